@@ -1,0 +1,1 @@
+"""Model families and where their files come from."""

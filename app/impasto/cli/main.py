@@ -1,0 +1,60 @@
+"""The `impasto` command: finds the subcommand, and turns errors into messages."""
+
+import importlib
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from impasto import __version__
+from impasto.cli.terminal import err, print_json
+from impasto_common.errors import ImpastoError
+
+# Each is a module here with a `command`. They import what is slow inside that function.
+COMMANDS = "demo train scan pause stop resume status queue sample export doctor setup bench".split()  # noqa: SIM905
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"Impasto {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train LoRAs for diffusion models on the graphics card you already have."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def build_app(names: list[str]) -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(_root)
+    for name in names:
+        command = importlib.import_module(f"impasto.cli.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A caption or a path must print whatever the console's code page.
+            stream.reconfigure(errors="backslashreplace")
+    asked = [name for name in sys.argv[1:2] if name in COMMANDS]
+    try:
+        build_app(asked or COMMANDS)(prog_name="impasto")
+    except ImpastoError as error:
+        err.print(f"Error: {error.cause}", style="red")
+        err.print(error.remedy)
+        if "--json" in sys.argv:
+            print_json({"error": {"cause": error.cause, "remedy": error.remedy}})
+        sys.exit(error.exit_status)

@@ -1,0 +1,68 @@
+"""What all commands print with. People read standard error; standard output is the result."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+# Paths and captions hold brackets and colons, which rich would otherwise interpret.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=1))
+
+
+def can_prompt() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and err.is_terminal
+
+
+class TerminalReporter:
+    """A progress bar on a terminal; elsewhere one line for each stage."""
+
+    def __init__(self, bar: bars.Progress) -> None:
+        self._bar = bar
+        self._stage = ""
+        self._task: bars.TaskID | None = None
+
+    def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
+        if self._task is None or stage != self._stage:
+            if self._task is not None:
+                self._bar.remove_task(self._task)
+            self._task = self._bar.add_task(stage, total=total, completed=done, detail="")
+            self._stage = stage
+            if not err.is_terminal:
+                err.print(f"{stage}...")
+        self._bar.update(self._task, completed=done, total=total)
+
+    def detail(self, text: str) -> None:
+        if self._task is not None:
+            self._bar.update(self._task, detail=text)
+
+    def notice(self, message: str) -> None:
+        err.print(message)
+
+
+@contextmanager
+def reporting() -> Iterator[TerminalReporter]:
+    with bars.Progress(
+        bars.SpinnerColumn("line"),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=24),
+        bars.TaskProgressColumn(),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
+        console=err,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=not err.is_terminal,
+    ) as bar:
+        yield TerminalReporter(bar)

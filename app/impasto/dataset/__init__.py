@@ -1,0 +1,1 @@
+"""Pictures and captions: finding, reading, bucketing and ordering them."""

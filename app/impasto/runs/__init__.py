@@ -1,0 +1,1 @@
+"""The run folder and all that goes through it: events, commands, locks and the queue."""

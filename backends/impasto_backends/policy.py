@@ -1,0 +1,23 @@
+"""What the engine may do on a device. It asks this, and never for a vendor's name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["bf16", "fp16", "fp32"]
+AttentionKernel = Literal["cudnn", "flash", "efficient", "math"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """A backend says what is worth trying; the probe narrows that to what works."""
+
+    device: Literal["cuda", "mps", "xpu", "cpu"]
+    # Both best first.
+    dtypes: tuple[Dtype, ...]
+    attention: tuple[AttentionKernel, ...]
+    cudnn: bool
+    graphs: bool
+    compile: bool
+    onnx_providers: tuple[str, ...] = ("CPUExecutionProvider",)
+    # Kernels are translated on first use, which can take many silent minutes.
+    compiles_on_first_use: bool = False

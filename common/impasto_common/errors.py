@@ -1,0 +1,30 @@
+"""The errors that users see: always a cause and a remedy, never a traceback."""
+
+
+class ImpastoError(Exception):
+    """Something failed in a way that we foresaw."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+
+class Refused(ImpastoError):
+    """The input cannot be used, and nothing was changed."""
+
+    exit_status = 2
+
+
+def require_known_format(found: object, known: int, what: object) -> None:
+    """Refuse a stored file that a later release wrote."""
+    if not isinstance(found, int) or found > known:
+        raise Refused(
+            f"{what} has format {found!r}, and this Impasto reads formats up to {known}.",
+            "Update Impasto to open it.",
+        )

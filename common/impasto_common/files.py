@@ -1,0 +1,77 @@
+"""Writes that a crash cannot leave half done."""
+
+import contextlib
+import errno
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from impasto_common.errors import ImpastoError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+class WriteFailed(ImpastoError):
+    """A file could not be written; what was there before is untouched."""
+
+    def __init__(self, path: Path, error: OSError | MemoryError) -> None:
+        if isinstance(error, MemoryError):
+            reason, remedy = "out of memory", "Close other programs, then try again."
+        else:
+            reason, remedy = error.strerror or str(error), _remedy_for(error)
+        super().__init__(f"Could not write {path}: {reason}.", remedy)
+
+
+def _remedy_for(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space on that drive, then try again."
+    if isinstance(error, PermissionError) or error.errno == errno.EROFS:
+        return "Close any program that has it open, or use a folder that you may write to."
+    return "Check the path and that its drive is connected, then try again."
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write aside, then rename over `path`. A cache that checks itself need not be `durable`."""
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+        if durable:
+            _flush_folder(path.parent)
+    except (OSError, MemoryError) as error:
+        raise WriteFailed(path, error) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what a killed writer left. Only for a folder that nobody is writing to."""
+    for partial in folder.glob(f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"):
+        partial.unlink(missing_ok=True)
+
+
+def _flush_folder(folder: Path) -> None:
+    if sys.platform == "win32":
+        return
+    # Some network file systems cannot flush a folder; the file itself is already safe.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Builds and repairs the environments that the engine runs in."""

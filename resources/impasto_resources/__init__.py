@@ -1,0 +1,5 @@
+"""Data that ships with Impasto."""
+
+from pathlib import Path
+
+RESOURCES = Path(__file__).parent

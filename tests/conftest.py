@@ -1,0 +1,36 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+# Tests run side by side, one to a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """No test sees or changes the state of a real installation."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("IMPASTO_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def impasto():
+    """Run the real command, and check its exit status."""
+
+    def run(*arguments, status=0, **options):
+        result = subprocess.run(
+            [sys.executable, "-m", "impasto", *map(str, arguments)],
+            capture_output=True,
+            encoding="utf-8",
+            stdin=subprocess.DEVNULL,
+            timeout=900,
+            **options,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run
