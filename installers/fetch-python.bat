@@ -1,0 +1,33 @@
+@echo off
+rem For a machine with no Python that can start Impasto: fetches uv, lets it fetch a Python, and
+rem leaves that Python's path in `python`. start.bat calls it, with `root` set.
+echo Impasto needs a 64-bit Python 3.11 or later, not from the Microsoft Store. 1>&2
+if exist "%python%" "%python%" --version 1>&2
+echo None was found, so one is being fetched... 1>&2
+set "tools=%root%.venv-tools"
+if exist "%tools%\uv.exe" goto python
+
+set "site=https://github.com"
+if defined UV_INSTALLER_GITHUB_BASE_URL set "site=%UV_INSTALLER_GITHUB_BASE_URL%"
+set "url=%site%/astral-sh/uv/releases/latest/download/uv-x86_64-pc-windows-msvc.zip"
+if not exist "%tools%\download" mkdir "%tools%\download"
+pushd "%tools%\download"
+if errorlevel 1 goto failed
+"%SystemRoot%\System32\curl.exe" -fsSL --connect-timeout 15 -o uv.zip "%url%"
+if not errorlevel 1 "%SystemRoot%\System32\tar.exe" -xf uv.zip uv.exe
+if not errorlevel 1 move /y uv.exe .. >nul
+popd
+rmdir /s /q "%tools%\download"
+if not exist "%tools%\uv.exe" goto failed
+
+:python
+rem A small environment gives the Python a path that we know: cmd garbles non-ASCII output.
+set "python=%tools%\python\Scripts\python.exe"
+"%tools%\uv.exe" venv --allow-existing --no-project --managed-python --python 3.12 "%tools%\python" 1>&2
+if errorlevel 1 goto failed
+exit /b 0
+
+:failed
+echo Error: Could not fetch Python. 1>&2
+echo Check the connection, or install Python 3.12 from python.org, then start again. 1>&2
+exit /b 1

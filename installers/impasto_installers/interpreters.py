@@ -1,0 +1,68 @@
+"""Chooses the Python that an environment is made from, and keeps its path files readable."""
+
+import contextlib
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+# Asking Tk itself needs a screen; which libraries it loads does not.
+_SMOOTH_FONTS_CHECK = (
+    "import sys, tkinter; "
+    "sys.exit(sys.version_info < (3, 11) or b'libXft' not in open('/proc/self/maps', 'rb').read())"
+)
+_TK_PACKAGES = {
+    "debian": "sudo apt install python3-tk",
+    "fedora": "sudo dnf install python3-tkinter",
+    "arch": "sudo pacman -S tk",
+    "suse": "sudo zypper install python3-tk",
+}
+
+
+def base_python() -> Path:
+    """This interpreter, outside its environment, which may be moved or deleted."""
+    if sys.platform == "win32":
+        return Path(sys.base_prefix, "python.exe")
+    return Path(getattr(sys, "_base_executable", sys.executable))
+
+
+def succeeds(python: Path, code: str) -> bool:
+    try:
+        command = [str(python), "-I", "-c", code]
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return result.returncode == 0
+
+
+def has_smooth_fonts(python: Path) -> bool:
+    """Whether this Linux Python has a Tk with Xft. Without it the window has bitmap fonts."""
+    return succeeds(python, _SMOOTH_FONTS_CHECK)
+
+
+def python_for_window() -> Path:
+    """This Python, unless its Tk has no smooth fonts and that of another one has."""
+    if sys.platform != "linux":
+        return base_python()
+    names = ("python3", "/usr/bin/python3", "python3.12", "python3.13", "python3.11")
+    others = (Path(found) for found in map(shutil.which, names) if found)
+    return next(filter(has_smooth_fonts, (base_python(), *others)), base_python())
+
+
+def how_to_install_tk() -> str:
+    release: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        release = platform.freedesktop_os_release()
+    families = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
+    known = (f"Run `{_TK_PACKAGES[name]}`" for name in families if name in _TK_PACKAGES)
+    return next(known, "Install your system's Tk package for Python (often python3-tk)")
+
+
+def ascii_path_file(content: bytes) -> bytes:
+    """The same `.pth` file in ASCII. Before 3.13, Python reads it in the locale's encoding."""
+    lines = content.decode("utf-8", "surrogateescape").splitlines()
+    escaped = (
+        line if line.isascii() else f"import sys; sys.path.append({line!a})" for line in lines
+    )
+    return "\n".join(escaped).encode()

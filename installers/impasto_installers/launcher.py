@@ -1,0 +1,205 @@
+"""Behind start.sh and start.bat: keeps a checkout's own environments current, and runs in them."""
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from impasto_common.errors import ImpastoError
+from impasto_common.files import WriteFailed, write_atomically
+from impasto_installers import interpreters
+from impasto_installers.uv import Uv, UvFailed, python_in, site_packages
+
+# Set for `impasto`, which then knows that its caller wants what is missing set up.
+LAUNCHED = "IMPASTO_LAUNCHED"
+
+_TOOLS = ".venv-tools"
+_STAMP = "impasto-stamp"
+_MOST_TEST_WORKERS = 8
+
+
+def can_start(root: Path) -> bool:
+    """Whether this Python can run Impasto and get hold of uv."""
+    # The Store's Python hides what it writes from other programs, and cannot load ZLUDA.
+    if sys.maxsize < 2**32 or "WindowsApps" in sys.base_prefix:
+        return False
+    return bool(_existing_uv(root) or any(map(importlib.util.find_spec, ("pip", "ensurepip"))))
+
+
+def launch(root: Path, arguments: list[str]) -> int:
+    try:
+        if arguments[:1] == ["test"]:
+            return _run_tests(root, arguments[1:])
+        python = _prepare(root, root / ".venv", _install_project)
+        if not arguments:
+            _advise_on_fonts(python, root / ".venv")
+        os.environ[LAUNCHED] = "1"
+        return _become([str(python), "-P", "-m", "impasto", *arguments])
+    except ImpastoError as error:
+        _say(f"Error: {error.cause}\n{error.remedy}")
+        if "--json" in arguments:
+            print(json.dumps({"error": {"cause": error.cause, "remedy": error.remedy}}))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run_tests(root: Path, arguments: list[str]) -> int:
+    python = _prepare(root, root / ".venv-dev", _install_for_development)
+    if not Path.cwd().is_relative_to(root.resolve()):
+        os.chdir(root)
+    # Each worker loads torch, and starts engines that load it again.
+    workers = ["-n", "auto", f"--maxprocesses={_MOST_TEST_WORKERS}"]
+    return _become([str(python), "-m", "pytest", *workers, *arguments])
+
+
+def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], None]) -> Path:
+    """The environment's Python, after installing whatever has changed."""
+    python, stamp = python_in(environment), environment / _STAMP
+    place = _digest(os.fsencode(root.resolve()))
+    wanted = f"{place} {_digest((root / 'pyproject.toml').read_bytes())}"
+
+    def stamped() -> str:
+        return stamp.read_text("latin-1") if stamp.exists() and python.exists() else ""
+
+    # The start scripts try the environment's own Python first, so this is mostly known.
+    alive = Path(sys.prefix) == environment or interpreters.succeeds(python, "")
+    if alive and stamped() == wanted:
+        return python
+    try:
+        with _one_at_a_time(root / _TOOLS):
+            alive = interpreters.succeeds(
+                python, "import sys; sys.exit(sys.version_info < (3, 11))"
+            )
+            if alive and stamped() == wanted:
+                return python
+            _say(f"Setting up {environment}. This is done once, and again after an update.")
+            uv = Uv(_existing_uv(root) or _fetch_uv(root / _TOOLS), log=_say_downloads)
+            if not alive:
+                shutil.rmtree(environment, ignore_errors=True)
+                uv.create_environment(environment, interpreters.python_for_window())
+            install(uv, root, environment)
+            write_atomically(stamp, wanted)
+    except OSError as error:
+        raise WriteFailed(environment, error) from error
+    except UvFailed:
+        # uv changes nothing until it has every package. Tests must not pass on old ones, though.
+        if install is not _install_project or not stamped().startswith(place):
+            raise
+        _say("The update failed, so Impasto starts with the packages that it had before.")
+    return python
+
+
+def _install_project(uv: Uv, root: Path, environment: Path) -> None:
+    arguments = ["--reinstall-package", "impasto", "--editable", root.as_uri()]
+    uv.install("Installing Impasto", environment, *arguments)
+    for file in (site_packages(environment) or environment).glob("*impasto*.pth"):
+        write_atomically(file, interpreters.ascii_path_file(file.read_bytes()))
+
+
+def _install_for_development(uv: Uv, root: Path, environment: Path) -> None:
+    _install_project(uv, root, environment)
+    command = [str(python_in(environment)), "-I", "-m", "impasto_installers.development"]
+    if subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
+        raise ImpastoError("The tests' packages were not installed.", "See the lines above.")
+
+
+def _existing_uv(root: Path) -> Path | None:
+    folders = [python_in(root / ".venv").parent, root / _TOOLS, *os.get_exec_path()]
+    found = shutil.which("uv", path=os.pathsep.join(map(str, folders)))
+    return Path(found).absolute() if found else None
+
+
+def _fetch_uv(tools: Path) -> Path:
+    """Through pip, which knows the user's mirrors."""
+    name = "uv.exe" if sys.platform == "win32" else "uv"
+    with tempfile.TemporaryDirectory(dir=tools, ignore_cleanup_errors=True) as aside:
+        python = Path(sys.executable)
+        if not importlib.util.find_spec("pip"):
+            python = python_in(Path(aside))
+            subprocess.run([sys.executable, "-I", "-m", "venv", aside], stdout=sys.stderr)
+        download = ["download", "--quiet", "--no-input", "--only-binary=:all:", "--dest", aside]
+        pip = subprocess.run(
+            [str(python), "-P", "-m", "pip", *download, "uv>=0.9"],
+            capture_output=True,
+            errors="replace",
+            text=True,
+        )
+        for file in Path(aside).glob("uv-*.whl"):
+            with zipfile.ZipFile(file) as wheel:
+                member = next(m for m in wheel.namelist() if m.endswith(f"/scripts/{name}"))
+                program = Path(wheel.extract(member, aside))
+            program.chmod(0o755)
+            return program.replace(tools / name)
+    raise ImpastoError(
+        f"pip could not download uv, which installs Impasto's packages.\n{pip.stderr.strip()}",
+        "Check the connection and your pip mirror settings, or install uv yourself.",
+    )
+
+
+@contextlib.contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("ab") as file:
+        if not _try_lock(file):
+            _say("Waiting for another start of Impasto to finish setting up.")
+            while not _try_lock(file):
+                time.sleep(0.2)
+        yield
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    """The system lets go of the lock when the file is closed, however this process ends."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _advise_on_fonts(python: Path, environment: Path) -> None:
+    has_screen = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if sys.platform == "linux" and has_screen and not interpreters.has_smooth_fonts(python):
+        _say(
+            "The window needs a Python whose Tk has smooth fonts; commands work without it.\n"
+            f"{interpreters.how_to_install_tk()}, delete {environment}, and start again."
+        )
+
+
+def _become(command: list[str]) -> int:
+    if sys.platform != "win32":
+        os.execv(command[0], command)
+    # Windows cannot replace a process. Ctrl-C reaches the child too, and is the child's to handle.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    return subprocess.call(command)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _say_downloads(line: str) -> None:
+    if line.startswith("Downloading"):
+        _say(line)

@@ -1,0 +1,144 @@
+"""The user's package sources. uv reads none of pip's settings, so they are translated for it."""
+
+import configparser
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+# Where pip's setting goes, unless the user has set that variable too.
+_SAME_MEANING = {
+    "cert": ("SSL_CERT_FILE",),
+    "client-cert": ("SSL_CLIENT_CERT",),
+    "proxy": ("HTTPS_PROXY", "HTTP_PROXY"),
+    "trusted-host": ("UV_INSECURE_HOST",),
+}
+
+
+@dataclass(frozen=True)
+class Mirrors:
+    # Variables, not options: an address may hold a password, and command lines are public.
+    variables: dict[str, str]
+    wheel_folders: tuple[Path, ...]
+    no_index: bool
+
+
+def read_mirrors(environ: Mapping[str, str] = os.environ) -> Mirrors:
+    """pip's and uv's settings together. Where both say something, uv's win."""
+    pip, uv = _pip_settings(environ), _uv_settings(environ)
+    wanted = {name: pip.get(key, "") for key, names in _SAME_MEANING.items() for name in names}
+    wanted["UV_HTTP_TIMEOUT"] = (pip.get("timeout") or pip.get("default-timeout", "")).split(".")[0]
+    if not _has_own_index(uv, environ):
+        wanted["UV_DEFAULT_INDEX"] = pip.get("index-url", "")
+        extra = [url for url in pip.get("extra-index-url", "").split() if _exists(url)]
+        wanted["UV_INDEX"] = " ".join(extra)
+        # pip takes the best version on any index; uv would stop at the first that has the name.
+        wanted["UV_INDEX_STRATEGY"] = "unsafe-best-match" if extra else ""
+    if sys.platform != "linux" or Path("/etc/ssl/certs").is_dir():
+        # As pip does, so that the certificate of a company's proxy is trusted.
+        wanted["UV_SYSTEM_CERTS"] = "true"
+    already_set = {name.upper() for name, value in environ.items() if value}
+    variables = {name: value for name, value in wanted.items() if value and name not in already_set}
+
+    links = [*environ.get("UV_FIND_LINKS", "").split(","), *uv.get("find-links", [])]
+    links = [link for link in links + _split_links(pip.get("find-links", "")) if _exists(link)]
+    folders = [folder for link in links if (folder := _local_path(link))]
+    if links:
+        addresses = (path.as_uri() if (path := _local_path(link)) else link for link in links)
+        variables["UV_FIND_LINKS"] = ",".join(dict.fromkeys(addresses))
+    no_index = pip.get("no-index", "").lower() in ("1", "true", "yes", "on") or uv.get("no-index")
+    return Mirrors(variables, tuple(dict.fromkeys(folders)), bool(no_index))
+
+
+def _has_own_index(uv: Mapping[str, Any], environ: Mapping[str, str]) -> bool:
+    names = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
+    return any(map(environ.get, names)) or any(
+        map(uv.get, ("index", "index-url", "extra-index-url"))
+    )
+
+
+def _split_links(value: str) -> list[str]:
+    """pip splits at any space. A line that is one existing folder is surely meant whole."""
+    lines = [line.strip() for line in value.splitlines()]
+    whole = [line for line in lines if _local_path(line) and _exists(line)]
+    return [link for line in lines for link in ([line] if line in whole else line.split())]
+
+
+def _local_path(link: str) -> Path | None:
+    if link.startswith("file:"):
+        return Path(url2pathname(urlsplit(link).path))
+    return None if re.match(r"\w+://", link) else Path(link).expanduser().absolute()
+
+
+def _exists(link: str) -> bool:
+    """pip passes over a folder that is gone, where uv would stop."""
+    path = _local_path(link)
+    return bool(link) and (path is None or os.path.exists(path))  # noqa: PTH110 - never raises
+
+
+def _pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    parser = configparser.RawConfigParser(strict=False)
+    for file in _pip_files(environ):
+        try:
+            parser.read(file, encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            parser.read(file, encoding="latin-1" if sys.platform != "win32" else "mbcs")
+        except configparser.Error:
+            continue  # pip cannot use this file either, so nothing relies on it.
+    sections = [name for name in ("global", "install") if parser.has_section(name)]
+    pairs = [pair for name in sections for pair in parser.items(name)]
+    pairs += [(name[4:], value) for name, value in environ.items() if name.startswith("PIP_")]
+    return {key.lower().replace("_", "-"): value.strip() for key, value in pairs if value}
+
+
+def _pip_files(environ: Mapping[str, str]) -> list[Path]:
+    """In pip's order: later files win."""
+    chosen = environ.get("PIP_CONFIG_FILE", "")
+    if chosen == os.devnull:
+        return []
+    name = "pip.ini" if sys.platform == "win32" else "pip.conf"
+    system, user = _config_folders(environ)
+    shared = [folder / "pip" / name for folder in system]
+    own = [Path.home() / ("pip" if sys.platform == "win32" else ".pip") / name, user / "pip" / name]
+    if sys.platform == "darwin":
+        shared.append(Path("/Library/Application Support/pip", name))
+        own.append(Path.home() / "Library/Application Support/pip" / name)
+    elif sys.platform != "win32":
+        shared.append(Path("/etc", name))
+    site = Path(sys.prefix, name)
+    if chosen and Path(chosen).exists():
+        return [*shared, site, Path(chosen)]
+    return [*shared, *own, site]
+
+
+def _uv_settings(environ: Mapping[str, str]) -> dict[str, Any]:
+    system, user = _config_folders(environ)
+    files = [folder / "uv" / "uv.toml" for folder in (Path("/etc"), *system, user)]
+    if chosen := environ.get("UV_CONFIG_FILE"):
+        files = [Path(chosen)]
+    elif environ.get("UV_NO_CONFIG"):
+        files = []
+    settings: dict[str, Any] = {}
+    for file in files:
+        try:
+            table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError):
+            continue  # uv itself says what is wrong with it.
+        settings |= table | table.get("pip", {})
+    return settings
+
+
+def _config_folders(environ: Mapping[str, str]) -> tuple[list[Path], Path]:
+    """The system's folders, and the user's."""
+    if sys.platform == "win32":
+        user = environ.get("APPDATA") or Path.home() / "AppData" / "Roaming"
+        return [Path(environ.get("PROGRAMDATA", r"C:\ProgramData"))], Path(user)
+    system = (environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    user = environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return [Path(folder) for folder in system], Path(user)

@@ -1,0 +1,143 @@
+"""Runs uv with the user's mirrors, and turns its output into progress and errors."""
+
+import os
+import queue
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from impasto_common.errors import ImpastoError
+from impasto_common.progress import SILENT, Reporter
+from impasto_installers.mirrors import Mirrors, read_mirrors
+
+Log = Callable[[str], None]
+
+# These would send packages to another environment, or swap torch's build.
+_NOT_INHERITED = (
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "UV_NO_EDITABLE",
+    "UV_PYTHON",
+    "UV_SYSTEM_PYTHON",
+    "UV_TORCH_BACKEND",
+    "VIRTUAL_ENV",
+)
+_DOWNLOAD_BEGUN = re.compile(r"Downloading (\S+).* \(([\d.]+)([KMG])iB\)")
+_DOWNLOAD_ENDED = re.compile(r"\s+Download(?:ed|ing) (\S+)")
+
+
+class UvFailed(ImpastoError):
+    def __init__(self, stage: str, output: list[str]) -> None:
+        starts = [n for n, line in enumerate(output) if re.match(r"\s*(error:|\u00d7)", line)]
+        self.explanation = "\n".join(output[starts[0] if starts else -12 :][:20])
+        if re.search(r"os error (28|112)\)", self.explanation):
+            remedy = "Free some space on that drive, then try again."
+        else:
+            remedy = "Check the connection and your pip or uv mirror settings, then try again."
+        super().__init__(f"{stage} failed.\n{self.explanation}", remedy)
+
+
+def python_in(environment: Path) -> Path:
+    return environment / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+
+def site_packages(environment: Path) -> Path | None:
+    pattern = "Lib/site-packages" if sys.platform == "win32" else "lib/python3*/site-packages"
+    return next(environment.glob(pattern), None)
+
+
+@dataclass(frozen=True)
+class Uv:
+    executable: Path
+    log: Log
+    reporter: Reporter = SILENT
+    cache: Path | None = None
+    mirrors: Mirrors = field(default_factory=read_mirrors)
+
+    def create_environment(self, folder: Path, python: str | Path) -> None:
+        """`python` is an interpreter, or a version that uv finds or fetches."""
+        folder.mkdir(parents=True, exist_ok=True)
+        options = ["--no-project", "--relocatable", "--allow-existing", "--python", str(python)]
+        self._run("Preparing Python", ["venv", *options, str(folder)], folder)
+
+    def install(self, stage: str, environment: Path, *arguments: str) -> None:
+        options = ["--python", str(python_in(environment))]
+        if self.mirrors.no_index and "--no-index" not in arguments:
+            options.append("--no-index")
+        self._run(stage, ["pip", "install", *options, *arguments], environment)
+
+    def _run(self, stage: str, arguments: list[str], folder: Path) -> None:
+        variables = {name: text for name, text in os.environ.items() if name not in _NOT_INHERITED}
+        variables |= self.mirrors.variables
+        if self.cache:
+            variables["UV_CACHE_DIR"] = str(self.cache)
+        self.reporter.progress(stage)
+        self.log(f"uv {' '.join(arguments)}")
+        try:
+            process = subprocess.Popen(
+                [self.executable, "--color", "never", *arguments],
+                # Not the caller's folder: a project there must not change what is installed.
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+        except OSError as error:
+            raise ImpastoError(
+                f"Could not start {self.executable}: {error.strerror}.",
+                "Check that an antivirus program has not blocked it, or install Impasto again.",
+            ) from error
+        try:
+            output = self._follow(stage, process)
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            process.wait()
+        if process.returncode:
+            raise UvFailed(stage, output)
+
+    def _follow(self, stage: str, process: subprocess.Popen[str]) -> list[str]:
+        output: list[str] = []
+        sizes: dict[str, int] = {}
+        done = 0
+        for line in _lines_and_pauses(process):
+            if line:
+                output.append(line)
+                self.log(line)
+            if begun := _DOWNLOAD_BEGUN.match(line):
+                sizes[begun[1]] = int(float(begun[2]) * 1024 ** ("KMG".index(begun[3]) + 1))
+            elif ended := _DOWNLOAD_ENDED.match(line):
+                done += sizes.get(ended[1], 0)
+            self.reporter.progress(stage, done, sum(sizes.values()) or None)
+        return output
+
+
+def _lines_and_pauses(process: subprocess.Popen[str]) -> Iterator[str]:
+    """The output, with an empty line for each silent moment, when the job may be cancelled."""
+    lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        assert process.stdout is not None
+        with process.stdout:
+            for line in process.stdout:
+                lines.put(line.rstrip())
+        lines.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        try:
+            line = lines.get(timeout=0.25)
+        except queue.Empty:
+            line = ""
+        if line is None:
+            return
+        yield line
