@@ -1,0 +1,125 @@
+"""Downloads from Hugging Face only the files that training reads, into its usual cache."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.hf_api import RepoFile
+from tqdm import tqdm
+
+from impasto.catalog.model_folder import INDEX, ModelFolder
+from impasto.catalog.weights import choose_weights
+from impasto_common.errors import ImpastoError, Refused
+from impasto_common.progress import Reporter
+
+_STAGE = "Downloading the model"
+_SMALL_FILES = (".json", ".txt", ".model")
+
+
+def fetch_description(hub_id: str) -> ModelFolder:
+    """What is in the cache is used as it is, so that a resumed run needs no network."""
+    with contextlib.suppress(Refused):
+        if isinstance(index := huggingface_hub.try_to_load_from_cache(hub_id, INDEX), str):
+            model = ModelFolder.open(Path(index).parent)
+            model.config(model.spec.components.denoiser)
+            return model
+    with _explained(hub_id):
+        model = ModelFolder.open(_download(hub_id, INDEX).parent)
+        try:
+            _download(hub_id, f"{model.spec.components.denoiser}/config.json")
+        except errors.RemoteEntryNotFoundError:
+            _download(hub_id, "config.json")
+    return model
+
+
+def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelFolder:
+    with contextlib.suppress(Refused):
+        model.check_complete()
+        return model
+    reporter.progress(_STAGE)
+    with _explained(hub_id):
+        listing = huggingface_hub.list_repo_tree(hub_id, recursive=True)
+        sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
+        wanted = wanted_files(model, list(sizes))
+        _check_space(sum(sizes[name] for name in wanted if not (model.path / name).exists()))
+        done, total = 0, sum(sizes[name] for name in wanted)
+        for name in wanted:
+            _download(hub_id, name, _bar_reporting_to(reporter, done, total))
+            done += sizes[name]
+        # The repository may have moved on since its description was cached.
+        model = ModelFolder.open(_download(hub_id, INDEX).parent)
+    model.check_complete()
+    return model
+
+
+def wanted_files(model: ModelFolder, names: list[str]) -> list[str]:
+    """Configs, vocabularies and one set of weights for each component."""
+    by_folder: dict[PurePosixPath, list[str]] = {}
+    for path in map(PurePosixPath, names):
+        by_folder.setdefault(path.parent, []).append(path.name)
+    wanted = set()
+    for component in model.spec.components.names():
+        folder = PurePosixPath(component if PurePosixPath(component) in by_folder else ".")
+        files = [name for name in by_folder[folder] if name.endswith(_SMALL_FILES)]
+        if weights := choose_weights(by_folder[folder], smallest=True):
+            files += weights.files
+        wanted |= {str(folder / name) for name in files}
+    return sorted(wanted)
+
+
+def _download(hub_id: str, name: str, bar: type[Any] | None = None) -> Path:
+    return Path(huggingface_hub.hf_hub_download(hub_id, name, tqdm_class=bar or _HiddenBar))
+
+
+class _HiddenBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *_: Any, initial: int = 0, **__: Any) -> None:
+        super().__init__(initial=initial, disable=True)
+
+
+def _bar_reporting_to(reporter: Reporter, before: int, total: int) -> type[_HiddenBar]:
+    class Bar(_HiddenBar):
+        def update(self, n: float = 1) -> None:
+            self.n += n
+            reporter.progress(_STAGE, before + int(self.n), total)
+
+    return Bar
+
+
+def _check_space(needed: int) -> None:
+    cache = huggingface_hub.constants.HF_HUB_CACHE
+    free = shutil.disk_usage(cache).free
+    if needed > free:
+        raise Refused(
+            f"The model needs {needed / 2**30:.1f} GiB, and {cache} has {free / 2**30:.1f} free.",
+            "Free some space, or set HF_HOME to a folder on another drive.",
+        )
+
+
+@contextlib.contextmanager
+def _explained(hub_id: str) -> Iterator[None]:
+    try:
+        yield
+    except ImpastoError:
+        raise
+    except errors.GatedRepoError as error:
+        raise Refused(
+            f"{hub_id} is gated: its publisher asks you to accept a licence first.",
+            f"Accept it at https://huggingface.co/{hub_id}, make a read token at "
+            "https://huggingface.co/settings/tokens, and put it in the HF_TOKEN variable.",
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
+        raise Refused(
+            f"{hub_id} is neither a folder here nor a diffusers model on Hugging Face.",
+            "Check the spelling. A private model needs your token in the HF_TOKEN variable.",
+        ) from error
+    except Exception as error:  # The hub's transports share no base class.
+        reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise ImpastoError(
+            f"Could not download {hub_id}: {reason}.",
+            "Check the name and your connection, then try again: finished files are kept. "
+            "A diffusers folder works with no network.",
+        ) from error

@@ -1,0 +1,150 @@
+"""A model on disk in diffusers' layout: its family, its configs and its weight files."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+
+from impasto.catalog.families import FamilySpec, family_specs
+from impasto.catalog.weights import Weights, choose_weights
+from impasto_common.errors import Refused
+from impasto_common.files import write_atomically
+from impasto_common.home import cache_folder
+
+INDEX = "model_index.json"
+# In the index of a stand-in, whose weights are drawn when it is loaded.
+RANDOM_WEIGHTS = "_impasto_random_weights"
+_DOWNLOAD_AGAIN = "Download or copy the model again, whole."
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    index: dict[str, Any]
+    spec: FamilySpec
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        if not (path / INDEX).is_file():
+            raise Refused(
+                f"{path} is not a diffusers model folder: it has no {INDEX}.",
+                "Name the folder that holds that file, or a catalog name such as sdxl.",
+            )
+        index = _read_json(path / INDEX)
+        for spec in family_specs().values():
+            if index.get("_class_name") in spec.pipelines:
+                return cls(path, index, spec)
+        raise Refused(
+            f"{path} holds a {index.get('_class_name')}, which Impasto cannot train.",
+            f"It trains {', '.join(spec.title for spec in family_specs().values())}.",
+        )
+
+    @property
+    def has_random_weights(self) -> bool:
+        return RANDOM_WEIGHTS in self.index
+
+    def class_of(self, component: str) -> tuple[str, str]:
+        """The library and the name of a component's class."""
+        match self.index.get(component):
+            case ["diffusers" | "transformers" as library, str(name)]:
+                return library, name
+        raise Refused(f"{self.path / INDEX} names no usable {component}.", _DOWNLOAD_AGAIN)
+
+    def has_weights(self, component: str) -> bool:
+        return not any(kind in self.class_of(component)[1] for kind in ("Tokenizer", "Scheduler"))
+
+    def folder_of(self, component: str) -> Path:
+        folder = self.path / component
+        # The oldest pixel models keep all their files side by side.
+        return self.path if not folder.is_dir() and not self.spec.components.text else folder
+
+    def config(self, component: str) -> dict[str, Any]:
+        name = "scheduler_config.json" if component == "scheduler" else "config.json"
+        return _read_json(self.folder_of(component) / name)
+
+    def weights(self, component: str) -> Weights:
+        folder = self.folder_of(component)
+        weights = choose_weights(file.name for file in folder.glob("*") if file.is_file())
+        if weights is None:
+            raise Refused(f"{folder} has no complete set of weights.", _DOWNLOAD_AGAIN)
+        return weights
+
+    def check_supported(self) -> None:
+        config = self.config(self.spec.components.denoiser)
+        for marker in self.spec.unsupported:
+            if config.get(marker.key) == marker.value:
+                raise Refused(
+                    f"{self.path} is {marker.what}, which Impasto cannot train.",
+                    f"Use an ordinary {self.spec.title} model.",
+                )
+
+    def check_complete(self) -> None:
+        for component in self.spec.components.names():
+            folder = self.folder_of(component)
+            if "Tokenizer" in self.class_of(component)[1]:
+                _check_vocabulary(folder)
+                continue
+            self.config(component)
+            if self.has_weights(component) and not self.has_random_weights:
+                for name in self.weights(component).files:
+                    _check_weight_file(folder / name)
+
+    def fingerprint(self, components: tuple[str, ...]) -> str:
+        """A digest of the components' content, wherever they lie."""
+        digest = hashlib.sha256()
+        for component in components:
+            files = sorted(file for file in self.folder_of(component).iterdir() if file.is_file())
+            if self.has_weights(component) and not self.has_random_weights:
+                used = {"config.json", *self.weights(component).files}
+                files = [file for file in files if file.name in used]
+            for file in files:
+                digest.update(f"{component}/{file.name} {_remembered_digest(file)}\n".encode())
+        return digest.hexdigest()
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Refused(f"Could not read {path}: {error.strerror}.", _DOWNLOAD_AGAIN) from error
+    except ValueError:
+        content = None
+    if not isinstance(content, dict):
+        raise Refused(f"{path} is damaged: it is not a JSON object.", _DOWNLOAD_AGAIN)
+    return content
+
+
+def _check_vocabulary(folder: Path) -> None:
+    # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
+    forms = (["tokenizer.json"], ["spiece.model"], ["vocab.json", "merges.txt"])
+    if not any(all((folder / name).is_file() for name in form) for form in forms):
+        raise Refused(f"{folder} has no vocabulary.", _DOWNLOAD_AGAIN)
+
+
+def _check_weight_file(path: Path) -> None:
+    if path.suffix != ".safetensors":
+        return
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except (SafetensorError, OSError) as error:
+        raise Refused(
+            f"{path} is cut off or is not a weights file ({error}).",
+            f"{_DOWNLOAD_AGAIN} A git clone needs Git LFS.",
+        ) from error
+
+
+def _remembered_digest(file: Path) -> str:
+    """Hashing gigabytes takes a while, so it is done once for each state of a file."""
+    stat = file.stat()
+    state = (file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+    note = cache_folder() / "digests" / hashlib.sha256(ascii(state).encode()).hexdigest()
+    if note.is_file() and len(remembered := note.read_text("latin-1")) == 64:
+        return remembered
+    with file.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    write_atomically(note, digest, durable=False)
+    return digest

@@ -1,0 +1,34 @@
+"""Stand-ins: a family's real architecture with random weights, for benchmarks and tests."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder
+from impasto_resources import RESOURCES
+
+_BLUEPRINTS = RESOURCES / "blueprints"
+
+
+def write_standin(spec: FamilySpec, size: str, folder: Path) -> ModelFolder:
+    """Write configs and vocabularies alone: the engine draws the weights as it loads them."""
+    _copy(_BLUEPRINTS / spec.name, folder)
+    _amend(folder / INDEX, {RANDOM_WEIGHTS: True})
+    for component, values in ({} if size == "full" else spec.standin[size]).items():
+        _amend(folder / component / "config.json", values)
+    model = ModelFolder.open(folder)
+    for component in spec.components.text:
+        kind, is_tokenizer, _ = model.class_of(component)[1].partition("Tokenizer")
+        if is_tokenizer:
+            _copy(_BLUEPRINTS / "vocabularies" / kind.lower(), folder / component)
+    return model
+
+
+def _copy(source: Path, folder: Path) -> None:
+    shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+
+def _amend(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | values, indent=2))

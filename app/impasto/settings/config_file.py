@@ -1,0 +1,61 @@
+"""Settings as a TOML file: a user's config, a preset, or a run's `config.toml`."""
+
+import codecs
+import tomllib
+from pathlib import Path
+
+import tomlkit
+
+from impasto.settings.layers import Layer, as_layer, build_settings
+from impasto.settings.model import Settings
+from impasto_common.errors import Refused, require_known_format
+from impasto_common.files import write_atomically
+
+FORMAT = 1
+_MAX_BYTES = 16 * 2**20
+
+
+def read_config(path: Path) -> Layer:
+    """The file's own values, checked, with its paths made relative to the file."""
+    try:
+        layer = tomllib.loads(_read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise Refused(
+            f"{path} is not valid TOML: {error}.",
+            "Mend that line. Text goes in straight quotes, a Windows path in single ones, "
+            "and decimals take a point.",
+        ) from error
+    require_known_format(layer.pop("format", FORMAT), FORMAT, path)
+    settings = build_settings(layer)
+    beside = path.absolute().parent
+    if settings.data.folders:
+        layer["data"]["folders"] = [
+            folder.model_dump(exclude_none=True) | {"path": str(beside / folder.path.expanduser())}
+            for folder in settings.data.folders
+        ]
+    if settings.model.source and (beside / settings.model.source).is_dir():
+        layer["model"]["source"] = str(beside / settings.model.source)
+    return layer
+
+
+def write_config(path: Path, settings: Settings) -> None:
+    write_atomically(path, tomlkit.dumps({"format": FORMAT} | as_layer(settings)))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise Refused(
+            f"Could not read the config {path}: {error.strerror}.",
+            "Name a TOML file. Pictures go after --data, and a run folder after --out.",
+        ) from error
+    if len(raw) > _MAX_BYTES:
+        raise Refused(f"{path} is too large to be a config.", "Name a TOML file.")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Refused(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")

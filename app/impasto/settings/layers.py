@@ -1,0 +1,105 @@
+"""Builds settings from layers of nested tables: a recipe, a file, the command line."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from impasto.settings.model import DataFolder, Settings
+from impasto_common.errors import Refused
+
+Layer = dict[str, Any]
+
+# Two ways to say one thing: a later layer's choice replaces an earlier layer's other one.
+_ALTERNATIVES = ({"steps", "epochs"}, {"memory_gib", "memory_fraction"})
+_LIST_KEYS = ("data.folders", "sample.prompts")
+
+
+class BadSetting(Refused):
+    """A refusal that names its field, so that a form can show it in place."""
+
+    def __init__(self, key: str, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.key = key
+
+
+def known_keys() -> list[str]:
+    return [f"{table}.{key}" for table, values in Settings().model_dump().items() for key in values]
+
+
+def as_layer(settings: Settings) -> Layer:
+    """What is set, in plain types. All that is left to Impasto is left out."""
+    return settings.model_dump(mode="json", exclude_none=True)
+
+
+def merge(*layers: Mapping[str, Any]) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        for name, values in layer.items():
+            earlier = merged.get(name)
+            if isinstance(values, Mapping) and isinstance(earlier, Mapping):
+                replaced = {key for keys in _ALTERNATIVES if keys & set(values) for key in keys}
+                values = {k: v for k, v in earlier.items() if k not in replaced} | dict(values)
+            merged[name] = values
+    return merged
+
+
+def parse_assignments(assignments: Iterable[str]) -> Layer:
+    """Read `table.key=value` texts. Values stay text until the setting's own type reads them."""
+    layer: Layer = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise Refused(f"{assignment!r} has no value.", "Write it like train.steps=1000.")
+        if key not in known_keys():
+            raise _unknown_key(key, known_keys())
+        table, name = key.split(".")
+        layer.setdefault(table, {})[name] = _parse_value(key, text)
+    return layer
+
+
+def _parse_value(key: str, text: str) -> Any:
+    is_list = key in _LIST_KEYS and text.startswith("[") and not text.startswith("[trigger]")
+    if is_list or text.startswith(("'", '"')):
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError as error:
+            if is_list:
+                remedy = """Quote each entry, like ['first', 'second']."""
+                raise BadSetting(key, f"{key} is not a valid list.", remedy) from error
+    return text
+
+
+def build_settings(*layers: Mapping[str, Any]) -> Settings:
+    try:
+        return Settings.model_validate(merge(*layers))
+    except ValidationError as error:
+        raise _explain(error.errors()[0]) from None
+
+
+def _explain(problem: ErrorDetails) -> BadSetting:
+    names = [part for part in problem["loc"] if isinstance(part, str)]
+    key = ".".join(names)
+    if problem["type"] == "extra_forbidden":
+        if isinstance(problem["input"], dict) and problem["input"]:
+            key += f".{next(iter(problem['input']))}"
+        folder_keys = [f"data.folders.{name}" for name in DataFolder.model_fields]
+        return _unknown_key(key, folder_keys if len(names) > 2 else known_keys())
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "missing":
+        return BadSetting(key, f"{key} is missing.", "Add it.")
+    if problem["type"] == "model_type":
+        return BadSetting(key, f"{key} should be a table.", f"Put its settings under [{key}].")
+    if len(names) == 1:
+        return BadSetting(key, f"{message}.", "Remove the other, or set it to auto.")
+    return BadSetting(key, f"{key} cannot be {problem['input']!r}.", f"It {message}.")
+
+
+def _unknown_key(key: str, known: list[str]) -> BadSetting:
+    name = key.rpartition(".")[2]
+    same_name = [candidate for candidate in known if candidate.endswith(f".{name}")]
+    (nearest,) = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)
+    return BadSetting(key, f"There is no setting {key}.", f"Did you mean {nearest}?")
