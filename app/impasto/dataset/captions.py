@@ -1,0 +1,109 @@
+"""Reads caption files, and works out every text that training may draw from one."""
+
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from impasto.dataset.encodings import decode_text
+from impasto.dataset.shuffle import shuffled
+from impasto.settings.model import CaptionLines, DataSettings
+from impasto_common.errors import ImpastoError
+
+MAX_CAPTION_BYTES = 256 * 1024
+TRIGGER_PLACEHOLDER = "[trigger]"
+
+# Byte-order marks in the middle of joined files, and the end-of-file mark of `copy`.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\x1a"))
+
+
+class UnusableCaption(ImpastoError):
+    """A caption file that cannot be read. `problem` says why, without the folder."""
+
+    def __init__(self, path: Path, problem: str, remedy: str) -> None:
+        super().__init__(f"The caption {path} {problem}.", remedy)
+        self.problem = f"its caption {path.name} {problem}"
+
+
+@dataclass(frozen=True, slots=True)
+class Caption:
+    lines: tuple[str, ...] = ()  # Stripped, and none empty.
+    guessed_encoding: str | None = None
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.lines)
+
+    def choices(self, mode: CaptionLines) -> tuple[str, ...]:
+        if mode == "join" or not self.lines:
+            return (self.text,)
+        return self.lines[:1] if mode == "first" else self.lines
+
+
+def read_caption(path: Path) -> Caption:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise UnusableCaption(path, "is not an ordinary file", "Remove it.")
+        with path.open("rb") as file:
+            data = file.read(MAX_CAPTION_BYTES + 1)
+    except OSError as error:
+        problem = f"cannot be opened ({error.strerror or error})"
+        raise UnusableCaption(path, problem, "Check that you may read it.") from error
+    if len(data) > MAX_CAPTION_BYTES:
+        problem = f"is over the limit of {MAX_CAPTION_BYTES // 1024} KiB"
+        raise UnusableCaption(path, problem, "Shorten it.")
+    remedy = "Save it again as plain text in UTF-8."
+    if data.startswith(b"{\\rtf"):
+        raise UnusableCaption(path, "is rich text (RTF)", remedy)
+    try:
+        text, guess = decode_text(data)
+    except UnicodeError as error:
+        raise UnusableCaption(path, "is damaged or is not text", remedy) from error
+    lines = (line.strip() for line in text.translate(_INVISIBLE).splitlines())
+    return Caption(tuple(line for line in lines if line), guess)
+
+
+def caption_variants(caption: Caption, trigger: str, data: DataSettings) -> tuple[str, ...]:
+    """Every text that training may draw, the plain one first. No seed: the cache outlives runs."""
+    texts = [with_trigger(text, trigger) for text in caption.choices(data.caption_lines)]
+    if data.shuffle_tags:
+        texts += [order for text in texts for order in _tag_orders(text, trigger, data)]
+    return tuple(dict.fromkeys(texts))
+
+
+def with_trigger(text: str, trigger: str) -> str:
+    if TRIGGER_PLACEHOLDER in text:
+        text = text.replace(TRIGGER_PLACEHOLDER, trigger)
+        return text if trigger else ", ".join(_tags(" ".join(text.split())))
+    if not trigger or _whole_word(trigger).search(text):
+        return text
+    return f"{trigger}, {text}" if text else trigger
+
+
+def _whole_word(trigger: str) -> re.Pattern[str]:
+    # Chinese, Japanese and Thai have no spaces, so only letters of other scripts extend a word.
+    letter = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
+    return re.compile(rf"(?<!{letter}){re.escape(trigger)}(?!{letter})", re.IGNORECASE)
+
+
+def _tags(text: str) -> list[str]:
+    # A comma between digits, as in "1,000 birds", is part of its tag.
+    parts = re.split(r"(?<!\d),|,(?!\d{3}\b)|[\uff0c\u3001]", text)
+    return [tag for part in parts if (tag := part.strip())]
+
+
+def _tag_orders(text: str, trigger: str, data: DataSettings) -> list[str]:
+    tags = _tags(text)
+    kept = data.keep_tags
+    trigger_tags = _tags(trigger)
+    if trigger_tags and _whole_word(trigger_tags[0]).search(tags[0]):
+        in_trigger = (t.casefold() in trigger.casefold() for t in tags[1 : len(trigger_tags)])
+        kept = max(kept, 1 + sum(in_trigger))
+    head, tail = tags[:kept], tags[kept:]
+    orders = {tuple(tail): None}
+    # Few tags have few orders, so the search for new ones has to end by itself.
+    for attempt in range(8 * data.tag_orders if len(tail) > 1 else 0):
+        orders[tuple(shuffled(tail, f"{attempt} {text}"))] = None
+        if len(orders) > data.tag_orders:
+            break
+    return [", ".join([*head, *order]) for order in list(orders)[1:]]

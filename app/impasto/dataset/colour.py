@@ -1,0 +1,92 @@
+"""Any channel layout, bit depth and colour profile becomes 8-bit sRGB on white."""
+
+import functools
+import io
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms
+
+_DEEP_GREY = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
+_WHITE = (255, 255, 255)
+
+
+def to_srgb(image: Image.Image, reduction: int = 1) -> Image.Image:
+    """A new RGB picture, with its sides divided by `reduction`."""
+    profile = image.info.get("icc_profile")
+    picture = _in_eight_bits(image)
+    # Pillow weights colours by their alpha here, so hidden ones do not bleed into edges.
+    picture = picture.reduce(reduction)
+    if picture.mode not in ("LA", "RGBA"):
+        return _in_srgb(picture, profile)
+    canvas = Image.new("RGB", picture.size, _WHITE)
+    colours = _in_srgb(picture.convert(picture.mode.removesuffix("A")), profile)
+    canvas.paste(colours, mask=picture.getchannel("A"))
+    return canvas
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """One of the modes L, LA, RGB, RGBA and CMYK."""
+    if image.mode in _DEEP_GREY:
+        return _scaled_grey(image)
+    if image.mode == "CMYK":
+        return image
+    grey = image.mode in ("1", "L", "LA", "La")
+    mode = ("L" if grey else "RGB") + ("A" if image.has_transparency_data else "")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _scaled_grey(image: Image.Image) -> Image.Image:
+    stored = np.asarray(image)
+    tags = getattr(image, "tag_v2", {})
+    if image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
+        stored = stored.view(np.uint32)  # Pillow reads unsigned samples as signed ones.
+    levels = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
+    darkest, brightest = min(0.0, float(levels.min())), float(levels.max())
+    if image.mode.startswith("I;16"):
+        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    elif image.format == "PPM" and image.mode == "I":
+        white = 2**16 - 1
+    else:
+        white = _likely_white(brightest)
+    levels -= darkest
+    levels *= 255 / (white - darkest)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero stands for white.
+        levels = 255 - levels
+    grey = Image.fromarray(levels.round().astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(stored != image.info["transparency"]))
+    return grey
+
+
+def _likely_white(brightest: float) -> float:
+    """Floats and 32-bit integers do not say their range: take the usual one that holds them."""
+    for white in (1, 2**8 - 1, 2**16 - 1, 2**32):
+        if brightest <= white:
+            return white
+        if brightest <= 16 * white:  # Highlights above white, not a very dark wider range.
+            break
+    return brightest
+
+
+def _in_srgb(picture: Image.Image, profile: object) -> Image.Image:
+    transform = _transform(profile, picture.mode) if isinstance(profile, bytes) else None
+    if transform:
+        return transform.apply(picture)
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+@functools.lru_cache(maxsize=8)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is broken or made for other channels: viewers ignore those too."""
+    try:
+        return ImageCms.buildTransform(
+            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+            ImageCms.createProfile("sRGB"),
+            mode,
+            "RGB",
+            ImageCms.Intent.RELATIVE_COLORIMETRIC,
+            # Without its one-pixel cache, a transform can be shared between threads.
+            ImageCms.Flags.BLACKPOINTCOMPENSATION | ImageCms.Flags.NOCACHE,
+        )
+    except (ImageCms.PyCMSError, OSError):
+        return None

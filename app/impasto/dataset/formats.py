@@ -1,0 +1,90 @@
+"""Which files are pictures, and what to tell the owner of one that cannot be read."""
+
+import re
+from pathlib import PurePath
+
+from PIL import Image
+
+# Only still formats: left to itself, Pillow would also start Ghostscript for a PostScript file.
+# TGA has no signature, so it is tried last.
+DECODERS = (
+    *("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "JXL", "TIFF", "BMP", "GIF"),
+    *("JPEG2000", "PSD", "PPM", "QOI", "DDS", "PCX", "TGA"),
+)
+COPY_AGAIN = "Copy or download it again."
+_EXPORT = "Export it as PNG or JPEG."
+
+_READABLE = re.compile(
+    r"\.(jpe?g|png)([_-][a-z]+)?"  # Browsers save pictures from some sites as .jpg_large.
+    r"|\.(jpe|jfif?|jif|pjp|pjpeg|mpo|apng|webp|avif|heic|heif|hif|jxl|tiff?|bmp|dib|gif"
+    r"|jp2|j2k|jpf|jpx|psd|p[bgpnf]m|qoi|dds|pcx|tga)"
+)
+# Known by name, because most raw files would open as a TIFF that holds only their thumbnail.
+_UNSUPPORTED = {
+    "a camera's raw file": re.compile(r"\.(3fr|arw|cr[23w]|dng|nef|nrw|orf|pef|raf|rw2|srw|x3f)"),
+    "an editor's own document": re.compile(r"\.(afphoto|clip|kra|ora|pdn|procreate|psb|xcf)"),
+    "a vector drawing": re.compile(r"\.(eps|svgz?)"),
+    "a high dynamic range picture": re.compile(r"\.(exr|hdr|jxr)"),
+}
+_SIGNATURES = {
+    "JPEG": re.compile(rb"\xff\xd8\xff"),
+    "PNG": re.compile(rb"\x89PNG"),
+    "GIF": re.compile(rb"GIF8[79]a"),
+    "WebP": re.compile(rb"RIFF....WEBP", re.DOTALL),
+    "AVIF": re.compile(rb"....ftypavi[fs]", re.DOTALL),
+    "HEIC": re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL),
+    "TIFF": re.compile(rb"II[*+]\0|MM\0[*+]"),
+    "JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
+    "Photoshop": re.compile(rb"8BPS"),
+}
+
+
+def has_picture_extension(name: str) -> bool:
+    return bool(_READABLE.fullmatch(PurePath(name).suffix.lower()) or why_unsupported(name))
+
+
+def format_of(start: bytes) -> str | None:
+    """The format that a file's first bytes announce."""
+    return next((name for name, signature in _SIGNATURES.items() if signature.match(start)), None)
+
+
+def why_unsupported(name: str) -> tuple[str, str] | None:
+    """The problem and the remedy, for a kind of picture that only its own program can render."""
+    extension = PurePath(name).suffix.lower()
+    for kind, extensions in _UNSUPPORTED.items():
+        if extensions.fullmatch(extension):
+            return f"it is {kind}", _EXPORT
+    return None
+
+
+def why_unknown(start: bytes) -> tuple[str, str]:
+    """The problem and the remedy, for a file that no decoder took."""
+    name = format_of(start)
+    if not start:
+        return "the file is empty", COPY_AGAIN
+    if name == "JPEG XL" and "JXL" not in Image.OPEN:
+        remedy = "Install the Python package pillow-jxl-plugin, or export it as PNG or JPEG."
+        return "it is a JPEG XL picture, and that decoder is not installed", remedy
+    if name:
+        problem = f"it is cut off, damaged or a kind of {name} file that cannot be read"
+        return problem, "Copy it again, or export it as an 8-bit PNG or JPEG."
+    if re.search(rb"<(!doctype html|html|head|body)", start, re.IGNORECASE):
+        return "it is a web page, not a picture", "Save the picture itself from the browser."
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not a picture", "Run `git lfs pull` in its folder."
+    return "it is not a picture", "Remove it, or copy it again."
+
+
+def load(image: Image.Image) -> None:
+    """Decode the pixels, and keep a PNG's transparent colour in step with them."""
+    key = image.info.get("transparency")
+    tiles = getattr(image, "tile", None)
+    stored_as = tiles[0].args if image.format == "PNG" and tiles else None
+    image.load()
+    if key is None:
+        return
+    # Pillow brings these depths to 8 bits, but leaves the key as the file has it.
+    if stored_as == "RGB;16B":
+        image.info["transparency"] = tuple(channel >> 8 for channel in key)
+    elif stored_as in ("L;2", "L;4") and key <= (brightest := 3 if stored_as == "L;2" else 15):
+        image.info["transparency"] = key * 255 // brightest

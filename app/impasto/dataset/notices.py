@@ -1,0 +1,69 @@
+"""What a user should hear about a scanned folder, in a few sentences however large it is."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from impasto.dataset.scan import Scan
+from impasto.settings.model import CaptionLines
+
+_MAX_NAMES = 5
+_MAX_SKIPPED = 20
+_LINES_USED = {
+    "join": "the lines are joined",
+    "first": "only the first is used",
+    "random": "one is drawn at random",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    rest = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def skipped_notices(scan: Scan) -> Iterator[str]:
+    skipped = [item for item in scan.items if not item.usable]
+    for item in skipped[:_MAX_SKIPPED]:
+        yield f"Skipped {scan.root / item.path}: {item.problem}"
+    if len(skipped) > _MAX_SKIPPED:
+        rest = counted(len(skipped) - _MAX_SKIPPED, "more file")
+        yield f"Skipped {rest} in {scan.root}. `impasto scan` lists them all."
+
+
+def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator[str]:
+    """All but the skipped files."""
+    usable = [item for item in scan.items if item.usable]
+    if scan.unreadable_folders:
+        yield f"Folders that cannot be opened are left out: {listed(scan.unreadable_folders)}."
+
+    repeated = Counter((PurePosixPath(i.path).parent, i.repeats) for i in usable if i.repeats > 1)
+    if repeated:
+        names = [f"{(scan.root / folder).name} ({times} times)" for folder, times in repeated]
+        yield f"Pictures are repeated as their folder's name asks: {listed(names)}."
+
+    missing = [item.path for item in usable if not item.caption.lines]
+    if missing and len(missing) == len(usable):
+        yield (
+            f"No picture in {scan.root} has a caption. "
+            "To give one, put a text file beside the picture: cat.txt for cat.jpg."
+        )
+    elif missing:
+        yield f"No caption for {counted(len(missing), 'picture')}: {listed(missing)}."
+
+    guessed = [f"{i.path} ({guess})" for i in usable if (guess := i.caption.guessed_encoding)]
+    if guessed:
+        yield (
+            f"The encoding of {counted(len(guessed), 'caption')} was guessed: {listed(guessed)}. "
+            "If one reads wrongly, save it as UTF-8."
+        )
+
+    several = [item.path for item in usable if len(item.caption.lines) > 1]
+    if several:
+        yield (
+            f"Several lines in {counted(len(several), 'caption')}: {listed(several)}; "
+            f"{_LINES_USED[caption_lines]} (data.caption_lines)."
+        )

@@ -1,0 +1,153 @@
+"""The one picture reader: a file becomes the 8-bit sRGB picture that its owner sees."""
+
+import contextlib
+import importlib
+import math
+import stat
+import threading
+import warnings
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import pi_heif
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from impasto.dataset import formats
+from impasto.dataset.colour import to_srgb
+from impasto_common.errors import ImpastoError
+
+# Part of cache keys: raise it whenever a file would give other pixels than before.
+READER_VERSION = 1
+MAX_PIXELS = 500_000_000
+
+Size = tuple[int, int]
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+
+# However many threads read, only one at a time holds a picture of this many pixels.
+_HUGE_PIXELS = 50_000_000
+_huge_picture = threading.Lock()
+
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+with contextlib.suppress(ImportError):
+    importlib.import_module("pillow_jxl")
+Image.init()
+# Pillow's own guard is below a phone's 200 megapixels, and its warnings about odd metadata
+# name no file and call for nothing.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+class UnusablePicture(ImpastoError):
+    """A file that cannot be trained on. `problem` says why, without the path."""
+
+    def __init__(self, path: Path, problem: str, remedy: str) -> None:
+        super().__init__(f"Cannot use {path}: {problem}.", remedy)
+        self.problem = problem
+
+
+class _Decoded(NamedTuple):
+    picture: Image.Image
+    full_size: Size
+
+
+def read_picture(path: Path, at_least: Size | None = None) -> Image.Image:
+    """The upright RGB picture. With `at_least`, it may come reduced, but not below that size."""
+    return _decode(path, at_least).picture
+
+
+def measure_picture(path: Path) -> Size:
+    """The upright size, after decoding all of the file to show that it is whole."""
+    return _decode(path, at_least=(1, 1)).full_size
+
+
+def _decode(path: Path, at_least: Size | None) -> _Decoded:
+    with open_picture_file(path) as file:
+        try:
+            return _decode_file(path, file, at_least)
+        except UnusablePicture:
+            raise
+        except UnidentifiedImageError as error:
+            file.seek(0)
+            raise UnusablePicture(path, *formats.why_unknown(file.read(512))) from error
+        except Image.DecompressionBombError as error:
+            raise _too_large(path) from error
+        except MemoryError as error:
+            problem = "there is not enough free memory to read it"
+            raise UnusablePicture(path, problem, "Close other programs.") from error
+        except Exception as error:  # On damaged data, decoders raise errors of every type.
+            problem = f"it is cut off or damaged ({' '.join(str(error).split()).rstrip('.')})"
+            raise UnusablePicture(path, problem, formats.COPY_AGAIN) from error
+
+
+def open_picture_file(path: Path) -> BinaryIO:
+    if refusal := formats.why_unsupported(Path(path).name):
+        raise UnusablePicture(path, *refusal)
+    try:
+        # Opening a pipe or a device could wait for ever.
+        if not stat.S_ISREG(Path(path).stat().st_mode):
+            raise UnusablePicture(path, "it is not an ordinary file", "Remove it.")
+        return Path(path).open("rb")
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> UnusablePicture:
+    problem = f"it cannot be opened ({error.strerror or error})"
+    return UnusablePicture(path, problem, "Check that it is there and that you may read it.")
+
+
+def _too_large(path: Path) -> UnusablePicture:
+    problem = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+    return UnusablePicture(path, problem, "Scale it down.")
+
+
+def _decode_file(path: Path, file: BinaryIO, at_least: Size | None) -> _Decoded:
+    # Some libraries turn this on when imported; a cut-off file would then be padded with grey.
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
+    image = Image.open(file, formats=[name for name in formats.DECODERS if name in Image.OPEN])
+    full_size = image.size
+    if math.prod(full_size) > MAX_PIXELS:
+        raise _too_large(path)
+    if at_least and image.format in ("JPEG", "MPO"):
+        image.draft(None, _turned(at_least, _orientation(image)))
+    drafted = image.size != full_size
+
+    with _huge_picture if math.prod(image.size) > _HUGE_PIXELS else contextlib.nullcontext():
+        formats.load(image)
+        # Asked after loading: the TIFF and HEIF decoders turn the picture and clear the tag.
+        orientation = _orientation(image)
+        if not drafted:
+            full_size = image.size
+        picture = to_srgb(image, _reduction(_turned(image.size, orientation), at_least))
+        if orientation in _UPRIGHT:
+            picture = picture.transpose(_UPRIGHT[orientation])
+    # Whoever saves the picture must not write the old profile or orientation with it.
+    picture.info = {}
+    return _Decoded(picture, _turned(full_size, orientation))
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a picture with broken metadata as it is stored.
+        return 1
+
+
+def _turned(size: Size, orientation: int) -> Size:
+    return (size[1], size[0]) if orientation in _SIDEWAYS else size
+
+
+def _reduction(size: Size, at_least: Size | None) -> int:
+    if at_least is None:
+        return 1
+    return max(1, min(have // max(1, need) for have, need in zip(size, at_least, strict=True)))

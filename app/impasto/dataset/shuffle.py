@@ -1,0 +1,40 @@
+"""Shuffles made of a hash alone, so that no update of Python or numpy changes a resumed run."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+_ROUNDS = 8
+
+
+def shuffled(things: Sequence[T], key: str) -> list[T]:
+    salt = _salt(key)
+    return [things[n] for n in sorted(range(len(things)), key=lambda n: _hash(salt, 0, n))]
+
+
+def permuted(position: int, count: int, key: str) -> int:
+    """What stands at `position` in a shuffle of range(count), without building the shuffle.
+
+    A Feistel network permutes the next even power of two, and is applied again until
+    it lands inside the range (cycle walking).
+    """
+    salt = _salt(key)
+    half_bits = max(2, ((count - 1).bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = position >> half_bits, position & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (_hash(salt, turn, right) & mask)
+        position = left << half_bits | right
+        if position < count:
+            return position
+
+
+def _salt(key: str) -> bytes:
+    return hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def _hash(salt: bytes, turn: int, number: int) -> int:
+    message = b"%d %d" % (turn, number)
+    return int.from_bytes(hashlib.blake2b(message, digest_size=8, salt=salt).digest())

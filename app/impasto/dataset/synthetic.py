@@ -1,0 +1,106 @@
+"""Paints sunsets: a data set of one clear style that needs no download."""
+
+import io
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from impasto.dataset.pictures import Size
+from impasto_common.files import write_atomically
+
+Layer = NDArray[np.float32]
+
+# Each sky from its top down to the horizon.
+_SKIES = {
+    "violet": ((52, 24, 104), (196, 58, 112), (255, 156, 58)),
+    "crimson": ((84, 20, 78), (222, 62, 70), (255, 170, 64)),
+    "amber": ((92, 38, 96), (236, 104, 60), (255, 198, 88)),
+    "rose": ((62, 34, 118), (226, 84, 128), (255, 164, 96)),
+}
+_SUN = (255, 244, 196)
+_GLOW = (255, 196, 96)
+_FAR_LAND = (70, 26, 72)
+_NEAR_LAND = (22, 10, 36)
+_RELIEFS = {"a plain": 0.012, "low hills": 0.035, "mountains": 0.06}
+# Sky and glow are smooth, so they are painted small and enlarged.
+_SKY_SIDE = 128
+
+
+def paint_sunsets(
+    folder: Path, count: int, sizes: Sequence[Size] = ((32, 32),), seed: int = 0
+) -> list[Path]:
+    """Write `count` captioned PNG files, cycling through `sizes`, and return the pictures."""
+    paths = []
+    for number in range(count):
+        picture, caption = _sunset(sizes[number % len(sizes)], random.Random(f"{seed} {number}"))
+        content = io.BytesIO()
+        picture.save(content, "PNG", compress_level=1)
+        path = Path(folder) / f"sunset-{number:05d}.png"
+        _write_if_different(path, content.getvalue())
+        _write_if_different(path.with_suffix(".txt"), f"{caption}\n".encode())
+        paths.append(path)
+    return paths
+
+
+def _write_if_different(path: Path, content: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != content:
+        write_atomically(path, content, durable=False)
+
+
+def _sunset(size: Size, dice: random.Random) -> tuple[Image.Image, str]:
+    # Only `random()` is promised to give the same numbers in every Python.
+    def between(low: float, high: float) -> float:
+        return low + (high - low) * dice.random()
+
+    sky = list(_SKIES)[int(between(0, len(_SKIES)))]
+    relief = list(_RELIEFS)[int(between(0, len(_RELIEFS)))]
+    horizon = between(0.64, 0.76)
+    sun = (between(0.22, 0.78), horizon - between(0.08, 0.24))
+    radius = between(0.09, 0.14)
+
+    picture = _sky(size, sky, horizon, sun, radius)
+    _paint(picture, _SUN, (radius - _distance(size, sun)) * min(size) + 0.5)
+    x, y = _grid(size)
+    for colour, level in ((_FAR_LAND, horizon), (_NEAR_LAND, horizon + between(0.08, 0.13))):
+        ridge = level + sum(
+            _RELIEFS[relief] / wave * np.sin(x * wave * between(4, 7) + between(0, 2 * np.pi))
+            for wave in (1, 2, 4)
+        )
+        _paint(picture, colour, (y - ridge) * size[1] + 0.5)
+    side = ("on the left", "in the middle", "on the right")[(sun[0] > 0.4) + (sun[0] > 0.6)]
+    return picture, f"a sunset over {relief}, {sky} sky, the sun {side}"
+
+
+def _sky(
+    size: Size, name: str, horizon: float, sun: tuple[float, float], radius: float
+) -> Image.Image:
+    scale = min(1, _SKY_SIDE / max(size))
+    small = (max(1, round(size[0] * scale)), max(1, round(size[1] * scale)))
+    heights = _grid(small)[1]
+    stops = (0, 0.58 * horizon, horizon)
+    channels = [np.interp(heights, stops, levels) for levels in zip(*_SKIES[name], strict=True)]
+    column = Image.fromarray(np.stack(channels, axis=-1).round().astype(np.uint8))
+    sky = column.resize(small, Image.Resampling.NEAREST)
+    _paint(sky, _GLOW, 0.85 * np.exp(-((_distance(small, sun) / (2.1 * radius)) ** 2)))
+    return sky.resize(size, Image.Resampling.BILINEAR)
+
+
+def _grid(size: Size) -> tuple[Layer, Layer]:
+    """The middles of the pixels, from 0 to 1: a row of x and a column of y."""
+    x, y = (np.linspace(0.5 / side, 1 - 0.5 / side, side, dtype=np.float32) for side in size)
+    return x[None, :], y[:, None]
+
+
+def _distance(size: Size, point: tuple[float, float]) -> Layer:
+    """In shorter sides, so that the sun is round in a picture of any shape."""
+    x, y = _grid(size)
+    across, down = (x - point[0]) * size[0] / min(size), (y - point[1]) * size[1] / min(size)
+    return np.sqrt(across**2 + down**2, dtype=np.float32)
+
+
+def _paint(picture: Image.Image, colour: tuple[int, int, int], cover: Layer) -> None:
+    picture.paste(colour, mask=Image.fromarray((cover.clip(0, 1) * 255).astype(np.uint8)))

@@ -1,0 +1,28 @@
+"""Reads pictures on several cores. Pillow's decoders release the interpreter lock."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MAX_THREADS = 8
+
+
+def map_in_threads(function: Callable[[T], R], things: Iterable[T]) -> Generator[R, None, None]:
+    """Results in order. Unlike `Executor.map` it runs only a little ahead, in flat memory."""
+    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[R]] = deque()
+    try:
+        for thing in things:
+            pending.append(pool.submit(function, thing))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

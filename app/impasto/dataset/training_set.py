@@ -1,0 +1,142 @@
+"""Turns a run's settings into the examples that it trains and validates on."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from impasto.dataset.buckets import Framing, frame_together
+from impasto.dataset.captions import TRIGGER_PLACEHOLDER, caption_variants
+from impasto.dataset.notices import counted, folder_notices, listed, skipped_notices
+from impasto.dataset.scan import Scan, scan_folder
+from impasto.settings.model import DataFolder, DataSettings, Settings
+from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter
+
+_USUAL_VALIDATION_PICTURES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    file: Path
+    digest: str
+    framing: Framing
+    repeats: int
+    captions: tuple[str, ...]  # Every text that may be drawn, the plain one first. Never empty.
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    train: tuple[Example, ...]
+    validation: tuple[Example, ...]  # Some of `train`, unless `held_out`. Never empty.
+    held_out: bool
+    triggers: tuple[str, ...]
+    notices: tuple[str, ...]
+    fingerprint: str  # Of all that shapes training. Moving a folder does not change it.
+
+
+def build_training_set(
+    settings: Settings, bucket_step: int, reporter: Reporter = SILENT
+) -> TrainingSet:
+    """`reporter` hears of progress only; the notices are the caller's to show."""
+    data = settings.data
+    if not data.folders:
+        raise Refused("No folder of pictures was given.", "Name one with --data or data.folders.")
+    scans = [scan_folder(folder.path, reporter) for folder in data.folders]
+    for scan in scans:
+        require_usable(scan)
+    examples = list(_examples(scans, data, bucket_step))
+    train, validation, held_out = _split(examples, settings.validation.pictures)
+
+    notices = []
+    for folder, scan in zip(data.folders, scans, strict=True):
+        notices += [*skipped_notices(scan), *folder_notices(scan, data.caption_lines)]
+        if not _trigger(folder, data) and _has_placeholder(scan):
+            notices.append(
+                f"Captions in {scan.root} hold {TRIGGER_PLACEHOLDER}, which is left out "
+                "because data.trigger is not set."
+            )
+    if held_out:
+        names = listed([example.file.name for example in validation])
+        notices.append(
+            f"Held out of training, to measure progress: {names}. "
+            "To train on every picture, set validation.pictures to 0."
+        )
+    triggers = dict.fromkeys(filter(None, (_trigger(folder, data) for folder in data.folders)))
+    return TrainingSet(
+        train, validation, held_out, tuple(triggers), tuple(notices), _digest(train, validation)
+    )
+
+
+def require_usable(scan: Scan) -> None:
+    """Refuse a folder that has nothing to train on."""
+    if any(item.usable for item in scan.items):
+        return
+    if not scan.items:
+        closed = listed(scan.unreadable_folders)
+        raise Refused(
+            f"There are no pictures in {scan.root}."
+            + (f" These folders cannot be opened: {closed}." if closed else ""),
+            "Choose a folder of JPEG, PNG, WebP, HEIC or AVIF files; unpack an archive first.",
+        )
+    first = scan.items[0]
+    raise Refused(
+        f"No picture in {scan.root} can be used ({len(scan.items):,} found). "
+        f"{first.path}: {first.problem}",
+        "`impasto scan` gives the cause for each.",
+    )
+
+
+def _trigger(folder: DataFolder, data: DataSettings) -> str:
+    return (data.trigger if folder.trigger is None else folder.trigger).strip(", \t\r\n")
+
+
+def _has_placeholder(scan: Scan) -> bool:
+    return any(TRIGGER_PLACEHOLDER in item.caption.text for item in scan.items)
+
+
+def _examples(scans: list[Scan], data: DataSettings, bucket_step: int) -> Iterator[Example]:
+    if data.resolution is None:
+        raise ValueError("data.resolution must be chosen before the training set is built.")
+    sizes = (item.size for scan in scans for item in scan.items if item.usable and item.size)
+    framings = frame_together(sizes, data.resolution, bucket_step, data.upscale)
+    for folder, scan in zip(data.folders, scans, strict=True):
+        for item in scan.items:
+            if item.usable and item.size and item.digest:
+                yield Example(
+                    file=scan.root / item.path,
+                    digest=item.digest,
+                    framing=framings[item.size],
+                    repeats=folder.repeats * item.repeats,
+                    captions=caption_variants(item.caption, _trigger(folder, data), data),
+                )
+
+
+def _split(
+    examples: list[Example], asked: int | None
+) -> tuple[tuple[Example, ...], tuple[Example, ...], bool]:
+    """Validate on the lowest digests: names, order and seed have no say, and copies go together."""
+    distinct = {example.digest: example for example in reversed(examples)}
+    count = min(_USUAL_VALIDATION_PICTURES, len(distinct) // 10) if asked is None else asked
+    if count >= len(distinct):
+        raise Refused(
+            f"validation.pictures is {count}, which leaves nothing to train on: "
+            f"there {'is' if len(distinct) == 1 else 'are'} "
+            f"{counted(len(distinct), 'different picture')}.",
+            "Lower it, or add pictures.",
+        )
+    chosen = sorted(distinct)[: count or _USUAL_VALIDATION_PICTURES]
+    validation = tuple(replace(distinct[digest], repeats=1) for digest in chosen)
+    held_out = set(chosen[:count])
+    return tuple(e for e in examples if e.digest not in held_out), validation, count > 0
+
+
+def _digest(*groups: Sequence[Example]) -> str:
+    digest = hashlib.sha256()
+    for group in groups:
+        for each in group:
+            framing = (each.framing.bucket, each.framing.crop)
+            digest.update(json.dumps([each.digest, framing, each.repeats, each.captions]).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()

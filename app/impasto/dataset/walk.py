@@ -1,0 +1,147 @@
+"""Finds the pictures under a folder, each with its caption file, and reads none of them."""
+
+import os
+import re
+import stat
+import unicodedata
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from impasto.dataset import formats
+from impasto_common.errors import Refused
+from impasto_common.progress import Reporter
+
+MAX_PICTURES = 1_000_000
+MAX_FILES = 5_000_000
+PREVIEW_SUFFIX = ".impasto-preview.png"
+
+_SYSTEM_FOLDERS = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
+_OTHER_TRAINERS_CACHES = {"_latent_cache", "_t_e_cache"}
+_SIDE_PICTURE = re.compile(rf"(-(mask|cond)label\.\w+|{re.escape(PREVIEW_SUFFIX)})$", re.IGNORECASE)
+_RUN_FILES = {"config.toml", "events.jsonl"}
+_RUN_OUTPUT = {"samples", "checkpoints"}
+
+
+@dataclass
+class Found:
+    # By path below the root, with forward slashes: the name of its caption file, if any.
+    pictures: dict[str, str | None] = field(default_factory=dict)
+    unreadable_folders: list[str] = field(default_factory=list)
+
+
+def find_pictures(root: Path, reporter: Reporter) -> Found:
+    found = Found()
+    files = 0
+    for prefix, entries in _folders(root, found.unreadable_folders):
+        reporter.progress("Looking for pictures", len(found.pictures))
+        names = [entry.name for entry in entries if _is_picture(entry)]
+        captions = _pair_captions(names, [entry.name for entry in entries])
+        found.pictures.update({prefix + name: captions[name] for name in names})
+        files += len(entries)
+        if len(found.pictures) > MAX_PICTURES or files > MAX_FILES:
+            raise Refused(
+                f"{root} holds more than {MAX_PICTURES:,} pictures or {MAX_FILES:,} files.",
+                "Choose the folder that holds just the pictures to learn from.",
+            )
+    return found
+
+
+def holds_pictures(folder: Path) -> bool:
+    """Whether any lie in this very folder, not counting those below it."""
+    with os.scandir(folder) as entries:
+        return any(not _is_hidden(entry) and _is_picture(entry) for entry in entries)
+
+
+def _folders(root: Path, unreadable: list[str]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+    """Each folder once, as its path below the root and its visible files."""
+    # Links wait until last, so that a picture is known by its real path where it has one.
+    waiting = deque([""])
+    # A link to a folder above the root is a loop too, and would bring in all that lies beside it.
+    seen = {str(parent) for parent in root.resolve().parents}
+    while waiting:
+        prefix = waiting.popleft()
+        real = os.path.realpath(root / prefix)
+        if real in seen:
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(root / prefix) as listing:
+                entries = sorted((e for e in listing if not _is_hidden(e)), key=lambda e: e.name)
+        except OSError as error:
+            if not prefix:
+                raise _not_a_folder(root, error) from error
+            unreadable.append(f"{prefix.rstrip('/')} ({error.strerror})")
+            continue
+        is_run = {entry.name for entry in entries} >= _RUN_FILES
+        if is_run and prefix:
+            continue
+        files = []
+        for entry in entries:
+            if not _is_folder(entry):
+                files.append(entry)
+            elif _may_hold_items(entry.name, is_run):
+                (waiting.append if entry.is_symlink() else waiting.appendleft)(
+                    f"{prefix}{entry.name}/"
+                )
+        yield prefix, files
+
+
+def _not_a_folder(root: Path, error: OSError) -> Refused:
+    if isinstance(error, NotADirectoryError):
+        remedy = "Give the folder that holds the pictures; unpack an archive first."
+        return Refused(f"{root} is a file, not a folder.", remedy)
+    if isinstance(error, FileNotFoundError):
+        return Refused(f"The folder {root} does not exist.", "Check the path.")
+    return Refused(f"Cannot open {root}: {error.strerror}.", "Check that you may read it.")
+
+
+def _may_hold_items(name: str, in_run: bool) -> bool:
+    if in_run and name in _RUN_OUTPUT:
+        return False
+    return name.lower() not in _SYSTEM_FOLDERS | _OTHER_TRAINERS_CACHES
+
+
+def _is_hidden(entry: os.DirEntry[str]) -> bool:
+    if entry.name.startswith("."):
+        return True
+    if os.name != "nt":
+        return False
+    attributes: int = getattr(entry.stat(follow_symlinks=False), "st_file_attributes", 0)
+    return bool(attributes & stat.FILE_ATTRIBUTE_HIDDEN)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that leads back to itself.
+        return False
+
+
+def _is_picture(entry: os.DirEntry[str]) -> bool:
+    if _SIDE_PICTURE.search(entry.name) or _is_folder(entry):
+        return False
+    if "." in entry.name:
+        return formats.has_picture_extension(entry.name)
+    # Browsers save some pictures with no extension at all.
+    try:
+        if not entry.is_file():
+            return False
+        with Path(entry).open("rb") as file:
+            return formats.format_of(file.read(16)) is not None
+    except OSError:
+        return False
+
+
+def _pair_captions(pictures: list[str], names: list[str]) -> dict[str, str | None]:
+    """Names that differ only in case or Unicode form match, as they did on Windows or macOS."""
+    stems = {name: name.rsplit(".", 1)[0] for name in pictures}
+    exact = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
+    taken = set(stems.values())
+    loose = {_folded(stem): name for stem, name in exact.items() if stem not in taken}
+    return {name: exact.get(stem) or loose.get(_folded(stem)) for name, stem in stems.items()}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
