@@ -1,0 +1,125 @@
+"""What a backend is. To add one, subclass `Backend` under the entry point `impasto.backends`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from impasto_backends.gpu import Gpu, Vendor
+from impasto_backends.hip_sdk import HipSdk
+from impasto_backends.host import Host
+from impasto_backends.policy import Policy
+from impasto_backends.tables import load_tables
+from impasto_common.errors import ImpastoError
+
+# What the installed torch must be built for. Apple's GPUs are driven by the `cpu` kind.
+TorchKind = Literal["cuda", "rocm", "xpu", "cpu"]
+
+
+class Fit(IntEnum):
+    """How well a backend suits a GPU."""
+
+    NATIVE = 1
+    TRANSLATED = 2
+
+
+@dataclass(frozen=True)
+class Offer:
+    fit: Fit
+    # For people, in whole sentences.
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Download:
+    """A zip file from a third party. Show its source and licence, and fetch it only on consent."""
+
+    name: str
+    url: str
+    source: str
+    licence: str
+    sha256: str | None
+    download_mib: int
+    folder: Path
+    # Whether `folder` already holds it.
+    installed: bool
+    # Called with the unpacked zip, or a folder that the user has, and the folder to fill.
+    install: Callable[[Path, Path], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstallPlan:
+    backend: str
+    # As in "torch[device-gfx1100]==2.14.0+rocm10.1.0".
+    requirement: str
+    torch_version: str
+    torch_kind: TorchKind
+    # None is the user's usual index.
+    index: str | None
+    python: str
+    # Of torch and its runtime; an estimate.
+    download_mib: int
+    downloads: tuple[Download, ...] = ()
+    hip_sdk: HipSdk | None = None
+    notes: tuple[str, ...] = ()
+    # Why it cannot be installed on this machine as it is. A dry run shows these; a real one stops.
+    problems: tuple[ImpastoError, ...] = ()
+    # Another build for the same GPU, for when this one cannot be had or fails its test.
+    fallback: "InstallPlan | None" = None
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    title: ClassVar[str]
+    vendor: ClassVar[Vendor | None]
+    torch_kind: ClassVar[TorchKind]
+
+    @abstractmethod
+    def detect(self, host: Host, gpu: Gpu) -> Offer | None:
+        """Whether this backend can drive a GPU of its vendor."""
+
+    @abstractmethod
+    def install_plan(self, host: Host, gpu: Gpu | None) -> InstallPlan:
+        """Answers on any machine; what stands in the way is among the plan's `problems`."""
+
+    @abstractmethod
+    def policy(self, host: Host, gpu: Gpu | None) -> Policy:
+        """What is worth trying."""
+
+    def advice(self, host: Host, gpu: Gpu) -> list[ImpastoError]:
+        """What the user has to put right before this GPU can train."""
+        return []
+
+    def visibility_variables(self, host: Host) -> tuple[str, ...]:
+        """The variables that hide GPUs from this backend. The first is the one that we set."""
+        return ()
+
+    def environment(self, host: Host, gpu: Gpu | None) -> dict[str, str]:
+        """Variables for the engine process. The user's own values win."""
+        return {}
+
+    def preload(self, host: Host, gpu: Gpu | None) -> None:  # noqa: B027
+        """Load the libraries that must be in the process before torch is."""
+
+    def plan_for_wheel(self, host: Host, wheel_name: str, extra: str | None = None) -> InstallPlan:
+        tables = load_tables(host)
+        wheel = tables.wheels[wheel_name]
+        package = f"torch[{extra}]" if extra else "torch"
+        return InstallPlan(
+            backend=self.name,
+            requirement=f"{package}=={wheel.torch}",
+            torch_version=wheel.torch,
+            torch_kind=self.torch_kind,
+            index=wheel.index or None,
+            python=tables.python,
+            download_mib=wheel.download_mib,
+        )
+
+
+def no_gpu_problem(what: str) -> ImpastoError:
+    return ImpastoError(
+        f"No {what} was found.",
+        "Install its driver, or run `impasto doctor` to see which backend suits this machine.",
+    )

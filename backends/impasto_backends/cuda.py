@@ -1,0 +1,109 @@
+"""NVIDIA's cards."""
+
+import re
+from dataclasses import replace
+
+from impasto_backends.base import Backend, Fit, InstallPlan, Offer, no_gpu_problem
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
+from impasto_backends.policy import AttentionKernel, Policy
+from impasto_common.errors import ImpastoError
+
+MAXWELL, VOLTA, TURING, AMPERE, BLACKWELL = (5, 0), (7, 0), (7, 5), (8, 0), (10, 0)
+_CUDA_12_DRIVER = {"linux": (525, 60, 13), "windows": (528, 33)}
+_BLACKWELL_DRIVER = (570,)
+_CUDA_13_DRIVER = (580,)
+_UPDATE_DRIVER = "Install the current driver from https://www.nvidia.com/drivers, and restart."
+
+
+def _driver(gpu: Gpu) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", gpu.driver or ""))
+
+
+def _wheel_for(gpu: Gpu) -> str:
+    """The card decides as much as the driver: CUDA 13 has no code for cards before Turing."""
+    capability, driver = gpu.capability, _driver(gpu)
+    if capability is not None and capability < TURING:
+        return "cu126"
+    if not driver or driver >= _CUDA_13_DRIVER:
+        return "cu130"
+    return "cu128" if capability is not None and capability >= BLACKWELL else "cu126"
+
+
+def _attention_for(capability: tuple[int, int]) -> tuple[AttentionKernel, ...]:
+    if capability < AMPERE:
+        return ("efficient", "math")
+    # cuDNN's kernel leads on the data-centre cards only, as in torch's own order.
+    if capability[0] in (9, 10):
+        return ("cudnn", "flash", "efficient", "math")
+    return ("flash", "efficient", "cudnn", "math")
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    title = "NVIDIA CUDA"
+    vendor = "nvidia"
+    torch_kind = "cuda"
+
+    def detect(self, host: Host, gpu: Gpu) -> Offer | None:
+        if self.advice(host, gpu):
+            return None
+        return Offer(Fit.NATIVE, f"The {gpu.label} runs on CUDA, NVIDIA's own way to compute.")
+
+    def advice(self, host: Host, gpu: Gpu) -> list[ImpastoError]:
+        capability, driver = gpu.capability, _driver(gpu)
+        if gpu.ordinal is None:
+            return [
+                ImpastoError(
+                    f"The {gpu.label} is there, but NVIDIA's driver does not answer.",
+                    f"{_UPDATE_DRIVER} In a container, start it with `--gpus all`.",
+                )
+            ]
+        if capability is not None and capability < MAXWELL:
+            return [
+                ImpastoError(
+                    f"The {gpu.label} is too old for PyTorch.",
+                    "A GTX 900 or later is needed. The CPU backend works without one.",
+                )
+            ]
+        is_blackwell = capability is not None and capability >= BLACKWELL
+        oldest = _BLACKWELL_DRIVER if is_blackwell else _CUDA_12_DRIVER.get(host.system, ())
+        if driver and driver < oldest:
+            needed = ".".join(map(str, oldest))
+            cause = f"The {gpu.label} needs driver {needed} or later, and has {gpu.driver}."
+            return [ImpastoError(cause, _UPDATE_DRIVER)]
+        return []
+
+    def install_plan(self, host: Host, gpu: Gpu | None) -> InstallPlan:
+        if gpu is None:
+            plan = self.plan_for_wheel(host, "cu130")
+            return replace(plan, problems=(no_gpu_problem("NVIDIA card"),))
+        wheel = _wheel_for(gpu)
+        plan = replace(self.plan_for_wheel(host, wheel), problems=tuple(self.advice(host, gpu)))
+        if wheel == "cu128":
+            note = f"Driver {gpu.driver} allows only an older PyTorch. {_UPDATE_DRIVER}"
+            return replace(plan, notes=(note,))
+        if wheel == "cu130" and (gpu.capability or TURING) < BLACKWELL:
+            return replace(plan, fallback=self.plan_for_wheel(host, "cu126"))
+        return plan
+
+    def visibility_variables(self, host: Host) -> tuple[str, ...]:
+        return ("CUDA_VISIBLE_DEVICES",)
+
+    def environment(self, host: Host, gpu: Gpu | None) -> dict[str, str]:
+        # Ours would be read before the user's value under the newer name.
+        if host.system != "linux" or host.is_wsl() or "PYTORCH_ALLOC_CONF" in host.environ:
+            return {}
+        return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+    def policy(self, host: Host, gpu: Gpu | None) -> Policy:
+        capability = (gpu and gpu.capability) or AMPERE
+        return Policy(
+            device="cuda",
+            dtypes=("bf16", "fp16", "fp32") if capability >= AMPERE else ("fp16", "fp32"),
+            attention=_attention_for(capability),
+            cudnn=True,
+            graphs=True,
+            compile=host.system == "linux" and capability >= VOLTA,
+            onnx_providers=("CUDAExecutionProvider", "CPUExecutionProvider"),
+        )

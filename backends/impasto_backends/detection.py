@@ -1,0 +1,106 @@
+"""Finds the GPUs, with no torch and no vendor SDK, by joining what every source knows."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
+from impasto_backends.sources import (
+    amd_smi,
+    apple,
+    hipinfo,
+    kfd,
+    nvidia_smi,
+    pci,
+    rocm_smi,
+    rocminfo,
+    windows,
+)
+from impasto_backends.tables import Tables, load_tables
+
+__all__ = ["Gpu", "find_gpus"]
+
+# The first source that sees a vendor says which of its GPUs there are; the others fill gaps.
+# So the PCI bus, which also shows cards that a container was not given, comes last.
+_SOURCES: tuple[Callable[[Host], list[Gpu]], ...] = (
+    nvidia_smi.find,
+    kfd.find,
+    windows.find,
+    hipinfo.find,
+    rocminfo.find,
+    amd_smi.find,
+    rocm_smi.find,
+    apple.find,
+    pci.find,
+)
+
+
+def find_gpus(host: Host) -> list[Gpu]:
+    """A GPU's index in this list is its number everywhere in Impasto."""
+    tables = load_tables(host)
+    with ThreadPoolExecutor(len(_SOURCES)) as pool:
+        answers = list(pool.map(lambda find: find(host), _SOURCES))
+    gpus: list[Gpu] = []
+    for answer in answers:
+        seen = [_with_arch_from_id(gpu, tables) for gpu in answer]
+        vendors = {gpu.vendor for gpu in gpus}
+        for known, new in pair_up(gpus, seen).items():
+            gpus[known] = _fill_gaps(gpus[known], seen[new])
+        gpus += [gpu for gpu in seen if gpu.vendor not in vendors]
+    gpus = [_with_integrated_from_arch(gpu, tables) for gpu in gpus]
+    return _with_named_arch(gpus, tables)
+
+
+def pair_up(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
+    """Which of `seen` is which of `known`. Tools number the GPUs differently."""
+    candidates = [
+        (likeness, first, second)
+        for first, one in enumerate(known)
+        for second, other in enumerate(seen)
+        if (likeness := _likeness(one, other)) is not None
+    ]
+    pairs: dict[int, int] = {}
+    for _, first, second in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if first not in pairs and second not in pairs.values():
+            pairs[first] = second
+    return pairs
+
+
+def _likeness(one: Gpu, other: Gpu) -> int | None:
+    """Higher is surer. None if they cannot be the same GPU."""
+    if one.vendor != other.vendor:
+        return None
+    for likeness, key in ((4, "pci_address"), (3, "device_id"), (2, "arch")):
+        mine, theirs = getattr(one, key), getattr(other, key)
+        if mine is not None and theirs is not None:
+            return likeness if mine == theirs else None
+    return int(one.name is not None and one.name == other.name)
+
+
+def _fill_gaps(gpu: Gpu, other: Gpu) -> Gpu:
+    gaps = {key: value for key, value in asdict(other).items() if getattr(gpu, key) is None}
+    return replace(gpu, **gaps)
+
+
+def _with_arch_from_id(gpu: Gpu, tables: Tables) -> Gpu:
+    """The id goes first: under a gfx override the tools name the wrong architecture."""
+    arch = tables.arch_of(gpu.device_id) if gpu.vendor == "amd" else None
+    return replace(gpu, arch=arch or gpu.arch)
+
+
+def _with_integrated_from_arch(gpu: Gpu, tables: Tables) -> Gpu:
+    if gpu.arch not in tables.amd:
+        return gpu
+    return replace(gpu, integrated=gpu.integrated or tables.architecture(gpu.arch).integrated)
+
+
+def _with_named_arch(gpus: list[Gpu], tables: Tables) -> list[Gpu]:
+    """The user's word is about the cards of unknown architecture, or else about the only card."""
+    arch = tables.preferences.arch
+    amd = [gpu for gpu in gpus if gpu.vendor == "amd"]
+    if arch is None or any(gpu.arch == arch for gpu in amd):
+        return gpus
+    cards = [gpu for gpu in amd if not gpu.integrated] or amd
+    meant = [gpu for gpu in cards if gpu.arch is None] or (cards if len(cards) == 1 else [])
+    return [replace(gpu, arch=arch) if gpu in meant else gpu for gpu in gpus]

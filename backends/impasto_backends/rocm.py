@@ -1,0 +1,157 @@
+"""AMD's cards on AMD's own runtime, on Linux and Windows."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from impasto_backends import amd, workarounds
+from impasto_backends.base import Backend, Fit, InstallPlan, Offer, no_gpu_problem
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
+from impasto_backends.policy import Policy
+from impasto_backends.tables import load_tables
+from impasto_common.errors import ImpastoError
+
+KFD = Path("/dev/kfd")
+# PyTorch's own build: Linux only, with a fixed set of architectures and no extra for each.
+_PYTORCH_WHEEL = "rocm-pytorch"
+_WSL_NOTE = "AMD cards are better supported on Windows itself than under WSL: use start.bat there."
+
+
+class RocmBackend(Backend):
+    name = "rocm"
+    title = "AMD ROCm"
+    vendor = "amd"
+    torch_kind = "rocm"
+
+    def detect(self, host: Host, gpu: Gpu) -> Offer | None:
+        if not _wheels_for(host, gpu):
+            return None
+        return Offer(
+            Fit.NATIVE,
+            f"The {gpu.label} runs on ROCm, AMD's own way to compute. It needs only AMD's driver.",
+        )
+
+    def advice(self, host: Host, gpu: Gpu) -> list[ImpastoError]:
+        found = [amd.unknown_arch_problem(gpu)] if gpu.arch is None else []
+        if host.system == "linux" and not host.is_wsl():
+            found += _access_problems(host, gpu)
+        return found
+
+    def install_plan(self, host: Host, gpu: Gpu | None) -> InstallPlan:
+        arch = gpu.arch if gpu else load_tables(host).preferences.arch
+        wheels = _wheels_for(host, Gpu(vendor="amd", arch=arch))
+        plan = None
+        for wheel in reversed(wheels):
+            extra = f"device-{arch}" if arch and wheel != _PYTORCH_WHEEL else None
+            plan = replace(self.plan_for_wheel(host, wheel, extra), fallback=plan)
+        plan = plan or self.plan_for_wheel(host, "rocm")
+        if arch is None:
+            problem = amd.unknown_arch_problem(gpu) if gpu else no_gpu_problem("AMD card")
+            return replace(plan, problems=(problem,))
+        if not wheels:
+            other = "zluda" if host.system == "windows" else "cpu"
+            problem = ImpastoError(
+                f"There is no ROCm build of PyTorch for {arch} on this system.",
+                f"Run `impasto setup --backend {other}`.",
+            )
+            return replace(plan, problems=(problem,))
+        # Permissions can be put right while it downloads, so they do not stop it.
+        notes = [str(problem) for problem in self.advice(host, gpu)] if gpu else []
+        return replace(plan, notes=(*notes, *([_WSL_NOTE] if host.is_wsl() else [])))
+
+    def visibility_variables(self, host: Host) -> tuple[str, ...]:
+        hip = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+        return hip if host.system == "windows" else ("ROCR_VISIBLE_DEVICES", *hip)
+
+    def environment(self, host: Host, gpu: Gpu | None) -> dict[str, str]:
+        miopen = host.cache_folder() / "miopen"
+        variables = {
+            "MIOPEN_CUSTOM_CACHE_DIR": str(miopen / "kernels"),
+            "MIOPEN_USER_DB_PATH": str(miopen / "tuning"),
+        }
+        if load_tables(host).preferences.miopen_tuning:
+            variables |= {"MIOPEN_FIND_MODE": "NORMAL", "MIOPEN_FIND_ENFORCE": "SEARCH"}
+        else:
+            # Otherwise each bucket's convolutions are benchmarked, for minutes.
+            variables["MIOPEN_FIND_MODE"] = "FAST"
+        if "no-hipblaslt" in workarounds.remembered(host):
+            variables |= {"ROCBLAS_USE_HIPBLASLT": "0", "TORCH_BLAS_PREFER_HIPBLASLT": "0"}
+        if host.is_wsl():
+            variables["HSA_ENABLE_DXG_DETECTION"] = "1"
+        if gpu is not None and gpu.arch is not None:
+            if amd.arch_numbers(gpu.arch)[0] >= 11:
+                variables["TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"] = "1"
+            if override := _gfx_override(host, gpu.arch):
+                variables["HSA_OVERRIDE_GFX_VERSION"] = override
+        return variables
+
+    def policy(self, host: Host, gpu: Gpu | None) -> Policy:
+        modern = amd.has_matrix_cores(gpu)
+        miopen_failed = "no-miopen" in workarounds.remembered(host)
+        return Policy(
+            device="cuda",
+            dtypes=amd.dtypes_for(gpu),
+            attention=("flash", "efficient", "math") if modern else ("math",),
+            cudnn=load_tables(host).preferences.miopen and not miopen_failed,
+            graphs=modern,
+            compile=modern and host.system == "linux",
+        )
+
+
+def _wheels_for(host: Host, gpu: Gpu) -> list[str]:
+    row = load_tables(host).architecture(gpu.arch)
+    if host.system == "linux":
+        borrowed = row.runs_as is not None and _PYTORCH_WHEEL not in row.wheels
+        return [*row.wheels, _PYTORCH_WHEEL] if borrowed else row.wheels
+    if host.system == "windows" and not row.linux_only:
+        return [wheel for wheel in row.wheels if wheel != _PYTORCH_WHEEL]
+    return []
+
+
+def _gfx_override(host: Host, arch: str) -> str | None:
+    """Only where the wheel lacks the card: with the card's own code an override does harm."""
+    stand_in = load_tables(host).architecture(arch).runs_as
+    if host.system != "linux" or stand_in is None:
+        return None
+    built_for = _installed_architectures(host)
+    if arch in built_for or stand_in not in built_for:
+        return None
+    return ".".join(map(str, amd.arch_numbers(stand_in)))
+
+
+def _installed_architectures(host: Host) -> set[str]:
+    """Read from file names, since torch cannot be asked before its variables are set."""
+    torch = host.torch_folder()
+    if torch is None:
+        return set()
+    files = [
+        path for path in host.list_folder(torch.parent) if path.name.startswith("amd_torch_device")
+    ]
+    files += host.list_folder(torch / "lib" / "rocblas" / "library")
+    return {arch for file in files for arch in re.findall(r"gfx[0-9a-f]+", file.name)}
+
+
+def _access_problems(host: Host, gpu: Gpu) -> list[ImpastoError]:
+    if not host.exists(KFD):
+        return [
+            ImpastoError(
+                f"{KFD} is missing, so no program can compute on the {gpu.label}.",
+                "Install or load the amdgpu driver. In a container, start it with "
+                "`--device /dev/kfd --device /dev/dri`.",
+            )
+        ]
+    devices = [KFD, *([Path(f"/dev/dri/renderD{gpu.render_node}")] if gpu.render_node else [])]
+    for device in devices:
+        if host.may_use(device):
+            continue
+        group, is_member = host.owning_group(device) or ("render", False)
+        if not host.exists(device):
+            remedy = "In a container, start it with `--device /dev/dri`."
+        elif is_member:
+            remedy = f"You have joined the group {group} since you logged in. Log out and in again."
+        else:
+            groups = ",".join(sorted({group, "render", "video"} - {"root"}))
+            remedy = f"Run `sudo usermod -a -G {groups} $LOGNAME`, then log out and in again."
+        return [ImpastoError(f"Your account cannot use {device}.", remedy)]
+    return []

@@ -1,0 +1,34 @@
+"""A script: prints what a HIP library knows of each device, in hipInfo's form.
+
+It runs in a process of its own, because a broken driver takes its caller down with it.
+"""
+
+import ctypes
+import re
+import sys
+
+# The properties' layout differs between HIP versions; this is more than any of them needs.
+_PROPERTIES_BYTES = 8192
+
+
+def main(library: str) -> None:
+    hip = ctypes.CDLL(library)
+    count = ctypes.c_int()
+    if hip.hipInit(0) or hip.hipGetDeviceCount(ctypes.byref(count)):
+        sys.exit(1)
+    for device in range(count.value):
+        name = ctypes.create_string_buffer(256)
+        memory = ctypes.c_size_t()
+        properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
+        hip.hipDeviceGetName(name, len(name), device)
+        hip.hipDeviceTotalMem(ctypes.byref(memory), device)
+        hip.hipGetDeviceProperties(properties, device)
+        arch = re.search(rb"gfx[0-9a-f]+", properties.raw)
+        print(f"device# {device}")
+        print(f"Name: {name.value.decode('ascii', 'ignore')}")
+        print(f"totalGlobalMem: {memory.value / 2**30:.4f} GB")
+        print(f"gcnArchName: {arch[0].decode() if arch else ''}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,75 @@
+"""nvidia-smi's CSV, read by column name. Its banner changes between drivers and is not used."""
+
+import csv
+import re
+
+from impasto_backends.gpu import Gpu, GpuReading
+from impasto_backends.host import Host
+from impasto_backends.sources import values
+
+_IDENTITY = "index,uuid,name,pci.bus_id,memory.total"
+_LIVE = (
+    "utilization.gpu,memory.used,temperature.gpu,power.draw,power.limit,fan.speed,"
+    "clocks.current.graphics"
+)
+# A driver refuses the whole query for one field that is too new or too old for it.
+_DRIVER_FIELDS = ("driver_version,compute_cap", "kmd_version,compute_cap", "driver_version")
+_WSL_TOOL = "/usr/lib/wsl/lib/nvidia-smi"
+
+
+def find(host: Host) -> list[Gpu]:
+    for fields in _DRIVER_FIELDS:
+        if found := _query(host, fields):
+            return [gpu for gpu, _ in found]
+    return []
+
+
+def read(host: Host) -> list[tuple[Gpu, GpuReading]]:
+    return _query(host, _LIVE)
+
+
+def parse(text: str) -> list[tuple[Gpu, GpuReading]]:
+    lines = [line for line in text.splitlines() if "," in line]
+    table = list(csv.reader(lines, skipinitialspace=True, quoting=csv.QUOTE_NONE))
+    columns = [re.sub(r" \[.*\]", "", title).strip() for title in table[0]] if table else []
+    if "name" not in columns:
+        return []
+    rows = [dict(zip(columns, row, strict=True)) for row in table[1:] if len(row) == len(columns)]
+    return [(_gpu(row, position), _reading(row)) for position, row in enumerate(rows)]
+
+
+def _query(host: Host, fields: str) -> list[tuple[Gpu, GpuReading]]:
+    tool = _WSL_TOOL if host.is_wsl() and not host.which("nvidia-smi") else "nvidia-smi"
+    return parse(host.run(tool, f"--query-gpu={_IDENTITY},{fields}", "--format=csv") or "")
+
+
+def _gpu(row: dict[str, str], position: int) -> Gpu:
+    capability = re.fullmatch(r"(\d+)\.(\d)", row.get("compute_cap", "").strip())
+    drivers = (row.get(key, "").strip() for key in ("kmd_version", "driver_version"))
+    memory_mib = values.whole(row.get("memory.total"))
+    index = values.whole(row.get("index"))
+    return Gpu(
+        vendor="nvidia",
+        name=values.words(row["name"]),
+        arch=f"sm_{capability[1]}{capability[2]}" if capability else None,
+        memory_mib=memory_mib,
+        # One that shares the system's memory reports none, but so does one that may not say.
+        integrated=False if memory_mib else None,
+        ordinal=position if index is None else index,
+        uuid=values.words(row.get("uuid")),
+        pci_address=values.pci_address(row.get("pci.bus_id")),
+        driver=next((driver for driver in drivers if driver[:1].isdigit()), None),
+    )
+
+
+def _reading(row: dict[str, str]) -> GpuReading:
+    return GpuReading(
+        load_percent=values.number(row.get("utilization.gpu")),
+        memory_used_mib=values.whole(row.get("memory.used")),
+        memory_total_mib=values.whole(row.get("memory.total")),
+        temperature_c=values.number(row.get("temperature.gpu")),
+        power_w=values.number(row.get("power.draw")),
+        power_limit_w=values.number(row.get("power.limit")),
+        fan_percent=values.number(row.get("fan.speed")),
+        clock_mhz=values.number(row.get("clocks.current.graphics")),
+    )

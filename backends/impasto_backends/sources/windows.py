@@ -1,0 +1,109 @@
+"""What Windows itself knows of its display adapters. WMI is slower, and stops at 4 GiB."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from impasto_backends.gpu import PCI_VENDORS, Gpu, GpuReading
+from impasto_backends.host import Host
+from impasto_backends.sources import values
+
+DISPLAY_CLASS = "{4d36e968-e325-11ce-bfc1-08002be10318}"
+CLASSES = r"SYSTEM\CurrentControlSet\Control\Class"
+DEVICES = r"SYSTEM\CurrentControlSet\Enum"
+DIRECTX = r"SOFTWARE\Microsoft\DirectX"
+MEMORY_COUNTER = r"\GPU Adapter Memory(*)\Dedicated Usage"
+LOAD_COUNTER = r"\GPU Engine(*)\Utilization Percentage"
+
+
+def find(host: Host) -> list[Gpu]:
+    found = (_gpu(hardware_id, driver) for hardware_id, driver in _adapters(host))
+    gpus = [gpu for gpu in found if gpu is not None]
+    # Intel's runtime counts by PCI address, where the processor's own graphics come first.
+    intel = [index for index, gpu in enumerate(gpus) if gpu.vendor == "intel"]
+    for ordinal, index in enumerate(sorted(intel, key=lambda i: not gpus[i].integrated)):
+        gpus[index] = replace(gpus[index], ordinal=ordinal)
+    return gpus
+
+
+def read(host: Host, gpus: list[Gpu]) -> list[GpuReading]:
+    """Load and memory, as Task Manager shows them. Windows has no counters for the rest."""
+    memory, load = host.counters(MEMORY_COUNTER), host.counters(LOAD_COUNTER)
+    adapters = [host.registry_values(rf"{DIRECTX}\{key}") for key in host.registry_subkeys(DIRECTX)]
+    readings = []
+    for gpu in gpus:
+        luids = {_luid(adapter) for adapter in adapters if _is_model_of(adapter, gpu)}
+        live = [luid for luid in luids if any(luid in name.lower() for name in memory)]
+        # Two cards of one model cannot be told apart here, and a guess would be worse than nothing.
+        if len(live) != 1:
+            readings.append(GpuReading(memory_total_mib=gpu.memory_mib))
+            continue
+        used = sum(value for name, value in memory.items() if live[0] in name.lower())
+        readings.append(
+            GpuReading(
+                load_percent=_busiest_engine(load, live[0]),
+                memory_used_mib=int(used // values.MIB),
+                memory_total_mib=gpu.memory_mib,
+            )
+        )
+    return readings
+
+
+def _adapters(host: Host) -> list[tuple[str, dict[str, Any]]]:
+    """Each adapter's hardware id, with its driver's values."""
+    present = host.present_devices(DISPLAY_CLASS)
+    if present:
+        keys = [host.registry_values(rf"{DEVICES}\{id_}").get("Driver") for id_ in present]
+        drivers = [host.registry_values(rf"{CLASSES}\{key}") if key else {} for key in keys]
+        return list(zip(present, drivers, strict=True))
+    # Second best, since the registry also keeps cards that were taken out.
+    display = rf"{CLASSES}\{DISPLAY_CLASS}"
+    drivers = [host.registry_values(rf"{display}\{key}") for key in host.registry_subkeys(display)]
+    return [(str(driver.get("MatchingDeviceId")), driver) for driver in drivers]
+
+
+def _gpu(hardware_id: str, driver: dict[str, Any]) -> Gpu | None:
+    """None for remote and virtual adapters."""
+    ids = re.match(r"PCI\\VEN_([0-9A-F]{4})&DEV_([0-9A-F]{4})", hardware_id.upper())
+    if ids is None or int(ids[1], 16) not in PCI_VENDORS:
+        return None
+    gpu = Gpu(vendor=PCI_VENDORS[int(ids[1], 16)], device_id=int(ids[2], 16))
+    if str(driver.get("ProviderName")).startswith("Microsoft"):
+        # The Basic Display Adapter: the card is there, and its driver is not.
+        return gpu
+    memory = driver.get("HardwareInformation.qwMemorySize")
+    if isinstance(memory, bytes):
+        memory = int.from_bytes(memory, "little")
+    name = values.words(driver.get("DriverDesc"))
+    return replace(
+        gpu,
+        name=name,
+        memory_mib=values.whole(memory, values.MIB) or None,
+        integrated=not re.search(r"\b[AB]\d{2,3}M?\b", name)
+        if name and gpu.vendor == "intel"
+        else None,
+        # NVIDIA's number here is not the one that its drivers go by.
+        driver=None if gpu.vendor == "nvidia" else values.words(driver.get("DriverVersion")),
+    )
+
+
+def _is_model_of(adapter: dict[str, Any], gpu: Gpu) -> bool:
+    vendor = PCI_VENDORS.get(adapter.get("VendorId", 0))
+    same_model = vendor == gpu.vendor and adapter.get("DeviceId") == gpu.device_id
+    return same_model and isinstance(adapter.get("AdapterLuid"), int)
+
+
+def _luid(adapter: dict[str, Any]) -> str:
+    high, low = divmod(adapter["AdapterLuid"], 2**32)
+    return f"luid_0x{high:08x}_0x{low:08x}"
+
+
+def _busiest_engine(load: dict[str, float], luid: str) -> float | None:
+    """Each instance is one process on one engine."""
+    engines: dict[str, float] = defaultdict(float)
+    for name, percent in load.items():
+        _, found, engine = name.lower().partition(luid)
+        if found:
+            engines[engine] += percent
+    return min(max(engines.values()), 100.0) if engines else None

@@ -1,0 +1,92 @@
+"""The Windows calls behind `Host`. On other systems each answers with nothing."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+_FILTER_PRESENT_OF_CLASS = 0x100 | 0x200
+_PDH_FMT_DOUBLE = 0x200
+_PDH_LAST_VALID_STATUS = 1
+
+
+class _CounterValue(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_wchar_p), ("status", ctypes.c_uint32), ("value", ctypes.c_double))
+
+
+def registry_values(key: str) -> dict[str, Any]:
+    if sys.platform != "win32":
+        return {}
+    import winreg
+
+    try:
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
+            count = winreg.QueryInfoKey(handle)[1]
+            return dict(winreg.EnumValue(handle, index)[:2] for index in range(count))
+    except OSError:
+        return {}
+
+
+def registry_subkeys(key: str) -> list[str]:
+    if sys.platform != "win32":
+        return []
+    import winreg
+
+    try:
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
+            count = winreg.QueryInfoKey(handle)[0]
+            return [winreg.EnumKey(handle, index) for index in range(count)]
+    except OSError:
+        return []
+
+
+def present_devices(class_guid: str) -> list[str]:
+    if sys.platform != "win32":
+        return []
+    manager = ctypes.windll.cfgmgr32
+    size = ctypes.c_ulong()
+    if manager.CM_Get_Device_ID_List_SizeW(
+        ctypes.byref(size), class_guid, _FILTER_PRESENT_OF_CLASS
+    ):
+        return []
+    ids = ctypes.create_unicode_buffer(size.value + 1)
+    if manager.CM_Get_Device_ID_ListW(class_guid, ids, size, _FILTER_PRESENT_OF_CLASS):
+        return []
+    return [entry for entry in ctypes.wstring_at(ids, size.value).split("\0") if entry]
+
+
+@functools.cache
+def _open_counter(path: str) -> tuple[ctypes.c_void_p, ctypes.c_void_p] | None:
+    """Kept open, since a rate is the difference between two collections of one query."""
+    if sys.platform != "win32":
+        return None
+    pdh = ctypes.windll.pdh
+    query, counter = ctypes.c_void_p(), ctypes.c_void_p()
+    if pdh.PdhOpenQueryW(None, None, ctypes.byref(query)):
+        return None
+    if pdh.PdhAddEnglishCounterW(query, path, None, ctypes.byref(counter)):
+        pdh.PdhCloseQuery(query)
+        return None
+    return query, counter
+
+
+def counters(path: str) -> dict[str, float]:
+    if sys.platform != "win32":
+        return {}
+    opened = _open_counter(path)
+    if opened is None or ctypes.windll.pdh.PdhCollectQueryData(opened[0]):
+        return {}
+    size, count = ctypes.c_ulong(), ctypes.c_ulong()
+    read = functools.partial(
+        ctypes.windll.pdh.PdhGetFormattedCounterArrayW,
+        opened[1],
+        _PDH_FMT_DOUBLE,
+        ctypes.byref(size),
+        ctypes.byref(count),
+    )
+    read(None)
+    buffer = ctypes.create_string_buffer(size.value)
+    if not size.value or read(buffer):
+        return {}
+    items = (_CounterValue * count.value).from_buffer(buffer)
+    return {item.name: item.value for item in items if item.status <= _PDH_LAST_VALID_STATUS}
