@@ -28,6 +28,7 @@ exit /b %status%
 
 :try
 if defined usable exit /b
+if not defined python exit /b
 if not exist "%python%" exit /b
 "%python%" -I "%bootstrap%" --can-start >nul 2>nul
 if "%errorlevel%"=="0" set "usable=1"

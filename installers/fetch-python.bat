@@ -2,7 +2,7 @@
 rem For a machine with no Python that can start Impasto: fetches uv, lets it fetch a Python, and
 rem leaves that Python's path in `python`. start.bat calls it, with `root` set.
 echo Impasto needs a 64-bit Python 3.11 or later, not from the Microsoft Store. 1>&2
-if exist "%python%" "%python%" --version 1>&2
+if defined python if exist "%python%" "%python%" --version 1>&2
 echo None was found, so one is being fetched... 1>&2
 set "tools=%root%.venv-tools"
 if exist "%tools%\uv.exe" goto python

@@ -19,10 +19,7 @@ from typing import BinaryIO
 from impasto_common.errors import ImpastoError
 from impasto_common.files import WriteFailed, write_atomically
 from impasto_installers import interpreters
-from impasto_installers.uv import Uv, UvFailed, python_in, site_packages
-
-# Set for `impasto`, which then knows that its caller wants what is missing set up.
-LAUNCHED = "IMPASTO_LAUNCHED"
+from impasto_installers.uv import Uv, UvFailed, python_in, say_downloads, site_packages
 
 _TOOLS = ".venv-tools"
 _STAMP = "impasto-stamp"
@@ -44,7 +41,8 @@ def launch(root: Path, arguments: list[str]) -> int:
         python = _prepare(root, root / ".venv", _install_project)
         if not arguments:
             _advise_on_fonts(python, root / ".venv")
-        os.environ[LAUNCHED] = "1"
+        # Messages name it, since those who start here have no `impasto` on their PATH.
+        os.environ["IMPASTO_COMMAND"] = "start.bat" if sys.platform == "win32" else "./start.sh"
         return _become([str(python), "-P", "-m", "impasto", *arguments])
     except ImpastoError as error:
         _say(f"Error: {error.cause}\n{error.remedy}")
@@ -60,7 +58,7 @@ def _run_tests(root: Path, arguments: list[str]) -> int:
     if not Path.cwd().is_relative_to(root.resolve()):
         os.chdir(root)
     # Each worker loads torch, and starts engines that load it again.
-    workers = ["-n", "auto", f"--maxprocesses={_MOST_TEST_WORKERS}"]
+    workers = ["-n", "auto", f"--maxprocesses={_MOST_TEST_WORKERS}", "--dist=loadgroup"]
     return _become([str(python), "-m", "pytest", *workers, *arguments])
 
 
@@ -85,7 +83,7 @@ def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], 
             if alive and stamped() == wanted:
                 return python
             _say(f"Setting up {environment}. This is done once, and again after an update.")
-            uv = Uv(_existing_uv(root) or _fetch_uv(root / _TOOLS), log=_say_downloads)
+            uv = Uv(_existing_uv(root) or _fetch_uv(root / _TOOLS), log=say_downloads)
             if not alive:
                 shutil.rmtree(environment, ignore_errors=True)
                 uv.create_environment(environment, interpreters.python_for_window())
@@ -198,8 +196,3 @@ def _digest(content: bytes) -> str:
 
 def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-def _say_downloads(line: str) -> None:
-    if line.startswith("Downloading"):
-        _say(line)

@@ -6,7 +6,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +17,6 @@ _SAME_MEANING = {
     "cert": ("SSL_CERT_FILE",),
     "client-cert": ("SSL_CLIENT_CERT",),
     "proxy": ("HTTPS_PROXY", "HTTP_PROXY"),
-    "trusted-host": ("UV_INSECURE_HOST",),
 }
 
 
@@ -28,11 +27,17 @@ class Mirrors:
     wheel_folders: tuple[Path, ...]
     no_index: bool
 
+    def preferring(self, index: str) -> "Mirrors":
+        """Whatever `index` has comes from there alone, and the rest from the usual place."""
+        first = {"UV_INDEX": index, "UV_INDEX_STRATEGY": "first-index"}
+        return replace(self, variables=self.variables | first)
+
 
 def read_mirrors(environ: Mapping[str, str] = os.environ) -> Mirrors:
     """pip's and uv's settings together. Where both say something, uv's win."""
     pip, uv = _pip_settings(environ), _uv_settings(environ)
     wanted = {name: pip.get(key, "") for key, names in _SAME_MEANING.items() for name in names}
+    wanted["UV_INSECURE_HOST"] = " ".join(pip.get("trusted-host", "").split())
     wanted["UV_HTTP_TIMEOUT"] = (pip.get("timeout") or pip.get("default-timeout", "")).split(".")[0]
     if not _has_own_index(uv, environ):
         wanted["UV_DEFAULT_INDEX"] = pip.get("index-url", "")

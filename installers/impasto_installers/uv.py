@@ -33,12 +33,13 @@ _DOWNLOAD_ENDED = re.compile(r"\s+Download(?:ed|ing) (\S+)")
 class UvFailed(ImpastoError):
     def __init__(self, stage: str, output: list[str]) -> None:
         starts = [n for n, line in enumerate(output) if re.match(r"\s*(error:|\u00d7)", line)]
-        self.explanation = "\n".join(output[starts[0] if starts else -12 :][:20])
-        if re.search(r"os error (28|112)\)", self.explanation):
+        explanation = "\n".join(output[starts[0] if starts else -12 :][:20])
+        self.disk_is_full = re.search(r"os error (28|112)\)", explanation) is not None
+        if self.disk_is_full:
             remedy = "Free some space on that drive, then try again."
         else:
             remedy = "Check the connection and your pip or uv mirror settings, then try again."
-        super().__init__(f"{stage} failed.\n{self.explanation}", remedy)
+        super().__init__(f"{stage} failed.\n{explanation}", remedy)
 
 
 def python_in(environment: Path) -> Path:
@@ -50,6 +51,12 @@ def site_packages(environment: Path) -> Path | None:
     return next(environment.glob(pattern), None)
 
 
+def say_downloads(line: str) -> None:
+    """A `Log` for the start scripts, which have no progress bar."""
+    if line.startswith("Downloading"):
+        print(line, file=sys.stderr, flush=True)
+
+
 @dataclass(frozen=True)
 class Uv:
     executable: Path
@@ -59,14 +66,17 @@ class Uv:
     mirrors: Mirrors = field(default_factory=read_mirrors)
 
     def create_environment(self, folder: Path, python: str | Path) -> None:
-        """`python` is an interpreter, or a version that uv finds or fetches."""
+        """`python` is an interpreter, or a version that uv fetches."""
         folder.mkdir(parents=True, exist_ok=True)
-        options = ["--no-project", "--relocatable", "--allow-existing", "--python", str(python)]
+        options = ["--no-project", "--allow-existing", "--python", str(python)]
+        if isinstance(python, str):
+            # Not just any that is installed: the Microsoft Store's cannot load ZLUDA.
+            options.append("--managed-python")
         self._run("Preparing Python", ["venv", *options, str(folder)], folder)
 
     def install(self, stage: str, environment: Path, *arguments: str) -> None:
         options = ["--python", str(python_in(environment))]
-        if self.mirrors.no_index and "--no-index" not in arguments:
+        if self.mirrors.no_index:
             options.append("--no-index")
         self._run(stage, ["pip", "install", *options, *arguments], environment)
 

@@ -1,0 +1,215 @@
+"""`impasto setup`: the guided set-up in a terminal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from impasto.cli.terminal import JsonFlag, can_prompt, err, out, print_json, reporting
+from impasto_common.errors import ImpastoError, Refused
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from impasto_installers.choices import Machine
+    from impasto_installers.engines import Engine
+    from impasto_installers.proposals import Proposal
+
+
+def command(
+    backend: Annotated[
+        str | None,
+        typer.Option(help="cuda, rocm, zluda, mps, xpu or cpu. The best one, unless given."),
+    ] = None,
+    gpu: Annotated[int | None, typer.Option(help="The GPU's number in `impasto doctor`.")] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Ask nothing, and agree to download ZLUDA.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be done.")
+    ] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Download and install the packages again.")
+    ] = False,
+    arch: Annotated[
+        str | None, typer.Option(help="The AMD card's architecture, such as gfx1100.")
+    ] = None,
+    hip_sdk: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The HIP SDK for ZLUDA to use.")
+    ] = None,
+    zluda: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Take ZLUDA from here instead of downloading it."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Install, check or repair what this machine needs to train."""
+    from impasto_backends.host import Host
+    from impasto_installers.choices import Machine
+    from impasto_installers.proposals import propose
+
+    if zluda and backend not in (None, "zluda"):
+        raise Refused(f"--zluda is of no use to the {backend} backend.", "Leave one of them out.")
+    preferences = {"arch": arch, "hip_sdk": hip_sdk and str(hip_sdk.absolute())}
+    machine = Machine.detect(Host({key: value for key, value in preferences.items() if value}))
+    proposals = propose(machine, "zluda" if zluda else backend, gpu)
+    if dry_run and as_json:
+        print_json(_as_json(proposals[0]) | {"next": list(map(_as_json, proposals[1:]))})
+    elif dry_run:
+        _describe_machine(out, machine)
+        _describe(out, proposals[0])
+    else:
+        guide = _Guide(machine, asks=can_prompt() and not yes, yes=yes, repair=repair, zluda=zluda)
+        proposal, engine = guide.follow(proposals)
+        machine.make_default(engine.backend)
+        if as_json:
+            print_json(_as_json(proposal) | {"installed": True, "python": str(engine.python)})
+        else:
+            out.print(f"Ready. Impasto now trains on the {engine.device_name} ({engine.backend}).")
+
+
+def ensure_engine(backend: str | None, gpu: int | None) -> Engine:
+    """`choose_engine`, after the guided set-up if that is needed."""
+    from impasto_installers.choices import Machine
+    from impasto_installers.engines import NotSetUp, OutOfDate, choose_engine
+    from impasto_installers.proposals import propose
+
+    machine = Machine.detect()
+    guide = _Guide(machine, asks=can_prompt())
+    try:
+        return choose_engine(backend, gpu, machine)
+    except OutOfDate as outdated:
+        err.print(outdated.cause)
+        try:
+            return guide.follow(propose(machine, outdated.engine.backend, outdated.engine.gpu)[:1])[
+                1
+            ]
+        except ImpastoError as error:
+            err.print(f"{error}\nGoing on with the packages from before the update.")
+            return outdated.engine
+    except NotSetUp as missing:
+        err.print(missing.cause)
+    on_cpu = machine.choices(backend, gpu)[0].backend == "cpu"
+    proposals = propose(machine, "cpu" if on_cpu else backend, gpu)
+    proposal, engine = guide.follow(proposals)
+    if backend is None and proposal is not proposals[0]:
+        # Or the next run would go through the same failures again.
+        machine.make_default(engine.backend)
+    return engine
+
+
+@dataclass(frozen=True)
+class _Guide:
+    machine: Machine
+    asks: bool
+    yes: bool = False
+    repair: bool = False
+    zluda: Path | None = None
+
+    def follow(self, proposals: list[Proposal]) -> tuple[Proposal, Engine]:
+        """Try each in turn until one works."""
+        from impasto_installers.engines import setup_command
+
+        _describe_machine(err, self.machine)
+        # A run on the CPU is no stand-in for one on a card, unless someone says so.
+        offered = [p for p in proposals if self.asks or p is proposals[0] or p.choice.card]
+        for proposal in offered[:-1]:
+            try:
+                return proposal, self._install(proposal)
+            except ImpastoError as error:
+                err.print(
+                    f"{error.cause}\n{error.remedy}\nThere is another choice.", style="yellow"
+                )
+        try:
+            return offered[-1], self._install(offered[-1])
+        except ImpastoError:
+            if len(offered) < len(proposals):
+                err.print(f"To train on the CPU instead, run `{setup_command('cpu')}`.")
+            raise
+
+    def _install(self, proposal: Proposal) -> Engine:
+        from impasto.runs.probe import self_test
+        from impasto_installers.installation import Installer, log_file
+
+        for problem in proposal.problems:
+            raise Refused(problem.cause, problem.remedy)
+        _describe(err, proposal)
+        if self.asks and (proposal.download_mib or self.repair):
+            _confirm(f"Set up {proposal.title}?", default=True)
+        if self.asks and self.zluda is None:
+            for download in proposal.needs_consent:
+                _confirm(f"Download {download.name} from {download.source}?", default=False)
+        err.print(f"Log: {log_file()}")
+        with reporting() as reporter:
+            return Installer(self.machine, self_test, reporter).install(
+                proposal, consent=self.yes or self.asks, own_copy=self.zluda, afresh=self.repair
+            )
+
+
+def _confirm(question: str, default: bool) -> None:
+    from impasto_installers.engines import setup_command
+
+    if not typer.confirm(question, default=default, err=True):
+        raise Refused("That was not set up.", f"Run `{setup_command()}` when you want it.")
+
+
+def _describe_machine(console: Console, machine: Machine) -> None:
+    for number, card in enumerate(machine.gpus):
+        facts = [card.label, card.arch, card.memory_mib and _size(card.memory_mib)]
+        console.print(f"Found GPU {number}: {', '.join(str(fact) for fact in facts if fact)}")
+    for problem in machine.advice():
+        console.print(str(problem), style="yellow")
+
+
+def _describe(console: Console, proposal: Proposal) -> None:
+    plan = proposal.plan
+    console.print(f"\n{proposal.title}", style="bold")
+    console.print(proposal.choice.reason)
+    rows = [("PyTorch", "installed" if proposal.installed else plan.torch_version)]
+    if plan.hip_sdk:
+        rows.append(("HIP SDK", f"{plan.hip_sdk.version} in {plan.hip_sdk.folder}"))
+    for download in proposal.needs_consent:
+        rows.append((download.name, f"by others, from {download.url}"))
+        rows.append(("Its licence", download.licence))
+    if proposal.download_mib:
+        rows.append(("Download", f"about {_size(proposal.download_mib)}"))
+        space = f"about {_size(proposal.disk_mib)} of {_size(proposal.free_mib)} free"
+        rows.append(("Disk", f"{space}, in {proposal.folder}"))
+    for name, value in rows:
+        console.print(f"  {name:<12} {value}")
+    for note in plan.notes:
+        console.print(note)
+    for problem in proposal.problems:
+        console.print(str(problem), style="yellow")
+
+
+def _size(mib: int) -> str:
+    return f"{mib} MiB" if mib < 1024 else f"{mib / 1024:.1f} GiB"
+
+
+def _as_json(proposal: Proposal) -> dict[str, Any]:
+    plan, sdk = proposal.plan, proposal.plan.hip_sdk
+    shown = ("name", "url", "source", "licence", "installed")
+    return {
+        "backend": plan.backend,
+        "gpu": proposal.choice.gpu,
+        "reason": proposal.choice.reason,
+        "requirement": plan.requirement,
+        "index": plan.index,
+        "installed": proposal.installed,
+        "download_mib": proposal.download_mib,
+        "disk_mib": proposal.disk_mib,
+        "free_mib": proposal.free_mib,
+        "downloads": [{key: getattr(each, key) for key in shown} for each in plan.downloads],
+        "hip_sdk": sdk
+        and {
+            "version": sdk.version,
+            "folder": str(sdk.folder),
+            "hiprtc": sdk.hiprtc and str(sdk.hiprtc),
+        },
+        "notes": list(plan.notes),
+        "problems": [{"cause": each.cause, "remedy": each.remedy} for each in proposal.problems],
+    }

@@ -1,0 +1,84 @@
+"""Turns what the user asked for, which may be nothing, into ways to train on this machine."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from impasto_backends.base import InstallPlan
+from impasto_backends.detection import find_gpus
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
+from impasto_backends.registry import Choice, all_backends, choose_gpu, get_backend, recommend
+from impasto_common.errors import ImpastoError, Refused
+from impasto_installers.environments import Default, read_default
+
+
+@dataclass(frozen=True)
+class Machine:
+    host: Host
+    gpus: tuple[Gpu, ...]
+
+    @classmethod
+    def detect(cls, host: Host | None = None) -> Self:
+        host = host or Host()
+        return cls(host, tuple(find_gpus(host)))
+
+    def choices(self, backend: str | None, gpu: int | None) -> list[Choice]:
+        """Best first, or the user's default first. The CPU follows GPUs as a last resort."""
+        if gpu is not None and not 0 <= gpu < len(self.gpus):
+            raise Refused(
+                f"There is no GPU {gpu}: {len(self.gpus)} found, counted from 0.",
+                "`impasto doctor` lists them with their numbers.",
+            )
+        recommended = recommend(self.host, self.gpus)
+        if backend is not None:
+            card = choose_gpu(self.host, backend, gpu, self.gpus)
+            index = gpu if gpu is not None else self.gpus.index(card) if card else None
+            index = index if card else None
+            asked = Choice(backend=backend, gpu=index, card=card, reason="It was asked for.")
+            same = (c for c in recommended if (c.backend, c.gpu) == (backend, index))
+            return [next(same, asked)]
+        choices = [choice for choice in recommended if gpu in (None, choice.gpu)]
+        if not choices:
+            raise self._cannot_train(self.gpus[gpu or 0])
+        default = self._default_backend()
+        return sorted(choices, key=lambda choice: choice.backend != default)
+
+    def plans(self, choice: Choice) -> list[InstallPlan]:
+        """The builds of torch that suit a choice, best first."""
+        plans = [get_backend(choice.backend).install_plan(self.host, choice.card)]
+        while fallback := plans[-1].fallback:
+            plans.append(fallback)
+        return plans
+
+    def advice(self) -> list[ImpastoError]:
+        """What keeps a GPU that no backend offers to drive from training."""
+        offered = {choice.gpu for choice in recommend(self.host, self.gpus)}
+        unused = [card for index, card in enumerate(self.gpus) if index not in offered]
+        return [problem for card in unused for problem in self._advice_on(card)]
+
+    def device_key(self, gpu: int) -> str:
+        card = self.gpus[gpu]
+        name = f"{card.vendor}-{card.uuid or card.pci_address or gpu}".lower()
+        return "".join(letter if letter.isalnum() else "-" for letter in name)
+
+    def make_default(self, backend: str) -> None:
+        Default(backend, tuple(self._usable_devices())).save()
+
+    def _usable_devices(self) -> list[str]:
+        usable = {choice.gpu for choice in recommend(self.host, self.gpus)}
+        return [self.device_key(gpu) for gpu in range(len(self.gpus)) if gpu in usable]
+
+    def _default_backend(self) -> str | None:
+        default = read_default()
+        if default is None or not set(self._usable_devices()) <= set(default.gpus_seen):
+            return None
+        return default.backend
+
+    def _advice_on(self, card: Gpu) -> list[ImpastoError]:
+        backend = next((b for b in all_backends().values() if b.vendor == card.vendor), None)
+        return backend.advice(self.host, card) if backend else []
+
+    def _cannot_train(self, card: Gpu) -> Refused:
+        for problem in self._advice_on(card):
+            return Refused(problem.cause, problem.remedy)
+        return Refused(f"No backend can drive the {card.label}.", "`impasto doctor` says why.")

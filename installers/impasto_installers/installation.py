@@ -1,0 +1,189 @@
+"""The second half of the guided set-up: carries a proposal out. Prints nothing and asks nothing."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+from uv import find_uv_bin
+
+from impasto_backends.base import InstallPlan
+from impasto_backends.tables import save_preferences
+from impasto_common.errors import ImpastoError, Refused
+from impasto_common.files import WriteFailed
+from impasto_common.home import cache_folder
+from impasto_common.progress import SILENT, Reporter
+from impasto_installers import downloads, environments, interpreters, packages
+from impasto_installers.choices import Machine
+from impasto_installers.engines import Engine, engine_for, setup_command, whole_environment
+from impasto_installers.environments import Environment
+from impasto_installers.mirrors import read_mirrors
+from impasto_installers.project import running_project
+from impasto_installers.proposals import Proposal
+from impasto_installers.uv import Log, Uv, UvFailed
+
+# Takes the Python, the backend and the GPU's number. Raises ImpastoError if they cannot train.
+SelfTest = Callable[[Path, str, int | None, Reporter], object]
+
+# Wheels for a Python newer than this may not exist yet.
+_NEWEST_PYTHON = (3, 14)
+
+
+def log_file() -> Path:
+    return environments.environments_folder() / "setup.log"
+
+
+@dataclass(frozen=True)
+class Installer:
+    """To cancel, raise from the reporter's `progress`, which is called several times a second."""
+
+    machine: Machine
+    self_test: SelfTest
+    reporter: Reporter = SILENT
+    # Gets each line that is written to `log_file`.
+    log: Log = lambda _: None
+
+    def install(
+        self,
+        proposal: Proposal,
+        *,
+        consent: bool = False,
+        own_copy: Path | None = None,
+        afresh: bool = False,
+    ) -> Engine:
+        """Install, update or repair. Whatever goes wrong, what worked before still works.
+
+        `consent` is for the proposal's `needs_consent`, and `own_copy` a folder to use in its
+        place. `afresh` downloads and builds everything again.
+        """
+        for problem in proposal.problems:
+            raise Refused(problem.cause, problem.remedy)
+        if proposal.needs_consent and not consent and own_copy is None:
+            download = proposal.needs_consent[0]
+            raise Refused(
+                f"{download.name} ({download.source}, licence: {download.licence}) is needed, "
+                "and is downloaded only if you agree.",
+                f"To agree, run `{setup_command(proposal.choice.backend)} --yes`. "
+                "Or name a copy that you have with `--zluda FOLDER`.",
+            )
+        try:
+            with self._one_at_a_time(), self._logging(proposal) as log:
+                # The self-test runs in another process, which reads them from the file.
+                save_preferences(self.machine.host)
+                self._add_downloads(proposal, own_copy)
+                environment = None if afresh else self._still_good(proposal, log)
+                environment = environment or self._rebuild(proposal, log, afresh)
+        except OSError as error:
+            raise WriteFailed(proposal.folder, error) from error
+        return engine_for(self.machine, proposal.choice, environment.python)
+
+    def _add_downloads(self, proposal: Proposal, own_copy: Path | None) -> None:
+        for download in proposal.plan.downloads:
+            if own_copy is not None:
+                download.install(own_copy, download.folder)
+            elif not download.installed:
+                downloads.fetch(download, read_mirrors(), self.reporter)
+
+    def _still_good(self, proposal: Proposal, log: Log) -> Environment | None:
+        # Looked at anew: another set-up may have finished while this one waited.
+        environment, project = whole_environment(proposal.choice), running_project()
+        if environment is None or environment.index != proposal.plan.index:
+            return None
+        if project.lacking_in(environment.site_packages):
+            return None
+        project.link_into(environment.site_packages)
+        try:
+            self._test(environment, proposal)
+        except ImpastoError as error:
+            log(str(error))
+            self.reporter.notice(f"What is installed failed its test. {error.cause}")
+            return None
+        return environment
+
+    def _rebuild(self, proposal: Proposal, log: Log, afresh: bool) -> Environment:
+        plan, project = proposal.plan, running_project()
+        cache = None if os.environ.get("UV_CACHE_DIR") else cache_folder() / "uv"
+        if afresh and cache:
+            # Environments share their files with the cache, and so share their damage.
+            shutil.rmtree(cache, ignore_errors=True)
+        uv = Uv(Path(find_uv_bin()), log, self.reporter, cache)
+        served = self._cards_served(proposal)
+        folder = environments.new_folder(plan.backend)
+        environment = Environment(plan.backend, folder, tuple(served), plan.index)
+        environments.remove_leftovers(plan.backend)
+        try:
+            _create(uv, folder, plan)
+            packages.install_torch(uv, folder, list(served.values()), project)
+            packages.install_around_torch(uv, folder, project.requirements("train"))
+            packages.check_torch(folder, plan)
+            project.link_into(environment.site_packages)
+            self._test(environment, proposal)
+            environment.switch_in()
+        finally:
+            environments.remove_leftovers(plan.backend)
+        return environment
+
+    def _cards_served(self, proposal: Proposal) -> dict[str | None, InstallPlan]:
+        """By architecture, the plans of all the cards that can share this build of torch."""
+        choice, plan = proposal.choice, proposal.plan
+        served = {choice.card.arch if choice.card else None: plan}
+        for other in self.machine.choices(None, None):
+            if other.backend == choice.backend and other.card and not other.card.integrated:
+                for own in self.machine.plans(other):
+                    if (own.torch_version, own.index) == (plan.torch_version, plan.index):
+                        served.setdefault(other.card.arch, own)
+        return served
+
+    def _test(self, environment: Environment, proposal: Proposal) -> None:
+        self.self_test(environment.python, environment.backend, proposal.choice.gpu, self.reporter)
+
+    @contextlib.contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        folder = environments.environments_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / "lock")
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.25)
+            except filelock.Timeout:
+                self.reporter.progress("Waiting for another set-up to finish")
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def _logging(self, proposal: Proposal) -> Iterator[Log]:
+        with log_file().open("a", buffering=1, encoding="utf-8", errors="replace") as file:
+
+            def log(line: str) -> None:
+                print(line, file=file)
+                self.log(line)
+
+            log(f"== {proposal.title}: {proposal.plan.requirement}")
+            try:
+                yield log
+            except ImpastoError as error:
+                log(str(error))
+                raise
+
+
+def _create(uv: Uv, folder: Path, plan: InstallPlan) -> None:
+    """Vendors build for few Pythons, so uv fetches the plan's unless this one is known to do."""
+    if getattr(sys, "frozen", False):
+        uv.create_environment(folder, plan.python)
+        return
+    will_do = (
+        plan.python == "{}.{}".format(*sys.version_info)
+        or (plan.torch_kind == "cpu" and sys.version_info[:2] <= _NEWEST_PYTHON)
+        or packages.wheel_at_hand(plan, running_project(), uv.mirrors)
+    )
+    if not will_do:
+        with contextlib.suppress(UvFailed):
+            uv.create_environment(folder, plan.python)
+            return
+    uv.create_environment(folder, interpreters.base_python())

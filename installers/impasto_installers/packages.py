@@ -1,0 +1,121 @@
+"""Fills an environment: torch first, in the build that was asked for, then all else around it."""
+
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging import tags
+from packaging.requirements import Requirement
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+from impasto_backends.base import InstallPlan
+from impasto_common.errors import ImpastoError
+from impasto_installers.mirrors import Mirrors
+from impasto_installers.project import Project
+from impasto_installers.torch_build import TorchBuild, read_torch_build
+from impasto_installers.uv import Uv, UvFailed, site_packages
+
+# The build that PyPI and its mirrors have under the plain version number.
+_PYPI_BUILD = "cu130" if sys.platform == "linux" else "cpu"
+
+
+@dataclass(frozen=True)
+class _Source:
+    version: str
+    # None is the user's usual indexes and wheel folders.
+    index: str | None = None
+    notice: str | None = None
+
+
+def wheel_at_hand(plan: InstallPlan, project: Project, mirrors: Mirrors) -> str | None:
+    """The version of a fitting torch for this Python in the user's wheel folders."""
+    supported = set(tags.sys_tags())
+    versions = []
+    for file in (file for folder in mirrors.wheel_folders for file in folder.glob("torch-*.whl")):
+        try:
+            _, version, _, wheel_tags = parse_wheel_filename(file.name)
+        except InvalidWheelFilename:
+            continue
+        if wheel_tags & supported:
+            versions.append(version)
+    # A GPU's build is pinned, but any supported CPU build is as good as another.
+    allowed = next(need.specifier for need in project.requirements("train") if need.name == "torch")
+    cpu = [v for v in versions if plan.torch_kind == "cpu" and _is_for_cpu(v) and v in allowed]
+    pinned = Version(plan.torch_version)
+    exact = [v for v in (cpu or versions) if v.public == pinned.public and (cpu or v == pinned)]
+    return str(max(exact or cpu)) if exact or cpu else None
+
+
+def install_torch(
+    uv: Uv, environment: Path, plans: Sequence[InstallPlan], project: Project
+) -> None:
+    """`plans` are for the cards that share this build. Tries each place that may have it."""
+    extras = sorted({extra for plan in plans for extra in Requirement(plan.requirement).extras})
+    package = f"torch[{','.join(extras)}]" if extras else "torch"
+    failures = []
+    for source in _sources(plans[0], project, uv.mirrors):
+        if source.notice:
+            uv.reporter.notice(source.notice)
+        mirrors = uv.mirrors.preferring(source.index) if source.index else uv.mirrors
+        try:
+            replace(uv, mirrors=mirrors).install(
+                "Installing PyTorch", environment, f"{package}=={source.version}"
+            )
+        except UvFailed as failure:
+            if failure.disk_is_full:
+                raise
+            failures.append(failure)
+        else:
+            return
+    # The first explains most: the others only say that a mirror lacks this build.
+    raise failures[0]
+
+
+def install_around_torch(uv: Uv, environment: Path, requirements: Sequence[Requirement]) -> None:
+    """With torch pinned as it is, since a package that wants another would swap the build."""
+    path = [str(site_packages(environment))]
+    pins = [
+        f"torch=={t.version}" for t in importlib.metadata.distributions(name="torch", path=path)
+    ]
+    uv.install("Installing the other packages", environment, *pins, *map(str, requirements))
+
+
+def check_torch(environment: Path, plan: InstallPlan) -> None:
+    build = read_torch_build(site_packages(environment) or environment)
+    asked_for = TorchBuild(plan.torch_version, plan.torch_kind)
+    if build == asked_for or (build and plan.torch_kind == "cpu"):
+        return
+    found = f"{build.version}, a {build.kind} build," if build else "none"
+    raise ImpastoError(
+        f"PyTorch {plan.torch_version} was asked for, but {found} was installed.",
+        "Check that no mirror, constraint or override in your uv or pip settings replaces torch.",
+    )
+
+
+def _is_for_cpu(version: Version) -> bool:
+    return (version.local or _PYPI_BUILD) == "cpu"
+
+
+def _sources(plan: InstallPlan, project: Project, mirrors: Mirrors) -> list[_Source]:
+    pinned = Version(plan.torch_version)
+    build = pinned.local or plan.torch_kind
+    sources = []
+    if version := wheel_at_hand(plan, project, mirrors):
+        sources.append(_Source(version))
+    if plan.index is None:
+        return [*sources, _Source(plan.torch_version)]
+    if not mirrors.no_index:
+        sources.append(_Source(plan.torch_version, plan.index))
+    sources.append(_Source(f"{pinned.public}+{build}"))
+    if build == _PYPI_BUILD:
+        sources.append(_Source(pinned.public))
+    elif build == "cpu":
+        notice = (
+            "No CPU build of PyTorch is in reach, so the general one is tried. "
+            "It works the same, but brings about 3 GB of NVIDIA libraries."
+        )
+        sources.append(_Source(pinned.public, notice=notice))
+    return sources

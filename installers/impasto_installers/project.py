@@ -1,0 +1,81 @@
+"""The Impasto that is running, and how another environment comes to run the very same code.
+
+An installed wheel cannot be installed a second time, since its file is gone. So an environment gets
+the requirements from uv, and a copy of the installed files from us. For a checkout those files are
+only the metadata and a pointer to the sources.
+"""
+
+import hashlib
+import importlib.metadata
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from impasto_common.errors import ImpastoError
+from impasto_common.files import write_atomically
+from impasto_installers.interpreters import ascii_path_file
+
+_EXTRA = re.compile(r"""\s*(?:;|\band)\s*extra == ['"](.+)['"]$""")
+
+
+@dataclass(frozen=True)
+class Project:
+    distribution: importlib.metadata.Distribution
+
+    def requirements(self, *extras: str) -> list[Requirement]:
+        """Those of the base install and of `extras` that apply to this system."""
+        lines = [
+            _EXTRA.sub("", line)
+            for line in self.distribution.requires or []
+            if not (extra := _EXTRA.search(line)) or extra[1] in extras
+        ]
+        found = map(Requirement, sorted(lines))
+        return [wanted for wanted in found if not wanted.marker or wanted.marker.evaluate()]
+
+    def lacking_in(self, site_packages: Path) -> list[str]:
+        """What an engine needs and this environment lacks, or has in another version."""
+        installed = importlib.metadata.Distribution.discover
+        return [
+            str(wanted)
+            for wanted in self.requirements("train")
+            if not any(
+                wanted.specifier.contains(found.version, prereleases=True)
+                for found in installed(name=wanted.name, path=[str(site_packages)])
+            )
+        ]
+
+    def link_into(self, site_packages: Path) -> None:
+        """Quick when nothing changed. An engine that is running keeps the copy that it has."""
+        rows = (self.distribution.read_text("RECORD") or "").splitlines()
+        # Only the hashes of code and requirements: the rest differs with every install.
+        record = "\n".join(sorted(row for row in rows if _shapes_behaviour(row.split(",")[0])))
+        name = hashlib.sha256(record.encode()).hexdigest()[:8]
+        copy, pointer = site_packages / f"impasto.{name}", site_packages / "impasto.pth"
+        line = f"import site; site.addsitedir({str(copy)!a})\n".encode()
+        if pointer.exists() and pointer.read_bytes() == line and copy.is_dir():
+            return
+        for file in self.distribution.files or []:
+            if _shapes_behaviour(file.as_posix()):
+                content = record.encode() if file.name == "RECORD" else file.read_binary()
+                if file.suffix == ".pth":
+                    content = ascii_path_file(content)
+                write_atomically(copy / file, content)
+        write_atomically(pointer, line)
+
+
+def running_project() -> Project:
+    for distribution in importlib.metadata.distributions(name="impasto"):
+        if distribution.read_text("RECORD"):
+            return Project(distribution)
+    raise ImpastoError(
+        "Impasto is running from files that were not installed.",
+        "Start it with start.sh or start.bat, or install it with pip.",
+    )
+
+
+def _shapes_behaviour(path: str) -> bool:
+    if ".dist-info/" in path:
+        return path.endswith(("/METADATA", "/RECORD", "/entry_points.txt"))
+    return not path.startswith("..") and not path.endswith(".pyc")
