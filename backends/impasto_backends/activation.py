@@ -1,7 +1,7 @@
 """Prepares the engine process for its backend. Must run before torch is imported."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from impasto_backends import visibility
 from impasto_backends.detection import find_gpus
@@ -30,7 +30,8 @@ def plan_activation(host: Host, backend: str, gpu: int | None) -> Activation:
     variables = {name: value for name, value in wanted.items() if name not in host.environ}
     if card is not None:
         variables |= visibility.selection(host, driver, card, gpus)
-    return Activation(gpu=card, variables=variables, policy=driver.policy(host, card))
+    policy = replace(driver.policy(host, card), backend=backend)
+    return Activation(gpu=card, variables=variables, policy=policy)
 
 
 def activate(backend: str, gpu: int | None) -> Policy:

@@ -21,3 +21,5 @@ class Policy:
     onnx_providers: tuple[str, ...] = ("CPUExecutionProvider",)
     # Kernels are translated on first use, which can take many silent minutes.
     compiles_on_first_use: bool = False
+    # Only for naming the command that repairs it.
+    backend: str | None = None

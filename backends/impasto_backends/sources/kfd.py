@@ -27,7 +27,7 @@ def find(host: Host) -> list[Gpu]:
         )
         name = values.words(host.read_text(device / "product_name")) if device else None
         gpus.append(replace(gpu, name=name, memory_mib=memory_mib, ordinal=len(gpus)))
-    return gpus
+    return [replace(gpu, driver=_driver_version(host)) for gpu in gpus]
 
 
 def parse(text: str) -> Gpu | None:
@@ -72,6 +72,12 @@ def read(host: Host, gpu: Gpu) -> GpuReading:
         fan_percent=sensor("pwm1", per=255 / 100),
         clock_mhz=sensor("freq1_input", per=1e6),
     )
+
+
+def _driver_version(host: Host) -> str | None:
+    """AMD's packaged driver has a version of its own; the one in the kernel has the kernel's."""
+    own = host.read_text(Path("/sys/module/amdgpu/version"))
+    return values.words(own or host.read_text(Path("/proc/sys/kernel/osrelease")))
 
 
 def _properties(text: str) -> dict[str, int]:

@@ -1,0 +1,81 @@
+"""Tells torch what a backend's policy allows."""
+
+import contextlib
+import sys
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from impasto_backends.diagnosis import OutOfMemory, diagnose
+from impasto_backends.policy import Policy
+from impasto_common.errors import ImpastoError, Refused
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+KERNELS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+# Windows moves what does not fit into shared memory, so that a run crawls instead of failing.
+_WINDOWS_RESERVE_BYTES = 700 * 2**20
+# torch's only public way to rank the kernels is a context, so one is kept open.
+_kernel_choice = contextlib.ExitStack()
+
+
+def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
+    """`attention` is the best kernel to allow; the policy's slower ones stay as fall-backs."""
+    names: list[str] = list(policy.attention)
+    if attention is not None:
+        if attention not in names:
+            raise Refused(
+                f"{attention} attention does not work on this device.",
+                f"Set memory.attention to {' or '.join(names)}, or leave it unset.",
+            )
+        names = names[names.index(attention) :]
+    torch.backends.cudnn.enabled = policy.cudnn
+    # Each bucket is a new shape, which would be benchmarked anew.
+    torch.backends.cudnn.benchmark = False
+    _kernel_choice.close()
+    _kernel_choice.enter_context(sdpa_kernel([KERNELS[name] for name in names], set_priority=True))
+    device = torch.device("cpu") if policy.device == "cpu" else torch.device(policy.device, 0)
+    _require_usable(device, policy)
+    return device
+
+
+def cap_memory(device: torch.device, gib: float | None, fraction: float | None) -> int | None:
+    """Make allocations beyond the cap fail. Returns the bytes allowed, or None on the CPU."""
+    if device.type == "cpu":
+        return None
+    runtime = torch.get_device_module(device)
+    if device.type == "mps":
+        total = int(runtime.recommended_max_memory())
+    else:
+        total = int(runtime.get_device_properties(device).total_memory)
+    asked = [total * (fraction or 1), total if gib is None else gib * 2**30]
+    allowed = int(min(*asked, total - _WINDOWS_RESERVE_BYTES if sys.platform == "win32" else total))
+    if hasattr(runtime, "set_per_process_memory_fraction"):
+        runtime.set_per_process_memory_fraction(allowed / total)
+    elif gib is not None or fraction is not None:
+        raise Refused(
+            f"torch {torch.__version__} cannot cap the memory of this GPU.",
+            "Leave device.memory_gib and device.memory_fraction unset, or run `impasto setup`.",
+        )
+    return allowed
+
+
+def _require_usable(device: torch.device, policy: Policy) -> None:
+    """Run a kernel: a build can report a device for which it has no code."""
+    try:
+        torch.ones(8, device=device).add_(1).sum().item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        known = diagnose(str(error))
+        if isinstance(known, OutOfMemory):
+            raise known from error
+        command = f"impasto setup --backend {policy.backend}" if policy.backend else "impasto setup"
+        reason = known.cause if known else str(error).strip().partition("\n")[0]
+        advice = f"{known.remedy} " if known and "impasto setup" not in known.remedy else ""
+        raise ImpastoError(
+            f"torch {torch.__version__} cannot use the GPU. {reason}",
+            f"{advice}`{command}` repairs the installation.",
+        ) from error

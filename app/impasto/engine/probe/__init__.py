@@ -1,0 +1,1 @@
+"""The child process of `impasto.runs.probe`, and its built-in checks."""

@@ -1,0 +1,158 @@
+"""The built-in checks. Each compares the device's numbers with the CPU's in double precision."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from impasto.engine.apply_policy import DTYPES, apply_policy
+from impasto_backends.policy import AttentionKernel, Policy
+
+# The relative error allowed: several times what rounding gives, and far less than a fault does.
+# cuDNN may compute fp32 convolutions with fp16's precision, so fp32 gets no less room under it.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_WIDTH, _HEADS, _SIDE = 128, 2, 12
+
+
+class WrongNumbers(Exception):
+    """The device raised no error, and its answer is wrong."""
+
+
+class _SmallModel(nn.Module):
+    """One of each kind of layer that diffusion models are made of."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.convolution = nn.Conv2d(8, _WIDTH, 3, padding=1)
+        self.group_norm = nn.GroupNorm(8, _WIDTH)
+        self.layer_norm = nn.LayerNorm(_WIDTH)
+        self.to_heads = nn.Linear(_WIDTH, 3 * _WIDTH)
+        self.feed_forward = nn.Linear(_WIDTH, _WIDTH)
+        self.out = nn.Conv2d(_WIDTH, 8, 3, padding=1)
+
+    def forward(self, picture: Tensor) -> Tensor:
+        features = functional.silu(self.group_norm(self.convolution(picture)))
+        tokens = features.flatten(2).transpose(1, 2)
+        heads = self.to_heads(self.layer_norm(tokens)).unflatten(2, (3, _HEADS, -1))
+        attended = functional.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4))
+        tokens = tokens + attended.transpose(1, 2).flatten(2)
+        tokens = tokens + functional.gelu(self.feed_forward(tokens))
+        output: Tensor = self.out(tokens.transpose(1, 2).reshape(features.shape))
+        return output
+
+
+def small_model(policy: Policy, dtype: str, cudnn: bool = False) -> str:
+    plain = replace(policy, cudnn=cudnn, attention=("math",))
+    device, precision = apply_policy(plain), DTYPES[dtype]
+    _check_product(device, precision)
+    model, picture, slope = _model_and_batch(precision)
+    expected = _reference(model, picture, slope)
+    actual = _output_and_gradients(model.to(device), picture.to(device), slope.to(device))
+    tolerance = max(_TOLERANCE[precision], _TOLERANCE[torch.float16] if cudnn else 0)
+    return _compare(actual, expected, tolerance)
+
+
+def convolutions(policy: Policy) -> str:
+    """cuDNN or MIOpen, in the type that trains and in the one that encodes pictures."""
+    dtypes = dict.fromkeys((policy.dtypes[0], "fp32"))
+    return "; ".join(f"{dtype}: {small_model(policy, dtype, cudnn=True)}" for dtype in dtypes)
+
+
+def attention(policy: Policy, kernel: AttentionKernel) -> str:
+    precision = DTYPES[policy.dtypes[0]]
+    torch.manual_seed(0)
+    # Heads are views into the projections, as in a real model; 77 keys are a CLIP caption.
+    shapes = [(2, length, 4, 64) for length in (320, 77, 77, 320)]
+    *inputs, slope = (torch.randn(shape).to(precision).transpose(1, 2) for shape in shapes)
+
+    def run(device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        query, key, value = (x.detach().to(device, dtype).requires_grad_() for x in inputs)
+        output = functional.scaled_dot_product_attention(query, key, value)
+        gradients = torch.autograd.grad(output, (query, key, value), slope.to(device, dtype))
+        names = ("the query's gradient", "the key's gradient", "the value's gradient")
+        return {"the output": output, **dict(zip(names, gradients, strict=True))}
+
+    apply_policy(replace(policy, attention=("math",)))
+    expected = run(torch.device("cpu"), torch.float64)
+    device = apply_policy(replace(policy, attention=(kernel,)))
+    return _compare(run(device, precision), expected, _TOLERANCE[precision])
+
+
+def graph_capture(policy: Policy) -> str:
+    """Capture forward and backward on one batch, and replay them on another."""
+    device, precision = apply_policy(policy), DTYPES[policy.dtypes[0]]
+    model, picture, slope = _model_and_batch(precision)
+    expected = _reference(model, picture, slope)
+    model, slope = model.to(device), slope.to(device)
+    static_picture = torch.randn_like(picture, device=device)
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            _output_and_gradients(model, static_picture, slope)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        actual = _output_and_gradients(model, static_picture, slope)
+    static_picture.copy_(picture)
+    graph.replay()
+    return _compare(actual, expected, max(_TOLERANCE[precision], _TOLERANCE[torch.float16]))
+
+
+def settle(device: torch.device) -> None:
+    """Wait for the device, so that a late error falls to the check that caused it."""
+    if device.type != "cpu":
+        runtime = torch.get_device_module(device)
+        runtime.synchronize()
+        runtime.empty_cache()
+
+
+def is_sound(policy: Policy) -> bool:
+    """Some errors leave every later call in the process failing too."""
+    try:
+        device = apply_policy(policy)
+        torch.randn(8, device=device)
+        settle(device)
+    except Exception:
+        return False
+    return True
+
+
+def _check_product(device: torch.device, precision: torch.dtype) -> None:
+    """Against numpy, since with the CPU backend torch would be its own judge."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).to(precision) for shape in ((48, 64), (32, 64), (32,))]
+    rows, weight, bias = (tensor.double().numpy() for tensor in inputs)
+    actual = functional.linear(*(tensor.to(device) for tensor in inputs))
+    expected = torch.from_numpy(rows @ weight.T + bias)
+    _compare({"a matrix product": actual}, {"a matrix product": expected}, _TOLERANCE[precision])
+
+
+def _model_and_batch(precision: torch.dtype) -> tuple[nn.Module, Tensor, Tensor]:
+    """Rounded already, so that both sides start from the same numbers."""
+    torch.manual_seed(0)
+    picture, slope = torch.randn(2, 2, 8, _SIDE, _SIDE).to(precision)
+    return _SmallModel().to(precision), picture, slope
+
+
+def _reference(model: nn.Module, picture: Tensor, slope: Tensor) -> dict[str, Tensor]:
+    return _output_and_gradients(copy.deepcopy(model).double(), picture.double(), slope.double())
+
+
+def _output_and_gradients(model: nn.Module, picture: Tensor, slope: Tensor) -> dict[str, Tensor]:
+    output = model(picture)
+    parameters = {f"the gradient of {name}": value for name, value in model.named_parameters()}
+    gradients = torch.autograd.grad(output, list(parameters.values()), slope)
+    return {"the output": output.detach(), **dict(zip(parameters, gradients, strict=True))}
+
+
+def _compare(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> str:
+    worst = 0.0
+    for name, value in expected.items():
+        right, found = value.detach(), actual[name].detach().cpu().double()
+        error = ((found - right).norm() / right.norm()).item()
+        if not error <= tolerance:
+            raise WrongNumbers(f"{name} is off by {error:.2%}, and {tolerance:.1%} is allowed")
+        worst = max(worst, error)
+    return f"within {worst:.1e} of the CPU"

@@ -1,0 +1,116 @@
+"""Live readings of the GPUs, the memory and the processor, cheap enough to take each second."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import psutil
+
+from impasto_backends.detection import find_gpus, pair_up
+from impasto_backends.gpu import Gpu, GpuReading
+from impasto_backends.host import Host
+from impasto_backends.sources import amd_smi, kfd, nvidia_smi, rocm_smi, windows
+from impasto_backends.sources.values import MIB
+
+__all__ = ["GpuReading", "Monitor", "Snapshot"]
+
+# Load is measured between two readings; over less time than this it is noise.
+_SHORTEST_CPU_INTERVAL_S = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    # In the order of `Monitor.gpus`.
+    gpus: tuple[GpuReading, ...]
+    ram_used_mib: int
+    ram_total_mib: int
+    cpu_percent: float | None
+
+
+class Monitor:
+    """Make one and keep it. A vendor's tool is started only where there is no cheaper source."""
+
+    def __init__(self, host: Host | None = None, gpus: Sequence[Gpu] | None = None) -> None:
+        self._host = host or Host()
+        self._cpu_mark = time.monotonic(), psutil.cpu_times()
+        self.gpus = find_gpus(self._host) if gpus is None else list(gpus)
+        # A driver that hangs nvidia-smi would hang this process inside its library.
+        responds = "nvidia-smi" not in self._host.unresponsive
+        has_uuids = any(gpu.vendor == "nvidia" and gpu.uuid for gpu in self.gpus)
+        self._nvml = self._host.nvml() if has_uuids and responds else None
+
+    def read(self) -> Snapshot:
+        readings = [self._read_directly(gpu) for gpu in self.gpus]
+        tools = (("nvidia", nvidia_smi.read), ("amd", amd_smi.read), ("amd", rocm_smi.read))
+        for vendor, read_tool in tools:
+            if any(
+                gpu.vendor == vendor and reading.memory_used_mib is reading.load_percent is None
+                for gpu, reading in zip(self.gpus, readings, strict=True)
+            ):
+                answers = read_tool(self._host)
+                for known, seen in pair_up(self.gpus, [gpu for gpu, _ in answers]).items():
+                    readings[known] = _fill_gaps(readings[known], answers[seen][1])
+        if self._host.system == "windows" and any(gpu.vendor != "nvidia" for gpu in self.gpus):
+            readings = list(map(_fill_gaps, readings, windows.read(self._host, self.gpus)))
+        ram = psutil.virtual_memory()
+        return Snapshot(
+            gpus=tuple(readings),
+            ram_used_mib=(ram.total - ram.available) // MIB,
+            ram_total_mib=ram.total // MIB,
+            cpu_percent=self._cpu_percent(),
+        )
+
+    def _read_directly(self, gpu: Gpu) -> GpuReading:
+        if gpu.vendor == "nvidia" and gpu.uuid and self._nvml is not None:
+            return _read_nvml(self._nvml, gpu.uuid)
+        return kfd.read(self._host, gpu)
+
+    def _cpu_percent(self) -> float | None:
+        # psutil.cpu_percent keeps its mark per thread, and says 0 when it has none.
+        then, before = self._cpu_mark
+        if time.monotonic() - then < _SHORTEST_CPU_INTERVAL_S:
+            return None
+        now = psutil.cpu_times()
+        self._cpu_mark = time.monotonic(), now
+
+        def spent(*states: str) -> float:
+            return sum(getattr(now, s, 0.0) - getattr(before, s, 0.0) for s in states)
+
+        busy, idle = spent("user", "nice", "system"), spent("idle", "iowait")
+        return round(100 * busy / (busy + idle), 1) if busy + idle > 0 else None
+
+
+def _fill_gaps(reading: GpuReading, other: GpuReading) -> GpuReading:
+    return replace(other, **{k: v for k, v in asdict(reading).items() if v is not None})
+
+
+def _read_nvml(nvml: Any, uuid: str) -> GpuReading:
+    def ask(question: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return question(*arguments)
+        except nvml.NVMLError:
+            return None
+
+    def watts(question: Callable[..., Any]) -> float | None:
+        milliwatts = ask(question, device)
+        return None if milliwatts is None else float(milliwatts / 1000)
+
+    device = ask(nvml.nvmlDeviceGetHandleByUUID, uuid)
+    if device is None:
+        return GpuReading()
+    # The first version counts what the driver reserves as used; nvidia-smi does not.
+    memory = ask(nvml.nvmlDeviceGetMemoryInfo, device, nvml.nvmlMemory_v2) or ask(
+        nvml.nvmlDeviceGetMemoryInfo, device
+    )
+    load = ask(nvml.nvmlDeviceGetUtilizationRates, device)
+    return GpuReading(
+        load_percent=None if load is None else load.gpu,
+        memory_used_mib=None if memory is None else memory.used // MIB,
+        memory_total_mib=None if memory is None else memory.total // MIB,
+        temperature_c=ask(nvml.nvmlDeviceGetTemperature, device, nvml.NVML_TEMPERATURE_GPU),
+        power_w=watts(nvml.nvmlDeviceGetPowerUsage),
+        power_limit_w=watts(nvml.nvmlDeviceGetEnforcedPowerLimit),
+        fan_percent=ask(nvml.nvmlDeviceGetFanSpeed, device),
+        clock_mhz=ask(nvml.nvmlDeviceGetClockInfo, device, nvml.NVML_CLOCK_GRAPHICS),
+    )
