@@ -2,8 +2,10 @@
 
 import functools
 import io
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms
 
 _DEEP_GREY = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
@@ -38,24 +40,24 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 def _scaled_grey(image: Image.Image) -> Image.Image:
     stored = np.asarray(image)
     tags = getattr(image, "tag_v2", {})
-    if image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    if bits == 32 and image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
         stored = stored.view(np.uint32)  # Pillow reads unsigned samples as signed ones.
-    levels = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
-    darkest, brightest = min(0.0, float(levels.min())), float(levels.max())
-    if image.mode.startswith("I;16"):
-        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
-    elif image.format == "PPM" and image.mode == "I":
-        white = 2**16 - 1
-    else:
-        white = _likely_white(brightest)
-    levels -= darkest
-    levels *= 255 / (white - darkest)
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero stands for white.
-        levels = 255 - levels
-    grey = Image.fromarray(levels.round().astype(np.uint8))
+    levels = scaled_to_bytes(stored, 2**bits - 1 if image.mode != "F" and bits <= 16 else None)
+    zero_is_white = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    grey = Image.fromarray(255 - levels if zero_is_white else levels)
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(stored != image.info["transparency"]))
     return grey
+
+
+def scaled_to_bytes(samples: NDArray[Any], white: float | None) -> NDArray[np.uint8]:
+    """Samples from 0 to `white`, brought to 8 bits. Nothing outside that range is clipped."""
+    levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
+    darkest, brightest = min(0.0, float(levels.min())), float(levels.max())
+    levels -= darkest
+    levels *= 255 / (max(brightest, white or _likely_white(brightest)) - darkest)
+    return levels.round(out=levels).astype(np.uint8)
 
 
 def _likely_white(brightest: float) -> float:

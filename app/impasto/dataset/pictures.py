@@ -71,7 +71,7 @@ def measure_picture(path: Path) -> Size:
 
 
 def _decode(path: Path, at_least: Size | None) -> _Decoded:
-    with open_picture_file(path) as file:
+    with _open_file(Path(path)) as file:
         try:
             return _decode_file(path, file, at_least)
         except UnusablePicture:
@@ -85,18 +85,19 @@ def _decode(path: Path, at_least: Size | None) -> _Decoded:
             problem = "there is not enough free memory to read it"
             raise UnusablePicture(path, problem, "Close other programs.") from error
         except Exception as error:  # On damaged data, decoders raise errors of every type.
-            problem = f"it is cut off or damaged ({' '.join(str(error).split()).rstrip('.')})"
+            detail = " ".join(str(error).split(" (")[0].split()).rstrip(".")
+            problem = f"it is cut off or damaged ({detail or type(error).__name__})"
             raise UnusablePicture(path, problem, formats.COPY_AGAIN) from error
 
 
-def open_picture_file(path: Path) -> BinaryIO:
-    if refusal := formats.why_unsupported(Path(path).name):
+def _open_file(path: Path) -> BinaryIO:
+    if refusal := formats.why_unsupported(path.name):
         raise UnusablePicture(path, *refusal)
     try:
         # Opening a pipe or a device could wait for ever.
-        if not stat.S_ISREG(Path(path).stat().st_mode):
+        if not stat.S_ISREG(path.stat().st_mode):
             raise UnusablePicture(path, "it is not an ordinary file", "Remove it.")
-        return Path(path).open("rb")
+        return path.open("rb")
     except OSError as error:
         raise unreadable(path, error) from error
 
@@ -111,10 +112,22 @@ def _too_large(path: Path) -> UnusablePicture:
     return UnusablePicture(path, problem, "Scale it down.")
 
 
-def _decode_file(path: Path, file: BinaryIO, at_least: Size | None) -> _Decoded:
+def _open(file: BinaryIO) -> Image.Image:
+    is_tiff = formats.format_of(file.read(16)) == "TIFF"
+    file.seek(0)
+    if is_tiff:
+        from impasto.dataset.tiff import read_unusual_tiff  # Slow to import, and seldom needed.
+
+        with _huge_picture:
+            if image := read_unusual_tiff(file, MAX_PIXELS):
+                return image
     # Some libraries turn this on when imported; a cut-off file would then be padded with grey.
     ImageFile.LOAD_TRUNCATED_IMAGES = False
-    image = Image.open(file, formats=[name for name in formats.DECODERS if name in Image.OPEN])
+    return Image.open(file, formats=[name for name in formats.DECODERS if name in Image.OPEN])
+
+
+def _decode_file(path: Path, file: BinaryIO, at_least: Size | None) -> _Decoded:
+    image = _open(file)
     full_size = image.size
     if math.prod(full_size) > MAX_PIXELS:
         raise _too_large(path)
@@ -123,7 +136,7 @@ def _decode_file(path: Path, file: BinaryIO, at_least: Size | None) -> _Decoded:
     drafted = image.size != full_size
 
     with _huge_picture if math.prod(image.size) > _HUGE_PIXELS else contextlib.nullcontext():
-        formats.load(image)
+        formats.load(image, file)
         # Asked after loading: the TIFF and HEIF decoders turn the picture and clear the tag.
         orientation = _orientation(image)
         if not drafted:

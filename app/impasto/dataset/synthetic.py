@@ -4,6 +4,7 @@ import io
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from PIL import Image
 from impasto.dataset.pictures import Size
 from impasto_common.files import write_atomically
 
-Layer = NDArray[np.float32]
+Layer = NDArray[np.floating[Any]]
 
 # Each sky from its top down to the horizon.
 _SKIES = {
