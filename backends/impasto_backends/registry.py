@@ -54,7 +54,7 @@ def recommend(host: Host, gpus: Sequence[Gpu] | None = None) -> list[Choice]:
     ranked = []
     for backend in all_backends().values():
         for index, gpu in enumerate(gpus):
-            if gpu.vendor != backend.vendor or visibility.is_hidden(host, backend, gpu, gpus):
+            if gpu.vendor != backend.vendor or visibility.hiding_variable(host, backend, gpu, gpus):
                 continue
             if offer := backend.detect(host, gpu):
                 choice = Choice(backend=backend.name, gpu=index, card=gpu, reason=offer.reason)

@@ -8,28 +8,27 @@ from impasto_backends.host import Host
 from impasto_common.errors import Refused
 
 
-def is_hidden(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -> bool:
-    """Whether a variable of the user's is understood, and leaves this GPU out."""
+def hiding_variable(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
+    """The user's variable that leaves this GPU out, as far as its value is understood."""
     variables = _set_by_user(host, backend)
     if not variables:
-        return False
+        return None
     entries = _entries(host, variables[0])
     if entries in ([], ["-1"]):
-        return True
+        return variables[0]
     own = [card for card in gpus if card.vendor == gpu.vendor]
     understood = all(any(_names(entry, card) for card in own) for entry in entries)
-    return understood and not any(_names(entry, gpu) for entry in entries)
+    return variables[0] if understood and not any(_names(e, gpu) for e in entries) else None
 
 
 def selection(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -> dict[str, str]:
     """The variable to set, if any."""
-    variables = _set_by_user(host, backend)
-    if is_hidden(host, backend, gpu, gpus):
+    if hiding := hiding_variable(host, backend, gpu, gpus):
         raise Refused(
-            f"{variables[0]}={host.environ[variables[0]]} hides the {gpu.label}.",
+            f"{hiding}={host.environ[hiding]} hides the {gpu.label}.",
             "Remove that variable, or choose a GPU that it names.",
         )
-    if variables:
+    if variables := _set_by_user(host, backend):
         # A second variable counts within the first, so such a pair is left alone.
         named = [entry for entry in _entries(host, variables[0]) if _names(entry, gpu)]
         return {variables[0]: named[0]} if named and len(variables) == 1 else {}
