@@ -31,6 +31,7 @@ class TerminalReporter:
     def __init__(self, bar: bars.Progress) -> None:
         self._bar = bar
         self._stage = ""
+        self._announced: set[str] = set()
         self._task: bars.TaskID | None = None
 
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
@@ -39,7 +40,8 @@ class TerminalReporter:
                 self._bar.remove_task(self._task)
             self._task = self._bar.add_task(stage, total=total, completed=done, detail="")
             self._stage = stage
-            if not err.is_terminal:
+            if not err.is_terminal and stage not in self._announced:
+                self._announced.add(stage)
                 err.print(f"{stage}...")
         self._bar.update(self._task, completed=done, total=total)
 
@@ -49,6 +51,14 @@ class TerminalReporter:
 
     def notice(self, message: str) -> None:
         err.print(message)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        self._bar.stop()
+        try:
+            yield
+        finally:
+            self._bar.start()
 
 
 @contextmanager

@@ -1,0 +1,50 @@
+"""`impasto sample`"""
+
+import os
+from typing import Annotated
+
+import typer
+
+from impasto.cli.options import CheckpointOption, RunArgument
+from impasto.cli.terminal import JsonFlag, out, print_json, reporting
+from impasto_common.errors import ImpastoError, Refused
+
+
+def command(
+    folder: RunArgument,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="What to draw; the run's prompts unless given.")
+    ] = None,
+    step: CheckpointOption = "last",
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw samples from a run. One that is training draws them after its next step."""
+    from impasto.cli.follow import follow
+    from impasto.runs import commands
+    from impasto.runs.folder import RunFolder
+    from impasto.runs.start import start_sampling
+
+    run = RunFolder.open(folder)
+    if run.is_alive():
+        if prompt or step != "last":
+            raise Refused(
+                "A running run can only draw its own prompts, at its present step.",
+                f"Leave out --prompt and --step, or first use `{run.command_line('pause')}`.",
+            )
+        commands.send(run, "sample")
+        if as_json:
+            print_json({"requested": True, "samples": []})
+        else:
+            out.print(f"The samples will appear in {run.samples}")
+        return
+    with reporting() as reporter:
+        watcher = start_sampling(run, step, tuple(prompt or ()), owner=os.getpid())
+        before = dict(watcher.state.samples)
+        state = follow(watcher, reporter)
+    files = [str(run.samples / s.file) for key, s in state.samples.items() if before.get(key) != s]
+    if not files:
+        raise ImpastoError("No sample was drawn.", " ".join(state.notices[-1:]) or "Try again.")
+    if as_json:
+        print_json({"requested": False, "samples": files})
+    else:
+        out.print("\n".join(files))

@@ -1,0 +1,58 @@
+"""`impasto train`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from impasto.cli.options import DetachFlag, SetOption
+from impasto.cli.terminal import JsonFlag
+from impasto_common.errors import Refused
+
+
+def command(
+    config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A catalog name (sdxl), a Hugging Face id or a folder.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None, typer.Option(help="A folder of pictures. May be given several times.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder; a new one in ./runs unless given.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The adapter's file name.")] = None,
+    trigger: Annotated[
+        str | None, typer.Option(help="The word that calls up what was learned.")
+    ] = None,
+    gpus: Annotated[str | None, typer.Option(help="The GPU's number in `impasto doctor`.")] = None,
+    assignments: SetOption = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a LoRA on a folder of pictures."""
+    from impasto.cli.training import report, run_training
+    from impasto.runs.folder import RunFolder
+    from impasto.runs.start import suggested_name, unused_folder
+    from impasto.settings.config_file import read_config
+    from impasto.settings.layers import merge, parse_assignments
+
+    if resume and out is None:
+        raise Refused("--resume does not say which run.", "Name its folder with --out.")
+    if gpus and "," in gpus:
+        raise Refused("A run trains on one GPU.", "Name one, and queue another run on the other.")
+    options = {
+        ("model", "source"): model,
+        ("data", "folders"): data or None,
+        ("data", "trigger"): trigger,
+        ("save", "name"): name,
+        ("device", "gpu"): gpus,
+    }
+    layer = merge(
+        read_config(config) if config else {},
+        *({table: {key: value}} for (table, key), value in options.items() if value is not None),
+        parse_assignments(assignments or []),
+    )
+    run = RunFolder.at(out) if out else unused_folder(Path("runs"), suggested_name(layer))
+    report(run, run_training(run, layer, resume, detach), as_json)

@@ -1,0 +1,66 @@
+"""LoRA layers (Hu et al., 2021): the weight change is `scale * up @ down`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import conv2d, linear
+
+Shapes = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def factor_shapes(layer: nn.Module, rank: int) -> Shapes:
+    """Of `down` and of `up`."""
+    assert isinstance(layer, nn.Linear | nn.Conv2d)
+    outputs, inputs, *kernel = layer.weight.shape
+    return (rank, inputs, *kernel), (outputs, rank, *(1 for _ in kernel))
+
+
+class LoraLayer(nn.Module):
+    def __init__(self, base: Any, down: torch.Tensor, up: torch.Tensor, scale: float) -> None:
+        super().__init__()
+        self.base, self.down, self.up, self.scale = base, down, up, scale
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        base = self.base
+        if isinstance(base, nn.Conv2d):
+            hidden = conv2d(x, self.down, None, base.stride, base.padding, base.dilation)
+            return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
+        rows: torch.Tensor = _LoraProduct.apply(
+            x.flatten(0, -2), base.weight, base.bias, self.down, self.up, self.scale
+        )
+        return rows.unflatten(0, x.shape[:-1])
+
+
+class _LoraProduct(torch.autograd.Function):
+    """Adds the adapter inside the matrix products, which autograd's own backward cannot.
+
+    That saves a pass over the activations in each direction, in each of hundreds of layers.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        down: torch.Tensor,
+        up: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
+        hidden = _scaled(x @ down.T, scale)
+        context.save_for_backward(x, hidden)
+        context.weights = weight, down, up, scale
+        return linear(x, weight, bias).addmm_(hidden, up.T)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, hidden = context.saved_tensors
+        weight, down, up, scale = context.weights
+        of_hidden = _scaled(gradient @ up, scale)
+        of_x = (gradient @ weight).addmm_(of_hidden, down) if context.needs_input_grad[0] else None
+        return of_x, None, None, of_hidden.T @ x, gradient.T @ hidden, None
+
+
+def _scaled(fresh: torch.Tensor, scale: float) -> torch.Tensor:
+    return fresh if scale == 1 else fresh.mul_(scale)

@@ -1,0 +1,41 @@
+"""Encoded pictures and captions on disk, each under a digest of all that shaped it."""
+
+import hashlib
+import json
+import zlib
+from pathlib import Path
+
+import safetensors.torch
+
+from impasto.engine.tensors import Tensors
+from impasto_common.files import write_atomically
+from impasto_common.home import cache_folder
+
+FORMAT = 1
+
+
+class Cache:
+    def __init__(self, kind: str, *shaped_by: object) -> None:
+        self._folder = cache_folder() / "encoded" / kind
+        self._shaped_by = (FORMAT, *shaped_by)
+
+    def get(self, key: object) -> Tensors | None:
+        """None for an entry that is missing or damaged."""
+        try:
+            stored = self._path(key).read_bytes()
+        except OSError:
+            return None
+        content, checksum = stored[:-4], stored[-4:]
+        return safetensors.torch.load(content) if content and checksum == _crc(content) else None
+
+    def put(self, key: object, tensors: Tensors) -> None:
+        content = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
+        write_atomically(self._path(key), content + _crc(content), durable=False)
+
+    def _path(self, key: object) -> Path:
+        digest = hashlib.sha256(json.dumps([self._shaped_by, key]).encode()).hexdigest()
+        return self._folder / digest[:2] / digest[2:40]
+
+
+def _crc(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "little")

@@ -1,0 +1,98 @@
+"""Runs a function as a GPU graph: one launch in place of many thousands."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from impasto.engine.tensors import Tensors, to_device
+from impasto_common.progress import Reporter
+
+# Shapes depend on the inputs' shapes alone, and the function never waits for the device.
+StaticFunction = Callable[[Tensors], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensors
+    output: torch.Tensor
+
+    def replay(self, inputs: Tensors) -> torch.Tensor:
+        for name, tensor in inputs.items():
+            self.inputs[name].copy_(tensor, non_blocking=True)
+        self.graph.replay()
+        # The next graph of the pool may use this memory as scratch space.
+        return self.output.clone()
+
+
+class Runner:
+    """Moves inputs to the device and calls a function on them, by graph where it can.
+
+    A function is called plainly the first time that it meets a shape, which lets the libraries
+    choose their kernels, and is captured the second time. All graphs share one pool of memory.
+    """
+
+    def __init__(self, device: torch.device, use_graphs: bool, reporter: Reporter) -> None:
+        self.device = device
+        self.use_graphs = use_graphs
+        self._reporter = reporter
+        self._graphs: dict[object, _Graph | None] = {}
+        if use_graphs:
+            self._stream = torch.cuda.Stream(device)
+            self._pool = torch.cuda.graph_pool_handle()
+
+    @property
+    def graph_count(self) -> int:
+        return sum(graph is not None for graph in self._graphs.values())
+
+    def __call__(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
+        if not self.use_graphs:
+            return function(to_device(inputs, self.device))
+        key = function, *((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
+        if key not in self._graphs:
+            with self._on_capture_stream():
+                output = function(to_device(inputs, self.device))
+            self._graphs[key] = None
+            return output.clone()
+        graph = self._graphs[key] or self._try_capture(function, inputs)
+        if graph is None:
+            return self(function, inputs)
+        self._graphs[key] = graph
+        return graph.replay(inputs)
+
+    def drop_graphs(self) -> None:
+        """Free the pool. Whatever is called again is captured again."""
+        self._graphs = dict.fromkeys(self._graphs)
+        if self.use_graphs:
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def _try_capture(self, function: StaticFunction, inputs: Tensors) -> _Graph | None:
+        static = {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with self._on_capture_stream():
+                # The loader's thread goes on pinning memory meanwhile.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    output = function(static)
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:
+            reason = str(error.__context__ or error).partition("\n")[0]
+            self._reporter.notice(f"Graph capture failed, so steps will be slower: {reason}")
+            self.use_graphs = False
+            self._graphs.clear()
+            return None
+        return _Graph(graph, static, output)
+
+    @contextlib.contextmanager
+    def _on_capture_stream(self) -> Iterator[None]:
+        # Cached memory belongs to one stream or pool, and is of no use to the others.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()

@@ -1,0 +1,115 @@
+"""All that the loop, the cache and the sampler need to know of a model family."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from impasto.catalog.model_folder import ModelFolder
+from impasto.dataset.buckets import Framing
+from impasto.engine.noise import Diffusion, Flow, NoiseProcess
+from impasto.engine.tensors import Tensors
+from impasto.settings.model import Settings
+
+# Tokenizers and text encoders, by their names in the model.
+TextParts = Mapping[str, Any]
+
+
+class Family(ABC):
+    """Pixels (-1 to 1) and latents are `B, C, T, H, W`. The defaults suit an `AutoencoderKL`."""
+
+    # Raise it when encoding changes, so that cached entries are made again.
+    encoding_version: ClassVar[int] = 1
+    # Class names of the repeated blocks: the units that are recomputed.
+    block_classes: ClassVar[tuple[str, ...]]
+    # Matches the whole name of each linear or convolution layer that gets an adapter.
+    adapted_layers: ClassVar[str]
+    # Latent pixels along one side of a token.
+    patch: ClassVar[int] = 1
+    # The model takes the guidance scale as an input, in place of a second, empty prompt.
+    has_distilled_guidance = False
+
+    def __init__(self, model: ModelFolder, settings: Settings) -> None:
+        self.model = model
+        self.settings = settings
+        self.components = model.spec.components
+
+    # Layout
+
+    def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
+        return [block for block in denoiser.modules() if type(block).__name__ in self.block_classes]
+
+    def adapter_targets(self, denoiser: nn.Module) -> list[str]:
+        return sorted(
+            name
+            for name, layer in denoiser.named_modules()
+            if isinstance(layer, nn.Linear | nn.Conv2d) and re.fullmatch(self.adapted_layers, name)
+        )
+
+    def export_name(self, layer: str) -> str:
+        return f"{self.components.denoiser}.{layer}"
+
+    # Text
+
+    def encode_text(self, parts: TextParts, caption: str) -> Tensors:
+        """`text` is `tokens, width`; the rest is the family's own. No batch dimension."""
+        return {}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of an encoded short caption, for trials that run before any is encoded."""
+        return {}
+
+    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
+        """How many of the caption's last tokens the model never sees."""
+        return 0
+
+    def unconditional(self, empty_caption: Tensors) -> Tensors:
+        """What stands for no caption, in dropout and in guidance."""
+        return empty_caption
+
+    def picture_conditioning(self, framing: Framing) -> Tensors:
+        return {}
+
+    # Media
+
+    @cached_property
+    def _autoencoder_config(self) -> dict[str, Any]:
+        return self.model.config(self.components.autoencoder or "")
+
+    def latent_shape(self, width: int, height: int) -> torch.Size:
+        config = self._autoencoder_config
+        scale = 2 ** (len(config["block_out_channels"]) - 1)
+        return torch.Size((config["latent_channels"], 1, height // scale, width // scale))
+
+    def encode_media(self, autoencoder: Any, pixels: torch.Tensor) -> torch.Tensor:
+        config = autoencoder.config
+        latents: torch.Tensor = autoencoder.encode(pixels[:, :, 0]).latent_dist.mode().float()
+        latents = (latents - (config.shift_factor or 0)) * config.scaling_factor
+        return latents.unsqueeze(2)
+
+    def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
+        config = autoencoder.config
+        latents = latents[:, :, 0] / config.scaling_factor + (config.shift_factor or 0)
+        pixels: torch.Tensor = autoencoder.decode(latents.to(autoencoder.dtype)).sample
+        return pixels.float().unsqueeze(2)
+
+    # Denoising
+
+    @cached_property
+    def process(self) -> NoiseProcess:
+        config, settings = self.model.config("scheduler"), self.settings
+        if self.model.spec.objective == "flow":
+            return Flow(config, settings.noise, self.patch)
+        return Diffusion(config, settings.model, settings.noise, not self.components.autoencoder)
+
+    @abstractmethod
+    def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
+        """The model's guess at the noise process's target. It may not wait for the device.
+
+        `inputs` holds `noisy` in the model's type, `timestep`, the encoded text and the picture's
+        conditioning; `text_mask` if texts were padded; `guidance` in distilled sampling.
+        """

@@ -1,0 +1,64 @@
+"""FLUX.1."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from impasto.engine.families import clip
+from impasto.engine.families.base import Family, TextParts
+from impasto.engine.tensors import Tensors
+
+_TOKENS = 512
+
+
+class Flux1(Family):
+    block_classes = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
+    adapted_layers = r"(single_)?transformer_blocks\.\d+\.(attn\..*|ff.*|proj_mlp|proj_out)"
+    patch = 2
+    has_distilled_guidance = True
+
+    def encode_text(self, parts: TextParts, caption: str) -> Tensors:
+        t5 = parts["text_encoder_2"]
+        tokens = parts["tokenizer_2"](
+            caption, padding="max_length", max_length=_TOKENS, truncation=True, return_tensors="pt"
+        )
+        summary = clip.encode_chunks(parts["tokenizer"], parts["text_encoder"], caption)
+        return {
+            "text": t5(tokens.input_ids.to(t5.device)).last_hidden_state[0],
+            "pooled": summary.pooler_output[0],
+        }
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        config = self.model.config("transformer")
+        return {
+            "text": (_TOKENS, config["joint_attention_dim"]),
+            "pooled": (config["pooled_projection_dim"],),
+        }
+
+    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
+        return max(0, len(tokenizers["tokenizer_2"](caption, verbose=False).input_ids) - _TOKENS)
+
+    def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
+        patches = pixel_unshuffle(inputs["noisy"][:, :, 0], self.patch)
+        timestep, text, device = inputs["timestep"], inputs["text"], patches.device
+        rows, columns = patches.shape[2:]
+        positions = torch.meshgrid(
+            [torch.arange(count, device=device) for count in (1, rows, columns)], indexing="ij"
+        )
+        # Training at guidance 1 leaves the distilled guidance working.
+        guidance = inputs.get("guidance", torch.ones_like(timestep))
+        tokens: torch.Tensor = denoiser(
+            hidden_states=patches.flatten(2).transpose(1, 2),
+            timestep=timestep / 1000,
+            guidance=guidance if denoiser.config.guidance_embeds else None,
+            encoder_hidden_states=text,
+            pooled_projections=inputs["pooled"],
+            img_ids=torch.stack(positions, dim=-1).flatten(0, 2).float(),
+            txt_ids=torch.zeros(text.shape[1], 3, device=device),
+        ).sample
+        patches = tokens.transpose(1, 2).unflatten(2, (rows, columns))
+        return pixel_shuffle(patches, self.patch).unsqueeze(2)
+
+
+FAMILY = Flux1

@@ -1,0 +1,40 @@
+"""Stable Diffusion 1.5."""
+
+from typing import Any
+
+import torch
+
+from impasto.engine.families import clip
+from impasto.engine.families.base import Family, TextParts
+from impasto.engine.tensors import Tensors
+
+
+class Sd15(Family):
+    block_classes = ("ResnetBlock2D", "BasicTransformerBlock")
+    adapted_layers = r".*\.attentions\..*"
+
+    def encode_text(self, parts: TextParts, caption: str) -> Tensors:
+        output = clip.encode_chunks(parts["tokenizer"], parts["text_encoder"], caption)
+        return {"text": output.last_hidden_state.flatten(0, 1)}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"text": (77, self.model.config("unet")["cross_attention_dim"])}
+
+    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
+        return clip.tokens_cut(tokenizers["tokenizer"], caption)
+
+    def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
+        prediction: torch.Tensor = denoiser(
+            inputs["noisy"][:, :, 0],
+            inputs["timestep"],
+            inputs["text"],
+            encoder_attention_mask=inputs.get("text_mask"),
+            added_cond_kwargs=self.added_conditions(inputs),
+        ).sample
+        return prediction.unsqueeze(2)
+
+    def added_conditions(self, inputs: Tensors) -> Tensors | None:
+        return None
+
+
+FAMILY = Sd15

@@ -1,0 +1,59 @@
+"""Stable Diffusion XL."""
+
+import re
+from functools import cached_property
+
+import torch
+from torch.nn.functional import pad
+
+from impasto.dataset.buckets import Framing
+from impasto.engine.families import clip
+from impasto.engine.families.base import TextParts
+from impasto.engine.families.sd15 import Sd15
+from impasto.engine.tensors import Tensors
+
+
+class Sdxl(Sd15):
+    def export_name(self, layer: str) -> str:
+        """The original block names, which every web UI knows."""
+        match = re.fullmatch(r"(down_blocks|up_blocks)\.(\d+)\.attentions\.(\d+)\.(.*)", layer)
+        if not match:
+            return "unet." + layer.replace("mid_block.attentions.0", "middle_block.1")
+        side, block, attention, rest = match.groups()
+        index = self._slots_per_block * int(block) + int(attention)
+        if side == "down_blocks":
+            return f"unet.input_blocks.{index + 1}.1.{rest}"
+        return f"unet.output_blocks.{index}.1.{rest}"
+
+    @cached_property
+    def _slots_per_block(self) -> int:
+        return int(self.model.config("unet")["layers_per_block"]) + 1
+
+    def encode_text(self, parts: TextParts, caption: str) -> Tensors:
+        first = clip.encode_chunks(parts["tokenizer"], parts["text_encoder"], caption)
+        second = clip.encode_chunks(parts["tokenizer_2"], parts["text_encoder_2"], caption)
+        states = [output.hidden_states[-2].flatten(0, 1) for output in (first, second)]
+        # The tokenizers split "!" differently, so one can need a chunk more than the other.
+        length = max(map(len, states))
+        text = torch.cat([pad(state, (0, 0, 0, length - len(state))) for state in states], dim=-1)
+        return {"text": text, "pooled": second.text_embeds[0]}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        pooled = self.model.config("text_encoder_2")["projection_dim"]
+        return super().text_shapes() | {"pooled": (pooled,)}
+
+    def unconditional(self, empty_caption: Tensors) -> Tensors:
+        if self.model.index.get("force_zeros_for_empty_prompt", True):
+            return {name: torch.zeros_like(tensor) for name, tensor in empty_caption.items()}
+        return empty_caption
+
+    def picture_conditioning(self, framing: Framing) -> Tensors:
+        # The model wants height before width, and top before left.
+        values = [*framing.source[::-1], *framing.crop[::-1], *framing.bucket[::-1]]
+        return {"time_ids": torch.tensor(values, dtype=torch.float32)}
+
+    def added_conditions(self, inputs: Tensors) -> Tensors:
+        return {"text_embeds": inputs["pooled"], "time_ids": inputs["time_ids"]}
+
+
+FAMILY = Sdxl

@@ -1,0 +1,113 @@
+"""The one training loop, for every family."""
+
+import contextlib
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+from impasto.engine.batches import Batches
+from impasto.engine.encoding import CacheEntryLost
+from impasto.engine.link import Interrupted, RunLink
+from impasto.engine.prefetch import prefetched
+from impasto.engine.sampling import Sampler
+from impasto.engine.saving import Diverged, Saver
+from impasto.engine.schedule import learning_rate
+from impasto.engine.step import PendingResult, Step
+from impasto.runs import events
+from impasto.runs.resolve import resolved
+from impasto.settings.model import Settings
+
+_MOST_SKIPS_IN_A_ROW = 10
+
+
+@dataclass(kw_only=True)
+class Loop:
+    settings: Settings
+    batches: Batches
+    take_step: Step
+    saver: Saver
+    sampler: Sampler
+    link: RunLink
+    # Steps done.
+    step: int
+    _validation_loss: float | None = None
+    _skips_in_a_row: int = 0
+    _unread: deque[tuple[int, PendingResult]] = field(default_factory=deque)
+
+    def run(self) -> None:
+        try:
+            self._train()
+        except (Interrupted, CacheEntryLost) as reason:
+            # Both are raised only between steps, where the state is whole.
+            self._record_steps()
+            is_stop = isinstance(reason, Interrupted) and reason.outcome == "stopped"
+            self.saver.save_last(self.step, self._validation_loss, export=is_stop)
+            raise
+
+    def _train(self) -> None:
+        self._validation_loss = self.link.state().validations.get(self.step)
+        self._between_steps()
+        steps = range(self.step + 1, resolved(self.settings.train.steps) + 1)
+        with contextlib.closing(prefetched(self.batches.training, steps)) as upcoming:
+            for step, batches in zip(steps, upcoming, strict=True):
+                self.link.check_interrupted()
+                result = self.take_step(batches, learning_rate(self.settings.train, step))
+                self.step, self._validation_loss = step, None
+                self._unread.append((step, result))
+                # One step stays in flight, so that the GPU never waits for the host.
+                self._record_steps(leave=1 if self.take_step.denoiser.runner.use_graphs else 0)
+                self._between_steps()
+
+    def _between_steps(self) -> None:
+        settings, is_last = self.settings, self.step == self.settings.train.steps
+        validates = self._is_due(settings.validation.every) and self._validation_loss is None
+        saves = self._is_due(settings.save.every) or self.link.take("save")
+        was_asked_to_sample = self.link.take("sample")
+        samples = was_asked_to_sample or (
+            bool(settings.sample.every) and self._is_due(settings.sample.every)
+        )
+        if validates or saves or samples:
+            self._record_steps()
+        if validates:
+            self._validate()
+        if is_last:
+            self.saver.save_last(self.step, self._validation_loss, export=True)
+        elif saves or self.saver.is_best(self._validation_loss):
+            self.saver.save(self.step, self._validation_loss)
+        if samples:
+            self.sampler.draw(self.step, again=was_asked_to_sample)
+
+    def _is_due(self, every: int | None) -> bool:
+        is_an_end = self.step in (0, self.settings.train.steps)
+        return is_an_end or bool(every and self.step % every == 0)
+
+    def _validate(self) -> None:
+        losses = []
+        for batch in self.batches.validation():
+            self.link.progress("Validating")
+            losses.append(self.take_step.denoiser.evaluate(batch))
+        loss = torch.stack(losses).sum().item()
+        self.link.emit(events.Validation(step=self.step, loss=loss))
+        if not math.isfinite(loss):
+            raise Diverged(f"The validation loss at step {self.step} is not finite")
+        self._validation_loss = loss
+
+    def _record_steps(self, leave: int = 0) -> None:
+        while len(self._unread) > leave:
+            step, pending = self._unread.popleft()
+            result = pending.read()
+            self.link.emit(
+                events.Step(
+                    step=step,
+                    loss=result.loss,
+                    learning_rate=learning_rate(self.settings.train, step),
+                    gradient_norm=result.gradient_norm,
+                    epoch=self.batches.epoch(step),
+                    skipped=result.skipped,
+                )
+            )
+            self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped else 0
+            if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
+                raise Diverged(f"The loss or gradient was not finite {_MOST_SKIPS_IN_A_ROW} times")

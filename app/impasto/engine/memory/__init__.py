@@ -1,0 +1,1 @@
+"""Trades time for memory."""

@@ -1,0 +1,161 @@
+"""An engine's life: take the run, wait for the device, work, and say how it ended.
+
+torch is imported late: the backend must go first, and a waiting run should hold little memory.
+"""
+
+import contextlib
+import faulthandler
+import functools
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+from wakepy import keep
+
+from impasto.catalog.sources import fetch_model
+from impasto.dataset.training_set import build_training_set
+from impasto.engine.link import Interrupted, RunLink
+from impasto.engine.plan import choose_plan, measured_policy
+from impasto.runs import events, queue
+from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.crash import how_to_go_on
+from impasto.runs.folder import RunFolder
+from impasto.runs.launch import Launch
+from impasto.runs.resolve import resolved
+from impasto_backends.activation import activate
+from impasto_backends.diagnosis import diagnose, learn_from_failure
+from impasto_backends.policy import Policy
+from impasto_common.errors import ImpastoError, Refused
+from impasto_common.files import remove_partial_files
+
+# The libraries' own bars would fill the log.
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def main(argument: str) -> NoReturn:
+    launch = Launch.model_validate(json.loads(argument))
+    run = RunFolder(Path(launch.run))
+    faulthandler.enable()
+    os.environ.update(_QUIET | os.environ)
+    with run.engine_lock().acquire(timeout=10):
+        link = RunLink(run, launch.assignment.owner)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: link.request("pause"))
+        link.emit(
+            events.Started(
+                task=launch.assignment.task,
+                pid=os.getpid(),
+                owner=launch.assignment.owner,
+                backend=launch.backend,
+                device=launch.device_name,
+            )
+        )
+        ended = _attempt(launch, link)
+        ended.peak_gib = _peak_gib()
+        link.emit(ended)
+        # Leaving at once frees the lock and the card together, and skips a slow teardown.
+        os._exit(int(ended.outcome == "failed"))
+
+
+def _attempt(launch: Launch, link: RunLink) -> events.Ended:
+    try:
+        for folder in (link.run.path, link.run.checkpoints, link.run.samples):
+            remove_partial_files(folder)
+        policy = activate(launch.backend, launch.gpu)
+        with queue.turn(link.run, launch.device_key, _Waiting(link)), keep.running(on_fail="pass"):
+            _work(launch, link, policy)
+    except Interrupted as interruption:
+        return events.Ended(outcome=interruption.outcome)
+    except Refused as error:
+        return events.Ended(outcome="failed", cause=error.cause, remedy=error.remedy, refused=True)
+    except Exception as error:
+        traceback.print_exc()
+        known = error if isinstance(error, ImpastoError) else _explain(error, link.run)
+        remedy = f"{known.remedy} {how_to_go_on(link.run)}"
+        return events.Ended(outcome="failed", cause=known.cause, remedy=remedy)
+    return events.Ended(outcome="finished")
+
+
+def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
+    _import_torch_meanwhile()
+    settings, assignment = link.run.settings(), launch.assignment
+    model = fetch_model(resolved(settings.model.source), link)
+    policy = measured_policy(promised, launch.backend, launch.gpu, model.spec, settings, link)
+    plan = choose_plan(settings, policy, link)
+    link.progress("Starting PyTorch")
+    _import_torch_meanwhile().join()
+    from impasto.engine import jobs
+    from impasto.engine.apply_policy import apply_policy, cap_memory
+
+    device = apply_policy(policy, plan.attention)
+    cap_memory(device, settings.device.memory_gib, settings.device.memory_fraction)
+    if policy.compiles_on_first_use:
+        link.notice("The first run on this card translates its kernels: a stage can take minutes.")
+    if assignment.task == "sample":
+        saved = find_checkpoint(link.run, assignment.checkpoint)
+        jobs.sample(link, settings, model, saved, assignment.prompts, plan, device)
+        return
+    data = build_training_set(settings, model.spec.bucket_step, link)
+    for notice in data.notices:
+        link.notice(notice)
+    jobs.train(link, settings, model, data, plan, device)
+
+
+class _Waiting:
+    def __init__(self, link: RunLink) -> None:
+        self._link = link
+        self._ahead = 0
+
+    def __call__(self, ahead: int) -> None:
+        self._link.check_interrupted()
+        if ahead != self._ahead:
+            self._ahead = ahead
+            self._link.emit(events.Queued(ahead=ahead))
+        if ahead == 1:
+            _import_torch_meanwhile()
+
+
+@functools.cache
+def _import_torch_meanwhile() -> threading.Thread:
+    """It takes many seconds, which can overlap with waiting, a download or the probe."""
+
+    def import_jobs() -> None:
+        # The main thread imports it again, and reports the failure.
+        with contextlib.suppress(Exception):
+            importlib.import_module("impasto.engine.jobs")
+
+    thread = threading.Thread(target=import_jobs, daemon=True)
+    thread.start()
+    return thread
+
+
+def _explain(error: Exception, run: RunFolder) -> ImpastoError:
+    text = "".join(traceback.format_exception(error))
+    learn_from_failure(text)
+    summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
+    return diagnose(text) or ImpastoError(
+        f"The engine failed with {summary}.", f"The details are in {run.log}."
+    )
+
+
+def _peak_gib() -> float:
+    """All that torch took from the card, graph pools included; without one, the peak RAM."""
+    torch = sys.modules.get("torch")
+    for kind in ("cuda", "xpu"):
+        # A lost device cannot answer.
+        with contextlib.suppress(Exception):
+            if (device := getattr(torch, kind)).is_initialized():
+                return float(device.max_memory_reserved()) / 2**30
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 2**30
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30

@@ -1,0 +1,131 @@
+"""Saves and restores training, and sees to it that a failing disk does not cost the run."""
+
+import math
+import shutil
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from impasto.engine.link import RunLink
+from impasto.engine.step import Step
+from impasto.runs import events
+from impasto.runs.checkpoints import (
+    RESUMABLE,
+    Description,
+    best_of,
+    list_checkpoints,
+    prune,
+    write_checkpoint,
+)
+from impasto.runs.export import export_results
+from impasto.runs.folder import RunFolder
+from impasto.runs.resolve import resolved
+from impasto.settings.model import Settings
+from impasto_common.errors import ImpastoError, Refused
+from impasto_common.files import WriteFailed
+
+
+def check_space(run: RunFolder, settings: Settings, weight_count: int) -> None:
+    steps, sample = resolved(settings.train.steps), settings.sample
+    saves = math.ceil(steps / (settings.save.every or steps))
+    # One more of each while it is being written, the best one, and two exported files.
+    copies = min(saves, settings.save.keep) + 2 + 2 * min(saves, RESUMABLE + 1) + 2
+    pictures = len(sample.prompts or [""]) * resolved(sample.count)
+    pictures *= steps // sample.every + 2 if sample.every else 0
+    needed = 4 * weight_count * copies
+    needed += 2 * pictures * resolved(sample.width) * resolved(sample.height)
+    kept = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]
+    needed -= sum(path.stat().st_size for path in kept)
+    if needed > (free := shutil.disk_usage(run.path).free):
+        raise Refused(
+            f"The run needs {needed / 2**20:,.0f} MiB in {run.path}, "
+            f"and {free / 2**20:,.0f} MiB are free.",
+            "Free some space, choose another output folder, or lower save.keep.",
+        )
+
+
+class Saver:
+    def __init__(self, step: Step, about: Description, settings: Settings, link: RunLink) -> None:
+        self._adapter, self._optimizer = step.denoiser.adapter, step.optimizer
+        self._about, self._settings, self._link = about, settings, link
+        self._saved: tuple[int, float | None] = 0, None
+        self._best_loss = math.inf
+
+    def restore(self) -> int:
+        """Load the newest complete checkpoint, and return its step: 0 if there is none."""
+        run = self._link.run
+        checkpoints = list_checkpoints(run)
+        if not checkpoints:
+            if damaged := sorted(run.checkpoints.glob("step-*.weights")):
+                raise Refused(
+                    f"{damaged[-1]} is damaged, and there is no good checkpoint beside it.",
+                    "Restore it from a backup, or start a new run in another folder.",
+                )
+            return 0
+        for saved in reversed(checkpoints):
+            if moments := saved.optimizer():
+                self._adapter.load(saved.weights())
+                self._optimizer.load(moments)
+                break
+        else:
+            saved = checkpoints[-1]
+            self._adapter.load(saved.weights())
+            self._link.notice("The optimizer's saved state is gone, so it starts afresh.")
+        if saved.about.data_fingerprint != self._about.data_fingerprint:
+            self._link.notice("The pictures or captions have changed; the run goes on with them.")
+        elif best := best_of(checkpoints):
+            self._best_loss = resolved(best.about.validation_loss)
+        self._saved = saved.step, saved.about.validation_loss
+        return saved.step
+
+    def is_best(self, validation_loss: float | None) -> bool:
+        return validation_loss is not None and validation_loss < self._best_loss
+
+    def save(self, step: int, validation_loss: float | None) -> None:
+        """A failure is reported, and the next save tries again."""
+        try:
+            self._write(step, validation_loss)
+        except WriteFailed as error:
+            self._link.notice(f"{error} Training goes on, and the last good save is untouched.")
+
+    def save_last(self, step: int, validation_loss: float | None, export: bool) -> None:
+        self._insist(lambda: self._write(step, validation_loss))
+        if export:
+            self._insist(lambda: export_results(self._link.run, self._settings))
+
+    def _write(self, step: int, validation_loss: float | None) -> None:
+        if step == 0 or (step == self._saved[0] and validation_loss in (None, self._saved[1])):
+            return
+        run, weights = self._link.run, self._adapter.weights()
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise Diverged("The adapter's weights are no longer finite")
+        about = self._about.model_copy(update={"step": step, "validation_loss": validation_loss})
+        write_checkpoint(run, about, weights, self._optimizer.state())
+        self._saved = step, validation_loss
+        if self.is_best(validation_loss):
+            self._best_loss = resolved(validation_loss)
+        best = prune(run, self._settings.save.keep)
+        self._link.emit(events.Checkpoint(step=step, best_step=best.step if best else None))
+
+    def _insist(self, write: Callable[[], None]) -> None:
+        patience = self._settings.save.retry_seconds
+        deadline, has_warned = time.monotonic() + patience, False
+        while True:
+            try:
+                return write()
+            except WriteFailed as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if not has_warned:
+                    self._link.notice(f"{error} Impasto keeps trying for {patience} seconds.")
+                has_warned = True
+                time.sleep(1)
+
+
+class Diverged(ImpastoError):
+    def __init__(self, symptom: str) -> None:
+        super().__init__(
+            f"{symptom}, so the run was stopped. Those weights were not saved.",
+            "Lower train.learning_rate. In fp16, try train.precision bf16 or fp32.",
+        )

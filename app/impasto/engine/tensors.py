@@ -1,0 +1,19 @@
+"""Named tensors: what the cache stores, the loader stacks and the step reads."""
+
+from collections.abc import Sequence
+
+import torch
+
+Tensors = dict[str, torch.Tensor]
+
+
+def stack(rows: Sequence[Tensors]) -> Tensors:
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: t.to(device, non_blocking=t.is_pinned()) for name, t in tensors.items()}
+
+
+def all_finite(tensors: Tensors) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in tensors.values())

@@ -1,0 +1,61 @@
+"""A benchmark is an ordinary run, on a stand-in and painted pictures, timed by its own events."""
+
+from pathlib import Path
+from typing import Any
+
+from impasto.catalog.families import family_spec
+from impasto.catalog.standin import write_standin
+from impasto.dataset.synthetic import paint_sunsets
+from impasto.runs import events
+from impasto.runs.event_log import EventReader
+from impasto.runs.folder import RunFolder
+from impasto.runs.resolve import resolved
+from impasto.runs.state import RunState
+from impasto.settings.layers import Layer, build_settings, merge
+from impasto_common.errors import ImpastoError
+
+# The first steps choose kernels and capture graphs.
+_WARM_UP_STEPS = 4
+
+
+def bench_settings(family: str, size: str, changes: Layer, scratch: Path) -> Layer:
+    spec = family_spec(family)
+    model = write_standin(spec, size, scratch / "model")
+    usual = spec.recipe.get("data", {}).get("resolution", 32)
+    layer = merge(
+        {
+            "model": {"source": str(model.path)},
+            "data": {
+                "folders": [str(scratch / "pictures")],
+                "resolution": min(usual, 64) if size == "tiny" else usual,
+            },
+            "train": {"steps": 20 + _WARM_UP_STEPS, "batch_size": 1},
+            "validation": {"pictures": 1, "every": 0},
+            "save": {"every": 0},
+            "sample": {"every": 0},
+        },
+        changes,
+    )
+    settings = build_settings(layer)
+    side, batch_size = resolved(settings.data.resolution), resolved(settings.train.batch_size)
+    paint_sunsets(scratch / "pictures", 2 * batch_size + 1, ((side, side),))
+    return layer
+
+
+def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
+    """The mean step, with loading and logging. The peak covers every stage of the run."""
+    times = [e.time for e in EventReader(run.events).read() if isinstance(e, events.Step)]
+    times = times[min(_WARM_UP_STEPS - 1, max(0, len(times) - 2)) :]
+    if len(times) < 2 or state.ended is None or state.started is None:
+        raise ImpastoError("The run was too short to time.", "Let it take two steps or more.")
+    settings = run.settings()
+    return {
+        "ms_per_step": round(1000 * (times[-1] - times[0]) / (len(times) - 1), 2),
+        "peak_gib": round(state.ended.peak_gib or 0, 2),
+        "plan": state.plan,
+        "device": state.started.device,
+        "batch_size": settings.train.batch_size,
+        "resolution": settings.data.resolution,
+        "rank": settings.adapter.rank,
+        "steps_timed": len(times) - 1,
+    }

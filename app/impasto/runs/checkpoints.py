@@ -1,0 +1,133 @@
+"""A run's saves. Neither file of one can be taken for a LoRA; `export` makes those.
+
+The optimizer's file is written first, so a weights file marks a complete save.
+"""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from pydantic import BaseModel, ConfigDict, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from impasto.runs.folder import RunFolder
+from impasto_common.errors import ImpastoError, Refused, require_known_format
+from impasto_common.files import WriteFailed, write_atomically
+
+FORMAT = 1
+RESUMABLE = 2
+Arrays = dict[str, np.ndarray[Any, Any]]
+
+
+class Description(BaseModel):
+    """All that an export needs, so that it works without the model and without torch."""
+
+    model_config = ConfigDict(frozen=True)
+
+    step: int
+    family: str
+    rank: int
+    alpha: float
+    prediction: str
+    # Each adapted layer's name in diffusers, and its name in an exported file.
+    export_names: dict[str, str]
+    triggers: tuple[str, ...]
+    pictures: int
+    data_fingerprint: str
+    validation_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    about: Description
+
+    @property
+    def step(self) -> int:
+        return self.about.step
+
+    def weights(self) -> Arrays:
+        """`LAYER.down` and `LAYER.up`, in fp32."""
+        try:
+            return safetensors.numpy.load_file(self.path)
+        except (OSError, SafetensorError) as error:
+            raise ImpastoError(
+                f"Could not read {self.path}: {error}.", "Use another checkpoint."
+            ) from error
+
+    def optimizer(self) -> Arrays | None:
+        try:
+            return safetensors.numpy.load_file(self.path.with_suffix(".optimizer"))
+        except (OSError, SafetensorError):
+            return None
+
+
+def write_checkpoint(
+    run: RunFolder, about: Description, weights: Arrays, optimizer: Arrays
+) -> None:
+    path = run.checkpoints / f"step-{about.step:06}.weights"
+    header = {"impasto_format": str(FORMAT)}
+    try:
+        write_atomically(path.with_suffix(".optimizer"), safetensors.numpy.save(optimizer, header))
+        header["impasto"] = about.model_dump_json()
+        write_atomically(path, safetensors.numpy.save(weights, header))
+    except MemoryError as error:
+        raise WriteFailed(path, error) from error
+
+
+def list_checkpoints(run: RunFolder) -> list[Saved]:
+    """The readable ones, oldest first."""
+    found = []
+    for path in run.checkpoints.glob("step-*.weights"):
+        with (
+            contextlib.suppress(OSError, SafetensorError, ValidationError, KeyError, ValueError),
+            safe_open(path, framework="numpy") as file,
+        ):
+            header = file.metadata() or {}
+            require_known_format(int(header["impasto_format"]), FORMAT, path)
+            if re.fullmatch(r"step-\d+", path.stem):
+                found.append(Saved(path, Description.model_validate_json(header["impasto"])))
+    return sorted(found, key=lambda saved: saved.step)
+
+
+def best_of(checkpoints: list[Saved]) -> Saved | None:
+    """Losses compare only on the same data, so the newest checkpoint's data decides."""
+    comparable = [
+        saved
+        for saved in checkpoints
+        if saved.about.validation_loss is not None
+        and saved.about.data_fingerprint == checkpoints[-1].about.data_fingerprint
+    ]
+    return min(comparable, key=lambda saved: saved.about.validation_loss or 0, default=None)
+
+
+def find_checkpoint(run: RunFolder, which: str = "last") -> Saved:
+    """`which` is `last`, `best` or a step."""
+    checkpoints = list_checkpoints(run)
+    if not checkpoints:
+        raise Refused(f"{run.path} has no checkpoint yet.", "Let it train until its first save.")
+    choices: dict[str, Saved | None] = {str(saved.step): saved for saved in checkpoints}
+    choices |= {"last": checkpoints[-1], "best": best_of(checkpoints)}
+    if chosen := choices.get(which.removeprefix("step-").lstrip("0")):
+        return chosen
+    known = ", ".join(name for name, saved in choices.items() if saved)
+    raise Refused(f"{run.path} has no checkpoint {which!r}.", f"Use one of {known}.")
+
+
+def prune(run: RunFolder, keep: int) -> Saved | None:
+    """Keep the newest and the best, which is returned. Only the very newest stay resumable."""
+    checkpoints = list_checkpoints(run)
+    best = best_of(checkpoints)
+    doomed = [
+        saved.path.with_suffix(".optimizer") for saved in checkpoints[: -min(keep, RESUMABLE)]
+    ]
+    doomed += [saved.path for saved in checkpoints[:-keep] if saved is not best]
+    for path in doomed:
+        # A file that a virus scanner holds open goes at the next save.
+        with contextlib.suppress(OSError):
+            path.unlink()
+    return best

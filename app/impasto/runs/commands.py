@@ -1,0 +1,37 @@
+"""What a front end asks of a living engine: one empty file in `commands/` for each request."""
+
+import contextlib
+import time
+from typing import Literal, get_args
+
+from impasto.runs.folder import RunFolder
+from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed
+
+Command = Literal["pause", "stop", "save", "sample"]
+
+
+def send(run: RunFolder, command: Command) -> None:
+    if not run.is_alive():
+        raise Refused(
+            f"{run.path} is not running.", f"`{run.command_line('resume')}` continues it."
+        )
+    try:
+        run.commands.mkdir(exist_ok=True)
+        (run.commands / command).touch()
+    except OSError as error:
+        raise WriteFailed(run.commands / command, error) from error
+
+
+def take_all(run: RunFolder) -> set[Command]:
+    taken = set()
+    for command in get_args(Command):
+        with contextlib.suppress(OSError):
+            (run.commands / command).unlink()
+            taken.add(command)
+    return taken
+
+
+def wait_until_ended(run: RunFolder) -> None:
+    while run.is_alive():
+        time.sleep(0.1)

@@ -1,0 +1,53 @@
+"""Explains an engine that died, from what its log holds."""
+
+import contextlib
+import re
+import time
+
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.folder import RunFolder
+from impasto_backends.diagnosis import diagnose
+from impasto_common.errors import ImpastoError
+
+_BEGIN = "--- Engine started"
+_END = "--- Engine exited with code"
+
+
+def log_start(run: RunFolder) -> None:
+    _append(run, f"{_BEGIN} {time.strftime('%Y-%m-%d %H:%M:%S')}")
+
+
+def log_exit(run: RunFolder, exit_code: int) -> None:
+    _append(run, f"{_END} {exit_code}")
+
+
+def explain_crash(run: RunFolder) -> ImpastoError:
+    log, exit_code = _last_words(run)
+    known = diagnose(log, exit_code)
+    code = "" if exit_code is None else f" with exit code {exit_code}"
+    cause = f"The engine ended unexpectedly{code}."
+    if known:
+        return ImpastoError(f"{cause} {known.cause}", f"{known.remedy} {how_to_go_on(run)}")
+    return ImpastoError(cause, f"Its last lines are in {run.log}. {how_to_go_on(run)}")
+
+
+def how_to_go_on(run: RunFolder) -> str:
+    with contextlib.suppress(ImpastoError):
+        if saved := list_checkpoints(run):
+            return f"`{run.command_line('resume')}` goes on from {saved[-1].path.name}."
+    return f"`{run.command_line('resume')}` starts it again."
+
+
+def _last_words(run: RunFolder) -> tuple[str, int | None]:
+    # The lock is freed an instant before whoever started the engine notes its exit code.
+    for _ in range(5):
+        log = run.log_tail().rpartition(_BEGIN)[2]
+        if exited := re.search(rf"{_END} (-?\d+)", log):
+            return log, int(exited[1])
+        time.sleep(0.02)
+    return log, None
+
+
+def _append(run: RunFolder, line: str) -> None:
+    with contextlib.suppress(OSError), run.log.open("a", encoding="utf-8") as log:
+        print(line, file=log)

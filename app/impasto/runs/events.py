@@ -1,0 +1,128 @@
+"""What an engine tells the world: the lines of `events.jsonl`."""
+
+import dataclasses
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from time import time as now
+from typing import Any, ClassVar, Literal
+
+from impasto_common.errors import require_known_format
+
+FORMAT = 1
+Task = Literal["train", "sample"]
+Outcome = Literal["finished", "paused", "stopped", "failed"]
+
+_KINDS: dict[str, type["Event"]] = {}
+
+
+@dataclass(kw_only=True)
+class Event:
+    kind: ClassVar[str]
+    time: float = field(default_factory=now)
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+        _KINDS[cls.kind] = cls
+
+
+@dataclass(kw_only=True)
+class Started(Event):
+    task: Task
+    pid: int
+    # The terminal's process, if the run is to pause when that ends.
+    owner: int | None
+    backend: str
+    device: str
+    format: int = FORMAT
+
+
+@dataclass(kw_only=True)
+class Queued(Event):
+    ahead: int
+
+
+@dataclass(kw_only=True)
+class Progress(Event):
+    stage: str
+    done: int = 0
+    total: int | None = None
+
+
+@dataclass(kw_only=True)
+class Notice(Event):
+    message: str
+
+
+@dataclass(kw_only=True)
+class Training(Event):
+    """The loop begins at `step`. What was recorded of later steps is about to be redone."""
+
+    step: int
+    total: int
+    plan: dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Step(Event):
+    step: int
+    loss: float | None
+    learning_rate: float
+    gradient_norm: float | None
+    epoch: int
+    skipped: bool = False
+
+
+@dataclass(kw_only=True)
+class Validation(Event):
+    step: int
+    loss: float | None
+
+
+@dataclass(kw_only=True)
+class Sample(Event):
+    step: int
+    # The same for every picture of one prompt, seed and size.
+    column: str
+    prompt: str
+    seed: int
+    file: str
+
+
+@dataclass(kw_only=True)
+class Checkpoint(Event):
+    step: int
+    best_step: int | None
+
+
+@dataclass(kw_only=True)
+class Ended(Event):
+    outcome: Outcome
+    cause: str = ""
+    remedy: str = ""
+    refused: bool = False
+    peak_gib: float | None = None
+
+
+def encode(event: Event) -> bytes:
+    values = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in vars(event).items()
+    }
+    return json.dumps({"type": event.kind} | values).encode() + b"\n"
+
+
+_FIELDS = {kind: {item.name for item in dataclasses.fields(cls)} for kind, cls in _KINDS.items()}
+
+
+def decode(line: bytes) -> Event | None:
+    """None for a damaged line, and for a kind of event that a later release added."""
+    try:
+        values = json.loads(line)
+        kind = values["type"]
+        if kind == Started.kind:
+            require_known_format(values.get("format"), FORMAT, "This run's events.jsonl")
+        return _KINDS[kind](**{name: values[name] for name in _FIELDS[kind] & values.keys()})
+    except (ValueError, TypeError, KeyError):
+        return None

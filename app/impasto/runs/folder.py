@@ -1,0 +1,98 @@
+"""The run folder: all that the engine and its front ends share."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from impasto.settings.config_file import read_config
+from impasto.settings.layers import build_settings
+from impasto.settings.model import Settings
+from impasto_common.errors import Refused
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        return cls(path.expanduser().resolve())
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        run = cls.at(path)
+        if not run.exists():
+            raise Refused(
+                f"{path} is not a run folder.",
+                "Name the folder that was given as --out. `impasto status` lists your runs.",
+            )
+        return run
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "engine.log"
+
+    @property
+    def commands(self) -> Path:
+        return self.path / "commands"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples"
+
+    def adapter(self, name: str, tag: str = "") -> Path:
+        return self.path / (f"{name}-{tag}.safetensors" if tag else f"{name}.safetensors")
+
+    def exists(self) -> bool:
+        return self.config.is_file() and self.events.is_file()
+
+    def settings(self) -> Settings:
+        return build_settings(read_config(self.config))
+
+    def engine_lock(self) -> BaseFileLock:
+        """Held for as long as an engine lives. The system frees it, however the engine ends."""
+        return FileLock(self.path / ".engine.lock")
+
+    def launch_lock(self) -> BaseFileLock:
+        """Held from the check that no engine lives until the new one has its own lock."""
+        return FileLock(self.path / ".launch.lock")
+
+    def is_alive(self) -> bool:
+        if not self.exists():
+            return False
+        try:
+            # A second try tells an engine from somebody else who is only asking.
+            with self.engine_lock().acquire(timeout=0.01, poll_interval=0.01):
+                return False
+        except Timeout:
+            return True
+        except OSError:
+            return False
+
+    def log_tail(self, size: int = 16_000) -> str:
+        try:
+            with self.log.open("rb") as file:
+                file.seek(max(0, self.log.stat().st_size - size))
+                return file.read().decode(errors="replace")
+        except OSError:
+            return ""
+
+    def command_line(self, command: str) -> str:
+        """The command to type for this run, for messages."""
+        quote = '"' if sys.platform == "win32" or " " in str(self.path) else ""
+        return f"impasto {command} {quote}{self.path}{quote}"

@@ -1,0 +1,23 @@
+"""Every run that was started on this machine, wherever its folder is."""
+
+from pathlib import Path
+
+from impasto.runs.folder import RunFolder
+from impasto.runs.shared_list import editing
+
+
+def remember(run: RunFolder) -> None:
+    with editing("runs") as paths:
+        paths[:] = [str(run.path), *(path for path in paths if path != str(run.path))]
+
+
+def forget(run: RunFolder) -> None:
+    with editing("runs") as paths:
+        paths[:] = [path for path in paths if path != str(run.path)]
+
+
+def known_runs() -> list[RunFolder]:
+    """Newest first. A run on a drive that is unplugged comes back with its drive."""
+    with editing("runs") as paths:
+        runs = [RunFolder(Path(path)) for path in paths]
+    return [run for run in runs if run.exists()]

@@ -1,0 +1,22 @@
+"""A run's figures in words, the same in the terminal and in the window."""
+
+from typing import Any
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def pace(seconds_per_step: float) -> str:
+    if seconds_per_step < 1:
+        return f"{1000 * seconds_per_step:.0f} ms a step"
+    return f"{seconds_per_step:.1f} s a step"
+
+
+def describe_plan(plan: dict[str, Any]) -> str:
+    parts = [plan["precision"], f"{plan['attention']} attention"]
+    parts += [f"{plan['recompute']:.0%} of blocks recomputed"] if plan["recompute"] else []
+    return ", ".join(parts + (["captured in graphs"] if plan["graph"] else []))

@@ -1,0 +1,35 @@
+"""A small list in the data folder that several processes edit."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from filelock import FileLock
+
+from impasto_common.errors import require_known_format
+from impasto_common.files import WriteFailed, write_atomically
+from impasto_common.home import data_folder
+
+FORMAT = 1
+
+
+@contextlib.contextmanager
+def editing(name: str) -> Iterator[list[Any]]:
+    path = data_folder() / f"{name}.json"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path.with_suffix(".lock")).acquire(poll_interval=0.01)
+    except OSError as error:
+        raise WriteFailed(path, error) from error
+    with held:
+        try:
+            stored = json.loads(path.read_bytes())
+            require_known_format(stored["format"], FORMAT, path)
+            before = list(stored["entries"])
+        except (OSError, ValueError, TypeError, KeyError):
+            before = []
+        entries = list(before)
+        yield entries
+        if entries != before:
+            write_atomically(path, json.dumps({"format": FORMAT, "entries": entries}, indent=1))

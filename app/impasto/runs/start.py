@@ -1,0 +1,128 @@
+"""From settings to a running engine. Whatever is refused is refused before anything is written."""
+
+import itertools
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from impasto.runs import history
+from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
+from impasto.runs.folder import RunFolder
+from impasto.runs.launch import Assignment, claimed, launch, require_idle
+from impasto.runs.resolve import Resolved, resolve, resolved
+from impasto.runs.state import RunWatcher
+from impasto.settings.config_file import read_config, write_config
+from impasto.settings.layers import BadSetting, Layer, build_settings, merge
+from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed, write_atomically
+from impasto_common.progress import SILENT, Reporter
+from impasto_installers.engines import Engine, choose_engine
+
+EngineFinder = Callable[[str | None, int | None], Engine]
+
+
+def start_training(
+    run: RunFolder,
+    layer: Layer,
+    *,
+    resume: bool = False,
+    owner: int | None = None,
+    find_engine: EngineFinder = choose_engine,
+    reporter: Reporter = SILENT,
+) -> RunWatcher:
+    """With `resume`, `layer` holds only what changes."""
+    require_idle(run, reporter)
+    if resume and run.exists():
+        layer = merge(read_config(run.config), layer)
+    elif resume and not layer.get("model"):
+        RunFolder.open(run.path)
+    job = resolve(merge({"save": {"name": file_name(run.path.name)}}, layer), reporter)
+    _check_folder(run, job, resume)
+    engine = find_engine(job.settings.device.backend, job.settings.device.gpu)
+    with claimed(run, reporter):
+        _check_folder(run, job, resume)
+        try:
+            if not (resume and run.exists()):
+                write_atomically(run.events, b"")
+            write_config(run.config, job.settings)
+        except WriteFailed as error:
+            raise Refused(error.cause, error.remedy) from error
+        history.remember(run)
+        return launch(run, engine, Assignment(owner=owner))
+
+
+def start_sampling(
+    run: RunFolder,
+    checkpoint: str = "last",
+    prompts: tuple[str, ...] = (),
+    *,
+    owner: int | None = None,
+    find_engine: EngineFinder = choose_engine,
+    reporter: Reporter = SILENT,
+) -> RunWatcher:
+    """Draw samples from a checkpoint of a run that is not running."""
+    settings = run.settings()
+    find_checkpoint(run, checkpoint)
+    if prompts and settings.sample.prompts is None:
+        raise Refused("This run's model reads no text.", "Draw the samples without a prompt.")
+    engine = find_engine(settings.device.backend, settings.device.gpu)
+    assignment = Assignment(task="sample", owner=owner, checkpoint=checkpoint, prompts=prompts)
+    with claimed(run, reporter):
+        return launch(run, engine, assignment)
+
+
+def file_name(text: str) -> str:
+    return re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", text).strip(". ")[:200] or "lora"
+
+
+def unused_folder(parent: Path, name: str) -> RunFolder:
+    name = file_name(name)
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return RunFolder.at(next(parent / name for name in names if not (parent / name).exists()))
+
+
+def suggested_name(layer: Layer) -> str:
+    settings = build_settings(layer)
+    folders = [folder.path.absolute().name for folder in settings.data.folders]
+    return settings.save.name or next(iter(folders), "lora")
+
+
+def _check_folder(run: RunFolder, job: Resolved, resume: bool) -> None:
+    if any(folder.path.resolve() == run.path for folder in job.settings.data.folders):
+        raise Refused(f"{run.path} is the folder of pictures.", "Choose another output folder.")
+    if resume and run.exists():
+        _check_same_adapter(run, job)
+        return
+    results = [*run.checkpoints.glob("step-*.weights")]
+    results += [run.adapter(resolved(job.settings.save.name), tag) for tag in ("", "best")]
+    if not run.exists():
+        results += [run.config]
+    if earlier := next((path for path in results if path.exists()), None):
+        go_on = f", or continue that run with `{run.command_line('resume')}`"
+        raise Refused(
+            f"{run.path} already holds {earlier.relative_to(run.path)}, and Impasto will not "
+            "overwrite it.",
+            f"Choose another output folder{go_on if run.exists() else ''}.",
+        )
+
+
+def _check_same_adapter(run: RunFolder, job: Resolved) -> None:
+    for saved in list_checkpoints(run)[-1:]:
+        settings, about = job.settings, saved.about
+        for key, now, before in (
+            ("model.source", job.model.spec.name, about.family),
+            ("adapter.rank", settings.adapter.rank, about.rank),
+            ("adapter.alpha", settings.adapter.alpha, about.alpha),
+        ):
+            if now != before:
+                raise BadSetting(
+                    key,
+                    f"{key} cannot change from {before} to {now} in the middle of a run.",
+                    "Leave it as it was, or start a new run.",
+                )
+        if resolved(settings.train.steps) < about.step:
+            raise BadSetting(
+                "train.steps",
+                f"The run is already at step {about.step}, past train.steps.",
+                "Raise train.steps, or export an earlier checkpoint.",
+            )

@@ -1,0 +1,130 @@
+"""A run's state, as its events and its lock tell it."""
+
+import itertools
+import statistics
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from impasto.runs import events
+from impasto.runs.crash import explain_crash
+from impasto.runs.event_log import EventReader
+from impasto.runs.folder import RunFolder
+
+Status = Literal["new", "queued", "running"] | events.Outcome
+
+
+@dataclass
+class RunState:
+    # Of the training: drawing samples afterwards does not change it.
+    status: Status = "new"
+    # Of the latest engine, whatever its task.
+    started: events.Started | None = None
+    ended: events.Ended | None = None
+    progress: events.Progress | None = None
+    step: int = 0
+    total: int | None = None
+    plan: dict[str, Any] = field(default_factory=dict)
+    losses: dict[int, float | None] = field(default_factory=dict)
+    validations: dict[int, float | None] = field(default_factory=dict)
+    samples: dict[tuple[int, str], events.Sample] = field(default_factory=dict)
+    saved_step: int | None = None
+    best_step: int | None = None
+    notices: list[str] = field(default_factory=list)
+    _step_times: deque[float] = field(default_factory=lambda: deque(maxlen=51))
+
+    @property
+    def is_active(self) -> bool:
+        return self.started is not None and self.ended is None
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """The median, which the first step of each bucket and the samples do not sway."""
+        spans = [later - earlier for earlier, later in itertools.pairwise(self._step_times)]
+        return statistics.median(spans) if spans else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        pace = self.seconds_per_step
+        if pace is None or self.total is None or self.status != "running":
+            return None
+        return pace * (self.total - self.step)
+
+    def apply(self, event: events.Event) -> None:  # noqa: C901
+        match event:
+            case events.Step():
+                self.step, self.losses[event.step], self.progress = event.step, event.loss, None
+                self._step_times.append(event.time)
+            case events.Started():
+                self.started, self.ended, self.progress, self.notices = event, None, None, []
+                self._set_status("running")
+            case events.Queued():
+                self.progress = events.Progress(stage=f"Waiting, with {event.ahead} ahead")
+                self._set_status("queued")
+            case events.Progress():
+                self.progress = event
+                self._set_status("running")
+            case events.Notice():
+                self.notices.append(event.message)
+            case events.Training():
+                self._begin(event)
+            case events.Validation():
+                self.validations[event.step] = event.loss
+            case events.Sample():
+                self.samples[event.step, event.column] = event
+            case events.Checkpoint():
+                self.saved_step, self.best_step = event.step, event.best_step
+            case events.Ended():
+                self.ended, self.progress = event, None
+                self._set_status(event.outcome)
+
+    def _set_status(self, status: Status) -> None:
+        if self.started is None or self.started.task == "train":
+            self.status = status
+
+    def _begin(self, event: events.Training) -> None:
+        self.step, self.total, self.plan = event.step, event.total, event.plan
+        # A run that starts over may have other settings, so even its step 0 is redone.
+        last = event.step or -1
+        self.losses = {step: loss for step, loss in self.losses.items() if step <= last}
+        self.validations = {step: loss for step, loss in self.validations.items() if step <= last}
+        self.samples = {key: sample for key, sample in self.samples.items() if sample.step <= last}
+        self._step_times.clear()
+
+
+class RunWatcher:
+    """Follows a run from any process, whoever started it."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.state = RunState()
+        self._reader = EventReader(run.events)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._reader.is_behind
+
+    def poll(self, most_bytes: int | None = None) -> list[events.Event]:
+        """Bring the state up to date, and return the new events."""
+        news = self._read(most_bytes)
+        if self.state.is_active and not self.is_behind and not self.run.is_alive():
+            engine = self.state.started
+            # The engine may have ended properly since the first read.
+            news += self._read(None)
+            if self.state.is_active and self.state.started is engine:
+                error = explain_crash(self.run)
+                news.append(events.Ended(outcome="failed", cause=error.cause, remedy=error.remedy))
+                self.state.apply(news[-1])
+        return news
+
+    def _read(self, most_bytes: int | None) -> list[events.Event]:
+        news = self._reader.read(most_bytes)
+        for event in news:
+            self.state.apply(event)
+        return news
+
+
+def read_state(run: RunFolder) -> RunState:
+    watcher = RunWatcher(run)
+    watcher.poll()
+    return watcher.state
