@@ -98,6 +98,19 @@ def test_legacy_code_pages_give_what_was_typed(read, page, text, pattern):
     assert text.encode(page).decode(caption.guessed_encoding) == text
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ohwx man\0, in a café".encode(),
+        "ohwx man, in a café\0\0\0".encode(),
+        "ohwx\xa0man, in a cafe\u0301".encode(),
+        "\x1b[?25l\x1b[1;32mohwx man\x1b[0m, in a café".encode(),
+    ],
+)
+def test_what_other_programs_slip_in_is_removed(read, content):
+    assert read(content).text == "ohwx man, in a café"
+
+
 def test_vietnamese_tone_marks_join_their_letters(read):
     stored = "mô\u0323t cô gái mă\u0323c áo dài tră\u0301ng"
     assert read(stored.encode("cp1258")).text == unicodedata.normalize("NFC", stored)

@@ -243,11 +243,11 @@ def test_a_picture_over_the_limit_is_refused_from_its_header(read, side):
 @pytest.mark.parametrize(
     ("kind", "zeros"),
     [(kind, False) for kind in [*FORMATS, "progressive"]]
-    + [(kind, True) for kind in ["JPEG", "progressive", "PNG"]],
+    + [(kind, True) for kind in ["JPEG", "progressive", "PNG", "WEBP", "AVIF", "HEIF"]],
 )
 def test_an_unfinished_file_is_never_padded(tmp_path, monkeypatch, kind, share, zeros):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    noise = np.random.default_rng(0).integers(0, 256, (128, 128, 3), dtype=np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, (192, 256, 3), dtype=np.uint8)
     whole = (
         encoded(noise, "JPEG", progressive=True) if kind == "progressive" else encoded(noise, kind)
     )
@@ -256,8 +256,13 @@ def test_an_unfinished_file_is_never_padded(tmp_path, monkeypatch, kind, share, 
         measure_picture(put(tmp_path / "a.jpg", part))
 
 
-def test_data_after_the_picture_is_harmless(read):
-    assert_shows(read(encoded(quarters(), "JPEG") + b"\0\0\0\x18ftypmp42" + bytes(5000)))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF"])
+def test_padding_after_the_picture_is_harmless(read, kind):
+    assert_shows(read(encoded(quarters(), kind) + (50_000).to_bytes(4) + b"free" + bytes(49_992)))
+
+
+def test_a_large_plain_area_is_not_taken_for_a_blank_end(read):
+    assert read(encoded(Image.new("RGB", (4000, 4000)), "WEBP", method=0)).size == (4000, 4000)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ MAX_BUCKETS = 24
 # What cameras and screens make. At 1024 px in steps of 64 they give SDXL's own sizes.
 _SHAPES = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3, 4)
 # Shorter sides for pictures too small for the resolution: the ones that such pictures often have.
-_SMALL_SIDES = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072)
+_SMALL_SIDES = (32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1536, 2048, 3072)
 # Cutting off a tenth of a picture is held to be as bad as shrinking it by a third.
 _CROP_WEIGHT = 4
 
@@ -103,7 +103,7 @@ def _small_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     shorts = sorted({max(1, side // step) for side in _SMALL_SIDES})
     buckets = ((int(short * shape) * step, short * step) for short in shorts for shape in _SHAPES)
     # One that is nearly full size would only double a bucket that there already is.
-    return _both_ways(bucket for bucket in buckets if math.prod(bucket) <= 0.8 * resolution**2)
+    return _both_ways(bucket for bucket in buckets if math.prod(bucket) <= 0.85 * resolution**2)
 
 
 def _both_ways(buckets: Iterable[Size]) -> tuple[Size, ...]:

@@ -13,9 +13,6 @@ from impasto_common.errors import ImpastoError
 MAX_CAPTION_BYTES = 256 * 1024
 TRIGGER_PLACEHOLDER = "[trigger]"
 
-# Byte-order marks in the middle of joined files, and the end-of-file mark of `copy`.
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\x1a"))
-
 
 class UnusableCaption(ImpastoError):
     """A caption file that cannot be read. `problem` says why, without the folder."""
@@ -59,7 +56,7 @@ def read_caption(path: Path) -> Caption:
         text, guess = decode_text(data)
     except UnicodeError as error:
         raise UnusableCaption(path, "is damaged or is not text", remedy) from error
-    lines = (line.strip() for line in text.translate(_INVISIBLE).splitlines())
+    lines = (line.strip() for line in text.replace("\N{NO-BREAK SPACE}", " ").splitlines())
     return Caption(tuple(line for line in lines if line), guess)
 
 

@@ -23,6 +23,8 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x19\x1b]")
+# Padding, the marks that joining files leaves, and the colour codes of a redirected program.
+_NOT_TYPED = re.compile(r"[\0\x1a\ufeff]|\x1b\[[0-9;?]*[a-zA-Z]")
 _SAMPLE_LENGTH = 2000
 
 # The code pages of Windows. For the Latin ones, what each of their languages adds to a-z.
@@ -68,17 +70,19 @@ _WIDE_PUNCTUATION = re.compile(r"[\xb7\u2010-\u2027\u3000-\u3011\u301c\u30fb\u30
 def decode_text(data: bytes) -> tuple[str, str | None]:
     """The text, and the encoding if that had to be guessed. UnicodeError if it is not text."""
     text, guess = _decode(data)
-    text = text.rstrip("\0")
+    text = _NOT_TYPED.sub("", text)
     if _BINARY.search(text):
         raise UnicodeError("it holds control characters")
-    return text, guess
+    # macOS and the Vietnamese code page store accents apart from their letters.
+    return unicodedata.normalize("NFC", text), guess
 
 
 def _decode(data: bytes) -> tuple[str, str | None]:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return data.decode(encoding), None
-    if b"\0" in data.rstrip(b"\0") or _BINARY.search(data.rstrip(b"\0").decode("latin-1")):
+    # In UTF-16 and UTF-32, the letters of a word do not lie byte by byte.
+    if _BINARY.search(data.rstrip(b"\0").decode("latin-1")) and not re.search(b"[a-z ,]{6}", data):
         return _guess_wide(data)
     with contextlib.suppress(UnicodeDecodeError):
         return data.decode(), None
@@ -104,8 +108,6 @@ def _guess_code_page(data: bytes) -> tuple[str, str]:
     likely = [page for page in readings if oddness[page] == min(oddness.values())]
     agreed = len({readings[page] for page in likely}) == 1
     page = likely[0] if agreed else _detect(data, likely)
-    if page == "cp1258":  # It stores tone marks apart from their letters.
-        return unicodedata.normalize("NFC", readings[page]), page
     return readings[page], page
 
 
@@ -113,7 +115,11 @@ def _detect(data: bytes, pages: list[str]) -> str:
     # Plain English tags say nothing about the page, and would drown the few that do.
     telling = b",".join(tag for tag in data.split(b",") if not tag.isascii())
     results = chardet.detect_all(
-        telling, ignore_threshold=True, include_encodings=pages, compat_names=False
+        telling,
+        ignore_threshold=True,
+        include_encodings=pages,
+        no_match_encoding=pages[0],
+        compat_names=False,
     )
     confidence = {result["encoding"]: result["confidence"] for result in results}
     return max(pages, key=lambda page: confidence.get(page, 0) * _HEAD_START.get(page, 1))

@@ -1,9 +1,7 @@
 """Which files are pictures, and what to tell the owner of one that cannot be read."""
 
-import os
 import re
 from pathlib import PurePath
-from typing import BinaryIO
 
 from PIL import Image
 
@@ -77,10 +75,8 @@ def why_unknown(start: bytes) -> tuple[str, str]:
     return "it is not a picture", "Remove it, or copy it again."
 
 
-def load(image: Image.Image, file: BinaryIO) -> None:
+def load(image: Image.Image) -> None:
     """Decode the pixels, and keep a PNG's transparent colour in step with them."""
-    if image.format in ("JPEG", "MPO"):
-        _require_jpeg_end(file)
     key = image.info.get("transparency")
     tiles = getattr(image, "tile", None)
     stored_as = tiles[0].args if image.format == "PNG" and tiles else None
@@ -92,13 +88,3 @@ def load(image: Image.Image, file: BinaryIO) -> None:
         image.info["transparency"] = tuple(channel >> 8 for channel in key)
     elif stored_as in ("L;2", "L;4") and key <= (brightest := 3 if stored_as == "L;2" else 15):
         image.info["transparency"] = key * 255 // brightest
-
-
-def _require_jpeg_end(file: BinaryIO) -> None:
-    """A download that broke off can leave zeros in place of the rest, and those would decode."""
-    after_header = file.tell()
-    file.seek(-32, os.SEEK_END)
-    if not any(file.read()):
-        file.seek(after_header)
-        if b"\xff\xd9" not in file.read():
-            raise EOFError("its end is blank")

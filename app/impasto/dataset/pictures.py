@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from impasto.dataset import formats
 from impasto.dataset.colour import to_srgb
+from impasto.dataset.unfinished import ends_blank
 from impasto_common.errors import ImpastoError
 
 # Part of cache keys: raise it whenever a file would give other pixels than before.
@@ -131,12 +132,14 @@ def _decode_file(path: Path, file: BinaryIO, at_least: Size | None) -> _Decoded:
     full_size = image.size
     if math.prod(full_size) > MAX_PIXELS:
         raise _too_large(path)
+    if ends_blank(image, file):
+        raise EOFError("its end is blank")
     if at_least and image.format in ("JPEG", "MPO"):
         image.draft(None, _turned(at_least, _orientation(image)))
     drafted = image.size != full_size
 
     with _huge_picture if math.prod(image.size) > _HUGE_PIXELS else contextlib.nullcontext():
-        formats.load(image, file)
+        formats.load(image)
         # Asked after loading: the TIFF and HEIF decoders turn the picture and clear the tag.
         orientation = _orientation(image)
         if not drafted:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,7 +90,8 @@ def require_usable(scan: Scan) -> None:
 
 
 def _trigger(folder: DataFolder, data: DataSettings) -> str:
-    return (data.trigger if folder.trigger is None else folder.trigger).strip(", \t\r\n")
+    typed = data.trigger if folder.trigger is None else folder.trigger
+    return unicodedata.normalize("NFC", " ".join(typed.split())).strip(", ")
 
 
 def _has_placeholder(scan: Scan) -> bool:
