@@ -32,8 +32,7 @@ class Machine:
         recommended = recommend(self.host, self.gpus)
         if backend is not None:
             card = choose_gpu(self.host, backend, gpu, self.gpus)
-            index = gpu if gpu is not None else self.gpus.index(card) if card else None
-            index = index if card else None
+            index = next((n for n, each in enumerate(self.gpus) if each is card), None)
             asked = Choice(backend=backend, gpu=index, card=card, reason="It was asked for.")
             same = (c for c in recommended if (c.backend, c.gpu) == (backend, index))
             return [next(same, asked)]
@@ -41,6 +40,11 @@ class Machine:
         if not choices:
             raise self._cannot_train(self.gpus[gpu or 0])
         default = self._default_backend()
+        if gpu is None and default in all_backends() and default != "cpu":
+            [named] = self.choices(default, None)
+            # `setup --arch` can describe a card that detection does not see.
+            if named.card is None and not self.plans(named)[0].problems:
+                choices.append(named)
         return sorted(choices, key=lambda choice: choice.backend != default)
 
     def plans(self, choice: Choice) -> list[InstallPlan]:

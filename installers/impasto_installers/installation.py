@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
+import psutil
 from uv import find_uv_bin
 
 from impasto_backends.base import InstallPlan
@@ -76,7 +77,10 @@ class Installer:
                 save_preferences(self.machine.host)
                 self._add_downloads(proposal, own_copy)
                 environment = None if afresh else self._still_good(proposal, log)
-                environment = environment or self._rebuild(proposal, log, afresh)
+                try:
+                    environment = environment or self._rebuild(proposal, log, afresh)
+                finally:
+                    environments.remove_leftovers(proposal.plan.backend)
         except OSError as error:
             raise WriteFailed(proposal.folder, error) from error
         return engine_for(self.machine, proposal.choice, environment.python)
@@ -110,21 +114,18 @@ class Installer:
         if afresh and cache:
             # Environments share their files with the cache, and so share their damage.
             shutil.rmtree(cache, ignore_errors=True)
-        uv = Uv(Path(find_uv_bin()), log, self.reporter, cache)
+        uv = Uv(Path(find_uv_bin()), log, self.reporter, cache, _bytes_received)
         served = self._cards_served(proposal)
         folder = environments.new_folder(plan.backend)
         environment = Environment(plan.backend, folder, tuple(served), plan.index)
         environments.remove_leftovers(plan.backend)
-        try:
-            _create(uv, folder, plan)
-            packages.install_torch(uv, folder, list(served.values()), project)
-            packages.install_around_torch(uv, folder, project.requirements("train"))
-            packages.check_torch(folder, plan)
-            project.link_into(environment.site_packages)
-            self._test(environment, proposal)
-            environment.switch_in()
-        finally:
-            environments.remove_leftovers(plan.backend)
+        _create(uv, folder, plan)
+        packages.install_torch(uv, folder, list(served.values()), project)
+        packages.install_around_torch(uv, folder, project.requirements("train"))
+        packages.check_torch(folder, plan)
+        project.link_into(environment.site_packages)
+        self._test(environment, proposal)
+        environment.switch_in()
         return environment
 
     def _cards_served(self, proposal: Proposal) -> dict[str | None, InstallPlan]:
@@ -170,6 +171,13 @@ class Installer:
             except ImpastoError as error:
                 log(str(error))
                 raise
+
+
+def _bytes_received() -> int:
+    """On the busiest interface, since a tunnel's traffic is counted on two."""
+    with contextlib.suppress(OSError):
+        return max((nic.bytes_recv for nic in psutil.net_io_counters(True).values()), default=0)
+    return 0
 
 
 def _create(uv: Uv, folder: Path, plan: InstallPlan) -> None:

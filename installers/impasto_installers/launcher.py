@@ -58,7 +58,7 @@ def _run_tests(root: Path, arguments: list[str]) -> int:
     if not Path.cwd().is_relative_to(root.resolve()):
         os.chdir(root)
     # Each worker loads torch, and starts engines that load it again.
-    workers = ["-n", "auto", f"--maxprocesses={_MOST_TEST_WORKERS}", "--dist=loadgroup"]
+    workers = ["-n", "logical", f"--maxprocesses={_MOST_TEST_WORKERS}", "--dist=loadgroup"]
     return _become([str(python), "-m", "pytest", *workers, *arguments])
 
 
@@ -100,7 +100,8 @@ def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], 
 
 
 def _install_project(uv: Uv, root: Path, environment: Path) -> None:
-    arguments = ["--reinstall-package", "impasto", "--editable", root.as_uri()]
+    # Relative, since uv would read a `#` or a bracket in the path as part of a requirement.
+    arguments = ["--reinstall-package", "impasto", "--editable", os.path.relpath(root, environment)]
     uv.install("Installing Impasto", environment, *arguments)
     for file in (site_packages(environment) or environment).glob("*impasto*.pth"):
         write_atomically(file, interpreters.ascii_path_file(file.read_bytes()))

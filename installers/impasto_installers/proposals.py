@@ -65,7 +65,7 @@ def propose(machine: Machine, backend: str | None = None, gpu: int | None = None
     free_mib = shutil.disk_usage(existing).free // 2**20
     best_card_of: dict[str, Choice] = {}
     # Who once settled for the CPU, and sets up again, has probably mended the card.
-    for choice in sorted(machine.choices(backend, gpu), key=lambda choice: choice.card is None):
+    for choice in sorted(machine.choices(backend, gpu), key=lambda choice: choice.backend == "cpu"):
         best_card_of.setdefault(choice.backend, choice)
     return [
         Proposal(

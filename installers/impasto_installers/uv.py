@@ -63,6 +63,9 @@ class Uv:
     log: Log
     reporter: Reporter = SILENT
     cache: Path | None = None
+    # uv says only when a download begins and ends, and torch alone can take an hour. In between,
+    # a count of the bytes that the machine has received keeps the progress moving.
+    bytes_received: Callable[[], int] = lambda: 0
     mirrors: Mirrors = field(default_factory=read_mirrors)
 
     def create_environment(self, folder: Path, python: str | Path) -> None:
@@ -118,7 +121,7 @@ class Uv:
     def _follow(self, stage: str, process: subprocess.Popen[str]) -> list[str]:
         output: list[str] = []
         sizes: dict[str, int] = {}
-        done = 0
+        finished, received_before = 0, self.bytes_received()
         for line in _lines_and_pauses(process):
             if line:
                 output.append(line)
@@ -126,8 +129,10 @@ class Uv:
             if begun := _DOWNLOAD_BEGUN.match(line):
                 sizes[begun[1]] = int(float(begun[2]) * 1024 ** ("KMG".index(begun[3]) + 1))
             elif ended := _DOWNLOAD_ENDED.match(line):
-                done += sizes.get(ended[1], 0)
-            self.reporter.progress(stage, done, sum(sizes.values()) or None)
+                finished += sizes.get(ended[1], 0)
+            total = sum(sizes.values())
+            estimate = min(self.bytes_received() - received_before, total * 99 // 100)
+            self.reporter.progress(stage, max(finished, estimate), total or None)
         return output
 
 

@@ -117,3 +117,12 @@ def test_without_python_uv_is_fetched_and_finds_one(installed, no_python, tmp_pa
     python = subprocess.check_output(command, env=variables, text=True).strip()
     assert interpreters.succeeds(python, "import tomllib")
     assert [file.name for file in (tmp_path / "tools é").iterdir()] == ["uv"]
+
+
+def test_sets_up_the_cpu_with_the_real_torch_and_its_self_test(installed, tmp_path):
+    home = {"IMPASTO_HOME": str(tmp_path / "my hôme 画")}
+    result = json.loads(start(installed, "setup", "--backend", "cpu", "--json", **home).stdout)
+    code = "import impasto.engine, torch; print(torch.version.cuda, ascii(impasto.__file__))"
+    said = subprocess.check_output([result["python"], "-I", "-c", code], text=True)
+    assert said == f"None {str(installed / 'app/impasto/__init__.py')!a}\n"
+    shutil.rmtree(home["IMPASTO_HOME"])

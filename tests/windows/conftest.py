@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -19,11 +20,15 @@ def wine(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def start_bat(wine):
-    """Runs start.bat in a checkout with an awkward path. The first call sets it up."""
-    copy_checkout(wine.drive_c / "My Art (2) é 画")
+def checkout(wine):
+    """A copy with an awkward path, which start.bat has set up."""
+    folder = copy_checkout(wine.drive_c / "My Art (2) é 画")
+    first = wine.run("cmd", "/c", rf"C:\{folder.name}\start.bat", "setup", "--help")
+    assert "Setting up" in first.stderr
+    assert "--dry-run" in first.stdout
+    return folder
 
-    def run(*arguments, **options):
-        return wine.run("cmd", "/c", "call", r"C:\My Art (2) é 画\start.bat", *arguments, **options)
 
-    return run
+@pytest.fixture(scope="session")
+def start_bat(wine, checkout):
+    return functools.partial(wine.run, "cmd", "/c", rf"C:\{checkout.name}\start.bat")

@@ -10,6 +10,7 @@ import typer
 
 from impasto.cli.terminal import JsonFlag, can_prompt, err, out, print_json, reporting
 from impasto_common.errors import ImpastoError, Refused
+from impasto_common.progress import Reporter
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -131,7 +132,6 @@ class _Guide:
             raise
 
     def _install(self, proposal: Proposal) -> Engine:
-        from impasto.runs.probe import self_test
         from impasto_installers.installation import Installer, log_file
 
         for problem in proposal.problems:
@@ -144,9 +144,16 @@ class _Guide:
                 _confirm(f"Download {download.name} from {download.source}?", default=False)
         err.print(f"Log: {log_file()}")
         with reporting() as reporter:
-            return Installer(self.machine, self_test, reporter).install(
+            return Installer(self.machine, _self_test, reporter).install(
                 proposal, consent=self.yes or self.asks, own_copy=self.zluda, afresh=self.repair
             )
+
+
+def _self_test(python: Path, backend: str, gpu: int | None, reporter: Reporter) -> None:
+    from impasto.runs import probe
+
+    for notice in probe.self_test(python, backend, gpu, reporter).notices:
+        reporter.notice(notice)
 
 
 def _confirm(question: str, default: bool) -> None:

@@ -1,0 +1,136 @@
+"""The terminal's side. uv installs stand-in wheels for real; the self-test is ours to decide."""
+
+import json
+import shutil
+
+import pytest
+from packaging.requirements import Requirement
+from typer.testing import CliRunner
+
+from impasto.cli import setup
+from impasto.cli.main import build_app
+from impasto_common.errors import ImpastoError
+from impasto_installers.choices import Machine
+from impasto_installers.engines import choose_engine
+from impasto_installers.project import Project
+from tests.installers.machines import RTX_4090, amd_on_windows, fails, machine, set_up, torch_of
+from tests.installers.standins import write_wheel
+
+
+@pytest.fixture
+def on(site, monkeypatch):
+    def use(chosen, *, failing=(), terminal=False):
+        monkeypatch.setattr(Machine, "detect", lambda *_: chosen)
+        monkeypatch.setattr(setup, "can_prompt", lambda: terminal)
+        monkeypatch.setattr(setup, "_self_test", lambda _, name, *__: name in failing and fails())
+        return chosen
+
+    return use
+
+
+def run(*arguments, answers=""):
+    return CliRunner().invoke(build_app(["setup"]), ["setup", *arguments], input=answers)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "mps", "rocm", "xpu", "zluda"])
+def test_dry_run_works_for_any_backend_and_changes_nothing(impasto, home, backend):
+    result = impasto("setup", "--backend", backend, "--arch", "gfx1100", "--dry-run", "--json")
+    assert json.loads(result.stdout)["backend"] == backend
+    assert list(home.iterdir()) == []
+
+
+def test_dry_run_finds_the_sdk_on_any_system(impasto, tmp_path):
+    amd_on_windows(tmp_path)
+    result = impasto(
+        "setup", "--backend=zluda", "--hip-sdk=sdk", "--dry-run", "--json", cwd=tmp_path
+    )
+    sdk = json.loads(result.stdout)["hip_sdk"]
+    assert (sdk["version"], sdk["hiprtc"]) == ("6.2", str(tmp_path / "sdk/bin/hiprtc0602.dll"))
+
+
+def test_says_what_it_found_and_what_it_costs_before_asking(on, site):
+    on(machine(RTX_4090), terminal=True)
+    result = run("--backend", "cuda", answers="n\nn\n")
+    before_question = result.stderr.partition("Set up NVIDIA CUDA?")[0]
+    for part in ("RTX 4090", "runs on CUDA", "2.50.0+cu130", "Download", "GiB free"):
+        assert part in before_question
+    assert result.exception.exit_status == 2
+    assert site.requests == []
+
+
+def test_json_is_the_only_output(on):
+    on(machine(RTX_4090))
+    result = json.loads(run("--json").stdout)
+    assert result["python"] == str(choose_engine(None, None).python)
+
+
+def test_without_a_terminal_a_run_sets_up_what_it_needs(on):
+    on(machine(RTX_4090))
+    assert torch_of(setup.ensure_engine(None, None)) == "2.50.0+cu130"
+
+
+def test_second_build_is_tried_and_kept_to(on, site):
+    on(machine(RTX_4090))
+    shutil.rmtree(site.folder / "cu130")
+    assert torch_of(setup.ensure_engine(None, None)) == "2.50.0+cu126"
+    site.requests.clear()
+    assert run().exit_code == 0
+    assert site.requests == []
+
+
+def test_zluda_is_never_fetched_unasked(on, site, tmp_path):
+    on(amd_on_windows(tmp_path), failing=["rocm"])
+    with pytest.raises(ImpastoError, match="only if you agree"):
+        setup.ensure_engine(None, None)
+    assert "/zluda.zip" not in site.requests
+
+
+def test_zluda_is_offered_when_rocm_fails_its_test(on, site, tmp_path):
+    on(amd_on_windows(tmp_path), failing=["rocm"], terminal=True)
+    said = run(answers="\n\ny\n").stderr
+    assert said.index("numbers are wrong") < said.index("MIT or") < said.index("Download ZLUDA")
+    assert choose_engine(None, None).backend == "zluda"
+
+
+def test_pressing_enter_is_no_consent(on, site, tmp_path):
+    on(amd_on_windows(tmp_path), terminal=True)
+    assert run("--backend", "zluda", answers="\n\n").exception.exit_status == 2
+    assert site.requests == []
+
+
+def test_yes_never_settles_for_the_cpu(on):
+    on(machine(RTX_4090), failing=["cuda"])
+    result = run("--yes")
+    assert result.exception.exit_status == 1
+    assert "setup --backend cpu" in result.stderr
+
+
+def test_user_may_settle_for_the_cpu(on):
+    on(machine(RTX_4090), failing=["cuda"], terminal=True)
+    assert run(answers="\nn\ny\n").exit_code == 0
+    assert choose_engine(None, None).backend == "cpu"
+
+
+def test_one_run_on_the_cpu_does_not_make_it_the_default(on):
+    on(machine(RTX_4090))
+    assert setup.ensure_engine("cpu", None).backend == "cpu"
+    assert setup.ensure_engine(None, None).backend == "cuda"
+
+
+def test_card_that_only_its_owner_can_name_is_used(on):
+    unseen = on(machine())
+    unseen.host.preferences["arch"] = "gfx1100"
+    assert run("--backend", "rocm").exit_code == 0
+    assert choose_engine(None, None, machine()).backend == "rocm"
+
+
+def test_update_is_installed_and_a_failed_one_is_survived(on, site, monkeypatch):
+    old = set_up(on(machine(RTX_4090)))
+    before = Project.requirements
+    brush = Requirement("brush")
+    monkeypatch.setattr(Project, "requirements", lambda *given: [*before(*given), brush])
+    assert setup.ensure_engine(None, None) == old
+    write_wheel(site.folder / "pypi/brush", "brush", "1")
+    new = setup.ensure_engine(None, None)
+    assert new.python != old.python
+    assert torch_of(new) == "2.50.0+cu130"

@@ -1,0 +1,31 @@
+import itertools
+import os
+import sys
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from impasto_installers.uv import Uv, UvFailed
+from tests.installers.standins import write_wheel
+
+
+def test_progress_follows_a_download_to_its_end(site, tmp_path):
+    write_wheel(site.folder / "pypi/large", "large", "1", files={"large.bin": os.urandom(2**22)})
+    seen = []
+
+    class Recorder:
+        def progress(self, stage, done=0, total=None):
+            seen.append((done, total))
+
+    counter = itertools.count(step=1000)
+    uv = Uv(Path(find_uv_bin()), print, Recorder(), tmp_path / "cache", lambda: next(counter))
+    uv.create_environment(tmp_path / "environment", Path(sys.executable))
+    uv.install("Installing", tmp_path / "environment", "large")
+    assert any(total and 0 < done < total for done, total in seen)
+    assert seen[-1] == (2**22, 2**22)
+
+
+def test_full_disk_is_not_blamed_on_the_connection():
+    failure = UvFailed("Installing", ["Resolved", "error: No space left on device (os error 28)"])
+    assert "Free some space" in failure.remedy
+    assert "Resolved" not in failure.cause
