@@ -56,7 +56,8 @@ class CudaBackend(Backend):
             return [
                 ImpastoError(
                     f"The {gpu.label} is there, but NVIDIA's driver does not answer.",
-                    f"{_UPDATE_DRIVER} In a container, start it with `--gpus all`.",
+                    "If the driver was just updated, restart the computer. Otherwise install it "
+                    "from https://www.nvidia.com/drivers. A container needs `--gpus all`.",
                 )
             ]
         if capability is not None and capability < MAXWELL:

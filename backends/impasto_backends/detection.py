@@ -17,7 +17,8 @@ from impasto_backends.sources import (
     rocminfo,
     windows,
 )
-from impasto_backends.tables import Tables, load_tables
+from impasto_backends.tables import Tables, load_tables, user_file
+from impasto_common.errors import Refused
 
 __all__ = ["Gpu", "find_gpus"]
 
@@ -49,7 +50,7 @@ def find_gpus(host: Host) -> list[Gpu]:
             gpus[known] = _fill_gaps(gpus[known], seen[new])
         gpus += [gpu for gpu in seen if gpu.vendor not in vendors]
     gpus = [_with_integrated_from_arch(gpu, tables) for gpu in gpus]
-    return _with_named_arch(gpus, tables)
+    return _with_named_arch(gpus, host, tables)
 
 
 def pair_up(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
@@ -95,12 +96,16 @@ def _with_integrated_from_arch(gpu: Gpu, tables: Tables) -> Gpu:
     return replace(gpu, integrated=gpu.integrated or tables.architecture(gpu.arch).integrated)
 
 
-def _with_named_arch(gpus: list[Gpu], tables: Tables) -> list[Gpu]:
-    """The user's word is about the cards of unknown architecture, or else about the only card."""
+def _with_named_arch(gpus: list[Gpu], host: Host, tables: Tables) -> list[Gpu]:
+    """Only where it cannot be told: the name is kept, and may outlive the card it was meant for."""
     arch = tables.preferences.arch
-    amd = [gpu for gpu in gpus if gpu.vendor == "amd"]
-    if arch is None or any(gpu.arch == arch for gpu in amd):
+    cards = [gpu for gpu in gpus if gpu.vendor == "amd"]
+    if arch is None or not cards:
         return gpus
-    cards = [gpu for gpu in amd if not gpu.integrated] or amd
-    meant = [gpu for gpu in cards if gpu.arch is None] or (cards if len(cards) == 1 else [])
-    return [replace(gpu, arch=arch) if gpu in meant else gpu for gpu in gpus]
+    if "arch" in host.preferences and all(gpu.arch not in (None, arch) for gpu in cards):
+        raise Refused(
+            f"There is no {arch} here, only {' and '.join(str(gpu.arch) for gpu in cards)}.",
+            f"Leave the architecture out. If that is wrong, give the card's PCI id to [amd.{arch}] "
+            f"in {user_file(host)}.",
+        )
+    return [replace(gpu, arch=gpu.arch or arch) if gpu in cards else gpu for gpu in gpus]

@@ -110,7 +110,10 @@ class Host:
         return shutil.which(tool, path=path) or shutil.which(f"{tool}.exe", path=path)
 
     def run(self, tool: str, *arguments: str, timeout_s: float = TOOL_TIMEOUT_S) -> str | None:
-        """What the tool printed, or None if it is missing, fails or hangs."""
+        """What the tool printed, or None if it is missing or hangs.
+
+        The exit status is ignored: these tools fail as a whole over one sensor or one card.
+        """
         program = self.which(tool)
         if program is None or tool in self.unresponsive:
             return None
@@ -134,7 +137,7 @@ class Host:
         finally:
             if process.returncode is None:
                 _abandon(process)
-        return output.decode("utf-8", "replace") if process.returncode == 0 else None
+        return output.decode("utf-8", "replace")
 
     def registry_values(self, key: str) -> dict[str, Any]:
         """The values of a key under HKEY_LOCAL_MACHINE."""

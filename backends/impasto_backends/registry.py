@@ -61,6 +61,8 @@ def recommend(host: Host, gpus: Sequence[Gpu] | None = None) -> list[Choice]:
                 ranked.append((_rank(gpu, offer.fit), choice))
     choices = [choice for _, choice in sorted(ranked, key=lambda pair: pair[0])]
     why = "The CPU always works" if choices else "No usable GPU was found, which leaves the CPU"
+    if host.unresponsive and not choices:
+        why = f"No answer came from {', '.join(sorted(host.unresponsive))}, which leaves the CPU"
     reason = f"{why}. It will do for the demo, but is far too slow for large models."
     return [*choices, Choice(backend="cpu", gpu=None, card=None, reason=reason)]
 

@@ -36,6 +36,9 @@ class RocmBackend(Backend):
         found = [amd.unknown_arch_problem(gpu)] if gpu.arch is None else []
         if host.system == "linux" and not host.is_wsl():
             found += _access_problems(host, gpu)
+        if host.system == "windows" and gpu.name is None:
+            cause = f"The {gpu.label} is there, but AMD's driver is not."
+            found.append(ImpastoError(cause, "Install AMD Software: Adrenalin Edition."))
         return found
 
     def install_plan(self, host: Host, gpu: Gpu | None) -> InstallPlan:

@@ -14,12 +14,13 @@ from impasto_common.errors import Refused, require_known_format
 from impasto_common.files import write_atomically
 
 FORMAT = 1
+_ARCH = re.compile(r"gfx\d{1,2}[0-9a-f]{2}")
 _Row = TypeVar("_Row")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preferences:
-    # The architecture of the AMD card, for when it cannot be told or is told wrongly.
+    # The architecture of the AMD card, for when it cannot be told.
     arch: str | None = None
     hip_sdk: str | None = None
     miopen: bool = True
@@ -70,7 +71,7 @@ class Tables:
     preferences: Preferences = Preferences()
 
     def arch_of(self, device_id: int | None) -> str | None:
-        """Later rows win, so that a row of the user's can take over an id."""
+        """The user's rows come last, so they can take over an id."""
         owners = {int(id_, 16): arch for arch, row in self.amd.items() for id_ in row.ids}
         return None if device_id is None else owners.get(device_id)
 
@@ -94,7 +95,7 @@ def load_tables(host: Host) -> Tables:
     except ValueError as error:
         raise Refused(f"{path} cannot be used: {error}.", "Correct it, or delete it.") from error
     arch = tables.preferences.arch
-    if arch is not None and not re.fullmatch(r"gfx\d{1,2}[0-9a-f]{2}", arch):
+    if arch is not None and not _ARCH.fullmatch(arch):
         raise Refused(
             f"{arch!r} is not the name of an AMD architecture.",
             f"Give one like gfx1100, to `impasto setup --arch` or in {path}.",
@@ -126,7 +127,7 @@ def _shipped() -> dict[str, Any]:
 def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in top.items():
-        below = base.get(key)
+        below = merged.pop(key, None)
         both_tables = isinstance(value, dict) and isinstance(below, dict)
         merged[key] = _overlay(base[key], value) if both_tables else value
     return merged
@@ -159,6 +160,8 @@ def _convert(wanted: Any, value: Any, where: str) -> Any:
 
 def _check_rows(tables: Tables) -> None:
     for arch, row in tables.amd.items():
+        if not _ARCH.fullmatch(arch):
+            raise ValueError(f"amd.{arch} is not named like an architecture, such as gfx1100")
         if unknown := set(row.wheels) - tables.wheels.keys():
             raise ValueError(f"amd.{arch}.wheels names {min(unknown)!r}, which is not in [wheels]")
         if not all(re.fullmatch(r"(0x)?[0-9a-fA-F]{4}", id_) for id_ in row.ids):

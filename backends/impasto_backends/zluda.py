@@ -35,7 +35,7 @@ class ZludaBackend(Backend):
         )
 
     def advice(self, host: Host, gpu: Gpu) -> list[ImpastoError]:
-        return list(self.install_plan(host, gpu).problems)
+        return list(self.install_plan(host, gpu).problems) if self.detect(host, gpu) else []
 
     def install_plan(self, host: Host, gpu: Gpu | None) -> InstallPlan:
         plan = replace(self.plan_for_wheel(host, "zluda"), notes=_NOTES)

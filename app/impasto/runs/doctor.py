@@ -17,6 +17,7 @@ from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.monitor import Monitor, Snapshot
 from impasto_backends.registry import Choice, all_backends, get_backend, recommend
+from impasto_backends.sources import nvidia_smi
 from impasto_backends.tables import load_tables
 from impasto_common.errors import ImpastoError
 from impasto_common.files import write_atomically
@@ -129,6 +130,7 @@ def write_report(host: Host, findings: Findings, file: Path) -> None:
         "format": REPORT_FORMAT,
         **findings.as_json(),
         "python": sys.version,
+        "nvidia": nvidia_smi.versions(host),
         "variables": variables,
         "setup_log": (host.read_text(log_file()) or "").splitlines()[-_LOG_LINES:],
     }

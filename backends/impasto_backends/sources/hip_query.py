@@ -16,13 +16,14 @@ def main(library: str) -> None:
     count = ctypes.c_int()
     if hip.hipInit(0) or hip.hipGetDeviceCount(ctypes.byref(count)):
         sys.exit(1)
+    get_properties = getattr(hip, "hipGetDevicePropertiesR0600", None) or hip.hipGetDeviceProperties
     for device in range(count.value):
         name = ctypes.create_string_buffer(256)
         memory = ctypes.c_size_t()
         properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
         hip.hipDeviceGetName(name, len(name), device)
         hip.hipDeviceTotalMem(ctypes.byref(memory), device)
-        hip.hipGetDeviceProperties(properties, device)
+        get_properties(properties, device)
         arch = re.search(rb"gfx[0-9a-f]+", properties.raw)
         print(f"device# {device}")
         print(f"Name: {name.value.decode('ascii', 'ignore')}")

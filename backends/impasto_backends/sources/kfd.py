@@ -62,10 +62,13 @@ def read(host: Host, gpu: Gpu) -> GpuReading:
     def memory(name: str) -> int | None:
         return values.whole(host.read_text(device / name), values.MIB)
 
+    # Integrated graphics compute in shared memory, when that is more than their own small part.
+    shares = (memory("mem_info_gtt_total") or 0) > (memory("mem_info_vram_total") or 0)
+    pool = "gtt" if gpu.integrated and shares else "vram"
     return GpuReading(
         load_percent=values.number(host.read_text(device / "gpu_busy_percent")),
-        memory_used_mib=memory("mem_info_vram_used"),
-        memory_total_mib=memory("mem_info_vram_total") or None,
+        memory_used_mib=memory(f"mem_info_{pool}_used"),
+        memory_total_mib=memory(f"mem_info_{pool}_total") or None,
         temperature_c=sensor("temp1_input", "temp2_input", per=1e3),
         power_w=sensor("power1_average", "power1_input", per=1e6),
         power_limit_w=sensor("power1_cap", per=1e6) or None,

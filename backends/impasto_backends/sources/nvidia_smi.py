@@ -2,6 +2,7 @@
 
 import csv
 import re
+from dataclasses import replace
 
 from impasto_backends.gpu import Gpu, GpuReading
 from impasto_backends.host import Host
@@ -13,15 +14,30 @@ _LIVE = (
     "clocks.current.graphics"
 )
 # A driver refuses the whole query for one field that is too new or too old for it.
-_DRIVER_FIELDS = ("driver_version,compute_cap", "kmd_version,compute_cap", "driver_version")
+_DRIVER_FIELDS = ("driver_version,compute_cap", "compute_cap", "driver_version")
 _WSL_TOOL = "/usr/lib/wsl/lib/nvidia-smi"
 
 
 def find(host: Host) -> list[Gpu]:
-    for fields in _DRIVER_FIELDS:
-        if found := _query(host, fields):
-            return [gpu for gpu, _ in found]
-    return []
+    answers = (_query(host, fields) for fields in _DRIVER_FIELDS)
+    gpus = [gpu for gpu, _ in next(filter(None, answers), [])]
+    if all(gpu.driver for gpu in gpus):
+        return gpus
+    driver = versions(host)["driver"]
+    return [replace(gpu, driver=driver) for gpu in gpus]
+
+
+def versions(host: Host) -> dict[str, str | None]:
+    return parse_versions(host.run(_tool(host), "--version") or "")
+
+
+def parse_versions(text: str) -> dict[str, str | None]:
+    """From driver 610 on, the old labels hold prose."""
+    lines = {label.strip().lower(): value for label, value in values.labelled_lines(text).items()}
+    return {
+        "driver": _version(lines, "kmd version", "driver version"),
+        "cuda": _version(lines, "cuda umd version", "cuda version"),
+    }
 
 
 def read(host: Host) -> list[tuple[Gpu, GpuReading]]:
@@ -38,14 +54,21 @@ def parse(text: str) -> list[tuple[Gpu, GpuReading]]:
     return [(_gpu(row, position), _reading(row)) for position, row in enumerate(rows)]
 
 
+def _tool(host: Host) -> str:
+    return _WSL_TOOL if host.is_wsl() and not host.which("nvidia-smi") else "nvidia-smi"
+
+
 def _query(host: Host, fields: str) -> list[tuple[Gpu, GpuReading]]:
-    tool = _WSL_TOOL if host.is_wsl() and not host.which("nvidia-smi") else "nvidia-smi"
-    return parse(host.run(tool, f"--query-gpu={_IDENTITY},{fields}", "--format=csv") or "")
+    return parse(host.run(_tool(host), f"--query-gpu={_IDENTITY},{fields}", "--format=csv") or "")
+
+
+def _version(fields: dict[str, str], *keys: str) -> str | None:
+    found = (fields.get(key, "").strip() for key in keys)
+    return next((version for version in found if version[:1].isdigit()), None)
 
 
 def _gpu(row: dict[str, str], position: int) -> Gpu:
     capability = re.fullmatch(r"(\d+)\.(\d)", row.get("compute_cap", "").strip())
-    drivers = (row.get(key, "").strip() for key in ("kmd_version", "driver_version"))
     memory_mib = values.whole(row.get("memory.total"))
     index = values.whole(row.get("index"))
     return Gpu(
@@ -58,7 +81,7 @@ def _gpu(row: dict[str, str], position: int) -> Gpu:
         ordinal=position if index is None else index,
         uuid=values.words(row.get("uuid")),
         pci_address=values.pci_address(row.get("pci.bus_id")),
-        driver=next((driver for driver in drivers if driver[:1].isdigit()), None),
+        driver=_version(row, "kmd_version", "driver_version"),
     )
 
 
