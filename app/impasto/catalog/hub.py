@@ -1,23 +1,37 @@
 """Downloads from Hugging Face only the files that training reads, into its usual cache."""
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.hf_api import RepoFile
-from tqdm import tqdm
 
+from impasto.catalog import resumable
 from impasto.catalog.model_folder import INDEX, ModelFolder
+from impasto.catalog.token import TOKENS_PAGE, token_for_downloads
 from impasto.catalog.weights import choose_weights
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import Reporter
 
 _STAGE = "Downloading the model"
+_GIVE_TOKEN = "paste it on the window's System page or put it in the HF_TOKEN variable"
 _SMALL_FILES = (".json", ".txt", ".model")
+
+
+def models_folder() -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE)
+
+
+def is_downloaded(model: ModelFolder) -> bool:
+    try:
+        model.check_complete()
+    except Refused:
+        return False
+    return True
 
 
 def fetch_description(hub_id: str) -> ModelFolder:
@@ -31,24 +45,30 @@ def fetch_description(hub_id: str) -> ModelFolder:
         model = ModelFolder.open(_download(hub_id, INDEX).parent)
         try:
             _download(hub_id, f"{model.spec.components.denoiser}/config.json")
-        except errors.RemoteEntryNotFoundError:
+        except errors.HfHubHTTPError as error:
+            # A mirror's 404 lacks the header that makes it a RemoteEntryNotFoundError.
+            if error.response.status_code != 404:
+                raise
             _download(hub_id, "config.json")
     return model
 
 
 def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelFolder:
-    with contextlib.suppress(Refused):
-        model.check_complete()
+    if is_downloaded(model):
         return model
     reporter.progress(_STAGE)
     with _explained(hub_id):
-        listing = huggingface_hub.list_repo_tree(hub_id, recursive=True)
+        token = token_for_downloads()
+        listing = huggingface_hub.list_repo_tree(hub_id, recursive=True, token=token)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
         wanted = wanted_files(model, list(sizes))
-        _check_space(sum(sizes[name] for name in wanted if not (model.path / name).exists()))
+        missing = sum(sizes[name] for name in wanted if not (model.path / name).exists())
+        _check_space(missing - resumable.partial_bytes(hub_id))
         done, total = 0, sum(sizes[name] for name in wanted)
         for name in wanted:
-            _download(hub_id, name, _bar_reporting_to(reporter, done, total))
+            report = functools.partial(_report, reporter, done, total)
+            resumable.download(hub_id, name, token, report)
+            report(sizes[name])
             done += sizes[name]
         # The repository may have moved on since its description was cached.
         model = ModelFolder.open(_download(hub_id, INDEX).parent)
@@ -71,22 +91,12 @@ def wanted_files(model: ModelFolder, names: list[str]) -> list[str]:
     return sorted(wanted)
 
 
-def _download(hub_id: str, name: str, bar: type[Any] | None = None) -> Path:
-    return Path(huggingface_hub.hf_hub_download(hub_id, name, tqdm_class=bar or _HiddenBar))
+def _download(hub_id: str, name: str) -> Path:
+    return resumable.download_whole(hub_id, name, token_for_downloads())
 
 
-class _HiddenBar(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *_: Any, initial: int = 0, **__: Any) -> None:
-        super().__init__(initial=initial, disable=True)
-
-
-def _bar_reporting_to(reporter: Reporter, before: int, total: int) -> type[_HiddenBar]:
-    class Bar(_HiddenBar):
-        def update(self, n: float = 1) -> None:
-            self.n += n
-            reporter.progress(_STAGE, before + int(self.n), total)
-
-    return Bar
+def _report(reporter: Reporter, before: int, total: int, of_this_file: int) -> None:
+    reporter.progress(_STAGE, before + of_this_file, total)
 
 
 def _check_space(needed: int) -> None:
@@ -108,18 +118,18 @@ def _explained(hub_id: str) -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise Refused(
             f"{hub_id} is gated: its publisher asks you to accept a licence first.",
-            f"Accept it at https://huggingface.co/{hub_id}, make a read token at "
-            "https://huggingface.co/settings/tokens, and put it in the HF_TOKEN variable.",
+            f"Accept it at https://huggingface.co/{hub_id}, make a read token at {TOKENS_PAGE}, "
+            f"and {_GIVE_TOKEN}.",
         ) from error
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
         raise Refused(
             f"{hub_id} is neither a folder here nor a diffusers model on Hugging Face.",
-            "Check the spelling. A private model needs your token in the HF_TOKEN variable.",
+            f"Check the spelling. A private model needs your token: {_GIVE_TOKEN}.",
         ) from error
     except Exception as error:  # The hub's transports share no base class.
         reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ImpastoError(
             f"Could not download {hub_id}: {reason}.",
-            "Check the name and your connection, then try again: finished files are kept. "
+            "Check the name and your connection, then try again: it goes on where it stopped. "
             "A diffusers folder works with no network.",
         ) from error
