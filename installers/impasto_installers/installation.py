@@ -20,11 +20,11 @@ from impasto_common.home import cache_folder
 from impasto_common.progress import SILENT, Reporter
 from impasto_installers import downloads, environments, interpreters, packages
 from impasto_installers.choices import Machine
-from impasto_installers.engines import Engine, engine_for, setup_command, whole_environment
+from impasto_installers.engines import Engine, engine_for, setup_command
 from impasto_installers.environments import Environment
 from impasto_installers.mirrors import read_mirrors
 from impasto_installers.project import running_project
-from impasto_installers.proposals import Proposal
+from impasto_installers.proposals import Proposal, installed_environment
 from impasto_installers.uv import Log, Uv, UvFailed
 
 # Takes the Python, the backend and the GPU's number. Raises ImpastoError if they cannot train.
@@ -54,12 +54,11 @@ class Installer:
         *,
         consent: bool = False,
         own_copy: Path | None = None,
-        afresh: bool = False,
     ) -> Engine:
         """Install, update or repair. Whatever goes wrong, what worked before still works.
 
         `consent` is for the proposal's `needs_consent`, and `own_copy` a folder to use in its
-        place. `afresh` downloads and builds everything again.
+        place.
         """
         for problem in proposal.problems:
             raise Refused(problem.cause, problem.remedy)
@@ -76,9 +75,9 @@ class Installer:
                 # The self-test runs in another process, which reads them from the file.
                 save_preferences(self.machine.host)
                 self._add_downloads(proposal, own_copy)
-                environment = None if afresh else self._still_good(proposal, log)
+                environment = None if proposal.afresh else self._still_good(proposal, log)
                 try:
-                    environment = environment or self._rebuild(proposal, log, afresh)
+                    environment = environment or self._rebuild(proposal, log)
                 finally:
                     environments.remove_leftovers(proposal.plan.backend)
         except OSError as error:
@@ -94,12 +93,10 @@ class Installer:
 
     def _still_good(self, proposal: Proposal, log: Log) -> Environment | None:
         # Looked at anew: another set-up may have finished while this one waited.
-        environment, project = whole_environment(proposal.choice), running_project()
-        if environment is None or environment.index != proposal.plan.index:
+        environment = installed_environment(proposal.choice, proposal.plan)
+        if environment is None:
             return None
-        if project.lacking_in(environment.site_packages):
-            return None
-        project.link_into(environment.site_packages)
+        running_project().link_into(environment.site_packages)
         try:
             self._test(environment, proposal)
         except ImpastoError as error:
@@ -108,10 +105,10 @@ class Installer:
             return None
         return environment
 
-    def _rebuild(self, proposal: Proposal, log: Log, afresh: bool) -> Environment:
+    def _rebuild(self, proposal: Proposal, log: Log) -> Environment:
         plan, project = proposal.plan, running_project()
         cache = None if os.environ.get("UV_CACHE_DIR") else cache_folder() / "uv"
-        if afresh and cache:
+        if proposal.afresh and cache:
             # Environments share their files with the cache, and so share their damage.
             shutil.rmtree(cache, ignore_errors=True)
         uv = Uv(Path(find_uv_bin()), log, self.reporter, cache, _bytes_received)

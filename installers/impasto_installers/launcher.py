@@ -42,7 +42,7 @@ def launch(root: Path, arguments: list[str]) -> int:
         if not arguments:
             _advise_on_fonts(python, root / ".venv")
         # Messages name it, since those who start here have no `impasto` on their PATH.
-        os.environ["IMPASTO_COMMAND"] = "start.bat" if sys.platform == "win32" else "./start.sh"
+        os.environ["IMPASTO_COMMAND"] = r".\start.bat" if sys.platform == "win32" else "./start.sh"
         return _become([str(python), "-P", "-m", "impasto", *arguments])
     except ImpastoError as error:
         _say(f"Error: {error.cause}\n{error.remedy}")

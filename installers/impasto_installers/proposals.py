@@ -9,7 +9,7 @@ from impasto_backends.registry import Choice, get_backend
 from impasto_common.errors import ImpastoError
 from impasto_installers.choices import Machine
 from impasto_installers.engines import whole_environment
-from impasto_installers.environments import current_environment, environments_folder
+from impasto_installers.environments import Environment, current_environment, environments_folder
 from impasto_installers.project import running_project
 
 # Rough figures: what is installed beside torch, and how much wheels grow when unpacked.
@@ -24,6 +24,8 @@ class Proposal:
     plan: InstallPlan
     # Already there and up to date, so that only the self-test is left to do.
     installed: bool
+    # To be downloaded and built again, whatever is there.
+    afresh: bool
     folder: Path
     free_mib: int
 
@@ -58,7 +60,9 @@ class Proposal:
         return (*self.plan.problems, no_room)
 
 
-def propose(machine: Machine, backend: str | None = None, gpu: int | None = None) -> list[Proposal]:
+def propose(
+    machine: Machine, backend: str | None = None, gpu: int | None = None, *, afresh: bool = False
+) -> list[Proposal]:
     """The recommendation, then what to try next if it fails. Changes nothing."""
     folder = environments_folder()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
@@ -71,7 +75,8 @@ def propose(machine: Machine, backend: str | None = None, gpu: int | None = None
         Proposal(
             choice=choice,
             plan=plan,
-            installed=_is_installed(choice, plan),
+            installed=not afresh and installed_environment(choice, plan) is not None,
+            afresh=afresh,
             folder=folder,
             free_mib=free_mib,
         )
@@ -86,8 +91,9 @@ def _variant_in_use_first(backend: str, plans: list[InstallPlan]) -> list[Instal
     return sorted(plans, key=lambda plan: environment is None or plan.index != environment.index)
 
 
-def _is_installed(choice: Choice, plan: InstallPlan) -> bool:
+def installed_environment(choice: Choice, plan: InstallPlan) -> Environment | None:
+    """The backend's environment, if it has this variant of torch and all that Impasto needs."""
     environment = whole_environment(choice)
     if environment is None or environment.index != plan.index:
-        return False
-    return not running_project().lacking_in(environment.site_packages)
+        return None
+    return None if running_project().lacking_in(environment.site_packages) else environment

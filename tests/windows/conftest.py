@@ -23,7 +23,7 @@ def wine(tmp_path_factory):
 def checkout(wine):
     """A copy with an awkward path, which start.bat has set up."""
     folder = copy_checkout(wine.drive_c / "My Art (2) é 画")
-    first = wine.run("cmd", "/c", "start.bat", "setup", "--help", cwd=folder)
+    first = wine.run("cmd", "/c", r".\start.bat", "setup", "--help", cwd=folder)
     assert "Setting up" in first.stderr
     assert "--dry-run" in first.stdout
     return folder
@@ -31,4 +31,4 @@ def checkout(wine):
 
 @pytest.fixture(scope="session")
 def start_bat(wine, checkout):
-    return functools.partial(wine.run, "cmd", "/c", "start.bat", cwd=checkout)
+    return functools.partial(wine.run, "cmd", "/c", r".\start.bat", cwd=checkout)

@@ -56,20 +56,20 @@ def command(
         raise Refused(f"--zluda is of no use to the {backend} backend.", "Leave one of them out.")
     preferences = {"arch": arch, "hip_sdk": hip_sdk and str(hip_sdk.absolute())}
     machine = Machine.detect(Host({key: value for key, value in preferences.items() if value}))
-    proposals = propose(machine, "zluda" if zluda else backend, gpu)
+    proposals = propose(machine, "zluda" if zluda else backend, gpu, afresh=repair)
     if dry_run and as_json:
         print_json(_as_json(proposals[0]) | {"next": list(map(_as_json, proposals[1:]))})
     elif dry_run:
         _describe_machine(out, machine)
         _describe(out, proposals[0])
     else:
-        guide = _Guide(machine, asks=can_prompt() and not yes, yes=yes, repair=repair, zluda=zluda)
+        guide = _Guide(machine, asks=can_prompt() and not yes, yes=yes, zluda=zluda)
         proposal, engine = guide.follow(proposals)
         machine.make_default(engine.backend)
         if as_json:
             print_json(_as_json(proposal) | {"installed": True, "python": str(engine.python)})
         else:
-            out.print(f"Ready. Impasto now trains on the {engine.device_name} ({engine.backend}).")
+            out.print(f"The test passed. Impasto now trains on the {engine.device_name}.")
 
 
 def ensure_engine(backend: str | None, gpu: int | None) -> Engine:
@@ -107,7 +107,6 @@ class _Guide:
     machine: Machine
     asks: bool
     yes: bool = False
-    repair: bool = False
     zluda: Path | None = None
 
     def follow(self, proposals: list[Proposal]) -> tuple[Proposal, Engine]:
@@ -137,7 +136,7 @@ class _Guide:
         for problem in proposal.problems:
             raise Refused(problem.cause, problem.remedy)
         _describe(err, proposal)
-        if self.asks and (proposal.download_mib or self.repair):
+        if self.asks and proposal.download_mib:
             _confirm(f"Set up {proposal.title}?", default=True)
         if self.asks and self.zluda is None:
             for download in proposal.needs_consent:
@@ -145,7 +144,7 @@ class _Guide:
         err.print(f"Log: {log_file()}")
         with reporting() as reporter:
             return Installer(self.machine, _self_test, reporter).install(
-                proposal, consent=self.yes or self.asks, own_copy=self.zluda, afresh=self.repair
+                proposal, consent=self.yes or self.asks, own_copy=self.zluda
             )
 
 
