@@ -54,11 +54,12 @@ class Installer:
         *,
         consent: bool = False,
         own_copy: Path | None = None,
+        afresh: bool = False,
     ) -> Engine:
         """Install, update or repair. Whatever goes wrong, what worked before still works.
 
         `consent` is for the proposal's `needs_consent`, and `own_copy` a folder to use in its
-        place.
+        place. `afresh` downloads and builds everything again.
         """
         for problem in proposal.problems:
             raise Refused(problem.cause, problem.remedy)
@@ -75,9 +76,9 @@ class Installer:
                 # The self-test runs in another process, which reads them from the file.
                 save_preferences(self.machine.host)
                 self._add_downloads(proposal, own_copy)
-                environment = None if proposal.afresh else self._still_good(proposal, log)
+                environment = None if afresh else self._still_good(proposal, log)
                 try:
-                    environment = environment or self._rebuild(proposal, log)
+                    environment = environment or self._rebuild(proposal, log, afresh)
                 finally:
                     environments.remove_leftovers(proposal.plan.backend)
         except OSError as error:
@@ -105,10 +106,10 @@ class Installer:
             return None
         return environment
 
-    def _rebuild(self, proposal: Proposal, log: Log) -> Environment:
+    def _rebuild(self, proposal: Proposal, log: Log, afresh: bool) -> Environment:
         plan, project = proposal.plan, running_project()
         cache = None if os.environ.get("UV_CACHE_DIR") else cache_folder() / "uv"
-        if proposal.afresh and cache:
+        if afresh and cache:
             # Environments share their files with the cache, and so share their damage.
             shutil.rmtree(cache, ignore_errors=True)
         uv = Uv(Path(find_uv_bin()), log, self.reporter, cache, _bytes_received)

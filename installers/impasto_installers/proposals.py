@@ -24,8 +24,6 @@ class Proposal:
     plan: InstallPlan
     # Already there and up to date, so that only the self-test is left to do.
     installed: bool
-    # To be downloaded and built again, whatever is there.
-    afresh: bool
     folder: Path
     free_mib: int
 
@@ -60,9 +58,7 @@ class Proposal:
         return (*self.plan.problems, no_room)
 
 
-def propose(
-    machine: Machine, backend: str | None = None, gpu: int | None = None, *, afresh: bool = False
-) -> list[Proposal]:
+def propose(machine: Machine, backend: str | None = None, gpu: int | None = None) -> list[Proposal]:
     """The recommendation, then what to try next if it fails. Changes nothing."""
     folder = environments_folder()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
@@ -75,8 +71,7 @@ def propose(
         Proposal(
             choice=choice,
             plan=plan,
-            installed=not afresh and installed_environment(choice, plan) is not None,
-            afresh=afresh,
+            installed=installed_environment(choice, plan) is not None,
             folder=folder,
             free_mib=free_mib,
         )

@@ -46,10 +46,8 @@ def fails(*_):
     raise ImpastoError("The numbers are wrong.", "Update the driver.")
 
 
-def set_up(machine, backend=None, gpu=None, *, self_test=passes, afresh=False, **options):
-    return Installer(machine, self_test).install(
-        propose(machine, backend, gpu, afresh=afresh)[0], **options
-    )
+def set_up(machine, backend=None, gpu=None, *, self_test=passes, **options):
+    return Installer(machine, self_test).install(propose(machine, backend, gpu)[0], **options)
 
 
 def ask(engine, code):

@@ -166,7 +166,7 @@ def test_cancelled_repair_leaves_the_working_environment_alone(stage):
     engine = set_up(NVIDIA)
     before = folders()
     with pytest.raises(KeyboardInterrupt):
-        Installer(NVIDIA, passes, Listener(stage)).install(propose(NVIDIA, afresh=True)[0])
+        Installer(NVIDIA, passes, Listener(stage)).install(propose(NVIDIA)[0], afresh=True)
     assert folders() == before
     assert torch_of(choose_engine(None, None, NVIDIA)) == torch_of(engine)
 

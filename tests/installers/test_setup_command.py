@@ -69,6 +69,14 @@ def test_without_a_terminal_a_run_sets_up_what_it_needs(on):
     assert torch_of(setup.ensure_engine(None, None)) == "2.50.0+cu130"
 
 
+def test_repair_downloads_again_and_says_so(on, site):
+    old = set_up(on(machine(RTX_4090)))
+    site.requests.clear()
+    assert "Download" in run("--repair").stderr
+    assert any(path.startswith("/cu130/torch/torch-") for path in site.requests)
+    assert choose_engine(None, None).python != old.python
+
+
 def test_second_build_is_tried_and_kept_to(on, site):
     on(machine(RTX_4090))
     shutil.rmtree(site.folder / "cu130")

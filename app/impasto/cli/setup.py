@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -56,14 +56,16 @@ def command(
         raise Refused(f"--zluda is of no use to the {backend} backend.", "Leave one of them out.")
     preferences = {"arch": arch, "hip_sdk": hip_sdk and str(hip_sdk.absolute())}
     machine = Machine.detect(Host({key: value for key, value in preferences.items() if value}))
-    proposals = propose(machine, "zluda" if zluda else backend, gpu, afresh=repair)
+    proposals = propose(machine, "zluda" if zluda else backend, gpu)
+    if repair:
+        proposals = [replace(proposal, installed=False) for proposal in proposals]
     if dry_run and as_json:
         print_json(_as_json(proposals[0]) | {"next": list(map(_as_json, proposals[1:]))})
     elif dry_run:
         _describe_machine(out, machine)
         _describe(out, proposals[0])
     else:
-        guide = _Guide(machine, asks=can_prompt() and not yes, yes=yes, zluda=zluda)
+        guide = _Guide(machine, asks=can_prompt() and not yes, yes=yes, repair=repair, zluda=zluda)
         proposal, engine = guide.follow(proposals)
         machine.make_default(engine.backend)
         if as_json:
@@ -107,6 +109,7 @@ class _Guide:
     machine: Machine
     asks: bool
     yes: bool = False
+    repair: bool = False
     zluda: Path | None = None
 
     def follow(self, proposals: list[Proposal]) -> tuple[Proposal, Engine]:
@@ -144,7 +147,7 @@ class _Guide:
         err.print(f"Log: {log_file()}")
         with reporting() as reporter:
             return Installer(self.machine, _self_test, reporter).install(
-                proposal, consent=self.yes or self.asks, own_copy=self.zluda
+                proposal, consent=self.yes or self.asks, own_copy=self.zluda, afresh=self.repair
             )
 
 
