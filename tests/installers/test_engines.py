@@ -144,8 +144,8 @@ def test_engine_follows_an_update_of_impasto(site, tmp_path, monkeypatch):
 
 def test_update_that_needs_other_packages_says_so(site, tmp_path, monkeypatch):
     engine = set_up(NVIDIA)
-    needs = "Requires-Dist: diffusers>=1000; extra == 'train'\nRequires-Dist: ruff; extra == 'dev'"
+    needs = "Requires-Dist: diffusers>=10000; extra == 'train'\nRequires-Dist: ruff; extra == 'dev'"
     monkeypatch.setattr(engines, "running_project", lambda: installed_wheel(tmp_path, "2", needs))
-    with pytest.raises(OutOfDate, match=r"lacks diffusers>=1000\. ") as caught:
+    with pytest.raises(OutOfDate, match=r"lacks diffusers>=10000\. ") as caught:
         choose_engine(None, None, NVIDIA)
     assert caught.value.engine == engine

@@ -78,7 +78,7 @@ def test_package_that_wants_another_torch_cannot_swap_it(site):
     write_torch(site.folder / "pypi/torch", "3.0.0", "3.0.0+cpu")
     shutil.rmtree(site.folder / "pypi/diffusers")
     needs = ["Requires-Dist: torch>=3"]
-    write_wheel(site.folder / "pypi/diffusers", "diffusers", "999", metadata=needs)
+    write_wheel(site.folder / "pypi/diffusers", "diffusers", "9999", metadata=needs)
     with pytest.raises(ImpastoError, match="Installing the other packages failed"):
         set_up(NVIDIA)
     assert folders() == []

@@ -90,7 +90,7 @@ def parts(wine, tmp_path_factory):
     project = running_project()
     for wanted in set(project.requirements("train")) - set(project.requirements()):
         if wanted.name != "torch":
-            write_wheel(folder / "wheels", wanted.name, "999")
+            write_wheel(folder / "wheels", wanted.name, "9999")
     return folder
 
 
