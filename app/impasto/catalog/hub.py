@@ -6,11 +6,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+# Its parts load on first use. They are slow to import, and a local model needs none of them.
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.hf_api import RepoFile
 
-from impasto.catalog import resumable
 from impasto.catalog.model_folder import INDEX, ModelFolder
 from impasto.catalog.token import TOKENS_PAGE, token_for_downloads
 from impasto.catalog.weights import choose_weights
@@ -23,7 +21,9 @@ _SMALL_FILES = (".json", ".txt", ".model")
 
 
 def models_folder() -> Path:
-    return Path(huggingface_hub.constants.HF_HUB_CACHE)
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
 
 
 def is_downloaded(model: ModelFolder) -> bool:
@@ -36,31 +36,40 @@ def is_downloaded(model: ModelFolder) -> bool:
 
 def fetch_description(hub_id: str) -> ModelFolder:
     """What is in the cache is used as it is, so that a resumed run needs no network."""
+    from huggingface_hub import errors
+
     with contextlib.suppress(Refused):
         if isinstance(index := huggingface_hub.try_to_load_from_cache(hub_id, INDEX), str):
             model = ModelFolder.open(Path(index).parent)
             model.config(model.spec.components.denoiser)
+            model.config("scheduler")
             return model
     with _explained(hub_id):
         model = ModelFolder.open(_download(hub_id, INDEX).parent)
         try:
             _download(hub_id, f"{model.spec.components.denoiser}/config.json")
-        except errors.HfHubHTTPError as error:
-            # A mirror's 404 lacks the header that makes it a RemoteEntryNotFoundError.
-            if error.response.status_code != 404:
-                raise
+            _download(hub_id, "scheduler/scheduler_config.json")
+        except (errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
+            # The second is what a mirror's plain 404 becomes.
             _download(hub_id, "config.json")
+            _download(hub_id, "scheduler_config.json")
     return model
 
 
 def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelFolder:
     if is_downloaded(model):
         return model
+    from impasto.catalog import resumable
+
     reporter.progress(_STAGE)
     with _explained(hub_id):
         token = token_for_downloads()
         listing = huggingface_hub.list_repo_tree(hub_id, recursive=True, token=token)
-        sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
+        sizes = {
+            entry.path: entry.size
+            for entry in listing
+            if isinstance(entry, huggingface_hub.RepoFile)
+        }
         wanted = wanted_files(model, list(sizes))
         missing = sum(sizes[name] for name in wanted if not (model.path / name).exists())
         _check_space(missing - resumable.partial_bytes(hub_id))
@@ -92,7 +101,9 @@ def wanted_files(model: ModelFolder, names: list[str]) -> list[str]:
 
 
 def _download(hub_id: str, name: str) -> Path:
-    return resumable.download_whole(hub_id, name, token_for_downloads())
+    from impasto.catalog.resumable import download_whole
+
+    return download_whole(hub_id, name, token_for_downloads())
 
 
 def _report(reporter: Reporter, before: int, total: int, of_this_file: int) -> None:
@@ -100,7 +111,7 @@ def _report(reporter: Reporter, before: int, total: int, of_this_file: int) -> N
 
 
 def _check_space(needed: int) -> None:
-    cache = huggingface_hub.constants.HF_HUB_CACHE
+    cache = models_folder()
     free = shutil.disk_usage(cache).free
     if needed > free:
         raise Refused(
@@ -111,6 +122,8 @@ def _check_space(needed: int) -> None:
 
 @contextlib.contextmanager
 def _explained(hub_id: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
         yield
     except ImpastoError:

@@ -27,9 +27,14 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train LoRAs for diffusion models on the graphics card you already have."""
+    """Train LoRAs for diffusion models on the graphics card you already have.
+
+    With no command, it opens the window.
+    """
     if context.invoked_subcommand is None:
-        print(context.get_help())
+        from impasto.gui.launch import open_window
+
+        open_window()
 
 
 def build_app(names: list[str]) -> typer.Typer:

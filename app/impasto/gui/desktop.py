@@ -1,0 +1,68 @@
+"""What differs between desktops: scale, theme, and showing a folder."""
+
+import contextlib
+import ctypes
+import os
+import re
+import subprocess
+import sys
+import tkinter as tk
+from pathlib import Path
+
+import darkdetect
+
+from impasto_common.errors import ImpastoError
+
+
+def claim_real_pixels() -> None:
+    """Or Windows would enlarge the window as a blurred picture. Call it before Tk starts."""
+    if sys.platform == "win32":
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.windll.shcore.SetProcessDpiAwareness(1)
+
+
+def desktop_scale(root: tk.Misc) -> float:
+    if sys.platform == "darwin":
+        return 1
+    if sys.platform == "win32":
+        return root.winfo_fpixels("1i") / 96
+    # Tk's own figure is the monitor's physical one, which is not what the user chose.
+    if dpi := re.search(r"^Xft\.dpi:\s*(\d+)", _x_resources(), re.MULTILINE):
+        return max(1, int(dpi[1]) / 96)
+    for name in ("GDK_SCALE", "QT_SCALE_FACTOR"):
+        if re.fullmatch(r"[1-4](\.\d+)?", os.environ.get(name, "")):
+            return float(os.environ[name])
+    return 2 if root.winfo_screenheight() >= 2000 else 1
+
+
+def prefers_light() -> bool:
+    return bool(darkdetect.theme() == "Light")
+
+
+def show_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if sys.platform == "win32":
+            os.startfile(folder)
+        else:
+            opener = "open" if sys.platform == "darwin" else "xdg-open"
+            subprocess.Popen([opener, folder], stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        raise ImpastoError(
+            f"Could not open a file manager: {error.strerror}.", f"The folder is {folder}."
+        ) from error
+
+
+def _x_resources() -> str:
+    """Asked of Xlib, which Tk has loaded already, since many desktops come without xrdb."""
+    try:
+        xlib = ctypes.CDLL("libX11.so.6")
+    except OSError:
+        return ""
+    xlib.XOpenDisplay.restype = ctypes.c_void_p
+    xlib.XResourceManagerString.restype = ctypes.c_char_p
+    if not (display := ctypes.c_void_p(xlib.XOpenDisplay(None))):
+        return ""
+    resources: bytes = xlib.XResourceManagerString(display) or b""
+    xlib.XCloseDisplay(display)
+    return resources.decode("latin-1")

@@ -1,0 +1,28 @@
+"""Opens the window, or says why it cannot."""
+
+from impasto_common.errors import ImpastoError
+
+_WITHOUT = "Every command works without the window: see `impasto --help`."
+
+
+def open_window() -> None:
+    try:
+        import tkinter
+    except ImportError as error:
+        from impasto_installers.interpreters import how_to_install_tk
+
+        raise ImpastoError(
+            "The window needs tkinter, and this Python has none.",
+            f"{how_to_install_tk()}, then start again. {_WITHOUT}",
+        ) from error
+    from impasto.gui.window import Window
+
+    try:
+        window = Window()
+    except tkinter.TclError as error:
+        reason = str(error).partition("\n")[0]
+        raise ImpastoError(
+            f"The window cannot open: {reason}.",
+            f"Start Impasto from a desktop, or connect with `ssh -X`. {_WITHOUT}",
+        ) from error
+    window.mainloop()

@@ -1,0 +1,1 @@
+"""Data: look through the pictures and write their captions."""

@@ -1,0 +1,128 @@
+"""The thumbnails. Only the rows that can be seen are drawn."""
+
+import tkinter as tk
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from impasto.dataset.gallery import Entry, Gallery, Selection
+from impasto.gui import words
+from impasto.gui.jobs import Jobs
+from impasto.gui.style import look
+from impasto.gui.widgets.pictures import Tile, Tiles
+from impasto.gui.widgets.scrolling import LongDrawing
+
+_SHIFT, _CONTROL = 0x1, 0x4
+_SMALLEST_CELL = 128
+
+
+class PictureGrid(LongDrawing):
+    def __init__(self, parent: tk.Misc, jobs: Jobs, selected: Callable[[], None]) -> None:
+        super().__init__(parent)
+        self._tiles, self._selected = Tiles(self, jobs, self.redraw), selected
+        self._gallery, self._while_empty = Gallery(), ""
+        self._shown: list[int] = []
+        self._selection = Selection()
+        self.canvas.configure(takefocus=True)
+        self.canvas.bind("<Button-1>", self._click)
+        self.canvas.bind("<<SelectAll>>", self._select_all)
+        for key in ("Left", "Right", "Up", "Down", "Prior", "Next", "Home", "End"):
+            self.canvas.bind(f"<{key}>", partial(self._press, key))
+
+    @property
+    def current(self) -> int | None:
+        """An index into the gallery, as are those in `chosen`."""
+        position = self._selection.current
+        return None if position is None else self._shown[position]
+
+    @property
+    def chosen(self) -> list[int]:
+        return [self._shown[position] for position in sorted(self._selection.chosen)]
+
+    def show(self, gallery: Gallery, shown: list[int], while_empty: str) -> None:
+        before = self.current
+        self._gallery, self._shown, self._while_empty = gallery, shown, while_empty
+        self._selection = Selection()
+        if shown:
+            self.move_to(shown.index(before) if before is not None and before in shown else 0)
+        else:
+            self.redraw()
+            self._selected()
+
+    def move_by(self, distance: int, extend: bool = False) -> None:
+        if self._selection.current is not None:
+            position = max(0, min(self._selection.current + distance, len(self._shown) - 1))
+            self.move_to(position, extend)
+
+    def move_to(self, position: int, extend: bool = False, toggle: bool = False) -> None:
+        self._selection.move_to(position, extend=extend, toggle=toggle)
+        columns, _, height = self._cells()
+        self.keep_in_view(position // columns * height, height)
+        self._selected()
+
+    def draw(self) -> None:
+        columns, width, height = self._cells()
+        self.set_extent(self.width, -(-len(self._shown) // columns) * height)
+        first, last = self.top // height, (self.top + self.height) // height
+        for position in range(first * columns, min(len(self._shown), (last + 1) * columns)):
+            row, column = divmod(position, columns)
+            entry = self._gallery.entries[self._shown[position]]
+            is_chosen = position in self._selection.chosen
+            self._draw_one(entry, column * width, row * height - self.top, width, is_chosen)
+        if not self._shown:
+            style = {"anchor": "center", "justify": "center", "font": look.font("body")}
+            self.write(
+                self.width / 2, self.height / 3, self._while_empty, width=self.width, **style
+            )
+        self._tiles.load_missing()
+
+    def _cells(self) -> tuple[int, int, int]:
+        """Columns, and the width and height of a cell. Its size changes only in steps."""
+        columns = max(1, self.width // look.px(_SMALLEST_CELL))
+        width = max(look.px(64), self.width // columns // look.xs * look.xs)
+        return columns, width, width + look.px(20)
+
+    def _draw_one(self, entry: Entry, x: int, y: int, cell: int, is_chosen: bool) -> None:
+        colours, inset = look.colours, look.px(5)
+        side = cell - 2 * inset
+        if is_chosen:
+            for margin, colour in ((0, colours.accent), (look.px(3), self.paper)):
+                outer = self.paper if margin == 0 else colours.accent
+                size, radius = (cell - 2 * margin,) * 2, look.radius + inset - margin
+                ring = look.plate(size, colour, outer, radius)
+                self.canvas.create_image(x + margin, y + margin, image=ring, anchor="nw")
+        if entry.size:
+            picture = self._tiles.get(Tile(entry.file, entry.digest, (side, side)))
+        else:
+            picture = look.plate((side, side), colours.bad_soft, self.paper)
+        self.canvas.create_image(x + inset, y + inset, image=picture, anchor="nw")
+        name = words.showable(entry.path.rpartition("/")[2])
+        if entry.problem:
+            label, ink = f"Skipped: {name}", colours.bad
+        elif entry.caption:
+            label, ink = entry.caption, colours.text if is_chosen else colours.muted
+        else:
+            label, ink = "No caption", colours.accent_text
+        if not entry.size:
+            cross = look.icon("close", colours.bad, 28)
+            self.canvas.create_image(x + cell // 2, y + cell // 2, image=cross)
+        self.write(x + inset, y + cell + 1, look.shortened(label, "small", side), fill=ink)
+
+    def _click(self, event: "tk.Event[Any]") -> None:
+        columns, width, height = self._cells()
+        position = (event.y + self.top) // height * columns + event.x // width
+        if event.x // width < columns and position < len(self._shown):
+            keys = int(event.state)
+            self.move_to(position, bool(keys & _SHIFT), bool(keys & _CONTROL))
+
+    def _press(self, key: str, event: "tk.Event[Any]") -> None:
+        columns, _, height = self._cells()
+        page, everything = columns * max(1, self.height // height), len(self._shown)
+        forward = {"Right": 1, "Down": columns, "Next": page, "End": everything}
+        back = {"Left": -1, "Up": -columns, "Prior": -page, "Home": -everything}
+        self.move_by((forward | back)[key], extend=bool(int(event.state) & _SHIFT))
+
+    def _select_all(self, _: object) -> None:
+        self._selection.chosen = set(range(len(self._shown)))
+        self.redraw()
+        self._selected()

@@ -1,0 +1,130 @@
+"""One picture, large, with the part that training sees and its caption."""
+
+import tkinter as tk
+from collections.abc import Callable
+
+from PIL import Image, ImageDraw, ImageTk
+
+from impasto.dataset.buckets import Framing
+from impasto.dataset.gallery import Entry
+from impasto.dataset.pictures import Size, read_picture
+from impasto.gui import words
+from impasto.gui.jobs import Job, Jobs
+from impasto.gui.style import look, rounded
+from impasto.gui.widgets.controls import Button, Lines
+from impasto.gui.widgets.pictures import resized
+from impasto.gui.widgets.scrolling import Drawing
+from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
+
+_BY = "\N{MULTIPLICATION SIGN}"
+_Wanted = tuple[Entry, Framing | None, Size]
+
+
+class Preview(Drawing):
+    def __init__(self, parent: tk.Misc, jobs: Jobs) -> None:
+        super().__init__(parent)
+        self._jobs = jobs
+        self._subject: tuple[Entry, Framing | None] | None = None
+        self._loaded: _Wanted | None = None
+        self._picture: ImageTk.PhotoImage | None = None
+        self._job: Job | None = None
+
+    def show(self, entry: Entry | None, framing: Framing | None) -> None:
+        self._subject = (entry._replace(caption=""), framing) if entry and entry.size else None
+        self.redraw()
+
+    def draw(self) -> None:
+        if self._subject is None:
+            icon = look.icon("data", look.colours.line, 56)
+            self.canvas.create_image(self.width // 2, self.height // 2, image=icon)
+            return
+        wanted = (*self._subject, (self.width, self.height))
+        if self._picture:
+            self.canvas.create_image(self.width // 2, self.height // 2, image=self._picture)
+        # One at a time, so that a held-down arrow key does not pile up work.
+        if wanted != self._loaded and not (self._job and self._job.is_going):
+            self._job = self._jobs.run(
+                self,
+                lambda _: _render(wanted, self.paper),
+                lambda picture: self._arrived(wanted, picture),
+                failed=lambda _: self._arrived(wanted, None),
+            )
+
+    def _arrived(self, wanted: _Wanted, picture: Image.Image | None) -> None:
+        self._loaded, self._picture = wanted, ImageTk.PhotoImage(picture) if picture else None
+        self.redraw()
+
+
+def _render(wanted: _Wanted, behind: str) -> Image.Image:
+    entry, framing, box = wanted
+    picture = resized(read_picture(entry.file, box), box, cover=False)
+    if framing and framing.scaled != framing.bucket:
+        scale = picture.width / framing.scaled[0]
+        left, top = (round(edge * scale) for edge in framing.crop)
+        kept = (left, top, picture.width - left, picture.height - top)
+        whole, picture = picture, picture.point(lambda level: level // 3)
+        picture.paste(whole.crop(kept), kept)
+        ImageDraw.Draw(picture).rectangle((left, top, kept[2] - 1, kept[3] - 1), None, "white")
+    return rounded(picture, look.xs, behind)
+
+
+class Inspector(Card):
+    def __init__(
+        self, parent: tk.Misc, jobs: Jobs, edited: Callable[[str], None], share: Callable[[], None]
+    ) -> None:
+        super().__init__(parent)
+        body = self.body
+        body.columnconfigure(0, weight=1)
+        body.rowconfigure(0, weight=1)
+        self._preview = Preview(body, jobs)
+        self._name = Text(body, "", "strong", fit="shorten")
+        self._facts = hint(body)
+        self._problem = Problem(body)
+        self._editor = Box(body)
+        self.caption = Lines(self._editor, 4, edited)
+        self.caption.pack(fill="x")
+        self.status = hint(self._editor, fit="shorten")
+        self.status.pack(fill="x", pady=(look.xs, 0))
+        self._share = Button(body, "", share)
+        parts = (self._preview, self._name, self._facts, self._problem, self._editor, self._share)
+        for row, (part, above) in enumerate(zip(parts, (0, 3, 1, 0, 3, 2), strict=True)):
+            part.grid(row=row, sticky="nsew", pady=(above * look.xs, 0))
+        self.show(None, None, "")
+        self.offer_to_share(0)
+
+    def show(self, entry: Entry | None, framing: Framing | None, caption: str) -> None:
+        self._preview.show(entry, framing)
+        self._name.set(entry.path if entry else "No picture is selected")
+        self._facts.set(_facts(entry, framing) if entry else "")
+        self._problem.set(f"Skipped. {entry.problem}" if entry and entry.problem else None)
+        if entry and not entry.problem:
+            self._editor.grid()
+            self.caption.show(words.showable(caption))
+            self.say("Enter saves and goes to the next picture." if caption else _ADVICE)
+        else:
+            self._editor.grid_remove()
+
+    def say(self, text: str, colour: str | None = None) -> None:
+        self.status.set(text, colour or look.colours.muted)
+
+    def offer_to_share(self, count: int) -> None:
+        if count:
+            self._share.set(f"Copy to {count:,} selected with no caption")
+            self._share.grid()
+        else:
+            self._share.grid_remove()
+
+
+_ADVICE = "Say what is in the picture, in a few words."
+
+
+def _facts(entry: Entry, framing: Framing | None) -> str:
+    if entry.size is None:
+        return ""
+    facts = f"{entry.size[0]} {_BY} {entry.size[1]}"
+    if framing is None:
+        return facts
+    (width, height), (whole_width, whole_height) = framing.bucket, framing.scaled
+    cut = 1 - width * height / (whole_width * whole_height)
+    facts += f", trains at {width} {_BY} {height}"
+    return f"{facts} with {cut:.0%} cut off" if cut >= 0.005 else facts

@@ -1,0 +1,1 @@
+"""Runs: the queue, the history, and all about one run."""

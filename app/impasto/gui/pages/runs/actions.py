@@ -1,0 +1,196 @@
+"""What can be done with a run, given its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from impasto.gui import desktop
+from impasto.gui.style import look
+from impasto.gui.widgets import dialogs
+from impasto.gui.widgets.controls import Action, MenuButton, MenuItems
+from impasto.runs import commands, queue
+from impasto.runs.checkpoints import Saved, best_of, list_checkpoints
+from impasto.runs.export import export_checkpoint, export_path
+from impasto.runs.folder import RunFolder
+from impasto.runs.start import start_sampling, start_training
+from impasto.runs.storage import comfyui_loras
+from impasto.runs.views import RunView
+from impasto.settings.config_file import read_config
+from impasto.settings.draft import Draft
+from impasto.settings.layers import Layer, build_settings
+from impasto_common.errors import ImpastoError, Refused
+from impasto_common.progress import Reporter
+
+if TYPE_CHECKING:
+    from impasto.gui.window import Window
+
+_TO_COMFYUI, _TO_FILE = "Send to ComfyUI", "Save as a file"
+
+
+class Actions:
+    def __init__(self, window: Window, run: RunFolder) -> None:
+        self._window, self._run = window, run
+        # What was asked for and has not happened yet, and the status at that time.
+        self._awaited: tuple[str, str] | None = None
+        self._view: RunView | None = None
+
+    def awaited(self, view: RunView) -> str | None:
+        self._view = view
+        if self._awaited and self._awaited[1] != view.status:
+            self._awaited = None
+        return self._awaited[0] if self._awaited else None
+
+    def buttons(self, view: RunView) -> dict[str, Action]:
+        """The first is the likeliest."""
+        export = {"Export": self._export} if view.saved_step else {}
+        if view.status == "queued":
+            moves = {"Move up": partial(self._move, -1), "Move down": partial(self._move, 1)}
+            return moves | {"Take out of the queue": self._pause}
+        if view.status == "running":
+            return {"Pause": self._pause, "Stop": self._stop} | export
+        if view.is_sampling:
+            return export | {"Stop sampling": partial(commands.send, self._run, "stop")}
+        if view.status == "finished":
+            return export | {"Train longer": self._train_longer}
+        return {"Resume": partial(self._resume, {})} | export
+
+    def menu(self) -> MenuItems:
+        view, run = self._view, self._run
+        now: MenuItems = []
+        if view and view.status == "running":
+            now = [
+                ("Save now", partial(self._ask, "save", "It saves after this step.")),
+                ("Sample now", partial(self._ask, "sample", "It draws samples after this step.")),
+                None,
+            ]
+        elif view and view.saved_step and view.status != "queued" and not view.is_sampling:
+            longer = [] if view.status == "finished" else [("Train longer…", self._train_longer)]
+            now = [("Sample now…", self._sample), *longer, None]
+        is_idle = not view or not (view.status in ("running", "queued") or view.is_sampling)
+        return [
+            *now,
+            ("Duplicate", self._duplicate),
+            ("Open folder", partial(desktop.show_folder, run.path)),
+            *([("Remove from this list…", self._forget)] if is_idle else []),
+        ]
+
+    def _await(self, text: str) -> None:
+        self._awaited = (text, self._view.status) if self._view else None
+
+    def _ask(self, command: commands.Command, promise: str) -> None:
+        commands.send(self._run, command)
+        self._window.tell(promise)
+
+    def _pause(self) -> None:
+        commands.send(self._run, "pause")
+        self._await("Pausing…")
+
+    def _stop(self) -> None:
+        what = "Its LoRA is written as it stands now. You can still resume it later."
+        if dialogs.confirm(self._window, "Stop this run?", what, "Stop it"):
+            commands.send(self._run, "stop")
+            self._await("Stopping…")
+
+    def _move(self, distance: int) -> None:
+        for place in queue.places():
+            if place.run == self._run:
+                queue.move(self._run, place.ahead + distance)
+
+    def _launch(self, work: Callable[[Reporter], Any]) -> None:
+        def ended(outcome: object) -> None:
+            self._awaited = None
+            if isinstance(outcome, ImpastoError):
+                self._window.complain(outcome)
+
+        self._await("Starting…")
+        self._window.jobs.run(self._window, work, ended, failed=ended, must_finish=True)
+
+    def _resume(self, changes: Layer) -> None:
+        self._launch(lambda r: start_training(self._run, changes, resume=True, reporter=r))
+
+    def _train_longer(self) -> None:
+        total = self._run.settings().train.steps or 0
+
+        def take(text: str) -> None:
+            changes = {"train": {"steps": text}}
+            if (build_settings(changes).train.steps or 0) <= total:
+                raise Refused(f"It has {total} steps already.", "Give a larger number.")
+            self._resume(changes)
+
+        how = f"It has {total} steps. How many should it have in all?"
+        dialogs.ask_text(self._window, "Train longer", how, "Go on", take, str(-(-total * 3 // 2)))
+
+    def _sample(self) -> None:
+        def draw(prompt: str = "") -> None:
+            prompts = (prompt,) if prompt else ()
+            self._launch(lambda r: start_sampling(self._run, "last", prompts, reporter=r))
+
+        if self._run.settings().sample.prompts is None:
+            draw()
+        else:
+            how = (
+                "What should the latest checkpoint draw? Leave it empty for the run's own prompts."
+            )
+            dialogs.ask_text(self._window, "Draw samples", how, "Draw", draw)
+
+    def _duplicate(self) -> None:
+        draft = Draft.of(read_config(self._run.config))
+        draft.set("save.name", "")
+        self._window.take_draft(draft)
+
+    def _forget(self) -> None:
+        kept = f"Its files stay in {self._run.path}."
+        if dialogs.confirm(self._window, "Remove this run from the list?", kept, "Remove"):
+            self._window.forget_run(self._run)
+
+    def _export(self) -> None:
+        self._window.jobs.run(self._window, lambda _: list_checkpoints(self._run), self._offer)
+
+    def _offer(self, checkpoints: list[Saved]) -> None:
+        if not checkpoints:
+            raise Refused("This run has no checkpoint.", "Let it train until its first save.")
+        best, chosen = best_of(checkpoints), [checkpoints[-1]]
+
+        def title(saved: Saved) -> str:
+            marks = [n for n, s in (("latest", checkpoints[-1]), ("best", best)) if s is saved]
+            return f"Step {saved.step:,}" + (f" ({' and '.join(marks)})" if marks else "")
+
+        def choose(saved: Saved) -> None:
+            chosen[0] = saved
+            menu.set(title(saved))
+
+        advice = "The best has the lowest validation loss, but trust your eyes and the samples."
+        dialog = dialogs.Dialog(self._window, "Export a LoRA", advice)
+        items = [(title(saved), partial(choose, saved)) for saved in reversed(checkpoints)]
+        menu = MenuButton(dialog.body, title(chosen[0]), lambda: items)
+        menu.pack(anchor="w", pady=(look.s, 0))
+        answer = dialog.wait([_TO_FILE, _TO_COMFYUI])
+        if answer and (path := self._destination(chosen[0], answer == _TO_COMFYUI)):
+            show = ("Open folder", partial(desktop.show_folder, path.parent))
+            self._window.jobs.run(
+                self._window,
+                lambda _: export_checkpoint(chosen[0], self._run.settings(), path, overwrite=True),
+                lambda _: self._window.tell("Your LoRA is exported.", str(path), action=show),
+                must_finish=True,
+            )
+
+    def _destination(self, saved: Saved, is_comfyui: bool) -> Path | None:
+        """One that exists comes back only if the user agrees to replace it."""
+        window, preferences = self._window, self._window.preferences
+        name = export_path(self._run, self._run.settings(), saved, None).name
+        if not is_comfyui:
+            path = dialogs.ask_new_file(window, "Save the LoRA", name, preferences.export_folder)
+            preferences.export_folder = path.parent if path else preferences.export_folder
+            window.remember()
+            return path
+        if not (preferences.comfyui_folder and preferences.comfyui_folder.is_dir()):
+            if not (folder := dialogs.ask_folder(window, "Where is ComfyUI?")):
+                return None
+            preferences.comfyui_folder = comfyui_loras(folder)
+            window.remember()
+        path = preferences.comfyui_folder / name
+        question = "Replace that LoRA?", f"{path} exists already.", "Replace"
+        return path if not path.exists() or dialogs.confirm(window, *question) else None

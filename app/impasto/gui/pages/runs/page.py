@@ -1,0 +1,63 @@
+"""The Runs page."""
+
+from functools import partial
+
+from impasto.gui.pages.base import Page
+from impasto.gui.pages.runs.detail import Detail
+from impasto.gui.pages.runs.listing import RunList
+from impasto.gui.pages.runs.viewer import Viewer
+from impasto.gui.style import look
+from impasto.gui.widgets.controls import Button
+from impasto.gui.widgets.text import Box, EmptyState, Text
+from impasto.runs.folder import RunFolder
+
+
+class RunsPage(Page):
+    def build(self) -> None:
+        self._side = Box(self, width=look.px(196))
+        self._side.pack_propagate(False)
+        self._side.pack(side="left", fill="y", padx=(0, look.m))
+        Text(self._side, "Runs", "title").pack(fill="x", pady=(look.px(3), look.px(18)))
+        self._list = RunList(self._side, self._choose)
+        self._list.pack(fill="both", expand=True)
+        self._detail: Detail | None = None
+        self._empty: EmptyState | None = None
+
+    def shown(self) -> None:
+        self.tick()
+
+    def tick(self) -> None:
+        window = self.window
+        glances = window.glances or []
+        if window.chosen_run is None and glances:
+            window.chosen_run = glances[0].run
+        self._list.show(glances, window.chosen_run)
+        if window.chosen_run is None:
+            if window.glances is not None:
+                self._show_empty()
+            return
+        if self._empty is not None:
+            self._empty.destroy()
+            self._empty = None
+        if self._detail is None:
+            self._detail = Detail(self, window, partial(Viewer, self, window.jobs))
+            self._detail.pack(fill="both", expand=True)
+        self._detail.show(window.chosen_run)
+
+    def _choose(self, run: RunFolder) -> None:
+        self.window.chosen_run = run
+        self.tick()
+
+    def _show_empty(self) -> None:
+        if self._detail is not None:
+            self._detail.destroy()
+            self._detail = None
+        if self._empty is None:
+            about = (
+                "Each training appears here with its progress, its samples and its LoRA. "
+                "Runs go on when you close the window."
+            )
+            self._empty = EmptyState(self, "runs", "No runs yet", about)
+            self._empty.place(y=look.px(50), relwidth=1, relheight=1, height=-look.px(50))
+            to_train = partial(self.window.show, "train")
+            Button(self._empty.actions, "Set up a run", to_train, "primary").pack()

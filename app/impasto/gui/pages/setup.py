@@ -1,0 +1,229 @@
+"""The first run, and switching or repairing the backend later."""
+
+import queue
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from impasto.gui import words
+from impasto.gui.jobs import Job
+from impasto.gui.pages.base import Page
+from impasto.gui.style import look
+from impasto.gui.widgets.controls import Bar, Button, Lines, MenuButton, checkbox
+from impasto.gui.widgets.dialogs import confirm
+from impasto.gui.widgets.scrolling import ScrollArea
+from impasto.gui.widgets.text import Box, Card, Notice, Text, hint
+from impasto.runs import guided_setup
+from impasto.runs.demo import demo_settings
+from impasto.runs.folder import RunFolder
+from impasto.runs.guided_setup import Survey
+from impasto.runs.start import start_training, unused_folder
+from impasto_common.errors import ImpastoError
+from impasto_common.progress import Reporter
+from impasto_installers.engines import Engine
+from impasto_installers.proposals import Proposal
+
+_LOG_LINES = 300
+
+
+class SetupPage(Page):
+    def build(self) -> None:
+        area = ScrollArea(self)
+        area.place(relx=0.5, anchor="n", width=look.px(700), relheight=1)
+        self._title = Text(area.body, "", "title")
+        self._title.pack(fill="x", pady=(look.xl, look.s))
+        about = (
+            "Impasto teaches an image model a person, a style or an object from your pictures. "
+            "It all happens on this computer."
+        )
+        hint(area.body, about, "body").pack(fill="x")
+        self._machine = Card(area.body, "This computer", pad=look.xl)
+        self._machine.pack(fill="x", pady=(look.xl, look.m))
+        self._hardware = Text(self._machine.body, "Looking at your hardware…", fit="wrap")
+        self._hardware.pack(fill="x")
+        self._step = Box(area.body)
+        self._step.pack(fill="x")
+        self._job: Job | None = None
+        self._log: Lines | None = None
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._logged: list[str] = []
+
+    def shown(self) -> None:
+        is_first = not self.window.preferences.welcomed
+        self._title.set("Welcome to Impasto" if is_first else "Set up training")
+        if not (self._job and self._job.is_going):
+            self.window.jobs.run(self, lambda _: guided_setup.survey(), self._surveyed)
+
+    def tick(self) -> None:
+        while not self._lines.empty():
+            self._logged.append(self._lines.get())
+        del self._logged[:-_LOG_LINES]
+        if self._log is not None and self._log.winfo_exists():
+            self._log.show("\n".join(self._logged))
+
+    def may_close(self) -> bool:
+        if not (self._job and self._job.is_going):
+            return True
+        kept = "What worked before still works, and you can set up again at any time."
+        if is_sure := confirm(self, "Cancel the set-up?", kept, "Cancel the set-up"):
+            self._job.cancel()
+        return is_sure
+
+    def _surveyed(self, survey: Survey) -> None:
+        self._survey = survey
+        cards = [
+            card.label + (f", {words.size(card.memory_mib * 2**20)}" if card.memory_mib else "")
+            for card in survey.machine.gpus
+        ]
+        none = "No graphics card was found. The processor is enough for the demo, but too slow "
+        found = cards or [none + "for the large models."]
+        self._hardware.set(words.plain("\n".join([*found, *survey.advice])))
+        if survey.engine and not self.window.preferences.welcomed:
+            self._ready(survey.engine)
+        else:
+            self._offer(survey.proposals[0])
+
+    def _card(self, title: str) -> tuple[Box, Box]:
+        """The step's body, and its row of buttons."""
+        for child in self._step.winfo_children():
+            child.pack_forget()  # type: ignore[union-attr]
+            self.after_idle(child.destroy)  # Its button may be in the middle of its click.
+        card = Card(self._step, title, pad=look.xl)
+        card.pack(fill="x")
+        buttons = Box(card.body)
+        buttons.pack(side="bottom", fill="x", pady=(look.l, 0))
+        return card.body, buttons
+
+    def _offer(self, proposal: Proposal, error: ImpastoError | None = None) -> None:
+        is_best = proposal is self._survey.proposals[0]
+        body, buttons = self._card(f"Recommended: {proposal.title}" if is_best else proposal.title)
+        Text(body, proposal.choice.reason, fit="wrap").pack(fill="x")
+        for line in _facts(proposal):
+            hint(body, words.plain(line), "body").pack(fill="x", pady=(look.s, 0))
+        for problem in [error] if error else proposal.problems:
+            Notice(body, "bad", problem.cause, problem.remedy).pack(fill="x", pady=(look.m, 0))
+        verb = "Try again" if error else "Test and use it" if proposal.installed else "Set up"
+        go = Button(buttons, verb, partial(self._install, proposal, False), "primary")
+        go.pack(side="left", padx=(0, look.s))
+        can_go = not proposal.problems
+        go.set(enabled=can_go and not proposal.needs_consent)
+        if names := " and ".join(download.name for download in proposal.needs_consent):
+            agreed = checkbox(
+                body, f"Download {names}", lambda: go.set(enabled=can_go and agreed.get())
+            )
+            agreed.pack(anchor="w", pady=(look.m, 0))
+        elif proposal.installed and can_go:
+            repair = Button(buttons, "Repair", partial(self._install, proposal, True))
+            repair.pack(side="left", padx=(0, look.s))
+        others = [
+            (f"{other.title}, PyTorch {other.plan.torch_version}", partial(self._offer, other))
+            for other in self._survey.proposals
+            if other is not proposal
+        ]
+        if others:
+            MenuButton(buttons, "Other choices", lambda: others).pack(side="left")
+        Button(buttons, "Not now", partial(self.window.show, "data"), "quiet").pack(side="right")
+        if error:
+            self._add_log(body)
+
+    def _install(self, proposal: Proposal, afresh: bool) -> None:
+        def work(reporter: Reporter) -> Engine:
+            # The button works only once the box is ticked.
+            return guided_setup.install(
+                self._survey.machine,
+                proposal,
+                reporter,
+                self._lines.put,
+                consent=True,
+                afresh=afresh,
+            )
+
+        self._work(f"Setting up: {proposal.title}", work, proposal)
+
+    def _work(self, title: str, work: Callable[[Reporter], Engine], proposal: Proposal) -> None:
+        body, buttons = self._card(title)
+        stage, bar = Text(body, "Beginning…", fit="shorten"), Bar(body)
+        stage.pack(fill="x")
+        bar.pack(fill="x", pady=(look.s, 0))
+        self._logged = []
+        self._add_log(body)
+
+        def show(text: str, done: int, total: int | None) -> None:
+            stage.set(f"{text}: {done / total:.0%}" if total else f"{text}…")
+            bar.show(done, total)
+            if self._logged[-1:] != [text] and text not in self._logged:
+                self._logged.append(text)
+
+        self._job = job = self.window.jobs.run(
+            self,
+            work,
+            partial(self._ready, was_tested=True),
+            failed=partial(self._offer, proposal),
+            progress=show,
+            notice=self._lines.put,
+            must_finish=True,
+        )
+
+        def cancel() -> None:
+            job.cancel()
+            self._offer(proposal)
+
+        Button(buttons, "Cancel", cancel).pack(side="left")
+
+    def _add_log(self, body: Box) -> None:
+        self._log = Lines(body, 7, role="mono")
+        self._log.pack(fill="x", pady=(look.m, 0))
+
+    def _ready(self, engine: Engine, was_tested: bool = False) -> None:
+        body, buttons = self._card("Ready to train")
+        tested = " It passed its self-test." if was_tested else ""
+        Text(body, f"Impasto trains on the {engine.device_name}.{tested}", fit="wrap").pack(
+            fill="x"
+        )
+        demo = (
+            "The demo teaches a tiny model to paint sunsets. It downloads about 140 MiB, "
+            "and shows you in a few minutes how a run goes."
+        )
+        hint(body, demo, "body").pack(fill="x", pady=(look.s, 0))
+        start: Any = Button(buttons, "Try the demo", lambda: self._demo(start), "primary")
+        start.pack(side="left")
+        own = Button(buttons, "Use my own pictures", partial(self.window.show, "data"))
+        own.pack(side="left", padx=look.s)
+        if not was_tested:
+            check = partial(guided_setup.check, engine)
+            test = partial(self._work, "Testing", check, self._survey.proposals[0])
+            Button(buttons, "Run the self-test", test, "quiet").pack(side="right")
+
+    def _demo(self, button: Button) -> None:
+        parent = self.window.preferences.folder_for_runs()
+
+        def work(reporter: Reporter) -> RunFolder:
+            return start_training(
+                unused_folder(parent, "demo"), demo_settings(), reporter=reporter
+            ).run
+
+        def failed(error: ImpastoError) -> None:
+            button.set("Try the demo", enabled=True)
+            self.window.complain(error)
+
+        button.set("Starting…", enabled=False)
+        self.window.jobs.run(button, work, self.window.show_run, failed=failed, must_finish=True)
+
+
+def _facts(proposal: Proposal) -> list[str]:
+    facts = ["It is installed already."] if proposal.installed else []
+    if proposal.download_mib:
+        download, disk, free = (
+            words.size(mib * 2**20)
+            for mib in (proposal.download_mib, proposal.disk_mib, proposal.free_mib)
+        )
+        facts.append(
+            f"Impasto downloads about {download} and needs about {disk} of the {free} free "
+            f"in {words.place(proposal.folder)}."
+        )
+    facts += [
+        f"{download.name} is made by others. It comes from {download.url}, "
+        f"under this licence: {download.licence}."
+        for download in proposal.needs_consent
+    ]
+    return [*facts, *proposal.plan.notes]

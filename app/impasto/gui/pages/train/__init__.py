@@ -1,0 +1,1 @@
+"""Train: choose what to teach to which model, and start."""

@@ -1,0 +1,193 @@
+"""Every setting, generated from the settings model."""
+
+from __future__ import annotations
+
+import tkinter as tk
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from impasto.gui.style import look
+from impasto.gui.widgets.controls import Button, Field, Lines, MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.scrolling import ScrollArea
+from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
+from impasto.settings.draft import FOLDERS, DraftFolder, FormField, form_fields
+from impasto.settings.layers import BadSetting
+
+if TYPE_CHECKING:
+    from impasto.gui.window import Window
+
+_AUTOMATIC = "automatic"
+_ROWS_AT_ONCE = 3
+
+
+class Row(Box):
+    def __init__(
+        self, parent: tk.Misc, window: Window, field: FormField, changed: Callable[[], None]
+    ) -> None:
+        super().__init__(parent)
+        self._window, self._field, self._changed = window, field, changed
+        self.columnconfigure(0, weight=1)
+        self._name = Text(self, field.key, "strong", fit="shorten")
+        self._name.grid(row=0, column=0, sticky="ew")
+        hint(self, field.explanation).grid(row=1, column=0, sticky="new", padx=(0, look.m))
+        self._reset: Button | None = None
+        self.problem = Problem(self)
+        self.problem.grid(row=3, columnspan=3, sticky="ew")
+        self._editor = self._build_editor()
+        if field.has_lines:
+            self._editor.grid(row=2, columnspan=3, sticky="ew", pady=(look.s, 0))
+        else:
+            self.columnconfigure(2, minsize=look.px(170))
+            self._editor.grid(row=0, column=2, rowspan=2, sticky="new")
+
+    def refresh(self) -> None:
+        draft, key = self._window.draft, self._field.key
+        is_changed = key in draft.values
+        self._name.set(key, look.colours.accent_text if is_changed else look.colours.text)
+        if is_changed and self._reset is None:
+            self._reset = Button(self, "Reset", self._put_back, "quiet")
+            self._reset.grid(row=0, column=1, rowspan=2, sticky="n", padx=look.xs)
+        elif not is_changed and self._reset is not None:
+            self.after_idle(self._reset.destroy)
+            self._reset = None
+        editor = self._editor
+        if isinstance(editor, MenuButton):
+            editor.set(draft.get(key) or _AUTOMATIC)
+        elif isinstance(editor, Folders):
+            editor.refresh()
+        elif not str(self.tk.call("focus")).startswith(f"{editor}."):
+            editor.show(draft.get(key))
+
+    def _build_editor(self) -> Field | Lines | MenuButton | Folders:
+        field = self._field
+        if field.key == FOLDERS:
+            return Folders(self, self._window, self._changed)
+        if field.has_lines:
+            return Lines(self, 3, self._set)
+        if field.choices:
+            return MenuButton(self, _AUTOMATIC, self._choices)
+        # Left empty, a field has its usual value.
+        placeholder = field.default or ("none" if field.key == "data.trigger" else _AUTOMATIC)
+        editor = Field(self, placeholder, self._set, 170)
+        editor.bind("<FocusOut>", lambda _: self.refresh())
+        return editor
+
+    def _choices(self) -> MenuItems:
+        choices = ([] if self._field.default else [""]) + list(self._field.choices)
+        return [(choice or _AUTOMATIC, partial(self._set, choice)) for choice in choices]
+
+    def _put_back(self) -> None:
+        self.focus_set()
+        self._set("")
+
+    def _set(self, text: str) -> None:
+        self._window.draft.set(self._field.key, text)
+        self._changed()
+
+
+class Folders(Box):
+    def __init__(self, parent: tk.Misc, window: Window, changed: Callable[[], None]) -> None:
+        super().__init__(parent)
+        self._window, self._changed = window, changed
+        self._listed: list[int] | None = None
+        self.columnconfigure(0, weight=1)
+
+    def refresh(self) -> None:
+        folders = self._window.draft.folders
+        if self._listed == (listed := [id(folder) for folder in folders]):
+            return
+        self._listed = listed
+        self.clear()
+        for row, folder in enumerate(folders):
+            Text(self, Path(folder.path).name, fit="shorten").grid(row=row, sticky="ew")
+            for column, (name, width) in enumerate((("repeats", 80), ("trigger", 120)), start=1):
+                field = Field(self, name, partial(self._set, folder, name), width)
+                field.show(getattr(folder, name))
+                field.grid(row=row, column=column, padx=(look.s, 0), pady=(0, look.xs))
+            leave_out = partial(self.after_idle, self._leave_out, folder)
+            Button(self, "", leave_out, "quiet", "close").grid(row=row, column=3, sticky="n")
+        Button(self, "Add a folder", self._window.add_folder).grid(sticky="w")
+
+    def _set(self, folder: DraftFolder, name: str, text: str) -> None:
+        setattr(folder, name, text)
+        self._changed()
+
+    def _leave_out(self, folder: DraftFolder) -> None:
+        self._window.draft.folders.remove(folder)
+        self._changed()
+
+
+class Advanced(Card):
+    """Rows are slow to make, so they come a few at a time, and are kept."""
+
+    def __init__(self, parent: tk.Misc, window: Window, changed: Callable[[], None]) -> None:
+        super().__init__(parent)
+        self._window, self._changed = window, changed
+        self._rows: dict[str, Row] = {}
+        self._listed: list[str] = []
+        self._problems: dict[str, BadSetting] = {}
+        self._filling: str | None = None
+        tools = Box(self.body)
+        tools.pack(fill="x", pady=(0, look.s))
+        titles = {"all": "All", "changed": "Changed"}
+        self._which = Tabs(tools, titles, "all", lambda _: self.list_rows())
+        self._which.pack(side="right", padx=(look.s, 0))
+        self._search = Field(tools, "Search every setting", lambda _: self.list_rows(), 40)
+        self._search.pack(side="left", fill="x", expand=True)
+        self._area = ScrollArea(self.body)
+        self._area.pack(fill="both", expand=True)
+        self._nothing = hint(self._area.body, "No setting matches.", "body")
+
+    def refresh(self, problems: dict[str, BadSetting]) -> None:
+        self._problems = problems
+        self._which.buttons["changed"].set(f"Changed  {len(self._window.draft.values)}")
+        for key in self._listed:
+            self._refresh_row(key)
+
+    def go_to(self, key: str) -> None:
+        self._search.show(key)
+        self._which.choose("all")
+
+    def list_rows(self) -> None:
+        if self._filling:
+            self.after_cancel(self._filling)
+        for child in self._area.body.pack_slaves():
+            child.pack_forget()
+        self._listed = []
+        only_changed, search = self._which.chosen == "changed", self._search.get()
+        keys = [
+            key
+            for key, field in form_fields().items()
+            if field.matches(search) and (not only_changed or key in self._window.draft.values)
+        ]
+        if not keys:
+            self._nothing.pack(fill="x", pady=look.l)
+        self._area.scroll_to(0)
+        self._fill(keys)
+
+    def destroy(self) -> None:
+        if self._filling:
+            self.after_cancel(self._filling)
+        super().destroy()
+
+    def _fill(self, keys: list[str]) -> None:
+        for key in keys[:_ROWS_AT_ONCE]:
+            if key not in self._rows:
+                field = form_fields()[key]
+                self._rows[key] = Row(self._area.body, self._window, field, self._changed)
+            table = key.partition(".")[0]
+            is_first = bool(self._listed) and not self._listed[-1].startswith(f"{table}.")
+            above = look.xl if is_first else look.s
+            self._rows[key].pack(fill="x", pady=(above, look.s))
+            # Tab goes by the stacking order.
+            self._rows[key].lift()
+            self._listed.append(key)
+            self._refresh_row(key)
+        rest = keys[_ROWS_AT_ONCE:]
+        self._filling = self.after(20, self._fill, rest) if rest else None
+
+    def _refresh_row(self, key: str) -> None:
+        self._rows[key].refresh()
+        self._rows[key].problem.set(self._problems.get(key))

@@ -1,0 +1,156 @@
+"""The few choices that a first run needs."""
+
+from __future__ import annotations
+
+import tkinter as tk
+import webbrowser
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from impasto.catalog.families import catalog_models
+from impasto.catalog.sources import normalise_source
+from impasto.gui import words
+from impasto.gui.style import look
+from impasto.gui.widgets import dialogs
+from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.scrolling import ScrollArea
+from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
+from impasto.settings.draft import FOLDERS
+from impasto.settings.presets import purposes
+
+if TYPE_CHECKING:
+    from impasto.gui.window import Window
+
+_MODEL = "model.source"
+
+
+class Basics(ScrollArea):
+    def __init__(self, parent: tk.Misc, window: Window, changed: Callable[[], None]) -> None:
+        super().__init__(parent)
+        self._window, self._changed = window, changed
+        self.problems: dict[str, Problem] = {}
+        self._fields: dict[str, Field] = {}
+        card = Card(self.body, pad=look.xl)
+        card.pack(fill="x")
+        self._form = card.body
+        self._form.columnconfigure(1, weight=1)
+        self._build_pictures(self._row("Pictures", FOLDERS))
+        self._build_model(self._row("Model", _MODEL))
+        self._build_purpose(self._row("What to learn"))
+        trigger = "Put it in a prompt to call up what was learned. A made-up word works best."
+        self._build_field("Trigger word", "data.trigger", "such as ohwx", trigger)
+        name = "For the run and its LoRA file."
+        self._build_field("Name", "save.name", "as the folder of pictures", name)
+
+    def refresh(self) -> None:
+        draft = self._window.draft
+        for key, field in self._fields.items():
+            if field.get().strip() != draft.get(key):
+                field.show(draft.get(key))
+        self._folders.set(", ".join(Path(f.path).name for f in draft.folders) or "None chosen yet")
+        self._add.set("Add a folder" if draft.folders else "Choose a folder")
+        self._show_model(draft.get(_MODEL))
+        self._purposes.mark(draft.purpose or "")
+        purpose = purposes().get(draft.purpose or "")
+        own = "Your own settings, as listed under Advanced."
+        self._about_purpose.set(f"{purpose.summary} Best with {purpose.advice}" if purpose else own)
+
+    def _row(self, title: str, key: str = "") -> Box:
+        row = self._form.grid_size()[1]
+        above = (look.px(20) if row else 0, 0)
+        label = Text(self._form, title, "strong")
+        label.grid(row=row, column=0, sticky="nw", padx=(0, look.xl), pady=(above[0] + look.s, 0))
+        cell = Box(self._form)
+        cell.grid(row=row, column=1, sticky="ew", pady=above)
+        if key:
+            self.problems[key] = Problem(cell)
+            self.problems[key].pack(side="bottom", fill="x")
+        return cell
+
+    def _build_pictures(self, cell: Box) -> None:
+        self._add = Button(cell, "Choose a folder", self._window.add_folder)
+        self._add.pack(side="right", padx=(look.s, 0))
+        self._folders = Text(cell, fit="shorten")
+        self._folders.pack(side="left", fill="x", expand=True)
+
+    def _build_model(self, cell: Box) -> None:
+        self._model = MenuButton(cell, "Choose a model", self._model_menu)
+        self._model.pack(anchor="w")
+        self._about_model = hint(cell)
+        self._about_model.pack(fill="x", pady=(look.px(6), 0))
+        self._access = Box(cell)
+        Button(self._access, "Open its licence page", self._open_licence).pack(side="left")
+        to_token = partial(self._window.show, "system")
+        Button(self._access, "Enter my token", to_token).pack(side="left", padx=look.s)
+
+    def _build_purpose(self, cell: Box) -> None:
+        titles = {name: purpose.title for name, purpose in purposes().items()}
+        self._purposes = Tabs(cell, titles, "", self._choose_purpose, others="plain")
+        self._purposes.pack(anchor="w")
+        self._about_purpose = hint(cell)
+        self._about_purpose.pack(fill="x", pady=(look.px(6), 0))
+
+    def _build_field(self, title: str, key: str, placeholder: str, explanation: str) -> None:
+        cell = self._row(title, key)
+        self._fields[key] = Field(cell, placeholder, partial(self._set, key), 300)
+        self._fields[key].pack(anchor="w")
+        hint(cell, explanation).pack(fill="x", pady=(look.px(6), 0))
+
+    def _model_menu(self) -> MenuItems:
+        known = [
+            (
+                f"{model.title}  ·  {words.size(model.download_gib * 2**30)}  ·  {model.licence}"
+                + ("  ·  gated" if model.gated else ""),
+                partial(self._set, _MODEL, name),
+            )
+            for name, model in sorted(catalog_models().items(), key=lambda m: -m[1].download_gib)
+        ]
+        own = [("A folder on this computer…", self._ask_folder), ("By its name…", self._ask_name)]
+        return [*known, None, *own]
+
+    def _show_model(self, source: str) -> None:
+        model = catalog_models().get(source)
+        about = source or "Pick the one that you make pictures with: a LoRA fits only its own kind."
+        if model:
+            about = f"A download of {words.size(model.download_gib * 2**30)}, once. "
+            about += f"Licence: {model.licence}."
+        if model and model.gated:
+            about += " It is gated: accept its licence on Hugging Face, and enter your token."
+            self._access.pack(fill="x", pady=(look.s, 0))
+        else:
+            self._access.pack_forget()
+        title = model.title if model else Path(source).name or "Choose a model"
+        self._model.set(look.shortened(title, "strong", look.px(300)))
+        self._about_model.set(about)
+
+    def _ask_folder(self) -> None:
+        if folder := dialogs.ask_folder(self, "Choose a model's folder"):
+            self._set(_MODEL, str(folder))
+
+    def _ask_name(self) -> None:
+        def take(text: str) -> None:
+            self._set(
+                _MODEL, text if not text or text in catalog_models() else normalise_source(text)
+            )
+
+        how = "A Hugging Face name such as owner/model, or the path of a model on this computer."
+        dialogs.ask_text(self, "Name a model", how, "Use it", take, self._window.draft.get(_MODEL))
+
+    def _open_licence(self) -> None:
+        page = f"https://huggingface.co/{catalog_models()[self._window.draft.get(_MODEL)].hub_id}"
+
+        def opened(did: bool) -> None:
+            if not did:
+                self._window.tell("No web browser was found.", f"The page is {page}", "note")
+
+        self._window.jobs.run(self, lambda _: webbrowser.open(page), opened)
+
+    def _choose_purpose(self, name: str) -> None:
+        self._window.draft.purpose = name
+        self._changed()
+
+    def _set(self, key: str, text: str) -> None:
+        self._window.draft.set(key, text)
+        self._changed()

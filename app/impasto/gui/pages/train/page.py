@@ -1,0 +1,208 @@
+"""The Train page."""
+
+from functools import partial
+from pathlib import Path
+
+from impasto.gui.apart import call_apart
+from impasto.gui.jobs import Job
+from impasto.gui.pages.base import Header, Page
+from impasto.gui.pages.train.advanced import Advanced
+from impasto.gui.pages.train.basics import Basics
+from impasto.gui.pages.train.summary import Summary
+from impasto.gui.style import look
+from impasto.gui.widgets import dialogs
+from impasto.gui.widgets.controls import MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.text import Box
+from impasto.runs.estimate import check_model, estimate
+from impasto.runs.folder import RunFolder
+from impasto.runs.start import file_name, start_training, suggested_name, unused_folder
+from impasto.settings.config_file import read_config
+from impasto.settings.draft import FOLDERS, Draft, form_fields
+from impasto.settings.layers import BadSetting, Layer
+from impasto.settings.presets import presets_folder, saved_presets, write_preset
+from impasto_common.errors import ImpastoError, Refused
+from impasto_common.progress import Reporter
+from impasto_installers.engines import NotSetUp
+
+_ESTIMATE_AFTER_MS = 500
+
+
+class TrainPage(Page):
+    def build(self) -> None:
+        header = Header(self, "Train")
+        titles = {"basics": "Basics", "advanced": "Advanced"}
+        self._tabs = Tabs(header.actions, titles, "basics", self._switch)
+        self._tabs.pack(side="left", padx=look.s)
+        MenuButton(header.actions, "Presets", self._preset_menu).pack(side="left")
+        self._columns = columns = Box(self)
+        columns.pack(fill="both", expand=True)
+        columns.columnconfigure(0, weight=7, uniform="part")
+        columns.columnconfigure(1, weight=3, uniform="part")
+        columns.rowconfigure(0, weight=1)
+        self._basics = Basics(columns, self.window, self._changed)
+        self._basics.grid(row=0, column=0, sticky="nsew", padx=(0, look.xs))
+        self._advanced: Advanced | None = None
+        self._summary = Summary(columns, self._start)
+        self._summary.grid(row=0, column=1, sticky="nsew")
+        self._problems: dict[str, BadSetting] = {}
+        self._timer: str | None = None
+        self._estimating: Job | None = None
+
+    def shown(self) -> None:
+        self._changed()
+
+    def destroy(self) -> None:
+        self._stop_estimating()
+        super().destroy()
+
+    def _switch(self, tab: str) -> None:
+        if tab == "advanced":
+            self._advanced = self._advanced or Advanced(self._columns, self.window, self._changed)
+            self._advanced.grid(row=0, column=0, sticky="nsew", padx=(0, look.l))
+            self._advanced.lower(self._summary)
+            self._advanced.list_rows()
+            self._basics.grid_remove()
+        elif self._advanced is not None:
+            self._advanced.grid_remove()
+            self._basics.grid()
+        self._show_form()
+
+    def _changed(self) -> None:
+        draft = self.window.draft
+        self.window.remember()
+        self._stop_estimating()
+        self._problems = draft.problems()
+        self._show_form()
+        if self._problems:
+            self._summary.show(None)
+            self._summary.say(next(iter(self._problems.values())), is_bad=True)
+        elif not (draft.folders and draft.get("model.source")):
+            self._summary.show(None)
+            self._summary.say("Choose your pictures and a model, and the figures appear here.")
+        else:
+            self._summary.say("Working out the figures…")
+            self._timer = self.after(_ESTIMATE_AFTER_MS, self._estimate)
+
+    def _show_form(self) -> None:
+        if self._tabs.chosen == "advanced" and self._advanced is not None:
+            self._advanced.refresh(self._problems)
+            return
+        self._basics.refresh()
+        for key, place in self._basics.problems.items():
+            place.set(self._problems.get(key))
+
+    def _stop_estimating(self) -> None:
+        if self._timer:
+            self.after_cancel(self._timer)
+        if self._estimating:
+            self._estimating.cancel()
+        self._timer = None
+
+    def _estimate(self) -> None:
+        work = partial(call_apart, estimate, (self.window.draft.layer(),))
+        self._estimating = self.window.jobs.run(
+            self, work, self._summary.show, failed=self._refused, progress=self._show_progress
+        )
+
+    def _show_progress(self, stage: str, done: int, total: int | None) -> None:
+        self._summary.say(f"{stage}: {done:,} of {total:,}" if total else f"{stage}…")
+
+    def _refused(self, error: ImpastoError) -> None:
+        self._summary.show(None)
+        if isinstance(error, BadSetting):
+            key = FOLDERS if error.key.startswith(FOLDERS) else error.key
+            self._problems = {key: error}
+            self._show_form()
+            if key in self._basics.problems and self._tabs.chosen == "basics":
+                self._summary.say("One thing needs your attention first.", is_bad=True)
+                return
+        self._summary.say(error, is_bad=True)
+
+    def _go_to_problem(self) -> None:
+        key = next(iter(self._problems), "")
+        if key in self._basics.problems and self._tabs.chosen == "basics":
+            self._basics.reveal(self._basics.problems[key])
+        elif key in form_fields():
+            self._tabs.choose("advanced")
+            if self._advanced is not None:
+                self._advanced.go_to(key)
+
+    def _start(self) -> None:
+        if problems := self.window.draft.problems():
+            self._problems = problems
+            self._go_to_problem()
+            return
+        self._stop_estimating()
+        self._summary.start.set("Starting…", enabled=False)
+        work = partial(_start, self.window.draft.layer(), self.window.preferences.folder_for_runs())
+        self.window.jobs.run(
+            self,
+            work,
+            self._started,
+            failed=self._not_started,
+            progress=self._show_progress,
+            must_finish=True,
+        )
+
+    def _started(self, run: RunFolder) -> None:
+        self._summary.start.set("Start training", enabled=True)
+        self.window.show_run(run)
+
+    def _not_started(self, error: ImpastoError) -> None:
+        self._summary.start.set("Start training", enabled=True)
+        if isinstance(error, NotSetUp):
+            self.window.show("setup")
+            self.window.tell(error.cause, "Your choices on the Train page are kept.", "note")
+        elif self.window.page_name != "train":
+            self.window.complain(error)
+        else:
+            self._refused(error)
+            self._go_to_problem()
+
+    def _preset_menu(self) -> MenuItems:
+        saved = [(path.stem, partial(self._load, path)) for path in saved_presets()]
+        return [
+            *saved,
+            *([None] if saved else []),
+            ("Save these settings…", self._save_preset),
+            ("Open a TOML file…", self._open_file),
+            ("Write a TOML file…", self._write_file),
+            None,
+            ("Start afresh", lambda: self.window.take_draft(Draft())),
+        ]
+
+    def _load(self, path: Path) -> None:
+        self.window.take_draft(Draft.of(read_config(path)))
+
+    def _open_file(self) -> None:
+        if path := dialogs.ask_file(self, "Open settings", ".toml"):
+            self._load(path)
+
+    def _write_file(self) -> None:
+        if path := dialogs.ask_new_file(self, "Write settings", "settings.toml"):
+            self._write(path)
+
+    def _save_preset(self) -> None:
+        names = []
+
+        def take(name: str) -> None:
+            if name != file_name(name):
+                raise Refused("That cannot be a file's name.", "Use letters, digits and spaces.")
+            names.append(name)
+
+        how = "A preset is a TOML file, which the command line takes too."
+        dialogs.ask_text(self, "Name this preset", how, "Save", take)
+        for path in (presets_folder() / f"{name}.toml" for name in names):
+            question = f"Replace {path.stem}?", "A preset of that name exists.", "Replace"
+            if not path.exists() or dialogs.confirm(self, *question):
+                self._write(path)
+
+    def _write(self, path: Path) -> None:
+        write_preset(path, self.window.draft.layer())
+        self.window.tell("Your settings are saved.", str(path))
+
+
+def _start(layer: Layer, parent: Path, reporter: Reporter) -> RunFolder:
+    run = unused_folder(parent, suggested_name(layer))
+    check_model(layer)
+    return start_training(run, layer, reporter=reporter).run

@@ -1,0 +1,143 @@
+"""Colours, sizes, fonts and icons. Every length in the window goes through `look`.
+
+customtkinter's own themes and scaling are not used: they poll, and they redraw widget by widget.
+A change of theme or scale builds the page anew instead.
+"""
+
+import sys
+import tkinter as tk
+import tomllib
+from dataclasses import dataclass
+from tkinter import font as tkfont
+from typing import Literal
+
+from PIL import Image, ImageDraw, ImageTk
+
+from impasto_resources import RESOURCES
+
+Role = Literal["title", "figure", "heading", "strong", "body", "small", "mono"]
+
+_THEME = tomllib.loads((RESOURCES / "theme.toml").read_text(encoding="utf-8"))
+_REGULAR, _MEDIUM, _MONO = {
+    "win32": ("Segoe UI", "Segoe UI Semibold", "Consolas"),
+    "darwin": ("Helvetica Neue", "Helvetica Neue Medium", "Menlo"),
+}.get(sys.platform, ("Roboto", "Roboto Medium", "DejaVu Sans Mono"))
+_FONTS: dict[Role, tuple[str, int]] = {
+    "title": (_MEDIUM, 24),
+    "figure": (_MEDIUM, 20),
+    "heading": (_MEDIUM, 16),
+    "strong": (_MEDIUM, 14),
+    "body": (_REGULAR, 14),
+    "small": (_REGULAR, 12),
+    "mono": (_MONO, 12),
+}
+# Pillow draws without smoothing, so shapes are drawn this much larger and then reduced.
+_OVERSIZE = 4
+
+
+@dataclass(frozen=True)
+class Colours:
+    sidebar: str
+    page: str
+    card: str
+    field: str
+    raised: str
+    hover: str
+    line: str
+    text: str
+    muted: str
+    accent: str
+    accent_hover: str
+    accent_text: str
+    accent_soft: str
+    on_accent: str
+    good: str
+    good_soft: str
+    bad: str
+    bad_soft: str
+    others: list[str]
+
+
+class Look:
+    def __init__(self) -> None:
+        self.choose(is_light=False, scale=1)
+
+    def choose(self, *, is_light: bool, scale: float) -> None:
+        self.colours, self.scale = Colours(**_THEME["light" if is_light else "dark"]), scale
+        # The one spacing scale.
+        self.xs, self.s, self.m, self.l, self.xl = (self.px(n) for n in (4, 8, 12, 16, 24))
+        self.control_height, self.radius = 2 * self.px(17), self.px(8)
+        self._measures: dict[Role, tkfont.Font] = {}
+        self._images: dict[object, ImageTk.PhotoImage] = {}
+
+    def px(self, length: float) -> int:
+        return max(1, round(length * self.scale))
+
+    def font(self, role: Role) -> tuple[str, int]:
+        family, size = _FONTS[role]
+        return family, -self.px(size)
+
+    def width_of(self, text: str, role: Role) -> int:
+        if role not in self._measures:
+            self._measures[role] = tkfont.Font(font=self.font(role))
+        return self._measures[role].measure(text)
+
+    def shortened(self, text: str, role: Role, width: int) -> str:
+        shown = text = " ".join(text[:400].split())
+        while text and (found := self.width_of(shown, role)) > width:
+            text = text[: min(len(text) - 1, len(text) * max(0, width) // found)].rstrip()
+            shown = f"{text}…"
+        return shown
+
+    def icon(self, name: str, colour: str, side: int = 20) -> ImageTk.PhotoImage:
+        if (key := (name, colour, side)) not in self._images:
+            size = self.px(side) * _OVERSIZE
+            mask, unit = Image.new("L", (size, size)), size / 24
+            pen, reach = ImageDraw.Draw(mask), unit * 0.95
+            for stroke in _THEME["icons"][name]:
+                points = [
+                    (x * unit, y * unit) for x, y in zip(stroke[::2], stroke[1::2], strict=True)
+                ]
+                pen.line(points, 255, round(2 * reach))
+                for x, y in points:
+                    pen.ellipse((x - reach, y - reach, x + reach, y + reach), 255)
+            picture = Image.new("RGBA", (self.px(side),) * 2, colour)
+            picture.putalpha(mask.reduce(_OVERSIZE))
+            self._images[key] = ImageTk.PhotoImage(picture)
+        return self._images[key]
+
+    def logo(self, side: int) -> ImageTk.PhotoImage:
+        if side not in self._images:
+            with Image.open(RESOURCES / "icon.png") as icon:
+                picture = icon.resize((self.px(side),) * 2, Image.Resampling.LANCZOS)
+            self._images[side] = ImageTk.PhotoImage(picture)
+        return self._images[side]
+
+    def plate(
+        self, size: tuple[int, int], colour: str, behind: str, radius: int | None = None
+    ) -> ImageTk.PhotoImage:
+        """A rounded rectangle for a canvas, whose own shapes have jagged edges."""
+        if (key := (size, colour, behind, radius)) not in self._images:
+            picture = rounded(Image.new("RGB", size, colour), radius or self.radius, behind)
+            self._images[key] = ImageTk.PhotoImage(picture)
+        return self._images[key]
+
+
+def rounded(picture: Image.Image, radius: int, behind: str) -> Image.Image:
+    """Paint `behind` over the corners. Tk is slow to draw pictures that are partly clear."""
+    radius = max(1, min(radius, min(picture.size) // 2))
+    side = radius * _OVERSIZE
+    corner = Image.new("L", (side, side), 255)
+    ImageDraw.Draw(corner).ellipse((0, 0, 2 * side, 2 * side), 0)
+    corner = corner.reduce(_OVERSIZE)
+    right, bottom = picture.width - radius, picture.height - radius
+    for turn, place in enumerate(((0, 0), (0, bottom), (right, bottom), (right, 0))):
+        picture.paste(behind, place, corner.rotate(90 * turn))
+    return picture
+
+
+def background(widget: tk.Misc) -> str:
+    return str(tk.Misc.cget(widget, "bg"))
+
+
+look = Look()

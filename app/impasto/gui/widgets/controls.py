@@ -1,0 +1,305 @@
+"""Buttons, choices and fields. All of them can be reached with Tab."""
+
+import tkinter as tk
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+import customtkinter as ctk
+
+from impasto.gui import words
+from impasto.gui.style import Role, background, look
+from impasto.gui.widgets.scrolling import Scrollbar
+from impasto.gui.widgets.text import Box
+
+K = TypeVar("K")
+Kind = Literal["primary", "plain", "quiet", "chosen"]
+Action = Callable[[], Any]
+# None draws a line.
+MenuItems = Sequence[tuple[str, Action] | None]
+
+
+class Button(ctk.CTkButton):  # type: ignore[misc]
+    def __init__(
+        self,
+        parent: tk.Misc,
+        text: str,
+        action: Action,
+        kind: Kind = "plain",
+        icon: str = "",
+        **options: Any,
+    ) -> None:
+        self._kind, self._icon, self._is_enabled = kind, icon, True
+        self._behind, self._icon_side = background(parent), options.pop("icon_side", 16)
+        shape = {"width": 1, "height": look.control_height, "compound": "right"}
+        super().__init__(
+            parent,
+            text=self._padded(text),
+            command=action,
+            font=look.font("strong"),
+            corner_radius=look.radius,
+            border_width=0,
+            **shape | self._colours() | options,
+        )
+        self._canvas.configure(takefocus=True)
+        self._canvas.bind("<<TraverseIn>>", lambda _: self._ring(look.px(2)))
+        self._canvas.bind("<FocusOut>", lambda _: self._ring(0))
+        for key in ("<Return>", "<space>"):
+            self._canvas.bind(key, lambda _: self.invoke())
+
+    def set(
+        self, text: str | None = None, kind: Kind | None = None, enabled: bool | None = None
+    ) -> None:
+        if text is not None and self._padded(text) != self.cget("text"):
+            self.configure(text=self._padded(text))
+        wanted = kind or self._kind, self._is_enabled if enabled is None else enabled
+        if wanted != (self._kind, self._is_enabled):
+            self._kind, self._is_enabled = wanted
+            self.configure(state="normal" if self._is_enabled else "disabled", **self._colours())
+
+    def _padded(self, text: str) -> str:
+        return f" {words.showable(text)} " if text else ""
+
+    def _colours(self) -> dict[str, Any]:
+        colours = look.colours
+        paper, hover, ink = {
+            "primary": (colours.accent, colours.accent_hover, colours.on_accent),
+            "plain": (colours.raised, colours.hover, colours.text),
+            "quiet": (self._behind, colours.raised, colours.muted),
+            "chosen": (colours.accent_soft, colours.accent_soft, colours.accent_text),
+        }[self._kind if self._is_enabled else "plain"]
+        return {
+            "fg_color": paper,
+            "hover_color": hover,
+            "text_color": ink,
+            "text_color_disabled": colours.muted,
+            "border_color": colours.text,
+            "image": look.icon(self._icon, ink, self._icon_side) if self._icon else None,
+        }
+
+    def _ring(self, width: int) -> None:
+        if width != self.cget("border_width"):
+            self.configure(border_width=width)
+
+    def _check_image_type(self, image: Any) -> Any:
+        return image  # It is already of the right scale, which customtkinter would warn about.
+
+
+class MenuButton(Button):
+    """`items` is asked each time that the menu opens."""
+
+    def __init__(
+        self, parent: tk.Misc, text: str, items: Callable[[], MenuItems], kind: Kind = "plain"
+    ) -> None:
+        super().__init__(parent, text, lambda: self._open(items()), kind, "down")
+        self._menu: tk.Menu | None = None
+
+    def _open(self, items: MenuItems) -> None:
+        if self._menu is not None:
+            self._menu.destroy()
+        colours = look.colours
+        self._menu = menu = tk.Menu(
+            self,
+            tearoff=False,
+            font=look.font("body"),
+            bg=colours.raised,
+            fg=colours.text,
+            activebackground=colours.accent,
+            activeforeground=colours.on_accent,
+            relief="flat",
+            bd=look.xs,
+            activeborderwidth=0,
+        )
+        for item in items:
+            if item is None:
+                menu.add_separator()
+            else:
+                menu.add_command(label=f"  {words.showable(item[0])}  ", command=item[1])
+        menu.tk_popup(self.winfo_rootx(), self.winfo_rooty() + self.winfo_height() + look.xs)
+
+
+class Tabs(Box, Generic[K]):
+    def __init__(
+        self,
+        parent: tk.Misc,
+        titles: Mapping[K, str],
+        chosen: K,
+        changed: Callable[[K], Any],
+        others: Kind = "quiet",
+    ) -> None:
+        super().__init__(parent)
+        self.chosen, self._changed, self._others = chosen, changed, others
+        self.buttons = {key: self._button(key, title) for key, title in titles.items()}
+
+    def choose(self, key: K) -> None:
+        self.mark(key)
+        self._changed(key)
+
+    def mark(self, key: K) -> None:
+        self.chosen = key
+        for each, button in self.buttons.items():
+            button.set(kind="chosen" if each == key else self._others)
+
+    def _button(self, key: K, title: str) -> Button:
+        kind: Kind = "chosen" if key == self.chosen else self._others
+        button = Button(self, title, lambda: self.choose(key), kind)
+        button.pack(side="left", padx=(0, look.xs))
+        return button
+
+
+class Field(ctk.CTkEntry):  # type: ignore[misc]
+    """One line. `changed` hears of what the user types or pastes, and not of `show`."""
+
+    def __init__(
+        self,
+        parent: tk.Misc,
+        placeholder: str = "",
+        changed: Callable[[str], Any] = lambda _: None,
+        width: int = 200,
+        secret: bool = False,
+    ) -> None:
+        colours = look.colours
+        super().__init__(
+            parent,
+            look.px(width),
+            look.control_height,
+            corner_radius=look.radius,
+            border_width=look.px(1),
+            fg_color=colours.field,
+            border_color=colours.line,
+            text_color=colours.text,
+            placeholder_text=placeholder or None,
+            placeholder_text_color=colours.muted,
+            font=look.font("body"),
+            show="•" if secret else "",
+        )
+        self._known, self._changed = "", changed
+        self._entry.configure(selectbackground=colours.accent, selectforeground=colours.on_accent)
+        self._entry.grid_configure(padx=look.px(10))
+        for event in ("<Key>", "<ButtonRelease-2>"):
+            self.bind(event, lambda _: self.after_idle(self._notice_change))
+        self.bind("<FocusIn>", lambda _: self.configure(border_color=colours.accent))
+        self.bind("<FocusOut>", lambda _: self.configure(border_color=colours.line))
+
+    def show(self, text: str) -> None:
+        if text != self.get():
+            self._known = text
+            self._deactivate_placeholder()
+            self._entry.delete(0, "end")
+            self._entry.insert(0, text)
+            if str(self.tk.call("focus")) != str(self._entry):
+                self._activate_placeholder()
+
+    def _notice_change(self) -> None:
+        if self.winfo_exists() and (text := self.get()) != self._known:
+            self._known = text
+            self._changed(text)
+
+
+class Lines(Box):
+    """Several lines, to edit if there is someone to tell of a change, and else to read."""
+
+    def __init__(
+        self,
+        parent: tk.Misc,
+        height: int,
+        changed: Callable[[str], Any] | None = None,
+        role: Role = "body",
+    ) -> None:
+        super().__init__(parent)
+        colours = look.colours
+        self._known, self._changed = "", changed
+        frame = ctk.CTkFrame(self, 1, 1, look.radius, look.px(1), fg_color=colours.field)
+        frame.configure(border_color=colours.line)
+        frame.place(relwidth=1, relheight=1)
+        self.text = tk.Text(
+            self,
+            width=1,
+            height=height,
+            wrap="word",
+            font=look.font(role),
+            bg=colours.field,
+            fg=colours.text,
+            insertbackground=colours.text,
+            selectbackground=colours.accent,
+            selectforeground=colours.on_accent,
+            undo=changed is not None,
+            state="normal" if changed else "disabled",
+            bd=0,
+            highlightthickness=0,
+            spacing2=look.px(2),
+            spacing3=look.px(2),
+        )
+        bar = Scrollbar(self, self.text.yview_moveto, colour=colours.field)
+        bar.pack(side="right", fill="y", padx=(0, look.xs), pady=look.s)
+        self.text.pack(fill="both", expand=True, padx=(look.px(10), 0), pady=look.s)
+        self.text.configure(yscrollcommand=bar.set)
+        self.text.bind("<Tab>", self._tab_out)
+        if changed:
+            self.text.bind("<<Modified>>", self._notice_change)
+            self.text.bind("<FocusIn>", lambda _: frame.configure(border_color=colours.accent))
+            self.text.bind("<FocusOut>", lambda _: frame.configure(border_color=colours.line))
+
+    def get(self) -> str:
+        return self.text.get("1.0", "end-1c")
+
+    def show(self, text: str) -> None:
+        """What is only read follows its end, unless the reader has scrolled up."""
+        if (text := words.showable(text)) == self._known:
+            return
+        top, bottom = self.text.yview() if self._known else (0.0, 1.0)
+        self._known = text
+        self.text.configure(state="normal")
+        self.text.replace("1.0", "end", text)
+        self.text.edit_reset()
+        if not self._changed:
+            self.text.configure(state="disabled")
+            self.text.yview_moveto(1 if bottom >= 0.999 else top)
+
+    def _notice_change(self, _: object) -> None:
+        self.text.edit_modified(False)
+        if self._changed and (text := self.get()) != self._known:
+            self._known = text
+            self._changed(text)
+
+    def _tab_out(self, _: object) -> str:
+        self.tk.call("tk::TabToWindow", self.tk.call("tk_focusNext", self.text))
+        return "break"
+
+
+class Bar(ctk.CTkProgressBar):  # type: ignore[misc]
+    def __init__(self, parent: tk.Misc) -> None:
+        super().__init__(parent, look.px(40), 2 * look.px(3), fg_color=look.colours.raised)
+        self._shown: tuple[float, str] | None = None
+        self.show(0)
+
+    def show(self, done: float | None, total: float | None = 1, colour: str | None = None) -> None:
+        share = round(min(1, done / total), 3) if done and total else 0
+        colour = (colour or look.colours.accent) if share else look.colours.raised
+        if (share, colour) != self._shown:
+            self._shown = share, colour
+            self.configure(progress_color=colour)
+            self.set(share)
+
+
+def checkbox(parent: tk.Misc, text: str, changed: Action) -> Any:
+    colours, side = look.colours, 2 * look.px(10)
+    box = ctk.CTkCheckBox(
+        parent,
+        text=text,
+        command=changed,
+        font=look.font("body"),
+        height=side,
+        checkbox_width=side,
+        checkbox_height=side,
+        corner_radius=look.xs,
+        border_width=look.px(2),
+        fg_color=colours.accent,
+        hover_color=colours.accent_hover,
+        border_color=colours.muted,
+        checkmark_color=colours.on_accent,
+        text_color=colours.text,
+    )
+    box._text_label.configure(takefocus=True, highlightcolor=colours.text, highlightthickness=1)
+    box._text_label.configure(highlightbackground=background(parent))
+    box.bind("<space>", lambda _: box.toggle())
+    return box

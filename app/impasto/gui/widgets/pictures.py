@@ -1,0 +1,81 @@
+"""Loads the pictures that a canvas is showing, off the Tk thread, and keeps the latest ones."""
+
+import time
+import tkinter as tk
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image, ImageOps, ImageTk
+
+from impasto.dataset.pictures import Size, UnusablePicture, read_picture
+from impasto.gui.jobs import Job, Jobs
+from impasto.gui.style import background, look, rounded
+
+_SECONDS_PER_BATCH = 0.06
+_MOST_PER_BATCH = 12
+_KEPT_PIXELS = 4_000_000
+
+
+class Tile(NamedTuple):
+    file: Path
+    # Anything that changes when the file does.
+    version: Hashable
+    size: Size
+
+
+def resized(picture: Image.Image, box: Size, cover: bool) -> Image.Image:
+    """A tiny picture is shown as its pixels, not as a blur."""
+    is_tiny = 2 * max(picture.size) <= max(box)
+    method = Image.Resampling.NEAREST if is_tiny else Image.Resampling.LANCZOS
+    if cover:
+        return ImageOps.fit(picture, box, method)
+    scale = min(box[0] / picture.width, box[1] / picture.height)
+    return picture.resize(
+        (max(1, round(picture.width * scale)), max(1, round(picture.height * scale))), method
+    )
+
+
+class Tiles:
+    """Call `get` for each visible tile while drawing, and then `load_missing`."""
+
+    def __init__(self, owner: tk.Misc, jobs: Jobs, arrived: Callable[[], None]) -> None:
+        self._owner, self._jobs, self._arrived = owner, jobs, arrived
+        self._behind = background(owner)
+        self._kept: dict[Tile, ImageTk.PhotoImage | None] = {}
+        self._shown: list[Tile] = []
+        self._job: Job | None = None
+
+    def get(self, tile: Tile) -> ImageTk.PhotoImage:
+        self._shown.append(tile)
+        if tile in self._kept:
+            self._kept[tile] = self._kept.pop(tile)
+        return self._kept.get(tile) or look.plate(tile.size, look.colours.raised, self._behind)
+
+    def load_missing(self) -> None:
+        shown, self._shown = self._shown, []
+        if shown:
+            room = max(len(shown), _KEPT_PIXELS // (shown[0].size[0] * shown[0].size[1]))
+            for oldest in list(self._kept)[:-room]:
+                del self._kept[oldest]
+        missing = [tile for tile in shown if tile not in self._kept][:_MOST_PER_BATCH]
+        if missing and not (self._job and self._job.is_going):
+            self._job = self._jobs.run(self._owner, lambda _: self._read(missing), self._keep)
+
+    def _read(self, tiles: list[Tile]) -> dict[Tile, Image.Image | None]:
+        deadline = time.monotonic() + _SECONDS_PER_BATCH
+        pictures: dict[Tile, Image.Image | None] = {}
+        for tile in tiles:
+            try:
+                picture = resized(read_picture(tile.file, tile.size), tile.size, cover=True)
+                pictures[tile] = rounded(picture, look.radius, self._behind)
+            except UnusablePicture:
+                pictures[tile] = None
+            if time.monotonic() > deadline:
+                break
+        return pictures
+
+    def _keep(self, pictures: dict[Tile, Image.Image | None]) -> None:
+        for tile, picture in pictures.items():
+            self._kept[tile] = ImageTk.PhotoImage(picture) if picture else None
+        self._arrived()

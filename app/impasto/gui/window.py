@@ -1,0 +1,279 @@
+"""The window: its pages, its messages, and what they all share."""
+
+import contextlib
+import locale
+import sys
+import tkinter as tk
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import customtkinter as ctk
+
+from impasto.gui import desktop
+from impasto.gui.faults import explained
+from impasto.gui.jobs import Job, Jobs
+from impasto.gui.pages.base import Page
+from impasto.gui.pages.data.page import DataPage
+from impasto.gui.pages.runs.page import RunsPage
+from impasto.gui.pages.setup import SetupPage
+from impasto.gui.pages.system import SystemPage
+from impasto.gui.pages.train.page import TrainPage
+from impasto.gui.sidebar import PAGES, Sidebar
+from impasto.gui.style import look
+from impasto.gui.widgets import dialogs
+from impasto.gui.widgets.controls import Button
+from impasto.gui.widgets.scrolling import reveal, route_wheel
+from impasto.gui.widgets.text import Box, Notice, Tone
+from impasto.runs import history
+from impasto.runs.folder import RunFolder
+from impasto.runs.overview import Glance, overview
+from impasto.settings.draft import Draft
+from impasto.settings.preferences import load_preferences, save_preferences
+from impasto_common.errors import ImpastoError
+from impasto_resources import RESOURCES
+
+# At a scale of 100 %. Every control can be reached in the smallest size.
+SMALLEST, _USUAL, _ROOM_FOR_NAMES = (900, 500), (1366, 860), 1180
+_PAGES: dict[str, type[Page]] = {
+    "setup": SetupPage,
+    "data": DataPage,
+    "train": TrainPage,
+    "runs": RunsPage,
+    "system": SystemPage,
+}
+_TICK_MS, _SAVE_AFTER_MS, _GOOD_NEWS_MS = 500, 1000, 8000
+
+
+class Window(ctk.CTk):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.preferences, problem = load_preferences()
+        _stop_customtkinter_polling()
+        desktop.claim_real_pixels()
+        super().__init__(className="impasto")
+        # Tk writes its numbers with a point, and then reads them by the locale.
+        locale.setlocale(locale.LC_NUMERIC, "C")
+        self.jobs = Jobs(self, self.complain)
+        self.glances: list[Glance] | None = None
+        self.chosen_run: RunFolder | None = None
+        self.page_name = "data" if self.preferences.welcomed else "setup"
+        self._watching: Job | None = None
+        self._saving: str | None = None
+        self._last_complaint = ""
+        self._frame: Box | None = None
+        self.title("Impasto")
+        self._build()
+        self._set_icon()
+        self._bind_keys()
+        self.protocol("WM_DELETE_WINDOW", self.close)
+        if problem:
+            self.tell(problem, tone="note")
+        self._tick()
+
+    @property
+    def draft(self) -> Draft:
+        return self.preferences.draft
+
+    def show(self, name: str) -> None:
+        if name != "setup" and not self.preferences.welcomed:
+            self.preferences.welcomed = True
+            self.remember()
+        if name not in self._pages:
+            self._pages[name] = _PAGES[name](self._stage, self)
+        for other, page in self._pages.items():
+            if other != name:
+                page.place_forget()
+        self.page_name, page = name, self._pages[name]
+        page.place(relwidth=1, relheight=1)
+        page.focus_set()
+        self._sidebar.mark(name)
+        page.shown()
+
+    def show_run(self, run: RunFolder) -> None:
+        self.chosen_run = run
+        self.show("runs")
+
+    def forget_run(self, run: RunFolder) -> None:
+        history.forget(run)
+        if self._watching:
+            self._watching.cancel()
+        self.glances = [seen for seen in self.glances or [] if seen.run != run]
+        self.chosen_run = None
+
+    def take_draft(self, draft: Draft) -> None:
+        """Put other settings on the Train page, with a way back."""
+        before = self.draft
+
+        def use(chosen: Draft) -> None:
+            self.preferences.draft = chosen
+            self.show("train")
+
+        use(draft)
+        self.tell("The settings were replaced.", tone="note", action=("Undo", lambda: use(before)))
+
+    def add_folder(self) -> None:
+        last = Path(self.draft.folders[-1].path).parent if self.draft.folders else None
+        if folder := dialogs.ask_folder(self, "Choose a folder of pictures", last):
+            self.draft.add_folder(folder)
+            self.remember()
+            self._pages[self.page_name].shown()
+
+    def remember(self) -> None:
+        """The preferences have changed."""
+        self._saving = self._saving or self.after(_SAVE_AFTER_MS, self._save)
+
+    def tell(
+        self,
+        headline: str,
+        more: str = "",
+        tone: Tone = "good",
+        action: tuple[str, Callable[[], Any]] | None = None,
+    ) -> None:
+        """At the foot of the window. Only good news leaves by itself."""
+        if self._notice is not None:
+            self._notice.destroy()
+        self._notice = notice = Notice(self._main, tone, headline, more)
+        notice.pack(side="bottom", fill="x", before=self._stage, padx=look.xl, pady=(0, look.l))
+        Button(notice.actions, "", notice.destroy, "quiet", "close").pack(side="right")
+        if action:
+            button = Button(notice.actions, action[0], lambda: (notice.destroy(), action[1]()))
+            button.pack(side="right", padx=look.s)
+        if tone == "good":
+            self.after(_GOOD_NEWS_MS, lambda: notice.winfo_exists() and notice.destroy())
+
+    def complain(self, error: BaseException) -> None:
+        known = explained(error)
+        is_showing = self._notice is not None and self._notice.winfo_exists()
+        if not (is_showing and str(known) == self._last_complaint):
+            self._last_complaint = str(known)
+            self.tell(known.cause, known.remedy, "bad")
+
+    def report_callback_exception(self, _: object, error: BaseException, __: object) -> None:
+        with contextlib.suppress(tk.TclError):  # The window is gone, and the log has it.
+            self.complain(error)
+
+    def largest_scale(self) -> float:
+        width, height = self.winfo_screenwidth(), self.winfo_screenheight()
+        return float(max(1, min(width / SMALLEST[0], height / SMALLEST[1])))
+
+    def restyle(self) -> None:
+        """The theme or the scale was changed."""
+        self.remember()
+        if all(page.may_close() for page in self._pages.values()):
+            self.after_idle(self._build)
+
+    def close(self) -> None:
+        is_asking = self.tk.call("grab", "current")
+        if is_asking or not all(page.may_close() for page in self._pages.values()):
+            return
+        try:
+            save_preferences(self.preferences)
+        except ImpastoError as error:
+            if not dialogs.confirm(self, "Your settings were not saved", str(error), "Close"):
+                return
+        self.jobs.cancel_all()
+        for timer in self.tk.splitlist(self.tk.call("after", "info")):
+            self.tk.call("after", "cancel", timer)
+        self.destroy()
+
+    def _build(self) -> None:
+        theme, percent = self.preferences.theme, self.preferences.scale_percent
+        is_light = desktop.prefers_light() if theme == "system" else theme == "light"
+        scale = min(percent / 100 if percent else desktop.desktop_scale(self), self.largest_scale())
+        is_new_scale = self._frame is None or scale != look.scale
+        if self._frame is not None:
+            self._frame.destroy()
+        look.choose(is_light=is_light, scale=scale)
+        ctk.set_appearance_mode("light" if is_light else "dark")
+        self.configure(fg_color=look.colours.page)
+        width = self._take_usual_size() if is_new_scale else self.winfo_width()
+        self._frame = Box(self, look.colours.page)
+        self._frame.pack(fill="both", expand=True)
+        self._sidebar = Sidebar(self._frame, self.show, width < look.px(_ROOM_FOR_NAMES))
+        self._sidebar.pack(side="left", fill="y")
+        self._main = Box(self._frame)
+        self._main.pack(side="right", fill="both", expand=True)
+        self._stage = Box(self._main)
+        self._stage.pack(fill="both", expand=True, padx=look.xl, pady=look.px(20))
+        self._frame.bind("<Configure>", lambda event: self._fit_sidebar(event.width))
+        self._pages: dict[str, Page] = {}
+        self._notice: Notice | None = None
+        self.show(self.page_name)
+
+    def _take_usual_size(self) -> int:
+        screen = self.winfo_screenwidth(), self.winfo_screenheight()
+        smallest = [min(side, look.px(n)) for side, n in zip(screen, SMALLEST, strict=True)]
+        width = min(look.px(_USUAL[0]), screen[0])
+        # The title bar and the task bar need room too.
+        height = max(smallest[1], min(look.px(_USUAL[1]), screen[1] - look.px(72)))
+        self.minsize(*smallest)
+        self.geometry(f"{width}x{height}")
+        return int(width)
+
+    def _fit_sidebar(self, width: int) -> None:
+        is_narrow = width < look.px(_ROOM_FOR_NAMES)
+        if self._frame is not None and is_narrow != self._sidebar.is_narrow:
+            self._sidebar.destroy()
+            self._sidebar = Sidebar(self._frame, self.show, is_narrow)
+            self._sidebar.pack(side="left", fill="y", before=self._main)
+            self._sidebar.mark(self.page_name)
+
+    def _set_icon(self) -> None:
+        if sys.platform == "win32":
+            self.iconbitmap(default=str(RESOURCES / "icon.ico"))
+        else:
+            self.iconphoto(True, look.logo(64))
+
+    def _bind_keys(self) -> None:
+        route_wheel(self)
+        self.bind_all("<<TraverseIn>>", self._reveal_focus, add=True)
+        # On Linux it would otherwise move to the start of the line.
+        self.event_delete("<<LineStart>>", "<Control-a>")
+        self.event_add("<<SelectAll>>", "<Control-a>")
+        for number, name in enumerate(PAGES, start=1):
+            self.bind(f"<Control-Key-{number}>", lambda _, name=name: self.show(name))
+        self.bind("<Control-q>", lambda _: self.after_idle(self.close))
+
+    def _reveal_focus(self, event: "tk.Event[Any]") -> None:
+        if isinstance(event.widget, tk.Misc):
+            reveal(event.widget)
+
+    def _save(self) -> None:
+        self._saving = None
+        copy = self.preferences.model_copy(deep=True)
+        self.jobs.run(self, lambda _: save_preferences(copy), lambda _: None, must_finish=True)
+
+    def _tick(self) -> None:
+        self.after(_TICK_MS, self._tick)
+        self.jobs.collect_garbage()
+        if self.glances is not None and self.state() == "iconic":
+            return
+        if not (self._watching and self._watching.is_going):
+            self._watching = self.jobs.run(self, lambda _: overview(), self._saw_runs)
+        self._pages[self.page_name].tick()
+
+    def _saw_runs(self, glances: list[Glance]) -> None:
+        before, self.glances = self.glances, glances
+        self._sidebar.show_activity(glances)
+        if before is None and self.page_name == "data" and any(g.is_active for g in glances):
+            self.show("runs")
+        were_active = {seen.run for seen in before or () if seen.is_active}
+        for seen in glances:
+            is_in_view = self.page_name == "runs" and seen.run == self.chosen_run
+            if seen.run in were_active and not is_in_view:
+                self._announce(seen)
+
+    def _announce(self, seen: Glance) -> None:
+        name, action = seen.run.path.name, ("Show", lambda: self.show_run(seen.run))
+        if seen.status == "finished":
+            self.tell(f"{name} has finished.", tone="note", action=action)
+        elif seen.status == "failed":
+            self.tell(f"{name} has failed.", tone="bad", action=action)
+
+
+def _stop_customtkinter_polling() -> None:
+    """On Linux it starts a process 30 times a second to ask for the desktop's theme."""
+    ctk.deactivate_automatic_dpi_awareness()
+    ctk.set_appearance_mode("dark")
+    ctk.AppearanceModeTracker.update_loop_running = True
+    ctk.ScalingTracker.update_loop_running = True

@@ -1,0 +1,60 @@
+"""Figures and messages as the window words them."""
+
+import re
+import time
+from pathlib import Path
+
+from impasto.runs.state import Status
+
+STATUS: dict[Status, str] = {
+    "new": "Not started",
+    "queued": "Waiting",
+    "running": "Training",
+    "paused": "Paused",
+    "stopped": "Stopped",
+    "finished": "Finished",
+    "failed": "Failed",
+}
+# The lower packages name commands; here the remedy is a button.
+_IN_THE_WINDOW = (
+    (r"`impasto resume [^`]*`", "Resume"),
+    (r"`impasto pause [^`]*`", "Pause"),
+    (r"`impasto scan`", "The Data page"),
+    (r"`impasto doctor`", "The health check on the System page"),
+    (r"Run `[^`]* setup(?: --(?:backend|gpu) \w+)*`", "Set it up on the System page"),
+    (r"add `--set ([\w.]+)=(\w+)`", r"set \1 to \2 under Advanced"),
+    (r"Name one, like --model sdxl", "Pick one from the list"),
+    (r"Name a folder with --data", "Add a folder"),
+    (
+        r"paste it on the window's System page or put it in the \w+ variable",
+        "paste it under System",
+    ),
+)
+
+
+def plain(message: object) -> str:
+    text = str(message)
+    for pattern, replacement in _IN_THE_WINDOW:
+        text = re.sub(pattern, replacement, text)
+    return showable(text)
+
+
+def showable(text: str) -> str:
+    """A file's name need not be valid Unicode."""
+    return text.encode(errors="replace").decode()
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def when(moment: float) -> str:
+    local = time.localtime(moment)
+    if local[:3] == time.localtime()[:3]:
+        return time.strftime("%H:%M", local)
+    return f"{local.tm_mday} {time.strftime('%b', local)}"
+
+
+def place(path: Path) -> str:
+    is_at_home = path.is_relative_to(Path.home())
+    return str(Path("~", path.relative_to(Path.home())) if is_at_home else path)

@@ -1,0 +1,42 @@
+"""A run's losses, reduced to what a chart can show."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+Points = tuple[tuple[float, float], ...]
+
+
+def reduced(losses: Mapping[int, float | None], most: int) -> Points:
+    """At most `most` means of neighbouring steps. A step with no finite loss is left out."""
+    steps = np.fromiter(losses, float, len(losses))
+    values = np.array(list(losses.values()), float)
+    finite = np.isfinite(values)
+    order = np.argsort(steps[finite], kind="stable")
+    steps, values = steps[finite][order], values[finite][order]
+    if not len(steps):
+        return ()
+    starts = np.unique(np.linspace(0, len(steps), most, endpoint=False).astype(int))
+    counts = np.diff(starts, append=len(steps))
+    means = (np.add.reduceat(column, starts) / counts for column in (steps, values))
+    return tuple(zip(*(column.tolist() for column in means), strict=True))
+
+
+def smoothed(points: Points) -> Points:
+    """A centred moving mean, which unlike a running one does not lag behind."""
+    if len(points) < 10:
+        return points
+    steps, values = np.array(points).T
+    reach = max(2, len(points) // 14)
+    weights = np.hanning(2 * reach + 3)[1:-1]
+    means = np.convolve(values, weights, "same") / np.convolve(values * 0 + 1, weights, "same")
+    return tuple(zip(steps.tolist(), means.tolist(), strict=True))
+
+
+def round_ticks(low: float, high: float, most: int) -> list[float]:
+    """Round values from `low` to `high`, which must differ."""
+    rough = (high - low) / max(1, most)
+    unit = 10.0 ** math.floor(math.log10(rough))
+    gap = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
+    return [gap * n for n in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]

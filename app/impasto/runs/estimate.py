@@ -1,0 +1,135 @@
+"""What to expect of a run before it starts. Each figure says where it comes from."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from impasto.catalog import hub
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.sources import describe_model
+from impasto.runs import history
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.overview import Glance, glance
+from impasto.runs.resolve import Resolved, resolve, resolved
+from impasto.settings.layers import BadSetting, Layer, build_settings, known_keys
+from impasto.settings.model import Settings
+from impasto_common.errors import ImpastoError
+from impasto_common.progress import SILENT, Reporter
+from impasto_installers.engines import NotSetUp, choose_engine
+
+_RUNS_CONSULTED = 30
+_MEGAPIXEL = 1024**2
+# For the rough figure: the runtime's own share, and the working memory of one large picture.
+_RUNTIME_GIB = 1.0
+_GIB_PER_MEGAPIXEL = 2.0
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float | None
+    basis: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    settings: Settings
+    pictures: int
+    # None if nothing is set up to train yet.
+    device: str | None
+    is_downloaded: bool
+    memory_gib: Figure
+    seconds: Figure
+
+
+def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
+    check_model(layer)
+    with _blaming("data.folders"):
+        job, device = resolve(layer, reporter), None
+    with contextlib.suppress(NotSetUp):
+        device = choose_engine(job.settings.device.backend, job.settings.device.gpu).device_name
+    earlier = earlier_runs(job.model, device)
+    return Estimate(
+        settings=job.settings,
+        pictures=len(job.data.train),
+        device=device,
+        is_downloaded=hub.is_downloaded(job.model),
+        memory_gib=estimate_memory(job, earlier),
+        seconds=estimate_time(job.settings, earlier),
+    )
+
+
+def check_model(layer: Layer) -> None:
+    """Whatever is wrong with the model is raised as a fault of its setting."""
+    if source := build_settings(layer).model.source:
+        with _blaming("model.source"):
+            describe_model(source)
+
+
+@contextlib.contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except BadSetting:
+        raise
+    except ImpastoError as error:
+        named = next((known for known in known_keys() if error.cause.startswith(known)), key)
+        raise BadSetting(named, error.cause, error.remedy) from error
+
+
+def earlier_runs(model: ModelFolder, device: str | None) -> list[Glance]:
+    """Those that trained this family on this device, newest first."""
+    found = []
+    for run in history.known_runs()[:_RUNS_CONSULTED]:
+        seen = glance(run)
+        if seen.settings and seen.seconds_per_step and device and seen.device == device:
+            with contextlib.suppress(ImpastoError):
+                families = {saved.about.family for saved in list_checkpoints(run)}
+                if families == {model.spec.name}:
+                    found.append(seen)
+    return found
+
+
+def estimate_time(settings: Settings, earlier: list[Glance]) -> Figure:
+    if not earlier:
+        return Figure(None, "Known after the first steps. Later runs get an estimate.")
+    paces = [
+        resolved(seen.seconds_per_step) * _work(settings) / _work(resolved(seen.settings))
+        for seen in earlier[:3]
+    ]
+    return Figure(
+        statistics.median(paces) * resolved(settings.train.steps),
+        "From your earlier runs of this kind of model, without loading and samples.",
+    )
+
+
+def estimate_memory(job: Resolved, earlier: list[Glance]) -> Figure:
+    pixels = _pixels(job.settings)
+    peaks = [
+        (_pixels(seen.settings), seen.peak_gib)
+        for seen in earlier
+        if seen.peak_gib and seen.settings and seen.settings.memory == job.settings.memory
+    ]
+    if not peaks:
+        working = _RUNTIME_GIB + _GIB_PER_MEGAPIXEL * pixels / _MEGAPIXEL
+        basis = "A rough figure from the model's size. It may be far off."
+        return Figure(_weights_gib(job.model.spec) + working, basis)
+    their_pixels, peak = min(peaks, key=lambda known: abs(known[0] - pixels))
+    if their_pixels == pixels:
+        return Figure(peak, "The peak of your last run of this size.")
+    side = "less" if pixels < their_pixels else "more"
+    return Figure(peak, f"The peak of an earlier run of another size. This one will need {side}.")
+
+
+def _weights_gib(spec: FamilySpec) -> float:
+    return max(model.download_gib for model in spec.models)
+
+
+def _pixels(settings: Settings) -> int:
+    """On the device at once."""
+    return resolved(settings.data.resolution) ** 2 * resolved(settings.train.batch_size)
+
+
+def _work(settings: Settings) -> int:
+    return _pixels(settings) * settings.train.accumulation

@@ -1,0 +1,99 @@
+"""Every known run at a glance, from the end of its events, so that long runs cost no more."""
+
+import contextlib
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from impasto.runs import events, history, queue
+from impasto.runs.folder import RunFolder
+from impasto.runs.state import RunState, Status
+from impasto.settings.model import Settings
+from impasto_common.errors import ImpastoError
+
+_TAIL_BYTES = 48_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Glance:
+    run: RunFolder
+    # None if they cannot be read.
+    settings: Settings | None = None
+    status: Status = "new"
+    step: int = 0
+    changed: float = 0
+    seconds_per_step: float | None = None
+    peak_gib: float | None = None
+    # What it first trained on, and None if that has since changed.
+    device: str | None = None
+    # Runs before it on its device; None if it has no place in the queue.
+    ahead: int | None = None
+
+    @property
+    def total(self) -> int | None:
+        return self.settings.train.steps if self.settings else None
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in ("running", "queued")
+
+
+def overview() -> list[Glance]:
+    """Those that have a device, those that wait in their order, then the rest, newest first."""
+    ahead = {place.run: place.ahead for place in queue.places()}
+    glances = [replace(glance(run), ahead=ahead.get(run)) for run in history.known_runs()]
+    return sorted(glances, key=lambda g: (not g.is_active, g.ahead or 0 if g.is_active else 0))
+
+
+def glance(run: RunFolder) -> Glance:
+    seen = _current(run)
+    if seen.is_active and not run.is_alive():
+        # It may have ended properly since the first look.
+        seen = _current(run)
+        return replace(seen, status="failed") if seen.is_active else seen
+    return seen
+
+
+def _current(run: RunFolder) -> Glance:
+    try:
+        status = run.events.stat()
+        return _read(run, status.st_size, status.st_mtime, run.config.stat().st_mtime_ns)
+    except (OSError, ImpastoError):
+        return Glance(run=run, status="failed")
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(run: RunFolder, size: int, changed: float, _config_changed: int) -> Glance:
+    state, peak, devices = RunState(), None, set()
+    first, tail = _ends(run.events, size)
+    for event in filter(None, map(events.decode, [first, *tail])):
+        state.apply(event)
+        if state.started and state.started.task == "train":
+            devices.add(state.started.device)
+            if isinstance(event, events.Ended) and event.outcome != "failed" and state.losses:
+                peak = max(peak or 0, event.peak_gib or 0) or None
+    settings = None
+    with contextlib.suppress(ImpastoError):
+        settings = run.settings()
+    return Glance(
+        run=run,
+        settings=settings,
+        status=state.status,
+        step=state.step,
+        changed=changed,
+        seconds_per_step=state.seconds_per_step,
+        peak_gib=peak,
+        device=devices.pop() if len(devices) == 1 else None,
+    )
+
+
+def _ends(path: Path, size: int) -> tuple[bytes, list[bytes]]:
+    """The first line, and enough of the last ones to hold a training step if there is any."""
+    with path.open("rb") as file:
+        first, span = file.readline(), _TAIL_BYTES
+        while True:
+            start = file.seek(max(len(first), size - span))
+            tail = file.read()
+            if start == len(first) or b'"type": "step"' in tail:
+                return first, tail.splitlines()
+            span *= 4

@@ -1,0 +1,162 @@
+"""The settings as a form: its fields, and what has been typed into them so far."""
+
+import functools
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from impasto.settings.layers import BadSetting, Layer, as_layer, build_settings, merge
+from impasto.settings.model import Settings
+from impasto.settings.presets import purposes
+
+FOLDERS = "data.folders"
+
+
+@dataclass(frozen=True)
+class FormField:
+    key: str
+    explanation: str
+    # As it would be typed. Empty where Impasto chooses.
+    default: str
+    choices: tuple[str, ...]
+    has_lines: bool
+
+    def matches(self, search: str) -> bool:
+        text = f"{self.key} {self.key.replace('_', ' ')} {self.explanation}".casefold()
+        return all(word in text for word in search.casefold().split())
+
+
+@functools.cache
+def form_fields() -> dict[str, FormField]:
+    """Every setting there is, by key."""
+    fields = {}
+    for table, values in Settings():
+        for name, info in type(values).model_fields.items():
+            kinds = _kinds(info.annotation)
+            choices = [str(c) for k in kinds if _is(k, Literal) for c in typing.get_args(k)]
+            fields[f"{table}.{name}"] = FormField(
+                key=f"{table}.{name}",
+                explanation=info.description or "",
+                default=as_text(info.default),
+                choices=("yes", "no") if bool in kinds else tuple(choices),
+                has_lines=any(_is(kind, tuple) for kind in kinds),
+            )
+    return fields
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list | tuple):
+        return "\n".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+class DraftFolder(BaseModel):
+    path: str
+    repeats: str = ""
+    trigger: str = ""
+
+
+class Draft(BaseModel):
+    """Values stay text, as typed, so that a wrong one can be shown beside its error."""
+
+    model_config = ConfigDict(extra="allow")
+
+    purpose: str | None = "character"
+    folders: list[DraftFolder] = []
+    values: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, layer: Layer) -> Self:
+        """The form that gives the same settings as `layer`."""
+        settings = build_settings(layer)
+        texts = _flat(as_layer(settings))
+        draft = cls(
+            purpose=next(
+                (n for n, p in purposes().items() if _flat(p.settings).items() <= texts.items()),
+                None,
+            ),
+            folders=[
+                DraftFolder(
+                    path=str(folder.path),
+                    repeats="" if folder.repeats == 1 else str(folder.repeats),
+                    trigger=folder.trigger or "",
+                )
+                for folder in settings.data.folders
+            ],
+        )
+        for key, text in texts.items():
+            if key != FOLDERS:
+                draft.set(key, text)
+        return draft
+
+    def usual(self, key: str) -> str:
+        """What the field holds until it is changed."""
+        return _flat(self._purpose_layer()).get(key, form_fields()[key].default)
+
+    def get(self, key: str) -> str:
+        return self.values.get(key, self.usual(key))
+
+    def set(self, key: str, text: str) -> None:
+        if text.strip() in ("", self.usual(key)):
+            self.values.pop(key, None)
+        else:
+            self.values[key] = text.strip()
+
+    def add_folder(self, path: Path) -> None:
+        """A folder is read to any depth, so one that lies in another would count twice."""
+        path = path.absolute()
+        if not any(path.is_relative_to(folder.path) for folder in self.folders):
+            apart = [each for each in self.folders if not Path(each.path).is_relative_to(path)]
+            self.folders = [*apart, DraftFolder(path=str(path))]
+
+    def layer(self) -> Layer:
+        typed = self._layer_of(list(self.values))
+        if self.folders:
+            typed = merge(typed, self._layer_of([FOLDERS]))
+        return merge(self._purpose_layer(), typed)
+
+    def problems(self) -> dict[str, BadSetting]:
+        """By field, all at once. Those that need the model or the pictures come from `resolve`."""
+        found: dict[str, BadSetting] = {}
+        fine: list[str] = []
+        for key in [FOLDERS, *self.values]:
+            try:
+                build_settings(self._layer_of([*fine, key]))
+                fine.append(key)
+            except BadSetting as problem:
+                found[key] = problem
+        return found
+
+    def _purpose_layer(self) -> Layer:
+        purpose = purposes().get(self.purpose or "")
+        return purpose.settings if purpose else {}
+
+    def _layer_of(self, keys: list[str]) -> Layer:
+        layer: Layer = {}
+        # A field that another release had is left out.
+        for key in (key for key in keys if key in form_fields()):
+            value: Any = self.values.get(key, "")
+            if key == FOLDERS:
+                value = [{k: v for k, v in folder if v.strip()} for folder in self.folders]
+            elif form_fields()[key].has_lines:
+                value = [line.strip() for line in value.splitlines() if line.strip()]
+            table, name = key.split(".")
+            layer.setdefault(table, {})[name] = value
+        return layer
+
+
+def _flat(layer: Layer) -> dict[str, str]:
+    return {f"{t}.{name}": as_text(v) for t, values in layer.items() for name, v in values.items()}
+
+
+def _kinds(annotation: Any) -> list[Any]:
+    return [annotation, *(kind for part in typing.get_args(annotation) for kind in _kinds(part))]
+
+
+def _is(annotation: Any, origin: object) -> bool:
+    return typing.get_origin(annotation) is origin

@@ -1,0 +1,42 @@
+"""Ready-made layers of settings: the built-in purposes, and the user's own TOML files."""
+
+import functools
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomlkit
+
+from impasto.settings.config_file import FORMAT
+from impasto.settings.layers import Layer, build_settings
+from impasto_common.files import write_atomically
+from impasto_common.home import data_folder
+from impasto_resources import RESOURCES
+
+
+@dataclass(frozen=True)
+class Purpose:
+    title: str
+    summary: str
+    advice: str
+    settings: Layer
+
+
+@functools.cache
+def purposes() -> dict[str, Purpose]:
+    tables = tomllib.loads((RESOURCES / "purposes.toml").read_text(encoding="utf-8"))
+    return {name: Purpose(**table) for name, table in tables.items()}
+
+
+def presets_folder() -> Path:
+    return data_folder() / "presets"
+
+
+def saved_presets() -> list[Path]:
+    return sorted(presets_folder().glob("*.toml"), key=lambda path: path.stem.casefold())
+
+
+def write_preset(path: Path, layer: Layer) -> None:
+    """Only what `layer` sets, so that the rest stays Impasto's to choose."""
+    chosen = build_settings(layer).model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    write_atomically(path, tomlkit.dumps({"format": FORMAT} | chosen))
