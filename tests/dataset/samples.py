@@ -8,6 +8,9 @@ import numpy as np
 import pillow_heif
 from PIL import Image
 
+from impasto.dataset.training_set import build_training_set
+from impasto.settings.model import Settings
+
 COLOURS = [(210, 50, 40), (60, 170, 80), (50, 80, 200), (230, 200, 60)]
 WHITE = (255, 255, 255)
 SIZE = (96, 64)
@@ -53,6 +56,19 @@ def put(path, content=None, caption=None):
     if caption is not None:
         path.with_suffix(".txt").write_text(caption, encoding="utf-8")
     return path
+
+
+def build(folders, pictures=None, seed=0, **data):
+    settings = Settings(
+        data={"folders": folders, "resolution": 64, **data},
+        validation={"pictures": pictures},
+        train={"seed": seed},
+    )
+    return build_training_set(settings, bucket_step=16)
+
+
+def contents(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
 def assert_shows(picture, colours=COLOURS, within=12):

@@ -14,7 +14,7 @@ from impasto.dataset import scan as scan_module
 from impasto.dataset.scan import scan_folder
 from impasto_common.errors import Refused
 from impasto_common.progress import Silent
-from tests.dataset.samples import SIZE, assert_shows, encoded, put, quarters
+from tests.dataset.samples import SIZE, assert_shows, contents, encoded, put, quarters
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's names and links")
 
@@ -27,10 +27,6 @@ def captions(root):
     return {path: item.caption.text for path, item in items(root).items()}
 
 
-def contents(root):
-    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
-
-
 def settled(path, age=100):
     """As if written a while ago: a file of this very moment is never remembered."""
     os.utime(path, (time.time() - age,) * 2)
@@ -40,13 +36,13 @@ def settled(path, age=100):
 @pytest.fixture
 def decoded(monkeypatch):
     names = []
-    measure = scan_module.measure_picture
+    measure = scan_module.decode
 
-    def spy(path):
+    def spy(path, *rest):
         names.append(path.name)
-        return measure(path)
+        return measure(path, *rest)
 
-    monkeypatch.setattr(scan_module, "measure_picture", spy)
+    monkeypatch.setattr(scan_module, "decode", spy)
     return names
 
 

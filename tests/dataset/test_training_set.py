@@ -5,19 +5,8 @@ import pytest
 
 from impasto.dataset.pictures import read_picture
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.dataset.training_set import build_training_set
-from impasto.settings.model import Settings
 from impasto_common.errors import Refused
-from tests.dataset.samples import encoded, put, quarters
-
-
-def build(folders, pictures=None, seed=0, **data):
-    settings = Settings(
-        data={"folders": folders, "resolution": 64, **data},
-        validation={"pictures": pictures},
-        train={"seed": seed},
-    )
-    return build_training_set(settings, bucket_step=16)
+from tests.dataset.samples import build, encoded, put, quarters
 
 
 def digests(examples):

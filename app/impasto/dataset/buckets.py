@@ -77,6 +77,12 @@ def read_framed(path: Path, framing: Framing) -> Image.Image:
     width, height = framing.scaled
     # Decoders reduce by plain averaging, so the last halving is left to the better filter.
     picture = read_picture(path, at_least=(2 * width, 2 * height))
+    return cut_out(picture, framing, Image.Resampling.LANCZOS)
+
+
+def cut_out(picture: Image.Image, framing: Framing, resampling: Image.Resampling) -> Image.Image:
+    """The bucket's part of the whole picture, which may be of any size."""
+    width, height = framing.scaled
     left, top = framing.crop
     box = (
         left * picture.width / width,
@@ -84,7 +90,7 @@ def read_framed(path: Path, framing: Framing) -> Image.Image:
         (left + framing.bucket[0]) * picture.width / width,
         (top + framing.bucket[1]) * picture.height / height,
     )
-    return picture.resize(framing.bucket, Image.Resampling.LANCZOS, box)
+    return picture.resize(framing.bucket, resampling, box)
 
 
 @functools.cache

@@ -2,11 +2,13 @@
 
 import functools
 import io
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageChops, ImageCms
+
+Channel = Literal["grey", "red", "alpha"]
 
 _DEEP_GREY = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _WHITE = (255, 255, 255)
@@ -24,6 +26,21 @@ def to_srgb(image: Image.Image, reduction: int = 1) -> Image.Image:
     colours = _in_srgb(picture.convert(picture.mode.removesuffix("A")), profile)
     canvas.paste(colours, mask=picture.getchannel("A"))
     return canvas
+
+
+def to_channel(image: Image.Image, channel: Channel) -> Image.Image:
+    """A new picture in mode L, on black. The values are weights, so no profile is applied."""
+    picture = _in_eight_bits(image)
+    alpha = picture.getchannel("A") if picture.mode in ("LA", "RGBA") else None
+    if channel == "alpha":
+        return alpha or Image.new("L", picture.size, 255)
+    levels = picture.convert("RGB").getchannel("R") if channel == "red" else picture.convert("L")
+    return ImageChops.multiply(levels, alpha) if alpha else levels
+
+
+def is_transparent(image: Image.Image) -> bool:
+    """Whether any pixel is. Many files have an alpha channel that is opaque all over."""
+    return image.has_transparency_data and any(to_channel(image, "alpha").histogram()[:255])
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

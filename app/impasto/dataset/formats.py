@@ -14,11 +14,14 @@ DECODERS = (
 COPY_AGAIN = "Copy or download it again."
 _EXPORT = "Export it as PNG or JPEG."
 
-_READABLE = re.compile(
-    r"\.(jpe?g|png)([_-][a-z]+)?"  # Browsers save pictures from some sites as .jpg_large.
-    r"|\.(jpe|jfif?|jif|pjp|pjpeg|mpo|apng|webp|avif|heic|heif|hif|jxl|tiff?|bmp|dib|gif"
-    r"|jp2|j2k|jpf|jpx|psd|p[bgpnf]m|qoi|dds|pcx|tga)"
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".hif", ".jxl", ".tif", ".tiff"),
+    *(".jpe", ".jfi", ".jfif", ".jif", ".pjp", ".pjpeg", ".mpo", ".apng", ".bmp", ".dib", ".gif"),
+    *(".jp2", ".j2k", ".jpf", ".jpx", ".psd", ".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".qoi"),
+    *(".dds", ".pcx", ".tga"),
 )
+# Browsers save pictures from some sites as .jpg_large.
+_READABLE = re.compile("|".join([r"\.(jpe?g|png)[_-][a-z]+", *map(re.escape, EXTENSIONS)]))
 # Known by name, because most raw files would open as a TIFF that holds only their thumbnail.
 _UNSUPPORTED = {
     "a camera's raw file": re.compile(r"\.(3fr|arw|cr[23w]|dng|nef|nrw|orf|pef|raf|rw2|srw|x3f)"),

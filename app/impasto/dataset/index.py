@@ -12,7 +12,7 @@ from impasto.dataset.pictures import READER_VERSION
 from impasto_common.files import WriteFailed, replacing
 from impasto_common.home import cache_folder
 
-_HEADER = {"format": 1, "reader": READER_VERSION}
+_HEADER = {"format": 2, "reader": READER_VERSION}
 _SECOND = 10**9
 
 
@@ -21,6 +21,7 @@ class Measured(NamedTuple):
     width: int
     height: int
     digest: str
+    transparent: bool
 
 
 def stamp_of(status: os.stat_result) -> str | None:
@@ -39,8 +40,8 @@ def load_index(root: Path) -> dict[str, Measured]:
             if json.loads(file.readline()) != _HEADER:
                 return {}
             return {
-                path: Measured(stamp, int(width), int(height), digest)
-                for path, stamp, width, height, digest in map(json.loads, file)
+                path: Measured(stamp, int(width), int(height), digest, transparent)
+                for path, stamp, width, height, digest, transparent in map(json.loads, file)
             }
     except (OSError, ValueError, TypeError):
         return {}

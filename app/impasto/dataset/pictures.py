@@ -6,6 +6,7 @@ import math
 import stat
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,6 +23,8 @@ READER_VERSION = 1
 MAX_PIXELS = 500_000_000
 
 Size = tuple[int, int]
+# Makes a new picture of a loaded file, with its sides divided by the number.
+Conversion = Callable[[Image.Image, int], Image.Image]
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -56,25 +59,33 @@ class UnusablePicture(ImpastoError):
         self.problem = problem
 
 
-class _Decoded(NamedTuple):
+class Decoded(NamedTuple):
     picture: Image.Image
     full_size: Size
 
 
 def read_picture(path: Path, at_least: Size | None = None) -> Image.Image:
     """The upright RGB picture. With `at_least`, it may come reduced, but not below that size."""
-    return _decode(path, at_least).picture
+    return decode(path, at_least).picture
 
 
 def measure_picture(path: Path) -> Size:
     """The upright size, after decoding all of the file to show that it is whole."""
-    return _decode(path, at_least=(1, 1)).full_size
+    return decode(path, at_least=(1, 1)).full_size
 
 
-def _decode(path: Path, at_least: Size | None) -> _Decoded:
+def turned_like(path: Path, image: Image.Image) -> Image.Image:
+    """`image`, which lies as the file's pixels are stored, turned as the file is when read."""
+    with _open_file(path) as file:
+        orientation = _orientation(_open(file))
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _SIDEWAYS else image
+
+
+def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_srgb) -> Decoded:
+    """All of the file is decoded, however small `at_least` is."""
     with _open_file(Path(path)) as file:
         try:
-            return _decode_file(path, file, at_least)
+            return _decode_file(path, file, at_least, convert)
         except UnusablePicture:
             raise
         except UnidentifiedImageError as error:
@@ -127,7 +138,7 @@ def _open(file: BinaryIO) -> Image.Image:
     return Image.open(file, formats=[name for name in formats.DECODERS if name in Image.OPEN])
 
 
-def _decode_file(path: Path, file: BinaryIO, at_least: Size | None) -> _Decoded:
+def _decode_file(path: Path, file: BinaryIO, at_least: Size | None, convert: Conversion) -> Decoded:
     image = _open(file)
     full_size = image.size
     if math.prod(full_size) > MAX_PIXELS:
@@ -144,12 +155,12 @@ def _decode_file(path: Path, file: BinaryIO, at_least: Size | None) -> _Decoded:
         orientation = _orientation(image)
         if not drafted:
             full_size = image.size
-        picture = to_srgb(image, _reduction(_turned(image.size, orientation), at_least))
+        picture = convert(image, _reduction(_turned(image.size, orientation), at_least))
         if orientation in _UPRIGHT:
             picture = picture.transpose(_UPRIGHT[orientation])
     # Whoever saves the picture must not write the old profile or orientation with it.
     picture.info = {}
-    return _Decoded(picture, _turned(full_size, orientation))
+    return Decoded(picture, _turned(full_size, orientation))
 
 
 def _orientation(image: Image.Image) -> int:

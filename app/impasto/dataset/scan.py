@@ -5,9 +5,13 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from PIL import Image
+
 from impasto.dataset.captions import Caption, UnusableCaption, read_caption
+from impasto.dataset.colour import is_transparent, to_srgb
 from impasto.dataset.index import Measured, load_index, save_index, stamp_of
-from impasto.dataset.pictures import Size, UnusablePicture, measure_picture, unreadable
+from impasto.dataset.masks import UnusableMask
+from impasto.dataset.pictures import Size, UnusablePicture, decode, unreadable
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.walk import find_pictures
 from impasto_common.progress import SILENT, Reporter
@@ -28,6 +32,8 @@ class Item:
     caption_name: str | None = None  # The caption's file, which lies beside the picture.
     repeats: int = 1  # From a 10_name folder, which also captions pictures that have no such file.
     problem: str | None = None  # Why it cannot be used, and what to do about that.
+    mask_name: str | None = None  # Its mask's file, which lies beside the picture.
+    transparent: bool = False
 
     @property
     def usable(self) -> bool:
@@ -53,7 +59,12 @@ def scan_folder(root: Path, reporter: Reporter = SILENT) -> Scan:
     for done, path in enumerate(sorted(found.pictures)):
         if done % 256 == 0:
             reporter.progress("Reading captions", done, len(found.pictures))
-        item = Item(path, caption_name=found.pictures[path], problem=problems.get(path))
+        item = Item(
+            path,
+            caption_name=found.pictures[path],
+            problem=problems.get(path),
+            mask_name=found.masks.get(path),
+        )
         items.append(_with_caption(root, _with_size(item, index.get(path))))
     return Scan(root, tuple(items), tuple(sorted(found.unreadable_folders)))
 
@@ -87,30 +98,39 @@ def _measure_all(
 
 
 def _measure(file: Path) -> Measured | str:
+    transparent = False
+
+    def convert(image: Image.Image, reduction: int) -> Image.Image:
+        nonlocal transparent
+        transparent = is_transparent(image)
+        return to_srgb(image, reduction)
+
     try:
         stamp = stamp_of(file.stat())
-        width, height = measure_picture(file)
+        width, height = decode(file, (1, 1), convert).full_size
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
     except UnusablePicture as error:
-        return _explained(error)
+        return explained(error)
     except OSError as error:
-        return _explained(unreadable(file, error))
-    return Measured(stamp, width, height, digest)
+        return explained(unreadable(file, error))
+    return Measured(stamp, width, height, digest, transparent)
 
 
-def _explained(error: UnusablePicture | UnusableCaption) -> str:
+def explained(error: UnusablePicture | UnusableCaption | UnusableMask) -> str:
     return f"{error.problem[0].upper()}{error.problem[1:]}. {error.remedy}"
 
 
 def _with_size(item: Item, measured: Measured | None) -> Item:
     if measured is None:
         return item
-    _, width, height, digest = measured
+    _, width, height, digest, transparent = measured
     problem = None
     if min(width, height) < MIN_SIDE:
         problem = f"It is too small: {width} x {height}. Use one of at least {MIN_SIDE} px a side."
-    return replace(item, size=(width, height), digest=digest, problem=problem)
+    return replace(
+        item, size=(width, height), digest=digest, transparent=transparent, problem=problem
+    )
 
 
 def _with_caption(root: Path, item: Item) -> Item:
@@ -120,7 +140,7 @@ def _with_caption(root: Path, item: Item) -> Item:
     try:
         caption = read_caption((root / item.path).with_name(item.caption_name))
     except UnusableCaption as error:
-        return replace(item, repeats=repeats, problem=item.problem or _explained(error))
+        return replace(item, repeats=repeats, problem=item.problem or explained(error))
     return replace(item, repeats=repeats, caption=caption)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from impasto.dataset.buckets import Framing, frame_together
 from impasto.dataset.captions import TRIGGER_PLACEHOLDER, caption_variants
+from impasto.dataset.mask_sources import MaskedScan, find_masks
+from impasto.dataset.masks import Mask
 from impasto.dataset.notices import counted, folder_notices, listed, skipped_notices
 from impasto.dataset.scan import Scan, scan_folder
 from impasto.settings.model import DataFolder, DataSettings, Settings
@@ -25,6 +27,8 @@ class Example:
     framing: Framing
     repeats: int
     captions: tuple[str, ...]  # Every text that may be drawn, the plain one first. Never empty.
+    mask: Mask | None = None
+    mask_digest: str | None = None  # Of the mask's file, and of the channel that is read.
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,20 @@ def build_training_set(
     data = settings.data
     if not data.folders:
         raise Refused("No folder of pictures was given.", "Name one with --data or data.folders.")
-    scans = [scan_folder(folder.path, reporter) for folder in data.folders]
-    for scan in scans:
-        require_usable(scan)
+    scans = [
+        find_masks(scan_folder(folder.path, reporter), data.masks, folder.masks, reporter)
+        for folder in data.folders
+    ]
+    for masked in scans:
+        require_usable(masked.scan)
     examples = list(_examples(scans, data, bucket_step))
     train, validation, held_out = _split(examples, settings.validation.pictures)
 
     notices = []
-    for folder, scan in zip(data.folders, scans, strict=True):
+    for folder, masked in zip(data.folders, scans, strict=True):
+        scan = masked.scan
         notices += [*skipped_notices(scan), *folder_notices(scan, data.caption_lines)]
+        notices += masked.notices
         if not _trigger(folder, data) and _has_placeholder(scan):
             notices.append(
                 f"Captions in {scan.root} hold {TRIGGER_PLACEHOLDER}, which is left out "
@@ -98,20 +107,23 @@ def _has_placeholder(scan: Scan) -> bool:
     return any(TRIGGER_PLACEHOLDER in item.caption.text for item in scan.items)
 
 
-def _examples(scans: list[Scan], data: DataSettings, bucket_step: int) -> Iterator[Example]:
+def _examples(scans: list[MaskedScan], data: DataSettings, bucket_step: int) -> Iterator[Example]:
     if data.resolution is None:
         raise ValueError("data.resolution must be chosen before the training set is built.")
-    sizes = (item.size for scan in scans for item in scan.items if item.usable and item.size)
+    sizes = (item.size for each in scans for item in each.scan.items if item.usable and item.size)
     framings = frame_together(sizes, data.resolution, bucket_step, data.upscale)
-    for folder, scan in zip(data.folders, scans, strict=True):
-        for item in scan.items:
+    for folder, masked in zip(data.folders, scans, strict=True):
+        for item in masked.scan.items:
             if item.usable and item.size and item.digest:
+                checked = masked.masks.get(item.path)
                 yield Example(
-                    file=scan.root / item.path,
+                    file=masked.scan.root / item.path,
                     digest=item.digest,
                     framing=framings[item.size],
                     repeats=folder.repeats * item.repeats,
                     captions=caption_variants(item.caption, _trigger(folder, data), data),
+                    mask=checked.mask if checked else None,
+                    mask_digest=checked.digest if checked else None,
                 )
 
 
@@ -140,5 +152,6 @@ def _digest(*groups: Sequence[Example]) -> str:
         for each in group:
             framing = (each.framing.bucket, each.framing.crop)
             digest.update(json.dumps([each.digest, framing, each.repeats, each.captions]).encode())
+            digest.update((each.mask_digest or "").encode())
         digest.update(b"\n")
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Finds the pictures under a folder, each with its caption file, and reads none of them."""
+"""Finds the pictures under a folder, each with its side files, and reads none of them."""
 
 import os
 import re
@@ -15,6 +15,7 @@ from impasto_common.progress import Reporter
 
 MAX_PICTURES = 1_000_000
 MAX_FILES = 5_000_000
+MASK_SUFFIX = "-masklabel.png"
 PREVIEW_SUFFIX = ".impasto-preview.png"
 
 _SYSTEM_FOLDERS = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
@@ -28,17 +29,23 @@ _RUN_OUTPUT = {"samples", "checkpoints"}
 class Found:
     # By path below the root, with forward slashes: the name of its caption file, if any.
     pictures: dict[str, str | None] = field(default_factory=dict)
+    masks: dict[str, str] = field(default_factory=dict)  # Likewise, for those that have one.
     unreadable_folders: list[str] = field(default_factory=list)
 
 
-def find_pictures(root: Path, reporter: Reporter) -> Found:
+def find_pictures(root: Path, reporter: Reporter, *, masks_too: bool = False) -> Found:
     found = Found()
     files = 0
     for prefix, entries in _folders(root, found.unreadable_folders):
         reporter.progress("Looking for pictures", len(found.pictures))
         names = [entry.name for entry in entries if _is_picture(entry)]
-        captions = _pair_captions(names, [entry.name for entry in entries])
-        found.pictures.update({prefix + name: captions[name] for name in names})
+        beside = [entry.name for entry in entries]
+        if masks_too:
+            names += [name for name in beside if name.lower().endswith(MASK_SUFFIX)]
+        captions = _paired(names, beside, ".caption") | _paired(names, beside, ".txt")
+        found.pictures.update({prefix + name: captions.get(name) for name in names})
+        masks = _paired(names, beside, MASK_SUFFIX)
+        found.masks.update({prefix + name: mask for name, mask in masks.items()})
         files += len(entries)
         if len(found.pictures) > MAX_PICTURES or files > MAX_FILES:
             raise Refused(
@@ -134,14 +141,28 @@ def _is_picture(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _pair_captions(pictures: list[str], names: list[str]) -> dict[str, str | None]:
-    """Names that differ only in case or Unicode form match, as they did on Windows or macOS."""
-    stems = {name: name.rsplit(".", 1)[0] for name in pictures}
-    exact = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
-    taken = set(stems.values())
-    loose = {_folded(stem): name for stem, name in exact.items() if stem not in taken}
-    return {name: exact.get(stem) or loose.get(_folded(stem)) for name, stem in stems.items()}
+def _paired(pictures: list[str], names: list[str], ending: str) -> dict[str, str]:
+    """Each picture's side file. cat.jpg.txt is for cat.jpg alone, cat.txt for any cat.
+
+    Names that differ only in case or Unicode form match, as they did on Windows or macOS.
+    """
+    sides = sorted(
+        (n for n in names if n.lower().endswith(ending)), key=lambda n: n.endswith(ending)
+    )
+    exact = {name[: -len(ending)]: name for name in sides}
+    stems = {stem_of(name) for name in pictures}
+    loose = {folded(stem): name for stem, name in exact.items() if stem not in stems}
+    pairs = {}
+    for name in pictures if exact else ():
+        own = None if name in stems else exact.get(name)
+        if side := own or exact.get(stem_of(name)) or loose.get(folded(stem_of(name))):
+            pairs[name] = side
+    return pairs
 
 
-def _folded(name: str) -> str:
+def stem_of(name: str) -> str:
+    return name.rsplit(".", 1)[0]
+
+
+def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()

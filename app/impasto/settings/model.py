@@ -52,6 +52,7 @@ Number = Annotated[float, BeforeValidator(_typed_number)]
 Whole = Annotated[int, BeforeValidator(_typed_whole_number)]
 Precision = Literal["bf16", "fp16", "fp32"]
 CaptionLines = Literal["join", "first", "random"]
+MaskSource = Literal["auto", "alpha", "off"]
 
 
 def setting(default: Any, explanation: str, **limits: Any) -> Any:
@@ -94,6 +95,9 @@ class DataFolder(Table):
         le=10_000,
     )
     trigger: str | None = setting(None, "A trigger word for this folder, in place of data.trigger.")
+    masks: Annotated[Path, BeforeValidator(_path_text)] | None = setting(
+        None, "A folder of masks named like the pictures. A relative one starts at `path`."
+    )
 
 
 class DataSettings(Table):
@@ -120,6 +124,12 @@ class DataSettings(Table):
     )
     tag_orders: Whole = setting(
         4, "Shuffled orders kept per caption. Each is encoded once and cached.", ge=1, le=64
+    )
+    masks: MaskSource = setting(
+        "auto", "auto: mask files, where they exist. alpha: the pictures' transparency. off: none."
+    )
+    unmasked_weight: Number = setting(
+        0.1, "How much the black part of a mask still counts. 0 ignores it.", ge=0, le=1
     )
 
     @field_validator("folders", mode="before")
@@ -214,7 +224,7 @@ class SampleSettings(Table):
         None, "Steps between samples; as save.every unless set. 0 is never.", ge=0
     )
     prompts: tuple[str, ...] | None = setting(
-        None, "What to draw. Captions from the data set unless set."
+        None, "What to draw; [trigger] stands for the trigger word. Some captions, unless set."
     )
     count: Whole | None = setting(None, "Pictures per prompt, each with its own seed.", ge=1, le=64)
     steps: Whole | None = setting(None, "Denoising steps per sample.", ge=1, le=1000)

@@ -1,0 +1,122 @@
+"""Finds each picture's mask where the settings say to look, and checks it before training."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from impasto.dataset.masks import CheckedMask, Mask, UnusableMask, check_mask, mask_digest
+from impasto.dataset.notices import counted, listed
+from impasto.dataset.scan import Item, Scan, explained
+from impasto.dataset.threads import map_in_threads
+from impasto.dataset.walk import find_pictures, folded, stem_of
+from impasto.settings.model import MaskSource
+from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter
+
+
+@dataclass(frozen=True)
+class MaskedScan:
+    scan: Scan  # Without the mask folder's own pictures. A bad mask is its picture's problem.
+    masks: dict[str, CheckedMask]  # By the item's path.
+    notices: tuple[str, ...] = ()
+
+
+def find_masks(
+    scan: Scan, source: MaskSource = "auto", folder: Path | None = None, reporter: Reporter = SILENT
+) -> MaskedScan:
+    """A relative `folder` starts at the scanned one."""
+    if folder is not None:
+        folder = scan.root / folder.expanduser()
+        scan = _without_folder(scan, folder)
+    usable = [item for item in scan.items if item.usable]
+    if source == "off":
+        return MaskedScan(scan, {})
+    if source == "alpha":
+        return _from_alpha(scan, usable)
+
+    found = _in_folder(folder, scan) if folder else {}
+    notices = [f"No mask in {folder} is named like a picture."] if folder and not found else []
+    for item in usable:
+        if item.mask_name:  # It comes first, since corrections are saved there.
+            found[item.path] = Mask((scan.root / item.path).with_name(item.mask_name))
+
+    def check(item: Item) -> CheckedMask | str:
+        try:
+            return check_mask(found[item.path], scan.root / item.path, item.size or (1, 1))
+        except UnusableMask as error:
+            return explained(error)
+
+    masked = [item for item in usable if item.path in found]
+    masks, problems = {}, {}
+    for done, (item, result) in enumerate(zip(masked, map_in_threads(check, masked), strict=True)):
+        reporter.progress("Checking masks", done, len(masked))
+        if isinstance(result, str):
+            problems[item.path] = result
+        else:
+            masks[item.path] = result
+    items = (replace(i, problem=problems[i.path]) if i.path in problems else i for i in scan.items)
+    notices += _notices(masks, len(usable) - len(problems))
+    return MaskedScan(replace(scan, items=tuple(items)), masks, tuple(notices))
+
+
+def _from_alpha(scan: Scan, usable: list[Item]) -> MaskedScan:
+    masks = {}
+    for item in usable:
+        if item.transparent and item.digest:
+            mask = Mask(scan.root / item.path, "alpha")
+            masks[item.path] = CheckedMask(mask, mask_digest(mask, item.digest))
+    none = f"data.masks is alpha, but no picture in {scan.root} has transparency."
+    return MaskedScan(scan, masks, tuple(_notices(masks, len(usable))) if masks else (none,))
+
+
+def _without_folder(scan: Scan, folder: Path) -> Scan:
+    inside, root = folder.resolve(), scan.root.resolve()
+    if root.is_relative_to(inside):
+        raise Refused(
+            f"The mask folder {folder} holds the pictures themselves.",
+            "Give a folder of masks alone. Masks beside the pictures need no setting.",
+        )
+    parents = {PurePosixPath(item.path).parent for item in scan.items}
+    of_masks = {each for each in parents if (root / each).resolve().is_relative_to(inside)}
+    items = (item for item in scan.items if PurePosixPath(item.path).parent not in of_masks)
+    return replace(scan, items=tuple(items))
+
+
+def _in_folder(folder: Path, scan: Scan) -> dict[str, Mask]:
+    """At the picture's own path below `folder`; or at its top, where that leaves no doubt."""
+    if not folder.is_dir():
+        raise Refused(
+            f"The mask folder {folder} does not exist.",
+            "Check data.folders.masks. A relative path starts at the folder of pictures.",
+        )
+    files = find_pictures(folder, SILENT, masks_too=True).pictures
+    by_name = {folded(path): path for path in files}
+    by_stem = {_keys(path)[0].removesuffix("-masklabel"): path for path in files}
+    uses = Counter(_keys(item.path)[1] for item in scan.items)
+    masks = {}
+    for item in scan.items:
+        nested, flat = _keys(item.path)
+        path = by_name.get(folded(item.path)) or by_stem.get(nested)
+        if path := path or (by_stem.get(flat) if uses[flat] == 1 else None):
+            masks[item.path] = Mask(folder / path, "red")
+    return masks
+
+
+def _keys(path: str) -> tuple[str, str]:
+    """Its stem, with and without its folders."""
+    folders, slash, name = folded(path).rpartition("/")
+    return folders + slash + stem_of(name), stem_of(name)
+
+
+def _notices(masks: dict[str, CheckedMask], pictures: int) -> Iterator[str]:
+    if masks:
+        rest = "; the others count whole" if len(masks) < pictures else ""
+        yield f"Masks are used for {len(masks):,} of {counted(pictures, 'picture')}{rest}."
+    if black := [path for path, checked in masks.items() if checked.is_black]:
+        yield f"Masks that are black all over: {listed(black)}. Paint what is to be learned white."
+    if stretched := [path for path, checked in masks.items() if checked.is_stretched]:
+        yield (
+            f"Masks of another shape than their picture are stretched over it: "
+            f"{listed(stretched)}. If the picture was cropped since, make its mask again."
+        )
