@@ -1,8 +1,11 @@
+import functools
 import os
 import subprocess
 import sys
 
 import pytest
+
+from tests.models import save_tiny_model
 
 # Tests run side by side, one to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -34,3 +37,9 @@ def impasto():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a family's tiny model. Tests that change one copy it first."""
+    return functools.cache(lambda family: save_tiny_model(family, tmp_path_factory.mktemp(family)))

@@ -21,7 +21,7 @@ class CpuBackend(Backend):
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
         return Policy(
             device="cpu",
-            dtypes=("fp32",),
+            dtypes=("fp32", "bf16", "fp16"),
             attention=("flash", "math"),
             cudnn=False,
             graphs=False,

@@ -37,9 +37,12 @@ def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
     # Each bucket is a new shape, which would be benchmarked anew.
     torch.backends.cudnn.benchmark = False
     _kernel_choice.close()
-    _kernel_choice.enter_context(sdpa_kernel([KERNELS[name] for name in names], set_priority=True))
     device = torch.device("cpu") if policy.device == "cpu" else torch.device(policy.device, 0)
     _require_usable(device, policy)
+    # At its first attention call torch ranks the kernels anew, which would undo our order.
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 8, 8, device=device))
+    _kernel_choice.enter_context(sdpa_kernel([KERNELS[name] for name in names], set_priority=True))
     return device
 
 

@@ -43,10 +43,6 @@ class Runner:
             self._stream = torch.cuda.Stream(device)
             self._pool = torch.cuda.graph_pool_handle()
 
-    @property
-    def graph_count(self) -> int:
-        return sum(graph is not None for graph in self._graphs.values())
-
     def __call__(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
         if not self.use_graphs:
             return function(to_device(inputs, self.device))

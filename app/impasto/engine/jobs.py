@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from impasto.catalog.model_folder import ModelFolder
+from impasto.dataset.captions import TRIGGER_PLACEHOLDER
 from impasto.dataset.training_set import TrainingSet
 from impasto.engine.adapters.adapter import Adapter, weight_shapes
 from impasto.engine.apply_policy import DTYPES
@@ -42,7 +43,7 @@ def train(
     family, dtype = family_for(model, settings), DTYPES[plan.precision]
     check_space(link.run, settings, _weight_count(family))
     examples = [*data.train, *data.validation] if data.held_out else list(data.train)
-    prompts = settings.sample.prompts or ("",)
+    prompts = _with_trigger(settings.sample.prompts, data.triggers)
 
     list_cut_captions(family, examples, link)
     texts = Texts(family, device, dtype)
@@ -78,7 +79,7 @@ def sample(
     device: torch.device,
 ) -> None:
     family, dtype = family_for(model, settings), DTYPES[plan.precision]
-    prompts = prompts or settings.sample.prompts or ("",)
+    prompts = _with_trigger(prompts or settings.sample.prompts, saved.about.triggers)
     texts = Texts(family, device, dtype)
     texts.prepare(prompts, link)
     denoiser = load_denoiser(family, plan, device, link)
@@ -94,6 +95,10 @@ def load_denoiser(family: Family, plan: Plan, device: torch.device, reporter: Re
     adapter = Adapter(module, family.adapter_targets(module), rank, alpha, settings.train.seed)
     recompute(family.blocks(module), plan.recompute)
     return Denoiser(family, module, adapter, Runner(device, plan.graph, reporter))
+
+
+def _with_trigger(prompts: Sequence[str] | None, triggers: Sequence[str]) -> list[str]:
+    return [prompt.replace(TRIGGER_PLACEHOLDER, ", ".join(triggers)) for prompt in prompts or [""]]
 
 
 def _weight_count(family: Family) -> int:

@@ -59,20 +59,26 @@ def _read_weights(
 ) -> nn.Module:
     weights, folder = model.weights(component), model.folder_of(component)
     dtype_argument = "torch_dtype" if model.class_of(component)[0] == "diffusers" else "dtype"
-    module, report = _class(model, component).from_pretrained(
-        str(folder),
-        variant=weights.variant,
-        use_safetensors=weights.is_safetensors,
-        device_map={"": device},
-        output_loading_info=True,
-        **{dtype_argument: dtype},
+    incomplete = Refused(
+        f"The weights in {folder} lack some of the layers that its config names.",
+        "Download or copy the model again, whole.",
     )
-    # Both libraries only warn, and leave such layers random.
-    if missing := sorted(report["missing_keys"]):
-        raise Refused(
-            f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.",
-            "They do not belong to that config. Download or copy the model again, whole.",
+    try:
+        module, report = _class(model, component).from_pretrained(
+            str(folder),
+            variant=weights.variant,
+            use_safetensors=weights.is_safetensors,
+            device_map={"": device},
+            output_loading_info=True,
+            **{dtype_argument: dtype},
         )
+    except NotImplementedError as error:
+        if "meta tensor" not in str(error):
+            raise
+        raise incomplete from error
+    # transformers only warns, and leaves such layers random.
+    if report["missing_keys"]:
+        raise incomplete
     assert isinstance(module, nn.Module)
     return module
 
@@ -88,5 +94,7 @@ def _draw_weights(module: nn.Module, seed: int, device: torch.device, dtype: tor
             else:
                 value.normal_(mean=0 if name == "bias" else 1, std=0.02, generator=generator)
             setattr(layer, name, nn.Parameter(value))
+    if hasattr(module, "tie_weights"):
+        module.tie_weights()  # type: ignore[operator]
     # Moves the buffers, which were made for real.
     nn.Module.to(module, device)

@@ -5,13 +5,11 @@ torch is imported late: the backend must go first, and a waiting run should hold
 
 import contextlib
 import faulthandler
-import functools
 import importlib
 import json
 import os
 import signal
 import sys
-import threading
 import traceback
 from pathlib import Path
 from typing import NoReturn
@@ -35,15 +33,19 @@ from impasto_backends.policy import Policy
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import remove_partial_files
 
-# The libraries' own bars would fill the log.
-_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_DEFAULT_VARIABLES = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Threads that spin while they wait make a step ten times as slow when a core is busy.
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
 
 
 def main(argument: str) -> NoReturn:
     launch = Launch.model_validate(json.loads(argument))
     run = RunFolder(Path(launch.run))
     faulthandler.enable()
-    os.environ.update(_QUIET | os.environ)
+    os.environ.update(_DEFAULT_VARIABLES | os.environ)
     with run.engine_lock().acquire(timeout=10):
         link = RunLink(run, launch.assignment.owner)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -84,13 +86,13 @@ def _attempt(launch: Launch, link: RunLink) -> events.Ended:
 
 
 def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
-    _import_torch_meanwhile()
     settings, assignment = link.run.settings(), launch.assignment
     model = fetch_model(resolved(settings.model.source), link)
     policy = measured_policy(promised, launch.backend, launch.gpu, model.spec, settings, link)
     plan = choose_plan(settings, policy, link)
+    # The probe may have taught the backend a workaround.
+    activate(launch.backend, launch.gpu)
     link.progress("Starting PyTorch")
-    _import_torch_meanwhile().join()
     from impasto.engine import jobs
     from impasto.engine.apply_policy import apply_policy, cap_memory
 
@@ -119,21 +121,8 @@ class _Waiting:
             self._ahead = ahead
             self._link.emit(events.Queued(ahead=ahead))
         if ahead == 1:
-            _import_torch_meanwhile()
-
-
-@functools.cache
-def _import_torch_meanwhile() -> threading.Thread:
-    """It takes many seconds, which can overlap with waiting, a download or the probe."""
-
-    def import_jobs() -> None:
-        # The main thread imports it again, and reports the failure.
-        with contextlib.suppress(Exception):
+            # The next in line spends its wait on the slow imports.
             importlib.import_module("impasto.engine.jobs")
-
-    thread = threading.Thread(target=import_jobs, daemon=True)
-    thread.start()
-    return thread
 
 
 def _explain(error: Exception, run: RunFolder) -> ImpastoError:

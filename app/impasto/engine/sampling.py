@@ -99,7 +99,7 @@ class Sampler:
         pixels = None
         while pixels is None:
             try:
-                pixels = self._decode(self.denoise(column.prompt, column.seed, report))
+                pixels = self.decode(self.denoise(column.prompt, column.seed, report))
             except torch.OutOfMemoryError:
                 if self._is_short_of_memory:
                     raise
@@ -116,7 +116,7 @@ class Sampler:
         )
 
     @torch.no_grad()
-    def _decode(self, latent: torch.Tensor) -> torch.Tensor:
+    def decode(self, latent: torch.Tensor) -> torch.Tensor:
         family, cpu = self._family, torch.device("cpu")
         if (name := family.components.autoencoder) is None:
             return family.decode_media(None, latent[None])
@@ -133,7 +133,7 @@ class Sampler:
         has_overflowed = latent.isfinite().all() and not pixels.isfinite().all()
         if has_overflowed and self._autoencoder_dtype != torch.float32:
             self._autoencoder, self._autoencoder_dtype = None, torch.float32
-            return self._decode(latent)
+            return self.decode(latent)
         return pixels.nan_to_num()
 
     def _free_memory(self) -> None:

@@ -6,7 +6,7 @@ import time
 
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
-from impasto_backends.diagnosis import diagnose
+from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_common.errors import ImpastoError
 
 _BEGIN = "--- Engine started"
@@ -19,6 +19,9 @@ def log_start(run: RunFolder) -> None:
 
 def log_exit(run: RunFolder, exit_code: int) -> None:
     _append(run, f"{_END} {exit_code}")
+    if exit_code:
+        with contextlib.suppress(ImpastoError):
+            learn_from_failure(*_last_words(run))
 
 
 def explain_crash(run: RunFolder) -> ImpastoError:

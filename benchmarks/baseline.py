@@ -1,0 +1,87 @@
+"""A plain diffusers + peft LoRA step, to set beside `impasto bench`.
+
+    python benchmarks/baseline.py --family sdxl [--batch-size 4] [--size tiny]
+
+It follows diffusers' training examples: a bf16 model, fp32 adapters under autocast, gradient
+checkpointing, clipping and AdamW. It has the same random weights and adapted layers as
+`impasto bench`, but its inputs wait on the device: it loads no data and writes no log.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+from impasto.catalog.families import family_spec
+from impasto.catalog.standin import write_standin
+from impasto.dataset.buckets import Framing
+from impasto.engine.families import family_for
+from impasto.engine.loading import load
+from impasto.engine.tensors import stack, to_device
+from impasto.settings.model import Settings
+
+WARM_UP_STEPS = 3
+
+
+def measure(
+    name: str, size: str, batch_size: int, side: int, rank: int = 16, steps: int = 8
+) -> dict[str, Any]:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    # cuDNN's attention crashes in this model's backward pass on torch 2.11.
+    torch.backends.cuda.enable_cudnn_sdp(name != "flux1")
+    with tempfile.TemporaryDirectory() as folder:
+        family = family_for(write_standin(family_spec(name), size, Path(folder)), Settings())
+        model = load(family.model, family.components.denoiser, device, torch.bfloat16)
+        shapes = family.text_shapes() | {"noisy": family.latent_shape(side, side)}
+    layers = "|".join(family.adapter_targets(model))
+    model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=layers))
+    model.enable_gradient_checkpointing()
+    model.train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.data = parameter.data.float()
+    optimizer = torch.optim.AdamW(trained, lr=1e-4)
+
+    row = {key: torch.randn(shape).bfloat16() for key, shape in shapes.items()}
+    row |= family.picture_conditioning(Framing((side, side), (side, side), (0, 0)))
+    row |= {"timestep": torch.tensor(500.0), "target": torch.randn(shapes["noisy"])}
+    batch = to_device(stack([row] * batch_size), device)
+
+    times = []
+    for _ in range(WARM_UP_STEPS + steps):
+        with torch.autocast(device.type, torch.bfloat16):
+            prediction = family.predict(model, batch)
+        loss = torch.nn.functional.mse_loss(prediction.float(), batch["target"])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        times.append(time.perf_counter())
+    on_gpu = device.type == "cuda"
+    return {
+        "family": name,
+        "batch_size": batch_size,
+        "ms_per_step": round(1000 * (times[-1] - times[WARM_UP_STEPS - 1]) / steps, 2),
+        "peak_gib": round(torch.cuda.max_memory_reserved() / 2**30, 2) if on_gpu else None,
+        "device": torch.cuda.get_device_name() if on_gpu else "CPU",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--family", choices=["sd15", "sdxl", "flux1"], required=True)
+    parser.add_argument("--size", choices=["tiny", "full"], default="full")
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--resolution", type=int, default=1024)
+    asked = parser.parse_args()
+    print(json.dumps(measure(asked.family, asked.size, asked.batch_size, asked.resolution)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+import pytest
+
+from impasto.catalog.families import family_specs
+from impasto.dataset.synthetic import paint_sunsets
+from tests.engine.rig import Rig
+
+
+@pytest.fixture(params=family_specs())
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Three buckets, none of which fills a whole number of batches of two."""
+    paint_sunsets(tmp_path / "pictures", 9, ((128, 128), (192, 96), (96, 192)))
+    return tmp_path / "pictures"
+
+
+@pytest.fixture
+def rig(tiny_model, pictures, tmp_path):
+    def build(family, *assignments, name="run", model=None, **options):
+        return Rig(tmp_path / name, model or tiny_model(family), pictures, assignments, **options)
+
+    return build

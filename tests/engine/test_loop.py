@@ -1,0 +1,256 @@
+"""What a run does between steps, and when things go wrong."""
+
+import errno
+import math
+import os
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from impasto.engine import attention_check
+from impasto.engine.batches import Batches
+from impasto.engine.families.base import Family
+from impasto.engine.link import Interrupted
+from impasto.engine.plan import choose_plan
+from impasto.engine.saving import Diverged
+from impasto.engine.step import Denoiser
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.state import read_state
+from impasto.settings.layers import build_settings
+from impasto_backends.policy import Policy
+from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed
+from tests.engine.rig import assert_same, at_step
+
+
+def steps_of(events):
+    return [event.step for event in events]
+
+
+def test_validation_samples_and_saves_keep_their_own_rhythms(rig):
+    rhythm = ["train.steps=7", "validation.every=0", "save.every=2", "sample.every=3"]
+    rig = rig("ddpm", *rhythm, "sample.count=2").train()
+    assert steps_of(rig.events("step")) == [1, 2, 3, 4, 5, 6, 7]
+    assert steps_of(rig.events("validation")) == [0, 7]
+    assert steps_of(rig.events("checkpoint")) == [2, 4, 6, 7]
+    assert steps_of(rig.events("sample")) == [0, 0, 3, 3, 6, 6, 7, 7]
+    first, last = rig.events("sample")[0], rig.events("sample")[-2]
+    assert first.column == last.column
+    assert (rig.run.samples / first.file).read_bytes() != (rig.run.samples / last.file).read_bytes()
+    width, height = Image.open(rig.run.samples / "grid.png").size
+    assert (width // 256, height // 256) == (2, 4)
+
+
+def test_the_validation_loss_falls_and_depends_on_neither_seed_nor_batch_size(rig):
+    first = rig("ddpm", "train.steps=12").train().events("validation")
+    other = rig("ddpm", "train.seed=9", "train.batch_size=3", name="b").train().events("validation")
+    assert first[-1].loss < 0.97 * first[0].loss
+    assert other[0].loss == pytest.approx(first[0].loss, rel=1e-5)
+
+
+def test_the_best_checkpoint_is_saved_kept_and_exported(rig, monkeypatch):
+    losses = iter([1.0, 0.9, 0.5, 0.7, 0.6, 0.8, 0.9])
+    monkeypatch.setattr(Denoiser, "evaluate", lambda *_: torch.tensor(next(losses)))
+    rhythm = ["train.steps=6", "validation.every=1", "save.every=5", "save.keep=1"]
+    rig = rig("ddpm", *rhythm, "train.batch_size=4", "save.dtype=fp32")
+    with pytest.raises(Interrupted):
+        rig.train(at_step(3, "pause"))
+    rig.train()
+    assert steps_of(list_checkpoints(rig.run)) == [2, 6]
+    assert read_state(rig.run).best_step == 2
+    for tag, step in (("best", "2"), ("", "6")):
+        exported = load_file(rig.run.adapter("tiny", tag))
+        layer = "mid_block.resnets.0.conv1"
+        assert_same(exported[f"unet.{layer}.lora_A.weight"], rig.weights(step)[f"{layer}.down"])
+
+
+def test_stop_exports_and_pause_does_not(rig):
+    for command, exports in (("pause", False), ("stop", True)):
+        run = rig("ddpm", name=command)
+        with pytest.raises(Interrupted):
+            run.train(at_step(2, command))
+        assert steps_of(list_checkpoints(run.run)) == [2]
+        assert run.run.adapter("tiny").exists() == exports
+
+
+@pytest.mark.parametrize(("command", "kind"), [("save", "checkpoint"), ("sample", "sample")])
+def test_a_request_is_served_once(rig, command, kind):
+    run = rig("ddpm", "train.steps=5").train(at_step(2, command))
+    assert [step for step in steps_of(run.events(kind)) if step < 5] == [2]
+
+
+def test_a_pause_during_sampling_leaves_no_sample_missing(rig):
+    def pause_after_one(event, link):
+        if event.kind == "sample" and event.step == 2:
+            link.request("pause")
+
+    rig = rig("ddpm", "sample.every=2", "sample.count=2")
+    with pytest.raises(Interrupted):
+        rig.train(pause_after_one)
+    assert steps_of(rig.train().events("sample")) == [0, 0, 2, 2, 4, 4]
+
+
+def poison_steps(monkeypatch, steps):
+    training = Batches.training
+
+    def poisoned(self, step):
+        batches = training(self, step)
+        batches[0]["target"] *= math.nan if step in steps else 1
+        return batches
+
+    monkeypatch.setattr(Batches, "training", poisoned)
+
+
+def test_nine_bad_steps_in_a_row_are_skipped(rig, monkeypatch):
+    poison_steps(monkeypatch, {*range(2, 11), 12})
+    steps = rig("ddpm", "train.steps=13").train().events("step")
+    assert [event.step for event in steps if not event.skipped] == [1, 11, 13]
+    assert steps[1].loss is None
+
+
+def test_ten_stop_the_run_with_advice(rig, monkeypatch):
+    poison_steps(monkeypatch, range(3, 99))
+    rig = rig("ddpm", "train.steps=20", "save.every=2", "validation.every=0")
+    with pytest.raises(Diverged, match=r"train\.learning_rate"):
+        rig.train()
+    assert rig.events("step")[-1].step == 12
+    assert all(tensor.isfinite().all() for tensor in rig.weights().values())
+    assert not rig.run.adapter("tiny").exists()
+
+
+def test_weights_that_blow_up_are_never_saved(rig):
+    rig = rig("ddpm", "train.learning_rate=1e30", "save.every=1")
+    with pytest.raises(Diverged):
+        rig.train()
+    assert list_checkpoints(rig.run) == []
+
+
+@pytest.mark.parametrize("tiles_fit", [True, False])
+def test_running_out_of_memory_in_sampling_leaves_training_unchanged(rig, monkeypatch, tiles_fit):
+    decode = Family.decode_media
+
+    def hungry(self, autoencoder, latents):
+        if not (tiles_fit and autoencoder.use_tiling):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return decode(self, autoencoder, latents)
+
+    monkeypatch.setattr(Family, "decode_media", hungry)
+    samples = ["sample.every=2", "sample.prompts=sun", "sample.width=512"]
+    short = rig("sd15", "train.steps=2", *samples).train()
+    assert steps_of(short.events("sample")) == ([0, 2] if tiles_fit else [])
+    assert ("ran out of memory" in short.notices()) != tiles_fit
+    assert_same(short.weights(), rig("sd15", "train.steps=2", name="b").train().weights())
+
+
+class Disk:
+    def __init__(self, monkeypatch):
+        self.is_full, fsync = False, os.fsync
+
+        def failing(descriptor):
+            if self.is_full:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            fsync(descriptor)
+
+        monkeypatch.setattr(os, "fsync", failing)
+
+
+def test_a_full_disk_costs_neither_the_last_good_save_nor_the_run(rig, monkeypatch):
+    disk = Disk(monkeypatch)
+
+    def fill(event, _):
+        disk.is_full |= event.kind == "checkpoint"
+
+    broken = rig("ddpm", "save.every=1")
+    with pytest.raises(WriteFailed, match=r"step-000004.*No space left"):
+        broken.train(fill)
+    assert "step-000002" in broken.notices()
+    assert {path.stem for path in broken.run.checkpoints.iterdir()} == {"step-000001"}
+    disk.is_full = False
+    assert_same(broken.train().weights(), rig("ddpm", name="b").train().weights())
+
+
+def test_the_last_save_waits_for_space(rig, monkeypatch):
+    disk = Disk(monkeypatch)
+
+    def fill_then_free(event, _):
+        disk.is_full = event.kind != "notice" and (disk.is_full or event.kind == "step")
+
+    rig = rig("ddpm", "train.steps=1", "save.retry_seconds=60").train(fill_then_free)
+    assert "keeps trying" in rig.notices()
+    assert rig.run.adapter("tiny").exists()
+
+
+def test_too_little_space_is_refused_before_anything_loads(rig, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2**20))
+    rig = rig("sd15", "adapter.rank=64")
+    with pytest.raises(Refused, match=r"needs \d+ MiB .* and 1 MiB are free"):
+        rig.train()
+    assert rig.events("progress") == []
+
+
+@pytest.mark.parametrize("suffix", [".weights", ".optimizer"])
+def test_resume_takes_the_newest_complete_checkpoint(rig, suffix):
+    broken = rig("ddpm", "save.every=1")
+    with pytest.raises(Interrupted):
+        broken.train(at_step(3, "pause"))
+    newest = broken.run.checkpoints / f"step-000003{suffix}"
+    newest.write_bytes(newest.read_bytes()[:-100])
+    assert steps_of(broken.train().events("training")) == [0, 2]
+    assert_same(broken.weights(), rig("ddpm", name="b").train().weights())
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over_it(rig):
+    rig = rig("ddpm", "train.steps=1").train()
+    (rig.run.checkpoints / "step-000001.weights").write_bytes(b"?")
+    with pytest.raises(Refused, match="is damaged"):
+        rig.train()
+
+
+def test_training_leaves_the_pictures_untouched(rig, pictures):
+    before = {path: path.read_bytes() for path in pictures.rglob("*")}
+    rig("ddpm", "data.flip=true").train()
+    assert {path: path.read_bytes() for path in pictures.rglob("*")} == before
+
+
+POLICY = Policy(
+    device="cpu",
+    dtypes=("fp32",),
+    attention=("flash", "math"),
+    cudnn=False,
+    graphs=False,
+    compile=False,
+)
+
+
+def test_options_that_the_device_lacks_are_replaced_with_a_notice():
+    class Notices(list):
+        notice = list.append
+
+    asked = {"train": {"precision": "bf16"}, "memory": {"graph": True, "attention": "cudnn"}}
+    plan = choose_plan(build_settings(asked), POLICY, notices := Notices())
+    assert (plan.precision, plan.attention, plan.graph) == ("fp32", "flash", False)
+    assert {notice.split()[0] for notice in notices} == {
+        "train.precision",
+        "memory.attention",
+        "memory.graph",
+    }
+
+
+def test_the_attention_check_tells_a_right_kernel_from_a_wrong_one(monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def wrong_when_fused(query, key, value, *arguments, **options):
+        sign = -1 if torch.backends.cuda.flash_sdp_enabled() else 1
+        return attend(query, key, sign * value, *arguments, **options)
+
+    try:
+        attention_check.check(POLICY, "ddpm", "flash", 32, None)
+        monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", wrong_when_fused)
+        with pytest.raises(ArithmeticError, match="wrong"):
+            attention_check.check(POLICY, "ddpm", "flash", 32, None)
+    finally:
+        attention_check.apply_policy(POLICY)

@@ -1,0 +1,76 @@
+"""Graphs and other backends' policies, against the plain path on a real card."""
+
+import pytest
+import torch
+
+from impasto.engine.apply_policy import apply_policy
+from impasto.engine.capture import Runner
+from impasto.engine.link import Interrupted
+from impasto_backends.host import Host
+from impasto_backends.registry import get_backend
+from tests.engine.rig import assert_near, at_step
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+BUSY = ["train.steps=16", "train.accumulation=2", "save.every=8", "data.resolution=128"]
+
+
+def use_policy(backend, attention=None):
+    policy = get_backend(backend).policy(Host(), None)
+    apply_policy(policy, attention)
+    return policy
+
+
+def moved(rig):
+    return torch.cat([w.flatten() for name, w in rig.weights().items() if name.endswith(".up")])
+
+
+def report(name, first, second):
+    worst = max(abs(a / b - 1) for a, b in zip(first.losses(), second.losses(), strict=True))
+    print(f"\n{name}: the losses differ by at most {worst:.1e} of their size")
+    return worst
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
+def test_captured_and_eager_runs_agree_on_several_buckets(
+    rig, pictures, family, precision, monkeypatch
+):
+    use_policy("cuda", "flash")
+    (pictures / "sunset-00002.txt").write_text("a long caption, " * 30)
+    replays, replay = set(), torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.add(g) or replay(g))
+    plan = {"device": "cuda", "precision": precision, "recompute": 1}
+    eager = rig(family, *BUSY, name="eager", **plan).train()
+    captured = rig(family, *BUSY, "sample.every=8", graph=True, **plan)
+    with pytest.raises(Interrupted):
+        captured.train(at_step(9, "pause"))
+    captured.train()
+
+    assert len({example.framing.bucket for example in captured.data.train}) == 3
+    assert len(replays) >= 8
+    assert "capture failed" not in captured.notices()
+    assert report(f"{family} {precision}", captured, eager) < (
+        2e-3 if precision == "fp32" else 1e-2
+    )
+    assert_near(moved(captured), moved(eager), 0.05 if precision == "fp32" else 0.3)
+
+
+def test_zludas_policy_trains_to_the_same_loss(rig, family):
+    normal_policy = use_policy("cuda", "flash")
+    normal = rig(family, *BUSY, device="cuda", precision="bf16", graph=normal_policy.graphs).train()
+    policy = use_policy("zluda")
+    assert (policy.attention, policy.graphs, torch.backends.cudnn.enabled) == (("math",), 0, 0)
+    plain = rig(family, *BUSY, name="zluda", device="cuda", precision=policy.dtypes[0]).train()
+    assert report(f"{family} in {policy.dtypes[0]} as under ZLUDA", plain, normal) < 2e-2
+
+
+def test_a_function_that_cannot_be_captured_runs_eagerly():
+    class Notices(list):
+        notice = list.append
+
+    def waits_for_the_device(inputs):
+        return inputs["x"] * inputs["x"].sum().item()
+
+    runner = Runner(torch.device("cuda"), True, notices := Notices())
+    results = [runner(waits_for_the_device, {"x": torch.full((2,), x)}) for x in (1.0, 2.0, 3.0)]
+    assert [result[0].item() for result in results] == [2, 8, 18]
+    assert len(notices) == 1

@@ -1,0 +1,20 @@
+"""Tiny models of each family's real classes, saved as their publishers save them."""
+
+import json
+
+from impasto.catalog.families import family_spec
+from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS
+from impasto.catalog.standin import write_standin
+
+
+def save_tiny_model(family, folder):
+    import torch
+
+    from impasto.engine.loading import load
+
+    model = write_standin(family_spec(family), "tiny", folder)
+    for name in filter(model.has_weights, model.spec.components.names()):
+        load(model, name, torch.device("cpu"), torch.float32).save_pretrained(folder / name)
+    index = {key: value for key, value in model.index.items() if key != RANDOM_WEIGHTS}
+    (folder / INDEX).write_text(json.dumps(index))
+    return folder

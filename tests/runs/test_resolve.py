@@ -1,0 +1,46 @@
+import pytest
+
+from impasto.catalog.families import family_spec, family_specs
+from impasto.catalog.standin import write_standin
+from impasto.dataset.synthetic import paint_sunsets
+from impasto.runs.resolve import resolve
+from impasto.settings.config_file import read_config, write_config
+from impasto.settings.layers import merge, parse_assignments
+
+
+@pytest.fixture
+def settings_for(tmp_path):
+    def build(family, pictures, *assignments):
+        model = write_standin(family_spec(family), "full", tmp_path / family)
+        paint_sunsets(tmp_path / str(pictures), pictures, ((64, 64),))
+        layer = {
+            "model": {"source": str(model.path)},
+            "data": {"folders": [tmp_path / str(pictures)]},
+        }
+        return resolve(merge(layer, parse_assignments(assignments))).settings
+
+    return build
+
+
+@pytest.mark.parametrize("family", family_specs())
+def test_a_stored_config_resolves_to_itself(settings_for, tmp_path, family):
+    settings = settings_for(family, 12)
+    write_config(tmp_path / "config.toml", settings)
+    assert resolve(read_config(tmp_path / "config.toml")).settings == settings
+    assert settings.adapter.alpha == settings.adapter.rank
+
+
+def test_the_step_count_follows_the_data(settings_for):
+    steps = [settings_for("sdxl", pictures).train.steps for pictures in (5, 20, 100)]
+    assert steps == [800, 1500, 3400]
+
+
+def test_epochs_count_short_batches_and_accumulation(settings_for):
+    length = ["train.epochs=3", "train.batch_size=2", "train.accumulation=2"]
+    assert settings_for("sd15", 5, *length).train.steps == 5
+
+
+def test_the_users_value_beats_the_recipe(settings_for):
+    settings = settings_for("flux1", 5, "adapter.rank=4", "data.resolution=512", "save.every=7")
+    assert (settings.adapter.alpha, settings.sample.width, settings.sample.every) == (4, 512, 7)
+    assert settings.train.learning_rate == 1e-4

@@ -1,0 +1,61 @@
+import pytest
+
+from impasto.settings.config_file import read_config
+from impasto.settings.layers import BadSetting, build_settings, merge, parse_assignments
+from impasto_common.errors import Refused
+
+TEXT = '[train]\nsteps = 5\n[data]\ntrigger = "Füchse"\nfolders = ["pictures"]\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_config_is_read_as_editors_save_it(tmp_path, encoding, newline):
+    (tmp_path / "a.toml").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    settings = build_settings(read_config(tmp_path / "a.toml"))
+    assert (settings.train.steps, settings.data.trigger) == (5, "Füchse")
+    assert settings.data.folders[0].path == tmp_path / "pictures"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[train]\nlearning_rat = 1", "Did you mean train.learning_rate?"),
+        ("[trian]\nsteps = 1", "Did you mean train.steps?"),
+        ("rank = 4", "Did you mean adapter.rank?"),
+        ("[train]\nsteps = true", "whole number"),
+        ("[train]\nsteps = 1\nepochs = 1", "keep one"),
+        ("[train]\nlearning_rate = nan", "finite"),
+        ('[data]\nfolders = ["C:\\Users\\me"]', "single ones"),
+        ('[data]\nfolders = ["C:\\new\\training"]', "single quotes"),
+        ("format = 2", "Update Impasto"),
+    ],
+)
+def test_a_bad_config_is_explained(tmp_path, text, words):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(Refused) as refusal:
+        read_config(tmp_path / "a.toml")
+    assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["0,0001", "0.0001", "1e-4", " 1,0e-4"])
+def test_a_decimal_comma_means_a_point(text):
+    settings = build_settings(parse_assignments([f"train.learning_rate={text}"]))
+    assert settings.train.learning_rate == 1e-4
+
+
+@pytest.mark.parametrize("text", ["1.000", "1,000"])
+def test_a_thousands_separator_is_not_guessed_at(text):
+    with pytest.raises(BadSetting) as refusal:
+        build_settings(parse_assignments([f"train.steps={text}"]))
+    assert refusal.value.key == "train.steps"
+
+
+def test_text_that_looks_like_something_else_stays_text():
+    layer = parse_assignments(["data.trigger=1990", "sample.prompts=[trigger], a = b"])
+    settings = build_settings(layer)
+    assert (settings.data.trigger, settings.sample.prompts) == ("1990", ("[trigger], a = b",))
+
+
+def test_a_later_length_replaces_an_earlier_one():
+    train = build_settings(merge({"train": {"steps": 9}}, {"train": {"epochs": 2}})).train
+    assert (train.steps, train.epochs) == (None, 2)
