@@ -1,0 +1,3 @@
+from impasto.captioning.process import main
+
+main()

@@ -1,0 +1,146 @@
+"""Finds a model's files: where the user says, in the Hugging Face cache, or by downloading them."""
+
+import functools
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import huggingface_hub
+
+from impasto.captioning.messages import Cancelled
+from impasto.captioning.models import PROSE_GRAPHS, TAG_LIST, Kind, WrongModel, known_models
+from impasto.catalog.token import token_for_downloads
+from impasto_common.errors import ImpastoError, Refused
+from impasto_common.progress import Reporter
+
+_STAGE = "Downloading the model"
+_GRAPH = "model.onnx"
+
+
+class ModelFiles(NamedTuple):
+    folder: Path
+    # The ONNX file; for prose, the first of its three, or else its safetensors weights.
+    main: Path
+
+
+class _Lacking(Exception):
+    pass
+
+
+def find_model(kind: Kind, name: str | None, reporter: Reporter) -> ModelFiles:
+    known = known_models(kind)
+    name = name or next(iter(known))
+    try:
+        if model := known.get(name):
+            return _from_hub(kind, model.hub_id, model.file, reporter)
+        if (path := Path(name).expanduser().absolute()).exists():
+            return _from_disk(kind, path)
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not name.endswith(".onnx"):
+            return _from_hub(kind, name, None, reporter)
+    except _Lacking as lacking:
+        raise WrongModel(name, kind, f"it has no {lacking}") from None
+    raise Refused(
+        f"There is no model {name}.",
+        f"Give a folder, a Hugging Face id, or one of {', '.join(known)}.",
+    )
+
+
+def _needed(kind: Kind, names: Collection[str], file: str | None) -> list[str]:
+    """Which of `names` make the model, the main file first."""
+    if kind == "prose":
+        needed = [*_prose_weights(names), "config.json", "tokenizer.json"]
+    else:
+        graphs = [name for name in names if name.endswith(".onnx")]
+        usual = [name for name in (_GRAPH, f"onnx/{_GRAPH}") if name in graphs]
+        needed = [file or next(iter(usual or graphs * (len(graphs) == 1)), _GRAPH)]
+        # A large graph keeps its weights beside it.
+        needed += [name for name in names if name in (f"{needed[0]}_data", f"{needed[0]}.data")]
+        if kind == "tags":
+            needed.append(Path(needed[0]).with_name(TAG_LIST).as_posix())
+    if missing := [name for name in needed if name not in names]:
+        raise _Lacking(missing[0])
+    return needed
+
+
+def _prose_weights(names: Collection[str]) -> list[str]:
+    """Safetensors first: they are half the size of the published graphs, and convert in seconds."""
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    for prefix in ("onnx/", ""):
+        if prefix + PROSE_GRAPHS[0] in names:
+            return [prefix + name for name in PROSE_GRAPHS]
+    raise _Lacking(f"model.safetensors and no onnx/{PROSE_GRAPHS[0]}")
+
+
+def _from_disk(kind: Kind, path: Path, file: str | None = None) -> ModelFiles:
+    folder, file = (path, file) if path.is_dir() else (path.parent, path.name)
+    found = (entry for pattern in ("*", "onnx/*") for entry in folder.glob(pattern))
+    names = [entry.relative_to(folder).as_posix() for entry in found if entry.is_file()]
+    return ModelFiles(folder, folder / _needed(kind, names, file)[0])
+
+
+def _cached(kind: Kind, hub_id: str, file: str | None) -> ModelFiles | None:
+    try:
+        folder = huggingface_hub.snapshot_download(hub_id, local_files_only=True, allow_patterns=[])
+        return _from_disk(kind, Path(folder), file)
+    except (OSError, _Lacking):
+        return None
+
+
+def _from_hub(kind: Kind, hub_id: str, file: str | None, reporter: Reporter) -> ModelFiles:
+    """What is in the cache is used as it is, with no network."""
+    if cached := _cached(kind, hub_id, file):
+        return cached
+    from impasto.catalog import resumable
+
+    def report(before: int, of_this_file: int) -> None:
+        reporter.progress(_STAGE, before + of_this_file, total)
+
+    reporter.progress(_STAGE)
+    token = token_for_downloads()
+    try:
+        listing = huggingface_hub.list_repo_tree(hub_id, recursive=True, token=token)
+        sizes = {e.path: e.size for e in listing if isinstance(e, huggingface_hub.RepoFile)}
+        needed = _needed(kind, sizes, file)
+        done, total = 0, sum(sizes[name] for name in needed)
+        for name in needed:
+            resumable.download(hub_id, name, token, functools.partial(report, done))
+            done += sizes[name]
+    except (ImpastoError, Cancelled, _Lacking):
+        raise
+    except Exception as error:  # The hub's transports share no base class.
+        raise _not_downloaded(hub_id, error) from error
+    if cached := _cached(kind, hub_id, file):
+        return cached
+    raise ImpastoError(f"{hub_id} changed while it was being downloaded.", "Try again.")
+
+
+def _not_downloaded(hub_id: str, error: Exception) -> ImpastoError:
+    from huggingface_hub import errors
+
+    instead = "Or download its files yourself, and give their folder as the model."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return Refused(
+            f"{hub_id} is neither a folder here nor a model on Hugging Face that you may read.",
+            "Check the spelling. A private or gated model needs your token in HF_TOKEN.",
+        )
+    reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    return ImpastoError(
+        f"Could not download {hub_id}: {reason}.",
+        f"Check your connection and try again: it goes on where it stopped. {instead}",
+    )
+
+
+def discard_download(file: Path) -> bool:
+    """Delete a damaged file if it is the cache's, so that the next job downloads it again."""
+    from huggingface_hub import constants
+
+    if not file.is_relative_to(Path(constants.HF_HUB_CACHE).absolute()):
+        return False
+    try:
+        file.resolve().unlink()
+        file.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True

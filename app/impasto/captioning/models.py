@@ -1,0 +1,89 @@
+"""The models that Impasto knows by name, and what is said of files that are not one."""
+
+import functools
+import json
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from impasto_common.errors import Refused
+from impasto_resources import RESOURCES
+
+Kind = Literal["prose", "tags", "mask"]
+Colour = tuple[float, float, float]
+
+TAG_LIST = "selected_tags.csv"
+PROSE_GRAPHS = ("vision_encoder.onnx", "embed_tokens.onnx", "decoder_model_merged.onnx")
+NOUNS: dict[Kind, str] = {
+    "prose": "a SmolVLM model",
+    "tags": "a WD tagger",
+    "mask": "a background-removal model",
+}
+
+
+class KnownModel(BaseModel, frozen=True):
+    kind: Kind
+    title: str
+    hub_id: str
+    file: str | None = None
+    download_mib: int
+
+
+class MaskInput(BaseModel, frozen=True):
+    # Only for a graph that does not fix its own size.
+    side: int = 1024
+    pad: bool = False
+    divide_by_brightest: bool = False
+    mean: Colour = (0.485, 0.456, 0.406)
+    deviation: Colour = (0.229, 0.224, 0.225)
+
+
+class _Table(BaseModel):
+    models: dict[str, KnownModel]
+    mask_inputs: dict[str, MaskInput]
+
+
+class WrongModel(Refused):
+    def __init__(self, path: Path | str, kind: Kind, why: str) -> None:
+        super().__init__(
+            f"{path} is not {NOUNS[kind]}: {why}.",
+            f"Choose one that is, or one of {', '.join(known_models(kind))}.",
+        )
+
+
+class DamagedModel(Refused):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"The model file {path} is cut off or damaged.", "Download it again.")
+        self.path = path
+
+
+@functools.cache
+def _table() -> _Table:
+    text = (RESOURCES / "captioning" / "models.toml").read_text("utf-8")
+    return _Table.model_validate(tomllib.loads(text))
+
+
+def known_models(kind: Kind) -> dict[str, KnownModel]:
+    """By name. The first is the default."""
+    return {name: model for name, model in _table().models.items() if model.kind == kind}
+
+
+def mask_input_for(file: Path) -> MaskInput:
+    inputs, name = _table().mask_inputs, file.name.lower()
+    return next((inputs[start] for start in inputs if name.startswith(start)), MaskInput())
+
+
+def read_prose_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DamagedModel(path) from error
+    found = config.get("model_type") if isinstance(config, dict) else None
+    if found not in ("idefics3", "smolvlm"):
+        raise WrongModel(folder, "prose", f"its config.json says {found}")
+    # The published configs leave out some of what equals SigLIP's usual values.
+    usual = {"num_hidden_layers": 12, "layer_norm_eps": 1e-6}
+    return dict(config, vision_config=usual | config.get("vision_config", {}))

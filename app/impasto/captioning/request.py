@@ -1,0 +1,66 @@
+"""What a caption or mask job is asked to do."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from impasto.captioning.models import Kind
+
+Captioner = Literal["prose", "tags"]
+Length = Literal["short", "detailed"]
+# What happens to a picture that has a caption already. "missing" leaves it alone.
+Mode = Literal["missing", "replace", "prepend", "append"]
+
+INSTRUCTIONS: dict[Length, str] = {
+    "short": "Describe this image in one sentence.",
+    "detailed": "Describe this image in detail.",
+}
+GENERAL_THRESHOLD = 0.35
+CHARACTER_THRESHOLD = 0.85
+
+
+class _Request(BaseModel, frozen=True, extra="forbid"):
+    folder: Path
+    # As in `Item.path`: below the folder, with forward slashes. None is all of them.
+    files: tuple[str, ...] | None = None
+    # A name from `known_models`, a folder, an ONNX file or a Hugging Face id. None is the default.
+    model: str | None = None
+    # As in a run's settings. None is the best that is set up.
+    backend: str | None = None
+    gpu: int | None = None
+    cpu: bool = False
+
+
+class CaptionRequest(_Request, frozen=True):
+    captioner: Captioner = "prose"
+    mode: Mode = "missing"
+    trigger: str = ""
+
+    length: Length = "short"
+    # None is the usual one for the length.
+    instruction: str | None = Field(None, max_length=2000)
+
+    threshold: float = Field(GENERAL_THRESHOLD, gt=0, le=1)
+    character_threshold: float = Field(CHARACTER_THRESHOLD, gt=0, le=1)
+    # Tags never to write. A * stands for any text.
+    blocked: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> Kind:
+        return self.captioner
+
+    @property
+    def instruction_in_use(self) -> str:
+        return (self.instruction or "").strip() or INSTRUCTIONS[self.length]
+
+
+class MaskRequest(_Request, frozen=True):
+    mode: Literal["missing", "replace"] = "missing"
+
+    @property
+    def kind(self) -> Kind:
+        return "mask"
+
+
+Request = CaptionRequest | MaskRequest

@@ -1,0 +1,116 @@
+"""Which file a job writes for a picture, and what goes into it."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from PIL import Image
+
+from impasto.captioning.request import CaptionRequest, MaskRequest
+from impasto.dataset.captions import TRIGGER_PLACEHOLDER, Caption, read_caption, with_trigger
+from impasto.dataset.editing import new_caption_file
+from impasto.dataset.journal import Change
+from impasto.dataset.masks import mask_path, write_mask
+from impasto.dataset.scan import Item
+from impasto_common.errors import ImpastoError
+
+# No model trains on a larger mask, and a phone's 200 megapixels would take seconds to write.
+_LONGEST_MASK_SIDE = 4096
+
+
+class NothingFound(ImpastoError):
+    """The model had no answer for this picture."""
+
+
+class Sidecars(Protocol):
+    noun: str
+
+    def file(self, item: Item) -> Path: ...
+
+    def is_wanted(self, item: Item) -> bool: ...
+
+    def write(self, change: Change, item: Item, answer: Any) -> None: ...
+
+
+class Captions:
+    noun = "caption"
+
+    def __init__(self, root: Path, request: CaptionRequest) -> None:
+        self._root = root
+        self._request = request
+
+    def file(self, item: Item) -> Path:
+        picture = self._root / item.path
+        return picture.with_name(item.caption_name or new_caption_file(picture).name)
+
+    def is_wanted(self, item: Item) -> bool:
+        has_one = bool(item.caption.lines) and not self._folders_subject(item)
+        return self._request.mode != "missing" or not has_one
+
+    def write(self, change: Change, item: Item, answer: str) -> None:
+        request, file = self._request, self.file(item)
+        if not answer:
+            remedy = "Lower the threshold." if request.captioner == "tags" else "Ask another way."
+            raise NothingFound("The model had nothing to say about it.", remedy)
+        subject = self._folders_subject(item)
+        old = read_caption(file) if file.exists() else Caption() if subject else item.caption
+        if old.lines and request.mode in ("prepend", "append"):
+            lines = _joined(old, answer, request)
+        else:
+            # Without a caption file, the name of its 10_name folder was its trigger word.
+            lines = (with_trigger(answer, subject),)
+        if (trigger := request.trigger.strip()) and TRIGGER_PLACEHOLDER not in lines[0]:
+            lines = (with_trigger(lines[0], trigger), *lines[1:])
+        if lines != old.lines:
+            change.write(file, "".join(f"{line}\n" for line in lines).encode(errors="replace"))
+
+    def _folders_subject(self, item: Item) -> str:
+        text, folders = item.caption.text, (self._root / item.path).parent.parts
+        names = {folder.partition("_")[2].strip() for folder in folders}
+        return text if item.caption_name is None and text in names else ""
+
+
+def _joined(old: Caption, new: str, request: CaptionRequest) -> tuple[str, ...]:
+    """What is there already is not said again, so a second run changes nothing."""
+    if request.captioner == "tags":
+        there = {_folded(tag) for line in old.lines for tag in line.split(",")}
+        new = ", ".join(tag for tag in new.split(", ") if _folded(tag) not in there)
+    elif new in old.text:
+        new = ""
+    if not new:
+        return old.lines
+    if request.mode == "append":
+        return (*old.lines[:-1], _followed_by(old.lines[-1], new))
+    # The trigger word stays in front.
+    trigger = request.trigger.strip()
+    first = old.lines[0].removeprefix(f"{trigger},").lstrip() if trigger else old.lines[0]
+    return (_followed_by(new, first).rstrip(", "), *old.lines[1:])
+
+
+def _followed_by(first: str, second: str) -> str:
+    return f"{first}{' ' if first[-1] in ',.!?' else ', '}{second}"
+
+
+def _folded(tag: str) -> str:
+    return tag.strip().replace("_", " ").casefold()
+
+
+class Masks:
+    noun = "mask"
+
+    def __init__(self, root: Path, request: MaskRequest) -> None:
+        self._root = root
+        self._request = request
+
+    def file(self, item: Item) -> Path:
+        return mask_path(self._root / item.path)
+
+    def is_wanted(self, item: Item) -> bool:
+        return self._request.mode != "missing" or item.mask_name is None
+
+    def write(self, change: Change, item: Item, answer: Image.Image | None) -> None:
+        if answer is None:
+            raise NothingFound("The model sees no subject in it.", "Paint its mask, or leave it.")
+        width, height = item.size or answer.size
+        scale = min(1, _LONGEST_MASK_SIDE / max(width, height))
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+        write_mask(change, self._root / item.path, answer.resize(size, Image.Resampling.BILINEAR))

@@ -1,0 +1,87 @@
+"""Lists what is in pictures as tags, with a WD tagger."""
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from impasto.captioning.models import TAG_LIST, DamagedModel, WrongModel
+from impasto.captioning.request import CaptionRequest
+from impasto.captioning.runtime import Array, Runtime
+
+_GENERAL, _CHARACTER = 0, 4
+# Faces drawn in characters, whose underscore is the mouth.
+_FACE = re.compile(r"._.|\(o\)_\(o\)|<[o|]>_<[o|]>|\|\|_\|\|")
+
+
+class Tagger:
+    def __init__(self, runtime: Runtime, file: Path, request: CaptionRequest) -> None:
+        self._graph = runtime.load(file)
+        inputs = self._graph.inputs
+        if (
+            len(inputs) != 1
+            or "float" not in inputs[0].dtype
+            or not _is_square_bgr(inputs[0].shape)
+        ):
+            raise WrongModel(file, "tags", f"{self._graph.takes()}, not any x 448 x 448 x 3")
+        self.side = inputs[0].shape[1] or 448
+        self.batch_size = 1 if inputs[0].shape[0] else 4
+
+        tags = _read_tags(file.with_name(TAG_LIST))
+        self._names = [_spelled(name) for name, _ in tags]
+        thresholds = {_GENERAL: request.threshold, _CHARACTER: request.character_threshold}
+        blocked = _any_of(request.blocked)
+        # Ratings, like blocked tags, get a threshold that nothing reaches.
+        self._thresholds = np.array(
+            [
+                np.inf if blocked.fullmatch(name) else thresholds.get(category, np.inf)
+                for name, (_, category) in zip(self._names, tags, strict=True)
+            ],
+            np.float32,
+        )
+
+    def prepare(self, picture: Image.Image) -> Array:
+        """Centred on a white square; blue, green, red; from 0 to 255."""
+        if max(picture.size) > 8 * self.side:  # Squared, a panorama would fill the memory.
+            picture = picture.reduce(max(picture.size) // (4 * self.side))
+        longest = max(picture.size)
+        square = Image.new("RGB", (longest, longest), "white")
+        square.paste(picture, ((longest - picture.width) // 2, (longest - picture.height) // 2))
+        square = square.resize((self.side, self.side), Image.Resampling.BICUBIC)
+        return np.asarray(square, np.float32)[:, :, ::-1]
+
+    def run(self, pictures: Sequence[Array]) -> list[str]:
+        scores = self._graph.run({self._graph.inputs[0].name: np.stack(pictures)})[0]
+        if scores.shape[1:] != self._thresholds.shape:
+            why = f"it scores {scores.shape[-1]:,} tags, and {TAG_LIST} lists {len(self._names):,}"
+            raise WrongModel(self._graph.path, "tags", why)
+        return [self._caption(row) for row in scores]
+
+    def _caption(self, scores: Array) -> str:
+        chosen = sorted(np.flatnonzero(scores >= self._thresholds), key=lambda i: -scores[i])
+        return ", ".join(self._names[index] for index in chosen)
+
+
+def _is_square_bgr(shape: tuple[int | None, ...]) -> bool:
+    return len(shape) == 4 and shape[0] in (None, 1) and shape[1] == shape[2] and shape[3] == 3
+
+
+def _read_tags(path: Path) -> list[tuple[str, int]]:
+    """In the order of the model's scores, which is that of the rows and not of their ids."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return [(row["name"], int(row["category"])) for row in csv.DictReader(file)]
+    except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
+        raise DamagedModel(path) from error
+
+
+def _spelled(tag: str) -> str:
+    return tag if _FACE.fullmatch(tag) else tag.replace("_", " ")
+
+
+def _any_of(tags: Sequence[str]) -> re.Pattern[str]:
+    patterns = (re.escape(_spelled(tag.strip())).replace(r"\*", ".*") for tag in tags)
+    return re.compile("|".join(patterns), re.IGNORECASE)
