@@ -75,7 +75,7 @@ class Driver:
         everything = sorted((Shown(*each) for each in self.ask("shown")), key=lambda s: (s.y, s.x))
         return [each for each in everything if re.fullmatch(pattern, each.text, re.DOTALL)]
 
-    def until(self, condition: Callable[[], T], what: str = "", seconds: float = 60) -> T:
+    def until(self, condition: Callable[[], T], what: str = "", seconds: float = 30) -> T:
         deadline = time.monotonic() + seconds
         while not (outcome := condition()):
             if time.monotonic() > deadline:
@@ -84,7 +84,7 @@ class Driver:
             time.sleep(0.15)
         return outcome
 
-    def see(self, pattern: str, seconds: float = 60) -> Shown:
+    def see(self, pattern: str, seconds: float = 30) -> Shown:
         return self.until(lambda: self.shown(pattern), repr(pattern), seconds)[0]
 
     def click(self, pattern: str, holding: str = "") -> None:

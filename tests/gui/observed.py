@@ -68,6 +68,15 @@ class Observer:
         if not int(call("winfo", "viewable", path)):
             return
         kind = str(call("winfo", "class", path))
+        for text, left, top in self._texts(path, kind):
+            # What is covered or scrolled away is not shown.
+            if kind == "Menu" or str(call("winfo", "containing", left, top)) == path:
+                yield str(text).strip(), left, top, kind
+        for child in split(call("winfo", "children", path)):
+            yield from self._walk(str(child))
+
+    def _texts(self, path: str, kind: str) -> list[tuple[Any, int, int]]:
+        call = self._root.tk.call
         x, y, width, height = (
             int(call("winfo", what, path)) for what in ("rootx", "rooty", "width", "height")
         )
@@ -85,12 +94,7 @@ class Observer:
                     found.append((call(path, "entrycget", index, "-label"), x + 20, top + 8))
         elif kind == "Canvas":
             found = list(self._canvas_items(path, x, y))
-        for text, left, top in found:
-            # What is covered or scrolled away is not shown.
-            if kind == "Menu" or str(call("winfo", "containing", left, top)) == path:
-                yield str(text).strip(), left, top, kind
-        for child in split(call("winfo", "children", path)):
-            yield from self._walk(str(child))
+        return found
 
     def _canvas_items(self, path: str, x: int, y: int) -> Iterator[tuple[Any, int, int]]:
         call, split = self._root.tk.call, self._root.tk.splitlist

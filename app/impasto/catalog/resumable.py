@@ -100,13 +100,13 @@ def _fill(
 
 
 def _append(partial: Path, url: str, token: str | None, report: Callable[[int], None]) -> None:
-    headers = utils.build_hf_headers(token=token)
+    headers = utils.build_hf_headers(token=token)  # type: ignore[attr-defined]
     headers |= {"Range": f"bytes={_size(partial)}-", "Accept-Encoding": "identity"}
     # The client drops the token when it is sent on to another host.
     with huggingface_hub.get_session().stream(
         "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
     ) as response:
-        utils.hf_raise_for_status(response)
+        huggingface_hub.hf_raise_for_status(response)
         try:
             # A server that knows no ranges sends the whole file again.
             with partial.open("ab" if response.status_code == 206 else "wb") as file:

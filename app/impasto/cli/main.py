@@ -12,7 +12,10 @@ from impasto.cli.terminal import err, print_json
 from impasto_common.errors import ImpastoError
 
 # Each is a module here with a `command`. They import what is slow inside that function.
-COMMANDS = "demo train scan captions caption mask pause stop resume status queue sample export doctor setup bench".split()  # noqa: SIM905
+COMMANDS = """
+    demo train scan captions caption mask
+    pause stop resume status queue sample export doctor setup bench
+""".split()  # noqa: SIM905
 
 
 def _show_version(asked: bool) -> None:

@@ -111,6 +111,7 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
                     root, item.path, item.size, item.digest, text, item.caption_name, item.problem
                 )
             )
+    gallery.entries.sort(key=lambda entry: entry.problem is not None)
     sizes = [entry.size for entry in gallery.entries if entry.size and not entry.problem]
     gallery.framings = frame_together(sizes, gallery.resolution, step, request.upscale)
     counts = Counter(gallery.framings[size].bucket for size in sizes)

@@ -6,6 +6,7 @@ window's calls into Tk would have to wait for it.
 
 import contextlib
 import multiprocessing
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -28,6 +29,7 @@ def call_apart(function: Callable[..., T], arguments: tuple[Any, ...], reporter:
     process = context.Process(target=_serve, args=(function, arguments, theirs), daemon=True)
     process.start()
     theirs.close()
+    threading.Thread(target=process.join, daemon=True).start()
     with ours:
         while True:
             try:

@@ -26,7 +26,7 @@ class Sidebar(Box):
         for name in PAGES:
             self._buttons[name] = button = Button(
                 self,
-                "" if is_narrow else f" {name.capitalize()}",
+                "" if is_narrow else name.capitalize(),
                 partial(show, name),
                 "quiet",
                 name,
@@ -40,7 +40,8 @@ class Sidebar(Box):
         self._name = Text(self._activity, "", "strong", fit="shorten")
         self._detail = hint(self._activity, fit="shorten")
         self._bar = Bar(self._activity)
-        for part in [self._bar] if is_narrow else [self._name, self._bar, self._detail]:
+        parts: list[tk.Widget] = [self._name, self._bar, self._detail]
+        for part in [self._bar] if is_narrow else parts:
             part.pack(fill="x", pady=(look.px(6), 0))
         on_click(self._activity, partial(show, "runs"))
 

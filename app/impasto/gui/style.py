@@ -60,6 +60,7 @@ class Colours:
 
 class Look:
     def __init__(self) -> None:
+        self._has_thin_roboto: bool | None = None
         self.choose(is_light=False, scale=1)
 
     def choose(self, *, is_light: bool, scale: float) -> None:
@@ -67,20 +68,31 @@ class Look:
         # The one spacing scale.
         self.xs, self.s, self.m, self.l, self.xl = (self.px(n) for n in (4, 8, 12, 16, 24))
         self.control_height, self.radius = 2 * self.px(17), self.px(8)
-        self._measures: dict[Role, tkfont.Font] = {}
+        self._measures: dict[Role, tk.Label] = {}
         self._images: dict[object, ImageTk.PhotoImage] = {}
 
     def px(self, length: float) -> int:
         return max(1, round(length * self.scale))
 
-    def font(self, role: Role) -> tuple[str, int]:
+    def named_font(self, role: Role) -> tuple[str, int]:
+        """The only form that customtkinter takes."""
         family, size = _FONTS[role]
         return family, -self.px(size)
 
+    def font(self, role: Role) -> tuple[str, int] | str:
+        family, size = self.named_font(role)
+        if self._has_thin_roboto is None:
+            self._has_thin_roboto = "Roboto Light" in tkfont.families()
+        if family == "Roboto" and not self._has_thin_roboto:
+            # Tk asks fontconfig for "medium" when it means normal, and gets the headings' font.
+            return f"-*-roboto-light-r-normal--{-size}-*-*-*-*-*-*-*"
+        return family, size
+
     def width_of(self, text: str, role: Role) -> int:
         if role not in self._measures:
-            self._measures[role] = tkfont.Font(font=self.font(role))
-        return self._measures[role].measure(text)
+            # It is never shown, and keeps Tk from loading the font for each measurement.
+            self._measures[role] = tk.Label(font=self.font(role))
+        return int(self._measures[role].tk.call("font", "measure", self.font(role), text))
 
     def shortened(self, text: str, role: Role, width: int) -> str:
         shown = text = " ".join(text[:400].split())
@@ -120,6 +132,24 @@ class Look:
         if (key := (size, colour, behind, radius)) not in self._images:
             picture = rounded(Image.new("RGB", size, colour), radius or self.radius, behind)
             self._images[key] = ImageTk.PhotoImage(picture)
+        return self._images[key]
+
+    def ring(self, side: int, radius: int) -> ImageTk.PhotoImage:
+        """Goes around what is selected."""
+        if (key := ("ring", side, radius)) not in self._images:
+            mask, end = Image.new("L", (side * _OVERSIZE,) * 2), side * _OVERSIZE - 1
+            ImageDraw.Draw(mask).rounded_rectangle(
+                (0, 0, end, end), radius * _OVERSIZE, None, 255, self.px(3) * _OVERSIZE
+            )
+            picture = Image.new("RGBA", (side, side), self.colours.accent)
+            picture.putalpha(mask.reduce(_OVERSIZE))
+            self._images[key] = ImageTk.PhotoImage(picture)
+        return self._images[key]
+
+    def strut(self, height: int) -> ImageTk.PhotoImage:
+        """Nothing to see. It is the one way to make a menu's rows taller."""
+        if (key := ("strut", height)) not in self._images:
+            self._images[key] = ImageTk.PhotoImage(Image.new("RGBA", (1, self.px(height))))
         return self._images[key]
 
 

@@ -5,6 +5,7 @@ import locale
 import sys
 import tkinter as tk
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self._saving: str | None = None
         self._last_complaint = ""
         self._frame: Box | None = None
+        self._notice: Notice | None = None
         self.title("Impasto")
         self._build()
         self._set_icon()
@@ -130,23 +132,23 @@ class Window(ctk.CTk):  # type: ignore[misc]
         action: tuple[str, Callable[[], Any]] | None = None,
     ) -> None:
         """At the foot of the window. Only good news leaves by itself."""
-        if self._notice is not None:
-            self._notice.destroy()
+        self._dismiss(self._notice)
         self._notice = notice = Notice(self._main, tone, headline, more)
         notice.pack(side="bottom", fill="x", before=self._stage, padx=look.xl, pady=(0, look.l))
-        Button(notice.actions, "", notice.destroy, "quiet", "close").pack(side="right")
+        Button(notice.actions, "", partial(self._dismiss, notice), "quiet", "close").pack(
+            side="right"
+        )
         if action:
-            button = Button(notice.actions, action[0], lambda: (notice.destroy(), action[1]()))
-            button.pack(side="right", padx=look.s)
+            act = partial(self._take_up, notice, action[1])
+            Button(notice.actions, action[0], act).pack(side="right", padx=look.s)
         if tone == "good":
-            self.after(_GOOD_NEWS_MS, lambda: notice.winfo_exists() and notice.destroy())
+            self.after(_GOOD_NEWS_MS, self._dismiss, notice)
 
     def complain(self, error: BaseException) -> None:
         known = explained(error)
-        is_showing = self._notice is not None and self._notice.winfo_exists()
-        if not (is_showing and str(known) == self._last_complaint):
-            self._last_complaint = str(known)
+        if self._notice is None or str(known) != self._last_complaint:
             self.tell(known.cause, known.remedy, "bad")
+            self._last_complaint = str(known)
 
     def report_callback_exception(self, _: object, error: BaseException, __: object) -> None:
         with contextlib.suppress(tk.TclError):  # The window is gone, and the log has it.
@@ -176,6 +178,15 @@ class Window(ctk.CTk):  # type: ignore[misc]
             self.tk.call("after", "cancel", timer)
         self.destroy()
 
+    def _dismiss(self, notice: Notice | None) -> None:
+        if notice is not None and notice is self._notice:
+            self._notice, self._last_complaint = None, ""
+            notice.destroy()
+
+    def _take_up(self, notice: Notice, action: Callable[[], Any]) -> None:
+        self._dismiss(notice)
+        action()
+
     def _build(self) -> None:
         theme, percent = self.preferences.theme, self.preferences.scale_percent
         is_light = desktop.prefers_light() if theme == "system" else theme == "light"
@@ -197,7 +208,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self._stage.pack(fill="both", expand=True, padx=look.xl, pady=look.px(20))
         self._frame.bind("<Configure>", lambda event: self._fit_sidebar(event.width))
         self._pages: dict[str, Page] = {}
-        self._notice: Notice | None = None
+        self._notice = None
         self.show(self.page_name)
 
     def _take_usual_size(self) -> int:

@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from impasto.runs.probe import self_test
+from impasto.runs import probe
 from impasto_common.errors import Refused
 from impasto_common.progress import Reporter
 from impasto_installers.choices import Machine
@@ -40,12 +41,17 @@ def install(
     afresh: bool,
 ) -> Engine:
     """Install and test it, then make it the one that runs use."""
-    installer = Installer(machine, self_test, reporter, log)
+    installer = Installer(machine, _self_test, reporter, log)
     engine = installer.install(proposal, consent=consent, afresh=afresh)
     machine.make_default(engine.backend)
     return engine
 
 
 def check(engine: Engine, reporter: Reporter) -> Engine:
-    self_test(engine.python, engine.backend, engine.gpu, reporter)
+    _self_test(engine.python, engine.backend, engine.gpu, reporter)
     return engine
+
+
+def _self_test(python: Path, backend: str, gpu: int | None, reporter: Reporter) -> None:
+    for notice in probe.self_test(python, backend, gpu, reporter).notices:
+        reporter.notice(notice)

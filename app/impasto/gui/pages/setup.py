@@ -11,7 +11,7 @@ from impasto.gui.pages.base import Page
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Bar, Button, Lines, MenuButton, checkbox
 from impasto.gui.widgets.dialogs import confirm
-from impasto.gui.widgets.scrolling import ScrollArea
+from impasto.gui.widgets.scrolling import ScrollArea, reveal
 from impasto.gui.widgets.text import Box, Card, Notice, Text, hint
 from impasto.runs import guided_setup
 from impasto.runs.demo import demo_settings
@@ -34,7 +34,7 @@ class SetupPage(Page):
         self._title.pack(fill="x", pady=(look.xl, look.s))
         about = (
             "Impasto teaches an image model a person, a style or an object from your pictures. "
-            "It all happens on this computer."
+            "\nIt all happens on this computer."
         )
         hint(area.body, about, "body").pack(fill="x")
         self._machine = Card(area.body, "This computer", pad=look.xl)
@@ -92,13 +92,16 @@ class SetupPage(Page):
         card.pack(fill="x")
         buttons = Box(card.body)
         buttons.pack(side="bottom", fill="x", pady=(look.l, 0))
+        # On a small screen the way forward must not lie hidden below.
+        self._step.bind("<Configure>", lambda _: reveal(buttons))
         return card.body, buttons
 
     def _offer(self, proposal: Proposal, error: ImpastoError | None = None) -> None:
         is_best = proposal is self._survey.proposals[0]
         body, buttons = self._card(f"Recommended: {proposal.title}" if is_best else proposal.title)
-        Text(body, proposal.choice.reason, fit="wrap").pack(fill="x")
-        for line in _facts(proposal):
+        if error is None:
+            Text(body, proposal.choice.reason, fit="wrap").pack(fill="x")
+        for line in _terms(proposal) if error else _facts(proposal):
             hint(body, words.plain(line), "body").pack(fill="x", pady=(look.s, 0))
         for problem in [error] if error else proposal.problems:
             Notice(body, "bad", problem.cause, problem.remedy).pack(fill="x", pady=(look.m, 0))
@@ -171,7 +174,7 @@ class SetupPage(Page):
         Button(buttons, "Cancel", cancel).pack(side="left")
 
     def _add_log(self, body: Box) -> None:
-        self._log = Lines(body, 7, role="mono")
+        self._log = Lines(body, 5, role="mono")
         self._log.pack(fill="x", pady=(look.m, 0))
 
     def _ready(self, engine: Engine, was_tested: bool = False) -> None:
@@ -221,9 +224,12 @@ def _facts(proposal: Proposal) -> list[str]:
             f"Impasto downloads about {download} and needs about {disk} of the {free} free "
             f"in {words.place(proposal.folder)}."
         )
-    facts += [
+    return [*facts, *proposal.plan.notes, *_terms(proposal)]
+
+
+def _terms(proposal: Proposal) -> list[str]:
+    return [
         f"{download.name} is made by others. It comes from {download.url}, "
         f"under this licence: {download.licence}."
         for download in proposal.needs_consent
     ]
-    return [*facts, *proposal.plan.notes]

@@ -1,5 +1,6 @@
 """Buttons, choices and fields. All of them can be reached with Tab."""
 
+import sys
 import tkinter as tk
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
@@ -35,7 +36,7 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
             parent,
             text=self._padded(text),
             command=action,
-            font=look.font("strong"),
+            font=look.named_font("strong"),
             corner_radius=look.radius,
             border_width=0,
             **shape | self._colours() | options,
@@ -57,7 +58,8 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
             self.configure(state="normal" if self._is_enabled else "disabled", **self._colours())
 
     def _padded(self, text: str) -> str:
-        return f" {words.showable(text)} " if text else ""
+        after = "" if self._icon else "  "
+        return f"  {words.showable(text)}{after}" if text else ""
 
     def _colours(self) -> dict[str, Any]:
         colours = look.colours
@@ -109,11 +111,15 @@ class MenuButton(Button):
             bd=look.xs,
             activeborderwidth=0,
         )
+        # Elsewhere the menus are the system's own, and roomy already.
+        tall: dict[str, Any] = {"image": look.strut(26), "compound": "left"}
+        tall = tall if sys.platform == "linux" else {}
         for item in items:
             if item is None:
                 menu.add_separator()
             else:
-                menu.add_command(label=f"  {words.showable(item[0])}  ", command=item[1])
+                label = f"  {words.showable(item[0])}  "
+                menu.add_command(label=label, command=item[1], **tall)
         menu.tk_popup(self.winfo_rootx(), self.winfo_rooty() + self.winfo_height() + look.xs)
 
 
@@ -169,11 +175,12 @@ class Field(ctk.CTkEntry):  # type: ignore[misc]
             text_color=colours.text,
             placeholder_text=placeholder or None,
             placeholder_text_color=colours.muted,
-            font=look.font("body"),
+            font=look.named_font("body"),
             show="•" if secret else "",
         )
         self._known, self._changed = "", changed
         self._entry.configure(selectbackground=colours.accent, selectforeground=colours.on_accent)
+        self._entry.configure(font=look.font("body"))
         self._entry.grid_configure(padx=look.px(10))
         for event in ("<Key>", "<ButtonRelease-2>"):
             self.bind(event, lambda _: self.after_idle(self._notice_change))
@@ -287,7 +294,7 @@ def checkbox(parent: tk.Misc, text: str, changed: Action) -> Any:
         parent,
         text=text,
         command=changed,
-        font=look.font("body"),
+        font=look.named_font("body"),
         height=side,
         checkbox_width=side,
         checkbox_height=side,

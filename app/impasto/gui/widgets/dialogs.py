@@ -118,7 +118,7 @@ def _ask(
 
 def _dress_tk_dialogs(root: tk.Misc) -> None:
     """On Linux the file dialogs are Tk's own, which start out tiny and list hidden files."""
-    family, size = look.font("body")
+    family, size = look.named_font("body")
     for name in ("TkDefaultFont", "TkTextFont", "TkMenuFont", "TkCaptionFont", "TkIconFont"):
         tkfont.nametofont(name).configure(family=family, size=size, weight="normal")
     ttk.Style(root).theme_use("clam")

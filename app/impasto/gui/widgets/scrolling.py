@@ -150,8 +150,8 @@ class Drawing(Scrolls):
         self._pending = self._pending or self.after_idle(self._draw_now)
 
     def write(self, x: float, y: float, text: str, **options: Any) -> int:
-        style = {"anchor": "nw", "font": look.font("small"), "fill": look.colours.muted} | options
-        return self.canvas.create_text(round(x), round(y), text=text, **style)
+        options = {"anchor": "nw", "font": look.font("small"), "fill": look.colours.muted} | options
+        return self.canvas.create_text(round(x), round(y), text=text, **options)
 
     def destroy(self) -> None:
         if self._pending:

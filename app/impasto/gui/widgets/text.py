@@ -151,6 +151,6 @@ class EmptyState(Box):
 def on_click(widget: tk.Misc, action: Callable[[], Any]) -> None:
     """For a surface that acts as one button, with all that is on it."""
     tk.Misc.bind(widget, "<ButtonRelease-1>", lambda _: action(), "+")
-    tk.Misc.configure(widget, cursor="hand2")
+    widget.tk.call(widget, "configure", "-cursor", "hand2")
     for child in tk.Misc.winfo_children(widget):
         on_click(child, action)

@@ -77,25 +77,21 @@ class PictureGrid(LongDrawing):
         self._tiles.load_missing()
 
     def _cells(self) -> tuple[int, int, int]:
-        """Columns, and the width and height of a cell. Its size changes only in steps."""
+        """Columns, and the width and height of a cell."""
         columns = max(1, self.width // look.px(_SMALLEST_CELL))
-        width = max(look.px(64), self.width // columns // look.xs * look.xs)
+        width = max(look.px(64), self.width // columns // 2 * 2)
         return columns, width, width + look.px(20)
 
     def _draw_one(self, entry: Entry, x: int, y: int, cell: int, is_chosen: bool) -> None:
         colours, inset = look.colours, look.px(5)
         side = cell - 2 * inset
-        if is_chosen:
-            for margin, colour in ((0, colours.accent), (look.px(3), self.paper)):
-                outer = self.paper if margin == 0 else colours.accent
-                size, radius = (cell - 2 * margin,) * 2, look.radius + inset - margin
-                ring = look.plate(size, colour, outer, radius)
-                self.canvas.create_image(x + margin, y + margin, image=ring, anchor="nw")
         if entry.size:
             picture = self._tiles.get(Tile(entry.file, entry.digest, (side, side)))
         else:
             picture = look.plate((side, side), colours.bad_soft, self.paper)
         self.canvas.create_image(x + inset, y + inset, image=picture, anchor="nw")
+        if is_chosen:
+            self.canvas.create_image(x, y, image=look.ring(cell, look.radius + inset), anchor="nw")
         name = words.showable(entry.path.rpartition("/")[2])
         if entry.problem:
             label, ink = f"Skipped: {name}", colours.bad

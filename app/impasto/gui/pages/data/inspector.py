@@ -86,7 +86,8 @@ class Inspector(Card):
         self.status = hint(self._editor, fit="shorten")
         self.status.pack(fill="x", pady=(look.xs, 0))
         self._share = Button(body, "", share)
-        parts = (self._preview, self._name, self._facts, self._problem, self._editor, self._share)
+        parts: list[tk.Widget] = [self._preview, self._name, self._facts, self._problem]
+        parts += [self._editor, self._share]
         for row, (part, above) in enumerate(zip(parts, (0, 3, 1, 0, 3, 2), strict=True)):
             part.grid(row=row, sticky="nsew", pady=(above * look.xs, 0))
         self.show(None, None, "")

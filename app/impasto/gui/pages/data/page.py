@@ -144,7 +144,7 @@ class DataPage(Page):
         self._apply_filter()
         if gallery.notices:
             self.window.tell("Not everything could be read.", " ".join(gallery.notices), "bad")
-        if self.winfo_ismapped() and str(self.tk.call("focus")) == str(self):
+        if self.winfo_ismapped() and str(self.tk.call("focus")) in (str(self), "."):
             self._grid.canvas.focus_set()
 
     def _count(self) -> None:

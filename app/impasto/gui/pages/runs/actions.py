@@ -100,13 +100,21 @@ class Actions:
                 queue.move(self._run, place.ahead + distance)
 
     def _launch(self, work: Callable[[Reporter], Any]) -> None:
-        def ended(outcome: object) -> None:
+        def started(_: object) -> None:
+            # By then the page has read that the engine is there.
+            self._window.after(1000, self._stop_awaiting, awaited)
+
+        def failed(error: ImpastoError) -> None:
             self._awaited = None
-            if isinstance(outcome, ImpastoError):
-                self._window.complain(outcome)
+            self._window.complain(error)
 
         self._await("Starting…")
-        self._window.jobs.run(self._window, work, ended, failed=ended, must_finish=True)
+        awaited = self._awaited
+        self._window.jobs.run(self._window, work, started, failed=failed, must_finish=True)
+
+    def _stop_awaiting(self, awaited: object) -> None:
+        if self._awaited is awaited:
+            self._awaited = None
 
     def _resume(self, changes: Layer) -> None:
         self._launch(lambda r: start_training(self._run, changes, resume=True, reporter=r))

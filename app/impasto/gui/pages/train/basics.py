@@ -26,15 +26,15 @@ if TYPE_CHECKING:
 _MODEL = "model.source"
 
 
-class Basics(ScrollArea):
+class Basics(Card):
     def __init__(self, parent: tk.Misc, window: Window, changed: Callable[[], None]) -> None:
-        super().__init__(parent)
+        super().__init__(parent, pad=look.xl)
         self._window, self._changed = window, changed
         self.problems: dict[str, Problem] = {}
         self._fields: dict[str, Field] = {}
-        card = Card(self.body, pad=look.xl)
-        card.pack(fill="x")
-        self._form = card.body
+        area = ScrollArea(self.body)
+        area.pack(fill="both", expand=True)
+        self._form = area.body
         self._form.columnconfigure(1, weight=1)
         self._build_pictures(self._row("Pictures", FOLDERS))
         self._build_model(self._row("Model", _MODEL))
@@ -59,7 +59,7 @@ class Basics(ScrollArea):
 
     def _row(self, title: str, key: str = "") -> Box:
         row = self._form.grid_size()[1]
-        above = (look.px(20) if row else 0, 0)
+        above = (look.px(32) if row else 0, 0)
         label = Text(self._form, title, "strong")
         label.grid(row=row, column=0, sticky="nw", padx=(0, look.xl), pady=(above[0] + look.s, 0))
         cell = Box(self._form)

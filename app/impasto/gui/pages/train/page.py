@@ -12,6 +12,7 @@ from impasto.gui.pages.train.summary import Summary
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.scrolling import reveal
 from impasto.gui.widgets.text import Box
 from impasto.runs.estimate import check_model, estimate
 from impasto.runs.folder import RunFolder
@@ -40,7 +41,7 @@ class TrainPage(Page):
         columns.columnconfigure(1, weight=3, uniform="part")
         columns.rowconfigure(0, weight=1)
         self._basics = Basics(columns, self.window, self._changed)
-        self._basics.grid(row=0, column=0, sticky="nsew", padx=(0, look.xs))
+        self._basics.grid(row=0, column=0, sticky="nsew", padx=(0, look.l))
         self._advanced: Advanced | None = None
         self._summary = Summary(columns, self._start)
         self._summary.grid(row=0, column=1, sticky="nsew")
@@ -121,7 +122,7 @@ class TrainPage(Page):
     def _go_to_problem(self) -> None:
         key = next(iter(self._problems), "")
         if key in self._basics.problems and self._tabs.chosen == "basics":
-            self._basics.reveal(self._basics.problems[key])
+            reveal(self._basics.problems[key])
         elif key in form_fields():
             self._tabs.choose("advanced")
             if self._advanced is not None:

@@ -8,7 +8,7 @@ from impasto.gui import words
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button
 from impasto.gui.widgets.scrolling import ScrollArea
-from impasto.gui.widgets.text import Box, Card, Text, hint
+from impasto.gui.widgets.text import Card, Text, hint
 from impasto.runs.estimate import Estimate
 from impasto.runs.phrases import duration
 
@@ -41,11 +41,9 @@ class Summary(Card):
             self.say(where + download)
 
     def _figure(self, parent: tk.Misc, name: str) -> tuple[Text, Text]:
-        row = Box(parent)
-        row.pack(fill="x", pady=(look.l, look.xs))
-        Text(row, name).pack(side="left", anchor="s")
-        value, basis = Text(row, _UNKNOWN, "figure"), hint(parent)
-        value.pack(side="right")
+        hint(parent, name, "strong").pack(fill="x", pady=(look.px(20), 0))
+        value, basis = Text(parent, _UNKNOWN, "figure"), hint(parent)
+        value.pack(fill="x", pady=look.px(2))
         basis.pack(fill="x")
         return value, basis
 
@@ -58,6 +56,6 @@ def _texts(expected: Estimate) -> list[tuple[str, str]]:
     work = f"{counted(expected.pictures, 'picture')} at {settings.data.resolution} px"
     return [
         (f"{settings.train.steps:,}", f"{work}, {settings.train.batch_size} at a time."),
-        (f"about {memory.value:.1f} GiB" if memory.value else _UNKNOWN, memory.basis),
-        (f"about {duration(seconds.value)}" if seconds.value else "not known yet", seconds.basis),
+        (f"About {memory.value:.1f} GiB" if memory.value else _UNKNOWN, memory.basis),
+        (f"About {duration(seconds.value)}" if seconds.value else "Not known yet", seconds.basis),
     ]

@@ -1,0 +1,176 @@
+"""The window's start, memory, idle load and longest freezes: `python benchmarks/window.py`.
+
+It drives the real window under Xvfb, with 30,000 pictures and a run of 100,000 steps. A freeze is
+the longest gap between the beats of a 5 ms timer. The CPU time of that thread is given too, since
+other programs on the same cores lengthen only the first.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from impasto.catalog.families import family_spec
+from impasto.catalog.standin import write_standin
+from impasto.dataset.synthetic import paint_sunsets
+from impasto.runs import events, history
+from impasto.runs.folder import RunFolder
+from impasto.settings.config_file import write_config
+from impasto.settings.layers import build_settings
+from impasto.settings.preferences import Preferences, save_preferences
+from tests.gui.driver import PICTURE, Driver, virtual_screen
+
+SHAPES = ((320, 320), (384, 256), (256, 384))
+IDLE_SECONDS = 10
+
+
+def write_pictures(folder: Path, count: int) -> list[Path]:
+    originals = paint_sunsets(folder, min(60, count), SHAPES)
+    for number in range(len(originals), count):
+        original = originals[number % len(originals)]
+        (folder / f"sunset-{number:05}.png").hardlink_to(original)
+        (folder / f"sunset-{number:05}.txt").write_text(f"sunset number {number}, in warm light")
+    return originals
+
+
+def write_run(run: RunFolder, steps: int, pictures: list[Path]) -> None:
+    write_config(run.config, build_settings({"train": {"steps": steps}}))
+    run.samples.mkdir()
+    with run.events.open("wb") as file:
+        for event in _events(run, steps, pictures):
+            file.write(events.encode(event))
+    history.remember(run)
+
+
+def _events(run: RunFolder, steps: int, pictures: list[Path]) -> Iterator[events.Event]:
+    yield events.Started(task="train", pid=1, owner=None, backend="cpu", device="CPU")
+    yield events.Training(step=0, total=steps, plan={})
+    for step in range(1, steps + 1):
+        loss = random.expovariate(10)
+        yield events.Step(step=step, loss=loss, learning_rate=1e-4, gradient_norm=loss, epoch=0)
+        if step % 500 == 0:
+            yield events.Validation(step=step, loss=step**-0.1)
+            for seed in range(4):
+                name = f"{step}-{seed}.png"
+                (run.samples / name).hardlink_to(random.choice(pictures))
+                yield events.Sample(step=step, column=str(seed), prompt="", seed=seed, file=name)
+    yield events.Ended(outcome="finished")
+
+
+def cpu_seconds(window: Driver) -> float:
+    return sum(psutil.Process(window.process.pid).cpu_times()[:4])
+
+
+def megabytes(window: Driver) -> str:
+    return f"{psutil.Process(window.process.pid).memory_info().rss / 1e6:.0f} MB"
+
+
+def measure_start(display: str) -> None:
+    clock, cpu = [], []
+    for _ in range(5):
+        began = time.monotonic()
+        with Driver(display) as window:
+            window.see("Choose a folder")
+            clock.append(time.monotonic() - began)
+            cpu.append(cpu_seconds(window))
+            memory = megabytes(window)
+    print(f"Start: {statistics.median(clock):.2f} s ({statistics.median(cpu):.2f} s CPU), {memory}")
+
+
+def measure_idle(display: str) -> None:
+    with Driver(display) as window:
+        window.see("[\\d,]+ pictures in .*", 600)
+        for key, page in enumerate(("Data", "Train", "Runs", "System"), start=1):
+            window.press(f"ctrl+{key}")
+            window.see({"Train": "About .* GiB", "Runs": "Train longer"}.get(page, page), 600)
+            time.sleep(3)
+            before = cpu_seconds(window)
+            time.sleep(IDLE_SECONDS)
+            print(f"Idle on {page}: {(cpu_seconds(window) - before) / IDLE_SECONDS:.1%} of a core")
+
+
+def measure_freezes(window: Driver) -> None:
+    @contextlib.contextmanager
+    def watching(what: str) -> Iterator[None]:
+        window.ask("longest_block")
+        yield
+        time.sleep(0.7)
+        clock, cpu = window.ask("longest_block")
+        print(f"{what:<44}{1000 * clock:5.0f} ms ({1000 * cpu:.0f} ms CPU)")
+
+    window.see("Reading your pictures…")
+    with watching("Scanning the pictures"):
+        window.see("[\\d,]+ pictures in .*", 600)
+    with watching("Scrolling, keys, select all"):
+        window.scroll(window.see("a sunset over.*…"), 60)
+        window.press("End", "Prior", "Prior", *["Left"] * 20, "ctrl+a")
+    with watching("Searching and filtering"):
+        window.click("Search names and captions")
+        window.type("number 29")
+        window.click("No caption .*")
+        window.click("All .*")
+    with watching("Saving a caption"):
+        window.click("sunset number.*…")
+        window.press("Return", "x", "Return")
+    with watching("Opening Train, with its estimate"):
+        window.click("Next: Train")
+        window.see("About .* GiB", 600)
+    with watching("Opening and searching Advanced"):
+        window.click("Advanced")
+        time.sleep(3)
+        window.click("Search every setting")
+        window.type("rate")
+    with watching("Opening the run"):
+        window.click("Runs")
+        window.see("Train longer", 600)
+    with watching("Scrolling and zooming its samples"):
+        window.click("Samples")
+        window.scroll(window.see("seed 1"), 60)
+        window.click_at(*window.shown(PICTURE)[-1][1:3])
+        window.see("Close")
+        window.scroll(window.see(PICTURE), -6)
+    with watching("Opening System"):
+        window.click("System")
+        window.see("Cache: .*")
+    with watching("Changing the theme"):
+        window.click("Light")
+        time.sleep(1)
+    print(f"Memory after all that: {megabytes(window)}")
+    print(f"torch was imported: {'torch' in window.ask('facts')['modules']}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pictures", type=int, default=30_000)
+    parser.add_argument("--steps", type=int, default=100_000)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, virtual_screen() as display:
+        scratch = Path(folder)
+        os.environ["IMPASTO_HOME"] = str(scratch / "home")
+        save_preferences(preferences := Preferences(welcomed=True, theme="dark"))
+        print(f"{os.cpu_count()} cores, load {psutil.getloadavg()[0]:.1f}")
+        measure_start(display)
+        pictures = write_pictures(scratch / "pictures", options.pictures)
+        write_run(RunFolder.at(scratch / "run"), options.steps, pictures)
+        model = write_standin(family_spec("ddpm"), "tiny", scratch / "model")
+        preferences.draft.add_folder(scratch / "pictures")
+        preferences.draft.set("model.source", str(model.path))
+        save_preferences(preferences)
+        with Driver(display) as window:
+            measure_freezes(window)
+        measure_idle(display)
+        print(f"Load {psutil.getloadavg()[0]:.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Remakes the screenshots from a real run: `python docs/screenshots/remake.py`.
+
+Needs Linux with Xvfb and xdotool, the `train` extra, and about ten minutes on a CPU.
+`--review FOLDER` also writes every page there, in both themes and at three sizes.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from impasto.dataset.synthetic import paint_sunsets
+from impasto.settings.preferences import Preferences, Theme, load_preferences, save_preferences
+from tests.gui.driver import PICTURE, Driver, virtual_screen
+
+HERE = Path(__file__).parent
+SHAPES = ((1024, 1024), (1200, 800), (800, 1100), (1400, 800), (1024, 1024), (1300, 1000))
+SCREENS = {"1366": (1366, 768, 100), "1920x2": (1920, 1080, 200), "2732x2": (2732, 1536, 200)}
+
+
+def capture(window: Driver, path: Path) -> None:
+    window.click_at(4, 4)
+    time.sleep(1.5)
+    window.screenshot().save(path, optimize=True)
+
+
+def train_and_capture(pictures: Path) -> None:
+    paint_sunsets(pictures, 30, SHAPES)
+    preferences = Preferences(theme="dark", welcomed=True)
+    preferences.draft.add_folder(pictures)
+    preferences.draft.values = {"save.every": "25", "sample.every": "100", "sample.count": "8"}
+    preferences.draft.values |= {"train.steps": "200", "adapter.rank": "8"}
+    save_preferences(preferences)
+    with virtual_screen(1366, 900) as display, Driver(display) as window:
+        window.see("30 pictures in sunsets")
+        window.press("Right", "Right")
+        capture(window, HERE / "data.png")
+        window.click("Next: Train")
+        window.choose("Choose a model", "DDPM.*")
+        window.click("Style")
+        window.see("About .* GiB")
+        window.click("Start training")
+        window.see("Train longer", seconds=3600)
+        capture(window, HERE / "runs.png")
+        window.close()
+
+
+def review(folder: Path, name: str, theme: Theme, screen: str, is_full: bool) -> None:
+    width, height, percent = SCREENS[screen]
+    preferences = load_preferences()[0]
+    preferences.theme, preferences.scale_percent, preferences.welcomed = theme, percent, False
+    save_preferences(preferences)
+    with virtual_screen(width, height) as display, Driver(display) as window:
+
+        def page(title: str, awaited: str) -> None:
+            window.see(awaited)
+            capture(window, folder / f"{name}-{theme}-{screen}-{title}.png")
+
+        page("setup", "Ready to train")
+        window.press("ctrl+1")
+        page("data", ".* pictures in .*" if is_full else "Choose a folder")
+        window.press("ctrl+2")
+        page("train", "About .* GiB" if is_full else "Start training")
+        window.click("Advanced")
+        page("advanced", "model.source")
+        window.press("ctrl+4")
+        page("system", "Ready to train.*")
+        window.press("ctrl+3")
+        page("runs", "Train longer" if is_full else "No runs yet")
+        if is_full:
+            window.click("Samples")
+            window.until(lambda: not window.shown("Training loss"))
+            page("samples", PICTURE)
+            window.click(PICTURE)
+            page("viewer", "Close")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--review", type=Path, metavar="FOLDER")
+    folder = parser.parse_args().review
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("empty", "full"):
+            os.environ["IMPASTO_HOME"] = str(Path(scratch, name))
+            if name == "full":
+                train_and_capture(Path(scratch, "sunsets"))
+            for screen in SCREENS if folder else ():
+                folder.mkdir(parents=True, exist_ok=True)
+                review(folder, name, "dark", screen, name == "full")
+                review(folder, name, "light", screen, name == "full")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,205 @@
+"""Downloads, against a stand-in for Hugging Face on this machine."""
+
+import hashlib
+import json
+import os
+import stat
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from impasto.catalog import token
+from impasto_common.errors import Refused
+from impasto_resources import RESOURCES
+
+COMMIT = "c" * 40
+NAME = "unet/diffusion_pytorch_model.safetensors"
+WEIGHTS = safetensors.numpy.save({"w": np.random.default_rng(0).random(250_000)})
+BLUEPRINT = RESOURCES / "blueprints" / "ddpm"
+FILES = {p.relative_to(BLUEPRINT).as_posix(): p.read_bytes() for p in BLUEPRINT.rglob("*.json")}
+FILES[NAME] = WEIGHTS
+TOKEN = "hf_made_up_for_a_test"
+
+FETCH = """
+import json
+from impasto.catalog.sources import fetch_model
+from impasto_common.errors import ImpastoError
+
+class Reporter:
+    seen = []
+    def progress(self, stage, done=0, total=None):
+        self.seen += [(done, total)] if total else []
+
+try:
+    model = fetch_model("owner/model", Reporter())
+    print(json.dumps({"path": str(model.path), "seen": Reporter.seen}))
+except ImpastoError as error:
+    print(json.dumps({"error": str(error)}))
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if path == "/storage":
+            return self._send_weights()
+        if hub.is_gated and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
+        if "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(content), "oid": "0" * 40}
+                for name, content in FILES.items()
+            ]
+            return self._send(200, json.dumps(listing).encode(), {})
+        name = path.split("/", 5)[-1]
+        if name not in FILES:
+            return self._send(404, b"", {"X-Error-Code": "EntryNotFound"})
+        about = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(FILES[name]).hexdigest()}
+        if name != NAME:
+            return self._send(200, FILES[name], about)
+        about["X-Linked-Etag"] = hashlib.sha256(WEIGHTS).hexdigest()
+        about |= {"X-Linked-Size": len(WEIGHTS), "Location": f"{hub.storage}/storage"}
+        return self._send(302, b"", about)
+
+    def _send_weights(self):
+        hub = self.server.hub
+        if self.command == "HEAD":
+            return self._send(
+                200, WEIGHTS, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(WEIGHTS).hexdigest()}
+            )
+        asked = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        start = asked if hub.knows_ranges else 0
+        hub.starts.append(asked)
+        hub.tokens_at_storage.append(self.headers.get("Authorization"))
+        fault = hub.faults.pop(0) if hub.faults else None
+        content = (b"\0" * len(WEIGHTS) if fault == "damage" else WEIGHTS)[start:]
+        most = 500_000 if fault in ("cut", "stall") else None
+        self._send(206 if hub.knows_ranges else 200, content, {}, most)
+        if fault == "stall":
+            hub.released.wait(60)
+        return None
+
+    def _send(self, status, content, headers, most=None):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content[:most])
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub, storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+    storage.hub, hub.storage = hub, f"http://localhost:{storage.server_port}"
+    hub.is_gated, hub.knows_ranges, hub.released = False, True, threading.Event()
+    hub.faults, hub.starts, hub.tokens_at_storage = [], [], []
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+    for server in (hub, storage):
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    yield hub
+    hub.released.set()
+    for server in (hub, storage):
+        server.shutdown()
+        server.server_close()
+
+
+def fetch():
+    return json.loads(subprocess.check_output([sys.executable, "-c", FETCH], timeout=120))
+
+
+def is_whole(result):
+    assert "error" not in result
+    return Path(result["path"], NAME).read_bytes() == WEIGHTS
+
+
+def test_a_killed_download_continues_where_it_stopped(hub, tmp_path):
+    hub.faults = ["stall"]
+    with subprocess.Popen([sys.executable, "-c", FETCH]) as first:
+        deadline = time.monotonic() + 60
+        while sum(p.stat().st_size for p in tmp_path.rglob("*.impasto.incomplete")) < 400_000:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        first.kill()
+    result = fetch()
+    assert is_whole(result)
+    assert hub.starts[0] == 0
+    assert 400_000 <= hub.starts[1] <= 500_000
+    assert not list(tmp_path.rglob("*.incomplete"))
+    done = [done for done, _ in result["seen"]]
+    assert done == sorted(done)
+    assert done[-1] == result["seen"][-1][1]
+
+    hub.shutdown()
+    hub.server_close()
+    assert is_whole(fetch())
+
+
+def test_a_connection_that_keeps_breaking(hub):
+    hub.faults = ["cut"] * 3
+    assert is_whole(fetch())
+    assert hub.starts == [0, 500_000, 1_000_000, 1_500_000]
+
+
+def test_a_server_without_ranges_starts_over(hub):
+    hub.faults, hub.knows_ranges = ["cut"], False
+    assert is_whole(fetch())
+
+
+def test_a_damaged_file_is_never_kept(hub):
+    hub.faults = ["damage"]
+    assert "arrived damaged" in fetch()["error"]
+    assert is_whole(fetch())
+    assert hub.starts == [0, 0]
+
+
+def test_without_links_the_weights_are_stored_once(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", "1")
+    assert is_whole(fetch())
+    assert [p.name for p in tmp_path.rglob("*") if p.lstat().st_size == len(WEIGHTS)] == [
+        Path(NAME).name
+    ]
+
+
+def test_a_gated_model_says_how_to_get_access_and_then_takes_the_token(hub):
+    hub.is_gated = True
+    message = fetch()["error"]
+    assert "https://huggingface.co/owner/model" in message
+    assert token.TOKENS_PAGE in message
+    token.store_token(f" {TOKEN}\n")
+    assert is_whole(fetch())
+    assert hub.tokens_at_storage == [None]
+
+
+def test_the_token_is_for_its_owner_alone(monkeypatch):
+    token.store_token(TOKEN)
+    if sys.platform != "win32":
+        assert stat.S_IMODE(token.token_file().stat().st_mode) == 0o600
+    with pytest.raises(Refused) as refusal:
+        token.store_token("my secret password")
+    assert "secret" not in str(refusal.value)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    assert token.token_for_downloads() == TOKEN
+    monkeypatch.setenv("HF_TOKEN", "hf_from_the_environment")
+    assert token.token_for_downloads() is None
+    token.forget_token()
+    assert token.stored_token() is None

@@ -1,0 +1,45 @@
+"""The observed window on a made-up Radeon under Windows, whose first installation fails."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from impasto.runs import guided_setup
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
+from impasto_common.errors import ImpastoError
+from impasto_common.home import data_folder
+from impasto_installers.choices import Machine
+from impasto_installers.engines import engine_for
+from impasto_installers.proposals import propose
+from tests.gui import observed
+
+
+def survey():
+    sdk = data_folder() / "sdk"
+    (sdk / "bin").mkdir(parents=True, exist_ok=True)
+    for name in ("rocblas.dll", "hiprtc0602.dll"):
+        (sdk / "bin" / name).touch()
+    host = Host()
+    host.system, host.environ = "windows", {"HIP_PATH": str(sdk)}
+    card = Gpu(vendor="amd", name="AMD Radeon RX 6800", arch="gfx1030", memory_mib=16384)
+    machine = Machine(host, (card,))
+    return guided_setup.Survey(machine, propose(machine, "zluda") + propose(machine), [], None)
+
+
+def install(machine, proposal, reporter, log, *, consent, afresh):
+    attempts = data_folder() / "attempts"
+    is_first = not attempts.exists()
+    with attempts.open("a") as file:
+        print("consent" if consent else "none", file=file)
+    reporter.progress("Installing", 1, 2)
+    log("fetching torch")
+    if is_first:
+        raise ImpastoError("The mirror did not answer.", "Try again.")
+    return engine_for(machine, proposal.choice, Path(sys.executable))
+
+
+if __name__ == "__main__":
+    guided_setup.survey, guided_setup.install = survey, install
+    observed.main()

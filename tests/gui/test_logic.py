@@ -1,0 +1,253 @@
+"""What the window's pages rest on. None of it needs a screen."""
+
+import json
+import math
+import sys
+
+import pytest
+
+from impasto.catalog.families import family_specs
+from impasto.catalog.standin import write_standin
+from impasto.dataset.editing import CaptionChanged, save_caption
+from impasto.dataset.gallery import Request, Selection, read_gallery
+from impasto.runs import events, history
+from impasto.runs.checkpoints import Description, write_checkpoint
+from impasto.runs.curves import reduced, round_ticks, smoothed
+from impasto.runs.estimate import estimate
+from impasto.runs.folder import RunFolder
+from impasto.runs.overview import glance
+from impasto.runs.resolve import resolve
+from impasto.runs.storage import clear_cache, comfyui_loras, folder_bytes
+from impasto.runs.views import RunViewer
+from impasto.settings import preferences
+from impasto.settings.config_file import read_config, write_config
+from impasto.settings.draft import Draft, form_fields
+from impasto.settings.layers import BadSetting, as_layer, build_settings, known_keys, merge
+from impasto.settings.presets import purposes, write_preset
+from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed
+from impasto_common.home import cache_folder
+
+
+@pytest.fixture
+def layer(model, pictures):
+    return {
+        "model": {"source": str(model)},
+        "data": {"folders": [str(pictures)], "resolution": 32},
+        "train": {"steps": 1000, "batch_size": 2},
+        "device": {"backend": "cpu"},
+    }
+
+
+def record_run(folder, layer, steps, *, device="CPU", family="ddpm", outcome="finished"):
+    """Half a second a step, and a peak of 3 GiB."""
+    run = RunFolder.at(folder)
+    write_config(run.config, resolve(layer).settings)
+    told = [
+        events.Started(task="train", pid=1, owner=None, backend="cpu", device=device),
+        events.Training(step=0, total=steps, plan={}),
+        *(
+            events.Step(step=n, loss=1 / n, learning_rate=0, gradient_norm=0, epoch=0, time=n / 2)
+            for n in range(1, steps + 1)
+        ),
+        *([events.Ended(outcome=outcome, peak_gib=3)] if outcome else []),
+    ]
+    run.events.write_bytes(b"".join(map(events.encode, told)))
+    rest = {"prediction": "", "export_names": {}, "triggers": (), "data_fingerprint": ""}
+    about = Description(step=steps, family=family, rank=1, alpha=1, pictures=1, **rest)
+    write_checkpoint(run, about, {}, {})
+    history.remember(run)
+    return run
+
+
+def test_every_setting_has_a_field_that_explains_it():
+    assert list(form_fields()) == known_keys()
+    assert all(field.explanation for field in form_fields().values())
+    assert form_fields()["data.flip"].choices == ("yes", "no")
+    assert form_fields()["train.precision"].choices == ("bf16", "fp16", "fp32")
+    assert form_fields()["train.learning_rate"].matches("Learning RATE")
+
+
+@pytest.mark.parametrize("typed", ["0,0001", "0.0001", "1e-4"])
+def test_a_rate_in_any_notation(typed):
+    draft = Draft(values={"train.learning_rate": typed})
+    assert build_settings(draft.layer()).train.learning_rate == 0.0001
+
+
+def test_all_wrong_fields_are_named_at_once():
+    values = {"adapter.rank": "0", "train.seed": "4", "train.steps": "5", "train.epochs": "2"}
+    assert list(Draft(values=values).problems()) == ["adapter.rank", "train.epochs"]
+
+
+def test_a_value_counts_as_changed_against_the_purpose():
+    draft = Draft(purpose="style")
+    draft.set("data.flip", "yes")
+    assert draft.values == {}
+    draft.set("data.flip", "no")
+    assert build_settings(draft.layer()).data.flip is False
+
+
+@pytest.mark.parametrize("family", family_specs())
+def test_the_purposes_differ_and_suit_every_family(family, pictures, tmp_path):
+    source = str(write_standin(family_specs()[family], "tiny", tmp_path / "model").path)
+    given = {"model": {"source": source}, "data": {"folders": [str(pictures)]}}
+    results = {resolve(merge(p.settings, given)).settings for p in purposes().values()}
+    assert len(results) == len(purposes()) == 3
+
+
+def test_a_preset_and_a_duplicate_keep_every_value(layer, tmp_path):
+    layer["data"]["folders"] = [{"path": layer["data"]["folders"][0], "repeats": 3, "trigger": "x"}]
+    whole = as_layer(resolve(layer).settings)
+    for source in (layer, whole, {"sample": {"prompts": ["a, b", "c"]}}):
+        write_preset(tmp_path / "preset.toml", Draft.of(source).layer())
+        assert build_settings(read_config(tmp_path / "preset.toml")) == build_settings(source)
+
+
+def test_a_folder_inside_another_is_not_counted_twice(tmp_path):
+    draft = Draft()
+    for folder in ("a/b", "c", "a", "a/d", "c"):
+        draft.add_folder(tmp_path / folder)
+    assert [each.path for each in draft.folders] == [str(tmp_path / "c"), str(tmp_path / "a")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b'{"format": 1, "the', b"[]", b"\xff", b'{"format": 1, "theme": 3}', b'{"format": 2}'],
+)
+def test_bad_preferences_are_kept_aside_and_the_last_good_ones_loaded(content, home):
+    preferences.save_preferences(preferences.Preferences(theme="light"))
+    preferences.preferences_file().write_bytes(content)
+    loaded, problem = preferences.load_preferences()
+    (aside,) = home.glob("preferences.bad-*")
+    assert (loaded.theme, aside.read_bytes()) == ("light", content)
+    assert str(aside) in problem
+    assert preferences.load_preferences() == (loaded, None)
+
+
+def test_preferences_of_a_later_release_survive():
+    preferences.preferences_file().write_text('{"format": 1, "new": 5}')
+    preferences.save_preferences(preferences.load_preferences()[0])
+    assert json.loads(preferences.preferences_file().read_text())["new"] == 5
+
+
+def test_a_caption_that_changed_elsewhere_is_not_overwritten(tmp_path):
+    file = tmp_path / "a.txt"
+    save_caption(file, " one \n\n two", was="")
+    assert file.read_bytes() == b"one\ntwo\n"
+    with pytest.raises(CaptionChanged) as change:
+        save_caption(file, "mine", was="")
+    assert change.value.theirs == "one\ntwo"
+    file.chmod(0o444)
+    with pytest.raises(WriteFailed, match="read-only"):
+        save_caption(file, "mine", was="one\ntwo")
+    assert file.read_bytes() == b"one\ntwo\n"
+
+
+def test_a_caption_in_a_guessed_encoding_keeps_its_original(tmp_path):
+    (tmp_path / "a.txt").write_bytes(original := "un café à Genève".encode("cp1252"))
+    save_caption(tmp_path / "a.txt", "un thé", was="un café à Genève")
+    assert (tmp_path / "a.txt").read_text("utf-8") == "un thé\n"
+    assert [file.read_bytes() for file in tmp_path.glob("*.original")] == [original]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Links need a privilege there.")
+def test_a_linked_caption_stays_linked_and_keeps_its_mode(tmp_path):
+    (tmp_path / "real.txt").write_text("old")
+    (tmp_path / "real.txt").chmod(0o640)
+    (tmp_path / "a.txt").symlink_to("real.txt")
+    save_caption(tmp_path / "a.txt", "new", was="old")
+    assert (tmp_path / "real.txt").read_text() == "new\n"
+    assert (tmp_path / "real.txt").stat().st_mode & 0o777 == 0o640
+
+
+def test_the_gallery_filters_and_frames_as_training_does(layer, pictures, tmp_path):
+    (pictures / "a-broken.png").write_bytes(b"")
+    (pictures / "sunset-00002.txt").unlink()
+    (pictures / "sunset-00002.jpg").write_bytes((pictures / "sunset-00002.png").read_bytes())
+    draft = Draft.of(layer)
+    draft.set("data.resolution", "")
+    buckets = {example.framing.bucket for example in resolve(draft.layer()).data.train}
+    draft.add_folder(tmp_path / "gone")
+    gallery = read_gallery(Request.of(draft))
+    assert gallery.buckets == {buckets.pop(): 13}
+    assert "does not exist" in gallery.notices[0]
+    assert gallery.matching("skipped") == [13]
+    assert gallery.matching("uncaptioned") == [2, 3]
+    gallery.note_caption(gallery.entries[2], "A Heron")
+    assert gallery.matching("uncaptioned") == []
+    assert gallery.matching("all", "heron JPG") == [2]
+
+
+def test_selection():
+    selection = Selection()
+    selection.move_to(4)
+    selection.move_to(2, extend=True)
+    selection.move_to(7, toggle=True)
+    selection.move_to(3, toggle=True)
+    assert (selection.chosen, selection.current) == ({2, 4, 7}, 2)
+
+
+def test_curves():
+    assert reduced({}, 5) == ()
+    assert reduced({1: 4.0, 2: None, 3: math.inf, 4: 2.0}, 5) == ((1, 4), (4, 2))
+    assert reduced({n: float(n) for n in range(1, 101)}, 2) == ((25.5, 25.5), (75.5, 75.5))
+    zigzag = tuple((n, 1 + (-1) ** n) for n in range(100))
+    assert all(abs(loss - 1) < 0.2 for _, loss in smoothed(zigzag))
+    assert round_ticks(0, 150, 4) == [0, 50, 100, 150]
+
+
+def test_a_long_run_is_read_in_slices_and_glanced_at_from_its_end(layer, tmp_path):
+    run = record_run(tmp_path / "run", layer, 5000, outcome="paused")
+    with run.events.open("ab") as file:
+        sampling = events.Started(task="sample", pid=2, owner=None, backend="cpu", device="CPU")
+        drawing = [events.Progress(stage="Drawing samples")] * 2000
+        file.writelines(map(events.encode, [sampling, *drawing, events.Ended(outcome="finished")]))
+    seen, viewer = glance(run), RunViewer(run)
+    assert (seen.status, seen.step, seen.seconds_per_step) == ("paused", 5000, 0.5)
+    assert viewer.read() is None
+    while (view := viewer.read()) is None:
+        pass
+    assert (view.status, view.step, len(view.losses)) == ("paused", 5000, 400)
+    assert glance(record_run(tmp_path / "dead", layer, 5000, outcome=None)).status == "failed"
+
+
+def test_the_estimate_claims_only_what_it_knows(layer, tmp_path):
+    record_run(tmp_path / "other-card", layer, 20, device="RTX 4090")
+    record_run(tmp_path / "other-family", layer, 20, family="sdxl")
+    first = estimate(layer)
+    assert (first.settings.train.steps, first.seconds.value) == (1000, None)
+    assert "rough" in first.memory_gib.basis
+
+    record_run(tmp_path / "same", layer, 20)
+    assert (estimate(layer).seconds.value, estimate(layer).memory_gib.value) == (500, 3)
+    larger = estimate(merge(layer, {"data": {"resolution": 64}, "train": {"batch_size": 4}}))
+    assert larger.seconds.value == 500 * 4 * 2
+    assert "will need more" in larger.memory_gib.basis
+
+
+def test_the_estimate_names_the_field_at_fault(layer, tmp_path):
+    for key, change in (
+        ("model.source", {"model": {"source": str(tmp_path)}}),
+        ("data.folders", {"data": {"folders": [str(tmp_path / "gone")]}}),
+        ("validation.pictures", {"validation": {"pictures": 50}}),
+    ):
+        with pytest.raises(BadSetting) as refusal:
+            estimate(merge(layer, change))
+        assert refusal.value.key == key
+
+
+def test_the_cache_is_not_cleared_under_a_run(layer, tmp_path):
+    run = record_run(tmp_path / "run", layer, 2)
+    with run.engine_lock(), pytest.raises(Refused):
+        clear_cache()
+    assert folder_bytes(cache_folder()) > 0
+    clear_cache()
+    assert folder_bytes(cache_folder()) == 0
+
+
+def test_comfyui_is_found_from_any_of_its_folders(tmp_path):
+    loras = tmp_path / "portable" / "ComfyUI" / "models" / "loras"
+    loras.mkdir(parents=True)
+    assert {comfyui_loras(folder) for folder in (loras, *loras.parents[:3])} == {loras}
+    with pytest.raises(Refused):
+        comfyui_loras(tmp_path)

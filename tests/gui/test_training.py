@@ -1,0 +1,141 @@
+"""The real window and the real engine, with real clicks and keys."""
+
+import time
+
+import psutil
+import pytest
+import safetensors.numpy
+
+from impasto.runs import history, queue
+from impasto.runs.state import read_state
+from tests.gui.driver import PICTURE
+
+pytestmark = pytest.mark.slow
+QUICK = {"sample.count": 2, "sample.steps": 2, "device.backend": "cpu"}
+# The first start of PyTorch on a busy machine.
+PATIENCE = 240
+
+
+def set_advanced(window, key, text):
+    window.press("ctrl+2")
+    window.click("Advanced")
+    search = next(each for each in window.shown() if each.kind == "Entry")
+    window.click_at(search.x, search.y)
+    window.press("ctrl+a")
+    window.type(key)
+    window.until(
+        lambda: [each.text for each in window.shown(r"\w+\.\w+") if each.kind == "Label"] == [key]
+    )
+    editor = [each for each in window.shown() if each.kind == "Entry"][1]
+    window.click_at(editor.x, editor.y)
+    window.press("ctrl+a")
+    window.type(text)
+
+
+def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, model, tmp_path):
+    remember(values=QUICK | {"save.every": 10, "sample.every": 50_000})
+    window = open_window()
+    window.click("Choose a folder")
+    window.give_path(pictures)
+    window.see("12 pictures in sunsets")
+    window.press("Right", "Return", "ctrl+a")
+    window.type("a red sky")
+    window.press("Return")
+    window.see("sunset-00002.png")
+    assert (pictures / "sunset-00001.txt").read_text() == "a red sky\n"
+
+    window.click("Next: Train")
+    window.choose("Choose a model", "A folder on this computer…")
+    window.give_path(model)
+    window.click("Object")
+    window.click("such as ohwx")
+    window.type("ohwx")
+    set_advanced(window, "train.steps", "100000")
+    window.see("100,000")
+    window.see("Not known yet")
+    window.click("Start training")
+    window.see("Before training", PATIENCE)
+    window.see(r"step [1-9]\d+ of 100,000 .* left .*")
+    assert not window.shown("Appears with the first steps.")
+    window.until(lambda: len(window.shown(PICTURE)) >= 4, "two charts and two samples")
+    (run,) = history.known_runs()
+    assert (run.settings().data.trigger, run.settings().adapter.rank) == ("ohwx", 8)
+
+    window.choose("More", "Sample now")
+    window.see(r"Step [1-9]\d*")
+    window.click("Pause")
+    window.see("Resume")
+    paused_at = read_state(run).step
+    assert read_state(run).status == "paused"
+    assert not {"torch", "diffusers"} & set(window.ask("facts")["modules"])
+    window.close()
+
+    window = open_window()
+    window.click("Runs")
+    window.click("Resume")
+    window.see("Pause")
+    window.close()
+    window = open_window()
+    window.until(lambda: read_state(run).step > paused_at + 10, "more steps", PATIENCE)
+    window.click("Stop")
+    window.click("Stop it")
+    window.see("Resume")
+
+    loras = tmp_path / "ComfyUI" / "models" / "loras"
+    loras.mkdir(parents=True)
+    window.click("Export")
+    window.click("Send to ComfyUI")
+    window.give_path(tmp_path / "ComfyUI")
+    window.see("Your LoRA is exported.")
+    (exported,) = loras.iterdir()
+    assert exported.name == f"sunsets-step-{read_state(run).step:06}.safetensors"
+    weights = safetensors.numpy.load_file(exported)
+    assert any(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
+
+    exported.write_bytes(b"the user's own")
+    window.click("Export")
+    window.click("Send to ComfyUI")
+    window.see("Replace that LoRA\\?")
+    window.click("Cancel")
+    window.click("Samples")
+    window.until(lambda: not window.shown("Training loss"))
+    window.click(PICTURE)
+    window.see("Scroll to zoom.")
+    window.scroll(window.see(PICTURE), -3)
+    window.see(r"Zoom 195%.*")
+    window.see(r"Step 0 \(before training\)")
+    window.click("Close")
+    assert exported.read_bytes() == b"the user's own"
+
+    window.choose("More", "Duplicate")
+    window.see(r"From your earlier runs.*")
+
+
+def test_the_queue_and_a_killed_engine(open_window, remember, pictures, model):
+    remember(pictures, QUICK | {"model.source": model, "train.steps": 100_000})
+    window = open_window()
+    for name in ("sunsets", "sunsets-2", "sunsets-3"):
+        window.click("Train")
+        window.click("Start training")
+        window.see("More")
+        window.until(lambda name=name: name in [p.run.path.name for p in queue.places()])
+    window.click("Move up")
+    window.until(lambda: queue.places()[1].run.path.name == "sunsets-3")
+    for name in ("sunsets-3", "sunsets-2"):
+        row = next(each for each in window.shown(name) if each.kind == "Canvas")
+        window.click_at(row.x, row.y)
+        window.click("Take out of the queue")
+        window.see("Resume")
+        window.until(lambda name=name: name not in [p.run.path.name for p in queue.places()])
+
+    (place,) = queue.places()
+    window.click("sunsets")
+    window.see(r"step [1-9]\d* of 100,000.*", PATIENCE)
+    psutil.Process(read_state(place.run).started.pid).kill()
+    killed = time.monotonic()
+    window.see("The engine ended unexpectedly with exit code -9.*")
+    assert time.monotonic() - killed < 5
+    assert window.shown("Failed")
+    assert window.shown("--- Engine exited with code -9")
+    assert window.shown("Resume")
+    assert not window.shown(".*`impasto.*")
