@@ -9,7 +9,7 @@ from typing import NamedTuple
 import huggingface_hub
 
 from impasto.captioning.messages import Cancelled
-from impasto.captioning.models import PROSE_GRAPHS, TAG_LIST, Kind, WrongModel, known_models
+from impasto.captioning.models import NOUNS, PROSE_GRAPHS, TAG_LIST, Kind, WrongModel, known_models
 from impasto.catalog.token import token_for_downloads
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import Reporter
@@ -31,6 +31,8 @@ class _Lacking(Exception):
 def find_model(kind: Kind, name: str | None, reporter: Reporter) -> ModelFiles:
     known = known_models(kind)
     name = name or next(iter(known))
+    if name not in known and any(name in known_models(other) for other in NOUNS):
+        raise WrongModel(name, kind, "it is of another kind")
     try:
         if model := known.get(name):
             return _from_hub(kind, model.hub_id, model.file, reporter)

@@ -185,7 +185,7 @@ def _choose(request: Request) -> tuple[Engine, str | None]:
             raise error from None
     if request.cpu:
         return engine, "you asked for it"
-    if engine.gpu is not None and any(p.device == engine.device_key for p in queue.places()):
+    if engine.backend != "cpu" and any(p.device == engine.device_key for p in queue.places()):
         return engine, f"a run is training on the {engine.device_name}"
     return engine, None
 

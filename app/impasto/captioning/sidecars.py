@@ -1,5 +1,6 @@
 """Which file a job writes for a picture, and what goes into it."""
 
+import re
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -82,7 +83,7 @@ def _joined(old: Caption, new: str, request: CaptionRequest) -> tuple[str, ...]:
         return (*old.lines[:-1], _followed_by(old.lines[-1], new))
     # The trigger word stays in front.
     trigger = request.trigger.strip()
-    first = old.lines[0].removeprefix(f"{trigger},").lstrip() if trigger else old.lines[0]
+    first = re.sub(rf"^{re.escape(trigger)}(,\s*|$)", "", old.lines[0]) if trigger else old.lines[0]
     return (_followed_by(new, first).rstrip(", "), *old.lines[1:])
 
 

@@ -1,0 +1,203 @@
+"""Which files a job writes, with what, and how it goes on after a break."""
+
+import errno
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from impasto.captioning.ledger import open_ledger
+from impasto.captioning.messages import Cancelled
+from impasto.captioning.request import CaptionRequest
+from impasto.captioning.work import work
+from impasto.dataset import journal
+from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed
+from tests.captioning.standins import save_pictures
+
+
+class Says:
+    """A model, and the link that it reports through."""
+
+    side, batch_size = 32, 1
+
+    def __init__(self, text, before_each=lambda number: None):
+        self.text, self.before_each = text, before_each
+        self.seen, self.written, self.skipped, self.kept = 0, [], {}, 0
+
+    def prepare(self, picture):
+        return picture
+
+    def run(self, pictures):
+        self.seen += 1
+        self.before_each(self.seen)
+        return [self.text for _ in pictures]
+
+    def send(self, message):
+        self.written += filter(None, [message.written])
+        self.skipped |= dict(filter(None, [message.skipped]))
+        self.kept += message.kept
+
+    def progress(self, *_):
+        pass
+
+    notice = progress
+
+
+def caption(folder, text="new", before_each=lambda number: None, **options):
+    model = Says(text, before_each)
+    work(CaptionRequest(folder=folder, **options), lambda: model, model)
+    return model
+
+
+def captions(folder):
+    return {file.stem: file.read_text("utf-8").rstrip("\n") for file in folder.glob("*.txt")}
+
+
+def stop_at(last):
+    def check(number):
+        if number == last:
+            raise Cancelled
+
+    return check
+
+
+def test_only_missing_and_empty_captions_are_filled_in(pictures):
+    (pictures / "a.txt").write_bytes("caf\xe9 cr\xe8me".encode("cp1252"))
+    (pictures / "b.txt").write_text(" \n")
+    job = caption(pictures, "猫")
+    assert (job.written, job.kept) == (["b.png", "c.png"], 1)
+    assert (pictures / "a.txt").read_bytes() == b"caf\xe9 cr\xe8me"
+    assert (pictures / "c.txt").read_bytes() == "猫\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options", "expected"),
+    [
+        ("mine", "A cat.", {"mode": "replace"}, "A cat."),
+        ("mine", "A cat.", {"mode": "append"}, "mine, A cat."),
+        ("Mine.\nToo.", "A cat.", {"mode": "append"}, "Mine.\nToo. A cat."),
+        ("mine", "A cat.", {"mode": "prepend"}, "A cat. mine"),
+        ("", "A cat.", {"mode": "append", "trigger": "ohwx"}, "ohwx, A cat."),
+        ("ohwx, mine", "A cat.", {"mode": "prepend", "trigger": "ohwx"}, "ohwx, A cat. mine"),
+        ("ohwx", "A cat.", {"mode": "prepend", "trigger": "ohwx"}, "ohwx, A cat."),
+        ("[trigger] x", "cat", {"mode": "append", "trigger": "ohwx"}, "[trigger] x, cat"),
+        (
+            "Red_Hair, x",
+            "cat, red hair",
+            {"mode": "append", "captioner": "tags"},
+            "Red_Hair, x, cat",
+        ),
+    ],
+)
+def test_modes_give_the_same_when_run_twice(pictures, old, new, options, expected):
+    (pictures / "a.txt").write_text(old)
+    assert caption(pictures, new, files=("a.png",), **options).written == ["a.png"]
+    assert caption(pictures, new, files=("a.png",), **options).written == []
+    assert captions(pictures) == {"a": expected}
+
+
+def test_a_replaced_caption_comes_back_byte_for_byte(pictures):
+    (pictures / "a.caption").write_bytes(b"\xef\xbb\xbfmine\r\n")
+    caption(pictures, mode="replace")
+    assert (pictures / "a.caption").read_text() == "new\n"
+    journal.undo(pictures)
+    assert (pictures / "a.caption").read_bytes() == b"\xef\xbb\xbfmine\r\n"
+    assert captions(pictures) == {}
+
+
+def test_the_subject_in_a_folders_name_is_kept(tmp_path):
+    folder = save_pictures(tmp_path / "10_ohwx cat", a="red")
+    caption(tmp_path)
+    assert captions(folder) == {"a": "ohwx cat, new"}
+
+
+@pytest.mark.parametrize("mode", ["replace", "prepend", "append"])
+def test_a_stopped_job_goes_on_without_doing_any_picture_twice(pictures, mode):
+    for name in "abc":
+        (pictures / f"{name}.txt").write_text("mine")
+    with pytest.raises(Cancelled):
+        caption(pictures, "first", stop_at(3), mode=mode)
+    (pictures / "b.txt").write_text("corrected")
+    before = captions(pictures)
+    job = caption(pictures, "second", mode=mode)
+    assert (job.seen, job.written, job.kept) == (1, ["c.png"], 2)
+    assert captions(pictures) == before | {"c": before["a"].replace("first", "second")}
+    # Once it has ended, the same request is a new job.
+    assert len(caption(pictures, "third", mode=mode).written) == 3
+
+
+def test_a_stopped_job_that_was_undone_starts_over(pictures):
+    with pytest.raises(Cancelled):
+        caption(pictures, before_each=stop_at(3), mode="append")
+    journal.undo(pictures)
+    assert len(caption(pictures, mode="append").written) == 3
+
+
+def test_a_full_disk_ends_the_job_and_the_failed_write_is_tried_again(pictures, monkeypatch):
+    def fail(self, path, content):
+        error = OSError(errno.ENOSPC, "No space left on device")
+        raise WriteFailed(path, error) from error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(journal.Change, "write", fail)
+        with pytest.raises(WriteFailed, match="Free some space"):
+            caption(pictures, mode="append")
+    assert len(caption(pictures, mode="append").written) == 3
+
+
+@pytest.mark.parametrize("mode", ["missing", "replace"])
+def test_what_a_person_writes_during_the_job_stays(pictures, mode):
+    job = caption(pictures, "new", lambda _: (pictures / "c.txt").write_text("mine"), mode=mode)
+    assert captions(pictures) == {"a": "new", "b": "new", "c": "mine"}
+    assert "edited meanwhile" in job.skipped["c.png"]
+
+
+def test_an_empty_answer_replaces_nothing(pictures):
+    (pictures / "a.txt").write_text("mine")
+    job = caption(pictures, "", mode="replace")
+    assert (captions(pictures), job.written, len(job.skipped)) == ({"a": "mine"}, [], 3)
+
+
+def test_each_bad_file_is_named_and_the_job_goes_on(pictures):
+    (pictures / "cut.png").write_bytes((pictures / "a.png").read_bytes()[:60])
+    (pictures / "b.txt").write_bytes(b"{\\rtf1 mine}")
+    Image.new("RGB", (64, 64)).save(pictures / "a.webp")
+    save_pictures(pictures, locked="red")
+    (pictures / "locked.txt").write_text("mine")
+    (pictures / "locked.txt").chmod(0o444)
+    names = [*sorted(file.name for file in pictures.glob("*.[pw]*")), "../gone.png"]
+    job = caption(pictures, mode="replace", files=names)
+    assert job.written == ["a.png", "c.png"]
+    causes = {
+        "cut.png": "cut off",
+        "b.png": "rich text",
+        "a.webp": "shares a.txt with a.png",
+        "locked.png": "read-only",
+        "../gone.png": "not one of the pictures",
+    }
+    assert job.skipped.keys() == causes.keys()
+    assert all(cause in job.skipped[name] for name, cause in causes.items())
+
+
+def test_a_picture_that_vanishes_is_named(pictures):
+    model = Says("new")
+
+    def load():
+        Path(pictures / "b.png").unlink()
+        return model
+
+    work(CaptionRequest(folder=pictures), load, model)
+    assert (model.written, list(model.skipped)) == (["a.png", "c.png"], ["b.png"])
+
+
+def test_no_model_is_loaded_for_a_read_only_folder(pictures):
+    pictures.chmod(0o555)
+    with pytest.raises(Refused, match=r"The folder .*data is read-only"):
+        work(CaptionRequest(folder=pictures), pytest.fail, Says(""))
+
+
+def test_two_jobs_do_not_share_a_folder(pictures):
+    busy = open_ledger(pictures.resolve(), CaptionRequest(folder=pictures))
+    with busy, pytest.raises(Refused, match="Another job is writing captions"):
+        caption(pictures, mode="append")
