@@ -111,8 +111,12 @@ def test_a_mask_folder_is_matched_by_name_and_is_not_trained_on(tmp_path):
         put(tmp_path / f"masks/{name}.png", flat(level))
     put(tmp_path / "d-masklabel.png", flat(60))
     assert levels(build({"path": tmp_path, "masks": "masks"})) == {
-        "a.jpg": 10, "b.jpg": 20, "c.jpg": 40, "d.jpg": 60,
-        "same.jpg": 255, "same.png": 255,
+        "a.jpg": 10,
+        "b.jpg": 20,
+        "c.jpg": 40,
+        "d.jpg": 60,
+        "same.jpg": 255,
+        "same.png": 255,
     }
     for folder, message in (("missing", "does not exist"), (tmp_path, "pictures themselves")):
         with pytest.raises(Refused, match=message):

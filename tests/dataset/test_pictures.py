@@ -7,7 +7,8 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
-from impasto.dataset.pictures import UnusablePicture, measure_picture, read_picture
+from impasto.dataset.appearance import examine
+from impasto.dataset.pictures import UnusablePicture, read_picture
 from tests.dataset.samples import COLOURS, SIZE, WHITE, assert_shows, encoded, png, put, quarters
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.Image", "ignore:Corrupt EXIF")
@@ -76,7 +77,7 @@ def test_orientation_is_applied_exactly_once(tmp_path, kind, orientation):
         content = encoded(stored, kind, exif=exif.tobytes())
     path = put(tmp_path / "a.jpg", content)
 
-    assert measure_picture(path) == read_picture(path).size == SIZE
+    assert examine(path)[0] == read_picture(path).size == SIZE
     assert_shows(read_picture(path))
     reduced = read_picture(path, at_least=(40, 10))
     assert reduced.size == (48, 32)
@@ -227,7 +228,7 @@ def test_a_photo_of_200_megapixels(tmp_path):
     size = (16384, 12288)
     photo = Image.fromarray(quarters(GREYS, (2, 2))).resize(size, Image.Resampling.NEAREST)
     path = put(tmp_path / "a.jpg", encoded(photo, "JPEG"))
-    assert measure_picture(path) == size
+    assert examine(path)[0] == size
     picture = read_picture(path, at_least=(1024, 768))
     assert picture.size == (1024, 768)
     assert_shows(picture, GREYS)
@@ -253,7 +254,7 @@ def test_an_unfinished_file_is_never_padded(tmp_path, monkeypatch, kind, share, 
     )
     part = whole[: int(len(whole) * share)].ljust(len(whole) if zeros else 0, b"\0")
     with pytest.raises(UnusablePicture, match="cut off"):
-        measure_picture(put(tmp_path / "a.jpg", part))
+        examine(put(tmp_path / "a.jpg", part))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF"])

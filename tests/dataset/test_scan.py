@@ -36,13 +36,13 @@ def settled(path, age=100):
 @pytest.fixture
 def decoded(monkeypatch):
     names = []
-    measure = scan_module.decode
+    measure = scan_module.examine
 
-    def spy(path, *rest):
+    def spy(path):
         names.append(path.name)
-        return measure(path, *rest)
+        return measure(path)
 
-    monkeypatch.setattr(scan_module, "decode", spy)
+    monkeypatch.setattr(scan_module, "examine", spy)
     return names
 
 

@@ -59,7 +59,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
-        build_app(asked or COMMANDS)(prog_name="impasto")
+        build_app(asked or (COMMANDS if sys.argv[1:] else []))(prog_name="impasto")
     except ImpastoError as error:
         err.print(f"Error: {error.cause}", style="red")
         err.print(error.remedy)

@@ -10,7 +10,10 @@ from impasto.cli.terminal import JsonFlag, out, print_json, reporting
 
 if TYPE_CHECKING:
     from impasto.dataset.buckets import Framing
+    from impasto.dataset.health import Finding
     from impasto.dataset.scan import Item, Scan
+
+_SHOWN_OF_A_KIND = 10
 
 
 def command(
@@ -20,36 +23,98 @@ def command(
         typer.Option(metavar="OUT", help="Write each picture to OUT as the trainer sees it."),
     ] = None,
     resolution: Annotated[
-        int, typer.Option(min=32, max=4096, help="Show the buckets for this data.resolution.")
+        int, typer.Option(min=32, max=4096, help="Check against this data.resolution.")
     ] = 1024,
+    trigger: Annotated[
+        str, typer.Option(metavar="WORD", help="Name the captions that lack this trigger word.")
+    ] = "",
+    leave_out: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", help="From now on, do not train on this picture, folder or pattern."
+        ),
+    ] = None,
+    bring_back: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Take back --leave-out.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what will be trained on, and why anything will not."""
+    """Show what will be trained on, why anything will not, and what could be better."""
     from impasto.dataset.buckets import frame_together
+    from impasto.dataset.health import check_health
+    from impasto.dataset.mask_sources import find_masks
     from impasto.dataset.notices import folder_notices
     from impasto.dataset.previews import require_preview_folder, write_previews
     from impasto.dataset.scan import scan_folder
+    from impasto.settings.model import DataSettings
 
     if previews:
         previews = previews.expanduser().absolute()
         require_preview_folder(previews)
     with reporting() as reporter:
-        scan = scan_folder(folder, reporter)
+        if leave_out or bring_back:
+            _choose(folder, leave_out or [], bring_back or [])
+        masked = find_masks(scan_folder(folder, reporter), reporter=reporter)
+        scan = masked.scan
         written = write_previews(scan, previews, reporter) if previews else {}
     sizes = {item.path: item.size for item in scan.items if item.usable and item.size}
-    by_size = frame_together(sizes.values(), resolution, min(64, resolution), upscale=False)
+    step = min(64, resolution)
+    by_size = frame_together(sizes.values(), resolution, step, upscale=False)
     framings = {path: by_size[size] for path, size in sizes.items()}
-    notices = list(folder_notices(scan))
+    notices = [*folder_notices(scan), *masked.notices]
+    findings = check_health([scan], DataSettings(resolution=resolution, trigger=trigger), step)
 
     if as_json:
         items = [_as_json(i, framings.get(i.path), written.get(i.path)) for i in scan.items]
-        print_json({"folder": str(scan.root), "items": items, "notices": notices})
+        health = [
+            {
+                "kind": each.kind,
+                "paths": _paths(each, scan),
+                "problem": each.problem,
+                "remedy": each.remedy,
+            }
+            for each in findings
+        ]
+        print_json({"folder": str(scan.root), "items": items, "notices": notices, "health": health})
         return
     _print_summary(scan, list(framings.values()), resolution)
     for notice in notices:
         out.print(f"\n{notice}")
+    _print_health(findings, scan)
     if written:
         out.print(f"\nThe previews are in {previews}.")
+
+
+def _choose(folder: Path, to_leave_out: list[str], to_bring_back: list[str]) -> None:
+    from impasto.dataset.left_out import bring_back, leave_out
+    from impasto.dataset.scan import list_folder
+    from impasto.dataset.selection import select
+
+    listing = list_folder(folder)
+    leaving, returning = select(listing, to_leave_out), select(listing, to_bring_back)
+    leave_out(listing.root, [item.path for item in leaving])
+    bring_back(listing.root, [item.path for item in returning])
+
+
+def _paths(finding: "Finding", scan: "Scan") -> list[str]:
+    return [file.relative_to(scan.root).as_posix() for file in finding.files]
+
+
+def _print_health(findings: "list[Finding]", scan: "Scan") -> None:
+    from impasto.dataset.notices import listed
+
+    for kind in dict.fromkeys(finding.kind for finding in findings):
+        alike = [finding for finding in findings if finding.kind == kind]
+        out.print()
+        for finding in alike[:_SHOWN_OF_A_KIND]:
+            out.print(f"{finding.problem.removesuffix('.')}: {listed(_paths(finding, scan))}")
+        if len(alike) > _SHOWN_OF_A_KIND:
+            out.print(f"And {len(alike) - _SHOWN_OF_A_KIND:,} more such groups.")
+        out.print(f"  {alike[0].remedy}", style="cyan")
+    if findings:
+        out.print("\n--leave-out PATH keeps a picture out of training. --json lists every path.")
+    elif any(item.usable for item in scan.items):
+        out.print("\nThe health check found nothing.")
 
 
 def _as_json(item: "Item", framing: "Framing | None", preview: Path | None) -> dict[str, Any]:
@@ -63,6 +128,9 @@ def _as_json(item: "Item", framing: "Framing | None", preview: Path | None) -> d
         "caption": item.caption.text,
         "caption_lines": len(item.caption.lines),
         "guessed_encoding": item.caption.guessed_encoding,
+        "caption_source": item.caption_source,
+        "mask": item.mask_name,
+        "left_out": item.left_out,
         "repeats": item.repeats,
         "bucket": framing and framing.bucket,
         "preview": preview and str(preview),
@@ -72,9 +140,12 @@ def _as_json(item: "Item", framing: "Framing | None", preview: Path | None) -> d
 def _print_summary(scan: "Scan", framings: "list[Framing]", resolution: int) -> None:
     from impasto.dataset.notices import counted
 
-    skipped = [item for item in scan.items if not item.usable]
+    skipped = [item for item in scan.items if not item.usable and not item.left_out]
+    left_out = [item.path for item in scan.items if item.left_out]
     usable = counted(len(framings), "picture")
-    out.print(f"{scan.root}: {usable} to train on, {len(skipped):,} skipped.", style="bold")
+    by_choice = f", {len(left_out):,} left out" if left_out else ""
+    counts = f"{usable} to train on, {len(skipped):,} skipped{by_choice}"
+    out.print(f"{scan.root}: {counts}.", style="bold")
     if not scan.items:
         out.print("Choose a folder of JPEG, PNG, WebP, HEIC or AVIF files.")
     if buckets := Counter(framing.bucket for framing in framings).most_common():
@@ -86,3 +157,7 @@ def _print_summary(scan: "Scan", framings: "list[Framing]", resolution: int) -> 
         out.print("\nSkipped:")
         for item in skipped:
             out.print(f"  {item.path}: {item.problem}")
+    if left_out:
+        out.print("\nLeft out, until --bring-back:")
+        for path in left_out:
+            out.print(f"  {path}")

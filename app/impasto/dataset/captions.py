@@ -2,6 +2,7 @@
 
 import re
 import stat
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from impasto_common.errors import ImpastoError
 
 MAX_CAPTION_BYTES = 256 * 1024
 TRIGGER_PLACEHOLDER = "[trigger]"
+# A comma between digits, as in "1,000 birds", is part of its tag.
+TAG_SEPARATOR = r"(?<!\d),|,(?!\d{3}\b)|[\uff0c\u3001]"
 
 
 class UnusableCaption(ImpastoError):
@@ -56,8 +59,12 @@ def read_caption(path: Path) -> Caption:
         text, guess = decode_text(data)
     except UnicodeError as error:
         raise UnusableCaption(path, "is damaged or is not text", remedy) from error
+    return Caption(lines_of(text), guess)
+
+
+def lines_of(text: str) -> tuple[str, ...]:
     lines = (line.strip() for line in text.replace("\N{NO-BREAK SPACE}", " ").splitlines())
-    return Caption(tuple(line for line in lines if line), guess)
+    return tuple(line for line in lines if line)
 
 
 def caption_variants(caption: Caption, trigger: str, data: DataSettings) -> tuple[str, ...]:
@@ -68,10 +75,20 @@ def caption_variants(caption: Caption, trigger: str, data: DataSettings) -> tupl
     return tuple(dict.fromkeys(texts))
 
 
+def trigger_for(own: str | None, data: DataSettings) -> str:
+    """The trigger word of a folder, which may have its `own`."""
+    typed = data.trigger if own is None else own
+    return unicodedata.normalize("NFC", " ".join(typed.split())).strip(", ")
+
+
+def has_trigger(text: str, trigger: str) -> bool:
+    return TRIGGER_PLACEHOLDER in text or bool(_whole_word(trigger).search(text))
+
+
 def with_trigger(text: str, trigger: str) -> str:
     if TRIGGER_PLACEHOLDER in text:
         text = text.replace(TRIGGER_PLACEHOLDER, trigger)
-        return text if trigger else ", ".join(_tags(" ".join(text.split())))
+        return text if trigger else ", ".join(split_tags(" ".join(text.split())))
     if not trigger or _whole_word(trigger).search(text):
         return text
     return f"{trigger}, {text}" if text else trigger
@@ -83,16 +100,14 @@ def _whole_word(trigger: str) -> re.Pattern[str]:
     return re.compile(rf"(?<!{letter}){re.escape(trigger)}(?!{letter})", re.IGNORECASE)
 
 
-def _tags(text: str) -> list[str]:
-    # A comma between digits, as in "1,000 birds", is part of its tag.
-    parts = re.split(r"(?<!\d),|,(?!\d{3}\b)|[\uff0c\u3001]", text)
-    return [tag for part in parts if (tag := part.strip())]
+def split_tags(text: str) -> list[str]:
+    return [tag for part in re.split(TAG_SEPARATOR, text) if (tag := part.strip())]
 
 
 def _tag_orders(text: str, trigger: str, data: DataSettings) -> list[str]:
-    tags = _tags(text)
+    tags = split_tags(text)
     kept = data.keep_tags
-    trigger_tags = _tags(trigger)
+    trigger_tags = split_tags(trigger)
     if trigger_tags and _whole_word(trigger_tags[0]).search(tags[0]):
         in_trigger = (t.casefold() in trigger.casefold() for t in tags[1 : len(trigger_tags)])
         kept = max(kept, 1 + sum(in_trigger))

@@ -1,18 +1,20 @@
 """Remembers which files decoded, so that the next scan of a folder reads only what changed."""
 
+import base64
 import contextlib
 import hashlib
 import json
 import os
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from impasto.dataset.appearance import LIKENESS_BYTES, Appearance
 from impasto.dataset.pictures import READER_VERSION
 from impasto_common.files import WriteFailed, replacing
 from impasto_common.home import cache_folder
 
-_HEADER = {"format": 2, "reader": READER_VERSION}
+_HEADER = {"format": 3, "reader": READER_VERSION}
 _SECOND = 10**9
 
 
@@ -21,7 +23,7 @@ class Measured(NamedTuple):
     width: int
     height: int
     digest: str
-    transparent: bool
+    appearance: Appearance
 
 
 def stamp_of(status: os.stat_result) -> str | None:
@@ -39,10 +41,7 @@ def load_index(root: Path) -> dict[str, Measured]:
         with _index_file(root).open("rb") as file:
             if json.loads(file.readline()) != _HEADER:
                 return {}
-            return {
-                path: Measured(stamp, int(width), int(height), digest, transparent)
-                for path, stamp, width, height, digest, transparent in map(json.loads, file)
-            }
+            return dict(_from_row(json.loads(line)) for line in file)
     except (OSError, ValueError, TypeError):
         return {}
 
@@ -52,7 +51,20 @@ def save_index(root: Path, index: dict[str, Measured]) -> None:
     with contextlib.suppress(WriteFailed), replacing(_index_file(root), durable=False) as file:
         file.write(json.dumps(_HEADER).encode() + b"\n")
         for path, measured in index.items():
-            file.write(json.dumps([path, *measured]).encode() + b"\n")
+            file.write(json.dumps(_as_row(path, measured)).encode() + b"\n")
+
+
+def _as_row(path: str, measured: Measured) -> list[Any]:
+    stamp, width, height, digest, (likeness, *rest) = measured
+    return [path, stamp, width, height, digest, base64.b64encode(likeness).decode(), *rest]
+
+
+def _from_row(row: list[Any]) -> tuple[str, Measured]:
+    path, stamp, width, height, digest, likeness, edge_width, transparent = row
+    appearance = Appearance(base64.b64decode(likeness), float(edge_width), bool(transparent))
+    if len(appearance.likeness) != LIKENESS_BYTES:
+        raise ValueError("damaged likeness")
+    return path, Measured(stamp, int(width), int(height), digest, appearance)
 
 
 def _index_file(root: Path) -> Path:

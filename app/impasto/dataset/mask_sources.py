@@ -63,7 +63,7 @@ def find_masks(
 def _from_alpha(scan: Scan, usable: list[Item]) -> MaskedScan:
     masks = {}
     for item in usable:
-        if item.transparent and item.digest:
+        if item.appearance and item.appearance.transparent and item.digest:
             mask = Mask(scan.root / item.path, "alpha")
             masks[item.path] = CheckedMask(mask, mask_digest(mask, item.digest))
     none = f"data.masks is alpha, but no picture in {scan.root} has transparency."

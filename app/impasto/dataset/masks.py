@@ -4,19 +4,17 @@ import functools
 import hashlib
 import io
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from PIL import Image
 
-from impasto.dataset import formats
 from impasto.dataset.buckets import Framing, cut_out
 from impasto.dataset.colour import Channel, to_channel
 from impasto.dataset.journal import Change
 from impasto.dataset.pictures import Size, UnusablePicture, decode, turned_like, unreadable
-from impasto.dataset.walk import MASK_SUFFIX, stem_of
+from impasto.dataset.walk import MASK_SUFFIX, side_file
 from impasto_common.errors import ImpastoError
 
 # Sides that were rounded, as to a multiple of 8, still make the same shape.
@@ -64,10 +62,7 @@ def mask_path(picture: Path) -> Path:
 
     Where cat.jpg lies beside cat.png, each has its own: cat.jpg-masklabel.png.
     """
-    own = picture.with_name(picture.name + MASK_SUFFIX)
-    if own.exists() or _shares_its_stem(picture):
-        return own
-    return picture.with_name(stem_of(picture.name) + MASK_SUFFIX)
+    return side_file(picture, MASK_SUFFIX)
 
 
 def write_mask(change: Change, picture: Path, image: Image.Image) -> Path:
@@ -132,14 +127,3 @@ def _convert(channel: Channel, image: Image.Image, reduction: int) -> Image.Imag
 
 def _same_shape(one: Size, other: Size) -> bool:
     return abs(math.log(one[0] * other[1] / (one[1] * other[0]))) <= _SAME_SHAPE
-
-
-def _shares_its_stem(picture: Path) -> bool:
-    # Asked name by name: listing the folder for each of its pictures would take quadratic time.
-    stem, own = os.fspath(picture.with_name(stem_of(picture.name))), picture.suffix.lower()
-    endings = (ending for ending in formats.EXTENSIONS if ending != own)
-    return any(
-        os.path.isfile(stem + spelling)  # noqa: PTH113 (it is several times as fast)
-        for ending in endings
-        for spelling in (ending, ending.upper())
-    )

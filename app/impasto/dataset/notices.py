@@ -26,25 +26,18 @@ def listed(names: Sequence[str]) -> str:
 
 
 def skipped_notices(scan: Scan) -> Iterator[str]:
-    skipped = [item for item in scan.items if not item.usable]
+    skipped = [item for item in scan.items if not item.usable and not item.left_out]
     for item in skipped[:_MAX_SKIPPED]:
         yield f"Skipped {scan.root / item.path}: {item.problem}"
     if len(skipped) > _MAX_SKIPPED:
         rest = counted(len(skipped) - _MAX_SKIPPED, "more file")
         yield f"Skipped {rest} in {scan.root}. `impasto scan` lists them all."
+    if left_out := [item.path for item in scan.items if item.left_out]:
+        yield f"Left out by choice: {listed(left_out)}."
 
 
-def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator[str]:
-    """All but the skipped files."""
+def missing_caption_notices(scan: Scan) -> Iterator[str]:
     usable = [item for item in scan.items if item.usable]
-    if scan.unreadable_folders:
-        yield f"Folders that cannot be opened are left out: {listed(scan.unreadable_folders)}."
-
-    repeated = Counter((PurePosixPath(i.path).parent, i.repeats) for i in usable if i.repeats > 1)
-    if repeated:
-        names = [f"{(scan.root / folder).name} ({times} times)" for folder, times in repeated]
-        yield f"Pictures are repeated as their folder's name asks: {listed(names)}."
-
     missing = [item.path for item in usable if not item.caption.lines]
     if missing and len(missing) == len(usable):
         yield (
@@ -53,6 +46,19 @@ def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator
         )
     elif missing:
         yield f"No caption for {counted(len(missing), 'picture')}: {listed(missing)}."
+
+
+def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator[str]:
+    """All but the skipped files and the missing captions."""
+    yield from scan.notices
+    usable = [item for item in scan.items if item.usable]
+    if scan.unreadable_folders:
+        yield f"Folders that cannot be opened are left out: {listed(scan.unreadable_folders)}."
+
+    repeated = Counter((PurePosixPath(i.path).parent, i.repeats) for i in usable if i.repeats > 1)
+    if repeated:
+        names = [f"{(scan.root / folder).name} ({times} times)" for folder, times in repeated]
+        yield f"Pictures are repeated as their folder's name asks: {listed(names)}."
 
     guessed = [f"{i.path} ({guess})" for i in usable if (guess := i.caption.guessed_encoding)]
     if guessed:

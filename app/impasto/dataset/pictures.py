@@ -69,11 +69,6 @@ def read_picture(path: Path, at_least: Size | None = None) -> Image.Image:
     return decode(path, at_least).picture
 
 
-def measure_picture(path: Path) -> Size:
-    """The upright size, after decoding all of the file to show that it is whole."""
-    return decode(path, at_least=(1, 1)).full_size
-
-
 def turned_like(path: Path, image: Image.Image) -> Image.Image:
     """`image`, which lies as the file's pixels are stored, turned as the file is when read."""
     with _open_file(path) as file:

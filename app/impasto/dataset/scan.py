@@ -4,20 +4,22 @@ import hashlib
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from PIL import Image
-
+from impasto.dataset.appearance import Appearance, examine
 from impasto.dataset.captions import Caption, UnusableCaption, read_caption
-from impasto.dataset.colour import is_transparent, to_srgb
 from impasto.dataset.index import Measured, load_index, save_index, stamp_of
+from impasto.dataset.left_out import normal_name, read_left_out
 from impasto.dataset.masks import UnusableMask
-from impasto.dataset.pictures import Size, UnusablePicture, decode, unreadable
+from impasto.dataset.metadata import read_metadata
+from impasto.dataset.pictures import Size, UnusablePicture, unreadable
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.walk import find_pictures
 from impasto_common.progress import SILENT, Reporter
 
 MIN_SIDE = 32
 MAX_FOLDER_REPEATS = 1000
+LEFT_OUT = "It is left out by choice. Bring it back to train on it."
 
 # Not a number in a series (01_intro), a date (12_25_party) or a camera's folder (100_FUJI).
 _REPEATS_FOLDER = re.compile(r"(?!\d{3}_(?:FUJI|PANA)$)([1-9][0-9]*)_(?!\d+(?:[-_. ]|$))(.+)")
@@ -33,7 +35,10 @@ class Item:
     repeats: int = 1  # From a 10_name folder, which also captions pictures that have no such file.
     problem: str | None = None  # Why it cannot be used, and what to do about that.
     mask_name: str | None = None  # Its mask's file, which lies beside the picture.
-    transparent: bool = False
+    appearance: Appearance | None = None
+    caption_source: Literal["file", "metadata", "folder"] | None = None
+    caption_problem: str | None = None  # Why its caption file cannot be read.
+    left_out: bool = False  # By choice. It has a `problem` that says so.
 
     @property
     def usable(self) -> bool:
@@ -45,28 +50,40 @@ class Scan:
     root: Path
     items: tuple[Item, ...]  # Sorted by path.
     unreadable_folders: tuple[str, ...]
+    notices: tuple[str, ...] = ()  # About its metadata files.
 
 
 def scan_folder(root: Path, reporter: Reporter = SILENT) -> Scan:
     """Decode every picture that is new or changed since the last scan. Writes nothing in `root`."""
+    scan = list_folder(root, reporter)
+    paths = dict.fromkeys(item.path for item in scan.items)
+    index = {path: known for path, known in load_index(scan.root).items() if path in paths}
+    stale = [path for path in paths if not _is_current(scan.root / path, index.get(path))]
+    problems = _measure_all(scan.root, stale, index, reporter)
+    items = (_measured(item, index.get(item.path), problems.get(item.path)) for item in scan.items)
+    return replace(scan, items=tuple(items))
+
+
+def list_folder(root: Path, reporter: Reporter = SILENT) -> Scan:
+    """The items with their captions. No picture is opened, so none has a size or a digest."""
     root = Path(root).expanduser().absolute()
     found = find_pictures(root, reporter)
-    index = {path: known for path, known in load_index(root).items() if path in found.pictures}
-    stale = [path for path in found.pictures if not _is_current(root / path, index.get(path))]
-    problems = _measure_all(root, stale, index, reporter)
-
+    metadata = read_metadata(root, found.metadata_files, found.pictures)
+    left_out = {
+        normal_name(folder) + name
+        for folder in found.leaving_out
+        for name in read_left_out(root / folder)
+    }
     items = []
     for done, path in enumerate(sorted(found.pictures)):
         if done % 256 == 0:
             reporter.progress("Reading captions", done, len(found.pictures))
-        item = Item(
-            path,
-            caption_name=found.pictures[path],
-            problem=problems.get(path),
-            mask_name=found.masks.get(path),
-        )
-        items.append(_with_caption(root, _with_size(item, index.get(path))))
-    return Scan(root, tuple(items), tuple(sorted(found.unreadable_folders)))
+        item = Item(path, caption_name=found.pictures[path], mask_name=found.masks.get(path))
+        if normal_name(path) in left_out:
+            item = replace(item, left_out=True, problem=LEFT_OUT)
+        items.append(_with_caption(root, item, metadata.captions.get(path)))
+    unreadable_folders = tuple(sorted(found.unreadable_folders))
+    return Scan(root, tuple(items), unreadable_folders, tuple(metadata.notices))
 
 
 def _is_current(file: Path, known: Measured | None) -> bool:
@@ -98,50 +115,47 @@ def _measure_all(
 
 
 def _measure(file: Path) -> Measured | str:
-    transparent = False
-
-    def convert(image: Image.Image, reduction: int) -> Image.Image:
-        nonlocal transparent
-        transparent = is_transparent(image)
-        return to_srgb(image, reduction)
-
     try:
         stamp = stamp_of(file.stat())
-        width, height = decode(file, (1, 1), convert).full_size
+        (width, height), appearance = examine(file)
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
     except UnusablePicture as error:
         return explained(error)
     except OSError as error:
         return explained(unreadable(file, error))
-    return Measured(stamp, width, height, digest, transparent)
+    return Measured(stamp, width, height, digest, appearance)
 
 
 def explained(error: UnusablePicture | UnusableCaption | UnusableMask) -> str:
     return f"{error.problem[0].upper()}{error.problem[1:]}. {error.remedy}"
 
 
-def _with_size(item: Item, measured: Measured | None) -> Item:
-    if measured is None:
-        return item
-    _, width, height, digest, transparent = measured
-    problem = None
-    if min(width, height) < MIN_SIDE:
-        problem = f"It is too small: {width} x {height}. Use one of at least {MIN_SIDE} px a side."
-    return replace(
-        item, size=(width, height), digest=digest, transparent=transparent, problem=problem
-    )
+def _measured(item: Item, measured: Measured | None, problem: str | None) -> Item:
+    if measured:
+        _, width, height, digest, appearance = measured
+        item = replace(item, size=(width, height), digest=digest, appearance=appearance)
+        if min(width, height) < MIN_SIDE:
+            remedy = f"Use one of at least {MIN_SIDE} px a side."
+            problem = f"It is too small: {width} x {height}. {remedy}"
+    return replace(item, problem=problem) if problem and not item.left_out else item
 
 
-def _with_caption(root: Path, item: Item) -> Item:
+def _with_caption(root: Path, item: Item, listed: Caption | None) -> Item:
+    """From its own file, else as `metadata.jsonl` lists it, else from its folder's name."""
     repeats, subject = _repeats_and_subject([root.name, *item.path.split("/")[:-1]])
-    if item.caption_name is None:
-        return replace(item, repeats=repeats, caption=Caption((subject,) if subject else ()))
-    try:
-        caption = read_caption((root / item.path).with_name(item.caption_name))
-    except UnusableCaption as error:
-        return replace(item, repeats=repeats, problem=item.problem or explained(error))
-    return replace(item, repeats=repeats, caption=caption)
+    if item.caption_name:
+        try:
+            caption = read_caption((root / item.path).with_name(item.caption_name))
+        except UnusableCaption as error:
+            why = explained(error)
+            return replace(item, repeats=repeats, caption_problem=why, problem=item.problem or why)
+        return replace(item, repeats=repeats, caption=caption, caption_source="file")
+    if listed:
+        return replace(item, repeats=repeats, caption=listed, caption_source="metadata")
+    if subject:
+        return replace(item, repeats=repeats, caption=Caption((subject,)), caption_source="folder")
+    return replace(item, repeats=repeats)
 
 
 def _repeats_and_subject(folders: list[str]) -> tuple[int, str]:

@@ -2,22 +2,26 @@
 
 import hashlib
 import json
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.dataset.buckets import Framing, frame_together
-from impasto.dataset.captions import TRIGGER_PLACEHOLDER, caption_variants
+from impasto.dataset.captions import TRIGGER_PLACEHOLDER, caption_variants, trigger_for
 from impasto.dataset.mask_sources import MaskedScan, find_masks
 from impasto.dataset.masks import Mask
-from impasto.dataset.notices import counted, folder_notices, listed, skipped_notices
+from impasto.dataset.notices import (
+    counted,
+    folder_notices,
+    listed,
+    missing_caption_notices,
+    skipped_notices,
+)
 from impasto.dataset.scan import Scan, scan_folder
-from impasto.settings.model import DataFolder, DataSettings, Settings
+from impasto.dataset.split import choose_split
+from impasto.settings.model import DataSettings, Settings
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
-
-_USUAL_VALIDATION_PICTURES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,25 +59,39 @@ def build_training_set(
     for masked in scans:
         require_usable(masked.scan)
     examples = list(_examples(scans, data, bucket_step))
-    train, validation, held_out = _split(examples, settings.validation.pictures)
+    likenesses = {
+        item.digest: item.appearance.likeness
+        for masked in scans
+        for item in masked.scan.items
+        if item.usable and item.digest and item.appearance
+    }
+    split = choose_split(likenesses, settings.validation.pictures)
+    by_digest = {example.digest: example for example in reversed(examples)}
+    validation = tuple(replace(by_digest[digest], repeats=1) for digest in split.validation)
+    train = tuple(example for example in examples if example.digest not in split.held_out)
+    held_out = bool(split.held_out)
 
     notices = []
     for folder, masked in zip(data.folders, scans, strict=True):
         scan = masked.scan
         notices += [*skipped_notices(scan), *folder_notices(scan, data.caption_lines)]
-        notices += masked.notices
-        if not _trigger(folder, data) and _has_placeholder(scan):
+        notices += [*missing_caption_notices(scan), *masked.notices]
+        if not trigger_for(folder.trigger, data) and _has_placeholder(scan):
             notices.append(
                 f"Captions in {scan.root} hold {TRIGGER_PLACEHOLDER}, which is left out "
                 "because data.trigger is not set."
             )
     if held_out:
         names = listed([example.file.name for example in validation])
+        if copies := len(examples) - len(train) - len(validation):
+            names += f"; with them {counted(copies, 'duplicate')}"
         notices.append(
             f"Held out of training, to measure progress: {names}. "
             "To train on every picture, set validation.pictures to 0."
         )
-    triggers = dict.fromkeys(filter(None, (_trigger(folder, data) for folder in data.folders)))
+    triggers = dict.fromkeys(
+        filter(None, (trigger_for(folder.trigger, data) for folder in data.folders))
+    )
     return TrainingSet(
         train, validation, held_out, tuple(triggers), tuple(notices), _digest(train, validation)
     )
@@ -98,11 +116,6 @@ def require_usable(scan: Scan) -> None:
     )
 
 
-def _trigger(folder: DataFolder, data: DataSettings) -> str:
-    typed = data.trigger if folder.trigger is None else folder.trigger
-    return unicodedata.normalize("NFC", " ".join(typed.split())).strip(", ")
-
-
 def _has_placeholder(scan: Scan) -> bool:
     return any(TRIGGER_PLACEHOLDER in item.caption.text for item in scan.items)
 
@@ -121,29 +134,12 @@ def _examples(scans: list[MaskedScan], data: DataSettings, bucket_step: int) -> 
                     digest=item.digest,
                     framing=framings[item.size],
                     repeats=folder.repeats * item.repeats,
-                    captions=caption_variants(item.caption, _trigger(folder, data), data),
+                    captions=caption_variants(
+                        item.caption, trigger_for(folder.trigger, data), data
+                    ),
                     mask=checked.mask if checked else None,
                     mask_digest=checked.digest if checked else None,
                 )
-
-
-def _split(
-    examples: list[Example], asked: int | None
-) -> tuple[tuple[Example, ...], tuple[Example, ...], bool]:
-    """Validate on the lowest digests: names, order and seed have no say, and copies go together."""
-    distinct = {example.digest: example for example in reversed(examples)}
-    count = min(_USUAL_VALIDATION_PICTURES, len(distinct) // 10) if asked is None else asked
-    if count >= len(distinct):
-        raise Refused(
-            f"validation.pictures is {count}, which leaves nothing to train on: "
-            f"there {'is' if len(distinct) == 1 else 'are'} "
-            f"{counted(len(distinct), 'different picture')}.",
-            "Lower it, or add pictures.",
-        )
-    chosen = sorted(distinct)[: count or _USUAL_VALIDATION_PICTURES]
-    validation = tuple(replace(distinct[digest], repeats=1) for digest in chosen)
-    held_out = set(chosen[:count])
-    return tuple(e for e in examples if e.digest not in held_out), validation, count > 0
 
 
 def _digest(*groups: Sequence[Example]) -> str:

@@ -15,6 +15,7 @@ from impasto_common.progress import Reporter
 
 MAX_PICTURES = 1_000_000
 MAX_FILES = 5_000_000
+LEFT_OUT_FILE = "impasto-left-out.json"
 MASK_SUFFIX = "-masklabel.png"
 PREVIEW_SUFFIX = ".impasto-preview.png"
 
@@ -30,6 +31,8 @@ class Found:
     # By path below the root, with forward slashes: the name of its caption file, if any.
     pictures: dict[str, str | None] = field(default_factory=dict)
     masks: dict[str, str] = field(default_factory=dict)  # Likewise, for those that have one.
+    metadata_files: list[str] = field(default_factory=list)
+    leaving_out: list[str] = field(default_factory=list)  # Folders with a LEFT_OUT_FILE.
     unreadable_folders: list[str] = field(default_factory=list)
 
 
@@ -46,6 +49,9 @@ def find_pictures(root: Path, reporter: Reporter, *, masks_too: bool = False) ->
         found.pictures.update({prefix + name: captions.get(name) for name in names})
         masks = _paired(names, beside, MASK_SUFFIX)
         found.masks.update({prefix + name: mask for name, mask in masks.items()})
+        found.metadata_files += [prefix + n for n in beside if n.lower() == "metadata.jsonl"]
+        if LEFT_OUT_FILE in beside:
+            found.leaving_out.append(prefix)
         files += len(entries)
         if len(found.pictures) > MAX_PICTURES or files > MAX_FILES:
             raise Refused(
@@ -53,6 +59,25 @@ def find_pictures(root: Path, reporter: Reporter, *, masks_too: bool = False) ->
                 "Choose the folder that holds just the pictures to learn from.",
             )
     return found
+
+
+def side_file(picture: Path, ending: str) -> Path:
+    """A name for this picture alone: cat.txt, or cat.jpg.txt where there is a cat.png too."""
+    own = picture.with_name(picture.name + ending)
+    if own.exists() or _shares_its_stem(picture):
+        return own
+    return picture.with_name(stem_of(picture.name) + ending)
+
+
+def _shares_its_stem(picture: Path) -> bool:
+    # Asked name by name: listing the folder for each of its pictures would take quadratic time.
+    stem, own = os.fspath(picture.with_name(stem_of(picture.name))), picture.suffix.lower()
+    return any(
+        os.path.isfile(stem + spelling)  # noqa: PTH113 (it is several times as fast)
+        for extension in formats.EXTENSIONS
+        if extension != own
+        for spelling in (extension, extension.upper())
+    )
 
 
 def holds_pictures(folder: Path) -> bool:

@@ -1,0 +1,250 @@
+"""`impasto captions DIR ...`: count and edit many captions at once, and take changes back."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from impasto.cli.terminal import JsonFlag, err, out, print_json, reporting
+from impasto_common.errors import Refused
+
+if TYPE_CHECKING:
+    from impasto.dataset.scan import Item
+    from impasto.dataset.tags import Edit
+
+command = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Only this picture, folder or pattern. May be repeated."),
+]
+WithTag = Annotated[
+    str | None, typer.Option(metavar="TAG", help="Only pictures whose caption has this tag.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the changes, and save nothing.")]
+Tags = Annotated[str, typer.Argument(metavar="TAG", help="A tag, or several with commas.")]
+Old = Annotated[str, typer.Argument(metavar="OLD")]
+New = Annotated[str, typer.Argument(metavar="NEW")]
+
+
+@command.callback()
+def _folder(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures.")],
+) -> None:
+    """Count and edit many captions at once, and undo changes."""
+    context.obj = folder.expanduser().absolute()
+
+
+@command.command()
+def tags(
+    context: typer.Context, only: Only = None, with_tag: WithTag = None, as_json: JsonFlag = False
+) -> None:
+    """Count the captions that hold each tag."""
+    from impasto.dataset.tags import tag_counts
+
+    counts = tag_counts("\n".join(i.caption.lines) for i in _readable(context.obj, only, with_tag))
+    if as_json:
+        print_json({"tags": [{"tag": tag, "count": count} for tag, count in counts]})
+    else:
+        out.print("\n".join(f"{count:>7,}  {tag}" for tag, count in counts) or "There are no tags.")
+
+
+@command.command()
+def tokens(
+    context: typer.Context,
+    family: Annotated[str, typer.Option(metavar="NAME", help="Such as sdxl or flux1.")],
+    trigger: Annotated[str, typer.Option(metavar="WORD", help="Count with this trigger.")] = "",
+    only: Only = None,
+    with_tag: WithTag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Count each caption's tokens against a model's limit, the longest first."""
+    from impasto.dataset.captions import with_trigger
+    from impasto.dataset.tokens import count_tokens
+
+    limits = count_tokens("", family)
+    if limits is None:
+        cause = f"Impasto has no vocabulary to count tokens with for {family}."
+        raise Refused(cause, "Name a family that reads captions with CLIP or T5.")
+    counts = [
+        (item.path, count)
+        for item in _readable(context.obj, only, with_tag)
+        if (count := count_tokens(with_trigger(item.caption.text, trigger), family))
+    ]
+    counts.sort(key=lambda entry: -entry[1].tokens)
+    if as_json:
+        items = [
+            {"path": p, "tokens": c.tokens, "chunks": c.chunks, "cut": c.cut} for p, c in counts
+        ]
+        print_json({"chunk": limits.chunk, "limit": limits.limit, "items": items})
+        return
+    for path, count in counts:
+        chunks = f" ({count.chunks} chunks of {count.chunk})" if count.chunks > 1 else ""
+        note = f" (the last {count.cut:,} are cut off)" if count.cut else chunks
+        out.print(f"{count.tokens:>7,} of {count.limit}  {path}{note}")
+
+
+@command.command()
+def add(
+    context: typer.Context,
+    tag: Tags,
+    first: Annotated[bool, typer.Option("--first", help="Put it first, not last.")] = False,
+    only: Only = None,
+    with_tag: WithTag = None,
+    dry_run: DryRun = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a tag to the captions that lack it."""
+    from impasto.dataset.tags import add_tag
+
+    _apply(context.obj, add_tag(tag, first=first), only, with_tag, dry_run, as_json)
+
+
+@command.command()
+def remove(
+    context: typer.Context,
+    tag: Tags,
+    only: Only = None,
+    with_tag: WithTag = None,
+    dry_run: DryRun = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Remove a tag."""
+    from impasto.dataset.tags import remove_tag
+
+    _apply(context.obj, remove_tag(tag), only, with_tag, dry_run, as_json)
+
+
+@command.command()
+def rename(
+    context: typer.Context,
+    old: Old,
+    new: New,
+    only: Only = None,
+    with_tag: WithTag = None,
+    dry_run: DryRun = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rename a tag."""
+    from impasto.dataset.tags import rename_tag
+
+    _apply(context.obj, rename_tag(old, new), only, with_tag, dry_run, as_json)
+
+
+@command.command()
+def replace(
+    context: typer.Context,
+    old: Old,
+    new: New,
+    ignore_case: Annotated[bool, typer.Option("--ignore-case", help="Find Cat for cat.")] = False,
+    whole_words: Annotated[bool, typer.Option("--whole-words", help="Not within a word.")] = False,
+    regex: Annotated[bool, typer.Option("--regex", help="OLD is a regular expression.")] = False,
+    only: Only = None,
+    with_tag: WithTag = None,
+    dry_run: DryRun = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find and replace text."""
+    from impasto.dataset.tags import replace_text
+
+    edit = replace_text(old, new, ignore_case=ignore_case, whole_words=whole_words, regex=regex)
+    _apply(context.obj, edit, only, with_tag, dry_run, as_json)
+
+
+@command.command()
+def history(context: typer.Context, as_json: JsonFlag = False) -> None:
+    """List the changes that can be undone, the newest first."""
+    from impasto.dataset.journal import changes
+    from impasto.dataset.notices import counted
+
+    past = changes(context.obj)
+    if as_json:
+        print_json(
+            {"changes": [{"label": c.label, "time": c.time, "files": c.files} for c in past]}
+        )
+        return
+    for change in past:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(change.time))
+        out.print(f"{when}  {change.label} ({counted(change.files, 'file')})")
+    if not past:
+        out.print(f"No change is recorded for {context.obj}.")
+
+
+@command.command()
+def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
+    """Take back the newest change to captions, masks or what is left out."""
+    from impasto.dataset import journal
+    from impasto.dataset.notices import counted
+
+    undone = journal.undo(context.obj)
+    if as_json:
+        print_json(
+            {
+                "label": undone.label,
+                "restored": list(map(str, undone.restored)),
+                "edited_since": list(map(str, undone.edited_since)),
+                "earlier_versions": undone.earlier_versions and str(undone.earlier_versions),
+            }
+        )
+        return
+    out.print(f"Undone: {undone.label} ({counted(len(undone.restored), 'file')}).")
+    for file in undone.edited_since:
+        out.print(f"Edited since, and left as it is: {file}")
+    if undone.earlier_versions:
+        out.print(f"What they held before the change is in {undone.earlier_versions}.")
+
+
+def _chosen(folder: Path, only: list[str] | None, with_tag: str | None) -> "list[Item]":
+    from impasto.dataset.scan import list_folder
+    from impasto.dataset.selection import select
+    from impasto.dataset.tags import has_tag
+
+    scan = list_folder(folder)
+    if not scan.items:
+        raise Refused(f"There are no pictures in {scan.root}.", "Give the folder that holds them.")
+    for notice in scan.notices:
+        err.print(notice)
+    items = select(scan, only) if only else scan.items
+    return [i for i in items if with_tag is None or has_tag("\n".join(i.caption.lines), with_tag)]
+
+
+def _readable(folder: Path, only: list[str] | None, with_tag: str | None) -> "list[Item]":
+    items = _chosen(folder, only, with_tag)
+    for item in items:
+        if item.caption_problem:
+            err.print(f"Skipped {item.path}: {item.caption_problem}")
+    return [item for item in items if not item.caption_problem]
+
+
+def _apply(
+    folder: Path,
+    edit: "Edit",
+    only: list[str] | None,
+    with_tag: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    from impasto.dataset.bulk import edit_captions
+    from impasto.dataset.notices import counted
+
+    paths = [item.path for item in _chosen(folder, only, with_tag)]
+    with reporting() as reporter:
+        edited = edit_captions(folder, edit, paths, dry_run=dry_run, reporter=reporter)
+    if as_json:
+        changed = [
+            {"path": p, "before": c.before, "after": c.after} for p, c in edited.changed.items()
+        ]
+        skipped = [{"path": path, "problem": problem} for path, problem in edited.skipped.items()]
+        print_json({"label": edit.label, "changed": changed, "skipped": skipped})
+        return
+    for path, problem in edited.skipped.items():
+        err.print(f"Skipped {path}: {problem}")
+    if dry_run:
+        for path, caption in edited.changed.items():
+            out.print(f"{path}\n  - {caption.before}\n  + {caption.after}")
+    count = counted(len(edited.changed), "caption")
+    out.print(f"{edit.label}: {count} {'would change' if dry_run else 'changed'}.")
+    if edited.changed and not dry_run:
+        out.print(f'To take it back: impasto captions "{folder}" undo')

@@ -1,0 +1,88 @@
+"""Applies one edit to many captions, as a single change that can be undone."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from impasto.dataset.captions import MAX_CAPTION_BYTES, lines_of
+from impasto.dataset.journal import Change, require_writable
+from impasto.dataset.scan import Item, list_folder
+from impasto.dataset.tags import Edit
+from impasto.dataset.walk import side_file
+from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter
+
+
+@dataclass(frozen=True, slots=True)
+class EditedCaption:
+    file: Path
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Edited:
+    """Both by the picture's path. Pictures that share a caption file change together."""
+
+    changed: dict[str, EditedCaption] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # With the cause and the remedy.
+
+
+def edit_captions(
+    root: Path,
+    edit: Edit,
+    paths: Collection[str] | None = None,
+    *,
+    dry_run: bool = False,
+    reporter: Reporter = SILENT,
+) -> Edited:
+    """Edit the captions of the items at `paths`, or of all, as they are on the disk now.
+
+    A caption from `metadata.jsonl` or a folder's name is saved in a file of its own, which then
+    counts in its place. Nothing is written unless all can be.
+    """
+    scan = list_folder(root, reporter)
+    chosen = {item.path for item in scan.items} if paths is None else set(paths)
+    edited = Edited()
+    for path in sorted(chosen - {item.path for item in scan.items}):
+        edited.skipped[path] = "It is no longer there. Scan the folder again."
+    by_file: dict[Path, EditedCaption] = {}
+    for item in (item for item in scan.items if item.path in chosen):
+        if item.caption_problem:
+            edited.skipped[item.path] = item.caption_problem
+        elif caption := _edited(scan.root, item, edit):
+            edited.changed[item.path] = by_file.setdefault(caption.file.resolve(), caption)
+    for item in scan.items:
+        if by_file and item.caption_name and item.path not in chosen:
+            file = (scan.root / item.path).with_name(item.caption_name)
+            if shared := by_file.get(file.resolve()):
+                edited.changed[item.path] = shared
+    if not dry_run:
+        _save(scan.root, edit.label, list(by_file.values()), reporter)
+    return edited
+
+
+def _edited(root: Path, item: Item, edit: Edit) -> EditedCaption | None:
+    before = "\n".join(item.caption.lines)
+    after = "\n".join(lines_of(edit.apply(before)))
+    if after == before:
+        return None
+    if len(_content(after)) > MAX_CAPTION_BYTES:
+        limit = MAX_CAPTION_BYTES // 1024
+        raise Refused(f"The caption of {item.path} would be over {limit} KiB.", "Add less to it.")
+    picture = root / item.path
+    file = picture.with_name(item.caption_name) if item.caption_name else side_file(picture, ".txt")
+    return EditedCaption(file, before, after)
+
+
+def _save(root: Path, label: str, captions: list[EditedCaption], reporter: Reporter) -> None:
+    for caption in captions:
+        require_writable(caption.file)
+    with Change(root, label) as change:
+        for done, caption in enumerate(captions):
+            reporter.progress("Saving captions", done, len(captions))
+            change.write(caption.file, _content(caption.after))
+
+
+def _content(text: str) -> bytes:
+    return f"{text}\n".encode(errors="replace")

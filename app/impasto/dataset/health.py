@@ -1,0 +1,154 @@
+"""What would make a data set train worse than it could, each with what to do about it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from impasto.dataset.appearance import Appearance
+from impasto.dataset.buckets import Framing, frame_together
+from impasto.dataset.captions import has_trigger, trigger_for
+from impasto.dataset.duplicates import find_duplicates
+from impasto.dataset.notices import counted
+from impasto.dataset.scan import Item, Scan
+from impasto.settings.model import DataSettings
+
+Kind = Literal[
+    "exact_duplicates",
+    "near_duplicates",
+    "blurry",
+    "too_small",
+    "heavy_crop",
+    "no_caption",
+    "same_caption",
+    "no_trigger",
+]
+
+_BLURRY_EDGE = 4.0  # Pixels. Sharp photos have 1 to 2.
+_SMALL_SHARE = 0.8  # Of the resolution.
+_HEAVY_CROP = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: Kind
+    files: tuple[Path, ...]  # Of duplicates, the one to keep comes first.
+    problem: str
+    remedy: str
+
+
+class _Picture(NamedTuple):
+    file: Path
+    item: Item
+    appearance: Appearance
+    framing: Framing
+    trigger: str
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.framing.source)
+
+
+def check_health(scans: Sequence[Scan], data: DataSettings, bucket_step: int = 64) -> list[Finding]:
+    """Of the pictures that are trained on. It opens no file: the scans hold all that it needs.
+
+    Each group of duplicates or of equal captions is a finding; any other kind is at most one.
+    """
+    resolution = data.resolution
+    if resolution is None:
+        raise ValueError("data.resolution must be chosen before the health check.")
+    usable = [(scan.root, item) for scan in scans for item in scan.items if item.usable]
+    sizes = (item.size for _, item in usable if item.size)
+    framings = frame_together(sizes, resolution, bucket_step, data.upscale)
+    triggers = {each.path.expanduser().absolute(): each.trigger for each in data.folders}
+    pictures = [
+        _Picture(
+            root / item.path,
+            item,
+            item.appearance,
+            framings[item.size],
+            trigger_for(triggers.get(root), data),
+        )
+        for root, item in usable
+        if item.size and item.appearance
+    ]
+    findings = [*_duplicates(pictures), *_quality(pictures, resolution), *_captions(pictures)]
+    return [finding for finding in findings if finding.files]
+
+
+def _finding(kind: Kind, pictures: list[_Picture], problem: str, remedy: str) -> Finding:
+    files = tuple(picture.file for picture in pictures)
+    return Finding(kind, files, f"{counted(len(files), 'picture')} {problem}.", remedy)
+
+
+def _duplicates(pictures: list[_Picture]) -> Iterator[Finding]:
+    remedy = (
+        "Keep the first and leave the others out, or that picture is learned more than the rest."
+    )
+    for positions in find_duplicates([picture.appearance.likeness for picture in pictures]):
+        group = sorted((pictures[position] for position in positions), key=_worth, reverse=True)
+        if len({picture.item.digest for picture in group}) == 1:
+            yield _finding("exact_duplicates", group, "with the same content", remedy)
+        else:
+            problem = "that look the same, though perhaps resized, recompressed or mirrored"
+            yield _finding("near_duplicates", group, problem, remedy)
+
+
+def _worth(picture: _Picture) -> tuple[int, bool, int]:
+    # A copy's name is most often the original's, with something added.
+    return picture.pixels, bool(picture.item.caption.lines), -len(picture.file.name)
+
+
+def _quality(pictures: list[_Picture], resolution: int) -> Iterator[Finding]:
+    yield _finding(
+        "blurry",
+        [each for each in pictures if each.appearance.edge_width >= _BLURRY_EDGE],
+        "with no sharp edge: out of focus, shaken or enlarged",
+        "Leave out or replace those that are not soft on purpose, or the blur is learned too.",
+    )
+    yield _finding(
+        "too_small",
+        [each for each in pictures if each.pixels < (_SMALL_SHARE * resolution) ** 2],
+        f"too small for a resolution of {resolution}",
+        "Use larger originals or lower data.resolution; fine detail cannot be learned from these.",
+    )
+    yield _finding(
+        "heavy_crop",
+        [each for each in pictures if _share_cut_off(each.framing) > _HEAVY_CROP],
+        f"with over {_HEAVY_CROP:.0%} cut off to fit a bucket",
+        "Only the middle is trained on. Crop them yourself, or cut them into several pictures.",
+    )
+
+
+def _share_cut_off(framing: Framing) -> float:
+    return 1 - math.prod(framing.bucket) / math.prod(framing.scaled)
+
+
+def _captions(pictures: list[_Picture]) -> Iterator[Finding]:
+    yield _finding(
+        "no_caption",
+        [each for each in pictures if not each.item.caption.lines],
+        "with no caption",
+        "Let `impasto caption` write them, or put a text file beside each: cat.txt for cat.jpg.",
+    )
+    # A folder's name is the same caption for all its pictures by design.
+    written = [p for p in pictures if p.item.caption.lines and p.item.caption_source != "folder"]
+    by_text = defaultdict(list)
+    for picture in written:
+        by_text[" ".join(picture.item.caption.text.casefold().split())].append(picture)
+    for group in (group for group in by_text.values() if len(group) > 1):
+        text = group[0].item.caption.text
+        yield _finding(
+            "same_caption",
+            group,
+            f'with the same caption, "{text[:60]}{"..." if len(text) > 60 else ""}"',
+            "Say what differs between them, such as pose and setting, so that a prompt can ask.",
+        )
+    yield _finding(
+        "no_trigger",
+        [p for p in written if p.trigger and not has_trigger(p.item.caption.text, p.trigger)],
+        "whose caption lacks the trigger word",
+        "Training puts it first. Look for a misspelt one, or write [trigger] where it belongs.",
+    )

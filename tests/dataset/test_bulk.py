@@ -1,0 +1,118 @@
+import json
+
+import pytest
+
+from impasto.dataset.bulk import edit_captions
+from impasto.dataset.journal import changes, undo
+from impasto.dataset.scan import list_folder
+from impasto.dataset.tags import add_tag, remove_tag, rename_tag, replace_text, tag_counts
+from impasto_common.errors import Refused
+from tests.dataset.samples import contents, put
+
+
+def captions(root):
+    return {item.path: item.caption.text for item in list_folder(root).items}
+
+
+@pytest.mark.parametrize(
+    ("edit", "before", "after"),
+    [
+        (add_tag("cat"), "", "cat"),
+        (add_tag("cat, dog"), "Cat,black cat,", "Cat,black cat, dog"),
+        (add_tag("cat", first=True), "a\nb", "cat, a\nb"),
+        (remove_tag("cat"), "Cat, black cat,dog, cat", "black cat,dog"),
+        (remove_tag("cat"), "cat\na, cat, b", "a, b"),
+        (remove_tag("1, 犬"), "1,000 birds, 1, 猫，犬、鳥", "1,000 birds, 猫、鳥"),
+        (remove_tag("cafe\u0301"), "café", ""),
+        (rename_tag("cat", "Cat"), "a,cat, cats", "a,Cat, cats"),
+        (rename_tag("cat", "dog"), "cat, b, dog", "b, dog"),
+        (rename_tag("cat", "a, b"), "cat, x, cat\ncat, a", "a, b, x\nb, a"),
+        (replace_text("(a)", r"\1"), "(a) (A) a", r"\1 (A) a"),
+        (replace_text("man", "x", whole_words=True, ignore_case=True), "Man woman", "x woman"),
+        (replace_text(r"^(\w+) hair", r"\1", regex=True), "red hair\nno hair", "red\nno"),
+    ],
+    ids=lambda value: getattr(value, "label", ""),
+)
+def test_edits(edit, before, after):
+    assert edit.apply(before) == after
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: add_tag(" , "),
+        lambda: rename_tag("a", ""),
+        lambda: rename_tag("a, b", "c"),
+        lambda: replace_text("", "x"),
+        lambda: replace_text("(", "x", regex=True),
+        lambda: replace_text("a", r"\2", regex=True),
+    ],
+)
+def test_edits_that_make_no_sense_are_refused(make):
+    with pytest.raises(Refused):
+        make()
+
+
+def test_tags_are_counted_once_a_caption():
+    assert tag_counts(["b, cat, cat", "Cat\na", "cat", ""]) == [("cat", 3), ("a", 1), ("b", 1)]
+
+
+def test_every_kind_of_caption_is_edited_and_comes_back_to_the_byte(tmp_path):
+    for name in ("a.jpg", "a.png", "b.png", "c.jpg", "c.png", "d.png", "e.png", "3_cat/f.png"):
+        put(tmp_path / name)
+    put(tmp_path / "a.txt", "café, cat\r\n".encode("cp1252"))
+    put(tmp_path / "b.caption", "cat".encode("utf-16"))
+    put(tmp_path / "d.txt", b"{\\rtf1 cat}")
+    put(tmp_path / "metadata.jsonl", b'{"file_name": "c.jpg", "text": "a cat"}')
+    start = contents(tmp_path)
+    edit = replace_text("cat", "cat cat")
+    planned = edit_captions(tmp_path, edit, dry_run=True)
+    assert contents(tmp_path) == start
+    assert edit_captions(tmp_path, edit) == planned
+    assert captions(tmp_path) == {
+        "a.jpg": "café, cat cat",
+        "a.png": "café, cat cat",
+        "b.png": "cat cat",
+        "c.jpg": "a cat cat",
+        "c.png": "",
+        "d.png": "",
+        "e.png": "",
+        "3_cat/f.png": "cat cat",
+    }
+    assert list(planned.skipped) == ["d.png"]
+    undo(tmp_path)
+    assert contents(tmp_path) == start
+
+
+def test_a_selection_is_kept_to_and_shared_captions_are_reported(tmp_path):
+    for name in ("a.jpg", "a.png", "b.png"):
+        put(tmp_path / name, caption="x")
+    edited = edit_captions(tmp_path, add_tag("y"), ["a.png", "gone.png"])
+    assert (set(edited.changed), set(edited.skipped)) == ({"a.jpg", "a.png"}, {"gone.png"})
+    assert captions(tmp_path) == {"a.jpg": "x, y", "a.png": "x, y", "b.png": "x"}
+
+
+def test_one_read_only_caption_stops_the_edit_before_it_starts(tmp_path):
+    for name in ("a.png", "b.png"):
+        put(tmp_path / name, caption="x")
+    (tmp_path / "b.txt").chmod(0o444)
+    with pytest.raises(Refused, match=r"b\.txt is read-only"):
+        edit_captions(tmp_path, add_tag("y"))
+    assert (captions(tmp_path), changes(tmp_path)) == ({"a.png": "x", "b.png": "x"}, [])
+
+
+def test_the_commands(tmp_path, impasto):
+    def run(*arguments):
+        return json.loads(impasto("captions", tmp_path, *arguments, "--json").stdout)
+
+    put(tmp_path / "[a].png", caption="cat, hat")
+    put(tmp_path / "sub/b.png", caption="dog, hat")
+    run("add", "pet", "--first", "--with-tag", "cat")
+    run("rename", "hat", "cap", "--only", "[a].png")
+    run("remove", "hat", "--only", "sub")
+    assert "+ bog" in impasto("captions", tmp_path, "replace", "d", "b", "--dry-run").stdout
+    assert captions(tmp_path) == {"[a].png": "pet, cat, cap", "sub/b.png": "dog"}
+    assert run("undo")["restored"] == [str(tmp_path / "sub/b.txt")]
+    assert [c["label"] for c in run("history")["changes"]] == ['Rename "hat" to "cap"', 'Add "pet"']
+    assert [entry["tag"] for entry in run("tags")["tags"]] == ["cap", "cat", "dog", "hat", "pet"]
+    assert [item["tokens"] for item in run("tokens", "--family", "sdxl")["items"]] == [5, 3]

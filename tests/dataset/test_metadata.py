@@ -1,0 +1,95 @@
+import json
+
+import pytest
+
+from impasto.dataset.scan import scan_folder
+from tests.dataset.samples import put
+
+ROWS = [{"file_name": "a.png", "text": "a café, {big}"}, {"file_name": "sub/b.png", "text": "猫"}]
+PLAIN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(root, *rows):
+    for name in ("a.png", "sub/b.png"):
+        put(root / name)
+    if rows:
+        lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+        put(root / "metadata.jsonl", "\n".join(lines).encode())
+    scan = scan_folder(root)
+    return [item.caption.text for item in scan.items], " ".join(scan.notices)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(PLAIN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
+        *(PLAIN.replace("\n", end).encode() for end in ("\r\n", "\r", "\n\n", ",\n", "")),
+        json.dumps(ROWS).encode(),
+        json.dumps(ROWS, indent=2).encode(),
+    ],
+)
+def test_however_it_was_saved(tmp_path, content):
+    put(tmp_path / "metadata.jsonl", content)
+    assert read(tmp_path) == (["a café, {big}", "猫"], "")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"file_name": "./sub/b.png", "prompt": "a b", "artist": "x"},
+        {"file_name": "Sub\\B.PNG", "Caption": "a\u2028b"},
+        {"file_name": "sub/b.png", "additional_feature": "a b", "id": "7", "mask_file_name": "m"},
+        {"file_name": "sub/b.png", "caption": None, "text": ["a", "b"]},
+        {"image_path": "ROOT/sub/b.png", "caption": "a b", "image_size": [96, 64]},
+        {"image_path": "D:\\old place\\sub\\b.png", "caption": "a b"},
+        {"image_path": "/gone/sub/b.png", "caption": "a b"},
+        {"image_path": "data/set/sub/b.png", "caption": "a b"},
+    ],
+)
+def test_both_dialects(tmp_path, row):
+    root = tmp_path / "set"
+    row = {k: v.replace("ROOT", str(root)) if k == "image_path" else v for k, v in row.items()}
+    assert read(root, row) == (["", "a b"], "")
+
+
+def test_a_row_is_never_given_to_a_namesake(tmp_path):
+    other = put(tmp_path / "other/a.png")
+    rows = [{"file_name": "deleted/a.png", "text": "x"}, {"image_path": str(other), "caption": "y"}]
+    captions, notices = read(tmp_path / "set", *rows)
+    assert (captions, notices.count("is not among the pictures")) == (["", ""], 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ('{"file_name": "a.png", "text": "cut', "line 2 is not a JSON object"),
+        ({"text": "x"}, "line 2 has no file_name or image_path"),
+        ({"file_name": "a.png", "en": "x", "de": "y"}, "rename one of en, de"),
+        ({"file_name": "a.png", "text": {"en": "x"}}, "line 2 has a text that is not text"),
+        ({"file_name": "a\0.png", "text": "x"}, "line 2 names"),
+    ],
+)
+def test_a_bad_row_is_named_and_the_rest_are_read(tmp_path, row, message):
+    captions, notices = read(tmp_path, "", row, ROWS[1])
+    assert captions == ["", "猫"]
+    assert message in notices
+
+
+def test_an_unreadable_file_is_named(tmp_path):
+    put(tmp_path / "metadata.jsonl", bytes(range(256)))
+    assert "metadata.jsonl are not used" in read(tmp_path)[1]
+
+
+def test_which_source_counts(tmp_path):
+    root = tmp_path / "2_folder"
+    for name in ("a.png", "b.png", "c.png", "d.png", "e.jpg", "e.png", "sub/f.png"):
+        put(root / name)
+    for name in ("a.txt", "a.caption", "b.caption", "e.txt", "e.jpg.txt"):
+        put(root / name, name.encode("utf-16"))
+    rows = ({"file_name": f"{name}.png", "text": "outer"} for name in ("a", "b", "c", "sub/f"))
+    put(root / "metadata.jsonl", "\n".join(map(json.dumps, rows)).encode())
+    put(root / "sub/metadata.jsonl", b'{"file_name": "f.png", "text": "inner \\ud83d"}')
+    assert [(item.caption.text, item.caption_source) for item in scan_folder(root).items] == [
+        *(("a.txt", "file"), ("b.caption", "file"), ("outer", "metadata"), ("folder", "folder")),
+        *(("e.jpg.txt", "file"), ("e.txt", "file"), ("inner ?", "metadata")),
+    ]
