@@ -77,13 +77,14 @@ def megabytes(window: Driver) -> str:
 
 def measure_start(display: str) -> None:
     clock, cpu = [], []
-    for _ in range(5):
+    for _ in range(6):
         began = time.monotonic()
         with Driver(display) as window:
             window.see("Choose a folder")
             clock.append(time.monotonic() - began)
             cpu.append(cpu_seconds(window))
             memory = megabytes(window)
+    del clock[0], cpu[0]  # That one compiled the modules.
     print(f"Start: {statistics.median(clock):.2f} s ({statistics.median(cpu):.2f} s CPU), {memory}")
 
 
@@ -157,6 +158,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, virtual_screen() as display:
         scratch = Path(folder)
         os.environ["IMPASTO_HOME"] = str(scratch / "home")
+        os.environ["PYTHONPYCACHEPREFIX"] = str(scratch / "compiled")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         save_preferences(preferences := Preferences(welcomed=True, theme="dark"))
         print(f"{os.cpu_count()} cores, load {psutil.getloadavg()[0]:.1f}")
         measure_start(display)

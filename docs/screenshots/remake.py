@@ -75,7 +75,7 @@ def review(folder: Path, name: str, theme: Theme, screen: str, is_full: bool) ->
             window.click("Samples")
             window.until(lambda: not window.shown("Training loss"))
             page("samples", PICTURE)
-            window.click(PICTURE)
+            window.click_at(*window.shown(PICTURE)[2][1:3])
             page("viewer", "Close")
 
 

@@ -96,8 +96,9 @@ def test_the_purposes_differ_and_suit_every_family(family, pictures, tmp_path):
 
 
 def test_a_preset_and_a_duplicate_keep_every_value(layer, tmp_path):
-    layer["data"]["folders"] = [{"path": layer["data"]["folders"][0], "repeats": 3, "trigger": "x"}]
     whole = as_layer(resolve(layer).settings)
+    layer["data"]["folders"] = [{"path": layer["data"]["folders"][0], "repeats": 3, "trigger": "x"}]
+    layer["data"]["folders"][0]["masks"] = layer["data"]["folders"][0]["path"]
     for source in (layer, whole, {"sample": {"prompts": ["a, b", "c"]}}):
         write_preset(tmp_path / "preset.toml", Draft.of(source).layer())
         assert build_settings(read_config(tmp_path / "preset.toml")) == build_settings(source)

@@ -57,7 +57,7 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
     window.see("Before training", PATIENCE)
     window.see(r"step [1-9]\d+ of 100,000 .* left .*")
     assert not window.shown("Appears with the first steps.")
-    window.until(lambda: len(window.shown(PICTURE)) >= 4, "two charts and two samples")
+    window.until(lambda: len(window.shown(PICTURE)) >= 5, "a run, 2 charts and 2 samples")
     (run,) = history.known_runs()
     assert (run.settings().data.trigger, run.settings().adapter.rank) == ("ohwx", 8)
 
@@ -99,7 +99,7 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
     window.click("Cancel")
     window.click("Samples")
     window.until(lambda: not window.shown("Training loss"))
-    window.click(PICTURE)
+    window.click_at(*window.shown(PICTURE)[-1][1:3])
     window.see("Scroll to zoom.")
     window.scroll(window.see(PICTURE), -3)
     window.see(r"Zoom 195%.*")

@@ -104,6 +104,7 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
             continue
         root = str(scan.root)
         gallery.notices += [f"Cannot open {name}." for name in scan.unreadable_folders[:5]]
+        gallery.notices += scan.notices
         for item in scan.items:
             text = "\n".join(item.caption.lines)
             gallery.entries.append(

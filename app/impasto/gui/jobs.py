@@ -34,6 +34,8 @@ class Job:
     post: Callable[["Job", Callable[[], None]], None]
     on_progress: OnProgress | None
     on_notice: Callable[[str], None] | None
+    must_finish: bool
+    thread: threading.Thread = field(init=False)
     is_cancelled: bool = False
     is_over: bool = False
     _reported: tuple[str, float] = field(default=("", 0))
@@ -85,9 +87,11 @@ class Jobs:
     ) -> Job:
         """The callbacks run on the Tk thread, and only while `owner` exists.
 
-        The program does not exit before work that `must_finish` has.
+        Work that `must_finish` goes on without its owner, and the program waits for it.
         """
-        job = Job(owner, lambda job, call: self._calls.put((job, call)), progress, notice)
+        job = Job(
+            owner, lambda job, call: self._calls.put((job, call)), progress, notice, must_finish
+        )
 
         def conclude(outcome: Callable[[], Any]) -> None:
             def call() -> None:
@@ -109,13 +113,19 @@ class Jobs:
                 self._calls.put((job, None))
 
         self._open.add(job)
-        threading.Thread(target=attempt, daemon=not must_finish).start()
+        job.thread = threading.Thread(target=attempt, daemon=True)
+        job.thread.start()
         self._poll_soon()
         return job
 
-    def cancel_all(self) -> None:
+    def finish(self) -> None:
+        """The window is gone."""
         for job in self._open:
-            job.cancel()
+            if not job.must_finish:
+                job.cancel()
+        for job in self._open:
+            if job.must_finish:
+                job.thread.join()
 
     def collect_garbage(self) -> None:
         young, middle, old = gc.get_count()
@@ -139,5 +149,5 @@ class Jobs:
                 self._open.discard(job)
             elif not job.is_cancelled and job.owner.winfo_exists():
                 call()
-            else:
+            elif not job.must_finish:
                 job.cancel()

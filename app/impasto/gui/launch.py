@@ -15,6 +15,7 @@ def open_window() -> None:
             "The window needs tkinter, and this Python has none.",
             f"{how_to_install_tk()}, then start again. {_WITHOUT}",
         ) from error
+    from impasto.gui.faults import explained
     from impasto.gui.window import Window
 
     try:
@@ -25,4 +26,7 @@ def open_window() -> None:
             f"The window cannot open: {reason}.",
             f"Start Impasto from a desktop, or connect with `ssh -X`. {_WITHOUT}",
         ) from error
+    except Exception as error:
+        raise explained(error) from error
     window.mainloop()
+    window.jobs.finish()

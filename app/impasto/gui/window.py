@@ -23,7 +23,7 @@ from impasto.gui.pages.train.page import TrainPage
 from impasto.gui.sidebar import PAGES, Sidebar
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
-from impasto.gui.widgets.controls import Button
+from impasto.gui.widgets.controls import Button, offer_clipboard
 from impasto.gui.widgets.scrolling import reveal, route_wheel
 from impasto.gui.widgets.text import Box, Notice, Tone
 from impasto.runs import history
@@ -59,6 +59,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self.chosen_run: RunFolder | None = None
         self.page_name = "data" if self.preferences.welcomed else "setup"
         self._watching: Job | None = None
+        self._writing: Job | None = None
         self._saving: str | None = None
         self._last_complaint = ""
         self._frame: Box | None = None
@@ -168,12 +169,13 @@ class Window(ctk.CTk):  # type: ignore[misc]
         is_asking = self.tk.call("grab", "current")
         if is_asking or not all(page.may_close() for page in self._pages.values()):
             return
+        if self._writing:
+            self._writing.thread.join()
         try:
             save_preferences(self.preferences)
         except ImpastoError as error:
             if not dialogs.confirm(self, "Your settings were not saved", str(error), "Close"):
                 return
-        self.jobs.cancel_all()
         for timer in self.tk.splitlist(self.tk.call("after", "info")):
             self.tk.call("after", "cancel", timer)
         self.destroy()
@@ -237,6 +239,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
 
     def _bind_keys(self) -> None:
         route_wheel(self)
+        offer_clipboard(self)
         self.bind_all("<<TraverseIn>>", self._reveal_focus, add=True)
         # On Linux it would otherwise move to the start of the line.
         self.event_delete("<<LineStart>>", "<Control-a>")
@@ -252,7 +255,10 @@ class Window(ctk.CTk):  # type: ignore[misc]
     def _save(self) -> None:
         self._saving = None
         copy = self.preferences.model_copy(deep=True)
-        self.jobs.run(self, lambda _: save_preferences(copy), lambda _: None, must_finish=True)
+        if self._writing and self._writing.is_going:
+            self.remember()
+        else:
+            self._writing = self.jobs.run(self, lambda _: save_preferences(copy), lambda _: None)
 
     def _tick(self) -> None:
         self.after(_TICK_MS, self._tick)
@@ -268,6 +274,8 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self._sidebar.show_activity(glances)
         if before is None and self.page_name == "data" and any(g.is_active for g in glances):
             self.show("runs")
+        if self.chosen_run in {seen.run for seen in before or ()} - {seen.run for seen in glances}:
+            self.chosen_run = None
         were_active = {seen.run for seen in before or () if seen.is_active}
         for seen in glances:
             is_in_view = self.page_name == "runs" and seen.run == self.chosen_run

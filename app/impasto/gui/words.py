@@ -18,6 +18,8 @@ STATUS: dict[Status, str] = {
 # The lower packages name commands; here the remedy is a button.
 _IN_THE_WINDOW = (
     (r"`impasto resume [^`]*`", "Resume"),
+    (r"goes on from step-0*(\d+)\.weights", r"goes on from step \1"),
+    (r"(Its last lines|The details) are in .*?engine\.log\.", r"\1 are under Log."),
     (r"`impasto pause [^`]*`", "Pause"),
     (r"`impasto scan`", "The Data page"),
     (r"`impasto doctor`", "The health check on the System page"),

@@ -9,10 +9,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from impasto.settings.layers import BadSetting, Layer, as_layer, build_settings, merge
-from impasto.settings.model import Settings
+from impasto.settings.model import DataFolder, Settings
 from impasto.settings.presets import purposes
 
 FOLDERS = "data.folders"
+FOLDER_OPTIONS = tuple(name for name in DataFolder.model_fields if name != "path")
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,12 @@ def as_text(value: object) -> str:
 
 class DraftFolder(BaseModel):
     path: str
-    repeats: str = ""
-    trigger: str = ""
+    # Those of FOLDER_OPTIONS that were typed.
+    options: dict[str, str] = {}
+
+    def layer(self) -> dict[str, str]:
+        typed = {name: self.options.get(name, "").strip() for name in FOLDER_OPTIONS}
+        return {"path": self.path} | {name: text for name, text in typed.items() if text}
 
 
 class Draft(BaseModel):
@@ -83,8 +88,11 @@ class Draft(BaseModel):
             folders=[
                 DraftFolder(
                     path=str(folder.path),
-                    repeats="" if folder.repeats == 1 else str(folder.repeats),
-                    trigger=folder.trigger or "",
+                    options={
+                        name: as_text(value)
+                        for name, value in folder.model_dump(exclude_defaults=True).items()
+                        if name != "path"
+                    },
                 )
                 for folder in settings.data.folders
             ],
@@ -142,7 +150,7 @@ class Draft(BaseModel):
         for key in (key for key in keys if key in form_fields()):
             value: Any = self.values.get(key, "")
             if key == FOLDERS:
-                value = [{k: v for k, v in folder if v.strip()} for folder in self.folders]
+                value = [folder.layer() for folder in self.folders]
             elif form_fields()[key].has_lines:
                 value = [line.strip() for line in value.splitlines() if line.strip()]
             table, name = key.split(".")

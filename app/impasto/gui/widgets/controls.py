@@ -3,6 +3,7 @@
 import sys
 import tkinter as tk
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import customtkinter as ctk
@@ -93,34 +94,50 @@ class MenuButton(Button):
         self, parent: tk.Misc, text: str, items: Callable[[], MenuItems], kind: Kind = "plain"
     ) -> None:
         super().__init__(parent, text, lambda: self._open(items()), kind, "down")
-        self._menu: tk.Menu | None = None
 
     def _open(self, items: MenuItems) -> None:
-        if self._menu is not None:
-            self._menu.destroy()
-        colours = look.colours
-        self._menu = menu = tk.Menu(
-            self,
-            tearoff=False,
-            font=look.font("body"),
-            bg=colours.raised,
-            fg=colours.text,
-            activebackground=colours.accent,
-            activeforeground=colours.on_accent,
-            relief="flat",
-            bd=look.xs,
-            activeborderwidth=0,
-        )
-        # Elsewhere the menus are the system's own, and roomy already.
-        tall: dict[str, Any] = {"image": look.strut(26), "compound": "left"}
-        tall = tall if sys.platform == "linux" else {}
-        for item in items:
-            if item is None:
-                menu.add_separator()
-            else:
-                label = f"  {words.showable(item[0])}  "
-                menu.add_command(label=label, command=item[1], **tall)
-        menu.tk_popup(self.winfo_rootx(), self.winfo_rooty() + self.winfo_height() + look.xs)
+        pop_up(self, items, self.winfo_rootx(), self.winfo_rooty() + self.winfo_height() + look.xs)
+
+
+def pop_up(parent: tk.Misc, items: MenuItems, x: int, y: int) -> None:
+    colours = look.colours
+    # It has one name, so each takes the place of the one before.
+    menu = tk.Menu(
+        parent.winfo_toplevel(),
+        name="menu",
+        tearoff=False,
+        font=look.font("body"),
+        bg=colours.raised,
+        fg=colours.text,
+        activebackground=colours.accent,
+        activeforeground=colours.on_accent,
+        relief="flat",
+        bd=look.xs,
+        activeborderwidth=0,
+    )
+    # Elsewhere the menus are the system's own, and roomy already.
+    tall: dict[str, Any] = {"image": look.strut(26), "compound": "left"}
+    tall = tall if sys.platform == "linux" else {}
+    for item in items:
+        if item is None:
+            menu.add_separator()
+        else:
+            menu.add_command(label=f"  {words.showable(item[0])}  ", command=item[1], **tall)
+    menu.tk_popup(x, y)
+
+
+def offer_clipboard(root: tk.Tk) -> None:
+    """On a right click in any field."""
+
+    def offer(event: "tk.Event[Any]") -> None:
+        if isinstance(field := event.widget, tk.Misc):
+            field.focus_set()
+            verbs = ("Cut", "Copy", "Paste") if field.cget("state") == "normal" else ("Copy",)
+            items = [(verb, partial(field.event_generate, f"<<{verb}>>")) for verb in verbs]
+            pop_up(field, items, event.x_root + 2, event.y_root + 2)
+
+    for kind in ("Entry", "Text"):
+        root.bind_class(kind, "<<ContextMenu>>", offer)
 
 
 class Tabs(Box, Generic[K]):
@@ -182,8 +199,11 @@ class Field(ctk.CTkEntry):  # type: ignore[misc]
         self._entry.configure(selectbackground=colours.accent, selectforeground=colours.on_accent)
         self._entry.configure(font=look.font("body"))
         self._entry.grid_configure(padx=look.px(10))
-        for event in ("<Key>", "<ButtonRelease-2>"):
-            self.bind(event, lambda _: self.after_idle(self._notice_change))
+        # Our bindings come after Tk's own, so that they see the text with the key in it.
+        own, kind, *others = self._entry.bindtags()
+        self._entry.bindtags((kind, own, *others))
+        for event in ("<Key>", "<ButtonRelease-2>", "<<Paste>>", "<<Cut>>"):
+            self.bind(event, lambda _: self._notice_change())
         self.bind("<FocusIn>", lambda _: self.configure(border_color=colours.accent))
         self.bind("<FocusOut>", lambda _: self.configure(border_color=colours.line))
 
@@ -197,7 +217,7 @@ class Field(ctk.CTkEntry):  # type: ignore[misc]
                 self._activate_placeholder()
 
     def _notice_change(self) -> None:
-        if self.winfo_exists() and (text := self.get()) != self._known:
+        if (text := self.get()) != self._known:
             self._known = text
             self._changed(text)
 
@@ -242,7 +262,7 @@ class Lines(Box):
         self.text.configure(yscrollcommand=bar.set)
         self.text.bind("<Tab>", self._tab_out)
         if changed:
-            self.text.bind("<<Modified>>", self._notice_change)
+            self.text.bind("<<Modified>>", lambda _: self.flush())
             self.text.bind("<FocusIn>", lambda _: frame.configure(border_color=colours.accent))
             self.text.bind("<FocusOut>", lambda _: frame.configure(border_color=colours.line))
 
@@ -262,7 +282,8 @@ class Lines(Box):
             self.text.configure(state="disabled")
             self.text.yview_moveto(1 if bottom >= 0.999 else top)
 
-    def _notice_change(self, _: object) -> None:
+    def flush(self) -> None:
+        """Tell of a change now. Tk's own word of it waits behind the keys that follow."""
         self.text.edit_modified(False)
         if self._changed and (text := self.get()) != self._known:
             self._known = text

@@ -21,7 +21,7 @@ class Dialog(tk.Toplevel):
     def __init__(self, parent: tk.Misc, title: str, text: str = "") -> None:
         self._over = parent.winfo_toplevel()
         super().__init__(self._over, bg=look.colours.card, highlightthickness=look.px(1))
-        self.configure(highlightbackground=look.colours.hover, highlightcolor=look.colours.hover)
+        self.configure(highlightbackground=look.colours.muted, highlightcolor=look.colours.muted)
         self.withdraw()
         self.title("Impasto")
         self.transient(self._over)

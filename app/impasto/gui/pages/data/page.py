@@ -37,6 +37,7 @@ class DataPage(Page):
         self._reading: Job | None = None
         # What was typed and is not in its file yet, with the entry as it was when typing began.
         self._unsaved: dict[Path, tuple[Entry, str]] = {}
+        self._in_editor: Entry | None = None
         self._browser: Box | None = None
         self._empty = EmptyState(
             self,
@@ -53,6 +54,9 @@ class DataPage(Page):
                 self._browser.pack_forget()
             self._header.actions.pack_forget()
             self._header.line.set("")
+            if self._reading:
+                self._reading.cancel()
+            self._request = None
             self._empty.pack(fill="both", expand=True)
             return
         self._empty.pack_forget()
@@ -167,7 +171,7 @@ class DataPage(Page):
 
     def _selected(self) -> None:
         self._save_all()
-        entry = self._current()
+        self._in_editor = entry = self._current()
         if entry is None:
             self._inspector.show(None, None, "")
         else:
@@ -177,7 +181,7 @@ class DataPage(Page):
         self._inspector.offer_to_share(len(self._to_share_with()))
 
     def _edited(self, text: str) -> None:
-        if entry := self._current():
+        if entry := self._in_editor:
             before, _ = self._unsaved.get(entry.caption_file, (entry, ""))
             self._unsaved[entry.caption_file] = before, text
             self._inspector.say("Enter saves. Shift+Enter begins a new line.")
@@ -188,6 +192,7 @@ class DataPage(Page):
         return "break"
 
     def _save_current(self) -> bool:
+        self._inspector.caption.flush()
         had_changes = bool(self._unsaved)
         self._save_all()
         entry = self._current()
@@ -199,6 +204,8 @@ class DataPage(Page):
         return True
 
     def _save_all(self) -> None:
+        if self._browser is not None:
+            self._inspector.caption.flush()
         # Taken out first: a question below takes the focus, which asks for a save again.
         waiting, self._unsaved = self._unsaved, {}
         for file, (entry, text) in waiting.items():
@@ -213,8 +220,10 @@ class DataPage(Page):
                 self._gallery.note_caption(entry, kept)
                 self._count()
                 self._grid.redraw()
-                if (now := self._current()) and now.caption_file == file and kept != tidy(text):
-                    self._inspector.caption.show(kept)
+                if self._in_editor and self._in_editor.caption_file == file:
+                    self._in_editor = self._in_editor._replace(caption=kept, caption_name=file.name)
+                    if kept != tidy(text):
+                        self._inspector.caption.show(kept)
 
     def _save(self, entry: Entry, text: str) -> str | None:
         """The caption that the picture now has, or None if the user has not decided."""

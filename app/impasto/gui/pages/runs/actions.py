@@ -47,7 +47,12 @@ class Actions:
         """The first is the likeliest."""
         export = {"Export": self._export} if view.saved_step else {}
         if view.status == "queued":
-            moves = {"Move up": partial(self._move, -1), "Move down": partial(self._move, 1)}
+            line = [seen.run for seen in self._window.glances or () if seen.status == "queued"]
+            moves: dict[str, Action] = {
+                title: partial(self._move, distance)
+                for title, distance, end in (("Move up", -1, line[:1]), ("Move down", 1, line[-1:]))
+                if self._run in line and self._run not in end
+            }
             return moves | {"Take out of the queue": self._pause}
         if view.status == "running":
             return {"Pause": self._pause, "Stop": self._stop} | export

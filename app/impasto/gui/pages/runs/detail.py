@@ -97,6 +97,10 @@ class Detail(Box):
             self._stage.set("Reading…", look.colours.muted)
             self._show_buttons({})
             self._show_legend()
+            self._figures.set("")
+            self._samples.show(None, 1)
+            for chart in self._charts:
+                chart.show([], None)
         for follower in self._followers.values():
             follower.read()
 
@@ -115,6 +119,7 @@ class Detail(Box):
         self._figures.pack(side="left", fill="x", expand=True, padx=(look.m, 0))
         self._bar = Bar(self)
         self._bar.pack(fill="x")
+        self._note = hint(self, fit="shorten")
 
     def _build_body(self) -> None:
         body = self._body
@@ -166,7 +171,7 @@ class Detail(Box):
         glances = self.window.glances or []
         views = [follower.view for follower in self._followers.values()]
         awaited = self._actions.awaited(view)
-        if self._drawn == (now := (views, awaited, len(glances))):
+        if self._drawn == (now := (views, awaited, [(g.run, g.status) for g in glances])):
             return
         self._drawn = now
         settings = next((seen.settings for seen in glances if seen.run == view.run), None)
@@ -204,6 +209,11 @@ class Detail(Box):
         figures += [view.device] if view.device else []
         self._stage.set(awaited or stage, status_colour(view.status))
         self._figures.set("  ·  ".join(figures))
+        if view.notices and (view.status == "running" or view.is_sampling):
+            self._note.set(words.plain(view.notices[-1]))
+            self._note.pack(fill="x", after=self._bar, pady=(look.s, 0))
+        else:
+            self._note.pack_forget()
         self._bar.show(*share, None if view.status == "running" else status_colour(view.status))
 
     def _show_buttons(self, buttons: dict[str, Callable[[], object]]) -> None:

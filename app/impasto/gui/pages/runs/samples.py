@@ -26,9 +26,13 @@ class SampleGrid(LongDrawing):
         self._columns: dict[str, str] = {}
         self.canvas.bind("<Button-1>", self._click)
 
-    def show(self, view: RunView, shape: float) -> None:
+    def show(self, view: RunView | None, shape: float) -> None:
         """`shape` is a sample's height over its width."""
         before, self._view = self._view, view
+        if view is None:
+            self._steps = []
+            self.scroll_to(0)
+            return
         if before and (before.samples, before.best_step) == (view.samples, view.best_step):
             return
         self._shape, self._cells = shape, {(s.step, s.column): s for s in view.samples}
@@ -69,7 +73,7 @@ class SampleGrid(LongDrawing):
         colours = look.colours
         self.write(0, y, f"Step {step:,}", font=look.font("strong"), fill=colours.text)
         notes = [("Before training", colours.muted)] if step == 0 else []
-        notes += [("Best so far", colours.good)] if step == view.best_step else []
+        notes += [("Best", colours.good)] if step == view.best_step else []
         notes += [
             (f"loss {loss:.4g}", colours.muted) for at, loss in view.validations if at == step
         ]

@@ -12,13 +12,14 @@ from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, Lines, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
-from impasto.settings.draft import FOLDERS, DraftFolder, FormField, form_fields
+from impasto.settings.draft import FOLDER_OPTIONS, FOLDERS, DraftFolder, FormField, form_fields
 from impasto.settings.layers import BadSetting
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
 
 _AUTOMATIC = "automatic"
+_NEVER_CHOSEN = ("model.source", "data.trigger")
 _ROWS_AT_ONCE = 3
 
 
@@ -69,7 +70,7 @@ class Row(Box):
         if field.choices:
             return MenuButton(self, _AUTOMATIC, self._choices)
         # Left empty, a field has its usual value.
-        placeholder = field.default or ("none" if field.key == "data.trigger" else _AUTOMATIC)
+        placeholder = field.default or ("none" if field.key in _NEVER_CHOSEN else _AUTOMATIC)
         editor = Field(self, placeholder, self._set, 170)
         editor.bind("<FocusOut>", lambda _: self.refresh())
         return editor
@@ -102,16 +103,17 @@ class Folders(Box):
         self.clear()
         for row, folder in enumerate(folders):
             Text(self, Path(folder.path).name, fit="shorten").grid(row=row, sticky="ew")
-            for column, (name, width) in enumerate((("repeats", 80), ("trigger", 120)), start=1):
-                field = Field(self, name, partial(self._set, folder, name), width)
-                field.show(getattr(folder, name))
+            for column, name in enumerate(FOLDER_OPTIONS, start=1):
+                field = Field(self, name, partial(self._set, folder, name), 96)
+                field.show(folder.options.get(name, ""))
                 field.grid(row=row, column=column, padx=(look.s, 0), pady=(0, look.xs))
             leave_out = partial(self.after_idle, self._leave_out, folder)
-            Button(self, "", leave_out, "quiet", "close").grid(row=row, column=3, sticky="n")
+            cross = Button(self, "", leave_out, "quiet", "close")
+            cross.grid(row=row, column=len(FOLDER_OPTIONS) + 1, sticky="n")
         Button(self, "Add a folder", self._window.add_folder).grid(sticky="w")
 
     def _set(self, folder: DraftFolder, name: str, text: str) -> None:
-        setattr(folder, name, text)
+        folder.options[name] = text
         self._changed()
 
     def _leave_out(self, folder: DraftFolder) -> None:
