@@ -91,6 +91,16 @@ def test_an_undo_that_was_cut_short_goes_on(root):
     assert (undo(root).edited_since, contents(root)) == ((), start)
 
 
+def test_a_folder_that_is_away_keeps_its_history(root, tmp_path):
+    with Change(root, "edit") as change:
+        change.write(root / "a.txt", b"new")
+    away = root.rename(tmp_path / "away")
+    with pytest.raises(Refused, match="is not there"):
+        undo(root)
+    away.rename(root)
+    assert undo(root).restored == (root / "a.txt",)
+
+
 def test_a_running_change_is_not_undone(root):
     with Change(root, "slow") as change:
         change.write(root / "a.txt", b"new")

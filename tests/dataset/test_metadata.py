@@ -24,6 +24,8 @@ def read(root, *rows):
     [
         *(PLAIN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
         *(PLAIN.replace("\n", end).encode() for end in ("\r\n", "\r", "\n\n", ",\n", "")),
+        PLAIN.replace('"}', '", }').encode(),
+        PLAIN.replace("猫", r"\u001b[32m猫\u001b[0m\u0000").encode(),
         json.dumps(ROWS).encode(),
         json.dumps(ROWS, indent=2).encode(),
     ],

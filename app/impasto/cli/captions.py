@@ -60,7 +60,7 @@ def tokens(
     with_tag: WithTag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Count each caption's tokens against a model's limit, the longest first."""
+    """Count each caption's tokens against a model's limit."""
     from impasto.dataset.captions import with_trigger
     from impasto.dataset.tokens import count_tokens
 
@@ -174,7 +174,7 @@ def history(context: typer.Context, as_json: JsonFlag = False) -> None:
 
 @command.command()
 def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
-    """Take back the newest change to captions, masks or what is left out."""
+    """Take back the newest change, also one to masks."""
     from impasto.dataset import journal
     from impasto.dataset.notices import counted
 

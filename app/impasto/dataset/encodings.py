@@ -70,11 +70,16 @@ _WIDE_PUNCTUATION = re.compile(r"[\xb7\u2010-\u2027\u3000-\u3011\u301c\u30fb\u30
 def decode_text(data: bytes) -> tuple[str, str | None]:
     """The text, and the encoding if that had to be guessed. UnicodeError if it is not text."""
     text, guess = _decode(data)
+    return as_typed(text), guess
+
+
+def as_typed(text: str) -> str:
+    """Without what programs leave in text. UnicodeError if it is not text."""
     text = _NOT_TYPED.sub("", text)
     if _BINARY.search(text):
         raise UnicodeError("it holds control characters")
     # macOS and the Vietnamese code page store accents apart from their letters.
-    return unicodedata.normalize("NFC", text), guess
+    return unicodedata.normalize("NFC", text)
 
 
 def _decode(data: bytes) -> tuple[str, str | None]:

@@ -105,7 +105,7 @@ def _quality(pictures: list[_Picture], resolution: int) -> Iterator[Finding]:
     yield _finding(
         "blurry",
         [each for each in pictures if each.appearance.edge_width >= _BLURRY_EDGE],
-        "with no sharp edge: out of focus, shaken or enlarged",
+        "with no sharp edge (out of focus, shaken or enlarged)",
         "Leave out or replace those that are not soft on purpose, or the blur is learned too.",
     )
     yield _finding(

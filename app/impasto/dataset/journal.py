@@ -122,6 +122,8 @@ def undo(root: Path) -> Undone:
         raise Refused(
             f"There is nothing to undo in {root}.", "Give the folder that the change was made on."
         )
+    if not root.is_dir():  # Or every file in it would count as deleted since.
+        raise Refused(f"The folder {root} is not there.", "Connect its drive, or move it back.")
     try:
         with _lock(log):
             undone = _take_back(root, log, change.label)

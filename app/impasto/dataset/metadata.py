@@ -3,7 +3,6 @@
 import json
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.dataset.captions import MAX_CAPTION_BYTES, Caption, lines_of
-from impasto.dataset.encodings import decode_text
+from impasto.dataset.encodings import as_typed, decode_text
 from impasto.dataset.walk import folded
 
 MAX_METADATA_BYTES = 512 * 2**20
@@ -19,6 +18,7 @@ MAX_METADATA_BYTES = 512 * 2**20
 _NAME_KEYS = ("file_name", "image_path", "image", "filename", "file", "path")
 _CAPTION_KEYS = ("caption", "text", "prompt", "captions", "description", "tags")
 _BEFORE_A_ROW = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
+_LAST_COMMA = re.compile(r",(?=\s*\}[\s,\]]*\Z)")
 _VALUE = re.compile(r"[^\s,\[\]]")
 
 
@@ -83,6 +83,7 @@ def _rows(text: str) -> Iterator[tuple[int, object]]:
     number = 1
     # Not splitlines: it also splits at characters that JSON allows within a caption.
     for part in _BEFORE_A_ROW.split(re.sub(r"\r\n?", "\n", text)):
+        part = _LAST_COMMA.sub(" ", part)
         counted = end = 0
         while value := _VALUE.search(part, end):
             number += part.count("\n", counted, value.start())
@@ -123,7 +124,10 @@ def _caption(key: str, value: Any) -> tuple[str, ...]:
     content = text.encode(errors="replace")
     if len(content) > MAX_CAPTION_BYTES:
         raise _BadRow(f"has a {key} of over {MAX_CAPTION_BYTES // 1024} KiB")
-    return lines_of(unicodedata.normalize("NFC", content.decode()))
+    try:
+        return lines_of(as_typed(content.decode()))
+    except UnicodeError as error:
+        raise _BadRow(f"has a {key} that is not text") from error
 
 
 class _Finder:
