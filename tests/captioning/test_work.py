@@ -11,6 +11,7 @@ from impasto.captioning.messages import Cancelled
 from impasto.captioning.request import CaptionRequest
 from impasto.captioning.work import work
 from impasto.dataset import journal
+from impasto.dataset.scan import scan_folder
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
 from tests.captioning.standins import save_pictures
@@ -104,6 +105,13 @@ def test_a_replaced_caption_comes_back_byte_for_byte(pictures):
     journal.undo(pictures)
     assert (pictures / "a.caption").read_bytes() == b"\xef\xbb\xbfmine\r\n"
     assert captions(pictures) == {}
+
+
+def test_a_caption_in_metadata_counts_and_is_added_to(pictures):
+    (pictures / "metadata.jsonl").write_text('{"file_name": "a.png", "text": "mine"}')
+    assert caption(pictures).written == ["b.png", "c.png"]
+    caption(pictures, mode="append")
+    assert scan_folder(pictures).items[0].caption.text == "mine, new"
 
 
 def test_the_subject_in_a_folders_name_is_kept(tmp_path):

@@ -44,7 +44,7 @@ class Captions:
         return picture.with_name(item.caption_name or new_caption_file(picture).name)
 
     def is_wanted(self, item: Item) -> bool:
-        has_one = bool(item.caption.lines) and not self._folders_subject(item)
+        has_one = bool(item.caption.lines) and item.caption_source != "folder"
         return self._request.mode != "missing" or not has_one
 
     def write(self, change: Change, item: Item, answer: str) -> None:
@@ -52,7 +52,7 @@ class Captions:
         if not answer:
             remedy = "Lower the threshold." if request.captioner == "tags" else "Ask another way."
             raise NothingFound("The model had nothing to say about it.", remedy)
-        subject = self._folders_subject(item)
+        subject = item.caption.text if item.caption_source == "folder" else ""
         old = read_caption(file) if file.exists() else Caption() if subject else item.caption
         if old.lines and request.mode in ("prepend", "append"):
             lines = _joined(old, answer, request)
@@ -63,11 +63,6 @@ class Captions:
             lines = (with_trigger(lines[0], trigger), *lines[1:])
         if lines != old.lines:
             change.write(file, "".join(f"{line}\n" for line in lines).encode(errors="replace"))
-
-    def _folders_subject(self, item: Item) -> str:
-        text, folders = item.caption.text, (self._root / item.path).parent.parts
-        names = {folder.partition("_")[2].strip() for folder in folders}
-        return text if item.caption_name is None and text in names else ""
 
 
 def _joined(old: Caption, new: str, request: CaptionRequest) -> tuple[str, ...]:

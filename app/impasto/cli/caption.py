@@ -81,7 +81,7 @@ def command(
             folder=folder,
             files=below(folder, files),
             captioner=captioner,
-            mode=next((mode for mode in modes if modes[mode]), "missing"),  # type: ignore[arg-type]
+            mode=next((mode for mode in modes if modes[mode]), "missing"),
             trigger=trigger,
             blocked=tuple(tag for tags in given.pop("block", ()) for tag in tags.split(",")),
             model=model,

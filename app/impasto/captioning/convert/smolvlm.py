@@ -20,7 +20,7 @@ class _Weights:
     def __init__(self, folder: Path, report: Callable[[int, int], None]) -> None:
         self._report = report
         self._read = 0
-        self._files = {}
+        self._files: dict[str, Any] = {}
         for path in folder.glob("*.safetensors"):
             try:
                 file = safe_open(path, framework="numpy")
@@ -123,7 +123,7 @@ class _Decoder(_Network):
         self._positions = graph.input("position_ids", INT64, ["batch", "new"])
         self._bias = self._causal_bias(attended)
         self._waves = self._rotary_tables()
-        caches = {}
+        caches: dict[str, str] = {}
         for number in range(config["num_hidden_layers"]):
             name = f"{_TEXT}.layers.{number}"
             normed = self._norm(x, f"{name}.input_layernorm")
