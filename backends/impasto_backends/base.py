@@ -61,6 +61,8 @@ class InstallPlan:
     python: str
     # Of torch and its runtime; an estimate.
     download_mib: int
+    # The requirement for a build of onnxruntime that can use this torch's GPU libraries.
+    onnxruntime: str | None = None
     downloads: tuple[Download, ...] = ()
     hip_sdk: HipSdk | None = None
     notes: tuple[str, ...] = ()
@@ -115,6 +117,7 @@ class Backend(ABC):
             index=wheel.index or None,
             python=tables.python,
             download_mib=wheel.download_mib,
+            onnxruntime=wheel.onnxruntime or None,
         )
 
 

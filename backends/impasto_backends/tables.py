@@ -32,6 +32,7 @@ class Wheel:
     torch: str
     index: str | None = None
     download_mib: int
+    onnxruntime: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

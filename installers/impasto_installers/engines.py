@@ -12,7 +12,7 @@ from impasto_backends.registry import Choice, get_backend
 from impasto_common.errors import Refused
 from impasto_installers.choices import Machine
 from impasto_installers.environments import Environment, current_environment
-from impasto_installers.project import running_project
+from impasto_installers.project import names_of, running_project
 from impasto_installers.torch_build import read_torch_build
 
 
@@ -122,4 +122,5 @@ def _trains_here(plan: InstallPlan) -> bool:
         return False
     project = running_project()
     extra = set(project.requirements("train")) - set(project.requirements())
-    return all(any(importlib.metadata.distributions(name=wanted.name)) for wanted in extra)
+    installed = importlib.metadata.distributions
+    return all(any(any(installed(name=name)) for name in names_of(wanted)) for wanted in extra)

@@ -119,7 +119,7 @@ class Installer:
         environments.remove_leftovers(plan.backend)
         _create(uv, folder, plan)
         packages.install_torch(uv, folder, list(served.values()), project)
-        packages.install_around_torch(uv, folder, project.requirements("train"))
+        packages.install_for_engine(uv, folder, plan, project)
         packages.check_torch(folder, plan)
         project.link_into(environment.site_packages)
         self._test(environment, proposal)

@@ -83,6 +83,22 @@ def install_around_torch(uv: Uv, environment: Path, requirements: Sequence[Requi
     uv.install("Installing the other packages", environment, *pins, *map(str, requirements))
 
 
+def install_for_engine(uv: Uv, environment: Path, plan: InstallPlan, project: Project) -> None:
+    """Every build of onnxruntime unpacks into the same folder, so there may be only one."""
+    usual = project.requirements("train")
+    if plan.onnxruntime:
+        others = [wanted for wanted in usual if wanted.name != "onnxruntime"]
+        try:
+            return install_around_torch(uv, environment, [*others, Requirement(plan.onnxruntime)])
+        except UvFailed as failure:
+            if failure.disk_is_full:
+                raise
+    install_around_torch(uv, environment, usual)
+    if plan.onnxruntime:
+        uv.reporter.notice(f"{plan.onnxruntime} could not be had, so captioning will use the CPU.")
+    return None
+
+
 def check_torch(environment: Path, plan: InstallPlan) -> None:
     build = read_torch_build(site_packages(environment) or environment)
     asked_for = TorchBuild(plan.torch_version, plan.torch_kind)

@@ -42,7 +42,8 @@ class Project:
             for wanted in self.requirements("train")
             if not any(
                 wanted.specifier.contains(found.version, prereleases=True)
-                for found in installed(name=wanted.name, path=[str(site_packages)])
+                for name in names_of(wanted)
+                for found in installed(name=name, path=[str(site_packages)])
             )
         ]
 
@@ -63,6 +64,11 @@ class Project:
                     content = ascii_path_file(content)
                 write_atomically(copy / file, content)
         write_atomically(pointer, line)
+
+
+def names_of(wanted: Requirement) -> tuple[str, ...]:
+    """The packages that meet it: onnxruntime has a name for each kind of build."""
+    return (wanted.name, "onnxruntime-gpu") if wanted.name == "onnxruntime" else (wanted.name,)
 
 
 def running_project() -> Project:

@@ -10,6 +10,7 @@ import pytest
 
 import impasto
 from impasto_common.errors import ImpastoError, Refused
+from impasto_common.home import cache_folder
 from impasto_installers import environments
 from impasto_installers.engines import choose_engine
 from impasto_installers.installation import Installer, log_file
@@ -66,6 +67,24 @@ def test_backends_lie_side_by_side_and_run_this_very_code():
     assert choose_engine(None, None, NVIDIA) == cuda
     assert ask(cuda, "import impasto; print(impasto.__version__)") == impasto.__version__
     assert "torch==2.50.0+cu130" in log_file().read_text("utf-8")
+
+
+def test_each_environment_gets_one_onnxruntime_that_fits_its_torch(site):
+    def builds(engine):
+        names = "(f'{d.name} {d.version}' for d in m.distributions() if 'onnxruntime' in d.name)"
+        return ask(engine, f"import importlib.metadata as m; print(*{names})")
+
+    for version in ("1.26.0", "1.27.0"):
+        write_wheel(site.folder / "pypi/onnxruntime-gpu", "onnxruntime-gpu", version)
+    cuda = set_up(NVIDIA)
+    assert builds(cuda) == "onnxruntime-gpu 1.27.0"
+    assert choose_engine(None, None, NVIDIA) == cuda
+    assert builds(set_up(machine(GTX_1080))) == "onnxruntime-gpu 1.26.0"
+    assert builds(set_up(machine(RX_7900))) == "onnxruntime 9999"
+    shutil.rmtree(site.folder / "pypi/onnxruntime-gpu")
+    shutil.rmtree(environments.environments_folder())
+    shutil.rmtree(cache_folder())
+    assert builds(set_up(NVIDIA)) == "onnxruntime 9999"
 
 
 def test_vendor_index_goes_before_a_mirror_that_has_a_newer_torch(site, monkeypatch):
