@@ -30,7 +30,7 @@ from impasto.settings.layers import build_settings
 from impasto.settings.preferences import Preferences, save_preferences
 from tests.gui.driver import PICTURE, Driver, virtual_screen
 
-SHAPES = ((320, 320), (384, 256), (256, 384))
+SHAPES = ((128, 128), (192, 128), (128, 192))
 IDLE_SECONDS = 10
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from impasto.catalog.token import stored_token
+from impasto.runs import history
 from impasto.settings.config_file import read_config
 from impasto.settings.layers import build_settings
 from impasto.settings.preferences import load_preferences, preferences_file
 from tests.gui.driver import virtual_screen
+from tests.gui.test_logic import record_run
 from tests.gui.test_training import set_advanced
 
 
@@ -132,6 +134,21 @@ def test_token_theme_and_a_damaged_settings_file(open_window, remember, home):
     assert holders == ["huggingface-token.json"]
     preferences, problem = load_preferences()
     assert (preferences.theme, preferences.scale_percent, problem) == ("dark", 125, None)
+
+
+def test_comparing_and_removing_runs(open_window, remember, pictures, model, tmp_path):
+    remember()
+    layer = {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}}
+    earlier, later = (record_run(tmp_path / name, layer, 30) for name in ("earlier", "later"))
+    window = open_window()
+    window.click("Runs")
+    window.choose("Compare", "Show earlier")
+    window.see("\N{EM DASH} earlier")
+    window.choose("More", "Remove from this list…")
+    window.click("Remove")
+    window.until(lambda: not window.shown("later"))
+    assert history.known_runs() == [earlier]
+    assert later.exists()
 
 
 def test_set_up_asks_for_consent_and_shows_a_failure(open_window, home):

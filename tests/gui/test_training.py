@@ -72,6 +72,12 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
 
     window = open_window()
     window.click("Runs")
+    window.choose("More", "Train longer…")
+    window.see("It has 100000 steps.*")
+    window.type("20")
+    window.press("Return")
+    window.see("It has 100000 steps already.*")
+    window.click("Cancel")
     window.click("Resume")
     window.see("Pause")
     window.close()

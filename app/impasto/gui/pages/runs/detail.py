@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _TABS = {"overview": "Overview", "samples": "Samples", "log": "Log"}
 _LAST_LINES = 3
+_LOWER = "lower is better"
 
 
 class Follower:
@@ -124,9 +125,9 @@ class Detail(Box):
     def _build_body(self) -> None:
         body = self._body
         body.columnconfigure((0, 1), weight=1, uniform="half")
-        self._charts, self._chart_cards = [], []
+        self._charts, self._chart_cards, self._chart_notes = [], [], []
         for column, (title, about) in enumerate(
-            (("Training loss", "always noisy"), ("Validation loss", "lower is better"))
+            (("Training loss", "always noisy"), ("Validation loss", _LOWER))
         ):
             card = Card(body, pad=look.m)
             card.grid(row=0, column=column, sticky="nsew", pady=(0, look.m))
@@ -134,7 +135,8 @@ class Detail(Box):
             heading = Box(card.body)
             heading.pack(fill="x", pady=(0, look.xs))
             Text(heading, title, "strong").pack(side="left")
-            hint(heading, about, fit="whole").pack(side="right")
+            self._chart_notes.append(hint(heading, about, fit="whole"))
+            self._chart_notes[-1].pack(side="right")
             self._charts.append(Chart(card.body, "Appears with the first steps."))
             self._charts[-1].pack(fill="both", expand=True)
             self._chart_cards.append(card)
@@ -250,6 +252,10 @@ class Detail(Box):
         validation = [Line(other.validations, c, has_dots=True) for other, c in pairs if other]
         own = Line(view.validations, accent, has_dots=True, best_step=view.best_step)
         self._charts[1].show([*validation, own], total)
+        if view.best_step:
+            self._chart_notes[1].set(f"best at step {view.best_step:,}", look.colours.good)
+        else:
+            self._chart_notes[1].set(_LOWER, look.colours.muted)
 
     def _compare_menu(self) -> MenuItems:
         others = [seen.run for seen in self.window.glances or [] if seen.run != self.run]
