@@ -125,8 +125,10 @@ def _open(path: Path, provider: str) -> Any:
     if provider == CUDA and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # Those that came with torch.
     providers = list(dict.fromkeys([provider, CPU]))
-    # Its own fallback would hide the reason.
-    return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+    # Its own fallback would hide the move. Older releases know only the second way to turn it off.
+    session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+    session.disable_fallback()
+    return session
 
 
 def _threads() -> int:
