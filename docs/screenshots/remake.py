@@ -35,7 +35,7 @@ def train_and_capture(pictures: Path) -> None:
     preferences.draft.values = {"save.every": "25", "sample.every": "100", "sample.count": "8"}
     preferences.draft.values |= {"train.steps": "200", "adapter.rank": "8"}
     save_preferences(preferences)
-    with virtual_screen(1366, 820) as display, Driver(display) as window:
+    with virtual_screen(1366, 840) as display, Driver(display) as window:
         window.see("30 pictures in sunsets")
         window.press("Right", "Right")
         capture(window, HERE / "data.png")

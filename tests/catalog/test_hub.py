@@ -57,6 +57,8 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         if path == "/storage":
             return self._send_weights()
+        if self.headers.get("Authorization") == f"Bearer {TOKEN}_without_rights":
+            return self._send(403, b"", {})
         if hub.is_gated and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
         if "/tree/" in path:
@@ -185,6 +187,8 @@ def test_a_gated_model_says_how_to_get_access_and_then_takes_the_token(hub):
     message = fetch()["error"]
     assert "https://huggingface.co/owner/model" in message
     assert token.TOKENS_PAGE in message
+    token.store_token(f"{TOKEN}_without_rights")
+    assert token.TOKENS_PAGE in fetch()["error"]
     token.store_token(f" {TOKEN}\n")
     assert is_whole(fetch())
     assert hub.tokens_at_storage == [None]

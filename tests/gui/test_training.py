@@ -108,7 +108,7 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
     window.click_at(*window.shown(PICTURE)[-1][1:3])
     window.see("Scroll to zoom.")
     window.scroll(window.see(PICTURE), -3)
-    window.see(r"Zoom 195%.*")
+    window.see(r"Zoom 195 %.*")
     window.see(r"Step 0 \(before training\)")
     window.click("Close")
     assert exported.read_bytes() == b"the user's own"

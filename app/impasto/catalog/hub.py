@@ -120,6 +120,12 @@ def _check_space(needed: int) -> None:
         )
 
 
+def _was_forbidden(error: Exception) -> bool:
+    """As with a token that has expired, or that may not read gated models."""
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(getattr(response, "status_code", None) in (401, 403) for response in responses)
+
+
 @contextlib.contextmanager
 def _explained(hub_id: str) -> Iterator[None]:
     from huggingface_hub import errors
@@ -140,6 +146,12 @@ def _explained(hub_id: str) -> Iterator[None]:
             f"Check the spelling. A private model needs your token: {_GIVE_TOKEN}.",
         ) from error
     except Exception as error:  # The hub's transports share no base class.
+        if _was_forbidden(error):
+            raise Refused(
+                f"Access to {hub_id} was refused.",
+                f"If it is gated, accept its licence at https://huggingface.co/{hub_id}. "
+                f"Then make a read token at {TOKENS_PAGE}, and {_GIVE_TOKEN}.",
+            ) from error
         reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ImpastoError(
             f"Could not download {hub_id}: {reason}.",

@@ -6,6 +6,7 @@ window's calls into Tk would have to wait for it.
 
 import contextlib
 import multiprocessing
+import signal
 import threading
 import time
 import traceback
@@ -69,6 +70,7 @@ class _Relay:
 
 
 def _serve(function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the window's to handle.
     with contextlib.suppress(psutil.Error):
         psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 5))
     message: tuple[Any, ...]

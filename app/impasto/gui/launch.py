@@ -1,5 +1,7 @@
 """Opens the window, or says why it cannot."""
 
+import signal
+
 from impasto_common.errors import ImpastoError
 
 _WITHOUT = "Every command works without the window: see `impasto --help`."
@@ -28,5 +30,7 @@ def open_window() -> None:
         ) from error
     except Exception as error:
         raise explained(error) from error
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: window.after_idle(window.close))
     window.mainloop()
     window.jobs.finish()

@@ -50,6 +50,10 @@ def size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.0f} %"
+
+
 def when(moment: float) -> str:
     local = time.localtime(moment)
     if local[:3] == time.localtime()[:3]:

@@ -3,21 +3,18 @@
 import queue
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from impasto.gui import words
 from impasto.gui.jobs import Job
 from impasto.gui.pages.base import Page
+from impasto.gui.pages.demo import DemoButton
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Bar, Button, Lines, MenuButton, checkbox
 from impasto.gui.widgets.dialogs import confirm
 from impasto.gui.widgets.scrolling import ScrollArea, reveal
 from impasto.gui.widgets.text import Box, Card, Notice, Text, hint
 from impasto.runs import guided_setup
-from impasto.runs.demo import demo_settings
-from impasto.runs.folder import RunFolder
 from impasto.runs.guided_setup import Survey
-from impasto.runs.start import start_training, unused_folder
 from impasto_common.errors import ImpastoError
 from impasto_common.progress import Reporter
 from impasto_installers.engines import Engine
@@ -152,7 +149,7 @@ class SetupPage(Page):
         self._add_log(body)
 
         def show(text: str, done: int, total: int | None) -> None:
-            stage.set(f"{text}: {done / total:.0%}" if total else f"{text}…")
+            stage.set(f"{text}: {words.percent(done / total)}" if total else f"{text}…")
             bar.show(done, total)
             if self._logged[-1:] != [text] and text not in self._logged:
                 self._logged.append(text)
@@ -188,29 +185,13 @@ class SetupPage(Page):
             "and shows you in a few minutes how a run goes."
         )
         hint(body, demo, "body").pack(fill="x", pady=(look.s, 0))
-        start: Any = Button(buttons, "Try the demo", lambda: self._demo(start), "primary")
-        start.pack(side="left")
+        DemoButton(buttons, self.window, "primary").pack(side="left")
         own = Button(buttons, "Use my own pictures", partial(self.window.show, "data"))
         own.pack(side="left", padx=look.s)
         if not was_tested:
             check = partial(guided_setup.check, engine)
             test = partial(self._work, "Testing", check, self._survey.proposals[0])
             Button(buttons, "Run the self-test", test, "quiet").pack(side="right")
-
-    def _demo(self, button: Button) -> None:
-        parent = self.window.preferences.folder_for_runs()
-
-        def work(reporter: Reporter) -> RunFolder:
-            return start_training(
-                unused_folder(parent, "demo"), demo_settings(), reporter=reporter
-            ).run
-
-        def failed(error: ImpastoError) -> None:
-            button.set("Try the demo", enabled=True)
-            self.window.complain(error)
-
-        button.set("Starting…", enabled=False)
-        self.window.jobs.run(button, work, self.window.show_run, failed=failed, must_finish=True)
 
 
 def _facts(proposal: Proposal) -> list[str]:

@@ -49,7 +49,7 @@ class Chart(Drawing):
         values = [loss for line in self._lines for _, loss in line.points]
         margin = (max(values) - min(values)) * 0.1 or abs(values[0]) * 0.1 or 1
         low, high = min(values) - margin, max(values) + margin
-        ticks = round_ticks(low, high, max(3, self.height // look.px(36)))
+        ticks = round_ticks(low, high, max(5, self.height // look.px(36)))
         left = max(look.width_of(f"{tick:g}", "small") for tick in [0, *ticks]) + look.m
         right, bottom = self.width - look.l, self.height - look.px(20)
 

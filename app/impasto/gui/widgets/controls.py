@@ -296,13 +296,13 @@ class Lines(Box):
 
 class Bar(ctk.CTkProgressBar):  # type: ignore[misc]
     def __init__(self, parent: tk.Misc) -> None:
-        super().__init__(parent, look.px(40), 2 * look.px(3), fg_color=look.colours.raised)
+        super().__init__(parent, look.px(40), 2 * look.px(3), fg_color=look.colours.line)
         self._shown: tuple[float, str] | None = None
         self.show(0)
 
     def show(self, done: float | None, total: float | None = 1, colour: str | None = None) -> None:
         share = round(min(1, done / total), 3) if done and total else 0
-        colour = (colour or look.colours.accent) if share else look.colours.raised
+        colour = (colour or look.colours.accent) if share else look.colours.line
         if (share, colour) != self._shown:
             self._shown = share, colour
             self.configure(progress_color=colour)

@@ -14,7 +14,7 @@ from impasto.gui.style import background, look, rounded
 
 _SECONDS_PER_BATCH = 0.06
 _MOST_PER_BATCH = 12
-_KEPT_PIXELS = 4_000_000
+_KEPT_PIXELS = 2_500_000
 
 
 class Tile(NamedTuple):

@@ -128,4 +128,4 @@ def _facts(entry: Entry, framing: Framing | None) -> str:
     (width, height), (whole_width, whole_height) = framing.bucket, framing.scaled
     cut = 1 - width * height / (whole_width * whole_height)
     facts += f", trains at {width} {_BY} {height}"
-    return f"{facts} with {cut:.0%} cut off" if cut >= 0.005 else facts
+    return f"{facts} with {words.percent(cut)} cut off" if cut >= 0.005 else facts

@@ -21,6 +21,7 @@ from impasto.settings.draft import DraftFolder
 from impasto_common.errors import ImpastoError
 from impasto_common.progress import Reporter
 
+_SEARCH_AFTER_MS = 150
 _FILTERS: dict[Filter, str] = {"all": "All", "uncaptioned": "No caption", "skipped": "Skipped"}
 _NONE_LEFT: dict[Filter, str] = {
     "all": "There are no pictures here.\nImpasto reads JPEG, PNG, WebP, HEIC, AVIF and more.",
@@ -86,7 +87,7 @@ class DataPage(Page):
         tools.grid(row=0, column=0, sticky="ew", padx=(0, look.l), pady=(0, look.m))
         self._filter: Tabs[Filter] = Tabs(tools, _FILTERS, "all", lambda _: self._apply_filter())
         self._filter.pack(side="left")
-        self._search = Field(tools, "Search names and captions", self._apply_filter, 40)
+        self._search = Field(tools, "Search names and captions", self._search_soon, 40)
         self._search.pack(side="left", fill="x", expand=True, padx=(look.s, 0))
         self._grid = PictureGrid(browser, self.window.jobs, self._selected)
         self._grid.grid(row=1, column=0, sticky="nsew", padx=(0, look.xs))
@@ -159,7 +160,14 @@ class DataPage(Page):
         usable = counts["all"] - counts["skipped"]
         self._header.line.set(f"{counted(usable, 'picture')} in {words.showable(names)}")
 
-    def _apply_filter(self, _: str = "") -> None:
+    def _search_soon(self, text: str) -> None:
+        def search() -> None:
+            if self.winfo_exists() and self._search.get() == text:
+                self._apply_filter()
+
+        self.window.after(_SEARCH_AFTER_MS, search)
+
+    def _apply_filter(self) -> None:
         if self._reading and self._reading.is_going:
             return
         kind, search = self._filter.chosen, self._search.get()

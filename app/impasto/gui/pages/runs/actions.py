@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from impasto.gui import desktop
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
-from impasto.gui.widgets.controls import Action, MenuButton, MenuItems
+from impasto.gui.widgets.controls import Action, MenuButton, MenuItems, checkbox
 from impasto.runs import commands, queue
 from impasto.runs.checkpoints import Saved, best_of, list_checkpoints
 from impasto.runs.export import export_checkpoint, export_path
@@ -180,7 +180,12 @@ class Actions:
         items = [(title(saved), partial(choose, saved)) for saved in reversed(checkpoints)]
         menu = MenuButton(dialog.body, title(chosen[0]), lambda: items)
         menu.pack(anchor="w", pady=(look.s, 0))
+        elsewhere = checkbox(dialog.body, "Ask again where ComfyUI is", lambda: None)
+        if self._window.preferences.comfyui_folder:
+            elsewhere.pack(anchor="w", pady=(look.m, 0))
         answer = dialog.wait([_TO_FILE, _TO_COMFYUI])
+        if answer and elsewhere.get():
+            self._window.preferences.comfyui_folder = None
         if answer and (path := self._destination(chosen[0], answer == _TO_COMFYUI)):
             show = ("Open folder", partial(desktop.show_folder, path.parent))
             self._window.jobs.run(

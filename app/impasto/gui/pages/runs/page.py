@@ -3,6 +3,7 @@
 from functools import partial
 
 from impasto.gui.pages.base import Page
+from impasto.gui.pages.demo import DemoButton
 from impasto.gui.pages.runs.detail import Detail
 from impasto.gui.pages.runs.listing import RunList
 from impasto.gui.pages.runs.viewer import Viewer
@@ -60,4 +61,5 @@ class RunsPage(Page):
             self._empty = EmptyState(self, "runs", "No runs yet", about)
             self._empty.place(y=look.px(50), relwidth=1, relheight=1, height=-look.px(50))
             to_train = partial(self.window.show, "train")
-            Button(self._empty.actions, "Set up a run", to_train, "primary").pack()
+            Button(self._empty.actions, "Set up a run", to_train, "primary").pack(side="left")
+            DemoButton(self._empty.actions, self.window, "plain").pack(padx=(look.s, 0))

@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image, ImageTk
 
 from impasto.dataset.pictures import read_picture
+from impasto.gui import words
 from impasto.gui.jobs import Job, Jobs
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, MenuButton, MenuItems
@@ -135,6 +136,8 @@ class Viewer(Box):
 
     def _moved(self) -> None:
         zoom = self._lens.zoom
-        self._zoom.set(f"Zoom {zoom:.0%}. Drag to move." if zoom > 1.01 else "Scroll to zoom.")
+        self._zoom.set(
+            f"Zoom {words.percent(zoom)}. Drag to move." if zoom > 1.01 else "Scroll to zoom."
+        )
         for pane in self._panes:
             pane.redraw()
