@@ -32,7 +32,7 @@ class _Link:
     def __init__(self, pipe: TextIO, order: Order) -> None:
         self._pipe = pipe
         self._order = order
-        self._last: tuple[str, float] = ("", 0)
+        self._last = ("", -1)
         self._cancelled = False
         self.interrupt: Callable[[], None] = lambda: None
         threading.Thread(target=self._watch, daemon=True).start()
@@ -47,8 +47,10 @@ class _Link:
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
         if self._cancelled:
             raise Cancelled
-        if stage != self._last[0] or done == total or time.monotonic() > self._last[1] + 0.05:
-            self._last = (stage, time.monotonic())
+        # A download reports every chunk.
+        thousandths = done * 1000 // total if total else 0
+        if (stage, thousandths) != self._last:
+            self._last = (stage, thousandths)
             self.send(Message(progress=(stage, done, total)))
 
     def notice(self, message: str) -> None:
