@@ -190,7 +190,14 @@ def test_an_engines_failure_is_one_message(impasto, job):
 
 
 def test_bench_times_the_real_loop(impasto):
-    settings = ["--set", "train.steps=6", "--set", "device.backend=cpu"]
+    settings = [
+        "--set",
+        "train.steps=6",
+        "--set",
+        "device.backend=cpu",
+        "--set",
+        "memory.recompute=1",
+    ]
     said = json.loads(
         impasto("bench", "--family", "flux1", "--size", "tiny", "--json", *settings).stdout
     )

@@ -5,13 +5,13 @@ from functools import cached_property
 
 import torch
 
+from impasto.catalog.plan import Plan
 from impasto.engine import jobs
 from impasto.engine.apply_policy import DTYPES
 from impasto.engine.batches import Batches
 from impasto.engine.encoding import Latents, Texts
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
-from impasto.engine.plan import Plan
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
@@ -71,17 +71,17 @@ class Rig:
         return {name: torch.tensor(array) for name, array in saved.items()}
 
     def texts(self, *captions):
-        texts = Texts(self.family, self.device, self.dtype)
+        texts = Texts(self.family, self.device, self.plan)
         texts.prepare(captions, SILENT)
         return texts
 
-    def batches(self, for_graphs=False):
+    def batches(self, same_size=False):
         examples = [*self.data.train, *self.data.validation]
         texts = self.texts(*(caption for example in examples for caption in example.captions))
-        latents = Latents(self.family, self.device, self.dtype)
+        latents = Latents(self.family, self.device, self.plan)
         mirrorings = {False, self.settings.data.flip}
         latents.prepare([(e, mirrored) for e in examples for mirrored in mirrorings], SILENT)
-        return Batches(self.family, self.data, texts, latents, self.dtype, for_graphs)
+        return Batches(self.family, self.data, texts, latents, self.dtype, same_size)
 
     @cached_property
     def denoiser(self):

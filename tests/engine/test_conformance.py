@@ -157,7 +157,7 @@ def test_recomputing_blocks_changes_nothing_and_keeps_less(rig, family):
 
 def test_filling_a_short_batch_changes_nothing(rig, family):
     rig = rig(family, "train.batch_size=9").disturb_adapter()
-    (short,), (filled,) = rig.batches().training(1), rig.batches(for_graphs=True).training(1)
+    (short,), (filled,) = rig.batches().training(1), rig.batches(same_size=True).training(1)
     assert len(short["noisy"]) < len(filled["noisy"]) == 9
     for ours, plain in zip(
         rig.loss_and_gradient(filled), rig.loss_and_gradient(short), strict=True

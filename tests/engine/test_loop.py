@@ -14,12 +14,10 @@ from impasto.engine import attention_check
 from impasto.engine.batches import Batches
 from impasto.engine.families.base import Family
 from impasto.engine.link import Interrupted
-from impasto.engine.plan import choose_plan
 from impasto.engine.saving import Diverged
 from impasto.engine.step import Denoiser
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.state import read_state
-from impasto.settings.layers import build_settings
 from impasto_backends.policy import Policy
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
@@ -138,7 +136,7 @@ def test_running_out_of_memory_in_sampling_leaves_training_unchanged(rig, monkey
         return decode(self, autoencoder, latents)
 
     monkeypatch.setattr(Family, "decode_media", hungry)
-    samples = ["sample.every=2", "sample.prompts=sun", "sample.width=512"]
+    samples = ["sample.every=2", "sample.prompts=sun", "sample.width=576"]
     short = rig("sd15", "train.steps=2", *samples).train()
     assert steps_of(short.events("sample")) == ([0, 2] if tiles_fit else [])
     assert ("ran out of memory" in short.notices()) != tiles_fit
@@ -224,20 +222,6 @@ POLICY = Policy(
     graphs=False,
     compile=False,
 )
-
-
-def test_options_that_the_device_lacks_are_replaced_with_a_notice():
-    class Notices(list):
-        notice = list.append
-
-    asked = {"train": {"precision": "bf16"}, "memory": {"graph": True, "attention": "cudnn"}}
-    plan = choose_plan(build_settings(asked), POLICY, notices := Notices())
-    assert (plan.precision, plan.attention, plan.graph) == ("fp32", "flash", False)
-    assert {notice.split()[0] for notice in notices} == {
-        "train.precision",
-        "memory.attention",
-        "memory.graph",
-    }
 
 
 def test_the_attention_check_tells_a_right_kernel_from_a_wrong_one(monkeypatch):

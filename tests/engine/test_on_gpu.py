@@ -74,3 +74,28 @@ def test_a_function_that_cannot_be_captured_runs_eagerly():
     results = [runner(waits_for_the_device, {"x": torch.full((2,), x)}) for x in (1.0, 2.0, 3.0)]
     assert [result[0].item() for result in results] == [2, 8, 18]
     assert len(notices) == 1
+
+
+def test_a_captured_run_that_streams_agrees_with_a_resident_one(rig):
+    use_policy("cuda", "flash")
+    plan = {"device": "cuda", "precision": "bf16", "weights": "int8"}
+    resident = rig("flux1", *BUSY, name="resident", **plan).train()
+    streamed = rig("flux1", *BUSY, "sample.every=8", stream=1, graph=True, **plan).train()
+    assert "capture failed" not in streamed.notices()
+    assert report("streamed", streamed, resident) < 2e-3
+    assert_near(moved(streamed), moved(resident), 0.3)
+
+
+@pytest.mark.parametrize(("weights", "products"), [("full", False), ("fp8", True), ("int8", True)])
+def test_compiled_blocks_agree_and_serve_every_bucket(rig, weights, products):
+    use_policy("cuda", "flash")
+    plan = {"device": "cuda", "precision": "bf16", "weights": weights, "products": products}
+    plain = rig("flux1", *BUSY, name="plain", **plan).train()
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled = rig("flux1", *BUSY, compile=True, graph=True, stream=0.5, **plan).train()
+    assert "capture failed" not in compiled.notices()
+    assert report(f"compiled {weights}", compiled, plain) < 1e-2
+    assert_near(moved(compiled), moved(plain), 0.4)
+    # The double block, and the single block with its inputs' two layouts.
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 3

@@ -51,6 +51,27 @@ class CatalogModel(_Spec):
     gated: bool = False
 
 
+class Footprint(_Spec):
+    """Of the published architecture. Weights are counted in millions."""
+
+    # In the linear layers of the blocks: those that can be quantised and streamed.
+    block_weights: float
+    largest_block: float
+    other_weights: float
+    adapter_weights_per_rank: float
+    text_weights: float
+    # The rest is for one picture of 1024 x 1024, measured with `impasto bench`.
+    tflop: float
+    # The part of that which is text, and so does not shrink with the picture.
+    text_share: float = 0
+    # Activations in 16 bits: with no block recomputed, the same compiled, and with all recomputed.
+    kept_gib: float
+    compiled_gib: float
+    recomputed_gib: float
+    # None where there is nothing worth compiling.
+    compile_seconds: float | None = None
+
+
 class FamilySpec(_Spec):
     name: str
     title: str
@@ -63,6 +84,7 @@ class FamilySpec(_Spec):
     components: Components
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
+    footprint: Footprint
     models: tuple[CatalogModel, ...]
     # Size, then component, then the config values that differ from the published ones.
     standin: dict[str, dict[str, dict[str, Any]]]

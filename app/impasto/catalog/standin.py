@@ -9,12 +9,12 @@ from impasto.catalog.families import FamilySpec
 from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder
 from impasto_resources import RESOURCES
 
-_BLUEPRINTS = RESOURCES / "blueprints"
+BLUEPRINTS = RESOURCES / "blueprints"
 
 
 def write_standin(spec: FamilySpec, size: str, folder: Path) -> ModelFolder:
     """Write configs and vocabularies alone: the engine draws the weights as it loads them."""
-    _copy(_BLUEPRINTS / spec.name, folder)
+    _copy(BLUEPRINTS / spec.name, folder)
     _amend(folder / INDEX, {RANDOM_WEIGHTS: True})
     for component, values in ({} if size == "full" else spec.standin[size]).items():
         _amend(folder / component / "config.json", values)
@@ -22,7 +22,7 @@ def write_standin(spec: FamilySpec, size: str, folder: Path) -> ModelFolder:
     for component in spec.components.text:
         kind, is_tokenizer, _ = model.class_of(component)[1].partition("Tokenizer")
         if is_tokenizer:
-            _copy(_BLUEPRINTS / "vocabularies" / kind.lower(), folder / component)
+            _copy(BLUEPRINTS / "vocabularies" / kind.lower(), folder / component)
     return model
 
 

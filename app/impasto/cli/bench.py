@@ -35,7 +35,7 @@ def command(
             state = run_training(run, layer)
         finally:
             history.forget(run)
-        result = {"family": family, "size": size} | measure(run, state)
+        result = measure(run, state) | {"family": family, "size": size}
     if as_json:
         print_json(result)
         return

@@ -40,7 +40,8 @@ def show(as_json: JsonFlag = False) -> None:
 @command.command("add", help="Queue a run and return. Takes the arguments of `train`.")
 @functools.wraps(train.command)
 def add(**arguments: Any) -> None:
-    train.command(**arguments | {"detach": True})
+    arguments["detach"] = True
+    train.command(**arguments)
 
 
 @command.command()

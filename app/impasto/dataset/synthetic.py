@@ -32,12 +32,18 @@ _SKY_SIDE = 128
 
 
 def paint_sunsets(
-    folder: Path, count: int, sizes: Sequence[Size] = ((32, 32),), seed: int = 0
+    folder: Path,
+    count: int,
+    sizes: Sequence[Size] = ((32, 32),),
+    seed: int = 0,
+    brushed: bool = False,
 ) -> list[Path]:
     """Write `count` captioned PNG files, cycling through `sizes`, and return the pictures."""
     paths = []
     for number in range(count):
         picture, caption = _sunset(sizes[number % len(sizes)], random.Random(f"{seed} {number}"))
+        if brushed:
+            _brush(picture)
         content = io.BytesIO()
         picture.save(content, "PNG", compress_level=1)
         path = Path(folder) / f"sunset-{number:05d}.png"
@@ -88,6 +94,12 @@ def _sky(
     sky = column.resize(small, Image.Resampling.NEAREST)
     _paint(sky, _GLOW, 0.85 * np.exp(-((_distance(small, sun) / (2.1 * radius)) ** 2)))
     return sky.resize(size, Image.Resampling.BILINEAR)
+
+
+def _brush(picture: Image.Image) -> None:
+    """Level strokes: a texture that no model knows, to learn beside the subject."""
+    strokes = 0.07 + 0.07 * np.sin(2 * np.pi * 11 * _grid(picture.size)[1])
+    _paint(picture, _GLOW, strokes.repeat(picture.width, axis=1))
 
 
 def _grid(size: Size) -> tuple[Layer, Layer]:

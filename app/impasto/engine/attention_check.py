@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 
 from impasto.catalog.families import family_spec
+from impasto.catalog.plan import Plan
 from impasto.catalog.standin import write_standin
 from impasto.dataset.buckets import Framing
 from impasto.engine.apply_policy import DTYPES, apply_policy
 from impasto.engine.families import family_for
 from impasto.engine.jobs import load_denoiser
-from impasto.engine.plan import Plan
+from impasto.engine.memory.attention import use_attention
 from impasto.engine.tensors import stack, to_device
 from impasto.settings.layers import build_settings
 from impasto_backends.policy import AttentionKernel, Dtype, Policy
@@ -36,6 +37,7 @@ def check(
     with tempfile.TemporaryDirectory() as folder:
         subject = family_for(write_standin(spec, "shallow", Path(folder)), settings)
         device = apply_policy(policy, kernel)
+        use_attention(kernel)
         denoiser = load_denoiser(subject, plan, device, SILENT)
 
         def gradient(side: int) -> torch.Tensor:

@@ -46,7 +46,7 @@ class Runner:
     def __call__(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
         if not self.use_graphs:
             return function(to_device(inputs, self.device))
-        key = function, *((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
+        key = function, frozenset((name, t.shape, t.dtype) for name, t in inputs.items())
         if key not in self._graphs:
             with self._on_capture_stream():
                 output = function(to_device(inputs, self.device))
@@ -76,6 +76,8 @@ class Runner:
                 finally:
                     graph.capture_end()
         except RuntimeError as error:
+            if any(isinstance(e, torch.OutOfMemoryError) for e in (error, error.__context__)):
+                raise torch.OutOfMemoryError(str(error.__context__ or error)) from None
             reason = str(error.__context__ or error).partition("\n")[0]
             self._reporter.notice(f"Graph capture failed, so steps will be slower: {reason}")
             self.use_graphs = False

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import adaptive_avg_pool2d, pad
 
+from impasto.catalog.plan import Plan
 from impasto.dataset.buckets import read_framed
+from impasto.dataset.masks import read_framed_mask
 from impasto.dataset.pictures import READER_VERSION
 from impasto.dataset.training_set import Example
+from impasto.engine.apply_policy import DTYPES
 from impasto.engine.cache import Cache
 from impasto.engine.families.base import Family
 from impasto.engine.loading import load, release_memory
+from impasto.engine.memory.placement import Placement, longest_stack
 from impasto.engine.prefetch import prefetched
 from impasto.engine.tensors import Tensors, all_finite
 from impasto_common.errors import ImpastoError
@@ -34,9 +38,15 @@ class Encoders:
     """Components on the card, which widen to fp32 if a narrower type overflows in them."""
 
     def __init__(
-        self, family: Family, names: Sequence[str], device: torch.device, dtype: torch.dtype
+        self,
+        family: Family,
+        names: Sequence[str],
+        device: torch.device,
+        dtype: torch.dtype,
+        placement: Placement | None = None,
     ) -> None:
         self._family, self._names, self.device, self.dtype = family, names, device, dtype
+        self._placement = placement
         self._parts: dict[str, Any] | None = None
 
     def cache(self, kind: str, *shaped_by: object) -> Cache:
@@ -48,7 +58,10 @@ class Encoders:
     def run(self, encode: Callable[[dict[str, Any]], Tensors], what: str) -> Tensors:
         if self._parts is None:
             model = self._family.model
-            self._parts = {name: load(model, name, self.device, self.dtype) for name in self._names}
+            self._parts = {
+                name: load(model, name, self.device, self.dtype, self._placement)
+                for name in self._names
+            }
         encoded = encode(self._parts)
         if all_finite(encoded):
             return {name: tensor.cpu() for name, tensor in encoded.items()}
@@ -70,9 +83,11 @@ class Encoders:
 class Texts:
     """Encoded captions. None stands for no caption."""
 
-    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype) -> None:
-        self._family, self._dtype = family, dtype
-        self._encoders = Encoders(family, family.components.text, device, dtype)
+    def __init__(self, family: Family, device: torch.device, plan: Plan) -> None:
+        self._family, self._dtype = family, DTYPES[plan.precision]
+        streamed = Placement(find_blocks=longest_stack, stream=1, overlap=plan.overlap)
+        placement = streamed if plan.stream_text else None
+        self._encoders = Encoders(family, family.components.text, device, self._dtype, placement)
         self._cache = self._encoders.cache("text")
         self._lengths: dict[str, int] = {}
 
@@ -117,12 +132,13 @@ class Texts:
 
 
 class Latents:
-    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype) -> None:
-        self._family = family
+    def __init__(self, family: Family, device: torch.device, plan: Plan) -> None:
+        self._family, dtype = family, DTYPES[plan.precision]
         self._name = family.components.autoencoder or ""
         names = [self._name] if self._name else []
         self._encoders = Encoders(family, names, device, dtype if names else torch.float32)
-        self._cache = self._encoders.cache("latents", READER_VERSION)
+        self._is_tiled = plan.tile_autoencoder and bool(names)
+        self._cache = self._encoders.cache("latents", READER_VERSION, self._is_tiled)
 
     def prepare(self, views: Iterable[tuple[Example, bool]], reporter: Reporter) -> None:
         """A view is a picture, and whether it is mirrored."""
@@ -131,21 +147,34 @@ class Latents:
             reporter.progress("Checking the cache", done, len(wanted))
             if self._cache.get(key) is None:
                 missing.append(view)
-        read = prefetched(lambda view: (view, _pixels(*view)), missing, workers=4)
-        for done, (view, pixels) in enumerate(read):
+        read = prefetched(
+            lambda view: (view, _pixels(*view), self._mask(*view)), missing, workers=4
+        )
+        for done, (view, pixels, mask) in enumerate(read):
             reporter.progress("Encoding pictures", done, len(missing))
             entry = self._encoders.run(functools.partial(self._encode, pixels), str(view[0].file))
-            self._cache.put(_key(*view), entry)
+            self._cache.put(_key(*view), entry | mask)
         self._encoders.unload()
         if missing:
             reporter.progress("Encoding pictures", len(missing), len(missing))
 
-    def get(self, example: Example, mirrored: bool) -> torch.Tensor:
+    def get(self, example: Example, mirrored: bool) -> Tensors:
+        """`latent`, and at its size the picture's `mask` if it has one."""
         if (entry := self._cache.get(_key(example, mirrored))) is None:
             raise CacheEntryLost
-        return entry["latent"]
+        return entry
+
+    def _mask(self, example: Example, mirrored: bool) -> Tensors:
+        if example.mask is None:
+            return {}
+        size = self._family.latent_shape(*example.framing.bucket)[2:]
+        mask = torch.from_numpy(np.array(read_framed_mask(example)))[None, None] / 255
+        mask = adaptive_avg_pool2d(mask, (size[0], size[1]))
+        return {"mask": mask.flip(-1) if mirrored else mask}
 
     def _encode(self, pixels: torch.Tensor, parts: dict[str, Any]) -> Tensors:
+        if self._is_tiled:
+            self._family.use_small_tiles(parts[self._name])
         pixels = pixels.to(self._encoders.device).div(127.5).sub(1).to(self._encoders.dtype)
         return {"latent": self._family.encode_media(parts.get(self._name), pixels)[0]}
 
@@ -163,7 +192,7 @@ def list_cut_captions(family: Family, examples: Sequence[Example], reporter: Rep
 
 
 def _key(example: Example, mirrored: bool) -> tuple[object, ...]:
-    return example.digest, dataclasses.astuple(example.framing), mirrored
+    return example.digest, example.mask_digest, dataclasses.astuple(example.framing), mirrored
 
 
 def _pixels(example: Example, mirrored: bool) -> torch.Tensor:

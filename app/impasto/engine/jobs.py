@@ -1,12 +1,15 @@
 """An engine's two tasks. The stages have the card in turn: text, pictures, then the denoiser."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
+from torch._inductor import config as inductor_config
 
 from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.plan import Plan
 from impasto.dataset.captions import TRIGGER_PLACEHOLDER
 from impasto.dataset.training_set import TrainingSet
 from impasto.engine.adapters.adapter import Adapter, weight_shapes
@@ -19,9 +22,9 @@ from impasto.engine.families.base import Family
 from impasto.engine.link import RunLink
 from impasto.engine.loading import load, skeleton
 from impasto.engine.loop import Loop
-from impasto.engine.memory.recompute import recompute
+from impasto.engine.memory.blocks import BlockRunner
+from impasto.engine.memory.placement import Placement, spread
 from impasto.engine.optimizer import Optimizer
-from impasto.engine.plan import Plan
 from impasto.engine.sampling import Sampler
 from impasto.engine.saving import Saver, check_space
 from impasto.engine.step import Denoiser, Step
@@ -46,21 +49,26 @@ def train(
     prompts = _with_trigger(settings.sample.prompts, data.triggers)
 
     list_cut_captions(family, examples, link)
-    texts = Texts(family, device, dtype)
+    texts = Texts(family, device, plan)
     texts.prepare([*(c for example in examples for c in example.captions), *prompts], link)
 
-    latents = Latents(family, device, dtype)
+    latents = Latents(family, device, plan)
     mirrored = [(example, True) for example in data.train] if settings.data.flip else []
     latents.prepare([(example, False) for example in examples] + mirrored, link)
 
+    batches = Batches(family, data, texts, latents, dtype, plan.graph or plan.compile)
     denoiser = load_denoiser(family, plan, device, link)
+    if plan.compile:
+        compile_blocks(denoiser, len({example.framing.bucket for example in data.train}) > 1)
     step = Step(denoiser, Optimizer(denoiser.adapter, settings.train, plan.precision == "fp16"))
     saver = Saver(step, _describe(denoiser, data), settings, link)
     start, total = saver.restore(), resolved(settings.train.steps)
+    if device.type != "cpu" and start < total:
+        _rehearse(step, batches, plan, link)
     link.emit(events.Training(step=start, total=total, plan=dataclasses.asdict(plan)))
     Loop(
         settings=settings,
-        batches=Batches(family, data, texts, latents, dtype, plan.graph),
+        batches=batches,
         take_step=step,
         saver=saver,
         sampler=Sampler(denoiser, texts, prompts, dtype, link),
@@ -80,7 +88,7 @@ def sample(
 ) -> None:
     family, dtype = family_for(model, settings), DTYPES[plan.precision]
     prompts = _with_trigger(prompts or settings.sample.prompts, saved.about.triggers)
-    texts = Texts(family, device, dtype)
+    texts = Texts(family, device, plan)
     texts.prepare(prompts, link)
     denoiser = load_denoiser(family, plan, device, link)
     denoiser.adapter.load(saved.weights())
@@ -90,11 +98,45 @@ def sample(
 def load_denoiser(family: Family, plan: Plan, device: torch.device, reporter: Reporter) -> Denoiser:
     reporter.progress("Loading the model")
     settings = family.settings
-    module = load(family.model, family.components.denoiser, device, DTYPES[plan.precision])
+    placement = Placement(
+        find_blocks=family.blocks,
+        weights=plan.weights,
+        products=plan.products,
+        stream=plan.stream,
+        overlap=plan.overlap,
+    )
+    is_plain = plan.weights == "full" and not plan.stream
+    name, dtype = family.components.denoiser, DTYPES[plan.precision]
+    module = load(family.model, name, device, dtype, None if is_plain else placement)
     rank, alpha = resolved(settings.adapter.rank), resolved(settings.adapter.alpha)
     adapter = Adapter(module, family.adapter_targets(module), rank, alpha, settings.train.seed)
-    recompute(family.blocks(module), plan.recompute)
+    for block in spread(family.blocks(module), plan.recompute, lambda _: 1):
+        BlockRunner.of(block).recomputes = True
     return Denoiser(family, module, adapter, Runner(device, plan.graph, reporter))
+
+
+def compile_blocks(denoiser: Denoiser, for_any_bucket: bool) -> None:
+    """Only transformer blocks: compiling a UNet's convolutions takes long, and slows them."""
+    family = denoiser.family
+    # In torch 2.11 this analysis fails on sizes that are left open.
+    if for_any_bucket and hasattr(inductor_config.triton, "coalesce_tiling_analysis"):
+        inductor_config.triton.coalesce_tiling_analysis = False
+    for block in family.blocks(denoiser.module):
+        if "Transformer" in type(block).__name__:
+            BlockRunner.of(block).compile(family.token_dimensions if for_any_bucket else {})
+
+
+def _rehearse(step: Step, batches: Batches, plan: Plan, reporter: Reporter) -> None:
+    """Confirms the plan on the largest bucket.
+
+    With graphs every bucket has its plain call now, while their pool is still empty: later there
+    might be no room for both. The largest is then captured first, so that the rest fit inside it.
+    """
+    trials = list(itertools.islice(batches.one_of_each_shape(), None if plan.graph else 1))
+    trials += trials[:1] if plan.graph else []
+    for done, batch in enumerate(trials):
+        reporter.progress("Compiling" if plan.compile else "Trying the plan", done, len(trials))
+        step.rehearse(batch)
 
 
 def _with_trigger(prompts: Sequence[str] | None, triggers: Sequence[str]) -> list[str]:

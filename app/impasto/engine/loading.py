@@ -4,34 +4,49 @@ import gc
 import importlib
 import math
 import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from safetensors import safe_open
 from torch import nn
 
 from impasto.catalog.model_folder import ModelFolder
+from impasto.engine.memory.placement import Placement, WeightSource, fill, wide_layers
 from impasto_common.errors import Refused
 
 
-def load(model: ModelFolder, component: str, device: torch.device, dtype: torch.dtype) -> Any:
+def load(
+    model: ModelFolder,
+    component: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    placement: Placement | None = None,
+) -> Any:
     """A frozen module, or a tokenizer."""
     if not model.has_weights(component):
         return _class(model, component).from_pretrained(model.folder_of(component))
-    if model.has_random_weights:
-        module = skeleton(model, component)
-        _draw_weights(module, zlib.crc32(component.encode()), device, dtype)
+    if placement is None and not model.has_random_weights:
+        module = _load_with_its_library(model, component, device, dtype)
     else:
-        module = _read_weights(model, component, device, dtype)
+        module = skeleton(model, component)
+        if model.has_random_weights:
+            source = _random_weights(component, device, dtype)
+        else:
+            source = _stored_weights(model, component, module, device, dtype)
+        fill(module, source, device, dtype, placement)
     return module.eval().requires_grad_(False)
 
 
 def skeleton(model: ModelFolder, component: str) -> nn.Module:
     """The component's layers and shapes, with no memory behind them."""
     cls, config = _class(model, component), model.config(component)
+    is_diffusers = model.class_of(component)[0] == "diffusers"
     with init_empty_weights():
-        is_diffusers = model.class_of(component)[0] == "diffusers"
         module = cls.from_config(config) if is_diffusers else cls(cls.config_class(**config))
+    if not is_diffusers:
+        module.tie_weights()
     assert isinstance(module, nn.Module)
     return module
 
@@ -54,7 +69,7 @@ def _class(model: ModelFolder, component: str) -> Any:
         ) from None
 
 
-def _read_weights(
+def _load_with_its_library(
     model: ModelFolder, component: str, device: torch.device, dtype: torch.dtype
 ) -> nn.Module:
     weights, folder = model.weights(component), model.folder_of(component)
@@ -83,18 +98,43 @@ def _read_weights(
     return module
 
 
-def _draw_weights(module: nn.Module, seed: int, device: torch.device, dtype: torch.dtype) -> None:
+def _stored_weights(
+    model: ModelFolder, component: str, empty: nn.Module, device: torch.device, dtype: torch.dtype
+) -> WeightSource:
+    weights, folder = model.weights(component), model.folder_of(component)
+    files: dict[str, Path] = {}
+    for path in (folder / name for name in weights.files if weights.is_safetensors):
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path)
+    if any(name not in files for name, _ in empty.named_parameters()):
+        # Old names and pickled files need the library. Only small models still have them.
+        whole = _load_with_its_library(model, component, torch.device("cpu"), dtype).state_dict()
+        return lambda name, _: whole[name].to(device)
+
+    def read(name: str, shape: torch.Size) -> torch.Tensor:
+        is_wide = not wide_layers(empty, dtype).isdisjoint(name.split("."))
+        # Opened anew each time, since the pages of a mapped file count as memory in use.
+        with safe_open(files[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise Refused(
+                f"{name} in {files[name]} does not have the size that the config names.",
+                "Download or copy the model again, whole.",
+            )
+        return tensor.to(device, torch.float32 if is_wide else dtype, copy=True)
+
+    return read
+
+
+def _random_weights(component: str, device: torch.device, dtype: torch.dtype) -> WeightSource:
     """Scaled so that activations keep their size, however deep the model is."""
-    generator = torch.Generator(device).manual_seed(seed)
-    for layer in module.modules():
-        for name, empty in list(layer.named_parameters(recurse=False)):
-            value = torch.empty(empty.shape, device=device, dtype=dtype)
-            if value.ndim > 1:
-                value.normal_(std=1 / math.sqrt(3 * value[0].numel()), generator=generator)
-            else:
-                value.normal_(mean=0 if name == "bias" else 1, std=0.02, generator=generator)
-            setattr(layer, name, nn.Parameter(value))
-    if hasattr(module, "tie_weights"):
-        module.tie_weights()  # type: ignore[operator]
-    # Moves the buffers, which were made for real.
-    nn.Module.to(module, device)
+    generator = torch.Generator(device)
+
+    def draw(name: str, shape: torch.Size) -> torch.Tensor:
+        generator.manual_seed(zlib.crc32(f"{component}.{name}".encode()))
+        value = torch.empty(shape, device=device, dtype=dtype)
+        if len(shape) > 1:
+            return value.normal_(std=1 / math.sqrt(3 * math.prod(shape[1:])), generator=generator)
+        return value.normal_(0 if name.endswith("bias") else 1, 0.02, generator=generator)
+
+    return draw

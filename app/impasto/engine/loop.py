@@ -39,8 +39,8 @@ class Loop:
     def run(self) -> None:
         try:
             self._train()
-        except (Interrupted, CacheEntryLost) as reason:
-            # Both are raised only between steps, where the state is whole.
+        except (Interrupted, CacheEntryLost, torch.OutOfMemoryError) as reason:
+            # None comes in the middle of an update, so the state is whole.
             self._record_steps()
             is_stop = isinstance(reason, Interrupted) and reason.outcome == "stopped"
             self.saver.save_last(self.step, self._validation_loss, export=is_stop)

@@ -5,12 +5,14 @@ torch is imported late: the backend must go first, and a waiting run should hold
 
 import contextlib
 import faulthandler
+import functools
 import importlib
 import json
 import os
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,19 +21,21 @@ from wakepy import keep
 
 from impasto.catalog.sources import fetch_model
 from impasto.dataset.training_set import build_training_set
+from impasto.engine.capabilities import measure_capabilities
 from impasto.engine.link import Interrupted, RunLink
-from impasto.engine.plan import choose_plan, measured_policy
 from impasto.runs import events, queue
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.crash import how_to_go_on
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Launch
+from impasto.runs.planning import describe_work
 from impasto.runs.resolve import resolved
 from impasto_backends.activation import activate
 from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_backends.policy import Policy
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import remove_partial_files
+from impasto_common.home import cache_folder
 
 _DEFAULT_VARIABLES = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -45,7 +49,9 @@ def main(argument: str) -> NoReturn:
     launch = Launch.model_validate(json.loads(argument))
     run = RunFolder(Path(launch.run))
     faulthandler.enable()
-    os.environ.update(_DEFAULT_VARIABLES | os.environ)
+    # By default compiled code goes to the temporary folder, and is lost at a restart.
+    lasting = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "compiled")}
+    os.environ.update(_DEFAULT_VARIABLES | lasting | os.environ)
     with run.engine_lock().acquire(timeout=10):
         link = RunLink(run, launch.assignment.owner)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -88,26 +94,29 @@ def _attempt(launch: Launch, link: RunLink) -> events.Ended:
 def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
     settings, assignment = link.run.settings(), launch.assignment
     model = fetch_model(resolved(settings.model.source), link)
-    policy = measured_policy(promised, launch.backend, launch.gpu, model.spec, settings, link)
-    plan = choose_plan(settings, policy, link)
+    policy, products = measure_capabilities(
+        promised, launch.backend, launch.gpu, model.spec, settings, link
+    )
     # The probe may have taught the backend a workaround.
     activate(launch.backend, launch.gpu)
     link.progress("Starting PyTorch")
     from impasto.engine import jobs
-    from impasto.engine.apply_policy import apply_policy, cap_memory
+    from impasto.engine.fitting import measure_card, run_fitted
 
-    device = apply_policy(policy, plan.attention)
-    cap_memory(device, settings.device.memory_gib, settings.device.memory_fraction)
     if policy.compiles_on_first_use:
         link.notice("The first run on this card translates its kernels: a stage can take minutes.")
+    card = measure_card(policy, products, settings)
     if assignment.task == "sample":
         saved = find_checkpoint(link.run, assignment.checkpoint)
-        jobs.sample(link, settings, model, saved, assignment.prompts, plan, device)
-        return
-    data = build_training_set(settings, model.spec.bucket_step, link)
-    for notice in data.notices:
-        link.notice(notice)
-    jobs.train(link, settings, model, data, plan, device)
+        task = functools.partial(jobs.sample, link, settings, model, saved, assignment.prompts)
+        work = replace(describe_work(model.spec, settings), batch_size=1, batches=1)
+    else:
+        data = build_training_set(settings, model.spec.bucket_step, link)
+        for notice in data.notices:
+            link.notice(notice)
+        task = functools.partial(jobs.train, link, settings, model, data)
+        work = describe_work(model.spec, settings, data)
+    run_fitted(task, work, settings, card, link)
 
 
 class _Waiting:

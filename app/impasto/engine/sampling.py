@@ -124,7 +124,7 @@ class Sampler:
             self._autoencoder = load(family.model, name, cpu, self._autoencoder_dtype)
         if self._is_short_of_memory:
             self._free_memory()
-            _use_small_tiles(self._autoencoder)
+            family.use_small_tiles(self._autoencoder)
         try:
             self._autoencoder.to(self._device)
             pixels = family.decode_media(self._autoencoder, latent[None].to(self._device)).cpu()
@@ -139,10 +139,3 @@ class Sampler:
     def _free_memory(self) -> None:
         self._denoiser.runner.drop_graphs()
         release_memory(self._device)
-
-
-def _use_small_tiles(autoencoder: Any) -> None:
-    # The stock tiles are as large as the pictures that the model was made for.
-    scale = autoencoder.tile_sample_min_size // autoencoder.tile_latent_min_size
-    autoencoder.enable_tiling()
-    autoencoder.tile_sample_min_size, autoencoder.tile_latent_min_size = 384, 384 // scale

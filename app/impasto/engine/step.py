@@ -35,13 +35,15 @@ class PendingResult:
 
 
 class Denoiser:
-    """The adapted model. A batch adds `target` and each row's `weight` to the family's inputs."""
+    """The adapted model. A batch adds `target`, `weight` and any `pixel_weight` to its inputs."""
 
     def __init__(self, family: Family, module: nn.Module, adapter: Adapter, runner: Runner) -> None:
         self.family, self.module, self.adapter, self.runner = family, module, adapter, runner
 
     def loss(self, batch: Tensors) -> torch.Tensor:
         errors = (self.family.predict(self.module, batch).float() - batch["target"]).square()
+        if "pixel_weight" in batch:
+            errors = errors * batch["pixel_weight"]
         return (errors.flatten(1).mean(1) * batch["weight"]).sum()
 
     def evaluate(self, batch: Tensors) -> torch.Tensor:
@@ -67,6 +69,11 @@ class Step:
         loss = torch.stack([run(self._accumulate, batch) for batch in batches]).sum()
         inputs = {"loss": loss, "rate": torch.full_like(loss, rate)}
         return PendingResult(run(self._update, inputs))
+
+    def rehearse(self, batch: Tensors) -> None:
+        """Run a batch and forget its gradient."""
+        self.denoiser.runner(self._accumulate, batch)
+        self.denoiser.adapter.gradient.zero_()
 
     def _accumulate(self, batch: Tensors) -> torch.Tensor:
         loss = self.denoiser.loss(batch)

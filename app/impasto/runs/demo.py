@@ -12,11 +12,11 @@ from impasto_common.home import data_folder
 
 def demo_settings() -> Layer:
     pictures = data_folder() / "demo-sunsets"
-    paint_sunsets(pictures, 24)
+    paint_sunsets(pictures, 24, brushed=True)
     return {
         "model": {"source": "ddpm-cifar10"},
         "data": {"folders": [str(pictures)]},
-        "train": {"steps": 150},
+        "train": {"steps": 150, "learning_rate": 3e-3, "schedule": "linear"},
         "validation": {"pictures": 4},
         "save": {"every": 50},
         "sample": {"every": 150},

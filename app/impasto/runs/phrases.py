@@ -19,4 +19,8 @@ def pace(seconds_per_step: float) -> str:
 def describe_plan(plan: dict[str, Any]) -> str:
     parts = [plan["precision"], f"{plan['attention']} attention"]
     parts += [f"{plan['recompute']:.0%} of blocks recomputed"] if plan["recompute"] else []
+    parts += [f"{plan['weights']} weights"] if plan["weights"] != "full" else []
+    parts += ["8-bit products"] if plan["products"] else []
+    parts += [f"{plan['stream']:.0%} streamed from RAM"] if plan["stream"] else []
+    parts += ["compiled"] if plan["compile"] else []
     return ", ".join(parts + (["captured in graphs"] if plan["graph"] else []))

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from impasto.catalog.families import FamilySpec
+from impasto.catalog.families import FamilySpec, family_specs
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.sources import describe_model, normalise_source
+from impasto.catalog.standin import BLUEPRINTS
 from impasto.dataset.order import Order
 from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.settings.layers import BadSetting, Layer, build_settings, merge
@@ -39,12 +40,10 @@ def resolved(value: T | None) -> T:
 def resolve(layer: Layer, reporter: Reporter = SILENT) -> Resolved:
     """Resolving what is already resolved changes nothing, so a resumed run keeps its values."""
     given = build_settings(layer)
-    if not given.model.source:
-        raise BadSetting("model.source", "No model was chosen.", "Name one, like --model sdxl.")
+    source = _source(given)
     if not given.data.folders:
         raise BadSetting("data.folders", "No pictures were chosen.", "Name a folder with --data.")
     reporter.progress("Reading the model")
-    source = normalise_source(given.model.source)
     model = describe_model(source)
     _check_applies(given, model.spec)
     folders = [
@@ -62,6 +61,24 @@ def resolve(layer: Layer, reporter: Reporter = SILENT) -> Resolved:
     steps = _steps(settings, model.spec, data)
     derived = _derived(settings, model.spec, data, steps)
     return Resolved(build_settings(derived, chosen, {"train": {"steps": steps}}), model, data)
+
+
+def resolve_recipe(layer: Layer) -> tuple[FamilySpec, Settings]:
+    """As far as it goes without pictures. A catalog model needs no network either."""
+    source = _source(build_settings(layer))
+    for spec in family_specs().values():
+        if any(model.hub_id == source for model in spec.models):
+            model = ModelFolder.open(BLUEPRINTS / spec.name)
+            break
+    else:
+        model = describe_model(source)
+    return model.spec, build_settings(_from_model(model), model.spec.recipe, layer)
+
+
+def _source(given: Settings) -> str:
+    if not given.model.source:
+        raise BadSetting("model.source", "No model was chosen.", "Name one, like --model sdxl.")
+    return normalise_source(given.model.source)
 
 
 def _from_model(model: ModelFolder) -> Layer:

@@ -276,9 +276,24 @@ class MemorySettings(Table):
     recompute: Number | None = setting(
         None,
         "The share of blocks recomputed in the backward pass (gradient checkpointing): "
-        "1 needs the least memory, 0 is fastest.",
+        "1 needs the least memory, 0 is fastest. As few as fit, unless set.",
         ge=0,
         le=1,
+    )
+    weights: Literal["full", "int8", "fp8", "nf4"] | None = setting(
+        None, "How the frozen model is stored: as it is, in 8 bits or in 4. Fewer are less exact."
+    )
+    products: bool | None = setting(
+        None, "Also multiply in 8 bits, with int8 or fp8 weights. Faster, and less exact."
+    )
+    stream: Number | None = setting(
+        None, "The share of the model that is kept in RAM and fetched as needed.", ge=0, le=1
+    )
+    overlap: bool | None = setting(
+        None, "Fetch from RAM while the card computes. Turn it off if the driver faults."
+    )
+    compile: bool | None = setting(
+        None, "Compile the model's blocks. On if the run is long enough to repay the wait."
     )
     graph: bool | None = setting(
         None, "Capture each bucket's step as a GPU graph. On wherever that works."

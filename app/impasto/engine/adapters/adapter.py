@@ -31,12 +31,12 @@ class Adapter:
     ) -> None:
         self.layers = tuple(layers)
         self._shapes = weight_shapes(denoiser, layers, rank)
-        like = denoiser.get_parameter(f"{layers[0]}.weight")
+        like = next(denoiser.parameters())
         self.master = self._starting_weights(seed).to(like.device)
         self.gradient = torch.zeros_like(self.master)
         self._working = self.master.to(like.dtype)
         self._factors = {
-            name: view.detach().requires_grad_() for name, view in self.split(self._working).items()
+            name: nn.Parameter(view) for name, view in self.split(self._working).items()
         }
         for layer in layers:
             down, up = self._factors[f"{layer}.down"], self._factors[f"{layer}.up"]

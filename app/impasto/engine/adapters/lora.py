@@ -6,13 +6,15 @@ import torch
 from torch import nn
 from torch.nn.functional import conv2d, linear
 
+from impasto.engine.memory.quantised import QuantisedLinear
+
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def factor_shapes(layer: nn.Module, rank: int) -> Shapes:
     """Of `down` and of `up`."""
-    assert isinstance(layer, nn.Linear | nn.Conv2d)
-    outputs, inputs, *kernel = layer.weight.shape
+    assert isinstance(layer, nn.Linear | nn.Conv2d | QuantisedLinear)
+    outputs, inputs, *kernel = (layer if isinstance(layer, QuantisedLinear) else layer.weight).shape
     return (rank, inputs, *kernel), (outputs, rank, *(1 for _ in kernel))
 
 
@@ -26,10 +28,12 @@ class LoraLayer(nn.Module):
         if isinstance(base, nn.Conv2d):
             hidden = conv2d(x, self.down, None, base.stride, base.padding, base.dilation)
             return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
-        rows: torch.Tensor = _LoraProduct.apply(
+        if isinstance(base, QuantisedLinear) or torch.compiler.is_compiling():
+            return torch.add(base(x), linear(_scaled(linear(x, self.down), self.scale), self.up))
+        rows: torch.Tensor = _LoraProduct.apply(  # type: ignore[no-untyped-call]
             x.flatten(0, -2), base.weight, base.bias, self.down, self.up, self.scale
         )
-        return rows.unflatten(0, x.shape[:-1])
+        return rows.view(*x.shape[:-1], -1)
 
 
 class _LoraProduct(torch.autograd.Function):
@@ -62,5 +66,5 @@ class _LoraProduct(torch.autograd.Function):
         return of_x, None, None, of_hidden.T @ x, gradient.T @ hidden, None
 
 
-def _scaled(fresh: torch.Tensor, scale: float) -> torch.Tensor:
-    return fresh if scale == 1 else fresh.mul_(scale)
+def _scaled(tensor: torch.Tensor, scale: float) -> torch.Tensor:
+    return tensor if scale == 1 else tensor * scale

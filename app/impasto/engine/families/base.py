@@ -11,6 +11,7 @@ from torch import nn
 
 from impasto.catalog.model_folder import ModelFolder
 from impasto.dataset.buckets import Framing
+from impasto.engine.memory.quantised import QuantisedLinear
 from impasto.engine.noise import Diffusion, Flow, NoiseProcess
 from impasto.engine.tensors import Tensors
 from impasto.settings.model import Settings
@@ -28,6 +29,8 @@ class Family(ABC):
     block_classes: ClassVar[tuple[str, ...]]
     # Matches the whole name of each linear or convolution layer that gets an adapter.
     adapted_layers: ClassVar[str]
+    # The blocks' arguments that have a dimension of picture tokens, and which one that is.
+    token_dimensions: ClassVar[Mapping[str, int]] = {"hidden_states": 1}
     # Latent pixels along one side of a token.
     patch: ClassVar[int] = 1
     # The model takes the guidance scale as an input, in place of a second, empty prompt.
@@ -41,13 +44,16 @@ class Family(ABC):
     # Layout
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
-        return [block for block in denoiser.modules() if type(block).__name__ in self.block_classes]
+        """In the order in which they run, as nearly as matters for fetching them ahead."""
+        named = sorted(denoiser.named_modules(), key=lambda item: item[0].startswith("up_blocks"))
+        return [block for _, block in named if type(block).__name__ in self.block_classes]
 
     def adapter_targets(self, denoiser: nn.Module) -> list[str]:
         return sorted(
             name
             for name, layer in denoiser.named_modules()
-            if isinstance(layer, nn.Linear | nn.Conv2d) and re.fullmatch(self.adapted_layers, name)
+            if isinstance(layer, nn.Linear | nn.Conv2d | QuantisedLinear)
+            and re.fullmatch(self.adapted_layers, name)
         )
 
     def export_name(self, layer: str) -> str:
@@ -88,14 +94,19 @@ class Family(ABC):
     def encode_media(self, autoencoder: Any, pixels: torch.Tensor) -> torch.Tensor:
         config = autoencoder.config
         latents: torch.Tensor = autoencoder.encode(pixels[:, :, 0]).latent_dist.mode().float()
-        latents = (latents - (config.shift_factor or 0)) * config.scaling_factor
-        return latents.unsqueeze(2)
+        return latents.sub(config.shift_factor or 0).mul(config.scaling_factor).unsqueeze(2)
 
     def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
         config = autoencoder.config
         latents = latents[:, :, 0] / config.scaling_factor + (config.shift_factor or 0)
         pixels: torch.Tensor = autoencoder.decode(latents.to(autoencoder.dtype)).sample
         return pixels.float().unsqueeze(2)
+
+    def use_small_tiles(self, autoencoder: Any) -> None:
+        # The stock tiles are as large as the pictures that the model was made for.
+        scale = autoencoder.tile_sample_min_size // autoencoder.tile_latent_min_size
+        autoencoder.enable_tiling()
+        autoencoder.tile_sample_min_size, autoencoder.tile_latent_min_size = 512, 512 // scale
 
     # Denoising
 

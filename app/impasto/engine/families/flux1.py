@@ -1,6 +1,6 @@
 """FLUX.1."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
@@ -15,6 +15,7 @@ _TOKENS = 512
 class Flux1(Family):
     block_classes = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     adapted_layers = r"(single_)?transformer_blocks\.\d+\.(attn\..*|ff.*|proj_mlp|proj_out)"
+    token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
     patch = 2
     has_distilled_guidance = True
 

@@ -1,0 +1,29 @@
+"""A memory plan: how a run uses its card. It is data, and changes no setting of the training."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from impasto_backends.policy import AttentionKernel, Dtype
+
+WeightType = Literal["full", "int8", "fp8", "nf4"]
+BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "nf4": 0.5}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    precision: Dtype
+    attention: AttentionKernel
+    # The share of blocks that are recomputed.
+    recompute: float
+    graph: bool
+    # Of the frozen linear layers in the blocks.
+    weights: WeightType = "full"
+    # Multiply in 8 bits too.
+    products: bool = False
+    # The share of those weights that is kept in RAM.
+    stream: float = 0
+    # Copy them while the card computes.
+    overlap: bool = True
+    compile: bool = False
+    stream_text: bool = False
+    tile_autoencoder: bool = False

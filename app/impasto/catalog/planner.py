@@ -1,0 +1,184 @@
+"""Chooses the fastest plan that fits a card. It never touches resolution, rank or batch."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from impasto.catalog import footprint
+from impasto.catalog.footprint import Speeds, Work
+from impasto.catalog.plan import Plan, WeightType
+from impasto.settings.layers import BadSetting
+from impasto.settings.model import Settings
+from impasto_backends.policy import Policy
+from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter
+
+Option = TypeVar("Option")
+_SHARES = [step / 20 for step in range(21)]
+# A plan that changes the numbers must be this much faster than an exact one to be preferred.
+_PRICE_OF_ROUNDING = 1.2
+# The cosine between each mode's adapter gradients and the exact ones: see docs/performance.md.
+_FAITHFULNESS: dict[tuple[WeightType, bool], float] = {
+    ("full", False): 1,
+    ("int8", False): 0.99,
+    ("fp8", False): 0.99,
+    ("int8", True): 0.99,
+    ("fp8", True): 0.99,
+    ("nf4", False): 0.9,
+}
+_FAITHFUL_ENOUGH = 0.98
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    policy: Policy
+    # What the run may use, with the margins already taken off.
+    vram_gib: float
+    ram_gib: float
+    speeds: Speeds = Speeds()  # noqa: RUF009
+    # The weight types whose 8-bit products work, and are faster.
+    products: tuple[WeightType, ...] = ()
+
+
+class DoesNotFit(Refused):
+    pass
+
+
+def choose_plan(work: Work, settings: Settings, card: Card, reporter: Reporter = SILENT) -> Plan:
+    """What the user has set is kept, unless the device lacks it."""
+    plans = list(_candidates(work, settings, card, reporter))
+    fitting = [plan for plan in plans if fits(work, plan, card)]
+    if not fitting:
+        raise _what_would_fit(work, plans, card)
+    plan = min(fitting, key=lambda plan: _rank(work, plan, card))
+    if _FAITHFULNESS[plan.weights, plan.products] < _FAITHFUL_ENOUGH:
+        mode = f"{plan.weights} weights" + (" and 8-bit products" if plan.products else "")
+        why = "you set them" if settings.memory.weights else "nothing more exact fits"
+        reporter.notice(f"The run uses {mode}, since {why}. They make the gradients less exact.")
+    return plan
+
+
+def leanest_plan(work: Work, settings: Settings, card: Card) -> Plan:
+    return _leanest(work, list(_candidates(work, settings, card, SILENT)), card)
+
+
+def fits(work: Work, plan: Plan, card: Card) -> bool:
+    needs_ram = plan.stream or plan.stream_text
+    has_ram = not needs_ram or footprint.ram_gib(work, plan) <= card.ram_gib
+    return has_ram and footprint.vram_gib(work, plan) <= card.vram_gib
+
+
+def _rank(work: Work, plan: Plan, card: Card) -> tuple[bool, float, float]:
+    faithfulness = _FAITHFULNESS[plan.weights, plan.products]
+    price = 1 if plan.weights == "full" else _PRICE_OF_ROUNDING
+    seconds = footprint.seconds(work, plan, card.speeds)
+    return faithfulness < _FAITHFUL_ENOUGH, price * seconds, -faithfulness
+
+
+def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) -> Iterator[Plan]:
+    memory, policy = settings.memory, card.policy
+
+    def working(key: str, asked: Option | None, options: Sequence[Option]) -> Sequence[Option]:
+        if asked is not None and asked not in options:
+            reporter.notice(f"{key} = {str(asked).lower()} does not work here, and is ignored.")
+        return [asked] if asked is not None and asked in options else options
+
+    def switch(is_possible: bool) -> tuple[bool, ...]:
+        return (True, False) if is_possible else (False,)
+
+    can_compile = policy.compile and work.spec.footprint.compile_seconds is not None
+    overlap = memory.overlap is not False
+    graph = working("memory.graph", memory.graph, switch(policy.graphs))[0]
+    base = Plan(
+        precision=working("train.precision", settings.train.precision, policy.dtypes)[0],
+        attention=working("memory.attention", memory.attention, policy.attention)[0],
+        recompute=0,
+        graph=graph,
+        overlap=overlap,
+    )
+    base = replace(
+        base,
+        stream_text=footprint.text_gib(work, base) > card.vram_gib,
+        tile_autoencoder=footprint.autoencoder_gib(work, base) > card.vram_gib,
+    )
+    # Only there is the card's memory apart from the RAM.
+    streams = _SHARES if policy.device in ("cuda", "xpu") else [0.0]
+    shares = [(share, 0.0) for share in _SHARES] + [(1.0, share) for share in streams]
+    shares = [
+        (_unless_set(memory.recompute, recompute), _unless_set(memory.stream, stream))
+        for recompute, stream in shares
+    ]
+    for (weights, products), compiles, (recompute, stream) in itertools.product(
+        _modes(settings, card, reporter),
+        working("memory.compile", memory.compile, switch(can_compile)),
+        dict.fromkeys(shares),
+    ):
+        yield replace(
+            base,
+            weights=weights,
+            products=products,
+            compile=compiles,
+            recompute=recompute,
+            stream=stream,
+            # A copy from memory that is not pinned cannot be captured.
+            graph=graph and (overlap or not stream),
+        )
+
+
+def _modes(settings: Settings, card: Card, reporter: Reporter) -> list[tuple[WeightType, bool]]:
+    memory = settings.memory
+    if memory.products and memory.weights in ("full", "nf4"):
+        raise BadSetting(
+            "memory.products",
+            f"memory.products cannot be on with {memory.weights} weights.",
+            "Set memory.weights to int8 or fp8, or leave it to Impasto.",
+        )
+    modes = [(w, p) for w, p in _FAITHFULNESS if not p or w in card.products]
+    # Apple's GPUs cannot even store fp8.
+    modes = [mode for mode in modes if mode[0] != "fp8" or card.policy.device != "mps"]
+    for key, place, asked in (("weights", 0, memory.weights), ("products", 1, memory.products)):
+        if wanted := [mode for mode in modes if asked in (None, mode[place])]:
+            modes = wanted
+        else:
+            reporter.notice(
+                f"memory.{key} = {str(asked).lower()} does not work here, and is ignored."
+            )
+    return modes
+
+
+def _unless_set(asked: float | None, share: float) -> float:
+    return share if asked is None else asked
+
+
+def _leanest(work: Work, plans: Sequence[Plan], card: Card) -> Plan:
+    within_ram = [p for p in plans if fits(work, p, replace(card, vram_gib=math.inf))]
+    return min(within_ram or plans, key=lambda plan: footprint.vram_gib(work, plan))
+
+
+def _what_would_fit(work: Work, plans: Sequence[Plan], card: Card) -> DoesNotFit:
+    def would_fit(smaller: Work, on: Card = card) -> bool:
+        return any(fits(smaller, plan, on) for plan in plans)
+
+    remedies = []
+    sizes = range(work.batch_size - 1, 0, -1)
+    if size := next((n for n in sizes if would_fit(replace(work, batch_size=n))), None):
+        remedies.append(f"train.batch_size = {size} (train.accumulation makes up for it)")
+    sides = range(math.isqrt(work.pixels) // 128 * 128, 255, -128)
+    if side := next((n for n in sides if would_fit(replace(work, pixels=n * n))), None):
+        remedies.append(f"data.resolution = {side}")
+    ranks = (rank for rank in (64, 32, 16, 8, 4) if rank < work.rank)
+    if rank := next((n for n in ranks if would_fit(replace(work, rank=n))), None):
+        remedies.append(f"adapter.rank = {rank}")
+    roomy = [p for p in plans if footprint.vram_gib(work, p) <= card.vram_gib]
+    if roomy:
+        remedies.append(f"{min(footprint.ram_gib(work, p) for p in roomy):.0f} GiB of free RAM")
+    least = footprint.vram_gib(work, _leanest(work, plans, card))
+    return DoesNotFit(
+        f"{work.spec.title} needs at least {least:.1f} GiB with these settings and "
+        f"{card.ram_gib:.0f} GiB of free RAM, and the run may use {card.vram_gib:.1f} GiB.",
+        f"It would fit with {', or with '.join(remedies)}."
+        if remedies
+        else "Leave the memory settings to Impasto, close other programs, or use a smaller model.",
+    )

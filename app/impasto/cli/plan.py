@@ -1,0 +1,57 @@
+"""`impasto plan`"""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from impasto.cli.options import SetOption
+from impasto.cli.terminal import JsonFlag, out, print_json
+
+
+def command(
+    config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A catalog name (sdxl), a Hugging Face id or a folder.")
+    ] = None,
+    assignments: SetOption = None,
+    vram: Annotated[
+        float | None, typer.Option(min=1, help="Plan for a card of this many GiB.")
+    ] = None,
+    ram: Annotated[float | None, typer.Option(min=1, help="Plan for this much free RAM.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say whether a run fits, and how. Needs no weights, no pictures and no card."""
+    from impasto.runs.phrases import describe_plan
+    from impasto.runs.planning import describe_work, forecast
+    from impasto.runs.resolve import resolve_recipe
+    from impasto.settings.config_file import read_config
+    from impasto.settings.layers import merge, parse_assignments
+
+    spec, settings = resolve_recipe(
+        merge(
+            read_config(config) if config else {},
+            {"model": {"source": model}} if model else {},
+            parse_assignments(assignments or []),
+        )
+    )
+    expected = forecast(describe_work(spec, settings), settings, vram, ram)
+    plan, problem = dataclasses.asdict(expected.plan), expected.problem
+    if as_json:
+        print_json(
+            {
+                "fits": problem is None,
+                "vram_gib": round(expected.vram_gib, 1),
+                "ram_gib": round(expected.ram_gib, 1),
+                "plan": plan,
+                "advice": problem and str(problem),
+            }
+        )
+    elif problem:
+        out.print(f"It does not fit. {problem}")
+    else:
+        out.print(
+            f"It fits, in about {expected.vram_gib:.1f} GiB of the card and "
+            f"{expected.ram_gib:.0f} GiB of RAM: {describe_plan(plan)}."
+        )

@@ -1,0 +1,65 @@
+"""How one block runs: fetched from RAM, recomputed in the backward pass, compiled, or plainly."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class BlockRunner:
+    """Takes the place of a block's `forward`."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._plain: Callable[..., Any] = block.forward
+        self._compiled: Callable[..., Any] | None = None
+        # Told whether this is the backward pass.
+        self.fetch: Callable[[bool], None] | None = None
+        self.recomputes = False
+
+    @classmethod
+    def of(cls, block: nn.Module) -> "BlockRunner":
+        if not isinstance(block.forward, cls):
+            block.forward = cls(block)
+        return block.forward
+
+    def compile(self, varying: Mapping[str, int]) -> None:
+        """Blocks of one class and size share the code, whatever the `varying` dimensions' sizes.
+
+        Leaving all dimensions open takes several times as long to compile.
+        """
+        compiled = torch.compile(self._plain, dynamic=False)
+        signature = inspect.signature(self._plain)
+
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            arguments = signature.bind(*args, **kwargs).arguments
+            for name, dimension in varying.items():
+                value = arguments[name]
+                for tensor in value if isinstance(value, tuple) else (value,):
+                    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+            return compiled(*args, **kwargs)
+
+        self._compiled = marked
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Sampling, validation and the first block would each need a compilation of their own.
+        is_trained_through = torch.is_grad_enabled() and any(
+            isinstance(value, torch.Tensor) and value.requires_grad
+            for value in (*args, *kwargs.values())
+        )
+        forward = self._compiled if self._compiled and is_trained_through else self._plain
+        passes = itertools.count()
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if self.fetch:
+                self.fetch(next(passes) > 0)
+            return forward(*args, **kwargs)
+
+        # Running again is also what brings a streamed block back for the backward pass.
+        if not (torch.is_grad_enabled() and (self.recomputes or self.fetch)):
+            return run(*args, **kwargs)
+        # Nothing in a step draws random numbers, and reading their state cannot be captured.
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

@@ -1,0 +1,142 @@
+"""Fills an empty model tensor by tensor, quantising and streaming its blocks as it goes."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from impasto.catalog.plan import BYTES_PER_WEIGHT, WeightType
+from impasto.engine.memory.blocks import BlockRunner
+from impasto.engine.memory.quantised import QuantisedLinear, can_quantise
+from impasto.engine.memory.streaming import Streamer, bytes_for
+
+# Given a parameter's name and shape, returns its value on the device.
+WeightSource = Callable[[str, torch.Size], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    # Lists a model's blocks in the order in which they run.
+    find_blocks: Callable[[nn.Module], Sequence[nn.Module]]
+    weights: WeightType = "full"
+    products: bool = False
+    stream: float = 0
+    overlap: bool = True
+
+
+def fill(
+    module: nn.Module,
+    source: WeightSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    placement: Placement | None,
+) -> None:
+    # Tied weights are one parameter under several names, of which a file holds the first.
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    embeddings: dict[nn.Parameter, nn.Parameter] = {}
+
+    def fill_layer(layer: nn.Module) -> None:
+        for name, empty in list(layer.named_parameters(recurse=False)):
+            if empty.is_meta:
+                value = embeddings.get(empty)
+                if value is None:
+                    value = nn.Parameter(source(names[empty], empty.shape), requires_grad=False)
+                if isinstance(layer, nn.Embedding):
+                    embeddings[empty] = value
+                setattr(layer, name, value)
+
+    if placement:
+        _fill_blocks(module, fill_layer, device, dtype, placement)
+    for layer in module.modules():
+        fill_layer(layer)
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, buffer.to(device))
+
+
+def _fill_blocks(
+    module: nn.Module,
+    fill_layer: Callable[[nn.Module], None],
+    device: torch.device,
+    dtype: torch.dtype,
+    placement: Placement,
+) -> None:
+    names = {layer: name for name, layer in module.named_modules()}
+    blocks = [block for block in placement.find_blocks(module) if _is_mostly_linear(block)]
+    streamed = spread(blocks, placement.stream, _size)
+    widest = torch.float32 if wide_layers(module, dtype) else dtype
+    sizes = [_bytes_to_stream(block, placement.weights, widest) for block in streamed]
+    streamer = Streamer(device, max(sizes, default=0), placement.overlap)
+    for block in blocks:
+        tensors = []
+        for layer in _linears(block):
+            fill_layer(layer)
+            tensors += _quantise(module, names[layer], placement)
+        if block in streamed:
+            BlockRunner.of(block).fetch = functools.partial(streamer.enter, streamer.add(tensors))
+    if streamed:
+        module.register_forward_pre_hook(lambda *_: streamer.begin_pass())
+
+
+def wide_layers(module: nn.Module, dtype: torch.dtype) -> set[str]:
+    """Those that overflow in fp16, and that transformers therefore keeps in fp32."""
+    names = getattr(module, "_keep_in_fp32_modules", None)
+    return set(names) if names and dtype == torch.float16 else set()
+
+
+def longest_stack(module: nn.Module) -> list[nn.Module]:
+    """A text encoder's blocks."""
+    stacks = [stack for stack in module.modules() if isinstance(stack, nn.ModuleList)]
+    longest = max(stacks, key=_size)
+    return list(longest)
+
+
+def _quantise(module: nn.Module, name: str, placement: Placement) -> list[torch.Tensor]:
+    """Returns the layer's large tensors."""
+    layer = module.get_submodule(name)
+    assert isinstance(layer, nn.Linear)
+    if placement.weights == "full" or not can_quantise(layer):
+        return [layer.weight]
+    small = QuantisedLinear(layer.weight.data, layer.bias, placement.weights, placement.products)
+    # Others still hold the old layer, and with it its memory.
+    del layer.weight
+    module.set_submodule(name, small)
+    return [small.codes, small.scales]
+
+
+def _bytes_to_stream(block: nn.Module, weights: WeightType, dtype: torch.dtype) -> int:
+    """At least what its tensors will take, reckoned before they exist."""
+    sizes = []
+    for layer in _linears(block):
+        is_quantised = weights != "full" and can_quantise(layer)
+        each = BYTES_PER_WEIGHT[weights] if is_quantised else dtype.itemsize
+        scales = layer.weight.numel() // 64 * dtype.itemsize if is_quantised else 0
+        sizes += [math.ceil(layer.weight.numel() * each), max(scales, 4 * layer.out_features)]
+    return bytes_for(sizes)
+
+
+def spread(
+    blocks: Sequence[nn.Module], share: float, size: Callable[[nn.Module], int]
+) -> list[nn.Module]:
+    """At least that share, evenly: of each kind of block, and with gaps that hide the copies."""
+    chosen, owed = [], 0.0
+    for block in blocks:
+        owed += share * size(block)
+        if owed > 0:
+            chosen.append(block)
+            owed -= size(block)
+    return chosen
+
+
+def _linears(block: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in block.modules() if isinstance(layer, nn.Linear)]
+
+
+def _is_mostly_linear(block: nn.Module) -> bool:
+    return 2 * sum(map(_size, _linears(block))) > _size(block)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

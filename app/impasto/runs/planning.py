@@ -1,0 +1,78 @@
+"""Plans a run before it starts: with no weights, no pictures and no torch."""
+
+from dataclasses import dataclass
+
+import psutil
+
+from impasto.catalog import footprint
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.footprint import Work
+from impasto.catalog.plan import Plan
+from impasto.catalog.planner import Card, DoesNotFit, choose_plan, leanest_plan
+from impasto.dataset.training_set import TrainingSet
+from impasto.runs.resolve import resolved
+from impasto.settings.model import Settings
+from impasto_backends.registry import get_backend
+from impasto_installers.choices import Machine
+
+# The driver's own share, and room for the desktop to grow. Windows does not fail when the card is
+# full: it spills into RAM, and crawls.
+MARGIN_GIB = 1.0
+_USUAL_STEPS = 1500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    plan: Plan
+    vram_gib: float
+    ram_gib: float
+    # If there is one, the plan is the leanest.
+    problem: DoesNotFit | None
+
+
+def describe_work(spec: FamilySpec, settings: Settings, data: TrainingSet | None = None) -> Work:
+    buckets = {example.framing.bucket for example in data.train} if data else set()
+    side = resolved(settings.data.resolution)
+    return Work(
+        spec=spec,
+        pixels=max((width * height for width, height in buckets), default=side * side),
+        batch_size=resolved(settings.train.batch_size),
+        rank=resolved(settings.adapter.rank),
+        batches=(settings.train.steps or _USUAL_STEPS) * settings.train.accumulation,
+    )
+
+
+def usable_gib(settings: Settings, total_gib: float, free_gib: float) -> float:
+    device = settings.device
+    return min(free_gib, device.memory_gib or total_gib * (device.memory_fraction or 1))
+
+
+def free_ram_gib() -> float:
+    return psutil.virtual_memory().available / 2**30
+
+
+def forecast(
+    work: Work, settings: Settings, vram_gib: float | None = None, ram_gib: float | None = None
+) -> Forecast:
+    """For this machine, or for a recent card of `vram_gib`. The engine plans again, measuring."""
+    machine = Machine.detect()
+    choice = machine.choices(settings.device.backend, settings.device.gpu)[0]
+    backend = "cuda" if vram_gib and not choice.card else choice.backend
+    policy = get_backend(backend).policy(machine.host, choice.card)
+    ram_gib = ram_gib or free_ram_gib()
+    if vram_gib is None and choice.card and choice.card.memory_mib:
+        vram_gib = choice.card.memory_mib / 1024
+    total = vram_gib or ram_gib
+    card = Card(
+        policy=policy, vram_gib=usable_gib(settings, total, total - MARGIN_GIB), ram_gib=ram_gib
+    )
+    try:
+        plan, problem = choose_plan(work, settings, card), None
+    except DoesNotFit as error:
+        plan, problem = leanest_plan(work, settings, card), error
+    return Forecast(
+        plan=plan,
+        vram_gib=footprint.vram_gib(work, plan),
+        ram_gib=footprint.ram_gib(work, plan),
+        problem=problem,
+    )

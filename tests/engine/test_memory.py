@@ -1,0 +1,200 @@
+"""Every lean or fast path against the plain one."""
+
+import pytest
+import torch
+from PIL import Image
+
+from impasto.catalog.families import family_spec
+from impasto.catalog.planner import Card
+from impasto.catalog.standin import write_standin
+from impasto.engine import jobs
+from impasto.engine.adapters.adapter import weight_shapes
+from impasto.engine.families import family_for
+from impasto.engine.fitting import run_fitted
+from impasto.engine.link import RunLink
+from impasto.engine.loading import skeleton
+from impasto.engine.memory import attention
+from impasto.engine.memory.placement import _is_mostly_linear, _linears, _size
+from impasto.engine.memory.quantised import QuantisedLinear
+from impasto.engine.memory.streaming import Streamer
+from impasto.engine.step import Step
+from impasto.engine.tensors import to_device
+from impasto.runs.planning import describe_work
+from impasto.settings.model import Settings
+from impasto_backends.host import Host
+from impasto_backends.registry import get_backend
+from tests.engine.rig import assert_near, assert_same
+
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda",
+        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
+    ),
+]
+TRANSFORMERS = ["sdxl", "flux1"]
+
+
+@pytest.fixture(autouse=True)
+def exact_arithmetic(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    yield
+    attention.use_attention("flash")
+
+
+def gradient_of(rig, batches=None):
+    batches = batches or rig.batches().training(1)
+    return rig.disturb_adapter().loss_and_gradient(*(to_device(b, rig.device) for b in batches))[1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("weights", ["full", "int8", "nf4"])
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_streaming_changes_nothing(rig, family, weights, device, monkeypatch):
+    fetched, fetch = set(), Streamer._fetch
+    monkeypatch.setattr(Streamer, "_fetch", lambda s, block: fetched.add(block) or fetch(s, block))
+    batches = rig(family).batches().training(1)
+    resident = gradient_of(rig(family, device=device, weights=weights), batches)
+    for share, overlap in ((0.5, True), (1, True), (1, False)):
+        streamed = rig(family, device=device, weights=weights, stream=share, overlap=overlap)
+        assert_near(gradient_of(streamed, batches), resident)
+    assert len(fetched) > 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_streamed_text_encoders_change_nothing(rig, family, device, home):
+    streamed = rig(family, device=device, stream_text=True).texts("a fox").get("a fox")
+    for entry in home.glob("cache/encoded/text/*/*"):
+        entry.unlink()
+    for name, value in rig(family, device=device).texts("a fox").get("a fox").items():
+        assert_near(streamed[name], value)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_chunked_attention_changes_nothing(rig, pictures, family, device, monkeypatch):
+    (pictures / "sunset-00002.txt").write_text("a long caption, " * 30)
+    plain = gradient_of(rig(family, "validation.pictures=0", device=device))
+    monkeypatch.setattr(attention, "_MOST_SCORES", 50_000)
+    attention.use_attention("math")
+    assert_near(
+        gradient_of(rig(family, "validation.pictures=0", device=device, recompute=1)), plain
+    )
+
+
+def test_chunked_attention_keeps_no_scores(monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 4096)
+    x, kept = torch.randn(1, 2, 256, 8, requires_grad=True), []
+    with (
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t),
+    ):
+        attention.chunked_attention(x, x, x)
+    assert {tensor.untyped_storage().data_ptr() for tensor in kept if tensor.numel()} == {
+        x.data_ptr()
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "products", "bits", "error"),
+    [
+        ("int8", False, 8, 0.01),
+        ("fp8", False, 8, 0.03),
+        ("nf4", False, 4, 0.1),
+        ("int8", True, 8, 0.02),
+    ],
+)
+def test_a_quantised_layer_is_near_the_exact_one_in_both_directions(kind, products, bits, error):
+    torch.manual_seed(0)
+    exact = torch.nn.Linear(256, 128)
+    exact.weight.data = torch.randn(128, 256) * torch.rand(128, 1)
+    exact.weight.data[0] = 0
+    small = QuantisedLinear(exact.weight.data, exact.bias, kind, products)
+    x, pull = torch.randn(2, 20, 256, requires_grad=True), torch.randn(2, 20, 128)
+    assert small.codes.nbytes == 256 * 128 * bits // 8
+    assert_near(small(x), exact(x), error)
+    assert_near(*(torch.autograd.grad(layer(x), x, pull)[0] for layer in (small, exact)), error)
+
+
+def test_a_model_is_quantised_in_its_blocks_alone_and_still_learns_the_same(rig):
+    small = rig("flux1", weights="int8")
+    quantised = [n for n, m in small.denoiser.module.named_modules() if type(m) is QuantisedLinear]
+    assert len(quantised) == 2 * 14 + 2 * 6
+    assert_near(gradient_of(small), gradient_of(rig("flux1")), 0.05)
+
+
+def test_tiled_encoding_is_near_whole_encoding(rig, pictures):
+    for file in pictures.iterdir():
+        file.unlink()
+    Image.linear_gradient("L").resize((640, 640)).save(pictures / "ramp.png")
+    whole, tiled = (
+        rig("flux1", "data.resolution=640", "validation.pictures=0", tile_autoencoder=tiles)
+        .batches()
+        .training(1)[0]["target"]
+        for tiles in (False, True)
+    )
+    assert not torch.equal(tiled, whole)
+    assert_near(tiled, whole, 0.3)
+
+
+def test_running_out_of_memory_steps_down_and_loses_nothing(rig, monkeypatch):
+    broken, take_step = rig("ddpm", "train.steps=6"), Step.__call__
+    steps = iter(range(1, 99))
+
+    def hungry(step, batches, rate):
+        if next(steps) == 4:
+            step.denoiser.adapter.gradient.fill_(1)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return take_step(step, batches, rate)
+
+    work = describe_work(family_spec("sdxl"), rig("sdxl", "data.resolution=1024").settings)
+    card = Card(policy=get_backend("cpu").policy(Host(), None), vram_gib=99, ram_gib=99)
+    link = RunLink(broken.run)
+    with monkeypatch.context() as patch:
+        patch.setattr(Step, "__call__", hungry)
+        run_fitted(
+            lambda *how: jobs.train(link, broken.settings, broken.model, broken.data, *how),
+            *(work, broken.settings, card, link),
+        )
+    link.close()
+    first, second = broken.events("training")
+    assert (second.step, first.plan["recompute"]) == (3, 0)
+    assert second.plan["recompute"] > 0
+    assert_same(broken.weights(), rig("ddpm", "train.steps=6", name="b").train().weights())
+
+
+def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
+    spec = family_spec(family)
+    model = write_standin(spec, "full", tmp_path)
+    subject, denoiser = family_for(model, Settings()), skeleton(model, spec.components.denoiser)
+    blocks = filter(_is_mostly_linear, subject.blocks(denoiser))
+    sizes = [sum(layer.weight.numel() for layer in _linears(block)) for block in blocks]
+    factors = weight_shapes(denoiser, subject.adapter_targets(denoiser), 1).values()
+    counted = {
+        "block_weights": sum(sizes),
+        "largest_block": max(sizes),
+        "other_weights": _size(denoiser) - sum(sizes),
+        "adapter_weights_per_rank": sum(torch.Size(shape).numel() for shape in factors),
+        "text_weights": sum(
+            _size(skeleton(model, name)) for name in spec.components.text if model.has_weights(name)
+        ),
+    }
+    stated = {name: 1e6 * getattr(spec.footprint, name) for name in counted}
+    assert stated == pytest.approx(counted, rel=0.01)
+
+
+def test_a_mask_with_weight_zero_outside_leaves_no_gradient_there(rig, pictures, monkeypatch):
+    for file in sorted(pictures.glob("*"))[2:]:
+        file.unlink()
+    mask = Image.new("L", (128, 128))
+    mask.paste(255, (0, 0, 32, 128))
+    mask.save(pictures / "sunset-00000-masklabel.png")
+    rig = rig("sd15", "data.unmasked_weight=0", "data.flip=true", "validation.pictures=0")
+    batches, columns = rig.batches(), set()
+    prediction = torch.zeros(1, 4, 1, 16, 16, requires_grad=True)
+    monkeypatch.setattr(rig.family, "predict", lambda *_: prediction)
+    for step in range(1, 12):
+        (gradient,) = torch.autograd.grad(rig.denoiser.loss(*batches.training(step)), prediction)
+        columns.add(tuple(gradient.flatten(0, -2).any(0).nonzero().flatten().tolist()))
+    assert columns == {(0, 1, 2, 3), (12, 13, 14, 15)}
