@@ -22,6 +22,7 @@ from wakepy import keep
 from impasto.catalog.sources import fetch_model
 from impasto.dataset.training_set import build_training_set
 from impasto.engine.capabilities import measure_capabilities
+from impasto.engine.compiles import reporting_compiles
 from impasto.engine.link import Interrupted, RunLink
 from impasto.runs import events, queue
 from impasto.runs.checkpoints import find_checkpoint
@@ -116,7 +117,8 @@ def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
             link.notice(notice)
         task = functools.partial(jobs.train, link, settings, model, data)
         work = describe_work(model.spec, settings, data)
-    run_fitted(task, work, settings, card, link)
+    with reporting_compiles(link, policy):
+        run_fitted(task, work, settings, card, link)
 
 
 class _Waiting:

@@ -37,11 +37,11 @@ START_TIMEOUT_S = 600.0
 CHECK_TIMEOUT_S = 180.0
 # Counted from the last sign of compiling.
 COMPILE_TIMEOUT_S = 1800.0
+COMPILE_STAGE = "Compiling for this card, which takes 15 minutes or more the first time"
+COMPILE_SIGN = "Compilation is in progress"
 
 _CHECKS = "impasto.engine.probe.checks"
 _STAGE = "Testing the device"
-_COMPILE_STAGE = "Compiling for this card, which takes 15 minutes or more the first time"
-_COMPILE_SIGN = "Compilation is in progress"
 _SHAPING_VARIABLES = ("HSA_", "MIOPEN_", "ROCBLAS_", "TORCH_", "PYTORCH_", "DISABLE_ADDMM_")
 _PRINT_TORCH_BUILD = (
     "import importlib.util, pathlib;"
@@ -235,7 +235,7 @@ class _Child:
                 line = raw.decode("utf-8", "replace").strip()
                 if line.startswith(MARKER):
                     self._messages.put(json.loads(line.removeprefix(MARKER)))
-                elif _COMPILE_SIGN in line:
+                elif COMPILE_SIGN in line:
                     self.compiled += 1
                 elif line:
                     self.output.append(line)
@@ -341,7 +341,7 @@ class _Session:
         last_sign, compiled = time.monotonic(), child.compiled
         while time.monotonic() - last_sign < timeout_s:
             if child.compiled:
-                self._reporter.progress(_COMPILE_STAGE, child.compiled)
+                self._reporter.progress(COMPILE_STAGE, child.compiled)
             else:
                 self._reporter.progress(_STAGE, len(self._results), self._total)
             if message := child.next_message(min(1.0, timeout_s)):
