@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from impasto import __version__
-from impasto.cli.terminal import err, print_json
+from impasto.cli.terminal import err, print_json, program
 from impasto_common.errors import ImpastoError
 
 # Each is a module here with a `command`. They import what is slow inside that function.
@@ -59,7 +59,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
-        build_app(asked or (COMMANDS if sys.argv[1:] else []))(prog_name="impasto")
+        build_app(asked or (COMMANDS if sys.argv[1:] else []))(prog_name=program())
     except ImpastoError as error:
         err.print(f"Error: {error.cause}", style="red")
         err.print(error.remedy)

@@ -1,6 +1,8 @@
 """What all commands print with. People read standard error; standard output is the result."""
 
 import json
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +11,43 @@ from typing import Annotated, Any
 import typer
 from rich import progress as bars
 from rich.console import Console
+from rich.text import Text
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
+# Only where it is a command: the word is also common in captions and paths.
+_PROGRAM = re.compile(r'(?<=`)impasto(?=[ `])|(?<=: )impasto(?= \w+ ")')
+
+
+def program() -> str:
+    """What the user types. Those who use a start script have no `impasto` on their PATH."""
+    return os.environ.get("IMPASTO_COMMAND") or "impasto"
+
+
+def as_typed(message: str) -> str:
+    return _PROGRAM.sub(lambda _: program(), message)
+
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(as_typed(text), **options)
+
+
 # Paths and captions hold brackets and colons, which rich would otherwise interpret.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+out = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps(result, indent=1))
+    print(json.dumps(_with_advice_as_typed(result), indent=1))
+
+
+def _with_advice_as_typed(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _with_advice_as_typed(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_advice_as_typed(item, key) for item in value]
+    return as_typed(value) if isinstance(value, str) and key in ("remedy", "notes") else value
 
 
 def can_prompt() -> bool:

@@ -1,6 +1,5 @@
 """The run folder: all that the engine and its front ends share."""
 
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,4 +95,4 @@ class RunFolder:
     def command_line(self, command: str) -> str:
         """The command to type for this run, for messages."""
         quote = '"' if sys.platform == "win32" or " " in str(self.path) else ""
-        return f"{os.environ.get('IMPASTO_COMMAND', 'impasto')} {command} {quote}{self.path}{quote}"
+        return f"impasto {command} {quote}{self.path}{quote}"
