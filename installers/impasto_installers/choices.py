@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from impasto_backends.base import InstallPlan
+from impasto_backends import visibility
+from impasto_backends.base import Backend, InstallPlan
 from impasto_backends.detection import find_gpus
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
@@ -60,17 +61,57 @@ class Machine:
         unused = [card for index, card in enumerate(self.gpus) if index not in offered]
         return [problem for card in unused for problem in self._advice_on(card)]
 
+    def stuck_tools(self) -> list[ImpastoError]:
+        remedy = "The driver may be stuck: restart the computer, or install the driver again."
+        return [
+            ImpastoError(f"{tool} did not answer, and was stopped.", remedy)
+            for tool in sorted(self.host.unresponsive)
+        ]
+
+    def obstacle(self) -> ImpastoError | None:
+        """Why a card would sit idle while the CPU or integrated graphics train.
+
+        None if there is no such card, or if the user has set a backend up in spite of it.
+        """
+        choices = self.choices(None, None)
+        if any(c.backend != "cpu" and not (c.card and c.card.integrated) for c in choices):
+            return None
+        default = read_default()
+        accepted = default.gpus_seen if default and default.backend == choices[0].backend else ()
+        return next((why for key, why in self._idle_cards().items() if key not in accepted), None)
+
     def device_key(self, gpu: int) -> str:
         card = self.gpus[gpu]
         name = f"{card.vendor}-{card.uuid or card.pci_address or gpu}".lower()
         return "".join(letter if letter.isalnum() else "-" for letter in name)
 
     def make_default(self, backend: str) -> None:
-        Default(backend, tuple(self._usable_devices())).save()
+        Default(backend, (*self._usable_devices(), *self._idle_cards())).save()
 
     def _usable_devices(self) -> list[str]:
         usable = {choice.gpu for choice in recommend(self.host, self.gpus)}
         return [self.device_key(gpu) for gpu in range(len(self.gpus)) if gpu in usable]
+
+    def _idle_cards(self) -> dict[str, ImpastoError]:
+        """Under keys of their own, so that a card counts as new once it is mended."""
+        usable = {choice.gpu for choice in recommend(self.host, self.gpus)}
+        idle = {}
+        for index, card in enumerate(self.gpus):
+            if index in usable or card.integrated or self._is_hidden(card):
+                continue
+            problems = self._advice_on(card)
+            if card.integrated is False:
+                cause = f"The {card.label} cannot train on this system."
+                problems.append(ImpastoError(cause, "That takes a newer card."))
+            if problems:
+                idle[f"idle-{self.device_key(index)}"] = problems[0]
+        if usable == {None} and (stuck := self.stuck_tools()):
+            idle["idle-unseen"] = stuck[0]
+        return idle
+
+    def _is_hidden(self, card: Gpu) -> bool:
+        backend = _backend_of(card)
+        return bool(backend and visibility.hiding_variable(self.host, backend, card, self.gpus))
 
     def _default_backend(self) -> str | None:
         default = read_default()
@@ -79,10 +120,14 @@ class Machine:
         return default.backend
 
     def _advice_on(self, card: Gpu) -> list[ImpastoError]:
-        backend = next((b for b in all_backends().values() if b.vendor == card.vendor), None)
+        backend = _backend_of(card)
         return backend.advice(self.host, card) if backend else []
 
     def _cannot_train(self, card: Gpu) -> Refused:
         for problem in self._advice_on(card):
             return Refused(problem.cause, problem.remedy)
         return Refused(f"No backend can drive the {card.label}.", "`impasto doctor` says why.")
+
+
+def _backend_of(card: Gpu) -> Backend | None:
+    return next((each for each in all_backends().values() if each.vendor == card.vendor), None)

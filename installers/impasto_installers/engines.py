@@ -2,18 +2,19 @@
 
 import importlib.metadata
 import importlib.util
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from impasto_backends.base import InstallPlan
 from impasto_backends.registry import Choice, get_backend
-from impasto_common.errors import Refused
+from impasto_common.errors import ImpastoError, Refused
 from impasto_installers.choices import Machine
 from impasto_installers.environments import Environment, current_environment
 from impasto_installers.project import names_of, running_project
 from impasto_installers.torch_build import read_torch_build
+
+_CPU_INSTEAD = "To train on the CPU instead, add `--set device.backend=cpu`."
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ class OutOfDate(NotSetUp):
         self.engine = engine
 
 
+class CardUnusable(NotSetUp):
+    """The card has to be put right, or else a slower device chosen on purpose."""
+
+    def __init__(self, obstacle: ImpastoError) -> None:
+        super().__init__(obstacle.cause, f"{obstacle.remedy} {_CPU_INSTEAD}")
+
+
 def choose_engine(backend: str | None, gpu: int | None, machine: Machine | None = None) -> Engine:
     """An environment that was set up, or this interpreter if it can train. None means the best."""
     machine = machine or Machine.detect()
@@ -47,13 +55,15 @@ def choose_engine(backend: str | None, gpu: int | None, machine: Machine | None 
     if backend is not None and plan.problems:
         raise Refused(plan.problems[0].cause, plan.problems[0].remedy)
     # Nobody wants to find out after a night that their card sat idle.
+    if backend is None and gpu is None and (obstacle := machine.obstacle()):
+        raise CardUnusable(obstacle)
     for choice in [best, *(other for other in others if other.card is not None)]:
         if engine := _engine_if_ready(machine, choice):
             return engine
     device = best.card.label if best.card else "CPU"
     remedy = f"Run `{setup_command(backend, gpu)}`."
     if backend is None and best.card is not None:
-        remedy += " To train on the CPU instead, add `--set device.backend=cpu`."
+        remedy += f" {_CPU_INSTEAD}"
     raise NotSetUp(f"Impasto is not set up to train on the {device}.", remedy)
 
 
@@ -82,7 +92,7 @@ def whole_environment(choice: Choice) -> Environment | None:
 def setup_command(backend: str | None = None, gpu: int | None = None) -> str:
     options = {"--backend": backend, "--gpu": gpu}
     words = [f"{name} {value}" for name, value in options.items() if value is not None]
-    return " ".join([os.environ.get("IMPASTO_COMMAND", "impasto"), "setup", *words])
+    return " ".join(["impasto setup", *words])
 
 
 def _engine_if_ready(machine: Machine, choice: Choice) -> Engine | None:

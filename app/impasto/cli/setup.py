@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from impasto.cli.terminal import JsonFlag, can_prompt, err, out, print_json, reporting
+from impasto.cli.terminal import JsonFlag, as_typed, can_prompt, err, out, print_json, reporting
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import Reporter
 
@@ -59,13 +60,19 @@ def command(
     proposals = propose(machine, "zluda" if zluda else backend, gpu)
     if repair:
         proposals = [replace(proposal, installed=False) for proposal in proposals]
+    obstacle = None if backend or zluda or gpu is not None else machine.obstacle()
     if dry_run and as_json:
-        print_json(_as_json(proposals[0]) | {"next": list(map(_as_json, proposals[1:]))})
+        result = _as_json(proposals[0]) | {"next": list(map(_as_json, proposals[1:]))}
+        if obstacle:
+            result["problems"].insert(0, {"cause": obstacle.cause, "remedy": obstacle.remedy})
+        print_json(result)
     elif dry_run:
         _describe_machine(out, machine)
         _describe(out, proposals[0])
     else:
         guide = _Guide(machine, asks=can_prompt() and not yes, yes=yes, repair=repair, zluda=zluda)
+        if obstacle:
+            guide.settle_for(proposals[0], obstacle)
         proposal, engine = guide.follow(proposals)
         machine.make_default(engine.backend)
         if as_json:
@@ -77,19 +84,23 @@ def command(
 def ensure_engine(backend: str | None, gpu: int | None) -> Engine:
     """`choose_engine`, after the guided set-up if that is needed."""
     from impasto_installers.choices import Machine
-    from impasto_installers.engines import NotSetUp, OutOfDate, choose_engine
+    from impasto_installers.engines import CardUnusable, NotSetUp, OutOfDate, choose_engine
     from impasto_installers.proposals import propose
 
     machine = Machine.detect()
-    guide = _Guide(machine, asks=can_prompt())
+    guide = _Guide(machine, asks=can_prompt(), cpu_will_do=_is_demo())
+    if guide.cpu_will_do and backend is None and gpu is None and (why := _in_the_way(machine)):
+        err.print(f"{why}\nThe demo will run on the CPU.", style="yellow")
+        backend = "cpu"
     try:
         return choose_engine(backend, gpu, machine)
+    except CardUnusable:
+        raise
     except OutOfDate as outdated:
         err.print(outdated.cause)
+        update = propose(machine, outdated.engine.backend, outdated.engine.gpu)[:1]
         try:
-            return guide.follow(propose(machine, outdated.engine.backend, outdated.engine.gpu)[:1])[
-                1
-            ]
+            return guide.follow(update)[1]
         except ImpastoError as error:
             err.print(f"{error}\nGoing on with the packages from before the update.")
             return outdated.engine
@@ -98,10 +109,23 @@ def ensure_engine(backend: str | None, gpu: int | None) -> Engine:
     on_cpu = machine.choices(backend, gpu)[0].backend == "cpu"
     proposals = propose(machine, "cpu" if on_cpu else backend, gpu)
     proposal, engine = guide.follow(proposals)
-    if backend is None and proposal is not proposals[0]:
+    if backend is None and proposal is not proposals[0] and (guide.asks or proposal.choice.card):
         # Or the next run would go through the same failures again.
         machine.make_default(engine.backend)
     return engine
+
+
+def _is_demo() -> bool:
+    return sys.argv[1:2] == ["demo"]
+
+
+def _in_the_way(machine: Machine) -> ImpastoError | None:
+    """What only the user can put right before the best card trains."""
+    from impasto_backends.registry import get_backend
+
+    best = machine.choices(None, None)[0]
+    advice = get_backend(best.backend).advice(machine.host, best.card) if best.card else []
+    return machine.obstacle() or next(iter(advice), None)
 
 
 @dataclass(frozen=True)
@@ -111,6 +135,18 @@ class _Guide:
     yes: bool = False
     repair: bool = False
     zluda: Path | None = None
+    cpu_will_do: bool = False
+
+    def settle_for(self, proposal: Proposal, obstacle: ImpastoError) -> None:
+        """Returns only if the user agrees to leave their card idle."""
+        from impasto_installers.engines import setup_command
+
+        choice = proposal.choice
+        device = choice.card.label if choice.card else "CPU"
+        question = f"{obstacle}\nSet up the {device} instead, which is far slower?"
+        if not (self.asks and typer.confirm(as_typed(question), default=False, err=True)):
+            instead = f"To use the {device} instead, run `{setup_command(choice.backend)}`."
+            raise Refused(obstacle.cause, f"{obstacle.remedy} {instead}")
 
     def follow(self, proposals: list[Proposal]) -> tuple[Proposal, Engine]:
         """Try each in turn until one works."""
@@ -118,7 +154,8 @@ class _Guide:
 
         _describe_machine(err, self.machine)
         # A run on the CPU is no stand-in for one on a card, unless someone says so.
-        offered = [p for p in proposals if self.asks or p is proposals[0] or p.choice.card]
+        anything = self.asks or self.cpu_will_do
+        offered = [p for p in proposals if anything or p is proposals[0] or p.choice.card]
         for proposal in offered[:-1]:
             try:
                 return proposal, self._install(proposal)
@@ -169,7 +206,7 @@ def _describe_machine(console: Console, machine: Machine) -> None:
     for number, card in enumerate(machine.gpus):
         facts = [card.label, card.arch, card.memory_mib and _size(card.memory_mib)]
         console.print(f"Found GPU {number}: {', '.join(str(fact) for fact in facts if fact)}")
-    for problem in machine.advice():
+    for problem in (*machine.stuck_tools(), *machine.advice()):
         console.print(str(problem), style="yellow")
 
 

@@ -94,16 +94,14 @@ def examine(host: Host) -> Findings:
     monitor = Monitor(host, gpus)
     choices = recommend(host, gpus)
     problems = _problems(host, gpus, choices)
-    engine = None
+    machine, engine = Machine(host, gpus), None
     try:
-        ready = choose_engine(None, None, Machine(host, gpus))
+        ready = choose_engine(None, None, machine)
         engine = ready.backend, ready.python
     except ImpastoError as error:
         problems.append(error)
     live = monitor.read()
-    for tool in sorted(host.unresponsive):
-        remedy = "The driver may be stuck: restart the computer, or install the driver again."
-        problems.insert(0, ImpastoError(f"{tool} did not answer, and was stopped.", remedy))
+    problems = [*machine.stuck_tools(), *problems]
     return Findings(
         system=_system(host),
         gpus=gpus,
@@ -112,7 +110,7 @@ def examine(host: Host) -> Findings:
         choices=tuple(choices),
         environments=tuple(_environments()),
         engine=engine,
-        problems=tuple({str(problem): problem for problem in problems}.values()),
+        problems=tuple({problem.cause: problem for problem in problems}.values()),
         notes=tuple(_notes(host, gpus, choices[0])),
     )
 
