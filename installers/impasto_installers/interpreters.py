@@ -18,6 +18,13 @@ _TK_PACKAGES = {
     "arch": "sudo pacman -S tk",
     "suse": "sudo zypper install python3-tk",
 }
+# Where the system's own Python is too old for Impasto, its Tk is of no use.
+_PYTHON_AND_TK_PACKAGES = {
+    "debian": "sudo apt install python3.11 python3.11-tk",
+    "fedora": "sudo dnf install python3.11-tkinter",
+    "suse": "sudo zypper install python311-tk",
+}
+_SYSTEM_PYTHON = Path("/usr/bin/python3")
 
 
 def base_python() -> Path:
@@ -45,7 +52,7 @@ def python_for_window() -> Path:
     """This Python, unless its Tk has no smooth fonts and that of another one has."""
     if sys.platform != "linux":
         return base_python()
-    names = ("python3", "/usr/bin/python3", "python3.12", "python3.13", "python3.11")
+    names = ("python3", str(_SYSTEM_PYTHON), "python3.12", "python3.13", "python3.11", "python3.14")
     others = (Path(found) for found in map(shutil.which, names) if found)
     return next(filter(has_smooth_fonts, (base_python(), *others)), base_python())
 
@@ -55,8 +62,12 @@ def how_to_install_tk() -> str:
     with contextlib.suppress(OSError):
         release = platform.freedesktop_os_release()
     families = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
-    known = (f"Run `{_TK_PACKAGES[name]}`" for name in families if name in _TK_PACKAGES)
-    return next(known, "Install your system's Tk package for Python (often python3-tk)")
+    is_old = succeeds(_SYSTEM_PYTHON, "import sys; sys.exit(sys.version_info >= (3, 11))")
+    packages = _PYTHON_AND_TK_PACKAGES if is_old else _TK_PACKAGES
+    known = (f"Run `{packages[name]}`" for name in families if name in packages)
+    return next(
+        known, "Install your system's Tk package for Python 3.11 or later (often python3-tk)"
+    )
 
 
 def ascii_path_file(content: bytes) -> bytes:

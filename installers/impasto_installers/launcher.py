@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -40,9 +41,9 @@ def launch(root: Path, arguments: list[str]) -> int:
             return _run_tests(root, arguments[1:])
         python = _prepare(root, root / ".venv", _install_project)
         if not arguments:
-            _advise_on_fonts(python, root / ".venv")
+            python = _with_smooth_fonts(root, python)
         # Messages name it, since those who start here have no `impasto` on their PATH.
-        os.environ["IMPASTO_COMMAND"] = r".\start.bat" if sys.platform == "win32" else "./start.sh"
+        os.environ["IMPASTO_COMMAND"] = _start_script(root)
         return _become([str(python), "-P", "-m", "impasto", *arguments])
     except ImpastoError as error:
         _say(f"Error: {error.cause}\n{error.remedy}")
@@ -174,13 +175,29 @@ def _try_lock(file: BinaryIO) -> bool:
     return True
 
 
-def _advise_on_fonts(python: Path, environment: Path) -> None:
+def _start_script(root: Path) -> str:
+    """As it is typed in the user's current folder."""
+    is_here = root.samefile(os.curdir)
+    if sys.platform == "win32":
+        return r".\start.bat" if is_here else subprocess.list2cmdline([root / "start.bat"])
+    return "./start.sh" if is_here else shlex.quote(str(root / "start.sh"))
+
+
+def _with_smooth_fonts(root: Path, python: Path) -> Path:
+    """The Python for the window. One that came later gets an environment beside the working one."""
     has_screen = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-    if sys.platform == "linux" and has_screen and not interpreters.has_smooth_fonts(python):
-        _say(
-            "The window needs a Python whose Tk has smooth fonts; commands work without it.\n"
-            f"{interpreters.how_to_install_tk()}, delete {environment}, and start again."
-        )
+    if sys.platform != "linux" or not has_screen or interpreters.has_smooth_fonts(python):
+        return python
+    if interpreters.has_smooth_fonts(interpreters.python_for_window()):
+        try:
+            return _prepare(root, root / ".venv-window", _install_project)
+        except ImpastoError as error:
+            _say(f"{error}\nGoing on without smooth fonts.")
+    # With no Tk at all, the window gives this advice itself.
+    elif interpreters.succeeds(python, "import tkinter"):
+        advice = interpreters.how_to_install_tk()
+        _say(f"This Python's Tk has only jagged fonts. {advice}, then start again.")
+    return python
 
 
 def _become(command: list[str]) -> int:
