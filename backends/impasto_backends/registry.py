@@ -77,17 +77,21 @@ def choose_gpu(host: Host, backend: str, gpu: int | None, gpus: Sequence[Gpu]) -
         offered = (choice.card for choice in recommend(host, gpus) if choice.backend == backend)
         best = min(own, key=lambda card: _rank(card, Fit.NATIVE), default=None)
         return next(offered, best)
-    if not 0 <= gpu < len(gpus):
-        raise Refused(
-            f"There is no GPU {gpu}: {len(gpus)} found, counted from 0.",
-            "`impasto doctor` lists them with their numbers.",
-        )
+    require_gpu_number(gpu, gpus)
     if gpus[gpu] not in own:
         raise Refused(
             f"GPU {gpu} is the {gpus[gpu].label}, which the {backend} backend cannot drive.",
             "Choose another GPU or backend; `impasto doctor` lists them.",
         )
     return gpus[gpu]
+
+
+def require_gpu_number(gpu: int | None, gpus: Sequence[Gpu]) -> None:
+    if gpu is not None and not 0 <= gpu < len(gpus):
+        raise Refused(
+            f"There is no GPU {gpu}: {len(gpus)} found, counted from 0.",
+            "`impasto doctor` lists them with their numbers.",
+        )
 
 
 def _rank(gpu: Gpu, fit: Fit) -> tuple[bool, Fit, int]:

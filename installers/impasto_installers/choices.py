@@ -8,7 +8,14 @@ from impasto_backends.base import Backend, InstallPlan
 from impasto_backends.detection import find_gpus
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_backends.registry import Choice, all_backends, choose_gpu, get_backend, recommend
+from impasto_backends.registry import (
+    Choice,
+    all_backends,
+    choose_gpu,
+    get_backend,
+    recommend,
+    require_gpu_number,
+)
 from impasto_common.errors import ImpastoError, Refused
 from impasto_installers.environments import Default, read_default
 
@@ -25,11 +32,7 @@ class Machine:
 
     def choices(self, backend: str | None, gpu: int | None) -> list[Choice]:
         """Best first, or the user's default first. The CPU follows GPUs as a last resort."""
-        if gpu is not None and not 0 <= gpu < len(self.gpus):
-            raise Refused(
-                f"There is no GPU {gpu}: {len(self.gpus)} found, counted from 0.",
-                "`impasto doctor` lists them with their numbers.",
-            )
+        require_gpu_number(gpu, self.gpus)
         recommended = recommend(self.host, self.gpus)
         if backend is not None:
             card = choose_gpu(self.host, backend, gpu, self.gpus)

@@ -17,7 +17,7 @@ from impasto_installers.mirrors import Mirrors
 
 _TIMEOUT_S = 30
 _LARGEST_BYTES = 2 * 2**30
-_BY_HAND = "Or download and unpack it yourself, and name its folder with `setup --zluda FOLDER`."
+_BY_HAND = "Or download and unpack it yourself, and run `impasto setup --zluda FOLDER`."
 
 
 def fetch(download: Download, mirrors: Mirrors, reporter: Reporter) -> None:

@@ -13,7 +13,15 @@ from impasto_common.errors import ImpastoError
 from impasto_installers.choices import Machine
 from impasto_installers.engines import choose_engine
 from impasto_installers.project import Project
-from tests.installers.machines import RTX_4090, amd_on_windows, fails, machine, set_up, torch_of
+from tests.installers.machines import (
+    GTX_1080,
+    RTX_4090,
+    amd_on_windows,
+    fails,
+    machine,
+    set_up,
+    torch_of,
+)
 from tests.installers.standins import write_wheel
 
 
@@ -62,6 +70,11 @@ def test_json_is_the_only_output(on):
     on(machine(RTX_4090))
     result = json.loads(run("--json").stdout)
     assert result["python"] == str(choose_engine(None, None).python)
+
+
+def test_card_that_runs_would_pass_over_is_not_called_the_one_in_use(on):
+    on(machine(RTX_4090, GTX_1080))
+    assert "GTX 1080, add `--set device.gpu=1`" in run("--gpu", "1").stdout
 
 
 def test_without_a_terminal_a_run_sets_up_what_it_needs(on):

@@ -77,6 +77,9 @@ def command(
         machine.make_default(engine.backend)
         if as_json:
             print_json(_as_json(proposal) | {"installed": True, "python": str(engine.python)})
+        elif engine.gpu != machine.choices(None, None)[0].gpu:
+            choose = f"`--set device.gpu={engine.gpu}`"
+            out.print(f"The test passed. To train on the {engine.device_name}, add {choose}.")
         else:
             out.print(f"The test passed. Impasto now trains on the {engine.device_name}.")
 
