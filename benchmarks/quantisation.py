@@ -3,8 +3,8 @@
     python benchmarks/quantisation.py
 
 Random weights have no outliers, so they would flatter every mode. This adapts ViT-B/16 and compares
-its gradient on real photos with the exact one, for two losses: the model's own task with new labels,
-and random targets for every feature, which is as harsh as a loss can be.
+its gradient on real photos with the exact one, for two losses: the model's own task with new
+labels, and random targets for every feature, which is as harsh as a loss can be.
 """
 
 import copy
@@ -18,6 +18,7 @@ from transformers import ViTForImageClassification
 
 from impasto.catalog.plan import WeightType
 from impasto.engine.adapters.adapter import Adapter
+from impasto.engine.memory import quantised
 from impasto.engine.memory.quantised import QuantisedLinear
 
 MODES: list[tuple[WeightType, bool]] = [
@@ -58,7 +59,14 @@ def gradient(model: nn.Module, weights: WeightType, products: bool) -> list[torc
     return gradients
 
 
+def multiply_codes(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """What a GPU's 8-bit product gives. The CPU's own takes many minutes."""
+    product = left.float() @ right.float().T
+    return product if right.dtype == torch.int8 else product.bfloat16()
+
+
 def main() -> None:
+    quantised.multiply_codes = multiply_codes
     model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     exact = gradient(model.eval().requires_grad_(False), "full", False)
     print("weights         own task  random targets")

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,7 +45,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+        _rename(partial, path)
         if durable:
             _flush_folder(path.parent)
     except (OSError, MemoryError) as error:
@@ -63,6 +64,16 @@ def remove_partial_files(folder: Path) -> None:
     """Delete what a killed writer left. Only for a folder that nobody is writing to."""
     for partial in folder.glob(f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"):
         partial.unlink(missing_ok=True)
+
+
+def _rename(source: Path, path: Path) -> None:
+    # On Windows a virus scanner or a reader that has either file open blocks it for a moment.
+    for _ in range(40 if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            source.replace(path)
+            return
+        time.sleep(0.05)
+    source.replace(path)
 
 
 def _flush_folder(folder: Path) -> None:

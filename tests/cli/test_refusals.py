@@ -13,6 +13,7 @@ import pytest
         ("train.steps=0", "train.steps cannot be"),
         ("train.learning_rate=fast", "train.learning_rate cannot be"),
         ("noise.shift=3", "does not apply to DDPM"),
+        ("train.cycles=5", "does nothing unless train.schedule is cosine_restarts"),
         ("sample.width=50", "multiple of"),
         ("model.zero_terminal_snr=true", "predicts v"),
         ("model.source=no such model", "was not found"),
@@ -52,6 +53,7 @@ def test_an_output_folder_that_cannot_be_used(impasto, job, tmp_path):
         ("unet/config.json", "{", "is damaged"),
         ("unet/config.json", '{"in_channels": 9}', "inpainting"),
         ("model_index.json", '{"_class_name": "OtherPipeline"}', "cannot train"),
+        ("scheduler/scheduler_config.json", '{"_class_name": "EDMEulerScheduler"}', "other noise"),
         ("tokenizer/vocab.json", None, "no vocabulary"),
     ],
 )

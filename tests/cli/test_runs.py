@@ -152,6 +152,12 @@ def test_pause_ctrl_c_a_closed_terminal_and_stop(impasto, job, start, tmp_path):
     wait_for(lambda: not state_of(run).is_active)
     assert_saved("paused")
 
+    assert not (run / "run.safetensors").exists()
+    impasto("resume", run, "--detach")
+    impasto("stop", run)
+    assert_saved("stopped")
+    (run / "run.safetensors").unlink()
+
     command = resume()
     impasto("stop", run)
     assert command.wait() == 0

@@ -1,6 +1,7 @@
 """What a run does between steps, and when things go wrong."""
 
 import errno
+import itertools
 import math
 import os
 import shutil
@@ -12,8 +13,10 @@ from safetensors.torch import load_file
 
 from impasto.engine import attention_check
 from impasto.engine.batches import Batches
+from impasto.engine.capture import Runner
 from impasto.engine.families.base import Family
 from impasto.engine.link import Interrupted
+from impasto.engine.memory import attention
 from impasto.engine.saving import Diverged
 from impasto.engine.step import Denoiser
 from impasto.runs.checkpoints import list_checkpoints
@@ -63,15 +66,6 @@ def test_the_best_checkpoint_is_saved_kept_and_exported(rig, monkeypatch):
         exported = load_file(rig.run.adapter("tiny", tag))
         layer = "mid_block.resnets.0.conv1"
         assert_same(exported[f"unet.{layer}.lora_A.weight"], rig.weights(step)[f"{layer}.down"])
-
-
-def test_stop_exports_and_pause_does_not(rig):
-    for command, exports in (("pause", False), ("stop", True)):
-        run = rig("ddpm", name=command)
-        with pytest.raises(Interrupted):
-            run.train(at_step(2, command))
-        assert steps_of(list_checkpoints(run.run)) == [2]
-        assert run.run.adapter("tiny").exists() == exports
 
 
 @pytest.mark.parametrize(("command", "kind"), [("save", "checkpoint"), ("sample", "sample")])
@@ -141,6 +135,48 @@ def test_running_out_of_memory_in_sampling_leaves_training_unchanged(rig, monkey
     assert steps_of(short.events("sample")) == ([0, 2] if tiles_fit else [])
     assert ("ran out of memory" in short.notices()) != tiles_fit
     assert_same(short.weights(), rig("sd15", "train.steps=2", name="b").train().weights())
+
+
+def test_a_shortage_while_denoising_is_met_by_dropping_the_graphs(rig, monkeypatch):
+    has_room, predict = [], Denoiser.predict
+
+    def hungry(denoiser, inputs):
+        if not has_room:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+        return predict(denoiser, inputs)
+
+    monkeypatch.setattr(Denoiser, "predict", hungry)
+    monkeypatch.setattr(Runner, "drop_graphs", lambda _: has_room.append(True))
+    run = rig("ddpm", "sample.every=2").train(lambda event, _: has_room.clear())
+    assert steps_of(run.events("sample")) == [0, 2, 4]
+
+
+def test_an_encoder_that_is_short_of_memory_uses_tiles(rig, monkeypatch):
+    encode = Family.encode_media
+
+    def hungry(self, autoencoder, pixels):
+        if not autoencoder.use_tiling:
+            raise torch.OutOfMemoryError("HIP out of memory")
+        return encode(self, autoencoder, pixels)
+
+    monkeypatch.setattr(Family, "encode_media", hungry)
+    assert len(rig("sd15").batches().training(1)) == 1
+
+
+def test_one_picture_that_overflows_in_validation_does_not_cost_the_run(rig, monkeypatch):
+    losses = itertools.cycle([math.nan, 1.0])
+    monkeypatch.setattr(Denoiser, "evaluate", lambda *_: torch.tensor(next(losses)))
+    rig = rig("ddpm").train()
+    assert "not finite for some pictures" in rig.notices()
+    assert (rig.run.adapter("tiny").exists(), rig.run.adapter("tiny", "best").exists()) == (1, 0)
+
+
+def test_losses_at_other_noise_levels_do_not_compete_for_best(rig, monkeypatch):
+    losses = iter([0.2, 0.1, 0.9])
+    monkeypatch.setattr(Denoiser, "evaluate", lambda *_: torch.tensor(next(losses)))
+    rig("flux1", "train.steps=1", "train.batch_size=4").train()
+    longer = rig("flux1", "train.steps=2", "train.batch_size=4", "noise.shift=6").train()
+    assert read_state(longer.run).best_step == 2
 
 
 class Disk:
@@ -233,8 +269,10 @@ def test_the_attention_check_tells_a_right_kernel_from_a_wrong_one(monkeypatch):
 
     try:
         attention_check.check(POLICY, "ddpm", "flash", 32, None)
-        monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", wrong_when_fused)
+        monkeypatch.setattr(attention, "_stock_attention", wrong_when_fused)
         with pytest.raises(ArithmeticError, match="wrong"):
             attention_check.check(POLICY, "ddpm", "flash", 32, None)
     finally:
+        monkeypatch.undo()
+        attention.use_attention("flash")
         attention_check.apply_policy(POLICY)

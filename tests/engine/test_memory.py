@@ -1,5 +1,7 @@
 """Every lean or fast path against the plain one."""
 
+import functools
+
 import pytest
 import torch
 from PIL import Image
@@ -59,6 +61,7 @@ def test_streaming_changes_nothing(rig, family, weights, device, monkeypatch):
         streamed = rig(family, device=device, weights=weights, stream=share, overlap=overlap)
         assert_near(gradient_of(streamed, batches), resident)
     assert len(fetched) > 2
+    assert not any(buffer._is_view() for buffer in streamed.denoiser.module.buffers())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -122,6 +125,22 @@ def test_a_model_is_quantised_in_its_blocks_alone_and_still_learns_the_same(rig)
     quantised = [n for n, m in small.denoiser.module.named_modules() if type(m) is QuantisedLinear]
     assert len(quantised) == 2 * 14 + 2 * 6
     assert_near(gradient_of(small), gradient_of(rig("flux1")), 0.05)
+
+
+def test_each_kind_of_block_is_compiled_once_for_all_buckets(rig, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", functools.partial(compile_with, backend=count))
+    torch.compiler.reset()
+    one_epoch = ["train.steps=9", "train.batch_size=1"]
+    compiled = rig("flux1", *one_epoch, compile=True).train()
+    assert len(graphs) == 2
+    plain = rig("flux1", *one_epoch, name="plain").train()
+    assert compiled.losses() == pytest.approx(plain.losses(), rel=1e-5)
 
 
 def test_tiled_encoding_is_near_whole_encoding(rig, pictures):

@@ -36,8 +36,8 @@ def test_diffusion_timesteps_cover_the_whole_range(rig):
 
 @pytest.mark.parametrize("name", ["uniform", "logit_normal", "mode"])
 def test_flow_distributions_equal_diffusers(rig, name):
-    shape = ["noise.shift=1", "noise.logit_mean=0.4", "noise.logit_std=1.3"]
-    process = rig("flux1", f"noise.distribution={name}", *shape).family.process
+    shape = ["noise.logit_mean=0.4", "noise.logit_std=1.3"] if name == "logit_normal" else []
+    process = rig("flux1", f"noise.distribution={name}", "noise.shift=1", *shape).family.process
     torch.manual_seed(0)
     drawn = compute_density_for_timestep_sampling(name, 200_000, 0.4, 1.3, 1.29)
     expected = drawn.quantile(torch.tensor(QUANTILES)).tolist()

@@ -97,5 +97,4 @@ def test_compiled_blocks_agree_and_serve_every_bucket(rig, weights, products):
     assert "capture failed" not in compiled.notices()
     assert report(f"compiled {weights}", compiled, plain) < 1e-2
     assert_near(moved(compiled), moved(plain), 0.4)
-    # The double block, and the single block with its inputs' two layouts.
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 3
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2

@@ -217,13 +217,13 @@ def test_the_estimate_claims_only_what_it_knows(layer, tmp_path):
     record_run(tmp_path / "other-family", layer, 20, family="sdxl")
     first = estimate(layer)
     assert (first.settings.train.steps, first.seconds.value) == (1000, None)
-    assert "rough" in first.memory_gib.basis
+    assert "Planned" in first.memory_gib.basis
 
     record_run(tmp_path / "same", layer, 20)
-    assert (estimate(layer).seconds.value, estimate(layer).memory_gib.value) == (500, 3)
+    assert estimate(layer).seconds.value == 500
     larger = estimate(merge(layer, {"data": {"resolution": 64}, "train": {"batch_size": 4}}))
     assert larger.seconds.value == 500 * 4 * 2
-    assert "will need more" in larger.memory_gib.basis
+    assert larger.memory_gib.value > first.memory_gib.value
 
 
 def test_the_estimate_names_the_field_at_fault(layer, tmp_path):

@@ -14,6 +14,7 @@ _OVERHEAD_GIB = 0.35
 # Python, torch, the driver's libraries, and a checkpoint on its way to the disk.
 _ENGINE_RAM_GIB = 4.5
 _AUTOENCODER_GIB_PER_MEGAPIXEL = 1.5
+_CHUNK_GIB = 0.45
 _TILE_MEGAPIXELS = 0.25
 
 
@@ -58,6 +59,7 @@ def training_gib(work: Work, plan: Plan) -> float:
     kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
     kept *= (1 - plan.recompute) * (1 - plan.stream)
     activations = (size.recomputed_gib + kept) * work.pictures * width / 2
+    activations += _CHUNK_GIB if plan.attention == "math" else 0
     return weights * _GIB_PER_MILLION + activations + _OVERHEAD_GIB
 
 

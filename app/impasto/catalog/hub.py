@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -71,8 +72,10 @@ def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelF
             if isinstance(entry, huggingface_hub.RepoFile)
         }
         wanted = wanted_files(model, list(sizes))
-        missing = sum(sizes[name] for name in wanted if not (model.path / name).exists())
-        _check_space(missing - resumable.partial_bytes(hub_id))
+        missing = [sizes[name] for name in wanted if not (model.path / name).exists()]
+        # Without symbolic links, each file is copied into place.
+        copy = max(missing, default=0) if sys.platform == "win32" else 0
+        _check_space(sum(missing) + copy - resumable.partial_bytes(hub_id))
         done, total = 0, sum(sizes[name] for name in wanted)
         for name in wanted:
             report = functools.partial(_report, reporter, done, total)

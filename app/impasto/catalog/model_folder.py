@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -80,6 +81,13 @@ class ModelFolder:
                     f"{self.path} is {marker.what}, which Impasto cannot train.",
                     f"Use an ordinary {self.spec.title} model.",
                 )
+        scheduler = str(self.config("scheduler").get("_class_name"))
+        if self.spec.objective == "diffusion" and re.match("EDM|FlowMatch|Cosine", scheduler):
+            raise Refused(
+                f"{self.path} was trained with other noise than {self.spec.title}: its scheduler "
+                f"is {scheduler}.",
+                f"Use an ordinary {self.spec.title} model.",
+            )
 
     def check_complete(self) -> None:
         for component in self.spec.components.names():

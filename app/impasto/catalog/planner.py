@@ -22,11 +22,11 @@ _PRICE_OF_ROUNDING = 1.2
 # The cosine between each mode's adapter gradients and the exact ones: see docs/performance.md.
 _FAITHFULNESS: dict[tuple[WeightType, bool], float] = {
     ("full", False): 1,
-    ("int8", False): 0.99,
-    ("fp8", False): 0.99,
-    ("int8", True): 0.99,
-    ("fp8", True): 0.99,
-    ("nf4", False): 0.9,
+    ("int8", False): 0.998,
+    ("fp8", False): 0.984,
+    ("fp8", True): 0.976,
+    ("int8", True): 0.970,
+    ("nf4", False): 0.882,
 }
 _FAITHFUL_ENOUGH = 0.98
 
@@ -40,6 +40,7 @@ class Card:
     speeds: Speeds = Speeds()  # noqa: RUF009
     # The weight types whose 8-bit products work, and are faster.
     products: tuple[WeightType, ...] = ()
+    pins_memory: bool = True
 
 
 class DoesNotFit(Refused):
@@ -55,7 +56,8 @@ def choose_plan(work: Work, settings: Settings, card: Card, reporter: Reporter =
     plan = min(fitting, key=lambda plan: _rank(work, plan, card))
     if _FAITHFULNESS[plan.weights, plan.products] < _FAITHFUL_ENOUGH:
         mode = f"{plan.weights} weights" + (" and 8-bit products" if plan.products else "")
-        why = "you set them" if settings.memory.weights else "nothing more exact fits"
+        is_asked_for = settings.memory.weights or settings.memory.products
+        why = "you set them" if is_asked_for else "nothing more exact fits"
         reporter.notice(f"The run uses {mode}, since {why}. They make the gradients less exact.")
     return plan
 
@@ -70,11 +72,11 @@ def fits(work: Work, plan: Plan, card: Card) -> bool:
     return has_ram and footprint.vram_gib(work, plan) <= card.vram_gib
 
 
-def _rank(work: Work, plan: Plan, card: Card) -> tuple[bool, float, float]:
+def _rank(work: Work, plan: Plan, card: Card) -> tuple[float, float, float]:
     faithfulness = _FAITHFULNESS[plan.weights, plan.products]
     price = 1 if plan.weights == "full" else _PRICE_OF_ROUNDING
     seconds = footprint.seconds(work, plan, card.speeds)
-    return faithfulness < _FAITHFUL_ENOUGH, price * seconds, -faithfulness
+    return max(0, _FAITHFUL_ENOUGH - faithfulness), price * seconds, -faithfulness
 
 
 def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) -> Iterator[Plan]:
@@ -89,7 +91,7 @@ def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) 
         return (True, False) if is_possible else (False,)
 
     can_compile = policy.compile and work.spec.footprint.compile_seconds is not None
-    overlap = memory.overlap is not False
+    overlap = card.pins_memory and memory.overlap is not False
     graph = working("memory.graph", memory.graph, switch(policy.graphs))[0]
     base = Plan(
         precision=working("train.precision", settings.train.precision, policy.dtypes)[0],

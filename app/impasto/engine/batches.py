@@ -61,7 +61,7 @@ class Batches:
     def validation(self) -> Iterator[Tensors]:
         """Every picture at a few noise levels, which together cover the range evenly.
 
-        No seed or loss weight enters, so runs on the same pictures can be compared.
+        No seed, offset or min-SNR weight enters, so runs on the same pictures can be compared.
         """
         examples = sorted(self._data.validation, key=lambda example: example.digest)
         length = self._texts.padded_length(example.captions[0] for example in examples)

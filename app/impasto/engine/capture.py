@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from impasto.engine.memory.shortage import is_shortage, surviving_shortage
 from impasto.engine.tensors import Tensors, to_device
 from impasto_common.progress import Reporter
 
@@ -48,10 +49,9 @@ class Runner:
             return function(to_device(inputs, self.device))
         key = function, frozenset((name, t.shape, t.dtype) for name, t in inputs.items())
         if key not in self._graphs:
-            with self._on_capture_stream():
-                output = function(to_device(inputs, self.device))
+            output = self._first_call(function, inputs)
             self._graphs[key] = None
-            return output.clone()
+            return output
         graph = self._graphs[key] or self._try_capture(function, inputs)
         if graph is None:
             return self(function, inputs)
@@ -63,6 +63,15 @@ class Runner:
         self._graphs = dict.fromkeys(self._graphs)
         if self.use_graphs:
             self._pool = torch.cuda.graph_pool_handle()
+
+    def _first_call(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
+        """It cannot use the pool's memory, so on a full card the pool has to make way."""
+        if any(self._graphs.values()):
+            with surviving_shortage(), self._on_capture_stream():
+                return function(to_device(inputs, self.device))
+            self.drop_graphs()
+        with self._on_capture_stream():
+            return function(to_device(inputs, self.device))
 
     def _try_capture(self, function: StaticFunction, inputs: Tensors) -> _Graph | None:
         static = {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
@@ -76,7 +85,7 @@ class Runner:
                 finally:
                     graph.capture_end()
         except RuntimeError as error:
-            if any(isinstance(e, torch.OutOfMemoryError) for e in (error, error.__context__)):
+            if is_shortage(error.__context__ or error):
                 raise torch.OutOfMemoryError(str(error.__context__ or error)) from None
             reason = str(error.__context__ or error).partition("\n")[0]
             self._reporter.notice(f"Graph capture failed, so steps will be slower: {reason}")

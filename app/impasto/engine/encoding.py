@@ -20,6 +20,7 @@ from impasto.engine.cache import Cache
 from impasto.engine.families.base import Family
 from impasto.engine.loading import load, release_memory
 from impasto.engine.memory.placement import Placement, longest_stack
+from impasto.engine.memory.shortage import surviving_shortage
 from impasto.engine.prefetch import prefetched
 from impasto.engine.tensors import Tensors, all_finite
 from impasto_common.errors import ImpastoError
@@ -173,8 +174,16 @@ class Latents:
         return {"mask": mask.flip(-1) if mirrored else mask}
 
     def _encode(self, pixels: torch.Tensor, parts: dict[str, Any]) -> Tensors:
+        if self._name and not self._is_tiled:
+            # Widening to fp32 takes twice the memory that was planned for.
+            with surviving_shortage():
+                return self._encode_as_set(pixels, parts)
+            self._is_tiled = True
         if self._is_tiled:
             self._family.use_small_tiles(parts[self._name])
+        return self._encode_as_set(pixels, parts)
+
+    def _encode_as_set(self, pixels: torch.Tensor, parts: dict[str, Any]) -> Tensors:
         pixels = pixels.to(self._encoders.device).div(127.5).sub(1).to(self._encoders.dtype)
         return {"latent": self._family.encode_media(parts.get(self._name), pixels)[0]}
 

@@ -14,6 +14,8 @@ from impasto.engine.apply_policy import DTYPES, apply_policy, cap_memory
 from impasto.engine.loading import release_memory
 from impasto.engine.memory.attention import use_attention
 from impasto.engine.memory.checks import measure_speeds
+from impasto.engine.memory.shortage import is_shortage
+from impasto.engine.memory.streaming import CannotPin
 from impasto.runs.planning import MARGIN_GIB, free_ram_gib, usable_gib
 from impasto.settings.model import Settings
 from impasto_backends.policy import Policy
@@ -53,12 +55,20 @@ def run_fitted(
         use_attention(plan.attention)
         try:
             return task(plan, device)
-        except torch.OutOfMemoryError:
-            reporter.notice("The card ran out of memory. The run goes on with a leaner plan.")
-            needed = footprint.vram_gib(work, plan)
-            card = replace(card, vram_gib=min(_STEP_DOWN * needed, needed - 0.2))
-        except TorchDynamoException as error:
-            reason = str(error).strip().partition("\n")[0]
-            reporter.notice(f"Compiling failed, so steps will be slower: {reason}")
-            card = replace(card, policy=replace(card.policy, compile=False))
+        except CannotPin:
+            reporter.notice("The driver would not pin that much RAM, so streaming will be slower.")
+            card = replace(card, pins_memory=False)
+        except RuntimeError as error:
+            card = _after_failure(error, footprint.vram_gib(work, plan), card, reporter)
         release_memory(device)
+
+
+def _after_failure(error: RuntimeError, planned_gib: float, card: Card, reporter: Reporter) -> Card:
+    if is_shortage(error):
+        reporter.notice("The card ran out of memory. The run goes on with a leaner plan.")
+        return replace(card, vram_gib=min(_STEP_DOWN * planned_gib, planned_gib - 0.2))
+    if isinstance(error, TorchDynamoException) and card.policy.compile:
+        reason = str(error).strip().partition("\n")[0]
+        reporter.notice(f"Compiling failed, so steps will be slower: {reason}")
+        return replace(card, policy=replace(card.policy, compile=False))
+    raise error

@@ -1,6 +1,7 @@
 """An engine's two tasks. The stages have the card in turn: text, pictures, then the denoiser."""
 
 import dataclasses
+import hashlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -150,7 +151,10 @@ def _weight_count(family: Family) -> int:
 
 
 def _describe(denoiser: Denoiser, data: TrainingSet) -> Description:
-    family = denoiser.family
+    family, settings = denoiser.family, denoiser.family.settings
+    # All that decides whether two validation losses compare.
+    levels = settings.noise.model_dump(exclude={"offset", "min_snr_gamma"})
+    measured_on = data.fingerprint, levels, settings.data.unmasked_weight, family.process.prediction
     return Description(
         step=0,
         family=family.model.spec.name,
@@ -160,5 +164,5 @@ def _describe(denoiser: Denoiser, data: TrainingSet) -> Description:
         export_names={layer: family.export_name(layer) for layer in denoiser.adapter.layers},
         triggers=data.triggers,
         pictures=len(data.train),
-        data_fingerprint=data.fingerprint,
+        data_fingerprint=hashlib.sha256(ascii(measured_on).encode()).hexdigest(),
     )

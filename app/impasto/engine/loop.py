@@ -6,10 +6,12 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from impasto.engine.batches import Batches
 from impasto.engine.encoding import CacheEntryLost
 from impasto.engine.link import Interrupted, RunLink
+from impasto.engine.memory.shortage import is_shortage
 from impasto.engine.prefetch import prefetched
 from impasto.engine.sampling import Sampler
 from impasto.engine.saving import Diverged, Saver
@@ -39,11 +41,12 @@ class Loop:
     def run(self) -> None:
         try:
             self._train()
-        except (Interrupted, CacheEntryLost, torch.OutOfMemoryError) as reason:
-            # None comes in the middle of an update, so the state is whole.
-            self._record_steps()
-            is_stop = isinstance(reason, Interrupted) and reason.outcome == "stopped"
-            self.saver.save_last(self.step, self._validation_loss, export=is_stop)
+        except (Interrupted, CacheEntryLost, RuntimeError) as reason:
+            # These come between updates, where the state is whole. After others it may not be.
+            is_foreseen = not isinstance(reason, RuntimeError) or is_shortage(reason)
+            if is_foreseen or isinstance(reason, TorchDynamoException):
+                self._record_steps()
+                self.saver.save_last(self.step, self._validation_loss, export=False)
             raise
 
     def _train(self) -> None:
@@ -90,9 +93,15 @@ class Loop:
             losses.append(self.take_step.denoiser.evaluate(batch))
         loss = torch.stack(losses).sum().item()
         self.link.emit(events.Validation(step=self.step, loss=loss))
-        if not math.isfinite(loss):
+        self._validation_loss = loss if math.isfinite(loss) else None
+        if self._validation_loss is not None:
+            return
+        # One picture can overflow in fp16 while the weights are sound.
+        if not torch.stack(losses).isfinite().any():
             raise Diverged(f"The validation loss at step {self.step} is not finite")
-        self._validation_loss = loss
+        self.link.notice(
+            f"The validation loss at step {self.step} is not finite for some pictures."
+        )
 
     def _record_steps(self, leave: int = 0) -> None:
         while len(self._unread) > leave:

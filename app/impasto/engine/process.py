@@ -27,6 +27,7 @@ from impasto.engine.link import Interrupted, RunLink
 from impasto.runs import events, queue
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.crash import how_to_go_on
+from impasto.runs.export import export_results
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Launch
 from impasto.runs.planning import describe_work
@@ -81,7 +82,7 @@ def _attempt(launch: Launch, link: RunLink) -> events.Ended:
         with queue.turn(link.run, launch.device_key, _Waiting(link)), keep.running(on_fail="pass"):
             _work(launch, link, policy)
     except Interrupted as interruption:
-        return events.Ended(outcome=interruption.outcome)
+        return _interrupted(launch, link, interruption.outcome)
     except Refused as error:
         return events.Ended(outcome="failed", cause=error.cause, remedy=error.remedy, refused=True)
     except Exception as error:
@@ -90,6 +91,17 @@ def _attempt(launch: Launch, link: RunLink) -> events.Ended:
         remedy = f"{known.remedy} {how_to_go_on(link.run)}"
         return events.Ended(outcome="failed", cause=known.cause, remedy=remedy)
     return events.Ended(outcome="finished")
+
+
+def _interrupted(launch: Launch, link: RunLink, outcome: events.Outcome) -> events.Ended:
+    """A stop writes the adapter even if it comes before the model has loaded."""
+    try:
+        if outcome == "stopped" and launch.assignment.task == "train":
+            export_results(link.run, link.run.settings())
+    except ImpastoError as error:
+        remedy = f"{error.remedy} `{link.run.command_line('export')}` writes the adapter."
+        return events.Ended(outcome="failed", cause=error.cause, remedy=remedy)
+    return events.Ended(outcome=outcome)
 
 
 def _work(launch: Launch, link: RunLink, promised: Policy) -> None:

@@ -14,12 +14,17 @@ from impasto.dataset.buckets import Framing
 from impasto.engine.encoding import Texts
 from impasto.engine.link import RunLink
 from impasto.engine.loading import load, release_memory
+from impasto.engine.memory.shortage import surviving_shortage
 from impasto.engine.step import Denoiser
 from impasto.engine.tensors import stack
 from impasto.runs import events
 from impasto.runs.grid import write_grid
 from impasto.runs.resolve import resolved
 from impasto_common.files import WriteFailed, write_atomically
+
+
+class _NoRoom(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -56,13 +61,14 @@ class Sampler:
             for done, column in enumerate(wanted):
                 self._draw_one(step, column, done, len(wanted))
             write_grid(self._link.run, self._link.state(), self._link.run.samples / "grid.png")
-            return
-        except torch.OutOfMemoryError:
-            problem = "The card ran out of memory. Lower sample.width and sample.height."
         except WriteFailed as error:
-            problem = str(error)
-        self._free_memory()
-        self._link.notice(f"Samples at step {step} were skipped. {problem}")
+            self._link.notice(str(error))
+        except _NoRoom:
+            self._free_memory()
+            self._link.notice(
+                f"Samples at step {step} were skipped: the card ran out of memory. "
+                "Lower sample.width and sample.height."
+            )
 
     def denoise(self, prompt: str, seed: int, on_step: Callable[[], None]) -> torch.Tensor:
         family, scale = self._family, self._settings.guidance or 0
@@ -96,14 +102,10 @@ class Sampler:
         def report() -> None:
             self._link.progress("Drawing samples", done, total)
 
-        pixels = None
-        while pixels is None:
-            try:
-                pixels = self.decode(self.denoise(column.prompt, column.seed, report))
-            except torch.OutOfMemoryError:
-                if self._is_short_of_memory:
-                    raise
-                self._is_short_of_memory = True
+        latent = self._in_the_room_there_is(
+            lambda: self.denoise(column.prompt, column.seed, report)
+        )
+        pixels = self._in_the_room_there_is(lambda: self.decode(latent))
         values = pixels[0, :, 0].add(1).mul(127.5).round().clamp(0, 255).byte()
         content = io.BytesIO()
         Image.fromarray(values.permute(1, 2, 0).numpy()).save(content, "PNG", compress_level=3)
@@ -123,7 +125,6 @@ class Sampler:
         if self._autoencoder is None:
             self._autoencoder = load(family.model, name, cpu, self._autoencoder_dtype)
         if self._is_short_of_memory:
-            self._free_memory()
             family.use_small_tiles(self._autoencoder)
         try:
             self._autoencoder.to(self._device)
@@ -135,6 +136,15 @@ class Sampler:
             self._autoencoder, self._autoencoder_dtype = None, torch.float32
             return self.decode(latent)
         return pixels.nan_to_num()
+
+    def _in_the_room_there_is(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+        with surviving_shortage():
+            return work()
+        self._is_short_of_memory = True
+        self._free_memory()
+        with surviving_shortage():
+            return work()
+        raise _NoRoom
 
     def _free_memory(self) -> None:
         self._denoiser.runner.drop_graphs()

@@ -73,7 +73,9 @@ class Saver:
             self._adapter.load(saved.weights())
             self._link.notice("The optimizer's saved state is gone, so it starts afresh.")
         if saved.about.data_fingerprint != self._about.data_fingerprint:
-            self._link.notice("The pictures or captions have changed; the run goes on with them.")
+            self._link.notice(
+                "The data or the noise settings have changed; the run goes on with them."
+            )
         elif best := best_of(checkpoints):
             self._best_loss = resolved(best.about.validation_loss)
         self._saved = saved.step, saved.about.validation_loss

@@ -4,13 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from impasto.catalog.families import family_spec
+from impasto.catalog.footprint import vram_gib
+from impasto.catalog.plan import Plan
 from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs import events
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
-from impasto.runs.resolve import resolved
+from impasto.runs.planning import describe_work, forecast
+from impasto.runs.resolve import resolve_recipe, resolved
 from impasto.runs.state import RunState
+from impasto.settings.config_file import read_config
 from impasto.settings.layers import Layer, build_settings, merge
 from impasto_common.errors import ImpastoError
 
@@ -37,6 +41,11 @@ def bench_settings(family: str, size: str, changes: Layer, scratch: Path) -> Lay
         changes,
     )
     settings = build_settings(layer)
+    if size == "full" and settings.memory.compile is None:
+        # A benchmark is too short to repay compiling, but it stands for a run that is not.
+        _, usual_run = resolve_recipe(merge(layer, {"train": {"steps": None}}))
+        plan = forecast(describe_work(spec, usual_run), usual_run).plan
+        layer = merge(layer, {"memory": {"compile": plan.compile}})
     side, batch_size = resolved(settings.data.resolution), resolved(settings.train.batch_size)
     paint_sunsets(scratch / "pictures", 2 * batch_size + 1, ((side, side),))
     return layer
@@ -48,10 +57,11 @@ def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
     times = times[min(_WARM_UP_STEPS - 1, max(0, len(times) - 2)) :]
     if len(times) < 2 or state.ended is None or state.started is None:
         raise ImpastoError("The run was too short to time.", "Let it take two steps or more.")
-    settings = run.settings()
+    spec, settings = resolve_recipe(read_config(run.config))
     return {
         "ms_per_step": round(1000 * (times[-1] - times[0]) / (len(times) - 1), 2),
         "peak_gib": round(state.ended.peak_gib or 0, 2),
+        "planned_gib": round(vram_gib(describe_work(spec, settings), Plan(**state.plan)), 2),
         "plan": state.plan,
         "device": state.started.device,
         "batch_size": settings.train.batch_size,

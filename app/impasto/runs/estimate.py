@@ -1,17 +1,19 @@
 """What to expect of a run before it starts. Each figure says where it comes from."""
 
 import contextlib
+import dataclasses
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from impasto.catalog import hub
-from impasto.catalog.families import FamilySpec
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.sources import describe_model
 from impasto.runs import history
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.overview import Glance, glance
+from impasto.runs.phrases import describe_plan
+from impasto.runs.planning import describe_work, forecast
 from impasto.runs.resolve import Resolved, resolve, resolved
 from impasto.settings.layers import BadSetting, Layer, build_settings, known_keys
 from impasto.settings.model import Settings
@@ -20,10 +22,6 @@ from impasto_common.progress import SILENT, Reporter
 from impasto_installers.engines import NotSetUp, choose_engine
 
 _RUNS_CONSULTED = 30
-_MEGAPIXEL = 1024**2
-# For the rough figure: the runtime's own share, and the working memory of one large picture.
-_RUNTIME_GIB = 1.0
-_GIB_PER_MEGAPIXEL = 2.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
         pictures=len(job.data.train),
         device=device,
         is_downloaded=hub.is_downloaded(job.model),
-        memory_gib=estimate_memory(job, earlier),
+        memory_gib=estimate_memory(job),
         seconds=estimate_time(job.settings, earlier),
     )
 
@@ -104,26 +102,12 @@ def estimate_time(settings: Settings, earlier: list[Glance]) -> Figure:
     )
 
 
-def estimate_memory(job: Resolved, earlier: list[Glance]) -> Figure:
-    pixels = _pixels(job.settings)
-    peaks = [
-        (_pixels(seen.settings), seen.peak_gib)
-        for seen in earlier
-        if seen.peak_gib and seen.settings and seen.settings.memory == job.settings.memory
-    ]
-    if not peaks:
-        working = _RUNTIME_GIB + _GIB_PER_MEGAPIXEL * pixels / _MEGAPIXEL
-        basis = "A rough figure from the model's size. It may be far off."
-        return Figure(_weights_gib(job.model.spec) + working, basis)
-    their_pixels, peak = min(peaks, key=lambda known: abs(known[0] - pixels))
-    if their_pixels == pixels:
-        return Figure(peak, "The peak of your last run of this size.")
-    side = "less" if pixels < their_pixels else "more"
-    return Figure(peak, f"The peak of an earlier run of another size. This one will need {side}.")
-
-
-def _weights_gib(spec: FamilySpec) -> float:
-    return max(model.download_gib for model in spec.models)
+def estimate_memory(job: Resolved) -> Figure:
+    expected = forecast(describe_work(job.model.spec, job.settings, job.data), job.settings)
+    if expected.problem:
+        return Figure(expected.vram_gib, f"It does not fit. {expected.problem}")
+    plan = describe_plan(dataclasses.asdict(expected.plan))
+    return Figure(expected.vram_gib, f"Planned: {plan}.")
 
 
 def _pixels(settings: Settings) -> int:

@@ -74,7 +74,7 @@ def _in_form(weights: Arrays, about: Description, form: AdapterForm) -> Arrays:
 def _metadata(about: Description, settings: Settings, form: AdapterForm) -> dict[str, str]:
     """Adapters get shared, so this names no folder of the user's and no caption."""
     export = family_spec(about.family).export
-    side = settings.data.resolution
+    side, source = settings.data.resolution, settings.model.source or ""
     values = {
         "format": "pt",
         "impasto_version": __version__,
@@ -86,7 +86,7 @@ def _metadata(about: Description, settings: Settings, form: AdapterForm) -> dict
         "modelspec.resolution": f"{side}x{side}",
         "modelspec.prediction_type": about.prediction if about.prediction != "flow" else None,
         "ss_base_model_version": export.base_version,
-        "ss_sd_model_name": Path(settings.model.source or "").name,
+        "ss_sd_model_name": None if Path(source).is_absolute() else source,
         "ss_network_module": "networks.lora",
         "ss_network_dim": about.rank,
         "ss_network_alpha": about.alpha if form == "kohya" else about.rank,

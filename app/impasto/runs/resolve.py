@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,14 @@ _ONLY_FOR = {
     "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
     "flow": ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std"),
     "text": ("sample.prompts", "sample.guidance", "data.caption_dropout", "data.shuffle_tags"),
+}
+_ONLY_WITH = {
+    "noise.logit_mean": ("noise.distribution", "logit_normal"),
+    "noise.logit_std": ("noise.distribution", "logit_normal"),
+    "train.cycles": ("train.schedule", "cosine_restarts"),
+    "train.power": ("train.schedule", "polynomial"),
+    "data.keep_tags": ("data.shuffle_tags", True),
+    "data.tag_orders": ("data.shuffle_tags", True),
 }
 
 
@@ -137,6 +146,11 @@ def _check_applies(given: Settings, spec: FamilySpec) -> None:
 
 
 def _check_together(settings: Settings, spec: FamilySpec) -> None:
+    for key, (other, needed) in _ONLY_WITH.items():
+        read, read_other = attrgetter(key), attrgetter(other)
+        if read(settings) != read(Settings()) and read_other(settings) != needed:
+            cause = f"{key} does nothing unless {other} is {str(needed).lower()}."
+            raise BadSetting(key, cause, f"Remove it, or set {other}.")
     if settings.model.zero_terminal_snr and settings.model.prediction != "v":
         raise BadSetting(
             "model.zero_terminal_snr",

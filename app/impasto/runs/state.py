@@ -41,7 +41,7 @@ class RunState:
     def seconds_per_step(self) -> float | None:
         """The median, which the first step of each bucket and the samples do not sway."""
         spans = [later - earlier for earlier, later in itertools.pairwise(self._step_times)]
-        return statistics.median(spans) if spans else None
+        return statistics.median(spans) if len(spans) >= 3 else None
 
     @property
     def seconds_left(self) -> float | None:

@@ -36,11 +36,15 @@ class BlockRunner:
 
         def marked(*args: Any, **kwargs: Any) -> Any:
             arguments = signature.bind(*args, **kwargs).arguments
+            for name, value in arguments.items():
+                # A slice's strides follow the bucket, even along a dimension of size 1.
+                if isinstance(value, torch.Tensor):
+                    arguments[name] = value.flatten().view(value.shape)
             for name, dimension in varying.items():
                 value = arguments[name]
                 for tensor in value if isinstance(value, tuple) else (value,):
                     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-            return compiled(*args, **kwargs)
+            return compiled(**arguments)
 
         self._compiled = marked
 

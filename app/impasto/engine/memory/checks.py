@@ -1,6 +1,6 @@
 """Measures a card for the planner. The probe runs the checks in a child, since they can crash."""
 
-import time
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -48,13 +48,10 @@ def measure_speeds(device: torch.device, dtype: torch.dtype) -> Speeds:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of a few rounds, since the desktop uses the card too."""
-    runtime, rounds = torch.get_device_module(device), []
-    for _ in range(4):
-        runtime.synchronize()
-        start = time.perf_counter()
-        for _ in range(4):
-            work()
-        runtime.synchronize()
-        rounds.append((time.perf_counter() - start) / 4)
-    return min(rounds)
+    """The best of many tries, since the desktop uses the card too."""
+    marks = [torch.get_device_module(device).Event(enable_timing=True) for _ in range(24)]
+    for mark in marks:
+        work()
+        mark.record()
+    marks[-1].synchronize()
+    return float(min(start.elapsed_time(end) for start, end in itertools.pairwise(marks))) / 1000

@@ -41,8 +41,9 @@ class QuantisedLinear(nn.Module):
             # A scale for each group is more exact, but the products need one for a whole row.
             codes, scales = _to_eight_bits(weight.reshape(-1, _GROUP), _EIGHT_BITS[kind])
             codes, scales, pairs = codes.view(weight.shape), scales.to(weight.dtype), None
-        self.register_buffer("codes", codes)
-        self.register_buffer("scales", scales)
+        # A view would keep what it views on the card after it has moved to RAM.
+        self.register_buffer("codes", codes.data)
+        self.register_buffer("scales", scales.data)
         self.register_buffer("levels", pairs)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

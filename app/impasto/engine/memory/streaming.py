@@ -4,6 +4,7 @@ The streamed blocks take turns in two slots, and their layers point at their slo
 addresses never change, which lets a graph capture the copies too. Nothing is ever copied back.
 """
 
+import contextlib
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -11,6 +12,10 @@ from collections.abc import Sequence
 import torch
 
 _ALIGNMENT = 256
+
+
+class CannotPin(Exception):
+    """Windows, for one, pins only part of the RAM."""
 
 
 def bytes_for(sizes: Sequence[int]) -> int:
@@ -76,7 +81,11 @@ def _host_memory(size: int, pinned: bool) -> torch.Tensor:
     pages = mmap.mmap(-1, size)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     runtime, address = torch.cuda.cudart(), memory.data_ptr()
-    torch.cuda.check_error(runtime.cudaHostRegister(address, size, 0))
+    if int(runtime.cudaHostRegister(address, size, 0)):
+        # The runtime reports the error once more, to whatever is launched next.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+        raise CannotPin
 
     def unpin(_keeps_the_pages_mapped: mmap.mmap) -> None:
         runtime.cudaHostUnregister(address)

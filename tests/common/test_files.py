@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+
+from impasto_common.files import WriteFailed, write_atomically
+
+
+@pytest.mark.parametrize(("refusals", "content"), [(3, "new"), (999, "old")])
+def test_windows_waits_a_moment_for_a_file_that_is_open(tmp_path, monkeypatch, refusals, content):
+    path, replace, left = tmp_path / "file", Path.replace, iter(range(refusals))
+    path.write_text("old")
+
+    def blocked(source, target):
+        if next(left, None) is not None:
+            raise PermissionError(13, "Access is denied")
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", blocked)
+        patch.setattr("sys.platform", "win32")
+        patch.setattr("time.sleep", lambda _: None)
+        try:
+            write_atomically(path, "new")
+        except WriteFailed as error:
+            assert (content, "has it open" in error.remedy) == ("old", True)  # noqa: PT017
+    assert [file.read_text() for file in tmp_path.iterdir()] == [content]
