@@ -98,6 +98,10 @@ class Driver:
         down, up = ([f"key{way}", holding] if holding else [] for way in ("down", "up"))
         self._xdotool("mousemove", x, y, "sleep", 0.03, *down, "click", 1, *up)
 
+    def drag(self, points: list[tuple[int, int]]) -> None:
+        first, *others = (("mousemove", x, y, "sleep", 0.03) for x, y in points)
+        self._xdotool(*first, "mousedown", 1, *(w for move in others for w in move), "mouseup", 1)
+
     def choose(self, menu: str, item: str) -> None:
         self.click(menu)
         self.until(lambda: any(s.kind == "Menu" for s in self.shown(item)), f"menu item {item}")

@@ -31,7 +31,10 @@ def new_caption_file(picture: Path) -> Path:
 
 
 def save_caption(path: Path, text: str, *, was: str) -> None:
-    """Write `text` as UTF-8, provided that the file is missing or still holds `was`."""
+    """Write `text` as UTF-8, provided that the file is missing or still holds `was`.
+
+    Emptying a caption that came from elsewhere makes an empty file, which counts in its place.
+    """
     text = tidy(text)
     content = f"{text}\n".encode(errors="replace")
     if len(content) > MAX_CAPTION_BYTES:

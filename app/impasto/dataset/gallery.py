@@ -1,7 +1,8 @@
 """The user's folders as one list to browse: filtered, selected and framed as training would."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -9,14 +10,23 @@ from typing import Literal, NamedTuple, Self
 from impasto.catalog.families import family_specs
 from impasto.catalog.sources import describe_model
 from impasto.dataset.buckets import Framing, frame_together
-from impasto.dataset.editing import new_caption_file
+from impasto.dataset.captions import UnusableCaption, read_caption, trigger_for
+from impasto.dataset.colour import Channel
+from impasto.dataset.health import Finding, Kind, check_health
+from impasto.dataset.mask_sources import MaskedScan, find_masks
+from impasto.dataset.masks import Mask
 from impasto.dataset.pictures import Size
-from impasto.dataset.scan import scan_folder
+from impasto.dataset.scan import LEFT_OUT, Scan, scan_folder
+from impasto.dataset.tags import has_tag, tag_counts
+from impasto.dataset.walk import side_file
 from impasto.settings.draft import Draft
+from impasto.settings.model import DataFolder, DataSettings
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import SILENT, Reporter
 
-Filter = Literal["all", "uncaptioned", "skipped"]
+Filter = Literal["all", "uncaptioned", "skipped", "left_out"]
+# An entry's root and path. Unlike its index, it holds from one reading to the next.
+Key = tuple[str, str]
 _UNTIL_A_MODEL_IS_CHOSEN = 1024, 64
 
 
@@ -28,8 +38,16 @@ class Entry(NamedTuple):
     size: Size | None
     digest: str | None
     caption: str
+    # None for a caption that comes from metadata.jsonl or from the folder's name.
     caption_name: str | None
     problem: str | None
+    left_out: bool = False
+    # Its file, its channel, and something that changes when the file does.
+    mask_place: tuple[str, Channel, str] | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.root, self.path
 
     @property
     def file(self) -> Path:
@@ -38,100 +56,206 @@ class Entry(NamedTuple):
     @property
     def caption_file(self) -> Path:
         name = self.caption_name
-        return self.file.with_name(name) if name else new_caption_file(self.file)
+        return self.file.with_name(name) if name else side_file(self.file, ".txt")
 
     @property
-    def written(self) -> str:
-        """What its own file holds. A caption may also come from the folder's name."""
-        return self.caption if self.caption_name else ""
+    def mask(self) -> Mask | None:
+        return Mask(Path(self.mask_place[0]), self.mask_place[1]) if self.mask_place else None
+
+
+class Concern(NamedTuple):
+    """All findings of one kind."""
+
+    problem: str
+    remedy: str
+    # Indices into the gallery, group after group.
+    pictures: list[int]
+    # Of duplicates: each copy, with the one to keep in its place.
+    copies: dict[int, int]
 
 
 @dataclass
 class Gallery:
     resolution: int = _UNTIL_A_MODEL_IS_CHOSEN[0]
+    family: str | None = None
     entries: list[Entry] = field(default_factory=list)
     framings: dict[Size, Framing] = field(default_factory=dict)
     # Pictures by training size, from tall to wide.
     buckets: dict[Size, int] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    triggers: dict[str, str] = field(default_factory=dict)  # By root.
+    # These two are as they were when it was read.
+    tags: list[tuple[str, int]] = field(default_factory=list)
+    concerns: dict[Kind, Concern] = field(default_factory=dict)
 
-    def matching(self, kind: Filter, search: str = "") -> list[int]:
-        found = list(range(len(self.entries)))
+    def matching(
+        self, kind: Filter, search: str = "", among: Sequence[int] | None = None
+    ) -> list[int]:
+        found = list(range(len(self.entries)) if among is None else among)
         entries = self.entries
         if kind == "skipped":
-            found = [i for i in found if entries[i].problem]
+            found = [i for i in found if entries[i].problem and not entries[i].left_out]
+        elif kind == "left_out":
+            found = [i for i in found if entries[i].left_out]
         elif kind == "uncaptioned":
             found = [i for i in found if not entries[i].caption and not entries[i].problem]
         for word in search.lower().split():
             found = [i for i in found if word in f"{entries[i].path} {entries[i].caption}".lower()]
         return found
 
+    def index_of(self, key: Key) -> int | None:
+        return next((i for i, entry in enumerate(self.entries) if entry[:2] == key), None)
+
+    def with_tag(self, tag: str) -> list[int]:
+        entries = enumerate(self.entries)
+        return [i for i, entry in entries if not entry.problem and has_tag(entry.caption, tag)]
+
     def note_caption(self, saved: Entry, text: str) -> None:
-        """Its file now holds `text`. cat.jpg and cat.png share cat.txt."""
+        """Its file now holds `text`. cat.jpg and cat.png may share cat.txt."""
         file, stem = saved.caption_file, saved.path.rsplit(".", 1)[0]
         for index, entry in enumerate(self.entries):
             if entry.path.startswith(stem) and entry.caption_file == file:
                 self.entries[index] = entry._replace(caption=text, caption_name=file.name)
 
+    def note(self, changed: Iterable[Entry]) -> None:
+        """These take the place of the entries for the same pictures."""
+        by_key = {entry.key: entry for entry in changed}
+        self.entries = [by_key.get(entry[:2], entry) for entry in self.entries]
+
+
+def marked(entries: Iterable[Entry], left_out: bool) -> list[Entry]:
+    return [e._replace(left_out=left_out, problem=LEFT_OUT if left_out else None) for e in entries]
+
+
+def with_new_captions(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Those whose caption file can be read, with what it holds now."""
+    for entry in entries:
+        with contextlib.suppress(UnusableCaption):
+            file = entry.caption_file
+            text = "\n".join(read_caption(file).lines)
+            yield entry._replace(caption=text, caption_name=file.name)
+
+
+def by_folder(entries: Iterable[Entry]) -> Mapping[str, list[str]]:
+    paths = defaultdict(list)
+    for entry in entries:
+        paths[entry.root].append(entry.path)
+    return paths
+
+
+def own_masks(entries: Iterable[Entry]) -> Mapping[str, list[str]]:
+    """By folder, the mask files beside these pictures. A mask folder is never changed."""
+    files = defaultdict(list)
+    for entry in entries:
+        if entry.mask_place and entry.mask_place[1] == "grey":
+            files[entry.root].append(entry.mask_place[0])
+    return files
+
 
 class Request(NamedTuple):
     """All of a form that shapes the gallery."""
 
-    folders: tuple[str, ...]
     model: str
-    resolution: int | None
-    upscale: bool
+    data: DataSettings
 
     @classmethod
     def of(cls, draft: Draft) -> Self:
-        typed = "" if "data.resolution" in draft.problems() else draft.get("data.resolution")
-        return cls(
-            tuple(folder.path for folder in draft.folders),
-            draft.get("model.source"),
-            int(typed) if typed.isdecimal() else None,
-            draft.get("data.upscale") == "yes",
-        )
+        """A wrong value counts as not given. The Train page says what is wrong with it."""
+        wrong = draft.problems()
+        keys = (f"data.{name}" for name in ("resolution", "upscale", "trigger", "masks"))
+        typed = {k.removeprefix("data."): draft.get(k) for k in keys if k not in wrong}
+        folders = [
+            {name: text for name, text in folder.layer().items() if name != "repeats"}
+            for folder in draft.folders
+        ]
+        given = {name: text for name, text in typed.items() if text}
+        data = DataSettings.model_validate(given | {"folders": folders})
+        return cls(draft.get("model.source"), data)
 
 
 def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
-    usual, step = _sizes_for(request.model)
-    gallery = Gallery(resolution=request.resolution or usual)
-    for folder in request.folders:
-        try:
-            scan = scan_folder(Path(folder), reporter)
-        except Refused as error:
-            gallery.notices.append(str(error))
-            continue
-        root = str(scan.root)
-        gallery.notices += [f"Cannot open {name}." for name in scan.unreadable_folders[:5]]
-        gallery.notices += scan.notices
-        for item in scan.items:
-            text = "\n".join(item.caption.lines)
-            gallery.entries.append(
-                Entry(
-                    root, item.path, item.size, item.digest, text, item.caption_name, item.problem
-                )
-            )
-    gallery.entries.sort(key=lambda entry: entry.problem is not None)
-    sizes = [entry.size for entry in gallery.entries if entry.size and not entry.problem]
-    gallery.framings = frame_together(sizes, gallery.resolution, step, request.upscale)
+    family, usual, step = _facts_of(request.model)
+    gallery = Gallery(request.data.resolution or usual, family)
+    data = request.data.model_copy(update={"resolution": gallery.resolution})
+    scans = [scan for each in data.folders if (scan := _add(gallery, each, data, reporter))]
+    gallery.entries.sort(key=lambda entry: entry.problem is not None and not entry.left_out)
+    usable = [entry for entry in gallery.entries if not entry.problem]
+    sizes = [entry.size for entry in usable if entry.size]
+    gallery.framings = frame_together(sizes, gallery.resolution, step, data.upscale)
     counts = Counter(gallery.framings[size].bucket for size in sizes)
     gallery.buckets = {b: counts[b] for b in sorted(counts, key=lambda b: (b[0] / b[1], b))}
+    reporter.progress("Looking for duplicates and other problems")
+    gallery.tags = tag_counts(entry.caption for entry in usable)
+    gallery.concerns = _concerns(check_health(scans, data, step), gallery.entries)
     return gallery
 
 
-def _sizes_for(source: str) -> tuple[int, int]:
-    """The model's usual resolution, and the step of its sizes. The Train page says what fails."""
+def _add(
+    gallery: Gallery, folder: DataFolder, data: DataSettings, reporter: Reporter
+) -> Scan | None:
+    masked = None
+    try:
+        masked = MaskedScan(scan_folder(folder.path, reporter), {})
+        masked = find_masks(masked.scan, data.masks, folder.masks, reporter)
+    except Refused as error:
+        gallery.notices.append(str(error))
+    if masked is None:
+        return None
+    scan, root = masked.scan, str(masked.scan.root)
+    gallery.triggers[root] = trigger_for(folder.trigger, data)
+    gallery.notices += [f"Cannot open {name}." for name in scan.unreadable_folders[:5]]
+    gallery.notices += scan.notices
+    for item in scan.items:
+        found = masked.masks.get(item.path)
+        gallery.entries.append(
+            Entry(
+                root,
+                item.path,
+                item.size,
+                item.digest,
+                "\n".join(item.caption.lines),
+                item.caption_name,
+                item.problem,
+                item.left_out,
+                (str(found.mask.file), found.mask.channel, found.digest) if found else None,
+            )
+        )
+    return scan
+
+
+def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Concern]:
+    index_of = {entry.file: index for index, entry in enumerate(entries)}
+    by_kind = defaultdict(list)
+    for finding in findings:
+        by_kind[finding.kind].append(finding)
+    concerns = {}
+    for kind, alike in by_kind.items():
+        groups = [[index_of[file] for file in finding.files] for finding in alike]
+        pictures = [index for group in groups for index in group]
+        problem = alike[0].problem
+        if len(groups) > 1:
+            # Without the first group's own count, and without its caption.
+            what = problem.split(" ", 1)[1].partition(', "')[0].rstrip(".")
+            problem = f"{len(pictures):,} {what}, in {len(groups):,} groups."
+        are_copies = kind in ("exact_duplicates", "near_duplicates")
+        copies = {copy: group[0] for group in groups if are_copies for copy in group[1:]}
+        concerns[kind] = Concern(problem, alike[0].remedy, pictures, copies)
+    return concerns
+
+
+def _facts_of(source: str) -> tuple[str | None, int, int]:
+    """The model's family, usual resolution and step of sizes. The Train page says what fails."""
     for spec in family_specs().values():
         if source in (model.name for model in spec.models) and "data" in spec.recipe:
-            return spec.recipe["data"]["resolution"], spec.bucket_step
+            return spec.name, spec.recipe["data"]["resolution"], spec.bucket_step
     with contextlib.suppress(ImpastoError):
         if source:
             model = describe_model(source)
-            size = model.config(model.spec.components.denoiser).get("sample_size") or 64
+            spec = model.spec
+            size = model.config(spec.components.denoiser).get("sample_size") or 64
             own = size if isinstance(size, int) else min(size)
-            return model.spec.recipe.get("data", {}).get("resolution", own), model.spec.bucket_step
-    return _UNTIL_A_MODEL_IS_CHOSEN
+            return spec.name, spec.recipe.get("data", {}).get("resolution", own), spec.bucket_step
+    return None, *_UNTIL_A_MODEL_IS_CHOSEN
 
 
 @dataclass

@@ -21,6 +21,7 @@ _IN_THE_WINDOW = (
     (r"goes on from step-0*(\d+)\.weights", r"goes on from step \1"),
     (r"(Its last lines|The details) are in .*?engine\.log\.", r"\1 are under Log."),
     (r"`impasto pause [^`]*`", "Pause"),
+    (r"Let `impasto caption` write them", "Have them written, under Captions"),
     (r"`impasto scan`", "The Data page"),
     (r"`impasto doctor`", "The health check on the System page"),
     (r"Run `[^`]* setup(?: --(?:backend|gpu) \w+)*`", "Set it up on the System page"),
@@ -52,6 +53,12 @@ def size(count: float) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:.0f} %"
+
+
+def progress(stage: str, done: int, total: int | None) -> str:
+    if total:
+        return f"{stage}: {done:,} of {total:,}"
+    return f"{stage}: {done:,}" if done else f"{stage}…"
 
 
 def when(moment: float) -> str:

@@ -40,6 +40,7 @@ class Dialog(tk.Toplevel):
         answers: Sequence[str],
         act: Callable[[str], Any] = lambda _: None,
         focus: Any = None,
+        dismiss: str = "Cancel",
     ) -> str | None:
         """The answer, or None for Cancel. If `act` raises, its error shows and the dialog stays."""
         self._problem.pack(fill="x")
@@ -49,10 +50,15 @@ class Dialog(tk.Toplevel):
             choose = partial(self._choose, answer, act)
             button = Button(row, answer, choose, "primary" if answer == answers[0] else "plain")
             button.pack(side="right", padx=(look.s, 0))
-        Button(row, "Cancel", self.destroy, "quiet").pack(side="right")
-        self.bind("<Escape>", lambda _: self.destroy())
-        if focus is not None:
-            focus.bind("<Return>", lambda _: self._choose(answers[0], act))
+        Button(row, dismiss, self.cancel, "quiet").pack(side="right")
+        self.bind("<Escape>", lambda _: self.cancel())
+        self.protocol("WM_DELETE_WINDOW", self.cancel)
+
+        def enter(event: "tk.Event[Any]") -> None:
+            if answers and isinstance(event.widget, tk.Entry):
+                self._choose(answers[0], act)
+
+        self.bind("<Return>", enter)
         self.update_idletasks()
         x = self._over.winfo_rootx() + (self._over.winfo_width() - self.winfo_reqwidth()) // 2
         y = self._over.winfo_rooty() + (self._over.winfo_height() - self.winfo_reqheight()) // 3
@@ -64,6 +70,9 @@ class Dialog(tk.Toplevel):
         self.wait_window()
         self._over.focus_force()
         return self._answer
+
+    def cancel(self) -> None:
+        self.destroy()
 
     def _choose(self, answer: str, act: Callable[[str], Any]) -> None:
         try:

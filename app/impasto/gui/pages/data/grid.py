@@ -1,11 +1,11 @@
 """The thumbnails. Only the rows that can be seen are drawn."""
 
 import tkinter as tk
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from impasto.dataset.gallery import Entry, Gallery, Selection
+from impasto.dataset.gallery import Gallery, Selection
 from impasto.gui import words
 from impasto.gui.jobs import Jobs
 from impasto.gui.style import look
@@ -22,6 +22,7 @@ class PictureGrid(LongDrawing):
         self._tiles, self._selected = Tiles(self, jobs, self.redraw), selected
         self._gallery, self._while_empty = Gallery(), ""
         self._shown: list[int] = []
+        self._copies: Mapping[int, int] = {}
         self._selection = Selection()
         self.canvas.configure(takefocus=True)
         self.canvas.bind("<Button-1>", self._click)
@@ -39,15 +40,33 @@ class PictureGrid(LongDrawing):
     def chosen(self) -> list[int]:
         return [self._shown[position] for position in sorted(self._selection.chosen)]
 
-    def show(self, gallery: Gallery, shown: list[int], while_empty: str) -> None:
-        before = self.current
+    def show(
+        self,
+        gallery: Gallery,
+        shown: list[int],
+        while_empty: str,
+        copies: Mapping[int, int] | None = None,
+    ) -> None:
+        """The current picture stays current. In a gallery that was read again, all stays chosen."""
+        old, current, chosen = self._gallery.entries, self.current, self.chosen
+        is_read_again = gallery is not self._gallery
         self._gallery, self._shown, self._while_empty = gallery, shown, while_empty
-        self._selection = Selection()
-        if shown:
-            self.move_to(shown.index(before) if before is not None and before in shown else 0)
-        else:
+        self._copies, self._selection = copies or {}, Selection()
+        if not shown:
             self.redraw()
             self._selected()
+            return
+        keys = [gallery.entries[index][:2] for index in shown]
+        was_at = None if current is None else old[current].key
+        position = keys.index(was_at) if was_at in keys else 0
+        if is_read_again and was_at in keys:
+            were_chosen = {old[index][:2] for index in chosen}
+            self._selection.move_to(position)
+            self._selection.chosen |= {at for at, key in enumerate(keys) if key in were_chosen}
+            self.redraw()
+            self._selected()
+        else:
+            self.move_to(position)
 
     def move_by(self, distance: int, extend: bool = False) -> None:
         if self._selection.current is not None:
@@ -66,9 +85,9 @@ class PictureGrid(LongDrawing):
         first, last = self.top // height, (self.top + self.height) // height
         for position in range(first * columns, min(len(self._shown), (last + 1) * columns)):
             row, column = divmod(position, columns)
-            entry = self._gallery.entries[self._shown[position]]
             is_chosen = position in self._selection.chosen
-            self._draw_one(entry, column * width, row * height - self.top, width, is_chosen)
+            x, y = column * width, row * height - self.top
+            self._draw_one(self._shown[position], x, y, width, is_chosen)
         if not self._shown:
             style = {"anchor": "center", "justify": "center", "font": look.font("body")}
             self.write(
@@ -82,8 +101,8 @@ class PictureGrid(LongDrawing):
         width = max(look.px(64), self.width // columns // 2 * 2)
         return columns, width, width + look.px(20)
 
-    def _draw_one(self, entry: Entry, x: int, y: int, cell: int, is_chosen: bool) -> None:
-        colours, inset = look.colours, look.px(5)
+    def _draw_one(self, index: int, x: int, y: int, cell: int, is_chosen: bool) -> None:
+        entry, colours, inset = self._gallery.entries[index], look.colours, look.px(5)
         side = cell - 2 * inset
         if entry.size:
             picture = self._tiles.get(Tile(entry.file, entry.digest, (side, side)))
@@ -93,16 +112,33 @@ class PictureGrid(LongDrawing):
         if is_chosen:
             self.canvas.create_image(x, y, image=look.ring(cell, look.radius + inset), anchor="nw")
         name = words.showable(entry.path.rpartition("/")[2])
-        if entry.problem:
+        if entry.left_out:
+            self._badge(x + cell - 2 * inset, y + 2 * inset, "Left out")
+            label, ink = name, colours.muted
+        elif entry.problem:
             label, ink = f"Skipped: {name}", colours.bad
+        elif index in self._copies:
+            kept = self._gallery.entries[self._copies[index]].path.rpartition("/")[2]
+            self._badge(x + cell - 2 * inset, y + 2 * inset, "Copy")
+            label, ink = f"of {words.showable(kept)}", colours.muted
+        elif self._copies:
+            label, ink = name, colours.text
         elif entry.caption:
             label, ink = entry.caption, colours.text if is_chosen else colours.muted
         else:
             label, ink = "No caption", colours.accent_text
+        if entry.mask_place and not entry.problem:
+            self._badge(x + cell - 2 * inset, y + cell - 2 * inset - look.px(20), "Mask")
         if not entry.size:
             cross = look.icon("close", colours.bad, 28)
             self.canvas.create_image(x + cell // 2, y + cell // 2, image=cross)
         self.write(x + inset, y + cell + 1, look.shortened(label, "small", side), fill=ink)
+
+    def _badge(self, right: int, top: int, text: str) -> None:
+        left, bottom = right - look.width_of(text, "small") - look.m, top + look.px(20)
+        self.canvas.create_rectangle(left, top, right, bottom, fill=look.colours.card, width=0)
+        middle = (left + right) / 2, (top + bottom) / 2
+        self.write(*middle, text, anchor="center", fill=look.colours.text)
 
     def _click(self, event: "tk.Event[Any]") -> None:
         columns, width, height = self._cells()

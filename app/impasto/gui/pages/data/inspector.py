@@ -7,11 +7,14 @@ from PIL import Image, ImageDraw, ImageTk
 
 from impasto.dataset.buckets import Framing
 from impasto.dataset.gallery import Entry
+from impasto.dataset.masks import read_mask
+from impasto.dataset.painting import veiled
 from impasto.dataset.pictures import Size, read_picture
 from impasto.gui import words
 from impasto.gui.jobs import Job, Jobs
+from impasto.gui.pages.data.tokens import TokenLabel
 from impasto.gui.style import look, rounded
-from impasto.gui.widgets.controls import Button, Lines
+from impasto.gui.widgets.controls import Action, Button, Lines
 from impasto.gui.widgets.pictures import resized
 from impasto.gui.widgets.scrolling import Drawing
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
@@ -58,6 +61,8 @@ class Preview(Drawing):
 def _render(wanted: _Wanted, behind: str) -> Image.Image:
     entry, framing, box = wanted
     picture = resized(read_picture(entry.file, box), box, cover=False)
+    if entry.mask:
+        picture = veiled(picture, read_mask(entry.mask, entry.file, picture.size))
     if framing and framing.scaled != framing.bucket:
         scale = picture.width / framing.scaled[0]
         left, top = (round(edge * scale) for edge in framing.crop)
@@ -70,7 +75,14 @@ def _render(wanted: _Wanted, behind: str) -> Image.Image:
 
 class Inspector(Card):
     def __init__(
-        self, parent: tk.Misc, jobs: Jobs, edited: Callable[[str], None], share: Callable[[], None]
+        self,
+        parent: tk.Misc,
+        jobs: Jobs,
+        edited: Callable[[str], None],
+        *,
+        share: Action,
+        paint: Action,
+        leave_out: Action,
     ) -> None:
         super().__init__(parent)
         body = self.body
@@ -81,14 +93,21 @@ class Inspector(Card):
         self._facts = hint(body)
         self._problem = Problem(body)
         self._editor = Box(body)
-        self.caption = Lines(self._editor, 4, edited)
+        self.caption = Lines(self._editor, 3, edited)
         self.caption.pack(fill="x")
+        self.tokens = TokenLabel(self._editor, jobs)
+        self.tokens.pack(side="right", padx=(look.s, 0), pady=(look.xs, 0))
         self.status = hint(self._editor, fit="shorten")
         self.status.pack(fill="x", pady=(look.xs, 0))
         self._share = Button(body, "", share)
+        actions = Box(body)
+        self._paint = Button(actions, "Paint mask", paint)
+        self._paint.pack(side="left")
+        self._leave_out = Button(actions, "Leave out", leave_out)
+        self._leave_out.pack(side="right")
         parts: list[tk.Widget] = [self._preview, self._name, self._facts, self._problem]
-        parts += [self._editor, self._share]
-        for row, (part, above) in enumerate(zip(parts, (0, 3, 1, 0, 3, 2), strict=True)):
+        parts += [self._editor, self._share, actions]
+        for row, (part, above) in enumerate(zip(parts, (0, 3, 1, 0, 2, 2, 2), strict=True)):
             part.grid(row=row, sticky="nsew", pady=(above * look.xs, 0))
         self.show(None, None, "")
         self.offer_to_share(0)
@@ -97,16 +116,23 @@ class Inspector(Card):
         self._preview.show(entry, framing)
         self._name.set(entry.path if entry else "No picture is selected")
         self._facts.set(_facts(entry, framing) if entry else "")
-        self._problem.set(f"Skipped. {entry.problem}" if entry and entry.problem else None)
+        is_skipped = entry and entry.problem and not entry.left_out
+        self._problem.set(f"Skipped. {entry.problem}" if entry and is_skipped else None)
+        self._paint.set(enabled=bool(entry and not entry.problem))
         if entry and not entry.problem:
             self._editor.grid()
             self.caption.show(words.showable(caption))
-            self.say("Enter saves and goes to the next picture." if caption else _ADVICE)
+            self.say("Enter saves and goes on." if caption else _ADVICE)
         else:
             self._editor.grid_remove()
 
     def say(self, text: str, colour: str | None = None) -> None:
         self.status.set(text, colour or look.colours.muted)
+
+    def offer_to_leave_out(self, count: int, is_left_out: bool) -> None:
+        how_many = f" {count:,}" if count > 1 else ""
+        text = f"Bring{how_many} back" if is_left_out else f"Leave{how_many} out"
+        self._leave_out.set(text, enabled=count > 0)
 
     def offer_to_share(self, count: int) -> None:
         if count:
@@ -116,13 +142,15 @@ class Inspector(Card):
             self._share.grid_remove()
 
 
-_ADVICE = "Say what is in the picture, in a few words."
+_ADVICE = "Say what is in the picture."
 
 
 def _facts(entry: Entry, framing: Framing | None) -> str:
     if entry.size is None:
         return ""
     facts = f"{entry.size[0]} {_BY} {entry.size[1]}"
+    if entry.left_out:
+        return f"{facts}, left out of training. Its file is untouched."
     if framing is None:
         return facts
     (width, height), (whole_width, whole_height) = framing.bucket, framing.scaled

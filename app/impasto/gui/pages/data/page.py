@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from impasto.dataset.captions import with_trigger
 from impasto.dataset.editing import CaptionChanged, save_caption, tidy
 from impasto.dataset.gallery import Entry, Filter, Gallery, Request, read_gallery
 from impasto.dataset.notices import counted
@@ -10,23 +11,31 @@ from impasto.gui import desktop, words
 from impasto.gui.apart import call_apart
 from impasto.gui.jobs import Job
 from impasto.gui.pages.base import Header, Page
+from impasto.gui.pages.data.activity import Activity
 from impasto.gui.pages.data.grid import PictureGrid
 from impasto.gui.pages.data.histogram import Histogram
 from impasto.gui.pages.data.inspector import Inspector
+from impasto.gui.pages.data.panels import Panels
+from impasto.gui.pages.data.tools import Tools
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.dialogs import Dialog, confirm
 from impasto.gui.widgets.text import Box, Card, EmptyState, hint
 from impasto.settings.draft import DraftFolder
 from impasto_common.errors import ImpastoError
-from impasto_common.progress import Reporter
 
 _SEARCH_AFTER_MS = 150
-_FILTERS: dict[Filter, str] = {"all": "All", "uncaptioned": "No caption", "skipped": "Skipped"}
+_FILTERS: dict[Filter, str] = {
+    "all": "All",
+    "uncaptioned": "No caption",
+    "skipped": "Skipped",
+    "left_out": "Left out",
+}
 _NONE_LEFT: dict[Filter, str] = {
     "all": "There are no pictures here.\nImpasto reads JPEG, PNG, WebP, HEIC, AVIF and more.",
     "uncaptioned": "Every picture has a caption.",
     "skipped": "Nothing was skipped.",
+    "left_out": "Nothing is left out.",
 }
 
 
@@ -39,6 +48,8 @@ class DataPage(Page):
         # What was typed and is not in its file yet, with the entry as it was when typing began.
         self._unsaved: dict[Path, tuple[Entry, str]] = {}
         self._in_editor: Entry | None = None
+        # Saved since the last reading began, which may therefore have missed it.
+        self._saved_since: list[tuple[Entry, str]] = []
         self._browser: Box | None = None
         self._empty = EmptyState(
             self,
@@ -69,6 +80,8 @@ class DataPage(Page):
 
     def may_close(self) -> bool:
         self._save_all()
+        if self._browser is not None and not self._tools.may_close():
+            return False
         return not self._unsaved or confirm(
             self,
             f"{counted(len(self._unsaved), 'caption')} could not be saved",
@@ -76,37 +89,95 @@ class DataPage(Page):
             "Discard",
         )
 
+    @property
+    def gallery(self) -> Gallery:
+        return self._gallery
+
+    def chosen(self) -> list[Entry]:
+        return [self._gallery.entries[index] for index in self._grid.chosen]
+
+    def note(self, changed: list[Entry]) -> None:
+        """Show these at once, ahead of the next reading."""
+        self._inspector.caption.flush()
+        self._gallery.note(changed)
+        self._count()
+        self._grid.redraw()
+        self._show_current()
+
+    def read_again(self) -> None:
+        """The pictures stay in view meanwhile, and stay selected."""
+        self._save_all()
+        if self._reading:
+            self._reading.cancel()
+        self._request = request = Request.of(self.window.draft)
+        self._saved_since = []
+        self._reading = self.window.jobs.run(
+            self,
+            partial(call_apart, read_gallery, (request,)),
+            self._arrived,
+            failed=lambda error: self._arrived(Gallery(notices=[str(error)])),
+            progress=self._show_progress,
+        )
+
     def _build_browser(self) -> Box:
         actions, browser = self._header.actions, Box(self)
-        MenuButton(actions, "Folders", self._folder_menu).pack(side="left", padx=look.s)
+        activity = Activity(browser, row=3)
+        self._tools = work = Tools(self, activity)
+        Button(actions, "Undo", work.undo, "quiet").pack(side="left", padx=(0, look.s))
+        menus = {"Captions": work.caption_menu, "Masks": work.mask_menu}
+        for title, items in (menus | {"Folders": self._folder_menu}).items():
+            MenuButton(actions, title, items).pack(side="left", padx=(0, look.s))
         Button(actions, "Next: Train", lambda: self.window.show("train"), "primary").pack()
         browser.columnconfigure(0, weight=5, uniform="part")
         browser.columnconfigure(1, weight=3, uniform="part")
-        browser.rowconfigure(1, weight=1)
+        browser.rowconfigure(2, weight=1)
         tools = Box(browser)
         tools.grid(row=0, column=0, sticky="ew", padx=(0, look.l), pady=(0, look.m))
         self._filter: Tabs[Filter] = Tabs(tools, _FILTERS, "all", lambda _: self._apply_filter())
         self._filter.pack(side="left")
+        self._filter.buttons["left_out"].pack_forget()
         self._search = Field(tools, "Search names and captions", self._search_soon, 40)
         self._search.pack(side="left", fill="x", expand=True, padx=(look.s, 0))
         self._grid = PictureGrid(browser, self.window.jobs, self._selected)
-        self._grid.grid(row=1, column=0, sticky="nsew", padx=(0, look.xs))
+        self._grid.grid(row=2, column=0, sticky="nsew", padx=(0, look.xs))
         sizes = Card(browser, pad=look.m)
-        sizes.grid(row=2, column=0, sticky="ew", padx=(0, look.l), pady=(look.m, 0))
+        sizes.grid(row=3, column=0, sticky="ew", padx=(0, look.l), pady=(look.m, 0))
+        activity.covers = sizes
         self._sizes_title = hint(sizes.body, fit="shorten")
         self._sizes_title.pack(fill="x")
         self._histogram = Histogram(sizes.body)
         self._histogram.pack(fill="x", pady=(look.xs, 0))
-        self._inspector = Inspector(browser, self.window.jobs, self._edited, self._share)
-        self._inspector.grid(row=0, column=1, rowspan=3, sticky="nsew")
+        self._panels = Panels(browser, self.window.jobs, work, self._apply_filter, self._catch_up)
+        self._panels.grid(row=0, column=1, rowspan=4, sticky="nsew")
+        self._inspector = Inspector(
+            self._panels,
+            self.window.jobs,
+            self._edited,
+            share=self._share,
+            paint=work.paint,
+            leave_out=work.leave_out_or_bring_back,
+        )
+        self._panels.begin_with(self._inspector)
         editor = self._inspector.caption.text
-        self._grid.canvas.bind("<Return>", lambda _: editor.focus_set())
+        self._grid.canvas.bind("<Return>", lambda _: self._edit_caption())
+        self._grid.canvas.bind("<Double-Button-1>", lambda _: self._panels.open("picture"))
+        self._grid.canvas.bind("<Delete>", lambda _: work.leave_out_or_bring_back())
         editor.bind("<Escape>", lambda _: self._grid.canvas.focus_set())
         editor.bind("<Return>", self._save_and_go_on)
         editor.bind("<Shift-Return>", lambda _: None)
         for event in ("<FocusOut>", "<Control-s>"):
-            editor.bind(event, lambda _: self._save_current(), add=True)
+            editor.bind(event, lambda _: self.save_current(), add=True)
         return browser
+
+    def _edit_caption(self) -> None:
+        self._panels.open("picture")
+        self._inspector.caption.text.focus_set()
+
+    def _catch_up(self) -> None:
+        """Tags and health do not follow what is typed, until they are looked at."""
+        self._save_all()
+        if self._saved_since:
+            self.read_again()
 
     def _folder_menu(self) -> MenuItems:
         menu: MenuItems = [("Add a folder…", self.window.add_folder), ("Read again", self._read)]
@@ -123,30 +194,23 @@ class DataPage(Page):
         self.shown()
 
     def _read(self) -> None:
-        self._save_all()
-        if self._reading:
-            self._reading.cancel()
-        self._request = request = Request.of(self.window.draft)
-        # Nothing can be edited meanwhile, or the new list would come with the old caption.
+        self.read_again()
         self._gallery = Gallery()
+        self._panels.show(self._gallery)
         self._grid.show(self._gallery, [], "Reading your pictures…")
-        self._reading = self.window.jobs.run(
-            self,
-            partial(call_apart, read_gallery, (request,)),
-            self._arrived,
-            failed=lambda error: self._arrived(Gallery(notices=[str(error)])),
-            progress=self._show_progress,
-        )
 
     def _show_progress(self, stage: str, done: int, total: int | None) -> None:
-        self._header.line.set(f"{stage}: {done:,}" + (f" of {total:,}" if total else ""))
+        self._header.line.set(words.progress(stage, done, total))
 
     def _arrived(self, gallery: Gallery) -> None:
+        for entry, text in self._saved_since:
+            gallery.note_caption(entry, text)
         self._gallery = gallery
+        self._panels.show(gallery)
         self._histogram.show(gallery.buckets)
         self._sizes_title.set(f"Pictures by training size, at {gallery.resolution} px")
         self._count()
-        self._apply_filter()
+        self._apply_filter(may_move=str(self.tk.call("focus")) != str(self._inspector.caption.text))
         if gallery.notices:
             self.window.tell("Not everything could be read.", " ".join(gallery.notices), "bad")
         if self.winfo_ismapped() and str(self.tk.call("focus")) in (str(self), "."):
@@ -156,8 +220,12 @@ class DataPage(Page):
         counts = {kind: len(self._gallery.matching(kind)) for kind in _FILTERS}
         for kind, title in _FILTERS.items():
             self._filter.buttons[kind].set(f"{title}  {counts[kind]:,}")
+        if counts["left_out"] or self._filter.chosen == "left_out":
+            self._filter.buttons["left_out"].pack(side="left", padx=(0, look.xs))
+        else:
+            self._filter.buttons["left_out"].pack_forget()
         names = ", ".join(Path(folder.path).name for folder in self.window.draft.folders)
-        usable = counts["all"] - counts["skipped"]
+        usable = counts["all"] - counts["skipped"] - counts["left_out"]
         self._header.line.set(f"{counted(usable, 'picture')} in {words.showable(names)}")
 
     def _search_soon(self, text: str) -> None:
@@ -167,43 +235,66 @@ class DataPage(Page):
 
         self.window.after(_SEARCH_AFTER_MS, search)
 
-    def _apply_filter(self) -> None:
-        if self._reading and self._reading.is_going:
+    def _apply_filter(self, may_move: bool = True) -> None:
+        if self._reading and self._reading.is_going and not self._gallery.entries:
             return
         kind, search = self._filter.chosen, self._search.get()
         while_empty = "Nothing matches your search." if search.strip() else _NONE_LEFT[kind]
-        self._grid.show(self._gallery, self._gallery.matching(kind, search), while_empty)
+        among, copies = self._panels.pictures, self._panels.copies
+        if among is not None and not search.strip():
+            while_empty = "There are no such pictures."
+        shown = self._gallery.matching(kind, search, among)
+        if not may_move and self._in_editor:
+            # Or the rest of what is being typed would go into another picture's caption.
+            index = self._gallery.index_of(self._in_editor.key)
+            if index is not None and index not in shown:
+                shown.insert(0, index)
+        self._grid.show(self._gallery, shown, while_empty, copies)
 
-    def _current(self) -> Entry | None:
+    def current(self) -> Entry | None:
         return None if self._grid.current is None else self._gallery.entries[self._grid.current]
 
     def _selected(self) -> None:
-        self._save_all()
-        self._in_editor = entry = self._current()
+        self._inspector.caption.flush()
+        entry, before = self.current(), self._in_editor
+        if not (entry and before and entry.key == before.key):
+            self._save_all()
+        self._show_current()
+
+    def _show_current(self) -> None:
+        self._in_editor = entry = self.current()
         if entry is None:
             self._inspector.show(None, None, "")
         else:
             framing = self._gallery.framings.get(entry.size) if entry.size else None
             _, text = self._unsaved.get(entry.caption_file, (entry, entry.caption))
             self._inspector.show(entry, None if entry.problem else framing, text)
+            self._count_tokens(entry, text)
+        alike = self._tools.to_leave_out_or_bring_back()
+        self._inspector.offer_to_leave_out(len(alike), bool(entry and entry.left_out))
         self._inspector.offer_to_share(len(self._to_share_with()))
+
+    def _count_tokens(self, entry: Entry, text: str) -> None:
+        trained_on = with_trigger(text, self._gallery.triggers.get(entry.root, ""))
+        self._inspector.tokens.count(trained_on, self._gallery.family)
 
     def _edited(self, text: str) -> None:
         if entry := self._in_editor:
             before, _ = self._unsaved.get(entry.caption_file, (entry, ""))
             self._unsaved[entry.caption_file] = before, text
-            self._inspector.say("Enter saves. Shift+Enter begins a new line.")
+            self._inspector.say("Enter saves. Shift+Enter: new line.")
+            self._count_tokens(entry, text)
 
     def _save_and_go_on(self, _: object) -> str:
-        if self._save_current():
+        if self.save_current():
             self._grid.move_by(1)
         return "break"
 
-    def _save_current(self) -> bool:
+    def save_current(self) -> bool:
         self._inspector.caption.flush()
         had_changes = bool(self._unsaved)
         self._save_all()
-        entry = self._current()
+        entry = self.current()
         if entry and entry.caption_file in self._unsaved:
             self._inspector.say("Not saved. Your text is kept here.", look.colours.bad)
             return False
@@ -226,6 +317,7 @@ class DataPage(Page):
                 self._unsaved[file] = entry, text
             elif kept != entry.caption:
                 self._gallery.note_caption(entry, kept)
+                self._saved_since.append((entry, kept))
                 self._count()
                 self._grid.redraw()
                 if self._in_editor and self._in_editor.caption_file == file:
@@ -238,7 +330,7 @@ class DataPage(Page):
         if text == entry.caption:
             return text
         try:
-            save_caption(entry.caption_file, text, was=entry.written)
+            save_caption(entry.caption_file, text, was=entry.caption)
         except CaptionChanged as change:
             both = f"It now says:\n{change.theirs[:400]}\n\nYou wrote:\n{text[:400]}"
             answer = Dialog(self, change.cause, both).wait(["Keep mine", "Keep theirs"])
@@ -248,30 +340,17 @@ class DataPage(Page):
         return text
 
     def _to_share_with(self) -> list[Entry]:
-        current = self._current()
+        current = self.current()
         if current is None or current.problem:
             return []
         entries = (self._gallery.entries[index] for index in self._grid.chosen)
         return [e for e in entries if not e.caption and not e.problem and e is not current]
 
     def _share(self) -> None:
-        if not self._save_current():
+        if not self.save_current():
             return
         text, entries = tidy(self._inspector.caption.get()), self._to_share_with()
         if not text:
             self._inspector.say("Write the caption here first.", look.colours.bad)
             return
-
-        def write(reporter: Reporter) -> None:
-            for done, entry in enumerate(entries):
-                reporter.progress("Writing captions", done, len(entries))
-                save_caption(entry.caption_file, text, was="")
-
-        def ended(error: ImpastoError | None) -> None:
-            if error:
-                self.window.complain(error)
-            else:
-                self.window.tell(f"Wrote {counted(len(entries), 'caption')}.")
-            self._read()
-
-        self.window.jobs.run(self, write, ended, failed=ended, progress=self._show_progress)
+        self._tools.share(text, entries)

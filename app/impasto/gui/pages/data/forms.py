@@ -1,0 +1,139 @@
+"""The questions before a change to many pictures."""
+
+import tkinter as tk
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+from impasto.dataset import tags
+from impasto.dataset.gallery import Entry
+from impasto.gui.style import look
+from impasto.gui.widgets.controls import Field, MenuButton, Tabs, checkbox
+from impasto.gui.widgets.dialogs import Dialog
+from impasto.gui.widgets.text import Box, Text
+
+K = TypeVar("K")
+W = TypeVar("W", bound=tk.Widget)
+EditKind = Literal["add", "remove", "rename", "replace"]
+MakeEdit = Callable[[], tags.Edit]
+
+_UNDOABLE = "Undo takes it back, also after a restart."
+
+
+class Rows(Box):
+    """Labelled controls, one below the other."""
+
+    def __init__(self, parent: tk.Misc) -> None:
+        super().__init__(parent)
+        self.columnconfigure(0, minsize=look.px(132))
+        self.columnconfigure(1, weight=1, minsize=look.px(380))
+
+    def add(self, label: str, control: W, wide: bool = True) -> W:
+        row = self.grid_size()[1]
+        Text(self, label).grid(row=row, column=0, sticky="w")
+        control.grid(row=row, column=1, sticky="ew" if wide else "w", pady=look.xs)
+        return control
+
+    def field(self, label: str, text: str = "", placeholder: str = "") -> Field:
+        field = self.add(label, Field(self, placeholder))
+        field.show(text)
+        return field
+
+    def section(self) -> "Rows":
+        rows = Rows(self)
+        rows.grid(row=self.grid_size()[1], columnspan=2, sticky="ew")
+        return rows
+
+
+class Choice(MenuButton, Generic[K]):
+    def __init__(self, parent: tk.Misc, titles: Mapping[K, str], chosen: K) -> None:
+        items = [(title, partial(self._choose, key)) for key, title in titles.items()]
+        super().__init__(parent, titles[chosen], lambda: items)
+        self._titles, self.chosen = titles, chosen
+
+    def _choose(self, key: K) -> None:
+        self.chosen = key
+        self.set(self._titles[key])
+
+
+class Form(Dialog):
+    """For all pictures or for the selected ones. Several that are selected are meant at first."""
+
+    def __init__(
+        self, parent: tk.Misc, title: str, text: str, everything: list[Entry], chosen: list[Entry]
+    ) -> None:
+        super().__init__(parent, title, text)
+        self._everything, self._chosen = everything, chosen
+        self.rows = rows = Rows(self.body)
+        rows.pack(fill="x")
+        titles = {False: f"All {sum(not entry.problem for entry in everything):,}"}
+        titles |= {True: f"The {len(chosen):,} selected"} if chosen else {}
+        self._scope = rows.add("Pictures", Tabs(rows, titles, len(chosen) > 1, str, "plain"))
+
+    @property
+    def is_for_selection(self) -> bool:
+        return self._scope.chosen
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self._chosen if self.is_for_selection else self._everything
+
+
+def ask_edit(
+    parent: tk.Misc, kind: EditKind, tag: str, everything: list[Entry], chosen: list[Entry]
+) -> tuple[MakeEdit, list[Entry]] | None:
+    title, verb, build = _EDITS[kind]
+    form = Form(parent, title, _UNDOABLE, everything, chosen)
+    focus, read = build(form.rows, tag)
+    answers: list[MakeEdit] = []
+
+    def check(_: str) -> None:
+        make = read()
+        make()
+        answers.append(make)
+
+    return (answers[0], form.entries) if form.wait([verb], check, focus) else None
+
+
+_Built = tuple[Field, Callable[[], MakeEdit]]
+
+
+def _add(rows: Rows, tag: str) -> _Built:
+    field = rows.field("Tag", tag, "One, or several with commas")
+    first = _option(rows, "Put it first")
+    return field, lambda: partial(tags.add_tag, field.get(), first=bool(first.get()))
+
+
+def _remove(rows: Rows, tag: str) -> _Built:
+    field = rows.field("Tag", tag, "One, or several with commas")
+    return field, lambda: partial(tags.remove_tag, field.get())
+
+
+def _rename(rows: Rows, tag: str) -> _Built:
+    old, new = rows.field("Tag", tag), rows.field("New name")
+    return new if tag else old, lambda: partial(tags.rename_tag, old.get(), new.get())
+
+
+def _replace(rows: Rows, text: str) -> _Built:
+    old, new = rows.field("Find", text), rows.field("Replace with")
+    titles = {"ignore_case": "Ignore case", "whole_words": "Whole words only"}
+    titles["regex"] = "Regular expression"
+    boxes = {name: _option(rows, title) for name, title in titles.items()}
+
+    def read() -> MakeEdit:
+        options = {name: bool(box.get()) for name, box in boxes.items()}
+        return partial(tags.replace_text, old.get(), new.get(), **options)
+
+    return old, read
+
+
+def _option(rows: Rows, title: str) -> Any:
+    return rows.add("", checkbox(rows, title, lambda: None), wide=False)
+
+
+_EDITS: dict[EditKind, tuple[str, str, Callable[[Rows, str], _Built]]] = {
+    "add": ("Add a tag", "Add", _add),
+    "remove": ("Remove a tag", "Remove", _remove),
+    "rename": ("Rename a tag", "Rename", _rename),
+    "replace": ("Find and replace", "Replace", _replace),
+}
