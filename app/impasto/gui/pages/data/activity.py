@@ -67,7 +67,8 @@ class Activity:
         self._headline = Text(texts, "", "strong", fit="wrap")
         self._bar, self._line = Bar(texts), hint(texts)
         self._problem = Text(texts, "", "small", look.colours.bad, "wrap")
-        for row, part in enumerate((self._headline, self._bar, self._line, self._problem)):
+        parts: list[tk.Widget] = [self._headline, self._bar, self._line, self._problem]
+        for row, part in enumerate(parts):
             part.grid(row=row, sticky="ew", pady=(look.xs if row else 0, 0))
         self._more = Button(card.body, "Details", self._show_details, "quiet")
         self._more.grid(row=0, column=1, sticky="n", padx=(look.s, 0))

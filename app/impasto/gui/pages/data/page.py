@@ -109,6 +109,8 @@ class DataPage(Page):
         self._save_all()
         if self._reading:
             self._reading.cancel()
+        if not self.window.draft.folders:
+            return
         self._request = request = Request.of(self.window.draft)
         self._saved_since = []
         self._reading = self.window.jobs.run(
@@ -134,10 +136,12 @@ class DataPage(Page):
         tools = Box(browser)
         tools.grid(row=0, column=0, sticky="ew", padx=(0, look.l), pady=(0, look.m))
         self._filter: Tabs[Filter] = Tabs(tools, _FILTERS, "all", lambda _: self._apply_filter())
-        self._filter.pack(side="left")
+        self._filter.grid(sticky="w")
         self._filter.buttons["left_out"].pack_forget()
         self._search = Field(tools, "Search names and captions", self._search_soon, 40)
-        self._search.pack(side="left", fill="x", expand=True, padx=(look.s, 0))
+        tools.columnconfigure(1, weight=1)
+        for part in (tools, self._filter):
+            part.bind("<Configure>", lambda _: self._place_search(tools.winfo_width()))
         self._grid = PictureGrid(browser, self.window.jobs, self._selected)
         self._grid.grid(row=2, column=0, sticky="nsew", padx=(0, look.xs))
         sizes = Card(browser, pad=look.m)
@@ -168,6 +172,13 @@ class DataPage(Page):
         for event in ("<FocusOut>", "<Control-s>"):
             editor.bind(event, lambda _: self.save_current(), add=True)
         return browser
+
+    def _place_search(self, room: int) -> None:
+        """Below the filters, where they leave it too little."""
+        if room - self._filter.winfo_reqwidth() >= look.px(110):
+            self._search.grid(row=0, column=1, columnspan=1, sticky="ew", padx=(look.s, 0), pady=0)
+        else:
+            self._search.grid(row=1, column=0, columnspan=2, sticky="ew", padx=0, pady=(look.s, 0))
 
     def _edit_caption(self) -> None:
         self._panels.open("picture")

@@ -53,11 +53,11 @@ class Tools:
         ]
 
     def may_close(self) -> bool:
-        if self._stop is None:
+        if (stop := self._stop) is None:
             return True
         more = "What it has written stays, and can be undone."
         if agreed := confirm(self._page, "Stop the work on your pictures?", more, "Stop it"):
-            self._cancel()
+            stop()
         return agreed
 
     def rename_tag(self, tag: str) -> None:
@@ -211,13 +211,10 @@ class Tools:
         entries = [entry for entry in self._page.gallery.entries if entry[:2] in written]
         self._window.jobs.run(self._page, lambda _: [*with_new_captions(entries)], self._page.note)
 
-    def _cancel(self) -> None:
-        if self._stop:
-            self._stop()
-
     def _ended(self) -> None:
         self._stop = None
-        self._page.read_again()
+        # Not at once: it may have been stopped because the window is closing.
+        self._page.after_idle(self._page.read_again)
 
     def _pictures(self) -> tuple[list[Entry], list[Entry]]:
         """All, and the selected ones. Those that are left out stay out of this too."""
