@@ -5,6 +5,7 @@ Needs Linux with Xvfb and xdotool, the `train` extra, and about ten minutes on a
 """
 
 import argparse
+import math
 import os
 import sys
 import tempfile
@@ -28,6 +29,22 @@ def capture(window: Driver, path: Path) -> None:
     window.screenshot().save(path, optimize=True)
 
 
+def capture_data(window: Driver) -> None:
+    window.see("30 pictures in sunsets")
+    window.press("Right", "Right")
+    capture(window, HERE / "data.png")
+    window.click("Paint mask")
+    window.see("Brush")
+    _, x, y, _ = window.see(PICTURE)
+    turns = (math.tau * step / 24 for step in range(25))
+    window.drag([(x + round(110 * math.cos(t)), y + round(110 * math.sin(t))) for t in turns])
+    window.press("f")
+    window.click_at(x, y)
+    capture(window, HERE / "mask.png")
+    window.click("Cancel")
+    window.click("Discard")
+
+
 def train_and_capture(pictures: Path) -> None:
     paint_sunsets(pictures, 30, SHAPES)
     preferences = Preferences(theme="dark", welcomed=True)
@@ -36,9 +53,7 @@ def train_and_capture(pictures: Path) -> None:
     preferences.draft.values |= {"train.steps": "200", "adapter.rank": "8"}
     save_preferences(preferences)
     with virtual_screen(1366, 840) as display, Driver(display) as window:
-        window.see("30 pictures in sunsets")
-        window.press("Right", "Right")
-        capture(window, HERE / "data.png")
+        capture_data(window)
         window.click("Next: Train")
         window.choose("Choose a model", "DDPM.*")
         window.click("Style")
