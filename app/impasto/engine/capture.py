@@ -1,6 +1,7 @@
 """Runs a function as a GPU graph: one launch in place of many thousands."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -66,15 +67,21 @@ class Runner:
 
     def _first_call(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
         """It cannot use the pool's memory, so on a full card the pool has to make way."""
+        inputs = self._copied(inputs)
         if any(self._graphs.values()):
             with surviving_shortage(), self._on_capture_stream():
-                return function(to_device(inputs, self.device))
+                return function(inputs)
             self.drop_graphs()
         with self._on_capture_stream():
-            return function(to_device(inputs, self.device))
+            return function(inputs)
+
+    def _copied(self, inputs: Tensors) -> Tensors:
+        """Never on the capture stream: pinned memory notes an event there when it is freed, and
+        one that is noted during a capture makes the next pinning fail."""
+        return {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
 
     def _try_capture(self, function: StaticFunction, inputs: Tensors) -> _Graph | None:
-        static = {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
+        static = self._copied(inputs)
         graph = torch.cuda.CUDAGraph()
         try:
             with self._on_capture_stream():
@@ -96,6 +103,8 @@ class Runner:
 
     @contextlib.contextmanager
     def _on_capture_stream(self) -> Iterator[None]:
+        # What a caught error still holds must not be freed in the middle of a capture.
+        gc.collect()
         # Cached memory belongs to one stream or pool, and is of no use to the others.
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
