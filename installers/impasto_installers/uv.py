@@ -78,7 +78,8 @@ class Uv:
         self._run("Preparing Python", ["venv", *options, str(folder)], folder)
 
     def install(self, stage: str, environment: Path, *arguments: str) -> None:
-        options = ["--python", str(python_in(environment))]
+        # Compiled now, or every start is slow where Python may not write its bytecode.
+        options = ["--python", str(python_in(environment)), "--compile-bytecode"]
         if self.mirrors.no_index:
             options.append("--no-index")
         self._run(stage, ["pip", "install", *options, *arguments], environment)

@@ -17,6 +17,7 @@ import pytest
         ("sample.width=50", "multiple of"),
         ("model.zero_terminal_snr=true", "predicts v"),
         ("model.source=no such model", "was not found"),
+        ("model.source=flux", "Did you mean flux1-dev?"),
         ("device.backend=voodoo", "voodoo"),
         ("validation.pictures=99", "nothing to train on"),
     ],

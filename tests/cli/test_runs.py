@@ -13,6 +13,8 @@ from safetensors import safe_open
 
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.folder import RunFolder
+from impasto.runs.start import read_choices
+from impasto.settings.layers import build_settings
 from tests.waiting import state_of, wait_for, wait_for_step
 
 pytestmark = pytest.mark.slow
@@ -70,8 +72,17 @@ def test_a_run_leaves_what_the_contract_promises(impasto, job, tmp_path):
     assert "will not overwrite" in impasto("train", *arguments, status=2).stderr
     assert "adapter.rank" in impasto("resume", run, "--set", "adapter.rank=2", status=2).stderr
     assert weights(run) == before
-    impasto("resume", run, "--set", "train.steps=3")
+    engine = state_of(run).started
+    assert "already finished" in impasto("resume", run.name).stderr
+    assert state_of(run).started == engine
+
+    moved = (tmp_path / "my pictures").rename(tmp_path / "moved")
+    assert "--set data.folders=" in impasto("resume", run, status=2).stderr
+    impasto("resume", run, "--set", "train.steps=3", "--set", f"data.folders={moved}")
     assert state_of(run).saved_step == 3
+    chosen = build_settings(read_choices(RunFolder(run)))
+    assert (chosen.train.steps, chosen.data.folders[0].path) == (3, moved)
+    assert chosen.adapter.rank is chosen.sample.width is chosen.model.prediction is None
 
 
 def test_a_run_killed_again_and_again_ends_on_the_weights_of_an_unbroken_one(

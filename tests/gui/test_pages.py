@@ -38,7 +38,7 @@ def test_captions_filters_and_skipped_files(open_window, remember, pictures):
     assert not (pictures / "sunset-00005.txt").exists()
 
     window.click("All +13")
-    window.click("Search names and captions")
+    window.click("Name or caption")
     window.type("00007")
     window.see("sunset-00007.png")
     caption = pictures / "sunset-00007.txt"

@@ -1,10 +1,10 @@
 """A card that cannot train never hands its run to a slower device unasked."""
 
-import sys
-
 import pytest
 
 from impasto.cli import setup
+from impasto.cli.terminal import reporting
+from impasto.runs.demo import demo_settings
 from impasto_common.errors import Refused
 from impasto_installers import engines
 from impasto_installers.choices import Machine
@@ -87,10 +87,11 @@ def test_card_is_used_once_it_is_mended():
 
 
 @pytest.mark.parametrize("host", [driverless(), hung(), FakeHost().with_pci(0x1002, 0x744C)])
-def test_demo_says_why_and_runs_on_the_cpu(on, monkeypatch, capsys, host):
+def test_demo_says_why_and_runs_on_the_cpu(on, capsys, host):
     on(host)
-    monkeypatch.setattr(sys, "argv", ["impasto", "demo"])
-    assert setup.ensure_engine(None, None).backend == "cpu"
+    with reporting() as reporter:
+        backend = demo_settings(reporter)["device"]["backend"]
+    assert setup.ensure_engine(backend, None).backend == "cpu"
     assert "driver" in capsys.readouterr().err
 
 

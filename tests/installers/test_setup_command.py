@@ -30,7 +30,9 @@ def on(site, monkeypatch):
     def use(chosen, *, failing=(), terminal=False):
         monkeypatch.setattr(Machine, "detect", lambda *_: chosen)
         monkeypatch.setattr(setup, "can_prompt", lambda: terminal)
-        monkeypatch.setattr(setup, "_self_test", lambda _, name, *__: name in failing and fails())
+        monkeypatch.setattr(
+            "impasto.runs.guided_setup.self_test", lambda _, name, *__: name in failing and fails()
+        )
         return chosen
 
     return use

@@ -1,7 +1,7 @@
 import pytest
 
 from impasto.settings.config_file import read_config
-from impasto.settings.layers import BadSetting, build_settings, merge, parse_assignments
+from impasto.settings.layers import BadSetting, build_settings, known_keys, merge, parse_assignments
 from impasto_common.errors import Refused
 
 TEXT = '[train]\nsteps = 5\n[data]\ntrigger = "Füchse"\nfolders = ["pictures"]\n'
@@ -59,3 +59,10 @@ def test_text_that_looks_like_something_else_stays_text():
 def test_a_later_length_replaces_an_earlier_one():
     train = build_settings(merge({"train": {"steps": 9}}, {"train": {"epochs": 2}})).train
     assert (train.steps, train.epochs) == (None, 2)
+
+
+def test_the_settings_command_lists_every_key_and_searches(impasto):
+    listed = [line.split()[0] for line in impasto("settings").stdout.splitlines() if line[0] != " "]
+    assert listed == known_keys()
+    assert impasto("settings", "mirror").stdout.startswith("data.flip = no")
+    impasto("settings", "zzz", status=2)

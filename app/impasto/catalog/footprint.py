@@ -12,7 +12,7 @@ _BYTES_PER_ADAPTER_WEIGHT = 22
 # Work space of the matrix and convolution libraries, and what the allocator cannot use.
 _OVERHEAD_GIB = 0.35
 # Python, torch, the driver's libraries, and a checkpoint on its way to the disk.
-_ENGINE_RAM_GIB = 4.5
+ENGINE_RAM_GIB = 4.5
 _AUTOENCODER_GIB_PER_MEGAPIXEL = 1.5
 _CHUNK_GIB = 0.45
 _TILE_MEGAPIXELS = 0.25
@@ -78,7 +78,7 @@ def autoencoder_gib(work: Work, plan: Plan) -> float:
 
 def ram_gib(work: Work, plan: Plan) -> float:
     text = work.spec.footprint.text_weights * _width(plan) * _GIB_PER_MILLION
-    return _ENGINE_RAM_GIB + max(_streamed_gib(work, plan), text if plan.stream_text else 0)
+    return ENGINE_RAM_GIB + max(_streamed_gib(work, plan), text if plan.stream_text else 0)
 
 
 def seconds(work: Work, plan: Plan, speeds: Speeds) -> float:

@@ -1,5 +1,6 @@
 """From what the user named (a catalog name, a hub id or a folder) to a model folder."""
 
+import difflib
 import re
 from pathlib import Path
 
@@ -14,8 +15,8 @@ def normalise_source(source: str) -> str:
     """An absolute folder or a hub id: a name that means the same from any working folder."""
     path = Path(source).expanduser()
     # A run or data folder that happens to be called "sdxl" must not hide the catalog's model.
-    if source in catalog_models() and not (path / "model_index.json").is_file():
-        return catalog_models()[source].hub_id
+    if source.lower() in catalog_models() and not (path / "model_index.json").is_file():
+        return catalog_models()[source.lower()].hub_id
     if path.is_dir():
         return str(path.absolute())
     if path.is_file():
@@ -26,9 +27,11 @@ def normalise_source(source: str) -> str:
     hub_id = source.removeprefix("https://huggingface.co/").rstrip("/")
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", hub_id, re.ASCII):
         return hub_id
+    nearest = difflib.get_close_matches(source.lower(), catalog_models(), n=1)
     raise Refused(
         f"The model {source} was not found.",
-        f"Name a diffusers folder, a Hugging Face id or one of {', '.join(catalog_models())}.",
+        "".join(f"Did you mean {name}? " for name in nearest)
+        + f"Name a diffusers folder, a Hugging Face id or one of {', '.join(catalog_models())}.",
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from impasto.cli.options import SetOption
-from impasto.cli.terminal import JsonFlag, out, print_json
+from impasto.cli.terminal import JsonFlag, out, print_json, reporting
 
 
 def command(
@@ -24,7 +24,9 @@ def command(
     from impasto.settings.layers import merge, parse_assignments
 
     run = RunFolder.at(folder) if folder else unused_folder(Path("runs"), "demo")
-    state = run_training(run, merge(demo_settings(), parse_assignments(assignments or [])))
+    with reporting() as reporter:
+        layer = merge(demo_settings(reporter), parse_assignments(assignments or []))
+    state = run_training(run, layer, cpu_will_do=True)
     picture = write_before_and_after(run, state)
     if as_json:
         print_json(summarise(run, state) | {"before_after": picture and str(picture)})

@@ -22,9 +22,9 @@ def command(
     """Write any checkpoint of a run as a LoRA file."""
     from impasto.runs.checkpoints import find_checkpoint
     from impasto.runs.export import export_checkpoint, export_path
-    from impasto.runs.folder import RunFolder
+    from impasto.runs.history import find_run
 
-    run = RunFolder.open(folder)
+    run = find_run(folder)
     saved, settings = find_checkpoint(run, step), run.settings()
     path = export_path(run, settings, saved, destination)
     # In the run folder, the file of that name can only be an earlier export of the same step.

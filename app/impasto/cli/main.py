@@ -14,7 +14,7 @@ from impasto_common.errors import ImpastoError
 # Each is a module here with a `command`. They import what is slow inside that function.
 COMMANDS = """
     demo train scan captions caption mask
-    pause stop resume status queue sample export doctor setup plan bench
+    pause stop resume status queue sample export doctor setup plan settings bench
 """.split()  # noqa: SIM905
 
 
@@ -41,7 +41,12 @@ def _root(
 
 
 def build_app(names: list[str]) -> typer.Typer:
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
     app.callback(invoke_without_command=True)(_root)
     for name in names:
         command = importlib.import_module(f"impasto.cli.{name}").command

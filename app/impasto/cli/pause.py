@@ -16,10 +16,10 @@ def command(folder: RunArgument, as_json: JsonFlag = False) -> None:
 def end_run(folder: Path, how: Literal["pause", "stop"], as_json: bool) -> None:
     from impasto.cli.training import report
     from impasto.runs import commands
-    from impasto.runs.folder import RunFolder
+    from impasto.runs.history import find_run
     from impasto.runs.state import read_state
 
-    run = RunFolder.open(folder)
+    run = find_run(folder)
     commands.send(run, how)
     with reporting() as reporter:
         reporter.progress("Saving")

@@ -17,9 +17,11 @@ def command(
     ] = None,
     assignments: SetOption = None,
     vram: Annotated[
-        float | None, typer.Option(min=1, help="Plan for a card of this many GiB.")
+        float | None, typer.Option(min=1, metavar="GIB", help="Plan for a card of this many GiB.")
     ] = None,
-    ram: Annotated[float | None, typer.Option(min=1, help="Plan for this much free RAM.")] = None,
+    ram: Annotated[
+        float | None, typer.Option(min=1, metavar="GIB", help="Plan for this much free RAM.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say whether a run fits, and how. Needs no weights, no pictures and no card."""
@@ -50,6 +52,11 @@ def command(
         )
     elif problem:
         out.print(f"It does not fit. {problem}")
+    elif not expected.has_card:
+        out.print(
+            f"There is no card here. On the CPU it takes about {expected.ram_gib:.0f} GiB of RAM. "
+            "--vram plans for a card."
+        )
     else:
         out.print(
             f"It fits, in about {expected.vram_gib:.1f} GiB of the card and "

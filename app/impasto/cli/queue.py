@@ -47,10 +47,10 @@ def add(**arguments: Any) -> None:
 @command.command()
 def remove(folder: RunArgument, as_json: JsonFlag = False) -> None:
     """Take a waiting run out of the queue. Its folder stays, and `resume` queues it again."""
-    from impasto.runs.folder import RunFolder
+    from impasto.runs.history import find_run
     from impasto.runs.queue import places
 
-    run = RunFolder.open(folder)
+    run = find_run(folder)
     if any(place.run == run and place.ahead == 0 for place in places()):
         raise Refused(f"{run.path} has already begun.", f"Use `{run.command_line('pause')}`.")
     end_run(folder, "pause", as_json)
@@ -64,7 +64,7 @@ def move(
 ) -> None:
     """Change a waiting run's place."""
     from impasto.runs import queue
-    from impasto.runs.folder import RunFolder
+    from impasto.runs.history import find_run
 
-    queue.move(RunFolder.open(folder), position)
+    queue.move(find_run(folder), position)
     show(as_json)

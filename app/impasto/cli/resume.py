@@ -12,8 +12,8 @@ def command(
 ) -> None:
     """Continue a run. Raise train.steps to train it longer."""
     from impasto.cli.training import report, run_training
-    from impasto.runs.folder import RunFolder
+    from impasto.runs.history import find_run
     from impasto.settings.layers import parse_assignments
 
-    run, changes = RunFolder.open(folder), parse_assignments(assignments or [])
+    run, changes = find_run(folder), parse_assignments(assignments or [])
     report(run, run_training(run, changes, resume=True, detach=detach), as_json)

@@ -21,10 +21,10 @@ def command(
     """Draw samples from a run. One that is training draws them after its next step."""
     from impasto.cli.follow import follow
     from impasto.runs import commands
-    from impasto.runs.folder import RunFolder
+    from impasto.runs.history import find_run
     from impasto.runs.start import start_sampling
 
-    run = RunFolder.open(folder)
+    run = find_run(folder)
     if run.is_alive():
         if prompt or step != "last":
             raise Refused(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +10,6 @@ import typer
 
 from impasto.cli.terminal import JsonFlag, as_typed, can_prompt, err, out, print_json, reporting
 from impasto_common.errors import ImpastoError, Refused
-from impasto_common.progress import Reporter
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -84,17 +82,14 @@ def command(
             out.print(f"The test passed. Impasto now trains on the {engine.device_name}.")
 
 
-def ensure_engine(backend: str | None, gpu: int | None) -> Engine:
+def ensure_engine(backend: str | None, gpu: int | None, cpu_will_do: bool = False) -> Engine:
     """`choose_engine`, after the guided set-up if that is needed."""
     from impasto_installers.choices import Machine
     from impasto_installers.engines import CardUnusable, NotSetUp, OutOfDate, choose_engine
     from impasto_installers.proposals import propose
 
     machine = Machine.detect()
-    guide = _Guide(machine, asks=can_prompt(), cpu_will_do=_is_demo())
-    if guide.cpu_will_do and backend is None and gpu is None and (why := _in_the_way(machine)):
-        err.print(f"{why}\nThe demo will run on the CPU.", style="yellow")
-        backend = "cpu"
+    guide = _Guide(machine, asks=can_prompt(), cpu_will_do=cpu_will_do)
     try:
         return choose_engine(backend, gpu, machine)
     except CardUnusable:
@@ -116,19 +111,6 @@ def ensure_engine(backend: str | None, gpu: int | None) -> Engine:
         # Or the next run would go through the same failures again.
         machine.make_default(engine.backend)
     return engine
-
-
-def _is_demo() -> bool:
-    return sys.argv[1:2] == ["demo"]
-
-
-def _in_the_way(machine: Machine) -> ImpastoError | None:
-    """What only the user can put right before the best card trains."""
-    from impasto_backends.registry import get_backend
-
-    best = machine.choices(None, None)[0]
-    advice = get_backend(best.backend).advice(machine.host, best.card) if best.card else []
-    return machine.obstacle() or next(iter(advice), None)
 
 
 @dataclass(frozen=True)
@@ -174,6 +156,7 @@ class _Guide:
             raise
 
     def _install(self, proposal: Proposal) -> Engine:
+        from impasto.runs.guided_setup import self_test
         from impasto_installers.installation import Installer, log_file
 
         for problem in proposal.problems:
@@ -186,16 +169,9 @@ class _Guide:
                 _confirm(f"Download {download.name} from {download.source}?", default=False)
         err.print(f"Log: {log_file()}")
         with reporting() as reporter:
-            return Installer(self.machine, _self_test, reporter).install(
+            return Installer(self.machine, self_test, reporter).install(
                 proposal, consent=self.yes or self.asks, own_copy=self.zluda, afresh=self.repair
             )
-
-
-def _self_test(python: Path, backend: str, gpu: int | None, reporter: Reporter) -> None:
-    from impasto.runs import probe
-
-    for notice in probe.self_test(python, backend, gpu, reporter).notices:
-        reporter.notice(notice)
 
 
 def _confirm(question: str, default: bool) -> None:

@@ -16,12 +16,11 @@ def command(
 ) -> None:
     """Show how far a run is, or list all runs."""
     from impasto.cli.training import report, summarise
-    from impasto.runs.folder import RunFolder
-    from impasto.runs.history import known_runs
+    from impasto.runs.history import find_run, known_runs
     from impasto.runs.state import read_state
 
     if folder:
-        run = RunFolder.open(folder)
+        run = find_run(folder)
         report(run, read_state(run), as_json)
         return
     states = {run: read_state(run) for run in known_runs()}

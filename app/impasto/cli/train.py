@@ -16,7 +16,8 @@ def command(
         str | None, typer.Option(help="A catalog name (sdxl), a Hugging Face id or a folder.")
     ] = None,
     data: Annotated[
-        list[Path] | None, typer.Option(help="A folder of pictures. May be given several times.")
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="A folder of pictures. May be given several times."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run's folder; a new one in ./runs unless given.")
@@ -24,6 +25,9 @@ def command(
     name: Annotated[str | None, typer.Option(help="The adapter's file name.")] = None,
     trigger: Annotated[
         str | None, typer.Option(help="The word that calls up what was learned.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="How long to train; follows the pictures unless given.")
     ] = None,
     gpus: Annotated[str | None, typer.Option(help="The GPU's number in `impasto doctor`.")] = None,
     assignments: SetOption = None,
@@ -46,6 +50,7 @@ def command(
         ("model", "source"): model,
         ("data", "folders"): data or None,
         ("data", "trigger"): trigger,
+        ("train", "steps"): steps,
         ("save", "name"): name,
         ("device", "gpu"): gpus,
     }

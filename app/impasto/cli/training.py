@@ -16,14 +16,18 @@ from impasto_installers.engines import Engine
 
 
 def run_training(
-    run: RunFolder, layer: Layer, resume: bool = False, detach: bool = False
+    run: RunFolder,
+    layer: Layer,
+    resume: bool = False,
+    detach: bool = False,
+    cpu_will_do: bool = False,
 ) -> RunState:
     with reporting() as reporter:
 
         def find_engine(backend: str | None, gpu: int | None) -> Engine:
             # Set-up may ask questions, and has bars of its own.
             with reporter.hidden():
-                return ensure_engine(backend, gpu)
+                return ensure_engine(backend, gpu, cpu_will_do)
 
         watcher = start_training(
             run,

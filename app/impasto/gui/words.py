@@ -17,11 +17,14 @@ STATUS: dict[Status, str] = {
 }
 # The lower packages name commands; here the remedy is a button.
 _IN_THE_WINDOW = (
+    (r", or use `impasto resume [^`]*=FOLDER`", ", or use Duplicate to start anew"),
     (r"`impasto resume [^`]*`", "Resume"),
     (r"goes on from step-0*(\d+)\.weights", r"goes on from step \1"),
     (r"(Its last lines|The details) are in .*?engine\.log\.", r"\1 are under Log."),
+    (r" `impasto status [^`]*` says how it ended\.", ""),
     (r"`impasto pause [^`]*`", "Pause"),
     (r"Let `impasto caption` write them", "Have them written, under Captions"),
+    (r", or replace it with --overwrite", ""),
     (r"`impasto scan`", "The Data page"),
     (r"`impasto doctor`", "The health check on the System page"),
     (r"Run `[^`]* setup(?: --(?:backend|gpu) \w+)*`", "Set it up on the System page"),

@@ -13,9 +13,8 @@ Command = Literal["pause", "stop", "save", "sample"]
 
 def send(run: RunFolder, command: Command) -> None:
     if not run.is_alive():
-        raise Refused(
-            f"{run.path} is not running.", f"`{run.command_line('resume')}` continues it."
-        )
+        remedy = f"`{run.command_line('status')}` says how it ended."
+        raise Refused(f"{run.path} is not running.", remedy)
     try:
         run.commands.mkdir(exist_ok=True)
         (run.commands / command).touch()

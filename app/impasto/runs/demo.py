@@ -7,19 +7,27 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.grid import write_grid
 from impasto.runs.state import RunState
 from impasto.settings.layers import Layer
+from impasto_backends.registry import get_backend
+from impasto_common.errors import ImpastoError
 from impasto_common.home import data_folder
+from impasto_common.progress import SILENT, Reporter
+from impasto_installers.choices import Machine
 
 
-def demo_settings() -> Layer:
+def demo_settings(reporter: Reporter = SILENT) -> Layer:
+    """The demo is for any machine, so a card that cannot train does not stop it."""
+    if obstacle := _in_the_way(Machine.detect()):
+        reporter.notice(f"{obstacle}\nThe demo will run on the CPU.")
     pictures = data_folder() / "demo-sunsets"
     paint_sunsets(pictures, 24, brushed=True)
     return {
+        "device": {"backend": "cpu"} if obstacle else {},
         "model": {"source": "ddpm-cifar10"},
         "data": {"folders": [str(pictures)]},
-        "train": {"steps": 150, "learning_rate": 3e-3, "schedule": "linear"},
+        "train": {"steps": 120, "learning_rate": 3e-3, "schedule": "linear"},
         "validation": {"pictures": 4},
-        "save": {"every": 50},
-        "sample": {"every": 150},
+        "save": {"every": 60},
+        "sample": {"every": 120, "count": 4, "steps": 12},
     }
 
 
@@ -30,3 +38,10 @@ def write_before_and_after(run: RunFolder, state: RunState) -> Path | None:
     path = run.path / "before-after.png"
     write_grid(run, state, path, (steps[0], steps[-1]))
     return path
+
+
+def _in_the_way(machine: Machine) -> ImpastoError | None:
+    """What only the user can put right before the best card trains."""
+    best = machine.choices(None, None)[0]
+    advice = get_backend(best.backend).advice(machine.host, best.card) if best.card else []
+    return machine.obstacle() or next(iter(advice), None)

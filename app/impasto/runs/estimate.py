@@ -1,7 +1,6 @@
 """What to expect of a run before it starts. Each figure says where it comes from."""
 
 import contextlib
-import dataclasses
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from impasto.catalog.sources import describe_model
 from impasto.runs import history
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.overview import Glance, glance
-from impasto.runs.phrases import describe_plan
 from impasto.runs.planning import describe_work, forecast
 from impasto.runs.resolve import Resolved, resolve, resolved
 from impasto.settings.layers import BadSetting, Layer, build_settings, known_keys
@@ -104,10 +102,18 @@ def estimate_time(settings: Settings, earlier: list[Glance]) -> Figure:
 
 def estimate_memory(job: Resolved) -> Figure:
     expected = forecast(describe_work(job.model.spec, job.settings, job.data), job.settings)
+    needed = expected.vram_gib if expected.has_card else expected.ram_gib
     if expected.problem:
-        return Figure(expected.vram_gib, f"It does not fit. {expected.problem}")
-    plan = describe_plan(dataclasses.asdict(expected.plan))
-    return Figure(expected.vram_gib, f"Planned: {plan}.")
+        return Figure(needed, f"It does not fit. {expected.problem}")
+    if not expected.has_card:
+        return Figure(needed, "Planned for the CPU, so this is RAM.")
+    how = (
+        f" To fit, the model takes {expected.ram_gib:.0f} GiB of RAM."
+        if expected.plan.stream
+        else ""
+    )
+    how += " It is stored in fewer bits." if expected.plan.weights != "full" else ""
+    return Figure(needed, f"Planned for your card.{how}")
 
 
 def _pixels(settings: Settings) -> int:

@@ -21,7 +21,9 @@ def export_checkpoint(
     saved: Saved, settings: Settings, path: Path, overwrite: bool = False
 ) -> None:
     if path.exists() and not overwrite:
-        raise Refused(f"{path} already exists.", "Choose another name, or allow overwriting.")
+        raise Refused(
+            f"{path} already exists.", "Choose another name, or replace it with --overwrite."
+        )
     form = family_spec(saved.about.family).export.form
     tensors = _in_form(saved.weights(), saved.about, form)
     # Values past fp16's range would become infinite, so such a file stays in fp32.

@@ -36,6 +36,11 @@ class RunFolder:
         return self.path / "config.toml"
 
     @property
+    def choices(self) -> Path:
+        """Only what the user set, from which a like run can be started on another model."""
+        return self.path / "choices.toml"
+
+    @property
     def events(self) -> Path:
         return self.path / "events.jsonl"
 

@@ -41,17 +41,17 @@ def install(
     afresh: bool,
 ) -> Engine:
     """Install and test it, then make it the one that runs use."""
-    installer = Installer(machine, _self_test, reporter, log)
+    installer = Installer(machine, self_test, reporter, log)
     engine = installer.install(proposal, consent=consent, afresh=afresh)
     machine.make_default(engine.backend)
     return engine
 
 
 def check(engine: Engine, reporter: Reporter) -> Engine:
-    _self_test(engine.python, engine.backend, engine.gpu, reporter)
+    self_test(engine.python, engine.backend, engine.gpu, reporter)
     return engine
 
 
-def _self_test(python: Path, backend: str, gpu: int | None, reporter: Reporter) -> None:
+def self_test(python: Path, backend: str, gpu: int | None, reporter: Reporter) -> None:
     for notice in probe.self_test(python, backend, gpu, reporter).notices:
         reporter.notice(notice)

@@ -16,6 +16,12 @@ def forget(run: RunFolder) -> None:
         paths[:] = [path for path in paths if path != str(run.path)]
 
 
+def find_run(given: Path) -> RunFolder:
+    """By its folder, or by its name if only one run has that."""
+    namesakes = [] if given.exists() else [r for r in known_runs() if r.path.name == str(given)]
+    return namesakes[0] if len(namesakes) == 1 else RunFolder.open(given)
+
+
 def known_runs() -> list[RunFolder]:
     """Newest first. A run on a drive that is unplugged comes back with its drive."""
     with editing("runs") as paths:

@@ -26,6 +26,7 @@ class Forecast:
     plan: Plan
     vram_gib: float
     ram_gib: float
+    has_card: bool
     # If there is one, the plan is the leanest.
     problem: DoesNotFit | None
 
@@ -62,7 +63,7 @@ def forecast(
     ram_gib = ram_gib or free_ram_gib()
     if vram_gib is None and choice.card and choice.card.memory_mib:
         vram_gib = choice.card.memory_mib / 1024
-    total = vram_gib or ram_gib
+    total = vram_gib or ram_gib - footprint.ENGINE_RAM_GIB
     card = Card(
         policy=policy, vram_gib=usable_gib(settings, total, total - MARGIN_GIB), ram_gib=ram_gib
     )
@@ -70,9 +71,11 @@ def forecast(
         plan, problem = choose_plan(work, settings, card), None
     except DoesNotFit as error:
         plan, problem = leanest_plan(work, settings, card), error
+    has_card, on_device = policy.device != "cpu", footprint.vram_gib(work, plan)
     return Forecast(
         plan=plan,
-        vram_gib=footprint.vram_gib(work, plan),
-        ram_gib=footprint.ram_gib(work, plan),
+        vram_gib=on_device if has_card else 0,
+        ram_gib=footprint.ram_gib(work, plan) + (0 if has_card else on_device),
+        has_card=has_card,
         problem=problem,
     )

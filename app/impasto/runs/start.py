@@ -32,12 +32,18 @@ def start_training(
 ) -> RunWatcher:
     """With `resume`, `layer` holds only what changes."""
     require_idle(run, reporter)
+    choices = layer
     if resume and run.exists():
-        layer = merge(read_config(run.config), layer)
+        choices, layer = merge(read_choices(run), layer), merge(read_config(run.config), layer)
+        _check_pictures_are_there(run, layer)
     elif resume and not layer.get("model"):
         RunFolder.open(run.path)
     job = resolve(merge({"save": {"name": file_name(run.path.name)}}, layer), reporter)
     _check_folder(run, job, resume)
+    if resume and (done := _nothing_left_to_do(run, job)):
+        longer = f"{run.command_line('resume')} --set train.steps={2 * done.state.step}"
+        reporter.notice(f"The run has already finished. `{longer}` trains it longer.")
+        return done
     engine = find_engine(job.settings.device.backend, job.settings.device.gpu)
     with claimed(run, reporter):
         _check_folder(run, job, resume)
@@ -45,6 +51,8 @@ def start_training(
             if not (resume and run.exists()):
                 write_atomically(run.events, b"")
             write_config(run.config, job.settings)
+            inputs = job.settings.model_dump(include={"model": {"source"}, "data": {"folders"}})
+            write_config(run.choices, build_settings(choices, inputs))
         except WriteFailed as error:
             raise Refused(error.cause, error.remedy) from error
         history.remember(run)
@@ -71,6 +79,10 @@ def start_sampling(
         return launch(run, engine, assignment)
 
 
+def read_choices(run: RunFolder) -> Layer:
+    return read_config(run.choices if run.choices.exists() else run.config)
+
+
 def file_name(text: str) -> str:
     return re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", text).strip(". ")[:200] or "lora"
 
@@ -87,6 +99,26 @@ def suggested_name(layer: Layer) -> str:
     return settings.save.name or next(iter(folders), "lora")
 
 
+def _check_pictures_are_there(run: RunFolder, layer: Layer) -> None:
+    for folder in build_settings(layer).data.folders:
+        if not folder.path.expanduser().exists():
+            raise BadSetting(
+                "data.folders",
+                f"The run's pictures are not in {folder.path}.",
+                f"Put them back, or use `{run.command_line('resume')} --set data.folders=FOLDER`.",
+            )
+
+
+def _nothing_left_to_do(run: RunFolder, job: Resolved) -> RunWatcher | None:
+    adapter = run.adapter(resolved(job.settings.save.name))
+    if not (run.exists() and adapter.exists() and job.settings == run.settings()):
+        return None
+    watcher = RunWatcher(run)
+    watcher.poll()
+    ended = watcher.state.ended
+    return watcher if ended and ended.outcome == watcher.state.status == "finished" else None
+
+
 def _check_folder(run: RunFolder, job: Resolved, resume: bool) -> None:
     if any(folder.path.resolve() == run.path for folder in job.settings.data.folders):
         raise Refused(f"{run.path} is the folder of pictures.", "Choose another output folder.")
@@ -96,7 +128,7 @@ def _check_folder(run: RunFolder, job: Resolved, resume: bool) -> None:
     results = [*run.checkpoints.glob("step-*.weights")]
     results += [run.adapter(resolved(job.settings.save.name), tag) for tag in ("", "best")]
     if not run.exists():
-        results += [run.config]
+        results += [run.config, run.choices]
     if earlier := next((path for path in results if path.exists()), None):
         go_on = f", or continue that run with `{run.command_line('resume')}`"
         raise Refused(

@@ -49,7 +49,7 @@ def _read_text(path: Path) -> str:
     except OSError as error:
         raise Refused(
             f"Could not read the config {path}: {error.strerror}.",
-            "Name a TOML file. Pictures go after --data, and a run folder after --out.",
+            "Name a TOML file. Pictures go after --data, and a path with spaces goes in quotes.",
         ) from error
     if len(raw) > _MAX_BYTES:
         raise Refused(f"{path} is too large to be a config.", "Name a TOML file.")

@@ -29,7 +29,7 @@ class DemoButton(Button):
 
         def work(reporter: Reporter) -> RunFolder:
             run = unused_folder(parent, "demo")
-            return start_training(run, demo_settings(), reporter=reporter).run
+            return start_training(run, demo_settings(reporter), reporter=reporter).run
 
         self.set("Starting…", enabled=False)
         window.jobs.run(self, work, window.show_run, failed=self._failed, must_finish=True)

@@ -138,7 +138,7 @@ class DataPage(Page):
         self._filter: Tabs[Filter] = Tabs(tools, _FILTERS, "all", lambda _: self._apply_filter())
         self._filter.grid(sticky="w")
         self._filter.buttons["left_out"].pack_forget()
-        self._search = Field(tools, "Search names and captions", self._search_soon, 40)
+        self._search = Field(tools, "Name or caption", self._search_soon, 40)
         tools.columnconfigure(1, weight=1)
         for part in (tools, self._filter):
             part.bind("<Configure>", lambda _: self._place_search(tools.winfo_width()))

@@ -15,10 +15,9 @@ from impasto.runs import commands, queue
 from impasto.runs.checkpoints import Saved, best_of, list_checkpoints
 from impasto.runs.export import export_checkpoint, export_path
 from impasto.runs.folder import RunFolder
-from impasto.runs.start import start_sampling, start_training
+from impasto.runs.start import read_choices, start_sampling, start_training
 from impasto.runs.storage import comfyui_loras
 from impasto.runs.views import RunView
-from impasto.settings.config_file import read_config
 from impasto.settings.draft import Draft
 from impasto.settings.layers import Layer, build_settings
 from impasto_common.errors import ImpastoError, Refused
@@ -150,7 +149,7 @@ class Actions:
             dialogs.ask_text(self._window, "Draw samples", how, "Draw", draw)
 
     def _duplicate(self) -> None:
-        draft = Draft.of(read_config(self._run.config))
+        draft = Draft.of(read_choices(self._run))
         draft.set("save.name", "")
         self._window.take_draft(draft)
 
