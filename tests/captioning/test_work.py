@@ -8,7 +8,7 @@ from PIL import Image
 
 from impasto.captioning.ledger import open_ledger
 from impasto.captioning.messages import Cancelled
-from impasto.captioning.request import CaptionRequest
+from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.captioning.work import work
 from impasto.dataset import journal
 from impasto.dataset.scan import scan_folder
@@ -161,6 +161,31 @@ def test_what_a_person_writes_during_the_job_stays(pictures, mode):
     assert "edited meanwhile" in job.skipped["c.png"]
 
 
+@pytest.mark.parametrize("name", ["c.txt", "c.png.txt", "c.caption", "c-masklabel.png"])
+@pytest.mark.parametrize("stage", ["Checking pictures", "Writing"])
+def test_what_a_person_saves_after_the_scan_is_not_missing(pictures, name, stage):
+    is_mask = name.endswith(".png")
+    model = Says(Image.new("L", (8, 8), 255) if is_mask else "new")
+    model.progress = lambda now, *_: now.startswith(stage) and (pictures / name).write_text("mine")
+    work((MaskRequest if is_mask else CaptionRequest)(folder=pictures), lambda: model, model)
+    assert model.written == ["a.png", "b.png"]
+    assert "edited meanwhile" in model.skipped["c.png"]
+
+
+def test_a_new_caption_does_not_hide_that_of_a_namesake(pictures):
+    Image.new("RGB", (64, 64)).save(pictures / "a.jpg")
+    (pictures / "a.png.caption").write_text("mine")
+    caption(pictures)
+    assert [item.caption.text for item in scan_folder(pictures).items[:2]] == ["new", "mine"]
+
+
+def test_a_mask_in_the_mask_folder_is_not_missing(pictures):
+    save_pictures(pictures / "cut", a="white")
+    model = Says(Image.new("L", (8, 8), 255))
+    work(MaskRequest(folder=pictures, masks="cut"), lambda: model, model)
+    assert (model.written, model.kept) == (["b.png", "c.png"], 1)
+
+
 def test_an_empty_answer_replaces_nothing(pictures):
     (pictures / "a.txt").write_text("mine")
     job = caption(pictures, "", mode="replace")
@@ -171,6 +196,7 @@ def test_each_bad_file_is_named_and_the_job_goes_on(pictures):
     (pictures / "cut.png").write_bytes((pictures / "a.png").read_bytes()[:60])
     (pictures / "b.txt").write_bytes(b"{\\rtf1 mine}")
     Image.new("RGB", (64, 64)).save(pictures / "a.webp")
+    (pictures / "a.txt").write_text("of both")
     save_pictures(pictures, locked="red")
     (pictures / "locked.txt").write_text("mine")
     (pictures / "locked.txt").chmod(0o444)

@@ -116,3 +116,18 @@ def test_the_commands(tmp_path, impasto):
     assert [c["label"] for c in run("history")["changes"]] == ['Rename "hat" to "cap"', 'Add "pet"']
     assert [entry["tag"] for entry in run("tags")["tags"]] == ["cap", "cat", "dog", "hat", "pet"]
     assert [item["tokens"] for item in run("tokens", "--family", "sdxl")["items"]] == [5, 3]
+
+
+@pytest.mark.parametrize("had_one", [True, False])
+def test_a_caption_saved_during_an_edit_stays(tmp_path, had_one):
+    class Typist:
+        def progress(self, stage, done=0, total=None):
+            if (stage, done) == ("Saving captions", 0):
+                put(tmp_path / "b.txt", b"mine")
+
+    for name in ("a.png", "b.png", *["b.txt"] * had_one):
+        put(tmp_path / name, b"old")
+    edited = edit_captions(tmp_path, add_tag("x"), reporter=Typist())
+    assert captions(tmp_path) == {"a.png": "x", "b.png": "mine"}
+    assert list(edited.changed) == ["a.png"]
+    assert "edited meanwhile" in edited.skipped["b.png"]

@@ -53,6 +53,15 @@ def test_a_file_edited_since_is_named_and_both_versions_survive(root):
     assert contents(undone.earlier_versions) == {undone.earlier_versions / "b.txt": b"b"}
 
 
+def test_what_undo_takes_back_is_kept(root):
+    kept = {}
+    for painting in (b"one", b"two"):
+        with Change(root, "paint") as change:
+            change.write(root / "a-masklabel.png", painting)
+        kept[painting] = undo(root).taken_back / "a-masklabel.png"
+    assert [file.read_bytes() for file in kept.values()] == [b"one", b"two"]
+
+
 def test_an_edit_between_two_writes_is_what_comes_back(root):
     with Change(root, "edit") as change:
         change.write(root / "b.txt", b"one")
@@ -75,7 +84,8 @@ with journal.Change({str(root)!r}, "killed") as change:
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
     (log,) = home.rglob("*.jsonl")
     log.write_bytes(log.read_bytes() + b'\n{"path": "c.t')
-    assert undo(root) == journal.Undone("killed", (root / "a.txt",), (), None)
+    undone = undo(root)
+    assert undone == journal.Undone("killed", (root / "a.txt",), (), None, undone.taken_back)
     assert contents(root) == start
 
 

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -132,3 +134,11 @@ def test_bad_masks_are_named_before_training(tmp_path):
     assert "Its mask a-masklabel.png cannot be used: it is cut off" in built.notices[0]
     assert "black all over: b.png" in " ".join(built.notices)
     assert len(build(tmp_path, masks="off").train) == 2
+
+
+def test_scan_is_told_where_the_masks_are(impasto, tmp_path):
+    put(tmp_path / "a.png", encoded(Image.new("RGBA", (96, 64), (200, 0, 0, 100))))
+    put(tmp_path / "cut/a.png", flat(255))
+    for options, count in ((["--masks", "cut"], "1 of 1"), (["--alpha"], "1 of 2")):
+        notices = json.loads(impasto("scan", tmp_path, *options, "--json").stdout)["notices"]
+        assert any(f"Masks are used for {count} picture" in notice for notice in notices)

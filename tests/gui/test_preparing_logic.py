@@ -9,12 +9,13 @@ from PIL import Image, ImageDraw
 
 from impasto.dataset import across
 from impasto.dataset.editing import save_caption
-from impasto.dataset.gallery import Request, by_folder, read_gallery
+from impasto.dataset.gallery import Request, by_folder, own_masks, read_gallery
 from impasto.dataset.painting import Painting
 from impasto.dataset.tags import add_tag
 from impasto.settings.draft import Draft
 from impasto.settings.layers import build_settings
 from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed
 from tests.captioning.standins import save_pictures
 
 
@@ -93,3 +94,24 @@ def test_undo_takes_only_the_change_that_was_shown(tmp_path):
     for _ in roots:
         across.take_back(across.last_change(roots))
     assert [(root / "a.txt").read_text() for root in roots] == ["x\n", "x\n"]
+
+
+def test_nothing_is_saved_into_a_folder_that_was_moved(tmp_path):
+    gone = tmp_path / "gone"
+    with pytest.raises(Refused, match="is not there"):
+        save_caption(gone / "a.txt", "new", was="old")
+    with pytest.raises(Refused, match="is not there"):
+        Painting(Image.new("L", (8, 8), 255)).save(gone, gone / "a.png")
+    assert not gone.exists()
+
+
+def test_a_caption_that_the_system_refuses_is_a_failed_write(tmp_path):
+    with pytest.raises(WriteFailed):
+        save_caption(tmp_path / f"{'a' * 300}.txt", "new", was="")
+
+
+def test_a_damaged_mask_can_be_removed(tmp_path):
+    folder = save_pictures(tmp_path / "data", a="red")
+    (folder / "a-masklabel.png").write_bytes(b"damaged")
+    assert across.remove_masks(own_masks(gallery_of(str(folder)).entries)).changed == 1
+    assert gallery_of(str(folder)).entries[0].problem is None

@@ -52,7 +52,7 @@ def open_ledger(root: Path, request: Request) -> Iterator[Ledger]:
     noun = "mask" if request.kind == "mask" else "caption"
     folder = data_folder() / "captioning" / f"{noun}-{_digest(os.fsencode(root))}"
     what = request.model_dump(exclude={"folder", "backend", "gpu", "cpu"})
-    path = folder / f"ledger{FORMAT}-{_digest(json.dumps(what).encode())}.jsonl"
+    path = folder / f"ledger{FORMAT}-{_digest(json.dumps(what, default=str).encode())}.jsonl"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         held = FileLock(folder / "job.lock").acquire(timeout=2)

@@ -57,6 +57,8 @@ class CaptionRequest(_Request, frozen=True):
 
 class MaskRequest(_Request, frozen=True):
     mode: Literal["missing", "replace"] = "missing"
+    # As in `data.folders.masks`. A picture with a mask in there is not missing one.
+    masks: Path | None = None
 
     @property
     def kind(self) -> Kind:

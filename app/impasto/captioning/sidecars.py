@@ -1,6 +1,7 @@
 """Which file a job writes for a picture, and what goes into it."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,10 +9,10 @@ from PIL import Image
 
 from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.dataset.captions import TRIGGER_PLACEHOLDER, Caption, read_caption, with_trigger
-from impasto.dataset.editing import new_caption_file
 from impasto.dataset.journal import Change
 from impasto.dataset.masks import mask_path, write_mask
-from impasto.dataset.scan import Item
+from impasto.dataset.scan import Item, caption_is_as_listed
+from impasto.dataset.walk import MASK_SUFFIX, has_side_file, side_file
 from impasto_common.errors import ImpastoError
 
 # No model trains on a larger mask, and a phone's 200 megapixels would take seconds to write.
@@ -29,6 +30,8 @@ class Sidecars(Protocol):
 
     def is_wanted(self, item: Item) -> bool: ...
 
+    def is_as_scanned(self, item: Item) -> bool: ...
+
     def write(self, change: Change, item: Item, answer: Any) -> None: ...
 
 
@@ -40,12 +43,15 @@ class Captions:
         self._request = request
 
     def file(self, item: Item) -> Path:
-        picture = self._root / item.path
-        return picture.with_name(item.caption_name or new_caption_file(picture).name)
+        picture, name = self._root / item.path, item.caption_name
+        return picture.with_name(name) if name else side_file(picture, ".txt")
 
     def is_wanted(self, item: Item) -> bool:
         has_one = bool(item.caption.lines) and item.caption_source != "folder"
         return self._request.mode != "missing" or not has_one
+
+    def is_as_scanned(self, item: Item) -> bool:
+        return caption_is_as_listed(self._root, item)
 
     def write(self, change: Change, item: Item, answer: str) -> None:
         request, file = self._request, self.file(item)
@@ -93,15 +99,20 @@ def _folded(tag: str) -> str:
 class Masks:
     noun = "mask"
 
-    def __init__(self, root: Path, request: MaskRequest) -> None:
+    def __init__(self, root: Path, request: MaskRequest, in_mask_folder: Container[str]) -> None:
         self._root = root
         self._request = request
+        self._in_mask_folder = in_mask_folder
 
     def file(self, item: Item) -> Path:
         return mask_path(self._root / item.path)
 
     def is_wanted(self, item: Item) -> bool:
-        return self._request.mode != "missing" or item.mask_name is None
+        has_one = item.mask_name is not None or item.path in self._in_mask_folder
+        return self._request.mode != "missing" or not has_one
+
+    def is_as_scanned(self, item: Item) -> bool:
+        return item.mask_name is not None or not has_side_file(self._root / item.path, MASK_SUFFIX)
 
     def write(self, change: Change, item: Item, answer: Image.Image | None) -> None:
         if answer is None:

@@ -15,6 +15,7 @@ from impasto.captioning.request import CaptionRequest, Request
 from impasto.captioning.sidecars import Captions, Masks, NothingFound, Sidecars
 from impasto.dataset.captions import UnusableCaption
 from impasto.dataset.journal import Change, ReadOnly, require_writable
+from impasto.dataset.mask_sources import read_mask_folder
 from impasto.dataset.notices import counted
 from impasto.dataset.pictures import UnusablePicture, read_picture
 from impasto.dataset.scan import Item, explained, scan_folder
@@ -54,9 +55,12 @@ def work(request: Request, load_model: Callable[[], Model], link: Link) -> None:
         raise Refused(f"There are no pictures in {scan.root}.", "Choose a folder that holds some.")
     for folder in scan.unreadable_folders:
         link.notice(f"Could not open the folder {folder}.")
-    sidecars: Sidecars = (
-        Captions(root, request) if isinstance(request, CaptionRequest) else Masks(root, request)
-    )
+    sidecars: Sidecars
+    if isinstance(request, CaptionRequest):
+        sidecars = Captions(root, request)
+    else:
+        scan, in_mask_folder = read_mask_folder(scan, request.masks)
+        sidecars = Masks(root, request, in_mask_folder)
     label = f"Write automatic {sidecars.noun}s"
     with open_ledger(root, request) as ledger, Change(root, label) as change:
         job = _Job(root, sidecars, ledger, change, link)
@@ -96,12 +100,15 @@ class _Job:
             except ReadOnly as error:
                 read_only[item.path] = error
                 continue
+            task = _Task(item, file, digest_of(file))
             if self._ledger.is_done(file):
                 done_before += 1
+            elif not self._sidecars.is_as_scanned(item):
+                self._skip_edited(item)
             elif first := tasks.get(file):
                 self._skip(item.path, f"It shares {file.name} with {first.item.path}. Rename one.")
             else:
-                tasks[file] = _Task(item, file, digest_of(file))
+                tasks[file] = task
         if read_only and len(read_only) == len(wanted):
             raise next(iter(read_only.values()))
         for path, problem in read_only.items():
@@ -138,8 +145,8 @@ class _Job:
 
     def _write(self, task: _Task, answer: Any) -> None:
         path = task.item.path
-        if digest_of(task.file) != task.digest:
-            self._skip(path, f"Its {self._sidecars.noun} was edited meanwhile, and stays as it is.")
+        if self._is_edited(task):
+            self._skip_edited(task.item)
             return
         self._ledger.will_write(task.file)
         try:
@@ -153,6 +160,18 @@ class _Job:
         else:
             is_written = digest_of(task.file) != task.digest
             self._link.send(Message(written=path) if is_written else Message(kept=1))
+
+    def _is_edited(self, task: _Task) -> bool:
+        """Also under another name, which the new file would hide or be taken for."""
+        return (
+            digest_of(task.file) != task.digest
+            or self._sidecars.file(task.item) != task.file
+            or not self._sidecars.is_as_scanned(task.item)
+        )
+
+    def _skip_edited(self, item: Item) -> None:
+        noun = self._sidecars.noun
+        self._skip(item.path, f"Its {noun} was edited meanwhile, and stays as it is.")
 
     def _skip(self, path: str, problem: str) -> None:
         self._link.send(Message(skipped=(path, problem)))

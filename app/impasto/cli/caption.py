@@ -19,6 +19,10 @@ ModelOption = Annotated[
     str | None,
     typer.Option("--model", metavar="M", help="A name, a folder, a file or a Hugging Face id."),
 ]
+MasksOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="A folder of masks. A relative path starts at DIR."),
+]
 CpuFlag = Annotated[bool, typer.Option("--cpu", help="Leave the graphics card alone.")]
 
 _ONLY_FOR = {

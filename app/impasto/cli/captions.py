@@ -186,10 +186,13 @@ def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
                 "restored": list(map(str, undone.restored)),
                 "edited_since": list(map(str, undone.edited_since)),
                 "earlier_versions": undone.earlier_versions and str(undone.earlier_versions),
+                "taken_back": undone.taken_back and str(undone.taken_back),
             }
         )
         return
     out.print(f"Undone: {undone.label} ({counted(len(undone.restored), 'file')}).")
+    if undone.taken_back:
+        out.print(f"What it took back is kept in {undone.taken_back}.")
     for file in undone.edited_since:
         out.print(f"Edited since, and left as it is: {file}")
     if undone.earlier_versions:

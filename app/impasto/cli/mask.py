@@ -8,6 +8,7 @@ from impasto.cli.caption import (
     CpuFlag,
     FilesArgument,
     FolderArgument,
+    MasksOption,
     ModelOption,
     below,
     follow_job,
@@ -19,6 +20,7 @@ def command(
     folder: FolderArgument,
     files: FilesArgument = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace masks.")] = False,
+    masks: MasksOption = None,
     model: ModelOption = None,
     cpu: CpuFlag = False,
     as_json: JsonFlag = False,
@@ -30,6 +32,7 @@ def command(
         folder=folder,
         files=below(folder, files),
         mode="replace" if overwrite else "missing",
+        masks=masks,
         model=model,
         cpu=cpu,
     )

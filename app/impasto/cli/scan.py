@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from impasto.cli.caption import MasksOption
 from impasto.cli.terminal import JsonFlag, out, print_json, reporting
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ def command(
     trigger: Annotated[
         str, typer.Option(metavar="WORD", help="Name the captions that lack this trigger word.")
     ] = "",
+    masks: MasksOption = None,
+    alpha: Annotated[
+        bool, typer.Option("--alpha", help="Take each picture's transparency as its mask.")
+    ] = False,
     leave_out: Annotated[
         list[str] | None,
         typer.Option(
@@ -54,7 +59,9 @@ def command(
     with reporting() as reporter:
         if leave_out or bring_back:
             _choose(folder, leave_out or [], bring_back or [])
-        masked = find_masks(scan_folder(folder, reporter), reporter=reporter)
+        masked = find_masks(
+            scan_folder(folder, reporter), "alpha" if alpha else "auto", masks, reporter
+        )
         scan = masked.scan
         written = write_previews(scan, previews, reporter) if previews else {}
     sizes = {item.path: item.size for item in scan.items if item.usable and item.size}

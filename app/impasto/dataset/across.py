@@ -18,6 +18,7 @@ Pictures = Mapping[str, Sequence[str]]
 class Tally(NamedTuple):
     changed: int
     skipped: list[str]  # Each with its cause.
+    note: str = ""
 
 
 class LastChange(NamedTuple):
@@ -70,4 +71,5 @@ def take_back(last: LastChange, reporter: Reporter = SILENT) -> Tally:
     skipped = [f"{file} was edited since, and stays as it is." for file in undone.edited_since]
     if skipped and undone.earlier_versions:
         skipped[0] += f" The earlier versions are in {undone.earlier_versions}."
-    return Tally(len(undone.restored), skipped)
+    note = f"What it took back is kept in {undone.taken_back}." if undone.taken_back else ""
+    return Tally(len(undone.restored), skipped, note)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from impasto.dataset.captions import MAX_CAPTION_BYTES, lines_of
 from impasto.dataset.journal import Change, require_writable
-from impasto.dataset.scan import Item, list_folder
+from impasto.dataset.scan import Item, Scan, caption_is_as_listed, list_folder
 from impasto.dataset.tags import Edit
 from impasto.dataset.walk import side_file
 from impasto_common.errors import Refused
@@ -58,7 +58,7 @@ def edit_captions(
             if shared := by_file.get(file.resolve()):
                 edited.changed[item.path] = shared
     if not dry_run:
-        _save(scan.root, edit.label, list(by_file.values()), reporter)
+        _save(scan, edit.label, edited, reporter)
     return edited
 
 
@@ -75,13 +75,23 @@ def _edited(root: Path, item: Item, edit: Edit) -> EditedCaption | None:
     return EditedCaption(file, before, after)
 
 
-def _save(root: Path, label: str, captions: list[EditedCaption], reporter: Reporter) -> None:
-    for caption in captions:
+def _save(scan: Scan, label: str, edited: Edited, reporter: Reporter) -> None:
+    """A caption that someone has saved since the scan moves from `changed` to `skipped`."""
+    owners: dict[EditedCaption, list[Item]] = {}
+    for item in scan.items:
+        if caption := edited.changed.get(item.path):
+            owners.setdefault(caption, []).append(item)
+    for caption in owners:
         require_writable(caption.file)
-    with Change(root, label) as change:
-        for done, caption in enumerate(captions):
-            reporter.progress("Saving captions", done, len(captions))
-            change.write(caption.file, _content(caption.after))
+    with Change(scan.root, label) as change:
+        for done, (caption, items) in enumerate(owners.items()):
+            reporter.progress("Saving captions", done, len(owners))
+            if all(caption_is_as_listed(scan.root, item) for item in items):
+                change.write(caption.file, _content(caption.after))
+                continue
+            for item in items:
+                del edited.changed[item.path]
+                edited.skipped[item.path] = "Its caption was edited meanwhile, and stays as it is."
 
 
 def _content(text: str) -> bytes:

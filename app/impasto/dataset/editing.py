@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from impasto.dataset.captions import MAX_CAPTION_BYTES, UnusableCaption, read_caption
+from impasto.dataset.journal import require_folder_of
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed, write_atomically
 
@@ -26,10 +27,6 @@ def tidy(text: str) -> str:
     return "\n".join(line for line in lines if line)
 
 
-def new_caption_file(picture: Path) -> Path:
-    return picture.with_name(f"{picture.name.rsplit('.', 1)[0]}.txt")
-
-
 def save_caption(path: Path, text: str, *, was: str) -> None:
     """Write `text` as UTF-8, provided that the file is missing or still holds `was`.
 
@@ -39,8 +36,16 @@ def save_caption(path: Path, text: str, *, was: str) -> None:
     content = f"{text}\n".encode(errors="replace")
     if len(content) > MAX_CAPTION_BYTES:
         raise Refused(f"That caption is over {MAX_CAPTION_BYTES // 1024} KiB.", "Shorten it.")
+    try:
+        _save(path, content, text, was)
+    except OSError as error:
+        raise WriteFailed(path, error) from error
+
+
+def _save(path: Path, content: bytes, text: str, was: str) -> None:
     # A link stays a link.
     target = path.resolve()
+    require_folder_of(target)
     if not target.exists():
         if text or was:
             write_atomically(target, content)
@@ -52,15 +57,12 @@ def save_caption(path: Path, text: str, *, was: str) -> None:
         theirs, was_understood = was, False
     if theirs not in (was, text):
         raise CaptionChanged(path, theirs)
-    try:
-        mode = target.stat().st_mode
-        # Renaming over a file would get past its being read-only.
-        if not mode & 0o222 or not os.access(target, os.W_OK):
-            raise PermissionError(errno.EACCES, "it is read-only")
-        if not was_understood:
-            shutil.copyfile(target, target.with_name(f"{target.name}.{int(time.time())}.original"))
-    except OSError as error:
-        raise WriteFailed(path, error) from error
+    mode = target.stat().st_mode
+    # Renaming over a file would get past its being read-only.
+    if not mode & 0o222 or not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only")
+    if not was_understood:
+        shutil.copyfile(target, target.with_name(f"{target.name}.{int(time.time())}.original"))
     write_atomically(target, content)
     with contextlib.suppress(OSError):
         target.chmod(mode)

@@ -44,6 +44,8 @@ class Entry(NamedTuple):
     left_out: bool = False
     # Its file, its channel, and something that changes when the file does.
     mask_place: tuple[str, Channel, str] | None = None
+    # The file and channel of a mask that cannot be read, which is then its `problem`.
+    damaged_mask: tuple[str, Channel] | None = None
 
     @property
     def key(self) -> Key:
@@ -147,8 +149,9 @@ def own_masks(entries: Iterable[Entry]) -> Mapping[str, list[str]]:
     """By folder, the mask files beside these pictures. A mask folder is never changed."""
     files = defaultdict(list)
     for entry in entries:
-        if entry.mask_place and entry.mask_place[1] == "grey":
-            files[entry.root].append(entry.mask_place[0])
+        place = entry.mask_place or entry.damaged_mask
+        if place and place[1] == "grey":
+            files[entry.root].append(place[0])
     return files
 
 
@@ -206,7 +209,7 @@ def _add(
     gallery.notices += [f"Cannot open {name}." for name in scan.unreadable_folders[:5]]
     gallery.notices += scan.notices
     for item in scan.items:
-        found = masked.masks.get(item.path)
+        found, damaged = masked.masks.get(item.path), masked.damaged.get(item.path)
         gallery.entries.append(
             Entry(
                 root,
@@ -218,6 +221,7 @@ def _add(
                 item.problem,
                 item.left_out,
                 (str(found.mask.file), found.mask.channel, found.digest) if found else None,
+                (str(damaged.file), damaged.channel) if damaged else None,
             )
         )
     return scan

@@ -48,6 +48,7 @@ class Undone:
     restored: tuple[Path, ...]
     edited_since: tuple[Path, ...]  # Left as they are.
     earlier_versions: Path | None  # A folder with what those held before the change.
+    taken_back: Path | None  # A folder with what the restored ones held until the undo.
 
 
 class Change:
@@ -76,6 +77,7 @@ class Change:
         old = _content(path)
         if old == content:
             return
+        require_folder_of(path)
         require_writable(path)
         name = path.relative_to(self.root) if path.is_relative_to(self.root) else path
         encoded = None if old is None else base64.b64encode(old).decode()
@@ -136,6 +138,14 @@ def undo(root: Path) -> Undone:
     return undone
 
 
+def require_folder_of(path: Path) -> None:
+    """Writing would make a moved folder anew, and the file would lie there without its picture."""
+    if not path.parent.is_dir():
+        raise Refused(
+            f"The folder {path.parent} is not there.", "Connect its drive, or move it back."
+        )
+
+
 def require_writable(path: Path) -> None:
     """Refuse a file that `Change.write` could not write, so that a long job fails at its start."""
     target = path.resolve()
@@ -163,22 +173,25 @@ def _take_back(root: Path, log: Path, label: str) -> Undone:
         written[name].add(record["new"])
 
     restored, edited = [], []
-    spare = log.with_suffix(".earlier")
+    earlier, taken = log.with_suffix(".earlier"), log.with_suffix(".undone")
     for number, name in enumerate(before, start=1):
         path, old = root / name, _decoded(before[name])
         now = _content(path)
         if now == old:
             continue
+        spare_name = f"{number}-{path.name}" if Path(name).is_absolute() else name
         if _digest(now) in written[name]:
             require_writable(path)
+            if now is not None:  # It may be an hour's painting.
+                write_atomically(taken / spare_name, now)
             _put(path, old)
             restored.append(path)
             continue
         edited.append(path)
         if old is not None:
-            outside = Path(name).is_absolute()
-            write_atomically(spare / (f"{number}-{path.name}" if outside else name), old)
-    return Undone(label, tuple(restored), tuple(edited), spare if spare.exists() else None)
+            write_atomically(earlier / spare_name, old)
+    kept = (folder if folder.exists() else None for folder in (earlier, taken))
+    return Undone(label, tuple(restored), tuple(edited), *kept)
 
 
 def _past(root: Path) -> Iterator[tuple[Path, PastChange]]:

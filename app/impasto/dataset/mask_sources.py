@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from impasto.dataset.masks import CheckedMask, Mask, UnusableMask, check_mask, mask_digest
@@ -20,6 +20,7 @@ class MaskedScan:
     scan: Scan  # Without the mask folder's own pictures. A bad mask is its picture's problem.
     masks: dict[str, CheckedMask]  # By the item's path.
     notices: tuple[str, ...] = ()
+    damaged: dict[str, Mask] = field(default_factory=dict)  # Likewise.
 
 
 def find_masks(
@@ -57,7 +58,17 @@ def find_masks(
             masks[item.path] = result
     items = (replace(i, problem=problems[i.path]) if i.path in problems else i for i in scan.items)
     notices += _notices(masks, len(usable) - len(problems))
-    return MaskedScan(replace(scan, items=tuple(items)), masks, tuple(notices))
+    damaged = {path: found[path] for path in problems}
+    return MaskedScan(replace(scan, items=tuple(items)), masks, tuple(notices), damaged)
+
+
+def read_mask_folder(scan: Scan, folder: Path | None) -> tuple[Scan, dict[str, Mask]]:
+    """The scan without that folder's own pictures, and the masks in it by the item's path."""
+    if folder is None:
+        return scan, {}
+    folder = scan.root / folder.expanduser()
+    scan = _without_folder(scan, folder)
+    return scan, _in_folder(folder, scan)
 
 
 def _from_alpha(scan: Scan, usable: list[Item]) -> MaskedScan:
@@ -88,7 +99,7 @@ def _in_folder(folder: Path, scan: Scan) -> dict[str, Mask]:
     if not folder.is_dir():
         raise Refused(
             f"The mask folder {folder} does not exist.",
-            "Check data.folders.masks. A relative path starts at the folder of pictures.",
+            "Check data.folders.masks or --masks. A relative path starts at the folder of pictures.",
         )
     files = find_pictures(folder, SILENT, masks_too=True).pictures
     by_name = {folded(path): path for path in files}

@@ -7,10 +7,11 @@ from typing import Self
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from impasto.dataset.journal import Change
-from impasto.dataset.masks import Mask, read_mask, write_mask
+from impasto.dataset.journal import Change, require_folder_of, require_writable
+from impasto.dataset.masks import Mask, mask_path, read_mask, write_mask
 from impasto.dataset.pictures import Size
 from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed
 
 Place = tuple[float, float]
 
@@ -70,12 +71,22 @@ class Painting:
 
     def save(self, root: Path, picture: Path) -> Path:
         self.require_paint()
+        require_place_for_mask(picture)
         with Change(root, f"Paint the mask of {picture.name}") as change:
             return write_mask(change, picture, self.mask)
 
     def _become(self, mask: Image.Image) -> None:
         self._earlier.append((self.mask, self.is_changed))
         self.mask, self.is_changed = mask, True
+
+
+def require_place_for_mask(picture: Path) -> None:
+    file = mask_path(picture)
+    try:
+        require_folder_of(file)
+        require_writable(file)
+    except OSError as error:
+        raise WriteFailed(file, error) from error
 
 
 def veiled(picture: Image.Image, mask: Image.Image) -> Image.Image:

@@ -14,7 +14,7 @@ from impasto.dataset.masks import UnusableMask
 from impasto.dataset.metadata import read_metadata
 from impasto.dataset.pictures import Size, UnusablePicture, unreadable
 from impasto.dataset.threads import map_in_threads
-from impasto.dataset.walk import find_pictures
+from impasto.dataset.walk import find_pictures, has_side_file
 from impasto_common.progress import SILENT, Reporter
 
 MIN_SIDE = 32
@@ -84,6 +84,17 @@ def list_folder(root: Path, reporter: Reporter = SILENT) -> Scan:
         items.append(_with_caption(root, item, metadata.captions.get(path)))
     unreadable_folders = tuple(sorted(found.unreadable_folders))
     return Scan(root, tuple(items), unreadable_folders, tuple(metadata.notices))
+
+
+def caption_is_as_listed(root: Path, item: Item) -> bool:
+    """False if someone has saved or deleted its caption file since the item was made."""
+    picture = root / item.path
+    if item.caption_name is None:
+        return not has_side_file(picture, ".txt", ".caption")
+    try:
+        return read_caption(picture.with_name(item.caption_name)) == item.caption
+    except UnusableCaption:
+        return False
 
 
 def _is_current(file: Path, known: Measured | None) -> bool:

@@ -64,9 +64,15 @@ def find_pictures(root: Path, reporter: Reporter, *, masks_too: bool = False) ->
 def side_file(picture: Path, ending: str) -> Path:
     """A name for this picture alone: cat.txt, or cat.jpg.txt where there is a cat.png too."""
     own = picture.with_name(picture.name + ending)
-    if own.exists() or _shares_its_stem(picture):
+    if os.path.exists(own) or _shares_its_stem(picture):  # noqa: PTH110 (it never raises)
         return own
     return picture.with_name(stem_of(picture.name) + ending)
+
+
+def has_side_file(picture: Path, *endings: str) -> bool:
+    names = picture.name, stem_of(picture.name)
+    files = (picture.with_name(name + ending) for name in names for ending in endings)
+    return any(map(os.path.exists, files))
 
 
 def _shares_its_stem(picture: Path) -> bool:
