@@ -24,7 +24,7 @@ from impasto.settings.config_file import read_config, write_config
 from impasto.settings.draft import Draft, form_fields
 from impasto.settings.layers import BadSetting, as_layer, build_settings, known_keys, merge
 from impasto.settings.presets import purposes, write_preset
-from impasto_common.errors import Refused
+from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import WriteFailed
 from impasto_common.home import cache_folder
 
@@ -249,6 +249,18 @@ def test_the_cache_is_not_cleared_under_a_run(layer, tmp_path):
     assert folder_bytes(cache_folder()) > 0
     clear_cache()
     assert folder_bytes(cache_folder()) == 0
+
+
+def test_a_cache_that_cannot_be_cleared_says_so(monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    (cache_folder() / "held").write_bytes(b"open elsewhere")
+    with monkeypatch.context() as patch:
+        patch.setattr("os.unlink", refuse)
+        with pytest.raises(ImpastoError, match="could be deleted: Permission denied"):
+            clear_cache()
 
 
 def test_comfyui_is_found_from_any_of_its_folders(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from impasto.runs import history
-from impasto_common.errors import Refused
+from impasto_common.errors import ImpastoError, Refused
 from impasto_common.home import cache_folder
 
 
@@ -23,7 +23,17 @@ def folder_bytes(folder: Path) -> int:
 def clear_cache() -> None:
     if any(run.is_alive() for run in history.known_runs()):
         raise Refused("A run is using the cache.", "Clear it when no run is going or waiting.")
-    shutil.rmtree(cache_folder(), ignore_errors=True)
+    folder = cache_folder()
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        # Once more, now that all else is gone, to learn why anything stayed.
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise ImpastoError(
+            f"Not all of the cache in {folder} could be deleted: {error.strerror or error}.",
+            "Close any program that uses it, or delete the rest in your file manager.",
+        ) from error
 
 
 def comfyui_loras(chosen: Path) -> Path:
