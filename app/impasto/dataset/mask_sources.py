@@ -99,7 +99,7 @@ def _in_folder(folder: Path, scan: Scan) -> dict[str, Mask]:
     if not folder.is_dir():
         raise Refused(
             f"The mask folder {folder} does not exist.",
-            "Check data.folders.masks or --masks. A relative path starts at the folder of pictures.",
+            "Check data.folders.masks or --masks. A relative path starts at the pictures.",
         )
     files = find_pictures(folder, SILENT, masks_too=True).pictures
     by_name = {folded(path): path for path in files}
