@@ -151,3 +151,41 @@ def test_typing_goes_on_in_its_caption_while_the_folder_is_read_again(
     window.type("and half")
     window.close()
     assert captions(folder) == {"b": "half and half"}
+
+
+def test_a_damaged_mask_is_painted_anew_and_outlasts_a_failed_save(open_window, remember, tmp_path):
+    folder = save_pictures(tmp_path / "data", a="red")
+    file = folder / "a-masklabel.png"
+    file.write_bytes(b"damaged")
+    file.chmod(0o444)
+    remember(folder)
+    window = open_window()
+    window.see("Skipped. Its mask .*")
+    window.choose("Masks", "Paint this picture's mask…")
+    window.see(".* is read-only.*")
+    file.chmod(0o644)
+    window.choose("Masks", "Paint this picture's mask…")
+    window.click("Invert")
+    folder.rename(tmp_path / "moved")
+    window.click("Save mask")
+    window.see(".* is not there.*")
+    (tmp_path / "moved").rename(folder)
+    window.click("Save mask")
+    window.see("1 picture in data")
+    with Image.open(file) as mask:
+        assert mask.getextrema() == (255, 255)
+
+
+def test_a_caption_for_a_moved_folder_waits_until_it_is_back(open_window, remember, tmp_path):
+    folder = save_pictures(tmp_path / "data", a="red")
+    remember(folder)
+    window = open_window()
+    window.see("a.png")
+    window.press("Return")
+    window.type("mine")
+    folder.rename(tmp_path / "moved")
+    window.press("Return")
+    window.see("Not saved. Your text is kept here.")
+    (tmp_path / "moved").rename(folder)
+    window.close()
+    assert captions(folder) == {"a": "mine"}

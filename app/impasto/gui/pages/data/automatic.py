@@ -26,6 +26,7 @@ from impasto.gui.style import look
 from impasto.gui.widgets.controls import Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.dialogs import ask_file, ask_folder
 from impasto.gui.widgets.text import Box, hint
+from impasto.settings.draft import DraftFolder
 from impasto_common.errors import Refused
 
 _POLL_MS = 300
@@ -143,7 +144,7 @@ def ask_captions(form: Form, last: Request | None, trigger: str) -> list[Request
     return _requests(form, "Write captions", CaptionQuestions(form, last).answer)
 
 
-def ask_masks(form: Form, last: Request | None) -> list[Request]:
+def ask_masks(form: Form, last: Request | None, folders: list[DraftFolder]) -> list[Request]:
     rows, usual = form.rows, last or MaskRequest(folder=Path())
     model = rows.add("Model", ModelChoice(rows, "mask", usual.model), wide=False)
     modes = {mode: _MODES[mode] for mode in _MODES if mode in ("missing", "replace")}
@@ -152,7 +153,10 @@ def ask_masks(form: Form, last: Request | None) -> list[Request]:
     def answer() -> Request:
         return usual.model_copy(update={"model": model.chosen, "mode": mode.chosen})
 
-    return _requests(form, "Make masks", answer)
+    typed = ((Path(folder.path), folder.layer().get("masks")) for folder in folders)
+    masks = {root.expanduser().absolute(): Path(text) for root, text in typed if text}
+    requests = _requests(form, "Make masks", answer)
+    return [each.model_copy(update={"masks": masks.get(each.folder)}) for each in requests]
 
 
 def _requests(form: Form, verb: str, answer: Callable[[], Request]) -> list[Request]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from PIL import Image, ImageTk
 
 from impasto.dataset.gallery import Entry
-from impasto.dataset.painting import Painting, Place, veil
+from impasto.dataset.painting import Painting, Place, require_place_for_mask, veil
 from impasto.dataset.pictures import Size, read_picture
 from impasto.gui.jobs import Job, Jobs
 from impasto.gui.style import look
@@ -32,6 +32,7 @@ def room_in(window: tk.Misc) -> Size:
 
 def load(entry: Entry, room: Size) -> Layers:
     """The mask, the picture, and the picture hatched. It is too slow for the Tk thread."""
+    require_place_for_mask(entry.file)
     picture = resized(read_picture(entry.file, room), room, cover=False)
     return Painting.of(entry.file, entry.size or picture.size, entry.mask), picture, veil(picture)
 
@@ -140,9 +141,9 @@ class MaskEditor(Dialog):
         for tool in _TOOLS:
             self._on_key(tool[0], partial(self._tools.choose, tool))
 
-    def is_saved(self) -> bool:
-        """Waits for the user."""
-        return self.wait(["Save mask"], lambda _: self._check()) is not None
+    def edit(self, save: Action) -> None:
+        """Waits for the user. While `save` fails, the painting stays open."""
+        self.wait(["Save mask"], lambda _: self._save(save))
 
     def cancel(self) -> None:
         question = "Discard what you painted?", "The mask stays as it was.", "Discard"
@@ -151,9 +152,9 @@ class MaskEditor(Dialog):
         else:
             self.grab_set()
 
-    def _check(self) -> None:
+    def _save(self, save: Action) -> None:
         self._easel.finish()
-        self._easel.painting.require_paint()
+        save()
 
     def _take(self, tool: Tool) -> None:
         self._easel.tool = tool

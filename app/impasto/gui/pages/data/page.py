@@ -318,23 +318,30 @@ class DataPage(Page):
             self._inspector.caption.flush()
         # Taken out first: a question below takes the focus, which asks for a save again.
         waiting, self._unsaved = self._unsaved, {}
-        for file, (entry, text) in waiting.items():
-            try:
-                kept = self._save(entry, tidy(text))
-            except ImpastoError as error:
-                kept = None
-                self.window.complain(error)
-            if kept is None:
-                self._unsaved[file] = entry, text
-            elif kept != entry.caption:
-                self._gallery.note_caption(entry, kept)
-                self._saved_since.append((entry, kept))
-                self._count()
-                self._grid.redraw()
-                if self._in_editor and self._in_editor.caption_file == file:
-                    self._in_editor = self._in_editor._replace(caption=kept, caption_name=file.name)
-                    if kept != tidy(text):
-                        self._inspector.caption.show(kept)
+        try:
+            for file, (entry, text) in list(waiting.items()):
+                try:
+                    kept = self._save(entry, tidy(text))
+                except ImpastoError as error:
+                    self.window.complain(error)
+                    continue
+                if kept is not None:
+                    del waiting[file]
+                    self._note_saved(file, entry, text, kept)
+        finally:
+            self._unsaved = waiting | self._unsaved
+
+    def _note_saved(self, file: Path, entry: Entry, typed: str, kept: str) -> None:
+        if kept == entry.caption:
+            return
+        self._gallery.note_caption(entry, kept)
+        self._saved_since.append((entry, kept))
+        self._count()
+        self._grid.redraw()
+        if self._in_editor and self._in_editor.caption_file == file:
+            self._in_editor = self._in_editor._replace(caption=kept, caption_name=file.name)
+            if kept != tidy(typed):
+                self._inspector.caption.show(kept)
 
     def _save(self, entry: Entry, text: str) -> str | None:
         """The caption that the picture now has, or None if the user has not decided."""

@@ -17,7 +17,7 @@ from impasto.gui.pages.data import forms, mask_editor
 from impasto.gui.pages.data.activity import Activity
 from impasto.gui.widgets.controls import Action, MenuItems
 from impasto.gui.widgets.dialogs import confirm
-from impasto_common.errors import ImpastoError, Refused
+from impasto_common.errors import Refused
 
 if TYPE_CHECKING:
     from impasto.captioning.request import Request
@@ -96,25 +96,21 @@ class Tools:
     def paint(self) -> None:
         self._require_mask_files()
         entry, room = self._page.current(), mask_editor.room_in(self._window)
-        if entry is None or entry.problem:
+        if entry is None or (entry.problem and not entry.damaged_mask):
             raise Refused("No picture that is trained on is selected.", "Click one first.")
         self._open(lambda _: mask_editor.load(entry, room), partial(self._paint, entry))
 
     def _paint(self, entry: Entry, layers: mask_editor.Layers) -> None:
-        def save(_: object) -> list[Entry]:
+        def save() -> None:
             file = layers[0].save(Path(entry.root), entry.file)
-            return [entry._replace(mask_place=(str(file), "grey", str(time.time())))]
+            mended = entry._replace(damaged_mask=None, problem=None)
+            self._changed([mended._replace(mask_place=(str(file), "grey", str(time.time())))])
 
-        def failed(error: ImpastoError) -> None:
-            back = "Back to the mask", partial(self._paint, entry, layers)
-            self._window.tell(error.cause, error.remedy, "bad", back)
-
-        jobs = self._window.jobs
-        if mask_editor.MaskEditor(self._page, jobs, entry.file.name, layers).is_saved():
-            jobs.run(self._page, save, self._changed, failed=failed, must_finish=True)
+        mask_editor.MaskEditor(self._page, self._window.jobs, entry.file.name, layers).edit(save)
 
     def _remove_masks(self) -> None:
-        masks = own_masks(self._pictures()[1])
+        self._require_idle()
+        masks = own_masks(entry for entry in self._page.chosen() if not entry.left_out)
         if not masks:
             raise Refused("No selected picture has a mask file beside it.", "Select one that has.")
         count = counted(sum(map(len, masks.values())), "mask")
@@ -172,7 +168,7 @@ class Tools:
             self._ended()
 
         def done(tally: across.Tally) -> None:
-            self._activity.report("", tally.skipped)
+            self._activity.report(tally.note, tally.skipped)
             end(summary(tally.changed))
 
         def stop() -> None:
@@ -197,7 +193,7 @@ class Tools:
             self._require_mask_files()
             text = f"It finds the subject, so that the background counts little. {_FIRST_USE}"
             form = forms.Form(self._page, "Automatic masks", text, *pictures)
-            requests = automatic.ask_masks(form, last)
+            requests = automatic.ask_masks(form, last, self._window.draft.folders)
         else:
             form = forms.Form(self._page, "Automatic captions", _FIRST_USE, *pictures)
             requests = automatic.ask_captions(form, last, self._window.draft.get("data.trigger"))
