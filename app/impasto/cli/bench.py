@@ -42,5 +42,5 @@ def command(
     out.print(
         f"{result['ms_per_step']:.1f} ms a step in {result['peak_gib']:.1f} GiB on "
         f"{result['device']}: batch {result['batch_size']}, {result['resolution']} px, "
-        f"rank {result['rank']}, {describe_plan(result['plan'])}"
+        f"rank {result['rank']}, {describe_plan(state.plan)}"
     )

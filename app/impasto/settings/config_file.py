@@ -23,7 +23,7 @@ def read_config(path: Path) -> Layer:
         raise Refused(
             f"{path} is not valid TOML: {error}.",
             "Mend that line. Text goes in straight quotes, a Windows path in single ones, "
-            "and decimals take a point.",
+            "and decimals take a point. Type the line again if it was pasted from a web page.",
         ) from error
     require_known_format(layer.pop("format", FORMAT), FORMAT, path)
     settings = build_settings(layer)

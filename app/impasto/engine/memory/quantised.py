@@ -52,7 +52,8 @@ class QuantisedLinear(nn.Module):
         rows = _FrozenProduct.apply(  # type: ignore[no-untyped-call]
             rows, self.codes, self.scales, self.levels, products
         )
-        return (rows if self.bias is None else rows + self.bias).view(*x.shape[:-1], -1)
+        output: torch.Tensor = rows if self.bias is None else rows + self.bias
+        return output.view(*x.shape[:-1], -1)
 
 
 class _FrozenProduct(torch.autograd.Function):
