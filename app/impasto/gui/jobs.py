@@ -38,6 +38,7 @@ class Job:
     thread: threading.Thread = field(init=False)
     is_cancelled: bool = False
     is_over: bool = False
+    failure: ImpastoError | None = None
     _reported: tuple[str, float] = field(default=("", 0))
 
     def cancel(self) -> None:
@@ -88,6 +89,7 @@ class Jobs:
         """The callbacks run on the Tk thread, and only while `owner` exists.
 
         Work that `must_finish` goes on without its owner, and the program waits for it.
+        If it then fails, the window says so.
         """
         job = Job(
             owner, lambda job, call: self._calls.put((job, call)), progress, notice, must_finish
@@ -107,7 +109,7 @@ class Jobs:
             except Cancelled:
                 pass
             except Exception as error:
-                problem = explained(error)
+                job.failure = problem = explained(error)
                 conclude(lambda: (failed or self._complain)(problem))
             finally:
                 self._calls.put((job, None))
@@ -117,6 +119,9 @@ class Jobs:
         job.thread.start()
         self._poll_soon()
         return job
+
+    def to_wait_for(self) -> list[Job]:
+        return [job for job in self._open if job.must_finish and job.is_going]
 
     def finish(self) -> None:
         """The window is gone."""
@@ -145,8 +150,11 @@ class Jobs:
         while not self._calls.empty() and time.monotonic() < deadline:
             job, call = self._calls.get()
             if call is None:
+                is_untold = job.must_finish and job.is_going
                 job.is_over = True
                 self._open.discard(job)
+                if is_untold and job.failure:
+                    self._complain(job.failure)
             elif not job.is_cancelled and job.owner.winfo_exists():
                 call()
             elif not job.must_finish:

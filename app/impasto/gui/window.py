@@ -132,7 +132,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         tone: Tone = "good",
         action: tuple[str, Callable[[], Any]] | None = None,
     ) -> None:
-        """At the foot of the window. Only good news leaves by itself."""
+        """At the foot of the window. Only good news without a button leaves by itself."""
         self._dismiss(self._notice)
         self._notice = notice = Notice(self._main, tone, headline, more)
         notice.pack(side="bottom", fill="x", before=self._stage, padx=look.xl, pady=(0, look.l))
@@ -142,7 +142,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         if action:
             act = partial(self._take_up, notice, action[1])
             Button(notice.actions, action[0], act).pack(side="right", padx=look.s)
-        if tone == "good":
+        if tone == "good" and not action:
             self.after(_GOOD_NEWS_MS, self._dismiss, notice)
 
     def complain(self, error: BaseException) -> None:
@@ -169,6 +169,10 @@ class Window(ctk.CTk):  # type: ignore[misc]
         is_asking = self.tk.call("grab", "current")
         if is_asking or not all(page.may_close() for page in self._pages.values()):
             return
+        if unfinished := self.jobs.to_wait_for():
+            self.tell("Impasto closes as soon as its work is done.", tone="note")
+            self._close_after(unfinished)
+            return
         if self._writing:
             self._writing.thread.join()
         try:
@@ -179,6 +183,15 @@ class Window(ctk.CTk):  # type: ignore[misc]
         for timer in self.tk.splitlist(self.tk.call("after", "info")):
             self.tk.call("after", "cancel", timer)
         self.destroy()
+
+    def _close_after(self, jobs: list[Job]) -> None:
+        """After a failure the window stays, to say so."""
+        if any(job.is_going for job in jobs):
+            self.after(_TICK_MS, self._close_after, jobs)
+        elif failure := next((job.failure for job in jobs if job.failure), None):
+            self.complain(failure)
+        else:
+            self.close()
 
     def _dismiss(self, notice: Notice | None) -> None:
         if notice is not None and notice is self._notice:
