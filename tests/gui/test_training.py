@@ -6,6 +6,7 @@ import psutil
 import pytest
 import safetensors.numpy
 
+from impasto.catalog.token import store_token
 from impasto.runs import history, queue
 from impasto.runs.state import read_state
 from tests.gui.driver import PICTURE
@@ -32,7 +33,8 @@ def set_advanced(window, key, text):
     window.type(text)
 
 
-def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, model, tmp_path):
+def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, model, home, tmp_path):
+    store_token("hf_made_up_for_a_test")
     remember(values=QUICK | {"save.every": 10, "sample.every": 50_000})
     window = open_window()
     window.click("Choose a folder")
@@ -115,6 +117,9 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
 
     window.choose("More", "Duplicate")
     window.see(r"From your earlier runs.*")
+    files = {p for top in (home, run.path, loras) for p in top.rglob("*") if p.is_file()}
+    assert run.config in files
+    assert [p.name for p in files if b"hf_made" in p.read_bytes()] == ["huggingface-token.json"]
 
 
 def test_the_queue_and_a_killed_engine(open_window, remember, pictures, model):
