@@ -85,6 +85,8 @@ class FamilySpec(_Spec):
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
     footprint: Footprint
+    # For each component, how its names begin in an all-in-one checkpoint.
+    single_file: dict[str, str] = {}
     models: tuple[CatalogModel, ...]
     # Size, then component, then the config values that differ from the published ones.
     standin: dict[str, dict[str, dict[str, Any]]]

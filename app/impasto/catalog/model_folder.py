@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +26,9 @@ class ModelFolder:
     path: Path
     index: dict[str, Any]
     spec: FamilySpec
+    # A single file that holds all of the weights, and what it says of the scheduler.
+    checkpoint: Path | None = None
+    scheduler: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -47,6 +50,10 @@ class ModelFolder:
     def has_random_weights(self) -> bool:
         return RANDOM_WEIGHTS in self.index
 
+    @property
+    def holds_its_weights(self) -> bool:
+        return not (self.has_random_weights or self.checkpoint)
+
     def class_of(self, component: str) -> tuple[str, str]:
         """The library and the name of a component's class."""
         match self.index.get(component):
@@ -63,8 +70,9 @@ class ModelFolder:
         return self.path if not folder.is_dir() and not self.spec.components.text else folder
 
     def config(self, component: str) -> dict[str, Any]:
-        name = "scheduler_config.json" if component == "scheduler" else "config.json"
-        return _read_json(self.folder_of(component) / name)
+        if component == "scheduler":
+            return _read_json(self.folder_of(component) / "scheduler_config.json") | self.scheduler
+        return _read_json(self.folder_of(component) / "config.json")
 
     def weights(self, component: str) -> Weights:
         folder = self.folder_of(component)
@@ -96,16 +104,18 @@ class ModelFolder:
                 _check_vocabulary(folder)
                 continue
             self.config(component)
-            if self.has_weights(component) and not self.has_random_weights:
+            if self.has_weights(component) and self.holds_its_weights:
                 for name in self.weights(component).files:
                     _check_weight_file(folder / name)
 
     def fingerprint(self, components: tuple[str, ...]) -> str:
         """A digest of the components' content, wherever they lie."""
         digest = hashlib.sha256()
+        if self.checkpoint:
+            digest.update(_remembered_digest(self.checkpoint).encode())
         for component in components:
             files = sorted(file for file in self.folder_of(component).iterdir() if file.is_file())
-            if self.has_weights(component) and not self.has_random_weights:
+            if self.has_weights(component) and self.holds_its_weights:
                 used = {"config.json", *self.weights(component).files}
                 files = [file for file in files if file.name in used]
             for file in files:

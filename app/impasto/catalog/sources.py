@@ -1,4 +1,4 @@
-"""From what the user named (a catalog name, a hub id or a folder) to a model folder."""
+"""From what the user named (a catalog name, a hub id, a folder or a file) to a model folder."""
 
 import difflib
 import re
@@ -7,23 +7,19 @@ from pathlib import Path
 from impasto.catalog import hub
 from impasto.catalog.families import catalog_models
 from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.single_file import open_checkpoint
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
 
 
 def normalise_source(source: str) -> str:
-    """An absolute folder or a hub id: a name that means the same from any working folder."""
+    """An absolute path or a hub id: a name that means the same from any working folder."""
     path = Path(source).expanduser()
     # A run or data folder that happens to be called "sdxl" must not hide the catalog's model.
-    if source.lower() in catalog_models() and not (path / "model_index.json").is_file():
+    if source.lower() in catalog_models() and not (path / "model_index.json").exists():
         return catalog_models()[source.lower()].hub_id
-    if path.is_dir():
+    if path.exists():
         return str(path.absolute())
-    if path.is_file():
-        raise Refused(
-            f"{source} is a single file, and Impasto reads models as diffusers folders.",
-            "Name a diffusers folder, a Hugging Face id or a catalog name.",
-        )
     hub_id = source.removeprefix("https://huggingface.co/").rstrip("/")
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", hub_id, re.ASCII):
         return hub_id
@@ -31,14 +27,16 @@ def normalise_source(source: str) -> str:
     raise Refused(
         f"The model {source} was not found.",
         "".join(f"Did you mean {name}? " for name in nearest)
-        + f"Name a diffusers folder, a Hugging Face id or one of {', '.join(catalog_models())}.",
+        + f"Name a file, a folder, a Hugging Face id or one of {', '.join(catalog_models())}.",
     )
 
 
 def describe_model(source: str) -> ModelFolder:
     """The model's index and configs. Of a hub model nothing else is downloaded yet."""
     source = normalise_source(source)
-    if Path(source).is_absolute():
+    if Path(source).is_file():
+        model = open_checkpoint(Path(source))
+    elif Path(source).is_absolute():
         model = ModelFolder.open(Path(source))
         model.check_complete()
     else:

@@ -13,7 +13,7 @@ from impasto_common.errors import Refused
 def command(
     config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="A catalog name (sdxl), a Hugging Face id or a folder.")
+        str | None, typer.Option(help="A catalog name (sdxl), hub id, folder or file.")
     ] = None,
     data: Annotated[
         list[Path] | None,

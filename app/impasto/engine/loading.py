@@ -14,6 +14,8 @@ from torch import nn
 
 from impasto.catalog.model_folder import ModelFolder
 from impasto.engine.memory.placement import Placement, WeightSource, fill, wide_layers
+from impasto.engine.single_file import component_weights
+from impasto.engine.tensors import Tensors
 from impasto_common.errors import Refused
 
 
@@ -27,12 +29,14 @@ def load(
     """A frozen module, or a tokenizer."""
     if not model.has_weights(component):
         return _class(model, component).from_pretrained(model.folder_of(component))
-    if placement is None and not model.has_random_weights:
+    if placement is None and model.holds_its_weights:
         module = _load_with_its_library(model, component, device, dtype)
     else:
         module = skeleton(model, component)
         if model.has_random_weights:
             source = _random_weights(component, device, dtype)
+        elif model.checkpoint:
+            source = _copies_of(component_weights(model, component, module), device, dtype)
         else:
             source = _stored_weights(model, component, module, device, dtype)
         fill(module, source, device, dtype, placement)
@@ -109,7 +113,7 @@ def _stored_weights(
     if any(name not in files for name, _ in empty.named_parameters()):
         # Old names and pickled files need the library. Only small models still have them.
         whole = _load_with_its_library(model, component, torch.device("cpu"), dtype).state_dict()
-        return lambda name, _: whole[name].to(device)
+        return _copies_of(whole, device, dtype)
 
     def read(name: str, shape: torch.Size) -> torch.Tensor:
         is_wide = not wide_layers(empty, dtype).isdisjoint(name.split("."))
@@ -124,6 +128,10 @@ def _stored_weights(
         return tensor.to(device, torch.float32 if is_wide else dtype, copy=True)
 
     return read
+
+
+def _copies_of(weights: Tensors, device: torch.device, dtype: torch.dtype) -> WeightSource:
+    return lambda name, _: weights[name].to(device, dtype, copy=True).contiguous()
 
 
 def _random_weights(component: str, device: torch.device, dtype: torch.dtype) -> WeightSource:

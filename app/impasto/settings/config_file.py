@@ -33,7 +33,7 @@ def read_config(path: Path) -> Layer:
             folder.model_dump(exclude_none=True) | {"path": str(beside / folder.path.expanduser())}
             for folder in settings.data.folders
         ]
-    if settings.model.source and (beside / settings.model.source).is_dir():
+    if settings.model.source and (beside / settings.model.source).exists():
         layer["model"]["source"] = str(beside / settings.model.source)
     return layer
 

@@ -73,7 +73,7 @@ class Table(BaseModel):
 
 class ModelSettings(Table):
     source: Annotated[str, BeforeValidator(_path_text)] | None = setting(
-        None, "The model to teach: a catalog name, a Hugging Face id or a diffusers folder."
+        None, "The model to teach: a catalog name, a Hugging Face id, a folder or a file."
     )
     prediction: Literal["epsilon", "v"] | None = setting(
         None, "What an SD or DDPM model predicts. Read from the model unless set."

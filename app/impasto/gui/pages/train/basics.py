@@ -107,7 +107,11 @@ class Basics(Card):
             )
             for name, model in sorted(catalog_models().items(), key=lambda m: -m[1].download_gib)
         ]
-        own = [("A folder on this computer…", self._ask_folder), ("By its name…", self._ask_name)]
+        own = [
+            ("A file on this computer…", self._ask_file),
+            ("A folder on this computer…", self._ask_folder),
+            ("By its name…", self._ask_name),
+        ]
         return [*known, None, *own]
 
     def _show_model(self, source: str) -> None:
@@ -124,6 +128,10 @@ class Basics(Card):
         title = model.title if model else Path(source).name or "Choose a model"
         self._model.set(look.shortened(title, "strong", look.px(300)))
         self._about_model.set(about)
+
+    def _ask_file(self) -> None:
+        if file := dialogs.ask_file(self, "Choose an SD1.5 or SDXL checkpoint", ".safetensors"):
+            self._set(_MODEL, str(file))
 
     def _ask_folder(self) -> None:
         if folder := dialogs.ask_folder(self, "Choose a model's folder"):

@@ -1,0 +1,180 @@
+"""Checkpoints are written here with the original names, and read through diffusers' converters."""
+
+import contextlib
+import dataclasses
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from impasto.catalog.families import family_spec
+from impasto.catalog.sources import describe_model
+from impasto.catalog.standin import write_standin
+from impasto.engine.loading import load, skeleton
+from impasto.engine.single_file import component_weights
+from impasto_common.errors import Refused
+from tests.engine.rig import assert_same
+
+RESNET = {
+    "norm1": "in_layers.0",
+    "conv1": "in_layers.2",
+    "time_emb_proj": "emb_layers.1",
+    "norm2": "out_layers.0",
+    "conv2": "out_layers.3",
+    "conv_shortcut": "skip_connection",
+}
+UNET = {
+    r"^time_embedding.linear_(\d)": lambda m: f"time_embed.{2 * int(m[1]) - 2}",
+    r"^add_embedding.linear_(\d)": lambda m: f"label_emb.0.{2 * int(m[1]) - 2}",
+    r"^conv_in": "input_blocks.0.0",
+    r"^conv_norm_out": "out.0",
+    r"^conv_out": "out.2",
+    r"(resnets.\d).(\w+)": lambda m: f"{m[1]}.{RESNET[m[2]]}",
+    r"mid_block.resnets.(\d)": lambda m: f"middle_block.{2 * int(m[1])}",
+    r"mid_block.attentions.0": "middle_block.1",
+}
+VAE = {
+    "conv_norm_out": "norm_out",
+    "conv_shortcut": "nin_shortcut",
+    r"down_blocks.(\d).resnets": r"down.\1.block",
+    r"down_blocks.(\d).downsamplers.0": r"down.\1.downsample",
+    r"up_blocks.(\d).resnets": lambda m: f"up.{3 - int(m[1])}.block",
+    r"up_blocks.(\d).upsamplers.0": lambda m: f"up.{3 - int(m[1])}.upsample",
+    r"mid_block.resnets.(\d)": lambda m: f"mid.block_{int(m[1]) + 1}",
+    "mid_block.attentions.0": "mid.attn_1",
+    "group_norm": "norm",
+    "to_out.0": "proj_out",
+    r"to_([qkv])": r"\1",
+}
+OPEN_CLIP = {
+    "embeddings.position_embedding.weight": "positional_embedding",
+    "embeddings.token": "token",
+    "final_layer_norm": "ln_final",
+    "encoder.layers": "transformer.resblocks",
+    "layer_norm": "ln_",
+    "self_attn": "attn",
+    "fc1": "c_fc",
+    "fc2": "c_proj",
+}
+
+
+def renamed(weights, rules):
+    for pattern, replacement in rules.items():
+        weights = {re.sub(pattern, replacement, name): t for name, t in weights.items()}
+    return weights
+
+
+def original_unet(weights, config):
+    slots = config["layers_per_block"] + 1
+
+    def slot(m):
+        block, is_down = int(m[2]), m[1] == "down"
+        if m[3] == "downsamplers":
+            return f"input_blocks.{slots * (block + 1)}.0.op"
+        if m[3] == "upsamplers":
+            place = 2 if "Attn" in config["up_block_types"][block] else 1
+            return f"output_blocks.{slots * (block + 1) - 1}.{place}.conv"
+        side, place = "input" if is_down else "output", int(m[3] == "attentions")
+        return f"{side}_blocks.{slots * block + int(m[4]) + is_down}.{place}"
+
+    return renamed(weights, UNET | {r"^(down|up)_blocks\.(\d)\.(\w+)\.(\d)(\.conv\b)?": slot})
+
+
+def original_open_clip(weights):
+    weights = renamed(weights, OPEN_CLIP)
+    weights["text_projection"] = weights.pop("text_projection.weight").T
+    for name in [name for name in weights if "q_proj." in name]:
+        parts = [weights.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+        weights[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    return weights
+
+
+def original_names(model, modules):
+    tensors = {}
+    for component, prefix in model.spec.single_file.items():
+        weights = renamed(modules(component).state_dict(), {"^text_model.": ""})
+        if component == "unet":
+            weights = original_unet(weights, model.config("unet"))
+        elif component == "vae":
+            weights = {
+                name: t[..., None, None] if t.ndim == 2 else t
+                for name, t in renamed(weights, VAE).items()
+            }
+        elif component == "text_encoder_2":
+            weights = original_open_clip(weights)
+        else:
+            weights = renamed(weights, {"^": "text_model."})
+        tensors |= {prefix + name: t.contiguous() for name, t in weights.items()}
+    return tensors
+
+
+@pytest.fixture
+def checkpoint(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("impasto.catalog.single_file.ARCHITECTURE", "tiny")
+
+    def write(family, change=lambda tensors: tensors):
+        model = describe_model(str(tiny_model(family)))
+        cpu = torch.device("cpu")
+        tensors = original_names(model, lambda name: load(model, name, cpu, torch.float32))
+        save_file(change(tensors), tmp_path / "my model.safetensors")
+        return tmp_path / "my model.safetensors"
+
+    return write
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl"])
+def test_a_checkpoint_trains_to_the_same_weights_as_its_folder(rig, checkpoint, family):
+    from_file = rig(family, "train.steps=2", model=checkpoint(family), stream=0.5).train()
+    from_folder = rig(family, "train.steps=2", name="folder", stream=0.5).train()
+    assert from_file.model.spec.name == family
+    assert_same(from_file.weights(), from_folder.weights())
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl"])
+def test_every_layer_of_the_published_architecture_is_found(family, tmp_path, monkeypatch):
+    model = write_standin(family_spec(family), "full", tmp_path)
+    tensors = original_names(model, lambda name: skeleton(model, name))
+
+    class File(contextlib.nullcontext):
+        keys, get_tensor = staticmethod(tensors.keys), staticmethod(tensors.get)
+
+        def __enter__(self):
+            return self
+
+    monkeypatch.setattr("impasto.engine.single_file.safe_open", lambda *_: File())
+    model = dataclasses.replace(model, checkpoint=tmp_path)
+    found = [
+        component_weights(model, name, skeleton(model, name)) for name in model.spec.single_file
+    ]
+    assert sum(t.numel() for part in found for t in part.values()) == sum(
+        tensor.numel() for tensor in tensors.values()
+    )
+
+
+def test_the_marks_of_v_prediction_are_read(rig, checkpoint):
+    marks = {"v_pred": torch.zeros(1), "ztsnr": torch.zeros(1)}
+    settings = rig("sdxl", model=checkpoint("sdxl", lambda tensors: tensors | marks)).settings
+    assert (settings.model.prediction, settings.model.zero_terminal_snr) == ("v", True)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda _: {"lora_unet_x.lora_up.weight": torch.zeros(1)}, "is a LoRA"),
+        (lambda _: {"double_blocks.0.weight": torch.zeros(1)}, "not an ordinary"),
+        (lambda t: {n: v for n, v in t.items() if "first_stage" not in n}, "has no vae"),
+        (lambda t: t | {"edm_mean": torch.zeros(1)}, "EDM"),
+        (lambda t: {n: v for n, v in t.items() if ".out.2." not in n}, "lacks unet.conv_out"),
+    ],
+)
+def test_other_files_are_named_as_what_they_are(rig, checkpoint, change, words):
+    with pytest.raises(Refused, match=words):
+        rig("sd15", model=checkpoint("sd15", change)).train()
+
+
+def test_a_cut_off_file_is_refused(checkpoint):
+    path = checkpoint("sd15")
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(Refused, match="cut off"):
+        describe_model(str(path))
