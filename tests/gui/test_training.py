@@ -2,6 +2,7 @@
 
 import time
 
+import numpy
 import psutil
 import pytest
 import safetensors.numpy
@@ -150,3 +151,18 @@ def test_the_queue_and_a_killed_engine(open_window, remember, pictures, model):
     assert window.shown("--- Engine exited with code -9")
     assert window.shown("Resume")
     assert not window.shown(".*`impasto.*")
+
+
+def test_a_model_file_is_chosen_and_its_fault_is_shown(open_window, remember, pictures, tmp_path):
+    path = tmp_path / "style.safetensors"
+    safetensors.numpy.save_file({"lora_unet_x.alpha": numpy.ones(1)}, path)
+    remember(pictures)
+    window = open_window()
+    window.click("Next: Train")
+    window.choose("Choose a model", "A file on this computer…")
+    window.see("Directory:")
+    entry = [each for each in window.shown() if each.kind == "TEntry"][-1]
+    window.click_at(entry.x, entry.y)
+    window.type(str(path))
+    window.press("Return")
+    window.see(".*is a LoRA, not a model.*")
