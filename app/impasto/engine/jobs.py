@@ -122,6 +122,11 @@ def compile_blocks(denoiser: Denoiser, for_any_bucket: bool) -> None:
     # In torch 2.11 this analysis fails on sizes that are left open.
     if for_any_bucket and hasattr(inductor_config.triton, "coalesce_tiling_analysis"):
         inductor_config.triton.coalesce_tiling_analysis = False
+    # torch 2.7 compiles anew for each attention processor object, though they hold no state.
+    shared: dict[type, object] = {}
+    for layer in denoiser.module.modules():
+        if (processor := vars(layer).get("processor")) and not vars(processor):
+            vars(layer)["processor"] = shared.setdefault(type(processor), processor)
     for block in family.blocks(denoiser.module):
         if "Transformer" in type(block).__name__:
             BlockRunner.of(block).compile(family.token_dimensions if for_any_bucket else {})
