@@ -1,4 +1,4 @@
-"""Reads pictures on several cores. Pillow's decoders release the interpreter lock."""
+"""Prepares pictures and batches on other threads. Pillow and torch release the interpreter lock."""
 
 import os
 from collections import deque
@@ -12,9 +12,11 @@ R = TypeVar("R")
 _MAX_THREADS = 8
 
 
-def map_in_threads(function: Callable[[T], R], things: Iterable[T]) -> Generator[R, None, None]:
+def map_in_threads(
+    function: Callable[[T], R], things: Iterable[T], threads: int | None = None
+) -> Generator[R, None, None]:
     """Results in order. Unlike `Executor.map` it runs only a little ahead, in flat memory."""
-    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    threads = threads or min(_MAX_THREADS, os.cpu_count() or 1)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
     try:

@@ -14,6 +14,7 @@ from impasto.catalog.plan import Plan
 from impasto.dataset.buckets import read_framed
 from impasto.dataset.masks import read_framed_mask
 from impasto.dataset.pictures import READER_VERSION
+from impasto.dataset.threads import map_in_threads
 from impasto.dataset.training_set import Example
 from impasto.engine.apply_policy import DTYPES
 from impasto.engine.cache import Cache
@@ -21,7 +22,6 @@ from impasto.engine.families.base import Family
 from impasto.engine.loading import load, release_memory
 from impasto.engine.memory.placement import Placement, longest_stack
 from impasto.engine.memory.shortage import surviving_shortage
-from impasto.engine.prefetch import prefetched
 from impasto.engine.tensors import Tensors, all_finite
 from impasto_common.errors import ImpastoError
 from impasto_common.progress import Reporter
@@ -148,8 +148,8 @@ class Latents:
             reporter.progress("Checking the cache", done, len(wanted))
             if self._cache.get(key) is None:
                 missing.append(view)
-        read = prefetched(
-            lambda view: (view, _pixels(*view), self._mask(*view)), missing, workers=4
+        read = map_in_threads(
+            lambda view: (view, _pixels(*view), self._mask(*view)), missing, threads=4
         )
         for done, (view, pixels, mask) in enumerate(read):
             reporter.progress("Encoding pictures", done, len(missing))

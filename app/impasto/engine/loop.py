@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from impasto.dataset.threads import map_in_threads
 from impasto.engine.batches import Batches
 from impasto.engine.encoding import CacheEntryLost
 from impasto.engine.link import Interrupted, RunLink
 from impasto.engine.memory.shortage import is_shortage
-from impasto.engine.prefetch import prefetched
 from impasto.engine.sampling import Sampler
 from impasto.engine.saving import Diverged, Saver
 from impasto.engine.schedule import learning_rate
@@ -53,7 +53,9 @@ class Loop:
         self._validation_loss = self.link.state().validations.get(self.step)
         self._between_steps()
         steps = range(self.step + 1, resolved(self.settings.train.steps) + 1)
-        with contextlib.closing(prefetched(self.batches.training, steps)) as upcoming:
+        with contextlib.closing(
+            map_in_threads(self.batches.training, steps, threads=1)
+        ) as upcoming:
             for step, batches in zip(steps, upcoming, strict=True):
                 self.link.check_interrupted()
                 result = self.take_step(batches, learning_rate(self.settings.train, step))
