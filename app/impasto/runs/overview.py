@@ -23,7 +23,6 @@ class Glance:
     step: int = 0
     changed: float = 0
     seconds_per_step: float | None = None
-    peak_gib: float | None = None
     # What it first trained on, and None if that has since changed.
     device: str | None = None
     # Runs before it on its device; None if it has no place in the queue.
@@ -64,14 +63,12 @@ def _current(run: RunFolder) -> Glance:
 
 @functools.lru_cache(maxsize=1024)
 def _read(run: RunFolder, size: int, changed: float, _config_changed: int) -> Glance:
-    state, peak, devices = RunState(), None, set()
+    state, devices = RunState(), set()
     first, tail = _ends(run.events, size)
     for event in filter(None, map(events.decode, [first, *tail])):
         state.apply(event)
         if state.started and state.started.task == "train":
             devices.add(state.started.device)
-            if isinstance(event, events.Ended) and event.outcome != "failed" and state.losses:
-                peak = max(peak or 0, event.peak_gib or 0) or None
     settings = None
     with contextlib.suppress(ImpastoError):
         settings = run.settings()
@@ -82,7 +79,6 @@ def _read(run: RunFolder, size: int, changed: float, _config_changed: int) -> Gl
         step=state.step,
         changed=changed,
         seconds_per_step=state.seconds_per_step,
-        peak_gib=peak,
         device=devices.pop() if len(devices) == 1 else None,
     )
 
