@@ -42,4 +42,9 @@ def impasto():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a family's tiny model. Tests that change one copy it first."""
-    return functools.cache(lambda family: save_tiny_model(family, tmp_path_factory.mktemp(family)))
+
+    @functools.cache
+    def folder(family):
+        return save_tiny_model(family, tmp_path_factory.mktemp(family.replace("/", "-")))
+
+    return folder

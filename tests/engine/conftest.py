@@ -1,11 +1,11 @@
 import pytest
 
-from impasto.catalog.families import family_specs
 from impasto.dataset.synthetic import paint_sunsets
 from tests.engine.rig import Rig
+from tests.engine.stock import families_and_variants
 
 
-@pytest.fixture(params=family_specs())
+@pytest.fixture(params=families_and_variants())
 def family(request):
     return request.param
 

@@ -12,6 +12,7 @@ from impasto.engine.batches import Batches
 from impasto.engine.encoding import Latents, Texts
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
+from impasto.engine.sampling import Sampler
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
@@ -74,6 +75,9 @@ class Rig:
         texts = Texts(self.family, self.device, self.plan)
         texts.prepare(captions, SILENT)
         return texts
+
+    def sampler(self, prompt, link):
+        return Sampler(self.denoiser, self.texts(prompt), [prompt], self.dtype, link), None
 
     def batches(self, same_size=False):
         examples = [*self.data.train, *self.data.validation]

@@ -1,99 +1,67 @@
 """Every family against stock diffusers and peft. A new family joins by having a spec."""
 
 import contextlib
-import inspect
 
-import diffusers
 import peft
 import pytest
 import torch
-from diffusers.loaders import PeftAdapterMixin
 from safetensors.torch import load_file
 
 from impasto.engine.link import Interrupted, RunLink
 from impasto.engine.loading import load
-from impasto.engine.sampling import Sampler
 from tests.engine.rig import assert_near, assert_same, at_step
+from tests.engine.stock import stock_for
 
 PROMPT, WIDTH, HEIGHT, STEPS = "a red fox, oil on canvas", 128, 64, 4
 
 
-def stock_pipeline(rig):
-    """With the scheduler that our samples use, as a user would swap it in."""
-    spec = rig.model.spec
-    absent = {name: None for name, entry in rig.model.index.items() if isinstance(entry, list)}
-    absent = {name: None for name in absent if name not in spec.components.names()}
-    cls = getattr(diffusers, spec.pipelines[-1])
-    pipeline = cls.from_pretrained(rig.model.path, **absent)
-    ours = rig.family.process.scheduler(STEPS, rig.family.latent_shape(WIDTH, HEIGHT))
-    pipeline.scheduler = type(ours).from_config(rig.model.config("scheduler"))
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
-
-
-def record_calls(module):
-    calls = []
-
-    def record(_, args, kwargs, output):
-        named = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments
-        named |= named.pop("added_cond_kwargs", None) or {}
-        tensors = {name: value for name, value in named.items() if torch.is_tensor(value)}
-        calls.append(tensors | {"prediction": output[0]})
-
-    module.register_forward_hook(record, with_kwargs=True)
-    return calls
-
-
 def test_conditioning_arguments_predictions_and_picture_equal_the_stock_pipelines(rig, family):
-    has_text = family != "ddpm"
-    width, height = (WIDTH, HEIGHT) if has_text else (32, 32)
+    width, height = (WIDTH, HEIGHT) if family != "ddpm" else (32, 32)
     rig = rig(family, f"sample.width={width}", f"sample.height={height}", f"sample.steps={STEPS}")
-    pipeline, components = stock_pipeline(rig), rig.model.spec.components
-    stock_calls = record_calls(getattr(pipeline, components.denoiser))
-    request = {"prompt": PROMPT, "width": width, "height": height}
-    request["guidance_scale"] = rig.settings.sample.guidance
-    (expected,) = pipeline(
-        **request if has_text else {},
-        num_inference_steps=STEPS,
-        generator=torch.Generator().manual_seed(5),
-        output_type="np",
-    ).images
-
-    calls = record_calls(rig.denoiser.module)
+    stock, components, calls, stock_calls = stock_for(rig), rig.model.spec.components, [], []
     with contextlib.closing(RunLink(rig.run)) as link:
-        sampler = Sampler(rig.denoiser, rig.texts(PROMPT), [PROMPT], rig.dtype, link)
+        sampler, source = rig.sampler(PROMPT, link)
+        stock.record_calls(rig.denoiser.module, calls)
         pixels = sampler.decode(sampler.denoise(PROMPT, 5, lambda: None))
 
-    assert len(calls) == len(stock_calls) == STEPS
-    for ours, stock in zip(calls, stock_calls, strict=True):
-        assert ours.keys() == stock.keys()
-        for name, value in ours.items():
-            # With guidance, the stock batch has the empty prompt first and ours has it last.
-            value = value.flip(0) if len(value) == 2 else value
-            wanted = stock[name].float().expand_as(value)
-            scale = wanted.abs().max().item()
-            torch.testing.assert_close(value, wanted, rtol=0, atol=1e-4 * scale, msg=name)
-    picture = pixels[0, :, 0].permute(1, 2, 0).add(1).div(2).clamp(0, 1)
-    torch.testing.assert_close(picture, torch.tensor(expected), rtol=0, atol=2e-3)
+    pipeline = stock.pipeline()
+    for name in components.experts.values() or [components.denoiser]:
+        stock.record_calls(getattr(pipeline, name), stock_calls)
+    expected = stock.draw(pipeline, PROMPT, source, 5)
+
+    stock.compare_calls(calls, stock_calls)
+    frames = pixels[0].permute(1, 2, 3, 0).add(1).div(2).clamp(0, 1)
+    torch.testing.assert_close(frames, expected, rtol=0, atol=2e-3)
 
 
 def test_encoding_is_undone_by_decoding(rig, family):
     """Decoding is held against the pipeline above, so this fixes the scale and the shift."""
-    rig = rig(family)
-    pixels = torch.rand(1, 3, 1, HEIGHT, WIDTH, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    rig, generator = rig(family), torch.Generator().manual_seed(0)
+    stock = stock_for(rig)
+    pixels = torch.rand(1, 3, stock.frames, HEIGHT, WIDTH, generator=generator) * 2 - 1
     name, autoencoder, expected = rig.model.spec.components.autoencoder, None, pixels
     if name:
         autoencoder = load(rig.model, name, rig.device, rig.dtype)
-        expected = autoencoder(pixels[:, :, 0]).sample.unsqueeze(2)
+        expected = stock.reconstruct(autoencoder, pixels)
     latents = rig.family.encode_media(autoencoder, pixels)
-    assert latents.shape[1:] == rig.family.latent_shape(WIDTH, HEIGHT)
+    assert latents.shape[1:] == rig.family.latent_shape(WIDTH, HEIGHT, stock.frames)
     assert_near(rig.family.decode_media(autoencoder, latents), expected)
 
 
-def test_trial_shapes_are_those_of_a_real_caption(rig, family):
+def test_trial_shapes_are_those_of_a_real_batch(rig, family):
+    """But for the number of text tokens, which may follow the caption."""
     rig = rig(family)
-    shapes = {name: tensor.shape for name, tensor in rig.texts(PROMPT).get(PROMPT).items()}
-    assert shapes == rig.family.text_shapes()
+    ((batch,), subject) = rig.batches().training(1), rig.family
+    example = next(
+        e
+        for e in rig.data.train
+        if subject.latent_shape(*e.framing.bucket, e.frames) == batch["noisy"].shape[1:]
+    )
+    shapes = subject.text_shapes() | subject.source_shapes(*example.framing.bucket, example.frames)
+    own = batch.keys() - {"noisy", "timestep", "target", "weight", "pixel_weight", "text_mask"}
+    assert shapes.keys() == own - subject.picture_conditioning(example.framing).keys()
+    for name, shape in shapes.items():
+        assert batch[name].shape[2 if name == "text" else 1 :] == shape[name == "text" :]
 
 
 @pytest.mark.parametrize(
@@ -165,25 +133,18 @@ def test_filling_a_short_batch_changes_nothing(rig, family):
         assert_near(ours, plain)
 
 
-class _DdpmWithAdapters(diffusers.UNet2DModel, PeftAdapterMixin):
-    pass
-
-
 def test_stock_diffusers_reproduces_the_trained_weight_change(rig, family):
     rig = rig(family, "train.steps=2").train()
-    path, name = rig.run.adapter("tiny"), rig.model.spec.components.denoiser
-    if family == "ddpm":
-        module = _DdpmWithAdapters.from_pretrained(rig.model.folder_of(name))
-        module.load_lora_adapter(load_file(path), prefix=name, adapter_name="ours")
-    else:
-        pipeline = stock_pipeline(rig)
-        pipeline.load_lora_weights(path.parent, weight_name=path.name, adapter_name="ours")
-        module = getattr(pipeline, name)
-
-    weights = rig.weights()
-    loaded = {n: layer for n, layer in module.named_modules() if hasattr(layer, "lora_A")}
+    weights, exported = rig.weights(), set(rig.run.path.glob("tiny*.safetensors"))
+    loaded = {
+        prefix + name: layer
+        for prefix, module in stock_for(rig).load_adapter().items()
+        for name, layer in module.named_modules()
+        if hasattr(layer, "lora_A")
+    }
     assert loaded.keys() == {name.rsplit(".", 1)[0] for name in weights}
-    assert sum(not key.endswith(".alpha") for key in load_file(path)) == len(weights)
+    keys = [key for path in exported if "best" not in path.name for key in load_file(path)]
+    assert sum(not key.endswith(".alpha") for key in keys) == len(weights)
     for name, layer in loaded.items():
         trained = 3 / 4 * weights[f"{name}.up"].flatten(1) @ weights[f"{name}.down"].flatten(1)
         change = layer.get_delta_weight("ours").flatten(1)

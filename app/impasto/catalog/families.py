@@ -22,9 +22,26 @@ class Components(_Spec):
     denoiser: str
     autoencoder: str | None = None
     text: tuple[str, ...] = ()
+    # What looks at a source picture, besides the autoencoder.
+    vision: tuple[str, ...] = ()
+    # Denoisers of one shape that share out the noise levels: each one's name in an exported
+    # file, and its component. The first is `denoiser`.
+    experts: dict[str, str] = {}
 
     def names(self) -> list[str]:
-        return [name for name in (self.denoiser, self.autoencoder, *self.text, "scheduler") if name]
+        denoisers = self.experts.values() or [self.denoiser]
+        names = (*denoisers, self.autoencoder, *self.text, *self.vision, "scheduler")
+        return [name for name in names if name]
+
+
+class Source(_Spec):
+    """The picture that a model starts from."""
+
+    kind: Literal["first_frame", "before"]
+    # The model also works without one.
+    optional: bool = False
+    # The text encoder looks at it too.
+    shown_to_text: bool = False
 
 
 class Unsupported(_Spec):
@@ -40,6 +57,8 @@ class ExportSpec(_Spec):
     architecture: str
     implementation: str
     base_version: str
+    # The adapter kinds that diffusers loads from our files. ComfyUI applies them all.
+    diffusers_loads: tuple[str, ...] = ("lora",)
 
 
 class CatalogModel(_Spec):
@@ -49,6 +68,7 @@ class CatalogModel(_Spec):
     licence: str
     download_gib: float
     gated: bool = False
+    variant: str | None = None
 
 
 class Footprint(_Spec):
@@ -70,10 +90,21 @@ class Footprint(_Spec):
     recomputed_gib: float
     # None where there is nothing worth compiling.
     compile_seconds: float | None = None
+    # The part of `tflop` that is attention between picture tokens, and grows with their square.
+    attention_share: float = 0
+    # The part of `recomputed_gib` that is the blocks' inputs, which can wait in RAM.
+    inputs_gib: float = 0
 
 
 class FamilySpec(_Spec):
+    """A file's `[variants.NAME]` tables are laid over the rest of it, each making a spec."""
+
     name: str
+    variant: str | None = None
+    # Values that mark the variant, under "index.KEY" or "COMPONENT.KEY". The last match wins.
+    when: dict[str, Any] = {}
+    # "index" or a component, then the values in which the variant differs from the blueprint.
+    blueprint: dict[str, dict[str, Any]] = {}
     title: str
     pipelines: tuple[str, ...]
     objective: Literal["diffusion", "flow"]
@@ -82,6 +113,11 @@ class FamilySpec(_Spec):
     step_budget: int
     unsupported: tuple[Unsupported, ...] = ()
     components: Components
+    source: Source | None = None
+    # Frames that the autoencoder folds into one. None for a model of stills.
+    frame_step: int | None = None
+    # False where the blueprint's vocabulary only stands in for the published one.
+    has_own_vocabulary: bool = True
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
     footprint: Footprint
@@ -91,20 +127,54 @@ class FamilySpec(_Spec):
     # Size, then component, then the config values that differ from the published ones.
     standin: dict[str, dict[str, dict[str, Any]]]
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.name}/{self.variant}" if self.variant else self.name
 
-@functools.cache
-def family_specs() -> dict[str, FamilySpec]:
-    return {
-        path.stem: FamilySpec(name=path.stem, **tomllib.loads(path.read_text(encoding="utf-8")))
-        for path in sorted((RESOURCES / "families").glob("*.toml"))
+
+def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Tables are joined at every depth."""
+    return under | {
+        key: overlay(under[key], value)
+        if isinstance(value, dict) and isinstance(under.get(key), dict)
+        else value
+        for key, value in over.items()
     }
 
 
+@functools.cache
+def all_specs() -> dict[str, FamilySpec]:
+    """Every family, each followed by its variants as FAMILY/VARIANT."""
+    specs = []
+    for path in sorted((RESOURCES / "families").glob("*.toml")):
+        values = tomllib.loads(path.read_text(encoding="utf-8")) | {"name": path.stem}
+        variants = values.pop("variants", {})
+        specs.append(FamilySpec(**values))
+        specs += [
+            FamilySpec(**overlay(values, own), variant=name) for name, own in variants.items()
+        ]
+    return {spec.full_name: spec for spec in specs}
+
+
+def family_specs() -> dict[str, FamilySpec]:
+    return {name: spec for name, spec in all_specs().items() if not spec.variant}
+
+
 def family_spec(name: str) -> FamilySpec:
-    if name not in family_specs():
-        raise Refused(f"There is no family {name!r}.", f"Use one of {', '.join(family_specs())}.")
-    return family_specs()[name]
+    """By a family's name, FAMILY/VARIANT, or the name of a catalog model."""
+    for spec in all_specs().values():
+        models = [model.name for model in spec.models if model.variant == spec.variant]
+        if name == spec.full_name or (name in models and name not in all_specs()):
+            return spec
+    raise Refused(f"There is no family {name!r}.", f"Use one of {', '.join(all_specs())}.")
 
 
 def catalog_models() -> dict[str, CatalogModel]:
     return {model.name: model for spec in family_specs().values() for model in spec.models}
+
+
+def spec_of_catalog_model(hub_id: str) -> FamilySpec | None:
+    for spec in all_specs().values():
+        if any(model.hub_id == hub_id and model.variant == spec.variant for model in spec.models):
+            return spec
+    return None

@@ -18,7 +18,7 @@ from impasto_common.progress import Reporter
 
 _STAGE = "Downloading the model"
 _GIVE_TOKEN = "paste it on the window's System page or put it in the HF_TOKEN variable"
-_SMALL_FILES = (".json", ".txt", ".model")
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 
 
 def models_folder() -> Path:
@@ -54,7 +54,8 @@ def fetch_description(hub_id: str) -> ModelFolder:
             # The second is what a mirror's plain 404 becomes.
             _download(hub_id, "config.json")
             _download(hub_id, "scheduler_config.json")
-    return model
+    # The configs tell which variant it is.
+    return ModelFolder.open(model.path)
 
 
 def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelFolder:

@@ -1,5 +1,6 @@
 """A model on disk in diffusers' layout: its family, its configs and its weight files."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 
-from impasto.catalog.families import FamilySpec, family_specs
+from impasto.catalog.families import FamilySpec, all_specs, family_specs
 from impasto.catalog.weights import Weights, choose_weights
 from impasto_common.errors import Refused
 from impasto_common.files import write_atomically
@@ -18,6 +19,8 @@ from impasto_common.home import cache_folder
 INDEX = "model_index.json"
 # In the index of a stand-in, whose weights are drawn when it is loaded.
 RANDOM_WEIGHTS = "_impasto_random_weights"
+# In the index of a folder that we wrote, whose sizes may not tell its variant.
+VARIANT = "_impasto_variant"
 _DOWNLOAD_AGAIN = "Download or copy the model again, whole."
 
 
@@ -40,11 +43,24 @@ class ModelFolder:
         index = _read_json(path / INDEX)
         for spec in family_specs().values():
             if index.get("_class_name") in spec.pipelines:
-                return cls(path, index, spec)
+                model = cls(path, index, spec)
+                variants = [each for each in all_specs().values() if each.name == spec.name]
+                return cls(path, index, [each for each in variants if model._is(each)][-1])
         raise Refused(
             f"{path} holds a {index.get('_class_name')}, which Impasto cannot train.",
             f"It trains {', '.join(spec.title for spec in family_specs().values())}.",
         )
+
+    def _is(self, variant: FamilySpec) -> bool:
+        if (named := self.index.get(VARIANT)) is not None:
+            return bool(named == variant.full_name)
+
+        def read(place: str, key: str) -> Any:
+            # A download has the index before it has any config.
+            with contextlib.suppress(Refused):
+                return (self.index if place == "index" else self.config(place)).get(key)
+
+        return all(read(*key.split(".")) == value for key, value in variant.when.items())
 
     @property
     def has_random_weights(self) -> bool:
@@ -62,7 +78,7 @@ class ModelFolder:
         raise Refused(f"{self.path / INDEX} names no usable {component}.", _DOWNLOAD_AGAIN)
 
     def has_weights(self, component: str) -> bool:
-        return not any(kind in self.class_of(component)[1] for kind in ("Tokenizer", "Scheduler"))
+        return not re.search("Tokenizer|Scheduler|Processor", self.class_of(component)[1])
 
     def folder_of(self, component: str) -> Path:
         folder = self.path / component
@@ -103,7 +119,8 @@ class ModelFolder:
             if "Tokenizer" in self.class_of(component)[1]:
                 _check_vocabulary(folder)
                 continue
-            self.config(component)
+            if "Processor" not in self.class_of(component)[1]:
+                self.config(component)
             if self.has_weights(component) and self.holds_its_weights:
                 for name in self.weights(component).files:
                     _check_weight_file(folder / name)

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from impasto.catalog.families import FamilySpec
-from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder
+from impasto.catalog.families import FamilySpec, overlay
+from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, VARIANT, ModelFolder
 from impasto_resources import RESOURCES
 
 BLUEPRINTS = RESOURCES / "blueprints"
@@ -15,9 +15,14 @@ BLUEPRINTS = RESOURCES / "blueprints"
 def write_standin(spec: FamilySpec, size: str, folder: Path) -> ModelFolder:
     """Write configs and vocabularies alone: the engine draws the weights as it loads them."""
     _copy(BLUEPRINTS / spec.name, folder)
-    _amend(folder / INDEX, {RANDOM_WEIGHTS: True})
-    for component, values in ({} if size == "full" else spec.standin[size]).items():
-        _amend(folder / component / "config.json", values)
+    _amend(folder / INDEX, {RANDOM_WEIGHTS: True, VARIANT: spec.full_name})
+    for part, values in overlay(
+        spec.blueprint, {} if size == "full" else spec.standin[size]
+    ).items():
+        names = {"index": INDEX, "scheduler": "scheduler/scheduler_config.json"}
+        _amend(folder / names.get(part, f"{part}/config.json"), values)
+    for expert in set(spec.components.experts.values()) - {spec.components.denoiser}:
+        _copy(folder / spec.components.denoiser, folder / expert)
     model = ModelFolder.open(folder)
     for component in spec.components.text:
         kind, is_tokenizer, _ = model.class_of(component)[1].partition("Tokenizer")
@@ -31,4 +36,4 @@ def _copy(source: Path, folder: Path) -> None:
 
 
 def _amend(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | values, indent=2))
+    path.write_text(json.dumps(overlay(json.loads(path.read_bytes()), values), indent=2))

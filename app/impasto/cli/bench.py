@@ -11,7 +11,7 @@ from impasto.cli.terminal import JsonFlag, out, print_json
 
 
 def command(
-    family: Annotated[str, typer.Option(help="ddpm, sd15, sdxl or flux1.")],
+    family: Annotated[str, typer.Option(help="A family, like sdxl, or a catalog model.")],
     size: Annotated[
         Literal["tiny", "full"], typer.Option(help="full is the published architecture.")
     ] = "full",

@@ -47,6 +47,8 @@ def count_tokens(caption: str, family: str) -> TokenCount | None:
 @functools.cache
 def _encoder_of(family: str) -> str | None:
     spec = family_spec(family)
+    if not spec.has_own_vocabulary:
+        return None
     index = json.loads((_BLUEPRINTS / spec.name / "model_index.json").read_bytes())
     kinds = {index[name][1].partition("Tokenizer")[0] for name in spec.components.text}
     return next((kind for kind in _LIMITS if kind in kinds), None)

@@ -17,6 +17,7 @@ from impasto.dataset.notices import (
     missing_caption_notices,
     skipped_notices,
 )
+from impasto.dataset.pictures import Size
 from impasto.dataset.scan import Scan, scan_folder
 from impasto.dataset.split import choose_split
 from impasto.settings.model import DataSettings, Settings
@@ -33,6 +34,16 @@ class Example:
     captions: tuple[str, ...]  # Every text that may be drawn, the plain one first. Never empty.
     mask: Mask | None = None
     mask_digest: str | None = None  # Of the mask's file, and of the channel that is read.
+    frames: int = 1
+    fps: float | None = None  # What a clip is retimed to.
+    before: Path | None = None  # The picture that `file` is an edit of.
+    before_digest: str | None = None
+    is_prior: bool = False  # Shows what the model should go on knowing.
+
+    @property
+    def kind(self) -> tuple[Size, int, bool, bool]:
+        """Only examples of one kind share a batch."""
+        return self.framing.bucket, self.frames, self.before is not None, self.is_prior
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ class Sampler:
             on_step()
             row = {"noisy": rescale(latent, timestep).to(self._dtype), "timestep": timestep.float()}
             guess, *plain = self._denoiser.predict(stack([row | c for c in conditions])).cpu()
-            guess = torch.lerp(plain[0], guess, scale) if plain else guess
+            guess = family.guide(guess, plain[0], scale) if plain else guess
             latent = scheduler.step(guess, timestep, latent).prev_sample
         return latent
 

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from impasto.runs.folder import RunFolder
+from impasto.settings.model import Method
 from impasto_common.errors import ImpastoError, Refused, require_known_format
 from impasto_common.files import WriteFailed, write_atomically
 
@@ -39,6 +40,9 @@ class Description(BaseModel):
     pictures: int
     data_fingerprint: str
     validation_loss: float | None = None
+    method: Method = "lora"
+    # With several, each weight's name begins with its expert's and a slash.
+    experts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Fills in every setting that the user left to Impasto, and refuses those that cannot work."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from impasto.catalog.families import FamilySpec, family_specs
+from impasto.catalog.families import FamilySpec, spec_of_catalog_model
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.sources import describe_model, normalise_source
 from impasto.catalog.standin import BLUEPRINTS
@@ -75,10 +75,8 @@ def resolve(layer: Layer, reporter: Reporter = SILENT) -> Resolved:
 def resolve_recipe(layer: Layer) -> tuple[FamilySpec, Settings]:
     """As far as it goes without pictures. A catalog model needs no network either."""
     source = _source(build_settings(layer))
-    for spec in family_specs().values():
-        if any(model.hub_id == source for model in spec.models):
-            model = ModelFolder.open(BLUEPRINTS / spec.name)
-            break
+    if spec := spec_of_catalog_model(source):
+        model = replace(ModelFolder.open(BLUEPRINTS / spec.name), spec=spec)
     else:
         model = describe_model(source)
     return model.spec, build_settings(_from_model(model), model.spec.recipe, layer)

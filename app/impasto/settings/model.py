@@ -1,78 +1,25 @@
 """Every setting of a run, with its explanation. None means that Impasto chooses."""
 
-import re
-import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from impasto.settings.values import FileName, FilePath, PathText, Patterns, listed
+from impasto.settings.values import Number as Number
+from impasto.settings.values import Table as Table
+from impasto.settings.values import Whole as Whole
+from impasto.settings.values import setting as setting
 
-def _typed_number(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    if isinstance(value, str) and re.fullmatch(r"\s*-?\d*,\d+([eE][-+]?\d+)?\s*", value):
-        return value.replace(",", ".")
-    return value
-
-
-def _typed_whole_number(value: object) -> object:
-    # "1.000" is a thousand in much of the world, and would be read as one.
-    if isinstance(value, bool) or (isinstance(value, str) and re.search(r"[.,]", value)):
-        raise ValueError("should be a whole number, with no separators")
-    return value
-
-
-def _path_text(value: Any) -> Any:
-    if isinstance(value, str) and any(unicodedata.category(c) == "Cc" for c in value):
-        raise ValueError(
-            "holds a control character, as when a Windows path is put in double quotes; "
-            "use single quotes or forward slashes"
-        )
-    if value == "":
-        raise ValueError("should not be empty")
-    return value
-
-
-def _file_name(value: str) -> str:
-    if not value.strip(". ") or re.search(r'[<>:"/\\|?*\x00-\x1f]', value):
-        raise ValueError('should be a file name, without any of < > : " / \\ | ? *')
-    return value
-
-
-Number = Annotated[float, BeforeValidator(_typed_number)]
-Whole = Annotated[int, BeforeValidator(_typed_whole_number)]
 Precision = Literal["bf16", "fp16", "fp32"]
 CaptionLines = Literal["join", "first", "random"]
 MaskSource = Literal["auto", "alpha", "off"]
-
-
-def setting(default: Any, explanation: str, **limits: Any) -> Any:
-    return Field(default, description=explanation, **limits)
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _auto_means_unset(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        optional = {name for name, field in cls.model_fields.items() if field.default is None}
-        return {k: None if v == "auto" and k in optional else v for k, v in values.items()}
+Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
+OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
 
 
 class ModelSettings(Table):
-    source: Annotated[str, BeforeValidator(_path_text)] | None = setting(
+    source: PathText | None = setting(
         None, "The model to teach: a catalog name, a Hugging Face id, a folder or a file."
     )
     prediction: Literal["epsilon", "v"] | None = setting(
@@ -82,12 +29,13 @@ class ModelSettings(Table):
         None,
         "The last timestep is pure noise, as in many v-prediction models. Read from the model.",
     )
+    image_to_video: bool | None = setting(
+        None, "Wan 2.2 5B: continue each clip from its first frame. Off is text-to-video."
+    )
 
 
 class DataFolder(Table):
-    path: Annotated[Path, BeforeValidator(_path_text)] = Field(
-        description="A folder of pictures, read to any depth."
-    )
+    path: FilePath = Field(description="A folder of pictures, read to any depth.")
     repeats: Whole = setting(
         1,
         "How often each picture is seen per epoch; a 10_name folder multiplies it.",
@@ -95,8 +43,16 @@ class DataFolder(Table):
         le=10_000,
     )
     trigger: str | None = setting(None, "A trigger word for this folder, in place of data.trigger.")
-    masks: Annotated[Path, BeforeValidator(_path_text)] | None = setting(
+    masks: FilePath | None = setting(
         None, "A folder of masks named like the pictures. A relative one starts at `path`."
+    )
+    before: FilePath | None = setting(
+        None,
+        "Edit training: a folder of the pictures before the edit, named like those in `path`, "
+        "whose captions are the instructions. A relative one starts at `path`.",
+    )
+    regularisation: bool = setting(
+        False, "These pictures show what the model should go on knowing. They get no trigger word."
     )
 
 
@@ -107,6 +63,15 @@ class DataSettings(Table):
     )
     resolution: Whole | None = setting(
         None, "Pictures are scaled to about this many pixels squared.", ge=32, le=4096
+    )
+    extra_resolutions: Annotated[
+        tuple[Annotated[Whole, Field(ge=32, le=4096)], ...], BeforeValidator(listed)
+    ] = setting((), "Lower resolutions at which every picture is trained as well.")
+    frames: Whole | None = setting(
+        None, "Video models: the most frames taken from a clip, 4n + 1.", ge=1, le=257
+    )
+    fps: Number | None = setting(
+        None, "Video models: clips are retimed to this many frames a second.", ge=1, le=120
     )
     upscale: bool = setting(
         False, "Enlarge small pictures to the resolution, in place of training them at their size."
@@ -146,10 +111,42 @@ class AdapterSettings(Table):
     alpha: Number | None = setting(
         None, "The adapter is scaled by alpha / rank. Equal to the rank unless set.", gt=0
     )
+    layers: Literal["usual", "attention", "feed_forward"] = setting(
+        "usual", "Which of the model's usual layers get the adapter."
+    )
+    include: Patterns = setting(
+        (), "Adapt only layers whose names hold one of these regular expressions."
+    )
+    exclude: Patterns = setting(
+        (), "Leave out layers whose names hold one of these regular expressions."
+    )
+    factor: Whole | None = setting(
+        None, "LoKr: the most rows of its small factor. Lower makes a larger adapter.", ge=2
+    )
+    start: FilePath | None = setting(None, "An adapter file to go on from.")
+
+
+class EmbeddingSettings(Table):
+    tokens: Whole = setting(4, "Textual inversion: vectors learned for the trigger.", ge=1, le=32)
+    start: str = setting("", "Words whose meaning the vectors start from, such as 'dog'.")
+
+
+class PriorSettings(Table):
+    target: Literal["pictures", "model"] = setting(
+        "pictures",
+        "What keeps the model's old knowledge: the regularisation pictures themselves, or the "
+        "frozen model's own prediction, which also works without such pictures.",
+    )
+    weight: Number = setting(1.0, "How much the old knowledge counts beside the new.", gt=0)
+    subject: str = setting(
+        "", "With no regularisation pictures: what stands in for the trigger word, such as 'dog'."
+    )
 
 
 class TrainSettings(Table):
-    method: Literal["lora"] = setting("lora", "What is trained.")
+    method: Method = setting(
+        "lora", "What is trained: an adapter of four kinds, a word's embedding, or the full model."
+    )
     steps: Whole | None = setting(
         None, "Optimizer steps. Follows the number of pictures unless this or epochs is set.", ge=1
     )
@@ -161,6 +158,9 @@ class TrainSettings(Table):
     learning_rate: Number | None = setting(
         None, "How far each step moves. Too high burns the pictures; too low learns nothing.", gt=0
     )
+    text_learning_rate: Number = setting(
+        0.0, "SD1.5 and SDXL: also adapt the text encoders, at this rate. 0 leaves them.", ge=0
+    )
     schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "polynomial"] = setting(
         "constant", "How the learning rate falls after the warm-up."
     )
@@ -169,8 +169,11 @@ class TrainSettings(Table):
     )
     cycles: Whole = setting(3, "Cycles of the cosine_restarts schedule.", ge=1)
     power: Number = setting(2.0, "Exponent of the polynomial schedule.", gt=0)
-    optimizer: Annotated[Literal["adamw"], BeforeValidator(lambda name: str(name).lower())] = (
-        setting("adamw", "The optimizer.")
+    optimizer: Annotated[OptimizerName, BeforeValidator(lambda name: str(name).lower())] = setting(
+        "adamw", "The optimizer. A full fine-tune takes adafactor unless this is set."
+    )
+    ema: Number = setting(
+        0.0, "Export a moving average of the weights, with this decay. 0 is off.", ge=0, lt=1
     )
     weight_decay: Number = setting(0.01, "Pulls the adapter's weights towards zero.", ge=0)
     beta1: Number = setting(0.9, "AdamW's memory of the gradient.", ge=0, lt=1)
@@ -180,6 +183,12 @@ class TrainSettings(Table):
         None, "The number type of the model. The fastest that the card gets right, unless set."
     )
     seed: Whole = setting(0, "Decides data order, noise and the adapter's start.", ge=0, lt=2**63)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _optimizer_suits_the_method(cls, values: Any) -> Any:
+        is_full = isinstance(values, dict) and values.get("method") == "full"
+        return {"optimizer": "adafactor"} | values if is_full else values
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -217,6 +226,9 @@ class ValidationSettings(Table):
         "With 0 the loss is measured on training pictures.",
         ge=0,
     )
+    patience: Whole = setting(
+        0, "End the run after this many validations with no new best loss. 0 is never.", ge=0
+    )
 
 
 class SampleSettings(Table):
@@ -233,6 +245,12 @@ class SampleSettings(Table):
     height: Whole | None = setting(
         None, "Sample height; data.resolution unless set.", ge=32, le=4096
     )
+    frames: Whole | None = setting(
+        None, "Video models: a sample's frames, 4n + 1. As data.frames unless set.", ge=1, le=257
+    )
+    picture: FilePath | None = setting(
+        None, "The picture that samples animate or edit. One from the data, unless set."
+    )
     seed: Whole = setting(0, "The samples' seed, the same at every step.", ge=0, lt=2**63)
 
     @field_validator("prompts", mode="before")
@@ -242,7 +260,7 @@ class SampleSettings(Table):
 
 
 class SaveSettings(Table):
-    name: Annotated[str, AfterValidator(_file_name)] | None = setting(
+    name: FileName | None = setting(
         None, "The adapter's file name. The run folder's name unless set.", max_length=200
     )
     every: Whole | None = setting(
@@ -280,6 +298,9 @@ class MemorySettings(Table):
         ge=0,
         le=1,
     )
+    offload: bool | None = setting(
+        None, "Keep the recomputed blocks' inputs in RAM until the backward pass needs them."
+    )
     weights: Literal["full", "int8", "fp8", "nf4"] | None = setting(
         None, "How the frozen model is stored: as it is, in 8 bits or in 4. Fewer are less exact."
     )
@@ -298,8 +319,8 @@ class MemorySettings(Table):
     graph: bool | None = setting(
         None, "Capture each bucket's step as a GPU graph. On wherever that works."
     )
-    attention: Literal["cudnn", "flash", "efficient", "math"] | None = setting(
-        None, "The attention kernel. The fastest that passes its test, unless set."
+    attention: Literal["cudnn", "flash", "flash_attn", "aiter", "efficient", "math"] | None = (
+        setting(None, "The attention kernel. The fastest that passes its test, unless set.")
     )
 
 
@@ -307,6 +328,8 @@ class Settings(Table):
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     adapter: AdapterSettings = AdapterSettings()
+    embedding: EmbeddingSettings = EmbeddingSettings()
+    prior: PriorSettings = PriorSettings()
     train: TrainSettings = TrainSettings()
     noise: NoiseSettings = NoiseSettings()
     validation: ValidationSettings = ValidationSettings()

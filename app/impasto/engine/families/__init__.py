@@ -8,5 +8,6 @@ from impasto.settings.model import Settings
 
 
 def family_for(model: ModelFolder, settings: Settings) -> Family:
-    cls: type[Family] = importlib.import_module(f"{__name__}.{model.spec.name}").FAMILY
+    module = importlib.import_module(f"{__name__}.{model.spec.name.replace('-', '_')}")
+    cls: type[Family] = module.FAMILY
     return cls(model, settings)

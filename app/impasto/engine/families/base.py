@@ -48,6 +48,9 @@ class Family(ABC):
         named = sorted(denoiser.named_modules(), key=lambda item: item[0].startswith("up_blocks"))
         return [block for _, block in named if type(block).__name__ in self.block_classes]
 
+    def is_worth_compiling(self, block: nn.Module) -> bool:
+        return True
+
     def adapter_targets(self, denoiser: nn.Module) -> list[str]:
         return sorted(
             name
@@ -64,6 +67,10 @@ class Family(ABC):
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         """`text` is `tokens, width`; the rest is the family's own. No batch dimension."""
         return {}
+
+    def encode_instruction(self, parts: TextParts, caption: str, source: torch.Tensor) -> Tensors:
+        """In place of `encode_text`, where the source picture is shown to the text encoder."""
+        raise NotImplementedError
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of an encoded short caption, for trials that run before any is encoded."""
@@ -86,7 +93,7 @@ class Family(ABC):
     def _autoencoder_config(self) -> dict[str, Any]:
         return self.model.config(self.components.autoencoder or "")
 
-    def latent_shape(self, width: int, height: int) -> torch.Size:
+    def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
         config = self._autoencoder_config
         scale = 2 ** (len(config["block_out_channels"]) - 1)
         return torch.Size((config["latent_channels"], 1, height // scale, width // scale))
@@ -95,6 +102,18 @@ class Family(ABC):
         config = autoencoder.config
         latents: torch.Tensor = autoencoder.encode(pixels[:, :, 0]).latent_dist.mode().float()
         return latents.sub(config.shift_factor or 0).mul(config.scaling_factor).unsqueeze(2)
+
+    def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
+        """What `predict` needs of the picture that a clip of `frames`, or an edit, starts from.
+
+        `parts` holds the autoencoder and the vision components. No batch dimension. An entry
+        `known` is the latent's first frames as they are given: no loss is taken on those.
+        """
+        raise NotImplementedError
+
+    def source_shapes(self, width: int, height: int, frames: int) -> dict[str, tuple[int, ...]]:
+        """Of an encoded source, for trials of a model that cannot do without one."""
+        return {}
 
     def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
         config = autoencoder.config
@@ -117,10 +136,19 @@ class Family(ABC):
             return Flow(config, settings.noise, self.patch)
         return Diffusion(config, settings.model, settings.noise, not self.components.autoencoder)
 
+    def expert_for(self, timestep: float) -> int:
+        """Its place in `components.experts`, which lists them from the most noise to the least."""
+        return 0
+
+    def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
+        """Classifier-free guidance, on predictions with no batch dimension."""
+        return torch.lerp(plain, prompted, scale)
+
     @abstractmethod
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         """The model's guess at the noise process's target. It may not wait for the device.
 
-        `inputs` holds `noisy` in the model's type, `timestep`, the encoded text and the picture's
-        conditioning; `text_mask` if texts were padded; `guidance` in distilled sampling.
+        `inputs` holds `noisy` in the model's type, `timestep`, the encoded text and source, and
+        the picture's conditioning; `text_mask` if texts were padded with zeros to one length;
+        `guidance` in distilled sampling.
         """

@@ -12,7 +12,10 @@ class Ddpm(Family):
     block_classes = ("ResnetBlock2D", "Attention")
     adapted_layers = r"(down_blocks|mid_block|up_blocks)\..*"
 
-    def latent_shape(self, width: int, height: int) -> torch.Size:
+    def is_worth_compiling(self, block: torch.nn.Module) -> bool:
+        return False
+
+    def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
         return torch.Size((3, 1, height, width))
 
     def encode_media(self, autoencoder: None, pixels: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,10 @@ class Sd15(Family):
     block_classes = ("ResnetBlock2D", "BasicTransformerBlock")
     adapted_layers = r".*\.attentions\..*"
 
+    def is_worth_compiling(self, block: torch.nn.Module) -> bool:
+        """Compiling a UNet's convolutions takes long, and slows them."""
+        return type(block).__name__ == "BasicTransformerBlock"
+
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         output = clip.encode_chunks(parts["tokenizer"], parts["text_encoder"], caption)
         return {"text": output.last_hidden_state.flatten(0, 1)}

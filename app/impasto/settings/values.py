@@ -1,0 +1,77 @@
+"""What the settings' tables are made of: values as people type them."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _typed_number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if isinstance(value, str) and re.fullmatch(r"\s*-?\d*,\d+([eE][-+]?\d+)?\s*", value):
+        return value.replace(",", ".")
+    return value
+
+
+def _typed_whole_number(value: object) -> object:
+    # "1.000" is a thousand in much of the world, and would be read as one.
+    if isinstance(value, bool) or (isinstance(value, str) and re.search(r"[.,]", value)):
+        raise ValueError("should be a whole number, with no separators")
+    return value
+
+
+def _path_text(value: Any) -> Any:
+    if isinstance(value, str) and any(unicodedata.category(c) == "Cc" for c in value):
+        raise ValueError(
+            "holds a control character, as when a Windows path is put in double quotes; "
+            "use single quotes or forward slashes"
+        )
+    if value == "":
+        raise ValueError("should not be empty")
+    return value
+
+
+def _file_name(value: str) -> str:
+    if not value.strip(". ") or re.search(r'[<>:"/\\|?*\x00-\x1f]', value):
+        raise ValueError('should be a file name, without any of < > : " / \\ | ? *')
+    return value
+
+
+def _pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"should be a regular expression, but has a fault: {error}") from None
+    return value
+
+
+def listed(value: Any) -> Any:
+    """One value stands for a list of one."""
+    return value if isinstance(value, list | tuple | None) else [value]
+
+
+Number = Annotated[float, BeforeValidator(_typed_number)]
+Whole = Annotated[int, BeforeValidator(_typed_whole_number)]
+PathText = Annotated[str, BeforeValidator(_path_text)]
+FilePath = Annotated[Path, BeforeValidator(_path_text)]
+FileName = Annotated[str, AfterValidator(_file_name)]
+Patterns = Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(listed)]
+
+
+def setting(default: Any, explanation: str, **limits: Any) -> Any:
+    return Field(default, description=explanation, **limits)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_means_unset(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        optional = {name for name, field in cls.model_fields.items() if field.default is None}
+        return {k: None if v == "auto" and k in optional else v for k, v in values.items()}
