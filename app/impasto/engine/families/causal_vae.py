@@ -1,0 +1,43 @@
+"""Families on Wan's autoencoder, or on Qwen-Image's, which differs from it only in name."""
+
+from typing import Any
+
+import torch
+
+from impasto.engine.families.base import Family
+
+
+def _statistics(autoencoder: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each latent channel's mean and deviation."""
+    config = autoencoder.config
+    mean, deviation = like.new_tensor([config.latents_mean, config.latents_std]).view(
+        2, -1, 1, 1, 1
+    )
+    return mean, deviation
+
+
+class CausalVaeFamily(Family):
+    """The first frame has a latent frame to itself, and every four after it share one."""
+
+    def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
+        config = self._autoencoder_config
+        # The 5B model's autoencoder folds pixels into patches before it halves anything.
+        scale = 2 ** len(config["temperal_downsample"]) * (config.get("patch_size") or 1)
+        length = 1 + (frames - 1) // 2 ** sum(config["temperal_downsample"])
+        return torch.Size((config["z_dim"], length, height // scale, width // scale))
+
+    def encode_media(self, autoencoder: Any, pixels: torch.Tensor) -> torch.Tensor:
+        latents: torch.Tensor = autoencoder.encode(pixels).latent_dist.mode().float()
+        mean, deviation = _statistics(autoencoder, latents)
+        return (latents - mean) / deviation
+
+    def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
+        latents = latents.float()
+        mean, deviation = _statistics(autoencoder, latents)
+        latents = (latents * deviation + mean).to(autoencoder.dtype)
+        pixels: torch.Tensor = autoencoder.decode(latents).sample
+        return pixels.float()
+
+    def use_small_tiles(self, autoencoder: Any) -> None:
+        # The stock tiles are small already: 256 pixels a side.
+        autoencoder.enable_tiling()
