@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.nn.functional import conv2d, linear
 
+from impasto.catalog.adapter_shapes import shapes_for
+from impasto.engine.adapters.layer import AdaptedLayer, weight_shape
 from impasto.engine.memory.quantised import QuantisedLinear
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
@@ -13,20 +15,19 @@ Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 
 def factor_shapes(layer: nn.Module, rank: int) -> Shapes:
     """Of `down` and of `up`."""
-    assert isinstance(layer, nn.Linear | nn.Conv2d | QuantisedLinear)
-    outputs, inputs, *kernel = (layer if isinstance(layer, QuantisedLinear) else layer.weight).shape
-    return (rank, inputs, *kernel), (outputs, rank, *(1 for _ in kernel))
+    shapes = shapes_for("lora", weight_shape(layer), rank)
+    return shapes["down"], shapes["up"]
 
 
-class LoraLayer(nn.Module):
+class LoraLayer(AdaptedLayer):
     def __init__(self, base: Any, down: torch.Tensor, up: torch.Tensor, scale: float) -> None:
-        super().__init__()
-        self.base, self.down, self.up, self.scale = base, down, up, scale
+        super().__init__(base, scale)
+        self.down, self.up = down, up
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def adapted(self, x: torch.Tensor) -> torch.Tensor:
         base = self.base
         if isinstance(base, nn.Conv2d):
-            hidden = conv2d(x, self.down, None, base.stride, base.padding, base.dilation)
+            hidden = self.product(x, self.down)
             return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
         if isinstance(base, QuantisedLinear) or torch.compiler.is_compiling():
             return torch.add(base(x), linear(_scaled(linear(x, self.down), self.scale), self.up))

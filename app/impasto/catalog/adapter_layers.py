@@ -1,0 +1,55 @@
+"""Which of a model's usual layers get the adapter."""
+
+import re
+from collections.abc import Sequence
+
+from impasto.settings.layers import BadSetting
+from impasto.settings.model import AdapterSettings
+
+_EXAMPLES = 5
+# A single-stream block has layers that serve both. FLUX.2's count as both, and FLUX.1's
+# `proj_out`, four fifths of which is the feed-forward's, as that.
+_PRESETS = {
+    "usual": "",
+    "attention": r"\b(attn\d*|attention|(self|cross)_attn|to_(q|k|v|out))\b",
+    "feed_forward": r"\b(ff|ff_context|ffn|feed_forward|\w*mlp\w*)\b"
+    r"|^single_transformer_blocks\.\d+\.(proj_out|attn\.to_out)$",
+}
+
+
+def is_wanted(layer: str, settings: AdapterSettings) -> bool:
+    return (
+        _holds(layer, [_PRESETS[settings.layers]])
+        and _holds(layer, settings.include or [""])
+        and not _holds(layer, settings.exclude)
+    )
+
+
+def chosen_layers(targets: Sequence[str], settings: AdapterSettings) -> list[str]:
+    preset = [layer for layer in targets if _holds(layer, [_PRESETS[settings.layers]])]
+    if not preset:
+        cause = f"This model has no {settings.layers} layers."
+        raise BadSetting("adapter.layers", cause, f"Use adapter.include. {_names(targets)}")
+    for pattern in settings.include:
+        if not any(_holds(layer, [pattern]) for layer in preset):
+            cause = f"adapter.include = '{pattern}' matches none of the {settings.layers} layers."
+            raise BadSetting("adapter.include", cause, f"Change it. {_names(preset)}")
+    chosen = [layer for layer in preset if is_wanted(layer, settings)]
+    if not chosen:
+        cause = "adapter.exclude leaves no layer to train."
+        raise BadSetting("adapter.exclude", cause, f"Exclude less. {_names(preset)}")
+    return chosen
+
+
+def examples_of(layers: Sequence[str]) -> str:
+    """A few that differ in more than their numbers."""
+    kinds = list({re.sub(r"\d+", "", layer): layer for layer in reversed(layers)}.values())
+    return ", ".join(sorted(kinds[:: -(-len(kinds) // _EXAMPLES)]))
+
+
+def _names(layers: Sequence[str]) -> str:
+    return f"The layers have names like {examples_of(layers)}."
+
+
+def _holds(layer: str, patterns: Sequence[str]) -> bool:
+    return any(re.search(pattern, layer) for pattern in patterns)

@@ -1,0 +1,74 @@
+"""Trained weights in one flat buffer, so that one kernel serves them all."""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from impasto.runs.checkpoints import Arrays
+from impasto_common.errors import Refused
+
+
+class FlatWeights:
+    """The optimizer moves `master`, in fp32. Layers read `parameters`, a copy in their own type.
+
+    `start` gives the names, shapes and first values, and `dtype` the working type of all or of
+    each. `rate_factors` multiplies the learning rate of the weights that it names.
+    """
+
+    def __init__(
+        self,
+        start: Mapping[str, torch.Tensor],
+        device: torch.device,
+        dtype: torch.dtype | Mapping[str, torch.dtype],
+        rate_factors: Mapping[str, float] | None = None,
+    ) -> None:
+        self.shapes = {name: tuple(value.shape) for name, value in start.items()}
+        self.rate_factors = dict.fromkeys(start, 1.0) | dict(rate_factors or {})
+        self.master = torch.cat([v.detach().cpu().float().flatten() for v in start.values()])
+        self.master = self.master.to(device)
+        self.gradient = torch.zeros_like(self.master)
+        dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(start, dtype)
+        self._working = {kind: self.master.to(kind) for kind in set(dtypes.values())}
+        views = {kind: self.split(copy) for kind, copy in self._working.items()}
+        self.parameters = {name: nn.Parameter(views[dtypes[name]][name]) for name in start}
+
+    def split(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Named views of a buffer that is laid out as `master`."""
+        parts = flat.split([math.prod(shape) for shape in self.shapes.values()])
+        named = zip(self.shapes.items(), parts, strict=True)
+        return {name: part.view(shape) for (name, shape), part in named}
+
+    def add_gradient_of(self, loss: torch.Tensor) -> None:
+        # Nothing reads some layers' output, such as that of a last block's text half.
+        parameters = list(self.parameters.values())
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        start = 0
+        # Joining tensors takes one kernel only if they are of one type.
+        for _, alike in itertools.groupby(gradients, lambda gradient: gradient.dtype):
+            joined = torch.cat([gradient.flatten() for gradient in alike])
+            self.gradient[start : start + len(joined)].add_(joined)
+            start += len(joined)
+
+    def publish(self) -> None:
+        """Show the layers what `master` now holds."""
+        for copy in self._working.values():
+            if copy is not self.master:
+                copy.copy_(self.master)
+
+    def weights(self) -> Arrays:
+        copy = self.master.to("cpu", copy=True)
+        return {name: view.numpy() for name, view in self.split(copy).items()}
+
+    def load(self, weights: Arrays) -> None:
+        if {name: array.shape for name, array in weights.items()} != self.shapes:
+            raise Refused(
+                "The checkpoint does not fit this model's layers.",
+                "Use the model and the adapter settings that the run began with.",
+            )
+        self.master.copy_(
+            torch.cat([torch.tensor(weights[name]).flatten() for name in self.shapes])
+        )
+        self.publish()
