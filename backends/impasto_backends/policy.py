@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Dtype = Literal["bf16", "fp16", "fp32"]
-AttentionKernel = Literal["cudnn", "flash", "efficient", "math"]
+AttentionKernel = Literal["cudnn", "flash", "flash_attn", "aiter", "efficient", "math"]
 
 
 @dataclass(frozen=True, kw_only=True)

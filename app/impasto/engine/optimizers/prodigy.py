@@ -1,0 +1,55 @@
+"""Prodigy (Mishchenko and Defazio, 2024): AdamW that finds its own rate.
+
+The rate is `distance`, a growing lower bound on the way from the start to the solution.
+"""
+
+import math
+
+import torch
+
+from impasto.engine.adapters.flat import FlatWeights
+from impasto.engine.optimizers.adamw import EPSILON, descend
+from impasto.engine.optimizers.stepper import Stepper
+from impasto.settings.model import TrainSettings
+
+_FIRST_DISTANCE = 1e-6
+
+
+class Prodigy(Stepper):
+    """With bias correction, decoupled decay, and an estimate that a warm-up does not inflate."""
+
+    def __init__(self, weights: FlatWeights, settings: TrainSettings) -> None:
+        super().__init__(weights)
+        self._settings = settings
+        self.state = {
+            "step": self._master.new_zeros(()),
+            "distance": self._master.new_full((), _FIRST_DISTANCE),
+            "progress": self._master.new_zeros(()),
+            "start": torch.zeros_like(self._master),
+            "gradient_sum": torch.zeros_like(self._master),
+            "exp_avg": torch.zeros_like(self._master),
+            "exp_avg_sq": torch.zeros_like(self._master),
+        }
+
+    def _move(self, rate: torch.Tensor) -> None:
+        state, beta1, beta2 = self.state, self._settings.beta1, self._settings.beta2
+        torch.where(state["step"] == 0, self._master, state["start"], out=state["start"])
+        step, distance = state["step"].add_(1), state["distance"]
+        rate = rate * distance * (1 - beta2**step).sqrt() / (1 - beta1**step)
+        estimate = self._estimate_distance(rate)
+        scaled = self._gradient.mul_(distance)
+        state["exp_avg"].lerp_(scaled, 1 - beta1)
+        state["exp_avg_sq"].mul_(beta2).addcmul_(scaled, scaled, value=1 - beta2)
+        distance.clamp_(min=estimate)
+        update = state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(distance * EPSILON)
+        for span, factor in self._spans:
+            descend(self._master[span], update[span], rate * factor, self._settings.weight_decay)
+
+    def _estimate_distance(self, rate: torch.Tensor) -> torch.Tensor:
+        state, memory = self.state, math.sqrt(self._settings.beta2)
+        growth = state["distance"] / _FIRST_DISTANCE
+        agreement = (state["start"] - self._master).mul_(self._gradient).sum()
+        progress = state["progress"].mul_(memory).add_(growth * rate * agreement)
+        state["gradient_sum"].mul_(memory).addcmul_(self._gradient, growth * state["distance"])
+        total = state["gradient_sum"].abs().sum()
+        return torch.where(total > 0, progress / total, 0)
