@@ -42,7 +42,7 @@ def frame(size: Size, resolution: int, step: int, upscale: bool) -> Framing:
         every = full + _small_buckets(resolution, step)
         # Only a picture that is thinner than the smallest bucket has to be enlarged.
         bucket = _best(size, [bucket for bucket in every if _fits(size, bucket)] or every)
-    return _centred(size, bucket)
+    return centred(size, bucket)
 
 
 def frame_together(
@@ -69,7 +69,7 @@ def frame_together(
             for size, candidates in moves.items():
                 chosen[size] = _best(size, candidates)
                 use[chosen[size]] += counts[size]
-    return {size: _centred(size, bucket) for size, bucket in chosen.items()}
+    return {size: centred(size, bucket) for size, bucket in chosen.items()}
 
 
 def read_framed(path: Path, framing: Framing) -> Image.Image:
@@ -147,6 +147,6 @@ def _covering(size: Size, bucket: Size) -> Size:
     return round(size[0] * scale), round(size[1] * scale)
 
 
-def _centred(size: Size, bucket: Size) -> Framing:
+def centred(size: Size, bucket: Size) -> Framing:
     width, height = _covering(size, bucket)
     return Framing(size, bucket, ((width - bucket[0]) // 2, (height - bucket[1]) // 2))

@@ -94,6 +94,11 @@ def with_trigger(text: str, trigger: str) -> str:
     return f"{trigger}, {text}" if text else trigger
 
 
+def with_subject(text: str, trigger: str, subject: str) -> str:
+    """`text` with `subject`, which may be empty, in place of its trigger word."""
+    return with_trigger(_whole_word(trigger).sub(TRIGGER_PLACEHOLDER, text), subject)
+
+
 def _whole_word(trigger: str) -> re.Pattern[str]:
     # Chinese, Japanese and Thai have no spaces, so only letters of other scripts extend a word.
     letter = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"

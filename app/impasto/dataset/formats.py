@@ -1,4 +1,4 @@
-"""Which files are pictures, and what to tell the owner of one that cannot be read."""
+"""Which files are pictures or clips, and what to tell the owner of one that cannot be read."""
 
 import re
 from pathlib import PurePath
@@ -19,6 +19,10 @@ EXTENSIONS = (
     *(".jpe", ".jfi", ".jfif", ".jif", ".pjp", ".pjpeg", ".mpo", ".apng", ".bmp", ".dib", ".gif"),
     *(".jp2", ".j2k", ".jpf", ".jpx", ".psd", ".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".qoi"),
     *(".dds", ".pcx", ".tga"),
+)
+CLIP_EXTENSIONS = (
+    *(".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts"),
+    *(".wmv", ".flv", ".ogv", ".3gp"),
 )
 # Browsers save pictures from some sites as .jpg_large.
 _READABLE = re.compile("|".join([r"\.(jpe?g|png)[_-][a-z]+", *map(re.escape, EXTENSIONS)]))
@@ -44,6 +48,10 @@ _SIGNATURES = {
 
 def has_picture_extension(name: str) -> bool:
     return bool(_READABLE.fullmatch(PurePath(name).suffix.lower()) or why_unsupported(name))
+
+
+def is_clip(name: str) -> bool:
+    return name.lower().endswith(CLIP_EXTENSIONS)
 
 
 def format_of(start: bytes) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from impasto.dataset.appearance import LIKENESS_BYTES, Appearance
 from impasto.dataset.pictures import READER_VERSION
+from impasto.dataset.timing import Timing
 from impasto_common.files import WriteFailed, replacing
 from impasto_common.home import cache_folder
 
@@ -24,6 +25,7 @@ class Measured(NamedTuple):
     height: int
     digest: str
     appearance: Appearance
+    timing: Timing | None = None  # Of a clip.
 
 
 def stamp_of(status: os.stat_result) -> str | None:
@@ -55,16 +57,18 @@ def save_index(root: Path, index: dict[str, Measured]) -> None:
 
 
 def _as_row(path: str, measured: Measured) -> list[Any]:
-    stamp, width, height, digest, (likeness, *rest) = measured
-    return [path, stamp, width, height, digest, base64.b64encode(likeness).decode(), *rest]
+    stamp, width, height, digest, (likeness, *rest), timing = measured
+    looks = [base64.b64encode(likeness).decode(), *rest]
+    return [path, stamp, width, height, digest, *looks, *(timing or ())]
 
 
 def _from_row(row: list[Any]) -> tuple[str, Measured]:
-    path, stamp, width, height, digest, likeness, edge_width, transparent = row
+    path, stamp, width, height, digest, likeness, edge_width, transparent, *clip = row
     appearance = Appearance(base64.b64decode(likeness), float(edge_width), bool(transparent))
     if len(appearance.likeness) != LIKENESS_BYTES:
         raise ValueError("damaged likeness")
-    return path, Measured(stamp, int(width), int(height), digest, appearance)
+    timing = Timing(*clip) if clip else None
+    return path, Measured(stamp, int(width), int(height), digest, appearance, timing)
 
 
 def _index_file(root: Path) -> Path:

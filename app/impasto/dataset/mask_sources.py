@@ -1,15 +1,15 @@
 """Finds each picture's mask where the settings say to look, and checks it before training."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from impasto.dataset.companions import find_namesakes, without_folder
 from impasto.dataset.masks import CheckedMask, Mask, UnusableMask, check_mask, mask_digest
 from impasto.dataset.notices import counted, listed
 from impasto.dataset.scan import Item, Scan, explained
 from impasto.dataset.threads import map_in_threads
-from impasto.dataset.walk import find_pictures, folded, stem_of
+from impasto.dataset.walk import find_pictures
 from impasto.settings.model import MaskSource
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
@@ -82,16 +82,12 @@ def _from_alpha(scan: Scan, usable: list[Item]) -> MaskedScan:
 
 
 def _without_folder(scan: Scan, folder: Path) -> Scan:
-    inside, root = folder.resolve(), scan.root.resolve()
-    if root.is_relative_to(inside):
+    if scan.root.resolve().is_relative_to(folder.resolve()):
         raise Refused(
             f"The mask folder {folder} holds the pictures themselves.",
             "Give a folder of masks alone. Masks beside the pictures need no setting.",
         )
-    parents = {PurePosixPath(item.path).parent for item in scan.items}
-    of_masks = {each for each in parents if (root / each).resolve().is_relative_to(inside)}
-    items = (item for item in scan.items if PurePosixPath(item.path).parent not in of_masks)
-    return replace(scan, items=tuple(items))
+    return without_folder(scan, folder)
 
 
 def _in_folder(folder: Path, scan: Scan) -> dict[str, Mask]:
@@ -102,22 +98,8 @@ def _in_folder(folder: Path, scan: Scan) -> dict[str, Mask]:
             "Check data.folders.masks or --masks. A relative path starts at the pictures.",
         )
     files = find_pictures(folder, SILENT, masks_too=True).pictures
-    by_name = {folded(path): path for path in files}
-    by_stem = {_keys(path)[0].removesuffix("-masklabel"): path for path in files}
-    uses = Counter(_keys(item.path)[1] for item in scan.items)
-    masks = {}
-    for item in scan.items:
-        nested, flat = _keys(item.path)
-        path = by_name.get(folded(item.path)) or by_stem.get(nested)
-        if path := path or (by_stem.get(flat) if uses[flat] == 1 else None):
-            masks[item.path] = Mask(folder / path, "red")
-    return masks
-
-
-def _keys(path: str) -> tuple[str, str]:
-    """Its stem, with and without its folders."""
-    folders, slash, name = folded(path).rpartition("/")
-    return folders + slash + stem_of(name), stem_of(name)
+    namesakes = find_namesakes([item.path for item in scan.items], files, "-masklabel")
+    return {picture: Mask(folder / path, "red") for picture, path in namesakes.items()}
 
 
 def _notices(masks: dict[str, CheckedMask], pictures: int) -> Iterator[str]:

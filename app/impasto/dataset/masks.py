@@ -102,7 +102,7 @@ def check_mask(mask: Mask, picture: Path, size: Size) -> CheckedMask:
         mask,
         digest=mask_digest(mask, hashlib.sha256(content).hexdigest()),
         is_black=not any(whole.histogram()[_NEARLY_BLACK:]),
-        is_stretched=not _same_shape(whole.size, size),
+        is_stretched=not same_shape(whole.size, size),
     )
 
 
@@ -116,7 +116,7 @@ def _upright(mask: Mask, picture: Path, size: Size) -> Image.Image:
     except UnusablePicture as error:
         raise UnusableMask(mask.file, error) from error
     # Some tools draw the mask over a phone's picture as it is stored, lying on its side.
-    if not _same_shape(whole.size, size) and _same_shape(whole.size, (size[1], size[0])):
+    if not same_shape(whole.size, size) and same_shape(whole.size, (size[1], size[0])):
         return turned_like(picture, whole)
     return whole
 
@@ -125,5 +125,5 @@ def _convert(channel: Channel, image: Image.Image, reduction: int) -> Image.Imag
     return to_channel(image, channel).reduce(reduction)
 
 
-def _same_shape(one: Size, other: Size) -> bool:
+def same_shape(one: Size, other: Size) -> bool:
     return abs(math.log(one[0] * other[1] / (one[1] * other[0]))) <= _SAME_SHAPE

@@ -1,12 +1,46 @@
 """Reads an example's pixels as the trainer sees them."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from impasto.dataset.buckets import read_framed
+from impasto.dataset.buckets import centred, cut_out, read_framed
+from impasto.dataset.colour import to_srgb
+from impasto.dataset.formats import is_clip
+from impasto.dataset.pictures import Size, decode, reading_clip
 from impasto.dataset.training_set import Example
 
 
 def read_frames(example: Example) -> NDArray[np.uint8]:
     """As `T, H, W, 3`."""
-    return np.array(read_framed(example.file, example.framing))[None]
+    if not is_clip(example.file.name):
+        return np.array(read_framed(example.file, example.framing))[None]
+    return _clip_frames(example.file, example.framing.bucket, example.fps or 1, example.frames)
+
+
+def read_before(example: Example) -> NDArray[np.uint8]:
+    """The picture before the edit, framed like the one after it, as `H, W, 3`."""
+    if example.before is None:
+        raise ValueError(f"{example.file} is not half of a pair.")
+    return read_fitted(example.before, example.framing.bucket)
+
+
+def read_fitted(path: Path, size: Size) -> NDArray[np.uint8]:
+    """A picture, or a clip's first frame, cropped to fill `size`, as `H, W, 3`."""
+    if is_clip(path.name):
+        return np.array(_clip_frames(path, size, 1, 1)[0])
+    picture, whole = decode(path, at_least=(2 * size[0], 2 * size[1]))
+    return np.array(cut_out(picture, centred(whole, size), Image.Resampling.LANCZOS))
+
+
+def _clip_frames(path: Path, size: Size, fps: float, count: int) -> NDArray[np.uint8]:
+    from impasto.dataset.video import read_retimed
+
+    frames = np.empty((count, size[1], size[0], 3), np.uint8)
+    with reading_clip(path):
+        for index, frame in enumerate(read_retimed(path, fps, count)):
+            framing = centred(frame.size, size)
+            frames[index] = cut_out(to_srgb(frame, 1), framing, Image.Resampling.LANCZOS)
+    return frames

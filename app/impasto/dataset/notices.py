@@ -67,6 +67,9 @@ def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator
             "If one reads wrongly, save it as UTF-8."
         )
 
+    if hdr := [item.path for item in usable if item.timing and item.timing.is_hdr]:
+        yield f"HDR clips look pale in training: {listed(hdr)}. Export them as SDR (Rec. 709)."
+
     several = [item.path for item in usable if len(item.caption.lines) > 1]
     if several:
         yield (

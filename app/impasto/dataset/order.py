@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from impasto.dataset.pictures import Size
 from impasto.dataset.shuffle import permuted
-from impasto.dataset.training_set import Example
+from impasto.dataset.training_set import Example, Kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,35 +30,52 @@ class _Spans:
 
 
 class Order:
-    """Each epoch shows every example `repeats` times, in batches of one bucket each.
+    """Each epoch shows every example `repeats` times, in batches of one kind each.
 
+    Prior examples are the exception. An epoch has about as many of them as of the others,
+    and the next epoch goes on through them from where this one stopped.
     No epoch is ever laid out, so any batch costs the same, however many repeats there are.
     """
 
     def __init__(self, examples: Sequence[Example], batch_size: int, seed: int) -> None:
         if not examples or batch_size < 1:
             raise ValueError("An order needs an example and a batch size of at least 1.")
-        by_bucket: dict[Size, list[Example]] = defaultdict(list)
+        by_kind: dict[Kind, list[Example]] = defaultdict(list)
         for example in examples:
-            by_bucket[example.framing.bucket].append(example)
+            by_kind[example.kind].append(example)
         self._batch_size = batch_size
         self._seed = seed
-        self._buckets = [by_bucket[bucket] for bucket in sorted(by_bucket)]
-        self._repeats = [_Spans(each.repeats for each in bucket) for bucket in self._buckets]
-        self._slots = _Spans(repeats.total for repeats in self._repeats)
-        self._batches = _Spans(-(-repeats.total // batch_size) for repeats in self._repeats)
+        self._groups = [by_kind[kind] for kind in sorted(by_kind)]
+        self._repeats = [_Spans(each.repeats for each in group) for group in self._groups]
+        self._draws = _draws_per_epoch(self._groups)
+        self._slots = _Spans(self._draws)
+        self._batches = _Spans(-(-draws // batch_size) for draws in self._draws)
         self.batches_per_epoch = self._batches.total
 
     def batch(self, index: int) -> tuple[Draw, ...]:
-        """`index` runs on across epochs. Each bucket has at most one short batch in an epoch."""
+        """`index` runs on across epochs. Each kind has at most one short batch in an epoch."""
         epoch, position = divmod(index, self.batches_per_epoch)
         key = f"{self._seed} {epoch}"
-        bucket, chunk = self._batches.locate(permuted(position, self.batches_per_epoch, key))
-        repeats = self._repeats[bucket]
+        group, chunk = self._batches.locate(permuted(position, self.batches_per_epoch, key))
+        repeats, count = self._repeats[group], self._draws[group]
         start = chunk * self._batch_size
         draws = []
-        for place in range(start, min(start + self._batch_size, repeats.total)):
-            drawn = permuted(place, repeats.total, f"{key} {bucket}")
-            example = self._buckets[bucket][repeats.locate(drawn)[0]]
-            draws.append(Draw(example, epoch, self._slots.starts[bucket] + drawn))
+        for place in range(start, min(start + self._batch_size, count)):
+            lap, place_in_lap = divmod(epoch * count + place, repeats.total)
+            drawn = permuted(place_in_lap, repeats.total, f"{self._seed} {lap} {group}")
+            example = self._groups[group][repeats.locate(drawn)[0]]
+            slot = drawn if count == repeats.total else place
+            draws.append(Draw(example, epoch, self._slots.starts[group] + slot))
         return tuple(draws)
+
+
+def _draws_per_epoch(groups: Sequence[Sequence[Example]]) -> list[int]:
+    draws = [sum(example.repeats for example in group) for group in groups]
+    sizes = {index: draws[index] for index, group in enumerate(groups) if group[0].is_prior}
+    wanted, left = sum(draws) - sum(sizes.values()), sum(sizes.values())
+    if wanted:
+        # The smallest first: each gets at least one draw, and the larger ones make up for that.
+        for index in sorted(sizes, key=sizes.__getitem__):
+            draws[index] = max(1, round(wanted * sizes[index] / left))
+            wanted, left = wanted - draws[index], left - sizes[index]
+    return draws

@@ -1,4 +1,7 @@
-"""The one picture reader: a file becomes the 8-bit sRGB picture that its owner sees."""
+"""The one picture reader: a file becomes the 8-bit sRGB picture that its owner sees.
+
+A clip is read as its poster: the frame that stands for it in previews, captions and masks.
+"""
 
 import contextlib
 import importlib
@@ -6,7 +9,7 @@ import math
 import stat
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -14,7 +17,9 @@ import pi_heif
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from impasto.dataset import formats
+from impasto.dataset.clips import read_poster
 from impasto.dataset.colour import to_srgb
+from impasto.dataset.timing import UnreadableClip
 from impasto.dataset.unfinished import ends_blank
 from impasto_common.errors import ImpastoError
 
@@ -71,6 +76,8 @@ def read_picture(path: Path, at_least: Size | None = None) -> Image.Image:
 
 def turned_like(path: Path, image: Image.Image) -> Image.Image:
     """`image`, which lies as the file's pixels are stored, turned as the file is when read."""
+    if formats.is_clip(path.name):
+        return image
     with _open_file(path) as file:
         orientation = _orientation(_open(file))
     return image.transpose(_UPRIGHT[orientation]) if orientation in _SIDEWAYS else image
@@ -78,6 +85,10 @@ def turned_like(path: Path, image: Image.Image) -> Image.Image:
 
 def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_srgb) -> Decoded:
     """All of the file is decoded, however small `at_least` is."""
+    if formats.is_clip(Path(path).name):
+        with reading_clip(Path(path)):
+            poster = read_poster(Path(path))
+        return Decoded(convert(poster, _reduction(poster.size, at_least)), poster.size)
     with _open_file(Path(path)) as file:
         try:
             return _decode_file(path, file, at_least, convert)
@@ -95,6 +106,18 @@ def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_sr
             detail = " ".join(str(error).split(" (")[0].split()).rstrip(".")
             problem = f"it is cut off or damaged ({detail or type(error).__name__})"
             raise UnusablePicture(path, problem, formats.COPY_AGAIN) from error
+
+
+@contextlib.contextmanager
+def reading_clip(path: Path) -> Iterator[None]:
+    """Refuses a clip that cannot be read as a picture is refused."""
+    with _open_file(path) as file:
+        if not file.read(1):
+            raise UnusablePicture(path, *formats.why_unknown(b""))
+    try:
+        yield
+    except UnreadableClip as error:
+        raise UnusablePicture(path, error.cause, error.remedy) from error
 
 
 def _open_file(path: Path) -> BinaryIO:

@@ -8,12 +8,15 @@ from typing import Literal
 
 from impasto.dataset.appearance import Appearance, examine
 from impasto.dataset.captions import Caption, UnusableCaption, read_caption
+from impasto.dataset.clips import measure_clip
+from impasto.dataset.formats import is_clip
 from impasto.dataset.index import Measured, load_index, save_index, stamp_of
 from impasto.dataset.left_out import normal_name, read_left_out
 from impasto.dataset.masks import UnusableMask
 from impasto.dataset.metadata import read_metadata
-from impasto.dataset.pictures import Size, UnusablePicture, unreadable
+from impasto.dataset.pictures import Size, UnusablePicture, reading_clip, unreadable
 from impasto.dataset.threads import map_in_threads
+from impasto.dataset.timing import Timing
 from impasto.dataset.walk import find_pictures, has_side_file
 from impasto_common.progress import SILENT, Reporter
 
@@ -39,6 +42,7 @@ class Item:
     caption_source: Literal["file", "metadata", "folder"] | None = None
     caption_problem: str | None = None  # Why its caption file cannot be read.
     left_out: bool = False  # By choice. It has a `problem` that says so.
+    timing: Timing | None = None  # Of a clip that decoded.
 
     @property
     def usable(self) -> bool:
@@ -51,14 +55,18 @@ class Scan:
     items: tuple[Item, ...]  # Sorted by path.
     unreadable_folders: tuple[str, ...]
     notices: tuple[str, ...] = ()  # About its metadata files.
+    unread_clips: tuple[str, ...] = ()  # Where the scan was for pictures alone.
 
 
-def scan_folder(root: Path, reporter: Reporter = SILENT) -> Scan:
+def scan_folder(root: Path, reporter: Reporter = SILENT, *, clips: bool = True) -> Scan:
     """Decode every picture that is new or changed since the last scan. Writes nothing in `root`."""
     scan = list_folder(root, reporter)
     paths = dict.fromkeys(item.path for item in scan.items)
     index = {path: known for path, known in load_index(scan.root).items() if path in paths}
-    stale = [path for path in paths if not _is_current(scan.root / path, index.get(path))]
+    if not clips:
+        pictures = tuple(item for item in scan.items if not is_clip(item.path))
+        scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, paths)))
+    stale = [i.path for i in scan.items if not _is_current(scan.root / i.path, index.get(i.path))]
     problems = _measure_all(scan.root, stale, index, reporter)
     items = (_measured(item, index.get(item.path), problems.get(item.path)) for item in scan.items)
     return replace(scan, items=tuple(items))
@@ -128,6 +136,7 @@ def _measure_all(
 def _measure(file: Path) -> Measured | str:
     try:
         stamp = stamp_of(file.stat())
+        timing = _timing(file) if is_clip(file.name) else None
         (width, height), appearance = examine(file)
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
@@ -135,7 +144,12 @@ def _measure(file: Path) -> Measured | str:
         return explained(error)
     except OSError as error:
         return explained(unreadable(file, error))
-    return Measured(stamp, width, height, digest, appearance)
+    return Measured(stamp, width, height, digest, appearance, timing)
+
+
+def _timing(file: Path) -> Timing:
+    with reading_clip(file):
+        return measure_clip(file)
 
 
 def explained(error: UnusablePicture | UnusableCaption | UnusableMask) -> str:
@@ -144,8 +158,10 @@ def explained(error: UnusablePicture | UnusableCaption | UnusableMask) -> str:
 
 def _measured(item: Item, measured: Measured | None, problem: str | None) -> Item:
     if measured:
-        _, width, height, digest, appearance = measured
-        item = replace(item, size=(width, height), digest=digest, appearance=appearance)
+        _, width, height, digest, appearance, timing = measured
+        item = replace(
+            item, size=(width, height), digest=digest, appearance=appearance, timing=timing
+        )
         if min(width, height) < MIN_SIDE:
             remedy = f"Use one of at least {MIN_SIDE} px a side."
             problem = f"It is too small: {width} x {height}. {remedy}"

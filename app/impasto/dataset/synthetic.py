@@ -44,13 +44,47 @@ def paint_sunsets(
         picture, caption = _sunset(sizes[number % len(sizes)], random.Random(f"{seed} {number}"))
         if brushed:
             _brush(picture)
-        content = io.BytesIO()
-        picture.save(content, "PNG", compress_level=1)
         path = Path(folder) / f"sunset-{number:05d}.png"
-        _write_if_different(path, content.getvalue())
+        _write_picture(path, picture)
         _write_if_different(path.with_suffix(".txt"), f"{caption}\n".encode())
         paths.append(path)
     return paths
+
+
+def paint_clips(
+    folder: Path, count: int, size: Size = (32, 32), frames: int = 9, fps: float = 16
+) -> list[Path]:
+    """Write `count` captioned MP4 files in which the sun sinks, and return them. Needs PyAV."""
+    from impasto.dataset.video import encode_mp4
+
+    paths = []
+    for number in range(count):
+        sinking = np.linspace(0, 0.2, frames)
+        painted = [_sunset(size, random.Random(f"clip {number}"), sunk) for sunk in sinking]
+        path = Path(folder) / f"sinking-{number:05d}.mp4"
+        pixels = np.stack([np.asarray(picture) for picture, _ in painted])
+        _write_if_different(path, encode_mp4(pixels, fps))
+        _write_if_different(path.with_suffix(".txt"), f"{painted[0][1]}, sinking\n".encode())
+        paths.append(path)
+    return paths
+
+
+def paint_pairs(folder: Path, count: int, sizes: Sequence[Size] = ((32, 32),)) -> Path:
+    """Write `count` edited pictures with their instructions, and return their `before` folder."""
+    before = Path(folder).absolute().with_name(f"{Path(folder).name}-before")
+    for number in range(count):
+        picture, caption = _sunset(sizes[number % len(sizes)], random.Random(f"pair {number}"))
+        path = Path(folder) / f"edit-{number:05d}.png"
+        _write_picture(before / path.name, picture.convert("L").convert("RGB"))
+        _write_picture(path, picture)
+        _write_if_different(path.with_suffix(".txt"), f"colour it as {caption}\n".encode())
+    return before
+
+
+def _write_picture(path: Path, picture: Image.Image) -> None:
+    content = io.BytesIO()
+    picture.save(content, "PNG", compress_level=1)
+    _write_if_different(path, content.getvalue())
 
 
 def _write_if_different(path: Path, content: bytes) -> None:
@@ -58,7 +92,7 @@ def _write_if_different(path: Path, content: bytes) -> None:
         write_atomically(path, content, durable=False)
 
 
-def _sunset(size: Size, dice: random.Random) -> tuple[Image.Image, str]:
+def _sunset(size: Size, dice: random.Random, sunk: float = 0) -> tuple[Image.Image, str]:
     # Only `random()` is promised to give the same numbers in every Python.
     def between(low: float, high: float) -> float:
         return low + (high - low) * dice.random()
@@ -66,7 +100,7 @@ def _sunset(size: Size, dice: random.Random) -> tuple[Image.Image, str]:
     sky = list(_SKIES)[int(between(0, len(_SKIES)))]
     relief = list(_RELIEFS)[int(between(0, len(_RELIEFS)))]
     horizon = between(0.64, 0.76)
-    sun = (between(0.22, 0.78), horizon - between(0.08, 0.24))
+    sun = (between(0.22, 0.78), horizon - between(0.08, 0.24) + float(sunk))
     radius = between(0.09, 0.14)
 
     picture = _sky(size, sky, horizon, sun, radius)

@@ -2,27 +2,27 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.dataset.buckets import Framing, frame_together
-from impasto.dataset.captions import TRIGGER_PLACEHOLDER, caption_variants, trigger_for
-from impasto.dataset.mask_sources import MaskedScan, find_masks
+from impasto.dataset.captions import caption_variants, with_subject
 from impasto.dataset.masks import Mask
-from impasto.dataset.notices import (
-    counted,
-    folder_notices,
-    listed,
-    missing_caption_notices,
-    skipped_notices,
-)
+from impasto.dataset.notices import counted, listed
 from impasto.dataset.pictures import Size
-from impasto.dataset.scan import Scan, scan_folder
+from impasto.dataset.scan import Item
+from impasto.dataset.sources import Source, read_source
+from impasto.dataset.sources import require_usable as require_usable
 from impasto.dataset.split import choose_split
+from impasto.dataset.timing import choose_lengths
+from impasto.settings.layers import BadSetting
 from impasto.settings.model import DataSettings, Settings
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
+
+Kind = tuple[Size, int, bool, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Example:
     is_prior: bool = False  # Shows what the model should go on knowing.
 
     @property
-    def kind(self) -> tuple[Size, int, bool, bool]:
+    def kind(self) -> Kind:
         """Only examples of one kind share a batch."""
         return self.framing.bucket, self.frames, self.before is not None, self.is_prior
 
@@ -55,6 +55,11 @@ class TrainingSet:
     notices: tuple[str, ...]
     fingerprint: str  # Of all that shapes training. Moving a folder does not change it.
 
+    @property
+    def own(self) -> tuple[Example, ...]:
+        """What is to be learned: `train` without the prior examples, which `Order` adds to it."""
+        return tuple(example for example in self.train if not example.is_prior)
+
 
 def build_training_set(
     settings: Settings, bucket_step: int, reporter: Reporter = SILENT
@@ -63,94 +68,140 @@ def build_training_set(
     data = settings.data
     if not data.folders:
         raise Refused("No folder of pictures was given.", "Name one with --data or data.folders.")
-    scans = [
-        find_masks(scan_folder(folder.path, reporter), data.masks, folder.masks, reporter)
-        for folder in data.folders
-    ]
-    for masked in scans:
-        require_usable(masked.scan)
-    examples = list(_examples(scans, data, bucket_step))
+    _check_regularisation(data)
+    sources = [read_source(folder, data, reporter) for folder in data.folders]
+    own = [source for source in sources if not source.folder.regularisation]
     likenesses = {
         item.digest: item.appearance.likeness
-        for masked in scans
-        for item in masked.scan.items
-        if item.usable and item.digest and item.appearance
+        for source in own
+        for item in source.usable
+        if item.digest and item.appearance
     }
     split = choose_split(likenesses, settings.validation.pictures)
-    by_digest = {example.digest: example for example in reversed(examples)}
+    maker = _Maker(sources, data, bucket_step)
+    pictures = [
+        (source, maker.examples(source, item)) for source in sources for item in source.usable
+    ]
+    plain = [sizes[0] for _, sizes in pictures if not sizes[0].is_prior]
+    by_digest = {example.digest: example for example in reversed(plain)}
     validation = tuple(replace(by_digest[digest], repeats=1) for digest in split.validation)
-    train = tuple(example for example in examples if example.digest not in split.held_out)
-    held_out = bool(split.held_out)
+    kept = [
+        (s, each) for s, sizes in pictures for each in sizes if each.digest not in split.held_out
+    ]
+    train = tuple(example for _, example in kept)
+    if settings.prior.target == "model" and len(own) == len(sources):
+        train += _priors_without_trigger(kept, settings.prior.subject.strip())
 
-    notices = []
-    for folder, masked in zip(data.folders, scans, strict=True):
-        scan = masked.scan
-        notices += [*skipped_notices(scan), *folder_notices(scan, data.caption_lines)]
-        notices += [*missing_caption_notices(scan), *masked.notices]
-        if not trigger_for(folder.trigger, data) and _has_placeholder(scan):
-            notices.append(
-                f"Captions in {scan.root} hold {TRIGGER_PLACEHOLDER}, which is left out "
-                "because data.trigger is not set."
-            )
-    if held_out:
+    notices = [notice for source in sources for notice in source.notices]
+    notices += _clip_notices(sources, maker)
+    if split.held_out:
         names = listed([example.file.name for example in validation])
-        if copies := len(examples) - len(train) - len(validation):
+        if copies := sum(each.digest in split.held_out for each in plain) - len(validation):
             names += f"; with them {counted(copies, 'duplicate')}"
         notices.append(
             f"Held out of training, to measure progress: {names}. "
             "To train on every picture, set validation.pictures to 0."
         )
-    triggers = dict.fromkeys(
-        filter(None, (trigger_for(folder.trigger, data) for folder in data.folders))
-    )
+    triggers = tuple(dict.fromkeys(source.trigger for source in own if source.trigger))
+    fingerprint = _digest(train, validation)
     return TrainingSet(
-        train, validation, held_out, tuple(triggers), tuple(notices), _digest(train, validation)
+        train, validation, bool(split.held_out), triggers, tuple(notices), fingerprint
     )
 
 
-def require_usable(scan: Scan) -> None:
-    """Refuse a folder that has nothing to train on."""
-    if any(item.usable for item in scan.items):
-        return
-    if not scan.items:
-        closed = listed(scan.unreadable_folders)
-        raise Refused(
-            f"There are no pictures in {scan.root}."
-            + (f" These folders cannot be opened: {closed}." if closed else ""),
-            "Choose a folder of JPEG, PNG, WebP, HEIC or AVIF files; unpack an archive first.",
+def _check_regularisation(data: DataSettings) -> None:
+    if all(folder.regularisation for folder in data.folders):
+        raise BadSetting(
+            "data.folders",
+            "Every folder is marked as regularisation, which leaves nothing new to learn.",
+            "Add a folder of your own pictures, or take the mark off.",
         )
-    first = scan.items[0]
-    raise Refused(
-        f"No picture in {scan.root} can be used ({len(scan.items):,} found). "
-        f"{first.path}: {first.problem}",
-        "`impasto scan` gives the cause for each.",
+    for folder in data.folders:
+        if folder.regularisation and folder.trigger:
+            raise BadSetting(
+                "data.folders",
+                f"{folder.path} holds regularisation pictures, which get no trigger word.",
+                "Remove that folder's trigger.",
+            )
+
+
+class _Maker:
+    """Chooses sizes and lengths for all folders together, so that there are few of each."""
+
+    def __init__(self, sources: Sequence[Source], data: DataSettings, bucket_step: int) -> None:
+        if data.resolution is None:
+            raise ValueError("data.resolution must be chosen before the training set is built.")
+        self._data = data
+        items = [item for source in sources for item in source.usable]
+        sizes = [item.size for item in items if item.size]
+        self._framings = [
+            frame_together(sizes, resolution, bucket_step, data.upscale)
+            for resolution in (data.resolution, *data.extra_resolutions)
+        ]
+        counts = (self.frames_in(item) for item in items if item.timing)
+        self.lengths = choose_lengths(counts, data.frames or 1)
+
+    def frames_in(self, item: Item) -> int:
+        """After retiming."""
+        return item.timing.frames_at(self._data.fps or item.timing.fps) if item.timing else 1
+
+    def examples(self, source: Source, item: Item) -> list[Example]:
+        """One for each size that the item is trained at, that of data.resolution first."""
+        assert item.size
+        assert item.digest
+        checked, before = source.masks.get(item.path), source.befores.get(item.path)
+        first, *others = dict.fromkeys(framings[item.size] for framings in self._framings)
+        example = Example(
+            file=source.scan.root / item.path,
+            digest=item.digest,
+            framing=first,
+            repeats=source.folder.repeats * item.repeats,
+            captions=caption_variants(item.caption, source.trigger, self._data),
+            mask=checked.mask if checked else None,
+            mask_digest=checked.digest if checked else None,
+            frames=self.lengths[self.frames_in(item)] if item.timing else 1,
+            fps=(self._data.fps or item.timing.fps) if item.timing else None,
+            before=before.file if before else None,
+            before_digest=before.digest if before else None,
+            is_prior=source.folder.regularisation,
+        )
+        return [example, *(replace(example, framing=framing) for framing in others)]
+
+
+def _priors_without_trigger(
+    examples: Sequence[tuple[Source, Example]], subject: str
+) -> tuple[Example, ...]:
+    priors = tuple(
+        replace(
+            example,
+            captions=tuple(
+                with_subject(text, source.trigger, subject) for text in example.captions
+            ),
+            is_prior=True,
+        )
+        for source, example in examples
+        if source.trigger
     )
+    if not priors:
+        raise BadSetting(
+            "prior.target",
+            "prior.target is model, but nothing tells the new from the old: "
+            "there is no trigger word and no regularisation folder.",
+            "Set data.trigger, or add a folder of regularisation pictures.",
+        )
+    return priors
 
 
-def _has_placeholder(scan: Scan) -> bool:
-    return any(TRIGGER_PLACEHOLDER in item.caption.text for item in scan.items)
-
-
-def _examples(scans: list[MaskedScan], data: DataSettings, bucket_step: int) -> Iterator[Example]:
-    if data.resolution is None:
-        raise ValueError("data.resolution must be chosen before the training set is built.")
-    sizes = (item.size for each in scans for item in each.scan.items if item.usable and item.size)
-    framings = frame_together(sizes, data.resolution, bucket_step, data.upscale)
-    for folder, masked in zip(data.folders, scans, strict=True):
-        for item in masked.scan.items:
-            if item.usable and item.size and item.digest:
-                checked = masked.masks.get(item.path)
-                yield Example(
-                    file=masked.scan.root / item.path,
-                    digest=item.digest,
-                    framing=framings[item.size],
-                    repeats=folder.repeats * item.repeats,
-                    captions=caption_variants(
-                        item.caption, trigger_for(folder.trigger, data), data
-                    ),
-                    mask=checked.mask if checked else None,
-                    mask_digest=checked.digest if checked else None,
-                )
+def _clip_notices(sources: Sequence[Source], maker: _Maker) -> Iterator[str]:
+    clips = [(i.path, maker.frames_in(i)) for source in sources for i in source.usable if i.timing]
+    if use := Counter(maker.lengths[count] for _, count in clips):
+        lengths = (f"{use[n]:,} at {counted(n, 'frame')}" for n in sorted(use, reverse=True))
+        yield f"Lengths of the clips in training: {', '.join(lengths)}."
+    if long := [path for path, count in clips if count > 1.5 * maker.lengths[count] + 2]:
+        yield (
+            f"Only the start is used of {counted(len(long), 'clip')}: {listed(long)}. "
+            "Cut long clips into the parts to learn from, or raise data.frames."
+        )
 
 
 def _digest(*groups: Sequence[Example]) -> str:
@@ -160,5 +211,9 @@ def _digest(*groups: Sequence[Example]) -> str:
             framing = (each.framing.bucket, each.framing.crop)
             digest.update(json.dumps([each.digest, framing, each.repeats, each.captions]).encode())
             digest.update((each.mask_digest or "").encode())
+            # A plain picture adds nothing here, so that stored runs keep their fingerprint.
+            if each.fps or each.before or each.is_prior:
+                rest = [each.frames, each.fps, each.before_digest, each.is_prior]
+                digest.update(json.dumps(rest).encode())
         digest.update(b"\n")
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Finds the pictures under a folder, each with its side files, and reads none of them."""
+"""Finds the pictures and clips under a folder, each with its side files, and reads none of them."""
 
 import os
 import re
@@ -78,9 +78,10 @@ def has_side_file(picture: Path, *endings: str) -> bool:
 def _shares_its_stem(picture: Path) -> bool:
     # Asked name by name: listing the folder for each of its pictures would take quadratic time.
     stem, own = os.fspath(picture.with_name(stem_of(picture.name))), picture.suffix.lower()
+    clips = formats.CLIP_EXTENSIONS if formats.is_clip(picture.name) else ()
     return any(
         os.path.isfile(stem + spelling)  # noqa: PTH113 (it is several times as fast)
-        for extension in formats.EXTENSIONS
+        for extension in (*formats.EXTENSIONS, *clips)
         if extension != own
         for spelling in (extension, extension.upper())
     )
@@ -161,7 +162,7 @@ def _is_picture(entry: os.DirEntry[str]) -> bool:
     if _SIDE_PICTURE.search(entry.name) or _is_folder(entry):
         return False
     if "." in entry.name:
-        return formats.has_picture_extension(entry.name)
+        return formats.has_picture_extension(entry.name) or formats.is_clip(entry.name)
     # Browsers save some pictures with no extension at all.
     try:
         if not entry.is_file():

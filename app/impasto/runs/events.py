@@ -88,6 +88,8 @@ class Sample(Event):
     prompt: str
     seed: int
     file: str
+    # A clip's playable file. `file` is then its first frame.
+    video: str | None = None
 
 
 @dataclass(kw_only=True)

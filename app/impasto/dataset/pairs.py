@@ -1,0 +1,83 @@
+"""Edit training: finds each picture's other half, the picture before the edit."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from impasto.dataset.companions import find_namesakes, without_folder
+from impasto.dataset.masks import same_shape
+from impasto.dataset.notices import counted, listed
+from impasto.dataset.scan import Item, Scan, scan_folder
+from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter
+
+
+@dataclass(frozen=True, slots=True)
+class Before:
+    file: Path
+    digest: str
+
+
+@dataclass(frozen=True)
+class PairedScan:
+    scan: Scan  # Without the before pictures. A bad or missing half is the other one's problem.
+    befores: dict[str, Before] = field(default_factory=dict)  # By the item's path.
+    notices: tuple[str, ...] = ()
+    unmatched: tuple[Path, ...] = ()  # Before pictures with no picture after the edit.
+
+
+def find_pairs(scan: Scan, folder: Path | None, reporter: Reporter = SILENT) -> PairedScan:
+    """A relative `folder` starts at the scanned one."""
+    if folder is None:
+        return PairedScan(scan)
+    folder = scan.root / folder.expanduser()
+    _require_apart(scan.root, folder)
+    scan = without_folder(scan, folder)
+    halves = {item.path: item for item in scan_folder(folder, reporter, clips=False).items}
+    namesakes = find_namesakes([item.path for item in scan.items], halves)
+    items, befores = [], {}
+    for item in scan.items:
+        half = halves.get(namesakes.get(item.path, ""))
+        problem = item.problem or _problem(item, half, folder)
+        if not problem and half and half.digest:
+            befores[item.path] = Before(folder / half.path, half.digest)
+        items.append(replace(item, problem=problem))
+    unmatched = sorted(halves.keys() - namesakes.values())
+    notice = (
+        f"No picture after the edit for {counted(len(unmatched), 'picture')} in {folder}: "
+        f"{listed(unmatched)}. Put one of the same name in {scan.root}."
+    )
+    return PairedScan(
+        replace(scan, items=tuple(items)),
+        befores,
+        (notice,) if unmatched else (),
+        tuple(folder / path for path in unmatched),
+    )
+
+
+def _require_apart(root: Path, folder: Path) -> None:
+    if not folder.is_dir():
+        raise Refused(
+            f"The folder of before pictures, {folder}, does not exist.",
+            "Check data.folders.before or --before. A relative path starts at the pictures.",
+        )
+    if root.resolve().is_relative_to(folder.resolve()):
+        raise Refused(
+            f"The folder of before pictures, {folder}, holds the edited pictures too.",
+            "Keep the pictures before the edit in a folder of their own.",
+        )
+
+
+def _problem(item: Item, half: Item | None, folder: Path) -> str | None:
+    if item.timing:
+        return "It is a clip, and an edit is a pair of pictures. Move it to another folder."
+    if half is None:
+        return f"Its before picture is missing. Put one of the same name in {folder}."
+    # A caption beside a before picture is not used, so one that is unreadable does no harm.
+    if half.problem and half.problem != half.caption_problem:
+        return f"Its before picture {half.path} cannot be used. {half.problem}"
+    if item.size and half.size and not same_shape(item.size, half.size):
+        return (
+            f"It is {item.size[0]} x {item.size[1]}, and its before picture {half.path} has "
+            f"another shape, {half.size[0]} x {half.size[1]}. Crop both alike."
+        )
+    return None

@@ -1,0 +1,113 @@
+"""A run's folders, each scanned and checked as its settings ask."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from impasto.dataset.captions import TRIGGER_PLACEHOLDER, trigger_for
+from impasto.dataset.companions import without_folder
+from impasto.dataset.mask_sources import find_masks
+from impasto.dataset.masks import CheckedMask
+from impasto.dataset.notices import (
+    counted,
+    folder_notices,
+    listed,
+    missing_caption_notices,
+    skipped_notices,
+)
+from impasto.dataset.pairs import Before, find_pairs
+from impasto.dataset.scan import Item, Scan, scan_folder
+from impasto.dataset.timing import MIN_FRAMES
+from impasto.settings.model import DataFolder, DataSettings
+from impasto_common.errors import Refused
+from impasto_common.progress import Reporter
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: DataFolder
+    scan: Scan
+    trigger: str
+    masks: dict[str, CheckedMask]  # By the item's path.
+    befores: dict[str, Before]  # Likewise.
+    notices: tuple[str, ...]
+
+    @property
+    def usable(self) -> list[Item]:
+        return [item for item in self.scan.items if item.usable]
+
+
+def read_source(folder: DataFolder, data: DataSettings, reporter: Reporter) -> Source:
+    scan = scan_folder(folder.path, reporter, clips=data.frames is not None)
+    for other in _serving_otherwise(folder, data):
+        if not scan.root.resolve().is_relative_to(other.resolve()):
+            scan = without_folder(scan, other)
+    scan = replace(scan, items=tuple(_long_enough(item, data) for item in scan.items))
+    masked = find_masks(scan, data.masks, folder.masks, reporter)
+    paired = find_pairs(masked.scan, folder.before, reporter)
+    scan = paired.scan
+    require_usable(scan)
+    trigger = "" if folder.regularisation else trigger_for(folder.trigger, data)
+    notices = [*skipped_notices(scan), *folder_notices(scan, data.caption_lines)]
+    notices += [*missing_caption_notices(scan), *masked.notices, *paired.notices]
+    if scan.unread_clips:
+        notices.append(
+            f"This model learns from pictures alone, so it leaves out "
+            f"{counted(len(scan.unread_clips), 'clip')}: {listed(scan.unread_clips)}."
+        )
+    if not trigger and not folder.regularisation and _has_placeholder(scan):
+        notices.append(
+            f"Captions in {scan.root} hold {TRIGGER_PLACEHOLDER}, which is left out "
+            "because data.trigger is not set."
+        )
+    return Source(folder, scan, trigger, masked.masks, paired.befores, tuple(notices))
+
+
+def require_usable(scan: Scan) -> None:
+    """Refuse a folder that has nothing to train on."""
+    if any(item.usable for item in scan.items):
+        return
+    if not scan.items and scan.unread_clips:
+        raise Refused(
+            f"{scan.root} holds only clips, and this model learns from pictures.",
+            "Choose a video model, or a folder of pictures.",
+        )
+    if not scan.items:
+        closed = listed(scan.unreadable_folders)
+        raise Refused(
+            f"There are no pictures in {scan.root}."
+            + (f" These folders cannot be opened: {closed}." if closed else ""),
+            "Choose a folder of JPEG, PNG, WebP, HEIC or AVIF files; unpack an archive first.",
+        )
+    first = scan.items[0]
+    raise Refused(
+        f"No picture in {scan.root} can be used ({len(scan.items):,} found). "
+        f"{first.path}: {first.problem}",
+        "`impasto scan` gives the cause for each.",
+    )
+
+
+def _serving_otherwise(folder: DataFolder, data: DataSettings) -> Iterator[Path]:
+    """Folders whose pictures are not this one's, even if they lie inside it."""
+    for other in data.folders:
+        if other.regularisation != folder.regularisation:
+            yield other.path.expanduser()
+        if other.before:
+            yield other.path.expanduser() / other.before.expanduser()
+
+
+def _long_enough(item: Item, data: DataSettings) -> Item:
+    if item.problem or not item.timing or (data.frames or 1) < MIN_FRAMES:
+        return item
+    fps = data.fps or item.timing.fps
+    if (count := item.timing.frames_at(fps)) >= MIN_FRAMES:
+        return item
+    problem = (
+        f"It is too short: its {item.timing} become {count} at {fps:g} fps, and {MIN_FRAMES} "
+        f"are needed. Use a clip of at least {MIN_FRAMES / fps:.2f} s, or a picture."
+    )
+    return replace(item, problem=problem)
+
+
+def _has_placeholder(scan: Scan) -> bool:
+    return any(TRIGGER_PLACEHOLDER in item.caption.text for item in scan.items)

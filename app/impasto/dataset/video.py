@@ -1,0 +1,224 @@
+"""Decodes and encodes clips. The only user of PyAV, which only an engine's environment has."""
+
+import contextlib
+import io
+import itertools
+import statistics
+import struct
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+from numpy.typing import NDArray
+from PIL import Image
+
+from impasto.dataset.formats import COPY_AGAIN
+from impasto.dataset.timing import Timing, UnreadableClip, retimed
+
+# Left to itself, FFmpeg would take a playlist under a clip's name and open all that it lists.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
+# Training takes a clip's start, so the rest of a long one is read but not decoded.
+_DECODED_SECONDS = 30
+_FADE_IN_SECONDS = 2
+_BLANK_CONTRAST = 8
+# FFmpeg's numbers for a frame's matrix and range, and for the two curves of HDR.
+_BT709, _UNSPECIFIED, _BT601 = 1, 2, 5
+_SCALER_MATRICES = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}
+_LIMITED, _FULL = 1, 2
+_HDR_CURVES = (16, 18)
+# By the signs of a display matrix's upper left corner.
+_UPRIGHT = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+# The best first. FFmpeg always has the last, even when built without GPL parts.
+_ENCODERS = {
+    "libx264": {"crf": "14", "preset": "veryfast"},
+    "libopenh264": {},
+    "mpeg4": {},
+}
+
+
+def measure(path: Path) -> Timing:
+    """Reads the whole file, to find out whether all of it is there."""
+    times: list[float] = []
+    end = last_length = 0.0
+    is_hdr = False
+    with _opened(path) as (container, stream):
+        for packet in container.demux():
+            time, length = _span(packet)
+            end = max(end, (time or 0) + length)
+            if packet.stream.index != stream.index:
+                continue
+            if packet.is_corrupt:
+                raise _damaged("a frame is incomplete")
+            if times and times[-1] - times[0] > _DECODED_SECONDS:
+                times += [] if time is None else [time]
+                continue
+            for frame in stream.decode(packet):
+                times.append(_time_of(frame, stream, times[-1] if times else None))
+                is_hdr = stream.codec_context.color_trc in _HDR_CURVES
+            last_length = length or last_length
+        if not times:
+            raise _damaged("it has no frames")
+        times.sort()
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+        gap = (statistics.median(gaps) if gaps else last_length) or _usual_gap(stream)
+        _require_whole(container, stream, max(end, times[-1] + gap), max([gap, *gaps[-8:]]))
+    return Timing(len(times), round(times[-1] - times[0] + gap, 4), is_hdr)
+
+
+def read_retimed(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
+    """The first `count` frames of the clip as it plays at `fps`, upright and in square pixels."""
+    with _opened(path) as (container, stream):
+        shown, picture, viewer = None, None, _Viewer(stream)
+        for frame in itertools.islice(retimed(_timed(container, viewer), fps), count):
+            if picture is None or frame is not shown:
+                shown, picture = frame, viewer.picture(frame)
+            yield picture
+
+
+def read_poster(path: Path) -> Image.Image:
+    """The first frame; or where the clip fades in, the first that shows something."""
+    with _opened(path) as (container, stream):
+        viewer = _Viewer(stream)
+        for time, frame in _timed(container, viewer):
+            picture = viewer.picture(frame)
+            levels = np.asarray(picture.convert("L"))
+            if np.ptp(levels) > _BLANK_CONTRAST:
+                return picture
+            if time > _FADE_IN_SECONDS:
+                break
+    return next(read_retimed(path, 1, 1))
+
+
+def encode_mp4(frames: NDArray[np.uint8], fps: float) -> bytes:
+    """`frames` is `T, H, W, 3`. An odd side grows by a pixel, since players need even ones."""
+    frames = np.pad(frames, [(0, 0), *((0, n % 2) for n in frames.shape[1:3]), (0, 0)], "edge")
+    codec = next(name for name in _ENCODERS if name in av.codecs_available)
+    content = io.BytesIO()
+    with av.open(content, "w", "mp4") as container:
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream(codec, rate, _ENCODERS[codec])
+        assert isinstance(stream, VideoStream)
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        context = stream.codec_context
+        context.colorspace = context.color_primaries = context.color_trc = _BT709
+        context.color_range = _LIMITED
+        context.thread_count = 1  # So that the same frames give the same file on any machine.
+        if not _ENCODERS[codec]:
+            stream.bit_rate = max(10**6, round(stream.width * stream.height * fps))
+        for pixels in frames:
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
+                format="yuv420p", dst_colorspace=_BT709, dst_color_range=_LIMITED
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return content.getvalue()
+
+
+class _Viewer:
+    """Shows a stream's frames as a player does."""
+
+    def __init__(self, stream: VideoStream) -> None:
+        self.stream = stream
+        self._turn: Image.Transpose | None = None
+
+    def begin(self, first: av.VideoFrame) -> None:
+        if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
+            a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
+            largest = max(map(abs, (a, b, c, d))) or 1
+            a, b, c, d = (round(value / largest) for value in (a, b, c, d))
+            self._turn = _UPRIGHT.get((a, b, c, d))
+
+    def picture(self, frame: av.VideoFrame) -> Image.Image:
+        has_alpha = any(component.is_alpha for component in frame.format.components)
+        converted = frame.reformat(
+            format="rgba" if has_alpha else "rgb24",
+            src_colorspace=_matrix(frame),
+            src_color_range=frame.color_range,
+            dst_color_range=_FULL,
+        )
+        picture = Image.fromarray(converted.to_ndarray())
+        if (shape := self.stream.sample_aspect_ratio or 1) != 1:
+            size = max(1, round(picture.width * shape)), picture.height
+            picture = picture.resize(size, Image.Resampling.LANCZOS)
+        return picture if self._turn is None else picture.transpose(self._turn)
+
+
+def _matrix(frame: av.VideoFrame) -> int:
+    if frame.colorspace == _UNSPECIFIED:  # Players go by the size.
+        return _BT709 if frame.width >= 1280 or frame.height > 576 else _BT601
+    return _SCALER_MATRICES.get(frame.colorspace, _BT601)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
+    options = {"format_whitelist": _CONTAINERS}
+    try:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", container_options=options, metadata_errors="replace") as container,
+        ):
+            if not container.streams.video:
+                raise UnreadableClip("it holds no video", "Remove it.")
+            stream = container.streams.best("video")
+            if not isinstance(stream, VideoStream) or not stream.codec_context:
+                raise UnreadableClip("its codec cannot be read", "Export it as an H.264 MP4.")
+            yield container, stream
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise _damaged(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _timed(container: InputContainer, viewer: _Viewer) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Each frame with its time in seconds after the first."""
+    start = time = None
+    for frame in container.decode(viewer.stream):
+        time = _time_of(frame, viewer.stream, time)
+        if start is None:
+            start = time
+            viewer.begin(frame)
+        yield time - start, frame
+    if start is None:
+        raise _damaged("it has no frames")
+
+
+def _time_of(frame: av.VideoFrame, stream: VideoStream, last: float | None) -> float:
+    # AVI stores no times of showing, and those that FFmpeg makes up can be out of order.
+    if frame.pts is None or not stream.time_base or stream.container.format.name == "avi":
+        return 0 if last is None else last + _usual_gap(stream)
+    return float(frame.pts * stream.time_base)
+
+
+def _usual_gap(stream: VideoStream) -> float:
+    return float(1 / (stream.guessed_rate or stream.average_rate or 25))
+
+
+def _span(packet: av.Packet) -> tuple[float | None, float]:
+    unit = packet.time_base or 0
+    stamp = packet.dts if packet.pts is None else packet.pts
+    return None if stamp is None else float(stamp * unit), float((packet.duration or 0) * unit)
+
+
+def _require_whole(container: InputContainer, stream: VideoStream, end: float, gap: float) -> None:
+    """A file that lost its end still begins by saying how long it is."""
+    promised = (container.duration or 0) / av.time_base
+    if container.format.name == "avi":
+        promised = float(stream.frames * (stream.time_base or 0))
+    if end < promised - max(0.1, 2 * gap):
+        raise UnreadableClip(f"it is cut off after {end:.1f} of {promised:.1f} s", COPY_AGAIN)
+
+
+def _damaged(detail: str) -> UnreadableClip:
+    detail = detail[0].lower() + detail[1:]
+    return UnreadableClip(f"it is cut off, damaged or not a clip ({detail})", COPY_AGAIN)
