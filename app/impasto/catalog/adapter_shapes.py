@@ -25,11 +25,11 @@ def shapes_for(
         case "loha":
             return {"down": down, "up": up, "mask_down": down, "mask_up": up}
         case "lokr":
-            mix = _groups(outputs, factor), _groups(inputs, factor)
-            rows, columns = outputs // mix[0], inputs // mix[1]
-            if 2 * rank >= max(rows, columns) or rank >= min(rows, columns * math.prod(kernel)):
-                return {"mix": mix, "whole": (rows, columns, *kernel)}
-            return {"mix": mix} | shapes_for("lora", (rows, columns, *kernel), rank)
+            mix = group_count(outputs, factor), group_count(inputs, factor)
+            whole = outputs // mix[0], inputs // mix[1], *kernel
+            if rank >= rank_of_whole(whole):
+                return {"mix": mix, "whole": whole}
+            return {"mix": mix} | shapes_for("lora", whole, rank)
     raise ValueError(f"{method} is not a kind of adapter")
 
 
@@ -51,7 +51,14 @@ def size_beside_lora(settings: Settings, rank: int) -> float:
     return 1
 
 
-def _groups(size: int, most: int | None) -> int:
-    """The divisor nearest the square root, from below."""
+def group_count(size: int, most: int | None) -> int:
+    """LoKr's split of one side, as peft makes it: diffusers loads no other."""
+    if most and size % most == 0:
+        return most
     limit = min(math.isqrt(size), most or size)
     return next(count for count in range(limit, 0, -1) if size % count == 0)
+
+
+def rank_of_whole(shape: Shape) -> int:
+    """From this rank on, LoKr's large factor is trained whole."""
+    return min(math.ceil(max(shape[:2]) / 2), shape[0], math.prod(shape[1:]))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from impasto.cli.options import CheckpointOption, RunArgument
-from impasto.cli.terminal import JsonFlag, out, print_json
+from impasto.cli.terminal import JsonFlag, err, out, print_json
 
 
 def command(
@@ -19,9 +19,14 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write any checkpoint of a run as a LoRA file."""
+    """Write any checkpoint of a run as a file for ComfyUI or diffusers."""
     from impasto.runs.checkpoints import find_checkpoint
-    from impasto.runs.export import export_checkpoint, export_path
+    from impasto.runs.export import (
+        diffusers_warning,
+        export_checkpoint,
+        export_path,
+        exported_files,
+    )
     from impasto.runs.history import find_run
 
     run = find_run(folder)
@@ -29,7 +34,12 @@ def command(
     path = export_path(run, settings, saved, destination)
     # In the run folder, the file of that name can only be an earlier export of the same step.
     export_checkpoint(saved, settings, path, overwrite or destination is None)
+    files = [str(file) for file in exported_files(path, saved.about.experts).values()]
+    warning = diffusers_warning(saved.about)
     if as_json:
-        print_json({"adapter": str(path), "step": saved.step})
-    else:
-        out.print(f"Step {saved.step}: {path}")
+        print_json({"adapter": files[0], "files": files, "step": saved.step, "warning": warning})
+        return
+    for file in files:
+        out.print(f"Step {saved.step}: {file}")
+    if warning:
+        err.print(warning)

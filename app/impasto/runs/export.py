@@ -1,37 +1,64 @@
-"""Writes a checkpoint as a LoRA file that ComfyUI and diffusers both load."""
+"""Writes a checkpoint as a file that ComfyUI applies, and diffusers wherever it can."""
 
-import hashlib
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-import numpy as np
-import safetensors.numpy
-
-from impasto import __version__
 from impasto.catalog.families import AdapterForm, family_spec
+from impasto.runs.adapter_forms import (
+    describe_adapter,
+    layer_tensors,
+    refuse_to_replace,
+    write_adapter,
+)
 from impasto.runs.checkpoints import Arrays, Description, Saved, best_of, list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.settings.model import Settings
-from impasto_common.errors import Refused
-from impasto_common.files import write_atomically
+
+_KINDS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr"}
+_EMBEDDING = "embedding."
 
 
 def export_checkpoint(
     saved: Saved, settings: Settings, path: Path, overwrite: bool = False
 ) -> None:
-    if path.exists() and not overwrite:
-        raise Refused(
-            f"{path} already exists.", "Choose another name, or replace it with --overwrite."
+    """Writes the files that `exported_files` lists."""
+    about, files = saved.about, exported_files(path, saved.about.experts)
+    for file in files.values():
+        refuse_to_replace(file, overwrite)
+    weights, form = saved.weights(), family_spec(about.family).export.form
+    metadata = _metadata(about, settings)
+    for expert, file in files.items():
+        if about.method == "embedding":
+            tensors = _embedding(weights, about)
+        else:
+            tensors = _in_form(weights, about, form, f"{expert}/" if expert else "")
+        write_adapter(file, tensors, metadata, settings.save.dtype)
+
+
+def exported_files(path: Path, experts: Sequence[str]) -> dict[str, Path]:
+    """By expert. Each has its own file, named after `path`; a model with none has just that."""
+    return {name: path.with_stem(f"{path.stem}-{name}") for name in experts} or {"": path}
+
+
+def diffusers_warning(about: Description) -> str | None:
+    """What to tell the user if diffusers does not load this checkpoint's export as it is."""
+    if about.method == "embedding" and len(_text_encoders(about)) > 1:
+        return (
+            "ComfyUI reads this embedding as it is. In diffusers, call load_textual_inversion "
+            "twice: with the file's clip_l for the first text encoder, and clip_g for the second."
         )
-    form = family_spec(saved.about.family).export.form
-    tensors = _in_form(saved.weights(), saved.about, form)
-    # Values past fp16's range would become infinite, so such a file stays in fp32.
-    largest = max(float(np.abs(tensor).max()) for tensor in tensors.values())
-    if settings.save.dtype == "fp16" and largest < float(np.finfo(np.float16).max):
-        tensors = {key: t.astype(np.float16) if t.ndim else t for key, t in tensors.items()}
-    metadata = _metadata(saved.about, settings, form) | _hashes(tensors)
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    return method_warning(about.method, about.family)
+
+
+def method_warning(method: str, family: str) -> str | None:
+    spec = family_spec(family)
+    if method not in _KINDS or method in spec.export.diffusers_loads:
+        return None
+    said = f"ComfyUI applies this {_KINDS[method]}, but diffusers cannot load one for {spec.title}"
+    return said + (": it may take it for a LoRA, and draw wrongly." if method == "dora" else ".")
 
 
 def export_results(run: RunFolder, settings: Settings) -> None:
@@ -57,41 +84,39 @@ def adapter_name(run: RunFolder, settings: Settings) -> str:
     return settings.save.name or run.path.name
 
 
-def _in_form(weights: Arrays, about: Description, form: AdapterForm) -> Arrays:
+def _in_form(weights: Arrays, about: Description, form: AdapterForm, prefix: str) -> Arrays:
+    layers: dict[str, Arrays] = defaultdict(dict)
+    for name, value in weights.items():
+        if name.startswith(prefix):
+            layer, _, factor = name.removeprefix(prefix).rpartition(".")
+            layers[layer][factor] = value
     tensors: Arrays = {}
-    for layer, name in about.export_names.items():
-        down, up = weights[f"{layer}.down"], weights[f"{layer}.up"]
-        if form == "kohya":
-            key = "lora_" + name.replace(".", "_")
-            tensors[f"{key}.lora_down.weight"] = down
-            tensors[f"{key}.lora_up.weight"] = up
-            tensors[f"{key}.alpha"] = np.array(about.alpha, np.float32)
-        else:
-            # Loaders disagree about alpha in this form, so it is multiplied in.
-            tensors[f"{name}.lora_A.weight"] = down
-            tensors[f"{name}.lora_B.weight"] = up * np.float32(about.alpha / about.rank)
+    for layer, factors in layers.items():
+        tensors |= layer_tensors(about.export_names[layer], factors, about.rank, about.alpha, form)
     return tensors
 
 
-def _metadata(about: Description, settings: Settings, form: AdapterForm) -> dict[str, str]:
+def _embedding(weights: Arrays, about: Description) -> Arrays:
+    vectors = {name.removeprefix(_EMBEDDING): value for name, value in weights.items()}
+    if len(vectors) > 1:
+        return vectors
+    # diffusers takes a lone tensor's name for the word, and ComfyUI the file's name.
+    return {next(iter(about.triggers), "emb_params"): vectors["clip_l"]}
+
+
+def _text_encoders(about: Description) -> list[str]:
+    return [name for name in family_spec(about.family).components.text if "encoder" in name]
+
+
+def _metadata(about: Description, settings: Settings) -> dict[str, str]:
     """Adapters get shared, so this names no folder of the user's and no caption."""
-    export = family_spec(about.family).export
     side, source = settings.data.resolution, settings.model.source or ""
-    values = {
-        "format": "pt",
-        "impasto_version": __version__,
-        "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": f"{export.architecture}/lora",
-        "modelspec.implementation": export.implementation,
+    values = describe_adapter(about.family, about.method, about.rank, about.alpha) | {
         "modelspec.title": settings.save.name,
         "modelspec.date": datetime.now(UTC).isoformat(timespec="seconds"),
         "modelspec.resolution": f"{side}x{side}",
         "modelspec.prediction_type": about.prediction if about.prediction != "flow" else None,
-        "ss_base_model_version": export.base_version,
         "ss_sd_model_name": None if Path(source).is_absolute() else source,
-        "ss_network_module": "networks.lora",
-        "ss_network_dim": about.rank,
-        "ss_network_alpha": about.alpha if form == "kohya" else about.rank,
         "ss_v2": False,
         "ss_output_name": settings.save.name,
         "ss_resolution": f"({side}, {side})",
@@ -103,9 +128,3 @@ def _metadata(about: Description, settings: Settings, form: AdapterForm) -> dict
         values["modelspec.trigger_phrase"] = ", ".join(about.triggers)
         values["ss_tag_frequency"] = json.dumps({f"1_{w}": {w: 1} for w in about.triggers})
     return {key: str(value) for key, value in values.items() if value is not None}
-
-
-def _hashes(tensors: Arrays) -> dict[str, str]:
-    content = memoryview(safetensors.numpy.save(tensors))
-    digest = hashlib.sha256(content[8 + int.from_bytes(content[:8], "little") :]).hexdigest()
-    return {"modelspec.hash_sha256": f"0x{digest}", "sshs_model_hash": digest}
