@@ -35,8 +35,8 @@ def _attention_for(capability: tuple[int, int]) -> tuple[AttentionKernel, ...]:
         return ("efficient", "math")
     # cuDNN's kernel leads on the data-centre cards only, as in torch's own order.
     if capability[0] in (9, 10):
-        return ("cudnn", "flash", "efficient", "math")
-    return ("flash", "efficient", "cudnn", "math")
+        return ("cudnn", "flash", "flash_attn", "efficient", "math")
+    return ("flash", "flash_attn", "efficient", "cudnn", "math")
 
 
 class CudaBackend(Backend):

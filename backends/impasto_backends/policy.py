@@ -5,6 +5,8 @@ from typing import Literal
 
 Dtype = Literal["bf16", "fp16", "fp32"]
 AttentionKernel = Literal["cudnn", "flash", "flash_attn", "aiter", "efficient", "math"]
+# The kernels that are not torch's, and the distributions that bring them. Users install these.
+KERNEL_PACKAGES = {"flash_attn": "flash-attn", "aiter": "amd-aiter"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +14,7 @@ class Policy:
     """A backend says what is worth trying; the probe narrows that to what works."""
 
     device: Literal["cuda", "mps", "xpu", "cpu"]
-    # Both best first.
+    # Both best first. The probe orders the kernels by their measured speed.
     dtypes: tuple[Dtype, ...]
     attention: tuple[AttentionKernel, ...]
     cudnn: bool

@@ -8,7 +8,7 @@ from impasto_backends import amd, workarounds
 from impasto_backends.base import Backend, Fit, InstallPlan, Offer, no_gpu_problem
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_backends.policy import Policy
+from impasto_backends.policy import AttentionKernel, Policy
 from impasto_backends.tables import load_tables
 from impasto_common.errors import ImpastoError
 
@@ -91,11 +91,12 @@ class RocmBackend(Backend):
 
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
         modern = amd.has_matrix_cores(gpu)
+        fused: tuple[AttentionKernel, ...] = ("flash", "flash_attn", "aiter", "efficient")
         miopen_failed = "no-miopen" in workarounds.remembered(host)
         return Policy(
             device="cuda",
             dtypes=amd.dtypes_for(gpu),
-            attention=("flash", "efficient", "math") if modern else ("math",),
+            attention=(*fused, "math") if modern else ("math",),
             cudnn=load_tables(host).preferences.miopen and not miopen_failed,
             graphs=modern,
             compile=modern and host.system == "linux",

@@ -127,7 +127,7 @@ def test_the_probe_finds_what_the_card_can_do(torch, monkeypatch):
 
 
 def test_a_policy_decides_the_kernels_and_a_cap_holds(torch):
-    from impasto.engine.apply_policy import apply_policy, cap_memory
+    from impasto.engine.apply_policy import KERNELS, apply_policy, cap_memory
     from impasto_backends.activation import plan_activation
     from impasto_backends.diagnosis import OutOfMemory, diagnose
     from impasto_backends.host import Host
@@ -140,7 +140,7 @@ def test_a_policy_decides_the_kernels_and_a_cap_holds(torch):
 
     policy = plan_activation(Host(), "cuda", None).policy
     try:
-        for kernel in reversed(policy.attention):
+        for kernel in (name for name in reversed(policy.attention) if name in KERNELS):
             device = apply_policy(policy, kernel)
             assert kernel_in_use() == kernel
         apply_policy(ZludaBackend().policy(Host(), None))

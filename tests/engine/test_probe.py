@@ -177,6 +177,28 @@ def test_what_is_broken_is_turned_off_with_a_notice(scratch, monkeypatch):
         self_test(PYTHON, "cpu", None)
 
 
+@pytest.mark.slow
+def test_installed_kernels_are_tested_and_ranked_by_speed(scratch, monkeypatch):
+    offer(monkeypatch, dtypes=("bf16", "fp32"), attention=("aiter", "flash_attn", "flash", "math"))
+    slow_package = """
+        import time
+        from impasto.engine.memory import attention, attention_packages
+        from impasto.engine.probe import checks
+        attention_packages._DEVICE, checks._TIMED_SHAPES = "cpu", [(1, 8, 2, 8)]
+        def attend(query, key, value, scale):
+            query, key, value = (x.transpose(1, 2).float() for x in (query, key, value))
+            time.sleep(0.05)
+            output = (query @ key.mT * scale).softmax(-1) @ value
+            return output.transpose(1, 2).bfloat16()
+        attention.load_kernel = lambda name: attend
+    """
+    seed_fault(scratch, slow_package)
+    (scratch / "flash_attn-2.8.dist-info").mkdir()
+    (scratch / "flash_attn-2.8.dist-info/METADATA").write_text("Name: flash_attn\nVersion: 2.8\n")
+    measured = measure(PYTHON, "cpu", None)
+    assert (measured.policy.attention, measured.notices) == (("flash", "flash_attn", "math"), ())
+
+
 def test_a_torch_that_does_not_start_is_explained(scratch):
     (scratch / "torch.py").write_text("raise OSError('Error loading caffe2_nvrtc.dll')")
     with pytest.raises(ImpastoError, match="HIP SDK"):

@@ -24,7 +24,10 @@ _kernel_choice = contextlib.ExitStack()
 
 
 def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
-    """`attention` is the best kernel to allow; the policy's slower ones stay as fall-backs."""
+    """`attention` is the best kernel to allow; the policy's slower ones stay as fall-backs.
+
+    A package's kernel is put to work by `use_attention`, with all of torch's to fall back on.
+    """
     names: list[str] = list(policy.attention)
     if attention is not None:
         if attention not in names:
@@ -32,7 +35,8 @@ def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
                 f"{attention} attention does not work on this device.",
                 f"Set memory.attention to {' or '.join(names)}, or leave it unset.",
             )
-        names = names[names.index(attention) :]
+        if attention in KERNELS:
+            names = names[names.index(attention) :]
     torch.backends.cudnn.enabled = policy.cudnn
     # Each bucket is a new shape, which would be benchmarked anew.
     torch.backends.cudnn.benchmark = False
@@ -42,7 +46,8 @@ def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
     # At its first attention call torch ranks the kernels anew, which would undo our order.
     with sdpa_kernel(SDPBackend.MATH):
         torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 8, 8, device=device))
-    _kernel_choice.enter_context(sdpa_kernel([KERNELS[name] for name in names], set_priority=True))
+    kernels = [KERNELS[name] for name in names if name in KERNELS]
+    _kernel_choice.enter_context(sdpa_kernel(kernels, set_priority=True))
     return device
 
 

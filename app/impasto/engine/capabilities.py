@@ -1,6 +1,7 @@
 """Asks the probe what works on this GPU for this run. It needs no torch: that is in the child."""
 
 import dataclasses
+import importlib.metadata
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from impasto.catalog.families import FamilySpec
 from impasto.catalog.plan import WeightType
 from impasto.runs.probe import Check, measure
 from impasto.settings.model import Settings
-from impasto_backends.policy import Policy
+from impasto_backends.policy import KERNEL_PACKAGES, Policy
 from impasto_common.progress import Reporter
 
 _CHECKS = "impasto.engine.memory.checks"
@@ -35,9 +36,10 @@ def measure_capabilities(
             f"{kernel} attention in {spec.title}",
             "impasto.engine.attention_check:check",
             shapes | {"kernel": kernel},
+            compiles=kernel in KERNEL_PACKAGES,
         )
         for kernel in promised.attention
-        if kernel != "math"
+        if kernel != "math" and _is_installed(kernel)
     }
     # They pay only in compiled blocks, and have crashed stacks that have no compiler.
     kinds: tuple[WeightType, ...] = ("fp8", "int8") if promised.compile else ()
@@ -58,3 +60,8 @@ def measure_capabilities(
         compile=measured.policy.compile and "compiler" not in failed,
     )
     return policy, tuple(kind for kind, check in products.items() if check.name not in failed)
+
+
+def _is_installed(kernel: str) -> bool:
+    package = KERNEL_PACKAGES.get(kernel)
+    return package is None or any(importlib.metadata.distributions(name=package))

@@ -7,38 +7,31 @@ failed, and a new child goes on with the rest.
 import contextlib
 import hashlib
 import json
-import os
-import queue
-import subprocess
-import threading
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from impasto import __version__
+from impasto.runs.probe_child import COMPILE_SIGN as COMPILE_SIGN
+from impasto.runs.probe_child import MARKER as MARKER
+from impasto.runs.probe_child import Child
 from impasto_backends.activation import Activation, plan_activation
 from impasto_backends.diagnosis import OutOfMemory, diagnose, learn_from_failure
 from impasto_backends.host import Host
-from impasto_backends.policy import Policy
+from impasto_backends.policy import KERNEL_PACKAGES, Policy
 from impasto_backends.registry import get_backend
 from impasto_common.errors import ImpastoError
 from impasto_common.files import write_atomically
 from impasto_common.progress import SILENT, Reporter
 
-# Sets the child's messages apart from whatever drivers print.
-MARKER = "impasto-probe: "
 FORMAT = 1
 START_TIMEOUT_S = 600.0
 CHECK_TIMEOUT_S = 180.0
 # Counted from the last sign of compiling.
 COMPILE_TIMEOUT_S = 1800.0
 COMPILE_STAGE = "Compiling for this card, which takes 15 minutes or more the first time"
-COMPILE_SIGN = "Compilation is in progress"
 
 _CHECKS = "impasto.engine.probe.checks"
 _STAGE = "Testing the device"
@@ -47,6 +40,10 @@ _PRINT_TORCH_BUILD = (
     "import importlib.util, pathlib;"
     "print(pathlib.Path(importlib.util.find_spec('torch').origin, '..', 'version.py')"
     ".resolve().read_text())"
+)
+_PRINT_VERSIONS = (
+    "import importlib.metadata as m, sys;"
+    "[print(name, d.version) for name in sys.argv[1:] for d in m.distributions(name=name)]"
 )
 
 
@@ -58,6 +55,8 @@ class Check:
     name: str
     target: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    # It may compile in silence for many minutes, as AITER does at a kernel's first use.
+    compiles: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,11 +108,24 @@ def _measure(
     while True:
         host = Host()
         activation = plan_activation(host, backend, gpu)
-        cache = _Cache(host.cache_folder() / "probe" / _stack_key(host, python, activation), afresh)
+        offered, packages = _with_installed_kernels(activation.policy, host, python)
+        key = _stack_key(host, python, activation, packages)
+        cache = _Cache(host.cache_folder() / "probe" / key, afresh)
         command = [str(python), "-P", "-m", "impasto.engine.probe", json.dumps([backend, gpu])]
-        session = _Session(command, activation.policy, cache, reporter)
+        session = _Session(command, offered, cache, reporter)
         with contextlib.suppress(_TryAgain), contextlib.closing(session):
             return session.run_all(extra)
+
+
+def _with_installed_kernels(policy: Policy, host: Host, python: Path) -> tuple[Policy, str]:
+    """The policy less the kernels whose packages are missing, and the versions of the others."""
+    wanted = [package for kernel, package in KERNEL_PACKAGES.items() if kernel in policy.attention]
+    if not wanted:
+        return policy, ""
+    versions = host.run(str(python), "-P", "-c", _PRINT_VERSIONS, *wanted, timeout_s=60) or ""
+    missing = {*wanted} - {*versions.split()}
+    kernels = tuple(name for name in policy.attention if KERNEL_PACKAGES.get(name) not in missing)
+    return replace(policy, attention=kernels), versions
 
 
 def _is_wrong(result: Result) -> bool:
@@ -134,7 +146,7 @@ def _cannot_compute(dtype: str, result: Result) -> ImpastoError:
     )
 
 
-def _stack_key(host: Host, python: Path, activation: Activation) -> str:
+def _stack_key(host: Host, python: Path, activation: Activation, packages: str) -> str:
     """All that a result depends on, other than the check."""
     policy, gpu = activation.policy, activation.gpu
     variables = {**host.environ, **activation.variables}
@@ -142,6 +154,7 @@ def _stack_key(host: Host, python: Path, activation: Activation) -> str:
     return _digest(
         __version__,
         host.run(str(python), "-P", "-c", _PRINT_TORCH_BUILD, timeout_s=60) or str(python),
+        packages,
         asdict(policy),
         gpu and (gpu.vendor, gpu.arch, gpu.device_id, gpu.uuid or gpu.ordinal, gpu.driver),
         plan.hip_sdk and plan.hip_sdk.version,
@@ -180,75 +193,13 @@ class _Cache:
         return self._folder / f"{_digest(request)}.json"
 
 
-class _Child:
-    def __init__(self, command: list[str]) -> None:
-        try:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:replace"},
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-            )
-        except OSError as error:
-            raise ImpastoError(
-                f"Could not start {command[0]}: {error.strerror}.", "Run `impasto setup`."
-            ) from error
-        self.output: deque[str] = deque(maxlen=80)
-        self.compiled = 0
-        self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
-
-    def send(self, request: object) -> None:
-        assert self._process.stdin is not None
-        # If it is dead, its next message says so.
-        with contextlib.suppress(OSError):
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
-            self._process.stdin.flush()
-
-    def next_message(self, timeout_s: float) -> dict[str, Any] | None:
-        try:
-            return self._messages.get(timeout=timeout_s)
-        except queue.Empty:
-            return None
-
-    def end(self, patience_s: float) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            self._process.stdin.close()
-            self._process.wait(patience_s)
-        if self._process.poll() is not None:
-            return
-        # On Windows an environment's python.exe only launches the real one.
-        with contextlib.suppress(psutil.Error):
-            for descendant in psutil.Process(self._process.pid).children(recursive=True):
-                descendant.kill()
-        self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(10)
-
-    def _read(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
-            for raw in lines:
-                line = raw.decode("utf-8", "replace").strip()
-                if line.startswith(MARKER):
-                    self._messages.put(json.loads(line.removeprefix(MARKER)))
-                elif COMPILE_SIGN in line:
-                    self.compiled += 1
-                elif line:
-                    self.output.append(line)
-        self._messages.put({"type": "died", "exit_code": self._process.wait()})
-
-
 class _Session:
     def __init__(
         self, command: list[str], policy: Policy, cache: _Cache, reporter: Reporter
     ) -> None:
         self._command, self._policy, self._cache = command, policy, cache
         self._reporter = reporter
-        self._child: _Child | None = None
+        self._child: Child | None = None
         self._results: dict[str, Result] = {}
         self._notices: list[str] = []
         self._total = 0
@@ -271,6 +222,9 @@ class _Session:
         for kernel in fused:
             others = tuple(other for other in self._policy.attention if other != kernel)
             self._require(f"{kernel} attention", "attention", {"kernel": kernel}, attention=others)
+        if len({*fused} & {*self._policy.attention}) > 1:
+            self._total += 1
+            self._rank_attention()
         if offered.graphs:
             self._require("graph capture", "graph_capture", {}, graphs=False)
         for check in extra:
@@ -284,10 +238,20 @@ class _Session:
             self._child = None
 
     def _require(self, name: str, function: str, arguments: dict[str, Any], **without: Any) -> None:
-        result = self._run(Check(name, f"{_CHECKS}:{function}", arguments))
+        compiles = arguments.get("kernel") in KERNEL_PACKAGES
+        result = self._run(Check(name, f"{_CHECKS}:{function}", arguments, compiles))
         if not result.passed:
             self._policy = replace(self._policy, **without)
             self._notices.append(f"Not using {name}, which failed its test. {result.detail}")
+
+    def _rank_attention(self) -> None:
+        """If the timing fails, the backend's order stands."""
+        kernels = self._policy.attention
+        compiles = any(kernel in KERNEL_PACKAGES for kernel in kernels)
+        result = self._run(Check("attention speed", f"{_CHECKS}:attention_speeds", {}, compiles))
+        if result.passed:
+            order = [entry.split()[0] for entry in result.detail.split(", ")] + ["math"]
+            self._policy = replace(self._policy, attention=tuple(sorted(kernels, key=order.index)))
 
     def _run(self, check: Check, vital: bool = False) -> Result:
         request = {
@@ -297,14 +261,14 @@ class _Session:
         }
         result = self._cache.get(request)
         if result is None:
-            result, is_lasting = self._ask_child(request)
+            result, is_lasting = self._ask_child(request, check.compiles)
             # What stops all training is tried again, since the user may have put it right.
             if result.passed or (is_lasting and not vital):
                 self._cache.put(request, result)
         self._results[check.name] = result
         return result
 
-    def _ask_child(self, request: object) -> tuple[Result, bool]:
+    def _ask_child(self, request: object, compiles: bool) -> tuple[Result, bool]:
         """The result, and whether it would be the same next time."""
         child = self._child or self._start_child()
         child.output.clear()
@@ -312,7 +276,7 @@ class _Session:
         message = self._await(child, CHECK_TIMEOUT_S)
         has_begun = message["type"] == "running"
         if has_begun:
-            message = self._await(child, CHECK_TIMEOUT_S)
+            message = self._await(child, COMPILE_TIMEOUT_S if compiles else CHECK_TIMEOUT_S)
         if message["type"] == "passed":
             return Result(True, message["detail"]), True
         if message.get("poisoned", True):
@@ -323,8 +287,8 @@ class _Session:
         is_lasting = has_begun and not isinstance(diagnose(output, exit_code), OutOfMemory)
         return Result(False, message.get("detail") or _how_it_ended(child, message)), is_lasting
 
-    def _start_child(self) -> _Child:
-        self._child = child = _Child(self._command)
+    def _start_child(self) -> Child:
+        self._child = child = Child(self._command)
         message = self._await(child, START_TIMEOUT_S)
         if message["type"] == "unusable":
             raise ImpastoError(message["cause"], message["remedy"])
@@ -335,7 +299,7 @@ class _Session:
             )
         return child
 
-    def _await(self, child: _Child, timeout_s: float) -> dict[str, Any]:
+    def _await(self, child: Child, timeout_s: float) -> dict[str, Any]:
         if self._policy.compiles_on_first_use:
             timeout_s = COMPILE_TIMEOUT_S
         last_sign, compiled = time.monotonic(), child.compiled
@@ -351,7 +315,7 @@ class _Session:
         return {"type": "hung", "seconds": timeout_s}
 
 
-def _how_it_ended(child: _Child, message: dict[str, Any]) -> str:
+def _how_it_ended(child: Child, message: dict[str, Any]) -> str:
     if message["type"] == "hung":
         return f"It gave no answer in {message['seconds']:g} s."
     # Skips the stack and the module list that Python prints on a crash.

@@ -1,20 +1,31 @@
 """Stands in for torch's attention function, which every model here calls by name."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from impasto.engine.memory.attention_packages import Kernel, can_serve, load_kernel
+from impasto_backends.policy import KERNEL_PACKAGES
+
+_Attention = Callable[..., torch.Tensor]
+
 _stock_attention = functional.scaled_dot_product_attention
 _MOST_SCORES = 32 * 2**20
 
 
 def use_attention(kernel: str) -> None:
-    """For this whole process. Which fused kernel torch picks is `apply_policy`'s business."""
-    replacement = {"math": chunked_attention, "cudnn": _attention_with_matched_gradient}
-    functional.scaled_dot_product_attention = replacement.get(kernel, _stock_attention)
+    """For this whole process. Call it after `apply_policy`, which ranks torch's own kernels."""
+    if kernel in KERNEL_PACKAGES:
+        # Without the efficient kernel, masks and fp32 would get the whole matrix of scores.
+        fall_back = "efficient" if torch.backends.cuda.mem_efficient_sdp_enabled() else "math"
+        attend = _package_attention(load_kernel(kernel), _torch_attention(fall_back))
+    else:
+        attend = _torch_attention(kernel)
+    functional.scaled_dot_product_attention = attend
 
 
 def chunked_attention(
@@ -46,13 +57,64 @@ def chunked_attention(
     return torch.cat(chunks, dim=-2)
 
 
-def _attention_with_matched_gradient(*arguments: Any, **options: Any) -> torch.Tensor:
-    """torch 2.11 reuses cuDNN's backward plan for a gradient of other strides, and reads astray."""
-    output = _stock_attention(*arguments, **options)
-    if output.requires_grad and not torch.compiler.is_compiling():
+def _fused_attention(
+    kernel: str,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *arguments: Any,
+    **options: Any,
+) -> torch.Tensor:
+    if options.get("enable_gqa") and (attn_mask is not None or kernel == "efficient"):
+        # The kernel for masks takes no shared heads, and torch would build the whole matrix.
+        sharing = query.shape[-3] // key.shape[-3]
+        if sharing > 1:
+            key, value = key.repeat_interleave(sharing, -3), value.repeat_interleave(sharing, -3)
+        options["enable_gqa"] = False
+    output = _stock_attention(query, key, value, attn_mask, *arguments, **options)
+    if torch.compiler.is_compiling() or output.grad_fn is None:
+        return output
+    # torch 2.11 reuses cuDNN's backward plan for a gradient of other strides, and reads astray.
+    if kernel == "cudnn" or "Cudnn" in output.grad_fn.name():
         strides = output.stride()
         output.register_hook(lambda gradient: _with_strides(gradient, strides))
     return output
+
+
+def _package_attention(kernel: Kernel, fall_back: _Attention) -> _Attention:
+    def attend(
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> torch.Tensor:
+        is_plain = attn_mask is None and not dropout_p and not is_causal
+        if is_plain and can_serve(query, key, value, enable_gqa):
+            scale = query.shape[-1] ** -0.5 if scale is None else scale
+            query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            return kernel(query, key, value, scale).transpose(1, 2)
+        options = {"dropout_p": dropout_p, "is_causal": is_causal, "enable_gqa": enable_gqa}
+        return fall_back(query, key, value, attn_mask, scale=scale, **options)
+
+    return attend
+
+
+def _torch_attention(kernel: str) -> _Attention:
+    if kernel == "math":
+        return chunked_attention
+    if kernel == "flash" and not torch.cuda.is_available():
+        # The CPU's kernel takes every call as it comes.
+        return _stock_attention
+
+    def attend(*arguments: Any, **options: Any) -> torch.Tensor:
+        return _fused_attention(kernel, *arguments, **options)
+
+    return attend
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -1,6 +1,9 @@
 """The built-in checks. Each compares the device's numbers with the CPU's in double precision."""
 
+import contextlib
 import copy
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -8,12 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from impasto.engine.apply_policy import DTYPES, apply_policy
+from impasto.engine.memory.attention import use_attention
 from impasto_backends.policy import AttentionKernel, Policy
 
 # The relative error allowed: several times what rounding gives, and far less than a fault does.
 # cuDNN may compute fp32 convolutions with fp16's precision, so fp32 gets no less room under it.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _WIDTH, _HEADS, _SIDE = 128, 2, 12
+# Batch, tokens, heads and head size: SDXL's and half of FLUX.1's, at 1024 px.
+_TIMED_SHAPES = ((1, 4096, 10, 64), (1, 4096, 12, 128))
+_TIMED_ROUNDS, _TIMED_CALLS = 5, 4
 
 
 class WrongNumbers(Exception):
@@ -76,8 +83,22 @@ def attention(policy: Policy, kernel: AttentionKernel) -> str:
 
     apply_policy(replace(policy, attention=("math",)))
     expected = run(torch.device("cpu"), torch.float64)
-    device = apply_policy(replace(policy, attention=(kernel,)))
-    return _compare(run(device, precision), expected, _TOLERANCE[precision])
+    with _only(kernel, policy) as device:
+        return _compare(run(device, precision), expected, _TOLERANCE[precision])
+
+
+def attention_speeds(policy: Policy) -> str:
+    """The fused kernels, fastest first, forward and backward: "cudnn 1.20 ms, flash 1.90 ms"."""
+    seconds: dict[str, list[float]] = {}
+    # They take turns and each one's best round counts, since other work may share the card.
+    for _ in range(_TIMED_ROUNDS):
+        for kernel in policy.attention:
+            if kernel != "math":
+                with _only(kernel, policy) as device:
+                    taken = _time_attention(device, DTYPES[policy.dtypes[0]])
+                seconds.setdefault(kernel, []).append(taken)
+    ranked = sorted(seconds, key=lambda kernel: min(seconds[kernel]))
+    return ", ".join(f"{kernel} {min(seconds[kernel]) * 1000:.2f} ms" for kernel in ranked)
 
 
 def graph_capture(policy: Policy) -> str:
@@ -117,6 +138,36 @@ def is_sound(policy: Policy) -> bool:
     except Exception:
         return False
     return True
+
+
+@contextlib.contextmanager
+def _only(kernel: AttentionKernel, policy: Policy) -> Iterator[torch.device]:
+    """With no other kernel allowed, so that none can stand in for it unnoticed."""
+    device = apply_policy(replace(policy, attention=(kernel,)))
+    usual = functional.scaled_dot_product_attention
+    use_attention(kernel)
+    try:
+        yield device
+    finally:
+        functional.scaled_dot_product_attention = usual
+
+
+def _time_attention(device: torch.device, precision: torch.dtype) -> float:
+    cases = [
+        torch.randn(4, *shape, device=device, dtype=precision).transpose(2, 3).unbind()
+        for shape in _TIMED_SHAPES
+    ]
+
+    def run(calls: int) -> None:
+        for *inputs, slope in cases * calls:
+            inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+            torch.autograd.grad(functional.scaled_dot_product_attention(*inputs), inputs, slope)
+        torch.get_device_module(device).synchronize()
+
+    run(1)
+    started = time.perf_counter()
+    run(_TIMED_CALLS)
+    return (time.perf_counter() - started) / _TIMED_CALLS
 
 
 def _check_product(device: torch.device, precision: torch.dtype) -> None:
