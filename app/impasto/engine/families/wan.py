@@ -1,0 +1,166 @@
+"""Wan 2.1 and 2.2, from text or from a first frame."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+from PIL import Image
+from torch import nn
+from torch.nn.functional import pad
+
+from impasto.engine.families.base import TextParts
+from impasto.engine.families.causal_vae import CausalVaeFamily
+from impasto.engine.families.wan_block import TEXT_TOKENS, make_lean
+from impasto.engine.noise import Flow, NoiseProcess
+from impasto.engine.tensors import Tensors
+from impasto_common.errors import ImpastoError
+
+_SHORT_CAPTION = 32
+# CLIP's 16 x 16 patches, and its summary.
+_VISION_TOKENS = 257
+# One for each of the frames that share a latent frame.
+_MASK_CHANNELS = 4
+# From diffusers' names to the publisher's, which are the only ones that ComfyUI knows.
+_RENAMES = {
+    r"attn1": "self_attn",
+    r"attn2": "cross_attn",
+    r"to_out\.0": "o",
+    r"to_([qkv])": r"\1",
+    r"add_([kv])_proj": r"\1_img",
+    r"net\.(\d)(\.proj)?": r"\1",
+}
+
+
+class Wan(CausalVaeFamily):
+    """The 14B models take a first frame as extra channels; the 5B, in place of its own first."""
+
+    block_classes = ("WanTransformerBlock",)
+    adapted_layers = r"blocks\.\d+\.(attn[12]|ffn)\..*"
+    token_dimensions: ClassVar = {"hidden_states": 1, "temb": 1, "rotary_emb": 1}
+    patch = 2
+
+    def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
+        """Made lean here, since whatever wraps a block's forward finds the block here first."""
+        blocks = super().blocks(denoiser)
+        for block in blocks:
+            make_lean(block)
+        return blocks
+
+    def export_name(self, layer: str) -> str:
+        for ours, theirs in _RENAMES.items():
+            layer = re.sub(ours, theirs, layer)
+        return f"diffusion_model.{layer}"
+
+    # Text
+
+    def encode_text(self, parts: TextParts, caption: str) -> Tensors:
+        encoder = parts["text_encoder"]
+        tokens = parts["tokenizer"](
+            prompt_clean(caption), max_length=TEXT_TOKENS, truncation=True, return_tensors="pt"
+        )
+        return {"text": encoder(tokens.input_ids.to(encoder.device)).last_hidden_state[0]}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"text": (_SHORT_CAPTION, self.model.config("transformer")["text_dim"])}
+
+    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
+        tokens = tokenizers["tokenizer"](prompt_clean(caption), verbose=False).input_ids
+        return max(0, len(tokens) - TEXT_TOKENS)
+
+    # The first frame
+
+    @cached_property
+    def _source_entries(self) -> tuple[str, ...]:
+        if not self.continues_first_frames:
+            return ()
+        if self.model.index.get("expand_timesteps"):
+            return ("known",)
+        return ("condition", "vision") if self.components.vision else ("condition",)
+
+    def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
+        if "known" in self._source_entries:
+            return {"known": self.encode_media(parts["vae"], source)[0]}
+        # The frames to come are grey, and are encoded with the first as one clip.
+        latent = self.encode_media(parts["vae"], pad(source, (0, 0, 0, 0, 0, frames - 1)))[0]
+        is_given = torch.zeros_like(latent[:_MASK_CHANNELS])
+        is_given[:, 0] = 1
+        entry = {"condition": torch.cat([is_given, latent])}
+        if "vision" in self._source_entries:
+            entry["vision"] = _look_at(parts["image_processor"], parts["image_encoder"], source)
+        return entry
+
+    def source_shapes(self, width: int, height: int, frames: int) -> dict[str, tuple[int, ...]]:
+        channels, length, *size = self.latent_shape(width, height, frames)
+        shapes = {
+            "known": (channels, 1, *size),
+            "condition": (_MASK_CHANNELS + channels, length, *size),
+        }
+        if "vision" in self._source_entries:
+            config = self.model.config("transformer")
+            shapes["vision"] = (_VISION_TOKENS, config["image_dim"])
+        return {name: shapes[name] for name in self._source_entries}
+
+    # Denoising
+
+    @cached_property
+    def process(self) -> NoiseProcess:
+        config = self.model.config("scheduler")
+        # The published scheduler is UniPC, which has a name of its own for the shift.
+        if "flow_shift" in config:
+            steps, shift = config["num_train_timesteps"], config["flow_shift"]
+            config = {"num_train_timesteps": steps, "shift": shift}
+        return Flow(config, self.settings.noise, self.patch)
+
+    @cached_property
+    def _boundary(self) -> float:
+        """The lowest timestep of the high-noise expert."""
+        ratio = self.model.index.get("boundary_ratio") if self.components.experts else None
+        return float((ratio or 0) * self.model.config("scheduler")["num_train_timesteps"])
+
+    def expert_for(self, timestep: float) -> int:
+        return int(timestep < self._boundary)
+
+    def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
+        if missing := [name for name in self._source_entries if name not in inputs]:
+            raise ImpastoError(
+                f"{self.model.spec.title} continues a first frame, but was given none "
+                f"(no {' or '.join(missing)}).",
+                "Clear the cache and start again. If it happens again, report it as a bug.",
+            )
+        latent, timestep, text = inputs["noisy"], inputs["timestep"], inputs["text"]
+        source = {name: inputs[name].to(latent.dtype) for name in self._source_entries}
+        if "condition" in source:
+            latent = torch.cat([latent, source["condition"]], dim=1)
+        if "known" in source:
+            latent = torch.cat([source["known"], latent[:, :, 1:]], dim=2)
+            timestep = self._for_each_token(timestep, latent.shape)
+        # The model attends to the zeros after the text, so a batch's padding needs no mask.
+        velocity: torch.Tensor = denoiser(
+            hidden_states=latent,
+            timestep=timestep,
+            encoder_hidden_states=pad(text, (0, 0, 0, TEXT_TOKENS - text.shape[1])),
+            encoder_hidden_states_image=source.get("vision"),
+        ).sample
+        return velocity
+
+    def _for_each_token(self, timestep: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        """Zero in the first frame, which has no noise."""
+        frames, height, width = shape[2:]
+        in_a_frame = height * width // self.patch**2
+        return pad(timestep[:, None].expand(-1, (frames - 1) * in_a_frame), (in_a_frame, 0))
+
+
+def _look_at(processor: Any, encoder: Any, source: torch.Tensor) -> torch.Tensor:
+    """CLIP's last hidden state but one. Without torchvision, its processor resizes with Pillow."""
+    values = source[0, :, 0].float().add(1).mul(127.5).round().byte()
+    picture = Image.fromarray(values.permute(1, 2, 0).cpu().numpy())
+    pixels = processor(images=picture, return_tensors="pt").pixel_values
+    output = encoder(pixels.to(encoder.device, encoder.dtype), output_hidden_states=True)
+    state: torch.Tensor = output.hidden_states[-2][0]
+    return state
+
+
+FAMILY = Wan
