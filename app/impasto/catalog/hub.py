@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 # Its parts load on first use. They are slow to import, and a local model needs none of them.
 import huggingface_hub
 
-from impasto.catalog.model_folder import INDEX, ModelFolder
+from impasto.catalog.model_folder import INDEXES, ModelFolder
 from impasto.catalog.token import TOKENS_PAGE, token_for_downloads
 from impasto.catalog.weights import choose_weights
 from impasto_common.errors import ImpastoError, Refused
@@ -39,14 +39,15 @@ def fetch_description(hub_id: str) -> ModelFolder:
     """What is in the cache is used as it is, so that a resumed run needs no network."""
     from huggingface_hub import errors
 
+    cached = (huggingface_hub.try_to_load_from_cache(hub_id, name) for name in INDEXES)
     with contextlib.suppress(Refused):
-        if isinstance(index := huggingface_hub.try_to_load_from_cache(hub_id, INDEX), str):
+        if index := next((path for path in cached if isinstance(path, str)), None):
             model = ModelFolder.open(Path(index).parent)
             model.config(model.spec.components.denoiser)
             model.config("scheduler")
             return model
     with _explained(hub_id):
-        model = ModelFolder.open(_download(hub_id, INDEX).parent)
+        model = ModelFolder.open(_download_index(hub_id).parent)
         try:
             _download(hub_id, f"{model.spec.components.denoiser}/config.json")
             _download(hub_id, "scheduler/scheduler_config.json")
@@ -84,7 +85,7 @@ def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelF
             report(sizes[name])
             done += sizes[name]
         # The repository may have moved on since its description was cached.
-        model = ModelFolder.open(_download(hub_id, INDEX).parent)
+        model = ModelFolder.open(_download_index(hub_id).parent)
     model.check_complete()
     return model
 
@@ -108,6 +109,16 @@ def _download(hub_id: str, name: str) -> Path:
     from impasto.catalog.resumable import download_whole
 
     return download_whole(hub_id, name, token_for_downloads())
+
+
+def _download_index(hub_id: str) -> Path:
+    from huggingface_hub import errors
+
+    usual, modular = INDEXES
+    try:
+        return _download(hub_id, usual)
+    except (errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
+        return _download(hub_id, modular)
 
 
 def _report(reporter: Reporter, before: int, total: int, of_this_file: int) -> None:

@@ -17,6 +17,8 @@ from impasto_common.files import write_atomically
 from impasto_common.home import cache_folder
 
 INDEX = "model_index.json"
+# A modular pipeline has the second in place of the first.
+INDEXES = (INDEX, "modular_model_index.json")
 # In the index of a stand-in, whose weights are drawn when it is loaded.
 RANDOM_WEIGHTS = "_impasto_random_weights"
 # In the index of a folder that we wrote, whose sizes may not tell its variant.
@@ -35,12 +37,13 @@ class ModelFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        if not (path / INDEX).is_file():
+        file = next((path / name for name in INDEXES if (path / name).is_file()), None)
+        if file is None:
             raise Refused(
                 f"{path} is not a diffusers model folder: it has no {INDEX}.",
                 "Name the folder that holds that file, or a catalog name such as sdxl.",
             )
-        index = _read_json(path / INDEX)
+        index = _read_json(file)
         for spec in family_specs().values():
             if index.get("_class_name") in spec.pipelines:
                 model = cls(path, index, spec)
@@ -73,9 +76,9 @@ class ModelFolder:
     def class_of(self, component: str) -> tuple[str, str]:
         """The library and the name of a component's class."""
         match self.index.get(component):
-            case ["diffusers" | "transformers" as library, str(name)]:
+            case ["diffusers" | "transformers" as library, str(name), *_]:
                 return library, name
-        raise Refused(f"{self.path / INDEX} names no usable {component}.", _DOWNLOAD_AGAIN)
+        raise Refused(f"The index of {self.path} names no usable {component}.", _DOWNLOAD_AGAIN)
 
     def has_weights(self, component: str) -> bool:
         return not re.search("Tokenizer|Scheduler|Processor", self.class_of(component)[1])
