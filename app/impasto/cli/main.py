@@ -14,7 +14,7 @@ from impasto_common.errors import ImpastoError
 # Each is a module here with a `command`. They import what is slow inside that function.
 COMMANDS = """
     demo train scan captions caption mask
-    pause stop resume status queue sample export doctor setup plan settings bench
+    pause stop resume status queue sample export inspect convert doctor setup plan settings bench
 """.split()  # noqa: SIM905
 
 

@@ -1,0 +1,173 @@
+"""Reads an adapter file, ours or another trainer's, without torch."""
+
+import contextlib
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, deserialize, safe_open
+
+from impasto.catalog.adapter_names import plain_name
+from impasto.catalog.adapter_shapes import group_count, rank_of_whole
+from impasto.runs.adapter_forms import LOHA_KEYS, LOKR_KEYS
+from impasto.runs.checkpoints import Arrays
+from impasto_common.errors import Refused
+
+_FACTORS = {key: factor for keys in (LOHA_KEYS, LOKR_KEYS) for factor, key in keys.items()} | {
+    "lora_down": "down",
+    "lora_A": "down",
+    "lora.down": "down",
+    "lora_up": "up",
+    "lora_B": "up",
+    "lora.up": "up",
+    "lokr_w1_a": "mix_up",
+    "lokr_w1_b": "mix_down",
+    "dora_scale": "magnitude",
+    "magnitude": "magnitude",
+    "lora_magnitude_vector": "magnitude",
+    "alpha": "alpha",
+}
+_KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _FACTORS))})(?:\.default)?(?:\.weight)?")
+_METHODS = {
+    ("down", "up"): "lora",
+    ("down", "magnitude", "up"): "dora",
+    ("down", "mask_down", "mask_up", "up"): "loha",
+    ("down", "mix", "up"): "lokr",
+    ("mix", "whole"): "lokr",
+}
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+USE_ANOTHER = "Use a plain LoRA, DoRA, LoHa or LoKr in a .safetensors file."
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    path: Path
+    method: str
+    # The largest, where layers differ, and the commonest alpha of those that have it.
+    rank: int
+    alpha: float
+    factor: int | None
+    # By `plain_name`, then by factor. In fp32, with each layer's own scale multiplied in.
+    layers: dict[str, Arrays]
+    metadata: dict[str, str]
+    # What it holds that we cannot reproduce.
+    obstacle: str | None
+
+
+def read_adapter(path: Path) -> AdapterFile:
+    metadata = _read_header(path)
+    layers: dict[str, Arrays] = defaultdict(dict)
+    strangers = []
+    for key, stored in deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
+        if match := _KEY.fullmatch(key):
+            layers[plain_name(match[1])][_FACTORS[match[2]]] = _as_fp32(stored, path)
+        # A bundled embedding changes no weight.
+        elif not key.startswith("bundle_emb."):
+            strangers.append(key)
+    try:
+        sizes = [_multiply_scale_in(factors) for factors in layers.values()]
+    except (KeyError, ValueError, TypeError, IndexError, ZeroDivisionError):
+        raise Refused(f"{path} lacks part of some layers' factors.", USE_ANOTHER) from None
+    methods = Counter(_METHODS.get(tuple(sorted(factors)), "") for factors in layers.values())
+    method = methods.most_common(1)[0][0]
+    rank, alpha = _rank_and_alpha(layers, [size for size in sizes if size], metadata)
+    if strangers:
+        obstacle = f"tensors that Impasto cannot train, such as {min(strangers)}"
+    elif len(methods) > 1 or not method:
+        obstacle = "a mixture of kinds of adapter"
+    else:
+        obstacle = next(filter(None, map(_fault, layers.values())), "")
+    factor = _factor(layers) if method == "lokr" and not obstacle else None
+    return AdapterFile(path, method, rank, alpha, factor, dict(layers), metadata, obstacle or None)
+
+
+def _read_header(path: Path) -> dict[str, str]:
+    """First, since a whole model given by mistake might not fit in memory."""
+    if not path.is_file():
+        raise Refused(f"There is no file {path}.", "Check the path.")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            keys, metadata = file.keys(), file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise Refused(
+            f"{path} is cut off, or is not a safetensors file ({error}).",
+            "Download it again, as .safetensors.",
+        ) from error
+    if "impasto_format" in metadata:
+        raise Refused(f"{path} is a run's checkpoint.", "`impasto export` makes an adapter of it.")
+    if not any(re.search(r"\.(lora[_.]|hada_|lokr_)", key) and _KEY.fullmatch(key) for key in keys):
+        raise Refused(f"{path} is not an adapter: a model or an embedding, perhaps.", USE_ANOTHER)
+    return metadata
+
+
+def _as_fp32(stored: dict[str, Any], path: Path) -> np.ndarray[Any, Any]:
+    if stored["dtype"] == "BF16":
+        # numpy lacks this type, which is the upper half of fp32.
+        values = (np.frombuffer(stored["data"], "<u2").astype("<u4") << 16).view("<f4")
+    elif stored["dtype"] in _TYPES:
+        values = np.frombuffer(stored["data"], _TYPES[stored["dtype"]])
+    else:
+        cause = f"{path} holds numbers of the type {stored['dtype']}."
+        raise Refused(cause, "Use a copy in fp16, bf16 or fp32.")
+    if not np.isfinite(values).all():
+        raise Refused(f"{path} holds values that are not finite.", "Use an earlier save of it.")
+    return values.astype(np.float32).reshape(stored["shape"])
+
+
+def _multiply_scale_in(factors: Arrays) -> tuple[int, float] | None:
+    """Returns the rank and alpha, unless the layer is a LoKr with a whole factor."""
+    inner = factors.get("down", factors.get("mix_down"))
+    alpha = factors.pop("alpha", None)
+    if "mix_down" in factors:
+        factors["mix"] = factors.pop("mix_up") @ factors.pop("mix_down")
+    scale = 1 if inner is None or alpha is None else alpha.item() / len(inner)
+    scaled = "whole" if "whole" in factors else "up"
+    factors[scaled] = factors[scaled] * np.float32(scale)
+    if scaled == "whole":
+        return None
+    rank = len(factors["down"])
+    return rank, rank if alpha is None else alpha.item()
+
+
+def _rank_and_alpha(
+    layers: dict[str, Arrays], sizes: list[tuple[int, float]], metadata: dict[str, str]
+) -> tuple[int, float]:
+    if sizes:
+        rank = max(sizes)[0]
+        alpha = Counter(alpha for each, alpha in sizes if each == rank).most_common(1)[0][0]
+    else:
+        alpha = rank = max(rank_of_whole(factors["whole"].shape) for factors in layers.values())
+    with contextlib.suppress(KeyError, ValueError):
+        alpha = float(metadata["impasto_alpha"])
+        rank = rank if sizes else max(rank, int(metadata["ss_network_dim"]))
+    return rank, float(alpha if 0 < alpha < math.inf else rank)
+
+
+def _fault(factors: Arrays) -> str:
+    if "magnitude" in factors and factors["magnitude"].shape[:1] != (1,):
+        return "DoRA magnitudes of the weights' rows, and Impasto trains those of their columns"
+    if any(value.ndim < 2 for value in factors.values()) or any(
+        factors[up].shape[1] != len(factors[down])
+        for up, down in (("up", "down"), ("mask_up", "mask_down"))
+        if up in factors
+    ):
+        return "factors that do not fit each other"
+    return ""
+
+
+def _factor(layers: dict[str, Arrays]) -> int | None:
+    """The `adapter.factor` that splits the layers as this LoKr does."""
+    splits = set()
+    for factors in layers.values():
+        rows = len(factors["whole" if "whole" in factors else "up"])
+        columns = factors["whole" if "whole" in factors else "down"].shape[1]
+        splits |= set(zip(factors["mix"].shape, (rows, columns), strict=False))
+    # The best, and not one that fits all: a convolution's kernel is hidden in its columns.
+    return max(
+        [None, *sorted({groups for groups, _ in splits if groups > 1})],
+        key=lambda most: sum(group_count(n * size, most) == n for n, size in splits),
+    )

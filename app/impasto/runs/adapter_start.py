@@ -1,0 +1,60 @@
+"""`adapter.start`: the settings that going on from an adapter file implies."""
+
+from pathlib import Path
+
+from impasto.catalog.families import FamilySpec
+from impasto.runs.adapter_family import require_family, require_usable
+from impasto.runs.adapter_file import AdapterFile, read_adapter
+from impasto.runs.export import exported_files
+from impasto.settings.layers import BadSetting, Layer, build_settings
+from impasto.settings.model import Settings
+from impasto_common.errors import Refused
+
+
+def start_settings(given: Settings, spec: FamilySpec) -> Layer:
+    """A layer to lay over the user's own. Their alpha stays: the weights are scaled to suit it."""
+    if given.adapter.start is None:
+        return {}
+    path = given.adapter.start.expanduser().absolute()
+    try:
+        paths = {start_file(path, spec, expert) for expert in spec.components.experts or [""]}
+        files = [read_start(each, spec) for each in sorted(paths)]
+        file = max(files, key=lambda file: file.rank)
+        if len({(each.method, each.factor) for each in files}) > 1:
+            raise Refused("The experts' files are adapters of different kinds.", "Use one run's.")
+        build_settings({"adapter": {"rank": file.rank}})
+    except Refused as error:
+        raise BadSetting("adapter.start", error.cause, error.remedy) from error
+    rank, factor = given.adapter.rank or file.rank, given.adapter.factor or file.factor
+    method = given.train.method if "method" in given.train.model_fields_set else file.method
+    # A whole factor stays whole at any higher rank. `adapter.factor` is checked by the shapes.
+    is_whole = all("whole" in factors for factors in file.layers.values())
+    for key, ours, theirs in (
+        ("train.method", method, file.method),
+        ("adapter.rank", min(rank, file.rank) if is_whole else rank, file.rank),
+    ):
+        if ours != theirs:
+            cause = f"{key} is {ours}, but {file.path.name} has {theirs}."
+            raise BadSetting(key, cause, f"Remove {key}, and it is taken from the file.")
+    adapter = {"start": str(path), "rank": rank, "alpha": given.adapter.alpha or file.alpha}
+    return {
+        "train": {"method": method},
+        "adapter": adapter | ({"factor": factor} if factor else {}),
+    }
+
+
+def start_file(path: Path, spec: FamilySpec, expert: str) -> Path:
+    """Naming one expert's file names the others' beside it. Any other file starts them all."""
+    if not expert:
+        return path
+    for other in spec.components.experts:
+        if other in path.name:
+            return path.with_name(path.name.replace(other, expert))
+    return path if path.exists() else exported_files(path, [expert])[expert]
+
+
+def read_start(path: Path, spec: FamilySpec) -> AdapterFile:
+    file = read_adapter(path)
+    require_family(file, spec)
+    require_usable(file)
+    return file
