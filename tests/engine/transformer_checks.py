@@ -30,7 +30,8 @@ def batch_of(rig, *captions, size=(128, 64)):
     for caption in captions:
         noisy, target = torch.randn(2, *shape, generator=torch.manual_seed(len(caption)))
         row = {"noisy": noisy.to(rig.dtype), "target": target, "weight": torch.ones(())}
-        row["timestep"] = torch.tensor(500.0 + len(caption))
+        # Both are exact in bf16, to which diffusers' models round them.
+        row["timestep"] = torch.tensor(500.0 if caption == SHORT else 250.0)
         rows.append(row | texts.get(caption, texts.padded_length(captions)))
     return stack(rows)
 
