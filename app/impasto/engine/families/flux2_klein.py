@@ -1,0 +1,112 @@
+"""FLUX.2 klein, which draws from text alone or edits a picture."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
+
+from impasto.catalog.model_folder import ModelFolder
+from impasto.engine.families import qwen3_chat
+from impasto.engine.families.base import Family, TextParts
+from impasto.engine.noise import Flow, NoiseProcess
+from impasto.engine.tensors import Tensors
+from impasto.settings.model import Settings
+
+_TEXT_LAYERS = (9, 18, 27)
+# The autoencoder's statistics are those of 2 x 2 patches, so latents are kept folded into them.
+_FOLD = 2
+# Where the picture to edit lies on the first axis of positions. The new picture is at 0.
+_BEFORE_PLACE = 10
+
+
+class _KleinFlow(Flow):
+    """In sampling, the shift also depends on the number of steps."""
+
+    def scheduler(self, steps: int, shape: torch.Size) -> Any:
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._config)
+        log_shift = compute_empirical_mu(math.prod(shape[1:]), steps)
+        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=log_shift)
+        return scheduler
+
+
+class Flux2Klein(Family):
+    block_classes = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
+    adapted_layers = r"(single_)?transformer_blocks\.\d+\.(attn|ff|ff_context)\..*"
+    token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
+
+    def __init__(self, model: ModelFolder, settings: Settings) -> None:
+        super().__init__(model, settings)
+        # The few-step models have their guidance built in, at a fixed scale.
+        self.has_distilled_guidance = bool(model.index.get("is_distilled"))
+
+    def encode_text(self, parts: TextParts, caption: str) -> Tensors:
+        # The denoiser attends to the padding too.
+        states = qwen3_chat.hidden_states(
+            parts["tokenizer"], parts["text_encoder"], caption, thinking=False, padded=True
+        )
+        return {"text": torch.cat([states[layer][0] for layer in _TEXT_LAYERS], dim=-1)}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        width = self.model.config("transformer")["joint_attention_dim"]
+        return {"text": (qwen3_chat.TOKENS, width)}
+
+    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
+        return qwen3_chat.tokens_cut(tokenizers["tokenizer"], caption)
+
+    def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
+        channels, _, rows, columns = super().latent_shape(width, height)
+        return torch.Size((channels * _FOLD**2, 1, rows // _FOLD, columns // _FOLD))
+
+    def encode_media(self, autoencoder: Any, pixels: torch.Tensor) -> torch.Tensor:
+        latents = autoencoder.encode(pixels[:, :, 0]).latent_dist.mode().float()
+        mean, deviation = _statistics(autoencoder)
+        return ((pixel_unshuffle(latents, _FOLD) - mean) / deviation).unsqueeze(2)
+
+    def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
+        return {"before": self.encode_media(parts["vae"], source)[0]}
+
+    def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
+        mean, deviation = _statistics(autoencoder)
+        latents = pixel_shuffle(latents[:, :, 0] * deviation + mean, _FOLD)
+        pixels: torch.Tensor = autoencoder.decode(latents.to(autoencoder.dtype)).sample
+        return pixels.float().unsqueeze(2)
+
+    @cached_property
+    def process(self) -> NoiseProcess:
+        return _KleinFlow(self.model.config("scheduler"), self.settings.noise, self.patch)
+
+    def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
+        noisy, text = inputs["noisy"], inputs["text"]
+        pictures = {0: noisy}
+        if "before" in inputs:
+            pictures[_BEFORE_PLACE] = inputs["before"].to(noisy.dtype)
+        output: torch.Tensor = denoiser(
+            hidden_states=torch.cat([each.flatten(2).mT for each in pictures.values()], dim=1),
+            timestep=inputs["timestep"] / 1000,
+            encoder_hidden_states=text,
+            img_ids=torch.cat([_positions(*picture) for picture in pictures.items()]),
+            txt_ids=pad(torch.arange(text.shape[1], device=text.device)[:, None], (3, 0)),
+        ).sample
+        return output[:, : math.prod(noisy.shape[2:])].mT.reshape(noisy.shape)
+
+
+def _statistics(autoencoder: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    variance = autoencoder.bn.running_var.float() + autoencoder.config.batch_norm_eps
+    return autoencoder.bn.running_mean.float()[:, None, None], variance.sqrt()[:, None, None]
+
+
+def _positions(place: int, latents: torch.Tensor) -> torch.Tensor:
+    """For each token: its picture, row and column, and 0 on the text's axis."""
+    rows, columns = latents.shape[3:]
+    spans = (place, place + 1), (0, rows), (0, columns), (0, 1)
+    axes = [torch.arange(*span, device=latents.device) for span in spans]
+    return torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1).flatten(0, -2)
+
+
+FAMILY = Flux2Klein
