@@ -15,6 +15,8 @@ from impasto.dataset.scan import scan_folder
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
 from tests.captioning.standins import save_pictures
+from tests.dataset.films import film
+from tests.dataset.samples import assert_shows, quarters
 
 
 class Says:
@@ -235,3 +237,13 @@ def test_two_jobs_do_not_share_a_folder(pictures):
     busy = open_ledger(pictures.resolve(), CaptionRequest(folder=pictures))
     with busy, pytest.raises(Refused, match="Another job is writing captions"):
         caption(pictures, mode="append")
+
+
+def test_clips_are_captioned_from_a_frame(tmp_path):
+    clip = film(tmp_path / "a.mp4", [quarters()] * 5)
+    film(tmp_path / "a.mov", [quarters()] * 5)
+    model, seen = Says("new"), []
+    model.prepare = lambda picture: seen.append(picture) or picture
+    work(CaptionRequest(folder=clip.parent), lambda: model, model)
+    assert captions(tmp_path) == {"a.mp4": "new", "a.mov": "new"}
+    assert_shows(seen[0])

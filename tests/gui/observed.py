@@ -89,7 +89,7 @@ class Observer:
             found = [(call(path, "get", "1.0", "end-1c"), x + width - 5, y + height - 5)]
         elif kind == "Menu":
             for index in range(int(call(path, "index", "end")) + 1):
-                if str(call(path, "type", index)) == "command":
+                if str(call(path, "type", index)) in ("command", "cascade"):
                     top = y + int(call(path, "yposition", index))
                     found.append((call(path, "entrycget", index, "-label"), x + 20, top + 8))
         elif kind == "Canvas":

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from operator import attrgetter
 
 import pytest
 
@@ -10,6 +11,7 @@ from impasto.catalog.families import family_specs
 from impasto.catalog.standin import write_standin
 from impasto.dataset.editing import CaptionChanged, save_caption
 from impasto.dataset.gallery import Request, Selection, read_gallery
+from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs import events, history
 from impasto.runs.checkpoints import Description, write_checkpoint
 from impasto.runs.curves import reduced, round_ticks, smoothed
@@ -22,7 +24,14 @@ from impasto.runs.views import RunViewer
 from impasto.settings import preferences
 from impasto.settings.config_file import read_config, write_config
 from impasto.settings.draft import Draft, form_fields
-from impasto.settings.layers import BadSetting, as_layer, build_settings, known_keys, merge
+from impasto.settings.layers import (
+    BadSetting,
+    as_layer,
+    build_settings,
+    known_keys,
+    merge,
+    parse_assignments,
+)
 from impasto.settings.presets import purposes, write_preset
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import WriteFailed
@@ -269,3 +278,42 @@ def test_comfyui_is_found_from_any_of_its_folders(tmp_path):
     assert {comfyui_loras(folder) for folder in (loras, *loras.parents[:3])} == {loras}
     with pytest.raises(Refused):
         comfyui_loras(tmp_path)
+
+
+def test_lists_methods_and_folder_options_survive_the_form():
+    folders = [{"path": "/a", "before": "../b"}, {"path": "/a/c", "regularisation": True}]
+    layer = {
+        "model": {"image_to_video": False},
+        "data": {"folders": folders, "extra_resolutions": [512, 768], "frames": 33, "fps": 16},
+        "adapter": {"include": ["[0-9]{1,2}", "to_q"], "exclude": ["ff"], "start": "/x"},
+        "prior": {"target": "model", "subject": "dog"},
+        "train": {"method": "full", "optimizer": "adamw", "ema": 0.99},
+    }
+    assert build_settings(Draft.of(layer).layer()) == build_settings(layer)
+    typed = Draft(values={"data.extra_resolutions": "512, 768\n256"})
+    assert build_settings(typed.layer()).data.extra_resolutions == (512, 768, 256)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "value"),
+    [
+        ("data.extra_resolutions=[512, 768]", (512, 768)),
+        ("data.extra_resolutions=512", (512,)),
+        ("adapter.include=['a', 'b']", ("a", "b")),
+        ("adapter.include=[0-9]+", ("[0-9]+",)),
+        ("adapter.exclude=[]", ()),
+    ],
+)
+def test_lists_can_be_assigned(assignment, value):
+    settings = build_settings(parse_assignments([assignment]))
+    assert attrgetter(assignment.partition("=")[0])(settings) == value
+
+
+def test_regularisation_pictures_may_lie_among_the_others(pictures):
+    paint_sunsets(pictures / "old", 2, seed=1)
+    draft = Draft(values={"data.trigger": "ohwx"})
+    draft.add_folder(pictures)
+    draft.add_folder(pictures / "old", regularisation=True)
+    gallery = read_gallery(Request.of(draft))
+    assert [entry.is_prior for entry in gallery.entries] == [False] * 12 + [True] * 2
+    assert list(gallery.triggers.values()) == ["ohwx", ""]

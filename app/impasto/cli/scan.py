@@ -12,13 +12,14 @@ from impasto.cli.terminal import JsonFlag, out, print_json, reporting
 if TYPE_CHECKING:
     from impasto.dataset.buckets import Framing
     from impasto.dataset.health import Finding
+    from impasto.dataset.pairs import Before
     from impasto.dataset.scan import Item, Scan
 
 _SHOWN_OF_A_KIND = 10
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures or clips.")],
     previews: Annotated[
         Path | None,
         typer.Option(metavar="OUT", help="Write each picture to OUT as the trainer sees it."),
@@ -43,15 +44,22 @@ def command(
         list[str] | None, typer.Option(metavar="PATH", help="Take back --leave-out.")
     ] = None,
     as_json: JsonFlag = False,
+    before: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Check edit pairs against this folder of before pictures."
+        ),
+    ] = None,
 ) -> None:
     """Show what will be trained on, why anything will not, and what could be better."""
     from impasto.dataset.buckets import frame_together
     from impasto.dataset.health import check_health
     from impasto.dataset.mask_sources import find_masks
     from impasto.dataset.notices import folder_notices
+    from impasto.dataset.pairs import find_pairs
     from impasto.dataset.previews import require_preview_folder, write_previews
     from impasto.dataset.scan import scan_folder
-    from impasto.settings.model import DataSettings
+    from impasto.settings.model import DataFolder, DataSettings
 
     if previews:
         previews = previews.expanduser().absolute()
@@ -62,17 +70,23 @@ def command(
         masked = find_masks(
             scan_folder(folder, reporter), "alpha" if alpha else "auto", masks, reporter
         )
-        scan = masked.scan
+        paired = find_pairs(masked.scan, before, reporter)
+        scan = paired.scan
         written = write_previews(scan, previews, reporter) if previews else {}
     sizes = {item.path: item.size for item in scan.items if item.usable and item.size}
     step = min(64, resolution)
     by_size = frame_together(sizes.values(), resolution, step, upscale=False)
     framings = {path: by_size[size] for path, size in sizes.items()}
-    notices = [*folder_notices(scan), *masked.notices]
-    findings = check_health([scan], DataSettings(resolution=resolution, trigger=trigger), step)
+    notices = [*folder_notices(scan), *masked.notices, *paired.notices]
+    folders = (DataFolder(path=scan.root, before=before),)
+    data = DataSettings(folders=folders, resolution=resolution, trigger=trigger)
+    findings = check_health([scan], data, step)
 
     if as_json:
-        items = [_as_json(i, framings.get(i.path), written.get(i.path)) for i in scan.items]
+        items = [
+            _as_json(i, framings.get(i.path), written.get(i.path), paired.befores.get(i.path))
+            for i in scan.items
+        ]
         health = [
             {
                 "kind": each.kind,
@@ -82,7 +96,8 @@ def command(
             }
             for each in findings
         ]
-        print_json({"folder": str(scan.root), "items": items, "notices": notices, "health": health})
+        report = {"folder": str(scan.root), "items": items, "notices": notices, "health": health}
+        print_json(report | {"unmatched_before": [str(file) for file in paired.unmatched]})
         return
     _print_summary(scan, list(framings.values()), resolution)
     for notice in notices:
@@ -124,7 +139,9 @@ def _print_health(findings: "list[Finding]", scan: "Scan") -> None:
         out.print("\nThe health check found nothing.")
 
 
-def _as_json(item: "Item", framing: "Framing | None", preview: Path | None) -> dict[str, Any]:
+def _as_json(
+    item: "Item", framing: "Framing | None", preview: Path | None, before: "Before | None"
+) -> dict[str, Any]:
     width, height = item.size or (None, None)
     return {
         "path": item.path,
@@ -132,6 +149,10 @@ def _as_json(item: "Item", framing: "Framing | None", preview: Path | None) -> d
         "problem": item.problem,
         "width": width,
         "height": height,
+        "frames": item.timing and item.timing.frames,
+        "fps": item.timing and item.timing.fps,
+        "duration": item.timing and item.timing.seconds,
+        "before": before and str(before.file),
         "caption": item.caption.text,
         "caption_lines": len(item.caption.lines),
         "guessed_encoding": item.caption.guessed_encoding,
@@ -145,11 +166,11 @@ def _as_json(item: "Item", framing: "Framing | None", preview: Path | None) -> d
 
 
 def _print_summary(scan: "Scan", framings: "list[Framing]", resolution: int) -> None:
-    from impasto.dataset.notices import counted
+    from impasto.dataset.notices import counted_media
 
     skipped = [item for item in scan.items if not item.usable and not item.left_out]
     left_out = [item.path for item in scan.items if item.left_out]
-    usable = counted(len(framings), "picture")
+    usable = counted_media([item.timing for item in scan.items if item.usable])
     by_choice = f", {len(left_out):,} left out" if left_out else ""
     counts = f"{usable} to train on, {len(skipped):,} skipped{by_choice}"
     out.print(f"{scan.root}: {counts}.", style="bold")

@@ -19,6 +19,8 @@ _SHAPES = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3, 4)
 _SMALL_SIDES = (32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1536, 2048, 3072)
 # Cutting off a tenth of a picture is held to be as bad as shrinking it by a third.
 _CROP_WEIGHT = 4
+# Clips come in standard sizes, and 832 x 480 should not lose a fifth for missing 848 x 480.
+_VIDEO_SLACK = 1.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +36,11 @@ class Framing:
         return _covering(self.source, self.bucket)
 
 
-def frame(size: Size, resolution: int, step: int, upscale: bool) -> Framing:
+def frame(size: Size, resolution: int, step: int, upscale: bool, *, video: bool = False) -> Framing:
     """Sides are multiples of `step`, and the area is at most `resolution` squared, or one step."""
     full = _full_buckets(resolution, step)
     bucket = min(full, key=lambda bucket: _cropped(size, bucket))
-    if not upscale and not _fits(size, bucket):
+    if not upscale and _scale(size, bucket) > (_VIDEO_SLACK if video else 1):
         every = full + _small_buckets(resolution, step)
         # Only a picture that is thinner than the smallest bucket has to be enlarged.
         bucket = _best(size, [bucket for bucket in every if _fits(size, bucket)] or every)
@@ -46,11 +48,11 @@ def frame(size: Size, resolution: int, step: int, upscale: bool) -> Framing:
 
 
 def frame_together(
-    sizes: Iterable[Size], resolution: int, step: int, upscale: bool
+    sizes: Iterable[Size], resolution: int, step: int, upscale: bool, *, video: bool = False
 ) -> dict[Size, Framing]:
     """As `frame`, but past MAX_BUCKETS the least used small buckets are merged into others."""
     counts = Counter(sizes)
-    chosen = {size: frame(size, resolution, step, upscale).bucket for size in counts}
+    chosen = {size: frame(size, resolution, step, upscale, video=video).bucket for size in counts}
     use: Counter[Size] = Counter()
     for size, bucket in chosen.items():
         use[bucket] += counts[size]

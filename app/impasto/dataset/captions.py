@@ -8,7 +8,7 @@ from pathlib import Path
 
 from impasto.dataset.encodings import decode_text
 from impasto.dataset.shuffle import shuffled
-from impasto.settings.model import CaptionLines, DataSettings
+from impasto.settings.model import CaptionLines, DataFolder, DataSettings
 from impasto_common.errors import ImpastoError
 
 MAX_CAPTION_BYTES = 256 * 1024
@@ -79,6 +79,10 @@ def trigger_for(own: str | None, data: DataSettings) -> str:
     """The trigger word of a folder, which may have its `own`."""
     typed = data.trigger if own is None else own
     return unicodedata.normalize("NFC", " ".join(typed.split())).strip(", ")
+
+
+def folder_trigger(folder: DataFolder, data: DataSettings) -> str:
+    return "" if folder.regularisation else trigger_for(folder.trigger, data)
 
 
 def has_trigger(text: str, trigger: str) -> bool:

@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-from impasto.catalog.families import family_specs
+from impasto.catalog.families import FamilySpec, catalog_models, family_spec
 from impasto.catalog.sources import describe_model
 from impasto.dataset.buckets import Framing, frame_together
-from impasto.dataset.captions import UnusableCaption, read_caption, trigger_for
+from impasto.dataset.captions import UnusableCaption, folder_trigger, read_caption
 from impasto.dataset.colour import Channel
 from impasto.dataset.health import Finding, Kind, check_health
 from impasto.dataset.mask_sources import MaskedScan, find_masks
 from impasto.dataset.masks import Mask
+from impasto.dataset.pairs import PairedScan, find_pairs
 from impasto.dataset.pictures import Size
 from impasto.dataset.scan import LEFT_OUT, Scan, scan_folder
+from impasto.dataset.sources import sifted
 from impasto.dataset.tags import has_tag, tag_counts
+from impasto.dataset.timing import Timing
 from impasto.dataset.walk import side_file
 from impasto.settings.draft import Draft
 from impasto.settings.model import DataFolder, DataSettings
@@ -28,6 +31,7 @@ Filter = Literal["all", "uncaptioned", "skipped", "left_out"]
 # An entry's root and path. Unlike its index, it holds from one reading to the next.
 Key = tuple[str, str]
 _UNTIL_A_MODEL_IS_CHOSEN = 1024, 64
+_NO_CLIPS = "It is a clip, and the chosen model learns from pictures. Choose a video model for it."
 
 
 class Entry(NamedTuple):
@@ -46,6 +50,9 @@ class Entry(NamedTuple):
     mask_place: tuple[str, Channel, str] | None = None
     # The file and channel of a mask that cannot be read, which is then its `problem`.
     damaged_mask: tuple[str, Channel] | None = None
+    timing: Timing | None = None  # Of a clip.
+    before: str | None = None  # The file that it is an edit of.
+    is_prior: bool = False
 
     @property
     def key(self) -> Key:
@@ -165,7 +172,7 @@ class Request(NamedTuple):
     def of(cls, draft: Draft) -> Self:
         """A wrong value counts as not given. The Train page says what is wrong with it."""
         wrong = draft.problems()
-        keys = (f"data.{name}" for name in ("resolution", "upscale", "trigger", "masks"))
+        keys = (f"data.{name}" for name in ("resolution", "upscale", "trigger", "masks", "fps"))
         typed = {k.removeprefix("data."): draft.get(k) for k in keys if k not in wrong}
         folders = [
             {name: text for name, text in folder.layer().items() if name != "repeats"}
@@ -177,14 +184,20 @@ class Request(NamedTuple):
 
 
 def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
-    family, usual, step = _facts_of(request.model)
-    gallery = Gallery(request.data.resolution or usual, family)
-    data = request.data.model_copy(update={"resolution": gallery.resolution})
-    scans = [scan for each in data.folders if (scan := _add(gallery, each, data, reporter))]
+    spec, usual = _facts_of(request.model)
+    step = spec.bucket_step if spec else _UNTIL_A_MODEL_IS_CHOSEN[1]
+    gallery = Gallery(request.data.resolution or usual, spec.name if spec else None)
+    recipe = spec.recipe.get("data", {}) if spec else {}
+    video = {"frames": recipe.get("frames"), "fps": request.data.fps or recipe.get("fps")}
+    data = request.data.model_copy(update={"resolution": gallery.resolution} | video)
+    clips = spec is None or spec.frame_step is not None
+    scans = [scan for each in data.folders if (scan := _add(gallery, each, data, clips, reporter))]
     gallery.entries.sort(key=lambda entry: entry.problem is not None and not entry.left_out)
     usable = [entry for entry in gallery.entries if not entry.problem]
     sizes = [entry.size for entry in usable if entry.size]
-    gallery.framings = frame_together(sizes, gallery.resolution, step, data.upscale)
+    gallery.framings = frame_together(
+        sizes, gallery.resolution, step, data.upscale, video=bool(data.frames)
+    )
     counts = Counter(gallery.framings[size].bucket for size in sizes)
     gallery.buckets = {b: counts[b] for b in sorted(counts, key=lambda b: (b[0] / b[1], b))}
     reporter.progress("Looking for duplicates and other problems")
@@ -194,20 +207,24 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
 
 
 def _add(
-    gallery: Gallery, folder: DataFolder, data: DataSettings, reporter: Reporter
+    gallery: Gallery, folder: DataFolder, data: DataSettings, clips: bool, reporter: Reporter
 ) -> Scan | None:
-    masked = None
+    masked = paired = None
     try:
-        masked = MaskedScan(scan_folder(folder.path, reporter), {})
-        masked = find_masks(masked.scan, data.masks, folder.masks, reporter)
+        scan = sifted(scan_folder(folder.path, reporter, clips=clips), folder, data)
+        masked = MaskedScan(scan, {})
+        masked = find_masks(scan, data.masks, folder.masks, reporter)
+        paired = find_pairs(masked.scan, folder.before, reporter)
     except Refused as error:
         gallery.notices.append(str(error))
     if masked is None:
         return None
-    scan, root = masked.scan, str(masked.scan.root)
-    gallery.triggers[root] = trigger_for(folder.trigger, data)
+    paired = paired or PairedScan(masked.scan)
+    scan, root = paired.scan, str(paired.scan.root)
+    gallery.triggers[root] = folder_trigger(folder, data)
     gallery.notices += [f"Cannot open {name}." for name in scan.unreadable_folders[:5]]
-    gallery.notices += scan.notices
+    gallery.notices += [*scan.notices, *paired.notices]
+    gallery.entries += [Entry(root, p, None, None, "", None, _NO_CLIPS) for p in scan.unread_clips]
     for item in scan.items:
         found, damaged = masked.masks.get(item.path), masked.damaged.get(item.path)
         gallery.entries.append(
@@ -222,6 +239,9 @@ def _add(
                 item.left_out,
                 (str(found.mask.file), found.mask.channel, found.digest) if found else None,
                 (str(damaged.file), damaged.channel) if damaged else None,
+                item.timing,
+                str(before.file) if (before := paired.befores.get(item.path)) else None,
+                folder.regularisation,
             )
         )
     return scan
@@ -247,19 +267,18 @@ def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Conce
     return concerns
 
 
-def _facts_of(source: str) -> tuple[str | None, int, int]:
-    """The model's family, usual resolution and step of sizes. The Train page says what fails."""
-    for spec in family_specs().values():
-        if source in (model.name for model in spec.models) and "data" in spec.recipe:
-            return spec.name, spec.recipe["data"]["resolution"], spec.bucket_step
+def _facts_of(source: str) -> tuple[FamilySpec | None, int]:
+    """The model's family and usual resolution. The Train page says what fails."""
+    if source in catalog_models() and "data" in (spec := family_spec(source)).recipe:
+        return spec, spec.recipe["data"]["resolution"]
     with contextlib.suppress(ImpastoError):
         if source:
             model = describe_model(source)
             spec = model.spec
             size = model.config(spec.components.denoiser).get("sample_size") or 64
             own = size if isinstance(size, int) else min(size)
-            return spec.name, spec.recipe.get("data", {}).get("resolution", own), spec.bucket_step
-    return None, *_UNTIL_A_MODEL_IS_CHOSEN
+            return spec, spec.recipe.get("data", {}).get("resolution", own)
+    return None, _UNTIL_A_MODEL_IS_CHOSEN[0]
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from impasto.dataset.appearance import Appearance
 from impasto.dataset.buckets import Framing, frame_together
-from impasto.dataset.captions import has_trigger, trigger_for
+from impasto.dataset.captions import folder_trigger, has_trigger, trigger_for
 from impasto.dataset.duplicates import find_duplicates
 from impasto.dataset.notices import counted
 from impasto.dataset.scan import Item, Scan
@@ -45,6 +45,7 @@ class _Picture(NamedTuple):
     appearance: Appearance
     framing: Framing
     trigger: str
+    may_share_caption: bool
 
     @property
     def pixels(self) -> int:
@@ -61,15 +62,20 @@ def check_health(scans: Sequence[Scan], data: DataSettings, bucket_step: int = 6
         raise ValueError("data.resolution must be chosen before the health check.")
     usable = [(scan.root, item) for scan in scans for item in scan.items if item.usable]
     sizes = (item.size for _, item in usable if item.size)
-    framings = frame_together(sizes, resolution, bucket_step, data.upscale)
-    triggers = {each.path.expanduser().absolute(): each.trigger for each in data.folders}
+    framings = frame_together(sizes, resolution, bucket_step, data.upscale, video=bool(data.frames))
+    triggers = {
+        each.path.expanduser().absolute(): folder_trigger(each, data) for each in data.folders
+    }
+    # One instruction for all edits, or one class for all regularisation pictures, is usual.
+    alike = {f.path.expanduser().absolute() for f in data.folders if f.before or f.regularisation}
     pictures = [
         _Picture(
             root / item.path,
             item,
             item.appearance,
             framings[item.size],
-            trigger_for(triggers.get(root), data),
+            triggers.get(root, trigger_for(None, data)),
+            root in alike,
         )
         for root, item in usable
         if item.size and item.appearance
@@ -87,8 +93,15 @@ def _duplicates(pictures: list[_Picture]) -> Iterator[Finding]:
     remedy = (
         "Keep the first and leave the others out, or that picture is learned more than the rest."
     )
-    for positions in find_duplicates([picture.appearance.likeness for picture in pictures]):
-        group = sorted((pictures[position] for position in positions), key=_worth, reverse=True)
+    stills = [picture for picture in pictures if not picture.item.timing]
+    found = find_duplicates([picture.appearance.likeness for picture in stills])
+    groups = [[stills[position] for position in positions] for positions in found]
+    # Clips that begin alike may go on differently, so only their bytes are compared.
+    clips = defaultdict(list)
+    for clip in (picture for picture in pictures if picture.item.timing):
+        clips[clip.item.digest].append(clip)
+    for group in groups + [copies for copies in clips.values() if len(copies) > 1]:
+        group.sort(key=_worth, reverse=True)
         if len({picture.item.digest for picture in group}) == 1:
             yield _finding("exact_duplicates", group, "with the same content", remedy)
         else:
@@ -136,7 +149,7 @@ def _captions(pictures: list[_Picture]) -> Iterator[Finding]:
     # A folder's name is the same caption for all its pictures by design.
     written = [p for p in pictures if p.item.caption.lines and p.item.caption_source != "folder"]
     by_text = defaultdict(list)
-    for picture in written:
+    for picture in (each for each in written if not each.may_share_caption):
         by_text[" ".join(picture.item.caption.text.casefold().split())].append(picture)
     for group in (group for group in by_text.values() if len(group) > 1):
         text = group[0].item.caption.text

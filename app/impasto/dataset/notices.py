@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from impasto.dataset.scan import Scan
+from impasto.dataset.timing import Timing
 from impasto.settings.model import CaptionLines
 
 _MAX_NAMES = 5
@@ -18,6 +19,14 @@ _LINES_USED = {
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def counted_media(timings: Sequence[Timing | None]) -> str:
+    """Pictures are those with no timing."""
+    pictures = timings.count(None)
+    clips = len(timings) - pictures
+    parts = [counted(pictures, "picture")] if pictures or not clips else []
+    return " and ".join([*parts, counted(clips, "clip")] if clips else parts)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from impasto.dataset.captions import TRIGGER_PLACEHOLDER, trigger_for
+from impasto.dataset.captions import TRIGGER_PLACEHOLDER, folder_trigger
 from impasto.dataset.companions import without_folder
 from impasto.dataset.mask_sources import find_masks
 from impasto.dataset.masks import CheckedMask
@@ -38,16 +38,12 @@ class Source:
 
 
 def read_source(folder: DataFolder, data: DataSettings, reporter: Reporter) -> Source:
-    scan = scan_folder(folder.path, reporter, clips=data.frames is not None)
-    for other in _serving_otherwise(folder, data):
-        if not scan.root.resolve().is_relative_to(other.resolve()):
-            scan = without_folder(scan, other)
-    scan = replace(scan, items=tuple(_long_enough(item, data) for item in scan.items))
+    scan = sifted(scan_folder(folder.path, reporter, clips=data.frames is not None), folder, data)
     masked = find_masks(scan, data.masks, folder.masks, reporter)
     paired = find_pairs(masked.scan, folder.before, reporter)
     scan = paired.scan
     require_usable(scan)
-    trigger = "" if folder.regularisation else trigger_for(folder.trigger, data)
+    trigger = folder_trigger(folder, data)
     notices = [*skipped_notices(scan), *folder_notices(scan, data.caption_lines)]
     notices += [*missing_caption_notices(scan), *masked.notices, *paired.notices]
     if scan.unread_clips:
@@ -61,6 +57,14 @@ def read_source(folder: DataFolder, data: DataSettings, reporter: Reporter) -> S
             "because data.trigger is not set."
         )
     return Source(folder, scan, trigger, masked.masks, paired.befores, tuple(notices))
+
+
+def sifted(scan: Scan, folder: DataFolder, data: DataSettings) -> Scan:
+    """Without what belongs to another folder, and with clips that are too short marked."""
+    for other in _serving_otherwise(folder, data):
+        if not scan.root.resolve().is_relative_to(other.resolve()):
+            scan = without_folder(scan, other)
+    return replace(scan, items=tuple(_long_enough(item, data) for item in scan.items))
 
 
 def require_usable(scan: Scan) -> None:

@@ -135,7 +135,7 @@ class _Maker:
         items = [item for source in sources for item in source.usable]
         sizes = [item.size for item in items if item.size]
         self._framings = [
-            frame_together(sizes, resolution, bucket_step, data.upscale)
+            frame_together(sizes, resolution, bucket_step, data.upscale, video=bool(data.frames))
             for resolution in (data.resolution, *data.extra_resolutions)
         ]
         counts = (self.frames_in(item) for item in items if item.timing)

@@ -1,4 +1,4 @@
-"""What differs between desktops: scale, theme, and showing a folder."""
+"""What differs between desktops: scale, theme, and showing a folder or a clip."""
 
 import contextlib
 import ctypes
@@ -42,15 +42,29 @@ def prefers_light() -> bool:
 def show_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if sys.platform == "win32":
-            os.startfile(folder)
-        else:
-            opener = "open" if sys.platform == "darwin" else "xdg-open"
-            subprocess.Popen([opener, folder], stdin=subprocess.DEVNULL, start_new_session=True)
+        _open(folder)
     except OSError as error:
         raise ImpastoError(
             f"Could not open a file manager: {error.strerror}.", f"The folder is {folder}."
         ) from error
+
+
+def play_clip(file: Path) -> None:
+    try:
+        file.stat()
+        _open(file)
+    except OSError as error:
+        raise ImpastoError(
+            f"Could not open the clip in a player: {error.strerror}.", f"The file is {file}."
+        ) from error
+
+
+def _open(path: Path) -> None:
+    if sys.platform == "win32":
+        os.startfile(path)
+    else:
+        opener = "open" if sys.platform == "darwin" else "xdg-open"
+        subprocess.Popen([opener, path], stdin=subprocess.DEVNULL, start_new_session=True)
 
 
 def _x_resources() -> str:

@@ -114,10 +114,11 @@ class Window(ctk.CTk):  # type: ignore[misc]
         use(draft)
         self.tell("The settings were replaced.", tone="note", action=("Undo", lambda: use(before)))
 
-    def add_folder(self) -> None:
+    def add_folder(self, regularisation: bool = False) -> None:
         last = Path(self.draft.folders[-1].path).parent if self.draft.folders else None
-        if folder := dialogs.ask_folder(self, "Choose a folder of pictures", last):
-            self.draft.add_folder(folder)
+        title = f"Choose a folder of {'regularisation ' * regularisation}pictures"
+        if folder := dialogs.ask_folder(self, title, last):
+            self.draft.add_folder(folder, regularisation)
             self.remember()
             self._pages[self.page_name].shown()
 

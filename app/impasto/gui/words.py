@@ -25,6 +25,7 @@ _IN_THE_WINDOW = (
     (r"`impasto pause [^`]*`", "Pause"),
     (r"Let `impasto caption` write them", "Have them written, under Captions"),
     (r", or replace it with --overwrite", ""),
+    (r"in the window or with `impasto setup`, then look again", "under System, then Read again"),
     (r"`impasto scan`", "The Data page"),
     (r"`impasto doctor`", "The health check on the System page"),
     (r"Run `[^`]* setup(?: --(?:backend|gpu) \w+)*`", "Set it up on the System page"),

@@ -1,6 +1,8 @@
 """A sample's files: a picture, or a clip with a poster and a preview that needs no video codec."""
 
+import bisect
 import io
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +22,16 @@ class SampleFiles:
 
     picture: str
     video: str | None = None
+
+
+@dataclass(frozen=True)
+class Preview:
+    frames: list[Image.Image]
+    ends: list[float]  # The second at which each frame gives way to the next.
+
+    def at(self, seconds: float) -> Image.Image:
+        """It plays in a loop."""
+        return self.frames[bisect.bisect(self.ends, seconds % self.ends[-1])]
 
 
 def write_sample(
@@ -42,14 +54,16 @@ def preview_of(video: Path) -> Path:
     return video.with_suffix(".webp")
 
 
-def read_preview(video: Path) -> list[tuple[Image.Image, int]]:
-    """Each frame with its milliseconds. Empty if the preview is gone or damaged."""
+def read_preview(video: Path) -> Preview | None:
+    """None if it is gone or damaged."""
     try:
-        with Image.open(preview_of(video), formats=["WEBP"]) as preview:
-            frames = (frame.convert("RGB") for frame in ImageSequence.Iterator(preview))
-            return [(frame, frame.info.get("duration") or 1000 // _USUAL_FPS) for frame in frames]
+        with Image.open(preview_of(video), formats=["WEBP"]) as file:
+            frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(file)]
     except (OSError, EOFError):
-        return []
+        return None
+    # Frames that are alike are stored as one that stays longer.
+    lengths = (max(1, frame.info.get("duration", 0)) / 1000 for frame in frames)
+    return Preview(frames, list(itertools.accumulate(lengths)))
 
 
 def _preview(frames: NDArray[np.uint8], fps: float) -> bytes:

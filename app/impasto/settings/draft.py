@@ -8,7 +8,14 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from impasto.settings.layers import BadSetting, Layer, as_layer, build_settings, merge
+from impasto.settings.layers import (
+    BadSetting,
+    Layer,
+    as_layer,
+    build_settings,
+    merge,
+    split_entries,
+)
 from impasto.settings.model import DataFolder, Settings
 from impasto.settings.presets import purposes
 
@@ -65,6 +72,23 @@ class DraftFolder(BaseModel):
         typed = {name: self.options.get(name, "").strip() for name in FOLDER_OPTIONS}
         return {"path": self.path} | {name: text for name, text in typed.items() if text}
 
+    @property
+    def is_regularisation(self) -> bool:
+        return self.options.get("regularisation") == "yes"
+
+    def set_options(self, typed: dict[str, str]) -> None:
+        """Raises BadSetting, and then changes nothing."""
+        options = {name: text.strip() for name, text in typed.items() if text.strip()}
+        build_settings({"data": {"folders": [{"path": self.path} | options]}})
+        self.options = options
+
+    def summary(self) -> str:
+        """Its options, in a few words."""
+        texts = self.layer()
+        texts |= {name: Path(texts[name]).name for name in ("masks", "before") if name in texts}
+        parts = [f"{name}: {texts[name]}" for name in FOLDER_OPTIONS if name in texts]
+        return ", ".join(parts)
+
 
 class Draft(BaseModel):
     """Values stay text, as typed, so that a wrong one can be shown beside its error."""
@@ -104,6 +128,8 @@ class Draft(BaseModel):
 
     def usual(self, key: str) -> str:
         """What the field holds until it is changed."""
+        if key == "train.optimizer" and self.values.get("train.method") == "full":
+            return build_settings({"train": {"method": "full"}}).train.optimizer
         return _flat(self._purpose_layer()).get(key, form_fields()[key].default)
 
     def get(self, key: str) -> str:
@@ -115,12 +141,15 @@ class Draft(BaseModel):
         else:
             self.values[key] = text.strip()
 
-    def add_folder(self, path: Path) -> None:
-        """A folder is read to any depth, so one that lies in another would count twice."""
+    def add_folder(self, path: Path, regularisation: bool = False) -> None:
+        """A folder is read to any depth, so one that lies in another of its kind counts twice."""
         path = path.absolute()
-        if not any(path.is_relative_to(folder.path) for folder in self.folders):
-            apart = [each for each in self.folders if not Path(each.path).is_relative_to(path)]
-            self.folders = [*apart, DraftFolder(path=str(path))]
+        alike = [each for each in self.folders if each.is_regularisation == regularisation]
+        if not any(path.is_relative_to(folder.path) for folder in alike):
+            within = [each for each in alike if Path(each.path).is_relative_to(path)]
+            apart = [each for each in self.folders if each not in within and each.path != str(path)]
+            options = {"regularisation": "yes"} if regularisation else {}
+            self.folders = [*apart, DraftFolder(path=str(path), options=options)]
 
     def layer(self) -> Layer:
         typed = self._layer_of(list(self.values))
@@ -152,7 +181,7 @@ class Draft(BaseModel):
             if key == FOLDERS:
                 value = [folder.layer() for folder in self.folders]
             elif form_fields()[key].has_lines:
-                value = [line.strip() for line in value.splitlines() if line.strip()]
+                value = split_entries(key, value)
             table, name = key.split(".")
             layer.setdefault(table, {})[name] = value
         return layer

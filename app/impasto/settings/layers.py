@@ -1,6 +1,7 @@
 """Builds settings from layers of nested tables: a recipe, a file, the command line."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,6 +17,10 @@ Layer = dict[str, Any]
 # Two ways to say one thing: a later layer's choice replaces an earlier layer's other one.
 _ALTERNATIVES = ({"steps", "epochs"}, {"memory_gib", "memory_fraction"})
 _LIST_KEYS = ("data.folders", "sample.prompts")
+_NUMBER_LIST_KEYS = ("data.extra_resolutions",)
+# A single pattern may begin with a bracket too, as [0-9]+ does.
+_PATTERN_KEYS = ("adapter.include", "adapter.exclude")
+_QUOTED_LIST = re.compile(r"""\[\s*['"\]]""")
 
 
 class BadSetting(Refused):
@@ -61,8 +66,17 @@ def parse_assignments(assignments: Iterable[str]) -> Layer:
     return layer
 
 
+def split_entries(key: str, text: str) -> list[str]:
+    """A list that was typed an entry to a line. Numbers may also share one."""
+    entries = re.split(r"[][,'\"\s]", text) if key in _NUMBER_LIST_KEYS else text.splitlines()
+    return [entry.strip() for entry in entries if entry.strip()]
+
+
 def _parse_value(key: str, text: str) -> Any:
+    if key in _NUMBER_LIST_KEYS:
+        return split_entries(key, text)
     is_list = key in _LIST_KEYS and text.startswith("[") and not text.startswith("[trigger]")
+    is_list |= key in _PATTERN_KEYS and bool(_QUOTED_LIST.match(text))
     if is_list or text.startswith(("'", '"')):
         try:
             return tomllib.loads(f"value = {text}")["value"]

@@ -4,7 +4,7 @@ import sys
 import tkinter as tk
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import customtkinter as ctk
 
@@ -16,8 +16,16 @@ from impasto.gui.widgets.text import Box
 K = TypeVar("K")
 Kind = Literal["primary", "plain", "quiet", "chosen"]
 Action = Callable[[], Any]
+
+
+class Submenu(NamedTuple):
+    title: str
+    items: "MenuItems"
+
+
 # None draws a line.
-MenuItems = Sequence[tuple[str, Action] | None]
+MenuItem = tuple[str, Action] | Submenu | None
+MenuItems = Sequence[MenuItem]
 
 
 class Button(ctk.CTkButton):  # type: ignore[misc]
@@ -100,11 +108,15 @@ class MenuButton(Button):
 
 
 def pop_up(parent: tk.Misc, items: MenuItems, x: int, y: int) -> None:
-    colours = look.colours
     # It has one name, so each takes the place of the one before.
+    _menu(parent.winfo_toplevel(), "menu", items).tk_popup(x, y)
+
+
+def _menu(parent: tk.Misc, name: str, items: MenuItems) -> tk.Menu:
+    colours = look.colours
     menu = tk.Menu(
-        parent.winfo_toplevel(),
-        name="menu",
+        parent,
+        name=name,
         tearoff=False,
         font=look.font("body"),
         bg=colours.raised,
@@ -118,12 +130,15 @@ def pop_up(parent: tk.Misc, items: MenuItems, x: int, y: int) -> None:
     # Elsewhere the menus are the system's own, and roomy already.
     tall: dict[str, Any] = {"image": look.strut(26), "compound": "left"}
     tall = tall if sys.platform == "linux" else {}
-    for item in items:
+    for index, item in enumerate(items):
         if item is None:
             menu.add_separator()
+        elif isinstance(item, Submenu):
+            below = _menu(menu, f"below{index}", item.items)
+            menu.add_cascade(label=f"  {item.title}  ", menu=below, **tall)
         else:
             menu.add_command(label=f"  {words.showable(item[0])}  ", command=item[1], **tall)
-    menu.tk_popup(x, y)
+    return menu
 
 
 def offer_clipboard(root: tk.Tk) -> None:

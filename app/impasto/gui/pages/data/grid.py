@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from impasto.dataset.gallery import Gallery, Selection
+from impasto.dataset.gallery import Entry, Gallery, Selection
 from impasto.gui import words
 from impasto.gui.jobs import Jobs
 from impasto.gui.style import look
@@ -14,6 +14,12 @@ from impasto.gui.widgets.scrolling import LongDrawing
 
 _SHIFT, _CONTROL = 0x1, 0x4
 _SMALLEST_CELL = 128
+
+
+def _kind(entry: Entry) -> str:
+    if entry.timing:
+        return f"{entry.timing.seconds:.1f} s"
+    return "Pair" if entry.before else "Prior" if entry.is_prior else ""
 
 
 class PictureGrid(LongDrawing):
@@ -127,12 +133,17 @@ class PictureGrid(LongDrawing):
             label, ink = entry.caption, colours.text if is_chosen else colours.muted
         else:
             label, ink = "No caption", colours.accent_text
-        if entry.mask_place and not entry.problem:
-            self._badge(x + cell - 2 * inset, y + cell - 2 * inset - look.px(20), "Mask")
+        self._mark(entry, x + 2 * inset, x + cell - 2 * inset, y + cell - 2 * inset - look.px(20))
         if not entry.size:
             cross = look.icon("close", colours.bad, 28)
             self.canvas.create_image(x + cell // 2, y + cell // 2, image=cross)
         self.write(x + inset, y + cell + 1, look.shortened(label, "small", side), fill=ink)
+
+    def _mark(self, entry: Entry, left: int, right: int, top: int) -> None:
+        if entry.mask_place and not entry.problem:
+            self._badge(right, top, "Mask")
+        if kind := _kind(entry):
+            self._badge(left + look.width_of(kind, "small") + look.m, top, kind)
 
     def _badge(self, right: int, top: int, text: str) -> None:
         left, bottom = right - look.width_of(text, "small") - look.m, top + look.px(20)

@@ -2,8 +2,9 @@
 
 import tkinter as tk
 from collections.abc import Callable
+from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageTk
+from PIL import Image, ImageDraw, ImageOps, ImageTk
 
 from impasto.dataset.buckets import Framing
 from impasto.dataset.gallery import Entry
@@ -70,7 +71,15 @@ def _render(wanted: _Wanted, behind: str) -> Image.Image:
         whole, picture = picture, picture.point(lambda level: level // 3)
         picture.paste(whole.crop(kept), kept)
         ImageDraw.Draw(picture).rectangle((left, top, kept[2] - 1, kept[3] - 1), None, "white")
+    if entry.before:
+        _inset(picture, Path(entry.before))
     return rounded(picture, look.xs, behind)
+
+
+def _inset(picture: Image.Image, before: Path) -> None:
+    box = picture.width * 2 // 5 + 1, picture.height * 2 // 5 + 1
+    small = resized(read_picture(before, box), box, cover=False)
+    picture.paste(ImageOps.expand(small, look.px(1), "white"), (look.s, look.s))
 
 
 class Inspector(Card):
@@ -122,7 +131,7 @@ class Inspector(Card):
         if entry and not entry.problem:
             self._editor.grid()
             self.caption.show(words.showable(caption))
-            self.say("Enter saves and goes on." if caption else _ADVICE)
+            self.say("Enter saves and goes on." if caption else _advice(entry))
         else:
             self._editor.grid_remove()
 
@@ -142,13 +151,18 @@ class Inspector(Card):
             self._share.grid_remove()
 
 
-_ADVICE = "Say what is in the picture."
+def _advice(entry: Entry) -> str:
+    if entry.before:
+        return "Write the edit as an instruction."
+    return "Say what happens in the clip." if entry.timing else "Say what is in the picture."
 
 
 def _facts(entry: Entry, framing: Framing | None) -> str:
     if entry.size is None:
         return ""
     facts = f"{entry.size[0]} {_BY} {entry.size[1]}"
+    if entry.timing:
+        facts += f", {entry.timing}"
     if entry.left_out:
         return f"{facts}, left out of training. Its file is untouched."
     if framing is None:
@@ -156,4 +170,8 @@ def _facts(entry: Entry, framing: Framing | None) -> str:
     (width, height), (whole_width, whole_height) = framing.bucket, framing.scaled
     cut = 1 - width * height / (whole_width * whole_height)
     facts += f", trains at {width} {_BY} {height}"
-    return f"{facts} with {words.percent(cut)} cut off" if cut >= 0.005 else facts
+    if cut >= 0.005:
+        facts += f" with {words.percent(cut)} cut off"
+    if entry.before:
+        return f"{facts}. Inset: before the edit"
+    return f"{facts}, as regularisation" if entry.is_prior else facts

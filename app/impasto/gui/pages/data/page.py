@@ -6,7 +6,7 @@ from pathlib import Path
 from impasto.dataset.captions import with_trigger
 from impasto.dataset.editing import CaptionChanged, save_caption, tidy
 from impasto.dataset.gallery import Entry, Filter, Gallery, Request, read_gallery
-from impasto.dataset.notices import counted
+from impasto.dataset.notices import counted, counted_media
 from impasto.gui import desktop, words
 from impasto.gui.apart import call_apart
 from impasto.gui.jobs import Job
@@ -17,6 +17,7 @@ from impasto.gui.pages.data.histogram import Histogram
 from impasto.gui.pages.data.inspector import Inspector
 from impasto.gui.pages.data.panels import Panels
 from impasto.gui.pages.data.tools import Tools
+from impasto.gui.pages.folder_options import ask_folder_options
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.dialogs import Dialog, confirm
@@ -191,13 +192,23 @@ class DataPage(Page):
             self.read_again()
 
     def _folder_menu(self) -> MenuItems:
-        menu: MenuItems = [("Add a folder…", self.window.add_folder), ("Read again", self._read)]
+        menu: MenuItems = [
+            ("Add a folder…", self.window.add_folder),
+            ("Add regularisation pictures…", partial(self.window.add_folder, regularisation=True)),
+            ("Read again", self._read),
+        ]
         for folder in self.window.draft.folders:
             path = Path(folder.path)
             show = (f"Show {path.name} in the file manager", partial(desktop.show_folder, path))
             leave_out = (f"Stop using {path.name}", partial(self._leave_out, folder))
-            menu = [*menu, None, show, leave_out]
+            options = (f"Options for {path.name}…", partial(self._ask_options, folder))
+            menu = [*menu, None, options, show, leave_out]
         return menu
+
+    def _ask_options(self, folder: DraftFolder) -> None:
+        ask_folder_options(self, folder)
+        self.window.remember()
+        self.shown()
 
     def _leave_out(self, folder: DraftFolder) -> None:
         self.window.draft.folders.remove(folder)
@@ -236,8 +247,8 @@ class DataPage(Page):
         else:
             self._filter.buttons["left_out"].pack_forget()
         names = ", ".join(Path(folder.path).name for folder in self.window.draft.folders)
-        usable = counts["all"] - counts["skipped"] - counts["left_out"]
-        self._header.line.set(f"{counted(usable, 'picture')} in {words.showable(names)}")
+        usable = counted_media([e.timing for e in self._gallery.entries if not e.problem])
+        self._header.line.set(f"{usable} in {words.showable(names)}")
 
     def _search_soon(self, text: str) -> None:
         def search() -> None:

@@ -59,6 +59,8 @@ class SampleGrid(LongDrawing):
                     tile = Tile(self._view.run.samples / sample.file, sample.time, size)
                     place = self._margin + x, self._heading + y
                     self.canvas.create_image(place, image=self._tiles.get(tile), anchor="nw")
+                    if sample.video:
+                        self._mark_clip(place[0] + look.s, place[1] + size[1] - look.s)
         self.canvas.create_rectangle(0, 0, self._margin, self.height, fill=self.paper, width=0)
         for y, step in rows:
             self._label_row(self._view, step, self._heading + y + look.xs)
@@ -68,6 +70,12 @@ class SampleGrid(LongDrawing):
             if x >= 0:
                 self.write(self._margin + x, 0, look.shortened(prompt, "small", size[0]))
         self._tiles.load_missing()
+
+    def _mark_clip(self, left: int, bottom: int) -> None:
+        top, right = bottom - look.px(20), left + look.width_of("Clip", "small") + look.m
+        self.canvas.create_rectangle(left, top, right, bottom, fill=look.colours.card, width=0)
+        middle = (left + right) / 2, (top + bottom) / 2
+        self.write(*middle, "Clip", anchor="center", fill=look.colours.text)
 
     def _label_row(self, view: RunView, step: int, y: int) -> None:
         colours = look.colours

@@ -1,5 +1,6 @@
-"""Two steps' samples side by side, which zoom and move together."""
+"""Two steps' samples side by side, which zoom, move and play together."""
 
+import time
 import tkinter as tk
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,16 +10,18 @@ from typing import Any
 from PIL import Image, ImageTk
 
 from impasto.dataset.pictures import read_picture
-from impasto.gui import words
+from impasto.gui import desktop, words
 from impasto.gui.jobs import Job, Jobs
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, MenuButton, MenuItems
 from impasto.gui.widgets.scrolling import Drawing
 from impasto.gui.widgets.text import Box, Text, hint
 from impasto.runs.events import Sample
+from impasto.runs.sample_files import Preview, read_preview
 from impasto.runs.views import RunView
 
 _MOST_ZOOM = 16
+_TICK_MS = 15
 
 
 @dataclass
@@ -27,12 +30,21 @@ class Lens:
     # The point in the middle of the pane, as shares of the picture.
     x: float = 0.5
     y: float = 0.5
+    # How long clips have played.
+    seconds: float = 0
+
+
+def _read(view: RunView, sample: Sample) -> Preview:
+    """A clip whose preview is gone still shows its first frame."""
+    preview = read_preview(view.run.samples / sample.video) if sample.video else None
+    return preview or Preview([read_picture(view.run.samples / sample.file)], [1])
 
 
 class Pane(Drawing):
     def __init__(self, parent: tk.Misc, jobs: Jobs, lens: Lens, moved: Callable[[], None]) -> None:
         super().__init__(parent)
         self._jobs, self._lens, self._moved = jobs, lens, moved
+        self._preview: Preview | None = None
         self._picture: Image.Image | None = None
         self._shown: ImageTk.PhotoImage | None = None
         self._job: Job | None = None
@@ -46,10 +58,16 @@ class Pane(Drawing):
             self._job.cancel()
         self._job = self._jobs.run(
             self,
-            lambda _: read_picture(view.run.samples / sample.file),
+            lambda _: _read(view, sample),
             self._arrived,
             failed=lambda _: self._arrived(None),
         )
+
+    def follow_clock(self) -> None:
+        picture = self._preview.at(self._lens.seconds) if self._preview else None
+        if picture is not self._picture:
+            self._picture = picture
+            self.redraw()
 
     def on_wheel(self, pixels: int, across: bool) -> None:
         self._lens.zoom = min(_MOST_ZOOM, max(1, self._lens.zoom * (1.25 if pixels < 0 else 0.8)))
@@ -74,8 +92,9 @@ class Pane(Drawing):
     def _scale(self, picture: Image.Image) -> float:
         return self._lens.zoom * min(self.width / picture.width, self.height / picture.height)
 
-    def _arrived(self, picture: Image.Image | None) -> None:
-        self._picture, self._while_empty = picture, "This sample's file is gone."
+    def _arrived(self, preview: Preview | None) -> None:
+        self._preview, self._while_empty = preview, "This sample's file is gone."
+        self.follow_clock()
         self.redraw()
 
     def _drag(self, is_moving: bool, event: "tk.Event[Any]") -> None:
@@ -98,6 +117,11 @@ class Viewer(Box):
         top = Box(self)
         top.grid(columnspan=2, sticky="ew", pady=(0, look.m))
         Button(top, "Close", lambda: self.after_idle(self.destroy)).pack(side="right")
+        self._timer: str | None = None
+        if sample.video:
+            Button(top, "Open in a player", self._open_clip).pack(side="right", padx=look.s)
+            self._play = Button(top, "Hold", self._play_or_hold)
+            self._play.pack(side="right")
         self._zoom = hint(top, fit="whole")
         self._zoom.pack(side="right", padx=look.l)
         title = sample.prompt or f"seed {sample.seed}"
@@ -113,10 +137,37 @@ class Viewer(Box):
             widget.bind("<Escape>", lambda _: self.destroy())
             widget.bind("<Left>", lambda _: self._turn(-1))
             widget.bind("<Right>", lambda _: self._turn(1))
+            if sample.video:
+                widget.bind("<space>", lambda _: self._play_or_hold())
+        if sample.video:
+            self._play_or_hold()
         self._moved()
         self.place(relwidth=1, relheight=1)
         # After the click that opened it has given the focus to the grid.
         self.after_idle(self.focus_set)
+
+    def destroy(self) -> None:
+        if self._timer:
+            self.after_cancel(self._timer)
+        super().destroy()
+
+    def _play_or_hold(self) -> None:
+        if self._timer:
+            self.after_cancel(self._timer)
+            self._timer = None
+        else:
+            self._tick(time.monotonic() - self._lens.seconds)
+        self._play.set("Hold" if self._timer else "Play")
+
+    def _tick(self, start: float) -> None:
+        self._lens.seconds = time.monotonic() - start
+        for pane in self._panes:
+            pane.follow_clock()
+        self._timer = self.after(_TICK_MS, self._tick, start)
+
+    def _open_clip(self) -> None:
+        sample = self._chosen[1]
+        desktop.play_clip(self._view.run.samples / (sample.video or sample.file))
 
     def _title(self, sample: Sample) -> str:
         note = {self._view.best_step: " (best)", 0: " (before training)"}.get(sample.step, "")

@@ -8,18 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from impasto.gui.pages.folder_options import ask_folder_options
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, Lines, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
-from impasto.settings.draft import FOLDER_OPTIONS, FOLDERS, DraftFolder, FormField, form_fields
+from impasto.settings.draft import FOLDERS, DraftFolder, FormField, form_fields
 from impasto.settings.layers import BadSetting
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
 
 _AUTOMATIC = "automatic"
-_NEVER_CHOSEN = ("model.source", "data.trigger")
+_NEVER_CHOSEN = (
+    "model.source",
+    "data.trigger",
+    "adapter.start",
+    "embedding.start",
+    "prior.subject",
+)
 _ROWS_AT_ONCE = 3
 
 
@@ -32,7 +39,9 @@ class Row(Box):
         self.columnconfigure(0, weight=1)
         self._name = Text(self, field.key, "strong", fit="shorten")
         self._name.grid(row=0, column=0, sticky="ew")
-        hint(self, field.explanation).grid(row=1, column=0, sticky="new", padx=(0, look.m))
+        is_list = field.has_lines and field.key != FOLDERS
+        explanation = field.explanation + " One to a line." * is_list
+        hint(self, explanation).grid(row=1, column=0, sticky="new", padx=(0, look.m))
         self._reset: Button | None = None
         self.problem = Problem(self)
         self.problem.grid(row=3, columnspan=3, sticky="ew")
@@ -92,28 +101,29 @@ class Folders(Box):
     def __init__(self, parent: tk.Misc, window: Window, changed: Callable[[], None]) -> None:
         super().__init__(parent)
         self._window, self._changed = window, changed
-        self._listed: list[int] | None = None
-        self.columnconfigure(0, weight=1)
+        self._listed: list[tuple[int, str]] | None = None
+        self.columnconfigure(1, weight=1)
 
     def refresh(self) -> None:
         folders = self._window.draft.folders
-        if self._listed == (listed := [id(folder) for folder in folders]):
+        if self._listed == (listed := [(id(folder), folder.summary()) for folder in folders]):
             return
         self._listed = listed
         self.clear()
         for row, folder in enumerate(folders):
-            Text(self, Path(folder.path).name, fit="shorten").grid(row=row, sticky="ew")
-            for column, name in enumerate(FOLDER_OPTIONS, start=1):
-                field = Field(self, name, partial(self._set, folder, name), 96)
-                field.show(folder.options.get(name, ""))
-                field.grid(row=row, column=column, padx=(look.s, 0), pady=(0, look.xs))
+            name = look.shortened(Path(folder.path).name, "body", look.px(200))
+            Text(self, name, fit="whole").grid(row=row, column=0, sticky="w")
+            summary = hint(self, folder.summary(), fit="shorten")
+            summary.grid(row=row, column=1, sticky="ew", padx=look.m)
+            # Later, since the buttons are made anew by what they do.
+            options = Button(self, "Options…", partial(self.after_idle, self._ask, folder))
+            options.grid(row=row, column=2, pady=(0, look.xs))
             leave_out = partial(self.after_idle, self._leave_out, folder)
-            cross = Button(self, "", leave_out, "quiet", "close")
-            cross.grid(row=row, column=len(FOLDER_OPTIONS) + 1, sticky="n")
-        Button(self, "Add a folder", self._window.add_folder).grid(sticky="w")
+            Button(self, "", leave_out, "quiet", "close").grid(row=row, column=3, sticky="n")
+        Button(self, "Add a folder", self._window.add_folder).grid(columnspan=2, sticky="w")
 
-    def _set(self, folder: DraftFolder, name: str, text: str) -> None:
-        folder.options[name] = text
+    def _ask(self, folder: DraftFolder) -> None:
+        ask_folder_options(self, folder)
         self._changed()
 
     def _leave_out(self, folder: DraftFolder) -> None:

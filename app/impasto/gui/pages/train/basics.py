@@ -12,18 +12,20 @@ from typing import TYPE_CHECKING
 from impasto.catalog.families import catalog_models
 from impasto.catalog.sources import normalise_source
 from impasto.gui import words
+from impasto.gui.pages.folder_options import ask_folder_options
+from impasto.gui.pages.train.choices import METHODS, model_items
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
-from impasto.settings.draft import FOLDERS
+from impasto.settings.draft import FOLDERS, DraftFolder
 from impasto.settings.presets import purposes
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
 
-_MODEL = "model.source"
+_MODEL, _METHOD = "model.source", "train.method"
 
 
 class Basics(Card):
@@ -39,6 +41,7 @@ class Basics(Card):
         self._build_pictures(self._row("Pictures", FOLDERS))
         self._build_model(self._row("Model", _MODEL))
         self._build_purpose(self._row("What to learn"))
+        self._build_method(self._row("Method", _METHOD))
         trigger = "Put it in a prompt to call up what was learned. A made-up word works best."
         self._build_field("Trigger word", "data.trigger", "such as ohwx", trigger)
         name = "For the run and its LoRA file."
@@ -51,7 +54,15 @@ class Basics(Card):
                 field.show(draft.get(key))
         self._folders.set(", ".join(Path(f.path).name for f in draft.folders) or "None chosen yet")
         self._add.set("Add a folder" if draft.folders else "Choose a folder")
+        if draft.folders:
+            self._folder_button.pack(side="right", padx=(look.s, 0), after=self._add)
+        else:
+            self._folder_button.pack_forget()
         self._show_model(draft.get(_MODEL))
+        method = draft.get(_METHOD)
+        title, about = METHODS.get(method, (method, ""))
+        self._method.set(title)
+        self._about_method.set(about)
         self._purposes.mark(draft.purpose or "")
         purpose = purposes().get(draft.purpose or "")
         own = "Your own settings, as listed under Advanced."
@@ -59,7 +70,7 @@ class Basics(Card):
 
     def _row(self, title: str, key: str = "") -> Box:
         row = self._form.grid_size()[1]
-        above = (look.px(32) if row else 0, 0)
+        above = (look.px(24) if row else 0, 0)
         label = Text(self._form, title, "strong")
         label.grid(row=row, column=0, sticky="nw", padx=(0, look.xl), pady=(above[0] + look.s, 0))
         cell = Box(self._form)
@@ -72,6 +83,7 @@ class Basics(Card):
     def _build_pictures(self, cell: Box) -> None:
         self._add = Button(cell, "Choose a folder", self._window.add_folder)
         self._add.pack(side="right", padx=(look.s, 0))
+        self._folder_button = MenuButton(cell, "Options", self._folder_menu)
         self._folders = Text(cell, fit="shorten")
         self._folders.pack(side="left", fill="x", expand=True)
 
@@ -92,21 +104,33 @@ class Basics(Card):
         self._about_purpose = hint(cell)
         self._about_purpose.pack(fill="x", pady=(look.px(6), 0))
 
+    def _build_method(self, cell: Box) -> None:
+        items = [(title, partial(self._set, _METHOD, name)) for name, (title, _) in METHODS.items()]
+        self._method = MenuButton(cell, "LoRA", lambda: items)
+        self._method.pack(side="left", anchor="n")
+        self._about_method = hint(cell)
+        self._about_method.pack(side="left", fill="x", expand=True, padx=(look.m, 0))
+
     def _build_field(self, title: str, key: str, placeholder: str, explanation: str) -> None:
         cell = self._row(title, key)
         self._fields[key] = Field(cell, placeholder, partial(self._set, key), 300)
         self._fields[key].pack(anchor="w")
         hint(cell, explanation).pack(fill="x", pady=(look.px(6), 0))
 
-    def _model_menu(self) -> MenuItems:
-        known = [
-            (
-                f"{model.title}  ·  {words.size(model.download_gib * 2**30)}  ·  {model.licence}"
-                + ("  ·  gated" if model.gated else ""),
-                partial(self._set, _MODEL, name),
-            )
-            for name, model in sorted(catalog_models().items(), key=lambda m: -m[1].download_gib)
+    def _folder_menu(self) -> MenuItems:
+        options = [
+            (f"Options for {Path(folder.path).name}…", partial(self._ask_options, folder))
+            for folder in self._window.draft.folders
         ]
+        add = partial(self._window.add_folder, regularisation=True)
+        return [*options, None, ("Add regularisation pictures…", add)]
+
+    def _ask_options(self, folder: DraftFolder) -> None:
+        ask_folder_options(self, folder)
+        self._changed()
+
+    def _model_menu(self) -> MenuItems:
+        known = model_items(partial(self._set, _MODEL))
         own = [
             ("A file on this computer…", self._ask_file),
             ("A folder on this computer…", self._ask_folder),

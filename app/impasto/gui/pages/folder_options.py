@@ -1,0 +1,59 @@
+"""The options of one folder of pictures, which the Data and Train pages both offer."""
+
+import tkinter as tk
+from functools import partial
+from pathlib import Path
+
+from impasto.gui.pages.data.forms import Rows
+from impasto.gui.style import look
+from impasto.gui.widgets import dialogs
+from impasto.gui.widgets.controls import Button, Field, checkbox
+from impasto.gui.widgets.text import Box, hint
+from impasto.settings.draft import DraftFolder
+
+
+def ask_folder_options(parent: tk.Misc, folder: DraftFolder) -> None:
+    """Changes `folder` if the user agrees, and only to values that are valid."""
+    dialog = dialogs.Dialog(parent, f"Options for {Path(folder.path).name}", folder.path)
+    rows = Rows(dialog.body)
+    rows.pack(fill="x")
+    given, start = folder.options, Path(folder.path)
+    fields = {
+        "repeats": rows.field("Repeats", given.get("repeats", ""), "1"),
+        "trigger": rows.field("Trigger word", given.get("trigger", ""), "as on the Train page"),
+        "masks": _folder_field(rows, "Masks", "beside the pictures", start),
+        "before": _folder_field(rows, "Before the edit", "not edit training", start),
+    }
+    for name in ("masks", "before"):
+        fields[name].show(given.get(name, ""))
+    _explain(rows, "Named like the edited pictures, whose captions are the instructions.")
+    old = checkbox(rows, "What the model should go on knowing", lambda: None)
+    rows.add("Regularisation", old, wide=False)
+    if folder.is_regularisation:
+        old.select()
+    _explain(rows, "Such as other dogs, beside yours. They get no trigger word.")
+
+    def take(_: str) -> None:
+        typed = {name: field.get() for name, field in fields.items()}
+        folder.set_options(typed | {"regularisation": "yes" if old.get() else ""})
+
+    dialog.wait(["Save"], take, fields["repeats"])
+
+
+def _folder_field(rows: Rows, label: str, placeholder: str, start: Path) -> Field:
+    line = rows.add(label, Box(rows))
+    field = Field(line, placeholder)
+    field.pack(side="left", fill="x", expand=True)
+    Button(line, "Choose…", partial(_browse, field, start)).pack(side="left", padx=(look.s, 0))
+    return field
+
+
+def _browse(field: Field, start: Path) -> None:
+    if chosen := dialogs.ask_folder(field, "Choose a folder", start.parent):
+        field.show(str(chosen))
+
+
+def _explain(rows: Rows, text: str) -> None:
+    label = hint(rows, text, fit="whole")
+    label.configure(wraplength=look.px(380))
+    label.grid(row=rows.grid_size()[1], column=1, sticky="w", pady=(0, look.s))

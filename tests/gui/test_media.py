@@ -1,0 +1,91 @@
+"""Clips, pairs and the long lists, in the real window."""
+
+import os
+
+import numpy as np
+
+from impasto.catalog.families import catalog_models
+from impasto.dataset.synthetic import paint_clips, paint_pairs
+from impasto.gui.pages.train.choices import model_items
+from impasto.gui.widgets.controls import Submenu
+from impasto.runs import events
+from impasto.runs.sample_files import write_sample
+from impasto.settings.layers import build_settings
+from impasto.settings.preferences import load_preferences
+from tests.gui.driver import PICTURE
+from tests.gui.test_logic import record_run
+
+
+def test_every_catalog_model_is_in_the_menu():
+    chosen = []
+    for line in model_items(chosen.append):
+        for _, choose in line.items if isinstance(line, Submenu) else [line]:
+            choose()
+    assert sorted(chosen) == sorted(catalog_models())
+
+
+def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_path):
+    before = paint_pairs(tmp_path / "edits", 3, [(64, 64)])
+    (before / "edit-00002.png").unlink()
+    paint_clips(tmp_path / "edits", 1, (64, 64), 8)
+    remember(tmp_path / "edits")
+    window = open_window()
+    window.see("3 pictures and 1 clip in edits")
+    window.see(r"0\.5 s")
+    window.choose("Folders", "Options for edits…")
+    window.see("Repeats")
+    window.type("0")
+    window.click("Save")
+    window.see(".*repeats cannot be '0'.*")
+    window.click("0")
+    window.press("BackSpace")
+    window.click("not edit training")
+    window.type(str(before))
+    window.click("Save")
+    window.see("2 pictures in edits")
+    window.see(".*Inset: before the edit")
+
+    window.click("Next: Train")
+    window.choose("Choose a model", "Wan .* video models")
+    window.see("By its name…")
+    window.click("Wan 2.2 TI2V 5B .*")
+    window.choose("LoRA", "LoKr")
+    window.see("A very small add-on.*")
+    window.close()
+    settings = build_settings(load_preferences()[0].draft.layer())
+    assert (settings.model.source, settings.train.method) == ("wan2.2-ti2v-5b", "lokr")
+    assert settings.data.folders[0].before == before
+
+
+def test_a_sample_clip_plays_and_opens(open_window, remember, pictures, model, tmp_path):
+    layer = {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}}
+    run = record_run(tmp_path / "run", layer, 4)
+    frames = np.stack([np.full((64, 64, 3), 50 * n, np.uint8) for n in range(5)])
+    files = write_sample(run.samples, "a", frames, 8)
+    sample = events.Sample(
+        step=4, column="a", prompt="dusk", seed=0, file=files.picture, video=files.video
+    )
+    run.events.write_bytes(run.events.read_bytes() + events.encode(sample))
+    opener = tmp_path / "xdg-open"
+    opener.write_text(f'#!/bin/sh\necho "$1" > {tmp_path}/opened\n')
+    opener.chmod(0o755)
+    remember()
+    window = open_window(PATH=f"{tmp_path}:{os.environ['PATH']}")
+    window.click("Runs")
+    window.click("Clip")
+    window.see("Hold")
+    pane, levels = window.see(PICTURE), set()
+
+    def has_played():
+        levels.add(window.screenshot().getpixel((pane.x, pane.y)))
+        return len(levels) > 2
+
+    window.until(has_played, "three frames")
+    window.click("Hold")
+    window.see("Play")
+    window.click("Open in a player")
+    window.until(lambda: (tmp_path / "opened").exists() and (tmp_path / "opened").read_text())
+    assert (tmp_path / "opened").read_text().strip() == str(run.samples / "a.mp4")
+    window.click("Play")
+    window.click("Close")
+    window.see("Clip")
