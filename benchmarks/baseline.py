@@ -19,25 +19,32 @@ import torch
 
 from impasto.catalog.families import family_spec
 from impasto.catalog.standin import write_standin
-from impasto.dataset.buckets import Framing
 from impasto.engine.families import family_for
 from impasto.engine.loading import load
-from impasto.engine.tensors import stack, to_device
+from impasto.engine.memory.attention import use_attention
+from impasto.engine.tensors import to_device
+from impasto.engine.trial import random_batch
 from impasto.settings.model import Settings
 
 WARM_UP_STEPS = 3
 
 
 def measure(
-    name: str, size: str, batch_size: int, side: int, rank: int = 16, steps: int = 8
+    name: str, size: str, batch_size: int, side: int | None, rank: int = 16, steps: int = 8
 ) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    # cuDNN's attention crashes in this model's backward pass on torch 2.11.
-    torch.backends.cuda.enable_cudnn_sdp(name != "flux1")
+    # On torch 2.11 cuDNN's attention crashes in FLUX.1's backward pass. This mends it at no cost.
+    use_attention("cudnn")
     with tempfile.TemporaryDirectory() as folder:
-        family = family_for(write_standin(family_spec(name), size, Path(folder)), Settings())
+        spec = family_spec(name)
+        family = family_for(write_standin(spec, size, Path(folder)), Settings())
         model = load(family.model, family.components.denoiser, device, torch.bfloat16)
-        shapes = family.text_shapes() | {"noisy": family.latent_shape(side, side)}
+        usual = spec.recipe.get("data", {})
+        side, frames = side or usual["resolution"], usual.get("frames", 1)
+        batch = to_device(random_batch(family, side, torch.bfloat16, frames, batch_size), device)
+        # The family reads its configs at its first prediction.
+        with torch.no_grad():
+            family.predict(model, batch)
     layers = "|".join(family.adapter_targets(model))
     model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=layers))
     model.enable_gradient_checkpointing()
@@ -46,11 +53,6 @@ def measure(
     for parameter in trained:
         parameter.data = parameter.data.float()
     optimizer = torch.optim.AdamW(trained, lr=1e-4)
-
-    row = {key: torch.randn(shape).bfloat16() for key, shape in shapes.items()}
-    row |= family.picture_conditioning(Framing((side, side), (side, side), (0, 0)))
-    row |= {"timestep": torch.tensor(500.0), "target": torch.randn(shapes["noisy"])}
-    batch = to_device(stack([row] * batch_size), device)
 
     times = []
     for _ in range(WARM_UP_STEPS + steps):
@@ -75,10 +77,10 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--family", choices=["sd15", "sdxl", "flux1"], required=True)
+    parser.add_argument("--family", required=True)
     parser.add_argument("--size", choices=["tiny", "full"], default="full")
     parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--resolution", type=int, default=1024)
+    parser.add_argument("--resolution", type=int, help="the recipe's, unless given")
     asked = parser.parse_args()
     print(json.dumps(measure(asked.family, asked.size, asked.batch_size, asked.resolution)))
 

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -67,9 +68,27 @@ def test_a_chosen_plan_always_fits(family, vram, ram, batch_size):
 def test_what_is_said_to_fit_does():
     work = work_for("flux1", batch_size=4)
     with pytest.raises(DoesNotFit, match=r"batch_size = 1.*resolution = 512"):
-        plan_for(work, 6)
-    assert plan_for(replace(work, batch_size=1), 6)
-    assert plan_for(replace(work, pixels=512**2), 6)
+        plan_for(work, 6, "memory.offload=false")
+    assert plan_for(replace(work, batch_size=1), 6, "memory.offload=false")
+    assert plan_for(replace(work, pixels=512**2), 6, "memory.offload=false")
+    assert plan_for(work, 6).offload
+
+
+def test_a_clip_that_is_too_long_is_told_how_many_frames_fit():
+    work = work_for("wan/t2v-14b", pixels=1280 * 720, frames=21)
+    with pytest.raises(DoesNotFit, match=r"data.frames = \d+") as refusal:
+        plan_for(work, 12)
+    frames = int(re.search(r"frames = (\d+)", str(refusal.value))[1])
+    assert plan_for(replace(work, frames=frames // 4 + 1), 12)
+
+
+def test_a_full_fine_tune_is_never_quantised_nor_in_fp16():
+    work = work_for("flux1", is_full=True, state_bytes=0)
+    plan = plan_for(work, 6, backend="zluda")
+    assert (plan.weights, plan.stream > 0.9) == ("full", True)
+    assert plan.precision != "fp16"
+    with pytest.raises(DoesNotFit, match="optimizer = adafactor"):
+        plan_for(replace(work, state_bytes=8), 24)
 
 
 def test_every_choice_can_be_pinned():

@@ -3,16 +3,20 @@
 import contextlib
 from functools import cached_property
 
+import pytest
 import torch
+from PIL import Image
 
+from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.plan import Plan
+from impasto.dataset.synthetic import paint_clips
 from impasto.engine import jobs
 from impasto.engine.apply_policy import DTYPES
-from impasto.engine.batches import Batches
-from impasto.engine.encoding import Latents, Texts
+from impasto.engine.assembly import load_training
+from impasto.engine.encoding import Texts
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
-from impasto.engine.sampling import Sampler
+from impasto.engine.sources import source_of_samples
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
@@ -21,6 +25,13 @@ from impasto.settings.config_file import write_config
 from impasto.settings.layers import merge, parse_assignments
 from impasto_common.progress import SILENT
 
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda",
+        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
+    ),
+]
 QUICK = {
     "data": {"resolution": 128},
     "train": {"steps": 4, "batch_size": 2, "learning_rate": 0.003},
@@ -31,11 +42,33 @@ QUICK = {
 }
 
 
+def data_for(spec, pictures):
+    """The pictures, with clips among them or greyed copies before them if the model needs it."""
+    if spec.frame_step:
+        clips = pictures.with_name("clips")
+        if not clips.exists():
+            paint_clips(clips, 3, (128, 128), frames=5)
+        return {"folders": [pictures, clips], "frames": 5, "fps": 16}
+    if spec.source and spec.source.kind == "before" and not spec.source.optional:
+        before = pictures.with_name("before")
+        before.mkdir(exist_ok=True)
+        for file in pictures.iterdir():
+            if file.suffix != ".txt":
+                Image.open(file).convert("L").save(before / file.name)
+        return {"folders": [{"path": pictures, "before": before}]}
+    return {"folders": [pictures]}
+
+
 class Rig:
     def __init__(self, folder, model, pictures, assignments, device="cpu", **plan):
         layer = merge(
-            {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}},
+            {"model": {"source": str(model)}},
             QUICK,
+            {
+                "data": data_for(ModelFolder.open(model).spec, pictures)
+                if model.is_dir()
+                else {"folders": [pictures]}
+            },
             parse_assignments(["data.resolution=32"] if "ddpm" in model.name else []),
             parse_assignments(assignments),
         )
@@ -76,20 +109,26 @@ class Rig:
         texts.prepare(captions, SILENT)
         return texts
 
+    def inputs(self, prompts=(), data=None):
+        triggers = self.data.triggers
+        return jobs.Inputs(self.family, self.plan, self.device, SILENT, prompts, triggers, data)
+
     def sampler(self, prompt, link):
-        return Sampler(self.denoiser, self.texts(prompt), [prompt], self.dtype, link), None
+        """And the picture that it starts from, if any."""
+        source = source_of_samples(self.family)
+        picture = source and Image.fromarray(source.read()[0, :, 0].permute(1, 2, 0).numpy())
+        return self.inputs([prompt]).sampler(self.training, link), picture
 
     def batches(self, same_size=False):
-        examples = [*self.data.train, *self.data.validation]
-        texts = self.texts(*(caption for example in examples for caption in example.captions))
-        latents = Latents(self.family, self.device, self.plan)
-        mirrorings = {False, self.settings.data.flip}
-        latents.prepare([(e, mirrored) for e in examples for mirrored in mirrorings], SILENT)
-        return Batches(self.family, self.data, texts, latents, self.dtype, same_size)
+        return self.inputs(data=self.data).batches(self.data, same_size)
 
     @cached_property
+    def training(self):
+        return load_training(self.family, self.plan, self.device, SILENT, self.data.triggers)
+
+    @property
     def denoiser(self):
-        return jobs.load_denoiser(self.family, self.plan, self.device, SILENT)
+        return self.training.denoiser
 
     def disturb_adapter(self):
         """A new adapter is zero, which would hide most mistakes."""

@@ -1,6 +1,7 @@
 """Every lean or fast path against the plain one."""
 
 import functools
+import weakref
 
 import pytest
 import torch
@@ -25,15 +26,8 @@ from impasto.runs.planning import describe_work
 from impasto.settings.model import Settings
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
-from tests.engine.rig import assert_near, assert_same
+from tests.engine.rig import DEVICES, assert_near, assert_same
 
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda",
-        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
-    ),
-]
 TRANSFORMERS = ["sdxl", "flux1"]
 
 
@@ -62,6 +56,29 @@ def test_streaming_changes_nothing(rig, family, weights, device, monkeypatch):
         assert_near(gradient_of(streamed, batches), resident)
     assert len(fetched) > 2
     assert not any(buffer._is_view() for buffer in streamed.denoiser.module.buffers())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_offloading_changes_nothing_and_lets_the_inputs_go(rig, family, device):
+    def run(offload):
+        subject = rig(family, device=device, recompute=1, offload=offload).disturb_adapter()
+        inputs, (batch,) = [], subject.batches().training(1)
+        for block in subject.family.blocks(subject.denoiser.module):
+            block.register_forward_pre_hook(
+                lambda _, args, kwargs: inputs.append(
+                    weakref.ref((args[0] if args else kwargs["hidden_states"]).untyped_storage())
+                ),
+                with_kwargs=True,
+            )
+        loss = subject.denoiser.loss(to_device(batch, subject.device))
+        kept = sum(each() is not None for each in inputs)
+        subject.denoiser.adapter.add_gradient_of(loss)
+        return subject.denoiser.adapter.gradient, kept
+
+    (plain, all_kept), (offloaded, few_kept) = run(False), run(True)
+    assert_near(offloaded, plain)
+    assert few_kept < all_kept / 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -99,3 +99,24 @@ def test_compiled_blocks_agree_and_serve_every_bucket(rig, weights, products):
     assert_near(moved(compiled), moved(plain), 0.4)
     # At these tiny sizes torch 2.11 compiles each of the two blocks a second time, but no third.
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("sdxl", ["train.text_learning_rate=0.001", "prior.target=model", "train.ema=0.9"]),
+        ("sdxl", ["train.method=embedding", "data.trigger=ohwx"]),
+        ("flux1", ["train.method=dora", "adapter.include=single"]),
+        ("flux1", ["train.method=loha"]),
+        ("flux1", ["train.method=lokr"]),
+        ("wan/t2v-a14b", ["train.method=dora"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0],
+)
+def test_each_method_is_captured_while_it_streams_and_offloads(rig, family, method):
+    use_policy("cuda", "flash")
+    plan = {"device": "cuda", "precision": "bf16", "weights": "int8"}
+    plain = rig(family, *BUSY, *method, name="plain", **plan).train()
+    lean = rig(family, *BUSY, *method, stream=1, offload=True, graph=True, **plan).train()
+    assert "capture failed" not in lean.notices()
+    assert report(f"{family} {method[0]}", lean, plain) < 1e-2

@@ -22,6 +22,8 @@ class Components(_Spec):
     denoiser: str
     autoencoder: str | None = None
     text: tuple[str, ...] = ()
+    # The text encoders that can be trained: each one's name in an exported file, and its component.
+    trainable_text: dict[str, str] = {}
     # What looks at a source picture, besides the autoencoder.
     vision: tuple[str, ...] = ()
     # Denoisers of one shape that share out the noise levels: each one's name in an exported
@@ -94,6 +96,10 @@ class Footprint(_Spec):
     attention_share: float = 0
     # The part of `recomputed_gib` that is the blocks' inputs, which can wait in RAM.
     inputs_gib: float = 0
+    # The share of the text encoders that stays on the card when they are streamed.
+    text_resident: float = 0.12
+    # To encode a megapixel in 16 bits; of a clip, for a model of video.
+    autoencoder_gib: float = 1.5
 
 
 class FamilySpec(_Spec):
@@ -118,6 +124,8 @@ class FamilySpec(_Spec):
     frame_step: int | None = None
     # False where the blueprint's vocabulary only stands in for the published one.
     has_own_vocabulary: bool = True
+    # The most that are read of a caption, where that is not what its kind of encoder usually reads.
+    caption_tokens: int | None = None
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
     footprint: Footprint
@@ -130,6 +138,11 @@ class FamilySpec(_Spec):
     @property
     def full_name(self) -> str:
         return f"{self.name}/{self.variant}" if self.variant else self.name
+
+    def continues_first_frames(self, is_asked_to: bool | None) -> bool:
+        if self.source is None or self.source.kind != "first_frame":
+            return False
+        return not self.source.optional or bool(is_asked_to)
 
 
 def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +160,8 @@ def all_specs() -> dict[str, FamilySpec]:
     """Every family, each followed by its variants as FAMILY/VARIANT."""
     specs = []
     for path in sorted((RESOURCES / "families").glob("*.toml")):
-        values = tomllib.loads(path.read_text(encoding="utf-8")) | {"name": path.stem}
+        values = tomllib.loads(path.read_text(encoding="utf-8"))
+        values["name"] = path.stem
         variants = values.pop("variants", {})
         specs.append(FamilySpec(**values))
         specs += [

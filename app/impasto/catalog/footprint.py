@@ -7,13 +7,17 @@ from impasto.catalog.plan import BYTES_PER_WEIGHT, Plan
 
 _GIB_PER_MILLION = 1e6 / 2**30
 _MEGAPIXEL = 1024**2
-# An fp32 weight, its gradient and two moments; a 16-bit copy, and its gradient twice over.
-_BYTES_PER_ADAPTER_WEIGHT = 22
+# An fp32 weight and its gradient; a 16-bit copy, and its gradient twice over.
+_BYTES_PER_ADAPTER_WEIGHT = 14
+# Updating one tensor of a block takes several copies of it in fp32.
+_UPDATE_BYTES_PER_BLOCK_WEIGHT = 3
+# Of a block's inputs, those that are on the card while it is recomputed.
+_INPUTS_IN_USE = 0.05
+_TEXT_ACTIVATIONS_GIB = 0.25
 # Work space of the matrix and convolution libraries, and what the allocator cannot use.
 _OVERHEAD_GIB = 0.35
 # Python, torch, the driver's libraries, and a checkpoint on its way to the disk.
 ENGINE_RAM_GIB = 4.5
-_AUTOENCODER_GIB_PER_MEGAPIXEL = 1.5
 _CHUNK_GIB = 0.45
 _TILE_MEGAPIXELS = 0.25
 
@@ -27,12 +31,25 @@ class Work:
     rank: int
     # Batches still to run.
     batches: int
+    # Latent frames of the longest clip. A picture before an edit counts as one more.
+    frames: int = 1
+    is_full: bool = False
+    trains_text: bool = False
+    # Beside a LoRA of that rank.
+    adapter_size: float = 1
+    # For each trained weight: the optimizer's, and any sum of gradients.
+    state_bytes: float = 8
+
+    @property
+    def megapixels(self) -> float:
+        """Of one example, as the denoiser sees it."""
+        return self.frames * self.pixels / _MEGAPIXEL
 
     @property
     def pictures(self) -> float:
         """The batch, in pictures of 1024 x 1024."""
         text = self.spec.footprint.text_share
-        return self.batch_size * (text + (1 - text) * self.pixels / _MEGAPIXEL)
+        return self.batch_size * (text + (1 - text) * self.megapixels)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,18 +71,20 @@ def training_gib(work: Work, plan: Plan) -> float:
     on_card = (1 - plan.stream) * size.block_weights
     on_card += 2 * size.largest_block if plan.stream else 0
     weights = on_card * _block_width(plan) + size.other_weights * width
-    weights += size.adapter_weights_per_rank * work.rank * _BYTES_PER_ADAPTER_WEIGHT
+    weights += _bytes_to_train(work, plan)
     # A streamed block is always recomputed.
     kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
     kept *= (1 - plan.recompute) * (1 - plan.stream)
     activations = (size.recomputed_gib + kept) * work.pictures * width / 2
+    activations -= (1 - _INPUTS_IN_USE) * _offloaded_gib(work, plan)
+    activations += _TEXT_ACTIVATIONS_GIB * work.batch_size if work.trains_text else 0
     activations += _CHUNK_GIB if plan.attention == "math" else 0
     return weights * _GIB_PER_MILLION + activations + _OVERHEAD_GIB
 
 
 def text_gib(work: Work, plan: Plan) -> float:
     weights = work.spec.footprint.text_weights * _width(plan) * _GIB_PER_MILLION
-    return weights * (0.12 if plan.stream_text else 1) + _OVERHEAD_GIB
+    return weights * (work.spec.footprint.text_resident if plan.stream_text else 1) + _OVERHEAD_GIB
 
 
 def autoencoder_gib(work: Work, plan: Plan) -> float:
@@ -73,17 +92,20 @@ def autoencoder_gib(work: Work, plan: Plan) -> float:
         return 0
     megapixels = work.pixels / _MEGAPIXEL
     megapixels = min(megapixels, _TILE_MEGAPIXELS) if plan.tile_autoencoder else megapixels
-    return _AUTOENCODER_GIB_PER_MEGAPIXEL * megapixels * _width(plan) / 2 + _OVERHEAD_GIB
+    return work.spec.footprint.autoencoder_gib * megapixels * _width(plan) / 2 + _OVERHEAD_GIB
 
 
 def ram_gib(work: Work, plan: Plan) -> float:
     text = work.spec.footprint.text_weights * _width(plan) * _GIB_PER_MILLION
-    return ENGINE_RAM_GIB + max(_streamed_gib(work, plan), text if plan.stream_text else 0)
+    training = _streamed_gib(work, plan) + _offloaded_gib(work, plan)
+    return ENGINE_RAM_GIB + max(training, text if plan.stream_text else 0)
 
 
 def seconds(work: Work, plan: Plan, speeds: Speeds) -> float:
     """Of the whole run. Only good enough to rank plans: the factors are an H100's."""
-    forward = work.spec.footprint.tflop * work.pictures / speeds.tflops
+    size = work.spec.footprint
+    attention = size.attention_share * work.batch_size * work.megapixels**2
+    forward = size.tflop * ((1 - size.attention_share) * work.pictures + attention) / speeds.tflops
     forward *= 0.8 if plan.compile else 1.15
     if plan.products:
         forward *= 0.8 if plan.compile else 1.6
@@ -95,7 +117,28 @@ def seconds(work: Work, plan: Plan, speeds: Speeds) -> float:
         batch = max(forward, copying) + max(backward, copying) + 0.1 * copying
     else:
         batch = forward + backward + 2 * copying
+    batch += work.is_full * copying + 2 * _offloaded_gib(work, plan) / speeds.gib_per_second
     return batch * work.batches + plan.compile * (work.spec.footprint.compile_seconds or 0)
+
+
+def _bytes_to_train(work: Work, plan: Plan) -> float:
+    """In millions."""
+    size = work.spec.footprint
+    if work.is_full:
+        # A compiled block hands over all of its gradients at once.
+        update = _UPDATE_BYTES_PER_BLOCK_WEIGHT + plan.compile * _width(plan)
+        states = (size.block_weights + size.other_weights) * work.state_bytes
+        return states + size.largest_block * update
+    weights = size.adapter_weights_per_rank * work.rank * work.adapter_size
+    encoders = size.text_weights * _width(plan) if work.trains_text else 0
+    return weights * (_BYTES_PER_ADAPTER_WEIGHT + work.state_bytes) + encoders
+
+
+def _offloaded_gib(work: Work, plan: Plan) -> float:
+    if not plan.offload:
+        return 0
+    recomputed = 1 - (1 - plan.recompute) * (1 - plan.stream)
+    return work.spec.footprint.inputs_gib * recomputed * work.pictures * _width(plan) / 2
 
 
 def _streamed_gib(work: Work, plan: Plan) -> float:

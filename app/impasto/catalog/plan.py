@@ -25,5 +25,7 @@ class Plan:
     # Copy them while the card computes.
     overlap: bool = True
     compile: bool = False
+    # Recomputed blocks' inputs wait in RAM.
+    offload: bool = False
     stream_text: bool = False
     tile_autoencoder: bool = False

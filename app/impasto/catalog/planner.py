@@ -67,7 +67,7 @@ def leanest_plan(work: Work, settings: Settings, card: Card) -> Plan:
 
 
 def fits(work: Work, plan: Plan, card: Card) -> bool:
-    needs_ram = plan.stream or plan.stream_text
+    needs_ram = plan.stream or plan.stream_text or plan.offload
     has_ram = not needs_ram or footprint.ram_gib(work, plan) <= card.ram_gib
     return has_ram and footprint.vram_gib(work, plan) <= card.vram_gib
 
@@ -93,8 +93,10 @@ def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) 
     can_compile = policy.compile and work.spec.footprint.compile_seconds is not None
     overlap = card.pins_memory and memory.overlap is not False
     graph = working("memory.graph", memory.graph, switch(policy.graphs))[0]
+    # fp16 has too small a range to hold weights that are being trained.
+    dtypes = [dtype for dtype in policy.dtypes if dtype != "fp16" or not work.is_full]
     base = Plan(
-        precision=working("train.precision", settings.train.precision, policy.dtypes)[0],
+        precision=working("train.precision", settings.train.precision, dtypes)[0],
         attention=working("memory.attention", memory.attention, policy.attention)[0],
         recompute=0,
         graph=graph,
@@ -106,16 +108,18 @@ def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) 
         tile_autoencoder=footprint.autoencoder_gib(work, base) > card.vram_gib,
     )
     # Only there is the card's memory apart from the RAM.
-    streams = _SHARES if policy.device in ("cuda", "xpu") else [0.0]
+    has_own_memory = policy.device in ("cuda", "xpu")
+    streams = _SHARES if has_own_memory else [0.0]
     shares = [(share, 0.0) for share in _SHARES] + [(1.0, share) for share in streams]
     shares = [
         (_unless_set(memory.recompute, recompute), _unless_set(memory.stream, stream))
         for recompute, stream in shares
     ]
-    for (weights, products), compiles, (recompute, stream) in itertools.product(
-        _modes(settings, card, reporter),
+    for (weights, products), compiles, (recompute, stream), offload in itertools.product(
+        [("full", False)] if work.is_full else _modes(settings, card, reporter),
         working("memory.compile", memory.compile, switch(can_compile)),
         dict.fromkeys(shares),
+        working("memory.offload", memory.offload, switch(has_own_memory)[::-1]),
     ):
         yield replace(
             base,
@@ -124,8 +128,9 @@ def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) 
             compile=compiles,
             recompute=recompute,
             stream=stream,
+            offload=offload,
             # A copy from memory that is not pinned cannot be captured.
-            graph=graph and (overlap or not stream),
+            graph=graph and (overlap or not (stream or offload)),
         )
 
 
@@ -170,6 +175,11 @@ def _what_would_fit(work: Work, plans: Sequence[Plan], card: Card) -> DoesNotFit
     sides = range(math.isqrt(work.pixels) // 128 * 128, 255, -128)
     if side := next((n for n in sides if would_fit(replace(work, pixels=n * n))), None):
         remedies.append(f"data.resolution = {side}")
+    lengths = range(work.frames - 1, 1, -1) if work.spec.frame_step else ()
+    if length := next((n for n in lengths if would_fit(replace(work, frames=n))), None):
+        remedies.append(f"data.frames = {(length - 1) * (work.spec.frame_step or 1) + 1}")
+    if work.is_full and work.state_bytes > 1 and would_fit(replace(work, state_bytes=0)):
+        remedies.append("train.optimizer = adafactor and train.accumulation = 1")
     ranks = (rank for rank in (64, 32, 16, 8, 4) if rank < work.rank)
     if rank := next((n for n in ranks if would_fit(replace(work, rank=n))), None):
         remedies.append(f"adapter.rank = {rank}")

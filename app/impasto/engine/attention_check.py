@@ -4,7 +4,6 @@ A kernel can pass on plain tensors and still crash on a model's shapes and strid
 backward pass does in FLUX.1 on torch 2.11.
 """
 
-import functools
 import tempfile
 from pathlib import Path
 
@@ -13,12 +12,12 @@ import torch
 from impasto.catalog.families import family_spec
 from impasto.catalog.plan import Plan
 from impasto.catalog.standin import write_standin
-from impasto.dataset.buckets import Framing
 from impasto.engine.apply_policy import DTYPES, apply_policy
+from impasto.engine.assembly import load_denoiser
 from impasto.engine.families import family_for
-from impasto.engine.jobs import load_denoiser
 from impasto.engine.memory.attention import use_attention
-from impasto.engine.tensors import stack, to_device
+from impasto.engine.tensors import to_device
+from impasto.engine.trial import random_batch
 from impasto.settings.layers import build_settings
 from impasto_backends.policy import AttentionKernel, Dtype, Policy
 from impasto_common.progress import SILENT
@@ -40,20 +39,18 @@ def check(
         use_attention(kernel)
         denoiser = load_denoiser(subject, plan, device, SILENT)
 
-        def gradient(side: int) -> torch.Tensor:
-            draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-            size = (max(1, side // spec.bucket_step) * spec.bucket_step,) * 2
-            shapes = subject.text_shapes() | {"noisy": subject.latent_shape(*size)}
-            row = {name: draw(shape).to(dtype) for name, shape in shapes.items()}
-            row |= subject.picture_conditioning(Framing(size, size, (0, 0)))
-            row |= {"target": draw(shapes["noisy"]), "timestep": torch.tensor(500.0)}
-            # The weight keeps fp16 gradients from underflowing.
-            batch = stack([row | {"weight": torch.tensor(256.0)}])
+        def gradient(side: int, is_padded: bool = False) -> torch.Tensor:
+            batch = random_batch(subject, side, dtype)
+            # This keeps fp16 gradients from underflowing.
+            batch["weight"] *= 256
+            if is_padded and "text" in batch:
+                length = batch["text"].shape[1]
+                batch["text_mask"] = (torch.arange(length) < length - 1)[None]
             denoiser.adapter.gradient.zero_()
             denoiser.adapter.add_gradient_of(denoiser.loss(to_device(batch, device)))
             return denoiser.adapter.gradient.to("cpu", copy=True).double()
 
-        if not gradient(side).isfinite().all():
+        if not all(gradient(side, is_padded).isfinite().all() for is_padded in (False, True)):
             raise ArithmeticError("its gradients are not finite")
         # Plain attention at the full size may not fit, so the numbers are compared at a small one.
         fused = gradient(min(side, _REFERENCE_SIDE))

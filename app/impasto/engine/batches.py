@@ -3,18 +3,29 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from impasto.dataset.order import Draw, Order
 from impasto.dataset.training_set import Example, TrainingSet
-from impasto.engine.encoding import Latents, Texts
+from impasto.engine.encoding import Latents, Prompt, Texts
 from impasto.engine.families.base import Family
+from impasto.engine.sources import Source, source_of, with_known_frames
 from impasto.engine.tensors import Tensors, stack
+from impasto.engine.turns import expert_of_step, timestep_for
 from impasto.runs.resolve import resolved
 
 VALIDATION_LEVELS = 4
+
+
+def prompts_of(family: Family, examples: Iterable[Example], empty_too: bool) -> Iterator[Prompt]:
+    """All that training on these examples can ask for."""
+    for example in examples:
+        for mirrored in {False, family.settings.data.flip}:
+            source = source_of(family, example, mirrored)
+            for caption in (*example.captions, "") if empty_too else example.captions:
+                yield Prompt(caption, source)
 
 
 class Batches:
@@ -33,47 +44,58 @@ class Batches:
         self._settings, self._dtype, self._same_size = family.settings, dtype, same_size
         self._size = resolved(self._settings.train.batch_size)
         self._order = Order(data.train, self._size, self._settings.train.seed)
-        captions = [caption for example in data.train for caption in example.captions]
-        captions += [""] if self._settings.data.caption_dropout else []
         self._has_masks = any(example.mask for example in (*data.train, *data.validation))
         self._unmasked_weight = self._settings.data.unmasked_weight
-        self._text_length = texts.padded_length(captions)
+        is_dropped = bool(self._settings.data.caption_dropout)
+        self._text_length = texts.padded_length(prompts_of(family, data.train, is_dropped))
 
     def epoch(self, step: int) -> int:
         return (step * self._settings.train.accumulation - 1) // self._order.batches_per_epoch + 1
 
     def training(self, step: int) -> list[Tensors]:
         """The batches of the step that is numbered `step`, from 1. Their losses sum to its mean."""
-        count = self._settings.train.accumulation
+        count, expert = self._settings.train.accumulation, expert_of_step(self._family, step)
         groups = [self._order.batch(index) for index in range((step - 1) * count, step * count)]
         share = 1 / sum(map(len, groups))
         return [
-            self._batch([self._training_row(draw) for draw in group], share) for group in groups
+            self._batch([self._training_row(draw, expert) for draw in group], share)
+            for group in groups
         ]
 
     def one_of_each_shape(self) -> Iterator[Tensors]:
-        """A full batch of each bucket, the largest first."""
-        examples = {example.framing.bucket: example for example in self._data.train}
-        for bucket in sorted(examples, key=math.prod, reverse=True):
-            row = self._training_row(Draw(examples[bucket], 0, 0))
+        """A full batch of each kind, the largest first."""
+
+        def size(example: Example) -> int:
+            pictures = example.frames + (example.before is not None)
+            return pictures * math.prod(example.framing.bucket)
+
+        examples = {example.kind: example for example in self._data.train}
+        for example in sorted(examples.values(), key=size, reverse=True):
+            row = self._training_row(Draw(example, 0, 0), 0)
             yield self._batch([row] * self._size, 1 / self._size)
 
-    def validation(self) -> Iterator[Tensors]:
+    def validation(self, expert: int = 0) -> Iterator[Tensors]:
         """Every picture at a few noise levels, which together cover the range evenly.
 
         No seed, offset or min-SNR weight enters, so runs on the same pictures can be compared.
         """
+        family = self._family
         examples = sorted(self._data.validation, key=lambda example: example.digest)
-        length = self._texts.padded_length(example.captions[0] for example in examples)
-        count = VALIDATION_LEVELS * len(examples)
-        cases = [(index, examples[index % len(examples)]) for index in range(count)]
-        cases.sort(key=lambda case: case[1].framing.bucket)
-        for _, group in itertools.groupby(cases, key=lambda case: case[1].framing.bucket):
+        length = self._texts.padded_length(
+            Prompt(example.captions[0], source_of(family, example, False)) for example in examples
+        )
+        count, cases = VALIDATION_LEVELS * len(examples), []
+        for index in range(count):
+            example = examples[index % len(examples)]
+            shape = family.latent_shape(*example.framing.bucket, example.frames)
+            timestep = family.process.timestep((index + 0.5) / count, shape)
+            cases += [(example, index, timestep)] if family.expert_for(timestep) == expert else []
+        cases.sort(key=lambda case: case[0].kind)
+        for _, group in itertools.groupby(cases, key=lambda case: case[0].kind):
             while chunk := list(itertools.islice(group, self._size)):
-                rows = [self._validation_row(*case, count, length) for case in chunk]
-                yield self._batch(rows, 1 / count)
+                yield self._batch([self._validation_row(*c, length) for c in chunk], 1 / count)
 
-    def _training_row(self, draw: Draw) -> Tensors:
+    def _training_row(self, draw: Draw, expert: int) -> Tensors:
         settings, example = self._settings, draw.example
         # Always drawn in this order, so that turning one option on leaves the rest as it was.
         dice = random.Random(f"{settings.train.seed} {draw.epoch} {draw.slot}")
@@ -86,30 +108,46 @@ class Batches:
         noise = torch.randn(latent.shape, generator=generator)
         if settings.noise.offset:
             noise += settings.noise.offset * torch.randn(len(latent), 1, 1, 1, generator=generator)
-        is_dropped = dropout < settings.data.caption_dropout
-        text = self._texts.get(None if is_dropped else caption, self._text_length)
-        return self._row(example, encoded, noise, quantile) | text
+        source = source_of(self._family, example, mirrored)
+        prompt = Prompt(None if dropout < settings.data.caption_dropout else caption, source)
+        timestep = timestep_for(self._family, expert, quantile, latent.shape)
+        row = self._row(example, encoded, source, noise, timestep)
+        if example.is_prior:
+            row["weight"] *= settings.prior.weight
+            if settings.prior.target == "model":
+                del row["target"]
+        return row | self._texts.get(prompt, self._text_length)
 
     def _validation_row(
-        self, index: int, example: Example, count: int, text_length: int | None
+        self, example: Example, index: int, timestep: float, text_length: int | None
     ) -> Tensors:
         encoded = self._latents.get(example, mirrored=False)
+        source = source_of(self._family, example, mirrored=False)
         noise = torch.randn(encoded["latent"].shape, generator=torch.Generator().manual_seed(index))
-        row = self._row(example, encoded, noise, (index + 0.5) / count)
-        return row | self._texts.get(example.captions[0], text_length) | {"weight": torch.ones(())}
+        text = self._texts.get(Prompt(example.captions[0], source), text_length)
+        row = self._row(example, encoded, source, noise, timestep)
+        return row | text | {"weight": torch.ones(())}
 
     def _row(
-        self, example: Example, encoded: Tensors, noise: torch.Tensor, quantile: float
+        self,
+        example: Example,
+        encoded: Tensors,
+        source: Source | None,
+        noise: torch.Tensor,
+        timestep: float,
     ) -> Tensors:
-        process, latent = self._family.process, encoded["latent"]
-        timestep = process.timestep(quantile, latent.shape)
-        noised = process.add_noise(latent, noise, timestep)
+        latent = encoded["latent"]
+        noised = self._family.process.add_noise(latent, noise, timestep)
         row = self._family.picture_conditioning(example.framing)
+        row |= self._latents.conditioning(source)
         if self._has_masks:
-            mask, rest = encoded.get("mask", torch.ones_like(latent[:1])), self._unmasked_weight
+            mask, rest = encoded.get("mask", torch.ones_like(latent[:1, :1])), self._unmasked_weight
             row["pixel_weight"] = rest + (1 - rest) * mask
+        if (known := row.get("known")) is not None:
+            is_made = (torch.arange(latent.shape[1]) >= known.shape[1]).float().view(1, -1, 1, 1)
+            row["pixel_weight"] = row.get("pixel_weight", 1) * is_made
         return row | {
-            "noisy": noised.latent.to(self._dtype),
+            "noisy": with_known_frames(noised.latent, known).to(self._dtype),
             "timestep": torch.tensor(float(timestep)),
             "target": noised.target,
             "weight": torch.tensor(noised.weight),

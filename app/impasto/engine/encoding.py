@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.functional import adaptive_avg_pool2d, pad
 
 from impasto.catalog.plan import Plan
-from impasto.dataset.buckets import read_framed
 from impasto.dataset.masks import read_framed_mask
+from impasto.dataset.media import read_frames
 from impasto.dataset.pictures import READER_VERSION
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.training_set import Example
@@ -22,7 +22,8 @@ from impasto.engine.families.base import Family
 from impasto.engine.loading import load, release_memory
 from impasto.engine.memory.placement import Placement, longest_stack
 from impasto.engine.memory.shortage import surviving_shortage
-from impasto.engine.tensors import Tensors, all_finite
+from impasto.engine.sources import Source, as_pixels, source_of
+from impasto.engine.tensors import Tensors, all_finite, in_type
 from impasto_common.errors import ImpastoError
 from impasto_common.progress import Reporter
 
@@ -81,8 +82,14 @@ class Encoders:
             release_memory(self.device)
 
 
+class Prompt(NamedTuple):
+    # None stands for no caption.
+    caption: str | None
+    source: Source | None = None
+
+
 class Texts:
-    """Encoded captions. None stands for no caption."""
+    """Encoded captions. One that has no source can be given as it is."""
 
     def __init__(self, family: Family, device: torch.device, plan: Plan) -> None:
         self._family, self._dtype = family, DTYPES[plan.precision]
@@ -90,71 +97,101 @@ class Texts:
         placement = streamed if plan.stream_text else None
         self._encoders = Encoders(family, family.components.text, device, self._dtype, placement)
         self._cache = self._encoders.cache("text")
-        self._lengths: dict[str, int] = {}
+        self._lengths: dict[object, int] = {}
 
-    def prepare(self, captions: Iterable[str], reporter: Reporter) -> None:
+    def prepare(self, captions: Iterable[Prompt | str], reporter: Reporter) -> None:
         if not self._family.components.text:
             return
-        wanted, missing = list(dict.fromkeys(["", *captions])), []
-        for done, caption in enumerate(wanted):
+        wanted, missing = {}, []
+        for prompt in map(self._as_seen, captions):
+            for each in (prompt._replace(caption=""), prompt):
+                wanted[_text_key(each)] = each
+        for done, (key, prompt) in enumerate(wanted.items()):
             reporter.progress("Checking the cache", done, len(wanted))
-            if entry := self._cache.get(caption):
-                self._lengths[caption] = len(entry["text"])
+            if entry := self._cache.get(key):
+                self._lengths[key] = len(entry["text"])
             else:
-                missing.append(caption)
-        for done, caption in enumerate(missing):
+                missing.append(prompt)
+        for done, prompt in enumerate(missing):
             reporter.progress("Encoding captions", done, len(missing))
-            encode = functools.partial(self._family.encode_text, caption=caption)
-            entry = self._encoders.run(encode, repr(textwrap.shorten(caption, 60)))
-            self._cache.put(caption, entry)
-            self._lengths[caption] = len(entry["text"])
+            what = repr(textwrap.shorten(prompt.caption or "", 60))
+            entry = self._encoders.run(functools.partial(self._encode, prompt), what)
+            self._cache.put(_text_key(prompt), entry)
+            self._lengths[_text_key(prompt)] = len(entry["text"])
         self._encoders.unload()
         if missing:
             reporter.progress("Encoding captions", len(missing), len(missing))
 
-    def padded_length(self, captions: Iterable[str | None]) -> int | None:
+    def padded_length(self, captions: Iterable[Prompt | str | None]) -> int | None:
         """The longest of them, or None if all are alike and so need no mask."""
-        lengths = {self._lengths.get(caption or "", 0) for caption in captions}
+        lengths = {self._lengths.get(_text_key(self._as_seen(each)), 0) for each in captions}
         return max(lengths) if len(lengths) > 1 else None
 
-    def get(self, caption: str | None, padded_length: int | None = None) -> Tensors:
+    def get(self, caption: Prompt | str | None, padded_length: int | None = None) -> Tensors:
         if not self._family.components.text:
             return {}
-        if (entry := self._cache.get(caption or "")) is None:
+        prompt = self._as_seen(caption)
+        if (entry := self._cache.get(_text_key(prompt))) is None:
             raise CacheEntryLost
-        if caption is None:
+        if prompt.caption is None:
             entry = self._family.unconditional(entry)
-        entry = {name: tensor.to(self._dtype) for name, tensor in entry.items()}
+        entry = in_type(entry, self._dtype)
         if padded_length:
             length = len(entry["text"])
             entry["text"] = pad(entry["text"], (0, 0, 0, padded_length - length))
             entry["text_mask"] = torch.arange(padded_length) < length
         return entry
 
+    def _as_seen(self, caption: Prompt | str | None) -> Prompt:
+        prompt = caption if isinstance(caption, Prompt) else Prompt(caption)
+        source = self._family.model.spec.source
+        return prompt if source and source.shown_to_text else Prompt(prompt.caption)
+
+    def _encode(self, prompt: Prompt, parts: dict[str, Any]) -> Tensors:
+        if prompt.source is None:
+            return self._family.encode_text(parts, prompt.caption or "")
+        pixels = _centred(prompt.source.read(), self._encoders.device, torch.float32)
+        return self._family.encode_instruction(parts, prompt.caption or "", pixels)
+
+
+class _Task(NamedTuple):
+    name: str
+    # The pixels, and what is stored beside their encoding.
+    read: Callable[[], tuple[torch.Tensor, Tensors]]
+    encode: Callable[[dict[str, Any], torch.Tensor], Tensors]
+
 
 class Latents:
     def __init__(self, family: Family, device: torch.device, plan: Plan) -> None:
-        self._family, dtype = family, DTYPES[plan.precision]
+        self._family, self._dtype = family, DTYPES[plan.precision]
         self._name = family.components.autoencoder or ""
-        names = [self._name] if self._name else []
-        self._encoders = Encoders(family, names, device, dtype if names else torch.float32)
+        names = [self._name, *family.components.vision] if self._name else []
+        self._encoders = Encoders(family, names, device, self._dtype if names else torch.float32)
         self._is_tiled = plan.tile_autoencoder and bool(names)
         self._cache = self._encoders.cache("latents", READER_VERSION, self._is_tiled)
 
-    def prepare(self, views: Iterable[tuple[Example, bool]], reporter: Reporter) -> None:
-        """A view is a picture, and whether it is mirrored."""
-        wanted, missing = {_key(*view): view for view in views}, []
-        for done, (key, view) in enumerate(wanted.items()):
+    def prepare(
+        self,
+        views: Iterable[tuple[Example, bool]],
+        reporter: Reporter,
+        sources: Iterable[Source] = (),
+    ) -> None:
+        """A view is a picture or clip, and whether it is mirrored. Its source comes with it."""
+        wanted = {_source_key(source): self._of_source(source) for source in sources}
+        for view in views:
+            wanted[_key(*view)] = self._of_view(*view)
+            if source := source_of(self._family, *view):
+                wanted[_source_key(source)] = self._of_source(source)
+        missing = []
+        for done, key in enumerate(wanted):
             reporter.progress("Checking the cache", done, len(wanted))
             if self._cache.get(key) is None:
-                missing.append(view)
-        read = map_in_threads(
-            lambda view: (view, _pixels(*view), self._mask(*view)), missing, threads=4
-        )
-        for done, (view, pixels, mask) in enumerate(read):
+                missing.append(key)
+        read = map_in_threads(lambda key: (key, wanted[key].read()), missing, threads=4)
+        for done, (key, (pixels, extras)) in enumerate(read):
             reporter.progress("Encoding pictures", done, len(missing))
-            entry = self._encoders.run(functools.partial(self._encode, pixels), str(view[0].file))
-            self._cache.put(_key(*view), entry | mask)
+            encode = functools.partial(self._encode, wanted[key], pixels)
+            self._cache.put(key, self._encoders.run(encode, wanted[key].name) | extras)
         self._encoders.unload()
         if missing:
             reporter.progress("Encoding pictures", len(missing), len(missing))
@@ -165,6 +202,26 @@ class Latents:
             raise CacheEntryLost
         return entry
 
+    def conditioning(self, source: Source | None) -> Tensors:
+        if source is None:
+            return {}
+        if (entry := self._cache.get(_source_key(source))) is None:
+            raise CacheEntryLost
+        return in_type(entry, self._dtype)
+
+    def _of_view(self, example: Example, mirrored: bool) -> _Task:
+        def read() -> tuple[torch.Tensor, Tensors]:
+            return as_pixels(read_frames(example), mirrored), self._mask(example, mirrored)
+
+        def encode(parts: dict[str, Any], pixels: torch.Tensor) -> Tensors:
+            return {"latent": self._family.encode_media(parts.get(self._name), pixels)[0]}
+
+        return _Task(str(example.file), read, encode)
+
+    def _of_source(self, source: Source) -> _Task:
+        encode = functools.partial(self._family.encode_source, frames=source.frames)
+        return _Task(source.name, lambda: (source.read(), {}), encode)
+
     def _mask(self, example: Example, mirrored: bool) -> Tensors:
         if example.mask is None:
             return {}
@@ -173,25 +230,22 @@ class Latents:
         mask = adaptive_avg_pool2d(mask, (size[0], size[1]))
         return {"mask": mask.flip(-1) if mirrored else mask}
 
-    def _encode(self, pixels: torch.Tensor, parts: dict[str, Any]) -> Tensors:
+    def _encode(self, task: _Task, pixels: torch.Tensor, parts: dict[str, Any]) -> Tensors:
+        pixels = _centred(pixels, self._encoders.device, self._encoders.dtype)
         if self._name and not self._is_tiled:
             # Widening to fp32 takes twice the memory that was planned for.
             with surviving_shortage():
-                return self._encode_as_set(pixels, parts)
+                return task.encode(parts, pixels)
             self._is_tiled = True
         if self._is_tiled:
             self._family.use_small_tiles(parts[self._name])
-        return self._encode_as_set(pixels, parts)
-
-    def _encode_as_set(self, pixels: torch.Tensor, parts: dict[str, Any]) -> Tensors:
-        pixels = pixels.to(self._encoders.device).div(127.5).sub(1).to(self._encoders.dtype)
-        return {"latent": self._family.encode_media(parts.get(self._name), pixels)[0]}
+        return task.encode(parts, pixels)
 
 
 def list_cut_captions(family: Family, examples: Sequence[Example], reporter: Reporter) -> None:
     model, cpu = family.model, torch.device("cpu")
     names = [name for name in family.components.text if not model.has_weights(name)]
-    tokenizers = {name: load(model, name, cpu, torch.float32) for name in names}
+    tokenizers = {name: load(model, name, cpu, torch.float32) for name in names if examples}
     for example in examples:
         if cut := max(family.tokens_cut(tokenizers, caption) for caption in example.captions):
             reporter.notice(
@@ -200,11 +254,18 @@ def list_cut_captions(family: Family, examples: Sequence[Example], reporter: Rep
             )
 
 
+def _text_key(prompt: Prompt) -> object:
+    return (prompt.caption or "", prompt.source.key) if prompt.source else prompt.caption or ""
+
+
 def _key(example: Example, mirrored: bool) -> tuple[object, ...]:
-    return example.digest, example.mask_digest, dataclasses.astuple(example.framing), mirrored
+    key = example.digest, example.mask_digest, dataclasses.astuple(example.framing), mirrored
+    return (*key, example.frames, example.fps) if example.frames > 1 else key
 
 
-def _pixels(example: Example, mirrored: bool) -> torch.Tensor:
-    pixels = torch.from_numpy(np.array(read_framed(example.file, example.framing)))
-    pixels = pixels.permute(2, 0, 1)[None, :, None]
-    return (pixels.flip(-1) if mirrored else pixels).contiguous()
+def _source_key(source: Source) -> tuple[object, ...]:
+    return "source", source.key, source.frames
+
+
+def _centred(pixels: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    return pixels.to(device).div(127.5).sub(1).to(dtype)

@@ -3,37 +3,88 @@
 import dataclasses
 import hashlib
 import itertools
-import math
 from collections.abc import Sequence
 
 import torch
-from torch._inductor import config as inductor_config
 
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.plan import Plan
 from impasto.dataset.captions import TRIGGER_PLACEHOLDER
 from impasto.dataset.training_set import TrainingSet
-from impasto.engine.adapters.adapter import Adapter, weight_shapes
 from impasto.engine.apply_policy import DTYPES
-from impasto.engine.batches import Batches
-from impasto.engine.capture import Runner
-from impasto.engine.encoding import Latents, Texts, list_cut_captions
+from impasto.engine.assembly import (
+    check_starting_adapter,
+    export_names,
+    load_training,
+    trained_weight_count,
+)
+from impasto.engine.assembly import compile_blocks as compile_blocks
+from impasto.engine.assembly import load_denoiser as load_denoiser
+from impasto.engine.batches import Batches, prompts_of
+from impasto.engine.encoding import Latents, Prompt, Texts, list_cut_captions
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
 from impasto.engine.link import RunLink
-from impasto.engine.loading import load, skeleton
 from impasto.engine.loop import Loop
-from impasto.engine.memory.blocks import BlockRunner
-from impasto.engine.memory.placement import Placement, spread
-from impasto.engine.optimizer import Optimizer
 from impasto.engine.sampling import Sampler
 from impasto.engine.saving import Saver, check_space
-from impasto.engine.step import Denoiser, Step
+from impasto.engine.sources import source_of_samples
+from impasto.engine.step import Training
+from impasto.engine.text_training import Tokens
 from impasto.runs import events
-from impasto.runs.checkpoints import Description, Saved
+from impasto.runs.checkpoints import Description, Saved, list_checkpoints
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings
 from impasto_common.progress import Reporter
+
+
+class Inputs:
+    """The stages that fill the cache, for samples of `prompts` and for training on any `data`."""
+
+    def __init__(
+        self,
+        family: Family,
+        plan: Plan,
+        device: torch.device,
+        reporter: Reporter,
+        prompts: Sequence[str] | None,
+        triggers: Sequence[str],
+        data: TrainingSet | None = None,
+    ) -> None:
+        self._family, self._dtype = family, DTYPES[plan.precision]
+        self._prompts = [
+            p.replace(TRIGGER_PLACEHOLDER, ", ".join(triggers)) for p in prompts or [""]
+        ]
+        self._source = source = source_of_samples(family)
+        trained = data.train if data else ()
+        examples = [*trained, *data.validation] if data and data.held_out else trained
+
+        list_cut_captions(family, examples, reporter)
+        trains_text = family.settings.train.trains_text
+        self.texts = Tokens(family, plan, triggers) if trains_text else Texts(family, device, plan)
+        asked = [*prompts_of(family, examples, False), *(Prompt(p, source) for p in self._prompts)]
+        self.texts.prepare(asked, reporter)
+
+        self.latents = Latents(family, device, plan)
+        views = [(example, False) for example in examples]
+        views += [(example, True) for example in trained] if family.settings.data.flip else []
+        if views or source:
+            self.latents.prepare(views, reporter, [source] if source else [])
+
+    def batches(self, data: TrainingSet, same_size: bool) -> Batches:
+        return Batches(self._family, data, self.texts, self.latents, self._dtype, same_size)
+
+    def sampler(self, training: Training, link: RunLink) -> Sampler:
+        return Sampler(
+            training.denoiser,
+            self.texts,
+            self._prompts,
+            self._dtype,
+            link,
+            self._source,
+            self.latents.conditioning(self._source),
+            training.showing,
+        )
 
 
 def train(
@@ -44,35 +95,26 @@ def train(
     plan: Plan,
     device: torch.device,
 ) -> None:
-    family, dtype = family_for(model, settings), DTYPES[plan.precision]
-    check_space(link.run, settings, _weight_count(family))
-    examples = [*data.train, *data.validation] if data.held_out else list(data.train)
-    prompts = _with_trigger(settings.sample.prompts, data.triggers)
-
-    list_cut_captions(family, examples, link)
-    texts = Texts(family, device, plan)
-    texts.prepare([*(c for example in examples for c in example.captions), *prompts], link)
-
-    latents = Latents(family, device, plan)
-    mirrored = [(example, True) for example in data.train] if settings.data.flip else []
-    latents.prepare([(example, False) for example in examples] + mirrored, link)
-
-    batches = Batches(family, data, texts, latents, dtype, plan.graph or plan.compile)
-    denoiser = load_denoiser(family, plan, device, link)
+    family, total = family_for(model, settings), resolved(settings.train.steps)
+    check_space(link.run, settings, trained_weight_count(family))
+    if not (saves := list_checkpoints(link.run)):
+        check_starting_adapter(family)
+    inputs = Inputs(family, plan, device, link, settings.sample.prompts, data.triggers, data)
+    batches = inputs.batches(data, plan.graph or plan.compile)
+    training = load_training(family, plan, device, link, data.triggers, is_new=not saves)
     if plan.compile:
-        compile_blocks(denoiser, len({example.framing.bucket for example in data.train}) > 1)
-    step = Step(denoiser, Optimizer(denoiser.adapter, settings.train, plan.precision == "fp16"))
-    saver = Saver(step, _describe(denoiser, data), settings, link)
-    start, total = saver.restore(), resolved(settings.train.steps)
-    if device.type != "cpu" and start < total:
-        _rehearse(step, batches, plan, link)
+        compile_blocks(training.denoiser, len({example.kind[:3] for example in data.train}) > 1)
+    if device.type != "cpu" and all(saved.step < total for saved in saves):
+        _rehearse(training, batches, plan, link)
+    saver = Saver(training, _describe(training, data), settings, link)
+    start = saver.restore()
     link.emit(events.Training(step=start, total=total, plan=dataclasses.asdict(plan)))
     Loop(
         settings=settings,
         batches=batches,
-        take_step=step,
+        take_step=training,
         saver=saver,
-        sampler=Sampler(denoiser, texts, prompts, dtype, link),
+        sampler=inputs.sampler(training, link),
         link=link,
         step=start,
     ).run()
@@ -87,52 +129,14 @@ def sample(
     plan: Plan,
     device: torch.device,
 ) -> None:
-    family, dtype = family_for(model, settings), DTYPES[plan.precision]
-    prompts = _with_trigger(prompts or settings.sample.prompts, saved.about.triggers)
-    texts = Texts(family, device, plan)
-    texts.prepare(prompts, link)
-    denoiser = load_denoiser(family, plan, device, link)
-    denoiser.adapter.load(saved.weights())
-    Sampler(denoiser, texts, prompts, dtype, link).draw(saved.step, again=True)
+    family, triggers = family_for(model, settings), saved.about.triggers
+    inputs = Inputs(family, plan, device, link, prompts or settings.sample.prompts, triggers)
+    training = load_training(family, plan, device, link, triggers, is_new=False)
+    training.restore(saved)
+    inputs.sampler(training, link).draw(saved.step, again=True)
 
 
-def load_denoiser(family: Family, plan: Plan, device: torch.device, reporter: Reporter) -> Denoiser:
-    reporter.progress("Loading the model")
-    settings = family.settings
-    placement = Placement(
-        find_blocks=family.blocks,
-        weights=plan.weights,
-        products=plan.products,
-        stream=plan.stream,
-        overlap=plan.overlap,
-    )
-    is_plain = plan.weights == "full" and not plan.stream
-    name, dtype = family.components.denoiser, DTYPES[plan.precision]
-    module = load(family.model, name, device, dtype, None if is_plain else placement)
-    rank, alpha = resolved(settings.adapter.rank), resolved(settings.adapter.alpha)
-    adapter = Adapter(module, family.adapter_targets(module), rank, alpha, settings.train.seed)
-    for block in spread(family.blocks(module), plan.recompute, lambda _: 1):
-        BlockRunner.of(block).recomputes = True
-    return Denoiser(family, module, adapter, Runner(device, plan.graph, reporter))
-
-
-def compile_blocks(denoiser: Denoiser, for_any_bucket: bool) -> None:
-    """Only transformer blocks: compiling a UNet's convolutions takes long, and slows them."""
-    family = denoiser.family
-    # In torch 2.11 this analysis fails on sizes that are left open.
-    if for_any_bucket and hasattr(inductor_config.triton, "coalesce_tiling_analysis"):
-        inductor_config.triton.coalesce_tiling_analysis = False
-    # torch 2.7 compiles anew for each attention processor object, though they hold no state.
-    shared: dict[type, object] = {}
-    for layer in denoiser.module.modules():
-        if (processor := vars(layer).get("processor")) and not vars(processor):
-            vars(layer)["processor"] = shared.setdefault(type(processor), processor)
-    for block in family.blocks(denoiser.module):
-        if "Transformer" in type(block).__name__:
-            BlockRunner.of(block).compile(family.token_dimensions if for_any_bucket else {})
-
-
-def _rehearse(step: Step, batches: Batches, plan: Plan, reporter: Reporter) -> None:
+def _rehearse(training: Training, batches: Batches, plan: Plan, reporter: Reporter) -> None:
     """Confirms the plan on the largest bucket.
 
     With graphs every bucket has its plain call now, while their pool is still empty: later there
@@ -142,32 +146,24 @@ def _rehearse(step: Step, batches: Batches, plan: Plan, reporter: Reporter) -> N
     trials += trials[:1] if plan.graph else []
     for done, batch in enumerate(trials):
         reporter.progress("Compiling" if plan.compile else "Trying the plan", done, len(trials))
-        step.rehearse(batch)
+        training.rehearse(batch)
 
 
-def _with_trigger(prompts: Sequence[str] | None, triggers: Sequence[str]) -> list[str]:
-    return [prompt.replace(TRIGGER_PLACEHOLDER, ", ".join(triggers)) for prompt in prompts or [""]]
-
-
-def _weight_count(family: Family) -> int:
-    module = skeleton(family.model, family.components.denoiser)
-    rank = resolved(family.settings.adapter.rank)
-    return sum(map(math.prod, weight_shapes(module, family.adapter_targets(module), rank).values()))
-
-
-def _describe(denoiser: Denoiser, data: TrainingSet) -> Description:
-    family, settings = denoiser.family, denoiser.family.settings
+def _describe(training: Training, data: TrainingSet) -> Description:
+    family, settings = training.denoiser.family, training.denoiser.family.settings
     # All that decides whether two validation losses compare.
     levels = settings.noise.model_dump(exclude={"offset", "min_snr_gamma"})
     measured_on = data.fingerprint, levels, settings.data.unmasked_weight, family.process.prediction
     return Description(
         step=0,
-        family=family.model.spec.name,
-        rank=resolved(family.settings.adapter.rank),
-        alpha=resolved(family.settings.adapter.alpha),
+        family=family.model.spec.full_name,
+        rank=resolved(settings.adapter.rank),
+        alpha=resolved(settings.adapter.alpha),
         prediction=family.process.prediction,
-        export_names={layer: family.export_name(layer) for layer in denoiser.adapter.layers},
+        export_names=export_names(training),
         triggers=data.triggers,
-        pictures=len(data.train),
+        pictures=len(data.own),
         data_fingerprint=hashlib.sha256(ascii(measured_on).encode()).hexdigest(),
+        method=settings.train.method,
+        experts=tuple(family.components.experts),
     )

@@ -13,10 +13,12 @@ from safetensors import safe_open
 from torch import nn
 
 from impasto.catalog.model_folder import ModelFolder
-from impasto.engine.memory.placement import Placement, WeightSource, fill, wide_layers
+from impasto.engine.memory.placement import Placement, WeightSource, fill, type_of
 from impasto.engine.single_file import component_weights
 from impasto.engine.tensors import Tensors
 from impasto_common.errors import Refused
+
+_Types = dict[str, torch.dtype]
 
 
 def load(
@@ -33,14 +35,30 @@ def load(
         module = _load_with_its_library(model, component, device, dtype)
     else:
         module = skeleton(model, component)
-        if model.has_random_weights:
-            source = _random_weights(component, device, dtype)
-        elif model.checkpoint:
-            source = _copies_of(component_weights(model, component, module), device, dtype)
-        else:
-            source = _stored_weights(model, component, module, device, dtype)
-        fill(module, source, device, dtype, placement)
+        source = weight_source(model, component, module, device, dtype)
+        stored = _files_by_weight(model, component) if model.holds_its_weights else {}
+        fill(module, source, device, dtype, placement, stored)
     return module.eval().requires_grad_(False)
+
+
+def weight_source(
+    model: ModelFolder, component: str, empty: nn.Module, device: torch.device, dtype: torch.dtype
+) -> WeightSource:
+    """`empty` is the component's skeleton."""
+    types = {name: type_of(empty, name, dtype) for name in empty.state_dict()}
+    if model.has_random_weights:
+        return _random_weights(component, device, types)
+    if model.checkpoint:
+        return _copies_of(component_weights(model, component, empty), device, types)
+    files = _files_by_weight(model, component)
+    # A text encoder may have been saved with a head that we do not load.
+    prefix = f"{getattr(empty, 'base_model_prefix', '')}."
+    files |= {name.removeprefix(prefix): files[name] for name in files.keys() - types.keys()}
+    if all(name in files for name, _ in empty.named_parameters()):
+        return _stored_weights(files, device, types)
+    # Old names and pickled files need the library. Only small models still have them.
+    whole = _load_with_its_library(model, component, torch.device("cpu"), dtype).state_dict()
+    return _copies_of(whole, device, types)
 
 
 def skeleton(model: ModelFolder, component: str) -> nn.Module:
@@ -102,45 +120,44 @@ def _load_with_its_library(
     return module
 
 
-def _stored_weights(
-    model: ModelFolder, component: str, empty: nn.Module, device: torch.device, dtype: torch.dtype
-) -> WeightSource:
+def _files_by_weight(model: ModelFolder, component: str) -> dict[str, tuple[Path, str]]:
+    """The file that holds each weight, and its name there."""
     weights, folder = model.weights(component), model.folder_of(component)
-    files: dict[str, Path] = {}
+    files: dict[str, tuple[Path, str]] = {}
     for path in (folder / name for name in weights.files if weights.is_safetensors):
         with safe_open(path, "pt") as file:
-            files |= dict.fromkeys(file.keys(), path)
-    if any(name not in files for name, _ in empty.named_parameters()):
-        # Old names and pickled files need the library. Only small models still have them.
-        whole = _load_with_its_library(model, component, torch.device("cpu"), dtype).state_dict()
-        return _copies_of(whole, device, dtype)
+            files |= {name: (path, name) for name in file.offset_keys()}
+    return files
 
+
+def _stored_weights(
+    files: dict[str, tuple[Path, str]], device: torch.device, types: _Types
+) -> WeightSource:
     def read(name: str, shape: torch.Size) -> torch.Tensor:
-        is_wide = not wide_layers(empty, dtype).isdisjoint(name.split("."))
         # Opened anew each time, since the pages of a mapped file count as memory in use.
-        with safe_open(files[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        with safe_open(files[name][0], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(files[name][1])
         if tensor.shape != shape:
             raise Refused(
-                f"{name} in {files[name]} does not have the size that the config names.",
+                f"{name} in {files[name][0]} does not have the size that the config names.",
                 "Download or copy the model again, whole.",
             )
-        return tensor.to(device, torch.float32 if is_wide else dtype, copy=True)
+        return tensor.to(device, types[name], copy=True)
 
     return read
 
 
-def _copies_of(weights: Tensors, device: torch.device, dtype: torch.dtype) -> WeightSource:
-    return lambda name, _: weights[name].to(device, dtype, copy=True).contiguous()
+def _copies_of(weights: Tensors, device: torch.device, types: _Types) -> WeightSource:
+    return lambda name, _: weights[name].to(device, types[name], copy=True).contiguous()
 
 
-def _random_weights(component: str, device: torch.device, dtype: torch.dtype) -> WeightSource:
+def _random_weights(component: str, device: torch.device, types: _Types) -> WeightSource:
     """Scaled so that activations keep their size, however deep the model is."""
     generator = torch.Generator(device)
 
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
         generator.manual_seed(zlib.crc32(f"{component}.{name}".encode()))
-        value = torch.empty(shape, device=device, dtype=dtype)
+        value = torch.empty(shape, device=device, dtype=types[name])
         if len(shape) > 1:
             return value.normal_(std=1 / math.sqrt(3 * math.prod(shape[1:])), generator=generator)
         return value.normal_(0 if name.endswith("bias") else 1, 0.02, generator=generator)

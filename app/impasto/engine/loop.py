@@ -14,9 +14,10 @@ from impasto.engine.encoding import CacheEntryLost
 from impasto.engine.link import Interrupted, RunLink
 from impasto.engine.memory.shortage import is_shortage
 from impasto.engine.sampling import Sampler
-from impasto.engine.saving import Diverged, Saver
+from impasto.engine.saving import Saver
 from impasto.engine.schedule import learning_rate
-from impasto.engine.step import PendingResult, Step
+from impasto.engine.step import Diverged, PendingResult, Training
+from impasto.engine.turns import expert_count, expert_of_step
 from impasto.runs import events
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings
@@ -28,7 +29,7 @@ _MOST_SKIPS_IN_A_ROW = 10
 class Loop:
     settings: Settings
     batches: Batches
-    take_step: Step
+    take_step: Training
     saver: Saver
     sampler: Sampler
     link: RunLink
@@ -44,28 +45,33 @@ class Loop:
         except (Interrupted, CacheEntryLost, RuntimeError) as reason:
             # These come between updates, where the state is whole. After others it may not be.
             is_foreseen = not isinstance(reason, RuntimeError) or is_shortage(reason)
-            if is_foreseen or isinstance(reason, TorchDynamoException):
+            is_foreseen |= isinstance(reason, TorchDynamoException)
+            if is_foreseen and self.take_step.is_whole:
                 self._record_steps()
                 self.saver.save_last(self.step, self._validation_loss, export=False)
             raise
 
     def _train(self) -> None:
         self._validation_loss = self.link.state().validations.get(self.step)
-        self._between_steps()
+        if self._between_steps():
+            return
         steps = range(self.step + 1, resolved(self.settings.train.steps) + 1)
         with contextlib.closing(
             map_in_threads(self.batches.training, steps, threads=1)
         ) as upcoming:
             for step, batches in zip(steps, upcoming, strict=True):
                 self.link.check_interrupted()
+                self.take_step.use_expert(expert_of_step(self.take_step.denoiser.family, step))
                 result = self.take_step(batches, learning_rate(self.settings.train, step))
                 self.step, self._validation_loss = step, None
                 self._unread.append((step, result))
                 # One step stays in flight, so that the GPU never waits for the host.
                 self._record_steps(leave=1 if self.take_step.denoiser.runner.use_graphs else 0)
-                self._between_steps()
+                if self._between_steps():
+                    return
 
-    def _between_steps(self) -> None:
+    def _between_steps(self) -> bool:
+        """Returns whether the run is over."""
         settings, is_last = self.settings, self.step == self.settings.train.steps
         validates = self._is_due(settings.validation.every) and self._validation_loss is None
         saves = self._is_due(settings.save.every) or self.link.take("save")
@@ -77,12 +83,29 @@ class Loop:
             self._record_steps()
         if validates:
             self._validate()
+        if not is_last and self._validation_loss is not None and self._has_stopped_improving():
+            is_last, samples = True, samples or bool(settings.sample.every)
         if is_last:
             self.saver.save_last(self.step, self._validation_loss, export=True)
         elif saves or self.saver.is_best(self._validation_loss):
             self.saver.save(self.step, self._validation_loss)
         if samples:
             self.sampler.draw(self.step, again=was_asked_to_sample)
+        return is_last
+
+    def _has_stopped_improving(self) -> bool:
+        if not (patience := self.settings.validation.patience):
+            return False
+        known = self.link.state().validations.items()
+        losses = {step: loss for step, loss in sorted(known) if loss is not None}
+        best = min(losses, key=losses.__getitem__)
+        if sum(step > best for step in losses) < patience:
+            return False
+        self.link.notice(
+            f"The run ends early: the validation loss has not fallen since step {best}. "
+            "To go on, resume it with a higher validation.patience."
+        )
+        return True
 
     def _is_due(self, every: int | None) -> bool:
         is_an_end = self.step in (0, self.settings.train.steps)
@@ -90,9 +113,11 @@ class Loop:
 
     def _validate(self) -> None:
         losses = []
-        for batch in self.batches.validation():
-            self.link.progress("Validating")
-            losses.append(self.take_step.denoiser.evaluate(batch))
+        for expert in range(expert_count(self.take_step.denoiser.family)):
+            with self.take_step.showing(expert):
+                for batch in self.batches.validation(expert):
+                    self.link.progress("Validating")
+                    losses.append(self.take_step.denoiser.evaluate(batch))
         loss = torch.stack(losses).sum().item()
         self.link.emit(events.Validation(step=self.step, loss=loss))
         self._validation_loss = loss if math.isfinite(loss) else None

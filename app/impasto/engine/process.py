@@ -25,7 +25,7 @@ from impasto.engine.capabilities import measure_capabilities
 from impasto.engine.compiles import reporting_compiles
 from impasto.engine.link import Interrupted, RunLink
 from impasto.runs import events, queue
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
 from impasto.runs.crash import how_to_go_on
 from impasto.runs.export import export_results
 from impasto.runs.folder import RunFolder
@@ -129,6 +129,8 @@ def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
             link.notice(notice)
         task = functools.partial(jobs.train, link, settings, model, data)
         work = describe_work(model.spec, settings, data)
+        done = max((saved.step for saved in list_checkpoints(link.run)), default=0)
+        work = replace(work, batches=max(1, work.batches - done * settings.train.accumulation))
     with reporting_compiles(link, policy):
         run_fitted(task, work, settings, card, link)
 

@@ -1,26 +1,29 @@
-"""Draws sample pictures at fixed seeds, with the adapter as it stands."""
+"""Draws samples at fixed seeds, with the adapter as it stands."""
 
+import functools
 import hashlib
-import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from PIL import Image
 
-from impasto.dataset.buckets import Framing
-from impasto.engine.encoding import Texts
+from impasto.engine.denoising import Denoising
+from impasto.engine.encoding import Prompt, Texts
 from impasto.engine.link import RunLink
 from impasto.engine.loading import load, release_memory
 from impasto.engine.memory.shortage import surviving_shortage
-from impasto.engine.step import Denoiser
-from impasto.engine.tensors import stack
+from impasto.engine.sources import Source
+from impasto.engine.step import Predictor
+from impasto.engine.tensors import Tensors, stack
+from impasto.engine.turns import expert_count
 from impasto.runs import events
 from impasto.runs.grid import write_grid
 from impasto.runs.resolve import resolved
-from impasto_common.files import WriteFailed, write_atomically
+from impasto.runs.sample_files import write_sample
+from impasto_common.files import WriteFailed
 
 
 class _NoRoom(Exception):
@@ -35,15 +38,21 @@ class Column:
 
 
 class Sampler:
+    """`source` is the picture that samples start from, and `conditioning` its encoding."""
+
     def __init__(
         self,
-        denoiser: Denoiser,
+        denoiser: Predictor,
         texts: Texts,
         prompts: Sequence[str],
         dtype: torch.dtype,
         link: RunLink,
+        source: Source | None = None,
+        conditioning: Tensors | None = None,
+        showing: Callable[[int], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._denoiser, self._texts, self._dtype, self._link = denoiser, texts, dtype, link
+        self._source, self._conditioning, self._showing = source, conditioning or {}, showing
         self._family, self._device = denoiser.family, denoiser.runner.device
         self._settings = settings = self._family.settings.sample
         self._size = resolved(settings.width), resolved(settings.height)
@@ -58,8 +67,9 @@ class Sampler:
         state = self._link.state()
         wanted = [c for c in self._columns if again or (step, c.name) not in state.samples]
         try:
-            for done, column in enumerate(wanted):
-                self._draw_one(step, column, done, len(wanted))
+            with closing(self._latents(wanted, self._report)) as latents:
+                for column, latent in zip(wanted, latents, strict=True):
+                    self._write(step, column, latent)
             write_grid(self._link.run, self._link.state(), self._link.run.samples / "grid.png")
         except WriteFailed as error:
             self._link.notice(str(error))
@@ -71,49 +81,60 @@ class Sampler:
             )
 
     def denoise(self, prompt: str, seed: int, on_step: Callable[[], None]) -> torch.Tensor:
-        family, scale = self._family, self._settings.guidance or 0
-        captions = [prompt] if family.has_distilled_guidance or scale <= 1 else [prompt, None]
-        length = self._texts.padded_length(captions)
-        shared = family.picture_conditioning(Framing(self._size, self._size, (0, 0)))
-        if family.has_distilled_guidance:
-            shared["guidance"] = torch.tensor(float(scale))
-        conditions = [self._texts.get(caption, length) | shared for caption in captions]
-        shape = family.latent_shape(*self._size)
-        scheduler = family.process.scheduler(resolved(self._settings.steps), shape)
-        latent = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        latent *= getattr(scheduler, "init_noise_sigma", 1)
-        rescale = getattr(scheduler, "scale_model_input", lambda latent, _: latent)
-        for timestep in scheduler.timesteps:
-            on_step()
-            row = {"noisy": rescale(latent, timestep).to(self._dtype), "timestep": timestep.float()}
-            guess, *plain = self._denoiser.predict(stack([row | c for c in conditions])).cpu()
-            guess = family.guide(guess, plain[0], scale) if plain else guess
-            latent = scheduler.step(guess, timestep, latent).prev_sample
+        (latent,) = self._latents([self._column(prompt, seed)], lambda *_: on_step())
         return latent
+
+    def _latents(
+        self, columns: Sequence[Column], on_step: Callable[[int, int], None]
+    ) -> Generator[torch.Tensor]:
+        """Each expert does its part of all of them, so that it is loaded once."""
+        family, last = self._family, expert_count(self._family) - 1
+        samples = [
+            Denoising(
+                family, self._texts, Prompt(c.prompt, self._source), self._conditioning, c.seed
+            )
+            for c in columns
+        ]
+        for expert in range(last + 1 if columns else 0):
+            with self._showing(expert):
+                for done, sample in enumerate(samples):
+                    report = functools.partial(on_step, done, len(samples))
+                    predict = functools.partial(self._predict, report)
+                    latent = self._in_the_room_there_is(
+                        functools.partial(sample.advance, expert, predict, self._dtype)
+                    )
+                    if expert == last:
+                        yield latent
+
+    def _predict(self, report: Callable[[], None], rows: list[Tensors]) -> torch.Tensor:
+        report()
+        batches = [[row] for row in rows] if self._is_short_of_memory else [rows]
+        return torch.cat([self._denoiser.predict(stack(batch)).cpu() for batch in batches])
+
+    def _report(self, done: int, total: int) -> None:
+        self._link.progress("Drawing samples", done, total)
 
     def _column(self, prompt: str, seed: int) -> Column:
         settings = self._settings
         recipe = ascii((prompt, seed, self._size, settings.steps, settings.guidance))
+        recipe += f"{settings.frames or ''}{self._source.key if self._source else ''}"
         words = re.findall(r"[a-z0-9]+", prompt.lower()[:32])
         digest = hashlib.sha256(recipe.encode()).hexdigest()[:6]
         return Column("-".join([*words, f"seed{seed}", digest]), prompt, seed)
 
-    def _draw_one(self, step: int, column: Column, done: int, total: int) -> None:
-        def report() -> None:
-            self._link.progress("Drawing samples", done, total)
-
-        latent = self._in_the_room_there_is(
-            lambda: self.denoise(column.prompt, column.seed, report)
-        )
+    def _write(self, step: int, column: Column, latent: torch.Tensor) -> None:
         pixels = self._in_the_room_there_is(lambda: self.decode(latent))
-        values = pixels[0, :, 0].add(1).mul(127.5).round().clamp(0, 255).byte()
-        content = io.BytesIO()
-        Image.fromarray(values.permute(1, 2, 0).numpy()).save(content, "PNG", compress_level=3)
-        name = f"step-{step:06}-{column.name}.png"
-        write_atomically(self._link.run.samples / name, content.getvalue())
+        frames = pixels[0].add(1).mul(127.5).round().clamp(0, 255).byte().permute(1, 2, 3, 0)
+        stem, fps = f"step-{step:06}-{column.name}", self._family.settings.data.fps
+        files = write_sample(self._link.run.samples, stem, frames.contiguous().numpy(), fps)
         self._link.emit(
             events.Sample(
-                step=step, column=column.name, prompt=column.prompt, seed=column.seed, file=name
+                step=step,
+                column=column.name,
+                prompt=column.prompt,
+                seed=column.seed,
+                file=files.picture,
+                video=files.video,
             )
         )
 

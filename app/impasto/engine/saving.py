@@ -5,10 +5,10 @@ import shutil
 import time
 from collections.abc import Callable
 
-import numpy as np
-
+from impasto.catalog.optimizers import stored_bytes
 from impasto.engine.link import RunLink
-from impasto.engine.step import Step
+from impasto.engine.step import Diverged as Diverged
+from impasto.engine.step import Training
 from impasto.runs import events
 from impasto.runs.checkpoints import (
     RESUMABLE,
@@ -18,22 +18,27 @@ from impasto.runs.checkpoints import (
     prune,
     write_checkpoint,
 )
-from impasto.runs.export import export_results
+from impasto.runs.export import diffusers_warning, export_results
 from impasto.runs.folder import RunFolder
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings
-from impasto_common.errors import ImpastoError, Refused
+from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
 
 
 def check_space(run: RunFolder, settings: Settings, weight_count: int) -> None:
-    steps, sample = resolved(settings.train.steps), settings.sample
+    steps, sample, train = resolved(settings.train.steps), settings.sample, settings.train
     saves = math.ceil(steps / (settings.save.every or steps))
-    # One more of each while it is being written, the best one, and two exported files.
-    copies = min(saves, settings.save.keep) + 2 + 2 * min(saves, RESUMABLE + 1) + 2
+    if train.method == "full":
+        # The best one and the one being written. Exports are links to them.
+        each = 4 if train.precision == "fp32" else 2
+        weights = each * min(saves, settings.save.keep + 2)
+    else:
+        # The best one, the one being written, and two exported files.
+        weights = 4 * (min(saves, settings.save.keep) + 2 + 2)
+    needed = weight_count * (weights + stored_bytes(train) * min(saves, RESUMABLE + 1))
     pictures = len(sample.prompts or [""]) * resolved(sample.count)
     pictures *= steps // sample.every + 2 if sample.every else 0
-    needed = 4 * weight_count * copies
     needed += 2 * pictures * resolved(sample.width) * resolved(sample.height)
     kept = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]
     needed -= sum(path.stat().st_size for path in kept)
@@ -46,8 +51,10 @@ def check_space(run: RunFolder, settings: Settings, weight_count: int) -> None:
 
 
 class Saver:
-    def __init__(self, step: Step, about: Description, settings: Settings, link: RunLink) -> None:
-        self._adapter, self._optimizer = step.denoiser.adapter, step.optimizer
+    def __init__(
+        self, step: Training, about: Description, settings: Settings, link: RunLink
+    ) -> None:
+        self._training = step
         self._about, self._settings, self._link = about, settings, link
         self._saved: tuple[int, float | None] = 0, None
         self._best_loss = math.inf
@@ -63,15 +70,10 @@ class Saver:
                     "Restore it from a backup, or start a new run in another folder.",
                 )
             return 0
-        for saved in reversed(checkpoints):
-            if moments := saved.optimizer():
-                self._adapter.load(saved.weights())
-                self._optimizer.load(moments)
-                break
-        else:
-            saved = checkpoints[-1]
-            self._adapter.load(saved.weights())
-            self._link.notice("The optimizer's saved state is gone, so it starts afresh.")
+        saved = next((each for each in checkpoints[::-1] if each.has_optimizer()), checkpoints[-1])
+        if not self._training.restore(saved):
+            why = "is another optimizer's" if saved.has_optimizer() else "is gone"
+            self._link.notice(f"The optimizer's saved state {why}, so it starts afresh.")
         if saved.about.data_fingerprint != self._about.data_fingerprint:
             self._link.notice(
                 "The data or the noise settings have changed; the run goes on with them."
@@ -95,15 +97,15 @@ class Saver:
         self._insist(lambda: self._write(step, validation_loss))
         if export:
             self._insist(lambda: export_results(self._link.run, self._settings))
+            if warning := diffusers_warning(self._about):
+                self._link.notice(warning)
 
     def _write(self, step: int, validation_loss: float | None) -> None:
         if step == 0 or (step == self._saved[0] and validation_loss in (None, self._saved[1])):
             return
-        run, weights = self._link.run, self._adapter.weights()
-        if not all(np.isfinite(array).all() for array in weights.values()):
-            raise Diverged("The adapter's weights are no longer finite")
+        run = self._link.run
         about = self._about.model_copy(update={"step": step, "validation_loss": validation_loss})
-        write_checkpoint(run, about, weights, self._optimizer.state())
+        write_checkpoint(run, about, *self._training.snapshot())
         self._saved = step, validation_loss
         if self.is_best(validation_loss):
             self._best_loss = resolved(validation_loss)
@@ -123,11 +125,3 @@ class Saver:
                     self._link.notice(f"{error} Impasto keeps trying for {patience} seconds.")
                 has_warned = True
                 time.sleep(1)
-
-
-class Diverged(ImpastoError):
-    def __init__(self, symptom: str) -> None:
-        super().__init__(
-            f"{symptom}, so the run was stopped. Those weights were not saved.",
-            "Lower train.learning_rate. In fp16, try train.precision bf16 or fp32.",
-        )

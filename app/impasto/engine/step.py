@@ -1,16 +1,24 @@
 """What runs on the device: a training step, a validation batch and a sampling step."""
 
-from collections.abc import Sequence
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
 from impasto.engine.adapters.adapter import Adapter
+from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.capture import Runner
 from impasto.engine.families.base import Family
+from impasto.engine.memory.streaming import one_pass
 from impasto.engine.optimizer import Optimizer
 from impasto.engine.tensors import Tensors
+from impasto.runs.checkpoints import Arrays, Saved
+from impasto.runs.tensor_file import Storable
+from impasto_common.errors import ImpastoError
 
 
 @dataclass(frozen=True)
@@ -34,32 +42,102 @@ class PendingResult:
         return StepResult(loss, norm, bool(skipped))
 
 
-class Denoiser:
-    """The adapted model. A batch adds `target`, `weight` and any `pixel_weight` to its inputs."""
+class Predictor:
+    """The model. A batch adds `weight`, any `pixel_weight` and `target` to its inputs."""
 
-    def __init__(self, family: Family, module: nn.Module, adapter: Adapter, runner: Runner) -> None:
-        self.family, self.module, self.adapter, self.runner = family, module, adapter, runner
+    def __init__(self, family: Family, module: nn.Module, runner: Runner) -> None:
+        self.family, self.module, self.runner = family, module, runner
 
     def loss(self, batch: Tensors) -> torch.Tensor:
-        errors = (self.family.predict(self.module, batch).float() - batch["target"]).square()
+        errors = (self._forward(batch) - batch["target"]).square()
         if "pixel_weight" in batch:
             errors = errors * batch["pixel_weight"]
         return (errors.flatten(1).mean(1) * batch["weight"]).sum()
 
     def evaluate(self, batch: Tensors) -> torch.Tensor:
-        with torch.no_grad():
-            return self.runner(self.loss, batch)
+        return self.runner(self._evaluate, batch)
 
     def predict(self, inputs: Tensors) -> torch.Tensor:
-        with torch.no_grad():
-            return self.runner(self._predict, inputs)
+        return self.runner(self._predict, inputs)
+
+    def _evaluate(self, batch: Tensors) -> torch.Tensor:
+        with torch.no_grad(), one_pass(self.module):
+            return self.loss(batch)
 
     def _predict(self, inputs: Tensors) -> torch.Tensor:
+        with torch.no_grad(), one_pass(self.module):
+            return self._forward(inputs)
+
+    def _forward(self, inputs: Tensors) -> torch.Tensor:
         return self.family.predict(self.module, inputs).float()
 
 
-class Step:
+class Denoiser(Predictor):
+    """The adapted model. With `text_encoders`, its inputs hold tokens in place of encoded text."""
+
+    def __init__(
+        self,
+        family: Family,
+        module: nn.Module,
+        adapter: FlatWeights,
+        runner: Runner,
+        text_encoders: Mapping[str, nn.Module] | None = None,
+    ) -> None:
+        super().__init__(family, module, runner)
+        self.adapter, self._text_encoders = adapter, text_encoders
+
+    def loss(self, batch: Tensors) -> torch.Tensor:
+        """A batch with no target is held to the frozen model's prediction."""
+        if "target" not in batch:
+            assert isinstance(self.adapter, Adapter)
+            with torch.no_grad(), self.adapter.switched_off():
+                batch = batch | {"target": self._forward(batch)}
+        return super().loss(batch)
+
+    def _forward(self, inputs: Tensors) -> torch.Tensor:
+        if self._text_encoders:
+            inputs = inputs | self.family.read_tokens(self._text_encoders, inputs["text"])
+        return super()._forward(inputs)
+
+
+class Training(ABC):
+    """What is being trained, as the loop, the saver and the sampler see it."""
+
+    denoiser: Predictor
+
+    @abstractmethod
+    def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult: ...
+
+    @abstractmethod
+    def rehearse(self, batch: Tensors) -> None:
+        """Run a batch and leave no trace of it. It comes before `restore`."""
+
+    @abstractmethod
+    def snapshot(self) -> tuple[Storable, Storable]:
+        """The result so far, and the rest of what resuming needs."""
+
+    @abstractmethod
+    def restore(self, saved: Saved) -> bool:
+        """False if the optimizer starts afresh."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the weights are still those of a finished step, after one has failed."""
+        return True
+
+    def use_expert(self, expert: int) -> None:
+        assert expert == 0
+
+    @contextlib.contextmanager
+    def showing(self, expert: int) -> Iterator[None]:
+        """Inside, the denoiser is that expert, with the weights that would be exported."""
+        yield
+
+
+class Step(Training):
     """Two graphs serve any accumulation: one for each batch's shape, and one for the update."""
+
+    denoiser: Denoiser
 
     def __init__(self, denoiser: Denoiser, optimizer: Optimizer) -> None:
         self.denoiser, self.optimizer = denoiser, optimizer
@@ -71,15 +149,43 @@ class Step:
         return PendingResult(run(self._update, inputs))
 
     def rehearse(self, batch: Tensors) -> None:
-        """Run a batch and forget its gradient."""
         self.denoiser.runner(self._accumulate, batch)
         self.denoiser.adapter.gradient.zero_()
 
+    def snapshot(self) -> tuple[Arrays, Arrays]:
+        with self.optimizer.showing_result():
+            weights = self.denoiser.adapter.weights()
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise Diverged("The adapter's weights are no longer finite")
+        return weights, self.optimizer.state()
+
+    def restore(self, saved: Saved) -> bool:
+        return self._load(saved.weights(), saved.optimizer() or {})
+
+    @contextlib.contextmanager
+    def showing(self, expert: int) -> Iterator[None]:
+        self.use_expert(expert)
+        with self.optimizer.showing_result():
+            yield
+
+    def _load(self, weights: Arrays, state: Arrays) -> bool:
+        self.denoiser.adapter.load(weights)
+        return self.optimizer.load(state)
+
     def _accumulate(self, batch: Tensors) -> torch.Tensor:
-        loss = self.denoiser.loss(batch)
-        self.denoiser.adapter.add_gradient_of(loss * self.optimizer.loss_scale)
+        with one_pass(self.denoiser.module):
+            loss = self.denoiser.loss(batch)
+            self.denoiser.adapter.add_gradient_of(loss * self.optimizer.loss_scale)
         return loss.detach()
 
     def _update(self, inputs: Tensors) -> torch.Tensor:
         norm, skipped = self.optimizer.update(inputs["rate"], inputs["loss"])
         return torch.stack([inputs["loss"], norm, skipped])
+
+
+class Diverged(ImpastoError):
+    def __init__(self, symptom: str) -> None:
+        super().__init__(
+            f"{symptom}, so the run was stopped. Those weights were not saved.",
+            "Lower train.learning_rate. In fp16, try train.precision bf16 or fp32.",
+        )

@@ -15,5 +15,10 @@ def to_device(tensors: Tensors, device: torch.device) -> Tensors:
     return {name: t.to(device, non_blocking=t.is_pinned()) for name, t in tensors.items()}
 
 
+def in_type(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    """Indices and masks stay as they are."""
+    return {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+
+
 def all_finite(tensors: Tensors) -> bool:
     return all(bool(tensor.isfinite().all()) for tensor in tensors.values())

@@ -7,7 +7,7 @@ from impasto.catalog.families import family_spec
 from impasto.catalog.footprint import vram_gib
 from impasto.catalog.plan import Plan
 from impasto.catalog.standin import write_standin
-from impasto.dataset.synthetic import paint_sunsets
+from impasto.dataset.synthetic import paint_clips, paint_pairs, paint_sunsets
 from impasto.runs import events
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
@@ -26,12 +26,19 @@ def bench_settings(family: str, size: str, changes: Layer, scratch: Path) -> Lay
     spec = family_spec(family)
     model = write_standin(spec, size, scratch / "model")
     usual = spec.recipe.get("data", {}).get("resolution", 32)
+    frames = spec.recipe.get("data", {}).get("frames")
+    needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
+    pictures = scratch / "pictures"
     layer = merge(
         {
             "model": {"source": str(model.path)},
             "data": {
-                "folders": [str(scratch / "pictures")],
+                "folders": [
+                    {"path": pictures, "before": f"{pictures}-before" if needs_pairs else None}
+                ],
                 "resolution": min(usual, 64) if size == "tiny" else usual,
+                "frames": frames and (5 if size == "tiny" else frames),
+                "fps": spec.recipe.get("data", {}).get("fps"),
             },
             "train": {"steps": 20 + _WARM_UP_STEPS, "batch_size": 1},
             "validation": {"pictures": 1, "every": 0},
@@ -47,7 +54,11 @@ def bench_settings(family: str, size: str, changes: Layer, scratch: Path) -> Lay
         plan = forecast(describe_work(spec, usual_run), usual_run).plan
         layer = merge(layer, {"memory": {"compile": plan.compile}})
     side, batch_size = resolved(settings.data.resolution), resolved(settings.train.batch_size)
-    paint_sunsets(scratch / "pictures", 2 * batch_size + 1, ((side, side),))
+    count, frames = 2 * batch_size + 1, settings.data.frames or 1
+    if frames > 1:
+        paint_clips(pictures, count, (side, side), frames, resolved(settings.data.fps))
+    else:
+        (paint_pairs if needs_pairs else paint_sunsets)(pictures, count, ((side, side),))
     return layer
 
 
@@ -66,6 +77,7 @@ def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
         "device": state.started.device,
         "batch_size": settings.train.batch_size,
         "resolution": settings.data.resolution,
+        "frames": settings.data.frames or 1,
         "rank": settings.adapter.rank,
         "steps_timed": len(times) - 1,
     }

@@ -15,11 +15,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from impasto.runs.folder import RunFolder
+from impasto.runs.tensor_file import Storable, write_tensors
 from impasto.settings.model import Method
 from impasto_common.errors import ImpastoError, Refused, require_known_format
-from impasto_common.files import WriteFailed, write_atomically
 
-FORMAT = 1
+# 2 adds experts and every method but LoRA. A file has the lowest number that describes it.
+FORMAT = 2
 RESUMABLE = 2
 Arrays = dict[str, np.ndarray[Any, Any]]
 
@@ -55,7 +56,7 @@ class Saved:
         return self.about.step
 
     def weights(self) -> Arrays:
-        """`LAYER.down` and `LAYER.up`, in fp32."""
+        """Of an adapter, in fp32: `LAYER.down`, `LAYER.up` and any other factors."""
         try:
             return safetensors.numpy.load_file(self.path)
         except (OSError, SafetensorError) as error:
@@ -63,24 +64,30 @@ class Saved:
                 f"Could not read {self.path}: {error}.", "Use another checkpoint."
             ) from error
 
+    @property
+    def optimizer_path(self) -> Path:
+        return self.path.with_suffix(".optimizer")
+
+    def has_optimizer(self) -> bool:
+        with contextlib.suppress(OSError, SafetensorError), safe_open(self.optimizer_path, "numpy"):
+            return True
+        return False
+
     def optimizer(self) -> Arrays | None:
         try:
-            return safetensors.numpy.load_file(self.path.with_suffix(".optimizer"))
+            return safetensors.numpy.load_file(self.optimizer_path)
         except (OSError, SafetensorError):
             return None
 
 
 def write_checkpoint(
-    run: RunFolder, about: Description, weights: Arrays, optimizer: Arrays
+    run: RunFolder, about: Description, weights: Storable, optimizer: Storable
 ) -> None:
     path = run.checkpoints / f"step-{about.step:06}.weights"
-    header = {"impasto_format": str(FORMAT)}
-    try:
-        write_atomically(path.with_suffix(".optimizer"), safetensors.numpy.save(optimizer, header))
-        header["impasto"] = about.model_dump_json()
-        write_atomically(path, safetensors.numpy.save(weights, header))
-    except MemoryError as error:
-        raise WriteFailed(path, error) from error
+    is_plain = about.method == "lora" and not about.experts
+    header = {"impasto_format": str(1 if is_plain else FORMAT)}
+    write_tensors(path.with_suffix(".optimizer"), optimizer, header)
+    write_tensors(path, weights, header | {"impasto": about.model_dump_json(), "format": "pt"})
 
 
 def list_checkpoints(run: RunFolder) -> list[Saved]:
@@ -126,9 +133,7 @@ def prune(run: RunFolder, keep: int) -> Saved | None:
     """Keep the newest and the best, which is returned. Only the very newest stay resumable."""
     checkpoints = list_checkpoints(run)
     best = best_of(checkpoints)
-    doomed = [
-        saved.path.with_suffix(".optimizer") for saved in checkpoints[: -min(keep, RESUMABLE)]
-    ]
+    doomed = [saved.optimizer_path for saved in checkpoints[: -min(keep, RESUMABLE)]]
     doomed += [saved.path for saved in checkpoints[:-keep] if saved is not best]
     for path in doomed:
         # A file that a virus scanner holds open goes at the next save.

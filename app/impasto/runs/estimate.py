@@ -48,7 +48,7 @@ def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
     earlier = earlier_runs(job.model, device)
     return Estimate(
         settings=job.settings,
-        pictures=len(job.data.train),
+        pictures=len(job.data.own),
         device=device,
         is_downloaded=hub.is_downloaded(job.model),
         memory_gib=estimate_memory(job),
@@ -82,7 +82,7 @@ def earlier_runs(model: ModelFolder, device: str | None) -> list[Glance]:
         if seen.settings and seen.seconds_per_step and device and seen.device == device:
             with contextlib.suppress(ImpastoError):
                 families = {saved.about.family for saved in list_checkpoints(run)}
-                if families == {model.spec.name}:
+                if families == {model.spec.full_name}:
                     found.append(seen)
     return found
 
@@ -109,7 +109,7 @@ def estimate_memory(job: Resolved) -> Figure:
         return Figure(needed, "Planned for the CPU, so this is RAM.")
     how = (
         f" To fit, the model takes {expected.ram_gib:.0f} GiB of RAM."
-        if expected.plan.stream
+        if expected.plan.stream or expected.plan.offload
         else ""
     )
     how += " It is stored in fewer bits." if expected.plan.weights != "full" else ""
@@ -122,4 +122,4 @@ def _pixels(settings: Settings) -> int:
 
 
 def _work(settings: Settings) -> int:
-    return _pixels(settings) * settings.train.accumulation
+    return _pixels(settings) * settings.train.accumulation * (settings.data.frames or 1)

@@ -15,6 +15,7 @@ from impasto.runs.adapter_forms import (
 )
 from impasto.runs.checkpoints import Arrays, Description, Saved, best_of, list_checkpoints
 from impasto.runs.folder import RunFolder
+from impasto.runs.full_export import export_denoiser
 from impasto.settings.model import Settings
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr"}
@@ -28,6 +29,9 @@ def export_checkpoint(
     about, files = saved.about, exported_files(path, saved.about.experts)
     for file in files.values():
         refuse_to_replace(file, overwrite)
+    if about.method == "full":
+        export_denoiser(saved, path)
+        return
     weights, form = saved.weights(), family_spec(about.family).export.form
     metadata = _metadata(about, settings)
     for expert, file in files.items():

@@ -22,5 +22,6 @@ def describe_plan(plan: dict[str, Any]) -> str:
     parts += [f"{plan['weights']} weights"] if plan["weights"] != "full" else []
     parts += ["8-bit products"] if plan["products"] else []
     parts += [f"{plan['stream']:.0%} streamed from RAM"] if plan["stream"] else []
+    parts += ["activations in RAM"] if plan.get("offload") else []
     parts += ["compiled"] if plan["compile"] else []
     return ", ".join(parts + (["captured in graphs"] if plan["graph"] else []))

@@ -1,17 +1,20 @@
 """Plans a run before it starts: with no weights, no pictures and no torch."""
 
+import math
 from dataclasses import dataclass
 
 import psutil
 
 from impasto.catalog import footprint
+from impasto.catalog.adapter_shapes import size_beside_lora
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.footprint import Work
+from impasto.catalog.optimizers import state_bytes
 from impasto.catalog.plan import Plan
 from impasto.catalog.planner import Card, DoesNotFit, choose_plan, leanest_plan
 from impasto.dataset.training_set import TrainingSet
 from impasto.runs.resolve import resolved
-from impasto.settings.model import Settings
+from impasto.settings.model import Settings, TrainSettings
 from impasto_backends.registry import get_backend
 from impasto_installers.choices import Machine
 
@@ -32,15 +35,33 @@ class Forecast:
 
 
 def describe_work(spec: FamilySpec, settings: Settings, data: TrainingSet | None = None) -> Work:
-    buckets = {example.framing.bucket for example in data.train} if data else set()
-    side = resolved(settings.data.resolution)
+    train, rank, side = settings.train, resolved(settings.adapter.rank), settings.data.resolution
+    has_pairs = any(folder.before for folder in settings.data.folders)
+    has_pairs |= bool(spec.source and spec.source.kind == "before" and not spec.source.optional)
+    usual = (resolved(side),) * 2, settings.data.frames or 1, has_pairs, False
+    sizes = [
+        (math.prod(bucket), (frames - 1) // (spec.frame_step or 1) + 1 + is_pair)
+        for bucket, frames, is_pair, _ in ({each.kind for each in data.train} if data else {usual})
+    ]
+    pixels, frames = max(sizes, key=math.prod)
     return Work(
         spec=spec,
-        pixels=max((width * height for width, height in buckets), default=side * side),
-        batch_size=resolved(settings.train.batch_size),
-        rank=resolved(settings.adapter.rank),
-        batches=(settings.train.steps or _USUAL_STEPS) * settings.train.accumulation,
+        pixels=pixels,
+        batch_size=resolved(train.batch_size),
+        rank=rank,
+        batches=(train.steps or _USUAL_STEPS) * train.accumulation,
+        frames=frames,
+        is_full=train.method == "full",
+        trains_text=train.trains_text,
+        adapter_size=0 if train.method == "embedding" else size_beside_lora(settings, rank),
+        state_bytes=_bytes_for_full(train) if train.method == "full" else state_bytes(train),
     )
+
+
+def _bytes_for_full(train: TrainSettings) -> float:
+    # Adafactor keeps only a row and a column of each matrix.
+    optimizer = 0 if train.optimizer == "adafactor" else state_bytes(train)
+    return optimizer + (2 if train.accumulation > 1 else 0)
 
 
 def usable_gib(settings: Settings, total_gib: float, free_gib: float) -> float:

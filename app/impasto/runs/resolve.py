@@ -2,35 +2,26 @@
 
 import math
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from impasto.catalog.families import FamilySpec, spec_of_catalog_model
 from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.optimizers import OPTIMIZERS
 from impasto.catalog.sources import describe_model, normalise_source
 from impasto.catalog.standin import BLUEPRINTS
 from impasto.dataset.order import Order
 from impasto.dataset.training_set import TrainingSet, build_training_set
+from impasto.runs.adapter_start import start_settings
+from impasto.runs.suitability import check_applies, check_data, check_together
 from impasto.settings.layers import BadSetting, Layer, build_settings, merge
 from impasto.settings.model import Settings
 from impasto_common.progress import SILENT, Reporter
 
 T = TypeVar("T")
 _SAMPLE_PROMPTS = 3
-_ONLY_FOR = {
-    "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
-    "flow": ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std"),
-    "text": ("sample.prompts", "sample.guidance", "data.caption_dropout", "data.shuffle_tags"),
-}
-_ONLY_WITH = {
-    "noise.logit_mean": ("noise.distribution", "logit_normal"),
-    "noise.logit_std": ("noise.distribution", "logit_normal"),
-    "train.cycles": ("train.schedule", "cosine_restarts"),
-    "train.power": ("train.schedule", "polynomial"),
-    "data.keep_tags": ("data.shuffle_tags", True),
-    "data.tag_orders": ("data.shuffle_tags", True),
-}
+# Of the recipe's learning rate, which is a LoRA's.
+_RATE_FACTORS = {"full": 0.1, "embedding": 10}
 
 
 @dataclass(frozen=True)
@@ -54,19 +45,17 @@ def resolve(layer: Layer, reporter: Reporter = SILENT) -> Resolved:
         raise BadSetting("data.folders", "No pictures were chosen.", "Name a folder with --data.")
     reporter.progress("Reading the model")
     model = describe_model(source)
-    _check_applies(given, model.spec)
     folders = [
-        folder.model_dump(exclude_none=True) | {"path": Path(folder.path).expanduser().absolute()}
+        folder.model_dump(exclude_none=True) | {"path": _absolute(folder.path)}
         for folder in given.data.folders
     ]
-    chosen = merge(
-        given.model_dump(exclude_none=True),
-        {"model": {"source": source}, "data": {"folders": folders}},
-    )
-    chosen = merge(_from_model(model), model.spec.recipe, chosen)
+    places = {"model": {"source": source}, "data": {"folders": folders}}
+    if given.sample.picture:
+        places["sample"] = {"picture": _absolute(given.sample.picture)}
+    chosen = merge(_with_recipe(given, model), places)
     settings = build_settings(chosen)
-    _check_together(settings, model.spec)
     data = build_training_set(settings, model.spec.bucket_step, reporter)
+    check_data(settings, data)
     steps = _steps(settings, model.spec, data)
     derived = _derived(settings, model.spec, data, steps)
     return Resolved(build_settings(derived, chosen, {"train": {"steps": steps}}), model, data)
@@ -79,7 +68,31 @@ def resolve_recipe(layer: Layer) -> tuple[FamilySpec, Settings]:
         model = replace(ModelFolder.open(BLUEPRINTS / spec.name), spec=spec)
     else:
         model = describe_model(source)
-    return model.spec, build_settings(_from_model(model), model.spec.recipe, layer)
+    return model.spec, build_settings(_with_recipe(build_settings(layer), model))
+
+
+def _with_recipe(given: Settings, model: ModelFolder) -> Layer:
+    check_applies(given, model.spec)
+    own = given.model_dump(exclude_none=True, exclude_unset=True)
+    adapter = given.adapter
+    # A resumed run has all that it took from the file, which may have gone since.
+    if adapter.start and (adapter.start.exists() or not (adapter.rank and adapter.alpha)):
+        own = merge(own, start_settings(given, model.spec))
+    layer = merge(_from_model(model), model.spec.recipe, _for_method(given, model.spec), own)
+    check_together(build_settings(layer), model.spec)
+    return layer
+
+
+def _for_method(given: Settings, spec: FamilySpec) -> Layer:
+    facts, method = OPTIMIZERS[given.train.optimizer], given.train.method
+    rate = facts.rate(spec.recipe["train"]["learning_rate"] * _RATE_FACTORS.get(method, 1))
+    layer: Layer = {"train": {"learning_rate": float(f"{rate:.3g}"), **facts.defaults}}
+    # Each checkpoint is as large as the model.
+    return layer | ({"save": {"keep": 1}} if method == "full" else {})
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
 
 
 def _source(given: Settings) -> str:
@@ -112,7 +125,7 @@ def _steps(settings: Settings, spec: FamilySpec, data: TrainingSet) -> int:
     if train.epochs:
         return math.ceil(train.epochs * epoch)
     # More pictures need more steps, but fewer looks at each. Repeats only set the mix.
-    steps = spec.step_budget * math.sqrt(len(data.train) / (batch_size * train.accumulation))
+    steps = spec.step_budget * math.sqrt(len(data.own) / (batch_size * train.accumulation))
     unit = 100 if steps >= 500 else 10
     return unit * max(1, round(steps / unit), math.ceil(epoch / unit))
 
@@ -122,9 +135,10 @@ def _derived(settings: Settings, spec: FamilySpec, data: TrainingSet, steps: int
     side = max(1, resolved(settings.data.resolution) // spec.bucket_step) * spec.bucket_step
     sample: dict[str, Any] = {"every": save_every or steps, "width": side, "height": side}
     if spec.components.text:
-        captions = [example.captions[0] for example in (*data.validation, *data.train)]
+        captions = [example.captions[0] for example in (*data.validation, *data.own)]
         written = [caption for caption in dict.fromkeys(captions) if caption]
         sample["prompts"] = written[:_SAMPLE_PROMPTS] or [""]
+    sample |= _like_an_example(settings, spec, data)
     return {
         "adapter": {"alpha": settings.adapter.rank},
         "train": {"warmup_steps": min(100, steps // 20)},
@@ -134,35 +148,16 @@ def _derived(settings: Settings, spec: FamilySpec, data: TrainingSet, steps: int
     }
 
 
-def _check_applies(given: Settings, spec: FamilySpec) -> None:
-    values, defaults = given.model_dump(), Settings().model_dump()
-    traits = {spec.objective, "text" if spec.components.text else ""}
-    for key in (key for trait, keys in _ONLY_FOR.items() if trait not in traits for key in keys):
-        table, name = key.split(".")
-        if values[table][name] not in (defaults[table][name], 0 if "snr" in key else None):
-            raise BadSetting(key, f"{key} does not apply to {spec.title}.", "Remove it.")
-
-
-def _check_together(settings: Settings, spec: FamilySpec) -> None:
-    for key, (other, needed) in _ONLY_WITH.items():
-        read, read_other = attrgetter(key), attrgetter(other)
-        if read(settings) != read(Settings()) and read_other(settings) != needed:
-            cause = f"{key} does nothing unless {other} is {str(needed).lower()}."
-            raise BadSetting(key, cause, f"Remove it, or set {other}.")
-    if settings.model.zero_terminal_snr and settings.model.prediction != "v":
-        raise BadSetting(
-            "model.zero_terminal_snr",
-            "model.zero_terminal_snr needs a model that predicts v.",
-            "Set model.prediction to v if this one does, or turn it off.",
-        )
-    for name, side in (("width", settings.sample.width), ("height", settings.sample.height)):
-        if side and side % (step := spec.bucket_step):
-            raise BadSetting(
-                f"sample.{name}",
-                f"sample.{name} must be a multiple of {step} for {spec.title}.",
-                f"Use {max(1, round(side / step)) * step}.",
-            )
-    if settings.sample.prompts == ():
-        raise BadSetting(
-            "sample.prompts", "sample.prompts is empty.", "Add one, or set sample.every to 0."
-        )
+def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) -> Layer:
+    """Samples of clips and edits take their shape, and any source, from one in the data."""
+    examples = (*data.validation, *data.own)
+    example = max(examples, key=lambda each: (each.before is not None, each.frames > 1))
+    continues = spec.continues_first_frames(settings.model.image_to_video)
+    source = example.file if continues else example.before
+    sample: Layer = {"frames": settings.data.frames} if spec.frame_step else {}
+    if source or example.frames > 1:
+        width, height = example.framing.bucket
+        sample |= {"width": width, "height": height}
+    if source and not settings.sample.picture:
+        sample |= {"picture": source, "prompts": [example.captions[0]]}
+    return sample

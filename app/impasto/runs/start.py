@@ -3,10 +3,12 @@
 import itertools
 import re
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 
 from impasto.runs import history
 from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
+from impasto.runs.export import exported_files
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Assignment, claimed, launch, require_idle
 from impasto.runs.resolve import Resolved, resolve, resolved
@@ -19,6 +21,14 @@ from impasto_common.progress import SILENT, Reporter
 from impasto_installers.engines import Engine, choose_engine
 
 EngineFinder = Callable[[str | None, int | None], Engine]
+# They decide which weights there are.
+_FIXED = (
+    "adapter.layers",
+    "adapter.include",
+    "adapter.exclude",
+    "adapter.factor",
+    "embedding.tokens",
+)
 
 
 def start_training(
@@ -34,7 +44,7 @@ def start_training(
     require_idle(run, reporter)
     choices = layer
     if resume and run.exists():
-        choices, layer = merge(read_choices(run), layer), merge(read_config(run.config), layer)
+        choices, layer = merge(read_choices(run), layer), merge(_carried_on(run, layer), layer)
         _check_pictures_are_there(run, layer)
     elif resume and not layer.get("model"):
         RunFolder.open(run.path)
@@ -99,6 +109,16 @@ def suggested_name(layer: Layer) -> str:
     return settings.save.name or next(iter(folders), "lora")
 
 
+def _carried_on(run: RunFolder, changes: Layer) -> Layer:
+    """The run's settings, less those that were chosen for an optimizer that it now leaves."""
+    stored = read_config(run.config)
+    train = stored.get("train", {})
+    if changes.get("train", {}).get("optimizer") not in (None, train.get("optimizer")):
+        for name in ("learning_rate", "beta1", "beta2", "weight_decay"):
+            train.pop(name, None)
+    return stored
+
+
 def _check_pictures_are_there(run: RunFolder, layer: Layer) -> None:
     for folder in build_settings(layer).data.folders:
         if not folder.path.expanduser().exists():
@@ -110,13 +130,18 @@ def _check_pictures_are_there(run: RunFolder, layer: Layer) -> None:
 
 
 def _nothing_left_to_do(run: RunFolder, job: Resolved) -> RunWatcher | None:
-    adapter = run.adapter(resolved(job.settings.save.name))
-    if not (run.exists() and adapter.exists() and job.settings == run.settings()):
+    is_exported = all(path.exists() for path in _results(run, job, ""))
+    if not (run.exists() and is_exported and job.settings == run.settings()):
         return None
     watcher = RunWatcher(run)
     watcher.poll()
     ended = watcher.state.ended
     return watcher if ended and ended.outcome == watcher.state.status == "finished" else None
+
+
+def _results(run: RunFolder, job: Resolved, tag: str) -> list[Path]:
+    path = run.adapter(resolved(job.settings.save.name), tag)
+    return list(exported_files(path, list(job.model.spec.components.experts)).values())
 
 
 def _check_folder(run: RunFolder, job: Resolved, resume: bool) -> None:
@@ -126,7 +151,7 @@ def _check_folder(run: RunFolder, job: Resolved, resume: bool) -> None:
         _check_same_adapter(run, job)
         return
     results = [*run.checkpoints.glob("step-*.weights")]
-    results += [run.adapter(resolved(job.settings.save.name), tag) for tag in ("", "best")]
+    results += [*_results(run, job, ""), *_results(run, job, "best")]
     if not run.exists():
         results += [run.config, run.choices]
     if earlier := next((path for path in results if path.exists()), None):
@@ -142,9 +167,11 @@ def _check_same_adapter(run: RunFolder, job: Resolved) -> None:
     for saved in list_checkpoints(run)[-1:]:
         settings, about = job.settings, saved.about
         for key, now, before in (
-            ("model.source", job.model.spec.name, about.family),
+            ("model.source", job.model.spec.full_name, about.family),
+            ("train.method", settings.train.method, about.method),
             ("adapter.rank", settings.adapter.rank, about.rank),
             ("adapter.alpha", settings.adapter.alpha, about.alpha),
+            *((key, attrgetter(key)(settings), attrgetter(key)(run.settings())) for key in _FIXED),
         ):
             if now != before:
                 raise BadSetting(
@@ -152,6 +179,12 @@ def _check_same_adapter(run: RunFolder, job: Resolved) -> None:
                     f"{key} cannot change from {before} to {now} in the middle of a run.",
                     "Leave it as it was, or start a new run.",
                 )
+        if settings.train.trains_text != run.settings().train.trains_text:
+            raise BadSetting(
+                "train.text_learning_rate",
+                "Training the text encoders cannot begin or end in the middle of a run.",
+                "Start a new run, with this one's file as adapter.start.",
+            )
         if resolved(settings.train.steps) < about.step:
             raise BadSetting(
                 "train.steps",

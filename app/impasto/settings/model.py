@@ -184,6 +184,10 @@ class TrainSettings(Table):
     )
     seed: Whole = setting(0, "Decides data order, noise and the adapter's start.", ge=0, lt=2**63)
 
+    @property
+    def trains_text(self) -> bool:
+        return self.method == "embedding" or self.text_learning_rate > 0
+
     @model_validator(mode="before")
     @classmethod
     def _optimizer_suits_the_method(cls, values: Any) -> Any:

@@ -31,6 +31,8 @@ class Family(ABC):
     adapted_layers: ClassVar[str]
     # The blocks' arguments that have a dimension of picture tokens, and which one that is.
     token_dimensions: ClassVar[Mapping[str, int]] = {"hidden_states": 1}
+    # The blocks' arguments that come out of the block before.
+    carried: ClassVar[tuple[str, ...]] = ()
     # Latent pixels along one side of a token.
     patch: ClassVar[int] = 1
     # The model takes the guidance scale as an input, in place of a second, empty prompt.
@@ -69,7 +71,15 @@ class Family(ABC):
         return {}
 
     def encode_instruction(self, parts: TextParts, caption: str, source: torch.Tensor) -> Tensors:
-        """In place of `encode_text`, where the source picture is shown to the text encoder."""
+        """In place of `encode_text`, where the text encoder sees the source: pixels in fp32."""
+        raise NotImplementedError
+
+    def tokenise(self, tokenizers: TextParts, caption: str) -> torch.Tensor:
+        """Where text is trained: `tokens, encoders`. Each token's id plus one; zero is none."""
+        raise NotImplementedError
+
+    def read_tokens(self, encoders: TextParts, tokens: torch.Tensor) -> Tensors:
+        """What `encode_text` gives, for a batch. It may not wait for the device."""
         raise NotImplementedError
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -102,6 +112,10 @@ class Family(ABC):
         config = autoencoder.config
         latents: torch.Tensor = autoencoder.encode(pixels[:, :, 0]).latent_dist.mode().float()
         return latents.sub(config.shift_factor or 0).mul(config.scaling_factor).unsqueeze(2)
+
+    @property
+    def continues_first_frames(self) -> bool:
+        return self.model.spec.continues_first_frames(self.settings.model.image_to_video)
 
     def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
         """What `predict` needs of the picture that a clip of `frames`, or an edit, starts from.

@@ -16,6 +16,7 @@ class Flux1(Family):
     block_classes = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     adapted_layers = r"(single_)?transformer_blocks\.\d+\.(attn\..*|ff.*|proj_mlp|proj_out)"
     token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
+    carried = ("hidden_states", "encoder_hidden_states")
     patch = 2
     has_distilled_guidance = True
 

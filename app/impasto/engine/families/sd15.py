@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from impasto.engine.families import clip
 from impasto.engine.families.base import Family, TextParts
@@ -20,6 +21,13 @@ class Sd15(Family):
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         output = clip.encode_chunks(parts["tokenizer"], parts["text_encoder"], caption)
         return {"text": output.last_hidden_state.flatten(0, 1)}
+
+    def tokenise(self, tokenizers: TextParts, caption: str) -> torch.Tensor:
+        columns = [clip.chunks(each, caption).flatten() + 1 for each in tokenizers.values()]
+        return pad_sequence(columns)
+
+    def read_tokens(self, encoders: TextParts, tokens: torch.Tensor) -> Tensors:
+        return {"text": clip.read(encoders["text_encoder"], tokens[..., 0]).last}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"text": (77, self.model.config("unet")["cross_attention_dim"])}

@@ -38,6 +38,14 @@ class Sdxl(Sd15):
         text = torch.cat([pad(state, (0, 0, 0, length - len(state))) for state in states], dim=-1)
         return {"text": text, "pooled": second.text_embeds[0]}
 
+    def read_tokens(self, encoders: TextParts, tokens: torch.Tensor) -> Tensors:
+        first = clip.read(encoders["text_encoder"], tokens[..., 0])
+        second = clip.read(encoders["text_encoder_2"], tokens[..., 1])
+        return {
+            "text": torch.cat([first.last_but_one, second.last_but_one], dim=-1),
+            "pooled": encoders["text_encoder_2"].text_projection(second.summary),
+        }
+
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         pooled = self.model.config("text_encoder_2")["projection_dim"]
         return super().text_shapes() | {"pooled": (pooled,)}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from impasto.catalog.plan import BYTES_PER_WEIGHT, WeightType
 from impasto.engine.memory.blocks import BlockRunner
 from impasto.engine.memory.quantised import QuantisedLinear, can_quantise
-from impasto.engine.memory.streaming import Streamer, bytes_for
+from impasto.engine.memory.streaming import Streamer, bytes_for, home_of
 
 # Given a parameter's name and shape, returns its value on the device.
 WeightSource = Callable[[str, torch.Size], torch.Tensor]
@@ -33,6 +33,7 @@ def fill(
     device: torch.device,
     dtype: torch.dtype,
     placement: Placement | None,
+    stored_buffers: Container[str] = (),
 ) -> None:
     # Tied weights are one parameter under several names, of which a file holds the first.
     names = {parameter: name for name, parameter in module.named_parameters()}
@@ -48,12 +49,29 @@ def fill(
                     embeddings[empty] = value
                 setattr(layer, name, value)
 
+    persistent = set(module.state_dict())
     if placement:
         _fill_blocks(module, fill_layer, device, dtype, placement)
     for layer in module.modules():
         fill_layer(layer)
-        for name, buffer in list(layer.named_buffers(recurse=False)):
-            setattr(layer, name, buffer.to(device))
+    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+        if name in persistent and buffer.is_floating_point():
+            stored = source(name, buffer.shape) if name in stored_buffers else buffer
+            buffer = stored.to(type_of(module, name, dtype))
+        path, _, own_name = name.rpartition(".")
+        setattr(module.get_submodule(path), own_name, buffer.to(device))
+
+
+def refill(layers: Mapping[str, nn.Module], source: WeightSource, placement: Placement) -> None:
+    """Give a filled model's layers the weights of its like, in place: graphs stay valid."""
+    for path, layer in layers.items():
+        for name, weight in layer.named_parameters(prefix=path, recurse=False):
+            home_of(weight).copy_(source(name, weight.shape))
+        if isinstance(layer, QuantisedLinear):
+            weight = source(f"{path}.weight", layer.shape)
+            small = QuantisedLinear(weight, None, placement.weights, placement.products)
+            home_of(layer.codes).copy_(small.codes)
+            home_of(layer.scales).copy_(small.scales)
 
 
 def _fill_blocks(
@@ -66,8 +84,10 @@ def _fill_blocks(
     names = {layer: name for name, layer in module.named_modules()}
     blocks = [block for block in placement.find_blocks(module) if _is_mostly_linear(block)]
     streamed = spread(blocks, placement.stream, _size)
-    widest = torch.float32 if wide_layers(module, dtype) else dtype
-    sizes = [_bytes_to_stream(block, placement.weights, widest) for block in streamed]
+    sizes = [
+        _bytes_to_stream(block, placement.weights, lambda of: type_of(module, names[of], dtype))
+        for block in streamed
+    ]
     streamer = Streamer(device, max(sizes, default=0), placement.overlap)
     for block in blocks:
         tensors = []
@@ -77,13 +97,19 @@ def _fill_blocks(
         if block in streamed:
             BlockRunner.of(block).fetch = functools.partial(streamer.enter, streamer.add(tensors))
     if streamed:
-        module.register_forward_pre_hook(lambda *_: streamer.begin_pass())
+        vars(module)["streamer"] = streamer
 
 
 def wide_layers(module: nn.Module, dtype: torch.dtype) -> set[str]:
-    """Those that overflow in fp16, and that transformers therefore keeps in fp32."""
+    """Those that their library keeps in fp32: transformers only where fp16 would overflow."""
     names = getattr(module, "_keep_in_fp32_modules", None)
-    return set(names) if names and dtype == torch.float16 else set()
+    is_always = type(module).__module__.startswith("diffusers")
+    return set(names) if names and (is_always or dtype == torch.float16) else set()
+
+
+def type_of(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
+    """Of a layer or a weight, in a model of `dtype`."""
+    return dtype if wide_layers(module, dtype).isdisjoint(name.split(".")) else torch.float32
 
 
 def longest_stack(module: nn.Module) -> list[nn.Module]:
@@ -106,11 +132,13 @@ def _quantise(module: nn.Module, name: str, placement: Placement) -> list[torch.
     return [small.codes, small.scales]
 
 
-def _bytes_to_stream(block: nn.Module, weights: WeightType, dtype: torch.dtype) -> int:
+def _bytes_to_stream(
+    block: nn.Module, weights: WeightType, type_for: Callable[[nn.Module], torch.dtype]
+) -> int:
     """At least what its tensors will take, reckoned before they exist."""
     sizes = []
     for layer in _linears(block):
-        is_quantised = weights != "full" and can_quantise(layer)
+        is_quantised, dtype = weights != "full" and can_quantise(layer), type_for(layer)
         each = BYTES_PER_WEIGHT[weights] if is_quantised else dtype.itemsize
         scales = layer.weight.numel() // 64 * dtype.itemsize if is_quantised else 0
         sizes += [math.ceil(layer.weight.numel() * each), max(scales, 4 * layer.out_features)]

@@ -1,0 +1,161 @@
+"""Full fine-tuning. Each weight moves as soon as its gradient exists, so no gradient is kept."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from impasto.engine.memory.streaming import home_of, one_pass, streamer_of
+from impasto.engine.optimizers import rule_for
+from impasto.engine.rounding import round_at_random
+from impasto.engine.step import Diverged, PendingResult, Predictor, Training
+from impasto.engine.tensors import Tensors
+from impasto.runs.checkpoints import Saved
+from impasto.runs.tensor_file import Deferred, Storable
+from impasto_common.errors import Refused
+
+
+class FullStep(Training):
+    """The whole gradient is never at hand, so each tensor's is clipped and guarded by itself."""
+
+    def __init__(self, denoiser: Predictor) -> None:
+        self.denoiser, self._settings = denoiser, denoiser.family.settings.train
+        self._rule, self._device = rule_for(self._settings), denoiser.runner.device
+        self._weights = dict(denoiser.module.requires_grad_().named_parameters())
+        self._states = {
+            name: self._rule.new_state(weight.shape, self._device)
+            for name, weight in self._weights.items()
+        }
+        summed = self._weights if self._settings.accumulation > 1 else {}
+        self._sums = {name: torch.zeros_like(weight) for name, weight in summed.items()}
+        self._updates = torch.zeros((), dtype=torch.int64, device=self._device)
+        self._is_under_way = False
+        if streamer := streamer_of(denoiser.module):
+            streamer.writes_back = True
+
+    def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult:
+        *earlier, last = batches
+        self._is_under_way = True
+        losses = [self.denoiser.runner(self._gather, batch) for batch in earlier]
+        result = self.denoiser.runner(self._finish, last | {"rate": torch.tensor(float(rate))})
+        self._is_under_way = False
+        result[0] += sum(losses)
+        return PendingResult(result)
+
+    @property
+    def is_whole(self) -> bool:
+        # A graph fails while it is captured, which changes nothing.
+        return not self._is_under_way or self.denoiser.runner.use_graphs
+
+    def rehearse(self, batch: Tensors) -> None:
+        self([batch] * min(2, self._settings.accumulation), 0)
+        self._updates.zero_()
+        for name, state in self._states.items():
+            for key, fresh in self._rule.new_state(self._weights[name].shape, self._device).items():
+                state[key].copy_(fresh)
+
+    def snapshot(self) -> tuple[Storable, Storable]:
+        self._wait_for_copies()
+        stored = self.denoiser.module.state_dict(keep_vars=True)
+        return (
+            {name: _deferred(home_of(weight)) for name, weight in stored.items()},
+            {name: _deferred(value) for name, value in self._resumable().items()},
+        )
+
+    def restore(self, saved: Saved) -> bool:
+        self._wait_for_copies()
+        if not _read_into({name: home_of(w) for name, w in self._weights.items()}, saved.path):
+            raise Refused(
+                "The checkpoint does not fit this model's layers.",
+                "Use the model that the run began with.",
+            )
+        return saved.has_optimizer() and _read_into(self._resumable(), saved.optimizer_path)
+
+    def _resumable(self) -> Tensors:
+        return {"updates": self._updates} | {
+            f"{self._settings.optimizer}.{key}/{name}": value
+            for name, state in self._states.items()
+            for key, value in state.items()
+        }
+
+    def _wait_for_copies(self) -> None:
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).synchronize()
+
+    def _gather(self, batch: Tensors) -> torch.Tensor:
+        with one_pass(self.denoiser.module):
+            loss = self.denoiser.loss(batch)
+            self._backward(loss, lambda name, gradient: self._sums[name].add_(gradient))
+        return loss.detach()
+
+    def _finish(self, batch: Tensors) -> torch.Tensor:
+        norms = []
+
+        def update(name: str, gradient: torch.Tensor) -> None:
+            gradient = gradient.to(torch.float32, memory_format=torch.contiguous_format)
+            if self._sums:
+                gradient += self._sums[name]
+                self._sums[name].zero_()
+            norms.append(torch.linalg.vector_norm(gradient))
+            self._move(name, gradient, norms[-1], batch["rate"])
+
+        with one_pass(self.denoiser.module):
+            loss = self.denoiser.loss(batch)
+            self._backward(loss, update)
+        self._updates += 1
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+        return torch.stack([loss.detach(), norm, norm.isfinite().logical_not().float()])
+
+    def _backward(self, loss: torch.Tensor, use: Callable[[str, torch.Tensor], object]) -> None:
+        def take(name: str, weight: torch.Tensor) -> None:
+            gradient, weight.grad = weight.grad, None
+            assert gradient is not None
+            use(name, gradient)
+
+        # A hook that stayed would keep the whole model from being freed.
+        with contextlib.ExitStack() as hooks:
+            for name, weight in self._weights.items():
+                hook = functools.partial(take, name)
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(hook))
+            loss.backward()
+
+    def _move(
+        self, name: str, gradient: torch.Tensor, norm: torch.Tensor, rate: torch.Tensor
+    ) -> None:
+        is_finite, most = norm.isfinite(), self._settings.clip_norm
+        scale = (most / norm).clamp(max=1) if most else torch.ones_like(norm)
+        gradient.mul_(torch.where(is_finite, scale, 0)).nan_to_num_(0)
+        weight = self._weights[name].data
+        exact = weight.float()
+        self._rule.step(exact, gradient, self._states[name], rate * is_finite)
+        if exact is not weight:
+            salt = zlib.crc32(f"{self._settings.seed} {name}".encode())
+            weight.copy_(round_at_random(exact, self._updates, salt))
+
+
+def _deferred(tensor: torch.Tensor) -> Deferred:
+    def read() -> np.ndarray[Any, Any]:
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise Diverged("The model's weights are no longer finite")
+        return tensor.cpu().flatten().view(torch.uint8).numpy()
+
+    return Deferred(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), read)
+
+
+def _read_into(tensors: Tensors, path: Path) -> bool:
+    """All or nothing."""
+    with safe_open(path, "pt") as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    if any(shapes.get(name) != tensor.shape for name, tensor in tensors.items()):
+        return False
+    for name, tensor in tensors.items():
+        # Opened anew each time, since the pages of a mapped file count as memory in use.
+        with safe_open(path, "pt") as file:
+            tensor.copy_(file.get_tensor(name))
+    return True

@@ -1,0 +1,166 @@
+"""Refuses settings that do nothing or cannot work, for this model or beside each other."""
+
+from operator import attrgetter
+
+from impasto.catalog.adapter_shapes import ADAPTER_METHODS
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.optimizers import OPTIMIZERS
+from impasto.dataset.training_set import TrainingSet
+from impasto.settings.layers import BadSetting
+from impasto.settings.model import Settings
+
+_ONLY_FOR = {
+    "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
+    "flow": ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std"),
+    "text": ("sample.prompts", "sample.guidance", "data.caption_dropout", "data.shuffle_tags"),
+    "trainable text": ("train.text_learning_rate",),
+    "video": ("data.frames", "data.fps", "sample.frames"),
+    "source": ("sample.picture",),
+    "optional first frame": ("model.image_to_video",),
+}
+_ADAPTERS = "train.method", ADAPTER_METHODS
+_NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
+_ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
+    "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
+    "noise.logit_std": ("noise.distribution", ("logit_normal",)),
+    "train.cycles": ("train.schedule", ("cosine_restarts",)),
+    "train.power": ("train.schedule", ("polynomial",)),
+    "data.keep_tags": ("data.shuffle_tags", (True,)),
+    "data.tag_orders": ("data.shuffle_tags", (True,)),
+    "adapter.layers": _ADAPTERS,
+    "adapter.include": _ADAPTERS,
+    "adapter.exclude": _ADAPTERS,
+    "adapter.start": _ADAPTERS,
+    "adapter.factor": ("train.method", ("lokr",)),
+    "embedding.tokens": ("train.method", ("embedding",)),
+    "embedding.start": ("train.method", ("embedding",)),
+    "prior.target": _ADAPTERS,
+    "prior.subject": ("prior.target", ("model",)),
+    "train.text_learning_rate": _ADAPTERS,
+    "train.ema": _NOT_FULL,
+    "save.dtype": _NOT_FULL,
+}
+
+
+def check_applies(given: Settings, spec: FamilySpec) -> None:
+    """Of what the user gave, before the recipe fills in the rest."""
+    source = spec.source
+    traits = {
+        spec.objective: True,
+        "text": spec.components.text,
+        "trainable text": spec.components.trainable_text,
+        "video": spec.frame_step,
+        "source": source,
+        "optional first frame": source and source.kind == "first_frame" and source.optional,
+    }
+    for key in (key for trait, keys in _ONLY_FOR.items() if not traits.get(trait) for key in keys):
+        if _is_set(given, key) and (attrgetter(key)(given) or "snr" not in key):
+            raise BadSetting(key, f"{key} does not apply to {spec.title}.", "Remove it.")
+
+
+def check_together(settings: Settings, spec: FamilySpec) -> None:
+    for key, (other, needed) in _ONLY_WITH.items():
+        if _is_set(settings, key) and attrgetter(other)(settings) not in needed:
+            cause = f"{key} does nothing unless {other} is {_either(needed)}."
+            raise BadSetting(key, cause, f"Remove it, or set {other}.")
+    optimizer = settings.train.optimizer
+    for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
+        if _is_set(settings, key):
+            raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
+    if settings.model.zero_terminal_snr and settings.model.prediction != "v":
+        raise BadSetting(
+            "model.zero_terminal_snr",
+            "model.zero_terminal_snr needs a model that predicts v.",
+            "Set model.prediction to v if this one does, or turn it off.",
+        )
+    if settings.sample.prompts == ():
+        raise BadSetting(
+            "sample.prompts", "sample.prompts is empty.", "Add one, or set sample.every to 0."
+        )
+    _check_sizes(settings, spec)
+    _check_method(settings, spec)
+    _check_sources(settings, spec)
+
+
+def check_data(settings: Settings, data: TrainingSet) -> None:
+    if settings.train.method == "embedding" and len(data.triggers) != 1:
+        raise BadSetting(
+            "data.trigger",
+            f"An embedding learns one trigger word, and the data has {len(data.triggers)}.",
+            "Set data.trigger, and give no folder a trigger of its own.",
+        )
+    if _is_set(settings, "prior.weight") and len(data.own) == len(data.train):
+        raise BadSetting(
+            "prior.weight",
+            "prior.weight does nothing without regularisation pictures.",
+            "Remove it, add a folder with regularisation = true, or set prior.target to model.",
+        )
+
+
+def _check_sizes(settings: Settings, spec: FamilySpec) -> None:
+    for key, step, rest in (
+        ("sample.width", spec.bucket_step, 0),
+        ("sample.height", spec.bucket_step, 0),
+        ("data.frames", spec.frame_step or 1, 1),
+        ("sample.frames", spec.frame_step or 1, 1),
+    ):
+        if (value := attrgetter(key)(settings)) and (value - rest) % step:
+            raise BadSetting(
+                key,
+                f"{key} must be {'one more than ' * rest}a multiple of {step} for {spec.title}.",
+                f"Use {max(1, round((value - rest) / step)) * step + rest}.",
+            )
+
+
+def _check_method(settings: Settings, spec: FamilySpec) -> None:
+    train, components = settings.train, spec.components
+    lacks = {"embedding": not components.trainable_text, "full": bool(components.experts)}
+    if lacks.get(train.method):
+        methods = [*ADAPTER_METHODS, *(name for name in lacks if not lacks[name])]
+        cause = f"{spec.title} cannot be trained with train.method = {train.method}."
+        raise BadSetting("train.method", cause, f"Use {_either(tuple(methods))}.")
+    if train.method != "full":
+        return
+    by_tensor = tuple(name for name, facts in OPTIMIZERS.items() if facts.by_tensor)
+    for key, possible in (
+        ("train.optimizer", by_tensor),
+        ("train.precision", ("bf16", "fp32")),
+        ("memory.weights", ("full",)),
+        ("memory.products", (False,)),
+    ):
+        if (value := attrgetter(key)(settings)) not in (None, *possible):
+            cause = f"A full fine-tune cannot have {key} = {str(value).lower()}."
+            raise BadSetting(key, cause, f"Remove it, or use {_either(possible)}.")
+
+
+def _check_sources(settings: Settings, spec: FamilySpec) -> None:
+    source = spec.source if spec.source and spec.source.kind == "before" else None
+    for folder in settings.data.folders:
+        if folder.before and not source:
+            raise BadSetting(
+                "data.folders",
+                f"{folder.path} has a `before` folder, but {spec.title} cannot edit pictures.",
+                "Remove `before`, or use FLUX.2 klein or Qwen-Image-Edit.",
+            )
+        if source and not source.optional and not folder.before:
+            raise BadSetting(
+                "data.folders",
+                f"{spec.title} learns from pairs, and {folder.path} has no `before` folder.",
+                "Name the folder of the pictures before the edit as its `before`.",
+            )
+    picture = settings.sample.picture
+    if picture and not source and not spec.continues_first_frames(settings.model.image_to_video):
+        cause = "sample.picture does nothing unless model.image_to_video is true."
+        raise BadSetting("sample.picture", cause, "Remove it, or set model.image_to_video.")
+    if picture and not picture.expanduser().is_file():
+        cause = f"sample.picture is {picture}, and there is no such file."
+        raise BadSetting("sample.picture", cause, "Name a picture, or set it to auto.")
+
+
+def _is_set(settings: Settings, key: str) -> bool:
+    return bool(attrgetter(key)(settings) != attrgetter(key)(Settings()))
+
+
+def _either(values: tuple[object, ...]) -> str:
+    *most, last = (str(value).lower() for value in values)
+    return f"{', '.join(most)} or {last}" if most else last
