@@ -15,6 +15,7 @@ from impasto.catalog.standin import write_standin
 from impasto.engine.adapters.adapter import Adapter, Part
 from impasto.engine.adapters.build import adapter_weight_count, build_adapter
 from impasto.engine.families import family_for
+from impasto.engine.link import Interrupted
 from impasto.engine.loading import skeleton
 from impasto.engine.memory.placement import Placement, fill
 from impasto.engine.memory.quantised import QuantisedLinear
@@ -205,7 +206,8 @@ def test_one_buffer_serves_several_models_each_in_its_own_type_and_rate():
 def test_a_run_resumes_exactly_and_exports_what_it_trained(rig, method):
     choices = f"train.method={method}", "train.steps=3", "save.dtype=fp32", "adapter.rank=2"
     whole = rig("flux1", *choices, name="whole").train()
-    rig("flux1", *choices).train(at_step(1, "pause"))
+    with pytest.raises(Interrupted):
+        rig("flux1", *choices).train(at_step(1, "pause"))
     resumed = rig("flux1", *choices).train()
     assert len(resumed.events("training")) == 2
     assert_same(resumed.weights(), whole.weights())

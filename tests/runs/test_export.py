@@ -1,18 +1,20 @@
 import hashlib
+import json
 
 import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from impasto.runs.checkpoints import Description, find_checkpoint, write_checkpoint
-from impasto.runs.export import export_checkpoint
+from impasto.runs.checkpoints import FORMAT, Description, find_checkpoint, write_checkpoint
+from impasto.runs.export import diffusers_warning, export_checkpoint, export_results
 from impasto.runs.folder import RunFolder
+from impasto.settings.config_file import write_config
 from impasto.settings.model import Settings
 from impasto_common.errors import Refused
 
 
-def export(folder, family, value=0.5):
+def describe(family, **changes):
     about = Description(
         step=3,
         family=family,
@@ -24,8 +26,16 @@ def export(folder, family, value=0.5):
         pictures=4,
         data_fingerprint="",
     )
-    weights = {"a.b.down": np.ones((2, 3), "f4"), "a.b.up": np.full((4, 2), value, "f4")}
-    write_checkpoint(RunFolder(folder), about, weights, {"step": np.ones(1)})
+    return about.model_copy(update=changes)
+
+
+def lora(value, layer="a.b"):
+    return {f"{layer}.down": np.ones((2, 3), "f4"), f"{layer}.up": np.full((4, 2), value, "f4")}
+
+
+def export(folder, family, value=0.5, weights=None, **changes):
+    about = describe(family, **changes)
+    write_checkpoint(RunFolder(folder), about, weights or lora(value), {"step": np.ones(1)})
     export_checkpoint(find_checkpoint(RunFolder(folder)), Settings(), folder / "out.safetensors")
     return folder / "out.safetensors"
 
@@ -51,7 +61,75 @@ def test_a_value_past_fp16_is_not_made_infinite(tmp_path, value, dtype):
 
 def test_a_checkpoint_of_a_later_release_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("impasto.runs.checkpoints.FORMAT", 2)
-        export(tmp_path, "sd15")
+        patch.setattr("impasto.runs.checkpoints.FORMAT", FORMAT + 1)
+        export(tmp_path, "sd15", method="dora")
     with pytest.raises(Refused, match="Update Impasto"):
         find_checkpoint(RunFolder(tmp_path))
+
+
+def test_each_expert_has_its_own_file_and_the_command_says_who_loads_them(tmp_path, impasto):
+    run, experts = RunFolder(tmp_path), {"high_noise": 2, "low_noise": 6}
+    weights = {}
+    for expert, value in experts.items():
+        weights |= lora(value, f"{expert}/a.b")
+        weights[f"{expert}/a.b.magnitude"] = np.full((1, 3), 1.0001, "f4")
+    about = describe("wan", experts=tuple(experts), method="dora", validation_loss=1)
+    write_checkpoint(run, about, weights, {"step": np.ones(1)})
+    write_config(run.config, Settings())
+    run.events.touch()
+    export_results(run, Settings())
+    said = json.loads(impasto("export", tmp_path, "--json").stdout)
+
+    assert "diffusers cannot load" in said["warning"]
+    assert len(list(tmp_path.glob("*.safetensors"))) == 6
+    for (expert, value), asked_for in zip(experts.items(), said["files"], strict=True):
+        ends = (run.adapter(tmp_path.name, tag) for tag in (expert, f"best-{expert}"))
+        for tensors in map(load_file, (*ends, asked_for)):
+            assert tensors["unet.x.y.lora_B.weight"].max() == value / 2
+            assert tensors["unet.x.y.dora_scale"].max() == np.float32(1.0001)
+
+
+def test_no_expert_is_written_if_one_would_replace_a_file(tmp_path):
+    (tmp_path / "out-low.safetensors").write_text("mine")
+    weights = lora(1, "high/a.b") | lora(1, "low/a.b")
+    with pytest.raises(Refused, match="already exists"):
+        export(tmp_path, "wan", weights=weights, experts=("high", "low"))
+    assert [path.read_text() for path in tmp_path.glob("*.safetensors")] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "loads"),
+    [
+        ("flux1", "lora", True),
+        ("flux1", "lokr", False),
+        ("z-image", "lokr", True),
+        ("sd15", "loha", False),
+        ("sd15", "embedding", True),
+        ("sdxl", "embedding", False),
+        ("sdxl", "full", True),
+    ],
+)
+def test_the_warning_is_for_what_diffusers_does_not_load_as_it_is(family, method, loads):
+    assert (diffusers_warning(describe(family, method=method)) is None) == loads
+
+
+def test_diffusers_reads_an_sd15_embedding_under_its_trigger(tmp_path, tiny_model):
+    from diffusers import StableDiffusionPipeline
+
+    vectors = np.arange(64, dtype="f4").reshape(2, 32)
+    path = export(tmp_path, "sd15", weights={"embedding.clip_l": vectors}, method="embedding")
+    pipeline = StableDiffusionPipeline.from_pretrained(tiny_model("sd15"))
+    pipeline.load_textual_inversion(str(path))
+    prompt = pipeline.maybe_convert_prompt("ohwx", pipeline.tokenizer)
+    tokens = pipeline.tokenizer(prompt, add_special_tokens=False).input_ids
+    table = pipeline.text_encoder.get_input_embeddings().weight.detach().numpy()
+    np.testing.assert_array_equal(table[tokens], vectors)
+
+
+def test_an_sdxl_embedding_has_the_names_that_comfyui_asks_for(tmp_path):
+    weights = {"embedding.clip_l": np.ones((2, 3), "f4"), "embedding.clip_g": np.ones((2, 5), "f4")}
+    tensors = load_file(export(tmp_path, "sdxl", weights=weights, method="embedding"))
+    assert {name: value.shape for name, value in tensors.items()} == {
+        "clip_l": (2, 3),
+        "clip_g": (2, 5),
+    }

@@ -1,0 +1,49 @@
+"""Whether each way of training lowers the held-out loss of a real model, in a few dozen steps.
+
+    python benchmarks/methods.py train.method=dora "train.method=lokr adapter.factor=4"
+
+Each argument is one run of the demo, on `google/ddpm-cifar10-32`, with those settings changed.
+`--set` changes them all. It runs on any machine, and takes a minute or two a run on a CPU.
+"""
+
+import argparse
+import shlex
+import tempfile
+from pathlib import Path
+
+from impasto.cli.training import run_training
+from impasto.runs import history
+from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.demo import demo_settings
+from impasto.runs.folder import RunFolder
+from impasto.settings.layers import merge, parse_assignments
+
+SHORT = {"train": {"steps": 40}, "save": {"every": 0}, "sample": {"every": 0}}
+METHODS = [f"train.method={method}" for method in ("lora", "dora", "loha", "lokr")]
+
+
+def measure(assignments: list[str]) -> str:
+    layer = merge(demo_settings(), SHORT, parse_assignments(assignments))
+    with tempfile.TemporaryDirectory(prefix="impasto-methods-") as scratch:
+        run = RunFolder.at(Path(scratch) / "run")
+        try:
+            losses = list(run_training(run, layer, cpu_will_do=True).validations.values())
+        finally:
+            history.forget(run)
+        count = sum(weight.size for weight in find_checkpoint(run).weights().values())
+    before, after = ("not finite" if x is None else f"{x:.4f}" for x in (losses[0], losses[-1]))
+    return f"{count:,} | {before} | {after}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("variations", nargs="*", default=METHODS, metavar="'KEY=VALUE ...'")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    options = parser.parse_args()
+    print("| Settings | Trained weights | Loss before | Loss after |\n|---|---|---|---|")
+    for variation in options.variations:
+        print(f"| `{variation}` | {measure(options.set + shlex.split(variation))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
