@@ -32,7 +32,7 @@ REFERENCES = {
     ),
     "lion": lambda groups: Lion(groups, **SHARED),
     "prodigy": lambda groups: Prodigy(
-        groups, use_bias_correction=True, safeguard_warmup=True, **SHARED
+        groups, d0=1e-5, use_bias_correction=True, safeguard_warmup=True, **SHARED
     ),
     "schedule_free": lambda groups: AdamWScheduleFree(groups, **SHARED),
 }
@@ -77,7 +77,7 @@ def test_an_optimizer_equals_its_reference(name):
 def test_prodigy_scales_its_steps_by_the_rate_factors():
     plain, slowed = Descent("prodigy"), Descent("prodigy", rate_factors={"b": 0.25})
     for walk in (plain, slowed):
-        walk.rate = 1000
+        walk.rate = 100
     plain, slowed = (w.weights.split(w.walk([1]).master - w.start) for w in (plain, slowed))
     assert_near(slowed.pop("b") * 4, plain.pop("b"), 1e-3)
     assert_same(slowed, plain)
@@ -106,6 +106,18 @@ def test_a_rule_for_one_tensor_equals_its_reference(name):
         for key, view in views.items():
             rule.step(view, gradients[key], states[key], torch.tensor(walk.rate_at(step)))
     assert_near(walk.master - walk.start, by_reference(name)[0] - walk.start, tolerance(name))
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_rule_compiles_as_one_graph(name):
+    rule, moves = rule_for(TrainSettings(optimizer=name)), []
+    for step in (rule.step, torch.compile(rule.step, backend="aot_eager", fullgraph=True)):
+        weight = torch.zeros(6, 50)
+        state = rule.new_state(weight.shape, weight.device)
+        for seed in range(3):
+            step(weight, noise(weight.shape, seed), state, torch.tensor(0.1))
+        moves.append(weight)
+    assert_near(*moves)
 
 
 @pytest.mark.parametrize("name", sorted({*NAMES} - {*RULES}))

@@ -36,8 +36,8 @@ class AdamW:
         """Moves both moments, and turns `gradient` into the update."""
         mean.lerp_(gradient, 1 - self.beta1)
         square.mul_(self.beta2).addcmul_(gradient, gradient, value=1 - self.beta2)
-        size = gradient.copy_(square).div_(1 - self.beta2**step).sqrt_().add_(EPSILON)
-        return size.mul_(1 - self.beta1**step).reciprocal_().mul_(mean)
+        size = gradient.copy_(square).div_(1 - torch.pow(self.beta2, step)).sqrt_().add_(EPSILON)
+        return size.mul_(1 - torch.pow(self.beta1, step)).reciprocal_().mul_(mean)
 
 
 def descend(

@@ -12,7 +12,8 @@ from impasto.engine.optimizers.adamw import EPSILON, descend
 from impasto.engine.optimizers.stepper import Stepper
 from impasto.settings.model import TrainSettings
 
-_FIRST_DISTANCE = 1e-6
+# Ten times the paper's, and still far below any adapter's rate: short runs lose less to the climb.
+_FIRST_DISTANCE = 1e-5
 
 
 class Prodigy(Stepper):
@@ -35,7 +36,7 @@ class Prodigy(Stepper):
         state, beta1, beta2 = self.state, self._settings.beta1, self._settings.beta2
         torch.where(state["step"] == 0, self._master, state["start"], out=state["start"])
         step, distance = state["step"].add_(1), state["distance"]
-        rate = rate * distance * (1 - beta2**step).sqrt() / (1 - beta1**step)
+        rate = rate * distance * (1 - torch.pow(beta2, step)).sqrt() / (1 - torch.pow(beta1, step))
         estimate = self._estimate_distance(rate)
         scaled = self._gradient.mul_(distance)
         state["exp_avg"].lerp_(scaled, 1 - beta1)

@@ -36,7 +36,7 @@ class ScheduleFree(Stepper):
         average, gradient = state["average"].copy_(self.result()), self._gradient
         step = state["step"].add_(1)
         square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        update = gradient.div_((square / (1 - beta2**step)).sqrt_().add_(EPSILON))
+        update = gradient.div_((square / (1 - torch.pow(beta2, step))).sqrt_().add_(EPSILON))
         update.add_(self._master, alpha=self._settings.weight_decay)
         lead = (self._master - average).div_(1 - beta1)  # z - x
         for span, factor in self._spans:

@@ -160,8 +160,9 @@ def _time_attention(device: torch.device, precision: torch.dtype) -> float:
 
     def run(calls: int) -> None:
         for *inputs, slope in cases * calls:
-            inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-            torch.autograd.grad(functional.scaled_dot_product_attention(*inputs), inputs, slope)
+            query, key, value = (tensor.detach().requires_grad_() for tensor in inputs)
+            output = functional.scaled_dot_product_attention(query, key, value)
+            torch.autograd.grad(output, (query, key, value), slope)
         torch.get_device_module(device).synchronize()
 
     run(1)
