@@ -290,6 +290,7 @@ def test_lists_methods_and_folder_options_survive_the_form():
         "train": {"method": "full", "optimizer": "adamw", "ema": 0.99},
     }
     assert build_settings(Draft.of(layer).layer()) == build_settings(layer)
+    assert build_settings(Draft(values={"adapter.start": "/x"}).layer()).adapter.rank is None
     typed = Draft(values={"data.extra_resolutions": "512, 768\n256"})
     assert build_settings(typed.layer()).data.extra_resolutions == (512, 768, 256)
 

@@ -9,6 +9,7 @@ from impasto.dataset.synthetic import paint_clips, paint_pairs
 from impasto.gui.pages.train.choices import model_items
 from impasto.gui.widgets.controls import Submenu
 from impasto.runs import events
+from impasto.runs.checkpoints import list_checkpoints, write_checkpoint
 from impasto.runs.sample_files import write_sample
 from impasto.settings.layers import build_settings
 from impasto.settings.preferences import load_preferences
@@ -89,3 +90,18 @@ def test_a_sample_clip_plays_and_opens(open_window, remember, pictures, model, t
     window.click("Play")
     window.click("Close")
     window.see("Clip")
+
+
+def test_an_experts_file_is_not_replaced_unasked(open_window, remember, pictures, model, tmp_path):
+    layer = {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}}
+    run = record_run(tmp_path / "run", layer, 4)
+    about = list_checkpoints(run)[0].about.model_copy(update={"experts": ("high", "low")})
+    write_checkpoint(run, about, {}, {})
+    (tmp_path / "loras").mkdir()
+    (tmp_path / "loras/run-step-000004-low.safetensors").touch()
+    remember(comfyui_folder=tmp_path / "loras")
+    window = open_window()
+    window.click("Runs")
+    window.click("Export")
+    window.click("Send to ComfyUI")
+    window.see(r".*-low\.safetensors exists already\.")

@@ -42,5 +42,6 @@ def _clip_frames(path: Path, size: Size, fps: float, count: int) -> NDArray[np.u
     with reading_clip(path):
         for index, frame in enumerate(read_retimed(path, fps, count)):
             framing = centred(frame.size, size)
-            frames[index] = cut_out(to_srgb(frame, 1), framing, Image.Resampling.LANCZOS)
+            fitted = cut_out(to_srgb(frame, 1), framing, Image.Resampling.LANCZOS)
+            frames[index] = np.asarray(fitted)
     return frames

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -26,7 +27,7 @@ _DECODED_SECONDS = 30
 _FADE_IN_SECONDS = 2
 _BLANK_CONTRAST = 8
 # FFmpeg's numbers for a frame's matrix and range, and for the two curves of HDR.
-_BT709, _UNSPECIFIED, _BT601 = 1, 2, 5
+_BT709, _UNSPECIFIED, _FCC, _BT601 = 1, 2, 4, 5
 _SCALER_MATRICES = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}
 _LIMITED, _FULL = 1, 2
 _HDR_CURVES = (16, 18)
@@ -146,6 +147,8 @@ class _Viewer:
         converted = frame.reformat(
             format="rgba" if has_alpha else "rgb24",
             src_colorspace=_matrix(frame),
+            # RGB has no matrix, but PyAV 14 heeds the source's only if this one differs from it.
+            dst_colorspace=_FCC,
             src_color_range=frame.color_range,
             dst_color_range=_FULL,
         )
@@ -204,7 +207,7 @@ def _usual_gap(stream: VideoStream) -> float:
     return float(1 / (stream.guessed_rate or stream.average_rate or 25))
 
 
-def _span(packet: av.Packet) -> tuple[float | None, float]:
+def _span(packet: "av.Packet[Any]") -> tuple[float | None, float]:
     unit = packet.time_base or 0
     stamp = packet.dts if packet.pts is None else packet.pts
     return None if stamp is None else float(stamp * unit), float((packet.duration or 0) * unit)

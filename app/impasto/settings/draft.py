@@ -121,9 +121,10 @@ class Draft(BaseModel):
                 for folder in settings.data.folders
             ],
         )
-        for key, text in texts.items():
+        # What is usual for other fields depends on where the adapter starts.
+        for key in sorted(texts, key=lambda key: key != "adapter.start"):
             if key != FOLDERS:
-                draft.set(key, text)
+                draft.set(key, texts[key])
         return draft
 
     def usual(self, key: str) -> str:
@@ -171,7 +172,10 @@ class Draft(BaseModel):
 
     def _purpose_layer(self) -> Layer:
         purpose = purposes().get(self.purpose or "")
-        return purpose.settings if purpose else {}
+        settings = purpose.settings if purpose else {}
+        # An adapter to go on from brings its own size.
+        has_start = "adapter.start" in self.values
+        return {table: v for table, v in settings.items() if not (has_start and table == "adapter")}
 
     def _layer_of(self, keys: list[str]) -> Layer:
         layer: Layer = {}

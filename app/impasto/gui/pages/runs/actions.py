@@ -13,7 +13,7 @@ from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Action, MenuButton, MenuItems, checkbox
 from impasto.runs import commands, queue
 from impasto.runs.checkpoints import Saved, best_of, list_checkpoints
-from impasto.runs.export import export_checkpoint, export_path
+from impasto.runs.export import diffusers_warning, export_checkpoint, export_path, exported_files
 from impasto.runs.folder import RunFolder
 from impasto.runs.start import read_choices, start_sampling, start_training
 from impasto.runs.storage import comfyui_loras
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from impasto.gui.window import Window
 
 _TO_COMFYUI, _TO_FILE = "Send to ComfyUI", "Save as a file"
+# ComfyUI loads every other method's file as a LoRA.
+_NOUNS = {"embedding": "embedding", "full": "model"}
 
 
 class Actions:
@@ -175,22 +177,27 @@ class Actions:
             menu.set(title(saved))
 
         advice = "The best has the lowest validation loss, but trust your eyes and the samples."
-        dialog = dialogs.Dialog(self._window, "Export a LoRA", advice)
+        about = chosen[0].about
+        noun = _NOUNS.get(about.method, "LoRA")
+        advice = " ".join(filter(None, (advice, diffusers_warning(about))))
+        heading = f"Export {'an' if noun == 'embedding' else 'a'} {noun}"
+        dialog = dialogs.Dialog(self._window, heading, advice)
         items = [(title(saved), partial(choose, saved)) for saved in reversed(checkpoints)]
         menu = MenuButton(dialog.body, title(chosen[0]), lambda: items)
         menu.pack(anchor="w", pady=(look.s, 0))
         elsewhere = checkbox(dialog.body, "Ask again where ComfyUI is", lambda: None)
-        if self._window.preferences.comfyui_folder:
+        if self._window.preferences.comfyui_folder and noun != "model":
             elsewhere.pack(anchor="w", pady=(look.m, 0))
-        answer = dialog.wait([_TO_FILE, _TO_COMFYUI])
+        answer = dialog.wait([_TO_FILE] if noun == "model" else [_TO_FILE, _TO_COMFYUI])
         if answer and elsewhere.get():
             self._window.preferences.comfyui_folder = None
         if answer and (path := self._destination(chosen[0], answer == _TO_COMFYUI)):
             show = ("Open folder", partial(desktop.show_folder, path.parent))
+            files = ", ".join(map(str, exported_files(path, about.experts).values()))
             self._window.jobs.run(
                 self._window,
                 lambda _: export_checkpoint(chosen[0], self._run.settings(), path, overwrite=True),
-                lambda _: self._window.tell("Your LoRA is exported.", str(path), action=show),
+                lambda _: self._window.tell(f"Your {noun} is exported.", files, action=show),
                 must_finish=True,
             )
 
@@ -198,16 +205,25 @@ class Actions:
         """One that exists comes back only if the user agrees to replace it."""
         window, preferences = self._window, self._window.preferences
         name = export_path(self._run, self._run.settings(), saved, None).name
+        noun = _NOUNS.get(saved.about.method, "LoRA")
         if not is_comfyui:
-            path = dialogs.ask_new_file(window, "Save the LoRA", name, preferences.export_folder)
+            path = dialogs.ask_new_file(window, f"Save the {noun}", name, preferences.export_folder)
             preferences.export_folder = path.parent if path else preferences.export_folder
             window.remember()
+            # The file dialog has asked about this name, but not about those of the experts' files.
+            if path and saved.about.experts and not self._may_write(saved, path, noun):
+                return None
             return path
         if not (preferences.comfyui_folder and preferences.comfyui_folder.is_dir()):
             if not (folder := dialogs.ask_folder(window, "Where is ComfyUI?")):
                 return None
             preferences.comfyui_folder = comfyui_loras(folder)
             window.remember()
-        path = preferences.comfyui_folder / name
-        question = "Replace that LoRA?", f"{path} exists already.", "Replace"
-        return path if not path.exists() or dialogs.confirm(window, *question) else None
+        loras = preferences.comfyui_folder
+        path = (loras.with_name("embeddings") if noun == "embedding" else loras) / name
+        return path if self._may_write(saved, path, noun) else None
+
+    def _may_write(self, saved: Saved, path: Path, noun: str) -> bool:
+        files = exported_files(path, saved.about.experts).values()
+        there = " ".join(f"{file} exists already." for file in files if file.exists())
+        return not there or dialogs.confirm(self._window, f"Replace that {noun}?", there, "Replace")
