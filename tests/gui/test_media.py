@@ -97,6 +97,8 @@ def test_an_experts_file_is_not_replaced_unasked(open_window, remember, pictures
     run = record_run(tmp_path / "run", layer, 4)
     about = list_checkpoints(run)[0].about.model_copy(update={"experts": ("high", "low")})
     write_checkpoint(run, about, {}, {})
+    saved = events.Checkpoint(step=4, best_step=None)
+    run.events.write_bytes(run.events.read_bytes() + events.encode(saved))
     (tmp_path / "loras").mkdir()
     (tmp_path / "loras/run-step-000004-low.safetensors").touch()
     remember(comfyui_folder=tmp_path / "loras")
