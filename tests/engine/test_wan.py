@@ -111,6 +111,14 @@ def test_the_5b_model_continues_a_first_frame_as_the_stock_pipeline_does(rig):
     torch.testing.assert_close(frames, expected, rtol=0, atol=2e-3)
 
 
+def test_the_5b_model_learns_from_stills_and_from_all_but_a_clips_first_frame(rig):
+    rig = rig("wan/ti2v-5b", FROM_A_FRAME)
+    by_length = {batch["noisy"].shape[2]: batch for batch in rig.batches().one_of_each_shape()}
+    assert by_length[2]["pixel_weight"][0].flatten().tolist() == [0, 1]
+    assert "known" not in by_length[1]
+    assert all(rig.loss_and_gradient(batch)[1].any() for batch in by_length.values())
+
+
 @each_conditioning
 def test_missing_conditioning_is_an_error(rig, case):
     family = rig(*case).family
@@ -192,3 +200,10 @@ def test_exported_names_are_the_publishers(tmp_path):
     assert set(map(family.export_name, targets)) == {
         f"diffusion_model.blocks.{block}.{layer}" for block in range(40) for layer in layers
     }
+
+
+def test_streaming_the_text_encoder_changes_nothing(rig, home):
+    streamed = rig("wan", stream_text=True).texts("a fox").get("a fox")["text"]
+    for entry in home.glob("cache/encoded/text/*/*"):
+        entry.unlink()
+    assert_near(streamed, rig("wan").texts("a fox").get("a fox")["text"])

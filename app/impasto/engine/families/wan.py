@@ -72,23 +72,24 @@ class Wan(CausalVaeFamily):
 
     # The first frame
 
-    @cached_property
-    def _source_entries(self) -> tuple[str, ...]:
+    def _source_entries(self, is_still: bool) -> tuple[str, ...]:
         if not self.continues_first_frames:
             return ()
         if self.model.index.get("expand_timesteps"):
-            return ("known",)
+            # Given its only frame, a still would leave nothing to learn: it is made from text.
+            return () if is_still else ("known",)
         return ("condition", "vision") if self.components.vision else ("condition",)
 
     def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
-        if "known" in self._source_entries:
-            return {"known": self.encode_media(parts["vae"], source)[0]}
+        names = self._source_entries(frames == 1)
+        if "condition" not in names:
+            return {"known": self.encode_media(parts["vae"], source)[0]} if names else {}
         # The frames to come are grey, and are encoded with the first as one clip.
         latent = self.encode_media(parts["vae"], pad(source, (0, 0, 0, 0, 0, frames - 1)))[0]
         is_given = torch.zeros_like(latent[:_MASK_CHANNELS])
         is_given[:, 0] = 1
         entry = {"condition": torch.cat([is_given, latent])}
-        if "vision" in self._source_entries:
+        if "vision" in names:
             entry["vision"] = _look_at(parts["image_processor"], parts["image_encoder"], source)
         return entry
 
@@ -98,10 +99,9 @@ class Wan(CausalVaeFamily):
             "known": (channels, 1, *size),
             "condition": (_MASK_CHANNELS + channels, length, *size),
         }
-        if "vision" in self._source_entries:
-            config = self.model.config("transformer")
-            shapes["vision"] = (_VISION_TOKENS, config["image_dim"])
-        return {name: shapes[name] for name in self._source_entries}
+        if self.components.vision:
+            shapes["vision"] = (_VISION_TOKENS, self.model.config("transformer")["image_dim"])
+        return {name: shapes[name] for name in self._source_entries(frames == 1)}
 
     # Denoising
 
@@ -124,14 +124,15 @@ class Wan(CausalVaeFamily):
         return int(timestep < self._boundary)
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
-        if missing := [name for name in self._source_entries if name not in inputs]:
+        latent, timestep, text = inputs["noisy"], inputs["timestep"], inputs["text"]
+        names = self._source_entries(latent.shape[2] == 1)
+        if missing := [name for name in names if name not in inputs]:
             raise ImpastoError(
                 f"{self.model.spec.title} continues a first frame, but was given none "
                 f"(no {' or '.join(missing)}).",
                 "Clear the cache and start again. If it happens again, report it as a bug.",
             )
-        latent, timestep, text = inputs["noisy"], inputs["timestep"], inputs["text"]
-        source = {name: inputs[name].to(latent.dtype) for name in self._source_entries}
+        source = {name: inputs[name].to(latent.dtype) for name in names}
         if "condition" in source:
             latent = torch.cat([latent, source["condition"]], dim=1)
         if "known" in source:

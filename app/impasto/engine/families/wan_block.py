@@ -47,8 +47,8 @@ def _forward(
 def _norm(layer: Any, x: torch.Tensor) -> torch.Tensor:
     if isinstance(layer, nn.Identity):
         return x
-    affine = [layer.weight.to(x.dtype), layer.bias.to(x.dtype)] if layer.elementwise_affine else []
-    return functional.layer_norm(x, layer.normalized_shape, *affine, eps=layer.eps)
+    weight, bias = (None if p is None else p.to(x.dtype) for p in (layer.weight, layer.bias))
+    return functional.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
 
 
 def _self_attention(attn: Any, x: torch.Tensor, turns: Turns) -> torch.Tensor:
