@@ -59,8 +59,9 @@ class Anima(CausalVaeFamily):
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         # Put in its place, not called directly: streaming hooks onto the model's own call.
         denoiser.forward = functools.partial(_forward, denoiser)
-        latent: torch.Tensor
-        (latent,) = denoiser(inputs["noisy"], inputs["timestep"] / 1000, inputs["text"])
+        latent: torch.Tensor = denoiser(inputs["noisy"], inputs["timestep"] / 1000, inputs["text"])[
+            0
+        ]
         return latent
 
 

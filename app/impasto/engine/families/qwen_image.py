@@ -165,7 +165,7 @@ class _JointAttention:
         image_rotary_emb: tuple[torch.Tensor, torch.Tensor],
     ) -> tuple[torch.Tensor, torch.Tensor]:
         def heads(tokens: torch.Tensor) -> torch.Tensor:
-            return tokens.unflatten(-1, (attn.heads, -1))
+            return torch.unflatten(tokens, -1, (attn.heads, -1))
 
         def rotated(*parts: torch.Tensor) -> Any:
             return apply_rotary_emb(torch.cat(parts, dim=1), image_rotary_emb, sequence_dim=1)
