@@ -26,7 +26,7 @@ from impasto.engine.tensors import to_device
 from impasto.engine.trial import random_batch
 from impasto.settings.model import Settings
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
 
 
 def measure(

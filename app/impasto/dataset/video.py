@@ -26,6 +26,10 @@ _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
 _DECODED_SECONDS = 30
 _FADE_IN_SECONDS = 2
 _BLANK_CONTRAST = 8
+# Before version 19, PyAV refuses a clip whose tags are not UTF-8 unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 # FFmpeg's numbers for a frame's matrix and range, and for the two curves of HDR.
 _BT709, _UNSPECIFIED, _FCC, _BT601 = 1, 2, 4, 5
 _SCALER_MATRICES = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}
@@ -171,7 +175,7 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     try:
         with (
             path.open("rb") as file,
-            av.open(file, "r", container_options=options, metadata_errors="replace") as container,
+            av.open(file, "r", container_options=options, **_ANY_TAGS) as container,
         ):
             if not container.streams.video:
                 raise UnreadableClip("it holds no video", "Remove it.")

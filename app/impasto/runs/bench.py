@@ -40,7 +40,7 @@ def bench_settings(family: str, size: str, changes: Layer, scratch: Path) -> Lay
                 "frames": frames and (5 if size == "tiny" else frames),
                 "fps": spec.recipe.get("data", {}).get("fps"),
             },
-            "train": {"steps": 20 + _WARM_UP_STEPS, "batch_size": 1},
+            "train": {"steps": _WARM_UP_STEPS + 20 + 1, "batch_size": 1},
             "validation": {"pictures": 1, "every": 0},
             "save": {"every": 0},
             "sample": {"every": 0},
@@ -65,6 +65,8 @@ def bench_settings(family: str, size: str, changes: Layer, scratch: Path) -> Lay
 def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
     """The mean step, with loading and logging. The peak covers every stage of the run."""
     times = [e.time for e in EventReader(run.events).read() if isinstance(e, events.Step)]
+    # A step is logged once the next is launched. The last has no next, and would seem short.
+    times = times[:-1] if len(times) > 2 else times
     times = times[min(_WARM_UP_STEPS - 1, max(0, len(times) - 2)) :]
     if len(times) < 2 or state.ended is None or state.started is None:
         raise ImpastoError("The run was too short to time.", "Let it take two steps or more.")

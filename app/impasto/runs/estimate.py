@@ -48,7 +48,7 @@ def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
     earlier = earlier_runs(job.model, device)
     return Estimate(
         settings=job.settings,
-        pictures=len(job.data.own),
+        pictures=len({example.file for example in job.data.own}),
         device=device,
         is_downloaded=hub.is_downloaded(job.model),
         memory_gib=estimate_memory(job),

@@ -126,6 +126,8 @@ def _steps(settings: Settings, spec: FamilySpec, data: TrainingSet) -> int:
         return math.ceil(train.epochs * epoch)
     # More pictures need more steps, but fewer looks at each. Repeats only set the mix.
     steps = spec.step_budget * math.sqrt(len(data.own) / (batch_size * train.accumulation))
+    # Prior examples take every other batch.
+    steps *= 1 if len(data.own) == len(data.train) else 2
     unit = 100 if steps >= 500 else 10
     return unit * max(1, round(steps / unit), math.ceil(epoch / unit))
 
