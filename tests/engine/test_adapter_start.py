@@ -211,3 +211,11 @@ def test_a_file_for_a_model_of_another_size_is_refused_from_the_skeleton(tmp_pat
     subject = Subject("flux1", tmp_path, f"adapter.start={path}")
     with pytest.raises(BadSetting, match=r"attn\.to_q has another size"):
         check_start(subject.skeleton, subject.family, path)
+
+
+def test_a_run_goes_on_from_the_loss_at_which_the_file_left_off(rig):
+    first = rig("flux1", "train.method=dora", "train.steps=2", "save.dtype=fp32").train()
+    start = f"adapter.start={first.run.adapter('tiny')}"
+    second = rig("flux1", start, "adapter.alpha=1", "train.steps=1", name="second").train()
+    before, after = (event.loss for event in first.events("validation"))
+    assert abs(second.events("validation")[0].loss - after) < abs(before - after) / 100

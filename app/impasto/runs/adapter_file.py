@@ -62,7 +62,7 @@ def read_adapter(path: Path) -> AdapterFile:
     metadata = _read_header(path)
     layers: dict[str, Arrays] = defaultdict(dict)
     strangers = []
-    for key, stored in deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
+    for key, stored in deserialize(path.read_bytes()):
         if match := _KEY.fullmatch(key):
             layers[plain_name(match[1])][_FACTORS[match[2]]] = _as_fp32(stored, path)
         # A bundled embedding changes no weight.
@@ -115,7 +115,7 @@ def _as_fp32(stored: dict[str, Any], path: Path) -> np.ndarray[Any, Any]:
         raise Refused(cause, "Use a copy in fp16, bf16 or fp32.")
     if not np.isfinite(values).all():
         raise Refused(f"{path} holds values that are not finite.", "Use an earlier save of it.")
-    return values.astype(np.float32).reshape(stored["shape"])
+    return np.array(values, np.float32).reshape(tuple(map(int, stored["shape"])))
 
 
 def _multiply_scale_in(factors: Arrays) -> tuple[int, float] | None:
