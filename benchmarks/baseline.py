@@ -8,6 +8,7 @@ checkpointing, clipping and AdamW. It has the same random weights and adapted la
 """
 
 import argparse
+import functools
 import json
 import tempfile
 import time
@@ -16,6 +17,7 @@ from typing import Any
 
 import peft
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from impasto.catalog.families import family_spec
 from impasto.catalog.standin import write_standin
@@ -47,7 +49,10 @@ def measure(
             family.predict(model, batch)
     layers = "|".join(family.adapter_targets(model))
     model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=layers))
-    model.enable_gradient_checkpointing()
+    # As diffusers does it, and also for the families whose forward pass is our own.
+    for block in model.modules():
+        if type(block).__name__ in family.block_classes:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     model.train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trained:

@@ -261,7 +261,7 @@ POLICY = Policy(
 
 
 def test_the_attention_check_tells_a_right_kernel_from_a_wrong_one(monkeypatch):
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend = attention._stock_attention
 
     def wrong_when_fused(query, key, value, *arguments, **options):
         sign = -1 if torch.backends.cuda.flash_sdp_enabled() else 1

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.engine.families import clip
 from impasto.engine.link import Interrupted
 from impasto.engine.loading import load
 from impasto.engine.step import Predictor
@@ -68,6 +69,8 @@ def test_stock_diffusers_reads_the_trigger_as_the_trained_embedding(rig, family)
         for name, suffix in (("clip_l", ""), ("clip_g", "_2")):
             parts = {key: getattr(pipeline, key + suffix) for key in ("tokenizer", "text_encoder")}
             pipeline.load_textual_inversion(load_file(file)[name], token="ohwx", **parts)
+        # Stock would take the added word, whose id is highest, for the caption's end.
+        clip.tower(pipeline.text_encoder_2).eos_token_id = pipeline.tokenizer_2.eos_token_id
     start = rig.texts("a red fox at sea").get("a red fox at sea")["text"]
     ours = trained_reading(rig, "a ohwx at sea")
     assert 0 < (ours["text"] - start).norm() < 0.2 * start.norm()
@@ -138,6 +141,7 @@ def test_a_run_that_stops_improving_ends_early_even_if_it_was_paused(rig, monkey
         ("flux1", ["adapter.factor=4"], "unless train.method is lokr"),
         ("flux1", ["prior.weight=2"], "without regularisation pictures"),
         ("flux1", ["data.folders=[{path = 'a', before = 'b'}]"], "cannot edit pictures"),
+        ("sd15", [*TEXT, "train.optimizer=prodigy"], "would train nothing"),
         ("sd15", ["train.method=embedding"], "one trigger word, and the data has 0"),
         ("wan", ["data.frames=16"], "one more than a multiple of 4.*Use 17"),
         ("wan/t2v-a14b", ["train.method=full"], "Use lora, dora, loha or lokr"),

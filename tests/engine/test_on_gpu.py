@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from impasto.engine.apply_policy import apply_policy
+from impasto.engine.assembly import compile_blocks
 from impasto.engine.capture import Runner
 from impasto.engine.link import Interrupted
+from impasto.engine.memory.attention import use_attention
+from impasto.engine.tensors import to_device
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 from tests.engine.rig import assert_near, at_step
@@ -104,10 +107,10 @@ def test_compiled_blocks_agree_and_serve_every_bucket(rig, weights, products):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        ("sdxl", ["train.text_learning_rate=0.001", "prior.target=model", "train.ema=0.9"]),
+        ("sdxl", ["train.text_learning_rate=0.001", "prior.target=model", "data.trigger=ohwx"]),
         ("sdxl", ["train.method=embedding", "data.trigger=ohwx"]),
         ("flux1", ["train.method=dora", "adapter.include=single"]),
-        ("flux1", ["train.method=loha"]),
+        ("flux1", ["train.method=loha", "train.ema=0.9"]),
         ("flux1", ["train.method=lokr"]),
         ("wan/t2v-a14b", ["train.method=dora"]),
     ],
@@ -120,3 +123,18 @@ def test_each_method_is_captured_while_it_streams_and_offloads(rig, family, meth
     lean = rig(family, *BUSY, *method, stream=1, offload=True, graph=True, **plan).train()
     assert "capture failed" not in lean.notices()
     assert report(f"{family} {method[0]}", lean, plain) < 1e-2
+
+
+def test_compiled_cudnn_attention_gets_gradients_in_the_strides_that_it_expects(rig):
+    """With no adapter after it, a single block's attention gets a slice of a wider gradient."""
+
+    def gradient(kernel, compiled):
+        use_policy("cuda", kernel)
+        use_attention(kernel)
+        subject = rig("flux1", "adapter.layers=attention", device="cuda", precision="bf16")
+        (batch,) = subject.disturb_adapter().batches().training(1)
+        if compiled:
+            compile_blocks(subject.denoiser, False)
+        return subject.loss_and_gradient(to_device(batch, subject.device))[1]
+
+    assert_near(gradient("cudnn", True), gradient("flash", False), 0.05)

@@ -20,7 +20,7 @@ from impasto.settings.layers import build_settings
 from impasto_common.errors import ImpastoError, Refused
 from tests.engine.rig import assert_near
 from tests.engine.stock import stock_for
-from tests.engine.transformer_checks import _NothingFromTheHost
+from tests.engine.transformer_checks import NothingFromTheHost
 
 FROM_A_FRAME = "model.image_to_video=true"
 CONDITIONED = [("wan/i2v-14b",), ("wan/i2v-a14b",), ("wan/ti2v-5b", FROM_A_FRAME)]
@@ -135,7 +135,7 @@ def test_predicting_never_waits_for_the_device_or_copies_to_it(rig, case):
     denoiser = skeleton(family.model, "transformer").to("meta")
     family.blocks(denoiser)
     batch = {name: value.to("meta") for name, value in clip_batch(family).items()}
-    with _NothingFromTheHost():
+    with NothingFromTheHost():
         assert family.predict(denoiser, batch).shape == batch["noisy"].shape
 
 

@@ -14,7 +14,7 @@ from tests.engine.rig import assert_near
 SHORT, LONG = "a fox", "a red fox asleep in deep snow under a pine, oil on canvas"
 
 
-class _NothingFromTheHost(TorchFunctionMode):
+class NothingFromTheHost(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         assert function not in (torch.tensor, torch.as_tensor)
         result = function(*args, **kwargs or {})
@@ -43,7 +43,7 @@ def check_capturable(rig, **extra):
         batch = batch_of(rig, *captions)
         batch |= {name: torch.stack([value] * len(captions)) for name, value in extra.items()}
         batch = to_device(batch, torch.device("meta"))
-        with _NothingFromTheHost():
+        with NothingFromTheHost():
             prediction = rig.family.predict(model, batch)
         assert prediction.shape == batch["noisy"].shape
         prediction.sum().backward()

@@ -10,7 +10,7 @@ _MEGAPIXEL = 1024**2
 # An fp32 weight and its gradient; a 16-bit copy, and its gradient twice over.
 _BYTES_PER_ADAPTER_WEIGHT = 14
 # Updating one tensor of a block takes several copies of it in fp32.
-_UPDATE_BYTES_PER_BLOCK_WEIGHT = 3
+_UPDATE_BYTES_PER_BLOCK_WEIGHT = 2.5
 # Of a block's inputs, those that are on the card while it is recomputed.
 _INPUTS_IN_USE = 0.05
 _TEXT_ACTIVATIONS_GIB = 0.25

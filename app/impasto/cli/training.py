@@ -6,7 +6,8 @@ from typing import Any
 from impasto.cli.follow import follow
 from impasto.cli.setup import ensure_engine
 from impasto.cli.terminal import out, print_json, reporting
-from impasto.runs.export import adapter_name
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.export import adapter_name, exported_files
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import duration
 from impasto.runs.start import start_training
@@ -42,9 +43,13 @@ def run_training(
 
 def summarise(run: RunFolder, state: RunState) -> dict[str, Any]:
     name = adapter_name(run, run.settings())
+    experts = next((saved.about.experts for saved in list_checkpoints(run)), ())
+    last, best = (
+        list(exported_files(run.adapter(name, tag), experts).values()) for tag in ("", "best")
+    )
     files = {
-        "adapter": run.adapter(name),
-        "best_adapter": run.adapter(name, "best"),
+        "adapter": last[0],
+        "best_adapter": best[0],
         "grid": run.samples / "grid.png",
     }
     failure = state.ended if state.ended and state.ended.outcome == "failed" else None
@@ -58,6 +63,9 @@ def summarise(run: RunFolder, state: RunState) -> dict[str, Any]:
         "saved_step": state.saved_step,
         "best_step": state.best_step,
         "validation": [{"step": step, "loss": loss} for step, loss in state.validations.items()],
+        # A model with experts has a file for each.
+        "adapters": [str(path) for path in last if path.exists()],
+        "best_adapters": [str(path) for path in best if path.exists()],
         "failure": failure and {"cause": failure.cause, "remedy": failure.remedy},
     } | {key: str(path) if path.exists() else None for key, path in files.items()}
 
@@ -77,9 +85,10 @@ def report(run: RunFolder, state: RunState, as_json: bool) -> None:
     elif state.status == "paused":
         out.print(f"`{run.command_line('resume')}` goes on.")
     has_results = state.status in ("finished", "stopped")
-    if has_results and summary["adapter"]:
-        out.print(f"Adapter: {summary['adapter']}")
-    if has_results and summary["best_adapter"]:
-        out.print(f"Best by validation loss, step {state.best_step}: {summary['best_adapter']}")
+    kind = {"full": "Model", "embedding": "Embedding"}.get(run.settings().train.method, "Adapter")
+    for path in summary["adapters"] if has_results else ():
+        out.print(f"{kind}: {path}")
+    for path in summary["best_adapters"] if has_results else ():
+        out.print(f"Best by validation loss, step {state.best_step}: {path}")
     if summary["grid"]:
         out.print(f"Samples: {summary['grid']}")

@@ -41,7 +41,9 @@ def count_tokens(caption: str, family: str) -> TokenCount | None:
     if kind is None:
         return None
     text = " ".join(lines_of(caption)).encode(errors="replace").decode()
-    return TokenCount(len(_tokenizer(kind).encode(text)), *_LIMITS[kind])
+    most = family_spec(family).caption_tokens
+    limits = (most, most) if most else _LIMITS[kind]
+    return TokenCount(len(_tokenizer(kind).encode(text)), *limits)
 
 
 @functools.cache

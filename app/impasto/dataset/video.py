@@ -56,13 +56,15 @@ _ENCODERS = {
 def measure(path: Path) -> Timing:
     """Reads the whole file, to find out whether all of it is there."""
     times: list[float] = []
-    end = last_length = 0.0
+    end = last_length = sound_packet = 0.0
     is_hdr = False
     with _opened(path) as (container, stream):
         for packet in container.demux():
             time, length = _span(packet)
             end = max(end, (time or 0) + length)
             if packet.stream.index != stream.index:
+                # A container's duration may count the packet that primes the sound's decoder.
+                sound_packet = max(sound_packet, length if packet.stream.type == "audio" else 0)
                 continue
             if packet.is_corrupt:
                 raise _damaged("a frame is incomplete")
@@ -78,7 +80,8 @@ def measure(path: Path) -> Timing:
         times.sort()
         gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
         gap = (statistics.median(gaps) if gaps else last_length) or _usual_gap(stream)
-        _require_whole(container, stream, max(end, times[-1] + gap), max([gap, *gaps[-8:]]))
+        slack = max([gap, sound_packet, *gaps[-8:]])
+        _require_whole(container, stream, max(end, times[-1] + gap), slack)
     return Timing(len(times), round(times[-1] - times[0] + gap, 4), is_hdr)
 
 
@@ -115,14 +118,14 @@ def encode_mp4(frames: NDArray[np.uint8], fps: float) -> bytes:
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream(codec, rate, _ENCODERS[codec])
         assert isinstance(stream, VideoStream)
-        stream.height, stream.width = frames.shape[1:3]
-        stream.pix_fmt = "yuv420p"
         context = stream.codec_context
+        context.height, context.width = frames.shape[1:3]
+        context.pix_fmt = "yuv420p"
         context.colorspace = context.color_primaries = context.color_trc = _BT709
         context.color_range = _LIMITED
         context.thread_count = 1  # So that the same frames give the same file on any machine.
         if not _ENCODERS[codec]:
-            stream.bit_rate = max(10**6, round(stream.width * stream.height * fps))
+            context.bit_rate = max(10**6, round(context.width * context.height * fps))
         for pixels in frames:
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
                 format="yuv420p", dst_colorspace=_BT709, dst_color_range=_LIMITED

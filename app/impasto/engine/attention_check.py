@@ -55,6 +55,7 @@ def check(
         # Plain attention at the full size may not fit, so the numbers are compared at a small one.
         fused = gradient(min(side, _REFERENCE_SIDE))
         apply_policy(policy, "math")
+        use_attention("math")
         cosine = torch.cosine_similarity(fused, gradient(min(side, _REFERENCE_SIDE)), dim=0)
         if not cosine > _LEAST_COSINE:
             raise ArithmeticError(f"its gradients are wrong (cosine {cosine:.3f})")

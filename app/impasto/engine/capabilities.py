@@ -27,7 +27,7 @@ def measure_capabilities(
     if promised.device == "cpu":
         return promised, ()
     shapes = {
-        "family": spec.name,
+        "family": spec.full_name,
         "side": settings.data.resolution,
         "precision": settings.train.precision,
     }

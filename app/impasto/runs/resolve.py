@@ -76,7 +76,8 @@ def _with_recipe(given: Settings, model: ModelFolder) -> Layer:
     own = given.model_dump(exclude_none=True, exclude_unset=True)
     adapter = given.adapter
     # A resumed run has all that it took from the file, which may have gone since.
-    if adapter.start and (adapter.start.exists() or not (adapter.rank and adapter.alpha)):
+    is_known = adapter.rank and adapter.alpha
+    if adapter.start and (_absolute(adapter.start).exists() or not is_known):
         own = merge(own, start_settings(given, model.spec))
     layer = merge(_from_model(model), model.spec.recipe, _for_method(given, model.spec), own)
     check_together(build_settings(layer), model.spec)

@@ -18,6 +18,7 @@ _ONLY_FOR = {
     "source": ("sample.picture",),
     "optional first frame": ("model.image_to_video",),
 }
+_LEAST_PRODIGY_FACTOR = 0.01
 _ADAPTERS = "train.method", ADAPTER_METHODS
 _NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
 _ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -67,6 +68,13 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
     for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
         if _is_set(settings, key):
             raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
+    if optimizer == "prodigy" and 0 < settings.train.text_learning_rate < _LEAST_PRODIGY_FACTOR:
+        raise BadSetting(
+            "train.text_learning_rate",
+            "With prodigy a learning rate is a factor on the rate that it finds, so this "
+            "train.text_learning_rate would train nothing.",
+            "Use 1, or 0.5 for half of the denoiser's rate.",
+        )
     if settings.model.zero_terminal_snr and settings.model.prediction != "v":
         raise BadSetting(
             "model.zero_terminal_snr",

@@ -73,10 +73,10 @@ def _fused_attention(
             key, value = key.repeat_interleave(sharing, -3), value.repeat_interleave(sharing, -3)
         options["enable_gqa"] = False
     output = _stock_attention(query, key, value, attn_mask, *arguments, **options)
-    if torch.compiler.is_compiling() or output.grad_fn is None:
-        return output
     # torch 2.11 reuses cuDNN's backward plan for a gradient of other strides, and reads astray.
-    if kernel == "cudnn" or "Cudnn" in output.grad_fn.name():
+    if torch.compiler.is_compiling():
+        return _MatchedGradient.apply(output) if kernel == "cudnn" else output  # type: ignore[no-untyped-call]
+    if output.grad_fn and (kernel == "cudnn" or "Cudnn" in output.grad_fn.name()):
         strides = output.stride()
         output.register_hook(lambda gradient: _with_strides(gradient, strides))
     return output
@@ -115,6 +115,26 @@ def _torch_attention(kernel: str) -> _Attention:
         return _fused_attention(kernel, *arguments, **options)
 
     return attend
+
+
+class _MatchedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(output)
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        return _laid_out_like(gradient, *context.saved_tensors)
+
+
+@torch.library.custom_op("impasto::laid_out_like", mutates_args=())
+def _laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """An operator, since the compiler would drop a plain copy as needless."""
+    return torch.empty_like(model).copy_(tensor)
+
+
+_laid_out_like.register_fake(lambda _, model: torch.empty_like(model))
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

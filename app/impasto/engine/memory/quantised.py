@@ -72,7 +72,7 @@ class _FrozenProduct(torch.autograd.Function):
         context.products = products
         if products:
             return (_eight_bit_product(x, codes) * scales.T).to(x.dtype)
-        return linear(x, _widen(codes, scales, levels, x.dtype))
+        return linear(x, widen(codes, scales, levels, x.dtype))
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -80,11 +80,11 @@ class _FrozenProduct(torch.autograd.Function):
         if context.products:
             of_x = _eight_bit_product(gradient * scales.T, codes.T.contiguous()).to(gradient.dtype)
         else:
-            of_x = gradient @ _widen(codes, scales, levels, gradient.dtype)
+            of_x = gradient @ widen(codes, scales, levels, gradient.dtype)
         return of_x, None, None, None, None
 
 
-def _widen(
+def widen(
     codes: torch.Tensor, scales: torch.Tensor, levels: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     values = codes.to(dtype) if levels is None else embedding(codes.int(), levels)
