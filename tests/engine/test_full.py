@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.sources import describe_model
 from impasto.engine.full import FullStep
 from impasto.engine.link import Interrupted
 from impasto.engine.loading import load
@@ -14,6 +16,8 @@ from impasto.engine.memory.streaming import home_of
 from impasto.engine.rounding import round_at_random
 from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
 from tests.engine.rig import DEVICES, assert_near, assert_same, at_step
+from tests.engine.stock import stock_for
+from tests.model_files import go_offline, write_comfyui
 
 FULL = ["train.method=full", "train.learning_rate=0.001"]
 
@@ -70,13 +74,31 @@ def test_streaming_and_resuming_change_nothing(rig, device, precision):
     assert "capture failed" not in streamed.notices()
 
 
-def test_the_export_loads_in_diffusers_as_the_trained_model(rig):
-    rig = rig("sd15", *FULL, "train.steps=2").train()
-    stock = load(rig.model, "unet", rig.device, rig.dtype)
-    start = flat(stock.state_dict())
-    stock.load_state_dict(load_file(rig.run.adapter("tiny")))
-    assert_same(flat(stock.state_dict()), flat(saved(rig)))
-    assert (flat(stock.state_dict()) != start).float().mean() > 0.9
+@pytest.mark.parametrize(
+    ("family", "from_files"), [("sd15", False), ("sdxl", True), ("krea2", True), ("anima", False)]
+)
+def test_the_exports_hold_the_trained_model(
+    rig, tiny_model, tmp_path, monkeypatch, family, from_files
+):
+    go_offline(monkeypatch, tmp_path / "hub")
+    file, base = write_comfyui(tiny_model(family), tmp_path), ModelFolder.open(tiny_model(family))
+    options = [f"model.source={file}"] * from_files + ["model.prediction=v"] * (family == "sdxl")
+    rig = rig(family, *FULL, "train.steps=2", *options).train()
+    names = [name for name in base.spec.components.names() if base.has_weights(name)]
+    expected = {name: load(base, name, rig.device, rig.dtype).state_dict() for name in names}
+    assert (flat(saved(rig)) != flat(expected[names[0]])).float().mean() > 0.8
+    expected[names[0]] = saved(rig)
+
+    folder = rig.run.path / "tiny-diffusers"
+    rig.model = ModelFolder.open(folder)
+    pipeline = stock_for(rig).pipeline()
+    assert_same({name: getattr(pipeline, name).state_dict() for name in names}, expected)
+    # Beside the model that it came from, where its other parts are.
+    exported = describe_model(str(rig.run.adapter("tiny").rename(file.with_stem("tuned"))))
+    assert_same({n: load(exported, n, rig.device, rig.dtype).state_dict() for n in names}, expected)
+    if family == "sdxl":
+        assert "v_pred" in load_file(exported.checkpoint)
+        assert pipeline.scheduler.config.prediction_type == "v_prediction"
 
 
 def test_a_gradient_that_is_not_finite_moves_nothing(rig):

@@ -1,20 +1,24 @@
-"""Checkpoints are written here with the original names, and read through diffusers' converters."""
+"""All-in-one checkpoints, written here with the original names."""
 
-import contextlib
-import dataclasses
 import re
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from diffusers.loaders.single_file_utils import (
+    convert_ldm_unet_checkpoint,
+    convert_ldm_vae_checkpoint,
+)
+from safetensors.torch import load_file, save_file
 
 from impasto.catalog.families import family_spec
 from impasto.catalog.sources import describe_model
 from impasto.catalog.standin import write_standin
 from impasto.engine.loading import load, skeleton
 from impasto.engine.single_file import component_weights
+from impasto.runs.model_file import deferred, stored_component, write_model_file
 from impasto_common.errors import Refused
 from tests.engine.rig import assert_same
+from tests.model_files import go_offline, write_hollow
 
 RESNET = {
     "norm1": "in_layers.0",
@@ -111,7 +115,7 @@ def original_names(model, modules):
 
 @pytest.fixture
 def checkpoint(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("impasto.catalog.single_file.ARCHITECTURE", "tiny")
+    go_offline(monkeypatch, tmp_path / "hub")
 
     def write(family, change=lambda tensors: tensors):
         model = describe_model(str(tiny_model(family)))
@@ -132,24 +136,31 @@ def test_a_checkpoint_trains_to_the_same_weights_as_its_folder(rig, checkpoint, 
 
 
 @pytest.mark.parametrize("family", ["sd15", "sdxl"])
-def test_every_layer_of_the_published_architecture_is_found(family, tmp_path, monkeypatch):
-    model = write_standin(family_spec(family), "full", tmp_path)
+def test_every_layer_of_the_published_architecture_is_found(family, tmp_path):
+    model = write_standin(family_spec(family), "full", tmp_path / "standin")
     tensors = original_names(model, lambda name: skeleton(model, name))
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    opened = describe_model(str(write_hollow(tmp_path / "model.safetensors", shapes)))
+    found = 0
+    for name in model.spec.single_file:
+        empty = skeleton(opened, name)
+        found += sum(empty.get_parameter(n).numel() for n in component_weights(opened, name, empty))
+    assert found == sum(tensor.numel() for tensor in tensors.values())
 
-    class File(contextlib.nullcontext):
-        keys, get_tensor = staticmethod(tensors.keys), staticmethod(tensors.get)
 
-        def __enter__(self):
-            return self
-
-    monkeypatch.setattr("impasto.engine.single_file.safe_open", lambda *_: File())
-    model = dataclasses.replace(model, checkpoint=tmp_path)
-    found = [
-        component_weights(model, name, skeleton(model, name)) for name in model.spec.single_file
-    ]
-    assert sum(t.numel() for part in found for t in part.values()) == sum(
-        tensor.numel() for tensor in tensors.values()
-    )
+@pytest.mark.parametrize("family", ["sd15", "sdxl"])
+def test_we_write_the_original_names_and_diffusers_reads_them(checkpoint, family, tiny_model):
+    expected, model = checkpoint(family), describe_model(str(tiny_model(family)))
+    components = {name: deferred(stored_component(model, name)) for name in model.spec.single_file}
+    write_model_file(expected.with_stem("ours"), model, components)
+    written = load_file(expected.with_stem("ours"))
+    assert_same(written, load_file(expected))
+    for name, convert in (
+        ("unet", convert_ldm_unet_checkpoint),
+        ("vae", convert_ldm_vae_checkpoint),
+    ):
+        module = load(model, name, torch.device("cpu"), torch.float32)
+        assert_same(convert(dict(written), module.config), module.state_dict())
 
 
 def test_the_marks_of_v_prediction_are_read(rig, checkpoint):
@@ -163,7 +174,7 @@ def test_the_marks_of_v_prediction_are_read(rig, checkpoint):
     [
         (lambda _: {"lora_unet_x.lora_up.weight": torch.zeros(1)}, "is a LoRA"),
         (lambda _: {"double_blocks.0.weight": torch.zeros(1)}, "not an ordinary"),
-        (lambda t: {n: v for n, v in t.items() if "first_stage" not in n}, "has no vae"),
+        (lambda t: {n: v for n, v in t.items() if "first_stage" not in n}, "has no VAE"),
         (lambda t: t | {"edm_mean": torch.zeros(1)}, "EDM"),
         (lambda t: {n: v for n, v in t.items() if ".out.2." not in n}, "lacks unet.conv_out"),
     ],

@@ -5,11 +5,13 @@ import functools
 import shutil
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 # Its parts load on first use. They are slow to import, and a local model needs none of them.
 import huggingface_hub
 
+from impasto.catalog.families import CatalogModel, FamilySpec
 from impasto.catalog.model_folder import INDEXES, ModelFolder
 from impasto.catalog.token import TOKENS_PAGE, token_for_downloads
 from impasto.catalog.weights import choose_weights
@@ -33,6 +35,28 @@ def is_downloaded(model: ModelFolder) -> bool:
     except Refused:
         return False
     return True
+
+
+def cached_folders(spec: FamilySpec, component: str) -> list[Path]:
+    """Of the family's catalog models, whole or not. The variant's own come first."""
+    return [
+        folder
+        for model in _publishers(spec)
+        for folder in sorted(
+            models_folder().glob(
+                f"models--{model.hub_id.replace('/', '--')}/snapshots/*/{component}"
+            )
+        )
+    ]
+
+
+def source_of_parts(spec: FamilySpec) -> str:
+    """Where the parts that a model file lacks are downloaded from."""
+    return _publishers(spec)[0].hub_id
+
+
+def _publishers(spec: FamilySpec) -> list[CatalogModel]:
+    return sorted(spec.models, key=lambda model: model.variant != spec.variant)
 
 
 def fetch_description(hub_id: str) -> ModelFolder:
@@ -62,32 +86,42 @@ def fetch_description(hub_id: str) -> ModelFolder:
 def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelFolder:
     if is_downloaded(model):
         return model
-    from impasto.catalog import resumable
-
     reporter.progress(_STAGE)
     with _explained(hub_id):
-        token = token_for_downloads()
-        listing = huggingface_hub.list_repo_tree(hub_id, recursive=True, token=token)
-        sizes = {
-            entry.path: entry.size
-            for entry in listing
-            if isinstance(entry, huggingface_hub.RepoFile)
-        }
-        wanted = wanted_files(model, list(sizes))
-        missing = [sizes[name] for name in wanted if not (model.path / name).exists()]
-        # Without symbolic links, each file is copied into place.
-        copy = max(missing, default=0) if sys.platform == "win32" else 0
-        _check_space(sum(missing) + copy - resumable.partial_bytes(hub_id))
-        done, total = 0, sum(sizes[name] for name in wanted)
-        for name in wanted:
-            report = functools.partial(_report, reporter, done, total)
-            resumable.download(hub_id, name, token, report)
-            report(sizes[name])
-            done += sizes[name]
+        _download_files(hub_id, model, model.path, reporter)
         # The repository may have moved on since its description was cached.
-        model = ModelFolder.open(_download_index(hub_id).parent)
+        model = replace(ModelFolder.open(_download_index(hub_id).parent), parts=model.parts)
     model.check_complete()
     return model
+
+
+def fetch_missing(model: ModelFolder, reporter: Reporter) -> None:
+    """Only the components that a model file came without."""
+    hub_id = source_of_parts(model.spec)
+    reporter.progress(_STAGE)
+    with _explained(hub_id):
+        _download_files(hub_id, model, _download_index(hub_id).parent, reporter)
+
+
+def _download_files(hub_id: str, model: ModelFolder, folder: Path, reporter: Reporter) -> None:
+    from impasto.catalog import resumable
+
+    token = token_for_downloads()
+    listing = huggingface_hub.list_repo_tree(hub_id, recursive=True, token=token)
+    sizes = {
+        entry.path: entry.size for entry in listing if isinstance(entry, huggingface_hub.RepoFile)
+    }
+    wanted = wanted_files(model, list(sizes))
+    missing = [sizes[name] for name in wanted if not (folder / name).exists()]
+    # Without symbolic links, each file is copied into place.
+    copy = max(missing, default=0) if sys.platform == "win32" else 0
+    _check_space(sum(missing) + copy - resumable.partial_bytes(hub_id))
+    done, total = 0, sum(sizes[name] for name in wanted)
+    for name in wanted:
+        report = functools.partial(_report, reporter, done, total)
+        resumable.download(hub_id, name, token, report)
+        report(sizes[name])
+        done += sizes[name]
 
 
 def wanted_files(model: ModelFolder, names: list[str]) -> list[str]:
@@ -96,10 +130,11 @@ def wanted_files(model: ModelFolder, names: list[str]) -> list[str]:
     for path in map(PurePosixPath, names):
         by_folder.setdefault(path.parent, []).append(path.name)
     wanted = set()
-    for component in model.spec.components.names():
+    for component in model.missing or model.spec.components.names():
         folder = PurePosixPath(component if PurePosixPath(component) in by_folder else ".")
         files = [name for name in by_folder[folder] if name.endswith(_SMALL_FILES)]
-        if weights := choose_weights(by_folder[folder], smallest=True):
+        weights = choose_weights(by_folder[folder], smallest=True)
+        if weights and component not in model.parts:
             files += weights.files
         wanted |= {str(folder / name) for name in files}
     return sorted(wanted)

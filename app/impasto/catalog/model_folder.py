@@ -11,6 +11,8 @@ from typing import Any, Self
 from safetensors import SafetensorError, safe_open
 
 from impasto.catalog.families import FamilySpec, all_specs, family_specs
+from impasto.catalog.header import read_header
+from impasto.catalog.layouts import Network
 from impasto.catalog.weights import Weights, choose_weights
 from impasto_common.errors import Refused
 from impasto_common.files import write_atomically
@@ -31,9 +33,14 @@ class ModelFolder:
     path: Path
     index: dict[str, Any]
     spec: FamilySpec
-    # A single file that holds all of the weights, and what it says of the scheduler.
+    # The file that was given as the model, and what it says of the scheduler.
     checkpoint: Path | None = None
     scheduler: dict[str, Any] = field(default_factory=dict)
+    # Components that lie elsewhere: those with weights, and tokenizers.
+    parts: dict[str, Network] = field(default_factory=dict)
+    folders: dict[str, Path] = field(default_factory=dict)
+    # What each is called of those that a model file came without.
+    missing: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -73,6 +80,10 @@ class ModelFolder:
     def holds_its_weights(self) -> bool:
         return not (self.has_random_weights or self.checkpoint)
 
+    def holds(self, component: str) -> bool:
+        """Whether its weights are in this folder."""
+        return self.holds_its_weights and component not in self.parts
+
     def class_of(self, component: str) -> tuple[str, str]:
         """The library and the name of a component's class."""
         match self.index.get(component):
@@ -84,14 +95,16 @@ class ModelFolder:
         return not re.search("Tokenizer|Scheduler|Processor", self.class_of(component)[1])
 
     def folder_of(self, component: str) -> Path:
-        folder = self.path / component
+        folder = self.folders.get(component, self.path / component)
         # The oldest pixel models keep all their files side by side.
         return self.path if not folder.is_dir() and not self.spec.components.text else folder
 
     def config(self, component: str) -> dict[str, Any]:
         if component == "scheduler":
             return _read_json(self.folder_of(component) / "scheduler_config.json") | self.scheduler
-        return _read_json(self.folder_of(component) / "config.json")
+        fitted = self.parts[component].fitted if component in self.parts else {}
+        config = _read_json(self.folder_of(component) / "config.json")
+        return {key: fitted.get(key, value) for key, value in config.items()}
 
     def weights(self, component: str) -> Weights:
         folder = self.folder_of(component)
@@ -116,24 +129,39 @@ class ModelFolder:
                 f"Use an ordinary {self.spec.title} model.",
             )
 
+    def lack(self) -> Refused:
+        """What to say of the `missing` components."""
+        return Refused(
+            f"{self.checkpoint} has no {' and no '.join(self.missing.values())}, "
+            "and none that fits was found on this computer.",
+            "Add ComfyUI's or Forge's folder with `impasto models add`, or name the files as "
+            "model.vae, model.text_encoders and model.tokenizer.",
+        )
+
     def check_complete(self) -> None:
+        if self.missing:
+            raise self.lack()
         for component in self.spec.components.names():
             folder = self.folder_of(component)
             if "Tokenizer" in self.class_of(component)[1]:
-                _check_vocabulary(folder)
+                check_vocabulary(folder)
                 continue
             if "Processor" not in self.class_of(component)[1]:
                 self.config(component)
-            if self.has_weights(component) and self.holds_its_weights:
+            if self.has_weights(component) and self.holds(component):
                 for name in self.weights(component).files:
                     _check_weight_file(folder / name)
 
     def fingerprint(self, components: tuple[str, ...]) -> str:
         """A digest of the components' content, wherever they lie."""
         digest = hashlib.sha256()
-        if self.checkpoint:
-            digest.update(_remembered_digest(self.checkpoint).encode())
         for component in components:
+            if part := self.parts.get(component):
+                # The folder's own weights, if it has any, are not used.
+                used_files = (self.folder_of(component) / "config.json", *part.files)
+                digests = " ".join(map(_remembered_digest, used_files))
+                digest.update(f"{component} {part.prefix} {digests}\n".encode())
+                continue
             files = sorted(file for file in self.folder_of(component).iterdir() if file.is_file())
             if self.has_weights(component) and self.holds_its_weights:
                 used = {"config.json", *self.weights(component).files}
@@ -155,7 +183,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _check_vocabulary(folder: Path) -> None:
+def check_vocabulary(folder: Path) -> None:
     # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
     forms = (["tokenizer.json"], ["spiece.model"], ["vocab.json", "merges.txt"])
     if not any(all((folder / name).is_file() for name in form) for form in forms):
@@ -165,6 +193,7 @@ def _check_vocabulary(folder: Path) -> None:
 def _check_weight_file(path: Path) -> None:
     if path.suffix != ".safetensors":
         return
+    read_header(path)
     try:
         with safe_open(path, framework="numpy"):
             pass

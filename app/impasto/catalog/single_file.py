@@ -1,79 +1,246 @@
-"""All-in-one checkpoints, as model sites hand them out. The header alone says what one is."""
+"""A model given as a file: an all-in-one checkpoint, or a denoiser with its parts elsewhere."""
 
 import contextlib
+import functools
+import re
+import shutil
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from impasto import __version__
-from impasto.catalog.families import FamilySpec, family_specs
-from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder
+from impasto.catalog import hub, library, vocabularies
+from impasto.catalog.families import FamilySpec, all_specs, family_spec, family_specs
+from impasto.catalog.layouts import Network, layouts
+from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder, check_vocabulary
+from impasto.catalog.parts import (
+    USE_WIDER,
+    Slot,
+    assign,
+    describe_differences,
+    found_parts,
+    loose_networks,
+    named_parts,
+    slot_for,
+)
+from impasto.catalog.recognition import Contents, blueprint_config, contents_of
 from impasto.catalog.standin import write_standin
+from impasto.catalog.vocabularies import TOKENIZER
+from impasto.settings.layers import BadSetting
+from impasto.settings.model import ModelSettings
 from impasto_common.errors import Refused
 from impasto_common.home import cache_folder
 
+# A file is compared with this size first, and then with the stand-ins'.
 ARCHITECTURE = "full"
-_FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"
-_TEXT_LAYER = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn2.to_k.weight"
-_USE_ANOTHER = "Use a whole SD1.5 or SDXL checkpoint, a diffusers folder or a catalog name."
 
 
-def open_checkpoint(path: Path) -> ModelFolder:
-    """The family's bundled configs and vocabularies, with this file for all of the weights."""
-    shapes, metadata = _read_header(path)
-    model = _recognise(path, shapes)
-    for component, prefix in model.spec.single_file.items():
-        if not any(name.startswith(prefix) for name in shapes):
-            raise Refused(f"{path} has no {component}.", _USE_ANOTHER)
-    # diffusers ignores these marks, and would train on the wrong target.
-    predicts_v = "v_pred" in shapes or metadata.get("modelspec.prediction_type") == "v"
+@dataclass(frozen=True)
+class Recognised:
+    spec: FamilySpec
+    size: str
+    contents: Contents
+    denoiser: Network
+
+    def slots(self) -> list[Slot]:
+        spec, index = self.spec, blueprint_config(self.spec, self.size, "index")
+        return [
+            slot_for(spec, name, index[name][1], blueprint_config(spec, self.size, name))
+            for name in (
+                spec.components.autoencoder,
+                *spec.components.text,
+                *spec.components.vision,
+            )
+            if name and not re.search("Tokenizer|Processor", index[name][1])
+        ]
+
+
+@dataclass(frozen=True)
+class Parts:
+    networks: dict[str, Network]
+    folders: dict[str, Path]
+    missing: dict[str, str]
+
+
+class Surroundings:
+    """Searches once for each folder, however many models are in it."""
+
+    def __init__(self) -> None:
+        self._library = functools.cache(lambda: library.files_in(library.library_folders()))
+        self.near = functools.cache(
+            lambda folder: loose_networks([*library.files_near(folder), *self._library()])
+        )
+        self.qwen_vocabulary = functools.cache(
+            lambda folder: vocabularies.from_comfyui(library.installations(folder))
+        )
+
+
+def open_checkpoint(path: Path, settings: ModelSettings | None = None) -> ModelFolder:
+    """The family's bundled configs, with files for the weights. Some may still be `missing`."""
+    settings = settings or ModelSettings()
+    found = recognise(path, settings)
+    own, rest = denoisers(found, settings), find_parts(found, settings, Surroundings())
     scheduler = {
-        "prediction_type": "v_prediction" if predicts_v else "epsilon",
-        "rescale_betas_zero_snr": "ztsnr" in shapes,
+        "prediction_type": "v_prediction" if found.contents.predicts_v else "epsilon",
+        "rescale_betas_zero_snr": found.contents.has_zero_terminal_snr,
     }
-    return replace(model, checkpoint=path, scheduler=scheduler)
-
-
-def _read_header(path: Path) -> tuple[dict[str, list[int]], dict[str, str]]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            names = file.keys()
-            return {n: file.get_slice(n).get_shape() for n in names}, file.metadata() or {}
-    except (SafetensorError, OSError) as error:
-        raise Refused(
-            f"{path} is cut off, or is not a safetensors file ({error}).",
-            "Download it again, as .safetensors: a .ckpt file can run code, and is not opened.",
-        ) from error
-
-
-def _recognise(path: Path, shapes: dict[str, list[int]]) -> ModelFolder:
-    if any("lora_" in name for name in shapes):
-        raise Refused(f"{path} is a LoRA, not a model.", "Name the model that it was made for.")
-    if any(name.startswith("edm_") for name in shapes):
-        raise Refused(f"{path} was trained with EDM noise, which Impasto lacks.", _USE_ANOTHER)
-    if any(name.endswith((".scale_weight", ".weight_scale")) for name in shapes):
-        raise Refused(f"{path} holds scaled fp8 weights, which Impasto cannot read.", _USE_ANOTHER)
-    if _FIRST_LAYER in shapes and _TEXT_LAYER in shapes:
-        found = shapes[_FIRST_LAYER][1], shapes[_TEXT_LAYER][1]
-        for model in (_blueprint(spec) for spec in family_specs().values() if spec.single_file):
-            config = model.config(model.spec.components.denoiser)
-            if found == (config["in_channels"], config["cross_attention_dim"]):
-                return model
-    raise Refused(
-        f"{path} is not an ordinary SD1.5 or SDXL checkpoint, and only those are read from a "
-        "single file.",
-        _USE_ANOTHER,
+    return replace(
+        blueprint_folder(found.spec, found.size),
+        checkpoint=path,
+        scheduler=scheduler if found.spec.objective == "diffusion" else {},
+        parts=own | rest.networks,
+        folders=rest.folders,
+        missing=rest.missing,
     )
 
 
-def _blueprint(spec: FamilySpec) -> ModelFolder:
-    folder = cache_folder() / "blueprints" / f"{spec.name}-{__version__}"
+def find_parts(found: Recognised, settings: ModelSettings, surroundings: Surroundings) -> Parts:
+    """Those that are named, else the file's own, else those that are found on this computer."""
+    spec, slots, path = found.spec, found.slots(), found.contents.path
+    networks = assign(slots, found.contents.networks) | named_parts(slots, settings, spec.title)
+    if lacking := [slot for slot in slots if slot.component not in networks]:
+        free = [each for each in surroundings.near(path.parent) if each not in networks.values()]
+        networks |= found_parts(lacking, free)
+        # The publisher's own are surer than any that only look alike.
+        for slot in lacking:
+            networks |= assign([slot], loose_networks(hub.cached_folders(spec, slot.component)))
+    missing = {slot.component: slot.title for slot in slots if slot.component not in networks}
+    if spec.has_own_vocabulary and settings.tokenizer:
+        raise BadSetting(
+            "model.tokenizer", f"{spec.title}'s tokenizers are bundled.", "Leave it out."
+        )
+    if spec.has_own_vocabulary:
+        return Parts(networks, {}, missing)
+    if vocabulary := _vocabulary(found, networks, settings, surroundings):
+        return Parts(networks, {TOKENIZER: vocabulary}, missing)
+    return Parts(networks, {}, missing | {TOKENIZER: "tokenizer"})
+
+
+def recognise(path: Path, settings: ModelSettings | None = None) -> Recognised:
+    contents = contents_of(path)
+    if not (network := contents.denoiser):
+        raise _not_a_model(contents)
+    family = family_spec(network.layout.name)
+    if network.obstacle:
+        remedy = f"Use an ordinary {family.title} model. {USE_WIDER}"
+        raise Refused(f"{path} is {network.obstacle}, which Impasto cannot train.", remedy)
+    variants = [spec for spec in all_specs().values() if spec.name == family.name]
+    for size in (ARCHITECTURE, *family.standin):
+        configs = (blueprint_config(spec, size, spec.components.denoiser) for spec in variants)
+        fitting = [s for s, c in zip(variants, configs, strict=True) if not network.differences(c)]
+        if fitting:
+            return Recognised(_variant(path, fitting, settings), size, contents, network)
+    raise _look_alike(path, family, network)
+
+
+def _vocabulary(
+    found: Recognised,
+    parts: dict[str, Network],
+    settings: ModelSettings,
+    surroundings: Surroundings,
+) -> Path | None:
+    if settings.tokenizer:
+        check_vocabulary(folder := Path(settings.tokenizer).expanduser().absolute())
+        return folder
+    for folder in hub.cached_folders(found.spec, TOKENIZER):
+        with contextlib.suppress(Refused):
+            check_vocabulary(folder)
+            return folder
+    if "Qwen" in blueprint_config(found.spec, found.size, "index")[TOKENIZER][1]:
+        return surroundings.qwen_vocabulary(found.contents.path.parent)
+    encoders = (parts[name] for name in found.spec.components.text if name in parts)
+    return vocabularies.from_encoders(encoders, found.spec.name)
+
+
+def denoisers(found: Recognised, settings: ModelSettings) -> dict[str, Network]:
+    """Experts' files have names that differ in one word, such as `high` and `low`."""
+    components, path = found.spec.components, found.contents.path
+    if not components.experts:
+        return {components.denoiser: found.denoiser}
+    if settings.low_noise:
+        files = [path, Path(settings.low_noise).expanduser().absolute()]
+    else:
+        words = [title.partition("_")[0] for title in components.experts]
+        files = [_sibling(path, words, word) for word in words]
+    networks = [contents_of(file).denoiser if file.is_file() else None for file in files]
+    alike = [
+        replace(each, files=found.denoiser.files, prefix=found.denoiser.prefix) == found.denoiser
+        for each in networks
+        if each
+    ]
+    if alike != [True, True] or files[0].samefile(files[1]):
+        raise BadSetting(
+            "model.low_noise",
+            f"{path} is one expert of {found.spec.title}, and the other was not found.",
+            "Name the high-noise file as the model, and the low-noise file as model.low_noise. "
+            "If it is a whole model, say which with model.variant.",
+        )
+    return dict(zip(components.experts.values(), filter(None, networks), strict=True))
+
+
+def _sibling(path: Path, words: list[str], word: str) -> Path:
+    def in_same_case(match: re.Match[str]) -> str:
+        return word.upper() if match[0].isupper() else word.title() if match[0].istitle() else word
+
+    # Not inside another word, such as `flow` or `highres`.
+    forms = (f"(?<![a-zA-Z]){w}|{w.title()}|(?<![A-Z]){w.upper()}" for w in words)
+    pattern = f"(?:{'|'.join(forms)})(?=noise|[^a-z]|$)"
+    return path.with_name(re.sub(pattern, in_same_case, path.name))
+
+
+def _variant(path: Path, fitting: list[FamilySpec], settings: ModelSettings | None) -> FamilySpec:
+    if settings and settings.variant:
+        if named := [spec for spec in fitting if spec.full_name == settings.variant]:
+            return named[0]
+        raise BadSetting(
+            "model.variant",
+            f"{path} is a model of {fitting[0].title}, and not {settings.variant}.",
+            f"Set model.variant to {' or '.join(s.full_name for s in fitting)}, or leave it out.",
+        )
+    if settings and settings.low_noise:
+        fitting = [spec for spec in fitting if spec.components.experts]
+        if not fitting:
+            raise BadSetting("model.low_noise", f"{path} is a whole model.", "Leave it out.")
+    patterns = layouts()[fitting[0].name].variant_names
+    for spec in fitting:
+        if spec.variant in patterns and re.search(patterns[spec.variant], path.name.lower()):
+            return spec
+    return fitting[0]
+
+
+def _not_a_model(contents: Contents) -> Refused:
+    if contents.is_adapter:
+        cause = f"{contents.path} is a LoRA, not a model."
+        return Refused(cause, "Name the model that it was made for.")
+    if contents.networks:
+        return Refused(
+            f"{contents.path} is {contents.title}, which is only a part of a model.",
+            "Name the checkpoint, or the file in ComfyUI's diffusion_models folder.",
+        )
+    families = ", ".join(name for name in family_specs() if name in layouts())
+    return Refused(
+        f"{contents.path} is not an ordinary model of any family that Impasto trains.",
+        f"Those are {families}. Use the file that ComfyUI loads, or a whole diffusers folder.",
+    )
+
+
+def _look_alike(path: Path, family: FamilySpec, network: Network) -> Refused:
+    config = blueprint_config(family, ARCHITECTURE, family.components.denoiser)
+    marks = (mark.what for mark in family.unsupported if network.sizes.get(mark.key) == mark.value)
+    what = next(marks, f"a relative of {family.title} ({describe_differences(network, config)})")
+    cause = f"{path} is {what}, which Impasto cannot train."
+    return Refused(cause, f"Use an ordinary {family.title} model.")
+
+
+def blueprint_folder(spec: FamilySpec, size: str = ARCHITECTURE) -> ModelFolder:
+    name = f"{spec.full_name.replace('/', '-')}-{size}-{__version__}"
+    folder = cache_folder() / "blueprints" / name
     if not (folder / INDEX).exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as aside:
-            made = write_standin(spec, ARCHITECTURE, Path(aside) / "model")
+            made = write_standin(spec, size, Path(aside) / "model")
+            if not spec.has_own_vocabulary:
+                shutil.rmtree(made.path / TOKENIZER)
             # Another process may have been quicker.
             with contextlib.suppress(OSError):
                 made.path.rename(folder)

@@ -2,13 +2,18 @@
 
 import difflib
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from impasto.catalog import hub
 from impasto.catalog.families import catalog_models
 from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.parts import named_parts, slot_for
+from impasto.catalog.recognition import blueprint_config
 from impasto.catalog.single_file import open_checkpoint
-from impasto_common.errors import Refused
+from impasto.settings.layers import BadSetting, Layer
+from impasto.settings.model import ModelSettings
+from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import SILENT, Reporter
 
 
@@ -31,22 +36,71 @@ def normalise_source(source: str) -> str:
     )
 
 
-def describe_model(source: str) -> ModelFolder:
-    """The model's index and configs. Of a hub model nothing else is downloaded yet."""
+def describe_model(source: str, settings: ModelSettings | None = None) -> ModelFolder:
+    """The model's index and configs. Nothing else is downloaded yet."""
     source = normalise_source(source)
     if Path(source).is_file():
-        model = open_checkpoint(Path(source))
+        model = open_checkpoint(Path(source), settings)
     elif Path(source).is_absolute():
-        model = ModelFolder.open(Path(source))
+        model = _with_replacements(ModelFolder.open(Path(source)), settings)
         model.check_complete()
     else:
-        model = hub.fetch_description(source)
+        model = _with_replacements(hub.fetch_description(source), settings)
     model.check_supported()
     return model
 
 
-def fetch_model(source: str, reporter: Reporter = SILENT) -> ModelFolder:
+def fetch_model(
+    source: str, reporter: Reporter = SILENT, settings: ModelSettings | None = None
+) -> ModelFolder:
     """The whole model, downloaded first if need be."""
     source = normalise_source(source)
-    model = describe_model(source)
-    return model if Path(source).is_absolute() else hub.fetch_weights(source, model, reporter)
+    model = describe_model(source, settings)
+    if not Path(source).is_absolute():
+        return hub.fetch_weights(source, model, reporter)
+    if model.missing:
+        try:
+            hub.fetch_missing(model, reporter)
+        except ImpastoError as error:
+            lack = model.lack()
+            raise Refused(f"{lack.cause} {error.cause}", f"{lack.remedy} {error.remedy}") from error
+        model = describe_model(source, settings)
+        model.check_complete()
+    return model
+
+
+def chosen_files(model: ModelFolder, settings: ModelSettings) -> Layer:
+    """The `[model]` values that keep a run to these files, whatever joins the library later."""
+    components = model.spec.components
+    places = {
+        name: str(part.place)
+        for name, part in model.parts.items()
+        if part.place != model.checkpoint and name not in components.experts.values()
+    }
+    chosen = {
+        "vae": places.pop(components.autoencoder or "", None),
+        "text_encoders": list(dict.fromkeys(places.values())),
+    }
+    for key in ("tokenizer", "low_noise"):
+        if name := getattr(settings, key):
+            chosen[key] = str(Path(name).expanduser().absolute())
+    return {key: value for key, value in chosen.items() if value}
+
+
+def _with_replacements(model: ModelFolder, settings: ModelSettings | None) -> ModelFolder:
+    if settings is None:
+        return model
+    for key in ("tokenizer", "low_noise", "variant"):
+        if getattr(settings, key):
+            cause = f"model.{key} applies only to a model that is given as a file."
+            raise BadSetting(f"model.{key}", cause, "Leave it out.")
+    if not (settings.vae or settings.text_encoders):
+        return model
+    spec, slots = model.spec, []
+    for name in (spec.components.autoencoder, *spec.components.text, *spec.components.vision):
+        if name and model.has_weights(name):
+            # Of a hub model, only the denoiser's config may be here yet.
+            is_here = (model.folder_of(name) / "config.json").is_file()
+            config = model.config(name) if is_here else blueprint_config(spec, "full", name)
+            slots.append(slot_for(spec, name, model.class_of(name)[1], config))
+    return replace(model, parts=named_parts(slots, settings, spec.title))

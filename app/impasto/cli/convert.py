@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from impasto.cli.terminal import JsonFlag, err, out, print_json
+from impasto_common.errors import Refused
 
 
 def command(
@@ -20,8 +21,18 @@ def command(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     as_json: JsonFlag = False,
+    merge: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Write this model with the adapter merged into it."),
+    ] = None,
+    strength: Annotated[
+        float | None, typer.Option(help="How strongly it is merged. 1 unless given.")
+    ] = None,
 ) -> None:
-    """Rewrite another trainer's adapter in the form that ComfyUI and diffusers both load."""
+    """Rewrite another trainer's adapter in the form that ComfyUI and diffusers both load.
+
+    With --merge, add it to a model's weights instead.
+    """
     from impasto.catalog.adapter_layers import examples_of
     from impasto.runs.adapter_tools import convert_adapter
     from impasto.runs.export import method_warning
@@ -29,7 +40,14 @@ def command(
     file = file.expanduser().absolute()
     path = (destination or file.parent).expanduser().absolute()
     if path.suffix.lower() != ".safetensors":
-        path /= f"{file.stem}-converted.safetensors"
+        path /= f"{file.stem}-{'merged' if merge else 'converted'}.safetensors"
+    if merge and family:
+        raise Refused("--family has no use with --merge: the model tells.", "Leave it out.")
+    if merge:
+        _merge(file, merge, path, 1 if strength is None else strength, overwrite, as_json)
+        return
+    if strength is not None:
+        raise Refused("--strength applies only to a merge.", "Name the model with --merge.")
     result = convert_adapter(file, path, family, overwrite)
     warning = method_warning(result.method, result.family)
     if as_json:
@@ -43,3 +61,21 @@ def command(
         )
     if warning:
         err.print(warning)
+
+
+def _merge(
+    file: Path, model: str, path: Path, strength: float, overwrite: bool, as_json: bool
+) -> None:
+    from impasto.catalog.adapter_layers import examples_of
+    from impasto.runs.merge import merge_adapter
+
+    result = merge_adapter(file, model, path, strength, overwrite)
+    if as_json:
+        print_json({"model": str(path)} | asdict(result))
+        return
+    out.print(f"{result.layers} layers merged into {result.family}: {path}")
+    if result.left_out:
+        err.print(
+            f"{len(result.left_out)} layers are not in that file and were left out, so it draws "
+            f"differently from the model with the adapter: {examples_of(result.left_out)}."
+        )

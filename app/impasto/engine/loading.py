@@ -3,7 +3,9 @@
 import gc
 import importlib
 import math
+import pickle
 import zlib
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +31,18 @@ def load(
     placement: Placement | None = None,
 ) -> Any:
     """A frozen module, or a tokenizer."""
+    if component in model.missing:
+        raise model.lack()
     if not model.has_weights(component):
         return _class(model, component).from_pretrained(model.folder_of(component))
-    if placement is None and model.holds_its_weights:
+    if placement is None and model.holds(component):
         module = _load_with_its_library(model, component, device, dtype)
     else:
         module = skeleton(model, component)
         source = weight_source(model, component, module, device, dtype)
-        stored = _files_by_weight(model, component) if model.holds_its_weights else {}
+        stored: Container[str] = module.state_dict().keys() if component in model.parts else ()
+        if model.holds(component):
+            stored = _files_by_weight(model, component)
         fill(module, source, device, dtype, placement, stored)
     return module.eval().requires_grad_(False)
 
@@ -46,10 +52,11 @@ def weight_source(
 ) -> WeightSource:
     """`empty` is the component's skeleton."""
     types = {name: type_of(empty, name, dtype) for name in empty.state_dict()}
+    if model.checkpoint or component in model.parts:
+        stored = component_weights(model, component, empty)
+        return lambda name, _: stored.read(name, device, types[name])
     if model.has_random_weights:
         return _random_weights(component, device, types)
-    if model.checkpoint:
-        return _copies_of(component_weights(model, component, empty), device, types)
     files = _files_by_weight(model, component)
     # A text encoder may have been saved with a head that we do not load.
     prefix = f"{getattr(empty, 'base_model_prefix', '')}."
@@ -113,6 +120,14 @@ def _load_with_its_library(
         if "meta tensor" not in str(error):
             raise
         raise incomplete from error
+    except (pickle.UnpicklingError, OSError) as error:
+        if weights.is_safetensors:
+            raise
+        # Both libraries unpickle with `weights_only`, which stops at anything that could run.
+        raise Refused(
+            f"The pickled file in {folder} is damaged, or holds more than weights. It was not run.",
+            "Download the model as .safetensors.",
+        ) from error
     # transformers only warns, and leaves such layers random.
     if report["missing_keys"]:
         raise incomplete

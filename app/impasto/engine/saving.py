@@ -20,6 +20,7 @@ from impasto.runs.checkpoints import (
 )
 from impasto.runs.export import diffusers_warning, export_results
 from impasto.runs.folder import RunFolder
+from impasto.runs.full_export import export_bytes
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings
 from impasto_common.errors import Refused
@@ -30,13 +31,15 @@ def check_space(run: RunFolder, settings: Settings, weight_count: int) -> None:
     steps, sample, train = resolved(settings.train.steps), settings.sample, settings.train
     saves = math.ceil(steps / (settings.save.every or steps))
     if train.method == "full":
-        # The best one and the one being written. Exports are links to them.
+        # The best one and the one being written.
         each = 4 if train.precision == "fp32" else 2
         weights = each * min(saves, settings.save.keep + 2)
+        # Of the last one and of the best.
+        exports = 2 * export_bytes(run, settings, each * weight_count)
     else:
         # The best one, the one being written, and two exported files.
-        weights = 4 * (min(saves, settings.save.keep) + 2 + 2)
-    needed = weight_count * (weights + stored_bytes(train) * min(saves, RESUMABLE + 1))
+        weights, exports = 4 * (min(saves, settings.save.keep) + 2 + 2), 0
+    needed = exports + weight_count * (weights + stored_bytes(train) * min(saves, RESUMABLE + 1))
     pictures = len(sample.prompts or [""]) * resolved(sample.count)
     pictures *= steps // sample.every + 2 if sample.every else 0
     needed += 2 * pictures * resolved(sample.width) * resolved(sample.height)

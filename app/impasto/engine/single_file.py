@@ -1,40 +1,64 @@
-"""Gives one component of an all-in-one checkpoint its diffusers names."""
+"""Reads a component from a file in its publisher's layout, one tensor at a time."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from diffusers.loaders import single_file_utils as converters
-from safetensors import safe_open
+import torch
 
+from impasto.catalog.key_map import KeyMap, network_pieces
 from impasto.catalog.model_folder import ModelFolder
-from impasto.engine.tensors import Tensors
+from impasto.catalog.pieces import Piece
 from impasto_common.errors import Refused
 
 
-def component_weights(model: ModelFolder, component: str, empty: Any) -> Tensors:
-    """They are views of the mapped file, which is read only as each is copied."""
-    assert model.checkpoint
-    prefix = model.spec.single_file[component]
-    with safe_open(model.checkpoint, "pt") as file:
-        names = file.keys()
-        stored = {name: file.get_tensor(name) for name in names if name.startswith(prefix)}
-    if component == model.spec.components.denoiser:
-        renamed = converters.convert_ldm_unet_checkpoint(stored, empty.config)
-    elif component == model.spec.components.autoencoder:
-        renamed = converters.convert_ldm_vae_checkpoint(stored, empty.config)
-    elif prefix.endswith(".model."):
-        renamed = converters.convert_open_clip_checkpoint(empty, stored, prefix)
-    else:
-        renamed = converters.convert_ldm_clip_checkpoint(stored)
-    # Files and versions of transformers differ in whether CLIP's names have this prefix.
-    renamed = {name.removeprefix("text_model."): tensor for name, tensor in renamed.items()}
-    weights = {}
-    for name, wanted in empty.named_parameters():
-        tensor = renamed.get(name.removeprefix("text_model."))
-        # A convolution of one pixel and a linear layer are the same weights.
-        if tensor is None or tensor.squeeze().shape != wanted.squeeze().shape:
-            raise Refused(
-                f"{model.checkpoint} lacks {component}.{name} as {model.spec.title} has it.",
-                "It is a pruned or altered model. Use another checkpoint.",
-            )
-        weights[name] = tensor.reshape(wanted.shape)
-    return weights
+def component_weights(model: ModelFolder, component: str, empty: Any) -> "StoredWeights":
+    """`empty` is the component's skeleton."""
+    if component not in model.parts:
+        raise model.lack()
+    return StoredWeights(model, component, empty)
+
+
+class StoredWeights(Mapping[str, torch.Tensor]):
+    """By the skeleton's names. All are checked at once, and each is read when it is asked for."""
+
+    def __init__(self, model: ModelFolder, component: str, empty: Any) -> None:
+        network, config = model.parts[component], model.config(component)
+        stored, keys = network_pieces(network, config), KeyMap(network.layout, config)
+        parameters = dict(empty.named_parameters())
+        self._optional = network.layout.optional
+        self._found: dict[str, tuple[Piece | None, torch.Size]] = {}
+        saved = empty.state_dict()
+        buffers = {name: buffer for name, buffer in empty.named_buffers() if name in saved}
+        for name, wanted in (buffers | parameters).items():
+            piece = stored.get(keys.usual(name))
+            if name in self._optional if piece is None else _fits(piece, wanted.shape):
+                self._found[name] = piece, wanted.shape
+            elif name in parameters or wanted.is_floating_point():
+                raise Refused(
+                    f"{network.place} lacks {component}.{name} as {model.spec.title} has it.",
+                    "It is a pruned or altered model. Use another file.",
+                )
+
+    def read(self, name: str, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
+        piece, shape = self._found[name]
+        if piece is None:
+            zeros = torch.zeros(shape, device=device, dtype=dtype)
+            return zeros.fill_diagonal_(1) if self._optional[name] == "identity" else zeros
+        tensor = torch.from_numpy(piece.bits()).view(getattr(torch, piece.dtype)).reshape(shape)
+        if piece.scale:
+            tensor = tensor.to(device).float().mul_(piece.scale.values().item())
+        return tensor.to(device, dtype)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.read(name, torch.device("cpu"), None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+
+def _fits(piece: Piece, shape: torch.Size) -> bool:
+    """A convolution of one pixel and a linear layer are the same weights."""
+    return [size for size in piece.shape if size != 1] == [size for size in shape if size != 1]

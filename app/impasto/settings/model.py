@@ -22,6 +22,21 @@ class ModelSettings(Table):
     source: PathText | None = setting(
         None, "The model to teach: a catalog name, a Hugging Face id, a folder or a file."
     )
+    vae: PathText | None = setting(
+        None, "A VAE's file or folder, in place of the model's own or the library's."
+    )
+    text_encoders: Annotated[tuple[PathText, ...], BeforeValidator(listed)] = setting(
+        (), "Text or vision encoders' files or folders, in any order, in place of the model's own."
+    )
+    tokenizer: PathText | None = setting(
+        None, "For a model file: the folder of its Qwen or UMT5 tokenizer. Found unless set."
+    )
+    low_noise: PathText | None = setting(
+        None, "Wan 2.2 A14B as two files: the low-noise expert's. Found by its name unless set."
+    )
+    variant: str | None = setting(
+        None, "What a model file is, where its header cannot tell: qwen-image/edit, wan/t2v-14b."
+    )
     prediction: Literal["epsilon", "v"] | None = setting(
         None, "What an SD or DDPM model predicts. Read from the model unless set."
     )
@@ -277,6 +292,12 @@ class SaveSettings(Table):
     )
 
 
+class LogSettings(Table):
+    tensorboard: bool = setting(
+        False, "Also write losses and samples for TensorBoard, to the run's tensorboard folder."
+    )
+
+
 class DeviceSettings(Table):
     backend: str | None = setting(
         None, "cuda, rocm, zluda, mps, xpu or cpu. The one that was set up, unless set."
@@ -339,5 +360,6 @@ class Settings(Table):
     validation: ValidationSettings = ValidationSettings()
     sample: SampleSettings = SampleSettings()
     save: SaveSettings = SaveSettings()
+    log: LogSettings = LogSettings()
     device: DeviceSettings = DeviceSettings()
     memory: MemorySettings = MemorySettings()

@@ -1,0 +1,98 @@
+"""The table of contents of a safetensors file, or what the file is instead.
+
+The library is not used for this: it maps the whole file, is slow to list thousands of shapes,
+and does not give the offsets.
+"""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from impasto_common.errors import Refused
+
+_LONGEST_HEADER = 100_000_000
+_AGAIN = "Download it again, whole."
+# How a file begins, what it then is, and the remedy.
+_IMPOSTORS = (
+    (rb"\Z", "is empty", _AGAIN),
+    (
+        rb"version https://git-lfs",
+        "is a Git LFS pointer, and not the weights that it points to",
+        "Run `git lfs pull` in its folder, or download the file itself.",
+    ),
+    (
+        rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]",
+        "is a web page saved under a model's name",
+        "Log in to the site, and use its download button rather than the page's address.",
+    ),
+    (
+        rb'\s*\{\s*"',
+        "is a server's message saved under a model's name",
+        "Log in to the site, and download it again.",
+    ),
+    (
+        rb"GGUF",
+        "is a GGUF file, which Impasto cannot read",
+        "Use the model's .safetensors file, in fp8 or wider. Impasto shrinks it to fit the card.",
+    ),
+    (
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        "is a pickled checkpoint or an archive. A pickle can run code, so it is not opened",
+        "Download the model as .safetensors.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    # Each has a `dtype`, a `shape` and `data_offsets`, which count from `data_start`.
+    tensors: dict[str, dict[str, Any]]
+    metadata: dict[str, str]
+    data_start: int
+
+    @functools.cached_property
+    def listing(self) -> str:
+        """The names, each between line breaks: one text is much quicker to search."""
+        return "\n".join(("", *self.tensors, ""))
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            size, start = os.fstat(file.fileno()).st_size, file.read(64)
+            length = int.from_bytes(start[:8], "little")
+            if length > _LONGEST_HEADER or start[8:9] != b"{":
+                raise _not_safetensors(path, start)
+            file.seek(8)
+            text = file.read(length)
+    except OSError as error:
+        cause = f"Could not read {path}: {error.strerror}."
+        raise Refused(cause, "Check the path, and that its drive is connected.") from error
+    if len(text) < length:
+        raise Refused(f"{path} is cut off: even its header is not whole.", _AGAIN)
+    try:
+        tensors = from_json(text)
+        metadata = dict(tensors.pop("__metadata__", None) or {})
+        end = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
+    except (ValueError, TypeError, LookupError) as error:
+        raise damaged(path) from error
+    if size < end:
+        raise Refused(f"{path} is cut off: it has {size:,} of its {end:,} bytes.", _AGAIN)
+    return Header(path, tensors, metadata, 8 + length)
+
+
+def damaged(path: Path) -> Refused:
+    return Refused(f"{path} is damaged: its header makes no sense.", _AGAIN)
+
+
+def _not_safetensors(path: Path, start: bytes) -> Refused:
+    for pattern, what, remedy in _IMPOSTORS:
+        if re.match(pattern, start):
+            return Refused(f"{path} {what}.", remedy)
+    return Refused(f"{path} is cut off, or is not a safetensors file.", _AGAIN)

@@ -1,0 +1,55 @@
+"""What the library holds, and what each model in it still needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from impasto.catalog import library
+from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.recognition import contents_of
+from impasto.catalog.single_file import Surroundings, denoisers, find_parts, recognise
+from impasto.settings.model import ModelSettings
+from impasto_common.errors import Refused
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    kind: Literal["model", "part", "unusable"]
+    # Of an unusable file, why.
+    title: str
+    family: str | None = None
+    missing: list[str] = field(default_factory=list)
+
+
+def take_inventory(folders: Sequence[Path] | None = None) -> list[Entry]:
+    """Of the library, unless folders are named. Adapters and unknown networks are left out."""
+    surroundings = Surroundings()
+    files = library.files_in(library.library_folders() if folders is None else folders)
+    entries = []
+    for path in files:
+        try:
+            entries.append(_folder(path) if path.is_dir() else _file(path, surroundings))
+        except Refused as error:
+            entries.append(Entry(path, "unusable", error.cause.replace(str(path), "It", 1)))
+    return [entry for entry in entries if entry]
+
+
+def _folder(path: Path) -> Entry:
+    model = ModelFolder.open(path)
+    model.check_complete()
+    model.check_supported()
+    return Entry(path, "model", model.spec.title, model.spec.full_name)
+
+
+def _file(path: Path, surroundings: Surroundings) -> Entry | None:
+    contents, settings = contents_of(path), ModelSettings()
+    if not contents.denoiser:
+        return Entry(path, "part", contents.networks[0].layout.title) if contents.networks else None
+    found = recognise(path)
+    if denoisers(found, settings)[found.spec.components.denoiser].place != path:
+        return Entry(path, "part", f"Second expert of {found.spec.title}")
+    missing = find_parts(found, settings, surroundings).missing
+    title = found.spec.title + (", v-prediction" if contents.predicts_v else "")
+    return Entry(path, "model", title, found.spec.full_name, [*missing.values()])

@@ -1,0 +1,113 @@
+"""The folders in which the user keeps models, and the files in them."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from impasto.catalog.model_folder import INDEXES
+from impasto_common.errors import Refused, require_known_format
+from impasto_common.files import write_atomically
+from impasto_common.home import data_folder
+
+FORMAT = 1
+_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt")
+# What ComfyUI, Forge and their like call the folders of a model's parts.
+_PART_FOLDERS = {"vae", "text_encoders", "text_encoder", "textencoders", "clip", "clip_vision"}
+# These can hold thousands of files, and none is a model.
+_SKIPPED = {"lora", "loras", "lycoris", "embeddings", "controlnet", "site-packages", "__macosx"}
+# From models/diffusion_models/MAKER/MODEL up to models.
+_LEVELS_UP = 4
+
+
+def library_folders() -> list[Path]:
+    try:
+        stored = json.loads(_file().read_bytes())
+        require_known_format(stored["format"], FORMAT, _file())
+        return [Path(folder) for folder in stored["folders"]]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise Refused(
+            f"The list of model folders, {_file()}, is damaged.",
+            "Delete it, and add the folders again.",
+        ) from error
+
+
+def add_folder(folder: Path) -> Path:
+    folder = folder.expanduser().resolve()
+    if not folder.is_dir():
+        cause = f"There is no folder {folder}."
+        raise Refused(cause, "Name the folder of ComfyUI or Forge, or any that holds models.")
+    _store(dict.fromkeys([*library_folders(), folder]))
+    return folder
+
+
+def remove_folder(folder: Path) -> None:
+    """From the list. Nothing on disk is touched."""
+    folder, folders = folder.expanduser().resolve(), library_folders()
+    if folder not in folders:
+        raise Refused(f"{folder} is not in the library.", "`impasto models` lists its folders.")
+    _store(each for each in folders if each != folder)
+
+
+def files_in(folders: Iterable[Path]) -> list[Path]:
+    """Weight files and diffusers folders, at any depth. What is linked twice is listed once."""
+    seen: set[Path] = set()
+    return [file for folder in folders for file in _walk(_models_in(folder), seen)]
+
+
+def files_near(place: Path) -> list[Path]:
+    """Where the other parts of a model would be: beside it, or in ComfyUI's or Forge's folders."""
+    beside = [each for each in _children(place) if each.suffix.lower() in _SUFFIXES]
+    folders = [
+        folder
+        for parent in (place, *place.parents)[:_LEVELS_UP]
+        for folder in _children(parent)
+        if folder.name.lower() in _PART_FOLDERS
+    ]
+    return [*files_in(folders), *beside]
+
+
+def installations(place: Path) -> list[Path]:
+    """The folders that may be ComfyUI's own."""
+    places = [place, *place.parents]
+    for folder in library_folders():
+        places += [folder, folder / "ComfyUI", *folder.parents]
+    return list(dict.fromkeys(places))
+
+
+def _models_in(folder: Path) -> Path:
+    """An installation holds much else, such as its Python and its pictures."""
+    for inner in (folder, folder / "ComfyUI", folder / "webui"):
+        if (inner / "models").is_dir() and any(inner.glob("*.py")):
+            return inner / "models"
+    return folder
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    children = _children(folder)
+    if any(child.name in INDEXES for child in children):
+        yield folder
+        return
+    for child in children:
+        is_weights = child.suffix.lower() in _SUFFIXES
+        is_wanted = is_weights or (child.name.lower() not in _SKIPPED and os.path.isdir(child))  # noqa: PTH112
+        if is_wanted and (real := Path(os.path.realpath(child))) not in seen:
+            seen.add(real)
+            yield from [child] if is_weights else _walk(child, seen)
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+    except OSError:  # As when its drive is unplugged.
+        return []
+
+
+def _file() -> Path:
+    return data_folder() / "library.json"
+
+
+def _store(folders: Iterable[Path]) -> None:
+    write_atomically(_file(), json.dumps({"format": FORMAT, "folders": [*map(str, folders)]}))

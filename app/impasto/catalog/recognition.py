@@ -1,0 +1,156 @@
+"""What a file holds, from its header alone."""
+
+import functools
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from impasto.catalog.families import FamilySpec, all_specs, overlay
+from impasto.catalog.header import Header, damaged, read_header
+from impasto.catalog.layouts import Config, Layout, Network, layouts
+from impasto.catalog.pieces import SCALES
+from impasto.catalog.standin import BLUEPRINTS
+from impasto.catalog.weights import choose_weights
+from impasto_common.errors import Refused
+
+_ADAPTER_MARKS = ("lora_", ".lora.", ".hada_", ".lokr_")
+_QUANTISED_MARKS = (*SCALES, ".absmax", ".qweight")
+_REMEMBERED_FILES = 4096
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    networks: tuple[Network, ...]
+    is_adapter: bool
+    predicts_v: bool
+    has_zero_terminal_snr: bool
+
+    @property
+    def denoiser(self) -> Network | None:
+        return next((each for each in self.networks if not each.layout.classes), None)
+
+    @property
+    def title(self) -> str:
+        """As it would follow "is"."""
+        if self.denoiser:
+            return f"a model of the {self.denoiser.layout.name} family"
+        if self.networks:
+            return f"a {self.networks[0].layout.title}"
+        return "a LoRA" if self.is_adapter else "nothing that Impasto knows"
+
+
+def contents_of(path: Path) -> Contents:
+    """Of a file, or of the folder of one component in diffusers' layout."""
+    files = [path]
+    if path.is_dir():
+        weights = choose_weights(file.name for file in path.iterdir())
+        if not (weights and weights.is_safetensors):
+            cause = f"{path} has no complete set of .safetensors weights."
+            raise Refused(cause, "Name a file, or the folder of that one component.")
+        files = [path / name for name in weights.files]
+    try:
+        states = tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files))
+    except OSError as error:
+        raise Refused(f"Could not read {path}: {error.strerror}.", "Check the path.") from error
+    return _contents(path, tuple(files), states)
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
+    header, *shards = map(read_header, files)
+    for shard in shards:
+        header.tensors.update(shard.tensors)
+    is_quantised = any(mark in header.listing for mark in _QUANTISED_MARKS)
+    try:
+        networks = tuple(
+            _measure(header, files, layout, prefix, is_quantised)
+            for layout in layouts().values()
+            for prefix in _prefixes(header, layout)
+        )
+    except (LookupError, TypeError) as error:
+        raise damaged(path) from error
+    return Contents(
+        path,
+        networks,
+        is_adapter=not networks and any(mark in header.listing for mark in _ADAPTER_MARKS),
+        # diffusers ignores these marks, and would train on the wrong target.
+        predicts_v="v_pred" in header.tensors
+        or header.metadata.get("modelspec.prediction_type") == "v",
+        has_zero_terminal_snr="ztsnr" in header.tensors,
+    )
+
+
+def blueprint_config(spec: FamilySpec, size: str, component: str) -> Config:
+    """Of the published architecture, whose size is `full`, or of one of its stand-ins."""
+    return _blueprint_config(spec.full_name, size, component)
+
+
+@functools.cache
+def _blueprint_config(family: str, size: str, component: str) -> Config:
+    spec = all_specs()[family]
+    if component in spec.components.experts.values():
+        component = spec.components.denoiser
+    file = "model_index.json" if component == "index" else f"{component}/config.json"
+    changes = overlay(spec.blueprint, spec.standin.get(size, {})).get(component, {})
+    return overlay(json.loads((BLUEPRINTS / spec.name / file).read_bytes()), changes)
+
+
+def _prefixes(header: Header, layout: Layout) -> list[str]:
+    """One for each such network in the file."""
+    first, *others = layout.has
+    found = next(filter(None, (list(_before(header, name)) for name in first.split("|"))), [])
+    if found and any(text in header.listing for text in layout.lacks):
+        return []
+    return [prefix for prefix in found if all(_shape(header, prefix, name) for name in others)]
+
+
+def _before(header: Header, name: str) -> Iterator[str]:
+    text, place = header.listing, 0
+    while (place := text.find(f"{name}\n", place + 1)) > 0:
+        if text[place - 1] in ".\n":
+            yield text[text.rfind("\n", 0, place) + 1 : place]
+
+
+def _shape(header: Header, prefix: str, names: str) -> list[int]:
+    entries = (header.tensors.get(prefix + name) for name in names.split("|"))
+    return next((entry["shape"] for entry in entries if entry), [])
+
+
+def _measure(
+    header: Header, files: tuple[Path, ...], layout: Layout, prefix: str, is_quantised: bool
+) -> Network:
+    def count(stack: str) -> int:
+        return next(n for n in itertools.count() if f"\n{prefix}{stack}.{n}." not in header.listing)
+
+    sizes = {
+        key: next(iter(_shape(header, prefix, name)[axis:]), None)
+        for key, (name, axis, *_) in layout.sizes.items()
+    }
+    fitted: Config = {key: count(stack) for key, stack in layout.counts.items()}
+    blocks = range(max(fitted.values(), default=0))
+    for key, name in layout.members.items():
+        fitted[key] = [n for n in blocks if prefix + name.format(n) in header.tensors]
+    fitted |= {key: prefix + name in header.tensors for key, name in layout.flags.items()}
+    marks = (
+        what
+        for name, what in layout.refused.items()
+        if name in header.tensors or prefix + name in header.tensors
+    )
+    obstacle = next(marks, None) or (_quantisation(header, prefix) if is_quantised else None)
+    return Network(files, prefix, layout, sizes, fitted, obstacle)
+
+
+def _quantisation(header: Header, prefix: str) -> str | None:
+    """Any but fp8 with one scale for each layer."""
+    for name, entry in header.tensors.items():
+        if name.startswith(prefix) and (
+            (name.endswith(SCALES) and math.prod(entry["shape"]) != 1)
+            or (name.endswith("weight") and not re.match("B?F", entry["dtype"]))
+        ):
+            return "quantised further than scaled fp8 (NF4, NVFP4, MXFP8 or int8)"
+    return None

@@ -1,0 +1,94 @@
+"""`impasto models`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from impasto.cli.terminal import JsonFlag, out, print_json, reporting
+
+command = typer.Typer(help="Use the models that you already have, in ComfyUI, Forge or any folder.")
+Folder = Annotated[Path, typer.Argument(help="ComfyUI's or Forge's folder, or any with models.")]
+Model = Annotated[str, typer.Argument(help="A model, as for `train --model`.")]
+_HEADINGS = {"model": "Models", "part": "Parts", "unusable": "Cannot be trained"}
+
+
+@command.callback(invoke_without_command=True)
+def _list_unless_asked_more(context: typer.Context, as_json: JsonFlag = False) -> None:
+    if context.invoked_subcommand is None:
+        list_models(as_json)
+
+
+@command.command("list")
+def list_models(as_json: JsonFlag = False) -> None:
+    """Show what the library's folders hold, and what each model lacks."""
+    from impasto.catalog.inventory import take_inventory
+    from impasto.catalog.library import library_folders
+
+    folders, entries = library_folders(), take_inventory()
+    if as_json:
+        files = [asdict(entry) | {"path": str(entry.path)} for entry in entries]
+        print_json({"folders": [*map(str, folders)], "files": files})
+        return
+    if not folders:
+        out.print("The library is empty. `impasto models add FOLDER` adds ComfyUI's or any other.")
+    for folder in folders:
+        out.print(f"Folder: {folder}{'' if folder.is_dir() else ' (not there now)'}")
+    for kind, heading in _HEADINGS.items():
+        if listed := [entry for entry in entries if entry.kind == kind]:
+            out.print(f"\n{heading}", style="bold")
+        for entry in listed:
+            lacks = f". Lacks: {', '.join(entry.missing)}" if entry.missing else ""
+            out.print(f"  {entry.path}\n    {entry.title}{lacks}")
+    if any(entry.missing for entry in entries):
+        out.print("\n`impasto models fetch FILE` downloads only what a model lacks.")
+
+
+@command.command()
+def add(folder: Folder, as_json: JsonFlag = False) -> None:
+    """Remember a folder. Its files are read where they are, and never changed."""
+    from impasto.catalog.library import add_folder
+
+    add_folder(folder)
+    list_models(as_json)
+
+
+@command.command()
+def remove(folder: Folder, as_json: JsonFlag = False) -> None:
+    """Forget a folder. Nothing in it is deleted."""
+    from impasto.catalog.library import remove_folder
+
+    remove_folder(folder)
+    list_models(as_json)
+
+
+@command.command()
+def show(model: Model, as_json: JsonFlag = False) -> None:
+    """Show what a model is, and which file each of its parts comes from."""
+    from impasto.catalog.hub import source_of_parts
+    from impasto.catalog.sources import describe_model
+
+    found = describe_model(model)
+    places = found.folders | {name: part.place for name, part in found.parts.items()}
+    parts = {name: str(place) for name, place in places.items()}
+    if as_json:
+        print_json({"family": found.spec.full_name, "parts": parts, "missing": found.missing})
+        return
+    out.print(f"{found.spec.title} ({found.spec.full_name})")
+    for name, place in parts.items():
+        out.print(f"  {name:17} {place}")
+    for name, title in found.missing.items():
+        out.print(f"  {name:17} no {title} here; {source_of_parts(found.spec)} has it")
+    if found.missing:
+        out.print("`impasto models fetch` downloads just that, and so does the first run.")
+
+
+@command.command()
+def fetch(model: Model, as_json: JsonFlag = False) -> None:
+    """Download what a model lacks, and nothing else."""
+    from impasto.catalog.sources import fetch_model
+
+    with reporting() as reporter:
+        fetch_model(model, reporter)
+    show(model, as_json)

@@ -1,0 +1,124 @@
+"""Writes a model as the one file that ComfyUI reads, tensor by tensor and without torch."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from impasto import __version__
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.header import read_header
+from impasto.catalog.key_map import KeyMap, network_pieces
+from impasto.catalog.layouts import Layout, layouts
+from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.pieces import TYPES, Array, Piece, pieces_of, swap_halves, to_bits
+from impasto.runs.tensor_file import Deferred, write_tensors
+from impasto_common.errors import Refused
+
+# By their names in diffusers. Each is read as integers of its type's width.
+Component = dict[str, Deferred]
+
+
+def layout_of(spec: FamilySpec, component: str) -> Layout:
+    own = layouts()[spec.name]
+    return layouts()[own.bundled[component]] if component in own.bundled else own
+
+
+def stored_component(model: ModelFolder, component: str) -> dict[str, Piece]:
+    if component in model.missing:
+        raise model.lack()
+    if network := model.parts.get(component):
+        return network_pieces(network, model.config(component))
+    weights, folder = model.weights(component), model.folder_of(component)
+    if not weights.is_safetensors:
+        raise Refused(f"The weights in {folder} are pickled.", "Use a copy in .safetensors files.")
+    keys = KeyMap(layout_of(model.spec, component), model.config(component))
+    return {
+        keys.usual(name): piece
+        for file in weights.files
+        for name, piece in pieces_of(read_header(folder / file)).items()
+    }
+
+
+def type_to_write(piece: Piece) -> str:
+    """fp8 is widened: it is too coarse to hold a change, and its scales would be lost."""
+    return "bfloat16" if piece.is_fp8 else piece.dtype
+
+
+def deferred(pieces: Mapping[str, Piece]) -> Component:
+    def read(piece: Piece) -> Array:
+        is_as_stored = not (piece.is_fp8 or piece.scale)
+        return piece.bits() if is_as_stored else to_bits(piece.values(), type_to_write(piece))
+
+    return {
+        name: Deferred(type_to_write(piece), piece.shape, functools.partial(read, piece))
+        for name, piece in pieces.items()
+        if not name.endswith("position_ids")
+    }
+
+
+def size_of(component: Component) -> int:
+    widths = dict(TYPES.values())
+    return sum(widths[tensor.dtype] * math.prod(tensor.shape) for tensor in component.values())
+
+
+def write_model_file(
+    path: Path,
+    model: ModelFolder,
+    components: Mapping[str, Component],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    spec = model.spec
+    tensors: dict[str, Deferred] = {}
+    for name, component in components.items():
+        keys = KeyMap(layout_of(spec, name), model.config(name))
+        prefix = spec.single_file.get(name, keys.layout.prefix)
+        tensors |= {prefix + key: value for key, value in as_published(keys, component).items()}
+    about = {
+        "format": "pt",
+        "impasto_version": __version__,
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": spec.export.architecture,
+        "modelspec.implementation": spec.export.implementation,
+        "modelspec.title": path.stem,
+    }
+    if spec.objective == "diffusion":
+        scheduler = model.config("scheduler")
+        predicts_v = scheduler.get("prediction_type") == "v_prediction"
+        about["modelspec.prediction_type"] = "v" if predicts_v else "epsilon"
+        marks = {"v_pred": predicts_v, "ztsnr": scheduler.get("rescale_betas_zero_snr")}
+        empty = Deferred("float32", (0,), lambda: np.zeros(0, np.float32))
+        tensors |= {mark: empty for mark, is_set in marks.items() if is_set}
+    write_tensors(path, tensors, about | dict(metadata or {}))
+
+
+def as_published(keys: KeyMap, component: Component) -> dict[str, Deferred]:
+    fused: dict[str, dict[int, str]] = defaultdict(dict)
+    for name in component:
+        theirs, place = keys.theirs(name)
+        fused[theirs][place] = name
+    return {
+        theirs: _joined(
+            keys, theirs, {names[place]: component[names[place]] for place in sorted(names)}
+        )
+        for theirs, names in fused.items()
+    }
+
+
+def _joined(keys: KeyMap, theirs: str, parts: Component) -> Deferred:
+    (ours, first), *others = parts.items()
+    is_transposed = theirs in keys.layout.transposed
+    shape = (sum(p.shape[0] for p in parts.values()), *first.shape[1:]) if others else first.shape
+    if any(part.dtype != first.dtype for _, part in others):
+        raise Refused(f"The parts of {theirs} are stored in different types.", "Use another model.")
+
+    def read() -> Array:
+        bits = np.concatenate([part.read() for part in parts.values()]) if others else first.read()
+        return bits.T if is_transposed else swap_halves(bits) if keys.is_swapped(ours) else bits
+
+    return Deferred(
+        first.dtype, shape[::-1] if is_transposed else keys.their_shape(ours, shape), read
+    )

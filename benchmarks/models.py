@@ -1,0 +1,121 @@
+"""Times recognising a library of checkpoints, and measures the RAM that using one takes.
+
+    python benchmarks/models.py [--count 200] [--family sdxl]
+
+The checkpoints have the published architecture's true header. Their weights are holes in sparse
+files, so the folder takes little space, but the merge writes a whole model. RAM is the growth of a
+fresh process's peak, after its imports; it needs Linux.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from impasto.catalog.families import family_spec
+from impasto.catalog.inventory import take_inventory
+from impasto.catalog.key_map import KeyMap
+from impasto.catalog.layouts import layouts
+from impasto.catalog.sources import describe_model
+from impasto.catalog.standin import write_standin
+from impasto.runs.merge import merge_adapter
+from impasto.runs.model_file import as_published, layout_of
+from impasto.runs.tensor_file import Deferred
+
+
+def write_library(family: str, folder: Path, count: int) -> None:
+    """And beside it a LoRA on every query."""
+    from impasto.engine.loading import skeleton
+
+    model = write_standin(family_spec(family), "full", folder.with_name("standin"))
+    spec, header, end, adapter = model.spec, {}, 0, {}
+    for component in (spec.components.denoiser, *layouts()[spec.name].bundled):
+        keys = KeyMap(layout_of(spec, component), model.config(component))
+        tensors = {
+            keys.usual(name): Deferred("bfloat16", tuple(tensor.shape), lambda: np.zeros(0))
+            for name, tensor in skeleton(model, component).state_dict().items()
+        }
+        prefix = spec.single_file.get(component, keys.layout.prefix)
+        for name, tensor in as_published(keys, tensors).items():
+            start, end = end, end + 2 * math.prod(tensor.shape)
+            entry = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, end]}
+            header[prefix + name] = entry
+        for name, tensor in tensors.items():
+            if name.endswith("to_q.weight") and component == spec.components.denoiser:
+                (rows, columns), layer = tensor.shape, name.removesuffix(".weight")
+                adapter[f"{layer}.lora_A.weight"] = np.ones((16, columns), np.float16)
+                adapter[f"{layer}.lora_B.weight"] = np.ones((rows, 16), np.float16)
+    safetensors.numpy.save_file(adapter, folder.with_name("adapter"))
+    text = json.dumps(header).encode()
+    folder.mkdir()
+    for number in range(count):
+        with (folder / f"{number}.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+
+
+def recognise(folder: Path) -> tuple[int, float, float]:
+    start, cpu = time.perf_counter(), time.process_time()
+    models = sum(entry.kind == "model" for entry in take_inventory([folder]))
+    return models, time.perf_counter() - start, time.process_time() - cpu
+
+
+def load_whole(file: Path) -> int:
+    import torch
+
+    from impasto.engine.loading import load
+
+    model, before = describe_model(str(file)), _status("VmRSS")
+    names = [name for name, part in model.parts.items() if part.place == file]
+    modules = [load(model, name, torch.device("cpu"), torch.bfloat16) for name in names]
+    assert modules
+    return _status("VmHWM") - before
+
+
+def merge(file: Path) -> int:
+    before, scratch = _status("VmRSS"), file.parent.parent
+    merge_adapter(scratch / "adapter", str(file), scratch / "merged.safetensors")
+    return _status("VmHWM") - before
+
+
+def _status(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return 1024 * int(found[1])
+
+
+def apart(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--family", default="sdxl")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["IMPASTO_HOME"] = str(Path(scratch, "home"))
+        folder = Path(scratch, "checkpoints")
+        apart(write_library, arguments.family, folder, arguments.count)
+        models, seconds, cpu = apart(recognise, folder)
+        print(f"Recognised {models} of {arguments.count} in {seconds:.2f} s ({cpu:.2f} s of CPU)")
+        size = (file := folder / "0.safetensors").stat().st_size
+        for title, task in (("Loading into RAM", load_whole), ("Merging a LoRA", merge)):
+            peak = apart(task, file)
+            print(f"{title}: {peak / 2**30:.2f} GiB, {peak / size:.2f} of {size / 2**30:.2f} GiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Every family's files, held against diffusers' converters and against its folder."""
+
+import re
+
+import diffusers
+import pytest
+import torch
+from diffusers.loaders import single_file_utils as stock
+from safetensors.torch import load_file, save_file
+
+from impasto.catalog.key_map import KeyMap
+from impasto.catalog.layouts import layouts
+from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.sources import describe_model
+from impasto.engine.loading import load
+from impasto.runs.model_file import deferred, stored_component, write_model_file
+from tests.engine.rig import assert_near, assert_same
+from tests.model_files import go_offline, write_comfyui
+
+CPU = torch.device("cpu")
+# diffusers' converter, and the only names that the publisher's code shares with diffusers.
+# Some converters pass on what they do not know, so a name that we forgot would slip through.
+CONVERTERS = {
+    "sd35": (stock.convert_sd3_transformer_checkpoint_to_diffusers, "context_embedder"),
+    "flux1": (stock.convert_flux_transformer_checkpoint_to_diffusers, None),
+    "chroma": (stock.convert_chroma_transformer_checkpoint_to_diffusers, r"\w+\.(in|out)_proj"),
+    "flux2-klein": (stock.convert_flux2_transformer_checkpoint_to_diffusers, None),
+    "z-image": (
+        stock.convert_z_image_transformer_checkpoint_to_diffusers,
+        r"\w+_pad_token|(t|cap)_embedder|\w+\.\d\.(feed_forward|(attention|ffn)_norm|adaLN)",
+    ),
+    "qwen-image": (dict, ""),
+    "krea2": (getattr(stock, "convert_krea2_transformer_checkpoint_to_diffusers", None), None),
+    "anima": (stock.convert_cosmos_transformer_checkpoint_to_diffusers, None),
+    "wan/i2v-14b": (stock.convert_wan_transformer_to_diffusers, "patch_embedding"),
+}
+SPLIT = [*CONVERTERS, "wan/t2v-a14b", "wan/ti2v-5b", "qwen-image/edit"]
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    go_offline(monkeypatch, tmp_path / "hub")
+
+
+def weights_of(model, component):
+    return load(model, component, CPU, torch.float32).state_dict()
+
+
+@pytest.mark.parametrize("family", CONVERTERS)
+def test_diffusers_converts_our_file_back(family, tiny_model, tmp_path, monkeypatch):
+    (convert, shared), model = CONVERTERS[family], ModelFolder.open(tiny_model(family))
+    if convert is None:
+        pytest.skip("this diffusers has no converter")
+    pieces = deferred(stored_component(model, "transformer"))
+    write_model_file(tmp_path / "file", model, {"transformer": pieces})
+    ours = load_file(model.folder_of("transformer") / "diffusion_pytorch_model.safetensors")
+    prefix = layouts()[model.spec.name].prefix
+    theirs = {name.removeprefix(prefix): t for name, t in load_file(tmp_path / "file").items()}
+    same = ours.keys() & theirs.keys()
+    assert not [name for name in same if shared is None or not re.match(shared, name)]
+
+    # FLUX.1's converter has the published width written into it.
+    def split(tensor, sizes, dim):
+        return tensor.split([size * len(tensor) // sum(sizes) for size in sizes], dim)
+
+    monkeypatch.setattr(torch, "split", split)
+    assert_same(convert(theirs), ours)
+    assert convert is dict or not theirs
+
+
+def test_the_causal_vaes_names_are_those_that_diffusers_converts():
+    with torch.device("meta"):
+        vae = diffusers.AutoencoderKLWan()
+    keys = KeyMap(layouts()["causal-vae"], dict(vae.config))
+    theirs = {keys.theirs(name)[0]: name for name in vae.state_dict()}
+    assert stock.convert_wan_vae_to_diffusers(theirs) == {name: name for name in vae.state_dict()}
+    assert not theirs.keys() & vae.state_dict().keys()
+    # diffusers has no converter for Wan 2.2's. This is the name by which ComfyUI knows it.
+    keys = KeyMap(layouts()["causal-vae"], dict(vae.config) | {"is_residual": True})
+    assert keys.ours("decoder.upsamples.0.upsamples.0.residual.2.weight") == [
+        "decoder.up_blocks.0.resnets.0.conv1.weight"
+    ]
+
+
+@pytest.mark.parametrize("family", SPLIT)
+def test_split_files_give_the_folders_prediction(family, rig, tiny_model, tmp_path):
+    file = write_comfyui(tiny_model(family), tmp_path / "ComfyUI")
+    from_files, from_folder = rig(family, f"model.source={file}"), rig(family, name="folder")
+    assert from_files.model.checkpoint == file
+    assert from_files.model.spec.full_name == family
+
+    def predictions(rig):
+        (batch,), parts = rig.batches().training(1), rig.model.spec.components
+        names = parts.experts.values() or [parts.denoiser]
+        denoisers = [load(rig.model, name, CPU, torch.float32) for name in names]
+        return [rig.family.predict(denoiser, batch) for denoiser in denoisers]
+
+    assert_same(predictions(from_files), predictions(from_folder))
+    # The decoder has no part in a prediction.
+    assert_same(weights_of(from_files.model, "vae"), weights_of(from_folder.model, "vae"))
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype"),
+    [("scale_weight", torch.float8_e4m3fn), ("weight_scale", torch.float8_e5m2)],
+)
+def test_scaled_fp8_is_multiplied_out(scale, dtype, tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("flux1"), tmp_path)
+    exact, stored, real = weights_of(describe_model(str(file)), "transformer"), {}, {}
+    for name, tensor in load_file(file).items():
+        stored[name] = real[name] = tensor
+        if "blocks" in name and tensor.ndim == 2:
+            factor = tensor.abs().max() / 400
+            stored[name] = (tensor / factor).to(dtype)
+            stored[name.removesuffix("weight") + scale] = factor
+            real[name] = stored[name].float() * factor
+    stored["scaled_fp8"] = torch.zeros(2, dtype=dtype)
+    models = []
+    for tensors, name in ((stored, "scaled"), (real, "real")):
+        prefixed = {f"model.diffusion_model.{key}": value for key, value in tensors.items()}
+        save_file(prefixed, file.with_stem(name))
+        models.append(describe_model(str(file.with_stem(name))))
+    scaled, expected = (weights_of(model, "transformer") for model in models)
+    assert_same(scaled, expected)
+    # Without torch, as in a merge or an export.
+    pieces = stored_component(models[0], "transformer")
+    assert_same({name: torch.tensor(piece.values()) for name, piece in pieces.items()}, expected)
+    name = "single_transformer_blocks.0.proj_mlp.weight"
+    assert_near(scaled[name], exact[name], 0.1)
+
+
+def test_depth_and_guidance_are_read_from_the_header(tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("flux1"), tmp_path)
+    gone = ("guidance_in.", "double_blocks.1.")
+    schnell = {name: t for name, t in load_file(file).items() if not name.startswith(gone)}
+    save_file(schnell, file.with_stem("schnell"))
+    model = describe_model(str(file.with_stem("schnell")))
+    denoiser = load(model, "transformer", CPU, torch.float32)
+    assert (denoiser.config.guidance_embeds, len(denoiser.transformer_blocks)) == (False, 1)
+    assert denoiser.num_parameters() == sum(tensor.numel() for tensor in schnell.values())
+
+
+def test_a_clip_without_a_projection_passes_its_output_on(tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("sd35"), tmp_path)
+    clip = tmp_path / "models" / "text_encoders" / "clip_l.safetensors"
+    tensors = {name: t.clone() for name, t in load_file(clip).items() if "text_proj" not in name}
+    save_file(tensors, clip)
+    weights = weights_of(describe_model(str(file)), "text_encoder")
+    assert_same(weights["text_projection.weight"], torch.eye(16))
