@@ -27,6 +27,8 @@ def test_a_config_is_read_as_editors_save_it(tmp_path, encoding, newline):
         ("[train]\nlearning_rate = nan", "finite"),
         ('[data]\nfolders = ["C:\\Users\\me"]', "single ones"),
         ('[data]\nfolders = ["C:\\new\\training"]', "single quotes"),
+        ("[train]\nsteps =\xa01", "Line 2 has a no-break space"),
+        ("```toml\n[train]\n```", "Remove line 1"),
         ("format = 2", "Update Impasto"),
     ],
 )
@@ -35,6 +37,13 @@ def test_a_bad_config_is_explained(tmp_path, text, words):
     with pytest.raises(Refused) as refusal:
         read_config(tmp_path / "a.toml")
     assert words in str(refusal.value)
+
+
+def test_a_relative_path_starts_at_the_config(tmp_path):
+    (tmp_path / "a.toml").write_text("adapter.start = 'old.safetensors'\nsample.picture = 'a.png'")
+    settings = build_settings(read_config(tmp_path / "a.toml"))
+    assert settings.adapter.start == tmp_path / "old.safetensors"
+    assert settings.sample.picture == tmp_path / "a.png"
 
 
 @pytest.mark.parametrize("text", ["0,0001", "0.0001", "1e-4", " 1,0e-4"])

@@ -1,6 +1,7 @@
 """Settings as a TOML file: a user's config, a preset, or a run's `config.toml`."""
 
 import codecs
+import re
 import tomllib
 from pathlib import Path
 
@@ -17,14 +18,7 @@ _MAX_BYTES = 16 * 2**20
 
 def read_config(path: Path) -> Layer:
     """The file's own values, checked, with its paths made relative to the file."""
-    try:
-        layer = tomllib.loads(_read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise Refused(
-            f"{path} is not valid TOML: {error}.",
-            "Mend that line. Text goes in straight quotes, a Windows path in single ones, "
-            "and decimals take a point. Type the line again if it was pasted from a web page.",
-        ) from error
+    layer = parse_toml(read_text(path), path)
     require_known_format(layer.pop("format", FORMAT), FORMAT, path)
     settings = build_settings(layer)
     beside = path.absolute().parent
@@ -33,16 +27,49 @@ def read_config(path: Path) -> Layer:
             folder.model_dump(exclude_none=True) | {"path": str(beside / folder.path.expanduser())}
             for folder in settings.data.folders
         ]
-    if settings.model.source and (beside / settings.model.source).exists():
-        layer["model"]["source"] = str(beside / settings.model.source)
+    for key in ("source", "vae", "tokenizer", "low_noise"):
+        if named := getattr(settings.model, key):
+            layer["model"][key] = _if_beside(beside, named)
+    if encoders := settings.model.text_encoders:
+        layer["model"]["text_encoders"] = [_if_beside(beside, named) for named in encoders]
+    for table, key in (("adapter", "start"), ("sample", "picture")):
+        if named := getattr(getattr(settings, table), key):
+            layer[table][key] = str(beside / named.expanduser())
     return layer
+
+
+def _if_beside(folder: Path, named: str) -> str:
+    """A model may also be named by a catalog name or a hub id."""
+    return str(folder / named) if (folder / named).exists() else named
 
 
 def write_config(path: Path, settings: Settings) -> None:
     write_atomically(path, tomlkit.dumps({"format": FORMAT} | as_layer(settings)))
 
 
-def _read_text(path: Path) -> str:
+def parse_toml(text: str, path: Path) -> Layer:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise Refused(
+            f"{path} is not valid TOML: {error}.",
+            pasting_advice(text)
+            or "Mend that line. Text goes in straight quotes, a Windows path in single ones, "
+            "and decimals take a point. Type the line again if it was pasted from a web page.",
+        ) from error
+
+
+def pasting_advice(text: str) -> str:
+    """For a file that does not parse: what a web page or a chat left in it, if anything."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.startswith("```"):
+            return f"Remove line {number} and any other line of backticks: they frame a code block."
+        if re.match(r"[^\"'#]*\xa0", line):
+            return f"Line {number} has a no-break space, which looks like a space. Type it again."
+    return ""
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
