@@ -2,6 +2,7 @@
 
 import time
 
+from impasto.engine.tensorboard_log import TensorBoardLog
 from impasto.runs import commands, events
 from impasto.runs.commands import Command
 from impasto.runs.event_log import EventReader, EventWriter
@@ -32,11 +33,13 @@ class RunLink:
         self._requests: set[Command] = set()
         self._polled = 0.0
         self._reported = _NOTHING
+        self._tensorboard = TensorBoardLog(run, self.notice)
 
     def emit(self, event: events.Event) -> None:
         if isinstance(event, events.Step):
             self._reported = _NOTHING
         self._writer.write(event)
+        self._tensorboard.hear(event)
 
     def state(self) -> RunState:
         for event in self._reader.read():
@@ -74,4 +77,5 @@ class RunLink:
             raise Interrupted("paused")
 
     def close(self) -> None:
+        self._tensorboard.close()
         self._writer.close()
