@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import keyword
 import sys
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from impasto_common.errors import ImpastoError
 
 # Each is a module here with a `command`. They import what is slow inside that function.
 COMMANDS = """
-    demo train scan captions caption mask
+    demo train import scan captions caption mask models
     pause stop resume status queue sample export inspect convert doctor setup plan settings bench
 """.split()  # noqa: SIM905
 
@@ -49,7 +50,8 @@ def build_app(names: list[str]) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_root)
     for name in names:
-        command = importlib.import_module(f"impasto.cli.{name}").command
+        module = f"{name}_" if keyword.iskeyword(name) else name
+        command = importlib.import_module(f"impasto.cli.{module}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

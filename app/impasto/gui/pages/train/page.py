@@ -8,10 +8,11 @@ from impasto.gui.jobs import Job
 from impasto.gui.pages.base import Header, Page
 from impasto.gui.pages.train.advanced import Advanced
 from impasto.gui.pages.train.basics import Basics
+from impasto.gui.pages.train.importing import ask_to_import
 from impasto.gui.pages.train.summary import Summary
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
-from impasto.gui.widgets.controls import MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.controls import Button, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import reveal
 from impasto.gui.widgets.text import Box
 from impasto.runs.estimate import check_model, estimate
@@ -34,6 +35,8 @@ class TrainPage(Page):
         titles = {"basics": "Basics", "advanced": "Advanced"}
         self._tabs = Tabs(header.actions, titles, "basics", self._switch)
         self._tabs.pack(side="left", padx=look.s)
+        importing = partial(ask_to_import, self, self.window)
+        Button(header.actions, "Import…", importing).pack(side="left", padx=(0, look.s))
         MenuButton(header.actions, "Presets", self._preset_menu).pack(side="left")
         self._columns = columns = Box(self)
         columns.pack(fill="both", expand=True)

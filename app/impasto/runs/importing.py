@@ -1,0 +1,163 @@
+"""Imports another trainer's config: converts it, and fits the result to its model and pictures."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from impasto.catalog.families import FamilySpec, catalog_models, spec_of_catalog_model
+from impasto.catalog.sources import describe_model
+from impasto.runs.imported_folders import fit_folders
+from impasto.runs.resolve import resolve_recipe
+from impasto.settings.importers.conversion import Conversion, Epochs, ShareOfRun
+from impasto.settings.importers.recognise import convert_file
+from impasto.settings.importers.report import Entry
+from impasto.settings.importers.shared import forget_rates
+from impasto.settings.layers import BadSetting, Layer
+from impasto_common.errors import Refused
+
+_MAX_RANK = 1024
+# Other names that the trainers use for models in the catalog.
+_SAME_MODELS = {
+    "runwayml/stable-diffusion-v1-5": "sd15",
+    "lodestones/chroma": "chroma1-hd",
+    "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",
+    "ai-toolkit/wan2.2-i2v-a14b-diffusers-bf16": "wan2.2-i2v-a14b",
+}
+# They go with the config's own model, not with the catalog's.
+_PARTS = ("model.vae", "model.text_encoders")
+
+
+@dataclass(frozen=True)
+class Imported:
+    tool: str
+    # The catalog's model that the settings were checked against.
+    like: str
+    layer: Layer
+    entries: list[Entry]
+    # What the config never said, and a run needs.
+    missing: list[str]
+
+
+def import_config(path: Path) -> Imported:
+    """It reads no weights and uses no network."""
+    conversion = convert_file(path, _identify)
+    # A data set alone suits any model.
+    conversion.like = conversion.like or "sdxl"
+    spec = spec_of_catalog_model(catalog_models()[conversion.like].hub_id)
+    assert spec is not None
+    _check_model(conversion)
+    seen_per_epoch = fit_folders(conversion, spec)
+    _count_steps(conversion, seen_per_epoch)
+    _fit_sizes(conversion, spec)
+    _withdraw_what_is_refused(conversion)
+    lacks = {"model.source": conversion.value("model.source"), "data.folders": conversion.folders}
+    missing = [key for key, value in lacks.items() if not value]
+    layer = _layer(conversion)
+    return Imported(conversion.tool, conversion.like, layer, conversion.entries(), missing)
+
+
+def _catalog_name(source: str) -> str | None:
+    names = {model.hub_id.lower(): name for name, model in catalog_models().items()}
+    return (names | _SAME_MODELS).get(source.lower())
+
+
+def _is_here(path: str) -> bool:
+    return Path(path).is_absolute() and os.path.exists(path)  # noqa: PTH110 (it never raises)
+
+
+def _identify(source: str) -> str | None:
+    if not _is_here(source):
+        return _catalog_name(source)
+    try:
+        spec = describe_model(source).spec
+    except Refused:
+        return None
+    return next((model.name for model in spec.models if model.variant == spec.variant), None)
+
+
+def _check_model(conversion: Conversion) -> None:
+    if (choice := conversion.choices.get("model.source")) is None:
+        return
+    if name := _catalog_name(choice.value):
+        is_same = catalog_models()[name].hub_id.lower() == choice.value.lower()
+        conversion.change("model.source", name, "The catalog's release of it." * (not is_same))
+        return
+    doubt = f"The settings assume a model like {conversion.like}, which Impasto can download."
+    if _is_here(choice.value):
+        try:
+            describe_model(choice.value)
+            return
+        except Refused as error:
+            doubt = f"{error.cause} {doubt}"
+    conversion.mark(choice.sources, "attention", doubt)
+
+
+def _count_steps(conversion: Conversion, seen_per_epoch: int | None) -> None:
+    value = conversion.value
+    per_step = max(1, value("train.batch_size", 1) * value("train.accumulation", 1))
+    sizes = 1 + len(value("data.extra_resolutions", ()))
+    epoch = seen_per_epoch and math.ceil(seen_per_epoch * sizes / per_step)
+    total = value("train.steps") or (epoch and epoch * value("train.epochs", 1))
+    for key, choice in list(conversion.choices.items()):
+        match choice.value:
+            case Epochs(count) if epoch:
+                note = f"In steps, at about {epoch} to the epoch."
+                conversion.change(key, max(1, round(count * epoch)), note)
+            case ShareOfRun(share) if total:
+                choice.value = round(share * total)
+            case Epochs() | ShareOfRun():
+                reason = f"{key} is in steps, which cannot be counted without the pictures."
+                conversion.withdraw(key, f"{reason} Impasto chooses it.")
+
+
+def _fit_sizes(conversion: Conversion, spec: FamilySpec) -> None:
+    for key, step, rest in (
+        ("sample.width", spec.bucket_step, 0),
+        ("sample.height", spec.bucket_step, 0),
+        ("data.frames", spec.frame_step or 1, 1),
+        ("sample.frames", spec.frame_step or 1, 1),
+    ):
+        if (size := conversion.value(key)) and (size - rest) % step:
+            nearest = max(1, round((size - rest) / step)) * step + rest
+            conversion.change(key, nearest, f"The nearest that {spec.title} takes.")
+    if (rank := conversion.value("adapter.rank", 0)) > _MAX_RANK:
+        conversion.change("adapter.rank", _MAX_RANK, "Impasto's highest rank.")
+        if alpha := conversion.value("adapter.alpha"):
+            # Such a rank asks LoKr for whole factors, which are not scaled.
+            scale = 1 if conversion.value("train.method") == "lokr" else alpha / rank
+            conversion.change("adapter.alpha", _MAX_RANK * scale, "It keeps the adapter's scale.")
+
+
+def _withdraw_what_is_refused(conversion: Conversion) -> None:
+    """Asks the checks that a run will meet, so that the rules live in one place."""
+    while True:
+        # An adapter that is not here has been flagged, and stays for its path to be corrected.
+        absent = [] if _is_here(conversion.value("adapter.start", "")) else ["adapter.start"]
+        layer = _layer(conversion, *_PARTS, *absent)
+        layer.setdefault("model", {})["source"] = conversion.like
+        try:
+            resolve_recipe(layer)
+            return
+        except BadSetting as error:
+            if error.key == "train.method" or error.key not in conversion.choices:
+                cause = f"{conversion.file.name} cannot be imported. {error.cause}"
+                raise Refused(cause, error.remedy) from error
+            limit = f" {error.remedy}" if error.remedy.startswith("It ") else ""
+            if error.key == "train.optimizer":
+                forget_rates(conversion, "It was tuned for the optimizer that is left out.")
+            conversion.withdraw(error.key, error.cause + limit)
+
+
+def _layer(conversion: Conversion, *without: str) -> Layer:
+    layer: Layer = {}
+    for key, choice in conversion.choices.items():
+        if key not in without:
+            table, name = key.split(".")
+            layer.setdefault(table, {})[name] = choice.value
+    if conversion.folders:
+        layer.setdefault("data", {})["folders"] = [
+            {"path": folder.path} | {key: each.value for key, each in folder.options.items()}
+            for folder in conversion.folders
+        ]
+    return layer

@@ -1,0 +1,307 @@
+"""ai-toolkit: a YAML job, or the same as JSON from its web page."""
+
+import json
+import re
+from typing import Any
+
+from impasto.settings.importers import shared
+from impasto.settings.importers.conversion import Conversion, Folder
+from impasto.settings.importers.section import Section
+from impasto.settings.values import listed
+
+_ARCHITECTURES = {
+    "sd1": "sd15",
+    "sd15": "sd15",
+    "sdxl": "sdxl",
+    "sd3": "sd35-large",
+    "flux": "flux1-dev",
+    "chroma": "chroma1-hd",
+    "flux2_klein_4b": "flux2-klein-4b",
+    "flux2_klein_9b": "flux2-klein-9b",
+    "zimage": "z-image",
+    "qwen_image": "qwen-image",
+    "qwen_image_edit": "qwen-image-edit",
+    "krea2": "krea2",
+    "anima": "anima",
+    "wan21": "wan2.1-t2v-14b",
+    "wan21_i2v": "wan2.1-i2v-14b-480p",
+    "wan22_14b": "wan2.2-t2v-a14b",
+    "wan22_14b_i2v": "wan2.2-i2v-a14b",
+    "wan22_5b": "wan2.2-ti2v-5b",
+}
+# Older files have one of these in place of `arch`.
+_FLAGS = {"is_xl": "sdxl", "is_v3": "sd3", "is_flux": "flux", "is_v2": "sd2"} | {
+    f"is_{name}": name for name in ("pixart", "pixart_sigma", "auraflow", "lumina2", "ssd", "vega")
+}
+_TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
+_ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
+_SAMPLE_NAMES = {"steps": "sample_steps", "guidance": "guidance_scale", "frames": "num_frames"}
+# More than any layer can use, so that LoKr's factors stay whole.
+_WHOLE_RANK = 1024
+
+
+def convert(conversion: Conversion, document: dict[str, Any]) -> None:
+    name = json.dumps(Section(conversion, document).text("config.name"))[1:-1]
+    document = json.loads(json.dumps(document).replace("[name]", name))
+    top = Section(conversion, document)
+    first, *others = top.take("config.process") or [{}]
+    job = Section(conversion, first)
+    if job.text("type") not in _TRAINERS:
+        raise shared.cannot_train(conversion, f"the job {top.text('job')}/{job.text('type')}")
+    for number, other in enumerate(others, start=2):
+        Section(conversion, other, f"process[{number}].").leave_all(
+            "attention", "A run is one job."
+        )
+    top.carry("config.name", "save.name", "")
+    job.idle("job", "type")
+    _put_model(job)
+    _put_method(job)
+    _put_optimizer(job, first)
+    _put_training(job)
+    _put_noise(job)
+    for number, table in enumerate(job.take("datasets"), start=1):
+        _add_data_set(Section(conversion, table, f"datasets[{number}]."))
+    _put_prior(job)
+    _put_samples(job, first)
+
+
+def _put_model(job: Section) -> None:
+    conversion = job.conversion
+    flags = [f"model.{flag}" for flag in _FLAGS if job.flag(f"model.{flag}")]
+    older = _FLAGS[flags[0].removeprefix("model.")] if flags else "sd1"
+    architecture = job.text("model.arch", older).partition(":")[0]
+    if architecture not in _ARCHITECTURES:
+        raise shared.cannot_train(conversion, f"the architecture {architecture}")
+    if job.text("model.assistant_lora_path"):
+        raise shared.cannot_train(conversion, "a distilled model with a training adapter")
+    source = shared.put_model(job, "model.name_or_path")
+    if source.lower().startswith("ostris/flex"):
+        raise shared.cannot_train(conversion, "Flex")
+    conversion.like = conversion.identify(source) or _ARCHITECTURES[architecture]
+    job.mark("carried", "It tells the model's family.", *(flags or ["model.arch"]))
+    job.idle("model.arch")
+    shared.put_parts(job, ["model.vae_path"], ["model.te_name_or_path"])
+    if job.flag("model.is_v_pred"):
+        job.put("model.prediction", "v", "model.is_v_pred")
+    for key in ("model.model_kwargs.train_high_noise", "model.model_kwargs.train_low_noise"):
+        job.idle(key)
+        if not job.flag(key, True):
+            job.mark("left_out", "Impasto trains both experts.", key)
+
+
+def _is_unet(job: Section) -> bool:
+    return job.conversion.like in ("sd15", "sdxl")
+
+
+def _has_table(job: Section, table: str) -> bool:
+    return any(name.startswith(f"{table}.") for name in job.conversion.given)
+
+
+def _put_method(job: Section) -> None:
+    if _has_table(job, "adapter"):
+        raise shared.cannot_train(job.conversion, f"a {job.text('adapter.type', 'T2I')} adapter")
+    if _has_table(job, "network"):
+        _put_adapter(job)
+    elif _has_table(job, "embedding"):
+        job.put("train.method", "embedding", "embedding.trigger")
+        job.carry("embedding.trigger", "data.trigger", "custom_embedding")
+        job.carry("embedding.tokens", "embedding.tokens", 4)
+        job.carry("embedding.init_words", "embedding.start", "*")
+    else:
+        job.put("train.method", "full", "network")
+    if job.conversion.value("train.method") != "embedding" and not job.flag(
+        "train.train_unet", True
+    ):
+        raise shared.cannot_train(job.conversion, "the text encoder alone")
+    job.idle("train.train_unet")
+    job.carry("trigger_word", "data.trigger", "")
+
+
+def _put_adapter(job: Section) -> None:
+    kind = job.text("network.type", "lora").lower()
+    if kind not in _ADAPTERS:
+        raise shared.cannot_train(job.conversion, f"an adapter of the kind {kind}")
+    job.put("train.method", _ADAPTERS[kind], "network.type")
+    alpha = "network.linear_alpha" if job.number("network.linear_alpha") else "network.alpha"
+    job.idle(
+        "network.linear", "network.alpha", alpha, "network.lokr_full_rank", "network.lokr_factor"
+    )
+    if kind == "lokr" and job.flag("network.lokr_full_rank", True):
+        job.put("adapter.rank", _WHOLE_RANK, "network.lokr_full_rank")
+    else:
+        job.carry(
+            "network.rank" if job.whole("network.rank") else "network.linear", "adapter.rank", 4
+        )
+        # With transformers it ignores alpha and uses the rank, as Impasto does unless told.
+        if _is_unet(job):
+            job.carry(alpha, "adapter.alpha", 1.0)
+    if kind == "lokr" and job.whole("network.lokr_factor", -1) > 0:
+        job.carry("network.lokr_factor", "adapter.factor", -1)
+    for name, ours in (("only_if_contains", "include"), ("ignore_if_contains", "exclude")):
+        if parts := job.get(key := f"network.network_kwargs.{name}"):
+            names = (str(part).removeprefix("transformer.") for part in listed(parts))
+            job.put(f"adapter.{ours}", ["|".join(map(re.escape, names))], key)
+    shared.put_start(job, "network.pretrained_lora_path")
+
+
+def _put_optimizer(job: Section, table: dict[str, Any]) -> None:
+    is_embedding = job.conversion.value("train.method") == "embedding"
+    rates = {"train.learning_rate": "train.embedding_lr" if is_embedding else "train.unet_lr"}
+    if job.flag("train.train_text_encoder"):
+        rates["train.text_learning_rate"] = "train.text_encoder_lr"
+    job.idle("train.lr", "train.text_encoder_lr", "train.train_text_encoder")
+    finds_its_rate = job.text("train.optimizer").lower().startswith(("prodigy", "dadapt"))
+    for ours, key in rates.items():
+        key = key if job.number(key) else "train.lr"
+        rate = job.number(key, 1e-6)
+        # For these optimizers, it takes a small rate for a mistake.
+        job.put(ours, 1.0 if finds_its_rate and rate < 0.1 else rate, key)
+    arguments = _inner(job, table, "train", "optimizer_params")
+    shared.put_optimizer(job, "train.optimizer", "adamw", arguments)
+    name, note = job.text("train.lr_scheduler", "constant"), ""
+    if name == "linear":
+        name, note = "constant", "Its linear schedule rises from a third of the rate."
+    # Its one cycle lasts the whole run.
+    shared.put_schedule(job, "train.lr_scheduler", name.removesuffix("_with_restarts"), note)
+    key = "train.lr_scheduler_params.num_warmup_steps"
+    job.put("train.warmup_steps", job.whole(key, 1000 * (name == "constant_with_warmup")), key)
+
+
+def _put_training(job: Section) -> None:
+    # With this older key its steps count batches, and ours count updates.
+    older = max(1, job.whole("train.gradient_accumulation_steps", 1))
+    keys = "train.gradient_accumulation", "train.gradient_accumulation_steps"
+    job.put("train.accumulation", job.whole(keys[0], 1) * older, *keys)
+    intervals = [("train.steps", "train.steps", 1000), ("save.save_every", "save.every", 1000)]
+    if job.flag("train.disable_sampling") or not _has_table(job, "sample"):
+        job.put("sample.every", 0, "train.disable_sampling")
+        job.idle("sample.sample_every")
+    else:
+        intervals.append(("sample.sample_every", "sample.every", 100))
+    for key, ours, default in intervals:
+        job.put(ours, -(-job.whole(key, default) // older), key)
+    job.carry("train.batch_size", "train.batch_size", 1)
+    job.carry("train.max_grad_norm", "train.clip_norm", 1.0)
+    job.carry("training_seed", "train.seed", 0)
+    job.carry("save.max_step_saves_to_keep", "save.keep", 5)
+    if job.conversion.value("train.method") != "full":
+        shared.put_saved_type(job, "save.dtype", "float16")
+    keys = "train.ema_config.use_ema", "train.ema_config.ema_decay"
+    job.idle(*keys)
+    if job.flag(keys[0]):
+        job.put("train.ema", job.number(keys[1], 0.999), *keys)
+    if job.text("log_dir"):
+        job.put("log.tensorboard", True, "log_dir")
+    job.put("validation.pictures", 0, "train.validation_config")
+
+
+def _put_noise(job: Section) -> None:
+    job.carry("train.noise_offset", "noise.offset", 0.0)
+    job.carry("train.min_snr_gamma", "noise.min_snr_gamma", 0.0)
+    key = "train.timestep_type"
+    job.idle(key)
+    if _is_unet(job):
+        return
+    older = [k for k in ("train.linear_timesteps", "train.linear_timesteps2") if job.flag(k)]
+    kind, keys = ("weighted", older) if older else (job.text(key, "sigmoid"), [key])
+    if kind.endswith("shift"):
+        note = "The shift follows the picture's size, where the model's scheduler does so."
+        job.put("noise.distribution", "uniform", *keys, note=note)
+    elif kind in ("sigmoid", "linear", "weighted"):
+        note = "Impasto weights all noise levels alike." * (kind == "weighted")
+        drawn = "logit_normal" if kind == "sigmoid" else "uniform"
+        job.put("noise.distribution", drawn, *keys, note=note)
+        job.put("noise.shift", 1.0, *keys)
+    else:
+        job.mark("left_out", "Impasto lacks it, and uses the model's usual one.", key)
+
+
+def _add_data_set(data: Section) -> None:
+    key = "folder_path" if data.text("folder_path") else "dataset_path"
+    if not data.text(key):
+        data.leave_all("left_out", "This data set names no folder.")
+        return
+    folder = shared.add_folder(data, key, data.choice(data.flag("is_reg"), "is_reg"))
+    folder.reads_subfolders = True
+    folder.options["repeats"] = data.choice(data.whole("num_repeats", 1), "num_repeats")
+    if trigger := data.text("trigger_word"):
+        folder.options["trigger"] = data.choice(trigger, "trigger_word")
+    if caption := data.text("default_caption"):
+        folder.caption = data.choice(caption, "default_caption")
+    shared.add_sizes(data, "resolution", folder.path, listed(data.get("resolution", 512)))
+    shared.check_caption_extension(data, "caption_ext", "txt")
+    data.put("data.shuffle_tags", data.flag("shuffle_tokens"), "shuffle_tokens")
+    # It keeps these from being dropped, not from being shuffled.
+    data.idle("keep_tokens")
+    data.put("data.caption_dropout", data.number("caption_dropout_rate"), "caption_dropout_rate")
+    note = "Pictures are mirrored at random, not added again." * data.flag("flip_x")
+    data.put("data.flip", data.flag("flip_x"), "flip_x", note=note)
+    shared.add_path_option(folder, "masks", data, "mask_path")
+    if data.flag("alpha_mask"):
+        data.put("data.masks", "alpha", "alpha_mask")
+    data.idle("mask_min_value")
+    if data.flag("alpha_mask") or "masks" in folder.options:
+        data.put("data.unmasked_weight", data.number("mask_min_value"), "mask_min_value")
+    _add_before(data, folder)
+    _put_frames(data)
+
+
+def _add_before(data: Section, folder: Folder) -> None:
+    key = "control_path" if data.get("control_path") else "control_path_1"
+    if isinstance(paths := data.get(key), list):
+        first = Section(data.conversion, dict(enumerate(data.take(key), 1)), f"{data.name(key)}.")
+        shared.add_path_option(folder, "before", first, "1")
+        for number in range(2, len(paths) + 1):
+            first.mark("left_out", "An edit starts from one picture.", str(number))
+    else:
+        shared.add_path_option(folder, "before", data, key)
+
+
+def _put_frames(data: Section) -> None:
+    data.idle("num_frames", "fps", "shrink_video_to_frames", "do_i2v")
+    if not data.conversion.like.startswith("wan"):
+        return
+    # Pictures are trained beside clips whatever the count.
+    frames = data.choice(data.whole("num_frames", 1), "num_frames")
+    if frames.value > data.conversion.value("data.frames", 0):
+        data.conversion.choices["data.frames"] = frames
+    if frames.value > 1 and data.flag("shrink_video_to_frames", True):
+        reason = "Clips keep their speed: Impasto takes a part, and does not squeeze the whole."
+        data.mark("left_out", reason, "shrink_video_to_frames")
+    elif frames.value > 1:
+        data.carry("fps", "data.fps", 24.0)
+    if data.conversion.like.endswith("ti2v-5b"):
+        data.carry("do_i2v", "model.image_to_video", False)
+
+
+def _put_prior(job: Section) -> None:
+    key = "train.diff_output_preservation"
+    job.idle("train.reg_weight", f"{key}_multiplier", f"{key}_class")
+    if job.flag(key):
+        job.put("prior.target", "model", key)
+        job.carry(f"{key}_class", "prior.subject", "")
+        job.carry(f"{key}_multiplier", "prior.weight", 1.0)
+    elif shared.has_regularisation(job.conversion):
+        job.carry("train.reg_weight", "prior.weight", 1.0)
+
+
+def _put_samples(job: Section, table: dict[str, Any]) -> None:
+    common = _inner(job, table, "sample")
+    entries = common.take("samples") or common.take("prompts")
+    tables = (shared.prompt_line(each) if isinstance(each, str) else each for each in entries)
+    samples = [
+        Section(job.conversion, each, f"sample.prompts[{number}].", common)
+        for number, each in enumerate(tables, start=1)
+    ]
+    is_video = job.conversion.like.startswith("wan")
+    common.idle("num_frames", "fps")
+    shared.put_samples(samples, _SAMPLE_NAMES if is_video else _SAMPLE_NAMES | {"frames": ""})
+    for sample in samples:
+        if picture := sample.path("ctrl_img"):
+            sample.put("sample.picture", picture, "ctrl_img")
+
+
+def _inner(job: Section, table: Any, *keys: str) -> Section:
+    for key in keys:
+        table = (table.get(key) or {}) if isinstance(table, dict) else table
+    return Section(job.conversion, table, f"{'.'.join(keys)}.")

@@ -1,0 +1,55 @@
+"""Tells whose config a file is, and converts it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from impasto.settings.importers import ai_toolkit, kohya, kohya_gui, onetrainer
+from impasto.settings.importers.conversion import Conversion
+from impasto.settings.importers.files import read_document
+from impasto.settings.importers.shared import settle_sizes
+from impasto.settings.model import Settings
+from impasto_common.errors import Refused
+
+_CONVERTERS = {
+    "sd-scripts": kohya.convert,
+    "kohya_ss": kohya_gui.convert,
+    "OneTrainer": onetrainer.convert,
+    "ai-toolkit": ai_toolkit.convert,
+}
+_KOHYA_KEYS = {kohya.MODEL, "network_module", "network_dim", "optimizer_type", "train_batch_size"}
+_ONETRAINER_KEYS = {"base_model_name", "training_method", "concept_file_name"}
+
+
+def convert_file(path: Path, identify: Callable[[str], str | None]) -> Conversion:
+    document = read_document(path)
+    conversion = Conversion(path, identify, _tool(path, document))
+    _CONVERTERS[conversion.tool](conversion, document)
+    settle_sizes(conversion)
+    return conversion
+
+
+def _tool(path: Path, document: Any) -> str:
+    top = set(document) if isinstance(document, dict) else set()
+    is_toml = path.suffix.lower() == ".toml"
+    if {"job", "config"} <= top:
+        return "ai-toolkit"
+    if top & _ONETRAINER_KEYS:
+        return "OneTrainer"
+    if top & _KOHYA_KEYS and not is_toml:
+        return "kohya_ss"
+    keys = top.union(*(document[key] for key in top if isinstance(document[key], dict)))
+    if {"settings", "folders"} <= top:
+        cause = f"{path.name} holds the defaults of kohya_ss's window, and describes no run."
+        raise Refused(cause, "Name a JSON file that was saved from that window.")
+    if "dit" in keys:
+        cause = f"{path.name} is for musubi-tuner, whose files are not read."
+        raise Refused(cause, "Choose its model and folders with --model and --data.")
+    if keys & _KOHYA_KEYS or "datasets" in top:
+        return "sd-scripts"
+    if top and top <= {"format", *Settings.model_fields} and is_toml:
+        raise Refused(f"{path.name} is an Impasto config already.", "Give it to `impasto train`.")
+    raise Refused(
+        f"{path.name} is not a training config of {', '.join(_CONVERTERS)}.",
+        "Name the main config. Its data set, concepts and samples are found from there.",
+    )
