@@ -11,6 +11,7 @@ from impasto.catalog.recognition import contents_of
 from impasto.catalog.single_file import Surroundings, denoisers, find_parts, recognise
 from impasto.settings.model import ModelSettings
 from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ def take_inventory(folders: Sequence[Path] | None = None) -> list[Entry]:
         except Refused as error:
             entries.append(Entry(path, "unusable", error.cause.replace(str(path), "It", 1)))
     return [entry for entry in entries if entry]
+
+
+def trainable_models(reporter: Reporter = SILENT) -> list[Entry]:
+    reporter.progress("Searching the library")
+    return [entry for entry in take_inventory() if entry.kind == "model"]
 
 
 def _folder(path: Path) -> Entry:

@@ -14,6 +14,7 @@ from impasto.catalog.sources import normalise_source
 from impasto.gui import words
 from impasto.gui.pages.folder_options import ask_folder_options
 from impasto.gui.pages.train.choices import METHODS, model_items
+from impasto.gui.pages.train.own_models import OwnModels
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
@@ -88,6 +89,7 @@ class Basics(Card):
         self._folders.pack(side="left", fill="x", expand=True)
 
     def _build_model(self, cell: Box) -> None:
+        self._own_models = OwnModels(self, self._window, partial(self._set, _MODEL))
         self._model = MenuButton(cell, "Choose a model", self._model_menu)
         self._model.pack(anchor="w")
         self._about_model = hint(cell)
@@ -136,7 +138,7 @@ class Basics(Card):
             ("A folder on this computer…", self._ask_folder),
             ("By its name…", self._ask_name),
         ]
-        return [*known, None, *own]
+        return [*known, None, *self._own_models.items(), *own]
 
     def _show_model(self, source: str) -> None:
         model = catalog_models().get(source)
@@ -154,7 +156,9 @@ class Basics(Card):
         self._about_model.set(about)
 
     def _ask_file(self) -> None:
-        if file := dialogs.ask_file(self, "Choose an SD1.5 or SDXL checkpoint", ".safetensors"):
+        if file := dialogs.ask_file(
+            self, "Choose a checkpoint or a diffusion model", ".safetensors"
+        ):
             self._set(_MODEL, str(file))
 
     def _ask_folder(self) -> None:

@@ -1,0 +1,288 @@
+"""Recognising files, finding their parts and refusing bad ones. Only headers are read."""
+
+import io
+import json
+import pickle
+import shutil
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import sentencepiece
+import torch
+
+from impasto.catalog import library
+from impasto.catalog.inventory import take_inventory
+from impasto.catalog.sources import chosen_files, describe_model, fetch_model
+from impasto.engine.loading import load
+from impasto.settings.layers import BadSetting
+from impasto.settings.model import ModelSettings
+from impasto_common.errors import Refused
+from tests.catalog.test_hub import FILES, hub  # noqa: F401
+from tests.model_files import go_offline, write_comfyui, write_hollow
+
+
+def wan(width, channels, **more):
+    return {"head.modulation": [1, 2, width], "patch_embedding.weight": [width, channels]} | more
+
+
+def flux(marker, text=4096, width=3072, channels=64):
+    return {
+        marker: [1],
+        "double_blocks.0.img_attn.qkv.weight": [1],
+        "final_layer.linear.weight": [1],
+        "img_in.weight": [width, channels],
+        "txt_in.weight": [1, text],
+    }
+
+
+def unet(channels, text):
+    return {
+        "input_blocks.0.0.weight": [320, channels],
+        "output_blocks.0.0.in_layers.0.weight": [1],
+        "middle_block.1.transformer_blocks.0.attn2.to_k.weight": [1, text],
+    }
+
+
+def qwen3(width):
+    return {
+        "model.layers.0.self_attn.q_norm.weight": [1],
+        "model.embed_tokens.weight": [151936, width],
+    }
+
+
+FLUX1, FLUX2 = "vector_in.in_layer.weight", "double_stream_modulation_img.lin.weight"
+QWEN = {
+    "txt_norm.weight": [3584],
+    "img_in.weight": [3072, 64],
+    "transformer_blocks.0.img_mod.1.weight": [1],
+    "proj_out.weight": [1],
+}
+Z_IMAGE = {
+    "cap_embedder.1.weight": [3840, 2560],
+    "cap_pad_token": [1],
+    "noise_refiner.0.feed_forward.w1.weight": [1],
+}
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    go_offline(monkeypatch, tmp_path / "hub")
+
+
+@pytest.fixture
+def hollow(tmp_path):
+    return lambda name, *content: write_hollow(tmp_path / f"{name}.safetensors", *content)
+
+
+def describe(path, **settings):
+    return describe_model(str(path), ModelSettings(**json.loads(json.dumps(settings, default=str))))
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "family"),
+    [
+        ("a", wan(1536, 16), "wan"),
+        ("a", wan(3072, 48), "wan/ti2v-5b"),
+        ("wan2.1_flow_lowvram", wan(5120, 16), "wan/t2v-14b"),
+        ("a", wan(5120, 36, **{"img_emb.proj.0.weight": [1280]}), "wan/i2v-14b"),
+        ("a", flux(FLUX2, 7680, channels=128), "flux2-klein"),
+        ("a", flux(FLUX2, 12288, 4096, 128), "flux2-klein/9b"),
+        ("a", flux("distilled_guidance_layer.in_proj.weight"), "chroma"),
+        ("credit", QWEN, "qwen-image"),
+        ("qwen_image_edit_fp8", QWEN, "qwen-image/edit"),
+    ],
+)
+def test_the_published_sizes_tell_the_variant(hollow, name, shapes, family):
+    assert describe(hollow(name, shapes)).spec.full_name == family
+
+
+@pytest.mark.parametrize("form", ["wan2.2_{}_noise", "Flow14B{}Noise", "mine-{}"])
+def test_an_expert_finds_the_other_whichever_is_named(hollow, form):
+    words = {"w": ("high", "low"), "F": ("High", "Low"), "m": ("HIGH", "LOW")}[form[0]]
+    high = hollow(form.format(words[0]), wan(5120, 16))
+    with pytest.raises(BadSetting, match="the other was not found"):
+        describe(high)
+    assert describe(high, variant="wan/t2v-14b").spec.full_name == "wan/t2v-14b"
+    other = hollow("other", wan(5120, 16))
+    assert describe(high, low_noise=other).parts["transformer_2"].place == other
+    low = hollow(form.format(words[1]), wan(5120, 16))
+    for named in (high, low):
+        parts = describe(named).parts
+        assert (parts["transformer"].place, parts["transformer_2"].place) == (high, low)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "LFS pointer"),
+        (b"\n<!DOCTYPE html><html><title>Log in</title></html>", "web page"),
+        (b'{"error": "Unauthorized"}', "server's message"),
+        (b"GGUF\x03\0\0\0" + bytes(99), "GGUF"),
+        (b"\xff\0\0\0\0\0\0\0{", "cut off"),
+        (b'\x07\0\0\0\0\0\0\0{"a":1}', "damaged"),
+    ],
+)
+def test_a_file_that_is_no_model_is_named_as_what_it_is(tmp_path, content, words):
+    (tmp_path / "model.safetensors").write_bytes(content)
+    with pytest.raises(Refused, match=words):
+        describe(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ([{"blocks.0.q.lora_A.weight": [4, 4]}], "is a LoRA"),
+        ([qwen3(2560)], "Qwen3 text encoder, which is only a part"),
+        ([unet(9, 768)], "inpainting"),
+        ([unet(4, 1024)], "Stable Diffusion 2"),
+        ([flux(FLUX1, channels=384)], "in_channels is 384, not 64"),
+        ([wan(1536, 16, **{"vace_patch_embedding.weight": [1]})], "VACE"),
+        ([flux(FLUX1) | {"img_in.weight_scale": [3072, 4]}], "quantised further"),
+        ([flux(FLUX1) | {"img_in.weight_scale": []}, {"img_in.weight": "I8"}], "quantised further"),
+    ],
+)
+def test_a_network_that_cannot_be_trained_is_named(hollow, content, words):
+    with pytest.raises(Refused, match=words):
+        describe(hollow("model", *content))
+
+
+def test_a_pickle_is_never_run(tiny_model, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    (tmp_path / "old.ckpt").write_bytes(pickle.dumps(Touch()))
+    torch.save({"state_dict": Touch()}, tmp_path / "new.safetensors")
+    assert zipfile.is_zipfile(tmp_path / "new.safetensors")
+    for name in ("old.ckpt", "new.safetensors"):
+        with pytest.raises(Refused, match="pickle can run code"):
+            describe(tmp_path / name)
+    folder = shutil.copytree(tiny_model("sd15"), tmp_path / "folder")
+    for component, stem in (("vae", "diffusion_pytorch_model"), ("text_encoder", "pytorch_model")):
+        next((folder / component).glob("*.safetensors")).unlink()
+        shutil.copy(tmp_path / "new.safetensors", folder / component / f"{stem}.bin")
+        with pytest.raises(Refused, match="more than weights"):
+            load(describe(folder), component, torch.device("cpu"), torch.float32)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_wrong_encoder_or_variant_is_refused_and_never_found(hollow):
+    model, small = hollow("z", Z_IMAGE), hollow("text_encoders/small", qwen3(1024))
+    assert "text_encoder" in describe(model).missing
+    for settings, words in (
+        ({"text_encoders": [small]}, "hidden_size is 1024, not 2560"),
+        ({"vae": small}, "Qwen3 text encoder, which is not the part"),
+        ({"vae": small.with_stem("gone")}, "Could not read"),
+        ({"variant": "sdxl"}, "Z-Image, and not sdxl"),
+        ({"low_noise": model}, "whole model"),
+    ):
+        with pytest.raises(BadSetting, match=words):
+            describe(model, **settings)
+    right = hollow("text_encoders/deep/right", qwen3(2560))
+    assert describe(model).parts["text_encoder"].place == right
+
+
+def test_a_vae_is_found_only_under_its_familys_name(tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("flux1"), tmp_path)
+    own = tmp_path / "models" / "vae" / "ae.safetensors"
+    assert chosen_files(describe(file), ModelSettings())["vae"] == str(own)
+    other = own.rename(own.with_stem("sd3_vae"))
+    assert list(describe(file).missing) == ["vae"]
+    assert describe(file, vae=other).parts["vae"].place == other
+
+
+def test_the_fingerprint_follows_the_files_that_are_used(tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("flux1"), tmp_path)
+    vae = shutil.copy(tmp_path / "models/vae/ae.safetensors", tmp_path / "mine.safetensors")
+
+    def prints(source, **settings):
+        model = describe(source, **settings)
+        return [model.fingerprint((name,)) for name in ("vae", "text_encoder")]
+
+    assert prints(file, vae=vae) == prints(file)
+    vae.write_bytes(vae.read_bytes()[:-4] + bytes(4))
+    for source in (file, tiny_model("flux1")):
+        before, after = prints(source), prints(source, vae=vae)
+        assert (before[0] == after[0], before[1] == after[1]) == (False, True)
+
+
+def test_the_stand_in_vocabulary_is_never_used(tiny_model, tmp_path):
+    folder = tiny_model("z-image")
+    file = write_comfyui(folder, tmp_path, vocabulary=False)
+    assert not describe(file).folder_of("tokenizer").exists()
+    with pytest.raises(Refused, match=r"has no tokenizer.*Could not download Tongyi"):
+        fetch_model(str(file))
+    assert describe(file, tokenizer=folder / "tokenizer").folder_of("tokenizer").parent == folder
+
+    own = shutil.copytree(folder / "tokenizer", tmp_path / "comfy/text_encoders/qwen25_tokenizer")
+    assert describe(file).missing, "an older ComfyUI's has no tokens for Qwen3"
+    config = {"added_tokens_decoder": {"300": {"content": "</think>"}}, "chat_template": "system"}
+    (own / "tokenizer_config.json").write_text(json.dumps(config))
+    found = fetch_model(str(file)).folder_of("tokenizer")
+    assert (found / "vocab.json").read_bytes() == (own / "vocab.json").read_bytes()
+    assert "enable_thinking" in (found / "tokenizer_config.json").read_text()
+
+
+def test_wans_vocabulary_is_taken_from_its_encoders_file(tiny_model, tmp_path):
+    file, proto = write_comfyui(tiny_model("wan"), tmp_path, vocabulary=False), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a red fox", "the fox runs far"]),
+        model_writer=proto,
+        vocab_size=20,
+        pad_id=0,
+        eos_id=1,
+        bos_id=2,
+        unk_id=3,
+        minloglevel=2,
+        hard_vocab_limit=False,
+    )
+    (encoder,) = (tmp_path / "models" / "text_encoders").iterdir()
+    vocabulary = {"spiece_model": np.frombuffer(proto.getvalue(), np.uint8)}
+    safetensors.numpy.save_file(safetensors.numpy.load(encoder.read_bytes()) | vocabulary, encoder)
+    tokenizer = load(describe(file), "tokenizer", torch.device("cpu"), torch.float32)
+    stock = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    assert tokenizer("the red fox").input_ids == stock.encode("the red fox", add_eos=True)
+
+
+def test_only_what_is_missing_is_downloaded(hub, impasto, tiny_model, tmp_path, monkeypatch):  # noqa: F811
+    folder = tiny_model("z-image")
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        monkeypatch.setitem(FILES, path.relative_to(folder).as_posix(), path.read_bytes())
+    file = write_comfyui(folder, tmp_path, vocabulary=False)
+    shutil.rmtree(tmp_path / "models" / "vae")
+    shown = json.loads(impasto("models", "fetch", file, "--json").stdout)
+    assert not shown["missing"]
+    (snapshot,) = (tmp_path / "hf").glob("hub/*/snapshots/*")
+    assert {path.name for path in snapshot.iterdir()} == {"model_index.json", "tokenizer", "vae"}
+
+
+def test_the_library_lists_a_folder_and_lends_its_parts(impasto, tiny_model, tmp_path, hollow):
+    comfyui = tmp_path / "apps" / "ComfyUI"
+    file = write_comfyui(tiny_model("chroma"), comfyui)
+    (comfyui / "main.py").touch()
+    (comfyui / "models" / "page.safetensors").write_text("<html>")
+    hollow("apps/ComfyUI/models/diffusion_models/z", Z_IMAGE)
+    hollow("apps/ComfyUI/models/a lora", {"q.lora_A.weight": [1]})
+    hollow("apps/ComfyUI/output/z", Z_IMAGE)
+    if sys.platform != "win32":
+        (comfyui / "models" / "loop").symlink_to(comfyui / "models")
+    far = shutil.copy(file, tmp_path / "far.safetensors")
+    assert len(describe(far).missing) == 2
+
+    listed = json.loads(impasto("models", "add", comfyui, "--json").stdout)["files"]
+    assert [(each["kind"], each["family"], len(each["missing"])) for each in listed] == [
+        ("model", "chroma", 0),
+        ("model", "z-image", 3),
+        ("unusable", None, 0),
+        ("part", None, 0),
+        ("part", None, 0),
+    ]
+    assert not describe(far).missing
+    library.remove_folder(comfyui)
+    assert take_inventory() == []
+    with pytest.raises(Refused, match="no folder"):
+        library.add_folder(tmp_path / "nowhere")
