@@ -96,7 +96,7 @@ def test_starting_from_our_own_file_gives_its_change_at_any_alpha(name, method, 
         assert_near(second.change(layer), first.change(layer), 1e-3)
 
 
-@pytest.mark.parametrize("name", family_specs())
+@pytest.mark.parametrize("name", namings())
 def test_the_table_of_names_agrees_with_each_familys_export(name, tmp_path):
     subject, naming = Subject(name, tmp_path, size="full"), namings()[name]
     for layer in subject.family.adapter_targets(subject.skeleton):

@@ -10,14 +10,20 @@ from PIL import Image
 from impasto.catalog.families import family_spec
 from impasto.catalog.planner import Card
 from impasto.catalog.standin import write_standin
-from impasto.engine import jobs
+from impasto.engine import jobs, loading
 from impasto.engine.adapters.adapter import weight_shapes
 from impasto.engine.families import family_for
 from impasto.engine.fitting import run_fitted
 from impasto.engine.link import RunLink
 from impasto.engine.loading import skeleton
 from impasto.engine.memory import attention
-from impasto.engine.memory.placement import _is_mostly_linear, _linears, _size
+from impasto.engine.memory.placement import (
+    Placement,
+    _is_mostly_linear,
+    _linears,
+    _size,
+    longest_stack,
+)
 from impasto.engine.memory.quantised import QuantisedLinear
 from impasto.engine.memory.streaming import Streamer
 from impasto.engine.step import Step
@@ -89,6 +95,16 @@ def test_streamed_text_encoders_change_nothing(rig, family, device, home):
         entry.unlink()
     for name, value in rig(family, device=device).texts("a fox").get("a fox").items():
         assert_near(streamed[name], value)
+
+
+@pytest.mark.parametrize("family", ["qwen-image", "z-image"])
+def test_a_text_encoder_under_older_names_is_never_loaded_whole(rig, family, monkeypatch):
+    model, cpu = rig(family).model, torch.device("cpu")
+    whole = loading.load(model, "text_encoder", cpu, torch.float32)
+    monkeypatch.delattr(loading, "_load_with_its_library")
+    placement = Placement(find_blocks=longest_stack)
+    piecemeal = loading.load(model, "text_encoder", cpu, torch.float32, placement)
+    assert_same(piecemeal.state_dict(), whole.state_dict())
 
 
 @pytest.mark.parametrize("device", DEVICES)

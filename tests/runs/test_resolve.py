@@ -3,8 +3,9 @@ import pytest
 from impasto.catalog.families import family_spec, family_specs
 from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs.resolve import resolve
+from impasto.runs.resolve import resolve, resolve_recipe
 from impasto.settings.config_file import read_config, write_config
+from impasto.settings.draft import Draft
 from impasto.settings.layers import merge, parse_assignments
 
 
@@ -44,3 +45,13 @@ def test_the_users_value_beats_the_recipe(settings_for):
     settings = settings_for("flux1", 5, "adapter.rank=4", "data.resolution=512", "save.every=7")
     assert (settings.adapter.alpha, settings.sample.width, settings.sample.every) == (4, 512, 7)
     assert settings.train.learning_rate == 1e-4
+
+
+def test_an_optimizer_has_its_own_defaults_and_the_form_keeps_any_other_choice():
+    layer = {"model": {"source": "sdxl"}, "train": {"optimizer": "lion"}}
+    train = resolve_recipe(layer)[1].train
+    assert (train.learning_rate, train.beta2) == (2e-5, 0.99)
+    form = Draft(purpose=None, values={"model.source": "sdxl", "train.optimizer": "lion"})
+    assert form.get("train.beta2") == "0.99"
+    form.set("train.beta2", "0.999")
+    assert resolve_recipe(form.layer())[1].train.beta2 == 0.999

@@ -1,7 +1,7 @@
 """What is known of each optimizer before torch is loaded."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from impasto.settings.model import OptimizerName, TrainSettings
 
@@ -12,8 +12,7 @@ class OptimizerFacts:
     state_bytes: float
     # The default learning rate, given the recipe's for AdamW.
     rate: Callable[[float], float] = lambda adamw: adamw
-    # Keys of the `train` table: those with a default of its own, and those that it does not read.
-    defaults: Mapping[str, float] = field(default_factory=dict)
+    # Keys of the `train` table that it does not read.
     ignores: tuple[str, ...] = ()
     # Whether it can update one tensor at a time, as a full fine-tune does.
     by_tensor: bool = True
@@ -26,10 +25,10 @@ OPTIMIZERS: Mapping[OptimizerName, OptimizerFacts] = {
     "adamw8bit": OptimizerFacts(2 + 8 / 256),
     # Four bytes for each row and column: this at rank 16, and next to nothing for a full model.
     "adafactor": OptimizerFacts(0.26, ignores=("beta1", "beta2")),
-    # Its steps are larger than AdamW's. The decay makes up for the lower rate.
-    "lion": OptimizerFacts(4, lambda adamw: adamw / 5, {"beta2": 0.99, "weight_decay": 0.05}),
+    # Its steps are larger than AdamW's.
+    "lion": OptimizerFacts(4, lambda adamw: adamw / 5),
     # Its learning rate is a factor on the rate that it finds.
-    "prodigy": OptimizerFacts(16, lambda _: 1.0, {"beta2": 0.99}, by_tensor=False),
+    "prodigy": OptimizerFacts(16, lambda _: 1.0, by_tensor=False),
     "schedule_free": OptimizerFacts(8, lambda adamw: adamw * 3, by_tensor=False, averages=True),
 }
 

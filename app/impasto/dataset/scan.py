@@ -170,7 +170,7 @@ def _measured(item: Item, measured: Measured | None, problem: str | None) -> Ite
 
 def _with_caption(root: Path, item: Item, listed: Caption | None) -> Item:
     """From its own file, else as `metadata.jsonl` lists it, else from its folder's name."""
-    repeats, subject = _repeats_and_subject([root.name, *item.path.split("/")[:-1]])
+    repeats, subject = repeats_and_subject([root.name, *item.path.split("/")[:-1]])
     if item.caption_name:
         try:
             caption = read_caption((root / item.path).with_name(item.caption_name))
@@ -185,7 +185,7 @@ def _with_caption(root: Path, item: Item, listed: Caption | None) -> Item:
     return replace(item, repeats=repeats)
 
 
-def _repeats_and_subject(folders: list[str]) -> tuple[int, str]:
+def repeats_and_subject(folders: list[str]) -> tuple[int, str]:
     """From the innermost folder that is named like 10_name."""
     for folder in reversed(folders):
         match = _REPEATS_FOLDER.fullmatch(folder)

@@ -58,9 +58,11 @@ def weight_source(
     if model.has_random_weights:
         return _random_weights(component, device, types)
     files = _files_by_weight(model, component)
-    # A text encoder may have been saved with a head that we do not load.
-    prefix = f"{getattr(empty, 'base_model_prefix', '')}."
-    files |= {name.removeprefix(prefix): files[name] for name in files.keys() - types.keys()}
+    prefix = getattr(empty, "base_model_prefix", "")
+    for name in types.keys() - files.keys():
+        # A text encoder may have been saved with a head, or before it was nested in another.
+        others = f"{prefix}.{name}", name.replace("language_model.", ""), name.partition(".")[2]
+        files |= {name: files[other] for other in others[::-1] if other in files}
     if all(name in files for name, _ in empty.named_parameters()):
         return _stored_weights(files, device, types)
     # Old names and pickled files need the library. Only small models still have them.

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from impasto.catalog.families import FamilySpec
-from impasto.dataset.scan import Item, _repeats_and_subject, list_folder
+from impasto.dataset.scan import Item, list_folder, repeats_and_subject
 from impasto.settings.importers.conversion import Choice, Conversion, Folder
 from impasto_common.errors import Refused
 
@@ -55,7 +55,7 @@ def _fit_repeats(folder: Folder) -> int:
     """Here a name like 10_cat multiplies the repeats. There it is the repeats, or means nothing."""
     if (choice := folder.options.pop("repeats", None)) is None:
         return 1
-    from_name, _ = _repeats_and_subject([Path(folder.path).name])
+    from_name, _ = repeats_and_subject([Path(folder.path).name])
     repeats = min(_MAX_REPEATS, max(1, round(choice.value / from_name)))
     note = ""
     if repeats * from_name != choice.value:
@@ -70,7 +70,7 @@ def _fit_caption(conversion: Conversion, folder: Folder, items: tuple[Item, ...]
     """A trigger word is the whole caption of a picture that has none, but is added to others."""
     if (caption := folder.caption) is None:
         return
-    _, subject = _repeats_and_subject([Path(folder.path).name])
+    _, subject = repeats_and_subject([Path(folder.path).name])
     bare = [item for item in items if not item.caption_name]
     if subject == caption.value:
         conversion.mark(caption.sources, "carried", "The folder's name gives the same caption.")

@@ -14,6 +14,7 @@ from impasto.dataset.order import Order
 from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.runs.adapter_start import start_settings
 from impasto.runs.suitability import check_applies, check_data, check_together
+from impasto.settings.defaults import defaults_for
 from impasto.settings.layers import BadSetting, Layer, build_settings, merge
 from impasto.settings.model import Settings
 from impasto_common.progress import SILENT, Reporter
@@ -87,9 +88,10 @@ def _with_recipe(given: Settings, model: ModelFolder) -> Layer:
 def _for_method(given: Settings, spec: FamilySpec) -> Layer:
     facts, method = OPTIMIZERS[given.train.optimizer], given.train.method
     rate = facts.rate(spec.recipe["train"]["learning_rate"] * _RATE_FACTORS.get(method, 1))
-    layer: Layer = {"train": {"learning_rate": float(f"{rate:.3g}"), **facts.defaults}}
-    # Each checkpoint is as large as the model.
-    return layer | ({"save": {"keep": 1}} if method == "full" else {})
+    return merge(
+        {"train": {"learning_rate": float(f"{rate:.3g}")}},
+        defaults_for(method, given.train.optimizer),
+    )
 
 
 def _absolute(path: Path) -> Path:

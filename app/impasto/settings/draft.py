@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from impasto.settings.defaults import defaults_for
 from impasto.settings.layers import (
     BadSetting,
     Layer,
@@ -90,6 +91,9 @@ class DraftFolder(BaseModel):
         return ", ".join(parts)
 
 
+_DECIDING = ("train.method", "train.optimizer")
+
+
 class Draft(BaseModel):
     """Values stay text, as typed, so that a wrong one can be shown beside its error."""
 
@@ -121,8 +125,9 @@ class Draft(BaseModel):
                 for folder in settings.data.folders
             ],
         )
-        # What is usual for other fields depends on where the adapter starts.
-        for key in sorted(texts, key=lambda key: key != "adapter.start"):
+        # What is usual for other fields depends on these.
+        first = ("adapter.start", *_DECIDING)
+        for key in sorted(texts, key=lambda key: (*first, key).index(key)):
             if key != FOLDERS:
                 draft.set(key, texts[key])
         return draft
@@ -131,7 +136,10 @@ class Draft(BaseModel):
         """What the field holds until it is changed."""
         if key == "train.optimizer" and self.values.get("train.method") == "full":
             return build_settings({"train": {"method": "full"}}).train.optimizer
-        return _flat(self._purpose_layer()).get(key, form_fields()[key].default)
+        usual = self._purpose_layer()
+        if key not in _DECIDING:
+            usual = merge(defaults_for(*map(self.get, _DECIDING)), usual)
+        return _flat(usual).get(key, form_fields()[key].default)
 
     def get(self, key: str) -> str:
         return self.values.get(key, self.usual(key))

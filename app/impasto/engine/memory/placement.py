@@ -57,16 +57,18 @@ def fill(
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
         if name in persistent and buffer.is_floating_point():
             stored = source(name, buffer.shape) if name in stored_buffers else buffer
-            buffer = stored.to(type_of(module, name, dtype))
+            value = stored.to(device, type_of(module, name, dtype))
+        else:
+            value = buffer.to(device)
         path, _, own_name = name.rpartition(".")
-        setattr(module.get_submodule(path), own_name, buffer.to(device))
+        setattr(module.get_submodule(path), own_name, value)
 
 
 def refill(layers: Mapping[str, nn.Module], source: WeightSource, placement: Placement) -> None:
     """Give a filled model's layers the weights of its like, in place: graphs stay valid."""
     for path, layer in layers.items():
-        for name, weight in layer.named_parameters(prefix=path, recurse=False):
-            home_of(weight).copy_(source(name, weight.shape))
+        for name, own in layer.named_parameters(prefix=path, recurse=False):
+            home_of(own).copy_(source(name, own.shape))
         if isinstance(layer, QuantisedLinear):
             weight = source(f"{path}.weight", layer.shape)
             small = QuantisedLinear(weight, None, placement.weights, placement.products)
