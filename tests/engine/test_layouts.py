@@ -129,6 +129,14 @@ def test_scaled_fp8_is_multiplied_out(scale, dtype, tiny_model, tmp_path):
     assert_near(scaled[name], exact[name], 0.1)
 
 
+def test_a_run_takes_the_named_vae_and_records_the_encoders_found(rig, tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("chroma"), tmp_path)
+    vae = (tmp_path / "models/vae/ae.safetensors").rename(tmp_path / "mine.safetensors")
+    run = rig("chroma", f"model.source={file}", f"model.vae={vae}")
+    assert run.model.parts["vae"].place == vae
+    assert run.settings.model.text_encoders == (str(run.model.parts["text_encoder"].place),)
+
+
 def test_depth_and_guidance_are_read_from_the_header(tiny_model, tmp_path):
     file = write_comfyui(tiny_model("flux1"), tmp_path)
     gone = ("guidance_in.", "double_blocks.1.")

@@ -62,7 +62,8 @@ def weight_source(
     for name in types.keys() - files.keys():
         # A text encoder may have been saved with a head, or before it was nested in another.
         others = f"{prefix}.{name}", name.replace("language_model.", ""), name.partition(".")[2]
-        files |= {name: files[other] for other in others[::-1] if other in files}
+        if found := next((other for other in others if other in files), None):
+            files[name] = files[found]
     if all(name in files for name, _ in empty.named_parameters()):
         return _stored_weights(files, device, types)
     # Old names and pickled files need the library. Only small models still have them.

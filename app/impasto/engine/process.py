@@ -106,7 +106,7 @@ def _interrupted(launch: Launch, link: RunLink, outcome: events.Outcome) -> even
 
 def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
     settings, assignment = link.run.settings(), launch.assignment
-    model = fetch_model(resolved(settings.model.source), link)
+    model = fetch_model(resolved(settings.model.source), link, settings.model)
     policy, products = measure_capabilities(
         promised, launch.backend, launch.gpu, model.spec, settings, link
     )

@@ -60,7 +60,7 @@ def check_model(layer: Layer) -> None:
     """Whatever is wrong with the model is raised as a fault of its setting."""
     if source := build_settings(layer).model.source:
         with _blaming("model.source"):
-            describe_model(source)
+            describe_model(source, build_settings(layer).model)
 
 
 @contextlib.contextmanager

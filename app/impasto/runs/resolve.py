@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from impasto.catalog.families import FamilySpec, spec_of_catalog_model
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.optimizers import OPTIMIZERS
-from impasto.catalog.sources import describe_model, normalise_source
+from impasto.catalog.sources import chosen_files, describe_model, normalise_source
 from impasto.catalog.standin import BLUEPRINTS
 from impasto.dataset.order import Order
 from impasto.dataset.training_set import TrainingSet, build_training_set
@@ -45,12 +45,13 @@ def resolve(layer: Layer, reporter: Reporter = SILENT) -> Resolved:
     if not given.data.folders:
         raise BadSetting("data.folders", "No pictures were chosen.", "Name a folder with --data.")
     reporter.progress("Reading the model")
-    model = describe_model(source)
+    model = describe_model(source, given.model)
     folders = [
         folder.model_dump(exclude_none=True) | {"path": _absolute(folder.path)}
         for folder in given.data.folders
     ]
-    places = {"model": {"source": source}, "data": {"folders": folders}}
+    files = {"source": source} | chosen_files(model, given.model)
+    places = {"model": files, "data": {"folders": folders}}
     if given.sample.picture:
         places["sample"] = {"picture": _absolute(given.sample.picture)}
     chosen = merge(_with_recipe(given, model), places)
@@ -68,7 +69,7 @@ def resolve_recipe(layer: Layer) -> tuple[FamilySpec, Settings]:
     if spec := spec_of_catalog_model(source):
         model = replace(ModelFolder.open(BLUEPRINTS / spec.name), spec=spec)
     else:
-        model = describe_model(source)
+        model = describe_model(source, build_settings(layer).model)
     return model.spec, build_settings(_with_recipe(build_settings(layer), model))
 
 
