@@ -9,6 +9,7 @@ from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.families import clip
 from impasto.engine.link import Interrupted
 from impasto.engine.loading import load
+from impasto.engine.optimizers.lion import Lion
 from impasto.engine.step import Predictor
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.settings.layers import BadSetting
@@ -77,6 +78,11 @@ def test_stock_diffusers_reads_the_trigger_as_the_trained_embedding(rig, family)
     assert_stock_reads_the_same(pipeline, "a ohwx at sea", ours, start)
 
 
+def test_a_trigger_is_found_in_a_script_without_spaces(rig):
+    tokens = rig("sd15", *EMBEDDING).inputs(["ohwxの写真"]).texts.get("ohwxの写真")["text"]
+    assert (tokens > 49408).sum() == 2
+
+
 def test_prior_batches_are_held_to_the_frozen_models_prediction(rig):
     rig = rig("sd15", *PRIOR, "prior.weight=0.5").disturb_adapter()
     batches = rig.batches()
@@ -129,6 +135,34 @@ def test_a_run_that_stops_improving_ends_early_even_if_it_was_paused(rig, monkey
     assert rig.run.adapter("tiny").exists()
 
 
+def test_losses_on_other_data_do_not_end_a_run(rig, monkeypatch):
+    options, losses = ["validation.every=1", "validation.patience=1"], [3.0, 2.0, 1.0, 9.0, 8.0]
+    first = rig("ddpm", "train.steps=2", *options)
+    monkeypatch.setattr(
+        Predictor, "evaluate", lambda *_: torch.tensor(losses[len(first.events("validation"))])
+    )
+    first.train()
+    assert len(rig("ddpm", "validation.pictures=2", *options).train().losses()) == 4
+
+
+def test_half_an_update_is_not_saved_and_a_rehearsal_leaves_no_trace(rig, monkeypatch):
+    options = ["train.optimizer=lion", "save.every=2", "train.steps=5"]
+    subject, move = rig("ddpm", *options), Lion.step
+    before = subject.training.snapshot()
+    subject.training.rehearse(*subject.batches().training(1))
+    assert_same(subject.training.snapshot(), before)
+
+    def fail_in_step_four(*arguments):
+        move(*arguments)
+        if len(subject.losses()) == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Lion, "step", fail_in_step_four)
+    with pytest.raises(torch.OutOfMemoryError):
+        subject.train()
+    assert find_checkpoint(subject.run).step == 2
+
+
 @pytest.mark.parametrize(
     ("family", "assignments", "words"),
     [
@@ -141,7 +175,14 @@ def test_a_run_that_stops_improving_ends_early_even_if_it_was_paused(rig, monkey
         ("flux1", ["adapter.factor=4"], "unless train.method is lokr"),
         ("flux1", ["prior.weight=2"], "without regularisation pictures"),
         ("flux1", ["data.folders=[{path = 'a', before = 'b'}]"], "cannot edit pictures"),
-        ("sd15", [*TEXT, "train.optimizer=prodigy"], "would train nothing"),
+        (
+            "sd15",
+            [*TEXT, "train.optimizer=prodigy", "train.learning_rate=1"],
+            "would train nothing",
+        ),
+        ("sd15", ["train.optimizer=prodigy"], "train.learning_rate is a factor"),
+        ("sd15", ["train.text_learning_rate=1"], "suits only prodigy"),
+        ("sd15", ["validation.patience=2"], "validates only at its end"),
         ("sd15", ["train.method=embedding"], "one trigger word, and the data has 0"),
         ("wan", ["data.frames=16"], "one more than a multiple of 4.*Use 17"),
         ("wan/t2v-a14b", ["train.method=full"], "Use lora, dora, loha or lokr"),

@@ -126,6 +126,8 @@ class FamilySpec(_Spec):
     has_own_vocabulary: bool = True
     # The most that are read of a caption, where that is not what its kind of encoder usually reads.
     caption_tokens: int | None = None
+    # Its published weights give values past that type's range.
+    overflows_fp16: bool = False
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
     footprint: Footprint

@@ -39,6 +39,12 @@ class Work:
     adapter_size: float = 1
     # For each trained weight: the optimizer's, and any sum of gradients.
     state_bytes: float = 8
+    scratch_bytes: float = 0
+
+    @property
+    def adapter_weights(self) -> float:
+        """In millions."""
+        return self.spec.footprint.adapter_weights_per_rank * self.rank * self.adapter_size
 
     @property
     def megapixels(self) -> float:
@@ -79,7 +85,8 @@ def training_gib(work: Work, plan: Plan) -> float:
     activations -= (1 - _INPUTS_IN_USE) * _offloaded_gib(work, plan)
     activations += _TEXT_ACTIVATIONS_GIB * work.batch_size if work.trains_text else 0
     activations += _CHUNK_GIB if plan.attention == "math" else 0
-    return weights * _GIB_PER_MILLION + activations + _OVERHEAD_GIB
+    scratch = work.adapter_weights * work.scratch_bytes * _GIB_PER_MILLION
+    return weights * _GIB_PER_MILLION + max(activations, scratch) + _OVERHEAD_GIB
 
 
 def text_gib(work: Work, plan: Plan) -> float:
@@ -129,9 +136,8 @@ def _bytes_to_train(work: Work, plan: Plan) -> float:
         update = _UPDATE_BYTES_PER_BLOCK_WEIGHT + plan.compile * _width(plan)
         states = (size.block_weights + size.other_weights) * work.state_bytes
         return states + size.largest_block * update
-    weights = size.adapter_weights_per_rank * work.rank * work.adapter_size
     encoders = size.text_weights * _width(plan) if work.trains_text else 0
-    return weights * (_BYTES_PER_ADAPTER_WEIGHT + work.state_bytes) + encoders
+    return work.adapter_weights * (_BYTES_PER_ADAPTER_WEIGHT + work.state_bytes) + encoders
 
 
 def _offloaded_gib(work: Work, plan: Plan) -> float:

@@ -94,7 +94,8 @@ def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) 
     overlap = card.pins_memory and memory.overlap is not False
     graph = working("memory.graph", memory.graph, switch(policy.graphs))[0]
     # fp16 has too small a range to hold weights that are being trained.
-    dtypes = [dtype for dtype in policy.dtypes if dtype != "fp16" or not work.is_full]
+    shuns_fp16 = work.is_full or (work.spec.overflows_fp16 and not settings.train.precision)
+    dtypes = [dtype for dtype in policy.dtypes if dtype != "fp16" or not shuns_fp16]
     base = Plan(
         precision=working("train.precision", settings.train.precision, dtypes)[0],
         attention=working("memory.attention", memory.attention, policy.attention)[0],

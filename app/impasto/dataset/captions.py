@@ -86,24 +86,24 @@ def folder_trigger(folder: DataFolder, data: DataSettings) -> str:
 
 
 def has_trigger(text: str, trigger: str) -> bool:
-    return TRIGGER_PLACEHOLDER in text or bool(_whole_word(trigger).search(text))
+    return TRIGGER_PLACEHOLDER in text or bool(whole_word(trigger).search(text))
 
 
 def with_trigger(text: str, trigger: str) -> str:
     if TRIGGER_PLACEHOLDER in text:
         text = text.replace(TRIGGER_PLACEHOLDER, trigger)
         return text if trigger else ", ".join(split_tags(" ".join(text.split())))
-    if not trigger or _whole_word(trigger).search(text):
+    if not trigger or whole_word(trigger).search(text):
         return text
     return f"{trigger}, {text}" if text else trigger
 
 
 def with_subject(text: str, trigger: str, subject: str) -> str:
     """`text` with `subject`, which may be empty, in place of its trigger word."""
-    return with_trigger(_whole_word(trigger).sub(TRIGGER_PLACEHOLDER, text), subject)
+    return with_trigger(whole_word(trigger).sub(TRIGGER_PLACEHOLDER, text), subject)
 
 
-def _whole_word(trigger: str) -> re.Pattern[str]:
+def whole_word(trigger: str) -> re.Pattern[str]:
     # Chinese, Japanese and Thai have no spaces, so only letters of other scripts extend a word.
     letter = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
     return re.compile(rf"(?<!{letter}){re.escape(trigger)}(?!{letter})", re.IGNORECASE)
@@ -117,7 +117,7 @@ def _tag_orders(text: str, trigger: str, data: DataSettings) -> list[str]:
     tags = split_tags(text)
     kept = data.keep_tags
     trigger_tags = split_tags(trigger)
-    if trigger_tags and _whole_word(trigger_tags[0]).search(tags[0]):
+    if trigger_tags and whole_word(trigger_tags[0]).search(tags[0]):
         in_trigger = (t.casefold() in trigger.casefold() for t in tags[1 : len(trigger_tags)])
         kept = max(kept, 1 + sum(in_trigger))
     head, tail = tags[:kept], tags[kept:]

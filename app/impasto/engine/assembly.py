@@ -46,11 +46,7 @@ def load_training(
     # Under the names that they have before the adapter wraps them.
     layers = dict(module.named_modules())
     denoiser = _adapt(family, module, plan, runner, triggers)
-    if is_new:
-        _begin(denoiser, 0)
     optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
-    if expert_count(family) == 1:
-        return Step(denoiser, optimizer)
 
     def bring(expert: int) -> None:
         title, component = list(family.components.experts.items())[expert]
@@ -60,7 +56,13 @@ def load_training(
         refill(layers, source, _placement(family, plan))
         _measure_for_dora(denoiser)
 
-    return ExpertsStep(denoiser, optimizer, bring, functools.partial(_begin, denoiser))
+    begin, step = functools.partial(_begin, denoiser), Step(denoiser, optimizer)
+    if expert_count(family) > 1:
+        # Before the first expert begins, since the others start from what the adapter holds now.
+        step = ExpertsStep(denoiser, optimizer, bring, begin)
+    if is_new:
+        begin(0)
+    return step
 
 
 def load_denoiser(family: Family, plan: Plan, device: torch.device, reporter: Reporter) -> Denoiser:

@@ -35,23 +35,17 @@ class FullStep(Training):
         summed = self._weights if self._settings.accumulation > 1 else {}
         self._sums = {name: torch.zeros_like(weight) for name, weight in summed.items()}
         self._updates = torch.zeros((), dtype=torch.int64, device=self._device)
-        self._is_under_way = False
         if streamer := streamer_of(denoiser.module):
             streamer.writes_back = True
 
     def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult:
         *earlier, last = batches
-        self._is_under_way = True
+        self._is_updating = True
         losses = [self.denoiser.runner(self._gather, batch) for batch in earlier]
         result = self.denoiser.runner(self._finish, last | {"rate": torch.tensor(float(rate))})
-        self._is_under_way = False
+        self._is_updating = False
         result[0] += sum(losses)
         return PendingResult(result)
-
-    @property
-    def is_whole(self) -> bool:
-        # A graph fails while it is captured, which changes nothing.
-        return not self._is_under_way or self.denoiser.runner.use_graphs
 
     def rehearse(self, batch: Tensors) -> None:
         self([batch] * min(2, self._settings.accumulation), 0)

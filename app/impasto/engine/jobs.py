@@ -10,6 +10,7 @@ import torch
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.plan import Plan
 from impasto.dataset.captions import TRIGGER_PLACEHOLDER
+from impasto.dataset.notices import counted
 from impasto.dataset.training_set import TrainingSet
 from impasto.engine.apply_policy import DTYPES
 from impasto.engine.assembly import (
@@ -96,7 +97,9 @@ def train(
     device: torch.device,
 ) -> None:
     family, total = family_for(model, settings), resolved(settings.train.steps)
-    check_space(link.run, settings, trained_weight_count(family))
+    check_space(link.run, settings, trained_weight_count(family), plan.precision)
+    if family.continues_first_frames and not resolved(model.spec.source).optional:
+        _warn_of_stills(data, link)
     if not (saves := list_checkpoints(link.run)):
         check_starting_adapter(family)
     inputs = Inputs(family, plan, device, link, settings.sample.prompts, data.triggers, data)
@@ -136,6 +139,14 @@ def sample(
     inputs.sampler(training, link).draw(saved.step, again=True)
 
 
+def _warn_of_stills(data: TrainingSet, reporter: Reporter) -> None:
+    if stills := {example.file for example in data.own if example.frames == 1}:
+        reporter.notice(
+            f"The data has {counted(len(stills), 'still')}. This model is given a clip's first "
+            "frame, so from a still it learns only to copy. Train it on clips."
+        )
+
+
 def _rehearse(training: Training, batches: Batches, plan: Plan, reporter: Reporter) -> None:
     """Confirms the plan on the largest bucket.
 
@@ -162,7 +173,7 @@ def _describe(training: Training, data: TrainingSet) -> Description:
         prediction=family.process.prediction,
         export_names=export_names(training),
         triggers=data.triggers,
-        pictures=len(data.own),
+        pictures=len({example.file for example in data.own}),
         data_fingerprint=hashlib.sha256(ascii(measured_on).encode()).hexdigest(),
         method=settings.train.method,
         experts=tuple(family.components.experts),

@@ -94,12 +94,10 @@ class Loop:
         return is_last
 
     def _has_stopped_improving(self) -> bool:
-        if not (patience := self.settings.validation.patience):
+        patience, best = self.settings.validation.patience, self.saver.best_step
+        if not patience or best is None or self.saver.is_best(self._validation_loss):
             return False
-        known = self.link.state().validations.items()
-        losses = {step: loss for step, loss in sorted(known) if loss is not None}
-        best = min(losses, key=losses.__getitem__)
-        if sum(step > best for step in losses) < patience:
+        if sum(step > best for step in self.link.state().validations) < patience:
             return False
         self.link.notice(
             f"The run ends early: the validation loss has not fallen since step {best}. "

@@ -27,12 +27,14 @@ from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
 
 
-def check_space(run: RunFolder, settings: Settings, weight_count: int) -> None:
+def check_space(
+    run: RunFolder, settings: Settings, weight_count: int, precision: str = "bf16"
+) -> None:
     steps, sample, train = resolved(settings.train.steps), settings.sample, settings.train
     saves = math.ceil(steps / (settings.save.every or steps))
     if train.method == "full":
         # The best one and the one being written.
-        each = 4 if train.precision == "fp32" else 2
+        each = 4 if precision == "fp32" else 2
         weights = each * min(saves, settings.save.keep + 2)
         # Of the last one and of the best.
         exports = 2 * export_bytes(run, settings, each * weight_count)
@@ -61,6 +63,8 @@ class Saver:
         self._about, self._settings, self._link = about, settings, link
         self._saved: tuple[int, float | None] = 0, None
         self._best_loss = math.inf
+        # Among those whose losses compare with this run's.
+        self.best_step: int | None = None
 
     def restore(self) -> int:
         """Load the newest complete checkpoint, and return its step: 0 if there is none."""
@@ -82,7 +86,7 @@ class Saver:
                 "The data or the noise settings have changed; the run goes on with them."
             )
         elif best := best_of(checkpoints):
-            self._best_loss = resolved(best.about.validation_loss)
+            self._best_loss, self.best_step = resolved(best.about.validation_loss), best.step
         self._saved = saved.step, saved.about.validation_loss
         return saved.step
 
@@ -111,7 +115,7 @@ class Saver:
         write_checkpoint(run, about, *self._training.snapshot())
         self._saved = step, validation_loss
         if self.is_best(validation_loss):
-            self._best_loss = resolved(validation_loss)
+            self._best_loss, self.best_step = resolved(validation_loss), step
         best = prune(run, self._settings.save.keep)
         self._link.emit(events.Checkpoint(step=step, best_step=best.step if best else None))
 

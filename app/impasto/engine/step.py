@@ -104,6 +104,7 @@ class Training(ABC):
     """What is being trained, as the loop, the saver and the sampler see it."""
 
     denoiser: Predictor
+    _is_updating = False
 
     @abstractmethod
     def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult: ...
@@ -123,7 +124,8 @@ class Training(ABC):
     @property
     def is_whole(self) -> bool:
         """Whether the weights are still those of a finished step, after one has failed."""
-        return True
+        # A graph fails while it is captured, which changes nothing.
+        return not self._is_updating or self.denoiser.runner.use_graphs
 
     def use_expert(self, expert: int) -> None:
         assert expert == 0
@@ -138,6 +140,7 @@ class Step(Training):
     """Two graphs serve any accumulation: one for each batch's shape, and one for the update."""
 
     denoiser: Denoiser
+    _has_tried_update = False
 
     def __init__(self, denoiser: Denoiser, optimizer: Optimizer) -> None:
         self.denoiser, self.optimizer = denoiser, optimizer
@@ -146,10 +149,18 @@ class Step(Training):
         run = self.denoiser.runner
         loss = torch.stack([run(self._accumulate, batch) for batch in batches]).sum()
         inputs = {"loss": loss, "rate": torch.full_like(loss, rate)}
-        return PendingResult(run(self._update, inputs))
+        self._is_updating = True
+        result = run(self._update, inputs)
+        self._is_updating = False
+        return PendingResult(result)
 
     def rehearse(self, batch: Tensors) -> None:
-        self.denoiser.runner(self._accumulate, batch)
+        loss = self.denoiser.runner(self._accumulate, batch)
+        if not self._has_tried_update:
+            # An update that is skipped takes all of the memory, and changes only the loss scale.
+            scale, self._has_tried_update = self.optimizer.loss_scale.clone(), True
+            self.denoiser.runner(self._update, {"loss": loss * torch.nan, "rate": loss * 0})
+            self.optimizer.loss_scale.copy_(scale)
         self.denoiser.adapter.gradient.zero_()
 
     def snapshot(self) -> tuple[Arrays, Arrays]:

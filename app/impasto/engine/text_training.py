@@ -4,7 +4,6 @@ The encoders then run inside the step, and the cache holds tokens.
 """
 
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from impasto.catalog.plan import Plan
+from impasto.dataset.captions import whole_word
 from impasto.engine.adapters.adapter import Part
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.encoding import Encoders, Prompt, Texts
@@ -41,8 +41,7 @@ class Tokens(Texts):
     def _encode(self, prompt: Prompt, parts: dict[str, Any]) -> Tensors:
         caption = prompt.caption or ""
         if self._trigger:
-            pattern = rf"(?i)(?<!\w){re.escape(self._trigger)}(?!\w)"
-            caption = re.sub(pattern, " ".join(self._words), caption)
+            caption = whole_word(self._trigger).sub(" ".join(self._words), caption)
             for tokenizer in parts.values():
                 tokenizer.add_tokens(self._words)
         return {"text": self._family.tokenise(parts, caption)}

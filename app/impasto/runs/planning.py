@@ -9,7 +9,7 @@ from impasto.catalog import footprint
 from impasto.catalog.adapter_shapes import size_beside_lora
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.footprint import Work
-from impasto.catalog.optimizers import state_bytes
+from impasto.catalog.optimizers import OPTIMIZERS, state_bytes
 from impasto.catalog.plan import Plan
 from impasto.catalog.planner import Card, DoesNotFit, choose_plan, leanest_plan
 from impasto.dataset.training_set import TrainingSet
@@ -52,6 +52,7 @@ def describe_work(spec: FamilySpec, settings: Settings, data: TrainingSet | None
         batches=(train.steps or _USUAL_STEPS) * train.accumulation,
         frames=frames,
         is_full=train.method == "full",
+        scratch_bytes=0 if train.method == "full" else OPTIMIZERS[train.optimizer].scratch_bytes,
         trains_text=train.trains_text,
         adapter_size=0 if train.method == "embedding" else size_beside_lora(settings, rank),
         state_bytes=_bytes_for_full(train) if train.method == "full" else state_bytes(train),

@@ -51,7 +51,9 @@ def start_training(
     job = resolve(merge({"save": {"name": file_name(run.path.name)}}, layer), reporter)
     _check_folder(run, job, resume)
     if resume and (done := _nothing_left_to_do(run, job)):
-        longer = f"{run.command_line('resume')} --set train.steps={2 * done.state.step}"
+        ended_early = done.state.step < resolved(job.settings.train.steps)
+        change = "validation.patience=0" if ended_early else f"train.steps={2 * done.state.step}"
+        longer = f"{run.command_line('resume')} --set {change}"
         reporter.notice(f"The run has already finished. `{longer}` trains it longer.")
         return done
     engine = find_engine(job.settings.device.backend, job.settings.device.gpu)
@@ -113,7 +115,8 @@ def _carried_on(run: RunFolder, changes: Layer) -> Layer:
     """The run's settings, less those that were chosen for an optimizer that it now leaves."""
     stored = read_config(run.config)
     train = stored.get("train", {})
-    if changes.get("train", {}).get("optimizer") not in (None, train.get("optimizer")):
+    optimizer = changes.get("train", {}).get("optimizer")
+    if optimizer and str(optimizer).lower() != train.get("optimizer", "adamw"):
         for name in ("learning_rate", "beta1", "beta2", "weight_decay"):
             train.pop(name, None)
     return stored

@@ -68,13 +68,6 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
     for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
         if _is_set(settings, key):
             raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
-    if optimizer == "prodigy" and 0 < settings.train.text_learning_rate < _LEAST_PRODIGY_FACTOR:
-        raise BadSetting(
-            "train.text_learning_rate",
-            "With prodigy a learning rate is a factor on the rate that it finds, so this "
-            "train.text_learning_rate would train nothing.",
-            "Use 1, or 0.5 for half of the denoiser's rate.",
-        )
     if settings.model.zero_terminal_snr and settings.model.prediction != "v":
         raise BadSetting(
             "model.zero_terminal_snr",
@@ -85,6 +78,8 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
         raise BadSetting(
             "sample.prompts", "sample.prompts is empty.", "Add one, or set sample.every to 0."
         )
+    _check_rates(settings)
+    _check_idle(settings)
     _check_sizes(settings, spec)
     _check_method(settings, spec)
     _check_sources(settings, spec)
@@ -103,6 +98,35 @@ def check_data(settings: Settings, data: TrainingSet) -> None:
             "prior.weight does nothing without regularisation pictures.",
             "Remove it, add a folder with regularisation = true, or set prior.target to model.",
         )
+
+
+def _check_rates(settings: Settings) -> None:
+    is_prodigy = settings.train.optimizer == "prodigy"
+    for key in ("train.learning_rate", "train.text_learning_rate"):
+        if is_prodigy and 0 < (attrgetter(key)(settings) or 0) < _LEAST_PRODIGY_FACTOR:
+            cause = f"With prodigy {key} is a factor on the rate that it finds, so this would "
+            raise BadSetting(key, cause + "train nothing.", "Use 1, or 0.5 for half of that rate.")
+    if not is_prodigy and settings.train.text_learning_rate > _LEAST_PRODIGY_FACTOR:
+        raise BadSetting(
+            "train.text_learning_rate",
+            "So high a train.text_learning_rate suits only prodigy, and would wreck the encoders.",
+            "Use about 5e-5.",
+        )
+
+
+def _check_idle(settings: Settings) -> None:
+    every = settings.save.every if settings.validation.every is None else settings.validation.every
+    if settings.validation.patience and every == 0:
+        cause = "validation.patience does nothing in a run that validates only at its end."
+        raise BadSetting("validation.patience", cause, "Remove it, or set validation.every.")
+    if not any(folder.regularisation for folder in settings.data.folders):
+        return
+    if settings.train.method == "embedding":
+        cause = "An embedding leaves the model as it is, so regularisation pictures do nothing."
+        raise BadSetting("data.folders", cause, "Remove their folder.")
+    if settings.prior.subject:
+        cause = "prior.subject does nothing when there are regularisation pictures."
+        raise BadSetting("prior.subject", cause, "Remove it.")
 
 
 def _check_sizes(settings: Settings, spec: FamilySpec) -> None:

@@ -57,7 +57,6 @@ class Anima(CausalVaeFamily):
         return max(0, len(tokenizers["t5_tokenizer"](caption, verbose=False).input_ids) - _TOKENS)
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
-        # Put in its place, not called directly: streaming hooks onto the model's own call.
         denoiser.forward = functools.partial(_forward, denoiser)
         latent: torch.Tensor = denoiser(inputs["noisy"], inputs["timestep"] / 1000, inputs["text"])[
             0

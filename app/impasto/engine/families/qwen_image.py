@@ -96,7 +96,6 @@ class QwenImage(CausalVaeFamily):
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         if not isinstance(denoiser.transformer_blocks[0].attn.processor, _JointAttention):
-            # Put in its place, not called directly: streaming hooks onto the model's own call.
             denoiser.forward = functools.partial(_forward, denoiser)
             denoiser.set_attn_processor(_JointAttention())
         latents = [inputs["noisy"], *([inputs["before"]] if self.model.spec.source else [])]
