@@ -74,6 +74,16 @@ def test_what_is_said_to_fit_does():
     assert plan_for(work, 6).offload
 
 
+def test_a_refusal_says_which_memory_is_short():
+    work = work_for("flux1")
+    with pytest.raises(DoesNotFit, match=r"GiB of RAM on this card, and 9.0 GiB are free"):
+        plan_for(work, 5, ram=9)
+    with pytest.raises(DoesNotFit, match=r"of the card, and the run may use 1.0.*card that has 4"):
+        plan_for(work, 1)
+    with pytest.raises(DoesNotFit, match="left to Impasto"):
+        plan_for(work, 12, "memory.stream=0", "memory.weights=full")
+
+
 def test_a_clip_that_is_too_long_is_told_how_many_frames_fit():
     work = work_for("wan/t2v-14b", pixels=1280 * 720, frames=21)
     with pytest.raises(DoesNotFit, match=r"data.frames = \d+") as refusal:

@@ -184,6 +184,7 @@ def test_half_an_update_is_not_saved_and_a_rehearsal_leaves_no_trace(rig, monkey
         ("sd15", ["train.text_learning_rate=1"], "suits only prodigy"),
         ("sd15", ["validation.patience=2"], "validates only at its end"),
         ("sd15", ["train.method=embedding"], "one trigger word, and the data has 0"),
+        ("flux2-klein", [f"sample.picture={__file__}"], "sample.picture: .*not a picture"),
         ("wan", ["data.frames=16"], "one more than a multiple of 4.*Use 17"),
         ("wan/t2v-a14b", ["train.method=full"], "Use lora, dora, loha or lokr"),
     ],

@@ -10,7 +10,7 @@ from impasto.catalog import footprint
 from impasto.catalog.footprint import Speeds, Work
 from impasto.catalog.plan import Plan, WeightType
 from impasto.settings.layers import BadSetting
-from impasto.settings.model import Settings
+from impasto.settings.model import MemorySettings, Settings
 from impasto_backends.policy import Policy
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
@@ -29,6 +29,7 @@ _FAITHFULNESS: dict[tuple[WeightType, bool], float] = {
     ("nf4", False): 0.882,
 }
 _FAITHFUL_ENOUGH = 0.98
+_UNPINNED = {"memory": MemorySettings()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,8 @@ def choose_plan(work: Work, settings: Settings, card: Card, reporter: Reporter =
     plans = list(_candidates(work, settings, card, reporter))
     fitting = [plan for plan in plans if fits(work, plan, card)]
     if not fitting:
-        raise _what_would_fit(work, plans, card)
+        unpinned = _candidates(work, settings.model_copy(update=_UNPINNED), card, SILENT)
+        raise _what_would_fit(work, plans, card, any(fits(work, each, card) for each in unpinned))
     plan = min(fitting, key=lambda plan: _rank(work, plan, card))
     if _FAITHFULNESS[plan.weights, plan.products] < _FAITHFUL_ENOUGH:
         mode = f"{plan.weights} weights" + (" and 8-bit products" if plan.products else "")
@@ -165,7 +167,9 @@ def _leanest(work: Work, plans: Sequence[Plan], card: Card) -> Plan:
     return min(within_ram or plans, key=lambda plan: footprint.vram_gib(work, plan))
 
 
-def _what_would_fit(work: Work, plans: Sequence[Plan], card: Card) -> DoesNotFit:
+def _what_would_fit(
+    work: Work, plans: Sequence[Plan], card: Card, would_fit_unpinned: bool
+) -> DoesNotFit:
     def would_fit(smaller: Work, on: Card = card) -> bool:
         return any(fits(smaller, plan, on) for plan in plans)
 
@@ -186,12 +190,15 @@ def _what_would_fit(work: Work, plans: Sequence[Plan], card: Card) -> DoesNotFit
         remedies.append(f"adapter.rank = {rank}")
     roomy = [p for p in plans if footprint.vram_gib(work, p) <= card.vram_gib]
     if roomy:
-        remedies.append(f"{min(footprint.ram_gib(work, p) for p in roomy):.0f} GiB of free RAM")
-    least = footprint.vram_gib(work, _leanest(work, plans, card))
+        least = min(footprint.ram_gib(work, plan) for plan in roomy)
+        short = f"{least:.1f} GiB of RAM on this card, and {card.ram_gib:.1f} GiB are free"
+        remedies.append(f"{math.ceil(least)} GiB of free RAM")
+    else:
+        least = footprint.vram_gib(work, _leanest(work, plans, card))
+        short = f"{least:.1f} GiB of the card, and the run may use {card.vram_gib:.1f}"
+        remedies.append(f"a card that has {math.ceil(least + 1)} GiB")
+    remedies += ["the memory settings left to Impasto"] if would_fit_unpinned else []
     return DoesNotFit(
-        f"{work.spec.title} needs at least {least:.1f} GiB with these settings and "
-        f"{card.ram_gib:.0f} GiB of free RAM, and the run may use {card.vram_gib:.1f} GiB.",
-        f"It would fit with {', or with '.join(remedies)}."
-        if remedies
-        else "Leave the memory settings to Impasto, close other programs, or use a smaller model.",
+        f"With these settings {work.spec.title} needs at least {short}.",
+        f"It would fit with {', or with '.join(remedies)}.",
     )

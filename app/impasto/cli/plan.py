@@ -48,9 +48,21 @@ def command(
                 "ram_gib": round(expected.ram_gib, 1),
                 "plan": plan,
                 "advice": problem and str(problem),
+                "notices": expected.notices,
+                "resolution": settings.data.resolution,
+                "frames": settings.data.frames or 1,
+                "batch_size": settings.train.batch_size,
+                "rank": settings.adapter.rank,
             }
         )
-    elif problem:
+        return
+    method, frames = settings.train.method, settings.data.frames
+    size = "" if method in ("full", "embedding") else f" of rank {settings.adapter.rank}"
+    out.print(
+        f"{spec.title}, {method}{size}: {settings.data.resolution} px, "
+        f"{f'{frames} frames, ' if frames else ''}batch {settings.train.batch_size}."
+    )
+    if problem:
         out.print(f"It does not fit. {problem}")
     elif not expected.has_card:
         out.print(
@@ -62,3 +74,5 @@ def command(
             f"It fits, in about {expected.vram_gib:.1f} GiB of the card and "
             f"{expected.ram_gib:.0f} GiB of RAM: {describe_plan(plan)}."
         )
+    for notice in expected.notices:
+        out.print(notice)

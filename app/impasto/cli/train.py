@@ -35,7 +35,7 @@ def command(
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a LoRA on a folder of pictures."""
+    """Train a LoRA or a fine-tune on a folder of pictures or clips."""
     from impasto.cli.training import report, run_training
     from impasto.runs.folder import RunFolder
     from impasto.runs.start import suggested_name, unused_folder

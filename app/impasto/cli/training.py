@@ -1,6 +1,7 @@
 """What `train`, `resume`, `demo` and `bench` share: start a run, follow it, name its results."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from impasto.cli.follow import follow
@@ -9,6 +10,7 @@ from impasto.cli.terminal import out, print_json, reporting
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.export import adapter_name, exported_files
 from impasto.runs.folder import RunFolder
+from impasto.runs.full_export import diffusers_folder
 from impasto.runs.phrases import duration
 from impasto.runs.start import start_training
 from impasto.runs.state import RunState
@@ -88,6 +90,8 @@ def report(run: RunFolder, state: RunState, as_json: bool) -> None:
     kind = {"full": "Model", "embedding": "Embedding"}.get(run.settings().train.method, "Adapter")
     for path in summary["adapters"] if has_results else ():
         out.print(f"{kind}: {path}")
+        if (folder := diffusers_folder(Path(path))).is_dir():
+            out.print(f"For diffusers: {folder}")
     for path in summary["best_adapters"] if has_results else ():
         out.print(f"Best by validation loss, step {state.best_step}: {path}")
     if summary["grid"]:

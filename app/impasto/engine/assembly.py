@@ -62,6 +62,8 @@ def load_training(
         step = ExpertsStep(denoiser, optimizer, bring, begin)
     if is_new:
         begin(0)
+        if path := family.settings.adapter.start:
+            reporter.notice(f"The adapter starts from {path.name}.")
     return step
 
 

@@ -32,6 +32,16 @@ class Forecast:
     has_card: bool
     # If there is one, the plan is the leanest.
     problem: DoesNotFit | None
+    # What the run would say of the plan, such as that it is not exact.
+    notices: tuple[str, ...] = ()
+
+
+class _Notices(list[str]):
+    def notice(self, message: str) -> None:
+        self.append(message)
+
+    def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
+        """Planning is instant."""
 
 
 def describe_work(spec: FamilySpec, settings: Settings, data: TrainingSet | None = None) -> Work:
@@ -89,8 +99,9 @@ def forecast(
     card = Card(
         policy=policy, vram_gib=usable_gib(settings, total, total - MARGIN_GIB), ram_gib=ram_gib
     )
+    notices = _Notices()
     try:
-        plan, problem = choose_plan(work, settings, card), None
+        plan, problem = choose_plan(work, settings, card, notices), None
     except DoesNotFit as error:
         plan, problem = leanest_plan(work, settings, card), error
     has_card, on_device = policy.device != "cpu", footprint.vram_gib(work, plan)
@@ -100,4 +111,5 @@ def forecast(
         ram_gib=footprint.ram_gib(work, plan) + (0 if has_card else on_device),
         has_card=has_card,
         problem=problem,
+        notices=tuple(notices),
     )

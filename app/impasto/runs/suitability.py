@@ -5,9 +5,12 @@ from operator import attrgetter
 from impasto.catalog.adapter_shapes import ADAPTER_METHODS
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.optimizers import OPTIMIZERS
+from impasto.dataset.formats import is_clip
+from impasto.dataset.media import read_fitted
 from impasto.dataset.training_set import TrainingSet
 from impasto.settings.layers import BadSetting
 from impasto.settings.model import Settings
+from impasto_common.errors import ImpastoError
 
 _ONLY_FOR = {
     "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
@@ -78,10 +81,10 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
         raise BadSetting(
             "sample.prompts", "sample.prompts is empty.", "Add one, or set sample.every to 0."
         )
-    _check_rates(settings)
-    _check_idle(settings)
     _check_sizes(settings, spec)
     _check_method(settings, spec)
+    _check_rates(settings)
+    _check_idle(settings)
     _check_sources(settings, spec)
 
 
@@ -162,7 +165,7 @@ def _check_method(settings: Settings, spec: FamilySpec) -> None:
     ):
         if (value := attrgetter(key)(settings)) not in (None, *possible):
             cause = f"A full fine-tune cannot have {key} = {str(value).lower()}."
-            raise BadSetting(key, cause, f"Remove it, or use {_either(possible)}.")
+            raise BadSetting(key, cause, f"Remove it, or set {key} to {_either(possible)}.")
 
 
 def _check_sources(settings: Settings, spec: FamilySpec) -> None:
@@ -187,6 +190,13 @@ def _check_sources(settings: Settings, spec: FamilySpec) -> None:
     if picture and not picture.expanduser().is_file():
         cause = f"sample.picture is {picture}, and there is no such file."
         raise BadSetting("sample.picture", cause, "Name a picture, or set it to auto.")
+    if picture and not is_clip(picture.name):
+        try:
+            read_fitted(picture.expanduser(), (32, 32))
+        except ImpastoError as error:
+            raise BadSetting(
+                "sample.picture", f"sample.picture: {error.cause}", error.remedy
+            ) from None
 
 
 def _is_set(settings: Settings, key: str) -> bool:
