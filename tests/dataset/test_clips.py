@@ -127,6 +127,16 @@ def test_a_clip_too_short_after_retiming_is_named(tmp_path):
         build([tmp_path], frames=33, fps=16)
 
 
+def test_scan_skips_a_clip_that_training_would(impasto, tmp_path):
+    film(tmp_path / "blink.mp4", counter(3), 16)
+    with pytest.raises(Refused, match=r"No clip in .* it has 3 frames, and 5 are needed"):
+        build([tmp_path], frames=33, fps=16)
+    film(tmp_path / "enough.mp4", counter(5), 60)
+    report = json.loads(impasto("scan", tmp_path, "--json").stdout)
+    assert [item["usable"] for item in report["items"]] == [False, True]
+    assert not any("blink.mp4" in finding["paths"] for finding in report["health"])
+
+
 def test_a_standard_size_keeps_its_full_bucket(tmp_path):
     film(tmp_path / "a.mp4", [quarters(size=(832, 480))] * 5)
     assert trained_on(tmp_path, resolution=640).shape == (5, 480, 848, 3)

@@ -52,7 +52,11 @@ def test_broken_pairs_are_named_in_training_and_in_the_scan(impasto, tmp_path):
 
 @pytest.mark.parametrize(
     ("before", "cause"),
-    [("gone", "does not exist"), (".", "edited pictures too"), ("../other", "is missing")],
+    [
+        ("gone", "does not exist"),
+        (".", "edited pictures too"),
+        ("../other", r"missing[^/]*/[^.]*other"),
+    ],
 )
 def test_a_before_folder_that_cannot_work_is_refused(tmp_path, before, cause):
     put(tmp_path / "after/a.png")

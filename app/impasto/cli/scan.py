@@ -59,6 +59,7 @@ def command(
     from impasto.dataset.pairs import find_pairs
     from impasto.dataset.previews import require_preview_folder, write_previews
     from impasto.dataset.scan import scan_folder
+    from impasto.dataset.sources import skip_short_clips
     from impasto.settings.model import DataFolder, DataSettings
 
     if previews:
@@ -67,9 +68,8 @@ def command(
     with reporting() as reporter:
         if leave_out or bring_back:
             _choose(folder, leave_out or [], bring_back or [])
-        masked = find_masks(
-            scan_folder(folder, reporter), "alpha" if alpha else "auto", masks, reporter
-        )
+        scan = skip_short_clips(scan_folder(folder, reporter))
+        masked = find_masks(scan, "alpha" if alpha else "auto", masks, reporter)
         paired = find_pairs(masked.scan, before, reporter)
         scan = paired.scan
         written = write_previews(scan, previews, reporter) if previews else {}

@@ -1,9 +1,10 @@
 """What a user should hear about a scanned folder, in a few sentences however large it is."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
+from impasto.dataset.formats import is_clip
 from impasto.dataset.scan import Scan
 from impasto.dataset.timing import Timing
 from impasto.settings.model import CaptionLines
@@ -24,9 +25,26 @@ def counted(count: int, noun: str) -> str:
 def counted_media(timings: Sequence[Timing | None]) -> str:
     """Pictures are those with no timing."""
     pictures = timings.count(None)
-    clips = len(timings) - pictures
+    return pictures_and_clips(pictures, len(timings) - pictures)
+
+
+def pictures_and_clips(pictures: int, clips: int) -> str:
     parts = [counted(pictures, "picture")] if pictures or not clips else []
     return " and ".join([*parts, counted(clips, "clip")] if clips else parts)
+
+
+def media_noun(names: Iterable[str]) -> str:
+    """What to call any one of these files."""
+    return " or ".join(_kinds(names))
+
+
+def media_plural(names: Iterable[str]) -> str:
+    return " and ".join(f"{kind}s" for kind in _kinds(names))
+
+
+def _kinds(names: Iterable[str]) -> list[str]:
+    kinds = {"clip" if is_clip(name) else "picture" for name in names}
+    return sorted(kinds, reverse=True) or ["picture"]
 
 
 def listed(names: Sequence[str]) -> str:
@@ -47,14 +65,15 @@ def skipped_notices(scan: Scan) -> Iterator[str]:
 
 def missing_caption_notices(scan: Scan) -> Iterator[str]:
     usable = [item for item in scan.items if item.usable]
-    missing = [item.path for item in usable if not item.caption.lines]
+    bare = [item for item in usable if not item.caption.lines]
+    missing = [item.path for item in bare]
     if missing and len(missing) == len(usable):
         yield (
-            f"No picture in {scan.root} has a caption. "
-            "To give one, put a text file beside the picture: cat.txt for cat.jpg."
+            f"No {media_noun(missing)} in {scan.root} has a caption. "
+            "To give one, put a text file beside it: cat.txt for cat.jpg."
         )
     elif missing:
-        yield f"No caption for {counted(len(missing), 'picture')}: {listed(missing)}."
+        yield f"No caption for {counted_media([item.timing for item in bare])}: {listed(missing)}."
 
 
 def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator[str]:

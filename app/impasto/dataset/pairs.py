@@ -30,20 +30,22 @@ def find_pairs(scan: Scan, folder: Path | None, reporter: Reporter = SILENT) -> 
     if folder is None:
         return PairedScan(scan)
     folder = scan.root / folder.expanduser()
-    _require_apart(scan.root, folder)
+    # Only where it is named: the files' own paths stay as the user wrote them.
+    shown = folder.resolve() if ".." in folder.parts else folder
+    _require_apart(scan.root, shown)
     scan = without_folder(scan, folder)
     halves = {item.path: item for item in scan_folder(folder, reporter, clips=False).items}
     namesakes = find_namesakes([item.path for item in scan.items], halves)
     items, befores = [], {}
     for item in scan.items:
         half = halves.get(namesakes.get(item.path, ""))
-        problem = item.problem or _problem(item, half, folder)
+        problem = item.problem or _problem(item, half, shown)
         if not problem and half and half.digest:
             befores[item.path] = Before(folder / half.path, half.digest)
         items.append(replace(item, problem=problem))
     unmatched = sorted(halves.keys() - namesakes.values())
     notice = (
-        f"No picture after the edit for {counted(len(unmatched), 'picture')} in {folder}: "
+        f"No picture after the edit for {counted(len(unmatched), 'picture')} in {shown}: "
         f"{listed(unmatched)}. Put one of the same name in {scan.root}."
     )
     return PairedScan(

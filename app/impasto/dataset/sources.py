@@ -12,6 +12,7 @@ from impasto.dataset.notices import (
     counted,
     folder_notices,
     listed,
+    media_noun,
     missing_caption_notices,
     skipped_notices,
 )
@@ -64,7 +65,12 @@ def sifted(scan: Scan, folder: DataFolder, data: DataSettings) -> Scan:
     for other in _serving_otherwise(folder, data):
         if not scan.root.resolve().is_relative_to(other.resolve()):
             scan = without_folder(scan, other)
-    return replace(scan, items=tuple(_long_enough(item, data) for item in scan.items))
+    return skip_short_clips(scan, data.fps) if (data.frames or 1) >= MIN_FRAMES else scan
+
+
+def skip_short_clips(scan: Scan, fps: float | None = None) -> Scan:
+    """Those with too few frames at `fps`, or else at their own rate."""
+    return replace(scan, items=tuple(_long_enough(item, fps) for item in scan.items))
 
 
 def require_usable(scan: Scan) -> None:
@@ -83,9 +89,9 @@ def require_usable(scan: Scan) -> None:
             + (f" These folders cannot be opened: {closed}." if closed else ""),
             "Choose a folder of JPEG, PNG, WebP, HEIC or AVIF files; unpack an archive first.",
         )
-    first = scan.items[0]
+    first, noun = scan.items[0], media_noun(item.path for item in scan.items)
     raise Refused(
-        f"No picture in {scan.root} can be used ({len(scan.items):,} found). "
+        f"No {noun} in {scan.root} can be used ({len(scan.items):,} found). "
         f"{first.path}: {first.problem}",
         "`impasto scan` gives the cause for each.",
     )
@@ -100,15 +106,18 @@ def _serving_otherwise(folder: DataFolder, data: DataSettings) -> Iterator[Path]
             yield other.path.expanduser() / other.before.expanduser()
 
 
-def _long_enough(item: Item, data: DataSettings) -> Item:
-    if item.problem or not item.timing or (data.frames or 1) < MIN_FRAMES:
+def _long_enough(item: Item, fps: float | None) -> Item:
+    if item.problem or not item.timing:
         return item
-    fps = data.fps or item.timing.fps
+    fps = fps or item.timing.fps
     if (count := item.timing.frames_at(fps)) >= MIN_FRAMES:
         return item
+    has = f"its {item.timing} become {count} at {fps:g} fps"
+    if count == item.timing.frames:
+        has = f"it has {counted(count, 'frame')}"
     problem = (
-        f"It is too short: its {item.timing} become {count} at {fps:g} fps, and {MIN_FRAMES} "
-        f"are needed. Use a clip of at least {MIN_FRAMES / fps:.2f} s, or a picture."
+        f"It is too short: {has}, and {MIN_FRAMES} are needed. "
+        f"Use a clip of at least {MIN_FRAMES / fps:.2f} s, or a picture."
     )
     return replace(item, problem=problem)
 

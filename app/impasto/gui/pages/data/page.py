@@ -6,7 +6,7 @@ from pathlib import Path
 from impasto.dataset.captions import with_trigger
 from impasto.dataset.editing import CaptionChanged, save_caption, tidy
 from impasto.dataset.gallery import Entry, Filter, Gallery, Request, read_gallery
-from impasto.dataset.notices import counted, counted_media
+from impasto.dataset.notices import counted, counted_media, media_plural
 from impasto.gui import desktop, words
 from impasto.gui.apart import call_apart
 from impasto.gui.jobs import Job
@@ -230,7 +230,8 @@ class DataPage(Page):
         self._gallery = gallery
         self._panels.show(gallery)
         self._histogram.show(gallery.buckets)
-        self._sizes_title.set(f"Pictures by training size, at {gallery.resolution} px")
+        media = media_plural(entry.path for entry in gallery.entries if not entry.problem)
+        self._sizes_title.set(f"{media.capitalize()} by training size, at {gallery.resolution} px")
         self._count()
         self._apply_filter(may_move=str(self.tk.call("focus")) != str(self._inspector.caption.text))
         if gallery.notices:
