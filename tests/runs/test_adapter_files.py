@@ -9,11 +9,15 @@ from safetensors.numpy import load_file, save_file
 from impasto.catalog.families import family_spec
 from impasto.runs.adapter_family import families_of
 from impasto.runs.adapter_file import read_adapter
+from impasto.runs.adapter_forms import describe_adapter
 from impasto.runs.adapter_start import start_file, start_settings
 from impasto.runs.adapter_tools import convert_adapter
+from impasto.runs.checkpoints import Description
+from impasto.runs.file_facts import inspect_file
 from impasto.settings.layers import BadSetting, build_settings, parse_assignments
 from impasto_common.errors import Refused
 from tests.comfy import patched
+from tests.model_files import write_hollow
 
 FLUX = "lora_unet_single_blocks_0_linear2"
 FUSED = "lora_unet_double_blocks_0_img_attn_qkv"
@@ -105,6 +109,34 @@ def test_a_missing_or_cut_off_file_is_named_as_such(write):
     for bad, cause in ((path, "cut off"), (path.with_stem("other"), "no file")):
         with pytest.raises(BadSetting, match=cause):
             implied(bad)
+
+
+def test_embeddings_and_models_are_inspected(write, tmp_path, impasto):
+    header = describe_adapter("sd15", "embedding", 1, 1) | {"modelspec.trigger_phrase": "ohwx"}
+    facts = inspect_file(write({"ohwx": np.ones((4, 768), "f2")}, **header))
+    assert (facts["families"], facts["tokens"], facts["triggers"]) == (["sd15"], 4, ["ohwx"])
+
+    shapes = {"head.modulation": [1], "patch_embedding.weight": [1536, 16]}
+    said = impasto("inspect", write_hollow(tmp_path / "mine.safetensors", shapes)).stdout
+    assert said.split()[:4] == ["Kind", "model", "Family", "wan"]
+    assert "24,577" in said
+
+    with pytest.raises(Refused, match="not an adapter, an embedding or a model"):
+        inspect_file(write(layer("other", weight=(2, 2))))
+
+
+def test_a_fine_tune_that_is_its_checkpoint_is_inspected(write):
+    known = {"step": 7, "family": "ddpm", "rank": 1, "alpha": 1, "prediction": "epsilon"}
+    rest = {"export_names": {}, "triggers": (), "pictures": 3, "data_fingerprint": ""}
+
+    def saved(method):
+        about = Description(method=method, **known, **rest).model_dump_json()
+        return write(layer("conv_in", weight=(2, 2)), impasto_format="2", impasto=about)
+
+    facts = inspect_file(saved("full"))
+    assert (facts["families"], facts["settings"]["steps"]) == (["ddpm"], "7")
+    with pytest.raises(Refused, match="a run's checkpoint"):
+        inspect_file(saved("lora"))
 
 
 def test_one_experts_file_names_the_others(write):

@@ -9,19 +9,21 @@ from impasto.cli.terminal import JsonFlag, out, print_json
 
 
 def command(
-    file: Annotated[Path, typer.Argument(help="An adapter's .safetensors file.")],
+    file: Annotated[Path, typer.Argument(help="A .safetensors file.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Show an adapter's family, kind, rank, trigger words and settings."""
-    from impasto.runs.adapter_tools import inspect_adapter
+    """Show what an adapter, an embedding or a model is: its family, triggers and settings."""
+    from impasto.runs.file_facts import inspect_file
 
-    facts = inspect_adapter(file.expanduser())
+    facts = inspect_file(file.expanduser())
     if as_json:
         print_json(facts)
         return
     family, obstacle = " or ".join(facts.pop("families")) or "unknown", facts.pop("obstacle")
     settings = facts.pop("settings")
-    for name, value in ({"family": family} | facts | settings).items():
+    if "parameters" in facts:
+        facts["parameters"] = f"{facts['parameters']:,}"
+    for name, value in ({"kind": facts["kind"], "family": family} | facts | settings).items():
         if value:
             text = ", ".join(value) if isinstance(value, list) else value
             out.print(f"{name.replace('_', ' ').capitalize():14} {text}")

@@ -41,7 +41,8 @@ def command(
         watcher = start_sampling(run, step, tuple(prompt or ()), owner=os.getpid())
         before = dict(watcher.state.samples)
         state = follow(watcher, reporter)
-    files = [str(run.samples / s.file) for key, s in state.samples.items() if before.get(key) != s]
+    drawn = [sample for key, sample in state.samples.items() if before.get(key) != sample]
+    files = [str(run.samples / (sample.video or sample.file)) for sample in drawn]
     if not files:
         raise ImpastoError("No sample was drawn.", " ".join(state.notices[-1:]) or "Try again.")
     if as_json:

@@ -6,5 +6,5 @@ from impasto.cli.terminal import JsonFlag
 
 
 def command(folder: RunArgument, as_json: JsonFlag = False) -> None:
-    """End a run early, and write its adapter as it stands."""
+    """End a run early, and write what it has learned so far."""
     end_run(folder, "stop", as_json)

@@ -43,6 +43,10 @@ _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 USE_ANOTHER = "Use a plain LoRA, DoRA, LoHa or LoKr in a .safetensors file."
 
 
+class NotAnAdapter(Refused):
+    """A sound safetensors file that holds something else."""
+
+
 @dataclass(frozen=True)
 class AdapterFile:
     path: Path
@@ -98,9 +102,11 @@ def _read_header(path: Path) -> dict[str, str]:
             "Download it again, as .safetensors.",
         ) from error
     if "impasto_format" in metadata:
-        raise Refused(f"{path} is a run's checkpoint.", "`impasto export` makes an adapter of it.")
+        cause = f"{path} is a run's checkpoint."
+        raise NotAnAdapter(cause, "`impasto export` makes an adapter of it.")
     if not any(re.search(r"\.(lora[_.]|hada_|lokr_)", key) and _KEY.fullmatch(key) for key in keys):
-        raise Refused(f"{path} is not an adapter: a model or an embedding, perhaps.", USE_ANOTHER)
+        cause = f"{path} is not an adapter: a model or an embedding, perhaps."
+        raise NotAnAdapter(cause, USE_ANOTHER)
     return metadata
 
 

@@ -1,0 +1,104 @@
+"""What is known of any file that a run can write: an adapter, an embedding or a model."""
+
+import contextlib
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from impasto.catalog.families import all_specs
+from impasto.catalog.header import Header, read_header
+from impasto.catalog.recognition import contents_of
+from impasto.catalog.single_file import recognise
+from impasto.runs.adapter_file import NotAnAdapter
+from impasto.runs.adapter_tools import inspect_adapter
+from impasto.runs.checkpoints import Description
+from impasto_common.errors import Refused
+
+Facts = dict[str, Any]
+_VECTOR_NAMES = {"clip_l", "clip_g", "emb_params"}
+_SETTINGS = {
+    "model": "ss_sd_model_name",
+    "resolution": "ss_resolution",
+    "prediction": "modelspec.prediction_type",
+    "learning_rate": "ss_learning_rate",
+    "steps": "ss_steps",
+    "pictures": "ss_num_train_images",
+}
+
+
+def inspect_file(path: Path) -> Facts:
+    """`kind` says which it is, and so which other facts there are."""
+    try:
+        return {"kind": "adapter"} | inspect_adapter(path)
+    except NotAnAdapter:
+        header = read_header(path)
+        if "impasto_format" not in header.metadata:
+            facts = _embedding(header) or _model(header)
+        elif not (facts := _bare_fine_tune(header)):
+            raise
+    if not facts:
+        raise Refused(
+            f"{path} is not an adapter, an embedding or a model that Impasto knows.",
+            "Check that it is the file you meant.",
+        )
+    phrase = header.metadata.get("modelspec.trigger_phrase", "")
+    return {
+        "triggers": [word.strip() for word in phrase.split(",") if word.strip()],
+        "settings": {n: header.metadata[k] for n, k in _SETTINGS.items() if k in header.metadata},
+        "obstacle": None,
+    } | facts
+
+
+def _embedding(header: Header) -> Facts | None:
+    architecture, _, kind = header.metadata.get("modelspec.architecture", "").partition("/")
+    shapes = [entry.get("shape", []) for entry in header.tensors.values()]
+    is_named = kind == "textual-inversion" or header.tensors.keys() <= _VECTOR_NAMES
+    if not (is_named and shapes and all(shapes)):
+        return None
+    specs = all_specs().values()
+    families = {spec.name for spec in specs if spec.export.architecture == architecture}
+    return {"kind": "embedding", "families": sorted(families), "tokens": math.prod(shapes[0][:-1])}
+
+
+def _model(header: Header) -> Facts | None:
+    contents = contents_of(header.path)
+    if not contents.networks:
+        return None
+    denoiser, note = contents.denoiser, None
+    if denoiser:
+        try:
+            recognise(header.path)
+        except Refused as error:
+            note = error.cause
+    return {
+        "kind": "model" if denoiser else "part of a model",
+        "families": [denoiser.layout.name] if denoiser else [],
+        "parts": [each.layout.title or "denoiser" for each in contents.networks],
+        **_size(header),
+        "note": note,
+    }
+
+
+def _bare_fine_tune(header: Header) -> Facts | None:
+    """A family with no one-file layout exports its checkpoint's weights as they are."""
+    with contextlib.suppress(KeyError, ValidationError):
+        about = Description.model_validate_json(header.metadata["impasto"])
+        if about.method == "full":
+            return {
+                "kind": "model",
+                "families": [about.family.partition("/")[0]],
+                **_size(header),
+                "triggers": list(about.triggers),
+                "settings": {"steps": str(about.step), "pictures": str(about.pictures)},
+            }
+    return None
+
+
+def _size(header: Header) -> Facts:
+    by_type: Counter[str] = Counter()
+    for entry in header.tensors.values():
+        by_type[entry.get("dtype", "")] += math.prod(entry.get("shape", ()))
+    return {"parameters": by_type.total(), "stored_as": max(by_type, key=by_type.__getitem__)}
