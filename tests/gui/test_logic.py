@@ -240,6 +240,14 @@ def test_the_estimate_claims_only_what_it_knows(layer, tmp_path):
     assert larger.memory_gib.value > first.memory_gib.value
 
 
+def test_the_estimate_passes_on_the_plans_notices(layer, tmp_path, monkeypatch):
+    monkeypatch.setattr("impasto.runs.planning.free_ram_gib", lambda: 64)
+    sd15 = write_standin(family_specs()["sd15"], "tiny", tmp_path / "sd15").path
+    inexact = {"model": {"source": str(sd15)}, "memory": {"weights": "nf4"}}
+    memory = estimate(merge(layer, inexact)).memory_gib
+    assert any("nf4" in notice for notice in memory.notices)
+
+
 def test_the_estimate_names_the_field_at_fault(layer, tmp_path):
     for key, change in (
         ("model.source", {"model": {"source": str(tmp_path)}}),

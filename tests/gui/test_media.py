@@ -58,6 +58,25 @@ def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_
     assert settings.data.folders[0].before == before
 
 
+def test_a_video_run_is_planned_with_no_network(open_window, remember, tmp_path):
+    paint_clips(tmp_path / "films", 2, (64, 64), 8)
+    remember(tmp_path / "films", {"model.source": "wan2.2-ti2v-5b", "device.memory_gib": 1})
+    window = open_window(HF_HOME=str(tmp_path / "hf"))
+    window.click("Train")
+    window.see("This run does not fit")
+    window.see("Try anyway")
+    assert not window.shown("About .* GiB|Start training|Samples' picture")
+    window.see(".*needs the network.*")
+    window.see("2 clips at .*")
+    window.see(".*15 to 40 clips in.*")
+    window.click("as suits the model")
+    window.type("9")
+    window.choose("LoRA", "Full fine-tune")
+    window.see("For the run and its model file.")
+    window.close()
+    assert build_settings(load_preferences()[0].draft.layer()).data.frames == 9
+
+
 def test_a_sample_clip_plays_and_opens(open_window, remember, pictures, model, tmp_path):
     layer = {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}}
     run = record_run(tmp_path / "run", layer, 4)

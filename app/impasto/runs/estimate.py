@@ -6,26 +6,35 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from impasto.catalog import hub
+from impasto.catalog.families import FamilySpec, spec_of_catalog_model
 from impasto.catalog.model_folder import ModelFolder
-from impasto.catalog.sources import describe_model
+from impasto.catalog.sources import describe_model, normalise_source
+from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.runs import history
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.overview import Glance, glance
 from impasto.runs.planning import describe_work, forecast
-from impasto.runs.resolve import Resolved, resolve, resolved
+from impasto.runs.resolve import Resolved, resolve, resolve_recipe, resolved
 from impasto.settings.layers import BadSetting, Layer, build_settings, known_keys
 from impasto.settings.model import Settings
-from impasto_common.errors import ImpastoError
+from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import SILENT, Reporter
 from impasto_installers.engines import NotSetUp, choose_engine
 
 _RUNS_CONSULTED = 30
 
 
+class NeedsNetwork(BadSetting):
+    """A catalog model that is not here, and cannot be fetched just now."""
+
+
 @dataclass(frozen=True)
 class Figure:
     value: float | None
     basis: str
+    # The basis is then the refusal, and there is no value.
+    is_refused: bool = False
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +46,18 @@ class Estimate:
     is_downloaded: bool
     memory_gib: Figure
     seconds: Figure
+    # How many of `pictures` are clips.
+    clips: int = 0
+    family: str = ""
+    # Why the model cannot be read. The settings are then resolved only as far as its recipe.
+    unreachable: str | None = None
 
 
 def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
-    check_model(layer)
+    try:
+        check_model(layer)
+    except NeedsNetwork as error:
+        return _from_recipe(layer, str(error), reporter)
     with _blaming("data.folders"):
         job, device = resolve(layer, reporter), None
     with contextlib.suppress(NotSetUp):
@@ -53,14 +70,45 @@ def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
         is_downloaded=hub.is_downloaded(job.model),
         memory_gib=estimate_memory(job),
         seconds=estimate_time(job.settings, earlier),
+        clips=_count_clips(job.data),
+        family=job.model.spec.full_name,
     )
+
+
+def _from_recipe(layer: Layer, unreachable: str, reporter: Reporter) -> Estimate:
+    with _blaming("data.folders"):
+        spec, settings = resolve_recipe(layer)
+        data = build_training_set(settings, spec.bucket_step, reporter)
+    return Estimate(
+        settings=settings,
+        pictures=len({example.file for example in data.own}),
+        device=None,
+        is_downloaded=False,
+        memory_gib=_plan_memory(spec, settings, data),
+        seconds=estimate_time(settings, []),
+        clips=_count_clips(data),
+        family=spec.full_name,
+        unreachable=unreachable,
+    )
+
+
+def _count_clips(data: TrainingSet) -> int:
+    return len({example.file for example in data.own if example.fps})
 
 
 def check_model(layer: Layer) -> None:
     """Whatever is wrong with the model is raised as a fault of its setting."""
     if source := build_settings(layer).model.source:
         with _blaming("model.source"):
-            describe_model(source, build_settings(layer).model)
+            try:
+                describe_model(source, build_settings(layer).model)
+            except ImpastoError as error:
+                spec = spec_of_catalog_model(normalise_source(source))
+                if isinstance(error, Refused) or not spec:
+                    raise
+                cause = "This model is not on this computer yet, and needs the network."
+                remedy = "It could not be reached just now: check your connection."
+                raise NeedsNetwork("model.source", cause, remedy) from error
 
 
 @contextlib.contextmanager
@@ -101,19 +149,23 @@ def estimate_time(settings: Settings, earlier: list[Glance]) -> Figure:
 
 
 def estimate_memory(job: Resolved) -> Figure:
-    expected = forecast(describe_work(job.model.spec, job.settings, job.data), job.settings)
+    return _plan_memory(job.model.spec, job.settings, job.data)
+
+
+def _plan_memory(spec: FamilySpec, settings: Settings, data: TrainingSet) -> Figure:
+    expected = forecast(describe_work(spec, settings, data), settings)
     needed = expected.vram_gib if expected.has_card else expected.ram_gib
     if expected.problem:
-        return Figure(needed, f"It does not fit. {expected.problem}")
+        return Figure(None, str(expected.problem), is_refused=True)
     if not expected.has_card:
-        return Figure(needed, "Planned for the CPU, so this is RAM.")
+        return Figure(needed, "Planned for the CPU, so this is RAM.", notices=expected.notices)
     how = (
         f" To fit, the model takes {expected.ram_gib:.0f} GiB of RAM."
         if expected.plan.stream or expected.plan.offload
         else ""
     )
     how += " It is stored in fewer bits." if expected.plan.weights != "full" else ""
-    return Figure(needed, f"Planned for your card.{how}")
+    return Figure(needed, f"Planned for your card.{how}", notices=expected.notices)
 
 
 def _pixels(settings: Settings) -> int:

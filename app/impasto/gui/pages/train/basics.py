@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from impasto.catalog.families import catalog_models
+from impasto.catalog.families import FamilySpec, catalog_models, family_spec, spec_of_catalog_model
 from impasto.catalog.sources import normalise_source
 from impasto.gui import words
 from impasto.gui.pages.folder_options import ask_folder_options
@@ -20,6 +20,7 @@ from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
+from impasto.runs.estimate import Estimate
 from impasto.settings.draft import FOLDERS, DraftFolder
 from impasto.settings.presets import purposes
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from impasto.gui.window import Window
 
 _MODEL, _METHOD = "model.source", "train.method"
+_FRAMES, _PICTURE = "data.frames", "sample.picture"
+_RESULTS = {"embedding": "embedding", "full": "model"}
 
 
 class Basics(Card):
@@ -35,6 +38,11 @@ class Basics(Card):
         self._window, self._changed = window, changed
         self.problems: dict[str, Problem] = {}
         self._fields: dict[str, Field] = {}
+        self._hints: dict[str, Text] = {}
+        self._rows: dict[str, tuple[Text, Box]] = {}
+        # By source. What a model of the user's own is, only an estimate tells.
+        self._specs: dict[str, FamilySpec] = {}
+        self._media = "pictures"
         area = ScrollArea(self.body)
         area.pack(fill="both", expand=True)
         self._form = area.body
@@ -45,8 +53,16 @@ class Basics(Card):
         self._build_method(self._row("Method", _METHOD))
         trigger = "Put it in a prompt to call up what was learned. A made-up word works best."
         self._build_field("Trigger word", "data.trigger", "such as ohwx", trigger)
-        name = "For the run and its LoRA file."
-        self._build_field("Name", "save.name", "as the folder of pictures", name)
+        self._build_field("Name", "save.name", "as the folder of pictures")
+        self._build_field("Frames", _FRAMES, "as suits the model")
+        line = self._build_field("Samples' picture", _PICTURE, "one from your data")
+        Button(line, "Choose…", self._ask_picture).pack(side="left", padx=look.s)
+
+    def fit_to(self, expected: Estimate) -> None:
+        self._specs[self._window.draft.get(_MODEL)] = family_spec(expected.family)
+        some = "clips" if expected.clips == expected.pictures else "pictures and clips"
+        self._media = some if expected.clips else "pictures"
+        self.refresh()
 
     def refresh(self) -> None:
         draft = self._window.draft
@@ -67,7 +83,34 @@ class Basics(Card):
         self._purposes.mark(draft.purpose or "")
         purpose = purposes().get(draft.purpose or "")
         own = "Your own settings, as listed under Advanced."
-        self._about_purpose.set(f"{purpose.summary} Best with {purpose.advice}" if purpose else own)
+        advice = purpose.advice.replace("pictures", self._media) if purpose else ""
+        self._about_purpose.set(f"{purpose.summary} Best with {advice}" if purpose else own)
+        self._rows[FOLDERS][0].set("Clips" if self._media == "clips" else "Pictures")
+        self._hints["save.name"].set(f"For the run and its {_RESULTS.get(method, title)} file.")
+        self._show_model_rows()
+
+    def _show_model_rows(self) -> None:
+        draft = self._window.draft
+        model = catalog_models().get(draft.get(_MODEL))
+        spec = spec_of_catalog_model(model.hub_id) if model else self._specs.get(draft.get(_MODEL))
+        about = {_FRAMES: "", _PICTURE: ""}
+        if spec and spec.frame_step:
+            about[_FRAMES] = (
+                f"The most taken from a clip, {spec.recipe['data']['frames']} unless set. "
+                f"Fewer need less memory. One more than a multiple of {spec.frame_step}."
+            )
+        if spec and spec.source and spec.source.kind == "before":
+            about[_PICTURE] = "The picture that the samples edit."
+        elif spec and spec.continues_first_frames(draft.get("model.image_to_video") == "yes"):
+            about[_PICTURE] = "The picture that the samples set in motion."
+        for key, text in about.items():
+            self._hints[key].set(text)
+            for widget in self._rows[key]:
+                # A value left from another model stays in sight, so that it can be removed.
+                if text or draft.get(key):
+                    widget.grid()
+                else:
+                    widget.grid_remove()
 
     def _row(self, title: str, key: str = "") -> Box:
         row = self._form.grid_size()[1]
@@ -77,6 +120,7 @@ class Basics(Card):
         cell = Box(self._form)
         cell.grid(row=row, column=1, sticky="ew", pady=above)
         if key:
+            self._rows[key] = label, cell
             self.problems[key] = Problem(cell)
             self.problems[key].pack(side="bottom", fill="x")
         return cell
@@ -113,11 +157,16 @@ class Basics(Card):
         self._about_method = hint(cell)
         self._about_method.pack(side="left", fill="x", expand=True, padx=(look.m, 0))
 
-    def _build_field(self, title: str, key: str, placeholder: str, explanation: str) -> None:
+    def _build_field(self, title: str, key: str, placeholder: str, explanation: str = "") -> Box:
+        """Returns the field's line."""
         cell = self._row(title, key)
-        self._fields[key] = Field(cell, placeholder, partial(self._set, key), 300)
-        self._fields[key].pack(anchor="w")
-        hint(cell, explanation).pack(fill="x", pady=(look.px(6), 0))
+        line = Box(cell)
+        line.pack(fill="x")
+        self._fields[key] = Field(line, placeholder, partial(self._set, key), 300)
+        self._fields[key].pack(side="left")
+        self._hints[key] = hint(cell, explanation)
+        self._hints[key].pack(fill="x", pady=(look.px(6), 0))
+        return line
 
     def _folder_menu(self) -> MenuItems:
         options = [
@@ -160,6 +209,10 @@ class Basics(Card):
             self, "Choose a checkpoint or a diffusion model", ".safetensors"
         ):
             self._set(_MODEL, str(file))
+
+    def _ask_picture(self) -> None:
+        if file := dialogs.ask_file(self, "Choose the samples' picture", ".png .jpg .jpeg .webp"):
+            self._set(_PICTURE, str(file))
 
     def _ask_folder(self) -> None:
         if folder := dialogs.ask_folder(self, "Choose a model's folder"):

@@ -15,7 +15,7 @@ from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import reveal
 from impasto.gui.widgets.text import Box
-from impasto.runs.estimate import check_model, estimate
+from impasto.runs.estimate import Estimate, check_model, estimate
 from impasto.runs.folder import RunFolder
 from impasto.runs.start import file_name, start_training, suggested_name, unused_folder
 from impasto.settings.config_file import read_config
@@ -105,8 +105,12 @@ class TrainPage(Page):
     def _estimate(self) -> None:
         work = partial(call_apart, estimate, (self.window.draft.layer(),))
         self._estimating = self.window.jobs.run(
-            self, work, self._summary.show, failed=self._refused, progress=self._show_progress
+            self, work, self._estimated, failed=self._refused, progress=self._show_progress
         )
+
+    def _estimated(self, expected: Estimate) -> None:
+        self._summary.show(expected)
+        self._basics.fit_to(expected)
 
     def _show_progress(self, stage: str, done: int, total: int | None) -> None:
         self._summary.say(f"{stage}: {done:,} of {total:,}" if total else f"{stage}…")
@@ -137,7 +141,7 @@ class TrainPage(Page):
             self._go_to_problem()
             return
         self._stop_estimating()
-        self._summary.start.set("Starting…", enabled=False)
+        self._summary.show_starting(True)
         work = partial(_start, self.window.draft.layer(), self.window.preferences.folder_for_runs())
         self.window.jobs.run(
             self,
@@ -149,11 +153,11 @@ class TrainPage(Page):
         )
 
     def _started(self, run: RunFolder) -> None:
-        self._summary.start.set("Start training", enabled=True)
+        self._summary.show_starting(False)
         self.window.show_run(run)
 
     def _not_started(self, error: ImpastoError) -> None:
-        self._summary.start.set("Start training", enabled=True)
+        self._summary.show_starting(False)
         if isinstance(error, NotSetUp):
             self.window.show("setup")
             self.window.tell(error.cause, "Your choices on the Train page are kept.", "note")
