@@ -122,6 +122,8 @@ class FamilySpec(_Spec):
     source: Source | None = None
     # Frames that the autoencoder folds into one. None for a model of stills.
     frame_step: int | None = None
+    # Where tokens can be split across GPUs: the denoiser's config key for its attention heads.
+    split_heads: str | None = None
     # False where the blueprint's vocabulary only stands in for the published one.
     has_own_vocabulary: bool = True
     # The most that are read of a caption, where that is not what its kind of encoder usually reads.

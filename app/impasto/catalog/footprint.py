@@ -13,6 +13,8 @@ _BYTES_PER_ADAPTER_WEIGHT = 14
 _UPDATE_BYTES_PER_BLOCK_WEIGHT = 2.5
 # Of a block's inputs, those that are on the card while it is recomputed.
 _INPUTS_IN_USE = 0.05
+# In its own type: two blocks gathered, with a buffer, and a gradient, which is reduced in fp32.
+_COPIES_OF_A_SHARDED_BLOCK = 7
 _TEXT_ACTIVATIONS_GIB = 0.25
 # Work space of the matrix and convolution libraries, and what the allocator cannot use.
 _OVERHEAD_GIB = 0.35
@@ -40,6 +42,9 @@ class Work:
     # For each trained weight: the optimizer's, and any sum of gradients.
     state_bytes: float = 8
     scratch_bytes: float = 0
+    # The GPUs that share a full model's weights, and those that share each example's tokens.
+    shards: int = 1
+    split: int = 1
 
     @property
     def adapter_weights(self) -> float:
@@ -55,7 +60,7 @@ class Work:
     def pictures(self) -> float:
         """The batch, in pictures of 1024 x 1024."""
         text = self.spec.footprint.text_share
-        return self.batch_size * (text + (1 - text) * self.megapixels)
+        return self.batch_size * (text + (1 - text) * self.megapixels / self.split)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +82,10 @@ def training_gib(work: Work, plan: Plan) -> float:
     on_card = (1 - plan.stream) * size.block_weights
     on_card += 2 * size.largest_block if plan.stream else 0
     weights = on_card * _block_width(plan) + size.other_weights * width
+    if work.shards > 1:
+        # A share of the weights and of their gradients, and both whole for what is in no block.
+        in_use = _COPIES_OF_A_SHARDED_BLOCK * size.largest_block + 2 * size.other_weights
+        weights = 2 * weights / work.shards + in_use * width
     weights += _bytes_to_train(work, plan)
     # A streamed block is always recomputed.
     kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
@@ -111,7 +120,7 @@ def ram_gib(work: Work, plan: Plan) -> float:
 def seconds(work: Work, plan: Plan, speeds: Speeds) -> float:
     """Of the whole run. Only good enough to rank plans: the factors are an H100's."""
     size = work.spec.footprint
-    attention = size.attention_share * work.batch_size * work.megapixels**2
+    attention = size.attention_share * work.batch_size * work.megapixels**2 / work.split
     forward = size.tflop * ((1 - size.attention_share) * work.pictures + attention) / speeds.tflops
     forward *= 0.8 if plan.compile else 1.15
     if plan.products:
@@ -134,7 +143,7 @@ def _bytes_to_train(work: Work, plan: Plan) -> float:
     if work.is_full:
         # A compiled block hands over all of its gradients at once.
         update = _UPDATE_BYTES_PER_BLOCK_WEIGHT + plan.compile * _width(plan)
-        states = (size.block_weights + size.other_weights) * work.state_bytes
+        states = (size.block_weights + size.other_weights) * work.state_bytes / work.shards
         return states + size.largest_block * update
     encoders = size.text_weights * _width(plan) if work.trains_text else 0
     return work.adapter_weights * (_BYTES_PER_ADAPTER_WEIGHT + work.state_bytes) + encoders

@@ -92,6 +92,9 @@ def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) 
     def switch(is_possible: bool) -> tuple[bool, ...]:
         return (True, False) if is_possible else (False,)
 
+    # Ranks that talk in the middle of a pass run it plainly.
+    if work.shards > 1 or work.split > 1:
+        policy = replace(policy, graphs=False, compile=False)
     can_compile = policy.compile and work.spec.footprint.compile_seconds is not None
     overlap = card.pins_memory and memory.overlap is not False
     graph = working("memory.graph", memory.graph, switch(policy.graphs))[0]
@@ -112,7 +115,7 @@ def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) 
     )
     # Only there is the card's memory apart from the RAM.
     has_own_memory = policy.device in ("cuda", "xpu")
-    streams = _SHARES if has_own_memory else [0.0]
+    streams = _SHARES if has_own_memory and work.shards == 1 else [0.0]
     shares = [(share, 0.0) for share in _SHARES] + [(1.0, share) for share in streams]
     shares = [
         (_unless_set(memory.recompute, recompute), _unless_set(memory.stream, stream))

@@ -29,7 +29,9 @@ def command(
     steps: Annotated[
         int | None, typer.Option(help="How long to train; follows the pictures unless given.")
     ] = None,
-    gpus: Annotated[str | None, typer.Option(help="The GPU's number in `impasto doctor`.")] = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="The GPU's number in `impasto doctor`, or several: 0,1.")
+    ] = None,
     assignments: SetOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
     detach: DetachFlag = False,
@@ -40,19 +42,18 @@ def command(
     from impasto.runs.folder import RunFolder
     from impasto.runs.start import suggested_name, unused_folder
     from impasto.settings.config_file import read_config
-    from impasto.settings.layers import merge, parse_assignments
+    from impasto.settings.layers import merge, parse_assignments, split_entries
 
     if resume and out is None:
         raise Refused("--resume does not say which run.", "Name its folder with --out.")
-    if gpus and "," in gpus:
-        raise Refused("A run trains on one GPU.", "Name one, and queue another run on the other.")
+    several = split_entries("device.gpus", gpus) if gpus and "," in gpus else None
     options = {
         ("model", "source"): model,
         ("data", "folders"): data or None,
         ("data", "trigger"): trigger,
         ("train", "steps"): steps,
         ("save", "name"): name,
-        ("device", "gpu"): gpus,
+        ("device", "gpus" if several else "gpu"): several or gpus,
     }
     layer = merge(
         read_config(config) if config else {},

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from impasto.cli.follow import follow
 from impasto.cli.setup import ensure_engine
 from impasto.cli.terminal import out, print_json, reporting
@@ -12,8 +14,10 @@ from impasto.runs.export import adapter_name, exported_files
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import diffusers_folder
 from impasto.runs.phrases import duration
+from impasto.runs.ranks import Torchrun
 from impasto.runs.start import start_training
 from impasto.runs.state import RunState
+from impasto.runs.supervisor import follow_under_torchrun
 from impasto.settings.layers import Layer
 from impasto_installers.engines import Engine
 
@@ -32,6 +36,10 @@ def run_training(
             with reporter.hidden():
                 return ensure_engine(backend, gpu, cpu_will_do)
 
+        if (torchrun := Torchrun.here()) and torchrun.number:
+            follow_under_torchrun(run, layer, find_engine, reporter)
+            # The first rank reports.
+            raise typer.Exit
         watcher = start_training(
             run,
             layer,

@@ -39,7 +39,7 @@ def load_training(
     is_new: bool = True,
 ) -> Training:
     """Unless it `is_new`, a checkpoint is about to be restored."""
-    module = _load_module(family, plan, device, reporter)
+    module = load_module(family, plan, device, reporter)
     runner = Runner(device, plan.graph, reporter)
     if family.settings.train.method == "full":
         return FullStep(Predictor(family, module, runner))
@@ -68,7 +68,7 @@ def load_training(
 
 
 def load_denoiser(family: Family, plan: Plan, device: torch.device, reporter: Reporter) -> Denoiser:
-    module = _load_module(family, plan, device, reporter)
+    module = load_module(family, plan, device, reporter)
     return _adapt(family, module, plan, Runner(device, plan.graph, reporter), ())
 
 
@@ -127,9 +127,16 @@ def _placement(family: Family, plan: Plan) -> Placement:
     )
 
 
-def _load_module(family: Family, plan: Plan, device: torch.device, reporter: Reporter) -> nn.Module:
+def load_module(
+    family: Family,
+    plan: Plan,
+    device: torch.device,
+    reporter: Reporter,
+    placement: Placement | None = None,
+) -> nn.Module:
     reporter.progress("Loading the model")
-    placement = None if plan.weights == "full" and not plan.stream else _placement(family, plan)
+    if plan.weights != "full" or plan.stream:
+        placement = _placement(family, plan)
     name, dtype = family.components.denoiser, DTYPES[plan.precision]
     module: nn.Module = load(family.model, name, device, dtype, placement)
     for block in spread(family.blocks(module), plan.recompute, lambda _: 1):

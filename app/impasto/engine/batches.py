@@ -39,28 +39,41 @@ class Batches:
         latents: Latents,
         dtype: torch.dtype,
         same_size: bool,
+        replica: int = 0,
     ) -> None:
         self._family, self._data, self._texts, self._latents = family, data, texts, latents
         self._settings, self._dtype, self._same_size = family.settings, dtype, same_size
         self._size = resolved(self._settings.train.batch_size)
-        self._order = Order(data.train, self._size, self._settings.train.seed)
+        self._replica, self._replicas = replica, self._settings.device.replicas
+        self._order = Order(data.train, self._size * self._replicas, self._settings.train.seed)
         self._has_masks = any(example.mask for example in (*data.train, *data.validation))
         self._unmasked_weight = self._settings.data.unmasked_weight
         is_dropped = bool(self._settings.data.caption_dropout)
         self._text_length = texts.padded_length(prompts_of(family, data.train, is_dropped))
 
     def epoch(self, step: int) -> int:
-        return (step * self._settings.train.accumulation - 1) // self._order.batches_per_epoch + 1
+        return (self._batches_in(step) - 1) // self._order.batches_per_epoch + 1
 
     def training(self, step: int) -> list[Tensors]:
         """The batches of the step that is numbered `step`, from 1. Their losses sum to its mean."""
-        count, expert = self._settings.train.accumulation, expert_of_step(self._family, step)
-        groups = [self._order.batch(index) for index in range((step - 1) * count, step * count)]
-        share = 1 / sum(map(len, groups))
-        return [
-            self._batch([self._training_row(draw, expert) for draw in group], share)
-            for group in groups
-        ]
+        places = range(self._batches_in(step - 1), self._batches_in(step))
+        groups, expert = list(map(self._order.batch, places)), expert_of_step(self._family, step)
+        share = 1 / (sum(map(len, groups)) * self._settings.device.sequence_split)
+        batches = []
+        for group in groups:
+            # A replica that a short batch leaves without a row still has to keep step.
+            own = group[self._replica :: self._replicas]
+            rows = [self._training_row(draw, expert) for draw in own or group[:1]]
+            batches.append(self._batch(rows, share if own else 0))
+        return batches
+
+    def own_rows(self, batch: Tensors) -> Tensors:
+        """This rank's part of a validation batch."""
+        is_idle = self._replica >= len(batch["weight"])
+        rows = slice(1) if is_idle else slice(self._replica, None, self._replicas)
+        own = {name: tensor[rows].contiguous() for name, tensor in batch.items()}
+        share = 0 if is_idle else 1 / self._settings.device.sequence_split
+        return own | {"weight": own["weight"] * share}
 
     def one_of_each_shape(self) -> Iterator[Tensors]:
         """A full batch of each kind, the largest first."""
@@ -92,8 +105,12 @@ class Batches:
             cases += [(example, index, timestep)] if family.expert_for(timestep) == expert else []
         cases.sort(key=lambda case: case[0].kind)
         for _, group in itertools.groupby(cases, key=lambda case: case[0].kind):
-            while chunk := list(itertools.islice(group, self._size)):
-                yield self._batch([self._validation_row(*c, length) for c in chunk], 1 / count)
+            while chunk := list(itertools.islice(group, self._size * self._replicas)):
+                rows = [self._validation_row(*case, length) for case in chunk]
+                yield self._batch(rows, 1 / count, self._replicas)
+
+    def _batches_in(self, steps: int) -> int:
+        return steps * self._settings.train.accumulation + self._settings.train.order_shift
 
     def _training_row(self, draw: Draw, expert: int) -> Tensors:
         settings, example = self._settings, draw.example
@@ -153,9 +170,10 @@ class Batches:
             "weight": torch.tensor(noised.weight),
         }
 
-    def _batch(self, rows: Sequence[Tensors], share: float) -> Tensors:
+    def _batch(self, rows: Sequence[Tensors], share: float, replicas: int = 1) -> Tensors:
         filler = rows[0] | {"weight": torch.zeros(())}
-        batch = stack([*rows, *[filler] * (self._size - len(rows) if self._same_size else 0)])
+        missing = self._size * replicas - len(rows) if self._same_size else 0
+        batch = stack([*rows, *[filler] * missing])
         batch["weight"] *= share
         return {name: t.pin_memory() for name, t in batch.items()} if self._pins else batch
 

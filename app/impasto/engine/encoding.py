@@ -18,6 +18,7 @@ from impasto.dataset.threads import map_in_threads
 from impasto.dataset.training_set import Example
 from impasto.engine.apply_policy import DTYPES
 from impasto.engine.cache import Cache
+from impasto.engine.distributed.alone import ALONE, Alone
 from impasto.engine.families.base import Family
 from impasto.engine.loading import load, release_memory
 from impasto.engine.memory.placement import Placement, longest_stack
@@ -99,15 +100,17 @@ class Texts:
         self._cache = self._encoders.cache("text")
         self._lengths: dict[object, int] = {}
 
-    def prepare(self, captions: Iterable[Prompt | str], reporter: Reporter) -> None:
+    def prepare(
+        self, captions: Iterable[Prompt | str], reporter: Reporter, team: Alone = ALONE
+    ) -> None:
         if not self._family.components.text:
             return
         wanted, missing = {}, []
         for prompt in map(self._as_seen, captions):
             for each in (prompt._replace(caption=""), prompt):
                 wanted[_text_key(each)] = each
-        for done, (key, prompt) in enumerate(wanted.items()):
-            reporter.progress("Checking the cache", done, len(wanted))
+        for done, (key, prompt) in enumerate((own := team.own_part(wanted)).items()):
+            reporter.progress("Checking the cache", done, len(own))
             if entry := self._cache.get(key):
                 self._lengths[key] = len(entry["text"])
             else:
@@ -121,6 +124,8 @@ class Texts:
         self._encoders.unload()
         if missing:
             reporter.progress("Encoding captions", len(missing), len(missing))
+        for key, entry in team.other_parts(wanted, self._cache):
+            self._lengths[key] = len(entry["text"])
 
     def padded_length(self, captions: Iterable[Prompt | str | None]) -> int | None:
         """The longest of them, or None if all are alike and so need no mask."""
@@ -175,6 +180,7 @@ class Latents:
         views: Iterable[tuple[Example, bool]],
         reporter: Reporter,
         sources: Iterable[Source] = (),
+        team: Alone = ALONE,
     ) -> None:
         """A view is a picture or clip, and whether it is mirrored. Its source comes with it."""
         wanted = {_source_key(source): self._of_source(source) for source in sources}
@@ -183,8 +189,8 @@ class Latents:
             if source := source_of(self._family, *view):
                 wanted[_source_key(source)] = self._of_source(source)
         missing = []
-        for done, key in enumerate(wanted):
-            reporter.progress("Checking the cache", done, len(wanted))
+        for done, key in enumerate(own := team.own_part(wanted)):
+            reporter.progress("Checking the cache", done, len(own))
             if self._cache.get(key) is None:
                 missing.append(key)
         read = map_in_threads(lambda key: (key, wanted[key].read()), missing, threads=4)
@@ -195,6 +201,8 @@ class Latents:
         self._encoders.unload()
         if missing:
             reporter.progress("Encoding pictures", len(missing), len(missing))
+        for done, _ in enumerate(team.other_parts(wanted, self._cache)):
+            reporter.progress("Collecting the other GPUs' pictures", done, len(wanted) - len(own))
 
     def get(self, example: Example, mirrored: bool) -> Tensors:
         """`latent`, and at its size the picture's `mask` if it has one."""

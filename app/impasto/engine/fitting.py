@@ -55,15 +55,16 @@ def run_fitted(
         use_attention(plan.attention)
         try:
             return task(plan, device)
-        except CannotPin:
-            reporter.notice("The driver would not pin that much RAM, so streaming will be slower.")
-            card = replace(card, pins_memory=False)
-        except RuntimeError as error:
-            card = _after_failure(error, footprint.vram_gib(work, plan), card, reporter)
+        except (CannotPin, RuntimeError) as error:
+            card = after_failure(error, footprint.vram_gib(work, plan), card, reporter)
         release_memory(device)
 
 
-def _after_failure(error: RuntimeError, planned_gib: float, card: Card, reporter: Reporter) -> Card:
+def after_failure(error: BaseException, planned_gib: float, card: Card, reporter: Reporter) -> Card:
+    """The card to plan for next. Raises `error` if no other plan would help."""
+    if isinstance(error, CannotPin):
+        reporter.notice("The driver would not pin that much RAM, so streaming will be slower.")
+        return replace(card, pins_memory=False)
     if is_shortage(error):
         reporter.notice("The card ran out of memory. The run goes on with a leaner plan.")
         return replace(card, vram_gib=min(_STEP_DOWN * planned_gib, planned_gib - 0.2))

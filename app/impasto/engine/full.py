@@ -28,12 +28,8 @@ class FullStep(Training):
         self.denoiser, self._settings = denoiser, denoiser.family.settings.train
         self._rule, self._device = rule_for(self._settings), denoiser.runner.device
         self._weights = dict(denoiser.module.requires_grad_().named_parameters())
-        self._states = {
-            name: self._rule.new_state(weight.shape, self._device)
-            for name, weight in self._weights.items()
-        }
-        summed = self._weights if self._settings.accumulation > 1 else {}
-        self._sums = {name: torch.zeros_like(weight) for name, weight in summed.items()}
+        self._states = {name: self._new_state(name) for name in self._weights}
+        self._sums = self._new_sums()
         self._updates = torch.zeros((), dtype=torch.int64, device=self._device)
         if streamer := streamer_of(denoiser.module):
             streamer.writes_back = True
@@ -51,25 +47,33 @@ class FullStep(Training):
         self([batch] * min(2, self._settings.accumulation), 0)
         self._updates.zero_()
         for name, state in self._states.items():
-            for key, fresh in self._rule.new_state(self._weights[name].shape, self._device).items():
+            for key, fresh in self._new_state(name).items():
                 state[key].copy_(fresh)
 
     def snapshot(self) -> tuple[Storable, Storable]:
         self._wait_for_copies()
         stored = self.denoiser.module.state_dict(keep_vars=True)
         return (
-            {name: _deferred(home_of(weight)) for name, weight in stored.items()},
-            {name: _deferred(value) for name, value in self._resumable().items()},
+            {name: self._deferred(name, home_of(weight)) for name, weight in stored.items()},
+            {name: self._deferred(name, value) for name, value in self._resumable().items()},
         )
 
     def restore(self, saved: Saved) -> bool:
         self._wait_for_copies()
-        if not _read_into({name: home_of(w) for name, w in self._weights.items()}, saved.path):
+        homes = {name: home_of(weight) for name, weight in self._weights.items()}
+        if not self._read_into(homes, saved.path):
             raise Refused(
                 "The checkpoint does not fit this model's layers.",
                 "Use the model that the run began with.",
             )
-        return saved.has_optimizer() and _read_into(self._resumable(), saved.optimizer_path)
+        return saved.has_optimizer() and self._read_into(self._resumable(), saved.optimizer_path)
+
+    def _new_state(self, name: str) -> Tensors:
+        return self._rule.new_state(self._weights[name].shape, self._device)
+
+    def _new_sums(self) -> Tensors:
+        summed = self._weights if self._settings.accumulation > 1 else {}
+        return {name: torch.zeros_like(weight) for name, weight in summed.items()}
 
     def _resumable(self) -> Tensors:
         return {"updates": self._updates} | {
@@ -120,36 +124,47 @@ class FullStep(Training):
             loss.backward()
 
     def _move(
-        self, name: str, gradient: torch.Tensor, norm: torch.Tensor, rate: torch.Tensor
+        self,
+        name: str,
+        gradient: torch.Tensor,
+        norm: torch.Tensor,
+        rate: torch.Tensor,
+        weight: torch.Tensor | None = None,
     ) -> None:
         is_finite, most = norm.isfinite(), self._settings.clip_norm
         scale = (most / norm).clamp(max=1) if most else torch.ones_like(norm)
         gradient.mul_(torch.where(is_finite, scale, 0)).nan_to_num_(0)
-        weight = self._weights[name].data
+        weight = self._weights[name].data if weight is None else weight
         exact = weight.float()
         self._rule.step(exact, gradient, self._states[name], rate * is_finite)
         if exact is not weight:
             salt = zlib.crc32(f"{self._settings.seed} {name}".encode())
             weight.copy_(round_at_random(exact, self._updates, salt))
 
+    def _deferred(self, name: str, tensor: torch.Tensor) -> Deferred:
+        def read() -> np.ndarray[Any, Any]:
+            value = self._fetch(name, tensor)
+            if value.numel() and not torch.stack(value.aminmax()).isfinite().all():
+                raise Diverged("The model's weights are no longer finite")
+            return value.cpu().flatten().view(torch.uint8).numpy()
 
-def _deferred(tensor: torch.Tensor) -> Deferred:
-    def read() -> np.ndarray[Any, Any]:
-        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise Diverged("The model's weights are no longer finite")
-        return tensor.cpu().flatten().view(torch.uint8).numpy()
+        return Deferred(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), read)
 
-    return Deferred(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), read)
-
-
-def _read_into(tensors: Tensors, path: Path) -> bool:
-    """All or nothing."""
-    with safe_open(path, "pt") as file:
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-    if any(shapes.get(name) != tensor.shape for name, tensor in tensors.items()):
-        return False
-    for name, tensor in tensors.items():
-        # Opened anew each time, since the pages of a mapped file count as memory in use.
+    def _read_into(self, tensors: Tensors, path: Path) -> bool:
+        """All or nothing."""
         with safe_open(path, "pt") as file:
-            tensor.copy_(file.get_tensor(name))
-    return True
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+        if any(shapes.get(name) != tensor.shape for name, tensor in tensors.items()):
+            return False
+        for name, tensor in tensors.items():
+            # Opened anew each time, since the pages of a mapped file count as memory in use.
+            with safe_open(path, "pt") as file:
+                self._store(name, tensor, file.get_tensor(name))
+        return True
+
+    def _fetch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Its whole value, which a sharded model has to gather."""
+        return tensor
+
+    def _store(self, name: str, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        tensor.copy_(value)

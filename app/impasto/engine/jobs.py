@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -22,6 +23,7 @@ from impasto.engine.assembly import (
 from impasto.engine.assembly import compile_blocks as compile_blocks
 from impasto.engine.assembly import load_denoiser as load_denoiser
 from impasto.engine.batches import Batches, prompts_of
+from impasto.engine.distributed.alone import ALONE, Alone
 from impasto.engine.encoding import Latents, Prompt, Texts, list_cut_captions
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
@@ -51,7 +53,9 @@ class Inputs:
         prompts: Sequence[str] | None,
         triggers: Sequence[str],
         data: TrainingSet | None = None,
+        team: Alone = ALONE,
     ) -> None:
+        self._replica = team.replica
         self._family, self._dtype = family, DTYPES[plan.precision]
         self._prompts = [
             p.replace(TRIGGER_PLACEHOLDER, ", ".join(triggers)) for p in prompts or [""]
@@ -64,16 +68,18 @@ class Inputs:
         trains_text = family.settings.train.trains_text
         self.texts = Tokens(family, plan, triggers) if trains_text else Texts(family, device, plan)
         asked = [*prompts_of(family, examples, False), *(Prompt(p, source) for p in self._prompts)]
-        self.texts.prepare(asked, reporter)
+        self.texts.prepare(asked, reporter, team)
 
         self.latents = Latents(family, device, plan)
         views = [(example, False) for example in examples]
         views += [(example, True) for example in trained] if family.settings.data.flip else []
         if views or source:
-            self.latents.prepare(views, reporter, [source] if source else [])
+            self.latents.prepare(views, reporter, [source] if source else [], team)
 
     def batches(self, data: TrainingSet, same_size: bool) -> Batches:
-        return Batches(self._family, data, self.texts, self.latents, self._dtype, same_size)
+        return Batches(
+            self._family, data, self.texts, self.latents, self._dtype, same_size, self._replica
+        )
 
     def sampler(self, training: Training, link: RunLink) -> Sampler:
         return Sampler(
@@ -95,6 +101,7 @@ def train(
     data: TrainingSet,
     plan: Plan,
     device: torch.device,
+    team: Alone = ALONE,
 ) -> None:
     family, total = family_for(model, settings), resolved(settings.train.steps)
     check_space(link.run, settings, trained_weight_count(family), plan.precision)
@@ -102,25 +109,43 @@ def train(
         _warn_of_stills(data, link)
     if not (saves := list_checkpoints(link.run)):
         check_starting_adapter(family)
-    inputs = Inputs(family, plan, device, link, settings.sample.prompts, data.triggers, data)
+    inputs, batches, own = prepare(family, data, plan, device, link, saves, team)
+    with team.leading(own, batches) as training:
+        saver = Saver(training, _describe(own, data), settings, link)
+        start = saver.restore()
+        link.emit(events.Training(step=start, total=total, plan=dataclasses.asdict(plan)))
+        Loop(
+            settings=settings,
+            batches=batches,
+            take_step=training,
+            saver=saver,
+            sampler=inputs.sampler(training, link),
+            link=link,
+            step=start,
+        ).run()
+
+
+def prepare(
+    family: Family,
+    data: TrainingSet,
+    plan: Plan,
+    device: torch.device,
+    reporter: Reporter,
+    saves: Sequence[Saved],
+    team: Alone,
+) -> tuple[Inputs, Batches, Training]:
+    """The stages before the loop, which every rank goes through. The leader's `saves` count."""
+    settings, saved_steps = family.settings, team.from_leader([saved.step for saved in saves])
+    prompts, triggers = settings.sample.prompts, data.triggers
+    inputs = Inputs(family, plan, device, reporter, prompts, triggers, data, team)
     batches = inputs.batches(data, plan.graph or plan.compile)
-    training = load_training(family, plan, device, link, data.triggers, is_new=not saves)
+    load = partial(load_training, family, plan, device, reporter, triggers, not saved_steps)
+    training = team.load_training(family, plan, device, reporter, load)
     if plan.compile:
         compile_blocks(training.denoiser, len({example.kind[:3] for example in data.train}) > 1)
-    if device.type != "cpu" and all(saved.step < total for saved in saves):
-        _rehearse(training, batches, plan, link)
-    saver = Saver(training, _describe(training, data), settings, link)
-    start = saver.restore()
-    link.emit(events.Training(step=start, total=total, plan=dataclasses.asdict(plan)))
-    Loop(
-        settings=settings,
-        batches=batches,
-        take_step=training,
-        saver=saver,
-        sampler=inputs.sampler(training, link),
-        link=link,
-        step=start,
-    ).run()
+    if device.type != "cpu" and all(step < resolved(settings.train.steps) for step in saved_steps):
+        _rehearse(training, batches, plan, reporter)
+    return inputs, batches, training
 
 
 def sample(

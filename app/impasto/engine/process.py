@@ -25,13 +25,14 @@ from impasto.engine.capabilities import measure_capabilities
 from impasto.engine.compiles import reporting_compiles
 from impasto.engine.link import Interrupted, RunLink
 from impasto.runs import events, queue
-from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
+from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.crash import how_to_go_on
 from impasto.runs.export import export_results
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Launch
-from impasto.runs.planning import describe_work
+from impasto.runs.planning import describe_work, work_left
 from impasto.runs.resolve import resolved
+from impasto.runs.supervisor import supervise
 from impasto_backends.activation import activate
 from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_backends.policy import Policy
@@ -51,9 +52,7 @@ def main(argument: str) -> NoReturn:
     launch = Launch.model_validate(json.loads(argument))
     run = RunFolder(Path(launch.run))
     faulthandler.enable()
-    # By default compiled code goes to the temporary folder, and is lost at a restart.
-    lasting = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "compiled")}
-    os.environ.update(_DEFAULT_VARIABLES | lasting | os.environ)
+    set_variables()
     with run.engine_lock().acquire(timeout=10):
         link = RunLink(run, launch.assignment.owner)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -68,16 +67,24 @@ def main(argument: str) -> NoReturn:
             )
         )
         ended = _attempt(launch, link)
-        ended.peak_gib = _peak_gib()
+        ended.peak_gib = ended.peak_gib or peak_gib()
         link.emit(ended)
         # Leaving at once frees the lock and the card together, and skips a slow teardown.
         os._exit(int(ended.outcome == "failed"))
+
+
+def set_variables() -> None:
+    # By default compiled code goes to the temporary folder, and is lost at a restart.
+    lasting = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "compiled")}
+    os.environ.update(_DEFAULT_VARIABLES | lasting | os.environ)
 
 
 def _attempt(launch: Launch, link: RunLink) -> events.Ended:
     try:
         for folder in (link.run.path, link.run.checkpoints, link.run.samples):
             remove_partial_files(folder)
+        if launch.ranks:
+            return _supervise(launch, link)
         policy = activate(launch.backend, launch.gpu)
         with queue.turn(link.run, launch.device_key, _Waiting(link)), keep.running(on_fail="pass"):
             _work(launch, link, policy)
@@ -87,10 +94,25 @@ def _attempt(launch: Launch, link: RunLink) -> events.Ended:
         return events.Ended(outcome="failed", cause=error.cause, remedy=error.remedy, refused=True)
     except Exception as error:
         traceback.print_exc()
-        known = error if isinstance(error, ImpastoError) else _explain(error, link.run)
+        known = error if isinstance(error, ImpastoError) else explain(error, link.run.log)
         remedy = f"{known.remedy} {how_to_go_on(link.run)}"
         return events.Ended(outcome="failed", cause=known.cause, remedy=remedy)
     return events.Ended(outcome="finished")
+
+
+def _supervise(launch: Launch, link: RunLink) -> events.Ended:
+    with keep.running(on_fail="pass"), contextlib.ExitStack() as stack:
+        # Whoever runs torchrun has chosen the moment, on machines that this queue does not see.
+        if not launch.ranks[0].under_torchrun:
+            devices = [rank.device_key for rank in launch.ranks]
+            stack.enter_context(queue.turns(link.run, devices, _Waiting(link, imports=False)))
+        python, take_pause = Path(sys.executable), functools.partial(link.take, "pause")
+        owner = launch.assignment.owner
+        verdict = supervise(python, link.run, launch.ranks, owner, link, take_pause)
+    verdict.raise_failure()
+    if verdict.outcome in ("paused", "stopped"):
+        raise Interrupted(verdict.outcome)
+    return events.Ended(outcome="finished", peak_gib=verdict.peak_gib)
 
 
 def _interrupted(launch: Launch, link: RunLink, outcome: events.Outcome) -> events.Ended:
@@ -122,22 +144,22 @@ def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
     if assignment.task == "sample":
         saved = find_checkpoint(link.run, assignment.checkpoint)
         task = functools.partial(jobs.sample, link, settings, model, saved, assignment.prompts)
-        work = replace(describe_work(model.spec, settings), batch_size=1, batches=1)
+        work = replace(
+            describe_work(model.spec, settings), batch_size=1, batches=1, shards=1, split=1
+        )
     else:
         data = build_training_set(settings, model.spec.bucket_step, link)
         for notice in data.notices:
             link.notice(notice)
         task = functools.partial(jobs.train, link, settings, model, data)
-        work = describe_work(model.spec, settings, data)
-        done = max((saved.step for saved in list_checkpoints(link.run)), default=0)
-        work = replace(work, batches=max(1, work.batches - done * settings.train.accumulation))
+        work = work_left(link.run, model.spec, settings, data)
     with reporting_compiles(link, policy):
         run_fitted(task, work, settings, card, link)
 
 
 class _Waiting:
-    def __init__(self, link: RunLink) -> None:
-        self._link = link
+    def __init__(self, link: RunLink, imports: bool = True) -> None:
+        self._link, self._imports = link, imports
         self._ahead = 0
 
     def __call__(self, ahead: int) -> None:
@@ -145,21 +167,21 @@ class _Waiting:
         if ahead != self._ahead:
             self._ahead = ahead
             self._link.emit(events.Queued(ahead=ahead))
-        if ahead == 1:
+        if ahead == 1 and self._imports:
             # The next in line spends its wait on the slow imports.
             importlib.import_module("impasto.engine.jobs")
 
 
-def _explain(error: Exception, run: RunFolder) -> ImpastoError:
+def explain(error: Exception, log: Path | str) -> ImpastoError:
     text = "".join(traceback.format_exception(error))
     learn_from_failure(text)
     summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
     return diagnose(text) or ImpastoError(
-        f"The engine failed with {summary}.", f"The details are in {run.log}."
+        f"The engine failed with {summary}.", f"The details are in {log}."
     )
 
 
-def _peak_gib() -> float:
+def peak_gib() -> float:
     """All that torch took from the card, graph pools included; without one, the peak RAM."""
     torch = sys.modules.get("torch")
     for kind in ("cuda", "xpu"):

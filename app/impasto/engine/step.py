@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -144,10 +144,14 @@ class Step(Training):
 
     def __init__(self, denoiser: Denoiser, optimizer: Optimizer) -> None:
         self.denoiser, self.optimizer = denoiser, optimizer
+        # Sums the gradient and the loss over the ranks, in place and between the graphs.
+        self.combine: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 
     def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult:
         run = self.denoiser.runner
         loss = torch.stack([run(self._accumulate, batch) for batch in batches]).sum()
+        if self.combine:
+            self.combine(self.denoiser.adapter.gradient, loss)
         inputs = {"loss": loss, "rate": torch.full_like(loss, rate)}
         self._is_updating = True
         result = run(self._update, inputs)

@@ -41,10 +41,15 @@ def how_to_go_on(run: RunFolder) -> str:
     return f"`{run.command_line('resume')}` starts it again."
 
 
+def last_log(run: RunFolder) -> str:
+    """What the latest engine wrote."""
+    return run.log_tail().rpartition(_BEGIN)[2]
+
+
 def _last_words(run: RunFolder) -> tuple[str, int | None]:
     # The lock is freed an instant before whoever started the engine notes its exit code.
     for _ in range(5):
-        log = run.log_tail().rpartition(_BEGIN)[2]
+        log = last_log(run)
         if exited := re.search(rf"{_END} (-?\d+)", log):
             return log, int(exited[1])
         time.sleep(0.02)

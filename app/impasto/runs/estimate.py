@@ -61,7 +61,9 @@ def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
     with _blaming("data.folders"):
         job, device = resolve(layer, reporter), None
     with contextlib.suppress(NotSetUp):
-        device = choose_engine(job.settings.device.backend, job.settings.device.gpu).device_name
+        device = choose_engine(
+            job.settings.device.backend, job.settings.device.first_gpu
+        ).device_name
     earlier = earlier_runs(job.model, device)
     return Estimate(
         settings=job.settings,

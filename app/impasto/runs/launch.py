@@ -17,6 +17,7 @@ from impasto.runs import commands
 from impasto.runs.crash import explain_crash, log_exit, log_start
 from impasto.runs.events import Task
 from impasto.runs.folder import RunFolder
+from impasto.runs.ranks import Rank
 from impasto.runs.state import RunWatcher, read_state
 from impasto_common.errors import Refused
 from impasto_common.progress import Reporter
@@ -42,6 +43,8 @@ class Launch(BaseModel):
     gpu: int | None
     device_key: str
     device_name: str
+    # With these, the engine only watches over a process for each.
+    ranks: tuple[Rank, ...] = ()
 
 
 @contextlib.contextmanager
@@ -79,7 +82,9 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def launch(run: RunFolder, engine: Engine, assignment: Assignment) -> RunWatcher:
+def launch(
+    run: RunFolder, engine: Engine, assignment: Assignment, ranks: tuple[Rank, ...] = ()
+) -> RunWatcher:
     """Call it while the run is `claimed`. The watcher has read up to the new engine's start."""
     watcher = RunWatcher(run)
     watcher.poll()
@@ -92,7 +97,8 @@ def launch(run: RunFolder, engine: Engine, assignment: Assignment) -> RunWatcher
         backend=engine.backend,
         gpu=engine.gpu,
         device_key=engine.device_key,
-        device_name=engine.device_name,
+        device_name=engine.device_name + (f" and {ranks[0].count - 1} more" if ranks else ""),
+        ranks=ranks,
     )
     process = _spawn(run, [str(engine.python), "-P", "-m", "impasto.engine"], argument)
     reaper = threading.Thread(target=lambda: log_exit(run, process.wait()), daemon=True)

@@ -1,7 +1,7 @@
 """Plans a run before it starts: with no weights, no pictures and no torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -13,6 +13,8 @@ from impasto.catalog.optimizers import OPTIMIZERS, state_bytes
 from impasto.catalog.plan import Plan
 from impasto.catalog.planner import Card, DoesNotFit, choose_plan, leanest_plan
 from impasto.dataset.training_set import TrainingSet
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.folder import RunFolder
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings, TrainSettings
 from impasto_backends.registry import get_backend
@@ -54,6 +56,7 @@ def describe_work(spec: FamilySpec, settings: Settings, data: TrainingSet | None
         for bucket, frames, is_pair, _ in ({each.kind for each in data.train} if data else {usual})
     ]
     pixels, frames = max(sizes, key=math.prod)
+    shards = settings.device.count if train.method == "full" else 1
     return Work(
         spec=spec,
         pixels=pixels,
@@ -65,14 +68,25 @@ def describe_work(spec: FamilySpec, settings: Settings, data: TrainingSet | None
         scratch_bytes=0 if train.method == "full" else OPTIMIZERS[train.optimizer].scratch_bytes,
         trains_text=train.trains_text,
         adapter_size=0 if train.method == "embedding" else size_beside_lora(settings, rank),
-        state_bytes=_bytes_for_full(train) if train.method == "full" else state_bytes(train),
+        state_bytes=_bytes_for_full(train, shards)
+        if train.method == "full"
+        else state_bytes(train),
+        shards=shards,
+        split=settings.device.sequence_split,
     )
 
 
-def _bytes_for_full(train: TrainSettings) -> float:
+def work_left(run: RunFolder, spec: FamilySpec, settings: Settings, data: TrainingSet) -> Work:
+    work = describe_work(spec, settings, data)
+    done = max((saved.step for saved in list_checkpoints(run)), default=0)
+    return replace(work, batches=max(1, work.batches - done * settings.train.accumulation))
+
+
+def _bytes_for_full(train: TrainSettings, shards: int) -> float:
     # Adafactor keeps only a row and a column of each matrix.
     optimizer = 0 if train.optimizer == "adafactor" else state_bytes(train)
-    return optimizer + (2 if train.accumulation > 1 else 0)
+    # A sharded model keeps its gradients in any case, and sums them in place.
+    return optimizer + (2 if train.accumulation > 1 and shards == 1 else 0)
 
 
 def usable_gib(settings: Settings, total_gib: float, free_gib: float) -> float:
@@ -89,7 +103,7 @@ def forecast(
 ) -> Forecast:
     """For this machine, or for a recent card of `vram_gib`. The engine plans again, measuring."""
     machine = Machine.detect()
-    choice = machine.choices(settings.device.backend, settings.device.gpu)[0]
+    choice = machine.choices(settings.device.backend, settings.device.first_gpu)[0]
     backend = "cuda" if vram_gib and not choice.card else choice.backend
     policy = get_backend(backend).policy(machine.host, choice.card)
     ram_gib = ram_gib or free_ram_gib()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,37 +31,50 @@ def places() -> list[Place]:
 def move(run: RunFolder, ahead: int) -> None:
     """Leave `ahead` runs before this waiting one, counting the one that has the device."""
     with _living() as entries:
-        mine = next((place for place in _places(entries) if place.run == run), None)
-        if mine is None or mine.ahead == 0:
+        mine = [place for place in _places(entries) if place.run == run]
+        if not mine or mine[0].ahead == 0:
             raise Refused(f"{run.path} is not waiting.", "`impasto queue` lists those that are.")
-        line = [entry for entry in entries if entry["device"] == mine.device]
-        line.insert(max(1, ahead), line.pop(mine.ahead))
-        entries[:] = [entry for entry in entries if entry["device"] != mine.device] + line
+        # All devices see the runs in one order, so no two runs can wait for each other.
+        others = [entry for entry in entries if entry["run"] != str(run.path)]
+        order, passed = list(dict.fromkeys(entry["run"] for entry in others)), []
+        for place in mine:
+            line = [entry["run"] for entry in others if entry["device"] == place.device]
+            passed += line[: max(1, ahead)]
+        order.insert(max(map(order.index, passed)) + 1, str(run.path))
+        entries.sort(key=lambda entry: order.index(entry["run"]))
 
 
 @contextlib.contextmanager
 def turn(run: RunFolder, device: str, while_waiting: Callable[[int], None]) -> Iterator[None]:
     """Wait for the device. `while_waiting` is told how many are ahead, and may raise."""
-    entry = {"run": str(run.path), "device": device}
+    with turns(run, [device], while_waiting):
+        yield
+
+
+@contextlib.contextmanager
+def turns(
+    run: RunFolder, devices: Iterable[str], while_waiting: Callable[[int], None]
+) -> Iterator[None]:
+    """Join every device's line at once, and take all of the devices or none."""
+    mine = [{"run": str(run.path), "device": device} for device in dict.fromkeys(devices)]
     with _living() as entries:
-        entries[:] = [*(other for other in entries if other["run"] != entry["run"]), entry]
-    lock = FileLock(data_folder() / f"device-{device}.lock")
+        entries[:] = [*(other for other in entries if other["run"] != str(run.path)), *mine]
+    locks = [FileLock(data_folder() / f"device-{entry['device']}.lock") for entry in mine]
     while True:
         with _living() as entries:
-            if entry not in entries:
-                entries.append(entry)
-            ahead = _places(entries)[entries.index(entry)].ahead
+            entries += [entry for entry in mine if entry not in entries]
+            ahead = _places(entries)[entries.index(mine[0])].ahead
         if ahead == 0:
-            with contextlib.suppress(Timeout):
-                lock.acquire(blocking=False)
+            with contextlib.suppress(Timeout), contextlib.ExitStack() as taken:
+                for lock in locks:
+                    taken.enter_context(lock.acquire(blocking=False))
+                held = taken.pop_all()
                 break
         while_waiting(max(1, ahead))
         time.sleep(0.5)
-    try:
-        # The entry stays until the engine is gone, and with it the memory that it held.
+    # The entries stay until the engine is gone, and with it the memory that it held.
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 @contextlib.contextmanager
@@ -73,7 +86,12 @@ def _living() -> Iterator[list[Any]]:
 
 def _places(entries: list[Any]) -> list[Place]:
     devices = [entry["device"] for entry in entries]
+    # A run on several devices is as far back as in the longest of its lines.
+    ahead: dict[str, int] = {}
+    for index, entry in enumerate(entries):
+        before = devices[:index].count(entry["device"])
+        ahead[entry["run"]] = max(before, ahead.get(entry["run"], 0))
     return [
-        Place(RunFolder(Path(entry["run"])), device, devices[:index].count(device))
-        for index, (entry, device) in enumerate(zip(entries, devices, strict=True))
+        Place(RunFolder(Path(entry["run"])), entry["device"], ahead[entry["run"]])
+        for entry in entries
     ]

@@ -13,7 +13,7 @@ from impasto.catalog.standin import BLUEPRINTS
 from impasto.dataset.order import Order
 from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.runs.adapter_start import start_settings
-from impasto.runs.suitability import check_applies, check_data, check_together
+from impasto.runs.suitability import check_applies, check_data, check_gpus, check_together
 from impasto.settings.defaults import defaults_for
 from impasto.settings.layers import BadSetting, Layer, build_settings, merge
 from impasto.settings.model import Settings
@@ -83,6 +83,7 @@ def _with_recipe(given: Settings, model: ModelFolder) -> Layer:
         own = merge(own, start_settings(given, model.spec))
     layer = merge(_from_model(model), model.spec.recipe, _for_method(given, model.spec), own)
     check_together(build_settings(layer), model.spec)
+    check_gpus(build_settings(layer), model)
     return layer
 
 
@@ -124,7 +125,7 @@ def _steps(settings: Settings, spec: FamilySpec, data: TrainingSet) -> int:
     train = settings.train
     if train.steps:
         return train.steps
-    batch_size = resolved(train.batch_size)
+    batch_size = resolved(train.batch_size) * settings.device.replicas
     epoch = Order(data.train, batch_size, train.seed).batches_per_epoch / train.accumulation
     if train.epochs:
         return math.ceil(train.epochs * epoch)

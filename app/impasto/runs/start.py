@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 
@@ -11,6 +10,9 @@ from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
 from impasto.runs.export import exported_files
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Assignment, claimed, launch, require_idle
+from impasto.runs.ranks import EngineFinder as EngineFinder
+from impasto.runs.ranks import find_ranks
+from impasto.runs.regrouping import as_started, regrouped
 from impasto.runs.resolve import Resolved, resolve, resolved
 from impasto.runs.state import RunWatcher
 from impasto.settings.config_file import read_config, write_config
@@ -18,9 +20,8 @@ from impasto.settings.layers import BadSetting, Layer, build_settings, merge
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed, write_atomically
 from impasto_common.progress import SILENT, Reporter
-from impasto_installers.engines import Engine, choose_engine
+from impasto_installers.engines import choose_engine
 
-EngineFinder = Callable[[str | None, int | None], Engine]
 # They decide which weights there are.
 _FIXED = (
     "adapter.layers",
@@ -42,21 +43,24 @@ def start_training(
 ) -> RunWatcher:
     """With `resume`, `layer` holds only what changes."""
     require_idle(run, reporter)
-    choices = layer
+    choices = changes = layer
     if resume and run.exists():
         choices, layer = merge(read_choices(run), layer), merge(_carried_on(run, layer), layer)
         _check_pictures_are_there(run, layer)
     elif resume and not layer.get("model"):
         RunFolder.open(run.path)
+    layer = as_started(layer, changes)
     job = resolve(merge({"save": {"name": file_name(run.path.name)}}, layer), reporter)
     _check_folder(run, job, resume)
+    if resume and run.exists():
+        job = regrouped(run, job, changes, reporter)
     if resume and (done := _nothing_left_to_do(run, job)):
         ended_early = done.state.step < resolved(job.settings.train.steps)
         change = "validation.patience=0" if ended_early else f"train.steps={2 * done.state.step}"
         longer = f"{run.command_line('resume')} --set {change}"
         reporter.notice(f"The run has already finished. `{longer}` trains it longer.")
         return done
-    engine = find_engine(job.settings.device.backend, job.settings.device.gpu)
+    engine, ranks = find_ranks(job.settings.device, find_engine)
     with claimed(run, reporter):
         _check_folder(run, job, resume)
         try:
@@ -68,7 +72,7 @@ def start_training(
         except WriteFailed as error:
             raise Refused(error.cause, error.remedy) from error
         history.remember(run)
-        return launch(run, engine, Assignment(owner=owner))
+        return launch(run, engine, Assignment(owner=owner), ranks)
 
 
 def start_sampling(
@@ -85,7 +89,7 @@ def start_sampling(
     find_checkpoint(run, checkpoint)
     if prompts and settings.sample.prompts is None:
         raise Refused("This run's model reads no text.", "Draw the samples without a prompt.")
-    engine = find_engine(settings.device.backend, settings.device.gpu)
+    engine = find_engine(settings.device.backend, settings.device.first_gpu)
     assignment = Assignment(task="sample", owner=owner, checkpoint=checkpoint, prompts=prompts)
     with claimed(run, reporter):
         return launch(run, engine, assignment)

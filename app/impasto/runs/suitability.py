@@ -4,6 +4,7 @@ from operator import attrgetter
 
 from impasto.catalog.adapter_shapes import ADAPTER_METHODS
 from impasto.catalog.families import FamilySpec
+from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.optimizers import OPTIMIZERS
 from impasto.dataset.formats import is_clip
 from impasto.dataset.media import read_fitted
@@ -86,6 +87,24 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
     _check_rates(settings)
     _check_idle(settings)
     _check_sources(settings, spec)
+
+
+def check_gpus(settings: Settings, model: ModelFolder) -> None:
+    count, split, spec = settings.device.count, settings.device.sequence_split, model.spec
+    if count > 1 and settings.train.method == "full" and settings.memory.stream:
+        cause = "A full fine-tune on several GPUs is sharded, and cannot be streamed as well."
+        raise BadSetting("memory.stream", cause, "Remove memory.stream, or use one GPU.")
+    if split == 1:
+        return
+    key = "device.sequence_split"
+    if spec.split_heads is None:
+        raise BadSetting(key, f"{spec.title} cannot split its tokens across GPUs.", "Remove it.")
+    heads = model.config(spec.components.denoiser)[spec.split_heads]
+    possible = tuple(n for n in range(1, count + 1) if not (heads % n or count % n))
+    for number, what in ((heads, f"attention heads of {spec.title}"), (count, "GPUs")):
+        if number % split:
+            cause = f"{key} = {split} does not divide the number of {what}, which is {number}."
+            raise BadSetting(key, cause, f"With these GPUs it can be {_either(possible)}.")
 
 
 def check_data(settings: Settings, data: TrainingSet) -> None:

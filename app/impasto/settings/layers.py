@@ -15,9 +15,9 @@ from impasto_common.errors import Refused
 Layer = dict[str, Any]
 
 # Two ways to say one thing: a later layer's choice replaces an earlier layer's other one.
-_ALTERNATIVES = ({"steps", "epochs"}, {"memory_gib", "memory_fraction"})
+_ALTERNATIVES = ({"steps", "epochs"}, {"memory_gib", "memory_fraction"}, {"gpu", "gpus"})
 _LIST_KEYS = ("data.folders", "sample.prompts")
-_NUMBER_LIST_KEYS = ("data.extra_resolutions",)
+_NUMBER_LIST_KEYS = ("data.extra_resolutions", "device.gpus")
 # A single pattern may begin with a bracket too, as [0-9]+ does.
 _PATTERN_KEYS = ("adapter.include", "adapter.exclude")
 _QUOTED_LIST = re.compile(r"""\[\s*['"\]]""")
@@ -73,7 +73,7 @@ def split_entries(key: str, text: str) -> list[str]:
 
 
 def _parse_value(key: str, text: str) -> Any:
-    if key in _NUMBER_LIST_KEYS:
+    if key in _NUMBER_LIST_KEYS and text != "auto":
         return split_entries(key, text)
     is_list = key in _LIST_KEYS and text.startswith("[") and not text.startswith("[trigger]")
     is_list |= key in _PATTERN_KEYS and bool(_QUOTED_LIST.match(text))

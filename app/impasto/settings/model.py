@@ -198,6 +198,9 @@ class TrainSettings(Table):
         None, "The number type of the model. The fastest that the card gets right, unless set."
     )
     seed: Whole = setting(0, "Decides data order, noise and the adapter's start.", ge=0, lt=2**63)
+    order_shift: Whole = setting(
+        0, "Batches added to the place in the data. Keeps it when the number of GPUs changes."
+    )
 
     @property
     def trains_text(self) -> bool:
@@ -303,10 +306,44 @@ class DeviceSettings(Table):
         None, "cuda, rocm, zluda, mps, xpu or cpu. The one that was set up, unless set."
     )
     gpu: Whole | None = setting(None, "The GPU's number in `impasto doctor`.", ge=0)
+    gpus: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...] | None, BeforeValidator(listed)] = (
+        setting(None, "Train on several GPUs at once: their numbers, in place of device.gpu.")
+    )
+    ranks: Whole | None = setting(None, "The GPUs of all machines. Only torchrun sets it.", ge=1)
+    sequence_split: Whole = setting(
+        1, "Wan: this many GPUs share each clip's tokens, so that longer clips fit.", ge=1
+    )
     memory_gib: Number | None = setting(None, "Use at most this much of the GPU's memory.", gt=0)
     memory_fraction: Number | None = setting(
         None, "Use at most this share of the GPU's memory.", gt=0, le=1
     )
+
+    @property
+    def first_gpu(self) -> int | None:
+        """On the processor, `gpus` only says how many ranks there are."""
+        return self.gpus[0] if self.gpus and self.backend != "cpu" else self.gpu
+
+    @property
+    def count(self) -> int:
+        return self.ranks or len(self.gpus or ()) or 1
+
+    @property
+    def replicas(self) -> int:
+        """How many batches of train.batch_size are trained side by side."""
+        return max(1, self.count // self.sequence_split)
+
+    @field_validator("gpus")
+    @classmethod
+    def _each_gpu_once(cls, gpus: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if gpus and len(set(gpus)) < len(gpus):
+            raise ValueError("should name each GPU once")
+        return gpus or None
+
+    @model_validator(mode="after")
+    def _one_choice_of_gpus(self) -> Self:
+        if self.gpu is not None and self.gpus:
+            raise ValueError("device.gpu and device.gpus are both set; keep one")
+        return self
 
     @model_validator(mode="after")
     def _one_cap(self) -> Self:

@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
@@ -18,6 +18,19 @@ from impasto.settings.model import Settings
 
 # Tokenizers and text encoders, by their names in the model.
 TextParts = Mapping[str, Any]
+# Given the number of heads, then queries, keys and values, each `B, tokens, width`.
+Attend = Callable[..., torch.Tensor]
+
+
+class TokenSplit(Protocol):
+    """Several GPUs that share each sample's tokens, which are the tensors' second dimension."""
+
+    def own_tokens(self, whole: torch.Tensor) -> torch.Tensor: ...
+
+    def all_tokens(self, part: torch.Tensor) -> torch.Tensor: ...
+
+    def attend(self, attend: Attend, heads: int, *inputs: torch.Tensor) -> torch.Tensor:
+        """Self-attention over all the tokens, for this rank's."""
 
 
 class Family(ABC):
@@ -48,7 +61,13 @@ class Family(ABC):
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
         """In the order in which they run, as nearly as matters for fetching them ahead."""
         named = sorted(denoiser.named_modules(), key=lambda item: item[0].startswith("up_blocks"))
-        return [block for _, block in named if type(block).__name__ in self.block_classes]
+        # Sharding gives a block a class of its own.
+        classes = {prefix + name for name in self.block_classes for prefix in ("", "FSDP")}
+        return [block for _, block in named if type(block).__name__ in classes]
+
+    def split_tokens(self, denoiser: Any, split: TokenSplit) -> None:
+        """Where the spec has `split_heads`: make the denoiser work on this rank's tokens alone."""
+        raise NotImplementedError
 
     def is_worth_compiling(self, block: nn.Module) -> bool:
         return True

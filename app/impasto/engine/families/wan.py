@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 from torch.nn.functional import pad
 
-from impasto.engine.families.base import TextParts
+from impasto.engine.families.base import TextParts, TokenSplit
 from impasto.engine.families.causal_vae import CausalVaeFamily
 from impasto.engine.families.wan_block import TEXT_TOKENS, make_lean
 from impasto.engine.noise import Flow, NoiseProcess
@@ -48,6 +48,21 @@ class Wan(CausalVaeFamily):
         for block in blocks:
             make_lean(block)
         return blocks
+
+    def split_tokens(self, denoiser: Any, split: TokenSplit) -> None:
+        def own_timesteps(_: nn.Module, args: Any, named: Tensors) -> tuple[Any, Tensors]:
+            time = named["timestep"]
+            return args, named | {"timestep": split.own_tokens(time) if time.ndim == 2 else time}
+
+        denoiser.register_forward_pre_hook(own_timesteps, with_kwargs=True)
+        denoiser.rope.register_forward_hook(lambda *call: tuple(map(split.own_tokens, call[-1])))
+        denoiser.blocks[0].register_forward_pre_hook(
+            lambda _, args: (split.own_tokens(args[0]), *args[1:])
+        )
+        denoiser.proj_out.register_forward_hook(lambda *call: split.all_tokens(call[-1]))
+        # Only the lean block knows of the split.
+        for block in self.blocks(denoiser):
+            vars(block.attn1)["token_split"] = split
 
     def export_name(self, layer: str) -> str:
         for ours, theirs in _RENAMES.items():

@@ -54,7 +54,9 @@ def _norm(layer: Any, x: torch.Tensor) -> torch.Tensor:
 def _self_attention(attn: Any, x: torch.Tensor, turns: Turns) -> torch.Tensor:
     query = _rotate(attn.norm_q(attn.to_q(x)), turns)
     key = _rotate(attn.norm_k(attn.to_k(x)), turns)
-    output: torch.Tensor = attn.to_out[0](_attend(attn.heads, query, key, attn.to_v(x)))
+    inputs, split = (attn.heads, query, key, attn.to_v(x)), getattr(attn, "token_split", None)
+    mixed = split.attend(_attend, *inputs) if split else _attend(*inputs)
+    output: torch.Tensor = attn.to_out[0](mixed)
     return output
 
 

@@ -25,6 +25,8 @@ class Placement:
     products: bool = False
     stream: float = 0
     overlap: bool = True
+    # In place of all that: given each block as soon as it has its weights.
+    when_filled: Callable[[nn.Module], None] | None = None
 
 
 def fill(
@@ -83,6 +85,10 @@ def _fill_blocks(
     dtype: torch.dtype,
     placement: Placement,
 ) -> None:
+    if placement.when_filled:
+        for block in placement.find_blocks(module):
+            placement.when_filled(block.apply(fill_layer))
+        return
     names = {layer: name for name, layer in module.named_modules()}
     blocks = [block for block in placement.find_blocks(module) if _is_mostly_linear(block)]
     streamed = spread(blocks, placement.stream, _size)

@@ -1,0 +1,5 @@
+import sys
+
+from impasto.engine.distributed.process import main
+
+main(sys.argv[1])

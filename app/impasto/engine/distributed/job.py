@@ -1,0 +1,121 @@
+"""One rank's part in training: agree on the inputs and the plan, then lead or follow."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from impasto.catalog import footprint
+from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.plan import WeightType
+from impasto.catalog.planner import Card, choose_plan
+from impasto.dataset.training_set import TrainingSet, build_training_set
+from impasto.engine import jobs
+from impasto.engine.apply_policy import apply_policy
+from impasto.engine.distributed.group import OutOfStep, Pulse, from_all, from_one
+from impasto.engine.distributed.team import Team
+from impasto.engine.families import family_for
+from impasto.engine.fitting import after_failure, measure_card
+from impasto.engine.link import RunLink
+from impasto.engine.memory.attention import use_attention
+from impasto.engine.memory.streaming import CannotPin
+from impasto.runs.planning import work_left
+from impasto.runs.supervisor import Attempt, Limits, Verdict
+from impasto.settings.model import Settings
+from impasto_backends.policy import Policy
+from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter, Silent
+
+
+def train(
+    attempt: Attempt,
+    link: RunLink | None,
+    pulse: Pulse,
+    settings: Settings,
+    model: ModelFolder,
+    policy: Policy,
+    products: tuple[WeightType, ...],
+) -> Verdict | None:
+    """Only the leader has a `link`, and only the leader can tell that the run has finished."""
+    reporter: Reporter = link or SILENT
+    card = measure_card(policy, products, settings)
+    card = replace(card, ram_gib=card.ram_gib / attempt.rank.local_count)
+    card = weakest(from_all(card), attempt.limits)
+    data = build_training_set(settings, model.spec.bucket_step, reporter)
+    _require_same_inputs(model, data)
+    for notice in data.notices:
+        reporter.notice(notice)
+    work = from_one(work_left(link.run, model.spec, settings, data) if link else None)
+    assert work is not None
+    plan = choose_plan(work, settings, card, reporter)
+    device = apply_policy(card.policy, plan.attention)
+    use_attention(plan.attention)
+    split = settings.device.sequence_split
+    team = Team(pulse, device, split if split > 1 else None)
+    try:
+        if link:
+            jobs.train(link, settings, model, data, plan, device, team)
+            return Verdict(outcome="finished")
+        family = family_for(model, settings)
+        _, batches, training = jobs.prepare(family, data, plan, device, SILENT, [], team)
+        team.follow(training, batches)
+        return None
+    except (CannotPin, RuntimeError, OutOfStep) as error:
+        cause = error.__cause__ if isinstance(error, OutOfStep) else error
+        assert cause is not None
+        notices = _Notices()
+        card = after_failure(cause, footprint.vram_gib(work, plan), card, notices)
+    limits = Limits(
+        vram_gib=min(card.vram_gib, 1e9), compile=card.policy.compile, pins_memory=card.pins_memory
+    )
+    return Verdict(outcome="again", cause=f"{attempt.rank}: {notices.last}", limits=limits)
+
+
+def weakest(cards: Sequence[Card], limits: Limits) -> Card:
+    """What all of them can do, so that every rank comes to the same plan."""
+    card = functools.reduce(_weaker, cards)
+    if not (card.policy.dtypes and card.policy.attention):
+        raise Refused(
+            "These GPUs have no number type or attention kernel in common.",
+            "Name GPUs that are more alike.",
+        )
+    return replace(
+        card,
+        policy=replace(card.policy, compile=card.policy.compile and limits.compile),
+        vram_gib=card.vram_gib if limits.vram_gib is None else min(card.vram_gib, limits.vram_gib),
+        pins_memory=limits.pins_memory,
+    )
+
+
+def _weaker(first: Card, second: Card) -> Card:
+    one, other = first.policy, second.policy
+    return replace(
+        first,
+        policy=replace(
+            one,
+            dtypes=tuple(dtype for dtype in one.dtypes if dtype in other.dtypes),
+            attention=tuple(kernel for kernel in one.attention if kernel in other.attention),
+            cudnn=one.cudnn and other.cudnn,
+            graphs=one.graphs and other.graphs,
+            compile=one.compile and other.compile,
+        ),
+        vram_gib=min(first.vram_gib, second.vram_gib),
+        ram_gib=min(first.ram_gib, second.ram_gib),
+        products=tuple(kind for kind in first.products if kind in second.products),
+    )
+
+
+def _require_same_inputs(model: ModelFolder, data: TrainingSet) -> None:
+    found = from_all({"model": model.spec.full_name, "pictures and captions": data.fingerprint})
+    for number, inputs in enumerate(found):
+        for what in (what for what in inputs if inputs[what] != found[0][what]):
+            raise Refused(
+                f"Rank {number} does not see the same {what} as rank 0.",
+                "Put the same files in the same place on every machine.",
+            )
+
+
+class _Notices(Silent):
+    last = ""
+
+    def notice(self, message: str) -> None:
+        self.last = message

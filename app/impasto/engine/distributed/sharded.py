@@ -1,0 +1,198 @@
+"""A full fine-tune whose weights and gradients are split by rows across the ranks, with FSDP2.
+
+An update needs a tensor whole: for its clipping norm, Adafactor's means, the blocks of 8-bit
+moments and the dice of rounding. So each tensor has an owner, which holds its optimizer state,
+is sent its shards, and updates it exactly as one GPU would.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from impasto.catalog.plan import Plan
+from impasto.engine.apply_policy import DTYPES
+from impasto.engine.assembly import load_module
+from impasto.engine.capture import Runner
+from impasto.engine.distributed.exchange import exchange
+from impasto.engine.distributed.group import Orders
+from impasto.engine.families.base import Family
+from impasto.engine.full import FullStep
+from impasto.engine.memory.placement import Placement
+from impasto.engine.step import PendingResult, Predictor
+from impasto.engine.tensors import Tensors, to_device
+from impasto_common.progress import Reporter
+
+
+def load_sharded(
+    family: Family, plan: Plan, device: torch.device, reporter: Reporter, group: Any, orders: Orders
+) -> "ShardedStep":
+    """Each block is sharded as soon as it is read, so no card ever holds the model."""
+    mesh, dtype = DeviceMesh.from_group(group, device.type), DTYPES[plan.precision]
+
+    def shard(module: nn.Module) -> None:
+        # FSDP2 takes one type at a time. The few weights that stay in fp32 are whole everywhere.
+        whole = {w for w in module.parameters() if w.dtype != dtype or not w.ndim}
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+        fully_shard(module.requires_grad_(), mesh=mesh, mp_policy=policy, ignored_params=whole)
+
+    placement = Placement(find_blocks=family.blocks, when_filled=shard)
+    root = _Root(family, load_module(family, plan, device, reporter, placement))
+    shard(root)
+    return ShardedStep(_ShardedPredictor(root, Runner(device, False, reporter)), group, orders)
+
+
+class _Root(nn.Module):
+    """FSDP2 must see each pass begin, and a family may call its model's parts by itself."""
+
+    def __init__(self, family: Family, denoiser: nn.Module) -> None:
+        super().__init__()
+        self.family, self.denoiser = family, denoiser
+
+    def forward(self, inputs: Tensors) -> torch.Tensor:
+        return self.family.predict(self.denoiser, inputs).to(torch.float32, copy=True)
+
+
+class _ShardedPredictor(Predictor):
+    def __init__(self, root: _Root, runner: Runner) -> None:
+        super().__init__(root.family, root.denoiser, runner)
+        self._root: Any = root
+
+    def _forward(self, inputs: Tensors) -> torch.Tensor:
+        prediction: torch.Tensor = self._root(inputs)
+        # FSDP2 keeps the root's weights gathered for a backward pass.
+        if not torch.is_grad_enabled():
+            self._root.reshard()
+        return prediction
+
+
+class ShardedStep(FullStep):
+    """`snapshot` and `restore` are the leader's to call. All else is called on every rank."""
+
+    def __init__(self, denoiser: Predictor, group: Any, orders: Orders) -> None:
+        self._group, self._orders = group, orders
+        self._number, self._count = dist.get_rank(), dist.get_world_size()
+        weights = dict(denoiser.module.named_parameters())
+        names = [name for name, weight in weights.items() if isinstance(weight, DTensor)]
+        names.sort(key=lambda name: -weights[name].numel())
+        # In a round each rank updates one tensor, and those are of like size.
+        self._rounds = [names[n : n + self._count] for n in range(0, len(names), self._count)]
+        self._owners = dict(zip(names, itertools.cycle(range(self._count))))
+        super().__init__(denoiser)
+        self._stored = denoiser.module.state_dict(keep_vars=True) | self._resumable()
+        orders.offer(self._gather_stored, self._scatter_stored)
+
+    def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult:
+        self._is_updating = True
+        loss = torch.zeros((), device=self._device)
+        for batch in batches:
+            part = self.denoiser.loss(to_device(batch, self._device))
+            part.backward()
+            loss += part.detach()
+        with torch.no_grad():
+            square = self._update(torch.full_like(loss, rate))
+        self._updates += 1
+        sums = torch.stack([loss, square])
+        dist.all_reduce(sums, group=self._group)
+        self._is_updating = False
+        norm = sums[1].sqrt()
+        return PendingResult(torch.stack([sums[0], norm, norm.isfinite().logical_not().float()]))
+
+    def _update(self, rate: torch.Tensor) -> torch.Tensor:
+        """Returns this rank's part of the gradient's squared norm."""
+        square = torch.zeros_like(rate)
+        for names in self._rounds:
+            square += self._update_round(names, rate)
+        for name, weight in self._weights.items():
+            if name not in self._owners and weight.grad is not None:
+                gradient = weight.grad.to(torch.float32, memory_format=torch.contiguous_format)
+                dist.all_reduce(gradient, group=self._group)
+                square += self._move_whole(name, weight.data, gradient, rate) / self._count
+            weight.grad = None
+        return square
+
+    def _update_round(self, names: Sequence[str], rate: torch.Tensor) -> torch.Tensor | float:
+        # Nothing reads some layers' output, and those are the same on all ranks.
+        used = {self._owners[name]: name for name in names if self._weights[name].grad is not None}
+        if not used:
+            return 0.0
+        nothing = _local(self._weights[names[0]]).new_empty(0)
+        shards, outgoing = [nothing] * self._count, [nothing] * self._count
+        for owner, name in used.items():
+            shards[owner] = _local(self._weights[name])
+            outgoing[owner] = torch.stack([shards[owner], _local(self._weights[name].grad)])
+        own = used.get(self._number)
+        parts = self._shard_shapes(self._weights[own].shape if own else (0,))
+        incoming = exchange(outgoing, [(2, *shape) for shape in parts], self._group)
+        weight, gradient = (torch.cat([pair[side] for pair in incoming]) for side in (0, 1))
+        del outgoing, incoming
+        # FSDP2 takes the mean over the ranks, whose losses are shares of a sum.
+        gradient = gradient.float().mul_(self._count)
+        square = self._move_whole(own, weight, gradient, rate) if own else 0.0
+        outgoing = list(weight.split([shape[0] for shape in parts]))
+        moved = exchange(outgoing, [shard.shape for shard in shards], self._group)
+        for owner in used:
+            shards[owner].copy_(moved[owner])
+        return square
+
+    def _move_whole(
+        self, name: str, weight: torch.Tensor, gradient: torch.Tensor, rate: torch.Tensor
+    ) -> torch.Tensor:
+        norm: torch.Tensor = torch.linalg.vector_norm(gradient)
+        self._move(name, gradient, norm, rate, weight)
+        return norm.square()
+
+    def _shard_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        """As FSDP2 cuts a tensor: equal parts, until the rows run out."""
+        rows, most = shape[0], -(-shape[0] // self._count)
+        return [(max(0, min(most, rows - n * most)), *shape[1:]) for n in range(self._count)]
+
+    def _new_state(self, name: str) -> Tensors:
+        """Of another rank's tensor, only the shapes."""
+        is_own = self._owners.get(name, self._number) == self._number
+        device = self._device if is_own else torch.device("meta")
+        return self._rule.new_state(self._weights[name].shape, device)
+
+    def _new_sums(self) -> Tensors:
+        return {}
+
+    def _fetch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return self._orders.give(self._gather_stored, name)
+
+    def _store(self, name: str, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        self._orders.give(self._scatter_stored, name, value=value)
+
+    @torch.no_grad()
+    def _gather_stored(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._stored[name]
+        if isinstance(tensor, DTensor):
+            parts = self._shard_shapes(tensor.shape if self._number == 0 else (0,))
+            outgoing = [_local(tensor), *[_local(tensor)[:0]] * (self._count - 1)]
+            return torch.cat(exchange(outgoing, parts, self._group))
+        # The optimizer's entries end in their weight's name.
+        if owner := self._owners.get(name.partition("/")[2]):
+            tensor = torch.empty_like(tensor, device=self._device) if tensor.is_meta else tensor
+            dist.broadcast(tensor, owner, self._group)
+        return tensor.detach()
+
+    @torch.no_grad()
+    def _scatter_stored(self, name: str, value: torch.Tensor | None = None) -> None:
+        tensor = self._stored[name]
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        dist.broadcast(whole if value is None else whole.copy_(value), 0, self._group)
+        if isinstance(tensor, DTensor):
+            rows = [shape[0] for shape in self._shard_shapes(tensor.shape)]
+            _local(tensor).copy_(whole.split(rows)[self._number])
+        elif not tensor.is_meta:
+            tensor.copy_(whole)
+
+
+def _local(tensor: torch.Tensor | None) -> torch.Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor.to_local()
