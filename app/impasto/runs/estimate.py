@@ -13,6 +13,7 @@ from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.runs import history
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.overview import Glance, glance
+from impasto.runs.phrases import devices
 from impasto.runs.planning import describe_work, forecast
 from impasto.runs.resolve import Resolved, resolve, resolve_recipe, resolved
 from impasto.settings.layers import BadSetting, Layer, build_settings, known_keys
@@ -61,9 +62,8 @@ def estimate(layer: Layer, reporter: Reporter = SILENT) -> Estimate:
     with _blaming("data.folders"):
         job, device = resolve(layer, reporter), None
     with contextlib.suppress(NotSetUp):
-        device = choose_engine(
-            job.settings.device.backend, job.settings.device.first_gpu
-        ).device_name
+        chosen = job.settings.device
+        device = devices(choose_engine(chosen.backend, chosen.first_gpu).device_name, chosen.count)
     earlier = earlier_runs(job.model, device)
     return Estimate(
         settings=job.settings,

@@ -17,6 +17,7 @@ from impasto.runs import commands
 from impasto.runs.crash import explain_crash, log_exit, log_start
 from impasto.runs.events import Task
 from impasto.runs.folder import RunFolder
+from impasto.runs.phrases import devices
 from impasto.runs.ranks import Rank
 from impasto.runs.state import RunWatcher, read_state
 from impasto_common.errors import Refused
@@ -97,7 +98,7 @@ def launch(
         backend=engine.backend,
         gpu=engine.gpu,
         device_key=engine.device_key,
-        device_name=engine.device_name + (f" and {ranks[0].count - 1} more" if ranks else ""),
+        device_name=devices(engine.device_name, ranks[0].count if ranks else 1),
         ranks=ranks,
     )
     process = _spawn(run, [str(engine.python), "-P", "-m", "impasto.engine"], argument)

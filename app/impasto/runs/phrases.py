@@ -25,3 +25,7 @@ def describe_plan(plan: dict[str, Any]) -> str:
     parts += ["activations in RAM"] if plan.get("offload") else []
     parts += ["compiled"] if plan["compile"] else []
     return ", ".join(parts + (["captured in graphs"] if plan["graph"] else []))
+
+
+def devices(first: str, count: int) -> str:
+    return f"{first} and {count - 1} more" if count > 1 else first

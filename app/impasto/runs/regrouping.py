@@ -12,25 +12,32 @@ from impasto.settings.model import Settings
 from impasto_common.progress import Reporter
 
 
-def as_started(layer: Layer, changes: Layer) -> Layer:
-    """`layer` with this start's number of ranks. `changes` is the part that was given now."""
-    given, torchrun = changes.get("device", {}), Torchrun.here()
+def as_started(layer: Layer) -> Layer:
+    """What was given, with this start's number of ranks in place of any earlier one's."""
+    given, torchrun = layer.get("device", {}), Torchrun.here()
     if torchrun is None and given.get("ranks") not in (None, "auto"):
         raise BadSetting(
-            "device.ranks", "Only torchrun sets device.ranks.", "Name the GPUs in device.gpus."
+            "device.ranks",
+            "Only torchrun sets device.ranks.",
+            "Remove it, and name the GPUs in device.gpus.",
         )
     device = {"gpus": None} | given | {"ranks": torchrun.count} if torchrun else {"ranks": None}
     return merge(layer, {"device": device})
 
 
-def regrouped(run: RunFolder, job: Resolved, changes: Layer, reporter: Reporter) -> Resolved:
-    """The same batches are dealt out anew where they divide; else the place in the epoch stays."""
+def with_same_batches(run: RunFolder, layer: Layer, changes: Layer) -> Layer:
+    """The run's batches are dealt out anew, where they divide among the GPUs of `layer`."""
+    share, rest = divmod(_joint_batch(run.settings()), build_settings(layer).device.replicas)
+    if rest or "batch_size" in changes.get("train", {}):
+        return layer
+    return merge(layer, {"train": {"batch_size": share}})
+
+
+def with_same_place(run: RunFolder, job: Resolved, reporter: Reporter) -> Resolved:
+    """Where the batches change, the run goes on at the same point of the same epoch."""
     before, now = run.settings(), job.settings
     if before.device.count == now.device.count == 1:
         return job
-    share, rest = divmod(_joint_batch(before), now.device.replicas)
-    if not rest and "batch_size" not in changes.get("train", {}):
-        now = build_settings(as_layer(now), {"train": {"batch_size": share}})
     step = max((saved.step for saved in list_checkpoints(run)), default=0)
     done = step * before.train.accumulation + before.train.order_shift
     place = round(done * _batches_per_epoch(now, job) / _batches_per_epoch(before, job))

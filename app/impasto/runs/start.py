@@ -12,7 +12,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Assignment, claimed, launch, require_idle
 from impasto.runs.ranks import EngineFinder as EngineFinder
 from impasto.runs.ranks import find_ranks
-from impasto.runs.regrouping import as_started, regrouped
+from impasto.runs.regrouping import as_started, with_same_batches, with_same_place
 from impasto.runs.resolve import Resolved, resolve, resolved
 from impasto.runs.state import RunWatcher
 from impasto.settings.config_file import read_config, write_config
@@ -44,17 +44,19 @@ def start_training(
     """With `resume`, `layer` holds only what changes."""
     require_idle(run, reporter)
     choices = changes = layer
+    layer = as_started(layer)
     if resume and run.exists():
-        choices, layer = merge(read_choices(run), layer), merge(_carried_on(run, layer), layer)
+        choices, layer = merge(read_choices(run), changes), merge(_carried_on(run, layer), layer)
+        layer = with_same_batches(run, layer, changes)
         _check_pictures_are_there(run, layer)
     elif resume and not layer.get("model"):
         RunFolder.open(run.path)
-    layer = as_started(layer, changes)
     job = resolve(merge({"save": {"name": file_name(run.path.name)}}, layer), reporter)
     _check_folder(run, job, resume)
     if resume and run.exists():
-        job = regrouped(run, job, changes, reporter)
-    if resume and (done := _nothing_left_to_do(run, job)):
+        job = with_same_place(run, job, reporter)
+    # torchrun's other ranks are waiting, and only an engine can tell them.
+    if resume and not job.settings.device.ranks and (done := _nothing_left_to_do(run, job)):
         ended_early = done.state.step < resolved(job.settings.train.steps)
         change = "validation.patience=0" if ended_early else f"train.steps={2 * done.state.step}"
         longer = f"{run.command_line('resume')} --set {change}"

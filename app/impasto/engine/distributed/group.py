@@ -124,7 +124,7 @@ class Pulse:
         return self._over.wait(seconds)
 
     def conclude(self, own: Verdict | None) -> Verdict:
-        self._own = self._own or own
+        self._own = own
         self.wait()
         assert self.verdict is not None
         return self.verdict

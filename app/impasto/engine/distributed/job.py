@@ -25,6 +25,11 @@ from impasto_backends.policy import Policy
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter, Silent
 
+# An allowance for NCCL, which takes its memory beside torch's.
+_BUFFERS_GIB = 0.5
+# Stands for no limit, since JSON has no infinity.
+_PLENTY_GIB = 1e9
+
 
 def train(
     attempt: Attempt,
@@ -38,7 +43,8 @@ def train(
     """Only the leader has a `link`, and only the leader can tell that the run has finished."""
     reporter: Reporter = link or SILENT
     card = measure_card(policy, products, settings)
-    card = replace(card, ram_gib=card.ram_gib / attempt.rank.local_count)
+    ram = card.ram_gib / attempt.rank.local_count
+    card = replace(card, vram_gib=card.vram_gib - _BUFFERS_GIB, ram_gib=ram)
     card = weakest(from_all(card), attempt.limits)
     data = build_training_set(settings, model.spec.bucket_step, reporter)
     _require_same_inputs(model, data)
@@ -65,7 +71,9 @@ def train(
         notices = _Notices()
         card = after_failure(cause, footprint.vram_gib(work, plan), card, notices)
     limits = Limits(
-        vram_gib=min(card.vram_gib, 1e9), compile=card.policy.compile, pins_memory=card.pins_memory
+        vram_gib=min(card.vram_gib, _PLENTY_GIB),
+        compile=card.policy.compile,
+        pins_memory=card.pins_memory,
     )
     return Verdict(outcome="again", cause=f"{attempt.rank}: {notices.last}", limits=limits)
 

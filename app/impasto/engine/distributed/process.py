@@ -113,9 +113,9 @@ class _Life:
 
     def _watch(self, pulse: "Pulse") -> "Pulse":
         def leave_if_stuck() -> None:
-            verdict = pulse.conclude(None)
+            pulse.wait()
             time.sleep(GRACE_SECONDS)
-            self._leave(verdict)
+            self._leave(resolved(pulse.verdict))
 
         self._pulse = pulse
         if self._link:

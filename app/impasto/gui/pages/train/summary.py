@@ -97,8 +97,9 @@ def _texts(expected: Estimate) -> list[tuple[str, str]]:
     work = f"{media} at {settings.data.resolution} px"
     steps = f"{settings.train.steps:,}" if settings.train.steps else "Not known yet"
     needed = f"About {memory.value:.1f} GiB" if memory.value else _UNKNOWN
+    at_once = (settings.train.batch_size or 1) * settings.device.replicas
     return [
-        (steps, f"{work}, {settings.train.batch_size} at a time."),
+        (steps, f"{work}, {at_once} at a time."),
         ("Does not fit", "") if memory.is_refused else (needed, memory.basis),
         (f"About {duration(seconds.value)}" if seconds.value else "Not known yet", seconds.basis),
     ]
