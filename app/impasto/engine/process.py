@@ -110,9 +110,8 @@ def _supervise(launch: Launch, link: RunLink) -> events.Ended:
         owner = launch.assignment.owner
         verdict = supervise(python, link.run, launch.ranks, owner, link, take_pause)
     verdict.raise_failure()
-    if verdict.outcome in ("paused", "stopped"):
-        raise Interrupted(verdict.outcome)
-    return events.Ended(outcome="finished", peak_gib=verdict.peak_gib)
+    assert verdict.outcome != "again"
+    return replace(_interrupted(launch, link, verdict.outcome), peak_gib=verdict.peak_gib)
 
 
 def _interrupted(launch: Launch, link: RunLink, outcome: events.Outcome) -> events.Ended:
