@@ -50,7 +50,7 @@ def _show(event: events.Event, state: RunState, reporter: TerminalReporter) -> N
         case events.Progress():
             reporter.progress(event.stage, event.done, event.total)
         case events.Training() if state.started:
-            start = f" from step {event.step}" if event.step else ""
+            start = f", {event.step} of them done," if event.step else ""
             reporter.notice(
                 f"Training {event.total} steps{start} on {state.started.device}: "
                 f"{describe_plan(event.plan)}."
