@@ -76,7 +76,7 @@ def test_what_is_said_to_fit_does():
 
 def test_a_refusal_says_which_memory_is_short():
     work = work_for("flux1")
-    with pytest.raises(DoesNotFit, match=r"GiB of RAM on this card, and 9.0 GiB are free"):
+    with pytest.raises(DoesNotFit, match=r"GiB of RAM, and 9.0 GiB are free"):
         plan_for(work, 5, ram=9)
     with pytest.raises(DoesNotFit, match=r"of the card, and the run may use 1.0.*card that has 4"):
         plan_for(work, 1)

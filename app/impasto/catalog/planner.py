@@ -194,7 +194,7 @@ def _what_would_fit(
     roomy = [p for p in plans if footprint.vram_gib(work, p) <= card.vram_gib]
     if roomy:
         least = min(footprint.ram_gib(work, plan) for plan in roomy)
-        short = f"{least:.1f} GiB of RAM on this card, and {card.ram_gib:.1f} GiB are free"
+        short = f"{least:.1f} GiB of RAM, and {card.ram_gib:.1f} GiB are free"
         remedies.append(f"{math.ceil(least)} GiB of free RAM")
     else:
         least = footprint.vram_gib(work, _leanest(work, plans, card))
