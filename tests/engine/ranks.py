@@ -45,7 +45,8 @@ class Pair:
         assert {n: (t.shape, t.dtype) for n, t in kept.items()} == {
             n: (t.shape, t.dtype) for n, t in wanted.items()
         }
-        assert [event.step for event in joint.events("training")] == [0, 2]
+        # With graphs a step is logged, and so the pause asked for, once the next is under way.
+        assert [event.step for event in joint.events("training")] == [0, 2 + joint.plan.graph]
         for kind, key in (("step", "loss"), ("step", "gradient_norm"), ("validation", "loss")):
             ours, theirs = ([getattr(e, key) for e in rig.events(kind)] for rig in (joint, alone))
             assert ours == pytest.approx(theirs, rel=share)

@@ -29,7 +29,7 @@ from impasto.runs.checkpoints import Arrays
 from impasto_common.errors import Refused
 
 _TAGS = 10
-_SETTINGS = {
+SETTING_KEYS = {
     "model": "ss_sd_model_name",
     "resolution": "ss_resolution",
     "prediction": "modelspec.prediction_type",
@@ -64,7 +64,9 @@ def inspect_adapter(path: Path) -> dict[str, Any]:
         "text_layers": sum(map(is_text_layer, file.layers)),
         "triggers": [word.strip() for word in phrase.split(",") if word.strip()],
         "tags": _commonest_tags(file),
-        "settings": {name: file.metadata[k] for name, k in _SETTINGS.items() if k in file.metadata},
+        "settings": {
+            name: file.metadata[k] for name, k in SETTING_KEYS.items() if k in file.metadata
+        },
         "obstacle": file.obstacle,
     }
 

@@ -13,20 +13,12 @@ from impasto.catalog.header import Header, read_header
 from impasto.catalog.recognition import contents_of
 from impasto.catalog.single_file import recognise
 from impasto.runs.adapter_file import NotAnAdapter
-from impasto.runs.adapter_tools import inspect_adapter
+from impasto.runs.adapter_tools import SETTING_KEYS, inspect_adapter
 from impasto.runs.checkpoints import Description
 from impasto_common.errors import Refused
 
 Facts = dict[str, Any]
 _VECTOR_NAMES = {"clip_l", "clip_g", "emb_params"}
-_SETTINGS = {
-    "model": "ss_sd_model_name",
-    "resolution": "ss_resolution",
-    "prediction": "modelspec.prediction_type",
-    "learning_rate": "ss_learning_rate",
-    "steps": "ss_steps",
-    "pictures": "ss_num_train_images",
-}
 
 
 def inspect_file(path: Path) -> Facts:
@@ -47,7 +39,9 @@ def inspect_file(path: Path) -> Facts:
     phrase = header.metadata.get("modelspec.trigger_phrase", "")
     return {
         "triggers": [word.strip() for word in phrase.split(",") if word.strip()],
-        "settings": {n: header.metadata[k] for n, k in _SETTINGS.items() if k in header.metadata},
+        "settings": {
+            n: header.metadata[k] for n, k in SETTING_KEYS.items() if k in header.metadata
+        },
         "obstacle": None,
     } | facts
 

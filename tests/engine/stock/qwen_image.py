@@ -67,7 +67,7 @@ class QwenImageStock(PromptByPrompt):
             return BatchFeature({**pipeline.tokenizer(text, **options), **picture})
 
         def mark_the_picture(encoder, args, kwargs):
-            """transformers 4 did this itself; diffusers has yet to (its issue 14194)."""
+            """transformers 4 did this itself; diffusers has yet to."""
             types = kwargs["input_ids"] == encoder.config.image_token_id
             return args, kwargs | {"mm_token_type_ids": types.to(torch.int)}
 
