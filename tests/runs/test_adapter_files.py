@@ -106,7 +106,8 @@ def test_a_file_whose_change_cannot_be_kept_is_refused(write, tensors, cause):
 def test_a_missing_or_cut_off_file_is_named_as_such(write):
     path = write(lora(FLUX))
     path.write_bytes(path.read_bytes()[:-9])
-    for bad, cause in ((path, "cut off"), (path.with_stem("other"), "no file")):
+    (page := path.with_stem("page")).write_text("<!DOCTYPE html><html>Sign in</html>")
+    for bad, cause in ((path, "cut off"), (path.with_stem("other"), "no file"), (page, "web page")):
         with pytest.raises(BadSetting, match=cause):
             implied(bad)
 

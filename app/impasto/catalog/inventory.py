@@ -33,7 +33,13 @@ def take_inventory(folders: Sequence[Path] | None = None) -> list[Entry]:
         try:
             entries.append(_folder(path) if path.is_dir() else _file(path, surroundings))
         except Refused as error:
-            entries.append(Entry(path, "unusable", error.cause.replace(str(path), "It", 1)))
+            entries.append(
+                Entry(
+                    path,
+                    "unusable",
+                    error.cause.replace(f"read {path}", "read it").replace(str(path), "It", 1),
+                )
+            )
     return [entry for entry in entries if entry]
 
 

@@ -42,10 +42,13 @@ def command(
     from impasto.runs.folder import RunFolder
     from impasto.runs.start import suggested_name, unused_folder
     from impasto.settings.config_file import read_config
+    from impasto.settings.importers.recognise import refuse_if_foreign
     from impasto.settings.layers import merge, parse_assignments, split_entries
 
     if resume and out is None:
         raise Refused("--resume does not say which run.", "Name its folder with --out.")
+    if config:
+        refuse_if_foreign(config)
     several = split_entries("device.gpus", gpus) if gpus and "," in gpus else None
     options = {
         ("model", "source"): model,

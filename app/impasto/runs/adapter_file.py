@@ -13,6 +13,7 @@ from safetensors import SafetensorError, deserialize, safe_open
 
 from impasto.catalog.adapter_names import plain_name
 from impasto.catalog.adapter_shapes import group_count, rank_of_whole
+from impasto.catalog.header import read_header
 from impasto.runs.adapter_forms import LOHA_KEYS, LOKR_KEYS
 from impasto.runs.checkpoints import Arrays
 from impasto_common.errors import Refused
@@ -97,6 +98,8 @@ def _read_header(path: Path) -> dict[str, str]:
         with safe_open(path, framework="numpy") as file:
             keys, metadata = file.keys(), file.metadata() or {}
     except (SafetensorError, OSError) as error:
+        # It names the usual faults, such as a saved web page.
+        read_header(path)
         raise Refused(
             f"{path} is cut off, or is not a safetensors file ({error}).",
             "Download it again, as .safetensors.",

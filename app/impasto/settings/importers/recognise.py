@@ -29,6 +29,18 @@ def convert_file(path: Path, identify: Callable[[str], str | None]) -> Conversio
     return conversion
 
 
+def refuse_if_foreign(path: Path) -> None:
+    """For a file that was given as one of our own."""
+    try:
+        tool = _tool(path, read_document(path))
+    except Refused:
+        return
+    raise Refused(
+        f"{path.name} is a config of {tool}.",
+        f'`impasto import "{path}" --out CONFIG` makes one of Impasto\'s from it.',
+    )
+
+
 def _tool(path: Path, document: Any) -> str:
     top = set(document) if isinstance(document, dict) else set()
     is_toml = path.suffix.lower() == ".toml"
