@@ -65,8 +65,8 @@ def bench_settings(family: str, size: str, changes: Layer, scratch: Path) -> Lay
 def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
     """The mean step, with loading and logging. The peak covers every stage of the run."""
     times = [e.time for e in EventReader(run.events).read() if isinstance(e, events.Step)]
-    # A step is logged once the next is launched. The last has no next, and would seem short.
-    times = times[:-1] if len(times) > 2 else times
+    # With graphs a step is logged once the next is launched, so the last would seem short.
+    times = times[:-1] if state.plan.get("graph") and len(times) > 2 else times
     times = times[min(_WARM_UP_STEPS - 1, max(0, len(times) - 2)) :]
     if len(times) < 2 or state.ended is None or state.started is None:
         raise ImpastoError("The run was too short to time.", "Let it take two steps or more.")
