@@ -15,8 +15,10 @@ import torch
 
 from impasto.catalog import library
 from impasto.catalog.inventory import take_inventory
-from impasto.catalog.sources import chosen_files, describe_model, fetch_model
+from impasto.catalog.sources import chosen_files, describe_model, fetch_model, file_notices
+from impasto.catalog.standin import BLUEPRINTS
 from impasto.engine.loading import load
+from impasto.runs.resolve import resolve_recipe
 from impasto.settings.layers import BadSetting
 from impasto.settings.model import ModelSettings
 from impasto_common.errors import Refused
@@ -60,6 +62,11 @@ QWEN = {
     "transformer_blocks.0.img_mod.1.weight": [1],
     "proj_out.weight": [1],
 }
+ANIMA = {
+    "llm_adapter.blocks.0.cross_attn.q_proj.weight": [1],
+    "x_embedder.proj.1.weight": [2048, 68],
+    "blocks.0.cross_attn.k_proj.weight": [1, 1024],
+}
 Z_IMAGE = {
     "cap_embedder.1.weight": [3840, 2560],
     "cap_pad_token": [1],
@@ -93,13 +100,17 @@ def describe(path, **settings):
         ("a", flux("distilled_guidance_layer.in_proj.weight"), "chroma"),
         ("credit", QWEN, "qwen-image"),
         ("qwen_image_edit_fp8", QWEN, "qwen-image/edit"),
+        ("Qwen-Image-Edit", QWEN, "qwen-image/edit"),
+        ("Flow_LowVRAM_HIGHRES", wan(5120, 16), "wan/t2v-14b"),
     ],
 )
 def test_the_published_sizes_tell_the_variant(hollow, name, shapes, family):
     assert describe(hollow(name, shapes)).spec.full_name == family
 
 
-@pytest.mark.parametrize("form", ["wan2.2_{}_noise", "Flow14B{}Noise", "mine-{}"])
+@pytest.mark.parametrize(
+    "form", ["wan2.2_{}_noise", "Flow14B{}Noise", "mine-{}", "Fox_t2v{}V20", "mix_{}v2"]
+)
 def test_an_expert_finds_the_other_whichever_is_named(hollow, form):
     words = {"w": ("high", "low"), "F": ("High", "Low"), "m": ("HIGH", "LOW")}[form[0]]
     high = hollow(form.format(words[0]), wan(5120, 16))
@@ -112,6 +123,9 @@ def test_an_expert_finds_the_other_whichever_is_named(hollow, form):
     for named in (high, low):
         parts = describe(named).parts
         assert (parts["transformer"].place, parts["transformer_2"].place) == (high, low)
+    for model, second in ((low, high), (low, other), (other, high)):
+        with pytest.raises(BadSetting, match="but its name says"):
+            describe(model, low_noise=second)
 
 
 @pytest.mark.parametrize(
@@ -286,3 +300,75 @@ def test_the_library_lists_a_folder_and_lends_its_parts(impasto, tiny_model, tmp
     assert take_inventory() == []
     with pytest.raises(Refused, match="no folder"):
         library.add_folder(tmp_path / "nowhere")
+
+
+def test_block_scaled_fp8_is_refused_and_never_found(hollow):
+    scales = {"model.layers.0.mlp.up_proj.weight_scale_inv": [76, 20]}
+    model, encoder = hollow("z", Z_IMAGE), hollow("text_encoders/fp8", qwen3(2560) | scales)
+    assert "text_encoder" in describe(model).missing
+    with pytest.raises(BadSetting, match="block-scaled fp8"):
+        describe(model, text_encoders=[encoder])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "width", "name"),
+    [
+        (Z_IMAGE, 2560, "qwen_3_4b"),
+        (flux(FLUX2, 12288, 4096, 128), 4096, "qwen_3_8b_fp8mixed"),
+        (ANIMA, 1024, "qwen_3_06b_base"),
+    ],
+)
+def test_the_usual_encoder_goes_before_a_look_alike_and_is_named(hollow, shapes, width, name):
+    model = hollow("model", shapes)
+    alike = hollow("text_encoders/qwen_3_4b_thinking", qwen3(width) | {"lm_head.weight": [9]})
+    assert describe(model).parts["text_encoder"].place == alike
+    usual = hollow(f"text_encoders/{name}", qwen3(width))
+    (notice,) = file_notices(describe(model))
+    assert f"text_encoder from {usual}" in notice
+
+
+def test_a_variant_that_was_guessed_is_named(hollow):
+    (notice,) = file_notices(describe(hollow("mix", wan(5120, 16))))
+    assert "(wan/t2v-14b)" in notice
+    assert "model.variant" in notice
+
+
+@pytest.mark.parametrize("name", ["qwen_image_edit_2509_fp8", "QwenImageEdit-2511"])
+def test_later_edit_models_are_refused_by_name(hollow, name):
+    with pytest.raises(Refused, match="by its name, Qwen-Image-Edit 25"):
+        describe(file := hollow(name, QWEN))
+    assert describe(file, variant="qwen-image/edit").spec.variant == "edit"
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen-image/edit", "fox"), ("qwen-image", "edit")])
+def test_our_own_file_keeps_its_variant_under_any_name(tiny_model, tmp_path, family, name):
+    file = write_comfyui(tiny_model(family), tmp_path)
+    assert describe(file.rename(file.with_stem(name))).spec.full_name == family
+
+
+@pytest.mark.parametrize("vocabulary", ["clip", "qwen2", "t5"])
+@pytest.mark.parametrize("shapes", [Z_IMAGE, QWEN, wan(1536, 16)])
+def test_a_named_vocabulary_of_another_size_is_refused(hollow, shapes, vocabulary):
+    with pytest.raises(BadSetting, match="tokens, and the"):
+        describe(hollow("model", shapes), tokenizer=BLUEPRINTS / "vocabularies" / vocabulary)
+
+
+def test_a_named_vocabulary_gets_qwen3s_chat_template(tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("z-image"), tmp_path, vocabulary=False)
+    named = shutil.copytree(BLUEPRINTS / "vocabularies" / "qwen2", tmp_path / "named")
+    (named / "chat_template.jinja").write_text("system")
+    with pytest.raises(BadSetting, match="without Qwen3's tokens"):
+        describe(file, tokenizer=named)
+    (named / "added_tokens.json").write_text('{"</think>": 300}')
+    model = describe(file, tokenizer=named)
+    tokenizer = load(model, "tokenizer", torch.device("cpu"), torch.float32)
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "fox"}], tokenize=False)
+    assert chat == "<|im_start|>user\nfox<|im_end|>\n"
+    (named / "spiece.model").write_text("cut off")
+    with pytest.raises(BadSetting, match="damaged"):
+        describe(file, tokenizer=named)
+
+
+def test_chroma_is_trained_unshifted_from_a_file_and_from_the_catalog(hollow):
+    for source in (hollow("a", flux("distilled_guidance_layer.in_proj.weight")), "chroma1-hd"):
+        assert resolve_recipe({"model": {"source": str(source)}})[1].noise.shift == 1

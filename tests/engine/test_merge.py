@@ -88,6 +88,16 @@ def test_the_command_merges_a_fused_layer_into_a_file(impasto, tiny_model, tmp_p
         merge_adapter(file, str(model), tmp_path / "other")
 
 
+def test_one_expert_is_merged_without_the_other(tiny_model, tmp_path):
+    high = write_comfyui(tiny_model("wan/t2v-a14b"), tmp_path)
+    low = high.with_name(high.name.replace("high", "low"))
+    high.unlink()
+    layer, file = "lora_unet_blocks_0_self_attn_q", tmp_path / "a.safetensors"
+    adapter = write_adapter(file, {layer: LORA})
+    assert merge_adapter(file, str(low), tmp_path / "merged").family == "wan/t2v-a14b"
+    assert_merged(tmp_path / "merged", low, adapter, {layer: "blocks.0.self_attn.q.weight"}, 1)
+
+
 def test_bf16_is_rounded_as_torch_rounds_it():
     values = torch.cat([torch.randn(10_000), 1 + torch.arange(8) / 256])
     expected = values.bfloat16().view(torch.int16).numpy()

@@ -49,7 +49,9 @@ class Layout(_Table):
     members: dict[str, str] = {}
     flags: dict[str, str] = {}
     # Patterns in file names, for variants and components that headers do not tell apart.
+    # The first two see a name as it is written, and the last in lower case.
     variant_names: dict[str, str] = {}
+    refused_names: dict[str, str] = {}
     part_names: dict[str, str] = {}
 
     # The file's names, then diffusers'. Those in adapter_names.toml need not be repeated.

@@ -20,6 +20,8 @@ from impasto_common.errors import Refused
 _ADAPTER_MARKS = ("lora_", ".lora.", ".hada_", ".lokr_")
 _QUANTISED_MARKS = (*SCALES, ".absmax", ".qweight")
 _REMEMBERED_FILES = 4096
+# In the metadata of a file that we wrote, whose sizes may not tell its variant.
+VARIANT_KEY = "impasto_variant"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Contents:
     is_adapter: bool
     predicts_v: bool
     has_zero_terminal_snr: bool
+    variant: str | None = None
 
     @property
     def denoiser(self) -> Network | None:
@@ -82,6 +85,7 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
         predicts_v="v_pred" in header.tensors
         or header.metadata.get("modelspec.prediction_type") == "v",
         has_zero_terminal_snr="ztsnr" in header.tensors,
+        variant=header.metadata.get(VARIANT_KEY),
     )
 
 
@@ -148,6 +152,8 @@ def _measure(
 def _quantisation(header: Header, prefix: str) -> str | None:
     """Any but fp8 with one scale for each layer."""
     for name, entry in header.tensors.items():
+        if name.startswith(prefix) and name.endswith("weight_scale_inv"):
+            return "block-scaled fp8 (as in Qwen's own FP8 releases)"
         if name.startswith(prefix) and (
             (name.endswith(SCALES) and math.prod(entry["shape"]) != 1)
             or (name.endswith("weight") and not re.match("B?F", entry["dtype"]))

@@ -79,14 +79,26 @@ def open_checkpoint(path: Path, settings: ModelSettings | None = None) -> ModelF
     """The family's bundled configs, with files for the weights. Some may still be `missing`."""
     settings = settings or ModelSettings()
     found = recognise(path, settings)
-    own, rest = denoisers(found, settings), find_parts(found, settings, Surroundings())
+    return _as_folder(found, denoisers(found, settings), settings)
+
+
+def open_alone(path: Path) -> ModelFolder:
+    """To change its weights without running it, for which one expert needs no other."""
+    found = _identify(path, None)
+    model = _as_folder(found, {found.spec.components.denoiser: found.denoiser}, ModelSettings())
+    model.check_supported()
+    return model
+
+
+def _as_folder(found: Recognised, own: dict[str, Network], settings: ModelSettings) -> ModelFolder:
+    rest = find_parts(found, settings, Surroundings())
     scheduler = {
         "prediction_type": "v_prediction" if found.contents.predicts_v else "epsilon",
         "rescale_betas_zero_snr": found.contents.has_zero_terminal_snr,
     }
     return replace(
         blueprint_folder(found.spec, found.size),
-        checkpoint=path,
+        checkpoint=found.contents.path,
         scheduler=scheduler if found.spec.objective == "diffusion" else {},
         parts=own | rest.networks,
         folders=rest.folders,
@@ -117,6 +129,18 @@ def find_parts(found: Recognised, settings: ModelSettings, surroundings: Surroun
 
 
 def recognise(path: Path, settings: ModelSettings | None = None) -> Recognised:
+    found = _identify(path, settings)
+    for pattern, what in found.denoiser.layout.refused_names.items():
+        if re.search(pattern, path.name) and not (settings and settings.variant):
+            raise Refused(
+                f"{path} is, by its name, {what}, which Impasto cannot train.",
+                f"Use an ordinary {found.spec.title} model. If this is one, "
+                f"set model.variant to {found.spec.full_name}.",
+            )
+    return found
+
+
+def _identify(path: Path, settings: ModelSettings | None) -> Recognised:
     contents = contents_of(path)
     if not (network := contents.denoiser):
         raise _not_a_model(contents)
@@ -129,7 +153,7 @@ def recognise(path: Path, settings: ModelSettings | None = None) -> Recognised:
         configs = (blueprint_config(spec, size, spec.components.denoiser) for spec in variants)
         fitting = [s for s, c in zip(variants, configs, strict=True) if not network.differences(c)]
         if fitting:
-            return Recognised(_variant(path, fitting, settings), size, contents, network)
+            return Recognised(_variant(contents, fitting, settings), size, contents, network)
     raise _look_alike(path, family, network)
 
 
@@ -140,8 +164,9 @@ def _vocabulary(
     surroundings: Surroundings,
 ) -> Path | None:
     if settings.tokenizer:
-        check_vocabulary(folder := Path(settings.tokenizer).expanduser().absolute())
-        return folder
+        folder = Path(settings.tokenizer).expanduser().absolute()
+        (encoder,) = (slot for slot in found.slots() if slot.component == "text_encoder")
+        return vocabularies.from_named(folder, encoder)
     for folder in hub.cached_folders(found.spec, TOKENIZER):
         with contextlib.suppress(Refused):
             check_vocabulary(folder)
@@ -157,10 +182,11 @@ def denoisers(found: Recognised, settings: ModelSettings) -> dict[str, Network]:
     components, path = found.spec.components, found.contents.path
     if not components.experts:
         return {components.denoiser: found.denoiser}
+    words = [title.partition("_")[0] for title in components.experts]
     if settings.low_noise:
         files = [path, Path(settings.low_noise).expanduser().absolute()]
+        _refuse_swapped(files, words)
     else:
-        words = [title.partition("_")[0] for title in components.experts]
         files = [_sibling(path, words, word) for word in words]
     networks = [contents_of(file).denoiser if file.is_file() else None for file in files]
     alike = [
@@ -178,17 +204,35 @@ def denoisers(found: Recognised, settings: ModelSettings) -> dict[str, Network]:
     return dict(zip(components.experts.values(), filter(None, networks), strict=True))
 
 
+def _refuse_swapped(files: list[Path], words: list[str]) -> None:
+    for file, word in zip(files, words, strict=True):
+        said = {each.lower() for each in re.findall(_any_of(words), file.name)}
+        if said and word not in said:
+            raise BadSetting(
+                "model.low_noise",
+                f"{file} is given as the {word}-noise expert, but its name says {said.pop()}.",
+                "Name the high-noise file as the model, and the low-noise file as "
+                "model.low_noise. If the name misleads, rename the file.",
+            )
+
+
 def _sibling(path: Path, words: list[str], word: str) -> Path:
     def in_same_case(match: re.Match[str]) -> str:
         return word.upper() if match[0].isupper() else word.title() if match[0].istitle() else word
 
-    # Not inside another word, such as `flow` or `highres`.
+    return path.with_name(re.sub(_any_of(words), in_same_case, path.name))
+
+
+def _any_of(words: list[str]) -> str:
+    """Not inside another word, such as `flow` or `highres`."""
     forms = (f"(?<![a-zA-Z]){w}|{w.title()}|(?<![A-Z]){w.upper()}" for w in words)
-    pattern = f"(?:{'|'.join(forms)})(?=noise|[^a-z]|$)"
-    return path.with_name(re.sub(pattern, in_same_case, path.name))
+    return rf"(?:{'|'.join(forms)})(?=noise|v\d|[^a-z]|$)"
 
 
-def _variant(path: Path, fitting: list[FamilySpec], settings: ModelSettings | None) -> FamilySpec:
+def _variant(
+    contents: Contents, fitting: list[FamilySpec], settings: ModelSettings | None
+) -> FamilySpec:
+    path = contents.path
     if settings and settings.variant:
         if named := [spec for spec in fitting if spec.full_name == settings.variant]:
             return named[0]
@@ -201,9 +245,11 @@ def _variant(path: Path, fitting: list[FamilySpec], settings: ModelSettings | No
         fitting = [spec for spec in fitting if spec.components.experts]
         if not fitting:
             raise BadSetting("model.low_noise", f"{path} is a whole model.", "Leave it out.")
+    if recorded := [spec for spec in fitting if spec.full_name == contents.variant]:
+        return recorded[0]
     patterns = layouts()[fitting[0].name].variant_names
     for spec in fitting:
-        if spec.variant in patterns and re.search(patterns[spec.variant], path.name.lower()):
+        if spec.variant in patterns and re.search(patterns[spec.variant], path.name):
             return spec
     return fitting[0]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from impasto.catalog import hub
 from impasto.catalog.families import catalog_models
+from impasto.catalog.layouts import layouts
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.parts import named_parts, slot_for
 from impasto.catalog.recognition import blueprint_config
@@ -85,6 +86,23 @@ def chosen_files(model: ModelFolder, settings: ModelSettings) -> Layer:
         if name := getattr(settings, key):
             chosen[key] = str(Path(name).expanduser().absolute())
     return {key: value for key, value in chosen.items() if value}
+
+
+def file_notices(model: ModelFolder) -> list[str]:
+    """Says what was chosen, since a header cannot tell a network from its look-alikes."""
+    spec, notices = model.spec, []
+    if model.checkpoint and layouts()[spec.name].variant_names:
+        notices.append(
+            f"{model.checkpoint.name} is taken as {spec.title} ({spec.full_name}). "
+            "If it is another variant, set model.variant."
+        )
+    places = {name: part.place for name, part in model.parts.items()} | model.folders
+    if set(places.values()) - {model.checkpoint}:
+        listed = "; ".join(f"{name} from {place}" for name, place in places.items())
+        notices.append(
+            f"This run reads {listed}. To use other files, set model.vae or model.text_encoders."
+        )
+    return notices
 
 
 def _with_replacements(model: ModelFolder, settings: ModelSettings | None) -> ModelFolder:

@@ -19,7 +19,7 @@ from typing import NoReturn
 import psutil
 from wakepy import keep
 
-from impasto.catalog.sources import fetch_model
+from impasto.catalog.sources import fetch_model, file_notices
 from impasto.dataset.training_set import build_training_set
 from impasto.engine.capabilities import measure_capabilities
 from impasto.engine.compiles import reporting_compiles
@@ -128,6 +128,8 @@ def _interrupted(launch: Launch, link: RunLink, outcome: events.Outcome) -> even
 def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
     settings, assignment = link.run.settings(), launch.assignment
     model = fetch_model(resolved(settings.model.source), link, settings.model)
+    for notice in file_notices(model):
+        link.notice(notice)
     policy, products = measure_capabilities(
         promised, launch.backend, launch.gpu, model.spec, settings, link
     )

@@ -12,7 +12,8 @@ from impasto.catalog.adapter_names import is_text_layer
 from impasto.catalog.layouts import layouts
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.pieces import Array, Piece, to_bits
-from impasto.catalog.sources import describe_model, fetch_model
+from impasto.catalog.single_file import open_alone
+from impasto.catalog.sources import describe_model, fetch_model, normalise_source
 from impasto.runs.adapter_family import by_diffusers_name, require_family, require_usable
 from impasto.runs.adapter_file import read_adapter
 from impasto.runs.adapter_forms import refuse_to_replace
@@ -43,7 +44,8 @@ def merge_adapter(
     if not math.isfinite(strength):
         raise Refused(f"The strength cannot be {strength}.", "Use a number such as 0.8.")
     refuse_to_replace(to, overwrite)
-    file, model = read_adapter(path), describe_model(source)
+    file, source = read_adapter(path), normalise_source(source)
+    model = open_alone(Path(source)) if Path(source).is_file() else describe_model(source)
     require_usable(file)
     require_family(file, model.spec)
     denoiser = _denoiser(model)
@@ -79,11 +81,8 @@ def _denoiser(model: ModelFolder) -> str:
     spec = model.spec
     if spec.name not in layouts() or model.has_random_weights:
         raise Refused(f"{model.path} cannot be written as one file.", "Use the adapter as it is.")
-    if not spec.components.experts:
+    if model.checkpoint or not spec.components.experts:
         return spec.components.denoiser
-    for expert in spec.components.experts.values():
-        if expert in model.parts and model.parts[expert].place == model.checkpoint:
-            return expert
     raise Refused(
         f"{spec.title} has two experts, each with its own adapter.",
         "Name the file of the expert that this adapter is for.",

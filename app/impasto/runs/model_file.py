@@ -15,6 +15,7 @@ from impasto.catalog.key_map import KeyMap, network_pieces
 from impasto.catalog.layouts import Layout, layouts
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.pieces import TYPES, Array, Piece, pieces_of, swap_halves, to_bits
+from impasto.catalog.recognition import VARIANT_KEY
 from impasto.runs.tensor_file import Deferred, write_tensors
 from impasto_common.errors import Refused
 
@@ -80,6 +81,7 @@ def write_model_file(
     about = {
         "format": "pt",
         "impasto_version": __version__,
+        VARIANT_KEY: spec.full_name,
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": spec.export.architecture,
         "modelspec.implementation": spec.export.implementation,

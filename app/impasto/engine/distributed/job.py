@@ -8,6 +8,7 @@ from impasto.catalog import footprint
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.plan import WeightType
 from impasto.catalog.planner import Card, choose_plan
+from impasto.catalog.sources import file_notices
 from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.engine import jobs
 from impasto.engine.apply_policy import apply_policy
@@ -19,6 +20,7 @@ from impasto.engine.link import RunLink
 from impasto.engine.memory.attention import use_attention
 from impasto.engine.memory.streaming import CannotPin
 from impasto.runs.planning import work_left
+from impasto.runs.ranks import Rank
 from impasto.runs.supervisor import Attempt, Limits, Verdict
 from impasto.settings.model import Settings
 from impasto_backends.policy import Policy
@@ -47,8 +49,8 @@ def train(
     card = replace(card, vram_gib=card.vram_gib - _BUFFERS_GIB, ram_gib=ram)
     card = weakest(from_all(card), attempt.limits)
     data = build_training_set(settings, model.spec.bucket_step, reporter)
-    _require_same_inputs(model, data)
-    for notice in data.notices:
+    _require_same_inputs(model, data, attempt.rank)
+    for notice in (*file_notices(model), *data.notices):
         reporter.notice(notice)
     work = from_one(work_left(link.run, model.spec, settings, data) if link else None)
     assert work is not None
@@ -112,8 +114,14 @@ def _weaker(first: Card, second: Card) -> Card:
     )
 
 
-def _require_same_inputs(model: ModelFolder, data: TrainingSet) -> None:
-    found = from_all({"model": model.spec.full_name, "pictures and captions": data.fingerprint})
+def _require_same_inputs(model: ModelFolder, data: TrainingSet, rank: Rank) -> None:
+    own = {"model": model.spec.full_name, "pictures and captions": data.fingerprint}
+    # Hashing takes a while, and the ranks of one machine read the very same files.
+    if rank.count > rank.local_count:
+        components = model.spec.components
+        denoisers = tuple(components.experts.values()) or (components.denoiser,)
+        own["model weights"] = model.fingerprint(denoisers)
+    found = from_all(own)
     for number, inputs in enumerate(found):
         for what in (what for what in inputs if inputs[what] != found[0][what]):
             raise Refused(
