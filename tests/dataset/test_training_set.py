@@ -5,6 +5,7 @@ import pytest
 
 from impasto.dataset.pictures import read_picture
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.settings.layers import build_settings
 from impasto_common.errors import Refused
 from tests.dataset.samples import build, encoded, put, quarters
 
@@ -137,3 +138,17 @@ def test_sunsets_are_varied_repeatable_and_of_one_style(tmp_path):
         assert pixels[-1].mean() < 50
         assert pixels.mean(axis=2).max() > 220
         assert "sunset" in path.with_suffix(".txt").read_text(encoding="utf-8")
+
+
+def test_a_folders_caption_extension_comes_first(tmp_path):
+    put(tmp_path / "a.png", caption="usual")
+    put(tmp_path / "a.tags", b"named")
+    put(tmp_path / "b.png", caption="only")
+
+    def captions(**options):
+        return [each.captions[0] for each in build([{"path": tmp_path} | options]).train]
+
+    assert captions() == ["usual", "only"]
+    assert captions(caption_extension="TAGS") == ["named", "only"]
+    with pytest.raises(Refused, match=r"such as \.caption"):
+        build_settings({"data": {"folders": [{"path": tmp_path, "caption_extension": "*.tags"}]}})

@@ -10,6 +10,7 @@ from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs.importing import import_config
 from impasto.runs.resolve import resolve, resolve_recipe
 from impasto.settings.config_file import read_config
+from impasto.settings.draft import DraftFolder
 from impasto.settings.layers import build_settings, merge
 from impasto_common.errors import Refused
 
@@ -178,3 +179,25 @@ def test_the_command_writes_a_config_and_never_overwrites_unasked(foreign, impas
     assert read_config(ours)["adapter"]["rank"] == 24
     result = json.loads(impasto("import", other, "--out", ours, "--overwrite", "--json").stdout)
     assert (result["tool"], read_config(ours)["adapter"]["rank"]) == ("ai-toolkit", 32)
+
+
+@pytest.mark.parametrize(
+    ("line", "extension"),
+    [
+        ('caption_extension = ".tags"', ".tags"),
+        ("", ".caption"),
+        ('caption_extension = ".txt"', None),
+    ],
+)
+def test_the_caption_extension_carries_over(foreign, line, extension):
+    data_set = foreign / "kohya-data.toml"
+    data_set.write_text(data_set.read_text().replace('caption_extension = ".txt"', line))
+    settings, report = imported(foreign / "kohya.toml")
+    assert [folder.caption_extension for folder in settings.data.folders] == [extension] * 2
+    assert {e.fate for name, e in report.items() if "caption_extension" in name} == {"carried"}
+
+
+def test_a_folders_dialog_keeps_the_options_that_it_does_not_show():
+    folder = DraftFolder(path="pictures", options={"caption_extension": ".tags", "repeats": "2"})
+    folder.set_options({"repeats": ""})
+    assert folder.options == {"caption_extension": ".tags"}

@@ -211,7 +211,9 @@ def _add(
 ) -> Scan | None:
     masked = paired = None
     try:
-        scan = sifted(scan_folder(folder.path, reporter, clips=clips), folder, data)
+        extension = folder.caption_extension
+        scan = scan_folder(folder.path, reporter, clips=clips, caption_extension=extension)
+        scan = sifted(scan, folder, data)
         masked = MaskedScan(scan, {})
         masked = find_masks(scan, data.masks, folder.masks, reporter)
         paired = find_pairs(masked.scan, folder.before, reporter)

@@ -58,9 +58,15 @@ class Scan:
     unread_clips: tuple[str, ...] = ()  # Where the scan was for pictures alone.
 
 
-def scan_folder(root: Path, reporter: Reporter = SILENT, *, clips: bool = True) -> Scan:
+def scan_folder(
+    root: Path,
+    reporter: Reporter = SILENT,
+    *,
+    clips: bool = True,
+    caption_extension: str | None = None,
+) -> Scan:
     """Decode every picture that is new or changed since the last scan. Writes nothing in `root`."""
-    scan = list_folder(root, reporter)
+    scan = list_folder(root, reporter, caption_extension=caption_extension)
     paths = dict.fromkeys(item.path for item in scan.items)
     index = {path: known for path, known in load_index(scan.root).items() if path in paths}
     if not clips:
@@ -72,10 +78,12 @@ def scan_folder(root: Path, reporter: Reporter = SILENT, *, clips: bool = True) 
     return replace(scan, items=tuple(items))
 
 
-def list_folder(root: Path, reporter: Reporter = SILENT) -> Scan:
+def list_folder(
+    root: Path, reporter: Reporter = SILENT, *, caption_extension: str | None = None
+) -> Scan:
     """The items with their captions. No picture is opened, so none has a size or a digest."""
     root = Path(root).expanduser().absolute()
-    found = find_pictures(root, reporter)
+    found = find_pictures(root, reporter, caption_extension=caption_extension)
     metadata = read_metadata(root, found.metadata_files, found.pictures)
     left_out = {
         normal_name(folder) + name

@@ -39,7 +39,9 @@ class Source:
 
 
 def read_source(folder: DataFolder, data: DataSettings, reporter: Reporter) -> Source:
-    scan = sifted(scan_folder(folder.path, reporter, clips=data.frames is not None), folder, data)
+    clips, extension = data.frames is not None, folder.caption_extension
+    scan = scan_folder(folder.path, reporter, clips=clips, caption_extension=extension)
+    scan = sifted(scan, folder, data)
     masked = find_masks(scan, data.masks, folder.masks, reporter)
     paired = find_pairs(masked.scan, folder.before, reporter)
     scan = paired.scan

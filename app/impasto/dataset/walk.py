@@ -36,7 +36,9 @@ class Found:
     unreadable_folders: list[str] = field(default_factory=list)
 
 
-def find_pictures(root: Path, reporter: Reporter, *, masks_too: bool = False) -> Found:
+def find_pictures(
+    root: Path, reporter: Reporter, *, masks_too: bool = False, caption_extension: str | None = None
+) -> Found:
     found = Found()
     files = 0
     for prefix, entries in _folders(root, found.unreadable_folders):
@@ -46,6 +48,8 @@ def find_pictures(root: Path, reporter: Reporter, *, masks_too: bool = False) ->
         if masks_too:
             names += [name for name in beside if name.lower().endswith(MASK_SUFFIX)]
         captions = _paired(names, beside, ".caption") | _paired(names, beside, ".txt")
+        if caption_extension:
+            captions |= _paired(names, beside, caption_extension)
         found.pictures.update({prefix + name: captions.get(name) for name in names})
         masks = _paired(names, beside, MASK_SUFFIX)
         found.masks.update({prefix + name: mask for name, mask in masks.items()})

@@ -45,8 +45,10 @@ def _merge_twins(conversion: Conversion) -> None:
 
 
 def _items(folder: Folder) -> tuple[Item, ...]:
+    path, choice = Path(folder.path), folder.options.get("caption_extension")
+    extension = choice.value if choice else None
     try:
-        return list_folder(Path(folder.path)).items if Path(folder.path).is_absolute() else ()
+        return list_folder(path, caption_extension=extension).items if path.is_absolute() else ()
     except (Refused, ValueError):
         return ()
 

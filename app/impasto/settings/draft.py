@@ -78,7 +78,8 @@ class DraftFolder(BaseModel):
         return self.options.get("regularisation") == "yes"
 
     def set_options(self, typed: dict[str, str]) -> None:
-        """Raises BadSetting, and then changes nothing."""
+        """Raises BadSetting, and then changes nothing. Options that `typed` lacks are kept."""
+        typed = self.options | typed
         options = {name: text.strip() for name, text in typed.items() if text.strip()}
         build_settings({"data": {"folders": [{"path": self.path} | options]}})
         self.options = options

@@ -1,5 +1,6 @@
 """Every setting of a run, with its explanation. None means that Impasto chooses."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +17,7 @@ CaptionLines = Literal["join", "first", "random"]
 MaskSource = Literal["auto", "alpha", "off"]
 Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
+EXTENSION = r"\.?[a-zA-Z0-9][\w.-]*"
 
 
 class ModelSettings(Table):
@@ -69,6 +71,16 @@ class DataFolder(Table):
     regularisation: bool = setting(
         False, "These pictures show what the model should go on knowing. They get no trigger word."
     )
+    caption_extension: str | None = setting(
+        None, "Caption files that end so, such as .tags, come before .txt and .caption."
+    )
+
+    @field_validator("caption_extension")
+    @classmethod
+    def _is_an_extension(cls, written: str | None) -> str | None:
+        if written is not None and not re.fullmatch(EXTENSION, written):
+            raise ValueError("it must be a file's extension, such as .caption")
+        return written and "." + written.lower().removeprefix(".")
 
 
 class DataSettings(Table):

@@ -229,7 +229,7 @@ def _add_data_set(data: Section) -> None:
     if caption := data.text("default_caption"):
         folder.caption = data.choice(caption, "default_caption")
     shared.add_sizes(data, "resolution", folder.path, listed(data.get("resolution", 512)))
-    shared.check_caption_extension(data, "caption_ext", "txt")
+    shared.add_caption_extension(folder, data, "caption_ext", "txt")
     data.put("data.shuffle_tags", data.flag("shuffle_tokens"), "shuffle_tokens")
     # It keeps these from being dropped, not from being shuffled.
     data.idle("keep_tokens")

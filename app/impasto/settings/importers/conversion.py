@@ -141,6 +141,8 @@ def _goes_without_saying(entry: Entry) -> bool:
     """Their default, and ours too."""
     if not entry.is_default or entry.fate != "carried" or entry.reason:
         return False
+    if any(key.endswith("].caption_extension") for key in entry.became):
+        return False
     return all(
         value == attrgetter(key)(Settings())
         for key, value in entry.became.items()

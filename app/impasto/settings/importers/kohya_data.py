@@ -65,6 +65,7 @@ def _add_subset(subset: Section) -> None:
     if subset.text("metadata_file"):
         subset.mark("attention", _METADATA, "metadata_file")
     _add_masks(subset, folder)
+    shared.add_caption_extension(folder, subset, "caption_extension", ".caption")
     _put_subset_settings(subset, folder.path)
 
 
@@ -75,6 +76,7 @@ def _add_parent(args: Section, key: str, is_regularisation: bool) -> None:
     parent = shared.add_folder(args, key, args.choice(is_regularisation, key))
     parent.reads_subfolders = True
     _add_masks(args, parent)
+    shared.add_caption_extension(parent, args, "caption_extension", ".caption")
     if args.text("in_json"):
         parent.options["repeats"] = args.choice(args.whole("dataset_repeats", 1), "dataset_repeats")
         return
@@ -114,7 +116,7 @@ def _put_subset_settings(subset: Section, folder: str) -> None:
         "data.caption_dropout", subset.number("caption_dropout_rate"), "caption_dropout_rate"
     )
     shared.put_tag_shuffling(subset, "shuffle_caption", "keep_tokens", 0)
-    shared.check_caption_extension(subset, "caption_extension", ".caption")
+    subset.idle("caption_extension")
     if subset.flag("enable_wildcard"):
         note = "A line is drawn at random, but {a|b} stays as it is written."
         subset.put("data.caption_lines", "random", "enable_wildcard", note=note)

@@ -9,6 +9,7 @@ from pathlib import Path
 from impasto.settings.importers.conversion import Choice, Conversion, Folder
 from impasto.settings.importers.files import find, tidy_path
 from impasto.settings.importers.section import Section
+from impasto.settings.model import EXTENSION
 from impasto_common.errors import Refused
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.ckpt)(?<!\.gguf)", re.ASCII)
@@ -137,15 +138,16 @@ def put_tag_shuffling(section: Section, key: str, kept: str, default_kept: int) 
         section.put("data.keep_tags", section.whole(kept, default_kept), kept)
 
 
-def check_caption_extension(section: Section, key: str, default: str) -> None:
-    extension = "." + section.text(key, default).lower().lstrip(".")
+def add_caption_extension(folder: Folder, section: Section, key: str, default: str) -> None:
+    written = (section.text(key, default) or default).lower()
+    extension = "." + written.lstrip(".")
     if extension == ".txt":
         section.mark("carried", "Impasto reads these by itself.", key)
-    elif extension == ".caption":
-        section.mark("changed", "Impasto reads these, but a .txt beside one comes first.", key)
-    else:
-        advice = "Impasto reads captions from .txt and .caption files. Rename yours."
+    elif extension == ".json" or not re.fullmatch(EXTENSION, extension):
+        advice = "Impasto cannot read these captions. Put each in a .txt named like its picture."
         section.mark("attention", advice, key)
+    else:
+        folder.options["caption_extension"] = section.choice(extension, key)
 
 
 def add_folder(section: Section, key: str, is_regularisation: Choice) -> Folder:
