@@ -111,7 +111,7 @@ def test_two_machines_step_down_together_and_need_no_shared_disk(impasto, job, t
             machine.terminate()
     assert [machine.returncode for machine in machines] == [0, 0], output
     assert "Rank 1 (CPU): The card ran out of memory" in output[0]
-    assert "Training 4 steps from step 2" in output[0]
+    assert "Training 4 steps, 2 of them done," in output[0]
     assert not (tmp_path / "machine-1").exists()
     impasto("train", *job("one", "train.steps=4", "save.every=0"))
     assert_same_weights(tmp_path / "machine-0", tmp_path / "one")

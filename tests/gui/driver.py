@@ -65,7 +65,8 @@ class Driver:
     def ask(self, question: str) -> Any:
         assert self.process.stdin is not None
         assert self.process.stdout is not None
-        print(question, file=self.process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):
+            print(question, file=self.process.stdin, flush=True)
         answer = self.process.stdout.readline()
         assert answer, f"The window ended with status {self.process.wait()}."
         return json.loads(answer)
