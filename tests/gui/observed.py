@@ -3,6 +3,7 @@
 It only looks. Every click and key comes from outside, through the X server.
 """
 
+import faulthandler
 import json
 import locale
 import os
@@ -123,6 +124,8 @@ class _MainThreadOnly:
 
 def main() -> None:
     from impasto.cli.main import main as impasto
+
+    faulthandler.enable()
 
     load, loop = tk.Tk._loadtk, tk.Misc.mainloop  # type: ignore[attr-defined]
 
