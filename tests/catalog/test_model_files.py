@@ -15,7 +15,13 @@ import torch
 
 from impasto.catalog import library
 from impasto.catalog.inventory import take_inventory
-from impasto.catalog.sources import chosen_files, describe_model, fetch_model, file_notices
+from impasto.catalog.sources import (
+    chosen_files,
+    describe_model,
+    fetch_model,
+    file_notices,
+    normalise_source,
+)
 from impasto.catalog.standin import BLUEPRINTS
 from impasto.engine.loading import load
 from impasto.runs.resolve import resolve_recipe
@@ -372,3 +378,14 @@ def test_a_named_vocabulary_gets_qwen3s_chat_template(tiny_model, tmp_path):
 def test_chroma_is_trained_unshifted_from_a_file_and_from_the_catalog(hollow):
     for source in (hollow("a", flux("distilled_guidance_layer.in_proj.weight")), "chroma1-hd"):
         assert resolve_recipe({"model": {"source": str(source)}})[1].noise.shift == 1
+
+
+def test_a_model_in_the_library_is_found_by_its_name_if_that_is_its_alone(tmp_path):
+    for folder in ("a", "b"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "ponyXL.safetensors").touch()
+    library.add_folder(tmp_path / "a")
+    assert normalise_source("ponyxl") == str(tmp_path / "a/ponyXL.safetensors")
+    library.add_folder(tmp_path / "b")
+    with pytest.raises(Refused, match="Several files"):
+        normalise_source("ponyXL.safetensors")

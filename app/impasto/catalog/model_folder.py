@@ -135,7 +135,8 @@ class ModelFolder:
             f"{self.checkpoint} has no {' and no '.join(self.missing.values())}, "
             "and none that fits was found on this computer.",
             "Add ComfyUI's or Forge's folder with `impasto models add`, or name the files as "
-            "model.vae, model.text_encoders and model.tokenizer.",
+            "model.vae, model.text_encoders and model.tokenizer. A VAE is found only if its name "
+            "says whose it is.",
         )
 
     def check_complete(self) -> None:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from impasto.catalog import hub
+from impasto.catalog import hub, library
 from impasto.catalog.families import catalog_models
 from impasto.catalog.layouts import layouts
 from impasto.catalog.model_folder import ModelFolder
@@ -29,6 +29,15 @@ def normalise_source(source: str) -> str:
     hub_id = source.removeprefix("https://huggingface.co/").rstrip("/")
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", hub_id, re.ASCII):
         return hub_id
+    own = library.files_in(library.library_folders())
+    match [
+        each for each in own if source.casefold() in (each.name.casefold(), each.stem.casefold())
+    ]:
+        case [only]:
+            return str(only)
+        case [first, second, *_]:
+            cause = f"Several files in the library are called {source}: {first} and {second}."
+            raise Refused(cause, "Give the whole path.")
     nearest = difflib.get_close_matches(source.lower(), catalog_models(), n=1)
     raise Refused(
         f"The model {source} was not found.",

@@ -82,6 +82,8 @@ def show(model: Model, as_json: JsonFlag = False) -> None:
         out.print(f"  {name:17} no {title} here; {source_of_parts(found.spec)} has it")
     if found.missing:
         out.print("`impasto models fetch` downloads just that, and so does the first run.")
+    if found.spec.components.autoencoder in found.missing:
+        out.print("A VAE is found only if its name says whose it is. model.vae takes any.")
 
 
 @command.command()
