@@ -85,6 +85,7 @@ class ShardedStep(FullStep):
         self._rounds = [names[n : n + self._count] for n in range(0, len(names), self._count)]
         self._owners = dict(zip(names, itertools.cycle(range(self._count))))
         super().__init__(denoiser)
+        self._from_mean_to_sum = self._count / _mean_of_ones(group, self._device)
         self._stored = denoiser.module.state_dict(keep_vars=True) | self._resumable()
         orders.offer(self._gather_stored, self._scatter_stored)
 
@@ -133,7 +134,7 @@ class ShardedStep(FullStep):
         weight, gradient = (torch.cat([pair[side] for pair in incoming]) for side in (0, 1))
         del outgoing, incoming
         # FSDP2 takes the mean over the ranks, whose losses are shares of a sum.
-        gradient = gradient.float().mul_(self._count)
+        gradient = gradient.float().mul_(self._from_mean_to_sum)
         square = self._move_whole(own, weight, gradient, rate) if own else 0.0
         outgoing = list(weight.split([shape[0] for shape in parts]))
         moved = exchange(outgoing, [shard.shape for shard in shards], self._group)
@@ -191,6 +192,16 @@ class ShardedStep(FullStep):
             _local(tensor).copy_(whole.split(rows)[self._number])
         elif not tensor.is_meta:
             tensor.copy_(whole)
+
+
+def _mean_of_ones(group: Any, device: torch.device) -> float:
+    """As FSDP2 takes it. In torch 2.7, gloo gives the sum when it is asked for the mean."""
+    ones, mean = (
+        torch.ones(dist.get_world_size(group), device=device),
+        torch.empty(1, device=device),
+    )
+    dist.reduce_scatter_tensor(mean, ones, dist.ReduceOp.AVG, group)
+    return round(mean.item())
 
 
 def _local(tensor: torch.Tensor | None) -> torch.Tensor:
