@@ -20,3 +20,13 @@ class Silent:
 
 
 SILENT: Reporter = Silent()
+
+
+class Noted(Silent):
+    """Keeps the notices, for a caller that shows them its own way."""
+
+    def __init__(self) -> None:
+        self.notices: list[str] = []
+
+    def notice(self, message: str) -> None:
+        self.notices.append(message)

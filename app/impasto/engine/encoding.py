@@ -250,9 +250,13 @@ class Latents:
         return task.encode(parts, pixels)
 
 
+def tokenizer_names(family: Family) -> list[str]:
+    return [name for name in family.components.text if not family.model.has_weights(name)]
+
+
 def list_cut_captions(family: Family, examples: Sequence[Example], reporter: Reporter) -> None:
     model, cpu = family.model, torch.device("cpu")
-    names = [name for name in family.components.text if not model.has_weights(name)]
+    names = tokenizer_names(family)
     tokenizers = {name: load(model, name, cpu, torch.float32) for name in names if examples}
     for example in examples:
         if cut := max(family.tokens_cut(tokenizers, caption) for caption in example.captions):

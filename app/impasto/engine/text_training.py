@@ -14,7 +14,7 @@ from impasto.catalog.plan import Plan
 from impasto.dataset.captions import whole_word
 from impasto.engine.adapters.adapter import Part
 from impasto.engine.adapters.flat import FlatWeights
-from impasto.engine.encoding import Encoders, Prompt, Texts
+from impasto.engine.encoding import Encoders, Prompt, Texts, tokenizer_names
 from impasto.engine.families import clip
 from impasto.engine.families.base import Family
 from impasto.engine.loading import load
@@ -35,7 +35,7 @@ class Tokens(Texts):
         count = family.settings.embedding.tokens if is_embedding else 0
         self._trigger = triggers[0] if is_embedding else None
         self._words = [f"<|learned-{number}|>" for number in range(count)]
-        self._encoders = Encoders(family, _tokenizer_names(family), _CPU, torch.float32)
+        self._encoders = Encoders(family, tokenizer_names(family), _CPU, torch.float32)
         self._cache = self._encoders.cache("tokens", self._trigger, count)
 
     def _encode(self, prompt: Prompt, parts: dict[str, Any]) -> Tensors:
@@ -60,7 +60,7 @@ def add_embedding(family: Family, encoders: Mapping[str, nn.Module], trigger: st
     settings, start = family.settings.embedding, {}
     layers = dict(zip(_EMBEDDING_NAMES, encoders.values(), strict=False))
     layers = {name: clip.tower(encoder).embeddings for name, encoder in layers.items()}
-    for (name, layer), component in zip(layers.items(), _tokenizer_names(family), strict=True):
+    for (name, layer), component in zip(layers.items(), tokenizer_names(family), strict=True):
         tokenizer = load(family.model, component, _CPU, torch.float32)
         ids = tokenizer(settings.start.strip() or trigger, add_special_tokens=False).input_ids
         table = layer.get_parameter("token_embedding.weight")
@@ -82,7 +82,3 @@ class _WithNewWords(nn.Module):
         is_word = ids[..., None] == count + torch.arange(len(self.vectors), device=ids.device)
         learned = is_word.to(self.vectors.dtype) @ self.vectors
         return torch.where(ids[..., None] < count, self.known(ids.clamp(max=count - 1)), learned)
-
-
-def _tokenizer_names(family: Family) -> list[str]:
-    return [name for name in family.components.text if not family.model.has_weights(name)]

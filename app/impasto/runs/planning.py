@@ -18,6 +18,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings, TrainSettings
 from impasto_backends.registry import get_backend
+from impasto_common.progress import Noted
 from impasto_installers.choices import Machine
 
 # The driver's own share, and room for the desktop to grow. Windows does not fail when the card is
@@ -36,14 +37,6 @@ class Forecast:
     problem: DoesNotFit | None
     # What the run would say of the plan, such as that it is not exact.
     notices: tuple[str, ...] = ()
-
-
-class _Notices(list[str]):
-    def notice(self, message: str) -> None:
-        self.append(message)
-
-    def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
-        """Planning is instant."""
 
 
 def describe_work(spec: FamilySpec, settings: Settings, data: TrainingSet | None = None) -> Work:
@@ -113,9 +106,9 @@ def forecast(
     card = Card(
         policy=policy, vram_gib=usable_gib(settings, total, total - MARGIN_GIB), ram_gib=ram_gib
     )
-    notices = _Notices()
+    noted = Noted()
     try:
-        plan, problem = choose_plan(work, settings, card, notices), None
+        plan, problem = choose_plan(work, settings, card, noted), None
     except DoesNotFit as error:
         plan, problem = leanest_plan(work, settings, card), error
     has_card, on_device = policy.device != "cpu", footprint.vram_gib(work, plan)
@@ -125,5 +118,5 @@ def forecast(
         ram_gib=footprint.ram_gib(work, plan) + (0 if has_card else on_device),
         has_card=has_card,
         problem=problem,
-        notices=tuple(notices),
+        notices=tuple(noted.notices),
     )

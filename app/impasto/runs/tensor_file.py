@@ -9,21 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from impasto.catalog.pieces import TYPES
 from impasto_common.files import replacing
 
 # By their names in numpy and torch: the name in the file, and the bytes of one value.
-_TYPES = {
-    "float64": ("F64", 8),
-    "int64": ("I64", 8),
-    "float32": ("F32", 4),
-    "int32": ("I32", 4),
-    "bfloat16": ("BF16", 2),
-    "float16": ("F16", 2),
-    "int16": ("I16", 2),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-    "bool": ("BOOL", 1),
-}
+_TYPES = {name: (stored, width) for stored, (name, width) in TYPES.items()}
 
 
 @dataclass(frozen=True)

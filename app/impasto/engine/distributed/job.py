@@ -25,7 +25,7 @@ from impasto.runs.supervisor import Attempt, Limits, Verdict
 from impasto.settings.model import Settings
 from impasto_backends.policy import Policy
 from impasto_common.errors import Refused
-from impasto_common.progress import SILENT, Reporter, Silent
+from impasto_common.progress import SILENT, Noted, Reporter
 
 # An allowance for NCCL, which takes its memory beside torch's.
 _BUFFERS_GIB = 0.5
@@ -70,14 +70,14 @@ def train(
     except (CannotPin, RuntimeError, OutOfStep) as error:
         cause = error.__cause__ if isinstance(error, OutOfStep) else error
         assert cause is not None
-        notices = _Notices()
-        card = after_failure(cause, footprint.vram_gib(work, plan), card, notices)
+        noted = Noted()
+        card = after_failure(cause, footprint.vram_gib(work, plan), card, noted)
     limits = Limits(
         vram_gib=min(card.vram_gib, _PLENTY_GIB),
         compile=card.policy.compile,
         pins_memory=card.pins_memory,
     )
-    return Verdict(outcome="again", cause=f"{attempt.rank}: {notices.last}", limits=limits)
+    return Verdict(outcome="again", cause=f"{attempt.rank}: {noted.notices[-1]}", limits=limits)
 
 
 def weakest(cards: Sequence[Card], limits: Limits) -> Card:
@@ -128,10 +128,3 @@ def _require_same_inputs(model: ModelFolder, data: TrainingSet, rank: Rank) -> N
                 f"Rank {number} does not see the same {what} as rank 0.",
                 "Put the same files in the same place on every machine.",
             )
-
-
-class _Notices(Silent):
-    last = ""
-
-    def notice(self, message: str) -> None:
-        self.last = message
