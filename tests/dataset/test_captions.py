@@ -13,7 +13,7 @@ from impasto.dataset.captions import (
     read_caption,
     with_trigger,
 )
-from impasto.settings.model import DataSettings
+from impasto.settings.data import DataSettings
 from tests.dataset.samples import encoded, put, quarters
 
 TYPED = {

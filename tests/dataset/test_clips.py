@@ -16,7 +16,7 @@ from impasto.dataset.pictures import UnusablePicture, read_picture
 from impasto.dataset.scan import scan_folder
 from impasto.dataset.synthetic import paint_clips
 from impasto.dataset.timing import choose_lengths
-from impasto.settings.model import DataSettings
+from impasto.settings.data import DataSettings
 from impasto_common.errors import Refused
 from impasto_installers.environments import Environment, new_folder
 from tests.dataset.films import BT601, BT709, BT2020, counter, film, numbers_in

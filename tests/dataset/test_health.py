@@ -15,7 +15,7 @@ from impasto.dataset.left_out import bring_back, leave_out
 from impasto.dataset.pictures import read_picture
 from impasto.dataset.scan import scan_folder
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.settings.model import DataSettings
+from impasto.settings.data import DataSettings
 from impasto_common.errors import Refused
 from tests.dataset.samples import build, contents, encoded, put
 

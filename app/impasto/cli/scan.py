@@ -65,7 +65,7 @@ def command(
     from impasto.dataset.previews import require_preview_folder, write_previews
     from impasto.dataset.scan import scan_folder
     from impasto.dataset.sources import skip_short_clips
-    from impasto.settings.model import DataFolder, DataSettings
+    from impasto.settings.data import DataFolder, DataSettings
 
     if previews:
         previews = previews.expanduser().absolute()

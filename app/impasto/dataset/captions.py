@@ -8,7 +8,7 @@ from pathlib import Path
 
 from impasto.dataset.encodings import decode_text
 from impasto.dataset.shuffle import shuffled
-from impasto.settings.model import CaptionLines, DataFolder, DataSettings
+from impasto.settings.data import CaptionLines, DataFolder, DataSettings
 from impasto_common.errors import ImpastoError
 
 MAX_CAPTION_BYTES = 256 * 1024

@@ -22,8 +22,8 @@ from impasto.dataset.sources import sifted
 from impasto.dataset.tags import has_tag, tag_counts
 from impasto.dataset.timing import Timing
 from impasto.dataset.walk import caption_file
+from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.draft import Draft
-from impasto.settings.model import DataFolder, DataSettings
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import SILENT, Reporter
 

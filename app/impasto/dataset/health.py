@@ -13,7 +13,7 @@ from impasto.dataset.captions import folder_trigger, has_trigger, trigger_for
 from impasto.dataset.duplicates import find_duplicates
 from impasto.dataset.notices import counted
 from impasto.dataset.scan import Item, Scan
-from impasto.settings.model import DataSettings
+from impasto.settings.data import DataSettings
 
 Kind = Literal[
     "exact_duplicates",

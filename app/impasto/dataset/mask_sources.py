@@ -10,7 +10,7 @@ from impasto.dataset.notices import counted, listed
 from impasto.dataset.scan import Item, Scan, explained
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.walk import find_pictures
-from impasto.settings.model import MaskSource
+from impasto.settings.data import MaskSource
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
 

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from impasto.dataset.formats import is_clip
 from impasto.dataset.scan import Scan
 from impasto.dataset.timing import Timing
-from impasto.settings.model import CaptionLines
+from impasto.settings.data import CaptionLines
 
 _MAX_NAMES = 5
 _MAX_SKIPPED = 20

@@ -19,7 +19,7 @@ from impasto.dataset.notices import (
 from impasto.dataset.pairs import Before, find_pairs
 from impasto.dataset.scan import Item, Scan, scan_folder
 from impasto.dataset.timing import MIN_FRAMES
-from impasto.settings.model import DataFolder, DataSettings
+from impasto.settings.data import DataFolder, DataSettings
 from impasto_common.errors import Refused
 from impasto_common.progress import Reporter
 

@@ -17,8 +17,9 @@ from impasto.dataset.sources import Source, read_source
 from impasto.dataset.sources import require_usable as require_usable
 from impasto.dataset.split import choose_split
 from impasto.dataset.timing import choose_lengths
+from impasto.settings.data import DataSettings
 from impasto.settings.layers import BadSetting
-from impasto.settings.model import DataSettings, Settings
+from impasto.settings.model import Settings
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
 

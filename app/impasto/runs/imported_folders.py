@@ -5,8 +5,8 @@ from pathlib import Path
 from impasto.catalog.families import FamilySpec
 from impasto.dataset.notices import counted
 from impasto.dataset.scan import Item, list_folder, repeats_and_subject
+from impasto.settings.data import MAX_REPEATS
 from impasto.settings.importers.conversion import Choice, Conversion, Folder
-from impasto.settings.model import MAX_REPEATS
 from impasto_common.errors import Refused
 
 

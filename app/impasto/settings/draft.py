@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from impasto.settings.data import DataFolder
 from impasto.settings.defaults import defaults_for
 from impasto.settings.layers import (
     BadSetting,
@@ -17,7 +18,7 @@ from impasto.settings.layers import (
     merge,
     split_entries,
 )
-from impasto.settings.model import DataFolder, Settings
+from impasto.settings.model import Settings
 from impasto.settings.presets import purposes
 
 FOLDERS = "data.folders"

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from impasto.settings.model import DataFolder, Settings
+from impasto.settings.data import DataFolder
+from impasto.settings.model import Settings
 from impasto_common.documents import load_toml
 from impasto_common.errors import Refused
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from impasto.settings.data import EXTENSION
 from impasto.settings.importers.conversion import Choice, Conversion, Folder
 from impasto.settings.importers.files import find, tidy_path
 from impasto.settings.importers.section import Section
-from impasto.settings.model import EXTENSION
 from impasto.settings.values import is_hub_id
 from impasto_common.errors import Refused
 
