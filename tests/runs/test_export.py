@@ -7,8 +7,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from impasto.runs.checkpoints import FORMAT, Description, find_checkpoint, write_checkpoint
-from impasto.runs.export import diffusers_warning, export_checkpoint, export_results
+from impasto.runs.export import diffusers_warning, export_checkpoint
 from impasto.runs.folder import RunFolder
+from impasto.runs.results import export_results
 from impasto.settings.config_file import write_config
 from impasto.settings.model import Settings
 from impasto_common.errors import Refused

@@ -27,11 +27,11 @@ from impasto.engine.link import Interrupted, RunLink
 from impasto.runs import events, queue
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.crash import how_to_go_on
-from impasto.runs.export import export_results
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Launch
 from impasto.runs.planning import as_stored, describe_work, work_left
 from impasto.runs.resolve import resolved
+from impasto.runs.results import export_results
 from impasto.runs.supervisor import supervise
 from impasto_backends.activation import activate
 from impasto_backends.diagnosis import diagnose, learn_from_failure

@@ -18,10 +18,11 @@ from impasto.runs.checkpoints import (
     prune,
     write_checkpoint,
 )
-from impasto.runs.export import diffusers_warning, export_results
+from impasto.runs.export import diffusers_warning
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import export_bytes
 from impasto.runs.resolve import resolved
+from impasto.runs.results import export_results
 from impasto.settings.model import Settings
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed

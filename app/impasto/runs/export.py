@@ -15,7 +15,7 @@ from impasto.runs.adapter_forms import (
     refuse_to_replace,
     write_adapter,
 )
-from impasto.runs.checkpoints import Arrays, Description, Saved, best_of, list_checkpoints
+from impasto.runs.checkpoints import Arrays, Description, Saved
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import export_denoiser
 from impasto.settings.model import Settings
@@ -71,16 +71,6 @@ def method_warning(method: str, family: str) -> str | None:
         return None
     said = f"ComfyUI applies this {_KINDS[method]}, but diffusers cannot load one for {spec.title}"
     return said + (": it may take it for a LoRA, and draw wrongly." if method == "dora" else ".")
-
-
-def export_results(run: RunFolder, settings: Settings) -> None:
-    """The last checkpoint and the best one, side by side in the run folder."""
-    checkpoints = list_checkpoints(run)
-    name = adapter_name(run, settings)
-    if best := best_of(checkpoints):
-        export_checkpoint(best, settings, run.adapter(name, "best"), overwrite=True)
-    if checkpoints:
-        export_checkpoint(checkpoints[-1], settings, run.adapter(name), overwrite=True)
 
 
 def export_path(run: RunFolder, settings: Settings, saved: Saved, wish: Path | None) -> Path:

@@ -34,6 +34,9 @@ class ModelSettings(Table):
     low_noise: PathText | None = setting(
         None, "Wan 2.2 A14B as two files: the low-noise expert's. Found by its name unless set."
     )
+    expert: Literal["high_noise", "low_noise"] | None = setting(
+        None, "Wan 2.2 A14B: train this expert alone. Both, unless set."
+    )
     variant: str | None = setting(
         None, "What a model file is, where its header cannot tell: qwen-image/edit, wan/t2v-14b."
     )
