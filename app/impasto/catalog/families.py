@@ -133,6 +133,8 @@ class FamilySpec(_Spec):
     # The denoiser's only buffer, where that is a large table that its file holds and it only adds.
     position_table: str | None = None
     recipe: dict[str, dict[str, Any]]
+    # For each expert's title, `noise` settings that replace the recipe's.
+    expert_noise: dict[str, dict[str, Any]] = {}
     export: ExportSpec
     footprint: Footprint
     # The layers that can be adapted, to check filters without torch. Braces hold alternatives:

@@ -89,7 +89,8 @@ def fetch_weights(hub_id: str, model: ModelFolder, reporter: Reporter) -> ModelF
     with _explained(hub_id):
         _download_files(hub_id, model, model.path, reporter)
         # The repository may have moved on since its description was cached.
-        model = replace(ModelFolder.open(_download_index(hub_id).parent), parts=model.parts)
+        latest = ModelFolder.open(_download_index(hub_id).parent)
+    model = replace(model, path=latest.path, index=latest.index)
     model.check_complete()
     return model
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from impasto.catalog import library
+from impasto.catalog.experts import denoisers
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.recognition import contents_of
-from impasto.catalog.single_file import Surroundings, denoisers, find_parts, recognise
+from impasto.catalog.single_file import Surroundings, find_parts, recognise
 from impasto.settings.model import ModelSettings
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
@@ -60,7 +61,8 @@ def _file(path: Path, surroundings: Surroundings) -> Entry | None:
     if not contents.denoiser:
         return Entry(path, "part", contents.networks[0].layout.title) if contents.networks else None
     found = recognise(path)
-    if denoisers(found, settings)[found.spec.components.denoiser].place != path:
+    own = denoisers(found.spec, path, found.denoiser, settings)
+    if own[found.spec.components.denoiser] != found.denoiser:
         return Entry(path, "part", f"Second expert of {found.spec.title}")
     missing = find_parts(found, settings, surroundings).missing
     title = found.spec.title + (", v-prediction" if contents.predicts_v else "")

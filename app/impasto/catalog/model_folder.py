@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -72,10 +72,12 @@ class ModelFolder:
         if (named := self.index.get(VARIANT)) is not None:
             return bool(named == variant.full_name)
 
+        model = replace(self, spec=variant)
+
         def read(place: str, key: str) -> Any:
             # A download has the index before it has any config.
             with contextlib.suppress(Refused):
-                return (self.index if place == "index" else self.config(place)).get(key)
+                return (self.index if place == "index" else model.config(place)).get(key)
 
         return all(read(*key.split(".")) == value for key, value in variant.when.items())
 
@@ -110,8 +112,15 @@ class ModelFolder:
         if component == "scheduler":
             return _read_json(self.folder_of(component) / "scheduler_config.json") | self.scheduler
         fitted = self.parts[component].fitted if component in self.parts else {}
-        config = _read_json(self.folder_of(component) / "config.json")
+        config = _read_json(self._config_file(component))
         return {key: fitted.get(key, value) for key, value in config.items()}
+
+    def _config_file(self, component: str) -> Path:
+        """Experts have one shape, so one's config serves another that is not downloaded."""
+        experts = all_specs()[self.spec.full_name].components.experts.values()
+        names = (component, *(experts if component in experts else ()))
+        files = [self.folder_of(name) / "config.json" for name in names]
+        return next((file for file in files if file.is_file()), files[0])
 
     def pixel_side(self) -> int:
         """Of the pictures that a model with no autoencoder draws."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from impasto import __version__
 from impasto.catalog import hub, library, vocabularies
+from impasto.catalog.experts import denoisers, with_expert
 from impasto.catalog.families import FamilySpec, all_specs, family_spec, family_specs
 from impasto.catalog.layouts import Network, layouts
 from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder, check_vocabulary
@@ -80,7 +81,8 @@ def open_checkpoint(path: Path, settings: ModelSettings | None = None) -> ModelF
     """The family's bundled configs, with files for the weights. Some may still be `missing`."""
     settings = settings or ModelSettings()
     found = recognise(path, settings)
-    return _as_folder(found, denoisers(found, settings), settings)
+    own = denoisers(found.spec, path, found.denoiser, settings)
+    return with_expert(_as_folder(found, own, settings), settings.expert)
 
 
 def open_alone(path: Path) -> ModelFolder:
@@ -178,58 +180,6 @@ def _vocabulary(
     return vocabularies.from_encoders(encoders, found.spec.name)
 
 
-def denoisers(found: Recognised, settings: ModelSettings) -> dict[str, Network]:
-    """Experts' files have names that differ in one word, such as `high` and `low`."""
-    components, path = found.spec.components, found.contents.path
-    if not components.experts:
-        return {components.denoiser: found.denoiser}
-    words = [title.partition("_")[0] for title in components.experts]
-    if settings.low_noise:
-        files = [path, Path(settings.low_noise).expanduser().absolute()]
-        _refuse_swapped(files, words)
-    else:
-        files = [_sibling(path, words, word) for word in words]
-    networks = [contents_of(file).denoiser if file.is_file() else None for file in files]
-    alike = [
-        replace(each, files=found.denoiser.files, prefix=found.denoiser.prefix) == found.denoiser
-        for each in networks
-        if each
-    ]
-    if alike != [True, True] or files[0].samefile(files[1]):
-        raise BadSetting(
-            "model.low_noise",
-            f"{path} is one expert of {found.spec.title}, and the other was not found.",
-            "Name the high-noise file as the model, and the low-noise file as model.low_noise. "
-            "If it is a whole model, say which with model.variant.",
-        )
-    return dict(zip(components.experts.values(), filter(None, networks), strict=True))
-
-
-def _refuse_swapped(files: list[Path], words: list[str]) -> None:
-    for file, word in zip(files, words, strict=True):
-        said = {each.lower() for each in re.findall(_any_of(words), file.name)}
-        if said and word not in said:
-            raise BadSetting(
-                "model.low_noise",
-                f"{file} is given as the {word}-noise expert, but its name says {said.pop()}.",
-                "Name the high-noise file as the model, and the low-noise file as "
-                "model.low_noise. If the name misleads, rename the file.",
-            )
-
-
-def _sibling(path: Path, words: list[str], word: str) -> Path:
-    def in_same_case(match: re.Match[str]) -> str:
-        return word.upper() if match[0].isupper() else word.title() if match[0].istitle() else word
-
-    return path.with_name(re.sub(_any_of(words), in_same_case, path.name))
-
-
-def _any_of(words: list[str]) -> str:
-    """Not inside another word, such as `flow` or `highres`."""
-    forms = (f"(?<![a-zA-Z]){w}|{w.title()}|(?<![A-Z]){w.upper()}" for w in words)
-    return rf"(?:{'|'.join(forms)})(?=noise|v\d|[^a-z]|$)"
-
-
 def _variant(
     contents: Contents, fitting: list[FamilySpec], settings: ModelSettings | None
 ) -> FamilySpec:
@@ -249,9 +199,12 @@ def _variant(
     if recorded := [spec for spec in fitting if spec.full_name == contents.variant]:
         return recorded[0]
     patterns = layouts()[fitting[0].name].variant_names
-    for spec in fitting:
-        if spec.variant in patterns and re.search(patterns[spec.variant], path.name):
-            return spec
+    for variant, pattern in patterns.items():
+        for spec in fitting:
+            if spec.variant == variant and re.search(pattern, path.name):
+                return spec
+    if settings and settings.expert:
+        return next((spec for spec in fitting if spec.components.experts), fitting[0])
     return fitting[0]
 
 

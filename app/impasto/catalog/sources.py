@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from impasto.catalog import hub, library
+from impasto.catalog.experts import with_expert
 from impasto.catalog.families import catalog_models, spec_of_catalog_model
 from impasto.catalog.layouts import layouts
 from impasto.catalog.model_folder import ModelFolder
@@ -132,6 +133,7 @@ def _with_replacements(model: ModelFolder, settings: ModelSettings | None) -> Mo
         if getattr(settings, key):
             cause = f"model.{key} applies only to a model that is given as a file."
             raise BadSetting(f"model.{key}", cause, "Leave it out.")
+    model = with_expert(model, settings.expert)
     if not (settings.vae or settings.text_encoders):
         return model
     spec, slots = model.spec, []
