@@ -84,11 +84,29 @@ def test_litter_is_not_counted(tmp_path):
         *("$RECYCLE.BIN/e.png", "@eaDir/a.png/thumb.jpg", "Thumbs.db", "a.npz", "a.png.bak"),
         *("a-masklabel.png", "a-condlabel.PNG", "_latent_cache/f.png", "_t_e_cache/g.png"),
         *("run/config.toml", "run/events.jsonl", "run/grid.png", "run/samples/h.png"),
-        *("kohya/config.toml", "kohya/samples/i.png", "a.xmp"),
+        *("kohya/config.toml", "kohya/samples/i.png", "a.xmp", "_controls/a.depth.jpg"),
     ]:
         put(root / name)
     put(root / "LICENSE", b"Free to use")
     assert list(items(root)) == ["a.png", "kohya/samples/i.png"]
+
+
+def test_a_run_among_the_pictures_hides_only_its_own_output(tmp_path):
+    own = ["cat/a.png", "cat/more/b.png", "misc/c.png"]
+    output = ["config.toml", "events.jsonl", "samples/step-000000-seed0-70f97f.png"]
+    for name in [*own, *(f"cat/{name}" for name in output)]:
+        put(tmp_path / name)
+    assert list(items(tmp_path)) == own
+    assert list(items(tmp_path / "cat")) == ["a.png", "more/b.png"]
+
+
+@linux_only
+def test_a_link_to_an_absent_drive_is_named(tmp_path):
+    put(tmp_path / "a.png")
+    (tmp_path / "set v1.2").symlink_to("/absent drive/photos")
+    assert scan_folder(tmp_path).unreadable_folders == (
+        "set v1.2 (a link to /absent drive/photos, which is not there)",
+    )
 
 
 @linux_only

@@ -20,10 +20,10 @@ MASK_SUFFIX = "-masklabel.png"
 PREVIEW_SUFFIX = ".impasto-preview.png"
 
 _SYSTEM_FOLDERS = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
-_OTHER_TRAINERS_CACHES = {"_latent_cache", "_t_e_cache"}
+_OTHER_TRAINERS_OUTPUT = {"_latent_cache", "_t_e_cache", "_controls"}
 _SIDE_PICTURE = re.compile(rf"(-(mask|cond)label\.\w+|{re.escape(PREVIEW_SUFFIX)})$", re.IGNORECASE)
 _RUN_FILES = {"config.toml", "events.jsonl"}
-_RUN_OUTPUT = {"samples", "checkpoints"}
+_RUN_OUTPUT = {*_RUN_FILES, "samples", "checkpoints", "grid.png", "before-after.png"}
 
 
 @dataclass
@@ -125,14 +125,15 @@ def _folders(root: Path, unreadable: list[str]) -> Iterator[tuple[str, list[os.D
                 raise _not_a_folder(root, error) from error
             unreadable.append(f"{prefix.rstrip('/')} ({error.strerror})")
             continue
-        is_run = {entry.name for entry in entries} >= _RUN_FILES
-        if is_run and prefix:
-            continue
+        if {entry.name for entry in entries} >= _RUN_FILES:
+            entries = [entry for entry in entries if entry.name not in _RUN_OUTPUT]
         files = []
         for entry in entries:
-            if not _is_folder(entry):
+            if target := _absent_folder(entry):
+                unreadable.append(f"{prefix}{entry.name} (a link to {target}, which is not there)")
+            elif not _is_folder(entry):
                 files.append(entry)
-            elif _may_hold_items(entry.name, is_run):
+            elif entry.name.lower() not in _SYSTEM_FOLDERS | _OTHER_TRAINERS_OUTPUT:
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(
                     f"{prefix}{entry.name}/"
                 )
@@ -148,10 +149,13 @@ def _not_a_folder(root: Path, error: OSError) -> Refused:
     return Refused(f"Cannot open {root}: {error.strerror}.", "Check that you may read it.")
 
 
-def _may_hold_items(name: str, in_run: bool) -> bool:
-    if in_run and name in _RUN_OUTPUT:
-        return False
-    return name.lower() not in _SYSTEM_FOLDERS | _OTHER_TRAINERS_CACHES
+def _absent_folder(entry: os.DirEntry[str]) -> Path | None:
+    """Return where a broken link leads, unless it is named like a picture or a caption."""
+    if not entry.is_symlink() or os.path.exists(entry):  # noqa: PTH110 (it never raises)
+        return None
+    if _names_media(entry.name) or entry.name.lower().endswith((".txt", ".caption")):
+        return None
+    return Path(entry).readlink()
 
 
 def _is_hidden(entry: os.DirEntry[str]) -> bool:
