@@ -8,23 +8,26 @@ from PIL import Image
 
 from impasto.dataset.buckets import centred, cut_out, read_framed
 from impasto.dataset.colour import to_srgb
+from impasto.dataset.digests import unchanged
 from impasto.dataset.formats import is_clip
 from impasto.dataset.pictures import Size, decode, reading_clip
 from impasto.dataset.training_set import Example
 
 
 def read_frames(example: Example) -> NDArray[np.uint8]:
-    """As `T, H, W, 3`."""
-    if not is_clip(example.file.name):
-        return np.array(read_framed(example.file, example.framing))[None]
-    return _clip_frames(example.file, example.framing.bucket, example.fps or 1, example.frames)
+    """Return `T, H, W, 3`. Raises PictureChanged if the file is no longer the example's."""
+    with unchanged(example.file, example.digest):
+        if example.fps is None:
+            return np.array(read_framed(example.file, example.framing))[None]
+        return _clip_frames(example.file, example.framing.bucket, example.fps, example.frames)
 
 
 def read_before(example: Example) -> NDArray[np.uint8]:
     """The picture before the edit, framed like the one after it, as `H, W, 3`."""
     if example.before is None:
         raise ValueError(f"{example.file} is not half of a pair.")
-    return read_fitted(example.before, example.framing.bucket)
+    with unchanged(example.before, example.before_digest):
+        return read_fitted(example.before, example.framing.bucket)
 
 
 def read_fitted(path: Path, size: Size) -> NDArray[np.uint8]:

@@ -4,6 +4,7 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
+from impasto.dataset.digests import unchanged
 from impasto.dataset.pictures import READER_VERSION, Size, read_picture
 from impasto.dataset.scan import Item, Scan
 from impasto.dataset.threads import map_in_threads
@@ -34,8 +35,10 @@ def write_previews(scan: Scan, folder: Path, reporter: Reporter = SILENT) -> dic
         stem = PurePosixPath(item.path).stem[:40]
         preview = folder / f"{stem}-{item.digest:.12}-{READER_VERSION}{PREVIEW_SUFFIX}"
         if item.size and not preview.exists():
+            with unchanged(scan.root / item.path, item.digest):
+                picture = _shrunk(scan.root / item.path, item.size)
             with replacing(preview) as file:
-                _shrunk(scan.root / item.path, item.size).save(file, "PNG", compress_level=1)
+                picture.save(file, "PNG", compress_level=1)
         return preview
 
     usable = [item for item in scan.items if item.usable]

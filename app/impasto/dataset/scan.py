@@ -1,6 +1,5 @@
 """What a folder holds: every picture with its size and caption, or why it cannot be used."""
 
-import hashlib
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Literal
 from impasto.dataset.appearance import Appearance, examine
 from impasto.dataset.captions import Caption, UnusableCaption, read_caption
 from impasto.dataset.clips import measure_clip
+from impasto.dataset.digests import file_digest
 from impasto.dataset.formats import is_clip
 from impasto.dataset.index import Measured, load_index, save_index, stamp_of
 from impasto.dataset.left_out import normal_name, read_left_out
@@ -146,8 +146,7 @@ def _measure(file: Path) -> Measured | str:
         stamp = stamp_of(file.stat())
         timing = _timing(file) if is_clip(file.name) else None
         (width, height), appearance = examine(file)
-        with file.open("rb") as content:
-            digest = hashlib.file_digest(content, "sha256").hexdigest()
+        digest = file_digest(file)
     except UnusablePicture as error:
         return explained(error)
     except OSError as error:
