@@ -16,6 +16,9 @@ Precision = Dtype
 Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
 MAX_RANK = 1024
+# Since 2, every picture weighs the same in short batches too, each expert has its own schedule,
+# DoRA's magnitudes do not decay, and flawed pictures are the last to be held out.
+REVISION = 2
 
 
 class ModelSettings(Table):
@@ -39,6 +42,9 @@ class ModelSettings(Table):
     )
     variant: str | None = setting(
         None, "What a model file is, where its header cannot tell: qwen-image/edit, wan/t2v-14b."
+    )
+    is_base: bool = setting(
+        False, "Train it as a base model, though its name suggests a distilled model or a relative."
     )
     prediction: Literal["epsilon", "v"] | None = setting(
         None, "What an SD or DDPM model predicts. Read from the model unless set."
@@ -95,6 +101,9 @@ class PriorSettings(Table):
 
 
 class TrainSettings(Table):
+    purpose: Literal["character", "style", "object"] = setting(
+        "character", "What is learned. It sets the usual rank, mirroring and schedule."
+    )
     method: Method = setting(
         "lora", "What is trained: an adapter of four kinds, a word's embedding, or the full model."
     )
@@ -137,6 +146,21 @@ class TrainSettings(Table):
     order_shift: Whole = setting(
         0, "Batches added to the place in the data. Keeps it when the number of GPUs changes."
     )
+    expert_turn: Whole | None = setting(
+        None, "Wan 2.2 A14B: steps that one expert trains before the other's turn. Up to 50.", ge=1
+    )
+    extended_at: Whole = setting(
+        0, "The step at which the run was made longer, and warms up again. Resuming sets it.", ge=0
+    )
+    extended_from: Whole = setting(
+        0, "The run's length before it was made longer. Resuming sets it.", ge=0
+    )
+    revision: Whole = setting(
+        REVISION,
+        "The version of the training arithmetic. A run keeps the one that it began with.",
+        ge=1,
+        le=REVISION,
+    )
 
     @property
     def trains_text(self) -> bool:
@@ -169,6 +193,9 @@ class NoiseSettings(Table):
         None,
         "Flow models: above 1 favours noisier levels. Follows the picture size unless set.",
         gt=0,
+    )
+    low_noise_shift: Number | None = setting(
+        None, "Wan 2.2 A14B: the low-noise expert's shift. noise.shift if you set that, or 1.", gt=0
     )
     logit_mean: Number = setting(0.0, "Centre of the logit_normal distribution.", ge=-10, le=10)
     logit_std: Number = setting(1.0, "Width of the logit_normal distribution.", gt=0, le=10)
@@ -224,10 +251,12 @@ class SaveSettings(Table):
     every: Whole | None = setting(
         None, "Steps between checkpoints: a tenth of the run unless set. 0: only at the end.", ge=0
     )
-    keep: Whole = setting(20, "The newest checkpoints to keep. The best one is always kept.", ge=1)
+    keep: Whole = setting(
+        20, "The newest checkpoints to keep, besides the best, finished and marked ones.", ge=1
+    )
     dtype: Literal["fp16", "fp32"] = setting("fp16", "The number type of the exported adapter.")
-    retry_seconds: Whole = setting(
-        60, "How long a failing last save is tried again, while you free space.", ge=0
+    retry_seconds: Whole | None = setting(
+        None, "How long a run waits for room to save. For as long as it takes, unless set.", ge=0
     )
 
 
