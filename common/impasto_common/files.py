@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and that replace no file by surprise."""
 
 import contextlib
 import errno
@@ -6,11 +6,11 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from impasto_common.errors import ImpastoError
+from impasto_common.errors import ImpastoError, Refused
 
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
@@ -40,6 +40,28 @@ def _remedy_for(path: Path, error: OSError) -> str:
     if is_long or error.errno == errno.ENAMETOOLONG:
         return "The path may be too long for this system. Use a shorter name or folder."
     return "Check the path and that its drive is connected, then try again."
+
+
+def refuse_to_replace(
+    path: Path, overwrite: bool = False, *, inputs: Iterable[Path] = (), verb: str = "read"
+) -> None:
+    """Check a path that the user gave for a result, before the work begins.
+
+    A file that is there needs `overwrite`. A folder, or one of the command's own `inputs`, is
+    refused even then. `verb` says what the command does to those.
+    """
+    if not os.path.lexists(path):
+        return
+    if path.is_dir():
+        raise Refused(f"{path} is a folder.", "Give the name of a file.")
+    for each in inputs:
+        with contextlib.suppress(OSError):
+            if path.samefile(each):
+                raise Refused(f"{path} is one of the files to {verb}.", "Choose another name.")
+    if not overwrite:
+        raise Refused(
+            f"{path} already exists.", "Choose another name, or replace it with --overwrite."
+        )
 
 
 def partial_beside(path: Path) -> Path:

@@ -87,3 +87,14 @@ def test_the_report_holds_nothing_private(tmp_path):
     assert report["gpus"][0]["name"] == "RTX 4090"
     assert report["variables"]["HIP_PATH"] == r"C:\Users\<user>\hip"
     assert "mirror.invalid" in report["setup_log"][0]
+
+
+def test_a_report_replaces_only_an_earlier_report(tmp_path, impasto):
+    report, other = tmp_path / "report.json", tmp_path / "cat.safetensors"
+    other.write_text("mine")
+    assert "already exists" in impasto("doctor", "--report", other, status=2).stderr
+    assert other.read_text() == "mine"
+    for _ in range(2):
+        impasto("doctor", "--report", report)
+    impasto("doctor", "--report", other, "--overwrite")
+    assert "gpus" in json.loads(other.read_text())

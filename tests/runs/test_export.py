@@ -1,17 +1,21 @@
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
+from impasto.catalog.families import family_spec
 from impasto.runs.checkpoints import FORMAT, Description, find_checkpoint, write_checkpoint
 from impasto.runs.export import diffusers_warning, export_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.results import export_results
 from impasto.settings.config_file import write_config
+from impasto.settings.layers import build_settings
 from impasto.settings.model import Settings
+from impasto.settings.presets import write_preset
 from impasto_common.errors import Refused
 
 
@@ -134,3 +138,101 @@ def test_an_sdxl_embedding_has_the_names_that_comfyui_asks_for(tmp_path):
         "clip_l": (2, 3),
         "clip_g": (2, 5),
     }
+
+
+def stored_run(folder, choices=None, family="sd15", weights=None, method="lora", **layer):
+    run = RunFolder(folder)
+    write_checkpoint(run, describe(family, method=method), weights or lora(1), {"step": np.ones(1)})
+    write_config(run.config, build_settings(layer))
+    write_preset(run.choices, choices or {})
+    run.events.touch()
+    return run
+
+
+def header_of(path):
+    with safe_open(path, "numpy") as file:
+        return file.metadata()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "name", "title"),
+    [
+        (None, "family-album-2019", None),
+        (None, "family-album-2019-best", None),
+        (None, "Family Album_2019 v2", None),
+        (None, "anonymous", "anonymous"),
+        ("cat", "cat-best", "cat-best"),
+        ("cat", "dog", "dog"),
+        ("family album 2019", "family album 2019", None),
+    ],
+)
+def test_no_folders_name_is_inside_an_adapter(tmp_path, chosen, name, title):
+    run = stored_run(
+        tmp_path / "family-album-2019",
+        chosen and {"save": {"name": chosen}},
+        save={"name": chosen or "family-album-2019"},
+        data={"folders": [str(tmp_path / "family album 2019")]},
+    )
+    export_checkpoint(find_checkpoint(run), run.settings(), run.adapter(name))
+    header = header_of(run.adapter(name))
+    assert b"album" not in run.adapter(name).read_bytes().lower()
+    assert header["modelspec.title"] == (title or f"{family_spec('sd15').title} LoRA")
+    assert header.get("ss_output_name") == title
+
+
+def test_an_export_into_the_run_replaces_only_its_own_earlier_export(tmp_path, impasto):
+    run = stored_run(tmp_path / "cat")
+    path = run.adapter("cat", "step-000003")
+    for _ in range(2):
+        impasto("export", run.path)
+    stored_run(run.path, weights=lora(2))
+    for content in (path.read_bytes(), b"someone else's"):
+        path.write_bytes(content)
+        assert "already exists" in impasto("export", run.path, status=2).stderr
+        assert path.read_bytes() == content
+
+
+def fine_tune(folder, family, tiny_model):
+    base = shutil.copytree(tiny_model(family), folder / "base")
+    denoiser = base / family_spec(family).components.denoiser
+    weights = load_file(denoiser / "diffusion_pytorch_model.safetensors")
+    source = {"source": str(base)}
+    return base, stored_run(folder / "run", None, family, weights, "full", model=source)
+
+
+def test_a_fine_tune_is_not_exported_without_its_vae(tmp_path, tiny_model, impasto):
+    base, run = fine_tune(tmp_path, "sd15", tiny_model)
+    moved = base.rename(tmp_path / "moved")
+    assert f"impasto relink {run.path} OLD NEW" in impasto("export", run.path, status=2).stderr
+    assert not list(run.path.glob("*.safetensors"))
+    moved.rename(base)
+    for _ in range(2):
+        said = json.loads(impasto("export", run.path, "--json").stdout)
+    parts = {name.partition(".")[0] for name in load_file(said["adapter"])}
+    assert (parts, said["warning"]) == ({"model", "first_stage_model", "cond_stage_model"}, None)
+    assert "run" not in header_of(said["adapter"])["modelspec.title"]
+
+
+def test_a_fine_tune_names_the_parts_that_it_could_not_take(tmp_path, tiny_model, impasto):
+    import torch
+    from safetensors.torch import load_file as load_torch
+
+    base, run = fine_tune(tmp_path, "sd15", tiny_model)
+    vae = base / "vae/diffusion_pytorch_model.safetensors"
+    torch.save(load_torch(vae), vae.with_suffix(".bin"))
+    vae.unlink()
+    said = json.loads(impasto("export", run.path, "--json").stdout)
+    assert "pickled files: vae." in said["warning"]
+    assert any(name.startswith("cond_stage_model") for name in load_file(said["adapter"]))
+
+
+def test_a_fine_tune_says_that_its_folder_needs_the_base_model(tmp_path, tiny_model, impasto):
+    base, run = fine_tune(tmp_path, "flux1", tiny_model)
+    shutil.rmtree(base)
+    assert "relink" in json.loads(impasto("export", run.path, "--json").stdout)["warning"]
+
+
+def test_a_fine_tune_replaces_no_folder_of_another(tmp_path, tiny_model, impasto):
+    _, run = fine_tune(tmp_path, "sd15", tiny_model)
+    (run.path / "run-step-000003-diffusers").mkdir()
+    assert "-diffusers already exists" in impasto("export", run.path, status=2).stderr

@@ -22,6 +22,7 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Also write a report for a bug tracker."),
     ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
 ) -> None:
     """Show the GPUs, which backend suits them, and what stands in the way."""
     from impasto.runs.doctor import examine, write_report
@@ -30,7 +31,7 @@ def command(
     host = Host()
     findings = examine(host)
     if report is not None:
-        write_report(host, findings, report)
+        write_report(host, findings, report.expanduser(), overwrite)
     if as_json:
         print_json(findings.as_json())
     else:

@@ -26,9 +26,9 @@ def command(
     """Write any checkpoint of a run as a file for ComfyUI or diffusers."""
     from impasto.runs.checkpoints import find_checkpoint
     from impasto.runs.export import (
-        diffusers_warning,
         export_checkpoint,
         export_path,
+        export_warning,
         exported_files,
     )
     from impasto.runs.history import find_run
@@ -36,10 +36,9 @@ def command(
     run = find_run(folder)
     saved, settings = find_checkpoint(run, step), run.settings()
     path = export_path(run, settings, saved, destination)
-    # In the run folder, the file of that name can only be an earlier export of the same step.
-    export_checkpoint(saved, settings, path, overwrite or destination is None)
+    export_checkpoint(saved, settings, path, overwrite)
     files = [str(file) for file in exported_files(path, saved.about.experts).values()]
-    warning = diffusers_warning(saved.about)
+    warning = export_warning(saved, settings, path)
     if as_json:
         print_json({"adapter": files[0], "files": files, "step": saved.step, "warning": warning})
         return

@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from impasto import __version__
 from impasto.catalog.families import AdapterForm, family_spec
+from impasto.catalog.header import read_header
 from impasto.runs.checkpoints import Arrays
 from impasto_common.errors import Refused
 from impasto_common.files import write_atomically
@@ -85,22 +86,32 @@ def file_to_write(wish: Path, usual_name: str) -> Path:
     return wish / usual_name
 
 
-def refuse_to_replace(path: Path, overwrite: bool) -> None:
-    if path.exists() and not overwrite:
-        raise Refused(
-            f"{path} already exists.", "Choose another name, or replace it with --overwrite."
-        )
-
-
 def write_adapter(path: Path, tensors: Arrays, metadata: dict[str, str], dtype: str) -> None:
+    tensors = _in_type(tensors, dtype)
+    write_atomically(path, safetensors.numpy.save(tensors, metadata | _hashes(tensors)))
+
+
+def holds_adapter(path: Path, tensors: Arrays) -> bool:
+    """Tell whether `write_adapter` wrote these tensors to this file, in either type."""
+    if not path.is_file():
+        return False
+    try:
+        metadata = read_header(path).metadata
+    except Refused:
+        return False
+    hashes = (_hashes(_in_type(tensors, dtype)) for dtype in ("fp16", "fp32"))
+    return any(each.items() <= metadata.items() for each in hashes)
+
+
+def _in_type(tensors: Arrays, dtype: str) -> Arrays:
     # Values past fp16's range would become infinite, so such a file stays in fp32.
     largest = max(float(np.abs(tensor).max()) for tensor in tensors.values())
-    if dtype == "fp16" and largest < float(np.finfo(np.float16).max):
-        tensors = {
-            key: tensor if _needs_fp32(key) else tensor.astype(np.float16)
-            for key, tensor in tensors.items()
-        }
-    write_atomically(path, safetensors.numpy.save(tensors, metadata | _hashes(tensors)))
+    if dtype != "fp16" or largest >= float(np.finfo(np.float16).max):
+        return tensors
+    return {
+        key: tensor if _needs_fp32(key) else tensor.astype(np.float16)
+        for key, tensor in tensors.items()
+    }
 
 
 def _needs_fp32(key: str) -> bool:

@@ -22,12 +22,12 @@ from impasto.runs.adapter_file import AdapterFile, read_adapter
 from impasto.runs.adapter_forms import (
     describe_adapter,
     layer_tensors,
-    refuse_to_replace,
     write_adapter,
 )
 from impasto.runs.checkpoints import Arrays
 from impasto_common.documents import load_json
 from impasto_common.errors import Refused
+from impasto_common.files import refuse_to_replace
 
 _TAGS = 10
 SETTING_KEYS = {
@@ -85,9 +85,7 @@ def settings_in(metadata: Mapping[str, str]) -> dict[str, str]:
 
 
 def convert_adapter(path: Path, to: Path, family: str | None, overwrite: bool) -> Converted:
-    if to.resolve() == path.resolve():
-        raise Refused(f"{to} is the file to convert.", "Choose another name.")
-    refuse_to_replace(to, overwrite)
+    refuse_to_replace(to, overwrite, inputs=[path], verb="convert")
     file = read_adapter(path)
     require_usable(file)
     spec = family_spec(family or _only_family(file))

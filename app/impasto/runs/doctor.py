@@ -19,14 +19,16 @@ from impasto_backends.monitor import Monitor, Snapshot
 from impasto_backends.registry import Choice, all_backends, get_backend, recommend
 from impasto_backends.sources import nvidia_smi
 from impasto_backends.tables import load_tables
+from impasto_common.documents import load_json
 from impasto_common.errors import ImpastoError
-from impasto_common.files import write_atomically
+from impasto_common.files import refuse_to_replace, write_atomically
 from impasto_installers.choices import Machine
 from impasto_installers.engines import choose_engine
 from impasto_installers.environments import current_environment
 from impasto_installers.torch_build import read_torch_build
 
 REPORT_FORMAT = 1
+_LARGEST_REPORT = 2**22
 _LOG_LINES = 60
 _TELLING_VARIABLES = re.compile(
     r"(CUDA|HIP|ROCR|ROCM|HSA|MIOPEN|ROCBLAS|PYTORCH|TORCH|ZLUDA|ZE|IMPASTO)_.*"
@@ -115,10 +117,14 @@ def examine(host: Host) -> Findings:
     )
 
 
-def write_report(host: Host, findings: Findings, file: Path) -> None:
-    """For a bug tracker: the findings, the variables that bear on GPUs and set-up's last words."""
+def write_report(host: Host, findings: Findings, file: Path, overwrite: bool = False) -> None:
+    """Write the findings, the variables that bear on GPUs and the end of set-up's log.
+
+    Without `overwrite`, the only file that it replaces is an earlier report.
+    """
     from impasto_installers.installation import log_file
 
+    refuse_to_replace(file, overwrite or _is_report(file))
     variables = {
         name: "<removed>" if _SECRET_NAME.search(name) else value
         for name, value in sorted(host.environ.items())
@@ -134,6 +140,13 @@ def write_report(host: Host, findings: Findings, file: Path) -> None:
     }
     public = _without_private(report, _private_words(host))
     write_atomically(file, json.dumps(public, indent=1, ensure_ascii=False) + "\n")
+
+
+def _is_report(file: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if file.is_file() and file.stat().st_size < _LARGEST_REPORT:
+            return bool(load_json(file.read_bytes()).keys() >= {"format", "gpus", "setup_log"})
+    return False
 
 
 def _system(host: Host) -> str:

@@ -1,5 +1,6 @@
 """Writes a checkpoint as a file that ComfyUI applies, and diffusers wherever it can."""
 
+import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,48 +12,69 @@ from impasto.runs.adapter_file import method_of
 from impasto.runs.adapter_forms import (
     describe_adapter,
     file_to_write,
+    holds_adapter,
     layer_tensors,
-    refuse_to_replace,
     write_adapter,
 )
 from impasto.runs.checkpoints import Arrays, Description, Saved
 from impasto.runs.folder import RunFolder
-from impasto.runs.full_export import export_denoiser
+from impasto.runs.full_export import export_denoiser, fine_tune_warning
+from impasto.runs.titles import title_entries
+from impasto.settings.config_file import read_config
 from impasto.settings.model import Settings
 from impasto_common.errors import Refused
+from impasto_common.files import refuse_to_replace
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr"}
+_OTHER_KINDS = {"full": "fine-tune", "embedding": "embedding"}
 _EMBEDDING = "embedding."
 
 
 def export_checkpoint(
     saved: Saved, settings: Settings, path: Path, overwrite: bool = False
 ) -> None:
-    """Writes the files that `exported_files` lists."""
-    about = saved.about
+    """Write the files that `exported_files` lists.
+
+    Without `overwrite`, the only file that is replaced is an export of the same weights in the
+    run's own folder.
+    """
+    about, run = saved.about, RunFolder(saved.path.parent.parent)
     if not all(map(str.isidentifier, about.experts)):
         raise _damaged(saved)
-    files = exported_files(path, about.experts)
-    for file in files.values():
-        refuse_to_replace(file, overwrite)
+    spec, private_names = family_spec(about.family), _private_names(run, settings)
+    description = f"{spec.title} {_KINDS.get(about.method) or _OTHER_KINDS[about.method]}"
     if about.method == "full":
-        export_denoiser(saved, path)
+        export_denoiser(saved, path, title_entries(path, private_names, description), overwrite)
         return
-    weights, form = saved.weights(), family_spec(about.family).export.form
+    weights = saved.weights()
     if not _is_sound(weights, about):
         raise _damaged(saved)
+    contents = {
+        file: _embedding(weights, about)
+        if about.method == "embedding"
+        else _in_form(weights, about, spec.export.form, f"{expert}/" if expert else "")
+        for expert, file in exported_files(path, about.experts).items()
+    }
+    in_run = path.parent.resolve() == run.path.resolve()
+    for file, tensors in contents.items():
+        may_replace = overwrite or (in_run and holds_adapter(file, tensors))
+        refuse_to_replace(file, may_replace, inputs=[Path(settings.model.source or "")])
     metadata = _metadata(about, settings)
-    for expert, file in files.items():
-        if about.method == "embedding":
-            tensors = _embedding(weights, about)
-        else:
-            tensors = _in_form(weights, about, form, f"{expert}/" if expert else "")
-        write_adapter(file, tensors, metadata, settings.save.dtype)
+    for file, tensors in contents.items():
+        titles = title_entries(file, private_names, description)
+        write_adapter(file, tensors, metadata | titles, settings.save.dtype)
 
 
 def exported_files(path: Path, experts: Sequence[str]) -> dict[str, Path]:
     """By expert. Each has its own file, named after `path`; a model with none has just that."""
     return {name: path.with_stem(f"{path.stem}-{name}") for name in experts} or {"": path}
+
+
+def export_warning(saved: Saved, settings: Settings, path: Path) -> str | None:
+    """Say what the user has to know about the export that was written to `path`, if anything."""
+    if saved.about.method == "full":
+        return fine_tune_warning(RunFolder(saved.path.parent.parent), settings, path)
+    return diffusers_warning(saved.about)
 
 
 def diffusers_warning(about: Description) -> str | None:
@@ -80,6 +102,15 @@ def export_path(run: RunFolder, settings: Settings, saved: Saved, wish: Path | N
 
 def adapter_name(run: RunFolder, settings: Settings) -> str:
     return settings.save.name or run.path.name
+
+
+def _private_names(run: RunFolder, settings: Settings) -> list[str]:
+    """List the names that come from the user's folders, as the run's does unless it was chosen."""
+    names = [folder.path.name for folder in settings.data.folders]
+    with contextlib.suppress(Refused):
+        if read_config(run.choices).get("save", {}).get("name"):
+            return names
+    return [*names, adapter_name(run, settings)]
 
 
 def _damaged(saved: Saved) -> Refused:
@@ -133,13 +164,11 @@ def _metadata(about: Description, settings: Settings) -> dict[str, str]:
     """Adapters get shared, so this names no folder of the user's and no caption."""
     side, source = settings.data.resolution, settings.model.source or ""
     values = describe_adapter(about.family, about.method, about.rank, about.alpha) | {
-        "modelspec.title": settings.save.name,
         "modelspec.date": datetime.now(UTC).isoformat(timespec="seconds"),
         "modelspec.resolution": f"{side}x{side}",
         "modelspec.prediction_type": about.prediction if about.prediction != "flow" else None,
         "ss_sd_model_name": None if Path(source).is_absolute() else source,
         "ss_v2": False,
-        "ss_output_name": settings.save.name,
         "ss_resolution": f"({side}, {side})",
         "ss_learning_rate": settings.train.learning_rate,
         "ss_steps": about.step,

@@ -1,10 +1,12 @@
 """Writes a full fine-tune: one file for ComfyUI, and a folder for diffusers."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,23 +26,71 @@ from impasto.runs.model_file import Component, deferred, size_of, stored_compone
 from impasto.runs.tensor_file import write_tensors
 from impasto.settings.model import Settings
 from impasto_common.errors import ImpastoError, Refused
-from impasto_common.files import partial_beside, replacing, write_atomically
+from impasto_common.files import partial_beside, refuse_to_replace, replacing, write_atomically
+from impasto_common.quoting import quoted_if_need_be
 
 _WEIGHTS = {"diffusers": "diffusion_pytorch_model.safetensors", "transformers": "model.safetensors"}
+# In an export's header: the `_mark` of the checkpoint that it was made of.
+_MARK_KEY = "impasto_weights"
+_MARK_BYTES = 2**22
 
 
-def export_denoiser(saved: Saved, path: Path) -> None:
-    """The folder is written only in the run, since ComfyUI would list the files in it."""
+def export_denoiser(saved: Saved, path: Path, metadata: Mapping[str, str], overwrite: bool) -> None:
+    """Write the one file, and in the run's own folder the diffusers folder too.
+
+    ComfyUI would list the files in that folder, so it is written nowhere else.
+    """
     run = RunFolder(saved.path.parent.parent)
-    base = _base_model(run.settings())
-    model = base or _with_noise(blueprint_folder(family_spec(saved.about.family)), run.settings())
+    settings, spec = run.settings(), family_spec(saved.about.family)
+    try:
+        base = _base_model(settings)
+    except ImpastoError as error:
+        if spec.name in layouts() and layouts()[spec.name].bundled:
+            cause = (
+                f"A fine-tune of {spec.title} is exported with the other parts of the model that "
+                f"it began from, and that model cannot be opened: {error.cause}"
+            )
+            remedy = f"The checkpoint is safe. {_finding_the_base(run, settings)}"
+            raise Refused(cause, remedy) from error
+        base = None
+    model = base or _with_noise(blueprint_folder(spec), settings)
+    in_run, mark = path.parent.resolve() == run.path.resolve(), _mark(saved.path)
+    inputs = [file for part in base.parts.values() for file in part.files] if base else []
+    refuse_to_replace(path, overwrite or (in_run and _mark(path) == mark), inputs=inputs)
+    folder = diffusers_folder(path) if base and in_run else None
+    if folder and folder.exists() and not overwrite:
+        weights = folder / spec.components.denoiser / _WEIGHTS["diffusers"]
+        if _mark(weights) != mark:
+            raise Refused(f"{folder} already exists.", "Move it, or replace it with --overwrite.")
     if model.spec.name in layouts():
         denoiser = {model.spec.components.denoiser: deferred(pieces_of(read_header(saved.path)))}
-        write_model_file(path, model, denoiser | (_bundled(base) if base else {}))
+        components = denoiser | (_bundled(base) if base else {})
+        write_model_file(path, model, components, {**metadata, _MARK_KEY: mark or ""})
     else:
         _link_or_copy(saved.path, path)
-    if base and path.parent.resolve() == run.path.resolve():
-        _write_folder(base, saved, diffusers_folder(path))
+    if base and folder:
+        _write_folder(base, saved, folder)
+
+
+def fine_tune_warning(run: RunFolder, settings: Settings, path: Path) -> str | None:
+    """Say what the export of a full fine-tune to `path` lacks, if it lacks anything."""
+    try:
+        base = _base_model(settings)
+    except ImpastoError as error:
+        if path.parent.resolve() != run.path.resolve():
+            return None
+        return (
+            f"{path.name} is complete, but the folder for diffusers was not written. It needs the "
+            f"model that the run began from: {error.cause} {_finding_the_base(run, settings)}"
+        )
+    layout = layouts().get(base.spec.name) if base else None
+    if base and layout and (lacking := layout.bundled.keys() - _bundled(base).keys()):
+        return (
+            f"{path.name} lacks these parts, because {base.path} holds them as pickled files: "
+            f"{', '.join(sorted(lacking))}. Load them separately in ComfyUI. The run's folder for "
+            "diffusers has them."
+        )
+    return None
 
 
 def diffusers_folder(path: Path) -> Path:
@@ -49,7 +99,10 @@ def diffusers_folder(path: Path) -> Path:
 
 def export_bytes(run: RunFolder, settings: Settings, denoiser_bytes: int) -> int:
     """Of one export. A file of the model's own on the run's drive is linked, and costs nothing."""
-    if not (model := _base_model(settings)):
+    model = None
+    with contextlib.suppress(ImpastoError):
+        model = _base_model(settings)
+    if not model:
         return denoiser_bytes
     components = [*_bundled(model).values()]
     total, drive = denoiser_bytes, run.path.stat().st_dev
@@ -65,11 +118,35 @@ def export_bytes(run: RunFolder, settings: Settings, denoiser_bytes: int) -> int
 
 
 def _base_model(settings: Settings) -> ModelFolder | None:
-    """None if it has gone, or has no weights to give."""
-    with contextlib.suppress(ImpastoError):
-        model = describe_model(settings.model.source or "", settings.model)
-        model.check_complete()
-        return None if model.has_random_weights else _with_noise(model, settings)
+    """Open the model that the run began from. A stand-in has no weights to give, and is None."""
+    model = describe_model(settings.model.source or "", settings.model)
+    model.check_complete()
+    return None if model.has_random_weights else _with_noise(model, settings)
+
+
+def _finding_the_base(run: RunFolder, settings: Settings) -> str:
+    source = settings.model.source or ""
+    if Path(source).is_absolute():
+        way = f"If the model has moved, use `{run.command_line('relink')} OLD NEW`"
+        way += f", where OLD is {quoted_if_need_be(Path(source))} and NEW is its new place"
+    else:
+        way = f"Download the model with `impasto models fetch {source}`"
+    return f"{way}. Then use `{run.command_line('export')}`."
+
+
+def _mark(path: Path) -> str | None:
+    """Identify a checkpoint's weights by their beginning and end, or an export by its header."""
+    if not path.is_file():
+        return None
+    with contextlib.suppress(Refused, OSError), path.open("rb") as file:
+        header = read_header(path)
+        if _MARK_KEY in header.metadata:
+            return header.metadata[_MARK_KEY]
+        digest = hashlib.sha256()
+        for start in (header.data_start, path.stat().st_size - _MARK_BYTES):
+            file.seek(max(start, header.data_start))
+            digest.update(file.read(_MARK_BYTES))
+        return digest.hexdigest()
     return None
 
 
@@ -85,11 +162,13 @@ def _with_noise(model: ModelFolder, settings: Settings) -> ModelFolder:
 
 
 def _bundled(model: ModelFolder) -> dict[str, Component]:
-    # Pickled weights cannot be read without torch.
-    with contextlib.suppress(KeyError, Refused):
-        names = layouts()[model.spec.name].bundled
-        return {name: deferred(stored_component(model, name)) for name in names}
-    return {}
+    """Return the parts that go into the one file. Pickled ones cannot be read without torch."""
+    layout = layouts().get(model.spec.name)
+    return {
+        name: deferred(stored_component(model, name))
+        for name in (layout.bundled if layout else ())
+        if name in model.parts or model.weights(name).is_safetensors
+    }
 
 
 def _write_folder(model: ModelFolder, saved: Saved, folder: Path) -> None:
@@ -153,7 +232,9 @@ def _copy_small_files(source: Path, folder: Path) -> None:
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2))
+    # The libraries note here where on its author's computer the model lay.
+    public = {key: value for key, value in content.items() if key != "_name_or_path"}
+    write_atomically(path, json.dumps(public, indent=2))
 
 
 def _link_or_copy(source: Path, path: Path) -> None:

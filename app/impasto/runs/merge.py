@@ -16,7 +16,7 @@ from impasto.catalog.single_file import open_alone
 from impasto.catalog.sources import describe_model, fetch_model, normalise_source
 from impasto.runs.adapter_family import by_diffusers_name, require_family, require_usable
 from impasto.runs.adapter_file import read_adapter
-from impasto.runs.adapter_forms import refuse_to_replace
+from impasto.runs.adapter_tools import triggers_in
 from impasto.runs.checkpoints import Arrays
 from impasto.runs.model_file import (
     deferred,
@@ -25,7 +25,9 @@ from impasto.runs.model_file import (
     type_to_write,
     write_model_file,
 )
+from impasto.runs.titles import title_entries
 from impasto_common.errors import Refused
+from impasto_common.files import refuse_to_replace
 
 _ITS_OWN_MODEL = "Use the model that it was made for."
 
@@ -54,8 +56,7 @@ def merge_adapter(
     names = [denoiser, *(n for n in layouts()[model.spec.name].bundled if n not in model.missing)]
     stored = {name: stored_component(model, name) for name in names}
     read = {path, *(piece.path for pieces in stored.values() for piece in pieces.values())}
-    if to.exists() and any(map(to.samefile, read)):
-        raise Refused(f"{to} is one of the files to merge.", "Choose another name.")
+    refuse_to_replace(to, overwrite, inputs=read, verb="merge")
     components = {name: deferred(pieces) for name, pieces in stored.items()}
     left_out, count = [], 0
     for stored_layer in file.layers:
@@ -72,8 +73,10 @@ def merge_adapter(
     if not count:
         raise Refused(f"{path} adapts no layer that {model.spec.title} has.", _ITS_OWN_MODEL)
     _check_space(to, sum(map(size_of, components.values())))
-    phrase = {k: v for k, v in file.metadata.items() if k == "modelspec.trigger_phrase"}
-    write_model_file(to, model, components, phrase)
+    metadata = title_entries(to, [path.stem], f"{model.spec.title} with a merged adapter")
+    if triggers := triggers_in(file.metadata):
+        metadata["modelspec.trigger_phrase"] = ", ".join(triggers)
+    write_model_file(to, model, components, metadata)
     return Merged(model.spec.full_name, count, left_out)
 
 

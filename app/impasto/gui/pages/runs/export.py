@@ -15,7 +15,13 @@ from impasto.gui.widgets.controls import checkbox
 from impasto.gui.widgets.forms import Choice
 from impasto.gui.widgets.text import hint
 from impasto.runs.checkpoints import Saved, best_of
-from impasto.runs.export import diffusers_warning, export_checkpoint, export_path, exported_files
+from impasto.runs.export import (
+    diffusers_warning,
+    export_checkpoint,
+    export_path,
+    export_warning,
+    exported_files,
+)
 from impasto.runs.folder import RunFolder
 from impasto.runs.storage import comfyui_loras
 from impasto_common.errors import Refused
@@ -108,11 +114,14 @@ def _write(window: Window, run: RunFolder, saved: Saved, path: Path) -> None:
     more = ", ".join(map(str, exported_files(path, about.experts).values()))
     if about.triggers and about.method != "embedding":
         more += f"\nPut {' or '.join(about.triggers)} in your prompts."
-    window.jobs.run(
-        window,
-        lambda _: export_checkpoint(saved, run.settings(), path, overwrite=True),
-        lambda _: window.tell(
-            f"Your {words.result_of(about.method)} is exported.", more, action=show
-        ),
-        must_finish=True,
-    )
+
+    def work(_: object) -> str | None:
+        settings = run.settings()
+        export_checkpoint(saved, settings, path, overwrite=True)
+        return export_warning(saved, settings, path)
+
+    def done(warning: str | None) -> None:
+        headline = f"Your {words.result_of(about.method)} is exported."
+        window.tell(headline, f"{more}\n{warning}" if warning else more, action=show)
+
+    window.jobs.run(window, work, done, must_finish=True)
