@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from impasto.dataset.caption_variants import caption_variants
 from impasto.dataset.captions import (
     MAX_CAPTION_BYTES,
     Caption,
     UnusableCaption,
-    caption_variants,
     read_caption,
     with_trigger,
 )
-from impasto.settings.data import DataSettings
+from impasto.settings.data import DataFolder, DataSettings
 from tests.dataset.samples import encoded, put, quarters
 
 TYPED = {
@@ -78,7 +78,9 @@ def read(tmp_path):
 
 
 def variants(*lines, trigger="", **settings):
-    return caption_variants(Caption(lines), trigger, DataSettings(**settings))
+    return caption_variants(
+        Caption(lines), DataFolder(path=".", trigger=trigger), DataSettings(**settings)
+    )
 
 
 @pytest.mark.parametrize("text", ["a red door", "猫, рыжий кот, café 🐈"])

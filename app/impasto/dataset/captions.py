@@ -1,4 +1,4 @@
-"""Reads caption files, and works out every text that training may draw from one."""
+"""Reads caption files, and finds the trigger word and the tags in a caption."""
 
 import re
 import stat
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from impasto.dataset.encodings import decode_text
-from impasto.dataset.shuffle import shuffled
 from impasto.settings.data import CaptionLines, DataFolder, DataSettings
 from impasto_common.errors import ImpastoError
 
@@ -71,14 +70,6 @@ def file_content(text: str) -> bytes:
     return f"{text}\n".encode(errors="replace")
 
 
-def caption_variants(caption: Caption, trigger: str, data: DataSettings) -> tuple[str, ...]:
-    """Every text that training may draw, the plain one first. No seed: the cache outlives runs."""
-    texts = [with_trigger(text, trigger) for text in caption.choices(data.caption_lines)]
-    if data.shuffle_tags:
-        texts += [order for text in texts for order in _tag_orders(text, trigger, data)]
-    return tuple(dict.fromkeys(texts))
-
-
 def trigger_for(own: str | None, data: DataSettings) -> str:
     """The trigger word of a folder, which may have its `own`."""
     typed = data.trigger if own is None else own
@@ -115,20 +106,3 @@ def whole_word(trigger: str) -> re.Pattern[str]:
 
 def split_tags(text: str) -> list[str]:
     return [tag for part in re.split(TAG_SEPARATOR, text) if (tag := part.strip())]
-
-
-def _tag_orders(text: str, trigger: str, data: DataSettings) -> list[str]:
-    tags = split_tags(text)
-    kept = data.keep_tags
-    trigger_tags = split_tags(trigger)
-    if trigger_tags and whole_word(trigger_tags[0]).search(tags[0]):
-        in_trigger = (t.casefold() in trigger.casefold() for t in tags[1 : len(trigger_tags)])
-        kept = max(kept, 1 + sum(in_trigger))
-    head, tail = tags[:kept], tags[kept:]
-    orders = {tuple(tail): None}
-    # Few tags have few orders, so the search for new ones has to end by itself.
-    for attempt in range(8 * data.tag_orders if len(tail) > 1 else 0):
-        orders[tuple(shuffled(tail, f"{attempt} {text}"))] = None
-        if len(orders) > data.tag_orders:
-            break
-    return [", ".join([*head, *order]) for order in list(orders)[1:]]

@@ -10,7 +10,7 @@ from impasto.dataset.notices import counted, listed
 from impasto.dataset.scan import Item, Scan, explained
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.walk import find_pictures
-from impasto.settings.data import MaskSource
+from impasto.settings.data import DataFolder, DataSettings, MaskSource
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
 
@@ -23,10 +23,26 @@ class MaskedScan:
     damaged: dict[str, Mask] = field(default_factory=dict)  # Likewise.
 
 
-def find_masks(
-    scan: Scan, source: MaskSource = "auto", folder: Path | None = None, reporter: Reporter = SILENT
+def folder_masks(
+    scan: Scan, folder: DataFolder, data: DataSettings, reporter: Reporter = SILENT
 ) -> MaskedScan:
-    """A relative `folder` starts at the scanned one."""
+    """Finds the masks that the folder's settings ask for."""
+    source = data.for_folder(folder).masks
+    return find_masks(scan, source, folder.masks, reporter, inverted=folder.invert_masks)
+
+
+def find_masks(
+    scan: Scan,
+    source: MaskSource = "auto",
+    folder: Path | None = None,
+    reporter: Reporter = SILENT,
+    *,
+    inverted: bool = False,
+) -> MaskedScan:
+    """A relative `folder` starts at the scanned one.
+
+    A mask beside its picture is never inverted: it is saved there as it was painted.
+    """
     if folder is not None:
         folder = scan.root / folder.expanduser()
         scan = _without_folder(scan, folder)
@@ -34,9 +50,9 @@ def find_masks(
     if source == "off":
         return MaskedScan(scan, {})
     if source == "alpha":
-        return _from_alpha(scan, usable)
+        return _from_alpha(scan, usable, inverted)
 
-    found = _in_folder(folder, scan) if folder else {}
+    found = _in_folder(folder, scan, inverted) if folder else {}
     notices = [f"No mask in {folder} is named like a picture."] if folder and not found else []
     for item in usable:
         if item.mask_name:  # It comes first, since corrections are saved there.
@@ -71,11 +87,11 @@ def read_mask_folder(scan: Scan, folder: Path | None) -> tuple[Scan, dict[str, M
     return scan, _in_folder(folder, scan)
 
 
-def _from_alpha(scan: Scan, usable: list[Item]) -> MaskedScan:
+def _from_alpha(scan: Scan, usable: list[Item], inverted: bool) -> MaskedScan:
     masks = {}
     for item in usable:
         if item.appearance and item.appearance.transparent and item.digest:
-            mask = Mask(scan.root / item.path, "alpha")
+            mask = Mask(scan.root / item.path, "alpha", inverted)
             masks[item.path] = CheckedMask(mask, mask_digest(mask, item.digest))
     none = f"data.masks is alpha, but no picture in {scan.root} has transparency."
     return MaskedScan(scan, masks, tuple(_notices(masks, len(usable))) if masks else (none,))
@@ -90,7 +106,7 @@ def _without_folder(scan: Scan, folder: Path) -> Scan:
     return without_folder(scan, folder)
 
 
-def _in_folder(folder: Path, scan: Scan) -> dict[str, Mask]:
+def _in_folder(folder: Path, scan: Scan, inverted: bool = False) -> dict[str, Mask]:
     """At the picture's own path below `folder`; or at its top, where that leaves no doubt."""
     if not folder.is_dir():
         raise Refused(
@@ -99,7 +115,7 @@ def _in_folder(folder: Path, scan: Scan) -> dict[str, Mask]:
         )
     files = find_pictures(folder, SILENT, masks_too=True).pictures
     namesakes = find_namesakes([item.path for item in scan.items], files, "-masklabel")
-    return {picture: Mask(folder / path, "red") for picture, path in namesakes.items()}
+    return {picture: Mask(folder / path, "red", inverted) for picture, path in namesakes.items()}
 
 
 def _notices(masks: dict[str, CheckedMask], pictures: int) -> Iterator[str]:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from PIL import Image
+from PIL import Image, ImageChops
 
 from impasto.dataset.buckets import Framing, cut_out
 from impasto.dataset.colour import Channel, to_channel
+from impasto.dataset.digests import PictureChanged, file_digest, unchanged
 from impasto.dataset.journal import Change
 from impasto.dataset.pictures import Size, UnusablePicture, decode, turned_like, unreadable
 from impasto.dataset.walk import MASK_SUFFIX, side_file
@@ -36,6 +37,7 @@ class UnusableMask(ImpastoError):
 class Mask:
     file: Path  # The picture itself, for its alpha.
     channel: Channel = "grey"
+    inverted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,8 @@ class Masked(Protocol):
     def framing(self) -> Framing: ...
     @property
     def mask(self) -> Mask | None: ...
+    @property
+    def mask_digest(self) -> str | None: ...
 
 
 def mask_path(picture: Path) -> Path:
@@ -86,7 +90,16 @@ def read_framed_mask(example: Masked) -> Image.Image:
     framing = example.framing
     if example.mask is None:
         return Image.new("L", framing.bucket, 255)
-    whole = _upright(example.mask, example.file, framing.source)
+    file = example.mask.file
+    try:
+        digest = file_digest(file)
+    except OSError as error:
+        raise PictureChanged(file) from error
+    # What is read here is cached under the example's digest.
+    if mask_digest(example.mask, digest) != example.mask_digest:
+        raise PictureChanged(file)
+    with unchanged(file, digest):
+        whole = _upright(example.mask, example.file, framing.source)
     # A sharper filter would ring, and put weight where the mask is black.
     return cut_out(whole, framing, Image.Resampling.BILINEAR)
 
@@ -106,8 +119,9 @@ def check_mask(mask: Mask, picture: Path, size: Size) -> CheckedMask:
     )
 
 
-def mask_digest(mask: Mask, file_digest: str) -> str:
-    return hashlib.sha256(f"{mask.channel} {file_digest}".encode()).hexdigest()
+def mask_digest(mask: Mask, content_digest: str) -> str:
+    reading = f"inverted {mask.channel}" if mask.inverted else mask.channel
+    return hashlib.sha256(f"{reading} {content_digest}".encode()).hexdigest()
 
 
 def _upright(mask: Mask, picture: Path, size: Size) -> Image.Image:
@@ -115,6 +129,8 @@ def _upright(mask: Mask, picture: Path, size: Size) -> Image.Image:
         whole = decode(mask.file, convert=functools.partial(_convert, mask.channel)).picture
     except UnusablePicture as error:
         raise UnusableMask(mask.file, error) from error
+    if mask.inverted:
+        whole = ImageChops.invert(whole)
     # Some tools draw the mask over a phone's picture as it is stored, lying on its side.
     if not same_shape(whole.size, size) and same_shape(whole.size, (size[1], size[0])):
         return turned_like(picture, whole)

@@ -2,9 +2,10 @@
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from impasto.dataset.shuffle import permuted
 from impasto.dataset.training_set import Example, Kind
@@ -32,31 +33,72 @@ class _Spans:
 class Order:
     """Each epoch shows every example `repeats` times, in batches of one kind each.
 
-    Prior examples are the exception. An epoch has about as many of them as of the others,
-    and the next epoch goes on through them from where this one stopped.
+    Examples whose repeats are a fraction give that share of their batches to an epoch, and
+    balanced prior examples as many draws as all others. The next epoch goes on through them
+    from where this one stopped.
     No epoch is ever laid out, so any batch costs the same, however many repeats there are.
     """
 
     def __init__(self, examples: Sequence[Example], batch_size: int, seed: int) -> None:
         if not examples or batch_size < 1:
             raise ValueError("An order needs an example and a batch size of at least 1.")
+        whole: list[Example] = []
+        pools: dict[tuple[float, bool], list[Example]] = defaultdict(list)
+        for each in examples:
+            is_whole = each.is_balanced if each.is_prior else each.repeats == int(each.repeats)
+            (whole if is_whole else pools[each.repeats, each.is_prior]).append(each)
+        elsewhere = sum(r * len(pool) for (r, is_prior), pool in pools.items() if not is_prior)
+        main = _Passes(whole, batch_size, str(seed), math.ceil(elsewhere))
+        self._parts, counts = [main], [main.length]
+        for (repeats, is_prior), pool in sorted(pools.items()):
+            once = [replace(each, repeats=1) for each in pool]
+            self._parts.append(part := _Passes(once, batch_size, f"{seed} {repeats} {is_prior}"))
+            counts.append(max(1, math.floor(round(part.length * repeats, 6))))
+        self._seed, self._batch_size, self._counts = seed, batch_size, counts
+        self._batches = _Spans(counts)
+        self.batches_per_epoch = self._batches.total
+
+    def batch(self, index: int) -> tuple[Draw, ...]:
+        """`index` runs on across epochs. Each kind has at most one short batch in a pass."""
+        if len(self._parts) == 1:
+            return self._parts[0].batch(index)
+        epoch, position = divmod(index, self.batches_per_epoch)
+        position = permuted(position, self.batches_per_epoch, f"{self._seed} {epoch} parts")
+        part, place = self._batches.locate(position)
+        draws = self._parts[part].batch(epoch * self._counts[part] + place)
+        first = position * self._batch_size
+        return tuple(Draw(draw.example, epoch, first + row) for row, draw in enumerate(draws))
+
+
+class _Passes:
+    """Goes through examples again and again. Priors also balance the draws made `elsewhere`."""
+
+    def __init__(
+        self, examples: Sequence[Example], batch_size: int, seed: str, elsewhere: int = 0
+    ) -> None:
         by_kind: dict[Kind, list[Example]] = defaultdict(list)
         for example in examples:
             by_kind[example.kind].append(example)
         self._batch_size = batch_size
         self._seed = seed
         self._groups = [by_kind[kind] for kind in sorted(by_kind)]
-        self._repeats = [_Spans(each.repeats for each in group) for group in self._groups]
-        self._draws = _draws_per_epoch(self._groups)
+        # Only balanced priors can have fractions here, and only their proportions count.
+        fractions = any(each.repeats % 1 for each in examples)
+        unit = min(each.repeats for each in examples if each.is_prior) if fractions else 1
+        self._repeats = [
+            _Spans(round(each.repeats / (unit if each.is_prior else 1)) for each in group)
+            for group in self._groups
+        ]
+        priors = [group[0].is_prior for group in self._groups]
+        self._draws = _draws_per_pass([each.total for each in self._repeats], priors, elsewhere)
         self._slots = _Spans(self._draws)
         self._batches = _Spans(-(-draws // batch_size) for draws in self._draws)
-        self.batches_per_epoch = self._batches.total
+        self.length = self._batches.total
 
     def batch(self, index: int) -> tuple[Draw, ...]:
-        """`index` runs on across epochs. Each kind has at most one short batch in an epoch."""
-        epoch, position = divmod(index, self.batches_per_epoch)
+        epoch, position = divmod(index, self.length)
         key = f"{self._seed} {epoch}"
-        group, chunk = self._batches.locate(permuted(position, self.batches_per_epoch, key))
+        group, chunk = self._batches.locate(permuted(position, self.length, key))
         repeats, count = self._repeats[group], self._draws[group]
         start = chunk * self._batch_size
         draws = []
@@ -69,10 +111,10 @@ class Order:
         return tuple(draws)
 
 
-def _draws_per_epoch(groups: Sequence[Sequence[Example]]) -> list[int]:
-    draws = [sum(example.repeats for example in group) for group in groups]
-    sizes = {index: draws[index] for index, group in enumerate(groups) if group[0].is_prior}
-    wanted, left = sum(draws) - sum(sizes.values()), sum(sizes.values())
+def _draws_per_pass(totals: Sequence[int], priors: Sequence[bool], elsewhere: int) -> list[int]:
+    draws = list(totals)
+    sizes = {index: draws[index] for index, is_prior in enumerate(priors) if is_prior}
+    wanted, left = elsewhere + sum(draws) - sum(sizes.values()), sum(sizes.values())
     if wanted:
         # The smallest first: each gets at least one draw, and the larger ones make up for that.
         for index in sorted(sizes, key=sizes.__getitem__):

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from impasto.dataset.captions import TRIGGER_PLACEHOLDER, folder_trigger
 from impasto.dataset.companions import without_folder
-from impasto.dataset.mask_sources import find_masks
+from impasto.dataset.folder_options import check_options, recaptioned, selected
+from impasto.dataset.formats import is_clip
+from impasto.dataset.mask_sources import folder_masks
 from impasto.dataset.masks import CheckedMask
 from impasto.dataset.notices import (
     counted,
@@ -39,15 +41,16 @@ class Source:
 
 
 def read_source(folder: DataFolder, data: DataSettings, reporter: Reporter) -> Source:
+    check_options(folder, data)
     clips, extension = data.frames is not None, folder.caption_extension
     scan = scan_folder(folder.path, reporter, clips=clips, caption_extension=extension)
-    scan = sifted(scan, folder, data)
-    masked = find_masks(scan, data.masks, folder.masks, reporter)
+    scan = recaptioned(sifted(scan, folder, data), folder)
+    masked = folder_masks(scan, folder, data, reporter)
     paired = find_pairs(masked.scan, folder.before, reporter)
     scan = paired.scan
     require_usable(scan)
     trigger = folder_trigger(folder, data)
-    notices = [*skipped_notices(scan), *folder_notices(scan, data.caption_lines)]
+    notices = [*skipped_notices(scan), *folder_notices(scan, data.for_folder(folder).caption_lines)]
     notices += [*missing_caption_notices(scan), *masked.notices, *paired.notices]
     if scan.unread_clips:
         notices.append(
@@ -63,7 +66,8 @@ def read_source(folder: DataFolder, data: DataSettings, reporter: Reporter) -> S
 
 
 def sifted(scan: Scan, folder: DataFolder, data: DataSettings) -> Scan:
-    """Without what belongs to another folder, and with clips that are too short marked."""
+    """Without what the folder's options pass over or another folder holds; short clips marked."""
+    scan = selected(scan, folder)
     for other in _serving_otherwise(folder, data):
         if not scan.root.resolve().is_relative_to(other.resolve()):
             scan = without_folder(scan, other)
@@ -114,6 +118,8 @@ def _long_enough(item: Item, fps: float | None) -> Item:
     fps = fps or item.timing.fps
     if (count := item.timing.frames_at(fps)) >= MIN_FRAMES:
         return item
+    if not is_clip(item.path):  # An animation this short is trained as a still.
+        return replace(item, timing=None)
     has = f"its {item.timing} become {count} at {fps:g} fps"
     if count == item.timing.frames:
         has = f"it has {counted(count, 'frame')}"

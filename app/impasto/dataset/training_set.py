@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.dataset.buckets import Framing, frame_together
-from impasto.dataset.captions import caption_variants, with_subject
+from impasto.dataset.caption_variants import caption_variants, dropped_caption
+from impasto.dataset.captions import with_subject
 from impasto.dataset.masks import Mask
 from impasto.dataset.notices import counted, listed
 from impasto.dataset.pictures import Size
@@ -31,7 +32,7 @@ class Example:
     file: Path
     digest: str
     framing: Framing
-    repeats: int
+    repeats: float  # An int, where it is whole.
     captions: tuple[str, ...]  # Every text that may be drawn, the plain one first. Never empty.
     mask: Mask | None = None
     mask_digest: str | None = None  # Of the mask's file, and of the channel that is read.
@@ -40,6 +41,10 @@ class Example:
     before: Path | None = None  # The picture that `file` is an edit of.
     before_digest: str | None = None
     is_prior: bool = False  # Shows what the model should go on knowing.
+    is_balanced: bool = True  # If it is prior, its repeats only set the mix among those.
+    flip: bool = False  # It is mirrored at random.
+    caption_dropout: float = 0.0
+    dropped_caption: str = ""  # What caption dropout leaves.
 
     @property
     def kind(self) -> Kind:
@@ -135,10 +140,12 @@ class _Maker:
         self._data = data
         items = [item for source in sources for item in source.usable]
         sizes = [item.size for item in items if item.size]
-        self._framings = [
-            frame_together(sizes, resolution, bucket_step, data.upscale, video=bool(data.frames))
-            for resolution in (data.resolution, *data.extra_resolutions)
-        ]
+        self._resolutions = (data.resolution, *data.extra_resolutions)
+        own = (source.folder.resolution for source in sources if source.folder.resolution)
+        self._framings = {
+            side: frame_together(sizes, side, bucket_step, data.upscale, video=bool(data.frames))
+            for side in {*self._resolutions, *own}
+        }
         counts = (self.frames_in(item) for item in items if item.timing)
         self.lengths = choose_lengths(counts, data.frames or 1)
 
@@ -151,20 +158,27 @@ class _Maker:
         assert item.size
         assert item.digest
         checked, before = source.masks.get(item.path), source.befores.get(item.path)
-        first, *others = dict.fromkeys(framings[item.size] for framings in self._framings)
+        folder, data = source.folder, self._data.for_folder(source.folder)
+        sides = [folder.resolution] if folder.resolution else self._resolutions
+        first, *others = dict.fromkeys(self._framings[side][item.size] for side in sides)
+        repeats = folder.repeats * item.repeats
         example = Example(
             file=source.scan.root / item.path,
             digest=item.digest,
             framing=first,
-            repeats=source.folder.repeats * item.repeats,
-            captions=caption_variants(item.caption, source.trigger, self._data),
+            repeats=int(repeats) if repeats == int(repeats) else repeats,
+            captions=caption_variants(item.caption, folder, data),
             mask=checked.mask if checked else None,
             mask_digest=checked.digest if checked else None,
             frames=self.lengths[self.frames_in(item)] if item.timing else 1,
             fps=(self._data.fps or item.timing.fps) if item.timing else None,
             before=before.file if before else None,
             before_digest=before.digest if before else None,
-            is_prior=source.folder.regularisation,
+            is_prior=folder.regularisation,
+            is_balanced=folder.balance,
+            flip=data.flip,
+            caption_dropout=data.caption_dropout,
+            dropped_caption=dropped_caption(folder, data),
         )
         return [example, *(replace(example, framing=framing) for framing in others)]
 
@@ -178,7 +192,9 @@ def _priors_without_trigger(
             captions=tuple(
                 with_subject(text, source.trigger, subject) for text in example.captions
             ),
+            dropped_caption=subject if example.dropped_caption else "",
             is_prior=True,
+            is_balanced=True,
         )
         for source, example in examples
         if source.trigger
@@ -216,5 +232,7 @@ def _digest(*groups: Sequence[Example]) -> str:
             if each.fps or each.before or each.is_prior:
                 rest = [each.frames, each.fps, each.before_digest, each.is_prior]
                 digest.update(json.dumps(rest).encode())
+            if not each.is_balanced or each.dropped_caption:
+                digest.update(json.dumps([each.is_balanced, each.dropped_caption]).encode())
         digest.update(b"\n")
     return digest.hexdigest()

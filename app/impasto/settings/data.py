@@ -1,10 +1,11 @@
 """The `data` table of the settings: which pictures are trained, and how they are read."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
 
 from impasto.settings.values import FilePath, Number, Table, Whole, listed, setting
 
@@ -12,19 +13,41 @@ CaptionLines = Literal["join", "first", "random"]
 MaskSource = Literal["auto", "alpha", "off"]
 MAX_REPEATS = 10_000
 EXTENSION = r"\.?[a-zA-Z0-9][\w.-]*"
+# What a folder may have its own value for: its key, and the one in `data` that it replaces.
+OVERRIDES = {"mask_source": "masks"} | {
+    key: key for key in ("flip", "caption_dropout", "caption_lines", "shuffle_tags", "keep_tags")
+}
 
 
 class DataFolder(Table):
-    path: FilePath = Field(description="A folder of pictures, read to any depth.")
-    repeats: Whole = setting(
+    path: FilePath = Field(description="A folder of pictures.")
+    repeats: Annotated[Number, PlainSerializer(lambda number: number)] = setting(
         1,
-        "How often each picture is seen per epoch; a 10_name folder multiplies it.",
-        ge=1,
+        "How often each picture is seen per epoch. 0.1 takes another tenth of them in each.",
+        gt=0,
         le=MAX_REPEATS,
     )
+    name_repeats: bool = setting(True, "A folder named like 10_name multiplies the repeats.")
+    subfolders: bool = setting(True, "The folders inside it are read too, to any depth.")
+    extensions: str | None = setting(
+        None, "Only files with these endings are trained, such as 'png jpg'. All, unless set."
+    )
+    resolution: Whole | None = setting(
+        None, "The one resolution of this folder, no higher than data.resolution.", ge=32, le=4096
+    )
+    flip: bool | None = setting(None, "In place of data.flip.")
     trigger: str | None = setting(None, "A trigger word for this folder, in place of data.trigger.")
+    trigger_insertion: Literal["tag", "word", "off"] = setting(
+        "tag",
+        "How a caption that lacks the trigger word gets it. tag: first, with a comma. word: as in "
+        "ai-toolkit, with no comma, for [name] too, and kept by caption dropout. off: it does not.",
+    )
     masks: FilePath | None = setting(
         None, "A folder of masks named like the pictures. A relative one starts at `path`."
+    )
+    mask_source: Literal["alpha", "off"] | None = setting(None, "In place of data.masks.")
+    invert_masks: bool = setting(
+        False, "Black is what is learned, in the folder of masks or in the transparency."
     )
     before: FilePath | None = setting(
         None,
@@ -34,9 +57,58 @@ class DataFolder(Table):
     regularisation: bool = setting(
         False, "These pictures show what the model should go on knowing. They get no trigger word."
     )
+    balance: bool = setting(
+        True,
+        "Regularisation pictures are drawn as often as all the others together. "
+        "Off: as often as their repeats say.",
+    )
+    caption_source: Literal["auto", "file", "filename", "default"] = setting(
+        "auto",
+        "auto: a caption file, else metadata, else the folder's name. file: only the file that "
+        "ends in caption_extension, or .txt. filename: the picture's name. default: "
+        "default_caption for all.",
+    )
     caption_extension: str | None = setting(
         None, "Caption files that end so, such as .tags, come before .txt and .caption."
     )
+    caption_list: FilePath | None = setting(
+        None,
+        "A JSON file of sd-scripts or ai-toolkit that lists the pictures to train, with their "
+        "captions. A relative one starts at `path`.",
+    )
+    default_caption: str = setting("", "For pictures whose caption is missing or blank.")
+    caption_prefix: str = setting("", "Put before every caption, with a space.")
+    caption_suffix: str = setting("", "Put after every caption, with a space.")
+    caption_lines: CaptionLines | None = setting(None, "In place of data.caption_lines.")
+    caption_dropout: Number | None = setting(None, "In place of data.caption_dropout.", ge=0, le=1)
+    wildcards: bool = setting(False, "{red|blue} is one of the two. {{ and }} are plain braces.")
+    shuffle_tags: bool | None = setting(None, "In place of data.shuffle_tags.")
+    keep_tags: Whole | None = setting(None, "In place of data.keep_tags.", ge=0)
+    tag_separator: str = setting("", "Tags are split here for shuffling. At commas, unless set.")
+    tag_joiner: str = setting(",", "Shuffled tags are joined with this and a space.")
+    keep_tags_separator: str = setting(
+        "", "Tags before this mark, such as |||, and after a second one keep their places."
+    )
+    secondary_separator: str = setting(
+        "", "Tags joined by this, such as ;;;, are shuffled as one. It is trained as a separator."
+    )
+
+    @field_validator("repeats", mode="wrap")
+    @classmethod
+    def _whole_where_it_can_be(cls, written: Any, read: Callable[[Any], float]) -> float:
+        # "1.000" is a thousand in much of the world, and would be read as one.
+        if isinstance(written, str) and re.fullmatch(r"\s*[1-9]\d*[.,]000\s*", written):
+            raise ValueError("should be a number with no separator of thousands")
+        number = read(written)
+        # A run's fingerprint tells 2 from 2.0.
+        return int(number) if number == int(number) else number
+
+    @field_validator("extensions")
+    @classmethod
+    def _are_extensions(cls, written: str | None) -> str | None:
+        if written is not None and not (written := " ".join(re.findall(r"\w+", written.lower()))):
+            raise ValueError("should be files' endings, such as png jpg")
+        return written
 
     @field_validator("caption_extension")
     @classmethod
@@ -86,6 +158,11 @@ class DataSettings(Table):
     unmasked_weight: Number = setting(
         0.1, "How much the black part of a mask still counts. 0 ignores it.", ge=0, le=1
     )
+
+    def for_folder(self, folder: DataFolder) -> Self:
+        """These settings, with the folder's own values in place of the common ones."""
+        own = {ours: getattr(folder, key) for key, ours in OVERRIDES.items()}
+        return self.model_copy(update={key: v for key, v in own.items() if v is not None})
 
     @field_validator("folders", mode="before")
     @classmethod

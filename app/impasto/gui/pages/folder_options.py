@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import tkinter as tk
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, get_args, get_origin
 
 from impasto.gui import browsing, desktop
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
-from impasto.gui.widgets.controls import Button, Field, MenuItems, checkbox
-from impasto.gui.widgets.forms import Rows
+from impasto.gui.widgets.controls import Button, Field, Lines, MenuItems, checkbox
+from impasto.gui.widgets.forms import Choice, Rows
+from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, hint
-from impasto.settings.draft import DraftFolder
+from impasto.settings.data import DataFolder
+from impasto.settings.draft import FOLDER_OPTIONS, DraftFolder, as_text
 from impasto_common.errors import Refused
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
+
+_IN_FIRST_DIALOG = ("repeats", "trigger", "caption_extension", "masks", "before", "regularisation")
+_AS_FOR_THE_RUN = "as on the Train page"
 
 
 def folder_items(window: Window) -> MenuItems:
@@ -28,15 +34,18 @@ def folder_items(window: Window) -> MenuItems:
         items = [
             *items,
             None,
-            (f"Options for {path.name}…", partial(_change, window, folder)),
+            (f"Options for {path.name}…", partial(_change, window, folder, ask_folder_options)),
+            (f"More options for {path.name}…", partial(_change, window, folder, _ask_for_more)),
             (f"Show {path.name} in the file manager", partial(_show, path)),
             (f"Stop using {path.name}", partial(_drop, window, folder)),
         ]
     return items
 
 
-def _change(window: Window, folder: DraftFolder) -> None:
-    ask_folder_options(window, folder)
+def _change(
+    window: Window, folder: DraftFolder, ask: Callable[[tk.Misc, DraftFolder], None]
+) -> None:
+    ask(window, folder)
     window.draft_changed()
 
 
@@ -62,7 +71,7 @@ def ask_folder_options(parent: tk.Misc, folder: DraftFolder) -> None:
     given, start = folder.options, Path(folder.path)
     fields = {
         "repeats": rows.field("Repeats", given.get("repeats", ""), "1"),
-        "trigger": rows.field("Trigger word", given.get("trigger", ""), "as on the Train page"),
+        "trigger": rows.field("Trigger word", given.get("trigger", ""), _AS_FOR_THE_RUN),
         "caption_extension": rows.field(
             "Caption files",
             given.get("caption_extension", ""),
@@ -85,6 +94,40 @@ def ask_folder_options(parent: tk.Misc, folder: DraftFolder) -> None:
         folder.set_options(typed | {"regularisation": "yes" if old.get() else ""})
 
     dialog.wait(["Save"], take, fields["repeats"])
+
+
+def _ask_for_more(parent: tk.Misc, folder: DraftFolder) -> None:
+    """Offers every option that the first dialog lacks."""
+    dialog = dialogs.Dialog(parent, f"More options for {Path(folder.path).name}", folder.path)
+    area = ScrollArea(dialog.body)
+    area.configure(width=look.px(600), height=min(look.px(440), parent.winfo_height() * 3 // 5))
+    area.pack_propagate(False)
+    area.pack(fill="x")
+    rows = Rows(area.body)
+    rows.pack(fill="x", padx=(0, look.s))
+    names = [name for name in FOLDER_OPTIONS if name not in _IN_FIRST_DIALOG]
+    readers = {name: _add_option(rows, name, folder.options.get(name, "")) for name in names}
+    dialog.wait(["Save"], lambda _: folder.set_options({n: read() for n, read in readers.items()}))
+
+
+def _add_option(rows: Rows, name: str, text: str) -> Callable[[], str]:
+    """Returns what reads the option's text from its control."""
+    info, label = DataFolder.model_fields[name], name.replace("_", " ").capitalize()
+    usual, kinds = as_text(info.default), (info.annotation, *get_args(info.annotation))
+    choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    read: Callable[[], str]
+    if choices := ["yes", "no"] if bool in kinds else choices:
+        titles = {"": usual or _AS_FOR_THE_RUN} | {word: word for word in choices if word != usual}
+        menu = rows.add(label, Choice(rows, titles, text if text in titles else ""), wide=False)
+        read = partial(getattr, menu, "chosen")
+    elif name == "default_caption":
+        lines = rows.add(label, Lines(rows, 2, lambda _: None))
+        lines.show(text)
+        read = lines.get
+    else:
+        read = rows.field(label, text, usual).get
+    _explain(rows, info.description or "")
+    return read
 
 
 def _folder_field(rows: Rows, label: str, placeholder: str, start: Path) -> Field:
