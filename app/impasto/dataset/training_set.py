@@ -16,7 +16,7 @@ from impasto.dataset.pictures import Size
 from impasto.dataset.scan import Item
 from impasto.dataset.sources import Source, read_source
 from impasto.dataset.sources import require_usable as require_usable
-from impasto.dataset.split import choose_split
+from impasto.dataset.split import EarlierSplit, choose_split
 from impasto.dataset.timing import choose_lengths
 from impasto.settings.data import DataSettings
 from impasto.settings.layers import BadSetting
@@ -56,10 +56,14 @@ class Example:
 class TrainingSet:
     train: tuple[Example, ...]
     validation: tuple[Example, ...]  # Some of `train`, unless `held_out`. Never empty.
-    held_out: bool
     triggers: tuple[str, ...]
     notices: tuple[str, ...]
     fingerprint: str  # Of all that shapes training. Moving a folder does not change it.
+    withheld: tuple[Example, ...]  # The held-out pictures and their copies.
+
+    @property
+    def held_out(self) -> bool:
+        return bool(self.withheld)
 
     @property
     def own(self) -> tuple[Example, ...]:
@@ -68,7 +72,10 @@ class TrainingSet:
 
 
 def build_training_set(
-    settings: Settings, bucket_step: int, reporter: Reporter = SILENT
+    settings: Settings,
+    bucket_step: int,
+    reporter: Reporter = SILENT,
+    earlier: EarlierSplit | None = None,
 ) -> TrainingSet:
     """`reporter` hears of progress only; the notices are the caller's to show."""
     data = settings.data
@@ -83,7 +90,7 @@ def build_training_set(
         for item in source.usable
         if item.digest and item.appearance
     }
-    split = choose_split(likenesses, settings.validation.pictures)
+    split = choose_split(likenesses, settings.validation.pictures, set(), earlier)
     maker = _Maker(sources, data, bucket_step)
     pictures = [
         (source, maker.examples(source, item)) for source in sources for item in source.usable
@@ -100,9 +107,10 @@ def build_training_set(
 
     notices = [notice for source in sources for notice in source.notices]
     notices += _clip_notices(sources, maker)
-    if split.held_out:
+    withheld = tuple(each for each in plain if each.digest in split.held_out)
+    if withheld:
         names = listed([example.file.name for example in validation])
-        if copies := sum(each.digest in split.held_out for each in plain) - len(validation):
+        if copies := len(withheld) - len(validation):
             names += f"; with them {counted(copies, 'duplicate')}"
         notices.append(
             f"Held out of training, to measure progress: {names}. "
@@ -110,9 +118,7 @@ def build_training_set(
         )
     triggers = tuple(dict.fromkeys(source.trigger for source in own if source.trigger))
     fingerprint = _digest(train, validation)
-    return TrainingSet(
-        train, validation, bool(split.held_out), triggers, tuple(notices), fingerprint
-    )
+    return TrainingSet(train, validation, triggers, tuple(notices), fingerprint, withheld)
 
 
 def _check_regularisation(data: DataSettings) -> None:
