@@ -41,6 +41,7 @@ def wan(width, channels, **more):
 def flux(marker, text=4096, width=3072, channels=64):
     return {
         marker: [1],
+        "guidance_in.in_layer.weight": [1],
         "double_blocks.0.img_attn.qkv.weight": [1],
         "final_layer.linear.weight": [1],
         "img_in.weight": [width, channels],
@@ -230,6 +231,21 @@ def test_the_fingerprint_follows_the_files_that_are_used(tiny_model, tmp_path):
     for source in (file, tiny_model("flux1")):
         before, after = prints(source), prints(source, vae=vae)
         assert (before[0] == after[0], before[1] == after[1]) == (False, True)
+
+
+def test_weight_digests_follow_the_bytes_and_not_the_names(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("flux1"), tmp_path / "folder")
+    before = describe(folder).weight_digests()
+    assert list(before) == ["transformer", "vae", "text_encoder", "text_encoder_2"]
+    (own,) = (folder / "vae").glob("*.safetensors")
+    vae = shutil.copy(own, tmp_path / "mine.safetensors")
+    assert describe(folder, vae=vae).weight_digests() == before
+    vae.write_bytes(vae.read_bytes()[:-4] + bytes(4))
+    after = describe(folder, vae=vae).weight_digests()
+    assert [name for name in before if before[name] != after[name]] == ["vae"]
+    model = describe(folder)
+    own.unlink()
+    assert before.keys() - model.weight_digests().keys() == {"vae"}
 
 
 def test_the_stand_in_vocabulary_is_never_used(tiny_model, tmp_path):

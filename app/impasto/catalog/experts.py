@@ -7,6 +7,7 @@ from pathlib import Path
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.layouts import Network
 from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.names import model_name, named_part
 from impasto.catalog.recognition import contents_of
 from impasto.settings.layers import BadSetting
 from impasto.settings.model import ModelSettings
@@ -54,7 +55,7 @@ def denoisers(
         and replace(each, files=network.files, prefix=network.prefix) == network
     }
     if len({each.files[0].resolve() for each in found.values()}) < len(experts):
-        said = _words_in(path.name, pattern)
+        said = _words_in(model_name(path), pattern)
         own = " or ".join(title for title in experts if not said or words[title] in said)
         raise BadSetting(
             "model.low_noise",
@@ -68,7 +69,7 @@ def denoisers(
 
 
 def _check_name(file: Path, word: str, pattern: str, key: str, remedy: str) -> None:
-    said = _words_in(file.name, pattern)
+    said = _words_in(model_name(file), pattern)
     if said and word not in said:
         raise BadSetting(
             key,
@@ -90,11 +91,12 @@ def _sibling(path: Path, pattern: str, word: str) -> Path:
     def in_same_case(match: re.Match[str]) -> str:
         return word.upper() if match[0].isupper() else word.title() if match[0].istitle() else word
 
-    exact = path.with_name(re.sub(pattern, in_same_case, path.name))
-    if exact.exists():
-        return exact
-    alike = [file for file in path.parent.iterdir() if plain(file.name) == plain(exact.name)]
-    return alike[0] if len(alike) == 1 else exact
+    named = named_part(path)
+    other = named.parent / re.sub(pattern, in_same_case, named.name)
+    if not other.exists():
+        alike = [each for each in named.parent.iterdir() if plain(each.name) == plain(other.name)]
+        other = alike[0] if len(alike) == 1 else other
+    return other / path.relative_to(named)
 
 
 def _any_of(words: list[str]) -> str:

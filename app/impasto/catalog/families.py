@@ -30,9 +30,12 @@ class Components(_Spec):
     # file, and its component. The first is `denoiser`.
     experts: dict[str, str] = {}
 
+    @property
+    def denoisers(self) -> list[str]:
+        return [*self.experts.values()] or [self.denoiser]
+
     def names(self) -> list[str]:
-        denoisers = self.experts.values() or [self.denoiser]
-        names = (*denoisers, self.autoencoder, *self.text, *self.vision, "scheduler")
+        names = (*self.denoisers, self.autoencoder, *self.text, *self.vision, "scheduler")
         return [name for name in names if name]
 
 
@@ -133,8 +136,6 @@ class FamilySpec(_Spec):
     # The denoiser's only buffer, where that is a large table that its file holds and it only adds.
     position_table: str | None = None
     recipe: dict[str, dict[str, Any]]
-    # For each expert's title, `noise` settings that replace the recipe's.
-    expert_noise: dict[str, dict[str, Any]] = {}
     export: ExportSpec
     footprint: Footprint
     # The layers that can be adapted, to check filters without torch. Braces hold alternatives:
@@ -143,12 +144,19 @@ class FamilySpec(_Spec):
     # For each component, how its names begin in an all-in-one checkpoint.
     single_file: dict[str, str] = {}
     models: tuple[CatalogModel, ...]
+    # The publisher's distilled versions, which are refused without asking the hub.
+    distilled_ids: tuple[str, ...] = ()
     # Size, then component, then the config values that differ from the published ones.
     standin: dict[str, dict[str, dict[str, Any]]]
 
     @property
     def full_name(self) -> str:
         return f"{self.name}/{self.variant}" if self.variant else self.name
+
+    @property
+    def base_model(self) -> CatalogModel:
+        """The variant's first model in the catalog."""
+        return next(model for model in self.models if model.variant == self.variant)
 
     def continues_first_frames(self, is_asked_to: bool | None) -> bool:
         if self.source is None or self.source.kind != "first_frame":

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 # Its parts load on first use. They are slow to import, and a local model needs none of them.
 import huggingface_hub
 
-from impasto.catalog.families import CatalogModel, FamilySpec
+from impasto.catalog.families import FamilySpec
 from impasto.catalog.model_folder import INDEXES, SMALL_FILES, ModelFolder
 from impasto.catalog.token import TOKENS_PAGE, token_for_downloads
 from impasto.catalog.weights import choose_weights
@@ -40,7 +40,7 @@ def cached_folders(spec: FamilySpec, component: str) -> list[Path]:
     """Of the family's catalog models, whole or not. The variant's own come first."""
     return [
         folder
-        for model in _publishers(spec)
+        for model in sorted(spec.models, key=lambda model: model.variant != spec.variant)
         for folder in sorted(
             models_folder().glob(
                 f"models--{model.hub_id.replace('/', '--')}/snapshots/*/{component}"
@@ -51,11 +51,7 @@ def cached_folders(spec: FamilySpec, component: str) -> list[Path]:
 
 def source_of_parts(spec: FamilySpec) -> str:
     """Where the parts that a model file lacks are downloaded from."""
-    return _publishers(spec)[0].hub_id
-
-
-def _publishers(spec: FamilySpec) -> list[CatalogModel]:
-    return sorted(spec.models, key=lambda model: model.variant != spec.variant)
+    return spec.base_model.hub_id
 
 
 def fetch_description(hub_id: str) -> ModelFolder:

@@ -7,9 +7,11 @@ from typing import Literal
 
 from impasto.catalog import library
 from impasto.catalog.experts import denoisers
+from impasto.catalog.lineage import derivative_of, with_named_scheduler
 from impasto.catalog.model_folder import ModelFolder
+from impasto.catalog.parts import USE_WIDER
 from impasto.catalog.recognition import contents_of
-from impasto.catalog.single_file import Surroundings, find_parts, recognise
+from impasto.catalog.single_file import Surroundings, find_parts, recognise, with_denoisers
 from impasto.settings.model import ModelSettings
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
@@ -53,17 +55,30 @@ def _folder(path: Path) -> Entry:
     model = ModelFolder.open(path)
     model.check_complete()
     model.check_supported()
-    return Entry(path, "model", model.spec.title, model.spec.full_name)
+    return _model(path, with_named_scheduler(model), [])
+
+
+def _model(path: Path, model: ModelFolder, missing: list[str]) -> Entry:
+    if derivative := derivative_of(model):
+        refusal = derivative.refusal("It")
+        return Entry(path, "unusable", f"{refusal.cause} {refusal.remedy}", model.spec.full_name)
+    predicts_v = model.config("scheduler").get("prediction_type") == "v_prediction"
+    title = model.spec.title + (", v-prediction" if predicts_v else "")
+    return Entry(path, "model", title, model.spec.full_name, missing)
 
 
 def _file(path: Path, surroundings: Surroundings) -> Entry | None:
     contents, settings = contents_of(path), ModelSettings()
+    if not contents.networks:
+        return None
     if not contents.denoiser:
-        return Entry(path, "part", contents.networks[0].layout.title) if contents.networks else None
+        part = contents.networks[0]
+        if part.obstacle:
+            raise Refused(f"{path} is {contents.title}, but {part.obstacle}.", USE_WIDER)
+        return Entry(path, "part", part.layout.title)
     found = recognise(path)
     own = denoisers(found.spec, path, found.denoiser, settings)
     if own[found.spec.components.denoiser] != found.denoiser:
         return Entry(path, "part", f"Second expert of {found.spec.title}")
     missing = find_parts(found, settings, surroundings).missing
-    title = found.spec.title + (", v-prediction" if contents.predicts_v else "")
-    return Entry(path, "model", title, found.spec.full_name, [*missing.values()])
+    return _model(path, with_denoisers(found, own), [*missing.values()])

@@ -42,6 +42,8 @@ class Layout(_Table):
     lacks: tuple[str, ...] = ()
     # Tensors that mark a look-alike, and what that is.
     refused: dict[str, str] = {}
+    # The same, for relatives that load as the base does. They are refused only for a new run.
+    relatives: dict[str, str] = {}
     # Config values that must agree with a tensor's axis, perhaps times another config value.
     sizes: dict[str, tuple[str, int] | tuple[str, int, str]]
     # Config values read off the file: how many blocks, which have a tensor, whether one is there.
@@ -53,6 +55,11 @@ class Layout(_Table):
     variant_names: dict[str, str] = {}
     refused_names: dict[str, str] = {}
     part_names: dict[str, str] = {}
+
+    # These two see a name as `names.words` splits it: what it marks, and what it says of the
+    # scheduler's config.
+    relative_names: dict[str, str] = {}
+    scheduler_names: dict[str, Config] = {}
 
     # The file's names, then diffusers'. Those in adapter_names.toml need not be repeated.
     starts: dict[str, str] = {}
@@ -86,10 +93,15 @@ class Network:
     fitted: Config
     # What it is, if that keeps it from being used.
     obstacle: str | None = None
+    # What it is, if it only looks like its family's base.
+    relative: str | None = None
+    # Set if it was named by the folder of its shards.
+    folder: Path | None = field(default=None, compare=False)
 
     @property
     def place(self) -> Path:
-        return self.files[0] if len(self.files) == 1 else self.files[0].parent
+        """The path that names it."""
+        return self.folder or self.files[0]
 
     def differences(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The sizes in which it is not that network: its own, and the config's."""

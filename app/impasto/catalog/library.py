@@ -7,6 +7,7 @@ from pathlib import Path
 
 from impasto.catalog.extra_paths import ExtraPaths, read_extra_paths
 from impasto.catalog.model_folder import INDEXES
+from impasto.catalog.names import SHARD
 from impasto_common.documents import load_json
 from impasto_common.errors import Refused, require_known_format
 from impasto_common.files import write_atomically
@@ -146,7 +147,11 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     if any(child.name in INDEXES for child in children):
         yield folder
         return
+    # A set of shards is listed once, by its first.
+    sets: dict[str, Path] = {}
     for child in children:
+        sets.setdefault(SHARD.sub(r"-of-\2", child.name), child)
+    for child in sets.values():
         is_weights = child.suffix.lower() in _SUFFIXES
         is_wanted = is_weights or (child.name.lower() not in _SKIPPED and os.path.isdir(child))  # noqa: PTH112
         if is_wanted and (real := Path(os.path.realpath(child))) not in seen:

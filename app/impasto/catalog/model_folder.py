@@ -40,6 +40,8 @@ class ModelFolder:
     # The file that was given as the model, and what it says of the scheduler.
     checkpoint: Path | None = None
     scheduler: dict[str, Any] = field(default_factory=dict)
+    # Some of those values were taken from its name.
+    is_noise_guessed: bool = False
     # Components that lie elsewhere: those with weights, and tokenizers.
     parts: dict[str, Network] = field(default_factory=dict)
     folders: dict[str, Path] = field(default_factory=dict)
@@ -207,6 +209,27 @@ class ModelFolder:
             for file in files:
                 digest.update(f"{component}/{file.name} {_remembered_digest(file)}\n".encode())
         return digest.hexdigest()
+
+    def weight_digests(self) -> dict[str, str]:
+        """Returns a digest of each component's weight files, whatever their names or configs.
+
+        Components whose files are not on this machine are left out. Runs store these digests, so
+        the way in which they are made must never change.
+        """
+        found = {}
+        for component in self.spec.components.names():
+            with contextlib.suppress(Refused, FileNotFoundError):
+                if files := self._weight_files(component):
+                    digests = " ".join(sorted(map(_remembered_digest, files)))
+                    found[component] = hashlib.sha256(digests.encode()).hexdigest()
+        return found
+
+    def _weight_files(self, component: str) -> list[Path]:
+        if part := self.parts.get(component):
+            return [*part.files]
+        if not (self.holds(component) and self.has_weights(component)):
+            return []
+        return [self.folder_of(component) / name for name in self.weights(component).files]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

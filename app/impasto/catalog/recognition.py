@@ -6,12 +6,13 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.catalog.families import FamilySpec, all_specs, overlay
 from impasto.catalog.header import Header, damaged, skim_header
 from impasto.catalog.layouts import Config, Layout, Network, layouts
+from impasto.catalog.names import SHARD, says_distilled
 from impasto.catalog.pieces import SCALES
 from impasto.catalog.standin import BLUEPRINTS
 from impasto.catalog.weights import choose_weights
@@ -23,6 +24,7 @@ _QUANTISED_MARKS = (*SCALES, ".absmax", ".qweight")
 _REMEMBERED_FILES = 4096
 # In the metadata of a file that we wrote, whose sizes may not tell its variant.
 VARIANT_KEY = "impasto_variant"
+DISTILLED_KEY = "impasto_distilled"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Contents:
     predicts_v: bool
     has_zero_terminal_snr: bool
     variant: str | None = None
+    is_marked_distilled: bool = False
 
     @property
     def denoiser(self) -> Network | None:
@@ -49,20 +52,39 @@ class Contents:
 
 
 def contents_of(path: Path) -> Contents:
-    """Of a file, or of the folder of one component in diffusers' layout."""
-    files = [path]
+    """Reads a file, the whole set that a shard belongs to, or one component's diffusers folder."""
     if path.is_dir():
         weights = choose_weights(file.name for file in path.iterdir())
         if not (weights and weights.is_safetensors):
             cause = f"{path} has no complete set of .safetensors weights."
             raise Refused(cause, "Name a file, or the folder of that one component.")
         files = [path / name for name in weights.files]
+    else:
+        files = _whole_set(path)
+        path = files[0]
     try:
         states = tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files))
     except OSError as error:
         raise Refused(f"Could not read {path}: {error.strerror}.", "Check the path.") from error
     with collector_paused():
         return _contents(path, tuple(files), states)
+
+
+def _whole_set(path: Path) -> list[Path]:
+    if not (shard := SHARD.search(path.name)) or not path.exists():
+        return [path]
+    # A few publishers count from 0.
+    names = (SHARD.sub(f"-{n:05}-of-{shard[2]}", path.name) for n in range(int(shard[2]) + 1))
+    zeroth, *files = map(path.with_name, names)
+    if zeroth.exists():
+        files = [zeroth, *files[:-1], *filter(Path.exists, files[-1:])]
+    if lacking := [file.name for file in files if not file.exists()]:
+        more = f" and {len(lacking) - 1} more" if lacking[1:] else ""
+        raise Refused(
+            f"{path} is one of {len(files)} shards, and its folder lacks {lacking[0]}{more}.",
+            "Download all of the shards into one folder.",
+        )
+    return files or [path]
 
 
 @functools.lru_cache(_REMEMBERED_FILES)
@@ -79,6 +101,8 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
         )
     except (LookupError, TypeError) as error:
         raise damaged(path) from error
+    if shards and path not in files:
+        networks = tuple(replace(network, folder=path) for network in networks)
     return Contents(
         path,
         networks,
@@ -88,6 +112,8 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
         or header.metadata.get("modelspec.prediction_type") == "v",
         has_zero_terminal_snr="ztsnr" in header.tensors,
         variant=header.metadata.get(VARIANT_KEY),
+        is_marked_distilled=DISTILLED_KEY in header.metadata
+        or says_distilled(header.metadata.get("modelspec.architecture", "")),
     )
 
 
@@ -142,13 +168,13 @@ def _measure(
     for key, name in layout.members.items():
         fitted[key] = [n for n in blocks if prefix + name.format(n) in header.tensors]
     fitted |= {key: prefix + name in header.tensors for key, name in layout.flags.items()}
-    marks = (
-        what
-        for name, what in layout.refused.items()
-        if name in header.tensors or prefix + name in header.tensors
-    )
-    obstacle = next(marks, None) or (_quantisation(header, prefix) if is_quantised else None)
-    return Network(files, prefix, layout, sizes, fitted, obstacle)
+
+    def marked(marks: dict[str, str]) -> str | None:
+        found = (name for name in marks if header.tensors.keys() & {name, prefix + name})
+        return next(map(marks.get, found), None)
+
+    obstacle = marked(layout.refused) or (_quantisation(header, prefix) if is_quantised else None)
+    return Network(files, prefix, layout, sizes, fitted, obstacle, marked(layout.relatives))
 
 
 def _quantisation(header: Header, prefix: str) -> str | None:

@@ -12,8 +12,10 @@ from impasto import __version__
 from impasto.catalog import hub, library, vocabularies
 from impasto.catalog.experts import denoisers, with_expert
 from impasto.catalog.families import FamilySpec, all_specs, family_spec, family_specs
-from impasto.catalog.layouts import Network, layouts
+from impasto.catalog.layouts import Config, Network, layouts
+from impasto.catalog.lineage import with_named_scheduler
 from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder, check_vocabulary
+from impasto.catalog.names import model_name
 from impasto.catalog.parts import (
     USE_WIDER,
     Slot,
@@ -93,16 +95,26 @@ def open_alone(path: Path) -> ModelFolder:
     return model
 
 
+def with_denoisers(found: Recognised, own: dict[str, Network]) -> ModelFolder:
+    """Returns the model as far as its own files tell, before any other part is looked for."""
+    contents = found.contents
+    scheduler: Config = {}
+    if found.spec.objective == "diffusion":
+        scheduler["prediction_type"] = "v_prediction" if contents.predicts_v else "epsilon"
+        scheduler["rescale_betas_zero_snr"] = contents.has_zero_terminal_snr
+    model = replace(
+        blueprint_folder(found.spec, found.size),
+        checkpoint=contents.path,
+        scheduler=scheduler,
+        parts=own,
+    )
+    return with_named_scheduler(model)
+
+
 def _as_folder(found: Recognised, own: dict[str, Network], settings: ModelSettings) -> ModelFolder:
     rest = find_parts(found, settings, Surroundings())
-    scheduler = {
-        "prediction_type": "v_prediction" if found.contents.predicts_v else "epsilon",
-        "rescale_betas_zero_snr": found.contents.has_zero_terminal_snr,
-    }
     return replace(
-        blueprint_folder(found.spec, found.size),
-        checkpoint=found.contents.path,
-        scheduler=scheduler if found.spec.objective == "diffusion" else {},
+        with_denoisers(found, own),
         parts=own | rest.networks,
         folders=rest.folders,
         missing=rest.missing,
@@ -134,7 +146,7 @@ def find_parts(found: Recognised, settings: ModelSettings, surroundings: Surroun
 def recognise(path: Path, settings: ModelSettings | None = None) -> Recognised:
     found = _identify(path, settings)
     for pattern, what in found.denoiser.layout.refused_names.items():
-        if re.search(pattern, path.name) and not (settings and settings.variant):
+        if re.search(pattern, model_name(path)) and not (settings and settings.variant):
             raise Refused(
                 f"{path} is, by its name, {what}, which Impasto cannot train.",
                 f"Use an ordinary {found.spec.title} model. If this is one, "
@@ -201,7 +213,7 @@ def _variant(
     patterns = layouts()[fitting[0].name].variant_names
     for variant, pattern in patterns.items():
         for spec in fitting:
-            if spec.variant == variant and re.search(pattern, path.name):
+            if spec.variant == variant and re.search(pattern, model_name(path)):
                 return spec
     if settings and settings.expert:
         return next((spec for spec in fitting if spec.components.experts), fitting[0])

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from impasto.catalog import hub, library
 from impasto.catalog.experts import with_expert
-from impasto.catalog.families import catalog_models, spec_of_catalog_model
+from impasto.catalog.families import all_specs, catalog_models, spec_of_catalog_model
 from impasto.catalog.layouts import layouts
+from impasto.catalog.lineage import Derivative, derivative_of, with_named_scheduler
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.parts import named_parts, slot_for
 from impasto.catalog.recognition import blueprint_config
@@ -54,7 +55,22 @@ def describe_model(source: str, settings: ModelSettings | None = None) -> ModelF
     else:
         model = _with_replacements(hub.fetch_description(source), settings)
     model.check_supported()
-    return model
+    return model if model.checkpoint else with_named_scheduler(model)
+
+
+def check_base_model(source: str, settings: ModelSettings) -> None:
+    """Refuses a distilled model or a relative of the family, without downloading any weights.
+
+    It is for new runs and plans. A run that was begun on such a model still opens.
+    """
+    source = normalise_source(source)
+    if spec_of_catalog_model(source):
+        return
+    for spec in all_specs().values():
+        if source.lower() in map(str.lower, spec.distilled_ids):
+            raise Derivative(spec).refusal(source)
+    if derivative := derivative_of(describe_model(source, settings), settings.is_base):
+        raise derivative.refusal(source)
 
 
 def sketch_model(source: str, settings: ModelSettings) -> ModelFolder:
@@ -108,6 +124,11 @@ def file_notices(model: ModelFolder) -> list[str]:
         notices.append(
             f"{model.checkpoint.name} is taken as {spec.title} ({spec.full_name}). "
             "If it is another variant, set model.variant."
+        )
+    if model.is_noise_guessed and spec.objective == "diffusion":
+        notices.append(
+            "Only the model's name says that it is a v-prediction model. It is trained as one "
+            "unless model.prediction says otherwise."
         )
     places = {name: part.place for name, part in model.parts.items()} | model.folders
     if set(places.values()) - {model.checkpoint}:

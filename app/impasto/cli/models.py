@@ -71,15 +71,21 @@ def remove(folder: Folder, as_json: JsonFlag = False) -> None:
 def show(model: Model, as_json: JsonFlag = False) -> None:
     """Show what a model is, and which file each of its parts comes from."""
     from impasto.catalog.hub import source_of_parts
+    from impasto.catalog.lineage import derivative_of
     from impasto.catalog.sources import describe_model
 
     found = describe_model(model)
+    derivative = derivative_of(found)
+    refusal = derivative and derivative.refusal("It").cause
     places = found.folders | {name: part.place for name, part in found.parts.items()}
     parts = {name: str(place) for name, place in places.items()}
     if as_json:
-        print_json({"family": found.spec.full_name, "parts": parts, "missing": found.missing})
+        about = {"family": found.spec.full_name, "parts": parts, "missing": found.missing}
+        print_json(about | {"refused": refusal})
         return
     out.print(f"{found.spec.title} ({found.spec.full_name})")
+    if refusal:
+        out.print(refusal, style="yellow")
     for name, place in parts.items():
         out.print(f"  {name:17} {place}")
     for name, title in found.missing.items():

@@ -13,9 +13,10 @@ from impasto.catalog.families import FamilySpec
 from impasto.catalog.header import read_header
 from impasto.catalog.key_map import KeyMap, network_pieces
 from impasto.catalog.layouts import Layout, layouts
+from impasto.catalog.lineage import DISTILLED, derivative_of
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.pieces import TYPES, Array, Piece, pieces_of, swap_halves
-from impasto.catalog.recognition import VARIANT_KEY
+from impasto.catalog.recognition import DISTILLED_KEY, VARIANT_KEY
 from impasto.runs.tensor_file import Deferred, write_tensors
 from impasto_common.errors import Refused
 
@@ -86,6 +87,9 @@ def write_model_file(
         "modelspec.implementation": spec.export.implementation,
         "modelspec.title": path.stem,
     }
+    # The new file's name may not say so.
+    if (derivative := derivative_of(model)) and derivative.what == DISTILLED:
+        about[DISTILLED_KEY] = "true"
     if spec.objective == "diffusion":
         scheduler = model.config("scheduler")
         predicts_v = scheduler.get("prediction_type") == "v_prediction"

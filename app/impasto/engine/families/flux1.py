@@ -4,10 +4,13 @@ from typing import Any, ClassVar
 
 import torch
 
+from impasto.catalog.lineage import derivative_of
+from impasto.catalog.model_folder import ModelFolder
 from impasto.engine.families import clip
 from impasto.engine.families.base import Family, TextParts, tokens_beyond
 from impasto.engine.families.patches import as_latents, as_tokens, positions
 from impasto.engine.tensors import Tensors
+from impasto.settings.model import Settings
 
 _TOKENS = 512
 
@@ -18,7 +21,14 @@ class Flux1(Family):
     token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
     carried = ("hidden_states", "encoder_hidden_states")
     patch = 2
-    has_distilled_guidance = True
+
+    def __init__(self, model: ModelFolder, settings: Settings) -> None:
+        super().__init__(model, settings)
+        # Neither schnell nor a de-distilled model has a guidance layer. Only the second needs CFG.
+        self.has_distilled_guidance = bool(
+            model.config("transformer").get("guidance_embeds")
+            or derivative_of(model, settings.model.is_base)
+        )
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         t5 = parts["text_encoder_2"]
