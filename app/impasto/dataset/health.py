@@ -84,6 +84,22 @@ def check_health(scans: Sequence[Scan], data: DataSettings, bucket_step: int = 6
     return [finding for finding in findings if finding.files]
 
 
+def flawed_digests(scans: Sequence[Scan], data: DataSettings) -> set[str]:
+    """Return the digests of the usable items that the health check calls blurry or too small."""
+    assert data.resolution
+    items = (item for scan in scans for item in scan.items if item.usable)
+    flawed = (item for item in items if _is_blurry(item) or _is_small(item, data.resolution))
+    return {item.digest for item in flawed if item.digest}
+
+
+def _is_blurry(item: Item) -> bool:
+    return bool(item.appearance and item.appearance.edge_width >= _BLURRY_EDGE)
+
+
+def _is_small(item: Item, resolution: int) -> bool:
+    return bool(item.size and math.prod(item.size) < (_SMALL_SHARE * resolution) ** 2)
+
+
 def _finding(kind: Kind, pictures: list[_Picture], problem: str, remedy: str) -> Finding:
     files = tuple(picture.file for picture in pictures)
     return Finding(kind, files, f"{counted(len(files), 'picture')} {problem}.", remedy)
@@ -117,13 +133,13 @@ def _worth(picture: _Picture) -> tuple[int, bool, int]:
 def _quality(pictures: list[_Picture], resolution: int) -> Iterator[Finding]:
     yield _finding(
         "blurry",
-        [each for each in pictures if each.appearance.edge_width >= _BLURRY_EDGE],
+        [each for each in pictures if _is_blurry(each.item)],
         "with no sharp edge (out of focus, shaken or enlarged)",
         "Leave out or replace those that are not soft on purpose, or the blur is learned too.",
     )
     yield _finding(
         "too_small",
-        [each for each in pictures if each.pixels < (_SMALL_SHARE * resolution) ** 2],
+        [each for each in pictures if _is_small(each.item, resolution)],
         f"too small for a resolution of {resolution}",
         "Use larger originals or lower data.resolution; fine detail cannot be learned from these.",
     )
