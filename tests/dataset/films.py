@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import av
+import av.filter
 import numpy as np
 
 from tests.dataset.samples import SIZE, quarters
@@ -25,7 +26,10 @@ def film(path, frames, fps=16, *, times=None, matrix=BT601, full=False, **how):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=how.get("options", {})) as container:
         codec = how.get("codec", "libx264")
-        options = {"crf": "8"} if codec == "libx264" else {}
+        options = {
+            "libx264": {"crf": "8"},
+            "libvpx": {"qmin": "0", "qmax": "4", "crf": "4", "b": "1M"},
+        }.get(codec, {})
         stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options)
         stream.height, stream.width = frames[0].shape[:2]
         context = stream.codec_context
@@ -33,6 +37,7 @@ def film(path, frames, fps=16, *, times=None, matrix=BT601, full=False, **how):
         if how.get("tagged", True):
             context.colorspace = matrix[2]
         context.color_trc = how.get("curve", 2)
+        context.color_primaries = how.get("primaries", 2)
         if times:
             context.time_base = _UNIT
         if "pixel_shape" in how:
@@ -48,6 +53,28 @@ def film(path, frames, fps=16, *, times=None, matrix=BT601, full=False, **how):
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return path
+
+
+def plain_film(path, frames, codec, layout, options, fields=None):
+    """FFmpeg converts the colours. `fields` is the field order of an interlaced clip."""
+    height, width, channels = frames[0].shape
+    if fields:
+        options = options | {"flags": "+ildct+ilme"}
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, 25, options)
+        stream.height, stream.width, stream.pix_fmt = height, width, layout
+        graph = av.filter.Graph()
+        graph.link_nodes(
+            graph.add_buffer(width=width, height=height, format=layout, time_base=Fraction(1, 25)),
+            graph.add("setfield", {"tt": "tff", "bb": "bff", None: "prog"}[fields]),
+            graph.add("buffersink"),
+        ).configure()
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgba" if channels == 4 else "rgb24")
+            frame.pts = number
+            graph.push(frame.reformat(format=layout))
+            container.mux(stream.encode(graph.pull()))
+        container.mux(stream.encode(None))
 
 
 def _add_silence(container, seconds):

@@ -21,6 +21,25 @@ def quarters(values=COLOURS, size=SIZE, dtype=np.uint8):
     return np.kron(corners, np.ones((size[1] // 2, size[0] // 2, 1), dtype=dtype)).squeeze()
 
 
+def coded(colours, primaries, curve, brighter=1):
+    """sRGB colours as signals from 0 to 1 in another CICP space. HDR white is at 203 nits."""
+    from_srgb = {
+        1: np.eye(3),
+        9: [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]],
+        12: [[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]],
+    }
+    light = brighter * ((np.array(colours) / 255 + 0.055) / 1.055) ** 2.4
+    light = light @ np.transpose(from_srgb[primaries])
+    if curve == 16:
+        power = (light * 0.0203) ** 0.1593017578125
+        return ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    if curve == 18:
+        scene = 0.203 * light * (0.203 * light @ [[0.2627], [0.678], [0.0593]]) ** (-1 / 6)
+        upper = 0.17883277 * np.log((12 * scene - 0.28466892).clip(1e-9)) + 0.55991073
+        return np.where(scene <= 1 / 12, np.sqrt(3 * scene), upper)
+    return light if curve == 8 else 1.055 * light ** (1 / 2.4) - 0.055
+
+
 def encoded(picture, kind="PNG", **options):
     image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
     buffer = io.BytesIO()

@@ -19,8 +19,8 @@ from impasto.dataset.timing import choose_lengths
 from impasto.settings.data import DataSettings
 from impasto_common.errors import Refused
 from impasto_installers.environments import Environment, new_folder
-from tests.dataset.films import BT601, BT709, BT2020, counter, film, numbers_in
-from tests.dataset.samples import COLOURS, SIZE, assert_shows, build, encoded, put, quarters
+from tests.dataset.films import BT601, BT709, BT2020, counter, film, numbers_in, plain_film
+from tests.dataset.samples import COLOURS, SIZE, assert_shows, build, coded, encoded, put, quarters
 from tests.dataset.test_scan import items, settled
 
 STILL = [quarters()] * 6
@@ -47,10 +47,77 @@ def test_colour_follows_the_range_and_the_matrix(tmp_path, matrix, full):
     assert_shows(read_picture(film(tmp_path / "a.mp4", STILL, matrix=matrix, full=full)), within=4)
 
 
-@pytest.mark.parametrize(("size", "matrix"), [(SIZE, BT601), ((1280, 64), BT709)])
+@pytest.mark.parametrize(
+    ("size", "matrix"),
+    [(SIZE, BT601), ((480, 832), BT601), ((1280, 64), BT709), ((64, 1280), BT709)],
+)
 def test_an_unstated_matrix_goes_by_the_size(tmp_path, size, matrix):
     clip = film(tmp_path / "a.mp4", [quarters(size=size)], matrix=matrix, tagged=False)
     assert_shows(read_picture(clip), within=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        *((name, "mpeg2video") for name in ("a.mxf", "a.vob", "a.m2v", "a.mpg", "a.m2ts", "a.wtv")),
+        *(("a.asf", "wmv2"), ("a.f4v", "libx264"), ("a.rm", "rv20"), ("a.ivf", "libvpx")),
+        ("a.y4m", "rawvideo"),
+    ],
+)
+def test_other_containers(tmp_path, name, codec):
+    film(tmp_path / name, counter(25), 25, codec=codec)
+    assert numbers_in(trained_on(tmp_path, frames=17, fps=25)) == list(range(17))
+
+
+@pytest.mark.parametrize("name", ["a.webm", "a.mkv"])
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_a_transparent_clip_is_laid_on_white(tmp_path, name, codec):
+    frames = [np.dstack([each, quarters([255, 0, 255, 0])]) for each in counter(9)]
+    for frame in frames:
+        frame[..., :3][frame[..., 3] == 0] = (0, 200, 0)
+    options = {"auto-alt-ref": "0", "qmin": "0", "qmax": "4", "crf": "4", "b": "1M"}
+    plain_film(tmp_path / name, frames, codec, "yuva420p", options)
+    seen = trained_on(tmp_path, fps=25)
+    assert numbers_in(seen) == list(range(9))
+    assert_shows(Image.fromarray(seen[-1]), [32, 255, 0, 255])
+    assert items(tmp_path)[name].appearance.transparent
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mts", "libx264"), ("a.mpg", "mpeg2video")])
+@pytest.mark.parametrize("first_field", [0, 1])
+def test_interlacing_is_removed(tmp_path, name, codec, first_field):
+    frames = np.full((9, 64, 256, 3), 30, np.uint8)
+    for field in range(18):
+        frames[field // 2, (field + first_field) % 2 :: 2, 12 * field : 12 * field + 12] = 230
+    plain_film(tmp_path / name, frames, codec, "yuv420p", {"qmax": "2"}, ("tt", "bb")[first_field])
+    seen = trained_on(tmp_path, fps=25, resolution=128)
+    assert seen.shape == frames.shape
+    for number, frame in enumerate(seen):
+        rows, columns = np.nonzero(frame[8:-8, :, 1] > 130)
+        assert (len(rows), columns.min()) == (48 * 12, 24 * number)
+
+
+@pytest.mark.parametrize(("primaries", "curve"), [(9, 16), (9, 18), (12, 13), (9, 1)])
+def test_hdr_and_wide_gamut_clips_become_srgb(tmp_path, primaries, curve):
+    frame = quarters(255 * coded(COLOURS, primaries, curve), dtype=float)
+    film(tmp_path / "a.mp4", [frame] * 5, matrix=BT2020, primaries=primaries, curve=curve)
+    assert_shows(Image.fromarray(trained_on(tmp_path)[-1]))
+
+
+@pytest.mark.parametrize(("name", "packet"), [("a.mts", 188), ("a.m2ts", 192)])
+def test_a_transport_stream_that_is_cut_off_is_named(tmp_path, name, packet):
+    noise = np.random.default_rng(0).integers(0, 256, (24, 64, 96, 3), np.uint8)
+    whole = film(tmp_path / f"whole-{name}", noise).read_bytes()
+    for extra in (0, 1, 100):
+        put(tmp_path / f"{extra}{name}", whole[: len(whole) // packet * 3 // 5 * packet + extra])
+    *cut, kept = items(tmp_path).values()
+    assert kept.usable
+    assert all("cut off" in item.problem for item in cut)
+
+
+def test_a_clip_under_a_pictures_name_is_named(tmp_path):
+    film(tmp_path / "a.mp4", STILL).rename(tmp_path / "a.gif")
+    assert "Give it a clip's ending" in items(tmp_path)["a.gif"].problem
 
 
 def test_pixels_become_square(tmp_path):
@@ -58,7 +125,7 @@ def test_pixels_become_square(tmp_path):
     assert items(tmp_path)["a.mp4"].size == (64, 128)
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.mts"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.mts", "a.ts", "a.3g2", "a.nut"])
 def test_every_frame_comes_once_and_in_order(tmp_path, name):
     film(tmp_path / name, counter(17))
     timing = items(tmp_path)[name].timing
@@ -188,7 +255,7 @@ def test_a_second_scan_decodes_no_clip(tmp_path, monkeypatch):
 
 
 def test_scan_reports_clips(impasto, tmp_path):
-    film(tmp_path / "in/a.mp4", [quarters()] * 12, 24, curve=18)
+    film(tmp_path / "in/a.mp4", [quarters()] * 12, 24)
     film(tmp_path / "in/b.mp4", [quarters()] * 13, 24)
     put(tmp_path / "in/c.png")
     result = impasto("scan", tmp_path / "in", "--json", "--previews", tmp_path / "out")
@@ -196,9 +263,7 @@ def test_scan_reports_clips(impasto, tmp_path):
     clip, _, still = report["items"]
     assert (clip["frames"], clip["fps"], clip["duration"], still["frames"]) == (12, 24, 0.5, None)
     assert_shows(read_picture(Path(clip["preview"])))
-    assert report["notices"] == [
-        "HDR clips look pale in training: a.mp4. Export them as SDR (Rec. 709)."
-    ]
+    assert report["notices"] == []
     assert not any("duplicates" in finding["kind"] for finding in report["health"])
 
 

@@ -7,7 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageChops
 
+from impasto.dataset.animations import is_animated
 from impasto.dataset.colour import is_transparent, to_srgb
+from impasto.dataset.damage import check_inside
+from impasto.dataset.formats import is_clip
 from impasto.dataset.pictures import Size, decode
 
 # A likeness is a square of brightness, then two smaller ones of colour, whatever the shape.
@@ -26,10 +29,12 @@ class Appearance(NamedTuple):
     likeness: bytes
     edge_width: float  # Of its sharpest edges, in pixels. 0 if it has no edges.
     transparent: bool
+    animated: bool = False
+    suspect: bool = False  # It decodes, but may be damaged.
 
 
 def examine(path: Path) -> tuple[Size, Appearance]:
-    """The upright size and the appearance, from one decode of the whole file."""
+    """The upright size and the appearance. Raises UnusablePicture."""
     transparent = False
 
     def convert(image: Image.Image, reduction: int) -> Image.Image:
@@ -39,7 +44,9 @@ def examine(path: Path) -> tuple[Size, Appearance]:
 
     picture, size = decode(path, (_JUDGED_SIDE, _JUDGED_SIDE), convert)
     grey = picture.convert("L")
-    return size, Appearance(_likeness(picture, grey), _edge_width(grey), transparent)
+    animated = not is_clip(path.name) and is_animated(path)
+    looks = _likeness(picture, grey), _edge_width(grey)
+    return size, Appearance(*looks, transparent, animated, check_inside(path))
 
 
 def _likeness(picture: Image.Image, grey: Image.Image) -> bytes:

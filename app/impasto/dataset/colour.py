@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageChops, ImageCms
 
+from impasto.dataset.cicp import ColourSpace, converted
+
 Channel = Literal["grey", "red", "alpha"]
 
+# The key in `Image.info` of a ColourSpace, which takes the place of the ICC profile.
+SPACE_KEY = "colour_space"
 _DEEP_GREY = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _WHITE = (255, 255, 255)
 
 
 def to_srgb(image: Image.Image, reduction: int = 1) -> Image.Image:
     """A new RGB picture, with its sides divided by `reduction`."""
-    profile = image.info.get("icc_profile")
+    profile = image.info.get(SPACE_KEY) or image.info.get("icc_profile")
     picture = _in_eight_bits(image)
     # Pillow weights colours by their alpha here, so hidden ones do not bleed into edges.
     picture = picture.reduce(reduction)
@@ -88,6 +92,8 @@ def _likely_white(brightest: float) -> float:
 
 
 def _in_srgb(picture: Image.Image, profile: object) -> Image.Image:
+    if isinstance(profile, ColourSpace):
+        return Image.fromarray(converted(np.asarray(picture.convert("RGB")), profile))
     transform = _transform(profile, picture.mode) if isinstance(profile, bytes) else None
     if transform:
         return transform.apply(picture)

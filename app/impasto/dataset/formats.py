@@ -12,23 +12,28 @@ DECODERS = (
     *("JPEG2000", "PSD", "PPM", "QOI", "DDS", "PCX", "TGA"),
 )
 COPY_AGAIN = "Copy or download it again."
-_EXPORT = "Export it as PNG or JPEG."
+EXPORT = "Export it as PNG or JPEG."
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".hif", ".jxl", ".tif", ".tiff"),
     *(".jpe", ".jfi", ".jfif", ".jif", ".pjp", ".pjpeg", ".mpo", ".apng", ".bmp", ".dib", ".gif"),
     *(".jp2", ".j2k", ".jpf", ".jpx", ".psd", ".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".qoi"),
-    *(".dds", ".pcx", ".tga"),
+    *(".dds", ".pcx", ".tga", ".avifs"),
 )
 CLIP_EXTENSIONS = (
     *(".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts"),
-    *(".wmv", ".flv", ".ogv", ".3gp"),
+    *(".wmv", ".flv", ".ogv", ".3gp", ".3g2", ".ts", ".m2t", ".tod", ".vob", ".mpe", ".m2v"),
+    *(".m1v", ".mxf", ".dv", ".qt", ".f4v", ".asf", ".wtv", ".divx", ".ogm", ".rm", ".rmvb"),
+    *(".y4m", ".ivf", ".nut", ".gifv"),
 )
 # Browsers save pictures from some sites as .jpg_large.
 _READABLE = re.compile("|".join([r"\.(jpe?g|png)[_-][a-z]+", *map(re.escape, EXTENSIONS)]))
 # Known by name, because most raw files would open as a TIFF that holds only their thumbnail.
 _UNSUPPORTED = {
-    "a camera's raw file": re.compile(r"\.(3fr|arw|cr[23w]|dng|nef|nrw|orf|pef|raf|rw2|srw|x3f)"),
+    "a camera's raw file": re.compile(
+        r"\.(3fr|arw|cr[23w]|dcr|dng|erf|fff|gpr|iiq|kdc|mef|mos|mrw|nef|nrw|orf|pef|raf|raw"
+        r"|rw[2l]|sr[2fw]|x3f)"
+    ),
     "an editor's own document": re.compile(r"\.(afphoto|clip|kra|ora|pdn|procreate|psb|xcf)"),
     "a vector drawing": re.compile(r"\.(eps|svgz?)"),
     "a high dynamic range picture": re.compile(r"\.(exr|hdr|jxr)"),
@@ -44,6 +49,11 @@ _SIGNATURES = {
     "JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
     "Photoshop": re.compile(rb"8BPS"),
 }
+# MP4 and MOV, Matroska, AVI, MPEG program and transport streams, ASF, FLV.
+_CLIP_SIGNATURE = re.compile(
+    rb"....ftyp(?!M4A )|\x1aE\xdf\xa3|RIFF....AVI |\0\0\x01\xba|(G.{187}){2}G|0&\xb2u|FLV\x01",
+    re.DOTALL,
+)
 
 
 def has_picture_extension(name: str) -> bool:
@@ -59,12 +69,16 @@ def format_of(start: bytes) -> str | None:
     return next((name for name, signature in _SIGNATURES.items() if signature.match(start)), None)
 
 
+def starts_like_clip(start: bytes) -> bool:
+    return not format_of(start) and bool(_CLIP_SIGNATURE.match(start))
+
+
 def why_unsupported(name: str) -> tuple[str, str] | None:
     """The problem and the remedy, for a kind of picture that only its own program can render."""
     extension = PurePath(name).suffix.lower()
     for kind, extensions in _UNSUPPORTED.items():
         if extensions.fullmatch(extension):
-            return f"it is {kind}", _EXPORT
+            return f"it is {kind}", EXPORT
     return None
 
 
@@ -79,6 +93,8 @@ def why_unknown(start: bytes) -> tuple[str, str]:
     if name:
         problem = f"it is cut off, damaged or a kind of {name} file that cannot be read"
         return problem, "Copy it again, or export it as an 8-bit PNG or JPEG."
+    if starts_like_clip(start):
+        return "it is a clip under a picture's name", "Give it a clip's ending, such as .mp4."
     if re.search(rb"<(!doctype html|html|head|body)", start, re.IGNORECASE):
         return "it is a web page, not a picture", "Save the picture itself from the browser."
     if start.startswith(b"version https://git-lfs"):

@@ -15,7 +15,7 @@ from impasto.dataset.timing import Timing
 from impasto_common.files import WriteFailed, replacing
 from impasto_common.home import cache_folder
 
-_HEADER = {"format": 3, "reader": READER_VERSION}
+_HEADER = {"format": 4, "reader": READER_VERSION}
 _SECOND = 10**9
 
 
@@ -25,7 +25,7 @@ class Measured(NamedTuple):
     height: int
     digest: str
     appearance: Appearance
-    timing: Timing | None = None  # Of a clip.
+    timing: Timing | None = None  # Of a clip, or of an animation that was scanned as one.
 
 
 def stamp_of(status: os.stat_result) -> str | None:
@@ -63,8 +63,21 @@ def _as_row(path: str, measured: Measured) -> list[Any]:
 
 
 def _from_row(row: list[Any]) -> tuple[str, Measured]:
-    path, stamp, width, height, digest, likeness, edge_width, transparent, *clip = row
-    appearance = Appearance(base64.b64decode(likeness), float(edge_width), bool(transparent))
+    (
+        path,
+        stamp,
+        width,
+        height,
+        digest,
+        likeness,
+        edge_width,
+        transparent,
+        animated,
+        suspect,
+        *clip,
+    ) = row
+    flags = map(bool, (transparent, animated, suspect))
+    appearance = Appearance(base64.b64decode(likeness), float(edge_width), *flags)
     if len(appearance.likeness) != LIKENESS_BYTES:
         raise ValueError("damaged likeness")
     timing = Timing(*clip) if clip else None

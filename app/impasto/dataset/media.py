@@ -1,11 +1,13 @@
 """Reads an example's pixels as the trainer sees them."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from impasto.dataset.animations import read_animation
 from impasto.dataset.buckets import centred, cut_out, read_framed
 from impasto.dataset.colour import to_srgb
 from impasto.dataset.digests import unchanged
@@ -39,12 +41,18 @@ def read_fitted(path: Path, size: Size) -> NDArray[np.uint8]:
 
 
 def _clip_frames(path: Path, size: Size, fps: float, count: int) -> NDArray[np.uint8]:
+    frames = np.empty((count, size[1], size[0], 3), np.uint8)
+    for index, frame in enumerate(_played(path, fps, count)):
+        fitted = cut_out(frame, centred(frame.size, size), Image.Resampling.LANCZOS)
+        frames[index] = np.asarray(fitted)
+    return frames
+
+
+def _played(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
+    if not is_clip(path.name):
+        yield from read_animation(path, fps, count)
+        return
     from impasto.dataset.video import read_retimed
 
-    frames = np.empty((count, size[1], size[0], 3), np.uint8)
     with reading_clip(path):
-        for index, frame in enumerate(read_retimed(path, fps, count)):
-            framing = centred(frame.size, size)
-            fitted = cut_out(to_srgb(frame, 1), framing, Image.Resampling.LANCZOS)
-            frames[index] = np.asarray(fitted)
-    return frames
+        yield from map(to_srgb, read_retimed(path, fps, count))

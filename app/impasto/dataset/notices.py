@@ -76,6 +76,21 @@ def missing_caption_notices(scan: Scan) -> Iterator[str]:
         yield f"No caption for {counted_media([item.timing for item in bare])}: {listed(missing)}."
 
 
+def content_notices(scan: Scan) -> Iterator[str]:
+    """Name the usable files that may not be trained on as their owner expects."""
+    looks = [(item, item.appearance) for item in scan.items if item.usable and item.appearance]
+    if stills := [item.path for item, look in looks if look.animated and not item.timing]:
+        yield (
+            f"Only the first frame is used of {counted(len(stills), 'animation')}: "
+            f"{listed(stills)}. A video model learns from the motion of those that are long enough."
+        )
+    if suspect := [item.path for item, look in looks if look.suspect]:
+        yield (
+            f"Stray bytes in {counted(len(suspect), 'picture')} may be damage: {listed(suspect)}. "
+            "Leave out any with shifted or discoloured bands."
+        )
+
+
 def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator[str]:
     """All but the skipped files and the missing captions."""
     yield from scan.notices
@@ -95,8 +110,7 @@ def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator
             "If one reads wrongly, save it as UTF-8."
         )
 
-    if hdr := [item.path for item in usable if item.timing and item.timing.is_hdr]:
-        yield f"HDR clips look pale in training: {listed(hdr)}. Export them as SDR (Rec. 709)."
+    yield from content_notices(scan)
 
     several = [item.path for item in usable if len(item.caption.lines) > 1]
     if several:

@@ -18,13 +18,14 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from impasto.dataset import formats
 from impasto.dataset.clips import read_poster
-from impasto.dataset.colour import to_srgb
+from impasto.dataset.colour import SPACE_KEY, to_srgb
+from impasto.dataset.headers import Header, read_header
 from impasto.dataset.timing import UnreadableClip
 from impasto.dataset.unfinished import ends_blank
 from impasto_common.errors import ImpastoError
 
 # Part of cache keys: raise it whenever a file would give other pixels than before.
-READER_VERSION = 1
+READER_VERSION = 2
 MAX_PIXELS = 500_000_000
 
 Size = tuple[int, int]
@@ -78,7 +79,7 @@ def turned_like(path: Path, image: Image.Image) -> Image.Image:
     """`image`, which lies as the file's pixels are stored, turned as the file is when read."""
     if formats.is_clip(path.name):
         return image
-    with _open_file(path) as file:
+    with open_file(path) as file:
         orientation = _orientation(_open(file))
     return image.transpose(_UPRIGHT[orientation]) if orientation in _SIDEWAYS else image
 
@@ -89,9 +90,21 @@ def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_sr
         with reading_clip(Path(path)):
             poster = read_poster(Path(path))
         return Decoded(convert(poster, _reduction(poster.size, at_least)), poster.size)
-    with _open_file(Path(path)) as file:
+    with opened(Path(path)) as (image, header):
+        return upright(image, header, at_least, convert)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[Image.Image, Header]]:
+    """Open a picture file. A decoder's error within the block becomes UnusablePicture."""
+    with open_file(path) as file:
         try:
-            return _decode_file(path, file, at_least, convert)
+            image = _open(file)
+            if math.prod(image.size) > MAX_PIXELS:
+                raise _too_large(path)
+            if ends_blank(image, file):
+                raise EOFError("its end is blank")
+            yield image, read_header(image, file)
         except UnusablePicture:
             raise
         except UnidentifiedImageError as error:
@@ -103,6 +116,9 @@ def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_sr
             problem = "there is not enough free memory to read it"
             raise UnusablePicture(path, problem, "Close other programs.") from error
         except Exception as error:  # On damaged data, decoders raise errors of every type.
+            if "Security limit" in str(error):  # libheif 1.23.0 says so of a deep crop, too.
+                problem = "its size or its crop is beyond what the HEIC decoder allows"
+                raise UnusablePicture(path, problem, formats.EXPORT) from error
             detail = " ".join(str(error).split(" (")[0].split()).rstrip(".")
             problem = f"it is cut off or damaged ({detail or type(error).__name__})"
             raise UnusablePicture(path, problem, formats.COPY_AGAIN) from error
@@ -111,7 +127,7 @@ def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_sr
 @contextlib.contextmanager
 def reading_clip(path: Path) -> Iterator[None]:
     """Refuses a clip that cannot be read as a picture is refused."""
-    with _open_file(path) as file:
+    with open_file(path) as file:
         if not file.read(1):
             raise UnusablePicture(path, *formats.why_unknown(b""))
     try:
@@ -120,7 +136,7 @@ def reading_clip(path: Path) -> Iterator[None]:
         raise UnusablePicture(path, error.cause, error.remedy) from error
 
 
-def _open_file(path: Path) -> BinaryIO:
+def open_file(path: Path) -> BinaryIO:
     if refusal := formats.why_unsupported(path.name):
         raise UnusablePicture(path, *refusal)
     try:
@@ -156,13 +172,11 @@ def _open(file: BinaryIO) -> Image.Image:
     return Image.open(file, formats=[name for name in formats.DECODERS if name in Image.OPEN])
 
 
-def _decode_file(path: Path, file: BinaryIO, at_least: Size | None, convert: Conversion) -> Decoded:
-    image = _open(file)
+def upright(
+    image: Image.Image, header: Header, at_least: Size | None = None, convert: Conversion = to_srgb
+) -> Decoded:
+    """Decode the current frame of an opened file."""
     full_size = image.size
-    if math.prod(full_size) > MAX_PIXELS:
-        raise _too_large(path)
-    if ends_blank(image, file):
-        raise EOFError("its end is blank")
     if at_least and image.format in ("JPEG", "MPO"):
         image.draft(None, _turned(at_least, _orientation(image)))
     drafted = image.size != full_size
@@ -171,6 +185,9 @@ def _decode_file(path: Path, file: BinaryIO, at_least: Size | None, convert: Con
         formats.load(image)
         # Asked after loading: the TIFF and HEIF decoders turn the picture and clear the tag.
         orientation = _orientation(image)
+        image.info[SPACE_KEY] = header.space
+        if header.crop:
+            image = image.crop(header.crop)
         if not drafted:
             full_size = image.size
         picture = convert(image, _reduction(_turned(image.size, orientation), at_least))

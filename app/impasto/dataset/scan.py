@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from impasto.dataset.animations import measure_animation
 from impasto.dataset.appearance import Appearance, examine
 from impasto.dataset.captions import Caption, UnusableCaption, read_caption
 from impasto.dataset.clips import measure_clip
@@ -14,7 +15,7 @@ from impasto.dataset.index import Measured, load_index, save_index, stamp_of
 from impasto.dataset.left_out import normal_name, read_left_out
 from impasto.dataset.masks import UnusableMask
 from impasto.dataset.metadata import read_metadata
-from impasto.dataset.pictures import Size, UnusablePicture, reading_clip, unreadable
+from impasto.dataset.pictures import Size, UnusablePicture, open_file, reading_clip, unreadable
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.timing import Timing
 from impasto.dataset.walk import find_pictures, has_side_file
@@ -42,7 +43,7 @@ class Item:
     caption_source: Literal["file", "metadata", "folder"] | None = None
     caption_problem: str | None = None  # Why its caption file cannot be read.
     left_out: bool = False  # By choice. It has a `problem` that says so.
-    timing: Timing | None = None  # Of a clip that decoded.
+    timing: Timing | None = None  # Of a clip that decoded, or an animation that counts as one.
 
     @property
     def usable(self) -> bool:
@@ -65,16 +66,23 @@ def scan_folder(
     clips: bool = True,
     caption_extension: str | None = None,
 ) -> Scan:
-    """Decode every picture that is new or changed since the last scan. Writes nothing in `root`."""
+    """Decode every picture that is new or changed since the last scan. Writes nothing in `root`.
+
+    Without `clips`, clips are left unread and an animation counts as its first frame.
+    """
     scan = list_folder(root, reporter, caption_extension=caption_extension)
     paths = dict.fromkeys(item.path for item in scan.items)
     index = {path: known for path, known in load_index(scan.root).items() if path in paths}
     if not clips:
         pictures = tuple(item for item in scan.items if not is_clip(item.path))
         scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, paths)))
-    stale = [i.path for i in scan.items if not _is_current(scan.root / i.path, index.get(i.path))]
-    problems = _measure_all(scan.root, stale, index, reporter)
-    items = (_measured(item, index.get(item.path), problems.get(item.path)) for item in scan.items)
+    stale = [
+        i.path for i in scan.items if not _is_current(scan.root / i.path, index.get(i.path), clips)
+    ]
+    problems = _measure_all(scan.root, stale, index, reporter, clips)
+    items = [_measured(item, index.get(item.path), problems.get(item.path)) for item in scan.items]
+    if not clips:
+        items = [replace(item, timing=None) if item.timing else item for item in items]
     return replace(scan, items=tuple(items))
 
 
@@ -113,7 +121,9 @@ def caption_is_as_listed(root: Path, item: Item) -> bool:
         return False
 
 
-def _is_current(file: Path, known: Measured | None) -> bool:
+def _is_current(file: Path, known: Measured | None, clips: bool) -> bool:
+    if clips and known and known.appearance.animated and not known.timing:
+        return False
     try:
         return bool(known and known.stamp and known.stamp == stamp_of(file.stat()))
     except OSError:
@@ -121,11 +131,11 @@ def _is_current(file: Path, known: Measured | None) -> bool:
 
 
 def _measure_all(
-    root: Path, paths: list[str], index: dict[str, Measured], reporter: Reporter
+    root: Path, paths: list[str], index: dict[str, Measured], reporter: Reporter, clips: bool
 ) -> dict[str, str]:
     """Bring `index` up to date. Failures are not kept in it, since their cause may pass."""
     problems = {}
-    results = map_in_threads(lambda path: _measure(root / path), paths)
+    results = map_in_threads(lambda path: _measure(root / path, clips), paths)
     try:
         for done, (path, result) in enumerate(zip(paths, results, strict=True), start=1):
             if isinstance(result, str):
@@ -141,12 +151,16 @@ def _measure_all(
     return problems
 
 
-def _measure(file: Path) -> Measured | str:
+def _measure(file: Path, clips: bool) -> Measured | str:
     try:
         stamp = stamp_of(file.stat())
+        # The digest comes first: that of a file saved meanwhile is then found to be stale.
+        with open_file(file):
+            digest = file_digest(file)
         timing = _timing(file) if is_clip(file.name) else None
         (width, height), appearance = examine(file)
-        digest = file_digest(file)
+        if clips and appearance.animated:
+            timing = measure_animation(file)
     except UnusablePicture as error:
         return explained(error)
     except OSError as error:

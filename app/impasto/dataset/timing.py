@@ -24,7 +24,6 @@ class UnreadableClip(ImpastoError):
 class Timing(NamedTuple):
     frames: int
     seconds: float
-    is_hdr: bool = False
 
     @property
     def fps(self) -> float:

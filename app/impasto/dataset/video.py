@@ -5,23 +5,32 @@ import io
 import itertools
 import statistics
 import struct
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 from PIL import Image
 
+from impasto.dataset.cicp import converted, from_code_points
 from impasto.dataset.formats import COPY_AGAIN
 from impasto.dataset.timing import Timing, UnreadableClip, retimed
 
 # Left to itself, FFmpeg would take a playlist under a clip's name and open all that it lists.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
+_CONTAINERS = (
+    "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,gif,mxf,dv,rm,wtv,nut,ivf,yuv4mpegpipe"
+)
+# FFmpeg's own decoders of these codecs drop the alpha plane.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+# The lengths of a transport stream's packets, each with the place of its sync byte.
+_TS_PACKETS = {188: 0, 192: 4, 204: 0}
 # Training takes a clip's start, so the rest of a long one is read but not decoded.
 _DECODED_SECONDS = 30
 _FADE_IN_SECONDS = 2
@@ -30,11 +39,10 @@ _BLANK_CONTRAST = 8
 _ANY_TAGS: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 )
-# FFmpeg's numbers for a frame's matrix and range, and for the two curves of HDR.
+# FFmpeg's numbers for a frame's matrix and range.
 _BT709, _UNSPECIFIED, _FCC, _BT601 = 1, 2, 4, 5
 _SCALER_MATRICES = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}
 _LIMITED, _FULL = 1, 2
-_HDR_CURVES = (16, 18)
 # By the signs of a display matrix's upper left corner.
 _UPRIGHT = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
@@ -57,7 +65,6 @@ def measure(path: Path) -> Timing:
     """Reads the whole file, to find out whether all of it is there."""
     times: list[float] = []
     end = last_length = sound_packet = 0.0
-    is_hdr = False
     with _opened(path) as (container, stream):
         for packet in container.demux():
             time, length = _span(packet)
@@ -72,8 +79,9 @@ def measure(path: Path) -> Timing:
                 times += [] if time is None else [time]
                 continue
             for frame in stream.decode(packet):
+                if frame.is_corrupt:
+                    raise _damaged("a frame is incomplete")
                 times.append(_time_of(frame, stream, times[-1] if times else None))
-                is_hdr = stream.codec_context.color_trc in _HDR_CURVES
             last_length = length or last_length
         if not times:
             raise _damaged("it has no frames")
@@ -82,7 +90,9 @@ def measure(path: Path) -> Timing:
         gap = (statistics.median(gaps) if gaps else last_length) or _usual_gap(stream)
         slack = max([gap, sound_packet, *gaps[-8:]])
         _require_whole(container, stream, max(end, times[-1] + gap), slack)
-    return Timing(len(times), round(times[-1] - times[0] + gap, 4), is_hdr)
+        if container.format.name == "mpegts" and not _ends_on_a_packet(path):
+            raise UnreadableClip(f"it is cut off after {times[-1] - times[0]:.1f} s", COPY_AGAIN)
+    return Timing(len(times), round(times[-1] - times[0] + gap, 4))
 
 
 def read_retimed(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
@@ -142,34 +152,64 @@ class _Viewer:
         self.stream = stream
         self._turn: Image.Transpose | None = None
 
-    def begin(self, first: av.VideoFrame) -> None:
+    def _begin(self, first: av.VideoFrame) -> None:
         if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
             a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
             largest = max(map(abs, (a, b, c, d))) or 1
             a, b, c, d = (round(value / largest) for value in (a, b, c, d))
             self._turn = _UPRIGHT.get((a, b, c, d))
 
+    def frames(self, container: InputContainer) -> Iterator[av.VideoFrame]:
+        alpha_decoder, has_begun = _alpha_decoder(self.stream), False
+        for packet in container.demux(self.stream):
+            # Only the stream's own decoder passes on what the container says of rotation.
+            frames = [] if alpha_decoder and has_begun else self.stream.decode(packet)
+            if frames and not has_begun:
+                self._begin(frames[0])
+                has_begun = True
+            yield from alpha_decoder.decode(packet) if alpha_decoder else frames
+
     def picture(self, frame: av.VideoFrame) -> Image.Image:
+        context = self.stream.codec_context
+        space = from_code_points(context.color_primaries, context.color_trc)
         has_alpha = any(component.is_alpha for component in frame.format.components)
-        converted = frame.reformat(
-            format="rgba" if has_alpha else "rgb24",
-            src_colorspace=_matrix(frame),
+        shallow, deep = ("rgba", "rgba64le") if has_alpha else ("rgb24", "rgb48le")
+        samples = frame.reformat(
+            format=deep if space else shallow,
+            src_colorspace=_matrix(frame, context.colorspace),
             # RGB has no matrix, but PyAV 14 heeds the source's only if this one differs from it.
             dst_colorspace=_FCC,
             src_color_range=frame.color_range,
             dst_color_range=_FULL,
-        )
-        picture = Image.fromarray(converted.to_ndarray())
+        ).to_ndarray()
+        picture = Image.fromarray(converted(samples[..., :3], space) if space else samples)
+        if space and has_alpha:
+            picture.putalpha(Image.fromarray((samples[..., 3] // 256).astype(np.uint8)))
         if (shape := self.stream.sample_aspect_ratio or 1) != 1:
             size = max(1, round(picture.width * shape)), picture.height
             picture = picture.resize(size, Image.Resampling.LANCZOS)
         return picture if self._turn is None else picture.transpose(self._turn)
 
 
-def _matrix(frame: av.VideoFrame) -> int:
-    if frame.colorspace == _UNSPECIFIED:  # Players go by the size.
-        return _BT709 if frame.width >= 1280 or frame.height > 576 else _BT601
-    return _SCALER_MATRICES.get(frame.colorspace, _BT601)
+def _alpha_decoder(stream: VideoStream) -> av.VideoCodecContext | None:
+    name = _ALPHA_DECODERS.get(stream.codec_context.name)
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    if name is None or tags.get("alpha_mode") != "1":
+        return None
+    if name not in av.codecs_available:
+        remedy = "Export it as ProRes 4444, or run `impasto setup` again."
+        raise UnreadableClip("it is transparent, and this PyAV has no libvpx to read that", remedy)
+    decoder = av.CodecContext.create(name, "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    return decoder
+
+
+def _matrix(frame: av.VideoFrame, of_stream: int) -> int:
+    stated = of_stream if frame.colorspace == _UNSPECIFIED else frame.colorspace
+    if stated == _UNSPECIFIED:  # Players go by the size. An upright clip is no more HD for that.
+        short, long = sorted((frame.width, frame.height))
+        return _BT709 if long >= 1280 or short > 576 else _BT601
+    return _SCALER_MATRICES.get(stated, _BT601)
 
 
 @contextlib.contextmanager
@@ -191,16 +231,44 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
 
 
 def _timed(container: InputContainer, viewer: _Viewer) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Each frame with its time in seconds after the first."""
-    start = time = None
-    for frame in container.decode(viewer.stream):
-        time = _time_of(frame, viewer.stream, time)
-        if start is None:
-            start = time
-            viewer.begin(frame)
-        yield time - start, frame
+    """Yield each frame, deinterlaced, with its time in seconds after the first."""
+    times: deque[float] = deque()
+
+    def decoded() -> Iterator[av.VideoFrame]:
+        time = None
+        for frame in viewer.frames(container):
+            time = _time_of(frame, viewer.stream, time)
+            times.append(time)
+            yield frame
+
+    start = None
+    # A broadcast may change its size or its scan half-way, and a filter takes only one.
+    for (is_interlaced, *_), frames in itertools.groupby(decoded(), _layout):
+        for frame in _deinterlaced(frames) if is_interlaced else frames:
+            start = times[0] if start is None else start
+            yield times.popleft() - start, frame
     if start is None:
         raise _damaged("it has no frames")
+
+
+def _layout(frame: av.VideoFrame) -> tuple[bool, int, int, str]:
+    return frame.interlaced_frame, frame.width, frame.height, frame.format.name
+
+
+def _deinterlaced(frames: Iterable[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    """Yield one frame for each, as it was at the moment of its first field."""
+    graph = av.filter.Graph()
+    for number, frame in enumerate(itertools.chain(frames, [None])):
+        if frame and number == 0:
+            source = graph.add_buffer(
+                width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
+            )
+            deinterlacer = graph.add("bwdif", "mode=send_frame")
+            graph.link_nodes(source, deinterlacer, graph.add("buffersink")).configure()
+        graph.vpush(frame)
+        with contextlib.suppress(av.BlockingIOError, av.EOFError):
+            while True:
+                yield graph.vpull()
 
 
 def _time_of(frame: av.VideoFrame, stream: VideoStream, last: float | None) -> float:
@@ -227,6 +295,14 @@ def _require_whole(container: InputContainer, stream: VideoStream, end: float, g
         promised = float(stream.frames * (stream.time_base or 0))
     if end < promised - max(0.1, 2 * gap):
         raise UnreadableClip(f"it is cut off after {end:.1f} of {promised:.1f} s", COPY_AGAIN)
+
+
+def _ends_on_a_packet(path: Path) -> bool:
+    """A transport stream does not say how long it is, but is made of packets of one length."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 3 * max(_TS_PACKETS)))
+        tail = file.read()
+    return any(tail[at - 3 * length :: length] == b"GGG" for length, at in _TS_PACKETS.items())
 
 
 def _damaged(detail: str) -> UnreadableClip:
