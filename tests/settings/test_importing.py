@@ -48,7 +48,7 @@ def test_sd_scripts_with_its_data_set(foreign):
     assert (train.epochs, train.steps, train.batch_size, train.cycles) == (6, None, 2, 1)
     assert (data.caption_lines, data.keep_tags, data.resolution) == ("first", 1, 1024)
     assert [(f.path.name, f.repeats, f.regularisation) for f in data.folders] == [
-        ("5_fox", 2, False),
+        ("5_fox", 10, False),
         ("animals", 1, True),
     ]
     # 4 pictures 10 times, and as many regularisation pictures, in batches of 2.
@@ -74,7 +74,7 @@ def test_kohya_ss(foreign):
     assert (train.optimizer, train.learning_rate, train.weight_decay) == ("prodigy", 2, 0.1)
     assert (train.epochs, train.warmup_steps, train.clip_norm) == (4, 8, 0.5)
     assert settings.data.flip
-    assert [(f.path.name, f.repeats) for f in settings.data.folders] == [("5_fox", 1)]
+    assert [(f.path.name, f.repeats) for f in settings.data.folders] == [("5_fox", 5)]
     assert (settings.noise.distribution, settings.noise.shift) == ("logit_normal", 3.2)
     assert (sample.prompts, sample.width, sample.steps) == (("a fox", "Füchse"), 832, 12)
     assert settings.model.text_encoders == ("C:/models/t5xxl.safetensors",)
@@ -162,7 +162,7 @@ def test_several_gpus_carry_over(foreign, monkeypatch, name, fields, gpus, fate)
     assert (settings.device.gpus, report["multi_gpu"].fate) == (gpus, fate)
     if name == "onetrainer.json":
         # Two epochs of 12 pictures, with 4 on each GPU in a step.
-        assert settings.sample.every == {2: 4, 3: 2}[len(gpus)]
+        assert settings.sample.every == {2: 3, 3: 2}[len(gpus)]
 
 
 def test_the_report_names_a_flagged_path_once_and_says_what_was_not_set(foreign):
@@ -240,6 +240,8 @@ def test_the_command_writes_a_config_and_never_overwrites_unasked(foreign, impas
     ],
 )
 def test_the_caption_extension_carries_over(foreign, line, extension):
+    for caption in list(foreign.rglob("*.txt")):
+        caption.rename(caption.with_suffix(extension or ".txt"))
     data_set = foreign / "kohya-data.toml"
     data_set.write_text(data_set.read_text().replace('caption_extension = ".txt"', line))
     settings, report = imported(foreign / "kohya.toml")

@@ -72,6 +72,38 @@ def _alternatives(text: str, config: Mapping[str, Any]) -> Iterable[object]:
     return range((len(values) if are_types else max(values)) + (asked[1] == "<="))
 
 
+def pattern_for(chosen: Sequence[str], layers: Sequence[str]) -> str:
+    """Returns a short regular expression that, of `layers`, matches just the `chosen` ones."""
+    wanted = set(chosen)
+    return "^" + (_branches([(layer.split("."), layer in wanted) for layer in layers]) or "")
+
+
+def _branches(names: Sequence[tuple[list[str], bool]]) -> str | None:
+    """Each name is in parts, with whether it is wanted. Returns None if none is."""
+    verdicts = {is_chosen for _, is_chosen in names}
+    if len(verdicts) == 1:
+        return "" if True in verdicts else None
+    below: dict[str, list[tuple[list[str], bool]]] = {}
+    for (first, *rest), is_chosen in names:
+        below.setdefault(first + "." * bool(rest), []).append((rest, is_chosen))
+    # Parts that are followed by the same pattern share it.
+    by_tail: dict[str, list[str]] = {}
+    for part, inner in below.items():
+        if (tail := _branches(inner)) is not None:
+            end = rf"\.{tail}" if part.endswith(".") else "$"
+            by_tail.setdefault(end, []).append(part.removesuffix("."))
+    return _any_of(
+        [
+            (r"\d+" if len(parts) == len(below) and parts[0].isdigit() else _any_of(parts)) + tail
+            for tail, parts in by_tail.items()
+        ]
+    )
+
+
+def _any_of(patterns: Sequence[str]) -> str:
+    return patterns[0] if len(patterns) == 1 else f"({'|'.join(patterns)})"
+
+
 def examples_of(layers: Sequence[str]) -> str:
     """A few that differ in more than their numbers."""
     kinds = list({re.sub(r"\d+", "", layer): layer for layer in reversed(layers)}.values())

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from impasto.cli.terminal import JsonFlag, out, print_json
-from impasto_common.errors import Refused
+from impasto.cli.terminal import JsonFlag, out, print_json, reporting
+from impasto_common.files import refuse_to_replace
 from impasto_common.quoting import quoted
 
 
@@ -31,23 +31,24 @@ def command(
     from impasto.settings.presets import write_preset
 
     file, path = file.expanduser().absolute(), destination.expanduser().absolute()
-    imported = import_config(file)
-    if path.is_dir() or (path.exists() and path.samefile(file)):
-        what = "a folder" if path.is_dir() else "the file that is being imported"
-        raise Refused(f"{path} is {what}.", "Give --out the name of a new TOML file.")
-    if path.exists() and not overwrite:
-        raise Refused(f"{path} exists.", "Choose another name, or add --overwrite.")
+    with reporting() as reporter:
+        imported = import_config(file, reporter)
+    refuse_to_replace(path, overwrite, inputs=imported.files, verb="import")
     write_preset(path, imported.layer)
     if as_json:
         entries = [asdict(entry) for entry in imported.entries]
         about = {"tool": imported.tool, "like": imported.like, "missing": imported.missing}
-        print_json({"config": str(path), **about, "settings": entries})
+        lead = {"differences": imported.differences, "config": str(path)}
+        print_json(lead | about | {"settings": entries})
         return
     wrapper = textwrap.TextWrapper(
         out.width, "  ", "      ", break_long_words=False, break_on_hyphens=False
     )
-    # A terminal shows the end, so what matters most comes last.
-    for part in reversed(readable(imported.entries)):
+    parts = readable(imported.entries, imported.differences)
+    urgent = [part for part in parts if part.fate == "attention"]
+    height = sum(len(wrapper.wrap(line)) for part in parts for line in part.lines)
+    # A terminal shows the end, so what has scrolled out of it is said again.
+    for part in [*parts, *urgent] if out.is_terminal and height > out.height // 2 else parts:
         out.print(part.heading, style="yellow" if part.fate == "attention" else "bold")
         for line in part.lines:
             out.print(wrapper.fill(line))
@@ -55,6 +56,6 @@ def command(
     options = {"model.source": f"--model {imported.like}", "data.folders": "--data FOLDER"}
     needed = "".join(f" {options[key]}" for key in imported.missing)
     out.print(f"Imported from {imported.tool} into {path}.\n{LEGEND}")
-    is_flagged = any(entry.fate == "attention" for entry in imported.entries)
-    when = "Check the last list above, and mend that file. Then" if is_flagged else "To train"
+    headings = " and ".join(f'"{part.heading.partition(" (")[0]}"' for part in urgent)
+    when = f"Read {headings} above. Then" if urgent else "To train"
     out.print(f"{when}: impasto train {quoted(path)}{needed}")

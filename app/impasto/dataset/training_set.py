@@ -10,6 +10,7 @@ from pathlib import Path
 from impasto.dataset.buckets import Framing, frame_together
 from impasto.dataset.caption_variants import caption_variants, dropped_caption
 from impasto.dataset.captions import with_subject
+from impasto.dataset.health import flawed_digests
 from impasto.dataset.masks import Mask
 from impasto.dataset.notices import counted, listed
 from impasto.dataset.pictures import Size
@@ -90,7 +91,9 @@ def build_training_set(
         for item in source.usable
         if item.digest and item.appearance
     }
-    split = choose_split(likenesses, settings.validation.pictures, set(), earlier)
+    scans = [source.scan for source in own]
+    flawed = flawed_digests(scans, data) if settings.train.revision > 1 else set()
+    split = choose_split(likenesses, settings.validation.pictures, flawed, earlier)
     maker = _Maker(sources, data, bucket_step)
     pictures = [
         (source, maker.examples(source, item)) for source in sources for item in source.usable

@@ -1,89 +1,116 @@
-"""Makes an imported config's folders mean here what they meant to the other trainer."""
+"""Fits an imported config's folders to the files that are in them."""
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from impasto.catalog.families import FamilySpec
+from impasto.dataset.folder_options import extension_of, has_unread_caption, selected
 from impasto.dataset.notices import counted
-from impasto.dataset.scan import Item, list_folder, repeats_and_subject
-from impasto.settings.data import MAX_REPEATS
+from impasto.dataset.scan import Item, list_folder
+from impasto.dataset.sources import read_source
+from impasto.settings.data import MAX_REPEATS, DataFolder
 from impasto.settings.importers.conversion import Choice, Conversion, Folder
+from impasto.settings.layers import build_settings
 from impasto_common.errors import Refused
+from impasto_common.progress import Reporter
 
 
-def fit_folders(conversion: Conversion, spec: FamilySpec) -> int | None:
-    """Returns how many pictures an epoch shows, if all the folders are here."""
-    _merge_twins(conversion)
-    own: list[int | None] = []
-    for folder in conversion.folders:
-        items = _items(folder)
-        repeats = _fit_repeats(folder)
-        _fit_caption(conversion, folder, items)
+def fit_folders(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> None:
+    found = [(folder, _items(folder)) for folder in conversion.folders]
+    # The trainers pass over a folder with no pictures, and a run here would refuse it.
+    if any(items for _, items in found):
+        for folder in (folder for folder, items in found if items == []):
+            conversion.mark([folder.source], "changed", f"{folder.path} has no pictures.")
+        found = [(folder, items) for folder, items in found if items != []]
+        conversion.folders = [folder for folder, _ in found]
+    for folder, items in found:
+        _fit_extensions(folder, items or [])
+        _fit_masks(conversion, folder, items)
+        _fit_repeats(conversion, folder, reporter)
         if "before" in folder.options and not (spec.source and spec.source.kind == "before"):
-            reason = f"{spec.title} cannot learn from pairs of pictures."
-            conversion.mark(folder.options.pop("before").sources, "attention", reason)
-        if not folder.reads_subfolders and any("/" in item.path for item in items):
-            reason = f"Impasto also trains on the pictures in the sub-folders of {folder.path}."
-            conversion.mark([folder.source], "attention", reason)
-        if "regularisation" not in folder.options:
-            own.append(repeats * sum(item.repeats for item in items) or None)
-    if not own or None in own:
-        return None
-    # Regularisation pictures are drawn as often as all the others.
-    return sum(filter(None, own)) * (1 if len(own) == len(conversion.folders) else 2)
+            reason = f"Control pictures are not used: {spec.title} cannot learn from pairs."
+            conversion.differs(reason, folder.options.pop("before").sources)
+    _check_captions(conversion, [(folder, items) for folder, items in found if items])
 
 
-def _merge_twins(conversion: Conversion) -> None:
-    """A folder is named once for each of its resolutions, and those have been gathered."""
-    firsts: dict[str, Folder] = {}
-    for folder in conversion.folders:
-        if firsts.setdefault(folder.path, folder) is not folder:
-            choices = [*folder.options.values(), *filter(None, [folder.caption])]
-            names = [folder.source, *(name for choice in choices for name in choice.sources)]
-            own = [name for name in names if name.startswith(folder.source.rpartition(".")[0])]
-            conversion.mark(own, "changed", "The folder is named once, with its first options.")
-    conversion.folders = list(firsts.values())
+def _options(folder: Folder) -> DataFolder:
+    layer = {key: value for key, value in folder.layer().items() if key != "repeats"}
+    return build_settings({"data": {"folders": [layer]}}).data.folders[0]
 
 
-def _items(folder: Folder) -> tuple[Item, ...]:
-    path, choice = Path(folder.path), folder.options.get("caption_extension")
-    extension = choice.value if choice else None
-    try:
-        return list_folder(path, caption_extension=extension).items if path.is_absolute() else ()
-    except (Refused, ValueError):
-        return ()
+def _items(folder: Folder) -> list[Item] | None:
+    """Returns what the folder's options take, or None if it cannot be read on this machine."""
+    with contextlib.suppress(Refused, ValueError):
+        if (options := _options(folder)).path.is_absolute():
+            scan = list_folder(options.path, caption_extension=options.caption_extension)
+            return list(selected(scan, options).items)
+    return None
 
 
-def _fit_repeats(folder: Folder) -> int:
-    """Here a name like 10_cat multiplies the repeats. There it is the repeats, or means nothing."""
-    if (choice := folder.options.pop("repeats", None)) is None:
-        return 1
-    from_name, _ = repeats_and_subject([Path(folder.path).name])
-    repeats = min(MAX_REPEATS, max(1, round(choice.value / from_name)))
-    note, seen = "", repeats * from_name
-    if from_name > 1 or seen != choice.value:
-        why = f", since Impasto multiplies by the {from_name} in the folder's name" * (
-            from_name > 1
-        )
-        still = "still " * (seen == choice.value)
-        note = f"Each picture is {still}seen {counted(seen, 'time')} an epoch{why}."
-    folder.options["repeats"] = Choice(repeats, choice.sources, note)
-    return repeats
+def _fit_extensions(folder: Folder, items: list[Item]) -> None:
+    """Impasto reads more kinds of file than the others do."""
+    theirs = [item for item in items if extension_of(item.path) in folder.extensions.split()]
+    if 0 < len(theirs) < len(items):
+        note = f"The other trainer passes over {counted(len(items) - len(theirs), 'file')} there."
+        folder.options["extensions"] = Choice(folder.extensions, [folder.source], note)
+        items[:] = theirs
 
 
-def _fit_caption(conversion: Conversion, folder: Folder, items: tuple[Item, ...]) -> None:
-    """A trigger word is the whole caption of a picture that has none, but is added to others."""
-    if (caption := folder.caption) is None:
+def _fit_masks(conversion: Conversion, folder: Folder, items: list[Item] | None) -> None:
+    """Only OneTrainer reads masks that lie beside the pictures."""
+    is_chosen = "mask_source" in folder.options or conversion.value("data.masks")
+    if conversion.tool == "OneTrainer" or is_chosen:
         return
-    _, subject = repeats_and_subject([Path(folder.path).name])
-    bare = [item for item in items if not item.caption_name]
-    if subject == caption.value:
-        conversion.mark(caption.sources, "carried", "The folder's name gives the same caption.")
-    elif items and not bare:
-        conversion.mark(caption.sources, "idle")
-    elif (
-        items and len(bare) == len(items) and not {"regularisation", "trigger"} & {*folder.options}
-    ):
-        folder.options["trigger"] = caption
-    else:
-        reason = "Pictures with no caption file do not get this one. Write it in a .txt for each."
-        conversion.mark(caption.sources, "attention", reason)
+    beside = sum(bool(item.mask_name) for item in items or ())
+    if "masks" not in folder.options and (beside or items is None):
+        folder.options["mask_source"] = Choice("off", [])
+    elif beside:
+        conversion.differs(
+            f"In {folder.path}, -masklabel files are the masks of {counted(beside, 'picture')}, "
+            "in place of those in the folder of masks."
+        )
+
+
+def _fit_repeats(conversion: Conversion, folder: Folder, reporter: Reporter) -> None:
+    if samples := folder.samples:
+        try:
+            data = build_settings({"data": {"frames": conversion.value("data.frames")}}).data
+            count = len(read_source(_options(folder), data, reporter).usable)
+            folder.options["repeats"] = Choice(samples.value / count, samples.sources)
+        except (Refused, ValueError):
+            conversion.differs(
+                f"Each picture of {folder.path} is seen once an epoch. For a number of samples "
+                "they have to be counted: import again once they are here.",
+                samples.sources,
+            )
+    if (repeats := folder.options.get("repeats")) and repeats.value > MAX_REPEATS:
+        folder.options["repeats"] = Choice(MAX_REPEATS, repeats.sources)
+        conversion.differs(f"No picture is repeated over {MAX_REPEATS:,} times.", repeats.sources)
+
+
+def _check_captions(conversion: Conversion, found: Sequence[tuple[Folder, list[Item]]]) -> None:
+    unread: set[Path] = set()
+    for folder, items in found:
+        options = _options(folder)
+        if options.caption_source == "file":
+            unread |= {options.path / i.path for i in items if has_unread_caption(i, options)}
+        is_framed = options.caption_prefix or options.caption_suffix
+        if options.wildcards and is_framed and any(len(i.caption.lines) > 1 for i in items):
+            conversion.differs(
+                "Every line of a caption gets the prefix and the suffix. "
+                "sd-scripts gives the prefix only to the first, and the suffix to the last."
+            )
+    if unread:
+        sources = [name for folder, _ in found for name in _extension_sources(folder)]
+        conversion.differs(
+            f"The caption files of {counted(len(unread), 'picture')} are not read, as in "
+            f"{conversion.tool}, because they have another extension than the config names. "
+            "To use them, set the folder's caption_source to auto.",
+            sources,
+        )
+
+
+def _extension_sources(folder: Folder) -> list[str]:
+    choice = folder.options.get("caption_extension")
+    return choice.sources if choice else []

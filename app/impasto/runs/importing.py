@@ -10,17 +10,21 @@ from pathlib import Path
 from impasto.catalog import library
 from impasto.catalog.families import FamilySpec, catalog_models, spec_of_catalog_model
 from impasto.catalog.sources import describe_model
+from impasto.dataset.order import Order
+from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.runs.imported_folders import fit_folders
+from impasto.runs.imported_layers import fit_layers
 from impasto.runs.ranks import usable_gpus
 from impasto.runs.resolve import resolve_recipe
 from impasto.runs.suitability import possible_sizes
-from impasto.settings.importers.conversion import Conversion, Epochs, ShareOfRun
+from impasto.settings.importers.conversion import Choice, Conversion, Epochs, ShareOfRun
 from impasto.settings.importers.recognise import convert_file
 from impasto.settings.importers.report import Entry
 from impasto.settings.importers.shared import forget_rates
 from impasto.settings.layers import BadSetting, Layer, build_settings
 from impasto.settings.model import MAX_RANK
 from impasto_common.errors import Refused
+from impasto_common.progress import SILENT, Reporter
 
 # Other names that the trainers use for models in the catalog.
 _SAME_MODELS = {
@@ -43,6 +47,10 @@ class Imported:
     entries: list[Entry]
     # What the config never said, and a run needs.
     missing: list[str]
+    # Plain statements of what will be trained differently: captions, pictures, masks or layers.
+    differences: list[str]
+    # The config, and those that were read along with it.
+    files: list[Path]
 
 
 class _ThisMachine:
@@ -60,7 +68,7 @@ class _ThisMachine:
         return max(teams, key=len, default=[])
 
 
-def import_config(path: Path) -> Imported:
+def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
     """It reads no weights and uses no network."""
     conversion = convert_file(path, _identify, _ThisMachine())
     # A data set alone suits any model.
@@ -68,14 +76,23 @@ def import_config(path: Path) -> Imported:
     spec = spec_of_catalog_model(catalog_models()[conversion.like].hub_id)
     assert spec is not None
     _check_model(conversion)
-    seen_per_epoch = fit_folders(conversion, spec)
-    _count_steps(conversion, seen_per_epoch)
     _fit_sizes(conversion, spec)
+    fit_layers(conversion, spec)
+    fit_folders(conversion, spec, reporter)
+    _count_steps(conversion, _fit_data(conversion, spec, reporter))
     _withdraw_what_is_refused(conversion)
     lacks = {"model.source": conversion.value("model.source"), "data.folders": conversion.folders}
     missing = [key for key, value in lacks.items() if not value]
-    layer = _layer(conversion)
-    return Imported(conversion.tool, conversion.like, layer, conversion.entries(), missing)
+    entries = conversion.entries()
+    return Imported(
+        conversion.tool,
+        conversion.like,
+        _layer(conversion),
+        entries,
+        missing,
+        conversion.differences(entries),
+        [path, *conversion.companions],
+    )
 
 
 def _catalog_name(source: str) -> str | None:
@@ -122,17 +139,50 @@ def _check_model(conversion: Conversion) -> None:
     conversion.mark(choice.sources, "attention", doubt)
 
 
-def _count_steps(conversion: Conversion, seen_per_epoch: int | None) -> None:
+def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> TrainingSet | None:
+    """Returns what the run will train on, if all of that is here."""
+
+    def build() -> TrainingSet:
+        layer = _layer(conversion)
+        tables = {name: layer[name] for name in ("data", "prior", "validation") if name in layer}
+        tables["validation"] = {"pictures": conversion.value("validation.pictures", 0)}
+        return build_training_set(build_settings(spec.recipe, tables), spec.bucket_step, reporter)
+
+    if not conversion.folders or not all(_is_here(folder.path) for folder in conversion.folders):
+        return None
+    try:
+        data = build()
+        if share := conversion.held_out:
+            count = round(share.value * len({example.digest for example in data.own}))
+            conversion.choices["validation.pictures"] = Choice(count, share.sources)
+            data = build()
+    except Refused as error:
+        # A value that is refused is dealt with further on.
+        if not isinstance(error, BadSetting):
+            conversion.mark([conversion.folders[0].source], "attention", str(error))
+        if conversion.held_out:
+            conversion.choices.pop("validation.pictures", None)
+        return None
+    priors = sum(example.repeats for example in data.train if example.is_prior)
+    is_kohya = conversion.tool in ("sd-scripts", "kohya_ss")
+    if is_kohya and priors > sum(example.repeats for example in data.own):
+        conversion.differs(
+            "The run goes through all the regularisation pictures. "
+            "sd-scripts would use only the first ones, as many as an epoch needs."
+        )
+    return data
+
+
+def _count_steps(conversion: Conversion, data: TrainingSet | None) -> None:
     value = conversion.value
-    per_step = max(1, value("train.batch_size", 1) * value("train.accumulation", 1))
-    per_step *= conversion.gpu_count
-    sizes = 1 + len(value("data.extra_resolutions", ()))
-    epoch = seen_per_epoch and math.ceil(seen_per_epoch * sizes / per_step)
+    batch_size = max(1, value("train.batch_size", 1)) * conversion.gpu_count
+    batches = data and Order(data.train, batch_size, 0).batches_per_epoch
+    epoch = batches and batches / max(1, value("train.accumulation", 1))
     total = value("train.steps") or (epoch and epoch * value("train.epochs", 1))
     for key, choice in list(conversion.choices.items()):
         match choice.value:
             case Epochs(count) if epoch:
-                note = f"Impasto counts steps, and an epoch has about {epoch}."
+                note = f"Impasto counts steps, and an epoch has {math.ceil(epoch)}."
                 conversion.change(key, max(1, round(count * epoch)), note)
             case ShareOfRun(share) if total:
                 choice.value = round(share * total)
@@ -167,7 +217,10 @@ def _withdraw_what_is_refused(conversion: Conversion) -> None:
             resolve_recipe(layer)
             return
         except BadSetting as error:
-            if error.key == "train.method" or error.key not in conversion.choices:
+            if (
+                error.key in ("train.method", "adapter.include")
+                or error.key not in conversion.choices
+            ):
                 cause = f"{conversion.file.name} cannot be imported. {error.cause}"
                 raise Refused(cause, error.remedy) from error
             limit = f" {error.remedy}" if error.remedy.startswith("It ") else ""
@@ -183,8 +236,5 @@ def _layer(conversion: Conversion, *without: str) -> Layer:
             table, name = key.split(".")
             layer.setdefault(table, {})[name] = choice.value
     if conversion.folders:
-        layer.setdefault("data", {})["folders"] = [
-            {"path": folder.path} | {key: each.value for key, each in folder.options.items()}
-            for folder in conversion.folders
-        ]
+        layer.setdefault("data", {})["folders"] = [folder.layer() for folder in conversion.folders]
     return layer

@@ -1,11 +1,12 @@
 """ai-toolkit: a YAML job, or the same as JSON from its web page."""
 
 import json
-import re
 from typing import Any
 
 from impasto.settings.importers import shared
-from impasto.settings.importers.conversion import Conversion, Folder
+from impasto.settings.importers.ai_toolkit_data import add_data_set, inner_table, put_sampling
+from impasto.settings.importers.conversion import Conversion, LayerFilter, LayerName
+from impasto.settings.importers.folders import has_regularisation
 from impasto.settings.importers.section import Section
 from impasto.settings.model import MAX_RANK
 from impasto.settings.values import listed
@@ -36,7 +37,10 @@ _FLAGS = {"is_xl": "sdxl", "is_v3": "sd3", "is_flux": "flux", "is_v2": "sd2"} | 
 }
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
 _ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
-_SAMPLE_NAMES = {"steps": "sample_steps", "guidance": "guidance_scale", "frames": "num_frames"}
+# Its classes for these models have the publishers' names for layers, not those of diffusers.
+_ORIGINAL_NAMES = ("chroma", "flux2", "krea2")
+# Wan 2.2 A14B's experts, with their names in a model that holds both.
+_EXPERTS = {"high_noise": "transformer_1", "low_noise": "transformer_2"}
 
 
 def convert(conversion: Conversion, document: dict[str, Any]) -> None:
@@ -60,9 +64,9 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     _put_training(job)
     _put_noise(job)
     for number, table in enumerate(job.take("datasets"), start=1):
-        _add_data_set(Section(conversion, table, f"datasets[{number}]."))
+        add_data_set(Section(conversion, table, f"datasets[{number}]."))
     _put_prior(job)
-    _put_samples(job, first)
+    put_sampling(job, first)
 
 
 def _put_model(job: Section) -> None:
@@ -83,10 +87,6 @@ def _put_model(job: Section) -> None:
     shared.put_parts(job, ["model.vae_path"], ["model.te_name_or_path"])
     if job.flag("model.is_v_pred"):
         job.put("model.prediction", "v", "model.is_v_pred")
-    for key in ("model.model_kwargs.train_high_noise", "model.model_kwargs.train_low_noise"):
-        job.idle(key)
-        if not job.flag(key, True):
-            job.mark("left_out", "Impasto trains both experts.", key)
 
 
 def _is_unet(job: Section) -> bool:
@@ -138,11 +138,56 @@ def _put_adapter(job: Section) -> None:
             job.carry(alpha, "adapter.alpha", 1.0)
     if kind == "lokr" and job.whole("network.lokr_factor", -1) > 0:
         job.carry("network.lokr_factor", "adapter.factor", -1)
-    for name, ours in (("only_if_contains", "include"), ("ignore_if_contains", "exclude")):
-        if parts := job.get(key := f"network.network_kwargs.{name}"):
-            names = (str(part).removeprefix("transformer.") for part in listed(parts))
-            job.put(f"adapter.{ours}", ["|".join(map(re.escape, names))], key)
+    _put_layers(job)
     shared.put_start(job, "network.pretrained_lora_path")
+
+
+def _put_layers(job: Section) -> None:
+    keys = [f"network.network_kwargs.{name}_if_contains" for name in ("only", "ignore")]
+    only, ignored = ([str(word) for word in listed(job.get(key, []))] for key in keys)
+    start = "lora_unet." if _is_unet(job) else "lora_transformer."
+    starts = [f"{start}{inner}" for inner in _put_experts(job, only, ignored)]
+    kinds = ["", "modulation", *["convolution"] * bool(job.whole("network.conv"))]
+    is_whole = not _is_unet(job) and not job.flag("network.transformer_only", True)
+    uses_original = job.conversion.like.startswith(_ORIGINAL_NAMES)
+
+    def is_chosen(name: str) -> bool:
+        spellings = name, name.replace(".", "_" if _is_unet(job) else "$$")
+        is_named = any(word in spelling for word in only for spelling in spellings)
+        return (is_named or not only) and not any(word in name for word in ignored)
+
+    def is_adapted(layer: LayerName) -> bool:
+        name = layer.original if uses_original else layer.diffusers
+        return (is_whole or layer.kind in kinds) and any(is_chosen(s + name) for s in starts)
+
+    job.idle("network.transformer_only")
+    sources = [name for key in filter(job.get, keys) for name in job.choice(None, key).sources]
+    job.conversion.layers = LayerFilter(is_adapted, sources)
+
+
+def _put_experts(job: Section, only: list[str], ignored: list[str]) -> list[str]:
+    """Returns how the names of the layers that may be trained begin."""
+    keys = {expert: f"model.model_kwargs.train_{expert}" for expert in _EXPERTS}
+    job.idle(*keys.values())
+    if not job.conversion.like.endswith("a14b"):
+        return [""]
+    experts = [expert for expert, key in keys.items() if job.flag(key, True)]
+    if not experts:
+        raise shared.cannot_train(job.conversion, "Wan 2.2 with neither of its experts")
+    if len(experts) == 1:
+        job.put("model.expert", experts[0], *keys.values())
+        return [""]
+    # With both on, a layer filter can still leave one out.
+    for expert, other in (experts, experts[::-1]):
+        whole = f"transformer.{_EXPERTS[other]}.blocks."
+        is_named_alone = only and all(_EXPERTS[expert] in word for word in only)
+        if is_named_alone or any(_EXPERTS[other] in word and word in whole for word in ignored):
+            name = "only" if is_named_alone else "ignore"
+            job.put("model.expert", expert, f"network.network_kwargs.{name}_if_contains")
+            return [f"{_EXPERTS[expert]}."]
+    if any(name in word for name in _EXPERTS.values() for word in (*only, *ignored)):
+        job.differs("Both experts get an adapter on every layer that is chosen for either.")
+    return [f"{name}." for name in _EXPERTS.values()]
 
 
 def _put_optimizer(job: Section, table: dict[str, Any]) -> None:
@@ -157,7 +202,7 @@ def _put_optimizer(job: Section, table: dict[str, Any]) -> None:
         rate = job.number(key, 1e-6)
         # For these optimizers, it takes a small rate for a mistake.
         job.put(ours, 1.0 if finds_its_rate and rate < 0.1 else rate, key)
-    arguments = _inner(job, table, "train", "optimizer_params")
+    arguments = inner_table(job, table, "train", "optimizer_params")
     shared.put_optimizer(job, "train.optimizer", "adamw", arguments)
     name, note = job.text("train.lr_scheduler", "constant"), ""
     if name == "linear":
@@ -217,64 +262,6 @@ def _put_noise(job: Section) -> None:
         job.mark("left_out", "Impasto lacks it, and uses the model's usual one.", key)
 
 
-def _add_data_set(data: Section) -> None:
-    key = "folder_path" if data.text("folder_path") else "dataset_path"
-    if not data.text(key):
-        data.leave_all("left_out", "This data set names no folder.")
-        return
-    folder = shared.add_folder(data, key, data.choice(data.flag("is_reg"), "is_reg"))
-    folder.reads_subfolders = True
-    folder.options["repeats"] = data.choice(data.whole("num_repeats", 1), "num_repeats")
-    if trigger := data.text("trigger_word"):
-        folder.options["trigger"] = data.choice(trigger, "trigger_word")
-    if caption := data.text("default_caption"):
-        folder.caption = data.choice(caption, "default_caption")
-    shared.add_sizes(data, "resolution", folder.path, listed(data.get("resolution", 512)))
-    shared.add_caption_extension(folder, data, "caption_ext", "txt")
-    data.put("data.shuffle_tags", data.flag("shuffle_tokens"), "shuffle_tokens")
-    # It keeps these from being dropped, not from being shuffled.
-    data.idle("keep_tokens")
-    data.put("data.caption_dropout", data.number("caption_dropout_rate"), "caption_dropout_rate")
-    note = "Pictures are mirrored at random, not added again." * data.flag("flip_x")
-    data.put("data.flip", data.flag("flip_x"), "flip_x", note=note)
-    shared.add_path_option(folder, "masks", data, "mask_path")
-    if data.flag("alpha_mask"):
-        data.put("data.masks", "alpha", "alpha_mask")
-    data.idle("mask_min_value")
-    if data.flag("alpha_mask") or "masks" in folder.options:
-        data.put("data.unmasked_weight", data.number("mask_min_value"), "mask_min_value")
-    _add_before(data, folder)
-    _put_frames(data)
-
-
-def _add_before(data: Section, folder: Folder) -> None:
-    key = "control_path" if data.get("control_path") else "control_path_1"
-    if isinstance(paths := data.get(key), list):
-        first = Section(data.conversion, dict(enumerate(data.take(key), 1)), f"{data.name(key)}.")
-        shared.add_path_option(folder, "before", first, "1")
-        for number in range(2, len(paths) + 1):
-            first.mark("left_out", "An edit starts from one picture.", str(number))
-    else:
-        shared.add_path_option(folder, "before", data, key)
-
-
-def _put_frames(data: Section) -> None:
-    data.idle("num_frames", "fps", "shrink_video_to_frames", "do_i2v")
-    if not data.conversion.like.startswith("wan"):
-        return
-    # Pictures are trained beside clips whatever the count.
-    frames = data.choice(data.whole("num_frames", 1), "num_frames")
-    if frames.value > data.conversion.value("data.frames", 0):
-        data.conversion.choices["data.frames"] = frames
-    if frames.value > 1 and data.flag("shrink_video_to_frames", True):
-        reason = "Clips keep their speed: Impasto takes a part, and does not squeeze the whole."
-        data.mark("left_out", reason, "shrink_video_to_frames")
-    elif frames.value > 1:
-        data.carry("fps", "data.fps", 24.0)
-    if data.conversion.like.endswith("ti2v-5b"):
-        data.carry("do_i2v", "model.image_to_video", False)
-
-
 def _put_prior(job: Section) -> None:
     key = "train.diff_output_preservation"
     job.idle("train.reg_weight", f"{key}_multiplier", f"{key}_class")
@@ -282,27 +269,5 @@ def _put_prior(job: Section) -> None:
         job.put("prior.target", "model", key)
         job.carry(f"{key}_class", "prior.subject", "")
         job.carry(f"{key}_multiplier", "prior.weight", 1.0)
-    elif shared.has_regularisation(job.conversion):
+    elif has_regularisation(job.conversion):
         job.carry("train.reg_weight", "prior.weight", 1.0)
-
-
-def _put_samples(job: Section, table: dict[str, Any]) -> None:
-    common = _inner(job, table, "sample")
-    entries = common.take("samples") or common.take("prompts")
-    tables = (shared.prompt_line(each) if isinstance(each, str) else each for each in entries)
-    samples = [
-        Section(job.conversion, each, f"sample.prompts[{number}].", common)
-        for number, each in enumerate(tables, start=1)
-    ]
-    is_video = job.conversion.like.startswith("wan")
-    common.idle("num_frames", "fps")
-    shared.put_samples(samples, _SAMPLE_NAMES if is_video else _SAMPLE_NAMES | {"frames": ""})
-    for sample in samples:
-        if picture := sample.path("ctrl_img"):
-            sample.put("sample.picture", picture, "ctrl_img")
-
-
-def _inner(job: Section, table: Any, *keys: str) -> Section:
-    for key in keys:
-        table = (table.get(key) or {}) if isinstance(table, dict) else table
-    return Section(job.conversion, table, f"{'.'.join(keys)}.")

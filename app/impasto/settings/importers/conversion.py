@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from impasto.settings.importers.report import Entry, Fate
 from impasto.settings.model import Settings
@@ -42,11 +42,32 @@ class Choice:
 class Folder:
     path: str
     source: str
-    # Keys of DataFolder. `repeats` is the whole count, whatever the folder's name.
+    # The endings of the files that the other trainer reads.
+    extensions: str
+    # By the keys of DataFolder.
     options: dict[str, Choice] = field(default_factory=dict)
-    reads_subfolders: bool = False
-    # For pictures that have no caption file.
-    caption: Choice | None = None
+    # The set of resolutions that it is trained at.
+    sizes: Choice | None = None
+    # How many of its pictures an epoch shows, where that is given in place of repeats.
+    samples: Choice | None = None
+
+    def layer(self) -> dict[str, Any]:
+        return {"path": self.path} | {key: each.value for key, each in self.options.items()}
+
+
+class LayerName(NamedTuple):
+    diffusers: str
+    original: str  # As in the publisher's single file.
+    kind: str  # Empty for a layer that Impasto can adapt.
+
+
+@dataclass
+class LayerFilter:
+    """Tells which layers the other trainer adapts."""
+
+    is_adapted: Callable[[LayerName], bool]
+    sources: list[str] = field(default_factory=list)
+    note: str = ""
 
 
 class Here(Protocol):
@@ -71,8 +92,14 @@ class Conversion:
     defaults: dict[str, Any] = field(default_factory=dict)
     choices: dict[str, Choice] = field(default_factory=dict)
     folders: list[Folder] = field(default_factory=list)
-    # By folder, the resolutions that it is trained at.
-    sizes: dict[str, Choice] = field(default_factory=dict)
+    layers: LayerFilter | None = None
+    # The share of the pictures that is held out for validation.
+    held_out: Choice | None = None
+    # By a setting's name, the file that it is in, unless that is `file`.
+    homes: dict[str, Path] = field(default_factory=dict)
+    # All that were read along with `file`.
+    companions: list[Path] = field(default_factory=list)
+    _differences: list[str] = field(default_factory=list)
     _fates: dict[str, tuple[Fate, str]] = field(default_factory=dict)
     here: Here | None = None
 
@@ -81,6 +108,8 @@ class Conversion:
         first = self.choices.setdefault(key, choice)
         if first.value != choice.value:
             reason = f"Impasto has one {key} for the whole run, and takes the first, {first.value}."
+            if key.startswith(("data.", "prior.")):
+                self.differs(reason, choice.sources)
             self.mark(choice.sources, "left_out", reason)
         elif first is not choice:
             first.sources += [name for name in choice.sources if name in self.given]
@@ -98,14 +127,33 @@ class Conversion:
     def withdraw(self, key: str, reason: str) -> None:
         if choice := self.choices.pop(key, None):
             self.mark(choice.sources, "left_out", reason)
+            if key == "train.text_learning_rate" and choice.value:
+                self.differs("The text encoders are not trained.")
+            elif key.startswith(("data.", "prior.", "model.expert")):
+                self.differs(f"{key} is left out. {reason}")
+
+    def differs(self, statement: str, names: Iterable[str] = ()) -> None:
+        """Says what will be trained differently, because of the settings of these names."""
+        self._differences.append(statement)
+        self.mark(names, "attention", statement)
+
+    def differences(self, entries: Iterable[Entry]) -> list[str]:
+        """Returns what `differs` was told, and then what follows from settings left out."""
+        telling = {group["reason"] for group in rules()["groups"] if group.get("differs")}
+        names: dict[str, dict[str, None]] = {}
+        for entry in (entry for entry in entries if entry.reason in telling):
+            names.setdefault(entry.reason, {})[entry.setting.rpartition(".")[2]] = None
+        said = (f"{reason} Left out: {', '.join(each)}." for reason, each in names.items())
+        return list(dict.fromkeys([*self._differences, *said]))
 
     def mark(self, names: Iterable[str], fate: Fate, reason: str = "") -> None:
         for name in names:
             earlier, why = self._fates.get(name, ("idle", ""))
             if earlier == "idle" or (fate == "attention" and earlier != fate):
                 self._fates[name] = fate, reason
-            elif fate == earlier and reason not in why:
-                self._fates[name] = fate, f"{why} {reason}"
+            elif fate == earlier:
+                sentences = re.split(r"(?<=\.) ", f"{why} {reason}".strip())
+                self._fates[name] = fate, " ".join(dict.fromkeys(sentences))
 
     def is_flagged(self, names: Iterable[str]) -> bool:
         return any(self._fates.get(name, ("",))[0] == "attention" for name in names)
@@ -130,7 +178,7 @@ class Conversion:
     def _entry(self, name: str, used: dict[str, Choice]) -> Entry:
         value = self.given.get(name, self.defaults.get(name))
         fate, reason = self._fates.get(name) or self._by_rule(name, value)
-        if used and fate != "attention":
+        if used and not self.is_flagged([name]):
             notes = [choice.note for choice in used.values()]
             notes += [reason] if name in self._fates and fate in ("changed", "left_out") else []
             reason = " ".join(note for note in dict.fromkeys(notes) if note)
@@ -142,14 +190,13 @@ class Conversion:
         return Entry(name, shown, fate, became, reason, name not in self.given)
 
     def _by_rule(self, name: str, value: Any) -> tuple[Fate, str]:
-        rules = _rules()
-        neutral = rules["neutral"][self.tool]
+        neutral = rules()["neutral"][self.tool]
         if _is_off(value) or any(
             re.search(rf"(^|\.)({pattern})$", name) and _same(value, usual)
             for pattern, usual in neutral.items()
         ):
             return "idle", ""
-        for group in rules["groups"]:
+        for group in rules()["groups"]:
             if re.search(group["names"], name, re.VERBOSE):
                 return group["fate"], group["reason"]
         return "left_out", "Impasto has no such setting."
@@ -177,5 +224,5 @@ def _same(value: Any, usual: Any) -> bool:
 
 
 @functools.cache
-def _rules() -> dict[str, Any]:
+def rules() -> dict[str, Any]:
     return tomllib.loads((RESOURCES / "importing.toml").read_text(encoding="utf-8"))

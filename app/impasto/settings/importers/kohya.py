@@ -7,6 +7,7 @@ from typing import Any
 from impasto.settings.importers import shared
 from impasto.settings.importers.conversion import Conversion, Epochs, ShareOfRun
 from impasto.settings.importers.kohya_data import put_data, put_data_set, put_sampling
+from impasto.settings.importers.kohya_layers import put_layers, put_preset
 from impasto.settings.importers.section import Section
 from impasto.settings.values import listed
 from impasto_common.errors import Refused
@@ -47,7 +48,7 @@ _FLOW_KEYS = """
 
 def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     if "datasets" in document:
-        put_data_set(Section(conversion, {}), document)
+        put_data_set(Section(conversion, {}), document, conversion.file)
         return
     # Headings mean nothing to sd-scripts.
     options: dict[str, Any] = {}
@@ -62,6 +63,10 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
         kind = network.text("algo", "lora") if is_lycoris else module.partition("_")[0]
         put_adapter(args, network, kind, "network_module")
         network.mark("carried", "", *["algo"] * network.has("algo"))
+        if is_lycoris:
+            put_preset(network, "preset")
+        else:
+            put_layers(network, network.text("train_blocks"))
     else:
         put_other_method(args)
     put_rates(args, args.flag("network_train_unet_only"))
@@ -91,7 +96,6 @@ def put_family(args: Section, told: str = "") -> None:
         raise shared.cannot_train(conversion, "Stable Diffusion 3.0")
     if conversion.like == "sd35-medium" and "large" in stem:
         conversion.like = "sd35-large"
-    # The two are translated alike, so a wrong guess does no harm.
     conversion.like = conversion.like or ("sdxl" if re.search("xl|pony|illus", stem) else "sd15")
     if conversion.like != "sd15":
         args.idle("clip_skip")

@@ -7,135 +7,195 @@ from pathlib import Path
 from typing import Any
 
 from impasto.settings.config_file import read_text
-from impasto.settings.importers import shared
+from impasto.settings.importers import folders
 from impasto.settings.importers.conversion import Choice, Epochs, Folder
 from impasto.settings.importers.files import read_document
+from impasto.settings.importers.samples import KOHYA_FLAGS, prompt_line, put_samples
 from impasto.settings.importers.section import Section
 from impasto_common.errors import Refused
 
-_METADATA = "Impasto reads captions beside the pictures or in metadata.jsonl, not from this file."
+_EXTENSIONS = "png jpg jpeg webp bmp avif jxl"
+_MUSUBI_KEYS = """
+    image_directory video_directory image_jsonl_file video_jsonl_file cache_directory
+    control_directory target_frames frame_extraction
+""".split()  # noqa: SIM905
+# Its rule for a folder's name is Python's for a number, up to the first underscore.
+_COUNTED_FOLDER = re.compile(r"\s*\+?0*([1-9]\d*)\s*(?:_(.*))?")
 
 
 def put_data(args: Section) -> None:
     if file := args.companion("dataset_config"):
-        put_data_set(args, read_document(file))
+        put_data_set(args, read_document(file), file)
     elif not args.text("dataset_config"):
         _add_parent(args, "train_data_dir", False)
-        _add_parent(args, "reg_data_dir", True)
-    if not file:
-        _put_subset_settings(args, "")
-    args.idle("train_data_dir", "reg_data_dir", "dataset_repeats", "prior_loss_weight")
-    if shared.has_regularisation(args.conversion):
+        if args.text("reg_data_dir") and not args.text("in_json"):
+            _add_parent(args, "reg_data_dir", True)
+    else:
+        _add_stand_in(args)
+    # Without a data set file, it never looks into a folder of masks.
+    args.idle("train_data_dir", "reg_data_dir", "in_json", "conditioning_data_dir", "masked_loss")
+    args.idle("dataset_repeats", "prior_loss_weight")
+    if folders.has_regularisation(args.conversion):
         args.carry("prior_loss_weight", "prior.weight", 1.0)
-    if args.text("in_json"):
-        args.mark("attention", _METADATA, "in_json")
 
 
-def put_data_set(args: Section, document: Any) -> None:
+def put_data_set(args: Section, document: Any, file: Path) -> None:
     """The innermost value wins: a subset's, its data set's, [general], then the config's."""
     conversion = args.conversion
-    top = Section(conversion, document)
+    top = Section(conversion, document, file=file)
     if not isinstance(document.get("datasets"), list):
         cause = f"The data set of {conversion.file.name} has no [[datasets]]."
         raise Refused(cause, "Put that heading, with double brackets, above its subsets.")
-    general = Section(conversion, document.get("general", {}), "general.", args)
+    general = Section(conversion, document.get("general", {}), "general.", args, file=file)
     for number, table in enumerate(top.take("datasets"), start=1):
-        data_set = Section(conversion, table, f"datasets[{number}].", general)
-        if data_set.has("image_directory") or data_set.has("video_directory"):
-            cause = f"{conversion.file.name} is for musubi-tuner, whose files are not read."
+        data_set = Section(conversion, table, f"datasets[{number}].", general, file=file)
+        if any(map(data_set.has, _MUSUBI_KEYS)):
+            cause = f"{file.name} is for musubi-tuner, whose files are not read."
             raise Refused(cause, "Name its folders with --data.")
-        if not (subsets := data_set.take("subsets")):
-            _put_subset_settings(data_set, "")
-        for place, subset in enumerate(subsets, start=1):
-            _add_subset(
-                Section(conversion, subset, f"datasets[{number}].subsets[{place}].", data_set)
-            )
+        first = len(conversion.folders)
+        for place, subset in enumerate(data_set.take("subsets"), start=1):
+            prefix = f"datasets[{number}].subsets[{place}]."
+            earlier = conversion.folders[first:]
+            _add_subset(Section(conversion, subset, prefix, data_set, file=file), earlier)
+        if not conversion.folders and table is document["datasets"][-1]:
+            _add_stand_in(data_set)
 
 
-def _add_subset(subset: Section) -> None:
-    if not subset.text("image_dir"):
+def _add_stand_in(section: Section) -> None:
+    """Reads the settings of a config that names no pictures."""
+    section.conversion.folders.append(folder := Folder("", "", _EXTENSIONS))
+    _add_options(section, folder)
+
+
+def _add_subset(subset: Section, earlier: list[Folder]) -> None:
+    key = "num_repeats" if subset.has("num_repeats") else "dataset_repeats"
+    if not subset.text("image_dir") and not subset.text("metadata_file"):
         subset.leave_all("left_out", "This subset names no image_dir.")
         return
     if subset.number("validation_split") >= 1:
-        subset.leave_all("left_out", "Impasto holds out its own validation pictures.")
+        subset.leave_all("left_out", "Impasto measures validation loss on its own pictures.")
         return
-    folder = shared.add_folder(subset, "image_dir", subset.choice(subset.flag("is_reg"), "is_reg"))
-    folder.options["repeats"] = subset.choice(subset.whole("num_repeats", 1), "num_repeats")
-    if words := subset.text("class_tokens"):
-        folder.caption = subset.choice(words, "class_tokens")
-    if subset.text("metadata_file"):
-        subset.mark("attention", _METADATA, "metadata_file")
-    _add_masks(subset, folder)
-    shared.add_caption_extension(folder, subset, "caption_extension", ".caption")
-    _put_subset_settings(subset, folder.path)
+    listing = subset.path("metadata_file")
+    is_twin = not listing and any(each.path == subset.path("image_dir") for each in earlier)
+    if subset.whole(key, 1) < 1 or is_twin:
+        subset.leave_all("idle")
+        return
+    is_regularisation = subset.choice(subset.flag("is_reg"), "is_reg")
+    folder = folders.add_folder(subset, "image_dir", is_regularisation, _EXTENSIONS)
+    folder.options["repeats"] = subset.choice(subset.whole(key, 1), key)
+    if listing:
+        folder.path = folder.path or str(Path(listing).parent)
+        _add_list(subset, "metadata_file", folder)
+    else:
+        folder.options["subfolders"] = Choice(False, [])
+        folders.add_text_option(folder, "default_caption", subset, "class_tokens")
+    # A data set that names such a folder is only accepted together with masked_loss.
+    if subset.name("conditioning_data_dir").startswith("datasets["):
+        folders.add_path_option(folder, "masks", subset, "conditioning_data_dir")
+    _add_options(subset, folder)
+
+
+def _add_list(section: Section, key: str, folder: Folder) -> None:
+    folders.add_path_option(folder, "caption_list", section, key)
+    del folder.options["caption_source"]
 
 
 def _add_parent(args: Section, key: str, is_regularisation: bool) -> None:
     """Of its folders, only those named like 10_name are trained on."""
-    if not args.text(key):
+    conversion = args.conversion
+    parent = folders.add_folder(args, key, args.choice(is_regularisation, key), _EXTENSIONS)
+    _add_options(args, parent)
+    if not parent.path:
         return
-    parent = shared.add_folder(args, key, args.choice(is_regularisation, key))
-    parent.reads_subfolders = True
-    _add_masks(args, parent)
-    shared.add_caption_extension(parent, args, "caption_extension", ".caption")
     if args.text("in_json"):
-        parent.options["repeats"] = args.choice(args.whole("dataset_repeats", 1), "dataset_repeats")
+        _add_list(args, "in_json", parent)
+        repeats = max(1, args.whole("dataset_repeats", 1))
+        parent.options["repeats"] = args.choice(repeats, "dataset_repeats")
         return
     inside = []
     # A folder that cannot be listed has been flagged.
     with contextlib.suppress(OSError, ValueError):
-        inside = sorted(path for path in Path(parent.path).glob("*_*") if path.is_dir())
-    counted = {path: int(n[1]) for path in inside if (n := re.match(r"0*([1-9]\d*)_", path.name))}
-    if counted:
-        args.conversion.folders[-1:] = [
-            replace(
-                parent,
-                path=str(path),
-                options=parent.options | {"repeats": Choice(repeats, [])},
-                reads_subfolders=False,
-            )
-            for path, repeats in counted.items()
-        ]
+        inside = sorted(path for path in Path(parent.path).iterdir() if path.is_dir())
+    named = {path: match for path in inside if (match := _COUNTED_FOLDER.fullmatch(path.name))}
+    if not named:
+        # Impasto's own reading of folders' names is the nearest.
+        del parent.options["name_repeats"], parent.options["caption_source"]
+        args.differs(
+            f"No folder named like 10_name was found in {parent.path}, so all pictures below it "
+            "are trained. sd-scripts takes only such folders: import again once they are there.",
+            key,
+        )
+        return
+    conversion.folders[-1:] = [
+        replace(
+            parent,
+            path=str(path),
+            options=parent.options
+            | {
+                "repeats": Choice(int(match[1]), []),
+                "subfolders": Choice(False, []),
+                "default_caption": Choice((match[2] or "").strip(), []),
+            },
+        )
+        for path, match in named.items()
+    ]
 
 
-def _add_masks(subset: Section, folder: Folder) -> None:
-    # A data set that names such a folder is only accepted together with masked_loss.
-    shared.add_path_option(folder, "masks", subset, "conditioning_data_dir")
-    if subset.flag("alpha_mask"):
-        subset.put("data.masks", "alpha", "alpha_mask")
-    if subset.flag("alpha_mask") or "masks" in folder.options:
-        subset.put("data.unmasked_weight", 0.0, "masked_loss", "alpha_mask")
-
-
-def _put_subset_settings(subset: Section, folder: str) -> None:
+def _add_options(subset: Section, folder: Folder) -> None:
     if subset.get("resolution") is not None:
-        shared.add_sizes(subset, "resolution", folder, [subset.get("resolution")])
+        folders.add_sizes(folder, subset, "resolution", [subset.get("resolution")])
     subset.idle("train_batch_size")
     subset.carry(
         "batch_size" if subset.whole("batch_size") else "train_batch_size", "train.batch_size", 1
     )
-    subset.put("data.flip", subset.flag("flip_aug"), "flip_aug")
+    folder.options["flip"] = subset.choice(subset.flag("flip_aug"), "flip_aug")
     subset.put("data.upscale", not subset.flag("bucket_no_upscale"), "bucket_no_upscale")
-    subset.put(
-        "data.caption_dropout", subset.number("caption_dropout_rate"), "caption_dropout_rate"
-    )
-    shared.put_tag_shuffling(subset, "shuffle_caption", "keep_tokens", 0)
-    subset.idle("caption_extension")
-    if subset.flag("enable_wildcard"):
-        note = "A line is drawn at random, but {a|b} stays as it is written."
-        subset.put("data.caption_lines", "random", "enable_wildcard", note=note)
-    else:
-        subset.put("data.caption_lines", "first", "enable_wildcard")
     if subset.flag("enable_bucket"):
         subset.mark("carried", "Impasto always uses buckets.", "enable_bucket")
     else:
-        reason = "Impasto always uses buckets: pictures keep their shapes, and are not cut square."
+        reason = "Pictures keep their shapes, in buckets. sd-scripts would crop all to one shape."
         subset.mark("changed", reason, "enable_bucket")
-    if subset.number("validation_split"):
-        subset.mark("changed", shared.VALIDATION, "validation_split")
+        subset.differs(reason)
+    if subset.flag("alpha_mask") and "masks" not in folder.options:
+        folder.options["mask_source"] = subset.choice("alpha", "alpha_mask")
+    if subset.flag("alpha_mask") or "masks" in folder.options:
+        subset.put("data.unmasked_weight", 0.0, "masked_loss", "alpha_mask")
+    if share := subset.number("validation_split"):
+        subset.conversion.held_out = subset.choice(share, "validation_split")
+        subset.differs("Other pictures are held out for validation.", "validation_split")
         subset.carry("validate_every_n_steps", "validation.every", 0)
     else:
         subset.put("validation.pictures", 0, "validation_split")
+    _add_captions(subset, folder)
+
+
+def _add_captions(subset: Section, folder: Folder) -> None:
+    options = folder.options
+    # It still takes its old misspelling.
+    key = "caption_extention" if subset.text("caption_extention") else "caption_extension"
+    subset.idle("caption_extension", "keep_tokens_separator")
+    if folder.path and not subset.text("in_json") and "caption_list" not in options:
+        folders.add_caption_extension(folder, subset, key, ".caption")
+    for key in ("caption_prefix", "caption_suffix", "secondary_separator"):
+        folders.add_text_option(folder, key, subset, key)
+    rate, has_wildcards = subset.number("caption_dropout_rate"), subset.flag("enable_wildcard")
+    options["caption_dropout"] = subset.choice(rate, "caption_dropout_rate")
+    options["wildcards"] = subset.choice(has_wildcards, "enable_wildcard")
+    lines = "random" if has_wildcards else "first"
+    options["caption_lines"] = subset.choice(lines, "enable_wildcard")
+    kept = subset.choice(subset.whole("keep_tokens"), "keep_tokens")
+    separator = subset.choice(subset.text("caption_separator", ","), "caption_separator")
+    folders.add_shuffling(folder, subset, "shuffle_caption", kept, separator)
+    if "secondary_separator" in options:
+        options["tag_separator"] = separator
+    # It takes the mark out only where it splits a caption into tags.
+    drops_tags = any(map(subset.number, ("caption_tag_dropout_rate", "token_warmup_step")))
+    if drops_tags or subset.flag("shuffle_caption"):
+        folders.add_text_option(folder, "keep_tags_separator", subset, "keep_tokens_separator")
+    has_templates = subset.flag("use_object_template") or subset.flag("use_style_template")
+    has_templates |= subset.text("template").endswith("template")
+    if subset.conversion.value("train.method") == "embedding" and not has_templates:
+        options["trigger_insertion"] = Choice("off", [])
 
 
 def put_sampling(args: Section) -> None:
@@ -144,7 +204,7 @@ def put_sampling(args: Section) -> None:
     guidance = "guidance_scale" if args.conversion.like == "flux1-dev" else "scale"
     if not any(prompt.has(guidance) for prompt in prompts):
         guidance = "scale"
-    shared.put_samples(prompts, {"steps": "sample_steps", "guidance": guidance})
+    put_samples(prompts, {"steps": "sample_steps", "guidance": guidance})
     args.idle("sample_every_n_steps")
     if not args.get("sample_prompts") and not prompts:
         args.put("sample.every", 0, "sample_prompts")
@@ -157,7 +217,7 @@ def put_sampling(args: Section) -> None:
 
 def _prompts(args: Section) -> list[Section]:
     conversion, key = args.conversion, "sample_prompts"
-    common = None
+    common, file = None, None
     # kohya_ss holds the prompts themselves.
     if conversion.tool == "kohya_ss" and not args.name(key).startswith("--"):
         entries: list[Any] = _lines(args.text(key))
@@ -167,13 +227,15 @@ def _prompts(args: Section) -> list[Section]:
     elif file.suffix.lower() == ".txt":
         entries = _lines(read_text(file))
     elif file.suffix.lower() == ".toml":
-        common = Section(conversion, read_document(file).get("prompt"), "prompt.")
+        common = Section(conversion, read_document(file).get("prompt"), "prompt.", file=file)
         entries = common.take("subset")
     else:
-        entries = Section(conversion, {"prompts": read_document(file)}).take("prompts")
-    tables = (shared.prompt_line(each) if isinstance(each, str) else each for each in entries)
+        entries = Section(conversion, {"prompts": read_document(file)}, file=file).take("prompts")
+    tables = (
+        prompt_line(each, " --", KOHYA_FLAGS) if isinstance(each, str) else each for each in entries
+    )
     return [
-        Section(conversion, table, f"prompts[{number}].", common)
+        Section(conversion, table, f"prompts[{number}].", common, file=file)
         for number, table in enumerate(tables, start=1)
     ]
 

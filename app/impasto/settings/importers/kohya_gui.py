@@ -4,6 +4,7 @@ from typing import Any
 
 from impasto.settings.importers import kohya, shared
 from impasto.settings.importers.conversion import Conversion
+from impasto.settings.importers.kohya_layers import put_layers, put_preset
 from impasto.settings.importers.section import Section
 
 # For an option of sd-scripts, the fields that fill it.
@@ -97,6 +98,19 @@ def _put_adapter(args: Section) -> None:
         args.idle("dora_wd", *_LYCORIS_FIELDS)
     if is_plain:
         args.idle("conv_dim", "conv_alpha")
+    # Typed ones replace all that the window would have handed on.
+    if args.get("network_args"):
+        network = kohya.arguments(args, "network_args")
+        preset, stacks = "preset", network.text("train_blocks")
+    else:
+        network, preset = args, "LyCORIS_preset"
+        # The window hands on its train_blocks only in split mode, and then as `single`.
+        stacks = "single" if args.flag("split_mode") else "all"
+        args.idle("train_blocks")
+    if is_lycoris:
+        put_preset(network, preset)
+    else:
+        put_layers(network, stacks, has_conv=not is_plain or network is not args)
 
 
 def _put_gpus(args: Section) -> None:

@@ -5,7 +5,13 @@ import re
 from typing import Any
 
 from impasto.settings.importers import shared
-from impasto.settings.importers.conversion import Conversion, Epochs, ShareOfRun
+from impasto.settings.importers.conversion import (
+    Conversion,
+    Epochs,
+    LayerFilter,
+    LayerName,
+    ShareOfRun,
+)
 from impasto.settings.importers.onetrainer_data import put_concepts, put_samples
 from impasto.settings.importers.section import Section
 
@@ -27,6 +33,13 @@ _DISTRIBUTIONS = {"UNIFORM": "uniform", "LOGIT_NORMAL": "logit_normal"}
 _ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 _ENCODER_COUNTS = {"sdxl": 2, "flux1-dev": 2, "sd35-medium": 3, "sd35-large": 3}
 _PART_KEYS = ("train", "learning_rate", "stop_training_after", "dropout_probability")
+_OLD_FILTER_KEYS = {
+    "layer_filter": ("lora_layers",),
+    "layer_filter_preset": ("lora_layer_preset",),
+    "layer_filter_regex": ("lora_layers_regex",),
+}
+# Its window fills in the filter from the preset. These stand in where a file has only the preset.
+_LAYER_PRESETS = {"attn-only": r"attn|^layers.*attention", "blocks": r"transformer_block|^layers"}
 _ADAPTER_KEYS = """
     peft_type lora_rank lora_alpha lora_decompose lokr_dim lokr_decompose_factor lokr_full_matrix
     lora_model_name layer_filter layer_filter_preset layer_filter_regex
@@ -37,7 +50,7 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     # Up to version 8 of the file, the transformer was called the prior.
     is_old = "transformer" not in document
     aliases = {f"transformer.{k}": (f"prior.{k}",) for k in (*_PART_KEYS, "model_name") if is_old}
-    config = Section(conversion, document, aliases=aliases)
+    config = Section(conversion, document, aliases=aliases | _OLD_FILTER_KEYS)
     _put_model(config)
     _put_method(config)
     if config.flag("multi_gpu"):
@@ -112,21 +125,26 @@ def _put_adapter(config: Section) -> None:
 
 
 def _put_layers(config: Section) -> None:
-    preset, keys = (
-        config.text("layer_filter_preset", "custom"),
-        ("layer_filter_preset", "layer_filter"),
-    )
-    patterns = [each.strip() for each in config.text("layer_filter").split(",") if each.strip()]
-    if preset == "attn-only":
-        config.put("adapter.layers", "attention", *keys)
-    elif preset == "custom" and patterns:
-        patterns = patterns if config.flag("layer_filter_regex") else list(map(re.escape, patterns))
-        config.put("adapter.include", ["|".join(patterns)], "layer_filter", "layer_filter_regex")
-    elif config.conversion.value("train.method") != "full":
-        note = "Impasto adapts the attention and feed-forward layers of the blocks."
-        config.put("adapter.layers", "usual", *keys, note=note * (preset != "attn-mlp"))
-    elif patterns:
-        config.mark("left_out", "A full fine-tune trains every layer.", "layer_filter")
+    key, preset = "layer_filter", config.text("layer_filter_preset", "full")
+    # An empty entry matches every layer there too.
+    words = [word.strip() for word in config.text(key).split(",")]
+    if config.conversion.value("train.method") == "full":
+        if all(words):
+            config.differs("A full fine-tune trains every layer, not those of the filter.", key)
+        return
+    if not config.text(key):
+        words = [_LAYER_PRESETS.get(preset, "")]
+    elif not config.flag("layer_filter_regex"):
+        words = list(map(re.escape, words))
+    patterns = [config.pattern(key, word) for word in words]
+    only_usual = preset == "attn-mlp" and not config.text(key)
+
+    def is_adapted(layer: LayerName) -> bool:
+        is_named = any(pattern.search(layer.diffusers) for pattern in patterns)
+        return is_named and not (only_usual and layer.kind)
+
+    sources = config.choice(None, key, "layer_filter_preset").sources
+    config.conversion.layers = LayerFilter(is_adapted, sources)
 
 
 def _put_rates(config: Section) -> None:
@@ -145,7 +163,7 @@ def _put_rates(config: Section) -> None:
             _put_rate(config, f"{part}.learning_rate", "train.text_learning_rate", f"{part}.train")
             is_stopped = config.text(f"{part}.stop_training_after_unit", "EPOCH") != "NEVER"
             if is_stopped and config.number(key := f"{part}.stop_training_after", 30):
-                config.mark("left_out", "Text encoders are trained to the end, or not at all.", key)
+                config.differs("Text encoders are trained to the end of the run.", key)
 
 
 def _put_rate(config: Section, own: str, ours: str, *others: str) -> None:
@@ -230,11 +248,11 @@ def _put_outputs(config: Section) -> None:
     _put_interval(config, "save_every", "save.every", "NEVER")
     if config.conversion.value("sample.every") is None:
         _put_interval(config, "sample_after", "sample.every", "MINUTE", 10)
+    # It validates on concepts of their own, and trains on every picture of the others.
+    note = "Validation loss is measured on training pictures." * config.flag("validation")
+    config.put("validation.pictures", 0, "validation", note=note)
     if config.flag("validation"):
-        config.mark("changed", shared.VALIDATION, "validation")
         _put_interval(config, "validate_after", "validation.every", "EPOCH")
-    else:
-        config.put("validation.pictures", 0, "validation")
     config.idle("validate_after", "validate_after_unit", "sample_after", "sample_after_unit")
 
 

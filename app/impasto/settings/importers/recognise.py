@@ -7,7 +7,7 @@ from typing import Any
 from impasto.settings.importers import ai_toolkit, kohya, kohya_gui, onetrainer
 from impasto.settings.importers.conversion import Conversion, Here
 from impasto.settings.importers.files import read_document
-from impasto.settings.importers.shared import settle_sizes
+from impasto.settings.importers.folders import settle_folders
 from impasto.settings.model import Settings
 from impasto_common.errors import Refused
 from impasto_common.quoting import quoted
@@ -28,7 +28,7 @@ def convert_file(
     document = read_document(path)
     conversion = Conversion(path, identify, _tool(path, document), here=here)
     _CONVERTERS[conversion.tool](conversion, document)
-    settle_sizes(conversion)
+    settle_folders(conversion)
     return conversion
 
 

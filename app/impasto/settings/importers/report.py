@@ -17,6 +17,7 @@ _HEADINGS: dict[Fate, str] = {
     "automatic": "Left to Impasto",
     "idle": "Off, or without effect",
 }
+_DIFFERENCES = "What will be trained differently"
 LEGEND = "Each line has the other trainer's setting, and after -> the one that Impasto gets."
 _LONGEST_VALUE = 70
 _MOST_OF_A_KIND = 2
@@ -41,9 +42,14 @@ class Part:
     lines: list[str]
 
 
-def readable(entries: Sequence[Entry]) -> list[Part]:
+def readable(entries: Sequence[Entry], differences: Sequence[str] = ()) -> list[Part]:
     """What matters most comes first, and settings that share a reason share a line."""
-    parts = []
+    parts = [Part("attention", _DIFFERENCES, list(differences))] if differences else []
+    entries = [
+        entry
+        for entry in entries
+        if entry.fate != "attention" or not any(entry.reason in each for each in differences)
+    ]
     for fate, heading in _HEADINGS.items():
         if own := [entry for entry in entries if entry.fate == fate]:
             parts.append(Part(fate, f"{heading} ({len(own)})", list(_lines(own))))

@@ -1,6 +1,7 @@
 """One table of another trainer's file, read so that no setting goes unaccounted for."""
 
 import functools
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Section:
     """Inner tables are reached with dots. What it lacks comes from `parent`.
 
     `aliases` gives, for a key that is asked for, other names that it may have here, which win.
+    `file` is where the table is, if not in the main config.
     """
 
     def __init__(
@@ -31,13 +33,16 @@ class Section:
         prefix: str = "",
         parent: "Section | None" = None,
         aliases: Mapping[str, tuple[str, ...]] | None = None,
+        file: Path | None = None,
     ) -> None:
         if not isinstance(table, dict):
-            raise _wrong(conversion, prefix.rstrip(". ") or "The content", table, "a table")
+            name = prefix.rstrip(". ") or "The content"
+            raise _wrong(file or conversion.file, name, table, "a table")
         self.conversion, self._prefix, self._parent = conversion, prefix, parent
         self._aliases = aliases or {}
         self._values = _flat(table)
         conversion.given |= {prefix + key: value for key, value in self._values.items()}
+        conversion.homes |= {prefix + key: file for key in self._values if file}
 
     def has(self, key: str) -> bool:
         """Even if it is blank."""
@@ -59,7 +64,7 @@ class Section:
 
     def text(self, key: str, default: str = "") -> str:
         if isinstance(value := self.get(key, default), list):
-            raise _wrong(self.conversion, self.name(key), value, "text")
+            raise self.wrong(key, "text", value)
         return str(value)
 
     def number(self, key: str, default: float = 0) -> float:
@@ -75,15 +80,26 @@ class Section:
         try:
             read = _adapter(kind).validate_python(value)
         except ValidationError:
-            raise _wrong(self.conversion, self.name(key), value, kind) from None
+            raise self.wrong(key, kind, value) from None
         if not abs(read) < _LARGEST:
-            raise _wrong(self.conversion, self.name(key), value, f"{kind} of ordinary size")
+            raise self.wrong(key, f"{kind} of ordinary size", value)
         return read
+
+    def pattern(self, key: str, written: str) -> re.Pattern[str]:
+        try:
+            return re.compile(written)
+        except (re.error, OverflowError, RecursionError):
+            raise self.wrong(key, "a regular expression", written) from None
+
+    def wrong(self, key: str, kind: str, value: Any = None) -> Refused:
+        name = self.name(key)
+        file = self.conversion.homes.get(name, self.conversion.file)
+        return _wrong(file, name, self.get(key) if value is None else value, kind)
 
     def take(self, key: str) -> list[Any]:
         """A list whose entries the caller accounts for, each as a section of its own."""
         if not isinstance(value := self.get(key, []), list):
-            raise _wrong(self.conversion, self.name(key), value, "a list")
+            raise self.wrong(key, "a list", value)
         if value:
             del self.conversion.given[self.name(key)]
         return value
@@ -104,10 +120,11 @@ class Section:
         for path in (find(written, config), find(str(beside), config)) if written else ():
             if path and path.is_file():
                 self.mark("carried", "That file was read too.", key)
+                self.conversion.companions.append(path)
                 return path
         if written:
-            cause = "The file was not found, so the settings in it are missing."
-            self.mark("attention", f"{cause} Put it beside the config, and import again.", key)
+            cause = f"{beside.name} was not found, so what it holds is missing."
+            self.differs(f"{cause} Put it beside the config, and import again.", key)
         return None
 
     def choice(self, value: Any, *keys: str, note: str = "") -> Choice:
@@ -130,6 +147,11 @@ class Section:
     def mark(self, fate: Fate, reason: str, *keys: str) -> None:
         self.idle(*keys)
         self.conversion.mark(map(self.name, keys), fate, reason)
+
+    def differs(self, statement: str, *keys: str) -> None:
+        """Says what will be trained differently, because of these settings."""
+        self.idle(*keys)
+        self.conversion.differs(statement, map(self.name, keys))
 
     def idle(self, *keys: str) -> None:
         """Of no effect here, unless something is made of them after all."""
@@ -161,6 +183,6 @@ def _adapter(kind: str) -> TypeAdapter[Any]:
     return TypeAdapter(_KINDS[kind])
 
 
-def _wrong(conversion: Conversion, name: str, value: object, kind: str) -> Refused:
-    cause = f"{name} in {conversion.file.name} is {value!r:.60}, and should be {kind}."
+def _wrong(file: Path, name: str, value: object, kind: str) -> Refused:
+    cause = f"{name} in {file.name} is {value!r:.60}, and should be {kind}."
     return Refused(cause, "Correct it there, and import again.")

@@ -1,14 +1,11 @@
 """What the trainers have in common, under different names."""
 
-import math
 import re
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from impasto.settings.data import EXTENSION
-from impasto.settings.importers.conversion import Choice, Conversion, Folder
+from impasto.settings.importers.conversion import Conversion
 from impasto.settings.importers.files import find, tidy_path
 from impasto.settings.importers.section import Section
 from impasto.settings.values import is_hub_id
@@ -40,12 +37,10 @@ _SCHEDULES = {
     "cosine_with_restarts": "cosine_restarts",
     "polynomial": "polynomial",
 }
-_SAMPLE_KEYS = ("width", "height", "steps", "guidance", "seed", "frames")
 _NO_MODEL = (
     "Not found on this machine. Correct the path, or add its folder to your model library and "
     "import again."
 )
-VALIDATION = "Impasto validates on a tenth of the pictures, and on 8 at most."
 _RATES = ("train.learning_rate", "train.text_learning_rate")
 
 
@@ -169,98 +164,6 @@ def put_gpus(section: Section, named: list[int], *keys: str) -> None:
 def put_start(section: Section, key: str) -> None:
     if path := section.path(key):
         section.put("adapter.start", path, key)
-
-
-def put_tag_shuffling(section: Section, key: str, kept: str, default_kept: int) -> None:
-    section.put("data.shuffle_tags", section.flag(key), key)
-    section.idle(kept)
-    if section.flag(key):
-        section.put("data.keep_tags", section.whole(kept, default_kept), kept)
-
-
-def add_caption_extension(folder: Folder, section: Section, key: str, default: str) -> None:
-    written = (section.text(key, default) or default).lower()
-    extension = "." + written.lstrip(".")
-    if extension == ".txt":
-        section.mark("carried", "Impasto reads .txt captions without being told.", key)
-    elif extension == ".json" or not re.fullmatch(EXTENSION, extension):
-        advice = "Impasto cannot read these captions. Put each in a .txt named like its picture."
-        section.mark("attention", advice, key)
-    else:
-        folder.options["caption_extension"] = section.choice(extension, key)
-
-
-def add_folder(section: Section, key: str, is_regularisation: Choice) -> Folder:
-    folder = Folder(section.path(key), section.choice(None, key).sources[0])
-    if is_regularisation.value:
-        folder.options["regularisation"] = is_regularisation
-    section.conversion.folders.append(folder)
-    return folder
-
-
-def add_path_option(folder: Folder, option: str, section: Section, key: str) -> None:
-    if path := section.path(key):
-        folder.options[option] = section.choice(path, key)
-
-
-def has_regularisation(conversion: Conversion) -> bool:
-    return any("regularisation" in folder.options for folder in conversion.folders)
-
-
-def add_sizes(section: Section, key: str, folder: str, shapes: Sequence[object]) -> None:
-    """Each shape is a side, or a width and a height. Buckets have the area of its square."""
-    sides, note = set(), ""
-    for shape in shapes:
-        parts = shape if isinstance(shape, list) else re.split("[,x]", str(shape))
-        numbers = [abs(section.as_kind(key, part, "a whole number")) for part in parts or [""]]
-        sides.add(round(math.sqrt(numbers[0] * numbers[-1])))
-        note = note or "Impasto takes one number: the side of a square of that area." * (
-            numbers[0] != numbers[-1]
-        )
-    choice = section.choice(sides, key, note=note)
-    known = section.conversion.sizes.setdefault(folder, choice)
-    known.value |= sides
-    known.sources = list(dict.fromkeys(known.sources + choice.sources))
-
-
-def settle_sizes(conversion: Conversion) -> None:
-    if not (sizes := list(conversion.sizes.values())):
-        return
-    sources = list(dict.fromkeys(name for each in sizes for name in each.sources))
-    highest, *lower = sorted({side for each in sizes for side in each.value}, reverse=True)
-    note = max(each.note for each in sizes)
-    if any(each.value != sizes[0].value for each in sizes):
-        lower, note = [], "All folders are trained alike, so the highest is taken."
-    conversion.choose("data.resolution", Choice(highest, sources, note))
-    if lower:
-        conversion.choose("data.extra_resolutions", Choice(lower, sources))
-
-
-def put_samples(samples: Sequence[Section], names: Mapping[str, str]) -> None:
-    """`names` has the trainer's key for each of ours in the `sample` table that it spells anew."""
-    prompts = [each.choice(_one_line(each.text("prompt")), "prompt") for each in samples]
-    if prompts:
-        sources = [name for prompt in prompts for name in prompt.sources]
-        choice = Choice([prompt.value for prompt in prompts], sources)
-        samples[0].conversion.choose("sample.prompts", choice)
-    for sample in samples:
-        for ours, key in ((ours, names.get(ours, ours)) for ours in _SAMPLE_KEYS):
-            if sample.get(key) is not None:
-                value = sample.number(key) if ours == "guidance" else sample.whole(key)
-                sample.put(f"sample.{ours}", value, key)
-
-
-def _one_line(text: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(text.split()))
-
-
-def prompt_line(line: str) -> dict[str, str]:
-    """sd-scripts' form, which ai-toolkit takes too: a prompt, then options such as --w 512."""
-    keys = {"w": "width", "h": "height", "d": "seed", "s": "sample_steps", "n": "negative_prompt"}
-    keys |= {"l": "scale", "g": "guidance_scale", "cfg": "guidance_scale", "steps": "sample_steps"}
-    prompt, *options = line.split(" --")
-    pairs = (option.strip().partition(" ") for option in options)
-    return {"prompt": prompt} | {keys.get(key.lower(), key): value for key, _, value in pairs}
 
 
 def file_stem(written: str) -> str:

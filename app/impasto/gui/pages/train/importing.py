@@ -23,7 +23,7 @@ def ask_to_import(page: tk.Misc, window: Window) -> None:
     title = "Import a config of kohya, OneTrainer or ai-toolkit"
     if path := dialogs.ask_file(page, title, ".toml .json .yaml .yml"):
         done = partial(_offer, page, window)
-        window.jobs.run(page, lambda _: import_config(path), done, failed=window.complain)
+        window.jobs.run(page, partial(import_config, path), done, failed=window.complain)
 
 
 def _offer(page: tk.Misc, window: Window, imported: Imported) -> None:
@@ -34,7 +34,7 @@ def _offer(page: tk.Misc, window: Window, imported: Imported) -> None:
     report.configure(width=look.px(680), height=height)
     report.pack_propagate(False)
     report.pack(fill="x")
-    for part in readable(imported.entries):
+    for part in readable(imported.entries, imported.differences):
         colour = look.colours.bad if part.fate == "attention" else None
         Text(report.body, part.heading, "heading", colour).pack(fill="x", pady=(look.l, 0))
         for line in part.lines:
