@@ -55,7 +55,7 @@ def write_part(model, component, path):
 
 
 def write_comfyui(folder, root, vocabulary=True):
-    """Returns the model's file. Its vocabulary goes into the hub's cache."""
+    """Returns the model's file. Wan's vocabulary goes into the hub's cache."""
     model, models = ModelFolder.open(folder), root / "models"
     spec, bundled = model.spec, layouts()[model.spec.name].bundled
     stem, denoisers = spec.full_name.replace("/", "_"), spec.components.experts
@@ -72,7 +72,7 @@ def write_comfyui(folder, root, vocabulary=True):
         }.get(name, f"text_encoders/{CLIP_NAMES[name] if 'CLIPText' in kind else kind}")
         if name not in bundled:
             write_part(model, name, models / f"{file}.safetensors")
-    if vocabulary and not spec.has_own_vocabulary:
+    if vocabulary and spec.name == "wan":
         repository = f"models--{hub.source_of_parts(spec).replace('/', '--')}"
         snapshot = hub.models_folder() / repository / "snapshots" / "0"
         shutil.copytree(folder / "tokenizer", snapshot / "tokenizer")

@@ -172,3 +172,10 @@ def test_a_name_can_say_v_prediction(hollow, name, prediction, zero_snr):
     assert ("v-prediction" in "".join(file_notices(describe(file)))) == (prediction == "v")
     given = {"source": str(file), "prediction": "epsilon", "zero_terminal_snr": False}
     assert resolve_recipe({"model": given})[1].model.prediction == "epsilon"
+
+
+@pytest.mark.parametrize(("size", "shift"), [("480p", 3), ("720P", 5)])
+def test_wans_720p_model_samples_with_its_own_shift(hollow, size, shift):
+    shapes = wan(5120, 36, **{"img_emb.proj.0.weight": [1280]})
+    model = describe(hollow(f"wan2.1_i2v_{size}_14B_fp16", shapes))
+    assert model.config("scheduler")["flow_shift"] == shift

@@ -1,5 +1,6 @@
 """Recognising files, finding their parts and refusing bad ones. Only headers are read."""
 
+import hashlib
 import io
 import json
 import pickle
@@ -19,7 +20,6 @@ from impasto.catalog.inventory import take_inventory
 from impasto.catalog.sources import (
     chosen_files,
     describe_model,
-    fetch_model,
     file_notices,
     normalise_source,
 )
@@ -248,21 +248,23 @@ def test_weight_digests_follow_the_bytes_and_not_the_names(tiny_model, tmp_path)
     assert before.keys() - model.weight_digests().keys() == {"vae"}
 
 
-def test_the_stand_in_vocabulary_is_never_used(tiny_model, tmp_path):
-    folder = tiny_model("z-image")
-    file = write_comfyui(folder, tmp_path, vocabulary=False)
-    assert not describe(file).folder_of("tokenizer").exists()
-    with pytest.raises(Refused, match=r"has no tokenizer.*Could not download Tongyi"):
-        fetch_model(str(file))
-    assert describe(file, tokenizer=folder / "tokenizer").folder_of("tokenizer").parent == folder
-
-    own = shutil.copytree(folder / "tokenizer", tmp_path / "comfy/text_encoders/qwen25_tokenizer")
-    assert describe(file).missing, "an older ComfyUI's has no tokens for Qwen3"
-    config = {"added_tokens_decoder": {"300": {"content": "</think>"}}, "chat_template": "system"}
-    (own / "tokenizer_config.json").write_text(json.dumps(config))
-    found = fetch_model(str(file)).folder_of("tokenizer")
-    assert (found / "vocab.json").read_bytes() == (own / "vocab.json").read_bytes()
-    assert "enable_thinking" in (found / "tokenizer_config.json").read_text()
+@pytest.mark.parametrize("shapes", [Z_IMAGE, ANIMA, QWEN, flux(FLUX2, 12288, 4096, 128)])
+def test_qwens_published_vocabulary_needs_no_download(hollow, shapes):
+    """The digest and the ids are from Qwen3's own tokenizer.json."""
+    model = describe(hollow("model", shapes))
+    tokenizer = load(model, "tokenizer", torch.device("cpu"), torch.float32)
+    tokens = "\n".join(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
+    assert hashlib.sha256(tokens.encode()).hexdigest() == (
+        "38c4c4a8ba02d84a14fce484a2a7a115a55f258f029c012346ebe4d232f6d99e"
+    )
+    turn = [{"role": "user", "content": "A fox's 12 café 狐 🦊"}]
+    chat = tokenizer.apply_chat_template(
+        turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+    assert " ".join(map(str, tokenizer(chat).input_ids)) == (
+        "151644 872 198 32 38835 594 220 16 17 51950 10236 233 238 11162 99 232 151645 198 "
+        "151644 77091 198 151667 271 151668 271"
+    )
 
 
 def test_wans_vocabulary_is_taken_from_its_encoders_file(tiny_model, tmp_path):
@@ -270,7 +272,8 @@ def test_wans_vocabulary_is_taken_from_its_encoders_file(tiny_model, tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["a red fox", "the fox runs far"]),
         model_writer=proto,
-        vocab_size=20,
+        vocab_size=280,
+        byte_fallback=True,
         pad_id=0,
         eos_id=1,
         bos_id=2,
@@ -283,7 +286,8 @@ def test_wans_vocabulary_is_taken_from_its_encoders_file(tiny_model, tmp_path):
     safetensors.numpy.save_file(safetensors.numpy.load(encoder.read_bytes()) | vocabulary, encoder)
     tokenizer = load(describe(file), "tokenizer", torch.device("cpu"), torch.float32)
     stock = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
-    assert tokenizer("the red fox").input_ids == stock.encode("the red fox", add_eos=True)
+    for caption in ("the red fox", "a 狐 runs far 🦊"):
+        assert tokenizer(caption).input_ids == stock.encode(caption, add_eos=True)
 
 
 def test_only_what_is_missing_is_downloaded(hub, impasto, tiny_model, tmp_path, monkeypatch):  # noqa: F811
@@ -295,7 +299,7 @@ def test_only_what_is_missing_is_downloaded(hub, impasto, tiny_model, tmp_path, 
     shown = json.loads(impasto("models", "fetch", file, "--json").stdout)
     assert not shown["missing"]
     (snapshot,) = (tmp_path / "hf").glob("hub/*/snapshots/*")
-    assert {path.name for path in snapshot.iterdir()} == {"model_index.json", "tokenizer", "vae"}
+    assert {path.name for path in snapshot.iterdir()} == {"model_index.json", "vae"}
 
 
 def test_the_library_lists_a_folder_and_lends_its_parts(impasto, tiny_model, tmp_path, hollow):
@@ -314,7 +318,7 @@ def test_the_library_lists_a_folder_and_lends_its_parts(impasto, tiny_model, tmp
     listed = json.loads(impasto("models", "add", comfyui, "--json").stdout)["files"]
     assert [(each["kind"], each["family"], len(each["missing"])) for each in listed] == [
         ("model", "chroma", 0),
-        ("model", "z-image", 3),
+        ("model", "z-image", 2),
         ("unusable", None, 0),
         ("part", None, 0),
         ("part", None, 0),
@@ -343,9 +347,11 @@ def test_a_lack_names_only_the_settings_that_would_fill_it(hollow):
         return re.findall(r"model\.\w+", describe(model).lack().remedy)
 
     model = hollow("z-image", Z_IMAGE)
-    assert keys() == ["model.vae", "model.text_encoders", "model.tokenizer"]
+    assert keys() == ["model.vae", "model.text_encoders"]
     hollow("qwen_3_4b", qwen3(2560))
-    assert keys() == ["model.vae", "model.tokenizer"]
+    assert keys() == ["model.vae"]
+    model = hollow("wan", wan(1536, 16))
+    assert keys() == ["model.vae", "model.text_encoders", "model.tokenizer"]
 
 
 def test_a_part_in_the_library_is_named_by_its_name_alone(impasto, hollow, tmp_path):
@@ -372,6 +378,27 @@ def test_a_plan_reads_the_parts_that_are_named_for_a_catalog_model(hollow):
     assert work(2560).text_fp8_share == 1
     with pytest.raises(Refused, match="for another model"):
         work(4096)
+
+
+def test_an_encoder_that_cannot_be_used_is_listed_and_lacked_with_the_reason(hollow, tmp_path):
+    packed = "model.layers.0.mlp.up_proj.weight"
+    shapes = qwen3(2560) | {packed: [8, 8], f"{packed}_scale": [8, 1]}
+    encoder = hollow("qwen_3_4b_fp4mixed", shapes, {packed: "U8"})
+    cause = describe(hollow("z", Z_IMAGE)).lack().cause
+    assert f"{encoder} is a Qwen3 text encoder, but quantised further" in cause
+    entry, _ = take_inventory([tmp_path])
+    assert (entry.kind, "NVFP4" in entry.title) == ("unusable", True)
+
+
+def test_an_upscaling_vae_is_never_taken(tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("wan"), tmp_path)
+    vae = describe(file).parts["vae"].place
+    shapes = {name: t.shape for name, t in safetensors.numpy.load_file(vae).items()}
+    shapes["decoder.head.2.weight"] = (12, *shapes["decoder.head.2.weight"][1:])
+    write_hollow(vae.with_stem("Wan2.1_VAE_upscale2x_imageonly_real_v1"), shapes)
+    assert describe(file).parts["vae"].place == vae
+    vae.unlink()
+    assert "out_channels is 12, not 3" in describe(file).lack().cause
 
 
 def test_block_scaled_fp8_is_refused_and_never_found(hollow):

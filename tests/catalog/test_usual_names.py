@@ -24,6 +24,10 @@ def offline(monkeypatch, tmp_path):
         ("wan/i2v-14b", "vae", "wan_2.1_vae", "wan_alpha_2.1_vae_alpha_channel"),
         ("qwen-image", "vae", "qwen_image_vae", "qwen_image_layered_vae"),
         ("krea2", "vae", "qwen_image_vae", "qwen_image_layered_vae"),
+        ("krea2", "vae", "qwen_image_vae", "krea2RealVae_v10"),
+        ("wan", "vae", "Wan2_1_VAE_bf16", "wan_tuned_vae"),
+        ("z-image", "vae", "ae", "UltraFlux_vae"),
+        ("flux2-klein", "vae", "flux2-vae", "a_tuned_vae"),
         ("anima", "vae", "qwen_image_vae", "qwen_image_layered_vae"),
     ],
 )

@@ -1,6 +1,7 @@
 """Every family's files, held against diffusers' converters and against its folder."""
 
 import re
+import shutil
 
 import diffusers
 import pytest
@@ -15,10 +16,11 @@ from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.recognition import blueprint_config
 from impasto.catalog.sources import describe_model
 from impasto.engine.loading import load
+from impasto.engine.unused_weights import unused_weight_notices
 from impasto.runs.model_file import deferred, stored_component, write_model_file
 from tests.engine.rig import assert_near, assert_same
 from tests.model_files import go_offline, write_comfyui
-from tests.published_names import published
+from tests.published_names import original_vae, published, renamed
 
 CPU = torch.device("cpu")
 # diffusers' converter, and the only names that the publisher's code shares with diffusers.
@@ -105,7 +107,16 @@ def test_animas_conditioner_is_in_its_file_under_the_published_prefix(tiny_model
 @pytest.mark.parametrize("family", SPLIT)
 def test_split_files_give_the_folders_prediction(family, rig, tiny_model, tmp_path):
     file = write_comfyui(tiny_model(family), tmp_path / "ComfyUI")
-    from_files, from_folder = rig(family, f"model.source={file}"), rig(family, name="folder")
+    folder = tiny_model(family)
+    if family == "sd35":
+        # A projection in CLIP-L's file is ignored, so the folder's must pass its input on.
+        folder = shutil.copytree(folder, tmp_path / "unprojected")
+        (clip,) = (folder / "text_encoder").glob("*.safetensors")
+        weights = {name: tensor.clone() for name, tensor in load_file(clip).items()}
+        save_file(weights | {"text_projection.weight": torch.eye(16)}, clip, {"format": "pt"})
+    from_files = rig(family, f"model.source={file}")
+    from_folder = rig(family, f"model.source={folder}", name="folder")
+    assert unused_weight_notices(from_files.model) == unused_weight_notices(from_folder.model) == []
     assert from_files.model.checkpoint == file
     assert from_files.model.spec.full_name == family
 
@@ -175,3 +186,48 @@ def test_a_clip_without_a_projection_passes_its_output_on(tiny_model, tmp_path):
     save_file(tensors, clip)
     weights = weights_of(describe_model(str(file)), "text_encoder")
     assert_same(weights["text_projection.weight"], torch.eye(16))
+
+
+def test_umt5_is_read_under_wans_own_names(tiny_model, tmp_path):
+    model = str(write_comfyui(tiny_model("wan"), tmp_path))
+    usual = describe_model(model)
+    expected, file = weights_of(usual, "text_encoder"), usual.parts["text_encoder"].place
+    names = {
+        "^shared": "token_embedding",
+        "encoder.final_layer_norm": "norm",
+        "encoder.block": "blocks",
+        r"layer\.(\d)\.layer_norm": lambda match: f"norm{int(match[1]) + 1}",
+        "layer.0.SelfAttention.relative_attention_bias": "pos_embedding.embedding",
+        "layer.0.SelfAttention": "attn",
+        "layer.1.DenseReluDense": "ffn",
+        "wi_0": "gate.0",
+        "wi_1": "fc1",
+        "wo": "fc2",
+    }
+    wans = file.with_stem("umt5-xxl-enc-bf16")
+    save_file(renamed(load_file(file), names), wans)
+    found = describe_model(model)
+    assert found.parts["text_encoder"].place == wans
+    assert_same(weights_of(found, "text_encoder"), expected)
+
+
+def test_flux2s_vae_is_read_with_its_small_decoder(tiny_model, tmp_path):
+    model = str(write_comfyui(tiny_model("flux2-klein"), tmp_path))
+    usual = describe_model(model)
+    config = usual.config("vae") | {"decoder_block_out_channels": [4, 4, 4, 4]}
+    small = diffusers.AutoencoderKLFlux2.from_config(config).state_dict()
+    file = usual.parts["vae"].place
+    save_file(original_vae(small), file.with_stem("full_encoder_small_decoder"))
+    assert describe_model(model).parts["vae"].place == file
+    file.unlink()
+    assert_same(weights_of(describe_model(model), "vae"), small)
+
+
+def test_weights_that_the_family_has_no_layer_for_are_named(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("wan"), tmp_path / "folder")
+    file = write_comfyui(folder, tmp_path)
+    extra = {"depth_embedding.weight": torch.ones(2), "depth_embedding.bias": torch.ones(2)}
+    for source, path in ((file, file), (folder, next(folder.glob("transformer/*.safetensors")))):
+        save_file({name: t.clone() for name, t in load_file(path).items()} | extra, path)
+        (notice,) = unused_weight_notices(describe_model(str(source)))
+        assert "are not used: depth_embedding. " in notice

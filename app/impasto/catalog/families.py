@@ -127,7 +127,7 @@ class FamilySpec(_Spec):
     frame_step: int | None = None
     # Where tokens can be split across GPUs: the denoiser's config key for its attention heads.
     split_heads: str | None = None
-    # False where the blueprint's vocabulary only stands in for the published one.
+    # False where the blueprint's vocabulary is a stand-in. `vocabularies.py` gives the real one.
     has_own_vocabulary: bool = True
     # The most that are read of a caption, where that is not what its kind of encoder usually reads.
     caption_tokens: int | None = None

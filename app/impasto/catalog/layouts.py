@@ -46,15 +46,21 @@ class Layout(_Table):
     relatives: dict[str, str] = {}
     # Config values that must agree with a tensor's axis, perhaps times another config value.
     sizes: dict[str, tuple[str, int] | tuple[str, int, str]]
+    # What a config that leaves one of those out means by it.
+    defaults: Config = {}
     # Config values read off the file: how many blocks, which have a tensor, whether one is there.
     counts: dict[str, str] = {}
     members: dict[str, str] = {}
     flags: dict[str, str] = {}
+    # The tensor whose rows are the greatest width of a VAE's decoder.
+    decoder_input: str | None = None
     # Patterns in file names, for variants and components that headers do not tell apart.
     # The first two see a name as it is written, and the last in lower case.
     variant_names: dict[str, str] = {}
     refused_names: dict[str, str] = {}
     part_names: dict[str, str] = {}
+    # The publisher's VAE, which goes before others whose names also say that they are its family's.
+    official_vae: str | None = None
 
     # These two see a name as `names.words` splits it: what it marks, and what it says of the
     # scheduler's config.
@@ -75,6 +81,8 @@ class Layout(_Table):
     swapped: tuple[str, ...] = ()
     transposed: tuple[str, ...] = ()
     reshaped: tuple[Reshaped, ...] = ()
+    # Beginnings of names that ordinary files have, and that the network has no use for.
+    spare: tuple[str, ...] = ()
     optional: dict[str, Literal["identity", "unused"]] = {}
 
     # In a file that we write: how names begin, and the other components with their layouts.
@@ -103,9 +111,18 @@ class Network:
         """The path that names it."""
         return self.folder or self.files[0]
 
+    def fit(self, config: Config) -> Config:
+        """Returns the config with the values that were read off the file."""
+        config = {key: self.fitted.get(key, value) for key, value in config.items()}
+        own, widths = self.fitted.get("decoder_width"), config.get("block_out_channels")
+        # FLUX.2's small decoder is the usual one with every level narrowed alike.
+        if own and widths and own != widths[-1]:
+            config["decoder_block_out_channels"] = [each * own // widths[-1] for each in widths]
+        return config
+
     def differences(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The sizes in which it is not that network: its own, and the config's."""
-        found = {}
+        found, config = {}, self.layout.defaults | config
         for key, (_, _, *per) in self.layout.sizes.items():
             size, unit = self.sizes[key], _value(config, per[0]) if per else 1
             if (own := size and size / unit) != _value(config, key):

@@ -99,14 +99,6 @@ def files_near(place: Path) -> list[Path]:
     return [*files_in(folders), *beside]
 
 
-def installations(place: Path) -> list[Path]:
-    """The folders that may be ComfyUI's own."""
-    places = [place, *place.parents]
-    for folder in library_folders():
-        places += [folder, folder / "ComfyUI", *folder.parents]
-    return list(dict.fromkeys(places))
-
-
 def holds_models(folder: Path) -> bool:
     """Whether it is one for the library. It looks no deeper than ComfyUI keeps its files."""
     if any((folder / name).is_file() for name in INDEXES):

@@ -47,6 +47,8 @@ class ModelFolder:
     folders: dict[str, Path] = field(default_factory=dict)
     # What each is called of those that a model file came without.
     missing: dict[str, str] = field(default_factory=dict)
+    # Why files that look like those were not taken, each as a sentence.
+    passed_over: tuple[str, ...] = ()
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -113,9 +115,8 @@ class ModelFolder:
     def config(self, component: str) -> dict[str, Any]:
         if component == "scheduler":
             return _read_json(self.folder_of(component) / "scheduler_config.json") | self.scheduler
-        fitted = self.parts[component].fitted if component in self.parts else {}
         config = _read_json(self._config_file(component))
-        return {key: fitted.get(key, value) for key, value in config.items()}
+        return self.parts[component].fit(config) if component in self.parts else config
 
     def _config_file(self, component: str) -> Path:
         """Experts have one shape, so one's config serves another that is not downloaded."""
@@ -169,7 +170,7 @@ class ModelFolder:
         keys = dict.fromkeys(own.get(name, "model.text_encoders") for name in self.missing)
         return Refused(
             f"{self.checkpoint} has no {' and no '.join(self.missing.values())}, "
-            "and none that fits was found on this computer.",
+            + " ".join(("and none that fits was found on this computer.", *self.passed_over)),
             "Add ComfyUI's or Forge's folder with `impasto models add`, or set "
             f"{' and '.join(keys)}."
             + " A VAE is found only if its name says whose it is."
@@ -219,12 +220,12 @@ class ModelFolder:
         found = {}
         for component in self.spec.components.names():
             with contextlib.suppress(Refused, FileNotFoundError):
-                if files := self._weight_files(component):
+                if files := self.weight_files(component):
                     digests = " ".join(sorted(map(_remembered_digest, files)))
                     found[component] = hashlib.sha256(digests.encode()).hexdigest()
         return found
 
-    def _weight_files(self, component: str) -> list[Path]:
+    def weight_files(self, component: str) -> list[Path]:
         if part := self.parts.get(component):
             return [*part.files]
         if not (self.holds(component) and self.has_weights(component)):

@@ -9,6 +9,7 @@ from pathlib import Path
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.layouts import Config, Network, layouts
 from impasto.catalog.library import locate
+from impasto.catalog.names import SHARD
 from impasto.catalog.recognition import contents_of
 from impasto.settings.layers import BadSetting
 from impasto.settings.model import ModelSettings
@@ -27,6 +28,8 @@ class Slot:
     is_autoencoder: bool
     # What its files are usually called.
     pattern: str | None
+    # What the publisher's own is called, where the first pattern also fits others.
+    official: str | None = None
 
     @property
     def title(self) -> str:
@@ -38,14 +41,22 @@ class Slot:
         return is_kind and not network.obstacle and not network.differences(self.config)
 
     def is_named_by(self, network: Network) -> bool:
-        name = f"{network.place.name} {network.prefix}".lower()
-        return self.pattern is not None and bool(re.search(self.pattern, name))
+        return _is_called(network, self.pattern)
+
+    def preference(self, network: Network) -> tuple[bool, bool]:
+        return _is_called(network, self.official), self.is_named_by(network)
+
+
+def _is_called(network: Network, pattern: str | None) -> bool:
+    name = f"{SHARD.sub('', network.place.name)} {network.prefix}".lower()
+    return pattern is not None and bool(re.search(pattern, name))
 
 
 def slot_for(spec: FamilySpec, component: str, class_name: str, config: Config) -> Slot:
-    names = layouts()[spec.name].part_names if spec.name in layouts() else {}
-    is_autoencoder = component == spec.components.autoencoder
-    return Slot(component, class_name, config, is_autoencoder, names.get(component))
+    layout, is_autoencoder = layouts().get(spec.name), component == spec.components.autoencoder
+    pattern = layout.part_names.get(component) if layout else None
+    official = layout.official_vae if layout and is_autoencoder else None
+    return Slot(component, class_name, config, is_autoencoder, pattern, official)
 
 
 def assign(slots: Sequence[Slot], networks: Sequence[Network]) -> dict[str, Network]:
@@ -54,7 +65,7 @@ def assign(slots: Sequence[Slot], networks: Sequence[Network]) -> dict[str, Netw
     for slot in slots:
         fitting = [each for each in networks if slot.takes(each) and each not in chosen.values()]
         if fitting:
-            chosen[slot.component] = max(fitting, key=slot.is_named_by)
+            chosen[slot.component] = max(fitting, key=slot.preference)
     return chosen
 
 
@@ -94,6 +105,17 @@ def found_parts(slots: Sequence[Slot], networks: Sequence[Network]) -> dict[str,
         if slot.is_autoencoder:
             chosen |= assign([slot], [each for each in networks if slot.is_named_by(each)])
     return chosen
+
+
+def passed_over(slots: Sequence[Slot], networks: Sequence[Network]) -> tuple[str, ...]:
+    """Says why the files that a user would expect to fill these slots do not."""
+    return tuple(
+        f"{each.place} is a {each.layout.title}, {_why_not([slot], [each])}."
+        for slot in slots
+        for each in networks
+        if slot.class_name in each.layout.classes
+        and (slot.is_named_by(each) or (each.obstacle and not each.differences(slot.config)))
+    )
 
 
 def describe_differences(network: Network, config: Config) -> str:

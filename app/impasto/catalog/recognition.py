@@ -168,6 +168,8 @@ def _measure(
     for key, name in layout.members.items():
         fitted[key] = [n for n in blocks if prefix + name.format(n) in header.tensors]
     fitted |= {key: prefix + name in header.tensors for key, name in layout.flags.items()}
+    if layout.decoder_input:
+        fitted["decoder_width"] = _shape(header, prefix, layout.decoder_input)[0]
 
     def marked(marks: dict[str, str]) -> str | None:
         found = (name for name in marks if header.tensors.keys() & {name, prefix + name})

@@ -24,6 +24,7 @@ from impasto.catalog.parts import (
     found_parts,
     loose_networks,
     named_parts,
+    passed_over,
     slot_for,
 )
 from impasto.catalog.recognition import Contents, blueprint_config, contents_of
@@ -74,9 +75,6 @@ class Surroundings:
         self.near = functools.cache(
             lambda folder: loose_networks([*library.files_near(folder), *self._library()])
         )
-        self.qwen_vocabulary = functools.cache(
-            lambda folder: vocabularies.from_comfyui(library.installations(folder))
-        )
 
 
 def open_checkpoint(path: Path, settings: ModelSettings | None = None) -> ModelFolder:
@@ -112,12 +110,17 @@ def with_denoisers(found: Recognised, own: dict[str, Network]) -> ModelFolder:
 
 
 def _as_folder(found: Recognised, own: dict[str, Network], settings: ModelSettings) -> ModelFolder:
-    rest = find_parts(found, settings, Surroundings())
+    surroundings = Surroundings()
+    rest = find_parts(found, settings, surroundings)
     return replace(
         with_denoisers(found, own),
         parts=own | rest.networks,
         folders=rest.folders,
         missing=rest.missing,
+        passed_over=passed_over(
+            [slot for slot in found.slots() if slot.component in rest.missing],
+            surroundings.near(found.contents.path.parent) if rest.missing else [],
+        ),
     )
 
 
@@ -138,7 +141,7 @@ def find_parts(found: Recognised, settings: ModelSettings, surroundings: Surroun
         )
     if spec.has_own_vocabulary:
         return Parts(networks, {}, missing)
-    if vocabulary := _vocabulary(found, networks, settings, surroundings):
+    if vocabulary := _vocabulary(found, networks, settings.tokenizer):
         return Parts(networks, {TOKENIZER: vocabulary}, missing)
     return Parts(networks, {}, missing | {TOKENIZER: "tokenizer"})
 
@@ -172,22 +175,16 @@ def _identify(path: Path, settings: ModelSettings | None) -> Recognised:
     raise _look_alike(path, family, network)
 
 
-def _vocabulary(
-    found: Recognised,
-    parts: dict[str, Network],
-    settings: ModelSettings,
-    surroundings: Surroundings,
-) -> Path | None:
-    if settings.tokenizer:
-        folder = Path(settings.tokenizer).expanduser().absolute()
-        (encoder,) = (slot for slot in found.slots() if slot.component == "text_encoder")
-        return vocabularies.from_named(folder, encoder)
+def _vocabulary(found: Recognised, parts: dict[str, Network], named: str | None) -> Path | None:
+    (encoder,) = (slot for slot in found.slots() if slot.component == "text_encoder")
+    if named:
+        return vocabularies.from_named(Path(named).expanduser().absolute(), encoder)
+    if encoder.class_name.startswith("Qwen"):
+        return vocabularies.for_qwen(encoder)
     for folder in hub.cached_folders(found.spec, TOKENIZER):
         with contextlib.suppress(Refused):
             check_vocabulary(folder)
             return folder
-    if "Qwen" in blueprint_config(found.spec, found.size, "index")[TOKENIZER][1]:
-        return surroundings.qwen_vocabulary(found.contents.path.parent)
     encoders = (parts[name] for name in found.spec.components.text if name in parts)
     return vocabularies.from_encoders(encoders, found.spec.name)
 

@@ -1,6 +1,7 @@
-"""Finds the published vocabulary of a family whose bundled one only stands in for it."""
+"""Gives a model file the vocabulary of its Qwen or UMT5 text encoder."""
 
-import contextlib
+import functools
+import gzip
 import hashlib
 import json
 from collections.abc import Iterable
@@ -13,13 +14,14 @@ from impasto.catalog.parts import Slot
 from impasto.catalog.pieces import piece_of
 from impasto.catalog.standin import BLUEPRINTS
 from impasto.settings.layers import BadSetting
-from impasto_common.documents import load_json
 from impasto_common.files import write_atomically
 from impasto_common.home import cache_folder
 
 TOKENIZER = "tokenizer"
 _CONFIG = "tokenizer_config.json"
-_IN_COMFYUI = Path("comfy", "text_encoders", "qwen25_tokenizer")
+_QWEN = BLUEPRINTS / "vocabularies" / "qwen3"
+_QWEN_STANDIN = BLUEPRINTS / "vocabularies" / "qwen2"
+_QWEN_TOKENS = 151_669
 # ComfyUI's UMT5 files carry their vocabulary as a tensor of bytes.
 _IN_ENCODER = "spiece_model"
 _TEMPLATE = "chat_template.jinja"
@@ -32,13 +34,17 @@ _LEAST_SHARE = 0.75
 def from_named(folder: Path, encoder: Slot) -> Path:
     """The folder, or a copy with Qwen3's chat template where it has another or none."""
     check_vocabulary(folder)
-    rows = encoder.config.get("text_config", encoder.config)["vocab_size"]
+    rows = _rows(encoder)
     try:
         if not _LEAST_SHARE * rows <= (size := _size(folder)) <= rows:
             raise _unfit(f"{folder} has {size:,} tokens, and the {encoder.title} has {rows:,}.")
         return _for_qwen3(folder) if encoder.class_name in _QWEN3 else folder
     except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise _unfit(f"The tokenizer in {folder} is damaged or incomplete.") from error
+
+
+def _rows(encoder: Slot) -> int:
+    return int(encoder.config.get("text_config", encoder.config)["vocab_size"])
 
 
 def _size(folder: Path) -> int:
@@ -64,8 +70,11 @@ def _for_qwen3(folder: Path) -> Path:
 
 def _with_our_template(config: Config) -> bytes:
     """ComfyUI uses no chat template, and Qwen2.5's would add a system message."""
-    ours = json.loads((BLUEPRINTS / "vocabularies" / "qwen2" / _CONFIG).read_bytes())
-    return json.dumps(config | {"chat_template": ours["chat_template"]}).encode()
+    return json.dumps(config | {"chat_template": _our_config()["chat_template"]}).encode()
+
+
+def _our_config() -> Config:
+    return dict(json.loads((_QWEN_STANDIN / _CONFIG).read_bytes()))
 
 
 def _unfit(cause: str) -> BadSetting:
@@ -73,18 +82,23 @@ def _unfit(cause: str) -> BadSetting:
     return BadSetting("model.tokenizer", cause, remedy)
 
 
-def from_comfyui(installations: Iterable[Path]) -> Path | None:
-    """Its one Qwen vocabulary serves every Qwen encoder."""
-    for folder in (each / _IN_COMFYUI for each in installations):
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-            config = load_json((folder / _CONFIG).read_bytes())
-            # Older versions lack Qwen3's tokens.
-            if "</think>" in json.dumps(config.get("added_tokens_decoder")):
-                files = {
-                    name: (folder / name).read_bytes() for name in ("vocab.json", "merges.txt")
-                }
-                return _kept(files | {_CONFIG: _with_our_template(config)})
-    return None
+def for_qwen(encoder: Slot) -> Path:
+    """Returns the one vocabulary of every Qwen encoder, or for a tiny stand-in its single bytes."""
+    return _kept(_qwen_files()) if _rows(encoder) >= _QWEN_TOKENS else _QWEN_STANDIN
+
+
+@functools.cache
+def _qwen_files() -> dict[str, bytes]:
+    """Only the merges are bundled: the tokens are the 256 bytes, then what each merge makes."""
+    merges = gzip.decompress((_QWEN / "merges.txt.gz").read_bytes())
+    single_bytes = [*json.loads((_QWEN_STANDIN / "vocab.json").read_bytes())][:256]
+    tokens = single_bytes + merges.decode().replace(" ", "").split("\n")[1:-1]
+    added = json.loads((_QWEN / "added_tokens_decoder.json").read_bytes())
+    return {
+        "vocab.json": json.dumps({token: n for n, token in enumerate(tokens)}).encode(),
+        "merges.txt": merges,
+        _CONFIG: json.dumps(_our_config() | {"added_tokens_decoder": added}).encode(),
+    }
 
 
 def from_encoders(encoders: Iterable[Network], family: str) -> Path | None:

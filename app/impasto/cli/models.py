@@ -81,7 +81,7 @@ def show(model: Model, as_json: JsonFlag = False) -> None:
     parts = {name: str(place) for name, place in places.items()}
     if as_json:
         about = {"family": found.spec.full_name, "parts": parts, "missing": found.missing}
-        print_json(about | {"refused": refusal})
+        print_json(about | {"refused": refusal, "passed_over": found.passed_over})
         return
     out.print(f"{found.spec.title} ({found.spec.full_name})")
     if refusal:
@@ -90,6 +90,8 @@ def show(model: Model, as_json: JsonFlag = False) -> None:
         out.print(f"  {name:17} {place}")
     for name, title in found.missing.items():
         out.print(f"  {name:17} no {title} here; {source_of_parts(found.spec)} has it")
+    for reason in found.passed_over:
+        out.print(reason)
     if found.missing:
         out.print("`impasto models fetch` downloads just that, and so does the first run.")
     if found.spec.components.autoencoder in found.missing:

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 import math
 import pickle
 import zlib
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from safetensors import safe_open
+from tokenizers.models import Unigram
 from torch import nn
 
 from impasto.catalog.header import read_header
@@ -39,7 +41,10 @@ def load(
         raise model.lack()
     if not model.has_weights(component):
         with collector_paused():
-            return _class(model, component).from_pretrained(model.folder_of(component))
+            loaded = _class(model, component).from_pretrained(model.folder_of(component))
+            if type(loaded).__name__.startswith("T5Tokenizer"):
+                _restore_byte_fallback(loaded)
+            return loaded
     if placement is None and model.holds(component):
         module = _load_with_its_library(model, component, device, dtype)
         if device.type == "cpu":
@@ -117,6 +122,17 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+def _restore_byte_fallback(tokenizer: Any) -> None:
+    """Makes UMT5's tokenizer spell rare characters as bytes, as SentencePiece does.
+
+    transformers assumes T5's vocabulary, and so gives them id 2, which in UMT5's is `<s>`.
+    """
+    backend = tokenizer.backend_tokenizer
+    if backend.token_to_id("<0x00>") is not None:
+        pieces = [tuple(piece) for piece in json.loads(backend.to_str())["model"]["vocab"]]
+        backend.model = Unigram(pieces, tokenizer.unk_token_id, byte_fallback=True)
 
 
 def _ready_to_fill(model: ModelFolder, component: str) -> tuple[nn.Module, Container[str]]:

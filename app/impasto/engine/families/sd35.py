@@ -26,6 +26,7 @@ class _Sd3Flow(Flow):
 
 
 class Sd35(Family):
+    encoding_version = 2
     block_classes = ("JointTransformerBlock",)
     adapted_layers = r"transformer_blocks\.\d+\.(attn2?|ff|ff_context)\..*"
     patch = 2
@@ -48,9 +49,14 @@ class Sd35(Family):
         )
         wide = t5(torch.tensor([tokens.input_ids], device=t5.device)).last_hidden_state[0]
         narrow = torch.cat([each.hidden_states[-2][0] for each in clips], dim=-1)
+        # Stability's code and ComfyUI never apply a projection that CLIP-L's file may have.
+        first = clips[0].text_embeds[0]
+        if "text_encoder" in self.model.parts:
+            ids = clip.chunks(parts["tokenizer"], caption)[0]
+            first = clips[0].last_hidden_state[0, ids.argmax()]
         return {
             "text": torch.cat([pad(narrow, (0, wide.shape[1] - narrow.shape[1])), wide]),
-            "pooled": torch.cat([each.text_embeds[0] for each in clips]),
+            "pooled": torch.cat([first, clips[1].text_embeds[0]]),
         }
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
