@@ -1,11 +1,13 @@
 """Wan 2.2's experts: finding a pair of files, and training one alone."""
 
+import json
 import shutil
 
 import pytest
 
 from impasto.catalog.families import family_spec
 from impasto.catalog.hub import wanted_files
+from impasto.catalog.inventory import take_inventory
 from impasto.catalog.sources import sketch_model
 from impasto.settings.layers import BadSetting
 from impasto.settings.model import ModelSettings
@@ -68,3 +70,11 @@ def test_a_pair_may_differ_in_punctuation(hollow):  # noqa: F811
     files = [hollow(name, wan(5120, 16)) for name in names]
     for file in files:
         assert [part.place for part in describe(file).parts.values()] == files
+
+
+def test_a_lone_expert_is_listed_with_its_remedy_and_can_be_shown(impasto, hollow, tmp_path):  # noqa: F811
+    low = hollow("fox_low", wan(5120, 16))
+    (entry,) = take_inventory([tmp_path])
+    assert "set model.expert to low_noise" in entry.title
+    shown = json.loads(impasto("models", "show", low, "--expert", "low_noise", "--json").stdout)
+    assert shown["parts"] == {"transformer_2": str(low)}

@@ -69,6 +69,7 @@ def test_names_that_say_distilled_and_names_that_do_not():
         ("Z-Image-Turbo/transformer/diffusion_pytorch_model", Z_IMAGE, r"distilled.*\(z-image\)"),
         ("flux-2-klein-9b-fp8", flux(FLUX2, 12288, 4096, 128), r"distilled.*\(flux2-klein-9b\)"),
         ("Wan2_1-T2V-14B_CausVid", wan(5120, 16), r"distilled.*\(wan2.1-t2v-14b\)"),
+        ("wan2.2-i2v-rapid-aio-v10", wan(5120, 36), r"distilled.*\(wan2.2-i2v-a14b\)"),
         ("flux1-dev-kontext_fp8_scaled", flux(FLUX1), r"Kontext.*\(flux1-dev\)"),
         ("Phantom-Wan-14B_fp16", wan(5120, 16), "Phantom"),
         ("FireRed-Image-Edit-1.1-transformer", QWEN, r"FireRed.*\(qwen-image-edit\)"),
@@ -78,8 +79,9 @@ def test_a_file_is_refused_with_its_base_and_still_opens(hollow, tmp_path, name,
     file = hollow(name, shapes)
     with pytest.raises(BadSetting, match=rf"by its name.*{words}.*model\.is_base"):
         check(file)
-    check(file, is_base=True)
-    assert describe(file).checkpoint == file
+    lone = {"expert": "low_noise"} if "wan2.2" in name else {}
+    check(file, is_base=True, **lone)
+    assert describe(file, **lone).checkpoint == file
     (entry,) = take_inventory([tmp_path])
     assert (entry.kind, "Its base is" in entry.title) == ("unusable", True)
 

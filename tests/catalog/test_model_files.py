@@ -473,6 +473,11 @@ def test_chroma_is_trained_unshifted_from_a_file_and_from_the_catalog(hollow):
         assert resolve_recipe({"model": {"source": str(source)}})[1].noise.shift == 1
 
 
+@pytest.mark.parametrize("source", ["sd35-medium", "sd35-large", "anima"])
+def test_a_shift_of_one_is_written_into_the_runs_settings(source):
+    assert resolve_recipe({"model": {"source": source}})[1].noise.shift == 1
+
+
 def test_a_model_in_the_library_is_found_by_its_name_if_that_is_its_alone(tmp_path):
     for folder in ("a", "b"):
         (tmp_path / folder).mkdir()

@@ -101,9 +101,10 @@ def test_a_full_fine_tune_is_never_quantised_nor_in_fp16():
         plan_for(replace(work, state_bytes=8), 24)
 
 
-def test_a_model_that_overflows_in_fp16_gets_it_only_when_asked():
+@pytest.mark.parametrize("family", ["z-image", "anima"])
+def test_a_model_that_overflows_in_fp16_gets_it_only_when_asked(family):
     policy = replace(get_backend("cuda").policy(Host(), None), dtypes=("fp16", "fp32"))
-    card, work = Card(policy=policy, vram_gib=24, ram_gib=64), work_for("z-image")
+    card, work = Card(policy=policy, vram_gib=24, ram_gib=64), work_for(family)
     asked = [build_settings({"train": {"precision": each}}) for each in (None, "fp16")]
     assert [choose_plan(work, each, card).precision for each in asked] == ["fp32", "fp16"]
 

@@ -15,9 +15,11 @@ from impasto.catalog.layouts import layouts
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.recognition import blueprint_config
 from impasto.catalog.sources import describe_model
+from impasto.engine.families.flux1 import Flux1
 from impasto.engine.loading import load
 from impasto.engine.unused_weights import unused_weight_notices
 from impasto.runs.model_file import deferred, stored_component, write_model_file
+from impasto.settings.model import Settings
 from tests.engine.rig import assert_near, assert_same
 from tests.model_files import go_offline, write_comfyui
 from tests.published_names import original_vae, published, renamed
@@ -231,3 +233,12 @@ def test_weights_that_the_family_has_no_layer_for_are_named(tiny_model, tmp_path
         save_file({name: t.clone() for name, t in load_file(path).items()} | extra, path)
         (notice,) = unused_weight_notices(describe_model(str(source)))
         assert "are not used: depth_embedding. " in notice
+
+
+@pytest.mark.parametrize(("name", "needs_cfg"), [("flux1-schnell", False), ("de-distill", True)])
+def test_only_a_de_distilled_flux_is_sampled_with_cfg(tiny_model, tmp_path, name, needs_cfg):
+    file = write_comfyui(tiny_model("flux1"), tmp_path)
+    weights = {key: t for key, t in load_file(file).items() if not key.startswith("guidance_in.")}
+    save_file(weights, file.with_stem(name))
+    family = Flux1(describe_model(str(file.with_stem(name))), Settings())
+    assert family.has_distilled_guidance != needs_cfg

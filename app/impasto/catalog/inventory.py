@@ -7,11 +7,18 @@ from typing import Literal
 
 from impasto.catalog import library
 from impasto.catalog.experts import denoisers
-from impasto.catalog.lineage import derivative_of, with_named_scheduler
+from impasto.catalog.lineage import Derivative, derivative_of, with_named_scheduler
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.parts import USE_WIDER
 from impasto.catalog.recognition import contents_of
-from impasto.catalog.single_file import Surroundings, find_parts, recognise, with_denoisers
+from impasto.catalog.single_file import (
+    Surroundings,
+    derivative_in,
+    find_parts,
+    recognise,
+    with_denoisers,
+)
+from impasto.settings.layers import BadSetting
 from impasto.settings.model import ModelSettings
 from impasto_common.errors import Refused
 from impasto_common.progress import SILENT, Reporter
@@ -36,13 +43,10 @@ def take_inventory(folders: Sequence[Path] | None = None) -> list[Entry]:
         try:
             entries.append(_folder(path) if path.is_dir() else _file(path, surroundings))
         except Refused as error:
-            entries.append(
-                Entry(
-                    path,
-                    "unusable",
-                    error.cause.replace(f"read {path}", "read it").replace(str(path), "It", 1),
-                )
-            )
+            # A setting is all that a lone expert lacks.
+            why = _with_remedy(error) if isinstance(error, BadSetting) else error.cause
+            why = why.replace(f"read {path}", "read it").replace(str(path), "It", 1)
+            entries.append(Entry(path, "unusable", why))
     return [entry for entry in entries if entry]
 
 
@@ -55,13 +59,20 @@ def _folder(path: Path) -> Entry:
     model = ModelFolder.open(path)
     model.check_complete()
     model.check_supported()
+    if derivative := derivative_of(model):
+        return _refused(path, derivative)
     return _model(path, with_named_scheduler(model), [])
 
 
+def _refused(path: Path, derivative: Derivative) -> Entry:
+    return Entry(path, "unusable", _with_remedy(derivative.refusal("It")))
+
+
+def _with_remedy(refusal: Refused) -> str:
+    return f"{refusal.cause} {refusal.remedy}"
+
+
 def _model(path: Path, model: ModelFolder, missing: list[str]) -> Entry:
-    if derivative := derivative_of(model):
-        refusal = derivative.refusal("It")
-        return Entry(path, "unusable", f"{refusal.cause} {refusal.remedy}", model.spec.full_name)
     predicts_v = model.config("scheduler").get("prediction_type") == "v_prediction"
     title = model.spec.title + (", v-prediction" if predicts_v else "")
     return Entry(path, "model", title, model.spec.full_name, missing)
@@ -77,6 +88,8 @@ def _file(path: Path, surroundings: Surroundings) -> Entry | None:
             raise Refused(f"{path} is {contents.title}, but {part.obstacle}.", USE_WIDER)
         return Entry(path, "part", part.layout.title)
     found = recognise(path)
+    if derivative := derivative_in(found, settings):
+        return _refused(path, derivative)
     own = denoisers(found.spec, path, found.denoiser, settings)
     if own[found.spec.components.denoiser] != found.denoiser:
         return Entry(path, "part", f"Second expert of {found.spec.title}")

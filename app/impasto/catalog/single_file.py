@@ -13,7 +13,7 @@ from impasto.catalog import hub, library, vocabularies
 from impasto.catalog.experts import denoisers, with_expert
 from impasto.catalog.families import FamilySpec, all_specs, family_spec, family_specs
 from impasto.catalog.layouts import Config, Network, layouts
-from impasto.catalog.lineage import with_named_scheduler
+from impasto.catalog.lineage import Derivative, derivative_of, with_named_scheduler
 from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS, ModelFolder, check_vocabulary
 from impasto.catalog.names import model_name
 from impasto.catalog.parts import (
@@ -91,6 +91,15 @@ def open_alone(path: Path) -> ModelFolder:
     model = _as_folder(found, {found.spec.components.denoiser: found.denoiser}, ModelSettings())
     model.check_supported()
     return model
+
+
+def derivative_in(found: Recognised, settings: ModelSettings) -> Derivative | None:
+    """Asks the named file first, since a distilled expert's partner is not worth looking for."""
+    alone = with_denoisers(found, {found.spec.components.denoiser: found.denoiser})
+    if (derivative := derivative_of(alone, settings.is_base)) or not found.spec.components.experts:
+        return derivative
+    own = denoisers(found.spec, found.contents.path, found.denoiser, settings)
+    return derivative_of(with_denoisers(found, own), settings.is_base)
 
 
 def with_denoisers(found: Recognised, own: dict[str, Network]) -> ModelFolder:

@@ -12,7 +12,7 @@ from impasto.catalog.lineage import Derivative, derivative_of, with_named_schedu
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.parts import named_parts, slot_for
 from impasto.catalog.recognition import blueprint_config
-from impasto.catalog.single_file import blueprint_folder, open_checkpoint
+from impasto.catalog.single_file import blueprint_folder, derivative_in, open_checkpoint, recognise
 from impasto.settings.layers import BadSetting, Layer
 from impasto.settings.model import ModelSettings
 from impasto.settings.values import is_hub_id
@@ -69,7 +69,11 @@ def check_base_model(source: str, settings: ModelSettings) -> None:
     for spec in all_specs().values():
         if source.lower() in map(str.lower, spec.distilled_ids):
             raise Derivative(spec).refusal(source)
-    if derivative := derivative_of(describe_model(source, settings), settings.is_base):
+    if Path(source).is_file():
+        derivative = derivative_in(recognise(Path(source), settings), settings)
+    else:
+        derivative = derivative_of(describe_model(source, settings), settings.is_base)
+    if derivative:
         raise derivative.refusal(source)
 
 

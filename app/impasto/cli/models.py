@@ -2,17 +2,26 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from impasto.cli.terminal import JsonFlag, out, print_json, reporting
+
+if TYPE_CHECKING:
+    from impasto.settings.model import ModelSettings
 
 command = typer.Typer(help="Use the models that you already have, in ComfyUI, Forge or any folder.")
 Folder = Annotated[
     Path, typer.Argument(metavar="FOLDER", help="ComfyUI's or Forge's folder, or any with models.")
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model, as for `train --model`.")]
+Expert = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Wan 2.2 A14B: only high_noise or low_noise, as model.expert."
+    ),
+]
 _HEADINGS = {"model": "Models", "part": "Parts", "unusable": "Cannot be trained"}
 
 
@@ -68,13 +77,13 @@ def remove(folder: Folder, as_json: JsonFlag = False) -> None:
 
 
 @command.command()
-def show(model: Model, as_json: JsonFlag = False) -> None:
+def show(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> None:
     """Show what a model is, and which file each of its parts comes from."""
     from impasto.catalog.hub import source_of_parts
     from impasto.catalog.lineage import derivative_of
     from impasto.catalog.sources import describe_model
 
-    found = describe_model(model)
+    found = describe_model(model, _settings(expert))
     derivative = derivative_of(found)
     refusal = derivative and derivative.refusal("It").cause
     places = found.folders | {name: part.place for name, part in found.parts.items()}
@@ -99,10 +108,16 @@ def show(model: Model, as_json: JsonFlag = False) -> None:
 
 
 @command.command()
-def fetch(model: Model, as_json: JsonFlag = False) -> None:
+def fetch(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> None:
     """Download what a model lacks, and nothing else."""
     from impasto.catalog.sources import fetch_model
 
     with reporting() as reporter:
-        fetch_model(model, reporter)
-    show(model, as_json)
+        fetch_model(model, reporter, _settings(expert))
+    show(model, expert, as_json)
+
+
+def _settings(expert: str | None) -> "ModelSettings":
+    from impasto.settings.layers import build_settings
+
+    return build_settings({"model": {"expert": expert}}).model
