@@ -129,6 +129,13 @@ def put_adapter(args: Section, network: Section, kind: str, key: str) -> None:
 def put_other_method(args: Section) -> None:
     if not args.text("token_string"):
         args.put("train.method", "full", "network_module")
+        args.idle(
+            "learning_rate_te", "learning_rate_te1", "learning_rate_te2", "train_text_encoder"
+        )
+        # Of its scripts for whole models, only DreamBooth for SD1.5 trains them unasked.
+        is_dreambooth = args.conversion.like == "sd15" and not args.text("in_json")
+        if args.flag("train_text_encoder") or is_dreambooth:
+            args.differs("A full fine-tune does not train the text encoders.")
         return
     args.put("train.method", "embedding", "token_string")
     args.carry("token_string", "data.trigger", "")

@@ -123,7 +123,7 @@ def _add_parent(args: Section, key: str, is_regularisation: bool) -> None:
         args.differs(
             f"No folder named like 10_name was found in {parent.path}, so all pictures below it "
             "are trained. sd-scripts takes only such folders: import again once they are there.",
-            key,
+            *[key] * (not conversion.is_flagged([parent.source])),
         )
         return
     conversion.folders[-1:] = [
@@ -222,7 +222,7 @@ def _prompts(args: Section) -> list[Section]:
     if conversion.tool == "kohya_ss" and not args.name(key).startswith("--"):
         entries: list[Any] = _lines(args.text(key))
         args.mark("carried", "", *[key] * bool(entries))
-    elif (file := args.companion(key)) is None:
+    elif (file := args.companion(key, is_data=False)) is None:
         entries = []
     elif file.suffix.lower() == ".txt":
         entries = _lines(read_text(file))

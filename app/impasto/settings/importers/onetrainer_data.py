@@ -48,7 +48,7 @@ def _entries(config: Section, key: str, file_key: str, usual_folder: str) -> lis
     if config.get(key) is not None:
         tables = config.take(key)
         config.idle(file_key)
-    elif file := config.companion(file_key, f"{usual_folder}/{key}.json"):
+    elif file := config.companion(file_key, f"{usual_folder}/{key}.json", key == "concepts"):
         tables = Section(conversion, {key: read_document(file)}, file=file).take(key)
     else:
         tables = []

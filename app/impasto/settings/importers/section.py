@@ -113,7 +113,7 @@ class Section:
             self.mark("attention", "Not found on this machine. Correct the path.", key)
         return tidy_path(written)
 
-    def companion(self, key: str, default: str = "") -> Path | None:
+    def companion(self, key: str, default: str = "", is_data: bool = True) -> Path | None:
         """A file of further settings, which may have been copied here along with the config."""
         written, config = self.text(key, default), self.conversion.file
         beside = config.absolute().parent / Path(tidy_path(written)).name
@@ -124,7 +124,10 @@ class Section:
                 return path
         if written:
             cause = f"{beside.name} was not found, so what it holds is missing."
-            self.differs(f"{cause} Put it beside the config, and import again.", key)
+            reason = f"{cause} Put it beside the config, and import again."
+            self.mark("attention", reason, key)
+            if is_data:
+                self.differs(reason)
         return None
 
     def choice(self, value: Any, *keys: str, note: str = "") -> Choice:
