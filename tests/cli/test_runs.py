@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.start import read_choices
+from impasto.runs.resuming import read_choices
 from impasto.settings.layers import build_settings
 from tests.waiting import state_of, wait_for, wait_for_step
 

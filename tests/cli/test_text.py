@@ -16,8 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from impasto.catalog.sources import describe_model
 from impasto.cli.terminal import err, out
-from impasto.runs.folder import RunFolder
-from impasto.runs.start import file_name
+from impasto.runs.folder import RunFolder, file_name
 from impasto.settings.layers import BadSetting, build_settings
 from impasto_common.errors import Refused
 from tests.dataset.samples import put

@@ -20,6 +20,7 @@ from impasto.engine.sources import source_of_samples
 from impasto.runs.checkpoints import find_checkpoint
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
+from impasto.runs.provenance import earlier_split
 from impasto.runs.resolve import resolve
 from impasto.settings.config_file import write_config
 from impasto.settings.layers import merge, parse_assignments
@@ -72,7 +73,7 @@ class Rig:
             parse_assignments(["data.resolution=32"] if "ddpm" in model.name else []),
             parse_assignments(assignments),
         )
-        job = resolve(layer)
+        job = resolve(layer, earlier=earlier_split(RunFolder(folder)))
         self.settings, self.model, self.data = job.settings, job.model, job.data
         self.family = family_for(job.model, job.settings)
         self.device = torch.device(device)

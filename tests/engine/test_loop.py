@@ -233,10 +233,10 @@ def test_the_last_save_waits_for_space(rig, monkeypatch):
     disk = Disk(monkeypatch)
 
     def fill_then_free(event, _):
-        disk.is_full = event.kind != "notice" and (disk.is_full or event.kind == "step")
+        disk.is_full = event.kind != "waiting" and (disk.is_full or event.kind == "step")
 
     rig = rig("ddpm", "train.steps=1", "save.retry_seconds=60").train(fill_then_free)
-    assert "keeps trying" in rig.notices()
+    assert "No space left" in rig.events("waiting")[0].cause
     assert rig.run.adapter("tiny").exists()
 
 

@@ -148,3 +148,33 @@ def test_narrow_types_follow_fp32(rig, precision):
     assert narrow.losses() == pytest.approx(wide.losses(), rel=0.02)
     norms = [[event.gradient_norm for event in run.events("step")] for run in (narrow, wide)]
     assert norms[0] == pytest.approx(norms[1], rel=0.15)
+
+
+def test_pure_noise_is_trained_under_min_snr(rig):
+    terminal = "model.prediction=v", "model.zero_terminal_snr=true", "noise.min_snr_gamma=5"
+    process = rig("sd15", *terminal).family.process
+    assert process.add_noise(torch.ones(1), torch.ones(1), 999).weight == 1
+
+
+def test_a_picture_weighs_the_same_in_a_short_batch(rig):
+    rig = rig("ddpm", "train.batch_size=3", "data.resolution=128")
+    batches = rig.batches()
+    epoch = [batches.training(step)[0]["weight"] for step in range(1, 4)]
+    assert {len(weights) for weights in epoch} == {2, 3}
+    assert torch.cat(epoch).tolist() == pytest.approx([3 / 8] * 8)
+    assert [batches.step_weight(step) for step in range(1, 4)] == pytest.approx(
+        [weights.sum().item() for weights in epoch]
+    )
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
+)
+def test_weight_decay_spares_doras_magnitudes(rig, optimizer):
+    chosen = f"train.optimizer={optimizer}", "train.weight_decay=0.5", "train.learning_rate=0.5"
+    training = rig("ddpm", "train.method=dora", *chosen).training
+    before = training.denoiser.adapter.weights()
+    training.optimizer.update(torch.tensor(0.5), torch.zeros(()))
+    for name, value in training.denoiser.adapter.weights().items():
+        if not name.endswith(".up"):
+            assert (value == before[name]).all() == name.endswith(".magnitude")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,9 +17,10 @@ from impasto.engine.families import family_for
 from impasto.engine.families.wan import Wan
 from impasto.engine.link import RunLink
 from impasto.engine.loading import load, skeleton
+from impasto.engine.turns import expert_of_step, rate_of_step, timestep_for
 from impasto.settings.layers import build_settings
 from impasto_common.errors import ImpastoError, Refused
-from tests.engine.rig import assert_near
+from tests.engine.rig import assert_near, assert_same
 from tests.engine.stock import stock_for
 from tests.engine.transformer_checks import NothingFromTheHost
 
@@ -207,3 +209,52 @@ def test_streaming_the_text_encoder_changes_nothing(rig, home):
     for entry in home.glob("cache/encoded/text/*/*"):
         entry.unlink()
     assert_near(streamed, rig("wan").texts("a fox").get("a fox")["text"])
+
+
+def levels(family, expert):
+    return np.array(
+        [timestep_for(family, expert, (n + 0.5) / 500, (4, 1, 8, 8)) for n in range(500)]
+    )
+
+
+def test_each_expert_has_its_own_noise_unless_one_shift_is_asked_for(rig):
+    own, shared = (rig("wan/t2v-a14b", *given).family for given in ((), ["noise.shift=5"]))
+    assert levels(own, 0).min() >= 875 > levels(own, 1).max()
+    assert (levels(own, 1) < 300).mean() == pytest.approx(0.20, abs=0.01)
+    assert (levels(shared, 1) < 300).mean() == pytest.approx(0.011, abs=0.003)
+
+
+def test_each_expert_has_a_full_share_of_steps_and_its_own_warm_up(rig):
+    automatic = "train.steps=auto", "train.schedule=cosine"
+    both, alone = (
+        rig("wan/t2v-a14b", *automatic, *given).family for given in ((), ["model.expert=low_noise"])
+    )
+    total = both.settings.train.steps
+    assert total == pytest.approx(2 * alone.settings.train.steps, abs=100)
+    high, low = (
+        [rate_of_step(both, n) for n in range(1, total + 1) if expert_of_step(both, n) == expert]
+        for expert in (0, 1)
+    )
+    assert high == low
+    assert low[0] < max(low) / 20 > low[-1]
+
+
+def test_how_often_a_run_saves_never_changes_its_experts(rig):
+    rarely, often = (rig("wan/t2v-a14b", f"save.every={n}", name=str(n)) for n in (0, 1))
+    assert_same(often.train().weights(), rarely.train().weights())
+
+
+@pytest.mark.parametrize("expert", ["high_noise", "low_noise"])
+def test_one_expert_trains_alone_on_its_own_weights_and_range(rig, expert):
+    alone = rig("wan/t2v-a14b", f"model.expert={expert}", "sample.every=4").train()
+    batches = alone.batches()
+    seen = [*(batches.training(n)[0] for n in range(1, 9)), *batches.validation()]
+    timesteps = torch.cat([batch["timestep"] for batch in seen])
+    assert set((timesteps >= 875).tolist()) == {expert == "high_noise"}
+    component = "transformer" if expert == "high_noise" else "transformer_2"
+    own = load(alone.model, component, torch.device("cpu"), torch.float32)
+    assert_same(alone.denoiser.module.proj_out.weight, own.proj_out.weight)
+    assert {file.name for file in alone.run.path.glob("*.safetensors")} == {
+        f"tiny-{tag}{expert}.safetensors" for tag in ("", "best-")
+    }
+    assert [event.step for event in alone.events("sample")][-1] == 4

@@ -101,8 +101,11 @@ def test_a_value_counts_as_changed_against_the_purpose():
 def test_the_purposes_differ_and_suit_every_family(family, pictures, tmp_path):
     source = str(write_standin(family_specs()[family], "tiny", tmp_path / "model").path)
     given = {"model": {"source": source}, "data": {"folders": [str(pictures)]}}
-    results = {resolve(merge(p.settings, given)).settings for p in purposes().values()}
-    assert len(results) == len(purposes()) == 3
+    results = {resolve(merge({"train": {"purpose": name}}, given)).settings for name in purposes()}
+    assert len({each.adapter.rank for each in results}) == len(purposes()) == 3
+    drafts = (merge(Draft(purpose=name).layer(), given) for name in purposes())
+    assert {resolve(layer).settings for layer in drafts} == results
+    assert resolve(merge(Draft().layer(), given)).settings == resolve(given).settings
 
 
 def test_a_preset_and_a_duplicate_keep_every_value(layer, tmp_path):

@@ -8,7 +8,8 @@ from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs.folder import RunFolder
 from impasto.runs.resolve import resolve
-from impasto.runs.start import read_choices, start_training, terminal_runs_folder
+from impasto.runs.resuming import read_choices
+from impasto.runs.start import start_training, terminal_runs_folder
 from impasto.settings.draft import Draft
 from impasto.settings.layers import parse_assignments
 from impasto_common.errors import ImpastoError

@@ -51,6 +51,8 @@ class Work:
     # And in 16 bits.
     half_share: float = 0
     text_half_share: float = 0
+    # The weight type of the steps that are done, and whether their products were in 8 bits.
+    weights_so_far: tuple[str, bool] | None = None
 
     @property
     def adapter_weights(self) -> float:

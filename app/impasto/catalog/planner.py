@@ -74,11 +74,13 @@ def fits(work: Work, plan: Plan, card: Card) -> bool:
     return has_ram and footprint.vram_gib(work, plan) <= card.vram_gib
 
 
-def _rank(work: Work, plan: Plan, card: Card) -> tuple[float, float, float]:
+def _rank(work: Work, plan: Plan, card: Card) -> tuple[float, bool, float, float]:
     faithfulness = _FAITHFULNESS[plan.weights, plan.products]
     price = 1 if plan.weights == "full" else _PRICE_OF_ROUNDING
     seconds = footprint.seconds(work, plan, card.speeds)
-    return max(0, _FAITHFUL_ENOUGH - faithfulness), price * seconds, -faithfulness
+    # A run that has begun keeps its numerics where it can, so that its losses stay comparable.
+    is_change = work.weights_so_far not in (None, (plan.weights, plan.products))
+    return max(0, _FAITHFUL_ENOUGH - faithfulness), is_change, price * seconds, -faithfulness
 
 
 def _candidates(work: Work, settings: Settings, card: Card, reporter: Reporter) -> Iterator[Plan]:

@@ -20,8 +20,8 @@ def command(
     """Teach a small real model to paint sunsets. Takes a few minutes on any machine."""
     from impasto.cli.training import report, run_training, summarise
     from impasto.runs.demo import demo_settings, write_before_and_after
-    from impasto.runs.folder import RunFolder
-    from impasto.runs.start import terminal_runs_folder, unused_folder
+    from impasto.runs.folder import RunFolder, unused_folder
+    from impasto.runs.start import terminal_runs_folder
     from impasto.settings.layers import merge, parse_assignments
 
     run = RunFolder.at(folder) if folder else unused_folder(terminal_runs_folder(), "demo")

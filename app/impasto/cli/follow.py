@@ -10,6 +10,8 @@ import typer
 
 from impasto.cli.terminal import TerminalReporter, err
 from impasto.runs import commands, events
+from impasto.runs.folder import RunFolder
+from impasto.runs.launch import how_to_end_the_wait
 from impasto.runs.phrases import describe_plan, duration, pace
 from impasto.runs.state import RunState, RunWatcher
 from impasto_common.errors import ImpastoError, Refused
@@ -25,7 +27,7 @@ def follow(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
         while state.ended is None:
             time.sleep(0.1)
             for event in watcher.poll():
-                _show(event, state, reporter)
+                _show(event, watcher.run, state, reporter)
                 is_due = not err.is_terminal and event.time - printed > _SECONDS_BETWEEN_LINES
                 if is_due and isinstance(event, events.Step):
                     printed = event.time
@@ -41,12 +43,15 @@ def follow(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
     return state
 
 
-def _show(event: events.Event, state: RunState, reporter: TerminalReporter) -> None:
+def _show(event: events.Event, run: RunFolder, state: RunState, reporter: TerminalReporter) -> None:
     match event:
         case events.Queued():
             reporter.progress(f"Waiting for the device, with {event.ahead} ahead")
         case events.Notice():
             reporter.notice(event.message)
+        case events.Waiting():
+            reporter.notice(f"{event.cause} {how_to_end_the_wait(run)}")
+            reporter.progress("Paused until the run can save")
         case events.Progress():
             reporter.progress(event.stage, event.done, event.total)
         case events.Training() if state.started:
@@ -61,7 +66,8 @@ def _show(event: events.Event, state: RunState, reporter: TerminalReporter) -> N
             if event.skipped:
                 reporter.notice(f"Step {event.step} was skipped: its gradient was not finite.")
         case events.Validation() if event.loss is not None:
-            reporter.notice(f"Validation loss at step {event.step}: {event.loss:.4f}")
+            measure = "Validation loss" if state.held_out else "Loss on training pictures"
+            reporter.notice(f"{measure} at step {event.step}: {event.loss:.4f}")
 
 
 def _summary(state: RunState) -> str:

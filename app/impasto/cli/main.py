@@ -16,9 +16,20 @@ from impasto_common.paths import explaining_paths
 
 # Each is a module here with a `command`. They import what is slow inside that function.
 TOPICS = {
-    "Training": ["demo", "train", "plan", "pause", "resume", "stop", "status", "queue", "settings"],
+    "Training": [
+        "demo",
+        "train",
+        "plan",
+        "pause",
+        "resume",
+        "stop",
+        "status",
+        "queue",
+        "relink",
+        "settings",
+    ],
     "Pictures": ["scan", "caption", "captions", "mask"],
-    "Results": ["sample", "export", "inspect", "convert"],
+    "Results": ["sample", "keep", "export", "inspect", "convert"],
     "What you already have": ["models", "import"],
     "This machine": ["doctor", "setup", "cache", "bench", "help"],
 }

@@ -30,6 +30,9 @@ SetOption = Annotated[
 DetachFlag = Annotated[
     bool, typer.Option("--detach", help="Queue the run and return; it goes on by itself.")
 ]
+AllowMissingFlag = Annotated[
+    bool, typer.Option("--allow-missing", help="Go on though many of the run's pictures are gone.")
+]
 CheckpointOption = Annotated[
     str, typer.Option("--step", metavar="STEP", help="last, best or a step number.")
 ]

@@ -25,21 +25,21 @@ def command(
     """Say whether a run fits, and how. Needs no weights, no pictures and no card."""
     from impasto.runs.phrases import describe_plan
     from impasto.runs.planning import forecast, work_without_data
-    from impasto.runs.resolve import resolve_recipe
+    from impasto.runs.resolve import check_new_model, resolve_recipe
     from impasto.settings.config_file import read_config
     from impasto.settings.importers.recognise import refuse_if_foreign
     from impasto.settings.layers import merge, parse_assignments
 
     if config:
         refuse_if_foreign(config)
-    spec, settings = resolve_recipe(
-        merge(
-            read_config(config) if config else {},
-            {"model": {"source": model}} if model else {},
-            gpu_settings(gpus),
-            parse_assignments(assignments or []),
-        )
+    layer = merge(
+        read_config(config) if config else {},
+        {"model": {"source": model}} if model else {},
+        gpu_settings(gpus),
+        parse_assignments(assignments or []),
     )
+    check_new_model(layer)
+    spec, settings = resolve_recipe(layer)
     expected = forecast(work_without_data(spec, settings), settings, vram, ram)
     plan, problem = dataclasses.asdict(expected.plan), expected.problem
     if as_json:

@@ -1,15 +1,23 @@
 """`impasto resume`"""
 
-from impasto.cli.options import DetachFlag, GpusOption, RunArgument, SetOption, gpu_settings
+from impasto.cli.options import (
+    AllowMissingFlag,
+    DetachFlag,
+    GpusOption,
+    RunArgument,
+    SetOption,
+    gpu_settings,
+)
 from impasto.cli.terminal import JsonFlag
 
 
 def command(
     folder: RunArgument,
     assignments: SetOption = None,
+    gpus: GpusOption = None,
+    allow_missing: AllowMissingFlag = False,
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
-    gpus: GpusOption = None,
 ) -> None:
     """Continue a run. Raise train.steps to train it longer."""
     from impasto.cli.training import report, run_training
@@ -18,4 +26,8 @@ def command(
 
     run = find_run(folder)
     changes = merge(gpu_settings(gpus), parse_assignments(assignments or []))
-    report(run, run_training(run, changes, resume=True, detach=detach), as_json)
+    report(
+        run,
+        run_training(run, changes, resume=True, detach=detach, allow_missing=allow_missing),
+        as_json,
+    )

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from impasto.cli.options import (
+    AllowMissingFlag,
     ConfigArgument,
     DetachFlag,
     GpusOption,
@@ -41,13 +42,14 @@ def command(
     gpus: GpusOption = None,
     assignments: SetOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    allow_missing: AllowMissingFlag = False,
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a LoRA or a fine-tune on a folder of pictures or clips."""
     from impasto.cli.training import report, run_training
-    from impasto.runs.folder import RunFolder
-    from impasto.runs.start import suggested_name, terminal_runs_folder, unused_folder
+    from impasto.runs.folder import RunFolder, unused_folder
+    from impasto.runs.start import suggested_name, terminal_runs_folder
     from impasto.settings.config_file import read_config
     from impasto.settings.importers.recognise import refuse_if_foreign
     from impasto.settings.layers import merge, parse_assignments
@@ -70,4 +72,4 @@ def command(
         parse_assignments(assignments or []),
     )
     run = RunFolder.at(out) if out else unused_folder(terminal_runs_folder(), suggested_name(layer))
-    report(run, run_training(run, layer, resume, detach), as_json)
+    report(run, run_training(run, layer, resume, detach, allow_missing=allow_missing), as_json)

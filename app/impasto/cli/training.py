@@ -1,6 +1,8 @@
 """What `train`, `resume`, `demo` and `bench` share: start a run, follow it, name its results."""
 
+import functools
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +10,22 @@ import typer
 
 from impasto.cli.follow import follow
 from impasto.cli.setup import ensure_engine
-from impasto.cli.terminal import out, print_json, reporting
-from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.export import adapter_name, exported_files
+from impasto.cli.terminal import can_prompt, out, print_json, reporting
+from impasto.runs import events
+from impasto.runs.checkpoints import kept_steps, list_checkpoints
+from impasto.runs.export import adapter_name
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import diffusers_folder
+from impasto.runs.launch import how_to_end_the_wait
 from impasto.runs.phrases import duration
+from impasto.runs.provenance import PicturesMissing
 from impasto.runs.ranks import Torchrun
+from impasto.runs.results import result_files
 from impasto.runs.start import start_training
-from impasto.runs.state import RunState
+from impasto.runs.state import RunState, RunWatcher
 from impasto.runs.supervisor import follow_under_torchrun
 from impasto.settings.layers import Layer
+from impasto_common.progress import Reporter
 from impasto_installers.engines import Engine
 
 
@@ -28,6 +35,7 @@ def run_training(
     resume: bool = False,
     detach: bool = False,
     cpu_will_do: bool = False,
+    allow_missing: bool = False,
 ) -> RunState:
     with reporting() as reporter:
 
@@ -40,7 +48,8 @@ def run_training(
             follow_under_torchrun(run, layer, find_engine, reporter)
             # The first rank reports.
             raise typer.Exit
-        watcher = start_training(
+        start = functools.partial(
+            start_training,
             run,
             layer,
             resume=resume,
@@ -48,15 +57,33 @@ def run_training(
             find_engine=find_engine,
             reporter=reporter,
         )
-        return watcher.state if detach else follow(watcher, reporter)
+        try:
+            watcher = start(allow_missing=allow_missing)
+        except PicturesMissing as error:
+            with reporter.hidden():
+                question = f"{error.cause} Go on without the missing ones?"
+                if not (can_prompt() and typer.confirm(question, err=True)):
+                    raise
+            watcher = start(allow_missing=True)
+        return _once_placed(watcher, reporter) if detach else follow(watcher, reporter)
+
+
+def _once_placed(watcher: RunWatcher, reporter: Reporter) -> RunState:
+    """Wait until the engine says whether it has the device or a place in the queue."""
+    state = watcher.state
+    while state.is_active and not (state.progress or state.waiting):
+        time.sleep(0.05)
+        if any(isinstance(event, events.Training) for event in watcher.poll()):
+            break
+    for notice in state.notices:
+        reporter.notice(notice)
+    return state
 
 
 def summarise(run: RunFolder, state: RunState) -> dict[str, Any]:
     name = adapter_name(run, run.settings())
     experts = next((saved.about.experts for saved in list_checkpoints(run)), ())
-    last, best = (
-        list(exported_files(run.adapter(name, tag), experts).values()) for tag in ("", "best")
-    )
+    last, best = (result_files(run, name, tag, experts) for tag in ("", "best"))
     files = {
         "adapter": last[0],
         "best_adapter": best[0],
@@ -73,6 +100,10 @@ def summarise(run: RunFolder, state: RunState) -> dict[str, Any]:
         "saved_step": state.saved_step,
         "best_step": state.best_step,
         "validation": [{"step": step, "loss": loss} for step, loss in state.validations.items()],
+        "validation_breaks": [{"step": step, "changes": why} for step, why in state.breaks.items()],
+        "held_out": state.held_out,
+        "kept_steps": sorted(kept_steps(run)),
+        "waiting": state.waiting,
         # A model with experts has a file for each.
         "adapters": [str(path) for path in last if path.exists()],
         "best_adapters": [str(path) for path in best if path.exists()],
@@ -87,7 +118,9 @@ def report(run: RunFolder, state: RunState, as_json: bool) -> None:
         return
     step = f" at step {state.step} of {state.total}" if state.total else ""
     out.print(f"{run.path}: {state.status}{step}")
-    if state.is_active:
+    if state.waiting:
+        out.print(f"{state.waiting} {how_to_end_the_wait(run)}")
+    elif state.is_active:
         left = f"About {duration(state.seconds_left)} left. " if state.seconds_left else ""
         out.print(f"{left}`{run.command_line('pause')}` saves it and frees the card.")
     elif summary["failure"]:
@@ -101,6 +134,7 @@ def report(run: RunFolder, state: RunState, as_json: bool) -> None:
         if (folder := diffusers_folder(Path(path))).is_dir():
             out.print(f"For diffusers: {folder}")
     for path in summary["best_adapters"] if has_results else ():
-        out.print(f"Best by validation loss, step {state.best_step}: {path}")
+        measure = "validation loss" if state.held_out else "loss on training pictures"
+        out.print(f"Best by {measure}, step {state.best_step}: {path}")
     if summary["grid"]:
         out.print(f"Samples: {summary['grid']}")

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -17,14 +18,16 @@ from impasto.engine.turns import expert_of_step, timestep_for
 from impasto.runs.resolve import resolved
 
 VALIDATION_LEVELS = 4
+_BATCHES_AVERAGED = 1000
 
 
 def prompts_of(family: Family, examples: Iterable[Example], empty_too: bool) -> Iterator[Prompt]:
     """All that training on these examples can ask for."""
     for example in examples:
-        for mirrored in {False, family.settings.data.flip}:
+        for mirrored in {False, example.flip}:
             source = source_of(family, example, mirrored)
-            for caption in (*example.captions, "") if empty_too else example.captions:
+            dropped = [example.dropped_caption] if empty_too or example.dropped_caption else []
+            for caption in (*example.captions, *dropped):
                 yield Prompt(caption, source)
 
 
@@ -46,19 +49,23 @@ class Batches:
         self._size = resolved(self._settings.train.batch_size)
         self._replica, self._replicas = replica, self._settings.device.replicas
         self._order = Order(data.train, self._size * self._replicas, self._settings.train.seed)
+        first = range(min(self._order.batches_per_epoch, _BATCHES_AVERAGED))
+        self._mean_batch = statistics.fmean(len(self._order.batch(index)) for index in first)
         self._has_masks = any(example.mask for example in (*data.train, *data.validation))
         self._unmasked_weight = self._settings.data.unmasked_weight
-        is_dropped = bool(self._settings.data.caption_dropout)
+        is_dropped = any(example.caption_dropout for example in data.train)
         self._text_length = texts.padded_length(prompts_of(family, data.train, is_dropped))
 
     def epoch(self, step: int) -> int:
         return (self._batches_in(step) - 1) // self._order.batches_per_epoch + 1
 
     def training(self, step: int) -> list[Tensors]:
-        """The batches of the step that is numbered `step`, from 1. Their losses sum to its mean."""
-        places = range(self._batches_in(step - 1), self._batches_in(step))
-        groups, expert = list(map(self._order.batch, places)), expert_of_step(self._family, step)
-        share = 1 / (sum(map(len, groups)) * self._settings.device.sequence_split)
+        """The batches of the step that is numbered `step`, from 1.
+
+        Their losses sum to its mean loss times its `step_weight`.
+        """
+        groups, expert = self._groups(step), expert_of_step(self._family, step)
+        share = 1 / (self._usual_rows(groups) * self._settings.device.sequence_split)
         batches = []
         for group in groups:
             # A replica that a short batch leaves without a row still has to keep step.
@@ -66,6 +73,11 @@ class Batches:
             rows = [self._training_row(draw, expert) for draw in own or group[:1]]
             batches.append(self._batch(rows, share if own else 0))
         return batches
+
+    def step_weight(self, step: int) -> float:
+        """Return how much a step counts: less if its batches are short, so pictures count alike."""
+        groups = self._groups(step)
+        return sum(map(len, groups)) / self._usual_rows(groups)
 
     def own_rows(self, batch: Tensors) -> Tensors:
         """This rank's part of a validation batch."""
@@ -101,13 +113,26 @@ class Batches:
         for index in range(count):
             example = examples[index % len(examples)]
             shape = family.latent_shape(*example.framing.bucket, example.frames)
-            timestep = family.process.timestep((index + 0.5) / count, shape)
+            quantile = (index + 0.5) / count
+            if len(family.components.experts) == 1:
+                timestep = timestep_for(family, 0, quantile, shape)
+            else:
+                timestep = family.process.timestep(quantile, shape)
             cases += [(example, index, timestep)] if family.expert_for(timestep) == expert else []
         cases.sort(key=lambda case: case[0].kind)
         for _, group in itertools.groupby(cases, key=lambda case: case[0].kind):
             while chunk := list(itertools.islice(group, self._size * self._replicas)):
                 rows = [self._validation_row(*case, length) for case in chunk]
                 yield self._batch(rows, 1 / count, self._replicas)
+
+    def _groups(self, step: int) -> list[tuple[Draw, ...]]:
+        places = range(self._batches_in(step - 1), self._batches_in(step))
+        return list(map(self._order.batch, places))
+
+    def _usual_rows(self, groups: Sequence[Sequence[Draw]]) -> float:
+        if self._settings.train.revision == 1:
+            return sum(map(len, groups))
+        return len(groups) * self._mean_batch
 
     def _batches_in(self, steps: int) -> int:
         return steps * self._settings.train.accumulation + self._settings.train.order_shift
@@ -117,7 +142,7 @@ class Batches:
         # Always drawn in this order, so that turning one option on leaves the rest as it was.
         dice = random.Random(f"{settings.train.seed} {draw.epoch} {draw.slot}")
         quantile, mirror, dropout, variant, seed = (dice.random() for _ in range(5))
-        mirrored = settings.data.flip and mirror < 0.5
+        mirrored = example.flip and mirror < 0.5
         caption = example.captions[int(variant * len(example.captions))]
         encoded = self._latents.get(example, mirrored)
         latent = encoded["latent"]
@@ -126,7 +151,8 @@ class Batches:
         if settings.noise.offset:
             noise += settings.noise.offset * torch.randn(len(latent), 1, 1, 1, generator=generator)
         source = source_of(self._family, example, mirrored)
-        prompt = Prompt(None if dropout < settings.data.caption_dropout else caption, source)
+        is_dropped = dropout < example.caption_dropout
+        prompt = Prompt((example.dropped_caption or None) if is_dropped else caption, source)
         timestep = timestep_for(self._family, expert, quantile, latent.shape)
         row = self._row(example, encoded, source, noise, timestep)
         if example.is_prior:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 import zlib
 from pathlib import Path
 
@@ -11,10 +12,11 @@ import safetensors.torch
 from impasto.engine.tensors import Tensors
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
+from impasto_common.errors import Refused
 from impasto_common.files import remove_partial_files, write_atomically
 from impasto_common.home import cache_folder
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Cache:
@@ -34,6 +36,17 @@ class Cache:
     def put(self, key: object, tensors: Tensors) -> None:
         content = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
         write_atomically(self._path(key), content + _crc(content), durable=False)
+
+    def require_room(self, size: float, what: str) -> None:
+        """Refuse to begin on entries of `size` bytes in all that the drive cannot hold."""
+        existing = next(each for each in (self._folder, *self._folder.parents) if each.exists())
+        if size > (free := shutil.disk_usage(existing).free):
+            raise Refused(
+                f"Caching {what} needs {size / 2**20:,.0f} MiB in {cache_folder()}, and "
+                f"{free / 2**20:,.0f} MiB are free.",
+                "Free some space on that drive; `impasto cache clear` frees what earlier runs "
+                "cached. Or set IMPASTO_HOME to a folder on a larger drive.",
+            )
 
     def _path(self, key: object) -> Path:
         digest = hashlib.sha256(json.dumps([self._shaped_by, key]).encode()).hexdigest()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch.nn.functional import adaptive_avg_pool2d, pad
 from impasto.catalog.plan import Plan
 from impasto.dataset.masks import read_framed_mask
 from impasto.dataset.media import read_frames
+from impasto.dataset.notices import counted
 from impasto.dataset.pictures import READER_VERSION
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.training_set import Example
@@ -28,6 +30,9 @@ from impasto.engine.sources import Source, as_pixels, source_of
 from impasto.engine.tensors import Tensors, all_finite, in_type
 from impasto_common.errors import ImpastoError
 from impasto_common.progress import Reporter
+
+# Marks latents that were tiled only after an OOM. They serve that run, and the next encodes anew.
+_MAKESHIFT = "tiled_after_oom"
 
 
 class CacheEntryLost(ImpastoError):
@@ -127,11 +132,19 @@ class Texts:
                 self._lengths[key] = len(entry["text"])
             else:
                 missing.append(prompt)
+        # The room is reckoned from a short caption, and then from those encoded so far.
+        short = sum(map(math.prod, self._family.text_shapes().values())) * self._dtype.itemsize
+        sizes = 0
         for done, prompt in enumerate(missing):
+            left = len(missing) - done
+            self._cache.require_room(
+                left * (sizes / done if done else short), counted(left, "caption")
+            )
             reporter.progress("Encoding captions", done, len(missing))
             what = repr(textwrap.shorten(prompt.caption or "", 60))
             entry = self._encoders.run(functools.partial(self._encode, prompt), what)
             self._cache.put(_text_key(prompt), entry)
+            sizes += sum(tensor.nbytes for tensor in entry.values())
             self._lengths[_text_key(prompt)] = len(entry["text"])
         self._encoders.unload()
         if missing:
@@ -172,6 +185,8 @@ class Texts:
 
 class _Task(NamedTuple):
     name: str
+    # The values in its encoding.
+    size: int
     # The pixels, and what is stored beside their encoding.
     read: Callable[[], tuple[torch.Tensor, Tensors]]
     encode: Callable[[dict[str, Any], torch.Tensor], Tensors]
@@ -183,7 +198,7 @@ class Latents:
         self._name = family.components.autoencoder or ""
         names = [self._name, *family.components.vision] if self._name else []
         self._encoders = Encoders(family, names, device, self._dtype if names else torch.float32)
-        self._is_tiled = plan.tile_autoencoder and bool(names)
+        self._is_tiled = self._plans_tiles = plan.tile_autoencoder and bool(names)
         self._cache = self._encoders.cache("latents", READER_VERSION, self._is_tiled)
 
     def prepare(
@@ -202,13 +217,18 @@ class Latents:
         missing = []
         for done, key in enumerate(own := team.own_part(wanted)):
             reporter.progress("Checking the cache", done, len(own))
-            if self._cache.get(key) is None:
+            if (entry := self._cache.get(key)) is None or _MAKESHIFT in entry:
                 missing.append(key)
+        size = sum(wanted[key].size for key in missing) * torch.float32.itemsize
+        self._cache.require_room(size, counted(len(missing), "picture"))
         read = map_in_threads(lambda key: (key, wanted[key].read()), missing, threads=4)
         for done, (key, (pixels, extras)) in enumerate(read):
             reporter.progress("Encoding pictures", done, len(missing))
             encode = functools.partial(self._encode, wanted[key], pixels)
-            self._cache.put(key, self._encoders.run(encode, wanted[key].name) | extras)
+            entry = self._encoders.run(encode, wanted[key].name) | extras
+            if self._is_tiled and not self._plans_tiles:
+                entry[_MAKESHIFT] = torch.ones(())
+            self._cache.put(key, entry)
         self._encoders.unload()
         if missing:
             reporter.progress("Encoding pictures", len(missing), len(missing))
@@ -231,11 +251,13 @@ class Latents:
         def encode(parts: dict[str, Any], pixels: torch.Tensor) -> Tensors:
             return {"latent": self._family.encode_media(parts.get(self._name), pixels)[0]}
 
-        return _Task(str(example.file), read, encode)
+        shape = self._family.latent_shape(*example.framing.bucket, example.frames)
+        return _Task(str(example.file), math.prod(shape), read, encode)
 
     def _of_source(self, source: Source) -> _Task:
         encode = functools.partial(self._family.encode_source, frames=source.frames)
-        return _Task(source.name, lambda: (source.read(), {}), encode)
+        shape = self._family.latent_shape(*source.size, source.frames)
+        return _Task(source.name, math.prod(shape), lambda: (source.read(), {}), encode)
 
     def _mask(self, example: Example, mirrored: bool) -> Tensors:
         if example.mask is None:
@@ -280,6 +302,7 @@ def list_cut_captions(
 def _prepared(cache: Cache, key: object) -> Tensors:
     if (entry := cache.get(key)) is None:
         raise CacheEntryLost
+    entry.pop(_MAKESHIFT, None)
     return entry
 
 

@@ -57,6 +57,7 @@ def run_fitted(
             return task(plan, device)
         except (CannotPin, RuntimeError) as error:
             card = after_failure(error, footprint.vram_gib(work, plan), card, reporter)
+        work = replace(work, weights_so_far=(plan.weights, plan.products))
         release_memory(device)
 
 

@@ -73,7 +73,8 @@ class FullStep(Training):
 
     def _new_sums(self) -> Tensors:
         summed = self._weights if self._settings.accumulation > 1 else {}
-        return {name: torch.zeros_like(weight) for name, weight in summed.items()}
+        # In bf16, later batches would be rounded away against the sum of the earlier ones.
+        return {name: torch.zeros_like(w, dtype=torch.float32) for name, w in summed.items()}
 
     def _resumable(self) -> Tensors:
         return {"updates": self._updates} | {

@@ -1,9 +1,9 @@
 """An engine's two tasks. The stages have the card in turn: text, pictures, then the denoiser."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -35,8 +35,8 @@ from impasto.engine.saving import Saver, check_space
 from impasto.engine.sources import source_of_samples
 from impasto.engine.step import Training
 from impasto.engine.text_training import Tokens
-from impasto.runs import events
-from impasto.runs.checkpoints import Description, Saved, list_checkpoints
+from impasto.runs import events, provenance
+from impasto.runs.checkpoints import Description, Saved, list_checkpoints, numerics
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings
 from impasto_common.progress import Reporter
@@ -73,7 +73,7 @@ class Inputs:
 
         self.latents = Latents(family, device, plan)
         views = [(example, False) for example in examples]
-        views += [(example, True) for example in trained] if family.settings.data.flip else []
+        views += [(example, True) for example in trained if example.flip]
         if views or source:
             self.latents.prepare(views, reporter, [source] if source else [], team)
 
@@ -109,13 +109,31 @@ def train(
     check_space(link.run, settings, trained_weight_count(family), plan.precision)
     if family.continues_first_frames and not resolved(model.spec.source).optional:
         _warn_of_stills(data, link)
-    if not (saves := list_checkpoints(link.run)):
+    if settings.model.expert and settings.sample.every:
+        link.notice("Samples are drawn by this expert alone. ComfyUI will use it beside the other.")
+    if saves := list_checkpoints(link.run):
+        _check_base_weights(model, saves[-1], link)
+    else:
         check_starting_adapter(family)
+    pictures = provenance.pictures_of(settings, data)
+    if news := provenance.check_pictures(link.run, pictures):
+        link.notice(news)
+    # A new model takes a while to hash, which need not hold up the other stages.
+    digests = ThreadPoolExecutor(1).submit(model.weight_digests)
     inputs, batches, own = prepare(family, data, plan, device, link, saves, team)
+    provenance.write_pictures(link.folder_to_save_in(), pictures)
     with team.leading(own, batches) as training:
-        saver = Saver(training, _describe(own, data), settings, link)
+        saver = Saver(training, _describe(own, data, plan, digests.result()), settings, link)
         start = saver.restore()
-        link.emit(events.Training(step=start, total=total, plan=dataclasses.asdict(plan)))
+        link.emit(
+            events.Training(
+                step=start,
+                total=total,
+                plan=dataclasses.asdict(plan),
+                changes=saver.changes,
+                held_out=data.held_out,
+            )
+        )
         Loop(
             settings=settings,
             batches=batches,
@@ -160,10 +178,17 @@ def sample(
     device: torch.device,
 ) -> None:
     family, triggers = family_for(model, settings), saved.about.triggers
+    _check_base_weights(model, saved, link)
     inputs = Inputs(family, plan, device, link, prompts or settings.sample.prompts, triggers)
     training = load_training(family, plan, device, link, triggers, is_new=False)
     training.restore(saved)
     inputs.sampler(training, link).draw(saved.step, again=True)
+
+
+def _check_base_weights(model: ModelFolder, saved: Saved, reporter: Reporter) -> None:
+    if saved.about.base_weights:
+        reporter.progress("Checking the model")
+        provenance.check_weights(saved.about.base_weights, model.weight_digests())
 
 
 def _warn_of_stills(data: TrainingSet, reporter: Reporter) -> None:
@@ -187,11 +212,10 @@ def _rehearse(training: Training, batches: Batches, plan: Plan, reporter: Report
         training.rehearse(batch)
 
 
-def _describe(training: Training, data: TrainingSet) -> Description:
+def _describe(
+    training: Training, data: TrainingSet, plan: Plan, base_weights: dict[str, str]
+) -> Description:
     family, settings = training.denoiser.family, training.denoiser.family.settings
-    # All that decides whether two validation losses compare.
-    levels = settings.noise.model_dump(exclude={"offset", "min_snr_gamma"})
-    measured_on = data.fingerprint, levels, settings.data.unmasked_weight, family.process.prediction
     return Description(
         step=0,
         family=family.model.spec.full_name,
@@ -201,7 +225,9 @@ def _describe(training: Training, data: TrainingSet) -> Description:
         export_names=export_names(training),
         triggers=data.triggers,
         pictures=len({example.file for example in data.own}),
-        data_fingerprint=hashlib.sha256(ascii(measured_on).encode()).hexdigest(),
+        data_fingerprint=provenance.loss_basis(settings, data, family.process.prediction),
         method=settings.train.method,
         experts=tuple(family.components.experts),
+        base_weights=base_weights,
+        numerics=numerics(dataclasses.asdict(plan)),
     )

@@ -1,14 +1,17 @@
 """The engine's end of the run folder: events out, commands in. It needs no torch."""
 
+import contextlib
 import time
 
+from impasto.engine.rescue import FolderWatch
 from impasto.engine.tensorboard_log import TensorBoardLog
-from impasto.runs import commands, events
+from impasto.runs import commands, events, history
 from impasto.runs.commands import Command
 from impasto.runs.event_log import EventReader, EventWriter
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import is_running
 from impasto.runs.state import RunState
+from impasto_common.errors import ImpastoError
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BETWEEN_POLLS = 0.05
@@ -29,6 +32,8 @@ class RunLink:
         self.run = run
         self._owner = owner
         self._writer, self._reader = EventWriter(run.events), EventReader(run.events)
+        self._watch, self._is_homeless = FolderWatch(run), False
+        self._held = contextlib.ExitStack()
         self._state = RunState()
         self._requests: set[Command] = set()
         self._polled = 0.0
@@ -38,6 +43,8 @@ class RunLink:
     def emit(self, event: events.Event) -> None:
         if isinstance(event, events.Step):
             self._reported = _NOTHING
+        if isinstance(event, events.Training):
+            self._watch.note_files(self.run)
         self._writer.write(event)
         self._tensorboard.hear(event)
 
@@ -65,12 +72,44 @@ class RunLink:
         self._requests.discard(command)
         return was_asked
 
-    def check_interrupted(self) -> None:
+    def poll(self) -> None:
+        """Take the requests that have come. Losing the owner or the folder asks for a pause."""
         if time.monotonic() - self._polled > _SECONDS_BETWEEN_POLLS:
             self._polled = time.monotonic()
+            self._follow_folder()
             self._requests |= commands.take_all(self.run)
             if self._owner is not None and not is_running(self._owner):
                 self.request("pause")
+
+    def folder_to_save_in(self) -> RunFolder:
+        """Return the run's folder, wherever it is by now. If it was deleted, make a new one."""
+        self._follow_folder()
+        if self._is_homeless:
+            lost, run = self.run, self._watch.rebuilt_folder(self.run.path.name)
+            self._held.enter_context(run.engine_lock().acquire())
+            self._writer.close()
+            self._watch.close()
+            self._writer, self._watch = EventWriter(run.events), FolderWatch(run)
+            self._move_to(run, f"{lost.path} is gone, so the run saves in {run.path} and pauses.")
+        return self.run
+
+    def _follow_folder(self) -> None:
+        self._is_homeless = not self._watch.is_at(self.run)
+        if self._is_homeless:
+            self.request("pause")
+            if run := self._watch.renamed_folder():
+                self._move_to(run, f"The run's folder is now {run.path}, so it saves and pauses.")
+
+    def _move_to(self, run: RunFolder, notice: str) -> None:
+        self.run, self._is_homeless = run, False
+        self._reader, self._state = EventReader(run.events), RunState()
+        self._tensorboard.close()
+        self.notice(notice)
+        with contextlib.suppress(ImpastoError):
+            history.remember(run)
+
+    def check_interrupted(self) -> None:
+        self.poll()
         if "stop" in self._requests:
             raise Interrupted("stopped")
         if "pause" in self._requests:
@@ -79,3 +118,5 @@ class RunLink:
     def close(self) -> None:
         self._tensorboard.close()
         self._writer.close()
+        self._watch.close()
+        self._held.close()

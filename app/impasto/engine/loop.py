@@ -15,9 +15,8 @@ from impasto.engine.link import Interrupted, RunLink
 from impasto.engine.memory.shortage import is_shortage
 from impasto.engine.sampling import Sampler
 from impasto.engine.saving import Saver
-from impasto.engine.schedule import learning_rate
 from impasto.engine.step import Diverged, PendingResult, Training
-from impasto.engine.turns import expert_count, expert_of_step
+from impasto.engine.turns import expert_count, expert_of_step, rate_of_step
 from impasto.runs import events
 from impasto.runs.resolve import resolved
 from impasto.settings.model import Settings
@@ -55,14 +54,15 @@ class Loop:
         self._validation_loss = self.link.state().validations.get(self.step)
         if self._between_steps():
             return
+        family = self.take_step.denoiser.family
         steps = range(self.step + 1, resolved(self.settings.train.steps) + 1)
         with contextlib.closing(
             map_in_threads(self.batches.training, steps, threads=1)
         ) as upcoming:
             for step, batches in zip(steps, upcoming, strict=True):
                 self.link.check_interrupted()
-                self.take_step.use_expert(expert_of_step(self.take_step.denoiser.family, step))
-                result = self.take_step(batches, learning_rate(self.settings.train, step))
+                self.take_step.use_expert(expert_of_step(family, step))
+                result = self.take_step(batches, rate_of_step(family, step))
                 self.step, self._validation_loss = step, None
                 self._unread.append((step, result))
                 # One step stays in flight, so that the GPU never waits for the host.
@@ -135,8 +135,8 @@ class Loop:
             self.link.emit(
                 events.Step(
                     step=step,
-                    loss=result.loss,
-                    learning_rate=learning_rate(self.settings.train, step),
+                    loss=result.loss / self.batches.step_weight(step),
+                    learning_rate=rate_of_step(self.take_step.denoiser.family, step),
                     gradient_norm=result.gradient_norm,
                     epoch=self.batches.epoch(step),
                     skipped=result.skipped,

@@ -70,7 +70,8 @@ class Diffusion:
 
     def _weight(self, snr: float) -> float:
         """Min-SNR (Hang et al., 2023)."""
-        if not self._gamma:
+        # The formula would never train the pure noise that a zero-terminal-SNR model starts from.
+        if not self._gamma or snr == 0:
             return 1.0
         return min(snr, self._gamma) / (snr + 1 if self.prediction == "v" else snr)
 

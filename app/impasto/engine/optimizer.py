@@ -10,7 +10,6 @@ from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.optimizers.ema import MovingAverage
 from impasto.engine.optimizers.flat import BySpan, FusedAdamW, StackedAdafactor
 from impasto.engine.optimizers.prodigy import Prodigy
-from impasto.engine.optimizers.rules import rule_for
 from impasto.engine.optimizers.schedule_free import ScheduleFree
 from impasto.engine.optimizers.stepper import Stepper
 from impasto.engine.tensors import Tensors
@@ -112,7 +111,7 @@ def _stepper_for(weights: FlatWeights, settings: TrainSettings) -> Stepper:
         case "adamw":
             return FusedAdamW(weights, settings)
         case "adamw8bit" | "lion":
-            return BySpan(weights, rule_for(settings))
+            return BySpan(weights, settings)
         case "adafactor":
             return StackedAdafactor(weights, settings)
         case "prodigy":

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -18,7 +19,10 @@ from typing import NoReturn
 import psutil
 from wakepy import keep
 
+from impasto.catalog.footprint import Work
+from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.sources import fetch_model, file_notices
+from impasto.dataset.digests import PictureChanged
 from impasto.dataset.training_set import build_training_set
 from impasto.engine.capabilities import measure_capabilities
 from impasto.engine.compiles import reporting_compiles
@@ -30,9 +34,11 @@ from impasto.runs.crash import how_to_go_on
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Launch
 from impasto.runs.planning import as_stored, describe_work, work_left
+from impasto.runs.provenance import earlier_split
 from impasto.runs.resolve import resolved
 from impasto.runs.results import export_results
 from impasto.runs.supervisor import supervise
+from impasto.settings.model import Settings
 from impasto_backends.activation import activate
 from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_backends.policy import Policy
@@ -40,6 +46,9 @@ from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import remove_partial_files
 from impasto_common.home import cache_folder
 
+# Each time that a picture is saved while the run encodes them, it scans again.
+MOST_SCANS = 10
+_Run = Callable[[Callable[..., None], Work], None]
 _DEFAULT_VARIABLES = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # Threads that spin while they wait make a step ten times as slow when a core is busy.
@@ -65,6 +74,8 @@ def main(argument: str) -> NoReturn:
                 device=launch.device_name,
             )
         )
+        if launch.assignment.news:
+            link.notice(launch.assignment.news)
         ended = _attempt(launch, link)
         ended.peak_gib = ended.peak_gib or peak_gib()
         link.emit(ended)
@@ -117,7 +128,7 @@ def _interrupted(launch: Launch, link: RunLink, outcome: events.Outcome) -> even
     """A stop writes the adapter even if it comes before the model has loaded."""
     try:
         if outcome == "stopped" and launch.assignment.task == "train":
-            export_results(link.run, link.run.settings())
+            export_results(link.run, link.run.settings(), link)
     except ImpastoError as error:
         remedy = f"{error.remedy} `{link.run.command_line('export')}` writes the adapter."
         return events.Ended(outcome="failed", cause=error.cause, remedy=remedy)
@@ -142,20 +153,40 @@ def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
     if policy.compiles_on_first_use:
         link.notice("The first run on this card translates its kernels: a stage can take minutes.")
     card = measure_card(policy, products, settings)
+
+    def run(task: Callable[..., None], work: Work) -> None:
+        with reporting_compiles(link, policy):
+            run_fitted(task, as_stored(work, model), settings, card, link)
+
     if assignment.task == "sample":
         saved = find_checkpoint(link.run, assignment.checkpoint)
-        task = functools.partial(jobs.sample, link, settings, model, saved, assignment.prompts)
-        work = replace(
-            describe_work(model.spec, settings), batch_size=1, batches=1, shards=1, split=1
+        run(
+            functools.partial(jobs.sample, link, settings, model, saved, assignment.prompts),
+            replace(
+                describe_work(model.spec, settings), batch_size=1, batches=1, shards=1, split=1
+            ),
         )
     else:
-        data = build_training_set(settings, model.spec.bucket_step, link)
-        for notice in data.notices:
+        _train(link, settings, model, run)
+
+
+def _train(link: RunLink, settings: Settings, model: ModelFolder, run: _Run) -> None:
+    from impasto.engine import jobs
+
+    said: set[str] = set()
+    for scans_left in reversed(range(MOST_SCANS)):
+        data = build_training_set(settings, model.spec.bucket_step, link, earlier_split(link.run))
+        for notice in (notice for notice in data.notices if notice not in said):
             link.notice(notice)
+        said.update(data.notices)
         task = functools.partial(jobs.train, link, settings, model, data)
-        work = work_left(link.run, model.spec, settings, data)
-    with reporting_compiles(link, policy):
-        run_fitted(task, as_stored(work, model), settings, card, link)
+        try:
+            run(task, work_left(link.run, model.spec, settings, data))
+            break
+        except PictureChanged as change:
+            if not scans_left:
+                raise
+            link.notice(f"{change.cause} The pictures are read again.")
 
 
 class _Waiting:

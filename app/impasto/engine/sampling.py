@@ -71,7 +71,8 @@ class Sampler:
             with closing(self._latents(wanted, self._report)) as latents:
                 for column, latent in zip(wanted, latents, strict=True):
                     self._write(step, column, latent)
-            write_grid(self._link.run, self._link.state(), self._link.run.samples / "grid.png")
+            run = self._link.folder_to_save_in()
+            write_grid(run, self._link.state(), run.samples / "grid.png")
         except WriteFailed as error:
             self._link.notice(str(error))
         except _NoRoom:
@@ -127,7 +128,9 @@ class Sampler:
         pixels = self._in_the_room_there_is(lambda: self.decode(latent))
         frames = as_bytes(pixels[0]).permute(1, 2, 3, 0)
         stem, fps = f"step-{step:06}-{column.name}", self._family.settings.data.fps
-        files = write_sample(self._link.run.samples, stem, frames.contiguous().numpy(), fps)
+        files = write_sample(
+            self._link.folder_to_save_in().samples, stem, frames.contiguous().numpy(), fps
+        )
         self._link.emit(
             events.Sample(
                 step=step,

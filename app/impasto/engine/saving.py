@@ -1,5 +1,6 @@
 """Saves and restores training, and sees to it that a failing disk does not cost the run."""
 
+import errno
 import math
 import shutil
 import time
@@ -13,19 +14,32 @@ from impasto.runs import events
 from impasto.runs.checkpoints import (
     RESUMABLE,
     Description,
+    Saved,
     best_of,
+    checkpoint_path,
+    kept_steps,
     list_checkpoints,
+    numerics,
     prune,
     write_checkpoint,
 )
-from impasto.runs.export import diffusers_warning
+from impasto.runs.export import adapter_name, export_warning
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import export_bytes
+from impasto.runs.provenance import basis_changes
 from impasto.runs.resolve import resolved
 from impasto.runs.results import export_results
 from impasto.settings.model import Settings
-from impasto_common.errors import Refused
+from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import WriteFailed
+
+# For a failure that more room would not mend.
+_RETRY_SECONDS = 60
+
+
+class Discarded(ImpastoError):
+    def __init__(self, failure: WriteFailed) -> None:
+        super().__init__(f"{failure.cause} The unsaved steps were given up.", failure.remedy)
 
 
 def check_space(
@@ -46,8 +60,10 @@ def check_space(
     pictures = len(sample.prompts or [""]) * resolved(sample.count)
     pictures *= steps // sample.every + 2 if sample.every else 0
     needed += 2 * pictures * resolved(sample.width) * resolved(sample.height)
-    kept = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]
-    needed -= sum(path.stat().st_size for path in kept)
+    # Checkpoints that are kept for good make no room for later ones.
+    spared = {checkpoint_path(run, step) for step in kept_steps(run)}
+    there = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]
+    needed -= sum(path.stat().st_size for path in there if path not in spared)
     if needed > (free := shutil.disk_usage(run.path).free):
         raise Refused(
             f"The run needs {needed / 2**20:,.0f} MiB in {run.path}, "
@@ -66,6 +82,8 @@ class Saver:
         self._best_loss = math.inf
         # Among those whose losses compare with this run's.
         self.best_step: int | None = None
+        # What keeps this run's losses from comparing with those of the restored checkpoint.
+        self.changes: tuple[str, ...] = ()
 
     def restore(self) -> int:
         """Load the newest complete checkpoint, and return its step: 0 if there is none."""
@@ -82,9 +100,12 @@ class Saver:
         if not self._training.restore(saved):
             why = "is another optimizer's" if saved.has_optimizer() else "is gone"
             self._link.notice(f"The optimizer's saved state {why}, so it starts afresh.")
-        if saved.about.data_fingerprint != self._about.data_fingerprint:
+        then = saved.about.model_copy(update={"numerics": self._numerics_of(saved)})
+        self.changes = tuple(basis_changes(then, self._about))
+        if self.changes:
             self._link.notice(
-                "The data or the noise settings have changed; the run goes on with them."
+                f"Validation losses after step {saved.step} do not compare with earlier ones. "
+                f"What has changed: {'; '.join(self.changes)}."
             )
         elif best := best_of(checkpoints):
             self._best_loss, self.best_step = resolved(best.about.validation_loss), best.step
@@ -98,23 +119,33 @@ class Saver:
         return validation_loss is not None and validation_loss < self._best_loss
 
     def save(self, step: int, validation_loss: float | None) -> None:
-        """A failure is reported, and the next save tries again."""
+        """On a full drive it waits for room. Any other failure is left to the next save."""
         try:
-            self._write(step, validation_loss)
+            self._insist(lambda: self._write(step, validation_loss), other_failures=0)
         except WriteFailed as error:
             self._link.notice(f"{error} Training goes on, and the last good save is untouched.")
 
     def save_last(self, step: int, validation_loss: float | None, export: bool) -> None:
+        link, settings = self._link, self._settings
         self._insist(lambda: self._write(step, validation_loss))
         if export:
-            self._insist(lambda: export_results(self._link.run, self._settings))
-            if warning := diffusers_warning(self._about):
-                self._link.notice(warning)
+            self._insist(lambda: export_results(link.folder_to_save_in(), settings, link))
+            path = link.run.adapter(adapter_name(link.run, settings))
+            if warning := export_warning(list_checkpoints(link.run)[-1], settings, path):
+                link.notice(warning)
+
+    def _numerics_of(self, saved: Saved) -> str | None:
+        """0.1.0 had them only in its events."""
+        plan = self._link.state().plan
+        return saved.about.numerics or (numerics(plan) if plan else None)
 
     def _write(self, step: int, validation_loss: float | None) -> None:
-        if step == 0 or (step == self._saved[0] and validation_loss in (None, self._saved[1])):
+        if step == 0:
             return
-        run = self._link.run
+        run = self._link.folder_to_save_in()
+        is_saved = step == self._saved[0] and validation_loss in (None, self._saved[1])
+        if is_saved and checkpoint_path(run, step).exists():
+            return
         about = self._about.model_copy(update={"step": step, "validation_loss": validation_loss})
         write_checkpoint(run, about, *self._training.snapshot())
         self._saved = step, validation_loss
@@ -126,16 +157,35 @@ class Saver:
         best = prune(self._link.run, self._settings.save.keep)
         self._link.emit(events.Checkpoint(step=step, best_step=best.step if best else None))
 
-    def _insist(self, write: Callable[[], None]) -> None:
-        patience = self._settings.save.retry_seconds
-        deadline, has_warned = time.monotonic() + patience, False
+    def _insist(self, write: Callable[[], None], other_failures: float = _RETRY_SECONDS) -> None:
+        """Try until there is room, or for `other_failures` seconds if the cause is another."""
+        began, said, limit = time.monotonic(), None, self._settings.save.retry_seconds
         while True:
+            tried = time.monotonic()
             try:
-                return write()
+                write()
             except WriteFailed as error:
-                if time.monotonic() >= deadline:
+                usual = math.inf if _is_for_want_of_room(error) else other_failures
+                patience = usual if limit is None or not usual else limit
+                if time.monotonic() - began >= patience:
                     raise
-                if not has_warned:
-                    self._link.notice(f"{error} Impasto keeps trying for {patience} seconds.")
-                has_warned = True
-                time.sleep(1)
+                if str(error) != said:
+                    said = str(error)
+                    self._link.emit(events.Waiting(cause=error.cause))
+                # Each try may write gigabytes before it fails.
+                self._rest(max(1, 4 * (time.monotonic() - tried)), error)
+            else:
+                return
+
+    def _rest(self, seconds: float, failure: WriteFailed) -> None:
+        """A pause or a stop has to wait too, since it would lose the unsaved steps."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            self._link.poll()
+            if self._link.take("discard"):
+                raise Discarded(failure)
+            time.sleep(0.1)
+
+
+def _is_for_want_of_room(error: WriteFailed) -> bool:
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

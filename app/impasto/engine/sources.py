@@ -21,6 +21,7 @@ class Source:
     # All that decides the pixels.
     key: tuple[object, ...]
     # Of what is made from it.
+    size: tuple[int, int]
     frames: int
     name: str = field(compare=False)
     read: Callable[[], torch.Tensor] = field(compare=False)
@@ -41,7 +42,9 @@ def source_of(family: Family, example: Example, mirrored: bool) -> Source | None
     if not (example.before or family.continues_first_frames):
         return None
     key = example.before_digest or example.digest, dataclasses.astuple(example.framing), mirrored
-    return Source(key, example.frames, str(example.before or example.file), read)
+    return Source(
+        key, example.framing.bucket, example.frames, str(example.before or example.file), read
+    )
 
 
 def source_of_samples(family: Family) -> Source | None:
@@ -56,7 +59,9 @@ def source_of_samples(family: Family) -> Source | None:
     size = resolved(sample.width), resolved(sample.height)
     pixels = media.read_fitted(sample.picture, size)
     key = hashlib.sha256(pixels.tobytes()).hexdigest(), size
-    return Source(key, sample.frames or 1, str(sample.picture), lambda: as_pixels(pixels[None]))
+    return Source(
+        key, size, sample.frames or 1, str(sample.picture), lambda: as_pixels(pixels[None])
+    )
 
 
 def with_known_frames(latent: torch.Tensor, known: torch.Tensor | None) -> torch.Tensor:

@@ -1,15 +1,14 @@
-"""Which of a model's experts a step trains, and on which noise levels."""
+"""Which of a model's experts a step trains, at which rate, and on which noise levels."""
 
 import bisect
 
 import torch
 
 from impasto.engine.families.base import Family
+from impasto.engine.schedule import learning_rate
 from impasto.runs.resolve import resolved
 from impasto.settings.layers import BadSetting
 
-# A change of expert reads a model from the disk, so turns are long.
-_LONGEST_TURN = 50
 _QUANTILES = 2**24
 
 
@@ -18,25 +17,33 @@ def expert_count(family: Family) -> int:
 
 
 def expert_of_step(family: Family, step: int) -> int:
-    """Every expert has had a turn between any two checkpoints."""
-    settings, count = family.settings, expert_count(family)
-    interval = min(resolved(settings.train.steps), settings.save.every or count * _LONGEST_TURN)
-    turn = max(1, min(_LONGEST_TURN, interval // count))
-    return (step - 1) // turn % count
+    return (step - 1) // (family.settings.train.expert_turn or 1) % expert_count(family)
+
+
+def rate_of_step(family: Family, step: int) -> float:
+    """Return the learning rate. Each expert goes through the whole warm-up and schedule."""
+    train, count = family.settings.train, expert_count(family)
+    if count == 1 or train.revision == 1:
+        return learning_rate(train, step)
+    turn = resolved(train.expert_turn)
+    turns, into_turn = divmod(step - 1, turn)
+    own_step = turns // count * turn + into_turn + 1
+    return learning_rate(train, min(own_step * count, resolved(train.steps)))
 
 
 def timestep_for(family: Family, expert: int, quantile: float, shape: torch.Size) -> float:
-    """Uniform quantiles give the training distribution, cut to the expert's range."""
-    if expert_count(family) == 1:
+    """Uniform quantiles give the expert's training distribution, cut to its range."""
+    if not family.components.experts:
         return family.process.timestep(quantile, shape)
+    process, lowest, limit = family.expert_noise(expert)
 
     def timestep(place: int) -> float:
-        return family.process.timestep(1 - (place + 0.5) / _QUANTILES, shape)
+        return process.timestep(1 - (place + 0.5) / _QUANTILES, shape)
 
-    first, end = (
-        bisect.bisect_left(range(_QUANTILES), each, key=lambda n: family.expert_for(timestep(n)))
-        for each in (expert, expert + 1)
-    )
+    def first_below(bound: float) -> int:
+        return bisect.bisect_left(range(_QUANTILES), True, key=lambda n: timestep(n) < bound)
+
+    first, end = first_below(limit), first_below(lowest)
     if first == end:
         raise BadSetting(
             "noise.shift",

@@ -30,7 +30,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.overview import Glance, overview
 from impasto.settings.draft import Draft
 from impasto.settings.preferences import load_preferences, save_preferences
-from impasto_common.errors import ImpastoError
+from impasto_common.errors import ImpastoError, Refused
 from impasto_resources import RESOURCES
 
 # At a scale of 100 %. Every control can be reached in the smallest size.
@@ -70,6 +70,10 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self.protocol("WM_DELETE_WINDOW", self.close)
         if problem:
             self.tell(problem, tone="note")
+        folder = self.preferences.folder_for_runs()
+        self.jobs.run(
+            self, lambda _: history.add_runs_in(folder, forgotten_too=False), lambda _: None
+        )
         self._tick()
 
     @property
@@ -94,6 +98,17 @@ class Window(ctk.CTk):  # type: ignore[misc]
     def show_run(self, run: RunFolder) -> None:
         self.chosen_run = run
         self.show("runs")
+
+    def open_runs(self) -> None:
+        """Ask for a run's folder, or a folder of runs, and list what is there."""
+
+        def found(runs: list[RunFolder]) -> None:
+            if not runs:
+                raise Refused(f"There is no run in {folder}.", "Choose a run, or a folder of runs.")
+            self.show_run(runs[0])
+
+        if folder := dialogs.ask_folder(self, "Choose a run, or a folder of runs"):
+            self.jobs.run(self, lambda _: history.add_runs_in(folder), found)
 
     def forget_run(self, run: RunFolder) -> None:
         history.forget(run)

@@ -23,7 +23,9 @@ _RESULTS = {"embedding": "embedding", "full": "model"}
 _FEWEST_BYTES = 2**20
 # The lower packages name commands; here the remedy is a button.
 _IN_THE_WINDOW = (
-    (r", or use `impasto resume [^`]*=FOLDER`", ", or use Duplicate to start anew"),
+    (r"`impasto relink [^`]*`", "More, Locate moved files"),
+    (r"`impasto status` lists", "Runs shows"),
+    (r"`impasto cache clear`", "Clear, on the System page,"),
     (r"`impasto resume [^`]*`", "Resume"),
     (r"goes on from step-0*(\d+)\.weights", r"goes on from step \1"),
     (r"(Its last lines|The details) are in .*?engine\.log\.", r"\1 are under Log."),

@@ -6,7 +6,7 @@ The optimizer's file is written first, so a weights file marks a complete save.
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.tensor_file import Storable, write_tensors
 from impasto.settings.model import Method
 from impasto_common.errors import ImpastoError, Refused, require_known_format
+from impasto_common.files import write_atomically
 
 # 2 adds experts and every method but LoRA. A file has the lowest number that describes it.
 FORMAT = 2
@@ -48,6 +49,10 @@ class Description(BaseModel):
     method: Method = "lora"
     # With several, each weight's name begins with its expert's and a slash.
     experts: tuple[str, ...] = ()
+    # A digest for each component of the base model. 0.1.0 stored neither this nor the next.
+    base_weights: dict[str, str] = {}
+    # How the frozen model computed, which sways the loss: "bf16", or "bf16 with int8 weights".
+    numerics: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,10 +88,21 @@ class Saved:
             return None
 
 
+def numerics(plan: Mapping[str, Any]) -> str:
+    """Describe the parts of a memory plan that change the numbers."""
+    weights = plan.get("weights", "full")
+    stored = "" if weights == "full" else f" with {weights} weights"
+    return f"{plan.get('precision')}{stored}{' and products' if plan.get('products') else ''}"
+
+
+def checkpoint_path(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step:06}.weights"
+
+
 def write_checkpoint(
     run: RunFolder, about: Description, weights: Storable, optimizer: Storable
 ) -> None:
-    path = run.checkpoints / f"step-{about.step:06}.weights"
+    path = checkpoint_path(run, about.step)
     is_plain = about.method == "lora" and not about.experts
     header = {"impasto_format": str(1 if is_plain else FORMAT)}
     write_tensors(path.with_suffix(".optimizer"), optimizer, header)
@@ -114,12 +130,13 @@ def read_checkpoints(run: RunFolder) -> Iterator[Saved]:
 
 
 def best_of(checkpoints: list[Saved]) -> Saved | None:
-    """Losses compare only on the same data, so the newest checkpoint's data decides."""
+    """Losses compare only on the same data and numerics, so the newest checkpoint's decide."""
     comparable = [
         saved
         for saved in checkpoints
         if saved.about.validation_loss is not None
         and saved.about.data_fingerprint == checkpoints[-1].about.data_fingerprint
+        and saved.about.numerics in (None, checkpoints[-1].about.numerics)
     ]
     return min(comparable, key=lambda saved: saved.about.validation_loss or 0, default=None)
 
@@ -137,12 +154,27 @@ def find_checkpoint(run: RunFolder, which: str = "last") -> Saved:
     raise Refused(f"{run.path} has no checkpoint {which!r}.", f"Use one of {known}.")
 
 
-def prune(run: RunFolder, keep: int) -> Saved | None:
-    """Keep the newest and the best, which is returned. Only the very newest stay resumable."""
-    checkpoints = list_checkpoints(run)
+def keep(run: RunFolder, step: int) -> None:
+    """Mark a checkpoint, so that `prune` spares it. The run may be going on meanwhile."""
+    write_atomically(run.kept / f"step-{step:06}", b"")
+
+
+def release(run: RunFolder, step: int) -> None:
+    (run.kept / f"step-{step:06}").unlink(missing_ok=True)
+
+
+def kept_steps(run: RunFolder) -> set[int]:
+    marks = (re.fullmatch(r"step-(\d+)", path.name) for path in run.kept.glob("step-*"))
+    steps = {int(mark[1]) for mark in marks if mark}
+    return {step for step in steps if checkpoint_path(run, step).exists()}
+
+
+def prune(run: RunFolder, newest: int) -> Saved | None:
+    """Spare the newest, the kept and the best, which is returned. Two at most stay resumable."""
+    checkpoints, kept = list_checkpoints(run), kept_steps(run)
     best = best_of(checkpoints)
-    doomed = [saved.optimizer_path for saved in checkpoints[: -min(keep, RESUMABLE)]]
-    doomed += [saved.path for saved in checkpoints[:-keep] if saved is not best]
+    doomed = [saved.optimizer_path for saved in checkpoints[: -min(newest, RESUMABLE)]]
+    doomed += [s.path for s in checkpoints[:-newest] if s is not best and s.step not in kept]
     _delete(doomed)
     return best
 

@@ -8,7 +8,7 @@ from impasto.runs.folder import RunFolder
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
 
-Command = Literal["pause", "stop", "save", "sample"]
+Command = Literal["pause", "stop", "save", "sample", "discard"]
 
 
 def send(run: RunFolder, command: Command) -> None:

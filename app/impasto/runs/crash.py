@@ -26,6 +26,11 @@ def log_exit(run: RunFolder, exit_code: int) -> None:
 
 
 def explain_crash(run: RunFolder) -> ImpastoError:
+    if not run.exists():
+        return ImpastoError(
+            f"{run.path} was moved or deleted during the run, so the run has saved and paused.",
+            "`impasto status` lists where it is now.",
+        )
     log, exit_code = _last_words(run)
     known = diagnose(log, exit_code) or _full_drive(run)
     code = "" if exit_code is None else f" with exit code {exit_code}"

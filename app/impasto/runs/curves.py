@@ -1,7 +1,9 @@
 """A run's losses, reduced to what a chart can show."""
 
+import bisect
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -32,6 +34,13 @@ def smoothed(points: Points) -> Points:
     weights = np.hanning(2 * reach + 3)[1:-1]
     means = np.convolve(values, weights, "same") / np.convolve(values * 0 + 1, weights, "same")
     return tuple(zip(steps.tolist(), means.tolist(), strict=True))
+
+
+def stretches(points: Points, breaks: Iterable[int]) -> list[Points]:
+    """Cut a curve after each of the steps in `breaks`."""
+    steps = sorted(breaks)
+    parts = itertools.groupby(points, lambda point: bisect.bisect_left(steps, point[0]))
+    return [tuple(part) for _, part in parts]
 
 
 def round_ticks(low: float, high: float, most: int) -> list[float]:

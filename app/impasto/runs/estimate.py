@@ -17,7 +17,7 @@ from impasto.runs.checkpoints import read_checkpoints
 from impasto.runs.overview import Glance, glance
 from impasto.runs.phrases import devices
 from impasto.runs.planning import as_stored, describe_work, forecast
-from impasto.runs.resolve import Resolved, resolve, resolve_recipe, resolved
+from impasto.runs.resolve import Resolved, check_new_model, resolve, resolve_recipe, resolved
 from impasto.settings.draft import as_text
 from impasto.settings.layers import BadSetting, Layer, build_settings, known_keys
 from impasto.settings.model import Settings
@@ -129,6 +129,7 @@ def check_model(layer: Layer) -> None:
     if source := build_settings(layer).model.source:
         with _blaming("model.source"):
             try:
+                check_new_model(layer)
                 describe_model(source, build_settings(layer).model)
             except ImpastoError as error:
                 spec = spec_of_catalog_model(normalise_source(source))

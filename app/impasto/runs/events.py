@@ -64,6 +64,17 @@ class Training(Event):
     step: int
     total: int
     plan: dict[str, Any]
+    # What has changed here, so that later validation losses do not compare with earlier ones.
+    changes: tuple[str, ...] = ()
+    # False if the validation loss is measured on pictures that are trained on.
+    held_out: bool = True
+
+
+@dataclass(kw_only=True)
+class Waiting(Event):
+    """Training is paused until a save succeeds. Its unsaved steps are held in memory."""
+
+    cause: str
 
 
 @dataclass(kw_only=True)

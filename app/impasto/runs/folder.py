@@ -1,5 +1,6 @@
 """The run folder: all that the engine and its front ends share."""
 
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Self
 from filelock import BaseFileLock, FileLock, Timeout
 
 from impasto.settings.config_file import read_config
-from impasto.settings.layers import build_settings
+from impasto.settings.layers import Layer, build_settings
 from impasto.settings.model import Settings
+from impasto.settings.values import as_file_name
 from impasto_common.errors import Refused
 from impasto_common.quoting import quoted_if_need_be
 
@@ -58,6 +60,15 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def kept(self) -> Path:
+        """Holds an empty file for each checkpoint that outlives `save.keep`."""
+        return self.path / "kept"
+
+    @property
+    def pictures(self) -> Path:
+        return self.path / "pictures.json"
+
+    @property
     def samples(self) -> Path:
         return self.path / "samples"
 
@@ -69,7 +80,17 @@ class RunFolder:
         return all(map(os.path.isfile, (self.config, self.events)))
 
     def settings(self) -> Settings:
-        return build_settings(read_config(self.config))
+        return build_settings(self.stored())
+
+    def stored(self) -> Layer:
+        """Read the run's settings. Those of 0.1.0 are given what they meant then."""
+        layer = read_config(self.config)
+        if "revision" not in layer.setdefault("train", {}):
+            layer["train"]["revision"] = 1
+            # Its default, after which a run dropped its unsaved steps.
+            if layer.get("save", {}).get("retry_seconds") == 60:
+                del layer["save"]["retry_seconds"]
+        return layer
 
     def engine_lock(self) -> BaseFileLock:
         """Held for as long as an engine lives. The system frees it, however the engine ends."""
@@ -102,3 +123,13 @@ class RunFolder:
     def command_line(self, command: str) -> str:
         """The command to type for this run, for messages."""
         return f"impasto {command} {quoted_if_need_be(self.path)}"
+
+
+def file_name(text: str) -> str:
+    return as_file_name(text) or "lora"
+
+
+def unused_folder(parent: Path, name: str) -> RunFolder:
+    name = file_name(name)
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return RunFolder.at(next(parent / name for name in names if not (parent / name).exists()))

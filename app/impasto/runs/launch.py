@@ -34,6 +34,8 @@ class Assignment(BaseModel):
     owner: int | None = None
     checkpoint: str = "last"
     prompts: tuple[str, ...] = ()
+    # How the pictures have changed since the run last trained, for its events.
+    news: str | None = None
 
 
 class Launch(BaseModel):
@@ -70,11 +72,20 @@ def require_idle(run: RunFolder, reporter: Reporter) -> None:
     if not run.is_alive():
         return
     state = read_state(run)
+    if state.waiting:
+        raise Refused(f"{run.path} is waiting to save. {state.waiting}", how_to_end_the_wait(run))
     owner = state.started.owner if state.started else None
     if state.is_active and (owner is None or is_running(owner)):
         raise _in_use(run)
     reporter.progress("Waiting for the last engine to finish")
     commands.wait_until_ended(run)
+
+
+def how_to_end_the_wait(run: RunFolder) -> str:
+    return (
+        "The run holds its unsaved steps, and goes on by itself as soon as it can save them. "
+        f"`{run.command_line('stop')} --discard` gives them up."
+    )
 
 
 def is_running(pid: int) -> bool:

@@ -21,6 +21,7 @@ from impasto.dataset.training_set import TrainingSet
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.resolve import resolved
+from impasto.runs.state import read_state
 from impasto.settings.model import Settings, TrainSettings
 from impasto_backends.registry import get_backend
 from impasto_common.progress import Noted
@@ -82,7 +83,7 @@ def work_without_data(spec: FamilySpec, settings: Settings) -> Work:
 def as_stored(work: Work, model: ModelFolder) -> Work:
     """Weights that a file has in fp8 or 16 bits take no more room while they wait in RAM."""
     components = model.spec.components
-    denoisers = components.experts.values() or [components.denoiser]
+    denoisers = components.denoisers
     first, *others = (_narrow_shares(model, [name]) for name in denoisers)
     # Experts share their layers, which stay narrow only where all have them in one type.
     shared = {kind: min(each[kind] for each in (first, *others)) for kind in first}
@@ -108,14 +109,19 @@ def _narrow_shares(model: ModelFolder, components: Sequence[str]) -> dict[str, f
 def work_left(run: RunFolder, spec: FamilySpec, settings: Settings, data: TrainingSet) -> Work:
     work = describe_work(spec, settings, data)
     done = max((saved.step for saved in list_checkpoints(run)), default=0)
-    return replace(work, batches=max(1, work.batches - done * settings.train.accumulation))
+    plan = read_state(run).plan if done else {}
+    return replace(
+        work,
+        batches=max(1, work.batches - done * settings.train.accumulation),
+        weights_so_far=(plan["weights"], plan["products"]) if "products" in plan else None,
+    )
 
 
 def _bytes_for_full(train: TrainSettings, shards: int) -> float:
     # Adafactor keeps only a row and a column of each matrix.
     optimizer = 0 if train.optimizer == "adafactor" else state_bytes(train)
     # A sharded model keeps its gradients in any case, and sums them in place.
-    return optimizer + (2 if train.accumulation > 1 and shards == 1 else 0)
+    return optimizer + (4 if train.accumulation > 1 and shards == 1 else 0)
 
 
 def usable_gib(settings: Settings, total_gib: float, free_gib: float) -> float:

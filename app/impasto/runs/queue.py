@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from impasto.runs.folder import RunFolder
-from impasto.runs.shared_list import editing
+from impasto.runs.shared_list import editing, read_list
 from impasto_common.errors import Refused
 from impasto_common.home import data_folder
 from impasto_common.paths import can_be_path
@@ -25,8 +25,7 @@ class Place:
 
 
 def places() -> list[Place]:
-    with _living() as entries:
-        return _places(entries)
+    return _places(list(filter(_is_alive, read_list("queue", _is_entry))))
 
 
 def move(run: RunFolder, ahead: int) -> None:
@@ -81,8 +80,12 @@ def turns(
 @contextlib.contextmanager
 def _living() -> Iterator[list[Any]]:
     with editing("queue", _is_entry) as entries:
-        entries[:] = [entry for entry in entries if RunFolder(Path(entry["run"])).is_alive()]
+        entries[:] = filter(_is_alive, list(entries))
         yield entries
+
+
+def _is_alive(entry: Any) -> bool:
+    return RunFolder(Path(entry["run"])).is_alive()
 
 
 def _is_entry(entry: object) -> bool:

@@ -9,8 +9,9 @@ from impasto.catalog.families import FamilySpec, spec_of_catalog_model
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.optimizers import OPTIMIZERS
 from impasto.catalog.single_file import blueprint_folder
-from impasto.catalog.sources import chosen_files, describe_model, normalise_source
+from impasto.catalog.sources import check_base_model, chosen_files, describe_model, normalise_source
 from impasto.dataset.order import Order
+from impasto.dataset.split import EarlierSplit
 from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.runs.adapter_start import start_settings
 from impasto.runs.suitability import (
@@ -23,10 +24,13 @@ from impasto.runs.suitability import (
 from impasto.settings.defaults import defaults_for
 from impasto.settings.layers import BadSetting, Layer, build_settings, merge
 from impasto.settings.model import Settings
+from impasto.settings.presets import purposes
 from impasto_common.progress import SILENT, Reporter
 
 T = TypeVar("T")
 _SAMPLE_PROMPTS = 3
+# A change of expert reads a model from the disk, so turns are long.
+LONGEST_TURN = 50
 # Of the recipe's learning rate, which is a LoRA's.
 _RATE_FACTORS = {"full": 0.1, "embedding": 10}
 
@@ -44,7 +48,9 @@ def resolved(value: T | None) -> T:
     return value
 
 
-def resolve(layer: Layer, reporter: Reporter = SILENT) -> Resolved:
+def resolve(
+    layer: Layer, reporter: Reporter = SILENT, earlier: EarlierSplit | None = None
+) -> Resolved:
     """Resolving what is already resolved changes nothing, so a resumed run keeps its values."""
     given = build_settings(layer)
     source = _source(given)
@@ -60,13 +66,22 @@ def resolve(layer: Layer, reporter: Reporter = SILENT) -> Resolved:
     places = {"model": files, "data": {"folders": folders}}
     if given.sample.picture:
         places["sample"] = {"picture": _absolute(given.sample.picture)}
+    if given.adapter.start:
+        places["adapter"] = {"start": _absolute(given.adapter.start)}
     chosen = merge(_with_recipe(given, model), places)
     settings = build_settings(chosen)
-    data = build_training_set(settings, model.spec.bucket_step, reporter)
+    data = build_training_set(settings, model.spec.bucket_step, reporter, earlier)
     check_data(settings, data)
     steps = _steps(settings, model.spec, data)
     derived = _derived(settings, model.spec, data, steps)
     return Resolved(build_settings(derived, chosen, {"train": {"steps": steps}}), model, data)
+
+
+def check_new_model(layer: Layer) -> None:
+    """Refuse a model that no new run should begin on. Runs that began on one may go on."""
+    given = build_settings(layer)
+    if given.model.source:
+        check_base_model(given.model.source, given.model)
 
 
 def resolve_recipe(layer: Layer) -> tuple[FamilySpec, Settings]:
@@ -87,11 +102,24 @@ def _with_recipe(given: Settings, model: ModelFolder) -> Layer:
     is_known = adapter.rank and adapter.alpha
     if adapter.start and (_absolute(adapter.start).exists() or not is_known):
         own = merge(own, start_settings(given, model.spec))
-    layer = merge(_from_model(model), model.spec.recipe, _for_method(given, model.spec), own)
+    layer = merge(
+        _from_model(model), _recipe(given, model.spec), _for_method(given, model.spec), own
+    )
     check_together(build_settings(layer), model.spec)
     check_gpus(build_settings(layer), model)
     check_layers(build_settings(layer), model)
     return layer
+
+
+def _recipe(given: Settings, spec: FamilySpec) -> Layer:
+    """Return the family's recipe as the run's purpose changes it."""
+    purpose = purposes()[given.train.purpose]
+    rank = round(spec.recipe["adapter"]["rank"] * purpose.rank_factor)
+    recipe = merge(spec.recipe, purpose.settings, {"adapter": {"rank": rank}})
+    # A shift of the user's own is meant for both experts.
+    if given.noise.shift or "low_noise" not in spec.components.experts:
+        recipe = merge(recipe, {"noise": {"low_noise_shift": None}})
+    return recipe
 
 
 def _for_method(given: Settings, spec: FamilySpec) -> Layer:
@@ -139,6 +167,8 @@ def _steps(settings: Settings, spec: FamilySpec, data: TrainingSet) -> int:
     steps = spec.step_budget * math.sqrt(len(data.own) / (batch_size * train.accumulation))
     # Prior examples take every other batch.
     steps *= 1 if len(data.own) == len(data.train) else 2
+    # Each expert learns only in its own turns.
+    steps *= len(spec.components.experts) or 1
     unit = 100 if steps >= 500 else 10
     return unit * max(1, round(steps / unit), math.ceil(epoch / unit))
 
@@ -154,11 +184,19 @@ def _derived(settings: Settings, spec: FamilySpec, data: TrainingSet, steps: int
     sample |= _like_an_example(settings, spec, data)
     return {
         "adapter": {"alpha": settings.adapter.rank},
-        "train": {"warmup_steps": min(100, steps // 20)},
+        "train": {"warmup_steps": min(100, steps // 20), "expert_turn": _expert_turn(spec, steps)},
         "save": {"every": save_every},
         "validation": {"every": save_every},
         "sample": sample,
     }
+
+
+def _expert_turn(spec: FamilySpec, steps: int) -> int | None:
+    """Return the longest turn that shares the steps out evenly, or nearly so."""
+    if (count := len(spec.components.experts)) < 2:
+        return None
+    rounds = math.ceil(steps / (count * LONGEST_TURN))
+    return math.ceil(steps / (count * rounds))
 
 
 def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) -> Layer:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -13,6 +14,13 @@ from impasto_common.files import WriteFailed, patiently, write_atomically
 from impasto_common.home import data_folder
 
 FORMAT = 1
+
+
+def read_list(name: str, is_sound: Callable[[Any], bool]) -> list[Any]:
+    """Return the sound entries. It takes no lock and writes nothing, so a full drive will do."""
+    with contextlib.suppress(OSError):
+        return list(filter(is_sound, _read(data_folder() / f"{name}.json")))
+    return []
 
 
 @contextlib.contextmanager
@@ -27,11 +35,7 @@ def editing(name: str, is_sound: Callable[[Any], bool] = bool) -> Iterator[list[
     with held:
         unreadable = None
         try:
-            stored = load_json(patiently(path.read_bytes))
-            require_known_format(stored["format"], FORMAT, path)
-            before = list(stored["entries"])
-        except (FileNotFoundError, ValueError, TypeError, KeyError):
-            before = []
+            before = _read(path)
         except OSError as error:  # As while a backup program holds it.
             before, unreadable = [], error
         entries = list(filter(is_sound, before))
@@ -40,3 +44,12 @@ def editing(name: str, is_sound: Callable[[Any], bool] = bool) -> Iterator[list[
             if unreadable:  # A write would lose its entries.
                 raise WriteFailed(path, unreadable) from unreadable
             write_atomically(path, json.dumps({"format": FORMAT, "entries": entries}, indent=1))
+
+
+def _read(path: Path) -> list[Any]:
+    try:
+        stored = load_json(patiently(path.read_bytes))
+        require_known_format(stored["format"], FORMAT, path)
+        return list(stored["entries"])
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        return []

@@ -33,6 +33,13 @@ class RunState:
     saved_step: int | None = None
     best_step: int | None = None
     notices: list[str] = field(default_factory=list)
+    # The steps after which validation losses no longer compare, each with what changed.
+    breaks: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    held_out: bool = True
+    # The checkpoints that were exported when the run finished or was stopped, each time.
+    result_steps: set[int] = field(default_factory=set)
+    # Why a living engine cannot save, and so has paused.
+    waiting: str | None = None
     # From the run's settings, which no event repeats.
     sample_every: int | None = None
     # When the loop last took a step or began, and when it last wrote a sample.
@@ -63,6 +70,9 @@ class RunState:
         return pace * (self.total - self.step) + rounds * self._sampling_seconds
 
     def apply(self, event: events.Event) -> None:  # noqa: C901
+        if self.waiting and not isinstance(event, events.Notice):
+            self.waiting = None
+            self._set_status("running")
         match event:
             case events.Step():
                 self.step, self.losses[event.step], self.progress = event.step, event.loss, None
@@ -76,6 +86,9 @@ class RunState:
             case events.Progress():
                 self.progress = event
                 self._set_status("running")
+            case events.Waiting():
+                self.waiting, self.progress = event.cause, None
+                self._set_status("paused")
             case events.Notice():
                 self.notices.append(event.message)
             case events.Training():
@@ -90,6 +103,8 @@ class RunState:
             case events.Ended():
                 self.ended, self.progress = event, None
                 self._set_status(event.outcome)
+                if self.status in ("finished", "stopped"):
+                    self.result_steps |= set(filter(None, (self.saved_step, self.best_step)))
 
     def _set_status(self, status: Status) -> None:
         if self.started is None or self.started.task == "train":
@@ -108,6 +123,9 @@ class RunState:
         self.losses = {step: loss for step, loss in self.losses.items() if step <= last}
         self.validations = {step: loss for step, loss in self.validations.items() if step <= last}
         self.samples = {key: sample for key, sample in self.samples.items() if sample.step <= last}
+        self.breaks = {step: why for step, why in self.breaks.items() if step < event.step}
+        self.breaks |= {event.step: event.changes} if event.changes else {}
+        self.held_out = event.held_out
         self._step_times.clear()
         self._stepped, self._sampled = event.time, None
 

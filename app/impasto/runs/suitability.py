@@ -23,6 +23,8 @@ _ONLY_FOR = {
     "trainable text": ("train.text_learning_rate",),
     "video": ("data.frames", "data.fps", "sample.frames"),
     "source": ("sample.picture",),
+    "two experts": ("train.expert_turn",),
+    "low-noise expert": ("noise.low_noise_shift",),
     "optional first frame": ("model.image_to_video",),
 }
 _LEAST_PRODIGY_FACTOR = 0.01
@@ -85,6 +87,8 @@ def check_applies(given: Settings, spec: FamilySpec) -> None:
         "trainable text": spec.components.trainable_text,
         "video": spec.frame_step,
         "source": source,
+        "two experts": len(spec.components.experts) > 1,
+        "low-noise expert": "low_noise" in spec.components.experts,
         "optional first frame": source and source.kind == "first_frame" and source.optional,
     }
     for key in (key for trait, keys in _ONLY_FOR.items() if not traits.get(trait) for key in keys):

@@ -1,5 +1,6 @@
 """Snapshots of one run, which a window can draw while another thread reads on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from impasto.runs import events
@@ -26,6 +27,10 @@ class RunView:
     failure: events.Ended | None
     losses: Points
     validations: Points
+    # The steps after which validation losses no longer compare, each with what changed.
+    breaks: Mapping[int, tuple[str, ...]]
+    held_out: bool
+    waiting: str | None
     samples: tuple[events.Sample, ...]
     saved_step: int | None
     best_step: int | None
@@ -63,6 +68,9 @@ class RunViewer:
             failure=state.ended if state.ended and state.ended.outcome == "failed" else None,
             losses=self._losses,
             validations=reduced(state.validations, _CHART_POINTS),
+            breaks=dict(state.breaks),
+            held_out=state.held_out,
+            waiting=state.waiting,
             samples=tuple(state.samples.values()),
             saved_step=state.saved_step,
             best_step=state.best_step,

@@ -11,5 +11,8 @@ _BY_OPTIMIZER = {
 
 def defaults_for(method: str, optimizer: str) -> Layer:
     layer: Layer = {"train": dict(_BY_OPTIMIZER.get(optimizer, {}))}
+    if method == "embedding":
+        # Zero is no neutral value for a word's vectors, as it is for an adapter.
+        layer["train"]["weight_decay"] = 0.0
     # Each checkpoint is as large as the model.
     return layer | ({"save": {"keep": 1}} if method == "full" else {})

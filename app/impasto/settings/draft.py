@@ -21,7 +21,7 @@ from impasto.settings.layers import (
 from impasto.settings.model import Settings
 from impasto.settings.presets import purposes
 
-FOLDERS = "data.folders"
+FOLDERS, PURPOSE = "data.folders", "train.purpose"
 FOLDER_OPTIONS = tuple(name for name in DataFolder.model_fields if name != "path")
 
 
@@ -109,13 +109,13 @@ class Draft(BaseModel):
     def of(cls, layer: Layer) -> Self:
         """The form that gives the same settings as `layer`."""
         train = build_settings(layer).train
-        settings = build_settings(defaults_for(train.method, train.optimizer), layer)
+        usual = merge(
+            defaults_for(train.method, train.optimizer), purposes()[train.purpose].settings
+        )
+        settings = build_settings(usual, layer)
         texts = _flat(as_layer(settings))
         draft = cls(
-            purpose=next(
-                (n for n, p in purposes().items() if _flat(p.settings).items() <= texts.items()),
-                None,
-            ),
+            purpose=train.purpose,
             folders=[
                 DraftFolder(
                     path=str(folder.path),
@@ -129,8 +129,7 @@ class Draft(BaseModel):
             ],
         )
         # What is usual for other fields depends on these.
-        first = ("adapter.start", *_DECIDING)
-        for key in sorted(texts, key=lambda key: (*first, key).index(key)):
+        for key in sorted(texts, key=lambda key: (*_DECIDING, key).index(key)):
             if key != FOLDERS:
                 draft.set(key, texts[key])
         return draft
@@ -139,16 +138,21 @@ class Draft(BaseModel):
         """What the field holds until it is changed."""
         if key == "train.optimizer" and self.values.get("train.method") == "full":
             return build_settings({"train": {"method": "full"}}).train.optimizer
-        usual = self._purpose_layer()
+        purpose = purposes().get(self.purpose or "")
+        usual = purpose.settings if purpose else {}
         if key not in _DECIDING:
             usual = merge(defaults_for(*map(self.get, _DECIDING)), usual)
         return _flat(usual).get(key, form_fields()[key].default)
 
     def get(self, key: str) -> str:
+        if key == PURPOSE and self.purpose and self.purpose in purposes():
+            return self.purpose
         return self.values.get(key, self.usual(key))
 
     def set(self, key: str, text: str) -> None:
-        if text.strip() in ("", self.usual(key)):
+        if key == PURPOSE:
+            self.purpose = text.strip() or self.usual(key)
+        elif text.strip() in ("", self.usual(key)):
             self.values.pop(key, None)
         else:
             self.values[key] = text.strip()
@@ -167,7 +171,8 @@ class Draft(BaseModel):
         typed = self._layer_of(list(self.values))
         if self.folders:
             typed = merge(typed, self._layer_of([FOLDERS]))
-        return merge(self._purpose_layer(), typed)
+        is_usual = self.get(PURPOSE) == self.usual(PURPOSE)
+        return typed if is_usual else merge({"train": {"purpose": self.purpose}}, typed)
 
     def problems(self) -> dict[str, BadSetting]:
         """By field, all at once. Those that need the model or the pictures come from `resolve`."""
@@ -180,13 +185,6 @@ class Draft(BaseModel):
             except BadSetting as problem:
                 found[key] = problem
         return found
-
-    def _purpose_layer(self) -> Layer:
-        purpose = purposes().get(self.purpose or "")
-        settings = purpose.settings if purpose else {}
-        # An adapter to go on from brings its own size.
-        has_start = "adapter.start" in self.values
-        return {table: v for table, v in settings.items() if not (has_start and table == "adapter")}
 
     def _layer_of(self, keys: list[str]) -> Layer:
         layer: Layer = {}

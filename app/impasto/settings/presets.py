@@ -19,6 +19,7 @@ class Purpose:
     title: str
     summary: str
     advice: str
+    rank_factor: float
     settings: Layer
 
 

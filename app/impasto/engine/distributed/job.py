@@ -9,6 +9,7 @@ from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.plan import WeightType
 from impasto.catalog.planner import Card, choose_plan
 from impasto.catalog.sources import file_notices
+from impasto.dataset.digests import PictureChanged
 from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.engine import jobs
 from impasto.engine.apply_policy import apply_policy
@@ -19,7 +20,9 @@ from impasto.engine.fitting import after_failure, measure_card
 from impasto.engine.link import RunLink
 from impasto.engine.memory.attention import use_attention
 from impasto.engine.memory.host import CannotPin
+from impasto.engine.process import MOST_SCANS
 from impasto.runs.planning import as_stored, work_left
+from impasto.runs.provenance import earlier_split
 from impasto.runs.ranks import Rank
 from impasto.runs.supervisor import Attempt, Limits, Verdict
 from impasto.settings.model import Settings
@@ -48,7 +51,8 @@ def train(
     ram = card.ram_gib / attempt.rank.local_count
     card = replace(card, vram_gib=card.vram_gib - _BUFFERS_GIB, ram_gib=ram)
     card = weakest(from_all(card), attempt.limits)
-    data = build_training_set(settings, model.spec.bucket_step, reporter)
+    earlier = from_one(earlier_split(link.run) if link else None)
+    data = build_training_set(settings, model.spec.bucket_step, reporter, earlier)
     _require_same_inputs(model, data, attempt.rank)
     for notice in (*file_notices(model), *data.notices):
         reporter.notice(notice)
@@ -68,6 +72,11 @@ def train(
         _, batches, training = jobs.prepare(family, data, plan, device, SILENT, [], team)
         team.follow(training, batches)
         return None
+    except PictureChanged as change:
+        if attempt.number >= MOST_SCANS:
+            raise
+        said = f"{change.cause} The pictures are read again."
+        return Verdict(outcome="again", cause=said, limits=attempt.limits)
     except (CannotPin, RuntimeError, OutOfStep) as error:
         cause = error.__cause__ if isinstance(error, OutOfStep) else error
         assert cause is not None

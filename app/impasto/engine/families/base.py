@@ -183,6 +183,10 @@ class Family(ABC):
         """Its place in `components.experts`, which lists them from the most noise to the least."""
         return 0
 
+    def expert_noise(self, expert: int) -> tuple[NoiseProcess, float, float]:
+        """Return the noise that an expert trains on, its lowest timestep, and its upper limit."""
+        raise NotImplementedError
+
     def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
         """Classifier-free guidance, on predictions with no batch dimension."""
         return torch.lerp(plain, prompted, scale)

@@ -1,5 +1,6 @@
 """Wan 2.1 and 2.2, from text or from a first frame."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,6 +17,7 @@ from impasto.engine.families.causal_vae import CausalVaeFamily
 from impasto.engine.families.wan_block import TEXT_TOKENS, make_lean
 from impasto.engine.noise import Flow, NoiseProcess
 from impasto.engine.tensors import Tensors, as_bytes
+from impasto.settings.model import NoiseSettings
 from impasto_common.errors import ImpastoError
 
 _SHORT_CAPTION = 32
@@ -121,12 +123,20 @@ class Wan(CausalVaeFamily):
 
     @cached_property
     def process(self) -> NoiseProcess:
+        return self._flow(self.settings.noise)
+
+    @cached_property
+    def _low_noise_process(self) -> NoiseProcess:
+        noise = self.settings.noise
+        return self._flow(noise.model_copy(update={"shift": noise.low_noise_shift or noise.shift}))
+
+    def _flow(self, noise: NoiseSettings) -> NoiseProcess:
         config = self.model.config("scheduler")
         # The published scheduler is UniPC, which has a name of its own for the shift.
         if "flow_shift" in config:
             steps, shift = config["num_train_timesteps"], config["flow_shift"]
             config = {"num_train_timesteps": steps, "shift": shift}
-        return Flow(config, self.settings.noise, self.patch)
+        return Flow(config, noise, self.patch)
 
     @cached_property
     def _boundary(self) -> float:
@@ -135,7 +145,12 @@ class Wan(CausalVaeFamily):
         return float((ratio or 0) * self.model.config("scheduler")["num_train_timesteps"])
 
     def expert_for(self, timestep: float) -> int:
-        return int(timestep < self._boundary)
+        return int(timestep < self._boundary and len(self.components.experts) > 1)
+
+    def expert_noise(self, expert: int) -> tuple[NoiseProcess, float, float]:
+        if list(self.components.experts)[expert] == "low_noise":
+            return self._low_noise_process, 0, self._boundary
+        return self.process, self._boundary, math.inf
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         latent, timestep, text = inputs["noisy"], inputs["timestep"], inputs["text"]

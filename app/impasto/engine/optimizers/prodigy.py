@@ -20,7 +20,7 @@ class Prodigy(Stepper):
     """With bias correction, decoupled decay, and an estimate that a warm-up does not inflate."""
 
     def __init__(self, weights: FlatWeights, settings: TrainSettings) -> None:
-        super().__init__(weights)
+        super().__init__(weights, settings)
         self._settings = settings
         self.state = {
             "step": self._master.new_zeros(()),
@@ -43,8 +43,8 @@ class Prodigy(Stepper):
         state["exp_avg_sq"].mul_(beta2).addcmul_(scaled, scaled, value=1 - beta2)
         distance.clamp_(min=estimate)
         update = state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(distance * EPSILON)
-        for span, factor in self._spans:
-            descend(self._master[span], update[span], rate * factor, self._settings.weight_decay)
+        for span, factor, decay in self._spans:
+            descend(self._master[span], update[span], rate * factor, decay)
 
     def _estimate_distance(self, rate: torch.Tensor) -> torch.Tensor:
         state, memory = self.state, math.sqrt(self._settings.beta2)

@@ -14,7 +14,7 @@ from impasto.settings.model import TrainSettings
 
 class ScheduleFree(Stepper):
     def __init__(self, weights: FlatWeights, settings: TrainSettings) -> None:
-        super().__init__(weights)
+        super().__init__(weights, settings)
         self._settings = settings
         self.state = {
             "step": self._master.new_zeros(()),
@@ -37,9 +37,9 @@ class ScheduleFree(Stepper):
         step = state["step"].add_(1)
         square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         update = gradient.div_((square / (1 - torch.pow(beta2, step))).sqrt_().add_(EPSILON))
-        update.add_(self._master, alpha=self._settings.weight_decay)
         lead = (self._master - average).div_(1 - beta1)  # z - x
-        for span, factor in self._spans:
+        for span, factor, decay in self._spans:
+            update[span].add_(self._master[span], alpha=decay)
             lead[span].addcmul_(update[span], -rate * factor)
         weight = state["peak_rate"].clamp_(min=rate).square()
         share = torch.where(weight > 0, weight / state["total_weight"].add_(weight), 0)

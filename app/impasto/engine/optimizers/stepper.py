@@ -4,11 +4,21 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.tensors import Tensors
+from impasto.settings.model import TrainSettings
+
+
+class Span(NamedTuple):
+    """A stretch of the buffer whose weights are optimized alike."""
+
+    place: slice
+    rate_factor: float
+    weight_decay: float
 
 
 class Stepper(ABC):
@@ -19,9 +29,9 @@ class Stepper(ABC):
 
     state: Tensors
 
-    def __init__(self, weights: FlatWeights) -> None:
+    def __init__(self, weights: FlatWeights, settings: TrainSettings) -> None:
         self._master, self._gradient = weights.master, weights.gradient
-        self._spans = list(_spans(weights))
+        self._spans = list(_spans(weights, settings))
 
     def step(self, rate: torch.Tensor, skipped: torch.Tensor) -> None:
         with _undone_if(skipped, [self._master, *self.state.values()]):
@@ -39,12 +49,18 @@ class Stepper(ABC):
     def _move(self, rate: torch.Tensor) -> None: ...
 
 
-def _spans(weights: FlatWeights) -> Iterator[tuple[slice, float]]:
-    """The stretches of the buffer that share a factor on the rate."""
+def decays(name: str, settings: TrainSettings) -> bool:
+    """DoRA's magnitudes are the model's own column lengths, which weight decay would shrink."""
+    return not name.endswith(".magnitude") or settings.revision == 1
+
+
+def _spans(weights: FlatWeights, settings: TrainSettings) -> Iterator[Span]:
     start, views = 0, weights.split(weights.master)
-    for factor, names in itertools.groupby(views, lambda name: weights.rate_factors[name]):
+    for (factor, is_decayed), names in itertools.groupby(
+        views, lambda name: (weights.rate_factors[name], decays(name, settings))
+    ):
         end = start + sum(views[name].numel() for name in names)
-        yield slice(start, end), factor
+        yield Span(slice(start, end), factor, settings.weight_decay * is_decayed)
         start = end
 
 

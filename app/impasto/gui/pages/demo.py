@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from impasto.gui.widgets.controls import Button, Kind
 from impasto.runs.demo import demo_settings
-from impasto.runs.folder import RunFolder
-from impasto.runs.start import start_training, unused_folder
+from impasto.runs.folder import RunFolder, unused_folder
+from impasto.runs.start import start_training
 from impasto_common.errors import ImpastoError
 from impasto_common.progress import Reporter
 

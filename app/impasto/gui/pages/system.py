@@ -8,6 +8,7 @@ from pathlib import Path
 from impasto import __version__
 from impasto.catalog import hub, token
 from impasto.dataset import journal
+from impasto.dataset.notices import counted
 from impasto.gui import desktop, words
 from impasto.gui.jobs import Job
 from impasto.gui.pages.base import Header, Page
@@ -16,7 +17,8 @@ from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Bar, Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
-from impasto.runs import cache, doctor
+from impasto.runs import cache, doctor, history
+from impasto.runs.folder import RunFolder
 from impasto.settings.preferences import Theme
 from impasto_backends.host import Host
 from impasto_backends.monitor import Monitor, Snapshot
@@ -145,7 +147,7 @@ class SystemPage(Page):
             host, advice = Host(), "It has no user names and no token. Read it before you post it."
             self.window.jobs.run(
                 self,
-                lambda _: doctor.write_report(host, doctor.examine(host), path),
+                lambda _: doctor.write_report(host, doctor.examine(host), path, overwrite=True),
                 lambda _: self.window.tell(f"Saved {path}.", advice),
                 must_finish=True,
             )
@@ -178,11 +180,17 @@ class SystemPage(Page):
         self.window.jobs.run(self, lambda _: list(map(_bytes_in, folders)), show)
 
     def _move_runs(self) -> None:
-        if folder := dialogs.ask_folder(self, "Choose where new runs go"):
+        if folder := dialogs.ask_folder(self, "Choose the folder of runs"):
             self.window.preferences.runs_folder = folder
             self.window.remember()
-            self.window.tell(f"New runs go into {folder}.", "Earlier ones stay where they are.")
+            self.window.jobs.run(
+                self, lambda _: history.add_runs_in(folder), partial(self._found_runs, folder)
+            )
             self._measure()
+
+    def _found_runs(self, folder: Path, runs: list[RunFolder]) -> None:
+        found = f"Runs lists the {counted(len(runs), 'run')} in it. " if runs else ""
+        self.window.tell(f"New runs go into {folder}.", f"{found}Others stay where they are.")
 
     def _clear_cache(self) -> None:
         what = "Your pictures, models and runs stay. The next run takes longer to begin."

@@ -9,7 +9,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageTk
 
 from impasto.gui.style import look
 from impasto.gui.widgets.scrolling import Drawing
-from impasto.runs.curves import Points, round_ticks
+from impasto.runs.curves import Points, round_ticks, stretches
 
 _Place = Callable[[float, float], tuple[float, float]]
 
@@ -21,6 +21,8 @@ class Line:
     is_faint: bool = False
     has_dots: bool = False
     best_step: int | None = None
+    # The steps after which its values no longer compare with earlier ones.
+    breaks: tuple[int, ...] = ()
 
 
 class Chart(Drawing):
@@ -62,6 +64,8 @@ class Chart(Drawing):
         self.canvas.create_image(0, 0, image=self._picture, anchor="nw")
         for tick in ticks:
             self.write(left - look.s, place(0, tick)[1], f"{tick:g}", anchor="e")
+        for x in (place(at, low)[0] for at in self._lines[-1].breaks):
+            self.canvas.create_line(x, 0, x, bottom, fill=look.colours.muted, dash=(3, 3))
         most = min(self._last_step, max(2, self.width // look.px(80)))
         for step in round_ticks(0, self._last_step, most):
             label = f"{step / 1000:g}k" if step >= 10_000 else f"{step:.0f}"
@@ -85,9 +89,10 @@ class Chart(Drawing):
         for line in self._lines:
             colour = _faded(line.colour, self.paper) if line.is_faint else line.colour
             width = look.px(1 if line.is_faint else 2) * over
-            pen.line([at(*point) for point in line.points], colour, width)
-            if len(line.points) <= (60 if line.has_dots else 1):
-                for point in line.points:
+            for stretch in stretches(line.points, line.breaks):
+                pen.line([at(*point) for point in stretch], colour, width)
+                has_dots = len(stretch) == 1 or (line.has_dots and len(line.points) <= 60)
+                for point in stretch if has_dots else ():
                     dot(point, 3, colour)
             for point in (point for point in line.points if point[0] == line.best_step):
                 dot(point, 7, look.colours.good)

@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from impasto.gui import desktop, words
 from impasto.gui.pages.runs.export import offer_export
+from impasto.gui.pages.runs.holdings import choose_kept, locate, show_pictures
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Action, MenuItems
 from impasto.runs import commands, queue
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
-from impasto.runs.start import read_choices, start_sampling, start_training
+from impasto.runs.provenance import PicturesMissing, read_pictures
+from impasto.runs.relinking import Moved, missing_paths
+from impasto.runs.resuming import read_choices
+from impasto.runs.start import start_sampling, start_training
 from impasto.runs.views import RunView
 from impasto.settings.draft import Draft
 from impasto.settings.layers import Layer, build_settings
 from impasto_common.errors import ImpastoError, Refused
-from impasto_common.progress import Reporter
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -40,6 +43,8 @@ class Actions:
     def buttons(self, view: RunView) -> dict[str, Action]:
         """The first is the likeliest."""
         export = {"Export": self._export} if view.saved_step else {}
+        if view.waiting:
+            return export | {"Give up the unsaved steps": self._discard}
         if view.status == "queued":
             line = [seen.run for seen in self._window.glances or () if seen.status == "queued"]
             moves: dict[str, Action] = {
@@ -59,18 +64,23 @@ class Actions:
     def menu(self) -> MenuItems:
         view, run = self._view, self._run
         now: MenuItems = []
+        is_idle = not view or not (
+            view.status in ("running", "queued") or view.is_sampling or view.waiting
+        )
         if view and view.status == "running":
             now = [
                 ("Save now", partial(self._ask, "save", "It saves after this step.")),
                 ("Sample now", partial(self._ask, "sample", "It draws samples after this step.")),
                 None,
             ]
-        elif view and view.saved_step and view.status != "queued" and not view.is_sampling:
+        elif view and view.saved_step and is_idle:
             longer = [] if view.status == "finished" else [("Train longer…", self._train_longer)]
             now = [("Sample now…", self._sample), *longer, None]
-        is_idle = not view or not (view.status in ("running", "queued") or view.is_sampling)
         return [
             *now,
+            *([("Keep checkpoints…", self._choose_kept)] if view and view.saved_step else []),
+            ("Pictures trained on…", self._show_pictures),
+            *([("Locate moved files…", self._locate_any)] if is_idle else []),
             ("Duplicate", self._duplicate),
             ("Open folder", partial(desktop.show_folder, run.path)),
             *([("Remove from this list…", self._forget)] if is_idle else []),
@@ -97,30 +107,67 @@ class Actions:
             commands.send(self._run, "stop")
             self._await("Stopping…")
 
+    def _discard(self) -> None:
+        what = "The run ends, and can be resumed from its last checkpoint."
+        if dialogs.confirm(self._window, "Give up the unsaved steps?", what, "Give them up"):
+            commands.send(self._run, "discard")
+
     def _move(self, distance: int) -> None:
         for place in queue.places():
             if place.run == self._run:
                 queue.move(self._run, place.ahead + distance)
 
-    def _launch(self, work: Callable[[Reporter], Any]) -> None:
+    def _launch(self, work: Callable[..., Any]) -> None:
+        """`work` takes `reporter`, and `allow_missing` if it may raise PicturesMissing."""
+
         def started(_: object) -> None:
             # By then the page has read that the engine is there.
             self._window.after(1000, self._stop_awaiting, awaited)
 
         def failed(error: ImpastoError) -> None:
             self._awaited = None
-            self._window.complain(error)
+            if isinstance(error, Moved):
+                self._window.after_idle(self._locate, error.path, partial(self._launch, work))
+            elif isinstance(error, PicturesMissing):
+                self._window.after_idle(self._ask_consent, error, work)
+            else:
+                self._window.complain(error)
 
         self._await("Starting…")
         awaited = self._awaited
-        self._window.jobs.run(self._window, work, started, failed=failed, must_finish=True)
+        self._window.jobs.run(
+            self._window, lambda r: work(reporter=r), started, failed=failed, must_finish=True
+        )
+
+    def _ask_consent(self, error: PicturesMissing, work: Callable[..., Any]) -> None:
+        text = f"{error.cause}\n\nIf they are on another drive, connect it and resume again."
+        if dialogs.confirm(self._window, "Many pictures are missing", text, "Go on without them"):
+            self._launch(partial(work, allow_missing=True))
+
+    def _locate(self, path: str, then: Action) -> None:
+        if locate(self._window, self._run, path):
+            then()
+
+    def _locate_any(self) -> None:
+        if not (missing := missing_paths(self._run)):
+            self._window.tell("The run's pictures and model are where it left them.")
+            return
+        self._locate(missing[0], self._locate_any)
+
+    def _show_pictures(self) -> None:
+        show = partial(show_pictures, self._window)
+        self._window.jobs.run(self._window, lambda _: read_pictures(self._run), show)
+
+    def _choose_kept(self) -> None:
+        choose = partial(choose_kept, self._window, self._run)
+        self._window.jobs.run(self._window, lambda _: list_checkpoints(self._run), choose)
 
     def _stop_awaiting(self, awaited: object) -> None:
         if self._awaited is awaited:
             self._awaited = None
 
     def _resume(self, changes: Layer) -> None:
-        self._launch(lambda r: start_training(self._run, changes, resume=True, reporter=r))
+        self._launch(partial(start_training, self._run, changes, resume=True))
 
     def _train_longer(self) -> None:
         total = self._run.settings().train.steps or 0
@@ -131,13 +178,13 @@ class Actions:
                 raise Refused(f"It has {total} steps already.", "Give a larger number.")
             self._resume(changes)
 
-        how = f"It has {total} steps. How many should it have in all?"
+        how = f"It has {total} steps. How many should it have in all? Today's result is kept."
         dialogs.ask_text(self._window, "Train longer", how, "Go on", take, str(-(-total * 3 // 2)))
 
     def _sample(self) -> None:
         def draw(prompt: str = "") -> None:
             prompts = (prompt,) if prompt else ()
-            self._launch(lambda r: start_sampling(self._run, "last", prompts, reporter=r))
+            self._launch(partial(start_sampling, self._run, "last", prompts))
 
         if self._run.settings().sample.prompts is None:
             draw()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tkinter as tk
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _TABS = {"overview": "Overview", "samples": "Samples", "log": "Log"}
 _LAST_LINES = 3
 _LOWER = "lower is better"
+_WAITING = "The run holds its unsaved steps, and goes on by itself as soon as it can save them."
 
 
 class Follower:
@@ -106,6 +108,7 @@ class Detail(Box):
             if self._log is not None:
                 self._log.show("")
             self._samples.show(None, 1)
+            self._break_note.pack_forget()
             for chart in self._charts:
                 chart.show([], None)
         for follower in self._followers.values():
@@ -132,6 +135,7 @@ class Detail(Box):
         body = self._body
         body.columnconfigure((0, 1), weight=1, uniform="half")
         self._charts, self._chart_cards, self._chart_notes = [], [], []
+        self._chart_titles: list[Text] = []
         for column, (title, about) in enumerate(
             (("Training loss", "always noisy"), ("Validation loss", _LOWER))
         ):
@@ -140,12 +144,14 @@ class Detail(Box):
             card.grid_configure(padx=(look.px(6), 0) if column else (0, look.px(6)))
             heading = Box(card.body)
             heading.pack(fill="x", pady=(0, look.xs))
-            Text(heading, title, "strong").pack(side="left")
+            self._chart_titles.append(Text(heading, title, "strong"))
+            self._chart_titles[-1].pack(side="left")
             self._chart_notes.append(hint(heading, about, fit="whole"))
             self._chart_notes[-1].pack(side="right")
             self._charts.append(Chart(card.body, "Appears with the first steps."))
             self._charts[-1].pack(fill="both", expand=True)
             self._chart_cards.append(card)
+        self._break_note = hint(self._chart_cards[1].body)
         self._sample_card = Card(body, pad=look.m)
         self._sample_card.grid(row=1, columnspan=2, sticky="nsew")
         self._samples = SampleGrid(self._sample_card.body, self.window.jobs, self._open)
@@ -238,11 +244,14 @@ class Detail(Box):
             button.pack(side="left", padx=(0, look.s))
 
     def _show_failure(self, view: RunView | None) -> None:
-        if (failure := view.failure if view else None) == self._shown_failure:
+        failure, waiting = (view.failure, view.waiting) if view else (None, None)
+        if (failure, waiting) == self._shown_failure:
             return
-        self._shown_failure = failure
+        self._shown_failure = failure, waiting
         self._failure.clear()
-        if view and failure:
+        if waiting:
+            Notice(self._failure, "bad", waiting, _WAITING).pack(fill="x", pady=(look.m, 0))
+        elif view and failure:
             notice = Notice(self._failure, "bad", failure.cause, failure.remedy)
             notice.pack(fill="x", pady=(look.m, 0))
             for line in view.log.strip().splitlines()[-_LAST_LINES:]:
@@ -254,13 +263,25 @@ class Detail(Box):
         training = [Line(smoothed(other.losses), colour) for other, colour in pairs if other]
         raw = [] if pairs else [Line(view.losses, accent, is_faint=True)]
         self._charts[0].show([*raw, *training, Line(smoothed(view.losses), accent)], total)
-        validation = [Line(other.validations, c, has_dots=True) for other, c in pairs if other]
-        own = Line(view.validations, accent, has_dots=True, best_step=view.best_step)
+        validation = [_validation_line(other, colour) for other, colour in pairs if other]
+        own = replace(_validation_line(view, accent), best_step=view.best_step)
         self._charts[1].show([*validation, own], total)
+        self._chart_titles[1].set("Validation loss" if view.held_out else "Loss on your pictures")
+        self._show_breaks(view)
         if view.best_step:
             self._chart_notes[1].set(f"best at step {view.best_step:,}", look.colours.good)
         else:
             self._chart_notes[1].set(_LOWER, look.colours.muted)
+
+    def _show_breaks(self, view: RunView) -> None:
+        if not view.breaks:
+            self._break_note.pack_forget()
+            return
+        step, changes = max(view.breaks.items())
+        self._break_note.set(
+            f"No comparing across the dashes. Changed at step {step:,}: {'; '.join(changes)}."
+        )
+        self._break_note.pack(side="bottom", fill="x", before=self._charts[1])
 
     def _compare_menu(self) -> MenuItems:
         others = [seen.run for seen in self.window.glances or [] if seen.run != self.run]
@@ -292,3 +313,7 @@ class Detail(Box):
     def _open(self, sample: Sample) -> None:
         if self.run and (view := self._followers[self.run].view):
             self._open_sample(view, sample)
+
+
+def _validation_line(view: RunView, colour: str) -> Line:
+    return Line(view.validations, colour, has_dots=True, breaks=tuple(view.breaks))

@@ -21,6 +21,9 @@ class RunsPage(Page):
         self._side.pack_propagate(False)
         self._side.pack(side="left", fill="y", padx=(0, look.m))
         Text(self._side, "Runs", "title").pack(fill="x", pady=(look.px(3), look.px(18)))
+        Button(self._side, "Open runs…", self.window.open_runs, "quiet").pack(
+            side="bottom", anchor="w", pady=(look.s, 0)
+        )
         self._list = RunList(self._side, self._choose)
         self._list.pack(fill="both", expand=True)
         self._detail: Detail | None = None

@@ -24,7 +24,7 @@ from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
 from impasto.runs import ranks
 from impasto.runs.estimate import Estimate
-from impasto.settings.draft import FOLDERS
+from impasto.settings.draft import FOLDERS, PURPOSE
 from impasto.settings.presets import purposes
 
 if TYPE_CHECKING:
@@ -90,11 +90,10 @@ class Basics(Card):
         title, about = METHODS.get(method, (method, ""))
         self._method.set(title)
         self._about_method.set(about)
-        self._purposes.mark(draft.purpose or "")
-        purpose = purposes().get(draft.purpose or "")
-        own = "Your own settings, as listed under Advanced."
-        advice = purpose.advice.replace("pictures", self._media) if purpose else ""
-        self._about_purpose.set(f"{purpose.summary} Best with {advice}" if purpose else own)
+        self._purposes.mark(draft.get(PURPOSE))
+        purpose = purposes()[draft.get(PURPOSE)]
+        advice = purpose.advice.replace("pictures", self._media)
+        self._about_purpose.set(f"{purpose.summary} Best with {advice}")
         self._rows[FOLDERS][0].set("Clips" if self._media == "clips" else "Pictures")
         self._hints["save.name"].set(f"For the run and its {words.result_of(method, title)} file.")
         self._show_model_rows()

@@ -17,8 +17,8 @@ from impasto.gui.widgets.controls import Button, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import reveal
 from impasto.gui.widgets.text import Box
 from impasto.runs.estimate import Estimate, check_model, estimate
-from impasto.runs.folder import RunFolder
-from impasto.runs.start import file_name, start_training, suggested_name, unused_folder
+from impasto.runs.folder import RunFolder, file_name, unused_folder
+from impasto.runs.start import start_training, suggested_name
 from impasto.settings.config_file import read_config
 from impasto.settings.draft import FOLDERS, Draft, form_fields
 from impasto.settings.layers import BadSetting, Layer

@@ -1,0 +1,159 @@
+"""What a run goes on with: its own settings and data, and the changes that are safe midway."""
+
+import contextlib
+import math
+from dataclasses import replace
+from operator import attrgetter
+
+from impasto.catalog.sources import describe_model
+from impasto.dataset.split import EarlierSplit
+from impasto.dataset.training_set import build_training_set
+from impasto.runs import events, provenance
+from impasto.runs.checkpoints import Saved, list_checkpoints
+from impasto.runs.event_log import EventReader
+from impasto.runs.folder import RunFolder
+from impasto.runs.regrouping import with_same_batches, with_same_place
+from impasto.runs.relinking import require_in_place, with_folder_options
+from impasto.runs.resolve import LONGEST_TURN, Resolved, resolve, resolved
+from impasto.settings.config_file import read_config
+from impasto.settings.layers import BadSetting, Layer, as_layer, build_settings, merge
+from impasto.settings.model import Settings
+from impasto.settings.values import listed
+from impasto_common.errors import ImpastoError
+from impasto_common.progress import Reporter
+
+# They decide which weights there are, or what those began as.
+_FIXED = (
+    "model.expert",
+    "adapter.layers",
+    "adapter.include",
+    "adapter.exclude",
+    "adapter.factor",
+    "adapter.start",
+    "embedding.tokens",
+    "embedding.start",
+    "train.purpose",
+)
+
+
+def read_choices(run: RunFolder) -> Layer:
+    return read_config(run.choices if run.choices.exists() else run.config)
+
+
+def with_stored_options(run: RunFolder, changes: Layer) -> Layer:
+    """Return `changes`, where a folder that is only named keeps the run's options for it."""
+    if (given := changes.get("data", {}).get("folders")) is None:
+        return changes
+    stored = run.stored().get("data", {}).get("folders", [])
+    return merge(changes, {"data": {"folders": with_folder_options(stored, listed(given))}})
+
+
+def resumed(run: RunFolder, changes: Layer, reporter: Reporter) -> Resolved:
+    """Resolve the run as it goes on. Refuses a change that would spoil what it has learned."""
+    before, last = run.settings(), next(iter(list_checkpoints(run)[-1:]), None)
+    require_in_place(run, changes)
+    layer = with_same_batches(run, merge(_carried_on(run, changes, last), changes), changes)
+    job = resolve(layer, reporter, provenance.earlier_split(run))
+    if last:
+        _check_same_adapter(before, job, last)
+        _check_same_weights(before, job, last, reporter)
+        if not run.pictures.exists():
+            job = _with_first_split(run, job, last)
+        _check_none_newly_held_out(before, job)
+        job = _with_new_warm_up(before, job, last.step)
+    return with_same_place(run, job, reporter)
+
+
+def _carried_on(run: RunFolder, changes: Layer, last: Saved | None) -> Layer:
+    """The run's settings, less those that were chosen for an optimizer that it now leaves."""
+    stored = run.stored()
+    train = stored["train"]
+    optimizer = changes.get("train", {}).get("optimizer")
+    if optimizer and str(optimizer).lower() != train.get("optimizer", "adamw"):
+        for name in ("learning_rate", "beta1", "beta2", "weight_decay"):
+            train.pop(name, None)
+    if last and len(last.about.experts) > 1 and "expert_turn" not in train:
+        # 0.1.0 derived it from these, at each start.
+        interval = min(train["steps"], stored["save"]["every"] or math.inf)
+        train["expert_turn"] = max(1, min(LONGEST_TURN, interval // len(last.about.experts)))
+    return stored
+
+
+def _check_same_adapter(before: Settings, job: Resolved, last: Saved) -> None:
+    settings, about = job.settings, last.about
+    for key, now, then in (
+        ("model.source", job.model.spec.full_name, about.family),
+        ("train.method", settings.train.method, about.method),
+        ("adapter.rank", settings.adapter.rank, about.rank),
+        ("adapter.alpha", settings.adapter.alpha, about.alpha),
+        *((key, attrgetter(key)(settings), attrgetter(key)(before)) for key in _FIXED),
+    ):
+        if now != then:
+            raise BadSetting(
+                key,
+                f"{key} cannot change from {then or 'none'} to {now or 'none'} in the middle of "
+                "a run.",
+                "Leave it as it was, or start a new run.",
+            )
+    if settings.train.trains_text != before.train.trains_text:
+        raise BadSetting(
+            "train.text_learning_rate",
+            "Training the text encoders cannot begin or end in the middle of a run.",
+            "Start a new run, with this one's file as adapter.start.",
+        )
+    if resolved(settings.train.steps) < about.step:
+        raise BadSetting(
+            "train.steps",
+            f"The run is already at step {about.step}, past train.steps.",
+            "Raise train.steps, or export an earlier checkpoint.",
+        )
+
+
+def _check_same_weights(before: Settings, job: Resolved, last: Saved, reporter: Reporter) -> None:
+    reporter.progress("Checking the model")
+    then = last.about.base_weights
+    if not then and job.settings.model != before.model:
+        # 0.1.0 stored no digests, but the files that it named may still be there.
+        with contextlib.suppress(ImpastoError):
+            then = describe_model(resolved(before.model.source), before.model).weight_digests()
+    if then:
+        provenance.check_weights(then, job.model.weight_digests())
+
+
+def _with_first_split(run: RunFolder, job: Resolved, last: Saved) -> Resolved:
+    """Keep the held-out pictures of a run of 0.1.0, which named them only in its notices."""
+    basis = provenance.loss_basis(run.settings(), job.data, last.about.prediction)
+    if basis == last.about.data_fingerprint:
+        return job
+    notices = (e.message for e in EventReader(run.events).read() if isinstance(e, events.Notice))
+    namings = [f"{text.partition(':')[2]}," for text in notices if text.startswith("Held out of")]
+    held_out = frozenset(
+        example.digest
+        for example in (*job.data.withheld, *job.data.own)
+        if namings
+        and all(any(f" {example.file.name}{end}" in text for end in ",.; ") for text in namings)
+    )
+    earlier = EarlierSplit(held_out, trained=frozenset())
+    data = build_training_set(job.settings, job.model.spec.bucket_step, earlier=earlier)
+    return replace(job, data=data)
+
+
+def _check_none_newly_held_out(before: Settings, job: Resolved) -> None:
+    asked, held = job.settings.validation.pictures, len(job.data.validation) * job.data.held_out
+    if asked and asked != before.validation.pictures and asked > held:
+        raise BadSetting(
+            "validation.pictures",
+            f"validation.pictures cannot grow from {held} in the middle of a run: the model has "
+            "already been trained on the other pictures.",
+            "Leave it as it was, or start a new run.",
+        )
+
+
+def _with_new_warm_up(before: Settings, job: Resolved, step: int) -> Resolved:
+    """Note where a run on a falling schedule is made longer, since its rate would leap there."""
+    then, now = before.train, job.settings.train
+    is_longer = resolved(now.steps) > resolved(then.steps)
+    if not is_longer or now.schedule == "constant" or then.extended_at == step:
+        return job
+    extension = {"train": {"extended_at": step, "extended_from": then.steps}}
+    return replace(job, settings=build_settings(as_layer(job.settings), extension))
