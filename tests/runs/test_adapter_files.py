@@ -7,11 +7,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from impasto.catalog.families import family_spec
+from impasto.catalog.header import read_header
 from impasto.runs.adapter_family import families_of
 from impasto.runs.adapter_file import read_adapter
 from impasto.runs.adapter_forms import describe_adapter
 from impasto.runs.adapter_start import start_file, start_settings
-from impasto.runs.adapter_tools import convert_adapter
+from impasto.runs.adapter_tools import convert_adapter, inspect_adapter
 from impasto.runs.checkpoints import Description
 from impasto.runs.file_facts import inspect_file
 from impasto.settings.layers import BadSetting, build_settings, parse_assignments
@@ -183,7 +184,7 @@ def test_a_fused_lokr_is_refused_and_nothing_is_written(write, tmp_path):
 
 def test_the_commands_inspect_and_convert(write, impasto):
     text = "lora_te2_text_model_encoder_layers_0_mlp_fc1"
-    theirs = lora(UNET_KEY, 4, 2, 2048) | lora(text, 2, 8) | lora("lora_unet_time_embed_0")
+    theirs = lora(UNET_KEY, 4, 2, 2048) | lora(text, 2, 8) | lora("lora_unet_no_such_layer")
     header = {"ss_tag_frequency": '{"a": {"cat": 1, " ohwx": 5}}', "ss_steps": "70"}
     path = write(theirs, **header, **{"modelspec.trigger_phrase": "ohwx"})
 
@@ -199,3 +200,147 @@ def test_the_commands_inspect_and_convert(write, impasto):
         expected = patched(frozen, theirs, name)
         np.testing.assert_allclose(patched(frozen, ours, name), expected, atol=0.02)
     assert "already exists" in impasto("convert", path, status=2).stderr
+
+
+QUERY = "transformer.single_transformer_blocks.0.attn.to_q"
+CLIP = "text_encoder.text_model.encoder.layers.0.mlp.fc1"
+
+
+def peft(name=QUERY, rank=4):
+    return layer(name, **{"lora_A.weight": (rank, 6), "lora_B.weight": (12, rank)})
+
+
+def strength(path, name=QUERY):
+    """Of the converted layer as ComfyUI applies it, beside the product of the original factors."""
+    to, zeros = path.with_stem("ours"), np.zeros((12, 6))
+    convert_adapter(path, to, "flux1", overwrite=True)
+    ours, theirs = (patched(zeros, load_file(each), name) for each in (to, path))
+    return pytest.approx(np.linalg.norm(ours) / np.linalg.norm(theirs), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("key", "config", "scale"),
+    [
+        ("lora_adapter_metadata", {"transformer.r": 4, "transformer.lora_alpha": 16}, 4),
+        ("lora_adapter_metadata", {"r": 4, "lora_alpha": 2}, 0.5),
+        ("lora_adapter_metadata", {"r": 4, "lora_alpha": 16, "use_rslora": True}, 8),
+        ("lora_adapter_metadata", {"lora_alpha": 16, "alpha_pattern": {"attn.to_q": 8}}, 2),
+        ("lora_adapter_metadata", {"lora_alpha": 16, "alpha_pattern": {"o_q": 8}}, 4),
+        ("lora_config", {"r": 4, "lora_alpha": 8}, 2),
+        ("lora_alpha", 12, 3),
+        # Converters multiply this one in, and leave it in the header.
+        ("ss_network_alpha", 1, 1),
+    ],
+)
+def test_an_alpha_in_the_header_counts(write, key, config, scale):
+    path = write(peft(), **{key: json.dumps(config)})
+    assert inspect_adapter(path)["alpha"] == implied(path)["adapter"]["alpha"] == 4 * scale
+    assert strength(path) == scale
+    assert inspect_adapter(path.with_stem("ours"))["alpha_from"] is None
+
+
+def test_each_network_has_its_own_alpha_and_a_tensor_outranks_it(write):
+    config = json.dumps({"transformer.lora_alpha": 16, "text_encoder.lora_alpha": 2})
+    path = write(peft() | peft(CLIP), lora_adapter_metadata=config)
+    assert (strength(path), strength(path, CLIP)) == (4, 0.5)
+    tensor = {f"{QUERY}.alpha": np.array(1, "f4")}
+    assert strength(write(peft() | tensor, lora_adapter_metadata=config)) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_beside_the_file_counts_for_its_own_adapter_alone(write, tmp_path, encoding):
+    (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 16}', encoding)
+    assert strength(write(peft(), "renamed")) == 4
+    assert inspect_adapter(tmp_path / "ours.safetensors")["alpha_from"] is None
+    assert strength(write(peft(rank=2), "another")) == 1
+    assert strength(write(peft(), "adapter_model")) == 4
+    assert strength(write(peft(), "copy")) == 4
+    assert strength(write(peft() | peft(CLIP), "another")) == 1
+    with pytest.raises(Refused, match="other ranks"):
+        read_adapter(write(peft(rank=2), "adapter_model"))
+
+
+@pytest.mark.parametrize(
+    "text", ["{", "[]", '{"lora_alpha": 0}', '{"lora_alpha": null}', '{"alpha_pattern": {"(": 1}}']
+)
+def test_a_config_that_cannot_be_read_is_refused(write, text):
+    with pytest.raises(Refused, match="should give the adapter's alpha"):
+        read_adapter(write(peft(), lora_adapter_metadata=text))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("double_blocks.3.processor.qkv_lora1", "3.attn.to_q 3.attn.to_k 3.attn.to_v"),
+        ("double_blocks.3.processor.qkv_lora2", " ".join(f"3.attn.add_{x}_proj" for x in "qkv")),
+        ("double_blocks.3.processor.proj_lora1", "3.attn.to_out.0"),
+        ("double_blocks.3.processor.proj_lora2", "3.attn.to_add_out"),
+        ("single_blocks.3.processor.qkv_lora", "3.attn.to_q 3.attn.to_k 3.attn.to_v"),
+        ("single_blocks.3.processor.proj_lora", "3.proj_out"),
+        ("transformer.transformer_blocks.3.attn.processor.to_out_lora", "3.attn.to_out.0"),
+    ],
+)
+def test_factors_in_an_attention_processor_are_read(write, tmp_path, theirs, ours):
+    tensors = layer(theirs, **{"down.weight": (2, 6), "up.weight": (12, 2)})
+    convert_adapter(write(tensors), tmp_path / "ours.safetensors", "flux1", overwrite=False)
+    stored = load_file(tmp_path / "ours.safetensors")
+    stack = f"transformer.{'single_' * theirs.startswith('single')}transformer_blocks"
+    zeros = np.zeros((12 // len(ours.split()), 6))
+    change = np.concatenate([patched(zeros, stored, f"{stack}.{name}") for name in ours.split()])
+    down, up = tensors.values()
+    np.testing.assert_allclose(change, up @ down, atol=0.02)
+
+
+def test_a_lora_of_an_unknown_form_is_not_called_something_else(write):
+    with pytest.raises(Refused, match="a LoRA in a form that Impasto does not read"):
+        inspect_file(write(layer("blocks.0.q_lora", left=(2, 2), right=(2, 2))))
+
+
+@pytest.mark.parametrize(
+    ("names", "width", "families"),
+    [
+        (["double_blocks_18_img_attn_qkv", "single_blocks_37_linear2"], 3072, "flux1 chroma"),
+        (["double_blocks_7_img_attn_qkv", "single_blocks_23_linear2"], 4096, "flux2-klein/9b"),
+        (["transformer_blocks_59_attn_to_q"], 3072, "qwen-image"),
+        (["transformer_blocks_37_attn_to_q"], 2432, "sd35/large"),
+        (["blocks_39_attn1_to_q"], 5120, "wan/t2v-14b"),
+    ],
+)
+def test_sizes_tell_the_family_and_a_tie_that_changes_nothing_needs_no_option(
+    write, tmp_path, names, width, families
+):
+    tensors = {k: v for name in names for k, v in lora(f"lora_unet_{name}", inputs=width).items()}
+    result = convert_adapter(write(tensors), tmp_path / "ours.safetensors", None, overwrite=False)
+    assert result.families == families.split()
+    header = read_header(tmp_path / "ours.safetensors").metadata
+    assert ("modelspec.architecture" in header) == (len(result.families) == 1)
+
+
+def test_inspect_shows_what_a_header_discloses_and_convert_leaves_it_behind(write, impasto):
+    header = {
+        "ss_output_name": "secret album",
+        "modelspec.title": "secret album",
+        "ss_dataset_dirs": json.dumps({"10_secret": {"n_repeats": 10}}),
+        "ss_tag_frequency": json.dumps({"10_secret": {"secret tag": 3}, "1_ohwx": {"ohwx": 1}}),
+        "ss_datasets": json.dumps([{"image_dir": "/home/secret/pictures"}]),
+        "ss_sd_model_name": r"C:\Users\secret\model.safetensors",
+        "ss_network_args": '{"secret": 1}',
+        "modelspec.license": "https://example.invalid/terms/1",
+        "ss_steps": "70",
+    }
+    path = write(lora(FLUX), "secret album", **header)
+    assert inspect_file(path)["discloses"] == {
+        "title": "secret album",
+        "name": "secret album",
+        "licence": header["modelspec.license"],
+        "folders": ["10_secret"],
+        "paths": ["/home/secret/pictures", header["ss_sd_model_name"]],
+        "other_entries": ["ss_datasets"],
+    }
+    assert "Folders        10_secret" in impasto("inspect", path).stdout
+    impasto("convert", path, "--family", "flux1")
+    ours = path.with_stem("secret album-converted")
+    assert b"secret" not in ours.read_bytes()
+    facts = inspect_file(ours)
+    assert (facts["triggers"], facts["settings"]) == (["ohwx"], {"steps": "70"})
+    assert facts["discloses"]["licence"] == header["modelspec.license"]

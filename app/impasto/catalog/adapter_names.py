@@ -10,9 +10,12 @@ from impasto_resources import RESOURCES
 
 _DENOISER = re.compile(
     r"lora_(unet|transformer)_|lycoris_"
-    r"|(base_model\.model\.|model\.)?((transformer|unet|diffusion_model)\.)?"
+    r"|(base_model\.model\.|model\.|pipe\.dit\.)?((transformer|unet|diffusion_model)\.)?"
 )
 _TEXT = re.compile(r"(?:lora_te(\d?)_|te(\d?)\.|text_encoder_?(\d?)\.)(.*)")
+# ComfyUI's own names for text encoders, by the number that other trainers give them.
+_COMFYUI_TEXT = re.compile(r"text_encoders\.(?:(\w+)\.)?transformer\.(.*)")
+_SECOND_ENCODERS = ("clip_g", "t5xxl")
 # kohya's form turns dots into underscores. These are the words that had their own.
 _WORD = re.compile(
     r"(?:single_transformer_blocks|(?:transformer|down|up|input|output|double|single|joint)_blocks"
@@ -20,6 +23,14 @@ _WORD = re.compile(
     r"|to_(?:[qkv]|out|gate)|(?:[qkv]|out|output|time_emb)_proj|proj_(?:in|out|mlp)|[kv]_img"
     r"|(?:ff|norm1)_context|linear_(?:in|out)|feed_forward|(?:img|txt)_(?:attn|mlp|mod)"
     r"|(?:self|cross)_attn|text_model|adaLN_modulation|(?:noise|context)_refiner|conv_shortcut"
+    r"|linear1_qkv|linear_[12]|(?:in|out|emb)_layers|(?:in|out)_layer|skip_connection|label_emb"
+    r"|(?:img|txt|time|vector|guidance|conv)_in|(?:conv|norm)_out|final_layer|img_emb"
+    r"|(?:all_x|[xty]|context|cap|timestep|text|guidance|time|image|condition)_embedder"
+    r"|(?:time_text|time_guidance|time|pos|patch)_embed|(?:time|text|patch|add)_embedding"
+    r"|(?:time|text)_projection|(?:time_mod|time|gate|up|down|in|o)_proj|wi_[01]|all_final_layer"
+    r"|(?:layerwise|refiner)_blocks|text_fusion|llm_adapter|distilled_guidance_layer"
+    r"|adaln_modulation(?:_self_attn|_cross_attn|_mlp)?"
+    r"|double_stream_modulation_(?:img|txt)|single_stream_modulation"
     r")(?=_|$)|[^_]+"
 )
 # In the original SD1.5 and SDXL, each level of the UNet is this many numbered blocks.
@@ -32,6 +43,10 @@ class Naming(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     known: str
+    others: str = ""
+    unshared: str = ""
+    text: str = ""
+    parts: dict[str, tuple[str, ...]] = {}
     blocks: dict[str, str] = {}
     layers: dict[str, tuple[str, ...]] = {}
     prefix: str = "transformer"
@@ -41,6 +56,12 @@ class Naming(BaseModel):
 
     def knows(self, layer: str) -> bool:
         return bool(re.fullmatch(self.known, layer))
+
+    def has(self, layer: str) -> bool:
+        return self.knows(layer) or bool(re.fullmatch(self.others, layer))
+
+    def knows_text(self, layer: str) -> bool:
+        return bool(re.fullmatch(self.text, layer))
 
     def in_diffusers(self, name: str) -> list[str]:
         """Of a name from `plain_name`. A fused layer gives several, in the order of its rows."""
@@ -53,7 +74,8 @@ class Naming(BaseModel):
             if (stack, number) == ("middle_block", "1"):
                 return [f"mid_block.attentions.0.{layer}"]
             stack = self.blocks.get(stack, stack)
-            return [f"{stack}.{number}.{each}" for each in self.layers.get(layer, [layer])]
+            layers = self.layers.get(layer) or self.parts.get(layer, [layer])
+            return [f"{stack}.{number}.{each}" for each in layers]
         return [name]
 
     def in_export(self, layer: str) -> str:
@@ -84,10 +106,14 @@ def namings() -> dict[str, Naming]:
 
 def plain_name(stored: str) -> str:
     """With dots and no prefix. A text encoder's layers begin `te1.`, `te2.` and so on."""
+    if text := _COMFYUI_TEXT.fullmatch(stored):
+        stored = f"te{2 if text[1] in _SECOND_ENCODERS else 1}.{text[2]}"
     if text := _TEXT.fullmatch(stored):
         # transformers has this part of the path in some versions and classes only.
-        path = _dotted(text[4]).removeprefix("text_model.")
+        path = re.sub(r"^(text_model\.|(model\.)?(language_model\.)?)", "", _dotted(text[4]))
         return f"te{text[1] or text[2] or text[3] or 1}.{path}"
+    # Anima's conditioner is a component of its own in diffusers.
+    stored = re.sub(r"^text_conditioner\.", "llm_adapter.", stored)
     return _dotted(_DENOISER.sub("", stored, count=1))
 
 

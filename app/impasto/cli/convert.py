@@ -59,11 +59,16 @@ def command(
     if as_json:
         print_json({"adapter": str(path), "warning": warning} | asdict(result))
         return
-    out.print(f"{result.layers} layers for {result.family}: {path}")
+    out.print(f"{result.layers} layers for {' or '.join(result.families)}: {path}")
     if result.left_out:
         err.print(
-            f"{len(result.left_out)} layers have no name in that form and were left out, so the "
-            f"new file draws differently: {examples_of(result.left_out)}."
+            f"{len(result.left_out)} layers are not among those of {result.family} and were left "
+            f"out, so the new file may draw differently: {examples_of(result.left_out)}."
+        )
+    if result.comfyui_only:
+        err.print(
+            f"ComfyUI applies its {len(result.comfyui_only)} layers for a text encoder that "
+            f"diffusers loads no adapter into: {examples_of(result.comfyui_only)}."
         )
     if warning:
         err.print(warning)

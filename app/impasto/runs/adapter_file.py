@@ -16,12 +16,15 @@ from impasto.catalog.adapter_shapes import group_count, rank_of_whole
 from impasto.catalog.header import read_header
 from impasto.runs.adapter_forms import LOHA_KEYS, LOKR_KEYS
 from impasto.runs.checkpoints import Arrays
+from impasto.runs.peft_config import PeftConfig, find_peft_config
 from impasto_common.errors import Refused
 
 _FACTORS = {key: factor for keys in (LOHA_KEYS, LOKR_KEYS) for factor, key in keys.items()} | {
     "lora_down": "down",
     "lora_A": "down",
     "lora.down": "down",
+    "lora_linear_layer.down": "down",
+    "lora_linear_layer.up": "up",
     "lora_up": "up",
     "lora_B": "up",
     "lora.up": "up",
@@ -32,7 +35,19 @@ _FACTORS = {key: factor for keys in (LOHA_KEYS, LOKR_KEYS) for factor, key in ke
     "lora_magnitude_vector": "magnitude",
     "alpha": "alpha",
 }
-_KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _FACTORS))})(?:\.default)?(?:\.weight)?")
+_KEY = re.compile(
+    rf"(.+?)\.({'|'.join(map(re.escape, _FACTORS))})(?:\.default(?:_\d+)?)?(?:\.weight)?"
+)
+# XLabs and early versions of diffusers keep the factors in an attention processor.
+_IN_PROCESSOR = (
+    (r"\.processor\.(qkv|proj)_lora1\.(down|up)\.", r".img_attn.\1.lora_\2."),
+    (r"\.processor\.(qkv|proj)_lora2\.(down|up)\.", r".txt_attn.\1.lora_\2."),
+    (r"\.processor\.qkv_lora\.(down|up)\.", r".linear1_qkv.lora_\1."),
+    (r"\.processor\.proj_lora\.(down|up)\.", r".linear2.lora_\1."),
+    (r"\.processor\.to_out_lora\.(down|up)\.", r".to_out.0.lora_\1."),
+    (r"\.processor\.(to_[qkv])_lora\.(down|up)\.", r".\1.lora_\2."),
+    (r"\.self_attn\.to_([qkv]|out)_lora\.(down|up)\.", r".self_attn.\1_proj.lora_\2."),
+)
 _METHODS = {
     ("down", "up"): "lora",
     ("down", "magnitude", "up"): "dora",
@@ -65,20 +80,23 @@ class AdapterFile:
     metadata: dict[str, str]
     # What it holds that we cannot reproduce.
     obstacle: str | None
+    # Where the layers' scales came from, if not from their own tensors.
+    config: PeftConfig | None = None
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def read_adapter(path: Path) -> AdapterFile:
     metadata = _read_header(path)
-    layers: dict[str, Arrays] = defaultdict(dict)
+    named: dict[str, Arrays] = defaultdict(dict)
     strangers = []
     for key, stored in deserialize(path.read_bytes()):
-        if match := _KEY.fullmatch(key):
-            layers[plain_name(match[1])][_FACTORS[match[2]]] = _as_fp32(stored, path)
+        if match := _KEY.fullmatch(_usual_key(key)):
+            named[match[1]][_FACTORS[match[2]]] = _as_fp32(stored, path)
         # A bundled embedding changes no weight.
         elif not key.startswith("bundle_emb."):
             strangers.append(key)
     try:
+        layers, config = _with_alphas(named, path, metadata)
         sizes = [_multiply_scale_in(factors) for factors in layers.values()]
         rank, alpha = _rank_and_alpha(layers, [size for size in sizes if size], metadata)
     except (KeyError, ValueError, TypeError, IndexError):
@@ -95,12 +113,43 @@ def read_adapter(path: Path) -> AdapterFile:
     else:
         obstacle = next(filter(None, map(_fault, layers.values())), "")
     factor = _factor(layers) if method == "lokr" and not obstacle else None
-    return AdapterFile(path, method, rank, alpha, factor, dict(layers), metadata, obstacle or None)
+    return AdapterFile(
+        path, method, rank, alpha, factor, layers, metadata, obstacle or None, config
+    )
 
 
 def method_of(factors: Iterable[str]) -> str:
     """Of a layer that has factors of these names. Empty if they make no adapter."""
     return _METHODS.get(tuple(sorted(factors)), "")
+
+
+def _usual_key(key: str) -> str:
+    for pattern, replacement in _IN_PROCESSOR if "_lora" in key else ():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _with_alphas(
+    named: dict[str, Arrays], path: Path, metadata: dict[str, str]
+) -> tuple[dict[str, Arrays], PeftConfig | None]:
+    """Return the layers by `plain_name`. Those without an alpha take it from any peft config."""
+    layers: dict[str, Arrays] = defaultdict(dict)
+    for name, factors in named.items():
+        layers[plain_name(name)] |= factors
+    ranks = {
+        name: len(factors["down"]) if "down" in factors else None
+        for name, factors in named.items()
+        if "alpha" not in layers[plain_name(name)]
+    }
+    if not (config := find_peft_config(path, metadata, ranks)):
+        return dict(layers), None
+    for name, rank in ranks.items():
+        factors, scale = layers[plain_name(name)], config.scale(name, rank)
+        if rank:
+            factors["alpha"] = np.array(scale * rank)
+        else:
+            factors["whole"] = factors["whole"] * np.float32(scale)
+    return dict(layers), config
 
 
 def _read_header(path: Path) -> dict[str, str]:
@@ -122,7 +171,11 @@ def _read_header(path: Path) -> dict[str, str]:
     if "impasto_format" in metadata:
         cause = f"{path} is a run's checkpoint."
         raise NotAnAdapter(cause, "`impasto export` makes an adapter of it.")
-    if not any(re.search(r"\.(lora[_.]|hada_|lokr_)", key) and _KEY.fullmatch(key) for key in keys):
+    usual = (key for key in map(_usual_key, keys) if re.search(r"\.(lora[_.]|hada_|lokr_)", key))
+    if not any(map(_KEY.fullmatch, usual)):
+        if key := next((key for key in keys if re.search(r"(?<![a-z])lora(?![a-z])", key)), None):
+            cause = f"{path} is a LoRA in a form that Impasto does not read, with names like {key}."
+            raise Refused(cause, "Use it with the program that made it.")
         cause = f"{path} is not an adapter: a model or an embedding, perhaps."
         raise NotAnAdapter(cause, USE_ANOTHER)
     return metadata

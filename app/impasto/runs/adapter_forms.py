@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,14 @@ from impasto.runs.checkpoints import Arrays
 from impasto_common.errors import Refused
 from impasto_common.files import write_atomically
 
+KINDS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr"}
+# The entries of `describe_adapter` that name a family. ModelSpec has no header without one.
+FAMILY_KEYS = (
+    "modelspec.sai_model_spec",
+    "modelspec.architecture",
+    "modelspec.implementation",
+    "ss_base_model_version",
+)
 _LORA_KEYS = {
     "kohya": {"down": "lora_down.weight", "up": "lora_up.weight", "magnitude": "dora_scale"},
     "folded": {"down": "lora_A.weight", "up": "lora_B.weight", "magnitude": "dora_scale"},
@@ -70,6 +79,16 @@ def describe_adapter(family: str, method: str, rank: int, alpha: float) -> dict[
         "ss_network_alpha": alpha if export.form == "kohya" else rank,
         # Even where it is multiplied in, so that training can go on with it.
         "impasto_alpha": alpha,
+    }
+
+
+def describe_triggers(triggers: Sequence[str]) -> dict[str, str]:
+    """Give them as ModelSpec does, and as tags, which is where some programs look."""
+    if not triggers:
+        return {}
+    return {
+        "modelspec.trigger_phrase": ", ".join(triggers),
+        "ss_tag_frequency": json.dumps({f"1_{word}": {word: 1} for word in triggers}),
     }
 
 

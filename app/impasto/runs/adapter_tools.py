@@ -1,55 +1,66 @@
 """Tells what an adapter file is, and writes another trainer's in our form."""
 
-import contextlib
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from impasto.catalog.adapter_names import Naming, is_text_layer, namings
+from impasto.catalog.adapter_names import is_text_layer, namings
 from impasto.catalog.families import FamilySpec, family_spec
 from impasto.runs.adapter_family import (
     by_diffusers_name,
     families_of,
+    published_name,
     require_family,
     require_usable,
+    variant_of,
 )
 from impasto.runs.adapter_file import AdapterFile, read_adapter
 from impasto.runs.adapter_forms import (
+    FAMILY_KEYS,
+    KINDS,
     describe_adapter,
+    describe_triggers,
     layer_tensors,
     write_adapter,
 )
+from impasto.runs.adapter_header import (
+    commonest_tags,
+    disclosed_by,
+    kept_by_conversion,
+    settings_in,
+    triggers_in,
+)
 from impasto.runs.checkpoints import Arrays
-from impasto_common.documents import load_json
+from impasto.runs.titles import title_entries
 from impasto_common.errors import Refused
 from impasto_common.files import refuse_to_replace
 
-_TAGS = 10
-SETTING_KEYS = {
-    "model": "ss_sd_model_name",
-    "resolution": "ss_resolution",
-    "prediction": "modelspec.prediction_type",
-    "learning_rate": "ss_learning_rate",
-    "optimizer": "ss_optimizer",
-    "steps": "ss_steps",
-    "epochs": "ss_epoch",
-    "pictures": "ss_num_train_images",
-    "clip_skip": "ss_clip_skip",
-}
+_COMFYUI_TEXT = "text_encoders."
 
 
 @dataclass(frozen=True)
 class Converted:
     family: str
+    # Several, where the file does not tell them apart and they all give this same file.
+    families: list[str]
     method: str
     layers: int
-    # Those for which ComfyUI and diffusers share no name.
+    # Those that this family does not have.
     left_out: list[str]
+    # Those that ComfyUI applies and diffusers passes over.
+    comfyui_only: list[str]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    factors: Arrays
+    # None if the family has no such layer, and two if each loader needs its own.
+    stored_as: list[str]
 
 
 def inspect_adapter(path: Path) -> dict[str, Any]:
@@ -59,77 +70,111 @@ def inspect_adapter(path: Path) -> dict[str, Any]:
         "method": file.method or None,
         "rank": file.rank,
         "alpha": file.alpha,
+        "alpha_from": file.config and file.config.origin,
         "factor": file.factor,
         "layers": len(file.layers),
         "text_layers": sum(map(is_text_layer, file.layers)),
+        "discloses": disclosed_by(file.metadata),
         "triggers": triggers_in(file.metadata),
-        "tags": _commonest_tags(file.metadata),
+        "tags": commonest_tags(file.metadata),
         "settings": settings_in(file.metadata),
         "obstacle": file.obstacle,
     }
-
-
-def triggers_in(metadata: Mapping[str, str]) -> list[str]:
-    """ai-toolkit notes its trigger only as the one tag of a folder that is named after it."""
-    words = metadata.get("modelspec.trigger_phrase", "").split(",")
-    for folder, tags in _tags_by_folder(metadata).items():
-        if tags == {(word := folder.removeprefix("1_")): 1} and word != folder:
-            words += word.split(",")
-    return list(dict.fromkeys(filter(None, map(str.strip, words))))
-
-
-def settings_in(metadata: Mapping[str, str]) -> dict[str, str]:
-    """sd-scripts writes None for one that was not set."""
-    found = {name: metadata.get(key, "None") for name, key in SETTING_KEYS.items()}
-    return {name: value for name, value in found.items() if value != "None"}
 
 
 def convert_adapter(path: Path, to: Path, family: str | None, overwrite: bool) -> Converted:
     refuse_to_replace(to, overwrite, inputs=[path], verb="convert")
     file = read_adapter(path)
     require_usable(file)
-    spec = family_spec(family or _only_family(file))
-    require_family(file, spec)
-    if spec.name not in namings():
-        raise Refused(f"Impasto cannot convert adapters for {spec.title}.", "Use it as it is.")
+    specs = _candidates(file, family)
+    spec, layers = specs[0], list(_layers(file, specs[0]))
     tensors: Arrays = {}
-    left_out, count = [], 0
-    for stored in file.layers:
-        for layer, factors in by_diffusers_name(file, stored, spec.name).items():
-            if name := _export_name(layer, spec, namings()[spec.name]):
-                tensors |= _with_one_alpha(name, factors, file.alpha, spec)
-                count += 1
-            else:
-                left_out.append(layer)
+    for layer in layers:
+        for name in layer.stored_as:
+            tensors |= _with_one_alpha(name, layer.factors, file.alpha, spec)
     if not tensors:
         raise Refused(f"{path} adapts no layer that {spec.title} has.", "Name another --family.")
-    ours = describe_adapter(spec.full_name, file.method, file.rank, file.alpha)
-    metadata = {key: value for key, value in file.metadata.items() if "_hash" not in key}
-    metadata |= {key: str(value) for key, value in ours.items() if value is not None}
     # fp16 would flush the small values of a bf16 file to zero.
-    write_adapter(to, tensors, metadata, "fp16" if _suits_fp16(tensors) else "fp32")
-    return Converted(spec.full_name, file.method, count, left_out)
+    dtype = "fp16" if _suits_fp16(tensors) else "fp32"
+    write_adapter(to, tensors, _metadata(file, specs, to), dtype)
+    kept = {layer.name: layer.stored_as[0] for layer in layers if layer.stored_as}
+    return Converted(
+        spec.full_name,
+        [each.full_name for each in specs],
+        file.method,
+        len(kept),
+        [layer.name for layer in layers if not layer.stored_as],
+        [name for name, stored in kept.items() if stored.startswith(_COMFYUI_TEXT)],
+    )
 
 
-def _only_family(file: AdapterFile) -> str:
+def _candidates(file: AdapterFile, family: str | None) -> list[FamilySpec]:
+    """Return the family, or all that it may be if the choice changes no tensor."""
+    if family:
+        spec = family_spec(family)
+        require_family(file, spec)
+        if spec.name not in namings():
+            raise Refused(f"Impasto cannot convert adapters for {spec.title}.", "Use it as it is.")
+        return [variant_of(file, family) if family == spec.name else spec]
     found = families_of(file)
-    if len(found) != 1:
+    specs = [variant_of(file, each) for each in found]
+    outcomes = {
+        (spec.export.form, *(name for layer in _layers(file, spec) for name in layer.stored_as))
+        for spec in specs
+    }
+    if len(outcomes) != 1:
         cause = f"could be for {' or '.join(found)}" if found else "is for no family that we know"
         raise Refused(f"{file.path} {cause}.", "Name its family with --family.")
-    return found[0]
+    # Of two that share their names, one was made from the other, and is the rarer.
+    return sorted(specs, key=lambda spec: list(namings()).index(spec.name))
 
 
-def _export_name(layer: str, spec: FamilySpec, naming: Naming) -> str | None:
-    if not is_text_layer(layer):
-        return naming.in_export(layer) if naming.knows(layer) else None
-    clip = re.fullmatch(r"te([12])\.(encoder\.layers\..*)", layer)
-    if not clip:
-        return None
+def _layers(file: AdapterFile, spec: FamilySpec) -> Iterator[_Layer]:
+    for stored in file.layers:
+        for name, factors in by_diffusers_name(file, stored, spec.name).items():
+            yield _Layer(name, factors, _export_names(name, spec))
+
+
+def _export_names(layer: str, spec: FamilySpec) -> list[str]:
+    naming = namings()[spec.name]
+    if is_text_layer(layer):
+        return _text_names(layer, spec) if naming.knows_text(layer) else []
+    if not naming.has(layer):
+        return []
+    if naming.knows(layer):
+        return [naming.in_export(layer)]
+    published = published_name(layer, spec.name)
+    names = [f"{naming.prefix}.{published if naming.original else layer}"]
+    if re.fullmatch(naming.unshared, layer):
+        names.append("lora_unet_" + published.replace(".", "_"))
+    return names
+
+
+def _text_names(layer: str, spec: FamilySpec) -> list[str]:
+    number, path = layer[2], layer[4:]
+    if path.startswith("encoder.block."):
+        return [f"{_COMFYUI_TEXT}t5xxl.transformer.{path}"]
+    if path.startswith("layers."):
+        return [f"{_COMFYUI_TEXT}transformer.model.{path}"]
+    path = path if path == "text_projection" else f"text_model.{path}"
     if spec.export.form == "kohya":
-        encoder = f"te{clip[1]}" if "text_encoder_2" in spec.components.text else "te"
-    else:
-        encoder = "text_encoder" if clip[1] == "1" else "text_encoder_2"
-    return f"{encoder}.text_model.{clip[2]}"
+        return [f"te{number if 'text_encoder_2' in spec.components.text else ''}.{path}"]
+    if path == "text_projection":
+        return [f"{_COMFYUI_TEXT}clip_{'l' if number == '1' else 'g'}.transformer.{path}"]
+    return [f"{'text_encoder' if number == '1' else 'text_encoder_2'}.{path}"]
+
+
+def _metadata(file: AdapterFile, specs: list[FamilySpec], to: Path) -> dict[str, str]:
+    ours = describe_adapter(specs[0].full_name, file.method, file.rank, file.alpha)
+    if len(specs) > 1:
+        ours = {key: value for key, value in ours.items() if key not in FAMILY_KEYS}
+    description = f"{' or '.join(spec.title for spec in specs)} {KINDS[file.method]}"
+    return (
+        kept_by_conversion(file.metadata)
+        | {key: str(value) for key, value in ours.items() if value is not None}
+        | describe_triggers(triggers_in(file.metadata))
+        | title_entries(to, [file.path.stem], description)
+    )
 
 
 def _with_one_alpha(name: str, factors: Arrays, alpha: float, spec: FamilySpec) -> Arrays:
@@ -144,17 +189,3 @@ def _with_one_alpha(name: str, factors: Arrays, alpha: float, spec: FamilySpec) 
 def _suits_fp16(tensors: Arrays) -> bool:
     peaks = (float(np.abs(tensor).max()) for tensor in tensors.values())
     return all(peak == 0 or peak >= float(np.finfo(np.float16).smallest_normal) for peak in peaks)
-
-
-def _commonest_tags(metadata: Mapping[str, str]) -> list[str]:
-    counts = sum(map(Counter, _tags_by_folder(metadata).values()), Counter[str]())
-    return [tag for tag, _ in counts.most_common(_TAGS)]
-
-
-def _tags_by_folder(metadata: Mapping[str, str]) -> dict[str, dict[str, int]]:
-    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError, OverflowError):
-        return {
-            folder: {tag.strip(): int(count) for tag, count in tags.items()}
-            for folder, tags in load_json(metadata["ss_tag_frequency"]).items()
-        }
-    return {}

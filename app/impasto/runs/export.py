@@ -1,7 +1,6 @@
 """Writes a checkpoint as a file that ComfyUI applies, and diffusers wherever it can."""
 
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -10,7 +9,9 @@ from pathlib import Path
 from impasto.catalog.families import AdapterForm, family_spec
 from impasto.runs.adapter_file import method_of
 from impasto.runs.adapter_forms import (
+    KINDS,
     describe_adapter,
+    describe_triggers,
     file_to_write,
     holds_adapter,
     layer_tensors,
@@ -25,7 +26,6 @@ from impasto.settings.model import Settings
 from impasto_common.errors import Refused
 from impasto_common.files import refuse_to_replace
 
-_KINDS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr"}
 _OTHER_KINDS = {"full": "fine-tune", "embedding": "embedding"}
 _EMBEDDING = "embedding."
 
@@ -42,7 +42,7 @@ def export_checkpoint(
     if not all(map(str.isidentifier, about.experts)):
         raise _damaged(saved)
     spec, private_names = family_spec(about.family), _private_names(run, settings)
-    description = f"{spec.title} {_KINDS.get(about.method) or _OTHER_KINDS[about.method]}"
+    description = f"{spec.title} {KINDS.get(about.method) or _OTHER_KINDS[about.method]}"
     if about.method == "full":
         export_denoiser(saved, path, title_entries(path, private_names, description), overwrite)
         return
@@ -89,9 +89,9 @@ def diffusers_warning(about: Description) -> str | None:
 
 def method_warning(method: str, family: str) -> str | None:
     spec = family_spec(family)
-    if method not in _KINDS or method in spec.export.diffusers_loads:
+    if method not in KINDS or method in spec.export.diffusers_loads:
         return None
-    said = f"ComfyUI applies this {_KINDS[method]}, but diffusers cannot load one for {spec.title}"
+    said = f"ComfyUI applies this {KINDS[method]}, but diffusers cannot load one for {spec.title}"
     return said + (": it may take it for a LoRA, and draw wrongly." if method == "dora" else ".")
 
 
@@ -174,7 +174,5 @@ def _metadata(about: Description, settings: Settings) -> dict[str, str]:
         "ss_steps": about.step,
         "ss_num_train_images": about.pictures,
     }
-    if about.triggers:
-        values["modelspec.trigger_phrase"] = ", ".join(about.triggers)
-        values["ss_tag_frequency"] = json.dumps({f"1_{w}": {w: 1} for w in about.triggers})
+    values |= describe_triggers(about.triggers)
     return {key: str(value) for key, value in values.items() if value is not None}

@@ -13,7 +13,8 @@ from impasto.catalog.header import Header, read_header
 from impasto.catalog.recognition import contents_of
 from impasto.catalog.single_file import recognise
 from impasto.runs.adapter_file import NotAnAdapter
-from impasto.runs.adapter_tools import inspect_adapter, settings_in, triggers_in
+from impasto.runs.adapter_header import disclosed_by, settings_in, triggers_in
+from impasto.runs.adapter_tools import inspect_adapter
 from impasto.runs.checkpoints import Description
 from impasto_common.errors import Refused
 
@@ -37,6 +38,7 @@ def inspect_file(path: Path) -> Facts:
             "Check that it is the file you meant.",
         )
     return {
+        "discloses": disclosed_by(header.metadata),
         "triggers": triggers_in(header.metadata),
         "settings": settings_in(header.metadata),
         "obstacle": None,

@@ -16,7 +16,7 @@ from impasto.catalog.single_file import open_alone
 from impasto.catalog.sources import describe_model, fetch_model, normalise_source
 from impasto.runs.adapter_family import by_diffusers_name, require_family, require_usable
 from impasto.runs.adapter_file import read_adapter
-from impasto.runs.adapter_tools import triggers_in
+from impasto.runs.adapter_header import triggers_in
 from impasto.runs.checkpoints import Arrays
 from impasto.runs.model_file import (
     deferred,
@@ -29,6 +29,7 @@ from impasto.runs.titles import title_entries
 from impasto_common.errors import Refused
 from impasto_common.files import refuse_to_replace
 
+_ANIMAS_CONDITIONER = "llm_adapter."
 _ITS_OWN_MODEL = "Use the model that it was made for."
 
 
@@ -94,11 +95,13 @@ def _denoiser(model: ModelFolder) -> str:
 
 def _place(layer: str, denoiser: str) -> tuple[str, str]:
     """The component, and the weight in it."""
+    if layer.startswith(_ANIMAS_CONDITIONER):
+        return "text_conditioner", f"{layer.removeprefix(_ANIMAS_CONDITIONER)}.weight"
     if not is_text_layer(layer):
         return denoiser, f"{layer}.weight"
     encoder, _, path = layer.partition(".")
     component = "text_encoder" if encoder == "te1" else f"text_encoder_{encoder[2:]}"
-    return component, f"text_model.{path}.weight"
+    return component, f"{path}.weight" if path == "text_projection" else f"text_model.{path}.weight"
 
 
 def _shape_of_change(factors: Arrays) -> tuple[int, int]:
