@@ -1,9 +1,14 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from impasto.dataset import journal
 from impasto.dataset.bulk import edit_captions
+from impasto.dataset.editing import CaptionChanged, save_caption
 from impasto.dataset.journal import changes, undo
+from impasto.dataset.left_out import leave_out, read_left_out
 from impasto.dataset.scan import list_folder
 from impasto.dataset.tags import add_tag, remove_tag, rename_tag, replace_text, tag_counts
 from impasto_common.errors import Refused
@@ -131,3 +136,68 @@ def test_a_caption_saved_during_an_edit_stays(tmp_path, had_one):
     assert captions(tmp_path) == {"a.png": "x", "b.png": "mine"}
     assert list(edited.changed) == ["a.png"]
     assert "edited meanwhile" in edited.skipped["b.png"]
+
+
+@pytest.mark.parametrize("other", [".", "sub"])
+def test_two_edits_at_once_both_take_effect(tmp_path, impasto, other):
+    root = tmp_path / "set"
+    for number in range(150):
+        put(root / f"sub/{number}.png", caption="x")
+
+    def add(folder, tag):
+        return json.loads(impasto("captions", root / folder, "add", tag, "--json").stdout)
+
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(add, (".", other), "ab"))
+    assert [len(result["changed"]) for result in results] == [150, 150]
+    assert set(captions(root).values()) in ({"x, a, b"}, {"x, b, a"})
+
+
+def in_the_midst_of_a_write(monkeypatch, action):
+    """Starts `action` in a thread between a change's check of a file and its write."""
+    put_file, done, outcome = journal._put, threading.Event(), []
+
+    def run():
+        try:
+            action()
+        except Refused as error:
+            outcome.append(error)
+        done.set()
+
+    thread = threading.Thread(target=run)
+
+    def late(*arguments):
+        monkeypatch.setattr(journal, "_put", put_file)
+        thread.start()
+        done.wait(0.3)
+        put_file(*arguments)
+
+    monkeypatch.setattr(journal, "_put", late)
+    return thread, outcome
+
+
+def test_the_editor_is_told_of_an_edit_that_it_would_have_lost_to(tmp_path, monkeypatch):
+    put(tmp_path / "a.png", caption="x")
+    thread, outcome = in_the_midst_of_a_write(
+        monkeypatch, lambda: save_caption(tmp_path / "a.txt", "typed", was="x")
+    )
+    edit_captions(tmp_path, add_tag("y"))
+    thread.join()
+    assert [(type(error), error.theirs) for error in outcome] == [(CaptionChanged, "x, y")]
+
+
+def test_pictures_left_out_at_once_all_stay_out(tmp_path, monkeypatch):
+    put(tmp_path / "sub/a.png")
+    thread, _ = in_the_midst_of_a_write(monkeypatch, lambda: leave_out(tmp_path, ["sub/b.png"]))
+    leave_out(tmp_path / "sub", ["a.png"])
+    thread.join()
+    assert read_left_out(tmp_path / "sub") == {"a.png", "b.png"}
+
+
+def test_an_expression_that_would_never_end_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("impasto.dataset.tags._REGEX_SECONDS", 0.05)
+    put(tmp_path / "a.png", caption="aa")
+    put(tmp_path / "b.png", caption="a" * 80 + "!")
+    with pytest.raises(Refused, match="takes too long"):
+        edit_captions(tmp_path, replace_text("^(a|aa)+$", "x", regex=True))
+    assert changes(tmp_path) == []

@@ -1,4 +1,8 @@
+import base64
+import hashlib
+import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -147,3 +151,100 @@ def test_a_later_format_is_refused(root, monkeypatch):
         change.write(root / "a.txt", b"new")
     with pytest.raises(Refused, match="has format 2"):
         undo(root)
+
+
+def edit(folder, label, *names):
+    with Change(folder, label) as change:
+        for name in names:
+            change.write(folder / name, f"{label} {name}".encode())
+
+
+def labels(folder):
+    return [(past.label, past.files) for past in changes(folder)]
+
+
+def relative(folder):
+    return {file.relative_to(folder): content for file, content in contents(folder).items()}
+
+
+@pytest.fixture
+def album(tmp_path):
+    for number, name in enumerate(("a", "sub/b", "sub/c"), start=1):
+        put(tmp_path / f"album/{name}.png", bytes(number))
+        put(tmp_path / f"album/{name}.txt", b"old")
+    return tmp_path / "album"
+
+
+def test_a_write_that_failed_is_not_in_the_history(root, monkeypatch):
+    def full(path, _):
+        raise OSError(28, "No space left on device")
+
+    with Change(root, "half") as change:
+        change.write(root / "a.txt", b"new")
+        monkeypatch.setattr(journal, "write_keeping_mode", full)
+        with pytest.raises(WriteFailed):
+            change.write(root / "b.txt", b"new")
+    with pytest.raises(WriteFailed):
+        edit(root, "nothing", "b.txt")
+    assert labels(root) == [("half", 1)]
+
+
+def test_a_folder_knows_the_changes_made_below_and_above_it(album):
+    start = contents(album)
+    edit(album / "sub", "first", "b.txt")
+    edit(album, "second", "a.txt", "sub/b.txt")
+    edit(album / "sub", "third", "b.txt", "c.txt")
+    assert labels(album) == [("third", 2), ("second", 2), ("first", 1)]
+    assert labels(album / "sub") == [("third", 2), ("second", 1), ("first", 1)]
+    assert undo(album).label == "third"
+    assert undo(album / "sub").restored == (album / "sub/b.txt",)
+    assert labels(album) == [("second", 1), ("first", 1)]
+    assert [undo(album).edited_since for _ in range(2)] == [(), ()]
+    assert contents(album) == start
+
+
+@pytest.mark.parametrize("way", ["renamed", "to another drive", "and replaced"])
+def test_the_history_follows_a_folder_that_moved(album, tmp_path, way):
+    start = relative(album)
+    edit(album, "first", "a.txt", "sub/b.txt")
+    edit(album / "sub", "second", "b.txt")
+    moved = tmp_path / "elsewhere"
+    if way == "to another drive":
+        shutil.copytree(album, moved)
+        shutil.rmtree(album)
+    else:
+        album.rename(moved)
+    if way == "and replaced":
+        put(album / "sub/other.png")
+    edit(moved, "third", "a.txt", "sub/b.txt")
+    assert (labels(moved), labels(album)) == ([("third", 2), ("second", 1), ("first", 2)], [])
+    assert [undo(moved).edited_since for _ in range(3)] == [()] * 3
+    assert relative(moved) == start
+
+
+def test_undo_follows_a_renamed_subfolder(album):
+    edit(album, "first", "a.txt", "sub/b.txt")
+    (album / "sub").rename(album / "20_sub")
+    assert undo(album).restored == (album / "a.txt", album / "20_sub/b.txt")
+
+
+def test_a_copy_or_a_look_alike_does_not_take_the_history(album, tmp_path):
+    edit(album, "first", "a.txt")
+    other = shutil.copytree(album, tmp_path / "other")
+    assert labels(other) == []
+    shutil.rmtree(album)
+    put(other / "a.png", b"another picture")
+    assert labels(other) == []
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_history_that_0_1_0_wrote_is_undone(album, home, is_moved):
+    header = {"format": 1, "root": str(album), "label": "then", "time": 1.5}
+    new = hashlib.sha256(b"old").hexdigest()
+    record = {"path": "sub/b.txt", "old": base64.b64encode(b"older").decode(), "new": new}
+    name = hashlib.sha256(os.fsencode(album)).hexdigest()[:32]
+    log = f"{json.dumps(header)}\n{json.dumps(record)}"
+    put(home / "history" / name / "00000001.jsonl", log.encode())
+    album = album.rename(album.with_name("moved")) if is_moved else album
+    assert undo(album).label == "then"
+    assert (album / "sub/b.txt").read_bytes() == b"older"

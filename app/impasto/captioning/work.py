@@ -14,6 +14,7 @@ from impasto.captioning.messages import Message
 from impasto.captioning.request import CaptionRequest, Request
 from impasto.captioning.sidecars import Captions, Masks, NothingFound, Sidecars
 from impasto.dataset.captions import UnusableCaption
+from impasto.dataset.edit_locks import file_lock
 from impasto.dataset.journal import Change, ReadOnly, require_writable
 from impasto.dataset.mask_sources import read_mask_folder
 from impasto.dataset.notices import counted
@@ -133,7 +134,8 @@ class _Job:
                         ready.append((task, picture))
                 answers = model.run([picture for _, picture in ready]) if ready else []
                 for (task, _), answer in zip(ready, answers, strict=True):
-                    self._write(task, answer)
+                    with file_lock(task.file):
+                        self._write(task, answer)
                 done += len(batch)
                 self._link.progress(stage, done, len(tasks))
 

@@ -1,6 +1,8 @@
 """`impasto captions DIR ...`: count and edit many captions at once, and take changes back."""
 
 import time
+from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -174,13 +176,12 @@ def history(context: typer.Context, as_json: JsonFlag = False) -> None:
 
     past = changes(context.obj)
     if as_json:
-        print_json(
-            {"changes": [{"label": c.label, "time": c.time, "files": c.files} for c in past]}
-        )
+        print_json({"changes": [asdict(c) | {"folder": str(c.folder)} for c in past]})
         return
     for change in past:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(change.time))
-        out.print(f"{when}  {change.label} ({counted(change.files, 'file')})")
+        where = "" if change.folder == context.obj.resolve() else f", made on {change.folder}"
+        out.print(f"{when}  {change.label} ({counted(change.files, 'file')}{where})")
     if not past:
         out.print(f"No change is recorded for {context.obj}.")
 
@@ -207,7 +208,8 @@ def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
     if undone.taken_back:
         out.print(f"What it took back is kept in {undone.taken_back}.")
     for file in undone.edited_since:
-        out.print(f"Edited since, and left as it is: {file}")
+        fate = "Edited since, and left as it is" if file.exists() else "Deleted or moved since"
+        out.print(f"{fate}: {file}")
     if undone.earlier_versions:
         out.print(f"What they held before the change is in {undone.earlier_versions}.")
 
@@ -248,10 +250,12 @@ def _apply(
     as_json: bool,
 ) -> None:
     from impasto.dataset.bulk import edit_captions
+    from impasto.dataset.edit_locks import bulk_lock
     from impasto.dataset.notices import counted
 
-    paths = [item.path for item in _chosen(folder, only, with_tag, extension)]
-    with reporting() as reporter:
+    # The choice by tag has to see the captions as an edit that is under way leaves them.
+    with reporting() as reporter, nullcontext() if dry_run else bulk_lock(reporter):
+        paths = [item.path for item in _chosen(folder, only, with_tag, extension)]
         edited = edit_captions(
             folder, edit, paths, dry_run=dry_run, reporter=reporter, caption_extension=extension
         )

@@ -1,10 +1,12 @@
 """Applies one edit to many captions, as a single change that can be undone."""
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from impasto.dataset.captions import MAX_CAPTION_BYTES, file_content, lines_of
+from impasto.dataset.edit_locks import bulk_lock, file_lock
 from impasto.dataset.journal import Change, require_writable
 from impasto.dataset.scan import Item, Scan, caption_is_as_listed, list_folder
 from impasto.dataset.tags import Edit
@@ -40,9 +42,19 @@ def edit_captions(
     """Edit the captions of the items at `paths`, or of all, as they are on the disk now.
 
     A caption from `metadata.jsonl` or a folder's name is saved in a file of its own, which then
-    counts in its place. Nothing is written unless all can be.
+    counts in its place. Nothing is written unless all can be. Edits take turns.
     """
-    scan = list_folder(root, reporter, caption_extension=caption_extension)
+    with contextlib.nullcontext() if dry_run else bulk_lock(reporter):
+        scan = list_folder(root, reporter, caption_extension=caption_extension)
+        edited = _planned(scan, edit, paths, caption_extension)
+        if not dry_run:
+            _save(scan, edit.label, edited, reporter)
+    return edited
+
+
+def _planned(
+    scan: Scan, edit: Edit, paths: Collection[str] | None, caption_extension: str | None
+) -> Edited:
     chosen = {item.path for item in scan.items} if paths is None else set(paths)
     edited = Edited()
     for path in sorted(chosen - {item.path for item in scan.items}):
@@ -58,8 +70,6 @@ def edit_captions(
             file = (scan.root / item.path).with_name(item.caption_name)
             if shared := by_file.get(file.resolve()):
                 edited.changed[item.path] = shared
-    if not dry_run:
-        _save(scan, edit.label, edited, reporter)
     return edited
 
 
@@ -87,10 +97,11 @@ def _save(scan: Scan, label: str, edited: Edited, reporter: Reporter) -> None:
     with Change(scan.root, label) as change:
         for done, (caption, items) in enumerate(owners.items()):
             reporter.progress("Saving captions", done, len(owners))
-            has_appeared = not items[0].caption_name and caption.file.exists()
-            if not has_appeared and all(caption_is_as_listed(scan.root, item) for item in items):
-                change.write(caption.file, file_content(caption.after))
-                continue
+            with file_lock(caption.file):
+                has_appeared = not items[0].caption_name and caption.file.exists()
+                if not has_appeared and all(caption_is_as_listed(scan.root, i) for i in items):
+                    change.write(caption.file, file_content(caption.after))
+                    continue
             for item in items:
                 del edited.changed[item.path]
                 edited.skipped[item.path] = "Its caption was edited meanwhile, and stays as it is."

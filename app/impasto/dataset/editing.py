@@ -12,6 +12,7 @@ from impasto.dataset.captions import (
     lines_of,
     read_caption,
 )
+from impasto.dataset.edit_locks import file_lock
 from impasto.dataset.journal import is_read_only, require_folder_of, write_keeping_mode
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
@@ -40,7 +41,8 @@ def save_caption(path: Path, text: str, *, was: str) -> None:
     if len(content) > MAX_CAPTION_BYTES:
         raise Refused(f"That caption is over {MAX_CAPTION_BYTES // 1024} KiB.", "Shorten it.")
     try:
-        _save(path, content, text, was)
+        with file_lock(path):
+            _save(path, content, text, was)
     except OSError as error:
         raise WriteFailed(path, error) from error
 

@@ -1,13 +1,11 @@
 """Makes every bulk change to a data set one that can be undone, whenever it was cut short.
 
-A change is one file of JSON lines in Impasto's data folder: a header, then a record for each
-write. A record is on the disk before its write begins, so a torn last line means no write.
+A record is on the disk before its write begins, so a torn last line of a log means no write.
 """
 
 import base64
 import contextlib
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -16,15 +14,27 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import filelock
 
-from impasto_common.errors import Refused, require_known_format
+from impasto.dataset.change_logs import (
+    FORMAT,
+    Log,
+    Record,
+    digest,
+    history_folder,
+    landmarks_near,
+    logs_of,
+    place_file,
+    remember_moves,
+    renamed_folders,
+    unreadable,
+)
+from impasto.dataset.change_logs import histories_folder as histories_folder
+from impasto.dataset.edit_locks import file_lock
+from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed, write_atomically
-from impasto_common.home import data_folder
-
-FORMAT = 1
 
 
 class ReadOnly(Refused):
@@ -41,6 +51,7 @@ class PastChange:
     label: str
     time: float  # Seconds since 1970.
     files: int
+    folder: Path  # That it was made on, which can be a subfolder or a parent of the one asked for.
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,30 +86,23 @@ class Change:
         path = self.root / path
         # A link is written through, so that it stays a link; deleting it spares its target.
         path = path.parent.resolve() / path.name if content is None else path.resolve()
-        old = _content(path)
-        if old == content:
-            return
-        require_folder_of(path)
-        require_writable(path)
-        name = path.relative_to(self.root) if path.is_relative_to(self.root) else path
-        encoded = None if old is None else base64.b64encode(old).decode()
-        self._record({"path": name.as_posix(), "old": encoded, "new": _digest(content)})
-        _put(path, content)
+        with file_lock(path):
+            old = _content(path)
+            if old == content:
+                return
+            require_folder_of(path)
+            require_writable(path)
+            name = path.relative_to(self.root) if path.is_relative_to(self.root) else path
+            encoded = None if old is None else base64.b64encode(old).decode()
+            log = self._log = self._log or self._begin(path)
+            with _recorded(log, {"path": name.as_posix(), "old": encoded, "new": digest(content)}):
+                _put(path, content)
 
-    def _record(self, record: dict[str, Any]) -> None:
-        log = self._log = self._log or self._begin()
-        try:
-            with log.open("ab") as file:
-                # The line break comes first, so that a torn record cannot spoil the next.
-                file.write(b"\n" + json.dumps(record).encode())
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise WriteFailed(log, error) from error
-
-    def _begin(self) -> Path:
-        folder = _history_folder(self.root)
-        header = {"format": FORMAT, "root": str(self.root), "label": self.label}
+    def _begin(self, first: Path) -> Path:
+        folder = history_folder(self.root)
+        remember_moves(self.root)
+        header: Record = {"format": FORMAT, "root": str(self.root), "label": self.label}
+        header["landmarks"] = landmarks_near(first, self.root)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(folder / "history.lock"):
@@ -112,13 +116,39 @@ class Change:
         return log
 
 
+@contextlib.contextmanager
+def _recorded(log: Path, record: Record) -> Iterator[None]:
+    """Add the record before a write, and take it off again if the write fails."""
+    length = None
+    try:
+        try:
+            with log.open("ab") as file:
+                length = file.tell()
+                # The line break comes first, so that a torn record cannot spoil the next.
+                file.write(b"\n" + json.dumps(record).encode())
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise WriteFailed(log, error) from error
+        yield
+    except WriteFailed:
+        if length is not None:
+            with contextlib.suppress(OSError):
+                os.truncate(log, length)
+        raise
+
+
 def changes(root: Path) -> list[PastChange]:
-    """What can be undone, the newest first."""
+    """List what can be undone in a folder, whichever folder it was done on, the newest first."""
     return [change for _, change in _past(Path(root).expanduser().resolve())]
 
 
 def undo(root: Path) -> Undone:
-    """Take back the newest change. If this is itself cut short, calling it again finishes it."""
+    """Take back the newest change. If this is itself cut short, calling it again finishes it.
+
+    Of a change that was made on a parent folder, the files outside `root` stay as they are, and
+    can be undone there.
+    """
     root = Path(root).expanduser().resolve()
     log, change = next(_past(root), (None, None))
     if log is None or change is None:
@@ -127,20 +157,17 @@ def undo(root: Path) -> Undone:
         )
     if not root.is_dir():  # Or every file in it would count as deleted since.
         raise Refused(f"The folder {root} is not there.", "Connect its drive, or move it back.")
+    remember_moves(root)
     try:
-        with _lock(log):
-            undone = _take_back(root, log, change.label)
-            log.unlink()
+        with _lock(log.file):
+            undone = _take_back(log, root)
+            _drop_records(log, root)
     except filelock.Timeout as error:
         cause = f'The change "{change.label}" is still being made.'
         raise Refused(cause, "Wait for it to end, or cancel it.") from error
     except OSError as error:
-        raise WriteFailed(log, error) from error
+        raise WriteFailed(log.file, error) from error
     return undone
-
-
-def histories_folder() -> Path:
-    return data_folder() / "history"
 
 
 def forget_changes() -> None:
@@ -157,6 +184,7 @@ def forget_changes() -> None:
 def _forget(log: Path) -> None:
     with contextlib.suppress(filelock.Timeout), _lock(log):
         log.unlink(missing_ok=True)
+        place_file(log).unlink(missing_ok=True)
         for kept in filter(Path.exists, _kept_folders(log)):
             shutil.rmtree(kept)
 
@@ -193,65 +221,64 @@ def _is_marked_read_only(path: Path) -> bool:
     return not path.stat().st_mode & 0o222
 
 
-def _take_back(root: Path, log: Path, label: str) -> Undone:
+def _take_back(log: Log, folder: Path) -> Undone:
     before: dict[str, str | None] = {}
     written: dict[str, set[str | None]] = {}
-    for record in _records(log):
+    for record in log.records():
+        if not log.concerns(record, folder):
+            continue
         name, old = record["path"], _decoded(record["old"])
-        if name not in before or _digest(old) not in written[name]:
+        if name not in before or digest(old) not in written[name]:
             # Someone's edit between two of the change's own writes is the version to go back to.
             before[name], written[name] = record["old"], set()
         written[name].add(record["new"])
 
     restored, edited = [], []
-    earlier, taken = _kept_folders(log)
+    earlier, taken = _kept_folders(log.file)
+    renamed = renamed_folders(log.root, written)
     for number, name in enumerate(before, start=1):
-        path, old = root / name, _decoded(before[name])
-        now = _content(path)
-        if now == old:
-            continue
+        path, old = log.root / name, _decoded(before[name])
+        path = renamed.get(path.parent, path.parent) / path.name
         spare_name = f"{number}-{path.name}" if Path(name).is_absolute() else name
-        if _digest(now) in written[name]:
-            require_writable(path)
-            if now is not None:  # It may be an hour's painting.
-                write_atomically(taken / spare_name, now)
-            _put(path, old)
-            restored.append(path)
-            continue
+        with file_lock(path):
+            now = _content(path)
+            if now == old:
+                continue
+            if digest(now) in written[name] and path.parent.is_dir():
+                require_writable(path)
+                if now is not None:  # It may be an hour's painting.
+                    write_atomically(taken / spare_name, now)
+                _put(path, old)
+                restored.append(path)
+                continue
         edited.append(path)
         if old is not None:
             write_atomically(earlier / spare_name, old)
-    kept = (folder if folder.exists() else None for folder in (earlier, taken))
-    return Undone(label, tuple(restored), tuple(edited), *kept)
+    kept = (each if each.exists() else None for each in (earlier, taken))
+    return Undone(log.label, tuple(restored), tuple(edited), *kept)
 
 
-def _past(root: Path) -> Iterator[tuple[Path, PastChange]]:
-    for log in sorted(_history_folder(root).glob("[0-9]*.jsonl"), reverse=True):
+def _drop_records(log: Log, folder: Path) -> None:
+    rest = [json.dumps(each).encode() for each in log.records() if not log.concerns(each, folder)]
+    if rest:
+        with log.file.open("rb") as lines:
+            header = lines.readline()
+        write_atomically(log.file, header + b"\n".join(rest))
+    else:
+        log.file.unlink()
+        place_file(log.file).unlink(missing_ok=True)
+
+
+def _past(root: Path) -> Iterator[tuple[Log, PastChange]]:
+    for log in logs_of(root):
         try:
-            with log.open("rb") as file:
-                header = json.loads(file.readline())
-            require_known_format(header["format"], FORMAT, log)
-            files = len({record["path"] for record in _records(log)})
-            change = PastChange(header["label"], header["time"], files)
+            files = len({each["path"] for each in log.records() if log.concerns(each, root)})
         except FileNotFoundError:  # Undone in this very moment.
             continue
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            cause = f"The record of a change, {log}, cannot be read."
-            raise Refused(cause, "Move it away to reach the other changes.") from error
+        except (OSError, KeyError, TypeError) as error:
+            raise unreadable(log.file) from error
         if files:
-            yield log, change
-
-
-def _records(log: Path) -> Iterator[dict[str, Any]]:
-    with log.open("rb") as file:
-        file.readline()
-        for line in file:
-            with contextlib.suppress(ValueError):
-                yield json.loads(line)
-
-
-def _history_folder(root: Path) -> Path:
-    return histories_folder() / hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
+            yield log, PastChange(log.label, log.time, files, log.root)
 
 
 def _lock(log: Path) -> filelock.BaseFileLock:
@@ -260,10 +287,6 @@ def _lock(log: Path) -> filelock.BaseFileLock:
 
 def _decoded(old: str | None) -> bytes | None:
     return None if old is None else base64.b64decode(old)
-
-
-def _digest(content: bytes | None) -> str | None:
-    return None if content is None else hashlib.sha256(content).hexdigest()
 
 
 def _content(path: Path) -> bytes | None:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from impasto.dataset.edit_locks import file_lock
 from impasto.dataset.journal import Change, require_writable
 from impasto.dataset.walk import LEFT_OUT_FILE
 from impasto_common.documents import load_json
@@ -53,12 +54,15 @@ def _mark(root: Path, paths: Iterable[str], left_out: bool) -> None:
     names: dict[Path, set[str]] = defaultdict(set)
     for file in (root / path for path in paths):
         names[file.parent].add(normal_name(file.name))
-    lists = {}
-    for folder, chosen in names.items():
+    # All are checked before the first is written.
+    for folder in names:
         require_writable(folder / LEFT_OUT_FILE)
-        listed = read_left_out(folder)
-        lists[folder] = sorted(listed | chosen if left_out else listed - chosen)
+        read_left_out(folder)
     with Change(root, "Leave pictures out" if left_out else "Bring pictures back") as change:
-        for folder, pictures in lists.items():
-            content = json.dumps({"format": FORMAT, "pictures": pictures}, indent=1).encode()
-            change.write(folder.absolute() / LEFT_OUT_FILE, content if pictures else None)
+        for folder, chosen in names.items():
+            file = folder.absolute() / LEFT_OUT_FILE
+            with file_lock(file):
+                listed = read_left_out(folder)
+                pictures = sorted(listed | chosen if left_out else listed - chosen)
+                content = json.dumps({"format": FORMAT, "pictures": pictures}, indent=1).encode()
+                change.write(file, content if pictures else None)

@@ -6,8 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import regex as timed_re
+
 from impasto.dataset.captions import TAG_SEPARATOR, lines_of, split_tags
 from impasto_common.errors import Refused
+
+# For one caption, on which a sound expression takes microseconds.
+_REGEX_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +83,25 @@ def replace_text(
     flags = re.MULTILINE | (re.IGNORECASE if ignore_case else 0)
     expression = old if regex else re.escape(old)
     template = new if regex else new.replace("\\", r"\\")
+    expression = rf"(?<!\w)(?:{expression})(?!\w)" if whole_words else expression
     try:
-        pattern = re.compile(
-            rf"(?<!\w)(?:{expression})(?!\w)" if whole_words else expression, flags
-        )
-        pattern.sub(template, "")
-    except (re.error, IndexError) as error:
+        # `re` checks the replacement without a match, and only `regex` can be given a time limit.
+        re.compile(expression, flags).sub(template, "")
+        pattern = timed_re.compile(expression, flags)
+    except (re.error, timed_re.error, IndexError) as error:
         cause = f"That is not a valid regular expression and replacement: {error}."
         raise Refused(cause, "Mend it, or search for plain text.") from error
-    return Edit(f'Replace "{old}" with "{new}"', lambda caption: pattern.sub(template, caption))
+
+    def apply(caption: str) -> str:
+        try:
+            return pattern.sub(template, caption, timeout=_REGEX_SECONDS)
+        except TimeoutError:
+            raise Refused(
+                f'That regular expression takes too long on the caption "{caption[:80]}".',
+                r"Take out any repeat within a repeat: write [\w ]+ in place of (\w+ ?)+.",
+            ) from None
+
+    return Edit(f'Replace "{old}" with "{new}"', apply)
 
 
 def _with_tags(caption: str, change: Callable[[str], str | None]) -> str:

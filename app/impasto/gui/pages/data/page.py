@@ -44,6 +44,7 @@ class DataPage(Page):
         self._header = Header(self, "Data")
         self._gallery = Gallery()
         self._request: Request | None = None
+        self._folders: list[Path] = []
         self._reading: Job | None = None
         # What was typed and is not in its file yet, with the entry as it was when typing began.
         self._unsaved: dict[Path, tuple[Entry, str]] = {}
@@ -75,6 +76,10 @@ class DataPage(Page):
         self._header.actions.pack(side="right", before=self._header.line, padx=(look.l, 0))
         self._browser = self._browser or self._build_browser()
         self._browser.pack(fill="both", expand=True)
+        folders = [folder.path for folder in self.window.draft.folders]
+        if folders != self._folders:
+            self._folders = folders
+            self._tools.forget_outcome()
         if Request.of(self.window.draft) != self._request:
             self._read()
 

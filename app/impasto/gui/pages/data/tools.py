@@ -68,6 +68,11 @@ class Tools:
             stop()
         return agreed
 
+    def forget_outcome(self) -> None:
+        """Take down the report of the last work, which was on other folders."""
+        if self._stop is None:
+            self._activity.dismiss()
+
     def rename_tag(self, tag: str) -> None:
         self._edit("rename", tag)
 
@@ -125,7 +130,10 @@ class Tools:
         more = "Those pictures then count whole. Undo brings the masks back."
         if confirm(self._page, f"Remove {count}?", more, "Remove"):
             self._run(
-                "Removing masks", across.remove_masks, (masks,), lambda _: f"Removed {count}."
+                "Removing masks",
+                across.remove_masks,
+                (masks,),
+                lambda n: f"Removed {counted(n, 'mask')}.",
             )
 
     def _changed(self, entries: list[Entry]) -> None:
