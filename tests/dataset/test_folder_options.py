@@ -55,7 +55,6 @@ def test_a_fraction_of_a_folder_goes_through_all_of_it(tmp_path, batch_size):
         [*map(str, range(24))] + ["own"] * 4
     )
     assert len({(draw.epoch, draw.slot) for draw in draws}) == len(draws)
-    assert order.draws_per_epoch == 7
 
 
 def test_fractions_set_the_mix_of_balanced_regularisation_pictures(tmp_path):

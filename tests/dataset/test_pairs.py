@@ -33,6 +33,7 @@ def test_broken_pairs_are_named_in_training_and_in_the_scan(impasto, tmp_path):
     before = paint_pairs(after, 5, [(64, 64)])
     (before / "edit-00001.png").unlink()
     (after / "edit-00002.png").unlink()
+    (after / "edit-00002.txt").unlink()
     put(before / "edit-00003.png", encoded(quarters()))
     put(before / "edit-00004.png", b"")
     built = build([{"path": after, "before": before}])

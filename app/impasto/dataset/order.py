@@ -57,12 +57,6 @@ class Order:
         self._seed, self._batch_size, self._counts = seed, batch_size, counts
         self._batches = _Spans(counts)
         self.batches_per_epoch = self._batches.total
-        # The mean, since an epoch may take only some of a part's batches.
-        self.draws_per_epoch = sum(
-            part.draws * count / part.length
-            for part, count in zip(self._parts, counts, strict=True)
-            if count
-        )
 
     def batch(self, index: int) -> tuple[Draw, ...]:
         """`index` runs on across epochs. Each kind has at most one short batch in a pass."""
@@ -99,7 +93,7 @@ class _Passes:
         self._draws = _draws_per_pass([each.total for each in self._repeats], priors, elsewhere)
         self._slots = _Spans(self._draws)
         self._batches = _Spans(-(-draws // batch_size) for draws in self._draws)
-        self.length, self.draws = self._batches.total, self._slots.total
+        self.length = self._batches.total
 
     def batch(self, index: int) -> tuple[Draw, ...]:
         epoch, position = divmod(index, self.length)
