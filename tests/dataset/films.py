@@ -55,7 +55,7 @@ def film(path, frames, fps=16, *, times=None, matrix=BT601, full=False, **how):
     return path
 
 
-def plain_film(path, frames, codec, layout, options, fields=None):
+def plain_film(path, frames, codec, layout, options, fields=None, **tags):
     """FFmpeg converts the colours. `fields` is the field order of an interlaced clip."""
     height, width, channels = frames[0].shape
     if fields:
@@ -63,6 +63,8 @@ def plain_film(path, frames, codec, layout, options, fields=None):
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 25, options)
         stream.height, stream.width, stream.pix_fmt = height, width, layout
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
         graph = av.filter.Graph()
         graph.link_nodes(
             graph.add_buffer(width=width, height=height, format=layout, time_base=Fraction(1, 25)),

@@ -104,6 +104,13 @@ def test_hdr_and_wide_gamut_clips_become_srgb(tmp_path, primaries, curve):
     assert_shows(Image.fromarray(trained_on(tmp_path)[-1]))
 
 
+def test_hdr_that_only_the_container_states(tmp_path):
+    frame = np.dstack([quarters((255 * coded(COLOURS, 9, 16)).round()), quarters([255] * 3 + [0])])
+    tags = {"color_primaries": 9, "color_trc": 16}
+    plain_film(tmp_path / "a.mov", [frame] * 5, "prores_ks", "yuva444p10le", {}, **tags)
+    assert_shows(read_picture(tmp_path / "a.mov"), [*COLOURS[:3], 255])
+
+
 @pytest.mark.parametrize(("name", "packet"), [("a.mts", 188), ("a.m2ts", 192)])
 def test_a_transport_stream_that_is_cut_off_is_named(tmp_path, name, packet):
     noise = np.random.default_rng(0).integers(0, 256, (24, 64, 96, 3), np.uint8)

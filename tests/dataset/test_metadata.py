@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from impasto.dataset.scan import scan_folder
+from impasto.dataset import metadata
+from impasto.dataset.scan import list_folder, scan_folder
 from tests.dataset.samples import put
 
 ROWS = [{"file_name": "a.png", "text": "a café, {big}"}, {"file_name": "sub/b.png", "text": "猫"}]
@@ -75,6 +76,100 @@ def test_a_bad_row_is_named_and_the_rest_are_read(tmp_path, row, message):
     captions, notices = read(tmp_path, "", row, ROWS[1])
     assert captions == ["", "猫"]
     assert message in notices
+
+
+CSV = 'file_name,text\na.png,"a café, {big}"\nsub/b.png,猫\n'
+BY_NAME = {row["file_name"]: row["text"] for row in ROWS}
+COCO = {
+    "images": [{"id": 7, "file_name": "a.png"}, {"id": 8, "file_name": "sub/b.png"}],
+    "annotations": [{"image_id": 8, "caption": "猫"}, {"image_id": 7, "caption": "a café, {big}"}],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *(("metadata.csv", CSV.encode(encoding)) for encoding in ("utf-8-sig", "utf-16")),
+        *(("metadata.csv", CSV.replace("\n", end)) for end in ("\r\n", "\r", ",,\n\n")),
+        ("Metadata.CSV", "sep=;\nFile Name;Prompt\na.png;a café, {big}\nsub\\b.png;猫"),
+        ("metadata.csv", f"My captions,\n\n{CSV}"),
+        ("metadata.csv", CSV.replace('"', "")),
+        ("metadata.csv", CSV.replace(", {", ",\n{")),
+        ("captions.csv", CSV.partition("\n")[2]),
+        ("captions.tsv", "n\tvideo\tprompt\n1\ta.png\ta café, {big}\n2\tsub/b.png\t猫"),
+        ("captions.json", json.dumps(BY_NAME, indent=2)),
+        ("captions.json", json.dumps(BY_NAME).replace('"}', '",}')),
+        ("captions.json", json.dumps(ROWS)),
+        ("captions.json", json.dumps({"version": 1, "data": ROWS})),
+        ("captions.json", json.dumps(COCO)),
+        ("metadata.json", PLAIN),
+        *(("metadata.jsonl", PLAIN.replace("file_name", key)) for key in ("video", "video_path")),
+        (
+            "meta_clean.json",
+            json.dumps(
+                {"a": {"caption": "a café", "tags": "{big}"}, "D:/sub/b.png": {"tags": "猫"}}
+            ),
+        ),
+    ],
+)
+def test_other_tables(tmp_path, name, content):
+    put(tmp_path / name, content if isinstance(content, bytes) else content.encode())
+    assert read(tmp_path) == (["a café, {big}", "猫"], "")
+    assert not list_folder(tmp_path).unused
+
+
+def test_a_table_of_another_name_is_announced_and_gives_way(tmp_path):
+    put(tmp_path / "old.csv", CSV.encode())
+    captions, notices = read(tmp_path, {"file_name": "a.png", "text": "new"})
+    assert captions == ["new", "猫"]
+    assert "old.csv has other captions than metadata.jsonl for 1 of" in notices
+    assert "old.csv gives the captions of 1 of" in notices
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("hashes.json", '{"a.png": "d41d8c"}'),
+        ("ratings.csv", "file_name,rating\na.png,good"),
+        ("metadata.csv", "file_name,score,split\na.png,7.5,train"),
+        ("a.json", '{"camera": "a phone"}'),
+        ("a.json", '{"prompt": {"3": {"class_type": "KSampler"}}}'),
+        ("a.json", '{"caption": "cut'),
+    ],
+)
+def test_what_is_no_caption_is_named_and_not_trained(tmp_path, name, content):
+    put(tmp_path / name, content.encode())
+    captions, notices = read(tmp_path)
+    assert captions == ["", ""]
+    assert name in notices or list_folder(tmp_path).unused == ((name, "unused_table"),)
+
+
+def test_a_stray_quotation_mark_is_named(tmp_path):
+    put(tmp_path / "metadata.csv", b'image,text\nsub/b.png,b\na.png,"a\nc.png,c')
+    captions, notices = read(tmp_path)
+    assert captions == ["", "b"]
+    assert "line 3 has a stray quotation mark" in notices
+
+
+def test_a_table_beside_the_pictures_folder_may_give_bare_names(tmp_path):
+    for name in ("clips/a.png", "clips/b.png", "more/b.png"):
+        put(tmp_path / name)
+    put(tmp_path / "metadata.csv", b"video,prompt\na.png,one\nb.png,which")
+    assert [item.caption.text for item in list_folder(tmp_path).items] == ["one", "", ""]
+
+
+def test_a_pictures_own_json(tmp_path):
+    put(tmp_path / "a.json", b'```json\n{"url": "x", "caption": "from json",}\n```')
+    put(tmp_path / "sub/b.png.json", '{"tags": ["猫", "cat"]}'.encode("utf-16"))
+    assert read(tmp_path) == (["from json", "猫, cat"], "")
+    put(tmp_path / "a.txt", b"edited")
+    assert read(tmp_path)[0][0] == "edited"
+    assert list_folder(tmp_path).unused == (("a.json", "unused_sidecar"),)
+
+
+def test_a_file_over_the_limit_is_to_be_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(metadata, "MAX_METADATA_BYTES", 10)
+    assert "Split it" in read(tmp_path, *ROWS)[1]
 
 
 def test_an_unreadable_file_is_named(tmp_path):

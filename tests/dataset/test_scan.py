@@ -157,6 +157,12 @@ def test_unusable_files_have_their_cause(tmp_path):
         ("5_a/3_b_c", 3, "b_c"),
         *[(name, 1, "") for name in ("2024_holiday", "20240612_trip", "01_intro", "0_off")],
         *[(name, 1, "") for name in ("12_25_party", "100_FUJI", "101_0612", "10_", "v2_final")],
+        *[(name, 1, "") for name in ("25_December", "4_july_2021", "3_Oct 2020", "31_dec party")],
+        *[(name, 1, "") for name in ("500_px", "60_fps", "512_crops", "16_x_9", "5_years old")],
+        ("10_april woman", 10, "april woman"),
+        ("10_marble", 10, "marble"),
+        ("20_px man", 20, "px man"),
+        ("4_cat/25_December", 4, "cat"),
     ],
 )
 def test_a_folder_name_can_give_repeats_and_a_caption(tmp_path, folder, repeats, caption):

@@ -1,5 +1,7 @@
 """Captions and metadata files with any bytes."""
 
+import pytest
+
 from impasto.dataset.captions import read_caption
 from impasto.dataset.metadata import read_metadata
 from tests.fuzzing.mutations import as_json, changed, corrupted, saved, survives
@@ -36,6 +38,25 @@ def test_any_caption(tmp_path):
     def read(content):
         (tmp_path / "a.txt").write_bytes(content)
         assert_clean(read_caption(tmp_path / "a.txt"))
+
+    survives(make, read, share=3)
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "captions.json"])
+def test_any_table(tmp_path, name):
+    def make(dice):
+        if name.endswith(".csv"):
+            return corrupted(dice, b'file_name,text\r\na.png,"a fox, red"\r\nb.png,a wood\r\n')
+        coco = {"images": ROWS, "annotations": [{"image_id": 1, "caption": "a fox"}]}
+        document = dice.choice((coco, {"a": {"caption": "a fox", "tags": "red"}, "b.png": "wood"}))
+        return saved(dice, as_json(changed(dice, document, ["caption", "path"])))
+
+    def read(content):
+        (tmp_path / name).write_bytes(content)
+        found = read_metadata(tmp_path, [name], {"a.png", "b.png"})
+        for caption in found.captions.values():
+            assert_clean(caption)
+        assert found.captions or found.notices or found.unused
 
     survives(make, read, share=3)
 

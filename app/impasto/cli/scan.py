@@ -58,9 +58,10 @@ def command(
 ) -> None:
     """Show what will be trained on, why anything will not, and what could be better."""
     from impasto.dataset.buckets import frame_together
+    from impasto.dataset.formats import is_clip
     from impasto.dataset.health import check_health
     from impasto.dataset.mask_sources import find_masks
-    from impasto.dataset.notices import folder_notices
+    from impasto.dataset.notices import content_notices, folder_notices, listed, unused_notices
     from impasto.dataset.pairs import find_pairs
     from impasto.dataset.previews import require_preview_folder, write_previews
     from impasto.dataset.scan import scan_folder
@@ -83,6 +84,11 @@ def command(
     by_size = frame_together(sizes.values(), resolution, step, upscale=False)
     framings = {path: by_size[size] for path, size in sizes.items()}
     notices = [*folder_notices(scan), *masked.notices, *paired.notices]
+    if animations := [i.path for i in scan.items if i.usable and i.timing and not is_clip(i.path)]:
+        notices.append(
+            f"Animations are clips for a video model, and other models take only their first "
+            f"frame: {listed(animations)}."
+        )
     folders = (DataFolder(path=scan.root, before=before),)
     data = DataSettings(folders=folders, resolution=resolution, trigger=trigger)
     findings = check_health([scan], data, step)
@@ -105,8 +111,10 @@ def command(
         print_json(report | {"unmatched_before": [str(file) for file in paired.unmatched]})
         return
     _print_summary(scan, list(framings.values()), resolution)
+    in_health = {*unused_notices(scan), *content_notices(scan)}
     for notice in notices:
-        out.print(f"\n{notice}")
+        if notice not in in_health:
+            out.print(f"\n{notice}")
     _print_health(findings, scan)
     if written:
         out.print(f"\nThe previews are in {previews}.")

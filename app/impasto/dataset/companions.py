@@ -10,12 +10,14 @@ from impasto.dataset.walk import folded, stem_of
 
 
 def without_folder(scan: Scan, folder: Path) -> Scan:
-    """The scan without the items that lie in `folder`."""
+    """The scan without the files that lie in `folder`."""
     inside, root = folder.resolve(), scan.root.resolve()
-    parents = {PurePosixPath(item.path).parent for item in scan.items}
+    parents = {PurePosixPath(each.path).parent for each in scan.items}
+    parents |= {PurePosixPath(each.path).parent for each in scan.unused}
     dropped = {each for each in parents if (root / each).resolve().is_relative_to(inside)}
     items = (item for item in scan.items if PurePosixPath(item.path).parent not in dropped)
-    return replace(scan, items=tuple(items))
+    unused = (file for file in scan.unused if PurePosixPath(file.path).parent not in dropped)
+    return replace(scan, items=tuple(items), unused=tuple(unused))
 
 
 def find_namesakes(

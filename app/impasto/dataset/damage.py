@@ -18,8 +18,7 @@ _MOST_STRAY_BYTES = 64
 
 def check_inside(path: Path) -> bool:
     """Raise UnusablePicture for certain damage. Return whether the file is merely suspect."""
-    with path.open("rb") as file:
-        kind = formats.format_of(file.read(16))
+    kind = formats.format_of(formats.first_bytes(path))
     if kind == "PNG":
         _check_png(path)
     return kind == "JPEG" and _check_jpeg(path)

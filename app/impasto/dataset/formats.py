@@ -1,7 +1,7 @@
 """Which files are pictures or clips, and what to tell the owner of one that cannot be read."""
 
 import re
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from PIL import Image
 
@@ -62,6 +62,17 @@ def has_picture_extension(name: str) -> bool:
 
 def is_clip(name: str) -> bool:
     return name.lower().endswith(CLIP_EXTENSIONS)
+
+
+def first_bytes(file: Path) -> bytes:
+    """Return enough to tell the format by, or nothing for what cannot be read without waiting."""
+    try:
+        if not file.is_file():
+            return b""
+        with file.open("rb") as content:
+            return content.read(512)
+    except OSError:
+        return b""
 
 
 def format_of(start: bytes) -> str | None:

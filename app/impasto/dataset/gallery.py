@@ -13,14 +13,16 @@ from impasto.dataset.buckets import Framing, frame_together
 from impasto.dataset.captions import UnusableCaption, folder_trigger, read_caption
 from impasto.dataset.colour import Channel
 from impasto.dataset.health import Finding, Kind, check_health
-from impasto.dataset.mask_sources import MaskedScan, find_masks
+from impasto.dataset.mask_sources import MaskedScan, folder_masks
 from impasto.dataset.masks import Mask
+from impasto.dataset.notices import counted_media, listed
 from impasto.dataset.pairs import PairedScan, find_pairs
 from impasto.dataset.pictures import Size
 from impasto.dataset.scan import LEFT_OUT, Scan, scan_folder
 from impasto.dataset.sources import sifted
 from impasto.dataset.tags import has_tag, tag_counts
 from impasto.dataset.timing import Timing
+from impasto.dataset.unused import EXPLANATIONS
 from impasto.dataset.walk import caption_file
 from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.draft import Draft
@@ -42,7 +44,7 @@ class Entry(NamedTuple):
     size: Size | None
     digest: str | None
     caption: str
-    # None for a caption that comes from metadata.jsonl or from the folder's name.
+    # None for a caption that comes from metadata or from the folder's name.
     caption_name: str | None
     problem: str | None
     left_out: bool = False
@@ -54,6 +56,7 @@ class Entry(NamedTuple):
     before: str | None = None  # The file that it is an edit of.
     is_prior: bool = False
     caption_extension: str | None = None  # Its folder's.
+    inverts_mask: bool = False
 
     @property
     def key(self) -> Key:
@@ -69,7 +72,11 @@ class Entry(NamedTuple):
 
     @property
     def mask(self) -> Mask | None:
-        return Mask(Path(self.mask_place[0]), self.mask_place[1]) if self.mask_place else None
+        if self.mask_place is None:
+            return None
+        file, channel, _ = self.mask_place
+        # A grey mask is one that was painted beside the picture, and is never inverted.
+        return Mask(Path(file), channel, self.inverts_mask and channel != "grey")
 
 
 class Concern(NamedTuple):
@@ -220,7 +227,7 @@ def _add(
         scan = scan_folder(folder.path, reporter, clips=clips, caption_extension=extension)
         scan = sifted(scan, folder, data)
         masked = MaskedScan(scan, {})
-        masked = find_masks(scan, data.masks, folder.masks, reporter)
+        masked = folder_masks(scan, folder, data, reporter)
         paired = find_pairs(masked.scan, folder.before, reporter)
     except Refused as error:
         gallery.notices.append(str(error))
@@ -250,6 +257,7 @@ def _add(
                 str(before.file) if (before := paired.befores.get(item.path)) else None,
                 folder.regularisation,
                 folder.caption_extension,
+                bool(found and found.mask.inverted),
             )
         )
     return scan
@@ -260,15 +268,22 @@ def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Conce
     by_kind = defaultdict(list)
     for finding in findings:
         by_kind[finding.kind].append(finding)
-    concerns = {}
+    concerns: dict[Kind, Concern] = {}
     for kind, alike in by_kind.items():
+        if kind in EXPLANATIONS:  # These files are not in the gallery, so they are named here.
+            names = listed([file.name for file in alike[0].files])
+            problem = f"{alike[0].problem.removesuffix('.')}: {names}."
+            concerns[kind] = Concern(problem, alike[0].remedy, [], {})
+            continue
         groups = [[index_of[file] for file in finding.files] for finding in alike]
         pictures = [index for group in groups for index in group]
         problem = alike[0].problem
         if len(groups) > 1:
             # Without the first group's own count, and without its caption.
-            what = problem.split(" ", 1)[1].partition(', "')[0].rstrip(".")
-            problem = f"{len(pictures):,} {what}, in {len(groups):,} groups."
+            first = counted_media([entries[index].timing for index in groups[0]])
+            what = problem.removeprefix(first).partition(', "')[0].rstrip(".")
+            every = counted_media([entries[index].timing for index in pictures])
+            problem = f"{every}{what}, in {len(groups):,} groups."
         are_copies = kind in ("exact_duplicates", "near_duplicates")
         copies = {copy: group[0] for group in groups if are_copies for copy in group[1:]}
         concerns[kind] = Concern(problem, alike[0].remedy, pictures, copies)

@@ -71,7 +71,7 @@ def _avif_header(image: Image.Image, file: BinaryIO) -> Header:
     file.seek(0)
     space, crop = _space_in_info(image), None
     for name, body in _primary_properties(memoryview(file.read())):
-        if name == b"colr" and body[:4] == b"nclx":
+        if name == b"colr" and bytes(body[:4]) == b"nclx":
             stated = from_code_points(*struct.unpack_from(">2H", body, 4))
             if stated and (stated.hdr_curve or not image.info.get("icc_profile")):
                 space = stated

@@ -1,6 +1,7 @@
 """What would make a data set train worse than it could, each with what to do about it."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from impasto.dataset.appearance import Appearance
 from impasto.dataset.buckets import Framing, frame_together
 from impasto.dataset.captions import folder_trigger, has_trigger, trigger_for
 from impasto.dataset.duplicates import find_duplicates
-from impasto.dataset.notices import counted
+from impasto.dataset.notices import caption_example, counted, counted_media, unused_files
 from impasto.dataset.scan import Item, Scan
+from impasto.dataset.unused import EXPLANATIONS, Reason
 from impasto.settings.data import DataSettings
 
 Kind = Literal[
@@ -24,11 +26,16 @@ Kind = Literal[
     "no_caption",
     "same_caption",
     "no_trigger",
+    "dominant_repeats",
+    "maybe_damaged",
+    "first_frame_only",
+    Reason,
 ]
 
 _BLURRY_EDGE = 4.0  # Pixels. Sharp photos have 1 to 2.
 _SMALL_SHARE = 0.8  # Of the resolution.
 _HEAVY_CROP = 0.2
+_DOMINANT = 5  # Times the repeats of most pictures.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +53,7 @@ class _Picture(NamedTuple):
     framing: Framing
     trigger: str
     may_share_caption: bool
+    is_prior: bool
 
     @property
     def pixels(self) -> int:
@@ -68,6 +76,7 @@ def check_health(scans: Sequence[Scan], data: DataSettings, bucket_step: int = 6
     }
     # One instruction for all edits, or one class for all regularisation pictures, is usual.
     alike = {f.path.expanduser().absolute() for f in data.folders if f.before or f.regularisation}
+    priors = {f.path.expanduser().absolute() for f in data.folders if f.regularisation}
     pictures = [
         _Picture(
             root / item.path,
@@ -76,11 +85,13 @@ def check_health(scans: Sequence[Scan], data: DataSettings, bucket_step: int = 6
             framings[item.size],
             triggers.get(root, trigger_for(None, data)),
             root in alike,
+            root in priors,
         )
         for root, item in usable
         if item.size and item.appearance
     ]
     findings = [*_duplicates(pictures), *_quality(pictures, resolution), *_captions(pictures)]
+    findings += [*_dominant_repeats(pictures), *_unused(scans)]
     return [finding for finding in findings if finding.files]
 
 
@@ -102,13 +113,37 @@ def _is_small(item: Item, resolution: int) -> bool:
 
 def _finding(kind: Kind, pictures: list[_Picture], problem: str, remedy: str) -> Finding:
     files = tuple(picture.file for picture in pictures)
-    return Finding(kind, files, f"{counted(len(files), 'picture')} {problem}.", remedy)
+    what = counted_media([picture.item.timing for picture in pictures])
+    return Finding(kind, files, f"{what} {problem}.", remedy)
+
+
+def _unused(scans: Sequence[Scan]) -> Iterator[Finding]:
+    files: dict[Reason, list[Path]] = defaultdict(list)
+    for scan in scans:
+        for reason, paths in unused_files(scan).items():
+            files[reason] += [scan.root / path for path in paths]
+    for reason, found in files.items():
+        problem, remedy = EXPLANATIONS[reason]
+        yield Finding(reason, tuple(found), f"{counted(len(found), 'file')} {problem}.", remedy)
+
+
+def _dominant_repeats(pictures: list[_Picture]) -> Iterator[Finding]:
+    """Find a few pictures that their folder's name makes most of an epoch."""
+    own = [picture for picture in pictures if not picture.is_prior]
+    usual = statistics.median_low([picture.item.repeats for picture in own] or [1])
+    often = [picture for picture in own if picture.item.repeats >= _DOMINANT * usual]
+    share = sum(p.item.repeats for p in often) / max(1, sum(p.item.repeats for p in own))
+    if share > 0.5:
+        yield _finding(
+            "dominant_repeats",
+            often,
+            f"repeated by the number in a folder's name, to {share:.0%} of an epoch",
+            "If that number does not mean repeats, rename the folder or turn off its name_repeats.",
+        )
 
 
 def _duplicates(pictures: list[_Picture]) -> Iterator[Finding]:
-    remedy = (
-        "Keep the first and leave the others out, or that picture is learned more than the rest."
-    )
+    remedy = "Keep the first and leave the others out, or it is learned more than the rest."
     stills = [picture for picture in pictures if not picture.item.timing]
     found = find_duplicates([picture.appearance.likeness for picture in stills])
     groups = [[stills[position] for position in positions] for positions in found]
@@ -147,7 +182,19 @@ def _quality(pictures: list[_Picture], resolution: int) -> Iterator[Finding]:
         "heavy_crop",
         [each for each in pictures if _share_cut_off(each.framing) > _HEAVY_CROP],
         f"with over {_HEAVY_CROP:.0%} cut off to fit a bucket",
-        "Only the middle is trained on. Crop them yourself, or cut them into several pictures.",
+        "Only the middle is trained on. Crop them yourself, or cut them into several parts.",
+    )
+    yield _finding(
+        "maybe_damaged",
+        [each for each in pictures if each.appearance.suspect],
+        "with stray bytes, which may be damage",
+        "Leave out any with shifted or discoloured bands.",
+    )
+    yield _finding(
+        "first_frame_only",
+        [each for each in pictures if each.appearance.animated and not each.item.timing],
+        "animated, of which only the first frame is used",
+        "A video model learns from the motion of those that are long enough.",
     )
 
 
@@ -156,11 +203,13 @@ def _share_cut_off(framing: Framing) -> float:
 
 
 def _captions(pictures: list[_Picture]) -> Iterator[Finding]:
+    bare = [each for each in pictures if not each.item.caption.lines]
     yield _finding(
         "no_caption",
-        [each for each in pictures if not each.item.caption.lines],
+        bare,
         "with no caption",
-        "Let `impasto caption` write them, or put a text file beside each: cat.txt for cat.jpg.",
+        "Let `impasto caption` write them, or put a text file beside each: "
+        f"{caption_example(each.item.path for each in bare)}.",
     )
     # A folder's name is the same caption for all its pictures by design.
     written = [p for p in pictures if p.item.caption.lines and p.item.caption_source != "folder"]

@@ -1,12 +1,14 @@
 """What a user should hear about a scanned folder, in a few sentences however large it is."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from impasto.dataset.formats import is_clip
+from impasto.dataset.repeats import is_date_or_size
 from impasto.dataset.scan import Scan
 from impasto.dataset.timing import Timing
+from impasto.dataset.unused import EXPLANATIONS, Reason
 from impasto.settings.data import CaptionLines
 
 _MAX_NAMES = 5
@@ -47,6 +49,10 @@ def _kinds(names: Iterable[str]) -> list[str]:
     return sorted(kinds, reverse=True) or ["picture"]
 
 
+def caption_example(names: Iterable[str]) -> str:
+    return "cat.txt for cat.mp4" if _kinds(names) == ["clip"] else "cat.txt for cat.jpg"
+
+
 def listed(names: Sequence[str]) -> str:
     rest = len(names) - _MAX_NAMES
     return ", ".join(names[:_MAX_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
@@ -70,10 +76,41 @@ def missing_caption_notices(scan: Scan) -> Iterator[str]:
     if missing and len(missing) == len(usable):
         yield (
             f"No {media_noun(missing)} in {scan.root} has a caption. "
-            "To give one, put a text file beside it: cat.txt for cat.jpg."
+            f"To give one, put a text file beside it: {caption_example(missing)}."
         )
     elif missing:
         yield f"No caption for {counted_media([item.timing for item in bare])}: {listed(missing)}."
+
+
+def unused_files(scan: Scan) -> dict[Reason, list[str]]:
+    paths = defaultdict(list)
+    for path, reason in scan.unused:
+        paths[reason].append(path)
+    return paths
+
+
+def unused_notices(scan: Scan) -> Iterator[str]:
+    for reason, paths in unused_files(scan).items():
+        problem, remedy = EXPLANATIONS[reason]
+        yield f"{counted(len(paths), 'file')} {problem}: {listed(paths)}. {remedy}"
+
+
+def _repeats_notices(scan: Scan) -> Iterator[str]:
+    usable = [(PurePosixPath(item.path).parent, item.repeats) for item in scan.items if item.usable]
+    epoch = sum(repeats for _, repeats in usable)
+    folders = Counter(usable)
+    names = []
+    for (folder, times), count in sorted(folders.items(), key=lambda each: -each[0][1] * each[1]):
+        share = f", {times * count / epoch:.0%} of what is shown" if len(folders) > 1 else ""
+        names += [f"{(scan.root / folder).name} ({times} times{share})"] * (times > 1)
+    if names:
+        yield f"Pictures are repeated as their folder's name asks: {listed(names)}."
+    parts = {scan.root.name, *(part for folder, _ in folders for part in folder.parts)}
+    if others := sorted(filter(is_date_or_size, parts)):
+        yield (
+            f"These folders' numbers are read as dates or sizes, not as repeats: {listed(others)}. "
+            "To repeat one, give it repeats in data.folders."
+        )
 
 
 def content_notices(scan: Scan) -> Iterator[str]:
@@ -98,10 +135,8 @@ def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator
     if scan.unreadable_folders:
         yield f"Folders that cannot be opened are left out: {listed(scan.unreadable_folders)}."
 
-    repeated = Counter((PurePosixPath(i.path).parent, i.repeats) for i in usable if i.repeats > 1)
-    if repeated:
-        names = [f"{(scan.root / folder).name} ({times} times)" for folder, times in repeated]
-        yield f"Pictures are repeated as their folder's name asks: {listed(names)}."
+    yield from unused_notices(scan)
+    yield from _repeats_notices(scan)
 
     guessed = [f"{i.path} ({guess})" for i in usable if (guess := i.caption.guessed_encoding)]
     if guessed:

@@ -1,6 +1,5 @@
 """What a folder holds: every picture with its size and caption, or why it cannot be used."""
 
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -14,19 +13,17 @@ from impasto.dataset.formats import is_clip
 from impasto.dataset.index import Measured, load_index, save_index, stamp_of
 from impasto.dataset.left_out import normal_name, read_left_out
 from impasto.dataset.masks import UnusableMask
-from impasto.dataset.metadata import read_metadata
+from impasto.dataset.metadata import add_sidecars, read_metadata
 from impasto.dataset.pictures import Size, UnusablePicture, open_file, reading_clip, unreadable
+from impasto.dataset.repeats import repeats_and_subject as repeats_and_subject
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.timing import Timing
+from impasto.dataset.unused import Unused
 from impasto.dataset.walk import find_pictures, has_side_file
 from impasto_common.progress import SILENT, Reporter
 
 MIN_SIDE = 32
-MAX_FOLDER_REPEATS = 1000
 LEFT_OUT = "It is left out by choice. Bring it back to train on it."
-
-# Not a number in a series (01_intro), a date (12_25_party) or a camera's folder (100_FUJI).
-_REPEATS_FOLDER = re.compile(r"(?!\d{3}_(?:FUJI|PANA)$)([1-9][0-9]*)_(?!\d+(?:[-_. ]|$))(.+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +54,7 @@ class Scan:
     unreadable_folders: tuple[str, ...]
     notices: tuple[str, ...] = ()  # About its metadata files.
     unread_clips: tuple[str, ...] = ()  # Where the scan was for pictures alone.
+    unused: tuple[Unused, ...] = ()  # Other files that look like media or captions.
 
 
 def scan_folder(
@@ -93,6 +91,15 @@ def list_folder(
     root = Path(root).expanduser().absolute()
     found = find_pictures(root, reporter, caption_extension=caption_extension)
     metadata = read_metadata(root, found.metadata_files, found.pictures)
+    wanted = {
+        picture: file
+        for picture, file in found.sidecars.items()
+        if not found.pictures[picture] and picture not in metadata.captions
+    }
+    add_sidecars(metadata, root, wanted)
+    unused = {*found.unused, *(Unused(file, "unused_table") for file in metadata.unused)}
+    outranked = {*found.sidecars.values()} - {*wanted.values()}
+    unused |= {Unused(file, "unused_sidecar") for file in outranked}
     left_out = {
         normal_name(folder) + name
         for folder in found.leaving_out
@@ -107,7 +114,8 @@ def list_folder(
             item = replace(item, left_out=True, problem=LEFT_OUT)
         items.append(_with_caption(root, item, metadata.captions.get(path)))
     unreadable_folders = tuple(sorted(found.unreadable_folders))
-    return Scan(root, tuple(items), unreadable_folders, tuple(metadata.notices))
+    notices = tuple(metadata.notices)
+    return Scan(root, tuple(items), unreadable_folders, notices, unused=tuple(sorted(unused)))
 
 
 def caption_is_as_listed(root: Path, item: Item) -> bool:
@@ -190,7 +198,7 @@ def _measured(item: Item, measured: Measured | None, problem: str | None) -> Ite
 
 
 def _with_caption(root: Path, item: Item, listed: Caption | None) -> Item:
-    """From its own file, else as `metadata.jsonl` lists it, else from its folder's name."""
+    """From its own file, else from a table or its JSON, else from its folder's name."""
     repeats, subject = repeats_and_subject([root.name, *item.path.split("/")[:-1]])
     if item.caption_name:
         try:
@@ -204,13 +212,3 @@ def _with_caption(root: Path, item: Item, listed: Caption | None) -> Item:
     if subject:
         return replace(item, repeats=repeats, caption=Caption((subject,)), caption_source="folder")
     return replace(item, repeats=repeats)
-
-
-def repeats_and_subject(folders: list[str]) -> tuple[int, str]:
-    """From the innermost folder that is named like 10_name."""
-    for folder in reversed(folders):
-        match = _REPEATS_FOLDER.fullmatch(folder)
-        if match and int(match[1]) <= MAX_FOLDER_REPEATS:
-            # A name that is not valid Unicode must not reach a tokenizer.
-            return int(match[1]), match[2].encode(errors="replace").decode().strip()
-    return 1, ""

@@ -151,6 +151,8 @@ class _Viewer:
     def __init__(self, stream: VideoStream) -> None:
         self.stream = stream
         self._turn: Image.Transpose | None = None
+        # A decoder overwrites these, even where only the container states them.
+        self._of_container = _colour_tags(stream)
 
     def _begin(self, first: av.VideoFrame) -> None:
         if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
@@ -170,13 +172,14 @@ class _Viewer:
             yield from alpha_decoder.decode(packet) if alpha_decoder else frames
 
     def picture(self, frame: av.VideoFrame) -> Image.Image:
-        context = self.stream.codec_context
-        space = from_code_points(context.color_primaries, context.color_trc)
+        tags = zip(_colour_tags(self.stream), self._of_container, strict=True)
+        primaries, curve, matrix = (outer if own == _UNSPECIFIED else own for own, outer in tags)
+        space = from_code_points(primaries, curve)
         has_alpha = any(component.is_alpha for component in frame.format.components)
         shallow, deep = ("rgba", "rgba64le") if has_alpha else ("rgb24", "rgb48le")
         samples = frame.reformat(
             format=deep if space else shallow,
-            src_colorspace=_matrix(frame, context.colorspace),
+            src_colorspace=_matrix(frame, matrix),
             # RGB has no matrix, but PyAV 14 heeds the source's only if this one differs from it.
             dst_colorspace=_FCC,
             src_color_range=frame.color_range,
@@ -189,6 +192,11 @@ class _Viewer:
             size = max(1, round(picture.width * shape)), picture.height
             picture = picture.resize(size, Image.Resampling.LANCZOS)
         return picture if self._turn is None else picture.transpose(self._turn)
+
+
+def _colour_tags(stream: VideoStream) -> tuple[int, int, int]:
+    context = stream.codec_context
+    return context.color_primaries, context.color_trc, context.colorspace
 
 
 def _alpha_decoder(stream: VideoStream) -> av.VideoCodecContext | None:

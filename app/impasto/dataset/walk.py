@@ -1,4 +1,4 @@
-"""Finds the pictures and clips under a folder, each with its side files, and reads none of them."""
+"""Finds the pictures and clips under a folder, each with its side files, and decodes none."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from impasto.dataset import formats
+from impasto.dataset.unused import TABLE_ENDINGS, Unused, why_unused
 from impasto_common.errors import Refused
 from impasto_common.progress import Reporter
 
@@ -24,6 +25,7 @@ _OTHER_TRAINERS_OUTPUT = {"_latent_cache", "_t_e_cache", "_controls"}
 _SIDE_PICTURE = re.compile(rf"(-(mask|cond)label\.\w+|{re.escape(PREVIEW_SUFFIX)})$", re.IGNORECASE)
 _RUN_FILES = {"config.toml", "events.jsonl"}
 _RUN_OUTPUT = {*_RUN_FILES, "samples", "checkpoints", "grid.png", "before-after.png"}
+_SAMPLE = re.compile(r"step-\d+|grid\.png")
 
 
 @dataclass
@@ -31,9 +33,11 @@ class Found:
     # By path below the root, with forward slashes: the name of its caption file, if any.
     pictures: dict[str, str | None] = field(default_factory=dict)
     masks: dict[str, str] = field(default_factory=dict)  # Likewise, for those that have one.
-    metadata_files: list[str] = field(default_factory=list)
+    sidecars: dict[str, str] = field(default_factory=dict)  # Likewise, the path of its JSON file.
+    metadata_files: list[str] = field(default_factory=list)  # Any other JSON or CSV.
     leaving_out: list[str] = field(default_factory=list)  # Folders with a LEFT_OUT_FILE.
     unreadable_folders: list[str] = field(default_factory=list)
+    unused: list[Unused] = field(default_factory=list)
 
 
 def find_pictures(
@@ -44,7 +48,7 @@ def find_pictures(
         raise Refused(cause, "Name the extension of the text files, such as .caption.")
     found = Found()
     files = 0
-    for prefix, entries in _folders(root, found.unreadable_folders):
+    for prefix, entries in _folders(root, found):
         reporter.progress("Looking for pictures", len(found.pictures))
         names = [entry.name for entry in entries if _is_picture(entry)]
         beside = [entry.name for entry in entries]
@@ -56,7 +60,8 @@ def find_pictures(
         found.pictures.update({prefix + name: captions.get(name) for name in names})
         masks = _paired(names, beside, MASK_SUFFIX)
         found.masks.update({prefix + name: mask for name, mask in masks.items()})
-        found.metadata_files += [prefix + n for n in beside if n.lower() == "metadata.jsonl"]
+        used = {*names, *captions.values(), *masks.values(), LEFT_OUT_FILE}
+        _sort_others(found, root, prefix, names, [name for name in beside if name not in used])
         if LEFT_OUT_FILE in beside:
             found.leaving_out.append(prefix)
         files += len(entries)
@@ -66,6 +71,23 @@ def find_pictures(
                 "Choose the folder that holds just the pictures to learn from.",
             )
     return found
+
+
+def _sort_others(
+    found: Found, root: Path, prefix: str, pictures: list[str], others: list[str]
+) -> None:
+    """Note the files of one folder that are not pictures, their captions or their masks."""
+    sidecars = _paired(pictures, others, ".json")
+    found.sidecars.update({prefix + picture: prefix + name for picture, name in sidecars.items()})
+    known = {each.lower() for name in pictures for each in (name, stem_of(name))}
+    for name in sorted({*others} - {*sidecars.values()}):
+        if name.lower().endswith(TABLE_ENDINGS):
+            found.metadata_files.append(prefix + name)
+        elif _SIDE_PICTURE.search(name):
+            if not name.endswith(PREVIEW_SUFFIX):
+                found.unused.append(Unused(prefix + name, "unused_side_picture"))
+        elif reason := why_unused(root / prefix / name, known):
+            found.unused.append(Unused(prefix + name, reason))
 
 
 def side_file(picture: Path, ending: str) -> Path:
@@ -105,7 +127,7 @@ def holds_pictures(folder: Path) -> bool:
         return any(not _is_hidden(entry) and _is_picture(entry) for entry in entries)
 
 
-def _folders(root: Path, unreadable: list[str]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+def _folders(root: Path, found: Found) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
     """Each folder once, as its path below the root and its visible files."""
     # Links wait until last, so that a picture is known by its real path where it has one.
     waiting = deque([""])
@@ -119,18 +141,25 @@ def _folders(root: Path, unreadable: list[str]) -> Iterator[tuple[str, list[os.D
         seen.add(real)
         try:
             with os.scandir(root / prefix) as listing:
-                entries = sorted((e for e in listing if not _is_hidden(e)), key=lambda e: e.name)
+                every = sorted(listing, key=lambda entry: entry.name)
         except OSError as error:
             if not prefix:
                 raise _not_a_folder(root, error) from error
-            unreadable.append(f"{prefix.rstrip('/')} ({error.strerror})")
+            found.unreadable_folders.append(f"{prefix.rstrip('/')} ({error.strerror})")
             continue
+        entries = [entry for entry in every if not _is_hidden(entry)]
+        # macOS keeps a file's attributes in a hidden namesake that begins with "._".
+        hidden = [e.name for e in every if _is_hidden(e) and not e.name.startswith("._")]
         if {entry.name for entry in entries} >= _RUN_FILES:
+            hidden += _strangers_among_samples(root / prefix)
             entries = [entry for entry in entries if entry.name not in _RUN_OUTPUT]
+        found.unused += [Unused(prefix + n, "unused_hidden") for n in hidden if _names_media(n)]
         files = []
         for entry in entries:
             if target := _absent_folder(entry):
-                unreadable.append(f"{prefix}{entry.name} (a link to {target}, which is not there)")
+                found.unreadable_folders.append(
+                    f"{prefix}{entry.name} (a link to {target}, which is not there)"
+                )
             elif not _is_folder(entry):
                 files.append(entry)
             elif entry.name.lower() not in _SYSTEM_FOLDERS | _OTHER_TRAINERS_OUTPUT:
@@ -138,6 +167,14 @@ def _folders(root: Path, unreadable: list[str]) -> Iterator[tuple[str, list[os.D
                     f"{prefix}{entry.name}/"
                 )
         yield prefix, files
+
+
+def _strangers_among_samples(run: Path) -> list[str]:
+    try:
+        names = sorted(file.name for file in (run / "samples").iterdir())
+    except OSError:
+        return []
+    return [f"samples/{name}" for name in names if not _SAMPLE.match(name)]
 
 
 def _not_a_folder(root: Path, error: OSError) -> Refused:
@@ -180,13 +217,7 @@ def _is_picture(entry: os.DirEntry[str]) -> bool:
     if "." in entry.name:
         return _names_media(entry.name)
     # Browsers save some pictures with no extension at all.
-    try:
-        if not entry.is_file():
-            return False
-        with Path(entry).open("rb") as file:
-            return formats.format_of(file.read(16)) is not None
-    except OSError:
-        return False
+    return formats.format_of(formats.first_bytes(Path(entry))) is not None
 
 
 def _names_media(name: str) -> bool:

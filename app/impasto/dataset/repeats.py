@@ -1,0 +1,50 @@
+"""Reads repeats and a subject from a folder that is named like `10_ohwx woman`."""
+
+import re
+from collections.abc import Sequence
+
+MAX_FOLDER_REPEATS = 1000
+
+# Not a number in a series (01_intro), or one of several numbers (12_25_party).
+_NUMBERED = re.compile(r"([1-9][0-9]{0,3})_(?!\d+(?:[-_. ]|$))(.+)")
+_CAMERA = re.compile(r"\d{3}_(FUJI|PANA|CANON|NIKON|SONY|OLYMP|RICOH|GOPRO|APPLE)")
+_PICTURE_SIDES = (256, 384, 480, 512, 576, 640, 720, 768, 832, 896, 960)
+# A unit counts where it is a word of its own, and not the trigger of "10_px woman".
+_MEASURE = re.compile(
+    r"(px|pixels?|dpi|ppi|fps|mm|cm|mp|[kmg]b|bit|iso|percent|degrees|p|k|sec|seconds|minutes)"
+    r"([-_.].*)?|(x|by)[-_ ]?\d+.*|(years?|months?|weeks?|days?)([-_ ](old|ago|later).*)?",
+    re.IGNORECASE,
+)
+_MONTH = re.compile(
+    r"(jan(uary?|vier)?|feb(ruary?)?|mar(ch|s|zo)?|apr(il)?|ma[iy]|mayo|jun[ei]?|jul[yi]?"
+    r"|aug(ust)?|sep(t(ember|embre)?)?|o[ck]t(ober|obre|ubre)?|nov(ember|embre)?|de[cz](ember)?"
+    r"|märz|février|avril|juin|juillet|août|décembre|enero|febrero|abril|junio|julio|agosto"
+    r"|(sept|nov|dic)iembre)([-_. ,]*\d.*|[-_].*| (?P<rest>.*))?",
+    re.IGNORECASE,
+)
+# With a class after them, as in "10_april woman", these are a person.
+_FIRST_NAMES = ("jan", "april", "avril", "abril", "may", "mai", "june", "julio", "august", "mars")
+
+
+def repeats_and_subject(folders: Sequence[str]) -> tuple[int, str]:
+    """Read the innermost folder that is named like 10_name."""
+    for folder in reversed(folders):
+        if (match := _numbered(folder)) and not is_date_or_size(folder):
+            # A name that is not valid Unicode must not reach a tokenizer.
+            return int(match[1]), match[2].encode(errors="replace").decode().strip()
+    return 1, ""
+
+
+def is_date_or_size(folder: str) -> bool:
+    """Whether the name has the form of 10_name, but its number means something else."""
+    if not (match := _numbered(folder)):
+        return False
+    number, words = int(match[1]), match[2].strip()
+    if number <= 31 and (month := _MONTH.fullmatch(words)):
+        return not (month["rest"] and month[1].lower() in _FIRST_NAMES)
+    return number in _PICTURE_SIDES or bool(_MEASURE.fullmatch(words))
+
+
+def _numbered(folder: str) -> re.Match[str] | None:
+    match = None if _CAMERA.fullmatch(folder) else _NUMBERED.fullmatch(folder)
+    return match if match and int(match[1]) <= MAX_FOLDER_REPEATS else None
