@@ -35,6 +35,7 @@ from impasto.engine.saving import Saver, check_space
 from impasto.engine.sources import source_of_samples
 from impasto.engine.step import Training
 from impasto.engine.text_training import Tokens
+from impasto.engine.unused_weights import unused_weight_notices
 from impasto.runs import events, provenance
 from impasto.runs.checkpoints import Description, Saved, list_checkpoints, numerics
 from impasto.runs.resolve import resolved
@@ -115,6 +116,8 @@ def train(
         _check_base_weights(model, saves[-1], link)
     else:
         check_starting_adapter(family)
+        for notice in unused_weight_notices(model):
+            link.notice(notice)
     pictures = provenance.pictures_of(settings, data)
     if news := provenance.check_pictures(link.run, pictures):
         link.notice(news)

@@ -39,6 +39,7 @@ _RENAMES = {
 class Wan(CausalVaeFamily):
     """The 14B models take a first frame as extra channels; the 5B, in place of its own first."""
 
+    encoding_version = 2
     block_classes = ("WanTransformerBlock",)
     adapted_layers = r"blocks\.\d+\.(attn[12]|ffn)\..*"
     token_dimensions: ClassVar = {"hidden_states": 1, "temb": 1, "rotary_emb": 1}
