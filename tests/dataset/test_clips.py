@@ -106,7 +106,7 @@ def test_hdr_and_wide_gamut_clips_become_srgb(tmp_path, primaries, curve):
 
 def test_hdr_that_only_the_container_states(tmp_path):
     frame = np.dstack([quarters((255 * coded(COLOURS, 9, 16)).round()), quarters([255] * 3 + [0])])
-    tags = {"color_primaries": 9, "color_trc": 16}
+    tags = {"color_primaries": 9, "color_trc": 16, "colorspace": 6}
     plain_film(tmp_path / "a.mov", [frame] * 5, "prores_ks", "yuva444p10le", {}, **tags)
     assert_shows(read_picture(tmp_path / "a.mov"), [*COLOURS[:3], 255])
 
