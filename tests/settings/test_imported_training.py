@@ -113,12 +113,13 @@ def test_kohya_reads_its_folders_names_its_own_way(kohya, tmp_path):
     for name in [*names, "1_auto/i"]:
         put(tmp_path / f"img/{name}.png")
     put(tmp_path / "img/02_zxqv_man/h.png", caption="its own\nsecond line")
+    put(tmp_path / "img/02_zxqv_man/j.png", caption="\n")
     put(tmp_path / "img/3/scan.tiff")
     (tmp_path / "img/7_empty").mkdir()
     run = kohya(train_data_dir="img")
-    captions = {"a": "1950 pinup", "b": "zxqv_man", "c": "", "h": "its own", "i": "auto"}
+    captions = {"a": "1950 pinup", "b": "zxqv_man", "c": "", "h": "its own", "i": "auto", "j": ""}
     assert run.captions == {name: {text} for name, text in captions.items()}
-    assert run.seen() == {"a": 10, "b": 2, "c": 3, "h": 2, "i": 1}
+    assert run.seen() == {"a": 10, "b": 2, "c": 3, "h": 2, "i": 1, "j": 2}
     assert run.imported.differences == []
 
 
@@ -174,6 +175,15 @@ def test_kohyas_metadata_lists_the_pictures_and_captions(kohya, tmp_path):
     run = kohya(train_data_dir="img", in_json="meta.json", dataset_repeats=2)
     assert run.captions == {"a": {"a fox,snow"}, "b": {"dog"}}
     assert run.seen() == {"a": 2, "b": 2}
+
+
+def test_kohyas_rows_may_name_pictures_that_lie_elsewhere(kohya, tmp_path):
+    files = put(tmp_path / "img/a.png"), put(tmp_path / "img/sub/b.png"), "/gone/c.png"
+    rows = (json.dumps({"image_path": str(file), "caption": "a fox"}) for file in files)
+    put(tmp_path / "lists/rows.jsonl", "\n".join(rows).encode())
+    run = kohya({"metadata_file": "lists/rows.jsonl"})
+    assert run.captions == {"a": {"a fox"}, "b": {"a fox"}}
+    assert run.imported.differences == ["1 picture of rows.jsonl cannot be found."]
 
 
 def test_each_data_set_keeps_its_resolution_repeats_and_mirroring(kohya, tmp_path):

@@ -41,13 +41,13 @@ def read_caption_list(file: Path) -> dict[str, Caption]:
 def picture_names(names: Collection[str], pictures: Collection[str]) -> dict[str, str]:
     """Returns each name's picture. A name may lack its extension, or be of another machine."""
     known = {folded(stem_of(path)): path for path in pictures} | {folded(p): p for p in pictures}
-    found = {}
+    claims = []
     for name in names:
         parts = folded(name).split("/")
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        if picture := next((known[tail] for tail in tails if tail in known), None):
-            found[name] = picture
-    return found
+        claims += [(-start, name, known[t]) for start, t in enumerate(tails) if t in known][:1]
+    # Of two names that end alike, the one that loses fewer folders has the picture.
+    return {name: picture for picture, name in {p: n for _, n, p in sorted(claims)}.items()}
 
 
 def _lines(row: Any) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Applies a folder's options to its scan: which items count, how often, and with what caption."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -47,28 +48,37 @@ def selected(scan: Scan, folder: DataFolder) -> Scan:
     items = [item for item in scan.items if _is_taken(item.path, folder)]
     if not folder.name_repeats:
         items = [replace(item, repeats=1) for item in items]
-    scan = replace(
-        scan,
-        items=tuple(item if item.caption_name else _captioned(item, folder) for item in items),
-        unread_clips=tuple(path for path in scan.unread_clips if _is_taken(path, folder)),
-    )
-    return _only_listed(scan, folder) if folder.caption_list else scan
+    clips = tuple(path for path in scan.unread_clips if _is_taken(path, folder))
+    scan = replace(scan, items=tuple(items), unread_clips=clips)
+    from_list, notices = _listed(scan, folder)
+    items = [
+        item if item.caption_name else _captioned(item, folder, from_list)
+        for item in items
+        if item.path in from_list or not folder.caption_list
+    ]
+    return replace(scan, items=tuple(items), notices=(*scan.notices, *notices))
 
 
 def recaptioned(scan: Scan, folder: DataFolder) -> Scan:
     """Finishes what `selected` began: caption files that are blank or unwanted give way."""
     unread = [item.path for item in scan.items if has_unread_caption(item, folder)]
-    notice = (
-        f"The caption files of {counted(len(unread), 'picture')} are not read, since the folder's "
-        f"caption_source is {folder.caption_source}: {listed(unread)}."
+    why = (
+        "has a caption_list"
+        if folder.caption_list
+        else f"has caption_source {folder.caption_source}"
     )
-    items = (_captioned(item, folder) if item.caption_name else item for item in scan.items)
+    notice = (
+        f"The caption files of {counted(len(unread), 'picture')} are not read, since the folder "
+        f"{why}: {listed(unread)}."
+    )
+    from_list, _ = _listed(scan, folder)
+    items = (_captioned(i, folder, from_list) if i.caption_name else i for i in scan.items)
     return replace(scan, items=tuple(items), notices=(*scan.notices, *[notice] * bool(unread)))
 
 
 def has_unread_caption(item: Item, folder: DataFolder) -> bool:
-    """Whether the picture has a caption file that the folder's caption_source passes over."""
-    if not item.caption_name or folder.caption_source == "auto":
+    """Whether the picture has a caption file that the folder's options pass over."""
+    if not item.caption_name or (folder.caption_source == "auto" and not folder.caption_list):
         return False
     is_named = item.caption_name.lower().endswith(folder.caption_extension or ".txt")
     return not (folder.caption_source == "file" and is_named)
@@ -83,16 +93,19 @@ def _is_taken(path: str, folder: DataFolder) -> bool:
     return is_wanted and (folder.subfolders or "/" not in path)
 
 
-def _captioned(item: Item, folder: DataFolder) -> Item:
+def _captioned(item: Item, folder: DataFolder, from_list: Mapping[str, Caption]) -> Item:
+    default = Caption(lines_of(folder.default_caption))
+    if caption := from_list.get(item.path):
+        return _with(item, caption if caption.lines else default)
     if folder.caption_source == "filename":
         stem = PurePosixPath(item.path).stem.encode(errors="replace").decode()
         return _with(item, Caption(lines_of(stem)))
     if item.caption_name:
         is_own = not has_unread_caption(item, folder)
+        is_missing = folder.fill_blank_captions and not (item.caption.lines or item.caption_problem)
     else:
         is_own = folder.caption_source == "auto"
-    default = Caption(lines_of(folder.default_caption))
-    is_missing = not (item.caption.lines or item.caption_problem) or item.caption_source == "folder"
+        is_missing = not item.caption.lines or item.caption_source == "folder"
     return _with(item, default) if not is_own or (is_missing and default.lines) else item
 
 
@@ -108,15 +121,16 @@ def _with(item: Item, caption: Caption) -> Item:
     )
 
 
-def _only_listed(scan: Scan, folder: DataFolder) -> Scan:
-    assert folder.caption_list
+def _listed(scan: Scan, folder: DataFolder) -> tuple[dict[str, Caption], list[str]]:
+    """Returns the captions of the folder's caption_list by item, and notices of what it lacks."""
+    if not folder.caption_list:
+        return {}, []
     file = scan.root / folder.caption_list.expanduser()
     captions = read_caption_list(file)
     pictures = picture_names(captions, [item.path for item in scan.items])
     by_path = {pictures[name]: caption for name, caption in captions.items() if name in pictures}
-    items = (_captioned(_with(i, by_path[i.path]), folder) for i in scan.items if i.path in by_path)
     absent = [name for name in captions if name not in pictures]
     others = [item.path for item in scan.items if item.path not in by_path]
     notices = [f"{file.name} lists files that are not there: {listed(absent)}."] * bool(absent)
     notices += [f"Not in {file.name}, and so not trained: {listed(others)}."] * bool(others)
-    return replace(scan, items=tuple(items), notices=(*scan.notices, *notices))
+    return by_path, notices

@@ -1,22 +1,27 @@
 """Fits an imported config's folders to the files that are in them."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from impasto.catalog.families import FamilySpec
+from impasto.dataset.caption_list import read_caption_list
 from impasto.dataset.folder_options import extension_of, has_unread_caption, selected
 from impasto.dataset.notices import counted
 from impasto.dataset.scan import Item, list_folder
 from impasto.dataset.sources import read_source
 from impasto.settings.data import MAX_REPEATS, DataFolder
 from impasto.settings.importers.conversion import Choice, Conversion, Folder
+from impasto.settings.importers.files import find
 from impasto.settings.layers import build_settings
 from impasto_common.errors import Refused
 from impasto_common.progress import Reporter
 
 
 def fit_folders(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> None:
+    for folder in conversion.folders:
+        _fit_list(conversion, folder)
     found = [(folder, _items(folder)) for folder in conversion.folders]
     # The trainers pass over a folder with no pictures, and a run here would refuse it.
     if any(items for _, items in found):
@@ -46,6 +51,24 @@ def _items(folder: Folder) -> list[Item] | None:
             scan = list_folder(options.path, caption_extension=options.caption_extension)
             return list(selected(scan, options).items)
     return None
+
+
+def _fit_list(conversion: Conversion, folder: Folder) -> None:
+    """A list may name its pictures by whole paths, which lead out of the folder."""
+    if not (choice := folder.options.get("caption_list")):
+        return
+    with contextlib.suppress(Refused, ValueError):
+        names = read_caption_list(Path(choice.value))
+        places = [
+            find(f"{folder.path}/{n}", conversion.file) or find(n, conversion.file) for n in names
+        ]
+        if parents := {place.parent for place in places if place}:
+            is_inside = all(parent.is_relative_to(folder.path) for parent in parents)
+            if not is_inside or conversion.tool == "ai-toolkit":
+                folder.path = os.path.commonpath(list(parents))
+        if lost := len(names) - len(_items(folder) or ()):
+            reason = f"{counted(lost, 'picture')} of {Path(choice.value).name} cannot be found."
+            conversion.differs(reason, choice.sources)
 
 
 def _fit_extensions(folder: Folder, items: list[Item]) -> None:

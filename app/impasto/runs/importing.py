@@ -144,7 +144,7 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
 
     def build() -> TrainingSet:
         layer = _layer(conversion)
-        tables = {name: layer[name] for name in ("data", "prior", "validation") if name in layer}
+        tables: Layer = {name: layer[name] for name in ("data", "prior") if name in layer}
         tables["validation"] = {"pictures": conversion.value("validation.pictures", 0)}
         return build_training_set(build_settings(spec.recipe, tables), spec.bucket_step, reporter)
 

@@ -35,7 +35,7 @@ class DataFolder(Table):
     resolution: Whole | None = setting(
         None, "The one resolution of this folder, no higher than data.resolution.", ge=32, le=4096
     )
-    flip: bool | None = setting(None, "In place of data.flip.")
+    flip: bool | None = setting(None, "Mirror its pictures at random, in place of data.flip.")
     trigger: str | None = setting(None, "A trigger word for this folder, in place of data.trigger.")
     trigger_insertion: Literal["tag", "word", "off"] = setting(
         "tag",
@@ -45,7 +45,9 @@ class DataFolder(Table):
     masks: FilePath | None = setting(
         None, "A folder of masks named like the pictures. A relative one starts at `path`."
     )
-    mask_source: Literal["alpha", "off"] | None = setting(None, "In place of data.masks.")
+    mask_source: Literal["alpha", "off"] | None = setting(
+        None, "Its masks are the transparency, or there are none, in place of data.masks."
+    )
     invert_masks: bool = setting(
         False, "Black is what is learned, in the folder of masks or in the transparency."
     )
@@ -76,14 +78,21 @@ class DataFolder(Table):
         "A JSON file of sd-scripts or ai-toolkit that lists the pictures to train, with their "
         "captions. A relative one starts at `path`.",
     )
-    default_caption: str = setting("", "For pictures whose caption is missing or blank.")
+    default_caption: str = setting("", "For pictures that have no caption of their own.")
+    fill_blank_captions: bool = setting(True, "A blank caption file gets default_caption too.")
     caption_prefix: str = setting("", "Put before every caption, with a space.")
     caption_suffix: str = setting("", "Put after every caption, with a space.")
-    caption_lines: CaptionLines | None = setting(None, "In place of data.caption_lines.")
-    caption_dropout: Number | None = setting(None, "In place of data.caption_dropout.", ge=0, le=1)
+    caption_lines: CaptionLines | None = setting(
+        None, "Which lines of a caption are trained, in place of data.caption_lines."
+    )
+    caption_dropout: Number | None = setting(
+        None, "The share trained with no caption, in place of data.caption_dropout.", ge=0, le=1
+    )
     wildcards: bool = setting(False, "{red|blue} is one of the two. {{ and }} are plain braces.")
-    shuffle_tags: bool | None = setting(None, "In place of data.shuffle_tags.")
-    keep_tags: Whole | None = setting(None, "In place of data.keep_tags.", ge=0)
+    shuffle_tags: bool | None = setting(None, "Shuffle its tags, in place of data.shuffle_tags.")
+    keep_tags: Whole | None = setting(
+        None, "Leading tags that stay first, in place of data.keep_tags.", ge=0
+    )
     tag_separator: str = setting("", "Tags are split here for shuffling. At commas, unless set.")
     tag_joiner: str = setting(",", "Shuffled tags are joined with this and a space.")
     keep_tags_separator: str = setting(

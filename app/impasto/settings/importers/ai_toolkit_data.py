@@ -1,12 +1,10 @@
 """ai-toolkit's data sets and sample prompts."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from impasto.settings.importers import folders
 from impasto.settings.importers.conversion import Choice, Folder
-from impasto.settings.importers.files import find, read_document
 from impasto.settings.importers.samples import TOOLKIT_FLAGS, prompt_line, put_samples
 from impasto.settings.importers.section import Section
 from impasto.settings.values import listed
@@ -27,7 +25,8 @@ def add_data_set(data: Section) -> None:
     extensions = f"{_PICTURES} {_CLIPS}" if has_clips else _PICTURES
     folder = folders.add_folder(data, key, data.choice(data.flag("is_reg"), "is_reg"), extensions)
     if folder.path.lower().endswith(".json"):
-        _add_list(data, key, folder)
+        folder.path = str(Path(folder.path).parent)
+        folders.add_caption_list(folder, data, key)
     # It adds a mirrored copy of each picture.
     copies = 2 if data.flag("flip_x") else 1
     repeats = max(1, data.whole("num_repeats", 1)) * copies
@@ -38,18 +37,6 @@ def add_data_set(data: Section) -> None:
     _add_masks(data, folder)
     _add_before(data, folder)
     _put_frames(data)
-
-
-def _add_list(data: Section, key: str, folder: Folder) -> None:
-    """The data set is a file of pictures' paths and captions."""
-    file = Path(folder.path)
-    document = read_document(file) if file.is_absolute() and os.path.isfile(file) else {}  # noqa: PTH113
-    names = document if isinstance(document, dict) else ()
-    found = [path.parent for name in names if (path := find(name, data.conversion.file))]
-    drives = {path.anchor for path in found}
-    folder.path = os.path.commonpath(found) if len(drives) == 1 else str(file.parent)
-    folder.options["caption_list"] = data.choice(str(file), key)
-    del folder.options["caption_source"]
 
 
 def _add_captions(data: Section, folder: Folder) -> None:

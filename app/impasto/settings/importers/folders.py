@@ -30,6 +30,11 @@ def add_path_option(folder: Folder, option: str, section: Section, key: str) -> 
         folder.options[option] = section.choice(path, key)
 
 
+def add_caption_list(folder: Folder, section: Section, key: str) -> None:
+    add_path_option(folder, "caption_list", section, key)
+    del folder.options["caption_source"]
+
+
 def add_caption_extension(folder: Folder, section: Section, key: str, default: str) -> None:
     extension = "." + (section.text(key, default) or default).lower().lstrip(".")
     if extension == ".txt":
@@ -77,6 +82,8 @@ def settle_folders(conversion: Conversion) -> None:
         if option != "keep_tags" or conversion.value("data.shuffle_tags"):
             _settle_option(conversion, option, key)
     for folder in conversion.folders:
+        if "default_caption" not in folder.options:
+            folder.options.pop("fill_blank_captions", None)
         for option, choice in list(folder.options.items()):
             if choice.value == DataFolder.model_fields[option].default and option != "repeats":
                 del folder.options[option]

@@ -85,7 +85,7 @@ def _add_subset(subset: Section, earlier: list[Folder]) -> None:
     folder.options["repeats"] = subset.choice(subset.whole(key, 1), key)
     if listing:
         folder.path = folder.path or str(Path(listing).parent)
-        _add_list(subset, "metadata_file", folder)
+        folders.add_caption_list(folder, subset, "metadata_file")
     else:
         folder.options["subfolders"] = Choice(False, [])
         folders.add_text_option(folder, "default_caption", subset, "class_tokens")
@@ -93,11 +93,6 @@ def _add_subset(subset: Section, earlier: list[Folder]) -> None:
     if subset.name("conditioning_data_dir").startswith("datasets["):
         folders.add_path_option(folder, "masks", subset, "conditioning_data_dir")
     _add_options(subset, folder)
-
-
-def _add_list(section: Section, key: str, folder: Folder) -> None:
-    folders.add_path_option(folder, "caption_list", section, key)
-    del folder.options["caption_source"]
 
 
 def _add_parent(args: Section, key: str, is_regularisation: bool) -> None:
@@ -108,7 +103,7 @@ def _add_parent(args: Section, key: str, is_regularisation: bool) -> None:
     if not parent.path:
         return
     if args.text("in_json"):
-        _add_list(args, "in_json", parent)
+        folders.add_caption_list(parent, args, "in_json")
         repeats = max(1, args.whole("dataset_repeats", 1))
         parent.options["repeats"] = args.choice(repeats, "dataset_repeats")
         return
@@ -171,6 +166,7 @@ def _add_options(subset: Section, folder: Folder) -> None:
 
 def _add_captions(subset: Section, folder: Folder) -> None:
     options = folder.options
+    options["fill_blank_captions"] = Choice(False, [])
     # It still takes its old misspelling.
     key = "caption_extention" if subset.text("caption_extention") else "caption_extension"
     subset.idle("caption_extension", "keep_tokens_separator")

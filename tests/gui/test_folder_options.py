@@ -1,0 +1,12 @@
+from impasto.settings.preferences import load_preferences
+
+
+def test_more_options_reach_the_folder(open_window, remember, pictures):
+    remember(pictures)
+    window = open_window()
+    window.click("Train")
+    window.choose("Options", "More options for sunsets…")
+    window.see("Name repeats")
+    window.choose("as on the Train page", "yes")
+    window.click("Save")
+    window.until(lambda: load_preferences()[0].draft.folders[0].options == {"flip": "yes"})
