@@ -84,8 +84,8 @@ def test_a_list_of_captions_names_what_it_lacks(tmp_path, encoding):
     (tmp_path / "list.jsonl").write_bytes(text.encode(encoding))
     built = build([{"path": tmp_path, "caption_list": "list.jsonl"}])
     assert [(each.file.name, each.captions) for each in built.train] == [("a.png", ("Füchse",))]
-    assert "not there: gone.png" in built.notices[0]
-    assert "not trained: b.png" in built.notices[1]
+    assert "not there: gone.png" in built.notices[-2]
+    assert "not trained: b.png" in built.notices[-1]
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '{"a": "text"}', '{"a": {"caption": 1}}', None])

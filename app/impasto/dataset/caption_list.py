@@ -10,8 +10,8 @@ from typing import Any
 
 from impasto.dataset.captions import Caption, lines_of
 from impasto.dataset.encodings import decode_text
+from impasto.dataset.tables import PICTURE_KEYS, Row, json_rows
 from impasto.dataset.walk import folded, stem_of
-from impasto_common.documents import load_json
 from impasto_common.errors import Refused
 
 _FORM = 'It should look like {"cat.jpg": {"caption": "a cat"}}, in UTF-8.'
@@ -21,21 +21,16 @@ def read_caption_list(file: Path) -> dict[str, Caption]:
     """Returns the captions by their pictures' paths, as written but with forward slashes."""
     try:
         text, guess = decode_text(file.read_bytes())
-        if file.suffix.lower() == ".jsonl":
-            rows = [load_json(line) for line in text.split("\n") if line.strip()]
-            listed = {row["image_path"]: row for row in rows}
-        else:
-            listed = load_json(text)
-        return {
-            path.replace("\\", "/"): Caption(_lines(row), guess) for path, row in listed.items()
-        }
+        rows = json_rows(text, bare_text=False)
+        captions = {_name(row): Caption(_lines(row.values), guess) for row in rows}
     except OSError as error:
         cause = f"The list of captions {file} cannot be opened: {error.strerror}."
         raise Refused(cause, "Check data.folders.caption_list.") from error
     except ValueError as error:
         raise Refused(f"The list of captions {file} cannot be read: {error}.", _FORM) from error
-    except (KeyError, TypeError, AttributeError) as error:
-        raise Refused(f"{file} is not a list of pictures and captions.", _FORM) from error
+    if not captions:
+        raise Refused(f"{file} lists no pictures.", _FORM)
+    return captions
 
 
 def picture_names(names: Collection[str], pictures: Collection[str]) -> dict[str, str]:
@@ -50,10 +45,19 @@ def picture_names(names: Collection[str], pictures: Collection[str]) -> dict[str
     return {name: picture for picture, name in {p: n for _, n, p in sorted(claims)}.items()}
 
 
-def _lines(row: Any) -> tuple[str, ...]:
+def _name(row: Row) -> str:
+    names = [name for key in PICTURE_KEYS if isinstance(name := row.values.get(key), str)]
+    if row.problem or not names:
+        raise ValueError(f"{row.place} {row.problem or 'names no picture'}")
+    if not all(isinstance(row.values.get(key) or "", str) for key in ("caption", "tags")):
+        raise ValueError(f"{row.place} has a caption that is not text")
+    return names[0].replace("\\", "/")
+
+
+def _lines(row: dict[str, Any]) -> tuple[str, ...]:
+    text, tag_text = (row.get(key) or "" for key in ("caption", "tags"))
+    # A row may come with its tags after the caption already. Here every line gets them.
+    text = text.removesuffix(f", {tag_text}") if tag_text else text
     # Half of an escaped emoji is not valid Unicode, and must not reach a tokenizer.
-    caption, tags = (
-        lines_of((row.get(key) or "").encode(errors="replace").decode())
-        for key in ("caption", "tags")
-    )
+    caption, tags = (lines_of(each.encode(errors="replace").decode()) for each in (text, tag_text))
     return tuple(filter(None, (",".join(filter(None, (line, *tags))) for line in caption or [""])))
