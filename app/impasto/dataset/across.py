@@ -1,11 +1,13 @@
-"""Changes across all the folders of a gallery. Each folder keeps its own history."""
+"""Changes across all the folders of a gallery."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from impasto.dataset import journal
 from impasto.dataset.bulk import edit_captions
+from impasto.dataset.edit_locks import file_lock
 from impasto.dataset.left_out import bring_back, leave_out
 from impasto.dataset.tags import Edit
 from impasto_common.errors import Refused
@@ -61,8 +63,9 @@ def remove_masks(masks: Pictures, reporter: Reporter = SILENT) -> Tally:
         with journal.Change(Path(root), "Remove masks") as change:
             for file in files:
                 reporter.progress("Removing masks", removed, sum(map(len, masks.values())))
-                change.write(Path(file), None)
-                removed += 1
+                with file_lock(Path(root, file)):
+                    removed += os.path.lexists(Path(root, file))
+                    change.write(Path(file), None)
     return Tally(removed, [])
 
 

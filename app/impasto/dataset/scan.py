@@ -15,7 +15,7 @@ from impasto.dataset.left_out import normal_name, read_left_out
 from impasto.dataset.masks import UnusableMask
 from impasto.dataset.metadata import add_sidecars, read_metadata
 from impasto.dataset.pictures import Size, UnusablePicture, open_file, reading_clip, unreadable
-from impasto.dataset.repeats import repeats_and_subject as repeats_and_subject
+from impasto.dataset.repeats import repeats_and_subject
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.timing import Timing
 from impasto.dataset.unused import Unused
