@@ -158,6 +158,12 @@ def test_one_experts_file_names_the_others(write):
     assert start_file(high, spec, "low_noise") == low
     assert start_file(high.with_stem("a"), spec, "high_noise") == high
     assert start_file(both, spec, "low_noise") == both
+    for names in (("c_HIGH_v2", "c_LOW_v2"), ("catHighNoise", "catLowNoise")):
+        high, low = (write(lora(FLUX), name) for name in names)
+        assert [start_file(low, spec, expert) for expert in experts] == [high, low]
+    heels, alone = (write(lora(FLUX), name) for name in ("high_heels", "d-high"))
+    assert start_file(heels, spec, "low_noise") == heels
+    assert start_file(alone, spec, "low_noise") == alone.with_stem("d-low")
 
 
 @pytest.mark.parametrize(

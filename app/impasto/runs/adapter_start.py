@@ -1,5 +1,6 @@
 """`adapter.start`: the settings that going on from an adapter file implies."""
 
+import re
 from pathlib import Path
 
 from impasto.catalog.families import FamilySpec
@@ -10,6 +11,12 @@ from impasto.settings.layers import BadSetting, Layer, build_settings
 from impasto.settings.model import Settings
 from impasto_common.errors import Refused
 
+# As trainers and their users name Wan 2.2's two files: high_noise, HIGH, catHighNoise.
+_EXPERT_MARK = re.compile(
+    r"(?:(?<![a-zA-Z])(?:high|low)|High|Low)(?=noise|[^a-z]|$)"
+    r"|(?<![A-Z])(?:HIGH|LOW)(?=NOISE|[^a-zA-Z]|$)"
+)
+
 
 def start_settings(given: Settings, spec: FamilySpec) -> Layer:
     """A layer to lay over the user's own. Their alpha stays: the weights are scaled to suit it."""
@@ -18,6 +25,11 @@ def start_settings(given: Settings, spec: FamilySpec) -> Layer:
     path = given.adapter.start.expanduser().absolute()
     try:
         paths = {start_file(path, spec, expert) for expert in spec.components.experts or [""]}
+        if path.exists() and (lacking := [each for each in paths if not each.exists()]):
+            raise Refused(
+                f"{path.name} is for one expert, and the other's file, {lacking[0]}, is missing.",
+                "Put it there, or train the one expert alone with model.expert.",
+            )
         files = [read_start(each, spec) for each in sorted(paths)]
         file = max(files, key=lambda file: file.rank)
         if len({(each.method, each.factor) for each in files}) > 1:
@@ -44,12 +56,21 @@ def start_settings(given: Settings, spec: FamilySpec) -> Layer:
 
 
 def start_file(path: Path, spec: FamilySpec, expert: str) -> Path:
-    """Naming one expert's file names the others' beside it. Any other file starts them all."""
+    """Find an expert's file beside the one that is named for the other. Any other starts both."""
     if not expert:
         return path
-    for other in spec.components.experts:
-        if other in path.name:
-            return path.with_name(path.name.replace(other, expert))
+    whole = f"{path.parent.name}/{path.stem}"
+    for mark in reversed(list(_EXPERT_MARK.finditer(whole))):
+        case = str.upper if mark[0].isupper() else str.title if mark[0].istitle() else str.lower
+        before, after = whole[: mark.start()], whole[mark.end() :]
+        pair = {
+            f"{level}_noise": path.parent.parent / f"{before}{case(level)}{after}{path.suffix}"
+            for level in ("high", "low")
+        }
+        # Without a twin, `high_heels` names no expert, but `cat_high` and `high_noise_v2` do.
+        is_sure = "/" not in after and re.match(r"(?i).?noise|$", after)
+        if is_sure or all(file.exists() for file in pair.values()):
+            return pair[expert]
     return path if path.exists() else exported_files(path, [expert])[expert]
 
 
