@@ -71,6 +71,12 @@ def test_captioning_then_a_bulk_edit_that_is_undone_after_a_restart(
     window.see("mine, red theme")
     assert captions(folder) == written
 
+    window.see("Put back 1 file.")
+    window.choose("Folders", "Add a folder…")
+    window.give_path(save_pictures(tmp_path / "more", d=(0, 250, 0)))
+    window.see("4 pictures in data, more")
+    assert not window.shown("Put back 1 file.")
+
 
 def test_a_copy_is_left_out_and_a_mask_is_made_and_painted(open_window, remember, tmp_path):
     folder = tmp_path / "data"

@@ -74,7 +74,7 @@ class Naming(BaseModel):
             if (stack, number) == ("middle_block", "1"):
                 return [f"mid_block.attentions.0.{layer}"]
             stack = self.blocks.get(stack, stack)
-            layers = self.layers.get(layer) or self.parts.get(layer, [layer])
+            layers = self.layers.get(layer) or self.parts.get(layer) or (layer,)
             return [f"{stack}.{number}.{each}" for each in layers]
         return [name]
 

@@ -58,7 +58,7 @@ class PeftConfig:
     def rank(self, layer: str) -> float | None:
         """Return the rank that the config gives a layer, which is named as in the file."""
         scaling, name = self._place(layer)
-        return scaling and _matching(scaling.ranks, name, scaling.rank)
+        return _matching(scaling.ranks, name, scaling.rank) if scaling else None
 
     def scale(self, layer: str, rank: int | None) -> float:
         """Return what the layer's change is multiplied by. A whole LoKr factor has no `rank`."""

@@ -44,7 +44,7 @@ class DataPage(Page):
         self._header = Header(self, "Data")
         self._gallery = Gallery()
         self._request: Request | None = None
-        self._folders: list[Path] = []
+        self._folders: list[str] = []
         self._reading: Job | None = None
         # What was typed and is not in its file yet, with the entry as it was when typing began.
         self._unsaved: dict[Path, tuple[Entry, str]] = {}
