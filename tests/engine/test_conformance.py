@@ -89,8 +89,9 @@ def test_the_stock_scheduler_fed_our_targets_ends_on_the_clean_latent(rig, famil
 
 def test_loss_and_gradients_equal_pefts(rig, family):
     rig = rig(family).disturb_adapter()
-    (batch,), adapter = rig.batches().training(1), rig.denoiser.adapter
-    loss, gradient = rig.loss_and_gradient(batch)
+    batches, adapter = rig.batches(), rig.denoiser.adapter
+    (batch,) = batches.training(1)
+    loss, gradient = (each / batches.step_weight(1) for each in rig.loss_and_gradient(batch))
 
     stock = load(rig.model, rig.model.spec.components.denoiser, rig.device, rig.dtype)
     config = peft.LoraConfig(r=4, lora_alpha=3, target_modules="|".join(adapter.layers))

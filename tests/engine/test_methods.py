@@ -89,9 +89,10 @@ def test_prior_batches_are_held_to_the_frozen_models_prediction(rig):
     epoch = [batch for step in range(1, 11) for batch in batches.training(step)]
     priors = [batch for batch in epoch if "target" not in batch]
     assert 4 <= len(priors) <= 6
+    weight = 0.5 * batches.step_weight(1 + [each is priors[0] for each in epoch].index(True))
     frozen = load(rig.model, "unet", rig.device, rig.dtype)
     ours, target = (rig.family.predict(m, priors[0]) for m in (rig.denoiser.module, frozen))
-    assert_near(rig.denoiser.loss(priors[0]), 0.5 * torch.nn.functional.mse_loss(ours, target))
+    assert_near(rig.denoiser.loss(priors[0]), weight * torch.nn.functional.mse_loss(ours, target))
 
 
 def test_regularisation_pictures_count_by_the_prior_weight(rig, pictures, tmp_path):
@@ -101,11 +102,14 @@ def test_regularisation_pictures_count_by_the_prior_weight(rig, pictures, tmp_pa
     )
     batches = rig("sd15", f"data.folders={folders}", "prior.weight=0.25").batches()
     weights = {
-        (batch["noisy"].shape[-2:] == (8, 8), batch["weight"].sum().item())
+        (batch["noisy"].shape[-2:] == (8, 8), weight)
         for step in range(1, 11)
         for batch in batches.training(step)
+        for weight in batch["weight"].tolist()
     }
-    assert weights == {(False, 1), (True, 0.25)}
+    (_, own), (_, prior) = sorted(weights)
+    assert weights == {(False, own), (True, prior)}
+    assert prior == 0.25 * own
 
 
 @pytest.mark.parametrize(
@@ -135,14 +139,15 @@ def test_a_run_that_stops_improving_ends_early_even_if_it_was_paused(rig, monkey
     assert rig.run.adapter("tiny").exists()
 
 
-def test_losses_on_other_data_do_not_end_a_run(rig, monkeypatch):
+def test_losses_on_other_data_do_not_end_a_run(rig, pictures, monkeypatch):
     options, losses = ["validation.every=1", "validation.patience=1"], [3.0, 2.0, 1.0, 9.0, 8.0]
     first = rig("ddpm", "train.steps=2", *options)
     monkeypatch.setattr(
         Predictor, "evaluate", lambda *_: torch.tensor(losses[len(first.events("validation"))])
     )
     first.train()
-    assert len(rig("ddpm", "validation.pictures=2", *options).train().losses()) == 4
+    paint_sunsets(pictures / "more", 2, ((96, 96),), seed=5)
+    assert len(rig("ddpm", *options).train().losses()) == 4
 
 
 def test_half_an_update_is_not_saved_and_a_rehearsal_leaves_no_trace(rig, monkeypatch):

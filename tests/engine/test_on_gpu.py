@@ -77,6 +77,8 @@ def test_a_function_that_cannot_be_captured_runs_eagerly():
     results = [runner(waits_for_the_device, {"x": torch.full((2,), x)}) for x in (1.0, 2.0, 3.0)]
     assert [result[0].item() for result in results] == [2, 8, 18]
     assert len(notices) == 1
+    # torch.compile draws random inputs to time its kernels.
+    assert torch.rand(8, device="cuda").std() > 0
 
 
 def test_a_captured_run_that_streams_agrees_with_a_resident_one(rig):

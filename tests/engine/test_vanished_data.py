@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from impasto.dataset.pictures import UnusablePicture
+from impasto.dataset.digests import PictureChanged
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.link import Interrupted
 from impasto.runs.start import start_training
@@ -26,7 +26,7 @@ def test_during_caching_the_picture_is_named_and_nothing_is_trained_without_it(r
     # More than are read ahead.
     paint_sunsets(pictures / "more", 12, ((96, 96),))
     broken = rig("ddpm", *BUSY)
-    with pytest.raises(UnusablePicture, match=f"{re.escape(str(pictures))}.*that it is there"):
+    with pytest.raises(PictureChanged, match=f"{re.escape(str(pictures))}.*changed or removed"):
         broken.train(unplug_at("progress", "Encoding pictures", pictures))
     assert not broken.events("step")
     assert not pictures.exists()

@@ -61,7 +61,7 @@ def load_training(
         _measure_for_dora(denoiser)
 
     begin, step = functools.partial(_begin, denoiser), Step(denoiser, optimizer)
-    if expert_count(family) > 1:
+    if family.components.experts:
         # Before the first expert begins, since the others start from what the adapter holds now.
         step = ExpertsStep(denoiser, optimizer, bring, begin)
     if is_new:

@@ -92,6 +92,9 @@ class Runner:
                 finally:
                     graph.capture_end()
         except RuntimeError as error:
+            # A failed capture leaves the generator in capture mode, where every draw raises.
+            generator = torch.cuda.default_generators[self._stream.device.index]
+            generator.graphsafe_set_state(generator.clone_state())
             if is_shortage(error.__context__ or error):
                 raise torch.OutOfMemoryError(str(error.__context__ or error)) from None
             reason = str(error.__context__ or error).partition("\n")[0]
