@@ -77,7 +77,7 @@ def test_a_run_leaves_what_the_contract_promises(impasto, job, tmp_path):
     assert state_of(run).started == engine
 
     moved = (tmp_path / "my pictures").rename(tmp_path / "moved")
-    assert "--set data.folders=" in impasto("resume", run, status=2).stderr
+    assert "impasto relink" in impasto("resume", run, status=2).stderr
     impasto("resume", run, "--set", "train.steps=3", "--set", f"data.folders={moved}")
     assert state_of(run).saved_step == 3
     chosen = build_settings(read_choices(RunFolder(run)))

@@ -45,6 +45,9 @@ def test_the_config_gives_the_run_that_it_gave(stored):
         stored / "model",
         stored / "pictures",
     )
+    # The one default that has changed: a run waits for room, where it gave up after a minute.
+    assert (then["save"].pop("retry_seconds"), job.settings.save.retry_seconds) == (60, None)
+    assert RunFolder(stored / "run").settings().save.retry_seconds is None
     for table in ("adapter", "train", "noise", "validation", "sample", "save"):
         assert merge(now, then)[table] == now[table]
     assert read_left_out(stored / "pictures") == {"sunset-00005.png"}

@@ -230,7 +230,7 @@ def test_a_file_under_a_new_name_is_not_overwritten(run, resume):
 def test_an_output_folder_among_the_pictures_is_refused(start, layer, tmp_path):
     data = tmp_path / "old" / "cat"
     for taken in (data, data / "reg"):
-        with pytest.raises(Refused, match="is a folder of the pictures"):
+        with pytest.raises(Refused, match="is a folder of pictures"):
             start(RunFolder(taken), layer)
     start(RunFolder(data / "run"), layer)
 

@@ -42,7 +42,7 @@ def _check_holds_no_data(run: RunFolder, job: Resolved) -> None:
             holder.is_relative_to(run.path) for holder in holders
         )
         if is_among_them or any(map(root.is_relative_to, (run.samples, run.checkpoints))):
-            raise Refused(f"{run.path} is a folder of the pictures.", f"{_ELSEWHERE}.")
+            raise Refused(f"{run.path} is a folder of pictures to train on.", f"{_ELSEWHERE}.")
 
 
 def _check_name_is_free(run: RunFolder, job: Resolved) -> None:

@@ -15,6 +15,7 @@ from impasto.gui.widgets.controls import Button, Field, Lines, MenuItems, checkb
 from impasto.gui.widgets.forms import Choice, Rows
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, hint
+from impasto.runs.relinking import with_moved
 from impasto.settings.data import DataFolder
 from impasto.settings.draft import FOLDER_OPTIONS, DraftFolder, as_text
 from impasto_common.errors import Refused
@@ -34,12 +35,25 @@ def folder_items(window: Window) -> MenuItems:
         items = [
             *items,
             None,
+            *([] if browsing.is_folder(path) else [_locate_item(window, path)]),
             (f"Options for {path.name}…", partial(_change, window, folder, ask_folder_options)),
             (f"More options for {path.name}…", partial(_change, window, folder, _ask_for_more)),
             (f"Show {path.name} in the file manager", partial(_show, path)),
             (f"Stop using {path.name}", partial(_drop, window, folder)),
         ]
     return items
+
+
+def _locate_item(window: Window, path: Path) -> tuple[str, Callable[[], None]]:
+    def locate() -> None:
+        if found := dialogs.ask_folder(window, f"Where is {path.name}?", path.parent):
+            for folder in window.draft.folders:
+                layer = with_moved({"data": {"folders": [folder.layer()]}}, str(path), found)
+                (folder.options,) = layer["data"]["folders"]
+                folder.path = folder.options.pop("path")
+            window.draft_changed()
+
+    return f"Locate {path.name}…", locate
 
 
 def _change(
@@ -53,7 +67,8 @@ def _show(folder: Path) -> None:
     # The desktop's way would make it anew, and empty.
     if not browsing.is_folder(folder):
         raise Refused(
-            f"The folder {folder} does not exist.", "Plug its drive in, or stop using it."
+            f"The folder {folder} does not exist.",
+            "Plug its drive in, locate it, or stop using it.",
         )
     desktop.show_folder(folder)
 

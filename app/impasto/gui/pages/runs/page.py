@@ -75,4 +75,6 @@ class RunsPage(Page):
             self._empty.place(y=look.px(50), relwidth=1, relheight=1, height=-look.px(50))
             to_train = partial(self.window.show, "train")
             Button(self._empty.actions, "Set up a run", to_train, "primary").pack(side="left")
-            DemoButton(self._empty.actions, self.window, "plain").pack(padx=(look.s, 0))
+            demo = DemoButton(self._empty.actions, self.window, "plain")
+            demo.pack(side="left", padx=look.s)
+            Button(self._empty.actions, "Open runs…", self.window.open_runs).pack(side="left")
