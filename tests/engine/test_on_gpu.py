@@ -28,7 +28,9 @@ def moved(rig):
 
 
 def report(name, first, second):
-    worst = max(abs(a / b - 1) for a, b in zip(first.losses(), second.losses(), strict=True))
+    # A step of prior examples alone has a loss near zero, which is all rounding.
+    pairs = zip(first.losses(), second.losses(), strict=True)
+    worst = max(abs(a - b) / max(b, 1e-3) for a, b in pairs)
     print(f"\n{name}: the losses differ by at most {worst:.1e} of their size")
     return worst
 

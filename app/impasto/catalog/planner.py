@@ -19,14 +19,15 @@ Option = TypeVar("Option")
 _SHARES = [step / 20 for step in range(21)]
 # A plan that changes the numbers must be this much faster than an exact one to be preferred.
 _PRICE_OF_ROUNDING = 1.2
-# The cosine between each mode's adapter gradients and the exact ones: see docs/performance.md.
+# The cosine between each mode's adapter gradients and the exact ones, on the model where it is
+# lower: see docs/performance.md.
 _FAITHFULNESS: dict[tuple[WeightType, bool], float] = {
     ("full", False): 1,
     ("int8", False): 0.998,
     ("fp8", False): 0.984,
     ("fp8", True): 0.976,
     ("int8", True): 0.970,
-    ("nf4", False): 0.882,
+    ("nf4", False): 0.821,
 }
 _FAITHFUL_ENOUGH = 0.98
 _UNPINNED = {"memory": MemorySettings()}
