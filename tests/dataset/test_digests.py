@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from impasto.dataset import media
+from impasto.dataset import masks, media
 from impasto.dataset.digests import PictureChanged
 from tests.dataset.films import counter, film
 from tests.dataset.samples import build, encoded, put, quarters
@@ -58,3 +58,19 @@ def test_clips_and_before_pictures_are_checked_too(tmp_path):
     for read, example in ((media.read_frames, clip), (media.read_before, pair)):
         with pytest.raises(PictureChanged):
             read(example)
+
+
+@pytest.mark.parametrize("name", ["a-masklabel.png", "masks/a.png"])
+@pytest.mark.parametrize("while_decoding", [False, True])
+def test_nor_a_mask(tmp_path, monkeypatch, name, while_decoding):
+    put(tmp_path / "a.png")
+    (tmp_path / "masks").mkdir()
+    file, decode = put(tmp_path / name), masks.decode
+    (example,) = build([{"path": tmp_path, "masks": "masks"}]).train
+    assert masks.read_framed_mask(example).size == example.framing.bucket
+    if while_decoding:
+        monkeypatch.setattr(masks, "decode", lambda _, **how: decode(put(file, OTHER), **how))
+    else:
+        put(file, OTHER)
+    with pytest.raises(PictureChanged):
+        masks.read_framed_mask(example)

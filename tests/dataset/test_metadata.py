@@ -103,6 +103,9 @@ COCO = {
         ("captions.json", json.dumps({"version": 1, "data": ROWS})),
         ("captions.json", json.dumps(COCO)),
         ("metadata.json", PLAIN),
+        *(("metadata.csv", CSV.replace("file_name", key)) for key in ("name", "Image Filename")),
+        ("metadata.jsonl", PLAIN.replace('"file_name"', '"source": "c.png", "target"')),
+        ("metadata.csv", "image,tags\na.png,\"['a café', '{big}']\"\nsub/b.png,['猫']"),
         *(("metadata.jsonl", PLAIN.replace("file_name", key)) for key in ("video", "video_path")),
         (
             "meta_clean.json",
@@ -132,6 +135,8 @@ def test_a_table_of_another_name_is_announced_and_gives_way(tmp_path):
         ("hashes.json", '{"a.png": "d41d8c"}'),
         ("ratings.csv", "file_name,rating\na.png,good"),
         ("metadata.csv", "file_name,score,split\na.png,7.5,train"),
+        ("metadata.csv", "file_name,prompt,response\na.png,Describe it.,a cat"),
+        ("metadata.csv", "left,right,caption\na.png,sub/b.png,which"),
         ("a.json", '{"camera": "a phone"}'),
         ("a.json", '{"prompt": {"3": {"class_type": "KSampler"}}}'),
         ("a.json", '{"caption": "cut'),
@@ -190,3 +195,17 @@ def test_which_source_counts(tmp_path):
         *(("a.txt", "file"), ("b.caption", "file"), ("outer", "metadata"), ("folder", "folder")),
         *(("e.jpg.txt", "file"), ("e.txt", "file"), ("inner ?", "metadata")),
     ]
+
+
+@pytest.mark.parametrize("caption", ["1,000 birds,grey", '"Big" dog, small', "[trigger], a [b]"])
+@pytest.mark.parametrize("start", ["image,text\na.png,", 'image,n,text\n"a.png","1,5",'])
+def test_a_caption_without_quotation_marks_is_read_as_typed(tmp_path, start, caption):
+    put(tmp_path / "metadata.csv", f"{start}{caption}\n".encode())
+    assert read(tmp_path) == ([caption, ""], "")
+
+
+def test_a_downloaders_description_is_announced(tmp_path):
+    put(tmp_path / "a.png.json", b'{"title": "a.png", "description": "Thanks for looking!"}')
+    captions, notices = read(tmp_path)
+    assert captions == ["Thanks for looking!", ""]
+    assert "such as a.png.json, is the caption of 1 of" in notices

@@ -10,7 +10,7 @@ from typing import Any
 
 from impasto.dataset.captions import Caption, lines_of
 from impasto.dataset.encodings import decode_text
-from impasto.dataset.tables import PICTURE_KEYS, Row, json_rows
+from impasto.dataset.tables import Row, json_rows, names_in
 from impasto.dataset.walk import folded, stem_of
 from impasto_common.errors import Refused
 
@@ -46,7 +46,7 @@ def picture_names(names: Collection[str], pictures: Collection[str]) -> dict[str
 
 
 def _name(row: Row) -> str:
-    names = [name for key in PICTURE_KEYS if isinstance(name := row.values.get(key), str)]
+    names = names_in(row.values)
     if row.problem or not names:
         raise ValueError(f"{row.place} {row.problem or 'names no picture'}")
     if not all(isinstance(row.values.get(key) or "", str) for key in ("caption", "tags")):

@@ -60,6 +60,10 @@ def has_picture_extension(name: str) -> bool:
     return bool(_READABLE.fullmatch(PurePath(name).suffix.lower()) or why_unsupported(name))
 
 
+def names_media(name: str) -> bool:
+    return has_picture_extension(name) or is_clip(name)
+
+
 def is_clip(name: str) -> bool:
     return name.lower().endswith(CLIP_EXTENSIONS)
 

@@ -19,7 +19,9 @@ from impasto.dataset.tables import (
     json_document,
     json_row,
     json_rows,
+    names_in,
 )
+from impasto.dataset.unused import NAMED_FOR_CAPTIONS
 from impasto.dataset.walk import folded, stem_of
 
 MAX_METADATA_BYTES = 512 * 2**20
@@ -28,11 +30,11 @@ MAX_OTHER_BYTES = 32 * 2**20
 
 # sd-scripts' tools write meta_cap, meta_clean and meta_lat, each from the one before.
 _USUAL_NAME = re.compile(r"metadata|captions?|meta_(cap|cap_dd|clean|lat)")
-_NAMED_FOR_CAPTIONS = re.compile(r"meta|caption|prompt")
 _NO_CAPTIONS = (
     *(*PICTURE_KEYS, *CLIP_KEYS, "id", "url", "hash", "md5", "sha256", "split", "source"),
     *("license", "licence", "author", "date"),
 )
+_ANSWERS = ("response", "answer")
 _NUMBER = re.compile(r"[-+\d.,:/% ]+")
 
 
@@ -59,7 +61,7 @@ def read_metadata(root: Path, files: list[str], pictures: Collection[str]) -> Me
     outranked: Counter[tuple[str, str]] = Counter()
     for file in sorted(files, key=_rank, reverse=True):
         captions, notice = _read_table(root, file, finder)
-        if not captions and not _NAMED_FOR_CAPTIONS.search(_stem(file)):
+        if not captions and not NAMED_FOR_CAPTIONS.search(_stem(file)):
             metadata.unused.append(file)
             continue
         if notice:
@@ -85,18 +87,27 @@ def read_metadata(root: Path, files: list[str], pictures: Collection[str]) -> Me
 
 def add_sidecars(metadata: Metadata, root: Path, sidecars: Mapping[str, str]) -> None:
     """Read the JSON files of pictures that have no caption yet. `sidecars` is by picture."""
+    described = []
     for picture, file in sidecars.items():
         try:
             text, guess = _read_text(root / file, MAX_OTHER_BYTES)
             document = json_document(text)
-            values = {"caption": document} if isinstance(document, str) else document
-            lines = _caption_in(json_row("", values).values, any_column=False)
+            row = json_row("", {"caption": document} if isinstance(document, str) else document)
+            lines = _caption_in(row.values, any_column=False)
         except (OSError, ValueError, _BadRow):
             lines = ()
         if lines:
             metadata.captions[picture] = Caption(lines, guess)
+            if next(filter(row.values.get, CAPTION_KEYS), None) == "description":
+                described.append(file)
         else:
             metadata.unused.append(file)
+    # Downloaders and photo libraries write these, with whatever was said of the picture there.
+    if described:
+        metadata.notices.append(
+            f"The description in a JSON file beside it, such as {described[0]}, is the caption of "
+            f"{len(described):,} of the pictures. A caption file takes its place."
+        )
 
 
 def _stem(file: str) -> str:
@@ -112,7 +123,7 @@ def _rank(file: str) -> tuple[object, ...]:
 
 def _read_table(root: Path, file: str, finder: "_Finder") -> tuple[dict[str, Caption], str | None]:
     """Return the captions by picture, and a notice of what could not be used."""
-    is_for_captions = bool(_NAMED_FOR_CAPTIONS.search(_stem(file)))
+    is_for_captions = bool(NAMED_FOR_CAPTIONS.search(_stem(file)))
     try:
         limit = MAX_METADATA_BYTES if is_for_captions else MAX_OTHER_BYTES
         text, guess = _read_text(root / file, limit)
@@ -153,20 +164,19 @@ def _read_text(path: Path, limit: int) -> tuple[str, str | None]:
 
 
 def _names(row: Row) -> list[str]:
-    """A row may name a picture, a clip, or a clip and its first frame."""
     if row.problem:
         raise _BadRow(row.problem)
-    names = []
-    for keys in (PICTURE_KEYS, CLIP_KEYS):
-        cells = (row.values.get(key) for key in keys)
-        names += [cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()][:1]
-    if not names:
+    if not (names := names_in(row.values)):
         raise _BadRow("has no file_name or image_path")
     return names
 
 
 def _caption_in(values: dict[str, Any], *, any_column: bool) -> tuple[str, ...]:
     keys = [key for key in CAPTION_KEYS if key in values]
+    answers = [key for key in _ANSWERS if isinstance(values.get(key), str)]
+    if keys[:1] == ["prompt"] and answers:
+        # The prompt may be what a captioning model was asked, or what made the picture.
+        raise _BadRow(f"has both prompt and {answers[0]} (rename the right one to caption)")
     if not keys and any_column:
         # Hugging Face leaves the column's name free, and marks other files by theirs.
         keys = [

@@ -1,13 +1,16 @@
 """Splits a JSONL, JSON or CSV file of captions into rows, however its owner laid it out."""
 
+import ast
 import contextlib
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+from impasto.dataset.formats import names_media
 
 PICTURE_KEYS = (
     *("file_name", "image_path", "image", "filename", "file", "path"),
@@ -16,6 +19,9 @@ PICTURE_KEYS = (
 CLIP_KEYS = ("video_path", "video", "video_name", "video_file")
 CAPTION_KEYS = ("caption", "text", "prompt", "captions", "description", "tags")
 
+# Columns of the pictures that go with the one that a caption describes.
+_COMPANION = re.compile(r"source|src|input|init|before|edit_|control|cond|mask|ref|thumb|url")
+_LIST_OF_TEXTS = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
 _BEFORE_A_ROW = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
 _LAST_COMMA = re.compile(r",(?=\s*\}[\s,\]]*\Z)")
 _VALUE = re.compile(r"[^\s,\[\]]")
@@ -64,6 +70,17 @@ def json_row(place: str, value: object) -> Row:
     return Row(place, {_column(key): cell for key, cell in value.items()})
 
 
+def names_in(values: dict[str, Any]) -> list[str]:
+    """Find a row's picture, its clip, or both. Under an unknown key, one is told by its ending."""
+    texts = {_column(key): cell.strip() for key, cell in values.items() if isinstance(cell, str)}
+    known = (next(filter(None, map(texts.get, keys)), "") for keys in (PICTURE_KEYS, CLIP_KEYS))
+    if (names := list(filter(None, known))) or not _has_caption(values):
+        return names
+    others = (cell for key, cell in texts.items() if not _COMPANION.search(key))
+    names = list({cell for cell in others if names_media(cell)})
+    return names if len(names) == 1 else []
+
+
 def csv_rows(text: str, *, bare_text: bool) -> Iterator[Row]:
     """With `bare_text`, a file with no header has a name and a caption on each line."""
     lines = io.StringIO(text, newline=None).readlines()
@@ -74,21 +91,40 @@ def csv_rows(text: str, *, bare_text: bool) -> Iterator[Row]:
     start, delimiter, columns = layout
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        place = f"line {start + reader.line_num + 1}"
+        first = start + reader.line_num
+        place, problem = f"line {first + 1}", None
         try:
             cells = _trimmed(next(reader))
         except StopIteration:
             return
         except csv.Error as error:
-            yield Row(place, {}, f"has a stray quotation mark or is too long ({error})")
-            continue
-        if len(cells) > len(columns) and columns[-1] in CAPTION_KEYS:
-            # A caption that was typed without quotation marks runs to the end of its line.
-            cells[len(columns) - 1 :] = [f"{delimiter} ".join(cells[len(columns) - 1 :])]
+            cells, problem = [], f"has a stray quotation mark or is too long ({error})"
         if len(cells) > len(columns):
-            yield Row(place, {}, "has more cells than the header")
+            cells, problem = [], "has more cells than the header"
+        if problem and start + reader.line_num == first + 1:
+            cells = _with_unquoted_caption(lines[first], delimiter, columns)
+        if problem and not cells:
+            yield Row(place, {}, problem)
         elif cells and list(map(_column, cells)) != columns:
-            yield Row(place, dict(itertools.zip_longest(columns, cells, fillvalue="")))
+            pairs = itertools.zip_longest(columns, cells, fillvalue="")
+            yield Row(place, {column: _unpacked(cell) for column, cell in pairs})
+
+
+def _with_unquoted_caption(line: str, delimiter: str, columns: list[str]) -> list[str]:
+    """A last caption that was typed without quotation marks around it runs to the line's end."""
+    if columns[-1] not in CAPTION_KEYS or line.count('"') % 2:
+        return []
+    cell = rf' *("[^"]*"|[^"{delimiter}]*)[{delimiter}]'
+    match = re.match(cell * (len(columns) - 1) + "(.*)", line.rstrip(f"{delimiter} \n"))
+    return [*(each.strip('"') for each in match.groups()[:-1]), match.groups()[-1]] if match else []
+
+
+def _unpacked(cell: str) -> Any:
+    """pandas writes a list of tags or captions as Python shows it."""
+    if _LIST_OF_TEXTS.fullmatch(cell):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell)
+    return cell
 
 
 def _column(name: str) -> str:
@@ -97,7 +133,11 @@ def _column(name: str) -> str:
 
 def _has_name(value: dict[str, Any]) -> bool:
     names = (_column(key) for key, cell in value.items() if isinstance(cell, str))
-    return any(name in PICTURE_KEYS + CLIP_KEYS for name in names)
+    return any(name in PICTURE_KEYS + CLIP_KEYS for name in names) or bool(names_in(value))
+
+
+def _has_caption(columns: Iterable[str]) -> bool:
+    return any(_column(name) in CAPTION_KEYS for name in columns)
 
 
 def _json_values(text: str) -> Iterator[tuple[int, object]]:
@@ -157,12 +197,15 @@ def _coco_rows(images: list[Any], annotations: list[Any]) -> Iterator[Row]:
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     """Return where the rows start, the delimiter and the columns. A title may come first."""
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
-        for delimiter in _DELIMITERS:
-            columns = list(map(_column, _cells(line, delimiter)))
-            if len(columns) > 1 and _has_name(dict.fromkeys(columns, "")):
-                return number, delimiter, columns
-    return None
+    headers = [
+        (number, delimiter, columns)
+        for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1)
+        for delimiter in _DELIMITERS
+        if len(columns := list(map(_column, _cells(line, delimiter)))) > 1
+        and not any(map(names_media, columns))
+    ]
+    named = (each for each in headers if _has_name(dict.fromkeys(each[2], "")))
+    return next(itertools.chain(named, (each for each in headers if _has_caption(each[2]))), None)
 
 
 def _without_header(lines: list[str]) -> tuple[int, str, list[str]] | None:

@@ -61,6 +61,7 @@ EXPLANATIONS: dict[Reason, tuple[str, str]] = {
 }
 
 TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+NAMED_FOR_CAPTIONS = re.compile(r"meta|caption|prompt")
 _BY_ENDING: dict[Reason, str] = {
     "unused_archive": "zip|7z|rar|tar|tgz|gz|xz|zst|bz2|cb[rz7]|parquet|arrow",
     "unused_media": "pdf|ai|[ew]mf|ic(o|ns)|wdp|bpg|flif|dcm|fits|dpx|heics|swf|braw|r3d|ins[pv]"
@@ -70,7 +71,9 @@ _BY_ENDING: dict[Reason, str] = {
 _CAPTION_ENDING = re.compile(r"txt|text|captions?|cap|tags?|prompt|wd14.*|rtf|docx?|odt")
 _NO_CAPTION = re.compile(r"(read ?me|licen[cs]e|copying|credits|changelog)\b", re.IGNORECASE)
 # There can be one of these for each picture, so they are not opened.
-_NEVER_MEDIA = ("npz", "npy", "safetensors", "pt", "xmp", "aae", "db", "toml", "yaml", "thm", "lrv")
+_NEVER_MEDIA = ("npz", "npy", "safetensors", "pt", "xmp", "aae", "db", "thm", "lrv")
+# Settings, unless they are named for captions or after a picture.
+_STRUCTURED = ("toml", "yaml", "yml", "xml")
 
 
 def why_unused(file: Path, picture_names: Collection[str]) -> Reason | None:
@@ -78,6 +81,10 @@ def why_unused(file: Path, picture_names: Collection[str]) -> Reason | None:
     stem, ending = file.stem.lower(), file.suffix.lower().removeprefix(".")
     if ending in _NEVER_MEDIA:
         return None
+    if ending in _STRUCTURED:
+        if stem in picture_names:
+            return "unused_caption"
+        return "unused_table" if NAMED_FOR_CAPTIONS.search(stem) else None
     if _CAPTION_ENDING.fullmatch(ending) or (ending == "md" and stem in picture_names):
         if stem in picture_names:
             return "unused_caption"

@@ -43,7 +43,7 @@ class Found:
 def find_pictures(
     root: Path, reporter: Reporter, *, masks_too: bool = False, caption_extension: str | None = None
 ) -> Found:
-    if caption_extension and _names_media(f"caption{caption_extension}"):
+    if caption_extension and formats.names_media(f"caption{caption_extension}"):
         cause = f"{caption_extension} files are pictures or clips, and cannot hold captions."
         raise Refused(cause, "Name the extension of the text files, such as .caption.")
     found = Found()
@@ -93,7 +93,7 @@ def _sort_others(
 def side_file(picture: Path, ending: str) -> Path:
     """A name for this picture alone: cat.txt, or cat.jpg.txt where there is a cat.png too."""
     own = picture.with_name(picture.name + ending)
-    if os.path.exists(own) or _shares_its_stem(picture):  # noqa: PTH110 (it never raises)
+    if os.path.exists(own) or shares_its_stem(picture):  # noqa: PTH110 (it never raises)
         return own
     return picture.with_name(stem_of(picture.name) + ending)
 
@@ -109,7 +109,7 @@ def has_side_file(picture: Path, *endings: str) -> bool:
     return any(map(os.path.exists, files))
 
 
-def _shares_its_stem(picture: Path) -> bool:
+def shares_its_stem(picture: Path) -> bool:
     # Asked name by name: listing the folder for each of its pictures would take quadratic time.
     stem, own = os.fspath(picture.with_name(stem_of(picture.name))), picture.suffix.lower()
     clips = formats.CLIP_EXTENSIONS if formats.is_clip(picture.name) else ()
@@ -153,7 +153,9 @@ def _folders(root: Path, found: Found) -> Iterator[tuple[str, list[os.DirEntry[s
         if {entry.name for entry in entries} >= _RUN_FILES:
             hidden += _strangers_among_samples(root / prefix)
             entries = [entry for entry in entries if entry.name not in _RUN_OUTPUT]
-        found.unused += [Unused(prefix + n, "unused_hidden") for n in hidden if _names_media(n)]
+        found.unused += [
+            Unused(prefix + n, "unused_hidden") for n in hidden if formats.names_media(n)
+        ]
         files = []
         for entry in entries:
             if target := _absent_folder(entry):
@@ -190,7 +192,7 @@ def _absent_folder(entry: os.DirEntry[str]) -> Path | None:
     """Return where a broken link leads, unless it is named like a picture or a caption."""
     if not entry.is_symlink() or os.path.exists(entry):  # noqa: PTH110 (it never raises)
         return None
-    if _names_media(entry.name) or entry.name.lower().endswith((".txt", ".caption")):
+    if formats.names_media(entry.name) or entry.name.lower().endswith((".txt", ".caption")):
         return None
     return Path(entry).readlink()
 
@@ -215,13 +217,9 @@ def _is_picture(entry: os.DirEntry[str]) -> bool:
     if _SIDE_PICTURE.search(entry.name) or _is_folder(entry):
         return False
     if "." in entry.name:
-        return _names_media(entry.name)
+        return formats.names_media(entry.name)
     # Browsers save some pictures with no extension at all.
     return formats.format_of(formats.first_bytes(Path(entry))) is not None
-
-
-def _names_media(name: str) -> bool:
-    return formats.has_picture_extension(name) or formats.is_clip(name)
 
 
 def _paired(pictures: list[str], names: list[str], ending: str) -> dict[str, str]:
