@@ -209,3 +209,8 @@ def test_a_downloaders_description_is_announced(tmp_path):
     captions, notices = read(tmp_path)
     assert captions == ["Thanks for looking!", ""]
     assert "such as a.png.json, is the caption of 1 of" in notices
+
+
+def test_a_wide_row_with_a_stray_quotation_mark_is_named_at_once(tmp_path):
+    put(tmp_path / "metadata.csv", ("image," + "c," * 60 + "text\n" + " ," * 50 + '"x"y').encode())
+    assert "line 2 has a stray quotation mark" in read(tmp_path)[1]

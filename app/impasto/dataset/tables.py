@@ -114,7 +114,7 @@ def _with_unquoted_caption(line: str, delimiter: str, columns: list[str]) -> lis
     """A last caption that was typed without quotation marks around it runs to the line's end."""
     if columns[-1] not in CAPTION_KEYS or line.count('"') % 2:
         return []
-    cell = rf' *("[^"]*"|[^"{delimiter}]*)[{delimiter}]'
+    cell = rf' *+("[^"]*+"|[^"{delimiter}]*+)[{delimiter}]'
     match = re.match(cell * (len(columns) - 1) + "(.*)", line.rstrip(f"{delimiter} \n"))
     return [*(each.strip('"') for each in match.groups()[:-1]), match.groups()[-1]] if match else []
 
