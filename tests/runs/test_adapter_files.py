@@ -350,3 +350,27 @@ def test_inspect_shows_what_a_header_discloses_and_convert_leaves_it_behind(writ
     facts = inspect_file(ours)
     assert (facts["triggers"], facts["settings"]) == (["ohwx"], {"steps": "70"})
     assert facts["discloses"]["licence"] == header["modelspec.license"]
+
+
+def test_a_config_is_found_through_links_and_spares_ai_toolkits_files(write, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 16}')
+    assert strength(write(peft(), "folded", training_info='{"step": 1}')) == 1
+    link = tmp_path / "loras/cat.safetensors"
+    link.parent.mkdir()
+    link.symlink_to(write(peft(), "adapter_model"))
+    assert strength(link) == 4
+
+
+def test_rank_stabilisation_counts_beside_a_plain_alpha_in_the_header(write):
+    assert strength(write(peft(), lora_alpha="16", use_rslora="True")) == 8
+
+
+@pytest.mark.parametrize("name", ["cat_HIGH_e50", "cat-high-000010", "cat_low_v2", "CatHighLora"])
+def test_a_numbered_experts_file_never_starts_the_other_expert(write, name):
+    with pytest.raises(Refused, match="is for one expert"):
+        implied(write(lora("diffusion_model.blocks.0.ffn.0"), name), family="wan/t2v-a14b")
+
+
+def test_convert_names_the_embeddings_that_it_leaves_out(write, impasto):
+    path = write(lora(FLUX) | {"bundle_emb.zxqv.clip_l": np.ones((2, 4), "f4")})
+    assert "embeddings were left out: zxqv." in impasto("convert", path, "--family", "flux1").stderr

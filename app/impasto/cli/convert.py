@@ -70,6 +70,7 @@ def command(
             f"ComfyUI applies its {len(result.comfyui_only)} layers for a text encoder that "
             f"diffusers loads no adapter into: {examples_of(result.comfyui_only)}."
         )
+    _name_embeddings(result.embeddings)
     if warning:
         err.print(warning)
 
@@ -89,4 +90,13 @@ def _merge(
         err.print(
             f"{len(result.left_out)} layers are not in that file and were left out, so it draws "
             f"differently from the model with the adapter: {examples_of(result.left_out)}."
+        )
+    _name_embeddings(result.embeddings)
+
+
+def _name_embeddings(tokens: tuple[str, ...]) -> None:
+    if tokens:
+        err.print(
+            f"The adapter's bundled embeddings were left out: {', '.join(tokens)}. "
+            "Keep the original file for those words."
         )

@@ -82,18 +82,21 @@ class AdapterFile:
     obstacle: str | None
     # Where the layers' scales came from, if not from their own tensors.
     config: PeftConfig | None = None
+    # The tokens of the embeddings that are bundled with it. They change no weight.
+    embeddings: tuple[str, ...] = ()
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def read_adapter(path: Path) -> AdapterFile:
     metadata = _read_header(path)
     named: dict[str, Arrays] = defaultdict(dict)
-    strangers = []
+    strangers, tokens = [], set()
     for key, stored in deserialize(path.read_bytes()):
         if match := _KEY.fullmatch(_usual_key(key)):
             named[match[1]][_FACTORS[match[2]]] = _as_fp32(stored, path)
-        # A bundled embedding changes no weight.
-        elif not key.startswith("bundle_emb."):
+        elif key.startswith("bundle_emb."):
+            tokens.add(key.split(".")[1])
+        else:
             strangers.append(key)
     try:
         layers, config = _with_alphas(named, path, metadata)
@@ -113,8 +116,9 @@ def read_adapter(path: Path) -> AdapterFile:
     else:
         obstacle = next(filter(None, map(_fault, layers.values())), "")
     factor = _factor(layers) if method == "lokr" and not obstacle else None
+    embeddings = tuple(sorted(tokens))
     return AdapterFile(
-        path, method, rank, alpha, factor, layers, metadata, obstacle or None, config
+        path, method, rank, alpha, factor, layers, metadata, obstacle or None, config, embeddings
     )
 
 

@@ -16,6 +16,7 @@ _EXPERT_MARK = re.compile(
     r"(?:(?<![a-zA-Z])(?:high|low)|High|Low)(?=noise|[^a-z]|$)"
     r"|(?<![A-Z])(?:HIGH|LOW)(?=NOISE|[^a-zA-Z]|$)"
 )
+_AFTER_AN_EXPERT = re.compile(r"(?i).?(noise|lora|(v|e|ep|epoch|step|r|rank|fp|bf)?[-_]?\d)|$")
 
 
 def start_settings(given: Settings, spec: FamilySpec) -> Layer:
@@ -28,7 +29,8 @@ def start_settings(given: Settings, spec: FamilySpec) -> Layer:
         if path.exists() and (lacking := [each for each in paths if not each.exists()]):
             raise Refused(
                 f"{path.name} is for one expert, and the other's file, {lacking[0]}, is missing.",
-                "Put it there, or train the one expert alone with model.expert.",
+                "Put it there, or train the one expert alone with model.expert. "
+                "If the name misleads, rename the file.",
             )
         files = [read_start(each, spec) for each in sorted(paths)]
         file = max(files, key=lambda file: file.rank)
@@ -67,8 +69,8 @@ def start_file(path: Path, spec: FamilySpec, expert: str) -> Path:
             f"{level}_noise": path.parent.parent / f"{before}{case(level)}{after}{path.suffix}"
             for level in ("high", "low")
         }
-        # Without a twin, `high_heels` names no expert, but `cat_high` and `high_noise_v2` do.
-        is_sure = "/" not in after and re.match(r"(?i).?noise|$", after)
+        # Without a twin, `high_heels` names no expert, but `cat_high` and `cat_HIGH_e50` do.
+        is_sure = "/" not in after and _AFTER_AN_EXPERT.match(after)
         if is_sure or all(file.exists() for file in pair.values()):
             return pair[expert]
     return path if path.exists() else exported_files(path, [expert])[expert]

@@ -53,6 +53,8 @@ class Converted:
     left_out: list[str]
     # Those that ComfyUI applies and diffusers passes over.
     comfyui_only: list[str]
+    # The tokens of bundled embeddings, which are left out: diffusers refuses a file that has any.
+    embeddings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ def convert_adapter(path: Path, to: Path, family: str | None, overwrite: bool) -
         len(kept),
         [layer.name for layer in layers if not layer.stored_as],
         [name for name, stored in kept.items() if stored.startswith(_COMFYUI_TEXT)],
+        file.embeddings,
     )
 
 

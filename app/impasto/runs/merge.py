@@ -39,6 +39,8 @@ class Merged:
     layers: int
     # Those that the file does not hold, such as a separate text encoder's.
     left_out: list[str]
+    # The tokens of the adapter's bundled embeddings, for which a model has no place.
+    embeddings: tuple[str, ...]
 
 
 def merge_adapter(
@@ -78,7 +80,7 @@ def merge_adapter(
     if triggers := triggers_in(file.metadata):
         metadata["modelspec.trigger_phrase"] = ", ".join(triggers)
     write_model_file(to, model, components, metadata)
-    return Merged(model.spec.full_name, count, left_out)
+    return Merged(model.spec.full_name, count, left_out, file.embeddings)
 
 
 def _denoiser(model: ModelFolder) -> str:

@@ -1,6 +1,7 @@
 """Reads the alpha of adapters made with peft, which keeps it outside their tensors."""
 
 import filecmp
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
 # As diffusers and SimpleTuner write it, and as finetrainers does.
 _HEADER_KEYS = ("lora_adapter_metadata", "lora_config")
+# Marks of programs that keep the scale in the tensors: Impasto, kohya's scripts and ai-toolkit.
+_SCALED_ALREADY = ("impasto_version", "ss_network_alpha", "ss_output_name", "training_info")
 _PREFIX = re.compile(
     r"(?:base_model\.model\.)?(?:(transformer(?:_2)?|unet|diffusion_model|text_encoder(?:_\d)?)\.)?"
 )
@@ -89,8 +92,12 @@ def find_peft_config(
         if key in metadata:
             return _parsed(metadata[key], "header", f"The entry {key} in the header of {path}")
     if "lora_alpha" in metadata:
-        entry = f'{{"lora_alpha": {metadata["lora_alpha"]}}}'
+        is_stabilised = metadata.get("use_rslora", "").lower() == "true"
+        entry = json.dumps({"lora_alpha": metadata["lora_alpha"], "use_rslora": is_stabilised})
         return _parsed(entry, "header", f"The entry lora_alpha in the header of {path}")
+    # The Hugging Face cache links to nameless files, and a folder of LoRAs to a trainer's output.
+    while path.is_symlink() and not path.with_name(CONFIG_FILE).is_file():
+        path = path.parent / path.readlink()
     file = path.with_name(CONFIG_FILE)
     if not (file.is_file() and _may_own_config(path, metadata)):
         return None
@@ -111,7 +118,7 @@ def find_peft_config(
 
 def _may_own_config(path: Path, metadata: Mapping[str, str]) -> bool:
     """A config does not describe every file in its folder, such as the one that we convert to."""
-    if "impasto_version" in metadata or "ss_network_alpha" in metadata:
+    if not metadata.keys().isdisjoint(_SCALED_ALREADY):
         return False
     usual = path.with_name(_WEIGHTS_FILE)
     return path == usual or not usual.is_file() or filecmp.cmp(path, usual, shallow=False)
