@@ -11,8 +11,10 @@ from PIL import Image
 
 from impasto.catalog.adapter_layers import chosen_layers, layer_names
 from impasto.catalog.recognition import blueprint_config
+from impasto.dataset.bulk import edit_captions
 from impasto.dataset.masks import read_framed_mask
 from impasto.dataset.order import Order
+from impasto.dataset.tags import add_tag
 from impasto.dataset.training_set import build_training_set
 from impasto.runs.importing import import_config
 from impasto.runs.resolve import resolve_recipe
@@ -426,3 +428,57 @@ def test_a_reason_is_given_once(kohya):
     options = {"optimizer_type": "CAME", "learning_rate": 1e-4, "network_train_unet_only": False}
     (entry,) = (e for e in kohya(**options).imported.entries if e.setting == "learning_rate")
     assert entry.reason.count("It was tuned for CAME.") == 1
+
+
+def test_a_caption_named_after_the_whole_file_is_not_the_trainers(
+    kohya, toolkit, onetrainer, tmp_path
+):
+    put(tmp_path / "img/a.png", caption="own")
+    put(tmp_path / "img/b.png")
+    for name in "ab":
+        (tmp_path / f"img/{name}.png.txt").write_text("a downloader's")
+    for run in (kohya({"image_dir": "img"}), toolkit({}), onetrainer({})):
+        assert run.captions == {"a": {"own"}, "b": {""}}
+        assert "caption files of 1 picture are not read" in run.said
+    extension = run.settings.data.folders[0].caption_extension
+    edit_captions(tmp_path / "img", add_tag("new"), ["a.png"], caption_extension=extension)
+    assert run.captions["a"] == {"own, new"}
+
+
+def test_an_empty_text_in_a_subset_overrides_the_data_sets(kohya, tmp_path):
+    put(tmp_path / "img/a.png", caption="a dog")
+    put(tmp_path / "reg/r.png", caption="a dog")
+    subsets = [{"image_dir": "img"}, {"image_dir": "reg", "is_reg": True, "caption_prefix": ""}]
+    run = kohya(data_sets=[{"caption_prefix": "zxqv,", "subsets": subsets}])
+    assert run.captions == {"a": {"zxqv, a dog"}, "r": {"a dog"}}
+
+
+@pytest.mark.parametrize(("separator", "is_said"), [(". ", True), (" ", True), (", ", False)])
+def test_spaces_that_matter_in_a_separator_are_said_first(kohya, tmp_path, separator, is_said):
+    put(tmp_path / "img/a.png", caption="f1.4 lens. night")
+    run = kohya({"image_dir": "img"}, shuffle_caption=True, caption_separator=separator)
+    assert ("Tags are split at every" in run.said) == is_said
+
+
+def test_kohyas_list_counts_once_and_joins_tags_with_the_separator(kohya, tmp_path):
+    put(tmp_path / "img/a.png")
+    (tmp_path / "list.json").write_text('{"a": {"caption": "one", "tags": "two"}}')
+    subset = {"image_dir": "img", "metadata_file": "list.json"}
+    run = kohya(subset, subset, shuffle_caption=True, caption_separator=";")
+    assert (run.captions, run.seen()) == ({"a": {"one, two", "two, one"}}, {"a": 1})
+
+
+def test_kohya_passes_over_regularisation_pictures_in_no_counted_folder(kohya, tmp_path):
+    put(tmp_path / "img/2_dog/a.png")
+    put(tmp_path / "reg/r.png")
+    run = kohya(train_data_dir="img", reg_data_dir="reg")
+    assert run.seen() == {"a": 2}
+    assert "No regularisation pictures are trained" in run.said
+
+
+def test_a_folder_of_another_use_inside_a_data_set_is_said_first(toolkit, tmp_path):
+    put(tmp_path / "img/a.png")
+    put(tmp_path / "img/reg/r.png")
+    run = toolkit({}, {"folder_path": "img/reg", "is_reg": True})
+    assert {each.file.stem: each.is_prior for each in run.examples} == {"a": False, "r": True}
+    assert "reg has another use" in run.said

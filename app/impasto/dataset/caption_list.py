@@ -17,12 +17,15 @@ from impasto_common.errors import Refused
 _FORM = 'It should look like {"cat.jpg": {"caption": "a cat"}}, in UTF-8.'
 
 
-def read_caption_list(file: Path) -> dict[str, Caption]:
-    """Returns the captions by their pictures' paths, as written but with forward slashes."""
+def read_caption_list(file: Path, separator: str = ",") -> dict[str, Caption]:
+    """Returns the captions by their pictures' paths, as written but with forward slashes.
+
+    `separator` goes between a caption and its tags.
+    """
     try:
         text, guess = decode_text(file.read_bytes())
         rows = json_rows(text, bare_text=False)
-        captions = {_name(row): Caption(_lines(row.values), guess) for row in rows}
+        captions = {_name(row): Caption(_lines(row.values, separator), guess) for row in rows}
     except OSError as error:
         cause = f"The list of captions {file} cannot be opened: {error.strerror}."
         raise Refused(cause, "Check data.folders.caption_list.") from error
@@ -54,10 +57,11 @@ def _name(row: Row) -> str:
     return names[0].replace("\\", "/")
 
 
-def _lines(row: dict[str, Any]) -> tuple[str, ...]:
+def _lines(row: dict[str, Any], separator: str) -> tuple[str, ...]:
     text, tag_text = (row.get(key) or "" for key in ("caption", "tags"))
     # A row may come with its tags after the caption already. Here every line gets them.
     text = text.removesuffix(f", {tag_text}") if tag_text else text
     # Half of an escaped emoji is not valid Unicode, and must not reach a tokenizer.
     caption, tags = (lines_of(each.encode(errors="replace").decode()) for each in (text, tag_text))
-    return tuple(filter(None, (",".join(filter(None, (line, *tags))) for line in caption or [""])))
+    lines = (separator.join(filter(None, (line, *tags))) for line in caption or [""])
+    return tuple(filter(None, lines))

@@ -8,6 +8,7 @@ from impasto.dataset.caption_list import picture_names, read_caption_list
 from impasto.dataset.captions import Caption, lines_of
 from impasto.dataset.notices import counted, listed
 from impasto.dataset.scan import Item, Scan
+from impasto.dataset.walk import shares_its_stem
 from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.layers import BadSetting
 
@@ -80,8 +81,17 @@ def has_unread_caption(item: Item, folder: DataFolder) -> bool:
     """Whether the picture has a caption file that the folder's options pass over."""
     if not item.caption_name or (folder.caption_source == "auto" and not folder.caption_list):
         return False
-    is_named = item.caption_name.lower().endswith(folder.caption_extension or ".txt")
-    return not (folder.caption_source == "file" and is_named)
+    extension = folder.caption_extension or ".txt"
+    if folder.caption_source != "file" or not item.caption_name.lower().endswith(extension):
+        return True
+    picture = folder.path.expanduser() / item.path
+    return has_long_caption_name(item, extension) and not shares_its_stem(picture)
+
+
+def has_long_caption_name(item: Item, extension: str = ".txt") -> bool:
+    """Whether its caption file is named like cat.jpg.txt, which other trainers do not read."""
+    name = PurePosixPath(item.path).name
+    return "." in name and item.caption_name == name + extension
 
 
 def extension_of(path: str) -> str:
@@ -126,7 +136,7 @@ def _listed(scan: Scan, folder: DataFolder) -> tuple[dict[str, Caption], list[st
     if not folder.caption_list:
         return {}, []
     file = scan.root / folder.caption_list.expanduser()
-    captions = read_caption_list(file)
+    captions = read_caption_list(file, folder.tag_separator or ",")
     pictures = picture_names(captions, [item.path for item in scan.items])
     by_path = {pictures[name]: caption for name, caption in captions.items() if name in pictures}
     absent = [name for name in captions if name not in pictures]

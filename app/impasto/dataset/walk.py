@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import unicodedata
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +57,11 @@ def find_pictures(
         captions = _paired(names, beside, ".caption") | _paired(names, beside, ".txt")
         if caption_extension:
             captions |= _paired(names, beside, caption_extension)
+        if caption_extension == ".txt":
+            # As in other trainers. A downloader's cat.jpg.txt may lie beside the real caption.
+            stems = Counter(map(stem_of, names))
+            long = {f"{name}.txt" for name in names if stems[stem_of(name)] == 1}
+            captions |= _paired(names, [name for name in beside if name not in long], ".txt")
         found.pictures.update({prefix + name: captions.get(name) for name in names})
         masks = _paired(names, beside, MASK_SUFFIX)
         found.masks.update({prefix + name: mask for name, mask in masks.items()})

@@ -7,7 +7,12 @@ from pathlib import Path
 
 from impasto.catalog.families import FamilySpec
 from impasto.dataset.caption_list import read_caption_list
-from impasto.dataset.folder_options import extension_of, has_unread_caption, selected
+from impasto.dataset.folder_options import (
+    extension_of,
+    has_long_caption_name,
+    has_unread_caption,
+    selected,
+)
 from impasto.dataset.notices import counted
 from impasto.dataset.scan import Item, list_folder
 from impasto.dataset.sources import read_source
@@ -22,7 +27,7 @@ from impasto_common.progress import Reporter
 def fit_folders(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> None:
     for folder in conversion.folders:
         _fit_list(conversion, folder)
-    found = [(folder, _items(folder)) for folder in conversion.folders]
+    found = [(folder, _fit_caption_names(folder)) for folder in conversion.folders]
     # The trainers pass over a folder with no pictures, and a run here would refuse it.
     if any(items for _, items in found):
         for folder in (folder for folder, items in found if items == []):
@@ -36,6 +41,7 @@ def fit_folders(conversion: Conversion, spec: FamilySpec, reporter: Reporter) ->
         if "before" in folder.options and not (spec.source and spec.source.kind == "before"):
             reason = f"Control pictures are not used: {spec.title} cannot learn from pairs."
             conversion.differs(reason, folder.options.pop("before").sources)
+        _check_nesting(conversion, folder)
     _check_captions(conversion, [(folder, items) for folder, items in found if items])
 
 
@@ -51,6 +57,15 @@ def _items(folder: Folder) -> list[Item] | None:
             scan = list_folder(options.path, caption_extension=options.caption_extension)
             return list(selected(scan, options).items)
     return None
+
+
+def _fit_caption_names(folder: Folder) -> list[Item] | None:
+    """Returns the items. Naming the usual ending puts cat.txt before cat.jpg.txt."""
+    items = _items(folder)
+    if "caption_extension" in folder.options or not any(map(has_long_caption_name, items or ())):
+        return items
+    folder.options["caption_extension"] = Choice(".txt", [])
+    return _items(folder)
 
 
 def _fit_list(conversion: Conversion, folder: Folder) -> None:
@@ -112,6 +127,20 @@ def _fit_repeats(conversion: Conversion, folder: Folder, reporter: Reporter) -> 
         conversion.differs(f"No picture is repeated over {MAX_REPEATS:,} times.", repeats.sources)
 
 
+def _check_nesting(conversion: Conversion, folder: Folder) -> None:
+    """A trainer that reads sub-folders would take these for pictures of this folder as well."""
+    if "subfolders" in folder.options or "caption_list" in folder.options:
+        return
+    is_prior = "regularisation" in folder.options
+    others = [f.path for f in conversion.folders if ("regularisation" in f.options) != is_prior]
+    others += [folder.options[key].value for key in ("masks", "before") if key in folder.options]
+    for inner in (path for path in others if Path(folder.path) in Path(path).parents):
+        conversion.differs(
+            f"{inner} has another use, so its pictures do not also count among those of "
+            f"{folder.path}. In {conversion.tool} they do."
+        )
+
+
 def _check_captions(conversion: Conversion, found: Sequence[tuple[Folder, list[Item]]]) -> None:
     unread: set[Path] = set()
     for folder, items in found:
@@ -128,7 +157,7 @@ def _check_captions(conversion: Conversion, found: Sequence[tuple[Folder, list[I
         sources = [name for folder, _ in found for name in _extension_sources(folder)]
         conversion.differs(
             f"The caption files of {counted(len(unread), 'picture')} are not read, as in "
-            f"{conversion.tool}, because they have another extension than the config names. "
+            f"{conversion.tool}, because they are not named as it expects. "
             "To use them, set the folder's caption_source to auto.",
             sources,
         )

@@ -21,7 +21,8 @@ def add_folder(section: Section, key: str, is_regularisation: Choice, extensions
 
 
 def add_text_option(folder: Folder, option: str, section: Section, key: str) -> None:
-    if text := section.text(key):
+    section.idle(key)
+    if text := section.exact_text(key).strip():
         folder.options[option] = section.choice(text, key)
 
 
@@ -36,13 +37,23 @@ def add_caption_list(folder: Folder, section: Section, key: str) -> None:
 
 
 def add_caption_extension(folder: Folder, section: Section, key: str, default: str) -> None:
-    extension = "." + (section.text(key, default) or default).lower().lstrip(".")
+    written = section.text(key, default)
+    extension = "." + written.lower().lstrip(".")
     if extension == ".txt":
         section.mark("carried", "Impasto reads .txt captions without being told.", key)
     elif re.fullmatch(EXTENSION, extension):
         folder.options["caption_extension"] = section.choice(extension, key)
     else:
-        section.differs(f"Captions are read from .txt files: {extension} is no extension.", key)
+        section.differs(f"Captions are read from .txt files: {written} is no extension.", key)
+
+
+def separator_of(section: Section, key: str, is_used: bool) -> Choice:
+    """The window keeps no spaces around an option, so a config must not depend on them."""
+    written = section.exact_text(key, ",")
+    mark = written.strip() or ","
+    if is_used and written != mark and written.strip() not in (",", ";", "|"):
+        section.differs(f'Tags are split at every "{mark}", and not at "{written}".', key)
+    return section.choice(mark, key)
 
 
 def add_shuffling(folder: Folder, section: Section, key: str, kept: Choice, at: Choice) -> None:

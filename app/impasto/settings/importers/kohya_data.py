@@ -76,7 +76,11 @@ def _add_subset(subset: Section, earlier: list[Folder]) -> None:
         subset.leave_all("left_out", "Impasto measures validation loss on its own pictures.")
         return
     listing = subset.path("metadata_file")
-    is_twin = not listing and any(each.path == subset.path("image_dir") for each in earlier)
+    if listing:
+        lists = (each.options.get("caption_list") for each in earlier)
+        is_twin = any(each and each.value == listing for each in lists)
+    else:
+        is_twin = any(each.path == subset.path("image_dir") for each in earlier)
     if subset.whole(key, 1) < 1 or is_twin:
         subset.leave_all("idle")
         return
@@ -112,6 +116,14 @@ def _add_parent(args: Section, key: str, is_regularisation: bool) -> None:
     with contextlib.suppress(OSError, ValueError):
         inside = sorted(path for path in Path(parent.path).iterdir() if path.is_dir())
     named = {path: match for path in inside if (match := _COUNTED_FOLDER.fullmatch(path.name))}
+    if not named and is_regularisation and not conversion.is_flagged([parent.source]):
+        conversion.folders.pop()
+        args.differs(
+            f"No regularisation pictures are trained, as in sd-scripts: {parent.path} has no "
+            "folder named like 1_name.",
+            key,
+        )
+        return
     if not named:
         # Impasto's own reading of folders' names is the nearest.
         del parent.options["name_repeats"], parent.options["caption_source"]
@@ -180,7 +192,7 @@ def _add_captions(subset: Section, folder: Folder) -> None:
     lines = "random" if has_wildcards else "first"
     options["caption_lines"] = subset.choice(lines, "enable_wildcard")
     kept = subset.choice(subset.whole("keep_tokens"), "keep_tokens")
-    separator = subset.choice(subset.text("caption_separator", ","), "caption_separator")
+    separator = folders.separator_of(subset, "caption_separator", subset.flag("shuffle_caption"))
     folders.add_shuffling(folder, subset, "shuffle_caption", kept, separator)
     if "secondary_separator" in options:
         options["tag_separator"] = separator

@@ -85,7 +85,8 @@ def _add_concept(config: Section, concept: Section) -> None:
     _add_repeats(concept, folder)
     _add_caption_source(concept, folder)
     kept = concept.choice(concept.whole("text.keep_tags_count", 1), "text.keep_tags_count")
-    delimiter = concept.choice(concept.text("text.tag_delimiter", ","), "text.tag_delimiter")
+    is_shuffled = concept.flag("text.enable_tag_shuffling")
+    delimiter = folders.separator_of(concept, "text.tag_delimiter", is_shuffled)
     folders.add_shuffling(folder, concept, "text.enable_tag_shuffling", kept, delimiter)
     if "tag_separator" in folder.options:
         folder.options["tag_joiner"] = delimiter

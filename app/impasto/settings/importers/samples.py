@@ -37,7 +37,7 @@ TOOLKIT_FLAGS = _FLAGS | {
 
 def prompt_line(line: str, mark: str, flags: Mapping[str, tuple[str, str]]) -> dict[str, str]:
     """Reads `a fox --w 512`. An option that the trainer passes over keeps its dashes."""
-    prompt, *options = line.split(mark)
+    prompt, *options = line.replace("\N{NO-BREAK SPACE}", " ").split(mark)
     table = {"prompt": prompt}
     for flag, _, value in (option.strip().partition(" ") for option in options):
         key, form = flags.get(flag.lower(), ("", ""))

@@ -67,6 +67,13 @@ class Section:
             raise self.wrong(key, "text", value)
         return str(value)
 
+    def exact_text(self, key: str, default: str = "") -> str:
+        """Keeps its spaces. An empty one overrides the parent's, and stands for `default`."""
+        text = self.text(key, default)
+        values = (self.conversion.given[name] for name in self._holders(key))
+        innermost = next((value for value in values if value is not None), None)
+        return (innermost or default) if isinstance(innermost, str) else text
+
     def number(self, key: str, default: float = 0) -> float:
         return float(self.as_kind(key, self.get(key, default), "a number"))
 
