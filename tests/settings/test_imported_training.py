@@ -453,11 +453,22 @@ def test_an_empty_text_in_a_subset_overrides_the_data_sets(kohya, tmp_path):
     assert run.captions == {"a": {"zxqv, a dog"}, "r": {"a dog"}}
 
 
-@pytest.mark.parametrize(("separator", "is_said"), [(". ", True), (" ", True), (", ", False)])
-def test_spaces_that_matter_in_a_separator_are_said_first(kohya, tmp_path, separator, is_said):
-    put(tmp_path / "img/a.png", caption="f1.4 lens. night")
+@pytest.mark.parametrize(
+    ("separator", "caption", "trained"),
+    [
+        (". ", "f1.4 lens. night", {"f1.4 lens, night", "night, f1.4 lens"}),
+        (" ", "f1.4 night", {"f1.4, night", "night, f1.4"}),
+        (", ", "1,5 m, night", {"1,5 m, night", "night, 1,5 m"}),
+    ],
+)
+def test_spaces_in_a_separator_are_kept(kohya, tmp_path, separator, caption, trained):
+    put(tmp_path / "img/a.png", caption=caption)
     run = kohya({"image_dir": "img"}, shuffle_caption=True, caption_separator=separator)
-    assert ("Tags are split at every" in run.said) == is_said
+    assert run.captions == {"a": trained}
+    assert "Tags are split" not in run.said
+    (folder,) = Draft.of(run.imported.layer).folders
+    folder.set_options({"trigger": " ohwx "})
+    assert (folder.layer()["tag_separator"], folder.layer()["trigger"]) == (separator, "ohwx")
 
 
 def test_kohyas_list_counts_once_and_joins_tags_with_the_separator(kohya, tmp_path):

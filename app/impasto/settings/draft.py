@@ -23,6 +23,8 @@ from impasto.settings.presets import purposes
 
 FOLDERS, PURPOSE = "data.folders", "train.purpose"
 FOLDER_OPTIONS = tuple(name for name in DataFolder.model_fields if name != "path")
+# Spaces count in these: ". " does not split "f1.4".
+SEPARATORS = ("tag_separator", "tag_joiner", "keep_tags_separator", "secondary_separator")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class DraftFolder(BaseModel):
     options: dict[str, str] = {}
 
     def layer(self) -> dict[str, str]:
-        typed = {name: self.options.get(name, "").strip() for name in FOLDER_OPTIONS}
+        typed = {name: _tidied(name, self.options.get(name, "")) for name in FOLDER_OPTIONS}
         return {"path": self.path} | {name: text for name, text in typed.items() if text}
 
     @property
@@ -81,7 +83,7 @@ class DraftFolder(BaseModel):
     def set_options(self, typed: dict[str, str]) -> None:
         """Raises BadSetting, and then changes nothing. Options that `typed` lacks are kept."""
         typed = self.options | typed
-        options = {name: text.strip() for name, text in typed.items() if text.strip()}
+        options = {name: kept for name, text in typed.items() if (kept := _tidied(name, text))}
         build_settings({"data": {"folders": [{"path": self.path} | options]}})
         self.options = options
 
@@ -198,6 +200,10 @@ class Draft(BaseModel):
             table, name = key.split(".")
             layer.setdefault(table, {})[name] = value
         return layer
+
+
+def _tidied(option: str, text: str) -> str:
+    return text if option in SEPARATORS else text.strip()
 
 
 def _flat(layer: Layer) -> dict[str, str]:

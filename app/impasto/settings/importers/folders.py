@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from impasto.settings.data import EXTENSION, OVERRIDES, DataFolder
+from impasto.settings.draft import SEPARATORS
 from impasto.settings.importers.conversion import Choice, Conversion, Folder
 from impasto.settings.importers.section import Section
 
@@ -22,7 +23,8 @@ def add_folder(section: Section, key: str, is_regularisation: Choice, extensions
 
 def add_text_option(folder: Folder, option: str, section: Section, key: str) -> None:
     section.idle(key)
-    if text := section.exact_text(key).strip():
+    written = section.exact_text(key)
+    if text := written if option in SEPARATORS else written.strip():
         folder.options[option] = section.choice(text, key)
 
 
@@ -47,13 +49,8 @@ def add_caption_extension(folder: Folder, section: Section, key: str, default: s
         section.differs(f"Captions are read from .txt files: {written} is no extension.", key)
 
 
-def separator_of(section: Section, key: str, is_used: bool) -> Choice:
-    """The window keeps no spaces around an option, so a config must not depend on them."""
-    written = section.exact_text(key, ",")
-    mark = written.strip() or ","
-    if is_used and written != mark and written.strip() not in (",", ";", "|"):
-        section.differs(f'Tags are split at every "{mark}", and not at "{written}".', key)
-    return section.choice(mark, key)
+def separator_of(section: Section, key: str) -> Choice:
+    return section.choice(section.exact_text(key, ","), key)
 
 
 def add_shuffling(folder: Folder, section: Section, key: str, kept: Choice, at: Choice) -> None:

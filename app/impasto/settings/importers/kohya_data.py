@@ -192,7 +192,7 @@ def _add_captions(subset: Section, folder: Folder) -> None:
     lines = "random" if has_wildcards else "first"
     options["caption_lines"] = subset.choice(lines, "enable_wildcard")
     kept = subset.choice(subset.whole("keep_tokens"), "keep_tokens")
-    separator = folders.separator_of(subset, "caption_separator", subset.flag("shuffle_caption"))
+    separator = folders.separator_of(subset, "caption_separator")
     folders.add_shuffling(folder, subset, "shuffle_caption", kept, separator)
     if "secondary_separator" in options:
         options["tag_separator"] = separator

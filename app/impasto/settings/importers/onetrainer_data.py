@@ -85,11 +85,12 @@ def _add_concept(config: Section, concept: Section) -> None:
     _add_repeats(concept, folder)
     _add_caption_source(concept, folder)
     kept = concept.choice(concept.whole("text.keep_tags_count", 1), "text.keep_tags_count")
-    is_shuffled = concept.flag("text.enable_tag_shuffling")
-    delimiter = folders.separator_of(concept, "text.tag_delimiter", is_shuffled)
+    delimiter = folders.separator_of(concept, "text.tag_delimiter")
     folders.add_shuffling(folder, concept, "text.enable_tag_shuffling", kept, delimiter)
     if "tag_separator" in folder.options:
-        folder.options["tag_joiner"] = delimiter
+        # A space is put after the joiner in any case.
+        joiner = delimiter.value.rstrip(" ") or delimiter.value
+        folder.options["tag_joiner"] = concept.choice(joiner, "text.tag_delimiter")
 
 
 def _balancing_key(concept: Section) -> str:
