@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from impasto.dataset.health import Finding
     from impasto.dataset.pairs import Before
     from impasto.dataset.scan import Item, Scan
+    from impasto.dataset.split_choices import SplitChoice
+    from impasto.settings.data import DataSettings
 
 _SHOWN_OF_A_KIND = 10
 
@@ -55,6 +57,19 @@ def command(
         ),
     ] = None,
     extension: CaptionExtensionOption = None,
+    hold_out: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", help="From now on, validate on this picture, folder or pattern."
+        ),
+    ] = None,
+    always_train: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="From now on, never hold this out.")
+    ] = None,
+    automatic: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Take back --hold-out or --always-train."),
+    ] = None,
 ) -> None:
     """Show what will be trained on, why anything will not, and what could be better."""
     from impasto.dataset.buckets import frame_together
@@ -72,8 +87,13 @@ def command(
         previews = previews.expanduser().absolute()
         require_preview_folder(previews)
     with reporting() as reporter:
-        if leave_out or bring_back:
-            _choose(folder, leave_out or [], bring_back or [])
+        if leave_out or bring_back or hold_out or always_train or automatic:
+            sides: dict[SplitChoice | None, list[str]] = {
+                None: automatic or [],
+                "hold_out": hold_out or [],
+                "always_train": always_train or [],
+            }
+            _choose(folder, leave_out or [], bring_back or [], sides)
         scan = skip_short_clips(scan_folder(folder, reporter, caption_extension=extension))
         masked = find_masks(scan, "alpha" if alpha else "auto", masks, reporter)
         paired = find_pairs(masked.scan, before, reporter)
@@ -92,6 +112,7 @@ def command(
     folders = (DataFolder(path=scan.root, before=before),)
     data = DataSettings(folders=folders, resolution=resolution, trigger=trigger)
     findings = check_health([scan], data, step)
+    notices += _split_notices(scan, data)
 
     if as_json:
         items = [
@@ -111,6 +132,7 @@ def command(
         print_json(report | {"unmatched_before": [str(file) for file in paired.unmatched]})
         return
     _print_summary(scan, list(framings.values()), resolution)
+    _print_split_choices(scan)
     in_health = {*unused_notices(scan), *content_notices(scan)}
     for notice in notices:
         if notice not in in_health:
@@ -120,15 +142,39 @@ def command(
         out.print(f"\nThe previews are in {previews}.")
 
 
-def _choose(folder: Path, to_leave_out: list[str], to_bring_back: list[str]) -> None:
+def _choose(
+    folder: Path,
+    to_leave_out: list[str],
+    to_bring_back: list[str],
+    sides: "dict[SplitChoice | None, list[str]]",
+) -> None:
     from impasto.dataset.left_out import bring_back, leave_out
     from impasto.dataset.scan import list_folder
     from impasto.dataset.selection import select
+    from impasto.dataset.split_choices import set_split_choice
 
     listing = list_folder(folder)
     leaving, returning = select(listing, to_leave_out), select(listing, to_bring_back)
+    chosen = {choice: select(listing, names) for choice, names in sides.items()}
     leave_out(listing.root, [item.path for item in leaving])
     bring_back(listing.root, [item.path for item in returning])
+    for choice, items in chosen.items():
+        set_split_choice(listing.root, [item.path for item in items], choice)
+
+
+def _split_notices(scan: "Scan", data: "DataSettings") -> list[str]:
+    """Not a refusal, since a run may train on other folders beside this one."""
+    from impasto.dataset.split import choose_split, ranked_groups
+    from impasto.settings.model import Settings
+    from impasto_common.errors import Refused
+
+    usable = [item for item in scan.items if item.usable]
+    if any(item.split_choice for item in usable):
+        try:
+            choose_split(ranked_groups([scan], data, Settings().train.revision), usable, None)
+        except Refused as error:
+            return [f"A run on this folder alone is refused. {error}"]
+    return []
 
 
 def _paths(finding: "Finding", scan: "Scan") -> list[str]:
@@ -172,6 +218,7 @@ def _as_json(
         "caption_source": item.caption_source,
         "mask": item.mask_name,
         "left_out": item.left_out,
+        "split_choice": item.split_choice,
         "repeats": item.repeats,
         "bucket": framing and framing.bucket,
         "preview": preview and str(preview),
@@ -202,3 +249,11 @@ def _print_summary(scan: "Scan", framings: "list[Framing]", resolution: int) -> 
         out.print("\nLeft out, until --bring-back:")
         for path in left_out:
             out.print(f"  {path}")
+
+
+def _print_split_choices(scan: "Scan") -> None:
+    for choice, title in (("hold_out", "Held out"), ("always_train", "Always trained on")):
+        if paths := [i.path for i in scan.items if i.usable and i.split_choice == choice]:
+            out.print(f"\n{title}, until --automatic:")
+            for path in paths:
+                out.print(f"  {path}")

@@ -12,6 +12,7 @@ from impasto.catalog.sources import describe_model
 from impasto.dataset.buckets import Framing, frame_together
 from impasto.dataset.captions import UnusableCaption, folder_trigger, read_caption
 from impasto.dataset.colour import Channel
+from impasto.dataset.folder_options import recaptioned
 from impasto.dataset.health import Finding, Kind, check_health
 from impasto.dataset.mask_sources import MaskedScan, folder_masks
 from impasto.dataset.masks import Mask
@@ -20,16 +21,20 @@ from impasto.dataset.pairs import PairedScan, find_pairs
 from impasto.dataset.pictures import Size
 from impasto.dataset.scan import LEFT_OUT, Scan, scan_folder
 from impasto.dataset.sources import sifted
+from impasto.dataset.split import Groups, choose_split, ranked_groups
+from impasto.dataset.split_choices import SplitChoice
 from impasto.dataset.tags import has_tag, tag_counts
 from impasto.dataset.timing import Timing
 from impasto.dataset.unused import EXPLANATIONS
 from impasto.dataset.walk import caption_file
 from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.draft import Draft
+from impasto.settings.layers import build_settings
+from impasto.settings.model import Settings
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.progress import SILENT, Reporter
 
-Filter = Literal["all", "uncaptioned", "skipped", "left_out"]
+Filter = Literal["all", "uncaptioned", "skipped", "left_out", "held_out"]
 # An entry's root and path. Unlike its index, it holds from one reading to the next.
 Key = tuple[str, str]
 _UNTIL_A_MODEL_IS_CHOSEN = 1024, 64
@@ -57,6 +62,11 @@ class Entry(NamedTuple):
     is_prior: bool = False
     caption_extension: str | None = None  # Its folder's.
     inverts_mask: bool = False
+    split_choice: SplitChoice | None = None
+
+    @property
+    def can_be_held_out(self) -> bool:
+        return not self.problem and not self.is_prior
 
     @property
     def key(self) -> Key:
@@ -103,6 +113,20 @@ class Gallery:
     # These two are as they were when it was read.
     tags: list[tuple[str, int]] = field(default_factory=list)
     concerns: dict[Kind, Concern] = field(default_factory=dict)
+    groups: Groups = field(default_factory=list)
+    validation_pictures: int | None = None
+    # The digests that a new run would hold out, or why it would be refused.
+    held_out: set[str] = field(default_factory=set)
+    split_problem: str | None = None
+
+    def is_held_out(self, entry: Entry) -> bool:
+        return entry.digest in self.held_out and entry.can_be_held_out
+
+    def held_out_with(self, changed: Iterable[Entry] = ()) -> set[str]:
+        """What a new run would hold out, were these entries changed. Refuses as the run would."""
+        by_key = {entry.key: entry for entry in changed}
+        own = [by_key.get(entry[:2], entry) for entry in self.entries if entry.can_be_held_out]
+        return choose_split(self.groups, own, self.validation_pictures).held_out if own else set()
 
     def matching(
         self, kind: Filter, search: str = "", among: Sequence[int] | None = None
@@ -113,6 +137,8 @@ class Gallery:
             found = [i for i in found if entries[i].problem and not entries[i].left_out]
         elif kind == "left_out":
             found = [i for i in found if entries[i].left_out]
+        elif kind == "held_out":
+            found = [i for i in found if self.is_held_out(entries[i])]
         elif kind == "uncaptioned":
             found = [i for i in found if not entries[i].caption and not entries[i].problem]
         for word in search.lower().split():
@@ -179,12 +205,15 @@ class Request(NamedTuple):
 
     model: str
     data: DataSettings
+    validation_pictures: int | None = None
+    revision: int = Settings().train.revision
 
     @classmethod
     def of(cls, draft: Draft) -> Self:
         """A wrong value counts as not given. The Train page says what is wrong with it."""
         wrong = draft.problems()
-        keys = (f"data.{name}" for name in ("resolution", "upscale", "trigger", "masks", "fps"))
+        names = ("resolution", "upscale", "trigger", "masks", "fps", "frames")
+        keys = (f"data.{name}" for name in names)
         typed = {k.removeprefix("data."): draft.get(k) for k in keys if k not in wrong}
         folders = [
             {name: text for name, text in folder.layer().items() if name != "repeats"}
@@ -192,7 +221,14 @@ class Request(NamedTuple):
         ]
         given = {name: text for name, text in typed.items() if text}
         data = DataSettings.model_validate(given | {"folders": folders})
-        return cls(draft.get("model.source"), data)
+        split = build_settings(
+            {
+                table: {name: text}
+                for table, name in (("validation", "pictures"), ("train", "revision"))
+                if (key := f"{table}.{name}") not in wrong and (text := draft.get(key))
+            }
+        )
+        return cls(draft.get("model.source"), data, split.validation.pictures, split.train.revision)
 
 
 def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
@@ -200,10 +236,12 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
     step = spec.bucket_step if spec else _UNTIL_A_MODEL_IS_CHOSEN[1]
     gallery = Gallery(request.data.resolution or usual, spec.name if spec else None)
     recipe = spec.recipe.get("data", {}) if spec else {}
-    video = {"frames": recipe.get("frames"), "fps": request.data.fps or recipe.get("fps")}
+    frames = recipe.get("frames") and (request.data.frames or recipe["frames"])
+    video = {"frames": frames, "fps": request.data.fps or recipe.get("fps")}
     data = request.data.model_copy(update={"resolution": gallery.resolution} | video)
     clips = spec is None or spec.frame_step is not None
-    scans = [scan for each in data.folders if (scan := _add(gallery, each, data, clips, reporter))]
+    read = [(f, scan) for f in data.folders if (scan := _add(gallery, f, data, clips, reporter))]
+    scans = [scan for _, scan in read]
     gallery.entries.sort(key=lambda entry: entry.problem is not None and not entry.left_out)
     usable = [entry for entry in gallery.entries if not entry.problem]
     sizes = [entry.size for entry in usable if entry.size]
@@ -215,6 +253,14 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
     reporter.progress("Looking for duplicates and other problems")
     gallery.tags = tag_counts(entry.caption for entry in usable)
     gallery.concerns = _concerns(check_health(scans, data, step), gallery.entries)
+    # As in a run, a damaged caption file does not count where the options pass over it.
+    own = [recaptioned(scan, folder) for folder, scan in read if not folder.regularisation]
+    gallery.groups = ranked_groups(own, data, request.revision)
+    gallery.validation_pictures = request.validation_pictures
+    try:
+        gallery.held_out = gallery.held_out_with()
+    except Refused as error:
+        gallery.split_problem = str(error)
     return gallery
 
 
@@ -258,6 +304,7 @@ def _add(
                 folder.regularisation,
                 folder.caption_extension,
                 bool(found and found.mask.inverted),
+                item.split_choice,
             )
         )
     return scan

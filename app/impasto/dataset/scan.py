@@ -11,11 +11,13 @@ from impasto.dataset.clips import measure_clip
 from impasto.dataset.digests import file_digest
 from impasto.dataset.formats import is_clip
 from impasto.dataset.index import Measured, load_index, save_index, stamp_of
-from impasto.dataset.left_out import normal_name, read_left_out
+from impasto.dataset.left_out import LEFT_OUT_LIST
 from impasto.dataset.masks import UnusableMask
 from impasto.dataset.metadata import add_sidecars, read_metadata
+from impasto.dataset.picture_lists import normal_name
 from impasto.dataset.pictures import Size, UnusablePicture, open_file, reading_clip, unreadable
 from impasto.dataset.repeats import repeats_and_subject
+from impasto.dataset.split_choices import SPLIT_LISTS, SplitChoice
 from impasto.dataset.threads import map_in_threads
 from impasto.dataset.timing import Timing
 from impasto.dataset.unused import Unused
@@ -41,6 +43,7 @@ class Item:
     caption_problem: str | None = None  # Why its caption file cannot be read.
     left_out: bool = False  # By choice. It has a `problem` that says so.
     timing: Timing | None = None  # Of a clip that decoded, or an animation that counts as one.
+    split_choice: SplitChoice | None = None  # The user's. None is automatic.
 
     @property
     def usable(self) -> bool:
@@ -100,11 +103,8 @@ def list_folder(
     unused = {*found.unused, *(Unused(file, "unused_table") for file in metadata.unused)}
     outranked = {*found.sidecars.values()} - {*wanted.values()}
     unused |= {Unused(file, "unused_sidecar") for file in outranked}
-    left_out = {
-        normal_name(folder) + name
-        for folder in found.leaving_out
-        for name in read_left_out(root / folder)
-    }
+    left_out = LEFT_OUT_LIST.read_below(root, found.leaving_out)
+    choices = SPLIT_LISTS.read_below(root, found.choosing_split)
     items = []
     for done, path in enumerate(sorted(found.pictures)):
         if done % 256 == 0:
@@ -112,6 +112,8 @@ def list_folder(
         item = Item(path, caption_name=found.pictures[path], mask_name=found.masks.get(path))
         if normal_name(path) in left_out:
             item = replace(item, left_out=True, problem=LEFT_OUT)
+        if choice := choices.get(normal_name(path)):
+            item = replace(item, split_choice=choice)
         items.append(_with_caption(root, item, metadata.captions.get(path)))
     unreadable_folders = tuple(sorted(found.unreadable_folders))
     notices = tuple(metadata.notices)

@@ -10,14 +10,13 @@ from pathlib import Path
 from impasto.dataset.buckets import Framing, frame_together
 from impasto.dataset.caption_variants import caption_variants, dropped_caption
 from impasto.dataset.captions import with_subject
-from impasto.dataset.health import flawed_digests
 from impasto.dataset.masks import Mask
 from impasto.dataset.notices import counted, listed
 from impasto.dataset.pictures import Size
 from impasto.dataset.scan import Item
 from impasto.dataset.sources import Source, read_source
 from impasto.dataset.sources import require_usable as require_usable
-from impasto.dataset.split import EarlierSplit, choose_split
+from impasto.dataset.split import EarlierSplit, choose_split, ranked_groups
 from impasto.dataset.timing import choose_lengths
 from impasto.settings.data import DataSettings
 from impasto.settings.layers import BadSetting
@@ -85,15 +84,9 @@ def build_training_set(
     _check_regularisation(data)
     sources = [read_source(folder, data, reporter) for folder in data.folders]
     own = [source for source in sources if not source.folder.regularisation]
-    likenesses = {
-        item.digest: item.appearance.likeness
-        for source in own
-        for item in source.usable
-        if item.digest and item.appearance
-    }
-    scans = [source.scan for source in own]
-    flawed = flawed_digests(scans, data) if settings.train.revision > 1 else set()
-    split = choose_split(likenesses, settings.validation.pictures, flawed, earlier)
+    groups = ranked_groups([source.scan for source in own], data, settings.train.revision)
+    items = [item for source in own for item in source.usable]
+    split = choose_split(groups, items, settings.validation.pictures, earlier)
     maker = _Maker(sources, data, bucket_step)
     pictures = [
         (source, maker.examples(source, item)) for source in sources for item in source.usable
@@ -119,6 +112,8 @@ def build_training_set(
             f"Held out of training, to measure progress: {names}. "
             "To train on every picture, set validation.pictures to 0."
         )
+    if split.notice:
+        notices.append(split.notice)
     triggers = tuple(dict.fromkeys(source.trigger for source in own if source.trigger))
     fingerprint = _digest(train, validation)
     return TrainingSet(train, validation, triggers, tuple(notices), fingerprint, withheld)

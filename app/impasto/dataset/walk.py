@@ -17,6 +17,7 @@ from impasto_common.progress import Reporter
 MAX_PICTURES = 1_000_000
 MAX_FILES = 5_000_000
 LEFT_OUT_FILE = "impasto-left-out.json"
+SPLIT_FILE = "impasto-held-out.json"
 MASK_SUFFIX = "-masklabel.png"
 PREVIEW_SUFFIX = ".impasto-preview.png"
 
@@ -36,6 +37,7 @@ class Found:
     sidecars: dict[str, str] = field(default_factory=dict)  # Likewise, the path of its JSON file.
     metadata_files: list[str] = field(default_factory=list)  # Any other JSON or CSV.
     leaving_out: list[str] = field(default_factory=list)  # Folders with a LEFT_OUT_FILE.
+    choosing_split: list[str] = field(default_factory=list)  # Folders with a SPLIT_FILE.
     unreadable_folders: list[str] = field(default_factory=list)
     unused: list[Unused] = field(default_factory=list)
 
@@ -65,10 +67,12 @@ def find_pictures(
         found.pictures.update({prefix + name: captions.get(name) for name in names})
         masks = _paired(names, beside, MASK_SUFFIX)
         found.masks.update({prefix + name: mask for name, mask in masks.items()})
-        used = {*names, *captions.values(), *masks.values(), LEFT_OUT_FILE}
+        used = {*names, *captions.values(), *masks.values(), LEFT_OUT_FILE, SPLIT_FILE}
         _sort_others(found, root, prefix, names, [name for name in beside if name not in used])
         if LEFT_OUT_FILE in beside:
             found.leaving_out.append(prefix)
+        if SPLIT_FILE in beside:
+            found.choosing_split.append(prefix)
         files += len(entries)
         if len(found.pictures) > MAX_PICTURES or files > MAX_FILES:
             raise Refused(
