@@ -132,11 +132,19 @@ class PictureGrid(LongDrawing):
             label, ink = entry.caption, colours.text if is_chosen else colours.muted
         else:
             label, ink = "No caption", colours.accent_text
+        self._mark_split(entry, x + 2 * inset, y + 2 * inset)
         self._mark(entry, x + 2 * inset, x + cell - 2 * inset, y + cell - 2 * inset - look.px(20))
         if not entry.size:
             cross = look.icon("close", colours.bad, 28)
             self.canvas.create_image(x + cell // 2, y + cell // 2, image=cross)
         self.write(x + inset, y + cell + 1, look.shortened(label, "small", side), fill=ink)
+
+    def _mark_split(self, entry: Entry, left: int, top: int) -> None:
+        if self._gallery.is_held_out(entry):
+            self.badge(left, top, "Held out")
+        # It is too long to stand beside "Copy".
+        elif entry.split_choice == "always_train" and entry.can_be_held_out and not self._copies:
+            self.badge(left, top, "Always trained")
 
     def _mark(self, entry: Entry, left: int, right: int, top: int) -> None:
         if entry.mask_place and not entry.problem:

@@ -15,7 +15,7 @@ from impasto.gui import words
 from impasto.gui.jobs import Job, Jobs
 from impasto.gui.pages.data.tokens import TokenLabel
 from impasto.gui.style import look, rounded
-from impasto.gui.widgets.controls import Action, Button, Lines
+from impasto.gui.widgets.controls import Action, Button, Lines, MenuButton, MenuItems
 from impasto.gui.widgets.pictures import resized
 from impasto.gui.widgets.scrolling import Drawing
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
@@ -92,6 +92,7 @@ class Inspector(Card):
         share: Action,
         paint: Action,
         leave_out: Action,
+        split_menu: Callable[[], MenuItems],
     ) -> None:
         super().__init__(parent)
         body = self.body
@@ -100,6 +101,10 @@ class Inspector(Card):
         self._preview = Preview(body, jobs)
         self._name = Text(body, "", "strong", fit="shorten")
         self._facts = hint(body)
+        self._split = Box(body)
+        MenuButton(self._split, "Validation", split_menu).pack(side="right", padx=(look.s, 0))
+        self._standing = hint(self._split)
+        self._standing.pack(side="left", fill="x", expand=True)
         self._problem = Problem(body)
         self._editor = Box(body)
         self.caption = Lines(self._editor, 3, edited)
@@ -114,11 +119,12 @@ class Inspector(Card):
         self._paint.pack(side="left")
         self._leave_out = Button(actions, "Leave out", leave_out)
         self._leave_out.pack(side="right")
-        parts: list[tk.Widget] = [self._preview, self._name, self._facts, self._problem]
-        parts += [self._editor, self._share, actions]
-        for row, (part, above) in enumerate(zip(parts, (0, 3, 1, 0, 2, 2, 2), strict=True)):
+        parts: list[tk.Widget] = [self._preview, self._name, self._facts, self._split]
+        parts += [self._problem, self._editor, self._share, actions]
+        for row, (part, above) in enumerate(zip(parts, (0, 3, 1, 1, 0, 2, 2, 2), strict=True)):
             part.grid(row=row, sticky="nsew", pady=(above * look.xs, 0))
         self.show(None, None, "")
+        self.show_standing(None)
         self.offer_to_share(0)
 
     def show(self, entry: Entry | None, framing: Framing | None, caption: str) -> None:
@@ -134,6 +140,16 @@ class Inspector(Card):
             self.say("Enter saves and goes on." if caption else _advice(entry))
         else:
             self._editor.grid_remove()
+
+    def show_standing(self, text: str | None, is_bad: bool = False) -> None:
+        """Its side of the split. None for a picture that is on neither."""
+        if text:
+            self._standing.set(
+                words.plain(text), look.colours.bad if is_bad else look.colours.muted
+            )
+            self._split.grid()
+        else:
+            self._split.grid_remove()
 
     def say(self, text: str, colour: str | None = None) -> None:
         self.status.set(text, colour or look.colours.muted)

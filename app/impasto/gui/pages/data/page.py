@@ -6,6 +6,7 @@ from pathlib import Path
 from impasto.dataset.captions import with_trigger
 from impasto.dataset.editing import CaptionChanged, save_caption, tidy
 from impasto.dataset.gallery import Entry, Filter, Gallery, Request, read_gallery
+from impasto.dataset.gallery_split import standing
 from impasto.dataset.notices import counted, counted_media, media_plural
 from impasto.gui import words
 from impasto.gui.apart import call_apart
@@ -30,12 +31,15 @@ _FILTERS: dict[Filter, str] = {
     "uncaptioned": "No caption",
     "skipped": "Skipped",
     "left_out": "Left out",
+    "held_out": "Held out",
 }
+_ONLY_IF_ANY: tuple[Filter, ...] = ("left_out", "held_out")
 _NONE_LEFT: dict[Filter, str] = {
     "all": "There are no pictures here.\nImpasto reads JPEG, PNG, WebP, HEIC, AVIF and more.",
     "uncaptioned": "Every picture has a caption.",
     "skipped": "Nothing was skipped.",
     "left_out": "Nothing is left out.",
+    "held_out": "Nothing is held out.",
 }
 
 
@@ -142,7 +146,8 @@ class DataPage(Page):
         tools.grid(row=0, column=0, sticky="ew", padx=(0, look.l), pady=(0, look.m))
         self._filter: Tabs[Filter] = Tabs(tools, _FILTERS, "all", lambda _: self._apply_filter())
         self._filter.grid(sticky="w")
-        self._filter.buttons["left_out"].pack_forget()
+        for kind in _ONLY_IF_ANY:
+            self._filter.buttons[kind].pack_forget()
         self._search = Field(tools, "Name or caption", self._search_soon, 40)
         tools.columnconfigure(1, weight=1)
         for part in (tools, self._filter):
@@ -165,6 +170,7 @@ class DataPage(Page):
             share=self._share,
             paint=work.paint,
             leave_out=work.leave_out_or_bring_back,
+            split_menu=work.split_menu,
         )
         self._panels.begin_with(self._inspector)
         editor = self._inspector.caption.text
@@ -233,10 +239,11 @@ class DataPage(Page):
         counts = {kind: len(self._gallery.matching(kind)) for kind in _FILTERS}
         for kind, title in _FILTERS.items():
             self._filter.buttons[kind].set(f"{title}  {counts[kind]:,}")
-        if counts["left_out"] or self._filter.chosen == "left_out":
-            self._filter.buttons["left_out"].pack(side="left", padx=(0, look.xs))
-        else:
-            self._filter.buttons["left_out"].pack_forget()
+        for kind in _ONLY_IF_ANY:
+            if counts[kind] or self._filter.chosen == kind:
+                self._filter.buttons[kind].pack(side="left", padx=(0, look.xs))
+            else:
+                self._filter.buttons[kind].pack_forget()
         names = ", ".join(Path(folder.path).name for folder in self.window.draft.folders)
         usable = counted_media([e.timing for e in self._gallery.entries if not e.problem])
         self._header.line.set(f"{usable} in {words.showable(names)}")
@@ -285,6 +292,8 @@ class DataPage(Page):
             _, text = self._unsaved.get(entry.caption_file, (entry, entry.caption))
             self._inspector.show(entry, None if entry.problem else framing, text)
             self._count_tokens(entry, text)
+        side = standing(self._gallery, entry) if entry and entry.can_be_held_out else None
+        self._inspector.show_standing(side, is_bad=bool(self._gallery.split_problem))
         alike = self._tools.to_leave_out_or_bring_back()
         self._inspector.offer_to_leave_out(len(alike), bool(entry and entry.left_out))
         self._inspector.offer_to_share(len(self._to_share_with()))

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from impasto.dataset import across
+from impasto.dataset import across, gallery_split
 from impasto.dataset.gallery import (
     Entry,
     Key,
@@ -19,6 +19,7 @@ from impasto.dataset.gallery import (
     with_new_captions,
 )
 from impasto.dataset.notices import counted
+from impasto.dataset.split_choices import SplitChoice
 from impasto.gui import words
 from impasto.gui.apart import call_apart
 from impasto.gui.pages.data import forms, mask_editor
@@ -58,6 +59,15 @@ class Tools:
             ("Make masks automatically…", partial(self._automate, "masks")),
             ("Paint this picture's mask…", self.paint),
             ("Remove the selected pictures' masks…", self._remove_masks),
+        ]
+
+    def split_menu(self) -> MenuItems:
+        entries = [entry for entry in self._page.chosen() if entry.can_be_held_out]
+        many = f" {len(entries):,} pictures" if len(entries) > 1 else ""
+        return [
+            (f"Hold out{many}", partial(self._choose_split, entries, "hold_out")),
+            (f"Always train on{many}", partial(self._choose_split, entries, "always_train")),
+            ("Automatic", partial(self._choose_split, entries, None)),
         ]
 
     def may_close(self) -> bool:
@@ -100,6 +110,10 @@ class Tools:
 
         if self._page.save_current() and not self._is_opening():
             self._opening = self._window.jobs.run(self._page, work, self._changed)
+
+    def _choose_split(self, entries: list[Entry], choice: SplitChoice | None) -> None:
+        gallery = self._page.gallery
+        self._open(lambda _: gallery_split.choose(gallery, entries, choice), self._changed)
 
     def undo(self) -> None:
         self._require_idle()
