@@ -1,0 +1,1 @@
+"""Toyland: a small text-to-image model whose pictures can be marked exactly."""
