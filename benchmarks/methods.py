@@ -3,7 +3,8 @@
     python benchmarks/methods.py train.method=dora "train.method=lokr adapter.factor=4"
 
 Each argument is one run of the demo, on `google/ddpm-cifar10-32`, with those settings changed.
-`--set` changes them all. It runs on any machine, and takes a minute or two a run on a CPU.
+`--set` changes them all, and `--set sample.every=N` adds likeness.
+It runs on any machine, and takes a minute or two a run on a CPU.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from impasto.cli.training import run_training
 from impasto.runs import history
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.demo import demo_settings
 from impasto.runs.folder import RunFolder
 from impasto.settings.layers import merge, parse_assignments
@@ -27,12 +28,14 @@ def measure(assignments: list[str]) -> str:
     with tempfile.TemporaryDirectory(prefix="impasto-methods-") as scratch:
         run = RunFolder.at(Path(scratch) / "run")
         try:
-            losses = list(run_training(run, layer, cpu_will_do=True).validations.values())
+            state = run_training(run, layer, cpu_will_do=True)
         finally:
             history.forget(run)
         count = sum(weight.size for weight in find_checkpoint(run).weights().values())
+    losses = list(state.validations.values())
+    likeness = ", ".join(f"{each.likeness:.2f}" for each in state.judgements.values())
     before, after = ("not finite" if x is None else f"{x:.4f}" for x in (losses[0], losses[-1]))
-    return f"{count:,} | {before} | {after}"
+    return f"{count:,} | {before} | {after} | {likeness}"
 
 
 def main() -> None:
@@ -40,7 +43,9 @@ def main() -> None:
     parser.add_argument("variations", nargs="*", default=METHODS, metavar="'KEY=VALUE ...'")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    print("| Settings | Trained weights | Loss before | Loss after |\n|---|---|---|---|")
+    print(
+        "| Settings | Trained weights | Loss before | Loss after | Likeness |\n" + "|---" * 5 + "|"
+    )
     for variation in options.variations:
         print(f"| `{variation}` | {measure(options.set + shlex.split(variation))} |", flush=True)
 

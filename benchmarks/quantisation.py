@@ -51,12 +51,12 @@ class UnfoldedConvolution(nn.Module):
         self.unfold = nn.Unfold(convolution.kernel_size, 1, convolution.padding, self._stride)
         self.linear = nn.Linear(convolution.weight[0].numel(), convolution.out_channels)
         self.linear.weight = nn.Parameter(convolution.weight.flatten(1))
-        self.linear.bias = convolution.bias
+        self.linear.register_parameter("bias", convolution.bias)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         side = pixels.shape[-1] // self._stride
         rows: torch.Tensor = self.linear(self.unfold(pixels).mT.contiguous())
-        return rows.mT.unflatten(2, (side, side))
+        return rows.mT.reshape(len(rows), -1, side, side)
 
 
 def denoiser() -> tuple[nn.Module, Loss]:

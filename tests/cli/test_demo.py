@@ -16,6 +16,7 @@ def test_the_demo_halves_the_held_out_loss_and_learns_sunsets(impasto, tmp_path)
     run = tmp_path / "runs" / "demo"
     assert said["adapter"] == str(run / "demo.safetensors")
     assert said["validation"][-1]["loss"] <= said["validation"][0]["loss"] / 2
+    assert said["judged"]["checkpoints"][-1]["likeness"] > 0.3
     assert Image.open(said["before_after"]).height > 300
 
     def samples(step):

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from impasto.catalog.judge_model import fetch_judge_model
+from impasto.settings.model import JudgeSettings
+from impasto_common.progress import SILENT
 from tests.captioning.standins import save_tagger
 from tests.watchful import Watch
 
@@ -33,6 +36,8 @@ def test_work_on_local_files_uses_no_network(impasto, job, watch, tmp_path, home
     pictures, run = tmp_path / "my pictures", tmp_path / "run"
     tagger = save_tagger(tmp_path / "tagger")
     busy = ["train.steps=1", "data.resolution=64", "sample.every=1", "sample.steps=1"]
+    # It is downloaded once, by the first run that is judged.
+    fetch_judge_model(JudgeSettings().model, SILENT)
     impasto("scan", pictures)
     impasto("caption", pictures, "--captioner", "tags", "--model", tagger, "--append")
     impasto("train", *job("run", *busy, "log.tensorboard=true", family="sd15"))

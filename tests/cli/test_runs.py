@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from safetensors import safe_open
 
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.resuming import read_choices
 from impasto.settings.layers import build_settings

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import is_running
 from tests.waiting import state_of, wait_for, wait_for_step

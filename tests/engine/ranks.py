@@ -16,7 +16,7 @@ from impasto.engine.distributed import group
 from impasto.engine.distributed.team import Team
 from impasto.engine.full import FullStep
 from impasto.engine.link import Interrupted, RunLink
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.ranks import Rank
 from impasto.runs.supervisor import Attempt, Limits
 from impasto_common.progress import SILENT

@@ -17,7 +17,7 @@ from impasto.engine.encoding import Texts
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
 from impasto.engine.sources import source_of_samples
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
 from impasto.runs.provenance import earlier_split
@@ -40,6 +40,7 @@ QUICK = {
     "validation": {"pictures": 1},
     "save": {"every": 0, "name": "tiny", "retry_seconds": 0},
     "sample": {"every": 0, "steps": 2, "count": 1, "width": 64, "height": 64},
+    "judge": {"rounds": 0, "model": "none"},
 }
 
 

@@ -20,7 +20,8 @@ from impasto.engine.families import family_for
 from impasto.engine.loading import load, skeleton
 from impasto.runs.adapter_start import start_settings
 from impasto.runs.adapter_tools import convert_adapter
-from impasto.runs.checkpoints import Description, find_checkpoint, write_checkpoint
+from impasto.runs.checkpoints import Description, write_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import export_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.settings.layers import BadSetting, build_settings, parse_assignments

@@ -16,7 +16,8 @@ from impasto.engine.link import Interrupted
 from impasto.engine.loading import load
 from impasto.engine.memory.streaming import home_of
 from impasto.engine.rounding import round_at_random
-from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.choosing import find_checkpoint
 from tests.dataset.samples import put
 from tests.engine.rig import DEVICES, assert_near, assert_same, at_step
 from tests.engine.stock import stock_for

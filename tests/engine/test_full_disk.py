@@ -63,7 +63,7 @@ def drive(monkeypatch):
         (("progress", "Encoding pictures"), r"encoded.latents.\w\w.\w{38}", []),
         (("validation", 4), r"step-000004\.optimizer", [2]),
         (("validation", 4), r"step-000004\.weights", [2]),
-        (("checkpoint", 4), r"tiny-best\.safetensors", [2, 4]),
+        (("checkpoint", 4), r"tiny\.safetensors", [2, 4]),
     ],
     ids=["caching", "saving", "half saved", "exporting"],
 )

@@ -9,7 +9,6 @@ import shutil
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 from impasto.engine import attention_check
 from impasto.engine.batches import Batches
@@ -21,7 +20,6 @@ from impasto.engine.saving import Diverged
 from impasto.engine.step import Denoiser
 from impasto.runs import checkpoints
 from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.state import read_state
 from impasto_backends.policy import Policy
 from impasto_common.errors import Refused
 from impasto_common.files import WriteFailed
@@ -51,22 +49,6 @@ def test_the_validation_loss_falls_and_depends_on_neither_seed_nor_batch_size(ri
     other = rig("ddpm", "train.seed=9", "train.batch_size=3", name="b").train().events("validation")
     assert first[-1].loss < 0.97 * first[0].loss
     assert other[0].loss == pytest.approx(first[0].loss, rel=1e-5)
-
-
-def test_the_best_checkpoint_is_saved_kept_and_exported(rig, monkeypatch):
-    losses = iter([1.0, 0.9, 0.5, 0.7, 0.6, 0.8, 0.9])
-    monkeypatch.setattr(Denoiser, "evaluate", lambda *_: torch.tensor(next(losses)))
-    rhythm = ["train.steps=6", "validation.every=1", "save.every=5", "save.keep=1"]
-    rig = rig("ddpm", *rhythm, "train.batch_size=4", "save.dtype=fp32")
-    with pytest.raises(Interrupted):
-        rig.train(at_step(3, "pause"))
-    rig.train()
-    assert steps_of(list_checkpoints(rig.run)) == [2, 6]
-    assert read_state(rig.run).best_step == 2
-    for tag, step in (("best", "2"), ("", "6")):
-        exported = load_file(rig.run.adapter("tiny", tag))
-        layer = "mid_block.resnets.0.conv1"
-        assert_same(exported[f"unet.{layer}.lora_A.weight"], rig.weights(step)[f"{layer}.down"])
 
 
 @pytest.mark.parametrize(("command", "kind"), [("save", "checkpoint"), ("sample", "sample")])
@@ -169,15 +151,7 @@ def test_one_picture_that_overflows_in_validation_does_not_cost_the_run(rig, mon
     monkeypatch.setattr(Denoiser, "evaluate", lambda *_: torch.tensor(next(losses)))
     rig = rig("ddpm").train()
     assert "not finite for some pictures" in rig.notices()
-    assert (rig.run.adapter("tiny").exists(), rig.run.adapter("tiny", "best").exists()) == (1, 0)
-
-
-def test_losses_at_other_noise_levels_do_not_compete_for_best(rig, monkeypatch):
-    losses = iter([0.2, 0.1, 0.9])
-    monkeypatch.setattr(Denoiser, "evaluate", lambda *_: torch.tensor(next(losses)))
-    rig("flux1", "train.steps=1", "train.batch_size=4").train()
-    longer = rig("flux1", "train.steps=2", "train.batch_size=4", "noise.shift=6").train()
-    assert read_state(longer.run).best_step == 2
+    assert (rig.run.adapter("tiny").exists(), rig.run.adapter("tiny", "best").exists()) == (1, 1)
 
 
 class Disk:

@@ -11,7 +11,7 @@ from impasto.engine.link import Interrupted
 from impasto.engine.loading import load
 from impasto.engine.optimizers.lion import Lion
 from impasto.engine.step import Predictor
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.settings.layers import BadSetting
 from tests.engine.rig import assert_near, assert_same, at_step
 from tests.engine.stock import stock_for
@@ -125,7 +125,7 @@ def test_a_paused_run_ends_on_the_weights_of_an_unbroken_one(rig, method):
     assert_same(broken.train().weights(), unbroken.weights())
 
 
-def test_a_run_that_stops_improving_ends_early_even_if_it_was_paused(rig, monkeypatch):
+def test_an_unjudged_run_that_stops_improving_ends_early_even_if_it_was_paused(rig, monkeypatch):
     rig = rig("ddpm", "train.steps=9", "validation.every=1", "validation.patience=2")
     losses = [5.0, 4.0, 4.5, 3.0, 3.5, 3.2, 1.0]
     monkeypatch.setattr(
@@ -134,7 +134,7 @@ def test_a_run_that_stops_improving_ends_early_even_if_it_was_paused(rig, monkey
     with pytest.raises(Interrupted):
         rig.train(at_step(4, "pause"))
     rig.train()
-    assert (len(rig.losses()), find_checkpoint(rig.run, "best").step) == (5, 3)
+    assert (len(rig.losses()), find_checkpoint(rig.run).step) == (5, 5)
     assert "has not fallen since step 3" in rig.notices()
     assert rig.run.adapter("tiny").exists()
 

@@ -1,5 +1,6 @@
 """What a run has made outlives training longer, a full drive, and the loss of its folder."""
 
+import errno
 import shutil
 
 import pytest
@@ -9,12 +10,16 @@ from safetensors.torch import load_file, save_file
 from impasto.engine.families.base import Family
 from impasto.engine.link import Interrupted
 from impasto.engine.saving import Discarded
-from impasto.runs import checkpoints, history
-from impasto.runs.checkpoints import find_checkpoint, list_checkpoints
+from impasto.runs import checkpoints, full_export, history
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.choosing import find_checkpoint
+from impasto.runs.export import export_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.provenance import read_pictures
 from impasto.runs.state import read_state
 from impasto_common.errors import Refused
+from impasto_common.files import WriteFailed
+from impasto_common.home import data_folder
 from tests.engine.rig import assert_same, at_step
 from tests.engine.test_loop import Disk, steps_of
 
@@ -156,3 +161,38 @@ def test_latents_that_were_tiled_after_an_oom_serve_no_later_run(rig, monkeypatc
         tiled = rig("sd15").batches().training(1)[0]["noisy"]
     later = rig("sd15").batches().training(1)[0]["noisy"]
     assert (tiled > later).all()
+
+
+def test_a_fine_tune_whose_folder_did_not_fit_goes_on_with_it(rig, monkeypatch):
+    write_json, failures = full_export._write_json, [OSError(errno.ENOSPC, "No space left")]
+
+    def once_full(path, content):
+        write_json(path, content)
+        if failures:
+            raise WriteFailed(path, failures[0]) from failures.pop()
+
+    monkeypatch.setattr(full_export, "_write_json", once_full)
+    run = rig("sd15", "train.method=full", "train.steps=1", "save.retry_seconds=auto").train().run
+    assert {path.name for path in run.path.glob("tiny*")} == {
+        f"tiny{tag}{end}" for tag in ("", "-best") for end in (".safetensors", "-diffusers")
+    }
+
+
+def test_a_fine_tune_is_not_exported_with_another_vae(rig, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("sd15"), tmp_path / "sd15")
+    tuned = rig("sd15", "train.method=full", "train.steps=1", model=model).train()
+    (file,) = model.glob("vae/*.safetensors")
+    other = file.read_bytes()[:-4] + b"\0\0\x80\x3f"
+    file.unlink()
+    file.write_bytes(other)
+    with pytest.raises(Refused, match="vae weights are not those"):
+        export_checkpoint(find_checkpoint(tuned.run), tuned.settings, tmp_path / "x.safetensors")
+
+
+def test_a_deleted_run_is_rescued_beside_its_place_if_the_data_folder_is_no_use(rig, home):
+    lost = rig("ddpm")
+    data_folder().mkdir(parents=True, exist_ok=True)
+    (data_folder() / "runs").write_text("in the way")
+    with pytest.raises(Interrupted):
+        lost.train(lambda event, link: event.kind == "step" and shutil.rmtree(lost.run.path, True))
+    assert list_checkpoints(RunFolder(lost.run.path.with_name("run-rescued")))

@@ -248,7 +248,7 @@ def test_how_often_a_run_saves_never_changes_its_experts(rig):
 def test_one_expert_trains_alone_on_its_own_weights_and_range(rig, expert):
     alone = rig("wan/t2v-a14b", f"model.expert={expert}", "sample.every=4").train()
     batches = alone.batches()
-    seen = [*(batches.training(n)[0] for n in range(1, 9)), *batches.validation()]
+    seen = [*(batches.training(n)[0] for n in range(1, 9)), *(b for _, b in batches.validation())]
     timesteps = torch.cat([batch["timestep"] for batch in seen])
     assert set((timesteps >= 875).tolist()) == {expert == "high_noise"}
     component = "transformer" if expert == "high_noise" else "transformer_2"

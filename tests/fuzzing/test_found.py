@@ -13,7 +13,7 @@ from impasto.catalog.token import stored_token, token_file
 from impasto.runs import history, queue
 from impasto.runs.adapter_file import read_adapter
 from impasto.runs.adapter_tools import convert_adapter
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import export_checkpoint
 from impasto.runs.file_facts import inspect_file
 from impasto.runs.folder import RunFolder

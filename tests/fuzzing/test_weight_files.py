@@ -15,7 +15,7 @@ from impasto.catalog.standin import BLUEPRINTS
 from impasto.runs.adapter_file import read_adapter
 from impasto.runs.adapter_start import start_settings
 from impasto.runs.adapter_tools import convert_adapter
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import export_checkpoint
 from impasto.runs.file_facts import inspect_file
 from impasto.runs.folder import RunFolder

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from impasto import __version__
 from impasto.catalog.library import library_folders
 from impasto.dataset.left_out import read_left_out
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import export_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.overview import overview

@@ -9,7 +9,7 @@ from impasto.catalog import library, token
 from impasto.dataset import journal
 from impasto.dataset.left_out import leave_out
 from impasto.runs import history, launch, queue
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.start import start_sampling, start_training
 from impasto.settings.config_file import read_config

@@ -8,7 +8,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from impasto.catalog.families import family_spec
-from impasto.runs.checkpoints import FORMAT, Description, find_checkpoint, write_checkpoint
+from impasto.runs.checkpoints import FORMAT, Description, write_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import diffusers_warning, export_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.results import export_results

@@ -8,19 +8,24 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from impasto.catalog.model_folder import ModelFolder
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.engine.families import family_for
 from impasto.engine.schedule import learning_rate
+from impasto.engine.turns import expert_of_step
 from impasto.runs import events, history, launch, queue
-from impasto.runs.checkpoints import kept_steps, write_checkpoint
+from impasto.runs.checkpoints import keep, kept_steps, write_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.provenance import PicturesMissing, read_pictures
 from impasto.runs.relinking import Moved, missing_paths, relink, relink_with_neighbours
 from impasto.runs.resolve import resolve
 from impasto.runs.resuming import read_choices
 from impasto.runs.start import start_training
+from impasto.runs.state import read_state
 from impasto.settings.layers import merge, parse_assignments
 from impasto_common import files
 from impasto_common.errors import Refused
+from impasto_common.home import data_folder
 from impasto_installers.engines import Engine
 from tests.runs.test_export import describe, lora
 
@@ -250,7 +255,8 @@ def test_listing_needs_no_room(run, home, monkeypatch):
 
 def as_0_1_0_left_it(run, *told):
     run.pictures.unlink()
-    run.config.write_text(run.config.read_text().replace("revision = 2\n", ""))
+    config = run.config.read_text().replace("revision = 2\n", "")
+    run.config.write_text(config.replace('mix = "adaptive"\n', ""))
     about = describe("ddpm", step=100, rank=8, alpha=8, pictures=18)
     write_checkpoint(run, about, lora(1), {"step": np.ones(1)})
     tell(run, *told, events.Checkpoint(step=100, best_step=None), events.Ended(outcome="finished"))
@@ -277,3 +283,48 @@ def test_a_run_of_0_1_0_is_held_to_its_model_and_its_count_of_pictures(run, resu
 def test_a_picture_list_from_a_later_release_is_refused(run, resume):
     run.pictures.write_text(run.pictures.read_text().replace('"format": 1', '"format": 9'))
     refused(run, resume, "has format 9")
+
+
+def test_other_pictures_under_the_same_names_need_consent(run, resume, tmp_path):
+    paint_sunsets(tmp_path / "others", 20, ((64, 64),), seed=9)
+    shutil.copytree(tmp_path / "others", tmp_path / "old" / "cat", dirs_exist_ok=True)
+    refused(run, resume, "20 changed", PicturesMissing)
+
+
+def test_a_run_without_digests_is_not_relinked_to_other_weights(run, tmp_path):
+    write_checkpoint(run, describe("ddpm", step=100), lora(1), {"step": np.ones(1)})
+    model = tmp_path / "old" / "model"
+    other_weights(other := shutil.copytree(model, tmp_path / "other"))
+    refused(run, lambda: relink(run, str(model), other), "not those that the run began with")
+
+
+def test_a_new_run_from_a_longer_ones_config_has_the_plain_schedule(run, resume, start, tmp_path):
+    resume("train.steps=200")
+    assert run.settings().train.extended_at == 100
+    start(new := RunFolder(tmp_path / "runs" / "new"), run.stored())
+    assert new.settings().train.extended_at == 0
+
+
+def test_the_steps_added_to_a_run_are_shared_by_its_experts(start, layer, tiny_model, tmp_path):
+    run, source = RunFolder(tmp_path / "wan"), tiny_model("wan/t2v-a14b")
+    start(run, layer, f"model.source={source}", "data.resolution=64")
+    about = describe(
+        "wan/t2v-a14b", step=100, rank=16, alpha=16, experts=("high_noise", "low_noise")
+    )
+    write_checkpoint(run, about, lora(1), {"step": np.ones(1)})
+    start(run, {}, "train.steps=150", resume=True)
+    family = family_for(ModelFolder.open(source), run.settings())
+    assert [expert_of_step(family, step) for step in range(101, 151)] == [0] * 25 + [1] * 25
+
+
+def test_a_kept_checkpoint_does_not_make_another_file_the_runs_own(run, resume):
+    tell(run, events.Training(step=0, total=200, plan={}), events.Ended(outcome="paused"))
+    keep(run, 100)
+    run.adapter("cat").write_text("someone else's")
+    refused(run, resume, "will not overwrite")
+
+
+def test_a_run_that_was_copied_away_names_where_its_engine_saved(run, home):
+    tell(run, events.Checkpoint(step=100, best_step=None))
+    rescued = shutil.copytree(run.path, data_folder() / "runs" / "cat-rescued")
+    assert f"later steps are in {rescued}" in read_state(run).ended.cause

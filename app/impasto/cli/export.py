@@ -24,7 +24,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Write any checkpoint of a run as a file for ComfyUI or diffusers."""
-    from impasto.runs.checkpoints import find_checkpoint
+    from impasto.runs.choosing import find_checkpoint
     from impasto.runs.export import (
         export_checkpoint,
         export_path,

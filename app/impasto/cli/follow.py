@@ -65,9 +65,12 @@ def _show(event: events.Event, run: RunFolder, state: RunState, reporter: Termin
             reporter.detail(_summary(state))
             if event.skipped:
                 reporter.notice(f"Step {event.step} was skipped: its gradient was not finite.")
+        case events.Judgement() if event.step and state.started and state.started.task == "train":
+            reporter.notice(f"Likeness at step {event.step}: {event.likeness:.2f}")
         case events.Validation() if event.loss is not None:
             measure = "Validation loss" if state.held_out else "Loss on training pictures"
-            reporter.notice(f"{measure} at step {event.step}: {event.loss:.4f}")
+            by_noise = state.change_by_noise and f" ({state.change_by_noise})"
+            reporter.notice(f"{measure} at step {event.step}: {event.loss:.4f}{by_noise}")
 
 
 def _summary(state: RunState) -> str:

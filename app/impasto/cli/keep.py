@@ -18,11 +18,12 @@ def command(
 ) -> None:
     """Mark a checkpoint, so that it is never deleted to make way for newer ones."""
     from impasto.runs import checkpoints
+    from impasto.runs.choosing import find_checkpoint
     from impasto.runs.history import find_run
     from impasto.runs.results import keep_earlier_results
 
     run = find_run(folder)
-    saved = checkpoints.find_checkpoint(run, step)
+    saved = find_checkpoint(run, step)
     keep_earlier_results(run)
     (checkpoints.release if release else checkpoints.keep)(run, saved.step)
     kept = sorted(checkpoints.kept_steps(run))

@@ -29,7 +29,7 @@ TOPICS = {
         "settings",
     ],
     "Pictures": ["scan", "caption", "captions", "mask"],
-    "Results": ["sample", "keep", "export", "inspect", "convert"],
+    "Results": ["judge", "sample", "keep", "export", "inspect", "convert"],
     "What you already have": ["models", "import"],
     "This machine": ["doctor", "setup", "cache", "bench", "help"],
 }

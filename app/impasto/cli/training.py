@@ -11,6 +11,7 @@ import typer
 from impasto.cli.follow import follow
 from impasto.cli.setup import ensure_engine
 from impasto.cli.terminal import can_prompt, out, print_json, reporting
+from impasto.cli.verdict import print_verdict, summarise_verdict
 from impasto.runs import events
 from impasto.runs.checkpoints import kept_steps, list_checkpoints
 from impasto.runs.export import adapter_name
@@ -99,7 +100,11 @@ def summarise(run: RunFolder, state: RunState) -> dict[str, Any]:
         "seconds_left": state.seconds_left,
         "saved_step": state.saved_step,
         "best_step": state.best_step,
-        "validation": [{"step": step, "loss": loss} for step, loss in state.validations.items()],
+        "judged": summarise_verdict(state),
+        "validation": [
+            {"step": step, "loss": loss, "bands": state.losses_by_band[step]}
+            for step, loss in state.validations.items()
+        ],
         "validation_breaks": [{"step": step, "changes": why} for step, why in state.breaks.items()],
         "held_out": state.held_out,
         "kept_steps": sorted(kept_steps(run)),
@@ -127,14 +132,19 @@ def report(run: RunFolder, state: RunState, as_json: bool) -> None:
         out.print(" ".join(summary["failure"].values()))
     elif state.status == "paused":
         out.print(f"`{run.command_line('resume')}` goes on.")
-    has_results = state.status in ("finished", "stopped")
+    if state.status in ("finished", "stopped"):
+        _print_results(run, summary)
+    if summary["grid"]:
+        out.print(f"Samples: {summary['grid']}")
+    if state.verdict:
+        print_verdict(run, state)
+
+
+def _print_results(run: RunFolder, summary: dict[str, Any]) -> None:
     kind = {"full": "Model", "embedding": "Embedding"}.get(run.settings().train.method, "Adapter")
-    for path in summary["adapters"] if has_results else ():
+    for path in summary["adapters"]:
         out.print(f"{kind}: {path}")
         if (folder := diffusers_folder(Path(path))).is_dir():
             out.print(f"For diffusers: {folder}")
-    for path in summary["best_adapters"] if has_results else ():
-        measure = "validation loss" if state.held_out else "loss on training pictures"
-        out.print(f"Best by {measure}, step {state.best_step}: {path}")
-    if summary["grid"]:
-        out.print(f"Samples: {summary['grid']}")
+    for path in summary["best_adapters"]:
+        out.print(f"Best, step {summary['best_step']}: {path}")

@@ -5,6 +5,7 @@ import math
 import random
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -15,9 +16,10 @@ from impasto.engine.families.base import Family
 from impasto.engine.sources import Source, source_of, with_known_frames
 from impasto.engine.tensors import Tensors, stack
 from impasto.engine.turns import expert_of_step, timestep_for
+from impasto.runs.noise_levels import BANDS, FOLLOWING_SHARE, NoiseMix
 from impasto.runs.resolve import resolved
 
-VALIDATION_LEVELS = 4
+_DRAWS_A_BAND = 4
 _BATCHES_AVERAGED = 1000
 
 
@@ -29,6 +31,16 @@ def prompts_of(family: Family, examples: Iterable[Example], empty_too: bool) -> 
             dropped = [example.dropped_caption] if empty_too or example.dropped_caption else []
             for caption in (*example.captions, *dropped):
                 yield Prompt(caption, source)
+
+
+class _Case(NamedTuple):
+    """One draw of the validation loss."""
+
+    example: Example
+    seed: int
+    timestep: float
+    band: int
+    share: float
 
 
 class Batches:
@@ -51,6 +63,9 @@ class Batches:
         self._order = Order(data.train, self._size * self._replicas, self._settings.train.seed)
         first = range(min(self._order.batches_per_epoch, _BATCHES_AVERAGED))
         self._mean_batch = statistics.fmean(len(self._order.batch(index)) for index in first)
+        self.mix = NoiseMix()
+        # A lone expert lacks some bands, and a run of 0.1.0 keeps its curve.
+        self.has_bands = self._settings.train.revision > 1 and len(family.components.experts) != 1
         self._has_masks = any(example.mask for example in (*data.train, *data.validation))
         self._unmasked_weight = self._settings.data.unmasked_weight
         is_dropped = any(example.caption_dropout for example in data.train)
@@ -70,7 +85,7 @@ class Batches:
         for group in groups:
             # A replica that a short batch leaves without a row still has to keep step.
             own = group[self._replica :: self._replicas]
-            rows = [self._training_row(draw, expert) for draw in own or group[:1]]
+            rows = [self._training_row(draw, expert, step) for draw in own or group[:1]]
             batches.append(self._batch(rows, share if own else 0))
         return batches
 
@@ -96,11 +111,11 @@ class Batches:
 
         examples = {example.kind: example for example in self._data.train}
         for example in sorted(examples.values(), key=size, reverse=True):
-            row = self._training_row(Draw(example, 0, 0), 0)
+            row = self._training_row(Draw(example, 0, 0), 0, 0)
             yield self._batch([row] * self._size, 1 / self._size)
 
-    def validation(self, expert: int = 0) -> Iterator[Tensors]:
-        """Every picture at a few noise levels, which together cover the range evenly.
+    def validation(self, expert: int = 0) -> Iterator[tuple[int, Tensors]]:
+        """Yield each batch with its band of noise. Their losses sum to the validation loss.
 
         No seed, offset or min-SNR weight enters, so runs on the same pictures can be compared.
         """
@@ -109,21 +124,33 @@ class Batches:
         length = self._texts.padded_length(
             Prompt(example.captions[0], source_of(family, example, False)) for example in examples
         )
-        count, cases = VALIDATION_LEVELS * len(examples), []
+        cases = self._in_bands(examples) if self.has_bands else self._as_trained(examples)
+        own = [case for case in cases if family.expert_for(case.timestep) == expert]
+        own.sort(key=lambda case: (case.band, case.example.kind))
+        for _, group in itertools.groupby(own, key=lambda case: (case.band, case.example.kind)):
+            while chunk := list(itertools.islice(group, self._size * self._replicas)):
+                rows = [self._validation_row(case, length) for case in chunk]
+                yield chunk[0].band, self._batch(rows, chunk[0].share, self._replicas)
+
+    def _in_bands(self, examples: Sequence[Example]) -> Iterator[_Case]:
+        for index in range(len(BANDS) * _DRAWS_A_BAND):
+            band, place = divmod(index, _DRAWS_A_BAND)
+            low, high = BANDS[band]
+            share = (high - low) / _DRAWS_A_BAND
+            timestep = self._family.process.at_level(low + (place + 0.5) * share)
+            yield _Case(examples[index % len(examples)], index, timestep, band, share)
+
+    def _as_trained(self, examples: Sequence[Example]) -> Iterator[_Case]:
+        """Each picture four times, at noise levels that cover the training distribution."""
+        family, count = self._family, 4 * len(examples)
         for index in range(count):
-            example = examples[index % len(examples)]
+            example, quantile = examples[index % len(examples)], (index + 0.5) / count
             shape = family.latent_shape(*example.framing.bucket, example.frames)
-            quantile = (index + 0.5) / count
             if len(family.components.experts) == 1:
                 timestep = timestep_for(family, 0, quantile, shape)
             else:
                 timestep = family.process.timestep(quantile, shape)
-            cases += [(example, index, timestep)] if family.expert_for(timestep) == expert else []
-        cases.sort(key=lambda case: case[0].kind)
-        for _, group in itertools.groupby(cases, key=lambda case: case[0].kind):
-            while chunk := list(itertools.islice(group, self._size * self._replicas)):
-                rows = [self._validation_row(*case, length) for case in chunk]
-                yield self._batch(rows, 1 / count, self._replicas)
+            yield _Case(example, index, timestep, 0, 1 / count)
 
     def _groups(self, step: int) -> list[tuple[Draw, ...]]:
         places = range(self._batches_in(step - 1), self._batches_in(step))
@@ -137,11 +164,11 @@ class Batches:
     def _batches_in(self, steps: int) -> int:
         return steps * self._settings.train.accumulation + self._settings.train.order_shift
 
-    def _training_row(self, draw: Draw, expert: int) -> Tensors:
+    def _training_row(self, draw: Draw, expert: int, step: int) -> Tensors:
         settings, example = self._settings, draw.example
         # Always drawn in this order, so that turning one option on leaves the rest as it was.
         dice = random.Random(f"{settings.train.seed} {draw.epoch} {draw.slot}")
-        quantile, mirror, dropout, variant, seed = (dice.random() for _ in range(5))
+        quantile, mirror, dropout, variant, seed, follows = (dice.random() for _ in range(6))
         mirrored = example.flip and mirror < 0.5
         caption = example.captions[int(variant * len(example.captions))]
         encoded = self._latents.get(example, mirrored)
@@ -153,7 +180,10 @@ class Batches:
         source = source_of(self._family, example, mirrored)
         is_dropped = dropout < example.caption_dropout
         prompt = Prompt((example.dropped_caption or None) if is_dropped else caption, source)
-        timestep = timestep_for(self._family, expert, quantile, latent.shape)
+        if follows < FOLLOWING_SHARE and (level := self.mix.level(step, quantile)) is not None:
+            timestep = self._family.process.at_level(level)
+        else:
+            timestep = timestep_for(self._family, expert, quantile, latent.shape)
         row = self._row(example, encoded, source, noise, timestep)
         if example.is_prior:
             row["weight"] *= settings.prior.weight
@@ -161,9 +191,8 @@ class Batches:
                 del row["target"]
         return row | self._texts.get(prompt, self._text_length)
 
-    def _validation_row(
-        self, example: Example, index: int, timestep: float, text_length: int | None
-    ) -> Tensors:
+    def _validation_row(self, case: _Case, text_length: int | None) -> Tensors:
+        example, index, timestep = case.example, case.seed, case.timestep
         encoded = self._latents.get(example, mirrored=False)
         source = source_of(self._family, example, mirrored=False)
         noise = torch.randn(encoded["latent"].shape, generator=torch.Generator().manual_seed(index))

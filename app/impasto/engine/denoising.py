@@ -17,7 +17,13 @@ class Denoising:
     """It can be left and taken up again, after a change of expert or a shortage of memory."""
 
     def __init__(
-        self, family: Family, texts: Texts, prompt: Prompt, conditioning: Tensors, seed: int
+        self,
+        family: Family,
+        texts: Texts,
+        prompt: Prompt,
+        conditioning: Tensors,
+        seed: int,
+        steps: int,
     ) -> None:
         settings = family.settings.sample
         size = resolved(settings.width), resolved(settings.height)
@@ -31,7 +37,7 @@ class Denoising:
         self._conditions = [texts.get(each, length) | shared for each in prompts]
         self._known = conditioning.get("known")
         shape = family.latent_shape(*size, settings.frames or 1)
-        self._scheduler = family.process.scheduler(resolved(settings.steps), shape)
+        self._scheduler = family.process.scheduler(steps, shape)
         self._timesteps = deque(self._scheduler.timesteps)
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
         noise *= getattr(self._scheduler, "init_noise_sigma", 1)

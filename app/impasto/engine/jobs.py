@@ -1,4 +1,4 @@
-"""An engine's two tasks. The stages have the card in turn: text, pictures, then the denoiser."""
+"""An engine's tasks. The stages have the card in turn: text, pictures, then the denoiser."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,6 @@ import torch
 
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.plan import Plan
-from impasto.dataset.captions import TRIGGER_PLACEHOLDER
 from impasto.dataset.notices import counted
 from impasto.dataset.training_set import TrainingSet
 from impasto.engine.apply_policy import DTYPES
@@ -28,6 +27,7 @@ from impasto.engine.distributed.alone import ALONE, Alone
 from impasto.engine.encoding import Latents, Prompt, Texts, list_cut_captions
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
+from impasto.engine.judging.judge import Judge
 from impasto.engine.link import RunLink
 from impasto.engine.loop import Loop
 from impasto.engine.sampling import Sampler
@@ -38,7 +38,9 @@ from impasto.engine.text_training import Tokens
 from impasto.engine.unused_weights import unused_weight_notices
 from impasto.runs import events, provenance
 from impasto.runs.checkpoints import Description, Saved, list_checkpoints, numerics
+from impasto.runs.probes import Probe, probes, steps_between_judgements, with_triggers
 from impasto.runs.resolve import resolved
+from impasto.runs.results import export_results
 from impasto.settings.model import Settings
 from impasto_common.progress import Reporter
 
@@ -56,12 +58,11 @@ class Inputs:
         triggers: Sequence[str],
         data: TrainingSet | None = None,
         team: Alone = ALONE,
+        judged: Sequence[Probe] = (),
     ) -> None:
         self._replica = team.replica
         self._family, self._dtype = family, DTYPES[plan.precision]
-        self._prompts = [
-            p.replace(TRIGGER_PLACEHOLDER, ", ".join(triggers)) for p in prompts or [""]
-        ]
+        self._prompts = [with_triggers(prompt, triggers) for prompt in prompts or [""]]
         self._source = source = source_of_samples(family)
         trained = data.train if data else ()
         examples = [*trained, *data.validation] if data and data.held_out else trained
@@ -69,7 +70,8 @@ class Inputs:
         trains_text = family.settings.train.trains_text
         self.texts = Tokens(family, plan, triggers) if trains_text else Texts(family, device, plan)
         self.texts.lend(list_cut_captions(family, examples, reporter))
-        asked = [*prompts_of(family, examples, False), *(Prompt(p, source) for p in self._prompts)]
+        drawn = [*self._prompts, *(probe.prompt for probe in judged)]
+        asked = [*prompts_of(family, examples, False), *(Prompt(p, source) for p in drawn)]
         self.texts.prepare(asked, reporter, team)
 
         self.latents = Latents(family, device, plan)
@@ -137,12 +139,17 @@ def train(
                 held_out=data.held_out,
             )
         )
+        sampler = inputs.sampler(training, link)
+        judge = Judge(settings, data, inputs.latents, sampler, link)
+        # A run that starts over may have other settings, so even its step 0 is drawn again.
+        judge.forget_after(start or -1)
         Loop(
             settings=settings,
             batches=batches,
             take_step=training,
             saver=saver,
-            sampler=inputs.sampler(training, link),
+            sampler=sampler,
+            judge=judge,
             link=link,
             step=start,
         ).run()
@@ -160,7 +167,8 @@ def prepare(
     """The stages before the loop, which every rank goes through. The leader's `saves` count."""
     settings, saved_steps = family.settings, team.from_leader([saved.step for saved in saves])
     prompts, triggers = settings.sample.prompts, data.triggers
-    inputs = Inputs(family, plan, device, reporter, prompts, triggers, data, team)
+    judged = probes(settings, triggers) if steps_between_judgements(settings) else ()
+    inputs = Inputs(family, plan, device, reporter, prompts, triggers, data, team, judged)
     batches = inputs.batches(data, plan.graph or plan.compile)
     load = partial(load_training, family, plan, device, reporter, triggers, not saved_steps)
     training = team.load_training(family, plan, device, reporter, load)
@@ -186,6 +194,34 @@ def sample(
     training = load_training(family, plan, device, link, triggers, is_new=False)
     training.restore(saved)
     inputs.sampler(training, link).draw(saved.step, again=True)
+
+
+def judge_run(
+    link: RunLink,
+    settings: Settings,
+    model: ModelFolder,
+    data: TrainingSet,
+    plan: Plan,
+    device: torch.device,
+) -> None:
+    """Judge every checkpoint. A run that has ended then gets its best one exported."""
+    family, saves = family_for(model, settings), list_checkpoints(link.run)
+    _check_base_weights(model, saves[-1], link)
+    triggers = saves[-1].about.triggers
+    judged = probes(settings, data.triggers)
+    inputs = Inputs(family, plan, device, link, [], triggers, data, judged=judged)
+    training = load_training(family, plan, device, link, triggers)
+    sampler = inputs.sampler(training, link)
+    judge = Judge(settings, data, inputs.latents, sampler, link)
+    judge.draw(0)
+    for saved in saves:
+        if not judge.has_drawn(saved.step):
+            training.restore(saved)
+            judge.draw(saved.step)
+    link.emit(judge.verdict({saved.step for saved in saves}, saves[-1].step))
+    sampler.write_grid()
+    if link.state().status in ("finished", "stopped"):
+        export_results(link.run, settings, link, ["best"])
 
 
 def _check_base_weights(model: ModelFolder, saved: Saved, reporter: Reporter) -> None:

@@ -32,7 +32,7 @@ class RunLink:
         self.run = run
         self._owner = owner
         self._writer, self._reader = EventWriter(run.events), EventReader(run.events)
-        self._watch, self._is_homeless = FolderWatch(run), False
+        self._watch, self.is_homeless = FolderWatch(run), False
         self._held = contextlib.ExitStack()
         self._state = RunState()
         self._requests: set[Command] = set()
@@ -84,8 +84,8 @@ class RunLink:
     def folder_to_save_in(self) -> RunFolder:
         """Return the run's folder, wherever it is by now. If it was deleted, make a new one."""
         self._follow_folder()
-        if self._is_homeless:
-            lost, run = self.run, self._watch.rebuilt_folder(self.run.path.name)
+        if self.is_homeless:
+            lost, run = self.run, self._watch.rebuilt_folder(self.run)
             self._held.enter_context(run.engine_lock().acquire())
             self._writer.close()
             self._watch.close()
@@ -94,14 +94,14 @@ class RunLink:
         return self.run
 
     def _follow_folder(self) -> None:
-        self._is_homeless = not self._watch.is_at(self.run)
-        if self._is_homeless:
+        self.is_homeless = not self._watch.is_at(self.run)
+        if self.is_homeless:
             self.request("pause")
             if run := self._watch.renamed_folder():
                 self._move_to(run, f"The run's folder is now {run.path}, so it saves and pauses.")
 
     def _move_to(self, run: RunFolder, notice: str) -> None:
-        self.run, self._is_homeless = run, False
+        self.run, self.is_homeless = run, False
         self._reader, self._state = EventReader(run.events), RunState()
         self._tensorboard.close()
         self.notice(notice)

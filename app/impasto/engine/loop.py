@@ -5,12 +5,13 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from impasto.dataset.notices import counted
 from impasto.dataset.threads import map_in_threads
 from impasto.engine.batches import Batches
 from impasto.engine.encoding import CacheEntryLost
+from impasto.engine.judging.judge import Judge
 from impasto.engine.link import Interrupted, RunLink
 from impasto.engine.memory.shortage import is_shortage
 from impasto.engine.sampling import Sampler
@@ -18,7 +19,10 @@ from impasto.engine.saving import Saver
 from impasto.engine.step import Diverged, PendingResult, Training
 from impasto.engine.turns import expert_count, expert_of_step, rate_of_step
 from impasto.runs import events
+from impasto.runs.noise_levels import BANDS, NoiseMix
+from impasto.runs.probes import steps_between_judgements
 from impasto.runs.resolve import resolved
+from impasto.runs.verdict import has_stopped_improving, judged_since_the_top
 from impasto.settings.model import Settings
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -31,6 +35,7 @@ class Loop:
     take_step: Training
     saver: Saver
     sampler: Sampler
+    judge: Judge
     link: RunLink
     # Steps done.
     step: int
@@ -47,11 +52,12 @@ class Loop:
             is_foreseen |= isinstance(reason, TorchDynamoException)
             if is_foreseen and self.take_step.is_whole:
                 self._record_steps()
-                self.saver.save_last(self.step, self._validation_loss, export=False)
+                self.saver.save_last(self.step, self._validation_loss)
             raise
 
     def _train(self) -> None:
         self._validation_loss = self.link.state().validations.get(self.step)
+        self._use_mix(self.saver.noise_mix)
         if self._between_steps():
             return
         family = self.take_step.denoiser.family
@@ -79,50 +85,94 @@ class Loop:
         samples = was_asked_to_sample or (
             bool(settings.sample.every) and self._is_due(settings.sample.every)
         )
-        if validates or saves or samples:
+        judges = self.judge.is_working and self._is_due(steps_between_judgements(settings))
+        reviews = self.settings.noise.mix == "adaptive" and self.batches.mix.is_due(self.step)
+        if validates or reviews or saves or samples or judges:
             self._record_steps()
-        if validates:
-            self._validate()
-        if not is_last and self._validation_loss is not None and self._has_stopped_improving():
-            is_last, samples = True, samples or bool(settings.sample.every)
+        if validates or reviews:
+            self._validate(is_shown=validates)
+        # The result is safe before anything is drawn.
         if is_last:
-            self.saver.save_last(self.step, self._validation_loss, export=True)
-        elif saves or self.saver.is_best(self._validation_loss):
+            self._export_last()
+        elif saves:
             self.saver.save(self.step, self._validation_loss)
         if samples:
             self.sampler.draw(self.step, again=was_asked_to_sample)
+        verdict = self._judge() if judges else None
+        if not is_last and (why := self._reason_to_end(verdict)):
+            self.link.notice(f"The run ends early, since {why}.")
+            self._export_last()
+            is_last = True
+        if is_last:
+            self.saver.export("best")
         return is_last
 
-    def _has_stopped_improving(self) -> bool:
-        patience, best = self.settings.validation.patience, self.saver.best_step
-        if not patience or best is None or self.saver.is_best(self._validation_loss):
-            return False
-        if sum(step > best for step in self.link.state().validations) < patience:
-            return False
-        self.link.notice(
-            f"The run ends early: the validation loss has not fallen since step {best}. "
-            "To go on, resume it with a higher validation.patience."
-        )
-        return True
+    def _export_last(self) -> None:
+        self.saver.save_last(self.step, self._validation_loss)
+        self.saver.export("last")
+
+    def _judge(self) -> events.Verdict | None:
+        verdict = self.judge.try_to_judge(self.step, self.saver.saved_steps() | {self.step})
+        if verdict:
+            if verdict.best == self.step:
+                self.saver.save(self.step, self._validation_loss)
+            self.link.emit(verdict)
+            self.saver.prune()
+            self.sampler.write_grid()
+        return verdict
+
+    def _reason_to_end(self, verdict: events.Verdict | None) -> str | None:
+        judgements, patience = self.judge.judgements, self.settings.validation.patience
+        if verdict and patience and judged_since_the_top(judgements) >= patience:
+            return f"likeness has not risen in {counted(patience, 'judgement')}"
+        if verdict and self.settings.train.until == "good":
+            return (
+                "it has stopped improving" if has_stopped_improving(judgements, verdict) else None
+            )
+        if patience and self._validation_loss is not None and not self.judge.is_working:
+            state = self.link.state()
+            since = max(state.breaks, default=0)
+            losses = {n: x for n, x in state.validations.items() if n > since and x is not None}
+            lowest = min(losses, key=losses.__getitem__, default=self.step)
+            if sum(step > lowest for step in losses) >= patience:
+                return f"the validation loss has not fallen since step {lowest}"
+        return None
 
     def _is_due(self, every: int | None) -> bool:
         is_an_end = self.step in (0, self.settings.train.steps)
         return is_an_end or bool(every and self.step % every == 0)
 
-    def _validate(self) -> None:
-        losses = []
+    def _use_mix(self, mix: NoiseMix) -> None:
+        if self.settings.noise.mix == "adaptive":
+            self.batches.mix = self.saver.noise_mix = mix
+            self.take_step.share_mix(mix)
+
+    def _review_mix(self, bands: tuple[float, ...]) -> None:
+        if not self.step:
+            self._use_mix(NoiseMix(first_losses=bands))
+        elif bands and self.batches.mix.is_due(self.step):
+            self._use_mix(self.batches.mix.reviewed(self.step, bands))
+
+    def _validate(self, is_shown: bool) -> None:
+        losses, sums = [], [0.0] * len(BANDS)
         for expert in range(expert_count(self.take_step.denoiser.family)):
             with self.take_step.showing(expert):
-                for batch in self.batches.validation(expert):
+                for band, batch in self.batches.validation(expert):
                     self.link.progress("Validating")
-                    losses.append(self.take_step.denoiser.evaluate(batch))
-        loss = torch.stack(losses).sum().item()
-        self.link.emit(events.Validation(step=self.step, loss=loss))
+                    losses.append(self.take_step.denoiser.evaluate(batch).item())
+                    sums[band] += losses[-1]
+        loss = sum(sums)
+        means = (each / (high - low) for each, (low, high) in zip(sums, BANDS, strict=True))
+        bands = tuple(means) if self.batches.has_bands and math.isfinite(loss) else ()
+        self._review_mix(bands)
+        if not is_shown:
+            return
+        self.link.emit(events.Validation(step=self.step, loss=loss, bands=bands))
         self._validation_loss = loss if math.isfinite(loss) else None
         if self._validation_loss is not None:
             return
         # One picture can overflow in fp16 while the weights are sound.
-        if not torch.stack(losses).isfinite().any():
+        if not any(map(math.isfinite, losses)):
             raise Diverged(f"The validation loss at step {self.step} is not finite")
         self.link.notice(
             f"The validation loss at step {self.step} is not finite for some pictures."

@@ -14,7 +14,7 @@ from diffusers import (
     FlowMatchEulerDiscreteScheduler,
 )
 
-from impasto.settings.model import ModelSettings, NoiseSettings
+from impasto.settings.model import REVISION, ModelSettings, NoiseSettings
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class NoiseProcess(Protocol):
     def timestep(self, quantile: float, shape: torch.Size) -> float:
         """Uniform quantiles give the training distribution."""
 
+    def at_level(self, level: float) -> float:
+        """Return the timestep that is this share of the way from the picture to pure noise."""
+
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised: ...
 
     def scheduler(self, steps: int, shape: torch.Size) -> Any:
@@ -40,10 +43,15 @@ class NoiseProcess(Protocol):
 
 class Diffusion:
     def __init__(
-        self, config: dict[str, Any], model: ModelSettings, noise: NoiseSettings, in_pixels: bool
+        self,
+        config: dict[str, Any],
+        model: ModelSettings,
+        noise: NoiseSettings,
+        in_pixels: bool,
+        revision: int = REVISION,
     ) -> None:
         self.prediction: str = model.prediction or "epsilon"
-        self._gamma = noise.min_snr_gamma
+        self._gamma, self._revision = noise.min_snr_gamma, revision
         self._sampler = DDIMScheduler if in_pixels else EulerDiscreteScheduler
         self._config = config | {
             "prediction_type": "v_prediction" if self.prediction == "v" else "epsilon",
@@ -55,7 +63,10 @@ class Diffusion:
         self._signal: list[float] = DDPMScheduler.from_config(self._config).alphas_cumprod.tolist()
 
     def timestep(self, quantile: float, shape: torch.Size) -> float:
-        return min(math.floor(quantile * len(self._signal)), len(self._signal) - 1)
+        return self.at_level(quantile)
+
+    def at_level(self, level: float) -> float:
+        return min(math.floor(level * len(self._signal)), len(self._signal) - 1)
 
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised:
         signal = self._signal[round(timestep)]
@@ -71,7 +82,7 @@ class Diffusion:
     def _weight(self, snr: float) -> float:
         """Min-SNR (Hang et al., 2023)."""
         # The formula would never train the pure noise that a zero-terminal-SNR model starts from.
-        if not self._gamma or snr == 0:
+        if not self._gamma or (snr == 0 and self._revision > 1):
             return 1.0
         return min(snr, self._gamma) / (snr + 1 if self.prediction == "v" else snr)
 
@@ -92,6 +103,9 @@ class Flow:
         is_dynamic = self._config.use_dynamic_shifting
         shift = self._settings.shift or (math.exp(self._log_shift(shape)) if is_dynamic else 1.0)
         return self._last * shift * level / (1 + (shift - 1) * level)
+
+    def at_level(self, level: float) -> float:
+        return self._last * level
 
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised:
         return Noised(torch.lerp(latent, noise, timestep / self._last), noise - latent, 1.0)

@@ -29,7 +29,7 @@ from impasto.engine.compiles import reporting_compiles
 from impasto.engine.libraries import import_libraries
 from impasto.engine.link import Interrupted, RunLink
 from impasto.runs import events, queue
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.crash import how_to_go_on
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import Launch
@@ -137,6 +137,8 @@ def _interrupted(launch: Launch, link: RunLink, outcome: events.Outcome) -> even
 
 def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
     settings, assignment = link.run.settings(), launch.assignment
+    if assignment.judge:
+        settings = settings.model_copy(update={"judge": assignment.judge})
     model = fetch_model(resolved(settings.model.source), link, settings.model)
     for notice in file_notices(model):
         link.notice(notice)
@@ -158,14 +160,18 @@ def _work(launch: Launch, link: RunLink, promised: Policy) -> None:
         with reporting_compiles(link, policy):
             run_fitted(task, as_stored(work, model), settings, card, link)
 
+    drawing = replace(
+        describe_work(model.spec, settings), batch_size=1, batches=1, shards=1, split=1
+    )
     if assignment.task == "sample":
         saved = find_checkpoint(link.run, assignment.checkpoint)
         run(
             functools.partial(jobs.sample, link, settings, model, saved, assignment.prompts),
-            replace(
-                describe_work(model.spec, settings), batch_size=1, batches=1, shards=1, split=1
-            ),
+            drawing,
         )
+    elif assignment.task == "judge":
+        data = build_training_set(settings, model.spec.bucket_step, link, earlier_split(link.run))
+        run(functools.partial(jobs.judge_run, link, settings, model, data), drawing)
     else:
         _train(link, settings, model, run)
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 from typing import BinaryIO
 
 import psutil
 
-from impasto.runs.folder import RunFolder, unused_folder
-from impasto_common.files import write_atomically
+from impasto.runs.folder import RESCUED, RunFolder, unused_folder
+from impasto_common.files import WriteFailed, write_atomically
 from impasto_common.home import data_folder
 
 
@@ -40,15 +41,27 @@ class FolderWatch:
         places = (RunFolder(Path(file.path).parent) for file in psutil.Process().open_files())
         return next(filter(self.is_at, places), None)
 
-    def rebuilt_folder(self, name: str) -> RunFolder:
+    def rebuilt_folder(self, lost: RunFolder) -> RunFolder:
         """Write the run's settings and events to a new folder. Raises WriteFailed."""
-        run = unused_folder(data_folder() / "runs", f"{name}-rescued")
+        name = f"{lost.path.name}{RESCUED}"
+        try:
+            return self._rebuilt_in(unused_folder(data_folder() / "runs", name))
+        except WriteFailed:
+            if not lost.path.parent.is_dir():
+                raise
+            return self._rebuilt_in(unused_folder(lost.path.parent, name))
+
+    def _rebuilt_in(self, run: RunFolder) -> RunFolder:
         history = b""
         with contextlib.suppress(OSError):
             self._events.seek(0)
             history = self._events.read()
-        for file_name, content in (self._small_files | {run.events.name: history}).items():
-            write_atomically(run.path / file_name, content)
+        try:
+            for file_name, content in (self._small_files | {run.events.name: history}).items():
+                write_atomically(run.path / file_name, content)
+        except WriteFailed:
+            shutil.rmtree(run.path, ignore_errors=True)
+            raise
         return run
 
     def close(self) -> None:

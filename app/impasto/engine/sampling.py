@@ -8,7 +8,10 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 
 from impasto.engine.denoising import Denoising
 from impasto.engine.encoding import Prompt, Texts
@@ -27,8 +30,8 @@ from impasto.runs.sample_files import write_sample
 from impasto_common.files import WriteFailed
 
 
-class _NoRoom(Exception):
-    pass
+class NoRoom(Exception):
+    """The card has no room to draw, even by the leanest way."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Column:
     name: str
     prompt: str
     seed: int
+    steps: int
 
 
 class Sampler:
@@ -58,7 +62,7 @@ class Sampler:
         self._settings = settings = self._family.settings.sample
         self._size = resolved(settings.width), resolved(settings.height)
         seeds = range(settings.seed, settings.seed + resolved(settings.count))
-        self._columns = [self._column(prompt, seed) for prompt in prompts for seed in seeds]
+        self._columns = [self.column(prompt, seed) for prompt in prompts for seed in seeds]
         self._autoencoder: Any = None
         self._autoencoder_dtype = dtype
         self._is_short_of_memory = False
@@ -68,22 +72,38 @@ class Sampler:
         state = self._link.state()
         wanted = [c for c in self._columns if again or (step, c.name) not in state.samples]
         try:
-            with closing(self._latents(wanted, self._report)) as latents:
+            report = functools.partial(self._link.progress, "Drawing samples")
+            with closing(self._latents(wanted, report)) as latents:
                 for column, latent in zip(wanted, latents, strict=True):
                     self._write(step, column, latent)
-            run = self._link.folder_to_save_in()
-            write_grid(run, self._link.state(), run.samples / "grid.png")
+            self.write_grid()
         except WriteFailed as error:
             self._link.notice(str(error))
-        except _NoRoom:
-            self._free_memory()
+        except NoRoom:
             self._link.notice(
                 f"Samples at step {step} were skipped: the card ran out of memory. "
                 "Lower sample.width and sample.height."
             )
 
+    def write_grid(self) -> None:
+        run, state = self._link.folder_to_save_in(), self._link.state()
+        try:
+            if state.samples:
+                write_grid(run, state, run.samples / "grid.png")
+        except WriteFailed as error:
+            self._link.notice(str(error))
+
+    def pictures(self, columns: Sequence[Column], stage: str) -> list[Image.Image]:
+        """Draw each as a picture, or a clip's first frame, and write nothing."""
+        report = functools.partial(self._link.progress, stage)
+        with closing(self._latents(columns, report)) as latents:
+            return [self.picture_of(latent) for latent in latents]
+
+    def picture_of(self, latent: torch.Tensor) -> Image.Image:
+        return Image.fromarray(self._frames(latent)[0])
+
     def denoise(self, prompt: str, seed: int, on_step: Callable[[], None]) -> torch.Tensor:
-        (latent,) = self._latents([self._column(prompt, seed)], lambda *_: on_step())
+        (latent,) = self._latents([self.column(prompt, seed)], lambda *_: on_step())
         return latent
 
     def _latents(
@@ -93,7 +113,12 @@ class Sampler:
         family, last = self._family, expert_count(self._family) - 1
         samples = [
             Denoising(
-                family, self._texts, Prompt(c.prompt, self._source), self._conditioning, c.seed
+                family,
+                self._texts,
+                Prompt(c.prompt, self._source),
+                self._conditioning,
+                c.seed,
+                c.steps,
             )
             for c in columns
         ]
@@ -113,24 +138,23 @@ class Sampler:
         batches = [[row] for row in rows] if self._is_short_of_memory else [rows]
         return torch.cat([self._denoiser.predict(stack(batch)).cpu() for batch in batches])
 
-    def _report(self, done: int, total: int) -> None:
-        self._link.progress("Drawing samples", done, total)
-
-    def _column(self, prompt: str, seed: int) -> Column:
+    def column(self, prompt: str, seed: int, steps: int | None = None) -> Column:
         settings = self._settings
-        recipe = ascii((prompt, seed, self._size, settings.steps, settings.guidance))
+        steps = steps or resolved(settings.steps)
+        recipe = ascii((prompt, seed, self._size, steps, settings.guidance))
         recipe += f"{settings.frames or ''}{self._source.key if self._source else ''}"
         words = re.findall(r"[a-z0-9]+", prompt.lower()[:32])
         digest = hashlib.sha256(recipe.encode()).hexdigest()[:6]
-        return Column("-".join([*words, f"seed{seed}", digest]), prompt, seed)
+        return Column("-".join([*words, f"seed{seed}", digest]), prompt, seed, steps)
+
+    def _frames(self, latent: torch.Tensor) -> NDArray[np.uint8]:
+        pixels = self._in_the_room_there_is(lambda: self.decode(latent))
+        return as_bytes(pixels[0]).permute(1, 2, 3, 0).contiguous().numpy()
 
     def _write(self, step: int, column: Column, latent: torch.Tensor) -> None:
-        pixels = self._in_the_room_there_is(lambda: self.decode(latent))
-        frames = as_bytes(pixels[0]).permute(1, 2, 3, 0)
+        frames = self._frames(latent)
         stem, fps = f"step-{step:06}-{column.name}", self._family.settings.data.fps
-        files = write_sample(
-            self._link.folder_to_save_in().samples, stem, frames.contiguous().numpy(), fps
-        )
+        files = write_sample(self._link.folder_to_save_in().samples, stem, frames, fps)
         self._link.emit(
             events.Sample(
                 step=step,
@@ -171,7 +195,8 @@ class Sampler:
         self._free_memory()
         with surviving_shortage():
             return work()
-        raise _NoRoom
+        self._free_memory()
+        raise NoRoom
 
     def _free_memory(self) -> None:
         self._denoiser.runner.drop_graphs()

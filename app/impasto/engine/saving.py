@@ -5,6 +5,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from impasto.catalog.optimizers import stored_bytes
 from impasto.engine.link import RunLink
@@ -15,7 +16,6 @@ from impasto.runs.checkpoints import (
     RESUMABLE,
     Description,
     Saved,
-    best_of,
     checkpoint_path,
     kept_steps,
     list_checkpoints,
@@ -26,9 +26,11 @@ from impasto.runs.checkpoints import (
 from impasto.runs.export import adapter_name, export_warning
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import export_bytes
+from impasto.runs.noise_levels import NoiseMix
 from impasto.runs.provenance import basis_changes
 from impasto.runs.resolve import resolved
 from impasto.runs.results import export_results
+from impasto.runs.verdict import best_step
 from impasto.settings.model import Settings
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import WriteFailed
@@ -79,11 +81,9 @@ class Saver:
         self._training = step
         self._about, self._settings, self._link = about, settings, link
         self._saved: tuple[int, float | None] = 0, None
-        self._best_loss = math.inf
-        # Among those whose losses compare with this run's.
-        self.best_step: int | None = None
         # What keeps this run's losses from comparing with those of the restored checkpoint.
         self.changes: tuple[str, ...] = ()
+        self.noise_mix = NoiseMix()
 
     def restore(self) -> int:
         """Load the newest complete checkpoint, and return its step: 0 if there is none."""
@@ -102,21 +102,19 @@ class Saver:
             self._link.notice(f"The optimizer's saved state {why}, so it starts afresh.")
         then = saved.about.model_copy(update={"numerics": self._numerics_of(saved)})
         self.changes = tuple(basis_changes(then, self._about))
+        self.noise_mix = saved.about.noise_mix
         if self.changes:
+            # The mix stays as it is, since later losses do not compare with the first.
+            self.noise_mix = self.noise_mix.model_copy(update={"first_losses": ()})
             self._link.notice(
                 f"Validation losses after step {saved.step} do not compare with earlier ones. "
                 f"What has changed: {'; '.join(self.changes)}."
             )
-        elif best := best_of(checkpoints):
-            self._best_loss, self.best_step = resolved(best.about.validation_loss), best.step
         self._saved = saved.step, saved.about.validation_loss
         if saved is checkpoints[-1] and saved.step != self._link.state().saved_step:
             # The last engine died between writing it and saying so.
             self._announce(saved.step)
         return saved.step
-
-    def is_best(self, validation_loss: float | None) -> bool:
-        return validation_loss is not None and validation_loss < self._best_loss
 
     def save(self, step: int, validation_loss: float | None) -> None:
         """On a full drive it waits for room. Any other failure is left to the next save."""
@@ -125,14 +123,23 @@ class Saver:
         except WriteFailed as error:
             self._link.notice(f"{error} Training goes on, and the last good save is untouched.")
 
-    def save_last(self, step: int, validation_loss: float | None, export: bool) -> None:
-        link, settings = self._link, self._settings
+    def save_last(self, step: int, validation_loss: float | None) -> None:
         self._insist(lambda: self._write(step, validation_loss))
-        if export:
-            self._insist(lambda: export_results(link.folder_to_save_in(), settings, link))
-            path = link.run.adapter(adapter_name(link.run, settings))
-            if warning := export_warning(list_checkpoints(link.run)[-1], settings, path):
-                link.notice(warning)
+
+    def export(self, which: Literal["last", "best"]) -> None:
+        link, settings = self._link, self._settings
+        self._insist(lambda: export_results(link.folder_to_save_in(), settings, link, [which]))
+        path = link.run.adapter(adapter_name(link.run, settings))
+        last = list_checkpoints(link.run)[-1]
+        if which == "last" and (warning := export_warning(last, settings, path)):
+            link.notice(warning)
+
+    def saved_steps(self) -> set[int]:
+        return {saved.step for saved in list_checkpoints(self._link.run)}
+
+    def prune(self) -> None:
+        verdict = self._link.state().verdict
+        prune(self._link.run, self._settings.save.keep, verdict.best if verdict else None)
 
     def _numerics_of(self, saved: Saved) -> str | None:
         """0.1.0 had them only in its events."""
@@ -146,16 +153,16 @@ class Saver:
         is_saved = step == self._saved[0] and validation_loss in (None, self._saved[1])
         if is_saved and checkpoint_path(run, step).exists():
             return
-        about = self._about.model_copy(update={"step": step, "validation_loss": validation_loss})
+        news = {"step": step, "validation_loss": validation_loss, "noise_mix": self.noise_mix}
+        about = self._about.model_copy(update=news)
         write_checkpoint(run, about, *self._training.snapshot())
         self._saved = step, validation_loss
-        if self.is_best(validation_loss):
-            self._best_loss, self.best_step = resolved(validation_loss), step
         self._announce(step)
 
     def _announce(self, step: int) -> None:
-        best = prune(self._link.run, self._settings.save.keep)
-        self._link.emit(events.Checkpoint(step=step, best_step=best.step if best else None))
+        self.prune()
+        best = best_step(self._link.state().verdict, step)
+        self._link.emit(events.Checkpoint(step=step, best_step=best))
 
     def _insist(self, write: Callable[[], None], other_failures: float = _RETRY_SECONDS) -> None:
         """Try until there is room, or for `other_failures` seconds if the cause is another."""
@@ -165,7 +172,9 @@ class Saver:
             try:
                 write()
             except WriteFailed as error:
-                usual = math.inf if _is_for_want_of_room(error) else other_failures
+                # With no folder, nobody could see that it waits, or tell it to give up.
+                can_wait = _is_for_want_of_room(error) and not self._link.is_homeless
+                usual = math.inf if can_wait else other_failures
                 patience = usual if limit is None or not usual else limit
                 if time.monotonic() - began >= patience:
                     raise

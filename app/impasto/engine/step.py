@@ -17,6 +17,7 @@ from impasto.engine.memory.streaming import one_pass
 from impasto.engine.optimizer import Optimizer
 from impasto.engine.tensors import Tensors
 from impasto.runs.checkpoints import Arrays, Saved
+from impasto.runs.noise_levels import NoiseMix
 from impasto.runs.tensor_file import Storable
 from impasto_common.errors import ImpastoError
 
@@ -129,6 +130,9 @@ class Training(ABC):
 
     def use_expert(self, expert: int) -> None:
         assert expert == 0
+
+    def share_mix(self, mix: NoiseMix) -> None:  # noqa: B027
+        """Tell any other ranks, which build their own batches."""
 
     @contextlib.contextmanager
     def showing(self, expert: int) -> Iterator[None]:

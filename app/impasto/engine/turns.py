@@ -8,6 +8,7 @@ from impasto.engine.families.base import Family
 from impasto.engine.schedule import learning_rate
 from impasto.runs.resolve import resolved
 from impasto.settings.layers import BadSetting
+from impasto.settings.model import TrainSettings
 
 _QUANTILES = 2**24
 
@@ -17,7 +18,8 @@ def expert_count(family: Family) -> int:
 
 
 def expert_of_step(family: Family, step: int) -> int:
-    return (step - 1) // (family.settings.train.expert_turn or 1) % expert_count(family)
+    train = family.settings.train
+    return (step - 1 - _turns_begin(train)) // (train.expert_turn or 1) % expert_count(family)
 
 
 def rate_of_step(family: Family, step: int) -> float:
@@ -26,9 +28,14 @@ def rate_of_step(family: Family, step: int) -> float:
     if count == 1 or train.revision == 1:
         return learning_rate(train, step)
     turn = resolved(train.expert_turn)
-    turns, into_turn = divmod(step - 1, turn)
+    turns, into_turn = divmod(step - 1 - _turns_begin(train), turn)
     own_step = turns // count * turn + into_turn + 1
-    return learning_rate(train, min(own_step * count, resolved(train.steps)))
+    return learning_rate(train, min(_turns_begin(train) + own_step * count, resolved(train.steps)))
+
+
+def _turns_begin(train: TrainSettings) -> int:
+    """The steps that were added to a run are shared out anew."""
+    return train.extended_at if train.revision > 1 else 0
 
 
 def timestep_for(family: Family, expert: int, quantile: float, shape: torch.Size) -> float:

@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from impasto.catalog.header import Header, read_header
 from impasto.catalog.pieces import TYPES
 from impasto.runs.folder import RunFolder
+from impasto.runs.noise_levels import NoiseMix
 from impasto.runs.tensor_file import Storable, write_tensors
 from impasto.settings.model import Method
 from impasto_common.errors import ImpastoError, Refused, require_known_format
@@ -53,6 +54,7 @@ class Description(BaseModel):
     base_weights: dict[str, str] = {}
     # How the frozen model computed, which sways the loss: "bf16", or "bf16 with int8 weights".
     numerics: str | None = None
+    noise_mix: NoiseMix = NoiseMix()
 
 
 @dataclass(frozen=True)
@@ -129,31 +131,6 @@ def read_checkpoints(run: RunFolder) -> Iterator[Saved]:
                     yield Saved(path, about)
 
 
-def best_of(checkpoints: list[Saved]) -> Saved | None:
-    """Losses compare only on the same data and numerics, so the newest checkpoint's decide."""
-    comparable = [
-        saved
-        for saved in checkpoints
-        if saved.about.validation_loss is not None
-        and saved.about.data_fingerprint == checkpoints[-1].about.data_fingerprint
-        and saved.about.numerics in (None, checkpoints[-1].about.numerics)
-    ]
-    return min(comparable, key=lambda saved: saved.about.validation_loss or 0, default=None)
-
-
-def find_checkpoint(run: RunFolder, which: str = "last") -> Saved:
-    """`which` is `last`, `best` or a step."""
-    checkpoints = list_checkpoints(run)
-    if not checkpoints:
-        raise Refused(f"{run.path} has no checkpoint yet.", "Let it train until its first save.")
-    choices: dict[str, Saved | None] = {str(saved.step): saved for saved in checkpoints}
-    choices |= {"last": checkpoints[-1], "best": best_of(checkpoints)}
-    if chosen := choices.get(which.removeprefix("step-").lstrip("0")):
-        return chosen
-    known = ", ".join(name for name, saved in choices.items() if saved)
-    raise Refused(f"{run.path} has no checkpoint {which!r}.", f"Use one of {known}.")
-
-
 def keep(run: RunFolder, step: int) -> None:
     """Mark a checkpoint, so that `prune` spares it. The run may be going on meanwhile."""
     write_atomically(run.kept / f"step-{step:06}", b"")
@@ -169,14 +146,11 @@ def kept_steps(run: RunFolder) -> set[int]:
     return {step for step in steps if checkpoint_path(run, step).exists()}
 
 
-def prune(run: RunFolder, newest: int) -> Saved | None:
-    """Spare the newest, the kept and the best, which is returned. Two at most stay resumable."""
-    checkpoints, kept = list_checkpoints(run), kept_steps(run)
-    best = best_of(checkpoints)
+def prune(run: RunFolder, newest: int, best: int | None = None) -> None:
+    """Spare the newest, the kept and the step `best`. Two at most stay resumable."""
+    checkpoints, spared = list_checkpoints(run), {*kept_steps(run), best}
     doomed = [saved.optimizer_path for saved in checkpoints[: -min(newest, RESUMABLE)]]
-    doomed += [s.path for s in checkpoints[:-newest] if s is not best and s.step not in kept]
-    _delete(doomed)
-    return best
+    _delete(doomed + [saved.path for saved in checkpoints[:-newest] if saved.step not in spared])
 
 
 def _header_of(path: Path) -> Header | None:

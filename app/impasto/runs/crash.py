@@ -6,9 +6,10 @@ import shutil
 import time
 
 from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.folder import RunFolder
+from impasto.runs.folder import RESCUED, RunFolder
 from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_common.errors import ImpastoError
+from impasto_common.home import data_folder
 
 _BEGIN = "--- Engine started"
 _END = "--- Engine exited with code"
@@ -28,8 +29,13 @@ def log_exit(run: RunFolder, exit_code: int) -> None:
 def explain_crash(run: RunFolder) -> ImpastoError:
     if not run.exists():
         return ImpastoError(
-            f"{run.path} was moved or deleted during the run, so the run has saved and paused.",
+            f"{run.path} was moved or deleted during the run, which then saves and ends.",
             "`impasto status` lists where it is now.",
+        )
+    if rescued := _rescued_from(run):
+        return ImpastoError(
+            f"{run.path} was copied away during the run. Its later steps are in {rescued.path}.",
+            f"`{rescued.command_line('resume')}` goes on from there.",
         )
     log, exit_code = _last_words(run)
     known = diagnose(log, exit_code) or _full_drive(run)
@@ -50,6 +56,15 @@ def how_to_go_on(run: RunFolder) -> str:
 def last_log(run: RunFolder) -> str:
     """What the latest engine wrote."""
     return run.log_tail().rpartition(_BEGIN)[2]
+
+
+def _rescued_from(run: RunFolder) -> RunFolder | None:
+    """A move to another drive is a copy and a deletion, so the engine has made a new folder."""
+    for other in map(RunFolder, (data_folder() / "runs").glob(f"*{RESCUED}*")):
+        with contextlib.suppress(OSError):
+            if other != run and other.events.read_bytes().startswith(run.events.read_bytes()):
+                return other
+    return None
 
 
 def _full_drive(run: RunFolder) -> ImpastoError | None:

@@ -28,6 +28,7 @@ def demo_settings(reporter: Reporter = SILENT) -> Layer:
         "validation": {"pictures": 4},
         "save": {"every": 60},
         "sample": {"every": 120, "count": 4, "steps": 12},
+        "judge": {"rounds": 4},
     }
 
 

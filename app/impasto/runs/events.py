@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+import statistics
 from dataclasses import dataclass, field
 from time import time as now
 from typing import Any, ClassVar, Literal
@@ -13,7 +14,7 @@ from pydantic import TypeAdapter
 from impasto_common.errors import require_known_format
 
 FORMAT = 1
-Task = Literal["train", "sample"]
+Task = Literal["train", "sample", "judge"]
 Outcome = Literal["finished", "paused", "stopped", "failed"]
 
 _KINDS: dict[str, type["Event"]] = {}
@@ -91,6 +92,8 @@ class Step(Event):
 class Validation(Event):
     step: int
     loss: float | None
+    # The loss in each of `noise_levels.BANDS`, where it is measured so.
+    bands: tuple[float, ...] = ()
 
 
 @dataclass(kw_only=True)
@@ -103,6 +106,39 @@ class Sample(Event):
     file: str
     # A clip's playable file. `file` is then its first frame.
     video: str | None = None
+
+
+@dataclass(kw_only=True)
+class Judgement(Event):
+    """What a step's pictures show. One of step 0 begins the series anew."""
+
+    step: int
+    # Each picture's likeness: 0 before training, and 1 if like the photos as they are alike.
+    gains: tuple[float, ...]
+    # The share of the `scenes` pictures that still show their scene.
+    following: float | None
+    scenes: int
+    # The share of the pictures from captions that are near-copies of a photo.
+    copying: float
+    # The share of the likeness that shows without the trigger word too.
+    leak: float | None
+
+    @property
+    def likeness(self) -> float:
+        return statistics.fmean(self.gains or [0])
+
+
+@dataclass(kw_only=True)
+class Verdict(Event):
+    """What the judgements up to `step` add up to."""
+
+    step: int
+    verdict: Literal["undertrained", "good", "overtrained", "unknown"]
+    best: int
+    sentence: str
+    action: Literal["train_longer", "export", "keep_others", "lower_rate", "judge"]
+    more_steps: int | None = None
+    by_colour_alone: bool = False
 
 
 @dataclass(kw_only=True)

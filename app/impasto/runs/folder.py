@@ -15,6 +15,9 @@ from impasto.settings.values import as_file_name
 from impasto_common.errors import Refused
 from impasto_common.quoting import quoted_if_need_be
 
+# Ends the name of the folder that an engine makes when its own is gone.
+RESCUED = "-rescued"
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -71,6 +74,11 @@ class RunFolder:
     @property
     def samples(self) -> Path:
         return self.path / "samples"
+
+    @property
+    def judging(self) -> Path:
+        """Holds a thumbnail of each picture that was drawn to be judged."""
+        return self.path / "judging"
 
     def adapter(self, name: str, tag: str = "") -> Path:
         return self.path / (f"{name}-{tag}.safetensors" if tag else f"{name}.safetensors")

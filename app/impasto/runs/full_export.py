@@ -23,6 +23,7 @@ from impasto.catalog.sources import describe_model
 from impasto.runs.checkpoints import Saved
 from impasto.runs.folder import RunFolder
 from impasto.runs.model_file import Component, deferred, size_of, stored_component, write_model_file
+from impasto.runs.provenance import check_weights
 from impasto.runs.tensor_file import write_tensors
 from impasto.settings.model import Settings
 from impasto_common.errors import ImpastoError, Refused
@@ -53,21 +54,26 @@ def export_denoiser(saved: Saved, path: Path, metadata: Mapping[str, str], overw
             remedy = f"The checkpoint is safe. {_finding_the_base(run, settings)}"
             raise Refused(cause, remedy) from error
         base = None
+    if base and saved.about.base_weights:
+        # The denoiser is the checkpoint's, and the other parts are the base model's.
+        others = {
+            n: d for n, d in saved.about.base_weights.items() if n != spec.components.denoiser
+        }
+        check_weights(others, base.weight_digests())
     model = base or _with_noise(blueprint_folder(spec), settings)
     in_run, mark = path.parent.resolve() == run.path.resolve(), _mark(saved.path)
     inputs = [file for part in base.parts.values() for file in part.files] if base else []
-    refuse_to_replace(path, overwrite or (in_run and _mark(path) == mark), inputs=inputs)
+    is_written = in_run and _mark(path) == mark
+    refuse_to_replace(path, overwrite or is_written, inputs=inputs)
     folder = diffusers_folder(path) if base and in_run else None
     if folder and folder.exists() and not overwrite:
         weights = folder / spec.components.denoiser / _WEIGHTS["diffusers"]
-        if _mark(weights) != mark:
+        is_half_written = is_written and not (folder / INDEX).exists()
+        if _mark(weights) != mark and not is_half_written:
             raise Refused(f"{folder} already exists.", "Move it, or replace it with --overwrite.")
-    if model.spec.name in layouts():
-        denoiser = {model.spec.components.denoiser: deferred(pieces_of(read_header(saved.path)))}
-        components = denoiser | (_bundled(base) if base else {})
-        write_model_file(path, model, components, {**metadata, _MARK_KEY: mark or ""})
-    else:
-        _link_or_copy(saved.path, path)
+    # A second copy might take the room that the folder is waiting for.
+    if overwrite or not is_written:
+        _write_file(model, base, saved, path, {**metadata, _MARK_KEY: mark or ""})
     if base and folder:
         _write_folder(base, saved, folder)
 
@@ -169,6 +175,20 @@ def _bundled(model: ModelFolder) -> dict[str, Component]:
         for name in (layout.bundled if layout else ())
         if name in model.parts or model.weights(name).is_safetensors
     }
+
+
+def _write_file(
+    model: ModelFolder,
+    base: ModelFolder | None,
+    saved: Saved,
+    path: Path,
+    metadata: Mapping[str, str],
+) -> None:
+    if model.spec.name in layouts():
+        denoiser = {model.spec.components.denoiser: deferred(pieces_of(read_header(saved.path)))}
+        write_model_file(path, model, denoiser | (_bundled(base) if base else {}), metadata)
+    else:
+        _link_or_copy(saved.path, path)
 
 
 def _write_folder(model: ModelFolder, saved: Saved, folder: Path) -> None:

@@ -36,10 +36,10 @@ def write_grid(
         lines = textwrap.fill(prompt, side // 8, max_lines=2, placeholder="...")
         pen.text((lefts[column], _GAP), lines, _INK, font)
     for step, top in tops.items():
-        is_best = step == state.best_step
+        is_best = state.verdict and step == state.best_step
         label = [f"step {step}"]
-        if (loss := state.validations.get(step)) is not None:
-            label.append(f"loss {loss:.4f}")
+        if step and (judged := state.judgements.get(step)):
+            label.append(f"likeness {judged.likeness:.2f}")
         label += ["best"] if is_best else []
         pen.text((2 * _GAP, top + _GAP), "\n".join(label), _ACCENT if is_best else _INK, font)
     keys = [(run.samples / sample.file, sample.time, side) for sample in shown]

@@ -155,6 +155,8 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
         if share := conversion.held_out:
             count = round(share.value * len({example.digest for example in data.own}))
             conversion.choices["validation.pictures"] = Choice(count, share.sources)
+            # Holding pictures out changes no noise in that trainer.
+            conversion.choices["noise.mix"] = Choice("fixed", share.sources)
             data = build()
     except Refused as error:
         # A value that is refused is dealt with further on.

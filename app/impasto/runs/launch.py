@@ -19,6 +19,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import devices
 from impasto.runs.ranks import Rank
 from impasto.runs.state import RunWatcher, read_state
+from impasto.settings.model import JudgeSettings
 from impasto_common.children import PYTHON_OUTPUT, start_child
 from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import WriteFailed
@@ -34,6 +35,8 @@ class Assignment(BaseModel):
     owner: int | None = None
     checkpoint: str = "last"
     prompts: tuple[str, ...] = ()
+    # For judging, in place of the run's own.
+    judge: JudgeSettings | None = None
     # How the pictures have changed since the run last trained, for its events.
     news: str | None = None
 

@@ -48,7 +48,9 @@ def _check_holds_no_data(run: RunFolder, job: Resolved) -> None:
 def _check_name_is_free(run: RunFolder, job: Resolved) -> None:
     """Under the name that a run has finished with, the files are its own earlier results."""
     is_renamed = adapter_name(run, job.settings) != adapter_name(run, run.settings())
-    if is_renamed or not (run.kept.exists() or read_state(run).result_steps):
+    state = read_state(run)
+    # An engine may have exported its result, and died before it could say that it had finished.
+    if is_renamed or not (state.result_steps or state.saved_step == (state.total or -1)):
         _refuse_any(run, _results(run, job), "Move that file, or choose another save.name.")
 
 

@@ -47,7 +47,8 @@ class Changes:
     added: list[str]
     changed: list[str]
     missing: list[str]
-    # Of the pictures to learn from, or of the regularisation ones, whichever lost more.
+    # Of the pictures to learn from, or of the regularisation ones, whichever lost more. A
+    # picture that another has replaced is lost too.
     share_lost: float
 
     def __bool__(self) -> bool:
@@ -142,8 +143,11 @@ def compare(before: list[Picture], now: list[Picture]) -> Changes:
 
     missing, added = unmatched(before, now), unmatched(now, before)
     unchanged, new = set(map(content, before)), set(added)
+    # Numbered files of another data set would take the places of these.
+    digests = {each.digest for each in now}
+    lost = [each for each in before if each.digest not in digests]
     shares = [
-        sum(each.regularisation == kind for each in missing) / count
+        sum(each.regularisation == kind for each in lost) / count
         for kind in (False, True)
         if (count := sum(each.regularisation == kind for each in before))
     ]
@@ -187,7 +191,7 @@ def check_weights(then: Mapping[str, str], now: Mapping[str, str]) -> None:
 
 def loss_basis(settings: Settings, data: TrainingSet, prediction: str) -> str:
     """Return a digest of the data and the noise on which a validation loss is measured."""
-    unmeasured = {"offset", "min_snr_gamma"}
+    unmeasured = {"offset", "min_snr_gamma", "mix"}
     if settings.noise.low_noise_shift is None:
         # Runs of 0.1.0 keep their digest.
         unmeasured.add("low_noise_shift")

@@ -8,12 +8,15 @@ from typing import Any
 
 import tomlkit
 
+from impasto.catalog.sources import describe_model
 from impasto.runs import history
+from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.launch import claimed
+from impasto.runs.provenance import check_weights
 from impasto.settings.config_file import parse_toml, read_text, require_known_config
 from impasto.settings.layers import BadSetting, Layer, build_settings, require_unicode
-from impasto_common.errors import Refused
+from impasto_common.errors import ImpastoError, Refused
 from impasto_common.files import write_atomically
 from impasto_common.progress import SILENT
 from impasto_common.quoting import quoted_if_need_be
@@ -63,11 +66,25 @@ def relink(run: RunFolder, old: str, new: Path) -> dict[str, str]:
         relinked = {file: with_moved(layer, old, new) for file, layer in layers.items()}
         for layer in relinked.values():
             require_unicode(build_settings({k: v for k, v in layer.items() if k != "format"}))
+        _check_same_model(run, layers[run.config], relinked[run.config])
         # The config last: until it is written, the same command can be given again.
         for file in reversed(files):
             write_atomically(file, tomlkit.dumps(relinked[file]))
     history.remember(run)
     return moves
+
+
+def _check_same_model(run: RunFolder, before: Layer, after: Layer) -> None:
+    """A run of 0.1.0 has no digests, so only the old path can show that the weights are others."""
+    saves = list_checkpoints(run)
+    if not saves or saves[-1].about.base_weights or before.get("model") == after.get("model"):
+        return
+    models = [build_settings({"model": layer["model"]}).model for layer in (before, after)]
+    try:
+        then, now = [describe_model(each.source or "", each).weight_digests() for each in models]
+    except ImpastoError:
+        return
+    check_weights(then, now)
 
 
 def relink_with_neighbours(run: RunFolder, old: str, new: Path) -> None:

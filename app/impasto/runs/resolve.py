@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from impasto.catalog.adapter_shapes import ADAPTER_METHODS
 from impasto.catalog.families import FamilySpec, spec_of_catalog_model
 from impasto.catalog.model_folder import ModelFolder
 from impasto.catalog.optimizers import OPTIMIZERS
@@ -14,10 +15,12 @@ from impasto.dataset.order import Order
 from impasto.dataset.split import EarlierSplit
 from impasto.dataset.training_set import TrainingSet, build_training_set
 from impasto.runs.adapter_start import start_settings
+from impasto.runs.probes import default_probes, sample_prompts, why_not_judged
 from impasto.runs.suitability import (
     check_applies,
     check_data,
     check_gpus,
+    check_judging,
     check_layers,
     check_together,
 )
@@ -29,6 +32,8 @@ from impasto_common.progress import SILENT, Reporter
 
 T = TypeVar("T")
 _SAMPLE_PROMPTS = 3
+# With train.until = "good", the limit is this many times the usual length.
+_PATIENT_FACTOR = 4
 # A change of expert reads a model from the disk, so turns are long.
 LONGEST_TURN = 50
 # Of the recipe's learning rate, which is a LoRA's.
@@ -74,7 +79,12 @@ def resolve(
     check_data(settings, data)
     steps = _steps(settings, model.spec, data)
     derived = _derived(settings, model.spec, data, steps)
-    return Resolved(build_settings(derived, chosen, {"train": {"steps": steps}}), model, data)
+    derived["noise"] = {"mix": _noise_mix(given, model.spec, data)}
+    if settings.train.until == "good" and not (settings.train.steps or settings.train.epochs):
+        steps *= _PATIENT_FACTOR
+    settings = build_settings(derived, chosen, {"train": {"steps": steps}})
+    check_judging(settings, why_not_judged(settings, model.spec, data))
+    return Resolved(settings, model, data)
 
 
 def check_new_model(layer: Layer) -> None:
@@ -177,21 +187,36 @@ def _derived(settings: Settings, spec: FamilySpec, data: TrainingSet, steps: int
     save_every = math.ceil(steps / 10) if settings.save.every is None else settings.save.every
     side = max(1, resolved(settings.data.resolution) // spec.bucket_step) * spec.bucket_step
     sample: dict[str, Any] = {"every": save_every or steps, "width": side, "height": side}
+    pixels = (settings.sample.width or side) * (settings.sample.height or side)
+    judge = default_probes(settings, spec, data, pixels)
     if spec.components.text:
         captions = [example.captions[0] for example in (*data.validation, *data.own)]
         written = [caption for caption in dict.fromkeys(captions) if caption]
-        sample["prompts"] = written[:_SAMPLE_PROMPTS] or [""]
+        own = settings.judge.model_dump(exclude_none=True)
+        sample["prompts"] = sample_prompts(judge | own) or written[:_SAMPLE_PROMPTS] or [""]
     sample |= _like_an_example(settings, spec, data)
     return {
         "adapter": {"alpha": settings.adapter.rank},
-        "train": {"warmup_steps": min(100, steps // 20), "expert_turn": _expert_turn(spec, steps)},
+        "train": {
+            "warmup_steps": min(100, steps // 20),
+            "expert_turn": even_expert_turn(spec, steps),
+        },
         "save": {"every": save_every},
         "validation": {"every": save_every},
         "sample": sample,
+        "judge": judge,
     }
 
 
-def _expert_turn(spec: FamilySpec, steps: int) -> int | None:
+def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> str:
+    """Adapt it where that has been proved to help, unless the user has chosen the noise."""
+    is_chosen = given.noise.model_dump(exclude_defaults=True).keys() - {"offset"}
+    is_proved = given.train.method in ADAPTER_METHODS and not spec.frame_step
+    is_proved &= data.held_out and not any(example.before for example in data.own)
+    return "adaptive" if is_proved and not is_chosen and given.train.revision > 1 else "fixed"
+
+
+def even_expert_turn(spec: FamilySpec, steps: int) -> int | None:
     """Return the longest turn that shares the steps out evenly, or nearly so."""
     if (count := len(spec.components.experts)) < 2:
         return None

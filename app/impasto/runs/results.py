@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from impasto.catalog.header import read_header
-from impasto.runs.checkpoints import Saved, best_of, keep, list_checkpoints
+from impasto.runs.checkpoints import Saved, keep, list_checkpoints
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import adapter_name, export_checkpoint, exported_files
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import diffusers_folder
@@ -23,20 +24,22 @@ def result_files(run: RunFolder, name: str, tag: str, experts: Sequence[str]) ->
     return list(exported_files(run.adapter(name, tag), experts).values())
 
 
-def export_results(run: RunFolder, settings: Settings, reporter: Reporter = SILENT) -> None:
-    """Export the last checkpoint and the best one into the run folder, and keep both for good."""
-    if not (checkpoints := list_checkpoints(run)):
-        return
-    name, last, best = adapter_name(run, settings), checkpoints[-1], best_of(checkpoints)
-    for step in {last.step, (best or last).step}:
-        keep(run, step)
-    for tag, saved in (("best", best), ("", last)):
-        if saved and _export_unless_taken(saved, settings, run.adapter(name, tag)):
+def export_results(
+    run: RunFolder,
+    settings: Settings,
+    reporter: Reporter = SILENT,
+    which: Sequence[str] = ("last", "best"),
+) -> None:
+    """Export the last checkpoint and the best one into the run folder, and keep them for good."""
+    name = adapter_name(run, settings)
+    for each in which if list_checkpoints(run) else ():
+        saved, tag = find_checkpoint(run, each), "" if each == "last" else each
+        keep(run, saved.step)
+        if _export_unless_taken(saved, settings, run.adapter(name, tag)):
             continue
-        if moved := _set_aside(run, name, tag, last.about.experts):
+        if moved := _set_aside(run, name, tag, saved.about.experts):
             reporter.notice(f"The earlier result is kept as {', '.join(moved)}.")
-        if saved:
-            export_checkpoint(saved, settings, run.adapter(name, tag))
+        export_checkpoint(saved, settings, run.adapter(name, tag))
 
 
 def keep_earlier_results(run: RunFolder) -> None:

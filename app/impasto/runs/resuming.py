@@ -14,7 +14,8 @@ from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
 from impasto.runs.regrouping import with_same_batches, with_same_place
 from impasto.runs.relinking import require_in_place, with_folder_options
-from impasto.runs.resolve import LONGEST_TURN, Resolved, resolve, resolved
+from impasto.runs.resolve import LONGEST_TURN, Resolved, even_expert_turn, resolve, resolved
+from impasto.runs.state import read_state
 from impasto.settings.config_file import read_config
 from impasto.settings.layers import BadSetting, Layer, as_layer, build_settings, merge
 from impasto.settings.model import Settings
@@ -60,18 +61,21 @@ def resumed(run: RunFolder, changes: Layer, reporter: Reporter) -> Resolved:
         if not run.pictures.exists():
             job = _with_first_split(run, job, last)
         _check_none_newly_held_out(before, job)
-        job = _with_new_warm_up(before, job, last.step)
+        job = _as_extended(run, before, job, changes, last.step)
     return with_same_place(run, job, reporter)
 
 
 def _carried_on(run: RunFolder, changes: Layer, last: Saved | None) -> Layer:
-    """The run's settings, less those that were chosen for an optimizer that it now leaves."""
+    """Return the run's settings, less those that `changes` make void."""
     stored = run.stored()
     train = stored["train"]
     optimizer = changes.get("train", {}).get("optimizer")
     if optimizer and str(optimizer).lower() != train.get("optimizer", "adamw"):
         for name in ("learning_rate", "beta1", "beta2", "weight_decay"):
             train.pop(name, None)
+    if "steps" in changes.get("train", {}) and read_state(run).status == "finished":
+        # A run that the verdict ended would end again at once.
+        train["until"], stored["validation"]["patience"] = "steps", 0
     if last and len(last.about.experts) > 1 and "expert_turn" not in train:
         # 0.1.0 derived it from these, at each start.
         interval = min(train["steps"], stored["save"]["every"] or math.inf)
@@ -149,11 +153,19 @@ def _check_none_newly_held_out(before: Settings, job: Resolved) -> None:
         )
 
 
-def _with_new_warm_up(before: Settings, job: Resolved, step: int) -> Resolved:
-    """Note where a run on a falling schedule is made longer, since its rate would leap there."""
+def _as_extended(
+    run: RunFolder, before: Settings, job: Resolved, changes: Layer, step: int
+) -> Resolved:
+    """Note where a run is made longer: a fallen rate warms up there, and turns begin anew."""
     then, now = before.train, job.settings.train
-    is_longer = resolved(now.steps) > resolved(then.steps)
-    if not is_longer or now.schedule == "constant" or then.extended_at == step:
+    added = resolved(now.steps) - step
+    has_ended_early = read_state(run).status == "finished" and now.steps != then.steps
+    if added <= 0 or not (resolved(now.steps) > resolved(then.steps) or has_ended_early):
         return job
-    extension = {"train": {"extended_at": step, "extended_from": then.steps}}
-    return replace(job, settings=build_settings(as_layer(job.settings), extension))
+    extension: Layer = {}
+    takes_turns = now.expert_turn and now.revision > 1
+    if (takes_turns or now.schedule != "constant") and then.extended_at != step:
+        extension = {"extended_at": step, "extended_from": then.steps}
+    if takes_turns and "expert_turn" not in merge(read_choices(run), changes).get("train", {}):
+        extension["expert_turn"] = even_expert_turn(job.model.spec, added)
+    return replace(job, settings=build_settings(as_layer(job.settings), {"train": extension}))

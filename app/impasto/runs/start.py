@@ -3,17 +3,20 @@
 import sys
 from pathlib import Path
 
+from pydantic.main import IncEx
+
 from impasto.runs import history, provenance
-from impasto.runs.checkpoints import find_checkpoint
+from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import adapter_name
 from impasto.runs.folder import RunFolder, file_name
 from impasto.runs.launch import Assignment, claimed, launch, require_idle
 from impasto.runs.occupancy import check_run_folder
+from impasto.runs.probes import CLOSE_ROUNDS, why_not_judged
 from impasto.runs.ranks import EngineFinder as EngineFinder
 from impasto.runs.ranks import find_ranks
 from impasto.runs.regrouping import as_started
 from impasto.runs.relinking import PATH_KEYS, require_in_place
-from impasto.runs.resolve import Resolved, check_new_model, resolve, resolved
+from impasto.runs.resolve import Resolved, check_new_model, resolve
 from impasto.runs.results import keep_earlier_results, result_files
 from impasto.runs.resuming import read_choices, resumed, with_stored_options
 from impasto.runs.state import RunWatcher, read_state
@@ -54,14 +57,15 @@ def start_training(
             RunFolder.open(run.path)
         choices, named = layer, {"save": {"name": file_name(run.path.name)}}
         check_new_model(layer)
-        job = resolve(merge(named, as_started(layer)), reporter)
+        # The config of a run that was made longer may be the pattern for this one.
+        anew = {"train": {"extended_at": 0, "extended_from": 0}}
+        job = resolve(merge(named, as_started(layer), anew), reporter)
     require_unicode(job.settings)
     check_run_folder(run, job, is_resumed)
     pictures = provenance.pictures_of(job.settings, job.data)
     # torchrun's other ranks are waiting, and only an engine can tell them.
     if is_resumed and not job.settings.device.ranks and (done := _nothing_left_to_do(run, job)):
-        ended_early = done.state.step < resolved(job.settings.train.steps)
-        change = "validation.patience=0" if ended_early else f"train.steps={2 * done.state.step}"
+        change = f"train.steps={2 * done.state.step}"
         longer = f"{run.command_line('resume')} --set {change}"
         reporter.notice(f"The run has already finished. `{longer}` trains it longer.")
         return done
@@ -104,6 +108,30 @@ def start_sampling(
         return launch(run, engine, assignment)
 
 
+def start_judging(
+    run: RunFolder,
+    rounds: int | None = None,
+    *,
+    owner: int | None = None,
+    find_engine: EngineFinder = choose_engine,
+    reporter: Reporter = SILENT,
+) -> RunWatcher:
+    """Judge the checkpoints of a run that is not running, on more pictures than it drew."""
+    require_idle(run, reporter)
+    find_checkpoint(run)
+    require_in_place(run, {})
+    job = resolve(run.stored(), reporter, provenance.earlier_split(run))
+    settings = job.settings
+    if why := why_not_judged(settings, job.model.spec, job.data):
+        raise Refused(why, f"Look at its samples in {run.samples}.")
+    rounds = rounds or max(CLOSE_ROUNDS, settings.judge.rounds or 0)
+    judge = settings.judge.model_copy(update={"rounds": rounds})
+    engine = find_engine(settings.device.backend, settings.device.first_gpu)
+    with claimed(run, reporter):
+        keep_earlier_results(run)
+        return launch(run, engine, Assignment(task="judge", owner=owner, judge=judge))
+
+
 def terminal_runs_folder() -> Path:
     """./runs, but not in a bundle's own folder, which is deleted to update it."""
     program_folder = Path(sys.executable).resolve().parent
@@ -136,7 +164,11 @@ def _check_format(run: RunFolder) -> None:
 def _nothing_left_to_do(run: RunFolder, job: Resolved) -> RunWatcher | None:
     name, experts = adapter_name(run, job.settings), list(job.model.spec.components.experts)
     is_exported = all(path.exists() for path in result_files(run, name, "", experts))
-    if not (is_exported and job.settings == run.settings()):
+    # A run of 0.1.0 lacks the settings that came later.
+    stored = run.settings()
+    ignored: IncEx = {"judge": True, "noise": {"mix"}} if stored.noise.mix is None else {}
+    is_same = job.settings.model_dump(exclude=ignored) == stored.model_dump(exclude=ignored)
+    if not (is_exported and is_same):
         return None
     watcher = RunWatcher(run)
     watcher.poll()

@@ -11,6 +11,8 @@ from impasto.runs import events
 from impasto.runs.crash import explain_crash
 from impasto.runs.event_log import EventReader
 from impasto.runs.folder import RunFolder
+from impasto.runs.noise_levels import describe_change
+from impasto.runs.verdict import best_step
 from impasto_common.errors import ImpastoError
 
 Status = Literal["new", "queued", "running"] | events.Outcome
@@ -29,7 +31,10 @@ class RunState:
     plan: dict[str, Any] = field(default_factory=dict)
     losses: dict[int, float | None] = field(default_factory=dict)
     validations: dict[int, float | None] = field(default_factory=dict)
+    losses_by_band: dict[int, tuple[float, ...]] = field(default_factory=dict)
     samples: dict[tuple[int, str], events.Sample] = field(default_factory=dict)
+    judgements: dict[int, events.Judgement] = field(default_factory=dict)
+    verdict: events.Verdict | None = None
     saved_step: int | None = None
     best_step: int | None = None
     notices: list[str] = field(default_factory=list)
@@ -52,6 +57,19 @@ class RunState:
     @property
     def is_active(self) -> bool:
         return self.started is not None and self.ended is None
+
+    @property
+    def change_by_noise(self) -> str:
+        """Say how the validation loss has changed at each noise level since it last broke."""
+        since = max(self.breaks, default=-1)
+        bands = [self.losses_by_band[step] for step in sorted(self.validations) if step > since]
+        return describe_change(bands[0], bands[-1]) if len(bands) > 1 else ""
+
+    @property
+    def was_judged_closely(self) -> bool:
+        """Whether the verdict is from `impasto judge`, which draws more pictures than a run."""
+        engine, verdict = self.started, self.verdict
+        return bool(engine and verdict and engine.task == "judge" and verdict.time > engine.time)
 
     @property
     def seconds_per_step(self) -> float | None:
@@ -95,8 +113,15 @@ class RunState:
                 self._begin(event)
             case events.Validation():
                 self.validations[event.step] = event.loss
+                self.losses_by_band[event.step] = event.bands
             case events.Sample():
                 self.samples[event.step, event.column] = event
+                self._sampled = event.time
+            case events.Judgement():
+                self.judgements = (self.judgements if event.step else {}) | {event.step: event}
+            case events.Verdict():
+                self.verdict = event
+                self.best_step = best_step(event, self.saved_step or event.best)
                 self._sampled = event.time
             case events.Checkpoint():
                 self.saved_step, self.best_step = event.step, event.best_step
@@ -123,6 +148,8 @@ class RunState:
         self.losses = {step: loss for step, loss in self.losses.items() if step <= last}
         self.validations = {step: loss for step, loss in self.validations.items() if step <= last}
         self.samples = {key: sample for key, sample in self.samples.items() if sample.step <= last}
+        self.judgements = {step: each for step, each in self.judgements.items() if step <= last}
+        self.verdict = self.verdict if self.verdict and self.verdict.step <= last else None
         self.breaks = {step: why for step, why in self.breaks.items() if step < event.step}
         self.breaks |= {event.step: event.changes} if event.changes else {}
         self.held_out = event.held_out

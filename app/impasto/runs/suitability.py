@@ -12,6 +12,7 @@ from impasto.catalog.recognition import blueprint_config
 from impasto.dataset.formats import is_clip
 from impasto.dataset.media import read_fitted
 from impasto.dataset.training_set import TrainingSet
+from impasto.runs.probes import steps_between_judgements
 from impasto.settings.layers import BadSetting
 from impasto.settings.model import Settings
 from impasto_common.errors import ImpastoError
@@ -19,7 +20,15 @@ from impasto_common.errors import ImpastoError
 _ONLY_FOR = {
     "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
     "flow": ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std"),
-    "text": ("sample.prompts", "sample.guidance", "data.caption_dropout", "data.shuffle_tags"),
+    "text": (
+        "sample.prompts",
+        "sample.guidance",
+        "data.caption_dropout",
+        "data.shuffle_tags",
+        "judge.subject_prompts",
+        "judge.scene_prompts",
+        "judge.stranger_prompts",
+    ),
     "trainable text": ("train.text_learning_rate",),
     "video": ("data.frames", "data.fps", "sample.frames"),
     "source": ("sample.picture",),
@@ -111,6 +120,11 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
             "model.zero_terminal_snr needs a model that predicts v.",
             "Set model.prediction to v if this one does, or turn it off.",
         )
+    if settings.noise.mix == "adaptive" and (
+        spec.components.experts or settings.train.revision < 2
+    ):
+        cause = "noise.mix cannot be adaptive for experts, nor with train.revision 1."
+        raise BadSetting("noise.mix", cause, "Remove it.")
     if settings.sample.prompts == ():
         raise BadSetting(
             "sample.prompts", "sample.prompts is empty.", "Add one, or set sample.every to 0."
@@ -175,6 +189,17 @@ def _check_rates(settings: Settings) -> None:
             "So high a train.text_learning_rate suits only prodigy, and would wreck the encoders.",
             "Use about 5e-5.",
         )
+
+
+def check_judging(settings: Settings, obstacle: str | None) -> None:
+    """Refuse a run that is to end by the verdict, and would get none before its end."""
+    if obstacle and settings.judge.rounds:
+        raise BadSetting("judge.rounds", obstacle, "Remove judge.rounds.")
+    every = steps_between_judgements(settings)
+    if settings.train.until == "good" and not 0 < every < (settings.train.steps or 0):
+        cause = obstacle or "train.until does nothing in a run that is not judged before its end."
+        remedy = "" if obstacle else ", or set sample.every and judge.rounds"
+        raise BadSetting("train.until", cause, f"Remove train.until{remedy}.")
 
 
 def _check_idle(settings: Settings) -> None:

@@ -29,11 +29,17 @@ class RunView:
     validations: Points
     # The steps after which validation losses no longer compare, each with what changed.
     breaks: Mapping[int, tuple[str, ...]]
+    change_by_noise: str
     held_out: bool
     waiting: str | None
     samples: tuple[events.Sample, ...]
     saved_step: int | None
     best_step: int | None
+    likeness: Points
+    last_judgement: events.Judgement | None
+    verdict: events.Verdict | None
+    # The latest engine judged the run, on more pictures than training draws.
+    was_judged_closely: bool
     notices: tuple[str, ...]
     log: str
 
@@ -69,11 +75,18 @@ class RunViewer:
             losses=self._losses,
             validations=reduced(state.validations, _CHART_POINTS),
             breaks=dict(state.breaks),
+            change_by_noise=state.change_by_noise,
             held_out=state.held_out,
             waiting=state.waiting,
             samples=tuple(state.samples.values()),
             saved_step=state.saved_step,
             best_step=state.best_step,
+            likeness=reduced(
+                {s: each.likeness for s, each in state.judgements.items()}, _CHART_POINTS
+            ),
+            last_judgement=state.judgements.get(max(state.judgements, default=0) or -1),
+            verdict=state.verdict,
+            was_judged_closely=state.was_judged_closely,
             notices=tuple(state.notices),
             log=watcher.run.log_tail(),
         )

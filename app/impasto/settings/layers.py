@@ -18,7 +18,13 @@ Layer = dict[str, Any]
 
 # Two ways to say one thing: a later layer's choice replaces an earlier layer's other one.
 _ALTERNATIVES = ({"steps", "epochs"}, {"memory_gib", "memory_fraction"}, {"gpu", "gpus"})
-_LIST_KEYS = ("data.folders", "sample.prompts")
+_LIST_KEYS = (
+    "data.folders",
+    "sample.prompts",
+    "judge.subject_prompts",
+    "judge.scene_prompts",
+    "judge.stranger_prompts",
+)
 _NUMBER_LIST_KEYS = ("data.extra_resolutions", "device.gpus")
 # A single pattern or file name may begin with a bracket too, as [0-9]+ does.
 _QUOTED_LIST_KEYS = ("adapter.include", "adapter.exclude", "model.text_encoders")

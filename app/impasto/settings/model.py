@@ -111,6 +111,11 @@ class TrainSettings(Table):
         None, "Optimizer steps. Follows the number of pictures unless this or epochs is set.", ge=1
     )
     epochs: Whole | None = setting(None, "Passes over the data, in place of steps.", ge=1)
+    until: Literal["steps", "good"] = setting(
+        "steps",
+        "good: end when the result stops improving. The limit is train.steps, which is then four "
+        "times the usual unless set.",
+    )
     batch_size: Whole | None = setting(None, "Pictures on the GPU at once.", ge=1, le=4096)
     accumulation: Whole = setting(
         1, "Batches summed into one step: a larger batch at no cost in memory.", ge=1, le=4096
@@ -197,6 +202,11 @@ class NoiseSettings(Table):
     low_noise_shift: Number | None = setting(
         None, "Wan 2.2 A14B: the low-noise expert's shift. noise.shift if you set that, or 1.", gt=0
     )
+    mix: Literal["fixed", "adaptive"] | None = setting(
+        None,
+        "adaptive: train most at the noise levels where the held-out loss has fallen most. Usual "
+        "for adapters of picture models, if pictures are held out and you set no other noise.",
+    )
     logit_mean: Number = setting(0.0, "Centre of the logit_normal distribution.", ge=-10, le=10)
     logit_std: Number = setting(1.0, "Width of the logit_normal distribution.", gt=0, le=10)
 
@@ -212,16 +222,25 @@ class ValidationSettings(Table):
         ge=0,
     )
     patience: Whole = setting(
-        0, "End the run after this many validations with no new best loss. 0 is never.", ge=0
+        0,
+        "End the run after this many judgements with no higher likeness; in a run that is not "
+        "judged, validations with no lower loss. 0 is never.",
+        ge=0,
     )
+
+
+Prompts = Annotated[
+    tuple[str, ...] | None,
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 
 
 class SampleSettings(Table):
     every: Whole | None = setting(
         None, "Steps between samples; as save.every unless set. 0 is never.", ge=0
     )
-    prompts: tuple[str, ...] | None = setting(
-        None, "What to draw; [trigger] stands for the trigger word. Some captions, unless set."
+    prompts: Prompts = setting(
+        None, "What to draw; [trigger] stands for the trigger word. The judge's, unless set."
     )
     count: Whole | None = setting(None, "Pictures per prompt, each with its own seed.", ge=1, le=64)
     steps: Whole | None = setting(None, "Denoising steps per sample.", ge=1, le=1000)
@@ -238,10 +257,28 @@ class SampleSettings(Table):
     )
     seed: Whole = setting(0, "The samples' seed, the same at every step.", ge=0, lt=2**63)
 
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _one_prompt_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+
+class JudgeSettings(Table):
+    rounds: Whole | None = setting(
+        None,
+        "Seeds that each sampled step is judged on: 1, or more for small pictures and for runs "
+        "that end by the verdict. 0 is never.",
+        ge=0,
+        le=64,
+    )
+    model: str = setting(
+        "facebook/dinov2-small",
+        "The DINOv2 that judges likeness: a Hugging Face id or a folder. none: colours alone.",
+    )
+    subject_prompts: Prompts = setting(
+        None, "Prompts that show likeness and copying. Some captions, unless set."
+    )
+    scene_prompts: Prompts = setting(
+        None, "Prompts unlike the captions, which show following. The purpose's, unless set."
+    )
+    stranger_prompts: Prompts = setting(
+        None, "Prompts without the trigger word, which show leak. From the captions, unless set."
+    )
 
 
 class SaveSettings(Table):
@@ -363,6 +400,7 @@ class Settings(Table):
     noise: NoiseSettings = NoiseSettings()
     validation: ValidationSettings = ValidationSettings()
     sample: SampleSettings = SampleSettings()
+    judge: JudgeSettings = JudgeSettings()
     save: SaveSettings = SaveSettings()
     log: LogSettings = LogSettings()
     device: DeviceSettings = DeviceSettings()

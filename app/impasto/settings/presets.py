@@ -21,6 +21,8 @@ class Purpose:
     advice: str
     rank_factor: float
     settings: Layer
+    plain_prompt: str
+    scenes: dict[str, str]
 
 
 @functools.cache

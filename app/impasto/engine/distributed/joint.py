@@ -16,6 +16,7 @@ from impasto.engine.step import PendingResult, Predictor, Training
 from impasto.engine.tensors import Tensors
 from impasto.engine.turns import expert_count
 from impasto.runs.checkpoints import Arrays, Saved
+from impasto.runs.noise_levels import NoiseMix
 from impasto.runs.resolve import resolved
 from impasto.runs.tensor_file import Storable
 
@@ -31,7 +32,14 @@ class JointTraining(Training):
         self.denoiser = _JointPredictor(own.denoiser, self.evaluate, self.predict)
         self._done = self._shown = 0
         self._upcoming: Generator[list[Tensors]] | None = None
-        orders.offer(self._step, self._use_expert, self._restore, self._evaluate, self._predict)
+        orders.offer(
+            self._step,
+            self._use_expert,
+            self._restore,
+            self._evaluate,
+            self._predict,
+            self._use_mix,
+        )
 
     def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult:
         self._done += 1
@@ -58,6 +66,9 @@ class JointTraining(Training):
     def use_expert(self, expert: int) -> None:
         if expert_count(self._family) > 1:
             self._orders.give(self._use_expert, expert)
+
+    def share_mix(self, mix: NoiseMix) -> None:
+        self._orders.give(self._use_mix, mix)
 
     @contextlib.contextmanager
     def showing(self, expert: int) -> Iterator[None]:
@@ -88,6 +99,9 @@ class JointTraining(Training):
 
     def _use_expert(self, expert: int) -> None:
         self._own.use_expert(expert)
+
+    def _use_mix(self, mix: NoiseMix) -> None:
+        self._batches.mix = mix
 
     def _restore(self, saved: Saved) -> bool:
         return self._own.restore(saved)

@@ -177,7 +177,8 @@ class Family(ABC):
         config, settings = self.model.config("scheduler"), self.settings
         if self.model.spec.objective == "flow":
             return Flow(config, settings.noise, self.patch)
-        return Diffusion(config, settings.model, settings.noise, not self.components.autoencoder)
+        in_pixels, revision = not self.components.autoencoder, settings.train.revision
+        return Diffusion(config, settings.model, settings.noise, in_pixels, revision)
 
     def expert_for(self, timestep: float) -> int:
         """Its place in `components.experts`, which lists them from the most noise to the least."""

@@ -1,4 +1,4 @@
-"""A line chart of losses by step."""
+"""A line chart of values by step."""
 
 import tkinter as tk
 from collections.abc import Callable, Sequence
@@ -26,8 +26,10 @@ class Line:
 
 
 class Chart(Drawing):
-    def __init__(self, parent: tk.Misc, while_empty: str) -> None:
+    def __init__(self, parent: tk.Misc, while_empty: str, scale: Sequence[float] = ()) -> None:
+        """The axis always takes in the values of `scale`."""
         super().__init__(parent)
+        self._scale = scale
         self._while_empty, self._last_step = while_empty, 1
         self._lines: list[Line] = []
         self._picture: ImageTk.PhotoImage | None = None
@@ -48,7 +50,7 @@ class Chart(Drawing):
         if not self._lines:
             self.write(self.width / 2, self.height / 2, self._while_empty, anchor="center")
             return
-        values = [loss for line in self._lines for _, loss in line.points]
+        values = [*self._scale, *(loss for line in self._lines for _, loss in line.points)]
         margin = (max(values) - min(values)) * 0.1 or abs(values[0]) * 0.1 or 1
         low, high = min(values) - margin, max(values) + margin
         ticks = round_ticks(low, high, max(5, self.height // look.px(36)))

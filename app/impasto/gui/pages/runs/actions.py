@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +16,9 @@ from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.provenance import PicturesMissing, read_pictures
 from impasto.runs.relinking import Moved, missing_paths
+from impasto.runs.resolve import resolved
 from impasto.runs.resuming import read_choices
-from impasto.runs.start import start_sampling, start_training
+from impasto.runs.start import start_judging, start_sampling, start_training
 from impasto.runs.views import RunView
 from impasto.settings.draft import Draft
 from impasto.settings.layers import Layer, build_settings
@@ -61,12 +62,26 @@ class Actions:
             return export | {"Train longer": self._train_longer}
         return {"Resume": partial(self._resume, {})} | export
 
+    def verdict_button(self, view: RunView) -> tuple[str, Action] | None:
+        """Return the title and action of the button that does what the verdict says."""
+        if not (verdict := view.verdict) or not _is_idle(view):
+            return None
+        if verdict.action == "train_longer" and verdict.more_steps and view.status == "finished":
+            longer = {"train": {"steps": verdict.step + verdict.more_steps}}
+            return f"Train {verdict.more_steps:,} more", partial(self._resume, longer)
+        buttons: dict[str, tuple[str, Action]] = {
+            "export": (f"Export step {view.best_step or 0:,}", self._export),
+            "keep_others": ("Set up that run", partial(self._duplicate, {"prior.target": "model"})),
+            "lower_rate": ("Set up that run", self._duplicate_with_lower_rate),
+        }
+        if not view.was_judged_closely:
+            buttons["judge"] = "Judge closely", self._judge
+        return buttons.get(verdict.action)
+
     def menu(self) -> MenuItems:
         view, run = self._view, self._run
         now: MenuItems = []
-        is_idle = not view or not (
-            view.status in ("running", "queued") or view.is_sampling or view.waiting
-        )
+        is_idle = not view or _is_idle(view)
         if view and view.status == "running":
             now = [
                 ("Save now", partial(self._ask, "save", "It saves after this step.")),
@@ -75,7 +90,7 @@ class Actions:
             ]
         elif view and view.saved_step and is_idle:
             longer = [] if view.status == "finished" else [("Train longer…", self._train_longer)]
-            now = [("Sample now…", self._sample), *longer, None]
+            now = [("Sample now…", self._sample), ("Judge closely", self._judge), *longer, None]
         return [
             *now,
             *([("Keep checkpoints…", self._choose_kept)] if view and view.saved_step else []),
@@ -170,7 +185,11 @@ class Actions:
         self._launch(partial(start_training, self._run, changes, resume=True))
 
     def _train_longer(self) -> None:
-        total = self._run.settings().train.steps or 0
+        # A run may have ended before its limit.
+        is_finished = self._view and self._view.status == "finished"
+        total = (
+            self._view.step if self._view and is_finished else self._run.settings().train.steps or 0
+        )
 
         def take(text: str) -> None:
             changes = {"train": {"steps": text}}
@@ -194,10 +213,18 @@ class Actions:
             )
             dialogs.ask_text(self._window, "Draw samples", how, "Draw", draw)
 
-    def _duplicate(self) -> None:
+    def _judge(self) -> None:
+        self._launch(partial(start_judging, self._run))
+
+    def _duplicate(self, changes: Mapping[str, str] | None = None) -> None:
         draft = Draft.of(read_choices(self._run))
-        draft.set("save.name", "")
+        for key, text in {"save.name": "", **(changes or {})}.items():
+            draft.set(key, text)
         self._window.take_draft(draft)
+
+    def _duplicate_with_lower_rate(self) -> None:
+        rate = resolved(self._run.settings().train.learning_rate)
+        self._duplicate({"train.learning_rate": f"{rate / 3:.1g}"})
 
     def _forget(self) -> None:
         kept = f"Its files stay in {self._run.path}."
@@ -205,5 +232,10 @@ class Actions:
             self._window.forget_run(self._run)
 
     def _export(self) -> None:
-        offer = partial(offer_export, self._window, self._run)
+        best = self._view.best_step if self._view and self._view.verdict else None
+        offer = partial(offer_export, self._window, self._run, best)
         self._window.jobs.run(self._window, lambda _: list_checkpoints(self._run), offer)
+
+
+def _is_idle(view: RunView) -> bool:
+    return not (view.status in ("running", "queued") or view.is_sampling or view.waiting)

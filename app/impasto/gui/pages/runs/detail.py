@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import tkinter as tk
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from impasto.gui import words
 from impasto.gui.jobs import Job
 from impasto.gui.pages.runs.actions import Actions
+from impasto.gui.pages.runs.charts import Charts
 from impasto.gui.pages.runs.listing import status_colour
 from impasto.gui.pages.runs.samples import SampleGrid
 from impasto.gui.style import look
-from impasto.gui.widgets.chart import Chart, Line
 from impasto.gui.widgets.controls import Bar, Button, Lines, MenuButton, MenuItems, Tabs
-from impasto.gui.widgets.text import Box, Card, Notice, Text, hint
-from impasto.runs.curves import smoothed
+from impasto.gui.widgets.text import Box, Card, Notice, Text, Tone, hint
 from impasto.runs.events import Sample
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import duration, pace
+from impasto.runs.probes import steps_between_judgements
 from impasto.runs.views import RunView, RunViewer
 from impasto_common.errors import ImpastoError
 
@@ -29,7 +28,8 @@ if TYPE_CHECKING:
 
 _TABS = {"overview": "Overview", "samples": "Samples", "log": "Log"}
 _LAST_LINES = 3
-_LOWER = "lower is better"
+_TONES: dict[str, Tone] = {"good": "good", "overtrained": "bad"}
+_BY_COLOUR = "Likeness was judged by colours and shapes alone."
 _WAITING = "The run holds its unsaved steps, and goes on by itself as soon as it can save them."
 
 
@@ -78,6 +78,9 @@ class Detail(Box):
         self._failure = Box(self)
         self._failure.pack(fill="x")
         self._shown_failure: object = None
+        self._verdict = Box(self)
+        self._verdict.pack(fill="x")
+        self._shown_verdict: object = None
         row = Box(self)
         row.pack(fill="x", pady=look.m)
         self._tabs = Tabs(row, _TABS, "overview", self._switch)
@@ -108,9 +111,8 @@ class Detail(Box):
             if self._log is not None:
                 self._log.show("")
             self._samples.show(None, 1)
-            self._break_note.pack_forget()
-            for chart in self._charts:
-                chart.show([], None)
+            self._show_verdict(None)
+            self._charts.reset()
         for follower in self._followers.values():
             follower.read()
 
@@ -133,27 +135,11 @@ class Detail(Box):
 
     def _build_body(self) -> None:
         body = self._body
-        body.columnconfigure((0, 1), weight=1, uniform="half")
-        self._charts, self._chart_cards, self._chart_notes = [], [], []
-        self._chart_titles: list[Text] = []
-        for column, (title, about) in enumerate(
-            (("Training loss", "always noisy"), ("Validation loss", _LOWER))
-        ):
-            card = Card(body, pad=look.m)
-            card.grid(row=0, column=column, sticky="nsew", pady=(0, look.m))
-            card.grid_configure(padx=(look.px(6), 0) if column else (0, look.px(6)))
-            heading = Box(card.body)
-            heading.pack(fill="x", pady=(0, look.xs))
-            self._chart_titles.append(Text(heading, title, "strong"))
-            self._chart_titles[-1].pack(side="left")
-            self._chart_notes.append(hint(heading, about, fit="whole"))
-            self._chart_notes[-1].pack(side="right")
-            self._charts.append(Chart(card.body, "Appears with the first steps."))
-            self._charts[-1].pack(fill="both", expand=True)
-            self._chart_cards.append(card)
-        self._break_note = hint(self._chart_cards[1].body)
+        body.columnconfigure(0, weight=1)
+        self._charts = Charts(body)
+        self._charts.grid(row=0, sticky="nsew", pady=(0, look.m))
         self._sample_card = Card(body, pad=look.m)
-        self._sample_card.grid(row=1, columnspan=2, sticky="nsew")
+        self._sample_card.grid(row=1, sticky="nsew")
         self._samples = SampleGrid(self._sample_card.body, self.window.jobs, self._open)
         self._samples.pack(fill="both", expand=True)
         self._log: Lines | None = None
@@ -162,7 +148,7 @@ class Detail(Box):
     def _switch(self, tab: str) -> None:
         if tab == "log" and self._log is None:
             self._log = Lines(self._body, 1, role="mono")
-            self._log.grid(row=1, columnspan=2, sticky="nsew")
+            self._log.grid(row=1, sticky="nsew")
         self._arrange()
         self._drawn = None
         self._refresh()
@@ -171,8 +157,8 @@ class Detail(Box):
         tab = self._tabs.chosen
         has_room_for_both = self._body.winfo_height() > look.px(380)
         has_samples = tab == "samples" or (tab == "overview" and has_room_for_both)
-        parts = [(card, tab == "overview") for card in self._chart_cards]
-        for part, is_shown in [*parts, (self._sample_card, has_samples), (self._log, tab == "log")]:
+        parts = [(self._charts, tab == "overview"), (self._sample_card, has_samples)]
+        for part, is_shown in [*parts, (self._log, tab == "log")]:
             if part is not None:
                 (part.grid if is_shown else part.grid_remove)()
         for row, weight in enumerate((2 * (tab == "overview"), 3 * (has_samples or tab == "log"))):
@@ -195,6 +181,7 @@ class Detail(Box):
         self._show_progress(view, total, awaited)
         self._show_buttons({} if awaited else self._actions.buttons(view))
         self._show_failure(view)
+        self._show_verdict(view, is_busy=bool(awaited))
         if len(glances) > 1 and self._tabs.chosen == "overview":
             self._compare.pack(side="right", before=self._legend)
         else:
@@ -202,7 +189,8 @@ class Detail(Box):
         if self._tabs.chosen == "log" and self._log is not None:
             self._log.show("\n\n".join([*map(words.plain, view.notices), view.log.strip()]))
             return
-        self._show_charts(view, views[1:], total)
+        is_judged = bool(settings and steps_between_judgements(settings))
+        self._charts.show(view, views[1:], total, is_judged)
         size = (settings.sample.height, settings.sample.width) if settings else (1, 1)
         is_sampled = not settings or settings.sample.every != 0
         self._samples.show(view, (size[0] or 1) / (size[1] or 1), is_sampled)
@@ -257,31 +245,22 @@ class Detail(Box):
             for line in view.log.strip().splitlines()[-_LAST_LINES:]:
                 hint(notice.body, line, "mono", "shorten").pack(fill="x", pady=(look.xs, 0))
 
-    def _show_charts(self, view: RunView, others: list[RunView | None], total: int | None) -> None:
-        accent = look.colours.accent
-        pairs = [pair for pair in zip(others, look.colours.others, strict=False) if pair[0]]
-        training = [Line(smoothed(other.losses), colour) for other, colour in pairs if other]
-        raw = [] if pairs else [Line(view.losses, accent, is_faint=True)]
-        self._charts[0].show([*raw, *training, Line(smoothed(view.losses), accent)], total)
-        validation = [_validation_line(other, colour) for other, colour in pairs if other]
-        own = replace(_validation_line(view, accent), best_step=view.best_step)
-        self._charts[1].show([*validation, own], total)
-        self._chart_titles[1].set("Validation loss" if view.held_out else "Loss on your pictures")
-        self._show_breaks(view)
-        if view.best_step:
-            self._chart_notes[1].set(f"best at step {view.best_step:,}", look.colours.good)
-        else:
-            self._chart_notes[1].set(_LOWER, look.colours.muted)
-
-    def _show_breaks(self, view: RunView) -> None:
-        if not view.breaks:
-            self._break_note.pack_forget()
+    def _show_verdict(self, view: RunView | None, is_busy: bool = False) -> None:
+        """While the run trains, the chart says enough, unless it has gone wrong."""
+        verdict = view.verdict if view else None
+        if view and verdict and view.status in ("running", "queued"):
+            verdict = verdict if verdict.verdict == "overtrained" else None
+        button = self._actions.verdict_button(view) if view and not is_busy else None
+        if (shown := (verdict, button and button[0])) == self._shown_verdict:
             return
-        step, changes = max(view.breaks.items())
-        self._break_note.set(
-            f"No comparing across the dashes. Changed at step {step:,}: {'; '.join(changes)}."
-        )
-        self._break_note.pack(side="bottom", fill="x", before=self._charts[1])
+        self._shown_verdict = shown
+        self._verdict.clear()
+        if verdict:
+            tone, more = _TONES.get(verdict.verdict, "note"), _BY_COLOUR * verdict.by_colour_alone
+            notice = Notice(self._verdict, tone, verdict.sentence, more)
+            notice.pack(fill="x", pady=(look.m, 0))
+            if button:
+                Button(notice.actions, button[0], partial(self.after_idle, button[1])).pack()
 
     def _compare_menu(self) -> MenuItems:
         others = [seen.run for seen in self.window.glances or [] if seen.run != self.run]
@@ -313,7 +292,3 @@ class Detail(Box):
     def _open(self, sample: Sample) -> None:
         if self.run and (view := self._followers[self.run].view):
             self._open_sample(view, sample)
-
-
-def _validation_line(view: RunView, colour: str) -> Line:
-    return Line(view.validations, colour, has_dots=True, breaks=tuple(view.breaks))

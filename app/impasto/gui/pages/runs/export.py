@@ -14,7 +14,8 @@ from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import checkbox
 from impasto.gui.widgets.forms import Choice
 from impasto.gui.widgets.text import hint
-from impasto.runs.checkpoints import Saved, best_of
+from impasto.runs.checkpoints import Saved
+from impasto.runs.choosing import best_of
 from impasto.runs.export import (
     diffusers_warning,
     export_checkpoint,
@@ -30,17 +31,21 @@ if TYPE_CHECKING:
     from impasto.gui.window import Window
 
 _TO_COMFYUI, _TO_FILE = "Send to ComfyUI", "Save as a file"
-_ADVICE = "The best has the lowest validation loss, but trust your eyes and the samples."
+_ADVICE = "Look at the samples too: your eyes have the last word."
 
 
-def offer_export(window: Window, run: RunFolder, checkpoints: list[Saved]) -> None:
+def offer_export(
+    window: Window, run: RunFolder, best: int | None, checkpoints: list[Saved]
+) -> None:
+    """It offers the step `best` first, if the run has been judged."""
     if not checkpoints:
         raise Refused("This run has no checkpoint.", "Let it train until its first save.")
     about = checkpoints[-1].about
     noun = words.result_of(about.method)
     advice = " ".join(filter(None, (_ADVICE, diffusers_warning(about))))
     dialog = dialogs.Dialog(window, f"Export {'an' if noun == 'embedding' else 'a'} {noun}", advice)
-    choice = Choice(dialog.body, _titles(checkpoints), len(checkpoints) - 1)
+    first = checkpoints.index(best_of(checkpoints, best))
+    choice = Choice(dialog.body, _titles(checkpoints, best), first)
     choice.pack(anchor="w", pady=(look.s, 0))
     loras = None if noun == "model" else _known_loras(window)
     elsewhere = checkbox(dialog.body, "Ask again where ComfyUI is", lambda: None)
@@ -61,11 +66,11 @@ def offer_export(window: Window, run: RunFolder, checkpoints: list[Saved]) -> No
         _write(window, run, saved, path)
 
 
-def _titles(checkpoints: list[Saved]) -> dict[int, str]:
+def _titles(checkpoints: list[Saved], best: int | None) -> dict[int, str]:
     """By index, the newest first."""
-    marked, titles = (("latest", checkpoints[-1]), ("best", best_of(checkpoints))), {}
+    marked, titles = (("latest", checkpoints[-1].step), ("best", best)), {}
     for index, saved in reversed(list(enumerate(checkpoints))):
-        marks = " and ".join(mark for mark, each in marked if each is saved)
+        marks = " and ".join(mark for mark, each in marked if each == saved.step)
         titles[index] = f"Step {saved.step:,}" + f" ({marks})" * bool(marks)
     return titles
 

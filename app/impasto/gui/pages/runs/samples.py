@@ -80,9 +80,11 @@ class SampleGrid(LongDrawing):
         colours = look.colours
         self.write(0, y, f"Step {step:,}", font=look.font("strong"), fill=colours.text)
         notes = [("Before training", colours.muted)] if step == 0 else []
-        notes += [("Best", colours.good)] if step == view.best_step else []
+        notes += [("Best", colours.good)] if view.verdict and step == view.best_step else []
         notes += [
-            (f"loss {loss:.4g}", colours.muted) for at, loss in view.validations if at == step
+            (f"likeness {value:.2f}", colours.muted)
+            for at, value in view.likeness
+            if at == step > 0
         ]
         for line, (text, colour) in enumerate(notes):
             self.write(0, y + look.px(20 + 16 * line), text, fill=colour)
@@ -110,7 +112,7 @@ class SampleGrid(LongDrawing):
 
 
 def _drawn_of(view: RunView) -> object:
-    return view.samples, view.best_step, view.validations
+    return view.samples, view.best_step, view.likeness
 
 
 def _visible(keys: list[Any], offset: int, room: int, pitch: int) -> list[tuple[int, Any]]:

@@ -170,7 +170,8 @@ class Viewer(Box):
         desktop.play_clip(self._view.run.samples / (sample.video or sample.file))
 
     def _title(self, sample: Sample) -> str:
-        note = {self._view.best_step: " (best)", 0: " (before training)"}.get(sample.step, "")
+        best = self._view.best_step if self._view.verdict else None
+        note = {best: " (best)", 0: " (before training)"}.get(sample.step, "")
         return f"Step {sample.step:,}{note}"
 
     def _steps(self, side: int) -> MenuItems:

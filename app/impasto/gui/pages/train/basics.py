@@ -17,6 +17,7 @@ from impasto.gui.pages.folder_options import folder_items
 from impasto.gui.pages.train.choices import METHODS, listed_model, model_items
 from impasto.gui.pages.train.gpus import GpuChoice
 from impasto.gui.pages.train.own_models import OwnModels
+from impasto.gui.pages.train.switches import Switches
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
@@ -62,6 +63,8 @@ class Basics(Card):
         trigger = "Put it in a prompt to call up what was learned. A made-up word works best."
         self._build_field("Trigger word", "data.trigger", "such as ohwx", trigger)
         self._build_field("Name", "save.name", "as the folder of pictures")
+        self._switches = Switches(self._row("Training"), self._set)
+        self._switches.pack(fill="x")
         self._build_field("Frames", _FRAMES, "as suits the model")
         line = self._build_field("Samples' picture", _PICTURE, "one from your data")
         Button(line, "Choose…", self._ask_picture).pack(side="left", padx=look.s)
@@ -97,6 +100,7 @@ class Basics(Card):
         self._rows[FOLDERS][0].set("Clips" if self._media == "clips" else "Pictures")
         self._hints["save.name"].set(f"For the run and its {words.result_of(method, title)} file.")
         self._show_model_rows()
+        self._switches.show(draft)
         if self._gpus:
             self._gpus.show(draft)
 

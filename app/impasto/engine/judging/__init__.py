@@ -1,0 +1,1 @@
+"""Judges checkpoints by the pictures that they draw."""

@@ -1,0 +1,109 @@
+"""Likeness, following, copying and leak, from the features of pictures."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from impasto.engine.judging.features import Features
+from impasto.runs.events import Judgement
+from impasto.runs.probes import ProbeKind
+
+Drawn = Mapping[ProbeKind, Sequence[Features]]
+_NEAREST_PHOTOS = 3
+# Few or varied photos are hardly more alike than the base model's pictures are like them. The
+# scale then spans this share of the way to a perfect match.
+_LEAST_SPAN = 0.25
+# A copy is this share of the way from a photo's nearest neighbour to the photo itself.
+_COPY = 0.5
+_LEAST_LIKENESS_FOR_LEAK = 0.15
+
+
+class Photos:
+    """The pictures that a run learns from, which samples are compared with."""
+
+    def __init__(self, photos: Sequence[Features], is_style: bool = False) -> None:
+        # By level: `photos, patches, width`.
+        self._levels = [torch.stack(level) for level in zip(*photos, strict=True)]
+        self._weights = [_patch_weights(level, is_style) for level in self._levels]
+        among = torch.stack([self.matches(photo) for photo in photos])
+        # A lone photo matches no other.
+        among.diagonal(dim1=0, dim2=2).fill_(-1)
+        self.own_likeness = _nearest(among, max(1, len(photos) - 1)).mean(0)
+        self.nearest_other = among.mean(1).amax(1).median()
+
+    def matches(self, picture: Features) -> torch.Tensor:
+        """Return `levels, photos`: how well a photo's patches are found anywhere in the picture."""
+        return torch.stack(
+            [
+                ((level @ own.T).amax(2) * weights).sum(1)
+                for level, weights, own in zip(self._levels, self._weights, picture, strict=True)
+            ]
+        )
+
+    def likeness(self, picture: Features) -> torch.Tensor:
+        """Return, for each level, the mean match with the nearest few photos."""
+        return _nearest(self.matches(picture), len(self._levels[0]))
+
+    def hold(self, scene: Features) -> torch.Tensor:
+        """Return how much of a scene's colours a photo holds that holds more than most."""
+        return _presence(scene[0], self._levels[0]).quantile(0.75)
+
+
+class Measurer:
+    """Measures a checkpoint's pictures against the photos, and against those from `before`."""
+
+    def __init__(self, photos: Sequence[Features], before: Drawn, is_style: bool) -> None:
+        self._photos = Photos(photos, is_style)
+        # A style may change any scene's colours, which is all that following looks at.
+        self._scenes = [] if is_style else before["scene"]
+        self._start = {kind: self._likeness(pictures) for kind, pictures in before.items()}
+        start = torch.cat([self._start["subject"], self._start["scene"]]).mean(0)
+        self._span = torch.maximum(self._photos.own_likeness - start, _LEAST_SPAN * (1 - start))
+        usual = self._photos.nearest_other.maximum(self._closest(before["subject"]).median())
+        self._copy_from = usual + _COPY * (1 - usual)
+
+    def __call__(self, step: int, drawn: Drawn) -> Judgement:
+        gains = {
+            kind: ((self._likeness(pictures) - self._start[kind]) / self._span).mean(1)
+            for kind, pictures in drawn.items()
+        }
+        kept = [
+            bool(_presence(asked[0], picture[0]) > self._photos.hold(asked))
+            for asked, picture in zip(self._scenes, drawn["scene"], strict=False)
+        ]
+        own, leak = gains["subject"].mean(), None
+        if len(gains["stranger"]) and own > _LEAST_LIKENESS_FOR_LEAK:
+            leak = (gains["stranger"].mean() / own).clamp(0, 1).item()
+        return Judgement(
+            step=step,
+            gains=tuple(
+                round(x, 4) for x in [*gains["subject"].tolist(), *gains["scene"].tolist()]
+            ),
+            following=sum(kept) / len(kept) if kept else None,
+            scenes=len(kept),
+            copying=(self._closest(drawn["subject"]) > self._copy_from).double().mean().item(),
+            leak=leak,
+        )
+
+    def _likeness(self, pictures: Sequence[Features]) -> torch.Tensor:
+        rows = [self._photos.likeness(picture) for picture in pictures]
+        return torch.stack(rows) if rows else torch.empty(0, len(self._photos.own_likeness))
+
+    def _closest(self, pictures: Sequence[Features]) -> torch.Tensor:
+        return torch.stack([self._photos.matches(each).mean(0).amax() for each in pictures])
+
+
+def _patch_weights(level: torch.Tensor, is_style: bool) -> torch.Tensor:
+    """A subject is what stands out from the rest of its photo. A style is in every patch."""
+    distances = (level - level.median(1, keepdim=True).values).square().sum(2)
+    weights = torch.ones_like(distances) if is_style else distances.square() + 1e-12
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _nearest(matches: torch.Tensor, at_most: int) -> torch.Tensor:
+    return matches.topk(min(_NEAREST_PHOTOS, at_most)).values.mean(-1)
+
+
+def _presence(patches: torch.Tensor, among: torch.Tensor) -> torch.Tensor:
+    """Return how well `patches` are found in each picture of `among`."""
+    return (among @ patches.T).amax(-2).mean(-1)

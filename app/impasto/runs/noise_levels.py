@@ -1,0 +1,57 @@
+"""The bands of noise that the validation loss is measured in, and a mix that follows them."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+# Level 0 is the picture and 1 pure noise. Layout and colour are decided in the last tenth.
+_EDGES = (0, 0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
+BANDS = tuple(itertools.pairwise(_EDGES))
+_GROUPS = {"low": slice(0, 2), "middle": slice(2, 5), "high": slice(5, 8)}
+# The rest of the draws keep the family's own distribution.
+FOLLOWING_SHARE = 0.75
+_FIRST_REVIEW = 50
+# Batches are built ahead of their step, so a new mix applies this many steps later.
+_DELAY = 10
+
+
+class NoiseMix(BaseModel):
+    """Trains most where the held-out loss has fallen most. Checkpoints store it."""
+
+    # By band, before training.
+    first_losses: tuple[float, ...] = ()
+    # Each band's weight, by the step at which they were reviewed.
+    weights: dict[int, tuple[float, ...]] = {}
+
+    def is_due(self, step: int) -> bool:
+        """At doubling steps, so that no setting for saves or validations sways the weights."""
+        rounds, rest = divmod(step, _FIRST_REVIEW)
+        is_doubling = not rest and rounds.bit_count() == 1
+        return bool(self.first_losses) and is_doubling and step not in self.weights
+
+    def reviewed(self, step: int, losses: Sequence[float]) -> "NoiseMix":
+        pairs = zip(self.first_losses, losses, strict=True)
+        gains = tuple(round(max(0, 1 - now / then), 4) if then else 0 for then, now in pairs)
+        return self.model_copy(update={"weights": self.weights | {step: gains}})
+
+    def level(self, step: int, quantile: float) -> float | None:
+        """Return a noise level, or None while no band has gained."""
+        reviews = [at for at in self.weights if at + _DELAY <= step]
+        weights = self.weights[max(reviews)] if reviews else ()
+        if not any(weights):
+            return None
+        ends = list(itertools.accumulate(weights))
+        band = bisect.bisect(ends, place := quantile * ends[-1])
+        low, high = BANDS[band]
+        return high - (high - low) * (ends[band] - place) / weights[band]
+
+
+def describe_change(first: Sequence[float], now: Sequence[float]) -> str:
+    """Say how the loss has changed, like "low noise +4 %, middle -2 %, high -11 %"."""
+    if not (len(first) == len(now) == len(BANDS) and all(first)):
+        return ""
+    changes = {name: sum(now[part]) / sum(first[part]) - 1 for name, part in _GROUPS.items()}
+    said = ", ".join(f"{name} {100 * change:+.0f} %" for name, change in changes.items())
+    return said.replace("low", "low noise")

@@ -1,0 +1,173 @@
+"""Decides from the judged checkpoints which is the best, and what to do next.
+
+docs/judging.md explains the measures, and says on what these thresholds have been proved.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Collection, Sequence
+
+from impasto.runs.events import Judgement, Verdict
+
+_FOLLOWS = 0.75
+# One lost scene may be the seed's doing.
+_SCENES_TO_TELL = 3
+_COPIES = 0.5
+_LEAKS = 0.5
+# Likeness is 0 before training, and 1 where samples are as like the photos as those are alike.
+_FAINT, _HALF_WAY, _THE_GOAL = 0.3, 0.5, 1.0
+# A smaller change is not worth more steps, nor another checkpoint, however surely it is measured.
+_LEAST_CHANGE = 0.05
+_NOISE_CHECKPOINTS = 5
+_LULL = 3
+
+
+def decide(judgements: Sequence[Judgement], saved: Collection[int]) -> Verdict:
+    """`judgements` begin at step 0. Only a step in `saved` can be the best."""
+    history = _History(judgements)
+    last = history.last
+    if not last.step or len(last.gains) < 2:
+        return _cannot_tell(last.step, "too few pictures have been judged")
+    choices = [each for each in history.trained if each.step in saved]
+    sound = [each for each in choices if history.is_sound(each)]
+    if not history.is_sound(last):
+        return _burnt(last, sound, choices)
+    top = max(sound, key=lambda each: each.likeness, default=last)
+    as_good = [each for each in sound if top.likeness - each.likeness <= history.margin] or [last]
+    if top.likeness - last.likeness > 2 * history.margin:
+        return _use(last, top, "It has become less like your photos")
+    if last.copying >= _COPIES and last.likeness > history.margin:
+        return _copies(last, as_good[0])
+    if last.following is not None and last.following < _FOLLOWS:
+        return _cannot_tell(last.step, "a picture no longer shows what its prompt asks for")
+    if history.is_learning():
+        return _train_on(history)
+    if len(history.trained) < 2 or last.likeness < 2 * history.noise:
+        return _cannot_tell(last.step, "the changes are within the noise of these few pictures")
+    return _good(last, as_good)
+
+
+def best_step(verdict: Verdict | None, latest: int) -> int:
+    """The latest checkpoint is the best, unless the run was past its best when it was judged."""
+    return verdict.best if verdict and verdict.best < verdict.step else latest
+
+
+def has_stopped_improving(judgements: Sequence[Judgement], verdict: Verdict) -> bool:
+    """Learning comes in spurts, so a lull has to last for some judgements to end a run."""
+    steps = {each.step for each in judgements}
+    earlier = (decide(judgements[:-back], steps) for back in range(1, _LULL))
+    return len(judgements) > _LULL and all(
+        each.verdict in ("good", "overtrained") for each in (verdict, *earlier)
+    )
+
+
+def judged_since_the_top(judgements: Sequence[Judgement]) -> int:
+    """Count the judgements after the one with the highest likeness."""
+    history = _History(judgements)
+    sound = filter(history.is_sound, judgements)
+    top = max(sound, key=lambda each: each.likeness, default=judgements[0])
+    return sum(each.step > top.step for each in judgements)
+
+
+class _History:
+    def __init__(self, judgements: Sequence[Judgement]) -> None:
+        self._all, self.trained, self.last = judgements, judgements[1:], judgements[-1]
+        # Each picture keeps its seed, so what differs between the pictures' changes is chance.
+        variances = [
+            statistics.variance(b - a for a, b in zip(early.gains, late.gains, strict=True))
+            for early, late in itertools.pairwise(judgements[-_NOISE_CHECKPOINTS:])
+            if len(late.gains) > 1
+        ]
+        # The standard error of a change in likeness.
+        self.noise = math.sqrt(statistics.fmean(variances or [0]) / len(self.last.gains))
+        self.margin = max(_LEAST_CHANGE, self.noise)
+
+    def is_sound(self, judged: Judgement) -> bool:
+        """Whether it follows prompts, and is no less like the photos than the base model was."""
+        return _follows(judged) and judged.likeness > -max(_FAINT, 2 * self.noise)
+
+    def rise(self, share: float) -> float:
+        """Return the likeness gained over that last share of the steps, by a fitted line."""
+        late = [each for each in self._all if each.step >= (1 - share) * self.last.step]
+        if len(late := max(late, list(self._all[-3:]), key=len)) < 3:
+            return 0
+        line = statistics.linear_regression([e.step for e in late], [e.likeness for e in late])
+        return line.slope * (self.last.step - late[0].step)
+
+    def is_learning(self) -> bool:
+        likeness = self.last.likeness
+        return (
+            likeness + self.noise < _FAINT
+            or (likeness < _HALF_WAY and self.rise(1) > self.margin)
+            or self.rise(0.4) > 1.5 * self.margin
+        )
+
+
+def _follows(judged: Judgement) -> bool:
+    return judged.scenes < _SCENES_TO_TELL or (judged.following or 0) >= _FOLLOWS
+
+
+def _burnt(last: Judgement, sound: Sequence[Judgement], choices: Sequence[Judgement]) -> Verdict:
+    harm = "Its pictures have broken down" if _follows(last) else "It no longer follows prompts"
+    if sound:
+        return _use(last, max(sound, key=lambda each: each.likeness), harm)
+    least_harmed = max(choices or [last], key=lambda each: (each.following or 0, each.likeness))
+    sentence = f"{harm}, at every checkpoint: start again with a lower learning rate."
+    return Verdict(
+        step=last.step,
+        verdict="overtrained",
+        best=least_harmed.step,
+        sentence=sentence,
+        action="lower_rate",
+    )
+
+
+def _use(last: Judgement, best: Judgement, why: str) -> Verdict:
+    sentence = f"{why}: use step {best.step:,}."
+    return Verdict(
+        step=last.step, verdict="overtrained", best=best.step, sentence=sentence, action="export"
+    )
+
+
+def _copies(last: Judgement, first_as_good: Judgement) -> Verdict:
+    if first_as_good.copying < _COPIES:
+        return _use(last, first_as_good, "It has begun to copy your photos")
+    why = "It copies your photos, and needs more of them. Until then"
+    return _use(last, first_as_good, why)
+
+
+def _train_on(history: _History) -> Verdict:
+    last = history.last
+    pace = max(history.rise(0.5) / 0.5, 1e-9)
+    more = last.step * min(1, max(0.25, (_THE_GOAL - last.likeness) / pace))
+    unit = 10 ** max(0, min(2, len(str(int(more))) - 1))
+    steps = unit * math.ceil(more / unit)
+    is_rising = history.rise(1) > _LEAST_CHANGE
+    state = "Still improving" if is_rising else "Not like your photos yet"
+    return Verdict(
+        step=last.step,
+        verdict="undertrained",
+        best=last.step,
+        sentence=f"{state}: train {steps:,} more step{'s' * (steps > 1)}.",
+        action="train_longer",
+        more_steps=steps,
+    )
+
+
+def _good(last: Judgement, as_good: Sequence[Judgement]) -> Verdict:
+    sentence, leaks = f"Good from step {as_good[0].step:,} on", (last.leak or 0) >= _LEAKS
+    if leaks:
+        sentence += ", but everyone now looks like your subject: turn on 'Keep others unchanged'"
+    return Verdict(
+        step=last.step,
+        verdict="good",
+        best=as_good[-1].step,
+        sentence=f"{sentence}.",
+        action="keep_others" if leaks else "export",
+    )
+
+
+def _cannot_tell(step: int, why: str) -> Verdict:
+    sentence = f"Cannot tell whether it is good: {why}."
+    return Verdict(step=step, verdict="unknown", best=step, sentence=sentence, action="judge")

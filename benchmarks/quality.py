@@ -1,0 +1,147 @@
+"""Trains on Toyland with the real command, and holds the verdict against the exact judge.
+
+    python -m benchmarks.quality (verdicts|warnings|speed|until)... [--jobs N] [--set KEY=VALUE]...
+
+The verdict's thresholds were chosen on subjects 1 to 8, so these runs use others.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.toyland.trial import MODEL, TRIGGER, Score, Scorer, write_photos
+from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.export import export_checkpoint
+from impasto.runs.folder import RunFolder
+from impasto.runs.state import RunState, read_state
+
+_FOLLOWS, _BURNT, _NEAR = 0.9, 0.7, 0.05
+_UNJUDGED = "sample.every=0", "save.every=500"
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: int
+    photos: int
+    settings: tuple[str, ...] = ()
+
+
+def _at_rate(subject: int, photos: int, rate: str) -> Case:
+    return Case(subject, photos, (f"train.learning_rate={rate}",))
+
+
+SUITES = {
+    "verdicts": [
+        _at_rate(11, 40, "1e-4"),
+        _at_rate(12, 40, "2e-3"),
+        _at_rate(13, 20, "1e-5"),
+        _at_rate(14, 20, "1e-4"),
+        _at_rate(15, 20, "1e-3"),
+        _at_rate(16, 20, "3e-3"),
+        _at_rate(11, 12, "3e-4"),
+        _at_rate(12, 12, "1e-3"),
+        _at_rate(13, 12, "1e-2"),
+        _at_rate(14, 8, "3e-5"),
+        _at_rate(15, 8, "5e-4"),
+        _at_rate(16, 8, "3e-3"),
+    ],
+    "warnings": [
+        Case(12, 12, ("train.learning_rate=1e-3", "prior.target=model")),
+        _at_rate(13, 3, "1e-3"),
+    ],
+    "speed": [
+        Case(subject, 20, (f"noise.mix={mix}", f"train.seed={subject}", *_UNJUDGED))
+        for mix in ("fixed", "adaptive")
+        for subject in (11, 12, 13)
+    ],
+    "until": [Case(11, 20, ("train.until=good",))],
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    state: RunState
+    # By step.
+    truth: dict[int, Score]
+
+    def chose_well(self) -> bool | None:
+        """Return None if no checkpoint follows prompts, so that there was no good choice."""
+        following = [each.likeness for each in self.truth.values() if each.following >= _FOLLOWS]
+        chosen = self.truth[self.state.best_step or 0]
+        is_near = round(max(following, default=0) - chosen.likeness, 2) <= _NEAR
+        return is_near and chosen.following >= _BURNT if following else None
+
+
+def run_case(more: Sequence[str], case: Case) -> Outcome:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        photos, run = write_photos(folder / "photos", case.subject, case.photos), folder / "run"
+        places = ["--model", MODEL, "--data", photos, "--out", run, "--trigger", TRIGGER]
+        settings = [f"--set={each}" for each in ("data.resolution=64", *case.settings, *more)]
+        # A home of its own, so that it waits in no queue.
+        variables = os.environ | {"IMPASTO_HOME": str(folder / "home")}
+        command = [sys.executable, "-m", "impasto", "train", *map(str, places), *settings]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        if done.returncode:
+            print(case, done.stderr[-500:], flush=True)
+        scorer, truth = Scorer(), {}
+        for saved in list_checkpoints(RunFolder(run)):
+            file = folder / f"{saved.step}.safetensors"
+            export_checkpoint(saved, RunFolder(run).settings(), file)
+            truth[saved.step] = scorer(file, case.subject)
+        return Outcome(case, read_state(RunFolder(run)), truth)
+
+
+def describe(outcome: Outcome) -> str:
+    judged = [outcome.state.judgements.get(step) for step in outcome.truth]
+    rows = {"step": list(outcome.truth)} | {
+        f"true {name}": [getattr(score, name) for score in outcome.truth.values()]
+        for name in ("likeness", "following", "leak")
+    }
+    for name in ("likeness", "following", "copying", "leak"):
+        values = (getattr(each, name, None) for each in judged)
+        rows[f"judged {name}"] = [value and round(value, 2) for value in values]
+    verdict = outcome.state.verdict
+    head = f"{outcome.case}: best {outcome.state.best_step}. {verdict and verdict.sentence}"
+    return "\n".join([head, *(f"  {name:17}{json.dumps(row)}" for name, row in rows.items())])
+
+
+def summarise(outcomes: Sequence[Outcome]) -> None:
+    def verdicts(chosen: Sequence[Outcome]) -> list[str | None]:
+        return [each.state.verdict.verdict if each.state.verdict else None for each in chosen]
+
+    ends = [(each, each.truth[max(each.truth)]) for each in outcomes]
+    choices = [each.chose_well() for each in outcomes]
+    print(f"Chose within {_NEAR} of the best: {choices.count(True)}, not: {choices.count(False)}")
+    print(f"Had no checkpoint that follows prompts: {choices.count(None)}")
+    weak = [each for each, end in ends if end.likeness < 0.5 and end.following >= _FOLLOWS]
+    print("Ended under 0.5, and were called:", verdicts(weak))
+    print("Burnt, and were called:", verdicts([o for o, end in ends if end.following < _BURNT]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--set", action="append", default=[])
+    given = parser.parse_args()
+    cases, outcomes = [case for suite in given.suites for case in SUITES[suite]], []
+    with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
+        for outcome in pool.imap_unordered(functools.partial(run_case, given.set), cases):
+            print(describe(outcome), flush=True)
+            outcomes += [outcome] if outcome.case in SUITES["verdicts"] else []
+    if outcomes:
+        summarise(outcomes)
+
+
+if __name__ == "__main__":
+    main()
