@@ -51,7 +51,8 @@ class UnfoldedConvolution(nn.Module):
         self.unfold = nn.Unfold(convolution.kernel_size, 1, convolution.padding, self._stride)
         self.linear = nn.Linear(convolution.weight[0].numel(), convolution.out_channels)
         self.linear.weight = nn.Parameter(convolution.weight.flatten(1))
-        self.linear.register_parameter("bias", convolution.bias)
+        assert convolution.bias is not None
+        self.linear.bias = nn.Parameter(convolution.bias)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         side = pixels.shape[-1] // self._stride

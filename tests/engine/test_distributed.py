@@ -12,6 +12,8 @@ FULL = ["train.method=full", "train.learning_rate=0.001"]
 CASES = {
     "lora": ("sd15", ["train.accumulation=2", "train.ema=0.5", "data.flip=true"], None, {}),
     "experts": ("wan/t2v-a14b", ["train.method=dora"], None, {}),
+    # Long enough for the noise mix to adapt.
+    "mix": ("ddpm", ["train.steps=66", "train.learning_rate=0.0001"], None, {}),
     "sharded": ("flux1", [*FULL, "train.accumulation=2", "sample.every=4"], None, {"recompute": 1}),
     "sharded-bf16": ("wan", [*FULL, "train.optimizer=adamw8bit"], None, {"precision": "bf16"}),
     # Pictures of 96 x 96 have an odd number of tokens, and each token has its own timestep.

@@ -173,3 +173,28 @@ def test_a_card_with_no_room_for_the_probes_trains_on(rig, monkeypatch):
     judged = rig("ddpm", *JUDGED).train()
     assert len(judged.losses()) == 4
     assert "Step 4 was not judged: the card ran out of memory" in judged.notices()
+
+
+def test_a_best_checkpoint_that_copies_is_tried_at_lower_strengths(rig, monkeypatch):
+    sizes, look = [], judge.Judge.look
+
+    def measure(_, step, drawn):
+        gains, copying = (0.9 * bool(step),) * 4, len(sizes) < 2
+        return events.Judgement(
+            step=step, gains=gains, following=1, scenes=3, copying=copying, leak=0
+        )
+
+    def noting(own, step):
+        weights = own._sampler._denoiser.adapter.weights()
+        sizes.append(abs(weights["mid_block.resnets.0.conv1.up"]).sum())
+        return look(own, step)
+
+    monkeypatch.setattr(Measurer, "__call__", measure)
+    monkeypatch.setattr(judge.Judge, "look", noting)
+    finished = rig("ddpm", "judge.rounds=2", "train.ema=0.5").train()
+    verdict, whole = (
+        judge_later(finished).verdict,
+        finished.weights()["mid_block.resnets.0.conv1.up"],
+    )
+    assert (verdict.strength, verdict.sentence[-13:]) == (0.6, "strength 0.6.")
+    assert sizes == pytest.approx([share * whole.abs().sum().item() for share in (0.8, 0.6)])

@@ -15,6 +15,7 @@ def summarise_verdict(state: RunState) -> dict[str, Any]:
         "verdict": verdict.verdict if verdict else "unknown",
         "best": state.best_step,
         "sentence": verdict and verdict.sentence,
+        "strength": verdict and verdict.strength,
         "more_steps": verdict and verdict.more_steps,
         "by_colour_alone": verdict and verdict.by_colour_alone,
         "checkpoints": [
@@ -38,6 +39,8 @@ def print_verdict(run: RunFolder, state: RunState) -> None:
         out.print("It has not been judged yet.")
         return
     out.print(verdict.sentence, style="bold")
+    if verdict.strength and verdict.verdict in ("good", "overtrained"):
+        out.print(f"Suggested strength: {verdict.strength:g}")
     if verdict.by_colour_alone:
         out.print("Likeness was judged by colours and shapes alone.")
     if state.is_active:

@@ -27,6 +27,7 @@ from impasto.engine.distributed.alone import ALONE, Alone
 from impasto.engine.encoding import Latents, Prompt, Texts, list_cut_captions
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
+from impasto.engine.judging.afterwards import judge_checkpoints
 from impasto.engine.judging.judge import Judge
 from impasto.engine.link import RunLink
 from impasto.engine.loop import Loop
@@ -213,12 +214,7 @@ def judge_run(
     training = load_training(family, plan, device, link, triggers)
     sampler = inputs.sampler(training, link)
     judge = Judge(settings, data, inputs.latents, sampler, link)
-    judge.draw(0)
-    for saved in saves:
-        if not judge.has_drawn(saved.step):
-            training.restore(saved)
-            judge.draw(saved.step)
-    link.emit(judge.verdict({saved.step for saved in saves}, saves[-1].step))
+    link.emit(judge_checkpoints(judge, training, saves))
     sampler.write_grid()
     if link.state().status in ("finished", "stopped"):
         export_results(link.run, settings, link, ["best"])

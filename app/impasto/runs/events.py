@@ -138,6 +138,8 @@ class Verdict(Event):
     sentence: str
     action: Literal["train_longer", "export", "keep_others", "lower_rate", "judge"]
     more_steps: int | None = None
+    # At which the best checkpoint was seen to follow prompts without copying, if it was at any.
+    strength: float | None = None
     by_colour_alone: bool = False
 
 

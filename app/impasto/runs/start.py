@@ -3,8 +3,6 @@
 import sys
 from pathlib import Path
 
-from pydantic.main import IncEx
-
 from impasto.runs import history, provenance
 from impasto.runs.choosing import find_checkpoint
 from impasto.runs.export import adapter_name
@@ -166,7 +164,7 @@ def _nothing_left_to_do(run: RunFolder, job: Resolved) -> RunWatcher | None:
     is_exported = all(path.exists() for path in result_files(run, name, "", experts))
     # A run of 0.1.0 lacks the settings that came later.
     stored = run.settings()
-    ignored: IncEx = {"judge": True, "noise": {"mix"}} if stored.noise.mix is None else {}
+    ignored: Layer = {"judge": True, "noise": {"mix"}} if stored.noise.mix is None else {}
     is_same = job.settings.model_dump(exclude=ignored) == stored.model_dump(exclude=ignored)
     if not (is_exported and is_same):
         return None

@@ -7,6 +7,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from impasto.runs.events import Judgement, Verdict
 
@@ -26,26 +27,19 @@ _LULL = 3
 def decide(judgements: Sequence[Judgement], saved: Collection[int]) -> Verdict:
     """`judgements` begin at step 0. Only a step in `saved` can be the best."""
     history = _History(judgements)
-    last = history.last
-    if not last.step or len(last.gains) < 2:
-        return _cannot_tell(last.step, "too few pictures have been judged")
-    choices = [each for each in history.trained if each.step in saved]
-    sound = [each for each in choices if history.is_sound(each)]
-    if not history.is_sound(last):
-        return _burnt(last, sound, choices)
-    top = max(sound, key=lambda each: each.likeness, default=last)
-    as_good = [each for each in sound if top.likeness - each.likeness <= history.margin] or [last]
-    if top.likeness - last.likeness > 2 * history.margin:
-        return _use(last, top, "It has become less like your photos")
-    if last.copying >= _COPIES and last.likeness > history.margin:
-        return _copies(last, as_good[0])
-    if last.following is not None and last.following < _FOLLOWS:
-        return _cannot_tell(last.step, "a picture no longer shows what its prompt asks for")
-    if history.is_learning():
-        return _train_on(history)
-    if len(history.trained) < 2 or last.likeness < 2 * history.noise:
-        return _cannot_tell(last.step, "the changes are within the noise of these few pictures")
-    return _good(last, as_good)
+    verdict = _decided(history, saved)
+    best = next(each for each in judgements if each.step == verdict.best)
+    return replace(
+        verdict, strength=1 if history.is_sound(best) and not _is_copying(best) else None
+    )
+
+
+def at_strength(verdict: Verdict, strength: float, judged: Judgement) -> Verdict | None:
+    """Suggest this lower strength, if the best checkpoint is of use at it."""
+    if _is_copying(judged) or not _follows(judged) or judged.likeness < _HALF_WAY:
+        return None
+    sentence = f"{verdict.sentence} Step {verdict.best:,} does better at strength {strength:g}."
+    return replace(verdict, strength=strength, sentence=sentence)
 
 
 def best_step(verdict: Verdict | None, latest: int) -> int:
@@ -104,6 +98,33 @@ class _History:
         )
 
 
+def _decided(history: _History, saved: Collection[int]) -> Verdict:
+    last = history.last
+    if not last.step or len(last.gains) < 2:
+        return _cannot_tell(last.step, "too few pictures have been judged")
+    choices = [each for each in history.trained if each.step in saved]
+    sound = [each for each in choices if history.is_sound(each)]
+    if not history.is_sound(last):
+        return _burnt(last, sound, choices)
+    top = max(sound, key=lambda each: each.likeness, default=last)
+    as_good = [each for each in sound if top.likeness - each.likeness <= history.margin] or [last]
+    if top.likeness - last.likeness > 2 * history.margin:
+        return _use(last, top, "It has become less like your photos")
+    if _is_copying(last) and last.likeness > history.margin:
+        return _copies(last, as_good[0])
+    if last.following is not None and last.following < _FOLLOWS:
+        return _cannot_tell(last.step, "a picture no longer shows what its prompt asks for")
+    if history.is_learning():
+        return _train_on(history)
+    if len(history.trained) < 2 or last.likeness < 2 * history.noise:
+        return _cannot_tell(last.step, "the changes are within the noise of these few pictures")
+    return _good(last, as_good)
+
+
+def _is_copying(judged: Judgement) -> bool:
+    return judged.copying >= _COPIES
+
+
 def _follows(judged: Judgement) -> bool:
     return judged.scenes < _SCENES_TO_TELL or (judged.following or 0) >= _FOLLOWS
 
@@ -131,10 +152,12 @@ def _use(last: Judgement, best: Judgement, why: str) -> Verdict:
 
 
 def _copies(last: Judgement, first_as_good: Judgement) -> Verdict:
-    if first_as_good.copying < _COPIES:
+    if not _is_copying(first_as_good):
         return _use(last, first_as_good, "It has begun to copy your photos")
-    why = "It copies your photos, and needs more of them. Until then"
-    return _use(last, first_as_good, why)
+    why = "It copies your photos, so add more of them, or"
+    return replace(
+        _use(last, first_as_good, why), sentence=f"{why} use step {first_as_good.step:,}."
+    )
 
 
 def _train_on(history: _History) -> Verdict:

@@ -3,7 +3,7 @@
 import io
 import re
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
@@ -25,6 +25,7 @@ from impasto.settings.model import Settings
 from impasto_common.errors import ImpastoError
 from impasto_common.files import write_atomically
 
+_DRAWING = "Drawing pictures to judge"
 _MOST_PHOTOS = 16
 # Denoising steps for the rounds that are not samples too. More change little at the judge's size.
 _DRAFT_STEPS = 12
@@ -79,7 +80,7 @@ class Judge:
                 self._keep(step, column, _read(file))
             else:
                 wanted.append(column)
-        pictures = self._sampler.pictures(wanted, "Drawing pictures to judge")
+        pictures = self._sampler.pictures(wanted, _DRAWING)
         for column, picture in zip(wanted, pictures, strict=True):
             self._keep(step, column, picture)
 
@@ -101,6 +102,12 @@ class Judge:
         verdict = decide(self.judgements, saved)
         verdict.by_colour_alone = self._model_folder is None
         return verdict
+
+    def look(self, step: int) -> events.Judgement:
+        """Measure the weights as they stand, and keep nothing of it."""
+        columns = list(dict.fromkeys(self._columns.values()))
+        pictures = dict(zip(columns, self._sampler.pictures(columns, _DRAWING), strict=True))
+        return self._measure(step, self._described(lambda column: _shrunk(pictures[column])))
 
     @property
     def judgements(self) -> list[events.Judgement]:
@@ -136,9 +143,12 @@ class Judge:
         return Measurer(photos, self._features(0), self._settings.train.purpose == "style")
 
     def _features(self, step: int) -> Drawn:
+        return self._described(lambda column: _read(self._file(step, column)))
+
+    def _described(self, picture_of: Callable[[Column], Image.Image]) -> Drawn:
         return {
             kind: [
-                self._describe(_read(self._file(step, column)))
+                self._describe(picture_of(column))
                 for probe, column in self._columns.items()
                 if probe.kind == kind
             ]

@@ -256,7 +256,10 @@ class Detail(Box):
         self._shown_verdict = shown
         self._verdict.clear()
         if verdict:
-            tone, more = _TONES.get(verdict.verdict, "note"), _BY_COLOUR * verdict.by_colour_alone
+            is_usable = verdict.strength and verdict.verdict in _TONES
+            more = f"Suggested strength: {verdict.strength:g}. " if is_usable else ""
+            more = (more + _BY_COLOUR * verdict.by_colour_alone).strip()
+            tone = _TONES.get(verdict.verdict, "note")
             notice = Notice(self._verdict, tone, verdict.sentence, more)
             notice.pack(fill="x", pady=(look.m, 0))
             if button:

@@ -1,0 +1,41 @@
+"""Judges all of a run's checkpoints, and looks for a strength that mends a flawed best one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from impasto.engine.judging.judge import Judge
+from impasto.engine.step import Training
+from impasto.runs.checkpoints import Arrays, Saved
+from impasto.runs.choosing import best_of
+from impasto.runs.events import Verdict
+from impasto.runs.verdict import at_strength
+
+_STRENGTHS = 0.8, 0.6
+
+
+def judge_checkpoints(judge: Judge, training: Training, saves: Sequence[Saved]) -> Verdict:
+    """`training` is as it was before the first step."""
+    judge.draw(0)
+    for saved in saves:
+        if not judge.has_drawn(saved.step):
+            training.restore(saved)
+            judge.draw(saved.step)
+    verdict = judge.verdict({saved.step for saved in saves}, saves[-1].step)
+    best = best_of(saves, verdict.best)
+    for strength in _STRENGTHS if not verdict.strength and best.about.method == "lora" else ():
+        training.restore(_Weakened(best.path, best.about, strength))
+        if mended := at_strength(verdict, strength, judge.look(best.step)):
+            return mended
+    return verdict
+
+
+@dataclass(frozen=True)
+class _Weakened(Saved):
+    strength: float
+
+    def weights(self) -> Arrays:
+        weights = super().weights()
+        return {n: w * self.strength if n.endswith(".up") else w for n, w in weights.items()}
+
+    def optimizer(self) -> None:
+        return None
