@@ -172,7 +172,7 @@ def test_a_card_with_no_room_for_the_probes_trains_on(rig, monkeypatch):
     monkeypatch.setattr(Sampler, "decode", hungry)
     judged = rig("ddpm", *JUDGED).train()
     assert len(judged.losses()) == 4
-    assert "Step 4 was not judged: the card ran out of memory" in judged.notices()
+    assert "Step 4 was not judged. The card ran out of memory" in judged.notices()
 
 
 def test_a_best_checkpoint_that_copies_is_tried_at_lower_strengths(rig, monkeypatch):
@@ -185,7 +185,8 @@ def test_a_best_checkpoint_that_copies_is_tried_at_lower_strengths(rig, monkeypa
         )
 
     def noting(own, step):
-        weights = own._sampler._denoiser.adapter.weights()
+        with own._sampler._showing(0):
+            weights = own._denoiser.adapter.weights()
         sizes.append(abs(weights["mid_block.resnets.0.conv1.up"]).sum())
         return look(own, step)
 
@@ -198,3 +199,31 @@ def test_a_best_checkpoint_that_copies_is_tried_at_lower_strengths(rig, monkeypa
     )
     assert (verdict.strength, verdict.sentence[-13:]) == (0.6, "strength 0.6.")
     assert sizes == pytest.approx([share * whole.abs().sum().item() for share in (0.8, 0.6)])
+
+
+def test_likeness_counts_from_the_base_model_however_the_run_began(rig):
+    options = *JUDGED, "train.learning_rate=0.01"
+    first = rig("ddpm", *options).train()
+    started = rig("ddpm", *options, f"adapter.start={first.run.adapter('tiny')}", name="b").train()
+    rig("ddpm", "train.steps=2", "train.learning_rate=0.01", name="c").train()
+    late = rig("ddpm", *options, name="c").train()
+    for file in first.run.judging.glob("step-000000-*"):
+        for other in (started, late):
+            assert (other.run.judging / file.name).read_bytes() == file.read_bytes()
+    assert list(read_state(late.run).judgements) == [0, 2, 3, 4]
+
+
+def test_a_run_that_goes_on_unjudged_is_not_held_to_its_old_verdict(rig, likeness):
+    likeness(0, 0.9, 0.5, 0.4, 0.3)
+    assert read_state(rig("ddpm", *JUDGED).train().run).best_step == 1
+    state = read_state(rig("ddpm", "train.steps=6").train().run)
+    assert (state.best_step, state.verdict.verdict) == (6, "unknown")
+
+
+def test_a_damaged_thumbnail_is_drawn_again(rig):
+    judged = rig("ddpm", *JUDGED, "save.every=1").train()
+    file = min(judged.run.judging.glob("step-000002-*"))
+    whole = file.read_bytes()
+    file.write_bytes(whole[:100])
+    assert list(judge_later(judged).judgements) == [0, 1, 2, 3, 4]
+    assert file.read_bytes() == whole

@@ -14,7 +14,7 @@ def test_the_mix_is_in_proportion_to_what_each_band_has_gained():
 
 
 def test_with_no_gain_the_familys_own_mix_stays():
-    assert FIRST.reviewed(50, [1.1] * 8).level(100, 0.5) is None
+    assert FIRST.reviewed(50, [1.1] * 7 + [0.9998]).level(100, 0.5) is None
 
 
 def test_it_is_reviewed_once_at_doubling_steps():

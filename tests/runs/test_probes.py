@@ -57,3 +57,12 @@ def test_until_good_raises_only_the_limit(settings):
     assert settings("train.until=good", "train.steps=70").train.steps == 70
     with pytest.raises(Refused, match="not judged before its end"):
         settings("train.until=good", "judge.rounds=0")
+
+
+@pytest.mark.parametrize(
+    ("caption", "start"),
+    [("a photo of a {} ohwx", "ohwx, a photo"), ("a cat on a red sofa", "ohwx, a cat")],
+)
+def test_a_scene_has_the_trigger_word_and_no_other_setting(settings, caption, start):
+    judge = settings("data.trigger=ohwx", caption=caption).judge
+    assert judge.scene_prompts[0] == f"{start}, on a sandy beach"

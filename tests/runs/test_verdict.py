@@ -75,6 +75,7 @@ def test_a_good_run_that_leaks_says_so():
     [
         series([0.5, 0.9, 0.3, 0.6], spread=0.5, pictures=2),
         series([0.9]),
+        series([*RISEN[:8], 0.6], pictures=2),
         series(RISEN, pictures=2, following=[1] * 9 + [0]),
     ],
 )
@@ -101,3 +102,7 @@ def test_later_steps_are_best_unless_the_run_was_past_its_best(best, expected):
     state = RunState(saved_step=250)
     state.apply(events.Verdict(step=200, verdict="good", best=best, sentence="", action="export"))
     assert state.best_step == expected
+
+
+def test_a_chance_peak_in_a_run_that_learned_nothing_is_not_its_best():
+    assert said(series([0, 0.2, 0.02, 0.03, 0.04]))[:2] == ("undertrained", 500)

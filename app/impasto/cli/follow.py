@@ -38,7 +38,9 @@ def follow(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
             state.ended.cause, state.ended.remedy
         )
     if presses and state.ended.outcome == "paused":
-        reporter.notice(f"Paused. `{watcher.run.command_line('resume')}` goes on.")
+        is_judging = state.started and state.started.task == "judge"
+        again = watcher.run.command_line("judge" if is_judging else "resume")
+        reporter.notice(f"Paused. `{again}` goes on.")
         raise typer.Exit(_INTERRUPTED)
     return state
 

@@ -43,7 +43,7 @@ def print_verdict(run: RunFolder, state: RunState) -> None:
         out.print(f"Suggested strength: {verdict.strength:g}")
     if verdict.by_colour_alone:
         out.print("Likeness was judged by colours and shapes alone.")
-    if state.is_active:
+    if state.is_active or (verdict.action == "train_longer" and state.status != "finished"):
         return
     steps = verdict.step + (verdict.more_steps or 0)
     commands = {

@@ -141,7 +141,9 @@ def train(
             )
         )
         sampler = inputs.sampler(training, link)
-        judge = Judge(settings, data, inputs.latents, sampler, link)
+        judge = Judge(settings, data, inputs.latents, sampler, link, own.denoiser)
+        if not judge.is_working and start < total:
+            judge.withdraw_verdict(start)
         # A run that starts over may have other settings, so even its step 0 is drawn again.
         judge.forget_after(start or -1)
         Loop(
@@ -206,14 +208,17 @@ def judge_run(
     device: torch.device,
 ) -> None:
     """Judge every checkpoint. A run that has ended then gets its best one exported."""
-    family, saves = family_for(model, settings), list_checkpoints(link.run)
+    # The starting adapter is not needed, and its file may have gone.
+    plain = settings.adapter.model_copy(update={"start": None})
+    family = family_for(model, settings.model_copy(update={"adapter": plain}))
+    saves = list_checkpoints(link.run)
     _check_base_weights(model, saves[-1], link)
     triggers = saves[-1].about.triggers
     judged = probes(settings, data.triggers)
     inputs = Inputs(family, plan, device, link, [], triggers, data, judged=judged)
     training = load_training(family, plan, device, link, triggers)
     sampler = inputs.sampler(training, link)
-    judge = Judge(settings, data, inputs.latents, sampler, link)
+    judge = Judge(settings, data, inputs.latents, sampler, link, training.denoiser)
     link.emit(judge_checkpoints(judge, training, saves))
     sampler.write_grid()
     if link.state().status in ("finished", "stopped"):

@@ -27,11 +27,15 @@ from impasto.runs import events
 from impasto.runs.grid import write_grid
 from impasto.runs.resolve import resolved
 from impasto.runs.sample_files import write_sample
+from impasto_common.errors import ImpastoError
 from impasto_common.files import WriteFailed
 
 
-class NoRoom(Exception):
-    """The card has no room to draw, even by the leanest way."""
+class NoRoom(ImpastoError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The card ran out of memory for drawing.", "Lower sample.width and sample.height."
+        )
 
 
 @dataclass(frozen=True)

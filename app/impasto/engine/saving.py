@@ -27,6 +27,7 @@ from impasto.runs.export import adapter_name, export_warning
 from impasto.runs.folder import RunFolder
 from impasto.runs.full_export import export_bytes
 from impasto.runs.noise_levels import NoiseMix
+from impasto.runs.probes import steps_between_judgements
 from impasto.runs.provenance import basis_changes
 from impasto.runs.resolve import resolved
 from impasto.runs.results import export_results
@@ -48,7 +49,9 @@ def check_space(
     run: RunFolder, settings: Settings, weight_count: int, precision: str = "bf16"
 ) -> None:
     steps, sample, train = resolved(settings.train.steps), settings.sample, settings.train
-    saves = math.ceil(steps / (settings.save.every or steps))
+    # A judged step is saved too, if it is the best so far.
+    rhythms = settings.save.every, steps_between_judgements(settings), steps
+    saves = math.ceil(steps / min(filter(None, rhythms)))
     if train.method == "full":
         # The best one and the one being written.
         each = 4 if precision == "fp32" else 2

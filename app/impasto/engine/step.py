@@ -95,6 +95,17 @@ class Denoiser(Predictor):
                 batch = batch | {"target": self._forward(batch)}
         return super().loss(batch)
 
+    @contextlib.contextmanager
+    def as_base_model(self) -> Iterator[None]:
+        """Inside, the adapter is off. No graph is used, since those were captured with it on."""
+        assert isinstance(self.adapter, Adapter)
+        use_graphs, self.runner.use_graphs = self.runner.use_graphs, False
+        try:
+            with self.adapter.switched_off():
+                yield
+        finally:
+            self.runner.use_graphs = use_graphs
+
     def _forward(self, inputs: Tensors) -> torch.Tensor:
         if self._text_encoders:
             inputs = inputs | self.family.read_tokens(self._text_encoders, inputs["text"])

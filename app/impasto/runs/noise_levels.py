@@ -15,6 +15,8 @@ FOLLOWING_SHARE = 0.75
 _FIRST_REVIEW = 50
 # Batches are built ahead of their step, so a new mix applies this many steps later.
 _DELAY = 10
+# Less is chance, and would send most draws to one band.
+_LEAST_GAIN = 0.002
 
 
 class NoiseMix(BaseModel):
@@ -40,7 +42,7 @@ class NoiseMix(BaseModel):
         """Return a noise level, or None while no band has gained."""
         reviews = [at for at in self.weights if at + _DELAY <= step]
         weights = self.weights[max(reviews)] if reviews else ()
-        if not any(weights):
+        if sum(weights) < _LEAST_GAIN:
             return None
         ends = list(itertools.accumulate(weights))
         band = bisect.bisect(ends, place := quantile * ends[-1])

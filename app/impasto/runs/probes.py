@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from impasto.catalog.families import FamilySpec
-from impasto.dataset.captions import TRIGGER_PLACEHOLDER, whole_word, with_subject
+from impasto.dataset.captions import (
+    TRIGGER_PLACEHOLDER,
+    has_trigger,
+    whole_word,
+    with_subject,
+    with_trigger,
+)
 from impasto.dataset.training_set import TrainingSet
 from impasto.settings.layers import Layer
 from impasto.settings.model import Settings
@@ -19,7 +25,10 @@ CLOSE_ROUNDS = 6
 _ROUNDS_TO_STOP_BY = 3
 _SMALL_PICTURE = 256 * 256
 _SCENES = 3
-_LOOSE_ENDS = {"a", "an", "the", "of", "in", "on", "at", "with", "and", "is"}
+# What follows these words is the setting, which a scene replaces.
+_PLACES = {"in", "on", "at", "with", "against", "by"}
+_LOOSE_ENDS = {"a", "an", "the", "of", "and", "is", ","}
+_LONGEST_SUBJECT = 10
 
 
 class Probe(NamedTuple):
@@ -88,7 +97,9 @@ def sample_prompts(table: Layer) -> list[str]:
 def _prompts(settings: Settings, data: TrainingSet) -> Layer:
     purpose = purposes()[settings.train.purpose]
     captions = [example.captions[0] for example in data.own]
-    subject = _shared_start(captions) or ", ".join(data.triggers[:1])
+    subject = _shared_start(captions)
+    if not any(has_trigger(subject, trigger) for trigger in data.triggers):
+        subject = with_trigger(subject, "".join(data.triggers[:1]))
     unseen_first = sorted(
         purpose.scenes, key=lambda word: any(map(whole_word(word).search, captions))
     )
@@ -110,12 +121,12 @@ def _shared_start(captions: Sequence[str]) -> str:
     """Return the words that four captions in five begin with, such as "ohwx, a photo of a cat"."""
     shared: tuple[str, ...] = ()
     starts = [caption.replace(",", " , ").split() for caption in captions]
-    for length in range(1, max(map(len, starts)) + 1):
+    for length in range(1, _LONGEST_SUBJECT + 1):
         words, count = Counter(tuple(start[:length]) for start in starts).most_common(1)[0]
-        if 5 * count < 4 * len(captions):
+        if 5 * count < 4 * len(captions) or _PLACES.intersection(words):
             break
         shared = words
-    while shared and shared[-1].lower() in {*_LOOSE_ENDS, ","}:
+    while shared and shared[-1].lower() in _LOOSE_ENDS:
         shared = shared[:-1]
     return " ".join(shared).replace(" ,", ",")
 

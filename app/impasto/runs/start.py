@@ -124,10 +124,11 @@ def start_judging(
         raise Refused(why, f"Look at its samples in {run.samples}.")
     rounds = rounds or max(CLOSE_ROUNDS, settings.judge.rounds or 0)
     judge = settings.judge.model_copy(update={"rounds": rounds})
+    news = provenance.check_pictures(run, provenance.pictures_of(settings, job.data), True)
     engine = find_engine(settings.device.backend, settings.device.first_gpu)
     with claimed(run, reporter):
         keep_earlier_results(run)
-        return launch(run, engine, Assignment(task="judge", owner=owner, judge=judge))
+        return launch(run, engine, Assignment(task="judge", owner=owner, judge=judge, news=news))
 
 
 def terminal_runs_folder() -> Path:

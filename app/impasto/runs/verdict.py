@@ -14,6 +14,7 @@ from impasto.runs.events import Judgement, Verdict
 _FOLLOWS = 0.75
 # One lost scene may be the seed's doing.
 _SCENES_TO_TELL = 3
+_PICTURES_TO_PREFER = 4
 _COPIES = 0.5
 _LEAKS = 0.5
 # Likeness is 0 before training, and 1 where samples are as like the photos as those are alike.
@@ -101,24 +102,28 @@ class _History:
 def _decided(history: _History, saved: Collection[int]) -> Verdict:
     last = history.last
     if not last.step or len(last.gains) < 2:
-        return _cannot_tell(last.step, "too few pictures have been judged")
+        return cannot_tell(last.step, "too few pictures have been judged")
     choices = [each for each in history.trained if each.step in saved]
     sound = [each for each in choices if history.is_sound(each)]
     if not history.is_sound(last):
         return _burnt(last, sound, choices)
     top = max(sound, key=lambda each: each.likeness, default=last)
     as_good = [each for each in sound if top.likeness - each.likeness <= history.margin] or [last]
-    if top.likeness - last.likeness > 2 * history.margin:
+    # The highest of many values from a few pictures is high by chance.
+    has_few = len(last.gains) < _PICTURES_TO_PREFER
+    if top.likeness >= _HALF_WAY and top.likeness - last.likeness > 2 * history.margin:
+        if has_few:
+            return cannot_tell(last.step, "it may have become less like your photos")
         return _use(last, top, "It has become less like your photos")
     if _is_copying(last) and last.likeness > history.margin:
         return _copies(last, as_good[0])
     if last.following is not None and last.following < _FOLLOWS:
-        return _cannot_tell(last.step, "a picture no longer shows what its prompt asks for")
+        return cannot_tell(last.step, "a picture no longer shows what its prompt asks for")
     if history.is_learning():
         return _train_on(history)
     if len(history.trained) < 2 or last.likeness < 2 * history.noise:
-        return _cannot_tell(last.step, "the changes are within the noise of these few pictures")
-    return _good(last, as_good)
+        return cannot_tell(last.step, "the changes are within the noise of these few pictures")
+    return _good(last, as_good[0], last if has_few else as_good[-1])
 
 
 def _is_copying(judged: Judgement) -> bool:
@@ -166,7 +171,7 @@ def _train_on(history: _History) -> Verdict:
     more = last.step * min(1, max(0.25, (_THE_GOAL - last.likeness) / pace))
     unit = 10 ** max(0, min(2, len(str(int(more))) - 1))
     steps = unit * math.ceil(more / unit)
-    is_rising = history.rise(1) > _LEAST_CHANGE
+    is_rising = history.rise(0.5) > _LEAST_CHANGE
     state = "Still improving" if is_rising else "Not like your photos yet"
     return Verdict(
         step=last.step,
@@ -178,19 +183,19 @@ def _train_on(history: _History) -> Verdict:
     )
 
 
-def _good(last: Judgement, as_good: Sequence[Judgement]) -> Verdict:
-    sentence, leaks = f"Good from step {as_good[0].step:,} on", (last.leak or 0) >= _LEAKS
+def _good(last: Judgement, first: Judgement, best: Judgement) -> Verdict:
+    sentence, leaks = f"Good from step {first.step:,} on", (last.leak or 0) >= _LEAKS
     if leaks:
         sentence += ", but everyone now looks like your subject: turn on 'Keep others unchanged'"
     return Verdict(
         step=last.step,
         verdict="good",
-        best=as_good[-1].step,
+        best=best.step,
         sentence=f"{sentence}.",
         action="keep_others" if leaks else "export",
     )
 
 
-def _cannot_tell(step: int, why: str) -> Verdict:
+def cannot_tell(step: int, why: str) -> Verdict:
     sentence = f"Cannot tell whether it is good: {why}."
     return Verdict(step=step, verdict="unknown", best=step, sentence=sentence, action="judge")

@@ -15,23 +15,27 @@ _STRENGTHS = 0.8, 0.6
 
 def judge_checkpoints(judge: Judge, training: Training, saves: Sequence[Saved]) -> Verdict:
     """`training` is as it was before the first step."""
-    judge.draw(0)
+    judge.draw_before_training(is_trained=False)
     for saved in saves:
         if not judge.has_drawn(saved.step):
-            training.restore(saved)
+            training.restore(
+                saved if saved.about.method == "full" else _Result(saved.path, saved.about)
+            )
             judge.draw(saved.step)
     verdict = judge.verdict({saved.step for saved in saves}, saves[-1].step)
     best = best_of(saves, verdict.best)
     for strength in _STRENGTHS if not verdict.strength and best.about.method == "lora" else ():
-        training.restore(_Weakened(best.path, best.about, strength))
+        training.restore(_Result(best.path, best.about, strength))
         if mended := at_strength(verdict, strength, judge.look(best.step)):
             return mended
     return verdict
 
 
 @dataclass(frozen=True)
-class _Weakened(Saved):
-    strength: float
+class _Result(Saved):
+    """An adapter as it would be exported. An optimizer's state would bring its average along."""
+
+    strength: float = 1
 
     def weights(self) -> Arrays:
         weights = super().weights()

@@ -12,15 +12,17 @@ from PIL import Image
 
 from impasto.catalog.judge_model import fetch_judge_model
 from impasto.dataset.training_set import TrainingSet
+from impasto.engine.adapters.adapter import Adapter
 from impasto.engine.encoding import Latents
 from impasto.engine.judging.features import SIDE, Describer
 from impasto.engine.judging.measures import Drawn, Measurer
 from impasto.engine.link import RunLink
-from impasto.engine.sampling import Column, NoRoom, Sampler
+from impasto.engine.sampling import Column, Sampler
+from impasto.engine.step import Denoiser, Predictor
 from impasto.runs import events
 from impasto.runs.probes import Probe, ProbeKind, probes, steps_between_judgements
 from impasto.runs.resolve import resolved
-from impasto.runs.verdict import decide
+from impasto.runs.verdict import cannot_tell, decide
 from impasto.settings.model import Settings
 from impasto_common.errors import ImpastoError
 from impasto_common.files import write_atomically
@@ -41,7 +43,9 @@ class Judge:
         latents: Latents,
         sampler: Sampler,
         link: RunLink,
+        denoiser: Predictor,
     ) -> None:
+        self._denoiser = denoiser
         self._settings, self._data, self._latents = settings, data, latents
         self._sampler, self._link = sampler, link
         self._columns = {probe: self._column(probe) for probe in probes(settings, data.triggers)}
@@ -51,38 +55,55 @@ class Judge:
 
     def try_to_judge(self, step: int, saved: Collection[int]) -> events.Verdict | None:
         """Judge the weights as they stand. Whatever goes wrong, training goes on unchanged."""
-        if step and not self.has_drawn(0):
-            self._give_up("There are no pictures from before training to compare with.")
-            return None
         try:
-            self.draw(step)
-            return self.verdict(saved, step) if step else None
-        except NoRoom:
-            self._link.notice(f"Step {step} was not judged: the card ran out of memory.")
+            if not self.draw_before_training(is_trained=step > 0):
+                self._give_up(step, "There are no pictures from before training to compare with.")
+            elif step:
+                self.draw(step)
+                return self.verdict(saved, step)
         except ImpastoError as error:
             self._link.notice(f"Step {step} was not judged. {error.cause}")
         except Exception as error:
             traceback.print_exc()
-            self._give_up(f"Judging failed with {type(error).__name__}: see {self._link.run.log}.")
+            self._give_up(
+                step, f"Judging failed with {type(error).__name__}: see {self._link.run.log}."
+            )
         return None
 
     def has_drawn(self, step: int) -> bool:
-        return all(self._file(step, column).exists() for column in self._columns.values())
+        return all(_is_whole(self._file(step, column)) for column in self._columns.values())
 
-    def draw(self, step: int) -> None:
+    def draw_before_training(self, is_trained: bool) -> bool:
+        """Draw the base model's probes if need be. False if only trained weights are at hand."""
+        denoiser = self._denoiser
+        if self.has_drawn(0):
+            return True
+        if not (is_trained or self._settings.adapter.start):
+            self.draw(0)
+        elif isinstance(denoiser, Denoiser) and isinstance(denoiser.adapter, Adapter):
+            with denoiser.as_base_model():
+                self.draw(0, reads_samples=False)
+        return self.has_drawn(0)
+
+    def draw(self, step: int, reads_samples: bool = True) -> None:
         """Draw the probes that are not there yet. One that is a sample too is read back."""
-        samples, wanted = self._link.state().samples, []
+        samples, wanted = self._link.state().samples if reads_samples else {}, []
         for column in dict.fromkeys(self._columns.values()):
-            if self._file(step, column).exists():
+            if _is_whole(self._file(step, column)):
                 continue
             sample = samples.get((step, column.name))
-            if sample and (file := self._link.run.samples / sample.file).exists():
+            if sample and _is_whole(file := self._link.run.samples / sample.file):
                 self._keep(step, column, _read(file))
             else:
                 wanted.append(column)
         pictures = self._sampler.pictures(wanted, _DRAWING)
         for column, picture in zip(wanted, pictures, strict=True):
             self._keep(step, column, picture)
+
+    def withdraw_verdict(self, step: int) -> None:
+        """A verdict on earlier steps must not choose the best of a run that goes on unjudged."""
+        if self._link.state().verdict:
+            self._link.emit(cannot_tell(step, "its later steps have not been judged"))
 
     def forget_after(self, step: int) -> None:
         """Delete the probes of steps that are about to be trained again."""
@@ -171,10 +192,20 @@ class Judge:
         self._link.folder_to_save_in()
         write_atomically(self._file(step, column), content.getvalue())
 
-    def _give_up(self, why: str) -> None:
+    def _give_up(self, step: int, why: str) -> None:
         self.is_working = False
+        self.withdraw_verdict(step)
         later = self._link.run.command_line("judge")
         self._link.notice(f"{why} The run goes on unjudged; `{later}` judges it afterwards.")
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        with Image.open(file, formats=["PNG"]) as picture:
+            picture.verify()
+    except (OSError, SyntaxError):
+        return False
+    return True
 
 
 def _read(file: Path) -> Image.Image:
