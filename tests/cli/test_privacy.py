@@ -1,8 +1,11 @@
 """Nothing is sent anywhere, and nothing is run through a shell."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,7 +40,8 @@ def test_work_on_local_files_uses_no_network(impasto, job, watch, tmp_path, home
     tagger = save_tagger(tmp_path / "tagger")
     busy = ["train.steps=1", "data.resolution=64", "sample.every=1", "sample.steps=1"]
     # It is downloaded once, by the first run that is judged.
-    fetch_judge_model(JudgeSettings().model, SILENT)
+    downloaded = fetch_judge_model(JudgeSettings().model, SILENT).parents[1]
+    shutil.copytree(downloaded, Path(os.environ["HF_HOME"], "hub", downloaded.name))
     impasto("scan", pictures)
     impasto("caption", pictures, "--captioner", "tags", "--model", tagger, "--append")
     impasto("train", *job("run", *busy, "log.tensorboard=true", family="sd15"))

@@ -23,7 +23,7 @@ def train(folder, photos, steps, rate, *more):
 
 def test_three_photos_are_learned_leaked_and_copied(tmp_path):
     run = train(tmp_path, 3, 400, 1e-3, "judge.model=facebook/dinov2-small")
-    state, truth = read_state(run), Scorer()(run.adapter("tiny", "best"), SUBJECT)
+    state, truth = read_state(run), Scorer()(run.adapter("tiny"), SUBJECT)
     assert min(truth.likeness, truth.leak) > 0.6
     assert truth.following > 0.9
     last = state.judgements[400]

@@ -62,7 +62,7 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
     assert not window.shown("Appears with the first steps.")
     window.until(lambda: len(window.shown(PICTURE)) >= 5, "a run, 2 charts and 2 samples")
     (run,) = history.known_runs()
-    assert (run.settings().data.trigger, run.settings().adapter.rank) == ("ohwx", 8)
+    assert (run.settings().data.trigger, run.settings().adapter.rank) == ("ohwx", 4)
 
     window.choose("More", "Sample now")
     window.see(r"Step [1-9]\d*")

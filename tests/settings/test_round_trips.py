@@ -16,7 +16,7 @@ from impasto.settings.draft import Draft
 from impasto.settings.layers import BadSetting, as_layer, build_settings, parse_assignments
 from impasto.settings.model import Settings
 from impasto.settings.preferences import Preferences, load_preferences, save_preferences
-from impasto.settings.presets import write_preset
+from impasto.settings.presets import purposes, write_preset
 
 # Random text is also tried as a regular expression.
 pytestmark = pytest.mark.filterwarnings("ignore:Possible (nested )?set")
@@ -110,5 +110,7 @@ def test_through_the_window_and_its_next_launch(layer):
     save_preferences(Preferences(draft=Draft.of(layer)))
     preferences, problem = load_preferences()
     assert (problem, preferences.draft.problems()) == (None, {})
-    ours, theirs = build_settings(preferences.draft.layer()), build_settings(layer)
+    # As in a run, which lays both over the purpose's settings.
+    usual = purposes()[build_settings(layer).train.purpose].settings
+    ours, theirs = build_settings(usual, preferences.draft.layer()), build_settings(usual, layer)
     assert as_layer(ours) == as_layer(theirs)

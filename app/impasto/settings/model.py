@@ -113,8 +113,8 @@ class TrainSettings(Table):
     epochs: Whole | None = setting(None, "Passes over the data, in place of steps.", ge=1)
     until: Literal["steps", "good"] = setting(
         "steps",
-        "good: end when the result stops improving. The limit is train.steps, which is then four "
-        "times the usual unless set.",
+        "good: end when the result stops improving. The run's length is then a limit: four "
+        "times the usual, unless you set it.",
     )
     batch_size: Whole | None = setting(None, "Pictures on the GPU at once.", ge=1, le=4096)
     accumulation: Whole = setting(
@@ -200,7 +200,7 @@ class NoiseSettings(Table):
         gt=0,
     )
     low_noise_shift: Number | None = setting(
-        None, "Wan 2.2 A14B: the low-noise expert's shift. noise.shift if you set that, or 1.", gt=0
+        None, "Wan 2.2 A14B: the low-noise expert's shift: 1, unless you set one for both.", gt=0
     )
     mix: Literal["fixed", "adaptive"] | None = setting(
         None,
