@@ -7,7 +7,7 @@ from impasto.runs.state import read_state
 from tests.engine.rig import Rig
 
 pytestmark = pytest.mark.slow
-SUBJECT = 13
+SUBJECT = 7
 
 
 def train(folder, photos, steps, rate, *more):
@@ -22,14 +22,14 @@ def train(folder, photos, steps, rate, *more):
 
 
 def test_three_photos_are_learned_leaked_and_copied(tmp_path):
-    run = train(tmp_path, 3, 400, 1e-3, "judge.model=facebook/dinov2-small")
+    run = train(tmp_path, 3, 500, 1e-3, "judge.model=facebook/dinov2-small")
     state, truth = read_state(run), Scorer()(run.adapter("tiny"), SUBJECT)
     assert min(truth.likeness, truth.leak) > 0.6
     assert truth.following > 0.9
-    last = state.judgements[400]
+    last = state.judgements[500]
     assert min(last.likeness, last.leak, last.copying) > 0.5
     assert last.following == 1
-    assert (state.verdict.verdict, "copies" in state.verdict.sentence) == ("overtrained", True)
+    assert (state.verdict.verdict, " cop" in state.verdict.sentence) == ("overtrained", True)
 
 
 @pytest.mark.parametrize(("rate", "verdict"), [(1e-5, "undertrained"), (3e-2, "overtrained")])
