@@ -27,7 +27,7 @@ def demo_settings(reporter: Reporter = SILENT) -> Layer:
         "train": {"steps": 120, "learning_rate": 3e-3, "schedule": "linear"},
         "validation": {"pictures": 4},
         "save": {"every": 60},
-        "sample": {"every": 120, "count": 4, "steps": 12},
+        "sample": {"every": 60, "count": 4, "steps": 12},
         "judge": {"rounds": 4},
     }
 

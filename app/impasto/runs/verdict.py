@@ -121,7 +121,9 @@ def _decided(history: _History, saved: Collection[int]) -> Verdict:
         return cannot_tell(last.step, "a picture no longer shows what its prompt asks for")
     if history.is_learning():
         return _train_on(history)
-    if len(history.trained) < 2 or last.likeness < 2 * history.noise:
+    if len(history.trained) < 2:
+        return cannot_tell(last.step, "one checkpoint does not show whether it is still improving")
+    if last.likeness < 2 * history.noise:
         return cannot_tell(last.step, "the changes are within the noise of these few pictures")
     return _good(last, as_good[0], last if has_few else as_good[-1])
 
