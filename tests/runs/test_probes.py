@@ -66,3 +66,8 @@ def test_until_good_raises_only_the_limit(settings):
 def test_a_scene_has_the_trigger_word_and_no_other_setting(settings, caption, start):
     judge = settings("data.trigger=ohwx", caption=caption).judge
     assert judge.scene_prompts[0] == f"{start}, on a sandy beach"
+
+
+def test_a_run_that_draws_no_samples_has_captions_as_its_prompts(settings):
+    prompts = set(settings("sample.every=0", caption="cat {}").sample.prompts)
+    assert len(prompts & {f"cat {number}" for number in range(5)}) == 3

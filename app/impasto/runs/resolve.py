@@ -193,7 +193,9 @@ def _derived(settings: Settings, spec: FamilySpec, data: TrainingSet, steps: int
         captions = [example.captions[0] for example in (*data.validation, *data.own)]
         written = [caption for caption in dict.fromkeys(captions) if caption]
         own = settings.judge.model_dump(exclude_none=True)
-        sample["prompts"] = sample_prompts(judge | own) or written[:_SAMPLE_PROMPTS] or [""]
+        # Only samples that are drawn as the run trains can double as the judge's pictures.
+        judged = sample_prompts(judge | own) if settings.sample.every != 0 else []
+        sample["prompts"] = judged or written[:_SAMPLE_PROMPTS] or [""]
     sample |= _like_an_example(settings, spec, data)
     return {
         "adapter": {"alpha": settings.adapter.rank},

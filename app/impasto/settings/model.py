@@ -240,7 +240,9 @@ class SampleSettings(Table):
         None, "Steps between samples; as save.every unless set. 0 is never.", ge=0
     )
     prompts: Prompts = setting(
-        None, "What to draw; [trigger] stands for the trigger word. The judge's, unless set."
+        None,
+        "What to draw; [trigger] stands for the trigger word. The judge's unless set, or some "
+        "captions if sample.every is 0.",
     )
     count: Whole | None = setting(None, "Pictures per prompt, each with its own seed.", ge=1, le=64)
     steps: Whole | None = setting(None, "Denoising steps per sample.", ge=1, le=1000)
