@@ -29,7 +29,7 @@ from impasto_common.files import write_atomically
 
 _DRAWING = "Drawing pictures to judge"
 _MOST_PHOTOS = 16
-# Denoising steps for the rounds that are not samples too. More change little at the judge's size.
+# The most denoising steps for a probe that is not also a sample, to keep extra rounds cheap.
 _DRAFT_STEPS = 12
 
 
