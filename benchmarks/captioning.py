@@ -25,7 +25,7 @@ from impasto.captioning.prose import MOST_TOKENS, ProseCaptioner
 from impasto.captioning.request import INSTRUCTIONS, CaptionRequest
 from impasto.captioning.routing import CPU, Route
 from impasto.captioning.runtime import Runtime
-from impasto_common.progress import SILENT
+from impasto_system.progress import SILENT
 
 PHOTOS = ("chelsea", "coffee", "rocket", "astronaut")
 Describe = Callable[[list[Image.Image]], list[list[int]]]

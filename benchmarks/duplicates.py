@@ -15,9 +15,9 @@ from statistics import median
 
 from PIL import ImageOps
 
-from impasto.dataset.appearance import examine
-from impasto.dataset.duplicates import find_duplicates
-from impasto.dataset.pictures import read_picture
+from impasto.dataset.folders.duplicates import find_duplicates
+from impasto.dataset.media.appearance import examine
+from impasto.dataset.media.pictures import read_picture
 from impasto.dataset.synthetic import paint_sunsets
 
 ALLOWED_GROWTH = 1.5

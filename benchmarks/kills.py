@@ -34,20 +34,21 @@ import numpy as np
 import safetensors.numpy
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.engine import process
-from impasto.runs import events, launch
-from impasto.runs.bench import bench_settings
-from impasto.runs.event_log import EventReader
+from impasto.engine import main as process
+from impasto.machine.bench import bench_settings
+from impasto.runs import events
+from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
-from impasto.runs.start import start_training
+from impasto.runs.processes import launch
+from impasto.runs.starting.start import start_training
 from impasto.runs.state import read_state
-from impasto.settings.layers import Layer
+from impasto.settings.overrides import Overrides
 from impasto_backends.activation import activate
-from impasto_common.files import PARTIAL_SUFFIX
-from impasto_common.home import cache_folder
+from impasto_system.files import PARTIAL_SUFFIX
+from impasto_system.home import cache_folder
 
 STEPS, SAVE_EVERY = 20, 2
-BUSY: Layer = {
+BUSY: Overrides = {
     "data": {"flip": True, "caption_dropout": 0.2},
     "train": {"steps": STEPS, "batch_size": 2, "learning_rate": 0.003, "schedule": "cosine"},
     "adapter": {"rank": 2},
@@ -56,9 +57,9 @@ BUSY: Layer = {
     "sample": {"every": 4, "count": 1, "steps": 1, "prompts": ["a sunset"]},
 }
 SLOW_IMPORTS = [
-    "impasto.engine.process",
+    "impasto.engine.main",
     "impasto.engine.jobs",
-    "impasto.engine.fitting",
+    "impasto.engine.device.replan",
     "impasto.engine.families.sd15",
     "diffusers.models.autoencoders",
     "diffusers.models.unets",
@@ -113,7 +114,7 @@ class Fuse:
         return 1 if self.folder == run.path else None
 
     def _wait_in_training(self, reader: EventReader) -> None:
-        while not any(isinstance(event, events.Training) for event in reader.read()):
+        while not any(isinstance(event, events.TrainingBegan) for event in reader.read()):
             time.sleep(0.02)
         time.sleep(self.seconds)
         self._kill()
@@ -211,9 +212,9 @@ class Trial:
 
         news, state, faults = reader.read(), read_state(run), []
         for event in news:
-            if isinstance(event, events.Training) and event.step != newest:
+            if isinstance(event, events.TrainingBegan) and event.step != newest:
                 faults.append(f"it resumed from step {event.step}, with {newest} saved")
-            if isinstance(event, events.Checkpoint) and event.step > newest_save(run):
+            if isinstance(event, events.CheckpointSaved) and event.step > newest_save(run):
                 faults.append(f"the save of step {event.step} is lost")
         if was_killed := engines[0].exitcode == -signal.SIGKILL:
             assert fuse, "Something else killed the engine."

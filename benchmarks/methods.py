@@ -14,10 +14,10 @@ from pathlib import Path
 
 from impasto.cli.training import run_training
 from impasto.runs import history
-from impasto.runs.choosing import find_checkpoint
 from impasto.runs.demo import demo_settings
 from impasto.runs.folder import RunFolder
-from impasto.settings.layers import merge, parse_assignments
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.settings.overrides import merge, parse_assignments
 
 SHORT = {"train": {"steps": 40}, "save": {"every": 0}, "sample": {"every": 0}}
 METHODS = [f"train.method={method}" for method in ("lora", "dora", "loha", "lokr")]

@@ -25,33 +25,32 @@ from typing import Any, get_args
 import numpy as np
 import safetensors.numpy
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.inventory import take_inventory
-from impasto.catalog.key_map import KeyMap
-from impasto.catalog.layouts import layouts
-from impasto.catalog.pieces import TYPES
-from impasto.catalog.sources import describe_model
-from impasto.catalog.standin import write_standin
-from impasto.runs.merge import merge_adapter
-from impasto.runs.model_file import as_published, layout_of
-from impasto.runs.resolve import resolve_recipe
-from impasto.runs.tensor_file import Deferred
+from impasto.adapters.merge import merge_adapter
+from impasto.models.inventory import take_inventory
+from impasto.models.key_map import KeyMap
+from impasto.models.layouts import layouts
+from impasto.models.lookup import describe_model
+from impasto.models.random_model import write_random_model
+from impasto.models.single_file.writing import as_published, layout_of
+from impasto.models.specs import family_spec
+from impasto.models.tensors import TYPES, LazyTensor
+from impasto.planning.resolve import resolve_recipe
 from impasto_backends.policy import Dtype
-from impasto_common.progress import SILENT
+from impasto_system.progress import SILENT
 
 
 def write_library(family: str, folder: Path, count: int, is_fp8: bool = False) -> None:
     """And beside it a LoRA on every query."""
-    from impasto.engine.loading import skeleton
+    from impasto.engine.loading.loader import empty_model
 
-    model = write_standin(family_spec(family), "full", folder.with_name("standin"))
+    model = write_random_model(family_spec(family), "full", folder.with_name("standin"))
     spec, header, end, adapter = model.spec, {}, 0, {}
     dtype = "F8_E4M3" if is_fp8 else "BF16"
     for component in (spec.components.denoiser, *layouts()[spec.name].bundled):
         keys = KeyMap(layout_of(spec, component), model.config(component))
         tensors = {
-            keys.usual(name): Deferred("bfloat16", tuple(tensor.shape), lambda: np.zeros(0))
-            for name, tensor in skeleton(model, component).state_dict().items()
+            keys.usual(name): LazyTensor("bfloat16", tuple(tensor.shape), lambda: np.zeros(0))
+            for name, tensor in empty_model(model, component).state_dict().items()
         }
         prefix = spec.single_file.get(component, keys.layout.prefix)
         for name, tensor in as_published(keys, tensors).items():
@@ -82,11 +81,11 @@ def load_whole(file: Path, device_name: str = "cpu", precision: Dtype = "bf16") 
     """By the plan that takes the most RAM."""
     import torch
 
-    from impasto.catalog.plan import Plan
-    from impasto.engine.apply_policy import DTYPES
-    from impasto.engine.assembly import load_module
+    from impasto.engine.device.policy import DTYPES
     from impasto.engine.families import family_for
-    from impasto.engine.frozen import load_frozen
+    from impasto.engine.loading.stored_dtypes import load_frozen
+    from impasto.engine.training.build import load_module
+    from impasto.planning.plan import Plan
 
     model, device = describe_model(str(file)), torch.device(device_name)
     family = family_for(model, resolve_recipe({"model": {"source": str(file)}})[1])

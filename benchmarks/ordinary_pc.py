@@ -18,10 +18,10 @@ from pathlib import Path
 
 import psutil
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.model_folder import INDEX, RANDOM_WEIGHTS
-from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.models.folder import INDEX, RANDOM_WEIGHTS
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import describe_plan
 from impasto.runs.state import RunWatcher
@@ -32,9 +32,9 @@ SETTINGS = "device.memory_gib=7", "device.ram_gib=9.5", "train.steps=20", "sampl
 def write_model(family: str, size: str, folder: Path) -> None:
     import torch
 
-    from impasto.engine.loading import load
+    from impasto.engine.loading.loader import load
 
-    model = write_standin(family_spec(family), size, folder)
+    model = write_random_model(family_spec(family), size, folder)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for name in filter(model.has_weights, model.spec.components.names()):
         load(model, name, device, torch.bfloat16).save_pretrained(folder / name)

@@ -19,8 +19,8 @@ from pathlib import Path
 
 from benchmarks.toyland.trial import MODEL, TRIGGER, Score, Scorer, write_photos
 from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.export import export_checkpoint
 from impasto.runs.folder import RunFolder
+from impasto.runs.outputs.export import export_checkpoint
 from impasto.runs.state import RunState, read_state
 
 _FOLLOWS, _BURNT, _NEAR = 0.9, 0.7, 0.05

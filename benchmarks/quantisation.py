@@ -19,10 +19,10 @@ from PIL import Image
 from torch import nn
 from transformers import ViTForImageClassification
 
-from impasto.catalog.plan import WeightType
 from impasto.engine.adapters.adapter import Adapter
-from impasto.engine.memory import quantised
-from impasto.engine.memory.quantised import QuantisedLinear
+from impasto.engine.loading import quantised
+from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.planning.plan import WeightType
 
 DDPM = "google/ddpm-cifar10-32"
 Loss = Callable[[nn.Module], torch.Tensor]

@@ -32,7 +32,7 @@ class Cost(NamedTuple):
 
 
 def write_pictures(folder: Path, count: int) -> None:
-    from impasto.dataset.pictures import read_picture
+    from impasto.dataset.media.pictures import read_picture
     from impasto.dataset.synthetic import paint_sunsets
 
     originals = []
@@ -49,7 +49,7 @@ def write_pictures(folder: Path, count: int) -> None:
 
 
 def scan(folder: Path, count: int, home: Path) -> Cost:
-    from impasto.dataset.scan import scan_folder
+    from impasto.dataset.folders.scan import scan_folder
 
     os.environ["IMPASTO_HOME"] = str(home)
     wall, cpu = time.perf_counter(), time.process_time()

@@ -27,12 +27,12 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs.bench import bench_settings
+from impasto.gui.state.preferences import Preferences, save_preferences
+from impasto.machine.bench import bench_settings
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import RunWatcher
 from impasto.settings.config_file import write_config
-from impasto.settings.layers import build_settings, merge, parse_assignments
-from impasto.settings.preferences import Preferences, save_preferences
+from impasto.settings.overrides import build_settings, merge, parse_assignments
 from impasto_backends.monitor import Monitor
 
 # Enough for the grid of samples to reach its full size in the first quarter.

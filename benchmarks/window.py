@@ -21,14 +21,15 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs import commands, events, history
+from impasto.gui.state.preferences import Preferences, save_preferences
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.runs import events, history
 from impasto.runs.folder import RunFolder
+from impasto.runs.processes import commands
 from impasto.settings.config_file import write_config
-from impasto.settings.layers import build_settings
-from impasto.settings.preferences import Preferences, save_preferences
+from impasto.settings.overrides import build_settings
 from tests.captioning.standins import save_tagger
 from tests.gui.driver import PICTURE, Driver, virtual_screen
 
@@ -56,7 +57,7 @@ def write_run(run: RunFolder, steps: int, pictures: list[Path]) -> None:
 
 def _events(run: RunFolder, steps: int, pictures: list[Path]) -> Iterator[events.Event]:
     yield events.Started(task="train", pid=1, owner=None, backend="cpu", device="CPU")
-    yield events.Training(step=0, total=steps, plan={})
+    yield events.TrainingBegan(step=0, total=steps, plan={})
     for step in range(1, steps + 1):
         loss = random.expovariate(10)
         yield events.Step(step=step, loss=loss, learning_rate=1e-4, gradient_norm=loss, epoch=0)
@@ -195,7 +196,7 @@ def main() -> None:
         measure_start(display)
         pictures = write_pictures(scratch / "pictures", options.pictures)
         write_run(RunFolder.at(scratch / "run"), options.steps, pictures)
-        model = write_standin(family_spec("ddpm"), "tiny", scratch / "model")
+        model = write_random_model(family_spec("ddpm"), "tiny", scratch / "model")
         preferences.draft.add_folder(scratch / "pictures")
         preferences.draft.set("model.source", str(model.path))
         preferences.draft.values |= {"device.backend": "cpu", "sample.every": "0"}

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from impasto.cli.main import COMMANDS, build_app
 from impasto.settings.data import DataFolder
-from impasto.settings.model import Settings
+from impasto.settings.schema import Settings
 
 _GENERATED = "<!-- Written by reference.py from the code. Change the code, then run it. -->"
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}

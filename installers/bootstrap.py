@@ -13,7 +13,7 @@ def main() -> int:
         sys.stderr.write("Error: Impasto needs Python 3.11 or later, and this is " + found + ".\n")
         sys.stderr.write("Unset IMPASTO_PYTHON, or set it to a newer Python.\n")
         return 1
-    sys.path[:0] = [str(ROOT / "common"), str(ROOT / "installers")]
+    sys.path[:0] = [str(ROOT / "backends"), str(ROOT / "installers")]
     from impasto_installers import launcher
 
     if sys.argv[1:] == ["--can-start"]:

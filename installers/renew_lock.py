@@ -15,11 +15,11 @@ from packaging.version import Version
 
 from impasto_backends.host import Host
 from impasto_backends.tables import Tables, load_tables
-from impasto_common.errors import ImpastoError
-from impasto_common.files import write_atomically
 from impasto_installers import lock
-from impasto_installers.stocking import PLATFORMS, for_any_system, options_for
 from impasto_installers.uv import Uv, find_uv
+from impasto_installers.wheelhouse import PLATFORMS, for_any_system, options_for
+from impasto_system.errors import ImpastoError
+from impasto_system.files import write_atomically
 
 ROOT = Path(__file__).parents[1]
 _HEADER = "# Made by uv. Renew it with `python -m installers.renew_lock`.\n"

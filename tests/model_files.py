@@ -9,11 +9,11 @@ import shutil
 
 from safetensors.numpy import load_file, save_file
 
-from impasto.catalog import hub
-from impasto.catalog.layouts import layouts
-from impasto.catalog.model_folder import ModelFolder
-from impasto.catalog.pieces import TYPES
-from impasto.runs.model_file import deferred, stored_component, write_model_file
+from impasto.models.folder import ModelFolder
+from impasto.models.hub import download
+from impasto.models.layouts import layouts
+from impasto.models.single_file.writing import deferred, stored_component, write_model_file
+from impasto.models.tensors import TYPES
 from tests.published_names import published
 
 VAE_NAMES = {
@@ -73,7 +73,7 @@ def write_comfyui(folder, root, vocabulary=True):
         if name not in bundled:
             write_part(model, name, models / f"{file}.safetensors")
     if vocabulary and spec.name == "wan":
-        repository = f"models--{hub.source_of_parts(spec).replace('/', '--')}"
-        snapshot = hub.models_folder() / repository / "snapshots" / "0"
+        repository = f"models--{download.source_of_parts(spec).replace('/', '--')}"
+        snapshot = download.models_folder() / repository / "snapshots" / "0"
         shutil.copytree(folder / "tokenizer", snapshot / "tokenizer")
     return paths[0]

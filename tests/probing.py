@@ -2,8 +2,8 @@
 
 import textwrap
 
-from impasto.runs.probe import probing
-from impasto_common.progress import SILENT
+from impasto.machine.probe import probing
+from impasto_system.progress import SILENT
 
 
 def measure(python, backend, gpu, reporter=SILENT, extra=()):

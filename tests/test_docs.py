@@ -7,8 +7,8 @@ import pytest
 
 from docs.reference import pages
 from impasto.cli.main import COMMANDS
-from impasto.settings.layers import known_keys
-from impasto.settings.model import Settings
+from impasto.settings.overrides import known_keys
+from impasto.settings.schema import Settings
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

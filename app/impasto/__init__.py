@@ -1,6 +1,6 @@
 """Train LoRAs for diffusion models on the graphics card you already have."""
 
-from impasto_common.privacy import turn_telemetry_off
+from impasto_system.privacy import turn_telemetry_off
 
 __version__ = "0.1.0"
 

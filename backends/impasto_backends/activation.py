@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from impasto_backends import visibility
 from impasto_backends.base import Backend
 from impasto_backends.detection import find_gpus, likeness, pair_up
+from impasto_backends.detectors import hipinfo
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
 from impasto_backends.registry import choose_gpu, get_backend
-from impasto_backends.sources import hipinfo
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 _ALWAYS = {"ORT_DISABLE_TELEMETRY": "1"}
 # A virus scanner reads the wheel's large libraries at their first use.

@@ -2,7 +2,7 @@
 
 from impasto_backends.gpu import Gpu
 from impasto_backends.policy import Dtype
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 
 def arch_name(major: int, minor: int, step: int) -> str:

@@ -12,7 +12,7 @@ from impasto_backends.hip_sdk import HipSdk
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
 from impasto_backends.tables import load_tables
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 # What the installed torch must be built for. Apple's GPUs are driven by the `cpu` kind.
 TorchKind = Literal["cuda", "rocm", "xpu", "cpu"]

@@ -7,7 +7,7 @@ from impasto_backends.base import Backend, Fit, InstallPlan, Offer, no_gpu_probl
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.policy import AttentionKernel, Dtype, Policy
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 MAXWELL, VOLTA, TURING, AMPERE, BLACKWELL = (5, 0), (7, 0), (7, 5), (8, 0), (10, 0)
 _CUDA_12_DRIVER = {"linux": (525, 60, 13), "windows": (528, 33)}

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
-from impasto_backends.gpu import Gpu
-from impasto_backends.host import Host
-from impasto_backends.sources import (
+from impasto_backends.detectors import (
     amd_smi,
     apple,
     hipinfo,
@@ -17,8 +15,10 @@ from impasto_backends.sources import (
     rocminfo,
     windows,
 )
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
 from impasto_backends.tables import Tables, load_tables, user_file
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 __all__ = ["Gpu", "find_gpus"]
 

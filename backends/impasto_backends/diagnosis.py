@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from impasto_backends import workarounds
 from impasto_backends.host import Host
 from impasto_backends.prerequisites import INSTALL_RUNTIME, TURN_OFF_APP_CONTROL, WindowsProblem
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 
 class OutOfMemory(ImpastoError):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 SUPPORTED_MAJORS = (5, 6)
 # hiprtc0602.dll is 6.2, hiprtc07013.dll is 7.13, and hiprtc-builtins0602.dll is something else.

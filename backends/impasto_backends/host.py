@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from impasto_backends import win32
-from impasto_common import frozen
-from impasto_common.children import find_program, own_python, start_child
+from impasto_system import bundle
+from impasto_system.children import find_program, own_python, start_child
 
 System = Literal["linux", "windows", "macos"]
 
@@ -61,12 +61,12 @@ class Host:
         return Path(self.variable("SystemRoot") or r"C:\Windows", "System32")
 
     def data_folder(self) -> Path:
-        from impasto_common import home
+        from impasto_system import home
 
         return home.data_folder()
 
     def cache_folder(self) -> Path:
-        from impasto_common import home
+        from impasto_system import home
 
         return home.cache_folder()
 
@@ -84,7 +84,7 @@ class Host:
         """Runs one of our helper scripts in a process of its own. A bundle starts itself."""
         python = self.python()
         if python is None:
-            return [sys.executable, frozen.HELPER_OPTION, script.stem]
+            return [sys.executable, bundle.HELPER_OPTION, script.stem]
         return [python, "-I", str(script)]
 
     def read_text(self, path: Path) -> str | None:

@@ -8,10 +8,10 @@ from typing import Any
 import psutil
 
 from impasto_backends.detection import find_gpus, pair_up
+from impasto_backends.detectors import amd_smi, kfd, nvidia_smi, rocm_smi, windows
+from impasto_backends.detectors.values import MIB
 from impasto_backends.gpu import Gpu, GpuReading
 from impasto_backends.host import Host
-from impasto_backends.sources import amd_smi, kfd, nvidia_smi, rocm_smi, windows
-from impasto_backends.sources.values import MIB
 
 __all__ = ["GpuReading", "Monitor", "Snapshot"]
 

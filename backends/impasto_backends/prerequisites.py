@@ -1,7 +1,7 @@
 """What every build of PyTorch needs of Windows. Known before anything is downloaded."""
 
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 CODE_INTEGRITY = r"SYSTEM\CurrentControlSet\Control\CI\Policy"
 # From torch 2.9 on, c10.dll crashes in an older msvcp140.dll as it loads.

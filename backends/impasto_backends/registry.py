@@ -16,7 +16,7 @@ from impasto_backends.mps import MpsBackend
 from impasto_backends.rocm import RocmBackend
 from impasto_backends.xpu import XpuBackend
 from impasto_backends.zluda import ZludaBackend
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 # Also listed here, since a frozen program or a bare checkout has no entry points.
 _BUILT_IN = (CudaBackend, RocmBackend, ZludaBackend, MpsBackend, XpuBackend, CpuBackend)

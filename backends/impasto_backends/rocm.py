@@ -7,12 +7,12 @@ from pathlib import Path
 
 from impasto_backends import amd, workarounds
 from impasto_backends.base import Backend, Fit, InstallPlan, Offer, no_gpu_problem
+from impasto_backends.detectors import values
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.policy import AttentionKernel, Policy
-from impasto_backends.sources import values
 from impasto_backends.tables import load_tables
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 KFD = Path("/dev/kfd")
 # PyTorch's own build: Linux only, with a fixed set of architectures and no extra for each.

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from impasto_backends.host import Host
-from impasto_common.documents import load_toml
-from impasto_common.errors import Refused, require_known_format
-from impasto_common.files import write_atomically
+from impasto_system.documents import load_toml
+from impasto_system.errors import Refused, require_known_format
+from impasto_system.files import write_atomically
 
 FORMAT = 1
 _ARCH = re.compile(r"gfx\d{1,2}[0-9a-f]{2}")

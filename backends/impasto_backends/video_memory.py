@@ -1,8 +1,8 @@
 """Windows' own figures for GPU memory. AMD's runtime there does not count other programs."""
 
+from impasto_backends.detectors import windows
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_backends.sources import windows
 
 
 def dedicated_in_use_mib(gpu: Gpu, host: Host | None = None) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from impasto_backends.base import Backend
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 # Names the variable that we set, since later activations and child processes inherit it.
 _OURS = "IMPASTO_SELECTED_WITH"

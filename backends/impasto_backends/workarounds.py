@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from impasto_backends.host import Host
-from impasto_common.documents import load_json
-from impasto_common.files import write_atomically
+from impasto_system.documents import load_json
+from impasto_system.files import write_atomically
 
 Workaround = Literal["no-hipblaslt", "no-miopen"]
 FORMAT = 1

@@ -10,7 +10,7 @@ from impasto_backends.hip_sdk import HipSdk, find_hip_sdk, has_kernels_for
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
 from impasto_backends.tables import load_tables
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 _NOTES = (
     "The first start compiles for the card, which takes 10 to 15 minutes or more. "

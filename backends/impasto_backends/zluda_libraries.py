@@ -11,8 +11,8 @@ from impasto_backends.diagnosis import OutOfMemory, diagnose
 from impasto_backends.hip_sdk import HipSdk
 from impasto_backends.host import Host
 from impasto_backends.prerequisites import RUNTIME_PAGE, WindowsProblem
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.files import replacing
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import replacing
 
 DRIVER_LIBRARIES = ("nvcuda.dll", "nvml.dll")
 SDK_LIBRARIES = ("rocblas.dll", "rocsolver.dll", "rocsparse.dll", "hipfft.dll")

@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.settings.preferences import Preferences, Theme, load_preferences, save_preferences
+from impasto.gui.state.preferences import Preferences, Theme, load_preferences, save_preferences
 from tests.gui.driver import PICTURE, Driver, virtual_screen
 
 HERE = Path(__file__).parent

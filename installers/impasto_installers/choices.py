@@ -16,8 +16,8 @@ from impasto_backends.registry import (
     recommend,
     require_gpu_number,
 )
-from impasto_common.errors import ImpastoError, Refused
 from impasto_installers.environments import Default, current_environment, read_default
+from impasto_system.errors import ImpastoError, Refused
 
 
 @dataclass(frozen=True)

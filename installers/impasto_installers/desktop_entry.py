@@ -5,11 +5,11 @@ import re
 import sys
 from pathlib import Path
 
-from impasto_common.children import own_python
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed, write_atomically
-from impasto_common.home import data_folder
 from impasto_resources import RESOURCES
+from impasto_system.children import own_python
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed, write_atomically
+from impasto_system.home import data_folder
 
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", "\t": r"\t", "\r": r"\r"})
 

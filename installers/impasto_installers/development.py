@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-from impasto_common.errors import ImpastoError
 from impasto_installers import packages
 from impasto_installers.choices import Machine
 from impasto_installers.project import Project, running_project
 from impasto_installers.torch_build import read_torch_build
 from impasto_installers.uv import Uv, UvFailed, find_uv, say_downloads, site_packages
+from impasto_system.errors import ImpastoError
 
 
 def main() -> None:

@@ -13,12 +13,12 @@ from urllib.parse import unquote, urlsplit
 import truststore
 
 from impasto_backends.base import Download
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.files import WriteFailed, replacing
-from impasto_common.progress import Reporter
-from impasto_common.retry_after import patiently, raise_if_busy
 from impasto_installers import archives
 from impasto_installers.mirrors import Mirrors
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import WriteFailed, replacing
+from impasto_system.progress import Reporter
+from impasto_system.retry_after import raise_if_busy, retry_if_busy
 
 _TIMEOUT_S = 30
 _LARGEST_BYTES = 8 * 2**30
@@ -70,7 +70,7 @@ def save(
                 reporter.progress(stage, file.tell(), size)
             _require_hash(url, digest.hexdigest(), sha256)
 
-    patiently(attempt, reporter)
+    retry_if_busy(attempt, reporter)
 
 
 def sha256_of(path: Path) -> str:

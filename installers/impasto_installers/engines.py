@@ -7,12 +7,12 @@ from pathlib import Path
 
 from impasto_backends.base import InstallPlan
 from impasto_backends.registry import Choice, get_backend
-from impasto_common.children import own_python
-from impasto_common.errors import ImpastoError, Refused
 from impasto_installers.choices import Machine
 from impasto_installers.environments import Environment, current_environment
 from impasto_installers.project import names_of, running_project
 from impasto_installers.torch_build import read_torch_build
+from impasto_system.children import own_python
+from impasto_system.errors import ImpastoError, Refused
 
 _CPU_INSTEAD = "To train on the CPU instead, add `--set device.backend=cpu`."
 

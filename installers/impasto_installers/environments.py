@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from impasto_common.errors import require_known_format
-from impasto_common.files import remove_partial_files, write_atomically
-from impasto_common.home import data_folder
 from impasto_installers.uv import python_in, site_packages
+from impasto_system.errors import require_known_format
+from impasto_system.files import remove_partial_files, write_atomically
+from impasto_system.home import data_folder
 
 _FORMAT = 1
 

@@ -14,11 +14,6 @@ from packaging.requirements import Requirement
 from impasto_backends.base import InstallPlan
 from impasto_backends.prerequisites import WindowsProblem
 from impasto_backends.tables import save_preferences
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.files import WriteFailed
-from impasto_common.frozen import bundle_folder
-from impasto_common.home import cache_folder
-from impasto_common.progress import SILENT, Reporter
 from impasto_installers import downloads, environments, packages, pythons
 from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine, engine_for, setup_command
@@ -27,6 +22,11 @@ from impasto_installers.mirrors import Mirrors, read_mirrors
 from impasto_installers.project import running_project
 from impasto_installers.proposals import Proposal, installed_environment
 from impasto_installers.uv import Log, Uv, find_uv
+from impasto_system.bundle import bundle_folder
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import WriteFailed
+from impasto_system.home import cache_folder
+from impasto_system.progress import SILENT, Reporter
 
 # Takes the Python, the backend and the GPU's number. Raises ImpastoError if they cannot train.
 SelfTest = Callable[[Path, str, int | None, Reporter], object]

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from impasto_common.children import child_output
+from impasto_system.children import child_output
 
 PythonVersion = tuple[int, int]
 

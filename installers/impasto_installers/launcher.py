@@ -17,11 +17,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from impasto_common.children import find_program
-from impasto_common.errors import ImpastoError
-from impasto_common.files import WriteFailed, rename, write_atomically
 from impasto_installers import interpreters
 from impasto_installers.uv import Uv, UvFailed, python_in, say_downloads, site_packages
+from impasto_system.children import find_program
+from impasto_system.errors import ImpastoError
+from impasto_system.files import WriteFailed, rename, write_atomically
 
 _TOOLS = ".venv-tools"
 _STAMP = "impasto-stamp"

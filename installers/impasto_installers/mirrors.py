@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from impasto_common.documents import load_toml
+from impasto_system.documents import load_toml
 
 # Where pip's setting goes, unless the user has set that variable too.
 _SAME_MEANING = {

@@ -14,19 +14,19 @@ from packaging.version import Version
 
 from impasto_backends.base import InstallPlan
 from impasto_backends.host import Host, System
-from impasto_common.errors import ImpastoError
 from impasto_installers import lock
 from impasto_installers.interpreters import PythonVersion, version_of
 from impasto_installers.mirrors import Mirrors
 from impasto_installers.project import Project
 from impasto_installers.torch_build import TorchBuild, read_torch_build
 from impasto_installers.uv import Uv, UvFailed, python_in, site_packages
+from impasto_system.errors import ImpastoError
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Source:
+class PackageSource:
     version: str
     # None is the user's usual indexes and wheel folders.
     index: str | None = None
@@ -86,7 +86,10 @@ def install_torch(
 
 
 def with_torch(
-    uv: Uv, plans: Sequence[InstallPlan], sources: Sequence[Source], use: Callable[[Uv, str], T]
+    uv: Uv,
+    plans: Sequence[InstallPlan],
+    sources: Sequence[PackageSource],
+    use: Callable[[Uv, str], T],
 ) -> T:
     """Calls `use` with the requirement and a uv for each source in turn, until it succeeds."""
     extras = sorted({extra for plan in plans for extra in Requirement(plan.requirement).extras})
@@ -158,22 +161,22 @@ def _pypi_build(system: System | None) -> str:
 
 def torch_sources(
     plan: InstallPlan, mirrors: Mirrors, at_hand: str | None, system: System | None = None
-) -> list[Source]:
+) -> list[PackageSource]:
     """Each place that may have the plan's torch, best first."""
     pinned = Version(plan.torch_version)
     build = pinned.local or plan.torch_kind
-    sources = [Source(at_hand)] if at_hand else []
+    sources = [PackageSource(at_hand)] if at_hand else []
     if plan.index is None:
-        return [*sources, Source(plan.torch_version)]
+        return [*sources, PackageSource(plan.torch_version)]
     if not mirrors.no_index:
-        sources.append(Source(plan.torch_version, plan.index))
-    sources.append(Source(f"{pinned.public}+{build}"))
+        sources.append(PackageSource(plan.torch_version, plan.index))
+    sources.append(PackageSource(f"{pinned.public}+{build}"))
     if build == _pypi_build(system):
-        sources.append(Source(pinned.public))
+        sources.append(PackageSource(pinned.public))
     elif build == "cpu":
         notice = (
             "No CPU build of PyTorch is in reach, so the general one is tried. "
             "It works the same, but brings about 3 GB of NVIDIA libraries."
         )
-        sources.append(Source(pinned.public, notice=notice))
+        sources.append(PackageSource(pinned.public, notice=notice))
     return sources

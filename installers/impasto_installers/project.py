@@ -14,11 +14,11 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from impasto_common.errors import ImpastoError
-from impasto_common.files import write_atomically
-from impasto_common.frozen import bundle_folder
 from impasto_installers.interpreters import ascii_path_file
 from impasto_installers.lock import unmet_pins
+from impasto_system.bundle import bundle_folder
+from impasto_system.errors import ImpastoError
+from impasto_system.files import write_atomically
 
 _EXTRA = re.compile(r"""\s*(?:;|\band)\s*extra == ['"](.+)['"]$""")
 

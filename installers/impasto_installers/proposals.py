@@ -7,12 +7,12 @@ from pathlib import Path
 from impasto_backends import prerequisites
 from impasto_backends.base import Download, InstallPlan
 from impasto_backends.registry import Choice, get_backend
-from impasto_common.errors import ImpastoError
 from impasto_installers import wheel_folder
 from impasto_installers.choices import Machine
 from impasto_installers.engines import whole_environment
 from impasto_installers.environments import Environment, current_environment, environments_folder
 from impasto_installers.project import running_project
+from impasto_system.errors import ImpastoError
 
 # Rough figures: what is installed beside torch, and how much wheels grow when unpacked.
 _OTHER_PACKAGES_MIB = 120

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from impasto_backends.base import InstallPlan
-from impasto_common.children import child_output, own_python
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.files import rename
-from impasto_common.home import data_folder
 from impasto_installers import archives, interpreters, packages, wheel_folder
 from impasto_installers.interpreters import PythonVersion, parse_version, version_of
 from impasto_installers.project import running_project
 from impasto_installers.uv import FILL_AGAIN, Uv, UvFailed
+from impasto_system.children import child_output, own_python
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import rename
+from impasto_system.home import data_folder
 
 _PROGRAM = "python.exe" if sys.platform == "win32" else "bin/python3"
 _WHERE_IS_THE_LIBRARY = "import json, os; print(json.dumps(os.__file__))"

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from impasto_common.children import start_child
-from impasto_common.errors import ImpastoError
-from impasto_common.frozen import bundle_folder
-from impasto_common.progress import SILENT, Reporter
 from impasto_installers.mirrors import Mirrors, read_mirrors
+from impasto_system.bundle import bundle_folder
+from impasto_system.children import start_child
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import SILENT, Reporter
 
 Log = Callable[[str], None]
 FILL_AGAIN = "Fill it again on a connected machine, with `impasto setup --download FOLDER`."

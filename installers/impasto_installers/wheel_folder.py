@@ -11,12 +11,12 @@ from packaging.requirements import Requirement
 
 from impasto_backends.base import InstallPlan
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError, Refused
 from impasto_installers import packages
 from impasto_installers.interpreters import PythonVersion
 from impasto_installers.mirrors import Mirrors
 from impasto_installers.project import running_project
 from impasto_installers.uv import FILL_AGAIN
+from impasto_system.errors import ImpastoError, Refused
 
 # As python-build-standalone names them. uv puts part of a hash in front.
 PYTHON_ARCHIVES = "*cpython-*.tar.gz"

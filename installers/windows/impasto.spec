@@ -21,7 +21,7 @@ UNUSED = """
     huggingface_hub.inference._client huggingface_hub.inference._generated
     huggingface_hub.inference._mcp huggingface_hub.inference._providers
 """.split()
-# 4 MB, and needed only for a file of over 50 GB: catalog/resumable.py fetches the weights.
+# 4 MB, and needed only for a file of over 50 GB: models/hub/resumable.py fetches the weights.
 UNUSED += ["hf_xet"]
 LEFT_OUT = [
     # Part of Windows 10, which ignores a program's own copies.

@@ -5,8 +5,8 @@ import uuid
 from pathlib import Path
 
 from impasto_backends import prerequisites
+from impasto_backends.detectors import kfd, pci, windows
 from impasto_backends.host import Host
-from impasto_backends.sources import kfd, pci, windows
 
 GIB = 2**30
 PROGRAM_FILES = "/Program Files"

@@ -13,8 +13,8 @@ from impasto_backends.activation import activate, plan_activation
 from impasto_backends.detection import find_gpus
 from impasto_backends.gpu import Gpu
 from impasto_backends.zluda import ZludaBackend
-from impasto_common.errors import ImpastoError, Refused
 from impasto_installers.choices import Machine
+from impasto_system.errors import ImpastoError, Refused
 from tests.backends.machines import PROGRAM_FILES, SYSTEM32, FakeHost
 
 IGPU, CARD = ("Radeon Graphics", "gfx1036", 12, 0x12), ("RX 7900 XTX", "gfx1100", 24, 3)
@@ -102,7 +102,7 @@ def start(monkeypatch):
     """Starts as an engine does, with a torch that has these devices and obeys the variables."""
     import torch
 
-    from impasto.engine.card_check import require_chosen_card
+    from impasto.engine.device.policy import require_chosen_card
 
     def run(host, backend, devices, gpu=None):
         def first(_):
@@ -190,7 +190,7 @@ if "impasto.engine.probe" in sys.orig_argv:
 
 @pytest.mark.slow
 def test_the_self_test_names_the_wrong_device(tmp_path, monkeypatch, pytestconfig):
-    from impasto.runs.probe import self_test
+    from impasto.machine.probe import self_test
 
     (tmp_path / "sitecustomize.py").write_text(_WRONG_DEVICE)
     folders = os.pathsep.join([str(tmp_path), str(pytestconfig.rootpath)])

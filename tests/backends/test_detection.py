@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from impasto_backends.detection import find_gpus
+from impasto_backends.detectors import amd_smi, kfd, nvidia_smi, rocm_smi
 from impasto_backends.gpu import Gpu, GpuReading
 from impasto_backends.host import Host
-from impasto_backends.sources import amd_smi, kfd, nvidia_smi, rocm_smi
 from tests.backends.machines import GIB, SYSTEM32, FakeHost, hipinfo, rocminfo
 
 TOOLS = ("nvidia-smi", "amd-smi", "rocm-smi", "rocminfo", "hipInfo")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from impasto.runs.doctor import examine, write_report
+from impasto.machine.doctor import examine, write_report
 from impasto_installers.installation import log_file
 from tests.backends.machines import FakeHost, hipinfo
 

@@ -6,8 +6,8 @@ import psutil
 import pynvml
 import pytest
 
+from impasto_backends.detectors import windows
 from impasto_backends.monitor import GpuReading, Monitor
-from impasto_backends.sources import windows
 from impasto_backends.video_memory import dedicated_in_use_mib, shared_in_use_mib
 from tests.backends.machines import GIB, FakeHost
 

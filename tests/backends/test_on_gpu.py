@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from impasto.runs.probe import Check, self_test
+from impasto.machine.probe import Check, self_test
 from impasto_backends.monitor import Monitor
 from tests.probing import measure
 
@@ -128,7 +128,7 @@ def test_the_probe_finds_what_the_card_can_do(torch, monkeypatch):
 
 
 def test_a_policy_decides_the_kernels_and_a_cap_holds(torch):
-    from impasto.engine.apply_policy import KERNELS, apply_policy, cap_memory
+    from impasto.engine.device.policy import KERNELS, apply_policy, cap_memory
     from impasto_backends.activation import plan_activation
     from impasto_backends.diagnosis import OutOfMemory, diagnose
     from impasto_backends.host import Host

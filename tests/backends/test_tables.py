@@ -3,7 +3,7 @@ import pytest
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend, recommend
 from impasto_backends.tables import load_tables, save_preferences
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 from tests.backends.machines import FakeHost
 
 

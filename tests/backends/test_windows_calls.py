@@ -39,7 +39,7 @@ SCRIPT = r"""
 import json, sys, winreg
 sys.path += sys.argv[1:]
 from impasto_backends.host import Host
-from impasto_backends.sources import hipinfo, windows
+from impasto_backends.detectors import hipinfo, windows
 
 def write(key, **values):
     with winreg.CreateKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
@@ -64,7 +64,7 @@ print(json.dumps({
 
 def look(wine, folder, script, **variables):  # noqa: F811
     (folder / "look.py").write_text(script)
-    roots = (Path(__file__).parents[2] / root for root in ("backends", "common", "resources"))
+    roots = (Path(__file__).parents[2] / root for root in ("backends", "resources"))
     arguments = map(windows_path, [folder / "look.py", *roots, folder])
     return json.loads(wine.run(PYTHON / "python.exe", "-B", *arguments, **variables).stdout)
 
@@ -87,7 +87,7 @@ import json, sys
 sys.path += sys.argv[1:]
 from impasto_backends.host import Host
 from impasto_backends.rocm import RocmBackend
-from impasto_backends.sources import hipinfo
+from impasto_backends.detectors import hipinfo
 listed = hipinfo.ask(Host(), RocmBackend().hip_libraries(Host(), None), 60)
 print(json.dumps([(gpu.ordinal, gpu.arch, gpu.pci_address) for gpu in listed]))
 """

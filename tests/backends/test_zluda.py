@@ -8,7 +8,7 @@ from impasto_backends import zluda_libraries
 from impasto_backends.detection import find_gpus
 from impasto_backends.hip_sdk import find_hip_sdk
 from impasto_backends.zluda import ZludaBackend
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError, Refused
 from tests.backends.machines import PROGRAM_FILES, SYSTEM32, FakeHost
 
 RELEASE = ["nvcuda", "nvml", "cublas", "cusparse", "cufft", "cufftw", "nvrtc", "nccl"]
@@ -126,6 +126,6 @@ def test_another_folder_is_not_taken_for_a_release(tmp_path):
 
 
 def test_the_search_and_the_preload_need_no_other_package():
-    roots = [str(Path(__file__).parents[2] / root) for root in ("backends", "common")]
+    roots = [str(Path(__file__).parents[2] / root) for root in ("backends",)]
     script = f"import sys; sys.path += {roots}; import impasto_backends.zluda_libraries"
     assert subprocess.run([sys.executable, "-I", "-S", "-c", script]).returncode == 0

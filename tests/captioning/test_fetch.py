@@ -6,8 +6,8 @@ import pytest
 from impasto.captioning.fetch import find_model
 from impasto.captioning.messages import Cancelled
 from impasto.captioning.models import PROSE_GRAPHS
-from impasto.catalog import resumable
-from impasto_common.progress import SILENT
+from impasto.models.hub import resumable
+from impasto_system.progress import SILENT
 
 PROSE = [*PROSE_GRAPHS, "config.json", "tokenizer.json"]
 

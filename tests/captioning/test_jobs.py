@@ -12,7 +12,7 @@ import pytest
 from impasto.captioning import job as jobs
 from impasto.captioning.request import CaptionRequest
 from impasto.captioning.routing import CPU, CUDA, choose_route
-from impasto.runs.queue import Place
+from impasto.runs.processes.queue import Place
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 from impasto_installers.engines import Engine

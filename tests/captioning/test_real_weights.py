@@ -14,8 +14,8 @@ from impasto.captioning.prose import ProseCaptioner
 from impasto.captioning.request import CaptionRequest
 from impasto.captioning.routing import CPU, Route
 from impasto.captioning.runtime import Runtime
-from impasto.dataset.pictures import read_picture
-from impasto_common.progress import SILENT
+from impasto.dataset.media.pictures import read_picture
+from impasto_system.progress import SILENT
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("smolvlm")]
 

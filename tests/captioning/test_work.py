@@ -10,10 +10,10 @@ from impasto.captioning.ledger import open_ledger
 from impasto.captioning.messages import Cancelled
 from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.captioning.work import work
-from impasto.dataset import journal
-from impasto.dataset.scan import scan_folder
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
+from impasto.dataset.editing import journal
+from impasto.dataset.folders.scan import scan_folder
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
 from tests.captioning.standins import save_pictures
 from tests.dataset.films import film
 from tests.dataset.samples import assert_shows, quarters

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.hub import wanted_files
-from impasto.catalog.inventory import take_inventory
-from impasto.catalog.sources import sketch_model
-from impasto.settings.layers import BadSetting
-from impasto.settings.model import ModelSettings
-from impasto_common.errors import Refused
+from impasto.models.hub.download import wanted_files
+from impasto.models.inventory import take_inventory
+from impasto.models.lookup import sketch_model
+from impasto.models.specs import family_spec
+from impasto.settings.overrides import BadSetting
+from impasto.settings.schema import ModelSettings
+from impasto_system.errors import Refused
 from tests.catalog.test_model_files import describe, hollow, offline, wan  # noqa: F401
 
 EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}

@@ -19,9 +19,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from impasto.catalog import token
-from impasto_common.errors import Refused
+from impasto.models.hub import token
 from impasto_resources import RESOURCES
+from impasto_system.errors import Refused
 
 COMMIT = "c" * 40
 NAME = "unet/diffusion_pytorch_model.safetensors"
@@ -33,8 +33,8 @@ TOKEN = "hf_made_up_for_a_test"
 
 FETCH = """
 import json
-from impasto.catalog.sources import fetch_model
-from impasto_common.errors import ImpastoError
+from impasto.models.lookup import fetch_model
+from impasto_system.errors import ImpastoError
 
 class Reporter:
     seen, stages = [], []

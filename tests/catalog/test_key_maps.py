@@ -5,19 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from impasto.catalog.adapter_layers import layer_names
-from impasto.catalog.adapter_names import namings, plain_name
-from impasto.catalog.families import all_specs
-from impasto.catalog.header import read_header
-from impasto.catalog.key_map import KeyMap
-from impasto.catalog.layouts import layouts
-from impasto.catalog.pieces import pieces_of
-from impasto.catalog.recognition import blueprint_config
-from impasto.runs.adapter_family import by_diffusers_name
-from impasto.runs.adapter_file import read_adapter
-from impasto.runs.adapter_forms import layer_tensors
-from impasto.runs.model_file import as_published, deferred
-from impasto.runs.tensor_file import write_tensors
+from impasto.adapters.matching import by_diffusers_name
+from impasto.adapters.reading import read_adapter
+from impasto.adapters.targets import layer_names
+from impasto.adapters.writing import layer_tensors
+from impasto.models.key_map import KeyMap
+from impasto.models.layer_names import namings, plain_name
+from impasto.models.layouts import layouts
+from impasto.models.single_file.recognition import blueprint_config
+from impasto.models.single_file.writing import as_published, deferred
+from impasto.models.specs import all_specs
+from impasto.models.tensors import read_header, stored_tensors, write_tensors
 
 SPECS = {name: spec for name, spec in all_specs().items() if spec.name in layouts()}
 FUSED = [
@@ -76,7 +74,7 @@ def test_a_fused_weight_is_cut_and_joined_without_loss(tmp_path, fused, block, w
     weight = np.arange(sum(rows) * width, dtype="f4").reshape(-1, width)
     stored = {f"{name}.weight": weight, f"{name}.bias": -weight[:, 0]}
     write_tensors(path, stored, {})
-    pieces = keys.translate(pieces_of(read_header(path)))
+    pieces = keys.translate(stored_tensors(read_header(path)))
     assert [pieces[each].shape for each in ours] == [(count, width) for count in rows]
     assert np.array_equal(np.concatenate([pieces[each].values() for each in ours]), weight)
     joined = as_published(keys, deferred(pieces))

@@ -8,13 +8,13 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from impasto.catalog.inventory import take_inventory
-from impasto.catalog.names import is_plain_klein, says_distilled
-from impasto.catalog.sources import check_base_model, file_notices
-from impasto.runs.model_file import deferred, stored_component, write_model_file
-from impasto.runs.resolve import resolve_recipe
-from impasto.settings.layers import BadSetting
-from impasto.settings.model import ModelSettings
+from impasto.models.inventory import take_inventory
+from impasto.models.lookup import check_base_model, file_notices
+from impasto.models.names import is_plain_klein, says_distilled
+from impasto.models.single_file.writing import deferred, stored_component, write_model_file
+from impasto.planning.resolve import resolve_recipe
+from impasto.settings.overrides import BadSetting
+from impasto.settings.schema import ModelSettings
 from tests.catalog.test_model_files import (  # noqa: F401
     FLUX1,
     FLUX2,

@@ -15,21 +15,16 @@ import safetensors.numpy
 import sentencepiece
 import torch
 
-from impasto.catalog import library
-from impasto.catalog.inventory import take_inventory
-from impasto.catalog.sources import (
-    chosen_files,
-    describe_model,
-    file_notices,
-    normalise_source,
-)
-from impasto.catalog.standin import BLUEPRINTS
-from impasto.engine.loading import load
-from impasto.runs.planning import work_without_data
-from impasto.runs.resolve import resolve_recipe
-from impasto.settings.layers import BadSetting
-from impasto.settings.model import ModelSettings
-from impasto_common.errors import Refused
+from impasto.engine.loading.loader import load
+from impasto.models import library
+from impasto.models.inventory import take_inventory
+from impasto.models.lookup import chosen_files, describe_model, file_notices, normalise_source
+from impasto.models.random_model import BLUEPRINTS
+from impasto.planning.forecast import workload_without_data
+from impasto.planning.resolve import resolve_recipe
+from impasto.settings.overrides import BadSetting
+from impasto.settings.schema import ModelSettings
+from impasto_system.errors import Refused
 from tests.catalog.test_hub import FILES, hub  # noqa: F401
 from tests.model_files import go_offline, write_comfyui, write_hollow
 
@@ -373,7 +368,7 @@ def test_a_plan_reads_the_parts_that_are_named_for_a_catalog_model(hollow):
         shapes = qwen3(width)
         encoder = hollow("encoder", shapes, dict.fromkeys(shapes, "F8_E4M3"))
         layer = {"model": {"source": "z-image", "text_encoders": [str(encoder)]}}
-        return work_without_data(*resolve_recipe(layer))
+        return workload_without_data(*resolve_recipe(layer))
 
     assert work(2560).spec.name == "z-image"
     with pytest.raises(Refused, match="for another model"):

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from impasto.catalog.pieces import Piece
+from impasto.models.tensors import StoredTensor
 
 
 @pytest.mark.parametrize("scale", [None, 0.0137])
@@ -13,6 +13,8 @@ def test_every_fp8_value_is_widened_to_the_nearest_bf16(dtype, scale, tmp_path):
     stored = stored[np.isfinite(stored.astype(np.float32))]
     file = tmp_path / "weights"
     file.write_bytes(np.float32(scale or 1).tobytes() + stored.tobytes())
-    piece = Piece(file, dtype, 1, stored.shape, 4, scale and Piece(file, "float32", 4, (), 0))
+    piece = StoredTensor(
+        file, dtype, 1, stored.shape, 4, scale and StoredTensor(file, "float32", 4, (), 0)
+    )
     expected = (stored.astype(np.float32) * np.float32(scale or 1)).astype(ml_dtypes.bfloat16)
     assert piece.bits_in("bfloat16").tolist() == expected.view(np.int16).tolist()

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from impasto.catalog import footprint
-from impasto.catalog.families import family_spec, family_specs
-from impasto.catalog.footprint import Work
-from impasto.catalog.planner import Card, DoesNotFit, choose_plan
-from impasto.settings.layers import BadSetting, build_settings, parse_assignments
+from impasto.models.specs import family_spec, family_specs
+from impasto.planning import footprint
+from impasto.planning.footprint import Workload
+from impasto.planning.planner import DeviceBudget, DoesNotFit, choose_plan
+from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 
@@ -21,12 +21,12 @@ class Notices(list):
 
 def work_for(family, **changes):
     usual = {"pixels": 1024**2, "batch_size": 1, "rank": 16, "batches": 1500}
-    return Work(spec=family_spec(family), **usual | changes)
+    return Workload(spec=family_spec(family), **usual | changes)
 
 
 def plan_for(work, vram, *assignments, ram=64, backend="cuda", notices=None, products=()):
     policy = get_backend(backend).policy(Host(), None)
-    card = Card(policy=policy, vram_gib=vram, ram_gib=ram, products=products)
+    card = DeviceBudget(policy=policy, vram_gib=vram, ram_gib=ram, products=products)
     asked = build_settings(parse_assignments(assignments))
     return choose_plan(work, asked, card, Notices() if notices is None else notices)
 
@@ -104,7 +104,7 @@ def test_a_full_fine_tune_is_never_quantised_nor_in_fp16():
 @pytest.mark.parametrize("family", ["z-image", "anima"])
 def test_a_model_that_overflows_in_fp16_gets_it_only_when_asked(family):
     policy = replace(get_backend("cuda").policy(Host(), None), dtypes=("fp16", "fp32"))
-    card, work = Card(policy=policy, vram_gib=24, ram_gib=64), work_for(family)
+    card, work = DeviceBudget(policy=policy, vram_gib=24, ram_gib=64), work_for(family)
     asked = [build_settings({"train": {"precision": each}}) for each in (None, "fp16")]
     assert [choose_plan(work, each, card).precision for each in asked] == ["fp32", "fp16"]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from impasto.captioning.models import NOUNS, known_models
-from impasto.catalog.revisions import pinned_revisions
-from impasto.settings.model import JudgeSettings
+from impasto.models.hub.pinned import pinned_revisions
+from impasto.settings.schema import JudgeSettings
 from tests.catalog.test_hub import COMMIT, FILES, hub  # noqa: F401
 
 TAGGER = known_models("tags")["wd-vit"].hub_id
@@ -22,9 +22,9 @@ FIND = """
 import json
 from impasto.captioning.fetch import find_model
 from impasto.captioning.messages import Cancelled
-from impasto.catalog import revisions
-from impasto.catalog.judge_model import fetch_judge_model
-from impasto_common.progress import Noted
+from impasto.models.hub import pinned as revisions
+from impasto.models.hub.pinned import fetch_judge_model
+from impasto_system.progress import Noted
 
 class Impatient(Noted):
     def progress(self, stage, done=0, total=None):

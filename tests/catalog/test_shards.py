@@ -5,11 +5,11 @@
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from impasto.catalog.inventory import take_inventory
-from impasto.catalog.sources import chosen_files
-from impasto.runs.model_file import stored_component
-from impasto.settings.model import ModelSettings
-from impasto_common.errors import Refused
+from impasto.models.inventory import take_inventory
+from impasto.models.lookup import chosen_files
+from impasto.models.single_file.writing import stored_component
+from impasto.settings.schema import ModelSettings
+from impasto_system.errors import Refused
 from tests.catalog.test_model_files import describe, hollow, offline, wan  # noqa: F401
 from tests.model_files import write_comfyui
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from impasto.catalog.recognition import contents_of
-from impasto_common.errors import Refused
+from impasto.models.single_file.recognition import contents_of
+from impasto_system.errors import Refused
 
 SHAPES = {
     "head.modulation": [1, 2, 1536],

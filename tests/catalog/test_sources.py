@@ -1,11 +1,11 @@
 import pytest
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.single_file import blueprint_folder
-from impasto.catalog.sources import normalise_source
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
-from impasto_common.home import cache_folder
+from impasto.models.lookup import normalise_source
+from impasto.models.single_file.reading import blueprint_folder
+from impasto.models.specs import family_spec
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
+from impasto_system.home import cache_folder
 
 
 def test_a_mistyped_file_is_not_looked_for_on_the_hub():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from impasto.catalog.sources import describe_model
+from impasto.models.lookup import describe_model
 from tests.model_files import go_offline, write_comfyui
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from impasto.catalog.weights import choose_weights
+from impasto.models.folder import choose_weights
 
 BOTH = ["model.safetensors", "model.fp16.safetensors", "pytorch_model.bin", "config.json"]
 SHARDS = [f"diffusion_pytorch_model-0000{number}-of-00002.safetensors" for number in (1, 2)]

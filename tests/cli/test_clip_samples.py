@@ -7,7 +7,7 @@ import av
 import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs.sample_files import read_preview
+from impasto.runs.outputs.samples import read_preview
 from tests.engine.rig import Rig
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from impasto.catalog.judge_model import fetch_judge_model
-from impasto.settings.model import JudgeSettings
-from impasto_common.progress import SILENT
+from impasto.models.hub.pinned import fetch_judge_model
+from impasto.settings.schema import JudgeSettings
+from impasto_system.progress import SILENT
 from tests.captioning.standins import save_tagger
 from tests.watchful import Watch
 

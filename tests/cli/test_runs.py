@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 from safetensors import safe_open
 
-from impasto.runs.choosing import find_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.resuming import read_choices
-from impasto.settings.layers import build_settings
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.starting.resuming import read_choices
+from impasto.settings.overrides import build_settings
 from tests.waiting import state_of, wait_for, wait_for_step
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from impasto.runs.choosing import find_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.launch import is_running
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.processes.launch import is_running
 from tests.waiting import state_of, wait_for, wait_for_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="one GPU only")]
@@ -30,7 +30,7 @@ if "impasto.engine.distributed" in sys.orig_argv:
             return grad(*arguments, **options)
 
         torch.autograd.grad = third_fails
-        from impasto.catalog import footprint
+        from impasto.planning import footprint
         footprint.vram_gib = lambda *_: 100.0
 """
 NO_DISTRIBUTED = """

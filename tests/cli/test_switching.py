@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from impasto.catalog import library
-from impasto.catalog.sources import describe_model
+from impasto.adapters.writing import file_to_write
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs.adapter_forms import file_to_write
-from impasto.runs.resolve import resolve_recipe
-from impasto.settings.layers import BadSetting, parse_assignments
-from impasto_common.errors import Refused
+from impasto.models import library
+from impasto.models.lookup import describe_model
+from impasto.planning.resolve import resolve_recipe
+from impasto.settings.overrides import BadSetting, parse_assignments
+from impasto_system.errors import Refused
 
 
 def touched(path):

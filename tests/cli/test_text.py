@@ -14,11 +14,11 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from impasto.catalog.sources import describe_model
 from impasto.cli.terminal import err, out
+from impasto.models.lookup import describe_model
 from impasto.runs.folder import RunFolder, file_name
-from impasto.settings.layers import BadSetting, build_settings
-from impasto_common.errors import Refused
+from impasto.settings.overrides import BadSetting, build_settings
+from impasto_system.errors import Refused
 from tests.dataset.samples import put
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs names that Windows refuses")

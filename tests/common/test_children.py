@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from impasto_common import children, frozen
+from impasto_system import bundle as frozen
+from impasto_system import children
 
 ROOT = Path(__file__).parents[2]
 SHOW_VARIABLES = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
@@ -97,7 +98,7 @@ def test_nothing_else_starts_a_child():
     starts = re.compile(r"subprocess\.(Popen|run|call|check_\w+)\(|os\.(system|popen|spawn\w+)\(")
     found = {
         file.name
-        for root in ("app", "backends", "common", "installers/impasto_installers")
+        for root in ("app", "backends", "installers/impasto_installers")
         for file in (ROOT / root).rglob("*.py")
         if starts.search(file.read_text("utf-8"))
     }

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from impasto_common.files import WriteFailed, partial_beside, remove_partial_files, write_atomically
+from impasto_system.files import WriteFailed, partial_beside, remove_partial_files, write_atomically
 
 
 @pytest.mark.parametrize(("refusals", "content"), [(3, "new"), (999, "old")])

@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from impasto_common import retry_after
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import SILENT
-from impasto_common.retry_after import patiently, raise_if_busy
+from impasto_system import retry_after
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import SILENT
+from impasto_system.retry_after import raise_if_busy, retry_if_busy
 
 NOON = "Wed, 21 Oct 2015 12:00:00 GMT"
 
@@ -27,7 +27,7 @@ def moments_of_tries(clock, times, *response, reporter=SILENT):
             raise_if_busy("host", *response)
 
     tries = []
-    patiently(attempt, reporter)
+    retry_if_busy(attempt, reporter)
     return tries
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pillow_heif
 from PIL import Image
 
-from impasto.dataset.training_set import build_training_set
-from impasto.settings.model import Settings
+from impasto.dataset.examples.training_set import build_training_set
+from impasto.settings.schema import Settings
 
 COLOURS = [(210, 50, 40), (60, 170, 80), (50, 80, 200), (230, 200, 60)]
 WHITE = (255, 255, 255)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.dataset.media import read_frames
+from impasto.dataset.examples.frames import read_frames
 from tests.dataset.films import counter, numbers_in
 from tests.dataset.samples import assert_shows, build, encoded, put, quarters
 from tests.dataset.test_clips import trained_on

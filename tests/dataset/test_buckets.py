@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from impasto.dataset.buckets import MAX_BUCKETS, frame, frame_together, read_framed
+from impasto.dataset.examples.buckets import MAX_BUCKETS, frame, frame_together, read_framed
 from tests.dataset.samples import assert_shows, encoded, put, quarters
 
 sides = st.integers(32, 600) | st.integers(32, 30_000)

@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from impasto.dataset import journal
-from impasto.dataset.bulk import edit_captions
-from impasto.dataset.editing import CaptionChanged, save_caption
-from impasto.dataset.journal import changes, undo
-from impasto.dataset.left_out import leave_out, read_left_out
-from impasto.dataset.scan import list_folder
-from impasto.dataset.tags import add_tag, remove_tag, rename_tag, replace_text, tag_counts
-from impasto_common.errors import Refused
+from impasto.dataset.editing import journal
+from impasto.dataset.editing.bulk import edit_captions
+from impasto.dataset.editing.journal import changes, undo
+from impasto.dataset.editing.picture_lists import leave_out, read_left_out
+from impasto.dataset.editing.save_caption import CaptionChanged, save_caption
+from impasto.dataset.editing.tags import add_tag, remove_tag, rename_tag, replace_text, tag_counts
+from impasto.dataset.folders.scan import list_folder
+from impasto_system.errors import Refused
 from tests.dataset.samples import contents, put
 
 
@@ -195,7 +195,7 @@ def test_pictures_left_out_at_once_all_stay_out(tmp_path, monkeypatch):
 
 
 def test_an_expression_that_would_never_end_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("impasto.dataset.tags._REGEX_SECONDS", 0.05)
+    monkeypatch.setattr("impasto.dataset.editing.tags._REGEX_SECONDS", 0.05)
     put(tmp_path / "a.png", caption="aa")
     put(tmp_path / "b.png", caption="a" * 80 + "!")
     with pytest.raises(Refused, match="takes too long"):

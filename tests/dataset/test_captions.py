@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from impasto.dataset.caption_variants import caption_variants
-from impasto.dataset.captions import (
+from impasto.dataset.captions.text import (
     MAX_CAPTION_BYTES,
     Caption,
     UnusableCaption,
     read_caption,
     with_trigger,
 )
+from impasto.dataset.captions.variants import caption_variants
 from impasto.settings.data import DataFolder, DataSettings
 from tests.dataset.samples import encoded, put, quarters
 

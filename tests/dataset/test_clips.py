@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.dataset import clips
-from impasto.dataset import scan as scan_module
-from impasto.dataset.gallery import Request, read_gallery
-from impasto.dataset.masks import read_framed_mask
-from impasto.dataset.media import read_fitted, read_frames
-from impasto.dataset.pictures import UnusablePicture, read_picture
-from impasto.dataset.scan import scan_folder
+from impasto.dataset.examples.frames import read_fitted, read_frames
+from impasto.dataset.folders import scan as scan_module
+from impasto.dataset.folders.masks import read_framed_mask
+from impasto.dataset.folders.scan import scan_folder
+from impasto.dataset.media import clips
+from impasto.dataset.media.pictures import UnusablePicture, read_picture
+from impasto.dataset.media.timing import choose_lengths
 from impasto.dataset.synthetic import paint_clips
-from impasto.dataset.timing import choose_lengths
+from impasto.gui.state.gallery import Request, read_gallery
 from impasto.settings.data import DataSettings
-from impasto_common.errors import Refused
 from impasto_installers.environments import Environment, new_folder
+from impasto_system.errors import Refused
 from tests.dataset.films import BT601, BT709, BT2020, counter, film, numbers_in, plain_film
 from tests.dataset.samples import COLOURS, SIZE, assert_shows, build, coded, encoded, put, quarters
 from tests.dataset.test_scan import items, settled

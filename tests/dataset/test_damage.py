@@ -1,7 +1,7 @@
 import pytest
 
-from impasto.dataset.notices import folder_notices
-from impasto.dataset.scan import scan_folder
+from impasto.dataset.folders.notices import folder_notices
+from impasto.dataset.folders.scan import scan_folder
 from tests.dataset.samples import encoded, put
 from tests.dataset.test_health import photo
 

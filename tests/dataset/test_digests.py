@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from impasto.dataset import masks, media
-from impasto.dataset.digests import PictureChanged
+from impasto.dataset.examples import frames
+from impasto.dataset.folders import masks
+from impasto.dataset.media.digests import PictureChanged
 from tests.dataset.films import counter, film
 from tests.dataset.samples import build, encoded, put, quarters
 from tests.dataset.test_scan import settled
@@ -17,7 +18,7 @@ def test_a_picture_saved_or_removed_after_the_scan_is_not_read(tmp_path, content
     (example,) = build([tmp_path]).train
     put(file, content) if content else file.unlink()
     with pytest.raises(PictureChanged, match=r"a\.png was changed"):
-        media.read_frames(example)
+        frames.read_frames(example)
 
 
 @pytest.mark.parametrize("content", [OTHER, OTHER[:50]])
@@ -25,7 +26,7 @@ def test_a_picture_saved_or_removed_after_the_scan_is_not_read(tmp_path, content
 def test_nor_one_saved_while_it_is_decoded(tmp_path, monkeypatch, content, taken_back):
     file = settled(put(tmp_path / "a.png"))
     (example,) = build([tmp_path]).train
-    original, read = file.read_bytes(), media.read_framed
+    original, read = file.read_bytes(), frames.read_framed
 
     def read_during_a_save(path, framing):
         put(file, content)
@@ -34,17 +35,17 @@ def test_nor_one_saved_while_it_is_decoded(tmp_path, monkeypatch, content, taken
         finally:
             put(file, original if taken_back else content)
 
-    monkeypatch.setattr(media, "read_framed", read_during_a_save)
+    monkeypatch.setattr(frames, "read_framed", read_during_a_save)
     with pytest.raises(PictureChanged):
-        media.read_frames(example)
+        frames.read_frames(example)
 
 
 def test_a_new_date_is_no_change(tmp_path):
     file = put(tmp_path / "a.png")
     (example,) = build([tmp_path]).train
-    first = media.read_frames(example)
+    first = frames.read_frames(example)
     os.utime(file, (1, 1))
-    assert (media.read_frames(example) == first).all()
+    assert (frames.read_frames(example) == first).all()
 
 
 def test_clips_and_before_pictures_are_checked_too(tmp_path):
@@ -55,7 +56,7 @@ def test_clips_and_before_pictures_are_checked_too(tmp_path):
     (pair,) = build([{"path": tmp_path / "after", "before": "../before"}]).train
     film(tmp_path / "clips/a.mp4", counter(9)[::-1])
     put(tmp_path / "before/a.png", OTHER)
-    for read, example in ((media.read_frames, clip), (media.read_before, pair)):
+    for read, example in ((frames.read_frames, clip), (frames.read_before, pair)):
         with pytest.raises(PictureChanged):
             read(example)
 

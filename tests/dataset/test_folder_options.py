@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from impasto.dataset.order import Order
-from impasto.settings.layers import BadSetting, build_settings
-from impasto_common.errors import Refused
+from impasto.dataset.examples.sampler import BatchSampler
+from impasto.settings.overrides import BadSetting, build_settings
+from impasto_system.errors import Refused
 from tests.dataset.samples import build, put
 
 
@@ -49,7 +49,7 @@ def test_a_fraction_of_a_folder_goes_through_all_of_it(tmp_path, batch_size):
     for number in range(24):
         put(tmp_path / f"many/{number}.png")
     built = build([tmp_path / "own", {"path": tmp_path / "many", "repeats": "0,25"}], pictures=0)
-    order = Order(built.train, batch_size, seed=3)
+    order = BatchSampler(built.train, batch_size, seed=3)
     draws = [draw for n in range(4 * order.batches_per_epoch) for draw in order.batch(n)]
     assert Counter(d.example.file.stem for d in draws) == Counter(
         [*map(str, range(24))] + ["own"] * 4
@@ -64,7 +64,7 @@ def test_fractions_set_the_mix_of_balanced_regularisation_pictures(tmp_path):
         folders.append(
             {"path": tmp_path / name, "repeats": repeats, "regularisation": name != "own"}
         )
-    order = Order(build(folders, pictures=0).train, 1, seed=0)
+    order = BatchSampler(build(folders, pictures=0).train, 1, seed=0)
     seen = Counter(order.batch(n)[0].example.file.parent.name for n in range(20))
     assert seen == {"own": 10, "rare": 2, "usual": 8}
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 
-from impasto.dataset.pictures import read_picture
+from impasto.dataset.media.pictures import read_picture
 from tests.dataset.samples import COLOURS, assert_shows, coded, encoded, put, quarters
 
 SRGB_PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

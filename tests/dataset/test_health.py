@@ -7,16 +7,16 @@ import pytest
 import skimage.data
 from PIL import Image, ImageFilter, ImageOps
 
-from impasto.dataset import duplicates
-from impasto.dataset.appearance import examine
-from impasto.dataset.health import check_health
-from impasto.dataset.journal import undo
-from impasto.dataset.left_out import bring_back, leave_out
-from impasto.dataset.pictures import read_picture
-from impasto.dataset.scan import scan_folder
+from impasto.dataset.editing.journal import undo
+from impasto.dataset.editing.picture_lists import bring_back, leave_out
+from impasto.dataset.folders import duplicates
+from impasto.dataset.folders.health import check_health
+from impasto.dataset.folders.scan import scan_folder
+from impasto.dataset.media.appearance import examine
+from impasto.dataset.media.pictures import read_picture
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.settings.data import DataSettings
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 from tests.dataset.samples import build, contents, encoded, put
 
 # The two motorcycles are one scene, taken from a hand's width apart.

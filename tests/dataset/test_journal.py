@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from impasto.dataset import journal
-from impasto.dataset.journal import Change, changes, undo
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
+from impasto.dataset.editing import journal
+from impasto.dataset.editing.journal import Change, changes, undo
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
 from tests.dataset.samples import contents, put
 
 

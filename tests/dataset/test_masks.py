@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.dataset.buckets import read_framed
-from impasto.dataset.journal import Change, undo
-from impasto.dataset.masks import mask_path, read_framed_mask, write_mask
-from impasto_common.errors import Refused
+from impasto.dataset.editing.journal import Change, undo
+from impasto.dataset.examples.buckets import read_framed
+from impasto.dataset.folders.masks import mask_path, read_framed_mask, write_mask
+from impasto_system.errors import Refused
 from tests.dataset.samples import build, encoded, put
 
 WIDE = (300, 130)

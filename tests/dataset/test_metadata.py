@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from impasto.dataset import metadata
-from impasto.dataset.scan import list_folder, scan_folder
+from impasto.dataset.captions import metadata
+from impasto.dataset.folders.scan import list_folder, scan_folder
 from tests.dataset.samples import put
 
 ROWS = [{"file_name": "a.png", "text": "a café, {big}"}, {"file_name": "sub/b.png", "text": "猫"}]

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from impasto.dataset.order import Order
+from impasto.dataset.examples.sampler import BatchSampler
+from impasto.dataset.examples.training_set import build_training_set
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.dataset.training_set import build_training_set
-from impasto.settings.layers import BadSetting, build_settings
+from impasto.settings.overrides import BadSetting, build_settings
 from tests.dataset.samples import build, put
 from tests.dataset.test_order import epoch_of, examples_of
 
@@ -71,7 +71,7 @@ def test_priors_that_cannot_work_are_refused(tmp_path):
 def test_an_epoch_has_as_many_priors_as_own_and_all_get_their_turn(sides):
     examples = examples_of([(64, 2)] * 5 + [(side, 1) for side in sides])
     examples[5:] = [replace(each, is_prior=True) for each in examples[5:]]
-    order, seen = Order(examples, 3, seed=1), set()
+    order, seen = BatchSampler(examples, 3, seed=1), set()
     for epoch in range(6):
         batches = epoch_of(order, epoch)
         assert all(len({draw.example.kind for draw in batch}) == 1 for batch in batches)
@@ -86,7 +86,7 @@ def test_clips_and_pairs_have_batches_of_their_own():
     plain = examples_of([(64, 1)] * 6)
     mixed = [*plain[:2], *(replace(each, frames=5) for each in plain[2:4])]
     mixed += [replace(each, before=each.file) for each in plain[4:]]
-    batches = epoch_of(Order(mixed, 6, seed=0), 0)
+    batches = epoch_of(BatchSampler(mixed, 6, seed=0), 0)
     assert sorted(sorted(draw.example.digest for draw in batch) for batch in batches) == [
         ["0", "1"],
         ["2", "3"],

@@ -4,10 +4,10 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from impasto.dataset.buckets import Framing
-from impasto.dataset.order import Order
-from impasto.dataset.shuffle import permuted, shuffled
-from impasto.dataset.training_set import Example
+from impasto.dataset.examples.buckets import Framing
+from impasto.dataset.examples.sampler import BatchSampler
+from impasto.dataset.examples.shuffle import permuted, shuffled
+from impasto.dataset.examples.training_set import Example
 
 
 def examples_of(sides_and_repeats):
@@ -30,7 +30,7 @@ seeds = st.integers(0, 2**63 - 1)
 
 @given(data_sets, batch_sizes, seeds, st.integers(0, 10**6))
 def test_an_epoch_shows_each_example_as_often_as_it_repeats(examples, batch_size, seed, epoch):
-    batches = epoch_of(Order(examples, batch_size, seed), epoch)
+    batches = epoch_of(BatchSampler(examples, batch_size, seed), epoch)
     draws = [draw for batch in batches for draw in batch]
     assert Counter(draw.example for draw in draws) == {each: each.repeats for each in examples}
     assert {draw.epoch for draw in draws} == {epoch}
@@ -44,23 +44,23 @@ def test_an_epoch_shows_each_example_as_often_as_it_repeats(examples, batch_size
 @given(data_sets, batch_sizes, seeds)
 def test_slots_do_not_depend_on_the_batch_size(examples, batch_size, seed):
     def draws(size):
-        return {draw for batch in epoch_of(Order(examples, size, seed), 3) for draw in batch}
+        return {draw for batch in epoch_of(BatchSampler(examples, size, seed), 3) for draw in batch}
 
     assert draws(batch_size) == draws(1)
 
 
 @given(data_sets, batch_sizes, seeds, st.integers(0, 30))
 def test_a_batch_does_not_depend_on_those_asked_for_before(examples, batch_size, seed, index):
-    order = Order(examples, batch_size, seed)
+    order = BatchSampler(examples, batch_size, seed)
     walked = [order.batch(n) for n in range(index + 1)]
-    assert Order(examples, batch_size, seed).batch(index) == walked[-1]
+    assert BatchSampler(examples, batch_size, seed).batch(index) == walked[-1]
 
 
 def test_epochs_and_seeds_give_other_orders_and_other_company():
     examples = examples_of([(64, 1)] * 20)
 
     def batches(seed, epoch):
-        batches = epoch_of(Order(examples, 4, seed), epoch)
+        batches = epoch_of(BatchSampler(examples, 4, seed), epoch)
         return frozenset(frozenset(draw.slot for draw in batch) for batch in batches)
 
     assert len({batches(seed, epoch) for seed in range(3) for epoch in range(3)}) == 9
@@ -73,14 +73,14 @@ def test_every_position_is_about_equally_likely():
 
 
 def test_a_huge_epoch_is_never_laid_out():
-    order = Order(examples_of([(64, 10**7)] * 1000), 4, 0)
+    order = BatchSampler(examples_of([(64, 10**7)] * 1000), 4, 0)
     assert order.batches_per_epoch == 10**10 // 4
     assert len(order.batch(10**12)) == 4
 
 
 def test_the_order_never_changes():
     """Saved runs resume by these numbers, whatever is updated in between."""
-    order = Order(examples_of([(64, 2), (128, 1), (64, 1), (128, 3), (64, 2)]), 2, 7)
+    order = BatchSampler(examples_of([(64, 2), (128, 1), (64, 1), (128, 3), (64, 2)]), 2, 7)
     assert [[draw.slot for draw in order.batch(n)] for n in range(7)] == [
         [0],
         [1, 2],

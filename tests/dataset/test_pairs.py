@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from impasto.dataset.media import read_before, read_fitted, read_frames
+from impasto.dataset.examples.frames import read_before, read_fitted, read_frames
 from impasto.dataset.synthetic import paint_pairs
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 from tests.dataset.samples import build, encoded, put, quarters
 
 

@@ -7,8 +7,8 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
-from impasto.dataset.appearance import examine
-from impasto.dataset.pictures import UnusablePicture, read_picture
+from impasto.dataset.media.appearance import examine
+from impasto.dataset.media.pictures import UnusablePicture, read_picture
 from tests.dataset.samples import COLOURS, SIZE, WHITE, assert_shows, encoded, png, put, quarters
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.Image", "ignore:Corrupt EXIF")

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from impasto.dataset import index, walk
-from impasto.dataset import scan as scan_module
-from impasto.dataset.scan import scan_folder
-from impasto_common.errors import Refused
-from impasto_common.progress import Silent
+from impasto.dataset.folders import index, walk
+from impasto.dataset.folders import scan as scan_module
+from impasto.dataset.folders.scan import scan_folder
+from impasto_system.errors import Refused
+from impasto_system.progress import Silent
 from tests.dataset.samples import SIZE, assert_shows, contents, encoded, put, quarters
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's names and links")

@@ -5,17 +5,17 @@ import json
 import pytest
 from PIL import Image
 
-from impasto.dataset import gallery_split, journal
-from impasto.dataset.gallery import Request, read_gallery
-from impasto.dataset.left_out import leave_out
-from impasto.dataset.scan import scan_folder
-from impasto.dataset.split import EarlierSplit
-from impasto.dataset.split_choices import set_split_choice
+from impasto.dataset.editing import journal
+from impasto.dataset.editing.picture_lists import leave_out, set_split_choice
+from impasto.dataset.examples.split import EarlierSplit
+from impasto.dataset.examples.training_set import build_training_set
+from impasto.dataset.folders.scan import scan_folder
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.dataset.training_set import build_training_set
-from impasto.settings.draft import Draft
-from impasto.settings.model import Settings
-from impasto_common.errors import Refused
+from impasto.gui.state import gallery as gallery_split
+from impasto.gui.state.form import SettingsForm
+from impasto.gui.state.gallery import Request, read_gallery
+from impasto.settings.schema import Settings
+from impasto_system.errors import Refused
 from tests.dataset.samples import build, contents
 
 STORED = "impasto-held-out.json"
@@ -46,7 +46,7 @@ def resume(folder, first, pictures=None):
 
 
 def gallery_of(folder, pictures=None, others=()):
-    draft = Draft(values={"data.resolution": "64"})
+    draft = SettingsForm(values={"data.resolution": "64"})
     draft.add_folder(folder)
     for other in others:
         draft.add_folder(other, regularisation=True)

@@ -1,9 +1,9 @@
 import pytest
 from transformers import AutoTokenizer
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.standin import write_standin
-from impasto.dataset.tokens import count_tokens
+from impasto.dataset.captions.tokens import count_tokens
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
 
 CAPTIONS = [
     "",
@@ -19,7 +19,7 @@ CAPTIONS = [
     [("sd15", "tokenizer", False), ("sdxl", "tokenizer", False), ("flux1", "tokenizer_2", True)],
 )
 def test_counts_equal_those_of_transformers(tmp_path, family, part, marks):
-    write_standin(family_spec(family), "tiny", tmp_path)
+    write_random_model(family_spec(family), "tiny", tmp_path)
     theirs = AutoTokenizer.from_pretrained(tmp_path / part)
     expected = [len(theirs(text, add_special_tokens=marks).input_ids) for text in CAPTIONS]
     assert [count_tokens(text, family).tokens for text in CAPTIONS] == expected

@@ -4,10 +4,10 @@ import shutil
 import numpy as np
 import pytest
 
-from impasto.dataset.pictures import read_picture
+from impasto.dataset.media.pictures import read_picture
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.settings.layers import build_settings
-from impasto_common.errors import Refused
+from impasto.settings.overrides import build_settings
+from impasto_system.errors import Refused
 from tests.dataset.samples import build, encoded, put, quarters
 
 

@@ -2,9 +2,9 @@
 
 import json
 
-from impasto.dataset.gallery import Request, read_gallery
-from impasto.dataset.notices import folder_notices
-from impasto.dataset.scan import scan_folder
+from impasto.dataset.folders.notices import folder_notices
+from impasto.dataset.folders.scan import scan_folder
+from impasto.gui.state.gallery import Request, read_gallery
 from impasto.settings.data import DataSettings
 from tests.dataset.films import counter, film
 from tests.dataset.samples import build, put

@@ -1,7 +1,7 @@
 import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.engine.memory import streaming
+from impasto.engine.device import block_swap
 from tests.engine.rig import Rig
 from tests.engine.stock import families_and_variants
 
@@ -21,9 +21,9 @@ def pictures(tmp_path):
 @pytest.fixture
 def held(monkeypatch):
     """The sizes of what is put in RAM."""
-    sizes, allocate = [], streaming.host_memory
+    sizes, allocate = [], block_swap.host_memory
     monkeypatch.setattr(
-        streaming, "host_memory", lambda size, pinned: sizes.append(size) or allocate(size, pinned)
+        block_swap, "host_memory", lambda size, pinned: sizes.append(size) or allocate(size, pinned)
     )
     return sizes
 

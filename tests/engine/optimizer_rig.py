@@ -3,8 +3,8 @@
 import torch
 
 from impasto.engine.adapters.flat import FlatWeights
-from impasto.engine.optimizer import Optimizer
-from impasto.settings.model import TrainSettings
+from impasto.engine.optimizers.optimizer import Optimizer
+from impasto.settings.schema import TrainSettings
 
 SHAPES = {"a": (4, 40), "b": (24, 4), "c": (4, 40), "kernel": (4, 6, 3, 3), "vector": (10,)}
 

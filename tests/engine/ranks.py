@@ -12,14 +12,14 @@ import torch
 from safetensors.torch import load_file
 
 from impasto.engine import jobs
-from impasto.engine.distributed import group
-from impasto.engine.distributed.team import Team
-from impasto.engine.full import FullStep
+from impasto.engine.distributed import communication
+from impasto.engine.distributed.process_group import ProcessGroup
 from impasto.engine.link import Interrupted, RunLink
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.ranks import Rank
-from impasto.runs.supervisor import Attempt, Limits
-from impasto_common.progress import SILENT
+from impasto.engine.training.full import FullTrainer
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.processes.ranks import Rank
+from impasto.runs.processes.supervisor import Attempt, Limits
+from impasto_system.progress import SILENT
 from tests.engine.rig import Rig, assert_near
 
 
@@ -55,7 +55,7 @@ class Pair:
 
 
 def _first_weights(training):
-    if isinstance(training, FullStep):
+    if isinstance(training, FullTrainer):
         return _flat(training.denoiser.module.state_dict())
     return _flat({name: torch.tensor(array) for name, array in training.snapshot()[0].items()})
 
@@ -87,7 +87,7 @@ def run_ranks(count, folder, cases):
 
 
 def _train(number, pulse, rig, split, pause_at=None):
-    team = Team(pulse, rig.device, split)
+    team = ProcessGroup(pulse, rig.device, split)
     if number:
         _, batches, own = jobs.prepare(rig.family, rig.data, rig.plan, rig.device, SILENT, [], team)
         team.follow(own, batches)
@@ -107,16 +107,16 @@ def _train(number, pulse, rig, split, pause_at=None):
 def _main(number, count, folder, cases):
     place = {"number": number, "count": count, "local_number": number, "local_count": count}
     rank = Rank(**place, backend="cpu", gpu=None, device_key="cpu", device_name="CPU")
-    group.connect(
+    communication.connect(
         Attempt(rank=rank, run=folder, owner=None, number=0, limits=Limits(), folder=folder)
     )
-    pulse = group.Pulse()
+    pulse = communication.Heartbeat()
     for case in cases:
         run = Path(folder, f"{case['name']}-{number}" if number else case["name"])
         rig = Rig(run, Path(case["model"]), Path(case["pictures"]), case["set"], **case["plan"])
         _train(number, pulse, rig, case["split"], pause_at=2)
         _train(number, pulse, rig, case["split"])
-    group.from_all(None)
+    communication.from_all(None)
     os._exit(0)
 
 

@@ -7,24 +7,24 @@ import pytest
 import torch
 from PIL import Image
 
-from impasto.catalog.model_folder import ModelFolder
-from impasto.catalog.plan import Plan
 from impasto.dataset.synthetic import paint_clips
 from impasto.engine import jobs
-from impasto.engine.apply_policy import DTYPES
-from impasto.engine.assembly import load_training
-from impasto.engine.encoding import Texts
+from impasto.engine.device.policy import DTYPES
+from impasto.engine.encoding.conditioning import source_of_samples
+from impasto.engine.encoding.stages import Texts
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
-from impasto.engine.sources import source_of_samples
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.event_log import EventReader
+from impasto.engine.training.build import load_trainer
+from impasto.models.folder import ModelFolder
+from impasto.planning.plan import Plan
+from impasto.planning.resolve import resolve
+from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
-from impasto.runs.provenance import earlier_split
-from impasto.runs.resolve import resolve
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.starting.provenance import earlier_split
 from impasto.settings.config_file import write_config
-from impasto.settings.layers import merge, parse_assignments
-from impasto_common.progress import SILENT
+from impasto.settings.overrides import merge, parse_assignments
+from impasto_system.progress import SILENT
 
 DEVICES = [
     "cpu",
@@ -126,7 +126,7 @@ class Rig:
 
     @cached_property
     def training(self):
-        return load_training(self.family, self.plan, self.device, SILENT, self.data.triggers)
+        return load_trainer(self.family, self.plan, self.device, SILENT, self.data.triggers)
 
     @property
     def denoiser(self):

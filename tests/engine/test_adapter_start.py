@@ -9,22 +9,22 @@ from diffusers.loaders import lora_conversion_utils as stock
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
-from impasto.catalog.adapter_names import namings, plain_name
-from impasto.catalog.adapter_shapes import ADAPTER_METHODS
-from impasto.catalog.families import family_spec, family_specs
-from impasto.catalog.standin import write_standin
+from impasto.adapters.convert import convert_adapter
+from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.engine.adapters.adapter import Part
 from impasto.engine.adapters.build import build_adapter
 from impasto.engine.adapters.start import check_start, start_from
 from impasto.engine.families import family_for
-from impasto.engine.loading import load, skeleton
-from impasto.runs.adapter_start import start_settings
-from impasto.runs.adapter_tools import convert_adapter
-from impasto.runs.checkpoints import Description, write_checkpoint
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.export import export_checkpoint
+from impasto.engine.loading.loader import empty_model, load
+from impasto.models.layer_names import namings, plain_name
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec, family_specs
+from impasto.planning.adapter_start import start_settings
+from impasto.runs.checkpoints import CheckpointMetadata, write_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.settings.layers import BadSetting, build_settings, parse_assignments
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.export import export_checkpoint
+from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
 from tests.comfy import patched
 from tests.engine.rig import assert_near
 
@@ -36,11 +36,11 @@ class Subject:
 
     def __init__(self, name, folder, *assignments, size="tiny"):
         self.folder, self.spec = folder, family_spec(name)
-        self.model = write_standin(self.spec, size, folder / "model")
+        self.model = write_random_model(self.spec, size, folder / "model")
         layer = parse_assignments(["save.dtype=fp32", *assignments])
         self.settings = build_settings(layer, start_settings(build_settings(layer), self.spec))
         self.family = family_for(self.model, self.settings)
-        self.skeleton = skeleton(self.model, self.spec.components.denoiser)
+        self.skeleton = empty_model(self.model, self.spec.components.denoiser)
 
     def adapt(self, others=None):
         self.module = load(self.model, self.spec.components.denoiser, CPU, torch.float32)
@@ -56,7 +56,7 @@ class Subject:
     def export(self):
         adapter, chosen = self.adapter, self.settings.adapter
         adapter.master.add_(0.05 * torch.randn(len(adapter.master)))
-        about = Description(
+        about = CheckpointMetadata(
             step=1,
             family=self.spec.name,
             rank=chosen.rank,

@@ -9,20 +9,20 @@ import torch
 from safetensors.numpy import load_file
 from torch import nn
 
-from impasto.catalog.adapter_layers import chosen_layers, layer_names
-from impasto.catalog.adapter_shapes import ADAPTER_METHODS, size_beside_lora
-from impasto.catalog.families import all_specs, family_spec, family_specs
-from impasto.catalog.standin import write_standin
+from impasto.adapters.shapes import ADAPTER_METHODS, size_beside_lora
+from impasto.adapters.targets import chosen_layers, layer_names
+from impasto.adapters.writing import LOHA_KEYS, LOKR_KEYS, layer_tensors
 from impasto.engine.adapters.adapter import Adapter, Part
 from impasto.engine.adapters.build import adapter_weight_count, build_adapter
+from impasto.engine.device.block_swap import one_pass
 from impasto.engine.families import family_for
 from impasto.engine.link import Interrupted
-from impasto.engine.loading import skeleton
-from impasto.engine.memory.placement import Placement, fill
-from impasto.engine.memory.quantised import QuantisedLinear
-from impasto.engine.memory.streaming import one_pass
-from impasto.runs.adapter_forms import LOHA_KEYS, LOKR_KEYS, layer_tensors
-from impasto.settings.layers import BadSetting, build_settings, parse_assignments
+from impasto.engine.loading.loader import empty_model
+from impasto.engine.loading.placement import Placement, fill
+from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import all_specs, family_spec, family_specs
+from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
 from tests.comfy import patched
 from tests.engine.rig import assert_near, assert_same, at_step
 from tests.engine.stock import stock_for
@@ -240,8 +240,8 @@ def test_diffusers_reproduces_a_lokr_where_the_export_says_so(rig, name):
 
 
 def layout(name, size, folder):
-    model = write_standin(family_spec(name), size, folder)
-    module = skeleton(model, model.spec.components.denoiser)
+    model = write_random_model(family_spec(name), size, folder)
+    module = empty_model(model, model.spec.components.denoiser)
     return module, family_for(model, settings_with()).adapter_targets(module)
 
 

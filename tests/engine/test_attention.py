@@ -9,8 +9,8 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn import functional
 
-from impasto.engine.apply_policy import apply_policy
-from impasto.engine.memory import attention, attention_packages
+from impasto.engine.device import attention, attention_packages
+from impasto.engine.device.policy import apply_policy
 from impasto.engine.probe import checks
 from impasto_backends.cpu import CpuBackend
 from impasto_backends.host import Host

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from impasto.engine.link import Interrupted, RunLink
-from impasto.engine.loading import load
+from impasto.engine.loading.loader import load
 from tests.engine.rig import assert_near, assert_same, at_step
 from tests.engine.stock import stock_for
 

@@ -8,16 +8,16 @@ from peft import LoHaConfig, LoKrConfig, LoraConfig, get_peft_model
 from safetensors.numpy import load_file, save_file
 from torch import nn
 
-from impasto.catalog.adapter_names import plain_name
-from impasto.catalog.families import family_spec
-from impasto.catalog.key_map import KeyMap
-from impasto.catalog.layouts import layouts
-from impasto.catalog.pieces import swap_halves
-from impasto.catalog.standin import write_standin
-from impasto.engine.loading import load, skeleton
-from impasto.runs.adapter_file import read_adapter
-from impasto.runs.adapter_tools import convert_adapter
-from impasto.runs.merge import _change
+from impasto.adapters.convert import convert_adapter
+from impasto.adapters.merge import _change
+from impasto.adapters.reading import read_adapter
+from impasto.engine.loading.loader import empty_model, load
+from impasto.models.key_map import KeyMap
+from impasto.models.layer_names import plain_name
+from impasto.models.layouts import layouts
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.models.tensors import swap_halves
 
 LOADERS = {
     "sd15": "StableDiffusion",
@@ -46,7 +46,7 @@ def layers_of(module):
 
 def standin(family, folder, size):
     spec = family_spec(family)
-    model, name = write_standin(spec, size, folder / size), spec.components.denoiser
+    model, name = write_random_model(spec, size, folder / size), spec.components.denoiser
     return model, name, KeyMap(layouts()[family], model.config(name))
 
 
@@ -79,7 +79,7 @@ def write_lora(path, layers, keys, form):
 @pytest.mark.parametrize("family", LOADERS)
 def test_every_layer_of_the_published_model_is_kept_in_every_form(family, tmp_path):
     model, name, keys = standin(family, tmp_path, "full")
-    layers, names = layers_of(skeleton(model, name)), []
+    layers, names = layers_of(empty_model(model, name)), []
     for form in ("kohya", "dots", "diffusers"):
         write_lora(tmp_path / "theirs.safetensors", layers, keys, form)
         to = tmp_path / f"{form}.safetensors"

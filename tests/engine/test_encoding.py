@@ -7,11 +7,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from impasto.engine import encoding, frozen
-from impasto.engine.encoders import Encoders
+from impasto.engine.encoding import stages
+from impasto.engine.encoding.encoders import Encoders
 from impasto.engine.families import clip
-from impasto.engine.loading import load
-from impasto_common.errors import ImpastoError, Refused
+from impasto.engine.loading import stored_dtypes
+from impasto.engine.loading.loader import load
+from impasto_system.errors import ImpastoError, Refused
 from tests.engine.rig import assert_near, assert_same
 
 LONG = ", ".join(f"detail {number}" for number in range(30))
@@ -60,8 +61,8 @@ def test_a_first_start_loads_each_part_once(rig, monkeypatch):
         loaded.append(name)
         return load(model, name, *arguments)
 
-    monkeypatch.setattr(encoding, "load", noted)
-    monkeypatch.setattr(frozen, "load", noted)
+    monkeypatch.setattr(stages, "load", noted)
+    monkeypatch.setattr(stored_dtypes, "load", noted)
     epoch_of(rig("sd15"))
     assert sorted(loaded) == ["text_encoder", "tokenizer", "vae"]
 
@@ -112,7 +113,7 @@ def test_a_damaged_entry_is_made_again(rig, home, encoded, damage):
 def test_namesakes_have_their_own_entries_and_a_left_over_one_is_not_used(rig, pictures, encoded):
     def levels():
         subject = rig("ddpm", "validation.pictures=0", "train.batch_size=1")
-        latents = encoding.Latents(subject.family, subject.device, subject.plan)
+        latents = stages.Latents(subject.family, subject.device, subject.plan)
         subject.batches()
         return [latents.get(each, False)["latent"].mean().item() for each in subject.data.train]
 
@@ -131,7 +132,7 @@ def test_a_cache_that_is_cleared_during_a_run_costs_no_step(rig, home):
             shutil.rmtree(home / "cache")
 
     broken = rig("ddpm", "train.steps=8")
-    with pytest.raises(encoding.CacheEntryLost):
+    with pytest.raises(stages.CacheEntryLost):
         broken.train(clear)
     assert broken.events("checkpoint")[-1].step == broken.events("step")[-1].step
     assert_same(broken.train().weights(), rig("ddpm", "train.steps=8", name="b").train().weights())

@@ -8,11 +8,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from impasto.dataset.synthetic import paint_pairs
-from impasto.engine.encoding import Latents
+from impasto.engine.encoding.conditioning import source_of_samples
+from impasto.engine.encoding.stages import Latents
 from impasto.engine.link import RunLink
-from impasto.engine.sampling import Sampler
-from impasto.engine.sources import source_of_samples
-from impasto_common.progress import SILENT
+from impasto.engine.sampling.sampler import Sampler
+from impasto_system.progress import SILENT
 from tests.engine import transformer_checks as checks
 from tests.engine.stock import stock_for
 

@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from impasto.catalog import footprint
-from impasto.engine.loading import load
-from impasto.engine.memory import quantised
-from impasto.engine.memory.quantised import QuantisedLinear
+from impasto.engine.loading import quantised
+from impasto.engine.loading.loader import load
+from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import to_device
-from impasto.runs.planning import as_stored, describe_work
+from impasto.planning import footprint
+from impasto.planning.forecast import as_stored, describe_workload
 from tests.engine.rig import DEVICES, assert_near, assert_same
 from tests.model_files import go_offline, write_comfyui
 
@@ -108,7 +108,7 @@ def test_experts_that_differ_in_what_is_narrow_take_turns_exactly(rig, tiny_mode
 def test_the_planner_counts_one_byte_for_such_weights(rig, tiny_model, tmp_path):
     def beyond_the_engine(**plan):
         run = rig("chroma", f"model.source={file}", precision="bf16", **plan)
-        work = as_stored(describe_work(run.model.spec, run.settings), run.model)
+        work = as_stored(describe_workload(run.model.spec, run.settings), run.model)
         return footprint.ram_gib(work, run.plan) - footprint.ENGINE_RAM_GIB
 
     file = write_comfyui(tiny_model("chroma"), tmp_path)

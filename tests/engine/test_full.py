@@ -9,15 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from impasto.catalog.model_folder import INDEX, ModelFolder
-from impasto.catalog.sources import describe_model
-from impasto.engine.full import FullStep
+from impasto.engine.device.block_swap import home_of
 from impasto.engine.link import Interrupted
-from impasto.engine.loading import load
-from impasto.engine.memory.streaming import home_of
-from impasto.engine.rounding import round_at_random
+from impasto.engine.loading.loader import load
+from impasto.engine.optimizers.rounding import round_at_random
+from impasto.engine.training.full import FullTrainer
+from impasto.models.folder import INDEX, ModelFolder
+from impasto.models.lookup import describe_model
 from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.choosing import find_checkpoint
+from impasto.runs.outputs.choosing import find_checkpoint
 from tests.dataset.samples import put
 from tests.engine.rig import DEVICES, assert_near, assert_same, at_step
 from tests.engine.stock import stock_for
@@ -127,14 +127,14 @@ def test_a_gradient_that_is_not_finite_moves_nothing(rig):
 
 
 def test_a_step_that_fails_halfway_is_not_saved(rig, monkeypatch):
-    rig, move = rig("ddpm", *FULL, "save.every=2"), FullStep._move
+    rig, move = rig("ddpm", *FULL, "save.every=2"), FullTrainer._move
 
     def fail_in_step_four(training, name, *arguments):
         if training._updates == 3 and name == "conv_in.weight":
             raise torch.OutOfMemoryError("CUDA out of memory")
         move(training, name, *arguments)
 
-    monkeypatch.setattr(FullStep, "_move", fail_in_step_four)
+    monkeypatch.setattr(FullTrainer, "_move", fail_in_step_four)
     with pytest.raises(torch.OutOfMemoryError):
         rig.train()
     assert [each.step for each in list_checkpoints(rig.run)] == [2]

@@ -18,7 +18,7 @@ from impasto.runs import events
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import read_state
-from impasto_common.files import WriteFailed
+from impasto_system.files import WriteFailed
 from tests.engine.rig import assert_same
 
 FULL = os.strerror(errno.ENOSPC)

@@ -10,18 +10,18 @@ import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from safetensors.torch import load_file
 
-from impasto.catalog.judge_model import fetch_judge_model
 from impasto.engine import jobs
 from impasto.engine.judging import judge
 from impasto.engine.judging.features import Describer
 from impasto.engine.judging.measures import Measurer, Photos
 from impasto.engine.link import Interrupted, RunLink
-from impasto.engine.sampling import Sampler
+from impasto.engine.sampling.sampler import Sampler
+from impasto.models.hub.pinned import fetch_judge_model
 from impasto.runs import events
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.state import read_state
-from impasto.settings.model import JudgeSettings
-from impasto_common.progress import SILENT
+from impasto.settings.schema import JudgeSettings
+from impasto_system.progress import SILENT
 from tests.engine.rig import assert_same, at_step
 from tests.engine.test_loop import steps_of
 

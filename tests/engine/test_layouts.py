@@ -9,17 +9,17 @@ import torch
 from diffusers.loaders import single_file_utils as stock
 from safetensors.torch import load_file, save_file
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.key_map import KeyMap
-from impasto.catalog.layouts import layouts
-from impasto.catalog.model_folder import ModelFolder
-from impasto.catalog.recognition import blueprint_config
-from impasto.catalog.sources import describe_model
 from impasto.engine.families.flux1 import Flux1
-from impasto.engine.loading import load
-from impasto.engine.unused_weights import unused_weight_notices
-from impasto.runs.model_file import deferred, stored_component, write_model_file
-from impasto.settings.model import Settings
+from impasto.engine.loading.loader import load
+from impasto.engine.loading.unused_weights import unused_weight_notices
+from impasto.models.folder import ModelFolder
+from impasto.models.key_map import KeyMap
+from impasto.models.layouts import layouts
+from impasto.models.lookup import describe_model
+from impasto.models.single_file.recognition import blueprint_config
+from impasto.models.single_file.writing import deferred, stored_component, write_model_file
+from impasto.models.specs import family_spec
+from impasto.settings.schema import Settings
 from tests.engine.rig import assert_near, assert_same
 from tests.model_files import go_offline, write_comfyui
 from tests.published_names import original_vae, published, renamed

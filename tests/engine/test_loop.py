@@ -10,16 +10,16 @@ import pytest
 import torch
 from PIL import Image
 
-from impasto.engine.batches import Batches
-from impasto.engine.capture import Runner
+from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.families.base import Family
 from impasto.engine.link import Interrupted
-from impasto.engine.saving import Diverged
-from impasto.engine.step import Denoiser
+from impasto.engine.training.batches import Batches
+from impasto.engine.training.checkpointing import Diverged
+from impasto.engine.training.trainer import Denoiser
 from impasto.runs import checkpoints
 from impasto.runs.checkpoints import list_checkpoints
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
 from tests.engine.rig import assert_same, at_step
 
 
@@ -126,7 +126,7 @@ def test_a_shortage_while_denoising_is_met_by_dropping_the_graphs(rig, monkeypat
         return predict(denoiser, inputs)
 
     monkeypatch.setattr(Denoiser, "predict", hungry)
-    monkeypatch.setattr(Runner, "drop_graphs", lambda _: has_room.append(True))
+    monkeypatch.setattr(GraphRunner, "drop_graphs", lambda _: has_room.append(True))
     run = rig("ddpm", "sample.every=2").train(lambda event, _: has_room.clear())
     assert steps_of(run.events("sample")) == [0, 2, 4]
 

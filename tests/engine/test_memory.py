@@ -7,31 +7,32 @@ import pytest
 import torch
 from PIL import Image
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.planner import Card
-from impasto.catalog.standin import write_standin
-from impasto.engine import jobs, loading
+from impasto.engine import jobs
 from impasto.engine.adapters.adapter import weight_shapes
+from impasto.engine.device import attention
+from impasto.engine.device.block_swap import BlockSwapper
+from impasto.engine.device.replan import Replanner
 from impasto.engine.families import family_for
-from impasto.engine.fitting import Fitter
 from impasto.engine.link import RunLink
-from impasto.engine.loading import skeleton
-from impasto.engine.memory import attention
-from impasto.engine.memory.placement import (
+from impasto.engine.loading import loader
+from impasto.engine.loading.loader import empty_model
+from impasto.engine.loading.placement import (
     Placement,
     _is_mostly_linear,
     _linears,
     _size,
     longest_stack,
 )
-from impasto.engine.memory.quantised import QuantisedLinear
-from impasto.engine.memory.streaming import Streamer
-from impasto.engine.step import Step
+from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import to_device
-from impasto.runs.capabilities import Capabilities
-from impasto.runs.hardware import Hardware
-from impasto.runs.planning import describe_work
-from impasto.settings.model import Settings
+from impasto.engine.training.trainer import AdapterTrainer
+from impasto.machine.capabilities import Capabilities
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.planning.forecast import describe_workload
+from impasto.planning.hardware import Hardware
+from impasto.planning.planner import DeviceBudget
+from impasto.settings.schema import Settings
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 from tests.engine.rig import DEVICES, assert_near, assert_same
@@ -55,8 +56,10 @@ def gradient_of(rig, batches=None):
 @pytest.mark.parametrize("weights", ["full", "int8", "nf4"])
 @pytest.mark.parametrize("family", TRANSFORMERS)
 def test_streaming_changes_nothing(rig, family, weights, device, monkeypatch):
-    fetched, fetch = set(), Streamer._fetch
-    monkeypatch.setattr(Streamer, "_fetch", lambda s, block: fetched.add(block) or fetch(s, block))
+    fetched, fetch = set(), BlockSwapper._fetch
+    monkeypatch.setattr(
+        BlockSwapper, "_fetch", lambda s, block: fetched.add(block) or fetch(s, block)
+    )
     batches = rig(family).batches().training(1)
     resident = gradient_of(rig(family, device=device, weights=weights), batches)
     for share, overlap in ((0.5, True), (1, True), (1, False)):
@@ -102,10 +105,10 @@ def test_streamed_text_encoders_change_nothing(rig, family, device, home):
 @pytest.mark.parametrize("family", ["qwen-image", "z-image"])
 def test_a_text_encoder_under_older_names_is_never_loaded_whole(rig, family, monkeypatch):
     model, cpu = rig(family).model, torch.device("cpu")
-    whole = loading._load_with_its_library(model, "text_encoder", cpu, torch.float32)
-    monkeypatch.delattr(loading, "_load_with_its_library")
+    whole = loader._load_with_its_library(model, "text_encoder", cpu, torch.float32)
+    monkeypatch.delattr(loader, "_load_with_its_library")
     placement = Placement(find_blocks=longest_stack)
-    piecemeal = loading.load(model, "text_encoder", cpu, torch.float32, placement)
+    piecemeal = loader.load(model, "text_encoder", cpu, torch.float32, placement)
     assert_same(piecemeal.state_dict(), whole.state_dict())
 
 
@@ -193,7 +196,7 @@ def test_tiled_encoding_is_near_whole_encoding(rig, pictures):
 
 
 def test_running_out_of_memory_steps_down_and_loses_nothing(rig, monkeypatch):
-    broken, take_step = rig("ddpm", "train.steps=6"), Step.__call__
+    broken, take_step = rig("ddpm", "train.steps=6"), AdapterTrainer.__call__
     steps = iter(range(1, 99))
 
     def hungry(step, batches, rate):
@@ -202,12 +205,12 @@ def test_running_out_of_memory_steps_down_and_loses_nothing(rig, monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return take_step(step, batches, rate)
 
-    work = describe_work(family_spec("sdxl"), rig("sdxl", "data.resolution=1024").settings)
-    card = Card(policy=get_backend("cpu").policy(Host(), None), vram_gib=99, ram_gib=99)
+    work = describe_workload(family_spec("sdxl"), rig("sdxl", "data.resolution=1024").settings)
+    card = DeviceBudget(policy=get_backend("cpu").policy(Host(), None), vram_gib=99, ram_gib=99)
     link = RunLink(broken.run)
     with monkeypatch.context() as patch:
-        patch.setattr(Step, "__call__", hungry)
-        fitter = Fitter(
+        patch.setattr(AdapterTrainer, "__call__", hungry)
+        fitter = Replanner(
             card, Capabilities(policy=card.policy), Hardware(Host(), None), broken.settings, link
         )
         fitter.run(
@@ -222,8 +225,8 @@ def test_running_out_of_memory_steps_down_and_loses_nothing(rig, monkeypatch):
 
 def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
     spec = family_spec(family)
-    model = write_standin(spec, "full", tmp_path)
-    subject, denoiser = family_for(model, Settings()), skeleton(model, spec.components.denoiser)
+    model = write_random_model(spec, "full", tmp_path)
+    subject, denoiser = family_for(model, Settings()), empty_model(model, spec.components.denoiser)
     blocks = filter(_is_mostly_linear, subject.blocks(denoiser))
     sizes = [sum(layer.weight.numel() for layer in _linears(block)) for block in blocks]
     factors = weight_shapes(denoiser, subject.adapter_targets(denoiser), 1).values()
@@ -233,7 +236,9 @@ def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
         "other_weights": _size(denoiser) - sum(sizes),
         "adapter_weights_per_rank": sum(torch.Size(shape).numel() for shape in factors),
         "text_weights": sum(
-            _size(skeleton(model, name)) for name in spec.components.text if model.has_weights(name)
+            _size(empty_model(model, name))
+            for name in spec.components.text
+            if model.has_weights(name)
         ),
     }
     stated = {name: 1e6 * getattr(spec.footprint, name) for name in counted}

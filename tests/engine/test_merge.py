@@ -8,9 +8,9 @@ import torch
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
-from impasto.catalog.pieces import to_bits
-from impasto.runs.merge import merge_adapter
-from impasto_common.errors import Refused
+from impasto.adapters.merge import merge_adapter
+from impasto.models.tensors import to_bits
+from impasto_system.errors import Refused
 from tests.comfy import patched
 from tests.model_files import go_offline, write_comfyui
 

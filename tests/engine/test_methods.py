@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.families import clip
 from impasto.engine.link import Interrupted
-from impasto.engine.loading import load
+from impasto.engine.loading.loader import load
 from impasto.engine.optimizers.lion import Lion
-from impasto.engine.step import Predictor
-from impasto.runs.choosing import find_checkpoint
-from impasto.settings.layers import BadSetting
+from impasto.engine.training.trainer import Predictor
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.settings.overrides import BadSetting
 from tests.engine.rig import assert_near, assert_same, at_step
 from tests.engine.stock import stock_for
 

@@ -11,15 +11,15 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from impasto.catalog import footprint
-from impasto.engine import frozen
-from impasto.engine.frozen import load_frozen
 from impasto.engine.link import RunLink
-from impasto.engine.loading import load
-from impasto.engine.memory.narrow import Narrow
+from impasto.engine.loading import stored_dtypes
+from impasto.engine.loading.loader import load
+from impasto.engine.loading.stored_dtypes import load_frozen
+from impasto.engine.loading.stored_layers import StoredLayer
 from impasto.engine.tensors import to_device
-from impasto.runs.planning import as_stored, describe_work
-from impasto_common.errors import Refused
+from impasto.planning import footprint
+from impasto.planning.forecast import as_stored, describe_workload
+from impasto_system.errors import Refused
 from tests.engine.rig import DEVICES, assert_near, assert_same
 from tests.model_files import go_offline, write_comfyui
 
@@ -38,7 +38,7 @@ def both_ways(monkeypatch, home):
 
     def run(function):
         with monkeypatch.context() as patch:
-            patch.setattr(frozen, "_can_stay", lambda _: False)
+            patch.setattr(stored_dtypes, "_can_stay", lambda _: False)
             wide = function("wide")
         shutil.rmtree(home / "cache" / "encoded", ignore_errors=True)
         return function("narrow"), wide
@@ -75,7 +75,7 @@ def bytes_held(module):
 
 
 def has_narrow_layers(module):
-    return any(isinstance(layer, Narrow) for layer in module.modules())
+    return any(isinstance(layer, StoredLayer) for layer in module.modules())
 
 
 def gradient_of(run):
@@ -146,10 +146,10 @@ def test_no_wide_weight_waits_for_the_backward_pass(rig, narrow_folder, monkeypa
             storages.append(StorageWeakRef(weight.untyped_storage()))
         return weight
 
-    storages, widened = [], Narrow._widened
+    storages, widened = [], StoredLayer._widened
     run = rig("sd15", model=narrow_folder("sd15"), stream=stream)
     denoiser, (batch,) = run.denoiser, run.batches().training(1)
-    monkeypatch.setattr(Narrow, "_widened", watched)
+    monkeypatch.setattr(StoredLayer, "_widened", watched)
     loss = denoiser.loss(batch)
     assert loss.requires_grad
     assert {storage.expired() for storage in storages} == {True}
@@ -211,7 +211,7 @@ def test_experts_take_turns_in_narrow_layers(rig, tiny_model, tmp_path, both_way
     assert narrow.losses() == pytest.approx(wide.losses(), rel=1e-5)
     are_alike = types[0] == types[1]
     assert has_narrow_layers(narrow.denoiser.module) == are_alike
-    work = as_stored(describe_work(narrow.model.spec, narrow.settings), narrow.model)
+    work = as_stored(describe_workload(narrow.model.spec, narrow.settings), narrow.model)
     assert work.fp8_share + work.half_share == pytest.approx(float(are_alike), abs=0.1)
 
 
@@ -256,7 +256,7 @@ def test_a_weight_of_the_wrong_size_is_still_refused(rig, narrow_folder):
 def test_the_planner_counts_two_bytes_for_such_weights(rig, narrow_folder):
     def beyond_the_engine(**model):
         run = rig("z-image", **model, stream=1)
-        work = as_stored(describe_work(run.model.spec, run.settings), run.model)
+        work = as_stored(describe_workload(run.model.spec, run.settings), run.model)
         return footprint.ram_gib(work, run.plan) - footprint.ENGINE_RAM_GIB
 
     wide = beyond_the_engine()

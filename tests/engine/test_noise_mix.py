@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from impasto.engine.link import Interrupted
-from impasto.runs import noise_levels
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.noise_levels import BANDS
+from impasto.runs import noise_mix
+from impasto.runs.noise_mix import BANDS
+from impasto.runs.outputs.choosing import find_checkpoint
 from tests.engine.rig import assert_same, at_step
 
 
@@ -21,8 +21,8 @@ def test_validation_has_four_draws_in_each_band(rig, count):
 
 
 def test_neither_a_pause_nor_validation_changes_an_adaptive_run(rig, monkeypatch):
-    monkeypatch.setattr(noise_levels, "_FIRST_REVIEW", 2)
-    monkeypatch.setattr(noise_levels, "_DELAY", 4)
+    monkeypatch.setattr(noise_mix, "_FIRST_REVIEW", 2)
+    monkeypatch.setattr(noise_mix, "_DELAY", 4)
     options = "noise.mix=adaptive", "train.steps=10", "validation.every=0"
     whole, broken = (
         rig("ddpm", *options).train(),

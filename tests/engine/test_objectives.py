@@ -9,10 +9,10 @@ from diffusers.optimization import get_scheduler
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_snr
 
-from impasto.engine.optimizer import Optimizer
-from impasto.engine.schedule import learning_rate
-from impasto.engine.step import Step
-from impasto.settings.model import TrainSettings
+from impasto.engine.optimizers.optimizer import Optimizer
+from impasto.engine.training.schedule import learning_rate
+from impasto.engine.training.trainer import AdapterTrainer
+from impasto.settings.schema import TrainSettings
 from tests.engine.rig import assert_near, assert_same
 
 SHAPE = torch.Size((16, 1, 128, 128))
@@ -85,7 +85,9 @@ def test_schedules_equal_diffusers_but_waste_no_step_at_zero(ours, theirs):
 def test_steps_equal_plain_adamw_with_clipping(rig, clip_norm, scales_loss):
     tuning = [f"train.clip_norm={clip_norm}", "train.weight_decay=0.1", "train.beta2=0.9"]
     ours, plain = rig("ddpm", *tuning).disturb_adapter(), rig("ddpm").disturb_adapter()
-    step = Step(ours.denoiser, Optimizer(ours.denoiser.adapter, ours.settings.train, scales_loss))
+    step = AdapterTrainer(
+        ours.denoiser, Optimizer(ours.denoiser.adapter, ours.settings.train, scales_loss)
+    )
     master, batches = plain.denoiser.adapter.master, ours.batches()
     start = master.clone()
     adamw = torch.optim.AdamW([master], 0.01, (0.9, 0.9), weight_decay=0.1, foreach=False)
@@ -118,7 +120,7 @@ def test_accumulated_batches_equal_one_large_batch(rig, pictures):
 def test_a_step_that_is_not_finite_changes_nothing_but_the_loss_scale(rig, poison):
     rig = rig("ddpm")
     optimizer = Optimizer(rig.denoiser.adapter, rig.settings.train, scales_loss=True)
-    step, batches = Step(rig.denoiser, optimizer), rig.batches()
+    step, batches = AdapterTrainer(rig.denoiser, optimizer), rig.batches()
     assert not step(batches.training(1), 0.01).read().skipped
     before, weights = optimizer.state(), rig.denoiser.adapter.master.clone()
     (bad,) = batches.training(2)

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from impasto.engine.apply_policy import apply_policy
-from impasto.engine.assembly import compile_blocks
-from impasto.engine.capture import Runner
+from impasto.engine.device.attention import use_attention
+from impasto.engine.device.graphs import GraphRunner
+from impasto.engine.device.policy import apply_policy
 from impasto.engine.link import Interrupted
-from impasto.engine.memory.attention import use_attention
 from impasto.engine.tensors import to_device
+from impasto.engine.training.build import compile_blocks
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 from tests.engine.rig import assert_near, at_step
@@ -75,7 +75,7 @@ def test_a_function_that_cannot_be_captured_runs_eagerly():
     def waits_for_the_device(inputs):
         return inputs["x"] * inputs["x"].sum().item()
 
-    runner = Runner(torch.device("cuda"), True, notices := Notices())
+    runner = GraphRunner(torch.device("cuda"), True, notices := Notices())
     results = [runner(waits_for_the_device, {"x": torch.full((2,), x)}) for x in (1.0, 2.0, 3.0)]
     assert [result[0].item() for result in results] == [2, 8, 18]
     assert len(notices) == 1

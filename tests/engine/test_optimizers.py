@@ -11,10 +11,10 @@ from schedulefree import AdamWScheduleFree
 from torch._subclasses import FakeTensorMode
 from transformers.optimization import Adafactor
 
-from impasto.catalog.optimizers import OPTIMIZERS, stored_bytes
 from impasto.engine.optimizers import rule_for
-from impasto.settings.model import OptimizerName, TrainSettings
-from impasto_common.errors import Refused
+from impasto.planning.optimizers import OPTIMIZERS, stored_bytes
+from impasto.settings.schema import OptimizerName, TrainSettings
+from impasto_system.errors import Refused
 from tests.engine import optimizer_rig
 from tests.engine.optimizer_rig import Descent, noise
 from tests.engine.rig import assert_near, assert_same

@@ -6,9 +6,9 @@ from typing import get_args
 import pytest
 import torch
 
-from impasto.engine.capture import Runner
-from impasto.settings.model import OptimizerName
-from impasto_common.progress import SILENT
+from impasto.engine.device.graphs import GraphRunner
+from impasto.settings.schema import OptimizerName
+from impasto_system.progress import SILENT
 from tests.engine.optimizer_rig import Descent
 from tests.engine.rig import assert_near, assert_same
 
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 def walked(name, device, graphs):
     walk = Descent(name, device, {"kernel": 0.5}, ema=0.9, clip_norm=1)
-    runner = Runner(torch.device(device), graphs, SILENT)
+    runner = GraphRunner(torch.device(device), graphs, SILENT)
     walk.walk(range(1, 10), runner).walk([10], runner, poison=math.nan).result()
     walk.walk(range(10, 30), runner)
     assert runner.use_graphs == graphs, "the capture failed"

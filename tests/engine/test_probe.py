@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from impasto.engine.apply_policy import apply_policy, cap_memory
+from impasto.engine.device.policy import apply_policy, cap_memory
 from impasto.engine.probe import checks
-from impasto.runs import probe
-from impasto.runs.probe import Check, self_test
-from impasto.runs.probe_cache import Result
+from impasto.machine import probe
+from impasto.machine.probe import Check, self_test
+from impasto.machine.probe_cache import Result
 from impasto_backends.cpu import CpuBackend
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError, Refused
 from tests.probing import measure, seed_fault
 
 PYTHON = Path(sys.executable)
@@ -176,7 +176,7 @@ def test_installed_kernels_are_tested_and_ranked_by_speed(scratch, monkeypatch):
     offer(monkeypatch, dtypes=("bf16", "fp32"), attention=("aiter", "flash_attn", "flash", "math"))
     slow_package = """
         import time
-        from impasto.engine.memory import attention, attention_packages
+        from impasto.engine.device import attention, attention_packages
         from impasto.engine.probe import checks
         attention_packages._DEVICE, checks._TIMED_SHAPES = "cpu", [(1, 8, 2, 8)]
         def attend(query, key, value, scale):

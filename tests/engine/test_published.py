@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.key_map import KeyMap
-from impasto.catalog.layouts import layouts
-from impasto.catalog.single_file import blueprint_folder
-from impasto.engine.loading import outline
-from impasto.runs.model_file import as_published
-from impasto.runs.tensor_file import Deferred
+from impasto.engine.loading.loader import meta_model
+from impasto.models.key_map import KeyMap
+from impasto.models.layouts import layouts
+from impasto.models.single_file.reading import blueprint_folder
+from impasto.models.single_file.writing import as_published
+from impasto.models.specs import family_spec
+from impasto.models.tensors import LazyTensor
 
 PUBLISHED = tomllib.loads(Path(__file__).with_name("published_digests.toml").read_text())
 # SDXL's checkpoint also holds these, which are no weights.
@@ -23,7 +23,7 @@ LEFTOVERS = {
 
 
 def shapes_of(model, component, layout):
-    module = outline(model, component)
+    module = meta_model(model, component)
     # A file holds tied weights once.
     tied = dict(module.named_parameters(remove_duplicate=False)).keys()
     tied -= dict(module.named_parameters()).keys()
@@ -31,7 +31,9 @@ def shapes_of(model, component, layout):
     if layout is None:
         return shapes
     keys = KeyMap(layouts()[layout], model.config(component))
-    tensors = {keys.usual(name): Deferred("float32", shape, None) for name, shape in shapes.items()}
+    tensors = {
+        keys.usual(name): LazyTensor("float32", shape, None) for name, shape in shapes.items()
+    }
     prefix = model.spec.single_file.get(component, keys.layout.prefix)
     return {prefix + name: tensor.shape for name, tensor in as_published(keys, tensors).items()}
 

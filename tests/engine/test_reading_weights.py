@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from impasto.catalog.pieces import Piece
-from impasto.engine import encoders
+from impasto.engine.encoding import encoders
 from impasto.engine.link import Interrupted
-from impasto.engine.memory import layerwise
+from impasto.engine.loading import layerwise
+from impasto.models.tensors import StoredTensor
 from tests.engine.rig import assert_same
 
 CAPTIONS = ["", "a fox", "a fox in the snow, at night", "a hare", "two hares"]
@@ -18,9 +18,11 @@ CAPTIONS = ["", "a fox", "a fox in the snow, at night", "a hare", "two hares"]
 
 @pytest.fixture
 def reads(monkeypatch):
-    counts, bits = Counter(), Piece.bits
+    counts, bits = Counter(), StoredTensor.bits
     monkeypatch.setattr(
-        Piece, "bits", lambda piece: counts.update([(piece.path, piece.offset)]) or bits(piece)
+        StoredTensor,
+        "bits",
+        lambda piece: counts.update([(piece.path, piece.offset)]) or bits(piece),
     )
     return counts
 

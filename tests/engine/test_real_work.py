@@ -10,26 +10,26 @@ import pytest
 import torch
 from torch.nn import functional
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.planner import Card
-from impasto.catalog.standin import write_standin
 from impasto.engine import jobs
-from impasto.engine.apply_policy import apply_policy
-from impasto.engine.fitting import Fitter
+from impasto.engine.device import attention
+from impasto.engine.device.policy import apply_policy
+from impasto.engine.device.replan import Replanner
+from impasto.engine.encoding.route import Route
 from impasto.engine.link import RunLink
-from impasto.engine.memory import attention
 from impasto.engine.probe import real_work
 from impasto.engine.probe.checks import WrongNumbers
-from impasto.engine.route import Route
-from impasto.runs import capabilities, probe
-from impasto.runs.capabilities import check_model
-from impasto.runs.hardware import Hardware
-from impasto.runs.planning import describe_work
-from impasto.runs.probe import Check, probing, self_test
+from impasto.machine import capabilities, probe
+from impasto.machine.capabilities import check_model
+from impasto.machine.probe import Check, probing, self_test
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.planning.forecast import describe_workload
+from impasto.planning.hardware import Hardware
+from impasto.planning.planner import DeviceBudget
 from impasto_backends.cpu import CpuBackend
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import SILENT
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import SILENT
 from tests.engine.rig import assert_same
 from tests.engine.test_encoding import change_weights, scale_all
 from tests.probing import measure, seed_fault
@@ -88,7 +88,9 @@ def vae_route(subject):
 
 @pytest.mark.parametrize("family", ["flux1", "wan"])
 def test_a_published_vae_never_meets_the_fault_of_rx_7000(family, tmp_path, monkeypatch):
-    model = {"source": str(write_standin(family_spec(family), "full", tmp_path / "model").path)}
+    model = {
+        "source": str(write_random_model(family_spec(family), "full", tmp_path / "model").path)
+    }
     monkeypatch.setattr(real_work, "_tile", lambda: torch.rand(1, 3, 1, 32, 32, generator=seeded()))
     spoil_fused_attention(monkeypatch, above=256)
     assert "within" in real_work.vae(CARD, "usual", model)
@@ -132,10 +134,10 @@ def test_a_kernel_that_is_wrong_only_in_real_blocks_leaves_the_right_weights(
 ):
     def train(subject, found):
         link = RunLink(subject.run)
-        card = Card(policy=found.policy, vram_gib=99, ram_gib=99)
-        Fitter(card, found, Hardware(Host(), None), subject.settings, link).run(
+        card = DeviceBudget(policy=found.policy, vram_gib=99, ram_gib=99)
+        Replanner(card, found, Hardware(Host(), None), subject.settings, link).run(
             lambda *how: jobs.train(link, subject.settings, subject.model, subject.data, *how),
-            describe_work(subject.model.spec, subject.settings),
+            describe_workload(subject.model.spec, subject.settings),
         )
         link.close()
         return subject.weights()

@@ -5,26 +5,25 @@ from dataclasses import replace
 import pytest
 import torch
 
-from impasto.catalog import footprint
-from impasto.catalog.families import family_spec
-from impasto.catalog.planner import Card
-from impasto.engine import capture, fitting, jobs
-from impasto.engine.apply_policy import apply_policy
-from impasto.engine.fitting import Fitter, measure_card
+from impasto.engine import jobs
+from impasto.engine.device import attention, block_swap, graphs, host_memory, oom, replan
+from impasto.engine.device.oom import SpillWatch
+from impasto.engine.device.policy import apply_policy
+from impasto.engine.device.replan import Replanner, measure_card
 from impasto.engine.link import RunLink
-from impasto.engine.memory import attention, host, spill, streaming
-from impasto.engine.memory.spill import SpillWatch
-from impasto.engine.rehearsal import ReplayDiffers, rehearse
-from impasto.runs import hardware
-from impasto.runs.capabilities import Capabilities
-from impasto.runs.hardware import Hardware
-from impasto.runs.planning import describe_work
-from impasto.runs.probe_cache import ProbeCache
-from impasto.settings.layers import build_settings
+from impasto.engine.training.warm_up import ReplayDiffers, warm_up
+from impasto.machine.capabilities import Capabilities
+from impasto.machine.probe_cache import ProbeCache
+from impasto.models.specs import family_spec
+from impasto.planning import footprint, hardware
+from impasto.planning.forecast import describe_workload
+from impasto.planning.hardware import Hardware
+from impasto.planning.planner import DeviceBudget
+from impasto.settings.overrides import build_settings
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
-from impasto_common.progress import SILENT, Noted
+from impasto_system.progress import SILENT, Noted
 from tests.backends.machines import FakeHost
 from tests.catalog.test_planner import work_for
 from tests.engine.rig import DEVICES, assert_near, assert_same
@@ -45,13 +44,15 @@ def usual_kernels(monkeypatch):
 
 def train_fitted(subject, policy, work=None, machine=None, cache=None, vram_gib=99):
     link, machine = RunLink(subject.run), machine or Hardware(Host(), None)
-    card = Card(policy=policy, vram_gib=vram_gib, ram_gib=99)
-    fitter = Fitter(card, Capabilities(policy=policy, cache=cache), machine, subject.settings, link)
+    card = DeviceBudget(policy=policy, vram_gib=vram_gib, ram_gib=99)
+    fitter = Replanner(
+        card, Capabilities(policy=policy, cache=cache), machine, subject.settings, link
+    )
     fitter.run(
         lambda *how: jobs.train(
             link, subject.settings, subject.model, subject.data, *how, after_step=fitter.after_step
         ),
-        work or describe_work(subject.model.spec, subject.settings),
+        work or describe_workload(subject.model.spec, subject.settings),
     )
     link.close()
     return subject
@@ -73,22 +74,22 @@ def test_a_rehearsal_holds_the_second_pass_against_the_first(rig, monkeypatch, m
     how = subject.training, subject.batches(True), replace(subject.plan, graph=True), SILENT
     if is_stale:
         with pytest.raises(ReplayDiffers, match="off by"):
-            rehearse(*how)
+            warm_up(*how)
     else:
-        rehearse(*how)
+        warm_up(*how)
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_a_run_whose_replay_differs_ends_on_the_eager_weights(rig, monkeypatch, device, tmp_path):
     right = train_fitted(rig("sd15", name="eager"), replace(CUDA, graphs=False)).weights()
-    replay = capture._Graph.replay
+    replay = graphs._Graph.replay
 
     def stale(graph, inputs):
         return replay(
             graph, inputs | {"noisy": inputs["noisy"] * 0} if "noisy" in inputs else inputs
         )
 
-    monkeypatch.setattr(capture._Graph, "replay", stale)
+    monkeypatch.setattr(graphs._Graph, "replay", stale)
     cache = ProbeCache(tmp_path / "probe")
     subject = train_fitted(rig("sd15"), CUDA, cache=cache)
     assert "Not using graph capture" in subject.notices()
@@ -106,10 +107,10 @@ def test_a_run_that_is_refused_pinning_ends_on_the_same_weights(rig, monkeypatch
 
     def half(size, pinned):
         if pinned and next(pins):
-            raise host.CannotPin
-        return host.host_memory(size, pinned)
+            raise host_memory.CannotPin
+        return host_memory.host_memory(size, pinned)
 
-    monkeypatch.setattr(streaming, "host_memory", half)
+    monkeypatch.setattr(block_swap, "host_memory", half)
     subject = train_fitted(rig("flux1", "memory.stream=1"), CUDA)
     assert "The driver pinned only" in subject.notices()
     assert_near(
@@ -120,18 +121,18 @@ def test_a_run_that_is_refused_pinning_ends_on_the_same_weights(rig, monkeypatch
 
 def test_a_refusal_to_pin_leads_to_a_plan_that_pins_less(monkeypatch):
     limit = 16
-    monkeypatch.setattr(fitting, "apply_policy", lambda *_: torch.device("cpu"))
-    monkeypatch.setattr(host, "_pinned", {0: limit * 2**30})
+    monkeypatch.setattr(replan, "apply_policy", lambda *_: torch.device("cpu"))
+    monkeypatch.setattr(host_memory, "_pinned", {0: limit * 2**30})
     policy, work, pinned = replace(CUDA, dtypes=("bf16",)), work_for("flux1"), []
 
     def load(plan, device):
         pinned.append(plan.overlap * footprint.held_in_ram_gib(work, plan))
         if pinned[-1] > limit:
-            raise host.CannotPin
+            raise host_memory.CannotPin
 
-    card, machine = Card(policy=policy, vram_gib=11, ram_gib=25), Hardware(Host(), None)
+    card, machine = DeviceBudget(policy=policy, vram_gib=11, ram_gib=25), Hardware(Host(), None)
     settings = build_settings({})
-    Fitter(card, Capabilities(policy=policy), machine, settings, Noted()).run(load, work)
+    Replanner(card, Capabilities(policy=policy), machine, settings, Noted()).run(load, work)
     assert len(pinned) == 2
 
 
@@ -140,14 +141,14 @@ def test_a_batch_that_cannot_be_pinned_is_no_full_card(monkeypatch):
         raise RuntimeError("CUDA error: out of memory")
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
-    assert host.pinned_if_possible(torch.ones(2)).tolist() == [1, 1]
+    assert host_memory.pinned_if_possible(torch.ones(2)).tolist() == [1, 1]
 
 
 def test_other_programs_count_against_the_card_and_the_engine_only_once(monkeypatch):
-    monkeypatch.setattr(fitting, "apply_policy", lambda _: torch.device("cuda", 0))
-    monkeypatch.setattr(fitting, "measure_speeds", lambda *_: footprint.Speeds())
-    monkeypatch.setattr(fitting, "cap_memory", lambda *_: 24 * 2**30)
-    monkeypatch.setattr(fitting, "free_ram_gib", lambda: 7)
+    monkeypatch.setattr(replan, "apply_policy", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(replan, "measure_speeds", lambda *_: footprint.Speeds())
+    monkeypatch.setattr(replan, "cap_memory", lambda *_: 24 * 2**30)
+    monkeypatch.setattr(replan, "free_ram_gib", lambda: 7)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (23.8 * 2**30, 24 * 2**30))
     monkeypatch.setattr(hardware.video_memory, "dedicated_in_use_mib", lambda *_: 5 * 1024)
     machine = Hardware(FakeHost("windows"), RADEON)
@@ -170,7 +171,7 @@ def test_a_spill_takes_both_slow_steps_and_more_shared_memory(seconds, shared, s
 def test_pinned_memory_is_no_spill(monkeypatch):
     readings = iter([0, *[6] * 9])
     watch = SpillWatch(1, lambda: next(readings))
-    monkeypatch.setattr(host, "_pinned", {0: 6 * 2**30})
+    monkeypatch.setattr(host_memory, "_pinned", {0: 6 * 2**30})
     assert not any(watch.spilled_gib(30) for _ in range(6))
 
 
@@ -178,9 +179,9 @@ def test_pinned_memory_is_no_spill(monkeypatch):
 def test_a_run_that_spills_goes_on_and_loses_nothing(rig, monkeypatch, spilled, plans):
     readings = iter([0, spilled * 1024, *[0] * 99])
     monkeypatch.setattr(hardware.video_memory, "shared_in_use_mib", lambda *_: next(readings))
-    monkeypatch.setattr(spill, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(spill, "_SLOWDOWN", 0)
-    work = describe_work(family_spec("sdxl"), rig("sdxl", "data.resolution=1024").settings)
+    monkeypatch.setattr(oom, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(oom, "_SLOWDOWN", 0)
+    work = describe_workload(family_spec("sdxl"), rig("sdxl", "data.resolution=1024").settings)
     policy, machine = replace(CPU, attention=("math",)), Hardware(FakeHost("windows"), RADEON)
     subject = train_fitted(rig("ddpm", "train.steps=7"), policy, work, machine)
     assert f"has moved {spilled:.1f} GiB" in subject.notices()

@@ -9,17 +9,18 @@ from safetensors.torch import load_file, save_file
 
 from impasto.engine.families.base import Family
 from impasto.engine.link import Interrupted
-from impasto.engine.saving import Discarded
-from impasto.runs import checkpoints, full_export, history
+from impasto.engine.training.checkpointing import Discarded
+from impasto.runs import checkpoints, history
 from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.export import export_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.provenance import read_pictures
+from impasto.runs.outputs import full_export
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.export import export_checkpoint
+from impasto.runs.starting.provenance import read_pictures
 from impasto.runs.state import read_state
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
-from impasto_common.home import data_folder
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
+from impasto_system.home import data_folder
 from tests.engine.rig import assert_same, at_step
 from tests.engine.test_loop import Disk, steps_of
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from impasto.catalog.sources import describe_model
 from impasto.engine.distributed import job
-from impasto_common.errors import Refused
+from impasto.models.lookup import describe_model
+from impasto_system.errors import Refused
 from tests.model_files import go_offline, write_comfyui
 
 

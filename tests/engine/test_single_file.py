@@ -8,13 +8,13 @@ from diffusers.loaders.single_file_utils import (
 )
 from safetensors.torch import load_file, save_file
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.sources import describe_model
-from impasto.catalog.standin import write_standin
-from impasto.engine.loading import load, skeleton
-from impasto.engine.single_file import component_weights
-from impasto.runs.model_file import deferred, stored_component, write_model_file
-from impasto_common.errors import Refused
+from impasto.engine.loading.loader import empty_model, load
+from impasto.engine.loading.single_file import component_weights
+from impasto.models.lookup import describe_model
+from impasto.models.random_model import write_random_model
+from impasto.models.single_file.writing import deferred, stored_component, write_model_file
+from impasto.models.specs import family_spec
+from impasto_system.errors import Refused
 from tests.engine.rig import assert_same
 from tests.model_files import go_offline, write_hollow
 from tests.published_names import original_vae, renamed
@@ -114,13 +114,13 @@ def test_a_checkpoint_trains_to_the_same_weights_as_its_folder(rig, checkpoint, 
 
 @pytest.mark.parametrize("family", ["sd15", "sdxl"])
 def test_every_layer_of_the_published_architecture_is_found(family, tmp_path):
-    model = write_standin(family_spec(family), "full", tmp_path / "standin")
-    tensors = original_names(model, lambda name: skeleton(model, name))
+    model = write_random_model(family_spec(family), "full", tmp_path / "standin")
+    tensors = original_names(model, lambda name: empty_model(model, name))
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     opened = describe_model(str(write_hollow(tmp_path / "model.safetensors", shapes)))
     found = 0
     for name in model.spec.single_file:
-        empty = skeleton(opened, name)
+        empty = empty_model(opened, name)
         found += sum(empty.get_parameter(n).numel() for n in component_weights(opened, name, empty))
     assert found == sum(tensor.numel() for tensor in tensors.values())
 

@@ -8,10 +8,10 @@ from tensorboardX import RecordWriter
 
 from impasto.engine.link import RunLink
 from impasto.runs import events
-from impasto.runs.event_log import EventReader
+from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
 from impasto.settings.config_file import write_config
-from impasto.settings.layers import build_settings
+from impasto.settings.overrides import build_settings
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def run(tmp_path):
 def train(run, start, end, loss):
     """An engine's life, which validates and draws at every other step."""
     with contextlib.closing(RunLink(run)) as link:
-        link.emit(events.Training(step=start, total=9, plan={}))
+        link.emit(events.TrainingBegan(step=start, total=9, plan={}))
         for step in range(start, end + 1):
             if step > start:
                 figures = {

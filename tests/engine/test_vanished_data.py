@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from impasto.dataset.digests import PictureChanged
+from impasto.dataset.media.digests import PictureChanged
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.link import Interrupted
-from impasto.runs.start import start_training
-from impasto_common.errors import Refused
+from impasto.runs.starting.start import start_training
+from impasto_system.errors import Refused
 from tests.engine.rig import assert_same, at_step
 
 BUSY = ("data.flip=true", "sample.every=2", "validation.every=2")

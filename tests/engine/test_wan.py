@@ -9,17 +9,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from impasto.catalog.families import all_specs, family_spec
-from impasto.catalog.model_folder import INDEX, VARIANT, ModelFolder
-from impasto.catalog.standin import write_standin
 from impasto.engine import jobs
 from impasto.engine.families import family_for
 from impasto.engine.families.wan import Wan
 from impasto.engine.link import RunLink
-from impasto.engine.loading import load, skeleton
-from impasto.engine.turns import expert_of_step, rate_of_step, timestep_for
-from impasto.settings.layers import build_settings
-from impasto_common.errors import ImpastoError, Refused
+from impasto.engine.loading.loader import empty_model, load
+from impasto.engine.training.expert_schedule import expert_of_step, rate_of_step, timestep_for
+from impasto.models.folder import INDEX, VARIANT, ModelFolder
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import all_specs, family_spec
+from impasto.settings.overrides import build_settings
+from impasto_system.errors import ImpastoError, Refused
 from tests.engine.rig import assert_near, assert_same
 from tests.engine.stock import stock_for
 from tests.engine.transformer_checks import NothingFromTheHost
@@ -39,7 +39,7 @@ def clip_batch(family, dtype=torch.float32, size=(96, 64), frames=5):
 
 def as_published(name, folder):
     """A full-size model's configs, without the mark that names a stand-in's variant."""
-    index = write_standin(family_spec(name), "full", folder).index
+    index = write_random_model(family_spec(name), "full", folder).index
     del index[VARIANT]
     (folder / INDEX).write_text(json.dumps(index))
     return ModelFolder.open(folder)
@@ -134,7 +134,7 @@ def test_missing_conditioning_is_an_error(rig, case):
 @each_conditioning
 def test_predicting_never_waits_for_the_device_or_copies_to_it(rig, case):
     family = rig(*case).family
-    denoiser = skeleton(family.model, "transformer").to("meta")
+    denoiser = empty_model(family.model, "transformer").to("meta")
     family.blocks(denoiser)
     batch = {name: value.to("meta") for name, value in clip_batch(family).items()}
     with NothingFromTheHost():
@@ -196,7 +196,7 @@ def test_the_lean_block_keeps_less_than_the_stock_one(rig):
 
 def test_exported_names_are_the_publishers(tmp_path):
     family = family_for(as_published("wan/i2v-14b", tmp_path), build_settings({}))
-    targets = family.adapter_targets(skeleton(family.model, "transformer"))
+    targets = family.adapter_targets(empty_model(family.model, "transformer"))
     layers = [f"{attn}_attn.{part}" for attn in ("self", "cross") for part in "qkvo"]
     layers += ["cross_attn.k_img", "cross_attn.v_img", "ffn.0", "ffn.2"]
     assert set(map(family.export_name, targets)) == {

@@ -1,6 +1,6 @@
 import torch
 
-from impasto.engine.loading import load
+from impasto.engine.loading.loader import load
 from tests.engine import transformer_checks as checks
 from tests.engine.rig import assert_near
 

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from impasto.engine import jobs
-from impasto.engine.loading import skeleton
+from impasto.engine.loading.loader import empty_model
 from impasto.engine.tensors import stack, to_device
 from tests.engine.rig import assert_near
 
@@ -38,7 +38,7 @@ def batch_of(rig, *captions, size=(128, 64)):
 
 def check_capturable(rig, **extra):
     """Reading a value raises on the meta device, and the mode catches what comes from the CPU."""
-    model = skeleton(rig.model, "transformer").to("meta")
+    model = empty_model(rig.model, "transformer").to("meta")
     for captions in ([SHORT], [SHORT, LONG]):
         batch = batch_of(rig, *captions)
         batch |= {name: torch.stack([value] * len(captions)) for name, value in extra.items()}

@@ -8,7 +8,7 @@ import re
 
 from hypothesis import settings
 
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 # Python would not write these, so they are put into the text afterwards.
 _LITERALS = {

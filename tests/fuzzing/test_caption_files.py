@@ -2,8 +2,8 @@
 
 import pytest
 
-from impasto.dataset.captions import read_caption
-from impasto.dataset.metadata import read_metadata
+from impasto.dataset.captions.metadata import read_metadata
+from impasto.dataset.captions.text import read_caption
 from tests.fuzzing.mutations import as_json, changed, corrupted, saved, survives
 
 CAPTIONS = {

@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 import yaml
 
+from impasto import importers
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs import imported_folders
-from impasto.runs.importing import import_config
-from impasto.settings import importers
+from impasto.gui.state.form import SettingsForm
+from impasto.importers import fit_folders
+from impasto.importers.import_config import import_config
+from impasto.importers.report import readable
 from impasto.settings.config_file import read_config, write_config
-from impasto.settings.draft import Draft
-from impasto.settings.importers.report import readable
-from impasto.settings.layers import build_settings, known_keys, parse_assignments
+from impasto.settings.overrides import build_settings, known_keys, parse_assignments
 from impasto.settings.presets import write_preset
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 from tests.fuzzing.mutations import VALUES, as_toml, json_like, survives, toml_like
 from tests.model_files import go_offline
 
@@ -50,13 +50,13 @@ def foreign(tmp_path, monkeypatch):
     folder = shutil.copytree(FOREIGN, tmp_path / "trainer")
     for name in ("5_fox", "animals"):
         paint_sunsets(folder / "pictures" / name, 2, ((32, 32),))
-    list_folder = imported_folders.list_folder
+    list_folder = fit_folders.list_folder
 
     def list_own_folder(path, **options):
         """A damaged path may come to name the whole disk."""
         return list_folder(path if folder in path.parents else folder / "absent", **options)
 
-    monkeypatch.setattr(imported_folders, "list_folder", list_own_folder)
+    monkeypatch.setattr(fit_folders, "list_folder", list_own_folder)
     return folder
 
 
@@ -73,7 +73,7 @@ def import_whole(config):
     json.dumps([vars(entry) for entry in imported.entries])
     try:
         write_preset(config.with_name("out.toml"), imported.layer)
-        Draft.of(read_config(config.with_name("out.toml")))
+        SettingsForm.of(read_config(config.with_name("out.toml")))
     except Refused as error:
         raise AssertionError("We made a config that we refuse.") from error
     return imported
@@ -115,7 +115,7 @@ def test_any_text_for_any_setting(tmp_path):
 
     def read(typed):
         key, text = typed
-        draft = Draft()
+        draft = SettingsForm()
         draft.set(key, text)
         if not draft.problems():
             assert_can_be_kept(build_settings(draft.layer()), tmp_path / "a.toml")

@@ -5,26 +5,27 @@ import os
 
 import pytest
 
-from impasto.catalog import library
-from impasto.catalog.adapter_layers import layer_names
-from impasto.catalog.header import read_header
-from impasto.catalog.model_folder import ModelFolder
-from impasto.catalog.token import stored_token, token_file
-from impasto.runs import history, queue
-from impasto.runs.adapter_file import read_adapter
-from impasto.runs.adapter_tools import convert_adapter
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.export import export_checkpoint
-from impasto.runs.file_facts import inspect_file
+from impasto.adapters.convert import convert_adapter
+from impasto.adapters.reading import read_adapter
+from impasto.adapters.targets import layer_names
+from impasto.gui.state.preferences import load_preferences, preferences_file
+from impasto.importers.import_config import import_config
+from impasto.models import library
+from impasto.models.folder import ModelFolder
+from impasto.models.hub.token import stored_token, token_file
+from impasto.models.tensors import read_header
+from impasto.runs import history
 from impasto.runs.folder import RunFolder
-from impasto.runs.importing import import_config
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.export import export_checkpoint
+from impasto.runs.outputs.inspect import inspect_file
+from impasto.runs.processes import queue
 from impasto.settings.config_file import read_config
-from impasto.settings.layers import BadSetting, build_settings, parse_assignments
-from impasto.settings.preferences import load_preferences, preferences_file
-from impasto_backends.sources import amd_smi, hipinfo, kfd, nvidia_smi, values
-from impasto_common.errors import Refused
-from impasto_common.home import data_folder
+from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
+from impasto_backends.detectors import amd_smi, hipinfo, kfd, nvidia_smi, values
 from impasto_installers import mirrors
+from impasto_system.errors import Refused
+from impasto_system.home import data_folder
 from tests.fuzzing.weight_files import (
     ABOUT,
     FUSED,

@@ -6,10 +6,10 @@ from dataclasses import asdict
 import pytest
 
 from impasto_backends.detection import find_gpus
+from impasto_backends.detectors import kfd
 from impasto_backends.hip_sdk import find_hip_sdk
 from impasto_backends.monitor import Monitor
 from impasto_backends.registry import recommend
-from impasto_backends.sources import kfd
 from tests.backends import machines
 from tests.backends.machines import FakeHost
 from tests.fuzzing.mutations import as_json, changed, reworded, survives

@@ -4,16 +4,17 @@ import os
 
 import pytest
 
-from impasto.catalog import library, token
-from impasto.dataset.left_out import LEFT_OUT_FILE, read_left_out
-from impasto.dataset.split_choices import SPLIT_LISTS
-from impasto.runs import history, queue
+from impasto.dataset.editing.picture_lists import LEFT_OUT_FILE, SPLIT_LISTS, read_left_out
+from impasto.gui.state.preferences import load_preferences, preferences_file, save_preferences
+from impasto.models import library
+from impasto.models.hub import token
+from impasto.runs import history
 from impasto.runs.folder import RunFolder
-from impasto.settings.preferences import load_preferences, preferences_file, save_preferences
+from impasto.runs.processes import queue
 from impasto_backends import tables
 from impasto_backends.registry import recommend
-from impasto_common.home import data_folder
 from impasto_installers import mirrors
+from impasto_system.home import data_folder
 from tests.backends.machines import FakeHost
 from tests.fuzzing.mutations import json_like, reworded, saved, survives, toml_like
 

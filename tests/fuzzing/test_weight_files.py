@@ -6,22 +6,21 @@ import shutil
 
 import pytest
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.header import read_header
-from impasto.catalog.inventory import take_inventory
-from impasto.catalog.pieces import pieces_of
-from impasto.catalog.single_file import recognise
-from impasto.catalog.standin import BLUEPRINTS
-from impasto.runs.adapter_file import read_adapter
-from impasto.runs.adapter_start import start_settings
-from impasto.runs.adapter_tools import convert_adapter
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.export import export_checkpoint
-from impasto.runs.file_facts import inspect_file
+from impasto.adapters.convert import convert_adapter
+from impasto.adapters.reading import read_adapter
+from impasto.models.inventory import take_inventory
+from impasto.models.random_model import BLUEPRINTS
+from impasto.models.single_file.reading import recognise
+from impasto.models.specs import family_spec
+from impasto.models.tensors import read_header, stored_tensors
+from impasto.planning.adapter_start import start_settings
+from impasto.planning.resolve import resolve_recipe
 from impasto.runs.folder import RunFolder
-from impasto.runs.resolve import resolve_recipe
-from impasto.settings.layers import build_settings
-from impasto_common.errors import Refused
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.export import export_checkpoint
+from impasto.runs.outputs.inspect import inspect_file
+from impasto.settings.overrides import build_settings
+from impasto_system.errors import Refused
 from tests.fuzzing.mutations import as_json, changed, corrupted, json_like, survives
 from tests.fuzzing.weight_files import (
     ABOUT,
@@ -131,7 +130,7 @@ def test_any_model_file(tmp_path, kind):
             inspected(path)
             if kind != "embedding":
                 assert recognise(path).spec.name == kind
-            for piece in pieces_of(read_header(path)).values():
+            for piece in stored_tensors(read_header(path)).values():
                 assert piece.bits().shape == piece.shape
         finally:
             path.unlink()

@@ -5,12 +5,12 @@ import shutil
 import psutil
 import pytest
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.gui.state.preferences import Preferences, save_preferences
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
 from impasto.runs import history
 from impasto.runs.state import read_state
-from impasto.settings.preferences import Preferences, save_preferences
 from tests.gui.driver import Driver, virtual_screen
 
 
@@ -47,7 +47,7 @@ def pictures(tmp_path):
 
 @pytest.fixture
 def model(tmp_path):
-    return write_standin(family_spec("ddpm"), "tiny", tmp_path / "tiny").path
+    return write_random_model(family_spec("ddpm"), "tiny", tmp_path / "tiny").path
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from impasto.runs import ranks
+from impasto.runs.processes import ranks
 from tests.gui import observed
 
 if __name__ == "__main__":

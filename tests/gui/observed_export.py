@@ -8,8 +8,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from impasto.gui.pages.runs import export
-from impasto_common.errors import ImpastoError
-from impasto_common.home import data_folder
+from impasto_system.errors import ImpastoError
+from impasto_system.home import data_folder
 from tests.gui import observed
 
 

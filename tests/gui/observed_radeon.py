@@ -6,14 +6,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from impasto.runs import guided_setup
+from impasto.machine import guided_setup
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError
-from impasto_common.home import data_folder
 from impasto_installers.choices import Machine
 from impasto_installers.engines import engine_for
 from impasto_installers.proposals import propose
+from impasto_system.errors import ImpastoError
+from impasto_system.home import data_folder
 from tests.gui import observed
 
 

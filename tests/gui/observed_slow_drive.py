@@ -7,9 +7,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from impasto.dataset import scan
+from impasto.dataset.folders import scan
 from impasto.gui.widgets import pictures
-from impasto_common.home import data_folder
+from impasto_system.home import data_folder
 from tests.gui import observed
 
 examine, read_picture = functools.cache(scan.examine), pictures.read_picture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from impasto.catalog import library
+from impasto.models import library
 from impasto.runs import events
 from tests.gui.test_logic import record_run
 
@@ -16,7 +16,7 @@ def offering(open_window, remember, pictures, model, tmp_path):
     remember()
     layer = {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}}
     run = record_run(tmp_path / "run", layer, 2)
-    saved = events.encode(events.Checkpoint(step=2, best_step=None))
+    saved = events.encode(events.CheckpointSaved(step=2, best_step=None))
     *before, ended = run.events.read_bytes().splitlines(keepends=True)
     run.events.write_bytes(b"".join([*before, saved, ended]))
     window = open_window(script=Path(__file__).with_name("observed_export.py"))

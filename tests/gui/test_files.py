@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from impasto.gui.browsing import Wanted, listing, typed_path
-from impasto.settings.preferences import load_preferences
-from impasto_common.errors import Refused
+from impasto.gui.state.browsing import Wanted, listing, typed_path
+from impasto.gui.state.preferences import load_preferences
+from impasto_system.errors import Refused
 
 
 def test_folders_come_first_and_then_what_can_be_chosen(tmp_path):

@@ -1,4 +1,4 @@
-from impasto.settings.preferences import load_preferences
+from impasto.gui.state.preferences import load_preferences
 
 
 def test_more_options_reach_the_folder(open_window, remember, pictures):

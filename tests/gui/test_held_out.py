@@ -1,6 +1,6 @@
 """Seeing and choosing the held-out pictures in the real window."""
 
-from impasto.dataset.split_choices import SPLIT_LISTS
+from impasto.dataset.editing.picture_lists import SPLIT_LISTS
 from tests.dataset.samples import build
 
 

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from impasto.settings.preferences import load_preferences
+from impasto.gui.state.preferences import load_preferences
 
 FOREIGN = Path(__file__).parents[1] / "settings" / "foreign"
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from impasto.catalog.library import library_folders
-from impasto.settings.preferences import load_preferences
+from impasto.gui.state.preferences import load_preferences
+from impasto.models.library import library_folders
 from tests.model_files import write_hollow
 
 

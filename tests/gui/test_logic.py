@@ -8,35 +8,36 @@ from types import SimpleNamespace
 
 import pytest
 
-from impasto.catalog.families import family_specs
-from impasto.catalog.standin import write_standin
-from impasto.dataset.editing import CaptionChanged, save_caption
-from impasto.dataset.gallery import Request, Selection, read_gallery
+from impasto.dataset.editing.save_caption import CaptionChanged, save_caption
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.gui import desktop, words
+from impasto.gui.state import preferences
+from impasto.gui.state.curves import reduced, round_ticks, smoothed
+from impasto.gui.state.estimate import estimate
+from impasto.gui.state.form import SettingsForm
+from impasto.gui.state.gallery import Request, Selection, read_gallery
+from impasto.gui.state.run_view import RunViewer
+from impasto.models.library import comfyui_loras
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_specs
+from impasto.planning.resolve import resolve
 from impasto.runs import events, history
-from impasto.runs.checkpoints import Description, write_checkpoint
-from impasto.runs.curves import reduced, round_ticks, smoothed
-from impasto.runs.estimate import estimate
+from impasto.runs.checkpoints import CheckpointMetadata, write_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.overview import glance
-from impasto.runs.resolve import resolve
-from impasto.runs.storage import comfyui_loras
-from impasto.runs.views import RunViewer
-from impasto.settings import preferences
+from impasto.runs.summary import summarise_run
 from impasto.settings.config_file import read_config, write_config
-from impasto.settings.draft import Draft, form_fields
-from impasto.settings.layers import (
+from impasto.settings.fields import form_fields
+from impasto.settings.overrides import (
     BadSetting,
-    as_layer,
+    as_overrides,
     build_settings,
     known_keys,
     merge,
     parse_assignments,
 )
 from impasto.settings.presets import purposes, write_preset
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def record_run(folder, layer, steps, *, device="CPU", family="ddpm", outcome="fi
     write_config(run.config, resolve(layer).settings)
     told = [
         events.Started(task="train", pid=1, owner=None, backend="cpu", device=device),
-        events.Training(step=0, total=steps, plan={}),
+        events.TrainingBegan(step=0, total=steps, plan={}),
         *(
             events.Step(step=n, loss=1 / n, learning_rate=0, gradient_norm=0, epoch=0, time=n / 2)
             for n in range(1, steps + 1)
@@ -64,7 +65,7 @@ def record_run(folder, layer, steps, *, device="CPU", family="ddpm", outcome="fi
     ]
     run.events.write_bytes(b"".join(map(events.encode, told)))
     rest = {"prediction": "", "export_names": {}, "triggers": (), "data_fingerprint": ""}
-    about = Description(step=steps, family=family, rank=1, alpha=1, pictures=1, **rest)
+    about = CheckpointMetadata(step=steps, family=family, rank=1, alpha=1, pictures=1, **rest)
     write_checkpoint(run, about, {}, {})
     history.remember(run)
     return run
@@ -80,17 +81,17 @@ def test_every_setting_has_a_field_that_explains_it():
 
 @pytest.mark.parametrize("typed", ["0,0001", "0.0001", "1e-4"])
 def test_a_rate_in_any_notation(typed):
-    draft = Draft(values={"train.learning_rate": typed})
+    draft = SettingsForm(values={"train.learning_rate": typed})
     assert build_settings(draft.layer()).train.learning_rate == 0.0001
 
 
 def test_all_wrong_fields_are_named_at_once():
     values = {"adapter.rank": "0", "train.seed": "4", "train.steps": "5", "train.epochs": "2"}
-    assert list(Draft(values=values).problems()) == ["adapter.rank", "train.epochs"]
+    assert list(SettingsForm(values=values).problems()) == ["adapter.rank", "train.epochs"]
 
 
 def test_a_value_counts_as_changed_against_the_purpose():
-    draft = Draft(purpose="style")
+    draft = SettingsForm(purpose="style")
     draft.set("data.flip", "yes")
     assert draft.values == {}
     draft.set("data.flip", "no")
@@ -99,26 +100,26 @@ def test_a_value_counts_as_changed_against_the_purpose():
 
 @pytest.mark.parametrize("family", family_specs())
 def test_the_purposes_differ_and_suit_every_family(family, pictures, tmp_path):
-    source = str(write_standin(family_specs()[family], "tiny", tmp_path / "model").path)
+    source = str(write_random_model(family_specs()[family], "tiny", tmp_path / "model").path)
     given = {"model": {"source": source}, "data": {"folders": [str(pictures)]}}
     results = {resolve(merge({"train": {"purpose": name}}, given)).settings for name in purposes()}
     assert len({each.adapter.rank for each in results}) == len(purposes()) == 3
-    drafts = (merge(Draft(purpose=name).layer(), given) for name in purposes())
+    drafts = (merge(SettingsForm(purpose=name).layer(), given) for name in purposes())
     assert {resolve(layer).settings for layer in drafts} == results
-    assert resolve(merge(Draft().layer(), given)).settings == resolve(given).settings
+    assert resolve(merge(SettingsForm().layer(), given)).settings == resolve(given).settings
 
 
 def test_a_preset_and_a_duplicate_keep_every_value(layer, tmp_path):
-    whole = as_layer(resolve(layer).settings)
+    whole = as_overrides(resolve(layer).settings)
     layer["data"]["folders"] = [{"path": layer["data"]["folders"][0], "repeats": 3, "trigger": "x"}]
     layer["data"]["folders"][0]["masks"] = layer["data"]["folders"][0]["path"]
     for source in (layer, whole, {"sample": {"prompts": ["a, b", "c"]}}):
-        write_preset(tmp_path / "preset.toml", Draft.of(source).layer())
+        write_preset(tmp_path / "preset.toml", SettingsForm.of(source).layer())
         assert build_settings(read_config(tmp_path / "preset.toml")) == build_settings(source)
 
 
 def test_a_folder_inside_another_is_not_counted_twice(tmp_path):
-    draft = Draft()
+    draft = SettingsForm()
     for folder in ("a/b", "c", "a", "a/d", "c"):
         draft.add_folder(tmp_path / folder)
     assert [each.path for each in draft.folders] == [str(tmp_path / "c"), str(tmp_path / "a")]
@@ -209,7 +210,7 @@ def test_the_gallery_filters_and_frames_as_training_does(layer, pictures, tmp_pa
     (pictures / "a-broken.png").write_bytes(b"")
     (pictures / "sunset-00002.txt").unlink()
     (pictures / "sunset-00002.jpg").write_bytes((pictures / "sunset-00002.png").read_bytes())
-    draft = Draft.of(layer)
+    draft = SettingsForm.of(layer)
     draft.set("data.resolution", "")
     buckets = {example.framing.bucket for example in resolve(draft.layer()).data.train}
     draft.add_folder(tmp_path / "gone")
@@ -252,13 +253,15 @@ def test_a_long_run_is_read_in_slices_and_glanced_at_from_its_end(layer, tmp_pat
         sampling = events.Started(task="sample", pid=2, owner=None, backend="cpu", device="CPU")
         drawing = [events.Progress(stage="Drawing samples")] * 2000
         file.writelines(map(events.encode, [sampling, *drawing, events.Ended(outcome="finished")]))
-    seen, viewer = glance(run), RunViewer(run)
+    seen, viewer = summarise_run(run), RunViewer(run)
     assert (seen.status, seen.step, seen.seconds_per_step) == ("paused", 5000, 0.5)
     assert viewer.read() is None
     while (view := viewer.read()) is None:
         pass
     assert (view.status, view.step, len(view.losses)) == ("paused", 5000, 400)
-    assert glance(record_run(tmp_path / "dead", layer, 5000, outcome=None)).status == "failed"
+    assert (
+        summarise_run(record_run(tmp_path / "dead", layer, 5000, outcome=None)).status == "failed"
+    )
 
 
 def test_the_estimate_claims_only_what_it_knows(layer, tmp_path):
@@ -303,8 +306,8 @@ def test_the_window_names_its_own_remedies(layer):
 
 
 def test_the_estimate_passes_on_the_plans_notices(layer, tmp_path, monkeypatch):
-    monkeypatch.setattr("impasto.runs.planning.free_ram_gib", lambda: 64)
-    sd15 = write_standin(family_specs()["sd15"], "tiny", tmp_path / "sd15").path
+    monkeypatch.setattr("impasto.planning.forecast.free_ram_gib", lambda: 64)
+    sd15 = write_random_model(family_specs()["sd15"], "tiny", tmp_path / "sd15").path
     inexact = {"model": {"source": str(sd15)}, "memory": {"weights": "nf4"}}
     memory = estimate(merge(layer, inexact)).memory_gib
     assert any("nf4" in notice for notice in memory.notices)
@@ -338,9 +341,9 @@ def test_lists_methods_and_folder_options_survive_the_form():
         "prior": {"target": "model", "subject": "dog"},
         "train": {"method": "full", "optimizer": "adamw", "ema": 0.99},
     }
-    assert build_settings(Draft.of(layer).layer()) == build_settings(layer)
-    assert build_settings(Draft(values={"adapter.start": "/x"}).layer()).adapter.rank is None
-    typed = Draft(values={"data.extra_resolutions": "512, 768\n256"})
+    assert build_settings(SettingsForm.of(layer).layer()) == build_settings(layer)
+    assert build_settings(SettingsForm(values={"adapter.start": "/x"}).layer()).adapter.rank is None
+    typed = SettingsForm(values={"data.extra_resolutions": "512, 768\n256"})
     assert build_settings(typed.layer()).data.extra_resolutions == (512, 768, 256)
 
 
@@ -361,7 +364,7 @@ def test_lists_can_be_assigned(assignment, value):
 
 def test_regularisation_pictures_may_lie_among_the_others(pictures):
     paint_sunsets(pictures / "old", 2, seed=1)
-    draft = Draft(values={"data.trigger": "ohwx"})
+    draft = SettingsForm(values={"data.trigger": "ohwx"})
     draft.add_folder(pictures)
     draft.add_folder(pictures / "old", regularisation=True)
     gallery = read_gallery(Request.of(draft))

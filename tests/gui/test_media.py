@@ -4,15 +4,15 @@ import os
 
 import numpy as np
 
-from impasto.catalog.families import catalog_models
 from impasto.dataset.synthetic import paint_clips, paint_pairs
 from impasto.gui.pages.train.choices import model_items
+from impasto.gui.state.preferences import load_preferences
 from impasto.gui.widgets.controls import Submenu
+from impasto.models.specs import catalog_models
 from impasto.runs import events
 from impasto.runs.checkpoints import list_checkpoints, write_checkpoint
-from impasto.runs.sample_files import write_sample
-from impasto.settings.layers import build_settings
-from impasto.settings.preferences import load_preferences
+from impasto.runs.outputs.samples import write_sample
+from impasto.settings.overrides import build_settings
 from tests.gui.driver import PICTURE
 from tests.gui.test_logic import record_run
 
@@ -116,7 +116,7 @@ def test_an_experts_file_is_not_replaced_unasked(open_window, remember, pictures
     run = record_run(tmp_path / "run", layer, 4)
     about = list_checkpoints(run)[0].about.model_copy(update={"experts": ("high", "low")})
     write_checkpoint(run, about, {}, {})
-    saved = events.Checkpoint(step=4, best_step=None)
+    saved = events.CheckpointSaved(step=4, best_step=None)
     run.events.write_bytes(run.events.read_bytes() + events.encode(saved))
     (tmp_path / "loras").mkdir()
     (tmp_path / "loras/run-step-000004-low.safetensors").touch()

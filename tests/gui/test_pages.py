@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from impasto.catalog.token import stored_token
+from impasto.gui.state.preferences import load_preferences, preferences_file
+from impasto.models.hub.token import stored_token
 from impasto.runs import history
 from impasto.settings.config_file import read_config
-from impasto.settings.layers import build_settings
-from impasto.settings.preferences import load_preferences, preferences_file
+from impasto.settings.overrides import build_settings
 from tests.gui.driver import virtual_screen
 from tests.gui.test_logic import record_run
 from tests.gui.test_training import set_advanced

@@ -4,7 +4,7 @@ import shutil
 
 from PIL import Image
 
-from impasto.dataset.left_out import read_left_out
+from impasto.dataset.editing.picture_lists import read_left_out
 from tests.captioning.standins import (
     IMAGENET_SUBJECT,
     save_masker,

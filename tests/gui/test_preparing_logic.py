@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from impasto.dataset import across
-from impasto.dataset.editing import save_caption
-from impasto.dataset.gallery import Request, by_folder, own_masks, read_gallery
-from impasto.dataset.painting import Painting
-from impasto.dataset.tags import add_tag
-from impasto.settings.draft import Draft
-from impasto.settings.layers import build_settings
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
+from impasto.dataset.editing import bulk
+from impasto.dataset.editing.painting import Painting
+from impasto.dataset.editing.save_caption import save_caption
+from impasto.dataset.editing.tags import add_tag
+from impasto.gui.state.form import SettingsForm
+from impasto.gui.state.gallery import Request, by_folder, own_masks, read_gallery
+from impasto.settings.overrides import build_settings
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
 from tests.captioning.standins import save_pictures
 
 
 def gallery_of(*folders):
-    return read_gallery(Request.of(Draft.of({"data": {"folders": list(folders)}})))
+    return read_gallery(Request.of(SettingsForm.of({"data": {"folders": list(folders)}})))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -52,7 +52,7 @@ def test_a_mask_folder_passes_through_the_form_to_the_gallery(tmp_path):
     folder = save_pictures(tmp_path / "data", a="red", b="blue")
     save_pictures(folder / "cut", a="white")
     layer = {"data": {"folders": [{"path": str(folder), "masks": "cut"}]}}
-    assert build_settings(Draft.of(layer).layer()).data == build_settings(layer).data
+    assert build_settings(SettingsForm.of(layer).layer()).data == build_settings(layer).data
     masks = [
         entry.mask and entry.mask.file for entry in gallery_of(*layer["data"]["folders"]).entries
     ]
@@ -77,7 +77,7 @@ def test_findings_of_a_kind_are_told_as_one(pictures):
     concern = gallery.concerns["exact_duplicates"]
     assert concern.problem == "4 pictures with the same content, in 2 groups."
     assert concern.copies == {12: 1, 13: 2}
-    across.set_left_out(by_folder(gallery.entries[i] for i in concern.copies), True)
+    bulk.set_left_out(by_folder(gallery.entries[i] for i in concern.copies), True)
     gallery = gallery_of(str(pictures))
     assert "exact_duplicates" not in gallery.concerns
     assert (gallery.matching("left_out"), gallery.matching("skipped")) == ([12, 13], [])
@@ -86,13 +86,13 @@ def test_findings_of_a_kind_are_told_as_one(pictures):
 def test_undo_takes_only_the_change_that_was_shown(tmp_path):
     roots = [save_pictures(tmp_path / name, a="red") for name in ("one", "two")]
     both = {str(root): ["a.png"] for root in roots}
-    assert across.edit_all(partial(add_tag, "x"), both).changed == 2
-    shown = across.last_change(roots)
-    across.edit_all(partial(add_tag, "y"), both)
+    assert bulk.edit_all(partial(add_tag, "x"), both).changed == 2
+    shown = bulk.last_change(roots)
+    bulk.edit_all(partial(add_tag, "y"), both)
     with pytest.raises(Refused, match="changed again"):
-        across.take_back(shown)
+        bulk.take_back(shown)
     for _ in roots:
-        across.take_back(across.last_change(roots))
+        bulk.take_back(bulk.last_change(roots))
     assert [(root / "a.txt").read_text() for root in roots] == ["x\n", "x\n"]
 
 
@@ -113,5 +113,5 @@ def test_a_caption_that_the_system_refuses_is_a_failed_write(tmp_path):
 def test_a_damaged_mask_can_be_removed(tmp_path):
     folder = save_pictures(tmp_path / "data", a="red")
     (folder / "a-masklabel.png").write_bytes(b"damaged")
-    assert across.remove_masks(own_masks(gallery_of(str(folder)).entries)).changed == 1
+    assert bulk.remove_masks(own_masks(gallery_of(str(folder)).entries)).changed == 1
     assert gallery_of(str(folder)).entries[0].problem is None

@@ -2,12 +2,12 @@
 
 import pytest
 
+from impasto.gui.state.form import FolderForm, SettingsForm
+from impasto.gui.state.preferences import load_preferences
 from impasto.runs import history
 from impasto.runs.checkpoints import kept_steps
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import read_state
-from impasto.settings.draft import Draft, DraftFolder
-from impasto.settings.preferences import load_preferences
 from tests.gui.test_training import PATIENCE
 
 pytestmark = pytest.mark.slow
@@ -67,11 +67,11 @@ def test_the_runs_in_the_chosen_folder_are_listed_at_the_start(open_window, reme
 def test_a_moved_folder_is_located_with_its_options(open_window, remember, pictures, tmp_path):
     old = tmp_path / "gone"
     options = {"repeats": "3", "trigger": "ohwx", "masks": str(old / "masks")}
-    remember(draft=Draft(folders=[DraftFolder(path=str(old), options=options)]))
+    remember(draft=SettingsForm(folders=[FolderForm(path=str(old), options=options)]))
     window = open_window()
     window.see("The folder .*gone does not exist.*")
     window.click("Train")
     window.choose("Options", "Locate gone…")
     window.give_path(pictures)
-    moved = DraftFolder(path=str(pictures), options=options | {"masks": str(pictures / "masks")})
+    moved = FolderForm(path=str(pictures), options=options | {"masks": str(pictures / "masks")})
     window.until(lambda: load_preferences()[0].draft.folders == [moved], "the new place")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from impasto.dataset.journal import Change, changes
+from impasto.dataset.editing.journal import Change, changes
 from impasto.gui import desktop
-from impasto.runs.cache import PARTS
-from impasto_common.errors import Refused
+from impasto.machine.cache import PARTS
+from impasto_system.errors import Refused
 from tests.dataset.samples import put
 from tests.gui.test_logic import record_run
 from tests.watchful import Watch

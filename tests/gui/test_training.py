@@ -7,8 +7,9 @@ import psutil
 import pytest
 import safetensors.numpy
 
-from impasto.catalog.token import store_token
-from impasto.runs import history, queue
+from impasto.models.hub.token import store_token
+from impasto.runs import history
+from impasto.runs.processes import queue
 from impasto.runs.state import read_state
 from tests.gui.driver import PICTURE
 

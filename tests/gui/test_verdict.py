@@ -2,9 +2,9 @@
 
 import pytest
 
+from impasto.gui.state.preferences import load_preferences
 from impasto.runs import events, history
 from impasto.runs.state import read_state
-from impasto.settings.preferences import load_preferences
 from tests.gui.test_training import PATIENCE
 
 pytestmark = pytest.mark.slow

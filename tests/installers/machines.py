@@ -6,10 +6,10 @@ import zipfile
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.zluda_libraries import CUDA_NAMES, DRIVER_LIBRARIES
-from impasto_common.errors import ImpastoError
 from impasto_installers.choices import Machine
 from impasto_installers.installation import Installer
 from impasto_installers.proposals import propose
+from impasto_system.errors import ImpastoError
 
 RTX_4090 = Gpu(
     vendor="nvidia", name="RTX 4090", arch="sm_89", driver="590.1", ordinal=0, uuid="GPU-4090"

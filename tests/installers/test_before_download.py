@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from impasto.cli import setup
-from impasto.runs import guided_setup
+from impasto.machine import guided_setup
 from impasto_backends.prerequisites import RUNTIME_PAGE, WindowsProblem
-from impasto_common.errors import Refused
-from impasto_common.progress import SILENT
 from impasto_installers.choices import Machine
 from impasto_installers.engines import choose_engine
+from impasto_system.errors import Refused
+from impasto_system.progress import SILENT
 from tests.backends.machines import FakeHost
 from tests.installers.machines import set_up
 from tests.installers.test_setup_command import on, run  # noqa: F401

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from impasto_common.errors import Refused
 from impasto_installers import desktop_entry
+from impasto_system.errors import Refused
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Desktop entries are Linux's")

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from impasto_common.errors import Refused
 from impasto_installers import engines, environments
 from impasto_installers.engines import NotSetUp, OutOfDate, choose_engine
 from impasto_installers.project import Project
 from impasto_installers.proposals import propose
 from impasto_installers.torch_build import TorchBuild
+from impasto_system.errors import Refused
 from tests.installers.machines import (
     GTX_1080,
     RTX_4090,

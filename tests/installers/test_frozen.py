@@ -7,14 +7,14 @@ import sys
 import pytest
 
 from impasto.cli import entry
+from impasto_backends.detectors import hip_query, hipinfo
 from impasto_backends.host import Host
-from impasto_backends.sources import hip_query, hipinfo
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import SILENT
 from impasto_installers import engines, uv
 from impasto_installers.engines import NotSetUp, choose_engine
 from impasto_installers.installation import engine_uv
 from impasto_installers.mirrors import read_mirrors
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import SILENT
 from tests.installers.machines import ask, machine, set_up
 from tests.installers.standins import write_impasto
 

@@ -5,10 +5,10 @@ import pytest
 from impasto.cli import setup
 from impasto.cli.terminal import reporting
 from impasto.runs.demo import demo_settings
-from impasto_common.errors import Refused
 from impasto_installers import engines
 from impasto_installers.choices import Machine
 from impasto_installers.engines import CardUnusable, choose_engine
+from impasto_system.errors import Refused
 from tests.backends.machines import FakeHost
 from tests.installers.test_setup_command import run
 

@@ -10,12 +10,12 @@ import pytest
 
 import impasto
 from impasto_backends.prerequisites import WindowsProblem
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.home import cache_folder
 from impasto_installers import environments, lock
 from impasto_installers.engines import choose_engine
 from impasto_installers.installation import Installer, log_file
 from impasto_installers.proposals import propose
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.home import cache_folder
 from tests.installers.checkout import ROOT
 from tests.installers.machines import (
     GTX_1080,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from impasto_common.errors import ImpastoError
 from impasto_installers import interpreters, launcher
+from impasto_system.errors import ImpastoError
 from tests.installers.checkout import ROOT
 
 

@@ -14,16 +14,16 @@ from impasto.captioning import job
 from impasto.captioning.request import CaptionRequest
 from impasto_backends.host import Host
 from impasto_backends.tables import load_tables
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import SILENT
 from impasto_installers import environments, lock
 from impasto_installers.engines import OutOfDate, choose_engine
 from impasto_installers.installation import engine_uv
 from impasto_installers.mirrors import read_mirrors
 from impasto_installers.project import running_project
 from impasto_installers.proposals import propose
-from impasto_installers.stocking import Order, fill
 from impasto_installers.uv import Uv, find_uv
+from impasto_installers.wheelhouse import WheelhouseSpec, fill
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import SILENT
 from installers.renew_lock import renew
 from tests.installers.checkout import ROOT
 from tests.installers.machines import RTX_4090, ask, machine, set_up
@@ -67,7 +67,11 @@ def test_so_does_the_bundle():
 @pytest.mark.skipif(sys.platform == "darwin", reason="It has no CUDA")
 def test_a_filled_folder_has_the_locked_versions_and_installs_them(newer, tmp_path):
     stick = tmp_path / "my stick"
-    fill(stick, Order.of(Host(), Host().system, "cuda"), engine_uv(print, SILENT, read_mirrors()))
+    fill(
+        stick,
+        WheelhouseSpec.of(Host(), Host().system, "cuda"),
+        engine_uv(print, SILENT, read_mirrors()),
+    )
     assert [file.name for file in stick.glob("sympy-*")] == [
         f"sympy-{LOCKED['sympy']}-py3-none-any.whl"
     ]

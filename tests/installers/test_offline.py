@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from impasto_common.errors import ImpastoError, Refused
 from impasto_installers import interpreters
 from impasto_installers.engines import choose_engine
 from impasto_installers.proposals import propose
+from impasto_system.errors import ImpastoError, Refused
 from tests.installers.machines import (
     GTX_1080,
     RTX_4090,

@@ -25,7 +25,7 @@ def test_whatever_is_imported_is_installed_for_users():
     providers = importlib.metadata.packages_distributions()
     modules = {
         module.partition(".")[0]
-        for folder in ("app", "backends", "common", "installers")
+        for folder in ("app", "backends", "installers")
         for file in (ROOT / folder).rglob("*.py")
         for module in imported_by(file)
     }

@@ -10,12 +10,12 @@ from typer.testing import CliRunner
 
 from impasto.cli import setup
 from impasto.cli.main import build_app
-from impasto.settings.preferences import Preferences, save_preferences
-from impasto_common.errors import ImpastoError
+from impasto.gui.state.preferences import Preferences, save_preferences
 from impasto_installers.choices import Machine
 from impasto_installers.desktop_entry import entry_file
 from impasto_installers.engines import choose_engine
 from impasto_installers.project import Project
+from impasto_system.errors import ImpastoError
 from tests.installers.machines import (
     GTX_1080,
     RTX_4090,
@@ -38,7 +38,8 @@ def on(site, monkeypatch, tmp_path):
         monkeypatch.setattr(Machine, "detect", lambda *_: chosen)
         monkeypatch.setattr(setup, "can_prompt", lambda: terminal)
         monkeypatch.setattr(
-            "impasto.runs.guided_setup.self_test", lambda _, name, *__: name in failing and fails()
+            "impasto.machine.guided_setup.self_test",
+            lambda _, name, *__: name in failing and fails(),
         )
         return chosen
 

@@ -8,18 +8,18 @@ import tarfile
 import pytest
 
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import Noted
 from impasto_installers.installation import engine_uv
 from impasto_installers.mirrors import read_mirrors
-from impasto_installers.stocking import Order, fill
+from impasto_installers.wheelhouse import WheelhouseSpec, fill
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Noted
 from tests.installers.standins import LOCKED, write_torch, write_wheel
 
 
 @pytest.fixture
 def filled(site, tmp_path):
     def names(system, backend, **preferences):
-        order = Order.of(Host(preferences), system, backend)
+        order = WheelhouseSpec.of(Host(preferences), system, backend)
         fill(tmp_path / "stick", order, engine_uv(print, Noted(), read_mirrors()))
         return {file.name.removesuffix("-py3-none-any.whl") for file in tmp_path.glob("stick/*")}
 

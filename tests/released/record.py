@@ -16,15 +16,15 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from impasto import __version__
-from impasto.catalog import library
-from impasto.dataset.left_out import leave_out
+from impasto.dataset.editing.picture_lists import leave_out
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs import commands
+from impasto.gui.state.preferences import Preferences, save_preferences
+from impasto.models import library
 from impasto.runs.folder import RunFolder
-from impasto.runs.start import start_training
+from impasto.runs.processes import commands
+from impasto.runs.starting.start import start_training
 from impasto.runs.state import read_state
 from impasto.settings.config_file import read_config
-from impasto.settings.preferences import Preferences, save_preferences
 from impasto.settings.presets import presets_folder, write_preset
 
 CONFIG = {

@@ -9,17 +9,17 @@ import pytest
 from safetensors.numpy import load_file
 
 from impasto import __version__
-from impasto.catalog.library import library_folders
-from impasto.dataset.left_out import read_left_out
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.export import export_checkpoint
+from impasto.dataset.editing.picture_lists import read_left_out
+from impasto.gui.state.preferences import load_preferences
+from impasto.models.library import library_folders
+from impasto.planning.resolve import resolve
 from impasto.runs.folder import RunFolder
-from impasto.runs.overview import overview
-from impasto.runs.resolve import resolve
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.export import export_checkpoint
 from impasto.runs.state import read_state
+from impasto.runs.summary import summarise_runs
 from impasto.settings.config_file import read_config
-from impasto.settings.layers import as_layer, build_settings, merge
-from impasto.settings.preferences import load_preferences
+from impasto.settings.overrides import as_overrides, build_settings, merge
 from impasto.settings.presets import saved_presets
 
 
@@ -40,7 +40,7 @@ def test_this_release_is_recorded():
 def test_the_config_gives_the_run_that_it_gave(stored):
     then = tomllib.loads((stored / "run/config.toml").read_text("utf-8"))
     job = resolve(read_config(stored / "config.toml"))
-    now = as_layer(job.settings)
+    now = as_overrides(job.settings)
     assert (job.model.path, job.settings.data.folders[0].path) == (
         stored / "model",
         stored / "pictures",
@@ -61,7 +61,7 @@ def test_the_settings_and_lists_are_read(stored):
     assert (draft.train.learning_rate, draft.data.folders[0].path) == (2e-4, stored / "pictures")
     assert [build_settings(read_config(path)).adapter.rank for path in saved_presets()] == [2]
     assert library_folders() == [stored / "model"]
-    (seen,) = overview()
+    (seen,) = summarise_runs()
     assert (seen.run.path, seen.status, seen.step, seen.total) == (stored / "run", "paused", 4, 8)
 
 

@@ -5,18 +5,20 @@ import shutil
 
 import pytest
 
-from impasto.catalog import library, token
-from impasto.dataset import journal
-from impasto.dataset.left_out import leave_out
-from impasto.runs import history, launch, queue
-from impasto.runs.choosing import find_checkpoint
+from impasto.dataset.editing import journal
+from impasto.dataset.editing.picture_lists import leave_out
+from impasto.gui.state.preferences import load_preferences, preferences_file, save_preferences
+from impasto.models import library
+from impasto.models.hub import token
+from impasto.runs import history
 from impasto.runs.folder import RunFolder
-from impasto.runs.start import start_sampling, start_training
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.processes import launch, queue
+from impasto.runs.starting.start import start_sampling, start_training
 from impasto.settings.config_file import read_config
-from impasto.settings.preferences import load_preferences, preferences_file, save_preferences
 from impasto_backends import tables
-from impasto_common.errors import Refused
 from impasto_installers.environments import current_environment
+from impasto_system.errors import Refused
 from tests.backends.machines import FakeHost
 
 CHECKPOINT = "run/checkpoints/step-000004.weights"

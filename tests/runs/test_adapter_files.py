@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.header import read_header
-from impasto.runs.adapter_family import families_of
-from impasto.runs.adapter_file import read_adapter
-from impasto.runs.adapter_forms import describe_adapter
-from impasto.runs.adapter_start import start_file, start_settings
-from impasto.runs.adapter_tools import convert_adapter, inspect_adapter
-from impasto.runs.checkpoints import Description
-from impasto.runs.file_facts import inspect_file
-from impasto.settings.layers import BadSetting, build_settings, parse_assignments
-from impasto_common.errors import Refused
+from impasto.adapters.convert import convert_adapter, inspect_adapter
+from impasto.adapters.matching import families_of
+from impasto.adapters.reading import read_adapter
+from impasto.adapters.writing import describe_adapter
+from impasto.models.specs import family_spec
+from impasto.models.tensors import read_header
+from impasto.planning.adapter_start import start_file, start_settings
+from impasto.runs.checkpoints import CheckpointMetadata
+from impasto.runs.outputs.inspect import inspect_file
+from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
+from impasto_system.errors import Refused
 from tests.comfy import patched
 from tests.model_files import write_hollow
 
@@ -139,7 +139,7 @@ def test_a_fine_tune_that_is_its_checkpoint_is_inspected(write):
     rest = {"export_names": {}, "triggers": (), "pictures": 3, "data_fingerprint": ""}
 
     def saved(method):
-        about = Description(method=method, **known, **rest).model_dump_json()
+        about = CheckpointMetadata(method=method, **known, **rest).model_dump_json()
         return write(layer("conv_in", weight=(2, 2)), impasto_format="2", impasto=about)
 
     facts = inspect_file(saved("full"))

@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.single_file import blueprint_folder
-from impasto.dataset.journal import Change, changes, forget_changes, histories_folder, undo
-from impasto.dataset.scan import scan_folder
+from impasto.dataset.editing.journal import Change, changes, forget_changes, histories_folder, undo
+from impasto.dataset.folders.scan import scan_folder
+from impasto.machine.cache import PARTS, cache_bytes, clear_cache, folder_bytes
+from impasto.models.single_file.reading import blueprint_folder
+from impasto.models.specs import family_spec
 from impasto.runs import history
-from impasto.runs.cache import PARTS, cache_bytes, clear_cache, folder_bytes
 from impasto.runs.folder import RunFolder
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.home import cache_folder
 from impasto_installers.environments import environments_folder
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.home import cache_folder
 from tests.dataset.samples import contents, put
 from tests.dataset.test_scan import settled
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from impasto.runs import events
-from impasto.runs.event_log import EventReader, EventWriter
+from impasto.runs.events import EventReader, EventWriter
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import RunState, RunWatcher, read_state
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 from tests.fuzzing.mutations import json_like, survives
 
 FOREIGN = (
@@ -93,7 +93,7 @@ def test_a_run_that_was_killed_and_resumed_has_each_step_once(run, lives):
         for life, (lost, count, torn) in enumerate(lives):
             start = max(0, len(expected) - lost)
             news = dict.fromkeys(range(start + 1, start + count + 1), life)
-            training = events.Training(step=start, total=99, plan={})
+            training = events.TrainingBegan(step=start, total=99, plan={})
             write(run, started(), training, *(step(number, life) for number in news))
             with run.events.open("ab") as file:
                 file.write(events.encode(step(99))[:torn])
@@ -116,7 +116,7 @@ def test_a_new_run_in_a_failed_ones_folder_is_followed_from_its_start(run):
 
 def test_a_line_with_any_values_is_sound_or_passed_over():
     sample = events.Sample(step=1, column="a", prompt="a", seed=1, file="a.png")
-    training = events.Training(step=0, total=9, plan={})
+    training = events.TrainingBegan(step=0, total=9, plan={})
     lines = (started(), training, step(4), sample, events.Ended(outcome="paused"))
     usual = [json.loads(events.encode(event)) | {"time": 5} for event in lines]
 
@@ -147,7 +147,7 @@ def test_what_a_later_release_adds_is_passed_over_but_its_format_is_refused(run)
 
 
 def test_steps_that_are_redone_count_once(run):
-    training = [events.Training(step=start, total=9, plan={}) for start in (0, 2)]
+    training = [events.TrainingBegan(step=start, total=9, plan={}) for start in (0, 2)]
     write(
         run, started(), training[0], *map(step, range(1, 6)), started(), training[1], step(3, 0.1)
     )
@@ -159,7 +159,9 @@ def test_steps_that_are_redone_count_once(run):
 def test_time_left_ignores_one_slow_step(run):
     slow = step(4)
     slow.time = 100
-    write(run, started(), events.Training(step=0, total=14, plan={}), *map(step, (1, 2, 3)), slow)
+    write(
+        run, started(), events.TrainingBegan(step=0, total=14, plan={}), *map(step, (1, 2, 3)), slow
+    )
     with run.engine_lock():
         assert read_state(run).seconds_left == 10
 
@@ -170,7 +172,7 @@ def test_time_left_counts_the_samples_to_come(run, every, rounds):
         events.Sample(step=0, column=name, prompt="", seed=0, file=name, time=time)
         for name, time in (("a", -30), ("b", 0))
     ]
-    begun = events.Training(step=0, total=14, plan={}, time=-60)
+    begun = events.TrainingBegan(step=0, total=14, plan={}, time=-60)
     write(run, started(), begun, *drawn, *map(step, (1, 2, 3, 4)))
     run.config.write_text(f"[sample]\nevery = {every}")
     with run.engine_lock():

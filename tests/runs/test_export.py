@@ -7,21 +7,21 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from impasto.catalog.families import family_spec
-from impasto.runs.checkpoints import FORMAT, Description, write_checkpoint
-from impasto.runs.choosing import find_checkpoint
-from impasto.runs.export import diffusers_warning, export_checkpoint
+from impasto.models.specs import family_spec
+from impasto.runs.checkpoints import FORMAT, CheckpointMetadata, write_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.results import export_results
+from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.export import diffusers_warning, export_checkpoint
+from impasto.runs.outputs.results import export_results
 from impasto.settings.config_file import write_config
-from impasto.settings.layers import build_settings
-from impasto.settings.model import Settings
+from impasto.settings.overrides import build_settings
 from impasto.settings.presets import write_preset
-from impasto_common.errors import Refused
+from impasto.settings.schema import Settings
+from impasto_system.errors import Refused
 
 
 def describe(family, **changes):
-    about = Description(
+    about = CheckpointMetadata(
         step=3,
         family=family,
         rank=2,

@@ -6,7 +6,7 @@ import pytest
 
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
-from impasto_common.files import WriteFailed
+from impasto_system.files import WriteFailed
 
 
 @pytest.fixture

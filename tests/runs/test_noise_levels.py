@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from impasto.runs.noise_levels import NoiseMix, describe_change
+from impasto.runs.noise_mix import NoiseMix, describe_change
 
 FIRST = NoiseMix(first_losses=(1.0,) * 8)
 

@@ -2,14 +2,15 @@
 
 import pytest
 
-from impasto.catalog import footprint, hub, sources
-from impasto.catalog.planner import DoesNotFit, choose_plan
-from impasto.catalog.single_file import blueprint_folder
-from impasto.runs import hardware, planning
-from impasto.runs.hardware import Hardware
-from impasto.runs.planning import describe_work, require_fit_before_download
-from impasto.runs.resolve import resolve_recipe
-from impasto.settings.layers import parse_assignments
+from impasto.models import lookup
+from impasto.models.hub import download
+from impasto.models.single_file.reading import blueprint_folder
+from impasto.planning import footprint, forecast, hardware
+from impasto.planning.forecast import describe_workload, require_fit_before_download
+from impasto.planning.hardware import Hardware
+from impasto.planning.planner import DoesNotFit, choose_plan
+from impasto.planning.resolve import resolve_recipe
+from impasto.settings.overrides import parse_assignments
 from impasto_backends.detection import find_gpus
 from impasto_backends.gpu import Gpu
 from impasto_backends.registry import get_backend
@@ -26,7 +27,7 @@ def plan_on(monkeypatch):
         spec, settings = resolve_recipe(parse_assignments([f"model.source={model}", *assignments]))
         policy = get_backend(backend).policy(host, gpu)
         card = Hardware(host, gpu).card(policy, settings, gpu.memory_mib / 1024 - 1, free)
-        work = describe_work(spec, settings)
+        work = describe_workload(spec, settings)
         return work, choose_plan(work, settings, card)
 
     return plan
@@ -95,11 +96,11 @@ def test_the_users_limit_on_ram_and_a_vae_on_the_cpu_are_planned_for(plan_on):
 @pytest.mark.parametrize("model", ["qwen-image", "z-image"])
 def test_what_cannot_fit_is_refused_before_its_download(monkeypatch, model):
     spec, settings = resolve_recipe({"model": {"source": model}})
-    monkeypatch.setattr(hub, "fetch_description", lambda _: blueprint_folder(spec))
-    monkeypatch.setattr(hub, "is_downloaded", lambda _: False)
-    monkeypatch.setattr(planning, "free_ram_gib", lambda: 9.5)
+    monkeypatch.setattr(download, "fetch_description", lambda _: blueprint_folder(spec))
+    monkeypatch.setattr(download, "is_downloaded", lambda _: False)
+    monkeypatch.setattr(forecast, "free_ram_gib", lambda: 9.5)
     monkeypatch.setattr(Machine, "detect", lambda: Machine(WINDOWS, (radeon(8, name="RX 7600"),)))
-    assert sources.needs_download(model, settings.model)
+    assert lookup.needs_download(model, settings.model)
     if model == "z-image":
         require_fit_before_download(settings, lambda _: None)
         return

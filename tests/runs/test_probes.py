@@ -3,10 +3,10 @@
 import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs.probes import probes
-from impasto.runs.resolve import resolve
-from impasto.settings.layers import as_layer, merge, parse_assignments
-from impasto_common.errors import Refused
+from impasto.planning.judge_prompts import judge_prompts
+from impasto.planning.resolve import resolve
+from impasto.settings.overrides import as_overrides, merge, parse_assignments
+from impasto_system.errors import Refused
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def test_the_samples_are_the_first_round_of_probes(settings):
         "ohwx, a photo of a cat, on a sandy beach",
         "a photo of a cat on 0 chairs",
     )
-    assert tuple(probe.prompt for probe in probes(chosen, ["ohwx"])) == chosen.sample.prompts
-    assert resolve(as_layer(chosen)).settings == chosen
+    assert tuple(probe.prompt for probe in judge_prompts(chosen, ["ohwx"])) == chosen.sample.prompts
+    assert resolve(as_overrides(chosen)).settings == chosen
 
 
 def test_a_scene_that_the_captions_have_is_not_asked_for(settings):

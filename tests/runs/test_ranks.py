@@ -5,22 +5,28 @@ import threading
 
 import pytest
 
-from impasto.catalog import footprint
-from impasto.catalog.planner import Card, choose_plan
-from impasto.dataset.order import Order
+from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs import queue
-from impasto.runs.checkpoints import Description, write_checkpoint
+from impasto.gui.state.form import SettingsForm
+from impasto.planning import footprint
+from impasto.planning.forecast import describe_workload
+from impasto.planning.planner import DeviceBudget, choose_plan
+from impasto.planning.resolve import resolve, resolve_recipe
+from impasto.runs.checkpoints import CheckpointMetadata, write_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.planning import describe_work
-from impasto.runs.regrouping import as_started, with_same_batches, with_same_place
-from impasto.runs.resolve import resolve, resolve_recipe
+from impasto.runs.processes import queue
+from impasto.runs.starting.world_size import as_started, with_same_batches, with_same_place
 from impasto.settings.config_file import write_config
-from impasto.settings.draft import Draft
-from impasto.settings.layers import BadSetting, as_layer, build_settings, merge, parse_assignments
+from impasto.settings.overrides import (
+    BadSetting,
+    as_overrides,
+    build_settings,
+    merge,
+    parse_assignments,
+)
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
-from impasto_common.progress import SILENT
+from impasto_system.progress import SILENT
 from tests.waiting import wait_for
 
 WAN = "model.source=wan2.1-t2v-1.3b"
@@ -45,7 +51,7 @@ def test_what_cannot_work_is_refused(assignments, words):
 
 
 def test_the_window_takes_the_gpus_as_they_are_typed():
-    draft = Draft(values={"device.gpus": "0, 2"})
+    draft = SettingsForm(values={"device.gpus": "0, 2"})
     assert build_settings(draft.layer()).device.gpus == (0, 2)
 
 
@@ -57,11 +63,11 @@ def test_the_window_takes_the_gpus_as_they_are_typed():
     ],
 )
 def test_the_planner_counts_what_is_shared(job, shared):
-    card = Card(policy=get_backend("cuda").policy(Host(), None), vram_gib=500, ram_gib=500)
+    card = DeviceBudget(policy=get_backend("cuda").policy(Host(), None), vram_gib=500, ram_gib=500)
     needs = []
     for gpus in ("", f"device.gpus=0,1,2,3 {shared}"):
         spec, settings = resolve_recipe(parse_assignments(f"{job} {gpus}".split()))
-        work = describe_work(spec, settings)
+        work = describe_workload(spec, settings)
         plan = choose_plan(work, settings, card)
         needs.append(footprint.training_gib(work, plan))
     assert needs[0] / 4 < needs[1] < needs[0] * 0.7
@@ -81,14 +87,14 @@ def test_a_run_keeps_its_place_on_other_gpus(tiny_model, tmp_path, gpus, batch_s
     write_config(run.config, job.settings)
     unused = {"family": "", "prediction": "", "data_fingerprint": "", "export_names": {}}
     write_checkpoint(
-        run, Description(step=9, rank=1, alpha=1, triggers=(), pictures=12, **unused), {}, {}
+        run, CheckpointMetadata(step=9, rank=1, alpha=1, triggers=(), pictures=12, **unused), {}, {}
     )
 
     changes = parse_assignments([f"device.gpus={gpus}"])
-    layer = with_same_batches(run, merge(as_layer(job.settings), changes), changes)
+    layer = with_same_batches(run, merge(as_overrides(job.settings), changes), changes)
     now = with_same_place(run, resolve(layer), SILENT).settings
     assert (now.train.batch_size, now.train.order_shift) == (batch_size, shift)
-    order = Order(job.data.train, batch_size * now.device.replicas, seed=0)
+    order = BatchSampler(job.data.train, batch_size * now.device.replicas, seed=0)
     assert [order.batch(index + shift)[0].epoch for index in (8, 9)] == [2, 3]
 
 
@@ -97,11 +103,13 @@ def test_runs_on_shared_cards_never_wait_for_each_other(tmp_path, monkeypatch):
     served, threads, wants = [], [], {"both": "ab", "second": "b", "reversed": "ba"}
 
     def take_turn(name):
-        with queue.turns(RunFolder(tmp_path / name), wants[name], lambda _: None):
+        with queue.acquire_devices(RunFolder(tmp_path / name), wants[name], lambda _: None):
             served.append(name)
 
     with contextlib.ExitStack() as running:
-        running.enter_context(queue.turn(RunFolder(tmp_path / "first"), "a", lambda _: None))
+        running.enter_context(
+            queue.acquire_device(RunFolder(tmp_path / "first"), "a", lambda _: None)
+        )
         for name in wants:
             threads.append(threading.Thread(target=take_turn, args=[name], daemon=True))
             threads[-1].start()

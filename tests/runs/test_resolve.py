@@ -1,18 +1,18 @@
 import pytest
 
-from impasto.catalog.families import family_spec, family_specs
-from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs.resolve import resolve, resolve_recipe
+from impasto.gui.state.form import SettingsForm
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec, family_specs
+from impasto.planning.resolve import resolve, resolve_recipe
 from impasto.settings.config_file import read_config, write_config
-from impasto.settings.draft import Draft
-from impasto.settings.layers import merge, parse_assignments
+from impasto.settings.overrides import merge, parse_assignments
 
 
 @pytest.fixture
 def settings_for(tmp_path):
     def build(family, pictures, *assignments):
-        model = write_standin(family_spec(family), "full", tmp_path / family)
+        model = write_random_model(family_spec(family), "full", tmp_path / family)
         paint_sunsets(tmp_path / str(pictures), pictures, ((64, 64),))
         layer = {
             "model": {"source": str(model.path)},
@@ -51,7 +51,7 @@ def test_an_optimizer_has_its_own_defaults_and_the_form_keeps_any_other_choice()
     layer = {"model": {"source": "sdxl"}, "train": {"optimizer": "lion"}}
     train = resolve_recipe(layer)[1].train
     assert (train.learning_rate, train.beta2) == (2e-5, 0.99)
-    form = Draft(purpose=None, values={"model.source": "sdxl", "train.optimizer": "lion"})
+    form = SettingsForm(purpose=None, values={"model.source": "sdxl", "train.optimizer": "lion"})
     assert form.get("train.beta2") == "0.99"
     form.set("train.beta2", "0.999")
     assert resolve_recipe(form.layer())[1].train.beta2 == 0.999

@@ -8,26 +8,27 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.catalog.model_folder import ModelFolder
-from impasto.dataset.split_choices import set_split_choice
+from impasto.dataset.editing.picture_lists import set_split_choice
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.families import family_for
-from impasto.engine.schedule import learning_rate
-from impasto.engine.turns import expert_of_step
-from impasto.runs import events, history, launch, queue
+from impasto.engine.training.expert_schedule import expert_of_step
+from impasto.engine.training.schedule import learning_rate
+from impasto.models.folder import ModelFolder
+from impasto.planning.resolve import resolve
+from impasto.runs import events, history
 from impasto.runs.checkpoints import keep, kept_steps, write_checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.provenance import PicturesMissing, earlier_split, read_pictures
-from impasto.runs.relinking import Moved, missing_paths, relink, relink_with_neighbours
-from impasto.runs.resolve import resolve
-from impasto.runs.resuming import read_choices
-from impasto.runs.start import start_training
+from impasto.runs.processes import launch, queue
+from impasto.runs.starting.provenance import PicturesMissing, earlier_split, read_pictures
+from impasto.runs.starting.relinking import Moved, missing_paths, relink, relink_with_neighbours
+from impasto.runs.starting.resuming import read_choices
+from impasto.runs.starting.start import start_training
 from impasto.runs.state import read_state
-from impasto.settings.layers import merge, parse_assignments
-from impasto_common import files
-from impasto_common.errors import Refused
-from impasto_common.home import data_folder
+from impasto.settings.overrides import merge, parse_assignments
 from impasto_installers.engines import Engine
+from impasto_system import files
+from impasto_system.errors import Refused
+from impasto_system.home import data_folder
 from tests.runs.test_export import describe, lora
 
 
@@ -86,7 +87,7 @@ def run(start, layer, tmp_path):
     digests = resolve(layer).model.weight_digests()
     about = describe("ddpm", step=100, rank=8, alpha=8, pictures=18, base_weights=digests)
     write_checkpoint(run, about, lora(1), {"step": np.ones(1)})
-    tell(run, events.Checkpoint(step=100, best_step=None), events.Ended(outcome="paused"))
+    tell(run, events.CheckpointSaved(step=100, best_step=None), events.Ended(outcome="paused"))
     return run
 
 
@@ -161,7 +162,7 @@ def test_only_a_new_number_releases_held_out_pictures(start, layer, tmp_path):
     start(run, layer, "validation.pictures=1")
     about = describe("ddpm", step=50, rank=8, alpha=8, pictures=16)
     write_checkpoint(run, about, lora(1), {"step": np.ones(1)})
-    tell(run, events.Checkpoint(step=50, best_step=None), events.Ended(outcome="paused"))
+    tell(run, events.CheckpointSaved(step=50, best_step=None), events.Ended(outcome="paused"))
     set_split_choice(data, names, None)
 
     def held_after(*changes):
@@ -281,7 +282,12 @@ def as_0_1_0_left_it(run, *told):
     run.config.write_text(config.replace('mix = "adaptive"\n', ""))
     about = describe("ddpm", step=100, rank=8, alpha=8, pictures=18)
     write_checkpoint(run, about, lora(1), {"step": np.ones(1)})
-    tell(run, *told, events.Checkpoint(step=100, best_step=None), events.Ended(outcome="finished"))
+    tell(
+        run,
+        *told,
+        events.CheckpointSaved(step=100, best_step=None),
+        events.Ended(outcome="finished"),
+    )
 
 
 def test_a_run_of_0_1_0_keeps_its_result_its_arithmetic_and_its_held_out_pictures(run, resume):
@@ -340,13 +346,13 @@ def test_the_steps_added_to_a_run_are_shared_by_its_experts(start, layer, tiny_m
 
 
 def test_a_kept_checkpoint_does_not_make_another_file_the_runs_own(run, resume):
-    tell(run, events.Training(step=0, total=200, plan={}), events.Ended(outcome="paused"))
+    tell(run, events.TrainingBegan(step=0, total=200, plan={}), events.Ended(outcome="paused"))
     keep(run, 100)
     run.adapter("cat").write_text("someone else's")
     refused(run, resume, "will not overwrite")
 
 
 def test_a_run_that_was_copied_away_names_where_its_engine_saved(run, home):
-    tell(run, events.Checkpoint(step=100, best_step=None))
+    tell(run, events.CheckpointSaved(step=100, best_step=None))
     rescued = shutil.copytree(run.path, data_folder() / "runs" / "cat-rescued")
     assert f"later steps are in {rescued}" in read_state(run).ended.cause

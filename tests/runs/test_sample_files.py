@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.dataset import video
-from impasto.dataset.pictures import read_picture
-from impasto.runs.sample_files import SampleFiles, read_preview, write_sample
-from impasto_common.files import WriteFailed
+from impasto.dataset.media import video
+from impasto.dataset.media.pictures import read_picture
+from impasto.runs.outputs.samples import SampleFiles, read_preview, write_sample
+from impasto_system.files import WriteFailed
 from tests.dataset.films import counter, numbers_in
 from tests.dataset.samples import assert_shows, quarters
 

@@ -3,17 +3,17 @@ from pathlib import Path
 
 import pytest
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.standin import write_standin
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.gui.state.form import SettingsForm
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.planning.resolve import resolve
 from impasto.runs.folder import RunFolder
-from impasto.runs.resolve import resolve
-from impasto.runs.resuming import read_choices
-from impasto.runs.start import start_training, terminal_runs_folder
-from impasto.settings.draft import Draft
-from impasto.settings.layers import parse_assignments
-from impasto_common.errors import ImpastoError
+from impasto.runs.starting.resuming import read_choices
+from impasto.runs.starting.start import start_training, terminal_runs_folder
+from impasto.settings.overrides import parse_assignments
 from impasto_installers.engines import Engine
+from impasto_system.errors import ImpastoError
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def start(tmp_path, monkeypatch):
     engine = Engine(tmp_path / "python", "cpu", None, "cpu", "CPU")
 
     def begin(family, *assignments):
-        write_standin(family_spec(family), "full", Path("model"))
+        write_random_model(family_spec(family), "full", Path("model"))
         run = RunFolder.at(Path("run"))
         layer = parse_assignments(["model.source=model", "data.folders=pictures", *assignments])
         with pytest.raises(ImpastoError, match=r"Could not start .*python.* `impasto setup`"):
@@ -48,7 +48,7 @@ def start(tmp_path, monkeypatch):
 def test_a_duplicate_has_the_settings_of_its_run(start, monkeypatch, family, assignments):
     run = start(family, "save.name=cat", *assignments)
     monkeypatch.chdir(run.path)
-    assert resolve(Draft.of(read_choices(run)).layer()).settings == run.settings()
+    assert resolve(SettingsForm.of(read_choices(run)).layer()).settings == run.settings()
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

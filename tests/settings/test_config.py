@@ -1,8 +1,14 @@
 import pytest
 
 from impasto.settings.config_file import read_config
-from impasto.settings.layers import BadSetting, build_settings, known_keys, merge, parse_assignments
-from impasto_common.errors import Refused
+from impasto.settings.overrides import (
+    BadSetting,
+    build_settings,
+    known_keys,
+    merge,
+    parse_assignments,
+)
+from impasto_system.errors import Refused
 
 TEXT = '[train]\nsteps = 5\n[data]\ntrigger = "Füchse"\nfolders = ["pictures"]\n'
 

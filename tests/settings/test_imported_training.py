@@ -9,20 +9,20 @@ import pytest
 import tomlkit
 from PIL import Image
 
-from impasto.catalog.adapter_layers import chosen_layers, layer_names
-from impasto.catalog.recognition import blueprint_config
-from impasto.dataset.bulk import edit_captions
-from impasto.dataset.masks import read_framed_mask
-from impasto.dataset.order import Order
-from impasto.dataset.tags import add_tag
-from impasto.dataset.training_set import build_training_set
-from impasto.runs.importing import import_config
-from impasto.runs.resolve import resolve_recipe
+from impasto.adapters.targets import chosen_layers, layer_names
+from impasto.dataset.editing.bulk import edit_captions
+from impasto.dataset.editing.tags import add_tag
+from impasto.dataset.examples.sampler import BatchSampler
+from impasto.dataset.examples.training_set import build_training_set
+from impasto.dataset.folders.masks import read_framed_mask
+from impasto.gui.state.form import SettingsForm
+from impasto.importers.import_config import import_config
+from impasto.models.single_file.recognition import blueprint_config
+from impasto.planning.resolve import resolve_recipe
 from impasto.settings.config_file import read_config
-from impasto.settings.draft import Draft
-from impasto.settings.layers import build_settings, merge
+from impasto.settings.overrides import build_settings, merge
 from impasto.settings.presets import write_preset
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 from tests.dataset.samples import put
 
 FLUX = "black-forest-labs/FLUX.1-dev"
@@ -40,7 +40,7 @@ class Run:
         write_preset(ours := file.with_name("ours.toml"), self.imported.layer)
         layer = merge(read_config(ours), {"model": {"source": self.imported.like}})
         self.spec, self.settings = resolve_recipe(layer)
-        in_window = build_settings(Draft.of(layer).layer())
+        in_window = build_settings(SettingsForm.of(layer).layer())
         assert in_window.data.folders == self.settings.data.folders
 
     @property
@@ -52,7 +52,7 @@ class Run:
         return {each.file.stem: set(each.captions) for each in self.examples}
 
     def seen(self, epoch=0):
-        order = Order(self.examples, 1, seed=0)
+        order = BatchSampler(self.examples, 1, seed=0)
         places = range(epoch * order.batches_per_epoch, (epoch + 1) * order.batches_per_epoch)
         return Counter(order.batch(place)[0].example.file.stem for place in places)
 
@@ -466,7 +466,7 @@ def test_spaces_in_a_separator_are_kept(kohya, tmp_path, separator, caption, tra
     run = kohya({"image_dir": "img"}, shuffle_caption=True, caption_separator=separator)
     assert run.captions == {"a": trained}
     assert "Tags are split" not in run.said
-    (folder,) = Draft.of(run.imported.layer).folders
+    (folder,) = SettingsForm.of(run.imported.layer).folders
     folder.set_options({"trigger": " ohwx "})
     assert (folder.layer()["tag_separator"], folder.layer()["trigger"]) == (separator, "ohwx")
 

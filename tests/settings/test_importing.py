@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 import yaml
 
-from impasto.catalog import library
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.runs.importing import import_config
-from impasto.runs.ranks import UsableGpu
-from impasto.runs.resolve import resolve, resolve_recipe
+from impasto.gui.state.form import FolderForm
+from impasto.importers.import_config import import_config
+from impasto.importers.report import readable
+from impasto.models import library
+from impasto.planning.resolve import resolve, resolve_recipe
+from impasto.runs.processes.ranks import UsableGpu
 from impasto.settings.config_file import read_config
-from impasto.settings.draft import DraftFolder
-from impasto.settings.importers.report import readable
-from impasto.settings.layers import build_settings, merge
-from impasto_common.errors import Refused
+from impasto.settings.overrides import build_settings, merge
+from impasto_system.errors import Refused
 from tests.model_files import write_hollow
 
 CONFIGS = ["kohya.toml", "kohya_ss.json", "onetrainer.json", "ai-toolkit.yaml"]
@@ -155,7 +155,7 @@ def test_another_machines_model_is_looked_for_in_the_library(foreign, tmp_path):
 )
 def test_several_gpus_carry_over(foreign, monkeypatch, name, fields, gpus, fate):
     cards = [UsableGpu(number, "card", 24, "cuda") for number in range(3)]
-    monkeypatch.setattr("impasto.runs.importing.usable_gpus", lambda: cards)
+    monkeypatch.setattr("impasto.importers.import_config.usable_gpus", lambda: cards)
     path = foreign / name
     path.write_text(json.dumps(json.loads(path.read_bytes()) | fields | {"multi_gpu": True}))
     settings, report = imported(path)
@@ -250,6 +250,6 @@ def test_the_caption_extension_carries_over(foreign, line, extension):
 
 
 def test_a_folders_dialog_keeps_the_options_that_it_does_not_show():
-    folder = DraftFolder(path="pictures", options={"caption_extension": ".tags", "repeats": "2"})
+    folder = FolderForm(path="pictures", options={"caption_extension": ".tags", "repeats": "2"})
     folder.set_options({"repeats": ""})
     assert folder.options == {"caption_extension": ".tags"}

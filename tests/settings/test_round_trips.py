@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from impasto.gui.state.form import SettingsForm
+from impasto.gui.state.preferences import Preferences, load_preferences, save_preferences
 from impasto.settings.config_file import parse_toml, read_config, read_text, write_config
-from impasto.settings.draft import Draft
-from impasto.settings.layers import BadSetting, as_layer, build_settings, parse_assignments
-from impasto.settings.model import Settings
-from impasto.settings.preferences import Preferences, load_preferences, save_preferences
+from impasto.settings.overrides import BadSetting, as_overrides, build_settings, parse_assignments
 from impasto.settings.presets import purposes, write_preset
+from impasto.settings.schema import Settings
 
 # Random text is also tried as a regular expression.
 pytestmark = pytest.mark.filterwarnings("ignore:Possible (nested )?set")
@@ -107,10 +107,10 @@ def test_through_the_command_line(layer):
 @fewer
 @given(layers(ONE_LINE))
 def test_through_the_window_and_its_next_launch(layer):
-    save_preferences(Preferences(draft=Draft.of(layer)))
+    save_preferences(Preferences(draft=SettingsForm.of(layer)))
     preferences, problem = load_preferences()
     assert (problem, preferences.draft.problems()) == (None, {})
     # As in a run, which lays both over the purpose's settings.
     usual = purposes()[build_settings(layer).train.purpose].settings
     ours, theirs = build_settings(usual, preferences.draft.layer()), build_settings(usual, layer)
-    assert as_layer(ours) == as_layer(theirs)
+    assert as_overrides(ours) == as_overrides(theirs)

@@ -19,14 +19,14 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from impasto import __version__
-from impasto.catalog.judge_model import fetch_judge_model
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.settings.model import JudgeSettings
+from impasto.models.hub.pinned import fetch_judge_model
+from impasto.settings.schema import JudgeSettings
 from impasto_backends.host import Host
 from impasto_backends.tables import load_tables
-from impasto_common.frozen import HELPER_OPTION
-from impasto_common.progress import SILENT
 from impasto_installers.lock import unmet_pins
+from impasto_system.bundle import HELPER_OPTION
+from impasto_system.progress import SILENT
 from installers.windows import build
 from installers.windows.toolchain import PYTHON, ROOT, fetch_wheels
 from installers.windows.wine import build_dll, new_prefix

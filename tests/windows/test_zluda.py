@@ -53,7 +53,7 @@ print(choose_engine("zluda", None).python)
 """
 _ENGINE = """
 from impasto_backends.activation import activate
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 try:
     activate("zluda", None)
 except ImpastoError as error:

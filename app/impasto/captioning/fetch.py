@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from impasto.captioning.messages import Cancelled
 from impasto.captioning.models import NOUNS, PROSE_GRAPHS, TAG_LIST, Kind, WrongModel, known_models
-from impasto.catalog.hub import download_failure, file_sizes
-from impasto.catalog.rate_limits import ask_hub
-from impasto.catalog.revisions import cached_snapshots, download_pinned
-from impasto.catalog.token import token_for_downloads
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.progress import Reporter
+from impasto.models.hub.download import download_failure, file_sizes
+from impasto.models.hub.pinned import cached_snapshots, download_pinned
+from impasto.models.hub.rate_limits import ask_hub
+from impasto.models.hub.token import token_for_downloads
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.progress import Reporter
 
 _STAGE = "Downloading the model"
 _GRAPH = "model.onnx"
@@ -96,7 +96,7 @@ def _from_hub(kind: Kind, hub_id: str, file: str | None, reporter: Reporter) -> 
     """What is in the cache is used as it is, with no network."""
     if cached := _cached(kind, hub_id, file):
         return cached
-    from impasto.catalog import resumable
+    from impasto.models.hub import resumable
 
     def report(before: int, total: int, of_this_file: int) -> None:
         reporter.progress(_STAGE, before + of_this_file, total)

@@ -13,16 +13,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
-from impasto.captioning.messages import Message, Order, Outcome, log_file
+from impasto.captioning.messages import JobRequest, Message, Outcome, log_file
 from impasto.captioning.request import CaptionRequest, Request
 from impasto.captioning.routing import CPU
-from impasto.runs import queue
-from impasto_common.children import PYTHON_OUTPUT, start_child
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.files import WriteFailed
+from impasto.runs.processes import queue
 from impasto_installers.engines import Engine, NotSetUp, OutOfDate, choose_engine
 from impasto_installers.project import running_project
 from impasto_installers.uv import site_packages
+from impasto_system.children import PYTHON_OUTPUT, start_child
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import WriteFailed
 
 # After this, a cancelled job is ended by force. Every write is safe against that.
 _GRACE_SECONDS = 10
@@ -92,7 +92,7 @@ class Job:
     def _run(self, cancel_file: Path) -> Message:
         request = self.request
         engine, cpu_because = _choose(request)
-        order = Order(
+        order = JobRequest(
             caption=request if isinstance(request, CaptionRequest) else None,
             mask=None if isinstance(request, CaptionRequest) else request,
             backend=engine.backend,
@@ -118,7 +118,7 @@ class Job:
                 self._status.kept = -len(self._status.written)  # It will count those as kept.
         return Message(outcome="cancelled")
 
-    def _follow(self, python: Path, order: Order) -> Message | int:
+    def _follow(self, python: Path, order: JobRequest) -> Message | int:
         """The last message, or the exit code if there was none."""
         end = None
         with _open_log() as log, _spawn(python, log) as process:
@@ -138,7 +138,7 @@ class Job:
                 end = message if message.outcome else end
         return end or process.returncode
 
-    def _pass_on_cancel(self, process: subprocess.Popen[bytes], order: Order) -> None:
+    def _pass_on_cancel(self, process: subprocess.Popen[bytes], order: JobRequest) -> None:
         while not self._cancelled.wait(0.2):
             if process.returncode is not None:
                 return

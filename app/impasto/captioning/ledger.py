@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from impasto.captioning.request import Request
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
-from impasto_common.home import data_folder
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
+from impasto_system.home import data_folder
 
 # Part of the file's name. A job that another format began starts afresh.
 FORMAT = 1

@@ -6,8 +6,8 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 from impasto.captioning.request import CaptionRequest, MaskRequest
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.home import data_folder
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.home import data_folder
 
 Outcome = Literal["finished", "cancelled", "failed"]
 
@@ -16,7 +16,7 @@ class Cancelled(Exception):
     """The job was asked to stop."""
 
 
-class Order(BaseModel):
+class JobRequest(BaseModel):
     caption: CaptionRequest | None = None
     mask: MaskRequest | None = None
     backend: str

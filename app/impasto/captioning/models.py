@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from impasto_common.errors import Refused
 from impasto_resources import RESOURCES
+from impasto_system.errors import Refused
 
 Kind = Literal["prose", "tags", "mask"]
 Colour = tuple[float, float, float]

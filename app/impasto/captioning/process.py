@@ -17,19 +17,19 @@ from wakepy import keep
 
 from impasto.captioning.convert import conversions_folder, converted
 from impasto.captioning.fetch import discard_download, find_model
-from impasto.captioning.messages import Cancelled, Message, Order
+from impasto.captioning.messages import Cancelled, JobRequest, Message
 from impasto.captioning.models import DamagedModel, read_prose_config
 from impasto.captioning.request import CaptionRequest, Request
 from impasto.captioning.routing import CPU, Route, choose_route
 from impasto.captioning.work import Model, work
-from impasto.runs.launch import is_running
+from impasto.runs.processes.launch import is_running
 from impasto_backends.activation import plan_activation
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 
 class _Link:
-    def __init__(self, pipe: TextIO, order: Order) -> None:
+    def __init__(self, pipe: TextIO, order: JobRequest) -> None:
         self._pipe = pipe
         self._order = order
         self._last = ("", -1)
@@ -71,14 +71,14 @@ def main() -> None:
     # Libraries print, so the messages get the real output to themselves.
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="ascii")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    order = Order.model_validate(json.load(sys.stdin))
+    order = JobRequest.model_validate(json.load(sys.stdin))
     link = _Link(pipe, order)
     link.send(_attempt(order, link))
     sys.stderr.flush()
     os._exit(0)  # A provider that failed can hang in its teardown.
 
 
-def _attempt(order: Order, link: _Link) -> Message:
+def _attempt(order: JobRequest, link: _Link) -> Message:
     request = order.caption or order.mask
     assert request is not None
     try:
@@ -92,7 +92,7 @@ def _attempt(order: Order, link: _Link) -> Message:
     return Message(outcome="finished")
 
 
-def _route(order: Order) -> Route:
+def _route(order: JobRequest) -> Route:
     if order.cpu_because:
         return Route(CPU, order.cpu_because)
     # Not `activate`: that would load ZLUDA into a process that must never touch it.
@@ -101,7 +101,7 @@ def _route(order: Order) -> Route:
     return choose_route(activation.policy)
 
 
-def _load(request: Request, order: Order, link: _Link) -> Model:
+def _load(request: Request, order: JobRequest, link: _Link) -> Model:
     files = find_model(request.kind, request.model, link)
     graphs = files.main.parent
     if request.kind == "prose":

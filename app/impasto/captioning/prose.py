@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from impasto.captioning.models import PROSE_GRAPHS, DamagedModel, WrongModel
 from impasto.captioning.request import CaptionRequest
 from impasto.captioning.runtime import Array, Graph, Runtime
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 MOST_TOKENS = {"short": 64, "detailed": 192}
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from impasto.captioning.messages import Cancelled
 from impasto.captioning.models import DamagedModel
 from impasto.captioning.routing import CPU, CUDA, Route
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError, Refused
 
 Array = NDArray[Any]
 

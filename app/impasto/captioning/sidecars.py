@@ -8,12 +8,12 @@ from typing import Any, Protocol
 from PIL import Image
 
 from impasto.captioning.request import CaptionRequest, MaskRequest
-from impasto.dataset.captions import TRIGGER_PLACEHOLDER, Caption, read_caption, with_trigger
-from impasto.dataset.journal import Change
-from impasto.dataset.masks import mask_path, write_mask
-from impasto.dataset.scan import Item, caption_is_as_listed
-from impasto.dataset.walk import MASK_SUFFIX, caption_file, has_side_file
-from impasto_common.errors import ImpastoError
+from impasto.dataset.captions.text import TRIGGER_PLACEHOLDER, Caption, read_caption, with_trigger
+from impasto.dataset.editing.journal import Change
+from impasto.dataset.folders.masks import mask_path, write_mask
+from impasto.dataset.folders.scan import Item, caption_is_as_listed
+from impasto.dataset.folders.walk import MASK_SUFFIX, caption_file, has_side_file
+from impasto_system.errors import ImpastoError
 
 # No model trains on a larger mask, and a phone's 200 megapixels would take seconds to write.
 _LONGEST_MASK_SIDE = 4096

@@ -13,17 +13,17 @@ from impasto.captioning.ledger import Ledger, digest_of, open_ledger
 from impasto.captioning.messages import Message
 from impasto.captioning.request import CaptionRequest, Request
 from impasto.captioning.sidecars import Captions, Masks, NothingFound, Sidecars
-from impasto.dataset.captions import UnusableCaption
-from impasto.dataset.edit_locks import file_lock
-from impasto.dataset.journal import Change, ReadOnly, require_writable
-from impasto.dataset.mask_sources import read_mask_folder
-from impasto.dataset.notices import counted
-from impasto.dataset.pictures import UnusablePicture, read_picture
-from impasto.dataset.scan import Item, explained, scan_folder
-from impasto.dataset.threads import map_in_threads
-from impasto_common.errors import Refused
-from impasto_common.files import WriteFailed
-from impasto_common.progress import Reporter
+from impasto.dataset.captions.text import UnusableCaption
+from impasto.dataset.editing.journal import Change, ReadOnly, require_writable
+from impasto.dataset.editing.locks import file_lock
+from impasto.dataset.folders.mask_sources import read_mask_folder
+from impasto.dataset.folders.notices import counted
+from impasto.dataset.folders.scan import Item, explained, scan_folder
+from impasto.dataset.media.pictures import UnusablePicture, read_picture
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
+from impasto_system.progress import Reporter
+from impasto_system.threads import map_in_threads
 
 T = TypeVar("T")
 

@@ -22,11 +22,11 @@ def command(
 ) -> None:
     """Time the real training loop on random weights. Downloads nothing."""
     from impasto.cli.training import run_training
+    from impasto.machine.bench import bench_settings, measure
     from impasto.runs import history
-    from impasto.runs.bench import bench_settings, measure
     from impasto.runs.folder import RunFolder
     from impasto.runs.phrases import describe_plan
-    from impasto.settings.layers import parse_assignments
+    from impasto.settings.overrides import parse_assignments
 
     with tempfile.TemporaryDirectory(
         prefix="impasto-bench-", ignore_cleanup_errors=True

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from impasto.cli.terminal import JsonFlag, out, print_json
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 command = typer.Typer(help="Show how much room the cache and the undo history take, or free it.")
 _UNDO = "undo"
@@ -20,10 +20,10 @@ def _list_unless_asked_more(context: typer.Context, as_json: JsonFlag = False) -
 @command.command("list")
 def show(as_json: JsonFlag = False) -> None:
     """Show each part with its size."""
-    from impasto.dataset.journal import histories_folder
-    from impasto.runs.cache import PARTS, folder_bytes
+    from impasto.dataset.editing.journal import histories_folder
+    from impasto.machine.cache import PARTS, folder_bytes
     from impasto.runs.phrases import size
-    from impasto_common.home import cache_folder
+    from impasto_system.home import cache_folder
 
     rows = [(name, part.size(), part.holds) for name, part in PARTS.items()]
     rows.append((_UNDO, folder_bytes(histories_folder()), "Earlier captions and masks, for undo"))
@@ -46,8 +46,8 @@ def clear(
     as_json: JsonFlag = False,
 ) -> None:
     """Delete what can be made again. Pictures, models and runs stay."""
-    from impasto.dataset.journal import forget_changes
-    from impasto.runs.cache import PARTS, clear_cache
+    from impasto.dataset.editing.journal import forget_changes
+    from impasto.machine.cache import PARTS, clear_cache
 
     chosen = set(parts or PARTS)
     if unknown := sorted(chosen - {*PARTS, _UNDO}):

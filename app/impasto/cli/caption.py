@@ -7,7 +7,7 @@ import typer
 
 from impasto.cli.options import CaptionExtensionOption
 from impasto.cli.terminal import JsonFlag, err, out, print_json, reporting
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 if TYPE_CHECKING:
     from impasto.captioning.request import Request
@@ -117,7 +117,7 @@ def below(folder: Path, files: list[Path] | None) -> tuple[str, ...] | None:
 
 def follow_job(request: "Request", noun: str, as_json: bool) -> None:
     from impasto.captioning.job import start_job
-    from impasto.dataset.notices import counted
+    from impasto.dataset.folders.notices import counted
 
     job, told = start_job(request), 0
     status = job.poll()

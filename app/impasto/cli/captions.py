@@ -10,12 +10,12 @@ import typer
 
 from impasto.cli.options import CaptionExtensionOption
 from impasto.cli.terminal import JsonFlag, err, out, print_json, reporting
-from impasto_common.errors import Refused
-from impasto_common.quoting import quoted
+from impasto_system.errors import Refused
+from impasto_system.paths import quoted
 
 if TYPE_CHECKING:
-    from impasto.dataset.scan import Item
-    from impasto.dataset.tags import Edit
+    from impasto.dataset.editing.tags import Edit
+    from impasto.dataset.folders.scan import Item
 
 command = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
@@ -50,7 +50,7 @@ def tags(
     extension: CaptionExtensionOption = None,
 ) -> None:
     """Count the captions that hold each tag."""
-    from impasto.dataset.tags import tag_counts
+    from impasto.dataset.editing.tags import tag_counts
 
     counts = tag_counts(
         "\n".join(i.caption.lines) for i in _readable(context.obj, only, with_tag, extension)
@@ -72,8 +72,8 @@ def tokens(
     extension: CaptionExtensionOption = None,
 ) -> None:
     """Count each caption's tokens against a model's limit."""
-    from impasto.dataset.captions import with_trigger
-    from impasto.dataset.tokens import count_tokens
+    from impasto.dataset.captions.text import with_trigger
+    from impasto.dataset.captions.tokens import count_tokens
 
     limits = count_tokens("", family)
     if limits is None:
@@ -109,7 +109,7 @@ def add(
     extension: CaptionExtensionOption = None,
 ) -> None:
     """Add a tag to the captions that lack it."""
-    from impasto.dataset.tags import add_tag
+    from impasto.dataset.editing.tags import add_tag
 
     _apply(context.obj, add_tag(tag, first=first), only, with_tag, extension, dry_run, as_json)
 
@@ -125,7 +125,7 @@ def remove(
     extension: CaptionExtensionOption = None,
 ) -> None:
     """Remove a tag."""
-    from impasto.dataset.tags import remove_tag
+    from impasto.dataset.editing.tags import remove_tag
 
     _apply(context.obj, remove_tag(tag), only, with_tag, extension, dry_run, as_json)
 
@@ -142,7 +142,7 @@ def rename(
     extension: CaptionExtensionOption = None,
 ) -> None:
     """Rename a tag."""
-    from impasto.dataset.tags import rename_tag
+    from impasto.dataset.editing.tags import rename_tag
 
     _apply(context.obj, rename_tag(old, new), only, with_tag, extension, dry_run, as_json)
 
@@ -162,7 +162,7 @@ def replace(
     extension: CaptionExtensionOption = None,
 ) -> None:
     """Find and replace text."""
-    from impasto.dataset.tags import replace_text
+    from impasto.dataset.editing.tags import replace_text
 
     edit = replace_text(old, new, ignore_case=ignore_case, whole_words=whole_words, regex=regex)
     _apply(context.obj, edit, only, with_tag, extension, dry_run, as_json)
@@ -171,8 +171,8 @@ def replace(
 @command.command()
 def history(context: typer.Context, as_json: JsonFlag = False) -> None:
     """List the changes that can be undone, the newest first."""
-    from impasto.dataset.journal import changes
-    from impasto.dataset.notices import counted
+    from impasto.dataset.editing.journal import changes
+    from impasto.dataset.folders.notices import counted
 
     past = changes(context.obj)
     if as_json:
@@ -189,8 +189,8 @@ def history(context: typer.Context, as_json: JsonFlag = False) -> None:
 @command.command()
 def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
     """Take back the newest change, also one to masks."""
-    from impasto.dataset import journal
-    from impasto.dataset.notices import counted
+    from impasto.dataset.editing import journal
+    from impasto.dataset.folders.notices import counted
 
     undone = journal.undo(context.obj)
     if as_json:
@@ -217,9 +217,9 @@ def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
 def _chosen(
     folder: Path, only: list[str] | None, with_tag: str | None, extension: str | None
 ) -> "list[Item]":
-    from impasto.dataset.scan import list_folder
-    from impasto.dataset.selection import select
-    from impasto.dataset.tags import has_tag
+    from impasto.dataset.editing.tags import has_tag
+    from impasto.dataset.folders.scan import list_folder
+    from impasto.dataset.folders.selection import select
 
     scan = list_folder(folder, caption_extension=extension)
     if not scan.items:
@@ -249,9 +249,9 @@ def _apply(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    from impasto.dataset.bulk import edit_captions
-    from impasto.dataset.edit_locks import bulk_lock
-    from impasto.dataset.notices import counted
+    from impasto.dataset.editing.bulk import edit_captions
+    from impasto.dataset.editing.locks import bulk_lock
+    from impasto.dataset.folders.notices import counted
 
     # The choice by tag has to see the captions as an edit that is under way leaves them.
     with reporting() as reporter, nullcontext() if dry_run else bulk_lock(reporter):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from impasto.cli.terminal import JsonFlag, err, out, print_json
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 
 def command(
@@ -39,10 +39,10 @@ def command(
 
     With --merge, add it to a model's weights instead.
     """
-    from impasto.catalog.adapter_layers import examples_of
-    from impasto.runs.adapter_forms import file_to_write
-    from impasto.runs.adapter_tools import convert_adapter
-    from impasto.runs.export import method_warning
+    from impasto.adapters.convert import convert_adapter
+    from impasto.adapters.targets import examples_of
+    from impasto.adapters.writing import file_to_write
+    from impasto.runs.outputs.export import method_warning
 
     file = file.expanduser().absolute()
     usual_name = f"{file.stem}-{'merged' if merge else 'converted'}.safetensors"
@@ -78,8 +78,8 @@ def command(
 def _merge(
     file: Path, model: str, path: Path, strength: float, overwrite: bool, as_json: bool
 ) -> None:
-    from impasto.catalog.adapter_layers import examples_of
-    from impasto.runs.merge import merge_adapter
+    from impasto.adapters.merge import merge_adapter
+    from impasto.adapters.targets import examples_of
 
     result = merge_adapter(file, model, path, strength, overwrite)
     if as_json:

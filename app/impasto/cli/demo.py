@@ -21,8 +21,8 @@ def command(
     from impasto.cli.training import report, run_training, summarise
     from impasto.runs.demo import demo_settings, write_before_and_after
     from impasto.runs.folder import RunFolder, unused_folder
-    from impasto.runs.start import terminal_runs_folder
-    from impasto.settings.layers import merge, parse_assignments
+    from impasto.runs.starting.start import terminal_runs_folder
+    from impasto.settings.overrides import merge, parse_assignments
 
     run = RunFolder.at(folder) if folder else unused_folder(terminal_runs_folder(), "demo")
     with reporting() as reporter:

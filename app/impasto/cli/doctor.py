@@ -12,7 +12,7 @@ from impasto import __version__
 from impasto.cli.terminal import JsonFlag, err, out, print_json, reporting
 
 if TYPE_CHECKING:
-    from impasto.runs.doctor import Findings
+    from impasto.machine.doctor import Findings
     from impasto_backends.gpu import Gpu, GpuReading
     from impasto_backends.registry import Choice
 
@@ -33,12 +33,12 @@ def command(
     ] = False,
 ) -> None:
     """Show the GPUs, which backend suits them, and what stands in the way."""
-    from impasto.runs import doctor
+    from impasto.machine import doctor
     from impasto_backends.host import Host
 
     host, found = Host(), None
     if full:
-        from impasto.runs.full_check import run_full_check
+        from impasto.machine.full_check import run_full_check
 
         report = report or Path(doctor.REPORT_NAME)
         doctor.require_room_for_report(report.expanduser(), overwrite)

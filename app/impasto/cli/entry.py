@@ -5,8 +5,8 @@ import multiprocessing
 import os
 import sys
 
-from impasto_common import frozen
-from impasto_common.errors import ImpastoError
+from impasto_system import bundle
+from impasto_system.errors import ImpastoError
 
 
 def console() -> None:
@@ -36,14 +36,14 @@ def _begin() -> None:
         # Windows gives a windowed program none, and libraries write to them all the same.
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: PTH123, SIM115
-    if frozen.bundle_folder() is None:
+    if bundle.bundle_folder() is None:
         return
-    frozen.keep_libraries_private()
+    bundle.keep_libraries_private()
     os.environ.setdefault("IMPASTO_COMMAND", "impasto-cli")
     # The bundle is also its own helper processes.
     multiprocessing.freeze_support()
-    if sys.argv[1:3] == [frozen.HELPER_OPTION, "hip_query"]:
-        from impasto_backends.sources import hip_query
+    if sys.argv[1:3] == [bundle.HELPER_OPTION, "hip_query"]:
+        from impasto_backends.detectors import hip_query
 
         hip_query.main(*sys.argv[3:])
         sys.exit()

@@ -24,14 +24,10 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Write any checkpoint of a run as a file for ComfyUI or diffusers."""
-    from impasto.runs.choosing import find_checkpoint
-    from impasto.runs.export import (
-        export_checkpoint,
-        export_path,
-        export_warning,
-        exported_files,
-    )
+    from impasto.adapters.writing import exported_files
     from impasto.runs.history import find_run
+    from impasto.runs.outputs.choosing import find_checkpoint
+    from impasto.runs.outputs.export import export_checkpoint, export_path, export_warning
 
     run = find_run(folder)
     saved, settings = find_checkpoint(run, step), run.settings()

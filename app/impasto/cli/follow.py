@@ -9,12 +9,13 @@ import psutil
 import typer
 
 from impasto.cli.terminal import TerminalReporter, err
-from impasto.runs import commands, events
+from impasto.runs import events
 from impasto.runs.folder import RunFolder
-from impasto.runs.launch import how_to_end_the_wait
 from impasto.runs.phrases import describe_plan, duration, pace
+from impasto.runs.processes import commands
+from impasto.runs.processes.launch import how_to_end_the_wait
 from impasto.runs.state import RunState, RunWatcher
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError, Refused
 
 _INTERRUPTED = 130
 _SECONDS_BETWEEN_LINES = 15
@@ -56,7 +57,7 @@ def _show(event: events.Event, run: RunFolder, state: RunState, reporter: Termin
             reporter.progress("Paused until the run can save")
         case events.Progress():
             reporter.progress(event.stage, event.done, event.total)
-        case events.Training() if state.started:
+        case events.TrainingBegan() if state.started:
             start = f", {event.step} of them done," if event.step else ""
             reporter.notice(
                 f"Training {event.total} steps{start} on {state.started.device}: "

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 
 def command(

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from impasto.cli.terminal import JsonFlag, out, print_json, reporting
-from impasto_common.files import refuse_to_replace
-from impasto_common.quoting import quoted
+from impasto_system.files import refuse_to_replace
+from impasto_system.paths import quoted
 
 
 def command(
@@ -26,8 +26,8 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn another trainer's config into Impasto's, and say what became of each setting."""
-    from impasto.runs.importing import import_config
-    from impasto.settings.importers.report import LEGEND, readable
+    from impasto.importers.import_config import import_config
+    from impasto.importers.report import LEGEND, readable
     from impasto.settings.presets import write_preset
 
     file, path = file.expanduser().absolute(), destination.expanduser().absolute()

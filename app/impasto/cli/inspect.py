@@ -14,8 +14,8 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what an adapter, an embedding or a model is, and all that its header tells others."""
-    from impasto.catalog.library import locate
-    from impasto.runs.file_facts import inspect_file
+    from impasto.models.library import locate
+    from impasto.runs.outputs.inspect import inspect_file
 
     facts = inspect_file(locate(file))
     if as_json:

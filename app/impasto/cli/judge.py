@@ -23,7 +23,7 @@ def command(
     from impasto.cli.follow import follow
     from impasto.cli.verdict import print_judgements, print_verdict, summarise_verdict
     from impasto.runs.history import find_run
-    from impasto.runs.start import start_judging
+    from impasto.runs.starting.start import start_judging
     from impasto.runs.state import read_state
 
     run = find_run(folder)

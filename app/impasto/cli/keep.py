@@ -18,9 +18,9 @@ def command(
 ) -> None:
     """Mark a checkpoint, so that it is never deleted to make way for newer ones."""
     from impasto.runs import checkpoints
-    from impasto.runs.choosing import find_checkpoint
     from impasto.runs.history import find_run
-    from impasto.runs.results import keep_earlier_results
+    from impasto.runs.outputs.choosing import find_checkpoint
+    from impasto.runs.outputs.results import keep_earlier_results
 
     run = find_run(folder)
     saved = find_checkpoint(run, step)

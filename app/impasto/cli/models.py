@@ -9,7 +9,7 @@ import typer
 from impasto.cli.terminal import JsonFlag, out, print_json, reporting
 
 if TYPE_CHECKING:
-    from impasto.settings.model import ModelSettings
+    from impasto.settings.schema import ModelSettings
 
 command = typer.Typer(help="Use the models that you already have, in ComfyUI, Forge or any folder.")
 Folder = Annotated[
@@ -34,8 +34,8 @@ def _list_unless_asked_more(context: typer.Context, as_json: JsonFlag = False) -
 @command.command("list")
 def list_models(as_json: JsonFlag = False) -> None:
     """Show what the library's folders hold, and what each model lacks."""
-    from impasto.catalog.inventory import take_inventory
-    from impasto.catalog.library import library_folders, problems
+    from impasto.models.inventory import take_inventory
+    from impasto.models.library import library_folders, problems
 
     folders, entries = library_folders(), take_inventory()
     if as_json:
@@ -61,7 +61,7 @@ def list_models(as_json: JsonFlag = False) -> None:
 @command.command()
 def add(folder: Folder, as_json: JsonFlag = False) -> None:
     """Remember a folder. Its files are read where they are, and never changed."""
-    from impasto.catalog.library import add_folder
+    from impasto.models.library import add_folder
 
     add_folder(folder)
     list_models(as_json)
@@ -70,7 +70,7 @@ def add(folder: Folder, as_json: JsonFlag = False) -> None:
 @command.command()
 def remove(folder: Folder, as_json: JsonFlag = False) -> None:
     """Forget a folder. Nothing in it is deleted."""
-    from impasto.catalog.library import remove_folder
+    from impasto.models.library import remove_folder
 
     remove_folder(folder)
     list_models(as_json)
@@ -79,9 +79,9 @@ def remove(folder: Folder, as_json: JsonFlag = False) -> None:
 @command.command()
 def show(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> None:
     """Show what a model is, and which file each of its parts comes from."""
-    from impasto.catalog.hub import source_of_parts
-    from impasto.catalog.lineage import derivative_of
-    from impasto.catalog.sources import describe_model
+    from impasto.models.hub.download import source_of_parts
+    from impasto.models.lookup import describe_model
+    from impasto.models.single_file.lineage import derivative_of
 
     found = describe_model(model, _settings(expert))
     derivative = derivative_of(found)
@@ -110,7 +110,7 @@ def show(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> None
 @command.command()
 def fetch(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> None:
     """Download what a model lacks, and nothing else."""
-    from impasto.catalog.sources import fetch_model
+    from impasto.models.lookup import fetch_model
 
     with reporting() as reporter:
         fetch_model(model, reporter, _settings(expert))
@@ -118,6 +118,6 @@ def fetch(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> Non
 
 
 def _settings(expert: str | None) -> "ModelSettings":
-    from impasto.settings.layers import build_settings
+    from impasto.settings.overrides import build_settings
 
     return build_settings({"model": {"expert": expert}}).model

@@ -9,7 +9,7 @@ import typer
 def _as_extension(written: str | None) -> str | None:
     if written is None:
         return None
-    from impasto.settings.layers import build_settings
+    from impasto.settings.overrides import build_settings
 
     folder = {"path": ".", "caption_extension": written}
     return build_settings({"data": {"folders": [folder]}}).data.folders[0].caption_extension
@@ -53,7 +53,7 @@ CaptionExtensionOption = Annotated[
 
 def gpu_settings(gpus: str | None) -> dict[str, Any]:
     """What --gpus sets."""
-    from impasto.settings.layers import split_entries
+    from impasto.settings.overrides import split_entries
 
     if gpus is None:
         return {}

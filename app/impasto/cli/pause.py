@@ -6,7 +6,7 @@ from typing import Literal
 
 from impasto.cli.options import RunArgument
 from impasto.cli.terminal import JsonFlag, reporting
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError, Refused
 
 
 def command(folder: RunArgument, as_json: JsonFlag = False) -> None:
@@ -16,8 +16,8 @@ def command(folder: RunArgument, as_json: JsonFlag = False) -> None:
 
 def end_run(folder: Path, how: Literal["pause", "stop", "discard"], as_json: bool) -> None:
     from impasto.cli.training import report
-    from impasto.runs import commands
     from impasto.runs.history import find_run
+    from impasto.runs.processes import commands
     from impasto.runs.state import RunWatcher, read_state
 
     run = find_run(folder)

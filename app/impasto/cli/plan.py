@@ -23,12 +23,12 @@ def command(
     gpus: GpusOption = None,
 ) -> None:
     """Say whether a run fits, and how. Needs no weights, no pictures and no card."""
+    from impasto.importers.recognise import refuse_if_foreign
+    from impasto.planning.forecast import forecast, workload_without_data
+    from impasto.planning.resolve import check_new_model, resolve_recipe
     from impasto.runs.phrases import describe_plan
-    from impasto.runs.planning import forecast, work_without_data
-    from impasto.runs.resolve import check_new_model, resolve_recipe
     from impasto.settings.config_file import read_config
-    from impasto.settings.importers.recognise import refuse_if_foreign
-    from impasto.settings.layers import merge, parse_assignments
+    from impasto.settings.overrides import merge, parse_assignments
 
     if config:
         refuse_if_foreign(config)
@@ -40,7 +40,7 @@ def command(
     )
     check_new_model(layer)
     spec, settings = resolve_recipe(layer)
-    expected = forecast(work_without_data(spec, settings), settings, vram, ram)
+    expected = forecast(workload_without_data(spec, settings), settings, vram, ram)
     plan, problem = dataclasses.asdict(expected.plan), expected.problem
     if as_json:
         print_json(

@@ -9,7 +9,7 @@ from impasto.cli import train
 from impasto.cli.options import RunArgument
 from impasto.cli.pause import end_run
 from impasto.cli.terminal import JsonFlag, out, print_json
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 command = typer.Typer(help="Line runs up: each GPU takes them one after another.")
 
@@ -23,7 +23,7 @@ def _list_unless_asked_more(context: typer.Context, as_json: JsonFlag = False) -
 @command.command("list")
 def show(as_json: JsonFlag = False) -> None:
     """Show the running and the waiting runs."""
-    from impasto.runs.queue import places
+    from impasto.runs.processes.queue import places
 
     line = places()
     if as_json:
@@ -48,7 +48,7 @@ def add(**arguments: Any) -> None:
 def remove(folder: RunArgument, as_json: JsonFlag = False) -> None:
     """Take a waiting run out of the queue. Its folder stays, and `resume` queues it again."""
     from impasto.runs.history import find_run
-    from impasto.runs.queue import places
+    from impasto.runs.processes.queue import places
 
     run = find_run(folder)
     if any(place.run == run and place.ahead == 0 for place in places()):
@@ -65,8 +65,8 @@ def move(
     as_json: JsonFlag = False,
 ) -> None:
     """Change a waiting run's place."""
-    from impasto.runs import queue
     from impasto.runs.history import find_run
+    from impasto.runs.processes import queue
 
     queue.move(find_run(folder), position)
     show(as_json)

@@ -16,7 +16,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Tell a run where its pictures or its model have moved. Every option stays."""
-    from impasto.runs.relinking import find_moved_run, relink
+    from impasto.runs.starting.relinking import find_moved_run, relink
 
     run = find_moved_run(folder, old, new)
     moves = relink(run, old, new)

@@ -22,7 +22,7 @@ def command(
     """Continue a run. Raise train.steps to train it longer."""
     from impasto.cli.training import report, run_training
     from impasto.runs.history import find_run
-    from impasto.settings.layers import merge, parse_assignments
+    from impasto.settings.overrides import merge, parse_assignments
 
     run = find_run(folder)
     changes = merge(gpu_settings(gpus), parse_assignments(assignments or []))

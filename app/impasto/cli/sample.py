@@ -7,7 +7,7 @@ import typer
 
 from impasto.cli.options import CheckpointOption, RunArgument
 from impasto.cli.terminal import JsonFlag, out, print_json, reporting
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError, Refused
 
 
 def command(
@@ -21,9 +21,9 @@ def command(
 ) -> None:
     """Draw samples from a run. One that is training draws them after its next step."""
     from impasto.cli.follow import follow
-    from impasto.runs import commands
     from impasto.runs.history import find_run
-    from impasto.runs.start import start_sampling
+    from impasto.runs.processes import commands
+    from impasto.runs.starting.start import start_sampling
 
     run = find_run(folder)
     if run.is_alive():

@@ -11,11 +11,11 @@ from impasto.cli.options import CaptionExtensionOption
 from impasto.cli.terminal import JsonFlag, out, print_json, reporting
 
 if TYPE_CHECKING:
-    from impasto.dataset.buckets import Framing
-    from impasto.dataset.health import Finding
-    from impasto.dataset.pairs import Before
-    from impasto.dataset.scan import Item, Scan
-    from impasto.dataset.split_choices import SplitChoice
+    from impasto.dataset.editing.picture_lists import SplitChoice
+    from impasto.dataset.examples.buckets import Framing
+    from impasto.dataset.folders.health import Finding
+    from impasto.dataset.folders.pairing import Before
+    from impasto.dataset.folders.scan import Item, Scan
     from impasto.settings.data import DataSettings
 
 _SHOWN_OF_A_KIND = 10
@@ -72,15 +72,20 @@ def command(
     ] = None,
 ) -> None:
     """Show what will be trained on, why anything will not, and what could be better."""
-    from impasto.dataset.buckets import frame_together
-    from impasto.dataset.formats import is_clip
-    from impasto.dataset.health import check_health
-    from impasto.dataset.mask_sources import find_masks
-    from impasto.dataset.notices import content_notices, folder_notices, listed, unused_notices
-    from impasto.dataset.pairs import find_pairs
-    from impasto.dataset.previews import require_preview_folder, write_previews
-    from impasto.dataset.scan import scan_folder
-    from impasto.dataset.sources import skip_short_clips
+    from impasto.dataset.examples.buckets import frame_together
+    from impasto.dataset.folders.health import check_health
+    from impasto.dataset.folders.mask_sources import find_masks
+    from impasto.dataset.folders.notices import (
+        content_notices,
+        folder_notices,
+        listed,
+        unused_notices,
+    )
+    from impasto.dataset.folders.pairing import find_pairs
+    from impasto.dataset.folders.previews import require_preview_folder, write_previews
+    from impasto.dataset.folders.reading import skip_short_clips
+    from impasto.dataset.folders.scan import scan_folder
+    from impasto.dataset.media.formats import is_clip
     from impasto.settings.data import DataFolder, DataSettings
 
     if previews:
@@ -148,10 +153,9 @@ def _choose(
     to_bring_back: list[str],
     sides: "dict[SplitChoice | None, list[str]]",
 ) -> None:
-    from impasto.dataset.left_out import bring_back, leave_out
-    from impasto.dataset.scan import list_folder
-    from impasto.dataset.selection import select
-    from impasto.dataset.split_choices import set_split_choice
+    from impasto.dataset.editing.picture_lists import bring_back, leave_out, set_split_choice
+    from impasto.dataset.folders.scan import list_folder
+    from impasto.dataset.folders.selection import select
 
     listing = list_folder(folder)
     leaving, returning = select(listing, to_leave_out), select(listing, to_bring_back)
@@ -164,9 +168,9 @@ def _choose(
 
 def _split_notices(scan: "Scan", data: "DataSettings") -> list[str]:
     """Not a refusal, since a run may train on other folders beside this one."""
-    from impasto.dataset.split import choose_split, ranked_groups
-    from impasto.settings.model import Settings
-    from impasto_common.errors import Refused
+    from impasto.dataset.examples.split import choose_split, ranked_groups
+    from impasto.settings.schema import Settings
+    from impasto_system.errors import Refused
 
     usable = [item for item in scan.items if item.usable]
     if any(item.split_choice for item in usable):
@@ -182,7 +186,7 @@ def _paths(finding: "Finding", scan: "Scan") -> list[str]:
 
 
 def _print_health(findings: "list[Finding]", scan: "Scan") -> None:
-    from impasto.dataset.notices import listed
+    from impasto.dataset.folders.notices import listed
 
     for kind in dict.fromkeys(finding.kind for finding in findings):
         alike = [finding for finding in findings if finding.kind == kind]
@@ -226,7 +230,7 @@ def _as_json(
 
 
 def _print_summary(scan: "Scan", framings: "list[Framing]", resolution: int) -> None:
-    from impasto.dataset.notices import counted_media
+    from impasto.dataset.folders.notices import counted_media
 
     skipped = [item for item in scan.items if not item.usable and not item.left_out]
     left_out = [item.path for item in scan.items if item.left_out]

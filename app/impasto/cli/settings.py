@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from impasto.cli.terminal import out
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 
 def command(
@@ -15,7 +15,7 @@ def command(
     ] = "",
 ) -> None:
     """List what --set and a config file can change."""
-    from impasto.settings.draft import form_fields
+    from impasto.settings.fields import form_fields
 
     found = [field for field in form_fields().values() if field.matches(search)]
     if not found:

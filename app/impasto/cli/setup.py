@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from impasto.cli.terminal import JsonFlag, as_typed, can_prompt, err, out, print_json, reporting
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError, Refused
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -229,7 +229,7 @@ class _Guide:
             raise
 
     def _install(self, proposal: Proposal) -> Engine:
-        from impasto.runs.guided_setup import self_test
+        from impasto.machine.guided_setup import self_test
         from impasto_installers.installation import Installer, log_file
 
         for problem in proposal.problems:

@@ -6,10 +6,10 @@ import typer
 
 from impasto.cli.terminal import can_prompt, err, out, print_json, reporting
 from impasto_backends.host import Host, System
-from impasto_common.errors import ImpastoError, Refused
-from impasto_installers import desktop_entry, stocking
+from impasto_installers import desktop_entry, wheelhouse
 from impasto_installers.installation import engine_uv
 from impasto_installers.mirrors import read_mirrors
+from impasto_system.errors import ImpastoError, Refused
 
 
 def set_desktop_entry(wanted: bool, as_json: bool) -> None:
@@ -48,14 +48,14 @@ def fill_folder(
     if backend is None:
         remedy = "Add `--backend B`. `impasto setup --dry-run` on that machine recommends one."
         raise Refused("--download needs to know the other machine's backend.", remedy)
-    order = stocking.Order.of(host, system or host.system, backend, torch)
+    order = wheelhouse.WheelhouseSpec.of(host, system or host.system, backend, torch)
     if order.zluda and not yes:
         terms = f"ZLUDA is made by others ({order.zluda.source}, licence: {order.zluda.licence})."
         if not (can_prompt() and typer.confirm(f"{terms} Download it?", default=False, err=True)):
             raise Refused(f"{terms} It is downloaded only if you agree.", "To agree, add `--yes`.")
     folder = folder.expanduser().absolute()
     with reporting() as reporter:
-        stocking.fill(folder, order, engine_uv(lambda _: None, reporter, read_mirrors()))
+        wheelhouse.fill(folder, order, engine_uv(lambda _: None, reporter, read_mirrors()))
     if as_json:
         what = {"system": order.system, "backend": backend, "requirement": order.plan.requirement}
         print_json({"folder": str(folder), **what})

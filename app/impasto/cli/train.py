@@ -15,7 +15,7 @@ from impasto.cli.options import (
     gpu_settings,
 )
 from impasto.cli.terminal import JsonFlag
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 
 def command(
@@ -48,11 +48,11 @@ def command(
 ) -> None:
     """Train a LoRA or a fine-tune on a folder of pictures or clips."""
     from impasto.cli.training import report, run_training
+    from impasto.importers.recognise import refuse_if_foreign
     from impasto.runs.folder import RunFolder, unused_folder
-    from impasto.runs.start import suggested_name, terminal_runs_folder
+    from impasto.runs.starting.start import suggested_name, terminal_runs_folder
     from impasto.settings.config_file import read_config
-    from impasto.settings.importers.recognise import refuse_if_foreign
-    from impasto.settings.layers import merge, parse_assignments
+    from impasto.settings.overrides import merge, parse_assignments
 
     if resume and out is None:
         raise Refused("--resume does not say which run.", "Name its folder with --out.")

@@ -14,25 +14,25 @@ from impasto.cli.terminal import can_prompt, out, print_json, reporting
 from impasto.cli.verdict import print_verdict, summarise_verdict
 from impasto.runs import events
 from impasto.runs.checkpoints import kept_steps, list_checkpoints
-from impasto.runs.export import adapter_name
 from impasto.runs.folder import RunFolder
-from impasto.runs.full_export import diffusers_folder
-from impasto.runs.launch import how_to_end_the_wait
+from impasto.runs.outputs.export import adapter_name
+from impasto.runs.outputs.full_export import diffusers_folder
+from impasto.runs.outputs.results import result_files
 from impasto.runs.phrases import duration
-from impasto.runs.provenance import PicturesMissing
-from impasto.runs.ranks import Torchrun
-from impasto.runs.results import result_files
-from impasto.runs.start import start_training
+from impasto.runs.processes.launch import how_to_end_the_wait
+from impasto.runs.processes.ranks import Torchrun
+from impasto.runs.processes.supervisor import follow_under_torchrun
+from impasto.runs.starting.provenance import PicturesMissing
+from impasto.runs.starting.start import start_training
 from impasto.runs.state import RunState, RunWatcher
-from impasto.runs.supervisor import follow_under_torchrun
-from impasto.settings.layers import Layer
-from impasto_common.progress import Reporter
+from impasto.settings.overrides import Overrides
 from impasto_installers.engines import Engine
+from impasto_system.progress import Reporter
 
 
 def run_training(
     run: RunFolder,
-    layer: Layer,
+    layer: Overrides,
     resume: bool = False,
     detach: bool = False,
     cpu_will_do: bool = False,
@@ -74,7 +74,7 @@ def _once_placed(watcher: RunWatcher, reporter: Reporter) -> RunState:
     state = watcher.state
     while state.is_active and not (state.progress or state.waiting):
         time.sleep(0.05)
-        if any(isinstance(event, events.Training) for event in watcher.poll()):
+        if any(isinstance(event, events.TrainingBegan) for event in watcher.poll()):
             break
     for notice in state.notices:
         reporter.notice(notice)

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.dataset.pictures import Size
-from impasto_common.files import write_atomically
+from impasto.dataset.media.pictures import Size
+from impasto_system.files import write_atomically
 
-Layer = NDArray[np.floating[Any]]
+Plane = NDArray[np.floating[Any]]
 
 # Each sky from its top down to the horizon.
 _SKIES = {
@@ -55,7 +55,7 @@ def paint_clips(
     folder: Path, count: int, size: Size = (32, 32), frames: int = 9, fps: float = 16
 ) -> list[Path]:
     """Write `count` captioned MP4 files in which the sun sinks, and return them. Needs PyAV."""
-    from impasto.dataset.video import encode_mp4
+    from impasto.dataset.media.video import encode_mp4
 
     paths = []
     for number in range(count):
@@ -136,18 +136,18 @@ def _brush(picture: Image.Image) -> None:
     _paint(picture, _GLOW, strokes.repeat(picture.width, axis=1))
 
 
-def _grid(size: Size) -> tuple[Layer, Layer]:
+def _grid(size: Size) -> tuple[Plane, Plane]:
     """The middles of the pixels, from 0 to 1: a row of x and a column of y."""
     x, y = (np.linspace(0.5 / side, 1 - 0.5 / side, side, dtype=np.float32) for side in size)
     return x[None, :], y[:, None]
 
 
-def _distance(size: Size, point: tuple[float, float]) -> Layer:
+def _distance(size: Size, point: tuple[float, float]) -> Plane:
     """In shorter sides, so that the sun is round in a picture of any shape."""
     x, y = _grid(size)
     across, down = (x - point[0]) * size[0] / min(size), (y - point[1]) * size[1] / min(size)
     return np.sqrt(across**2 + down**2, dtype=np.float32)
 
 
-def _paint(picture: Image.Image, colour: tuple[int, int, int], cover: Layer) -> None:
+def _paint(picture: Image.Image, colour: tuple[int, int, int], cover: Plane) -> None:
     picture.paste(colour, mask=Image.fromarray((cover.clip(0, 1) * 255).astype(np.uint8)))

@@ -7,43 +7,49 @@ from functools import partial
 
 import torch
 
-from impasto.catalog.model_folder import ModelFolder
-from impasto.catalog.plan import Plan
-from impasto.dataset.notices import counted
-from impasto.dataset.training_set import TrainingSet
-from impasto.engine.apply_policy import DTYPES
-from impasto.engine.assembly import (
-    check_starting_adapter,
-    export_names,
-    load_training,
-    trained_weight_count,
-)
-from impasto.engine.assembly import compile_blocks as compile_blocks
-from impasto.engine.assembly import load_denoiser as load_denoiser
-from impasto.engine.batches import Batches, prompts_of
-from impasto.engine.cache import remove_unfinished_entries
-from impasto.engine.distributed.alone import ALONE, Alone
-from impasto.engine.encoding import Latents, Prompt, Texts, list_cut_captions
+from impasto.dataset.examples.training_set import TrainingSet
+from impasto.dataset.folders.notices import counted
+from impasto.engine.device.policy import DTYPES
+from impasto.engine.distributed.single_process import SINGLE_PROCESS, SingleProcess
+from impasto.engine.encoding.cache import remove_unfinished_entries
+from impasto.engine.encoding.conditioning import source_of_samples
+from impasto.engine.encoding.stages import Latents, Prompt, Texts, list_cut_captions
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
 from impasto.engine.judging.afterwards import judge_checkpoints
 from impasto.engine.judging.judge import Judge
 from impasto.engine.link import RunLink
-from impasto.engine.loop import Loop
-from impasto.engine.rehearsal import rehearse
-from impasto.engine.sampling import Sampler
-from impasto.engine.saving import Saver, check_space
-from impasto.engine.sources import source_of_samples
-from impasto.engine.step import Training
-from impasto.engine.text_training import Tokens
-from impasto.engine.unused_weights import unused_weight_notices
-from impasto.runs import events, provenance
-from impasto.runs.checkpoints import Description, Saved, list_checkpoints, numerics
-from impasto.runs.probes import Probe, probes, steps_between_judgements, with_triggers
-from impasto.runs.resolve import resolved
-from impasto.runs.results import export_results
-from impasto.settings.model import Settings
-from impasto_common.progress import Reporter
+from impasto.engine.loading.unused_weights import unused_weight_notices
+from impasto.engine.sampling.sampler import Sampler
+from impasto.engine.training.batches import Batches, prompts_of
+from impasto.engine.training.build import (
+    check_starting_adapter,
+    export_names,
+    load_trainer,
+    trained_weight_count,
+)
+from impasto.engine.training.build import compile_blocks as compile_blocks
+from impasto.engine.training.build import load_denoiser as load_denoiser
+from impasto.engine.training.checkpointing import Checkpointer, check_space
+from impasto.engine.training.loop import TrainingLoop
+from impasto.engine.training.text_encoders import Tokens
+from impasto.engine.training.trainer import Trainer
+from impasto.engine.training.warm_up import warm_up
+from impasto.models.folder import ModelFolder
+from impasto.planning.judge_prompts import (
+    JudgePrompt,
+    judge_prompts,
+    steps_between_judgements,
+    with_triggers,
+)
+from impasto.planning.plan import Plan
+from impasto.planning.resolve import resolved
+from impasto.runs import events
+from impasto.runs.checkpoints import Checkpoint, CheckpointMetadata, list_checkpoints, numerics
+from impasto.runs.outputs.results import export_results
+from impasto.runs.starting import provenance
+from impasto.settings.schema import Settings
+from impasto_system.progress import Reporter
 
 
 class Inputs:
@@ -58,8 +64,8 @@ class Inputs:
         prompts: Sequence[str] | None,
         triggers: Sequence[str],
         data: TrainingSet | None = None,
-        team: Alone = ALONE,
-        judged: Sequence[Probe] = (),
+        team: SingleProcess = SINGLE_PROCESS,
+        judged: Sequence[JudgePrompt] = (),
     ) -> None:
         self._replica = team.replica
         self._family, self._plan, self._dtype = family, plan, DTYPES[plan.precision]
@@ -86,7 +92,7 @@ class Inputs:
             self._family, data, self.texts, self.latents, self._dtype, same_size, self._replica
         )
 
-    def sampler(self, training: Training, link: RunLink) -> Sampler:
+    def sampler(self, training: Trainer, link: RunLink) -> Sampler:
         return Sampler(
             training.denoiser,
             self.texts,
@@ -106,7 +112,7 @@ def train(
     data: TrainingSet,
     plan: Plan,
     device: torch.device,
-    team: Alone = ALONE,
+    team: SingleProcess = SINGLE_PROCESS,
     after_step: Callable[[float], None] = lambda _: None,
 ) -> None:
     family, total = family_for(model, settings), resolved(settings.train.steps)
@@ -130,10 +136,10 @@ def train(
     inputs, batches, own = prepare(family, data, plan, device, link, saves, team)
     provenance.write_pictures(link.folder_to_save_in(), pictures)
     with team.leading(own, batches) as training:
-        saver = Saver(training, _describe(own, data, plan, digests.result()), settings, link)
+        saver = Checkpointer(training, _describe(own, data, plan, digests.result()), settings, link)
         start = saver.restore()
         link.emit(
-            events.Training(
+            events.TrainingBegan(
                 step=start,
                 total=total,
                 plan=dataclasses.asdict(plan),
@@ -147,7 +153,7 @@ def train(
             judge.withdraw_verdict(start)
         # A run that starts over may have other settings, so even its step 0 is drawn again.
         judge.forget_after(start or -1)
-        Loop(
+        TrainingLoop(
             settings=settings,
             batches=batches,
             take_step=training,
@@ -166,21 +172,21 @@ def prepare(
     plan: Plan,
     device: torch.device,
     reporter: Reporter,
-    saves: Sequence[Saved],
-    team: Alone,
-) -> tuple[Inputs, Batches, Training]:
+    saves: Sequence[Checkpoint],
+    team: SingleProcess,
+) -> tuple[Inputs, Batches, Trainer]:
     """The stages before the loop, which every rank goes through. The leader's `saves` count."""
     settings, saved_steps = family.settings, team.from_leader([saved.step for saved in saves])
     prompts, triggers = settings.sample.prompts, data.triggers
-    judged = probes(settings, triggers) if steps_between_judgements(settings) else ()
+    judged = judge_prompts(settings, triggers) if steps_between_judgements(settings) else ()
     inputs = Inputs(family, plan, device, reporter, prompts, triggers, data, team, judged)
     batches = inputs.batches(data, plan.graph or plan.compile)
-    load = partial(load_training, family, plan, device, reporter, triggers, not saved_steps)
+    load = partial(load_trainer, family, plan, device, reporter, triggers, not saved_steps)
     training = team.load_training(family, plan, device, reporter, load)
     if plan.compile:
         compile_blocks(training.denoiser, len({example.kind[:3] for example in data.train}) > 1)
     if device.type != "cpu" and all(step < resolved(settings.train.steps) for step in saved_steps):
-        rehearse(training, batches, plan, reporter)
+        warm_up(training, batches, plan, reporter)
     return inputs, batches, training
 
 
@@ -188,7 +194,7 @@ def sample(
     link: RunLink,
     settings: Settings,
     model: ModelFolder,
-    saved: Saved,
+    saved: Checkpoint,
     prompts: Sequence[str],
     plan: Plan,
     device: torch.device,
@@ -196,7 +202,7 @@ def sample(
     family, triggers = family_for(model, settings), saved.about.triggers
     _check_base_weights(model, saved, link)
     inputs = Inputs(family, plan, device, link, prompts or settings.sample.prompts, triggers)
-    training = load_training(family, plan, device, link, triggers, is_new=False)
+    training = load_trainer(family, plan, device, link, triggers, is_new=False)
     training.restore(saved)
     inputs.sampler(training, link).draw(saved.step, again=True)
 
@@ -216,9 +222,9 @@ def judge_run(
     saves = list_checkpoints(link.run)
     _check_base_weights(model, saves[-1], link)
     triggers = saves[-1].about.triggers
-    judged = probes(settings, data.triggers)
+    judged = judge_prompts(settings, data.triggers)
     inputs = Inputs(family, plan, device, link, [], triggers, data, judged=judged)
-    training = load_training(family, plan, device, link, triggers)
+    training = load_trainer(family, plan, device, link, triggers)
     sampler = inputs.sampler(training, link)
     judge = Judge(settings, data, inputs.latents, sampler, link, training.denoiser)
     link.emit(judge_checkpoints(judge, training, saves))
@@ -227,7 +233,7 @@ def judge_run(
         export_results(link.run, settings, link, ["best"])
 
 
-def _check_base_weights(model: ModelFolder, saved: Saved, reporter: Reporter) -> None:
+def _check_base_weights(model: ModelFolder, saved: Checkpoint, reporter: Reporter) -> None:
     if saved.about.base_weights:
         reporter.progress("Checking the model")
         provenance.check_weights(saved.about.base_weights, model.weight_digests())
@@ -242,10 +248,10 @@ def _warn_of_stills(data: TrainingSet, reporter: Reporter) -> None:
 
 
 def _describe(
-    training: Training, data: TrainingSet, plan: Plan, base_weights: dict[str, str]
-) -> Description:
+    training: Trainer, data: TrainingSet, plan: Plan, base_weights: dict[str, str]
+) -> CheckpointMetadata:
     family, settings = training.denoiser.family, training.denoiser.family.settings
-    return Description(
+    return CheckpointMetadata(
         step=0,
         family=family.model.spec.full_name,
         rank=resolved(settings.adapter.rank),

@@ -4,7 +4,7 @@ import functools
 import gc
 import importlib
 
-from impasto_common.collector import collector_paused
+from impasto_system.gc_pause import collector_paused
 
 
 @functools.cache

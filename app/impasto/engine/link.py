@@ -3,15 +3,16 @@
 import contextlib
 import time
 
-from impasto.engine.rescue import FolderWatch
-from impasto.engine.tensorboard_log import TensorBoardLog
-from impasto.runs import commands, events, history
-from impasto.runs.commands import Command
-from impasto.runs.event_log import EventReader, EventWriter
+from impasto.engine.folder_watch import FolderWatch
+from impasto.engine.training.tensorboard import TensorBoardLog
+from impasto.runs import events, history
+from impasto.runs.events import EventReader, EventWriter
 from impasto.runs.folder import RunFolder
-from impasto.runs.launch import is_running
+from impasto.runs.processes import commands
+from impasto.runs.processes.commands import Command
+from impasto.runs.processes.launch import is_running
 from impasto.runs.state import RunState
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BETWEEN_POLLS = 0.05
@@ -43,7 +44,7 @@ class RunLink:
     def emit(self, event: events.Event) -> None:
         if isinstance(event, events.Step):
             self._reported = _NOTHING
-        if isinstance(event, events.Training):
+        if isinstance(event, events.TrainingBegan):
             self._watch.note_files(self.run)
         self._writer.write(event)
         self._tensorboard.hear(event)

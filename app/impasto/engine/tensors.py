@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from impasto.catalog.pieces import Piece
+from impasto.models.tensors import StoredTensor
 
 Tensors = dict[str, torch.Tensor]
 
 
-def read_tensor(piece: Piece) -> torch.Tensor:
+def read_tensor(piece: StoredTensor) -> torch.Tensor:
     """Read a stored tensor without mapping its file, which Windows would charge to RAM in full."""
     return torch.from_numpy(piece.bits()).view(getattr(torch, piece.dtype))
 

@@ -11,8 +11,8 @@ from typing import Literal
 
 import darkdetect
 
-from impasto_common.children import start_child
-from impasto_common.errors import ImpastoError, Refused
+from impasto_system.children import start_child
+from impasto_system.errors import ImpastoError, Refused
 
 
 def claim_real_pixels() -> None:

@@ -4,8 +4,8 @@ import contextlib
 import time
 import traceback
 
-from impasto_common.errors import ImpastoError
-from impasto_common.home import data_folder
+from impasto_system.errors import ImpastoError
+from impasto_system.home import data_folder
 
 _LARGEST_LOG_BYTES = 2**20
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from impasto.gui.faults import explained
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import Reporter
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Reporter
 
 T = TypeVar("T")
 OnProgress = Callable[[str, int, int | None], None]

@@ -2,8 +2,8 @@
 
 import signal
 
-from impasto_common import frozen
-from impasto_common.errors import ImpastoError
+from impasto_system import bundle
+from impasto_system.errors import ImpastoError
 
 _WITHOUT = "Every command works without the window: see `impasto --help`."
 
@@ -26,13 +26,13 @@ def open_window() -> None:
     except tkinter.TclError as error:
         reason = str(error).partition("\n")[0]
         remedy = f"Start Impasto from a desktop, or connect with `ssh -X`. {_WITHOUT}"
-        if frozen.bundle_folder():
+        if bundle.bundle_folder():
             remedy = "Some of Impasto's files may be missing. Install it again; your runs stay."
         raise ImpastoError(f"The window cannot open: {reason}.", remedy) from error
     except Exception as error:
         raise explained(error) from error
     # File managers, players and browsers are started by the system, with our variables.
-    frozen.keep_variables_private()
+    bundle.keep_variables_private()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: window.after_idle(window.close))
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Bar, Button
 from impasto.gui.widgets.text import Box, Text, hint, on_click
-from impasto.runs.overview import Glance
+from impasto.runs.summary import RunSummary
 
 PAGES = ("data", "train", "runs", "system")
 
@@ -59,7 +59,7 @@ class Sidebar(Box):
         for each, button in self._buttons.items():
             button.set(kind="chosen" if each == name else "quiet")
 
-    def show_activity(self, glances: list[Glance], other: Work | None = None) -> None:
+    def show_activity(self, glances: list[RunSummary], other: Work | None = None) -> None:
         if (work := other or _training(glances)) is None:
             self._activity.pack_forget()
             return
@@ -70,7 +70,7 @@ class Sidebar(Box):
         self._activity.pack(side="bottom", fill="x", padx=look.l, pady=look.xl)
 
 
-def _training(glances: list[Glance]) -> Work | None:
+def _training(glances: list[RunSummary]) -> Work | None:
     if not (active := [seen for seen in glances if seen.is_active]):
         return None
     first, waiting = active[0], sum(seen.status == "queued" for seen in active)

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from impasto_common.files import write_atomically
+from impasto_system.files import write_atomically
 
 __all__ = ["ctk"]
 

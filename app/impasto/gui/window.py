@@ -19,20 +19,20 @@ from impasto.gui.pages.setup import SetupPage
 from impasto.gui.pages.system import SystemPage
 from impasto.gui.pages.train.page import TrainPage
 from impasto.gui.sidebar import PAGES, Sidebar
+from impasto.gui.state.form import SettingsForm
+from impasto.gui.state.preferences import load_preferences, save_preferences
 from impasto.gui.style import look
 from impasto.gui.toolkit import ctk
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, offer_clipboard
 from impasto.gui.widgets.scrolling import reveal, route_wheel
 from impasto.gui.widgets.text import Box, Notice, Tone
+from impasto.machine.full_check import is_part_of_a_check
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
-from impasto.runs.full_check import is_part_of_a_check
-from impasto.runs.overview import Glance, overview
-from impasto.settings.draft import Draft
-from impasto.settings.preferences import load_preferences, save_preferences
-from impasto_common.errors import ImpastoError, Refused
+from impasto.runs.summary import RunSummary, summarise_runs
 from impasto_resources import RESOURCES
+from impasto_system.errors import ImpastoError, Refused
 
 # At a scale of 100 %. Every control can be reached in the smallest size.
 SMALLEST, _USUAL, _ROOM_FOR_NAMES = (900, 500), (1366, 860), 1180
@@ -55,7 +55,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         # Tk writes its numbers with a point, and then reads them by the locale.
         locale.setlocale(locale.LC_NUMERIC, "C")
         self.jobs = Jobs(self, self.complain)
-        self.glances: list[Glance] | None = None
+        self.glances: list[RunSummary] | None = None
         self.chosen_run: RunFolder | None = None
         self.page_name = "data" if self.preferences.welcomed else "setup"
         self._watching: Job | None = None
@@ -78,7 +78,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self._tick()
 
     @property
-    def draft(self) -> Draft:
+    def draft(self) -> SettingsForm:
         return self.preferences.draft
 
     def show(self, name: str) -> None:
@@ -118,11 +118,11 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self.glances = [seen for seen in self.glances or [] if seen.run != run]
         self.chosen_run = None
 
-    def take_draft(self, draft: Draft) -> None:
+    def take_draft(self, draft: SettingsForm) -> None:
         """Put other settings on the Train page, with a way back."""
         before = self.draft
 
-        def use(chosen: Draft) -> None:
+        def use(chosen: SettingsForm) -> None:
             self.preferences.draft = chosen
             self.show("train")
 
@@ -301,10 +301,10 @@ class Window(ctk.CTk):  # type: ignore[misc]
         if self.glances is not None and self.state() == "iconic":
             return
         if not (self._watching and self._watching.is_going):
-            self._watching = self.jobs.run(self, lambda _: overview(), self._saw_runs)
+            self._watching = self.jobs.run(self, lambda _: summarise_runs(), self._saw_runs)
         self._pages[self.page_name].tick()
 
-    def _saw_runs(self, glances: list[Glance]) -> None:
+    def _saw_runs(self, glances: list[RunSummary]) -> None:
         glances = [seen for seen in glances if not is_part_of_a_check(seen.run)]
         before, self.glances = self.glances, glances
         behind = (page for name, page in self._pages.items() if name != self.page_name)
@@ -321,7 +321,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
             if seen.run in were_active and not is_in_view:
                 self._announce(seen)
 
-    def _announce(self, seen: Glance) -> None:
+    def _announce(self, seen: RunSummary) -> None:
         name, action = seen.run.path.name, ("Show", lambda: self.show_run(seen.run))
         if seen.status == "finished":
             self.tell(f"{name} has finished.", tone="note", action=action)

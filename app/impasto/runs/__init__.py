@@ -1,1 +1,1 @@
-"""What both front ends do, without torch: runs and their files, adapters, imports, set-up."""
+"""A run: its folder, events, state and checkpoints."""

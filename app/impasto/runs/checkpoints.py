@@ -11,27 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError
 
-from impasto.catalog.header import Header, read_header
-from impasto.catalog.pieces import TYPES
+from impasto.models.tensors import TYPES, Arrays, Header, Storable, read_header, write_tensors
 from impasto.runs.folder import RunFolder
-from impasto.runs.noise_levels import NoiseMix
-from impasto.runs.tensor_file import Storable, write_tensors
-from impasto.settings.model import Method
-from impasto_common.errors import ImpastoError, Refused, require_known_format
-from impasto_common.files import write_atomically
+from impasto.runs.noise_mix import NoiseMix
+from impasto.settings.schema import Method
+from impasto_system.errors import ImpastoError, Refused, require_known_format
+from impasto_system.files import write_atomically
 
 # 2 adds experts and every method but LoRA. A file has the lowest number that describes it.
 FORMAT = 2
 RESUMABLE = 2
-Arrays = dict[str, np.ndarray[Any, Any]]
 
 
-class Description(BaseModel):
+class CheckpointMetadata(BaseModel):
     """All that an export needs, so that it works without the model and without torch."""
 
     model_config = ConfigDict(frozen=True)
@@ -58,9 +54,9 @@ class Description(BaseModel):
 
 
 @dataclass(frozen=True)
-class Saved:
+class Checkpoint:
     path: Path
-    about: Description
+    about: CheckpointMetadata
 
     @property
     def step(self) -> int:
@@ -102,7 +98,7 @@ def checkpoint_path(run: RunFolder, step: int) -> Path:
 
 
 def write_checkpoint(
-    run: RunFolder, about: Description, weights: Storable, optimizer: Storable
+    run: RunFolder, about: CheckpointMetadata, weights: Storable, optimizer: Storable
 ) -> None:
     path = checkpoint_path(run, about.step)
     is_plain = about.method == "lora" and not about.experts
@@ -115,20 +111,20 @@ def write_checkpoint(
         _delete(_halves_of_saves(run))
 
 
-def list_checkpoints(run: RunFolder) -> list[Saved]:
+def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
     """The readable ones, oldest first."""
     return sorted(read_checkpoints(run), key=lambda saved: saved.step)
 
 
-def read_checkpoints(run: RunFolder) -> Iterator[Saved]:
+def read_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
     """One at a time, in no order."""
     for path in run.checkpoints.glob("step-*.weights"):
         if header := _header_of(path):
             with contextlib.suppress(KeyError, ValueError):
                 require_known_format(int(header.metadata["impasto_format"]), FORMAT, path)
-                about = Description.model_validate_json(header.metadata["impasto"])
+                about = CheckpointMetadata.model_validate_json(header.metadata["impasto"])
                 if re.fullmatch(r"step-\d+", path.stem) and _fills_its_file(header):
-                    yield Saved(path, about)
+                    yield Checkpoint(path, about)
 
 
 def keep(run: RunFolder, step: int) -> None:

@@ -4,17 +4,17 @@ from pathlib import Path
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs.folder import RunFolder
-from impasto.runs.grid import write_grid
+from impasto.runs.outputs.samples import write_grid
 from impasto.runs.state import RunState
-from impasto.settings.layers import Layer
+from impasto.settings.overrides import Overrides
 from impasto_backends.registry import get_backend
-from impasto_common.errors import ImpastoError
-from impasto_common.home import data_folder
-from impasto_common.progress import SILENT, Reporter
 from impasto_installers.choices import Machine
+from impasto_system.errors import ImpastoError
+from impasto_system.home import data_folder
+from impasto_system.progress import SILENT, Reporter
 
 
-def demo_settings(reporter: Reporter = SILENT) -> Layer:
+def demo_settings(reporter: Reporter = SILENT) -> Overrides:
     """The demo is for any machine, so a card that cannot train does not stop it."""
     if obstacle := _in_the_way(Machine.detect()):
         reporter.notice(f"{obstacle}\nThe demo will run on the CPU.")

@@ -9,11 +9,11 @@ from typing import Self
 from filelock import BaseFileLock, FileLock, Timeout
 
 from impasto.settings.config_file import read_config
-from impasto.settings.layers import Layer, build_settings
-from impasto.settings.model import Settings
+from impasto.settings.overrides import Overrides, build_settings
+from impasto.settings.schema import Settings
 from impasto.settings.values import as_file_name
-from impasto_common.errors import Refused
-from impasto_common.quoting import quoted_if_need_be
+from impasto_system.errors import Refused
+from impasto_system.paths import quoted_if_need_be
 
 # Ends the name of the folder that an engine makes when its own is gone.
 RESCUED = "-rescued"
@@ -90,7 +90,7 @@ class RunFolder:
     def settings(self) -> Settings:
         return build_settings(self.stored())
 
-    def stored(self) -> Layer:
+    def stored(self) -> Overrides:
         """Read the run's settings. Those of 0.1.0 are given what they meant then."""
         layer = read_config(self.config)
         if "revision" not in layer.setdefault("train", {}):

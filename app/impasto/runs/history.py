@@ -5,7 +5,7 @@ from pathlib import Path
 
 from impasto.runs.folder import RunFolder
 from impasto.runs.shared_list import editing, read_list
-from impasto_common.paths import can_be_path
+from impasto_system.paths import can_be_path
 
 
 def remember(run: RunFolder) -> None:

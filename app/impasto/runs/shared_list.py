@@ -8,10 +8,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from impasto_common.documents import load_json
-from impasto_common.errors import require_known_format
-from impasto_common.files import WriteFailed, patiently, write_atomically
-from impasto_common.home import data_folder
+from impasto_system.documents import load_json
+from impasto_system.errors import require_known_format
+from impasto_system.files import WriteFailed, retry_if_locked, write_atomically
+from impasto_system.home import data_folder
 
 FORMAT = 1
 
@@ -48,7 +48,7 @@ def editing(name: str, is_sound: Callable[[Any], bool] = bool) -> Iterator[list[
 
 def _read(path: Path) -> list[Any]:
     try:
-        stored = load_json(patiently(path.read_bytes))
+        stored = load_json(retry_if_locked(path.read_bytes))
         require_known_format(stored["format"], FORMAT, path)
         return list(stored["entries"])
     except (FileNotFoundError, ValueError, TypeError, KeyError):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from impasto.runs import events
-from impasto.runs.crash import explain_crash
-from impasto.runs.event_log import EventReader
+from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
-from impasto.runs.noise_levels import describe_change
+from impasto.runs.noise_mix import describe_change
+from impasto.runs.processes.crash import explain_crash
 from impasto.runs.verdict import best_step
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 Status = Literal["new", "queued", "running"] | events.Outcome
 
@@ -109,7 +109,7 @@ class RunState:
                 self._set_status("paused")
             case events.Notice():
                 self.notices.append(event.message)
-            case events.Training():
+            case events.TrainingBegan():
                 self._begin(event)
             case events.Validation():
                 self.validations[event.step] = event.loss
@@ -123,7 +123,7 @@ class RunState:
                 self.verdict = event
                 self.best_step = best_step(event, self.saved_step or event.best)
                 self._sampled = event.time
-            case events.Checkpoint():
+            case events.CheckpointSaved():
                 self.saved_step, self.best_step = event.step, event.best_step
             case events.Ended():
                 self.ended, self.progress = event, None
@@ -141,7 +141,7 @@ class RunState:
         self._stepped, self._sampled = time, None
         self._step_times.append(time)
 
-    def _begin(self, event: events.Training) -> None:
+    def _begin(self, event: events.TrainingBegan) -> None:
         self.step, self.total, self.plan = event.step, event.total, event.plan
         # A run that starts over may have other settings, so even its step 0 is redone.
         last = event.step or -1
@@ -172,7 +172,7 @@ class RunWatcher:
     def poll(self, most_bytes: int | None = None) -> list[events.Event]:
         """Bring the state up to date, and return the new events."""
         news = self._read(most_bytes)
-        if any(isinstance(event, events.Training) for event in news):
+        if any(isinstance(event, events.TrainingBegan) for event in news):
             with contextlib.suppress(ImpastoError):
                 self.state.sample_every = self.run.settings().sample.every
         if self.state.is_active and not self.is_behind and not self.run.is_alive():

@@ -3,20 +3,22 @@
 import codecs
 import re
 from pathlib import Path
+from typing import Any
 
 import tomlkit
+import yaml
 
-from impasto.settings.layers import Layer, as_layer, build_settings
-from impasto.settings.model import Settings
-from impasto_common.documents import load_toml
-from impasto_common.errors import Refused, require_known_format
-from impasto_common.files import write_atomically
+from impasto.settings.overrides import Overrides, as_overrides, build_settings
+from impasto.settings.schema import Settings
+from impasto_system.documents import load_toml, require_modest
+from impasto_system.errors import Refused, require_known_format
+from impasto_system.files import write_atomically
 
 FORMAT = 1
 _MAX_BYTES = 16 * 2**20
 
 
-def read_config(path: Path) -> Layer:
+def read_config(path: Path) -> Overrides:
     """The file's own values, checked, with its paths made relative to the file."""
     layer = parse_toml(read_text(path), path)
     require_known_format(layer.pop("format", FORMAT), FORMAT, path)
@@ -53,10 +55,10 @@ def _if_beside(folder: Path, named: str) -> str:
 
 
 def write_config(path: Path, settings: Settings) -> None:
-    write_atomically(path, tomlkit.dumps({"format": FORMAT} | as_layer(settings)))
+    write_atomically(path, tomlkit.dumps({"format": FORMAT} | as_overrides(settings)))
 
 
-def parse_toml(text: str, path: Path) -> Layer:
+def parse_toml(text: str, path: Path) -> Overrides:
     try:
         return load_toml(text)
     except ValueError as error:
@@ -95,3 +97,27 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         raise Refused(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+_MOST_KEYS = 10_000
+_MOST_BYTES = 4 * 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Up to PyYAML 6.0.3, `<<` keeps doubled keys: a few lines of it can ask for billions."""
+        super().flatten_mapping(node)
+        if len(node.value) > _MOST_KEYS:
+            raise ValueError("it is too large")
+
+
+def load_yaml(text: str) -> Any:
+    try:
+        return require_modest(_Loader(text).get_single_data(), _MOST_BYTES)
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from error
+    except RecursionError:
+        raise ValueError("its lists or tables are nested too deeply") from None
+    except (LookupError, AttributeError, TypeError, OverflowError) as error:
+        # PyYAML does not check the text after a tag such as !!bool.
+        raise ValueError("a value is not of the type that it claims") from error

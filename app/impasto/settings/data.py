@@ -178,3 +178,7 @@ class DataSettings(Table):
     def _paths_are_folders(cls, value: Any) -> Any:
         entries = value if isinstance(value, list | tuple) else [value]
         return [{"path": entry} if isinstance(entry, str | Path) else entry for entry in entries]
+
+
+# Spaces count in these: ". " does not split "f1.4".
+SEPARATORS = ("tag_separator", "tag_joiner", "keep_tags_separator", "secondary_separator")

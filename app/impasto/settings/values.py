@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from impasto_common.paths import can_be_path
+from impasto_system.paths import can_be_path
 
 # Of the 255 that a file system allows, the rest is for "-step-000000-high_noise.safetensors".
 _NAME_BYTES = 220

@@ -7,7 +7,7 @@ import re
 import diffusers
 import torch
 
-from impasto.catalog.families import family_specs
+from impasto.models.specs import family_specs
 
 
 class Stock:

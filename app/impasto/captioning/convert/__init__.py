@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from impasto_common.files import WriteFailed, rename
-from impasto_common.home import cache_folder
-from impasto_common.progress import Reporter
+from impasto_system.files import WriteFailed, rename
+from impasto_system.home import cache_folder
+from impasto_system.progress import Reporter
 
 # Part of the folder's name: raise it whenever the graphs change.
 FORMAT = 1

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from impasto.catalog.adapter_shapes import Shape, shapes_for
+from impasto.adapters.shapes import Shape, shapes_for
 from impasto.engine.adapters.dora import DoraLayer, column_lengths
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.adapters.layer import AdaptedLayer, weight_shape
 from impasto.engine.adapters.loha import LohaLayer
 from impasto.engine.adapters.lokr import LokrLayer
 from impasto.engine.adapters.lora import LoraLayer
-from impasto.engine.memory.blocks import BlockRunner
-from impasto.engine.memory.narrow import Narrow
-from impasto.engine.memory.quantised import QuantisedLinear
+from impasto.engine.device.blocks import BlockRunner
+from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.stored_layers import StoredLayer
 
 _LAYER_CLASSES: dict[str, Callable[..., AdaptedLayer]] = {
     "lora": LoraLayer,
@@ -127,7 +127,7 @@ def _working_type(module: nn.Module, path: str) -> torch.dtype:
         # It computes in the model's type. A model may keep a few parameters in a wider one.
         dtypes = (parameter.dtype for parameter in module.parameters())
         return next((dtype for dtype in dtypes if dtype.itemsize == 2), torch.float32)
-    return layer.wide_type if isinstance(layer, Narrow) else next(layer.parameters()).dtype
+    return layer.wide_type if isinstance(layer, StoredLayer) else next(layer.parameters()).dtype
 
 
 def _bring_to_card(module: nn.Module, path: str) -> None:

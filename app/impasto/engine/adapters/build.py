@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from impasto.catalog.adapter_layers import chosen_layers
-from impasto.catalog.adapter_shapes import Shape
+from impasto.adapters.shapes import Shape
+from impasto.adapters.targets import chosen_layers
 from impasto.engine.adapters.adapter import Adapter, Part, weight_shapes
-from impasto.runs.resolve import resolved
-from impasto.settings.model import Settings
+from impasto.planning.resolve import resolved
+from impasto.settings.schema import Settings
 
 
 def build_adapter(

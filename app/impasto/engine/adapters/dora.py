@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from impasto.engine.adapters.lora import LoraLayer
-from impasto.engine.memory.quantised import QuantisedLinear, widen
+from impasto.engine.loading.quantised import QuantisedLinear, dequantize
 
 # A column of zeros has no direction, and stays zero.
 _LEAST_SQUARE = 1e-24
@@ -59,7 +59,7 @@ class DoraLayer(LoraLayer):
 
 def _frozen_weight(layer: Any, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(layer, QuantisedLinear):
-        return widen(layer.codes, layer.scales, layer.levels, dtype).to(dtype)
+        return dequantize(layer.codes, layer.scales, layer.levels, dtype).to(dtype)
     weight: torch.Tensor = layer.weight.detach().to(dtype)
     return weight
 

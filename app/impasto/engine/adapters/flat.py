@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from impasto.runs.checkpoints import Arrays
-from impasto_common.errors import Refused
+from impasto.models.tensors import Arrays
+from impasto_system.errors import Refused
 
 
 class FlatWeights:

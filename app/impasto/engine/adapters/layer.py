@@ -8,14 +8,14 @@ from torch import nn
 from torch.nn.functional import conv2d, linear
 from torch.utils.checkpoint import checkpoint
 
-from impasto.catalog.adapter_shapes import Shape
-from impasto.engine.memory.narrow import Narrow
-from impasto.engine.memory.quantised import QuantisedLinear
+from impasto.adapters.shapes import Shape
+from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.stored_layers import StoredLayer
 
 
 def weight_shape(layer: nn.Module) -> Shape:
     assert isinstance(layer, nn.Linear | nn.Conv2d | QuantisedLinear)
-    if isinstance(layer, Narrow):
+    if isinstance(layer, StoredLayer):
         return tuple(layer.codes.shape)
     return tuple((layer if isinstance(layer, QuantisedLinear) else layer.weight).shape)
 

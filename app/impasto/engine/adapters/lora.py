@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn.functional import conv2d, linear
 
-from impasto.catalog.adapter_shapes import shapes_for
+from impasto.adapters.shapes import shapes_for
 from impasto.engine.adapters.layer import AdaptedLayer, weight_shape
-from impasto.engine.memory.narrow import Narrow
-from impasto.engine.memory.quantised import QuantisedLinear
+from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.stored_layers import StoredLayer
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -31,7 +31,7 @@ class LoraLayer(AdaptedLayer):
             hidden = self.product(x, self.down)
             return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
         # A tuple, since torch 2.7 cannot compile a union of types.
-        if isinstance(base, (QuantisedLinear, Narrow)) or torch.compiler.is_compiling():
+        if isinstance(base, (QuantisedLinear, StoredLayer)) or torch.compiler.is_compiling():
             return torch.add(base(x), linear(_scaled(linear(x, self.down), self.scale), self.up))
         rows: torch.Tensor = _LoraProduct.apply(  # type: ignore[no-untyped-call]
             x.flatten(0, -2), base.weight, base.bias, self.down, self.up, self.scale

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from impasto.catalog.adapter_layers import examples_of, is_wanted
-from impasto.catalog.adapter_names import is_text_layer, plain_name
-from impasto.catalog.adapter_shapes import Shape
+from impasto.adapters.matching import by_diffusers_name
+from impasto.adapters.shapes import Shape
+from impasto.adapters.targets import examples_of, is_wanted
 from impasto.engine.adapters.adapter import Adapter
 from impasto.engine.adapters.build import adapter_shapes
 from impasto.engine.families.base import Family
-from impasto.runs.adapter_family import by_diffusers_name
-from impasto.runs.adapter_start import read_start, start_file
-from impasto.runs.checkpoints import Arrays
-from impasto.settings.layers import BadSetting
-from impasto.settings.model import AdapterSettings
+from impasto.models.layer_names import is_text_layer, plain_name
+from impasto.models.tensors import Arrays
+from impasto.planning.adapter_start import read_start, start_file
+from impasto.settings.overrides import BadSetting
+from impasto.settings.schema import AdapterSettings
 
 _MOST_PATTERNS = 6
 

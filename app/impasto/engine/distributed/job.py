@@ -5,31 +5,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
-from impasto.catalog.model_folder import ModelFolder
-from impasto.catalog.plan import VaeRoute
-from impasto.catalog.planner import Card, choose_plan
-from impasto.catalog.sources import file_notices
-from impasto.dataset.digests import PictureChanged
-from impasto.dataset.training_set import TrainingSet, build_training_set
+from impasto.dataset.examples.training_set import TrainingSet, build_training_set
+from impasto.dataset.media.digests import PictureChanged
 from impasto.engine import jobs
-from impasto.engine.apply_policy import apply_policy
-from impasto.engine.card_check import require_chosen_card
-from impasto.engine.distributed.group import OutOfStep, Pulse, from_all, from_one
-from impasto.engine.distributed.team import Team
+from impasto.engine.device.attention import use_attention
+from impasto.engine.device.policy import apply_policy, require_chosen_card
+from impasto.engine.device.replan import REPLANNED, after_failure, measure_card, remaining_workload
+from impasto.engine.distributed.communication import Heartbeat, OutOfStep, from_all, from_one
+from impasto.engine.distributed.process_group import ProcessGroup
 from impasto.engine.families import family_for
-from impasto.engine.fitting import REPLANNED, after_failure, measure_card
 from impasto.engine.link import RunLink
-from impasto.engine.memory.attention import use_attention
-from impasto.engine.process import MOST_SCANS
-from impasto.runs.capabilities import Capabilities
-from impasto.runs.hardware import Hardware
-from impasto.runs.planning import as_stored, work_left
-from impasto.runs.provenance import earlier_split
-from impasto.runs.ranks import Rank
-from impasto.runs.supervisor import Attempt, Limits, Verdict
-from impasto.settings.model import Settings
-from impasto_common.errors import Refused
-from impasto_common.progress import SILENT, Noted, Reporter
+from impasto.engine.main import MOST_SCANS
+from impasto.machine.capabilities import Capabilities
+from impasto.models.folder import ModelFolder
+from impasto.models.lookup import file_notices
+from impasto.planning.forecast import as_stored
+from impasto.planning.hardware import Hardware
+from impasto.planning.plan import VaeRoute
+from impasto.planning.planner import DeviceBudget, choose_plan
+from impasto.runs.processes.ranks import Rank
+from impasto.runs.processes.supervisor import Attempt, AttemptResult, Limits
+from impasto.runs.starting.provenance import earlier_split
+from impasto.settings.schema import Settings
+from impasto_system.errors import Refused
+from impasto_system.progress import SILENT, Noted, Reporter
 
 # An allowance for NCCL, which takes its memory beside torch's.
 _BUFFERS_GIB = 0.5
@@ -40,11 +39,11 @@ _PLENTY_GIB = 1e9
 def train(
     attempt: Attempt,
     link: RunLink | None,
-    pulse: Pulse,
+    pulse: Heartbeat,
     settings: Settings,
     model: ModelFolder,
     capabilities: Capabilities,
-) -> Verdict | None:
+) -> AttemptResult | None:
     """Only the leader has a `link`, and only the leader can tell that the run has finished."""
     reporter: Reporter = link or SILENT
     require_chosen_card()
@@ -57,18 +56,18 @@ def train(
     _require_same_inputs(model, data, attempt.rank)
     for notice in (*file_notices(model), *data.notices):
         reporter.notice(notice)
-    work = from_one(work_left(link.run, model.spec, settings, data) if link else None)
+    work = from_one(remaining_workload(link.run, model.spec, settings, data) if link else None)
     assert work is not None
     work = as_stored(work, model)
     plan = choose_plan(work, settings, card, reporter)
     device = apply_policy(card.policy, plan.attention)
     use_attention(plan.attention)
     split = settings.device.sequence_split
-    team = Team(pulse, device, split if split > 1 else None)
+    team = ProcessGroup(pulse, device, split if split > 1 else None)
     try:
         if link:
             jobs.train(link, settings, model, data, plan, device, team)
-            return Verdict(outcome="finished")
+            return AttemptResult(outcome="finished")
         family = family_for(model, settings)
         _, batches, training = jobs.prepare(family, data, plan, device, SILENT, [], team)
         team.follow(training, batches)
@@ -77,7 +76,7 @@ def train(
         if attempt.number >= MOST_SCANS:
             raise
         said = f"{change.cause} The pictures are read again."
-        return Verdict(outcome="again", cause=said, limits=attempt.limits)
+        return AttemptResult(outcome="again", cause=said, limits=attempt.limits)
     except (*REPLANNED, OutOfStep) as error:
         cause = error.__cause__ if isinstance(error, OutOfStep) else error
         assert cause is not None
@@ -89,10 +88,12 @@ def train(
         graphs=card.policy.graphs,
         pin_gib=min(card.pin_gib, _PLENTY_GIB),
     )
-    return Verdict(outcome="again", cause=f"{attempt.rank}: {noted.notices[-1]}", limits=limits)
+    return AttemptResult(
+        outcome="again", cause=f"{attempt.rank}: {noted.notices[-1]}", limits=limits
+    )
 
 
-def weakest(cards: Sequence[Card], limits: Limits) -> Card:
+def weakest(cards: Sequence[DeviceBudget], limits: Limits) -> DeviceBudget:
     """What all of them can do, so that every rank comes to the same plan."""
     card = functools.reduce(_weaker, cards)
     if not (card.policy.dtypes and card.policy.attention):
@@ -112,7 +113,7 @@ def weakest(cards: Sequence[Card], limits: Limits) -> Card:
     )
 
 
-def _weaker(first: Card, second: Card) -> Card:
+def _weaker(first: DeviceBudget, second: DeviceBudget) -> DeviceBudget:
     one, other = first.policy, second.policy
     return replace(
         first,

@@ -1,4 +1,4 @@
-"""All ranks as one `Training`, so that the loop, the saver and the sampler need not know."""
+"""All ranks as one `Trainer`, so that the loop, the saver and the sampler need not know."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -7,28 +7,28 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from impasto.dataset.threads import map_in_threads
-from impasto.engine.batches import Batches
-from impasto.engine.distributed.group import Orders
+from impasto.engine.distributed.communication import Rpc
 from impasto.engine.distributed.sequence import SequenceSplit
-from impasto.engine.distributed.sharded import ShardedStep
-from impasto.engine.step import PendingResult, Predictor, Training
+from impasto.engine.distributed.sharded import ShardedTrainer
 from impasto.engine.tensors import Tensors
-from impasto.engine.turns import expert_count
-from impasto.runs.checkpoints import Arrays, Saved
-from impasto.runs.noise_levels import NoiseMix
-from impasto.runs.resolve import resolved
-from impasto.runs.tensor_file import Storable
+from impasto.engine.training.batches import Batches
+from impasto.engine.training.expert_schedule import expert_count
+from impasto.engine.training.trainer import PendingResult, Predictor, Trainer
+from impasto.models.tensors import Arrays, Storable
+from impasto.planning.resolve import resolved
+from impasto.runs.checkpoints import Checkpoint
+from impasto.runs.noise_mix import NoiseMix
+from impasto_system.threads import map_in_threads
 
 
-class JointTraining(Training):
+class JointTrainer(Trainer):
     """The leader calls the public methods. The private ones then run on every rank."""
 
     def __init__(
-        self, own: Training, batches: Batches, orders: Orders, split: SequenceSplit | None
+        self, own: Trainer, batches: Batches, orders: Rpc, split: SequenceSplit | None
     ) -> None:
         self._own, self._batches, self._orders, self._split = own, batches, orders, split
-        self._family, self._is_sharded = own.denoiser.family, isinstance(own, ShardedStep)
+        self._family, self._is_sharded = own.denoiser.family, isinstance(own, ShardedTrainer)
         self.denoiser = _JointPredictor(own.denoiser, self.evaluate, self.predict)
         self._done = self._shown = 0
         self._upcoming: Generator[list[Tensors]] | None = None
@@ -51,7 +51,7 @@ class JointTraining(Training):
     def snapshot(self) -> tuple[Storable, Storable]:
         return self._own.snapshot()
 
-    def restore(self, saved: Saved) -> bool:
+    def restore(self, saved: Checkpoint) -> bool:
         self._done = saved.step
         if self._is_sharded:
             return self._own.restore(saved)
@@ -103,7 +103,7 @@ class JointTraining(Training):
     def _use_mix(self, mix: NoiseMix) -> None:
         self._batches.mix = mix
 
-    def _restore(self, saved: Saved) -> bool:
+    def _restore(self, saved: Checkpoint) -> bool:
         return self._own.restore(saved)
 
     def _evaluate(self, expert: int, batch: Tensors, is_shown: bool = False) -> torch.Tensor:
@@ -135,7 +135,7 @@ class _JointPredictor(Predictor):
 
 
 @dataclass(frozen=True)
-class _Sent(Saved):
+class _Sent(Checkpoint):
     """An adapter's checkpoint, for ranks that may not see the leader's disk."""
 
     sent_weights: Arrays

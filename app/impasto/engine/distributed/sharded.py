@@ -16,23 +16,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from impasto.catalog.plan import Plan
-from impasto.engine.apply_policy import DTYPES
-from impasto.engine.assembly import load_module
-from impasto.engine.capture import Runner
+from impasto.engine.device.graphs import GraphRunner
+from impasto.engine.device.policy import DTYPES
+from impasto.engine.distributed.communication import Rpc
 from impasto.engine.distributed.exchange import exchange
-from impasto.engine.distributed.group import Orders
 from impasto.engine.families.base import Family
-from impasto.engine.full import FullStep
-from impasto.engine.memory.placement import Placement
-from impasto.engine.step import PendingResult, Predictor
+from impasto.engine.loading.placement import Placement
 from impasto.engine.tensors import Tensors, to_device
-from impasto_common.progress import Reporter
+from impasto.engine.training.build import load_module
+from impasto.engine.training.full import FullTrainer
+from impasto.engine.training.trainer import PendingResult, Predictor
+from impasto.planning.plan import Plan
+from impasto_system.progress import Reporter
 
 
 def load_sharded(
-    family: Family, plan: Plan, device: torch.device, reporter: Reporter, group: Any, orders: Orders
-) -> "ShardedStep":
+    family: Family, plan: Plan, device: torch.device, reporter: Reporter, group: Any, orders: Rpc
+) -> "ShardedTrainer":
     """Each block is sharded as soon as it is read, so no card ever holds the model."""
     mesh, dtype = DeviceMesh.from_group(group, device.type), DTYPES[plan.precision]
 
@@ -45,7 +45,9 @@ def load_sharded(
     placement = Placement(find_blocks=family.blocks, when_filled=shard)
     root = _Root(family, load_module(family, plan, device, reporter, placement))
     shard(root)
-    return ShardedStep(_ShardedPredictor(root, Runner(device, False, reporter)), group, orders)
+    return ShardedTrainer(
+        _ShardedPredictor(root, GraphRunner(device, False, reporter)), group, orders
+    )
 
 
 class _Root(nn.Module):
@@ -60,7 +62,7 @@ class _Root(nn.Module):
 
 
 class _ShardedPredictor(Predictor):
-    def __init__(self, root: _Root, runner: Runner) -> None:
+    def __init__(self, root: _Root, runner: GraphRunner) -> None:
         super().__init__(root.family, root.denoiser, runner)
         self._root: Any = root
 
@@ -72,10 +74,10 @@ class _ShardedPredictor(Predictor):
         return prediction
 
 
-class ShardedStep(FullStep):
+class ShardedTrainer(FullTrainer):
     """`snapshot` and `restore` are the leader's to call. All else is called on every rank."""
 
-    def __init__(self, denoiser: Predictor, group: Any, orders: Orders) -> None:
+    def __init__(self, denoiser: Predictor, group: Any, orders: Rpc) -> None:
         self._group, self._orders = group, orders
         self._number, self._count = dist.get_rank(), dist.get_world_size()
         weights = dict(denoiser.module.named_parameters())

@@ -2,9 +2,9 @@
 
 import importlib
 
-from impasto.catalog.model_folder import ModelFolder
 from impasto.engine.families.base import Family
-from impasto.settings.model import Settings
+from impasto.models.folder import ModelFolder
+from impasto.settings.schema import Settings
 
 
 def family_for(model: ModelFolder, settings: Settings) -> Family:

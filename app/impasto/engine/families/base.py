@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import nn
 
-from impasto.catalog.model_folder import ModelFolder
-from impasto.dataset.buckets import Framing
-from impasto.engine.loading import outline
-from impasto.engine.memory.quantised import QuantisedLinear
-from impasto.engine.noise import Diffusion, Flow, NoiseProcess
+from impasto.dataset.examples.buckets import Framing
+from impasto.engine.loading.loader import meta_model
+from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import Tensors
-from impasto.settings.model import Settings
+from impasto.engine.training.noise import Diffusion, Flow, NoiseProcess
+from impasto.models.folder import ModelFolder
+from impasto.settings.schema import Settings
 
 # Tokenizers and text encoders, by their names in the model.
 TextParts = Mapping[str, Any]
@@ -66,7 +66,7 @@ class Family(ABC):
     @cached_property
     def denoiser_outline(self) -> nn.Module:
         """Every expert has the same one."""
-        return outline(self.model, self.components.denoiser)
+        return meta_model(self.model, self.components.denoiser)
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
         """In the order in which they run, as nearly as matters for fetching them ahead."""

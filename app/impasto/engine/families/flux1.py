@@ -4,13 +4,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from impasto.catalog.lineage import derivative_of
-from impasto.catalog.model_folder import ModelFolder
 from impasto.engine.families import clip
 from impasto.engine.families.base import Family, TextParts, tokens_beyond
 from impasto.engine.families.patches import as_latents, as_tokens, positions
 from impasto.engine.tensors import Tensors
-from impasto.settings.model import Settings
+from impasto.models.folder import ModelFolder
+from impasto.models.single_file.lineage import derivative_of
+from impasto.settings.schema import Settings
 
 _TOKENS = 512
 

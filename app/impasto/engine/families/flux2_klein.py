@@ -11,13 +11,13 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
-from impasto.catalog.model_folder import ModelFolder
 from impasto.engine.families import qwen3_chat
 from impasto.engine.families.base import Family, TextParts
 from impasto.engine.families.patches import grid_points
-from impasto.engine.noise import Flow, NoiseProcess
 from impasto.engine.tensors import Tensors
-from impasto.settings.model import Settings
+from impasto.engine.training.noise import Flow, NoiseProcess
+from impasto.models.folder import ModelFolder
+from impasto.settings.schema import Settings
 
 _TEXT_LAYERS = (9, 18, 27)
 # The autoencoder's statistics are those of 2 x 2 patches, so latents are kept folded into them.

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 from impasto.engine.families import clip
 from impasto.engine.families.base import Family, TextParts, tokens_beyond
-from impasto.engine.noise import Flow, NoiseProcess
 from impasto.engine.tensors import Tensors
+from impasto.engine.training.noise import Flow, NoiseProcess
 
 _CLIP_TOKENS, _T5_TOKENS = 77, 256
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch.nn.functional import pad
 
-from impasto.dataset.buckets import Framing
+from impasto.dataset.examples.buckets import Framing
 from impasto.engine.families import clip
 from impasto.engine.families.base import TextParts
 from impasto.engine.families.sd15 import Sd15

@@ -15,10 +15,10 @@ from torch.nn.functional import pad
 from impasto.engine.families.base import TextParts, TokenSplit, tokens_beyond
 from impasto.engine.families.causal_vae import CausalVaeFamily
 from impasto.engine.families.wan_block import TEXT_TOKENS, make_lean
-from impasto.engine.noise import Flow, NoiseProcess
 from impasto.engine.tensors import Tensors, as_bytes
-from impasto.settings.model import NoiseSettings
-from impasto_common.errors import ImpastoError
+from impasto.engine.training.noise import Flow, NoiseProcess
+from impasto.settings.schema import NoiseSettings
+from impasto_system.errors import ImpastoError
 
 _SHORT_CAPTION = 32
 # CLIP's 16 x 16 patches, and its summary.

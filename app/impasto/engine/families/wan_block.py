@@ -14,7 +14,7 @@ from torch.nn import functional
 TEXT_TOKENS = 512
 
 # Cosines and sines, each `1, tokens, 1, head width`, with every angle given twice.
-Turns = tuple[torch.Tensor, torch.Tensor]
+Rope = tuple[torch.Tensor, torch.Tensor]
 
 
 def make_lean(block: nn.Module) -> None:
@@ -28,7 +28,7 @@ def _forward(
     hidden_states: torch.Tensor,
     encoder_hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    rotary_emb: Turns,
+    rotary_emb: Rope,
 ) -> torch.Tensor:
     """`temb` is `B, 6, width`, or `B, tokens, 6, width` where each token has its own timestep."""
     x, time = hidden_states, temb if temb.ndim == 4 else temb[:, None]
@@ -51,7 +51,7 @@ def _norm(layer: Any, x: torch.Tensor) -> torch.Tensor:
     return functional.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
 
 
-def _self_attention(attn: Any, x: torch.Tensor, turns: Turns) -> torch.Tensor:
+def _self_attention(attn: Any, x: torch.Tensor, turns: Rope) -> torch.Tensor:
     query = _rotate(attn.norm_q(attn.to_q(x)), turns)
     key = _rotate(attn.norm_k(attn.to_k(x)), turns)
     inputs, split = (attn.heads, query, key, attn.to_v(x)), getattr(attn, "token_split", None)
@@ -77,7 +77,7 @@ def _attend(heads: int, *inputs: torch.Tensor) -> torch.Tensor:
     return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
 
-def _rotate(x: torch.Tensor, turns: Turns) -> torch.Tensor:
+def _rotate(x: torch.Tensor, turns: Rope) -> torch.Tensor:
     cos, sin = turns
     heads = x.unflatten(-1, (-1, cos.shape[-1]))
     even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)

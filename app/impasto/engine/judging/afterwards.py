@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from impasto.engine.judging.judge import Judge
-from impasto.engine.step import Training
-from impasto.runs.checkpoints import Arrays, Saved
-from impasto.runs.choosing import best_of
+from impasto.engine.training.trainer import Trainer
+from impasto.models.tensors import Arrays
+from impasto.runs.checkpoints import Checkpoint
 from impasto.runs.events import Verdict
+from impasto.runs.outputs.choosing import best_of
 from impasto.runs.verdict import at_strength
 
 _STRENGTHS = 0.8, 0.6
 
 
-def judge_checkpoints(judge: Judge, training: Training, saves: Sequence[Saved]) -> Verdict:
+def judge_checkpoints(judge: Judge, training: Trainer, saves: Sequence[Checkpoint]) -> Verdict:
     """`training` is as it was before the first step."""
     judge.draw_before_training(is_trained=False)
     for saved in saves:
@@ -32,7 +33,7 @@ def judge_checkpoints(judge: Judge, training: Training, saves: Sequence[Saved]) 
 
 
 @dataclass(frozen=True)
-class _Result(Saved):
+class _Result(Checkpoint):
     """An adapter as it would be exported. An optimizer's state would bring its average along."""
 
     strength: float = 1

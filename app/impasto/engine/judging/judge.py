@@ -10,22 +10,27 @@ from typing import get_args
 
 from PIL import Image
 
-from impasto.catalog.judge_model import fetch_judge_model
-from impasto.dataset.training_set import TrainingSet
+from impasto.dataset.examples.training_set import TrainingSet
 from impasto.engine.adapters.adapter import Adapter
-from impasto.engine.encoding import Latents
+from impasto.engine.encoding.stages import Latents
 from impasto.engine.judging.features import SIDE, Describer
 from impasto.engine.judging.measures import Drawn, Measurer
 from impasto.engine.link import RunLink
-from impasto.engine.sampling import Column, Sampler
-from impasto.engine.step import Denoiser, Predictor
+from impasto.engine.sampling.sampler import Column, Sampler
+from impasto.engine.training.trainer import Denoiser, Predictor
+from impasto.models.hub.pinned import fetch_judge_model
+from impasto.planning.judge_prompts import (
+    JudgePrompt,
+    PromptKind,
+    judge_prompts,
+    steps_between_judgements,
+)
+from impasto.planning.resolve import resolved
 from impasto.runs import events
-from impasto.runs.probes import Probe, ProbeKind, probes, steps_between_judgements
-from impasto.runs.resolve import resolved
 from impasto.runs.verdict import cannot_tell, decide
-from impasto.settings.model import Settings
-from impasto_common.errors import ImpastoError
-from impasto_common.files import write_atomically
+from impasto.settings.schema import Settings
+from impasto_system.errors import ImpastoError
+from impasto_system.files import write_atomically
 
 _DRAWING = "Drawing pictures to judge"
 _MOST_PHOTOS = 16
@@ -48,7 +53,9 @@ class Judge:
         self._denoiser = denoiser
         self._settings, self._data, self._latents = settings, data, latents
         self._sampler, self._link = sampler, link
-        self._columns = {probe: self._column(probe) for probe in probes(settings, data.triggers)}
+        self._columns = {
+            probe: self._column(probe) for probe in judge_prompts(settings, data.triggers)
+        }
         self._judgements: dict[int, events.Judgement] = {}
         # Whether it judges the run as that trains.
         self.is_working = steps_between_judgements(settings) > 0
@@ -173,10 +180,10 @@ class Judge:
                 for probe, column in self._columns.items()
                 if probe.kind == kind
             ]
-            for kind in get_args(ProbeKind)
+            for kind in get_args(PromptKind)
         }
 
-    def _column(self, probe: Probe) -> Column:
+    def _column(self, probe: JudgePrompt) -> Column:
         sample = self._settings.sample
         steps = resolved(sample.steps)
         if probe.round >= resolved(sample.count):

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from impasto.engine.judging.features import Features
+from impasto.planning.judge_prompts import PromptKind
 from impasto.runs.events import Judgement
-from impasto.runs.probes import ProbeKind
 
-Drawn = Mapping[ProbeKind, Sequence[Features]]
+Drawn = Mapping[PromptKind, Sequence[Features]]
 _NEAREST_PHOTOS = 3
 # Few or varied photos are hardly more alike than the base model's pictures are like them. The
 # scale then spans this share of the way to a perfect match.

@@ -12,7 +12,7 @@ from impasto.engine.optimizers.adamw import EPSILON, AdamW
 from impasto.engine.optimizers.rules import rule_for
 from impasto.engine.optimizers.stepper import Stepper, decays
 from impasto.engine.tensors import Tensors
-from impasto.settings.model import TrainSettings
+from impasto.settings.schema import TrainSettings
 
 
 class FusedAdamW(Stepper):

@@ -10,7 +10,7 @@ import torch
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.optimizers.adamw import EPSILON, descend
 from impasto.engine.optimizers.stepper import Stepper
-from impasto.settings.model import TrainSettings
+from impasto.settings.schema import TrainSettings
 
 # Ten times the paper's, and still far below any adapter's rate: short runs lose less to the climb.
 _FIRST_DISTANCE = 1e-5

@@ -10,8 +10,8 @@ from impasto.engine.optimizers.adamw import AdamW
 from impasto.engine.optimizers.adamw8bit import AdamW8bit
 from impasto.engine.optimizers.lion import Lion
 from impasto.engine.tensors import Tensors
-from impasto.settings.model import TrainSettings
-from impasto_common.errors import Refused
+from impasto.settings.schema import TrainSettings
+from impasto_system.errors import Refused
 
 
 class Rule(Protocol):

@@ -9,7 +9,7 @@ import torch
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.optimizers.adamw import EPSILON
 from impasto.engine.optimizers.stepper import Stepper
-from impasto.settings.model import TrainSettings
+from impasto.settings.schema import TrainSettings
 
 
 class ScheduleFree(Stepper):

@@ -10,7 +10,7 @@ import torch
 
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.tensors import Tensors
-from impasto.settings.model import TrainSettings
+from impasto.settings.schema import TrainSettings
 
 
 class Span(NamedTuple):

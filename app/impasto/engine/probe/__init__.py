@@ -1,1 +1,1 @@
-"""The child process of `impasto.runs.probe`, and its built-in checks."""
+"""The child process of `impasto.machine.probe`, and its built-in checks."""

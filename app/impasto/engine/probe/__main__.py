@@ -8,10 +8,10 @@ import sys
 import traceback
 from typing import Any
 
-from impasto.runs.probe import MARKER
+from impasto.machine.probe import MARKER
 from impasto_backends.activation import activate
 from impasto_backends.policy import Policy
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 
 def _say(message_type: str, **fields: Any) -> None:
@@ -22,15 +22,14 @@ def _say(message_type: str, **fields: Any) -> None:
 
 def _start(backend: str, gpu: int | None) -> None:
     policy = activate(backend, gpu)
-    from impasto.engine.apply_policy import apply_policy
-    from impasto.engine.card_check import require_chosen_card
+    from impasto.engine.device.policy import apply_policy, require_chosen_card
 
     require_chosen_card()
     apply_policy(policy)
 
 
 def _run(request: dict[str, Any]) -> None:
-    from impasto.engine.apply_policy import apply_policy
+    from impasto.engine.device.policy import apply_policy
     from impasto.engine.probe.checks import is_sound, settle
 
     fields = request["policy"].items()

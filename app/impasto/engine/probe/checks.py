@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from impasto.engine.apply_policy import DTYPES, apply_policy
-from impasto.engine.memory.attention import use_attention
+from impasto.engine.device.attention import use_attention
+from impasto.engine.device.policy import DTYPES, apply_policy
 from impasto_backends.policy import AttentionKernel, Policy
 
 # The relative error allowed: several times what rounding gives, and far less than a fault does.

@@ -7,19 +7,19 @@ import diffusers
 import torch
 import transformers
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.plan import Plan
-from impasto.catalog.standin import write_standin
-from impasto.engine.apply_policy import DTYPES, apply_policy
-from impasto.engine.assembly import load_training
+from impasto.engine.device.policy import DTYPES, apply_policy
 from impasto.engine.families import family_for
-from impasto.engine.loading import load
-from impasto.engine.step import Step
+from impasto.engine.loading.loader import load
 from impasto.engine.tensors import stack
-from impasto.engine.trial import random_batch
-from impasto.settings.layers import build_settings
+from impasto.engine.training.build import load_trainer
+from impasto.engine.training.random_batch import random_batch
+from impasto.engine.training.trainer import AdapterTrainer
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.planning.plan import Plan
+from impasto.settings.overrides import build_settings
 from impasto_backends.policy import Policy
-from impasto_common.progress import SILENT
+from impasto_system.progress import SILENT
 
 
 def train_one_step(policy: Policy) -> str:
@@ -29,12 +29,12 @@ def train_one_step(policy: Policy) -> str:
         {"adapter": {"rank": 4, "alpha": 4}, "train": {"learning_rate": rate}}
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        model = write_standin(family_spec("sd15"), "tiny", Path(folder))
+        model = write_random_model(family_spec("sd15"), "tiny", Path(folder))
         family, dtype = family_for(model, settings), DTYPES[plan.precision]
         parts = {name: load(model, name, device, dtype) for name in family.components.text}
         text = stack([family.encode_text(parts, "a photo of a cat")])
-        training = load_training(family, plan, device, SILENT, ())
-        assert isinstance(training, Step)
+        training = load_trainer(family, plan, device, SILENT, ())
+        assert isinstance(training, AdapterTrainer)
         before = training.denoiser.adapter.master.clone()
         result = training([random_batch(family, 64, dtype) | text], rate).read()
     if result.skipped or torch.equal(before, training.denoiser.adapter.master):

@@ -13,28 +13,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from impasto.catalog.families import family_spec
-from impasto.catalog.plan import Plan, VaeRoute
-from impasto.catalog.sources import describe_model
-from impasto.catalog.standin import write_standin
-from impasto.engine.apply_policy import DTYPES, apply_policy
-from impasto.engine.assembly import adapt, load_module
-from impasto.engine.capture import Runner
+from impasto.engine.device.attention import use_attention
+from impasto.engine.device.graphs import GraphRunner
+from impasto.engine.device.policy import DTYPES, apply_policy
+from impasto.engine.encoding.route import Route
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
-from impasto.engine.loading import load, release_memory, skeleton
-from impasto.engine.memory.attention import use_attention
-from impasto.engine.memory.narrow import make_narrow
+from impasto.engine.loading.loader import empty_model, load, release_memory
+from impasto.engine.loading.stored_layers import keep_stored_dtype
 from impasto.engine.probe.checks import compare
-from impasto.engine.route import Route
-from impasto.engine.step import Denoiser
 from impasto.engine.tensors import Tensors, all_finite, in_type, to_device
-from impasto.engine.trial import random_batch
-from impasto.runs.resolve import resolved
-from impasto.settings.layers import build_settings
+from impasto.engine.training.build import adapt, load_module
+from impasto.engine.training.random_batch import random_batch
+from impasto.engine.training.trainer import Denoiser
+from impasto.models.lookup import describe_model
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.planning.plan import Plan, VaeRoute
+from impasto.planning.resolve import resolved
+from impasto.settings.overrides import build_settings
 from impasto_backends.policy import Policy
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import SILENT
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import SILENT
 
 _CPU = torch.device("cpu")
 # The sizes at which a CPU gets through the blocks, or the VAE, in seconds.
@@ -56,14 +56,14 @@ def blocks(policy: Policy, family: str, side: int) -> str:
     settings = build_settings({"adapter": {"rank": 16, "alpha": 16}})
     plan = Plan(precision=precision, attention=policy.attention[0], recompute=1, graph=False)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        subject = family_for(write_standin(spec, "shallow", Path(folder)), settings)
+        subject = family_for(write_random_model(spec, "shallow", Path(folder)), settings)
         batch = random_batch(subject, min(side, _BLOCKS_SIDE), DTYPES[precision])
         small = _with_padding(batch | {k: v[:, :_TOKENS] for k, v in batch.items() if k == "text"})
         device = _use(policy)
         module = load_module(subject, plan, device, SILENT)
         # Under the names that they have before the adapter wraps them.
         weights = module.state_dict()
-        denoiser = adapt(subject, module, plan, Runner(device, False, SILENT), ())
+        denoiser = adapt(subject, module, plan, GraphRunner(device, False, SILENT), ())
         # Plain attention has no special cases, and at the full size it may not fit.
         if plan.attention != "math":
             for batch in _with_padding(random_batch(subject, side, DTYPES[precision])):
@@ -127,14 +127,14 @@ def _output_and_gradient(denoiser: Denoiser, batch: Tensors) -> Tensors:
 
 def _on_cpu(subject: Family, weights: Tensors, plan: Plan) -> Denoiser:
     """Build the same denoiser in fp32. Its weights widen only while in use, to spare RAM."""
-    module = skeleton(subject.model, subject.components.denoiser)
+    module = empty_model(subject.model, subject.components.denoiser)
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
-            make_narrow(layer, weights[f"{name}.weight"].cpu(), None, torch.float32, False)
+            keep_stored_dtype(layer, weights[f"{name}.weight"].cpu(), None, torch.float32, False)
     rest = {name: weights[name].to(_CPU, torch.float32) for name, _ in module.named_parameters()}
     module.load_state_dict(rest, strict=False, assign=True)
     return adapt(
-        subject, module.eval().requires_grad_(False), plan, Runner(_CPU, False, SILENT), ()
+        subject, module.eval().requires_grad_(False), plan, GraphRunner(_CPU, False, SILENT), ()
     )
 
 

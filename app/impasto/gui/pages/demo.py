@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from impasto.gui.widgets.controls import Button, Kind
 from impasto.runs.demo import demo_settings
 from impasto.runs.folder import RunFolder, unused_folder
-from impasto.runs.start import start_training
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import Reporter
+from impasto.runs.starting.start import start_training
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Reporter
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window

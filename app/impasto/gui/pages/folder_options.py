@@ -8,17 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args, get_origin
 
-from impasto.gui import browsing, desktop
+from impasto.gui import desktop
+from impasto.gui.state import browsing
+from impasto.gui.state.form import FOLDER_OPTIONS, FolderForm
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, Field, Lines, MenuItems, checkbox
 from impasto.gui.widgets.forms import Choice, Rows
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, hint
-from impasto.runs.relinking import with_moved
+from impasto.runs.starting.relinking import with_moved
 from impasto.settings.data import DataFolder
-from impasto.settings.draft import FOLDER_OPTIONS, DraftFolder, as_text
-from impasto_common.errors import Refused
+from impasto.settings.fields import as_text
+from impasto_system.errors import Refused
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -56,9 +58,7 @@ def _locate_item(window: Window, path: Path) -> tuple[str, Callable[[], None]]:
     return f"Locate {path.name}…", locate
 
 
-def _change(
-    window: Window, folder: DraftFolder, ask: Callable[[tk.Misc, DraftFolder], None]
-) -> None:
+def _change(window: Window, folder: FolderForm, ask: Callable[[tk.Misc, FolderForm], None]) -> None:
     ask(window, folder)
     window.draft_changed()
 
@@ -73,12 +73,12 @@ def _show(folder: Path) -> None:
     desktop.show_folder(folder)
 
 
-def _drop(window: Window, folder: DraftFolder) -> None:
+def _drop(window: Window, folder: FolderForm) -> None:
     window.draft.folders.remove(folder)
     window.draft_changed()
 
 
-def ask_folder_options(parent: tk.Misc, folder: DraftFolder) -> None:
+def ask_folder_options(parent: tk.Misc, folder: FolderForm) -> None:
     """Changes `folder` if the user agrees, and only to values that are valid."""
     dialog = dialogs.Dialog(parent, f"Options for {Path(folder.path).name}", folder.path)
     rows = Rows(dialog.body)
@@ -111,7 +111,7 @@ def ask_folder_options(parent: tk.Misc, folder: DraftFolder) -> None:
     dialog.wait(["Save"], take, fields["repeats"])
 
 
-def _ask_for_more(parent: tk.Misc, folder: DraftFolder) -> None:
+def _ask_for_more(parent: tk.Misc, folder: FolderForm) -> None:
     """Offers every option that the first dialog lacks."""
     dialog = dialogs.Dialog(parent, f"More options for {Path(folder.path).name}", folder.path)
     area = ScrollArea(dialog.body)

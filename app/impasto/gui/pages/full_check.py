@@ -15,11 +15,11 @@ from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button
 from impasto.gui.widgets.text import Box, Text, hint
-from impasto.runs import doctor
-from impasto.runs.full_check import FullCheck, run_full_check
+from impasto.machine import doctor
+from impasto.machine.full_check import FullCheck, run_full_check
 from impasto_backends.host import Host
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import Reporter
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Reporter
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window

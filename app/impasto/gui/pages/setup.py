@@ -15,13 +15,13 @@ from impasto.gui.widgets.controls import Bar, Button, Lines, MenuButton, checkbo
 from impasto.gui.widgets.dialogs import ask_folder, confirm
 from impasto.gui.widgets.scrolling import ScrollArea, reveal
 from impasto.gui.widgets.text import Box, Card, Notice, Text, Tone, hint
-from impasto.runs import guided_setup
-from impasto.runs.guided_setup import Survey
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import Reporter
+from impasto.machine import guided_setup
+from impasto.machine.guided_setup import Survey
 from impasto_installers import desktop_entry
 from impasto_installers.engines import Engine
 from impasto_installers.proposals import Proposal
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Reporter
 
 _LOG_LINES = 300
 

@@ -6,27 +6,28 @@ from functools import partial
 from pathlib import Path
 
 from impasto import __version__
-from impasto.catalog import hub, token
-from impasto.dataset import journal
-from impasto.dataset.notices import counted
+from impasto.dataset.editing import journal
+from impasto.dataset.folders.notices import counted
 from impasto.gui import desktop, words
 from impasto.gui.jobs import Job
 from impasto.gui.pages.base import Header, Page
 from impasto.gui.pages.full_check import FullCheckButton
 from impasto.gui.sidebar import Work
+from impasto.gui.state.preferences import Theme
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Bar, Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
-from impasto.runs import cache, doctor, history
+from impasto.machine import cache, doctor
+from impasto.models.hub import download, token
+from impasto.runs import history
 from impasto.runs.folder import RunFolder
-from impasto.settings.preferences import Theme
 from impasto_backends.host import Host
 from impasto_backends.monitor import Monitor, Snapshot
 from impasto_backends.registry import get_backend
-from impasto_common.errors import ImpastoError
-from impasto_common.home import cache_folder
+from impasto_system.errors import ImpastoError
+from impasto_system.home import cache_folder
 
 _THEMES: dict[Theme, str] = {"system": "As the desktop", "dark": "Dark", "light": "Light"}
 _SCALES = (100, 125, 150, 175, 200, 250, 300)
@@ -168,7 +169,7 @@ class SystemPage(Page):
         self._folders: list[tuple[str, Callable[[], Path], Text, Text]] = []
         for name, locate, other in (
             ("Runs", self.window.preferences.folder_for_runs, ("Change", self._move_runs)),
-            ("Models", hub.models_folder, None),
+            ("Models", download.models_folder, None),
             ("Cache", cache_folder, ("Clear", self._clear_cache)),
             ("Undo history", journal.histories_folder, ("Delete", self._forget_changes)),
         ):

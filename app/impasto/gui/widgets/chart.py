@@ -7,9 +7,9 @@ from typing import Any
 
 from PIL import Image, ImageColor, ImageDraw, ImageTk
 
+from impasto.gui.state.curves import Points, round_ticks, stretches
 from impasto.gui.style import look
 from impasto.gui.widgets.scrolling import Drawing
-from impasto.runs.curves import Points, round_ticks, stretches
 
 _Place = Callable[[float, float], tuple[float, float]]
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from tkinter import filedialog
 from typing import Any
 
-from impasto.gui import browsing
-from impasto.gui.browsing import Wanted
+from impasto.gui.state import browsing
+from impasto.gui.state.browsing import Wanted
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, Lines
 from impasto.gui.widgets.files import FileBrowser
 from impasto.gui.widgets.text import Box, Problem, Text, hint
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 
 class Dialog(tk.Toplevel):

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from impasto.gui import browsing, words
-from impasto.gui.browsing import Listed, Wanted
+from impasto.gui import words
+from impasto.gui.state import browsing
+from impasto.gui.state.browsing import Listed, Wanted
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, checkbox
 from impasto.gui.widgets.scrolling import LongDrawing, ScrollArea

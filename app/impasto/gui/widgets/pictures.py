@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps, ImageTk
 
-from impasto.dataset.pictures import Size, UnusablePicture, read_picture
+from impasto.dataset.media.pictures import Size, UnusablePicture, read_picture
 from impasto.gui.jobs import Job, Jobs
 from impasto.gui.style import background, look, rounded
 

@@ -17,18 +17,18 @@ from impasto.captioning.request import (
     Mode,
     Request,
 )
-from impasto.dataset.gallery import Key, by_folder, caption_extensions
-from impasto.dataset.notices import counted
+from impasto.dataset.folders.notices import counted
 from impasto.gui import words
 from impasto.gui.pages.data.activity import Activity
 from impasto.gui.pages.data.forms import Form
+from impasto.gui.state.form import FolderForm
+from impasto.gui.state.gallery import Key, by_folder, caption_extensions
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.dialogs import ask_file, ask_folder
 from impasto.gui.widgets.forms import Choice, Rows
 from impasto.gui.widgets.text import Box, hint
-from impasto.settings.draft import DraftFolder
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 _POLL_MS = 300
 _CAPTIONERS: dict[Captioner, str] = {"prose": "Sentences", "tags": "Tags"}
@@ -145,7 +145,7 @@ def ask_captions(form: Form, last: Request | None, trigger: str) -> list[Request
     return _requests(form, "Write captions", CaptionQuestions(form, last).answer)
 
 
-def ask_masks(form: Form, last: Request | None, folders: list[DraftFolder]) -> list[Request]:
+def ask_masks(form: Form, last: Request | None, folders: list[FolderForm]) -> list[Request]:
     rows, usual = form.rows, last or MaskRequest(folder=Path())
     model = rows.add("Model", ModelChoice(rows, "mask", usual.model), wide=False)
     modes = {mode: _MODES[mode] for mode in _MODES if mode in ("missing", "replace")}

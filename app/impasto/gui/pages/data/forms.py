@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-from impasto.dataset import tags
-from impasto.dataset.gallery import Entry
+from impasto.dataset.editing import tags
+from impasto.gui.state.gallery import Entry
 from impasto.gui.widgets.controls import Field, Tabs, checkbox
 from impasto.gui.widgets.dialogs import Dialog
 from impasto.gui.widgets.forms import Choice as Choice

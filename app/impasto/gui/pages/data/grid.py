@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from impasto.dataset.gallery import Entry, Gallery, Selection
 from impasto.gui import words
 from impasto.gui.jobs import Jobs
+from impasto.gui.state.gallery import Entry, Gallery, Selection
 from impasto.gui.style import look
 from impasto.gui.widgets.pictures import Tile, Tiles
 from impasto.gui.widgets.scrolling import CONTROL, SHIFT, LongDrawing

@@ -2,7 +2,7 @@
 
 import tkinter as tk
 
-from impasto.dataset.pictures import Size
+from impasto.dataset.media.pictures import Size
 from impasto.gui.style import look
 from impasto.gui.widgets.scrolling import Drawing
 

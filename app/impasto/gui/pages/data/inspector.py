@@ -6,14 +6,14 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps, ImageTk
 
-from impasto.dataset.buckets import Framing
-from impasto.dataset.gallery import Entry
-from impasto.dataset.masks import read_mask
-from impasto.dataset.painting import veiled
-from impasto.dataset.pictures import Size, read_picture
+from impasto.dataset.editing.painting import veiled
+from impasto.dataset.examples.buckets import Framing
+from impasto.dataset.folders.masks import read_mask
+from impasto.dataset.media.pictures import Size, read_picture
 from impasto.gui import words
 from impasto.gui.jobs import Job, Jobs
 from impasto.gui.pages.data.tokens import TokenLabel
+from impasto.gui.state.gallery import Entry
 from impasto.gui.style import look, rounded
 from impasto.gui.widgets.controls import Action, Button, Lines, MenuButton, MenuItems
 from impasto.gui.widgets.pictures import resized

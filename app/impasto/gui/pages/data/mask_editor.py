@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from PIL import Image, ImageTk
 
-from impasto.dataset.gallery import Entry
-from impasto.dataset.painting import Painting, Place, require_place_for_mask, veil
-from impasto.dataset.pictures import Size, read_picture
+from impasto.dataset.editing.painting import Painting, Place, require_place_for_mask, veil
+from impasto.dataset.media.pictures import Size, read_picture
 from impasto.gui.jobs import Job, Jobs
+from impasto.gui.state.gallery import Entry
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Action, Button, Tabs
 from impasto.gui.widgets.dialogs import Dialog, confirm

@@ -3,13 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from impasto.dataset.captions import with_trigger
-from impasto.dataset.editing import CaptionChanged, save_caption, tidy
-from impasto.dataset.gallery import Entry, Filter, Gallery, Request, read_gallery
-from impasto.dataset.gallery_split import standing
-from impasto.dataset.notices import counted, counted_media, media_plural
+from impasto.dataset.captions.text import with_trigger
+from impasto.dataset.editing.save_caption import CaptionChanged, save_caption, tidy
+from impasto.dataset.folders.notices import counted, counted_media, media_plural
 from impasto.gui import words
-from impasto.gui.apart import call_apart
 from impasto.gui.jobs import Job
 from impasto.gui.pages.base import Header, Page
 from impasto.gui.pages.data.activity import Activity
@@ -19,11 +16,13 @@ from impasto.gui.pages.data.inspector import Inspector
 from impasto.gui.pages.data.panels import Panels
 from impasto.gui.pages.data.tools import Tools
 from impasto.gui.pages.folder_options import folder_items
+from impasto.gui.state.gallery import Entry, Filter, Gallery, Request, read_gallery, standing
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.dialogs import Dialog, confirm
 from impasto.gui.widgets.text import Box, Card, EmptyState, hint
-from impasto_common.errors import ImpastoError
+from impasto.gui.worker import call_in_worker
+from impasto_system.errors import ImpastoError
 
 _SEARCH_AFTER_MS = 150
 _FILTERS: dict[Filter, str] = {
@@ -124,7 +123,7 @@ class DataPage(Page):
         self._saved_since = []
         self._reading = self.window.jobs.run(
             self,
-            partial(call_apart, read_gallery, (request,)),
+            partial(call_in_worker, read_gallery, (request,)),
             self._arrived,
             failed=lambda error: self._arrived(Gallery(notices=[str(error)])),
             progress=self._show_progress,

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from impasto.dataset.gallery import Concern, Gallery
-from impasto.dataset.health import Kind
-from impasto.dataset.notices import counted
+from impasto.dataset.folders.health import Kind
+from impasto.dataset.folders.notices import counted
 from impasto.gui import words
 from impasto.gui.jobs import Job, Jobs
+from impasto.gui.state.gallery import Concern, Gallery
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Action, Button, Field, Tabs
 from impasto.gui.widgets.scrolling import LongDrawing

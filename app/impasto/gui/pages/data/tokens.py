@@ -33,7 +33,7 @@ class TokenLabel(Text):
 
 
 def _described(caption: str, family: str) -> tuple[str, bool]:
-    from impasto.dataset.tokens import count_tokens  # The window starts without it.
+    from impasto.dataset.captions.tokens import count_tokens  # The window starts without it.
 
     if (count := count_tokens(caption, family)) is None:
         return "", False

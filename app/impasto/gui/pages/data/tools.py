@@ -8,8 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from impasto.dataset import across, gallery_split
-from impasto.dataset.gallery import (
+from impasto.dataset.editing import bulk
+from impasto.dataset.editing.picture_lists import SplitChoice
+from impasto.dataset.folders.notices import counted
+from impasto.gui import words
+from impasto.gui.pages.data import forms, mask_editor
+from impasto.gui.pages.data.activity import Activity
+from impasto.gui.state import gallery as gallery_split
+from impasto.gui.state.gallery import (
     Entry,
     Key,
     by_folder,
@@ -18,15 +24,10 @@ from impasto.dataset.gallery import (
     own_masks,
     with_new_captions,
 )
-from impasto.dataset.notices import counted
-from impasto.dataset.split_choices import SplitChoice
-from impasto.gui import words
-from impasto.gui.apart import call_apart
-from impasto.gui.pages.data import forms, mask_editor
-from impasto.gui.pages.data.activity import Activity
 from impasto.gui.widgets.controls import Action, MenuItems
 from impasto.gui.widgets.dialogs import confirm
-from impasto_common.errors import Refused
+from impasto.gui.worker import call_in_worker
+from impasto_system.errors import Refused
 
 if TYPE_CHECKING:
     from impasto.captioning.request import Request
@@ -91,7 +92,7 @@ class Tools:
 
     def share(self, text: str, entries: list[Entry]) -> None:
         self._require_idle()
-        self._apply(partial(across.fill_in, text), entries)
+        self._apply(partial(bulk.fill_in, text), entries)
 
     def to_leave_out_or_bring_back(self) -> list[Entry]:
         """Of the selected pictures, those that are as the current one is."""
@@ -105,7 +106,7 @@ class Tools:
 
     def set_left_out(self, entries: list[Entry], left_out: bool) -> None:
         def work(_: object) -> list[Entry]:
-            across.set_left_out(by_folder(entries), left_out)
+            bulk.set_left_out(by_folder(entries), left_out)
             return marked(entries, left_out)
 
         if self._page.save_current() and not self._is_opening():
@@ -118,7 +119,7 @@ class Tools:
     def undo(self) -> None:
         self._require_idle()
         roots = [Path(folder.path) for folder in self._window.draft.folders]
-        self._open(lambda _: across.last_change(roots), self._ask_to_undo)
+        self._open(lambda _: bulk.last_change(roots), self._ask_to_undo)
 
     def paint(self) -> None:
         self._require_mask_files()
@@ -145,7 +146,7 @@ class Tools:
         if confirm(self._page, f"Remove {count}?", more, "Remove"):
             self._run(
                 "Removing masks",
-                across.remove_masks,
+                bulk.remove_masks,
                 (masks,),
                 lambda n: f"Removed {counted(n, 'mask')}.",
             )
@@ -162,7 +163,7 @@ class Tools:
         if self._page.save_current() and not self._is_opening():
             self._opening = self._window.jobs.run(self._page, prepare, show)
 
-    def _ask_to_undo(self, last: across.LastChange | None) -> None:
+    def _ask_to_undo(self, last: bulk.LastChange | None) -> None:
         if last is None:
             self._window.tell("There is nothing to undo.")
             return
@@ -171,7 +172,7 @@ class Tools:
         more += "What you have edited since stays as it is."
         if confirm(self._page, f"Undo: {label[:200]}", more, "Undo it"):
             self._run(
-                "Undoing", across.take_back, (last,), lambda n: f"Put back {counted(n, 'file')}."
+                "Undoing", bulk.take_back, (last,), lambda n: f"Put back {counted(n, 'file')}."
             )
 
     def _edit(self, kind: forms.EditKind, tag: str = "") -> None:
@@ -184,13 +185,13 @@ class Tools:
         def summary(count: int) -> str:
             return f"{make().label[:120]}: changed {counted(count, 'caption')}."
 
-        work = partial(across.edit_all, extensions=caption_extensions(entries))
+        work = partial(bulk.edit_all, extensions=caption_extensions(entries))
         self._run("Editing captions", work, (make, by_folder(entries)), summary)
 
     def _run(
         self,
         stage: str,
-        work: Callable[..., across.Tally],
+        work: Callable[..., bulk.Tally],
         arguments: tuple[Any, ...],
         summary: Callable[[int], str],
     ) -> None:
@@ -198,7 +199,7 @@ class Tools:
             self._activity.end(headline, is_bad)
             self._ended()
 
-        def done(tally: across.Tally) -> None:
+        def done(tally: bulk.Tally) -> None:
             self._activity.report(tally.note, tally.skipped)
             end(summary(tally.changed))
 
@@ -208,13 +209,13 @@ class Tools:
 
         job = self._window.jobs.run(
             self._page,
-            partial(call_apart, work, arguments),
+            partial(call_in_worker, work, arguments),
             done,
             failed=lambda error: end(str(error), is_bad=True),
             progress=self._activity.progress,
         )
         self._stop = stop
-        self._activity.begin(stage, None if work is across.take_back else stop)
+        self._activity.begin(stage, None if work is bulk.take_back else stop)
 
     def _automate(self, what: str) -> None:
         from impasto.gui.pages.data import automatic  # The window starts without it.

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 from impasto.gui import desktop, words
 from impasto.gui.pages.runs.export import offer_export
 from impasto.gui.pages.runs.holdings import choose_kept, locate, show_pictures
+from impasto.gui.state.form import SettingsForm
+from impasto.gui.state.run_view import RunView
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Action, MenuItems
-from impasto.runs import commands, queue
+from impasto.planning.resolve import resolved
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
-from impasto.runs.provenance import PicturesMissing, read_pictures
-from impasto.runs.relinking import Moved, missing_paths
-from impasto.runs.resolve import resolved
-from impasto.runs.resuming import read_choices
-from impasto.runs.start import start_judging, start_sampling, start_training
-from impasto.runs.views import RunView
-from impasto.settings.draft import Draft
-from impasto.settings.layers import Layer, build_settings
-from impasto_common.errors import ImpastoError, Refused
+from impasto.runs.processes import commands, queue
+from impasto.runs.starting.provenance import PicturesMissing, read_pictures
+from impasto.runs.starting.relinking import Moved, missing_paths
+from impasto.runs.starting.resuming import read_choices
+from impasto.runs.starting.start import start_judging, start_sampling, start_training
+from impasto.settings.overrides import Overrides, build_settings
+from impasto_system.errors import ImpastoError, Refused
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -182,7 +182,7 @@ class Actions:
         if self._awaited is awaited:
             self._awaited = None
 
-    def _resume(self, changes: Layer) -> None:
+    def _resume(self, changes: Overrides) -> None:
         self._launch(partial(start_training, self._run, changes, resume=True))
 
     def _train_longer(self) -> None:
@@ -218,7 +218,7 @@ class Actions:
         self._launch(partial(start_judging, self._run))
 
     def _duplicate(self, changes: Mapping[str, str] | None = None) -> None:
-        draft = Draft.of(read_choices(self._run))
+        draft = SettingsForm.of(read_choices(self._run))
         for key, text in {"save.name": "", **(changes or {})}.items():
             draft.set(key, text)
         self._window.take_draft(draft)

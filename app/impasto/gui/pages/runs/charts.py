@@ -4,11 +4,11 @@ import tkinter as tk
 from collections.abc import Sequence
 from dataclasses import replace
 
+from impasto.gui.state.curves import smoothed
+from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
 from impasto.gui.widgets.chart import Chart, Line
 from impasto.gui.widgets.text import Box, Card, Text, hint
-from impasto.runs.curves import smoothed
-from impasto.runs.views import RunView
 
 
 class _ChartCard(Card):

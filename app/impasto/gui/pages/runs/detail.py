@@ -13,15 +13,15 @@ from impasto.gui.pages.runs.actions import Actions
 from impasto.gui.pages.runs.charts import Charts
 from impasto.gui.pages.runs.listing import status_colour
 from impasto.gui.pages.runs.samples import SampleGrid
+from impasto.gui.state.run_view import RunView, RunViewer
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Bar, Button, Lines, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.text import Box, Card, Notice, Text, Tone, hint
+from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.runs.events import Sample
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import duration, pace
-from impasto.runs.probes import steps_between_judgements
-from impasto.runs.views import RunView, RunViewer
-from impasto_common.errors import ImpastoError
+from impasto_system.errors import ImpastoError
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window

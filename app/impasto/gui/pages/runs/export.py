@@ -7,25 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from impasto.catalog.library import library_folders
+from impasto.adapters.writing import exported_files
 from impasto.gui import desktop, words
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import checkbox
 from impasto.gui.widgets.forms import Choice
 from impasto.gui.widgets.text import hint
-from impasto.runs.checkpoints import Saved
-from impasto.runs.choosing import best_of
-from impasto.runs.export import (
+from impasto.models.library import comfyui_loras, library_folders
+from impasto.runs.checkpoints import Checkpoint
+from impasto.runs.folder import RunFolder
+from impasto.runs.outputs.choosing import best_of
+from impasto.runs.outputs.export import (
     diffusers_warning,
     export_checkpoint,
     export_path,
     export_warning,
-    exported_files,
 )
-from impasto.runs.folder import RunFolder
-from impasto.runs.storage import comfyui_loras
-from impasto_common.errors import Refused
+from impasto_system.errors import Refused
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -35,7 +34,7 @@ _ADVICE = "Look at the samples too: your eyes have the last word."
 
 
 def offer_export(
-    window: Window, run: RunFolder, best: int | None, checkpoints: list[Saved]
+    window: Window, run: RunFolder, best: int | None, checkpoints: list[Checkpoint]
 ) -> None:
     """It offers the step `best` first, if the run has been judged."""
     if not checkpoints:
@@ -66,7 +65,7 @@ def offer_export(
         _write(window, run, saved, path)
 
 
-def _titles(checkpoints: list[Saved], best: int | None) -> dict[int, str]:
+def _titles(checkpoints: list[Checkpoint], best: int | None) -> dict[int, str]:
     """By index, the newest first."""
     marked, titles = (("latest", checkpoints[-1].step), ("best", best)), {}
     for index, saved in reversed(list(enumerate(checkpoints))):
@@ -87,7 +86,7 @@ def _known_loras(window: Window) -> Path | None:
     return None
 
 
-def _ask_for_file(window: Window, saved: Saved, name: str) -> Path | None:
+def _ask_for_file(window: Window, saved: Checkpoint, name: str) -> Path | None:
     title, preferences = f"Save the {words.result_of(saved.about.method)}", window.preferences
     if not (path := dialogs.ask_new_file(window, title, name, preferences.export_folder)):
         return None
@@ -97,7 +96,7 @@ def _ask_for_file(window: Window, saved: Saved, name: str) -> Path | None:
     return path if not saved.about.experts or _may_write(window, saved, path) else None
 
 
-def _in_comfyui(window: Window, saved: Saved, name: str, loras: Path | None) -> Path | None:
+def _in_comfyui(window: Window, saved: Checkpoint, name: str, loras: Path | None) -> Path | None:
     if loras is None:
         if not (folder := dialogs.ask_folder(window, "Where is ComfyUI?")):
             return None
@@ -107,14 +106,14 @@ def _in_comfyui(window: Window, saved: Saved, name: str, loras: Path | None) -> 
     return path if _may_write(window, saved, path) else None
 
 
-def _may_write(window: Window, saved: Saved, path: Path) -> bool:
+def _may_write(window: Window, saved: Checkpoint, path: Path) -> bool:
     files = exported_files(path, saved.about.experts).values()
     there = " ".join(f"{file} exists already." for file in files if file.exists())
     question = f"Replace that {words.result_of(saved.about.method)}?"
     return not there or dialogs.confirm(window, question, there, "Replace")
 
 
-def _write(window: Window, run: RunFolder, saved: Saved, path: Path) -> None:
+def _write(window: Window, run: RunFolder, saved: Checkpoint, path: Path) -> None:
     about, show = saved.about, ("Open folder", partial(desktop.show_folder, path.parent))
     more = ", ".join(map(str, exported_files(path, about.experts).values()))
     if about.triggers and about.method != "embedding":

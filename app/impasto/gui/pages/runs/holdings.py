@@ -5,20 +5,20 @@ from __future__ import annotations
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING
 
-from impasto.dataset.formats import has_picture_extension, is_clip
-from impasto.dataset.notices import counted
+from impasto.dataset.folders.notices import counted
+from impasto.dataset.media.formats import has_picture_extension, is_clip
 from impasto.gui import words
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.forms import Choice
 from impasto.gui.widgets.text import hint
 from impasto.runs import checkpoints
-from impasto.runs.checkpoints import Saved
+from impasto.runs.checkpoints import Checkpoint
 from impasto.runs.folder import RunFolder
-from impasto.runs.provenance import Picture
-from impasto.runs.relinking import relink_with_neighbours
-from impasto.runs.results import keep_earlier_results
-from impasto_common.errors import Refused
+from impasto.runs.outputs.results import keep_earlier_results
+from impasto.runs.starting.provenance import Picture
+from impasto.runs.starting.relinking import relink_with_neighbours
+from impasto_system.errors import Refused
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -28,7 +28,7 @@ _MOST_LISTED = 2000
 _FILE_ENDINGS = (".safetensors", ".sft", ".json")
 
 
-def choose_kept(window: Window, run: RunFolder, saved: list[Saved]) -> None:
+def choose_kept(window: Window, run: RunFolder, saved: list[Checkpoint]) -> None:
     if not saved:
         raise Refused("This run has no checkpoint.", "Let it train until its first save.")
     keep_earlier_results(run)

@@ -8,8 +8,8 @@ from impasto.gui import words
 from impasto.gui.style import look
 from impasto.gui.widgets.scrolling import LongDrawing
 from impasto.runs.folder import RunFolder
-from impasto.runs.overview import Glance
 from impasto.runs.state import Status
+from impasto.runs.summary import RunSummary
 
 _SECTIONS = {"running": "Now", "queued": "Queue"}
 
@@ -24,7 +24,7 @@ class RunList(LongDrawing):
     def __init__(self, parent: tk.Misc, choose: Callable[[RunFolder], None]) -> None:
         super().__init__(parent)
         self._choose, self._row_height = choose, look.px(56)
-        self._glances: list[Glance] = []
+        self._glances: list[RunSummary] = []
         self._chosen: RunFolder | None = None
         self._tops: list[int] = []
         self.canvas.configure(takefocus=True, cursor="hand2")
@@ -32,7 +32,7 @@ class RunList(LongDrawing):
         self.canvas.bind("<Up>", lambda _: self._move(-1))
         self.canvas.bind("<Down>", lambda _: self._move(1))
 
-    def show(self, glances: list[Glance], chosen: RunFolder | None) -> None:
+    def show(self, glances: list[RunSummary], chosen: RunFolder | None) -> None:
         if (glances, chosen) != (self._glances, self._chosen):
             self._glances, self._chosen = glances, chosen
             self.redraw()
@@ -52,7 +52,7 @@ class RunList(LongDrawing):
             if -self._row_height < top - self.top < self.height:
                 self._draw_one(seen, top - self.top)
 
-    def _draw_one(self, seen: Glance, y: int) -> None:
+    def _draw_one(self, seen: RunSummary, y: int) -> None:
         colours, room = look.colours, self.width - 2 * look.m
         if seen.run == self._chosen:
             plate = look.plate((self.width, self._row_height), colours.raised, self.paper)

@@ -7,12 +7,12 @@ from impasto.gui.pages.demo import DemoButton
 from impasto.gui.pages.runs.detail import Detail
 from impasto.gui.pages.runs.listing import RunList
 from impasto.gui.pages.runs.viewer import Viewer
+from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button
 from impasto.gui.widgets.text import Box, EmptyState, Text
 from impasto.runs.events import Sample
 from impasto.runs.folder import RunFolder
-from impasto.runs.views import RunView
 
 
 class RunsPage(Page):

@@ -4,14 +4,14 @@ import tkinter as tk
 from collections.abc import Callable
 from typing import Any
 
-from impasto.dataset.pictures import Size
+from impasto.dataset.media.pictures import Size
 from impasto.gui import words
 from impasto.gui.jobs import Jobs
+from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
 from impasto.gui.widgets.pictures import Tile, Tiles
 from impasto.gui.widgets.scrolling import LongDrawing
 from impasto.runs.events import Sample
-from impasto.runs.views import RunView
 
 _TO_COME = "Samples appear here as the model learns."
 _ON_REQUEST = "This run draws samples only when you ask: More, Sample now."

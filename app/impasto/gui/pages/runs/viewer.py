@@ -9,16 +9,16 @@ from typing import Any
 
 from PIL import Image, ImageTk
 
-from impasto.dataset.pictures import read_picture
+from impasto.dataset.media.pictures import read_picture
 from impasto.gui import desktop, words
 from impasto.gui.jobs import Job, Jobs
+from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, MenuButton, MenuItems
 from impasto.gui.widgets.scrolling import Drawing
 from impasto.gui.widgets.text import Box, Text, hint
 from impasto.runs.events import Sample
-from impasto.runs.sample_files import Preview, read_preview
-from impasto.runs.views import RunView
+from impasto.runs.outputs.samples import Preview, read_preview
 
 _MOST_ZOOM = 16
 _TICK_MS = 15

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from impasto.gui.pages.folder_options import ask_folder_options
+from impasto.gui.state.form import FOLDERS, FolderForm
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, Lines, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
-from impasto.settings.draft import FOLDERS, DraftFolder, FormField, form_fields
-from impasto.settings.layers import BadSetting
+from impasto.settings.fields import FormField, form_fields
+from impasto.settings.overrides import BadSetting
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -130,11 +131,11 @@ class Folders(Box):
             Button(self, "", leave_out, "quiet", "close").grid(row=row, column=3, sticky="n")
         Button(self, "Add a folder", self._window.add_folder).grid(columnspan=2, sticky="w")
 
-    def _ask(self, folder: DraftFolder) -> None:
+    def _ask(self, folder: FolderForm) -> None:
         ask_folder_options(self, folder)
         self._changed()
 
-    def _leave_out(self, folder: DraftFolder) -> None:
+    def _leave_out(self, folder: FolderForm) -> None:
         self._window.draft.folders.remove(folder)
         self._changed()
 

@@ -9,23 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from impasto.catalog import library
-from impasto.catalog.families import FamilySpec, catalog_models, family_spec, spec_of_catalog_model
-from impasto.catalog.sources import normalise_source
 from impasto.gui import words
 from impasto.gui.pages.folder_options import folder_items
 from impasto.gui.pages.train.choices import METHODS, listed_model, model_items
 from impasto.gui.pages.train.gpus import GpuChoice
 from impasto.gui.pages.train.own_models import OwnModels
 from impasto.gui.pages.train.switches import Switches
+from impasto.gui.state.estimate import Estimate
+from impasto.gui.state.form import FOLDERS, PURPOSE
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Problem, Text, hint
-from impasto.runs import ranks
-from impasto.runs.estimate import Estimate
-from impasto.settings.draft import FOLDERS, PURPOSE
+from impasto.models import library
+from impasto.models.lookup import normalise_source
+from impasto.models.specs import FamilySpec, catalog_models, family_spec, spec_of_catalog_model
+from impasto.runs.processes import ranks
 from impasto.settings.presets import purposes
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from impasto.catalog.families import CatalogModel, catalog_models, family_specs
 from impasto.gui import words
 from impasto.gui.widgets.controls import MenuItem, Submenu
+from impasto.models.specs import CatalogModel, catalog_models, family_specs
 
 METHODS: dict[str, tuple[str, str]] = {
     "lora": ("LoRA", "A small add-on that every program loads. The usual choice."),

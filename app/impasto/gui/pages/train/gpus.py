@@ -4,12 +4,12 @@ import tkinter as tk
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from impasto.gui.state.form import SettingsForm
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import checkbox
 from impasto.gui.widgets.text import Box, hint
-from impasto.runs.ranks import UsableGpu
-from impasto.settings.draft import Draft
-from impasto.settings.layers import split_entries
+from impasto.runs.processes.ranks import UsableGpu
+from impasto.settings.overrides import split_entries
 
 _ONE, _SEVERAL = "device.gpu", "device.gpus"
 _COLUMNS = 2
@@ -20,7 +20,7 @@ class GpuChoice(Box):
         self, parent: tk.Misc, gpus: Sequence[UsableGpu], changed: Callable[[], None]
     ) -> None:
         super().__init__(parent)
-        self._changed, self._draft = changed, Draft()
+        self._changed, self._draft = changed, SettingsForm()
         cards = Box(self)
         cards.pack(fill="x", pady=(look.xs, 0))
         self._boxes = {gpu: checkbox(cards, _label(gpu), partial(self._tick, gpu)) for gpu in gpus}
@@ -30,7 +30,7 @@ class GpuChoice(Box):
         self._about = hint(self)
         self._about.pack(fill="x", pady=(look.xs, 0))
 
-    def show(self, draft: Draft) -> None:
+    def show(self, draft: SettingsForm) -> None:
         self._draft = draft
         numbers = split_entries(_SEVERAL, f"{draft.get(_ONE)} {draft.get(_SEVERAL)}")
         for gpu, box in self._boxes.items():

@@ -7,13 +7,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from impasto.gui import words
+from impasto.gui.state.form import SettingsForm
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Text, hint
-from impasto.runs.importing import Imported, import_config
-from impasto.settings.draft import Draft
-from impasto.settings.importers.report import LEGEND, readable
+from impasto.importers.import_config import Imported, import_config
+from impasto.importers.report import LEGEND, readable
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -43,4 +43,4 @@ def _offer(page: tk.Misc, window: Window, imported: Imported) -> None:
             hint(row, "\N{BULLET}", "body", "whole").pack(side="left", anchor="n", padx=look.s)
             Text(row, words.plain(line), fit="wrap").pack(fill="x")
     if dialog.wait(["Use these settings"]):
-        window.take_draft(Draft.of(imported.layer))
+        window.take_draft(SettingsForm.of(imported.layer))

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from impasto.catalog import library
-from impasto.catalog.inventory import Entry, take_inventory
-from impasto.dataset.notices import counted
+from impasto.dataset.folders.notices import counted
 from impasto.gui import words
-from impasto.gui.apart import call_apart
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import MenuButton, MenuItems, Submenu
-from impasto_common.errors import ImpastoError
-from impasto_common.progress import Reporter
+from impasto.gui.worker import call_in_worker
+from impasto.models import library
+from impasto.models.inventory import LibraryModel, take_inventory
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Reporter
 
 if TYPE_CHECKING:
     from impasto.gui.window import Window
@@ -25,15 +25,15 @@ if TYPE_CHECKING:
 # So that a menu fits a small screen.
 _MOST_LINES = 14
 _TITLE = "My models"
-_Found = tuple[list[Entry], list[str]]
+_Found = tuple[list[LibraryModel], list[str]]
 
 
 class OwnModels(MenuButton):
     def __init__(self, owner: tk.Misc, window: Window, choose: Callable[[str], None]) -> None:
         super().__init__(owner, _TITLE, self.items)
         self._window, self._choose = window, choose
-        self._models: list[Entry] = []
-        self._unusable: list[Entry] = []
+        self._models: list[LibraryModel] = []
+        self._unusable: list[LibraryModel] = []
         self._search(self._keep)
 
     def add_folder(self, folder: Path) -> None:
@@ -58,12 +58,12 @@ class OwnModels(MenuButton):
     def _by_family(self) -> MenuItems:
         if len(self._models) <= _MOST_LINES:
             return self._lines(self._models)
-        by_title: dict[str, list[Entry]] = defaultdict(list)
+        by_title: dict[str, list[LibraryModel]] = defaultdict(list)
         for model in self._models:
             by_title[model.title].append(model)
         return [Submenu(title, self._lines(by_title[title])) for title in sorted(by_title)]
 
-    def _lines(self, models: list[Entry]) -> MenuItems:
+    def _lines(self, models: list[LibraryModel]) -> MenuItems:
         if len(models) <= _MOST_LINES:
             return [(_label(model), partial(self._choose, str(model.path))) for model in models]
         parts = [
@@ -112,14 +112,14 @@ class OwnModels(MenuButton):
 
 
 def _search(reporter: Reporter) -> _Found:
-    entries = call_apart(_inventory, (), reporter) if library.library_folders() else []
+    entries = call_in_worker(_inventory, (), reporter) if library.library_folders() else []
     return entries, library.problems()
 
 
-def _inventory(_: Reporter) -> list[Entry]:
+def _inventory(_: Reporter) -> list[LibraryModel]:
     return take_inventory()
 
 
-def _label(model: Entry) -> str:
+def _label(model: LibraryModel) -> str:
     downloads = [f"downloads: {', '.join(model.missing)}"] if model.missing else []
     return words.DOT.join([model.path.name, model.title, *downloads])

@@ -4,28 +4,29 @@ from functools import partial
 from pathlib import Path
 
 from impasto.gui import words
-from impasto.gui.apart import call_apart
 from impasto.gui.jobs import Job
 from impasto.gui.pages.base import Header, Page
 from impasto.gui.pages.train.advanced import Advanced
 from impasto.gui.pages.train.basics import Basics
 from impasto.gui.pages.train.importing import ask_to_import
 from impasto.gui.pages.train.summary import Summary
+from impasto.gui.state.estimate import Estimate, check_model, estimate
+from impasto.gui.state.form import FOLDERS, SettingsForm
 from impasto.gui.style import look
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Button, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.scrolling import reveal
 from impasto.gui.widgets.text import Box
-from impasto.runs.estimate import Estimate, check_model, estimate
+from impasto.gui.worker import call_in_worker
 from impasto.runs.folder import RunFolder, file_name, unused_folder
-from impasto.runs.start import start_training, suggested_name
+from impasto.runs.starting.start import start_training, suggested_name
 from impasto.settings.config_file import read_config
-from impasto.settings.draft import FOLDERS, Draft, form_fields
-from impasto.settings.layers import BadSetting, Layer
+from impasto.settings.fields import form_fields
+from impasto.settings.overrides import BadSetting, Overrides
 from impasto.settings.presets import presets_folder, saved_presets, write_preset
-from impasto_common.errors import ImpastoError, Refused
-from impasto_common.progress import Reporter
 from impasto_installers.engines import NotSetUp
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.progress import Reporter
 
 _ESTIMATE_AFTER_MS = 500
 
@@ -108,7 +109,7 @@ class TrainPage(Page):
         self._timer = None
 
     def _estimate(self) -> None:
-        work = partial(call_apart, estimate, (self.window.draft.layer(),))
+        work = partial(call_in_worker, estimate, (self.window.draft.layer(),))
         self._estimating = self.window.jobs.run(
             self, work, self._estimated, failed=self._refused, progress=self._show_progress
         )
@@ -183,11 +184,11 @@ class TrainPage(Page):
             ("Open a TOML file…", self._open_file),
             ("Write a TOML file…", self._write_file),
             None,
-            ("Start afresh", lambda: self.window.take_draft(Draft())),
+            ("Start afresh", lambda: self.window.take_draft(SettingsForm())),
         ]
 
     def _load(self, path: Path) -> None:
-        self.window.take_draft(Draft.of(read_config(path)))
+        self.window.take_draft(SettingsForm.of(read_config(path)))
 
     def _open_file(self) -> None:
         if path := dialogs.ask_file(self, "Open settings", ".toml"):
@@ -217,7 +218,7 @@ class TrainPage(Page):
         self.window.tell("Your settings are saved.", str(path))
 
 
-def _start(layer: Layer, parent: Path, reporter: Reporter) -> RunFolder:
+def _start(layer: Overrides, parent: Path, reporter: Reporter) -> RunFolder:
     run = unused_folder(parent, suggested_name(layer))
     check_model(layer)
     return start_training(run, layer, reporter=reporter).run

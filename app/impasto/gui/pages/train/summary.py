@@ -3,13 +3,13 @@
 import tkinter as tk
 from collections.abc import Callable, Iterator
 
-from impasto.dataset.notices import pictures_and_clips
+from impasto.dataset.folders.notices import pictures_and_clips
 from impasto.gui import words
+from impasto.gui.state.estimate import Estimate
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Box, Card, Notice, Text, Tone, hint
-from impasto.runs.estimate import Estimate
 from impasto.runs.phrases import duration
 
 _UNKNOWN = "\N{EN DASH}"

@@ -4,10 +4,10 @@ import tkinter as tk
 from collections.abc import Callable
 from functools import partial
 
+from impasto.gui.state.form import SettingsForm
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import checkbox
 from impasto.gui.widgets.text import Box, hint
-from impasto.settings.draft import Draft
 
 # By setting: its value when on, the label, and what it costs.
 _SWITCHES = {
@@ -34,7 +34,7 @@ class Switches(Box):
             self._boxes[key].grid(row=0, column=column, sticky="w", pady=(look.s, look.px(6)))
             hint(self, about).grid(row=1, column=column, sticky="new", padx=(0, look.m))
 
-    def show(self, draft: Draft) -> None:
+    def show(self, draft: SettingsForm) -> None:
         for key, box in self._boxes.items():
             (box.select if draft.get(key) == _SWITCHES[key][0] else box.deselect)()
 

@@ -1,0 +1,1 @@
+"""Adapter files without torch: read, write, convert and merge."""

@@ -1,0 +1,138 @@
+"""What the header of an adapter file says, and which of it a converted file keeps."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from impasto_system.documents import load_json
+
+_TAGS = 10
+SETTING_KEYS = {
+    "model": "ss_sd_model_name",
+    "resolution": "ss_resolution",
+    "prediction": "modelspec.prediction_type",
+    "learning_rate": "ss_learning_rate",
+    "optimizer": "ss_optimizer",
+    "steps": "ss_steps",
+    "epochs": "ss_epoch",
+    "pictures": "ss_num_train_images",
+    "clip_skip": "ss_clip_skip",
+}
+_ABOUT_KEYS = {
+    "title": "modelspec.title",
+    "name": "ss_output_name",
+    "author": "modelspec.author",
+    "licence": "modelspec.license",
+    "date": "modelspec.date",
+    "description": "modelspec.description",
+    "comment": "ss_training_comment",
+}
+# The maker's credit and terms stay with their work.
+_KEPT = {
+    *SETTING_KEYS.values(),
+    "modelspec.author",
+    "modelspec.license",
+    "modelspec.resolution",
+    "ss_v_parameterization",
+}
+_FOLDER_KEYS = ("ss_dataset_dirs", "ss_reg_dataset_dirs")
+# These describe the tensors, and say nothing of who made them or of what.
+_TECHNICAL = re.compile(
+    r"format|impasto_.*|ss_network_(module|args|dim|alpha)|ss_v2|ss_base_model_version|sshs_.*"
+    r"|modelspec\.(sai_model_spec|architecture|implementation|resolution|hash_sha256)"
+)
+# From a drive's letter, a network share, a home or the root, up to the end of a quoted value.
+_PATH = re.compile(r"""(?<![\w:/.\\])(?:[A-Za-z]:[\\/]|\\\\|~?/(?=[^\s/"',]+/))[^"'\n]*""")
+
+
+def triggers_in(metadata: Mapping[str, str]) -> list[str]:
+    """ai-toolkit notes its trigger only as the one tag of a folder that is named after it."""
+    words = metadata.get("modelspec.trigger_phrase", "").split(",")
+    for folder, tags in _tags_by_folder(metadata).items():
+        if _is_trigger(folder, tags):
+            words += folder.removeprefix("1_").split(",")
+    return list(dict.fromkeys(filter(None, map(str.strip, words))))
+
+
+def settings_in(metadata: Mapping[str, str]) -> dict[str, str]:
+    return _named(metadata, SETTING_KEYS)
+
+
+def commonest_tags(metadata: Mapping[str, str]) -> list[str]:
+    counts = sum(map(Counter, _tags_by_folder(metadata).values()), Counter[str]())
+    return [tag for tag, _ in counts.most_common(_TAGS)]
+
+
+def disclosed_by(metadata: Mapping[str, str]) -> dict[str, str | list[str]]:
+    """List what the header tells a stranger, beside its triggers, tags and settings."""
+    tagged = _tags_by_folder(metadata)
+    folders = [folder for folder, tags in tagged.items() if not _is_trigger(folder, tags)]
+    for key in _FOLDER_KEYS:
+        with contextlib.suppress(KeyError, ValueError, AttributeError):
+            folders += load_json(metadata[key]).keys()
+    shown = {*_ABOUT_KEYS.values(), *SETTING_KEYS.values(), *_FOLDER_KEYS}
+    shown |= {"modelspec.trigger_phrase", "ss_tag_frequency"}
+    others = [key for key in metadata if key not in shown and not _TECHNICAL.fullmatch(key)]
+    # A picture that is embedded as text has slashes too.
+    texts = (value for value in metadata.values() if not value.startswith("data:"))
+    lists = {
+        "folders": folders,
+        "paths": [path for text in texts for path in _PATH.findall(text)],
+        "other_entries": others,
+    }
+    found = {name: sorted(set(values)) for name, values in lists.items() if values}
+    return {**_named(metadata, _ABOUT_KEYS), **found}
+
+
+def kept_by_conversion(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Choose the entries that stay true of a converted file, and that name no folder or tag."""
+    kept = {
+        key: value
+        for key, value in metadata.items()
+        if key in _KEPT and value != "None" and not _PATH.search(value)
+    }
+    # A hub id has one slash. Anything else with a separator is a relative path.
+    model = kept.get("ss_sd_model_name", "")
+    if not re.fullmatch(r"[^\\/]*|\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.ckpt)", model):
+        del kept["ss_sd_model_name"]
+    return kept
+
+
+def _named(metadata: Mapping[str, str], keys: Mapping[str, str]) -> dict[str, str]:
+    """sd-scripts writes None for an entry that was not set."""
+    found = {name: metadata.get(key, "None") for name, key in keys.items()}
+    return {name: value for name, value in found.items() if value != "None"}
+
+
+def _is_trigger(folder: str, tags: Mapping[str, int]) -> bool:
+    return folder.startswith("1_") and tags == {folder.removeprefix("1_"): 1}
+
+
+def _tags_by_folder(metadata: Mapping[str, str]) -> dict[str, dict[str, int]]:
+    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError, OverflowError):
+        return {
+            folder: {tag.strip(): int(count) for tag, count in tags.items()}
+            for folder, tags in load_json(metadata["ss_tag_frequency"]).items()
+        }
+    return {}
+
+
+def title_entries(path: Path, private_names: Iterable[str], description: str) -> dict[str, str]:
+    """Title a file by its name, or by `description` if the name holds one of `private_names`.
+
+    ModelSpec requires a title. `ss_output_name` is optional, and programs take it for a second
+    name to call the file by, so it is written only where it is the file's name.
+    """
+    stem = _words(path.stem)
+    if any(_words(name) in stem for name in private_names):
+        return {"modelspec.title": description}
+    # A name that is not valid Unicode cannot go into a header.
+    name = path.stem.encode(errors="replace").decode()
+    return {"modelspec.title": name, "ss_output_name": name}
+
+
+def _words(name: str) -> str:
+    """Return a name's words between spaces, whatever case and separators it has."""
+    return " ".join(["", *(re.findall(r"[^\W_]+", name.casefold()) or [name]), ""])

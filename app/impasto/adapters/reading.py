@@ -1,0 +1,261 @@
+"""Reads an adapter file, ours or another trainer's, without torch."""
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, deserialize, safe_open
+
+from impasto.adapters.peft_config import PeftConfig, find_peft_config
+from impasto.adapters.shapes import group_count, rank_of_whole
+from impasto.adapters.writing import LOHA_KEYS, LOKR_KEYS
+from impasto.models.layer_names import plain_name
+from impasto.models.tensors import Arrays, read_header
+from impasto_system.errors import Refused
+
+_FACTORS = {key: factor for keys in (LOHA_KEYS, LOKR_KEYS) for factor, key in keys.items()} | {
+    "lora_down": "down",
+    "lora_A": "down",
+    "lora.down": "down",
+    "lora_linear_layer.down": "down",
+    "lora_linear_layer.up": "up",
+    "lora_up": "up",
+    "lora_B": "up",
+    "lora.up": "up",
+    "lokr_w1_a": "mix_up",
+    "lokr_w1_b": "mix_down",
+    "dora_scale": "magnitude",
+    "magnitude": "magnitude",
+    "lora_magnitude_vector": "magnitude",
+    "alpha": "alpha",
+}
+_KEY = re.compile(
+    rf"(.+?)\.({'|'.join(map(re.escape, _FACTORS))})(?:\.default(?:_\d+)?)?(?:\.weight)?"
+)
+# XLabs and early versions of diffusers keep the factors in an attention processor.
+_IN_PROCESSOR = (
+    (r"\.processor\.(qkv|proj)_lora1\.(down|up)\.", r".img_attn.\1.lora_\2."),
+    (r"\.processor\.(qkv|proj)_lora2\.(down|up)\.", r".txt_attn.\1.lora_\2."),
+    (r"\.processor\.qkv_lora\.(down|up)\.", r".linear1_qkv.lora_\1."),
+    (r"\.processor\.proj_lora\.(down|up)\.", r".linear2.lora_\1."),
+    (r"\.processor\.to_out_lora\.(down|up)\.", r".to_out.0.lora_\1."),
+    (r"\.processor\.(to_[qkv])_lora\.(down|up)\.", r".\1.lora_\2."),
+    (r"\.self_attn\.to_([qkv]|out)_lora\.(down|up)\.", r".self_attn.\1_proj.lora_\2."),
+)
+_METHODS = {
+    ("down", "up"): "lora",
+    ("down", "magnitude", "up"): "dora",
+    ("down", "mask_down", "mask_up", "up"): "loha",
+    ("down", "mix", "up"): "lokr",
+    ("mix", "whole"): "lokr",
+}
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+# Far beyond any trained value, and far enough below fp32's limit to be scaled.
+_LARGEST_VALUE = 1e20
+_ALPHAS = (1e-6, 1e6)
+_MISFITS = "factors that do not fit each other"
+USE_ANOTHER = "Use a plain LoRA, DoRA, LoHa or LoKr in a .safetensors file."
+
+
+class NotAnAdapter(Refused):
+    """A sound safetensors file that holds something else."""
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    path: Path
+    method: str
+    # The largest, where layers differ, and the commonest alpha of those that have it.
+    rank: int
+    alpha: float
+    factor: int | None
+    # By `plain_name`, then by factor. In fp32, with each layer's own scale multiplied in.
+    layers: dict[str, Arrays]
+    metadata: dict[str, str]
+    # What it holds that we cannot reproduce.
+    obstacle: str | None
+    # Where the layers' scales came from, if not from their own tensors.
+    config: PeftConfig | None = None
+    # The tokens of the embeddings that are bundled with it. They change no weight.
+    embeddings: tuple[str, ...] = ()
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def read_adapter(path: Path) -> AdapterFile:
+    metadata = _read_header(path)
+    named: dict[str, Arrays] = defaultdict(dict)
+    strangers, tokens = [], set()
+    for key, stored in deserialize(path.read_bytes()):
+        if match := _KEY.fullmatch(_usual_key(key)):
+            named[match[1]][_FACTORS[match[2]]] = _as_fp32(stored, path)
+        elif key.startswith("bundle_emb."):
+            tokens.add(key.split(".")[1])
+        else:
+            strangers.append(key)
+    try:
+        layers, config = _with_alphas(named, path, metadata)
+        sizes = [_multiply_scale_in(factors) for factors in layers.values()]
+        rank, alpha = _rank_and_alpha(layers, [size for size in sizes if size], metadata)
+    except (KeyError, ValueError, TypeError, IndexError):
+        raise Refused(f"{path} lacks part of some layers' factors.", USE_ANOTHER) from None
+    scaled = (values for factors in layers.values() for values in factors.values())
+    if not all(np.abs(values).max() < _LARGEST_VALUE for values in scaled):
+        raise Refused(f"{path} holds values that are far too large.", "Use an earlier save of it.")
+    methods = Counter(map(method_of, layers.values()))
+    method = methods.most_common(1)[0][0]
+    if strangers:
+        obstacle = f"tensors that Impasto cannot train, such as {min(strangers)}"
+    elif len(methods) > 1 or not method:
+        obstacle = "a mixture of kinds of adapter"
+    else:
+        obstacle = next(filter(None, map(_fault, layers.values())), "")
+    factor = _factor(layers) if method == "lokr" and not obstacle else None
+    embeddings = tuple(sorted(tokens))
+    return AdapterFile(
+        path, method, rank, alpha, factor, layers, metadata, obstacle or None, config, embeddings
+    )
+
+
+def method_of(factors: Iterable[str]) -> str:
+    """Of a layer that has factors of these names. Empty if they make no adapter."""
+    return _METHODS.get(tuple(sorted(factors)), "")
+
+
+def _usual_key(key: str) -> str:
+    for pattern, replacement in _IN_PROCESSOR if "_lora" in key else ():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _with_alphas(
+    named: dict[str, Arrays], path: Path, metadata: dict[str, str]
+) -> tuple[dict[str, Arrays], PeftConfig | None]:
+    """Return the layers by `plain_name`. Those without an alpha take it from any peft config."""
+    layers: dict[str, Arrays] = defaultdict(dict)
+    for name, factors in named.items():
+        layers[plain_name(name)] |= factors
+    ranks = {
+        name: len(factors["down"]) if "down" in factors else None
+        for name, factors in named.items()
+        if "alpha" not in layers[plain_name(name)]
+    }
+    if not (config := find_peft_config(path, metadata, ranks)):
+        return dict(layers), None
+    for name, rank in ranks.items():
+        factors, scale = layers[plain_name(name)], config.scale(name, rank)
+        if rank:
+            factors["alpha"] = np.array(scale * rank)
+        else:
+            factors["whole"] = factors["whole"] * np.float32(scale)
+    return dict(layers), config
+
+
+def _read_header(path: Path) -> dict[str, str]:
+    """First, since a whole model given by mistake might not fit in memory."""
+    if path.is_dir():
+        raise Refused(f"{path} is a folder.", "Name one of the .safetensors files in it.")
+    if not path.is_file():
+        raise Refused(f"There is no file {path}.", "Check the path.")
+    try:
+        with safe_open(path, framework="numpy", backend="pread") as file:
+            keys, metadata = file.keys(), file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        # It names the usual faults, such as a saved web page.
+        read_header(path)
+        raise Refused(
+            f"{path} is cut off, or is not a safetensors file ({error}).",
+            "Download it again, as .safetensors.",
+        ) from error
+    if "impasto_format" in metadata:
+        cause = f"{path} is a run's checkpoint."
+        raise NotAnAdapter(cause, "`impasto export` makes an adapter of it.")
+    usual = (key for key in map(_usual_key, keys) if re.search(r"\.(lora[_.]|hada_|lokr_)", key))
+    if not any(map(_KEY.fullmatch, usual)):
+        if key := next((key for key in keys if re.search(r"(?<![a-z])lora(?![a-z])", key)), None):
+            cause = f"{path} is a LoRA in a form that Impasto does not read, with names like {key}."
+            raise Refused(cause, "Use it with the program that made it.")
+        cause = f"{path} is not an adapter: a model or an embedding, perhaps."
+        raise NotAnAdapter(cause, USE_ANOTHER)
+    return metadata
+
+
+def _as_fp32(stored: dict[str, Any], path: Path) -> np.ndarray[Any, Any]:
+    if stored["dtype"] == "BF16":
+        # numpy lacks this type, which is the upper half of fp32.
+        values = (np.frombuffer(stored["data"], "<u2").astype("<u4") << 16).view("<f4")
+    elif stored["dtype"] in _TYPES:
+        values = np.frombuffer(stored["data"], _TYPES[stored["dtype"]])
+    else:
+        cause = f"{path} holds numbers of the type {stored['dtype']}."
+        raise Refused(cause, "Use a copy in fp16, bf16 or fp32.")
+    if not values.size:
+        raise Refused(f"{path} holds an empty tensor.", USE_ANOTHER)
+    if not np.isfinite(values).all():
+        raise Refused(f"{path} holds values that are not finite.", "Use an earlier save of it.")
+    return np.array(values, np.float32).reshape(tuple(map(int, stored["shape"])))
+
+
+def _multiply_scale_in(factors: Arrays) -> tuple[int, float] | None:
+    """Returns the rank and alpha, unless the layer is a LoKr with a whole factor."""
+    inner = factors.get("down", factors.get("mix_down"))
+    alpha = factors.pop("alpha", None)
+    if "mix_down" in factors:
+        factors["mix"] = factors.pop("mix_up") @ factors.pop("mix_down")
+    scale = 1 if inner is None or alpha is None else alpha.item() / len(inner)
+    scaled = "whole" if "whole" in factors else "up"
+    factors[scaled] = factors[scaled] * np.float32(scale)
+    if scaled == "whole":
+        return None
+    rank = len(factors["down"])
+    return rank, rank if alpha is None else alpha.item()
+
+
+def _rank_and_alpha(
+    layers: dict[str, Arrays], sizes: list[tuple[int, float]], metadata: dict[str, str]
+) -> tuple[int, float]:
+    if sizes:
+        rank = max(sizes)[0]
+        alpha = Counter(alpha for each, alpha in sizes if each == rank).most_common(1)[0][0]
+    else:
+        alpha = rank = max(rank_of_whole(factors["whole"].shape) for factors in layers.values())
+    with contextlib.suppress(KeyError, ValueError):
+        alpha = float(metadata["impasto_alpha"])
+        rank = rank if sizes else max(rank, int(metadata["ss_network_dim"]))
+    return rank, float(alpha if _ALPHAS[0] <= alpha <= _ALPHAS[1] else rank)
+
+
+def _fault(factors: Arrays) -> str:
+    if "magnitude" in factors and factors["magnitude"].shape[:1] != (1,):
+        return "DoRA magnitudes of the weights' rows, and Impasto trains those of their columns"
+    if any(value.ndim < 2 for value in factors.values()) or any(
+        factors[up].shape[1] != len(factors[down])
+        for up, down in (("up", "down"), ("mask_up", "mask_down"))
+        if up in factors
+    ):
+        return _MISFITS
+    if "mask_up" in factors and _change_size(factors, "mask_") != _change_size(factors):
+        return _MISFITS
+    return ""
+
+
+def _change_size(factors: Arrays, prefix: str = "") -> tuple[int, int]:
+    return len(factors[f"{prefix}up"]), factors[f"{prefix}down"][0].size
+
+
+def _factor(layers: dict[str, Arrays]) -> int | None:
+    """The `adapter.factor` that splits the layers as this LoKr does."""
+    splits = set()
+    for factors in layers.values():
+        rows = len(factors["whole" if "whole" in factors else "up"])
+        columns = factors["whole" if "whole" in factors else "down"].shape[1]
+        splits |= set(zip(factors["mix"].shape, (rows, columns), strict=False))
+    # The best, and not one that fits all: a convolution's kernel is hidden in its columns.
+    return max(
+        [None, *sorted({groups for groups, _ in splits if groups > 1})],
+        key=lambda most: sum(group_count(n * size, most) == n for n, size in splits),
+    )

@@ -1,1 +1,0 @@
-"""Model families and where their files come from."""

@@ -1,0 +1,1 @@
+"""Reads captions, and works out the texts that are trained."""

@@ -1,0 +1,76 @@
+"""Counts a caption's tokens as a model's text encoder will, from the bundled vocabularies."""
+
+import functools
+import json
+from dataclasses import dataclass
+
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from impasto.dataset.captions.text import lines_of
+from impasto.models.random_model import BLUEPRINTS
+from impasto.models.specs import family_spec
+
+# Tokens in a chunk and in all. A model that has both encoders reads the whole caption with T5.
+_LIMITS = {"T5": (512, 512), "CLIP": (75, 600)}
+_CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenCount:
+    tokens: int
+    chunk: int  # The encoder reads this many at once, and sees no link between chunks.
+    limit: int
+
+    @property
+    def chunks(self) -> int:
+        return max(1, -(-min(self.tokens, self.limit) // self.chunk))
+
+    @property
+    def cut(self) -> int:
+        """Tokens at the end that are not trained on."""
+        return max(0, self.tokens - self.limit)
+
+
+def count_tokens(caption: str, family: str) -> TokenCount | None:
+    """None for a family that reads no captions, or whose vocabulary is not bundled.
+
+    The first call for a vocabulary loads it, which takes a moment.
+    """
+    kind = _encoder_of(family)
+    if kind is None:
+        return None
+    text = " ".join(lines_of(caption)).encode(errors="replace").decode()
+    most = family_spec(family).caption_tokens
+    limits = (most, most) if most else _LIMITS[kind]
+    return TokenCount(len(_tokenizer(kind).encode(text)), *limits)
+
+
+@functools.cache
+def _encoder_of(family: str) -> str | None:
+    spec = family_spec(family)
+    if not spec.has_own_vocabulary:
+        return None
+    index = json.loads((BLUEPRINTS / spec.name / "model_index.json").read_bytes())
+    kinds = {index[name][1].partition("Tokenizer")[0] for name in spec.components.text}
+    return next((kind for kind in _LIMITS if kind in kinds), None)
+
+
+@functools.cache
+def _tokenizer(kind: str) -> Tokenizer:
+    folder = BLUEPRINTS / "vocabularies" / kind.lower()
+    if kind == "T5":  # Its end mark counts against the limit, and this tokenizer adds it.
+        tokenizer: Tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+    vocabulary, merges = str(folder / "vocab.json"), str(folder / "merges.txt")
+    tokenizer = Tokenizer(models.BPE.from_file(vocabulary, merges, end_of_word_suffix="</w>"))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_CLIP_WORD), behavior="removed", invert=True),
+            pre_tokenizers.ByteLevel(add_prefix_space=False),
+        ]
+    )
+    tokenizer.add_special_tokens(["<|startoftext|>", "<|endoftext|>"])
+    return tokenizer

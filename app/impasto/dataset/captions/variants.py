@@ -1,0 +1,131 @@
+"""Works out every text that training may draw from a caption.
+
+No seed enters, because the texts are encoded into a cache that outlives runs.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+
+from impasto.dataset.captions.text import (
+    TRIGGER_PLACEHOLDER,
+    Caption,
+    folder_trigger,
+    split_tags,
+    trigger_for,
+    whole_word,
+    with_trigger,
+)
+from impasto.dataset.examples.shuffle import shuffled
+from impasto.settings.data import DataFolder, DataSettings
+
+MAX_EXPANSIONS = 32
+_WILDCARD = re.compile(r"(\{\{|\}\}|\{[^}]+\})")
+_NAME_PLACEHOLDER = "[name]"
+
+
+def caption_variants(caption: Caption, folder: DataFolder, data: DataSettings) -> tuple[str, ...]:
+    """Returns the texts, the plain one first. `data` has the folder's own values in it."""
+    lines = [
+        " ".join(filter(None, (folder.caption_prefix, line, folder.caption_suffix)))
+        for line in caption.choices(data.caption_lines)
+    ]
+    if not folder.wildcards:
+        return _variants(lines, folder, data, data.tag_orders)
+    expanded = [_expansions(line) for line in lines]
+    by_line = [_variants(each, folder, data, -(-data.tag_orders // len(each))) for each in expanded]
+    # Each line is to be drawn about as often as the others, however many texts it gives.
+    most = max(map(len, by_line))
+    return tuple(text for texts in by_line for text in texts * round(most / len(texts)))
+
+
+def dropped_caption(folder: DataFolder, data: DataSettings) -> str:
+    """Returns what caption dropout leaves of a caption."""
+    is_kept = data.caption_dropout and folder.trigger_insertion == "word"
+    return _triggered("", folder, data) if is_kept else ""
+
+
+def _variants(
+    lines: list[str], folder: DataFolder, data: DataSettings, orders: int
+) -> tuple[str, ...]:
+    texts = [_triggered(line, folder, data) for line in lines]
+    variants = [_plain(text, folder, data) for text in texts]
+    if data.shuffle_tags:
+        variants += [order for text in texts for order in _tag_orders(text, folder, data, orders)]
+    if mark := folder.secondary_separator:
+        variants = [text.replace(mark, folder.tag_separator or ",") for text in variants]
+    return tuple(dict.fromkeys(variants))
+
+
+def _triggered(text: str, folder: DataFolder, data: DataSettings) -> str:
+    trigger = folder_trigger(folder, data)
+    if folder.trigger_insertion == "word":
+        for word in (trigger_for(folder.trigger, data), trigger_for(None, data)):
+            text = text.replace(TRIGGER_PLACEHOLDER, word).replace(_NAME_PLACEHOLDER, word)
+            if word not in text and not folder.regularisation:
+                text = f"{word} {text}"
+        return text.strip()
+    if folder.trigger_insertion == "off" and TRIGGER_PLACEHOLDER not in text:
+        return text
+    return with_trigger(text, trigger)
+
+
+def _expansions(line: str) -> list[str]:
+    """Returns all that the wildcards give, or a part that uses each one's choices evenly."""
+    slots = [
+        [part] if place % 2 == 0 else [part[0]] if part in ("{{", "}}") else part[1:-1].split("|")
+        for place, part in enumerate(_WILDCARD.split(line))
+    ]
+    if math.prod(map(len, slots)) <= MAX_EXPANSIONS:
+        return ["".join(parts) for parts in itertools.product(*slots)]
+    count = max(MAX_EXPANSIONS, *map(len, slots))
+    columns = (
+        shuffled([slot[row % len(slot)] for row in range(count)], f"{place} {line}")
+        for place, slot in enumerate(slots)
+    )
+    return ["".join(parts) for parts in zip(*columns, strict=True)]
+
+
+def _tags(text: str, folder: DataFolder) -> list[str]:
+    if not folder.tag_separator:
+        return split_tags(text)
+    return [tag for part in text.split(folder.tag_separator) if (tag := part.strip())]
+
+
+def _joined(tags: list[str], folder: DataFolder) -> str:
+    return f"{folder.tag_joiner} ".join(tags)
+
+
+def _is_marked(text: str, folder: DataFolder) -> bool:
+    return bool(folder.keep_tags_separator) and folder.keep_tags_separator in text
+
+
+def _plain(text: str, folder: DataFolder, data: DataSettings) -> str:
+    if _is_marked(text, folder) or (data.shuffle_tags and folder.tag_separator):
+        return _joined([tag for part in _parts(text, folder, data) for tag in part], folder)
+    return text
+
+
+def _parts(text: str, folder: DataFolder, data: DataSettings) -> list[list[str]]:
+    """Returns the tags that stay first, those that are shuffled, and those that stay last."""
+    if _is_marked(text, folder):
+        parts = [*text.split(folder.keep_tags_separator, 2), ""][:3]
+        return [_tags(part, folder) for part in parts]
+    tags, kept, trigger = _tags(text, folder), data.keep_tags, folder_trigger(folder, data)
+    trigger_tags = split_tags(trigger) if folder.trigger_insertion == "tag" else []
+    if trigger_tags and tags and whole_word(trigger_tags[0]).search(tags[0]):
+        in_trigger = (t.casefold() in trigger.casefold() for t in tags[1 : len(trigger_tags)])
+        kept = max(kept, 1 + sum(in_trigger))
+    return [tags[:kept], tags[kept:], []]
+
+
+def _tag_orders(text: str, folder: DataFolder, data: DataSettings, count: int) -> Iterator[str]:
+    head, loose, tail = _parts(text, folder, data)
+    orders = {tuple(loose): None}
+    # Few tags have few orders, so the search for new ones has to end by itself.
+    for attempt in range(8 * count if len(loose) > 1 else 0):
+        orders[tuple(shuffled(loose, f"{attempt} {text}"))] = None
+        if len(orders) > count:
+            break
+    return (_joined([*head, *order, *tail], folder) for order in list(orders)[1:])

@@ -1,0 +1,1 @@
+"""Edits a data set, with undo."""

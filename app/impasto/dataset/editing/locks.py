@@ -1,0 +1,51 @@
+"""Keeps edits of a data set, from any process, from undoing each other.
+
+The locks lie in Impasto's data folder and follow the files, not the folder that a command was
+given, so they also hold between a folder and its parent. A thread may take one that it holds.
+"""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from impasto_system.home import data_folder
+from impasto_system.progress import SILENT, Reporter
+
+# Enough that the editor seldom has to wait for a job that is busy with other files.
+_FILE_LOCKS = 64
+
+
+def file_lock(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Hold this from the check of what a caption, mask or list holds until it is written."""
+    target = path.resolve()
+    # cat.txt, cat.caption and cat.jpg.txt can stand in for each other.
+    name = str(target.parent / target.name.partition(".")[0]).casefold()
+    return _holding(f"file-{zlib.crc32(os.fsencode(name)) % _FILE_LOCKS}", SILENT)
+
+
+def bulk_lock(reporter: Reporter = SILENT) -> contextlib.AbstractContextManager[None]:
+    """Hold this from reading many captions until all are saved. A second edit waits its turn."""
+    return _holding("bulk", reporter)
+
+
+@contextlib.contextmanager
+def _holding(name: str, reporter: Reporter) -> Iterator[None]:
+    file = data_folder() / "locks" / f"{name}.lock"
+    with contextlib.ExitStack() as held:
+        while True:
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                lock = FileLock(file, is_singleton=True)
+                held.enter_context(lock.acquire(timeout=0.5, poll_interval=0.005))
+            except Timeout:
+                reporter.progress("Waiting for another edit to end")
+                continue
+            except OSError:
+                # Then no bulk edit can record its undo there, and a typed caption must still save.
+                pass
+            break
+        yield

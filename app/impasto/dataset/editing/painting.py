@@ -1,0 +1,123 @@
+"""Paints a picture's mask: brush, eraser and fill. Places are shares of its width and height."""
+
+from collections import deque
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from impasto.dataset.editing.journal import Change, require_folder_of, require_writable
+from impasto.dataset.folders.masks import Mask, mask_path, read_mask, write_mask
+from impasto.dataset.media.pictures import Size
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
+
+Place = tuple[float, float]
+
+# Training reads a mask at an eighth of its resolution, so more than this would show nowhere.
+_LONGEST_SIDE = 2048
+_STEPS_KEPT = 12
+_HALF = 128
+
+
+class Painting:
+    def __init__(self, mask: Image.Image) -> None:
+        self.mask = mask
+        self.is_changed = False
+        self._earlier: deque[tuple[Image.Image, bool]] = deque(maxlen=_STEPS_KEPT)
+
+    @classmethod
+    def of(cls, picture: Path, size: Size, mask: Mask | None) -> Self:
+        """Without a mask, nothing is painted yet."""
+        scale = min(1, _LONGEST_SIDE / max(size))
+        size = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+        return cls(read_mask(mask, picture, size) if mask else Image.new("L", size))
+
+    def begin_stroke(self) -> None:
+        """All lines from here to the next stroke are undone together."""
+        self._become(self.mask.copy())
+
+    def line(self, start: Place, end: Place, width: float, *, erase: bool = False) -> None:
+        """`width` is a share of the picture's width."""
+        pen, level = ImageDraw.Draw(self.mask), 0 if erase else 255
+        ends = [(x * self.mask.width, y * self.mask.height) for x, y in (start, end)]
+        radius = max(0.5, width * self.mask.width / 2)
+        pen.line(ends, level, round(2 * radius))
+        for x, y in ends:
+            pen.ellipse((x - radius, y - radius, x + radius, y + radius), level)
+
+    def fill(self, place: Place) -> None:
+        """Paint the unpainted area around `place`, or erase the painted one."""
+        if not all(0 <= share < 1 for share in place):
+            return
+        x, y = int(place[0] * self.mask.width), int(place[1] * self.mask.height)
+        levels = np.array(self.mask)
+        is_painted = levels >= _HALF
+        area = _connected(is_painted == is_painted[y, x], x, y)
+        levels[area] = 0 if is_painted[y, x] else 255
+        self._become(Image.fromarray(levels))
+
+    def invert(self) -> None:
+        self._become(ImageOps.invert(self.mask))
+
+    def undo(self) -> None:
+        if self._earlier:
+            self.mask, self.is_changed = self._earlier.pop()
+
+    def require_paint(self) -> None:
+        if self.mask.getbbox() is None:
+            raise Refused("Nothing is painted.", "Paint what is to be learned.")
+
+    def save(self, root: Path, picture: Path) -> Path:
+        self.require_paint()
+        require_place_for_mask(picture)
+        with Change(root, f"Paint the mask of {picture.name}") as change:
+            return write_mask(change, picture, self.mask)
+
+    def _become(self, mask: Image.Image) -> None:
+        self._earlier.append((self.mask, self.is_changed))
+        self.mask, self.is_changed = mask, True
+
+
+def require_place_for_mask(picture: Path) -> None:
+    file = mask_path(picture)
+    try:
+        require_folder_of(file)
+        require_writable(file)
+    except OSError as error:
+        raise WriteFailed(file, error) from error
+
+
+def veiled(picture: Image.Image, mask: Image.Image) -> Image.Image:
+    """Hatched where the mask is black, which shows on a picture of any colour."""
+    return Image.composite(picture, veil(picture), mask)
+
+
+def veil(picture: Image.Image) -> Image.Image:
+    diagonals = np.add.outer(np.arange(picture.height), np.arange(picture.width))
+    stripes = np.where(diagonals % 12 < 3, 120, 30).astype(np.uint8)
+    return Image.blend(picture, Image.fromarray(stripes).convert("RGB"), 0.62)
+
+
+def _connected(alike: np.ndarray, x: int, y: int) -> np.ndarray:
+    """By whole runs of a row. Pillow's own fill goes pixel by pixel, and takes seconds."""
+    height, width = alike.shape
+    # A column of padding ends the last run of each row.
+    stride = width + 1
+    flat = np.pad(alike, ((0, 0), (0, 1))).ravel()
+    edges = np.flatnonzero(np.diff(flat, prepend=False))
+    starts, ends = edges[::2], edges[1::2]
+    touching = [
+        (np.searchsorted(ends, starts + shift, "right"), np.searchsorted(starts, ends + shift))
+        for shift in (-stride, stride)
+    ]
+    area = np.zeros_like(flat)
+    waiting = [int(np.searchsorted(ends, y * stride + x, "right"))]
+    while waiting:
+        run = waiting.pop()
+        if not area[starts[run]]:
+            area[starts[run] : ends[run]] = True
+            for first, beyond in touching:
+                waiting += range(first[run], beyond[run])
+    return area.reshape(height, stride)[:, :width]

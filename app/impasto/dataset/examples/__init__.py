@@ -1,0 +1,1 @@
+"""Turns scanned folders into examples, buckets and batches."""

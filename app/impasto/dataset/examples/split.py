@@ -1,0 +1,171 @@
+"""Chooses the validation pictures, so that no copy of one is trained on."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from impasto.dataset.editing.picture_lists import SplitChoice
+from impasto.dataset.folders.duplicates import find_duplicates
+from impasto.dataset.folders.health import flawed_digests
+from impasto.dataset.folders.notices import counted, listed
+from impasto.dataset.folders.scan import Scan
+from impasto.settings.data import DataSettings
+from impasto_system.errors import Refused
+
+_USUAL_VALIDATION_PICTURES = 8
+# A larger group is a burst or the frames of a clip, and holding it out would cost all of them.
+_FEW_COPIES = 4
+
+# For each different picture, the digests of its copies.
+Groups = list[list[str]]
+
+
+class Split(NamedTuple):
+    validation: list[str]  # One digest for each different picture.
+    held_out: set[str]  # Those and their copies; empty if validation is on training pictures.
+    notice: str | None = None  # Why it is not as the user chose.
+
+
+class EarlierSplit(NamedTuple):
+    """The digests on each side of a run that has begun."""
+
+    held_out: frozenset[str]
+    trained: frozenset[str]
+    # Only then does validation.pictures release any: the run may have begun with a larger choice.
+    is_recounted: bool = False
+
+
+class Candidate(Protocol):
+    """An item of a scan, or an entry of a gallery."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def digest(self) -> str | None: ...
+    @property
+    def split_choice(self) -> SplitChoice | None: ...
+
+
+def ranked_groups(scans: Sequence[Scan], data: DataSettings, revision: int) -> Groups:
+    """The usable pictures, first those that are held out first. Flawed ones come last.
+
+    They are ranked by digest, so that names, order and seed have no say.
+    """
+    likenesses = {
+        item.digest: item.appearance.likeness
+        for scan in scans
+        for item in scan.items
+        if item.usable and item.digest and item.appearance
+    }
+    flawed = flawed_digests(scans, data) if revision > 1 else set()
+    digests = sorted(likenesses)
+    found = find_duplicates([likenesses[digest] for digest in digests])
+    groups = [[digests[position] for position in group] for group in found]
+    copies = {digest for group in groups for digest in group}
+    groups += [[digest] for digest in digests if digest not in copies]
+    groups = [sorted(group, key=lambda digest: digest in flawed) for group in groups]
+    groups.sort(key=lambda group: (max(_FEW_COPIES, len(group)), group[0] in flawed, group[0]))
+    return groups
+
+
+def choose_split(
+    groups: Groups,
+    pictures: Sequence[Candidate],
+    asked: int | None,
+    earlier: EarlierSplit | None = None,
+) -> Split:
+    """Hold out those of `pictures` that the user chose, or else the first `asked` of `groups`.
+
+    After an `earlier` split, only what was held out then can be held out, with its new copies.
+    """
+    to_hold, to_train = _chosen(pictures, "hold_out"), _chosen(pictures, "always_train")
+    notice = None
+    if earlier:
+        held = _still_held_out(groups, earlier)
+        # A number does not limit a choice, as it did not when the run began.
+        if asked == 0 or (earlier.is_recounted and not _with_any(held, to_hold)):
+            held = held[:asked]
+        notice = _departure(groups, held, to_hold, to_train)
+    elif to_hold and asked == 0:
+        held = []
+        notice = (
+            "validation.pictures is 0, so the pictures chosen to be held out are trained on: "
+            f"{listed(list(to_hold.values()))}."
+        )
+    elif to_hold:
+        held = _as_chosen(groups, to_hold, to_train)
+    else:
+        free = [group for group in groups if to_train.keys().isdisjoint(group)]
+        held = free[: _count(asked, len(groups))]
+    validation = [group[0] for group in held or groups[:_USUAL_VALIDATION_PICTURES]]
+    return Split(validation, _digests(held), notice)
+
+
+def _chosen(pictures: Iterable[Candidate], choice: SplitChoice) -> dict[str, str]:
+    """Their paths, by digest."""
+    return {p.digest: p.path for p in pictures if p.digest and p.split_choice == choice}
+
+
+def _with_any(groups: Groups, chosen: dict[str, str]) -> Groups:
+    return [group for group in groups if not chosen.keys().isdisjoint(group)]
+
+
+def _digests(groups: Groups) -> set[str]:
+    return {digest for group in groups for digest in group}
+
+
+def _as_chosen(groups: Groups, to_hold: dict[str, str], to_train: dict[str, str]) -> Groups:
+    held = _with_any(groups, to_hold)
+    if torn := _with_any(held, to_train):
+        one, other = (next(by[d] for d in torn[0] if d in by) for by in (to_hold, to_train))
+        raise Refused(
+            f"{one} is chosen to be held out, but its copy {other} is always trained on.",
+            "Copies stay on one side: choose the same for both, or leave one out.",
+        )
+    if len(held) == len(groups):
+        raise Refused(
+            "Holding out the chosen pictures and their copies leaves nothing to train on.",
+            "Hold out fewer of them, or add pictures.",
+        )
+    return held
+
+
+def _departure(
+    groups: Groups, held: Groups, to_hold: dict[str, str], to_train: dict[str, str]
+) -> str | None:
+    """Say how a run that has begun departs from the user's choice, if it does."""
+    kept, wanted = _digests(held), _digests(_with_any(groups, to_hold))
+    parts = []
+    if trained := [path for digest, path in to_hold.items() if digest not in kept]:
+        parts.append(f"trains on {listed(trained)}")
+    if withheld := [path for digest, path in to_train.items() if digest in kept]:
+        parts.append(f"holds out {listed(withheld)}")
+    elif wanted and kept - wanted:
+        parts.append("holds out pictures that you did not choose")
+    if not parts:
+        return None
+    return (
+        f"This run keeps the split that it began with, so it {' and '.join(parts)}. "
+        "Your choice of held-out pictures applies to new runs."
+    )
+
+
+def _count(asked: int | None, different: int) -> int:
+    count = min(_USUAL_VALIDATION_PICTURES, different // 10) if asked is None else asked
+    if count >= different:
+        raise Refused(
+            f"validation.pictures is {count}, which leaves nothing to train on: "
+            f"there {'is' if different == 1 else 'are'} "
+            f"{counted(different, 'different picture')}.",
+            "Lower it, or add pictures.",
+        )
+    return count
+
+
+def _still_held_out(groups: Groups, earlier: EarlierSplit) -> Groups:
+    held = [
+        sorted(group, key=lambda digest: digest not in earlier.held_out)
+        for group in groups
+        if earlier.held_out.intersection(group) and earlier.trained.isdisjoint(group)
+    ]
+    # If they are all that is left, there is nothing else to train on.
+    return held if len(held) < len(groups) else []

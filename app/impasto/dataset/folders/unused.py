@@ -1,0 +1,96 @@
+"""Says why a file that looks like media or captions is not used."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from impasto.dataset.media import formats
+
+Reason = Literal[
+    "unused_archive",
+    "unused_media",
+    "unused_hidden",
+    "unused_side_picture",
+    "orphan_caption",
+    "unused_caption",
+    "unused_sidecar",
+    "unused_table",
+]
+
+
+class Unused(NamedTuple):
+    path: str  # Below the scanned folder.
+    reason: Reason
+
+
+# What goes on from "3 files", and the remedy.
+EXPLANATIONS: dict[Reason, tuple[str, str]] = {
+    "unused_archive": (
+        "not used, since archives are not opened",
+        "Unpack any that hold pictures or captions to train on.",
+    ),
+    "unused_media": (
+        "not used, with a format or an ending that is not read",
+        "Give each the ending of its format, or export it as PNG, JPEG or MP4.",
+    ),
+    "unused_hidden": (
+        "not used, being hidden or among a run's samples",
+        "Unhide or move any to train on.",
+    ),
+    "unused_side_picture": (
+        "not used, being named like a mask or a conditioning picture",
+        "The mask of cat.jpg is cat-masklabel.png. Before pictures go in a folder of their own.",
+    ),
+    "orphan_caption": (
+        "not used as a caption, with no picture or clip of that name",
+        "Name each like its picture, and put it in the same folder: cat.txt for cat.jpg.",
+    ),
+    "unused_caption": (
+        "not used as a caption, having another ending than the one that is read",
+        "Save each as cat.txt for cat.jpg, or name their ending as the folder's caption_extension.",
+    ),
+    "unused_sidecar": (
+        "not read, since the picture has a caption elsewhere",
+        "To train on a caption in one, remove the other caption.",
+    ),
+    "unused_table": (
+        "not used, with no captions that can be read for these pictures",
+        "Captions are read from CSV or JSON with the columns file_name and text.",
+    ),
+}
+
+TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+NAMED_FOR_CAPTIONS = re.compile(r"meta|caption|prompt")
+_BY_ENDING: dict[Reason, str] = {
+    "unused_archive": "zip|7z|rar|tar|tgz|gz|xz|zst|bz2|cb[rz7]|parquet|arrow",
+    "unused_media": "pdf|ai|[ew]mf|ic(o|ns)|wdp|bpg|flif|dcm|fits|dpx|heics|swf|braw|r3d|ins[pv]"
+    "|h?26[45]|hevc|mjpe?g|obu|crdownload",
+    "unused_table": "xlsx?|ods|numbers",
+}
+_CAPTION_ENDING = re.compile(r"txt|text|captions?|cap|tags?|prompt|wd14.*|rtf|docx?|odt")
+_NO_CAPTION = re.compile(r"(read ?me|licen[cs]e|copying|credits|changelog)\b", re.IGNORECASE)
+# There can be one of these for each picture, so they are not opened.
+_NEVER_MEDIA = ("npz", "npy", "safetensors", "pt", "xmp", "aae", "db", "thm", "lrv")
+# Settings, unless they are named for captions or after a picture.
+_STRUCTURED = ("toml", "yaml", "yml", "xml")
+
+
+def why_unused(file: Path, picture_names: Collection[str]) -> Reason | None:
+    """`picture_names` has the lower-case names and stems of the pictures beside the file."""
+    stem, ending = file.stem.lower(), file.suffix.lower().removeprefix(".")
+    if ending in _NEVER_MEDIA:
+        return None
+    if ending in _STRUCTURED:
+        if stem in picture_names:
+            return "unused_caption"
+        return "unused_table" if NAMED_FOR_CAPTIONS.search(stem) else None
+    if _CAPTION_ENDING.fullmatch(ending) or (ending == "md" and stem in picture_names):
+        if stem in picture_names:
+            return "unused_caption"
+        return None if _NO_CAPTION.match(stem) else "orphan_caption"
+    for reason, endings in _BY_ENDING.items():
+        if re.fullmatch(endings, ending):
+            return reason
+    start = formats.first_bytes(file)
+    return "unused_media" if formats.format_of(start) or formats.starts_like_clip(start) else None

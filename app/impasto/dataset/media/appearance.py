@@ -1,0 +1,84 @@
+"""What a picture looks like, in a few hundred bytes: enough to know its copies and its focus."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageChops
+
+from impasto.dataset.media.animations import is_animated
+from impasto.dataset.media.colour import is_transparent, to_srgb
+from impasto.dataset.media.damage import check_inside
+from impasto.dataset.media.formats import is_clip
+from impasto.dataset.media.pictures import Size, decode
+
+# A likeness is a square of brightness, then two smaller ones of colour, whatever the shape.
+GREY_SIDE = 16
+COLOUR_SIDE = 4
+LIKENESS_BYTES = GREY_SIDE**2 + 2 * COLOUR_SIDE**2
+
+# Focus is judged at about the size that models train at, and not at the camera's.
+_JUDGED_SIDE = 512
+_WIDEST_EDGE = 8
+_EDGE_SHARE = 0.0005  # So few that a sharp subject before a soft background counts as sharp.
+_FAINTEST_EDGE = 16
+
+
+class Appearance(NamedTuple):
+    likeness: bytes
+    edge_width: float  # Of its sharpest edges, in pixels. 0 if it has no edges.
+    transparent: bool
+    animated: bool = False
+    suspect: bool = False  # It decodes, but may be damaged.
+
+
+def examine(path: Path) -> tuple[Size, Appearance]:
+    """The upright size and the appearance. Raises UnusablePicture."""
+    transparent = False
+
+    def convert(image: Image.Image, reduction: int) -> Image.Image:
+        nonlocal transparent
+        transparent = is_transparent(image)
+        return to_srgb(image, reduction)
+
+    picture, size = decode(path, (_JUDGED_SIDE, _JUDGED_SIDE), convert)
+    grey = picture.convert("L")
+    animated = not is_clip(path.name) and is_animated(path)
+    looks = _likeness(picture, grey), _edge_width(grey)
+    return size, Appearance(*looks, transparent, animated, check_inside(path))
+
+
+def _likeness(picture: Image.Image, grey: Image.Image) -> bytes:
+    _, blue, red = _shrunk(picture, COLOUR_SIDE).convert("YCbCr").split()
+    return _shrunk(grey, GREY_SIDE).tobytes() + blue.tobytes() + red.tobytes()
+
+
+def _shrunk(picture: Image.Image, side: int) -> Image.Image:
+    return picture.resize((side, side), Image.Resampling.BILINEAR, reducing_gap=6)
+
+
+def _edge_width(grey: Image.Image) -> float:
+    """An edge's height over its steepest step, in the worse direction: shake blurs only one."""
+    scale = _JUDGED_SIDE / math.sqrt(grey.width * grey.height)
+    if scale < 0.9:
+        size = (math.ceil(grey.width * scale), math.ceil(grey.height * scale))
+        grey = grey.resize(size, Image.Resampling.HAMMING)
+    if min(grey.size) <= _WIDEST_EDGE:
+        return 0
+    widths = [0.0]
+    for across, down in ((1, 0), (0, 1)):
+        height = _largest_steps(grey, across * _WIDEST_EDGE, down * _WIDEST_EDGE)
+        if height >= _FAINTEST_EDGE:
+            widths.append(height / max(1, _largest_steps(grey, across, down)))
+    return round(max(widths), 2)
+
+
+def _largest_steps(grey: Image.Image, across: int, down: int) -> float:
+    """The mean of the largest differences between pixels this far apart."""
+    # Of two pictures, ImageChops takes the part that both have.
+    steps = ImageChops.difference(grey, grey.crop((across, down, *grey.size)))
+    # The longer the stride, the more pixels see the same edge.
+    wanted = max(4, _EDGE_SHARE * steps.width * steps.height) * (across + down)
+    from_the_top = np.cumsum(steps.histogram()[:0:-1])
+    return float(np.minimum(from_the_top, wanted).sum() / wanted)

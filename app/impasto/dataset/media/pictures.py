@@ -1,0 +1,220 @@
+"""The one picture reader: a file becomes the 8-bit sRGB picture that its owner sees.
+
+A clip is read as its poster: the frame that stands for it in previews, captions and masks.
+"""
+
+import contextlib
+import importlib
+import math
+import stat
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import pi_heif
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from impasto.dataset.media import formats
+from impasto.dataset.media.clips import read_poster
+from impasto.dataset.media.colour import SPACE_KEY, to_srgb
+from impasto.dataset.media.headers import PictureHeader, read_picture_header
+from impasto.dataset.media.timing import UnreadableClip
+from impasto.dataset.media.unfinished import ends_blank
+from impasto_system.errors import ImpastoError
+
+# Part of cache keys: raise it whenever a file would give other pixels than before.
+READER_VERSION = 2
+MAX_PIXELS = 500_000_000
+
+Size = tuple[int, int]
+# Makes a new picture of a loaded file, with its sides divided by the number.
+Conversion = Callable[[Image.Image, int], Image.Image]
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+
+# However many threads read, only one at a time holds a picture of this many pixels.
+_HUGE_PIXELS = 50_000_000
+_huge_picture = threading.Lock()
+
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+with contextlib.suppress(ImportError):
+    importlib.import_module("pillow_jxl")
+Image.init()
+# Pillow's own guard is below a phone's 200 megapixels, and its warnings about odd metadata
+# name no file and call for nothing.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+class UnusablePicture(ImpastoError):
+    """A file that cannot be trained on. `problem` says why, without the path."""
+
+    def __init__(self, path: Path, problem: str, remedy: str) -> None:
+        super().__init__(f"Cannot use {path}: {problem}.", remedy)
+        self.problem = problem
+
+
+class Decoded(NamedTuple):
+    picture: Image.Image
+    full_size: Size
+
+
+def read_picture(path: Path, at_least: Size | None = None) -> Image.Image:
+    """The upright RGB picture. With `at_least`, it may come reduced, but not below that size."""
+    return decode(path, at_least).picture
+
+
+def turned_like(path: Path, image: Image.Image) -> Image.Image:
+    """`image`, which lies as the file's pixels are stored, turned as the file is when read."""
+    if formats.is_clip(path.name):
+        return image
+    with open_file(path) as file:
+        orientation = _orientation(_open(file))
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _SIDEWAYS else image
+
+
+def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_srgb) -> Decoded:
+    """All of the file is decoded, however small `at_least` is."""
+    if formats.is_clip(Path(path).name):
+        with reading_clip(Path(path)):
+            poster = read_poster(Path(path))
+        return Decoded(convert(poster, _reduction(poster.size, at_least)), poster.size)
+    with opened(Path(path)) as (image, header):
+        return upright(image, header, at_least, convert)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[Image.Image, PictureHeader]]:
+    """Open a picture file. A decoder's error within the block becomes UnusablePicture."""
+    with open_file(path) as file:
+        try:
+            image = _open(file)
+            if math.prod(image.size) > MAX_PIXELS:
+                raise _too_large(path)
+            if ends_blank(image, file):
+                raise EOFError("its end is blank")
+            yield image, read_picture_header(image, file)
+        except UnusablePicture:
+            raise
+        except UnidentifiedImageError as error:
+            file.seek(0)
+            raise UnusablePicture(path, *formats.why_unknown(file.read(512))) from error
+        except Image.DecompressionBombError as error:
+            raise _too_large(path) from error
+        except MemoryError as error:
+            problem = "there is not enough free memory to read it"
+            raise UnusablePicture(path, problem, "Close other programs.") from error
+        except Exception as error:  # On damaged data, decoders raise errors of every type.
+            if "Security limit" in str(error):  # libheif 1.23.0 says so of a deep crop, too.
+                problem = "its size or its crop is beyond what the HEIC decoder allows"
+                raise UnusablePicture(path, problem, formats.EXPORT) from error
+            detail = " ".join(str(error).split(" (")[0].split()).rstrip(".")
+            problem = f"it is cut off or damaged ({detail or type(error).__name__})"
+            raise UnusablePicture(path, problem, formats.COPY_AGAIN) from error
+
+
+@contextlib.contextmanager
+def reading_clip(path: Path) -> Iterator[None]:
+    """Refuses a clip that cannot be read as a picture is refused."""
+    with open_file(path) as file:
+        if not file.read(1):
+            raise UnusablePicture(path, *formats.why_unknown(b""))
+    try:
+        yield
+    except UnreadableClip as error:
+        raise UnusablePicture(path, error.cause, error.remedy) from error
+
+
+def open_file(path: Path) -> BinaryIO:
+    if refusal := formats.why_unsupported(path.name):
+        raise UnusablePicture(path, *refusal)
+    try:
+        # Opening a pipe or a device could wait for ever.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise UnusablePicture(path, "it is not an ordinary file", "Remove it.")
+        return path.open("rb")
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> UnusablePicture:
+    problem = f"it cannot be opened ({error.strerror or error})"
+    return UnusablePicture(path, problem, "Check that it is there and that you may read it.")
+
+
+def _too_large(path: Path) -> UnusablePicture:
+    problem = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+    return UnusablePicture(path, problem, "Scale it down.")
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    is_tiff = formats.format_of(file.read(16)) == "TIFF"
+    file.seek(0)
+    if is_tiff:
+        from impasto.dataset.media.tiff import (
+            read_unusual_tiff,  # Slow to import, and seldom needed.
+        )
+
+        with _huge_picture:
+            if image := read_unusual_tiff(file, MAX_PIXELS):
+                return image
+    # Some libraries turn this on when imported; a cut-off file would then be padded with grey.
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
+    return Image.open(file, formats=[name for name in formats.DECODERS if name in Image.OPEN])
+
+
+def upright(
+    image: Image.Image,
+    header: PictureHeader,
+    at_least: Size | None = None,
+    convert: Conversion = to_srgb,
+) -> Decoded:
+    """Decode the current frame of an opened file."""
+    full_size = image.size
+    if at_least and image.format in ("JPEG", "MPO"):
+        image.draft(None, _turned(at_least, _orientation(image)))
+    drafted = image.size != full_size
+
+    with _huge_picture if math.prod(image.size) > _HUGE_PIXELS else contextlib.nullcontext():
+        formats.load(image)
+        # Asked after loading: the TIFF and HEIF decoders turn the picture and clear the tag.
+        orientation = _orientation(image)
+        image.info[SPACE_KEY] = header.space
+        if header.crop:
+            image = image.crop(header.crop)
+        if not drafted:
+            full_size = image.size
+        picture = convert(image, _reduction(_turned(image.size, orientation), at_least))
+        if orientation in _UPRIGHT:
+            picture = picture.transpose(_UPRIGHT[orientation])
+    # Whoever saves the picture must not write the old profile or orientation with it.
+    picture.info = {}
+    return Decoded(picture, _turned(full_size, orientation))
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a picture with broken metadata as it is stored.
+        return 1
+
+
+def _turned(size: Size, orientation: int) -> Size:
+    return (size[1], size[0]) if orientation in _SIDEWAYS else size
+
+
+def _reduction(size: Size, at_least: Size | None) -> int:
+    if at_least is None:
+        return 1
+    return max(1, min(have // max(1, need) for have, need in zip(size, at_least, strict=True)))

@@ -1,0 +1,1 @@
+"""Runs on the GPU: policy, graphs, attention, block swap and OOM."""

@@ -1,0 +1,116 @@
+"""Keeps blocks in RAM, and brings each to the card just before it runs.
+
+The streamed blocks take turns in two slots, and their layers point at their slot for good. So
+addresses never change, which lets a graph capture the copies too. Only a block that is being
+trained is ever copied back.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from impasto.engine.device.host_memory import CannotPin as CannotPin
+from impasto.engine.device.host_memory import host_memory
+
+_ALIGNMENT = 256
+_homes = WeakTensorKeyDictionary()
+
+
+def bytes_for(sizes: Sequence[int]) -> int:
+    return sum(map(_aligned, sizes))
+
+
+def home_of(weight: torch.Tensor) -> torch.Tensor:
+    """Where a weight's value is between passes: in RAM if it is streamed."""
+    home: torch.Tensor = _homes.get(weight, weight.data)
+    return home
+
+
+def swapper_of(module: nn.Module) -> "BlockSwapper | None":
+    return vars(module).get("streamer")
+
+
+@contextlib.contextmanager
+def one_pass(module: nn.Module) -> Iterator[None]:
+    """Goes around all that one graph may hold."""
+    if streamer := swapper_of(module):
+        streamer.begin_pass()
+    yield
+    if streamer:
+        streamer.end_pass()
+
+
+class BlockSwapper:
+    """With `overlap`, the next block is copied on a second stream while this one runs."""
+
+    def __init__(self, device: torch.device, slot_bytes: int, overlap: bool) -> None:
+        self._slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=device) for _ in range(2)]
+        self._held: list[int | None] = [None, None]
+        self._changed = [False, False]
+        self._stored: list[torch.Tensor] = []
+        self._copies = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
+        # The backward pass changes the weights.
+        self.writes_back = False
+
+    def add(self, tensors: Sequence[torch.Tensor]) -> int:
+        """Take over these tensors of the next block in running order, and return its number."""
+        size = bytes_for([tensor.nbytes for tensor in tensors])
+        stored = host_memory(size, pinned=self._copies is not None)
+        slot, start = self._slots[len(self._stored) % 2], 0
+        for tensor in tensors:
+            span = slice(start, start + tensor.nbytes)
+            _homes[tensor] = stored[span].view(tensor.dtype).view(tensor.shape)
+            _homes[tensor].copy_(tensor.detach())
+            # Through `data`, so that autograd does not take the copies for changes to its inputs.
+            tensor.data = slot[span].view(tensor.dtype).view(tensor.shape)
+            start += _aligned(tensor.nbytes)
+        self._stored.append(stored)
+        return len(self._stored) - 1
+
+    def begin_pass(self) -> None:
+        """A graph is replayed after any other, so it can rely on nothing that the slots hold."""
+        self._held, self._changed = [None, None], [False, False]
+        self._fetch(0)
+
+    def end_pass(self) -> None:
+        for slot in (0, 1):
+            self._write_back(slot)
+        if self._copies is not None:
+            torch.cuda.current_stream().wait_stream(self._copies)
+
+    def enter(self, block: int, backward: bool) -> None:
+        self._fetch(block)
+        self._changed[block % 2] |= backward and self.writes_back
+        if self._copies is not None:
+            torch.cuda.current_stream().wait_stream(self._copies)
+            following = block - 1 if backward else block + 1
+            if 0 <= following < len(self._stored):
+                self._fetch(following)
+
+    def _fetch(self, block: int) -> None:
+        if self._held[block % 2] == block:
+            return
+        self._write_back(block % 2)
+        stored = self._stored[block]
+        self._copy(stored, self._slots[block % 2][: len(stored)])
+        self._held[block % 2] = block
+
+    def _write_back(self, slot: int) -> None:
+        if self._changed[slot] and (block := self._held[slot]) is not None:
+            stored = self._stored[block]
+            self._copy(self._slots[slot][: len(stored)], stored)
+            self._changed[slot] = False
+
+    def _copy(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+        if self._copies is not None:
+            # The slot's last tenant must have finished.
+            self._copies.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._copies):
+            destination.copy_(source, self._copies is not None)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,85 @@
+"""How one block runs: fetched from RAM, recomputed in the backward pass, compiled, or plainly."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from impasto.engine.device.offload import Offloader
+
+
+class BlockRunner:
+    """Takes the place of a block's `forward`."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._plain: Callable[..., Any] = block.forward
+        self._compiled: Callable[..., Any] | None = None
+        # Told whether this is the backward pass.
+        self.fetch: Callable[[bool], None] | None = None
+        self.recomputes = self._carries = False
+        self.offloader: Offloader | None = None
+        self._signature = inspect.signature(self._plain)
+
+    @classmethod
+    def of(cls, block: nn.Module) -> "BlockRunner":
+        if not isinstance(block.forward, cls):
+            block.forward = cls(block)
+        return block.forward
+
+    def compile(self, varying: Mapping[str, int], carried: Sequence[str] = ()) -> None:
+        """Blocks of one class and size share the code, whatever the `varying` dimensions' sizes.
+
+        Leaving all dimensions open takes several times as long to compile. The `carried` arguments
+        need a gradient in all blocks but the first, which is given one too so that it can share.
+        """
+        compiled = torch.compile(self._plain, dynamic=False)
+
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            arguments = self._signature.bind(*args, **kwargs).arguments
+            for name, value in arguments.items():
+                # A slice's strides follow the bucket, even along a dimension of size 1.
+                if isinstance(value, torch.Tensor):
+                    arguments[name] = value.flatten().view(value.shape)
+            for name in carried:
+                if not arguments[name].requires_grad:
+                    arguments[name] = arguments[name].detach().requires_grad_().clone()
+            for name, dimension in varying.items():
+                value = arguments.get(name)
+                for tensor in value if isinstance(value, tuple | list) else (value,):
+                    if tensor is not None:
+                        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+            return compiled(**arguments)
+
+        self._compiled, self._carries = marked, bool(carried)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Sampling, validation and untrained blocks would each need a compilation of their own.
+        is_trained_through = torch.is_grad_enabled() and (
+            self._carries
+            or any(getattr(value, "requires_grad", False) for value in (*args, *kwargs.values()))
+        )
+        forward = self._compiled if self._compiled and is_trained_through else self._plain
+        passes = itertools.count()
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if self.fetch:
+                self.fetch(next(passes) > 0)
+            return forward(*args, **kwargs)
+
+        # Running again is also what brings a streamed block back for the backward pass.
+        if not (torch.is_grad_enabled() and (self.recomputes or self.fetch)):
+            return run(*args, **kwargs)
+        # Only what is passed by position goes through the offloader.
+        count, names, inputs = len(args), list(kwargs), [*args, *kwargs.values()]
+
+        def by_position(*inputs: Any) -> Any:
+            return run(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+
+        with self.offloader.hooks(inputs) if self.offloader else contextlib.nullcontext():
+            # Nothing in a step draws random numbers, and reading their state cannot be captured.
+            return checkpoint(by_position, *inputs, use_reentrant=False, preserve_rng_state=False)

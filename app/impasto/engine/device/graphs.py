@@ -1,0 +1,117 @@
+"""Runs a function as a GPU graph: one launch in place of many thousands."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from impasto.engine.device.oom import is_oom, surviving_oom
+from impasto.engine.tensors import Tensors, to_device
+from impasto_system.progress import Reporter
+
+# Shapes depend on the inputs' shapes alone, and the function never waits for the device.
+StaticFunction = Callable[[Tensors], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensors
+    output: torch.Tensor
+
+    def replay(self, inputs: Tensors) -> torch.Tensor:
+        for name, tensor in inputs.items():
+            self.inputs[name].copy_(tensor, non_blocking=True)
+        self.graph.replay()
+        # The next graph of the pool may use this memory as scratch space.
+        return self.output.clone()
+
+
+class GraphRunner:
+    """Moves inputs to the device and calls a function on them, by graph where it can.
+
+    A function is called plainly the first time that it meets a shape, which lets the libraries
+    choose their kernels, and is captured the second time. All graphs share one pool of memory.
+    """
+
+    def __init__(self, device: torch.device, use_graphs: bool, reporter: Reporter) -> None:
+        self.device = device
+        self.use_graphs = use_graphs
+        self._reporter = reporter
+        self._graphs: dict[object, _Graph | None] = {}
+        if use_graphs:
+            self._stream = torch.cuda.Stream(device)
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
+        if not self.use_graphs:
+            return function(to_device(inputs, self.device))
+        key = function, frozenset((name, t.shape, t.dtype) for name, t in inputs.items())
+        if key not in self._graphs:
+            output = self._first_call(function, inputs)
+            self._graphs[key] = None
+            return output
+        graph = self._graphs[key] or self._try_capture(function, inputs)
+        if graph is None:
+            return self(function, inputs)
+        self._graphs[key] = graph
+        return graph.replay(inputs)
+
+    def drop_graphs(self) -> None:
+        """Free the pool. Whatever is called again is captured again."""
+        self._graphs = dict.fromkeys(self._graphs)
+        if self.use_graphs:
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def _first_call(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
+        """It cannot use the pool's memory, so on a full card the pool has to make way."""
+        inputs = self._copied(inputs)
+        if any(self._graphs.values()):
+            with surviving_oom(), self._on_capture_stream():
+                return function(inputs)
+            self.drop_graphs()
+        with self._on_capture_stream():
+            return function(inputs)
+
+    def _copied(self, inputs: Tensors) -> Tensors:
+        """Never on the capture stream: pinned memory notes an event there when it is freed, and
+        one that is noted during a capture makes the next pinning fail."""
+        return {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
+
+    def _try_capture(self, function: StaticFunction, inputs: Tensors) -> _Graph | None:
+        static = self._copied(inputs)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with self._on_capture_stream():
+                # The loader's thread goes on pinning memory meanwhile.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    output = function(static)
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:
+            # A failed capture leaves the generator in capture mode, where every draw raises.
+            generator = torch.cuda.default_generators[self._stream.device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            if is_oom(error.__context__ or error):
+                raise torch.OutOfMemoryError(str(error.__context__ or error)) from None
+            reason = str(error.__context__ or error).partition("\n")[0]
+            self._reporter.notice(f"Graph capture failed, so steps will be slower: {reason}")
+            self.use_graphs = False
+            self._graphs.clear()
+            return None
+        return _Graph(graph, static, output)
+
+    @contextlib.contextmanager
+    def _on_capture_stream(self) -> Iterator[None]:
+        # What a caught error still holds must not be freed in the middle of a capture.
+        gc.collect()
+        # Cached memory belongs to one stream or pool, and is of no use to the others.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()

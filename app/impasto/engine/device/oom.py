@@ -1,0 +1,61 @@
+"""Detects OOM, and VRAM that Windows has spilled into RAM."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
+
+import torch
+
+from impasto.engine.device.host_memory import pinned_gib
+from impasto_backends.diagnosis import OutOfMemory, diagnose
+
+
+def is_oom(error: BaseException) -> bool:
+    """Only torch's own allocator has an error class for it. Libraries and drivers have words."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and isinstance(diagnose(str(error)), OutOfMemory)
+
+
+@contextlib.contextmanager
+def surviving_oom() -> Iterator[None]:
+    """What follows the block runs once the error is gone, and with it the tensors that it held."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_oom(error):
+            raise
+
+
+_LEAST_STEPS, _LEAST_SECONDS = 3, 20
+_SLOWDOWN = 2
+# The driver's and torch's staging buffers are shared memory too.
+_LEAST_SPILL_GIB = 0.5
+
+
+class Replan(Exception):
+    """The run should save, and go on with a leaner plan."""
+
+
+class SpillWatch:
+    """Slow steps alone prove nothing, so the process's shared GPU memory must have grown too."""
+
+    def __init__(self, planned_seconds: float, shared_gib: Callable[[], float | None]) -> None:
+        self._usual_seconds, self._shared_gib = planned_seconds, shared_gib
+        self._at_first = self._unexplained_gib()
+        self._seconds: list[float] = []
+
+    def spilled_gib(self, step_seconds: float) -> float:
+        """Take one step's time. Return how much has spilled if the run crawls, and otherwise 0."""
+        self._seconds.append(step_seconds)
+        if len(self._seconds) < _LEAST_STEPS or sum(self._seconds) < _LEAST_SECONDS:
+            return 0
+        lately, self._seconds = statistics.median(self._seconds), []
+        self._usual_seconds = min(self._usual_seconds, lately)
+        if lately < _SLOWDOWN * self._usual_seconds:
+            return 0
+        spilled = self._unexplained_gib() - self._at_first
+        return spilled if spilled >= _LEAST_SPILL_GIB else 0
+
+    def _unexplained_gib(self) -> float:
+        return max(0, (self._shared_gib() or 0) - pinned_gib())

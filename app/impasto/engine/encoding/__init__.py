@@ -1,0 +1,1 @@
+"""Encodes captions and pictures into the cache, before training."""

@@ -1,0 +1,66 @@
+"""Encoded pictures and captions on disk, each under a digest of all that shaped it."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import safetensors.torch
+
+from impasto.engine.tensors import Tensors
+from impasto.runs import history
+from impasto.runs.folder import RunFolder
+from impasto_system.errors import Refused
+from impasto_system.files import remove_partial_files, write_atomically
+from impasto_system.home import cache_folder
+
+FORMAT = 2
+
+
+class Cache:
+    def __init__(self, kind: str, *shaped_by: object) -> None:
+        self._folder = cache_folder() / "encoded" / kind
+        self._shaped_by = (FORMAT, *shaped_by)
+
+    def get(self, key: object) -> Tensors | None:
+        """None for an entry that is missing or damaged."""
+        try:
+            stored = self._path(key).read_bytes()
+        except OSError:
+            return None
+        content, checksum = stored[:-4], stored[-4:]
+        return safetensors.torch.load(content) if content and checksum == _crc(content) else None
+
+    def put(self, key: object, tensors: Tensors) -> None:
+        content = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
+        write_atomically(self._path(key), content + _crc(content), durable=False)
+
+    def require_room(self, size: float, what: str) -> None:
+        """Refuse to begin on entries of `size` bytes in all that the drive cannot hold."""
+        existing = next(each for each in (self._folder, *self._folder.parents) if each.exists())
+        if size > (free := shutil.disk_usage(existing).free):
+            raise Refused(
+                f"Caching {what} needs {size / 2**20:,.0f} MiB in {cache_folder()}, and "
+                f"{free / 2**20:,.0f} MiB are free.",
+                "Free some space on that drive; `impasto cache clear` frees what earlier runs "
+                "cached. Or set IMPASTO_HOME to a folder on a larger drive.",
+            )
+
+    def _path(self, key: object) -> Path:
+        digest = hashlib.sha256(json.dumps([self._shaped_by, key]).encode()).hexdigest()
+        return self._folder / digest[:2] / digest[2:40]
+
+
+def remove_unfinished_entries(run: RunFolder) -> None:
+    """What killed engines left. The cache is shared, so this is for a run that has it to itself."""
+    if any(other != run and other.is_alive() for other in history.known_runs()):
+        return
+    for folder in (cache_folder() / "encoded").glob("*/??"):
+        with contextlib.suppress(OSError):
+            remove_partial_files(folder)
+
+
+def _crc(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "little")

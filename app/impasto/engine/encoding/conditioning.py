@@ -1,0 +1,68 @@
+"""The pictures that a model starts from: a clip's first frame, or the picture before an edit."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from impasto.dataset.examples import frames as media
+from impasto.dataset.examples.training_set import Example
+from impasto.engine.families.base import Family
+from impasto.planning.resolve import resolved
+from impasto_system.errors import Refused
+
+
+@dataclass(frozen=True)
+class ConditioningImage:
+    # All that decides the pixels.
+    key: tuple[object, ...]
+    # Of what is made from it.
+    size: tuple[int, int]
+    frames: int
+    name: str = field(compare=False)
+    read: Callable[[], torch.Tensor] = field(compare=False)
+
+
+def as_pixels(frames: NDArray[np.uint8], mirrored: bool = False) -> torch.Tensor:
+    """From `T, H, W, 3` to `1, 3, T, H, W`, still in bytes."""
+    pixels = torch.tensor(frames).permute(3, 0, 1, 2)[None]
+    return (pixels.flip(-1) if mirrored else pixels).contiguous()
+
+
+def source_of(family: Family, example: Example, mirrored: bool) -> ConditioningImage | None:
+    def read() -> torch.Tensor:
+        if example.before:
+            return as_pixels(media.read_before(example)[None], mirrored)
+        return as_pixels(media.read_frames(example)[:1], mirrored)
+
+    if not (example.before or family.continues_first_frames):
+        return None
+    key = example.before_digest or example.digest, dataclasses.astuple(example.framing), mirrored
+    return ConditioningImage(
+        key, example.framing.bucket, example.frames, str(example.before or example.file), read
+    )
+
+
+def source_of_samples(family: Family) -> ConditioningImage | None:
+    sample = family.settings.sample
+    if sample.picture is None:
+        return None
+    if not sample.picture.is_file():
+        raise Refused(
+            f"The picture that samples start from, {sample.picture}, is gone.",
+            "Put it back, or set sample.picture to another.",
+        )
+    size = resolved(sample.width), resolved(sample.height)
+    pixels = media.read_fitted(sample.picture, size)
+    key = hashlib.sha256(pixels.tobytes()).hexdigest(), size
+    return ConditioningImage(
+        key, size, sample.frames or 1, str(sample.picture), lambda: as_pixels(pixels[None])
+    )
+
+
+def with_known_frames(latent: torch.Tensor, known: torch.Tensor | None) -> torch.Tensor:
+    return latent if known is None else torch.cat([known, latent[:, known.shape[1] :]], dim=1)

@@ -1,0 +1,1 @@
+"""Loads weights into modules, in the dtype and the place that the plan gives."""

@@ -1,1 +1,0 @@
-"""Trades time for memory."""

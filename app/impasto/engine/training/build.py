@@ -1,0 +1,189 @@
+"""Loads the denoiser as a plan says, and sets it up for the run's method."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch._inductor import config as inductor_config
+
+from impasto.engine.adapters.adapter import Adapter
+from impasto.engine.adapters.build import adapter_weight_count, build_adapter
+from impasto.engine.adapters.dora import DoraLayer, column_lengths
+from impasto.engine.adapters.flat import FlatWeights
+from impasto.engine.adapters.start import check_start, start_from
+from impasto.engine.device.block_swap import one_pass
+from impasto.engine.device.blocks import BlockRunner
+from impasto.engine.device.graphs import GraphRunner
+from impasto.engine.device.offload import Offloader
+from impasto.engine.device.policy import DTYPES
+from impasto.engine.families.base import Family
+from impasto.engine.loading.loader import load, weight_source
+from impasto.engine.loading.placement import Placement, refill, spread
+from impasto.engine.loading.stored_dtypes import load_frozen, with_stored_types
+from impasto.engine.optimizers.optimizer import Optimizer
+from impasto.engine.training.expert_schedule import expert_count
+from impasto.engine.training.experts import ExpertsTrainer
+from impasto.engine.training.full import FullTrainer
+from impasto.engine.training.text_encoders import adapted_parts, add_embedding
+from impasto.engine.training.trainer import AdapterTrainer, Denoiser, Predictor, Trainer
+from impasto.planning.plan import Plan
+from impasto_system.progress import Reporter
+
+
+def load_trainer(
+    family: Family,
+    plan: Plan,
+    device: torch.device,
+    reporter: Reporter,
+    triggers: Sequence[str],
+    is_new: bool = True,
+) -> Trainer:
+    """Unless it `is_new`, a checkpoint is about to be restored."""
+    module = load_module(family, plan, device, reporter)
+    runner = GraphRunner(device, plan.graph, reporter)
+    if family.settings.train.method == "full":
+        return FullTrainer(Predictor(family, module, runner))
+    # Under the names that they have before the adapter wraps them.
+    layers = dict(module.named_modules())
+    denoiser = adapt(family, module, plan, runner, triggers)
+    optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
+
+    def bring(expert: int) -> None:
+        title, component = list(family.components.experts.items())[expert]
+        reporter.progress(f"Loading the {title.replace('_', '-')} expert")
+        empty, dtype = family.denoiser_outline, DTYPES[plan.precision]
+        source = weight_source(family.model, component, empty, device, dtype)
+        placement = with_stored_types(
+            _placement(family, plan), family.model, component, device, dtype
+        )
+        refill(layers, source, placement)
+        _measure_for_dora(denoiser)
+
+    begin, step = functools.partial(_begin, denoiser), AdapterTrainer(denoiser, optimizer)
+    if family.components.experts:
+        # Before the first expert begins, since the others start from what the adapter holds now.
+        step = ExpertsTrainer(denoiser, optimizer, bring, begin)
+    if is_new:
+        begin(0)
+        if path := family.settings.adapter.start:
+            reporter.notice(f"The adapter starts from {path.name}.")
+    return step
+
+
+def load_denoiser(family: Family, plan: Plan, device: torch.device, reporter: Reporter) -> Denoiser:
+    module = load_module(family, plan, device, reporter)
+    return adapt(family, module, plan, GraphRunner(device, plan.graph, reporter), ())
+
+
+def trained_weight_count(family: Family) -> int:
+    """Of the denoisers. It needs no memory, and refuses layer filters that leave nothing."""
+    settings, module = family.settings, family.denoiser_outline
+    if settings.train.method == "full":
+        return sum(weight.numel() for weight in module.parameters())
+    if settings.train.method == "embedding":
+        return 0
+    count = adapter_weight_count(module, family.adapter_targets(module), settings)
+    return count * expert_count(family)
+
+
+def check_starting_adapter(family: Family) -> None:
+    if path := family.settings.adapter.start:
+        check_start(family.denoiser_outline, family, path)
+
+
+def export_names(training: Trainer) -> dict[str, str]:
+    denoiser = training.denoiser
+    if not (isinstance(denoiser, Denoiser) and isinstance(denoiser.adapter, Adapter)):
+        return {}
+
+    def name(layer: str) -> str:
+        part, _, rest = layer.partition(".")
+        is_text = part in denoiser.family.components.trainable_text
+        return f"{part}.text_model.{rest}" if is_text else denoiser.family.export_name(layer)
+
+    return {layer: name(layer) for layer in denoiser.adapter.layers}
+
+
+def compile_blocks(denoiser: Predictor, for_any_bucket: bool) -> None:
+    family = denoiser.family
+    # In torch 2.11 this analysis fails on sizes that are left open.
+    if for_any_bucket and hasattr(inductor_config.triton, "coalesce_tiling_analysis"):
+        inductor_config.triton.coalesce_tiling_analysis = False
+    # torch 2.7 compiles anew for each attention processor object, though they hold no state.
+    shared: dict[type, object] = {}
+    for layer in denoiser.module.modules():
+        if (processor := vars(layer).get("processor")) and not vars(processor):
+            vars(layer)["processor"] = shared.setdefault(type(processor), processor)
+    for block in filter(family.is_worth_compiling, family.blocks(denoiser.module)):
+        is_trained = any(weight.requires_grad for weight in block.parameters())
+        varying = family.token_dimensions if for_any_bucket else {}
+        BlockRunner.of(block).compile(varying, family.carried if is_trained else ())
+
+
+def _placement(family: Family, plan: Plan) -> Placement:
+    return Placement(
+        find_blocks=family.blocks,
+        weights=plan.weights,
+        products=plan.products,
+        stream=plan.stream,
+        overlap=plan.overlap,
+    )
+
+
+def load_module(
+    family: Family,
+    plan: Plan,
+    device: torch.device,
+    reporter: Reporter,
+    placement: Placement | None = None,
+) -> nn.Module:
+    reporter.progress("Loading the model")
+    name, dtype = family.components.denoiser, DTYPES[plan.precision]
+    if plan.weights != "full" or plan.stream:
+        placement = _placement(family, plan)
+    loader = load if family.settings.train.method == "full" else load_frozen
+    module: nn.Module = loader(family.model, name, device, dtype, placement)
+    for block in spread(family.blocks(module), plan.recompute, lambda _: 1):
+        BlockRunner.of(block).recomputes = True
+    for block in family.blocks(module) if plan.offload else ():
+        BlockRunner.of(block).offloader = Offloader(plan.overlap and device.type == "cuda")
+    return module
+
+
+def adapt(
+    family: Family, module: nn.Module, plan: Plan, runner: GraphRunner, triggers: Sequence[str]
+) -> Denoiser:
+    settings, dtype = family.settings, DTYPES[plan.precision]
+    names = family.components.trainable_text.values() if settings.train.trains_text else ()
+    encoders = {name: load_frozen(family.model, name, runner.device, dtype) for name in names}
+    weights: FlatWeights
+    if settings.train.method == "embedding":
+        weights = add_embedding(family, encoders, triggers[0])
+    else:
+        others = adapted_parts(family, encoders) if encoders else None
+        weights = build_adapter(module, family.adapter_targets(module), settings, others)
+    return Denoiser(family, module, weights, runner, encoders)
+
+
+def _begin(denoiser: Denoiser, expert: int) -> None:
+    """Give the adapter its first weights for the expert that the module holds."""
+    family, adapter = denoiser.family, denoiser.adapter
+    weights = adapter.split(adapter.master)
+    for name, layer in denoiser.module.named_modules():
+        if isinstance(layer, DoraLayer):
+            weights[f"{name}.magnitude"].copy_(layer.frozen_lengths)
+    adapter.publish()
+    if path := family.settings.adapter.start:
+        assert isinstance(adapter, Adapter)
+        start_from(adapter, family, path, [*family.components.experts, ""][expert])
+
+
+def _measure_for_dora(denoiser: Denoiser) -> None:
+    with one_pass(denoiser.module):
+        for block in denoiser.family.blocks(denoiser.module):
+            layers = [layer for layer in block.modules() if isinstance(layer, DoraLayer)]
+            if layers and (fetch := BlockRunner.of(block).fetch):
+                fetch(False)
+            for layer in layers:
+                layer.frozen_lengths.copy_(column_lengths(layer.base))

@@ -1,0 +1,135 @@
+"""How a family's latents are noised, what it learns to predict, and how it is sampled."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from diffusers import (
+    DDIMScheduler,
+    DDPMScheduler,
+    EulerDiscreteScheduler,
+    FlowMatchEulerDiscreteScheduler,
+)
+
+from impasto.settings.schema import REVISION, ModelSettings, NoiseSettings
+
+
+@dataclass(frozen=True)
+class Noised:
+    latent: torch.Tensor
+    target: torch.Tensor
+    weight: float
+
+
+class NoiseProcess(Protocol):
+    """Timesteps are in the stock scheduler's units. Latents have no batch dimension."""
+
+    prediction: str
+
+    def timestep(self, quantile: float, shape: torch.Size) -> float:
+        """Uniform quantiles give the training distribution."""
+
+    def at_level(self, level: float) -> float:
+        """Return the timestep that is this share of the way from the picture to pure noise."""
+
+    def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised: ...
+
+    def scheduler(self, steps: int, shape: torch.Size) -> Any:
+        """A stock scheduler with its timesteps set."""
+
+
+class Diffusion:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        model: ModelSettings,
+        noise: NoiseSettings,
+        in_pixels: bool,
+        revision: int = REVISION,
+    ) -> None:
+        self.prediction: str = model.prediction or "epsilon"
+        self._gamma, self._revision = noise.min_snr_gamma, revision
+        self._sampler = DDIMScheduler if in_pixels else EulerDiscreteScheduler
+        self._config = config | {
+            "prediction_type": "v_prediction" if self.prediction == "v" else "epsilon",
+            "rescale_betas_zero_snr": bool(model.zero_terminal_snr),
+        }
+        if model.zero_terminal_snr:
+            # The other spacings never visit the last timestep, where such a model must start.
+            self._config["timestep_spacing"] = "trailing"
+        self._signal: list[float] = DDPMScheduler.from_config(self._config).alphas_cumprod.tolist()
+
+    def timestep(self, quantile: float, shape: torch.Size) -> float:
+        return self.at_level(quantile)
+
+    def at_level(self, level: float) -> float:
+        return min(math.floor(level * len(self._signal)), len(self._signal) - 1)
+
+    def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised:
+        signal = self._signal[round(timestep)]
+        kept, added = math.sqrt(signal), math.sqrt(1 - signal)
+        target = kept * noise - added * latent if self.prediction == "v" else noise
+        return Noised(kept * latent + added * noise, target, self._weight(signal / (1 - signal)))
+
+    def scheduler(self, steps: int, shape: torch.Size) -> Any:
+        scheduler = self._sampler.from_config(self._config)
+        scheduler.set_timesteps(steps)
+        return scheduler
+
+    def _weight(self, snr: float) -> float:
+        """Min-SNR (Hang et al., 2023)."""
+        # The formula would never train the pure noise that a zero-terminal-SNR model starts from.
+        if not self._gamma or (snr == 0 and self._revision > 1):
+            return 1.0
+        return min(snr, self._gamma) / (snr + 1 if self.prediction == "v" else snr)
+
+
+class Flow:
+    """Rectified flow: level 0 is the picture, level 1 pure noise."""
+
+    prediction = "flow"
+
+    def __init__(self, config: dict[str, Any], noise: NoiseSettings, patch: int) -> None:
+        self._config = FlowMatchEulerDiscreteScheduler.from_config(config).config
+        self._settings = noise
+        self._patch = patch
+        self._last: int = self._config.num_train_timesteps
+
+    def timestep(self, quantile: float, shape: torch.Size) -> float:
+        level = self._unshifted(min(max(quantile, 1e-9), 1 - 1e-9))
+        is_dynamic = self._config.use_dynamic_shifting
+        shift = self._settings.shift or (math.exp(self._log_shift(shape)) if is_dynamic else 1.0)
+        return self._last * shift * level / (1 + (shift - 1) * level)
+
+    def at_level(self, level: float) -> float:
+        return self._last * level
+
+    def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised:
+        return Noised(torch.lerp(latent, noise, timestep / self._last), noise - latent, 1.0)
+
+    def scheduler(self, steps: int, shape: torch.Size) -> Any:
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._config)
+        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=self._log_shift(shape))
+        return scheduler
+
+    def _unshifted(self, quantile: float) -> float:
+        settings = self._settings
+        if settings.distribution == "logit_normal":
+            logit = NormalDist(settings.logit_mean, settings.logit_std).inv_cdf(quantile)
+            return 1 / (1 + math.exp(-logit))
+        if settings.distribution == "mode":
+            # Esser et al., 2024, equation 20, with their best scale.
+            u = 1 - quantile
+            return 1 - u - 1.29 * (math.cos(math.pi * u / 2) ** 2 - 1 + u)
+        return quantile
+
+    def _log_shift(self, shape: torch.Size) -> float:
+        """Larger pictures need more noise to be hidden, in proportion to their tokens."""
+        config, tokens = self._config, math.prod(shape[1:]) / self._patch**2
+        share = (tokens - config.base_image_seq_len) / (
+            config.max_image_seq_len - config.base_image_seq_len
+        )
+        return float(config.base_shift + share * (config.max_shift - config.base_shift))

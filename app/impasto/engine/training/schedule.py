@@ -1,0 +1,40 @@
+"""The learning rate as a function of the step, so that it has no state to save."""
+
+import math
+
+from impasto.planning.resolve import resolved
+from impasto.settings.schema import TrainSettings
+
+_LONGEST_REWARM = 100
+
+
+def learning_rate(settings: TrainSettings, step: int) -> float:
+    """For the step that is numbered `step`, from 1. No step has a rate of zero.
+
+    A run that was made longer climbs back to its schedule from where its rate had fallen to.
+    """
+    total, at = resolved(settings.steps), settings.extended_at
+    rate = _scheduled(settings, step, total)
+    if not (0 < at <= settings.extended_from and at < step):
+        return rate
+    ramp = min(_LONGEST_REWARM, max(2, math.ceil((total - at) / 10)))
+    fallen_to = _scheduled(settings, at, settings.extended_from)
+    return rate - max(0, rate - fallen_to) * max(0, 1 - (step - at) / ramp)
+
+
+def _scheduled(settings: TrainSettings, step: int, total: int) -> float:
+    peak, warmup = resolved(settings.learning_rate), resolved(settings.warmup_steps)
+    if step <= warmup:
+        return peak * step / warmup
+    done = (step - 1 - warmup) / (total - warmup)
+    match settings.schedule:
+        case "constant":
+            return peak
+        case "linear":
+            return peak * (1 - done)
+        case "polynomial":
+            return peak * math.pow(1 - done, settings.power)
+        case "cosine":
+            return peak * (1 + math.cos(math.pi * done)) / 2
+        case "cosine_restarts":
+            return peak * (1 + math.cos(math.pi * (done * settings.cycles % 1))) / 2

@@ -1,0 +1,82 @@
+"""What the file browser lists, and what it takes for an answer."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+import psutil
+
+from impasto_system.errors import Refused
+
+_MOUNTED_UNDER = ("/media/", "/run/media/", "/mnt/")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A folder, unless it has the suffixes of a file to open, or a name for one to write."""
+
+    suffixes: tuple[str, ...] = ()
+    new_name: str = ""
+
+    @property
+    def is_folder(self) -> bool:
+        return not (self.suffixes or self.new_name)
+
+    def offers(self, file_name: str) -> bool:
+        suffixes = (Path(self.new_name).suffix,) if self.new_name else self.suffixes
+        return file_name.lower().endswith(suffixes)
+
+    def checked(self, path: Path) -> Path:
+        """A new file gets its suffix, if that was left off."""
+        folder = path if self.is_folder else path.parent
+        if not is_folder(folder):
+            raise Refused(f"There is no folder {folder}.", "Choose one from the list.")
+        if self.suffixes and not os.path.isfile(path):  # noqa: PTH113
+            raise Refused(f"There is no file {path}.", "Choose one from the list.")
+        if self.new_name and not self.offers(path.name):
+            return path.with_name(path.name + Path(self.new_name).suffix)
+        return path
+
+
+def is_folder(path: Path) -> bool:
+    """Unlike `Path.is_dir`, it raises for nothing that can be typed."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+class Listed(NamedTuple):
+    name: str
+    is_folder: bool
+    is_offered: bool
+
+
+def listing(folder: Path, wanted: Wanted, with_hidden: bool) -> list[Listed]:
+    """Folders, then the files that can be chosen, then the rest."""
+    rows = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if with_hidden or not entry.name.startswith("."):
+                with contextlib.suppress(OSError):  # A link that loops, or may not be followed.
+                    is_offered = entry.is_dir() or wanted.offers(entry.name)
+                    rows.append(Listed(entry.name, entry.is_dir(), is_offered))
+    return sorted(rows, key=lambda row: (not row.is_folder, not row.is_offered, row.name.lower()))
+
+
+def typed_path(text: str, folder: Path) -> Path:
+    return Path(os.path.normpath(folder / os.path.expanduser(text)))  # noqa: PTH111
+
+
+def places() -> list[tuple[str, Path]]:
+    usual = (
+        platformdirs.user_pictures_path(),
+        platformdirs.user_downloads_path(),
+        platformdirs.user_documents_path(),
+        platformdirs.user_desktop_path(),
+    )
+    own = [folder for folder in usual if folder != Path.home() and is_folder(folder)]
+    mounts = sorted({each.mountpoint for each in psutil.disk_partitions(all=True)})
+    drives = [Path(mount) for mount in mounts if mount.startswith(_MOUNTED_UNDER)]
+    named = [(folder.name, folder) for folder in own + drives]
+    return [("Home", Path.home()), *named, ("Computer", Path("/"))]

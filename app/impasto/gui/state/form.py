@@ -1,0 +1,164 @@
+"""The settings as a form: its fields, and what has been typed into them so far."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from impasto.settings.data import SEPARATORS, DataFolder
+from impasto.settings.fields import as_text, form_fields
+from impasto.settings.overrides import (
+    BadSetting,
+    Overrides,
+    as_overrides,
+    build_settings,
+    merge,
+    split_entries,
+)
+from impasto.settings.presets import defaults_for, purposes
+
+FOLDERS, PURPOSE = "data.folders", "train.purpose"
+FOLDER_OPTIONS = tuple(name for name in DataFolder.model_fields if name != "path")
+
+
+class FolderForm(BaseModel):
+    path: str
+    # Those of FOLDER_OPTIONS that were typed.
+    options: dict[str, str] = {}
+
+    def layer(self) -> dict[str, str]:
+        typed = {name: _tidied(name, self.options.get(name, "")) for name in FOLDER_OPTIONS}
+        return {"path": self.path} | {name: text for name, text in typed.items() if text}
+
+    @property
+    def is_regularisation(self) -> bool:
+        return self.options.get("regularisation") == "yes"
+
+    def set_options(self, typed: dict[str, str]) -> None:
+        """Raises BadSetting, and then changes nothing. Options that `typed` lacks are kept."""
+        typed = self.options | typed
+        options = {name: kept for name, text in typed.items() if (kept := _tidied(name, text))}
+        build_settings({"data": {"folders": [{"path": self.path} | options]}})
+        self.options = options
+
+    def summary(self) -> str:
+        """Its options, in a few words."""
+        texts = self.layer()
+        texts |= {name: Path(texts[name]).name for name in ("masks", "before") if name in texts}
+        parts = [f"{name}: {texts[name]}" for name in FOLDER_OPTIONS if name in texts]
+        return ", ".join(parts)
+
+
+_DECIDING = ("train.method", "train.optimizer")
+
+
+class SettingsForm(BaseModel):
+    """Values stay text, as typed, so that a wrong one can be shown beside its error."""
+
+    model_config = ConfigDict(extra="allow")
+
+    purpose: str | None = "character"
+    folders: list[FolderForm] = []
+    values: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, layer: Overrides) -> Self:
+        """The form that gives the same settings as `layer`."""
+        train = build_settings(layer).train
+        usual = merge(
+            defaults_for(train.method, train.optimizer), purposes()[train.purpose].settings
+        )
+        settings = build_settings(usual, layer)
+        texts = _flat(as_overrides(settings))
+        draft = cls(
+            purpose=train.purpose,
+            folders=[
+                FolderForm(
+                    path=str(folder.path),
+                    options={
+                        name: as_text(value)
+                        for name, value in folder.model_dump(exclude_defaults=True).items()
+                        if name != "path"
+                    },
+                )
+                for folder in settings.data.folders
+            ],
+        )
+        # What is usual for other fields depends on these.
+        for key in sorted(texts, key=lambda key: (*_DECIDING, key).index(key)):
+            if key != FOLDERS:
+                draft.set(key, texts[key])
+        return draft
+
+    def usual(self, key: str) -> str:
+        """What the field holds until it is changed."""
+        if key == "train.optimizer" and self.values.get("train.method") == "full":
+            return build_settings({"train": {"method": "full"}}).train.optimizer
+        purpose = purposes().get(self.purpose or "")
+        usual = purpose.settings if purpose else {}
+        if key not in _DECIDING:
+            usual = merge(defaults_for(*map(self.get, _DECIDING)), usual)
+        return _flat(usual).get(key, form_fields()[key].default)
+
+    def get(self, key: str) -> str:
+        if key == PURPOSE and self.purpose and self.purpose in purposes():
+            return self.purpose
+        return self.values.get(key, self.usual(key))
+
+    def set(self, key: str, text: str) -> None:
+        if key == PURPOSE:
+            self.purpose = text.strip() or self.usual(key)
+        elif text.strip() in ("", self.usual(key)):
+            self.values.pop(key, None)
+        else:
+            self.values[key] = text.strip()
+
+    def add_folder(self, path: Path, regularisation: bool = False) -> None:
+        """A folder is read to any depth, so one that lies in another of its kind counts twice."""
+        path = path.absolute()
+        alike = [each for each in self.folders if each.is_regularisation == regularisation]
+        if not any(path.is_relative_to(folder.path) for folder in alike):
+            within = [each for each in alike if Path(each.path).is_relative_to(path)]
+            apart = [each for each in self.folders if each not in within and each.path != str(path)]
+            options = {"regularisation": "yes"} if regularisation else {}
+            self.folders = [*apart, FolderForm(path=str(path), options=options)]
+
+    def layer(self) -> Overrides:
+        typed = self._layer_of(list(self.values))
+        if self.folders:
+            typed = merge(typed, self._layer_of([FOLDERS]))
+        is_usual = self.get(PURPOSE) == self.usual(PURPOSE)
+        return typed if is_usual else merge({"train": {"purpose": self.purpose}}, typed)
+
+    def problems(self) -> dict[str, BadSetting]:
+        """By field, all at once. Those that need the model or the pictures come from `resolve`."""
+        found: dict[str, BadSetting] = {}
+        fine: list[str] = []
+        for key in [FOLDERS, *self.values]:
+            try:
+                build_settings(self._layer_of([*fine, key]))
+                fine.append(key)
+            except BadSetting as problem:
+                found[key] = problem
+        return found
+
+    def _layer_of(self, keys: list[str]) -> Overrides:
+        layer: Overrides = {}
+        # A field that another release had is left out.
+        for key in (key for key in keys if key in form_fields()):
+            value: Any = self.values.get(key, "")
+            if key == FOLDERS:
+                value = [folder.layer() for folder in self.folders]
+            elif form_fields()[key].has_lines:
+                value = split_entries(key, value)
+            table, name = key.split(".")
+            layer.setdefault(table, {})[name] = value
+        return layer
+
+
+def _tidied(option: str, text: str) -> str:
+    return text if option in SEPARATORS else text.strip()
+
+
+def _flat(layer: Overrides) -> dict[str, str]:
+    return {f"{t}.{name}": as_text(v) for t, values in layer.items() for name, v in values.items()}

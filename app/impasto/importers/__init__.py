@@ -1,0 +1,1 @@
+"""Imports other trainers' configs."""

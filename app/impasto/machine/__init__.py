@@ -1,0 +1,1 @@
+"""This machine: the probe, the doctor, guided set-up, benchmarks and the cache."""

@@ -1,0 +1,85 @@
+"""A benchmark is an ordinary run, on a stand-in and painted pictures, timed by its own events."""
+
+from pathlib import Path
+from typing import Any
+
+from impasto.dataset.synthetic import paint_clips, paint_pairs, paint_sunsets
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.planning.footprint import vram_gib
+from impasto.planning.forecast import describe_workload, forecast
+from impasto.planning.plan import Plan
+from impasto.planning.resolve import resolve_recipe, resolved
+from impasto.runs import events
+from impasto.runs.events import EventReader
+from impasto.runs.folder import RunFolder
+from impasto.runs.state import RunState
+from impasto.settings.config_file import read_config
+from impasto.settings.overrides import Overrides, build_settings, merge
+from impasto_system.errors import ImpastoError
+
+# The first steps choose kernels and capture graphs.
+_WARM_UP_STEPS = 4
+
+
+def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) -> Overrides:
+    spec = family_spec(family)
+    model = write_random_model(spec, size, scratch / "model")
+    usual = spec.recipe.get("data", {}).get("resolution", 32)
+    frames = spec.recipe.get("data", {}).get("frames")
+    needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
+    pictures = scratch / "pictures"
+    layer = merge(
+        {
+            "model": {"source": str(model.path)},
+            "data": {
+                "folders": [
+                    {"path": pictures, "before": f"{pictures}-before" if needs_pairs else None}
+                ],
+                "resolution": min(usual, 64) if size == "tiny" else usual,
+                "frames": frames and (5 if size == "tiny" else frames),
+                "fps": spec.recipe.get("data", {}).get("fps"),
+            },
+            "train": {"steps": _WARM_UP_STEPS + 20 + 1, "batch_size": 1},
+            "validation": {"pictures": 1, "every": 0},
+            "save": {"every": 0},
+            "sample": {"every": 0},
+        },
+        changes,
+    )
+    settings = build_settings(layer)
+    if size == "full" and settings.memory.compile is None:
+        # A benchmark is too short to repay compiling, but it stands for a run that is not.
+        _, usual_run = resolve_recipe(merge(layer, {"train": {"steps": None}}))
+        plan = forecast(describe_workload(spec, usual_run), usual_run).plan
+        layer = merge(layer, {"memory": {"compile": plan.compile}})
+    side, batch_size = resolved(settings.data.resolution), resolved(settings.train.batch_size)
+    count, frames = 2 * batch_size + 1, settings.data.frames or 1
+    if frames > 1:
+        paint_clips(pictures, count, (side, side), frames, resolved(settings.data.fps))
+    else:
+        (paint_pairs if needs_pairs else paint_sunsets)(pictures, count, ((side, side),))
+    return layer
+
+
+def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
+    """The mean step, with loading and logging. The peak covers every stage of the run."""
+    times = [e.time for e in EventReader(run.events).read() if isinstance(e, events.Step)]
+    # With graphs a step is logged once the next is launched, so the last would seem short.
+    times = times[:-1] if state.plan.get("graph") and len(times) > 2 else times
+    times = times[min(_WARM_UP_STEPS - 1, max(0, len(times) - 2)) :]
+    if len(times) < 2 or state.ended is None or state.started is None:
+        raise ImpastoError("The run was too short to time.", "Let it take two steps or more.")
+    spec, settings = resolve_recipe(read_config(run.config))
+    return {
+        "ms_per_step": round(1000 * (times[-1] - times[0]) / (len(times) - 1), 2),
+        "peak_gib": round(state.ended.peak_gib or 0, 2),
+        "planned_gib": round(vram_gib(describe_workload(spec, settings), Plan(**state.plan)), 2),
+        "plan": state.plan,
+        "device": state.started.device,
+        "batch_size": settings.train.batch_size,
+        "resolution": settings.data.resolution,
+        "frames": settings.data.frames or 1,
+        "rank": settings.adapter.rank,
+        "steps_timed": len(times) - 1,
+    }

@@ -1,0 +1,244 @@
+"""Examines the machine: what it has, what to train on, and what stands in the way."""
+
+import contextlib
+import getpass
+import json
+import platform
+import re
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from impasto import __version__
+from impasto_backends import visibility, workarounds
+from impasto_backends.detection import find_gpus
+from impasto_backends.detectors import nvidia_smi
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
+from impasto_backends.monitor import Monitor, Snapshot
+from impasto_backends.registry import Choice, all_backends, get_backend, recommend
+from impasto_backends.tables import load_tables
+from impasto_installers.choices import Machine
+from impasto_installers.engines import choose_engine
+from impasto_installers.environments import current_environment
+from impasto_installers.torch_build import read_torch_build
+from impasto_system.documents import load_json
+from impasto_system.errors import ImpastoError
+from impasto_system.files import refuse_to_replace, write_atomically
+
+REPORT_FORMAT = 1
+REPORT_NAME = "impasto-report.json"
+_LARGEST_REPORT = 2**22
+_LOG_LINES = 60
+_TELLING_VARIABLES = re.compile(
+    r"(CUDA|HIP|ROCR|ROCM|HSA|MIOPEN|ROCBLAS|PYTORCH|TORCH|ZLUDA|ZE|IMPASTO)_.*"
+)
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL", re.IGNORECASE)
+_PRIVATE = (
+    (r"(?<=://)[^/\s]+@", "<removed>@"),
+    (r"\b(hf_|gh[pousr]_|github_pat_|sk-|pypi-)[\w-]{16,}", "<removed>"),
+    (r"((?:token|secret|password|key|signature)=|Bearer )[^\s&]+", r"\1<removed>"),
+    (r"([\\/](?:Users|home)[\\/]+)[^\\/\n]+", r"\1<user>"),
+    (r"GPU-[0-9a-f-]{36}", "GPU-<removed>"),
+)
+
+
+@dataclass(frozen=True)
+class InstalledTorch:
+    backend: str
+    version: str | None
+    folder: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    system: str
+    gpus: tuple[Gpu, ...]
+    # What to call each GPU, even if no tool names it.
+    labels: tuple[str, ...]
+    live: Snapshot
+    # Best first.
+    choices: tuple[Choice, ...]
+    environments: tuple[InstalledTorch, ...]
+    # The backend and the Python that `impasto train` would use now.
+    engine: tuple[str, Path] | None
+    problems: tuple[ImpastoError, ...]
+    notes: tuple[str, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        choices = [{"backend": c.backend, "gpu": c.gpu, "reason": c.reason} for c in self.choices]
+        shown = ("name", "vendor", "arch", "memory_mib", "integrated", "driver", "pci_address")
+        return {
+            "version": __version__,
+            "system": self.system,
+            "gpus": [
+                {key: getattr(gpu, key) for key in shown}
+                | {"device_id": gpu.device_id and f"{gpu.device_id:04x}", "live": asdict(reading)}
+                for gpu, reading in zip(self.gpus, self.live.gpus, strict=True)
+            ],
+            "ram_used_mib": self.live.ram_used_mib,
+            "ram_total_mib": self.live.ram_total_mib,
+            "cpu_percent": self.live.cpu_percent,
+            "recommended": choices[0],
+            "alternatives": choices[1:],
+            "environments": [
+                {"backend": each.backend, "torch": each.version, "folder": str(each.folder)}
+                for each in self.environments
+            ],
+            "engine": self.engine and {"backend": self.engine[0], "python": str(self.engine[1])},
+            "problems": [{"cause": each.cause, "remedy": each.remedy} for each in self.problems],
+            "notes": list(self.notes),
+        }
+
+
+def examine(host: Host) -> Findings:
+    gpus = tuple(find_gpus(host))
+    monitor = Monitor(host, gpus)
+    choices = recommend(host, gpus)
+    problems = _problems(host, gpus, choices)
+    machine, engine = Machine(host, gpus), None
+    try:
+        ready = choose_engine(None, None, machine)
+        engine = ready.backend, ready.python
+    except ImpastoError as error:
+        problems.append(error)
+    live = monitor.read()
+    problems = [*machine.stuck_tools(), *machine.system_advice(), *problems]
+    return Findings(
+        system=_system(host),
+        gpus=gpus,
+        labels=tuple(_label(host, gpu) for gpu in gpus),
+        live=live,
+        choices=tuple(choices),
+        environments=tuple(_environments()),
+        engine=engine,
+        problems=tuple({problem.cause: problem for problem in problems}.values()),
+        notes=tuple(_notes(host, gpus, choices[0])),
+    )
+
+
+def write_report(
+    host: Host,
+    findings: Findings,
+    file: Path,
+    overwrite: bool = False,
+    full_check: dict[str, Any] | None = None,
+) -> None:
+    """Write the findings, the variables that bear on GPUs and the end of set-up's log."""
+    from impasto_installers.installation import log_file
+
+    require_room_for_report(file, overwrite)
+    variables = {
+        name: "<removed>" if _SECRET_NAME.search(name) else value
+        for name, value in sorted(host.environ.items())
+        if _TELLING_VARIABLES.fullmatch(name)
+    }
+    report = {
+        "format": REPORT_FORMAT,
+        **({"full_check": full_check} if full_check else {}),
+        **findings.as_json(),
+        "python": sys.version,
+        "nvidia": nvidia_smi.versions(host),
+        "variables": variables,
+        "setup_log": (host.read_text(log_file()) or "").splitlines()[-_LOG_LINES:],
+    }
+    public = _without_private(report, _private_words(host))
+    write_atomically(file, json.dumps(public, indent=1, ensure_ascii=False) + "\n")
+
+
+def require_room_for_report(file: Path, overwrite: bool) -> None:
+    """Without `overwrite`, the only file that a report replaces is an earlier one."""
+    refuse_to_replace(file, overwrite or _is_report(file))
+
+
+def _is_report(file: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if file.is_file() and file.stat().st_size < _LARGEST_REPORT:
+            return bool(load_json(file.read_bytes()).keys() >= {"format", "gpus", "setup_log"})
+    return False
+
+
+def _system(host: Host) -> str:
+    if sys.platform == "win32":
+        return f"Windows, build {sys.getwindowsversion().build}"
+    name = "macOS " + platform.mac_ver()[0] if host.system == "macos" else "Linux"
+    return f"{name} ({platform.release()}, {platform.machine()}{', WSL' if host.is_wsl() else ''})"
+
+
+def _label(host: Host, gpu: Gpu) -> str:
+    return gpu.name or load_tables(host).architecture(gpu.arch).cards or gpu.label
+
+
+def _environments() -> list[InstalledTorch]:
+    found = []
+    for backend in all_backends():
+        # `choose_engine` reports a record that cannot be read.
+        with contextlib.suppress(ImpastoError):
+            if environment := current_environment(backend):
+                build = read_torch_build(environment.site_packages)
+                version = build.version if build else None
+                found.append(InstalledTorch(backend, version, environment.folder))
+    return found
+
+
+def _problems(host: Host, gpus: tuple[Gpu, ...], choices: list[Choice]) -> list[ImpastoError]:
+    """Of each GPU's best backend. Integrated graphics beside a working card are left in peace."""
+    problems = []
+    for index, gpu in enumerate(gpus):
+        if gpu.integrated and choices[0].gpu not in (None, index):
+            continue
+        own = [backend for backend in all_backends().values() if backend.vendor == gpu.vendor]
+        offered = [get_backend(choice.backend) for choice in choices if choice.gpu == index]
+        problems += (offered or own)[0].advice(host, gpu)
+    return problems
+
+
+def _notes(host: Host, gpus: tuple[Gpu, ...], best: Choice) -> list[str]:
+    notes = []
+    for index, gpu in enumerate(gpus):
+        own = [backend for backend in all_backends().values() if backend.vendor == gpu.vendor]
+        if hiding := visibility.hiding_variable(host, own[0], gpu, gpus):
+            notes.append(f"Your variable {hiding}={host.environ[hiding]} hides GPU {index}.")
+        elif not any(backend.detect(host, gpu) or backend.advice(host, gpu) for backend in own):
+            notes.append(f"PyTorch has no build for GPU {index} on this system.")
+    plan = get_backend(best.backend).install_plan(host, best.card)
+    said = {str(each) for each in _problems(host, gpus, [best])}
+    notes += [note for note in plan.notes if note not in said]
+    if best.backend == "rocm" and "HSA_OVERRIDE_GFX_VERSION" in host.environ:
+        notes.append(
+            "Your HSA_OVERRIDE_GFX_VERSION is kept, but is better removed: Impasto sets it when "
+            "it is needed, and otherwise it causes crashes."
+        )
+    if learned := sorted(workarounds.remembered(host)):
+        notes.append(
+            f"Since an earlier failure, these workarounds are on: {', '.join(learned)}. "
+            f"Delete {workarounds.workarounds_file(host)} to try without them."
+        )
+    return notes
+
+
+def _private_words(host: Host) -> list[tuple[str, str]]:
+    """Patterns for what is private on this machine, with what to put in its place."""
+    secrets = [v for name, v in host.environ.items() if _SECRET_NAME.search(name) and len(v) >= 8]
+    names = {host.variable(name) for name in ("USER", "USERNAME", "LOGNAME")}
+    homes = {host.variable(name) for name in ("HOME", "USERPROFILE")}
+    with contextlib.suppress(OSError, KeyError, ImportError):
+        names.add(getpass.getuser())
+    return [
+        *((re.escape(secret), "<removed>") for secret in secrets),
+        *((rf"{re.escape(home)}(?![^\W_])", "~") for home in homes if home and len(home) > 1),
+        *_PRIVATE,
+        *((rf"(?<![^\W_]|<){re.escape(name)}(?![^\W_])", "<user>") for name in names if name),
+    ]
+
+
+def _without_private(value: Any, private: list[tuple[str, str]]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_private(item, private) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_private(item, private) for item in value]
+    if isinstance(value, str):
+        for pattern, replacement in private:
+            value = re.sub(pattern, replacement, value, flags=re.IGNORECASE)
+    return value

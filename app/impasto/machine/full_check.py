@@ -1,0 +1,154 @@
+"""The doctor's full check: every test of the card afresh, then a short training of each kind."""
+
+import contextlib
+import os
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from impasto.machine import bench
+from impasto.machine.capabilities import check_model
+from impasto.machine.probe import Probe, probing, require_sound_stack
+from impasto.models.lookup import describe_model
+from impasto.models.specs import family_spec
+from impasto.planning.resolve import resolve_recipe, resolved
+from impasto.runs import events, history
+from impasto.runs.folder import RunFolder
+from impasto.runs.phrases import describe_plan, pace
+from impasto.runs.processes import commands
+from impasto.runs.starting.start import start_training
+from impasto.runs.state import RunWatcher
+from impasto.settings.overrides import Overrides
+from impasto_installers.engines import Engine, choose_engine
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.progress import Reporter
+
+# A UNet, a transformer and a video model, each of which fits 8 GB of VRAM and 16 GB of RAM.
+KINDS: dict[str, Overrides] = {"sdxl": {}, "z-image": {}, "wan": {"data": {"frames": 9}}}
+_SCRATCH = "impasto-check-"
+_STEPS = 10
+_LOG_LINES = 15
+
+
+@dataclass
+class FullCheck:
+    # One line for each test, by its name.
+    checks: dict[str, str] = field(default_factory=dict)
+    # By family: `result` in words, with the figures of `impasto bench` or the end of the log.
+    trainings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # What stops training, and then what only slows it.
+    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        if self.problems:
+            return "The full check found a fault."
+        return "Training works, with some fast paths off." if self.notices else "All checks passed."
+
+    def lines(self) -> list[str]:
+        trainings = [f"{name}: {each['result']}" for name, each in self.trainings.items()]
+        return [*self.problems, *self.notices, *trainings]
+
+
+def run_full_check(reporter: Reporter) -> FullCheck:
+    """Check the backend that runs would use. A fault goes into the result, and is not raised."""
+    if busy := next((run for run in history.known_runs() if run.is_alive()), None):
+        raise Refused(
+            f"The full check needs the card to itself, and {busy.path} is running.",
+            "Pause that run, or wait for it to end.",
+        )
+    found = FullCheck()
+    try:
+        engine = choose_engine(None, None)
+    except ImpastoError as error:
+        return FullCheck(problems=[str(error)])
+    # A processor would take hours over the published sizes.
+    size = "tiny" if engine.backend == "cpu" else "full"
+    common: Overrides = {
+        "device": {"backend": engine.backend, "gpu": engine.gpu},
+        "train": {"steps": _STEPS},
+        "memory": {"compile": False},
+    }
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, ignore_cleanup_errors=True) as name:
+        layers = {
+            family: bench.bench_settings(family, size, common | changes, Path(name) / family)
+            for family, changes in KINDS.items()
+        }
+        if _check_the_card(engine, layers, found, reporter):
+            for family, layer in layers.items():
+                title = family_spec(family).title + " (a tiny model)" * (size == "tiny")
+                _train(RunFolder.at(Path(name) / family / "run"), title, layer, found, reporter)
+    return found
+
+
+def is_part_of_a_check(run: RunFolder) -> bool:
+    """Say whether this is one of a check's short trainings, which are deleted within minutes."""
+    return run.path.match(f"{_SCRATCH}*/*/run")
+
+
+def _check_the_card(
+    engine: Engine, layers: dict[str, Overrides], found: FullCheck, reporter: Reporter
+) -> bool:
+    """Return whether it is worth trying to train."""
+
+    def ask(probe: Probe) -> None:
+        require_sound_stack(probe)
+        for layer in layers.values() if probe.policy.device != "cpu" else ():
+            _, settings = resolve_recipe(layer)
+            model = describe_model(resolved(settings.model.source), settings.model)
+            # So that the compiler is tested, though these runs are too short for it.
+            memory = settings.memory.model_copy(update={"compile": None})
+            # Its training will say what is wrong.
+            with contextlib.suppress(ImpastoError):
+                check_model(probe, model, settings.model_copy(update={"memory": memory}))
+
+    try:
+        _, measured = probing(engine.python, engine.backend, engine.gpu, reporter, ask, afresh=True)
+    except ImpastoError as error:
+        found.problems.append(str(error))
+        return False
+    for name, result in measured.results.items():
+        found.checks[name] = f"{'Passed' if result.passed else 'Failed'}. {result.detail}".strip()
+    found.notices += dict.fromkeys(measured.notices)
+    return True
+
+
+def _train(
+    run: RunFolder, title: str, layer: Overrides, found: FullCheck, reporter: Reporter
+) -> None:
+    notices: list[str] = []
+    try:
+        watcher = start_training(run, layer, owner=os.getpid())
+        ended = _follow(watcher, title, notices, reporter)
+        if ended.outcome != "finished":
+            raise ImpastoError(ended.cause, ended.remedy)
+        figures = bench.measure(run, watcher.state)
+        # Only a run can show that its graph is wrong, or cannot be captured.
+        found.notices += [n for n in notices if "slower" in n and n not in found.notices]
+        speed, plan = pace(figures["ms_per_step"] / 1000), describe_plan(figures.pop("plan"))
+        result = f"{speed} at {figures['resolution']} px, in {figures['peak_gib']:.1f} GiB: {plan}."
+        found.trainings[title] = {"result": result, "notices": notices, **figures}
+    except ImpastoError as error:
+        log = run.log.read_text("utf-8", "replace").splitlines() if run.log.exists() else []
+        found.trainings[title] = {"result": "It did not train.", "log": log[-_LOG_LINES:]}
+        found.problems.append(f"{title}: {error.cause}")
+    finally:
+        with contextlib.suppress(ImpastoError):
+            commands.send(run, "pause")
+        commands.wait_until_ended(run)
+        history.forget(run)
+
+
+def _follow(
+    watcher: RunWatcher, title: str, notices: list[str], reporter: Reporter
+) -> events.Ended:
+    while watcher.state.ended is None:
+        time.sleep(0.1)
+        for event in watcher.poll():
+            if isinstance(event, events.Notice):
+                notices.append(event.message)
+        reporter.progress(f"Training {title} on random weights", watcher.state.step, _STEPS)
+    return watcher.state.ended

@@ -1,0 +1,1 @@
+"""Base models: their specs, their files, and where to find them."""

@@ -1,0 +1,150 @@
+"""Downloads a large file into the Hugging Face cache so that it can continue after any break.
+
+huggingface_hub gives each attempt a new temporary file, so a pause, a crash or a lost connection
+would cost all the gigabytes so far. This fills the cache's blob itself; the library then finds
+it there and only links it.
+"""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from filelock import FileLock, Timeout
+from huggingface_hub import constants, errors, utils
+from tqdm import tqdm
+
+from impasto_system.errors import ImpastoError
+from impasto_system.files import WriteFailed, rename
+from impasto_system.retry_after import ServerBusy
+
+_PARTIAL = ".impasto.incomplete"
+# Waits after attempts in a row that brought nothing new.
+_RETRY_SECONDS = (0, 1, 2, 4, 8)
+# A pause is noticed only between chunks, so a silent line must not be waited on for long.
+_TIMEOUT_SECONDS = 20
+
+
+class _HiddenBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__(disable=True)
+
+
+def blobs_folder(hub_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}", "blobs")
+
+
+def partial_bytes(hub_id: str) -> int:
+    return sum(path.stat().st_size for path in blobs_folder(hub_id).glob(f"*{_PARTIAL}"))
+
+
+def download_whole(hub_id: str, name: str, token: str | None, revision: str | None = None) -> Path:
+    return Path(
+        huggingface_hub.hf_hub_download(
+            hub_id, name, revision=revision, token=token, tqdm_class=_HiddenBar
+        )
+    )
+
+
+def download(
+    hub_id: str,
+    name: str,
+    token: str | None,
+    report: Callable[[int], None],
+    revision: str | None = None,
+) -> None:
+    """`report` is told how many bytes are there, and may raise. Call it through `ask_hub`."""
+    url = huggingface_hub.hf_hub_url(hub_id, name, revision=revision)
+    about = huggingface_hub.get_hf_file_metadata(url, token)
+    size, digest, blobs = about.size or 0, about.etag or "", blobs_folder(hub_id)
+    is_cached = (blobs.parent / "snapshots" / str(about.commit_hash) / name).is_file()
+    # Only what has a checksum can be joined from pieces safely. All weights on the hub have one.
+    is_ours = re.fullmatch(r"[0-9a-f]{64}", digest) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE
+    if is_cached or not is_ours:
+        download_whole(hub_id, name, token, revision)
+        return
+    blob, lock = blobs / digest, _lock(blobs, digest)
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.25)
+        except Timeout:  # Another run is fetching the same file.
+            report(_size(blob.with_suffix(_PARTIAL)))
+    try:
+        if not blob.exists():
+            url = huggingface_hub.hf_hub_url(hub_id, name, revision=about.commit_hash)
+            _fill(blob.with_suffix(_PARTIAL), url, size, token, report)
+            rename(_verify(blob.with_suffix(_PARTIAL), digest, name), blob)
+        if not download_whole(hub_id, name, token, revision).is_symlink():
+            # Where links are not allowed, as on most Windows machines, the library made a copy.
+            blob.unlink()
+    finally:
+        lock.release()
+
+
+def _lock(blobs: Path, digest: str) -> FileLock:
+    locks = blobs.parent.parent / ".locks" / blobs.parent.name
+    for folder in (blobs, locks):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise WriteFailed(folder, error) from error
+    return FileLock(locks / f"{digest}.impasto.lock")
+
+
+def _fill(
+    partial: Path, url: str, size: int, token: str | None, report: Callable[[int], None]
+) -> None:
+    failures = 0
+    while (before := _size(partial)) < size:
+        report(before)
+        try:
+            _append(partial, url, token, report)
+            if _size(partial) <= before:
+                raise ConnectionError("the server sent nothing new")
+        except Exception as error:  # The hub's transports share no base class.
+            failures = 0 if _size(partial) > before else failures + 1
+            if failures == len(_RETRY_SECONDS) or not _may_pass(error):
+                raise
+            time.sleep(_RETRY_SECONDS[failures])
+
+
+def _append(partial: Path, url: str, token: str | None, report: Callable[[int], None]) -> None:
+    headers = utils.build_hf_headers(token=token)  # type: ignore[attr-defined]
+    headers |= {"Range": f"bytes={_size(partial)}-", "Accept-Encoding": "identity"}
+    # The client drops the token when it is sent on to another host.
+    with huggingface_hub.get_session().stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+    ) as response:
+        huggingface_hub.hf_raise_for_status(response)
+        try:
+            # A server that knows no ranges sends the whole file again.
+            with partial.open("ab" if response.status_code == 206 else "wb") as file:
+                for chunk in response.iter_bytes():
+                    file.write(chunk)
+                    report(file.tell())
+        except OSError as error:
+            raise WriteFailed(partial, error) from error
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code == 408 or error.response.status_code >= 500
+    return not isinstance(error, ImpastoError | ServerBusy)
+
+
+def _verify(partial: Path, digest: str, name: str) -> Path:
+    with partial.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() == digest:
+            return partial
+    partial.unlink()
+    raise ImpastoError(f"{name} arrived damaged, and was thrown away.", "Try again.")
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0

@@ -1,0 +1,183 @@
+"""From what the user named (a catalog name, a hub id, a folder or a file) to a model folder."""
+
+import difflib
+from dataclasses import replace
+from pathlib import Path
+
+from impasto.models import library
+from impasto.models.folder import ModelFolder
+from impasto.models.hub import download
+from impasto.models.layouts import layouts
+from impasto.models.single_file.experts import with_expert
+from impasto.models.single_file.lineage import Derivative, derivative_of, with_named_scheduler
+from impasto.models.single_file.parts import named_parts, slot_for
+from impasto.models.single_file.reading import (
+    blueprint_folder,
+    derivative_in,
+    open_checkpoint,
+    recognise,
+)
+from impasto.models.single_file.recognition import blueprint_config
+from impasto.models.specs import all_specs, catalog_models, spec_of_catalog_model
+from impasto.settings.overrides import BadSetting, Overrides
+from impasto.settings.schema import ModelSettings
+from impasto.settings.values import is_hub_id
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.paths import quoted
+from impasto_system.progress import SILENT, Reporter
+
+
+def normalise_source(source: str) -> str:
+    """An absolute path or a hub id: a name that means the same from any working folder."""
+    path = Path(source).expanduser()
+    # A run or data folder that happens to be called "sdxl" must not hide the catalog's model.
+    if source.lower() in catalog_models() and not (path / "model_index.json").exists():
+        return catalog_models()[source.lower()].hub_id
+    if path.exists():
+        return str(path.absolute())
+    hub_id = source.removeprefix("https://huggingface.co/").rstrip("/")
+    if is_hub_id(hub_id):
+        return hub_id
+    if file := library.only_file_called(source):
+        return str(file)
+    nearest = difflib.get_close_matches(source.lower(), catalog_models(), n=1)
+    raise Refused(
+        f"The model {source} was not found.",
+        "".join(f"Did you mean {name}? " for name in nearest)
+        + f"Name a file, a folder, a Hugging Face id or one of {', '.join(catalog_models())}. "
+        "After `impasto models add FOLDER`, the name of a file in that folder will do.",
+    )
+
+
+def describe_model(source: str, settings: ModelSettings | None = None) -> ModelFolder:
+    """The model's index and configs. Nothing else is downloaded yet."""
+    source = normalise_source(source)
+    if Path(source).is_file():
+        model = open_checkpoint(Path(source), settings)
+    elif Path(source).is_absolute():
+        _refuse_folder_of_models(Path(source))
+        model = _with_replacements(ModelFolder.open(Path(source)), settings)
+        model.check_complete()
+    else:
+        model = _with_replacements(download.fetch_description(source), settings)
+    model.check_supported()
+    return model if model.checkpoint else with_named_scheduler(model)
+
+
+def check_base_model(source: str, settings: ModelSettings) -> None:
+    """Refuses a distilled model or a relative of the family, without downloading any weights.
+
+    It is for new runs and plans. A run that was begun on such a model still opens.
+    """
+    source = normalise_source(source)
+    if spec_of_catalog_model(source):
+        return
+    for spec in all_specs().values():
+        if source.lower() in map(str.lower, spec.distilled_ids):
+            raise Derivative(spec).refusal(source)
+    if Path(source).is_file():
+        derivative = derivative_in(recognise(Path(source), settings), settings)
+    else:
+        derivative = derivative_of(describe_model(source, settings), settings.is_base)
+    if derivative:
+        raise derivative.refusal(source)
+
+
+def sketch_model(source: str, settings: ModelSettings) -> ModelFolder:
+    """Enough for a plan. A catalog model has the bundled configs, and so needs no network."""
+    if spec := spec_of_catalog_model(normalise_source(source)):
+        return _with_replacements(blueprint_folder(spec), settings)
+    return describe_model(source, settings)
+
+
+def needs_download(source: str, settings: ModelSettings) -> bool:
+    model = describe_model(source, settings)
+    is_local = Path(normalise_source(source)).is_absolute()
+    return bool(model.missing) if is_local else not download.is_downloaded(model)
+
+
+def fetch_model(
+    source: str, reporter: Reporter = SILENT, settings: ModelSettings | None = None
+) -> ModelFolder:
+    """The whole model, downloaded first if need be."""
+    source = normalise_source(source)
+    model = describe_model(source, settings)
+    if not Path(source).is_absolute():
+        return download.fetch_weights(source, model, reporter)
+    if model.missing:
+        try:
+            download.fetch_missing(model, reporter)
+        except ImpastoError as error:
+            lack = model.lack()
+            raise Refused(f"{lack.cause} {error.cause}", f"{lack.remedy} {error.remedy}") from error
+        model = describe_model(source, settings)
+        model.check_complete()
+    return model
+
+
+def chosen_files(model: ModelFolder, settings: ModelSettings) -> Overrides:
+    """The `[model]` values that keep a run to these files, whatever joins the library later."""
+    components = model.spec.components
+    places = {
+        name: str(part.place)
+        for name, part in model.parts.items()
+        if part.place != model.checkpoint and name not in components.experts.values()
+    }
+    chosen = {
+        "vae": places.pop(components.autoencoder or "", None),
+        "text_encoders": list(dict.fromkeys(places.values())),
+    }
+    for key in ("tokenizer", "low_noise"):
+        if name := getattr(settings, key):
+            chosen[key] = str(Path(name).expanduser().absolute())
+    return {key: value for key, value in chosen.items() if value}
+
+
+def file_notices(model: ModelFolder) -> list[str]:
+    """Says what was chosen, since a header cannot tell a network from its look-alikes."""
+    spec, notices = model.spec, []
+    if model.checkpoint and layouts()[spec.name].variant_names:
+        notices.append(
+            f"{model.checkpoint.name} is taken as {spec.title} ({spec.full_name}). "
+            "If it is another variant, set model.variant."
+        )
+    if model.is_noise_guessed and spec.objective == "diffusion":
+        notices.append(
+            "Only the model's name says that it is a v-prediction model. It is trained as one "
+            "unless model.prediction says otherwise."
+        )
+    places = {name: part.place for name, part in model.parts.items()} | model.folders
+    if set(places.values()) - {model.checkpoint}:
+        listed = "; ".join(f"{name} from {place}" for name, place in places.items())
+        notices.append(
+            f"This run reads {listed}. To use other files, set model.vae or model.text_encoders."
+        )
+    return notices
+
+
+def _refuse_folder_of_models(folder: Path) -> None:
+    if library.holds_models(folder):
+        raise Refused(
+            f"{folder} is a folder in which models are kept, and not one model.",
+            f"`impasto models add {quoted(folder)}` lists them. Then give --model the name of one.",
+        )
+
+
+def _with_replacements(model: ModelFolder, settings: ModelSettings | None) -> ModelFolder:
+    if settings is None:
+        return model
+    for key in ("tokenizer", "low_noise", "variant"):
+        if getattr(settings, key):
+            cause = f"model.{key} applies only to a model that is given as a file."
+            raise BadSetting(f"model.{key}", cause, "Leave it out.")
+    model = with_expert(model, settings.expert)
+    if not (settings.vae or settings.text_encoders):
+        return model
+    spec, slots = model.spec, []
+    for name in (spec.components.autoencoder, *spec.components.text, *spec.components.vision):
+        if name and model.has_weights(name):
+            # Of a hub model, only the denoiser's config may be here yet.
+            is_here = (model.folder_of(name) / "config.json").is_file()
+            config = model.config(name) if is_here else blueprint_config(spec, "full", name)
+            slots.append(slot_for(spec, name, model.class_of(name)[1], config))
+    return replace(model, parts=named_parts(slots, settings, spec.title))

@@ -1,0 +1,1 @@
+"""Models in their publishers' single files, as ComfyUI keeps them."""

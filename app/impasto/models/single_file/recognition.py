@@ -1,0 +1,191 @@
+"""What a file holds, from its header alone."""
+
+import functools
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from impasto.models.folder import choose_weights
+from impasto.models.layouts import Config, Layout, Network, layouts
+from impasto.models.names import SHARD, says_distilled
+from impasto.models.random_model import BLUEPRINTS
+from impasto.models.specs import FamilySpec, all_specs, overlay
+from impasto.models.tensors import SCALES, Header, damaged, skim_header
+from impasto_system.errors import Refused
+from impasto_system.gc_pause import collector_paused
+
+_ADAPTER_MARKS = ("lora_", ".lora.", ".hada_", ".lokr_")
+_QUANTISED_MARKS = (*SCALES, ".absmax", ".qweight")
+_REMEMBERED_FILES = 4096
+# In the metadata of a file that we wrote, whose sizes may not tell its variant.
+VARIANT_KEY = "impasto_variant"
+DISTILLED_KEY = "impasto_distilled"
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    networks: tuple[Network, ...]
+    is_adapter: bool
+    predicts_v: bool
+    has_zero_terminal_snr: bool
+    variant: str | None = None
+    is_marked_distilled: bool = False
+
+    @property
+    def denoiser(self) -> Network | None:
+        return next((each for each in self.networks if not each.layout.classes), None)
+
+    @property
+    def title(self) -> str:
+        """As it would follow "is"."""
+        if self.denoiser:
+            return f"a model of the {self.denoiser.layout.name} family"
+        if self.networks:
+            return f"a {self.networks[0].layout.title}"
+        return "a LoRA" if self.is_adapter else "nothing that Impasto knows"
+
+
+def contents_of(path: Path) -> Contents:
+    """Reads a file, the whole set that a shard belongs to, or one component's diffusers folder."""
+    if path.is_dir():
+        weights = choose_weights(file.name for file in path.iterdir())
+        if not (weights and weights.is_safetensors):
+            cause = f"{path} has no complete set of .safetensors weights."
+            raise Refused(cause, "Name a file, or the folder of that one component.")
+        files = [path / name for name in weights.files]
+    else:
+        files = _whole_set(path)
+        path = files[0]
+    try:
+        states = tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files))
+    except OSError as error:
+        raise Refused(f"Could not read {path}: {error.strerror}.", "Check the path.") from error
+    with collector_paused():
+        return _contents(path, tuple(files), states)
+
+
+def _whole_set(path: Path) -> list[Path]:
+    if not (shard := SHARD.search(path.name)) or not path.exists():
+        return [path]
+    # A few publishers count from 0.
+    names = (SHARD.sub(f"-{n:05}-of-{shard[2]}", path.name) for n in range(int(shard[2]) + 1))
+    zeroth, *files = map(path.with_name, names)
+    if zeroth.exists():
+        files = [zeroth, *files[:-1], *filter(Path.exists, files[-1:])]
+    if lacking := [file.name for file in files if not file.exists()]:
+        more = f" and {len(lacking) - 1} more" if lacking[1:] else ""
+        raise Refused(
+            f"{path} is one of {len(files)} shards, and its folder lacks {lacking[0]}{more}.",
+            "Download all of the shards into one folder.",
+        )
+    return files or [path]
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
+    header, *shards = map(skim_header, files)
+    for shard in shards:
+        header.tensors.update(shard.tensors)
+    is_quantised = any(mark in header.listing for mark in _QUANTISED_MARKS)
+    try:
+        networks = tuple(
+            _measure(header, files, layout, prefix, is_quantised)
+            for layout in layouts().values()
+            for prefix in _prefixes(header, layout)
+        )
+    except (LookupError, TypeError) as error:
+        raise damaged(path) from error
+    if shards and path not in files:
+        networks = tuple(replace(network, folder=path) for network in networks)
+    return Contents(
+        path,
+        networks,
+        is_adapter=not networks and any(mark in header.listing for mark in _ADAPTER_MARKS),
+        # diffusers ignores these marks, and would train on the wrong target.
+        predicts_v="v_pred" in header.tensors
+        or header.metadata.get("modelspec.prediction_type") == "v",
+        has_zero_terminal_snr="ztsnr" in header.tensors,
+        variant=header.metadata.get(VARIANT_KEY),
+        is_marked_distilled=DISTILLED_KEY in header.metadata
+        or says_distilled(header.metadata.get("modelspec.architecture", "")),
+    )
+
+
+def blueprint_config(spec: FamilySpec, size: str, component: str) -> Config:
+    """Of the published architecture, whose size is `full`, or of one of its stand-ins."""
+    return _blueprint_config(spec.full_name, size, component)
+
+
+@functools.cache
+def _blueprint_config(family: str, size: str, component: str) -> Config:
+    spec = all_specs()[family]
+    if component in spec.components.experts.values():
+        component = spec.components.denoiser
+    file = "model_index.json" if component == "index" else f"{component}/config.json"
+    changes = overlay(spec.blueprint, spec.standin.get(size, {})).get(component, {})
+    return overlay(json.loads((BLUEPRINTS / spec.name / file).read_bytes()), changes)
+
+
+def _prefixes(header: Header, layout: Layout) -> list[str]:
+    """One for each such network in the file."""
+    first, *others = layout.has
+    found = next(filter(None, (list(_before(header, name)) for name in first.split("|"))), [])
+    if found and any(text in header.listing for text in layout.lacks):
+        return []
+    return [prefix for prefix in found if all(_shape(header, prefix, name) for name in others)]
+
+
+def _before(header: Header, name: str) -> Iterator[str]:
+    text, place = header.listing, 0
+    while (place := text.find(f"{name}\n", place + 1)) > 0:
+        if text[place - 1] in ".\n":
+            yield text[text.rfind("\n", 0, place) + 1 : place]
+
+
+def _shape(header: Header, prefix: str, names: str) -> list[int]:
+    present = (prefix + name for name in names.split("|") if prefix + name in header.tensors)
+    return next((header.checked(name)["shape"] for name in present), [])
+
+
+def _measure(
+    header: Header, files: tuple[Path, ...], layout: Layout, prefix: str, is_quantised: bool
+) -> Network:
+    def count(stack: str) -> int:
+        return next(n for n in itertools.count() if f"\n{prefix}{stack}.{n}." not in header.listing)
+
+    sizes = {
+        key: next(iter(_shape(header, prefix, name)[axis:]), None)
+        for key, (name, axis, *_) in layout.sizes.items()
+    }
+    fitted: Config = {key: count(stack) for key, stack in layout.counts.items()}
+    blocks = range(max(fitted.values(), default=0))
+    for key, name in layout.members.items():
+        fitted[key] = [n for n in blocks if prefix + name.format(n) in header.tensors]
+    fitted |= {key: prefix + name in header.tensors for key, name in layout.flags.items()}
+    if layout.decoder_input:
+        fitted["decoder_width"] = _shape(header, prefix, layout.decoder_input)[0]
+
+    def marked(marks: dict[str, str]) -> str | None:
+        found = (name for name in marks if header.tensors.keys() & {name, prefix + name})
+        return next(map(marks.get, found), None)
+
+    obstacle = marked(layout.refused) or (_quantisation(header, prefix) if is_quantised else None)
+    return Network(files, prefix, layout, sizes, fitted, obstacle, marked(layout.relatives))
+
+
+def _quantisation(header: Header, prefix: str) -> str | None:
+    """Any but fp8 with one scale for each layer."""
+    for name in header.tensors:
+        if name.startswith(prefix) and name.endswith("weight_scale_inv"):
+            return "block-scaled fp8 (as in Qwen's own FP8 releases)"
+        if name.startswith(prefix) and (
+            (name.endswith(SCALES) and math.prod(header.checked(name)["shape"]) != 1)
+            or (name.endswith("weight") and not re.match("B?F", header.checked(name)["dtype"]))
+        ):
+            return "quantised further than scaled fp8 (NF4, NVFP4, MXFP8 or int8)"
+    return None

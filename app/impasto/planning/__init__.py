@@ -1,0 +1,1 @@
+"""Resolves and validates a run's settings, and plans its memory and time."""

@@ -1,0 +1,83 @@
+"""`adapter.start`: the settings that going on from an adapter file implies."""
+
+import re
+from pathlib import Path
+
+from impasto.adapters.matching import require_family, require_usable
+from impasto.adapters.reading import AdapterFile, read_adapter
+from impasto.adapters.writing import exported_files
+from impasto.models.specs import FamilySpec
+from impasto.settings.overrides import BadSetting, Overrides, build_settings
+from impasto.settings.schema import Settings
+from impasto_system.errors import Refused
+
+# As trainers and their users name Wan 2.2's two files: high_noise, HIGH, catHighNoise.
+_EXPERT_MARK = re.compile(
+    r"(?:(?<![a-zA-Z])(?:high|low)|High|Low)(?=noise|[^a-z]|$)"
+    r"|(?<![A-Z])(?:HIGH|LOW)(?=NOISE|[^a-zA-Z]|$)"
+)
+_AFTER_AN_EXPERT = re.compile(r"(?i).?(noise|lora|(v|e|ep|epoch|step|r|rank|fp|bf)?[-_]?\d)|$")
+
+
+def start_settings(given: Settings, spec: FamilySpec) -> Overrides:
+    """A layer to lay over the user's own. Their alpha stays: the weights are scaled to suit it."""
+    if given.adapter.start is None:
+        return {}
+    path = given.adapter.start.expanduser().absolute()
+    try:
+        paths = {start_file(path, spec, expert) for expert in spec.components.experts or [""]}
+        if path.exists() and (lacking := [each for each in paths if not each.exists()]):
+            raise Refused(
+                f"{path.name} is for one expert, and the other's file, {lacking[0]}, is missing.",
+                "Put it there, or train the one expert alone with model.expert. "
+                "If the name misleads, rename the file.",
+            )
+        files = [read_start(each, spec) for each in sorted(paths)]
+        file = max(files, key=lambda file: file.rank)
+        if len({(each.method, each.factor) for each in files}) > 1:
+            raise Refused("The experts' files are adapters of different kinds.", "Use one run's.")
+        build_settings({"adapter": {"rank": file.rank}})
+    except Refused as error:
+        raise BadSetting("adapter.start", error.cause, error.remedy) from error
+    rank, factor = given.adapter.rank or file.rank, given.adapter.factor or file.factor
+    method = given.train.method if "method" in given.train.model_fields_set else file.method
+    # A whole factor stays whole at any higher rank. `adapter.factor` is checked by the shapes.
+    is_whole = all("whole" in factors for factors in file.layers.values())
+    for key, ours, theirs in (
+        ("train.method", method, file.method),
+        ("adapter.rank", min(rank, file.rank) if is_whole else rank, file.rank),
+    ):
+        if ours != theirs:
+            cause = f"{key} is {ours}, but {file.path.name} has {theirs}."
+            raise BadSetting(key, cause, f"Remove {key}, and it is taken from the file.")
+    adapter = {"start": str(path), "rank": rank, "alpha": given.adapter.alpha or file.alpha}
+    return {
+        "train": {"method": method},
+        "adapter": adapter | ({"factor": factor} if factor else {}),
+    }
+
+
+def start_file(path: Path, spec: FamilySpec, expert: str) -> Path:
+    """Find an expert's file beside the one that is named for the other. Any other starts both."""
+    if not expert:
+        return path
+    whole = f"{path.parent.name}/{path.stem}"
+    for mark in reversed(list(_EXPERT_MARK.finditer(whole))):
+        case = str.upper if mark[0].isupper() else str.title if mark[0].istitle() else str.lower
+        before, after = whole[: mark.start()], whole[mark.end() :]
+        pair = {
+            f"{level}_noise": path.parent.parent / f"{before}{case(level)}{after}{path.suffix}"
+            for level in ("high", "low")
+        }
+        # Without a twin, `high_heels` names no expert, but `cat_high` and `cat_HIGH_e50` do.
+        is_sure = "/" not in after and _AFTER_AN_EXPERT.match(after)
+        if is_sure or all(file.exists() for file in pair.values()):
+            return pair[expert]
+    return path if path.exists() else exported_files(path, [expert])[expert]
+
+
+def read_start(path: Path, spec: FamilySpec) -> AdapterFile:
+    file = read_adapter(path)
+    require_family(file, spec)
+    require_usable(file)
+    return file

@@ -1,0 +1,189 @@
+"""What a plan will cost in memory and time, reckoned from a family's spec alone."""
+
+from dataclasses import dataclass
+
+from impasto.models.specs import FamilySpec
+from impasto.planning.plan import BYTES_PER_WEIGHT, Plan
+
+_GIB_PER_MILLION = 1e6 / 2**30
+_MEGAPIXEL = 1024**2
+# An fp32 weight and its gradient; a 16-bit copy, and its gradient twice over.
+_BYTES_PER_ADAPTER_WEIGHT = 14
+# Updating one tensor of a block takes several copies of it in fp32.
+_UPDATE_BYTES_PER_BLOCK_WEIGHT = 2.5
+# Of a block's inputs, those that are on the card while it is recomputed.
+_INPUTS_IN_USE = 0.05
+# In its own type: two blocks gathered, with a buffer, and a gradient, which is reduced in fp32.
+_COPIES_OF_A_SHARDED_BLOCK = 7
+_TEXT_ACTIVATIONS_GIB = 0.25
+# Work space of the matrix and convolution libraries, and what the allocator cannot use.
+_OVERHEAD_GIB = 0.35
+# Python, torch, the driver's libraries, and a checkpoint on its way to the disk.
+ENGINE_RAM_GIB = 4.5
+_CHUNK_GIB = 0.45
+_TILE_MEGAPIXELS = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    spec: FamilySpec
+    # Of the largest picture.
+    pixels: int
+    batch_size: int
+    rank: int
+    # Batches still to run.
+    batches: int
+    # Latent frames of the longest clip. A picture before an edit counts as one more.
+    frames: int = 1
+    is_full: bool = False
+    trains_text: bool = False
+    # Beside a LoRA of that rank.
+    adapter_size: float = 1
+    # For each trained weight: the optimizer's, and any sum of gradients.
+    state_bytes: float = 8
+    scratch_bytes: float = 0
+    # The GPUs that share a full model's weights, and those that share each example's tokens.
+    shards: int = 1
+    split: int = 1
+    # The shares of the denoiser that its file has in fp8 and in 16 bits.
+    fp8_share: float = 0
+    half_share: float = 0
+    # The weight type of the steps that are done, and whether their products were in 8 bits.
+    weights_so_far: tuple[str, bool] | None = None
+
+    @property
+    def adapter_weights(self) -> float:
+        """In millions."""
+        return self.spec.footprint.adapter_weights_per_rank * self.rank * self.adapter_size
+
+    @property
+    def megapixels(self) -> float:
+        """Of one example, as the denoiser sees it."""
+        return self.frames * self.pixels / _MEGAPIXEL
+
+    @property
+    def pictures(self) -> float:
+        """The batch, in pictures of 1024 x 1024."""
+        text = self.spec.footprint.text_share
+        return self.batch_size * (text + (1 - text) * self.megapixels / self.split)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speeds:
+    """A mid-range desktop card's, unless they were measured."""
+
+    tflops: float = 50
+    # From RAM to the card.
+    gib_per_second: float = 12
+
+
+def vram_gib(work: Workload, plan: Plan) -> float:
+    """The stages have the card in turn, so the largest decides."""
+    vae = 0 if plan.vae == "cpu" else autoencoder_gib(work, plan)
+    return max(training_gib(work, plan), text_gib(work, plan), vae)
+
+
+def training_gib(work: Workload, plan: Plan) -> float:
+    size, width = work.spec.footprint, _width(plan)
+    on_card = (1 - plan.stream) * size.block_weights
+    on_card += 2 * size.largest_block if plan.stream else 0
+    weights = on_card * _block_width(plan) + size.other_weights * width
+    if work.shards > 1:
+        # A share of the weights and of their gradients, and both whole for what is in no block.
+        in_use = _COPIES_OF_A_SHARDED_BLOCK * size.largest_block + 2 * size.other_weights
+        weights = 2 * weights / work.shards + in_use * width
+    weights += _bytes_to_train(work, plan)
+    # A streamed block is always recomputed.
+    kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
+    kept *= (1 - plan.recompute) * (1 - plan.stream)
+    activations = (size.recomputed_gib + kept) * work.pictures * width / 2
+    activations -= (1 - _INPUTS_IN_USE) * _offloaded_gib(work, plan)
+    activations += _TEXT_ACTIVATIONS_GIB * work.batch_size if work.trains_text else 0
+    activations += _CHUNK_GIB if plan.attention == "math" else 0
+    scratch = work.adapter_weights * work.scratch_bytes * _GIB_PER_MILLION
+    return weights * _GIB_PER_MILLION + max(activations, scratch) + _OVERHEAD_GIB
+
+
+def text_gib(work: Workload, plan: Plan) -> float:
+    weights = work.spec.footprint.text_weights * _width(plan) * _GIB_PER_MILLION
+    return weights * (work.spec.footprint.text_resident if plan.stream_text else 1) + _OVERHEAD_GIB
+
+
+def autoencoder_gib(work: Workload, plan: Plan) -> float:
+    if not work.spec.components.autoencoder:
+        return 0
+    megapixels = work.pixels / _MEGAPIXEL
+    megapixels = min(megapixels, _TILE_MEGAPIXELS) if plan.tile_autoencoder else megapixels
+    width = _width(plan) if plan.vae == "usual" else 4
+    return work.spec.footprint.autoencoder_gib * megapixels * width / 2 + _OVERHEAD_GIB
+
+
+def ram_gib(work: Workload, plan: Plan) -> float:
+    vae = autoencoder_gib(work, plan) if plan.vae == "cpu" else 0
+    return ENGINE_RAM_GIB + held_in_ram_gib(work, plan) + vae
+
+
+def held_in_ram_gib(work: Workload, plan: Plan) -> float:
+    """Return what training keeps in RAM for the card. With `overlap`, all of it is pinned."""
+    return _streamed_gib(work, plan) + _offloaded_gib(work, plan)
+
+
+def seconds(work: Workload, plan: Plan, speeds: Speeds) -> float:
+    """Of the whole run. Only good enough to rank plans: the factors are an H100's."""
+    size = work.spec.footprint
+    attention = size.attention_share * work.batch_size * work.megapixels**2 / work.split
+    forward = size.tflop * ((1 - size.attention_share) * work.pictures + attention) / speeds.tflops
+    forward *= 0.8 if plan.compile else 1.15
+    if plan.products:
+        forward *= 0.8 if plan.compile else 1.6
+    elif plan.weights != "full":
+        forward *= 1.2 if plan.weights == "nf4" else 1.1
+    backward = forward * (2.2 - (1 - plan.recompute) * (1 - plan.stream))
+    copying = _streamed_gib(work, plan) / speeds.gib_per_second
+    if plan.overlap:
+        batch = max(forward, copying) + max(backward, copying) + 0.1 * copying
+    else:
+        batch = forward + backward + 2 * copying
+    batch += work.is_full * copying + 2 * _offloaded_gib(work, plan) / speeds.gib_per_second
+    return batch * work.batches + plan.compile * (work.spec.footprint.compile_seconds or 0)
+
+
+def _bytes_to_train(work: Workload, plan: Plan) -> float:
+    """In millions."""
+    size = work.spec.footprint
+    if work.is_full:
+        # A compiled block hands over all of its gradients at once.
+        update = _UPDATE_BYTES_PER_BLOCK_WEIGHT + plan.compile * _width(plan)
+        states = (size.block_weights + size.other_weights) * work.state_bytes / work.shards
+        return states + size.largest_block * update
+    encoders = size.text_weights * _width(plan) if work.trains_text else 0
+    return work.adapter_weights * (_BYTES_PER_ADAPTER_WEIGHT + work.state_bytes) + encoders
+
+
+def _offloaded_gib(work: Workload, plan: Plan) -> float:
+    if not plan.offload:
+        return 0
+    recomputed = 1 - (1 - plan.recompute) * (1 - plan.stream)
+    return work.spec.footprint.inputs_gib * recomputed * work.pictures * _width(plan) / 2
+
+
+def _streamed_gib(work: Workload, plan: Plan) -> float:
+    is_as_stored = plan.weights == "full" and not work.is_full
+    stored_width = _stored_width(work, plan)
+    width = stored_width if is_as_stored else _block_width(plan)
+    return plan.stream * work.spec.footprint.block_weights * width * _GIB_PER_MILLION
+
+
+def _stored_width(work: Workload, plan: Plan) -> float:
+    fp8, half = work.fp8_share, work.half_share
+    return fp8 * (1 + _width(plan) / 64) + half * 2 + (1 - fp8 - half) * _width(plan)
+
+
+def _width(plan: Plan) -> int:
+    return 4 if plan.precision == "fp32" else 2
+
+
+def _block_width(plan: Plan) -> float:
+    if plan.weights == "full":
+        return _width(plan)
+    return BYTES_PER_WEIGHT[plan.weights] + (0 if plan.products else _width(plan) / 64)

@@ -1,0 +1,143 @@
+"""Plans a run before it starts: with no weights, no pictures and no torch."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from impasto.adapters.shapes import size_beside_lora
+from impasto.dataset.examples.training_set import TrainingSet
+from impasto.models.folder import ModelFolder
+from impasto.models.lookup import needs_download, sketch_model
+from impasto.models.specs import FamilySpec
+from impasto.planning import footprint
+from impasto.planning.footprint import Workload
+from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable_gib
+from impasto.planning.optimizers import OPTIMIZERS, state_bytes
+from impasto.planning.plan import Plan
+from impasto.planning.planner import DoesNotFit, choose_plan, leanest_plan, ram_needed_gib
+from impasto.planning.resolve import resolved
+from impasto.settings.schema import Settings, TrainSettings
+from impasto_backends.registry import get_backend
+from impasto_installers.choices import Machine
+from impasto_system.progress import Noted
+
+_USUAL_STEPS = 1500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    plan: Plan
+    vram_gib: float
+    ram_gib: float
+    has_card: bool
+    # If there is one, the plan is the leanest.
+    problem: DoesNotFit | None
+    # What the run would say of the plan, such as that it is not exact.
+    notices: tuple[str, ...] = ()
+
+
+def describe_workload(
+    spec: FamilySpec, settings: Settings, data: TrainingSet | None = None
+) -> Workload:
+    train, rank, side = settings.train, resolved(settings.adapter.rank), settings.data.resolution
+    has_pairs = any(folder.before for folder in settings.data.folders)
+    has_pairs |= bool(spec.source and spec.source.kind == "before" and not spec.source.optional)
+    usual = (resolved(side),) * 2, settings.data.frames or 1, has_pairs, False
+    sizes = [
+        (math.prod(bucket), (frames - 1) // (spec.frame_step or 1) + 1 + is_pair)
+        for bucket, frames, is_pair, _ in ({each.kind for each in data.train} if data else {usual})
+    ]
+    pixels, frames = max(sizes, key=math.prod)
+    shards = settings.device.count if train.method == "full" else 1
+    return Workload(
+        spec=spec,
+        pixels=pixels,
+        batch_size=resolved(train.batch_size),
+        rank=rank,
+        batches=(train.steps or _USUAL_STEPS) * train.accumulation,
+        frames=frames,
+        is_full=train.method == "full",
+        scratch_bytes=0 if train.method == "full" else OPTIMIZERS[train.optimizer].scratch_bytes,
+        trains_text=train.trains_text,
+        adapter_size=0 if train.method == "embedding" else size_beside_lora(settings, rank),
+        state_bytes=_bytes_for_full(train, shards)
+        if train.method == "full"
+        else state_bytes(train),
+        shards=shards,
+        split=settings.device.sequence_split,
+    )
+
+
+def workload_without_data(spec: FamilySpec, settings: Settings) -> Workload:
+    model = sketch_model(resolved(settings.model.source), settings.model)
+    return as_stored(describe_workload(spec, settings), model)
+
+
+def as_stored(work: Workload, model: ModelFolder) -> Workload:
+    """Weights that a file has in fp8 or 16 bits take no more room while they wait in RAM."""
+    first, *others = (_narrow_shares(model, name) for name in model.spec.components.denoisers)
+    # Experts share their layers, which stay narrow only where all have them in one type.
+    shared = {kind: min(each[kind] for each in (first, *others)) for kind in first}
+    return replace(work, fp8_share=shared["fp8"], half_share=shared["float16"] + shared["bfloat16"])
+
+
+def _narrow_shares(model: ModelFolder, component: str) -> dict[str, float]:
+    counts: Counter[str] = Counter()
+    # Nothing is known of a part that is still to be downloaded.
+    for piece in model.stored_pieces(component):
+        counts["fp8" if piece.is_fp8 else piece.dtype] += math.prod(piece.shape)
+    return {kind: counts[kind] / max(counts.total(), 1) for kind in ("fp8", "float16", "bfloat16")}
+
+
+def _bytes_for_full(train: TrainSettings, shards: int) -> float:
+    # Adafactor keeps only a row and a column of each matrix.
+    optimizer = 0 if train.optimizer == "adafactor" else state_bytes(train)
+    # A sharded model keeps its gradients in any case, and sums them in place.
+    return optimizer + (4 if train.accumulation > 1 and shards == 1 else 0)
+
+
+def require_fit_before_download(
+    settings: Settings, data: Callable[[FamilySpec], TrainingSet]
+) -> None:
+    """Raise DoesNotFit if the model is still to be downloaded, and could not be trained here."""
+    source = resolved(settings.model.source)
+    if not needs_download(source, settings.model):
+        return
+    model = sketch_model(source, settings.model)
+    work = as_stored(describe_workload(model.spec, settings, data(model.spec)), model)
+    expected = forecast(work, settings)
+    if expected.has_card and (problem := expected.problem):
+        raise DoesNotFit(f"{problem.cause} Nothing was downloaded.", problem.remedy)
+
+
+def forecast(
+    work: Workload, settings: Settings, vram_gib: float | None = None, ram_gib: float | None = None
+) -> Forecast:
+    """For this machine, or for a recent card of `vram_gib`. The engine plans again, measuring."""
+    machine, gpu = Machine.detect(), settings.device.first_gpu
+    # Cards whose size is given need not be in this machine.
+    is_elsewhere = vram_gib and gpu not in range(len(machine.gpus))
+    choice = machine.choices(settings.device.backend, None if is_elsewhere else gpu)[0]
+    backend = "cuda" if vram_gib and not choice.card else choice.backend
+    policy = get_backend(backend).policy(machine.host, choice.card)
+    ram_gib = ram_gib or free_ram_gib()
+    # A card whose size is given has that memory to itself.
+    hardware = Hardware(machine.host, None if vram_gib else choice.card)
+    total = vram_gib or hardware.total_vram_gib() or ram_gib - footprint.ENGINE_RAM_GIB
+    usable = usable_gib(settings, total, total - MARGIN_GIB)
+    card = hardware.card(policy, settings, usable, ram_gib)
+    noted = Noted()
+    try:
+        plan, problem = choose_plan(work, settings, card, noted), None
+    except DoesNotFit as error:
+        plan, problem = leanest_plan(work, settings, card), error
+    has_card, on_device = policy.device != "cpu", footprint.vram_gib(work, plan)
+    return Forecast(
+        plan=plan,
+        vram_gib=on_device if has_card else 0,
+        ram_gib=ram_needed_gib(work, plan, card) + (0 if has_card else on_device),
+        has_card=has_card,
+        problem=problem,
+        notices=tuple(noted.notices),
+    )

@@ -1,0 +1,93 @@
+"""What the system says of a card and of the RAM, as the planner needs it."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+
+from impasto.planning.planner import DeviceBudget
+from impasto.settings.schema import Settings
+from impasto_backends import activation, video_memory
+from impasto_backends.detectors import kfd
+from impasto_backends.gpu import Gpu
+from impasto_backends.host import Host
+from impasto_backends.policy import Policy
+
+# The driver's own share, and room for the desktop to grow. Windows does not fail when the card is
+# full: it spills into RAM, and crawls.
+MARGIN_GIB = 1.0
+# Windows lets all programs together pin about half of the RAM.
+_PINNABLE_SHARE = 0.4
+# The most of a Mac's RAM that Metal recommends using.
+_METAL_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Hardware:
+    host: Host
+    gpu: Gpu | None
+
+    @classmethod
+    def in_use(cls) -> Self:
+        """Return the hardware that this process has activated."""
+        active = activation.active()
+        return cls(active.host, active.gpu)
+
+    def card(
+        self, policy: Policy, settings: Settings, vram_gib: float, ram_gib: float
+    ) -> DeviceBudget:
+        is_windows = self.host.system == "windows" or self.host.is_wsl()
+        return DeviceBudget(
+            policy=policy,
+            vram_gib=vram_gib,
+            ram_gib=min(ram_gib, settings.device.ram_gib or math.inf),
+            pin_gib=_PINNABLE_SHARE * total_ram_gib() if is_windows else math.inf,
+            dedicated_gib=self._dedicated_gib(),
+        )
+
+    def total_vram_gib(self) -> float | None:
+        """Return what the runtime is likely to offer, without starting it."""
+        if not (self.gpu and self.gpu.memory_mib):
+            return None
+        stated = self.gpu.memory_mib / 1024
+        if self.gpu.vendor == "apple":
+            return _METAL_SHARE * stated
+        # The figure of integrated graphics may be their carve-out alone.
+        return max(stated, total_ram_gib() / 2) if self.gpu.integrated else stated
+
+    def used_vram_gib(self) -> float:
+        """Return what all programs use of the card, or 0 where only the runtime can say."""
+        if self.gpu is None or self.gpu.integrated:
+            return 0
+        return (video_memory.dedicated_in_use_mib(self.gpu, self.host) or 0) / 1024
+
+    def shared_gib(self) -> float | None:
+        """Return the RAM that Windows has lent to this process's GPU, if it has its own memory."""
+        if self.gpu is None or self.gpu.integrated:
+            return None
+        shared = video_memory.shared_in_use_mib(os.getpid(), self.host)
+        return shared and shared / 1024
+
+    def _dedicated_gib(self) -> float:
+        gpu = self.gpu
+        if not (gpu and gpu.integrated and gpu.memory_mib) or gpu.vendor == "apple":
+            return math.inf
+        if carve_out := kfd.carve_out_mib(self.host, gpu):
+            return carve_out / 1024
+        # Its figure is the carve-out and what the system lends it, which is half of the RAM.
+        return max(0, gpu.memory_mib / 1024 - total_ram_gib() / 2)
+
+
+def usable_gib(settings: Settings, total_gib: float, free_gib: float) -> float:
+    device = settings.device
+    return min(free_gib, device.memory_gib or total_gib * (device.memory_fraction or 1))
+
+
+def free_ram_gib() -> float:
+    return psutil.virtual_memory().available / 2**30
+
+
+def total_ram_gib() -> float:
+    return psutil.virtual_memory().total / 2**30

@@ -1,0 +1,48 @@
+"""What is known of each optimizer before torch is loaded."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from impasto.settings.schema import OptimizerName, TrainSettings
+
+
+@dataclass(frozen=True)
+class OptimizerFacts:
+    # For each trained weight.
+    state_bytes: float
+    # The default learning rate, given the recipe's for AdamW.
+    rate: Callable[[float], float] = lambda adamw: adamw
+    # Keys of the `train` table that it does not read.
+    ignores: tuple[str, ...] = ()
+    # For each of an adapter's weights, while it is updated.
+    scratch_bytes: float = 0
+    # Whether it can update one tensor at a time, as a full fine-tune does.
+    by_tensor: bool = True
+    # Whether its result is an average, and not the weights being trained.
+    averages: bool = False
+
+
+OPTIMIZERS: Mapping[OptimizerName, OptimizerFacts] = {
+    "adamw": OptimizerFacts(8),
+    "adamw8bit": OptimizerFacts(2 + 8 / 256, scratch_bytes=14),
+    # Four bytes for each row and column: this at rank 16, and next to nothing for a full model.
+    "adafactor": OptimizerFacts(0.26, ignores=("beta1", "beta2"), scratch_bytes=13),
+    # Its steps are larger than AdamW's.
+    "lion": OptimizerFacts(4, lambda adamw: adamw / 5, scratch_bytes=8),
+    # Its learning rate is a factor on the rate that it finds.
+    "prodigy": OptimizerFacts(16, lambda _: 1.0, scratch_bytes=28, by_tensor=False),
+    "schedule_free": OptimizerFacts(
+        8, lambda adamw: adamw * 3, scratch_bytes=16, by_tensor=False, averages=True
+    ),
+}
+
+
+def state_bytes(train: TrainSettings) -> float:
+    """For each trained weight, what stays on the device beside the weight and its gradient."""
+    return OPTIMIZERS[train.optimizer].state_bytes + (4 if train.ema else 0)
+
+
+def stored_bytes(train: TrainSettings) -> float:
+    """For each trained weight, the size of a checkpoint's optimizer file."""
+    keeps_trained = train.ema or OPTIMIZERS[train.optimizer].averages
+    return state_bytes(train) + (4 if keeps_trained else 0)

@@ -1,0 +1,240 @@
+"""Fills in every setting that the user left to Impasto, and refuses those that cannot work."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from impasto.adapters.shapes import ADAPTER_METHODS
+from impasto.dataset.examples.sampler import BatchSampler
+from impasto.dataset.examples.split import EarlierSplit
+from impasto.dataset.examples.training_set import TrainingSet, build_training_set
+from impasto.models.folder import ModelFolder
+from impasto.models.lookup import check_base_model, chosen_files, describe_model, normalise_source
+from impasto.models.single_file.reading import blueprint_folder
+from impasto.models.specs import FamilySpec, spec_of_catalog_model
+from impasto.planning.adapter_start import start_settings
+from impasto.planning.judge_prompts import default_judge_prompts, sample_prompts, why_not_judged
+from impasto.planning.optimizers import OPTIMIZERS
+from impasto.planning.validate import (
+    check_applies,
+    check_data,
+    check_gpus,
+    check_judging,
+    check_layers,
+    check_together,
+)
+from impasto.settings.overrides import BadSetting, Overrides, build_settings, merge
+from impasto.settings.presets import defaults_for, purposes
+from impasto.settings.schema import Settings
+from impasto_system.progress import SILENT, Reporter
+
+T = TypeVar("T")
+_SAMPLE_PROMPTS = 3
+# With train.until = "good", the limit is this many times the usual length.
+_PATIENT_FACTOR = 4
+# A change of expert reads a model from the disk, so turns are long.
+LONGEST_TURN = 50
+# Of the recipe's learning rate, which is a LoRA's.
+_RATE_FACTORS = {"full": 0.1, "embedding": 10}
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    settings: Settings
+    model: ModelFolder
+    data: TrainingSet
+
+
+def resolved(value: T | None) -> T:
+    """A setting that `resolve` has filled in."""
+    assert value is not None, "The run's settings were not resolved."
+    return value
+
+
+def resolve(
+    layer: Overrides, reporter: Reporter = SILENT, earlier: EarlierSplit | None = None
+) -> ResolvedRun:
+    """Resolving what is already resolved changes nothing, so a resumed run keeps its values."""
+    given = build_settings(layer)
+    source = _source(given)
+    if not given.data.folders:
+        raise BadSetting("data.folders", "No pictures were chosen.", "Name a folder with --data.")
+    reporter.progress("Reading the model")
+    model = describe_model(source, given.model)
+    folders = [
+        folder.model_dump(exclude_none=True) | {"path": _absolute(folder.path)}
+        for folder in given.data.folders
+    ]
+    files = {"source": source} | chosen_files(model, given.model)
+    places = {"model": files, "data": {"folders": folders}}
+    if given.sample.picture:
+        places["sample"] = {"picture": _absolute(given.sample.picture)}
+    if given.adapter.start:
+        places["adapter"] = {"start": _absolute(given.adapter.start)}
+    chosen = merge(_with_recipe(given, model), places)
+    settings = build_settings(chosen)
+    data = build_training_set(settings, model.spec.bucket_step, reporter, earlier)
+    check_data(settings, data)
+    steps = _steps(settings, model.spec, data)
+    derived = _derived(settings, model.spec, data, steps)
+    derived["noise"] = {"mix": _noise_mix(given, model.spec, data)}
+    if settings.train.until == "good" and not (settings.train.steps or settings.train.epochs):
+        steps *= _PATIENT_FACTOR
+    settings = build_settings(derived, chosen, {"train": {"steps": steps}})
+    check_judging(settings, why_not_judged(settings, model.spec, data))
+    return ResolvedRun(settings, model, data)
+
+
+def check_new_model(layer: Overrides) -> None:
+    """Refuse a model that no new run should begin on. Runs that began on one may go on."""
+    given = build_settings(layer)
+    if given.model.source:
+        check_base_model(given.model.source, given.model)
+
+
+def resolve_recipe(layer: Overrides) -> tuple[FamilySpec, Settings]:
+    """As far as it goes without pictures. A catalog model needs no network either."""
+    source = _source(build_settings(layer))
+    if spec := spec_of_catalog_model(source):
+        model = blueprint_folder(spec, "full")
+    else:
+        model = describe_model(source, build_settings(layer).model)
+    return model.spec, build_settings(_with_recipe(build_settings(layer), model))
+
+
+def _with_recipe(given: Settings, model: ModelFolder) -> Overrides:
+    check_applies(given, model.spec)
+    own = given.model_dump(exclude_none=True, exclude_unset=True)
+    adapter = given.adapter
+    # A resumed run has all that it took from the file, which may have gone since.
+    is_known = adapter.rank and adapter.alpha
+    if adapter.start and (_absolute(adapter.start).exists() or not is_known):
+        own = merge(own, start_settings(given, model.spec))
+    layer = merge(
+        _from_model(model), _recipe(given, model.spec), _for_method(given, model.spec), own
+    )
+    check_together(build_settings(layer), model.spec)
+    check_gpus(build_settings(layer), model)
+    check_layers(build_settings(layer), model)
+    return layer
+
+
+def _recipe(given: Settings, spec: FamilySpec) -> Overrides:
+    """Return the family's recipe as the run's purpose changes it."""
+    purpose = purposes()[given.train.purpose]
+    rank = round(spec.recipe["adapter"]["rank"] * purpose.rank_factor)
+    recipe = merge(spec.recipe, purpose.settings, {"adapter": {"rank": rank}})
+    # A shift of the user's own is meant for both experts.
+    if given.noise.shift or "low_noise" not in spec.components.experts:
+        recipe = merge(recipe, {"noise": {"low_noise_shift": None}})
+    return recipe
+
+
+def _for_method(given: Settings, spec: FamilySpec) -> Overrides:
+    facts, method = OPTIMIZERS[given.train.optimizer], given.train.method
+    rate = facts.rate(spec.recipe["train"]["learning_rate"] * _RATE_FACTORS.get(method, 1))
+    return merge(
+        {"train": {"learning_rate": float(f"{rate:.3g}")}},
+        defaults_for(method, given.train.optimizer),
+    )
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
+
+
+def _source(given: Settings) -> str:
+    if not given.model.source:
+        raise BadSetting("model.source", "No model was chosen.", "Name one, like --model sdxl.")
+    return normalise_source(given.model.source)
+
+
+def _from_model(model: ModelFolder) -> Overrides:
+    layer: Overrides = {}
+    if not model.spec.components.autoencoder:
+        layer["data"] = {"resolution": model.pixel_side()}
+    if model.spec.objective == "diffusion":
+        scheduler = model.config("scheduler")
+        kind = scheduler.get("prediction_type", "epsilon")
+        layer["model"] = {
+            "prediction": "v" if kind == "v_prediction" else kind,
+            "zero_terminal_snr": bool(scheduler.get("rescale_betas_zero_snr")),
+        }
+    return layer
+
+
+def _steps(settings: Settings, spec: FamilySpec, data: TrainingSet) -> int:
+    train = settings.train
+    if train.steps:
+        return train.steps
+    batch_size = resolved(train.batch_size) * settings.device.replicas
+    epoch = BatchSampler(data.train, batch_size, train.seed).batches_per_epoch / train.accumulation
+    if train.epochs:
+        return math.ceil(train.epochs * epoch)
+    # More pictures need more steps, but fewer looks at each. Repeats only set the mix.
+    steps = spec.step_budget * math.sqrt(len(data.own) / (batch_size * train.accumulation))
+    # Prior examples take every other batch.
+    steps *= 1 if len(data.own) == len(data.train) else 2
+    # Each expert learns only in its own turns.
+    steps *= len(spec.components.experts) or 1
+    unit = 100 if steps >= 500 else 10
+    return unit * max(1, round(steps / unit), math.ceil(epoch / unit))
+
+
+def _derived(settings: Settings, spec: FamilySpec, data: TrainingSet, steps: int) -> Overrides:
+    save_every = math.ceil(steps / 10) if settings.save.every is None else settings.save.every
+    side = max(1, resolved(settings.data.resolution) // spec.bucket_step) * spec.bucket_step
+    sample: dict[str, Any] = {"every": save_every or steps, "width": side, "height": side}
+    pixels = (settings.sample.width or side) * (settings.sample.height or side)
+    judge = default_judge_prompts(settings, spec, data, pixels)
+    if spec.components.text:
+        captions = [example.captions[0] for example in (*data.validation, *data.own)]
+        written = [caption for caption in dict.fromkeys(captions) if caption]
+        own = settings.judge.model_dump(exclude_none=True)
+        # Only samples that are drawn as the run trains can double as the judge's pictures.
+        judged = sample_prompts(judge | own) if settings.sample.every != 0 else []
+        sample["prompts"] = judged or written[:_SAMPLE_PROMPTS] or [""]
+    sample |= _like_an_example(settings, spec, data)
+    return {
+        "adapter": {"alpha": settings.adapter.rank},
+        "train": {
+            "warmup_steps": min(100, steps // 20),
+            "expert_turn": even_expert_turn(spec, steps),
+        },
+        "save": {"every": save_every},
+        "validation": {"every": save_every},
+        "sample": sample,
+        "judge": judge,
+    }
+
+
+def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> str:
+    """Adapt it where that has been proved to help, unless the user has chosen the noise."""
+    is_chosen = given.noise.model_dump(exclude_defaults=True).keys() - {"offset"}
+    is_proved = given.train.method in ADAPTER_METHODS and not spec.frame_step
+    is_proved &= data.held_out and not any(example.before for example in data.own)
+    return "adaptive" if is_proved and not is_chosen and given.train.revision > 1 else "fixed"
+
+
+def even_expert_turn(spec: FamilySpec, steps: int) -> int | None:
+    """Return the longest turn that shares the steps out evenly, or nearly so."""
+    if (count := len(spec.components.experts)) < 2:
+        return None
+    rounds = math.ceil(steps / (count * LONGEST_TURN))
+    return math.ceil(steps / (count * rounds))
+
+
+def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
+    """Samples of clips and edits take their shape, and any source, from one in the data."""
+    examples = (*data.validation, *data.own)
+    example = max(examples, key=lambda each: (each.before is not None, each.frames > 1))
+    continues = spec.continues_first_frames(settings.model.image_to_video)
+    source = example.file if continues else example.before
+    sample: Overrides = {"frames": settings.data.frames} if spec.frame_step else {}
+    if source or example.frames > 1:
+        width, height = example.framing.bucket
+        sample |= {"width": width, "height": height}
+    if source and not settings.sample.picture:
+        sample |= {"picture": source, "prompts": [example.captions[0]]}
+    return sample

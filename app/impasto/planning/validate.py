@@ -1,0 +1,285 @@
+"""Refuses settings that do nothing or cannot work, for this model or beside each other."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+
+from impasto.adapters.shapes import ADAPTER_METHODS
+from impasto.adapters.targets import chosen_layers, layer_names
+from impasto.dataset.examples.frames import read_fitted
+from impasto.dataset.examples.training_set import TrainingSet
+from impasto.dataset.media.formats import is_clip
+from impasto.models.folder import ModelFolder
+from impasto.models.single_file.recognition import blueprint_config
+from impasto.models.specs import FamilySpec
+from impasto.planning.judge_prompts import steps_between_judgements
+from impasto.planning.optimizers import OPTIMIZERS
+from impasto.settings.overrides import BadSetting
+from impasto.settings.schema import Settings
+from impasto_system.errors import ImpastoError
+
+_ONLY_FOR = {
+    "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
+    "flow": ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std"),
+    "text": (
+        "sample.prompts",
+        "sample.guidance",
+        "data.caption_dropout",
+        "data.shuffle_tags",
+        "judge.subject_prompts",
+        "judge.scene_prompts",
+        "judge.stranger_prompts",
+    ),
+    "trainable text": ("train.text_learning_rate",),
+    "video": ("data.frames", "data.fps", "sample.frames"),
+    "source": ("sample.picture",),
+    "two experts": ("train.expert_turn",),
+    "low-noise expert": ("noise.low_noise_shift",),
+    "optional first frame": ("model.image_to_video",),
+}
+_LEAST_PRODIGY_FACTOR = 0.01
+_ADAPTERS = "train.method", ADAPTER_METHODS
+_NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
+_ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
+    "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
+    "noise.logit_std": ("noise.distribution", ("logit_normal",)),
+    "train.cycles": ("train.schedule", ("cosine_restarts",)),
+    "train.power": ("train.schedule", ("polynomial",)),
+    "data.keep_tags": ("data.shuffle_tags", (True,)),
+    "data.tag_orders": ("data.shuffle_tags", (True,)),
+    "adapter.layers": _ADAPTERS,
+    "adapter.include": _ADAPTERS,
+    "adapter.exclude": _ADAPTERS,
+    "adapter.start": _ADAPTERS,
+    "adapter.factor": ("train.method", ("lokr",)),
+    "embedding.tokens": ("train.method", ("embedding",)),
+    "embedding.start": ("train.method", ("embedding",)),
+    "prior.target": _ADAPTERS,
+    "prior.subject": ("prior.target", ("model",)),
+    "train.text_learning_rate": _ADAPTERS,
+    "train.ema": _NOT_FULL,
+    "save.dtype": _NOT_FULL,
+}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    step: int
+    rest: int = 0
+
+    def __contains__(self, size: int) -> bool:
+        return (size - self.rest) % self.step == 0
+
+    def __str__(self) -> str:
+        return f"{'one more than ' * self.rest}a multiple of {self.step}"
+
+    def nearest(self, size: int) -> int:
+        return max(1, round((size - self.rest) / self.step)) * self.step + self.rest
+
+
+def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
+    """By the setting's key."""
+    side, length = Sizes(spec.bucket_step), Sizes(spec.frame_step or 1, rest=1)
+    return {
+        "sample.width": side,
+        "sample.height": side,
+        "data.frames": length,
+        "sample.frames": length,
+    }
+
+
+def check_applies(given: Settings, spec: FamilySpec) -> None:
+    """Of what the user gave, before the recipe fills in the rest."""
+    source = spec.source
+    traits = {
+        spec.objective: True,
+        "text": spec.components.text,
+        "trainable text": spec.components.trainable_text,
+        "video": spec.frame_step,
+        "source": source,
+        "two experts": len(spec.components.experts) > 1,
+        "low-noise expert": "low_noise" in spec.components.experts,
+        "optional first frame": source and source.kind == "first_frame" and source.optional,
+    }
+    for key in (key for trait, keys in _ONLY_FOR.items() if not traits.get(trait) for key in keys):
+        if _is_set(given, key) and (attrgetter(key)(given) or "snr" not in key):
+            raise BadSetting(key, f"{key} does not apply to {spec.title}.", "Remove it.")
+
+
+def check_together(settings: Settings, spec: FamilySpec) -> None:
+    for key, (other, needed) in _ONLY_WITH.items():
+        if _is_set(settings, key) and attrgetter(other)(settings) not in needed:
+            cause = f"{key} does nothing unless {other} is {_either(needed)}."
+            raise BadSetting(key, cause, f"Remove it, or set {other}.")
+    optimizer = settings.train.optimizer
+    for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
+        if _is_set(settings, key):
+            raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
+    if settings.model.zero_terminal_snr and settings.model.prediction != "v":
+        raise BadSetting(
+            "model.zero_terminal_snr",
+            "model.zero_terminal_snr needs a model that predicts v.",
+            "Set model.prediction to v if this one does, or turn it off.",
+        )
+    if settings.noise.mix == "adaptive" and (
+        spec.components.experts or settings.train.revision < 2
+    ):
+        cause = "noise.mix cannot be adaptive for experts, nor with train.revision 1."
+        raise BadSetting("noise.mix", cause, "Remove it.")
+    if settings.sample.prompts == ():
+        raise BadSetting(
+            "sample.prompts", "sample.prompts is empty.", "Add one, or set sample.every to 0."
+        )
+    _check_sizes(settings, spec)
+    _check_method(settings, spec)
+    _check_rates(settings)
+    _check_idle(settings)
+    _check_sources(settings, spec)
+
+
+def check_gpus(settings: Settings, model: ModelFolder) -> None:
+    count, split, spec = settings.device.count, settings.device.sequence_split, model.spec
+    if count > 1 and settings.train.method == "full" and settings.memory.stream:
+        cause = "A full fine-tune on several GPUs is sharded, and cannot be streamed as well."
+        raise BadSetting("memory.stream", cause, "Remove memory.stream, or use one GPU.")
+    if split == 1:
+        return
+    key = "device.sequence_split"
+    if spec.split_heads is None:
+        raise BadSetting(key, f"{spec.title} cannot split its tokens across GPUs.", "Remove it.")
+    heads = model.config(spec.components.denoiser)[spec.split_heads]
+    possible = tuple(n for n in range(1, count + 1) if not (heads % n or count % n))
+    for number, what in ((heads, f"attention heads of {spec.title}"), (count, "GPUs")):
+        if number % split:
+            cause = f"{key} = {split} does not divide the number of {what}, which is {number}."
+            raise BadSetting(key, cause, f"With these GPUs it can be {_either(possible)}.")
+
+
+def check_layers(settings: Settings, model: ModelFolder) -> None:
+    """Before anything is downloaded. The engine asks again, of the layers themselves."""
+    spec, denoiser = model.spec, model.spec.components.denoiser
+    if spec.layers and settings.train.method in ADAPTER_METHODS:
+        config = blueprint_config(spec, "full", denoiser) | model.config(denoiser)
+        chosen_layers(sorted(layer_names(spec.layers, config)), settings.adapter)
+
+
+def check_data(settings: Settings, data: TrainingSet) -> None:
+    if settings.train.method == "embedding" and len(data.triggers) != 1:
+        raise BadSetting(
+            "data.trigger",
+            f"An embedding learns one trigger word, and the data has {len(data.triggers)}.",
+            "Set data.trigger, and give no folder a trigger of its own.",
+        )
+    if _is_set(settings, "prior.weight") and len(data.own) == len(data.train):
+        raise BadSetting(
+            "prior.weight",
+            "prior.weight does nothing without regularisation pictures.",
+            "Remove it, add a folder with regularisation = true, or set prior.target to model.",
+        )
+
+
+def _check_rates(settings: Settings) -> None:
+    is_prodigy = settings.train.optimizer == "prodigy"
+    for key in ("train.learning_rate", "train.text_learning_rate"):
+        if is_prodigy and 0 < (attrgetter(key)(settings) or 0) < _LEAST_PRODIGY_FACTOR:
+            cause = f"With prodigy {key} is a factor on the rate that it finds, so this would "
+            raise BadSetting(key, cause + "train nothing.", "Use 1, or 0.5 for half of that rate.")
+    if not is_prodigy and settings.train.text_learning_rate > _LEAST_PRODIGY_FACTOR:
+        raise BadSetting(
+            "train.text_learning_rate",
+            "So high a train.text_learning_rate suits only prodigy, and would wreck the encoders.",
+            "Use about 5e-5.",
+        )
+
+
+def check_judging(settings: Settings, obstacle: str | None) -> None:
+    """Refuse a run that is to end by the verdict, and would get none before its end."""
+    if obstacle and settings.judge.rounds:
+        raise BadSetting("judge.rounds", obstacle, "Remove judge.rounds.")
+    every = steps_between_judgements(settings)
+    if settings.train.until == "good" and not 0 < every < (settings.train.steps or 0):
+        cause = obstacle or "train.until does nothing in a run that is not judged before its end."
+        remedy = "" if obstacle else ", or set sample.every and judge.rounds"
+        raise BadSetting("train.until", cause, f"Remove train.until{remedy}.")
+
+
+def _check_idle(settings: Settings) -> None:
+    every = settings.save.every if settings.validation.every is None else settings.validation.every
+    if settings.validation.patience and every == 0:
+        cause = "validation.patience does nothing in a run that validates only at its end."
+        raise BadSetting("validation.patience", cause, "Remove it, or set validation.every.")
+    if not any(folder.regularisation for folder in settings.data.folders):
+        return
+    if settings.train.method == "embedding":
+        cause = "An embedding leaves the model as it is, so regularisation pictures do nothing."
+        raise BadSetting("data.folders", cause, "Remove their folder.")
+    if settings.prior.subject:
+        cause = "prior.subject does nothing when there are regularisation pictures."
+        raise BadSetting("prior.subject", cause, "Remove it.")
+
+
+def _check_sizes(settings: Settings, spec: FamilySpec) -> None:
+    for key, sizes in possible_sizes(spec).items():
+        if (value := attrgetter(key)(settings)) and value not in sizes:
+            cause = f"{key} must be {sizes} for {spec.title}."
+            raise BadSetting(key, cause, f"Use {sizes.nearest(value)}.")
+
+
+def _check_method(settings: Settings, spec: FamilySpec) -> None:
+    train, components = settings.train, spec.components
+    lacks = {"embedding": not components.trainable_text, "full": bool(components.experts)}
+    if lacks.get(train.method):
+        methods = [*ADAPTER_METHODS, *(name for name in lacks if not lacks[name])]
+        cause = f"{spec.title} cannot be trained with train.method = {train.method}."
+        raise BadSetting("train.method", cause, f"Use {_either(tuple(methods))}.")
+    if train.method != "full":
+        return
+    by_tensor = tuple(name for name, facts in OPTIMIZERS.items() if facts.by_tensor)
+    for key, possible in (
+        ("train.optimizer", by_tensor),
+        ("train.precision", ("bf16", "fp32")),
+        ("memory.weights", ("full",)),
+        ("memory.products", (False,)),
+    ):
+        if (value := attrgetter(key)(settings)) not in (None, *possible):
+            cause = f"A full fine-tune cannot have {key} = {str(value).lower()}."
+            raise BadSetting(key, cause, f"Remove it, or set {key} to {_either(possible)}.")
+
+
+def _check_sources(settings: Settings, spec: FamilySpec) -> None:
+    source = spec.source if spec.source and spec.source.kind == "before" else None
+    for folder in settings.data.folders:
+        if folder.before and not source:
+            raise BadSetting(
+                "data.folders",
+                f"{folder.path} has a `before` folder, but {spec.title} cannot edit pictures.",
+                "Remove `before`, or use FLUX.2 klein or Qwen-Image-Edit.",
+            )
+        if source and not source.optional and not folder.before:
+            raise BadSetting(
+                "data.folders",
+                f"{spec.title} learns from pairs, and {folder.path} has no `before` folder.",
+                "Name the folder of the pictures before the edit as its `before`.",
+            )
+    picture = settings.sample.picture
+    if picture and not source and not spec.continues_first_frames(settings.model.image_to_video):
+        cause = "sample.picture does nothing unless model.image_to_video is true."
+        raise BadSetting("sample.picture", cause, "Remove it, or set model.image_to_video.")
+    if picture and not picture.expanduser().is_file():
+        cause = f"sample.picture is {picture}, and there is no such file."
+        raise BadSetting("sample.picture", cause, "Name a picture, or set it to auto.")
+    if picture and not is_clip(picture.name):
+        try:
+            read_fitted(picture.expanduser(), (32, 32))
+        except ImpastoError as error:
+            raise BadSetting(
+                "sample.picture", f"sample.picture: {error.cause}", error.remedy
+            ) from None
+
+
+def _is_set(settings: Settings, key: str) -> bool:
+    return bool(attrgetter(key)(settings) != attrgetter(key)(Settings()))
+
+
+def _either(values: tuple[object, ...]) -> str:
+    *most, last = (str(value).lower() for value in values)
+    return f"{', '.join(most)} or {last}" if most else last

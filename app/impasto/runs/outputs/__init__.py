@@ -1,0 +1,1 @@
+"""What a run leaves: exported files and samples."""

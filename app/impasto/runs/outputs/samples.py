@@ -1,0 +1,139 @@
+"""Writes a run's samples: pictures, clips with their previews, and a grid of them all."""
+
+import bisect
+import contextlib
+import io
+import itertools
+import textwrap
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont, ImageOps, ImageSequence
+
+from impasto.dataset.media.pictures import UnusablePicture, read_picture
+from impasto.runs.folder import RunFolder
+from impasto.runs.state import RunState
+from impasto_system.files import write_atomically
+
+_PREVIEW_SIDE = 640
+_USUAL_FPS = 16
+
+
+@dataclass(frozen=True)
+class SampleFiles:
+    """Names in the samples' folder."""
+
+    picture: str
+    video: str | None = None
+
+
+@dataclass(frozen=True)
+class Preview:
+    frames: list[Image.Image]
+    ends: list[float]  # The second at which each frame gives way to the next.
+
+    def at(self, seconds: float) -> Image.Image:
+        """It plays in a loop."""
+        return self.frames[bisect.bisect(self.ends, seconds % self.ends[-1])]
+
+
+def write_sample(
+    folder: Path, stem: str, frames: NDArray[np.uint8], fps: float | None = None
+) -> SampleFiles:
+    """`frames` is `T, H, W, 3`. The picture is written last, so it marks a whole sample."""
+    video = f"{stem}.mp4" if len(frames) > 1 else None
+    if video:
+        from impasto.dataset.media.video import encode_mp4
+
+        write_atomically(folder / video, encode_mp4(frames, fps or _USUAL_FPS))
+        write_atomically(preview_of(folder / video), _preview(frames, fps or _USUAL_FPS))
+    content = io.BytesIO()
+    Image.fromarray(frames[0]).save(content, "PNG", compress_level=3)
+    write_atomically(folder / f"{stem}.png", content.getvalue())
+    return SampleFiles(f"{stem}.png", video)
+
+
+def preview_of(video: Path) -> Path:
+    return video.with_suffix(".webp")
+
+
+def read_preview(video: Path) -> Preview | None:
+    """None if it is gone or damaged."""
+    try:
+        with Image.open(preview_of(video), formats=["WEBP"]) as file:
+            frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(file)]
+    except (OSError, EOFError):
+        return None
+    # Frames that are alike are stored as one that stays longer.
+    lengths = (max(1, frame.info.get("duration", 0)) / 1000 for frame in frames)
+    return Preview(frames, list(itertools.accumulate(lengths)))
+
+
+def _preview(frames: NDArray[np.uint8], fps: float) -> bytes:
+    first, *rest = pictures = [Image.fromarray(frame) for frame in frames]
+    for picture in pictures:
+        picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    content = io.BytesIO()
+    first.save(content, "WEBP", save_all=True, append_images=rest, duration=1000 / fps, quality=85)
+    return content.getvalue()
+
+
+_MOST_ROWS = 24
+_GAP, _LEFT, _TOP = 6, 104, 48
+_PAPER, _INK, _ACCENT = "#1c1b1f", "#e6e1e5", "#ffb454"
+# Those of the last grid, by file, time of writing and side. The next one has mostly the same.
+_tiles: dict[tuple[Path, float, int], Image.Image] = {}
+
+
+def write_grid(
+    run: RunFolder, state: RunState, path: Path, steps: Collection[int] | None = None
+) -> None:
+    rows = sorted(steps or _spread({step for step, _ in state.samples}, state.best_step))
+    shown = [sample for sample in state.samples.values() if sample.step in rows]
+    prompts = {sample.column: sample.prompt or f"seed {sample.seed}" for sample in shown}
+    side = 256 if len(prompts) <= 4 else 160
+    pitch = side + _GAP
+    sheet = Image.new("RGB", (_LEFT + pitch * len(prompts), _TOP + pitch * len(rows)), _PAPER)
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    lefts = {column: _LEFT + pitch * index for index, column in enumerate(prompts)}
+    tops = {step: _TOP + pitch * index for index, step in enumerate(rows)}
+    for column, prompt in prompts.items():
+        lines = textwrap.fill(prompt, side // 8, max_lines=2, placeholder="...")
+        pen.text((lefts[column], _GAP), lines, _INK, font)
+    for step, top in tops.items():
+        is_best = state.verdict and step == state.best_step
+        label = [f"step {step}"]
+        if step and (judged := state.judgements.get(step)):
+            label.append(f"likeness {judged.likeness:.2f}")
+        label += ["best"] if is_best else []
+        pen.text((2 * _GAP, top + _GAP), "\n".join(label), _ACCENT if is_best else _INK, font)
+    keys = [(run.samples / sample.file, sample.time, side) for sample in shown]
+    for gone in _tiles.keys() - set(keys):
+        del _tiles[gone]
+    for sample, key in zip(shown, keys, strict=True):
+        # A sample that its owner deleted leaves a gap.
+        with contextlib.suppress(UnusablePicture):
+            if key not in _tiles:
+                _tiles[key] = _tile(run.samples / sample.file, side)
+            sheet.paste(_tiles[key], (lefts[sample.column], tops[sample.step]))
+    content = io.BytesIO()
+    sheet.save(content, "PNG", compress_level=1)
+    write_atomically(path, content.getvalue(), durable=False)
+
+
+def _spread(steps: set[int], best: int | None) -> set[int]:
+    """Every second, fourth and so on, so that a row which has left the grid never comes back."""
+    ordered = rows = sorted(steps)
+    while len(rows) > _MOST_ROWS:
+        rows = rows[::2]
+    return {*rows, *ordered[-1:]} | steps & {best}
+
+
+def _tile(path: Path, side: int) -> Image.Image:
+    picture = read_picture(path, (side, side))
+    is_small = max(picture.size) < side
+    method = Image.Resampling.NEAREST if is_small else Image.Resampling.LANCZOS
+    return ImageOps.pad(picture, (side, side), method, _PAPER)

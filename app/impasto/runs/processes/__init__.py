@@ -1,0 +1,1 @@
+"""Launches, queues, commands and supervises engine processes."""

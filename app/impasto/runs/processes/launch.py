@@ -1,0 +1,157 @@
+"""Starts an engine process for a run, which outlives whoever started it."""
+
+import contextlib
+import json
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+
+import psutil
+from filelock import Timeout
+from pydantic import BaseModel
+
+from impasto.runs.events import Task
+from impasto.runs.folder import RunFolder
+from impasto.runs.phrases import devices
+from impasto.runs.processes import commands
+from impasto.runs.processes.crash import explain_crash, log_exit, log_start
+from impasto.runs.processes.ranks import Rank
+from impasto.runs.state import RunWatcher, read_state
+from impasto.settings.schema import JudgeSettings
+from impasto_installers.engines import Engine
+from impasto_system.children import PYTHON_OUTPUT, start_child
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import WriteFailed
+from impasto_system.progress import Reporter
+
+
+class Assignment(BaseModel):
+    """What an engine is started for."""
+
+    task: Task = "train"
+    # The run pauses when this process ends. None lets it go on.
+    owner: int | None = None
+    checkpoint: str = "last"
+    prompts: tuple[str, ...] = ()
+    # For judging, in place of the run's own.
+    judge: JudgeSettings | None = None
+    # How the pictures have changed since the run last trained, for its events.
+    news: str | None = None
+
+
+class Launch(BaseModel):
+    """The engine's one argument."""
+
+    run: str
+    assignment: Assignment
+    backend: str
+    gpu: int | None
+    device_key: str
+    device_name: str
+    # With these, the engine only watches over a process for each.
+    ranks: tuple[Rank, ...] = ()
+
+
+@contextlib.contextmanager
+def claimed(run: RunFolder, reporter: Reporter) -> Iterator[None]:
+    """Make sure that no engine lives, and that nobody else starts one meanwhile."""
+    try:
+        run.commands.mkdir(parents=True, exist_ok=True)
+        held = run.launch_lock().acquire(timeout=30)
+    except Timeout:
+        raise _in_use(run) from None
+    except OSError as error:
+        raise Refused(
+            f"Cannot write to {run.path}: {error.strerror}.", "Choose another output folder."
+        ) from error
+    with held:
+        require_idle(run, reporter)
+        yield
+
+
+def require_idle(run: RunFolder, reporter: Reporter) -> None:
+    if not run.is_alive():
+        return
+    state = read_state(run)
+    if state.waiting:
+        raise Refused(f"{run.path} is waiting to save. {state.waiting}", how_to_end_the_wait(run))
+    owner = state.started.owner if state.started else None
+    if state.is_active and (owner is None or is_running(owner)):
+        raise _in_use(run)
+    reporter.progress("Waiting for the last engine to finish")
+    commands.wait_until_ended(run)
+
+
+def how_to_end_the_wait(run: RunFolder) -> str:
+    return (
+        "The run holds its unsaved steps, and goes on by itself as soon as it can save them. "
+        f"`{run.command_line('stop')} --discard` gives them up."
+    )
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def launch(
+    run: RunFolder, engine: Engine, assignment: Assignment, ranks: tuple[Rank, ...] = ()
+) -> RunWatcher:
+    """Call it while the run is `claimed`. The watcher has read up to the new engine's start."""
+    watcher = RunWatcher(run)
+    watcher.poll()
+    earlier = watcher.state.started
+    commands.take_all(run)
+    log_start(run)
+    argument = Launch(
+        run=str(run.path),
+        assignment=assignment,
+        backend=engine.backend,
+        gpu=engine.gpu,
+        device_key=engine.device_key,
+        device_name=devices(engine.device_name, ranks[0].count if ranks else 1),
+        ranks=ranks,
+    )
+    process = _spawn(run, [str(engine.python), "-P", "-m", "impasto.engine"], argument)
+    reaper = threading.Thread(target=lambda: log_exit(run, process.wait()), daemon=True)
+    reaper.start()
+    while watcher.state.started is earlier:
+        has_exited = not reaper.is_alive()
+        if not watcher.poll(most_bytes=1):
+            if has_exited:
+                raise explain_crash(run)
+            time.sleep(0.02)
+    return watcher
+
+
+def _spawn(run: RunFolder, command: list[str], argument: Launch) -> subprocess.Popen[bytes]:
+    try:
+        log = run.log.open("ab")
+    except OSError as error:
+        raise WriteFailed(run.log, error) from error
+    try:
+        with log:
+            return start_child(
+                [*command, json.dumps(argument.model_dump())],
+                stdout=log,
+                stderr=log,
+                environ=os.environ | PYTHON_OUTPUT,
+                # So that Ctrl-C reaches the engine only as a request to pause.
+                apart=True,
+            )
+    except OSError as error:
+        raise ImpastoError(
+            f"Could not start {command[0]}: {error.strerror}.",
+            "Check that an antivirus program has not blocked it, and run `impasto setup`.",
+        ) from error
+
+
+def _in_use(run: RunFolder) -> Refused:
+    return Refused(
+        f"Another run is using {run.path}.",
+        f"Choose another output folder, or end that run with `{run.command_line('pause')}`.",
+    )

@@ -1,0 +1,110 @@
+"""One run at a time on each device. Every waiting run is an engine that watches this list."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from impasto.runs.folder import RunFolder
+from impasto.runs.shared_list import editing, read_list
+from impasto_system.errors import Refused
+from impasto_system.home import data_folder
+from impasto_system.paths import can_be_path
+
+
+@dataclass(frozen=True)
+class Place:
+    run: RunFolder
+    device: str
+    # 0 for the run that has the device.
+    ahead: int
+
+
+def places() -> list[Place]:
+    return _places(list(filter(_is_alive, read_list("queue", _is_entry))))
+
+
+def move(run: RunFolder, ahead: int) -> None:
+    """Leave `ahead` runs before this waiting one, counting the one that has the device."""
+    with _living() as entries:
+        mine = [place for place in _places(entries) if place.run == run]
+        if not mine or mine[0].ahead == 0:
+            raise Refused(f"{run.path} is not waiting.", "`impasto queue` lists those that are.")
+        # All devices see the runs in one order, so no two runs can wait for each other.
+        others = [entry for entry in entries if entry["run"] != str(run.path)]
+        order, passed = list(dict.fromkeys(entry["run"] for entry in others)), []
+        for place in mine:
+            line = [entry["run"] for entry in others if entry["device"] == place.device]
+            passed += line[: max(1, ahead)]
+        order.insert(max(map(order.index, passed)) + 1, str(run.path))
+        entries.sort(key=lambda entry: order.index(entry["run"]))
+
+
+@contextlib.contextmanager
+def acquire_device(
+    run: RunFolder, device: str, while_waiting: Callable[[int], None]
+) -> Iterator[None]:
+    """Wait for the device. `while_waiting` is told how many are ahead, and may raise."""
+    with acquire_devices(run, [device], while_waiting):
+        yield
+
+
+@contextlib.contextmanager
+def acquire_devices(
+    run: RunFolder, devices: Iterable[str], while_waiting: Callable[[int], None]
+) -> Iterator[None]:
+    """Join every device's line at once, and take all of the devices or none."""
+    mine = [{"run": str(run.path), "device": device} for device in dict.fromkeys(devices)]
+    with _living() as entries:
+        entries[:] = [*(other for other in entries if other["run"] != str(run.path)), *mine]
+    locks = [FileLock(data_folder() / f"device-{entry['device']}.lock") for entry in mine]
+    while True:
+        with _living() as entries:
+            entries += [entry for entry in mine if entry not in entries]
+            ahead = _places(entries)[entries.index(mine[0])].ahead
+        if ahead == 0:
+            with contextlib.suppress(Timeout), contextlib.ExitStack() as taken:
+                for lock in locks:
+                    taken.enter_context(lock.acquire(blocking=False))
+                held = taken.pop_all()
+                break
+        while_waiting(max(1, ahead))
+        time.sleep(0.5)
+    # The entries stay until the engine is gone, and with it the memory that it held.
+    with held:
+        yield
+
+
+@contextlib.contextmanager
+def _living() -> Iterator[list[Any]]:
+    with editing("queue", _is_entry) as entries:
+        entries[:] = filter(_is_alive, list(entries))
+        yield entries
+
+
+def _is_alive(entry: Any) -> bool:
+    return RunFolder(Path(entry["run"])).is_alive()
+
+
+def _is_entry(entry: object) -> bool:
+    match entry:
+        case {"run": run, "device": str()}:
+            return can_be_path(run)
+    return False
+
+
+def _places(entries: list[Any]) -> list[Place]:
+    devices = [entry["device"] for entry in entries]
+    # A run on several devices is as far back as in the longest of its lines.
+    ahead: dict[str, int] = {}
+    for index, entry in enumerate(entries):
+        before = devices[:index].count(entry["device"])
+        ahead[entry["run"]] = max(before, ahead.get(entry["run"], 0))
+    return [
+        Place(RunFolder(Path(entry["run"])), entry["device"], ahead[entry["run"]])
+        for entry in entries
+    ]

@@ -1,0 +1,1 @@
+"""Starts a run, or resumes one."""

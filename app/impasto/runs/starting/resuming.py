@@ -1,0 +1,176 @@
+"""What a run goes on with: its own settings and data, and the changes that are safe midway."""
+
+import contextlib
+import math
+from dataclasses import replace
+from operator import attrgetter
+
+from impasto.dataset.examples.split import EarlierSplit
+from impasto.dataset.examples.training_set import build_training_set
+from impasto.models.lookup import describe_model
+from impasto.planning.resolve import LONGEST_TURN, ResolvedRun, even_expert_turn, resolve, resolved
+from impasto.runs import events
+from impasto.runs.checkpoints import Checkpoint, list_checkpoints
+from impasto.runs.events import EventReader
+from impasto.runs.folder import RunFolder
+from impasto.runs.starting import provenance
+from impasto.runs.starting.relinking import require_in_place, with_folder_options
+from impasto.runs.starting.world_size import with_same_batches, with_same_place
+from impasto.runs.state import read_state
+from impasto.settings.config_file import read_config
+from impasto.settings.overrides import BadSetting, Overrides, as_overrides, build_settings, merge
+from impasto.settings.schema import Settings
+from impasto.settings.values import listed
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Reporter
+
+# They decide which weights there are, or what those began as.
+_FIXED = (
+    "model.expert",
+    "adapter.layers",
+    "adapter.include",
+    "adapter.exclude",
+    "adapter.factor",
+    "adapter.start",
+    "embedding.tokens",
+    "embedding.start",
+    "train.purpose",
+)
+
+
+def read_choices(run: RunFolder) -> Overrides:
+    return read_config(run.choices if run.choices.exists() else run.config)
+
+
+def with_stored_options(run: RunFolder, changes: Overrides) -> Overrides:
+    """Return `changes`, where a folder that is only named keeps the run's options for it."""
+    if (given := changes.get("data", {}).get("folders")) is None:
+        return changes
+    stored = run.stored().get("data", {}).get("folders", [])
+    return merge(changes, {"data": {"folders": with_folder_options(stored, listed(given))}})
+
+
+def resumed(run: RunFolder, changes: Overrides, reporter: Reporter) -> ResolvedRun:
+    """Resolve the run as it goes on. Refuses a change that would spoil what it has learned."""
+    before, last = run.settings(), next(iter(list_checkpoints(run)[-1:]), None)
+    require_in_place(run, changes)
+    layer = with_same_batches(run, merge(_carried_on(run, changes, last), changes), changes)
+    is_recounted = build_settings(layer).validation.pictures != before.validation.pictures
+    earlier = provenance.earlier_split(run)
+    job = resolve(layer, reporter, earlier and earlier._replace(is_recounted=is_recounted))
+    if last:
+        _check_same_adapter(before, job, last)
+        _check_same_weights(before, job, last, reporter)
+        if not run.pictures.exists():
+            job = _with_first_split(run, job, last)
+        _check_none_newly_held_out(before, job)
+        job = _as_extended(run, before, job, changes, last.step)
+    return with_same_place(run, job, reporter)
+
+
+def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> Overrides:
+    """Return the run's settings, less those that `changes` make void."""
+    stored = run.stored()
+    train = stored["train"]
+    optimizer = changes.get("train", {}).get("optimizer")
+    if optimizer and str(optimizer).lower() != train.get("optimizer", "adamw"):
+        for name in ("learning_rate", "beta1", "beta2", "weight_decay"):
+            train.pop(name, None)
+    if "steps" in changes.get("train", {}) and read_state(run).status == "finished":
+        # A run that the verdict ended would end again at once.
+        train["until"], stored["validation"]["patience"] = "steps", 0
+    if last and len(last.about.experts) > 1 and "expert_turn" not in train:
+        # 0.1.0 derived it from these, at each start.
+        interval = min(train["steps"], stored["save"]["every"] or math.inf)
+        train["expert_turn"] = max(1, min(LONGEST_TURN, interval // len(last.about.experts)))
+    return stored
+
+
+def _check_same_adapter(before: Settings, job: ResolvedRun, last: Checkpoint) -> None:
+    settings, about = job.settings, last.about
+    for key, now, then in (
+        ("model.source", job.model.spec.full_name, about.family),
+        ("train.method", settings.train.method, about.method),
+        ("adapter.rank", settings.adapter.rank, about.rank),
+        ("adapter.alpha", settings.adapter.alpha, about.alpha),
+        *((key, attrgetter(key)(settings), attrgetter(key)(before)) for key in _FIXED),
+    ):
+        if now != then:
+            raise BadSetting(
+                key,
+                f"{key} cannot change from {then or 'none'} to {now or 'none'} in the middle of "
+                "a run.",
+                "Leave it as it was, or start a new run.",
+            )
+    if settings.train.trains_text != before.train.trains_text:
+        raise BadSetting(
+            "train.text_learning_rate",
+            "Training the text encoders cannot begin or end in the middle of a run.",
+            "Start a new run, with this one's file as adapter.start.",
+        )
+    if resolved(settings.train.steps) < about.step:
+        raise BadSetting(
+            "train.steps",
+            f"The run is already at step {about.step}, past train.steps.",
+            "Raise train.steps, or export an earlier checkpoint.",
+        )
+
+
+def _check_same_weights(
+    before: Settings, job: ResolvedRun, last: Checkpoint, reporter: Reporter
+) -> None:
+    reporter.progress("Checking the model")
+    then = last.about.base_weights
+    if not then and job.settings.model != before.model:
+        # 0.1.0 stored no digests, but the files that it named may still be there.
+        with contextlib.suppress(ImpastoError):
+            then = describe_model(resolved(before.model.source), before.model).weight_digests()
+    if then:
+        provenance.check_weights(then, job.model.weight_digests())
+
+
+def _with_first_split(run: RunFolder, job: ResolvedRun, last: Checkpoint) -> ResolvedRun:
+    """Keep the held-out pictures of a run of 0.1.0, which named them only in its notices."""
+    basis = provenance.loss_basis(run.settings(), job.data, last.about.prediction)
+    if basis == last.about.data_fingerprint:
+        return job
+    notices = (e.message for e in EventReader(run.events).read() if isinstance(e, events.Notice))
+    namings = [f"{text.partition(':')[2]}," for text in notices if text.startswith("Held out of")]
+    held_out = frozenset(
+        example.digest
+        for example in (*job.data.withheld, *job.data.own)
+        if namings
+        and all(any(f" {example.file.name}{end}" in text for end in ",.; ") for text in namings)
+    )
+    earlier = EarlierSplit(held_out, trained=frozenset(), is_recounted=True)
+    data = build_training_set(job.settings, job.model.spec.bucket_step, earlier=earlier)
+    return replace(job, data=data)
+
+
+def _check_none_newly_held_out(before: Settings, job: ResolvedRun) -> None:
+    asked, held = job.settings.validation.pictures, len(job.data.validation) * job.data.held_out
+    if asked and asked != before.validation.pictures and asked > held:
+        raise BadSetting(
+            "validation.pictures",
+            f"validation.pictures cannot grow from {held} in the middle of a run: the model has "
+            "already been trained on the other pictures.",
+            "Leave it as it was, or start a new run.",
+        )
+
+
+def _as_extended(
+    run: RunFolder, before: Settings, job: ResolvedRun, changes: Overrides, step: int
+) -> ResolvedRun:
+    """Note where a run is made longer: a fallen rate warms up there, and turns begin anew."""
+    then, now = before.train, job.settings.train
+    added = resolved(now.steps) - step
+    has_ended_early = read_state(run).status == "finished" and now.steps != then.steps
+    if added <= 0 or not (resolved(now.steps) > resolved(then.steps) or has_ended_early):
+        return job
+    extension: Overrides = {}
+    takes_turns = now.expert_turn and now.revision > 1
+    if (takes_turns or now.schedule != "constant") and then.extended_at != step:
+        extension = {"extended_at": step, "extended_from": then.steps}
+    if takes_turns and "expert_turn" not in merge(read_choices(run), changes).get("train", {}):
+        extension["expert_turn"] = even_expert_turn(job.model.spec, added)
+    return replace(job, settings=build_settings(as_overrides(job.settings), {"train": extension}))

@@ -1,1 +1,0 @@
-"""Other trainers' configs as our settings. `runs/importing.py` fits them to the model."""

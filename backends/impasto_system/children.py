@@ -1,0 +1,82 @@
+"""The one way to start another program: no shell, no console window, nothing of a bundle's.
+
+Needs the standard library alone, since the start scripts use it. Only they also start children of
+their own, which share the user's terminal.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from impasto_system import bundle
+
+Command = Sequence[str | Path]
+Stream = int | IO[bytes] | None
+
+# For a Python whose output goes to a log, whatever the system's code page.
+PYTHON_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:replace"}
+
+
+def start_child(
+    command: Command,
+    *,
+    environ: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = None,
+    stderr: Stream = None,
+    apart: bool = False,
+) -> subprocess.Popen[bytes]:
+    """`apart` keeps the terminal's Ctrl-C and hang-up from it. Raises OSError."""
+    flags = 0
+    if sys.platform == "win32":
+        # A hidden console, which its own children share. With none, each would open one.
+        flags = subprocess.CREATE_NO_WINDOW | (subprocess.CREATE_NEW_PROCESS_GROUP if apart else 0)
+    return subprocess.Popen(
+        command,
+        env=bundle.without_bundle(os.environ if environ is None else environ),
+        cwd=cwd,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=apart,
+        creationflags=flags,
+    )
+
+
+def child_output(command: Command, timeout_s: float = 60) -> bytes | None:
+    """What it printed. None if it could not start, failed or took too long."""
+    try:
+        with start_child(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            try:
+                output, _ = process.communicate(timeout=timeout_s)
+            finally:
+                process.kill()
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return output if process.returncode == 0 else None
+
+
+def find_program(name: str, folders: Iterable[str | Path]) -> Path | None:
+    """Never in the current folder, which may be a stranger's data set.
+
+    Given a bare name, `shutil.which` looks there first on Windows, whatever its `path`.
+    """
+    places = [Path(name)] if Path(name).is_absolute() else [Path(each, name) for each in folders]
+    needs_ending = sys.platform == "win32" and not Path(name).suffix
+    endings = (".exe", ".bat", ".cmd") if needs_ending else ("", ".exe")  # The last is for WSL.
+    paths = (f"{place}{end}" for end in endings for place in places if place.is_absolute())
+    return next((Path(found) for path in paths if (found := shutil.which(path))), None)
+
+
+def own_python() -> Path | None:
+    """This interpreter, to start a child with. A bundle has none to lend."""
+    if bundle.bundle_folder():
+        return None
+    python = Path(sys.executable)
+    # pythonw.exe gets no console, not even a hidden one.
+    return python.with_name("python.exe") if python.name.lower() == "pythonw.exe" else python
