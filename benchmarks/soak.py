@@ -64,7 +64,7 @@ def write_job(options: argparse.Namespace, scratch: Path) -> Path:
 @contextlib.contextmanager
 def window_on_the_run() -> Iterator[int]:
     """Yields its process id."""
-    from tests.gui.driver import Driver, virtual_screen
+    from tests.support.window.driver import Driver, virtual_screen
 
     save_preferences(Preferences(welcomed=True))
     with virtual_screen() as display, Driver(display) as window:

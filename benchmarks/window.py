@@ -30,8 +30,8 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.processes import commands
 from impasto.settings.config_file import write_config
 from impasto.settings.overrides import build_settings
-from tests.captioning.standins import save_tagger
-from tests.gui.driver import PICTURE, Driver, virtual_screen
+from tests.support.random_captioners import save_tagger
+from tests.support.window.driver import PICTURE, Driver, virtual_screen
 
 SHAPES = ((128, 128), (192, 128), (128, 192))
 IDLE_SECONDS = 10

@@ -1,14 +1,13 @@
 import functools
 import gc
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.models import save_tiny_model
+from tests.support.tiny_models import save_tiny_model
 
 # Tests run side by side, one to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,13 +23,6 @@ settings.register_profile(
 settings.load_profile("everyday")
 settings.register_profile("search", settings(), derandomize=False, max_examples=5000)
 
-# Most of these tests build models, or start programs or servers, so --quick takes only a few.
-_HEAVY = re.compile(r"tests/(cli/|engine/|gui/|installers/|catalog/test_(hub|model_files)\.py)")
-_FEW = re.compile(
-    r"cli/test_switching|gui/test_logic|installers/test_(downloads|engines|requirements)"
-    r"|engine/test_(attention|optimizers|conformance.*\[sd15\b)"
-)
-
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Only the tests for everyday work.")
@@ -38,9 +30,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def is_quick(item):
-        if item.get_closest_marker("slow") or item.get_closest_marker("wine"):
-            return False
-        return not _HEAVY.match(item.nodeid) or _FEW.search(item.nodeid)
+        return not any(map(item.get_closest_marker, ("heavy", "slow", "wine")))
 
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])

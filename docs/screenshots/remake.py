@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.gui.state.preferences import Preferences, Theme, load_preferences, save_preferences
-from tests.gui.driver import PICTURE, Driver, virtual_screen
+from tests.support.window.driver import PICTURE, Driver, virtual_screen
 
 HERE = Path(__file__).parent
 SHAPES = ((1024, 1024), (1200, 800), (800, 1100), (1400, 800), (1024, 1024), (1300, 1000))

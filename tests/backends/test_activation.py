@@ -9,7 +9,7 @@ from impasto_backends.detection import find_gpus
 from impasto_backends.diagnosis import learn_from_failure
 from impasto_backends.registry import get_backend
 from impasto_system.errors import Refused
-from tests.backends.machines import FakeHost, hipinfo
+from tests.support.machines import FakeHost, hipinfo
 
 SECOND_UUID = "GPU-b0000000-0000-0000-0000-000000000000"
 

@@ -15,7 +15,7 @@ from impasto_backends.gpu import Gpu
 from impasto_backends.zluda import ZludaBackend
 from impasto_installers.choices import Machine
 from impasto_system.errors import ImpastoError, Refused
-from tests.backends.machines import PROGRAM_FILES, SYSTEM32, FakeHost
+from tests.support.machines import PROGRAM_FILES, SYSTEM32, FakeHost
 
 IGPU, CARD = ("Radeon Graphics", "gfx1036", 12, 0x12), ("RX 7900 XTX", "gfx1100", 24, 3)
 WHEEL = "/env/_rocm_sdk_core/bin/amdhip64_7.dll"

@@ -4,8 +4,8 @@ from impasto.engine.device.compiles import reporting_compiles
 from impasto.engine.link import RunLink
 from impasto.runs.folder import RunFolder
 from impasto_backends.registry import get_backend
-from tests.backends.machines import FakeHost
-from tests.waiting import wait_for
+from tests.support.machines import FakeHost
+from tests.support.waiting import wait_for
 
 LINE = b"[ZLUDA] Compilation is in progress. Please wait...\r\n"
 

@@ -9,7 +9,7 @@ from impasto_backends.detection import find_gpus
 from impasto_backends.detectors import amd_smi, kfd, nvidia_smi, rocm_smi
 from impasto_backends.gpu import Gpu, GpuReading
 from impasto_backends.host import Host
-from tests.backends.machines import GIB, SYSTEM32, FakeHost, hipinfo, rocminfo
+from tests.support.machines import GIB, SYSTEM32, FakeHost, hipinfo, rocminfo
 
 TOOLS = ("nvidia-smi", "amd-smi", "rocm-smi", "rocminfo", "hipInfo")
 

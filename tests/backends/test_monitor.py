@@ -9,7 +9,7 @@ import pytest
 from impasto_backends.detectors import windows
 from impasto_backends.monitor import GpuReading, Monitor
 from impasto_backends.video_memory import dedicated_in_use_mib, shared_in_use_mib
-from tests.backends.machines import GIB, FakeHost
+from tests.support.machines import GIB, FakeHost
 
 
 def readings_and_tools(host):

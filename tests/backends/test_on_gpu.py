@@ -11,7 +11,7 @@ import pytest
 
 from impasto.machine.probe import Check, self_test
 from impasto_backends.monitor import Monitor
-from tests.probing import measure
+from tests.support.probing import measure
 
 pytestmark = [
     pytest.mark.gpu,

@@ -11,7 +11,7 @@ from impasto_backends.detection import find_gpus
 from impasto_backends.registry import get_backend, recommend
 from impasto_installers.environments import new_folder
 from impasto_system.errors import Refused
-from tests.backends.machines import FakeHost, hipinfo
+from tests.support.machines import FakeHost, hipinfo
 
 CU126, CU128, CU130 = "torch==2.14.0+cu126", "torch==2.11.0+cu128", "torch==2.14.0+cu130"
 CPU, XPU, ORG = "torch==2.13.0", "torch==2.14.0+xpu", "torch==2.13.0+rocm7.2"

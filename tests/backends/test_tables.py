@@ -4,7 +4,7 @@ from impasto_backends.host import Host
 from impasto_backends.registry import get_backend, recommend
 from impasto_backends.tables import load_tables, save_preferences
 from impasto_system.errors import Refused
-from tests.backends.machines import FakeHost
+from tests.support.machines import FakeHost
 
 
 def test_the_users_file_moves_a_card_and_a_wheel(home):

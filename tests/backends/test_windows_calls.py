@@ -62,14 +62,14 @@ print(json.dumps({
 """
 
 
-def look(wine, folder, script, **variables):  # noqa: F811
+def look(wine, folder, script, **variables):
     (folder / "look.py").write_text(script)
     roots = (Path(__file__).parents[2] / root for root in ("backends", "resources"))
     arguments = map(windows_path, [folder / "look.py", *roots, folder])
     return json.loads(wine.run(PYTHON / "python.exe", "-B", *arguments, **variables).stdout)
 
 
-def test_cards_are_found_with_no_sdk_and_no_tool(wine, tmp_path):  # noqa: F811
+def test_cards_are_found_with_no_sdk_and_no_tool(wine, tmp_path):
     build_dll(wine.drive_c / "windows/system32/amdhip64_6.dll", DRIVER)
     assert look(wine, tmp_path, SCRIPT) == {
         "registry": [["RX 7900", 0x744C, 24576]],
@@ -93,7 +93,7 @@ print(json.dumps([(gpu.ordinal, gpu.arch, gpu.pci_address) for gpu in listed]))
 """
 
 
-def test_the_wheels_own_runtime_is_found_and_asked(wine, tmp_path):  # noqa: F811
+def test_the_wheels_own_runtime_is_found_and_asked(wine, tmp_path):
     packages = tmp_path / "Zoë 画"
     build_dll(packages / "_rocm_sdk_core/bin/amdhip64_7.dll", WHEELS_RUNTIME)
     build_dll(packages / "_rocm_sdk_core/bin/amd_comgr0716.dll", "int nothing;")
@@ -123,7 +123,7 @@ print(json.dumps([problem.cause for problem in prerequisites.runtime_problems(ho
 """
 
 
-def test_the_cpp_runtime_is_judged_by_its_file(wine, tmp_path):  # noqa: F811
+def test_the_cpp_runtime_is_judged_by_its_file(wine, tmp_path):
     def causes():
         # Or Wine would read its own library of that name.
         native = wine.variables["WINEDLLOVERRIDES"] + ";msvcp140=n"

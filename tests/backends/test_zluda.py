@@ -9,7 +9,7 @@ from impasto_backends.detection import find_gpus
 from impasto_backends.hip_sdk import find_hip_sdk
 from impasto_backends.zluda import ZludaBackend
 from impasto_system.errors import ImpastoError, Refused
-from tests.backends.machines import PROGRAM_FILES, SYSTEM32, FakeHost
+from tests.support.machines import PROGRAM_FILES, SYSTEM32, FakeHost
 
 RELEASE = ["nvcuda", "nvml", "cublas", "cusparse", "cufft", "cufftw", "nvrtc", "nccl"]
 SDKS = f"{PROGRAM_FILES}/AMD/ROCm"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.captioning.standins import save_pictures, save_tagger
+from tests.support.random_captioners import save_pictures, save_tagger
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.captioning.standins import IMAGENET_SUBJECT, save_masker, subject_on_dark
+from tests.support.random_captioners import IMAGENET_SUBJECT, save_masker, subject_on_dark
 
 pytestmark = pytest.mark.slow
 

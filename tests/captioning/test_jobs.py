@@ -22,7 +22,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def start(pictures, tagger, tmp_path, monkeypatch):
-    shutil.copy(Path(__file__).with_name("faulty_gpu.py"), tmp_path / "sitecustomize.py")
+    shutil.copy(
+        Path(__file__).parents[1] / "support" / "faulty_gpu.py", tmp_path / "sitecustomize.py"
+    )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("ASKED", str(tmp_path / "asked"))
 

@@ -11,8 +11,8 @@ from impasto.captioning.request import CaptionRequest
 from impasto.captioning.routing import CPU, Route
 from impasto.captioning.runtime import Runtime
 from impasto.captioning.tagger import Tagger
-from tests.captioning import standins
-from tests.captioning.standins import save_masker, save_tagger, subject_on_dark
+from tests.support import random_captioners
+from tests.support.random_captioners import save_masker, save_tagger, subject_on_dark
 
 
 def tags_of(folder, colour, size=(100, 100), **options):
@@ -49,7 +49,7 @@ def test_tags(tagger, colour, size, options, expected):
 
 
 def test_a_tag_list_of_another_model_is_refused(tmp_path):
-    save_tagger(tmp_path, tags=standins.TAGS[:-1])
+    save_tagger(tmp_path, tags=random_captioners.TAGS[:-1])
     with pytest.raises(WrongModel, match=r"scores 7 tags, and selected_tags\.csv lists 6"):
         tags_of(tmp_path, "red")
 
@@ -74,7 +74,7 @@ def test_a_cut_off_graph_is_named(tmp_path, share):
 @pytest.mark.parametrize(
     ("name", "around", "logits"),
     [
-        ("model.onnx", standins.IMAGENET_SUBJECT, True),
+        ("model.onnx", random_captioners.IMAGENET_SUBJECT, True),
         ("u2netp.onnx", ((1 - 0.485) / 0.229, (0.2 - 0.406) / 0.225), False),
         ("isnet-general-use.onnx", (0.5, -0.3), False),
         ("isnet-anime.onnx", (1 - 0.485, 0.2 - 0.406), False),
@@ -92,9 +92,12 @@ def test_each_mask_model_gets_its_own_pixels(tmp_path, name, around, logits):
 
 
 def test_a_flat_answer_is_not_stretched_into_noise(tmp_path):
-    file = save_masker(tmp_path / "model.onnx", standins.IMAGENET_SUBJECT)
+    file = save_masker(tmp_path / "model.onnx", random_captioners.IMAGENET_SUBJECT)
     assert mask_of(file, Image.new("RGB", (64, 64), "black")) is None
-    assert mask_of(file, Image.new("RGB", (64, 64), standins.SUBJECT)).getextrema() == (255, 255)
+    assert mask_of(file, Image.new("RGB", (64, 64), random_captioners.SUBJECT)).getextrema() == (
+        255,
+        255,
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from impasto.dataset.editing import journal
 from impasto.dataset.folders.scan import scan_folder
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
-from tests.captioning.standins import save_pictures
-from tests.dataset.films import film
-from tests.dataset.samples import assert_shows, quarters
+from tests.support.films import film
+from tests.support.pictures import assert_shows, quarters
+from tests.support.random_captioners import save_pictures
 
 
 class Says:

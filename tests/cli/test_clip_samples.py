@@ -8,7 +8,7 @@ import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs.outputs.samples import read_preview
-from tests.engine.rig import Rig
+from tests.support.rig import Rig
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.waiting import state_of
+from tests.support.waiting import state_of
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,9 @@ import os
 
 import pytest
 
-from tests.probing import seed_fault
+from tests.support.probing import seed_fault
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.slow

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-from tests.waiting import state_of
+from tests.support.waiting import state_of
+
+pytestmark = pytest.mark.heavy
 
 resource = pytest.importorskip("resource")
 

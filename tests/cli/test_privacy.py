@@ -12,8 +12,10 @@ import pytest
 from impasto.models.hub.pinned import fetch_judge_model
 from impasto.settings.schema import JudgeSettings
 from impasto_system.progress import SILENT
-from tests.captioning.standins import save_tagger
-from tests.watchful import Watch
+from tests.support.random_captioners import save_tagger
+from tests.support.watchful import Watch
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import pytest
 
 from impasto.cli.main import main
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize(
     ("assignment", "words"),

@@ -15,7 +15,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.starting.resuming import read_choices
 from impasto.settings.overrides import build_settings
-from tests.waiting import state_of, wait_for, wait_for_step
+from tests.support.waiting import state_of, wait_for, wait_for_step
 
 pytestmark = pytest.mark.slow
 ENDLESS = ["train.steps=100000", "save.every=20000"]

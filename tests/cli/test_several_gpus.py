@@ -1,6 +1,5 @@
 """The real commands with two ranks on the processor."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -12,7 +11,8 @@ import pytest
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.processes.launch import is_running
-from tests.waiting import state_of, wait_for, wait_for_step
+from tests.support.faults import with_fault
+from tests.support.waiting import state_of, wait_for, wait_for_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="one GPU only")]
 TWO = ["device.gpus=0,1", "train.batch_size=1"]
@@ -39,12 +39,6 @@ if "impasto.engine.distributed" in sys.orig_argv:
     import torch.distributed
     torch.distributed.is_available = lambda: False
 """
-
-
-def with_fault(folder, code):
-    (folder / "sitecustomize.py").write_text(code)
-    paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def ranks_of(folder):

@@ -19,7 +19,9 @@ from impasto.models.lookup import describe_model
 from impasto.runs.folder import RunFolder, file_name
 from impasto.settings.overrides import BadSetting, build_settings
 from impasto_system.errors import Refused
-from tests.dataset.samples import put
+from tests.support.pictures import put
+
+pytestmark = pytest.mark.heavy
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs names that Windows refuses")
 AWKWARD = "-n [red]x[b] :smile: {0} {name} %s $HOME $(true) `true` (a+ [a-z] it's #; 猫"

@@ -2,11 +2,16 @@ import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.device import block_swap
-from tests.engine.rig import Rig
-from tests.engine.stock import families_and_variants
+from tests.support.rig import Rig
+from tests.support.stock import families_and_variants
 
 
-@pytest.fixture(params=families_and_variants())
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[] if name == "sd15" else pytest.mark.heavy)
+        for name in families_and_variants()
+    ]
+)
 def family(request):
     return request.param
 

@@ -11,9 +11,13 @@ from impasto.engine.tensors import to_device
 from impasto.engine.training.build import compile_blocks
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
-from tests.engine.rig import assert_near, at_step
+from tests.support.rig import assert_near, at_step
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+]
 BUSY = ["train.steps=16", "train.accumulation=2", "save.every=8", "data.resolution=128"]
 
 

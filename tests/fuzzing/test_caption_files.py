@@ -4,7 +4,7 @@ import pytest
 
 from impasto.dataset.captions.metadata import read_metadata
 from impasto.dataset.captions.text import read_caption
-from tests.fuzzing.mutations import as_json, changed, corrupted, saved, survives
+from tests.support.mutations import as_json, changed, corrupted, saved, survives
 
 CAPTIONS = {
     "cp1252": "a café in München, 1girl",

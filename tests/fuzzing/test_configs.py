@@ -19,12 +19,12 @@ from impasto.settings.config_file import read_config, write_config
 from impasto.settings.overrides import build_settings, known_keys, parse_assignments
 from impasto.settings.presets import write_preset
 from impasto_system.errors import Refused
-from tests.fuzzing.mutations import VALUES, as_toml, json_like, survives, toml_like
-from tests.model_files import go_offline
+from tests.support.model_files import go_offline
+from tests.support.mutations import VALUES, as_toml, json_like, survives, toml_like
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible nested set")
 
-FOREIGN = Path(__file__).parents[1] / "settings" / "foreign"
+FOREIGN = Path(__file__).parents[1] / "importers" / "foreign"
 # The file that is damaged: the config that leads to it, and the modules that read it.
 FILES = {
     "kohya.toml": ("kohya.toml", "kohya*"),

@@ -10,9 +10,9 @@ from impasto_backends.detectors import kfd
 from impasto_backends.hip_sdk import find_hip_sdk
 from impasto_backends.monitor import Monitor
 from impasto_backends.registry import recommend
-from tests.backends import machines
-from tests.backends.machines import FakeHost
-from tests.fuzzing.mutations import as_json, changed, reworded, survives
+from tests.support import machines
+from tests.support.machines import FakeHost
+from tests.support.mutations import as_json, changed, reworded, survives
 
 NVIDIA = (
     "index, uuid, name, pci.bus_id, memory.total [MiB], driver_version, compute_cap, power.draw\n"

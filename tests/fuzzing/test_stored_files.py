@@ -15,8 +15,8 @@ from impasto_backends import tables
 from impasto_backends.registry import recommend
 from impasto_installers import mirrors
 from impasto_system.home import data_folder
-from tests.backends.machines import FakeHost
-from tests.fuzzing.mutations import json_like, reworded, saved, survives, toml_like
+from tests.support.machines import FakeHost
+from tests.support.mutations import json_like, reworded, saved, survives, toml_like
 
 PIP = """[global]
 index-url = https://mirror.example/simple

@@ -21,8 +21,9 @@ from impasto.runs.outputs.export import export_checkpoint
 from impasto.runs.outputs.inspect import inspect_file
 from impasto.settings.overrides import build_settings
 from impasto_system.errors import Refused
-from tests.fuzzing.mutations import as_json, changed, corrupted, json_like, survives
-from tests.fuzzing.weight_files import (
+from tests.support.model_files import go_offline, write_hollow
+from tests.support.mutations import as_json, changed, corrupted, json_like, survives
+from tests.support.weight_files import (
     ABOUT,
     FUSED,
     FUSED_WITH_MLP,
@@ -34,7 +35,6 @@ from tests.fuzzing.weight_files import (
     layer,
     parts_of,
 )
-from tests.model_files import go_offline, write_hollow
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

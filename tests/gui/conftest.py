@@ -11,7 +11,7 @@ from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
 from impasto.runs import history
 from impasto.runs.state import read_state
-from tests.gui.driver import Driver, virtual_screen
+from tests.support.window.driver import Driver, virtual_screen
 
 
 @pytest.fixture(scope="session")

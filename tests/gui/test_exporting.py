@@ -1,13 +1,15 @@
 """How the real window tells the end of an export."""
 
 import time
-from pathlib import Path
 
 import pytest
 
 from impasto.models import library
 from impasto.runs import events
-from tests.gui.test_logic import record_run
+from tests.support.recorded_runs import record_run
+from tests.support.window.driver import WINDOW_SCRIPTS
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def offering(open_window, remember, pictures, model, tmp_path):
     saved = events.encode(events.CheckpointSaved(step=2, best_step=None))
     *before, ended = run.events.read_bytes().splitlines(keepends=True)
     run.events.write_bytes(b"".join([*before, saved, ended]))
-    window = open_window(script=Path(__file__).with_name("observed_export.py"))
+    window = open_window(script=WINDOW_SCRIPTS / "observed_export.py")
     window.click("Runs")
     return window
 

@@ -9,6 +9,8 @@ from impasto.gui.state.browsing import Wanted, listing, typed_path
 from impasto.gui.state.preferences import load_preferences
 from impasto_system.errors import Refused
 
+pytestmark = pytest.mark.heavy
+
 
 def test_folders_come_first_and_then_what_can_be_chosen(tmp_path):
     for name in ("a.txt", "B.TOML", "c.toml", ".d.toml"):

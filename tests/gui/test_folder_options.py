@@ -1,4 +1,8 @@
+import pytest
+
 from impasto.gui.state.preferences import load_preferences
+
+pytestmark = pytest.mark.heavy
 
 
 def test_more_options_reach_the_folder(open_window, remember, pictures):

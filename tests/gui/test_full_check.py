@@ -7,8 +7,8 @@ import time
 import pytest
 
 from impasto.runs import history
-from tests.gui.test_training import PATIENCE
-from tests.probing import seed_fault
+from tests.support.probing import seed_fault
+from tests.support.window_steps import PATIENCE
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,11 @@
 """Seeing and choosing the held-out pictures in the real window."""
 
+import pytest
+
 from impasto.dataset.editing.picture_lists import SPLIT_LISTS
-from tests.dataset.samples import build
+from tests.support.pictures import build
+
+pytestmark = pytest.mark.heavy
 
 
 def test_held_out_pictures_are_marked_chosen_and_undone(open_window, remember, pictures):

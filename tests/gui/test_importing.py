@@ -1,8 +1,12 @@
 from pathlib import Path
 
+import pytest
+
 from impasto.gui.state.preferences import load_preferences
 
-FOREIGN = Path(__file__).parents[1] / "settings" / "foreign"
+pytestmark = pytest.mark.heavy
+
+FOREIGN = Path(__file__).parents[1] / "importers" / "foreign"
 
 
 def test_another_trainers_config_fills_the_train_page(open_window, remember):

@@ -2,8 +2,10 @@ import pytest
 
 from impasto.runs import history
 from impasto.runs.state import read_state
-from tests.gui.test_training import PATIENCE, QUICK
-from tests.waiting import wait_for_step
+from tests.support.waiting import wait_for_step
+from tests.support.window_steps import PATIENCE, QUICK
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.slow

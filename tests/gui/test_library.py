@@ -1,8 +1,11 @@
-from pathlib import Path
+import pytest
 
 from impasto.gui.state.preferences import load_preferences
 from impasto.models.library import library_folders
-from tests.model_files import write_hollow
+from tests.support.model_files import write_hollow
+from tests.support.window.driver import WINDOW_SCRIPTS
+
+pytestmark = pytest.mark.heavy
 
 
 def test_a_folder_is_added_and_its_model_is_chosen(open_window, remember, tmp_path):
@@ -28,7 +31,7 @@ def test_a_folder_is_added_and_its_model_is_chosen(open_window, remember, tmp_pa
 
 def test_cards_that_can_work_together_are_ticked_together(open_window, remember):
     remember()
-    window = open_window(script=Path(__file__).with_name("observed_cards.py"))
+    window = open_window(script=WINDOW_SCRIPTS / "observed_cards.py")
     window.click("Train")
     for card, values in (
         ("0: RTX 4090, 24 GiB", {"device.gpu": "0"}),

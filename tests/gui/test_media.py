@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 
 from impasto.dataset.synthetic import paint_clips, paint_pairs
 from impasto.gui.pages.train.choices import model_items
@@ -13,8 +14,10 @@ from impasto.runs import events
 from impasto.runs.checkpoints import list_checkpoints, write_checkpoint
 from impasto.runs.outputs.samples import write_sample
 from impasto.settings.overrides import build_settings
-from tests.gui.driver import PICTURE
-from tests.gui.test_logic import record_run
+from tests.support.recorded_runs import record_run
+from tests.support.window.driver import PICTURE
+
+pytestmark = pytest.mark.heavy
 
 
 def test_every_catalog_model_is_in_the_menu():

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,9 +12,11 @@ from impasto.models.hub.token import stored_token
 from impasto.runs import history
 from impasto.settings.config_file import read_config
 from impasto.settings.overrides import build_settings
-from tests.gui.driver import virtual_screen
-from tests.gui.test_logic import record_run
-from tests.gui.test_training import set_advanced
+from tests.support.recorded_runs import record_run
+from tests.support.window.driver import WINDOW_SCRIPTS, virtual_screen
+from tests.support.window_steps import set_advanced
+
+pytestmark = pytest.mark.heavy
 
 
 def test_captions_filters_and_skipped_files(open_window, remember, pictures):
@@ -169,7 +170,7 @@ def test_a_vanished_folder_is_named_and_not_made_anew(open_window, remember, tmp
 
 
 def test_set_up_asks_for_consent_and_shows_a_failure(open_window, home):
-    window = open_window(script=Path(__file__).with_name("observed_radeon.py"))
+    window = open_window(script=WINDOW_SCRIPTS / "observed_radeon.py")
     window.see("Welcome to Impasto")
     window.see(".*Radeon RX 6800.*")
     window.see("ZLUDA .* is made by others.*licence.*")

@@ -2,17 +2,20 @@
 
 import shutil
 
+import pytest
 from PIL import Image
 
 from impasto.dataset.editing.picture_lists import read_left_out
-from tests.captioning.standins import (
+from tests.support.random_captioners import (
     IMAGENET_SUBJECT,
     save_masker,
     save_pictures,
     save_tagger,
     subject_on_dark,
 )
-from tests.gui.driver import PICTURE
+from tests.support.window.driver import PICTURE
+
+pytestmark = pytest.mark.heavy
 
 
 def captions(folder):

@@ -1,10 +1,11 @@
 """What keeps the window answering with any number of pictures. `benchmarks/window.py` times it."""
 
-from pathlib import Path
-
 import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
+from tests.support.window.driver import WINDOW_SCRIPTS
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.slow
@@ -15,7 +16,7 @@ def test_it_answers_while_a_scan_stalls_and_draws_only_what_is_in_view(
     for number in range(1, 2000):
         first.with_stem(f"sunset-{number:05}").hardlink_to(first)
     remember(first.parent)
-    window = open_window(script=Path(__file__).with_name("observed_slow_drive.py"))
+    window = open_window(script=WINDOW_SCRIPTS / "observed_slow_drive.py")
     window.until((home / "stalled").exists)
     window.click("Runs")
     window.see("No runs yet")

@@ -8,7 +8,7 @@ from impasto.runs import history
 from impasto.runs.checkpoints import kept_steps
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import read_state
-from tests.gui.test_training import PATIENCE
+from tests.support.window_steps import PATIENCE
 
 pytestmark = pytest.mark.slow
 

@@ -1,14 +1,15 @@
-from pathlib import Path
-
 import pytest
 
-from tests.installers.standins import write_torch
+from tests.support.fake_wheels import write_torch
+from tests.support.window.driver import WINDOW_SCRIPTS
+
+pytestmark = pytest.mark.heavy
 
 
 def test_folder_of_wheels_and_menu_entry_are_offered(open_window, tmp_path):
     entry = tmp_path / "share/applications/impasto.desktop"
     write_torch(tmp_path / "stick", "2.13.0+cpu")
-    script = Path(__file__).with_name("observed_radeon.py")
+    script = WINDOW_SCRIPTS / "observed_radeon.py"
     window = open_window(script=script, XDG_DATA_HOME=str(tmp_path / "share"))
     window.see("Other choices")
     assert not entry.exists()
@@ -27,7 +28,7 @@ def test_folder_of_wheels_and_menu_entry_are_offered(open_window, tmp_path):
 
 def test_set_up_waits_for_the_cpp_runtime(open_window, home):
     (home / "System32").mkdir(parents=True)
-    window = open_window(script=Path(__file__).with_name("observed_radeon.py"))
+    window = open_window(script=WINDOW_SCRIPTS / "observed_radeon.py")
     window.see("Install Microsoft's Visual C.. runtime from https://aka.ms/.*")
     window.click("Download ZLUDA.*")
     window.click("Set up")
@@ -41,7 +42,7 @@ def test_set_up_waits_for_the_cpp_runtime(open_window, home):
 def test_a_set_up_is_followed_from_another_page(open_window, home):
     home.mkdir(exist_ok=True)
     (home / "hold").touch()
-    window = open_window(script=Path(__file__).with_name("observed_radeon.py"))
+    window = open_window(script=WINDOW_SCRIPTS / "observed_radeon.py")
     window.click("Download ZLUDA.*")
     window.click("Set up")
     window.see("Installing: 50 %")

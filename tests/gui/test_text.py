@@ -10,9 +10,11 @@ from impasto.dataset.editing.journal import Change, changes
 from impasto.gui import desktop
 from impasto.machine.cache import PARTS
 from impasto_system.errors import Refused
-from tests.dataset.samples import put
-from tests.gui.test_logic import record_run
-from tests.watchful import Watch
+from tests.support.pictures import put
+from tests.support.recorded_runs import record_run
+from tests.support.watchful import Watch
+
+pytestmark = pytest.mark.heavy
 
 # Tcl would end the process, fail on the variable, or trip over the brace.
 TCL = "[exit 3] $no {%W"

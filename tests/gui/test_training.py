@@ -11,28 +11,10 @@ from impasto.models.hub.token import store_token
 from impasto.runs import history
 from impasto.runs.processes import queue
 from impasto.runs.state import read_state
-from tests.gui.driver import PICTURE
+from tests.support.window.driver import PICTURE
+from tests.support.window_steps import PATIENCE, QUICK, set_advanced
 
 pytestmark = pytest.mark.slow
-QUICK = {"sample.count": 2, "sample.steps": 2, "device.backend": "cpu"}
-# The first start of PyTorch on a busy machine.
-PATIENCE = 240
-
-
-def set_advanced(window, key, text):
-    window.press("ctrl+2")
-    window.click("Advanced")
-    search = next(each for each in window.shown() if each.kind == "Entry")
-    window.click_at(search.x, search.y)
-    window.press("ctrl+a")
-    window.type(key)
-    window.until(
-        lambda: [each.text for each in window.shown(r"\w+\.\w+") if each.kind == "Label"] == [key]
-    )
-    editor = [each for each in window.shown() if each.kind == "Entry"][1]
-    window.click_at(editor.x, editor.y)
-    window.press("ctrl+a")
-    window.type(text)
 
 
 def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, model, home, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from impasto.gui.state.preferences import load_preferences
 from impasto.runs import events, history
 from impasto.runs.state import read_state
-from tests.gui.test_training import PATIENCE
+from tests.support.window_steps import PATIENCE
 
 pytestmark = pytest.mark.slow
 

@@ -7,14 +7,15 @@ import pytest
 from impasto_installers import engines, interpreters
 from impasto_installers.project import running_project
 from impasto_installers.uv import find_uv
-from tests.installers.machines import write_zluda
-from tests.installers.standins import (
+from tests.support.fake_wheels import (
     serving,
     write_impasto,
     write_torch,
     write_wheel,
     write_wheel_for,
 )
+from tests.support.setup_command import on  # noqa: F401
+from tests.support.setup_machines import write_zluda
 
 BUILDS = {
     "cpu": "2.50.0+cpu",

@@ -13,9 +13,13 @@ from impasto_installers.choices import Machine
 from impasto_installers.engines import choose_engine
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT
-from tests.backends.machines import FakeHost
-from tests.installers.machines import set_up
-from tests.installers.test_setup_command import on, run  # noqa: F401
+from tests.support.machines import FakeHost
+from tests.support.setup_command import (
+    run,
+)
+from tests.support.setup_machines import set_up
+
+pytestmark = pytest.mark.heavy
 
 
 def geforce(runtime=(14, 44)):
@@ -24,7 +28,7 @@ def geforce(runtime=(14, 44)):
 
 
 @pytest.mark.parametrize(("runtime", "cause"), [(None, "not installed"), ((14, 36), "14.36")])
-def test_the_cpp_runtime_is_asked_for_first(on, site, runtime, cause):  # noqa: F811
+def test_the_cpp_runtime_is_asked_for_first(on, site, runtime, cause):
     machine = on(Machine.detect(geforce(runtime)))
     result = run("--yes")
     assert cause in result.exception.cause
@@ -38,13 +42,13 @@ def test_the_cpp_runtime_is_asked_for_first(on, site, runtime, cause):  # noqa: 
     assert site.requests == []
 
 
-def test_what_is_installed_is_left_to_its_test(on):  # noqa: F811
+def test_what_is_installed_is_left_to_its_test(on):
     set_up(Machine.detect(geforce()))
     on(Machine.detect(geforce(runtime=None)))
     assert run("--yes").exit_code == 0
 
 
-def test_smart_app_control_is_named_first_and_enter_does_not_download(on, site):  # noqa: F811
+def test_smart_app_control_is_named_first_and_enter_does_not_download(on, site):
     machine = on(Machine.detect(geforce().with_smart_app_control()), terminal=True)
     said = run(answers="\n\n\n").stderr
     assert said.index("Smart App Control is on") < said.index("Set up NVIDIA CUDA?")
@@ -59,7 +63,7 @@ def test_smart_app_control_that_blocks_nothing_is_not_mentioned(state):
     assert Machine.detect(geforce().with_smart_app_control(state)).advice() == []
 
 
-def test_no_other_build_is_fetched_once_windows_has_blocked_one(on, site, monkeypatch):  # noqa: F811
+def test_no_other_build_is_fetched_once_windows_has_blocked_one(on, site, monkeypatch):
     def blocked(*_):
         raise WindowsProblem("Windows blocked a library.", "Turn it off.")
 
@@ -108,7 +112,7 @@ NO_ROUTE = {
 
 
 @pytest.mark.parametrize("host", NO_ROUTE.values(), ids=NO_ROUTE)
-def test_a_card_with_no_route_is_told_so(on, site, host):  # noqa: F811
+def test_a_card_with_no_route_is_told_so(on, site, host):
     machine = on(Machine.detect(host))
     assert "cannot train on this system" in run("--yes").exception.cause
     assert "--backend cpu" in run("--yes", "--backend", "rocm").exception.remedy
@@ -116,7 +120,7 @@ def test_a_card_with_no_route_is_told_so(on, site, host):  # noqa: F811
     assert site.requests == []
 
 
-def test_zluda_can_still_be_tried_on_an_rx_580_and_is_kept_if_it_passes(on):  # noqa: F811
+def test_zluda_can_still_be_tried_on_an_rx_580_and_is_kept_if_it_passes(on):
     host = radeon(0x67DF)
     on(Machine.detect(host))
     result = run("--backend", "zluda", "--yes")

@@ -10,6 +10,8 @@ from impasto.runs.folder import RunFolder
 from impasto_installers import launcher
 from impasto_installers.engines import setup_command
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(autouse=True)
 def started_by_script(monkeypatch):

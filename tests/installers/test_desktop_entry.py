@@ -9,9 +9,12 @@ import pytest
 
 from impasto_installers import desktop_entry
 from impasto_system.errors import Refused
-from tests.waiting import wait_for
+from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Desktop entries are Linux's")
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(sys.platform != "linux", reason="Desktop entries are Linux's"),
+]
 ODD = "my art é 画 50% a=b $HOME `id` \"q\" 'q' \\ #;&\n~"
 
 

@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.installers.checkout import ROOT
+from tests.support.checkout import ROOT
+
+pytestmark = pytest.mark.heavy
 
 
 def _compose():

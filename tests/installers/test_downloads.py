@@ -16,7 +16,7 @@ from impasto_installers.mirrors import Mirrors
 from impasto_installers.proposals import propose
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import SILENT
-from tests.installers.machines import amd_on_windows, set_up, torch_of, write_zluda
+from tests.support.setup_machines import amd_on_windows, set_up, torch_of, write_zluda
 
 
 @pytest.fixture

@@ -15,14 +15,7 @@ from impasto_installers.project import Project
 from impasto_installers.proposals import propose
 from impasto_installers.torch_build import TorchBuild
 from impasto_system.errors import Refused
-from tests.installers.machines import (
-    GTX_1080,
-    RTX_4090,
-    amd_on_windows,
-    ask,
-    machine,
-    set_up,
-)
+from tests.support.setup_machines import GTX_1080, RTX_4090, amd_on_windows, ask, machine, set_up
 
 NVIDIA = machine(RTX_4090)
 

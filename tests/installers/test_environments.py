@@ -1,6 +1,10 @@
 from pathlib import Path
 
+import pytest
+
 from impasto_installers import environments
+
+pytestmark = pytest.mark.heavy
 
 
 def test_a_record_that_is_locked_for_a_moment_costs_no_environment(monkeypatch):

@@ -15,10 +15,10 @@ from impasto_installers.installation import engine_uv
 from impasto_installers.mirrors import read_mirrors
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import SILENT
-from tests.installers.machines import ask, machine, set_up
-from tests.installers.standins import write_impasto
+from tests.support.fake_wheels import write_impasto
+from tests.support.setup_machines import ask, machine, set_up
 
-pytestmark = pytest.mark.usefixtures("bundle")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("bundle")]
 
 
 def test_engine_runs_the_bundles_wheel_and_follows_an_upgrade(bundle):

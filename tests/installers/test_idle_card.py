@@ -9,8 +9,10 @@ from impasto_installers import engines
 from impasto_installers.choices import Machine
 from impasto_installers.engines import CardUnusable, choose_engine
 from impasto_system.errors import Refused
-from tests.backends.machines import FakeHost
-from tests.installers.test_setup_command import run
+from tests.support.machines import FakeHost
+from tests.support.setup_command import run
+
+pytestmark = pytest.mark.heavy
 
 
 def driverless():

@@ -16,8 +16,9 @@ from impasto_installers.installation import Installer, log_file
 from impasto_installers.proposals import propose
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.home import cache_folder
-from tests.installers.checkout import ROOT
-from tests.installers.machines import (
+from tests.support.checkout import ROOT
+from tests.support.fake_wheels import LOCKED, write_torch, write_wheel
+from tests.support.setup_machines import (
     GTX_1080,
     RTX_4090,
     RX_6800,
@@ -29,9 +30,8 @@ from tests.installers.machines import (
     set_up,
     torch_of,
 )
-from tests.installers.standins import LOCKED, write_torch, write_wheel
 
-pytestmark = pytest.mark.usefixtures("site")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("site")]
 NVIDIA = machine(RTX_4090)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="PyPI has CUDA builds for Linux")
 
@@ -215,7 +215,7 @@ def test_what_windows_blocks_is_not_downloaded_again():
 def test_killed_repair_leaves_it_working_and_the_next_one_tidies_up():
     engine = set_up(NVIDIA)
     dies = (
-        "import os; from tests.installers.machines import *;"
+        "import os; from tests.support.setup_machines import *;"
         "set_up(machine(RTX_4090), afresh=True, self_test=lambda *_: os._exit(9))"
     )
     assert subprocess.run([sys.executable, "-c", dies], cwd=ROOT).returncode == 9

@@ -7,7 +7,9 @@ import pytest
 
 from impasto_installers import interpreters, launcher
 from impasto_system.errors import ImpastoError
-from tests.installers.checkout import ROOT
+from tests.support.checkout import ROOT
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Tk has smooth fonts everywhere else")

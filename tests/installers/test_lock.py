@@ -25,9 +25,11 @@ from impasto_installers.wheelhouse import WheelhouseSpec, fill
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import SILENT
 from installers.renew_lock import renew
-from tests.installers.checkout import ROOT
-from tests.installers.machines import RTX_4090, ask, machine, set_up
-from tests.installers.standins import LOCKED, write_torch, write_wheel
+from tests.support.checkout import ROOT
+from tests.support.fake_wheels import LOCKED, write_torch, write_wheel
+from tests.support.setup_machines import RTX_4090, ask, machine, set_up
+
+pytestmark = pytest.mark.heavy
 
 NVIDIA = machine(RTX_4090)
 WATCHED = ("diffusers", "requests", "sympy")

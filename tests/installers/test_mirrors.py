@@ -4,6 +4,8 @@ import pytest
 
 from impasto_installers import mirrors
 
+pytestmark = pytest.mark.heavy
+
 MIRROR = "https://mirror.example/simple"
 
 

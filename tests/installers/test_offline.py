@@ -14,7 +14,8 @@ from impasto_installers import interpreters
 from impasto_installers.engines import choose_engine
 from impasto_installers.proposals import propose
 from impasto_system.errors import ImpastoError, Refused
-from tests.installers.machines import (
+from tests.support.fake_wheels import write_torch
+from tests.support.setup_machines import (
     GTX_1080,
     RTX_4090,
     amd_on_windows,
@@ -23,7 +24,8 @@ from tests.installers.machines import (
     set_up,
     torch_of,
 )
-from tests.installers.standins import write_torch
+
+pytestmark = pytest.mark.heavy
 
 NVIDIA = machine(RTX_4090)
 PYTHON = interpreters.base_python()

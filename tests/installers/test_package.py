@@ -13,7 +13,7 @@ import pytest
 
 from impasto_installers.mirrors import read_mirrors
 from impasto_installers.uv import find_uv, python_in, site_packages
-from tests.installers.checkout import copy_checkout
+from tests.support.checkout import copy_checkout
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("package")]
 

@@ -6,7 +6,7 @@ import tomllib
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.installers.checkout import ROOT
+from tests.support.checkout import ROOT
 
 
 def imported_by(file):

@@ -6,48 +6,25 @@ import sys
 
 import pytest
 from packaging.requirements import Requirement
-from typer.testing import CliRunner
 
 from impasto.cli import setup
-from impasto.cli.main import build_app
 from impasto.gui.state.preferences import Preferences, save_preferences
-from impasto_installers.choices import Machine
 from impasto_installers.desktop_entry import entry_file
 from impasto_installers.engines import choose_engine
 from impasto_installers.project import Project
 from impasto_system.errors import ImpastoError
-from tests.installers.machines import (
+from tests.support.fake_wheels import write_wheel
+from tests.support.setup_command import run
+from tests.support.setup_machines import (
     GTX_1080,
     RTX_4090,
     amd_on_windows,
-    fails,
     machine,
     set_up,
     torch_of,
 )
-from tests.installers.standins import write_wheel
 
-
-@pytest.fixture
-def on(site, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "share"))
-    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
-        monkeypatch.delenv(name, raising=False)
-
-    def use(chosen, *, failing=(), terminal=False):
-        monkeypatch.setattr(Machine, "detect", lambda *_: chosen)
-        monkeypatch.setattr(setup, "can_prompt", lambda: terminal)
-        monkeypatch.setattr(
-            "impasto.machine.guided_setup.self_test",
-            lambda _, name, *__: name in failing and fails(),
-        )
-        return chosen
-
-    return use
-
-
-def run(*arguments, answers=""):
-    return CliRunner().invoke(build_app(["setup"]), ["setup", *arguments], input=answers)
+pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "mps", "rocm", "xpu", "zluda"])

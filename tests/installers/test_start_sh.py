@@ -13,7 +13,7 @@ import pytest
 
 from impasto_installers import interpreters, lock
 from impasto_installers.uv import site_packages
-from tests.installers.checkout import ROOT, copy_checkout
+from tests.support.checkout import ROOT, copy_checkout
 
 pytestmark = [
     pytest.mark.slow,

@@ -3,10 +3,13 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from uv import find_uv_bin
 
 from impasto_installers.uv import Uv, UvFailed
-from tests.installers.standins import write_wheel
+from tests.support.fake_wheels import write_wheel
+
+pytestmark = pytest.mark.heavy
 
 
 def test_progress_follows_a_download_to_its_end(site, tmp_path):

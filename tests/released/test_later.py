@@ -19,7 +19,7 @@ from impasto.settings.config_file import read_config
 from impasto_backends import tables
 from impasto_installers.environments import current_environment
 from impasto_system.errors import Refused
-from tests.backends.machines import FakeHost
+from tests.support.machines import FakeHost
 
 CHECKPOINT = "run/checkpoints/step-000004.weights"
 NOT_RECORDED = {

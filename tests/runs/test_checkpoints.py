@@ -8,7 +8,7 @@ import pytest
 
 from impasto.runs.checkpoints import list_checkpoints, write_checkpoint
 from impasto.runs.folder import RunFolder
-from tests.runs.test_export import describe, lora
+from tests.support.recorded_runs import describe, lora
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The limit on address space is Linux's")

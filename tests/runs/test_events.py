@@ -11,7 +11,7 @@ from impasto.runs.events import EventReader, EventWriter
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import RunState, RunWatcher, read_state
 from impasto_system.errors import Refused
-from tests.fuzzing.mutations import json_like, survives
+from tests.support.mutations import json_like, survives
 
 FOREIGN = (
     b'{"type": "step", "step":[],"loss":1,"learning_rate":1,"gradient_norm":1,"epoch":1}\n',

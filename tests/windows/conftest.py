@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from installers.windows.wine import TOOLS
-from tests.installers.checkout import copy_checkout
+from tests.support.checkout import copy_checkout
 from tests.windows.wine import running_wine
 
 

@@ -30,11 +30,15 @@ from impasto_system.progress import SILENT
 from installers.windows import build
 from installers.windows.toolchain import PYTHON, ROOT, fetch_wheels
 from installers.windows.wine import build_dll, new_prefix
-from tests.catalog.test_hub import NAME, WEIGHTS, hub  # noqa: F401
-from tests.dataset.samples import contents, encoded, put
-from tests.gui.driver import virtual_screen
-from tests.installers.standins import serving
-from tests.waiting import wait_for
+from tests.support.fake_wheels import serving
+from tests.support.hub import (
+    NAME,
+    WEIGHTS,
+    hub,  # noqa: F401
+)
+from tests.support.pictures import contents, encoded, put
+from tests.support.waiting import wait_for
+from tests.support.window.driver import virtual_screen
 from tests.windows.screen import Screen
 from tests.windows.wine import PYPROJECT, Wine
 
@@ -340,7 +344,7 @@ def test_the_bundle_has_no_dll_folder_to_hand_down(machine):
     assert "Name: DLL folder []" in machine.run(*helper).stdout
 
 
-def test_a_model_downloads(machine, hub):  # noqa: F811
+def test_a_model_downloads(machine, hub):
     endpoint = f"http://127.0.0.1:{hub.server_port}"
     machine.impasto("models", "fetch", "owner/model", HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0")
     [weights] = machine.drive_c.glob(f"users/{USER}/.cache/**/{NAME}")

@@ -10,7 +10,7 @@ from PIL import ImageGrab
 from skimage import measure
 
 from installers.windows.toolchain import ROOT
-from tests.waiting import wait_for
+from tests.support.waiting import wait_for
 
 # Of the dark theme's main buttons.
 ACCENT = (255, 180, 84)

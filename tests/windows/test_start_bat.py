@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.installers.checkout import copy_checkout
+from tests.support.checkout import copy_checkout
 
 pytestmark = [pytest.mark.wine, pytest.mark.xdist_group("wine")]
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from impasto.engine.families.base import Family
     from impasto.engine.training.batches import Batches
+    from impasto.engine.training.trainer import Trainer
     from impasto.planning.plan import Plan
     from impasto_system.progress import Reporter
 
