@@ -23,7 +23,6 @@ from wakepy import keep
 from impasto.dataset.examples.training_set import TrainingSet, build_training_set
 from impasto.dataset.media.digests import PictureChanged
 from impasto.engine.device.compiles import reporting_compiles
-from impasto.engine.device.replan import remaining_workload
 from impasto.engine.libraries import import_libraries
 from impasto.engine.link import Interrupted, RunLink
 from impasto.machine.capabilities import measure_capabilities
@@ -43,6 +42,7 @@ from impasto.runs.processes.crash import how_to_go_on
 from impasto.runs.processes.launch import Launch
 from impasto.runs.processes.supervisor import supervise
 from impasto.runs.starting.provenance import earlier_split
+from impasto.runs.starting.resuming import remaining_workload
 from impasto.settings.schema import Settings
 from impasto_backends.activation import activate
 from impasto_backends.diagnosis import diagnose, learn_from_failure

@@ -8,7 +8,6 @@ import psutil
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
-from impasto.dataset.examples.training_set import TrainingSet
 from impasto.engine.device.attention import use_attention
 from impasto.engine.device.host_memory import CannotPin
 from impasto.engine.device.oom import Replan, SpillWatch, is_oom
@@ -17,10 +16,8 @@ from impasto.engine.loading.loader import release_memory
 from impasto.engine.probe.speed import measure_speeds
 from impasto.engine.training.warm_up import ReplayDiffers
 from impasto.machine.capabilities import Capabilities
-from impasto.models.specs import FamilySpec
 from impasto.planning import footprint
 from impasto.planning.footprint import Workload
-from impasto.planning.forecast import describe_workload
 from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable_gib
 from impasto.planning.plan import Plan
 from impasto.planning.planner import (
@@ -29,9 +26,6 @@ from impasto.planning.planner import (
     choose_plan,
     is_less_faithful,
 )
-from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.folder import RunFolder
-from impasto.runs.state import read_state
 from impasto.settings.schema import Settings
 from impasto_system.progress import Reporter
 
@@ -147,16 +141,3 @@ def after_failure(
         reporter.notice(f"Compiling failed, so steps will be slower: {reason}")
         return replace(card, policy=replace(card.policy, compile=False))
     raise error
-
-
-def remaining_workload(
-    run: RunFolder, spec: FamilySpec, settings: Settings, data: TrainingSet
-) -> Workload:
-    work = describe_workload(spec, settings, data)
-    done = max((saved.step for saved in list_checkpoints(run)), default=0)
-    plan = read_state(run).plan if done else {}
-    return replace(
-        work,
-        batches=max(1, work.batches - done * settings.train.accumulation),
-        weights_so_far=(plan["weights"], plan["products"]) if "products" in plan else None,
-    )

@@ -10,7 +10,7 @@ from impasto.dataset.media.digests import PictureChanged
 from impasto.engine import jobs
 from impasto.engine.device.attention import use_attention
 from impasto.engine.device.policy import apply_policy, require_chosen_card
-from impasto.engine.device.replan import REPLANNED, after_failure, measure_card, remaining_workload
+from impasto.engine.device.replan import REPLANNED, after_failure, measure_card
 from impasto.engine.distributed.communication import Heartbeat, OutOfStep, from_all, from_one
 from impasto.engine.distributed.process_group import ProcessGroup
 from impasto.engine.families import family_for
@@ -26,6 +26,7 @@ from impasto.planning.planner import DeviceBudget, choose_plan
 from impasto.runs.processes.ranks import Rank
 from impasto.runs.processes.supervisor import Attempt, AttemptResult, Limits
 from impasto.runs.starting.provenance import earlier_split
+from impasto.runs.starting.resuming import remaining_workload
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Noted, Reporter

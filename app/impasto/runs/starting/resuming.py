@@ -6,8 +6,11 @@ from dataclasses import replace
 from operator import attrgetter
 
 from impasto.dataset.examples.split import EarlierSplit
-from impasto.dataset.examples.training_set import build_training_set
+from impasto.dataset.examples.training_set import TrainingSet, build_training_set
 from impasto.models.lookup import describe_model
+from impasto.models.specs import FamilySpec
+from impasto.planning.footprint import Workload
+from impasto.planning.forecast import describe_workload
 from impasto.planning.resolve import LONGEST_TURN, ResolvedRun, even_expert_turn, resolve, resolved
 from impasto.runs import events
 from impasto.runs.checkpoints import Checkpoint, list_checkpoints
@@ -174,3 +177,16 @@ def _as_extended(
     if takes_turns and "expert_turn" not in merge(read_choices(run), changes).get("train", {}):
         extension["expert_turn"] = even_expert_turn(job.model.spec, added)
     return replace(job, settings=build_settings(as_overrides(job.settings), {"train": extension}))
+
+
+def remaining_workload(
+    run: RunFolder, spec: FamilySpec, settings: Settings, data: TrainingSet
+) -> Workload:
+    work = describe_workload(spec, settings, data)
+    done = max((saved.step for saved in list_checkpoints(run)), default=0)
+    plan = read_state(run).plan if done else {}
+    return replace(
+        work,
+        batches=max(1, work.batches - done * settings.train.accumulation),
+        weights_so_far=(plan["weights"], plan["products"]) if "products" in plan else None,
+    )
