@@ -22,11 +22,11 @@ from torch.utils.checkpoint import checkpoint
 from impasto.engine.device.attention import use_attention
 from impasto.engine.families import family_for
 from impasto.engine.loading.loader import load
+from impasto.engine.probe.settings import nominal_settings
 from impasto.engine.tensors import to_device
 from impasto.engine.training.random_batch import random_batch
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
-from impasto.settings.schema import Settings
 
 WARM_UP_STEPS = 2
 
@@ -39,7 +39,7 @@ def measure(
     use_attention("cudnn")
     with tempfile.TemporaryDirectory() as folder:
         spec = family_spec(name)
-        family = family_for(write_random_model(spec, size, Path(folder)), Settings())
+        family = family_for(write_random_model(spec, size, Path(folder)), nominal_settings())
         model = load(family.model, family.components.denoiser, device, torch.bfloat16)
         usual = spec.recipe.get("data", {})
         side, frames = side or usual["resolution"], usual.get("frames", 1)

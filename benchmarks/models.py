@@ -26,6 +26,7 @@ import numpy as np
 import safetensors.numpy
 
 from impasto.adapters.merge import merge_adapter
+from impasto.engine.probe.settings import nominal_settings
 from impasto.models.inventory import take_inventory
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import layouts
@@ -34,7 +35,6 @@ from impasto.models.random_model import write_random_model
 from impasto.models.single_file.writing import as_published, layout_of
 from impasto.models.specs import family_spec
 from impasto.models.tensors import TYPES, LazyTensor
-from impasto.planning.resolve import resolve_recipe
 from impasto_backends.policy import Dtype
 from impasto_system.progress import SILENT
 
@@ -88,7 +88,7 @@ def load_whole(file: Path, device_name: str = "cpu", precision: Dtype = "bf16") 
     from impasto.planning.plan import Plan
 
     model, device = describe_model(str(file)), torch.device(device_name)
-    family = family_for(model, resolve_recipe({"model": {"source": str(file)}})[1])
+    family = family_for(model, nominal_settings({"model": {"source": str(file)}}))
     plan = Plan(precision=precision, attention="math", recompute=1, graph=False, stream=1)
     others = [name for name, part in model.parts.items() if part.place == file]
     others.remove(model.spec.components.denoiser)

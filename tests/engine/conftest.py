@@ -2,6 +2,9 @@ import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.device import block_swap
+from impasto.engine.device.policy import apply_policy
+from impasto_backends.host import Host
+from impasto_backends.registry import get_backend
 from tests.support.rig import Rig
 from tests.support.stock import families_and_variants
 
@@ -39,3 +42,10 @@ def rig(tiny_model, pictures, tmp_path):
         return Rig(tmp_path / name, model or tiny_model(family), pictures, assignments, **options)
 
     return build
+
+
+@pytest.fixture(autouse=True)
+def engines_attention(request):
+    """Left to itself torch takes cuDNN unguarded, and keeps its backward plan for later tests."""
+    if request.node.get_closest_marker("gpu"):
+        apply_policy(get_backend("cuda").policy(Host(), None), "flash")

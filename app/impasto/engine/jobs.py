@@ -43,12 +43,13 @@ from impasto.planning.judge_prompts import (
     with_triggers,
 )
 from impasto.planning.plan import Plan
-from impasto.planning.resolve import resolved
 from impasto.runs import events
 from impasto.runs.checkpoints import Checkpoint, CheckpointMetadata, list_checkpoints, numerics
 from impasto.runs.outputs.results import export_results
 from impasto.runs.starting import provenance
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_system.progress import Reporter
 
 
@@ -107,7 +108,7 @@ class Inputs:
 
 def train(
     link: RunLink,
-    settings: Settings,
+    settings: ResolvedSettings,
     model: ModelFolder,
     data: TrainingSet,
     plan: Plan,
@@ -115,10 +116,10 @@ def train(
     team: SingleProcess = SINGLE_PROCESS,
     after_step: Callable[[float], None] = lambda _: None,
 ) -> None:
-    family, total = family_for(model, settings), resolved(settings.train.steps)
+    family, total = family_for(model, settings), settings.train.steps
     remove_unfinished_entries(link.run)
     check_space(link.run, settings, trained_weight_count(family), plan.precision)
-    if family.continues_first_frames and not resolved(model.spec.source).optional:
+    if family.continues_first_frames and model.spec.source and not model.spec.source.optional:
         _warn_of_stills(data, link)
     if settings.model.expert and settings.sample.every:
         link.notice("Samples are drawn by this expert alone. ComfyUI will use it beside the other.")
@@ -185,14 +186,14 @@ def prepare(
     training = team.load_training(family, plan, device, reporter, load)
     if plan.compile:
         compile_blocks(training.denoiser, len({example.kind[:3] for example in data.train}) > 1)
-    if device.type != "cpu" and all(step < resolved(settings.train.steps) for step in saved_steps):
+    if device.type != "cpu" and all(step < settings.train.steps for step in saved_steps):
         warm_up(training, batches, plan, reporter)
     return inputs, batches, training
 
 
 def sample(
     link: RunLink,
-    settings: Settings,
+    settings: ResolvedSettings,
     model: ModelFolder,
     saved: Checkpoint,
     prompts: Sequence[str],
@@ -209,7 +210,7 @@ def sample(
 
 def judge_run(
     link: RunLink,
-    settings: Settings,
+    settings: ResolvedSettings,
     model: ModelFolder,
     data: TrainingSet,
     plan: Plan,
@@ -254,8 +255,8 @@ def _describe(
     return CheckpointMetadata(
         step=0,
         family=family.model.spec.full_name,
-        rank=resolved(settings.adapter.rank),
-        alpha=resolved(settings.adapter.alpha),
+        rank=settings.adapter.rank,
+        alpha=settings.adapter.alpha,
         prediction=family.process.prediction,
         export_names=export_names(training),
         triggers=data.triggers,

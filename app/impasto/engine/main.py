@@ -32,7 +32,6 @@ from impasto.models.specs import FamilySpec
 from impasto.planning.footprint import Workload
 from impasto.planning.forecast import as_stored, describe_workload, require_fit_before_download
 from impasto.planning.hardware import Hardware
-from impasto.planning.resolve import resolved
 from impasto.runs import events
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
@@ -43,7 +42,9 @@ from impasto.runs.processes.launch import Launch
 from impasto.runs.processes.supervisor import supervise
 from impasto.runs.starting.provenance import earlier_split
 from impasto.runs.starting.resuming import remaining_workload
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_backends.activation import activate
 from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_system.errors import ImpastoError, Refused
@@ -167,7 +168,7 @@ def _work(launch: Launch, link: RunLink) -> None:
         settings = settings.model_copy(update={"judge": assignment.judge})
     if assignment.task == "train":
         require_fit_before_download(settings, functools.partial(_read_data, link, settings))
-    model = fetch_model(resolved(settings.model.source), link, settings.model)
+    model = fetch_model(settings.model.source, link, settings.model)
     for notice in file_notices(model):
         link.notice(notice)
     capabilities = measure_capabilities(
@@ -208,13 +209,13 @@ def _work(launch: Launch, link: RunLink) -> None:
         _train(link, settings, model, run, fitter.after_step)
 
 
-def _read_data(link: RunLink, settings: Settings, spec: FamilySpec) -> TrainingSet:
+def _read_data(link: RunLink, settings: ResolvedSettings, spec: FamilySpec) -> TrainingSet:
     return build_training_set(settings, spec.bucket_step, link, earlier_split(link.run))
 
 
 def _train(
     link: RunLink,
-    settings: Settings,
+    settings: ResolvedSettings,
     model: ModelFolder,
     run: _Run,
     after_step: Callable[[float], None],

@@ -9,13 +9,13 @@ from impasto.models.specs import family_spec
 from impasto.planning.footprint import vram_gib
 from impasto.planning.forecast import describe_workload, forecast
 from impasto.planning.plan import Plan
-from impasto.planning.resolve import resolve_recipe, resolved
+from impasto.planning.resolve import resolve_recipe
 from impasto.runs import events
 from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import RunState
 from impasto.settings.config_file import read_config
-from impasto.settings.overrides import Overrides, build_settings, merge
+from impasto.settings.overrides import Overrides, merge
 from impasto_system.errors import ImpastoError
 
 # The first steps choose kernels and capture graphs.
@@ -47,16 +47,16 @@ def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) ->
         },
         changes,
     )
-    settings = build_settings(layer)
+    _, settings = resolve_recipe(layer)
     if size == "full" and settings.memory.compile is None:
         # A benchmark is too short to repay compiling, but it stands for a run that is not.
         _, usual_run = resolve_recipe(merge(layer, {"train": {"steps": None}}))
         plan = forecast(describe_workload(spec, usual_run), usual_run).plan
         layer = merge(layer, {"memory": {"compile": plan.compile}})
-    side, batch_size = resolved(settings.data.resolution), resolved(settings.train.batch_size)
+    side, batch_size = settings.data.resolution, settings.train.batch_size
     count, frames = 2 * batch_size + 1, settings.data.frames or 1
-    if frames > 1:
-        paint_clips(pictures, count, (side, side), frames, resolved(settings.data.fps))
+    if frames > 1 and settings.data.fps:
+        paint_clips(pictures, count, (side, side), frames, settings.data.fps)
     else:
         (paint_pairs if needs_pairs else paint_sunsets)(pictures, count, ((side, side),))
     return layer

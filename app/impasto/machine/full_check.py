@@ -13,7 +13,7 @@ from impasto.machine.capabilities import check_model
 from impasto.machine.probe import Probe, probing, require_sound_stack
 from impasto.models.lookup import describe_model
 from impasto.models.specs import family_spec
-from impasto.planning.resolve import resolve_recipe, resolved
+from impasto.planning.resolve import resolve_recipe
 from impasto.runs import events, history
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import describe_plan, pace
@@ -98,7 +98,7 @@ def _check_the_card(
         require_sound_stack(probe)
         for layer in layers.values() if probe.policy.device != "cpu" else ():
             _, settings = resolve_recipe(layer)
-            model = describe_model(resolved(settings.model.source), settings.model)
+            model = describe_model(settings.model.source, settings.model)
             # So that the compiler is tested, though these runs are too short for it.
             memory = settings.memory.model_copy(update={"compile": None})
             # Its training will say what is wrong.

@@ -16,8 +16,10 @@ from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable
 from impasto.planning.optimizers import OPTIMIZERS, state_bytes
 from impasto.planning.plan import Plan
 from impasto.planning.planner import DoesNotFit, choose_plan, leanest_plan, ram_needed_gib
-from impasto.planning.resolve import resolved
-from impasto.settings.schema import Settings, TrainSettings
+from impasto.settings.resolved import (
+    RecipeSettings,
+)
+from impasto.settings.schema import TrainSettings
 from impasto_backends.registry import get_backend
 from impasto_installers.choices import Machine
 from impasto_system.progress import Noted
@@ -38,12 +40,12 @@ class Forecast:
 
 
 def describe_workload(
-    spec: FamilySpec, settings: Settings, data: TrainingSet | None = None
+    spec: FamilySpec, settings: RecipeSettings, data: TrainingSet | None = None
 ) -> Workload:
-    train, rank, side = settings.train, resolved(settings.adapter.rank), settings.data.resolution
+    train, rank, side = settings.train, settings.adapter.rank, settings.data.resolution
     has_pairs = any(folder.before for folder in settings.data.folders)
     has_pairs |= bool(spec.source and spec.source.kind == "before" and not spec.source.optional)
-    usual = (resolved(side),) * 2, settings.data.frames or 1, has_pairs, False
+    usual = (side,) * 2, settings.data.frames or 1, has_pairs, False
     sizes = [
         (math.prod(bucket), (frames - 1) // (spec.frame_step or 1) + 1 + is_pair)
         for bucket, frames, is_pair, _ in ({each.kind for each in data.train} if data else {usual})
@@ -53,7 +55,7 @@ def describe_workload(
     return Workload(
         spec=spec,
         pixels=pixels,
-        batch_size=resolved(train.batch_size),
+        batch_size=train.batch_size,
         rank=rank,
         batches=(train.steps or _USUAL_STEPS) * train.accumulation,
         frames=frames,
@@ -69,8 +71,8 @@ def describe_workload(
     )
 
 
-def workload_without_data(spec: FamilySpec, settings: Settings) -> Workload:
-    model = sketch_model(resolved(settings.model.source), settings.model)
+def workload_without_data(spec: FamilySpec, settings: RecipeSettings) -> Workload:
+    model = sketch_model(settings.model.source, settings.model)
     return as_stored(describe_workload(spec, settings), model)
 
 
@@ -98,10 +100,10 @@ def _bytes_for_full(train: TrainSettings, shards: int) -> float:
 
 
 def require_fit_before_download(
-    settings: Settings, data: Callable[[FamilySpec], TrainingSet]
+    settings: RecipeSettings, data: Callable[[FamilySpec], TrainingSet]
 ) -> None:
     """Raise DoesNotFit if the model is still to be downloaded, and could not be trained here."""
-    source = resolved(settings.model.source)
+    source = settings.model.source
     if not needs_download(source, settings.model):
         return
     model = sketch_model(source, settings.model)
@@ -112,7 +114,10 @@ def require_fit_before_download(
 
 
 def forecast(
-    work: Workload, settings: Settings, vram_gib: float | None = None, ram_gib: float | None = None
+    work: Workload,
+    settings: RecipeSettings,
+    vram_gib: float | None = None,
+    ram_gib: float | None = None,
 ) -> Forecast:
     """For this machine, or for a recent card of `vram_gib`. The engine plans again, measuring."""
     machine, gpu = Machine.detect(), settings.device.first_gpu

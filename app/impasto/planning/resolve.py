@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.dataset.examples.sampler import BatchSampler
@@ -24,12 +24,15 @@ from impasto.planning.validate import (
     check_layers,
     check_together,
 )
-from impasto.settings.overrides import BadSetting, Overrides, build_settings, merge
+from impasto.settings.overrides import BadSetting, Overrides, build_settings, merge, require_filled
 from impasto.settings.presets import defaults_for, purposes
+from impasto.settings.resolved import (
+    RecipeSettings,
+    ResolvedSettings,
+)
 from impasto.settings.schema import Settings
 from impasto_system.progress import SILENT, Reporter
 
-T = TypeVar("T")
 _SAMPLE_PROMPTS = 3
 # With train.until = "good", the limit is this many times the usual length.
 _PATIENT_FACTOR = 4
@@ -41,15 +44,9 @@ _RATE_FACTORS = {"full": 0.1, "embedding": 10}
 
 @dataclass(frozen=True)
 class ResolvedRun:
-    settings: Settings
+    settings: ResolvedSettings
     model: ModelFolder
     data: TrainingSet
-
-
-def resolved(value: T | None) -> T:
-    """A setting that `resolve` has filled in."""
-    assert value is not None, "The run's settings were not resolved."
-    return value
 
 
 def resolve(
@@ -73,7 +70,7 @@ def resolve(
     if given.adapter.start:
         places["adapter"] = {"start": _absolute(given.adapter.start)}
     chosen = merge(_with_recipe(given, model), places)
-    settings = build_settings(chosen)
+    settings = require_filled(RecipeSettings, build_settings(chosen))
     data = build_training_set(settings, model.spec.bucket_step, reporter, earlier)
     check_data(settings, data)
     steps = _steps(settings, model.spec, data)
@@ -81,9 +78,9 @@ def resolve(
     derived["noise"] = {"mix": _noise_mix(given, model.spec, data)}
     if settings.train.until == "good" and not (settings.train.steps or settings.train.epochs):
         steps *= _PATIENT_FACTOR
-    settings = build_settings(derived, chosen, {"train": {"steps": steps}})
-    check_judging(settings, why_not_judged(settings, model.spec, data))
-    return ResolvedRun(settings, model, data)
+    final = build_settings(derived, chosen, {"train": {"steps": steps}})
+    check_judging(final, why_not_judged(final, model.spec, data))
+    return ResolvedRun(require_filled(ResolvedSettings, final), model, data)
 
 
 def check_new_model(layer: Overrides) -> None:
@@ -93,14 +90,15 @@ def check_new_model(layer: Overrides) -> None:
         check_base_model(given.model.source, given.model)
 
 
-def resolve_recipe(layer: Overrides) -> tuple[FamilySpec, Settings]:
+def resolve_recipe(layer: Overrides) -> tuple[FamilySpec, RecipeSettings]:
     """As far as it goes without pictures. A catalog model needs no network either."""
     source = _source(build_settings(layer))
     if spec := spec_of_catalog_model(source):
         model = blueprint_folder(spec, "full")
     else:
         model = describe_model(source, build_settings(layer).model)
-    return model.spec, build_settings(_with_recipe(build_settings(layer), model))
+    settings = build_settings(_with_recipe(build_settings(layer), model))
+    return model.spec, require_filled(RecipeSettings, settings)
 
 
 def _with_recipe(given: Settings, model: ModelFolder) -> Overrides:
@@ -164,11 +162,11 @@ def _from_model(model: ModelFolder) -> Overrides:
     return layer
 
 
-def _steps(settings: Settings, spec: FamilySpec, data: TrainingSet) -> int:
+def _steps(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> int:
     train = settings.train
     if train.steps:
         return train.steps
-    batch_size = resolved(train.batch_size) * settings.device.replicas
+    batch_size = train.batch_size * settings.device.replicas
     epoch = BatchSampler(data.train, batch_size, train.seed).batches_per_epoch / train.accumulation
     if train.epochs:
         return math.ceil(train.epochs * epoch)
@@ -182,9 +180,11 @@ def _steps(settings: Settings, spec: FamilySpec, data: TrainingSet) -> int:
     return unit * max(1, round(steps / unit), math.ceil(epoch / unit))
 
 
-def _derived(settings: Settings, spec: FamilySpec, data: TrainingSet, steps: int) -> Overrides:
+def _derived(
+    settings: RecipeSettings, spec: FamilySpec, data: TrainingSet, steps: int
+) -> Overrides:
     save_every = math.ceil(steps / 10) if settings.save.every is None else settings.save.every
-    side = max(1, resolved(settings.data.resolution) // spec.bucket_step) * spec.bucket_step
+    side = max(1, settings.data.resolution // spec.bucket_step) * spec.bucket_step
     sample: dict[str, Any] = {"every": save_every or steps, "width": side, "height": side}
     pixels = (settings.sample.width or side) * (settings.sample.height or side)
     judge = default_judge_prompts(settings, spec, data, pixels)

@@ -9,8 +9,10 @@ from typing import Self
 from filelock import BaseFileLock, FileLock, Timeout
 
 from impasto.settings.config_file import read_config
-from impasto.settings.overrides import Overrides, build_settings
-from impasto.settings.schema import Settings
+from impasto.settings.overrides import Overrides, build_settings, require_filled
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto.settings.values import as_file_name
 from impasto_system.errors import Refused
 from impasto_system.paths import quoted_if_need_be
@@ -87,8 +89,8 @@ class RunFolder:
         """False, and no error, on a drive that is locked or does not answer."""
         return all(map(os.path.isfile, (self.config, self.events)))
 
-    def settings(self) -> Settings:
-        return build_settings(self.stored())
+    def settings(self) -> ResolvedSettings:
+        return require_filled(ResolvedSettings, build_settings(self.stored()))
 
     def stored(self) -> Overrides:
         """Read the run's settings. Those of 0.1.0 are given what they meant then."""

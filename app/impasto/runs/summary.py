@@ -8,7 +8,7 @@ from impasto.runs import events, history
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import queue
 from impasto.runs.state import RunState, Status
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError
 
 _TAIL_BYTES = 48_000
@@ -18,7 +18,7 @@ _TAIL_BYTES = 48_000
 class RunSummary:
     run: RunFolder
     # None if they cannot be read.
-    settings: Settings | None = None
+    settings: ResolvedSettings | None = None
     status: Status = "new"
     step: int = 0
     changed: float = 0

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -15,6 +15,7 @@ from impasto_system.documents import load_toml
 from impasto_system.errors import Refused
 
 Overrides = dict[str, Any]
+S = TypeVar("S", bound=Settings)
 
 # Two ways to say one thing: a later layer's choice replaces an earlier layer's other one.
 _ALTERNATIVES = ({"steps", "epochs"}, {"memory_gib", "memory_fraction"}, {"gpu", "gpus"})
@@ -119,8 +120,23 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def build_settings(*layers: Mapping[str, Any]) -> Settings:
+    """Merge the layers, later over earlier, and validate them. Raises BadSetting."""
+    return _validate(Settings, merge(*layers))
+
+
+def require_filled(kind: type[S], settings: Settings) -> S:
+    """Return the settings as `kind`. Raises BadSetting if a value that it needs is unset."""
+    return _validate(kind, settings.model_dump(exclude_none=True))
+
+
+def changed(settings: S, changes: Overrides) -> S:
+    """Return a validated copy of the settings with these changes."""
+    return require_filled(type(settings), build_settings(as_overrides(settings), changes))
+
+
+def _validate(kind: type[S], values: Overrides) -> S:
     try:
-        return Settings.model_validate(merge(*layers))
+        return kind.model_validate(values)
     except ValidationError as error:
         raise _explain(error.errors()[0]) from None
 

@@ -26,7 +26,9 @@ from impasto.planning.planner import (
     choose_plan,
     is_less_faithful,
 )
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_system.progress import Reporter
 
 # All that another plan may mend.
@@ -36,7 +38,7 @@ _MOST_SPILLS = 2
 
 
 def measure_card(
-    capabilities: Capabilities, hardware: Hardware, settings: Settings
+    capabilities: Capabilities, hardware: Hardware, settings: ResolvedSettings
 ) -> DeviceBudget:
     policy = capabilities.policy
     device = apply_policy(policy)
@@ -66,7 +68,7 @@ class Replanner:
         card: DeviceBudget,
         capabilities: Capabilities,
         hardware: Hardware,
-        settings: Settings,
+        settings: ResolvedSettings,
         reporter: Reporter,
     ) -> None:
         self._card, self._capabilities, self._hardware = card, capabilities, hardware

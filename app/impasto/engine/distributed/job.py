@@ -27,7 +27,9 @@ from impasto.runs.processes.ranks import Rank
 from impasto.runs.processes.supervisor import Attempt, AttemptResult, Limits
 from impasto.runs.starting.provenance import earlier_split
 from impasto.runs.starting.resuming import remaining_workload
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Noted, Reporter
 
@@ -41,7 +43,7 @@ def train(
     attempt: Attempt,
     link: RunLink | None,
     pulse: Heartbeat,
-    settings: Settings,
+    settings: ResolvedSettings,
     model: ModelFolder,
     capabilities: Capabilities,
 ) -> AttemptResult | None:

@@ -15,7 +15,6 @@ from impasto.engine.training.batches import Batches
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.trainer import PendingResult, Predictor, Trainer
 from impasto.models.tensors import Arrays, Storable
-from impasto.planning.resolve import resolved
 from impasto.runs.checkpoints import Checkpoint
 from impasto.runs.noise_mix import NoiseMix
 from impasto_system.threads import map_in_threads
@@ -92,7 +91,7 @@ class JointTrainer(Trainer):
         self, step: int, rate: float, batches: Sequence[Tensors] | None = None
     ) -> PendingResult:
         if batches is None:
-            steps = range(step, resolved(self._family.settings.train.steps) + 1)
+            steps = range(step, self._family.settings.train.steps + 1)
             self._upcoming = self._upcoming or map_in_threads(self._batches.training, steps, 1)
             batches = next(self._upcoming)
         return self._own(batches, rate)

@@ -19,7 +19,6 @@ from impasto.engine.main import explain, peak_gib, set_variables
 from impasto.machine.capabilities import measure_capabilities
 from impasto.models.lookup import fetch_model
 from impasto.planning.forecast import require_fit_before_download
-from impasto.planning.resolve import resolved
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import commands
 from impasto.runs.processes.supervisor import GRACE_SECONDS, Attempt, AttemptResult, log_of
@@ -103,7 +102,7 @@ class _Life:
         pulse = self._watch(communication.Heartbeat())
         settings = communication.from_one(self._run.settings() if link else None)
         assert settings is not None
-        source = resolved(settings.model.source)
+        source = settings.model.source
         if link:
             require_fit_before_download(
                 settings, lambda spec: build_training_set(settings, spec.bucket_step, link)
@@ -126,7 +125,8 @@ class _Life:
         def leave_if_stuck() -> None:
             pulse.wait()
             time.sleep(GRACE_SECONDS)
-            self._leave(resolved(pulse.verdict))
+            assert pulse.verdict
+            self._leave(pulse.verdict)
 
         self._pulse = pulse
         if self._link:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from impasto.dataset.examples import frames as media
 from impasto.dataset.examples.training_set import Example
 from impasto.engine.families.base import Family
-from impasto.planning.resolve import resolved
 from impasto_system.errors import Refused
 
 
@@ -56,7 +55,7 @@ def source_of_samples(family: Family) -> ConditioningImage | None:
             f"The picture that samples start from, {sample.picture}, is gone.",
             "Put it back, or set sample.picture to another.",
         )
-    size = resolved(sample.width), resolved(sample.height)
+    size = sample.width, sample.height
     pixels = media.read_fitted(sample.picture, size)
     key = hashlib.sha256(pixels.tobytes()).hexdigest(), size
     return ConditioningImage(

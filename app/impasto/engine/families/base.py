@@ -15,7 +15,9 @@ from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Diffusion, Flow, NoiseProcess
 from impasto.models.folder import ModelFolder
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 
 # Tokenizers and text encoders, by their names in the model.
 TextParts = Mapping[str, Any]
@@ -56,7 +58,7 @@ class Family(ABC):
     # The model takes the guidance scale as an input, in place of a second, empty prompt.
     has_distilled_guidance = False
 
-    def __init__(self, model: ModelFolder, settings: Settings) -> None:
+    def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
         self.model = model
         self.settings = settings
         self.components = model.spec.components

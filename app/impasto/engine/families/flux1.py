@@ -10,7 +10,9 @@ from impasto.engine.families.patches import as_latents, as_tokens, positions
 from impasto.engine.tensors import Tensors
 from impasto.models.folder import ModelFolder
 from impasto.models.single_file.lineage import derivative_of
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 
 _TOKENS = 512
 
@@ -22,7 +24,7 @@ class Flux1(Family):
     carried = ("hidden_states", "encoder_hidden_states")
     patch = 2
 
-    def __init__(self, model: ModelFolder, settings: Settings) -> None:
+    def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
         super().__init__(model, settings)
         # Neither schnell nor a de-distilled model has a guidance layer. Only the second needs CFG.
         self.has_distilled_guidance = bool(

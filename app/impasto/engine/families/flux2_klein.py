@@ -17,7 +17,9 @@ from impasto.engine.families.patches import grid_points
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Flow, NoiseProcess
 from impasto.models.folder import ModelFolder
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 
 _TEXT_LAYERS = (9, 18, 27)
 # The autoencoder's statistics are those of 2 x 2 patches, so latents are kept folded into them.
@@ -41,7 +43,7 @@ class Flux2Klein(Family):
     adapted_layers = r"(single_)?transformer_blocks\.\d+\.(attn|ff|ff_context)\..*"
     token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
 
-    def __init__(self, model: ModelFolder, settings: Settings) -> None:
+    def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
         super().__init__(model, settings)
         # The few-step models have their guidance built in, at a fixed scale.
         self.has_distilled_guidance = bool(model.index.get("is_distilled"))

@@ -25,10 +25,11 @@ from impasto.planning.judge_prompts import (
     judge_prompts,
     steps_between_judgements,
 )
-from impasto.planning.resolve import resolved
 from impasto.runs import events
 from impasto.runs.verdict import cannot_tell, decide
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_system.errors import ImpastoError
 from impasto_system.files import write_atomically
 
@@ -43,7 +44,7 @@ class Judge:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ResolvedSettings,
         data: TrainingSet,
         latents: Latents,
         sampler: Sampler,
@@ -185,8 +186,8 @@ class Judge:
 
     def _column(self, probe: JudgePrompt) -> Column:
         sample = self._settings.sample
-        steps = resolved(sample.steps)
-        if probe.round >= resolved(sample.count):
+        steps = sample.steps
+        if probe.round >= sample.count:
             steps = min(steps, _DRAFT_STEPS)
         return self._sampler.column(probe.prompt, sample.seed + probe.round, steps)
 

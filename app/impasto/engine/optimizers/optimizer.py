@@ -14,16 +14,16 @@ from impasto.engine.optimizers.schedule_free import ScheduleFree
 from impasto.engine.optimizers.stepper import Stepper
 from impasto.engine.tensors import Tensors
 from impasto.models.tensors import Arrays
-from impasto.settings.schema import TrainSettings
+from impasto.settings.resolved import ResolvedTrain
 
-_FIRST_LOSS_SCALE = 2.0**16
+FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 1000
 
 
 class Optimizer:
     """Adds clipping, a guard against values that are not finite, fp16 loss scaling and EMA."""
 
-    def __init__(self, adapter: FlatWeights, settings: TrainSettings, scales_loss: bool) -> None:
+    def __init__(self, adapter: FlatWeights, settings: ResolvedTrain, scales_loss: bool) -> None:
         master = adapter.master
         self._adapter = adapter
         self._clip_norm = settings.clip_norm
@@ -31,7 +31,7 @@ class Optimizer:
         self._stepper = _stepper_for(adapter, settings)
         self._ema = MovingAverage(master, settings.ema) if settings.ema else None
         self._averages = self._stepper.averages or self._ema is not None
-        self.loss_scale = master.new_full((), _FIRST_LOSS_SCALE if scales_loss else 1)
+        self.loss_scale = master.new_full((), FIRST_LOSS_SCALE if scales_loss else 1)
         self._clean_steps = master.new_zeros(())
         # The names tell whose state a checkpoint holds. AdamW's are those of the first release.
         prefix = "" if settings.optimizer == "adamw" else f"{settings.optimizer}."
@@ -104,7 +104,7 @@ class Optimizer:
         self._clean_steps.copy_(torch.where(grows, 0, clean))
 
 
-def _stepper_for(weights: FlatWeights, settings: TrainSettings) -> Stepper:
+def _stepper_for(weights: FlatWeights, settings: ResolvedTrain) -> Stepper:
     # prodigyopt and schedulefree count and sum on the host, which a graph would freeze, and
     # lion-pytorch and transformers' Adafactor need the rate there. They are the tests' references.
     match settings.optimizer:

@@ -9,11 +9,13 @@ import torch
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.optimizers.adamw import EPSILON
 from impasto.engine.optimizers.stepper import Stepper
-from impasto.settings.schema import TrainSettings
+from impasto.settings.resolved import (
+    ResolvedTrain,
+)
 
 
 class ScheduleFree(Stepper):
-    def __init__(self, weights: FlatWeights, settings: TrainSettings) -> None:
+    def __init__(self, weights: FlatWeights, settings: ResolvedTrain) -> None:
         super().__init__(weights, settings)
         self._settings = settings
         self.state = {

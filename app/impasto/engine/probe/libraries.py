@@ -10,6 +10,7 @@ import transformers
 from impasto.engine.device.policy import DTYPES, apply_policy
 from impasto.engine.families import family_for
 from impasto.engine.loading.loader import load
+from impasto.engine.probe.settings import nominal_settings
 from impasto.engine.tensors import stack
 from impasto.engine.training.build import load_trainer
 from impasto.engine.training.random_batch import random_batch
@@ -17,17 +18,14 @@ from impasto.engine.training.trainer import AdapterTrainer
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
 from impasto.planning.plan import Plan
-from impasto.settings.overrides import build_settings
 from impasto_backends.policy import Policy
 from impasto_system.progress import SILENT
 
 
 def train_one_step(policy: Policy) -> str:
-    device, rate = apply_policy(policy), 1e-3
+    device = apply_policy(policy)
     plan = Plan(precision="fp32", attention="math", recompute=1, graph=False)
-    settings = build_settings(
-        {"adapter": {"rank": 4, "alpha": 4}, "train": {"learning_rate": rate}}
-    )
+    settings = nominal_settings()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         model = write_random_model(family_spec("sd15"), "tiny", Path(folder))
         family, dtype = family_for(model, settings), DTYPES[plan.precision]
@@ -36,7 +34,9 @@ def train_one_step(policy: Policy) -> str:
         training = load_trainer(family, plan, device, SILENT, ())
         assert isinstance(training, AdapterTrainer)
         before = training.denoiser.adapter.master.clone()
-        result = training([random_batch(family, 64, dtype) | text], rate).read()
+        result = training(
+            [random_batch(family, 64, dtype) | text], settings.train.learning_rate
+        ).read()
     if result.skipped or torch.equal(before, training.denoiser.adapter.master):
         raise ArithmeticError("the step left the adapter as it was")
     return f"diffusers {diffusers.__version__}, transformers {transformers.__version__}"

@@ -21,7 +21,9 @@ from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import empty_model, load, release_memory
 from impasto.engine.loading.stored_layers import keep_stored_dtype
+from impasto.engine.optimizers.optimizer import FIRST_LOSS_SCALE
 from impasto.engine.probe.checks import compare
+from impasto.engine.probe.settings import nominal_settings
 from impasto.engine.tensors import Tensors, all_finite, in_type, to_device
 from impasto.engine.training.build import adapt, load_module
 from impasto.engine.training.random_batch import random_batch
@@ -30,8 +32,6 @@ from impasto.models.lookup import describe_model
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
 from impasto.planning.plan import Plan, VaeRoute
-from impasto.planning.resolve import resolved
-from impasto.settings.overrides import build_settings
 from impasto_backends.policy import Policy
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import SILENT
@@ -40,10 +40,8 @@ _CPU = torch.device("cpu")
 # The sizes at which a CPU gets through the blocks, or the VAE, in seconds.
 _BLOCKS_SIDE, _VAE_SIDE, _TOKENS = 256, 128, 96
 # The relative error allowed. docs/hardware.md has what rounding gives.
-_BLOCKS_TOLERANCE = {"bf16": 0.1, "fp16": 0.1, "fp32": 0.01}
+_BLOCKS_TOLERANCE = {"bf16": 0.1, "fp16": 0.03, "fp32": 0.01}
 _VAE_TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.02, torch.float32: 0.01}
-# It keeps fp16 gradients from underflowing.
-_LOSS_SCALE = 4096
 
 
 class BadInput(Exception):
@@ -53,7 +51,7 @@ class BadInput(Exception):
 def blocks(policy: Policy, family: str, side: int) -> str:
     """Compare the output and the adapter's gradient of a block of each kind, on random weights."""
     spec, precision = family_spec(family), policy.dtypes[0]
-    settings = build_settings({"adapter": {"rank": 16, "alpha": 16}})
+    settings = nominal_settings()
     plan = Plan(precision=precision, attention=policy.attention[0], recompute=1, graph=False)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         subject = family_for(write_random_model(spec, "shallow", Path(folder)), settings)
@@ -78,8 +76,8 @@ def blocks(policy: Policy, family: str, side: int) -> str:
 
 def vae(policy: Policy, route: VaeRoute, model: dict[str, Any]) -> str:
     """Compare the encoding and the decoding of a tile. It uses the model's own weights."""
-    settings = build_settings({"model": model})
-    subject = family_for(describe_model(resolved(settings.model.source), settings.model), settings)
+    settings = nominal_settings({"model": model})
+    subject = family_for(describe_model(settings.model.source, settings.model), settings)
     plan = Plan(precision=policy.dtypes[0], attention="math", recompute=0, graph=False, vae=route)
     way = Route.of_vae(plan, _use(policy))
     # As a run does: some VAEs overflow in fp16 on any card.
@@ -110,7 +108,8 @@ def _trusted(policy: Policy) -> Policy:
 
 def _with_padding(batch: Tensors) -> list[Tensors]:
     """Return the batch, and again with a padded caption, whose mask leads to another kernel."""
-    batch["weight"] *= _LOSS_SCALE
+    # As in a run. With less, fp16 gradients underflow in fused attention.
+    batch["weight"] *= FIRST_LOSS_SCALE
     if "text" not in batch:
         return [batch]
     length = batch["text"].shape[1]
@@ -149,8 +148,9 @@ def _together(results: list[Tensors]) -> Tensors:
 
 def _load_vae(subject: Family, device: torch.device, dtype: torch.dtype) -> Any:
     release_memory(device)
+    assert subject.components.autoencoder
     try:
-        return load(subject.model, resolved(subject.components.autoencoder), device, dtype)
+        return load(subject.model, subject.components.autoencoder, device, dtype)
     except ImpastoError as error:
         raise BadInput(error.cause) from error
 

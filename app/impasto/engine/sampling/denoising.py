@@ -10,7 +10,6 @@ from impasto.engine.encoding.conditioning import with_known_frames
 from impasto.engine.encoding.stages import Prompt, Texts
 from impasto.engine.families.base import Family
 from impasto.engine.tensors import Tensors
-from impasto.planning.resolve import resolved
 
 
 class Denoising:
@@ -26,7 +25,7 @@ class Denoising:
         steps: int,
     ) -> None:
         settings = family.settings.sample
-        size = resolved(settings.width), resolved(settings.height)
+        size = settings.width, settings.height
         self._family, self._scale = family, settings.guidance or 0
         is_single = family.has_distilled_guidance or self._scale <= 1
         prompts = [prompt] if is_single else [prompt, prompt._replace(caption=None)]

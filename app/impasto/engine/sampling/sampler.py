@@ -26,7 +26,6 @@ from impasto.engine.tensors import Tensors, as_bytes, stack
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.trainer import Predictor
 from impasto.planning.plan import Plan
-from impasto.planning.resolve import resolved
 from impasto.runs import events
 from impasto.runs.outputs.samples import write_grid, write_sample
 from impasto_system.errors import ImpastoError
@@ -66,8 +65,8 @@ class Sampler:
         self._source, self._conditioning, self._showing = source, conditioning or {}, showing
         self._family, self._device = denoiser.family, denoiser.runner.device
         self._settings = settings = self._family.settings.sample
-        self._size = resolved(settings.width), resolved(settings.height)
-        seeds = range(settings.seed, settings.seed + resolved(settings.count))
+        self._size = settings.width, settings.height
+        seeds = range(settings.seed, settings.seed + settings.count)
         self._columns = [self.column(prompt, seed) for prompt in prompts for seed in seeds]
         self._autoencoder: Any = None
         self._dtype, self._route = DTYPES[plan.precision], Route.of_vae(plan, self._device)
@@ -146,7 +145,7 @@ class Sampler:
 
     def column(self, prompt: str, seed: int, steps: int | None = None) -> Column:
         settings = self._settings
-        steps = steps or resolved(settings.steps)
+        steps = steps or settings.steps
         recipe = ascii((prompt, seed, self._size, steps, settings.guidance))
         recipe += f"{settings.frames or ''}{self._source.key if self._source else ''}"
         words = re.findall(r"[a-z0-9]+", prompt.lower()[:32])

@@ -17,7 +17,6 @@ from impasto.engine.encoding.stages import Latents, Prompt, Texts
 from impasto.engine.families.base import Family
 from impasto.engine.tensors import Tensors, stack
 from impasto.engine.training.expert_schedule import expert_of_step, timestep_for
-from impasto.planning.resolve import resolved
 from impasto.runs.noise_mix import BANDS, FOLLOWING_SHARE, NoiseMix
 
 _DRAWS_A_BAND = 4
@@ -59,7 +58,7 @@ class Batches:
     ) -> None:
         self._family, self._data, self._texts, self._latents = family, data, texts, latents
         self._settings, self._dtype, self._same_size = family.settings, dtype, same_size
-        self._size = resolved(self._settings.train.batch_size)
+        self._size = self._settings.train.batch_size
         self._replica, self._replicas = replica, self._settings.device.replicas
         self._order = BatchSampler(
             data.train, self._size * self._replicas, self._settings.train.seed

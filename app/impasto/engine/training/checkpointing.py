@@ -12,7 +12,6 @@ from impasto.engine.training.trainer import Diverged as Diverged
 from impasto.engine.training.trainer import Trainer
 from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.optimizers import stored_bytes
-from impasto.planning.resolve import resolved
 from impasto.runs import events
 from impasto.runs.checkpoints import (
     RESUMABLE,
@@ -32,7 +31,9 @@ from impasto.runs.outputs.full_export import export_bytes
 from impasto.runs.outputs.results import export_results
 from impasto.runs.starting.provenance import basis_changes
 from impasto.runs.verdict import best_step
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed
 
@@ -46,9 +47,9 @@ class Discarded(ImpastoError):
 
 
 def check_space(
-    run: RunFolder, settings: Settings, weight_count: int, precision: str = "bf16"
+    run: RunFolder, settings: ResolvedSettings, weight_count: int, precision: str = "bf16"
 ) -> None:
-    steps, sample, train = resolved(settings.train.steps), settings.sample, settings.train
+    steps, sample, train = settings.train.steps, settings.sample, settings.train
     # A judged step is saved too, if it is the best so far.
     rhythms = settings.save.every, steps_between_judgements(settings), steps
     saves = math.ceil(steps / min(filter(None, rhythms)))
@@ -62,9 +63,9 @@ def check_space(
         # The best one, the one being written, and two exported files.
         weights, exports = 4 * (min(saves, settings.save.keep) + 2 + 2), 0
     needed = exports + weight_count * (weights + stored_bytes(train) * min(saves, RESUMABLE + 1))
-    pictures = len(sample.prompts or [""]) * resolved(sample.count)
+    pictures = len(sample.prompts or [""]) * sample.count
     pictures *= steps // sample.every + 2 if sample.every else 0
-    needed += 2 * pictures * resolved(sample.width) * resolved(sample.height)
+    needed += 2 * pictures * sample.width * sample.height
     # Checkpoints that are kept for good make no room for later ones.
     spared = {checkpoint_path(run, step) for step in kept_steps(run)}
     there = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]
@@ -79,7 +80,7 @@ def check_space(
 
 class Checkpointer:
     def __init__(
-        self, step: Trainer, about: CheckpointMetadata, settings: Settings, link: RunLink
+        self, step: Trainer, about: CheckpointMetadata, settings: ResolvedSettings, link: RunLink
     ) -> None:
         self._training = step
         self._about, self._settings, self._link = about, settings, link

@@ -6,9 +6,10 @@ import torch
 
 from impasto.engine.families.base import Family
 from impasto.engine.training.schedule import learning_rate
-from impasto.planning.resolve import resolved
 from impasto.settings.overrides import BadSetting
-from impasto.settings.schema import TrainSettings
+from impasto.settings.resolved import (
+    ResolvedTrain,
+)
 
 _QUANTILES = 2**24
 
@@ -27,13 +28,13 @@ def rate_of_step(family: Family, step: int) -> float:
     train, count = family.settings.train, expert_count(family)
     if count == 1 or train.revision == 1:
         return learning_rate(train, step)
-    turn = resolved(train.expert_turn)
+    turn = train.expert_turn or 1
     turns, into_turn = divmod(step - 1 - _turns_begin(train), turn)
     own_step = turns // count * turn + into_turn + 1
-    return learning_rate(train, min(_turns_begin(train) + own_step * count, resolved(train.steps)))
+    return learning_rate(train, min(_turns_begin(train) + own_step * count, train.steps))
 
 
-def _turns_begin(train: TrainSettings) -> int:
+def _turns_begin(train: ResolvedTrain) -> int:
     """The steps that were added to a run are shared out anew."""
     return train.extended_at if train.revision > 1 else 0
 

@@ -20,11 +20,12 @@ from impasto.engine.training.checkpointing import Checkpointer
 from impasto.engine.training.expert_schedule import expert_count, expert_of_step, rate_of_step
 from impasto.engine.training.trainer import Diverged, PendingResult, Trainer
 from impasto.planning.judge_prompts import steps_between_judgements
-from impasto.planning.resolve import resolved
 from impasto.runs import events
 from impasto.runs.noise_mix import BANDS, NoiseMix
 from impasto.runs.verdict import has_stopped_improving, judged_since_the_top
-from impasto.settings.schema import Settings
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_system.threads import map_in_threads
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -32,7 +33,7 @@ _MOST_SKIPS_IN_A_ROW = 10
 
 @dataclass(kw_only=True)
 class TrainingLoop:
-    settings: Settings
+    settings: ResolvedSettings
     batches: Batches
     take_step: Trainer
     saver: Checkpointer
@@ -65,7 +66,7 @@ class TrainingLoop:
         if self._between_steps():
             return
         family = self.take_step.denoiser.family
-        steps = range(self.step + 1, resolved(self.settings.train.steps) + 1)
+        steps = range(self.step + 1, self.settings.train.steps + 1)
         with contextlib.closing(
             map_in_threads(self.batches.training, steps, threads=1)
         ) as upcoming:

@@ -2,18 +2,19 @@
 
 import math
 
-from impasto.planning.resolve import resolved
-from impasto.settings.schema import TrainSettings
+from impasto.settings.resolved import (
+    ResolvedTrain,
+)
 
 _LONGEST_REWARM = 100
 
 
-def learning_rate(settings: TrainSettings, step: int) -> float:
+def learning_rate(settings: ResolvedTrain, step: int) -> float:
     """For the step that is numbered `step`, from 1. No step has a rate of zero.
 
     A run that was made longer climbs back to its schedule from where its rate had fallen to.
     """
-    total, at = resolved(settings.steps), settings.extended_at
+    total, at = settings.steps, settings.extended_at
     rate = _scheduled(settings, step, total)
     if not (0 < at <= settings.extended_from and at < step):
         return rate
@@ -22,8 +23,8 @@ def learning_rate(settings: TrainSettings, step: int) -> float:
     return rate - max(0, rate - fallen_to) * max(0, 1 - (step - at) / ramp)
 
 
-def _scheduled(settings: TrainSettings, step: int, total: int) -> float:
-    peak, warmup = resolved(settings.learning_rate), resolved(settings.warmup_steps)
+def _scheduled(settings: ResolvedTrain, step: int, total: int) -> float:
+    peak, warmup = settings.learning_rate, settings.warmup_steps
     if step <= warmup:
         return peak * step / warmup
     done = (step - 1 - warmup) / (total - warmup)

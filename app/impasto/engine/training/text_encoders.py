@@ -21,7 +21,6 @@ from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import load
 from impasto.engine.tensors import Tensors
 from impasto.planning.plan import Plan
-from impasto.planning.resolve import resolved
 
 _CPU = torch.device("cpu")
 # As ComfyUI and diffusers name an embedding's vectors for each encoder.
@@ -54,7 +53,7 @@ def adapted_parts(family: Family, encoders: Mapping[str, nn.Module]) -> dict[str
     for key, name in family.components.trainable_text.items():
         tower = clip.tower(encoders[name])
         layers = [path for path, layer in tower.named_modules() if isinstance(layer, nn.Linear)]
-        parts[key] = Part(tower, layers, train.text_learning_rate / resolved(train.learning_rate))
+        parts[key] = Part(tower, layers, train.text_learning_rate / train.learning_rate)
     return parts
 
 

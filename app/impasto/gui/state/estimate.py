@@ -13,14 +13,22 @@ from impasto.models.specs import spec_of_catalog_model
 from impasto.planning.footprint import Workload
 from impasto.planning.forecast import as_stored, describe_workload, forecast
 from impasto.planning.plan import Plan
-from impasto.planning.resolve import ResolvedRun, check_new_model, resolve, resolve_recipe, resolved
+from impasto.planning.resolve import ResolvedRun, check_new_model, resolve, resolve_recipe
 from impasto.runs import history
 from impasto.runs.checkpoints import read_checkpoints
 from impasto.runs.phrases import devices
 from impasto.runs.summary import RunSummary, summarise_run
 from impasto.settings.fields import as_text
-from impasto.settings.overrides import BadSetting, Overrides, build_settings, known_keys
-from impasto.settings.schema import Settings
+from impasto.settings.overrides import (
+    BadSetting,
+    Overrides,
+    build_settings,
+    known_keys,
+)
+from impasto.settings.resolved import (
+    RecipeSettings,
+    ResolvedSettings,
+)
 from impasto_installers.engines import NotSetUp, choose_engine
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import SILENT, Reporter
@@ -47,7 +55,7 @@ class Figure:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    settings: Settings
+    settings: RecipeSettings
     pictures: int
     # None if nothing is set up to train yet.
     device: str | None
@@ -164,15 +172,16 @@ def earlier_runs(model: ModelFolder, device: str | None) -> list[RunSummary]:
     return found
 
 
-def estimate_time(settings: Settings, earlier: list[RunSummary]) -> Figure:
+def estimate_time(settings: ResolvedSettings, earlier: list[RunSummary]) -> Figure:
     if not earlier:
         return Figure(None, "Known after the first steps. Later runs get an estimate.")
     paces = [
-        resolved(seen.seconds_per_step) * _work(settings) / _work(resolved(seen.settings))
+        seen.seconds_per_step * _work(settings) / _work(seen.settings)
         for seen in earlier[:3]
+        if seen.settings and seen.seconds_per_step
     ]
     return Figure(
-        statistics.median(paces) * resolved(settings.train.steps),
+        statistics.median(paces) * settings.train.steps,
         "From your earlier runs of this kind of model, without loading and samples.",
     )
 
@@ -182,7 +191,7 @@ def estimate_memory(job: ResolvedRun) -> Figure:
     return _plan_memory(as_stored(work, job.model), job.settings)
 
 
-def _plan_memory(work: Workload, settings: Settings) -> Figure:
+def _plan_memory(work: Workload, settings: RecipeSettings) -> Figure:
     expected = forecast(work, settings)
     needed = expected.vram_gib if expected.has_card else expected.ram_gib
     if expected.problem:
@@ -205,10 +214,10 @@ def _plan_memory(work: Workload, settings: Settings) -> Figure:
     )
 
 
-def _pixels(settings: Settings) -> int:
+def _pixels(settings: RecipeSettings) -> int:
     """On the device at once."""
-    return resolved(settings.data.resolution) ** 2 * resolved(settings.train.batch_size)
+    return settings.data.resolution**2 * settings.train.batch_size
 
 
-def _work(settings: Settings) -> int:
+def _work(settings: RecipeSettings) -> int:
     return _pixels(settings) * settings.train.accumulation * (settings.data.frames or 1)

@@ -11,7 +11,7 @@ from impasto.models.lookup import describe_model
 from impasto.models.specs import FamilySpec
 from impasto.planning.footprint import Workload
 from impasto.planning.forecast import describe_workload
-from impasto.planning.resolve import LONGEST_TURN, ResolvedRun, even_expert_turn, resolve, resolved
+from impasto.planning.resolve import LONGEST_TURN, ResolvedRun, even_expert_turn, resolve
 from impasto.runs import events
 from impasto.runs.checkpoints import Checkpoint, list_checkpoints
 from impasto.runs.events import EventReader
@@ -21,8 +21,14 @@ from impasto.runs.starting.relinking import require_in_place, with_folder_option
 from impasto.runs.starting.world_size import with_same_batches, with_same_place
 from impasto.runs.state import read_state
 from impasto.settings.config_file import read_config
-from impasto.settings.overrides import BadSetting, Overrides, as_overrides, build_settings, merge
-from impasto.settings.schema import Settings
+from impasto.settings.overrides import (
+    BadSetting,
+    Overrides,
+    build_settings,
+    changed,
+    merge,
+)
+from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.values import listed
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
@@ -89,7 +95,7 @@ def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> 
     return stored
 
 
-def _check_same_adapter(before: Settings, job: ResolvedRun, last: Checkpoint) -> None:
+def _check_same_adapter(before: ResolvedSettings, job: ResolvedRun, last: Checkpoint) -> None:
     settings, about = job.settings, last.about
     for key, now, then in (
         ("model.source", job.model.spec.full_name, about.family),
@@ -111,7 +117,7 @@ def _check_same_adapter(before: Settings, job: ResolvedRun, last: Checkpoint) ->
             "Training the text encoders cannot begin or end in the middle of a run.",
             "Start a new run, with this one's file as adapter.start.",
         )
-    if resolved(settings.train.steps) < about.step:
+    if settings.train.steps < about.step:
         raise BadSetting(
             "train.steps",
             f"The run is already at step {about.step}, past train.steps.",
@@ -120,14 +126,14 @@ def _check_same_adapter(before: Settings, job: ResolvedRun, last: Checkpoint) ->
 
 
 def _check_same_weights(
-    before: Settings, job: ResolvedRun, last: Checkpoint, reporter: Reporter
+    before: ResolvedSettings, job: ResolvedRun, last: Checkpoint, reporter: Reporter
 ) -> None:
     reporter.progress("Checking the model")
     then = last.about.base_weights
     if not then and job.settings.model != before.model:
         # 0.1.0 stored no digests, but the files that it named may still be there.
         with contextlib.suppress(ImpastoError):
-            then = describe_model(resolved(before.model.source), before.model).weight_digests()
+            then = describe_model(before.model.source, before.model).weight_digests()
     if then:
         provenance.check_weights(then, job.model.weight_digests())
 
@@ -150,7 +156,7 @@ def _with_first_split(run: RunFolder, job: ResolvedRun, last: Checkpoint) -> Res
     return replace(job, data=data)
 
 
-def _check_none_newly_held_out(before: Settings, job: ResolvedRun) -> None:
+def _check_none_newly_held_out(before: ResolvedSettings, job: ResolvedRun) -> None:
     asked, held = job.settings.validation.pictures, len(job.data.validation) * job.data.held_out
     if asked and asked != before.validation.pictures and asked > held:
         raise BadSetting(
@@ -162,13 +168,13 @@ def _check_none_newly_held_out(before: Settings, job: ResolvedRun) -> None:
 
 
 def _as_extended(
-    run: RunFolder, before: Settings, job: ResolvedRun, changes: Overrides, step: int
+    run: RunFolder, before: ResolvedSettings, job: ResolvedRun, changes: Overrides, step: int
 ) -> ResolvedRun:
     """Note where a run is made longer: a fallen rate warms up there, and turns begin anew."""
     then, now = before.train, job.settings.train
-    added = resolved(now.steps) - step
+    added = now.steps - step
     has_ended_early = read_state(run).status == "finished" and now.steps != then.steps
-    if added <= 0 or not (resolved(now.steps) > resolved(then.steps) or has_ended_early):
+    if added <= 0 or not (now.steps > then.steps or has_ended_early):
         return job
     extension: Overrides = {}
     takes_turns = now.expert_turn and now.revision > 1
@@ -176,11 +182,11 @@ def _as_extended(
         extension = {"extended_at": step, "extended_from": then.steps}
     if takes_turns and "expert_turn" not in merge(read_choices(run), changes).get("train", {}):
         extension["expert_turn"] = even_expert_turn(job.model.spec, added)
-    return replace(job, settings=build_settings(as_overrides(job.settings), {"train": extension}))
+    return replace(job, settings=changed(job.settings, {"train": extension}))
 
 
 def remaining_workload(
-    run: RunFolder, spec: FamilySpec, settings: Settings, data: TrainingSet
+    run: RunFolder, spec: FamilySpec, settings: ResolvedSettings, data: TrainingSet
 ) -> Workload:
     work = describe_workload(spec, settings, data)
     done = max((saved.step for saved in list_checkpoints(run)), default=0)

@@ -3,12 +3,20 @@
 from dataclasses import replace
 
 from impasto.dataset.examples.sampler import BatchSampler
-from impasto.planning.resolve import ResolvedRun, resolved
+from impasto.planning.resolve import ResolvedRun
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes.ranks import Torchrun
-from impasto.settings.overrides import BadSetting, Overrides, as_overrides, build_settings, merge
-from impasto.settings.schema import Settings
+from impasto.settings.overrides import (
+    BadSetting,
+    Overrides,
+    build_settings,
+    changed,
+    merge,
+)
+from impasto.settings.resolved import (
+    ResolvedSettings,
+)
 from impasto_system.progress import Reporter
 
 
@@ -42,7 +50,7 @@ def with_same_place(run: RunFolder, job: ResolvedRun, reporter: Reporter) -> Res
     done = step * before.train.accumulation + before.train.order_shift
     place = round(done * _batches_per_epoch(now, job) / _batches_per_epoch(before, job))
     shift = place - step * now.train.accumulation
-    now = build_settings(as_overrides(now), {"train": {"order_shift": shift}})
+    now = changed(now, {"train": {"order_shift": shift}})
     if before.device.replicas != now.device.replicas:
         was, becomes = (_joint_batch(each) * each.train.accumulation for each in (before, now))
         change = f"stays at {was}" if was == becomes else f"changes from {was} to {becomes}"
@@ -52,11 +60,11 @@ def with_same_place(run: RunFolder, job: ResolvedRun, reporter: Reporter) -> Res
     return replace(job, settings=now)
 
 
-def _joint_batch(settings: Settings) -> int:
-    return resolved(settings.train.batch_size) * settings.device.replicas
+def _joint_batch(settings: ResolvedSettings) -> int:
+    return settings.train.batch_size * settings.device.replicas
 
 
-def _batches_per_epoch(settings: Settings, job: ResolvedRun) -> int:
+def _batches_per_epoch(settings: ResolvedSettings, job: ResolvedRun) -> int:
     return BatchSampler(
         job.data.train, _joint_batch(settings), settings.train.seed
     ).batches_per_epoch

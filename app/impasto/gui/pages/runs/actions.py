@@ -13,7 +13,6 @@ from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.run_view import RunView
 from impasto.gui.widgets import dialogs
 from impasto.gui.widgets.controls import Action, MenuItems
-from impasto.planning.resolve import resolved
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import commands, queue
@@ -224,7 +223,7 @@ class Actions:
         self._window.take_draft(draft)
 
     def _duplicate_with_lower_rate(self) -> None:
-        rate = resolved(self._run.settings().train.learning_rate)
+        rate = self._run.settings().train.learning_rate
         self._duplicate({"train.learning_rate": f"{rate / 3:.1g}"})
 
     def _forget(self) -> None:

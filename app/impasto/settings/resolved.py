@@ -1,0 +1,69 @@
+"""Settings after Impasto has chosen what the user left open, so that readers need no checks."""
+
+from impasto.settings import schema
+from impasto.settings.data import DataSettings
+
+
+class _Model(schema.ModelSettings):
+    source: str
+
+
+class _Data(DataSettings):
+    resolution: int
+
+
+class _RecipeAdapter(schema.AdapterSettings):
+    rank: int
+
+
+class _RecipeTrain(schema.TrainSettings):
+    batch_size: int
+    learning_rate: float
+
+
+class _RecipeSample(schema.SampleSettings):
+    count: int
+    steps: int
+
+
+class RecipeSettings(schema.Settings):
+    """Settings with all that follows from the model. What follows from the pictures is open."""
+
+    model: _Model
+    data: _Data
+    adapter: _RecipeAdapter
+    train: _RecipeTrain
+    sample: _RecipeSample
+
+
+class ResolvedAdapter(_RecipeAdapter):
+    alpha: float
+
+
+class ResolvedTrain(_RecipeTrain):
+    steps: int
+    warmup_steps: int
+
+
+class ResolvedSample(_RecipeSample):
+    every: int
+    width: int
+    height: int
+
+
+class _Save(schema.SaveSettings):
+    every: int
+
+
+class _Validation(schema.ValidationSettings):
+    every: int
+
+
+class ResolvedSettings(RecipeSettings):
+    """The settings of a run, as `config.toml` stores them and the engine reads them."""
+
+    adapter: ResolvedAdapter
+    train: ResolvedTrain
+    sample: ResolvedSample
+    save: _Save
+    validation: _Validation
