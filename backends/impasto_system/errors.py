@@ -1,17 +1,28 @@
 """The errors that users see: always a cause and a remedy, never a traceback."""
 
+from impasto_system.actions import Action
+
 _LONGEST_REFUSAL = 1500
 
 
 class ImpastoError(Exception):
-    """Something failed in a way that we foresaw."""
+    """A failure that was foreseen.
+
+    `advice` holds in any front end, so it names no command or button. `actions` do that.
+    """
 
     exit_status = 1
 
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
+    def __init__(self, cause: str, advice: str, *actions: Action) -> None:
+        super().__init__(cause, advice, *actions)
         self.cause = cause
-        self.remedy = remedy
+        self.advice = advice
+        self.actions = actions
+
+    @property
+    def remedy(self) -> str:
+        """The advice and the actions, worded for a terminal or a log."""
+        return " ".join([self.advice, *map(str, self.actions)]).strip()
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}"
@@ -22,8 +33,8 @@ class Refused(ImpastoError):
 
     exit_status = 2
 
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(_shortened(cause), _shortened(remedy))
+    def __init__(self, cause: str, advice: str, *actions: Action) -> None:
+        super().__init__(_shortened(cause), _shortened(advice), *actions)
 
 
 def _shortened(text: str) -> str:

@@ -126,3 +126,26 @@ def _flush_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextlib.contextmanager
+def explaining_paths() -> Iterator[None]:
+    """Even `Path.exists` raises, as for a name that is too long or a folder that is forbidden."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        kind = Refused if error.errno in _FAULTS_OF_THE_PATH else ImpastoError
+        remedy = "Check the path, that its drive is connected, and that you may use it."
+        raise kind(f"Cannot use {error.filename}: {error.strerror}.", remedy) from error
+    except RuntimeError as error:
+        # pathlib has no class of its own for these two.
+        if str(error).startswith("Could not determine home"):
+            raise Refused("A path begins with ~, and names no user.", "Write it out.") from error
+        if str(error).startswith("Symlink loop"):
+            raise Refused(f"{error}.", "Mend or remove that link.") from error
+        raise
+
+
+_FAULTS_OF_THE_PATH = (errno.EACCES, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)

@@ -12,7 +12,7 @@ from typer.core import TyperGroup
 from impasto import __version__
 from impasto.cli.terminal import err, print_json, program
 from impasto_system.errors import ImpastoError
-from impasto_system.paths import explaining_paths
+from impasto_system.files import explaining_paths
 
 # Each is a module here with a `command`. They import what is slow inside that function.
 TOPICS = {

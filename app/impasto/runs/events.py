@@ -9,14 +9,15 @@ import re
 import statistics
 import tempfile
 import threading
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from time import time as now
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import TypeAdapter
 
-from impasto_system.errors import require_known_format
+from impasto_system.actions import Action
+from impasto_system.errors import ImpastoError, Refused, require_known_format
 
 FORMAT = 1
 Task = Literal["train", "sample", "judge"]
@@ -159,8 +160,28 @@ class Ended(Event):
     outcome: Outcome
     cause: str = ""
     remedy: str = ""
+    # The remedy's parts, for a front end that words actions in its own way.
+    advice: str = ""
+    actions: tuple[Action, ...] = ()
     refused: bool = False
     peak_gib: float | None = None
+
+    @classmethod
+    def failed(cls, error: ImpastoError) -> Self:
+        return cls(
+            outcome="failed",
+            cause=error.cause,
+            remedy=error.remedy,
+            advice=error.advice,
+            actions=error.actions,
+            refused=isinstance(error, Refused),
+        )
+
+    @property
+    def error(self) -> ImpastoError:
+        """The failure that ended the engine."""
+        kind = Refused if self.refused else ImpastoError
+        return kind(self.cause, self.advice if self.actions else self.remedy, *self.actions)
 
 
 def encode(event: Event) -> bytes:
@@ -168,7 +189,7 @@ def encode(event: Event) -> bytes:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in vars(event).items()
     }
-    return json.dumps({"type": event.kind} | values).encode() + b"\n"
+    return json.dumps({"type": event.kind} | values, default=asdict).encode() + b"\n"
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from impasto.settings.data import DataFolder
 from impasto.settings.schema import Settings
+from impasto_system.actions import Action
 from impasto_system.documents import load_toml
 from impasto_system.errors import Refused
 
@@ -44,8 +45,8 @@ _PLAINER = {
 class BadSetting(Refused):
     """A refusal that names its field, so that a form can show it in place."""
 
-    def __init__(self, key: str, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
+    def __init__(self, key: str, cause: str, advice: str, *actions: Action) -> None:
+        super().__init__(cause, advice, *actions)
         self.key = key
 
 

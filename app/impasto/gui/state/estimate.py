@@ -82,6 +82,9 @@ class Estimate:
         }
 
 
+_UNTIMED = Figure(None, "Known after the first steps. Later runs get an estimate.")
+
+
 def estimate(layer: Overrides, reporter: Reporter = SILENT) -> Estimate:
     try:
         check_model(layer)
@@ -116,7 +119,7 @@ def _from_recipe(layer: Overrides, unreachable: str, reporter: Reporter) -> Esti
         device=None,
         is_downloaded=False,
         memory_gib=_plan_memory(describe_workload(spec, settings, data), settings),
-        seconds=estimate_time(settings, []),
+        seconds=_UNTIMED,
         clips=_count_clips(data),
         family=spec.full_name,
         unreachable=unreachable,
@@ -174,7 +177,7 @@ def earlier_runs(model: ModelFolder, device: str | None) -> list[RunSummary]:
 
 def estimate_time(settings: ResolvedSettings, earlier: list[RunSummary]) -> Figure:
     if not earlier:
-        return Figure(None, "Known after the first steps. Later runs get an estimate.")
+        return _UNTIMED
     paces = [
         seen.seconds_per_step * _work(settings) / _work(seen.settings)
         for seen in earlier[:3]
