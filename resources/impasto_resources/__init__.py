@@ -3,3 +3,5 @@
 from pathlib import Path
 
 RESOURCES = Path(__file__).parent
+FAMILIES = RESOURCES / "families"
+VOCABULARIES = RESOURCES / "vocabularies"

@@ -9,7 +9,6 @@ import pytest
 from impasto.adapters.convert import convert_adapter
 from impasto.adapters.reading import read_adapter
 from impasto.models.inventory import take_inventory
-from impasto.models.random_model import BLUEPRINTS
 from impasto.models.single_file.reading import recognise
 from impasto.models.specs import family_spec
 from impasto.models.tensors import read_header, stored_tensors
@@ -20,6 +19,7 @@ from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.export import export_checkpoint
 from impasto.runs.outputs.inspect import inspect_file
 from impasto.settings.overrides import build_settings
+from impasto_resources import FAMILIES
 from impasto_system.errors import Refused
 from tests.support.model_files import go_offline, write_hollow
 from tests.support.mutations import as_json, changed, corrupted, json_like, survives
@@ -154,7 +154,7 @@ def test_any_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("family", ["ddpm", "sd15", "wan"])
 def test_any_json_in_a_model_folder(tmp_path, family):
-    folder = shutil.copytree(BLUEPRINTS / family, tmp_path / "library" / family)
+    folder = shutil.copytree(FAMILIES / family / "configs", tmp_path / "library" / family)
     for name in family_spec(family).components.names():
         write_hollow(folder / name / "model.safetensors", {})
         (folder / name / "tokenizer.json").touch()

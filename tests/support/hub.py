@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from impasto_resources import RESOURCES
+from impasto_resources import FAMILIES
 
 COMMIT = "c" * 40
 
@@ -27,7 +27,7 @@ NAME = "unet/diffusion_pytorch_model.safetensors"
 WEIGHTS = safetensors.numpy.save({"w": np.random.default_rng(0).random(250_000)})
 
 
-BLUEPRINT = RESOURCES / "blueprints" / "ddpm"
+BLUEPRINT = FAMILIES / "ddpm" / "configs"
 FILES = {p.relative_to(BLUEPRINT).as_posix(): p.read_bytes() for p in BLUEPRINT.rglob("*.json")}
 
 

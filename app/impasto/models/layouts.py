@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from impasto.models.specs import overlay
-from impasto_resources import RESOURCES
+from impasto_resources import FAMILIES, RESOURCES
 
 Config = dict[str, Any]
 
@@ -27,7 +27,7 @@ class Reshaped(_Table):
 
 
 class Layout(_Table):
-    """`layouts/FAMILY.toml` is a family's denoiser, and `layouts/parts/` has the other networks.
+    """`families/NAME/layout.toml` is a family's denoiser, and `networks/` has the others.
 
     A file with `like` is laid over the one that it names. `A|B` names a tensor either way.
     """
@@ -132,8 +132,9 @@ class Network:
 
 @functools.cache
 def layouts() -> dict[str, Layout]:
-    files = sorted((RESOURCES / "layouts").rglob("*.toml"))
-    tables = {file.stem: tomllib.loads(file.read_text(encoding="utf-8")) for file in files}
+    files = {file.parent.name: file for file in sorted(FAMILIES.glob("*/layout.toml"))}
+    files |= {file.stem: file for file in sorted((RESOURCES / "networks").glob("*.toml"))}
+    tables = {name: tomllib.loads(file.read_text("utf-8")) for name, file in files.items()}
     return {
         name: Layout(name=name, **overlay(tables.get(table.pop("like", ""), {}), table))
         for name, table in tables.items()

@@ -7,14 +7,12 @@ from typing import Any
 
 from impasto.models.folder import INDEX, RANDOM_WEIGHTS, VARIANT, ModelFolder
 from impasto.models.specs import FamilySpec, overlay
-from impasto_resources import RESOURCES
-
-BLUEPRINTS = RESOURCES / "blueprints"
+from impasto_resources import FAMILIES, VOCABULARIES
 
 
 def write_random_model(spec: FamilySpec, size: str, folder: Path) -> ModelFolder:
     """Write configs and vocabularies alone: the engine draws the weights as it loads them."""
-    _copy(BLUEPRINTS / spec.name, folder)
+    _copy(FAMILIES / spec.name / "configs", folder)
     _amend(folder / INDEX, {RANDOM_WEIGHTS: True, VARIANT: spec.full_name})
     for part, values in overlay(
         spec.blueprint, {} if size == "full" else spec.standin[size]
@@ -27,7 +25,7 @@ def write_random_model(spec: FamilySpec, size: str, folder: Path) -> ModelFolder
     for component in spec.components.text:
         kind, is_tokenizer, _ = model.class_of(component)[1].partition("Tokenizer")
         if is_tokenizer:
-            _copy(BLUEPRINTS / "vocabularies" / kind.lower(), folder / component)
+            _copy(VOCABULARIES / kind.lower(), folder / component)
     return model
 
 

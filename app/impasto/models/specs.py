@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from impasto_resources import RESOURCES
+from impasto_resources import FAMILIES
 from impasto_system.errors import Refused
 
 AdapterForm = Literal["kohya", "folded"]
@@ -178,9 +178,9 @@ def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 def all_specs() -> dict[str, FamilySpec]:
     """Every family, each followed by its variants as FAMILY/VARIANT."""
     specs = []
-    for path in sorted((RESOURCES / "families").glob("*.toml")):
+    for path in sorted(FAMILIES.glob("*/spec.toml")):
         values = tomllib.loads(path.read_text(encoding="utf-8"))
-        values["name"] = path.stem
+        values["name"] = path.parent.name
         variants = values.pop("variants", {})
         specs.append(FamilySpec(**values))
         specs += [

@@ -19,11 +19,11 @@ from impasto.engine.loading.loader import load
 from impasto.models import library
 from impasto.models.inventory import take_inventory
 from impasto.models.lookup import chosen_files, file_notices, normalise_source
-from impasto.models.random_model import BLUEPRINTS
 from impasto.planning.forecast import workload_without_data
 from impasto.planning.resolve import resolve_recipe
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
+from impasto_resources import VOCABULARIES
 from impasto_system.errors import Refused
 from tests.support.hollow_models import (
     FLUX1,
@@ -411,12 +411,12 @@ def test_our_own_file_keeps_its_variant_under_any_name(tiny_model, tmp_path, fam
 @pytest.mark.parametrize("shapes", [Z_IMAGE, QWEN, wan(1536, 16)])
 def test_a_named_vocabulary_of_another_size_is_refused(hollow, shapes, vocabulary):
     with pytest.raises(BadSetting, match="tokens, and the"):
-        describe(hollow("model", shapes), tokenizer=BLUEPRINTS / "vocabularies" / vocabulary)
+        describe(hollow("model", shapes), tokenizer=VOCABULARIES / vocabulary)
 
 
 def test_a_named_vocabulary_gets_qwen3s_chat_template(tiny_model, tmp_path):
     file = write_comfyui(tiny_model("z-image"), tmp_path, vocabulary=False)
-    named = shutil.copytree(BLUEPRINTS / "vocabularies" / "qwen2", tmp_path / "named")
+    named = shutil.copytree(VOCABULARIES / "qwen2", tmp_path / "named")
     (named / "chat_template.jinja").write_text("system")
     with pytest.raises(BadSetting, match="without Qwen3's tokens"):
         describe(file, tokenizer=named)

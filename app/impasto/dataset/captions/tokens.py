@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from impasto.dataset.captions.text import lines_of
-from impasto.models.random_model import BLUEPRINTS
 from impasto.models.specs import family_spec
+from impasto_resources import FAMILIES, VOCABULARIES
 
 # Tokens in a chunk and in all. A model that has both encoders reads the whole caption with T5.
 _LIMITS = {"T5": (512, 512), "CLIP": (75, 600)}
@@ -50,14 +50,14 @@ def _encoder_of(family: str) -> str | None:
     spec = family_spec(family)
     if not spec.has_own_vocabulary:
         return None
-    index = json.loads((BLUEPRINTS / spec.name / "model_index.json").read_bytes())
+    index = json.loads((FAMILIES / spec.name / "configs" / "model_index.json").read_bytes())
     kinds = {index[name][1].partition("Tokenizer")[0] for name in spec.components.text}
     return next((kind for kind in _LIMITS if kind in kinds), None)
 
 
 @functools.cache
 def _tokenizer(kind: str) -> Tokenizer:
-    folder = BLUEPRINTS / "vocabularies" / kind.lower()
+    folder = VOCABULARIES / kind.lower()
     if kind == "T5":  # Its end mark counts against the limit, and this tokenizer adds it.
         tokenizer: Tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         tokenizer.no_truncation()

@@ -12,9 +12,9 @@ from pathlib import Path
 from impasto.models.folder import choose_weights
 from impasto.models.layouts import Config, Layout, Network, layouts
 from impasto.models.names import SHARD, says_distilled
-from impasto.models.random_model import BLUEPRINTS
 from impasto.models.specs import FamilySpec, all_specs, overlay
 from impasto.models.tensors import SCALES, Header, damaged, skim_header
+from impasto_resources import FAMILIES
 from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
 
@@ -128,7 +128,7 @@ def _blueprint_config(family: str, size: str, component: str) -> Config:
         component = spec.components.denoiser
     file = "model_index.json" if component == "index" else f"{component}/config.json"
     changes = overlay(spec.blueprint, spec.standin.get(size, {})).get(component, {})
-    return overlay(json.loads((BLUEPRINTS / spec.name / file).read_bytes()), changes)
+    return overlay(json.loads((FAMILIES / spec.name / "configs" / file).read_bytes()), changes)
 
 
 def _prefixes(header: Header, layout: Layout) -> list[str]:

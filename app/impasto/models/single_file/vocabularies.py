@@ -9,17 +9,17 @@ from pathlib import Path
 
 from impasto.models.folder import check_vocabulary
 from impasto.models.layouts import Config, Network
-from impasto.models.random_model import BLUEPRINTS
 from impasto.models.single_file.parts import Slot
 from impasto.models.tensors import read_header, stored_tensor
 from impasto.settings.overrides import BadSetting
+from impasto_resources import FAMILIES, VOCABULARIES
 from impasto_system.files import write_atomically
 from impasto_system.home import cache_folder
 
 TOKENIZER = "tokenizer"
 _CONFIG = "tokenizer_config.json"
-_QWEN = BLUEPRINTS / "vocabularies" / "qwen3"
-_QWEN_STANDIN = BLUEPRINTS / "vocabularies" / "qwen2"
+_QWEN = VOCABULARIES / "qwen3"
+_QWEN_STANDIN = VOCABULARIES / "qwen2"
 _QWEN_TOKENS = 151_669
 # ComfyUI's UMT5 files carry their vocabulary as a tensor of bytes.
 _IN_ENCODER = "spiece_model"
@@ -104,7 +104,7 @@ def from_encoders(encoders: Iterable[Network], family: str) -> Path | None:
     for header in (read_header(encoder.files[0]) for encoder in encoders):
         for name in header.tensors:
             if name.endswith(_IN_ENCODER):
-                config = (BLUEPRINTS / family / TOKENIZER / _CONFIG).read_bytes()
+                config = (FAMILIES / family / "configs" / TOKENIZER / _CONFIG).read_bytes()
                 model = stored_tensor(header, name).bits().tobytes()
                 return _kept({"spiece.model": model, _CONFIG: config})
     return None
