@@ -10,18 +10,15 @@ from impasto.dataset.folders.unused import EXPLANATIONS, Reason
 from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.timing import Timing
 from impasto.settings.data import CaptionLines
+from impasto_system.text import counted as counted
+from impasto_system.text import listed as listed
 
-_MAX_NAMES = 5
 _MAX_SKIPPED = 20
 _LINES_USED = {
     "join": "the lines are joined",
     "first": "only the first is used",
     "random": "one is drawn at random",
 }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def counted_media(timings: Sequence[Timing | None]) -> str:
@@ -51,11 +48,6 @@ def _kinds(names: Iterable[str]) -> list[str]:
 
 def caption_example(names: Iterable[str]) -> str:
     return "cat.txt for cat.mp4" if _kinds(names) == ["clip"] else "cat.txt for cat.jpg"
-
-
-def listed(names: Sequence[str]) -> str:
-    rest = len(names) - _MAX_NAMES
-    return ", ".join(names[:_MAX_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def skipped_notices(scan: Scan) -> Iterator[str]:
