@@ -1,14 +1,19 @@
 """How long jobs tell a terminal, a window or a run's events what they are doing."""
 
+import time
 from typing import Protocol
+
+
+class Cancelled(BaseException):
+    """The job was asked to stop. No `except Exception` in a library may swallow that."""
 
 
 class Reporter(Protocol):
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
-        """`stage` is a short phrase for people. May raise to cancel the job."""
+        """Report how far `stage`, a short phrase for people, has come. May raise to cancel."""
 
     def notice(self, message: str) -> None:
-        """Something that the user should know, in whole sentences."""
+        """Tell the user something, in whole sentences."""
 
 
 class Silent:
@@ -23,10 +28,26 @@ SILENT: Reporter = Silent()
 
 
 class Noted(Silent):
-    """Keeps the notices, for a caller that shows them its own way."""
+    """A reporter that keeps the notices, for a caller that shows them its own way."""
 
     def __init__(self) -> None:
         self.notices: list[str] = []
 
     def notice(self, message: str) -> None:
         self.notices.append(message)
+
+
+class Throttle:
+    """Thins out progress reports to a few a second, but lets a stage's start and end through."""
+
+    def __init__(self, interval_s: float = 0.25) -> None:
+        self._interval_s = interval_s
+        self._stage, self._done, self._time = "", 0, 0.0
+
+    def is_due(self, stage: str, done: int, total: int | None) -> bool:
+        now = time.monotonic()
+        is_start = stage != self._stage or done < self._done
+        has_moved_on = done != self._done and now - self._time > self._interval_s
+        if is_due := is_start or has_moved_on or done == total:
+            self._stage, self._done, self._time = stage, done, now
+        return is_due
