@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from impasto.cli.terminal import JsonFlag as JsonFlag
+
 
 def _as_extension(written: str | None) -> str | None:
     if written is None:
@@ -39,6 +41,12 @@ CheckpointOption = Annotated[
 GpusOption = Annotated[
     str | None,
     typer.Option(metavar="N", help="The GPU's number in `impasto doctor`, or several: 0,1."),
+]
+OverwriteFlag = Annotated[bool, typer.Option("--overwrite", help="Replace that file.")]
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures.")]
+MasksOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="A folder of masks. A relative path starts at DIR."),
 ]
 CaptionExtensionOption = Annotated[
     str | None,

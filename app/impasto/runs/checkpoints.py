@@ -56,11 +56,15 @@ class CheckpointMetadata(BaseModel):
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    about: CheckpointMetadata
+    metadata: CheckpointMetadata
+
+    @property
+    def about(self) -> CheckpointMetadata:
+        return self.metadata
 
     @property
     def step(self) -> int:
-        return self.about.step
+        return self.metadata.step
 
     def weights(self) -> Arrays:
         """Of an adapter, in fp32: `LAYER.down`, `LAYER.up` and any other factors."""

@@ -59,9 +59,17 @@ class Progress(Event):
     total: int | None = None
 
 
+class Slowdown(str):
+    """The text of a notice that a fast path is off. Any `Reporter` takes it as it takes text."""
+
+
 @dataclass(kw_only=True)
 class Notice(Event):
     message: str
+    is_slowdown: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_slowdown |= isinstance(self.message, Slowdown)
 
 
 @dataclass(kw_only=True)
@@ -75,6 +83,11 @@ class TrainingBegan(Event):
     changes: tuple[str, ...] = ()
     # False if the validation loss is measured on pictures that are trained on.
     held_out: bool = True
+
+    def keeps(self, step: int) -> bool:
+        """Tell whether what was recorded of `step` before this event still stands."""
+        # A run that starts over may have other settings, so even its step 0 is redone.
+        return self.step > 0 and step <= self.step
 
 
 @dataclass(kw_only=True)

@@ -1,11 +1,12 @@
 """A run's state, as its events and its lock tell it."""
 
 import contextlib
+import copy
 import itertools
 import statistics
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from impasto.runs import events
 from impasto.runs.events import EventReader
@@ -45,6 +46,8 @@ class RunState:
     result_steps: set[int] = field(default_factory=set)
     # Why a living engine cannot save, and so has paused.
     waiting: str | None = None
+    # The name of every device that it has trained on.
+    training_devices: set[str] = field(default_factory=set)
     # From the run's settings, which no event repeats.
     sample_every: int | None = None
     # When the loop last took a step or began, and when it last wrote a sample.
@@ -57,6 +60,36 @@ class RunState:
     @property
     def is_active(self) -> bool:
         return self.started is not None and self.ended is None
+
+    @property
+    def task(self) -> events.Task | None:
+        """What the latest engine was started for."""
+        return self.started.task if self.started else None
+
+    @property
+    def device(self) -> str | None:
+        """The name of the latest engine's device."""
+        return self.started.device if self.started else None
+
+    @property
+    def is_sampling(self) -> bool:
+        """Whether an engine is drawing samples or judging, outside of training."""
+        return self.is_active and self.task != "train"
+
+    @property
+    def failure(self) -> ImpastoError | None:
+        """Why the latest engine failed, if it did."""
+        return self.ended.error if self.ended and self.ended.outcome == "failed" else None
+
+    @property
+    def last_judgement(self) -> events.Judgement | None:
+        """The judgement of the highest step, unless that is the untrained model's."""
+        step = max(self.judgements, default=0)
+        return self.judgements[step] if step else None
+
+    def snapshot(self) -> Self:
+        """Return a copy that later events leave as it is, for another thread to read."""
+        return type(self)(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     @property
     def change_by_noise(self) -> str:
@@ -97,6 +130,8 @@ class RunState:
                 self._time_step(event.time)
             case events.Started():
                 self.started, self.ended, self.progress, self.notices = event, None, None, []
+                if event.task == "train":
+                    self.training_devices.add(event.device)
                 self._set_status("running")
             case events.Queued():
                 self.progress = events.Progress(stage=f"Waiting, with {event.ahead} ahead")

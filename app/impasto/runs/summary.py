@@ -1,7 +1,7 @@
 """Every known run at a glance, from the end of its events, so that long runs cost no more."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from impasto.runs import events, history
@@ -19,6 +19,8 @@ class RunSummary:
     run: RunFolder
     # None if they cannot be read.
     settings: ResolvedSettings | None = None
+    # From the first event and the last ones, so its curves and its samples are not whole.
+    state: RunState = field(default_factory=RunState)
     status: Status = "new"
     step: int = 0
     changed: float = 0
@@ -53,7 +55,11 @@ def summarise_run(run: RunFolder) -> RunSummary:
     if seen.is_active and not run.is_alive():
         # It may have ended properly since the first look.
         seen = _current(run)
-        return replace(seen, status="failed") if seen.is_active else seen
+        return (
+            replace(seen, status="failed", state=replace(seen.state, status="failed"))
+            if seen.is_active
+            else seen
+        )
     return seen
 
 
@@ -65,7 +71,7 @@ def _current(run: RunFolder) -> RunSummary:
             known = _latest[run] = stamp, _read(run, status.st_size, status.st_mtime)
         return known[1]
     except (OSError, ImpastoError):
-        return RunSummary(run=run, status="failed")
+        return RunSummary(run=run, status="failed", state=RunState(status="failed"))
 
 
 def _read(run: RunFolder, size: int, changed: float) -> RunSummary:
@@ -81,6 +87,7 @@ def _read(run: RunFolder, size: int, changed: float) -> RunSummary:
     return RunSummary(
         run=run,
         settings=settings,
+        state=state,
         status=state.status,
         step=state.step,
         changed=changed,

@@ -40,6 +40,12 @@ def form_fields() -> dict[str, FormField]:
     return fields
 
 
+def offered_fields() -> dict[str, FormField]:
+    """Return the settings that users choose: all but the run's own state."""
+    state = ("order_shift", "extended_at", "extended_from", "revision", "ranks")
+    return {key: field for key, field in form_fields().items() if not key.endswith(state)}
+
+
 def as_text(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"

@@ -8,6 +8,7 @@ import time
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RESCUED, RunFolder
 from impasto_backends.diagnosis import diagnose, learn_from_failure
+from impasto_system.actions import Action, action
 from impasto_system.errors import ImpastoError
 from impasto_system.home import data_folder
 
@@ -44,6 +45,14 @@ def explain_crash(run: RunFolder) -> ImpastoError:
     if known:
         return ImpastoError(f"{cause} {known.cause}", f"{known.remedy} {how_to_go_on(run)}")
     return ImpastoError(cause, f"Its last lines are in {run.log}. {how_to_go_on(run)}")
+
+
+def resume_action(run: RunFolder) -> Action:
+    """Return the way to go on with a run whose engine has failed."""
+    with contextlib.suppress(ImpastoError):
+        if checkpoints := list_checkpoints(run):
+            return action(f"go on from step {checkpoints[-1].step}", "resume", run.path)
+    return action("start it again", "resume", run.path)
 
 
 def how_to_go_on(run: RunFolder) -> str:
