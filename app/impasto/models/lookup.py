@@ -106,7 +106,7 @@ def fetch_model(
         return download.fetch_weights(source, model, reporter)
     if model.missing:
         try:
-            download.fetch_missing(model, reporter)
+            download.fetch_components(download.source_of_parts(model.spec), model, reporter)
         except ImpastoError as error:
             lack = model.lack()
             raise Refused(f"{lack.cause} {error.cause}", f"{lack.remedy} {error.remedy}") from error

@@ -25,10 +25,9 @@ CALLS = {
 FIND = """
 import json
 from impasto.captioning.fetch import find_model
-from impasto.captioning.messages import Cancelled
 from impasto.models.hub import pinned as revisions
 from impasto.models.hub.pinned import fetch_judge_model
-from impasto_system.progress import Noted
+from impasto_system.progress import Cancelled, Noted
 
 class Impatient(Noted):
     def progress(self, stage, done=0, total=None):

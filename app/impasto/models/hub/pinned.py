@@ -1,79 +1,82 @@
 """Keeps the models that caption, mask and judge at one revision, so that their results repeat."""
 
-import contextlib
 import functools
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.errors import RevisionNotFoundError
 
-from impasto.models.hub import resumable
-from impasto.models.hub.rate_limits import ask_hub
-from impasto.models.hub.token import token_for_downloads
+from impasto.models.hub.client import STAGE, FileChooser, download, explaining_failures
 from impasto_resources import RESOURCES
-from impasto_system.errors import ImpastoError
+from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import Reporter
+
+_INSTEAD = "Or download its files yourself, and give their folder as the model."
+_JUDGE_FILES = ("model.safetensors", "config.json")
 
 
 @functools.cache
 def pinned_revisions() -> dict[str, str]:
-    """Commits, by Hugging Face id."""
+    """Return the commit to download of each Hugging Face id that has one."""
     return dict(tomllib.loads((RESOURCES / "revisions.toml").read_text("utf-8"))["revisions"])
 
 
-def cached_snapshots(hub_id: str) -> Iterator[Path]:
-    """The pinned revision, then `main` as it was once downloaded. Either may be incomplete."""
-    for revision in dict.fromkeys((pinned_revisions().get(hub_id), None)):
-        with contextlib.suppress(OSError):
-            yield Path(
-                huggingface_hub.snapshot_download(
-                    hub_id, revision=revision, local_files_only=True, allow_patterns=[]
-                )
-            )
+def fetch_pinned(hub_id: str, choose: FileChooser, reporter: Reporter, stage: str = STAGE) -> Path:
+    """Return a folder with the chosen files. What is in the cache is used with no network.
 
-
-def download_pinned(
-    hub_id: str, download: Callable[[str | None], None], reporter: Reporter
-) -> None:
-    """Call `download` with the revision to fetch. None stands for `main`."""
-    from huggingface_hub.errors import RevisionNotFoundError
-
-    if revision := pinned_revisions().get(hub_id):
+    `choose` may raise Refused if the files that it is offered make no model.
+    """
+    if folder := _cached_snapshot(hub_id, choose):
+        return folder
+    revision = pinned_revisions().get(hub_id)
+    with explaining_failures(hub_id, "a model", _INSTEAD):
         try:
-            return download(revision)
+            download(hub_id, choose, reporter, stage, revision)
         except RevisionNotFoundError:
+            if revision is None:
+                raise
             # A publisher may squash its history, and a mirror may have only the newest.
             reporter.notice(
                 f"The server lacks revision {revision[:7]} of {hub_id}, so its newest is used."
             )
-    return download(None)
-
-
-_FILES = ("model.safetensors", "config.json")
-_STAGE = "Downloading the model that judges likeness"
+            download(hub_id, choose, reporter, stage)
+    if folder := _cached_snapshot(hub_id, choose):
+        return folder
+    raise ImpastoError(f"{hub_id} changed while it was being downloaded.", "Try again.")
 
 
 def fetch_judge_model(name: str, reporter: Reporter) -> Path | None:
-    """Return its folder, or None for "none". What is in the cache is used with no network."""
+    """Return the folder of the model that judges likeness, or None for "none"."""
     if name == "none":
         return None
     if (folder := Path(name).expanduser()).is_dir():
         return folder
-
-    def download(revision: str | None) -> None:
-        token, report = token_for_downloads(), functools.partial(reporter.progress, _STAGE)
-        for file in _FILES:
-            call = functools.partial(resumable.download, name, file, token, report, revision)
-            ask_hub(call, reporter)
-
-    if not _cached(name):
-        download_pinned(name, download, reporter)
-    if cached := _cached(name):
-        return cached
-    raise ImpastoError(f"{name} changed while it was being downloaded.", "Try again.")
+    stage = "Downloading the model that judges likeness"
+    return fetch_pinned(name, lambda _: _JUDGE_FILES, reporter, stage)
 
 
-def _cached(hub_id: str) -> Path | None:
-    whole = (f for f in cached_snapshots(hub_id) if all((f / file).is_file() for file in _FILES))
-    return next(whole, None)
+def _cached_snapshot(hub_id: str, choose: FileChooser) -> Path | None:
+    """Find the chosen files at the pinned revision, or in `main` as it was once downloaded."""
+    for revision in dict.fromkeys((pinned_revisions().get(hub_id), None)):
+        try:
+            snapshot = huggingface_hub.snapshot_download(
+                hub_id, revision=revision, local_files_only=True, allow_patterns=[]
+            )
+            files = filter(Path.is_file, Path(snapshot).rglob("*"))
+            names = {file.relative_to(snapshot).as_posix() for file in files}
+            if names.issuperset(choose(sorted(names))):
+                return Path(snapshot)
+        except (OSError, Refused):
+            continue
+    return None
+
+
+# Old names, until their last callers have moved.
+def cached_snapshots(hub_id: str) -> list[Path]:
+    return [folder] if (folder := _cached_snapshot(hub_id, lambda _: ())) else []
+
+
+def download_pinned(hub_id: str, call: Callable[[str | None], None], reporter: Reporter) -> None:
+    call(pinned_revisions().get(hub_id))

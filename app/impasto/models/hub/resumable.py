@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants, errors, utils
 from tqdm import tqdm
 
+from impasto.models.hub.token import token_for_downloads
 from impasto_system.errors import ImpastoError
 from impasto_system.files import WriteFailed, rename
 from impasto_system.retry_after import ServerBusy
@@ -33,55 +34,52 @@ class _HiddenBar(tqdm):  # type: ignore[type-arg]
         super().__init__(disable=True)
 
 
-def blobs_folder(hub_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}", "blobs")
-
-
 def partial_bytes(hub_id: str) -> int:
-    return sum(path.stat().st_size for path in blobs_folder(hub_id).glob(f"*{_PARTIAL}"))
+    return sum(path.stat().st_size for path in _blobs_folder(hub_id).glob(f"*{_PARTIAL}"))
 
 
-def download_whole(hub_id: str, name: str, token: str | None, revision: str | None = None) -> Path:
-    return Path(
-        huggingface_hub.hf_hub_download(
-            hub_id, name, revision=revision, token=token, tqdm_class=_HiddenBar
-        )
+def download_whole(hub_id: str, name: str, revision: str | None = None) -> Path:
+    """Download a file in one attempt, or only link it if its blob is there."""
+    path = huggingface_hub.hf_hub_download(
+        hub_id, name, revision=revision, token=token_for_downloads(), tqdm_class=_HiddenBar
     )
+    return Path(path)
 
 
 def download(
-    hub_id: str,
-    name: str,
-    token: str | None,
-    report: Callable[[int], None],
-    revision: str | None = None,
+    hub_id: str, name: str, _token: str | None, report: Callable[[int], None], revision: str | None
 ) -> None:
-    """`report` is told how many bytes are there, and may raise. Call it through `ask_hub`."""
+    """Download one file. `report` is told how many bytes are there, and may raise."""
     url = huggingface_hub.hf_hub_url(hub_id, name, revision=revision)
-    about = huggingface_hub.get_hf_file_metadata(url, token)
-    size, digest, blobs = about.size or 0, about.etag or "", blobs_folder(hub_id)
-    is_cached = (blobs.parent / "snapshots" / str(about.commit_hash) / name).is_file()
+    remote = huggingface_hub.get_hf_file_metadata(url, token_for_downloads())
+    size, digest, blobs = remote.size or 0, remote.etag or "", _blobs_folder(hub_id)
+    is_cached = (blobs.parent / "snapshots" / str(remote.commit_hash) / name).is_file()
     # Only what has a checksum can be joined from pieces safely. All weights on the hub have one.
-    is_ours = re.fullmatch(r"[0-9a-f]{64}", digest) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE
-    if is_cached or not is_ours:
-        download_whole(hub_id, name, token, revision)
+    has_checksum = re.fullmatch(r"[0-9a-f]{64}", digest)
+    if is_cached or not (has_checksum and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE):
+        download_whole(hub_id, name, revision)
         return
-    blob, lock = blobs / digest, _lock(blobs, digest)
+    blob, partial, lock = blobs / digest, blobs / f"{digest}{_PARTIAL}", _lock(blobs, digest)
     while not lock.is_locked:
         try:
             lock.acquire(timeout=0.25)
         except Timeout:  # Another run is fetching the same file.
-            report(_size(blob.with_suffix(_PARTIAL)))
+            report(_size(partial))
     try:
         if not blob.exists():
-            url = huggingface_hub.hf_hub_url(hub_id, name, revision=about.commit_hash)
-            _fill(blob.with_suffix(_PARTIAL), url, size, token, report)
-            rename(_verify(blob.with_suffix(_PARTIAL), digest, name), blob)
-        if not download_whole(hub_id, name, token, revision).is_symlink():
+            url = huggingface_hub.hf_hub_url(hub_id, name, revision=remote.commit_hash)
+            _fill(partial, url, size, report)
+            _verify(partial, digest, name)
+            rename(partial, blob)
+        if not download_whole(hub_id, name, revision).is_symlink():
             # Where links are not allowed, as on most Windows machines, the library made a copy.
             blob.unlink()
     finally:
         lock.release()
+
+
+def _blobs_folder(hub_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}", "blobs")
 
 
 def _lock(blobs: Path, digest: str) -> FileLock:
@@ -94,25 +92,23 @@ def _lock(blobs: Path, digest: str) -> FileLock:
     return FileLock(locks / f"{digest}.impasto.lock")
 
 
-def _fill(
-    partial: Path, url: str, size: int, token: str | None, report: Callable[[int], None]
-) -> None:
+def _fill(partial: Path, url: str, size: int, report: Callable[[int], None]) -> None:
     failures = 0
     while (before := _size(partial)) < size:
         report(before)
         try:
-            _append(partial, url, token, report)
+            _append(partial, url, report)
             if _size(partial) <= before:
                 raise ConnectionError("the server sent nothing new")
         except Exception as error:  # The hub's transports share no base class.
             failures = 0 if _size(partial) > before else failures + 1
-            if failures == len(_RETRY_SECONDS) or not _may_pass(error):
+            if failures == len(_RETRY_SECONDS) or not _is_transient(error):
                 raise
             time.sleep(_RETRY_SECONDS[failures])
 
 
-def _append(partial: Path, url: str, token: str | None, report: Callable[[int], None]) -> None:
-    headers = utils.build_hf_headers(token=token)  # type: ignore[attr-defined]
+def _append(partial: Path, url: str, report: Callable[[int], None]) -> None:
+    headers = utils.build_hf_headers(token=token_for_downloads())  # type: ignore[attr-defined]
     headers |= {"Range": f"bytes={_size(partial)}-", "Accept-Encoding": "identity"}
     # The client drops the token when it is sent on to another host.
     with huggingface_hub.get_session().stream(
@@ -129,18 +125,18 @@ def _append(partial: Path, url: str, token: str | None, report: Callable[[int], 
             raise WriteFailed(partial, error) from error
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code == 408 or error.response.status_code >= 500
     return not isinstance(error, ImpastoError | ServerBusy)
 
 
-def _verify(partial: Path, digest: str, name: str) -> Path:
+def _verify(partial: Path, digest: str, name: str) -> None:
     with partial.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() == digest:
-            return partial
-    partial.unlink()
-    raise ImpastoError(f"{name} arrived damaged, and was thrown away.", "Try again.")
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if found != digest:
+        partial.unlink()
+        raise ImpastoError(f"{name} arrived damaged, and was thrown away.", "Try again.")
 
 
 def _size(path: Path) -> int:

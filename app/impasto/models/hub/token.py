@@ -1,4 +1,8 @@
-"""The user's Hugging Face token, in a file of its own that nothing but downloads reads."""
+"""The user's Hugging Face token, in a file of its own that nothing but downloads reads.
+
+huggingface_hub's own `login` needs the network, and it and `logout` would replace or delete the
+token that the user's other tools rely on.
+"""
 
 import contextlib
 import json
@@ -9,10 +13,10 @@ import tempfile
 from pathlib import Path
 
 from impasto_system.children import child_output
-from impasto_system.documents import load_json
-from impasto_system.errors import Refused, require_known_format
+from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed, rename
 from impasto_system.home import data_folder
+from impasto_system.store import DamagedStore, Store
 
 FORMAT = 1
 TOKENS_PAGE = "https://huggingface.co/settings/tokens"
@@ -25,15 +29,14 @@ def token_file() -> Path:
 
 def stored_token() -> str | None:
     try:
-        stored = load_json(token_file().read_bytes())
-        is_sound = stored["format"] == FORMAT and _TOKEN.fullmatch(stored["token"])
-        return str(stored["token"]) if is_sound else None
-    except (OSError, ValueError, TypeError, KeyError):
+        token = Store(token_file(), FORMAT).read(lambda stored: _TOKEN.fullmatch(stored["token"]))
+    except (Refused, OSError):
         return None
+    return token[0] if token else None
 
 
 def token_for_downloads() -> str | None:
-    """None leaves it to the library, which tries HF_TOKEN and then its own login."""
+    """Return the stored token, or None for the library to try HF_TOKEN and then its own login."""
     return None if os.environ.get("HF_TOKEN") else stored_token()
 
 
@@ -44,8 +47,9 @@ def store_token(text: str) -> None:
             "That is not a Hugging Face token: those begin with hf_ and have no spaces.",
             f"Copy one from {TOKENS_PAGE}.",
         )
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        require_known_format(load_json(path.read_bytes())["format"], FORMAT, path)
+    # A later release's file is refused, and a damaged one is replaced.
+    with contextlib.suppress(OSError, DamagedStore):
+        Store(path, FORMAT).read(dict)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # mkstemp makes the file for its owner alone, before anything is in it.
@@ -69,7 +73,7 @@ def forget_token() -> None:
 
 
 def _drop_inherited_rights(name: str) -> None:
-    """Windows ignores the mode. A drive that keeps no rights, such as FAT, refuses this."""
+    """Keep a file to its owner on Windows, which ignores the mode. A FAT drive refuses this."""
     if sys.platform == "win32":
         owner_rights = "*S-1-3-4:F"
         # By its whole path: Windows would look in the current folder first.
