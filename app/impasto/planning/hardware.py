@@ -9,8 +9,8 @@ import psutil
 
 from impasto.planning.planner import DeviceBudget
 from impasto.settings.schema import Settings
-from impasto_backends import activation, video_memory
-from impasto_backends.detectors import kfd
+from impasto_backends import activation
+from impasto_backends.detectors import kfd, windows
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
@@ -61,13 +61,13 @@ class Hardware:
         """Return what all programs use of the card, or 0 where only the runtime can say."""
         if self.gpu is None or self.gpu.integrated:
             return 0
-        return (video_memory.dedicated_in_use_mib(self.gpu, self.host) or 0) / 1024
+        return (windows.dedicated_in_use_mib(self.host, self.gpu) or 0) / 1024
 
     def shared_gib(self) -> float | None:
         """Return the RAM that Windows has lent to this process's GPU, if it has its own memory."""
         if self.gpu is None or self.gpu.integrated:
             return None
-        shared = video_memory.shared_in_use_mib(os.getpid(), self.host)
+        shared = windows.shared_by_process_mib(self.host, os.getpid())
         return shared and shared / 1024
 
     def _dedicated_gib(self) -> float:

@@ -152,7 +152,7 @@ def test_other_programs_count_against_the_card_and_the_engine_only_once(monkeypa
     monkeypatch.setattr(replan, "cap_memory", lambda *_: 24 * 2**30)
     monkeypatch.setattr(replan, "free_ram_gib", lambda: 7)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (23.8 * 2**30, 24 * 2**30))
-    monkeypatch.setattr(hardware.video_memory, "dedicated_in_use_mib", lambda *_: 5 * 1024)
+    monkeypatch.setattr(hardware.windows, "dedicated_in_use_mib", lambda *_: 5 * 1024)
     machine = Hardware(FakeHost("windows"), RADEON)
     card = measure_card(Capabilities(policy=CUDA), machine, build_settings({}))
     assert card.vram_gib == 18.5
@@ -180,7 +180,7 @@ def test_pinned_memory_is_no_spill(monkeypatch):
 @pytest.mark.parametrize(("spilled", "plans"), [(2, 2), (30, 1)], ids=["mended", "hopeless"])
 def test_a_run_that_spills_goes_on_and_loses_nothing(rig, monkeypatch, spilled, plans):
     readings = iter([0, spilled * 1024, *[0] * 99])
-    monkeypatch.setattr(hardware.video_memory, "shared_in_use_mib", lambda *_: next(readings))
+    monkeypatch.setattr(hardware.windows, "shared_by_process_mib", lambda *_: next(readings))
     monkeypatch.setattr(oom, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(oom, "_SLOWDOWN", 0)
     work = describe_workload(family_spec("sdxl"), rig("sdxl", "data.resolution=1024").settings)

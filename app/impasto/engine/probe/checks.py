@@ -27,6 +27,10 @@ class WrongNumbers(Exception):
     """The device raised no error, and its answer is wrong."""
 
 
+class BadInput(Exception):
+    """The model's files are at fault, and not the card."""
+
+
 class _SmallModel(nn.Module):
     """One of each kind of layer that diffusion models are made of."""
 

@@ -22,7 +22,7 @@ from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import empty_model, load, release_memory
 from impasto.engine.loading.stored_layers import keep_stored_dtype
 from impasto.engine.optimizers.optimizer import FIRST_LOSS_SCALE
-from impasto.engine.probe.checks import compare
+from impasto.engine.probe.checks import BadInput, compare
 from impasto.engine.probe.settings import nominal_settings
 from impasto.engine.tensors import Tensors, all_finite, in_type, to_device
 from impasto.engine.training.build import adapt, load_module
@@ -42,10 +42,6 @@ _BLOCKS_SIDE, _VAE_SIDE, _TOKENS = 256, 128, 96
 # The relative error allowed. docs/hardware.md has what rounding gives.
 _BLOCKS_TOLERANCE = {"bf16": 0.1, "fp16": 0.03, "fp32": 0.01}
 _VAE_TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.02, torch.float32: 0.01}
-
-
-class BadInput(Exception):
-    """The model's files are at fault, and not the card."""
 
 
 def blocks(policy: Policy, family: str, side: int) -> str:
