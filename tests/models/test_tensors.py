@@ -14,7 +14,7 @@ def test_every_fp8_value_is_widened_to_the_nearest_bf16(dtype, scale, tmp_path):
     file = tmp_path / "weights"
     file.write_bytes(np.float32(scale or 1).tobytes() + stored.tobytes())
     piece = StoredTensor(
-        file, dtype, 1, stored.shape, 4, scale and StoredTensor(file, "float32", 4, (), 0)
+        file, dtype, stored.shape, 4, scale and StoredTensor(file, "float32", (), 0)
     )
     expected = (stored.astype(np.float32) * np.float32(scale or 1)).astype(ml_dtypes.bfloat16)
-    assert piece.bits_in("bfloat16").tolist() == expected.view(np.int16).tolist()
+    assert piece.values("bfloat16").view(np.int16).tolist() == expected.view(np.int16).tolist()

@@ -96,7 +96,7 @@ def refill(layers: Mapping[str, nn.Module], source: WeightSource, placement: Pla
             piece, home = placement.narrow[f"{path}.weight"], home_of(layer.codes)
             home.copy_(read_codes(piece, home.device).view(home.shape))
             if layer.meanings is not None:
-                layer.meanings.copy_(torch.from_numpy(piece.meanings()))
+                layer.meanings.copy_(torch.from_numpy(piece.fp8_table()))
 
 
 class _Filler:
@@ -227,7 +227,7 @@ def _bytes_to_stream(
         each = BYTES_PER_WEIGHT[placement.kind_of(name, is_streamed=True)]
         return [math.ceil(count * each), max(count // 64 * dtype.itemsize, 4 * layer.out_features)]
     piece = placement.narrow.get(f"{name}.weight")
-    return [piece.size if piece else count * dtype.itemsize]
+    return [piece.nbytes if piece else count * dtype.itemsize]
 
 
 def spread(

@@ -59,9 +59,11 @@ def _narrow_pieces(
     return {
         name: piece
         for name, piece in weight_tensors(model, component, empty).items()
-        if name in names and _can_stay(piece) and piece.width < type_of(empty, name, dtype).itemsize
+        if name in names
+        and _can_stay(piece)
+        and piece.itemsize < type_of(empty, name, dtype).itemsize
     }
 
 
 def _can_stay(piece: StoredTensor) -> bool:
-    return piece.is_fp8 or (piece.is_half and not piece.scale)
+    return piece.is_fp8 or (piece.dtype in ("float16", "bfloat16") and not piece.scale)

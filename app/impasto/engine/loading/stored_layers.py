@@ -19,7 +19,7 @@ def read_codes(piece: StoredTensor, device: torch.device) -> torch.Tensor:
 
 def fp8_table(piece: StoredTensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor | None:
     """Of each byte. A CPU looks them up four times as fast as it converts fp8."""
-    return torch.from_numpy(piece.meanings()).to(device, dtype) if piece.is_fp8 else None
+    return torch.from_numpy(piece.fp8_table()).to(device, dtype) if piece.is_fp8 else None
 
 
 def narrow_table(table: torch.Tensor, piece: StoredTensor) -> torch.Tensor:

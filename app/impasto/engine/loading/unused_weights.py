@@ -45,6 +45,6 @@ def unused_weights(model: ModelFolder, component: str) -> list[str]:
         name
         for file in part.files
         for name, piece in stored_tensors(read_header(file), part.prefix).items()
-        if piece.size and not name.startswith(spare) and wanted.isdisjoint(keys.ours(name))
+        if piece.nbytes and not name.startswith(spare) and wanted.isdisjoint(keys.ours(name))
         if not name.endswith("_extra_state")
     ]

@@ -59,7 +59,7 @@ def type_to_write(piece: StoredTensor) -> str:
 
 def deferred(pieces: Mapping[str, StoredTensor]) -> Component:
     def read(piece: StoredTensor) -> Array:
-        return piece.bits_in(type_to_write(piece))
+        return piece.values(type_to_write(piece))
 
     return {
         name: LazyTensor(type_to_write(piece), piece.shape, functools.partial(read, piece))
@@ -128,7 +128,11 @@ def _joined(keys: KeyMap, theirs: str, parts: Component) -> LazyTensor:
         raise Refused(f"The parts of {theirs} are stored in different types.", "Use another model.")
 
     def read() -> Array:
-        bits = np.concatenate([part.read() for part in parts.values()]) if others else first.read()
+        bits = (
+            np.concatenate([part.read().view(part.dtype) for part in parts.values()])
+            if others
+            else first.read()
+        )
         return bits.T if is_transposed else swap_halves(bits) if keys.is_swapped(ours) else bits
 
     return LazyTensor(
