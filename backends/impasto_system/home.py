@@ -6,17 +6,19 @@ from pathlib import Path
 import platformdirs
 
 
-def _chosen_home() -> Path | None:
-    chosen = os.environ.get("IMPASTO_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else None
-
-
 def data_folder() -> Path:
-    """Environments, settings and the queue."""
+    """Return the folder of environments, settings and the queue."""
     return _chosen_home() or platformdirs.user_data_path("Impasto", appauthor=False)
 
 
 def cache_folder() -> Path:
-    """What can be deleted at the cost of time alone."""
-    home = _chosen_home()
-    return home / "cache" if home else platformdirs.user_cache_path("Impasto", appauthor=False)
+    """Return the folder of what can be deleted at the cost of time alone."""
+    if home := _chosen_home():
+        # The home may be any folder, with a `cache` of its owner's. Ours is cleared whole.
+        return home / "cache" / "impasto"
+    return platformdirs.user_cache_path("Impasto", appauthor=False)
+
+
+def _chosen_home() -> Path | None:
+    chosen = os.environ.get("IMPASTO_HOME")
+    return Path(chosen).expanduser().absolute() if chosen else None
