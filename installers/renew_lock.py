@@ -53,8 +53,8 @@ def torch_releases(tables: Tables) -> list[str]:
 def renew(project: Path, tables: Tables, uv: Uv, keep: bool) -> None:
     """`keep` moves only the versions that no longer fit the `pyproject.toml` that is `project`."""
     before = {f: f.read_text("utf-8") if keep else "" for f in (lock.LIBRARIES, lock.ONNXRUNTIME)}
-    with tempfile.TemporaryDirectory() as aside:
-        resolver, oldest = _Resolver(for_any_system(uv), Path(aside)), torch_releases(tables)[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        resolver, oldest = _Resolver(for_any_system(uv), Path(scratch)), torch_releases(tables)[0]
         found = resolver.pins(
             "Choosing the versions",
             [f"torch=={oldest}", *_NEEDS_OF_TORCH],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from impasto_backends import visibility
 from impasto_backends.base import Backend
-from impasto_backends.detection import find_gpus, likeness, pair_up
+from impasto_backends.detection import find_gpus, match_gpus, match_score
 from impasto_backends.detectors import hipinfo
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
@@ -39,7 +39,9 @@ class Activation:
             # Such as a MIG instance: the user's choice, on whichever card of this kind it lies.
             first = replace(first, pci_address=None)
         # The chosen one goes first, and so wins a tie.
-        found = max((self.gpu, *self.gpus), key=lambda gpu: likeness(_whole(gpu), first) or 0)
+        found = max(
+            (self.gpu, *self.gpus), key=lambda gpu: match_score(_without_partition(gpu), first) or 0
+        )
         if found is not self.gpu:
             raise self._wrong_card(driver, self.gpu, found)
 
@@ -106,13 +108,13 @@ def _as_the_engine_counts(
     listed = hipinfo.ask(host, driver.hip_libraries(host, card), _RUNTIME_TIMEOUT_S)
     if not listed:
         return gpus
-    ordinals = {known: listed[seen].ordinal for known, seen in pair_up(gpus, listed).items()}
+    ordinals = {known: listed[seen].ordinal for known, seen in match_gpus(gpus, listed).items()}
     return [
         replace(gpu, ordinal=ordinals.get(index)) if gpu.vendor == "amd" else gpu
         for index, gpu in enumerate(gpus)
     ]
 
 
-def _whole(gpu: Gpu) -> Gpu:
+def _without_partition(gpu: Gpu) -> Gpu:
     """Partitions of a card differ in their address's function, which torch does not tell."""
     return replace(gpu, pci_address=gpu.pci_address and f"{gpu.pci_address[:-1]}0")

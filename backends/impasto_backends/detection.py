@@ -24,7 +24,7 @@ __all__ = ["Gpu", "find_gpus"]
 
 # The first source that sees a vendor says which of its GPUs there are; the others fill gaps.
 # So the PCI bus, which also shows cards that a container was not given, comes last.
-_SOURCES: tuple[Callable[[Host], list[Gpu]], ...] = (
+_DETECTORS: tuple[Callable[[Host], list[Gpu]], ...] = (
     nvidia_smi.find,
     kfd.find,
     windows.find,
@@ -40,13 +40,13 @@ _SOURCES: tuple[Callable[[Host], list[Gpu]], ...] = (
 def find_gpus(host: Host) -> list[Gpu]:
     """A GPU's index in this list is its number everywhere in Impasto."""
     tables = load_tables(host)
-    with ThreadPoolExecutor(len(_SOURCES)) as pool:
-        answers = list(pool.map(lambda find: find(host), _SOURCES))
+    with ThreadPoolExecutor(len(_DETECTORS)) as pool:
+        answers = list(pool.map(lambda find: find(host), _DETECTORS))
     gpus: list[Gpu] = []
     for answer in answers:
         seen = [_with_arch_from_id(gpu, tables) for gpu in answer]
         vendors = {gpu.vendor for gpu in gpus}
-        for known, new in pair_up(gpus, seen).items():
+        for known, new in match_gpus(gpus, seen).items():
             gpus[known] = _fill_gaps(gpus[known], seen[new])
             if host.system == "windows":
                 gpus[known] = _with_shared_memory(gpus[known], seen[new], tables)
@@ -55,13 +55,13 @@ def find_gpus(host: Host) -> list[Gpu]:
     return _with_named_arch(gpus, host, tables)
 
 
-def pair_up(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
+def match_gpus(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
     """Which of `seen` is which of `known`. Tools number the GPUs differently."""
     candidates = [
         (score, first, second)
         for first, one in enumerate(known)
         for second, other in enumerate(seen)
-        if (score := likeness(one, other)) is not None
+        if (score := match_score(one, other)) is not None
     ]
     pairs: dict[int, int] = {}
     for _, first, second in sorted(candidates, key=lambda candidate: -candidate[0]):
@@ -70,7 +70,7 @@ def pair_up(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
     return pairs
 
 
-def likeness(one: Gpu, other: Gpu) -> int | None:
+def match_score(one: Gpu, other: Gpu) -> int | None:
     """Higher is surer. None if they cannot be the same GPU."""
     if one.vendor != other.vendor:
         return None

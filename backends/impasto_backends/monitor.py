@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from impasto_backends.detection import find_gpus, pair_up
+from impasto_backends.detection import find_gpus, match_gpus
 from impasto_backends.detectors import amd_smi, kfd, nvidia_smi, rocm_smi, windows
 from impasto_backends.detectors.values import MIB
 from impasto_backends.gpu import Gpu, GpuReading
@@ -49,7 +49,7 @@ class Monitor:
                 for gpu, reading in zip(self.gpus, readings, strict=True)
             ):
                 answers = read_tool(self._host)
-                for known, seen in pair_up(self.gpus, [gpu for gpu, _ in answers]).items():
+                for known, seen in match_gpus(self.gpus, [gpu for gpu, _ in answers]).items():
                     readings[known] = _fill_gaps(readings[known], answers[seen][1])
         if self._host.system == "windows" and any(gpu.vendor != "nvidia" for gpu in self.gpus):
             readings = list(map(_fill_gaps, readings, windows.read(self._host, self.gpus)))

@@ -19,7 +19,7 @@ def hiding_variable(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu])
     entries = _entries(host, variables[0])
     if entries in ([], ["-1"]):
         return variables[0]
-    is_named = any(_names(entry, gpu) for entry in entries)
+    is_named = any(_selects(entry, gpu) for entry in entries)
     return variables[0] if is_understood(host, backend, gpu, gpus) and not is_named else None
 
 
@@ -28,7 +28,7 @@ def is_understood(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -
     variable = users_variable(host, backend)
     own = [card for card in gpus if card.vendor == gpu.vendor]
     entries = _entries(host, variable) if variable else []
-    return all(any(_names(entry, card) for card in own) for entry in entries)
+    return all(any(_selects(entry, card) for card in own) for entry in entries)
 
 
 def users_variable(host: Host, backend: Backend) -> str | None:
@@ -44,7 +44,7 @@ def selection(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -> di
         )
     if variables := _set_by_user(host, backend):
         # A second variable counts within the first, so such a pair is left alone.
-        named = [entry for entry in _entries(host, variables[0]) if _names(entry, gpu)]
+        named = [entry for entry in _entries(host, variables[0]) if _selects(entry, gpu)]
         return {variables[0]: named[0]} if named and len(variables) == 1 else {}
     ours = backend.visibility_variables(host)
     if not ours or gpu.ordinal is None:
@@ -62,5 +62,5 @@ def _entries(host: Host, variable: str) -> list[str]:
     return [entry.strip() for entry in host.environ[variable].split(",") if entry.strip()]
 
 
-def _names(entry: str, gpu: Gpu) -> bool:
+def _selects(entry: str, gpu: Gpu) -> bool:
     return entry == str(gpu.ordinal) or (gpu.uuid is not None and gpu.uuid.startswith(entry))

@@ -32,8 +32,8 @@ def file_name(url: str) -> str:
 
 
 def fetch(download: Download, mirrors: Mirrors, reporter: Reporter) -> None:
-    def get(aside: Path) -> Path:
-        archive, stage = aside / "download.zip", f"Downloading {download.name}"
+    def get(scratch: Path) -> Path:
+        archive, stage = scratch / "download.zip", f"Downloading {download.name}"
         try:
             save(download.url, download.sha256, archive, mirrors, reporter, stage)
         except ImpastoError as error:
@@ -150,9 +150,9 @@ def _install(download: Download, get_archive: Callable[[Path], Path]) -> None:
     parent = download.folder.parent
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as aside:
-            unpacked = Path(aside, "unpacked")
-            archives.unpack(get_archive(Path(aside)), unpacked)
+        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as scratch:
+            unpacked = Path(scratch, "unpacked")
+            archives.unpack(get_archive(Path(scratch)), unpacked)
             download.install(unpacked, download.folder)
     except archives.BadArchive as error:
         raise ImpastoError(

@@ -128,22 +128,22 @@ def _existing_uv(root: Path) -> Path | None:
 def _fetch_uv(tools: Path) -> Path:
     """Through pip, which knows the user's mirrors."""
     name = "uv.exe" if sys.platform == "win32" else "uv"
-    with tempfile.TemporaryDirectory(dir=tools, ignore_cleanup_errors=True) as aside:
+    with tempfile.TemporaryDirectory(dir=tools, ignore_cleanup_errors=True) as scratch:
         python = Path(sys.executable)
         if not importlib.util.find_spec("pip"):
-            python = python_in(Path(aside))
-            subprocess.run([sys.executable, "-I", "-m", "venv", aside], stdout=sys.stderr)
-        download = ["download", "--quiet", "--no-input", "--only-binary=:all:", "--dest", aside]
+            python = python_in(Path(scratch))
+            subprocess.run([sys.executable, "-I", "-m", "venv", scratch], stdout=sys.stderr)
+        download = ["download", "--quiet", "--no-input", "--only-binary=:all:", "--dest", scratch]
         pip = subprocess.run(
             [str(python), "-P", "-m", "pip", *download, "uv>=0.9"],
             capture_output=True,
             errors="replace",
             text=True,
         )
-        for file in Path(aside).glob("uv-*.whl"):
+        for file in Path(scratch).glob("uv-*.whl"):
             with zipfile.ZipFile(file) as wheel:
                 member = next(m for m in wheel.namelist() if m.endswith(f"/scripts/{name}"))
-                program = Path(wheel.extract(member, aside))
+                program = Path(wheel.extract(member, scratch))
             program.chmod(0o755)
             rename(program, tools / name)
             return tools / name

@@ -84,13 +84,13 @@ def _adopt(source: Path, versions: Sequence[PythonVersion]) -> Path | None:
     home.parent.mkdir(parents=True, exist_ok=True)
     for leftover in home.parent.glob("unfinished-*"):
         shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory("", "unfinished-", home.parent, True) as aside:
-        copy = Path(aside, "python")
+    with tempfile.TemporaryDirectory("", "unfinished-", home.parent, True) as scratch:
+        copy = Path(scratch, "python")
         if source.is_dir():
             # The default calls CopyFile2, which Wine 8 lacks.
             shutil.copytree(source, copy, symlinks=True, copy_function=shutil.copy)
         else:
-            _unpack(source, Path(aside))
+            _unpack(source, Path(scratch))
         if not _stands_alone(copy / _PROGRAM, source.parent, versions):
             return None
         shutil.rmtree(home, ignore_errors=True)

@@ -82,70 +82,70 @@ class WheelhouseSpec:
         return cls(system, plan, tables.zluda if backend == "zluda" else None)
 
 
-def fill(folder: Path, order: WheelhouseSpec, uv: Uv) -> None:
+def fill(folder: Path, spec: WheelhouseSpec, uv: Uv) -> None:
     """Adds to what is there, so that a second try goes on where the first ended."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Not in the folder: a USB stick cannot hold the links that uv makes.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as aside:
-            by_package = _torch_files(order, uv, Path(aside))
-            by_package |= _other_files(order, uv, Path(aside), by_package)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            by_package = _torch_files(spec, uv, Path(scratch))
+            by_package |= _other_files(spec, uv, Path(scratch), by_package)
             files = {url: sha256 for each in by_package.values() for url, sha256 in each.items()}
-            for build in order.zluda.builds.values() if order.zluda else ():
+            for build in spec.zluda.builds.values() if spec.zluda else ():
                 files[build.url] = build.sha256
             for url, sha256 in files.items():
                 _fetch(url, sha256, folder, uv)
-            _add_python(folder, order, uv, Path(aside))
+            _add_python(folder, spec, uv, Path(scratch))
     except OSError as error:
         raise WriteFailed(folder, error) from error
 
 
-def _torch_files(order: WheelhouseSpec, uv: Uv, aside: Path) -> dict[str, _Files]:
-    plan, at_hand = order.plan, None
-    if order.system == Host().system:
+def _torch_files(spec: WheelhouseSpec, uv: Uv, scratch: Path) -> dict[str, _Files]:
+    plan, at_hand = spec.plan, None
+    if spec.system == Host().system:
         python = parse_version(plan.python)
         at_hand = packages.wheel_at_hand(plan, running_project(), uv.mirrors, python)
-    sources = packages.torch_sources(plan, uv.mirrors, at_hand, order.system)
+    sources = packages.torch_sources(plan, uv.mirrors, at_hand, spec.system)
     return packages.with_torch(
-        uv, [plan], sources, lambda there, torch: _resolve([torch], order, there, aside)
+        uv, [plan], sources, lambda there, torch: _resolve([torch], spec, there, scratch)
     )
 
 
 def _other_files(
-    order: WheelhouseSpec, uv: Uv, aside: Path, of_torch: Collection[str]
+    spec: WheelhouseSpec, uv: Uv, scratch: Path, of_torch: Collection[str]
 ) -> dict[str, _Files]:
     """Resolve the locked versions, also of the libraries that torch needs."""
     # setuptools builds whatever is published only as source, such as AMD's `rocm`.
     wanted = ["setuptools", *map(str, running_project().requirements("train"))]
     wanted += [name for name, _ in lock.read_pins(lock.LIBRARIES) if name in of_torch]
-    (aside / "no-torch.txt").write_text("torch; sys_platform == 'none'\n", "utf-8")
-    options = ("--override", "no-torch.txt", *lock.lock_options(aside))
-    if order.plan.onnxruntime:
-        for_gpu = str(lock.locked_onnxruntime(order.plan.onnxruntime))
+    (scratch / "no-torch.txt").write_text("torch; sys_platform == 'none'\n", "utf-8")
+    options = ("--override", "no-torch.txt", *lock.lock_options(scratch))
+    if spec.plan.onnxruntime:
+        for_gpu = str(lock.locked_onnxruntime(spec.plan.onnxruntime))
         try:
-            return _resolve([*wanted, for_gpu], order, uv, aside, *options)
+            return _resolve([*wanted, for_gpu], spec, uv, scratch, *options)
         except UvFailed:
-            uv.reporter.notice(f"{order.plan.onnxruntime} could not be had, and is left out.")
-    return _resolve(wanted, order, uv, aside, *options)
+            uv.reporter.notice(f"{spec.plan.onnxruntime} could not be had, and is left out.")
+    return _resolve(wanted, spec, uv, scratch, *options)
 
 
 def _resolve(
-    requirements: list[str], order: WheelhouseSpec, uv: Uv, aside: Path, *options: str
+    requirements: list[str], spec: WheelhouseSpec, uv: Uv, scratch: Path, *options: str
 ) -> dict[str, _Files]:
     """The files of each package that they need."""
-    result = aside / "pylock.toml"
+    result = scratch / "pylock.toml"
     result.unlink(missing_ok=True)
-    (aside / "wanted.txt").write_text("\n".join(requirements), "utf-8")
+    (scratch / "wanted.txt").write_text("\n".join(requirements), "utf-8")
     arguments = ["pip", "compile", "--quiet", "wanted.txt", "--output-file", result.name, *options]
     if python := own_python():
         arguments += ["--python", str(python)]
     if uv.mirrors.no_index:
         arguments.append("--no-index")
-    arguments += options_for(order.system, order.plan.python)
-    for_any_system(uv).run("Choosing packages", arguments, aside)
+    arguments += options_for(spec.system, spec.plan.python)
+    for_any_system(uv).run("Choosing packages", arguments, scratch)
     return {
         package["name"]: {
-            file.get("url") or (aside / file["path"]).resolve().as_uri(): (
+            file.get("url") or (scratch / file["path"]).resolve().as_uri(): (
                 file.get("hashes", {}).get("sha256")
             )
             for file in package.get("wheels") or [package["sdist"]]
@@ -170,20 +170,22 @@ def _fetch(url: str, sha256: str | None, folder: Path, uv: Uv) -> None:
         downloads.save(url, sha256, target, uv.mirrors, uv.reporter, f"Downloading {target.name}")
 
 
-def _add_python(folder: Path, order: WheelhouseSpec, uv: Uv, aside: Path) -> None:
+def _add_python(folder: Path, spec: WheelhouseSpec, uv: Uv, scratch: Path) -> None:
     """uv checks the archive against a hash that it carries, and keeps it if it is given a place."""
-    build = f"cpython-{order.plan.python}-{PLATFORMS[order.system].python}"
+    build = f"cpython-{spec.plan.python}-{PLATFORMS[spec.system].python}"
     arguments = ["python", "install", "--no-bin", "--no-registry", "--install-dir", "python", build]
     try:
-        _with(uv, UV_PYTHON_CACHE_DIR=str(aside / "kept")).run("Fetching Python", arguments, aside)
+        _with(uv, UV_PYTHON_CACHE_DIR=str(scratch / "kept")).run(
+            "Fetching Python", arguments, scratch
+        )
     except UvFailed as failure:
         if failure.disk_is_full:
             raise
         uv.reporter.notice(
-            f"{failure.cause}\nThe other machine will need Python {order.plan.python} installed."
+            f"{failure.cause}\nThe other machine will need Python {spec.plan.python} installed."
         )
         return
-    for archive in (aside / "kept").glob(PYTHON_ARCHIVES):
+    for archive in (scratch / "kept").glob(PYTHON_ARCHIVES):
         _fetch(archive.as_uri(), downloads.sha256_of(archive), folder, uv)
 
 

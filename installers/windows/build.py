@@ -124,8 +124,8 @@ def make_installer(folder: Path, version: str, installer: Path) -> None:
     for path in sorted(folder.rglob("*"), reverse=True):
         name = str(PureWindowsPath(path.relative_to(folder))).replace("$", "$$")
         removals.append(f'{"RMDir" if path.is_dir() else "Delete"} "$INSTDIR\\{name}"')
-    with tempfile.TemporaryDirectory() as aside:
-        listing = Path(aside, "removals.nsh")
+    with tempfile.TemporaryDirectory() as scratch:
+        listing = Path(scratch, "removals.nsh")
         listing.write_text("\n".join(removals), "utf-8-sig")
         defines = {
             "FILES": folder / "*",

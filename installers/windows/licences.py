@@ -68,10 +68,10 @@ def path_key(path: str | Path) -> str:
 
 def wheels_in(site: Path) -> Iterator[Component]:
     for wheel in importlib.metadata.distributions(path=[str(site)]):
-        about, files = wheel.metadata, [site / file for file in wheel.files or []]
+        metadata, files = wheel.metadata, [site / file for file in wheel.files or []]
         name = re.sub(r"[_.]", "-", wheel.name.lower())
-        classes = [c for c in about.get_all("Classifier", []) if c.startswith("License")]
-        declared = [*about.get_all("License-Expression", []), *about.get_all("License", [])]
+        classes = [c for c in metadata.get_all("Classifier", []) if c.startswith("License")]
+        declared = [*metadata.get_all("License-Expression", []), *metadata.get_all("License", [])]
         declared = [text for text in declared if "\n" not in text]
         declared += [" AND ".join(each.split(" :: ")[-1] for each in classes)]
         own = [file for file in files if file.relative_to(site).parts[0].endswith(".dist-info")]
@@ -87,14 +87,18 @@ def wheels_in(site: Path) -> Iterator[Component]:
 
 def conda_packages_in(prefix: Path) -> Iterator[Component]:
     for record in prefix.glob("conda-meta/*.json"):
-        about = json.loads(record.read_bytes())
-        files = [prefix / file for file in about["files"]]
-        texts = sorted(Path(about["extracted_package_dir"], "info/licenses").rglob("*"))
+        metadata = json.loads(record.read_bytes())
+        files = [prefix / file for file in metadata["files"]]
+        texts = sorted(Path(metadata["extracted_package_dir"], "info/licenses").rglob("*"))
         texts += [file for file in files if "/share/licenses/" in file.as_posix()]
         plain = [t for t in texts if t.is_file() and t.suffix.lower() not in (".docx", ".rtf")]
         keys = set(map(path_key, files))
         yield Component(
-            about["name"], about["version"], about["license"], [*map(read_text, plain)], keys
+            metadata["name"],
+            metadata["version"],
+            metadata["license"],
+            [*map(read_text, plain)],
+            keys,
         )
 
 

@@ -37,11 +37,11 @@ ROCM = {
     "system": {"Driver version": "6.8.5"},
 }
 OUTPUTS = {
-    "nvidia-smi": lambda dice: reworded(dice, NVIDIA),
-    "amd-smi": lambda dice: as_json(changed(dice, {"gpu_data": [AMD]})),
-    "rocm-smi": lambda dice: as_json(changed(dice, ROCM)),
-    "rocminfo": lambda dice: reworded(dice, machines.rocminfo("gfx1201", "Card", 0x1234, 2**24)),
-    "hipInfo": lambda dice: reworded(dice, machines.hipinfo(("Card", "gfx1100", 24, False))),
+    "nvidia-smi": lambda rng: reworded(rng, NVIDIA),
+    "amd-smi": lambda rng: as_json(changed(rng, {"gpu_data": [AMD]})),
+    "rocm-smi": lambda rng: as_json(changed(rng, ROCM)),
+    "rocminfo": lambda rng: reworded(rng, machines.rocminfo("gfx1201", "Card", 0x1234, 2**24)),
+    "hipInfo": lambda rng: reworded(rng, machines.hipinfo(("Card", "gfx1100", 24, False))),
 }
 
 
@@ -67,23 +67,23 @@ def test_any_output_of_a_tool(tool):
 
 
 def test_any_content_of_sysfs():
-    def machine(dice):
+    def machine(rng):
         sysfs = {"product_name": "Card", "gpu_busy_percent": 3, "mem_info_vram_used": 2**20}
         files = FakeHost().with_amdgpu(0x1234, 110000, 24, **sysfs).files
-        path = dice.choice([*files, *[kfd.NODES / "1/properties"] * len(files)])
-        return files | {path: reworded(dice, files[path])}
+        path = rng.choice([*files, *[kfd.NODES / "1/properties"] * len(files)])
+        return files | {path: reworded(rng, files[path])}
 
     survives(machine, lambda files: assert_sound(FakeHost().with_files("/", files)))
 
 
 def test_any_values_in_the_registry():
-    def registry(dice):
+    def registry(rng):
         keys = FakeHost("windows").with_adapter("Card", 0x744C, 24, DriverVersion="32.0").registry
         ids = {"VendorId": 0x1002, "DeviceId": 0x744C, "AdapterLuid": 7}
         keys[r"SOFTWARE\Microsoft\DirectX\{1}"] = ids
-        values = keys[dice.choice(list(keys))]
-        values[dice.choice(list(values))] = dice.choice(
-            (None, "", "x", "9" * 400, "a\0b", ["x"], 0, 2**64 - 1, b"", dice.randbytes(3000))
+        values = keys[rng.choice(list(keys))]
+        values[rng.choice(list(values))] = rng.choice(
+            (None, "", "x", "9" * 400, "a\0b", ["x"], 0, 2**64 - 1, b"", rng.randbytes(3000))
         )
         return keys
 
@@ -96,11 +96,11 @@ def test_any_values_in_the_registry():
 
 
 def test_any_names_in_the_hip_sdk():
-    def names(dice):
+    def names(rng):
         usual = ["6.2", "hiprtc0602.dll", "C:/ROCm/6.2"]
-        place = dice.randrange(3)
+        place = rng.randrange(3)
         # No file system has longer names, or these characters.
-        usual[place] = re.sub("[\0\ud800]", "", reworded(dice, usual[place]))[:255]
+        usual[place] = re.sub("[\0\ud800]", "", reworded(rng, usual[place]))[:255]
         return usual
 
     def read(names):

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.heavy
 @pytest.fixture
 def filled(site, tmp_path):
     def names(system, backend, **preferences):
-        order = WheelhouseSpec.of(Host(preferences), system, backend)
-        fill(tmp_path / "stick", order, engine_uv(print, Noted(), read_mirrors()))
+        spec = WheelhouseSpec.of(Host(preferences), system, backend)
+        fill(tmp_path / "stick", spec, engine_uv(print, Noted(), read_mirrors()))
         return {file.name.removesuffix("-py3-none-any.whl") for file in tmp_path.glob("stick/*")}
 
     return names

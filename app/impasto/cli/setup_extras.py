@@ -48,16 +48,16 @@ def fill_folder(
     if backend is None:
         remedy = "Add `--backend B`. `impasto setup --dry-run` on that machine recommends one."
         raise Refused("--download needs to know the other machine's backend.", remedy)
-    order = wheelhouse.WheelhouseSpec.of(host, system or host.system, backend, torch)
-    if order.zluda and not yes:
-        terms = f"ZLUDA is made by others ({order.zluda.source}, licence: {order.zluda.licence})."
+    spec = wheelhouse.WheelhouseSpec.of(host, system or host.system, backend, torch)
+    if spec.zluda and not yes:
+        terms = f"ZLUDA is made by others ({spec.zluda.source}, licence: {spec.zluda.licence})."
         if not (can_prompt() and typer.confirm(f"{terms} Download it?", default=False, err=True)):
             raise Refused(f"{terms} It is downloaded only if you agree.", "To agree, add `--yes`.")
     folder = folder.expanduser().absolute()
     with reporting() as reporter:
-        wheelhouse.fill(folder, order, engine_uv(lambda _: None, reporter, read_mirrors()))
+        wheelhouse.fill(folder, spec, engine_uv(lambda _: None, reporter, read_mirrors()))
     if as_json:
-        what = {"system": order.system, "backend": backend, "requirement": order.plan.requirement}
+        what = {"system": spec.system, "backend": backend, "requirement": spec.plan.requirement}
         print_json({"folder": str(folder), **what})
     else:
         then = f"`impasto setup --backend {backend} --wheels FOLDER`"
