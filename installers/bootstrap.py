@@ -1,4 +1,4 @@
-"""What start.sh and start.bat run. Old Pythons must get as far as being told so."""
+"""The script behind start.sh and start.bat. Old Pythons must get as far as being told so."""
 
 import sys
 from pathlib import Path

@@ -46,12 +46,12 @@ class _Resolver:
 
 
 def torch_releases(tables: Tables) -> list[str]:
-    """Each torch that set-up pins, without its build, oldest first."""
+    """List each torch that set-up pins, without its build, oldest first."""
     return sorted({Version(row.torch).public for row in tables.wheels.values()}, key=Version)
 
 
 def renew(project: Path, tables: Tables, uv: Uv, keep: bool) -> None:
-    """`keep` moves only the versions that no longer fit the `pyproject.toml` that is `project`."""
+    """Write a new lock for a `pyproject.toml`. With `keep`, only versions that must move do."""
     before = {f: f.read_text("utf-8") if keep else "" for f in (lock.LIBRARIES, lock.ONNXRUNTIME)}
     with tempfile.TemporaryDirectory() as scratch:
         resolver, oldest = _Resolver(for_any_system(uv), Path(scratch)), torch_releases(tables)[0]
@@ -98,7 +98,7 @@ def _onnxruntimes(resolver: _Resolver, tables: Tables, prefer: str) -> list[str]
 
 
 def _require_wheels(resolver: _Resolver, tables: Tables, libraries: list[str]) -> None:
-    """PyPI's torch stands in for the vendors' builds of it, which need the same libraries."""
+    """Resolve the lock on every system. PyPI's torch stands in for the vendors' builds of it."""
     for system in PLATFORMS:
         for torch in torch_releases(tables):
             resolver.pins(

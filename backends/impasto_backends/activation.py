@@ -11,6 +11,7 @@ from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
 from impasto_backends.registry import choose_gpu, get_backend
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 
 _ALWAYS = {"ORT_DISABLE_TELEMETRY": "1"}
@@ -20,6 +21,8 @@ _RUNTIME_TIMEOUT_S = 60.0
 
 @dataclass(frozen=True, kw_only=True)
 class Activation:
+    """How a process is prepared for one GPU."""
+
     gpu: Gpu | None
     # What has to change in the environment.
     variables: dict[str, str]
@@ -32,32 +35,31 @@ class Activation:
         """Refuse if the runtime's device 0 is more like another GPU than like the chosen one."""
         if self.gpu is None:
             return
-        driver = get_backend(self.policy.backend or "cpu")
+        backend = get_backend(self.policy.backend or "cpu")
         if "HSA_OVERRIDE_GFX_VERSION" in {**self.host.environ, **self.variables}:
             first = replace(first, arch=None)
-        if not visibility.is_understood(self.host, driver, self.gpu, self.gpus):
+        if not visibility.is_understood(self.host, backend, self.gpu, self.gpus):
             # Such as a MIG instance: the user's choice, on whichever card of this kind it lies.
             first = replace(first, pci_address=None)
         # The chosen one goes first, and so wins a tie.
-        found = max(
-            (self.gpu, *self.gpus), key=lambda gpu: match_score(_without_partition(gpu), first) or 0
-        )
+        candidates = self.gpu, *self.gpus
+        found = max(candidates, key=lambda gpu: match_score(_without_partition(gpu), first) or 0)
         if found is not self.gpu:
-            raise self._wrong_card(driver, self.gpu, found)
+            raise self._wrong_card(backend, self.gpu, found)
 
-    def _wrong_card(self, driver: Backend, chosen: Gpu, found: Gpu) -> Refused:
+    def _wrong_card(self, backend: Backend, chosen: Gpu, found: Gpu) -> Refused:
         wanted, got = (f"GPU {self.gpus.index(gpu)}, the {gpu.label}" for gpu in (chosen, found))
         cause = f"PyTorch got {got}, in place of {wanted}"
-        if variable := visibility.users_variable(self.host, driver):
+        if variables := visibility.users_variables(self.host, backend):
             return Refused(
-                f"{cause}: it counts the GPUs in your {variable} otherwise than Impasto does.",
-                f"Remove {variable}, and choose the card with device.gpu.",
+                f"{cause}: it counts the GPUs in your {variables[0]} otherwise than Impasto does.",
+                f"Remove {variables[0]}, and choose the card with device.gpu.",
             )
         if chosen.ordinal is None:
             return Refused(
-                f"{cause}, which the runtime of the {driver.name} backend does not list.",
-                "Update the card's driver, and restart the computer. If it is still not listed, "
-                "choose another backend with `impasto setup`.",
+                f"{cause}, which the runtime of the {backend.name} backend does not list.",
+                "Update the card's driver, and restart the computer.",
+                action("choose another backend, if it is still not listed", "setup"),
             )
         place = "Device Manager" if self.host.system == "windows" else "the firmware's settings"
         return Refused(
@@ -70,16 +72,16 @@ _active: Activation | None = None
 
 
 def plan_activation(host: Host, backend: str, gpu: int | None) -> Activation:
-    """What `activate` would do, with nothing changed."""
-    driver = get_backend(backend)
-    gpus = find_gpus(host) if driver.vendor else []
-    gpus = _as_the_engine_counts(host, driver, choose_gpu(host, backend, gpu, gpus), gpus)
+    """Work out what `activate` would do, and change nothing."""
+    plugin = get_backend(backend)
+    gpus = find_gpus(host) if plugin.vendor else []
+    gpus = _as_the_engine_counts(host, plugin, choose_gpu(host, backend, gpu, gpus), gpus)
     card = choose_gpu(host, backend, gpu, gpus)
-    wanted = _ALWAYS | driver.environment(host, card)
+    wanted = _ALWAYS | plugin.environment(host, card)
     variables = {name: value for name, value in wanted.items() if name not in host.environ}
     if card is not None:
-        variables |= visibility.selection(host, driver, card, gpus)
-    policy = replace(driver.policy(host, card), backend=backend)
+        variables |= visibility.selection(host, plugin, card, gpus)
+    policy = replace(plugin.policy(host, card), backend=backend)
     return Activation(gpu=card, variables=variables, policy=policy, host=host, gpus=tuple(gpus))
 
 
@@ -94,18 +96,18 @@ def activate(backend: str, gpu: int | None) -> Policy:
 
 
 def active() -> Activation:
-    """What `activate` last did in this process."""
+    """Return what `activate` last did in this process."""
     assert _active is not None, "`activate` must come first"
     return _active
 
 
 def _as_the_engine_counts(
-    host: Host, driver: Backend, card: Gpu | None, gpus: list[Gpu]
+    host: Host, backend: Backend, card: Gpu | None, gpus: list[Gpu]
 ) -> list[Gpu]:
-    """Windows has several HIP runtimes at once, and some leave integrated graphics out."""
+    """Renumber AMD's GPUs by the engine's HIP runtime: on Windows some leave an iGPU out."""
     if host.system != "windows" or sum(gpu.vendor == "amd" for gpu in gpus) < 2:
         return gpus
-    listed = hipinfo.ask(host, driver.hip_libraries(host, card), _RUNTIME_TIMEOUT_S)
+    listed = hipinfo.ask(host, backend.hip_libraries(host, card), _RUNTIME_TIMEOUT_S)
     if not listed:
         return gpus
     ordinals = {known: listed[seen].ordinal for known, seen in match_gpus(gpus, listed).items()}
@@ -116,5 +118,5 @@ def _as_the_engine_counts(
 
 
 def _without_partition(gpu: Gpu) -> Gpu:
-    """Partitions of a card differ in their address's function, which torch does not tell."""
+    """Drop the PCI function, by which a card's partitions differ and which torch does not tell."""
     return replace(gpu, pci_address=gpu.pci_address and f"{gpu.pci_address[:-1]}0")

@@ -1,4 +1,4 @@
-"""What a backend is. To add one, subclass `Backend` under the entry point `impasto.backends`."""
+"""The backend interface. To add a backend, subclass `Backend` as an `impasto.backends` plugin."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from impasto_backends.hip_sdk import HipSdk
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
 from impasto_backends.tables import load_tables
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 
 # What the installed torch must be built for. Apple's GPUs are driven by the `cpu` kind.
@@ -34,7 +35,7 @@ class Offer:
 
 @dataclass(frozen=True, kw_only=True)
 class Download:
-    """A zip file from a third party. Show its source and licence, and fetch it only on consent."""
+    """A third party's zip file, fetched only once the user has accepted its source and licence."""
 
     name: str
     url: str
@@ -71,6 +72,9 @@ class InstallPlan:
     # Another build for the same GPU, for when this one cannot be had or fails its test.
     fallback: "InstallPlan | None" = None
 
+    def with_fallbacks(self) -> list["InstallPlan"]:
+        return [self, *self.fallback.with_fallbacks()] if self.fallback else [self]
+
 
 class Backend(ABC):
     name: ClassVar[str]
@@ -80,36 +84,37 @@ class Backend(ABC):
 
     @abstractmethod
     def detect(self, host: Host, gpu: Gpu) -> Offer | None:
-        """Whether this backend can drive a GPU of its vendor."""
+        """Offer to drive a GPU of this backend's vendor, or return None."""
 
     @abstractmethod
     def install_plan(self, host: Host, gpu: Gpu | None) -> InstallPlan:
-        """Answers on any machine; what stands in the way is among the plan's `problems`."""
+        """Say what to install. Never raises: what stands in the way is in the plan's `problems`."""
 
     @abstractmethod
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
-        """What is worth trying."""
+        """Return the dtypes, kernels and fast paths that are worth trying."""
 
     def advice(self, host: Host, gpu: Gpu) -> list[ImpastoError]:
-        """What the user has to put right before this GPU can train."""
+        """List what the user has to put right before this GPU can train."""
         return []
 
     def visibility_variables(self, host: Host) -> tuple[str, ...]:
-        """The variables that hide GPUs from this backend. The first is the one that we set."""
+        """Name the variables that hide GPUs from this backend. Impasto sets the first."""
         return ()
 
     def hip_libraries(self, host: Host, gpu: Gpu | None) -> list[Path]:
-        """The HIP runtime that the engine loads on Windows, after what that needs. May be empty."""
+        """List the HIP runtime that the engine loads on Windows, after its dependencies."""
         return []
 
     def environment(self, host: Host, gpu: Gpu | None) -> dict[str, str]:
-        """Variables for the engine process. The user's own values win."""
+        """Return variables for the engine process. The user's own values win."""
         return {}
 
     def preload(self, host: Host, gpu: Gpu | None) -> None:  # noqa: B027
         """Load the libraries that must be in the process before torch is."""
 
     def plan_for_wheel(self, host: Host, wheel_name: str, extra: str | None = None) -> InstallPlan:
+        """Make the plan for a row of the `[wheels]` table."""
         tables = load_tables(host)
         wheel = tables.wheels[wheel_name]
         package = f"torch[{extra}]" if extra else "torch"
@@ -126,7 +131,5 @@ class Backend(ABC):
 
 
 def no_gpu_problem(what: str) -> ImpastoError:
-    return ImpastoError(
-        f"No {what} was found.",
-        "Install its driver, or run `impasto doctor` to see which backend suits this machine.",
-    )
+    doctor = action("see which backend suits this machine", "doctor")
+    return ImpastoError(f"No {what} was found.", "Install its driver.", doctor)

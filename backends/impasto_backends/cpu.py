@@ -1,6 +1,6 @@
-"""The processor: works everywhere, slowly."""
+"""The CPU backend, which works everywhere, slowly."""
 
-from impasto_backends.base import Backend, InstallPlan, Offer
+from impasto_backends.base import Backend, InstallPlan
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
@@ -12,18 +12,11 @@ class CpuBackend(Backend):
     vendor = None
     torch_kind = "cpu"
 
-    def detect(self, host: Host, gpu: Gpu) -> Offer | None:
+    def detect(self, host: Host, gpu: Gpu) -> None:
         return None
 
     def install_plan(self, host: Host, gpu: Gpu | None) -> InstallPlan:
         return self.plan_for_wheel(host, "cpu")
 
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
-        return Policy(
-            device="cpu",
-            dtypes=("fp32", "bf16", "fp16"),
-            attention=("flash", "math"),
-            cudnn=False,
-            graphs=False,
-            compile=False,
-        )
+        return Policy(device="cpu", dtypes=("fp32", "bf16", "fp16"), attention=("flash", "math"))

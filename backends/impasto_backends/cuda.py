@@ -1,4 +1,4 @@
-"""NVIDIA's cards."""
+"""The CUDA backend, for NVIDIA's cards."""
 
 import re
 from dataclasses import replace
@@ -16,20 +16,24 @@ _CUDA_13_DRIVER = (580,)
 # Turing without tensor cores, where cuDNN's fp16 convolutions have given NaN at some sizes only.
 _BAD_AT_FP16 = re.compile(r"GTX 16\d\d|MX[45]50|\bT\d{3,4}\b|CMP 30HX")
 _UPDATE_DRIVER = "Install the current driver from https://www.nvidia.com/drivers, and restart."
+_RESTART_OR_INSTALL = (
+    "If the driver was just updated, restart the computer. Otherwise install it "
+    "from https://www.nvidia.com/drivers. A container needs `--gpus all`."
+)
 
 
-def _driver(gpu: Gpu) -> tuple[int, ...]:
+def _driver_version(gpu: Gpu) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", gpu.driver or ""))
 
 
 def _wheel_for(gpu: Gpu) -> str:
-    """The card decides as much as the driver: CUDA 13 has no code for cards before Turing."""
-    capability, driver = gpu.capability, _driver(gpu)
-    if capability is not None and capability < TURING:
+    """Choose the build of torch. The card counts too: CUDA 13 has no code before Turing."""
+    capability, driver = gpu.capability or TURING, _driver_version(gpu)
+    if capability < TURING:
         return "cu126"
     if not driver or driver >= _CUDA_13_DRIVER:
         return "cu130"
-    return "cu128" if capability is not None and capability >= BLACKWELL else "cu126"
+    return "cu128" if capability >= BLACKWELL else "cu126"
 
 
 def _dtypes_for(capability: tuple[int, int], name: str) -> tuple[Dtype, ...]:
@@ -60,24 +64,15 @@ class CudaBackend(Backend):
         return Offer(Fit.NATIVE, f"The {gpu.label} runs on CUDA, NVIDIA's own way to compute.")
 
     def advice(self, host: Host, gpu: Gpu) -> list[ImpastoError]:
-        capability, driver = gpu.capability, _driver(gpu)
+        capability, driver = gpu.capability or TURING, _driver_version(gpu)
         if gpu.ordinal is None:
-            return [
-                ImpastoError(
-                    f"The {gpu.label} is there, but NVIDIA's driver does not answer.",
-                    "If the driver was just updated, restart the computer. Otherwise install it "
-                    "from https://www.nvidia.com/drivers. A container needs `--gpus all`.",
-                )
-            ]
-        if capability is not None and capability < MAXWELL:
-            return [
-                ImpastoError(
-                    f"The {gpu.label} is too old for PyTorch.",
-                    "A GTX 900 or later is needed. The CPU backend works without one.",
-                )
-            ]
-        is_blackwell = capability is not None and capability >= BLACKWELL
-        oldest = _BLACKWELL_DRIVER if is_blackwell else _CUDA_12_DRIVER.get(host.system, ())
+            cause = f"The {gpu.label} is there, but NVIDIA's driver does not answer."
+            return [ImpastoError(cause, _RESTART_OR_INSTALL)]
+        if capability < MAXWELL:
+            advice = "A GTX 900 or later is needed. The CPU backend works without one."
+            return [ImpastoError(f"The {gpu.label} is too old for PyTorch.", advice)]
+        for_cuda_12 = _CUDA_12_DRIVER.get(host.system, ())
+        oldest = _BLACKWELL_DRIVER if capability >= BLACKWELL else for_cuda_12
         if driver and driver < oldest:
             needed = ".".join(map(str, oldest))
             cause = f"The {gpu.label} needs driver {needed} or later, and has {gpu.driver}."

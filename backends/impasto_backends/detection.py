@@ -1,8 +1,8 @@
-"""Finds the GPUs, with no torch and no vendor SDK, by joining what every source knows."""
+"""Finds the GPUs, with no torch and no vendor SDK, by joining what every detector knows."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from impasto_backends.detectors import (
     amd_smi,
@@ -15,14 +15,12 @@ from impasto_backends.detectors import (
     rocminfo,
     windows,
 )
-from impasto_backends.gpu import Gpu
+from impasto_backends.gpu import Gpu, fill_gaps
 from impasto_backends.host import Host
 from impasto_backends.tables import Tables, load_tables, user_file
 from impasto_system.errors import Refused
 
-__all__ = ["Gpu", "find_gpus"]
-
-# The first source that sees a vendor says which of its GPUs there are; the others fill gaps.
+# The first detector that sees a vendor says which of its GPUs there are; the others fill gaps.
 # So the PCI bus, which also shows cards that a container was not given, comes last.
 _DETECTORS: tuple[Callable[[Host], list[Gpu]], ...] = (
     nvidia_smi.find,
@@ -38,7 +36,7 @@ _DETECTORS: tuple[Callable[[Host], list[Gpu]], ...] = (
 
 
 def find_gpus(host: Host) -> list[Gpu]:
-    """A GPU's index in this list is its number everywhere in Impasto."""
+    """List the GPUs. An index into this list is a GPU's number everywhere in Impasto."""
     tables = load_tables(host)
     with ThreadPoolExecutor(len(_DETECTORS)) as pool:
         answers = list(pool.map(lambda find: find(host), _DETECTORS))
@@ -47,7 +45,7 @@ def find_gpus(host: Host) -> list[Gpu]:
         seen = [_with_arch_from_id(gpu, tables) for gpu in answer]
         vendors = {gpu.vendor for gpu in gpus}
         for known, new in match_gpus(gpus, seen).items():
-            gpus[known] = _fill_gaps(gpus[known], seen[new])
+            gpus[known] = fill_gaps(gpus[known], seen[new])
             if host.system == "windows":
                 gpus[known] = _with_shared_memory(gpus[known], seen[new], tables)
         gpus += [gpu for gpu in seen if gpu.vendor not in vendors]
@@ -56,7 +54,7 @@ def find_gpus(host: Host) -> list[Gpu]:
 
 
 def match_gpus(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
-    """Which of `seen` is which of `known`. Tools number the GPUs differently."""
+    """Map indexes of `known` to those of the same GPUs in `seen`, since tools differ in order."""
     candidates = [
         (score, first, second)
         for first, one in enumerate(known)
@@ -71,7 +69,7 @@ def match_gpus(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
 
 
 def match_score(one: Gpu, other: Gpu) -> int | None:
-    """Higher is surer. None if they cannot be the same GPU."""
+    """Score how surely two records describe one GPU. None means that they cannot."""
     if one.vendor != other.vendor:
         return None
     same_name = int(one.name is not None and one.name == other.name)
@@ -82,13 +80,8 @@ def match_score(one: Gpu, other: Gpu) -> int | None:
     return same_name
 
 
-def _fill_gaps(gpu: Gpu, other: Gpu) -> Gpu:
-    gaps = {key: value for key, value in asdict(other).items() if getattr(gpu, key) is None}
-    return replace(gpu, **gaps)
-
-
 def _with_shared_memory(gpu: Gpu, other: Gpu, tables: Tables) -> Gpu:
-    """Of integrated graphics the registry has only the carve-out, and HIP all that they can use."""
+    """Take HIP's size for integrated graphics, of which the registry has only the carve-out."""
     is_integrated = _with_integrated_from_arch(gpu, tables).integrated
     if is_integrated and (other.memory_mib or 0) > (gpu.memory_mib or 0):
         return replace(gpu, memory_mib=other.memory_mib)
@@ -96,7 +89,7 @@ def _with_shared_memory(gpu: Gpu, other: Gpu, tables: Tables) -> Gpu:
 
 
 def _with_arch_from_id(gpu: Gpu, tables: Tables) -> Gpu:
-    """The id goes first: under a gfx override the tools name the wrong architecture."""
+    """Trust the PCI id first: under a gfx override the tools name the wrong architecture."""
     arch = tables.arch_of(gpu.device_id) if gpu.vendor == "amd" else None
     return replace(gpu, arch=arch or gpu.arch)
 
@@ -108,7 +101,7 @@ def _with_integrated_from_arch(gpu: Gpu, tables: Tables) -> Gpu:
 
 
 def _with_named_arch(gpus: list[Gpu], host: Host, tables: Tables) -> list[Gpu]:
-    """Only where it cannot be told: the name is kept, and may outlive the card it was meant for."""
+    """Fill in the user's architecture where none is known. It may outlive its card."""
     arch = tables.preferences.arch
     cards = [gpu for gpu in gpus if gpu.vendor == "amd"]
     if arch is None or not cards:

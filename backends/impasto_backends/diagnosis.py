@@ -1,245 +1,214 @@
-"""Turns what drivers and libraries say when they fail into a cause and a remedy."""
+"""Turns what drivers and libraries say when they fail into a cause, advice and actions."""
 
 import contextlib
+import copy
 import re
-from dataclasses import dataclass
 
-from impasto_backends import workarounds
+from impasto_backends import prerequisites, workarounds
 from impasto_backends.host import Host
-from impasto_backends.prerequisites import INSTALL_RUNTIME, TURN_OFF_APP_CONTROL, WindowsProblem
+from impasto_backends.prerequisites import INSTALL_RUNTIME, WindowsProblem
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 
 
 class OutOfMemory(ImpastoError):
-    """The GPU's memory or the computer's ran out. The same work may succeed later."""
+    """VRAM or RAM ran out. The same work may succeed later."""
 
 
-@dataclass(frozen=True)
-class _Symptom:
-    # Every one of these must be found in the text.
-    patterns: tuple[str, ...]
-    cause: str
-    remedy: str
-    error: type[ImpastoError] = ImpastoError
-    workaround: workarounds.Workaround | None = None
+# From a pattern, or several that must all be found, to what it means.
+_Table = dict[str | tuple[str, ...], ImpastoError]
 
-    def is_in(self, text: str) -> bool:
-        return all(re.search(pattern, text, re.IGNORECASE) for pattern in self.patterns)
-
-    def explain(self) -> ImpastoError:
-        return self.error(self.cause, self.remedy)
-
-
-_REPAIR = "Run `impasto setup` to install the right build."
-_REPAIR_ZLUDA = "Run `impasto setup --backend zluda`."
+_SET_UP = action("install the right build of PyTorch", "setup")
+_TEST_BACKEND = action("test the backend", "setup")
+_LIST_GPUS = action("see which GPUs Impasto finds", "doctor")
+_PLAIN_STEPS = (
+    action("train without overlapped copies", "set", "memory.overlap=false"),
+    action("train without graph capture", "set", "memory.graph=false"),
+)
 _USE_LESS = "Close other programs, or lower train.batch_size or data.resolution."
 _MORE_RAM = f"{_USE_LESS} A larger swap or page file also helps."
-_PLAIN_STEPS = "add `--set memory.graph=false` and add `--set memory.overlap=false`"
+_AFTER_A_CRASH = (
+    "If a run was training, resume it without overlapped copies and graph capture. Otherwise, or "
+    "if it happens again, update the GPU's driver."
+)
 # Windows words an error in the user's language, so only its number is sure.
 _WINDOWS_ERROR = r"(WinError|os error|error code:?) <?({})\b"
-_GPU_MEMORY = (
+_DLL_FAILED = _WINDOWS_ERROR.format("126|1114")
+_BLOCKED_BY_POLICY = (
+    _WINDOWS_ERROR.format(4551) + "|0x800711C7|Application Control policy has blocked"
+)
+_GPU_OOM = (
     r"(CUDA|HIP|XPU|MPS backend|CUDA error:|HIP error:) out of memory"
     r"|(CU|HIP|ROC)(BLAS|DNN)_STATUS_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY"
 )
-_HIPBLASLT = _Symptom(
-    (r"HIPBLAS_STATUS_(INTERNAL_ERROR|NOT_SUPPORTED)",),
+
+_HIPBLASLT_FAILED = ImpastoError(
     "AMD's hipBLASLt library failed on this card.",
     "Start again: Impasto now leaves hipBLASLt off. Do not use 8-bit matrix products on this card.",
-    workaround="no-hipblaslt",
 )
+_MIOPEN_FAILED = ImpastoError(
+    "AMD's MIOpen library failed on a convolution.", "Start again: Impasto now leaves MIOpen off."
+)
+_WORKAROUNDS: dict[ImpastoError | None, workarounds.Workaround] = {
+    _HIPBLASLT_FAILED: "no-hipblaslt",
+    _MIOPEN_FAILED: "no-miopen",
+}
 
 # The more telling come first, since one failure often prints several of these.
-_FAILURES = (
-    _Symptom(
-        (_WINDOWS_ERROR.format(1455) + r"|0x800705AF|paging file is too small",),
-        "The computer ran out of memory: RAM and the page file are both used up.",
-        _MORE_RAM,
-        OutOfMemory,
+_FAILURES: _Table = {
+    _WINDOWS_ERROR.format(1455) + r"|0x800705AF|paging file is too small": OutOfMemory(
+        "The computer ran out of memory: RAM and the page file are both used up.", _MORE_RAM
     ),
-    _Symptom(
-        (_WINDOWS_ERROR.format(4551) + r"|0x800711C7|Application Control policy has blocked",),
+    _BLOCKED_BY_POLICY: WindowsProblem(
         "Windows blocked a library: Smart App Control, or an administrator's policy, is on.",
-        f"Ask the administrator if there is one, or else {TURN_OFF_APP_CONTROL}",
-        WindowsProblem,
+        f"Ask the administrator if there is one, or else {prerequisites.TURN_OFF_APP_CONTROL}",
     ),
-    _Symptom(
-        (r"Visual C\+\+ Redistributable is not installed", _WINDOWS_ERROR.format("126|1114")),
-        "Microsoft's Visual C++ runtime, which PyTorch needs, is not installed.",
-        INSTALL_RUNTIME,
-        WindowsProblem,
+    (r"Visual C\+\+ Redistributable is not installed", _DLL_FAILED): WindowsProblem(
+        prerequisites.NO_RUNTIME, INSTALL_RUNTIME
     ),
-    _Symptom(
-        (_WINDOWS_ERROR.format(1114),),
+    _WINDOWS_ERROR.format(1114): ImpastoError(
         "A library failed as it loaded, most often because the Visual C++ runtime is too old.",
         f"{INSTALL_RUNTIME} If it still fails, update the GPU's driver.",
     ),
-    _Symptom(
-        (r"driver/library version mismatch",),
-        "NVIDIA's driver was updated, and the old one is still running.",
-        "Restart the computer.",
+    r"driver/library version mismatch": ImpastoError(
+        "NVIDIA's driver was updated, and the old one is still running.", "Restart the computer."
     ),
-    _Symptom(
-        (r"NVIDIA driver on your system is too old|driver version is insufficient",),
+    r"NVIDIA driver on your system is too old|driver version is insufficient": ImpastoError(
         "NVIDIA's driver is too old for this build of PyTorch.",
-        "Update the driver, or run `impasto setup` for a build that suits it.",
+        "Update the driver.",
+        action("install a build that suits this driver instead", "setup"),
     ),
-    _Symptom(
-        (r"Torch not compiled with (CUDA|XPU) enabled",),
-        "The installed PyTorch was built without support for this GPU.",
-        _REPAIR,
+    r"Torch not compiled with (CUDA|XPU) enabled": ImpastoError(
+        "The installed PyTorch was built without support for this GPU.", "", _SET_UP
     ),
-    _Symptom(
-        (r"Found no NVIDIA driver",),
+    r"Found no NVIDIA driver": ImpastoError(
         "This PyTorch is built for NVIDIA cards, and there is no NVIDIA driver.",
-        "With an AMD card, run `impasto setup`. With an NVIDIA card, install its driver.",
+        "With an NVIDIA card, install its driver. With an AMD card, this is the wrong build.",
+        _SET_UP,
     ),
-    _Symptom(
-        (r"Unable to open /dev/kfd.*Permission denied",),
+    r"Unable to open /dev/kfd.*Permission denied": ImpastoError(
         "Your account is not allowed to use the AMD card.",
         "Run `sudo usermod -a -G render,video $LOGNAME`, then log out and in again.",
     ),
-    _Symptom(
-        (r"Unable to open /dev/kfd|No HIP GPUs are available|no ROCm-capable device is detected",),
+    r"Unable to open /dev/kfd|No HIP GPUs are available"
+    r"|no ROCm-capable device is detected": ImpastoError(
         "ROCm sees no AMD card: the driver is missing or too old, or the card is hidden.",
-        "Run `impasto doctor`. Update the driver, and remove any *_VISIBLE_DEVICES variable. "
+        "Update the driver, and remove any *_VISIBLE_DEVICES variable. "
         "A container needs `--device /dev/kfd --device /dev/dri`.",
+        _LIST_GPUS,
     ),
-    _Symptom(
-        (r"No CUDA GPUs are available|no CUDA-capable device is detected",),
+    r"No CUDA GPUs are available|no CUDA-capable device is detected": ImpastoError(
         "CUDA sees no card.",
-        "Run `impasto doctor`, and check CUDA_VISIBLE_DEVICES. A container needs `--gpus all`.",
+        "Check CUDA_VISIBLE_DEVICES. A container needs `--gpus all`.",
+        _LIST_GPUS,
     ),
-    _Symptom(
-        (r"Cannot read.*TensileLibrary",),
+    r"Cannot read.*TensileLibrary": ImpastoError(
         "rocBLAS has no kernels for this card, or the integrated graphics were picked.",
-        "Choose the card with device.gpu, or run `impasto setup`. Under ZLUDA, this card needs "
-        r"kernels built by the community in the HIP SDK's bin\rocblas\library.",
+        "Choose the card with device.gpu. Under ZLUDA, this card needs kernels built by the "
+        r"community in the HIP SDK's bin\rocblas\library.",
+        _SET_UP,
     ),
-    _Symptom(
-        (
-            r"invalid device function|no kernel image is available|hipErrorNoBinaryForGpu"
-            r"|device kernel image is invalid|hipErrorInvalidImage",
-        ),
+    r"invalid device function|no kernel image is available|hipErrorNoBinaryForGpu"
+    r"|device kernel image is invalid|hipErrorInvalidImage": ImpastoError(
         "This build of PyTorch has no code for the GPU, or the integrated graphics were picked.",
         "Choose the card with device.gpu, remove any HSA_OVERRIDE_GFX_VERSION, and update the "
-        f"driver. {_REPAIR}",
+        "driver.",
+        _SET_UP,
     ),
-    _Symptom(
-        (r"(Could not find module|Error loading).*(hiprtc|rocblas|rocsolver|rocsparse|hipfft)",),
+    r"(Could not find module|Error loading)"
+    r".*(hiprtc|rocblas|rocsolver|rocsparse|hipfft)": ImpastoError(
         "A library of the HIP SDK is missing: the SDK was removed, or replaced by another version.",
-        f"Install HIP SDK 6.4 if there is none. {_REPAIR_ZLUDA}",
+        "Install HIP SDK 6.4 if there is none.",
+        action("set ZLUDA up again", "setup", "--backend", "zluda"),
     ),
-    _Symptom(
-        (r"caffe2_nvrtc\.dll",),
+    r"caffe2_nvrtc\.dll": ImpastoError(
         "PyTorch could not load its GPU libraries: the HIP SDK was not found, or this Python is "
         "from the Microsoft Store.",
-        f"{_REPAIR_ZLUDA} That finds the SDK and brings a Python of its own.",
+        "",
+        action("find the SDK and get another Python", "setup", "--backend", "zluda"),
     ),
-    _Symptom(
-        (r"CUBLAS_STATUS_NOT_SUPPORTED.*cublasLt",),
+    r"CUBLAS_STATUS_NOT_SUPPORTED.*cublasLt": ImpastoError(
         "cuBLASLt refused a matrix product. ZLUDA does not have it at all.",
         "Under ZLUDA, remove your own DISABLE_ADDMM_CUDA_LT variable so that Impasto can set it.",
     ),
-    _Symptom(
-        (r"CUBLAS_STATUS_NOT_SUPPORTED",),
+    r"CUBLAS_STATUS_NOT_SUPPORTED": ImpastoError(
         "cuBLAS refused a matrix product. Under ZLUDA this means that NVIDIA's library was loaded "
         "in place of ZLUDA's.",
-        "Run `impasto setup` to repair the backend.",
+        "",
+        action("repair the backend", "setup"),
     ),
-    _Symptom(
-        (r"CUDNN_STATUS_INTERNAL_ERROR", r"cudnnSetStream"),
-        "onnxruntime tried to use cuDNN, which ZLUDA does not have.",
-        "Caption on the CPU.",
+    (r"CUDNN_STATUS_INTERNAL_ERROR", r"cudnnSetStream"): ImpastoError(
+        "onnxruntime tried to use cuDNN, which ZLUDA does not have.", "Caption on the CPU."
     ),
-    _Symptom(
-        (r"Memory access fault by GPU node",),
+    r"Memory access fault by GPU node": ImpastoError(
         "The AMD driver stopped a kernel that read the wrong memory.",
-        "Remove any HSA_OVERRIDE_GFX_VERSION, add `--set memory.overlap=false`, and resume. If it "
-        "happens again, add `--set memory.graph=false`, and update the system and its driver.",
+        "Remove any HSA_OVERRIDE_GFX_VERSION, and resume without overlapped copies. If it happens "
+        "again, turn graph capture off too, and update the system and its driver.",
+        *_PLAIN_STEPS,
     ),
-    _Symptom(
-        (r"illegal memory access|misaligned address|illegal instruction was encountered",),
+    r"illegal memory access|misaligned address|illegal instruction was encountered": ImpastoError(
         "A GPU kernel read the wrong memory.",
-        "Resume with `--set memory.attention=efficient`, or `=math`. If it happens again, update "
-        f"the driver, {_PLAIN_STEPS}.",
+        "Resume with efficient or math attention. If it happens again, update the driver, and "
+        "turn overlapped copies and graph capture off.",
+        action("change the attention kernel", "set", "memory.attention=efficient"),
+        *_PLAIN_STEPS,
     ),
-    _Symptom(
-        (
-            r"fallen off the bus|GPU is lost|DEVICE_(LOST|REMOVED|HUNG)|GPU Hang|GPU reset"
-            r"|unspecified launch failure|launch timed out|uncorrectable ECC"
-            r"|(CUDA|HIP) error: unknown error",
-        ),
+    r"fallen off the bus|GPU is lost|DEVICE_(LOST|REMOVED|HUNG)|GPU Hang|GPU reset"
+    r"|unspecified launch failure|launch timed out|uncorrectable ECC"
+    r"|(CUDA|HIP) error: unknown error": ImpastoError(
         "The GPU stopped answering, as after sleep, a driver reset, overheating or a power dip.",
         "Restart the computer, undo any overclocking, and resume the run.",
     ),
-    _HIPBLASLT,
-    _Symptom(
-        (r"MIOpen.*Cannot open database file",),
+    r"HIPBLAS_STATUS_(INTERNAL_ERROR|NOT_SUPPORTED)": _HIPBLASLT_FAILED,
+    r"MIOpen.*Cannot open database file": ImpastoError(
         "AMD's MIOpen library cannot open its cache: the folder is not writable, or on Windows "
         "its path has letters outside ASCII.",
         "Set MIOPEN_CUSTOM_CACHE_DIR and MIOPEN_USER_DB_PATH to a plain folder of your own.",
     ),
-    _Symptom(
-        (r"miopenStatus(Internal|Unknown)Error",),
-        "AMD's MIOpen library failed on a convolution.",
-        "Start again: Impasto now leaves MIOpen off.",
-        workaround="no-miopen",
-    ),
-    _Symptom(
-        (r"unable to find an engine to execute",),
+    r"miopenStatus(Internal|Unknown)Error": _MIOPEN_FAILED,
+    r"unable to find an engine to execute": ImpastoError(
         "cuDNN or MIOpen has no kernel for a convolution. ZLUDA has no cuDNN at all.",
-        "Run `impasto setup`, whose test turns off what does not work. It can also mean that the "
-        "GPU's memory is nearly full.",
+        "It can also mean that VRAM is nearly full.",
+        action("test the card and turn off what does not work", "setup"),
     ),
-    _Symptom(
-        (r"No module named 'torch\._C\._distributed_c10d'",),
+    r"No module named 'torch\._C\._distributed_c10d'": ImpastoError(
         "This is an early Windows build of PyTorch for AMD, with parts missing.",
-        "Run `impasto setup --backend rocm` for a current one.",
+        "",
+        action("install a current one", "setup", "--backend", "rocm"),
     ),
-    _Symptom(
-        (r"too old to be supported by the triton GPU compiler",),
-        "This card is too old for torch.compile.",
-        "Turn compiling off.",
+    r"too old to be supported by the triton GPU compiler": ImpastoError(
+        "This card is too old for torch.compile.", "Turn compiling off."
     ),
-    _Symptom(
-        (r"std::bad_alloc", r"torchaudio"),
+    (r"std::bad_alloc", r"torchaudio"): ImpastoError(
         "torchaudio crashes on loading with this build of PyTorch.",
         "Uninstall torchaudio, which Impasto does not need.",
     ),
-    _Symptom(
-        (_GPU_MEMORY, r"scaled_dot_product_attention"),
+    (_GPU_OOM, r"scaled_dot_product_attention"): OutOfMemory(
         "The GPU ran out of memory in attention, whose needs grow fast with the picture's size.",
         "Lower data.resolution, or else train.batch_size.",
-        OutOfMemory,
     ),
-    _Symptom((_GPU_MEMORY,), "The GPU ran out of memory.", _USE_LESS, OutOfMemory),
-    _Symptom(
-        (r"DefaultCPUAllocator|\bMemoryError|std::bad_alloc",),
-        "The computer ran out of memory (RAM).",
-        _MORE_RAM,
-        OutOfMemory,
+    _GPU_OOM: OutOfMemory("The GPU ran out of memory.", _USE_LESS),
+    r"DefaultCPUAllocator|\bMemoryError|std::bad_alloc": OutOfMemory(
+        "The computer ran out of memory (RAM).", _MORE_RAM
     ),
-    _Symptom(
-        (_WINDOWS_ERROR.format(126) + r"|DLL load failed while importing",),
+    _WINDOWS_ERROR.format(126) + r"|DLL load failed while importing": ImpastoError(
         "Windows could not load a library, most often for lack of the Visual C++ runtime.",
         f"{INSTALL_RUNTIME} If it still fails, see whether Smart App Control or an antivirus "
-        "program has blocked a file, and run `impasto setup --repair`.",
+        "program has blocked a file.",
+        action("install the packages again", "setup", "--repair"),
     ),
-)
+}
 
 # These explain a line in a log, and never why a process died.
-_WARNINGS = (
-    _Symptom(
-        (r"hipBLASLt on an unsupported architecture",),
-        "This card has no hipBLASLt, so PyTorch uses hipBLAS.",
-        "Nothing needs doing.",
+_WARNINGS: _Table = {
+    r"hipBLASLt on an unsupported architecture": ImpastoError(
+        "This card has no hipBLASLt, so PyTorch uses hipBLAS.", "Nothing needs doing."
     ),
-    _Symptom(
-        (r"Current AMD GPU is still experimental",),
+    r"Current AMD GPU is still experimental": ImpastoError(
         "PyTorch is skipping fused attention on this card, which costs speed and memory.",
         "Remove your own TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL variable, or set it to 1.",
     ),
-)
+}
 
 # A signal is negative from Python, and 128 more than its number from a shell.
 _KILLED = (-9, 137)
@@ -247,10 +216,6 @@ _WINDOWS_NO_MEMORY = (0xC0000017, 0xC000012D)
 _ACCESS_VIOLATION = 0xC0000005
 _STACK_OVERFLOW = 0xC00000FD
 _CRASHED = (-11, 139, -6, 134, -7, 135, _STACK_OVERFLOW, 0xC0000409)
-_AFTER_A_CRASH = (
-    f"If a run was training, {_PLAIN_STEPS}, then resume it. Otherwise, or if it happens "
-    "again, update the GPU's driver, and run `impasto setup` to test the backend."
-)
 
 
 def diagnose(text: str, exit_code: int | None = None) -> ImpastoError | None:
@@ -262,37 +227,48 @@ def diagnose(text: str, exit_code: int | None = None) -> ImpastoError | None:
             "Close other programs, or enlarge the swap or page file. In a container, raise its "
             "memory limit.",
         )
-    if symptom := _find(text, code):
-        return symptom.explain()
-    if code == _ACCESS_VIOLATION:
-        return ImpastoError(
-            "A driver or native library crashed. On Windows, running out of RAM and page file "
-            "can end in the same way.",
-            "If memory was nearly full, close other programs or enlarge the page file. "
-            + _AFTER_A_CRASH,
-        )
-    if code in _CRASHED:
-        return ImpastoError("A driver or native library crashed.", _AFTER_A_CRASH)
-    warnings = _WARNINGS if code is None and "Traceback" not in text else ()
-    return next((warning.explain() for warning in warnings if warning.is_in(text)), None)
+    known = _failure_in(text, code)
+    if code is None and "Traceback" not in text:
+        known = known or _look_up(_WARNINGS, text)
+    # A copy, since raising an error leaves a traceback on it.
+    return copy.copy(known) or _crash(code)
 
 
 def learn_from_failure(text: str, exit_code: int | None = None) -> bool:
-    """Keep what failed off from the next activation on. True if that makes a retry worthwhile."""
-    symptom = _find(text, _unsigned(exit_code))
-    if symptom is not None and symptom.workaround is not None:
-        # A full disk must not hide the failure that is being reported.
-        with contextlib.suppress(ImpastoError):
-            return workarounds.remember(Host(), symptom.workaround)
+    """Turn what failed off for later activations. Return whether a retry is now worthwhile."""
+    workaround = _WORKAROUNDS.get(_failure_in(text, _unsigned(exit_code)))
+    # A full disk must not hide the failure that is being reported.
+    with contextlib.suppress(ImpastoError):
+        return workaround is not None and workarounds.remember(Host(), workaround)
     return False
 
 
-def _find(text: str, exit_code: int | None) -> _Symptom | None:
+def _failure_in(text: str, exit_code: int | None) -> ImpastoError | None:
     if "_int_mm" in text and (exit_code == _ACCESS_VIOLATION or "0xc0000005" in text.lower()):
-        return _HIPBLASLT
-    return next((symptom for symptom in _FAILURES if symptom.is_in(text)), None)
+        return _HIPBLASLT_FAILED
+    return _look_up(_FAILURES, text)
+
+
+def _look_up(table: _Table, text: str) -> ImpastoError | None:
+    for key, error in table.items():
+        patterns = [key] if isinstance(key, str) else key
+        if all(re.search(pattern, text, re.IGNORECASE) for pattern in patterns):
+            return error
+    return None
+
+
+def _crash(exit_code: int | None) -> ImpastoError | None:
+    cause, advice = "A driver or native library crashed.", _AFTER_A_CRASH
+    if exit_code == _ACCESS_VIOLATION:
+        cause += " On Windows, running out of RAM and page file can end in the same way."
+        advice = (
+            f"If memory was nearly full, close other programs or enlarge the page file. {advice}"
+        )
+    elif exit_code not in _CRASHED:
+        return None
+    return ImpastoError(cause, advice, *_PLAIN_STEPS, _TEST_BACKEND)
 
 
 def _unsigned(exit_code: int | None) -> int | None:
-    """Windows' status codes are also met as large negative numbers."""
+    """Normalise a Windows status code, which is also met as a large negative number."""
     return exit_code % 2**32 if exit_code is not None and exit_code < -255 else exit_code

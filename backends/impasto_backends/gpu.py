@@ -1,8 +1,8 @@
 """A GPU, and what it is doing now. Whatever is unknown is None, never 0."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, TypeVar
 
 Vendor = Literal["nvidia", "amd", "intel", "apple"]
 
@@ -36,7 +36,7 @@ class Gpu:
 
     @property
     def label(self) -> str:
-        """What to call it in a sentence."""
+        """The name to use in a sentence, even if no tool has told one."""
         unnamed = f"{VENDOR_NAMES[self.vendor]} GPU"
         return self.name or (f"{unnamed} ({self.arch})" if self.arch else unnamed)
 
@@ -57,3 +57,12 @@ class GpuReading:
     power_limit_w: float | None = None
     fan_percent: float | None = None
     clock_mhz: float | None = None
+
+
+Record = TypeVar("Record", Gpu, GpuReading)
+
+
+def fill_gaps(record: Record, other: Record) -> Record:
+    """Take from `other` whatever `record` does not know."""
+    known = {key: value for key, value in asdict(record).items() if value is not None}
+    return replace(other, **known)

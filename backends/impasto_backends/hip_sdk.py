@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from impasto_backends.host import Host
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 
 SUPPORTED_MAJORS = (5, 6)
@@ -37,7 +38,7 @@ class HipSdk:
 
 
 def find_hip_sdk(host: Host, chosen: str | None = None, needed: str | None = None) -> HipSdk:
-    """The SDK in `chosen`, or the first usable one. `needed` is the version that the card needs."""
+    """Return the SDK in `chosen`, or the first usable one, of the version `needed` if given."""
     candidates = [_folder(chosen)] if chosen else list(dict.fromkeys(_candidates(host)))
     found = [sdk for folder in candidates if (sdk := _read_sdk(host, folder))]
     usable = [sdk for sdk in found if sdk.release[0] in SUPPORTED_MAJORS]
@@ -53,7 +54,8 @@ def find_hip_sdk(host: Host, chosen: str | None = None, needed: str | None = Non
     if found:
         raise ImpastoError(
             f"ZLUDA does not work with HIP SDK {found[0].version}, which is in {found[0].folder}.",
-            f"Use native ROCm: `impasto setup --backend rocm`. Or keep ZLUDA: {install}.",
+            f"{install}.",
+            action("use native ROCm instead", "setup", "--backend", "rocm"),
         )
     if stub := next((folder for folder in candidates if host.exists(folder)), None):
         raise ImpastoError(
@@ -63,12 +65,13 @@ def find_hip_sdk(host: Host, chosen: str | None = None, needed: str | None = Non
         )
     raise ImpastoError(
         f"ZLUDA needs AMD's HIP SDK, and none was found{f' in {chosen}' if chosen else ''}.",
-        f"{install}, or name its folder with `impasto setup --hip-sdk FOLDER`.",
+        f"{install}.",
+        action("name the folder of one that you have", "setup", "--hip-sdk", "FOLDER"),
     )
 
 
 def has_kernels_for(host: Host, sdk: HipSdk, arch: str) -> bool:
-    """Whether the SDK's rocBLAS has code for the card, AMD's or built by the community."""
+    """Tell whether the SDK's rocBLAS has code for the card, from AMD or the community."""
     files = host.list_folder(sdk.bin / "rocblas" / "library")
     return any(arch in re.findall(r"gfx[0-9a-f]+", file.name) for file in files)
 

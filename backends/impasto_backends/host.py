@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from impasto_backends import win32
+from impasto_backends.win32 import WindowsApi
 from impasto_system import bundle
 from impasto_system.children import find_program, own_python, start_child
 
@@ -31,20 +31,21 @@ _MISLEADING_VARIABLES = (
     "HSA_OVERRIDE_GFX_VERSION",
 )
 _SYSTEMS: dict[str, System] = {"win32": "windows", "darwin": "macos"}
+THIS_SYSTEM = _SYSTEMS.get(sys.platform, "linux")
 
 
-class Host:
+class Host(WindowsApi):
     """This machine. `preferences` go before the `[preferences]` of the user's hardware.toml."""
 
     def __init__(self, preferences: Mapping[str, Any] | None = None) -> None:
-        self.system: System = _SYSTEMS.get(sys.platform, "linux")
+        self.system = THIS_SYSTEM
         self.environ: Mapping[str, str] = os.environ
         self.preferences = dict(preferences or {})
         # Tools that timed out. They are not waited for a second time.
         self.unresponsive: set[str] = set()
 
     def variable(self, name: str) -> str | None:
-        """A variable's value. Windows keeps the names in capitals."""
+        """Return a variable's value. Windows keeps the names in capitals."""
         return self.environ.get(name, self.environ.get(name.upper()))
 
     def is_arm(self) -> bool:
@@ -57,7 +58,7 @@ class Host:
         )
 
     def system_folder(self) -> Path:
-        """Windows' System32."""
+        """Return Windows' System32."""
         return Path(self.variable("SystemRoot") or r"C:\Windows", "System32")
 
     def data_folder(self) -> Path:
@@ -71,21 +72,15 @@ class Host:
         return home.cache_folder()
 
     def torch_folder(self) -> Path | None:
-        """Where this interpreter's torch is, found without importing it."""
+        """Find this interpreter's torch without importing it."""
         spec = importlib.util.find_spec("torch")
         return Path(spec.origin).parent if spec and spec.origin else None
 
-    def python(self) -> str | None:
-        """An interpreter for child processes. A frozen program has none."""
-        python = own_python()
-        return str(python) if python else None
-
     def script_command(self, script: Path) -> list[str]:
-        """Runs one of our helper scripts in a process of its own. A bundle starts itself."""
-        python = self.python()
-        if python is None:
-            return [sys.executable, bundle.HELPER_OPTION, script.stem]
-        return [python, "-I", str(script)]
+        """Return the command that runs a helper script. A bundle starts itself for that."""
+        if python := own_python():
+            return [str(python), "-I", str(script)]
+        return [sys.executable, bundle.HELPER_OPTION, script.stem]
 
     def read_text(self, path: Path) -> str | None:
         try:
@@ -106,7 +101,7 @@ class Host:
         return os.access(device, os.R_OK | os.W_OK)
 
     def owning_group(self, path: Path) -> tuple[str, bool] | None:
-        """The file's group, and whether the user's account is listed in it."""
+        """Return the file's group, and whether the user's account is listed in it."""
         if sys.platform == "win32":
             return None
         import grp
@@ -123,7 +118,7 @@ class Host:
         return str(program) if program else None
 
     def run(self, tool: str, *arguments: str, timeout_s: float = TOOL_TIMEOUT_S) -> str | None:
-        """What the tool printed, or None if it is missing or hangs.
+        """Return what a tool printed, or None if it is missing or hangs.
 
         The exit status is ignored: these tools fail as a whole over one sensor or one card.
         """
@@ -150,27 +145,8 @@ class Host:
                 _abandon(process)
         return output.decode("utf-8", "replace")
 
-    def registry_values(self, key: str) -> dict[str, Any]:
-        """The values of a key under HKEY_LOCAL_MACHINE."""
-        return win32.registry_values(key)
-
-    def registry_subkeys(self, key: str) -> list[str]:
-        return win32.registry_subkeys(key)
-
-    def file_version(self, path: Path) -> tuple[int, int] | None:
-        """The major and minor version of a Windows library."""
-        return win32.file_version(str(path))
-
-    def present_devices(self, class_guid: str) -> list[str]:
-        """The instance ids of the Windows devices of one class that are plugged in now."""
-        return win32.present_devices(class_guid)
-
-    def counters(self, path: str) -> dict[str, float]:
-        """A Windows performance counter by instance. A rate is known from the second call on."""
-        return win32.counters(path)
-
     def nvml(self) -> Any:
-        """NVIDIA's management library, ready for use, or None."""
+        """Return NVIDIA's management library, initialised, or None."""
         import pynvml
 
         try:
@@ -185,7 +161,7 @@ class Host:
             os.add_dll_directory(str(folder.absolute()))
 
     def load_library(self, path: Path) -> None:
-        """Raises OSError."""
+        """Load a native library into this process. Raises OSError."""
         ctypes.CDLL(str(path.absolute()))
 
 

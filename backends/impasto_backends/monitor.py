@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -10,10 +10,8 @@ import psutil
 from impasto_backends.detection import find_gpus, match_gpus
 from impasto_backends.detectors import amd_smi, kfd, nvidia_smi, rocm_smi, windows
 from impasto_backends.detectors.values import MIB
-from impasto_backends.gpu import Gpu, GpuReading
+from impasto_backends.gpu import Gpu, GpuReading, fill_gaps
 from impasto_backends.host import Host
-
-__all__ = ["GpuReading", "Monitor", "Snapshot"]
 
 # Load is measured between two readings; over less time than this it is noise.
 _SHORTEST_CPU_INTERVAL_S = 0.1
@@ -29,7 +27,7 @@ class Snapshot:
 
 
 class Monitor:
-    """Make one and keep it. A vendor's tool is started only where there is no cheaper source."""
+    """A reader to make once and keep. It starts a vendor's tool only if nothing cheaper answers."""
 
     def __init__(self, host: Host | None = None, gpus: Sequence[Gpu] | None = None) -> None:
         self._host = host or Host()
@@ -44,15 +42,13 @@ class Monitor:
         readings = [self._read_directly(gpu) for gpu in self.gpus]
         tools = (("nvidia", nvidia_smi.read), ("amd", amd_smi.read), ("amd", rocm_smi.read))
         for vendor, read_tool in tools:
-            if any(
-                gpu.vendor == vendor and reading.memory_used_mib is reading.load_percent is None
-                for gpu, reading in zip(self.gpus, readings, strict=True)
-            ):
+            pairs = zip(self.gpus, readings, strict=True)
+            if any(gpu.vendor == vendor and _is_blank(reading) for gpu, reading in pairs):
                 answers = read_tool(self._host)
                 for known, seen in match_gpus(self.gpus, [gpu for gpu, _ in answers]).items():
-                    readings[known] = _fill_gaps(readings[known], answers[seen][1])
+                    readings[known] = fill_gaps(readings[known], answers[seen][1])
         if self._host.system == "windows" and any(gpu.vendor != "nvidia" for gpu in self.gpus):
-            readings = list(map(_fill_gaps, readings, windows.read(self._host, self.gpus)))
+            readings = list(map(fill_gaps, readings, windows.read(self._host, self.gpus)))
         ram = psutil.virtual_memory()
         return Snapshot(
             gpus=tuple(readings),
@@ -81,8 +77,8 @@ class Monitor:
         return round(100 * busy / (busy + idle), 1) if busy + idle > 0 else None
 
 
-def _fill_gaps(reading: GpuReading, other: GpuReading) -> GpuReading:
-    return replace(other, **{k: v for k, v in asdict(reading).items() if v is not None})
+def _is_blank(reading: GpuReading) -> bool:
+    return reading.memory_used_mib is None and reading.load_percent is None
 
 
 def _read_nvml(nvml: Any, uuid: str) -> GpuReading:

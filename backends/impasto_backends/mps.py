@@ -1,4 +1,4 @@
-"""Apple silicon."""
+"""The Metal backend, for Apple silicon."""
 
 from dataclasses import replace
 
@@ -26,11 +26,4 @@ class MpsBackend(Backend):
 
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
         # bf16 needs macOS 14; the probe drops it before that.
-        return Policy(
-            device="mps",
-            dtypes=("bf16", "fp16", "fp32"),
-            attention=("math",),
-            cudnn=False,
-            graphs=False,
-            compile=False,
-        )
+        return Policy(device="mps", dtypes=("bf16", "fp16", "fp32"), attention=("math",))

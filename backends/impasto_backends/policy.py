@@ -1,4 +1,4 @@
-"""What the engine may do on a device. It asks this, and never for a vendor's name."""
+"""What the engine may do on a device. The engine asks this, and never for a vendor's name."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,15 +11,15 @@ KERNEL_PACKAGES = {"flash_attn": "flash-attn", "aiter": "amd-aiter"}
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """A backend says what is worth trying; the probe narrows that to what works."""
+    """The paths that a backend thinks worth trying. The probe narrows them to those that work."""
 
     device: Literal["cuda", "mps", "xpu", "cpu"]
     # Both best first. The probe orders the kernels by their measured speed.
     dtypes: tuple[Dtype, ...]
     attention: tuple[AttentionKernel, ...]
-    cudnn: bool
-    graphs: bool
-    compile: bool
+    cudnn: bool = False
+    graphs: bool = False
+    compile: bool = False
     onnx_providers: tuple[str, ...] = ("CPUExecutionProvider",)
     # Kernels are translated on first use, which can take many silent minutes.
     compiles_on_first_use: bool = False

@@ -10,6 +10,7 @@ _OLDEST_RUNTIME = (14, 40)
 _ENFORCING = 1
 
 RUNTIME_PAGE = "https://aka.ms/vs/17/release/vc_redist.x64.exe"
+NO_RUNTIME = "Microsoft's Visual C++ runtime, which PyTorch needs, is not installed."
 INSTALL_RUNTIME = f"Install Microsoft's Visual C++ runtime from {RUNTIME_PAGE} and try again."
 TURN_OFF_APP_CONTROL = (
     "turn Smart App Control off in Windows Security, under App & browser control. "
@@ -22,13 +23,12 @@ class WindowsProblem(ImpastoError):
 
 
 def runtime_problems(host: Host) -> list[WindowsProblem]:
-    """Python brings the rest of the C++ runtime, but not this library."""
+    """Check for msvcp140.dll, the one part of the C++ runtime that Python does not bring."""
     if host.system != "windows" or not host.exists(host.system_folder()):
         return []
     library = host.system_folder() / "msvcp140.dll"
     if not host.exists(library):
-        cause = "Microsoft's Visual C++ runtime, which PyTorch needs, is not installed."
-        return [WindowsProblem(cause, INSTALL_RUNTIME)]
+        return [WindowsProblem(NO_RUNTIME, INSTALL_RUNTIME)]
     version = host.file_version(library)
     if version is None or version >= _OLDEST_RUNTIME:
         return []
@@ -38,13 +38,9 @@ def runtime_problems(host: Host) -> list[WindowsProblem]:
 
 
 def app_control_warnings(host: Host) -> list[WindowsProblem]:
-    """No reason to refuse: it judges each file by repute, and turning it off may be for good."""
+    """Warn of Smart App Control. It judges each file by repute, so it is no reason to refuse."""
     state = host.registry_values(CODE_INTEGRITY).get("VerifiedAndReputablePolicyState")
     if host.system != "windows" or state != _ENFORCING:
         return []
-    return [
-        WindowsProblem(
-            "Smart App Control is on, and may block PyTorch's libraries after their download.",
-            f"If it does, {TURN_OFF_APP_CONTROL}",
-        )
-    ]
+    cause = "Smart App Control is on, and may block PyTorch's libraries after their download."
+    return [WindowsProblem(cause, f"If it does, {TURN_OFF_APP_CONTROL}")]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import entry_points
 
 from impasto_backends import visibility
 from impasto_backends.base import Backend, Fit
@@ -16,25 +16,32 @@ from impasto_backends.mps import MpsBackend
 from impasto_backends.rocm import RocmBackend
 from impasto_backends.xpu import XpuBackend
 from impasto_backends.zluda import ZludaBackend
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 
 # Also listed here, since a frozen program or a bare checkout has no entry points.
 _BUILT_IN = (CudaBackend, RocmBackend, ZludaBackend, MpsBackend, XpuBackend, CpuBackend)
+_LIST_GPUS = action("list the GPUs with their numbers", "doctor")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
+    """A way to train: a backend, on one GPU."""
+
     backend: str
     # The index into `find_gpus`, and the GPU there. None for the CPU.
     gpu: int | None
     card: Gpu | None
     reason: str
 
+    @property
+    def device_name(self) -> str:
+        return self.card.label if self.card else "CPU"
+
 
 @functools.cache
 def all_backends() -> dict[str, Backend]:
     backends: dict[str, Backend] = {backend.name: backend() for backend in _BUILT_IN}
-    point: EntryPoint
     for point in entry_points(group="impasto.backends"):
         if point.name not in backends:
             backends[point.name] = point.load()()
@@ -48,8 +55,13 @@ def get_backend(name: str) -> Backend:
     return backends[name]
 
 
+def backends_for(gpu: Gpu) -> list[Backend]:
+    """List the backends of a GPU's vendor, the native one first."""
+    return [backend for backend in all_backends().values() if backend.vendor == gpu.vendor]
+
+
 def recommend(host: Host, gpus: Sequence[Gpu] | None = None) -> list[Choice]:
-    """Every way to train on this machine, best first. The last is always the CPU."""
+    """List every way to train on this machine, best first. The last is always the CPU."""
     gpus = find_gpus(host) if gpus is None else gpus
     ranked = []
     for backend in all_backends().values():
@@ -68,30 +80,24 @@ def recommend(host: Host, gpus: Sequence[Gpu] | None = None) -> list[Choice]:
 
 
 def choose_gpu(host: Host, backend: str, gpu: int | None, gpus: Sequence[Gpu]) -> Gpu | None:
-    """The GPU with this index, or else the backend's best. None if it has none."""
-    driver = get_backend(backend)
-    if driver.vendor is None:
+    """Return the GPU with this index, or else the backend's best, if it has one."""
+    vendor = get_backend(backend).vendor
+    if vendor is None:
         return None
-    own = [card for card in gpus if card.vendor == driver.vendor]
+    own = [card for card in gpus if card.vendor == vendor]
     if gpu is None:
         offered = (choice.card for choice in recommend(host, gpus) if choice.backend == backend)
-        best = min(own, key=lambda card: _rank(card, Fit.NATIVE), default=None)
-        return next(offered, best)
+        return next(offered, min(own, key=lambda card: _rank(card, Fit.NATIVE), default=None))
     require_gpu_number(gpu, gpus)
     if gpus[gpu] not in own:
-        raise Refused(
-            f"GPU {gpu} is the {gpus[gpu].label}, which the {backend} backend cannot drive.",
-            "Choose another GPU or backend; `impasto doctor` lists them.",
-        )
+        cause = f"GPU {gpu} is the {gpus[gpu].label}, which the {backend} backend cannot drive."
+        raise Refused(cause, "Choose another GPU or backend.", _LIST_GPUS)
     return gpus[gpu]
 
 
 def require_gpu_number(gpu: int | None, gpus: Sequence[Gpu]) -> None:
     if gpu is not None and not 0 <= gpu < len(gpus):
-        raise Refused(
-            f"There is no GPU {gpu}: {len(gpus)} found, counted from 0.",
-            "`impasto doctor` lists them with their numbers.",
-        )
+        raise Refused(f"There is no GPU {gpu}: {len(gpus)} found, counted from 0.", "", _LIST_GPUS)
 
 
 def _rank(gpu: Gpu, fit: Fit) -> tuple[bool, Fit, int]:

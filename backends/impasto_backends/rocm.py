@@ -1,4 +1,4 @@
-"""AMD's cards on AMD's own runtime, on Linux and Windows."""
+"""The ROCm backend, for AMD's cards on Linux and Windows."""
 
 import hashlib
 import re
@@ -12,6 +12,7 @@ from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.policy import AttentionKernel, Policy
 from impasto_backends.tables import load_tables
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 
 KFD = Path("/dev/kfd")
@@ -44,9 +45,9 @@ class RocmBackend(Backend):
         row = load_tables(host).architecture(gpu.arch, gpu.device_id)
         if not row.wheels and not (host.system == "windows" and row.zluda):
             # Nobody expects old integrated graphics to train.
-            may_try = host.system == "windows" and row.hip_sdk is not None
-            return [] if gpu.integrated else [amd.no_route_problem(gpu, may_try)]
-        found = [amd.unknown_arch_problem(gpu)] if gpu.arch is None else []
+            may_try_zluda = host.system == "windows" and row.hip_sdk is not None
+            return [] if gpu.integrated else [_too_old(gpu, may_try_zluda)]
+        found = [_unknown_arch(gpu)] if gpu.arch is None else []
         if host.system == "linux" and not host.is_wsl():
             found += _access_problems(host, gpu)
         if host.system == "windows" and gpu.name is None:
@@ -64,16 +65,15 @@ class RocmBackend(Backend):
             plan = replace(self.plan_for_wheel(host, wheel, extra), fallback=plan)
         plan = plan or self.plan_for_wheel(host, "rocm")
         if arch is None and (wheels or gpu is None):
-            problem = amd.unknown_arch_problem(gpu) if gpu else no_gpu_problem("AMD card")
+            problem = _unknown_arch(gpu) if gpu else no_gpu_problem("AMD card")
             return replace(plan, problems=(problem,))
         if not wheels:
             row = load_tables(host).architecture(arch, card.device_id)
             translates = host.system == "windows" and row.zluda and not row.linux_only
-            problem = ImpastoError(
-                f"There is no ROCm build of PyTorch for {arch or card.label} on this system.",
-                f"Run `impasto setup --backend {'zluda' if translates else 'cpu'}`.",
-            )
-            return replace(plan, problems=(problem,))
+            other = "zluda" if translates else "cpu"
+            cause = f"There is no ROCm build of PyTorch for {arch or card.label} on this system."
+            instead = action(f"use the {other} backend instead", "setup", "--backend", other)
+            return replace(plan, problems=(ImpastoError(cause, "", instead),))
         # Permissions can be put right while it downloads, so they do not stop it.
         notes = [str(problem) for problem in self.advice(host, gpu)] if gpu else []
         return replace(plan, notes=(*notes, *_system_notes(host)))
@@ -83,7 +83,7 @@ class RocmBackend(Backend):
         return hip if host.system == "windows" else ("ROCR_VISIBLE_DEVICES", *hip)
 
     def hip_libraries(self, host: Host, gpu: Gpu | None) -> list[Path]:
-        """The wheel's own, in the order in which its torch loads them."""
+        """List the wheel's own HIP libraries, in the order in which its torch loads them."""
         torch = host.torch_folder()
         packages = host.list_folder(torch.parent) if torch else []
         cores = [folder for folder in packages if folder.name.startswith("_rocm_sdk_core")]
@@ -160,7 +160,7 @@ def _system_notes(host: Host) -> list[str]:
 
 
 def _miopen_folder(host: Host) -> Path:
-    """On Windows, MIOpen cannot open its cache under a path that is not ASCII."""
+    """Choose MIOpen's cache folder, whose path must be ASCII on Windows."""
     own, for_all_users = host.cache_folder() / "miopen", host.variable("ProgramData")
     if host.system != "windows" or str(own).isascii() or not for_all_users:
         return own
@@ -170,7 +170,7 @@ def _miopen_folder(host: Host) -> Path:
 
 
 def _gfx_override(host: Host, arch: str) -> str | None:
-    """Only where the wheel lacks the card: with the card's own code an override does harm."""
+    """Return HSA_OVERRIDE_GFX_VERSION if the wheel lacks the card. Otherwise it does harm."""
     stand_in = load_tables(host).architecture(arch).runs_as
     if host.system != "linux" or stand_in is None:
         return None
@@ -181,37 +181,48 @@ def _gfx_override(host: Host, arch: str) -> str | None:
 
 
 def _installed_architectures(host: Host) -> set[str]:
-    """Read from file names, since torch cannot be asked before its variables are set."""
+    """Read torch's architectures from file names, since torch may not be imported yet."""
     torch = host.torch_folder()
     if torch is None:
         return set()
-    files = [
-        path for path in host.list_folder(torch.parent) if path.name.startswith("amd_torch_device")
-    ]
+    files = [path for path in host.list_folder(torch.parent) if path.match("amd_torch_device*")]
     files += host.list_folder(torch / "lib" / "rocblas" / "library")
     return {arch for file in files for arch in re.findall(r"gfx[0-9a-f]+", file.name)}
 
 
 def _access_problems(host: Host, gpu: Gpu) -> list[ImpastoError]:
     if not host.exists(KFD):
-        return [
-            ImpastoError(
-                f"{KFD} is missing, so no program can compute on the {gpu.label}.",
-                "Install or load the amdgpu driver. In a container, start it with "
-                "`--device /dev/kfd --device /dev/dri`.",
-            )
-        ]
+        cause = f"{KFD} is missing, so no program can compute on the {gpu.label}."
+        container = "In a container, start it with `--device /dev/kfd --device /dev/dri`."
+        return [ImpastoError(cause, f"Install or load the amdgpu driver. {container}")]
     devices = [KFD, *([Path(f"/dev/dri/renderD{gpu.render_node}")] if gpu.render_node else [])]
     for device in devices:
         if host.may_use(device):
             continue
         group, is_member = host.owning_group(device) or ("render", False)
         if not host.exists(device):
-            remedy = "In a container, start it with `--device /dev/dri`."
+            advice = "In a container, start it with `--device /dev/dri`."
         elif is_member:
-            remedy = f"You have joined the group {group} since you logged in. Log out and in again."
+            advice = f"You have joined the group {group} since you logged in. Log out and in again."
         else:
             groups = ",".join(sorted({group, "render", "video"} - {"root"}))
-            remedy = f"Run `sudo usermod -a -G {groups} $LOGNAME`, then log out and in again."
-        return [ImpastoError(f"Your account cannot use {device}.", remedy)]
+            advice = f"Run `sudo usermod -a -G {groups} $LOGNAME`, then log out and in again."
+        return [ImpastoError(f"Your account cannot use {device}.", advice)]
     return []
+
+
+def _too_old(gpu: Gpu, may_try_zluda: bool) -> ImpastoError:
+    cause = f"The {gpu.label} cannot train on this system: no current PyTorch has code for it."
+    advice = "That takes an RX 5000 or later."
+    if not may_try_zluda:
+        return ImpastoError(cause, advice)
+    advice += " Others run such cards through ZLUDA, but with an older PyTorch than Impasto needs."
+    return ImpastoError(cause, advice, action("try all the same", "setup", "--backend", "zluda"))
+
+
+def _unknown_arch(gpu: Gpu) -> ImpastoError:
+    return ImpastoError(
+        f"The architecture of the {gpu.label} could not be told.",
+        "AMD lists it as the card's LLVM target.",
+        action("name it, if it is gfx1100 for example", "setup", "--arch", "gfx1100"),
+    )

@@ -79,12 +79,12 @@ class Tables:
     preferences: Preferences = Preferences()
 
     def arch_of(self, device_id: int | None) -> str | None:
-        """The user's rows come last, so they can take over an id."""
+        """Look up a PCI id's architecture. The user's rows come last, and can take an id over."""
         owners = {int(id_, 16): arch for arch, row in self.amd.items() for id_ in row.ids}
         return None if device_id is None else owners.get(device_id)
 
     def architecture(self, arch: str | None, device_id: int | None = None) -> AmdArchitecture:
-        """One that is newer than the table is taken to have a wheel of AMD's; an older has none."""
+        """Return a row, or guess it: a card newer than the table has a wheel, and an older none."""
         is_old = re.fullmatch(r"gfx([678]..|90.)", arch) if arch else device_id in _OLD_IDS
         return self.amd.get(arch or "", _TOO_OLD if is_old else AmdArchitecture())
 
@@ -107,7 +107,7 @@ def load_tables(host: Host) -> Tables:
     if arch is not None and not _ARCH.fullmatch(arch):
         raise Refused(
             f"{arch!r} is not the name of an AMD architecture.",
-            f"Give one like gfx1100, to `impasto setup --arch` or in {path}.",
+            f"Give one like gfx1100. If it stands in {path}, correct it there.",
         )
     return tables
 

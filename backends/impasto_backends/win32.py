@@ -1,11 +1,12 @@
-"""The Windows calls behind `Host`. On other systems each answers with nothing."""
+"""The Windows calls of `Host`. On other systems each answers with nothing."""
 
 import ctypes
 import functools
 import sys
+from pathlib import Path
 from typing import Any
 
-_FILTER_PRESENT_OF_CLASS = 0x100 | 0x200
+_PRESENT_OF_CLASS = 0x100 | 0x200
 _PDH_FMT_DOUBLE = 0x200
 _PDH_LAST_VALID_STATUS = 1
 
@@ -14,64 +15,82 @@ class _CounterValue(ctypes.Structure):
     _fields_ = (("name", ctypes.c_wchar_p), ("status", ctypes.c_uint32), ("value", ctypes.c_double))
 
 
-def registry_values(key: str) -> dict[str, Any]:
-    if sys.platform != "win32":
-        return {}
-    import winreg
+class WindowsApi:
+    """The registry, file versions, devices and performance counters."""
 
-    try:
-        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
-            count = winreg.QueryInfoKey(handle)[1]
-            return dict(winreg.EnumValue(handle, index)[:2] for index in range(count))
-    except OSError:
-        return {}
+    def registry_values(self, key: str) -> dict[str, Any]:
+        """Return the values of a key under HKEY_LOCAL_MACHINE."""
+        if sys.platform != "win32":
+            return {}
+        import winreg
 
+        try:
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
+                count = winreg.QueryInfoKey(handle)[1]
+                return dict(winreg.EnumValue(handle, index)[:2] for index in range(count))
+        except OSError:
+            return {}
 
-def registry_subkeys(key: str) -> list[str]:
-    if sys.platform != "win32":
-        return []
-    import winreg
+    def registry_subkeys(self, key: str) -> list[str]:
+        if sys.platform != "win32":
+            return []
+        import winreg
 
-    try:
-        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
-            count = winreg.QueryInfoKey(handle)[0]
-            return [winreg.EnumKey(handle, index) for index in range(count)]
-    except OSError:
-        return []
+        try:
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
+                count = winreg.QueryInfoKey(handle)[0]
+                return [winreg.EnumKey(handle, index) for index in range(count)]
+        except OSError:
+            return []
 
+    def file_version(self, path: Path) -> tuple[int, int] | None:
+        """Return the major and minor version of a library."""
+        if sys.platform != "win32":
+            return None
+        version = ctypes.windll.version
+        block = ctypes.create_string_buffer(version.GetFileVersionInfoSizeW(str(path), None))
+        if not len(block) or not version.GetFileVersionInfoW(str(path), 0, len(block), block):
+            return None
+        fixed, size = ctypes.POINTER(ctypes.c_uint32)(), ctypes.c_uint()
+        if not version.VerQueryValueW(block, "\\", ctypes.byref(fixed), ctypes.byref(size)):
+            return None
+        # The third word of VS_FIXEDFILEINFO is dwFileVersionMS.
+        return divmod(fixed[2], 2**16) if size.value else None
 
-def file_version(path: str) -> tuple[int, int] | None:
-    if sys.platform != "win32":
-        return None
-    version = ctypes.windll.version
-    block = ctypes.create_string_buffer(version.GetFileVersionInfoSizeW(path, None))
-    if not len(block) or not version.GetFileVersionInfoW(path, 0, len(block), block):
-        return None
-    fixed, size = ctypes.POINTER(ctypes.c_uint32)(), ctypes.c_uint()
-    if not version.VerQueryValueW(block, "\\", ctypes.byref(fixed), ctypes.byref(size)):
-        return None
-    # The third word of VS_FIXEDFILEINFO is dwFileVersionMS.
-    return divmod(fixed[2], 2**16) if size.value else None
+    def present_devices(self, class_guid: str) -> list[str]:
+        """List the instance ids of the devices of one class that are plugged in now."""
+        if sys.platform != "win32":
+            return []
+        manager = ctypes.windll.cfgmgr32
+        size = ctypes.c_ulong()
+        if manager.CM_Get_Device_ID_List_SizeW(ctypes.byref(size), class_guid, _PRESENT_OF_CLASS):
+            return []
+        ids = ctypes.create_unicode_buffer(size.value + 1)
+        if manager.CM_Get_Device_ID_ListW(class_guid, ids, size, _PRESENT_OF_CLASS):
+            return []
+        return [entry for entry in ctypes.wstring_at(ids, size.value).split("\0") if entry]
 
-
-def present_devices(class_guid: str) -> list[str]:
-    if sys.platform != "win32":
-        return []
-    manager = ctypes.windll.cfgmgr32
-    size = ctypes.c_ulong()
-    if manager.CM_Get_Device_ID_List_SizeW(
-        ctypes.byref(size), class_guid, _FILTER_PRESENT_OF_CLASS
-    ):
-        return []
-    ids = ctypes.create_unicode_buffer(size.value + 1)
-    if manager.CM_Get_Device_ID_ListW(class_guid, ids, size, _FILTER_PRESENT_OF_CLASS):
-        return []
-    return [entry for entry in ctypes.wstring_at(ids, size.value).split("\0") if entry]
+    def counters(self, path: str) -> dict[str, float]:
+        """Read a performance counter, by instance. A rate is known from the second call on."""
+        if sys.platform != "win32":
+            return {}
+        opened = _open_counter(path)
+        if opened is None or ctypes.windll.pdh.PdhCollectQueryData(opened[0]):
+            return {}
+        size, count = ctypes.c_ulong(), ctypes.c_ulong()
+        read = ctypes.windll.pdh.PdhGetFormattedCounterArrayW
+        arguments = opened[1], _PDH_FMT_DOUBLE, ctypes.byref(size), ctypes.byref(count)
+        read(*arguments, None)
+        buffer = ctypes.create_string_buffer(size.value)
+        if not size.value or read(*arguments, buffer):
+            return {}
+        items = (_CounterValue * count.value).from_buffer(buffer)
+        return {item.name: item.value for item in items if item.status <= _PDH_LAST_VALID_STATUS}
 
 
 @functools.cache
 def _open_counter(path: str) -> tuple[ctypes.c_void_p, ctypes.c_void_p] | None:
-    """Kept open, since a rate is the difference between two collections of one query."""
+    """Open a query for good, since a rate is the difference between two of its collections."""
     if sys.platform != "win32":
         return None
     pdh = ctypes.windll.pdh
@@ -82,25 +101,3 @@ def _open_counter(path: str) -> tuple[ctypes.c_void_p, ctypes.c_void_p] | None:
         pdh.PdhCloseQuery(query)
         return None
     return query, counter
-
-
-def counters(path: str) -> dict[str, float]:
-    if sys.platform != "win32":
-        return {}
-    opened = _open_counter(path)
-    if opened is None or ctypes.windll.pdh.PdhCollectQueryData(opened[0]):
-        return {}
-    size, count = ctypes.c_ulong(), ctypes.c_ulong()
-    read = functools.partial(
-        ctypes.windll.pdh.PdhGetFormattedCounterArrayW,
-        opened[1],
-        _PDH_FMT_DOUBLE,
-        ctypes.byref(size),
-        ctypes.byref(count),
-    )
-    read(None)
-    buffer = ctypes.create_string_buffer(size.value)
-    if not size.value or read(buffer):
-        return {}
-    items = (_CounterValue * count.value).from_buffer(buffer)
-    return {item.name: item.value for item in items if item.status <= _PDH_LAST_VALID_STATUS}

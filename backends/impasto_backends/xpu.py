@@ -1,4 +1,4 @@
-"""Intel's Arc graphics."""
+"""The XPU backend, for Intel's Arc graphics."""
 
 import re
 from dataclasses import replace
@@ -41,10 +41,5 @@ class XpuBackend(Backend):
 
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
         return Policy(
-            device="xpu",
-            dtypes=("bf16", "fp16", "fp32"),
-            attention=("flash", "efficient", "math"),
-            cudnn=False,
-            graphs=False,
-            compile=False,
+            device="xpu", dtypes=("bf16", "fp16", "fp32"), attention=("flash", "efficient", "math")
         )

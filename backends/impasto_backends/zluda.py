@@ -1,17 +1,36 @@
-"""AMD's cards on Windows, running a CUDA build of torch through ZLUDA."""
+"""The ZLUDA backend: a CUDA build of torch on AMD's cards under Windows.
 
+None of torch's files is changed. Windows hands out a library that is already loaded when asked for
+one of the same name, so ZLUDA's libraries get NVIDIA's names and are loaded first.
+"""
+
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from impasto_backends import amd, zluda_libraries
+from impasto_backends import amd
 from impasto_backends.base import Backend, Download, Fit, InstallPlan, Offer, no_gpu_problem
+from impasto_backends.diagnosis import OutOfMemory, diagnose
 from impasto_backends.gpu import Gpu
 from impasto_backends.hip_sdk import HipSdk, find_hip_sdk, has_kernels_for
 from impasto_backends.host import Host
 from impasto_backends.policy import Policy
+from impasto_backends.prerequisites import RUNTIME_PAGE, WindowsProblem
 from impasto_backends.tables import load_tables
-from impasto_system.errors import ImpastoError
+from impasto_system.actions import action
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import replacing
 
+DRIVER_LIBRARIES = ("nvcuda.dll", "nvml.dll")
+SDK_LIBRARIES = ("rocblas.dll", "rocsolver.dll", "rocsparse.dll", "hipfft.dll")
+CUDA_NAMES = {
+    "cublas.dll": "cublas64_11.dll",
+    "cusparse.dll": "cusparse64_11.dll",
+    "cufft.dll": "cufft64_10.dll",
+    "cufftw.dll": "cufftw64_10.dll",
+    "nvrtc.dll": "nvrtc64_112_0.dll",
+}
+_INSTALLED_AS = {name: name for name in DRIVER_LIBRARIES} | CUDA_NAMES
 _NOTES = (
     "The first start compiles for the card, which takes 10 to 15 minutes or more. "
     "A new driver, SDK or card makes it compile again.",
@@ -56,8 +75,8 @@ class ZludaBackend(Backend):
         if gpu and not load_tables(host).architecture(gpu.arch, gpu.device_id).zluda:
             plan = replace(plan, notes=(_UNLIKELY, *plan.notes))
         if host.system != "windows":
-            cause = "Impasto runs ZLUDA on Windows only."
-            problems.append(ImpastoError(cause, "On Linux, run `impasto setup --backend rocm`."))
+            rocm = action("train on an AMD card under Linux", "setup", "--backend", "rocm")
+            problems.append(ImpastoError("Impasto runs ZLUDA on Windows only.", "", rocm))
         elif gpu is None and load_tables(host).preferences.arch is None:
             problems.append(no_gpu_problem("AMD card"))
         return replace(plan, problems=tuple(problems))
@@ -67,7 +86,7 @@ class ZludaBackend(Backend):
 
     def hip_libraries(self, host: Host, gpu: Gpu | None) -> list[Path]:
         try:
-            runtime = zluda_libraries.find_runtime(host, _sdk_for(host, gpu))
+            runtime = _find_runtime(host, _sdk_for(host, gpu))
         except ImpastoError:
             return []  # `preload` says what is wrong with the SDK.
         return [runtime] if runtime else []
@@ -80,22 +99,30 @@ class ZludaBackend(Backend):
             "ZLUDA_COMGR_LOG_LEVEL": "1",
         }
         if torch := host.torch_folder():
-            original = torch / "lib" / zluda_libraries.CUDA_NAMES["nvrtc.dll"]
+            original = torch / "lib" / CUDA_NAMES["nvrtc.dll"]
             variables["ZLUDA_NVRTC_LIB"] = str(original)
         return variables
 
     def preload(self, host: Host, gpu: Gpu | None) -> None:
         sdk = _sdk_for(host, gpu)
-        zluda_libraries.preload(host, _folder_for(host, sdk), sdk)
+        folder = _folder_for(host, sdk)
+        if not _is_installed(host, folder):
+            set_up = action("install it", "setup", "--backend", "zluda")
+            raise ImpastoError(f"ZLUDA for HIP SDK {sdk.version} is not in {folder}.", "", set_up)
+        host.add_library_folder(sdk.bin)
+        for library in (
+            *(folder / name for name in DRIVER_LIBRARIES),
+            *([sdk.hiprtc] if sdk.hiprtc else []),
+            *(sdk.bin / name for name in SDK_LIBRARIES),
+            *(folder / name for name in CUDA_NAMES.values()),
+        ):
+            _load(host, library, sdk)
 
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
         return Policy(
             device="cuda",
             dtypes=amd.dtypes_for(gpu),
             attention=("math",),
-            cudnn=False,
-            graphs=False,
-            compile=False,
             compiles_on_first_use=True,
         )
 
@@ -107,14 +134,11 @@ def _sdk_for(host: Host, gpu: Gpu | None) -> HipSdk:
 
 
 def _driver_problems(host: Host, sdk: HipSdk) -> list[ImpastoError]:
-    if not host.exists(host.system_folder()) or zluda_libraries.find_runtime(host, sdk):
+    if not host.exists(host.system_folder()) or _find_runtime(host, sdk):
         return []
-    return [
-        ImpastoError(
-            f"HIP SDK {sdk.version} needs {sdk.runtime_name}, which the AMD driver here lacks.",
-            "Install a current AMD Adrenalin driver, or the one that comes with the HIP SDK.",
-        )
-    ]
+    cause = f"HIP SDK {sdk.version} needs {sdk.runtime_name}, which the AMD driver here lacks."
+    advice = "Install a current AMD Adrenalin driver, or the one that comes with the HIP SDK."
+    return [ImpastoError(cause, advice)]
 
 
 def _folder_for(host: Host, sdk: HipSdk) -> Path:
@@ -133,8 +157,8 @@ def _download(host: Host, sdk: HipSdk) -> Download:
         sha256=build.sha256,
         download_mib=release.download_mib,
         folder=folder,
-        installed=zluda_libraries.is_installed(host, folder),
-        install=zluda_libraries.install,
+        installed=_is_installed(host, folder),
+        install=install_libraries,
     )
 
 
@@ -149,3 +173,44 @@ def _sdk_notes(host: Host, sdk: HipSdk, gpu: Gpu | None) -> list[str]:
             ". Impasto does not download them."
         )
     return notes
+
+
+def install_libraries(source: Path, destination: Path) -> None:
+    """Copy what is needed out of an unpacked release, which is left as it is."""
+    if (source / "zluda").is_dir() and not (source / DRIVER_LIBRARIES[0]).exists():
+        source /= "zluda"
+    if missing := [name for name in _INSTALLED_AS if not (source / name).is_file()]:
+        raise Refused(
+            f"{source} is not a ZLUDA release: it lacks {', '.join(missing)}.",
+            "Choose the folder that holds nvcuda.dll. If the files were there, an antivirus "
+            "program may have removed them.",
+        )
+    for name, installed_name in _INSTALLED_AS.items():
+        with replacing(destination / installed_name) as copy, (source / name).open("rb") as file:
+            shutil.copyfileobj(file, copy)
+
+
+def _find_runtime(host: Host, sdk: HipSdk) -> Path | None:
+    """Find the HIP runtime that `preload` gets: Windows searches the SDK before System32."""
+    places = (folder / sdk.runtime_name for folder in (sdk.bin, host.system_folder()))
+    return next(filter(host.exists, places), None)
+
+
+def _is_installed(host: Host, folder: Path) -> bool:
+    return all(host.exists(folder / name) for name in _INSTALLED_AS.values())
+
+
+def _load(host: Host, library: Path, sdk: HipSdk) -> None:
+    if not host.exists(library):
+        advice = "Install the HIP SDK again, with its libraries."
+        raise ImpastoError(f"HIP SDK {sdk.version} lacks {library}.", advice)
+    try:
+        host.load_library(library)
+    except OSError as error:
+        if isinstance(known := diagnose(str(error)), WindowsProblem | OutOfMemory):
+            raise known from error
+        raise ImpastoError(
+            f"Windows could not load {library}, or a library that it needs: {error}",
+            f"Install a current AMD Adrenalin driver, which brings {sdk.runtime_name}, and "
+            f"Microsoft's Visual C++ runtime from {RUNTIME_PAGE}",
+        ) from error

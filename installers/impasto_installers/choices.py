@@ -3,25 +3,22 @@
 from dataclasses import dataclass
 from typing import Self
 
-from impasto_backends import prerequisites, visibility
-from impasto_backends.base import Backend, InstallPlan
+from impasto_backends import registry, visibility
+from impasto_backends.base import InstallPlan
 from impasto_backends.detection import find_gpus
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_backends.registry import (
-    Choice,
-    all_backends,
-    choose_gpu,
-    get_backend,
-    recommend,
-    require_gpu_number,
-)
+from impasto_backends.prerequisites import app_control_warnings, runtime_problems
+from impasto_backends.registry import Choice, backends_for, recommend
 from impasto_installers.environments import Default, current_environment, read_default
+from impasto_system.actions import Action, action
 from impasto_system.errors import ImpastoError, Refused
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The host with its GPUs, detected once."""
+
     host: Host
     gpus: tuple[Gpu, ...]
 
@@ -31,11 +28,11 @@ class Machine:
         return cls(host, tuple(find_gpus(host)))
 
     def choices(self, backend: str | None, gpu: int | None) -> list[Choice]:
-        """Best first, or the user's default first. The CPU follows GPUs as a last resort."""
-        require_gpu_number(gpu, self.gpus)
+        """List the ways to train, the user's default or the best first. The CPU follows GPUs."""
+        registry.require_gpu_number(gpu, self.gpus)
         recommended = recommend(self.host, self.gpus)
         if backend is not None:
-            card = choose_gpu(self.host, backend, gpu, self.gpus)
+            card = registry.choose_gpu(self.host, backend, gpu, self.gpus)
             index = next((n for n, each in enumerate(self.gpus) if each is card), None)
             asked = Choice(backend=backend, gpu=index, card=card, reason="It was asked for.")
             same = (c for c in recommended if (c.backend, c.gpu) == (backend, index))
@@ -44,42 +41,33 @@ class Machine:
         if not choices:
             raise self._cannot_train(self.gpus[gpu or 0])
         default = self._default_backend()
-        if gpu is None and default in all_backends() and default != "cpu":
+        if gpu is None and default in registry.all_backends() and default != "cpu":
             [named] = self.choices(default, None)
             if named not in choices and self._works_though_not_offered(named):
                 choices.append(named)
         return sorted(choices, key=lambda choice: choice.backend != default)
 
     def plans(self, choice: Choice) -> list[InstallPlan]:
-        """The builds of torch that suit a choice, best first."""
-        plans = [get_backend(choice.backend).install_plan(self.host, choice.card)]
-        while fallback := plans[-1].fallback:
-            plans.append(fallback)
-        return plans
+        """List the builds of torch that suit a choice, best first."""
+        backend = registry.get_backend(choice.backend)
+        return backend.install_plan(self.host, choice.card).with_fallbacks()
 
     def advice(self) -> list[ImpastoError]:
-        """What is amiss with the system, and with each GPU that no backend offers to drive."""
-        offered = {choice.gpu for choice in recommend(self.host, self.gpus)}
-        unused = [card for index, card in enumerate(self.gpus) if index not in offered]
-        of_cards = [problem for card in unused for problem in self._advice_on(card)]
-        return [*self.system_advice(), *of_cards]
+        """List what is amiss with the system, and with each GPU that no backend offers to drive."""
+        unused = self._unused_cards().values()
+        return [*self.system_advice(), *(each for card in unused for each in self._advice_on(card))]
 
     def system_advice(self) -> list[ImpastoError]:
-        """What keeps, or may keep, any build of PyTorch from loading."""
-        return [
-            *prerequisites.runtime_problems(self.host),
-            *prerequisites.app_control_warnings(self.host),
-        ]
+        """List what keeps, or may keep, any build of PyTorch from loading."""
+        return [*runtime_problems(self.host), *app_control_warnings(self.host)]
 
     def stuck_tools(self) -> list[ImpastoError]:
-        remedy = "The driver may be stuck: restart the computer, or install the driver again."
-        return [
-            ImpastoError(f"{tool} did not answer, and was stopped.", remedy)
-            for tool in sorted(self.host.unresponsive)
-        ]
+        advice = "The driver may be stuck: restart the computer, or install the driver again."
+        tools = sorted(self.host.unresponsive)
+        return [ImpastoError(f"{tool} did not answer, and was stopped.", advice) for tool in tools]
 
     def obstacle(self) -> ImpastoError | None:
-        """Why a card would sit idle while the CPU or integrated graphics train.
+        """Say why a card would sit idle while the CPU or integrated graphics train.
 
         None if there is no such card, or if the user has set a backend up in spite of it.
         """
@@ -98,16 +86,24 @@ class Machine:
     def make_default(self, backend: str) -> None:
         Default(backend, (*self._usable_devices(), *self._idle_cards())).save()
 
+    def hiding_variable(self, card: Gpu) -> str | None:
+        """Name the user's variable that hides a card, if one does."""
+        return visibility.hiding_variable(self.host, backends_for(card)[0], card, self.gpus)
+
+    def _unused_cards(self) -> dict[int, Gpu]:
+        """Return, by number, the GPUs that no backend offers to drive."""
+        offered = {choice.gpu for choice in recommend(self.host, self.gpus)}
+        return {index: card for index, card in enumerate(self.gpus) if index not in offered}
+
     def _usable_devices(self) -> list[str]:
-        usable = {choice.gpu for choice in recommend(self.host, self.gpus)}
-        return [self.device_key(gpu) for gpu in range(len(self.gpus)) if gpu in usable]
+        unused = self._unused_cards()
+        return [self.device_key(gpu) for gpu in range(len(self.gpus)) if gpu not in unused]
 
     def _idle_cards(self) -> dict[str, ImpastoError]:
-        """Under keys of their own, so that a card counts as new once it is mended."""
-        usable = {choice.gpu for choice in recommend(self.host, self.gpus)}
+        """Map each idle card to its problem. The keys change once a card is mended."""
         idle = {}
-        for index, card in enumerate(self.gpus):
-            if index in usable or card.integrated or self._is_hidden(card):
+        for index, card in self._unused_cards().items():
+            if card.integrated or self.hiding_variable(card):
                 continue
             problems = self._advice_on(card)
             if card.integrated is False:
@@ -115,24 +111,20 @@ class Machine:
                 problems.append(ImpastoError(cause, "That takes a newer card."))
             if problems:
                 idle[f"idle-{self.device_key(index)}"] = problems[0]
-        if usable == {None} and (stuck := self.stuck_tools()):
+        if not self._usable_devices() and (stuck := self.stuck_tools()):
             idle["idle-unseen"] = stuck[0]
         return idle
 
     def _works_though_not_offered(self, choice: Choice) -> bool:
         if self.plans(choice)[0].problems:
             return False
-        # `setup --arch` can describe a card that detection does not see.
+        # The user can name the architecture of a card that detection does not see.
         if choice.card is None:
             return True
         # A backend that was asked for by name may have passed its test on this card.
         environment = current_environment(choice.backend)
         passed = environment is not None and choice.card.arch in environment.architectures
-        return passed and not self._is_hidden(choice.card)
-
-    def _is_hidden(self, card: Gpu) -> bool:
-        backend = _backend_of(card)
-        return bool(backend and visibility.hiding_variable(self.host, backend, card, self.gpus))
+        return passed and not self.hiding_variable(choice.card)
 
     def _default_backend(self) -> str | None:
         default = read_default()
@@ -144,14 +136,14 @@ class Machine:
         return default.backend if set(self._usable_devices()) <= seen else None
 
     def _advice_on(self, card: Gpu) -> list[ImpastoError]:
-        backend = _backend_of(card)
-        return backend.advice(self.host, card) if backend else []
+        return backends_for(card)[0].advice(self.host, card)
 
     def _cannot_train(self, card: Gpu) -> Refused:
-        for problem in self._advice_on(card):
-            return Refused(problem.cause, problem.remedy)
-        return Refused(f"No backend can drive the {card.label}.", "`impasto doctor` says why.")
+        if problems := self._advice_on(card):
+            return refusal(problems[0])
+        return Refused(f"No backend can drive the {card.label}.", "", action("see why", "doctor"))
 
 
-def _backend_of(card: Gpu) -> Backend | None:
-    return next((each for each in all_backends().values() if each.vendor == card.vendor), None)
+def refusal(problem: ImpastoError, *more: Action) -> Refused:
+    """Turn a known problem into a refusal to begin."""
+    return Refused(problem.cause, problem.advice, *problem.actions, *more)

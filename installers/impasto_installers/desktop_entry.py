@@ -1,4 +1,4 @@
-"""Impasto in a Linux desktop's menu, as freedesktop.org's Desktop Entry specification has it."""
+"""Puts Impasto in a Linux desktop's menu, by freedesktop.org's Desktop Entry specification."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def _icon_file() -> Path:
 
 
 def _command() -> list[str]:
-    """Starts Impasto as it was started now."""
+    """Return the command that starts Impasto as it was started now."""
     if script := os.environ.get("IMPASTO_START_SCRIPT"):
         # Not its environment's Python, which would miss what an update needs.
         command = ["/bin/sh", script]

@@ -1,64 +1,73 @@
-"""Fetches files over TLS and checks them. For ZLUDA, the caller has the user's consent."""
+"""Fetches files over TLS, checks them, and unpacks archives within bounds."""
 
+import contextlib
+import gzip
 import hashlib
 import http.client
 import ssl
+import tarfile
 import tempfile
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import truststore
 
 from impasto_backends.base import Download
-from impasto_installers import archives
 from impasto_installers.mirrors import Mirrors
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed, replacing
 from impasto_system.progress import Reporter
 from impasto_system.retry_after import raise_if_busy, retry_if_busy
 
 _TIMEOUT_S = 30
-_LARGEST_BYTES = 8 * 2**30
+_LARGEST_DOWNLOAD = 8 * 2**30
+_LARGEST_UNPACKED = 2 * 2**30
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
-_BY_HAND = "Or download and unpack it yourself, and run `impasto setup --zluda FOLDER`."
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
+BY_HAND = action("use a copy that you have unpacked yourself", "setup", "--zluda", "FOLDER")
+
+
+class BadArchive(Exception):
+    """An archive cannot be unpacked. The text completes a sentence."""
 
 
 def file_name(url: str) -> str:
-    """Never a path, whatever the address has escaped."""
+    """Return an address's file name, which is never a path, whatever it has escaped."""
     return unquote(urlsplit(url).path).replace("\\", "/").replace(":", "/").rpartition("/")[2]
 
 
 def fetch(download: Download, mirrors: Mirrors, reporter: Reporter) -> None:
-    def get(scratch: Path) -> Path:
+    """Download and install a third party's zip file. The caller has the user's consent."""
+    with _scratch_beside(download.folder) as scratch:
         archive, stage = scratch / "download.zip", f"Downloading {download.name}"
         try:
             save(download.url, download.sha256, archive, mirrors, reporter, stage)
         except ImpastoError as error:
-            raise ImpastoError(error.cause, f"{error.remedy} {_BY_HAND}") from error
-        return archive
-
-    _install(download, get)
+            raise ImpastoError(error.cause, error.advice, *error.actions, BY_HAND) from error
+        _install(download, archive, scratch)
 
 
 def take_from(folder: Path, download: Download) -> None:
-    """From a folder of wheels, which holds it under the name that it is published with."""
+    """Install it from a folder of wheels, which holds it under its published name."""
     archive = folder / file_name(download.url)
     if not archive.is_file():
-        raise Refused(
-            f"{folder} lacks {archive.name}.",
-            f"Download it from {download.url} and put it there.",
-        )
+        advice = f"Download it from {download.url} and put it there."
+        raise Refused(f"{folder} lacks {archive.name}.", advice)
     _require_hash(archive, sha256_of(archive), download.sha256)
-    _install(download, lambda _: archive)
+    with _scratch_beside(download.folder) as scratch:
+        _install(download, archive, scratch)
 
 
 def save(
     url: str, sha256: str | None, target: Path, mirrors: Mirrors, reporter: Reporter, stage: str
 ) -> None:
-    """`target` appears only if all is well."""
+    """Download a file. `target` appears only once it is whole and has its hash."""
 
     def attempt() -> None:
         reporter.progress(stage)
@@ -78,13 +87,37 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def unpack(archive: Path, folder: Path) -> None:
+    """Unpack a zip or tar file, which can neither write outside `folder` nor fill the disk."""
+    try:
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                _require_modest(member.file_size for member in zipped.infolist())
+                # This drops `..` and drive letters from names, and makes no links.
+                zipped.extractall(folder)
+        elif hasattr(tarfile, "data_filter"):
+            with tarfile.open(archive) as packed:
+                _require_modest(member.size for member in packed)
+                # This refuses devices, and names and links that lead outside.
+                packed.extractall(folder, filter="data")
+        else:
+            raise BadArchive("Python before 3.11.4 cannot do that safely, so unpack it in place")
+    except (*_DAMAGE, RuntimeError) as error:
+        raise BadArchive(str(error).partition("\n")[0].rstrip(".:")) from error
+
+
+def _require_modest(sizes: Iterable[int]) -> None:
+    if sum(sizes) > _LARGEST_UNPACKED:
+        raise BadArchive("it is far larger than expected")
+
+
 def _chunks(url: str, mirrors: Mirrors) -> Iterator[tuple[bytes, int | None]]:
     try:
         with _opener(mirrors).open(url, timeout=_TIMEOUT_S) as response:
             size, received = int(response.headers.get("Content-Length", 0)) or None, 0
             while chunk := response.read(2**18):
                 received += len(chunk)
-                if received > _LARGEST_BYTES:
+                if received > _LARGEST_DOWNLOAD:
                     raise ValueError("it is far larger than expected")
                 yield chunk, size
             if size and received < size:
@@ -101,10 +134,9 @@ def _chunks(url: str, mirrors: Mirrors) -> Iterator[tuple[bytes, int | None]]:
 
 
 class _EncryptedOnly(urllib.request.BaseHandler):
-    """Sees each request before it is sent, those that follow a redirection too."""
+    """A handler that refuses a request without TLS, also one that follows a redirection."""
 
-    def __init__(self) -> None:
-        self._was_encrypted = False
+    _was_encrypted = False
 
     def https_request(self, request: urllib.request.Request) -> urllib.request.Request:
         self._was_encrypted = True
@@ -121,7 +153,7 @@ class _EncryptedOnly(urllib.request.BaseHandler):
 
 
 def _opener(mirrors: Mirrors) -> urllib.request.OpenerDirector:
-    """With pip's proxy and certificate, where the environment names none."""
+    """Build an opener with pip's proxy and certificate, where the environment names none."""
     proxies = urllib.request.getproxies()
     for scheme in ("http", "https"):
         if proxy := mirrors.variables.get(f"{scheme.upper()}_PROXY"):
@@ -146,17 +178,20 @@ def _require_hash(source: object, found: str, wanted: str | None) -> None:
         )
 
 
-def _install(download: Download, get_archive: Callable[[Path], Path]) -> None:
-    parent = download.folder.parent
+@contextlib.contextmanager
+def _scratch_beside(folder: Path) -> Iterator[Path]:
     try:
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as scratch:
-            unpacked = Path(scratch, "unpacked")
-            archives.unpack(get_archive(Path(scratch)), unpacked)
-            download.install(unpacked, download.folder)
-    except archives.BadArchive as error:
-        raise ImpastoError(
-            f"The download of {download.name} is damaged: {error}.", f"Try again. {_BY_HAND}"
-        ) from error
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch)
     except OSError as error:
-        raise WriteFailed(download.folder, error) from error
+        raise WriteFailed(folder, error) from error
+
+
+def _install(download: Download, archive: Path, scratch: Path) -> None:
+    try:
+        unpack(archive, scratch / "unpacked")
+    except BadArchive as error:
+        cause = f"The download of {download.name} is damaged: {error}."
+        raise ImpastoError(cause, "Try again.", BY_HAND) from error
+    download.install(scratch / "unpacked", download.folder)

@@ -1,4 +1,4 @@
-"""Which Python runs the engine, on which device. Quick, since it only reads files."""
+"""Chooses the Python that runs the engine, and its device. Quick, since it only reads files."""
 
 import importlib.metadata
 import importlib.util
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from impasto_backends.base import InstallPlan
 from impasto_backends.registry import Choice, get_backend
-from impasto_installers.choices import Machine
-from impasto_installers.environments import Environment, current_environment
+from impasto_installers.choices import Machine, refusal
+from impasto_installers.environments import environment_for, read_torch_build
 from impasto_installers.project import names_of, running_project
-from impasto_installers.torch_build import read_torch_build
+from impasto_system.actions import action
 from impasto_system.children import own_python
-from impasto_system.errors import ImpastoError, Refused
+from impasto_system.errors import Refused
 
-_CPU_INSTEAD = "To train on the CPU instead, add `--set device.backend=cpu`."
+_CPU_INSTEAD = action("train on the CPU instead", "set", "device.backend=cpu")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,11 @@ class Engine:
 
 
 class NotSetUp(Refused):
-    """Set-up would mend this."""
+    """No engine is ready, which a set-up would mend."""
+
+
+class CardUnusable(NotSetUp):
+    """The card has to be put right, or else a slower device chosen on purpose."""
 
 
 class OutOfDate(NotSetUp):
@@ -36,35 +40,27 @@ class OutOfDate(NotSetUp):
 
     def __init__(self, engine: Engine, lacking: list[str]) -> None:
         cause = f"The {engine.backend} backend needs an update: it lacks {', '.join(lacking)}."
-        super().__init__(cause, f"Run `{setup_command(engine.backend)}`.")
+        super().__init__(cause, "", action("update it", "setup", "--backend", engine.backend))
         self.engine = engine
 
 
-class CardUnusable(NotSetUp):
-    """The card has to be put right, or else a slower device chosen on purpose."""
-
-    def __init__(self, obstacle: ImpastoError) -> None:
-        super().__init__(obstacle.cause, f"{obstacle.remedy} {_CPU_INSTEAD}")
-
-
 def choose_engine(backend: str | None, gpu: int | None, machine: Machine | None = None) -> Engine:
-    """An environment that was set up, or this interpreter if it can train. None means the best."""
+    """Find an environment that was set up, or else this interpreter. None asks for the best."""
     machine = machine or Machine.detect()
     best, *others = machine.choices(backend, gpu)
-    plan = machine.plans(best)[0]
-    if backend is not None and plan.problems:
-        raise Refused(plan.problems[0].cause, plan.problems[0].remedy)
+    if backend is not None and (problems := machine.plans(best)[0].problems):
+        raise refusal(problems[0])
     # Nobody wants to find out after a night that their card sat idle.
     if backend is None and gpu is None and (obstacle := machine.obstacle()):
-        raise CardUnusable(obstacle)
+        raise CardUnusable(obstacle.cause, obstacle.advice, *obstacle.actions, _CPU_INSTEAD)
     for choice in [best, *(other for other in others if other.card is not None)]:
         if engine := _engine_if_ready(machine, choice):
             return engine
-    device = best.card.label if best.card else "CPU"
-    remedy = f"Run `{setup_command(backend, gpu)}`."
-    if backend is None and best.card is not None:
-        remedy += f" {_CPU_INSTEAD}"
-    raise NotSetUp(f"Impasto is not set up to train on the {device}.", remedy)
+    options = ["--backend", backend] if backend else []
+    options += [] if gpu is None else ["--gpu", str(gpu)]
+    instead = [_CPU_INSTEAD] if backend is None and best.card else []
+    cause = f"Impasto is not set up to train on the {best.device_name}."
+    raise NotSetUp(cause, "", action("set it up", "setup", *options), *instead)
 
 
 def engine_for(machine: Machine, choice: Choice, python: Path) -> Engine:
@@ -78,28 +74,11 @@ def engine_for(machine: Machine, choice: Choice, python: Path) -> Engine:
     return Engine(python, choice.backend, choice.gpu, key, name)
 
 
-def whole_environment(choice: Choice) -> Environment | None:
-    """The backend's environment, unless it is damaged or was built for another card."""
-    environment = current_environment(choice.backend)
-    if environment is None or not _has_python(environment):
-        return None
-    build = read_torch_build(environment.site_packages)
-    if build is None or not build.drives(get_backend(choice.backend).torch_kind):
-        return None
-    return environment if not choice.card or choice.card.arch in environment.architectures else None
-
-
-def setup_command(backend: str | None = None, gpu: int | None = None) -> str:
-    options = {"--backend": backend, "--gpu": gpu}
-    words = [f"{name} {value}" for name, value in options.items() if value is not None]
-    return " ".join(["impasto setup", *words])
-
-
 def _engine_if_ready(machine: Machine, choice: Choice) -> Engine | None:
     plan = machine.plans(choice)[0]
     if plan.problems or not all(download.installed for download in plan.downloads):
         return None
-    if environment := whole_environment(choice):
+    if environment := environment_for(choice):
         project = running_project()
         project.link_into(environment.site_packages)
         engine = engine_for(machine, choice, environment.python)
@@ -111,18 +90,8 @@ def _engine_if_ready(machine: Machine, choice: Choice) -> Engine | None:
     return None
 
 
-def _has_python(environment: Environment) -> bool:
-    """An environment only points to its Python, which may since have been uninstalled."""
-    try:
-        lines = (environment.folder / "pyvenv.cfg").read_text("utf-8", "replace").splitlines()
-    except OSError:
-        return False
-    homes = [Path(line.partition("=")[2].strip()) for line in lines if line.startswith("home")]
-    return environment.python.exists() and all(home.is_dir() for home in homes)
-
-
 def _trains_here(plan: InstallPlan) -> bool:
-    """Whether this interpreter has the `train` extra, with a torch for this backend."""
+    """Tell whether this interpreter has the `train` extra, with a torch for this backend."""
     spec = importlib.util.find_spec("torch")
     build = read_torch_build(Path(spec.origin).parents[1]) if spec and spec.origin else None
     if build is None or not build.drives(plan.torch_kind):

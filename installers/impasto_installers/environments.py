@@ -8,19 +8,46 @@ A new environment is built under a new name, and counts only once `cuda.json` na
 atomic write is the whole switch, so a set-up may die at any moment, and running engines stay put.
 """
 
-import json
+import re
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from impasto_installers.uv import python_in, site_packages
-from impasto_system.errors import require_known_format
-from impasto_system.files import remove_partial_files, write_atomically
-from impasto_system.home import data_folder
+import psutil
 
-_FORMAT = 1
+from impasto_backends.base import TorchKind
+from impasto_backends.registry import Choice, get_backend
+from impasto_installers.uv import python_in, site_packages
+from impasto_system.files import remove_partial_files
+from impasto_system.home import data_folder
+from impasto_system.store import DamagedStore, Store
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str
+    kind: TorchKind
+
+    def drives(self, kind: TorchKind) -> bool:
+        return kind in (self.kind, "cpu")  # Every build runs on the CPU.
+
+
+def read_torch_build(site_packages: Path) -> TorchBuild | None:
+    """Tell torch's build from its files, since importing it takes seconds."""
+    try:
+        text = (site_packages / "torch" / "version.py").read_text("utf-8", "replace")
+    except OSError:
+        return None
+    values = dict(re.findall(r"""^(\w+)[^=\n]*= *['"](.+)['"]""", text, re.MULTILINE))
+    if not (version := values.get("__version__")):
+        return None
+    if "hip" in values:
+        return TorchBuild(version, "rocm")
+    if "xpu" in values or version.endswith("+xpu"):
+        return TorchBuild(version, "xpu")
+    return TorchBuild(version, "cuda" if "cuda" in values else "cpu")
 
 
 @dataclass(frozen=True)
@@ -38,21 +65,41 @@ class Environment:
 
     @property
     def site_packages(self) -> Path:
-        return site_packages(self.folder) or self.folder
+        return site_packages(self.folder)
+
+    @property
+    def torch_version(self) -> str | None:
+        build = read_torch_build(self.site_packages)
+        return build.version if build else None
+
+    version = torch_version
+
+    def is_whole(self) -> bool:
+        """Tell whether it has its backend's torch, and a Python that has not been uninstalled."""
+        try:
+            lines = (self.folder / "pyvenv.cfg").read_text("utf-8", "replace").splitlines()
+        except OSError:
+            return False
+        homes = [Path(line.partition("=")[2].strip()) for line in lines if line.startswith("home")]
+        build = read_torch_build(self.site_packages)
+        has_torch = build is not None and build.drives(get_backend(self.backend).torch_kind)
+        return has_torch and self.python.exists() and all(home.is_dir() for home in homes)
 
     def switch_in(self) -> None:
         build = {"architectures": self.architectures, "index": self.index}
-        _write(self.backend, {"folder": self.folder.name, **build})
+        _record(self.backend).write({"folder": self.folder.name, **build})
 
 
 @dataclass(frozen=True)
 class Default:
+    """The backend that the user last chose."""
+
     backend: str
     # Who chose the CPU with no GPU in the machine has not declined one that comes later.
     gpus_seen: tuple[str, ...]
 
     def save(self) -> None:
-        _write("default", {"backend": self.backend, "gpus_seen": self.gpus_seen})
+        _record("default").write(asdict(self))
 
 
 def environments_folder() -> Path:
@@ -60,8 +107,12 @@ def environments_folder() -> Path:
 
 
 def lock_file() -> Path:
-    """Locked for as long as a set-up runs."""
+    """Return the file that is locked for as long as a set-up runs."""
     return environments_folder() / "lock"
+
+
+def log_file() -> Path:
+    return environments_folder() / "setup.log"
 
 
 def new_folder(backend: str) -> Path:
@@ -76,6 +127,14 @@ def current_environment(backend: str) -> Environment | None:
     return None
 
 
+def environment_for(choice: Choice) -> Environment | None:
+    """Return the backend's environment, unless it is damaged or was built for another card."""
+    environment = current_environment(choice.backend)
+    if environment is None or not environment.is_whole():
+        return None
+    return environment if not choice.card or choice.card.arch in environment.architectures else None
+
+
 def read_default() -> Default | None:
     match _read("default"):
         case {"backend": str(backend), "gpus_seen": list(gpus_seen)}:
@@ -87,7 +146,7 @@ def remove_leftovers(backend: str) -> None:
     """Delete replaced and half-built environments. Only while holding the set-up lock."""
     current = current_environment(backend)
     remove_partial_files(environments_folder())
-    if current is None and _record(backend).exists():
+    if current is None and _record(backend).path.exists():
         return  # It cannot be read just now, and may name any of them.
     for folder in environments_folder().glob(f"{backend}-{'[0-9a-f]' * 6}"):
         if not (current and folder == current.folder) and not _in_use(folder):
@@ -95,29 +154,16 @@ def remove_leftovers(backend: str) -> None:
 
 
 def _in_use(folder: Path) -> bool:
-    import psutil
-
     commands = (process.info["cmdline"] for process in psutil.process_iter(["cmdline"]))
     return any(command and folder.name in Path(command[0]).parts for command in commands)
 
 
-def _record(name: str) -> Path:
-    return environments_folder() / f"{name}.json"
+def _record(name: str) -> Store:
+    return Store(environments_folder() / f"{name}.json")
 
 
-def _write(name: str, content: dict[str, Any]) -> None:
-    text = json.dumps({"format": _FORMAT, **content}, indent=1)
-    write_atomically(_record(name), text)
-
-
-def _read(name: str) -> dict[str, Any]:
-    """A damaged record counts as none, so that set-up can mend it."""
-    file = _record(name)
+def _read(name: str) -> dict[str, Any] | None:
     try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    if not isinstance(content, dict) or "format" not in content:
-        return {}
-    require_known_format(content["format"], _FORMAT, file)
-    return content
+        return _record(name).read(dict)
+    except (DamagedStore, OSError):
+        return None  # So that set-up can mend it.

@@ -1,4 +1,4 @@
-"""The second half of the guided set-up: carries a proposal out. Prints nothing and asks nothing."""
+"""Proposes what to install, why and at what cost, and installs it. Prints and asks nothing."""
 
 import contextlib
 import os
@@ -11,47 +11,154 @@ import filelock
 import psutil
 from packaging.requirements import Requirement
 
-from impasto_backends.base import InstallPlan
-from impasto_backends.prerequisites import WindowsProblem
+from impasto_backends.base import Download, InstallPlan
+from impasto_backends.prerequisites import WindowsProblem, runtime_problems
+from impasto_backends.registry import Choice, get_backend
 from impasto_backends.tables import save_preferences
-from impasto_installers import downloads, environments, packages, pythons
-from impasto_installers.choices import Machine
-from impasto_installers.engines import Engine, engine_for, setup_command
+from impasto_installers import downloads, engine_python, environments, packages, wheelhouse
+from impasto_installers.choices import Machine, refusal
+from impasto_installers.engines import Engine, engine_for
 from impasto_installers.environments import Environment
 from impasto_installers.mirrors import Mirrors, read_mirrors
 from impasto_installers.project import running_project
-from impasto_installers.proposals import Proposal, installed_environment
-from impasto_installers.uv import Log, Uv, find_uv
+from impasto_installers.uv import Log, Uv, discard, find_uv
+from impasto_system.actions import action
 from impasto_system.bundle import bundle_folder
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed
 from impasto_system.home import cache_folder
 from impasto_system.progress import SILENT, Reporter
 
+# Rough figures: what is installed beside torch, and how much wheels grow when unpacked.
+_OTHER_PACKAGES_MIB = 120
+_GROWTH = 2.5
+_SPARE_MIB = 500
 # Takes the Python, the backend and the GPU's number. Raises ImpastoError if they cannot train.
 SelfTest = Callable[[Path, str, int | None, Reporter], object]
 
 
-def log_file() -> Path:
-    return environments.environments_folder() / "setup.log"
+@dataclass(frozen=True, kw_only=True)
+class Proposal:
+    """One build of torch for one choice of backend and GPU."""
+
+    choice: Choice
+    plan: InstallPlan
+    # Already there and up to date, so that only the self-test is left to do.
+    installed: bool
+    folder: Path
+    free_mib: int
+    # The folder that everything comes from, with no network.
+    wheels: Path | None = None
+    # What the system lacks for any build of torch.
+    lacks: tuple[ImpastoError, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return get_backend(self.choice.backend).title
+
+    @property
+    def needs_consent(self) -> tuple[Download, ...]:
+        """The third parties' files to fetch. Show the source and licence of each before asking."""
+        if self.wheels:
+            return ()
+        return tuple(download for download in self.plan.downloads if not download.installed)
+
+    @property
+    def download_mib(self) -> int:
+        return 0 if self.wheels else self._packed_mib
+
+    @property
+    def _packed_mib(self) -> int:
+        packages = 0 if self.installed else self.plan.download_mib + _OTHER_PACKAGES_MIB
+        return packages + sum(download.download_mib for download in self.needs_consent)
+
+    @property
+    def disk_mib(self) -> int:
+        return int(self._packed_mib * _GROWTH) + (0 if self.installed else _SPARE_MIB)
+
+    @property
+    def problems(self) -> tuple[ImpastoError, ...]:
+        """What has to be put right first."""
+        # What is installed may have a Python that brings what is lacking. Its test will tell.
+        problems = (*(() if self.installed else self.lacks), *self.plan.problems)
+        wheels = None if self.installed or problems else self.wheels
+        if wheels and not wheelhouse.pythons_served(wheels, self.plan):
+            problems = (wheelhouse.torch_missing(wheels, self.plan),)
+        # Only when it surely cannot fit: the size on disk is an estimate.
+        if self.free_mib >= self._packed_mib:
+            return problems
+        no_room = ImpastoError(
+            f"This needs about {self.disk_mib} MiB in {self.folder}, and {self.free_mib} are free.",
+            "Free some space, or set IMPASTO_HOME to a folder on another drive.",
+        )
+        return (*problems, no_room)
+
+    def require_possible(self) -> None:
+        if problems := self.problems:
+            raise refusal(problems[0])
+
+
+def propose(
+    machine: Machine, backend: str | None = None, gpu: int | None = None, wheels: Path | None = None
+) -> list[Proposal]:
+    """List the recommendation, then what to try next if it fails. Changes nothing."""
+    wheels = wheelhouse.checked(wheels) if wheels else None
+    folder = environments.environments_folder()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free_mib = shutil.disk_usage(existing).free // 2**20
+    best_card_of: dict[str, Choice] = {}
+    # Who once settled for the CPU, and sets up again, has probably mended the card.
+    for choice in sorted(machine.choices(backend, gpu), key=lambda choice: choice.backend == "cpu"):
+        best_card_of.setdefault(choice.backend, choice)
+    proposals = [
+        Proposal(
+            choice=choice,
+            plan=plan,
+            installed=_up_to_date(choice, plan) is not None,
+            folder=folder,
+            free_mib=free_mib,
+            wheels=wheels,
+            lacks=tuple(runtime_problems(machine.host)),
+        )
+        for choice in best_card_of.values()
+        for plan in _variant_in_use_first(choice.backend, machine.plans(choice))
+    ]
+    if wheels:
+        # What the folder has comes first, but the CPU never before a card.
+        proposals.sort(key=lambda each: (each.choice.backend == "cpu", bool(each.problems)))
+    return proposals
+
+
+def _variant_in_use_first(backend: str, plans: list[InstallPlan]) -> list[InstallPlan]:
+    """Put the installed build first: it passed its test, where earlier ones may have failed."""
+    environment = environments.current_environment(backend)
+    return sorted(plans, key=lambda plan: environment is None or plan.index != environment.index)
+
+
+def _up_to_date(choice: Choice, plan: InstallPlan) -> Environment | None:
+    """Return the backend's environment, if it has this build and all that Impasto needs."""
+    environment = environments.environment_for(choice)
+    if environment is None or environment.index != plan.index:
+        return None
+    return None if running_project().lacking_in(environment.site_packages) else environment
 
 
 def engine_uv(log: Log, reporter: Reporter, mirrors: Mirrors) -> Uv:
     cache = None if os.environ.get("UV_CACHE_DIR") else cache_folder() / "uv"
     # Who has the bundle has no uv of their own, and should find all of ours in one place.
-    fetched = pythons.pythons_folder() if bundle_folder() else None
-    return Uv(find_uv(), log, reporter, cache, _bytes_received, mirrors, fetched)
+    fetched = engine_python.pythons_folder() if bundle_folder() else None
+    return Uv(find_uv(), log, reporter, cache, _bytes_received, mirrors=mirrors, pythons=fetched)
 
 
 @dataclass(frozen=True)
 class Installer:
-    """To cancel, raise from the reporter's `progress`, which is called several times a second."""
+    """Carries proposals out. To cancel, raise from the reporter's `progress`."""
 
     machine: Machine
     self_test: SelfTest
     reporter: Reporter = SILENT
     # Gets each line that is written to `log_file`.
-    log: Log = lambda _: None
+    log: Log = discard
 
     def install(
         self,
@@ -66,18 +173,18 @@ class Installer:
         `consent` is for the proposal's `needs_consent`, and `own_copy` a folder to use in its
         place. `afresh` downloads and builds everything again.
         """
-        for problem in proposal.problems:
-            raise Refused(problem.cause, problem.remedy)
+        proposal.require_possible()
         if proposal.needs_consent and not consent and own_copy is None:
             download = proposal.needs_consent[0]
             raise Refused(
                 f"{download.name} ({download.source}, licence: {download.licence}) is needed, "
                 "and is downloaded only if you agree.",
-                f"To agree, run `{setup_command(proposal.choice.backend)} --yes`. "
-                "Or name a copy that you have with `--zluda FOLDER`.",
+                "",
+                action("agree", "setup", "--backend", proposal.choice.backend, "--yes"),
+                downloads.BY_HAND,
             )
         try:
-            with self._one_at_a_time(), self._logging(proposal) as log:
+            with self._wait_for_lock(), self._logging(proposal) as log:
                 # The self-test runs in another process, which reads them from the file.
                 save_preferences(self.machine.host)
                 self._add_downloads(proposal, own_copy)
@@ -101,7 +208,7 @@ class Installer:
 
     def _still_good(self, proposal: Proposal, log: Log) -> Environment | None:
         # Looked at anew: another set-up may have finished while this one waited.
-        environment = installed_environment(proposal.choice, proposal.plan)
+        environment = _up_to_date(proposal.choice, proposal.plan)
         if environment is None:
             return None
         running_project().link_into(environment.site_packages)
@@ -117,7 +224,7 @@ class Installer:
         return environment
 
     def _rebuild(self, proposal: Proposal, log: Log, afresh: bool) -> Environment:
-        plan, project = proposal.plan, running_project()
+        plan = proposal.plan
         mirrors = Mirrors.only(proposal.wheels) if proposal.wheels else read_mirrors()
         uv = engine_uv(log, self.reporter, mirrors)
         if afresh and uv.cache:
@@ -127,17 +234,17 @@ class Installer:
         folder = environments.new_folder(plan.backend)
         environment = Environment(plan.backend, folder, tuple(served), plan.index)
         environments.remove_leftovers(plan.backend)
-        pythons.create_environment(uv, folder, plan)
-        packages.install_torch(uv, folder, list(served.values()), project)
-        packages.install_for_engine(uv, folder, plan, project)
+        engine_python.create_environment(uv, folder, plan)
+        packages.install_torch(uv, folder, list(served.values()))
+        packages.install_for_engine(uv, folder, plan)
         packages.check_torch(folder, plan)
-        project.link_into(environment.site_packages)
+        running_project().link_into(environment.site_packages)
         self._test(environment, proposal)
         environment.switch_in()
         return environment
 
     def _cards_served(self, proposal: Proposal) -> dict[str | None, InstallPlan]:
-        """By architecture, the plans of all the cards that can share this build of torch."""
+        """Return, by architecture, the plans of all the cards that can share this build."""
         choice, plan = proposal.choice, proposal.plan
         served = {choice.card.arch if choice.card else None: plan}
         if proposal.wheels and Requirement(plan.requirement).extras:
@@ -152,23 +259,19 @@ class Installer:
     def _test(self, environment: Environment, proposal: Proposal) -> None:
         self.self_test(environment.python, environment.backend, proposal.choice.gpu, self.reporter)
 
-    @contextlib.contextmanager
-    def _one_at_a_time(self) -> Iterator[None]:
+    def _wait_for_lock(self) -> contextlib.AbstractContextManager[object]:
         environments.environments_folder().mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(environments.lock_file())
-        while not lock.is_locked:
+        while True:
             try:
-                lock.acquire(timeout=0.25)
+                return filelock.FileLock(environments.lock_file()).acquire(timeout=0.25)
             except filelock.Timeout:
                 self.reporter.progress("Waiting for another set-up to finish")
-        try:
-            yield
-        finally:
-            lock.release()
 
     @contextlib.contextmanager
     def _logging(self, proposal: Proposal) -> Iterator[Log]:
-        with log_file().open("a", buffering=1, encoding="utf-8", errors="replace") as file:
+        with environments.log_file().open(
+            "a", buffering=1, encoding="utf-8", errors="replace"
+        ) as file:
 
             def log(line: str) -> None:
                 print(line, file=file)
@@ -183,7 +286,9 @@ class Installer:
 
 
 def _bytes_received() -> int:
-    """On the busiest interface, since a tunnel's traffic is counted on two."""
-    with contextlib.suppress(OSError):
-        return max((nic.bytes_recv for nic in psutil.net_io_counters(True).values()), default=0)
-    return 0
+    """Count the bytes received on the busiest interface, since a tunnel's are counted on two."""
+    try:
+        interfaces = psutil.net_io_counters(pernic=True).values()
+    except OSError:
+        return 0
+    return max((interface.bytes_recv for interface in interfaces), default=0)

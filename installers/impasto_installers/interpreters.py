@@ -36,7 +36,7 @@ _SYSTEM_PYTHON = Path("/usr/bin/python3")
 
 
 def base_python() -> Path:
-    """This interpreter, outside its environment, which may be moved or deleted. Not in a bundle."""
+    """Return this interpreter outside its environment, which may be deleted. Not in a bundle."""
     if sys.platform == "win32":
         return Path(sys.base_prefix, "python.exe")
     return Path(getattr(sys, "_base_executable", sys.executable))
@@ -52,7 +52,7 @@ def parse_version(version: str) -> PythonVersion:
 
 
 def version_of(python: Path) -> PythonVersion | None:
-    """None if it does not start, or is of a kind that cannot train."""
+    """Return a Python's version, or None if it does not start or is of a kind that cannot train."""
     match (child_output([python, "-I", "-c", _VERSION_CHECK]) or b"").split():
         case [*_, major, minor]:
             return int(major), int(minor)
@@ -60,12 +60,12 @@ def version_of(python: Path) -> PythonVersion | None:
 
 
 def has_smooth_fonts(python: Path) -> bool:
-    """Whether this Linux Python has a Tk with Xft. Without it the window has bitmap fonts."""
+    """Tell whether a Linux Python has a Tk with Xft, without which fonts are bitmaps."""
     return succeeds(python, _SMOOTH_FONTS_CHECK)
 
 
 def python_for_window() -> Path:
-    """This Python, unless its Tk has no smooth fonts and that of another one has."""
+    """Choose this Python, unless its Tk has no smooth fonts and that of another one has."""
     if sys.platform != "linux":
         return base_python()
     names = ("python3", str(_SYSTEM_PYTHON), "python3.12", "python3.13", "python3.11", "python3.14")
@@ -81,13 +81,12 @@ def how_to_install_tk() -> str:
     is_old = succeeds(_SYSTEM_PYTHON, "import sys; sys.exit(sys.version_info >= (3, 11))")
     packages = _PYTHON_AND_TK_PACKAGES if is_old else _TK_PACKAGES
     known = (f"Run `{packages[name]}`" for name in families if name in packages)
-    return next(
-        known, "Install your system's Tk package for Python 3.11 or later (often python3-tk)"
-    )
+    anywhere = "Install your system's Tk package for Python 3.11 or later (often python3-tk)"
+    return next(known, anywhere)
 
 
 def ascii_path_file(content: bytes) -> bytes:
-    """The same `.pth` file in ASCII. Before 3.13, Python reads it in the locale's encoding."""
+    """Rewrite a `.pth` file in ASCII. Before 3.13, Python reads it in the locale's encoding."""
     lines = content.decode("utf-8", "surrogateescape").splitlines()
     escaped = (
         line if line.isascii() else f"import sys; sys.path.append({line!a})" for line in lines

@@ -1,4 +1,4 @@
-"""Behind start.sh and start.bat: keeps a checkout's own environments current, and runs in them."""
+"""Keeps a checkout's own environments current, and runs in them, for start.sh and start.bat."""
 
 import contextlib
 import hashlib
@@ -27,10 +27,11 @@ _TOOLS = ".venv-tools"
 _STAMP = "impasto-stamp"
 _LOCK = "resources/impasto_resources/lock/libraries.txt"
 _MOST_TEST_WORKERS = 8
+_NEW_ENOUGH = "import sys; sys.exit(sys.version_info < (3, 11))"
 
 
 def can_start(root: Path) -> bool:
-    """Whether this Python can run Impasto and get hold of uv."""
+    """Tell whether this Python can run Impasto and get hold of uv."""
     # The Store's Python hides what it writes from other programs, and cannot load ZLUDA.
     if sys.maxsize < 2**32 or "WindowsApps" in sys.base_prefix:
         return False
@@ -67,7 +68,7 @@ def _run_tests(root: Path, arguments: list[str]) -> int:
 
 
 def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], None]) -> Path:
-    """The environment's Python, after installing whatever has changed."""
+    """Install whatever has changed, and return the environment's Python."""
     python, stamp = python_in(environment), environment / _STAMP
     place = _digest(os.fsencode(root.resolve()))
     needs = b"".join((root / name).read_bytes() for name in ("pyproject.toml", _LOCK))
@@ -82,9 +83,7 @@ def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], 
         return python
     try:
         with _one_at_a_time(root / _TOOLS):
-            alive = interpreters.succeeds(
-                python, "import sys; sys.exit(sys.version_info < (3, 11))"
-            )
+            alive = interpreters.succeeds(python, _NEW_ENOUGH)
             if alive and stamped() == wanted:
                 return python
             _say(f"Setting up {environment}. This is done once, and again after an update.")
@@ -109,7 +108,7 @@ def _install_project(uv: Uv, root: Path, environment: Path) -> None:
     arguments = ["--reinstall-package", "impasto", "--editable", os.path.relpath(root, environment)]
     arguments += ["--constraints", os.path.relpath(root / _LOCK, environment)]
     uv.install("Installing Impasto", environment, *arguments)
-    for file in (site_packages(environment) or environment).glob("*impasto*.pth"):
+    for file in site_packages(environment).glob("*impasto*.pth"):
         write_atomically(file, interpreters.ascii_path_file(file.read_bytes()))
 
 
@@ -126,7 +125,7 @@ def _existing_uv(root: Path) -> Path | None:
 
 
 def _fetch_uv(tools: Path) -> Path:
-    """Through pip, which knows the user's mirrors."""
+    """Download uv through pip, which knows the user's mirrors."""
     name = "uv.exe" if sys.platform == "win32" else "uv"
     with tempfile.TemporaryDirectory(dir=tools, ignore_cleanup_errors=True) as scratch:
         python = Path(sys.executable)
@@ -134,13 +133,9 @@ def _fetch_uv(tools: Path) -> Path:
             python = python_in(Path(scratch))
             subprocess.run([sys.executable, "-I", "-m", "venv", scratch], stdout=sys.stderr)
         download = ["download", "--quiet", "--no-input", "--only-binary=:all:", "--dest", scratch]
-        pip = subprocess.run(
-            [str(python), "-P", "-m", "pip", *download, "uv>=0.9"],
-            capture_output=True,
-            errors="replace",
-            text=True,
-        )
-        for file in Path(scratch).glob("uv-*.whl"):
+        command = [str(python), "-P", "-m", "pip", *download, "uv>=0.9"]
+        pip = subprocess.run(command, capture_output=True, errors="replace", text=True)
+        if file := next(Path(scratch).glob("uv-*.whl"), None):
             with zipfile.ZipFile(file) as wheel:
                 member = next(m for m in wheel.namelist() if m.endswith(f"/scripts/{name}"))
                 program = Path(wheel.extract(member, scratch))
@@ -165,7 +160,7 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
 
 
 def _try_lock(file: BinaryIO) -> bool:
-    """The system lets go of the lock when the file is closed, however this process ends."""
+    """Lock a file if it is free. The system lets go of it however this process ends."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -181,7 +176,7 @@ def _try_lock(file: BinaryIO) -> bool:
 
 
 def _start_script(root: Path) -> str:
-    """As it is typed in the user's current folder."""
+    """Return the start script as it is typed in the user's current folder."""
     is_here = root.samefile(os.curdir)
     if sys.platform == "win32":
         return r".\start.bat" if is_here else subprocess.list2cmdline([root / "start.bat"])
@@ -189,7 +184,11 @@ def _start_script(root: Path) -> str:
 
 
 def _with_smooth_fonts(root: Path, python: Path) -> Path:
-    """The Python for the window. One that came later gets an environment beside the working one."""
+    """Return the Python for the window.
+
+    A better one that was installed later gets an environment of its own, since building `.venv`
+    again would break running engines, and leave nothing that starts if the download fails.
+    """
     has_screen = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if sys.platform != "linux" or not has_screen or interpreters.has_smooth_fonts(python):
         return python

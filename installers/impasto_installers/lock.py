@@ -18,7 +18,7 @@ ONNXRUNTIME = RESOURCES / "lock" / "gpu-runtimes.txt"
 
 
 def read_pins(file: Path) -> list[tuple[str, str]]:
-    """Names and versions, whatever system each is for."""
+    """List names and versions, whatever system each is for."""
     lines = (line.partition(";")[0].strip() for line in file.read_text("utf-8").splitlines())
     pins = (line.partition("==") for line in lines if line and not line.startswith("#"))
     return [(name, version) for name, _, version in pins]
@@ -34,7 +34,7 @@ def locked_onnxruntime(wanted: str) -> Requirement:
 
 
 def unmet_pins(site_packages: Path) -> list[str]:
-    """The pins of the libraries that an environment has in another version."""
+    """List the pins of the libraries that an environment has in another version."""
     installed = importlib.metadata.Distribution.discover
     return [
         f"{name}=={version}"
@@ -44,7 +44,7 @@ def unmet_pins(site_packages: Path) -> list[str]:
 
 
 def lock_options(folder: Path) -> list[str]:
-    """What holds a uv that runs in `folder` to the lock. It leaves a copy of the lock there."""
+    """Copy the lock into `folder`, and return the options that hold a uv there to it."""
     # uv 0.9 splits this option's path at each space.
     (folder / "impasto-lock.txt").write_bytes(LIBRARIES.read_bytes())
     return ["--constraints", "impasto-lock.txt"]

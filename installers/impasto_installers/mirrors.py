@@ -1,14 +1,13 @@
 """The user's package sources. uv reads none of pip's settings, so they are translated for it."""
 
 import configparser
-import contextlib
 import os
 import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -20,6 +19,9 @@ _SAME_MEANING = {
     "client-cert": ("SSL_CLIENT_CERT",),
     "proxy": ("HTTPS_PROXY", "HTTP_PROXY"),
 }
+_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
+_UV_INDEX_KEYS = ("index", "index-url", "extra-index-url")
+# configparser takes minutes over a very long run of spaces.
 _LONGEST_LINE = 4096
 
 
@@ -32,24 +34,26 @@ class Mirrors:
     offline: bool = False
 
     @classmethod
-    def only(cls, folder: Path) -> "Mirrors":
-        """This folder and nothing else, whatever the user's settings name."""
+    def only(cls, folder: Path) -> Self:
+        """Use this folder and nothing else, whatever the user's settings name."""
         variables = {"UV_FIND_LINKS": folder.as_uri(), "UV_NO_CONFIG": "1", "UV_OFFLINE": "1"}
         return cls(variables, (folder,), no_index=True, offline=True)
 
-    def preferring(self, index: str) -> "Mirrors":
-        """Whatever `index` has comes from there alone, and the rest from the usual place."""
-        first = {"UV_INDEX": index, "UV_INDEX_STRATEGY": "first-index"}
-        return replace(self, variables=self.variables | first)
+    def with_variables(self, **variables: str) -> Self:
+        return replace(self, variables=self.variables | variables)
+
+    def preferring(self, index: str) -> Self:
+        """Take whatever `index` has from there alone, and the rest from the usual place."""
+        return self.with_variables(UV_INDEX=index, UV_INDEX_STRATEGY="first-index")
 
 
 def read_mirrors(environ: Mapping[str, str] = os.environ) -> Mirrors:
-    """pip's and uv's settings together. Where both say something, uv's win."""
+    """Join pip's and uv's settings. Where both say something, uv's win."""
     pip, uv = _pip_settings(environ), _uv_settings(environ)
     wanted = {name: pip.get(key, "") for key, names in _SAME_MEANING.items() for name in names}
     wanted["UV_INSECURE_HOST"] = " ".join(pip.get("trusted-host", "").split())
     wanted["UV_HTTP_TIMEOUT"] = (pip.get("timeout") or pip.get("default-timeout", "")).split(".")[0]
-    if not _has_own_index(uv, environ):
+    if not (any(map(environ.get, _UV_INDEX_VARIABLES)) or any(map(uv.get, _UV_INDEX_KEYS))):
         wanted["UV_DEFAULT_INDEX"] = pip.get("index-url", "")
         extra = [url for url in pip.get("extra-index-url", "").split() if _exists(url)]
         wanted["UV_INDEX"] = " ".join(extra)
@@ -73,15 +77,8 @@ def read_mirrors(environ: Mapping[str, str] = os.environ) -> Mirrors:
     return Mirrors(variables, tuple(dict.fromkeys(folders)), bool(no_index))
 
 
-def _has_own_index(uv: Mapping[str, Any], environ: Mapping[str, str]) -> bool:
-    names = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
-    return any(map(environ.get, names)) or any(
-        map(uv.get, ("index", "index-url", "extra-index-url"))
-    )
-
-
 def _split_links(value: str) -> list[str]:
-    """pip splits at any space. A line that is one existing folder is surely meant whole."""
+    """Split at any space, as pip does, but keep a line that is one existing folder whole."""
     lines = [line.strip() for line in value.splitlines()]
     whole = [line for line in lines if _exists(line) and _local_path(line)]
     return [link for line in lines for link in ([line] if line in whole else line.split())]
@@ -94,7 +91,7 @@ def _local_path(link: str) -> Path | None:
 
 
 def _exists(link: str) -> bool:
-    """pip passes over a folder that is gone, where uv would stop."""
+    """Tell whether uv can be given a link: it stops at a missing folder, which pip passes over."""
     try:
         path = _local_path(link)
     except (ValueError, OSError, RuntimeError):  # A broken address, or ~name of no user.
@@ -104,33 +101,34 @@ def _exists(link: str) -> bool:
 
 
 def _pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """Read pip's files and variables directly, since a bundle has no pip to ask."""
     parser = configparser.RawConfigParser(strict=False)
     for file in _pip_files(environ):
-        # pip cannot use such a file either, so nothing relies on it.
-        with contextlib.suppress(OSError, ValueError, configparser.Error):
-            parser.read_dict(_read_pip_file(file))
-    sections = [name for name in ("global", "install") if parser.has_section(name)]
+        parser.read_dict(_read_pip_file(file))
+    sections = filter(parser.has_section, ("global", "install"))
     pairs = [pair for name in sections for pair in parser.items(name)]
-    pairs += [(name[4:], value) for name, value in environ.items() if name.startswith("PIP_")]
+    own = [name for name in environ if name.startswith("PIP_")]
+    pairs += [(name.removeprefix("PIP_"), environ[name]) for name in own]
     return {key.lower().replace("_", "-"): value.strip() for key, value in pairs if value}
 
 
-def _read_pip_file(file: Path) -> configparser.RawConfigParser:
-    """In a parser of its own, since a fault leaves one half filled."""
-    content, parser = file.read_bytes(), configparser.RawConfigParser(strict=False)
+def _read_pip_file(file: Path) -> Mapping[str, Mapping[str, str]]:
+    """Return a file's sections. One that pip could not use either counts as empty."""
+    parser = configparser.RawConfigParser(strict=False)
     try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("mbcs" if sys.platform == "win32" else "latin-1")
-    if "\0" in text:
-        raise ValueError("It is not text.")
-    # configparser takes minutes over a very long run of spaces.
-    parser.read_string("\n".join(line[:_LONGEST_LINE] for line in text.splitlines()))
-    return parser
+        content = file.read_bytes()
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("mbcs" if sys.platform == "win32" else "latin-1")
+        parser.read_string("\n".join(line[:_LONGEST_LINE] for line in text.splitlines()))
+    except (OSError, ValueError, configparser.Error):
+        return {}
+    return {} if "\0" in text else parser
 
 
 def _pip_files(environ: Mapping[str, str]) -> list[Path]:
-    """In pip's order: later files win."""
+    """List pip's configuration files in its own order: later ones win."""
     chosen = environ.get("PIP_CONFIG_FILE", "")
     if chosen == os.devnull:
         return []
@@ -167,7 +165,7 @@ def _uv_settings(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _config_folders(environ: Mapping[str, str]) -> tuple[list[Path], Path]:
-    """The system's folders, and the user's."""
+    """Return the system's configuration folders, and the user's."""
     if sys.platform == "win32":
         user = environ.get("APPDATA") or Path.home() / "AppData" / "Roaming"
         return [Path(environ.get("PROGRAMDATA", r"C:\ProgramData"))], Path(user)

@@ -28,7 +28,7 @@ class Project:
     distribution: importlib.metadata.Distribution
 
     def requirements(self, *extras: str) -> list[Requirement]:
-        """Those of the base install and of `extras` that apply to this system."""
+        """List the requirements of the base install and of `extras` that apply to this system."""
         lines = [
             _EXTRA.sub("", line)
             for line in self.distribution.requires or []
@@ -38,11 +38,11 @@ class Project:
         return [wanted for wanted in found if not wanted.marker or wanted.marker.evaluate()]
 
     def lacking_in(self, site_packages: Path) -> list[str]:
-        """What an engine needs and this environment lacks, or has in another version."""
+        """List what an engine needs and this environment lacks, or has in another version."""
         return self.unmet_requirements(site_packages) + unmet_pins(site_packages)
 
     def unmet_requirements(self, site_packages: Path) -> list[str]:
-        """Those of an engine, by the ranges that it can run on rather than by the lock."""
+        """List what an engine lacks by the ranges that it can run on, rather than by the lock."""
         installed = importlib.metadata.Distribution.discover
         return [
             str(wanted)
@@ -55,7 +55,7 @@ class Project:
         ]
 
     def link_into(self, site_packages: Path) -> None:
-        """Quick when nothing changed. An engine that is running keeps the copy that it has."""
+        """Make an environment run this Impasto. An engine that is running keeps the copy it has."""
         rows = (self.distribution.read_text("RECORD") or "").splitlines()
         # Only the hashes of code and requirements: the rest differs with every install.
         record = "\n".join(sorted(row for row in rows if _shapes_behaviour(row.split(",")[0])))
@@ -74,7 +74,7 @@ class Project:
 
 
 def names_of(wanted: Requirement) -> tuple[str, ...]:
-    """The packages that meet it: onnxruntime has a name for each kind of build."""
+    """List the packages that meet a requirement: onnxruntime has a name for each build."""
     return (wanted.name, "onnxruntime-gpu") if wanted.name == "onnxruntime" else (wanted.name,)
 
 
@@ -85,9 +85,8 @@ def running_project() -> Project:
         if distribution.read_text("RECORD"):
             return Project(distribution)
     if bundle:
-        raise ImpastoError(
-            f"The engine's files are missing from {bundle / 'wheel'}.", "Install Impasto again."
-        )
+        cause = f"The engine's files are missing from {bundle / 'wheel'}."
+        raise ImpastoError(cause, "Install Impasto again.")
     raise ImpastoError(
         "Impasto is running from files that were not installed.",
         "Start it with start.sh or start.bat, or install it with pip.",

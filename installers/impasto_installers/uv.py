@@ -7,17 +7,21 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from impasto_installers.mirrors import Mirrors, read_mirrors
+from impasto_system.actions import action
 from impasto_system.bundle import bundle_folder
 from impasto_system.children import start_child
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import SILENT, Reporter
 
 Log = Callable[[str], None]
-FILL_AGAIN = "Fill it again on a connected machine, with `impasto setup --download FOLDER`."
+FILL_AGAIN = action(
+    "fill the folder again, on a connected machine", "setup", "--download", "FOLDER"
+)
 
 # These would send packages to another environment, or swap torch's build.
 _NOT_INHERITED = (
@@ -34,21 +38,27 @@ _DOWNLOAD_ENDED = re.compile(r"\s+Download(?:ed|ing) (\S+)")
 
 
 class UvFailed(ImpastoError):
-    def __init__(self, stage: str, output: list[str], offline: bool = False) -> None:
-        starts = [n for n, line in enumerate(output) if re.match(r"\s*(error:|\u00d7)", line)]
-        explanation = "\n".join(output[starts[0] if starts else -12 :][:20])
-        self.disk_is_full = re.search(r"os error (28|112)\)", explanation) is not None
-        if self.disk_is_full:
-            remedy = "Free some space on that drive, then try again."
-        elif offline:
-            remedy = f"The folder is incomplete or damaged. {FILL_AGAIN}"
-        else:
-            remedy = "Check the connection and your pip or uv mirror settings, then try again."
-        super().__init__(f"{stage} failed.\n{explanation}", remedy)
+    """uv ended with an error."""
+
+
+class Unavailable(UvFailed):
+    """uv failed for another reason than a full disk, so another source may do better."""
+
+
+def explain_failure(stage: str, output: list[str], offline: bool) -> UvFailed:
+    starts = [n for n, line in enumerate(output) if re.match(r"\s*(error:|\u00d7)", line)]
+    explanation = output[starts[0] :] if starts else output[-12:]
+    cause = "\n".join([f"{stage} failed.", *explanation[:20]])
+    if re.search(r"os error (28|112)\)", cause):
+        return UvFailed(cause, "Free some space on that drive, then try again.")
+    if offline:
+        return Unavailable(cause, "The folder is incomplete or damaged.", FILL_AGAIN)
+    advice = "Check the connection and your pip or uv mirror settings, then try again."
+    return Unavailable(cause, advice)
 
 
 def find_uv() -> Path:
-    """The bundle's, or the one that was installed with Impasto."""
+    """Find the bundle's uv, or the one that was installed with Impasto."""
     if bundle := bundle_folder():
         return bundle / ("uv.exe" if sys.platform == "win32" else "uv")
     from uv import find_uv_bin
@@ -66,13 +76,18 @@ def python_in(environment: Path) -> Path:
     return environment / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
 
-def site_packages(environment: Path) -> Path | None:
+def site_packages(environment: Path) -> Path:
+    """Find where packages lie. A damaged environment gives its own folder, which has none."""
     pattern = "Lib/site-packages" if sys.platform == "win32" else "lib/python3*/site-packages"
-    return next(environment.glob(pattern), None)
+    return next(environment.glob(pattern), environment)
+
+
+def discard(line: str) -> None:
+    """Drop a line, as the `Log` of a caller that shows none."""
 
 
 def say_downloads(line: str) -> None:
-    """A `Log` for the start scripts, which have no progress bar."""
+    """Print uv's downloads, as the `Log` of the start scripts, which have no progress bar."""
     if line.startswith("Downloading"):
         print(line, file=sys.stderr, flush=True)
 
@@ -90,8 +105,11 @@ class Uv:
     # Where the Pythons that uv fetches go, if not to its own folder.
     pythons: Path | None = None
 
+    def with_variables(self, **variables: str) -> Self:
+        return replace(self, mirrors=self.mirrors.with_variables(**variables))
+
     def create_environment(self, folder: Path, python: str | Path) -> None:
-        """`python` is an interpreter, or a version that uv fetches."""
+        """Make a virtual environment from an interpreter, or from a version that uv fetches."""
         folder.mkdir(parents=True, exist_ok=True)
         options = ["--no-project", "--allow-existing", "--python", str(python)]
         if isinstance(python, str):
@@ -107,7 +125,7 @@ class Uv:
         self.run(stage, ["pip", "install", *options, *arguments], environment)
 
     def run(self, stage: str, arguments: list[str], folder: Path) -> list[str]:
-        """The lines that it printed."""
+        """Run uv in `folder`, and return the lines that it printed."""
         variables = {name: text for name, text in os.environ.items() if name not in _NOT_INHERITED}
         variables |= self.mirrors.variables
         if self.mirrors.offline:
@@ -140,7 +158,7 @@ class Uv:
         finally:
             process.wait()
         if process.returncode:
-            raise UvFailed(stage, output, self.mirrors.offline)
+            raise explain_failure(stage, output, self.mirrors.offline)
         return output
 
     def _follow(self, stage: str, process: subprocess.Popen[bytes]) -> list[str]:
@@ -162,7 +180,7 @@ class Uv:
 
 
 def _lines_and_pauses(process: subprocess.Popen[bytes]) -> Iterator[str]:
-    """The output, with an empty line for each silent moment, when the job may be cancelled."""
+    """Yield the output, and an empty line for each silent moment, in which a job may cancel."""
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
     def read() -> None:

@@ -1,7 +1,11 @@
-"""Fills a folder for `setup --wheels` on a connected machine, which may be of another system.
+"""The folder for a set-up with no network: filling it on any system, and checking it.
 
-`pip download --platform` would leave out what only that system needs. uv resolves for it rightly
-but saves no wheels, so it lists them, and we fetch what it names.
+    *.whl                                 torch, and all that the engine needs
+    python/  or  cpython-*.tar.gz         the engine's Python; optional
+    ZLUDA-*.zip                           for that backend
+
+`pip download --platform` would leave out what only the other system needs. uv resolves for it
+rightly but saves no wheels, so it lists them, and Impasto fetches what it names.
 """
 
 import copy
@@ -9,48 +13,83 @@ import os
 import tempfile
 import tomllib
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
+
+from packaging.requirements import Requirement
 
 from impasto_backends.base import InstallPlan
-from impasto_backends.host import Host, System
+from impasto_backends.host import THIS_SYSTEM, Host, System
 from impasto_backends.registry import get_backend
 from impasto_backends.tables import ZludaRelease, load_tables
 from impasto_installers import downloads, lock, packages
-from impasto_installers.interpreters import parse_version
+from impasto_installers.interpreters import PythonVersion, parse_version
+from impasto_installers.mirrors import Mirrors
 from impasto_installers.project import running_project
-from impasto_installers.uv import Uv, UvFailed
-from impasto_installers.wheel_folder import PYTHON_ARCHIVES
+from impasto_installers.uv import FILL_AGAIN, Unavailable, Uv, UvFailed
+from impasto_system.actions import action
 from impasto_system.children import own_python
-from impasto_system.errors import Refused
+from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed
 
 
-@dataclass(frozen=True)
-class _Platform:
+class _Platform(NamedTuple):
     # As uv names it for wheels, and for builds of Python.
     wheels: str
     python: str
     backends: tuple[str, ...]
 
 
-PLATFORMS: dict[str, _Platform] = {
+PLATFORMS = {
     "windows": _Platform(
         "x86_64-pc-windows-msvc", "windows-x86_64-none", ("cuda", "rocm", "zluda", "xpu", "cpu")
     ),
     "linux": _Platform("x86_64-manylinux_2_28", "linux-x86_64-gnu", ("cuda", "rocm", "xpu", "cpu")),
     "macos": _Platform("aarch64-apple-darwin", "macos-aarch64-none", ("mps", "cpu")),
 }
+# As python-build-standalone names them. uv puts part of a hash in front.
+PYTHON_ARCHIVES = "*cpython-*.tar.gz"
+_PYTHONS = [(3, minor) for minor in range(11, 20)]
 # uv assumes an older macOS than torch is built for.
 _OLDEST_MACOS = "14.0"
-# The address of each file of a package, with its SHA-256 where the index gives one.
-_Files = dict[str, str | None]
+# By package, the address of each of its files, with the SHA-256 where the index gives one.
+_Resolution = dict[str, dict[str, str | None]]
+
+
+def checked(folder: Path) -> Path:
+    """Return the folder's absolute path. Refuse one that holds no wheels."""
+    folder = folder.expanduser().absolute()
+    if not folder.is_dir():
+        raise Refused(f"{folder} is not a folder.", "Check the path, and that its drive is there.")
+    if not any(folder.glob("*.whl")):
+        raise Refused(f"{folder} holds no wheels (.whl files).", "", FILL_AGAIN)
+    return folder
+
+
+def pythons_served(folder: Path, plan: InstallPlan) -> list[PythonVersion]:
+    """List the versions of Python for which the folder has this plan's torch."""
+    return [
+        each for each in _PYTHONS if packages.installs_locally(plan, Mirrors.only(folder), each)
+    ]
+
+
+def torch_missing(folder: Path, plan: InstallPlan) -> ImpastoError:
+    cause = f"{folder} has no PyTorch {plan.torch_version} for this system"
+    if found := ", ".join(sorted(file.name for file in folder.glob("torch-*.whl"))):
+        cause += f", only {found}"
+    options = ["--download", "FOLDER", "--system", THIS_SYSTEM, "--backend", plan.backend]
+    for extra in Requirement(plan.requirement).extras:
+        options += ["--arch", extra.removeprefix("device-")]
+    options += ["--torch", plan.torch_version]
+    return ImpastoError(
+        f"{cause}.", "", action("fill it on a connected machine", "setup", *options)
+    )
 
 
 @dataclass(frozen=True)
 class WheelhouseSpec:
-    """What a folder is filled with."""
+    """What a folder is to be filled with."""
 
     system: System
     plan: InstallPlan
@@ -59,22 +98,22 @@ class WheelhouseSpec:
 
     @classmethod
     def of(cls, host: Host, system: System, backend: str, torch: str | None = None) -> Self:
-        """`host` has the preferences, among them an AMD card's architecture."""
-        driver, there, tables = get_backend(backend), copy.copy(host), load_tables(host)
+        """Choose the build for another machine. An AMD card's is told by `host.preferences`."""
+        plugin, there, tables = get_backend(backend), copy.copy(host), load_tables(host)
         if backend not in (possible := PLATFORMS[system].backends):
             cause = f"The {backend} backend does not run on {system}."
             raise Refused(cause, f"Choose from {', '.join(possible)}.")
         there.system = system
-        plans = [driver.install_plan(there, None)]
+        plans = plugin.install_plan(there, None).with_fallbacks()
         # The other backends' problems are those of this machine, which need have no card.
         if backend == "rocm" and tables.preferences.arch is None:
-            raise Refused("ROCm's packages depend on the card.", "Name it, as in `--arch gfx1100`.")
+            name_it = action("name it, if it is gfx1100 for example", "option", "--arch gfx1100")
+            raise Refused("ROCm's packages depend on the card.", "", name_it)
         if backend == "rocm" and plans[0].problems:
             raise Refused(plans[0].problems[0].cause, "Choose another backend.")
-        while fallback := plans[-1].fallback:
-            plans.append(fallback)
         if backend == "cuda":
-            plans += [driver.plan_for_wheel(there, row) for row in tables.wheels if row[:2] == "cu"]
+            rows = (row for row in tables.wheels if row.startswith("cu"))
+            plans += [plugin.plan_for_wheel(there, row) for row in rows]
         plan = next((each for each in plans if torch in (None, each.torch_version)), None)
         if plan is None:
             known = ", ".join(dict.fromkeys(each.torch_version for each in plans))
@@ -83,111 +122,96 @@ class WheelhouseSpec:
 
 
 def fill(folder: Path, spec: WheelhouseSpec, uv: Uv) -> None:
-    """Adds to what is there, so that a second try goes on where the first ended."""
+    """Add to what is there, so that a second try goes on where the first ended."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Not in the folder: a USB stick cannot hold the links that uv makes.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            by_package = _torch_files(spec, uv, Path(scratch))
-            by_package |= _other_files(spec, uv, Path(scratch), by_package)
-            files = {url: sha256 for each in by_package.values() for url, sha256 in each.items()}
-            for build in spec.zluda.builds.values() if spec.zluda else ():
-                files[build.url] = build.sha256
-            for url, sha256 in files.items():
-                _fetch(url, sha256, folder, uv)
-            _add_python(folder, spec, uv, Path(scratch))
+            _Filler(folder, spec, uv, Path(scratch)).fill()
     except OSError as error:
         raise WriteFailed(folder, error) from error
 
 
-def _torch_files(spec: WheelhouseSpec, uv: Uv, scratch: Path) -> dict[str, _Files]:
-    plan, at_hand = spec.plan, None
-    if spec.system == Host().system:
-        python = parse_version(plan.python)
-        at_hand = packages.wheel_at_hand(plan, running_project(), uv.mirrors, python)
-    sources = packages.torch_sources(plan, uv.mirrors, at_hand, spec.system)
-    return packages.with_torch(
-        uv, [plan], sources, lambda there, torch: _resolve([torch], spec, there, scratch)
-    )
-
-
-def _other_files(
-    spec: WheelhouseSpec, uv: Uv, scratch: Path, of_torch: Collection[str]
-) -> dict[str, _Files]:
-    """Resolve the locked versions, also of the libraries that torch needs."""
-    # setuptools builds whatever is published only as source, such as AMD's `rocm`.
-    wanted = ["setuptools", *map(str, running_project().requirements("train"))]
-    wanted += [name for name, _ in lock.read_pins(lock.LIBRARIES) if name in of_torch]
-    (scratch / "no-torch.txt").write_text("torch; sys_platform == 'none'\n", "utf-8")
-    options = ("--override", "no-torch.txt", *lock.lock_options(scratch))
-    if spec.plan.onnxruntime:
-        for_gpu = str(lock.locked_onnxruntime(spec.plan.onnxruntime))
-        try:
-            return _resolve([*wanted, for_gpu], spec, uv, scratch, *options)
-        except UvFailed:
-            uv.reporter.notice(f"{spec.plan.onnxruntime} could not be had, and is left out.")
-    return _resolve(wanted, spec, uv, scratch, *options)
-
-
-def _resolve(
-    requirements: list[str], spec: WheelhouseSpec, uv: Uv, scratch: Path, *options: str
-) -> dict[str, _Files]:
-    """The files of each package that they need."""
-    result = scratch / "pylock.toml"
-    result.unlink(missing_ok=True)
-    (scratch / "wanted.txt").write_text("\n".join(requirements), "utf-8")
-    arguments = ["pip", "compile", "--quiet", "wanted.txt", "--output-file", result.name, *options]
-    if python := own_python():
-        arguments += ["--python", str(python)]
-    if uv.mirrors.no_index:
-        arguments.append("--no-index")
-    arguments += options_for(spec.system, spec.plan.python)
-    for_any_system(uv).run("Choosing packages", arguments, scratch)
-    return {
-        package["name"]: {
-            file.get("url") or (scratch / file["path"]).resolve().as_uri(): (
-                file.get("hashes", {}).get("sha256")
-            )
-            for file in package.get("wheels") or [package["sdist"]]
-        }
-        for package in tomllib.loads(result.read_text("utf-8")).get("packages", [])
-    }
-
-
 def options_for(system: str, python: str) -> list[str]:
-    """What makes a uv from `for_any_system` resolve for that system and Python."""
+    """Return what makes a uv from `for_any_system` resolve for that system and Python."""
     return ["--python-platform", PLATFORMS[system].wheels, "--python-version", python]
 
 
 def for_any_system(uv: Uv) -> Uv:
     macos = os.environ.get("MACOSX_DEPLOYMENT_TARGET", _OLDEST_MACOS)
-    return _with(uv, MACOSX_DEPLOYMENT_TARGET=macos)
+    return uv.with_variables(MACOSX_DEPLOYMENT_TARGET=macos)
 
 
-def _fetch(url: str, sha256: str | None, folder: Path, uv: Uv) -> None:
-    target = folder / downloads.file_name(url)
-    if not (target.is_file() and sha256 in (None, downloads.sha256_of(target))):
-        downloads.save(url, sha256, target, uv.mirrors, uv.reporter, f"Downloading {target.name}")
+@dataclass(frozen=True)
+class _Filler:
+    folder: Path
+    spec: WheelhouseSpec
+    uv: Uv
+    scratch: Path
 
+    def fill(self) -> None:
+        plan, system = self.spec.plan, self.spec.system
+        python = parse_version(plan.python)
+        found = packages.try_torch_sources(self.uv, [plan], python, system, self._resolve)
+        found |= self._resolve_others(found)
+        files = {url: sha256 for package in found.values() for url, sha256 in package.items()}
+        if self.spec.zluda:
+            files |= {build.url: build.sha256 for build in self.spec.zluda.builds.values()}
+        for url, sha256 in files.items():
+            self._fetch(url, sha256)
+        self._add_python()
 
-def _add_python(folder: Path, spec: WheelhouseSpec, uv: Uv, scratch: Path) -> None:
-    """uv checks the archive against a hash that it carries, and keeps it if it is given a place."""
-    build = f"cpython-{spec.plan.python}-{PLATFORMS[spec.system].python}"
-    arguments = ["python", "install", "--no-bin", "--no-registry", "--install-dir", "python", build]
-    try:
-        _with(uv, UV_PYTHON_CACHE_DIR=str(scratch / "kept")).run(
-            "Fetching Python", arguments, scratch
-        )
-    except UvFailed as failure:
-        if failure.disk_is_full:
-            raise
-        uv.reporter.notice(
-            f"{failure.cause}\nThe other machine will need Python {spec.plan.python} installed."
-        )
-        return
-    for archive in (scratch / "kept").glob(PYTHON_ARCHIVES):
-        _fetch(archive.as_uri(), downloads.sha256_of(archive), folder, uv)
+    def _resolve_others(self, of_torch: Collection[str]) -> _Resolution:
+        """Resolve the locked versions, also of the libraries that torch needs."""
+        # setuptools builds whatever is published only as source, such as AMD's `rocm`.
+        wanted = ["setuptools", *map(str, running_project().requirements("train"))]
+        wanted += [name for name, _ in lock.read_pins(lock.LIBRARIES) if name in of_torch]
+        (self.scratch / "no-torch.txt").write_text("torch; sys_platform == 'none'\n", "utf-8")
+        options = ("--override", "no-torch.txt", *lock.lock_options(self.scratch))
+        if onnxruntime := self.spec.plan.onnxruntime:
+            for_gpu = str(lock.locked_onnxruntime(onnxruntime))
+            try:
+                return self._resolve(self.uv, "\n".join([*wanted, for_gpu]), *options)
+            except UvFailed:
+                self.uv.reporter.notice(f"{onnxruntime} could not be had, and is left out.")
+        return self._resolve(self.uv, "\n".join(wanted), *options)
 
+    def _resolve(self, uv: Uv, requirements: str, *options: str) -> _Resolution:
+        result = self.scratch / "pylock.toml"
+        result.unlink(missing_ok=True)
+        (self.scratch / "wanted.txt").write_text(requirements, "utf-8")
+        arguments = ["pip", "compile", "--quiet", "wanted.txt", "--output-file", result.name]
+        arguments += [*options, *options_for(self.spec.system, self.spec.plan.python)]
+        if python := own_python():
+            arguments += ["--python", str(python)]
+        if uv.mirrors.no_index:
+            arguments.append("--no-index")
+        for_any_system(uv).run("Choosing packages", arguments, self.scratch)
+        found: _Resolution = {}
+        for package in tomllib.loads(result.read_text("utf-8")).get("packages", []):
+            for file in package.get("wheels") or [package["sdist"]]:
+                url = file.get("url") or (self.scratch / file["path"]).resolve().as_uri()
+                found.setdefault(package["name"], {})[url] = file.get("hashes", {}).get("sha256")
+        return found
 
-def _with(uv: Uv, **variables: str) -> Uv:
-    return replace(uv, mirrors=replace(uv.mirrors, variables=uv.mirrors.variables | variables))
+    def _fetch(self, url: str, sha256: str | None) -> None:
+        target, uv = self.folder / downloads.file_name(url), self.uv
+        if not (target.is_file() and sha256 in (None, downloads.sha256_of(target))):
+            downloads.save(
+                url, sha256, target, uv.mirrors, uv.reporter, f"Downloading {target.name}"
+            )
+
+    def _add_python(self) -> None:
+        """Have uv fetch Python: it checks the archive's hash, and keeps it if given a place."""
+        version, kept = self.spec.plan.python, self.scratch / "kept"
+        arguments = ["python", "install", "--no-bin", "--no-registry", "--install-dir", "python"]
+        arguments.append(f"cpython-{version}-{PLATFORMS[self.spec.system].python}")
+        keeping = self.uv.with_variables(UV_PYTHON_CACHE_DIR=str(kept))
+        try:
+            keeping.run("Fetching Python", arguments, self.scratch)
+        except Unavailable as failure:
+            needs = f"The other machine will need Python {version} installed."
+            self.uv.reporter.notice(f"{failure.cause}\n{needs}")
+            return
+        for archive in kept.glob(PYTHON_ARCHIVES):
+            self._fetch(archive.as_uri(), downloads.sha256_of(archive))

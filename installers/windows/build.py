@@ -45,7 +45,7 @@ class Release:
 
 
 def build(work: Path, out: Path, wine: dict[str, str] | None) -> Release:
-    """`work` is an empty folder. `wine` has a prefix's variables, and is None on Windows."""
+    """Build the release in the empty folder `work`. `wine` has a prefix's variables, if any."""
     python = fetch_python()
     uv("build", "--wheel", "--out-dir", work / "wheel", ROOT)
     [wheel] = work.glob("wheel/*.whl")
@@ -119,7 +119,7 @@ def _texts_that_wheels_lack(work: Path) -> dict[str, list[str]]:
 
 
 def make_installer(folder: Path, version: str, installer: Path) -> None:
-    """The uninstaller names each file, so that it cannot delete one that is not ours."""
+    """Run NSIS. The uninstaller names each file, so that it cannot delete one that is not ours."""
     removals = []
     for path in sorted(folder.rglob("*"), reverse=True):
         name = str(PureWindowsPath(path.relative_to(folder))).replace("$", "$$")

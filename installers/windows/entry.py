@@ -1,4 +1,4 @@
-"""Where both programs begin. One script for the two halves the time that a build takes."""
+"""Starts either of the bundle's programs. One script for both halves the time of a build."""
 
 import os
 import shutil

@@ -40,7 +40,7 @@ LEFT_OUT = [
 
 
 def modules_of(package):
-    """All of them, since commands and importers are found by name."""
+    """List all of a package's modules, since commands and importers are found by name."""
     files = (file.relative_to(SITE).with_suffix("") for file in (SITE / package).rglob("*.py"))
     names = (".".join(file.parts).removesuffix(".__init__") for file in files)
     return [name for name in names if not name.startswith(("impasto.engine", "impasto.__main__"))]
@@ -67,7 +67,7 @@ def version_resource(name):
 
 
 def metadata_files(bundled):
-    """Libraries look each other up by these, and the backends are entry points."""
+    """Yield the metadata by which libraries find each other, and Impasto its backends."""
     for distribution in importlib.metadata.distributions(path=[str(SITE)]):
         if any(SITE / file in bundled for file in distribution.files if file.suffix == ".py"):
             for file in distribution.files:

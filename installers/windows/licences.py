@@ -62,7 +62,7 @@ class Component:
 
 
 def path_key(path: str | Path) -> str:
-    """The same for a file, whether this system or Wine names it."""
+    """Return a key that is the same for a file, whether this system or Wine names it."""
     return "/".join(PureWindowsPath(path).parts[1:]).lower()
 
 
@@ -92,14 +92,8 @@ def conda_packages_in(prefix: Path) -> Iterator[Component]:
         texts = sorted(Path(metadata["extracted_package_dir"], "info/licenses").rglob("*"))
         texts += [file for file in files if "/share/licenses/" in file.as_posix()]
         plain = [t for t in texts if t.is_file() and t.suffix.lower() not in (".docx", ".rtf")]
-        keys = set(map(path_key, files))
-        yield Component(
-            metadata["name"],
-            metadata["version"],
-            metadata["license"],
-            [*map(read_text, plain)],
-            keys,
-        )
+        name, version, licence = metadata["name"], metadata["version"], metadata["license"]
+        yield Component(name, version, licence, [*map(read_text, plain)], {*map(path_key, files)})
 
 
 def read_text(file: Path) -> str:
@@ -119,7 +113,7 @@ def _parts(bill_of_materials: Path) -> Iterator[tuple[str, str]]:
 
 
 def owners_of(sources: Iterable[str], components: Iterable[Component]) -> list[Component]:
-    """Those that the bundled files came from."""
+    """List the components that the bundled files came from. Refuse a file with no owner."""
     unclaimed = set(map(path_key, sources))
     owners = [each for each in components if each.files & unclaimed]
     if strays := unclaimed.difference(*(each.files for each in owners)):
@@ -128,7 +122,7 @@ def owners_of(sources: Iterable[str], components: Iterable[Component]) -> list[C
 
 
 def demands_gpl(expression: str) -> bool:
-    """For SPDX expressions and for licences' plain names."""
+    """Tell whether an SPDX expression, or a licence's plain name, leaves only the GPL."""
     while group := re.search(r"\(([^()]*)\)", expression):
         verdict = "GPL" if demands_gpl(group[1]) else "free"
         expression = expression.replace(group[0], verdict)

@@ -1,4 +1,4 @@
-"""A Windows Python and wheels for it, which any system can fetch. They stay in the user's cache."""
+"""Fetches a Windows Python and wheels for it, on any system, into the user's cache."""
 
 import json
 import os
@@ -34,12 +34,12 @@ def fetch_python() -> Path:
 
 
 def fetch_conda_packages(name: str, *packages: str) -> Path:
-    """A folder with these alone, not with what they depend on."""
+    """Return a folder with these packages alone, without what they depend on."""
     return _once(CACHE / name, _create_from_conda_forge, "--no-deps", *packages)
 
 
 def fetch_wheels(name: str, *requirements: str) -> Path:
-    """A folder with the locked wheels of `requirements` and of all that they depend on."""
+    """Return a folder with the locked wheels of `requirements` and of all that they depend on."""
     return _once(CACHE / name, _download_wheels, *requirements, version=LIBRARIES.read_text())
 
 

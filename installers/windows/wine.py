@@ -36,7 +36,7 @@ def build_dll(target: Path, source: str, *libraries: str | Path) -> None:
 
 @contextlib.contextmanager
 def new_prefix(prefix: Path, display: str = "", user: str = "user") -> Iterator[dict[str, str]]:
-    """Yields the variables to start `wine` with. Afterwards, nothing in it runs and it is gone."""
+    """Yield the variables to start `wine` with. Afterwards, nothing in it runs and it is gone."""
     fetch_python()
     variables = {
         "PATH": os.environ["PATH"],

@@ -66,8 +66,8 @@ def test_rocm_sets_what_helps_and_the_users_values_win(home):
         "ROCR_VISIBLE_DEVICES": "1",
         "IMPASTO_SELECTED_WITH": "ROCR_VISIBLE_DEVICES",
         "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1",
-        "MIOPEN_CUSTOM_CACHE_DIR": str(home / "cache/miopen/kernels"),
-        "MIOPEN_USER_DB_PATH": str(home / "cache/miopen/tuning"),
+        "MIOPEN_CUSTOM_CACHE_DIR": str(home / "cache/impasto/miopen/kernels"),
+        "MIOPEN_USER_DB_PATH": str(home / "cache/impasto/miopen/tuning"),
     }
     assert variables(radeon(), "rocm")["MIOPEN_FIND_MODE"] == "FAST"
     tuned = variables(radeon(preferences={"miopen_tuning": True}), "rocm")
@@ -88,8 +88,8 @@ def test_miopens_cache_avoids_a_path_that_it_cannot_open_on_windows(monkeypatch,
     assert first != second
     assert first.parent == second.parent == Path("/ProgramData")
     assert f"{first}{second}".isascii()
-    assert folders("Zoe") == {tmp_path / "Zoe/cache/miopen"}
-    assert folders("Zoë", "linux") == {tmp_path / "Zoë/cache/miopen"}
+    assert folders("Zoe") == {tmp_path / "Zoe/cache/impasto/miopen"}
+    assert folders("Zoë", "linux") == {tmp_path / "Zoë/cache/impasto/miopen"}
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import pynvml
 import pytest
 
 from impasto_backends.detectors import windows
-from impasto_backends.monitor import GpuReading, Monitor
-from impasto_backends.video_memory import dedicated_in_use_mib, shared_in_use_mib
+from impasto_backends.detectors.windows import dedicated_in_use_mib, shared_by_process_mib
+from impasto_backends.gpu import GpuReading
+from impasto_backends.monitor import Monitor
 from tests.support.machines import GIB, FakeHost
 
 
@@ -124,12 +125,12 @@ def counted(device_id):
 def test_windows_tells_what_all_programs_use_and_what_one_has_in_shared_memory():
     host = counted(0x744C)
     (card,) = Monitor(host).gpus
-    assert dedicated_in_use_mib(card, host) == 3072
-    assert [shared_in_use_mib(pid, host) for pid in (81, 812, 4, 8)] == [2560, 7168, 0, None]
+    assert dedicated_in_use_mib(host, card) == 3072
+    assert [shared_by_process_mib(host, pid) for pid in (81, 812, 4, 8)] == [2560, 7168, 0, None]
     host.system = "linux"
-    assert (dedicated_in_use_mib(card, host), shared_in_use_mib(81, host)) == (None, None)
+    assert (dedicated_in_use_mib(host, card), shared_by_process_mib(host, 81)) == (None, None)
     host.system, host.counter_values = "windows", {}
-    assert (dedicated_in_use_mib(card, host), shared_in_use_mib(81, host)) == (None, None)
+    assert (dedicated_in_use_mib(host, card), shared_by_process_mib(host, 81)) == (None, None)
 
 
 @pytest.mark.parametrize(("device_id", "gib"), [(0x1586, 23), (0x744C, 3)])

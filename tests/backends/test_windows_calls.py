@@ -108,7 +108,8 @@ def test_the_wheels_own_runtime_is_found_and_asked(wine, tmp_path):
 PREREQUISITES = """
 import json, os, sys, winreg
 sys.path += sys.argv[1:]
-from impasto_backends import prerequisites, video_memory
+from impasto_backends import prerequisites
+from impasto_backends.detectors import windows
 from impasto_backends.host import Host
 
 host = Host()
@@ -118,7 +119,7 @@ with winreg.CreateKey(winreg.HKEY_LOCAL_MACHINE, prerequisites.CODE_INTEGRITY) a
     warnings = prerequisites.app_control_warnings(host)
     winreg.DeleteValue(key, "VerifiedAndReputablePolicyState")
 assert len(warnings) == 1 and not prerequisites.app_control_warnings(host)
-assert video_memory.shared_in_use_mib(os.getpid()) is None
+assert windows.shared_by_process_mib(host, os.getpid()) is None
 print(json.dumps([problem.cause for problem in prerequisites.runtime_problems(host)]))
 """
 

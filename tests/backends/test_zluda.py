@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from impasto_backends import zluda_libraries
+from impasto_backends import zluda
 from impasto_backends.detection import find_gpus
 from impasto_backends.hip_sdk import find_hip_sdk
 from impasto_backends.zluda import ZludaBackend
@@ -77,7 +77,7 @@ def test_a_blocked_library_is_not_blamed_on_the_driver():
         raise OSError("[WinError 4551] Eine Anwendungssteuerungsrichtlinie hat sie blockiert")
 
     host = machine("6.2")
-    names = (*zluda_libraries.DRIVER_LIBRARIES, *zluda_libraries.CUDA_NAMES.values())
+    names = (*zluda.DRIVER_LIBRARIES, *zluda.CUDA_NAMES.values())
     host.with_files(plan_for(host).downloads[0].folder, dict.fromkeys(names, ""))
     host.load_library = blocked
     with pytest.raises(ImpastoError, match="Smart App Control"):
@@ -121,11 +121,11 @@ def test_a_release_is_installed_under_cudas_names_and_loaded_in_order(tmp_path):
 def test_another_folder_is_not_taken_for_a_release(tmp_path):
     (tmp_path / "nvcuda.dll").touch()
     with pytest.raises(Refused, match=r"lacks nvml\.dll"):
-        zluda_libraries.install(tmp_path, tmp_path / "out")
+        zluda.install_libraries(tmp_path, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 def test_the_search_and_the_preload_need_no_other_package():
-    roots = [str(Path(__file__).parents[2] / root) for root in ("backends",)]
-    script = f"import sys; sys.path += {roots}; import impasto_backends.zluda_libraries"
+    roots = [str(Path(__file__).parents[2] / root) for root in ("backends", "resources")]
+    script = f"import sys; sys.path += {roots}; import impasto_backends.zluda"
     assert subprocess.run([sys.executable, "-I", "-S", "-c", script]).returncode == 0

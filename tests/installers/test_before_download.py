@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from impasto.cli import setup
+from impasto.cli.setup import ensure_engine
 from impasto.machine import guided_setup
 from impasto_backends.prerequisites import RUNTIME_PAGE, WindowsProblem
 from impasto_installers.choices import Machine
@@ -35,10 +35,11 @@ def test_the_cpp_runtime_is_asked_for_first(on, site, runtime, cause):
     assert RUNTIME_PAGE in result.exception.remedy
     assert "another choice" not in result.stderr
     with pytest.raises(Refused, match=cause):
-        setup.ensure_engine(None, None)
-    for proposal in guided_setup.survey(machine).proposals:
+        ensure_engine(None, None)
+    setup, _ = guided_setup.survey(machine, None)
+    for proposal in setup.proposals:
         with pytest.raises(Refused, match=cause):
-            guided_setup.install(machine, proposal, SILENT, print, consent=True, afresh=False)
+            setup.install(proposal, SILENT, print, consent=True, afresh=False)
     assert site.requests == []
 
 
@@ -53,7 +54,7 @@ def test_smart_app_control_is_named_first_and_enter_does_not_download(on, site):
     said = run(answers="\n\n\n").stderr
     assert said.index("Smart App Control is on") < said.index("Set up NVIDIA CUDA?")
     assert site.requests == []
-    assert "Smart App Control" in guided_setup.survey(machine).advice[0]
+    assert "Smart App Control" in machine.advice()[0].cause
     assert "Smart App Control" in json.loads(run("--dry-run", "--json").stdout)["notes"][-1]
     assert run(answers="y\n").exit_code == 0
 
@@ -116,7 +117,7 @@ def test_a_card_with_no_route_is_told_so(on, site, host):
     machine = on(Machine.detect(host))
     assert "cannot train on this system" in run("--yes").exception.cause
     assert "--backend cpu" in run("--yes", "--backend", "rocm").exception.remedy
-    assert "cannot train on this system" in guided_setup.survey(machine).advice[0]
+    assert "cannot train on this system" in machine.advice()[0].cause
     assert site.requests == []
 
 

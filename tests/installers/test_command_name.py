@@ -6,9 +6,7 @@ import sys
 import pytest
 
 from impasto.cli.terminal import out, print_json
-from impasto.runs.folder import RunFolder
 from impasto_installers import launcher
-from impasto_installers.engines import setup_command
 
 pytestmark = pytest.mark.heavy
 
@@ -30,11 +28,6 @@ def test_only_commands_are_renamed(capsys):
     said = capsys.readouterr().out
     assert r"/art/impasto demo, style: impasto oil. To take it back: .\start.bat captions" in said
     assert "`impasto scan`" in said
-
-
-def test_lower_packages_keep_the_plain_form_that_the_window_rewords(tmp_path):
-    assert setup_command("cpu") == "impasto setup --backend cpu"
-    assert RunFolder(tmp_path).command_line("resume").startswith("impasto resume ")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the quoting is the shell's")

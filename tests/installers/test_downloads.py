@@ -12,8 +12,8 @@ import pytest
 from impasto_backends.host import Host
 from impasto_backends.tables import load_tables
 from impasto_installers import downloads
+from impasto_installers.installation import propose
 from impasto_installers.mirrors import Mirrors
-from impasto_installers.proposals import propose
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import SILENT
 from tests.support.setup_machines import amd_on_windows, set_up, torch_of, write_zluda

@@ -11,9 +11,9 @@ import pytest
 
 from impasto_installers import engines, environments
 from impasto_installers.engines import NotSetUp, OutOfDate, choose_engine
+from impasto_installers.environments import TorchBuild
+from impasto_installers.installation import propose
 from impasto_installers.project import Project
-from impasto_installers.proposals import propose
-from impasto_installers.torch_build import TorchBuild
 from impasto_system.errors import Refused
 from tests.support.setup_machines import GTX_1080, RTX_4090, amd_on_windows, ask, machine, set_up
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from impasto.cli import setup
+from impasto.cli.setup import ensure_engine
 from impasto.cli.terminal import reporting
 from impasto.runs.demo import demo_settings
 from impasto_installers import engines
@@ -93,20 +93,20 @@ def test_demo_says_why_and_runs_on_the_cpu(on, capsys, host):
     on(host)
     with reporting() as reporter:
         backend = demo_settings(reporter)["device"]["backend"]
-    assert setup.ensure_engine(backend, None).backend == "cpu"
+    assert ensure_engine(backend, None).backend == "cpu"
     assert "driver" in capsys.readouterr().err
 
 
 def test_training_does_not_set_the_cpu_up(on):
     on(driverless())
     with pytest.raises(CardUnusable):
-        setup.ensure_engine(None, None)
+        ensure_engine(None, None)
 
 
 @pytest.mark.parametrize(("arguments", "terminal"), [([], False), (["--yes"], True), ([], True)])
 def test_set_up_needs_a_yes_to_settle_for_the_cpu(on, monkeypatch, home, arguments, terminal):
     on(driverless())
-    monkeypatch.setattr(setup, "can_prompt", lambda: terminal)
+    monkeypatch.setattr("impasto.cli.guided_setup.can_prompt", lambda: terminal)
     error = run(*arguments, answers="\n").exception
     assert isinstance(error, Refused)
     assert "setup --backend cpu" in error.remedy

@@ -12,8 +12,8 @@ import impasto
 from impasto_backends.prerequisites import WindowsProblem
 from impasto_installers import environments, lock
 from impasto_installers.engines import choose_engine
-from impasto_installers.installation import Installer, log_file
-from impasto_installers.proposals import propose
+from impasto_installers.environments import log_file
+from impasto_installers.installation import Installer, propose
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.home import cache_folder
 from tests.support.checkout import ROOT

@@ -16,10 +16,9 @@ from impasto_backends.host import Host
 from impasto_backends.tables import load_tables
 from impasto_installers import environments, lock
 from impasto_installers.engines import OutOfDate, choose_engine
-from impasto_installers.installation import engine_uv
+from impasto_installers.installation import engine_uv, propose
 from impasto_installers.mirrors import read_mirrors
 from impasto_installers.project import running_project
-from impasto_installers.proposals import propose
 from impasto_installers.uv import Uv, find_uv
 from impasto_installers.wheelhouse import WheelhouseSpec, fill
 from impasto_system.errors import ImpastoError
@@ -82,7 +81,9 @@ def test_a_filled_folder_has_the_locked_versions_and_installs_them(newer, tmp_pa
     assert versions(set_up(NVIDIA, wheels=stick)) == AS_LOCKED
 
     next(stick.glob(f"requests-{LOCKED['requests']}-*")).unlink()
-    with pytest.raises(ImpastoError, match=rf"(?s)requests=={LOCKED['requests']}.*Fill it again"):
+    with pytest.raises(
+        ImpastoError, match=rf"(?s)requests=={LOCKED['requests']}.*fill the folder again"
+    ):
         set_up(NVIDIA, wheels=stick, afresh=True)
 
 

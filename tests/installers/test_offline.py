@@ -12,7 +12,7 @@ import pytest
 
 from impasto_installers import interpreters
 from impasto_installers.engines import choose_engine
-from impasto_installers.proposals import propose
+from impasto_installers.installation import propose
 from impasto_system.errors import ImpastoError, Refused
 from tests.support.fake_wheels import write_torch
 from tests.support.setup_machines import (

@@ -7,7 +7,7 @@ import sys
 import pytest
 from packaging.requirements import Requirement
 
-from impasto.cli import setup
+from impasto.cli.setup import ensure_engine
 from impasto.gui.state.preferences import Preferences, save_preferences
 from impasto_installers.desktop_entry import entry_file
 from impasto_installers.engines import choose_engine
@@ -66,7 +66,7 @@ def test_card_that_runs_would_pass_over_is_not_called_the_one_in_use(on):
 
 def test_without_a_terminal_a_run_sets_up_what_it_needs(on):
     on(machine(RTX_4090))
-    assert torch_of(setup.ensure_engine(None, None)) == "2.50.0+cu130"
+    assert torch_of(ensure_engine(None, None)) == "2.50.0+cu130"
 
 
 def test_repair_downloads_again_and_says_so(on, site):
@@ -80,7 +80,7 @@ def test_repair_downloads_again_and_says_so(on, site):
 def test_second_build_is_tried_and_kept_to(on, site):
     on(machine(RTX_4090))
     shutil.rmtree(site.folder / "cu130")
-    assert torch_of(setup.ensure_engine(None, None)) == "2.50.0+cu126"
+    assert torch_of(ensure_engine(None, None)) == "2.50.0+cu126"
     site.requests.clear()
     assert run().exit_code == 0
     assert site.requests == []
@@ -89,7 +89,7 @@ def test_second_build_is_tried_and_kept_to(on, site):
 def test_zluda_is_never_fetched_unasked(on, site, tmp_path):
     on(amd_on_windows(tmp_path), failing=["rocm"])
     with pytest.raises(ImpastoError, match="only if you agree"):
-        setup.ensure_engine(None, None)
+        ensure_engine(None, None)
     assert "/zluda.zip" not in site.requests
 
 
@@ -110,7 +110,7 @@ def test_yes_never_settles_for_the_cpu(on):
     on(machine(RTX_4090), failing=["cuda"])
     result = run("--yes")
     assert result.exception.exit_status == 1
-    assert "setup --backend cpu" in result.stderr
+    assert "setup --backend cpu" in result.exception.remedy
 
 
 def test_user_may_settle_for_the_cpu(on):
@@ -121,8 +121,8 @@ def test_user_may_settle_for_the_cpu(on):
 
 def test_one_run_on_the_cpu_does_not_make_it_the_default(on):
     on(machine(RTX_4090))
-    assert setup.ensure_engine("cpu", None).backend == "cpu"
-    assert setup.ensure_engine(None, None).backend == "cuda"
+    assert ensure_engine("cpu", None).backend == "cpu"
+    assert ensure_engine(None, None).backend == "cuda"
 
 
 def test_card_that_only_its_owner_can_name_is_used(on):
@@ -181,7 +181,7 @@ def test_folder_filled_here_sets_up_a_machine_with_no_network(on, site, tmp_path
 def test_update_keeps_the_variant_of_torch_and_the_settings(on, site, home, monkeypatch):
     on(machine(RTX_4090))
     (site.folder / "cu130").rename(site.folder / "away")
-    old = setup.ensure_engine(None, None)
+    old = ensure_engine(None, None)
     (site.folder / "away").rename(site.folder / "cu130")
     save_preferences(Preferences(welcomed=True))
     settings = {file: file.read_bytes() for file in home.glob("*.*")}
@@ -190,7 +190,7 @@ def test_update_keeps_the_variant_of_torch_and_the_settings(on, site, home, monk
         Project, "requirements", lambda *given: [*before(*given), Requirement("brush")]
     )
     write_wheel(site.folder / "pypi/brush", "brush", "1")
-    new = setup.ensure_engine(None, None)
+    new = ensure_engine(None, None)
     assert (new.python != old.python, torch_of(new)) == (True, "2.50.0+cu126")
     assert len(settings) >= 2
     assert {file: file.read_bytes() for file in settings} == settings
@@ -201,8 +201,8 @@ def test_update_is_installed_and_a_failed_one_is_survived(on, site, monkeypatch)
     before = Project.requirements
     brush = Requirement("brush")
     monkeypatch.setattr(Project, "requirements", lambda *given: [*before(*given), brush])
-    assert setup.ensure_engine(None, None) == old
+    assert ensure_engine(None, None) == old
     write_wheel(site.folder / "pypi/brush", "brush", "1")
-    new = setup.ensure_engine(None, None)
+    new = ensure_engine(None, None)
     assert new.python != old.python
     assert torch_of(new) == "2.50.0+cu130"

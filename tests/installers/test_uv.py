@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from impasto_installers.uv import Uv, UvFailed
+from impasto_installers.uv import Unavailable, Uv, explain_failure
 from tests.support.fake_wheels import write_wheel
 
 pytestmark = pytest.mark.heavy
@@ -29,6 +29,8 @@ def test_progress_follows_a_download_to_its_end(site, tmp_path):
 
 
 def test_full_disk_is_not_blamed_on_the_connection():
-    failure = UvFailed("Installing", ["Resolved", "error: No space left on device (os error 28)"])
+    output = ["Resolved", "error: No space left on device (os error 28)"]
+    failure = explain_failure("Installing", output, offline=False)
+    assert not isinstance(failure, Unavailable)
     assert "Free some space" in failure.remedy
     assert "Resolved" not in failure.cause

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from impasto.machine.doctor import examine, write_report
-from impasto_installers.installation import log_file
+from impasto_installers.environments import log_file
 from tests.support.machines import FakeHost, hipinfo
 
 
@@ -53,7 +53,7 @@ def hung(host, tool):
         (FakeHost().with_nvidia("3080", "8.6", "470.57", 10240), "needs driver 525.60.13"),
         (FakeHost().with_amdgpu(0x67DF, 80003, 8), "cannot train on this system"),
         (FakeHost().with_amdgpu(0x1638, 90012, 2), "no build for GPU 0"),
-        (FakeHost("windows").with_adapter("RX 580", 0x67DF, 8), "tries all the same"),
+        (FakeHost("windows").with_adapter("RX 580", 0x67DF, 8), "try all the same"),
         (FakeHost(HIP_VISIBLE_DEVICES="-1").with_amdgpu(0x744C, 110000, 24), "hides GPU 0"),
         (FakeHost(HSA_OVERRIDE_GFX_VERSION="1").with_amdgpu(0x744C, 110000, 24), "better removed"),
         (FakeHost("windows").with_adapter("Vega", 0x687F, 8), "needs AMD's HIP SDK"),

@@ -71,7 +71,7 @@ class FakeHost(Host):
         return self.present
 
     def counters(self, path):
-        return self.counter_values.get(path, {})
+        return self.counter_values.get(path, {}) if self.system == "windows" else {}
 
     def nvml(self):
         return None

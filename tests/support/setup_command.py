@@ -3,7 +3,6 @@
 import pytest
 from typer.testing import CliRunner
 
-from impasto.cli import setup
 from impasto.cli.main import build_app
 from impasto_installers.choices import Machine
 from tests.support.setup_machines import fails
@@ -17,7 +16,8 @@ def on(site, monkeypatch, tmp_path):
 
     def use(chosen, *, failing=(), terminal=False):
         monkeypatch.setattr(Machine, "detect", lambda *_: chosen)
-        monkeypatch.setattr(setup, "can_prompt", lambda: terminal)
+        monkeypatch.setattr("impasto.cli.guided_setup.can_prompt", lambda: terminal)
+        monkeypatch.setattr("impasto.cli.setup.can_prompt", lambda: terminal)
         monkeypatch.setattr(
             "impasto.machine.guided_setup.self_test",
             lambda _, name, *__: name in failing and fails(),

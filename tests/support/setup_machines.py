@@ -5,10 +5,9 @@ import zipfile
 
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_backends.zluda_libraries import CUDA_NAMES, DRIVER_LIBRARIES
+from impasto_backends.zluda import CUDA_NAMES, DRIVER_LIBRARIES
 from impasto_installers.choices import Machine
-from impasto_installers.installation import Installer
-from impasto_installers.proposals import propose
+from impasto_installers.installation import Installer, propose
 from impasto_system.errors import ImpastoError
 
 RTX_4090 = Gpu(

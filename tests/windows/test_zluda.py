@@ -44,7 +44,7 @@ from impasto_backends.host import Host
 from impasto_installers.choices import Machine
 from impasto_installers.engines import choose_engine
 from impasto_installers.installation import Installer
-from impasto_installers.proposals import propose
+from impasto_installers.installation import propose
 machine = Machine.detect(Host({"arch": "gfx1100"}))
 installer = Installer(machine, self_test=lambda *_: None)
 [proposal] = propose(machine, "zluda")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from impasto import __version__
-from impasto.cli.terminal import JsonFlag, err, out, print_json, reporting
+from impasto.cli.options import JsonFlag
+from impasto.cli.terminal import err, out, print_json, reporting
 
 if TYPE_CHECKING:
     from impasto.machine.doctor import Findings
@@ -18,10 +19,8 @@ if TYPE_CHECKING:
 
 
 def command(
-    as_json: JsonFlag = False,
     report: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Also write a report for a bug tracker."),
+        Path | None, typer.Option(metavar="FILE", help="Also write a report for a bug tracker.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     full: Annotated[
@@ -31,6 +30,7 @@ def command(
             help="Also test the card, time a short training of each kind, and write the report.",
         ),
     ] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show the GPUs, which backend suits them, and what stands in the way."""
     from impasto.machine import doctor
@@ -81,10 +81,10 @@ def _describe_way_forward(findings: Findings) -> None:
         out.print(f"  Also possible: {', '.join(map(_choice, others))}.")
     out.print()
     for environment in findings.environments:
-        torch = f"PyTorch {environment.version}" if environment.version else "no PyTorch"
+        torch = f"PyTorch {version}" if (version := environment.torch_version) else "no PyTorch"
         out.print(f"Installed: {environment.backend}, with {torch}, in {environment.folder}")
     if findings.engine is not None:
-        out.print(f"Ready to train with the {findings.engine[0]} backend.", style="green")
+        out.print(f"Ready to train with the {findings.engine.backend} backend.", style="green")
     for note in findings.notes:
         out.print(note)
     for problem in findings.problems:

@@ -6,23 +6,23 @@ import json
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from impasto import __version__
-from impasto_backends import visibility, workarounds
+from impasto_backends import workarounds
 from impasto_backends.detection import find_gpus
 from impasto_backends.detectors import nvidia_smi
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.monitor import Monitor, Snapshot
-from impasto_backends.registry import Choice, all_backends, get_backend, recommend
+from impasto_backends.registry import Choice, all_backends, backends_for, get_backend, recommend
 from impasto_backends.tables import load_tables
 from impasto_installers.choices import Machine
 from impasto_installers.engines import choose_engine
-from impasto_installers.environments import current_environment
-from impasto_installers.torch_build import read_torch_build
+from impasto_installers.environments import Environment, current_environment, log_file
 from impasto_system.documents import load_json
 from impasto_system.errors import ImpastoError
 from impasto_system.files import refuse_to_replace, write_atomically
@@ -44,11 +44,9 @@ _PRIVATE = (
 )
 
 
-@dataclass(frozen=True)
-class InstalledTorch:
+class Ready(NamedTuple):
     backend: str
-    version: str | None
-    folder: Path
+    python: Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,13 +58,14 @@ class Findings:
     live: Snapshot
     # Best first.
     choices: tuple[Choice, ...]
-    environments: tuple[InstalledTorch, ...]
-    # The backend and the Python that `impasto train` would use now.
-    engine: tuple[str, Path] | None
+    environments: tuple[Environment, ...]
+    # What a run would use now.
+    engine: Ready | None
     problems: tuple[ImpastoError, ...]
     notes: tuple[str, ...]
 
     def as_json(self) -> dict[str, Any]:
+        engine = self.engine
         choices = [{"backend": c.backend, "gpu": c.gpu, "reason": c.reason} for c in self.choices]
         shown = ("name", "vendor", "arch", "memory_mib", "integrated", "driver", "pci_address")
         return {
@@ -83,38 +82,37 @@ class Findings:
             "recommended": choices[0],
             "alternatives": choices[1:],
             "environments": [
-                {"backend": each.backend, "torch": each.version, "folder": str(each.folder)}
+                {"backend": each.backend, "torch": each.torch_version, "folder": str(each.folder)}
                 for each in self.environments
             ],
-            "engine": self.engine and {"backend": self.engine[0], "python": str(self.engine[1])},
+            "engine": engine and {"backend": engine.backend, "python": str(engine.python)},
             "problems": [{"cause": each.cause, "remedy": each.remedy} for each in self.problems],
             "notes": list(self.notes),
         }
 
 
 def examine(host: Host) -> Findings:
-    gpus = tuple(find_gpus(host))
-    monitor = Monitor(host, gpus)
-    choices = recommend(host, gpus)
-    problems = _problems(host, gpus, choices)
-    machine, engine = Machine(host, gpus), None
+    machine, engine = Machine(host, tuple(find_gpus(host))), None
+    monitor = Monitor(host, machine.gpus)
+    choices = recommend(host, machine.gpus)
+    problems = _problems(machine, choices)
     try:
-        ready = choose_engine(None, None, machine)
-        engine = ready.backend, ready.python
+        chosen = choose_engine(None, None, machine)
+        engine = Ready(chosen.backend, chosen.python)
     except ImpastoError as error:
         problems.append(error)
     live = monitor.read()
     problems = [*machine.stuck_tools(), *machine.system_advice(), *problems]
     return Findings(
         system=_system(host),
-        gpus=gpus,
-        labels=tuple(_label(host, gpu) for gpu in gpus),
+        gpus=machine.gpus,
+        labels=tuple(_label(host, gpu) for gpu in machine.gpus),
         live=live,
         choices=tuple(choices),
         environments=tuple(_environments()),
         engine=engine,
         problems=tuple({problem.cause: problem for problem in problems}.values()),
-        notes=tuple(_notes(host, gpus, choices[0])),
+        notes=tuple(_notes(machine, choices[0])),
     )
 
 
@@ -126,8 +124,6 @@ def write_report(
     full_check: dict[str, Any] | None = None,
 ) -> None:
     """Write the findings, the variables that bear on GPUs and the end of set-up's log."""
-    from impasto_installers.installation import log_file
-
     require_room_for_report(file, overwrite)
     variables = {
         name: "<removed>" if _SECRET_NAME.search(name) else value
@@ -148,7 +144,7 @@ def write_report(
 
 
 def require_room_for_report(file: Path, overwrite: bool) -> None:
-    """Without `overwrite`, the only file that a report replaces is an earlier one."""
+    """Refuse to replace any file but an earlier report, unless `overwrite` is given."""
     refuse_to_replace(file, overwrite or _is_report(file))
 
 
@@ -170,56 +166,49 @@ def _label(host: Host, gpu: Gpu) -> str:
     return gpu.name or load_tables(host).architecture(gpu.arch).cards or gpu.label
 
 
-def _environments() -> list[InstalledTorch]:
-    found = []
+def _environments() -> Iterator[Environment]:
     for backend in all_backends():
         # `choose_engine` reports a record that cannot be read.
         with contextlib.suppress(ImpastoError):
             if environment := current_environment(backend):
-                build = read_torch_build(environment.site_packages)
-                version = build.version if build else None
-                found.append(InstalledTorch(backend, version, environment.folder))
-    return found
+                yield environment
 
 
-def _problems(host: Host, gpus: tuple[Gpu, ...], choices: list[Choice]) -> list[ImpastoError]:
-    """Of each GPU's best backend. Integrated graphics beside a working card are left in peace."""
+def _problems(machine: Machine, choices: list[Choice]) -> list[ImpastoError]:
+    """Collect the advice of each GPU's best backend, but none on an iGPU beside a working card."""
     problems = []
-    for index, gpu in enumerate(gpus):
-        if gpu.integrated and choices[0].gpu not in (None, index):
-            continue
-        own = [backend for backend in all_backends().values() if backend.vendor == gpu.vendor]
-        offered = [get_backend(choice.backend) for choice in choices if choice.gpu == index]
-        problems += (offered or own)[0].advice(host, gpu)
+    for index, gpu in enumerate(machine.gpus):
+        if not gpu.integrated or choices[0].gpu in (None, index):
+            offered = [get_backend(choice.backend) for choice in choices if choice.gpu == index]
+            problems += (offered or backends_for(gpu))[0].advice(machine.host, gpu)
     return problems
 
 
-def _notes(host: Host, gpus: tuple[Gpu, ...], best: Choice) -> list[str]:
-    notes = []
-    for index, gpu in enumerate(gpus):
-        own = [backend for backend in all_backends().values() if backend.vendor == gpu.vendor]
-        if hiding := visibility.hiding_variable(host, own[0], gpu, gpus):
-            notes.append(f"Your variable {hiding}={host.environ[hiding]} hides GPU {index}.")
-        elif not any(backend.detect(host, gpu) or backend.advice(host, gpu) for backend in own):
-            notes.append(f"PyTorch has no build for GPU {index} on this system.")
-    plan = get_backend(best.backend).install_plan(host, best.card)
-    said = {str(each) for each in _problems(host, gpus, [best])}
-    notes += [note for note in plan.notes if note not in said]
+def _notes(machine: Machine, best: Choice) -> Iterator[str]:
+    host = machine.host
+    for index, gpu in enumerate(machine.gpus):
+        if hiding := machine.hiding_variable(gpu):
+            yield f"Your variable {hiding}={host.environ[hiding]} hides GPU {index}."
+        elif not any(
+            each.detect(host, gpu) or each.advice(host, gpu) for each in backends_for(gpu)
+        ):
+            yield f"PyTorch has no build for GPU {index} on this system."
+    said = {str(each) for each in _problems(machine, [best])}
+    yield from (note for note in machine.plans(best)[0].notes if note not in said)
     if best.backend == "rocm" and "HSA_OVERRIDE_GFX_VERSION" in host.environ:
-        notes.append(
+        yield (
             "Your HSA_OVERRIDE_GFX_VERSION is kept, but is better removed: Impasto sets it when "
             "it is needed, and otherwise it causes crashes."
         )
     if learned := sorted(workarounds.remembered(host)):
-        notes.append(
+        yield (
             f"Since an earlier failure, these workarounds are on: {', '.join(learned)}. "
-            f"Delete {workarounds.workarounds_file(host)} to try without them."
+            f"Delete {workarounds.store(host).path} to try without them."
         )
-    return notes
 
 
 def _private_words(host: Host) -> list[tuple[str, str]]:
-    """Patterns for what is private on this machine, with what to put in its place."""
+    """List patterns for what is private on this machine, with what to put in their place."""
     secrets = [v for name, v in host.environ.items() if _SECRET_NAME.search(name) and len(v) >= 8]
     names = {host.variable(name) for name in ("USER", "USERNAME", "LOGNAME")}
     homes = {host.variable(name) for name in ("HOME", "USERPROFILE")}

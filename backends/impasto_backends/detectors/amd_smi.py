@@ -1,4 +1,4 @@
-"""amd-smi's JSON, from `static` and from `metric`."""
+"""Reads amd-smi's JSON, from `static` and from `metric`."""
 
 from dataclasses import replace
 from typing import Any
@@ -39,15 +39,14 @@ def _query(host: Host, command: str) -> list[tuple[Gpu, GpuReading]]:
 
 
 def _at(node: Any, path: str) -> Any:
-    """Any section may be absent, or "N/A"."""
+    """Follow a dotted path, any section of which may be absent or "N/A"."""
     for key in path.split("."):
         node = node.get(key) if isinstance(node, dict) else None
     return node
 
 
 def _number(card: Any, *paths: str) -> float | None:
-    found = (values.number(_at(card, path)) for path in paths)
-    return next((number for number in found if number is not None), None)
+    return values.first_number(_at(card, path) for path in paths)
 
 
 def _memory_mib(card: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""Apple silicon, whose GPU is part of the processor and shares its memory."""
+"""Finds Apple silicon's GPU, which is part of the processor and shares its memory."""
 
 from impasto_backends.detectors import values
 from impasto_backends.gpu import Gpu
@@ -10,11 +10,6 @@ _SYSCTL = "/usr/sbin/sysctl"
 def find(host: Host) -> list[Gpu]:
     if host.system != "macos" or not host.is_arm():
         return []
-    return [
-        Gpu(
-            vendor="apple",
-            name=values.words(host.run(_SYSCTL, "-n", "machdep.cpu.brand_string")),
-            memory_mib=values.whole(host.run(_SYSCTL, "-n", "hw.memsize"), values.MIB),
-            integrated=True,
-        )
-    ]
+    name = values.words(host.run(_SYSCTL, "-n", "machdep.cpu.brand_string"))
+    memory_mib = values.whole(host.run(_SYSCTL, "-n", "hw.memsize"), values.MIB)
+    return [Gpu(vendor="apple", name=name, memory_mib=memory_mib, integrated=True)]

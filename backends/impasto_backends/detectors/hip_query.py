@@ -12,7 +12,7 @@ _PROPERTIES_BYTES = 8192
 
 
 def main(*libraries: str) -> None:
-    """The last is HIP itself, and those before it are what it needs."""
+    """Load the libraries in order, and print the devices of the last, which is HIP itself."""
     *_, hip = (ctypes.CDLL(library) for library in libraries)
     count = ctypes.c_int()
     if hip.hipInit(0) or hip.hipGetDeviceCount(ctypes.byref(count)):

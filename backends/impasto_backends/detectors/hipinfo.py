@@ -1,4 +1,4 @@
-"""The HIP runtime's list of devices, from hipInfo or from a HIP library on Windows."""
+"""Reads the HIP runtime's list of devices, from hipInfo or from a HIP library on Windows."""
 
 import re
 from pathlib import Path
@@ -24,7 +24,7 @@ def parse(text: str) -> list[Gpu]:
 
 
 def ask(host: Host, libraries: list[Path], timeout_s: float = TOOL_TIMEOUT_S) -> list[Gpu]:
-    """The devices of the last library, which is loaded after the others."""
+    """List the devices of the last library, which a child process loads after the others."""
     if not libraries:
         return []
     command = [*host.script_command(_QUERY_SCRIPT), *map(str, libraries)]
@@ -56,6 +56,6 @@ def _gpu(device: dict[str, str], ordinal: int) -> Gpu:
 
 
 def _address(text: str | None) -> str | None:
-    """Bus 0 is what a runtime says when it does not know."""
+    """Parse a PCI address. Bus 0 is what a runtime says when it does not know."""
     address = values.pci_address(text)
     return None if address is None or ":00:" in address else address

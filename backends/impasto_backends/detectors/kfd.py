@@ -1,4 +1,4 @@
-"""What Linux's amdgpu driver shows in sysfs. It needs no ROCm, and no override misleads it."""
+"""Reads Linux's amdgpu driver in sysfs, which needs no ROCm and which no override misleads."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -31,11 +31,11 @@ def find(host: Host) -> list[Gpu]:
 
 
 def parse(text: str) -> Gpu | None:
-    """One node's properties. None if the node is not a GPU."""
+    """Parse a node's properties. Return None if the node is not a GPU."""
     node = _properties(text)
     if PCI_VENDORS.get(node.get("vendor_id", 0)) != "amd" or not node.get("simd_count"):
         return None
-    target = node.get("gfx_target_version", 0)
+    target, per_unit = node.get("gfx_target_version", 0), node.get("simd_per_cu")
     major, minor, step = target // 10000, target // 100 % 100, target % 100
     return Gpu(
         vendor="amd",
@@ -43,9 +43,7 @@ def parse(text: str) -> Gpu | None:
         memory_mib=node.get("local_mem_size", 0) // values.MIB or None,
         pci_address=values.pci_address_of(node.get("domain", 0), node.get("location_id", 0)),
         device_id=node.get("device_id"),
-        compute_units=node["simd_count"] // node["simd_per_cu"]
-        if node.get("simd_per_cu")
-        else None,
+        compute_units=node["simd_count"] // per_unit if per_unit else None,
         render_node=node.get("drm_render_minor") or None,
     )
 
@@ -64,8 +62,8 @@ def read(host: Host, gpu: Gpu) -> GpuReading:
     sensors = next(iter(host.list_folder(device / "hwmon")), device)
 
     def sensor(*names: str, per: float) -> float | None:
-        found = (values.number(host.read_text(sensors / name)) for name in names)
-        return next((value / per for value in found if value is not None), None)
+        value = values.first_number(host.read_text(sensors / name) for name in names)
+        return None if value is None else value / per
 
     def memory(name: str) -> int | None:
         return values.whole(host.read_text(device / name), values.MIB)
@@ -86,7 +84,7 @@ def read(host: Host, gpu: Gpu) -> GpuReading:
 
 
 def _driver_version(host: Host) -> str | None:
-    """AMD's packaged driver has a version of its own; the one in the kernel has the kernel's."""
+    """Return the version of AMD's packaged driver, or else the kernel's."""
     own = host.read_text(Path("/sys/module/amdgpu/version"))
     return values.words(own or host.read_text(Path("/proc/sys/kernel/osrelease")))
 

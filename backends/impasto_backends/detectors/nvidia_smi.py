@@ -1,4 +1,4 @@
-"""nvidia-smi's CSV, read by column name. Its banner changes between drivers and is not used."""
+"""Reads nvidia-smi's CSV by column name. Its banner changes between drivers, and is not used."""
 
 import re
 from dataclasses import replace
@@ -31,7 +31,7 @@ def versions(host: Host) -> dict[str, str | None]:
 
 
 def parse_versions(text: str) -> dict[str, str | None]:
-    """From driver 610 on, the old labels hold prose."""
+    """Parse `--version`. From driver 610 on, the old labels hold prose."""
     lines = {label.lower(): value for label, value in values.labelled_lines(text).items()}
     return {
         "driver": _version(lines, "kmd version", "driver version"),

@@ -1,4 +1,4 @@
-"""Linux's PCI bus, which shows a card even when it has no driver."""
+"""Reads Linux's PCI bus, which shows a card even when it has no driver."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""rocm-smi's JSON. Every value is a string, and the keys' letter case varies by version."""
+"""Reads rocm-smi's JSON. Every value is a string, and the keys' case varies by version."""
 
 import re
 from typing import Any
@@ -51,8 +51,7 @@ def _gpu(card: dict[str, Any], driver: str | None) -> Gpu:
 
 def _reading(card: dict[str, Any]) -> GpuReading:
     def number(*keys: str) -> float | None:
-        found = (values.number(card.get(key)) for key in keys)
-        return next((value for value in found if value is not None), None)
+        return values.first_number(map(card.get, keys))
 
     return GpuReading(
         load_percent=number("gpu use (%)"),

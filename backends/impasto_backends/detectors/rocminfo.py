@@ -1,4 +1,4 @@
-"""rocminfo's list of agents."""
+"""Reads rocminfo's list of agents."""
 
 import re
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from impasto_system.documents import require_modest
@@ -9,21 +10,23 @@ from impasto_system.documents import require_modest
 MIB = 2**20
 # No name or number of a GPU is longer.
 _LONGEST_TEXT = 200
-_MOST_DIGITS = 15
+_NUMBER = re.compile(r"\s*\(?(-?\d{1,15}(?:\.\d+)?)(?![\d.]*[eE][-+]|\d)")
 
 
 def number(value: object) -> float | None:
-    """From 7, "84.24 W", "(500Mhz)" or {"value": 7}; None from "N/A" and its kin."""
+    """Parse 7, "84.24 W", "(500Mhz)" or {"value": 7}. "N/A" and its kin give None."""
     if isinstance(value, dict):
         value = value.get("value")
-    found = re.match(
-        rf"\s*\(?(-?\d{{1,{_MOST_DIGITS}}}(?:\.\d+)?)(?![\d.]*[eE][-+]|\d)", str(value)
-    )
+    found = _NUMBER.match(str(value))
     return float(found[1]) if found else None
 
 
+def first_number(candidates: Iterable[object]) -> float | None:
+    return next((found for found in map(number, candidates) if found is not None), None)
+
+
 def whole(value: object, divisor: int = 1) -> int | None:
-    """A size, a count or a place, so never negative."""
+    """Parse a size, a count or an index, which is never negative."""
     found = number(value)
     return None if found is None or found < 0 else int(found // divisor)
 
@@ -34,7 +37,7 @@ def hex_id(value: object) -> int | None:
 
 
 def words(value: object) -> str | None:
-    """Text that says something: not "N/A", a remark in brackets or a bare id."""
+    """Return text that says something: not "N/A", a remark in brackets or a bare id."""
     text = value.strip() if isinstance(value, str) else ""
     if len(text) > _LONGEST_TEXT or not text.isprintable():
         return None
@@ -57,7 +60,7 @@ def pci_address_of(domain: int, location: int) -> str:
 
 
 def json_in(text: str) -> Any:
-    """The JSON in a tool's output, which may have warnings around it."""
+    """Parse the JSON in a tool's output, which may have warnings around it."""
     for start in re.finditer(r"^[ \t]*(?=[\[{])", text, re.MULTILINE):
         try:
             return require_modest(json.JSONDecoder().raw_decode(text, start.end())[0])
@@ -67,6 +70,6 @@ def json_in(text: str) -> Any:
 
 
 def labelled_lines(text: str) -> dict[str, str]:
-    """The first value of each `label: value` line."""
+    """Map the label of each `label: value` line to its first value."""
     lines = (line.partition(":") for line in reversed(text.splitlines()))
     return {label.strip(): value.strip() for label, colon, value in lines if colon}

@@ -1,4 +1,4 @@
-"""What Windows itself knows of its display adapters. WMI is slower, and stops at 4 GiB."""
+"""Reads Windows' own records of its display adapters. WMI is slower, and stops at 4 GiB."""
 
 import re
 from collections import defaultdict
@@ -17,6 +17,7 @@ MEMORY_COUNTER = r"\GPU Adapter Memory(*)\Dedicated Usage"
 SHARED_COUNTER = r"\GPU Adapter Memory(*)\Shared Usage"
 PROCESS_SHARED_COUNTER = r"\GPU Process Memory(*)\Shared Usage"
 LOAD_COUNTER = r"\GPU Engine(*)\Utilization Percentage"
+_ARC_CARD = re.compile(r"\b[AB]\d{2,3}M?\b")
 
 
 def find(host: Host) -> list[Gpu]:
@@ -30,7 +31,7 @@ def find(host: Host) -> list[Gpu]:
 
 
 def read(host: Host, gpus: list[Gpu]) -> list[GpuReading]:
-    """Load and memory, as Task Manager shows them. Windows has no counters for the rest."""
+    """Read load and memory as Task Manager shows them. Windows has no counters for the rest."""
     memory, load = host.counters(MEMORY_COUNTER), host.counters(LOAD_COUNTER)
     readings = []
     for gpu in gpus:
@@ -51,13 +52,15 @@ def read(host: Host, gpus: list[Gpu]) -> list[GpuReading]:
 
 
 def dedicated_in_use_mib(host: Host, gpu: Gpu) -> int | None:
+    """Return the VRAM in use by all programs, which AMD's runtime on Windows does not count."""
     memory = host.counters(MEMORY_COUNTER)
     luid = _live_luid(host, gpu, memory)
     return None if luid is None else _sum_mib(memory, luid)
 
 
 def shared_by_process_mib(host: Host, pid: int) -> int | None:
-    """On all adapters together. An instance is named like pid_812_luid_0x0_0xE0F1_phys_0."""
+    """Return the RAM that a process has as GPU memory: what it pinned, and what spilled."""
+    # An instance is named like pid_812_luid_0x0_0xE0F1_phys_0.
     return _sum_mib(host.counters(PROCESS_SHARED_COUNTER), f"pid_{pid}_")
 
 
@@ -70,13 +73,13 @@ def _live_luid(host: Host, gpu: Gpu, memory: dict[str, float]) -> str | None:
 
 
 def _sum_mib(counter: dict[str, float], part: str) -> int | None:
-    """Of the instances with this in their name. None if there is none."""
+    """Add up the instances that have `part` in their name. Return None if there is none."""
     found = [value for name, value in counter.items() if part in name.lower()]
     return int(sum(found) // values.MIB) if found else None
 
 
 def _adapters(host: Host) -> list[tuple[str, dict[str, Any]]]:
-    """Each adapter's hardware id, with its driver's values."""
+    """List each adapter's hardware id, with its driver's registry values."""
     present = host.present_devices(DISPLAY_CLASS)
     if present:
         keys = [host.registry_values(rf"{DEVICES}\{id_}").get("Driver") for id_ in present]
@@ -89,7 +92,7 @@ def _adapters(host: Host) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _gpu(hardware_id: str, driver: dict[str, Any]) -> Gpu | None:
-    """None for remote and virtual adapters."""
+    """Describe an adapter. Return None for remote and virtual ones."""
     ids = re.match(r"PCI\\VEN_([0-9A-F]{4})&DEV_([0-9A-F]{4})", hardware_id.upper())
     if ids is None or int(ids[1], 16) not in PCI_VENDORS:
         return None
@@ -105,9 +108,7 @@ def _gpu(hardware_id: str, driver: dict[str, Any]) -> Gpu | None:
         gpu,
         name=name,
         memory_mib=values.whole(memory, values.MIB) or None,
-        integrated=not re.search(r"\b[AB]\d{2,3}M?\b", name)
-        if name and gpu.vendor == "intel"
-        else None,
+        integrated=not _ARC_CARD.search(name) if name and gpu.vendor == "intel" else None,
         # NVIDIA's number here is not the one that its drivers go by.
         driver=None if gpu.vendor == "nvidia" else values.words(driver.get("DriverVersion")),
     )
@@ -125,7 +126,7 @@ def _luid(adapter: dict[str, Any]) -> str:
 
 
 def _busiest_engine(load: dict[str, float], luid: str) -> float | None:
-    """Each instance is one process on one engine."""
+    """Return the load of the adapter's busiest engine, summed over all processes."""
     engines: dict[str, float] = defaultdict(float)
     for name, percent in load.items():
         _, found, engine = name.lower().partition(luid)

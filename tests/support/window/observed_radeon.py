@@ -11,7 +11,7 @@ from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_installers.choices import Machine
 from impasto_installers.engines import engine_for
-from impasto_installers.proposals import propose
+from impasto_installers.installation import propose
 from impasto_system.errors import ImpastoError
 from impasto_system.home import data_folder
 from tests.support.window import observed
@@ -30,10 +30,10 @@ def survey(_=None, wheels=None):
     machine = Machine(host, (card,))
     proposals = propose(machine, wheels=wheels)
     first = [] if wheels else propose(machine, "zluda")
-    return guided_setup.Survey(machine, first + proposals, list(map(str, machine.advice())), None)
+    return guided_setup.GuidedSetup(machine, first + proposals), None
 
 
-def install(machine, proposal, reporter, log, *, consent, afresh):
+def install(setup, proposal, reporter, log, *, consent, afresh):
     attempts = data_folder() / "attempts"
     is_first = not attempts.exists()
     with attempts.open("a") as file:
@@ -44,9 +44,9 @@ def install(machine, proposal, reporter, log, *, consent, afresh):
         time.sleep(0.05)
     if is_first:
         raise ImpastoError("The mirror did not answer.", "Try again.")
-    return engine_for(machine, proposal.choice, Path(sys.executable))
+    return engine_for(setup.machine, proposal.choice, Path(sys.executable))
 
 
 if __name__ == "__main__":
-    guided_setup.survey, guided_setup.install = survey, install
+    guided_setup.survey, guided_setup.GuidedSetup.install = survey, install
     observed.main()

@@ -16,10 +16,10 @@ from impasto.gui.widgets.dialogs import ask_folder, confirm
 from impasto.gui.widgets.scrolling import ScrollArea, reveal
 from impasto.gui.widgets.text import Box, Card, Notice, Text, Tone, hint
 from impasto.machine import guided_setup
-from impasto.machine.guided_setup import Survey
+from impasto.machine.guided_setup import GuidedSetup
 from impasto_installers import desktop_entry
 from impasto_installers.engines import Engine
-from impasto_installers.proposals import Proposal
+from impasto_installers.installation import Proposal
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 
@@ -99,18 +99,19 @@ class SetupPage(Page):
     def _look(self, wheels: Path | None = None) -> None:
         self.window.jobs.run(self, lambda _: guided_setup.survey(None, wheels), self._surveyed)
 
-    def _surveyed(self, survey: Survey) -> None:
-        self._survey = survey
+    def _surveyed(self, survey: tuple[GuidedSetup, Engine | None]) -> None:
+        self._setup, engine = survey
+        machine = self._setup.machine
         cards = [
             card.label + (f", {words.size(card.memory_mib * 2**20)}" if card.memory_mib else "")
-            for card in survey.machine.gpus
+            for card in machine.gpus
         ]
         found = cards or ["No graphics card was found."]
-        self._hardware.set(words.plain("\n".join([*found, *survey.advice])))
-        if survey.engine and not self.window.preferences.welcomed:
-            self._ready(survey.engine)
+        self._hardware.set(words.plain("\n".join([*found, *map(str, machine.advice())])))
+        if engine and not self.window.preferences.welcomed:
+            self._ready(engine)
         else:
-            self._offer(survey.proposals[0])
+            self._offer(self._setup.proposals[0])
 
     def _card(self, title: str) -> tuple[Box, Box]:
         """The step's body, and its row of buttons."""
@@ -126,7 +127,7 @@ class SetupPage(Page):
         return card.body, buttons
 
     def _offer(self, proposal: Proposal, error: ImpastoError | None = None) -> None:
-        is_best = proposal is self._survey.proposals[0]
+        is_best = proposal is self._setup.proposals[0]
         body, buttons = self._card(f"Recommended: {proposal.title}" if is_best else proposal.title)
         if error is None:
             Text(body, proposal.choice.reason, fit="wrap").pack(fill="x")
@@ -138,8 +139,10 @@ class SetupPage(Page):
         go = Button(buttons, verb, partial(self._install, proposal, False), "primary")
         go.pack(side="left", padx=(0, look.s))
         can_go = not proposal.problems
-        go.set(enabled=can_go and not proposal.needs_consent)
-        if names := " and ".join(download.name for download in proposal.needs_consent):
+        # The button answers the other questions.
+        consents = [each.download for each in self._setup.questions(proposal) if each.download]
+        go.set(enabled=can_go and not consents)
+        if names := " and ".join(download.name for download in consents):
             agreed = checkbox(
                 body, f"Download {names}", lambda: go.set(enabled=can_go and agreed.get())
             )
@@ -152,7 +155,7 @@ class SetupPage(Page):
             again.pack(side="left", padx=(0, look.s))
         others: list[tuple[str, Callable[[], None]]] = [
             (f"{other.title}, PyTorch {other.plan.torch_version}", partial(self._offer, other))
-            for other in self._survey.proposals
+            for other in self._setup.proposals
             if other is not proposal
         ]
         others.append(("Install from a folder, with no network…", self._ask_for_wheels))
@@ -168,24 +171,21 @@ class SetupPage(Page):
             self._survey_with(folder)
 
     def _survey_with(self, wheels: Path | None) -> None:
-        def offer(survey: Survey) -> None:
-            self._survey = survey
-            self._offer(survey.proposals[0])
+        def offer(survey: tuple[GuidedSetup, Engine | None]) -> None:
+            self._setup, _ = survey
+            self._offer(self._setup.proposals[0])
 
-        machine = self._survey.machine
+        machine = self._setup.machine
         self.window.jobs.run(self, lambda _: guided_setup.survey(machine, wheels), offer)
 
     def _install(self, proposal: Proposal, afresh: bool) -> None:
+        setup = self._setup
+
         def work(reporter: Reporter) -> Engine:
             # The button works only once the box is ticked.
-            return guided_setup.install(
-                self._survey.machine,
-                proposal,
-                reporter,
-                self._lines.put,
-                consent=True,
-                afresh=afresh,
-            )
+            engine = setup.install(proposal, reporter, self._lines.put, consent=True, afresh=afresh)
+            setup.machine.make_default(engine.backend)
+            return engine
 
         self._work(f"Setting up: {proposal.title}", work, proposal)
 
@@ -257,8 +257,12 @@ class SetupPage(Page):
         own = Button(buttons, "Use my own pictures", partial(self.window.show, "data"))
         own.pack(side="left", padx=look.s)
         if not was_tested:
-            check = partial(guided_setup.check, engine)
-            test = partial(self._work, "Testing", check, self._survey.proposals[0])
+
+            def check(reporter: Reporter) -> Engine:
+                guided_setup.self_test(engine.python, engine.backend, engine.gpu, reporter)
+                return engine
+
+            test = partial(self._work, "Testing", check, self._setup.proposals[0])
             Button(buttons, "Run the self-test", test, "quiet").pack(side="right")
 
 

@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from impasto_backends.base import InstallPlan
-from impasto_installers import archives, interpreters, packages, wheel_folder
+from impasto_installers import downloads, interpreters, packages, wheelhouse
 from impasto_installers.interpreters import PythonVersion, parse_version, version_of
-from impasto_installers.project import running_project
 from impasto_installers.uv import FILL_AGAIN, Uv, UvFailed
 from impasto_system.children import child_output, own_python
 from impasto_system.errors import ImpastoError, Refused
@@ -32,20 +31,21 @@ def pythons_folder() -> Path:
 
 def create_environment(uv: Uv, folder: Path, plan: InstallPlan) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if uv.mirrors.offline:
-        return uv.create_environment(folder, _without_network(uv, folder, plan))
     has_own = own_python() is not None
-    if has_own and _own_will_do(uv, plan):
-        return uv.create_environment(folder, interpreters.base_python())
-    # Vendors build for few Pythons, so uv fetches the plan's.
-    try:
-        return uv.create_environment(folder, plan.python)
-    except UvFailed:
-        fitting = _installed(uv, folder, [parse_version(plan.python)])
-        python = interpreters.base_python() if has_own else next(fitting, None)
-        if python is None:
-            raise
-    return uv.create_environment(folder, python)
+    if uv.mirrors.offline:
+        uv.create_environment(folder, _without_network(uv, folder, plan))
+    elif has_own and _own_will_do(uv, plan):
+        uv.create_environment(folder, interpreters.base_python())
+    else:
+        try:
+            # Vendors build for few Pythons, so uv fetches the plan's.
+            uv.create_environment(folder, plan.python)
+        except UvFailed:
+            fitting = _installed(uv, folder, [parse_version(plan.python)])
+            python = interpreters.base_python() if has_own else next(fitting, None)
+            if python is None:
+                raise
+            uv.create_environment(folder, python)
 
 
 def _own_will_do(uv: Uv, plan: InstallPlan) -> bool:
@@ -53,16 +53,16 @@ def _own_will_do(uv: Uv, plan: InstallPlan) -> bool:
     return (
         own == parse_version(plan.python)
         or (plan.torch_kind == "cpu" and own <= _NEWEST_PYTHON)
-        or packages.wheel_at_hand(plan, running_project(), uv.mirrors, own) is not None
+        or packages.local_torch(plan, uv.mirrors, own) is not None
     )
 
 
 def _without_network(uv: Uv, folder: Path, plan: InstallPlan) -> Path:
     [wheels] = uv.mirrors.wheel_folders
-    served = wheel_folder.pythons_served(wheels, plan)
+    served = wheelhouse.pythons_served(wheels, plan)
     wanted = " or ".join(f"{major}.{minor}" for major, minor in served[:2])
     unpacked = [wheels / "python"] if (wheels / "python").is_dir() else []
-    brought = [*unpacked, *sorted(wheels.glob(wheel_folder.PYTHON_ARCHIVES))]
+    brought = [*unpacked, *sorted(wheels.glob(wheelhouse.PYTHON_ARCHIVES))]
     for source in brought:
         uv.reporter.progress("Copying Python")
         if python := _adopt(source, served):
@@ -72,19 +72,22 @@ def _without_network(uv: Uv, folder: Path, plan: InstallPlan) -> Path:
     own = f"{brought[0]} is not one that runs on its own here" if brought else "it holds none"
     raise Refused(
         f"The wheels in {wheels} need a 64-bit Python {wanted}: {own}, and none is installed.",
-        f"Install that Python from python.org, or give the folder its own. {FILL_AGAIN}",
+        "Install that Python from python.org, or give the folder its own.",
+        FILL_AGAIN,
     )
 
 
 def _adopt(source: Path, versions: Sequence[PythonVersion]) -> Path | None:
-    """A copy among our own files, since an environment needs its Python for good."""
+    """Copy a folder's Python among Impasto's own files, since an environment needs it for good."""
     home = pythons_folder() / f"own-{_fingerprint(source)}"
     if version_of(home / _PROGRAM) in versions:
         return home / _PROGRAM
     home.parent.mkdir(parents=True, exist_ok=True)
     for leftover in home.parent.glob("unfinished-*"):
         shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory("", "unfinished-", home.parent, True) as scratch:
+    with tempfile.TemporaryDirectory(
+        prefix="unfinished-", dir=home.parent, ignore_cleanup_errors=True
+    ) as scratch:
         copy = Path(scratch, "python")
         if source.is_dir():
             # The default calls CopyFile2, which Wine 8 lacks.
@@ -100,22 +103,21 @@ def _adopt(source: Path, versions: Sequence[PythonVersion]) -> Path | None:
 
 def _unpack(archive: Path, folder: Path) -> None:
     try:
-        archives.unpack(archive, folder)
-    except archives.BadArchive as error:
-        raise ImpastoError(f"{archive} cannot be unpacked: {error}.", FILL_AGAIN) from error
+        downloads.unpack(archive, folder)
+    except downloads.BadArchive as error:
+        raise ImpastoError(f"{archive} cannot be unpacked: {error}.", "", FILL_AGAIN) from error
 
 
 def _stands_alone(python: Path, wheels: Path, versions: Sequence[PythonVersion]) -> bool:
-    """A virtual environment or a link would still lead to the folder, which may go."""
+    """Tell whether a copy runs without the folder, as a virtual environment or link would not."""
     if python.exists() and not os.access(python, os.X_OK):
         python.chmod(0o755)  # A USB stick's file system keeps no permissions.
     answer = child_output([python, "-I", "-c", _WHERE_IS_THE_LIBRARY])
     if answer is None or version_of(python) not in versions:
         return False
     library = Path(json.loads(answer.splitlines()[-1])).resolve()
-    return library.is_relative_to(pythons_folder().resolve()) or not library.is_relative_to(
-        wheels.resolve()
-    )
+    is_ours = library.is_relative_to(pythons_folder().resolve())
+    return is_ours or not library.is_relative_to(wheels.resolve())
 
 
 def _fingerprint(source: Path) -> str:
