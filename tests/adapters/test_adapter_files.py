@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from impasto.adapters.convert import convert_adapter, inspect_adapter
-from impasto.adapters.matching import families_of
+from impasto.adapters.convert import convert_adapter
+from impasto.adapters.metadata import describe_family
 from impasto.adapters.reading import read_adapter
-from impasto.adapters.writing import describe_adapter
 from impasto.models.specs import family_spec
 from impasto.models.tensors import read_header
 from impasto.planning.adapter_start import start_file, start_settings
@@ -67,7 +66,7 @@ def implied(path, *assignments, family="flux1"):
     ],
 )
 def test_the_family_is_told_from_names_and_widths(write, name, inputs, families):
-    assert set(families_of(read_adapter(write(lora(name, inputs=inputs))))) == families
+    assert set(inspect_file(write(lora(name, inputs=inputs)))["families"]) == families
 
 
 def test_the_file_gives_the_settings_and_refuses_others(write):
@@ -114,7 +113,8 @@ def test_a_missing_or_cut_off_file_is_named_as_such(write):
 
 
 def test_embeddings_and_models_are_inspected(write, tmp_path, impasto):
-    header = describe_adapter("sd15", "embedding", 1, 1) | {"modelspec.trigger_phrase": "ohwx"}
+    header = describe_family(family_spec("sd15"), "embedding")
+    header["modelspec.trigger_phrase"] = "ohwx"
     facts = inspect_file(write({"ohwx": np.ones((4, 768), "f2")}, **header))
     assert (facts["families"], facts["tokens"], facts["triggers"]) == (["sd15"], 4, ["ohwx"])
 
@@ -240,9 +240,9 @@ def strength(path, name=QUERY):
 )
 def test_an_alpha_in_the_header_counts(write, key, config, scale):
     path = write(peft(), **{key: json.dumps(config)})
-    assert inspect_adapter(path)["alpha"] == implied(path)["adapter"]["alpha"] == 4 * scale
+    assert inspect_file(path)["alpha"] == implied(path)["adapter"]["alpha"] == 4 * scale
     assert strength(path) == scale
-    assert inspect_adapter(path.with_stem("ours"))["alpha_from"] is None
+    assert inspect_file(path.with_stem("ours"))["alpha_from"] is None
 
 
 def test_each_network_has_its_own_alpha_and_a_tensor_outranks_it(write):
@@ -257,7 +257,7 @@ def test_each_network_has_its_own_alpha_and_a_tensor_outranks_it(write):
 def test_a_config_beside_the_file_counts_for_its_own_adapter_alone(write, tmp_path, encoding):
     (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 16}', encoding)
     assert strength(write(peft(), "renamed")) == 4
-    assert inspect_adapter(tmp_path / "ours.safetensors")["alpha_from"] is None
+    assert inspect_file(tmp_path / "ours.safetensors")["alpha_from"] is None
     assert strength(write(peft(rank=2), "another")) == 1
     assert strength(write(peft(), "adapter_model")) == 4
     assert strength(write(peft(), "copy")) == 4
@@ -290,7 +290,7 @@ def test_factors_in_an_attention_processor_are_read(write, tmp_path, theirs, our
     tensors = layer(theirs, **{"down.weight": (2, 6), "up.weight": (12, 2)})
     convert_adapter(write(tensors), tmp_path / "ours.safetensors", "flux1", overwrite=False)
     stored = load_file(tmp_path / "ours.safetensors")
-    stack = f"transformer.{'single_' * theirs.startswith('single')}transformer_blocks"
+    stack = f"transformer.{'single_' if theirs.startswith('single') else ''}transformer_blocks"
     zeros = np.zeros((12 // len(ours.split()), 6))
     change = np.concatenate([patched(zeros, stored, f"{stack}.{name}") for name in ours.split()])
     down, up = tensors.values()

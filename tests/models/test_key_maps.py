@@ -5,35 +5,35 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from impasto.adapters.matching import by_diffusers_name
+from impasto.adapters.layer_names import (
+    adapted_layers,
+    diffusers_names,
+    export_name,
+    plain_name,
+    published_keys,
+)
+from impasto.adapters.matching import diffusers_layers
 from impasto.adapters.reading import read_adapter
-from impasto.adapters.targets import layer_names
 from impasto.adapters.writing import layer_tensors
-from impasto.models.key_map import KeyMap
-from impasto.models.layer_names import namings, plain_name
 from impasto.models.layouts import layouts
-from impasto.models.single_file.recognition import blueprint_config
 from impasto.models.single_file.writing import as_published, deferred
 from impasto.models.specs import all_specs
-from impasto.models.tensors import read_header, stored_tensors, write_tensors
+from impasto.models.tensors import read_header, write_tensors
+from impasto_system.errors import Refused
 
 SPECS = {name: spec for name, spec in all_specs().items() if spec.name in layouts()}
 FUSED = [
     (family, layer)
-    for family, naming in namings().items()
-    for layer, parts in naming.layers.items()
-    if len(parts) > 1
+    for family, layout in layouts().items()
+    for layer, parts in layout.layers.items()
+    if family in SPECS and len(parts) > 1
 ]
 sizes = st.integers(1, 5)
 fewer = settings(max_examples=settings().max_examples // 2)
 
 
-def config_of(spec):
-    return blueprint_config(spec, "full", spec.components.denoiser)
-
-
 def adaptable(spec):
-    names = list(layer_names(spec.layers, config_of(spec)))
+    names = adapted_layers(spec)
     assert names
     return names
 
@@ -41,7 +41,7 @@ def adaptable(spec):
 @pytest.mark.parametrize("family", SPECS)
 def test_every_adaptable_weight_has_one_place_in_a_published_file(family):
     spec = SPECS[family]
-    keys = KeyMap(layouts()[spec.name], config_of(spec))
+    keys = published_keys(spec.name)
     for name in (f"{layer}.weight" for layer in adaptable(spec)):
         theirs, place = keys.theirs(name)
         assert keys.ours(theirs)[place] == name
@@ -50,12 +50,17 @@ def test_every_adaptable_weight_has_one_place_in_a_published_file(family):
 @pytest.mark.parametrize("family", SPECS)
 def test_every_exported_name_is_read_back_with_dots_or_underscores(family):
     spec = SPECS[family]
-    naming = namings()[spec.name]
-    for layer in filter(naming.knows, adaptable(spec)):
-        exported = naming.in_export(layer)
+    for layer in adaptable(spec):
+        exported = export_name(layer, spec, published_keys(spec.name))
         in_kohyas_form = "lora_unet_" + exported.partition(".")[2].replace(".", "_")
         for stored in (exported, in_kohyas_form, f"base_model.model.{layer}"):
-            assert naming.in_diffusers(plain_name(stored)) == [layer]
+            assert diffusers_names(plain_name(stored), spec) == [layer]
+
+
+@pytest.mark.parametrize("count", [10**30, -1, 0.5, ["x", True], None])
+def test_a_damaged_count_of_blocks_is_refused(count):
+    with pytest.raises(Refused, match="num_layers is"):
+        adapted_layers(SPECS["wan"], {"num_layers": count})
 
 
 def rows_of(count, width, rest):
@@ -67,17 +72,17 @@ def rows_of(count, width, rest):
 @given(fused=st.sampled_from(FUSED), block=st.integers(0, 999), width=sizes, rest=sizes)
 def test_a_fused_weight_is_cut_and_joined_without_loss(tmp_path, fused, block, width, rest):
     family, layer = fused
-    keys, path = KeyMap(layouts()[family], config_of(SPECS[family])), tmp_path / "a.safetensors"
+    keys, path = published_keys(family), tmp_path / "a.safetensors"
     name = f"{'single_blocks' if layer == 'linear1' else 'blocks'}.{block}.{layer}"
     ours = keys.ours(f"{name}.weight")
     rows = rows_of(len(ours), width, rest)
     weight = np.arange(sum(rows) * width, dtype="f4").reshape(-1, width)
     stored = {f"{name}.weight": weight, f"{name}.bias": -weight[:, 0]}
     write_tensors(path, stored, {})
-    pieces = keys.translate(stored_tensors(read_header(path)))
-    assert [pieces[each].shape for each in ours] == [(count, width) for count in rows]
-    assert np.array_equal(np.concatenate([pieces[each].values() for each in ours]), weight)
-    joined = as_published(keys, deferred(pieces))
+    parts = keys.translate(read_header(path).weights())
+    assert [parts[each].shape for each in ours] == [(count, width) for count in rows]
+    assert np.array_equal(np.concatenate([parts[each].values() for each in ours]), weight)
+    joined = as_published(keys, deferred(parts))
     assert {key: each.read().tobytes() for key, each in joined.items()} == {
         key: each.tobytes() for key, each in stored.items()
     }
@@ -92,12 +97,12 @@ def test_a_fused_weight_is_cut_and_joined_without_loss(tmp_path, fused, block, w
 )
 def test_the_parts_of_a_fused_lora_make_its_whole_change(tmp_path, fused, form, shape, alpha):
     (family, layer), (width, rest, rank), path = fused, shape, tmp_path / "a.safetensors"
-    rows = rows_of(len(namings()[family].layers[layer]), width, rest)
-    dice = np.random.default_rng(0)
-    up, down = dice.random((sum(rows), rank), "f4"), dice.random((rank, width), "f4")
+    rows = rows_of(len(layouts()[family].layers[layer]), width, rest)
+    rng = np.random.default_rng(0)
+    up, down = rng.random((sum(rows), rank), "f4"), rng.random((rank, width), "f4")
     name = f"unet.blocks.7.{layer}"
     write_tensors(path, layer_tensors(name, {"up": up, "down": down}, rank, alpha, form), {})
-    parts = by_diffusers_name(read_adapter(path), f"blocks.7.{layer}", family).values()
+    parts = diffusers_layers(read_adapter(path), SPECS[family]).values()
     changes = [part["up"] @ part["down"] for part in parts]
     assert list(map(len, changes)) == rows
     assert np.allclose(np.concatenate(changes), up @ down * alpha / rank, rtol=1e-5)

@@ -1,15 +1,19 @@
-"""What the header of an adapter file says, and which of it a converted file keeps."""
+"""The header of an adapter file: what ours says, what another's tells, and what is kept."""
 
-import contextlib
+import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from impasto import __version__
+from impasto.models.specs import FamilySpec
 from impasto_system.documents import load_json
 
+KINDS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr"}
 _TAGS = 10
-SETTING_KEYS = {
+_SETTING_KEYS = {
     "model": "ss_sd_model_name",
     "resolution": "ss_resolution",
     "prediction": "modelspec.prediction_type",
@@ -20,7 +24,7 @@ SETTING_KEYS = {
     "pictures": "ss_num_train_images",
     "clip_skip": "ss_clip_skip",
 }
-_ABOUT_KEYS = {
+_CREDIT_KEYS = {
     "title": "modelspec.title",
     "name": "ss_output_name",
     "author": "modelspec.author",
@@ -31,7 +35,7 @@ _ABOUT_KEYS = {
 }
 # The maker's credit and terms stay with their work.
 _KEPT = {
-    *SETTING_KEYS.values(),
+    *_SETTING_KEYS.values(),
     "modelspec.author",
     "modelspec.license",
     "modelspec.resolution",
@@ -47,8 +51,59 @@ _TECHNICAL = re.compile(
 _PATH = re.compile(r"""(?<![\w:/.\\])(?:[A-Za-z]:[\\/]|\\\\|~?/(?=[^\s/"',]+/))[^"'\n]*""")
 
 
+def describe_family(spec: FamilySpec, method: str) -> dict[str, str]:
+    """Return the entries that name the family. ModelSpec has no header without one."""
+    kind = "textual-inversion" if method == "embedding" else "lora"
+    return {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": f"{spec.export.architecture}/{kind}",
+        "modelspec.implementation": spec.export.implementation,
+        "ss_base_model_version": spec.export.base_version,
+    }
+
+
+def describe_adapter(spec: FamilySpec, method: str, rank: int, alpha: float) -> dict[str, str]:
+    """Return the entries that describe the tensors."""
+    entries = {"format": "pt", "impasto_version": __version__}
+    if method == "embedding":
+        return entries
+    if method != "lora":
+        arguments = {"algo": "lora", "dora_wd": True} if method == "dora" else {"algo": method}
+        entries["ss_network_args"] = json.dumps(arguments)
+    return entries | {
+        "ss_network_module": "networks.lora" if method == "lora" else "lycoris.kohya",
+        "ss_network_dim": str(rank),
+        "ss_network_alpha": str(alpha if spec.export.form == "kohya" else rank),
+        # Even where it is multiplied in, so that training can go on with it.
+        "impasto_alpha": str(alpha),
+    }
+
+
+def describe_triggers(triggers: Sequence[str]) -> dict[str, str]:
+    """Give the triggers as ModelSpec does, and as tags, which is where some programs look."""
+    if not triggers:
+        return {}
+    return {
+        "modelspec.trigger_phrase": ", ".join(triggers),
+        "ss_tag_frequency": json.dumps({f"1_{word}": {word: 1} for word in triggers}),
+    }
+
+
+def title_entries(path: Path, private_names: Iterable[str], description: str) -> dict[str, str]:
+    """Title a file by its name, or by `description` if the name holds one of `private_names`.
+
+    ModelSpec requires a title. `ss_output_name` is optional, and programs take it for a second
+    name to call the file by, so it is written only where it is the file's name.
+    """
+    stem = _words(path.stem)
+    if any(_words(name) in stem for name in private_names):
+        return {"modelspec.title": description}
+    # A name that is not valid Unicode cannot go into a header.
+    name = path.stem.encode(errors="replace").decode()
+    return {"modelspec.title": name, "ss_output_name": name}
+
+
 def triggers_in(metadata: Mapping[str, str]) -> list[str]:
-    """ai-toolkit notes its trigger only as the one tag of a folder that is named after it."""
     words = metadata.get("modelspec.trigger_phrase", "").split(",")
     for folder, tags in _tags_by_folder(metadata).items():
         if _is_trigger(folder, tags):
@@ -57,7 +112,7 @@ def triggers_in(metadata: Mapping[str, str]) -> list[str]:
 
 
 def settings_in(metadata: Mapping[str, str]) -> dict[str, str]:
-    return _named(metadata, SETTING_KEYS)
+    return _named(metadata, _SETTING_KEYS)
 
 
 def commonest_tags(metadata: Mapping[str, str]) -> list[str]:
@@ -69,10 +124,8 @@ def disclosed_by(metadata: Mapping[str, str]) -> dict[str, str | list[str]]:
     """List what the header tells a stranger, beside its triggers, tags and settings."""
     tagged = _tags_by_folder(metadata)
     folders = [folder for folder, tags in tagged.items() if not _is_trigger(folder, tags)]
-    for key in _FOLDER_KEYS:
-        with contextlib.suppress(KeyError, ValueError, AttributeError):
-            folders += load_json(metadata[key]).keys()
-    shown = {*_ABOUT_KEYS.values(), *SETTING_KEYS.values(), *_FOLDER_KEYS}
+    folders += [folder for key in _FOLDER_KEYS for folder in _table(metadata, key)]
+    shown = {*_CREDIT_KEYS.values(), *_SETTING_KEYS.values(), *_FOLDER_KEYS}
     shown |= {"modelspec.trigger_phrase", "ss_tag_frequency"}
     others = [key for key in metadata if key not in shown and not _TECHNICAL.fullmatch(key)]
     # A picture that is embedded as text has slashes too.
@@ -83,7 +136,7 @@ def disclosed_by(metadata: Mapping[str, str]) -> dict[str, str | list[str]]:
         "other_entries": others,
     }
     found = {name: sorted(set(values)) for name, values in lists.items() if values}
-    return {**_named(metadata, _ABOUT_KEYS), **found}
+    return {**_named(metadata, _CREDIT_KEYS), **found}
 
 
 def kept_by_conversion(metadata: Mapping[str, str]) -> dict[str, str]:
@@ -101,36 +154,31 @@ def kept_by_conversion(metadata: Mapping[str, str]) -> dict[str, str]:
 
 
 def _named(metadata: Mapping[str, str], keys: Mapping[str, str]) -> dict[str, str]:
-    """sd-scripts writes None for an entry that was not set."""
+    # sd-scripts writes None for an entry that was not set.
     found = {name: metadata.get(key, "None") for name, key in keys.items()}
     return {name: value for name, value in found.items() if value != "None"}
 
 
 def _is_trigger(folder: str, tags: Mapping[str, int]) -> bool:
+    # ai-toolkit notes its trigger only as the one tag of a folder that is named after it.
     return folder.startswith("1_") and tags == {folder.removeprefix("1_"): 1}
 
 
 def _tags_by_folder(metadata: Mapping[str, str]) -> dict[str, dict[str, int]]:
-    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError, OverflowError):
-        return {
-            folder: {tag.strip(): int(count) for tag, count in tags.items()}
-            for folder, tags in load_json(metadata["ss_tag_frequency"]).items()
-        }
-    return {}
+    return {
+        folder: {tag.strip(): count for tag, count in tags.items() if isinstance(count, int)}
+        for folder, tags in _table(metadata, "ss_tag_frequency").items()
+        if isinstance(tags, dict)
+    }
 
 
-def title_entries(path: Path, private_names: Iterable[str], description: str) -> dict[str, str]:
-    """Title a file by its name, or by `description` if the name holds one of `private_names`.
-
-    ModelSpec requires a title. `ss_output_name` is optional, and programs take it for a second
-    name to call the file by, so it is written only where it is the file's name.
-    """
-    stem = _words(path.stem)
-    if any(_words(name) in stem for name in private_names):
-        return {"modelspec.title": description}
-    # A name that is not valid Unicode cannot go into a header.
-    name = path.stem.encode(errors="replace").decode()
-    return {"modelspec.title": name, "ss_output_name": name}
+def _table(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    """Read an entry that holds a JSON object. Any other counts as empty."""
+    try:
+        table = load_json(metadata.get(key, "{}"))
+    except ValueError:
+        return {}
+    return table if isinstance(table, dict) else {}
 
 
 def _words(name: str) -> str:

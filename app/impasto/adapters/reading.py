@@ -2,20 +2,19 @@
 
 import contextlib
 import re
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, deserialize, safe_open
 
+from impasto.adapters.layer_names import plain_name
 from impasto.adapters.peft_config import PeftConfig, find_peft_config
-from impasto.adapters.shapes import group_count, rank_of_whole
+from impasto.adapters.shapes import change_shape, group_count, method_of, rank_of_whole
 from impasto.adapters.writing import LOHA_KEYS, LOKR_KEYS
-from impasto.models.layer_names import plain_name
-from impasto.models.tensors import Arrays, read_header
+from impasto.models.tensors import Array, Arrays, read_header, read_tensors
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 
 _FACTORS = {key: factor for keys in (LOHA_KEYS, LOKR_KEYS) for factor, key in keys.items()} | {
@@ -47,19 +46,10 @@ _IN_PROCESSOR = (
     (r"\.processor\.(to_[qkv])_lora\.(down|up)\.", r".\1.lora_\2."),
     (r"\.self_attn\.to_([qkv]|out)_lora\.(down|up)\.", r".self_attn.\1_proj.lora_\2."),
 )
-_METHODS = {
-    ("down", "up"): "lora",
-    ("down", "magnitude", "up"): "dora",
-    ("down", "mask_down", "mask_up", "up"): "loha",
-    ("down", "mix", "up"): "lokr",
-    ("mix", "whole"): "lokr",
-}
-_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 # Far beyond any trained value, and far enough below fp32's limit to be scaled.
 _LARGEST_VALUE = 1e20
-_ALPHAS = (1e-6, 1e6)
-_MISFITS = "factors that do not fit each other"
-USE_ANOTHER = "Use a plain LoRA, DoRA, LoHa or LoKr in a .safetensors file."
+_LEAST_ALPHA, _GREATEST_ALPHA = 1e-6, 1e6
+_USE_ANOTHER = "Use a plain LoRA, DoRA, LoHa or LoKr in a .safetensors file."
 
 
 class NotAnAdapter(Refused):
@@ -68,6 +58,8 @@ class NotAnAdapter(Refused):
 
 @dataclass(frozen=True)
 class AdapterFile:
+    """An adapter as it was read, whatever form its file has."""
+
     path: Path
     method: str
     # The largest, where layers differ, and the commonest alpha of those that have it.
@@ -80,17 +72,21 @@ class AdapterFile:
     # What it holds that we cannot reproduce.
     obstacle: str | None
     # Where the layers' scales came from, if not from their own tensors.
-    config: PeftConfig | None = None
+    config: PeftConfig | None
     # The tokens of the embeddings that are bundled with it. They change no weight.
-    embeddings: tuple[str, ...] = ()
+    embeddings: tuple[str, ...]
+
+    def require_usable(self) -> None:
+        if self.obstacle:
+            raise Refused(f"{self.path} holds {self.obstacle}.", _USE_ANOTHER)
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def read_adapter(path: Path) -> AdapterFile:
-    metadata = _read_header(path)
+    metadata = _adapter_metadata(path)
     named: dict[str, Arrays] = defaultdict(dict)
     strangers, tokens = [], set()
-    for key, stored in deserialize(path.read_bytes()):
+    for key, stored in read_tensors(path).items():
         if match := _KEY.fullmatch(_usual_key(key)):
             named[match[1]][_FACTORS[match[2]]] = _as_fp32(stored, path)
         elif key.startswith("bundle_emb."):
@@ -99,10 +95,11 @@ def read_adapter(path: Path) -> AdapterFile:
             strangers.append(key)
     try:
         layers, config = _with_alphas(named, path, metadata)
-        sizes = [_multiply_scale_in(factors) for factors in layers.values()]
-        rank, alpha = _rank_and_alpha(layers, [size for size in sizes if size], metadata)
+        rank, alpha = _rank_and_alpha(layers, metadata)
+        for factors in layers.values():
+            _multiply_scale_in(factors)
     except (KeyError, ValueError, TypeError, IndexError):
-        raise Refused(f"{path} lacks part of some layers' factors.", USE_ANOTHER) from None
+        raise Refused(f"{path} lacks part of some layers' factors.", _USE_ANOTHER) from None
     scaled = (values for factors in layers.values() for values in factors.values())
     if not all(np.abs(values).max() < _LARGEST_VALUE for values in scaled):
         raise Refused(f"{path} holds values that are far too large.", "Use an earlier save of it.")
@@ -114,21 +111,24 @@ def read_adapter(path: Path) -> AdapterFile:
         obstacle = "a mixture of kinds of adapter"
     else:
         obstacle = next(filter(None, map(_fault, layers.values())), "")
-    factor = _factor(layers) if method == "lokr" and not obstacle else None
-    embeddings = tuple(sorted(tokens))
     return AdapterFile(
-        path, method, rank, alpha, factor, layers, metadata, obstacle or None, config, embeddings
+        path=path,
+        method=method,
+        rank=rank,
+        alpha=alpha,
+        factor=_factor(layers) if method == "lokr" and not obstacle else None,
+        layers=layers,
+        metadata=metadata,
+        obstacle=obstacle or None,
+        config=config,
+        embeddings=tuple(sorted(tokens)),
     )
 
 
-def method_of(factors: Iterable[str]) -> str:
-    """Of a layer that has factors of these names. Empty if they make no adapter."""
-    return _METHODS.get(tuple(sorted(factors)), "")
-
-
 def _usual_key(key: str) -> str:
-    for pattern, replacement in _IN_PROCESSOR if "_lora" in key else ():
-        key = re.sub(pattern, replacement, key)
+    if "_lora" in key:
+        for pattern, replacement in _IN_PROCESSOR:
+            key = re.sub(pattern, replacement, key)
     return key
 
 
@@ -144,7 +144,7 @@ def _with_alphas(
         for name, factors in named.items()
         if "alpha" not in layers[plain_name(name)]
     }
-    if not (config := find_peft_config(path, metadata, ranks)):
+    if not ranks or not (config := find_peft_config(path, metadata, ranks)):
         return dict(layers), None
     for name, rank in ranks.items():
         factors, scale = layers[plain_name(name)], config.scale(name, rank)
@@ -155,53 +155,56 @@ def _with_alphas(
     return dict(layers), config
 
 
-def _read_header(path: Path) -> dict[str, str]:
-    """First, since a whole model given by mistake might not fit in memory."""
+def _adapter_metadata(path: Path) -> dict[str, str]:
+    """Check from the header alone that it is an adapter: a whole model might not fit in memory."""
     if path.is_dir():
         raise Refused(f"{path} is a folder.", "Name one of the .safetensors files in it.")
     if not path.is_file():
         raise Refused(f"There is no file {path}.", "Check the path.")
-    try:
-        with safe_open(path, framework="numpy", backend="pread") as file:
-            keys, metadata = file.keys(), file.metadata() or {}
-    except (SafetensorError, OSError) as error:
-        # It names the usual faults, such as a saved web page.
-        read_header(path)
-        raise Refused(
-            f"{path} is cut off, or is not a safetensors file ({error}).",
-            "Download it again, as .safetensors.",
-        ) from error
-    if "impasto_format" in metadata:
-        cause = f"{path} is a run's checkpoint."
-        raise NotAnAdapter(cause, "`impasto export` makes an adapter of it.")
+    header = read_header(path)
+    if "impasto_format" in header.metadata:
+        export = action("make an adapter of it", "export", path.parent.parent)
+        raise NotAnAdapter(f"{path} is a run's checkpoint.", "", export)
+    keys = list(header.tensors)
     usual = (key for key in map(_usual_key, keys) if re.search(r"\.(lora[_.]|hada_|lokr_)", key))
     if not any(map(_KEY.fullmatch, usual)):
         if key := next((key for key in keys if re.search(r"(?<![a-z])lora(?![a-z])", key)), None):
             cause = f"{path} is a LoRA in a form that Impasto does not read, with names like {key}."
             raise Refused(cause, "Use it with the program that made it.")
         cause = f"{path} is not an adapter: a model or an embedding, perhaps."
-        raise NotAnAdapter(cause, USE_ANOTHER)
-    return metadata
+        raise NotAnAdapter(cause, _USE_ANOTHER)
+    return header.metadata
 
 
-def _as_fp32(stored: dict[str, Any], path: Path) -> np.ndarray[Any, Any]:
-    if stored["dtype"] == "BF16":
-        # numpy lacks this type, which is the upper half of fp32.
-        values = (np.frombuffer(stored["data"], "<u2").astype("<u4") << 16).view("<f4")
-    elif stored["dtype"] in _TYPES:
-        values = np.frombuffer(stored["data"], _TYPES[stored["dtype"]])
-    else:
-        cause = f"{path} holds numbers of the type {stored['dtype']}."
+def _as_fp32(values: Array, path: Path) -> Array:
+    if values.itemsize == 1:
+        cause = f"{path} holds numbers of the type {values.dtype}."
         raise Refused(cause, "Use a copy in fp16, bf16 or fp32.")
     if not values.size:
-        raise Refused(f"{path} holds an empty tensor.", USE_ANOTHER)
+        raise Refused(f"{path} holds an empty tensor.", _USE_ANOTHER)
     if not np.isfinite(values).all():
         raise Refused(f"{path} holds values that are not finite.", "Use an earlier save of it.")
-    return np.array(values, np.float32).reshape(tuple(map(int, stored["shape"])))
+    return values.astype(np.float32)
 
 
-def _multiply_scale_in(factors: Arrays) -> tuple[int, float] | None:
-    """Returns the rank and alpha, unless the layer is a LoKr with a whole factor."""
+def _rank_and_alpha(layers: dict[str, Arrays], metadata: dict[str, str]) -> tuple[int, float]:
+    """Return the largest rank, and the commonest alpha of the layers that have it."""
+    if factored := [factors for factors in layers.values() if "whole" not in factors]:
+        rank = max(len(factors["down"]) for factors in factored)
+        largest = [factors for factors in factored if len(factors["down"]) == rank]
+        alphas = [factors["alpha"].item() if "alpha" in factors else rank for factors in largest]
+        alpha = statistics.mode(alphas)
+    else:
+        alpha = rank = max(rank_of_whole(factors["whole"].shape) for factors in layers.values())
+    # Our own header has what the tensors cannot show: a folded alpha, and a whole factor's rank.
+    with contextlib.suppress(KeyError, ValueError):
+        alpha = float(metadata["impasto_alpha"])
+        rank = rank if factored else max(rank, int(metadata["ss_network_dim"]))
+    return rank, float(alpha if _LEAST_ALPHA <= alpha <= _GREATEST_ALPHA else rank)
+
+
+def _multiply_scale_in(factors: Arrays) -> None:
+    """Replace a layer's alpha by scaling a factor, and multiply out a factored `mix`."""
     inner = factors.get("down", factors.get("mix_down"))
     alpha = factors.pop("alpha", None)
     if "mix_down" in factors:
@@ -209,46 +212,27 @@ def _multiply_scale_in(factors: Arrays) -> tuple[int, float] | None:
     scale = 1 if inner is None or alpha is None else alpha.item() / len(inner)
     scaled = "whole" if "whole" in factors else "up"
     factors[scaled] = factors[scaled] * np.float32(scale)
-    if scaled == "whole":
-        return None
-    rank = len(factors["down"])
-    return rank, rank if alpha is None else alpha.item()
-
-
-def _rank_and_alpha(
-    layers: dict[str, Arrays], sizes: list[tuple[int, float]], metadata: dict[str, str]
-) -> tuple[int, float]:
-    if sizes:
-        rank = max(sizes)[0]
-        alpha = Counter(alpha for each, alpha in sizes if each == rank).most_common(1)[0][0]
-    else:
-        alpha = rank = max(rank_of_whole(factors["whole"].shape) for factors in layers.values())
-    with contextlib.suppress(KeyError, ValueError):
-        alpha = float(metadata["impasto_alpha"])
-        rank = rank if sizes else max(rank, int(metadata["ss_network_dim"]))
-    return rank, float(alpha if _ALPHAS[0] <= alpha <= _ALPHAS[1] else rank)
 
 
 def _fault(factors: Arrays) -> str:
+    """Say what keeps a layer from being reproduced, if anything does."""
     if "magnitude" in factors and factors["magnitude"].shape[:1] != (1,):
         return "DoRA magnitudes of the weights' rows, and Impasto trains those of their columns"
-    if any(value.ndim < 2 for value in factors.values()) or any(
-        factors[up].shape[1] != len(factors[down])
+    pairs = [
+        {"up": factors[up], "down": factors[down]}
         for up, down in (("up", "down"), ("mask_up", "mask_down"))
         if up in factors
-    ):
-        return _MISFITS
-    if "mask_up" in factors and _change_size(factors, "mask_") != _change_size(factors):
-        return _MISFITS
-    return ""
-
-
-def _change_size(factors: Arrays, prefix: str = "") -> tuple[int, int]:
-    return len(factors[f"{prefix}up"]), factors[f"{prefix}down"][0].size
+    ]
+    fits = (
+        all(value.ndim >= 2 for value in factors.values())
+        and all(pair["up"].shape[1] == len(pair["down"]) for pair in pairs)
+        and len(set(map(change_shape, pairs))) <= 1
+    )
+    return "" if fits else "factors that do not fit each other"
 
 
 def _factor(layers: dict[str, Arrays]) -> int | None:
-    """The `adapter.factor` that splits the layers as this LoKr does."""
+    """Find the `adapter.factor` that splits the layers as this LoKr does."""
     splits = set()
     for factors in layers.values():
         rows = len(factors["whole" if "whole" in factors else "up"])

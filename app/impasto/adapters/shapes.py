@@ -1,19 +1,29 @@
 """The factors that each kind of adapter gives a layer, and so its size."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
+from impasto.models.tensors import Arrays
 from impasto.settings.schema import Settings
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 ADAPTER_METHODS = ("lora", "dora", "loha", "lokr")
+_METHODS = {
+    ("down", "up"): "lora",
+    ("down", "magnitude", "up"): "dora",
+    ("down", "mask_down", "mask_up", "up"): "loha",
+    ("down", "mix", "up"): "lokr",
+    ("mix", "whole"): "lokr",
+}
 # LoKr's own choice of factor is at least this in the narrowest layers of any family.
 _LEAST_USUAL_FACTOR = 16
 
 
-def shapes_for(
-    method: str, weight: Shape, rank: int, factor: int | None = None
-) -> dict[str, Shape]:
-    """`weight` is `outputs, inputs` and any kernel."""
+def shapes_for(method: str, weight: Shape, rank: int, factor: int | None) -> dict[str, Shape]:
+    """Return the factors' shapes for a weight of `outputs, inputs` and any kernel."""
     outputs, inputs, *kernel = weight
     ones = (1,) * len(kernel)
     down, up = (rank, inputs, *kernel), (outputs, rank, *ones)
@@ -29,12 +39,33 @@ def shapes_for(
             whole = outputs // mix[0], inputs // mix[1], *kernel
             if rank >= rank_of_whole(whole):
                 return {"mix": mix, "whole": whole}
-            return {"mix": mix} | shapes_for("lora", whole, rank)
+            return {"mix": mix} | shapes_for("lora", whole, rank, None)
     raise ValueError(f"{method} is not a kind of adapter")
 
 
+def method_of(factors: Iterable[str]) -> str:
+    """Return the method that has factors of these names, or "" if none has."""
+    return _METHODS.get(tuple(sorted(factors)), "")
+
+
+def by_layer(weights: Mapping[str, T]) -> dict[str, dict[str, T]]:
+    """Group what is named `LAYER.FACTOR` by its layer."""
+    layers: dict[str, dict[str, T]] = defaultdict(dict)
+    for name, value in weights.items():
+        layer, _, factor = name.rpartition(".")
+        layers[layer][factor] = value
+    return dict(layers)
+
+
+def change_shape(factors: Arrays) -> tuple[int, int]:
+    """Return the rows and columns of the weight change. The columns include any kernel."""
+    up, down = (factors["whole" if "whole" in factors else kind] for kind in ("up", "down"))
+    rows, columns = factors["mix"].shape[:2] if "mix" in factors else (1, 1)
+    return rows * len(up), columns * down[0].size
+
+
 def size_beside_lora(settings: Settings, rank: int) -> float:
-    """At most the adapter's weights over those of a LoRA of that rank on the usual layers.
+    """Bound the adapter's size, as a multiple of a LoRA of that rank on the usual layers.
 
     What a filter saves depends on the model's layers, so it is not counted.
     """
@@ -52,7 +83,7 @@ def size_beside_lora(settings: Settings, rank: int) -> float:
 
 
 def group_count(size: int, most: int | None) -> int:
-    """LoKr's split of one side, as peft makes it: diffusers loads no other."""
+    """Split one side of a weight for LoKr as peft does, since diffusers loads no other split."""
     if most and size % most == 0:
         return most
     limit = min(math.isqrt(size), most or size)
@@ -60,5 +91,5 @@ def group_count(size: int, most: int | None) -> int:
 
 
 def rank_of_whole(shape: Shape) -> int:
-    """From this rank on, LoKr's large factor is trained whole."""
+    """Return the rank from which LoKr's large factor is trained whole."""
     return min(math.ceil(max(shape[:2]) / 2), shape[0], math.prod(shape[1:]))

@@ -1,20 +1,18 @@
 """Turns another trainer's choice of layers into `adapter.include`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from impasto.adapters.targets import examples_of, layer_names, pattern_for
-from impasto.importers.conversion import Choice, Conversion, LayerName, rules
-from impasto.models.key_map import KeyMap
-from impasto.models.layouts import layouts
-from impasto.models.single_file.recognition import blueprint_config
-from impasto.models.specs import FamilySpec, all_specs
+from impasto.adapters.layer_names import published_keys, spell_out
+from impasto.adapters.targets import examples_of
+from impasto.importers.conversion import Choice, Conversion, LayerName
+from impasto.models.specs import FamilySpec, variants_of
 from impasto_system.errors import Refused
 
 
 def fit_layers(conversion: Conversion, spec: FamilySpec) -> None:
     if (wanted := conversion.layers) is None:
         return
-    layers = list(dict.fromkeys(_layers_of_family(spec)))
+    layers = list(dict.fromkeys(_layers_of_family(spec.name)))
     usual = [layer.diffusers for layer in layers if not layer.kind]
     adapted = list(filter(wanted.is_adapted, layers))
     chosen = [layer.diffusers for layer in adapted if not layer.kind]
@@ -25,7 +23,7 @@ def fit_layers(conversion: Conversion, spec: FamilySpec) -> None:
             f"Correct or remove it, and import again. They have names like {examples_of(usual)}.",
         )
     if len(chosen) < len(usual):
-        choice = Choice([pattern_for(chosen, usual)], wanted.sources, wanted.note)
+        choice = Choice([_pattern_for(chosen, usual)], wanted.sources, wanted.note)
         conversion.choose("adapter.include", choice)
     elif wanted.sources:
         conversion.choose("adapter.layers", Choice("usual", wanted.sources, wanted.note))
@@ -36,14 +34,41 @@ def fit_layers(conversion: Conversion, spec: FamilySpec) -> None:
         conversion.differs(f"The {named} layers get no adapter. In {conversion.tool} they do.")
 
 
-def _layers_of_family(like: FamilySpec) -> Iterator[LayerName]:
-    """Goes through all sizes of the family, since a config seldom tells which one it is for."""
-    others = rules()["other_layers"].get(like.name, {})
-    for spec in (spec for spec in all_specs().values() if spec.name == like.name):
-        config = blueprint_config(spec, "full", spec.components.denoiser)
-        keys = KeyMap(layouts()[spec.name], config)
-        for kind, templates in ({"": spec.layers} | others).items():
-            for name in layer_names(templates, config):
-                yield LayerName(
-                    name, keys.theirs(f"{name}.weight")[0].removesuffix(".weight"), kind
-                )
+def _layers_of_family(family: str) -> Iterator[LayerName]:
+    """Yield the layers of all the variants, since a config seldom tells which one it is for."""
+    for spec in variants_of(family):
+        for kind, patterns in ({"": spec.adapted_layers} | spec.foreign.kinds).items():
+            for name in spell_out(patterns, spec):
+                yield LayerName(name, published_keys(family).theirs(name)[0], kind)
+
+
+def _pattern_for(chosen: Sequence[str], layers: Sequence[str]) -> str:
+    """Return a short regular expression that, of `layers`, matches just the `chosen` ones."""
+    wanted = set(chosen)
+    return "^" + (_branches([(layer.split("."), layer in wanted) for layer in layers]) or "")
+
+
+def _branches(names: Sequence[tuple[list[str], bool]]) -> str | None:
+    """Match the wanted names, or return None if none is. Each is in parts, with its verdict."""
+    verdicts = {is_chosen for _, is_chosen in names}
+    if len(verdicts) == 1:
+        return "" if True in verdicts else None
+    below: dict[str, list[tuple[list[str], bool]]] = {}
+    for (first, *rest), is_chosen in names:
+        below.setdefault(f"{first}." if rest else first, []).append((rest, is_chosen))
+    # Parts that are followed by the same pattern share it.
+    by_tail: dict[str, list[str]] = {}
+    for part, inner in below.items():
+        if (tail := _branches(inner)) is not None:
+            end = rf"\.{tail}" if part.endswith(".") else "$"
+            by_tail.setdefault(end, []).append(part.removesuffix("."))
+    return _any_of(
+        [
+            (r"\d+" if len(parts) == len(below) and parts[0].isdigit() else _any_of(parts)) + tail
+            for tail, parts in by_tail.items()
+        ]
+    )
+
+
+def _any_of(patterns: Sequence[str]) -> str:
+    return patterns[0] if len(patterns) == 1 else f"({'|'.join(patterns)})"

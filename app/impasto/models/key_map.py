@@ -1,16 +1,16 @@
-"""Between a tensor's name and shape in a publisher's file, and in diffusers."""
+"""Translates names and shapes between a publisher's file and diffusers."""
 
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from impasto.models.layer_names import namings
-from impasto.models.layouts import Config, Layout, Network
+from impasto.models.layouts import Layout, Network, layouts
 from impasto.models.numbering import NUMBERINGS
-from impasto.models.tensors import StoredTensor, read_header, stored_tensors
+from impasto.models.specs import Config, FamilySpec
+from impasto.models.tensors import StoredTensor, read_header
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -19,31 +19,38 @@ _IN_BLOCK = re.compile(r"(.*?\.\d+\.)(.*)")
 
 
 class KeyMap:
+    """A network's names, of tensors or of layers: `ours` in diffusers, `theirs` as published."""
+
     def __init__(self, layout: Layout, config: Config) -> None:
         self.layout = layout
-        naming = namings().get(layout.name)
-        starts = (naming.blocks if naming else {}) | layout.starts
-        starts |= dict(NUMBERINGS[layout.numbering](config)) if layout.numbering else {}
+        numbered = NUMBERINGS[layout.numbering](config) if layout.numbering else ()
+        starts = layout.starts | dict(numbered)
         self._our_starts = starts | layout.aliases
         self._their_starts = {ours: theirs for theirs, ours in starts.items()}
-        self._layers = (naming.layers if naming else {}) | layout.layers
+        self._our_layers = layout.layers | layout.layer_aliases
         self._their_layers = {stack: self._reversed(stack) for stack in ("", *layout.own_layers)}
         last = config.get("num_layers", 0) - 1
         self._swapped = tuple(f"{layer.format(last=last)}." for layer in layout.swapped)
 
+    def spellings(self) -> list[str]:
+        """List the pieces of names that the map has, on both of its sides."""
+        layers = itertools.chain(*self._our_layers.values())
+        return [*self._our_starts, *self._our_starts.values(), *self._our_layers, *layers]
+
     def usual(self, name: str) -> str:
-        """Of a name in diffusers or transformers, whose versions and classes differ."""
+        """Normalise a name from diffusers or transformers, whose versions and classes differ."""
         return _renamed(name, self.layout.aliases)
 
     def ours(self, name: str) -> list[str]:
-        """A fused layer gives several, in the order of its rows."""
+        """Return the names in diffusers. A fused layer has several, in the order of its rows."""
         name = _renamed(re.sub(r"\.scale$", ".weight", name), self._our_starts)
-        if (block := _IN_BLOCK.fullmatch(name)) and (found := _longest(block[2], self._layers)):
-            return [f"{block[1]}{layer}{found[1]}" for layer in found[0]]
+        if (block := _IN_BLOCK.fullmatch(name)) and (found := _longest(block[2], self._our_layers)):
+            layers, rest = found
+            return [f"{block[1]}{layer}{rest}" for layer in layers]
         return [name]
 
     def theirs(self, name: str) -> tuple[str, int]:
-        """And its place among the layers that are fused under that name."""
+        """Return the published name, and the place among the layers that are fused under it."""
         name, place = _renamed(name, self._their_starts), 0
         layers = self._their_layers.get(name.partition(".")[0], self._their_layers[""])
         if (block := _IN_BLOCK.fullmatch(name)) and (found := _longest(block[2], layers)):
@@ -61,18 +68,22 @@ class KeyMap:
         return _reshaped(shape, next(forms, None))
 
     def translate(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """A file's tensors as diffusers has them."""
-        pieces = {}
+        """Rename, cut and reshape a file's tensors as diffusers has them."""
+        tensors = {}
         for name, whole in stored.items():
             if name in self.layout.transposed:
                 whole = replace(whole, shape=whole.shape[::-1], is_transposed=True)
             names = self.ours(name)
             weight = stored.get(name.replace(".bias", ".weight"), whole)
-            for ours, piece in zip(names, _cut(whole, len(names), weight), strict=True):
+            parts = [whole]
+            if len(names) > 1:
+                spans = fused_rows(len(names), whole.shape[0], weight.shape[-1])
+                parts = [whole.rows(start, end) for start, end in spans]
+            for ours, part in zip(names, parts, strict=True):
                 forms = (e.ours for e in self.layout.reshaped if re.search(e.pattern, ours))
-                shape = _reshaped(piece.shape, next(forms, None))
-                pieces[ours] = replace(piece, shape=shape, is_swapped=self.is_swapped(ours))
-        return pieces
+                shape = _reshaped(part.shape, next(forms, None))
+                tensors[ours] = replace(part, shape=shape, is_swapped=self.is_swapped(ours))
+        return tensors
 
     def _reversed(self, stack: str) -> dict[str, tuple[str, int]]:
         def stack_of(layer: str) -> str:
@@ -81,31 +92,33 @@ class KeyMap:
 
         return {
             ours: (theirs, place)
-            for theirs, fused in self._layers.items()
+            for theirs, fused in self.layout.layers.items()
             if stack_of(theirs) == stack
             for place, ours in enumerate(fused)
         }
 
 
+def denoiser_keys(spec: FamilySpec, config: Config) -> KeyMap:
+    """Return the family's key map. Without a layout, it changes no name."""
+    return KeyMap(layouts().get(spec.name) or Layout(name=spec.name, has=(), sizes={}), config)
+
+
 def network_tensors(network: Network, config: Config) -> dict[str, StoredTensor]:
-    """Under their `usual` names."""
+    """Return a network's tensors under their `usual` names."""
     stored: dict[str, StoredTensor] = {}
     for file in network.files:
-        stored |= stored_tensors(read_header(file), network.prefix)
+        stored |= read_header(file).weights(network.prefix)
     return KeyMap(network.layout, config).translate(stored)
 
 
-def _cut(whole: StoredTensor, count: int, weight: StoredTensor) -> Iterable[StoredTensor]:
-    if count == 1:
-        return [whole]
-    # A fourth part, after query, key and value, takes the rest of the rows.
-    rows = whole.shape[0] // 3 if count == 3 else weight.shape[-1]
-    edges = [*range(0, rows * count, rows), whole.shape[0]]
-    return itertools.starmap(whole.rows, itertools.pairwise(edges))
+def fused_rows(parts: int, outputs: int, inputs: int) -> list[tuple[int, int]]:
+    """Return the first row and the end of query, key, value, and any part that takes the rest."""
+    rows = outputs // 3 if parts == 3 else inputs
+    return list(itertools.pairwise([*(place * rows for place in range(parts)), outputs]))
 
 
 def _longest(name: str, table: Mapping[str, T]) -> tuple[T, str] | None:
-    """The entry for the longest beginning of the name, and the rest of the name."""
+    """Find the entry for the longest beginning of the name, and the rest of the name."""
     start = name
     while start and start not in table:
         start = start.rpartition(".")[0]

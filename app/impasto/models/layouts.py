@@ -6,19 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
+from impasto.models.specs import Config as Config
 from impasto.models.specs import overlay
 from impasto_resources import FAMILIES, RESOURCES
 
-Config = dict[str, Any]
 
-
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Reshaped(_Table):
+class Reshaped(BaseModel, extra="forbid", frozen=True):
     """The tensors whose diffusers names match, and their two shapes. 0 keeps the rows."""
 
     pattern: str
@@ -26,13 +21,16 @@ class Reshaped(_Table):
     theirs: tuple[int, ...]
 
 
-class Layout(_Table):
-    """`families/NAME/layout.toml` is a family's denoiser, and `networks/` has the others.
+class Layout(BaseModel, extra="forbid", frozen=True):
+    """A network's signature in a single file, and its key map.
 
-    A file with `like` is laid over the one that it names. `A|B` names a tensor either way.
+    `families/NAME/layout.toml` is a family's denoiser, and `networks/` has the encoders and VAEs.
+    `A|B` names a tensor either way.
     """
 
     name: str
+    # The layout that this one is laid over.
+    like: str = ""
     # Of a part: what it is called, and the classes that it can fill.
     title: str = ""
     classes: tuple[str, ...] = ()
@@ -67,14 +65,16 @@ class Layout(_Table):
     relative_names: dict[str, str] = {}
     scheduler_names: dict[str, Config] = {}
 
-    # The file's names, then diffusers'. Those in adapter_names.toml need not be repeated.
+    # The key map: the file's names, then diffusers'. First, how names begin.
     starts: dict[str, str] = {}
+    # Then the layers in a numbered block. Several names share out a fused layer's rows.
     layers: dict[str, tuple[str, ...]] = {}
     # A stack whose blocks have their own kind of layer, and how those layers' names begin.
     own_layers: dict[str, str] = {}
     numbering: Literal["unet", "vae", "causal_vae"] | None = None
-    # Other beginnings of the same names, which are read and never written.
+    # Further `starts` and `layers`, which are read and never written.
     aliases: dict[str, str] = {}
+    layer_aliases: dict[str, tuple[str, ...]] = {}
     # The file's names that end in `scale` in place of `weight`.
     scales: str | None = None
     # Layers whose halves diffusers has the other way round. `{last}` is the last block.
@@ -92,7 +92,7 @@ class Layout(_Table):
 
 @dataclass(frozen=True)
 class Network:
-    """One that was found in a file, or in the shards of a folder."""
+    """A network that was found in a file, or in the shards of a folder."""
 
     files: tuple[Path, ...]
     prefix: str
@@ -112,7 +112,7 @@ class Network:
         return self.folder or self.files[0]
 
     def fit(self, config: Config) -> Config:
-        """Returns the config with the values that were read off the file."""
+        """Return the config with the values that were read off the file."""
         config = {key: self.fitted.get(key, value) for key, value in config.items()}
         own, widths = self.fitted.get("decoder_width"), config.get("block_out_channels")
         # FLUX.2's small decoder is the usual one with every level narrowed alike.
@@ -121,7 +121,7 @@ class Network:
         return config
 
     def differences(self, config: Config) -> dict[str, tuple[Any, Any]]:
-        """The sizes in which it is not that network: its own, and the config's."""
+        """Return the sizes in which it differs from a config: its own, then the config's."""
         found, config = {}, self.layout.defaults | config
         for key, (_, _, *per) in self.layout.sizes.items():
             size, unit = self.sizes[key], _value(config, per[0]) if per else 1
@@ -136,7 +136,7 @@ def layouts() -> dict[str, Layout]:
     files |= {file.stem: file for file in sorted((RESOURCES / "networks").glob("*.toml"))}
     tables = {name: tomllib.loads(file.read_text("utf-8")) for name, file in files.items()}
     return {
-        name: Layout(name=name, **overlay(tables.get(table.pop("like", ""), {}), table))
+        name: Layout(name=name, **overlay(tables.get(table.get("like", ""), {}), table))
         for name, table in tables.items()
     }
 

@@ -1,8 +1,8 @@
-"""Networks whose publishers number their blocks straight through, and diffusers by level."""
+"""Key maps of UNets and VAEs. Publishers number their blocks in a row, and diffusers by level."""
 
 from collections.abc import Callable, Iterator
 
-from impasto.models.layouts import Config
+from impasto.models.specs import Config
 
 # How a name begins in the file, and in diffusers.
 _Pairs = Iterator[tuple[str, str]]

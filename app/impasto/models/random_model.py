@@ -1,4 +1,4 @@
-"""Stand-ins: a family's real architecture with random weights, for benchmarks and tests."""
+"""A family's real architecture with random weights, for benchmarks and tests."""
 
 import json
 import shutil
@@ -9,16 +9,16 @@ from impasto.models.folder import INDEX, RANDOM_WEIGHTS, VARIANT, ModelFolder
 from impasto.models.specs import FamilySpec, overlay
 from impasto_resources import FAMILIES, VOCABULARIES
 
+_CONFIG_FILES = {"index": INDEX, "scheduler": "scheduler/scheduler_config.json"}
+
 
 def write_random_model(spec: FamilySpec, size: str, folder: Path) -> ModelFolder:
     """Write configs and vocabularies alone: the engine draws the weights as it loads them."""
     _copy(FAMILIES / spec.name / "configs", folder)
     _amend(folder / INDEX, {RANDOM_WEIGHTS: True, VARIANT: spec.full_name})
-    for part, values in overlay(
-        spec.blueprint, {} if size == "full" else spec.standin[size]
-    ).items():
-        names = {"index": INDEX, "scheduler": "scheduler/scheduler_config.json"}
-        _amend(folder / names.get(part, f"{part}/config.json"), values)
+    changes = overlay(spec.blueprint, {} if size == "full" else spec.sizes[size])
+    for part, values in changes.items():
+        _amend(folder / _CONFIG_FILES.get(part, f"{part}/config.json"), values)
     for expert in set(spec.components.experts.values()) - {spec.components.denoiser}:
         _copy(folder / spec.components.denoiser, folder / expert)
     model = ModelFolder.open(folder)

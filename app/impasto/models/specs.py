@@ -1,6 +1,7 @@
 """Family specs: all that is known of a family without loading torch."""
 
 import functools
+import json
 import tomllib
 from typing import Any, Literal
 
@@ -9,7 +10,13 @@ from pydantic import BaseModel, ConfigDict
 from impasto_resources import FAMILIES
 from impasto_system.errors import Refused
 
+# kohya's form stores alpha beside the factors. The folded one multiplies it into them.
 AdapterForm = Literal["kohya", "folded"]
+Config = dict[str, Any]
+# Regular expressions, of which one must match a layer's whole name in diffusers.
+Patterns = tuple[str, ...]
+# The caption tokens that CLIP reads at once, beside its start and end marks.
+CLIP_CHUNK = 75
 
 
 class _Spec(BaseModel):
@@ -17,7 +24,7 @@ class _Spec(BaseModel):
 
 
 class Components(_Spec):
-    """Names in the model's `model_index.json`."""
+    """The model's components, by their names in its `model_index.json`."""
 
     denoiser: str
     autoencoder: str | None = None
@@ -58,12 +65,32 @@ class Unsupported(_Spec):
 
 
 class ExportSpec(_Spec):
+    """How an adapter file names its layers, and what its header calls the family."""
+
     form: AdapterForm
+    prefix: str = "transformer"
+    # Layers are named as in the publisher's single file, and not as in diffusers.
+    original_names: bool = False
     architecture: str
     implementation: str
     base_version: str
     # The adapter kinds that diffusers loads from our files. ComfyUI applies them all.
     diffusers_loads: tuple[str, ...] = ("lora",)
+
+
+class ForeignSpec(_Spec):
+    """The layers that other trainers' adapters may have, beyond `adapted_layers`."""
+
+    # By the word for them in an import's report, and written like `adapted_layers`. Where no
+    # filter is likely to tell them apart, one may stand for all.
+    kinds: dict[str, Patterns] = {}
+    other_layers: Patterns = ()
+    # Those that ComfyUI knows only by the publisher's name, and diffusers only by its own.
+    written_twice: str = ""
+    # The text encoders' layers, which begin with te1, te2 or te3.
+    text_layers: str = ""
+    # What a UNet's cross-attention takes in: all that tells SD1.5 from SDXL.
+    text_width: int | None = None
 
 
 class CatalogModel(_Spec):
@@ -77,9 +104,9 @@ class CatalogModel(_Spec):
 
 
 class Footprint(_Spec):
-    """Of the published architecture. Weights are counted in millions."""
+    """The size and cost of the published architecture. Weights are counted in millions."""
 
-    # In the linear layers of the blocks: those that can be quantised and streamed.
+    # In the linear layers of the blocks: those that can be quantised and swapped.
     block_weights: float
     largest_block: float
     other_weights: float
@@ -89,7 +116,7 @@ class Footprint(_Spec):
     tflop: float
     # The part of that which is text, and so does not shrink with the picture.
     text_share: float = 0
-    # Activations in 16 bits: with no block recomputed, the same compiled, and with all recomputed.
+    # Activations in 16 bits: as they are, compiled, and with gradient checkpointing of all blocks.
     kept_gib: float
     compiled_gib: float
     recomputed_gib: float
@@ -99,20 +126,20 @@ class Footprint(_Spec):
     attention_share: float = 0
     # The part of `recomputed_gib` that is the blocks' inputs, which can wait in RAM.
     inputs_gib: float = 0
-    # The share of the text encoders that stays on the card when they are streamed.
+    # The share of the text encoders that stays in VRAM during block swap.
     text_resident: float = 0.12
     # To encode a megapixel in 16 bits; of a clip, for a model of video.
     autoencoder_gib: float = 1.5
 
 
 class FamilySpec(_Spec):
-    """A file's `[variants.NAME]` tables are laid over the rest of it, each making a spec."""
+    """A family's `spec.toml`, or that file with one of its `[variants.NAME]` laid over it."""
 
     name: str
     variant: str | None = None
     # Values that mark the variant, under "index.KEY" or "COMPONENT.KEY". The last match wins.
     when: dict[str, Any] = {}
-    # "index" or a component, then the values in which the variant differs from the blueprint.
+    # "index" or a component, then the values in which the variant differs from `configs/`.
     blueprint: dict[str, dict[str, Any]] = {}
     title: str
     pipelines: tuple[str, ...]
@@ -127,10 +154,10 @@ class FamilySpec(_Spec):
     frame_step: int | None = None
     # Where tokens can be split across GPUs: the denoiser's config key for its attention heads.
     split_heads: str | None = None
-    # False where the blueprint's vocabulary is a stand-in. `vocabularies.py` gives the real one.
+    # False where the bundled vocabulary is a substitute. `vocabularies.py` gives the real one.
     has_own_vocabulary: bool = True
-    # The most that are read of a caption, where that is not what its kind of encoder usually reads.
-    caption_tokens: int | None = None
+    # The most that the model reads of a caption.
+    caption_tokens: int = 0
     # Its published weights give values past that type's range.
     overflows_fp16: bool = False
     # The denoiser's only buffer, where that is a large table that its file holds and it only adds.
@@ -138,16 +165,25 @@ class FamilySpec(_Spec):
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
     footprint: Footprint
-    # The layers that can be adapted, to check filters without torch. Braces hold alternatives:
-    # {a,b}, or numbers from the denoiser's config, as `adapter_layers.layer_names` explains.
-    layers: tuple[str, ...] = ()
+    # The layers that get an adapter. They are listed without torch, so a family with a layout
+    # may use only whole words, `\.`, `\d+` for a block's number, and unnested `(a|b)`.
+    adapted_layers: Patterns = ()
+    foreign: ForeignSpec = ForeignSpec()
     # For each component, how its names begin in an all-in-one checkpoint.
     single_file: dict[str, str] = {}
     models: tuple[CatalogModel, ...]
     # The publisher's distilled versions, which are refused without asking the hub.
     distilled_ids: tuple[str, ...] = ()
-    # Size, then component, then the config values that differ from the published ones.
-    standin: dict[str, dict[str, dict[str, Any]]]
+    # Smaller random models: by size and component, the values that differ from the published ones.
+    sizes: dict[str, dict[str, Config]]
+
+    @property
+    def standin(self) -> dict[str, dict[str, Config]]:
+        return self.sizes
+
+    @property
+    def layers(self) -> Any:
+        return self
 
     @property
     def full_name(self) -> str:
@@ -165,7 +201,7 @@ class FamilySpec(_Spec):
 
 
 def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Tables are joined at every depth."""
+    """Lay one table over another, joining the tables in them at every depth."""
     return under | {
         key: overlay(under[key], value)
         if isinstance(value, dict) and isinstance(under.get(key), dict)
@@ -176,7 +212,7 @@ def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def all_specs() -> dict[str, FamilySpec]:
-    """Every family, each followed by its variants as FAMILY/VARIANT."""
+    """Read every family, each followed by its variants as FAMILY/VARIANT."""
     specs = []
     for path in sorted(FAMILIES.glob("*/spec.toml")):
         values = tomllib.loads(path.read_text(encoding="utf-8"))
@@ -194,12 +230,16 @@ def family_specs() -> dict[str, FamilySpec]:
 
 
 def family_spec(name: str) -> FamilySpec:
-    """By a family's name, FAMILY/VARIANT, or the name of a catalog model."""
-    for spec in all_specs().values():
-        models = [model.name for model in spec.models if model.variant == spec.variant]
-        if name == spec.full_name or (name in models and name not in all_specs()):
-            return spec
-    raise Refused(f"There is no family {name!r}.", f"Use one of {', '.join(all_specs())}.")
+    """Find a spec by a family's name, FAMILY/VARIANT, or the name of a catalog model."""
+    specs = {model.name: spec for model, spec in _catalog()} | all_specs()
+    if name not in specs:
+        raise Refused(f"There is no family {name!r}.", f"Use one of {', '.join(all_specs())}.")
+    return specs[name]
+
+
+def variants_of(family: str) -> list[FamilySpec]:
+    """List the family's own spec, and then its variants."""
+    return [spec for spec in all_specs().values() if spec.name == family]
 
 
 def catalog_models() -> dict[str, CatalogModel]:
@@ -207,7 +247,24 @@ def catalog_models() -> dict[str, CatalogModel]:
 
 
 def spec_of_catalog_model(hub_id: str) -> FamilySpec | None:
-    for spec in all_specs().values():
-        if any(model.hub_id == hub_id and model.variant == spec.variant for model in spec.models):
-            return spec
-    return None
+    return next((spec for model, spec in _catalog() if model.hub_id == hub_id), None)
+
+
+def _catalog() -> list[tuple[CatalogModel, FamilySpec]]:
+    specs = all_specs().values()
+    return [(each, spec) for spec in specs for each in spec.models if each.variant == spec.variant]
+
+
+def blueprint_config(spec: FamilySpec, size: str, component: str) -> Config:
+    """Return a bundled config: the published one for the size `full`, else one of `sizes`."""
+    return _blueprint_config(spec.full_name, size, component)
+
+
+@functools.cache
+def _blueprint_config(family: str, size: str, component: str) -> Config:
+    spec = all_specs()[family]
+    if component in spec.components.denoisers:
+        component = spec.components.denoiser
+    file = "model_index.json" if component == "index" else f"{component}/config.json"
+    changes = overlay(spec.blueprint, spec.sizes.get(size, {})).get(component, {})
+    return overlay(json.loads((FAMILIES / spec.name / "configs" / file).read_bytes()), changes)

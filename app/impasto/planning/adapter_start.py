@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from impasto.adapters.matching import require_family, require_usable
+from impasto.adapters.matching import require_fit
 from impasto.adapters.reading import AdapterFile, read_adapter
 from impasto.adapters.writing import exported_files
 from impasto.models.specs import FamilySpec
@@ -20,25 +20,15 @@ _AFTER_AN_EXPERT = re.compile(r"(?i).?(noise|lora|(v|e|ep|epoch|step|r|rank|fp|b
 
 
 def start_settings(given: Settings, spec: FamilySpec) -> Overrides:
-    """A layer to lay over the user's own. Their alpha stays: the weights are scaled to suit it."""
+    """Return overrides for the user's settings. Their alpha stays: the weights are scaled to it."""
     if given.adapter.start is None:
         return {}
     path = given.adapter.start.expanduser().absolute()
     try:
-        paths = {start_file(path, spec, expert) for expert in spec.components.experts or [""]}
-        if path.exists() and (lacking := [each for each in paths if not each.exists()]):
-            raise Refused(
-                f"{path.name} is for one expert, and the other's file, {lacking[0]}, is missing.",
-                "Put it there, or train the one expert alone with model.expert. "
-                "If the name misleads, rename the file.",
-            )
-        files = [read_start(each, spec) for each in sorted(paths)]
-        file = max(files, key=lambda file: file.rank)
-        if len({(each.method, each.factor) for each in files}) > 1:
-            raise Refused("The experts' files are adapters of different kinds.", "Use one run's.")
+        file = _largest_file(path, spec)
         build_settings({"adapter": {"rank": file.rank}})
     except Refused as error:
-        raise BadSetting("adapter.start", error.cause, error.remedy) from error
+        raise BadSetting("adapter.start", error.cause, error.advice, *error.actions) from error
     rank, factor = given.adapter.rank or file.rank, given.adapter.factor or file.factor
     method = given.train.method if "method" in given.train.model_fields_set else file.method
     # A whole factor stays whole at any higher rank. `adapter.factor` is checked by the shapes.
@@ -76,8 +66,18 @@ def start_file(path: Path, spec: FamilySpec, expert: str) -> Path:
     return path if path.exists() else exported_files(path, [expert])[expert]
 
 
-def read_start(path: Path, spec: FamilySpec) -> AdapterFile:
-    file = read_adapter(path)
-    require_family(file, spec)
-    require_usable(file)
-    return file
+def _largest_file(path: Path, spec: FamilySpec) -> AdapterFile:
+    """Read and check each expert's file, and return the one with the highest rank."""
+    paths = {start_file(path, spec, expert) for expert in spec.components.experts or [""]}
+    if path.exists() and (lacking := [each for each in paths if not each.exists()]):
+        raise Refused(
+            f"{path.name} is for one expert, and the other's file, {lacking[0]}, is missing.",
+            "Put it there, or train the one expert alone with model.expert. "
+            "If the name misleads, rename the file.",
+        )
+    files = list(map(read_adapter, sorted(paths)))
+    for file in files:
+        require_fit(file, spec)
+    if len({(file.method, file.factor) for file in files}) > 1:
+        raise Refused("The experts' files are adapters of different kinds.", "Use one run's.")
+    return max(files, key=lambda file: file.rank)

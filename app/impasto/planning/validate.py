@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from operator import attrgetter
 
+from impasto.adapters.layer_names import adapted_layers
 from impasto.adapters.shapes import ADAPTER_METHODS
-from impasto.adapters.targets import chosen_layers, layer_names
+from impasto.adapters.targets import chosen_layers
 from impasto.dataset.examples.frames import read_fitted
 from impasto.dataset.examples.training_set import TrainingSet
 from impasto.dataset.media.formats import is_clip
 from impasto.models.folder import ModelFolder
-from impasto.models.single_file.recognition import blueprint_config
 from impasto.models.specs import FamilySpec
 from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.optimizers import OPTIMIZERS
@@ -17,6 +17,7 @@ from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import Settings
 from impasto_system.errors import ImpastoError
 
+# The settings that need a model with some trait.
 _ONLY_FOR = {
     "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
     "flow": ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std"),
@@ -36,9 +37,12 @@ _ONLY_FOR = {
     "low-noise expert": ("noise.low_noise_shift",),
     "optional first frame": ("model.image_to_video",),
 }
+# Turning these off is harmless with any model.
+_MAY_BE_OFF = ("model.zero_terminal_snr", "noise.min_snr_gamma")
 _LEAST_PRODIGY_FACTOR = 0.01
 _ADAPTERS = "train.method", ADAPTER_METHODS
 _NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
+# The settings that need another one to have some values.
 _ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
     "noise.logit_std": ("noise.distribution", ("logit_normal",)),
@@ -63,6 +67,8 @@ _ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
 
 @dataclass(frozen=True)
 class Sizes:
+    """The multiples of `step`, or with a `rest` of 1, one more than those."""
+
     step: int
     rest: int = 0
 
@@ -70,14 +76,15 @@ class Sizes:
         return (size - self.rest) % self.step == 0
 
     def __str__(self) -> str:
-        return f"{'one more than ' * self.rest}a multiple of {self.step}"
+        multiple = f"a multiple of {self.step}"
+        return f"one more than {multiple}" if self.rest else multiple
 
     def nearest(self, size: int) -> int:
         return max(1, round((size - self.rest) / self.step)) * self.step + self.rest
 
 
 def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
-    """By the setting's key."""
+    """Return the sizes that the model can take, by the setting's key."""
     side, length = Sizes(spec.bucket_step), Sizes(spec.frame_step or 1, rest=1)
     return {
         "sample.width": side,
@@ -88,7 +95,7 @@ def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
 
 
 def check_applies(given: Settings, spec: FamilySpec) -> None:
-    """Of what the user gave, before the recipe fills in the rest."""
+    """Refuse what the user gave, before the recipe is added, if the model has no use for it."""
     source = spec.source
     traits = {
         spec.objective: True,
@@ -101,11 +108,12 @@ def check_applies(given: Settings, spec: FamilySpec) -> None:
         "optional first frame": source and source.kind == "first_frame" and source.optional,
     }
     for key in (key for trait, keys in _ONLY_FOR.items() if not traits.get(trait) for key in keys):
-        if _is_set(given, key) and (attrgetter(key)(given) or "snr" not in key):
+        if _is_set(given, key) and (key not in _MAY_BE_OFF or attrgetter(key)(given)):
             raise BadSetting(key, f"{key} does not apply to {spec.title}.", "Remove it.")
 
 
 def check_together(settings: Settings, spec: FamilySpec) -> None:
+    """Refuse settings that contradict each other, or that another one leaves without effect."""
     for key, (other, needed) in _ONLY_WITH.items():
         if _is_set(settings, key) and attrgetter(other)(settings) not in needed:
             cause = f"{key} does nothing unless {other} is {_either(needed)}."
@@ -115,21 +123,20 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
         if _is_set(settings, key):
             raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
     if settings.model.zero_terminal_snr and settings.model.prediction != "v":
-        raise BadSetting(
-            "model.zero_terminal_snr",
-            "model.zero_terminal_snr needs a model that predicts v.",
-            "Set model.prediction to v if this one does, or turn it off.",
-        )
-    if settings.noise.mix == "adaptive" and (
-        spec.components.experts or settings.train.revision < 2
-    ):
+        cause = "model.zero_terminal_snr needs a model that predicts v."
+        advice = "Set model.prediction to v if this one does, or turn it off."
+        raise BadSetting("model.zero_terminal_snr", cause, advice)
+    can_adapt = not spec.components.experts and settings.train.revision >= 2
+    if settings.noise.mix == "adaptive" and not can_adapt:
         cause = "noise.mix cannot be adaptive for experts, nor with train.revision 1."
         raise BadSetting("noise.mix", cause, "Remove it.")
     if settings.sample.prompts == ():
-        raise BadSetting(
-            "sample.prompts", "sample.prompts is empty.", "Add one, or set sample.every to 0."
-        )
-    _check_sizes(settings, spec)
+        advice = "Add one, or set sample.every to 0."
+        raise BadSetting("sample.prompts", "sample.prompts is empty.", advice)
+    for key, sizes in possible_sizes(spec).items():
+        if (value := attrgetter(key)(settings)) and value not in sizes:
+            cause = f"{key} must be {sizes} for {spec.title}."
+            raise BadSetting(key, cause, f"Use {sizes.nearest(value)}.")
     _check_method(settings, spec)
     _check_rates(settings)
     _check_idle(settings)
@@ -155,40 +162,22 @@ def check_gpus(settings: Settings, model: ModelFolder) -> None:
 
 
 def check_layers(settings: Settings, model: ModelFolder) -> None:
-    """Before anything is downloaded. The engine asks again, of the layers themselves."""
-    spec, denoiser = model.spec, model.spec.components.denoiser
-    if spec.layers and settings.train.method in ADAPTER_METHODS:
-        config = blueprint_config(spec, "full", denoiser) | model.config(denoiser)
-        chosen_layers(sorted(layer_names(spec.layers, config)), settings.adapter)
+    """Refuse a filter that leaves no layer, before any download. The engine checks again."""
+    if settings.train.method in ADAPTER_METHODS:
+        config = model.config(model.spec.components.denoiser)
+        if layers := adapted_layers(model.spec, config):
+            chosen_layers(sorted(layers), settings.adapter)
 
 
 def check_data(settings: Settings, data: TrainingSet) -> None:
     if settings.train.method == "embedding" and len(data.triggers) != 1:
-        raise BadSetting(
-            "data.trigger",
-            f"An embedding learns one trigger word, and the data has {len(data.triggers)}.",
-            "Set data.trigger, and give no folder a trigger of its own.",
-        )
+        cause = f"An embedding learns one trigger word, and the data has {len(data.triggers)}."
+        advice = "Set data.trigger, and give no folder a trigger of its own."
+        raise BadSetting("data.trigger", cause, advice)
     if _is_set(settings, "prior.weight") and len(data.own) == len(data.train):
-        raise BadSetting(
-            "prior.weight",
-            "prior.weight does nothing without regularisation pictures.",
-            "Remove it, add a folder with regularisation = true, or set prior.target to model.",
-        )
-
-
-def _check_rates(settings: Settings) -> None:
-    is_prodigy = settings.train.optimizer == "prodigy"
-    for key in ("train.learning_rate", "train.text_learning_rate"):
-        if is_prodigy and 0 < (attrgetter(key)(settings) or 0) < _LEAST_PRODIGY_FACTOR:
-            cause = f"With prodigy {key} is a factor on the rate that it finds, so this would "
-            raise BadSetting(key, cause + "train nothing.", "Use 1, or 0.5 for half of that rate.")
-    if not is_prodigy and settings.train.text_learning_rate > _LEAST_PRODIGY_FACTOR:
-        raise BadSetting(
-            "train.text_learning_rate",
-            "So high a train.text_learning_rate suits only prodigy, and would wreck the encoders.",
-            "Use about 5e-5.",
-        )
+        cause = "prior.weight does nothing without regularisation pictures."
+        advice = "Remove it, add a folder with regularisation = true, or set prior.target to model."
+        raise BadSetting("prior.weight", cause, advice)
 
 
 def check_judging(settings: Settings, obstacle: str | None) -> None:
@@ -198,8 +187,20 @@ def check_judging(settings: Settings, obstacle: str | None) -> None:
     every = steps_between_judgements(settings)
     if settings.train.until == "good" and not 0 < every < (settings.train.steps or 0):
         cause = obstacle or "train.until does nothing in a run that is not judged before its end."
-        remedy = "" if obstacle else ", or set sample.every and judge.rounds"
-        raise BadSetting("train.until", cause, f"Remove train.until{remedy}.")
+        otherwise = "" if obstacle else ", or set sample.every and judge.rounds"
+        raise BadSetting("train.until", cause, f"Remove train.until{otherwise}.")
+
+
+def _check_rates(settings: Settings) -> None:
+    is_prodigy = settings.train.optimizer == "prodigy"
+    for key in ("train.learning_rate", "train.text_learning_rate"):
+        if is_prodigy and 0 < (attrgetter(key)(settings) or 0) < _LEAST_PRODIGY_FACTOR:
+            cause = f"With prodigy {key} is a factor on the rate that it finds, so this would "
+            raise BadSetting(key, cause + "train nothing.", "Use 1, or 0.5 for half of that rate.")
+    if not is_prodigy and settings.train.text_learning_rate > _LEAST_PRODIGY_FACTOR:
+        key = "train.text_learning_rate"
+        cause = f"So high a {key} suits only prodigy, and would wreck the encoders."
+        raise BadSetting(key, cause, "Use about 5e-5.")
 
 
 def _check_idle(settings: Settings) -> None:
@@ -215,13 +216,6 @@ def _check_idle(settings: Settings) -> None:
     if settings.prior.subject:
         cause = "prior.subject does nothing when there are regularisation pictures."
         raise BadSetting("prior.subject", cause, "Remove it.")
-
-
-def _check_sizes(settings: Settings, spec: FamilySpec) -> None:
-    for key, sizes in possible_sizes(spec).items():
-        if (value := attrgetter(key)(settings)) and value not in sizes:
-            cause = f"{key} must be {sizes} for {spec.title}."
-            raise BadSetting(key, cause, f"Use {sizes.nearest(value)}.")
 
 
 def _check_method(settings: Settings, spec: FamilySpec) -> None:
@@ -249,17 +243,13 @@ def _check_sources(settings: Settings, spec: FamilySpec) -> None:
     source = spec.source if spec.source and spec.source.kind == "before" else None
     for folder in settings.data.folders:
         if folder.before and not source:
-            raise BadSetting(
-                "data.folders",
-                f"{folder.path} has a `before` folder, but {spec.title} cannot edit pictures.",
-                "Remove `before`, or use FLUX.2 klein or Qwen-Image-Edit.",
-            )
+            cause = f"{folder.path} has a `before` folder, but {spec.title} cannot edit pictures."
+            advice = "Remove `before`, or use FLUX.2 klein or Qwen-Image-Edit."
+            raise BadSetting("data.folders", cause, advice)
         if source and not source.optional and not folder.before:
-            raise BadSetting(
-                "data.folders",
-                f"{spec.title} learns from pairs, and {folder.path} has no `before` folder.",
-                "Name the folder of the pictures before the edit as its `before`.",
-            )
+            cause = f"{spec.title} learns from pairs, and {folder.path} has no `before` folder."
+            advice = "Name the folder of the pictures before the edit as its `before`."
+            raise BadSetting("data.folders", cause, advice)
     picture = settings.sample.picture
     if picture and not source and not spec.continues_first_frames(settings.model.image_to_video):
         cause = "sample.picture does nothing unless model.image_to_video is true."
@@ -271,9 +261,8 @@ def _check_sources(settings: Settings, spec: FamilySpec) -> None:
         try:
             read_fitted(picture.expanduser(), (32, 32))
         except ImpastoError as error:
-            raise BadSetting(
-                "sample.picture", f"sample.picture: {error.cause}", error.remedy
-            ) from None
+            cause = f"sample.picture: {error.cause}"
+            raise BadSetting("sample.picture", cause, error.advice, *error.actions) from None
 
 
 def _is_set(settings: Settings, key: str) -> bool:

@@ -9,11 +9,11 @@ import torch
 from safetensors.numpy import load_file
 from torch import nn
 
+from impasto.adapters.layer_names import adapted_layers
 from impasto.adapters.shapes import ADAPTER_METHODS, size_beside_lora
-from impasto.adapters.targets import chosen_layers, layer_names
+from impasto.adapters.targets import chosen_layers
 from impasto.adapters.writing import LOHA_KEYS, LOKR_KEYS, layer_tensors
-from impasto.engine.adapters.adapter import Adapter, Part
-from impasto.engine.adapters.build import adapter_weight_count, build_adapter
+from impasto.engine.adapters.adapter import Adapter, Part, adapter_weight_count, build_adapter
 from impasto.engine.device.block_swap import one_pass
 from impasto.engine.families import family_for
 from impasto.engine.link import Interrupted
@@ -21,7 +21,7 @@ from impasto.engine.loading.loader import empty_model
 from impasto.engine.loading.placement import Placement, fill
 from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.models.random_model import write_random_model
-from impasto.models.specs import all_specs, family_spec, family_specs
+from impasto.models.specs import family_spec, family_specs, variants_of
 from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
 from tests.support.comfy import patched
 from tests.support.rig import assert_near, assert_same, at_step
@@ -44,12 +44,12 @@ def network():
 def disturbed(adapter):
     noise = torch.randn(len(adapter.master), generator=torch.Generator().manual_seed(1))
     adapter.master.add_(0.05 * noise)
-    adapter.publish()
+    adapter.sync_working_copy()
     return adapter
 
 
-def adapt(module, method, layers=LAYERS, **options):
-    return disturbed(Adapter(module, layers, 2, 3, 0, method, **options))
+def adapt(module, method, layers=LAYERS, factor=None):
+    return disturbed(Adapter(module, layers, 2, 3, 0, method, factor, {}))
 
 
 def gradient_of(adapter, output):
@@ -135,7 +135,7 @@ def test_comfyui_gives_the_trained_layers(method, form):
 def test_a_new_or_switched_off_adapter_changes_nothing(method, dtype):
     module, x = (each.to(dtype) for each in network())
     frozen = module(x)
-    adapter = Adapter(module, LAYERS, 2, 3, 0, method)
+    adapter = Adapter(module, LAYERS, 2, 3, 0, method, None, {})
     assert_same(module(x), frozen)
     assert gradient_of(adapter, module(x)).any()
     disturbed(adapter)
@@ -261,14 +261,15 @@ def test_the_presets_share_out_every_familys_layers(name, tmp_path):
     assert all(".attentions." in layer and ".proj_" in layer for layer in rest)
 
 
-@pytest.mark.parametrize("name", all_specs())
-def test_a_spec_names_the_layers_that_the_engine_adapts(name, tmp_path):
-    module, targets = layout(name, "tiny", tmp_path)
-    named = set(layer_names(family_spec(name).layers, module.config))
-    assert named >= set(targets)
-    kinds, real_kinds = ({re.sub(r"\.\d+", "", each) for each in some} for some in (named, targets))
-    # Only where a block changes its width has it a shortcut.
-    assert all("shortcut" in kind for kind in kinds - real_kinds)
+@pytest.mark.parametrize("name", [name for name in family_specs() if name != "ddpm"])
+def test_the_layers_that_are_listed_without_torch_are_those_that_the_engine_adapts(name, tmp_path):
+    listed, real = set(), set()
+    for spec in variants_of(name):
+        module, targets = layout(spec.full_name, "tiny", tmp_path / (spec.variant or "base"))
+        assert set(adapted_layers(spec, module.config)) >= set(targets)
+        listed |= {re.sub(r"\.\d+", "", layer) for layer in adapted_layers(spec, module.config)}
+        real |= {re.sub(r"\.\d+", "", layer) for layer in targets}
+    assert listed == real
 
 
 def test_the_planners_scale_bounds_each_methods_size(tmp_path):

@@ -9,11 +9,11 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 from impasto.adapters.convert import convert_adapter
-from impasto.adapters.merge import _change
+from impasto.adapters.layer_names import plain_name
+from impasto.adapters.merge import weight_change
 from impasto.adapters.reading import read_adapter
 from impasto.engine.loading.loader import empty_model, load
 from impasto.models.key_map import KeyMap
-from impasto.models.layer_names import plain_name
 from impasto.models.layouts import layouts
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
@@ -46,7 +46,7 @@ def layers_of(module):
     return {name: each for name, each in module.named_modules() if isinstance(each, kinds)}
 
 
-def standin(family, folder, size):
+def random_model(family, folder, size):
     spec = family_spec(family)
     model, name = write_random_model(spec, size, folder / size), spec.components.denoiser
     return model, name, KeyMap(layouts()[family], model.config(name))
@@ -80,7 +80,7 @@ def write_lora(path, layers, keys, form):
 
 @pytest.mark.parametrize("family", LOADERS)
 def test_every_layer_of_the_published_model_is_kept_in_every_form(family, tmp_path):
-    model, name, keys = standin(family, tmp_path, "full")
+    model, name, keys = random_model(family, tmp_path, "full")
     layers, names = layers_of(empty_model(model, name)), []
     for form in ("kohya", "dots", "diffusers"):
         write_lora(tmp_path / "theirs.safetensors", layers, keys, form)
@@ -93,7 +93,7 @@ def test_every_layer_of_the_published_model_is_kept_in_every_form(family, tmp_pa
 
 @pytest.mark.parametrize("family", LOADERS)
 def test_diffusers_applies_every_layer_as_it_was_trained(family, tmp_path):
-    model, name, keys = standin(family, tmp_path, "tiny")
+    model, name, keys = random_model(family, tmp_path, "tiny")
     module = load(model, name, torch.device("cpu"), torch.float32)
     layers = layers_of(module)
     if family == "sdxl":
@@ -139,4 +139,4 @@ def test_a_folder_that_peft_saved_is_read_at_its_strength(config, tmp_path):
     layers = read_adapter(tmp_path / "adapter_model.safetensors").layers
     for name in ("0.a", "0.b", "1.a", "1.b"):
         expected = model.base_model.model.get_submodule(name).get_delta_weight("default").detach()
-        np.testing.assert_allclose(_change(layers[plain_name(name)]), expected, atol=1e-3)
+        np.testing.assert_allclose(weight_change(layers[plain_name(name)]), expected, atol=1e-3)

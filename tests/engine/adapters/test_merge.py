@@ -9,7 +9,6 @@ from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
 from impasto.adapters.merge import merge_adapter
-from impasto.models.tensors import to_bits
 from impasto_system.errors import Refused
 from tests.support.comfy import patched
 from tests.support.model_files import go_offline, write_comfyui
@@ -64,7 +63,7 @@ def test_each_kind_merges_into_a_folders_unet_and_text_encoder(kind, tiny_model,
         ),
     }
     adapter = write_adapter(tmp_path / "a", dict.fromkeys(layers, KINDS[kind]))
-    result = merge_adapter(tmp_path / "a", str(tiny_model("sdxl")), tmp_path / "merged", 0.5)
+    result = merge_adapter(tmp_path / "a", str(tiny_model("sdxl")), tmp_path / "merged", 0.5, False)
     assert (result.layers, result.left_out) == (3, [])
     model = write_comfyui(tiny_model("sdxl"), tmp_path)
     assert_merged(tmp_path / "merged", model, adapter, layers, 0.5)
@@ -82,12 +81,12 @@ def test_the_command_merges_a_fused_layer_into_a_file(impasto, tiny_model, tmp_p
     assert_merged(result["model"], model, adapter, {fused: "single_blocks.1.linear1.weight"}, 1)
 
     with pytest.raises(Refused, match="one of the files to merge"):
-        merge_adapter(file, str(model), model, overwrite=True)
+        merge_adapter(file, str(model), model, 1, overwrite=True)
     with pytest.raises(Refused, match="and not for Stable Diffusion XL"):
-        merge_adapter(file, str(tiny_model("sdxl")), tmp_path / "other")
+        merge_adapter(file, str(tiny_model("sdxl")), tmp_path / "other", 1, False)
     write_adapter(file, {"lora_unet_single_blocks_1_linear2": LORA})
     with pytest.raises(Refused, match="does not fit"):
-        merge_adapter(file, str(model), tmp_path / "other")
+        merge_adapter(file, str(model), tmp_path / "other", 1, False)
 
 
 def test_one_expert_is_merged_without_the_other(tiny_model, tmp_path):
@@ -96,11 +95,5 @@ def test_one_expert_is_merged_without_the_other(tiny_model, tmp_path):
     high.unlink()
     layer, file = "lora_unet_blocks_0_self_attn_q", tmp_path / "a.safetensors"
     adapter = write_adapter(file, {layer: LORA})
-    assert merge_adapter(file, str(low), tmp_path / "merged").family == "wan/t2v-a14b"
+    assert merge_adapter(file, str(low), tmp_path / "merged", 1, False).family == "wan/t2v-a14b"
     assert_merged(tmp_path / "merged", low, adapter, {layer: "blocks.0.self_attn.q.weight"}, 1)
-
-
-def test_bf16_is_rounded_as_torch_rounds_it():
-    values = torch.cat([torch.randn(10_000), 1 + torch.arange(8) / 256])
-    expected = values.bfloat16().view(torch.int16).numpy()
-    assert np.array_equal(to_bits(values.numpy(), "bfloat16"), expected)

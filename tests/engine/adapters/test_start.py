@@ -10,13 +10,13 @@ from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
 from impasto.adapters.convert import convert_adapter
+from impasto.adapters.layer_names import diffusers_names, export_name, plain_name, published_keys
 from impasto.adapters.shapes import ADAPTER_METHODS
-from impasto.engine.adapters.adapter import Part
-from impasto.engine.adapters.build import build_adapter
+from impasto.engine.adapters.adapter import Part, build_adapter
 from impasto.engine.adapters.start import check_start, start_from
 from impasto.engine.families import family_for
+from impasto.engine.families.flux1 import Flux1
 from impasto.engine.loading.loader import empty_model, load
-from impasto.models.layer_names import namings, plain_name
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec, family_specs
 from impasto.planning.adapter_start import start_settings
@@ -42,23 +42,23 @@ class Subject:
         layer = parse_assignments(["save.dtype=fp32", *assignments])
         self.settings = build_settings(layer, start_settings(build_settings(layer), self.spec))
         self.family = family_for(self.model, self.settings)
-        self.skeleton = empty_model(self.model, self.spec.components.denoiser)
+        self.meta_model = empty_model(self.model, self.spec.components.denoiser)
 
     def adapt(self, others=None):
         self.module = load(self.model, self.spec.components.denoiser, CPU, torch.float32)
         targets = self.family.adapter_targets(self.module)
-        self.adapter = build_adapter(self.module, targets, self.settings, others)
+        self.adapter = build_adapter(self.module, targets, self.settings, others or {})
         return self
 
     def start(self, others=None):
-        check_start(self.skeleton, self.family, self.settings.adapter.start)
-        start_from(self.adapt(others).adapter, self.family, self.settings.adapter.start)
+        check_start(self.meta_model, self.family, self.settings.adapter.start)
+        start_from(self.adapt(others).adapter, self.family, self.settings.adapter.start, "")
         return self
 
     def export(self):
         adapter, chosen = self.adapter, self.settings.adapter
         adapter.master.add_(0.05 * torch.randn(len(adapter.master)))
-        about = CheckpointMetadata(
+        metadata = CheckpointMetadata(
             step=1,
             family=self.spec.name,
             rank=chosen.rank,
@@ -71,7 +71,7 @@ class Subject:
             method=self.settings.train.method,
         )
         run, path = RunFolder(self.folder), self.folder / "out.safetensors"
-        write_checkpoint(run, about, adapter.weights(), {"step": np.ones(1)})
+        write_checkpoint(run, metadata, adapter.weights(), {"step": np.ones(1)})
         export_checkpoint(find_checkpoint(run), self.settings, path)
         return path
 
@@ -99,16 +99,26 @@ def test_starting_from_our_own_file_gives_its_change_at_any_alpha(name, method, 
         assert_near(second.change(layer), first.change(layer), 1e-3)
 
 
-@pytest.mark.parametrize("name", namings())
-def test_the_table_of_names_agrees_with_each_familys_export(name, tmp_path):
-    subject, naming = Subject(name, tmp_path, size="full"), namings()[name]
-    for layer in subject.family.adapter_targets(subject.skeleton):
+@pytest.mark.parametrize("name", family_specs())
+def test_the_engine_and_the_converter_name_each_layer_alike(name, tmp_path):
+    subject = Subject(name, tmp_path, size="full")
+    for layer in subject.family.adapter_targets(subject.meta_model):
         exported = subject.family.export_name(layer)
-        assert naming.knows(layer)
-        assert naming.in_export(layer) == exported
+        assert export_name(layer, subject.spec, published_keys(name)) == exported
         in_kohyas_form = "lora_unet_" + exported.partition(".")[2].replace(".", "_")
         for stored in (exported, in_kohyas_form):
-            assert naming.in_diffusers(plain_name(stored)) == [layer]
+            assert diffusers_names(plain_name(stored), subject.spec) == [layer]
+
+
+def test_a_module_may_choose_and_name_its_layers_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(Flux1, "adapted_layers", r".*\.to_q")
+    monkeypatch.setattr(Flux1, "export_name", lambda _, layer: f"own.{layer}")
+    first = Subject("flux1", tmp_path / "a", "adapter.rank=3", "adapter.alpha=2").adapt()
+    path = first.export()
+    assert all(re.match(r"own\..*\.to_q\.", key) for key in load_file(path))
+    second = Subject("flux1", tmp_path / "b", f"adapter.start={path}").start()
+    for layer in first.adapter.layers:
+        assert_near(second.change(layer), first.change(layer), 1e-3)
 
 
 def write_lora(path, shapes, kohya=True):
@@ -164,13 +174,15 @@ def test_converting_agrees_with_diffusers(name, tmp_path):
     assert (2 * result.layers, len(ours), result.left_out) == (len(expected), len(expected), [])
     for layer in {key.partition(".lora_")[0] for key in expected}:
         up, down = (expected[f"{layer}.lora_{side}.weight"][:, :64] for side in "BA")
-        exported = namings()[name].in_export(layer.removeprefix("transformer."))
+        exported = export_name(
+            layer.removeprefix("transformer."), family_spec(name), published_keys(name)
+        )
         our_up, our_down = (ours[f"{exported}.lora_{side}.weight"][:, :64] for side in "BA")
         assert_near(torch.tensor(our_up).float() @ torch.tensor(our_down).float(), up @ down, 2e-3)
 
 
 def test_fused_layers_of_mixed_ranks_start_with_the_files_change(tmp_path):
-    width = Subject("flux1", tmp_path / "a").skeleton.inner_dim
+    width = Subject("flux1", tmp_path / "a").meta_model.inner_dim
     names = kohya("double_blocks.0.img_attn.qkv", "single_blocks.0.linear1")
     (modulation,), path = kohya("double_blocks.0.img_mod.lin"), tmp_path / "theirs.safetensors"
     sizes = (3 * width, width), (7 * width, width), (6 * width, width)
@@ -196,7 +208,7 @@ def test_text_encoders_start_from_the_file_too_or_it_is_refused(tmp_path):
     )
     plain = Subject("sd15", tmp_path / "a")
     layer = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
-    shapes = {stored: (32, 32), kohya(layer)[0]: plain.skeleton.get_submodule(layer).weight.shape}
+    shapes = {stored: (32, 32), kohya(layer)[0]: plain.meta_model.get_submodule(layer).weight.shape}
     tensors = write_lora(path, shapes)
     with pytest.raises(BadSetting, match=r"train\.text_learning_rate"):
         Subject("sd15", tmp_path / "b", f"adapter.start={path}").start()
@@ -208,12 +220,12 @@ def test_text_encoders_start_from_the_file_too_or_it_is_refused(tmp_path):
     assert_near(subject.change(query).T, torch.tensor(patched(np.zeros((32, 32)), tensors, stored)))
 
 
-def test_a_file_for_a_model_of_another_size_is_refused_from_the_skeleton(tmp_path):
+def test_a_file_for_a_model_of_another_size_is_refused_from_the_meta_model(tmp_path):
     path = tmp_path / "theirs.safetensors"
     write_lora(path, {"transformer.transformer_blocks.0.attn.to_q": (5, 5)})
     subject = Subject("flux1", tmp_path, f"adapter.start={path}")
     with pytest.raises(BadSetting, match=r"attn\.to_q has another size"):
-        check_start(subject.skeleton, subject.family, path)
+        check_start(subject.meta_model, subject.family, path)
 
 
 def test_a_run_goes_on_from_the_loss_at_which_the_file_left_off(rig):

@@ -1,6 +1,7 @@
 """Puts an adapter on a model's layers, with all its weights in one flat buffer."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,15 +9,20 @@ import torch
 from torch import nn
 
 from impasto.adapters.shapes import Shape, shapes_for
-from impasto.engine.adapters.dora import DoraLayer, column_lengths
+from impasto.adapters.targets import chosen_layers
 from impasto.engine.adapters.flat import FlatWeights
-from impasto.engine.adapters.layer import AdaptedLayer, weight_shape
-from impasto.engine.adapters.loha import LohaLayer
-from impasto.engine.adapters.lokr import LokrLayer
-from impasto.engine.adapters.lora import LoraLayer
+from impasto.engine.adapters.layers import (
+    AdaptedLayer,
+    DoraLayer,
+    LohaLayer,
+    LokrLayer,
+    LoraLayer,
+    column_lengths,
+)
 from impasto.engine.device.blocks import BlockRunner
 from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.loading.stored_layers import StoredLayer
+from impasto.settings.resolved import ResolvedSettings
 
 _LAYER_CLASSES: dict[str, Callable[..., AdaptedLayer]] = {
     "lora": LoraLayer,
@@ -35,24 +41,8 @@ class Part:
     rate_factor: float = 1
 
 
-def weight_shapes(
-    denoiser: nn.Module,
-    layers: Sequence[str],
-    rank: int,
-    method: str = "lora",
-    factor: int | None = None,
-) -> dict[str, Shape]:
-    return {
-        f"{layer}.{name}": shape
-        for layer in layers
-        for name, shape in shapes_for(
-            method, weight_shape(denoiser.get_submodule(layer)), rank, factor
-        ).items()
-    }
-
-
 class Adapter(FlatWeights):
-    """Weights are named `LAYER.FACTOR`. The layers of `others` are named `KEY.LAYER`."""
+    """An adapter on a model. Its weights are `LAYER.FACTOR`, or `KEY.LAYER.FACTOR` in `others`."""
 
     def __init__(
         self,
@@ -61,12 +51,12 @@ class Adapter(FlatWeights):
         rank: int,
         alpha: float,
         seed: int,
-        method: str = "lora",
-        factor: int | None = None,
-        others: Mapping[str, Part] | None = None,
+        method: str,
+        factor: int | None,
+        others: Mapping[str, Part],
     ) -> None:
         self.method, self.scale = method, alpha / rank
-        parts = {"": Part(denoiser, layers)} | {f"{k}.": v for k, v in (others or {}).items()}
+        parts = {"": Part(denoiser, layers)} | {f"{k}.": v for k, v in others.items()}
         places = {
             prefix + path: (part, path) for prefix, part in parts.items() for path in part.layers
         }
@@ -74,19 +64,19 @@ class Adapter(FlatWeights):
         generator = torch.Generator().manual_seed(seed)
         start, dtypes, rates, factors_of = {}, {}, {}, {}
         for layer, (part, path) in places.items():
-            base, dtype = part.module.get_submodule(path), _working_type(part.module, path)
-            factors_of[layer] = shapes_for(method, weight_shape(base), rank, factor)
+            base, dtype = part.module.get_submodule(path), _working_dtype(part.module, path)
+            factors_of[layer] = shapes_for(method, _weight_shape(base), rank, factor)
             for kind, shape in factors_of[layer].items():
                 name = f"{layer}.{kind}"
                 rates[name] = part.rate_factor
                 if kind == "magnitude":
-                    _bring_to_card(part.module, path)
+                    _fetch_block(part.module, path)
                     start[name], dtypes[name] = column_lengths(base), torch.float32
                 else:
-                    start[name], dtypes[name] = _drawn(kind, shape, rank, generator), dtype
-        by_type = sorted(start, key=lambda name: name.endswith(".magnitude"))
+                    start[name], dtypes[name] = _initial_value(kind, shape, rank, generator), dtype
+        by_dtype = sorted(start, key=lambda name: name.endswith(".magnitude"))
         device = next(denoiser.parameters()).device
-        super().__init__({name: start[name] for name in by_type}, device, dtypes, rates)
+        super().__init__({name: start[name] for name in by_dtype}, device, dtypes, rates)
 
         self._adapted: list[AdaptedLayer] = []
         for layer, (part, path) in places.items():
@@ -97,7 +87,7 @@ class Adapter(FlatWeights):
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:
-        """The layers give the frozen model's output. A graph keeps what held at its capture."""
+        """Give the frozen model's output for a while. A graph keeps what held at its capture."""
         before = [layer.is_on for layer in self._adapted]
         for layer in self._adapted:
             layer.is_on = False
@@ -108,8 +98,47 @@ class Adapter(FlatWeights):
                 layer.is_on = was_on
 
 
-def _drawn(kind: str, shape: Shape, rank: int, generator: torch.Generator) -> torch.Tensor:
-    """One factor is zero, so that at first the model is unchanged."""
+def build_adapter(
+    module: nn.Module,
+    targets: Sequence[str],
+    settings: ResolvedSettings,
+    others: Mapping[str, Part],
+) -> Adapter:
+    """Adapt the `targets` that the settings choose, and all the layers of `others`."""
+    adapter, train = settings.adapter, settings.train
+    layers, rank, alpha = chosen_layers(targets, adapter), adapter.rank, adapter.alpha
+    return Adapter(
+        module, layers, rank, alpha, train.seed, train.method, adapter.factor, others or {}
+    )
+
+
+def adapter_shapes(
+    module: nn.Module, targets: Sequence[str], settings: ResolvedSettings
+) -> dict[str, dict[str, Shape]]:
+    """Return the factors' shapes by layer, from a model that need have no weights."""
+    method, rank, factor = settings.train.method, settings.adapter.rank, settings.adapter.factor
+    return {
+        layer: shapes_for(method, _weight_shape(module.get_submodule(layer)), rank, factor)
+        for layer in chosen_layers(targets, settings.adapter)
+    }
+
+
+def adapter_weight_count(
+    module: nn.Module, targets: Sequence[str], settings: ResolvedSettings
+) -> int:
+    layers = adapter_shapes(module, targets, settings).values()
+    return sum(math.prod(shape) for shapes in layers for shape in shapes.values())
+
+
+def _weight_shape(layer: nn.Module) -> Shape:
+    assert isinstance(layer, nn.Linear | nn.Conv2d | QuantisedLinear)
+    if isinstance(layer, StoredLayer):
+        return tuple(layer.codes.shape)
+    return tuple((layer if isinstance(layer, QuantisedLinear) else layer.weight).shape)
+
+
+def _initial_value(kind: str, shape: Shape, rank: int, generator: torch.Generator) -> torch.Tensor:
+    """Draw a factor. One of each layer's is zero, so that at first the model is unchanged."""
     value = torch.zeros(shape)
     if kind in ("down", "mix"):
         # As a linear layer starts.
@@ -121,7 +150,7 @@ def _drawn(kind: str, shape: Shape, rank: int, generator: torch.Generator) -> to
     return value
 
 
-def _working_type(module: nn.Module, path: str) -> torch.dtype:
+def _working_dtype(module: nn.Module, path: str) -> torch.dtype:
     layer = module.get_submodule(path)
     if isinstance(layer, QuantisedLinear):
         # It computes in the model's type. A model may keep a few parameters in a wider one.
@@ -130,8 +159,8 @@ def _working_type(module: nn.Module, path: str) -> torch.dtype:
     return layer.wide_type if isinstance(layer, StoredLayer) else next(layer.parameters()).dtype
 
 
-def _bring_to_card(module: nn.Module, path: str) -> None:
-    """Until its block is fetched, a streamed layer's weight is another block's."""
+def _fetch_block(module: nn.Module, path: str) -> None:
+    """Fetch a layer's block if it is swapped: until then, its weight is another block's."""
     for name in path.split("."):
         module = module.get_submodule(name)
         if isinstance(module.forward, BlockRunner) and module.forward.fetch:

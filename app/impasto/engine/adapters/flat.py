@@ -12,10 +12,10 @@ from impasto_system.errors import Refused
 
 
 class FlatWeights:
-    """The optimizer moves `master`, in fp32. Layers read `parameters`, a copy in their own type.
+    """Trained weights: `master` in fp32 for the optimizer, and `parameters` for the layers.
 
-    `start` gives the names, shapes and first values, and `dtype` the working type of all or of
-    each. `rate_factors` multiplies the learning rate of the weights that it names.
+    `start` gives the names, shapes and first values, and `dtypes` the dtype of each working copy.
+    `rate_factors` multiplies the learning rate of the weights that it names.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class FlatWeights:
         self.parameters = {name: nn.Parameter(views[dtypes[name]][name]) for name in start}
 
     def split(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Named views of a buffer that is laid out as `master`."""
+        """Return named views of a buffer that is laid out as `master`."""
         parts = flat.split([math.prod(shape) for shape in self.shapes.values()])
         named = zip(self.shapes.items(), parts, strict=True)
         return {name: part.view(shape) for (name, shape), part in named}
@@ -53,6 +53,9 @@ class FlatWeights:
             start += len(joined)
 
     def publish(self) -> None:
+        self.sync_working_copy()
+
+    def sync_working_copy(self) -> None:
         """Show the layers what `master` now holds."""
         for copy in self._working.values():
             if copy is not self.master:
@@ -64,11 +67,8 @@ class FlatWeights:
 
     def load(self, weights: Arrays) -> None:
         if {name: array.shape for name, array in weights.items()} != self.shapes:
-            raise Refused(
-                "The checkpoint does not fit this model's layers.",
-                "Use the model and the adapter settings that the run began with.",
-            )
-        self.master.copy_(
-            torch.cat([torch.tensor(weights[name]).flatten() for name in self.shapes])
-        )
-        self.publish()
+            advice = "Use the model and the adapter settings that the run began with."
+            raise Refused("The checkpoint does not fit this model's layers.", advice)
+        flat = torch.cat([torch.tensor(weights[name]).flatten() for name in self.shapes])
+        self.master.copy_(flat)
+        self.sync_working_copy()

@@ -1,4 +1,4 @@
-"""One module for each family, named as its spec file, with a `FAMILY` class."""
+"""One module for each family, named as its data folder, with a `FAMILY` class."""
 
 import importlib
 

@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import nn
 
+from impasto.adapters.layer_names import export_name
 from impasto.dataset.examples.buckets import Framing
 from impasto.engine.loading.loader import meta_model
 from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Diffusion, Flow, NoiseProcess
 from impasto.models.folder import ModelFolder
-from impasto.settings.resolved import (
-    ResolvedSettings,
-)
+from impasto.models.key_map import KeyMap, denoiser_keys
+from impasto.settings.resolved import ResolvedSettings
 
 # Tokenizers and text encoders, by their names in the model.
 TextParts = Mapping[str, Any]
@@ -33,7 +33,7 @@ class TokenSplit(Protocol):
     def all_tokens(self, part: torch.Tensor) -> torch.Tensor: ...
 
     def attend(self, attend: Attend, heads: int, *inputs: torch.Tensor) -> torch.Tensor:
-        """Self-attention over all the tokens, for this rank's."""
+        """Run self-attention over all the tokens, and return this rank's."""
 
 
 def tokens_beyond(limit: int, tokenizer: Any, text: str) -> int:
@@ -41,20 +41,25 @@ def tokens_beyond(limit: int, tokenizer: Any, text: str) -> int:
 
 
 class Family(ABC):
-    """Pixels (-1 to 1) and latents are `B, C, T, H, W`. The defaults suit an `AutoencoderKL`."""
+    """How one architecture encodes text and pictures, and how its denoiser is called.
+
+    Pixels (-1 to 1) and latents are `B, C, T, H, W`. The defaults suit an `AutoencoderKL`.
+    """
 
     # Raise it when encoding changes, so that cached entries are made again.
     encoding_version: ClassVar[int] = 1
-    # Class names of the repeated blocks: the units that are recomputed.
+    # Class names of the repeated blocks: the units of gradient checkpointing and block swap.
     block_classes: ClassVar[tuple[str, ...]]
-    # Matches the whole name of each linear or convolution layer that gets an adapter.
-    adapted_layers: ClassVar[str]
     # The blocks' arguments that have a dimension of picture tokens, and which one that is.
     token_dimensions: ClassVar[Mapping[str, int]] = {"hidden_states": 1}
     # The blocks' arguments that come out of the block before.
     carried: ClassVar[tuple[str, ...]] = ()
     # Latent pixels along one side of a token.
     patch: ClassVar[int] = 1
+    # The tokenizer whose tokens count against the spec's `caption_tokens`.
+    caption_tokenizer: ClassVar[str] = "tokenizer"
+    # A subclass of it can sample on other noise levels.
+    flow_class: ClassVar[type[Flow]] = Flow
     # The model takes the guidance scale as an input, in place of a second, empty prompt.
     has_distilled_guidance = False
 
@@ -62,27 +67,41 @@ class Family(ABC):
         self.model = model
         self.settings = settings
         self.components = model.spec.components
+        self.caption_tokens = model.spec.caption_tokens
 
     # Layout
 
     @cached_property
-    def denoiser_outline(self) -> nn.Module:
-        """Every expert has the same one."""
+    def denoiser_config(self) -> dict[str, Any]:
+        return self.model.config(self.components.denoiser)
+
+    @cached_property
+    def meta_denoiser(self) -> nn.Module:
+        """The denoiser without weights. Every expert has the same one."""
         return meta_model(self.model, self.components.denoiser)
 
+    @property
+    def denoiser_outline(self) -> nn.Module:
+        return self.meta_denoiser
+
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
-        """In the order in which they run, as nearly as matters for fetching them ahead."""
+        """List the blocks in the order in which they run, as nearly as prefetching needs."""
         named = sorted(denoiser.named_modules(), key=lambda item: item[0].startswith("up_blocks"))
         # Sharding gives a block a class of its own.
         classes = {prefix + name for name in self.block_classes for prefix in ("", "FSDP")}
         return [block for _, block in named if type(block).__name__ in classes]
 
     def split_tokens(self, denoiser: Any, split: TokenSplit) -> None:
-        """Where the spec has `split_heads`: make the denoiser work on this rank's tokens alone."""
+        """Make the denoiser work on this rank's tokens alone, if the spec has `split_heads`."""
         raise NotImplementedError
 
     def is_worth_compiling(self, block: nn.Module) -> bool:
         return True
+
+    @property
+    def adapted_layers(self) -> str:
+        """A pattern for the whole name of each linear or convolution layer that gets an adapter."""
+        return "|".join(self.model.spec.adapted_layers)
 
     def adapter_targets(self, denoiser: nn.Module) -> list[str]:
         return sorted(
@@ -93,36 +112,48 @@ class Family(ABC):
         )
 
     def export_name(self, layer: str) -> str:
-        return f"{self.components.denoiser}.{layer}"
+        """Name a layer as an exported file does."""
+        return export_name(layer, self.model.spec, self._keys)
+
+    @cached_property
+    def _keys(self) -> KeyMap:
+        return denoiser_keys(self.model.spec, self.denoiser_config)
 
     # Text
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """`text` is `tokens, width`; the rest is the family's own. No batch dimension."""
+        """Encode one caption as `text`, of `tokens, width`, and any entries of the family's own."""
         return {}
 
     def encode_instruction(self, parts: TextParts, caption: str, source: torch.Tensor) -> Tensors:
-        """In place of `encode_text`, where the text encoder sees the source: pixels in fp32."""
+        """Encode a caption with its source's fp32 pixels, where the text encoder sees both."""
         raise NotImplementedError
 
     def tokenise(self, tokenizers: TextParts, caption: str) -> torch.Tensor:
-        """Where text is trained: `tokens, encoders`. Each token's id plus one; zero is none."""
+        """Give trained text encoders their `tokens, encoders`: each id plus one, and 0 for none."""
         raise NotImplementedError
 
     def read_tokens(self, encoders: TextParts, tokens: torch.Tensor) -> Tensors:
-        """What `encode_text` gives, for a batch. It may not wait for the device."""
+        """Do what `encode_text` does for a batch of tokens, without waiting for the device."""
         raise NotImplementedError
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of an encoded short caption, for trials that run before any is encoded."""
+        """Return a short caption's encoded shapes, for trials that run before any is encoded."""
         return {}
 
     def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        """How many of the caption's last tokens the model never sees."""
-        return 0
+        """Count the caption's last tokens that the model never sees."""
+        if not self.caption_tokens:
+            return 0
+        return tokens_beyond(self.caption_tokens, tokenizers[self.caption_tokenizer], caption)
+
+    def caption_ids(self, tokenizer: Any, text: str, device: Any, **options: Any) -> torch.Tensor:
+        """Tokenise as much of a caption as the model reads, as a batch of one."""
+        tokens = tokenizer(text, max_length=self.caption_tokens, truncation=True, **options)
+        return torch.tensor([tokens.input_ids], device=device)
 
     def unconditional(self, empty_caption: Tensors) -> Tensors:
-        """What stands for no caption, in dropout and in guidance."""
+        """Return what stands for no caption, in dropout and in CFG."""
         return empty_caption
 
     def picture_conditioning(self, framing: Framing) -> Tensors:
@@ -149,15 +180,15 @@ class Family(ABC):
         return self.model.spec.continues_first_frames(self.settings.model.image_to_video)
 
     def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
-        """What `predict` needs of the picture that a clip of `frames`, or an edit, starts from.
+        """Encode for `predict` the picture that a clip of `frames`, or an edit, starts from.
 
         `parts` holds the autoencoder and the vision components. No batch dimension. An entry
         `known` is the latent's first frames as they are given: no loss is taken on those.
         """
-        raise NotImplementedError
+        return {"before": self.encode_media(parts["vae"], source)[0]}
 
     def source_shapes(self, width: int, height: int, frames: int) -> dict[str, tuple[int, ...]]:
-        """Of an encoded source, for trials of a model that cannot do without one."""
+        """Return an encoded source's shapes, for trials of a model that cannot do without one."""
         return {}
 
     def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
@@ -178,12 +209,12 @@ class Family(ABC):
     def process(self) -> NoiseProcess:
         config, settings = self.model.config("scheduler"), self.settings
         if self.model.spec.objective == "flow":
-            return Flow(config, settings.noise, self.patch)
+            return self.flow_class(config, settings.noise, self.patch)
         in_pixels, revision = not self.components.autoencoder, settings.train.revision
         return Diffusion(config, settings.model, settings.noise, in_pixels, revision)
 
     def expert_for(self, timestep: float) -> int:
-        """Its place in `components.experts`, which lists them from the most noise to the least."""
+        """Return a place in `components.experts`, which run from the most noise to the least."""
         return 0
 
     def expert_noise(self, expert: int) -> tuple[NoiseProcess, float, float]:
@@ -191,12 +222,12 @@ class Family(ABC):
         raise NotImplementedError
 
     def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
-        """Classifier-free guidance, on predictions with no batch dimension."""
+        """Apply CFG to predictions with no batch dimension."""
         return torch.lerp(plain, prompted, scale)
 
     @abstractmethod
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
-        """The model's guess at the noise process's target. It may not wait for the device.
+        """Predict the noise process's target, without waiting for the device.
 
         `inputs` holds `noisy` in the model's type, `timestep`, the encoded text and source, and
         the picture's conditioning; `text_mask` if texts were padded with zeros to one length;

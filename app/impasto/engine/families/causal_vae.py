@@ -8,14 +8,14 @@ from impasto.engine.families.base import Family
 
 
 def _statistics(autoencoder: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each latent channel's mean and deviation."""
+    """Return each latent channel's mean and deviation."""
     both = like.new_tensor([autoencoder.config.latents_mean, autoencoder.config.latents_std])
     mean, deviation = both.view(2, -1, 1, 1, 1)
     return mean, deviation
 
 
 class CausalVaeFamily(Family):
-    """The first frame has a latent frame to itself, and every four after it share one."""
+    """A family whose first frame has a latent frame to itself, and every four after it one."""
 
     def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
         config = self._autoencoder_config

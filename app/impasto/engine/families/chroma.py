@@ -7,46 +7,32 @@ import torch
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from torch.nn.functional import pad
 
-from impasto.engine.families.base import Family, TextParts, tokens_beyond
-from impasto.engine.families.patches import as_latents, as_tokens, positions
+from impasto.engine.families.base import Family, TextParts
+from impasto.engine.families.flux1 import run_flux
 from impasto.engine.tensors import Tensors
-
-_TOKENS = 512
 
 
 class Chroma(Family):
     block_classes = ("ChromaTransformerBlock", "ChromaSingleTransformerBlock")
-    adapted_layers = r"(single_)?transformer_blocks\.\d+\.(attn\..*|ff.*|proj_mlp|proj_out)"
     token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
     patch = 2
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """The denoiser sees one token of padding, which T5 itself does not attend to."""
+        """Encode the caption and one token of padding, which T5 itself does not attend to."""
         tokenizer, t5 = parts["tokenizer"], parts["text_encoder"]
-        words = tokenizer(caption, max_length=_TOKENS, truncation=True).input_ids
-        tokens = torch.tensor([[*words, tokenizer.pad_token_id][:_TOKENS]], device=t5.device)
+        words = tokenizer(caption, max_length=self.caption_tokens, truncation=True).input_ids
+        ids = [*words, tokenizer.pad_token_id][: self.caption_tokens]
+        tokens = torch.tensor([ids], device=t5.device)
         is_word = torch.arange(tokens.shape[1], device=t5.device)[None] < len(words)
         return {"text": t5(tokens, attention_mask=is_word).last_hidden_state[0]}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"text": (23, self.model.config("transformer")["joint_attention_dim"])}
-
-    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        return tokens_beyond(_TOKENS, tokenizers["tokenizer"], caption)
+        return {"text": (23, self.denoiser_config["joint_attention_dim"])}
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         if "forward" not in vars(denoiser.time_text_embed):
             _make_lean(denoiser)
-        noisy, text = inputs["noisy"], inputs["text"]
-        tokens: torch.Tensor = denoiser(
-            hidden_states=as_tokens(noisy, self.patch),
-            timestep=inputs["timestep"] / 1000,
-            encoder_hidden_states=text,
-            img_ids=positions(noisy, self.patch).float(),
-            txt_ids=torch.zeros(text.shape[1], 3, device=text.device),
-            attention_mask=inputs.get("text_mask"),
-        ).sample
-        return as_latents(tokens, noisy, self.patch)
+        return run_flux(denoiser, inputs, attention_mask=inputs.get("text_mask"))
 
 
 def _make_lean(model: Any) -> None:
@@ -56,7 +42,7 @@ def _make_lean(model: Any) -> None:
 
 
 def _embed_time(layer: Any, timestep: torch.Tensor) -> torch.Tensor:
-    """diffusers makes the guidance of 0 on the CPU, which a graph cannot capture."""
+    """Embed time on the device. diffusers makes a guidance of 0 on the CPU, spoiling capture."""
     shared = torch.cat([layer.time_proj(timestep), layer.guidance_proj(timestep * 0)], dim=1)
     own = layer.mod_proj.expand(len(timestep), -1, -1)
     return torch.cat([shared[:, None].expand(-1, own.shape[1], -1), own], dim=-1).to(timestep.dtype)

@@ -1,17 +1,20 @@
 """CLIP reads 77 tokens at a time, so longer captions are encoded in chunks and joined."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import functional
 
-_CHUNK = 75
-_MOST_CHUNKS = 8
+from impasto.engine.families.tokens import attend
+from impasto.models.specs import CLIP_CHUNK
+
+# A chunk with its start and end marks.
+WINDOW = CLIP_CHUNK + 2
 _END_MARK = 49407
 
 
 class Reading(NamedTuple):
-    """For each caption of a batch, with its chunks joined."""
+    """An encoder's states for each caption of a batch, with its chunks joined."""
 
     last_but_one: torch.Tensor
     last: torch.Tensor
@@ -19,19 +22,21 @@ class Reading(NamedTuple):
     summary: torch.Tensor
 
 
-def chunks(tokenizer: Any, caption: str) -> torch.Tensor:
-    tokens = _tokens(tokenizer, caption)[: _CHUNK * _MOST_CHUNKS]
+def chunks(tokenizer: Any, caption: str, limit: int) -> torch.Tensor:
+    """Tokenise up to `limit` tokens of a caption, as one padded row for each chunk."""
+    tokens = _tokens(tokenizer, caption)[:limit]
     rows = []
-    for start in range(0, max(1, len(tokens)), _CHUNK):
-        chunk = tokens[start : start + _CHUNK]
-        padding = [tokenizer.pad_token_id] * (_CHUNK - len(chunk))
+    for start in range(0, max(1, len(tokens)), CLIP_CHUNK):
+        chunk = tokens[start : start + CLIP_CHUNK]
+        padding = [tokenizer.pad_token_id] * (CLIP_CHUNK - len(chunk))
         rows.append([tokenizer.bos_token_id, *chunk, tokenizer.eos_token_id, *padding])
     return torch.tensor(rows)
 
 
-def encode_chunks(tokenizer: Any, encoder: Any, caption: str) -> Any:
-    """The encoder's output, with one row for each chunk."""
-    return encoder(chunks(tokenizer, caption).to(encoder.device), output_hidden_states=True)
+def encode(parts: Mapping[str, Any], caption: str, limit: int, suffix: str = "") -> Any:
+    """Run the encoder whose name has that suffix, such as `_2`. Each chunk has a row."""
+    tokenizer, encoder = parts[f"tokenizer{suffix}"], parts[f"text_encoder{suffix}"]
+    return encoder(chunks(tokenizer, caption, limit).to(encoder.device), output_hidden_states=True)
 
 
 def tower(encoder: Any) -> Any:
@@ -39,8 +44,8 @@ def tower(encoder: Any) -> Any:
 
 
 def read(encoder: Any, tokens: torch.Tensor) -> Reading:
-    """Takes one column of `Family.tokenise`. transformers' own forward waits for the device."""
-    model, ids = tower(encoder), (tokens - 1).clamp(min=0).reshape(-1, _CHUNK + 2)
+    """Encode one column of `Family.tokenise`. transformers' own forward waits for the device."""
+    model, ids = tower(encoder), (tokens - 1).clamp(min=0).reshape(-1, WINDOW)
     before = state = (
         model.embeddings.token_embedding(ids) + model.embeddings.position_embedding.weight
     )
@@ -58,17 +63,16 @@ def read(encoder: Any, tokens: torch.Tensor) -> Reading:
 
 
 def _attend(layer: Any, state: torch.Tensor) -> torch.Tensor:
-    query, key, value = (
-        project(state).unflatten(-1, (-1, layer.head_dim)).transpose(1, 2)
+    qkv = (
+        project(state).unflatten(-1, (-1, layer.head_dim))
         for project in (layer.q_proj, layer.k_proj, layer.v_proj)
     )
-    mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-    output: torch.Tensor = layer.out_proj(mixed.transpose(1, 2).flatten(2))
+    output: torch.Tensor = layer.out_proj(attend(*qkv, is_causal=True))
     return output
 
 
-def tokens_cut(tokenizer: Any, caption: str) -> int:
-    return max(0, len(_tokens(tokenizer, caption)) - _CHUNK * _MOST_CHUNKS)
+def tokens_cut(tokenizer: Any, caption: str, limit: int) -> int:
+    return max(0, len(_tokens(tokenizer, caption)) - limit)
 
 
 def _tokens(tokenizer: Any, caption: str) -> list[int]:

@@ -10,7 +10,6 @@ from impasto.engine.tensors import Tensors
 
 class Ddpm(Family):
     block_classes = ("ResnetBlock2D", "Attention")
-    adapted_layers = r"(down_blocks|mid_block|up_blocks)\..*"
 
     def is_worth_compiling(self, block: torch.nn.Module) -> bool:
         return False

@@ -1,8 +1,6 @@
 """FLUX.2 klein, which draws from text alone or edits a picture."""
 
 import math
-from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,15 +9,13 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
-from impasto.engine.families import qwen3_chat
-from impasto.engine.families.base import Family, TextParts
-from impasto.engine.families.patches import grid_points
+from impasto.engine.families.base import TextParts
+from impasto.engine.families.qwen_text import Qwen3Family
+from impasto.engine.families.tokens import grid_points
 from impasto.engine.tensors import Tensors
-from impasto.engine.training.noise import Flow, NoiseProcess
+from impasto.engine.training.noise import Flow
 from impasto.models.folder import ModelFolder
-from impasto.settings.resolved import (
-    ResolvedSettings,
-)
+from impasto.settings.resolved import ResolvedSettings
 
 _TEXT_LAYERS = (9, 18, 27)
 # The autoencoder's statistics are those of 2 x 2 patches, so latents are kept folded into them.
@@ -29,7 +25,7 @@ _BEFORE_PLACE = 10
 
 
 class _KleinFlow(Flow):
-    """In sampling, the shift also depends on the number of steps."""
+    """A flow whose shift in sampling also depends on the number of steps."""
 
     def scheduler(self, steps: int, shape: torch.Size) -> Any:
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._config)
@@ -38,10 +34,10 @@ class _KleinFlow(Flow):
         return scheduler
 
 
-class Flux2Klein(Family):
+class Flux2Klein(Qwen3Family):
     block_classes = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
-    adapted_layers = r"(single_)?transformer_blocks\.\d+\.(attn|ff|ff_context)\..*"
     token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
+    flow_class = _KleinFlow
 
     def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
         super().__init__(model, settings)
@@ -50,17 +46,11 @@ class Flux2Klein(Family):
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         # The denoiser attends to the padding too.
-        states = qwen3_chat.hidden_states(
-            parts["tokenizer"], parts["text_encoder"], caption, thinking=False, padded=True
-        )
+        states = self.hidden_states(parts, caption, thinking=False, padded=True)
         return {"text": torch.cat([states[layer][0] for layer in _TEXT_LAYERS], dim=-1)}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        width = self.model.config("transformer")["joint_attention_dim"]
-        return {"text": (qwen3_chat.TOKENS, width)}
-
-    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        return qwen3_chat.tokens_cut(tokenizers["tokenizer"], caption)
+        return {"text": (self.caption_tokens, self.denoiser_config["joint_attention_dim"])}
 
     def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
         channels, _, rows, columns = super().latent_shape(width, height)
@@ -71,18 +61,11 @@ class Flux2Klein(Family):
         mean, deviation = _statistics(autoencoder)
         return ((pixel_unshuffle(latents, _FOLD) - mean) / deviation).unsqueeze(2)
 
-    def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
-        return {"before": self.encode_media(parts["vae"], source)[0]}
-
     def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
         mean, deviation = _statistics(autoencoder)
         latents = pixel_shuffle(latents[:, :, 0] * deviation + mean, _FOLD)
         pixels: torch.Tensor = autoencoder.decode(latents.to(autoencoder.dtype)).sample
         return pixels.float().unsqueeze(2)
-
-    @cached_property
-    def process(self) -> NoiseProcess:
-        return _KleinFlow(self.model.config("scheduler"), self.settings.noise, self.patch)
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         noisy, text = inputs["noisy"], inputs["text"]
@@ -105,7 +88,7 @@ def _statistics(autoencoder: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _positions(place: int, latents: torch.Tensor) -> torch.Tensor:
-    """For each token: its picture, row and column, and 0 on the text's axis."""
+    """Return for each token its picture, row and column, and 0 on the text's axis."""
     rows, columns = latents.shape[3:]
     return grid_points([(place, place + 1), (0, rows), (0, columns), (0, 1)], latents.device)
 

@@ -7,43 +7,44 @@ from torch.nn.functional import pad
 
 from impasto.engine.families.base import TextParts, tokens_beyond
 from impasto.engine.families.causal_vae import CausalVaeFamily
-from impasto.engine.families.patches import as_latents, as_tokens, positions
-from impasto.engine.families.qwen_chat import CAPTION_OPENING, CLOSING, token_ids
+from impasto.engine.families.qwen_text import CAPTION_OPENING, CLOSING, SHORT_CAPTION, token_ids
+from impasto.engine.families.tokens import as_latents, as_tokens, positions
 from impasto.engine.tensors import Tensors
 
-_TOKENS = 512
-_SHORT_CAPTION = 64
 _USUAL_LAYERS = range(2, 36, 3)
 
 
 class Krea2(CausalVaeFamily):
-    """`sample.guidance` is counted as in other families: Krea's own scale is that less 1."""
+    """Krea 2. Its publisher's CFG scale is `sample.guidance` less 1."""
 
     block_classes = ("Krea2TransformerBlock",)
-    adapted_layers = r"transformer_blocks\.\d+\.(attn|ff)\..*"
     token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0, "attention_mask": 3}
     patch = 2
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """Several layers' states side by side.
+        """Put several layers' states side by side.
 
         The stock pipeline pads before the closing, but its mask and positions skip the padding.
         """
         tokenizer, encoder = parts["tokenizer"], parts["text_encoder"]
         start = len(token_ids(tokenizer, CAPTION_OPENING))
-        ids = token_ids(tokenizer, CAPTION_OPENING + caption)[: start + _room(tokenizer)]
+        ids = token_ids(tokenizer, CAPTION_OPENING + caption)[: start + self._room(tokenizer)]
         chat = torch.tensor([ids + token_ids(tokenizer, CLOSING)], device=encoder.device)
         states = encoder(chat, output_hidden_states=True, use_cache=False).hidden_states
         layers = self.model.index.get("text_encoder_select_layers") or _USUAL_LAYERS
         return {"text": torch.cat([states[layer][0, start:] for layer in layers], dim=-1)}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        config = self.model.config("transformer")
-        return {"text": (_SHORT_CAPTION, config["num_text_layers"] * config["text_hidden_dim"])}
+        config = self.denoiser_config
+        return {"text": (SHORT_CAPTION, config["num_text_layers"] * config["text_hidden_dim"])}
 
     def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
         tokenizer = tokenizers["tokenizer"]
-        return tokens_beyond(_room(tokenizer), tokenizer, caption)
+        return tokens_beyond(self._room(tokenizer), tokenizer, caption)
+
+    def _room(self, tokenizer: Any) -> int:
+        """Count the tokens that are left for the caption, since the closing is always kept."""
+        return self.caption_tokens - len(token_ids(tokenizer, CLOSING))
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         noisy, text = inputs["noisy"], inputs["text"]
@@ -56,11 +57,6 @@ class Krea2(CausalVaeFamily):
             encoder_attention_mask=inputs.get("text_mask"),
         ).sample
         return as_latents(tokens, noisy, self.patch)
-
-
-def _room(tokenizer: Any) -> int:
-    """For the caption's tokens: the closing is always kept."""
-    return _TOKENS - len(token_ids(tokenizer, CLOSING))
 
 
 FAMILY = Krea2

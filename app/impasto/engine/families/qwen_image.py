@@ -2,31 +2,32 @@
 
 import functools
 import re
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from torch import nn
-from torch.nn import functional
-from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import normalize, pad, pixel_shuffle, pixel_unshuffle
 
-from impasto.engine.families.base import TextParts, tokens_beyond
+from impasto.engine.families.base import TextParts
 from impasto.engine.families.causal_vae import CausalVaeFamily
-from impasto.engine.families.patches import as_latents, as_tokens, grid_points, grid_size
-from impasto.engine.families.qwen_chat import CAPTION_OPENING, CLOSING, EDIT_OPENING, token_ids
+from impasto.engine.families.qwen_text import (
+    CAPTION_OPENING,
+    CLOSING,
+    EDIT_OPENING,
+    SHORT_CAPTION,
+    token_ids,
+)
+from impasto.engine.families.tokens import as_latents, as_tokens, attend, grid_points, grid_size
 from impasto.engine.tensors import Tensors, as_bytes
 
-_TOKENS = 512
-_SHORT_CAPTION = 64
 # The published processor's limit on the pixels that the text encoder is shown.
 _MOST_PIXELS = 3584**2
 
 
 class QwenImage(CausalVaeFamily):
     block_classes = ("QwenImageTransformerBlock",)
-    adapted_layers = r"transformer_blocks\.\d+\.(attn|img_mlp|txt_mlp)\..*"
     token_dimensions: ClassVar = {
         "hidden_states": 1,
         "encoder_hidden_states": 1,
@@ -42,13 +43,15 @@ class QwenImage(CausalVaeFamily):
         return [name for name in super().adapter_targets(denoiser) if not re.match(idle, name)]
 
     def is_worth_compiling(self, block: Any) -> bool:
-        """Not the last, whose missing adapters would cost a compilation of its own."""
+        # Not the last, whose missing adapters would cost a compilation of its own.
         return type(block.attn.add_q_proj) is type(block.attn.add_k_proj)
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         tokenizer, encoder = parts["tokenizer"], parts["text_encoder"]
         start = len(token_ids(tokenizer, CAPTION_OPENING))
-        ids = token_ids(tokenizer, CAPTION_OPENING + caption + CLOSING)[: start + _TOKENS]
+        ids = token_ids(tokenizer, CAPTION_OPENING + caption + CLOSING)[
+            : start + self.caption_tokens
+        ]
         states = encoder.model(torch.tensor([ids], device=encoder.device), use_cache=False)
         return {"text": states.last_hidden_state[0, start:]}
 
@@ -68,31 +71,26 @@ class QwenImage(CausalVaeFamily):
         return {"text": states.last_hidden_state[0, len(opening) :]}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        tokens = _SHORT_CAPTION
+        tokens = SHORT_CAPTION
         if self.model.spec.source:
             vision = self.model.config("text_encoder")["vision_config"]
             slot = vision["patch_size"] * vision["spatial_merge_size"]
             tokens += round((self.settings.data.resolution or 1024) / slot) ** 2
-        return {"text": (tokens, self.model.config("transformer")["joint_attention_dim"])}
+        return {"text": (tokens, self.denoiser_config["joint_attention_dim"])}
 
     def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        if self.model.spec.source:
-            return 0
-        return tokens_beyond(_TOKENS, tokenizers["tokenizer"], caption)
-
-    def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
-        return {"before": self.encode_media(parts["vae"], source)[0]}
+        return 0 if self.model.spec.source else super().tokens_cut(tokenizers, caption)
 
     def source_shapes(self, width: int, height: int, frames: int) -> dict[str, tuple[int, ...]]:
         return {"before": self.latent_shape(width, height)} if self.model.spec.source else {}
 
     def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
-        """Guidance turns each token, and leaves it the length of the prompted one."""
+        """Apply CFG to each token's direction, and keep the prompted one's length."""
 
         def tokens(latent: torch.Tensor) -> torch.Tensor:
             return pixel_unshuffle(latent[:, 0], self.patch)
 
-        turned = functional.normalize(tokens(super().guide(prompted, plain, scale)), dim=0)
+        turned = normalize(tokens(super().guide(prompted, plain, scale)), dim=0)
         return pixel_shuffle(turned * tokens(prompted).norm(dim=0), self.patch).unsqueeze(1)
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
@@ -113,7 +111,7 @@ class QwenImage(CausalVaeFamily):
 
 
 def _picture_patches(source: torch.Tensor, vision: Any) -> Any:
-    """The model's own processor cannot be loaded without torchvision. This part of it can."""
+    """Cut a picture into patches, with the part of the processor that needs no torchvision."""
     from transformers import Qwen2VLImageProcessorPil
 
     processor = Qwen2VLImageProcessorPil(
@@ -131,27 +129,27 @@ def _forward(
     timestep: torch.Tensor,
     img_shapes: tuple[int, int, int],
 ) -> tuple[torch.Tensor]:
-    """The stock one copies from the CPU, and rounds the timestep to the model's type."""
+    """Run the model without the stock forward's copy from the CPU and its rounded timestep."""
     picture, text = model.img_in(hidden_states), model.txt_in(model.txt_norm(encoder_hidden_states))
     time = model.time_text_embed(timestep, picture)
     rotate = FluxPosEmbed(model.pos_embed.theta, model.pos_embed.axes_dim)
-    rotation = rotate(_positions(text.shape[1], *img_shapes, text.device))
+    rope = rotate(_positions(text.shape[1], *img_shapes, text.device))
     for block in model.transformer_blocks:
-        text, picture = block(picture, text, encoder_hidden_states_mask, time, rotation)
+        text, picture = block(picture, text, encoder_hidden_states_mask, time, rope)
     return (model.proj_out(model.norm_out(picture, time)),)
 
 
 def _positions(
     words: int, pictures: int, rows: int, columns: int, device: torch.device
 ) -> torch.Tensor:
-    """Pictures lie one behind the other around the origin; text runs on from their edge."""
+    """Place pictures one behind the other around the origin, and the text on from their edge."""
     spans = [(0, pictures), (-rows // 2, rows // 2), (-columns // 2, columns // 2)]
     text = torch.arange(words, device=device) + max(rows, columns) // 2
     return torch.cat([text[:, None].expand(-1, 3), grid_points(spans, device)])
 
 
 class _JointAttention:
-    """The stock processor rotates with complex numbers, which the compiler cannot fuse."""
+    """An attention processor with real RoPE: the compiler cannot fuse the stock complex one."""
 
     def __call__(
         self,
@@ -178,10 +176,7 @@ class _JointAttention:
         value = heads(torch.cat([attn.add_v_proj(text), attn.to_v(picture)], dim=1))
         if (words := encoder_hidden_states_mask) is not None:
             attention_mask = pad(words, (0, picture.shape[1]), value=True)[:, None, None]
-        mixed = functional.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
-        )
-        mixed, length = mixed.transpose(1, 2).flatten(2), text.shape[1]
+        mixed, length = attend(query, key, value, attn_mask=attention_mask), text.shape[1]
         text, picture = mixed[:, :length].contiguous(), mixed[:, length:].contiguous()
         return attn.to_out[0](picture), attn.to_add_out(text)
 

@@ -12,28 +12,27 @@ from impasto.engine.tensors import Tensors
 
 class Sd15(Family):
     block_classes = ("ResnetBlock2D", "BasicTransformerBlock")
-    adapted_layers = r".*\.attentions\..*"
 
     def is_worth_compiling(self, block: torch.nn.Module) -> bool:
-        """Compiling a UNet's convolutions takes long, and slows them."""
+        # Compiling a UNet's convolutions takes long, and slows them.
         return type(block).__name__ == "BasicTransformerBlock"
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        output = clip.encode_chunks(parts["tokenizer"], parts["text_encoder"], caption)
+        output = clip.encode(parts, caption, self.caption_tokens)
         return {"text": output.last_hidden_state.flatten(0, 1)}
 
     def tokenise(self, tokenizers: TextParts, caption: str) -> torch.Tensor:
-        columns = [clip.chunks(each, caption).flatten() + 1 for each in tokenizers.values()]
-        return pad_sequence(columns)
+        columns = [clip.chunks(each, caption, self.caption_tokens) for each in tokenizers.values()]
+        return pad_sequence([column.flatten() + 1 for column in columns])
 
     def read_tokens(self, encoders: TextParts, tokens: torch.Tensor) -> Tensors:
         return {"text": clip.read(encoders["text_encoder"], tokens[..., 0]).last}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"text": (77, self.model.config("unet")["cross_attention_dim"])}
+        return {"text": (clip.WINDOW, self.denoiser_config["cross_attention_dim"])}
 
     def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        return clip.tokens_cut(tokenizers["tokenizer"], caption)
+        return clip.tokens_cut(tokenizers["tokenizer"], caption, self.caption_tokens)
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         prediction: torch.Tensor = denoiser(

@@ -1,8 +1,5 @@
 """Stable Diffusion XL."""
 
-import re
-from functools import cached_property
-
 import torch
 from torch.nn.functional import pad
 
@@ -14,24 +11,9 @@ from impasto.engine.tensors import Tensors
 
 
 class Sdxl(Sd15):
-    def export_name(self, layer: str) -> str:
-        """The original block names, which every web UI knows."""
-        match = re.fullmatch(r"(down_blocks|up_blocks)\.(\d+)\.attentions\.(\d+)\.(.*)", layer)
-        if not match:
-            return "unet." + layer.replace("mid_block.attentions.0", "middle_block.1")
-        side, block, attention, rest = match.groups()
-        index = self._slots_per_block * int(block) + int(attention)
-        if side == "down_blocks":
-            return f"unet.input_blocks.{index + 1}.1.{rest}"
-        return f"unet.output_blocks.{index}.1.{rest}"
-
-    @cached_property
-    def _slots_per_block(self) -> int:
-        return int(self.model.config("unet")["layers_per_block"]) + 1
-
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        first = clip.encode_chunks(parts["tokenizer"], parts["text_encoder"], caption)
-        second = clip.encode_chunks(parts["tokenizer_2"], parts["text_encoder_2"], caption)
+        first = clip.encode(parts, caption, self.caption_tokens)
+        second = clip.encode(parts, caption, self.caption_tokens, "_2")
         states = [output.hidden_states[-2].flatten(0, 1) for output in (first, second)]
         # The tokenizers split "!" differently, so one can need a chunk more than the other.
         length = max(map(len, states))

@@ -1,7 +1,6 @@
 """Wan 2.1 and 2.2, from text or from a first frame."""
 
 import math
-import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,12 +11,13 @@ from PIL import Image
 from torch import nn
 from torch.nn.functional import pad
 
-from impasto.engine.families.base import TextParts, TokenSplit, tokens_beyond
+from impasto.engine.families.base import TextParts, TokenSplit
 from impasto.engine.families.causal_vae import CausalVaeFamily
-from impasto.engine.families.wan_block import TEXT_TOKENS, make_lean
+from impasto.engine.families.wan_block import make_lean
 from impasto.engine.tensors import Tensors, as_bytes
 from impasto.engine.training.noise import Flow, NoiseProcess
 from impasto.settings.schema import NoiseSettings
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 
 _SHORT_CAPTION = 32
@@ -25,28 +25,18 @@ _SHORT_CAPTION = 32
 _VISION_TOKENS = 257
 # One for each of the frames that share a latent frame.
 _MASK_CHANNELS = 4
-# From diffusers' names to the publisher's, which are the only ones that ComfyUI knows.
-_RENAMES = {
-    r"attn1": "self_attn",
-    r"attn2": "cross_attn",
-    r"to_out\.0": "o",
-    r"to_([qkv])": r"\1",
-    r"add_([kv])_proj": r"\1_img",
-    r"net\.(\d)(\.proj)?": r"\1",
-}
 
 
 class Wan(CausalVaeFamily):
-    """The 14B models take a first frame as extra channels; the 5B, in place of its own first."""
+    """Wan. The 14B models take a first frame as more channels; the 5B, in place of its own."""
 
     encoding_version = 2
     block_classes = ("WanTransformerBlock",)
-    adapted_layers = r"blocks\.\d+\.(attn[12]|ffn)\..*"
     token_dimensions: ClassVar = {"hidden_states": 1, "temb": 1, "rotary_emb": 1}
     patch = 2
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
-        """Made lean here, since whatever wraps a block's forward finds the block here first."""
+        """List the blocks, and make them lean before anything else wraps their forward."""
         blocks = super().blocks(denoiser)
         for block in blocks:
             make_lean(block)
@@ -67,25 +57,18 @@ class Wan(CausalVaeFamily):
         for block in self.blocks(denoiser):
             vars(block.attn1)["token_split"] = split
 
-    def export_name(self, layer: str) -> str:
-        for ours, theirs in _RENAMES.items():
-            layer = re.sub(ours, theirs, layer)
-        return f"diffusion_model.{layer}"
-
     # Text
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         encoder = parts["text_encoder"]
-        tokens = parts["tokenizer"](
-            prompt_clean(caption), max_length=TEXT_TOKENS, truncation=True, return_tensors="pt"
-        )
-        return {"text": encoder(tokens.input_ids.to(encoder.device)).last_hidden_state[0]}
+        tokens = self.caption_ids(parts["tokenizer"], prompt_clean(caption), encoder.device)
+        return {"text": encoder(tokens).last_hidden_state[0]}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"text": (_SHORT_CAPTION, self.model.config("transformer")["text_dim"])}
+        return {"text": (_SHORT_CAPTION, self.denoiser_config["text_dim"])}
 
     def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        return tokens_beyond(TEXT_TOKENS, tokenizers["tokenizer"], prompt_clean(caption))
+        return super().tokens_cut(tokenizers, prompt_clean(caption))
 
     # The first frame
 
@@ -117,7 +100,7 @@ class Wan(CausalVaeFamily):
             "condition": (_MASK_CHANNELS + channels, length, *size),
         }
         if self.components.vision:
-            shapes["vision"] = (_VISION_TOKENS, self.model.config("transformer")["image_dim"])
+            shapes["vision"] = (_VISION_TOKENS, self.denoiser_config["image_dim"])
         return {name: shapes[name] for name in self._source_entries(frames == 1)}
 
     # Denoising
@@ -160,7 +143,8 @@ class Wan(CausalVaeFamily):
             raise ImpastoError(
                 f"{self.model.spec.title} continues a first frame, but was given none "
                 f"(no {' or '.join(missing)}).",
-                "Clear the cache and start again. If it happens again, report it as a bug.",
+                "If it happens again after the cache is cleared, report it as a bug.",
+                action("clear the cache", "cache clear"),
             )
         source = {name: inputs[name].to(latent.dtype) for name in names}
         if "condition" in source:
@@ -172,20 +156,20 @@ class Wan(CausalVaeFamily):
         velocity: torch.Tensor = denoiser(
             hidden_states=latent,
             timestep=timestep,
-            encoder_hidden_states=pad(text, (0, 0, 0, TEXT_TOKENS - text.shape[1])),
+            encoder_hidden_states=pad(text, (0, 0, 0, self.caption_tokens - text.shape[1])),
             encoder_hidden_states_image=source.get("vision"),
         ).sample
         return velocity
 
     def _for_each_token(self, timestep: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        """Zero in the first frame, which has no noise."""
+        """Give each token the timestep, but zero in the first frame, which has no noise."""
         frames, height, width = shape[2:]
         in_a_frame = height * width // self.patch**2
         return pad(timestep[:, None].expand(-1, (frames - 1) * in_a_frame), (in_a_frame, 0))
 
 
 def _look_at(processor: Any, encoder: Any, source: torch.Tensor) -> torch.Tensor:
-    """CLIP's last hidden state but one. Without torchvision, its processor resizes with Pillow."""
+    """Return CLIP's last state but one. Without torchvision, its processor resizes with Pillow."""
     picture = Image.fromarray(as_bytes(source[0, :, 0]).permute(1, 2, 0).cpu().numpy())
     pixels = processor(images=picture, return_tensors="pt").pixel_values
     output = encoder(pixels.to(encoder.device, encoder.dtype), output_hidden_states=True)

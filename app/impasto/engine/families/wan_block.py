@@ -1,6 +1,6 @@
 """Wan's transformer block, on its own layers but with no activation kept in fp32.
 
-diffusers widens the picture tokens around every norm and gate, and autograd keeps those copies.
+diffusers upcasts the picture tokens around every norm and gate, and autograd keeps those copies.
 At a clip's token count each is hundreds of megabytes. The kernels used here work in fp32 inside.
 """
 
@@ -11,7 +11,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-TEXT_TOKENS = 512
+from impasto.engine.families.tokens import attend
+from impasto.models.specs import family_spec
+
+_TEXT_TOKENS = family_spec("wan").caption_tokens
 
 # Cosines and sines, each `1, tokens, 1, head width`, with every angle given twice.
 Rope = tuple[torch.Tensor, torch.Tensor]
@@ -30,7 +33,7 @@ def _forward(
     temb: torch.Tensor,
     rotary_emb: Rope,
 ) -> torch.Tensor:
-    """`temb` is `B, 6, width`, or `B, tokens, 6, width` where each token has its own timestep."""
+    """Run a block. `temb` is `B, 6, width`, or `B, tokens, 6, width` for a timestep per token."""
     x, time = hidden_states, temb if temb.ndim == 4 else temb[:, None]
 
     def modulation(row: int, offset: int = 0) -> torch.Tensor:
@@ -51,9 +54,9 @@ def _norm(layer: Any, x: torch.Tensor) -> torch.Tensor:
     return functional.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
 
 
-def _self_attention(attn: Any, x: torch.Tensor, turns: Rope) -> torch.Tensor:
-    query = _rotate(attn.norm_q(attn.to_q(x)), turns)
-    key = _rotate(attn.norm_k(attn.to_k(x)), turns)
+def _self_attention(attn: Any, x: torch.Tensor, rope: Rope) -> torch.Tensor:
+    query = _rotate(attn.norm_q(attn.to_q(x)), rope)
+    key = _rotate(attn.norm_k(attn.to_k(x)), rope)
     inputs, split = (attn.heads, query, key, attn.to_v(x)), getattr(attn, "token_split", None)
     mixed = split.attend(_attend, *inputs) if split else _attend(*inputs)
     output: torch.Tensor = attn.to_out[0](mixed)
@@ -61,8 +64,8 @@ def _self_attention(attn: Any, x: torch.Tensor, turns: Rope) -> torch.Tensor:
 
 
 def _cross_attention(attn: Any, x: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
-    """Wan 2.1's image-to-video context starts with CLIP's tokens, which are attended to apart."""
-    seen, text = context[:, :-TEXT_TOKENS], context[:, -TEXT_TOKENS:]
+    """Attend to the text, and separately to the CLIP tokens before it in Wan 2.1's I2V."""
+    seen, text = context[:, :-_TEXT_TOKENS], context[:, -_TEXT_TOKENS:]
     query = attn.norm_q(attn.to_q(x))
     mixed = _attend(attn.heads, query, attn.norm_k(attn.to_k(text)), attn.to_v(text))
     if attn.add_k_proj is not None:
@@ -73,12 +76,11 @@ def _cross_attention(attn: Any, x: torch.Tensor, context: torch.Tensor) -> torch
 
 
 def _attend(heads: int, *inputs: torch.Tensor) -> torch.Tensor:
-    query, key, value = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in inputs)
-    return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+    return attend(*(each.unflatten(-1, (heads, -1)) for each in inputs))
 
 
-def _rotate(x: torch.Tensor, turns: Rope) -> torch.Tensor:
-    cos, sin = turns
+def _rotate(x: torch.Tensor, rope: Rope) -> torch.Tensor:
+    cos, sin = rope
     heads = x.unflatten(-1, (-1, cos.shape[-1]))
     even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
     quarter_turn = torch.stack([-odd, even], dim=-1).flatten(-2)

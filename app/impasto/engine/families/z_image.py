@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.functional import pad
 
-from impasto.engine.families import qwen3_chat
-from impasto.engine.families.base import Family, TextParts
+from impasto.engine.families.base import TextParts
+from impasto.engine.families.qwen_text import Qwen3Family
+from impasto.engine.families.tokens import attend
 from impasto.engine.tensors import Tensors
 
 # The model fills text and picture to a multiple of this with learned tokens, and attends to them.
@@ -23,24 +24,18 @@ _PATCH = 2
 _PATCH_KEY = f"{_PATCH}-1"
 
 
-class ZImage(Family):
+class ZImage(Qwen3Family):
     block_classes = ("ZImageTransformerBlock",)
-    adapted_layers = r"layers\.\d+\.(attention|feed_forward)\..*"
     token_dimensions: ClassVar = {"x": 1, "freqs_cis": 1}
     patch = _PATCH
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """Rows of zeros stand for the learned filler, so captions of like length need no mask."""
-        text = qwen3_chat.hidden_states(
-            parts["tokenizer"], parts["text_encoder"], caption, thinking=True, padded=False
-        )[-2][0]
+        """Encode a caption with zeros for the learned filler, so that like lengths need no mask."""
+        text = self.hidden_states(parts, caption, thinking=True, padded=False)[-2][0]
         return {"text": pad(text, (0, 0, 0, -len(text) % _MULTIPLE))}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"text": (_MULTIPLE, self.model.config("transformer")["cap_feat_dim"])}
-
-    def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        return qwen3_chat.tokens_cut(tokenizers["tokenizer"], caption)
+        return {"text": (_MULTIPLE, self.denoiser_config["cap_feat_dim"])}
 
     def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
         # The publisher counts the scale from the prompted prediction.
@@ -78,21 +73,21 @@ def _forward(
     patches = latents.reshape(len(latents), -1, rows, _PATCH, columns, _PATCH)
     patches = patches.permute(0, 2, 4, 3, 5, 1).reshape(len(latents), count, -1)
     modulation = model.t_embedder(time * model.t_scale).type_as(latents)
-    turns = _turns(model, _positions(rows, columns, text, text_mask))
+    rope = _rope(model, _positions(rows, columns, text, text_mask))
 
     filler = model.x_pad_token.expand(len(latents), -count % _MULTIPLE, -1)
     picture = torch.cat([model.all_x_embedder[_PATCH_KEY](patches), filler], dim=1)
     for block in model.noise_refiner:
-        picture = block(picture, None, turns[:, : picture.shape[1]], modulation)
+        picture = block(picture, None, rope[:, : picture.shape[1]], modulation)
 
     is_word = text.ne(0).any(-1, keepdim=True)
     words = torch.where(is_word, model.cap_embedder(text), model.cap_pad_token)
     for block in model.context_refiner:
-        words = block(words, text_mask, turns[:, picture.shape[1] :])
+        words = block(words, text_mask, rope[:, picture.shape[1] :])
 
     tokens = torch.cat([picture, words], dim=1)
     for block in model.layers:
-        tokens = block(tokens, text_mask, turns, modulation)
+        tokens = block(tokens, text_mask, rope, modulation)
     output: torch.Tensor = model.all_final_layer[_PATCH_KEY](tokens[:, :count], c=modulation)
     output = output.view(len(latents), rows, columns, _PATCH, _PATCH, -1)
     return output.permute(0, 5, 1, 3, 2, 4).reshape(latents.shape)
@@ -101,7 +96,7 @@ def _forward(
 def _positions(
     rows: int, columns: int, text: torch.Tensor, text_mask: torch.Tensor | None
 ) -> torch.Tensor:
-    """`B, tokens, 3`. On the first axis the text counts from 1, and the picture comes next."""
+    """Return `B, tokens, 3`. On the first axis the text counts from 1, and the picture is next."""
     batch, length = text.shape[:2]
     place = torch.arange(rows * columns, device=text.device).expand(batch, -1)
     lengths = length if text_mask is None else text_mask.sum(1, keepdim=True)
@@ -111,8 +106,8 @@ def _positions(
     return torch.cat([filled, pad(words[..., None], (0, 2))], dim=1)
 
 
-def _turns(model: Any, positions: torch.Tensor) -> torch.Tensor:
-    """The rotary embedding as cosines and sines: `B, tokens, 1, pairs, 2`."""
+def _rope(model: Any, positions: torch.Tensor) -> torch.Tensor:
+    """Return the RoPE as cosines and sines: `B, tokens, 1, pairs, 2`."""
     parts = []
     for axis, width in enumerate(model.axes_dims):
         rates = model.rope_theta ** (torch.arange(0, width, 2, device=positions.device) / -width)
@@ -121,14 +116,14 @@ def _turns(model: Any, positions: torch.Tensor) -> torch.Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
-def _rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+def _rotate(heads: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
     pairs = heads.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
         # The compiler cannot fuse complex numbers, which are otherwise the fewest kernels.
-        (x, y), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        (x, y), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)
         pairs = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
     else:
-        pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+        pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rope))
     return pairs.flatten(-2).type_as(heads)
 
 
@@ -151,15 +146,12 @@ class _Attend:
         if attention_mask is not None:
             picture_tokens = key.shape[1] - attention_mask.shape[1]
             attention_mask = pad(attention_mask, (picture_tokens, 0), value=True)[:, None, None]
-        mixed = functional.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
-        )
-        output: torch.Tensor = attn.to_out[0](mixed.transpose(1, 2).flatten(2))
+        output: torch.Tensor = attn.to_out[0](attend(query, key, value, attn_mask=attention_mask))
         return output
 
 
 class _FusedNorm(nn.Module):
-    """diffusers' own keeps an fp32 copy of its input for the backward pass, six times a block."""
+    """An RMS norm that saves no fp32 copy of its input, as diffusers' does six times a block."""
 
     weight: torch.Tensor
     eps: float

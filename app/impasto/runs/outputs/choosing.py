@@ -10,17 +10,17 @@ from impasto_system.errors import Refused
 
 def best_of(checkpoints: Sequence[Checkpoint], best_step: int | None) -> Checkpoint:
     """Return the checkpoint of the run's `best_step`, or the last if there is none."""
-    return next((saved for saved in checkpoints if saved.step == best_step), checkpoints[-1])
+    return next((each for each in checkpoints if each.step == best_step), checkpoints[-1])
 
 
 def find_checkpoint(run: RunFolder, which: str = "last") -> Checkpoint:
-    """`which` is `last`, `best` or a step."""
+    """Find the checkpoint that `which` names: `last`, `best` or a step."""
     checkpoints = list_checkpoints(run)
     if not checkpoints:
         raise Refused(f"{run.path} has no checkpoint yet.", "Let it train until its first save.")
     if which == "best":
         return best_of(checkpoints, read_state(run).best_step)
-    choices = {str(saved.step): saved for saved in checkpoints} | {"last": checkpoints[-1]}
+    choices = {str(each.step): each for each in checkpoints} | {"last": checkpoints[-1]}
     if chosen := choices.get(which.removeprefix("step-").lstrip("0")):
         return chosen
     known = ", ".join([*choices, "best"])

@@ -1,16 +1,14 @@
 """What is known of any file that a run can write: an adapter, an embedding or a model."""
 
-import contextlib
 import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from impasto.adapters.convert import inspect_adapter
-from impasto.adapters.metadata import disclosed_by, settings_in, triggers_in
-from impasto.adapters.reading import NotAnAdapter
+from impasto.adapters.layer_names import is_text_layer
+from impasto.adapters.matching import families_of
+from impasto.adapters.metadata import commonest_tags, disclosed_by, settings_in, triggers_in
+from impasto.adapters.reading import AdapterFile, NotAnAdapter, read_adapter
 from impasto.models.single_file.reading import recognise
 from impasto.models.single_file.recognition import contents_of
 from impasto.models.specs import all_specs
@@ -23,9 +21,10 @@ _VECTOR_NAMES = {"clip_l", "clip_g", "emb_params"}
 
 
 def inspect_file(path: Path) -> Facts:
-    """`kind` says which it is, and so which other facts there are."""
+    """Describe a file. `kind` says what it is, and so which other facts there are."""
+    facts: Facts | None
     try:
-        return {"kind": "adapter"} | inspect_adapter(path)
+        facts = _adapter(read_adapter(path))
     except NotAnAdapter:
         header = read_header(path)
         if "impasto_format" not in header.metadata:
@@ -33,21 +32,36 @@ def inspect_file(path: Path) -> Facts:
         elif not (facts := _bare_fine_tune(header)):
             raise
     if not facts:
-        raise Refused(
-            f"{path} is not an adapter, an embedding or a model that Impasto knows.",
-            "Check that it is the file you meant.",
-        )
+        cause = f"{path} is not an adapter, an embedding or a model that Impasto knows."
+        raise Refused(cause, "Check that it is the file you meant.")
+    metadata = read_header(path).metadata
     return {
-        "discloses": disclosed_by(header.metadata),
-        "triggers": triggers_in(header.metadata),
-        "settings": settings_in(header.metadata),
+        "discloses": disclosed_by(metadata),
+        "triggers": triggers_in(metadata),
+        "settings": settings_in(metadata),
         "obstacle": None,
     } | facts
 
 
+def _adapter(file: AdapterFile) -> Facts:
+    return {
+        "kind": "adapter",
+        "families": [spec.name for spec in families_of(file)],
+        "method": file.method or None,
+        "rank": file.rank,
+        "alpha": file.alpha,
+        "alpha_from": file.config and file.config.origin,
+        "factor": file.factor,
+        "layers": len(file.layers),
+        "text_layers": sum(map(is_text_layer, file.layers)),
+        "tags": commonest_tags(file.metadata),
+        "obstacle": file.obstacle,
+    }
+
+
 def _embedding(header: Header) -> Facts | None:
     architecture, _, kind = header.metadata.get("modelspec.architecture", "").partition("/")
-    shapes = [entry.get("shape", []) for entry in header.tensors.values()]
+    shapes = [entry["shape"] for entry in header.tensors.values()]
     is_named = kind == "textual-inversion" or header.tensors.keys() <= _VECTOR_NAMES
     if not (is_named and shapes and all(shapes)):
         return None
@@ -76,22 +90,24 @@ def _model(header: Header) -> Facts | None:
 
 
 def _bare_fine_tune(header: Header) -> Facts | None:
-    """A family with no one-file layout exports its checkpoint's weights as they are."""
-    with contextlib.suppress(KeyError, ValidationError):
-        about = CheckpointMetadata.model_validate_json(header.metadata["impasto"])
-        if about.method == "full":
-            return {
-                "kind": "model",
-                "families": [about.family.partition("/")[0]],
-                **_size(header),
-                "triggers": list(about.triggers),
-                "settings": {"steps": str(about.step), "pictures": str(about.pictures)},
-            }
-    return None
+    """Describe the export of a family with no layout, which is its checkpoint as it is."""
+    try:
+        metadata = CheckpointMetadata.model_validate_json(header.metadata["impasto"])
+    except (KeyError, ValueError):
+        return None
+    if metadata.method != "full":
+        return None
+    return {
+        "kind": "model",
+        "families": [metadata.family.partition("/")[0]],
+        **_size(header),
+        "triggers": list(metadata.triggers),
+        "settings": {"steps": str(metadata.step), "pictures": str(metadata.pictures)},
+    }
 
 
 def _size(header: Header) -> Facts:
     by_type: Counter[str] = Counter()
     for entry in header.tensors.values():
-        by_type[entry.get("dtype", "")] += math.prod(entry.get("shape", ()))
+        by_type[entry["dtype"]] += math.prod(entry["shape"])
     return {"parameters": by_type.total(), "stored_as": max(by_type, key=by_type.__getitem__)}

@@ -1,6 +1,5 @@
 """The adapters that a run leaves in its folder. Finishing again never costs an earlier one."""
 
-import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from impasto.adapters.writing import exported_files
 from impasto.models.tensors import read_header
-from impasto.runs.checkpoints import Checkpoint, keep, list_checkpoints
+from impasto.runs.checkpoints import keep, list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.export import adapter_name, export_checkpoint
@@ -33,14 +32,18 @@ def export_results(
 ) -> None:
     """Export the last checkpoint and the best one into the run folder, and keep them for good."""
     name = adapter_name(run, settings)
-    for each in which if list_checkpoints(run) else ():
-        saved, tag = find_checkpoint(run, each), "" if each == "last" else each
-        keep(run, saved.step)
-        if _export_unless_taken(saved, settings, run.adapter(name, tag)):
-            continue
-        if moved := _set_aside(run, name, tag, saved.about.experts):
-            reporter.notice(f"The earlier result is kept as {', '.join(moved)}.")
-        export_checkpoint(saved, settings, run.adapter(name, tag))
+    if not list_checkpoints(run):
+        return
+    for each in which:
+        checkpoint, tag = find_checkpoint(run, each), "" if each == "last" else each
+        keep(run, checkpoint.step)
+        try:
+            export_checkpoint(checkpoint, settings, run.adapter(name, tag))
+        except Refused:
+            # The name is taken. Any other refusal is raised again by the second try.
+            if moved := _set_aside(run, name, tag, checkpoint.metadata.experts):
+                reporter.notice(f"The earlier result is kept as {', '.join(moved)}.")
+            export_checkpoint(checkpoint, settings, run.adapter(name, tag))
 
 
 def keep_earlier_results(run: RunFolder) -> None:
@@ -48,14 +51,6 @@ def keep_earlier_results(run: RunFolder) -> None:
     if not run.kept.exists():
         for step in read_state(run).result_steps:
             keep(run, step)
-
-
-def _export_unless_taken(saved: Checkpoint, settings: Settings, path: Path) -> bool:
-    try:
-        export_checkpoint(saved, settings, path)
-    except Refused:
-        return False
-    return True
 
 
 def _set_aside(run: RunFolder, name: str, tag: str, experts: Sequence[str]) -> list[str]:
@@ -79,6 +74,7 @@ def _set_aside(run: RunFolder, name: str, tag: str, experts: Sequence[str]) -> l
 
 
 def _step_in(file: Path) -> str:
-    with contextlib.suppress(Refused, KeyError, ValueError):
+    try:
         return f"step-{int(read_header(file).metadata['ss_steps']):06}"
-    return "earlier"
+    except (Refused, KeyError, ValueError):
+        return "earlier"

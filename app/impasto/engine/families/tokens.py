@@ -1,9 +1,10 @@
-"""A picture's latents, `B, C, 1, H, W`, as a transformer's tokens: one for each square patch."""
+"""What transformers share: latents `B, C, 1, H, W` as patch tokens, positions, and attention."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle, scaled_dot_product_attention
 
 
 def as_tokens(latents: torch.Tensor, patch: int) -> torch.Tensor:
@@ -15,16 +16,22 @@ def as_latents(tokens: torch.Tensor, like: torch.Tensor, patch: int) -> torch.Te
 
 
 def grid_size(latents: torch.Tensor, patch: int) -> tuple[int, int]:
-    """Rows and columns."""
+    """Count the rows and columns of patches."""
     return latents.shape[3] // patch, latents.shape[4] // patch
 
 
 def positions(latents: torch.Tensor, patch: int) -> torch.Tensor:
-    """For each token: 0, its row and its column."""
+    """Return for each token 0, its row and its column."""
     return grid_points(((0, count) for count in (1, *grid_size(latents, patch))), latents.device)
 
 
 def grid_points(spans: Iterable[tuple[int, int]], device: torch.device) -> torch.Tensor:
-    """`points, axes`, given each axis's start and end. The last axis runs fastest."""
+    """Return `points, axes`, given each axis's start and end. The last axis runs fastest."""
     axes = [torch.arange(*span, device=device) for span in spans]
     return torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1).flatten(0, -2)
+
+
+def attend(*qkv: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Attend over query, key and value of `B, tokens, heads, width`, and join the heads."""
+    query, key, value = (each.transpose(1, 2) for each in qkv)
+    return scaled_dot_product_attention(query, key, value, **options).transpose(1, 2).flatten(2)

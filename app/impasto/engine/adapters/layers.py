@@ -1,0 +1,205 @@
+"""The adapted layers: LoRA, DoRA, LoHa and LoKr, each around a frozen linear or convolution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, linear
+from torch.utils.checkpoint import checkpoint
+
+from impasto.engine.loading.quantised import QuantisedLinear, dequantize
+from impasto.engine.loading.stored_layers import StoredLayer
+
+# A column of zeros has no direction, and stays zero.
+_LEAST_SQUARE = 1e-24
+
+
+class AdaptedLayer(nn.Module):
+    """A frozen layer, and `scale` times a trained change to its weight."""
+
+    def __init__(self, base: Any, scale: float) -> None:
+        super().__init__()
+        self.base, self.scale, self.is_on = base, scale, True
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.adapted(x) if self.is_on else self.base(x)
+        return output
+
+    def adapted(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Apply another weight as the frozen layer applies its own, with no bias."""
+        base = self.base
+        if isinstance(base, nn.Conv2d):
+            return conv2d(x, weight, None, base.stride, base.padding, base.dilation)
+        return linear(x, weight)
+
+    def plus(self, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Add `change` to the frozen output, recomputing it in the backward pass."""
+        added = checkpoint(change, x, use_reentrant=False, preserve_rng_state=False)
+        return torch.add(self.base(x), added, alpha=self.scale)
+
+
+class LoraLayer(AdaptedLayer):
+    """LoRA (Hu et al., 2021): the change is `scale * up @ down`."""
+
+    def __init__(self, base: Any, down: Tensor, up: Tensor, scale: float) -> None:
+        super().__init__(base, scale)
+        self.down, self.up = down, up
+
+    def adapted(self, x: Tensor) -> Tensor:
+        base = self.base
+        if isinstance(base, nn.Conv2d):
+            hidden = self.product(x, self.down)
+            return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
+        # A tuple, since torch 2.7 cannot compile a union of types.
+        if isinstance(base, (QuantisedLinear, StoredLayer)) or torch.compiler.is_compiling():
+            return torch.add(base(x), linear(_scaled(linear(x, self.down), self.scale), self.up))
+        rows: Tensor = _LoraProduct.apply(  # type: ignore[no-untyped-call]
+            x.flatten(0, -2), base.weight, base.bias, self.down, self.up, self.scale
+        )
+        return rows.view(*x.shape[:-1], -1)
+
+
+class _LoraProduct(torch.autograd.Function):
+    """A LoRA that is added inside the matrix products, as autograd's own backward cannot do.
+
+    That saves a pass over the activations in each direction, in each of hundreds of layers.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+    ) -> Tensor:
+        hidden = _scaled(x @ down.T, scale)
+        ctx.save_for_backward(x, hidden)
+        ctx.weights = weight, down, up, scale
+        return linear(x, weight, bias).addmm_(hidden, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, hidden = ctx.saved_tensors
+        weight, down, up, scale = ctx.weights
+        hidden_grad = _scaled(grad @ up, scale)
+        x_grad = (grad @ weight).addmm_(hidden_grad, down) if ctx.needs_input_grad[0] else None
+        return x_grad, None, None, hidden_grad.T @ x, grad.T @ hidden, None
+
+
+def _scaled(tensor: Tensor, scale: float) -> Tensor:
+    return tensor if scale == 1 else tensor * scale
+
+
+class DoraLayer(LoraLayer):
+    """DoRA (Liu et al., 2024): LoRA turns each column of the weight; `magnitude` is its length.
+
+    Columns, as in the paper, and not rows, as in peft: versions of ComfyUI divide rows by different
+    norms, and columns by the same one.
+    """
+
+    frozen_lengths: Tensor
+
+    def __init__(
+        self, base: Any, down: Tensor, up: Tensor, magnitude: Tensor, scale: float
+    ) -> None:
+        super().__init__(base, down, up, scale)
+        # In fp32: in 16 bits, many steps would pass before it moved at all.
+        self.magnitude = magnitude
+        # The magnitudes start as the frozen weight's.
+        self.register_buffer("frozen_lengths", magnitude.detach().clone())
+
+    def adapted(self, x: Tensor) -> Tensor:
+        # The paper leaves the lengths out of the gradient, in its section 4.3.
+        with torch.no_grad():
+            lengths = self._lengths()
+        # Less one, since 16 bits are too coarse for a gain near it.
+        excess = (self.magnitude / lengths - 1).to(x.dtype)
+        return super().adapted(torch.addcmul(x, x, excess))
+
+    def _lengths(self) -> Tensor:
+        """Measure the columns of `weight + scale * up @ down`, which is never built."""
+        up, down = self.up.flatten(1), self.down.flatten(1).float()
+        weight = _frozen_weight(self.base, up.dtype).flatten(1)
+        overlap = 2 * (up.T @ weight).float() + self.scale * (up.T.float() @ up.float()) @ down
+        growth = _sum_columns((self.scale * down * overlap).view(self.down.shape))
+        return (self.frozen_lengths.square() + growth).clamp(min=_LEAST_SQUARE).sqrt()
+
+
+def column_lengths(layer: nn.Module) -> Tensor:
+    """Measure a frozen weight's columns, in fp32. A swapped block must have been fetched."""
+    weight = _frozen_weight(layer, torch.float32)
+    return _sum_columns(weight.square()).clamp(min=_LEAST_SQUARE).sqrt()
+
+
+def _frozen_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(layer, QuantisedLinear):
+        return dequantize(layer.codes, layer.scales, layer.levels, dtype).to(dtype)
+    weight: Tensor = layer.weight.detach().to(dtype)
+    return weight
+
+
+def _sum_columns(weight: Tensor) -> Tensor:
+    return weight.sum([0, *range(2, weight.ndim)], keepdim=True)
+
+
+class LohaLayer(AdaptedLayer):
+    """LoHa (Hyeon-Woo et al., 2022): `scale * (up @ down) * (mask_up @ mask_down)`."""
+
+    def __init__(
+        self, base: Any, down: Tensor, up: Tensor, mask_down: Tensor, mask_up: Tensor, scale: float
+    ) -> None:
+        super().__init__(base, scale)
+        self.down, self.up, self.mask_down, self.mask_up = down, up, mask_down, mask_up
+
+    def adapted(self, x: Tensor) -> Tensor:
+        return self.plus(self._change, x)
+
+    def _change(self, x: Tensor) -> Tensor:
+        mask = self.mask_up.flatten(1) @ self.mask_down.flatten(1)
+        change = (self.up.flatten(1) @ self.down.flatten(1)) * mask
+        return self.product(x, change.view(-1, *self.down.shape[1:]))
+
+
+class LokrLayer(AdaptedLayer):
+    """LoKr (Yeh et al., 2024): the change is `scale * kron(mix, up @ down)` or `kron(mix, whole)`.
+
+    It is never built. One small layer serves each group of the inputs, and `mix` combines them.
+    """
+
+    def __init__(
+        self,
+        base: Any,
+        mix: Tensor,
+        scale: float,
+        down: Tensor | None = None,
+        up: Tensor | None = None,
+        whole: Tensor | None = None,
+    ) -> None:
+        super().__init__(base, scale)
+        first = down if whole is None else whole
+        assert first is not None
+        self.mix, self.first, self.up = mix, first, up
+
+    def adapted(self, x: Tensor) -> Tensor:
+        is_convolution = isinstance(self.base, nn.Conv2d)
+        return self.plus(self._convolved if is_convolution else self._multiplied, x)
+
+    def _multiplied(self, x: Tensor) -> Tensor:
+        hidden = linear(x.unflatten(-1, (self.mix.shape[1], -1)), self.first)
+        mixed = linear(hidden.mT, self.mix).mT
+        return (mixed if self.up is None else linear(mixed, self.up)).flatten(-2)
+
+    def _convolved(self, x: Tensor) -> Tensor:
+        batch = len(x)
+        hidden = self.product(x.reshape(batch * self.mix.shape[1], -1, *x.shape[2:]), self.first)
+        mixed = self.mix @ hidden.reshape(batch, self.mix.shape[1], -1)
+        mixed = mixed.reshape(-1, *hidden.shape[1:])
+        output = mixed if self.up is None else conv2d(mixed, self.up)
+        return output.reshape(batch, -1, *output.shape[2:])
