@@ -16,7 +16,7 @@ from packaging.version import Version
 from impasto_backends.host import Host
 from impasto_backends.tables import Tables, load_tables
 from impasto_installers import lock
-from impasto_installers.uv import Uv, find_uv
+from impasto_installers.uv import Uv, discard, find_uv
 from impasto_installers.wheelhouse import PLATFORMS, for_any_system, options_for
 from impasto_system.errors import ImpastoError
 from impasto_system.files import write_atomically
@@ -37,12 +37,9 @@ class _Resolver:
 
     def pins(self, stage: str, wanted: list[str], *options: str, prefer: str = "") -> list[str]:
         """Resolve `wanted`, with the versions in `prefer` wherever they fit."""
-        (self.folder / "wanted.txt").write_text("\n".join(wanted), "utf-8")
         (output := self.folder / "pins.txt").write_text(prefer, "utf-8")
-        arguments = ["pip", "compile", "--quiet", "wanted.txt", "--output-file", output.name]
-        arguments += ["--no-header", "--no-annotate", "--python", sys.executable, *options]
-        self.uv.run(stage, arguments, self.folder)
-        return output.read_text("utf-8").splitlines()
+        plain = ("--no-header", "--no-annotate", "--python", sys.executable)
+        return self.uv.resolve(stage, wanted, output, *plain, *options).splitlines()
 
 
 def torch_releases(tables: Tables) -> list[str]:
@@ -82,17 +79,12 @@ def _require_one_version(libraries: list[str]) -> None:
 
 
 def _onnxruntimes(resolver: _Resolver, tables: Tables, prefer: str) -> list[str]:
-    pins = set()
+    pins, locked = set(), ("--constraints=lock.txt", "--only-binary=:all:")
+    windows, linux = options_for("windows", "3.11"), options_for("linux", tables.python)
     for wanted in {row.onnxruntime for row in tables.wheels.values() if row.onnxruntime}:
-        found = resolver.pins(
-            f"Choosing {wanted}",
-            [wanted],
-            *("--constraints=lock.txt", "--only-binary=:all:", *options_for("windows", "3.11")),
-            prefer=prefer,
-        )
+        found = resolver.pins(f"Choosing {wanted}", [wanted], *locked, *windows, prefer=prefer)
         [pin] = [pin for pin in found if pin.startswith("onnxruntime")]
-        options = ("--constraints=lock.txt", "--only-binary=:all:")
-        resolver.pins(f"Trying {pin}", [pin], *options, *options_for("linux", tables.python))
+        resolver.pins(f"Trying {pin}", [pin], *locked, *linux)
         pins.add(pin)
     return sorted(pins, key=lambda pin: Version(pin.partition("==")[2]))
 
@@ -100,12 +92,10 @@ def _onnxruntimes(resolver: _Resolver, tables: Tables, prefer: str) -> list[str]
 def _require_wheels(resolver: _Resolver, tables: Tables, libraries: list[str]) -> None:
     """Resolve the lock on every system. PyPI's torch stands in for the vendors' builds of it."""
     for system in PLATFORMS:
+        options = ("--only-binary=:all:", *options_for(system, tables.python))
         for torch in torch_releases(tables):
-            resolver.pins(
-                f"Trying the versions on {system} with torch {torch}",
-                [f"torch=={torch}", *libraries],
-                *("--only-binary=:all:", *options_for(system, tables.python)),
-            )
+            stage = f"Trying the versions on {system} with torch {torch}"
+            resolver.pins(stage, [f"torch=={torch}", *libraries], *options)
 
 
 def main() -> None:
@@ -115,7 +105,7 @@ def main() -> None:
     # A folder without the hardware.toml of whoever runs this.
     os.environ["IMPASTO_HOME"] = str(ROOT / "build" / "lock")
     try:
-        renew(ROOT / "pyproject.toml", load_tables(Host()), Uv(find_uv(), lambda _: None), keep)
+        renew(ROOT / "pyproject.toml", load_tables(Host()), Uv(find_uv(), discard), keep)
     except ImpastoError as error:
         sys.exit(str(error))
 

@@ -1,6 +1,5 @@
 """Turns what drivers and libraries say when they fail into a cause, advice and actions."""
 
-import contextlib
 import copy
 import re
 
@@ -237,10 +236,10 @@ def diagnose(text: str, exit_code: int | None = None) -> ImpastoError | None:
 def learn_from_failure(text: str, exit_code: int | None = None) -> bool:
     """Turn what failed off for later activations. Return whether a retry is now worthwhile."""
     workaround = _WORKAROUNDS.get(_failure_in(text, _unsigned(exit_code)))
-    # A full disk must not hide the failure that is being reported.
-    with contextlib.suppress(ImpastoError):
+    try:
         return workaround is not None and workarounds.remember(Host(), workaround)
-    return False
+    except ImpastoError:
+        return False  # A full disk must not hide the failure that is being reported.
 
 
 def _failure_in(text: str, exit_code: int | None) -> ImpastoError | None:

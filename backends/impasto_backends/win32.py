@@ -26,8 +26,9 @@ class WindowsApi:
 
         try:
             with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
-                count = winreg.QueryInfoKey(handle)[1]
-                return dict(winreg.EnumValue(handle, index)[:2] for index in range(count))
+                _, count, _ = winreg.QueryInfoKey(handle)
+                entries = (winreg.EnumValue(handle, index) for index in range(count))
+                return {name: value for name, value, _ in entries}
         except OSError:
             return {}
 
@@ -38,7 +39,7 @@ class WindowsApi:
 
         try:
             with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as handle:
-                count = winreg.QueryInfoKey(handle)[0]
+                count, _, _ = winreg.QueryInfoKey(handle)
                 return [winreg.EnumKey(handle, index) for index in range(count)]
         except OSError:
             return []
@@ -74,12 +75,12 @@ class WindowsApi:
         """Read a performance counter, by instance. A rate is known from the second call on."""
         if sys.platform != "win32":
             return {}
-        opened = _open_counter(path)
-        if opened is None or ctypes.windll.pdh.PdhCollectQueryData(opened[0]):
+        query, counter = _open_counter(path) or (None, None)
+        if query is None or ctypes.windll.pdh.PdhCollectQueryData(query):
             return {}
         size, count = ctypes.c_ulong(), ctypes.c_ulong()
         read = ctypes.windll.pdh.PdhGetFormattedCounterArrayW
-        arguments = opened[1], _PDH_FMT_DOUBLE, ctypes.byref(size), ctypes.byref(count)
+        arguments = counter, _PDH_FMT_DOUBLE, ctypes.byref(size), ctypes.byref(count)
         read(*arguments, None)
         buffer = ctypes.create_string_buffer(size.value)
         if not size.value or read(*arguments, buffer):

@@ -18,7 +18,7 @@ from impasto_backends.tables import save_preferences
 from impasto_installers import downloads, engine_python, environments, packages, wheelhouse
 from impasto_installers.choices import Machine, refusal
 from impasto_installers.engines import Engine, engine_for
-from impasto_installers.environments import Environment
+from impasto_installers.environments import Environment, log_file
 from impasto_installers.mirrors import Mirrors, read_mirrors
 from impasto_installers.project import running_project
 from impasto_installers.uv import Log, Uv, discard, find_uv
@@ -69,8 +69,8 @@ class Proposal:
 
     @property
     def _packed_mib(self) -> int:
-        packages = 0 if self.installed else self.plan.download_mib + _OTHER_PACKAGES_MIB
-        return packages + sum(download.download_mib for download in self.needs_consent)
+        wheels = 0 if self.installed else self.plan.download_mib + _OTHER_PACKAGES_MIB
+        return wheels + sum(download.download_mib for download in self.needs_consent)
 
     @property
     def disk_mib(self) -> int:
@@ -269,9 +269,7 @@ class Installer:
 
     @contextlib.contextmanager
     def _logging(self, proposal: Proposal) -> Iterator[Log]:
-        with environments.log_file().open(
-            "a", buffering=1, encoding="utf-8", errors="replace"
-        ) as file:
+        with log_file().open("a", buffering=1, encoding="utf-8", errors="replace") as file:
 
             def log(line: str) -> None:
                 print(line, file=file)

@@ -42,8 +42,8 @@ class _Source:
 def install_torch(uv: Uv, environment: Path, plans: Sequence[InstallPlan]) -> None:
     """Install the one build that `plans` share, with the kernels of each plan's card."""
 
-    def install(source: Uv, torch: str) -> None:
-        source.install("Installing PyTorch", environment, torch)
+    def install(source: Uv, torch: list[str]) -> None:
+        source.install("Installing PyTorch", environment, *torch)
 
     python = version_of(python_in(environment)) or sys.version_info[:2]
     try_torch_sources(uv, plans, python, THIS_SYSTEM, install)
@@ -91,9 +91,9 @@ def try_torch_sources(
     plans: Sequence[InstallPlan],
     python: PythonVersion,
     system: System,
-    use: Callable[[Uv, str], T],
+    use: Callable[[Uv, list[str]], T],
 ) -> T:
-    """Call `use` with a uv and a requirement for each source of torch, until it succeeds."""
+    """Call `use` with a uv and the requirements for each source of torch, until it succeeds."""
     extras = sorted({extra for plan in plans for extra in Requirement(plan.requirement).extras})
     package = f"torch[{','.join(extras)}]" if extras else "torch"
     failures = []
@@ -102,7 +102,7 @@ def try_torch_sources(
             uv.reporter.notice(source.notice)
         mirrors = uv.mirrors.preferring(source.index) if source.index else uv.mirrors
         try:
-            return use(replace(uv, mirrors=mirrors), f"{package}=={source.version}")
+            return use(replace(uv, mirrors=mirrors), [f"{package}=={source.version}"])
         except Unavailable as failure:
             failures.append(failure)
     # The first explains most: the others only say that a mirror lacks this build.

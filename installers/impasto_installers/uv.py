@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -123,6 +123,13 @@ class Uv:
         if self.mirrors.no_index:
             options.append("--no-index")
         self.run(stage, ["pip", "install", *options, *arguments], environment)
+
+    def resolve(self, stage: str, wanted: Iterable[str], output: Path, *options: str) -> str:
+        """Resolve requirements into the file `output`, and return its text."""
+        (output.parent / "wanted.txt").write_text("\n".join(wanted), "utf-8")
+        arguments = ["pip", "compile", "--quiet", "wanted.txt", "--output-file", output.name]
+        self.run(stage, [*arguments, *options], output.parent)
+        return output.read_text("utf-8")
 
     def run(self, stage: str, arguments: list[str], folder: Path) -> list[str]:
         """Run uv in `folder`, and return the lines that it printed."""

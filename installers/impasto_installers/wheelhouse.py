@@ -132,9 +132,9 @@ def fill(folder: Path, spec: WheelhouseSpec, uv: Uv) -> None:
         raise WriteFailed(folder, error) from error
 
 
-def options_for(system: str, python: str) -> list[str]:
+def options_for(system: str, python: str) -> tuple[str, ...]:
     """Return what makes a uv from `for_any_system` resolve for that system and Python."""
-    return ["--python-platform", PLATFORMS[system].wheels, "--python-version", python]
+    return "--python-platform", PLATFORMS[system].wheels, "--python-version", python
 
 
 def for_any_system(uv: Uv) -> Uv:
@@ -171,24 +171,22 @@ class _Filler:
         if onnxruntime := self.spec.plan.onnxruntime:
             for_gpu = str(lock.locked_onnxruntime(onnxruntime))
             try:
-                return self._resolve(self.uv, "\n".join([*wanted, for_gpu]), *options)
+                return self._resolve(self.uv, [*wanted, for_gpu], *options)
             except UvFailed:
                 self.uv.reporter.notice(f"{onnxruntime} could not be had, and is left out.")
-        return self._resolve(self.uv, "\n".join(wanted), *options)
+        return self._resolve(self.uv, wanted, *options)
 
-    def _resolve(self, uv: Uv, requirements: str, *options: str) -> _Resolution:
+    def _resolve(self, uv: Uv, wanted: list[str], *options: str) -> _Resolution:
         result = self.scratch / "pylock.toml"
         result.unlink(missing_ok=True)
-        (self.scratch / "wanted.txt").write_text(requirements, "utf-8")
-        arguments = ["pip", "compile", "--quiet", "wanted.txt", "--output-file", result.name]
-        arguments += [*options, *options_for(self.spec.system, self.spec.plan.python)]
+        options += options_for(self.spec.system, self.spec.plan.python)
         if python := own_python():
-            arguments += ["--python", str(python)]
+            options += ("--python", str(python))
         if uv.mirrors.no_index:
-            arguments.append("--no-index")
-        for_any_system(uv).run("Choosing packages", arguments, self.scratch)
+            options += ("--no-index",)
+        text = for_any_system(uv).resolve("Choosing packages", wanted, result, *options)
         found: _Resolution = {}
-        for package in tomllib.loads(result.read_text("utf-8")).get("packages", []):
+        for package in tomllib.loads(text).get("packages", []):
             for file in package.get("wheels") or [package["sdist"]]:
                 url = file.get("url") or (self.scratch / file["path"]).resolve().as_uri()
                 found.setdefault(package["name"], {})[url] = file.get("hashes", {}).get("sha256")

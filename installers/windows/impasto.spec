@@ -13,7 +13,7 @@ WHEEL = next(Path("wheel").absolute().glob("*.whl"))
 VERSION = Version(importlib.metadata.version("impasto"))
 
 # These run only in an engine's environment, which gets them from the wheel.
-ENGINE_ONLY = ["impasto.engine", "av", "ml_dtypes", "onnx", "onnxruntime", "torch"]
+ENGINE_ONLY = ["impasto.engine", "av", "onnx", "onnxruntime", "torch"]
 # Libraries import these only for features that Impasto does not use.
 UNUSED = """
     uv PyInstaller setuptools pip fsspec pygments markdown_it sqlite3 unittest doctest pdb pydoc

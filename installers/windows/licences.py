@@ -21,6 +21,7 @@ _HISTORY = "The GPL is named only in the history of Python's licence."
 _NOTES = {
     "customtkinter": "It carries the Roboto font, which is under Apache-2.0.",
     "liblzma": "The GPL covers scripts of XZ Utils, which are not included.",
+    "ml-dtypes": "It holds parts of Eigen, under MPL-2.0, which names the GPL only as an option.",
     "numpy": "Its OpenBLAS holds GCC's runtime, under the GCC Runtime Library Exception.",
     "pi-heif": (
         "It uses libheif and libde265, which only decode, under LGPL-3.0. Each is a DLL in "

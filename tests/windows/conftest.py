@@ -6,7 +6,7 @@ import pytest
 
 from installers.windows.wine import TOOLS
 from tests.support.checkout import copy_checkout
-from tests.windows.wine import running_wine
+from tests.support.wine import running_wine
 
 
 @pytest.fixture(scope="session")

@@ -39,8 +39,8 @@ from tests.support.hub import (
 from tests.support.pictures import contents, encoded, put
 from tests.support.waiting import wait_for
 from tests.support.window.driver import virtual_screen
-from tests.windows.screen import Screen
-from tests.windows.wine import PYPROJECT, Wine
+from tests.support.wine import PYPROJECT, Wine
+from tests.support.wine_screen import Screen
 
 USER = "Zoë 画"
 PROGRAM = PureWindowsPath("C:/users", USER, "AppData/Local/Programs/Impasto")

@@ -9,7 +9,7 @@ import pytest
 from impasto_installers.project import running_project
 from installers.windows.wine import build_dll, windows_path
 from tests.support.fake_wheels import write_torch, write_wheel_for
-from tests.windows.wine import WHEELS
+from tests.support.wine import WHEELS
 
 pytestmark = [pytest.mark.wine, pytest.mark.xdist_group("wine")]
 

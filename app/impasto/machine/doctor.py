@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from impasto import __version__
 from impasto_backends import workarounds
-from impasto_backends.detection import find_gpus
 from impasto_backends.detectors import nvidia_smi
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
@@ -92,7 +91,7 @@ class Findings:
 
 
 def examine(host: Host) -> Findings:
-    machine, engine = Machine(host, tuple(find_gpus(host))), None
+    machine, engine = Machine.detect(host), None
     monitor = Monitor(host, machine.gpus)
     choices = recommend(host, machine.gpus)
     problems = _problems(machine, choices)
@@ -149,10 +148,11 @@ def require_room_for_report(file: Path, overwrite: bool) -> None:
 
 
 def _is_report(file: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        if file.is_file() and file.stat().st_size < _LARGEST_REPORT:
-            return bool(load_json(file.read_bytes()).keys() >= {"format", "gpus", "setup_log"})
-    return False
+    try:
+        is_small = file.is_file() and file.stat().st_size < _LARGEST_REPORT
+        return is_small and load_json(file.read_bytes()).keys() >= {"format", "gpus", "setup_log"}
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def _system(host: Host) -> str:

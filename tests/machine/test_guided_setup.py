@@ -14,7 +14,9 @@ from impasto_installers.engines import choose_engine
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT
 from tests.support.machines import FakeHost
+from tests.support.package_site import site  # noqa: F401
 from tests.support.setup_command import (
+    on,  # noqa: F401
     run,
 )
 from tests.support.setup_machines import set_up

@@ -14,7 +14,11 @@ from impasto_installers.engines import choose_engine
 from impasto_installers.project import Project
 from impasto_system.errors import ImpastoError
 from tests.support.fake_wheels import write_wheel
-from tests.support.setup_command import run
+from tests.support.package_site import site  # noqa: F401
+from tests.support.setup_command import (
+    on,  # noqa: F401
+    run,
+)
 from tests.support.setup_machines import (
     GTX_1080,
     RTX_4090,

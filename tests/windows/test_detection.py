@@ -8,7 +8,6 @@ import pytest
 
 from installers.windows.toolchain import PYTHON
 from installers.windows.wine import build_dll, windows_path
-from tests.windows.conftest import wine  # noqa: F401
 
 pytestmark = [pytest.mark.wine, pytest.mark.slow]
 
