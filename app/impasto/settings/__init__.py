@@ -1,1 +1,1 @@
-"""The one settings model, and its TOML form."""
+"""A run's settings. `schema.py` declares them all, and says how to add one."""

@@ -1,6 +1,5 @@
-"""Settings as a TOML file: a user's config, a preset, or a run's `config.toml`."""
+"""Reads and writes config files: a user's, a preset, a run's `config.toml`, another program's."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -8,54 +7,47 @@ from typing import Any
 import tomlkit
 import yaml
 
-from impasto.settings.overrides import Overrides, as_overrides, build_settings
+from impasto.settings.overrides import Overrides, build_settings, require_unicode
+from impasto.settings.paths import with_absolute_paths
 from impasto.settings.schema import Settings
+from impasto_system.actions import action
 from impasto_system.documents import load_toml, require_modest
 from impasto_system.errors import Refused, require_known_format
 from impasto_system.files import write_atomically
+from impasto_system.text import decode_text
 
 FORMAT = 1
 _MAX_BYTES = 16 * 2**20
+_MAX_YAML_KEYS = 10_000
+_MAX_YAML_BYTES = 4 * 2**20
 
 
 def read_config(path: Path) -> Overrides:
-    """The file's own values, checked, with its paths made relative to the file."""
-    layer = parse_toml(read_text(path), path)
-    require_known_format(layer.pop("format", FORMAT), FORMAT, path)
-    settings = build_settings(layer)
-    beside = path.absolute().parent
-    if settings.data.folders:
-        layer["data"]["folders"] = [
-            folder.model_dump(exclude_none=True) | {"path": str(beside / folder.path.expanduser())}
-            for folder in settings.data.folders
-        ]
-    for key in ("source", "vae", "tokenizer", "low_noise"):
-        if named := getattr(settings.model, key):
-            layer["model"][key] = _if_beside(beside, named)
-    if encoders := settings.model.text_encoders:
-        layer["model"]["text_encoders"] = [_if_beside(beside, named) for named in encoders]
-    for table, key in (("adapter", "start"), ("sample", "picture")):
-        if named := getattr(getattr(settings, table), key):
-            layer[table][key] = str(beside / named.expanduser())
-    return layer
+    """Return the file's own values, validated. Its relative paths begin at its folder."""
+    overrides = read_toml(path)
+    require_known_format(overrides.pop("format", FORMAT), FORMAT, path)
+    if folders := build_settings(overrides).data.folders:
+        overrides["data"]["folders"] = [folder.model_dump(exclude_none=True) for folder in folders]
+    return with_absolute_paths(overrides, path.parent)
+
+
+def write_config(path: Path, settings: Settings, only_given: bool = False) -> None:
+    require_unicode(settings)
+    tables = settings.model_dump(mode="json", exclude_none=True, exclude_unset=only_given)
+    write_atomically(path, tomlkit.dumps({"format": FORMAT} | tables))
 
 
 def require_known_config(path: Path) -> None:
-    """Only a later format is refused, and a damaged file is not."""
+    """Refuse a config of a later release, but not a damaged one."""
     try:
-        layer = parse_toml(read_text(path), path)
+        overrides = read_toml(path)
     except Refused:
         return
-    require_known_format(layer.get("format", FORMAT), FORMAT, path)
+    require_known_format(overrides.get("format", FORMAT), FORMAT, path)
 
 
-def _if_beside(folder: Path, named: str) -> str:
-    """A model may also be named by a catalog name or a hub id."""
-    return str(folder / named) if (folder / named).exists() else named
-
-
-def write_config(path: Path, settings: Settings) -> None:
-    write_atomically(path, tomlkit.dumps({"format": FORMAT} | as_overrides(settings)))
+def read_toml(path: Path) -> Overrides:
+    return parse_toml(read_text(path), path)
 
 
 def parse_toml(text: str, path: Path) -> Overrides:
@@ -71,7 +63,7 @@ def parse_toml(text: str, path: Path) -> Overrides:
 
 
 def pasting_advice(text: str) -> str:
-    """For a file that does not parse: what a web page or a chat left in it, if anything."""
+    """Name what a web page or a chat left in a file that does not parse, if anything."""
     for number, line in enumerate(text.split("\n"), start=1):
         if line.startswith("```"):
             return f"Remove line {number} and any other line of backticks: they frame a code block."
@@ -87,33 +79,33 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise Refused(
             f"Could not read the config {path}: {error.strerror}.",
-            "Name a TOML file. Pictures go after --data, and a path with spaces goes in quotes.",
+            "Name a TOML file. A path with spaces goes in quotes.",
+            action("name a folder of pictures", "option", "--data"),
         ) from error
     if len(raw) > _MAX_BYTES:
         raise Refused(f"{path} is too large to be a config.", "Name a TOML file.")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
+        text, guessed_encoding = decode_text(raw)
+    except UnicodeError as error:
         raise Refused(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from error
+    if guessed_encoding:
+        # A wrong guess would silently change a trigger word or a path.
+        raise Refused(f"{path} seems to be in {guessed_encoding}.", "Save it again as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-_MOST_KEYS = 10_000
-_MOST_BYTES = 4 * 2**20
 
 
 class _Loader(yaml.SafeLoader):
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Up to PyYAML 6.0.3, `<<` keeps doubled keys: a few lines of it can ask for billions."""
+        # Up to PyYAML 6.0.3, `<<` keeps doubled keys: a few lines of it can ask for billions.
         super().flatten_mapping(node)
-        if len(node.value) > _MOST_KEYS:
+        if len(node.value) > _MAX_YAML_KEYS:
             raise ValueError("it is too large")
 
 
 def load_yaml(text: str) -> Any:
+    """Parse YAML that anyone may have written. Every fault is a ValueError."""
     try:
-        return require_modest(_Loader(text).get_single_data(), _MOST_BYTES)
+        return require_modest(_Loader(text).get_single_data(), _MAX_YAML_BYTES)
     except yaml.YAMLError as error:
         raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from error
     except RecursionError:

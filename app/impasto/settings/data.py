@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
+from pydantic import Field, PlainSerializer, field_validator
 
-from impasto.settings.values import FilePath, Number, Table, Whole, listed, setting
+from impasto.settings.values import FilePath, Listed, Number, Table, Whole, setting
 
 CaptionLines = Literal["join", "first", "random"]
 MaskSource = Literal["auto", "alpha", "off"]
@@ -17,6 +17,8 @@ EXTENSION = r"\.?[a-zA-Z0-9][\w.-]*"
 OVERRIDES = {"mask_source": "masks"} | {
     key: key for key in ("flip", "caption_dropout", "caption_lines", "shuffle_tags", "keep_tags")
 }
+# Spaces count in these: ". " does not split "f1.4".
+SEPARATORS = ("tag_separator", "tag_joiner", "keep_tags_separator", "secondary_separator")
 
 
 class DataFolder(Table):
@@ -57,7 +59,7 @@ class DataFolder(Table):
         "whose captions are the instructions. A relative one starts at `path`.",
     )
     regularisation: bool = setting(
-        False, "These pictures show what the model should go on knowing. They get no trigger word."
+        False, "Regularization (class) images: what the model should go on knowing. No trigger."
     )
     balance: bool = setting(
         True,
@@ -123,7 +125,7 @@ class DataFolder(Table):
     @classmethod
     def _is_an_extension(cls, written: str | None) -> str | None:
         if written is not None and not re.fullmatch(EXTENSION, written):
-            raise ValueError("it must be a file's extension, such as .caption")
+            raise ValueError("should be a file's extension, such as .caption")
         return written and "." + written.lower().removeprefix(".")
 
 
@@ -133,11 +135,11 @@ class DataSettings(Table):
         "", "The word that calls up what was learned. Put first in captions that lack it."
     )
     resolution: Whole | None = setting(
-        None, "Pictures are scaled to about this many pixels squared.", ge=32, le=4096
+        None, "Pictures go into aspect ratio buckets of about this size squared.", ge=32, le=4096
     )
-    extra_resolutions: Annotated[
-        tuple[Annotated[Whole, Field(ge=32, le=4096)], ...], BeforeValidator(listed)
-    ] = setting((), "Lower resolutions at which every picture is trained as well.")
+    extra_resolutions: Listed[Annotated[Whole, Field(ge=32, le=4096)]] = setting(
+        (), "Multi-resolution training: lower resolutions at which every picture is also trained."
+    )
     frames: Whole | None = setting(
         None, "Video models: the most frames taken from a clip, 4n + 1.", ge=1, le=257
     )
@@ -147,7 +149,7 @@ class DataSettings(Table):
     upscale: bool = setting(
         False, "Enlarge small pictures to the resolution, in place of training them at their size."
     )
-    flip: bool = setting(False, "Mirror pictures at random. Bad for text and for faces.")
+    flip: bool = setting(False, "Augmentation: mirror pictures at random. Bad for text and faces.")
     caption_dropout: Number = setting(
         0.0, "The share of samples trained with no caption.", ge=0, le=1
     )
@@ -156,7 +158,9 @@ class DataSettings(Table):
     )
     shuffle_tags: bool = setting(False, "Shuffle a caption's comma-separated tags.")
     keep_tags: Whole = setting(
-        0, "Leading tags that are never shuffled. A leading trigger word always stays.", ge=0
+        0,
+        "Keep tokens: leading tags that are never shuffled. A leading trigger always stays.",
+        ge=0,
     )
     tag_orders: Whole = setting(
         4, "Shuffled orders kept per caption. Each is encoded once and cached.", ge=1, le=64
@@ -165,11 +169,11 @@ class DataSettings(Table):
         "auto", "auto: mask files, where they exist. alpha: the pictures' transparency. off: none."
     )
     unmasked_weight: Number = setting(
-        0.1, "How much the black part of a mask still counts. 0 ignores it.", ge=0, le=1
+        0.1, "Masked loss: how much a mask's black part still counts. 0 ignores it.", ge=0, le=1
     )
 
     def for_folder(self, folder: DataFolder) -> Self:
-        """These settings, with the folder's own values in place of the common ones."""
+        """Return these settings, with the folder's own values in place of the common ones."""
         own = {ours: getattr(folder, key) for key, ours in OVERRIDES.items()}
         return self.model_copy(update={key: v for key, v in own.items() if v is not None})
 
@@ -178,7 +182,3 @@ class DataSettings(Table):
     def _paths_are_folders(cls, value: Any) -> Any:
         entries = value if isinstance(value, list | tuple) else [value]
         return [{"path": entry} if isinstance(entry, str | Path) else entry for entry in entries]
-
-
-# Spaces count in these: ". " does not split "f1.4".
-SEPARATORS = ("tag_separator", "tag_joiner", "keep_tags_separator", "secondary_separator")

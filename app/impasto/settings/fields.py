@@ -1,21 +1,30 @@
-"""Every setting as a field that can be listed, searched and typed into."""
+"""What the schema says of each setting, by key, for listing, searching, parsing and forms."""
 
 import functools
 import typing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic.fields import FieldInfo
+
 from impasto.settings.schema import Settings
+from impasto.settings.values import FIXED, PATH_CHECK, RUN_STATE
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FormField:
     key: str
     explanation: str
     # As it would be typed. Empty where Impasto chooses.
     default: str
     choices: tuple[str, ...]
+    # It is a list, which a form takes an entry to a line.
     has_lines: bool
+    has_integers: bool
+    has_paths: bool
+    is_fixed: bool
+    is_run_state: bool
 
     def matches(self, search: str) -> bool:
         text = f"{self.key} {self.key.replace('_', ' ')} {self.explanation}".casefold()
@@ -24,29 +33,38 @@ class FormField:
 
 @functools.cache
 def form_fields() -> dict[str, FormField]:
-    """Every setting there is, by key."""
-    fields = {}
-    for table, values in Settings():
-        for name, info in type(values).model_fields.items():
-            kinds = _kinds(info.annotation)
-            choices = [str(c) for k in kinds if _is(k, Literal) for c in typing.get_args(k)]
-            fields[f"{table}.{name}"] = FormField(
-                key=f"{table}.{name}",
-                explanation=info.description or "",
-                default=as_text(info.default),
-                choices=("yes", "no") if bool in kinds else tuple(choices),
-                has_lines=any(_is(kind, tuple) for kind in kinds),
-            )
-    return fields
+    """Return every setting there is, by key."""
+    return {
+        f"{table}.{name}": describe_field(f"{table}.{name}", info)
+        for table, values in Settings()
+        for name, info in type(values).model_fields.items()
+    }
 
 
 def offered_fields() -> dict[str, FormField]:
     """Return the settings that users choose: all but the run's own state."""
-    state = ("order_shift", "extended_at", "extended_from", "revision", "ranks")
-    return {key: field for key, field in form_fields().items() if not key.endswith(state)}
+    return {key: field for key, field in form_fields().items() if not field.is_run_state}
+
+
+def describe_field(key: str, info: FieldInfo) -> FormField:
+    parts = [*info.metadata, *_parts_of(info.annotation)]
+    literals = [part for part in parts if typing.get_origin(part) is Literal]
+    choices = tuple(choice for literal in literals for choice in typing.get_args(literal))
+    return FormField(
+        key=key,
+        explanation=info.description or "",
+        default=as_text(info.default),
+        choices=("yes", "no") if bool in parts else choices,
+        has_lines=tuple in map(typing.get_origin, parts),
+        has_integers=int in parts,
+        has_paths=PATH_CHECK in parts,
+        is_fixed=info.json_schema_extra == FIXED,
+        is_run_state=info.json_schema_extra == RUN_STATE,
+    )
 
 
 def as_text(value: object) -> str:
+    """Write a value as it would be typed into a form."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list | tuple):
@@ -54,9 +72,8 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _kinds(annotation: Any) -> list[Any]:
-    return [annotation, *(kind for part in typing.get_args(annotation) for kind in _kinds(part))]
-
-
-def _is(annotation: Any, origin: object) -> bool:
-    return typing.get_origin(annotation) is origin
+def _parts_of(annotation: Any) -> Iterator[Any]:
+    """Yield a type, and all the types and validators within it."""
+    yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _parts_of(argument)

@@ -1,34 +1,54 @@
-"""Every setting of a run, with its explanation. None means that Impasto chooses."""
+"""Every setting of a run, with its explanation. None means that Impasto chooses.
 
-from typing import Annotated, Any, Literal, Self
+To add one, declare it in its table here (the `data` table is in data.py), read it where it takes
+effect, and run `python docs/reference.py`. Config files, `--set`, `impasto settings` and the
+window's Advanced all follow from the declaration, so explain it in words that people search for.
+If Impasto is to choose its value, do that in planning/resolve.py and narrow its type in
+resolved.py. If it does not suit every model or method, say so in planning/validate.py.
+"""
+
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from impasto.settings.data import DataSettings
-from impasto.settings.values import FileName, FilePath, PathText, Patterns, listed
-from impasto.settings.values import Number as Number
-from impasto.settings.values import Table as Table
-from impasto.settings.values import Whole as Whole
-from impasto.settings.values import setting as setting
+from impasto.settings.values import (
+    FileName,
+    FilePath,
+    Listed,
+    Number,
+    PathText,
+    Pattern,
+    Table,
+    Whole,
+    fixed,
+    run_state,
+    setting,
+)
 from impasto_backends.policy import AttentionKernel, Dtype
 
-Precision = Dtype
 Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
 MAX_RANK = 1024
 # Since 2, every picture weighs the same in short batches too, each expert has its own schedule,
 # DoRA's magnitudes do not decay, and flawed pictures are the last to be held out.
 REVISION = 2
+# Two ways to say one thing, of which only one may be set.
+ALTERNATIVES = (
+    ("train.steps", "train.epochs"),
+    ("device.gpu", "device.gpus"),
+    ("device.memory_gib", "device.memory_fraction"),
+)
 
 
 class ModelSettings(Table):
     source: PathText | None = setting(
-        None, "The model to teach: a catalog name, a Hugging Face id, a folder or a file."
+        None, "The base model: a catalog name, a Hugging Face id, a folder or a checkpoint file."
     )
     vae: PathText | None = setting(
         None, "A VAE's file or folder, in place of the model's own or the library's."
     )
-    text_encoders: Annotated[tuple[PathText, ...], BeforeValidator(listed)] = setting(
+    text_encoders: Listed[PathText] = setting(
         (), "Text or vision encoders' files or folders, in any order, in place of the model's own."
     )
     tokenizer: PathText | None = setting(
@@ -37,7 +57,7 @@ class ModelSettings(Table):
     low_noise: PathText | None = setting(
         None, "Wan 2.2 A14B as two files: the low-noise expert's. Found by its name unless set."
     )
-    expert: Literal["high_noise", "low_noise"] | None = setting(
+    expert: Literal["high_noise", "low_noise"] | None = fixed(
         None, "Wan 2.2 A14B: train this expert alone. Both, unless set."
     )
     variant: str | None = setting(
@@ -50,8 +70,7 @@ class ModelSettings(Table):
         None, "What an SD or DDPM model predicts. Read from the model unless set."
     )
     zero_terminal_snr: bool | None = setting(
-        None,
-        "The last timestep is pure noise, as in many v-prediction models. Read from the model.",
+        None, "The last timestep is pure noise, as is usual with v-prediction. Read from the model."
     )
     image_to_video: bool | None = setting(
         None, "Wan 2.2 5B: continue each clip from its first frame. Off is text-to-video."
@@ -59,53 +78,47 @@ class ModelSettings(Table):
 
 
 class AdapterSettings(Table):
-    rank: Whole | None = setting(
-        None,
-        "The adapter's size. Higher holds more detail and makes a larger file.",
-        ge=1,
-        le=MAX_RANK,
+    rank: Whole | None = fixed(
+        None, "The network dim. Higher holds more detail, in a larger file.", ge=1, le=MAX_RANK
     )
-    alpha: Number | None = setting(
+    alpha: Number | None = fixed(
         None, "The adapter is scaled by alpha / rank. Equal to the rank unless set.", gt=0
     )
-    layers: Literal["usual", "attention", "feed_forward"] = setting(
-        "usual", "Which of the model's usual layers get the adapter."
+    layers: Literal["usual", "attention", "feed_forward"] = fixed(
+        "usual", "Which of the model's usual layers (target modules) get the adapter."
     )
-    include: Patterns = setting(
-        (), "Adapt only layers whose names hold one of these regular expressions."
-    )
-    exclude: Patterns = setting(
-        (), "Leave out layers whose names hold one of these regular expressions."
-    )
-    factor: Whole | None = setting(
+    include: Listed[Pattern] = fixed((), "Adapt only layers whose names hold one of these regexes.")
+    exclude: Listed[Pattern] = fixed((), "Leave out layers whose names hold one of these regexes.")
+    factor: Whole | None = fixed(
         None, "LoKr: the most rows of its small factor. Lower makes a larger adapter.", ge=2
     )
-    start: FilePath | None = setting(None, "An adapter file to go on from.")
+    start: FilePath | None = fixed(None, "A LoRA or other adapter file to continue training from.")
 
 
 class EmbeddingSettings(Table):
-    tokens: Whole = setting(4, "Textual inversion: vectors learned for the trigger.", ge=1, le=32)
-    start: str = setting("", "Words whose meaning the vectors start from, such as 'dog'.")
+    tokens: Whole = fixed(4, "Textual inversion: vectors learned for the trigger.", ge=1, le=32)
+    start: str = fixed("", "Words whose meaning the vectors start from, such as 'dog'.")
 
 
 class PriorSettings(Table):
     target: Literal["pictures", "model"] = setting(
         "pictures",
-        "What keeps the model's old knowledge: the regularisation pictures themselves, or the "
-        "frozen model's own prediction, which also works without such pictures.",
+        "Prior preservation keeps old knowledge by the regularisation pictures themselves, or by "
+        "the frozen model's own prediction, which also works without such pictures.",
     )
-    weight: Number = setting(1.0, "How much the old knowledge counts beside the new.", gt=0)
+    weight: Number = setting(1.0, "The prior loss weight: the old knowledge against the new.", gt=0)
     subject: str = setting(
-        "", "With no regularisation pictures: what stands in for the trigger word, such as 'dog'."
+        "", "With no regularisation pictures: the class word that replaces the trigger, like 'dog'."
     )
 
 
 class TrainSettings(Table):
-    purpose: Literal["character", "style", "object"] = setting(
+    purpose: Literal["character", "style", "object"] = fixed(
         "character", "What is learned. It sets the usual rank, mirroring and schedule."
     )
-    method: Method = setting(
-        "lora", "What is trained: an adapter of four kinds, a word's embedding, or the full model."
+    method: Method = fixed(
+        "lora",
+        "What is trained: a LoRA, DoRA or LyCORIS adapter, an embedding, or a full fine-tune.",
     )
     steps: Whole | None = setting(
         None, "Optimizer steps. Follows the number of pictures unless this or epochs is set.", ge=1
@@ -118,16 +131,16 @@ class TrainSettings(Table):
     )
     batch_size: Whole | None = setting(None, "Pictures on the GPU at once.", ge=1, le=4096)
     accumulation: Whole = setting(
-        1, "Batches summed into one step: a larger batch at no cost in memory.", ge=1, le=4096
+        1, "Gradient accumulation: batches summed into a step, at no cost in VRAM.", ge=1, le=4096
     )
     learning_rate: Number | None = setting(
-        None, "How far each step moves. Too high burns the pictures; too low learns nothing.", gt=0
+        None, "LR: how far each step moves. Too high burns pictures; too low learns nothing.", gt=0
     )
     text_learning_rate: Number = setting(
         0.0, "SD1.5 and SDXL: also adapt the text encoders, at this rate. 0 leaves them.", ge=0
     )
     schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "polynomial"] = setting(
-        "constant", "How the learning rate falls after the warm-up."
+        "constant", "The LR scheduler: how the learning rate falls after the warm-up."
     )
     warmup_steps: Whole | None = setting(
         None, "Steps over which the rate rises from zero. 5 % of the run, at most 100.", ge=0
@@ -138,33 +151,28 @@ class TrainSettings(Table):
         "adamw", "The optimizer. A full fine-tune takes adafactor unless this is set."
     )
     ema: Number = setting(
-        0.0, "Export a moving average of the weights, with this decay. 0 is off.", ge=0, lt=1
+        0.0, "Export an exponential moving average of the weights: its decay. 0 is off.", ge=0, lt=1
     )
     weight_decay: Number = setting(0.01, "Pulls the adapter's weights towards zero.", ge=0)
     beta1: Number = setting(0.9, "AdamW's memory of the gradient.", ge=0, lt=1)
     beta2: Number = setting(0.999, "AdamW's memory of the gradient's size.", ge=0, lt=1)
-    clip_norm: Number = setting(1.0, "Larger gradients are scaled down to this. 0 is off.", ge=0)
-    precision: Precision | None = setting(
-        None, "The number type of the model. The fastest that the card gets right, unless set."
+    clip_norm: Number = setting(1.0, "Gradient clipping: the max grad norm. 0 is off.", ge=0)
+    precision: Dtype | None = setting(
+        None, "Mixed precision: the model's dtype. The fastest that the GPU gets right, unless set."
     )
     seed: Whole = setting(0, "Decides data order, noise and the adapter's start.", ge=0, lt=2**63)
-    order_shift: Whole = setting(
-        0, "Batches added to the place in the data. Keeps it when the number of GPUs changes."
-    )
     expert_turn: Whole | None = setting(
         None, "Wan 2.2 A14B: steps that one expert trains before the other's turn. Up to 50.", ge=1
     )
-    extended_at: Whole = setting(
-        0, "The step at which the run was made longer, and warms up again. Resuming sets it.", ge=0
+    order_shift: Whole = run_state(
+        0, "Batches added to the place in the data. Keeps it when the number of GPUs changes."
     )
-    extended_from: Whole = setting(
-        0, "The run's length before it was made longer. Resuming sets it.", ge=0
+    extended_at: Whole = run_state(
+        0, "The step at which the run was made longer, and warms up again.", ge=0
     )
-    revision: Whole = setting(
-        REVISION,
-        "The version of the training arithmetic. A run keeps the one that it began with.",
-        ge=1,
-        le=REVISION,
+    extended_from: Whole = run_state(0, "The run's length before it was made longer.", ge=0)
+    revision: Whole = run_state(
+        REVISION, "The version of the training arithmetic that a run keeps.", ge=1, le=REVISION
     )
 
     @property
@@ -177,27 +185,19 @@ class TrainSettings(Table):
         is_full = isinstance(values, dict) and values.get("method") == "full"
         return {"optimizer": "adafactor"} | values if is_full else values
 
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("train.steps and train.epochs both give the length; keep one")
-        return self
-
 
 class NoiseSettings(Table):
     offset: Number = setting(
-        0.0, "Shifts the noise per channel, to learn very dark or bright pictures.", ge=0, le=1
+        0.0, "Noise offset, by channel: for learning very dark or bright pictures.", ge=0, le=1
     )
     min_snr_gamma: Number | None = setting(
-        None, "SD and DDPM: weights nearly clean timesteps down. 5 is usual; 0 is off.", ge=0
+        None, "SD and DDPM: Min-SNR weights low-noise timesteps down. 5 is usual; 0 is off.", ge=0
     )
     distribution: Literal["uniform", "logit_normal", "mode"] | None = setting(
-        None, "Flow models: how noise levels are drawn."
+        None, "Flow models: timestep sampling, or how noise levels are drawn."
     )
     shift: Number | None = setting(
-        None,
-        "Flow models: above 1 favours noisier levels. Follows the picture size unless set.",
-        gt=0,
+        None, "Flow shift: above 1 favours noisier timesteps. The model's own unless set.", gt=0
     )
     low_noise_shift: Number | None = setting(
         None, "Wan 2.2 A14B: the low-noise expert's shift: 1, unless you set one for both.", gt=0
@@ -223,30 +223,26 @@ class ValidationSettings(Table):
     )
     patience: Whole = setting(
         0,
-        "End the run after this many judgements with no higher likeness; in a run that is not "
-        "judged, validations with no lower loss. 0 is never.",
+        "Early stopping: end after this many judgements with no higher likeness; in a run that is "
+        "not judged, validations with no lower loss. 0 is never.",
         ge=0,
     )
-
-
-Prompts = Annotated[
-    tuple[str, ...] | None,
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
 
 
 class SampleSettings(Table):
     every: Whole | None = setting(
         None, "Steps between samples; as save.every unless set. 0 is never.", ge=0
     )
-    prompts: Prompts = setting(
+    prompts: Listed[str] | None = setting(
         None,
         "What to draw; [trigger] stands for the trigger word. The judge's unless set, or some "
         "captions if sample.every is 0.",
     )
     count: Whole | None = setting(None, "Pictures per prompt, each with its own seed.", ge=1, le=64)
     steps: Whole | None = setting(None, "Denoising steps per sample.", ge=1, le=1000)
-    guidance: Number | None = setting(None, "How strictly samples follow the prompt.", ge=0)
+    guidance: Number | None = setting(
+        None, "The CFG scale: how strictly to follow the prompt.", ge=0
+    )
     width: Whole | None = setting(None, "Sample width; data.resolution unless set.", ge=32, le=4096)
     height: Whole | None = setting(
         None, "Sample height; data.resolution unless set.", ge=32, le=4096
@@ -272,13 +268,13 @@ class JudgeSettings(Table):
         "facebook/dinov2-small",
         "The DINOv2 that judges likeness: a Hugging Face id or a folder. none: colours alone.",
     )
-    subject_prompts: Prompts = setting(
+    subject_prompts: Listed[str] | None = setting(
         None, "Prompts that show likeness and copying. Some captions, unless set."
     )
-    scene_prompts: Prompts = setting(
+    scene_prompts: Listed[str] | None = setting(
         None, "Prompts unlike the captions, which show following. The purpose's, unless set."
     )
-    stranger_prompts: Prompts = setting(
+    stranger_prompts: Listed[str] | None = setting(
         None, "Prompts without the trigger word, which show leak. From the captions, unless set."
     )
 
@@ -293,7 +289,7 @@ class SaveSettings(Table):
     keep: Whole = setting(
         20, "The newest checkpoints to keep, besides the best, finished and marked ones.", ge=1
     )
-    dtype: Literal["fp16", "fp32"] = setting("fp16", "The number type of the exported adapter.")
+    dtype: Literal["fp16", "fp32"] = setting("fp16", "The precision of the exported file.")
     retry_seconds: Whole | None = setting(
         None, "How long a run waits for room to save. For as long as it takes, unless set.", ge=0
     )
@@ -309,23 +305,23 @@ class DeviceSettings(Table):
     backend: str | None = setting(
         None, "cuda, rocm, zluda, mps, xpu or cpu. The one that was set up, unless set."
     )
-    gpu: Whole | None = setting(None, "The GPU's number in `impasto doctor`.", ge=0)
-    gpus: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...] | None, BeforeValidator(listed)] = (
-        setting(None, "Train on several GPUs at once: their numbers, in place of device.gpu.")
+    gpu: Whole | None = setting(None, "Which GPU, by its number. They count from 0.", ge=0)
+    gpus: Listed[Annotated[Whole, Field(ge=0)]] | None = setting(
+        None, "Multi-GPU training: the GPUs' numbers, in place of device.gpu."
     )
-    ranks: Whole | None = setting(None, "The GPUs of all machines. Only torchrun sets it.", ge=1)
+    ranks: Whole | None = run_state(None, "The GPUs of all machines. Only torchrun sets it.", ge=1)
     sequence_split: Whole = setting(
         1, "Wan: this many GPUs share each clip's tokens, so that longer clips fit.", ge=1
     )
-    memory_gib: Number | None = setting(None, "Use at most this much of the GPU's memory.", gt=0)
+    memory_gib: Number | None = setting(None, "Use at most this many GiB of VRAM.", gt=0)
     memory_fraction: Number | None = setting(
-        None, "Use at most this share of the GPU's memory.", gt=0, le=1
+        None, "Use at most this share of the VRAM.", gt=0, le=1
     )
     ram_gib: Number | None = setting(None, "Plan for at most this much RAM.", gt=0)
 
     @property
     def first_gpu(self) -> int | None:
-        """On the processor, the numbers only say how many ranks there are."""
+        """The first rank's GPU. On the CPU, the numbers only say how many ranks there are."""
         if self.backend == "cpu":
             return None
         return self.gpus[0] if self.gpus else self.gpu
@@ -346,47 +342,35 @@ class DeviceSettings(Table):
             raise ValueError("should name each GPU once")
         return gpus or None
 
-    @model_validator(mode="after")
-    def _one_choice_of_gpus(self) -> Self:
-        if self.gpu is not None and self.gpus:
-            raise ValueError("device.gpu and device.gpus are both set; keep one")
-        return self
-
-    @model_validator(mode="after")
-    def _one_cap(self) -> Self:
-        if self.memory_gib is not None and self.memory_fraction is not None:
-            raise ValueError("device.memory_gib and device.memory_fraction are both set; keep one")
-        return self
-
 
 class MemorySettings(Table):
     recompute: Number | None = setting(
         None,
-        "The share of blocks recomputed in the backward pass (gradient checkpointing): "
-        "1 needs the least memory, 0 is fastest. As few as fit, unless set.",
+        "Gradient checkpointing: the share of blocks recomputed in the backward pass. "
+        "1 needs the least VRAM, 0 is fastest. As few as fit, unless set.",
         ge=0,
         le=1,
     )
     offload: bool | None = setting(
-        None, "Keep the recomputed blocks' inputs in RAM until the backward pass needs them."
+        None, "CPU offload of activations: save VRAM by keeping checkpointed blocks' inputs in RAM."
     )
     weights: Literal["full", "int8", "fp8", "nf4"] | None = setting(
-        None, "How the frozen model is stored: as it is, in 8 bits or in 4. Fewer are less exact."
+        None, "Quantization of the frozen model, to 8 bits or 4. It saves VRAM, and is less exact."
     )
     products: bool | None = setting(
-        None, "Also multiply in 8 bits, with int8 or fp8 weights. Faster, and less exact."
+        None, "With int8 or fp8 quantization, do the matmuls in 8 bits too. Faster, and less exact."
     )
     stream: Number | None = setting(
-        None, "The share of the model that is kept in RAM and fetched as needed.", ge=0, le=1
+        None, "Block swap: the share of blocks that wait in RAM, to save VRAM.", ge=0, le=1
     )
     overlap: bool | None = setting(
-        None, "Fetch from RAM while the card computes. Turn it off if the driver faults."
+        None, "Block swap: prefetch while the GPU computes. Turn it off if the driver faults."
     )
     compile: bool | None = setting(
-        None, "Compile the model's blocks. On if the run is long enough to repay the wait."
+        None, "Use torch.compile. On if the run is long enough to repay the wait."
     )
     graph: bool | None = setting(
-        None, "Capture each bucket's step as a GPU graph. On wherever that works."
+        None, "Capture each bucket's step as a CUDA graph. On wherever that works."
     )
     attention: AttentionKernel | None = setting(
         None, "The attention kernel. The fastest that passes its test, unless set."

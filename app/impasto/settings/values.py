@@ -1,18 +1,23 @@
-"""What the settings' tables are made of: values as people type them."""
+"""The building blocks of the schema: types that read values as people type them, and tables."""
 
 import re
 import sys
 import unicodedata
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from impasto_system.paths import can_be_path
 
+T = TypeVar("T")
 # Of the 255 that a file system allows, the rest is for "-step-000000-high_noise.safetensors".
 _NAME_BYTES = 220
 _NOT_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]')
+
+# Marks on a field, which the JSON schema shows too.
+FIXED: dict[str, Any] = {"fixed": True}
+RUN_STATE: dict[str, Any] = {"run_state": True}
 
 
 def _typed_number(value: object) -> object:
@@ -60,7 +65,7 @@ def _file_name(value: str) -> str:
 
 
 def as_file_name(text: str) -> str:
-    """The nearest that `FileName` accepts; empty if there is none."""
+    """Return the nearest name that `FileName` accepts, or "" if there is none."""
     name = _NOT_IN_NAMES.sub("_", text).strip(". ")
     name = f"_{name}" if _is_a_device(name) else name
     return name[:200].encode()[:_NAME_BYTES].decode(errors="ignore").rstrip(". ")
@@ -80,29 +85,44 @@ def _pattern(value: str) -> str:
 
 
 def is_hub_id(text: str) -> bool:
-    """By its form. models/cat.safetensors is a file, even where there is none."""
+    """Tell a Hugging Face id by its form: models/cat.safetensors is a file, even a missing one."""
     is_file = text.lower().endswith((".safetensors", ".sft", ".ckpt", ".gguf"))
     return not is_file and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII))
 
 
 def listed(value: Any) -> Any:
-    """One value stands for a list of one."""
+    """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple | None) else [value]
 
 
 Number = Annotated[float, BeforeValidator(_typed_number)]
 Whole = Annotated[int, BeforeValidator(_typed_whole_number), AfterValidator(_not_huge)]
-PathText = Annotated[str, BeforeValidator(_path_text)]
-FilePath = Annotated[Path, BeforeValidator(_path_text)]
+PATH_CHECK = BeforeValidator(_path_text)
+PathText = Annotated[str, PATH_CHECK]
+FilePath = Annotated[Path, PATH_CHECK]
 FileName = Annotated[str, AfterValidator(_file_name)]
-Patterns = Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(listed)]
+Listed = Annotated[tuple[T, ...], BeforeValidator(listed)]
+Pattern = Annotated[str, AfterValidator(_pattern)]
 
 
 def setting(default: Any, explanation: str, **limits: Any) -> Any:
+    """Declare a setting. `limits` are pydantic's, such as `ge=1`."""
     return Field(default, description=explanation, **limits)
 
 
+def fixed(default: Any, explanation: str, **limits: Any) -> Any:
+    """Declare a setting that decides what weights there are, so that resuming cannot change it."""
+    return setting(default, explanation, json_schema_extra=FIXED, **limits)
+
+
+def run_state(default: Any, explanation: str, **limits: Any) -> Any:
+    """Declare a value that Impasto notes in a run's config, and does not offer to users."""
+    return setting(default, explanation, json_schema_extra=RUN_STATE, **limits)
+
+
 class Table(BaseModel):
+    """A TOML table of settings. Where the default is None, "auto" stands for it."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
