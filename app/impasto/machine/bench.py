@@ -1,4 +1,4 @@
-"""A benchmark is an ordinary run, on a stand-in and painted pictures, timed by its own events."""
+"""A benchmark: an ordinary run on random weights and painted pictures, timed by its events."""
 
 from pathlib import Path
 from typing import Any
@@ -20,55 +20,51 @@ from impasto_system.errors import ImpastoError
 
 # The first steps choose kernels and capture graphs.
 _WARM_UP_STEPS = 4
+_TIMED_STEPS = 20
 
 
 def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) -> Overrides:
-    spec = family_spec(family)
-    model = write_random_model(spec, size, scratch / "model")
-    usual = spec.recipe.get("data", {}).get("resolution", 32)
-    frames = spec.recipe.get("data", {}).get("frames")
+    """Write a random model and its pictures into `scratch`, and return the run's settings."""
+    spec, pictures = family_spec(family), scratch / "pictures"
     needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
-    pictures = scratch / "pictures"
-    layer = merge(
+    folder = {"path": pictures, "before": f"{pictures}-before" if needs_pairs else None}
+    usual = {"resolution": 32, "frames": None, "fps": None} | spec.recipe.get("data", {})
+    data = {key: usual[key] for key in ("resolution", "frames", "fps")} | {"folders": [folder]}
+    if size == "tiny":
+        data |= {"resolution": min(data["resolution"], 64), "frames": data["frames"] and 5}
+    overrides = merge(
         {
-            "model": {"source": str(model.path)},
-            "data": {
-                "folders": [
-                    {"path": pictures, "before": f"{pictures}-before" if needs_pairs else None}
-                ],
-                "resolution": min(usual, 64) if size == "tiny" else usual,
-                "frames": frames and (5 if size == "tiny" else frames),
-                "fps": spec.recipe.get("data", {}).get("fps"),
-            },
-            "train": {"steps": _WARM_UP_STEPS + 20 + 1, "batch_size": 1},
+            "model": {"source": str(write_random_model(spec, size, scratch / "model").path)},
+            "data": data,
+            "train": {"steps": _WARM_UP_STEPS + _TIMED_STEPS + 1, "batch_size": 1},
             "validation": {"pictures": 1, "every": 0},
             "save": {"every": 0},
             "sample": {"every": 0},
         },
         changes,
     )
-    _, settings = resolve_recipe(layer)
+    _, settings = resolve_recipe(overrides)
     if size == "full" and settings.memory.compile is None:
         # A benchmark is too short to repay compiling, but it stands for a run that is not.
-        _, usual_run = resolve_recipe(merge(layer, {"train": {"steps": None}}))
+        _, usual_run = resolve_recipe(merge(overrides, {"train": {"steps": None}}))
         plan = forecast(describe_workload(spec, usual_run), usual_run).plan
-        layer = merge(layer, {"memory": {"compile": plan.compile}})
+        overrides = merge(overrides, {"memory": {"compile": plan.compile}})
     side, batch_size = settings.data.resolution, settings.train.batch_size
     count, frames = 2 * batch_size + 1, settings.data.frames or 1
     if frames > 1 and settings.data.fps:
         paint_clips(pictures, count, (side, side), frames, settings.data.fps)
     else:
         (paint_pairs if needs_pairs else paint_sunsets)(pictures, count, ((side, side),))
-    return layer
+    return overrides
 
 
 def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
-    """The mean step, with loading and logging. The peak covers every stage of the run."""
+    """Return the mean step time, with loading and logging, and the whole run's peak memory."""
     times = [e.time for e in EventReader(run.events).read() if isinstance(e, events.Step)]
     # With graphs a step is logged once the next is launched, so the last would seem short.
     times = times[:-1] if state.plan.get("graph") and len(times) > 2 else times
     times = times[min(_WARM_UP_STEPS - 1, max(0, len(times) - 2)) :]
-    if len(times) < 2 or state.ended is None or state.started is None:
+    if len(times) < 2 or state.ended is None:
         raise ImpastoError("The run was too short to time.", "Let it take two steps or more.")
     spec, settings = resolve_recipe(read_config(run.config))
     return {
@@ -76,7 +72,7 @@ def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
         "peak_gib": round(state.ended.peak_gib or 0, 2),
         "planned_gib": round(vram_gib(describe_workload(spec, settings), Plan(**state.plan)), 2),
         "plan": state.plan,
-        "device": state.started.device,
+        "device": state.device,
         "batch_size": settings.train.batch_size,
         "resolution": settings.data.resolution,
         "frames": settings.data.frames or 1,

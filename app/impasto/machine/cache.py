@@ -1,7 +1,6 @@
 """What the cache holds, and clearing it.
 
-`IMPASTO_HOME` may be a folder that already had a `cache` of its owner's. So only what has the very
-names that Impasto gives is counted or deleted.
+The cache folder is Impasto's alone, wherever `IMPASTO_HOME` is, so each part is deleted whole.
 """
 
 import contextlib
@@ -23,54 +22,33 @@ from impasto_system.home import cache_folder
 @dataclass(frozen=True)
 class Part:
     holds: str
-    # Of its files and whole folders, below the cache folder.
-    patterns: tuple[str, ...]
-
-    def entries(self) -> Iterator[Path]:
-        for pattern in self.patterns:
-            yield from cache_folder().glob(pattern)
+    # Of its files and folders in the cache folder.
+    names: tuple[str, ...]
 
     def size(self) -> int:
-        return sum(map(folder_bytes, self.entries()))
-
-
-def _hex(digits: int) -> str:
-    return "[0-9a-f]" * digits
-
-
-def _within(folder: str, *names: str) -> tuple[str, ...]:
-    """With what a killed writer, or a killed clearing, left there."""
-    return tuple(f"{folder}/{name}" for name in (*names, PARTIAL_PATTERN))
+        return sum(folder_bytes(cache_folder() / name) for name in self.names)
 
 
 PARTS = {
-    "encoded": Part("Encoded pictures and captions", _within(f"encoded/*/{_hex(2)}", _hex(38))),
-    "scans": Part("What scans found", _within("scans", f"{_hex(32)}.jsonl")),
+    "encoded": Part("Cached latents and text embeddings", ("encoded",)),
+    "scans": Part("What scans found", ("scans",)),
     "models": Part(
         "Converted captioners; models' digests, configs and vocabularies",
-        (
-            *_within("captioning", f"onnx[0-9]-{_hex(16)}"),
-            *_within("digests", _hex(64)),
-            *_within("blueprints", "*-*-[0-9]*.[0-9]*.[0-9]*"),
-            *_within("vocabularies", _hex(16)),
-        ),
+        ("captioning", "digests", "blueprints", "vocabularies"),
     ),
     "kernels": Part(
-        "Compiled code, and what works on the card",
-        (
-            *_within(".", "compiled", "miopen", "workarounds.json"),
-            *_within("probe", _hex(20)),
-        ),
+        "Compiled code, and what works on the GPU",
+        ("compiled", "miopen", "workarounds.json", "probe"),
     ),
     "packages": Part("Packages that set-up downloaded", ("uv",)),
 }
 
 
-def folder_bytes(folder: Path) -> int:
-    """Or a file's. Links are not followed, so a cached model counts once."""
-    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+def folder_bytes(path: Path) -> int:
+    """Return the size of a folder or a file. Links are not followed, so a model counts once."""
+    files = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
     total = 0
-    for file in files if folder.is_dir() else [folder]:
+    for file in files if path.is_dir() else [path]:
         with contextlib.suppress(OSError):
             total += file.lstat().st_size
     return total
@@ -83,17 +61,18 @@ def cache_bytes() -> int:
 def clear_cache(parts: Iterable[str] = PARTS) -> None:
     if any(run.is_alive() for run in history.known_runs()):
         raise Refused("A run is using the cache.", "Clear it when no run is going or waiting.")
-    failure = None
+    folder, failure = cache_folder(), None
+    entries = [folder / name for part in parts for name in PARTS[part].names]
     with _no_set_up():
-        for entry in [entry for name in parts for entry in PARTS[name].entries()]:
+        # With what an interrupted clearing left.
+        for entry in [*entries, *folder.glob(PARTIAL_PATTERN)]:
             try:
                 _delete(entry)
             except OSError as error:
                 failure = error
     if failure:
         raise ImpastoError(
-            f"Not all of the cache in {cache_folder()} could be deleted: "
-            f"{failure.strerror or failure}.",
+            f"Not all of the cache in {folder} could be deleted: {failure.strerror or failure}.",
             "Close any program that uses it, then try again.",
         ) from failure
 

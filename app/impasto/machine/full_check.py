@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import describe_plan, pace
 from impasto.runs.processes import commands
 from impasto.runs.starting.start import start_training
-from impasto.runs.state import RunWatcher
-from impasto.settings.overrides import Overrides
+from impasto.settings.overrides import Overrides, changed
 from impasto_installers.engines import Engine, choose_engine
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import Reporter
@@ -73,14 +71,14 @@ def run_full_check(reporter: Reporter) -> FullCheck:
         "memory": {"compile": False},
     }
     with tempfile.TemporaryDirectory(prefix=_SCRATCH, ignore_cleanup_errors=True) as name:
-        layers = {
+        runs = {
             family: bench.bench_settings(family, size, common | changes, Path(name) / family)
             for family, changes in KINDS.items()
         }
-        if _check_the_card(engine, layers, found, reporter):
-            for family, layer in layers.items():
-                title = family_spec(family).title + " (a tiny model)" * (size == "tiny")
-                _train(RunFolder.at(Path(name) / family / "run"), title, layer, found, reporter)
+        if _check_the_gpu(engine, runs, found, reporter):
+            for family, overrides in runs.items():
+                title = family_spec(family).title + (" (a tiny model)" if size == "tiny" else "")
+                _train(RunFolder.at(Path(name) / family / "run"), title, overrides, found, reporter)
     return found
 
 
@@ -89,21 +87,23 @@ def is_part_of_a_check(run: RunFolder) -> bool:
     return run.path.match(f"{_SCRATCH}*/*/run")
 
 
-def _check_the_card(
-    engine: Engine, layers: dict[str, Overrides], found: FullCheck, reporter: Reporter
+def _check_the_gpu(
+    engine: Engine, runs: dict[str, Overrides], found: FullCheck, reporter: Reporter
 ) -> bool:
-    """Return whether it is worth trying to train."""
+    """Run every probe afresh, and return whether it is worth trying to train."""
 
     def ask(probe: Probe) -> None:
         require_sound_stack(probe)
-        for layer in layers.values() if probe.policy.device != "cpu" else ():
-            _, settings = resolve_recipe(layer)
+        if probe.policy.device == "cpu":
+            return
+        for overrides in runs.values():
+            _, settings = resolve_recipe(overrides)
             model = describe_model(settings.model.source, settings.model)
             # So that the compiler is tested, though these runs are too short for it.
-            memory = settings.memory.model_copy(update={"compile": None})
+            settings = changed(settings, {"memory": {"compile": None}})
             # Its training will say what is wrong.
             with contextlib.suppress(ImpastoError):
-                check_model(probe, model, settings.model_copy(update={"memory": memory}))
+                check_model(probe, model, settings)
 
     try:
         _, measured = probing(engine.python, engine.backend, engine.gpu, reporter, ask, afresh=True)
@@ -117,20 +117,23 @@ def _check_the_card(
 
 
 def _train(
-    run: RunFolder, title: str, layer: Overrides, found: FullCheck, reporter: Reporter
+    run: RunFolder, title: str, overrides: Overrides, found: FullCheck, reporter: Reporter
 ) -> None:
-    notices: list[str] = []
     try:
-        watcher = start_training(run, layer, owner=os.getpid())
-        ended = _follow(watcher, title, notices, reporter)
-        if ended.outcome != "finished":
-            raise ImpastoError(ended.cause, ended.remedy)
-        figures = bench.measure(run, watcher.state)
+        watcher = start_training(run, overrides, owner=os.getpid())
+        state, notices = watcher.state, []
+        for news in watcher.follow():
+            notices += [event for event in news if isinstance(event, events.Notice)]
+            reporter.progress(f"Training {title} on random weights", state.step, _STEPS)
+        if state.status != "finished":
+            raise state.failure or ImpastoError(f"It was {state.status}.", "")
+        figures = bench.measure(run, state)
         # Only a run can show that its graph is wrong, or cannot be captured.
-        found.notices += [n for n in notices if "slower" in n and n not in found.notices]
+        slowdowns = [notice.message for notice in notices if notice.is_slowdown]
+        found.notices = list(dict.fromkeys([*found.notices, *slowdowns]))
         speed, plan = pace(figures["ms_per_step"] / 1000), describe_plan(figures.pop("plan"))
         result = f"{speed} at {figures['resolution']} px, in {figures['peak_gib']:.1f} GiB: {plan}."
-        found.trainings[title] = {"result": result, "notices": notices, **figures}
+        found.trainings[title] = {"result": result, "notices": state.notices, **figures}
     except ImpastoError as error:
         log = run.log.read_text("utf-8", "replace").splitlines() if run.log.exists() else []
         found.trainings[title] = {"result": "It did not train.", "log": log[-_LOG_LINES:]}
@@ -140,15 +143,3 @@ def _train(
             commands.send(run, "pause")
         commands.wait_until_ended(run)
         history.forget(run)
-
-
-def _follow(
-    watcher: RunWatcher, title: str, notices: list[str], reporter: Reporter
-) -> events.Ended:
-    while watcher.state.ended is None:
-        time.sleep(0.1)
-        for event in watcher.poll():
-            if isinstance(event, events.Notice):
-                notices.append(event.message)
-        reporter.progress(f"Training {title} on random weights", watcher.state.step, _STEPS)
-    return watcher.state.ended

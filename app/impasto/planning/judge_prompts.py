@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from impasto.dataset.captions.text import (
     TRIGGER_PLACEHOLDER,
@@ -38,7 +38,7 @@ class JudgePrompt(NamedTuple):
 
 
 def judge_prompts(settings: Settings, triggers: Sequence[str]) -> list[JudgePrompt]:
-    """List them round by round. A round has one of each kind, and one seed."""
+    """List the pictures to draw, round by round. A round has one of each kind, and one seed."""
     judge = settings.judge
     prompts: dict[PromptKind, Sequence[str] | None] = {
         "subject": judge.subject_prompts or [""],
@@ -62,7 +62,7 @@ def ends_by_verdict(settings: Settings) -> bool:
 
 
 def steps_between_judgements(settings: Settings) -> int:
-    """Return 0 for a run that is not judged while it trains."""
+    """Return the interval, or 0 for a run that is not judged while it trains."""
     every = settings.sample.every or (settings.validation.every if ends_by_verdict(settings) else 0)
     return (every or 0) if settings.judge.rounds else 0
 
@@ -80,7 +80,7 @@ def why_not_judged(settings: Settings, spec: FamilySpec, data: TrainingSet) -> s
 def default_judge_prompts(
     settings: Settings, spec: FamilySpec, data: TrainingSet, pixels: int
 ) -> Overrides:
-    """Return the `judge` table for samples of so many pixels."""
+    """Return the default `judge` table, for samples of so many pixels."""
     if why_not_judged(settings, spec, data):
         return {"rounds": 0}
     # Without text a round is one picture, and noise can be told only from several.
@@ -91,8 +91,7 @@ def default_judge_prompts(
 
 def sample_prompts(table: Overrides) -> list[str]:
     """Return three prompts, with the first round's among them, so that judging draws no more."""
-    kinds = (table.get(f"{kind}_prompts", ()) for kind in ("subject", "scene", "stranger"))
-    subjects, scenes, strangers = kinds
+    subjects, scenes, strangers = (table.get(f"{k}_prompts", ()) for k in get_args(PromptKind))
     return [*subjects[:1], *scenes[:1], *strangers[:1], *scenes[1:]][:3]
 
 

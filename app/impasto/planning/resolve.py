@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.dataset.examples.sampler import BatchSampler
@@ -24,13 +23,19 @@ from impasto.planning.validate import (
     check_layers,
     check_together,
 )
-from impasto.settings.overrides import BadSetting, Overrides, build_settings, merge, require_filled
-from impasto.settings.presets import defaults_for, purposes
-from impasto.settings.resolved import (
-    RecipeSettings,
-    ResolvedSettings,
+from impasto.settings.overrides import (
+    BadSetting,
+    Overrides,
+    build_settings,
+    changed,
+    merge,
+    require_filled,
 )
+from impasto.settings.paths import with_absolute_paths
+from impasto.settings.presets import defaults_for, purposes
+from impasto.settings.resolved import RecipeSettings, ResolvedSettings
 from impasto.settings.schema import Settings
+from impasto_system.actions import action
 from impasto_system.progress import SILENT, Reporter
 
 _SAMPLE_PROMPTS = 3
@@ -50,116 +55,111 @@ class ResolvedRun:
 
 
 def resolve(
-    layer: Overrides, reporter: Reporter = SILENT, earlier: EarlierSplit | None = None
+    overrides: Overrides, reporter: Reporter = SILENT, earlier: EarlierSplit | None = None
 ) -> ResolvedRun:
-    """Resolving what is already resolved changes nothing, so a resumed run keeps its values."""
-    given = build_settings(layer)
+    """Read the model and the pictures, and choose every value that `overrides` leaves open.
+
+    Resolving what is already resolved changes nothing, so a resumed run keeps its values.
+    """
+    given = build_settings(overrides)
     source = _source(given)
     if not given.data.folders:
-        raise BadSetting("data.folders", "No pictures were chosen.", "Name a folder with --data.")
+        name_some = action("name a folder", "option", "--data")
+        raise BadSetting("data.folders", "No pictures were chosen.", "", name_some)
+
     reporter.progress("Reading the model")
     model = describe_model(source, given.model)
-    folders = [
-        folder.model_dump(exclude_none=True) | {"path": _absolute(folder.path)}
-        for folder in given.data.folders
-    ]
-    files = {"source": source} | chosen_files(model, given.model)
-    places = {"model": files, "data": {"folders": folders}}
-    if given.sample.picture:
-        places["sample"] = {"picture": _absolute(given.sample.picture)}
-    if given.adapter.start:
-        places["adapter"] = {"start": _absolute(given.adapter.start)}
-    chosen = merge(_with_recipe(given, model), places)
-    settings = require_filled(RecipeSettings, build_settings(chosen))
-    data = build_training_set(settings, model.spec.bucket_step, reporter, earlier)
-    check_data(settings, data)
-    steps = _steps(settings, model.spec, data)
-    derived = _derived(settings, model.spec, data, steps)
-    derived["noise"] = {"mix": _noise_mix(given, model.spec, data)}
-    if settings.train.until == "good" and not (settings.train.steps or settings.train.epochs):
+    spec, recipe = model.spec, _apply_recipe(given, model)
+    chosen = merge(
+        with_absolute_paths(recipe.model_dump(exclude_none=True), Path()),
+        {"model": {"source": source} | chosen_files(model, given.model)},
+    )
+    recipe = changed(recipe, chosen)
+
+    data = build_training_set(recipe, spec.bucket_step, reporter, earlier)
+    check_data(recipe, data)
+    steps = _steps(recipe, spec, data)
+    derived = _from_data(recipe, spec, data, steps) | _noise_mix(given, spec, data)
+    if recipe.train.until == "good" and not (recipe.train.steps or recipe.train.epochs):
         steps *= _PATIENT_FACTOR
-    final = build_settings(derived, chosen, {"train": {"steps": steps}})
-    check_judging(final, why_not_judged(final, model.spec, data))
-    return ResolvedRun(require_filled(ResolvedSettings, final), model, data)
+    settings = build_settings(derived, chosen, {"train": {"steps": steps}})
+    check_judging(settings, why_not_judged(settings, spec, data))
+    return ResolvedRun(require_filled(ResolvedSettings, settings), model, data)
 
 
-def check_new_model(layer: Overrides) -> None:
+def resolve_recipe(overrides: Overrides) -> tuple[FamilySpec, RecipeSettings]:
+    """Resolve as far as it goes without pictures. A catalog model needs no network either."""
+    given = build_settings(overrides)
+    source = _source(given)
+    spec = spec_of_catalog_model(source)
+    model = blueprint_folder(spec, "full") if spec else describe_model(source, given.model)
+    return model.spec, _apply_recipe(given, model)
+
+
+def check_new_model(overrides: Overrides) -> None:
     """Refuse a model that no new run should begin on. Runs that began on one may go on."""
-    given = build_settings(layer)
-    if given.model.source:
-        check_base_model(given.model.source, given.model)
-
-
-def resolve_recipe(layer: Overrides) -> tuple[FamilySpec, RecipeSettings]:
-    """As far as it goes without pictures. A catalog model needs no network either."""
-    source = _source(build_settings(layer))
-    if spec := spec_of_catalog_model(source):
-        model = blueprint_folder(spec, "full")
-    else:
-        model = describe_model(source, build_settings(layer).model)
-    settings = build_settings(_with_recipe(build_settings(layer), model))
-    return model.spec, require_filled(RecipeSettings, settings)
-
-
-def _with_recipe(given: Settings, model: ModelFolder) -> Overrides:
-    check_applies(given, model.spec)
-    own = given.model_dump(exclude_none=True, exclude_unset=True)
-    adapter = given.adapter
-    # A resumed run has all that it took from the file, which may have gone since.
-    is_known = adapter.rank and adapter.alpha
-    if adapter.start and (_absolute(adapter.start).exists() or not is_known):
-        own = merge(own, start_settings(given, model.spec))
-    layer = merge(
-        _from_model(model), _recipe(given, model.spec), _for_method(given, model.spec), own
-    )
-    check_together(build_settings(layer), model.spec)
-    check_gpus(build_settings(layer), model)
-    check_layers(build_settings(layer), model)
-    return layer
-
-
-def _recipe(given: Settings, spec: FamilySpec) -> Overrides:
-    """Return the family's recipe as the run's purpose changes it."""
-    purpose = purposes()[given.train.purpose]
-    rank = round(spec.recipe["adapter"]["rank"] * purpose.rank_factor)
-    recipe = merge(spec.recipe, purpose.settings, {"adapter": {"rank": rank}})
-    # A shift of the user's own is meant for both experts.
-    if given.noise.shift or "low_noise" not in spec.components.experts:
-        recipe = merge(recipe, {"noise": {"low_noise_shift": None}})
-    return recipe
-
-
-def _for_method(given: Settings, spec: FamilySpec) -> Overrides:
-    facts, method = OPTIMIZERS[given.train.optimizer], given.train.method
-    rate = facts.rate(spec.recipe["train"]["learning_rate"] * _RATE_FACTORS.get(method, 1))
-    return merge(
-        {"train": {"learning_rate": float(f"{rate:.3g}")}},
-        defaults_for(method, given.train.optimizer),
-    )
-
-
-def _absolute(path: Path) -> Path:
-    return path.expanduser().absolute()
+    model = build_settings(overrides).model
+    if model.source:
+        check_base_model(model.source, model)
 
 
 def _source(given: Settings) -> str:
     if not given.model.source:
-        raise BadSetting("model.source", "No model was chosen.", "Name one, like --model sdxl.")
+        name_one = action("name one, such as sdxl", "option", "--model")
+        raise BadSetting("model.source", "No model was chosen.", "", name_one)
     return normalise_source(given.model.source)
 
 
+def _apply_recipe(given: Settings, model: ModelFolder) -> RecipeSettings:
+    """Lay the user's settings over all that follows from the model, and check the result."""
+    check_applies(given, model.spec)
+    settings = build_settings(
+        _from_model(model),
+        _from_recipe(given, model.spec),
+        defaults_for(given.train.method, given.train.optimizer),
+        given.model_dump(exclude_none=True, exclude_unset=True),
+        _from_start_file(given, model.spec),
+    )
+    check_together(settings, model.spec)
+    check_gpus(settings, model)
+    check_layers(settings, model)
+    return require_filled(RecipeSettings, settings)
+
+
 def _from_model(model: ModelFolder) -> Overrides:
-    layer: Overrides = {}
+    overrides: Overrides = {}
     if not model.spec.components.autoencoder:
-        layer["data"] = {"resolution": model.pixel_side()}
+        overrides["data"] = {"resolution": model.pixel_side()}
     if model.spec.objective == "diffusion":
         scheduler = model.config("scheduler")
         kind = scheduler.get("prediction_type", "epsilon")
-        layer["model"] = {
+        overrides["model"] = {
             "prediction": "v" if kind == "v_prediction" else kind,
             "zero_terminal_snr": bool(scheduler.get("rescale_betas_zero_snr")),
         }
-    return layer
+    return overrides
+
+
+def _from_recipe(given: Settings, spec: FamilySpec) -> Overrides:
+    """Return the family's recipe as the run's purpose, method and optimizer change it."""
+    purpose = purposes()[given.train.purpose]
+    rate = spec.recipe["train"]["learning_rate"] * _RATE_FACTORS.get(given.train.method, 1)
+    scaled: Overrides = {
+        "adapter": {"rank": round(spec.recipe["adapter"]["rank"] * purpose.rank_factor)},
+        "train": {"learning_rate": float(f"{OPTIMIZERS[given.train.optimizer].rate(rate):.3g}")},
+    }
+    # A shift of the user's own is meant for both experts.
+    if given.noise.shift or "low_noise" not in spec.components.experts:
+        scaled["noise"] = {"low_noise_shift": None}
+    return merge(spec.recipe, purpose.settings, scaled)
+
+
+def _from_start_file(given: Settings, spec: FamilySpec) -> Overrides:
+    adapter = given.adapter
+    # A resumed run has all that it took from the file, which may have gone since.
+    is_taken = adapter.rank and adapter.alpha
+    is_gone = adapter.start and not adapter.start.expanduser().exists()
+    return {} if is_taken and is_gone else start_settings(given, spec)
 
 
 def _steps(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> int:
@@ -180,12 +180,13 @@ def _steps(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> int
     return unit * max(1, round(steps / unit), math.ceil(epoch / unit))
 
 
-def _derived(
+def _from_data(
     settings: RecipeSettings, spec: FamilySpec, data: TrainingSet, steps: int
 ) -> Overrides:
+    """Return the defaults that follow from the pictures and the length of the run."""
     save_every = math.ceil(steps / 10) if settings.save.every is None else settings.save.every
     side = max(1, settings.data.resolution // spec.bucket_step) * spec.bucket_step
-    sample: dict[str, Any] = {"every": save_every or steps, "width": side, "height": side}
+    sample: Overrides = {"every": save_every or steps, "width": side, "height": side}
     pixels = (settings.sample.width or side) * (settings.sample.height or side)
     judge = default_judge_prompts(settings, spec, data, pixels)
     if spec.components.text:
@@ -209,12 +210,13 @@ def _derived(
     }
 
 
-def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> str:
-    """Adapt it where that has been proved to help, unless the user has chosen the noise."""
+def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
+    """Adapt the mix where that has been proved to help, unless the user has chosen the noise."""
     is_chosen = given.noise.model_dump(exclude_defaults=True).keys() - {"offset"}
     is_proved = given.train.method in ADAPTER_METHODS and not spec.frame_step
     is_proved &= data.held_out and not any(example.before for example in data.own)
-    return "adaptive" if is_proved and not is_chosen and given.train.revision > 1 else "fixed"
+    adapts = is_proved and not is_chosen and given.train.revision > 1
+    return {"noise": {"mix": "adaptive" if adapts else "fixed"}}
 
 
 def even_expert_turn(spec: FamilySpec, steps: int) -> int | None:
@@ -226,7 +228,7 @@ def even_expert_turn(spec: FamilySpec, steps: int) -> int | None:
 
 
 def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
-    """Samples of clips and edits take their shape, and any source, from one in the data."""
+    """Give samples of clips and edits the shape, and any source picture, of one in the data."""
     examples = (*data.validation, *data.own)
     example = max(examples, key=lambda each: (each.before is not None, each.frames > 1))
     continues = spec.continues_first_frames(settings.model.image_to_video)

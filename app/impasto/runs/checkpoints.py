@@ -1,21 +1,25 @@
-"""A run's saves. Neither file of one can be taken for a LoRA; `export` makes those.
+"""A run's checkpoints: two files each, neither of which can be taken for a finished LoRA.
 
 The optimizer's file is written first, so a weights file marks a complete save.
 """
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
 from pydantic import BaseModel, ConfigDict
-from safetensors import SafetensorError
 
-from impasto.models.tensors import TYPES, Arrays, Header, Storable, read_header, write_tensors
+from impasto.models.tensors import (
+    Arrays,
+    Header,
+    Storable,
+    read_header,
+    read_tensors,
+    write_tensors,
+)
 from impasto.runs.folder import RunFolder
 from impasto.runs.noise_mix import NoiseMix
 from impasto.settings.schema import Method
@@ -24,7 +28,9 @@ from impasto_system.files import write_atomically
 
 # 2 adds experts and every method but LoRA. A file has the lowest number that describes it.
 FORMAT = 2
+# How many of the newest checkpoints keep their optimizer's file.
 RESUMABLE = 2
+_STEP_NAME = re.compile(r"step-(\d+)")
 
 
 class CheckpointMetadata(BaseModel):
@@ -67,13 +73,11 @@ class Checkpoint:
         return self.metadata.step
 
     def weights(self) -> Arrays:
-        """Of an adapter, in fp32: `LAYER.down`, `LAYER.up` and any other factors."""
+        """Read the weights. An adapter's are in fp32: `LAYER.down`, `LAYER.up` and any others."""
         try:
-            return safetensors.numpy.load_file(self.path, backend="pread")
-        except (OSError, SafetensorError) as error:
-            raise ImpastoError(
-                f"Could not read {self.path}: {error}.", "Use another checkpoint."
-            ) from error
+            return read_tensors(self.path)
+        except Refused as error:
+            raise ImpastoError(error.cause, "Use another checkpoint.") from error
 
     @property
     def optimizer_path(self) -> Path:
@@ -81,12 +85,13 @@ class Checkpoint:
 
     def has_optimizer(self) -> bool:
         header = _header_of(self.optimizer_path)
-        return header is not None and _fills_its_file(header)
+        return header is not None and header.is_whole
 
     def optimizer(self) -> Arrays | None:
+        """Read the optimizer's state, or return None if it was pruned or is damaged."""
         try:
-            return safetensors.numpy.load_file(self.optimizer_path, backend="pread")
-        except (OSError, SafetensorError):
+            return read_tensors(self.optimizer_path)
+        except Refused:
             return None
 
 
@@ -102,33 +107,40 @@ def checkpoint_path(run: RunFolder, step: int) -> Path:
 
 
 def write_checkpoint(
-    run: RunFolder, about: CheckpointMetadata, weights: Storable, optimizer: Storable
+    run: RunFolder, metadata: CheckpointMetadata, weights: Storable, optimizer: Storable
 ) -> None:
-    path = checkpoint_path(run, about.step)
-    is_plain = about.method == "lora" and not about.experts
+    path = checkpoint_path(run, metadata.step)
+    is_plain = metadata.method == "lora" and not metadata.experts
     header = {"impasto_format": str(1 if is_plain else FORMAT)}
     write_tensors(path.with_suffix(".optimizer"), optimizer, header)
     try:
-        write_tensors(path, weights, header | {"impasto": about.model_dump_json(), "format": "pt"})
+        header |= {"impasto": metadata.model_dump_json(), "format": "pt"}
+        write_tensors(path, weights, header)
     finally:
-        # On a full drive they would take the room that the next try needs.
-        _delete(_halves_of_saves(run))
+        # Left by a failure between the two files, they would take the room that a retry needs.
+        halves = _files(run, ".optimizer")
+        _delete([half for half in halves if not half.with_suffix(".weights").exists()])
 
 
 def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
-    """The readable ones, oldest first."""
-    return sorted(read_checkpoints(run), key=lambda saved: saved.step)
+    """Return the readable checkpoints, oldest first."""
+    return sorted(read_checkpoints(run), key=lambda checkpoint: checkpoint.step)
+
+
+def last_checkpoint(run: RunFolder) -> Checkpoint | None:
+    return max(read_checkpoints(run), key=lambda checkpoint: checkpoint.step, default=None)
 
 
 def read_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
-    """One at a time, in no order."""
-    for path in run.checkpoints.glob("step-*.weights"):
-        if header := _header_of(path):
-            with contextlib.suppress(KeyError, ValueError):
-                require_known_format(int(header.metadata["impasto_format"]), FORMAT, path)
-                about = CheckpointMetadata.model_validate_json(header.metadata["impasto"])
-                if re.fullmatch(r"step-\d+", path.stem) and _fills_its_file(header):
-                    yield Checkpoint(path, about)
+    """Yield the readable checkpoints in no order, reading each header only when it is asked for."""
+    for header in filter(None, map(_header_of, _files(run, ".weights"))):
+        try:
+            require_known_format(int(header.metadata["impasto_format"]), FORMAT, header.path)
+            metadata = CheckpointMetadata.model_validate_json(header.metadata["impasto"])
+        except (KeyError, ValueError):
+            continue
+        if header.is_whole:
+            yield Checkpoint(header.path, metadata)
 
 
 def keep(run: RunFolder, step: int) -> None:
@@ -141,38 +153,27 @@ def release(run: RunFolder, step: int) -> None:
 
 
 def kept_steps(run: RunFolder) -> set[int]:
-    marks = (re.fullmatch(r"step-(\d+)", path.name) for path in run.kept.glob("step-*"))
+    marks = (_STEP_NAME.fullmatch(path.name) for path in run.kept.glob("step-*"))
     steps = {int(mark[1]) for mark in marks if mark}
     return {step for step in steps if checkpoint_path(run, step).exists()}
 
 
-def prune(run: RunFolder, newest: int, best: int | None = None) -> None:
-    """Spare the newest, the kept and the step `best`. Two at most stay resumable."""
+def prune(run: RunFolder, newest: int, best: int | None) -> None:
+    """Delete all but the `newest` checkpoints, the kept ones and that of the step `best`."""
     checkpoints, spared = list_checkpoints(run), {*kept_steps(run), best}
-    doomed = [saved.optimizer_path for saved in checkpoints[: -min(newest, RESUMABLE)]]
-    _delete(doomed + [saved.path for saved in checkpoints[:-newest] if saved.step not in spared])
+    _delete([each.optimizer_path for each in checkpoints[: -min(newest, RESUMABLE)]])
+    _delete([each.path for each in checkpoints[:-newest] if each.step not in spared])
+
+
+def _files(run: RunFolder, suffix: str) -> list[Path]:
+    return [path for path in run.checkpoints.glob(f"*{suffix}") if _STEP_NAME.fullmatch(path.stem)]
 
 
 def _header_of(path: Path) -> Header | None:
-    """The library would map the file. Windows then locks it, and counts all of it as memory."""
-    with contextlib.suppress(Refused):
+    try:
         return read_header(path)
-    return None
-
-
-def _fills_its_file(header: Header) -> bool:
-    entries = header.tensors.values()
-    with contextlib.suppress(KeyError, OSError):
-        size = sum(TYPES[entry["dtype"]][1] * math.prod(entry["shape"]) for entry in entries)
-        return header.data_start + size == header.path.stat().st_size
-    return False
-
-
-def _halves_of_saves(run: RunFolder) -> list[Path]:
-    """Left by a kill or a failure between a save's two files."""
-    found = run.checkpoints.glob("step-*.optimizer")
-    ours = (path for path in found if re.fullmatch(r"step-\d+", path.stem))
-    return [path for path in ours if not path.with_suffix(".weights").exists()]
+    except Refused:
+        return None
 
 
 def _delete(paths: list[Path]) -> None:

@@ -15,9 +15,9 @@ from impasto_system.progress import SILENT, Reporter
 
 
 def demo_settings(reporter: Reporter = SILENT) -> Overrides:
-    """The demo is for any machine, so a card that cannot train does not stop it."""
-    if obstacle := _in_the_way(Machine.detect()):
-        reporter.notice(f"{obstacle}\nThe demo will run on the CPU.")
+    """Paint the demo's pictures and return its settings. It takes the CPU if no GPU can train."""
+    if obstacle := _gpu_obstacle(Machine.detect()):
+        reporter.notice(f"{obstacle.cause} {obstacle.advice}\nThe demo will run on the CPU.")
     pictures = data_folder() / "demo-sunsets"
     paint_sunsets(pictures, 24, brushed=True)
     return {
@@ -41,8 +41,8 @@ def write_before_and_after(run: RunFolder, state: RunState) -> Path | None:
     return path
 
 
-def _in_the_way(machine: Machine) -> ImpastoError | None:
-    """What only the user can put right before the best card trains."""
+def _gpu_obstacle(machine: Machine) -> ImpastoError | None:
+    """Return what only the user can put right before the best GPU trains."""
     best = machine.choices(None, None)[0]
     advice = get_backend(best.backend).advice(machine.host, best.card) if best.card else []
     return machine.obstacle() or next(iter(advice), None)

@@ -23,11 +23,15 @@ FORMAT = 1
 Task = Literal["train", "sample", "judge"]
 Outcome = Literal["finished", "paused", "stopped", "failed"]
 
+# Room for some 1,500 more lines.
+_BALLAST_BYTES = 2**18
 _KINDS: dict[str, type["Event"]] = {}
 
 
 @dataclass(kw_only=True)
 class Event:
+    """A line of the log. Its `type` there is its class's name, in snake case."""
+
     kind: ClassVar[str]
     time: float = field(default_factory=now)
 
@@ -111,7 +115,7 @@ class Step(Event):
 class Validation(Event):
     step: int
     loss: float | None
-    # The loss in each of `noise_levels.BANDS`, where it is measured so.
+    # The loss in each of `noise_mix.BANDS`, where it is measured so.
     bands: tuple[float, ...] = ()
 
 
@@ -198,6 +202,7 @@ class Ended(Event):
 
 
 def encode(event: Event) -> bytes:
+    """Return the event's line, in strict JSON: NaN and infinity become null."""
     values = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in vars(event).items()
@@ -217,7 +222,7 @@ def _is_sound(value: object) -> bool:
 
 
 def decode(line: bytes) -> Event | None:
-    """None for a damaged line, and for a kind of event that a later release added."""
+    """Parse a line. Return None if it is damaged, or of a type that a later release added."""
     try:
         values = json.loads(line)
         kind = values["type"]
@@ -229,15 +234,11 @@ def decode(line: bytes) -> Event | None:
     return event if all(map(_is_sound, vars(event).values())) else None
 
 
-# For some 1,500 more lines, and for the last one.
-_SPARE_BYTES, _LAST_BYTES = 2**18, 2**16
-
-
 class EventWriter:
-    """Only the holder of the run's engine lock may have one.
+    """Appends events. Only the holder of the run's engine lock may have one.
 
-    A full drive must not end the run, and lines wait here until there is room. But only a line can
-    say that the drive is full, so some room is held back from the start.
+    A full drive must not end the run, so lines wait here until there is room. But only a line can
+    say that the drive is full, so a temporary file holds some room back from the start.
     """
 
     def __init__(self, path: Path) -> None:
@@ -245,54 +246,38 @@ class EventWriter:
         self._lock = threading.Lock()
         self._unwritten = b""
         self._drop_unfinished_line()
-        self._spare, self._last = (_hold(path.parent, n) for n in (_SPARE_BYTES, _LAST_BYTES))
+        self._spare = contextlib.ExitStack()
+        with contextlib.suppress(OSError):
+            ballast = tempfile.TemporaryFile(dir=path.parent, buffering=0)  # noqa: SIM115
+            # A drive may compress zeros to nothing.
+            self._spare.enter_context(ballast).write(os.urandom(_BALLAST_BYTES))
 
     def write(self, event: Event) -> None:
         with self._lock:
             self._unwritten += encode(event)
-            if self._flush():
-                return
-            self._spare.close()
-            if self._flush() or not isinstance(event, Ended):
-                return
-            # The first line may be half written. The others tell of steps that will be redone.
-            first, newline, others = self._unwritten.partition(b"\n")
-            self._unwritten = first + newline + (encode(event) if others else b"")
-            self._last.close()
-            self._flush()
+            if not self._flush():
+                self._spare.close()
+                self._flush()
 
     def close(self) -> None:
-        for file in (self._file, self._spare, self._last):
-            file.close()
+        self._file.close()
+        self._spare.close()
 
     def _flush(self) -> bool:
+        """Write as much as fits, and return whether that was all."""
         with contextlib.suppress(OSError):
             while self._unwritten:
                 self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
         return not self._unwritten
 
     def _drop_unfinished_line(self) -> None:
-        end = self._file.seek(0, os.SEEK_END)
-        while end:
-            start = self._file.seek(max(0, end - 4096))
-            if (newline := self._file.read(end - start).rfind(b"\n")) >= 0:
-                end = start + newline + 1
-                break
-            end = start
-        self._file.truncate(end)
-
-
-def _hold(folder: Path, size: int) -> contextlib.ExitStack:
-    """Takes up room until it is closed, or the process ends in whatever way."""
-    held = contextlib.ExitStack()
-    with contextlib.suppress(OSError):
-        file = held.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))  # noqa: SIM115
-        # A drive may compress zeros to nothing.
-        file.write(os.urandom(size))
-    return held
+        self._file.seek(0)
+        self._file.truncate(self._file.readall().rfind(b"\n") + 1)
 
 
 class EventReader:
+    """Follows a log as it grows."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
@@ -302,7 +287,7 @@ class EventReader:
         self.is_anew = False
 
     def read(self, most_bytes: int | None = None) -> list[Event]:
-        """The whole lines that are new since the last call, or about `most_bytes` of them."""
+        """Return the events that are new since the last call, or about `most_bytes` of them."""
         self.is_anew = False
         try:
             with self._path.open("rb") as file:

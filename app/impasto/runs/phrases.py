@@ -21,15 +21,19 @@ def pace(seconds_per_step: float) -> str:
 
 
 def describe_plan(plan: dict[str, Any]) -> str:
-    parts = [plan["precision"], f"{plan['attention']} attention"]
-    parts += [f"{plan['recompute']:.0%} of blocks recomputed"] if plan["recompute"] else []
-    parts += [f"{plan['weights']} weights"] if plan["weights"] != "full" else []
-    parts += ["8-bit products"] if plan["products"] else []
-    parts += [f"{plan['stream']:.0%} streamed from RAM"] if plan["stream"] else []
-    parts += ["activations in RAM"] if plan.get("offload") else []
-    parts += ["VAE on the CPU"] if plan.get("vae") == "cpu" else []
-    parts += ["compiled"] if plan["compile"] else []
-    return ", ".join(parts + (["captured in graphs"] if plan["graph"] else []))
+    """List what a memory plan turns on. That of an earlier release may lack some keys."""
+    parts = {
+        f"{plan['precision']}, {plan['attention']} attention": True,
+        f"gradient checkpointing on {plan['recompute']:.0%} of blocks": plan["recompute"],
+        f"{plan['weights']} weights": plan["weights"] != "full",
+        "8-bit matmuls": plan["products"],
+        f"block swap of {plan['stream']:.0%}": plan["stream"],
+        "activations in RAM": plan.get("offload"),
+        "VAE on the CPU": plan.get("vae") == "cpu",
+        "compiled": plan["compile"],
+        "captured in graphs": plan["graph"],
+    }
+    return ", ".join(phrase for phrase, applies in parts.items() if applies)
 
 
 def devices(first: str, count: int) -> str:

@@ -1,55 +1,47 @@
 """A small list in the data folder that several processes edit."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from filelock import FileLock
-
-from impasto_system.documents import load_json
-from impasto_system.errors import require_known_format
-from impasto_system.files import WriteFailed, retry_if_locked, write_atomically
+from impasto_system.files import WriteFailed
 from impasto_system.home import data_folder
-
-FORMAT = 1
-
-
-def read_list(name: str, is_sound: Callable[[Any], bool]) -> list[Any]:
-    """Return the sound entries. It takes no lock and writes nothing, so a full drive will do."""
-    with contextlib.suppress(OSError):
-        return list(filter(is_sound, _read(data_folder() / f"{name}.json")))
-    return []
+from impasto_system.store import DamagedStore, Store
 
 
-@contextlib.contextmanager
-def editing(name: str, is_sound: Callable[[Any], bool] = bool) -> Iterator[list[Any]]:
-    """Entries that are not sound are dropped, and the others kept."""
-    path = data_folder() / f"{name}.json"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path.with_suffix(".lock")).acquire(poll_interval=0.01)
-    except OSError as error:
-        raise WriteFailed(path, error) from error
-    with held:
-        unreadable = None
+@dataclass(frozen=True)
+class SharedList:
+    name: str
+    # An entry that fails this is dropped, and the others are kept.
+    is_sound: Callable[[Any], bool]
+
+    def read(self) -> list[Any]:
+        """Return the entries. It takes no lock and writes nothing, so it works on a full drive."""
+        stored, _ = self._read()
+        return list(filter(self.is_sound, stored))
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[list[Any]]:
+        """Yield the entries to be changed in place, and store them afterwards."""
+        with self._store.locked():
+            stored, failure = self._read()
+            entries = list(filter(self.is_sound, stored))
+            yield entries
+            if entries == stored:
+                return
+            if failure:  # A write would lose the entries that could not be read.
+                raise WriteFailed(self._store.path, failure) from failure
+            self._store.write({"entries": entries})
+
+    @property
+    def _store(self) -> Store:
+        return Store(data_folder() / f"{self.name}.json")
+
+    def _read(self) -> tuple[list[Any], OSError | None]:
         try:
-            before = _read(path)
-        except OSError as error:  # As while a backup program holds it.
-            before, unreadable = [], error
-        entries = list(filter(is_sound, before))
-        yield entries
-        if entries != before:
-            if unreadable:  # A write would lose its entries.
-                raise WriteFailed(path, unreadable) from unreadable
-            write_atomically(path, json.dumps({"format": FORMAT, "entries": entries}, indent=1))
-
-
-def _read(path: Path) -> list[Any]:
-    try:
-        stored = load_json(retry_if_locked(path.read_bytes))
-        require_known_format(stored["format"], FORMAT, path)
-        return list(stored["entries"])
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
-        return []
+            return self._store.read(lambda content: list(content["entries"])) or [], None
+        except DamagedStore:
+            return [], None
+        except OSError as error:  # As while a backup program holds the file.
+            return [], error

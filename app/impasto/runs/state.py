@@ -4,7 +4,9 @@ import contextlib
 import copy
 import itertools
 import statistics
+import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -21,6 +23,8 @@ Status = Literal["new", "queued", "running"] | events.Outcome
 
 @dataclass
 class RunState:
+    """All that is known of a run, built up by applying its events in order."""
+
     # Of the training: drawing samples afterwards does not change it.
     status: Status = "new"
     # Of the latest engine, whatever its task.
@@ -87,26 +91,22 @@ class RunState:
         step = max(self.judgements, default=0)
         return self.judgements[step] if step else None
 
-    def snapshot(self) -> Self:
-        """Return a copy that later events leave as it is, for another thread to read."""
-        return type(self)(**{name: copy.copy(value) for name, value in vars(self).items()})
-
     @property
     def change_by_noise(self) -> str:
-        """Say how the validation loss has changed at each noise level since it last broke."""
+        """How the validation loss has changed at each noise level since its last break."""
         since = max(self.breaks, default=-1)
         bands = [self.losses_by_band[step] for step in sorted(self.validations) if step > since]
         return describe_change(bands[0], bands[-1]) if len(bands) > 1 else ""
 
     @property
     def was_judged_closely(self) -> bool:
-        """Whether the verdict is from `impasto judge`, which draws more pictures than a run."""
+        """Whether the verdict is from a judging engine, which draws more pictures than a run."""
         engine, verdict = self.started, self.verdict
         return bool(engine and verdict and engine.task == "judge" and verdict.time > engine.time)
 
     @property
     def seconds_per_step(self) -> float | None:
-        """The median, which the first step of each bucket and the samples do not sway."""
+        """The median step time, which the first step of each bucket and the samples do not sway."""
         spans = [later - earlier for earlier, later in itertools.pairwise(self._step_times)]
         return statistics.median(spans) if len(spans) >= 3 else None
 
@@ -119,6 +119,10 @@ class RunState:
         every = self.sample_every
         rounds = (self.total - 1) // every - self.step // every + 1 if every else 0
         return pace * (self.total - self.step) + rounds * self._sampling_seconds
+
+    def snapshot(self) -> Self:
+        """Return a copy that later events leave as it is, for another thread to read."""
+        return type(self)(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def apply(self, event: events.Event) -> None:  # noqa: C901
         if self.waiting and not isinstance(event, events.Notice):
@@ -167,24 +171,23 @@ class RunState:
                     self.result_steps |= set(filter(None, (self.saved_step, self.best_step)))
 
     def _set_status(self, status: Status) -> None:
-        if self.started is None or self.started.task == "train":
+        if self.task in (None, "train"):
             self.status = status
 
-    def _time_step(self, time: float) -> None:
+    def _time_step(self, now: float) -> None:
         if self._sampled is not None:
             self._sampling_seconds = max(0, self._sampled - self._stepped)
-        self._stepped, self._sampled = time, None
-        self._step_times.append(time)
+        self._stepped, self._sampled = now, None
+        self._step_times.append(now)
 
     def _begin(self, event: events.TrainingBegan) -> None:
         self.step, self.total, self.plan = event.step, event.total, event.plan
-        # A run that starts over may have other settings, so even its step 0 is redone.
-        last = event.step or -1
-        self.losses = {step: loss for step, loss in self.losses.items() if step <= last}
-        self.validations = {step: loss for step, loss in self.validations.items() if step <= last}
-        self.samples = {key: sample for key, sample in self.samples.items() if sample.step <= last}
-        self.judgements = {step: each for step, each in self.judgements.items() if step <= last}
-        self.verdict = self.verdict if self.verdict and self.verdict.step <= last else None
+        keeps = event.keeps
+        self.losses = {step: loss for step, loss in self.losses.items() if keeps(step)}
+        self.validations = {step: loss for step, loss in self.validations.items() if keeps(step)}
+        self.samples = {key: sample for key, sample in self.samples.items() if keeps(sample.step)}
+        self.judgements = {step: each for step, each in self.judgements.items() if keeps(step)}
+        self.verdict = self.verdict if self.verdict and keeps(self.verdict.step) else None
         self.breaks = {step: why for step, why in self.breaks.items() if step < event.step}
         self.breaks |= {event.step: event.changes} if event.changes else {}
         self.held_out = event.held_out
@@ -215,10 +218,15 @@ class RunWatcher:
             # The engine may have ended properly since the first read.
             news += self._read(None)
             if self.state.is_active and self.state.started is engine:
-                error = explain_crash(self.run)
-                news.append(events.Ended(outcome="failed", cause=error.cause, remedy=error.remedy))
+                news.append(events.Ended.failed(explain_crash(self.run)))
                 self.state.apply(news[-1])
         return news
+
+    def follow(self) -> Iterator[list[events.Event]]:
+        """Yield the new events, which may be none, ten times a second until the engine ends."""
+        while self.state.is_active:
+            time.sleep(0.1)
+            yield self.poll()
 
     def _read(self, most_bytes: int | None) -> list[events.Event]:
         news = self._reader.read(most_bytes)
@@ -229,7 +237,12 @@ class RunWatcher:
         return news
 
 
-def read_state(run: RunFolder) -> RunState:
+def watch(run: RunFolder) -> RunWatcher:
+    """Return a watcher that has read all that the run has recorded so far."""
     watcher = RunWatcher(run)
     watcher.poll()
-    return watcher.state
+    return watcher
+
+
+def read_state(run: RunFolder) -> RunState:
+    return watch(run).state

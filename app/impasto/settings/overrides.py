@@ -53,7 +53,7 @@ def require_filled(kind: type[S], settings: Settings) -> S:
 
 def changed(settings: S, changes: Overrides) -> S:
     """Return a validated copy of the settings with these changes."""
-    return require_filled(type(settings), build_settings(as_overrides(settings), changes))
+    return _validate(type(settings), merge(settings.model_dump(exclude_none=True), changes))
 
 
 def merge(*overrides: Mapping[str, Any]) -> Overrides:

@@ -20,6 +20,11 @@ from impasto_system.files import write_atomically
 
 _PREVIEW_SIDE = 640
 _USUAL_FPS = 16
+_MOST_ROWS = 24
+_GAP, _LEFT, _TOP = 6, 104, 48
+_PAPER, _INK, _ACCENT = "#1c1b1f", "#e6e1e5", "#ffb454"
+# The last grid's tiles, by file, time of writing and side. The next grid has mostly the same.
+_tiles: dict[tuple[Path, float, int], Image.Image] = {}
 
 
 @dataclass(frozen=True)
@@ -32,38 +37,36 @@ class SampleFiles:
 
 @dataclass(frozen=True)
 class Preview:
+    """A clip's frames, small enough to play in a window."""
+
     frames: list[Image.Image]
     ends: list[float]  # The second at which each frame gives way to the next.
 
     def at(self, seconds: float) -> Image.Image:
-        """It plays in a loop."""
+        """Return the frame that shows at this time, when the clip plays in a loop."""
         return self.frames[bisect.bisect(self.ends, seconds % self.ends[-1])]
 
 
 def write_sample(
     folder: Path, stem: str, frames: NDArray[np.uint8], fps: float | None = None
 ) -> SampleFiles:
-    """`frames` is `T, H, W, 3`. The picture is written last, so it marks a whole sample."""
+    """Write `T, H, W, 3` frames. The picture comes last, so that it marks a whole sample."""
     video = f"{stem}.mp4" if len(frames) > 1 else None
     if video:
         from impasto.dataset.media.video import encode_mp4
 
         write_atomically(folder / video, encode_mp4(frames, fps or _USUAL_FPS))
-        write_atomically(preview_of(folder / video), _preview(frames, fps or _USUAL_FPS))
+        write_atomically(folder / f"{stem}.webp", _preview(frames, fps or _USUAL_FPS))
     content = io.BytesIO()
     Image.fromarray(frames[0]).save(content, "PNG", compress_level=3)
     write_atomically(folder / f"{stem}.png", content.getvalue())
     return SampleFiles(f"{stem}.png", video)
 
 
-def preview_of(video: Path) -> Path:
-    return video.with_suffix(".webp")
-
-
 def read_preview(video: Path) -> Preview | None:
-    """None if it is gone or damaged."""
+    """Read the preview beside a clip, or return None if it is gone or damaged."""
     try:
-        with Image.open(preview_of(video), formats=["WEBP"]) as file:
+        with Image.open(video.with_suffix(".webp"), formats=["WEBP"]) as file:
             frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(file)]
     except (OSError, EOFError):
         return None
@@ -81,16 +84,10 @@ def _preview(frames: NDArray[np.uint8], fps: float) -> bytes:
     return content.getvalue()
 
 
-_MOST_ROWS = 24
-_GAP, _LEFT, _TOP = 6, 104, 48
-_PAPER, _INK, _ACCENT = "#1c1b1f", "#e6e1e5", "#ffb454"
-# Those of the last grid, by file, time of writing and side. The next one has mostly the same.
-_tiles: dict[tuple[Path, float, int], Image.Image] = {}
-
-
 def write_grid(
     run: RunFolder, state: RunState, path: Path, steps: Collection[int] | None = None
 ) -> None:
+    """Draw a row for each step and a column for each prompt, with a gap for a deleted sample."""
     rows = sorted(steps or _spread({step for step, _ in state.samples}, state.best_step))
     shown = [sample for sample in state.samples.values() if sample.step in rows]
     prompts = {sample.column: sample.prompt or f"seed {sample.seed}" for sample in shown}
@@ -114,7 +111,6 @@ def write_grid(
     for gone in _tiles.keys() - set(keys):
         del _tiles[gone]
     for sample, key in zip(shown, keys, strict=True):
-        # A sample that its owner deleted leaves a gap.
         with contextlib.suppress(UnusablePicture):
             if key not in _tiles:
                 _tiles[key] = _tile(run.samples / sample.file, side)
@@ -125,7 +121,7 @@ def write_grid(
 
 
 def _spread(steps: set[int], best: int | None) -> set[int]:
-    """Every second, fourth and so on, so that a row which has left the grid never comes back."""
+    """Take every second step, or fourth and so on, so that a dropped row never comes back."""
     ordered = rows = sorted(steps)
     while len(rows) > _MOST_ROWS:
         rows = rows[::2]

@@ -5,16 +5,30 @@ import time
 from typing import Literal, get_args
 
 from impasto.runs.folder import RunFolder
+from impasto.runs.state import RunState, read_state, watch
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
 
-Command = Literal["pause", "stop", "save", "sample", "discard"]
+Ending = Literal["pause", "stop", "discard"]
+Command = Literal[Ending, "save", "sample"]
+
+
+class WaitingToSave(Refused):
+    """The engine cannot save, and holds the run until it can."""
+
+    def __init__(self, run: RunFolder, cause: str) -> None:
+        super().__init__(
+            cause,
+            "The run holds its unsaved steps, and goes on by itself as soon as it can save them.",
+            action("give them up", "stop", run.path, "--discard"),
+        )
 
 
 def send(run: RunFolder, command: Command) -> None:
     if not run.is_alive():
-        remedy = f"`{run.command_line('status')}` says how it ended."
-        raise Refused(f"{run.path} is not running.", remedy)
+        see_why = action("see how it ended", "status", run.path)
+        raise Refused(f"{run.path} is not running.", "", see_why)
     try:
         run.commands.mkdir(exist_ok=True)
         (run.commands / command).touch()
@@ -23,12 +37,28 @@ def send(run: RunFolder, command: Command) -> None:
 
 
 def take_all(run: RunFolder) -> set[Command]:
+    """Remove the requests that have come, and return them."""
     taken = set()
     for command in get_args(Command):
         with contextlib.suppress(OSError):
             (run.commands / command).unlink()
             taken.add(command)
     return taken
+
+
+def end_run(run: RunFolder, how: Ending) -> RunState:
+    """Ask the engine to end, and wait until it has, or has found that it cannot save."""
+    watcher, discards = watch(run), how == "discard"
+    if discards and not watcher.state.waiting:
+        raise Refused(f"{run.path} is not waiting to save.", "There are no steps to discard.")
+    send(run, how)
+    while run.is_alive() and (discards or not watcher.state.waiting):
+        time.sleep(0.1)
+        watcher.poll()
+    state = read_state(run)
+    if state.failure and not discards:
+        raise state.failure
+    return state
 
 
 def wait_until_ended(run: RunFolder) -> None:

@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 
-from impasto.runs.checkpoints import list_checkpoints
+from impasto.runs.checkpoints import last_checkpoint
 from impasto.runs.folder import RESCUED, RunFolder
 from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_system.actions import Action, action
@@ -24,51 +24,45 @@ def log_exit(run: RunFolder, exit_code: int) -> None:
     _append(run, f"{_END} {exit_code}")
     if exit_code:
         with contextlib.suppress(ImpastoError):
-            learn_from_failure(*_last_words(run))
+            learn_from_failure(*_log_and_exit_code(run))
 
 
 def explain_crash(run: RunFolder) -> ImpastoError:
+    """Say why an engine ended without an `Ended` event, and how to go on."""
     if not run.exists():
-        return ImpastoError(
-            f"{run.path} was moved or deleted during the run, which then saves and ends.",
-            "`impasto status` lists where it is now.",
-        )
+        cause = f"{run.path} was moved or deleted during the run, which then saves and ends."
+        return ImpastoError(cause, "", action("see where it is now", "status"))
     if rescued := _rescued_from(run):
-        return ImpastoError(
-            f"{run.path} was copied away during the run. Its later steps are in {rescued.path}.",
-            f"`{rescued.command_line('resume')}` goes on from there.",
-        )
-    log, exit_code = _last_words(run)
-    known = diagnose(log, exit_code) or _full_drive(run)
+        cause = f"{run.path} was copied away during the run. Its later steps are in {rescued.path}."
+        return ImpastoError(cause, "", action("go on from there", "resume", rescued.path))
+    log, exit_code = _log_and_exit_code(run)
     code = "" if exit_code is None else f" with exit code {exit_code}"
-    cause = f"The engine ended unexpectedly{code}."
-    if known:
-        return ImpastoError(f"{cause} {known.cause}", f"{known.remedy} {how_to_go_on(run)}")
-    return ImpastoError(cause, f"Its last lines are in {run.log}. {how_to_go_on(run)}")
+    cause, resume = f"The engine ended unexpectedly{code}.", resume_action(run)
+    if known := diagnose(log, exit_code) or _full_drive(run):
+        return ImpastoError(f"{cause} {known.cause}", known.advice, *known.actions, resume)
+    return ImpastoError(cause, "", action("see its last lines", "log", run.log), resume)
 
 
 def resume_action(run: RunFolder) -> Action:
     """Return the way to go on with a run whose engine has failed."""
-    with contextlib.suppress(ImpastoError):
-        if checkpoints := list_checkpoints(run):
-            return action(f"go on from step {checkpoints[-1].step}", "resume", run.path)
-    return action("start it again", "resume", run.path)
+    try:
+        last = last_checkpoint(run)
+    except ImpastoError:
+        last = None
+    return action(f"go on from step {last.step}" if last else "start it again", "resume", run.path)
 
 
 def how_to_go_on(run: RunFolder) -> str:
-    with contextlib.suppress(ImpastoError):
-        if saved := list_checkpoints(run):
-            return f"`{run.command_line('resume')}` goes on from {saved[-1].path.name}."
-    return f"`{run.command_line('resume')}` starts it again."
+    return str(resume_action(run))
 
 
 def last_log(run: RunFolder) -> str:
-    """What the latest engine wrote."""
+    """Return the end of what the latest engine wrote."""
     return run.log_tail().rpartition(_BEGIN)[2]
 
 
 def _rescued_from(run: RunFolder) -> RunFolder | None:
-    """A move to another drive is a copy and a deletion, so the engine has made a new folder."""
+    """Find the folder that the engine made when its own was moved to another drive."""
     for other in map(RunFolder, (data_folder() / "runs").glob(f"*{RESCUED}*")):
         with contextlib.suppress(OSError):
             if other != run and other.events.read_bytes().startswith(run.events.read_bytes()):
@@ -77,14 +71,14 @@ def _rescued_from(run: RunFolder) -> RunFolder | None:
 
 
 def _full_drive(run: RunFolder) -> ImpastoError | None:
-    """An engine with no room at all cannot say so itself."""
+    """Blame a full drive, since an engine with no room at all cannot say so itself."""
     with contextlib.suppress(OSError):
         if shutil.disk_usage(run.path).free < 2**20:
             return ImpastoError(f"The drive of {run.path} is full.", "Free some space on it.")
     return None
 
 
-def _last_words(run: RunFolder) -> tuple[str, int | None]:
+def _log_and_exit_code(run: RunFolder) -> tuple[str, int | None]:
     # The lock is freed an instant before whoever started the engine notes its exit code.
     for _ in range(5):
         log = last_log(run)

@@ -18,9 +18,10 @@ from impasto.runs.phrases import devices
 from impasto.runs.processes import commands
 from impasto.runs.processes.crash import explain_crash, log_exit, log_start
 from impasto.runs.processes.ranks import Rank
-from impasto.runs.state import RunWatcher, read_state
+from impasto.runs.state import RunWatcher, read_state, watch
 from impasto.settings.schema import JudgeSettings
 from impasto_installers.engines import Engine
+from impasto_system.actions import action
 from impasto_system.children import PYTHON_OUTPUT, start_child
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed
@@ -72,23 +73,17 @@ def claimed(run: RunFolder, reporter: Reporter) -> Iterator[None]:
 
 
 def require_idle(run: RunFolder, reporter: Reporter) -> None:
+    """Refuse a run that is at work, and wait for one whose engine is on its way out."""
     if not run.is_alive():
         return
     state = read_state(run)
     if state.waiting:
-        raise Refused(f"{run.path} is waiting to save. {state.waiting}", how_to_end_the_wait(run))
+        raise commands.WaitingToSave(run, f"{run.path} is waiting to save. {state.waiting}")
     owner = state.started.owner if state.started else None
     if state.is_active and (owner is None or is_running(owner)):
         raise _in_use(run)
     reporter.progress("Waiting for the last engine to finish")
     commands.wait_until_ended(run)
-
-
-def how_to_end_the_wait(run: RunFolder) -> str:
-    return (
-        "The run holds its unsaved steps, and goes on by itself as soon as it can save them. "
-        f"`{run.command_line('stop')} --discard` gives them up."
-    )
 
 
 def is_running(pid: int) -> bool:
@@ -101,9 +96,8 @@ def is_running(pid: int) -> bool:
 def launch(
     run: RunFolder, engine: Engine, assignment: Assignment, ranks: tuple[Rank, ...] = ()
 ) -> RunWatcher:
-    """Call it while the run is `claimed`. The watcher has read up to the new engine's start."""
-    watcher = RunWatcher(run)
-    watcher.poll()
+    """Start an engine for a `claimed` run. The watcher has read up to the engine's start."""
+    watcher = watch(run)
     earlier = watcher.state.started
     commands.take_all(run)
     log_start(run)
@@ -146,12 +140,11 @@ def _spawn(run: RunFolder, command: list[str], argument: Launch) -> subprocess.P
     except OSError as error:
         raise ImpastoError(
             f"Could not start {command[0]}: {error.strerror}.",
-            "Check that an antivirus program has not blocked it, and run `impasto setup`.",
+            "Check that an antivirus program has not blocked it.",
+            action("install it again", "setup"),
         ) from error
 
 
 def _in_use(run: RunFolder) -> Refused:
-    return Refused(
-        f"Another run is using {run.path}.",
-        f"Choose another output folder, or end that run with `{run.command_line('pause')}`.",
-    )
+    pause = action("end that run", "pause", run.path)
+    return Refused(f"Another run is using {run.path}.", "Choose another output folder.", pause)

@@ -10,7 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from impasto.runs.folder import RunFolder
-from impasto.runs.shared_list import editing, read_list
+from impasto.runs.shared_list import SharedList
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 from impasto_system.home import data_folder
 from impasto_system.paths import can_be_path
@@ -24,16 +25,27 @@ class Place:
     ahead: int
 
 
+def _is_living(entry: object) -> bool:
+    match entry:
+        case {"run": path, "device": str()} if can_be_path(path):
+            return RunFolder(Path(path)).is_alive()
+    return False
+
+
+# An entry stays until its engine is gone, and with it the memory that the engine held.
+_QUEUE = SharedList("queue", _is_living)
+
+
 def places() -> list[Place]:
-    return _places(list(filter(_is_alive, read_list("queue", _is_entry))))
+    return _places(_QUEUE.read())
 
 
 def move(run: RunFolder, ahead: int) -> None:
     """Leave `ahead` runs before this waiting one, counting the one that has the device."""
-    with _living() as entries:
+    with _QUEUE.editing() as entries:
         mine = [place for place in _places(entries) if place.run == run]
         if not mine or mine[0].ahead == 0:
-            raise Refused(f"{run.path} is not waiting.", "`impasto queue` lists those that are.")
+            raise Refused(f"{run.path} is not waiting.", "", action("list those that are", "queue"))
         # All devices see the runs in one order, so no two runs can wait for each other.
         others = [entry for entry in entries if entry["run"] != str(run.path)]
         order, passed = list(dict.fromkeys(entry["run"] for entry in others)), []
@@ -57,13 +69,16 @@ def acquire_device(
 def acquire_devices(
     run: RunFolder, devices: Iterable[str], while_waiting: Callable[[int], None]
 ) -> Iterator[None]:
-    """Join every device's line at once, and take all of the devices or none."""
+    """Join every device's line at once, and take all of the devices or none.
+
+    `while_waiting` is told how many runs are ahead, and may raise.
+    """
     mine = [{"run": str(run.path), "device": device} for device in dict.fromkeys(devices)]
-    with _living() as entries:
+    with _QUEUE.editing() as entries:
         entries[:] = [*(other for other in entries if other["run"] != str(run.path)), *mine]
     locks = [FileLock(data_folder() / f"device-{entry['device']}.lock") for entry in mine]
     while True:
-        with _living() as entries:
+        with _QUEUE.editing() as entries:
             entries += [entry for entry in mine if entry not in entries]
             ahead = _places(entries)[entries.index(mine[0])].ahead
         if ahead == 0:
@@ -74,27 +89,8 @@ def acquire_devices(
                 break
         while_waiting(max(1, ahead))
         time.sleep(0.5)
-    # The entries stay until the engine is gone, and with it the memory that it held.
     with held:
         yield
-
-
-@contextlib.contextmanager
-def _living() -> Iterator[list[Any]]:
-    with editing("queue", _is_entry) as entries:
-        entries[:] = filter(_is_alive, list(entries))
-        yield entries
-
-
-def _is_alive(entry: Any) -> bool:
-    return RunFolder(Path(entry["run"])).is_alive()
-
-
-def _is_entry(entry: object) -> bool:
-    match entry:
-        case {"run": run, "device": str()}:
-            return can_be_path(run)
-    return False
 
 
 def _places(entries: list[Any]) -> list[Place]:

@@ -9,9 +9,10 @@ from impasto.runs.outputs.export import adapter_name
 from impasto.runs.outputs.full_export import diffusers_folder
 from impasto.runs.outputs.results import result_files
 from impasto.runs.state import read_state
+from impasto_system.actions import Action, action
 from impasto_system.errors import Refused
 
-_ELSEWHERE = "Choose another output folder"
+_ELSEWHERE = "Choose another output folder."
 
 
 def check_run_folder(run: RunFolder, job: ResolvedRun, is_resumed: bool) -> None:
@@ -21,17 +22,21 @@ def check_run_folder(run: RunFolder, job: ResolvedRun, is_resumed: bool) -> None
     _check_holds_no_data(run, job)
     taken = [*run.checkpoints.glob("step-*.weights"), *_results(run, job)]
     if not run.exists():
-        taken += [run.config, run.choices, run.pictures, run.samples / "grid.png"]
+        taken += [run.config, run.choices, run.pictures, run.grid]
         # A start that was cut short leaves an empty one.
         taken += [run.events] if run.events.is_file() and run.events.stat().st_size else []
-    go_on = f", or continue that run with `{run.command_line('resume')}`" if run.exists() else ""
-    _refuse_any(run, taken, f"{_ELSEWHERE}{go_on}.")
+    resume = [action("continue that run", "resume", run.path)] if run.exists() else []
+    _refuse_any(run, taken, _ELSEWHERE, *resume)
     # One that failed before its first save is there to be started over, with other settings.
     is_set_aside = run.exists() and read_state(run).status in ("paused", "stopped")
     if is_set_aside and run.settings() != job.settings:
-        raise Refused(
-            f"{run.path} holds a paused run with other settings.", f"{_ELSEWHERE}{go_on}."
-        )
+        raise Refused(f"{run.path} holds a paused run with other settings.", _ELSEWHERE, *resume)
+
+
+def planned_results(run: RunFolder, job: ResolvedRun, tag: str) -> list[Path]:
+    """Return the files that the run will export as its last result, or as its `best`."""
+    experts = list(job.model.spec.components.experts)
+    return result_files(run, adapter_name(run, job.settings), tag, experts)
 
 
 def _check_holds_no_data(run: RunFolder, job: ResolvedRun) -> None:
@@ -42,11 +47,11 @@ def _check_holds_no_data(run: RunFolder, job: ResolvedRun) -> None:
             holder.is_relative_to(run.path) for holder in holders
         )
         if is_among_them or any(map(root.is_relative_to, (run.samples, run.checkpoints))):
-            raise Refused(f"{run.path} is a folder of pictures to train on.", f"{_ELSEWHERE}.")
+            raise Refused(f"{run.path} is a folder of pictures to train on.", _ELSEWHERE)
 
 
 def _check_name_is_free(run: RunFolder, job: ResolvedRun) -> None:
-    """Under the name that a run has finished with, the files are its own earlier results."""
+    """Refuse files under the result's name, unless the run itself has finished under it."""
     is_renamed = adapter_name(run, job.settings) != adapter_name(run, run.settings())
     state = read_state(run)
     # An engine may have exported its result, and died before it could say that it had finished.
@@ -55,14 +60,12 @@ def _check_name_is_free(run: RunFolder, job: ResolvedRun) -> None:
 
 
 def _results(run: RunFolder, job: ResolvedRun) -> list[Path]:
-    name, experts = adapter_name(run, job.settings), list(job.model.spec.components.experts)
-    files = [file for tag in ("", "best") for file in result_files(run, name, tag, experts)]
+    files = [*planned_results(run, job, ""), *planned_results(run, job, "best")]
     return [*files, *map(diffusers_folder, files)]
 
 
-def _refuse_any(run: RunFolder, paths: list[Path], remedy: str) -> None:
+def _refuse_any(run: RunFolder, paths: list[Path], advice: str, *actions: Action) -> None:
     if taken := next(filter(os.path.lexists, paths), None):
         name = taken.relative_to(run.path)
-        raise Refused(
-            f"{run.path} already holds {name}, and Impasto will not overwrite it.", remedy
-        )
+        cause = f"{run.path} already holds {name}, and Impasto will not overwrite it."
+        raise Refused(cause, advice, *actions)

@@ -13,41 +13,26 @@ from impasto.planning.footprint import Workload
 from impasto.planning.forecast import describe_workload
 from impasto.planning.resolve import LONGEST_TURN, ResolvedRun, even_expert_turn, resolve
 from impasto.runs import events
-from impasto.runs.checkpoints import Checkpoint, list_checkpoints
+from impasto.runs.checkpoints import Checkpoint, last_checkpoint
 from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
 from impasto.runs.starting import provenance
 from impasto.runs.starting.relinking import require_in_place, with_folder_options
-from impasto.runs.starting.world_size import with_same_batches, with_same_place
+from impasto.runs.starting.world_size import as_started, with_same_batches, with_same_place
 from impasto.runs.state import read_state
 from impasto.settings.config_file import read_config
-from impasto.settings.overrides import (
-    BadSetting,
-    Overrides,
-    build_settings,
-    changed,
-    merge,
-)
+from impasto.settings.fields import form_fields
+from impasto.settings.overrides import BadSetting, Overrides, build_settings, changed, merge
 from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.values import listed
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 
-# They decide which weights there are, or what those began as.
-_FIXED = (
-    "model.expert",
-    "adapter.layers",
-    "adapter.include",
-    "adapter.exclude",
-    "adapter.factor",
-    "adapter.start",
-    "embedding.tokens",
-    "embedding.start",
-    "train.purpose",
-)
+_AS_IT_WAS = "Leave it as it was, or start a new run."
 
 
 def read_choices(run: RunFolder) -> Overrides:
+    """Return what the user set for the run, or all of its settings if that was not stored."""
     return read_config(run.choices if run.choices.exists() else run.config)
 
 
@@ -61,12 +46,12 @@ def with_stored_options(run: RunFolder, changes: Overrides) -> Overrides:
 
 def resumed(run: RunFolder, changes: Overrides, reporter: Reporter) -> ResolvedRun:
     """Resolve the run as it goes on. Refuses a change that would spoil what it has learned."""
-    before, last = run.settings(), next(iter(list_checkpoints(run)[-1:]), None)
+    before, last, changes = run.settings(), last_checkpoint(run), as_started(changes)
     require_in_place(run, changes)
-    layer = with_same_batches(run, merge(_carried_on(run, changes, last), changes), changes)
-    is_recounted = build_settings(layer).validation.pictures != before.validation.pictures
+    overrides = with_same_batches(run, merge(_carried_on(run, changes, last), changes), changes)
+    is_recounted = build_settings(overrides).validation.pictures != before.validation.pictures
     earlier = provenance.earlier_split(run)
-    job = resolve(layer, reporter, earlier and earlier._replace(is_recounted=is_recounted))
+    job = resolve(overrides, reporter, earlier and earlier._replace(is_recounted=is_recounted))
     if last:
         _check_same_adapter(before, job, last)
         _check_same_weights(before, job, last, reporter)
@@ -88,39 +73,39 @@ def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> 
     if "steps" in changes.get("train", {}) and read_state(run).status == "finished":
         # A run that the verdict ended would end again at once.
         train["until"], stored["validation"]["patience"] = "steps", 0
-    if last and len(last.about.experts) > 1 and "expert_turn" not in train:
+    if last and len(last.metadata.experts) > 1 and "expert_turn" not in train:
         # 0.1.0 derived it from these, at each start.
         interval = min(train["steps"], stored["save"]["every"] or math.inf)
-        train["expert_turn"] = max(1, min(LONGEST_TURN, interval // len(last.about.experts)))
+        train["expert_turn"] = max(1, min(LONGEST_TURN, interval // len(last.metadata.experts)))
     return stored
 
 
 def _check_same_adapter(before: ResolvedSettings, job: ResolvedRun, last: Checkpoint) -> None:
-    settings, about = job.settings, last.about
-    for key, now, then in (
-        ("model.source", job.model.spec.full_name, about.family),
-        ("train.method", settings.train.method, about.method),
-        ("adapter.rank", settings.adapter.rank, about.rank),
-        ("adapter.alpha", settings.adapter.alpha, about.alpha),
-        *((key, attrgetter(key)(settings), attrgetter(key)(before)) for key in _FIXED),
-    ):
-        if now != then:
-            raise BadSetting(
-                key,
-                f"{key} cannot change from {then or 'none'} to {now or 'none'} in the middle of "
-                "a run.",
-                "Leave it as it was, or start a new run.",
-            )
+    settings, trained = job.settings, last.metadata
+    fixed = [key for key, field in form_fields().items() if field.is_fixed]
+    now = {"model.source": job.model.spec.full_name} | {k: attrgetter(k)(settings) for k in fixed}
+    # What the checkpoint records comes from there, since the config may have been edited.
+    then = {key: attrgetter(key)(before) for key in fixed} | {
+        "model.source": trained.family,
+        "train.method": trained.method,
+        "adapter.rank": trained.rank,
+        "adapter.alpha": trained.alpha,
+    }
+    for key in now:
+        if now[key] != then[key]:
+            change = f"from {then[key] or 'none'} to {now[key] or 'none'}"
+            cause = f"{key} cannot change {change} in the middle of a run."
+            raise BadSetting(key, cause, _AS_IT_WAS)
     if settings.train.trains_text != before.train.trains_text:
         raise BadSetting(
             "train.text_learning_rate",
             "Training the text encoders cannot begin or end in the middle of a run.",
             "Start a new run, with this one's file as adapter.start.",
         )
-    if settings.train.steps < about.step:
+    if settings.train.steps < last.step:
         raise BadSetting(
             "train.steps",
-            f"The run is already at step {about.step}, past train.steps.",
+            f"The run is already at step {last.step}, past train.steps.",
             "Raise train.steps, or export an earlier checkpoint.",
         )
 
@@ -129,7 +114,7 @@ def _check_same_weights(
     before: ResolvedSettings, job: ResolvedRun, last: Checkpoint, reporter: Reporter
 ) -> None:
     reporter.progress("Checking the model")
-    then = last.about.base_weights
+    then = last.metadata.base_weights
     if not then and job.settings.model != before.model:
         # 0.1.0 stored no digests, but the files that it named may still be there.
         with contextlib.suppress(ImpastoError):
@@ -140,8 +125,8 @@ def _check_same_weights(
 
 def _with_first_split(run: RunFolder, job: ResolvedRun, last: Checkpoint) -> ResolvedRun:
     """Keep the held-out pictures of a run of 0.1.0, which named them only in its notices."""
-    basis = provenance.loss_basis(run.settings(), job.data, last.about.prediction)
-    if basis == last.about.data_fingerprint:
+    basis = provenance.loss_basis(run.settings(), job.data, last.metadata.prediction)
+    if basis == last.metadata.data_fingerprint:
         return job
     notices = (e.message for e in EventReader(run.events).read() if isinstance(e, events.Notice))
     namings = [f"{text.partition(':')[2]}," for text in notices if text.startswith("Held out of")]
@@ -157,13 +142,14 @@ def _with_first_split(run: RunFolder, job: ResolvedRun, last: Checkpoint) -> Res
 
 
 def _check_none_newly_held_out(before: ResolvedSettings, job: ResolvedRun) -> None:
-    asked, held = job.settings.validation.pictures, len(job.data.validation) * job.data.held_out
+    asked = job.settings.validation.pictures
+    held = len(job.data.validation) if job.data.held_out else 0
     if asked and asked != before.validation.pictures and asked > held:
         raise BadSetting(
             "validation.pictures",
             f"validation.pictures cannot grow from {held} in the middle of a run: the model has "
             "already been trained on the other pictures.",
-            "Leave it as it was, or start a new run.",
+            _AS_IT_WAS,
         )
 
 
@@ -188,11 +174,12 @@ def _as_extended(
 def remaining_workload(
     run: RunFolder, spec: FamilySpec, settings: ResolvedSettings, data: TrainingSet
 ) -> Workload:
-    work = describe_workload(spec, settings, data)
-    done = max((saved.step for saved in list_checkpoints(run)), default=0)
+    """Describe the rest of the run, which should keep the weight type that it has had so far."""
+    workload = describe_workload(spec, settings, data)
+    done = last.step if (last := last_checkpoint(run)) else 0
     plan = read_state(run).plan if done else {}
     return replace(
-        work,
-        batches=max(1, work.batches - done * settings.train.accumulation),
+        workload,
+        batches=max(1, workload.batches - done * settings.train.accumulation),
         weights_so_far=(plan["weights"], plan["products"]) if "products" in plan else None,
     )
