@@ -72,7 +72,7 @@ def _command(above: list[str], command: Any, usage: str = "impasto") -> Iterator
 
 
 def _typed(parameter: Any, context: Any) -> str:
-    """Not typer's own line, whose form differs from version to version."""
+    """Write a parameter as it is typed. typer's own line differs from version to version."""
     choices = re.search(r"[\w-]+(\|[\w-]+)+", (parameter.get_help_record(context) or [""])[0])
     value = parameter.metavar or (choices[0] if choices else parameter.name.upper())
     if parameter.param_type_name == "argument":
@@ -98,20 +98,33 @@ def _settings() -> Iterator[str]:
         "**Advanced** in the window. Where the default is `auto`, Impasto chooses for the model,\n"
         "the pictures and the card, and the run's `config.toml` holds what it chose."
     )
-    for table, values in Settings():
+    tables = {table: _properties(f"{table}.", type(values)) for table, values in Settings()}
+    for table, properties in tables.items():
         yield f"## {table}"
-        yield _keys(table, type(values))
+        yield _keys({key: each for key, each in properties.items() if not each.get("run_state")})
         if table == "data":
             yield "Each of `data.folders` is a path, or a table of these:"
-            yield _keys("", DataFolder)
+            yield _keys(_properties("", DataFolder))
+    yield "## A run's own state"
+    yield "Impasto writes these into a run's `config.toml`. There is no need to set them."
+    properties = {key: each for table in tables.values() for key, each in table.items()}
+    yield _keys({key: each for key, each in properties.items() if each.get("run_state")})
 
 
-def _keys(table: str, model: type[BaseModel]) -> str:
+def _properties(prefix: str, model: type[BaseModel]) -> dict[str, Any]:
+    return {prefix + name: each for name, each in model.model_json_schema()["properties"].items()}
+
+
+def _keys(properties: dict[str, Any]) -> str:
     rows = [
-        (f"`{table}.{key}`".replace("`.", "`"), _values(each), _default(each), each["description"])
-        for key, each in model.model_json_schema()["properties"].items()
+        (f"`{key}`", _values(each), _default(each), _explanation(each))
+        for key, each in properties.items()
     ]
     return _table(("Key", "Takes", "Default", "Meaning"), rows)
+
+
+def _explanation(schema: dict[str, Any]) -> str:
+    return schema["description"] + (" Cannot change on resuming." if schema.get("fixed") else "")
 
 
 def _values(schema: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Where the programs begin that are more than `main`: a bundle's two, and `impasto-window`."""
+"""The entry points of a bundle's two programs, and of `impasto-window`."""
 
 import contextlib
 import multiprocessing
@@ -17,7 +17,7 @@ def console() -> None:
 
 
 def window() -> None:
-    """For a start with no terminal, where an error that is only printed is never seen."""
+    """Start with no terminal, where an error that is only printed would never be seen."""
     _begin()
     from impasto.cli.main import main
     from impasto.gui.launch import open_window

@@ -1,48 +1,113 @@
-"""Shows a run in the terminal until it ends. Ctrl-C pauses it."""
+"""Starts and ends runs from the terminal, and shows them meanwhile. Ctrl-C pauses one."""
 
 import contextlib
+import functools
+import itertools
+import os
 import signal
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import typer
 
-from impasto.cli.terminal import TerminalReporter, err
+from impasto.cli.report import print_run
+from impasto.cli.setup import ensure_engine
+from impasto.cli.terminal import INTERRUPTED, TerminalReporter, can_prompt, err, reporting
 from impasto.runs import events
 from impasto.runs.folder import RunFolder
+from impasto.runs.history import find_run
 from impasto.runs.phrases import describe_plan, duration, pace
 from impasto.runs.processes import commands
-from impasto.runs.processes.launch import how_to_end_the_wait
+from impasto.runs.processes.ranks import Torchrun
+from impasto.runs.processes.supervisor import follow_under_torchrun
+from impasto.runs.starting.provenance import PicturesMissing
+from impasto.runs.starting.start import start_training
 from impasto.runs.state import RunState, RunWatcher
-from impasto_system.errors import ImpastoError, Refused
+from impasto.settings.overrides import Overrides
+from impasto_installers.engines import Engine
+from impasto_system.actions import action
+from impasto_system.errors import ImpastoError
 
-_INTERRUPTED = 130
 _SECONDS_BETWEEN_LINES = 15
 
 
-def follow(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
-    """Raises the run's own error if it fails."""
-    state, printed = watcher.state, 0.0
-    with _pausing_on_ctrl_c(watcher) as presses:
-        while state.ended is None:
-            time.sleep(0.1)
-            for event in watcher.poll():
-                _show(event, watcher.run, state, reporter)
-                is_due = not err.is_terminal and event.time - printed > _SECONDS_BETWEEN_LINES
-                if is_due and isinstance(event, events.Step):
-                    printed = event.time
-                    reporter.notice(_summary(state))
-        commands.wait_until_ended(watcher.run)
-    if state.ended.outcome == "failed":
-        raise (Refused if state.ended.refused else ImpastoError)(
-            state.ended.cause, state.ended.remedy
+def run_training(
+    run: RunFolder,
+    overrides: Overrides,
+    *,
+    resume: bool = False,
+    detach: bool = False,
+    cpu_will_do: bool = False,
+    allow_missing: bool = False,
+) -> RunState:
+    """Start a run, setting up an engine if there is none, and follow it unless `detach`."""
+    with reporting() as reporter:
+
+        def find_engine(backend: str | None, gpu: int | None) -> Engine:
+            # Set-up may ask questions, and has bars of its own.
+            with reporter.hidden():
+                return ensure_engine(backend, gpu, cpu_will_do)
+
+        if (torchrun := Torchrun.here()) and torchrun.number:
+            follow_under_torchrun(run, overrides, find_engine, reporter)
+            # The first rank reports.
+            raise typer.Exit
+        start = functools.partial(
+            start_training,
+            resume=resume,
+            owner=None if detach else os.getpid(),
+            find_engine=find_engine,
+            reporter=reporter,
         )
-    if presses and state.ended.outcome == "paused":
-        is_judging = state.started and state.started.task == "judge"
-        again = watcher.run.command_line("judge" if is_judging else "resume")
-        reporter.notice(f"Paused. `{again}` goes on.")
-        raise typer.Exit(_INTERRUPTED)
+        try:
+            watcher = start(run, overrides, allow_missing=allow_missing)
+        except PicturesMissing as error:
+            with reporter.hidden():
+                question = f"{error.cause} Go on without the missing ones?"
+                if not (can_prompt() and typer.confirm(question, err=True)):
+                    raise
+            watcher = start(run, overrides, allow_missing=True)
+        return _follow_until_placed(watcher, reporter) if detach else follow(watcher, reporter)
+
+
+def end_run(folder: Path, how: commands.Ending, as_json: bool) -> None:
+    run = find_run(folder)
+    with reporting() as reporter:
+        state = commands.end_run(run, how, reporter)
+    print_run(run, state, as_json)
+
+
+def follow(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
+    """Show an engine's events until it ends. Raises the engine's own error if it fails."""
+    run, state, printed = watcher.run, watcher.state, 0.0
+    with _pausing_on_ctrl_c(watcher) as presses:
+        for event in itertools.chain.from_iterable(watcher.follow()):
+            _show(event, run, state, reporter)
+            is_due = not err.is_terminal and event.time - printed > _SECONDS_BETWEEN_LINES
+            if is_due and isinstance(event, events.Step):
+                printed = event.time
+                reporter.notice(_step_line(state))
+        commands.wait_until_ended(run)
+    if state.failure:
+        raise state.failure
+    if presses and state.ended and state.ended.outcome == "paused":
+        go_on = action("go on", "judge" if state.task == "judge" else "resume", run.path)
+        reporter.notice(f"Paused. {go_on}")
+        raise typer.Exit(INTERRUPTED)
+    return state
+
+
+def _follow_until_placed(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
+    """Wait until the engine says whether it has the device or a place in the queue."""
+    state = watcher.state
+    for news in watcher.follow():
+        has_begun = any(isinstance(event, events.TrainingBegan) for event in news)
+        if has_begun or state.progress or state.waiting:
+            break
+    for notice in state.notices:
+        reporter.notice(notice)
     return state
 
 
@@ -53,22 +118,20 @@ def _show(event: events.Event, run: RunFolder, state: RunState, reporter: Termin
         case events.Notice():
             reporter.notice(event.message)
         case events.Waiting():
-            reporter.notice(f"{event.cause} {how_to_end_the_wait(run)}")
+            reporter.notice(str(commands.WaitingToSave(run, event.cause)))
             reporter.progress("Paused until the run can save")
         case events.Progress():
             reporter.progress(event.stage, event.done, event.total)
-        case events.TrainingBegan() if state.started:
+        case events.TrainingBegan():
             start = f", {event.step} of them done," if event.step else ""
-            reporter.notice(
-                f"Training {event.total} steps{start} on {state.started.device}: "
-                f"{describe_plan(event.plan)}."
-            )
+            plan = describe_plan(event.plan)
+            reporter.notice(f"Training {event.total} steps{start} on {state.device}: {plan}.")
         case events.Step():
             reporter.progress("Training", event.step, state.total)
-            reporter.detail(_summary(state))
+            reporter.detail(_step_line(state))
             if event.skipped:
                 reporter.notice(f"Step {event.step} was skipped: its gradient was not finite.")
-        case events.Judgement() if event.step and state.started and state.started.task == "train":
+        case events.Judgement() if event.step and state.task == "train":
             reporter.notice(f"Likeness at step {event.step}: {event.likeness:.2f}")
         case events.Validation() if event.loss is not None:
             measure = "Validation loss" if state.held_out else "Loss on training pictures"
@@ -76,7 +139,7 @@ def _show(event: events.Event, run: RunFolder, state: RunState, reporter: Termin
             reporter.notice(f"{measure} at step {event.step}: {event.loss:.4f}{by_noise}")
 
 
-def _summary(state: RunState) -> str:
+def _step_line(state: RunState) -> str:
     parts = [f"step {state.step}/{state.total}"]
     if (loss := state.losses.get(state.step)) is not None:
         parts.append(f"loss {loss:.4f}")
@@ -87,6 +150,7 @@ def _summary(state: RunState) -> str:
 
 @contextlib.contextmanager
 def _pausing_on_ctrl_c(watcher: RunWatcher) -> Iterator[list[float]]:
+    """Pause the run at the first press and kill it at the second. Yields the presses' times."""
     presses: list[float] = []
 
     def on_ctrl_c(*_: object) -> None:

@@ -1,74 +1,84 @@
-"""The `impasto` command: finds the subcommand, and turns errors into messages."""
+"""The `impasto` command: lists the subcommands, runs one, and turns errors into messages."""
 
-import importlib
 import io
-import keyword
 import sys
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from impasto import __version__
+from impasto.cli import captions, doctor, library, machine, pictures, results, scan, setup, training
+from impasto.cli.options import option
 from impasto.cli.terminal import err, print_json, program
 from impasto_system.errors import ImpastoError
 from impasto_system.files import explaining_paths
 
-# Each is a module here with a `command`. They import what is slow inside that function.
-TOPICS = {
-    "Training": [
-        "demo",
-        "train",
-        "plan",
-        "pause",
-        "resume",
-        "stop",
-        "status",
-        "queue",
-        "relink",
-        "settings",
-    ],
-    "Pictures": ["scan", "caption", "captions", "mask"],
-    "Results": ["judge", "sample", "keep", "export", "inspect", "convert"],
-    "What you already have": ["models", "import"],
-    "This machine": ["doctor", "setup", "cache", "bench", "help"],
+TOPICS: dict[str, dict[str, Callable[..., None]]] = {
+    "Training": {
+        "demo": training.demo,
+        "train": training.train,
+        "plan": training.plan,
+        "pause": training.pause,
+        "resume": training.resume,
+        "stop": training.stop,
+        "status": training.status,
+        "queue": training.queue,
+        "relink": training.relink,
+        "settings": training.settings,
+    },
+    "Pictures": {
+        "scan": scan.command,
+        "caption": pictures.caption,
+        "captions": captions.command,
+        "mask": pictures.mask,
+    },
+    "Results": {
+        "judge": results.judge,
+        "sample": results.sample,
+        "keep": results.keep,
+        "export": results.export,
+        "inspect": results.inspect,
+        "convert": results.convert,
+    },
+    "What you already have": {"models": library.models, "import": library.import_},
+    "This machine": {
+        "doctor": doctor.command,
+        "setup": setup.command,
+        "cache": machine.cache,
+        "bench": machine.bench,
+        "help": machine.help_,
+    },
 }
-COMMANDS = [name for names in TOPICS.values() for name in names]
+COMMANDS = {name: command for commands in TOPICS.values() for name, command in commands.items()}
 
 
 class _ByTopic(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for topic, names in TOPICS.items():
-            shown = {name: self.commands[name] for name in names if name in self.commands}
+            rows = [(name.ljust(8), self.commands[name].get_short_help_str(200)) for name in names]
             with formatter.section(topic):
-                formatter.write_dl(
-                    [(name.ljust(8), each.get_short_help_str(200)) for name, each in shown.items()]
-                )
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"Impasto {__version__}")
-        raise typer.Exit
+                formatter.write_dl(rows)
 
 
 def _root(
-    context: typer.Context,
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    context: typer.Context, version: Annotated[bool, option("--version", "Show the version.")] = False
 ) -> None:
     """Train LoRAs for diffusion models on the graphics card you already have.
 
     With no command, it opens the window.
     """
+    if version:
+        print(f"Impasto {__version__}")
+        raise typer.Exit
     if context.invoked_subcommand is None:
         from impasto.gui.launch import open_window
 
         open_window()
 
 
-def build_app(names: list[str]) -> typer.Typer:
+def build_app(names: Iterable[str]) -> typer.Typer:
     app = typer.Typer(
         cls=_ByTopic,
         add_completion=False,
@@ -78,9 +88,7 @@ def build_app(names: list[str]) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_root)
     for name in names:
-        module = f"{name}_" if keyword.iskeyword(name) else name
-        command = importlib.import_module(f"impasto.cli.{module}").command
-        if isinstance(command, typer.Typer):
+        if isinstance(command := COMMANDS[name], typer.Typer):
             app.add_typer(command, name=name)
         else:
             app.command(name)(command)
@@ -92,7 +100,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             # A caption or a path must print whatever the console's code page.
             stream.reconfigure(errors="backslashreplace")
-    # Only the one that is asked for is imported, but `help` shows the others.
+    # Building every parser takes a tenth of a second, and only the help needs them all.
     asked = [name for name in sys.argv[1:2] if name in COMMANDS and name != "help"]
     try:
         with explaining_paths():
@@ -101,5 +109,5 @@ def main() -> None:
         err.print(f"Error: {error.cause}", style="red")
         err.print(error.remedy)
         if "--json" in sys.argv:
-            print_json({"error": {"cause": error.cause, "remedy": error.remedy}})
+            print_json({"error": error})
         sys.exit(error.exit_status)

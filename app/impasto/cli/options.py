@@ -1,11 +1,22 @@
-"""Arguments that several commands share."""
+"""How commands declare their arguments, and those that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from impasto.cli.terminal import JsonFlag as JsonFlag
+
+
+def argument(name: str, explanation: str, **rules: Any) -> Any:
+    return typer.Argument(metavar=name, help=explanation, **rules)
+
+
+def option(usage: str, explanation: str, **rules: Any) -> Any:
+    """Declare an option as the help shows it: "--steps N", or "--resume" for a flag."""
+    name, _, value = usage.partition(" ")
+    return typer.Option(name, metavar=value or None, help=explanation, **rules)
 
 
 def _as_extension(written: str | None) -> str | None:
@@ -17,53 +28,33 @@ def _as_extension(written: str | None) -> str | None:
     return build_settings({"data": {"folders": [folder]}}).data.folders[0].caption_extension
 
 
-RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder, or its name.")]
-ConfigArgument = Annotated[
-    Path | None, typer.Argument(metavar="CONFIG", help="A TOML file of settings.")
-]
-ModelOption = Annotated[
-    str | None,
-    typer.Option("--model", metavar="MODEL", help="A catalog name (sdxl), hub id, folder or file."),
-]
+OverwriteFlag = Annotated[bool, option("--overwrite", "Replace that file.")]
+RunArgument = Annotated[Path, argument("RUN", "The run's folder, or its name.")]
+FolderArgument = Annotated[Path, argument("DIR", "A folder of pictures.")]
 SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, like train.steps=1000."),
+    list[str] | None, option("--set KEY=VALUE", "Change a setting, like train.steps=1000.")
 ]
-DetachFlag = Annotated[
-    bool, typer.Option("--detach", help="Queue the run and return; it goes on by itself.")
-]
-AllowMissingFlag = Annotated[
-    bool, typer.Option("--allow-missing", help="Go on though many of the run's pictures are gone.")
-]
-CheckpointOption = Annotated[
-    str, typer.Option("--step", metavar="STEP", help="last, best or a step number.")
-]
-GpusOption = Annotated[
-    str | None,
-    typer.Option(metavar="N", help="The GPU's number in `impasto doctor`, or several: 0,1."),
-]
-OverwriteFlag = Annotated[bool, typer.Option("--overwrite", help="Replace that file.")]
-FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures.")]
 MasksOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FOLDER", help="A folder of masks. A relative path starts at DIR."),
+    Path | None, option("--masks FOLDER", "A folder of masks. A relative path starts at DIR.")
 ]
 CaptionExtensionOption = Annotated[
     str | None,
-    typer.Option(
-        "--caption-extension",
-        metavar="EXT",
+    option(
+        "--caption-extension EXT",
+        "Caption files end so, such as .tags. They come before .txt.",
         callback=_as_extension,
-        help="Caption files end so, such as .tags. They come before .txt.",
     ),
 ]
 
 
-def gpu_settings(gpus: str | None) -> dict[str, Any]:
-    """What --gpus sets."""
-    from impasto.settings.overrides import split_entries
+def listing_group(explanation: str, list_command: Callable[[bool], None]) -> typer.Typer:
+    """Make a command with subcommands. Its first is `list`, which it also does when given none."""
+    group = typer.Typer(help=explanation)
+    group.command("list")(list_command)
 
-    if gpus is None:
-        return {}
-    numbers = split_entries("device.gpus", gpus)
-    return {"device": {"gpus": numbers} if len(numbers) > 1 else {"gpu": gpus.strip(", ")}}
+    @group.callback(invoke_without_command=True)
+    def list_unless_asked_more(context: typer.Context, as_json: JsonFlag = False) -> None:
+        if context.invoked_subcommand is None:
+            list_command(as_json)
+
+    return group

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,8 +14,12 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
+from impasto_system.errors import ImpastoError
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
+# The exit status after Ctrl-C.
+INTERRUPTED = 130
 # Only where it is a command: the word is also common in captions and paths.
 _PROGRAM = re.compile(r"""(?<=`)impasto(?=[ `])|(?<=: )impasto(?= \w+ ["'])""")
 # A file's name, or a stranger's metadata, must not give the terminal orders.
@@ -22,11 +27,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def program() -> str:
-    """What the user types. Those who use a start script have no `impasto` on their PATH."""
+    """Return what the user types: with a start script, there is no `impasto` on the PATH."""
     return os.environ.get("IMPASTO_COMMAND") or "impasto"
 
 
 def as_typed(message: str) -> str:
+    """Word the commands in a message as this user would type them."""
     return _PROGRAM.sub(lambda _: program(), message)
 
 
@@ -42,15 +48,21 @@ err = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stder
 
 
 def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps(_with_advice_as_typed(result), indent=1))
+    """Print a command's result, which may hold paths and errors."""
+    print(json.dumps(_as_json(result), indent=1))
 
 
-def _with_advice_as_typed(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _with_advice_as_typed(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_with_advice_as_typed(item, key) for item in value]
-    return as_typed(value) if isinstance(value, str) and key in ("remedy", "notes") else value
+def _as_json(value: Any, key: str = "") -> Any:
+    match value:
+        case ImpastoError():
+            return _as_json({"cause": value.cause, "remedy": value.remedy})
+        case dict():
+            return {name: _as_json(item, name) for name, item in value.items()}
+        case list() | tuple():
+            return [_as_json(item, key) for item in value]
+        case str() if key in ("remedy", "notes"):
+            return as_typed(value)
+    return str(value) if isinstance(value, Path) else value
 
 
 def can_prompt() -> bool:
@@ -86,6 +98,7 @@ class TerminalReporter:
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
+        """Take the bar off the screen, as for a question."""
         self._bar.stop()
         try:
             yield

@@ -1,150 +1,314 @@
-"""What `train`, `resume`, `demo` and `bench` share: start a run, follow it, name its results."""
+"""The commands that plan, start, watch and end runs."""
 
 import functools
-import os
-import time
+import textwrap
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import typer
+from impasto.cli.options import JsonFlag, RunArgument, SetOption, argument, listing_group, option
+from impasto.cli.terminal import out, print_json, reporting
+from impasto_system.actions import action
+from impasto_system.errors import Refused
 
-from impasto.cli.follow import follow
-from impasto.cli.setup import ensure_engine
-from impasto.cli.terminal import can_prompt, out, print_json, reporting
-from impasto.cli.verdict import print_verdict, summarise_verdict
-from impasto.runs import events
-from impasto.runs.checkpoints import kept_steps, list_checkpoints
-from impasto.runs.folder import RunFolder
-from impasto.runs.outputs.export import adapter_name
-from impasto.runs.outputs.full_export import diffusers_folder
-from impasto.runs.outputs.results import result_files
-from impasto.runs.phrases import duration
-from impasto.runs.processes.launch import how_to_end_the_wait
-from impasto.runs.processes.ranks import Torchrun
-from impasto.runs.processes.supervisor import follow_under_torchrun
-from impasto.runs.starting.provenance import PicturesMissing
-from impasto.runs.starting.start import start_training
-from impasto.runs.state import RunState, RunWatcher
-from impasto.settings.overrides import Overrides
-from impasto_installers.engines import Engine
-from impasto_system.progress import Reporter
+ConfigArgument = Annotated[Path | None, argument("CONFIG", "A TOML file of settings.")]
+ModelOption = Annotated[
+    str | None, option("--model MODEL", "A catalog name (sdxl), hub id, folder or file.")
+]
+GpusOption = Annotated[
+    str | None, option("--gpus N", "The GPU's number in `impasto doctor`, or several: 0,1.")
+]
+AllowMissingFlag = Annotated[
+    bool, option("--allow-missing", "Go on though many of the run's pictures are gone.")
+]
+DetachFlag = Annotated[bool, option("--detach", "Queue the run and return; it goes on by itself.")]
 
 
-def run_training(
-    run: RunFolder,
-    layer: Overrides,
-    resume: bool = False,
-    detach: bool = False,
-    cpu_will_do: bool = False,
-    allow_missing: bool = False,
-) -> RunState:
+def demo(
+    folder: Annotated[
+        Path | None, option("--out RUN", "The run's folder; ./runs/demo unless given.")
+    ] = None,
+    assignments: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Teach a small real model to paint sunsets. Takes a few minutes on any machine."""
+    from impasto.cli.follow import run_training
+    from impasto.cli.report import print_run, run_as_json
+    from impasto.runs.demo import demo_settings, write_before_and_after
+    from impasto.runs.starting.start import terminal_run
+    from impasto.settings.overrides import merge, parse_assignments
+
+    run = terminal_run(folder, "demo")
     with reporting() as reporter:
-
-        def find_engine(backend: str | None, gpu: int | None) -> Engine:
-            # Set-up may ask questions, and has bars of its own.
-            with reporter.hidden():
-                return ensure_engine(backend, gpu, cpu_will_do)
-
-        if (torchrun := Torchrun.here()) and torchrun.number:
-            follow_under_torchrun(run, layer, find_engine, reporter)
-            # The first rank reports.
-            raise typer.Exit
-        start = functools.partial(
-            start_training,
-            run,
-            layer,
-            resume=resume,
-            owner=None if detach else os.getpid(),
-            find_engine=find_engine,
-            reporter=reporter,
-        )
-        try:
-            watcher = start(allow_missing=allow_missing)
-        except PicturesMissing as error:
-            with reporter.hidden():
-                question = f"{error.cause} Go on without the missing ones?"
-                if not (can_prompt() and typer.confirm(question, err=True)):
-                    raise
-            watcher = start(allow_missing=True)
-        return _once_placed(watcher, reporter) if detach else follow(watcher, reporter)
-
-
-def _once_placed(watcher: RunWatcher, reporter: Reporter) -> RunState:
-    """Wait until the engine says whether it has the device or a place in the queue."""
-    state = watcher.state
-    while state.is_active and not (state.progress or state.waiting):
-        time.sleep(0.05)
-        if any(isinstance(event, events.TrainingBegan) for event in watcher.poll()):
-            break
-    for notice in state.notices:
-        reporter.notice(notice)
-    return state
-
-
-def summarise(run: RunFolder, state: RunState) -> dict[str, Any]:
-    name = adapter_name(run, run.settings())
-    experts = next((saved.about.experts for saved in list_checkpoints(run)), ())
-    last, best = (result_files(run, name, tag, experts) for tag in ("", "best"))
-    files = {
-        "adapter": last[0],
-        "best_adapter": best[0],
-        "grid": run.samples / "grid.png",
-    }
-    failure = state.ended if state.ended and state.ended.outcome == "failed" else None
-    return {
-        "run": str(run.path),
-        "status": state.status,
-        "stage": state.progress.stage if state.progress else None,
-        "step": state.step,
-        "steps": state.total,
-        "seconds_left": state.seconds_left,
-        "saved_step": state.saved_step,
-        "best_step": state.best_step,
-        "judged": summarise_verdict(state),
-        "validation": [
-            {"step": step, "loss": loss, "bands": state.losses_by_band[step]}
-            for step, loss in state.validations.items()
-        ],
-        "validation_breaks": [{"step": step, "changes": why} for step, why in state.breaks.items()],
-        "held_out": state.held_out,
-        "kept_steps": sorted(kept_steps(run)),
-        "waiting": state.waiting,
-        # A model with experts has a file for each.
-        "adapters": [str(path) for path in last if path.exists()],
-        "best_adapters": [str(path) for path in best if path.exists()],
-        "failure": failure and {"cause": failure.cause, "remedy": failure.remedy},
-    } | {key: str(path) if path.exists() else None for key, path in files.items()}
-
-
-def report(run: RunFolder, state: RunState, as_json: bool) -> None:
-    summary = summarise(run, state)
+        overrides = merge(demo_settings(reporter), parse_assignments(assignments or []))
+    state = run_training(run, overrides, cpu_will_do=True)
+    picture = write_before_and_after(run, state)
     if as_json:
-        print_json(summary)
+        print_json(run_as_json(run, state) | {"before_after": picture})
         return
-    step = f" at step {state.step} of {state.total}" if state.total else ""
-    out.print(f"{run.path}: {state.status}{step}")
-    if state.waiting:
-        out.print(f"{state.waiting} {how_to_end_the_wait(run)}")
-    elif state.is_active:
-        left = f"About {duration(state.seconds_left)} left. " if state.seconds_left else ""
-        out.print(f"{left}`{run.command_line('pause')}` saves it and frees the card.")
-    elif summary["failure"]:
-        out.print(" ".join(summary["failure"].values()))
-    elif state.status == "paused":
-        out.print(f"`{run.command_line('resume')}` goes on.")
-    if state.status in ("finished", "stopped"):
-        _print_results(run, summary)
-    if summary["grid"]:
-        out.print(f"Samples: {summary['grid']}")
-    if state.verdict:
-        print_verdict(run, state)
+    losses = [loss for loss in state.validations.values() if loss is not None]
+    if len(losses) > 1:
+        out.print(f"The loss on held-out pictures went from {losses[0]:.4f} to {losses[-1]:.4f}.")
+    print_run(run, state, as_json=False)
+    if picture:
+        out.print(f"Before and after: {picture}")
 
 
-def _print_results(run: RunFolder, summary: dict[str, Any]) -> None:
-    kind = {"full": "Model", "embedding": "Embedding"}.get(run.settings().train.method, "Adapter")
-    for path in summary["adapters"]:
-        out.print(f"{kind}: {path}")
-        if (folder := diffusers_folder(Path(path))).is_dir():
-            out.print(f"For diffusers: {folder}")
-    for path in summary["best_adapters"]:
-        out.print(f"Best, step {summary['best_step']}: {path}")
+def train(
+    config: ConfigArgument = None,
+    model: ModelOption = None,
+    data: Annotated[
+        list[Path] | None, option("--data DIR", "A folder of pictures. May be given several times.")
+    ] = None,
+    folder: Annotated[
+        Path | None, option("--out RUN", "The run's folder; a new one in ./runs unless given.")
+    ] = None,
+    name: Annotated[str | None, option("--name NAME", "The adapter's file name.")] = None,
+    trigger: Annotated[
+        str | None, option("--trigger WORD", "The word that calls up what was learned.")
+    ] = None,
+    steps: Annotated[
+        int | None, option("--steps N", "How long to train; follows the pictures unless given.")
+    ] = None,
+    gpus: GpusOption = None,
+    assignments: SetOption = None,
+    resume: Annotated[bool, option("--resume", "Continue the run in --out.")] = False,
+    allow_missing: AllowMissingFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a LoRA or a fine-tune on a folder of pictures or clips."""
+    from impasto.cli.follow import run_training
+    from impasto.cli.report import print_run
+    from impasto.runs.starting.start import suggested_name, terminal_run
+
+    if resume and folder is None:
+        raise Refused("--resume does not say which run.", "Name its folder with --out.")
+    options = {
+        "model.source": model,
+        "data.folders": data or None,
+        "data.trigger": trigger,
+        "train.steps": steps,
+        "save.name": name,
+    }
+    overrides = _overrides(config, options, gpus, assignments)
+    run = terminal_run(folder, suggested_name(overrides))
+    state = run_training(run, overrides, resume=resume, detach=detach, allow_missing=allow_missing)
+    print_run(run, state, as_json)
+
+
+def plan(
+    config: ConfigArgument = None,
+    model: ModelOption = None,
+    assignments: SetOption = None,
+    vram: Annotated[float | None, option("--vram GIB", "Plan for this much VRAM.", min=1)] = None,
+    ram: Annotated[float | None, option("--ram GIB", "Plan for this much free RAM.", min=1)] = None,
+    gpus: GpusOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say whether a run fits, and how. Needs no weights, no pictures and no GPU."""
+    from impasto.planning.forecast import forecast, workload_without_data
+    from impasto.planning.resolve import check_new_model, resolve_recipe
+    from impasto.runs.phrases import describe_plan
+
+    overrides = _overrides(config, {"model.source": model}, gpus, assignments)
+    check_new_model(overrides)
+    spec, recipe = resolve_recipe(overrides)
+    expected = forecast(workload_without_data(spec, recipe), recipe, vram, ram)
+    data, method, rank = recipe.data, recipe.train.method, recipe.adapter.rank
+    if as_json:
+        print_json(
+            {
+                "fits": expected.problem is None,
+                "vram_gib": round(expected.vram_gib, 1),
+                "ram_gib": round(expected.ram_gib, 1),
+                "plan": asdict(expected.plan),
+                "advice": expected.problem and str(expected.problem),
+                "notices": expected.notices,
+                "resolution": data.resolution,
+                "frames": data.frames or 1,
+                "batch_size": recipe.train.batch_size,
+                "rank": rank,
+            }
+        )
+        return
+    kind = method if method in ("full", "embedding") else f"{method} of rank {rank}"
+    size = f"{data.resolution} px" + (f", {data.frames} frames" if data.frames else "")
+    out.print(f"{spec.title}, {kind}: {size}, batch {recipe.train.batch_size}.")
+    in_ram = f"{expected.ram_gib:.0f} GiB of RAM"
+    if expected.problem:
+        out.print(f"It does not fit. {expected.problem}")
+    elif expected.has_card:
+        how = describe_plan(asdict(expected.plan))
+        out.print(f"It fits, in about {expected.vram_gib:.1f} GiB of VRAM and {in_ram}: {how}.")
+    else:
+        out.print(f"There is no GPU here. On the CPU it takes about {in_ram}. --vram plans for one.")
+    for notice in expected.notices:
+        out.print(notice)
+
+
+def pause(folder: RunArgument, as_json: JsonFlag = False) -> None:
+    """Save a run and free its GPU. `resume` goes on from the same step."""
+    from impasto.cli.follow import end_run
+
+    end_run(folder, "pause", as_json)
+
+
+def resume(
+    folder: RunArgument,
+    assignments: SetOption = None,
+    gpus: GpusOption = None,
+    allow_missing: AllowMissingFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Continue a run. Raise train.steps to train it longer."""
+    from impasto.cli.follow import run_training
+    from impasto.cli.report import print_run
+    from impasto.runs.history import find_run
+
+    run, changes = find_run(folder), _overrides(None, {}, gpus, assignments)
+    state = run_training(run, changes, resume=True, detach=detach, allow_missing=allow_missing)
+    print_run(run, state, as_json)
+
+
+def stop(
+    folder: RunArgument,
+    discard: Annotated[
+        bool, option("--discard", "Give up the steps of a run that waits for room to save.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """End a run early, and write what it has learned so far."""
+    from impasto.cli.follow import end_run
+
+    end_run(folder, "discard" if discard else "stop", as_json)
+
+
+def status(
+    folder: Annotated[
+        Path | None, argument("RUN", "A run's folder or name; all unless given.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show how far a run is, or list all runs."""
+    from impasto.cli.report import print_run, run_as_json
+    from impasto.runs.history import find_run, known_runs
+    from impasto.runs.state import read_state
+
+    if folder:
+        run = find_run(folder)
+        print_run(run, read_state(run), as_json)
+        return
+    states = {run: read_state(run) for run in known_runs()}
+    if as_json:
+        print_json({"runs": [run_as_json(run, state) for run, state in states.items()]})
+        return
+    if not states:
+        out.print("There are no runs yet. `impasto demo` makes one.")
+    for run, state in states.items():
+        steps = f"{state.step}/{state.total}" if state.total else ""
+        out.print(f"{state.status:9} {steps:>13}  {run.path}")
+
+
+def list_queue(as_json: JsonFlag = False) -> None:
+    """Show the running and the waiting runs."""
+    from impasto.runs.processes.queue import places
+
+    line = places()
+    if as_json:
+        print_json({"queue": [vars(place) | {"run": place.run.path} for place in line]})
+        return
+    if not line:
+        out.print("The queue is empty. `impasto queue add` takes the arguments of `train`.")
+    for place in line:
+        position = f"waiting {place.ahead}" if place.ahead else "running"
+        out.print(f"{position:11} {place.device}  {place.run.path}")
+
+
+queue = listing_group("Line runs up: each GPU takes them one after another.", list_queue)
+
+
+@queue.command("add", help="Queue a run and return. Takes the arguments of `train`.")
+@functools.wraps(train)
+def add(**arguments: Any) -> None:
+    arguments["detach"] = True
+    train(**arguments)
+
+
+@queue.command()
+def remove(folder: RunArgument, as_json: JsonFlag = False) -> None:
+    """Take a waiting run out of the queue. Its folder stays, and `resume` queues it again."""
+    from impasto.runs.history import find_run
+    from impasto.runs.processes.queue import places
+
+    run = find_run(folder)
+    if any(place.run == run and place.ahead == 0 for place in places()):
+        raise Refused(f"{run.path} has already begun.", "", action("pause it", "pause", run.path))
+    pause(folder, as_json)
+
+
+@queue.command()
+def move(
+    folder: RunArgument,
+    position: Annotated[int, argument("POSITION", "1 makes it the next to run.", min=1)],
+    as_json: JsonFlag = False,
+) -> None:
+    """Change a waiting run's place."""
+    from impasto.runs.history import find_run
+    from impasto.runs.processes.queue import move
+
+    move(find_run(folder), position)
+    list_queue(as_json)
+
+
+def relink(
+    folder: RunArgument,
+    old: Annotated[str, argument("OLD", "The folder or file as it was.")],
+    new: Annotated[Path, argument("NEW", "Where it is now.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Tell a run where its pictures or its model have moved. Every option stays."""
+    from impasto.runs.starting.relinking import find_moved_run, relink
+
+    run = find_moved_run(folder, old, new)
+    moves = relink(run, old, new).items()
+    if as_json:
+        print_json({"run": run.path, "changed": [{"old": was, "new": now} for was, now in moves]})
+        return
+    for was, now in moves:
+        out.print(f"{was} is now {now}")
+    out.print(str(action("go on with the run", "resume", run.path)))
+
+
+def settings(
+    search: Annotated[str, argument("WORD", "Show only those that mention this.")] = "",
+) -> None:
+    """List what --set and a config file can change."""
+    from impasto.settings.fields import offered_fields
+
+    found = [field for field in offered_fields().values() if field.matches(search)]
+    if not found:
+        raise Refused(f"No setting mentions {search!r}.", "Leave it out to see them all.")
+    for field in found:
+        default = f" = {field.default}" if field.default else ""
+        choices = f"  ({', '.join(field.choices)})" if field.choices else ""
+        out.print(f"{field.key}{default}{choices}")
+        out.print(textwrap.indent(textwrap.fill(field.explanation, 76), "    "))
+
+
+def _overrides(
+    config: Path | None, options: dict[str, Any], gpus: str | None, assignments: list[str] | None
+) -> dict[str, Any]:
+    """Lay the options, which are given by key, over the config, and --set over both."""
+    from impasto.importers.recognise import refuse_if_foreign
+    from impasto.settings.config_file import read_config
+    from impasto.settings.overrides import from_keys, merge, parse_assignments, split_entries
+
+    if config:
+        refuse_if_foreign(config)
+    if gpus is not None:
+        numbers = split_entries("device.gpus", gpus)
+        options |= {"device.gpus": numbers} if len(numbers) > 1 else {"device.gpu": gpus.strip(", ")}
+    from_file = read_config(config) if config else {}
+    return merge(from_file, from_keys(options), parse_assignments(assignments or []))

@@ -10,7 +10,7 @@ from impasto.models.specs import family_spec
 from impasto.planning.resolve import resolve
 from impasto.runs.folder import RunFolder
 from impasto.runs.starting.resuming import read_choices
-from impasto.runs.starting.start import start_training, terminal_runs_folder
+from impasto.runs.starting.start import start_training, terminal_run
 from impasto.settings.overrides import parse_assignments
 from impasto_installers.engines import Engine
 from impasto_system.errors import ImpastoError
@@ -60,4 +60,4 @@ def test_runs_are_kept_out_of_a_bundles_folder(tmp_path, home, monkeypatch, is_f
     monkeypatch.setattr(sys, "_MEIPASS", str(tmp_path / "Impasto/_internal"), raising=False)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "Impasto/impasto-cli.exe"))
     parent = home if is_frozen and here != "pictures" else tmp_path / here
-    assert terminal_runs_folder().absolute() == parent / "runs"
+    assert terminal_run(None, "cat").path == parent / "runs" / "cat"

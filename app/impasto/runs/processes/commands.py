@@ -9,6 +9,7 @@ from impasto.runs.state import RunState, read_state, watch
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
+from impasto_system.progress import Reporter
 
 Ending = Literal["pause", "stop", "discard"]
 Command = Literal[Ending, "save", "sample"]
@@ -46,12 +47,13 @@ def take_all(run: RunFolder) -> set[Command]:
     return taken
 
 
-def end_run(run: RunFolder, how: Ending) -> RunState:
+def end_run(run: RunFolder, how: Ending, reporter: Reporter) -> RunState:
     """Ask the engine to end, and wait until it has, or has found that it cannot save."""
     watcher, discards = watch(run), how == "discard"
     if discards and not watcher.state.waiting:
         raise Refused(f"{run.path} is not waiting to save.", "There are no steps to discard.")
     send(run, how)
+    reporter.progress("Saving")
     while run.is_alive() and (discards or not watcher.state.waiting):
         time.sleep(0.1)
         watcher.poll()

@@ -7,7 +7,7 @@ from pathlib import Path
 from impasto.planning.judge_prompts import CLOSE_ROUNDS, why_not_judged
 from impasto.planning.resolve import ResolvedRun, check_new_model, resolve
 from impasto.runs import history
-from impasto.runs.folder import RunFolder, file_name
+from impasto.runs.folder import RunFolder, file_name, unused_folder
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.results import keep_earlier_results
 from impasto.runs.processes.launch import Assignment, claimed, launch, require_idle
@@ -124,12 +124,14 @@ def start_judging(
         return launch(run, engine, Assignment(task="judge", owner=owner, judge=judge, news=news))
 
 
-def terminal_runs_folder() -> Path:
-    """Return ./runs, unless that is in a bundle's own folder, which an update deletes."""
+def terminal_run(given: Path | None, name: str) -> RunFolder:
+    """Return the folder that was given, or else a new one in ./runs."""
+    if given:
+        return RunFolder.at(given)
     program_folder = Path(sys.executable).resolve().parent
-    if bundle_folder() and Path.cwd().resolve().is_relative_to(program_folder):
-        return data_folder() / "runs"
-    return Path("runs")
+    # An update deletes a bundle's own folder.
+    is_in_bundle = bundle_folder() and Path.cwd().resolve().is_relative_to(program_folder)
+    return unused_folder(data_folder() / "runs" if is_in_bundle else Path("runs"), name)
 
 
 def suggested_name(overrides: Overrides) -> str:

@@ -1,71 +1,52 @@
-"""`impasto caption`: a caption file for each picture, written by a model."""
+"""The commands that have a model write captions or masks."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from impasto.cli.options import CaptionExtensionOption
-from impasto.cli.terminal import JsonFlag, err, out, print_json, reporting
+from impasto.cli.options import CaptionExtensionOption, FolderArgument, JsonFlag, MasksOption, argument, option
+from impasto.cli.terminal import INTERRUPTED, err, out, print_json, reporting
 from impasto_system.errors import Refused
+from impasto_system.text import counted
 
 if TYPE_CHECKING:
     from impasto.captioning.request import Request
 
-FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures.")]
-FilesArgument = Annotated[
-    list[Path] | None, typer.Argument(metavar="PICTURE", help="Only these, from DIR.")
-]
+FilesArgument = Annotated[list[Path] | None, argument("PICTURE", "Only these, from DIR.")]
 ModelOption = Annotated[
-    str | None,
-    typer.Option("--model", metavar="MODEL", help="A name, a folder, a file or a Hugging Face id."),
+    str | None, option("--model MODEL", "A name, a folder, a file or a Hugging Face id.")
 ]
-MasksOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FOLDER", help="A folder of masks. A relative path starts at DIR."),
-]
-CpuFlag = Annotated[bool, typer.Option("--cpu", help="Leave the graphics card alone.")]
-
-_ONLY_FOR = {
-    "length": "prose",
-    "instruction": "prose",
-    "threshold": "tags",
-    "character_threshold": "tags",
-    "block": "tags",
-}
+CpuFlag = Annotated[bool, option("--cpu", "Leave the GPU alone.")]
 
 
-def command(
+def caption(
     folder: FolderArgument,
     files: FilesArgument = None,
     captioner: Annotated[
-        Literal["prose", "tags"], typer.Option(help="Sentences, or a list of tags.")
+        Literal["prose", "tags"], option("--captioner", "Sentences, or a list of tags.")
     ] = "prose",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace captions.")] = False,
-    prepend: Annotated[bool, typer.Option("--prepend", help="Add before captions.")] = False,
-    append: Annotated[bool, typer.Option("--append", help="Add after captions.")] = False,
-    trigger: Annotated[str, typer.Option(metavar="WORD", help="Put this in front.")] = "",
+    overwrite: Annotated[bool, option("--overwrite", "Replace captions.")] = False,
+    prepend: Annotated[bool, option("--prepend", "Add before captions.")] = False,
+    append: Annotated[bool, option("--append", "Add after captions.")] = False,
+    trigger: Annotated[str, option("--trigger WORD", "Put this in front.")] = "",
     length: Annotated[
-        Literal["short", "detailed"] | None, typer.Option(help="Prose: short, unless set.")
+        Literal["short", "detailed"] | None, option("--length", "Prose: short, unless set.")
     ] = None,
-    instruction: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Prose: what to ask of the model.")
-    ] = None,
+    instruction: Annotated[str | None, option("--instruction TEXT", "Prose: what to ask.")] = None,
     threshold: Annotated[
-        float | None, typer.Option(metavar="SCORE", help="Tags: the least score, 0.35 unless set.")
+        float | None, option("--threshold SCORE", "Tags: the least score, 0.35 unless set.")
     ] = None,
     character_threshold: Annotated[
-        float | None,
-        typer.Option(metavar="SCORE", help="Tags: the least score of a name, 0.85 unless set."),
+        float | None, option("--character-threshold SCORE", "Tags: that of names, 0.85 unless set.")
     ] = None,
     block: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TAGS", help="Tags: never write these, like 'solo, * hair'."),
+        list[str] | None, option("--block TAGS", "Tags: never write these, like 'solo, * hair'.")
     ] = None,
     model: ModelOption = None,
     cpu: CpuFlag = False,
-    as_json: JsonFlag = False,
     extension: CaptionExtensionOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write captions for the pictures that have none."""
     from pydantic import ValidationError
@@ -75,18 +56,19 @@ def command(
     modes = {"replace": overwrite, "prepend": prepend, "append": append}
     if sum(modes.values()) > 1:
         raise Refused("--overwrite, --prepend and --append exclude each other.", "Give one.")
-    values = (length, instruction, threshold, character_threshold, block)
-    given: dict[str, Any] = {
-        name: value for name, value in zip(_ONLY_FOR, values, strict=True) if value is not None
+    by_captioner: dict[str, dict[str, Any]] = {
+        "prose": {"length": length, "instruction": instruction},
+        "tags": {"threshold": threshold, "character_threshold": character_threshold, "block": block},
     }
-    for name in given:
-        if _ONLY_FOR[name] != captioner:
-            cause = f"{_option(name)} has no effect on {captioner}."
-            raise Refused(cause, f"Leave it out, or add `--captioner {_ONLY_FOR[name]}`.")
+    given = {name: value for name, value in by_captioner.pop(captioner).items() if value is not None}
+    for other, options in by_captioner.items():
+        if idle := [name for name, value in options.items() if value is not None]:
+            cause = f"{_option(idle[0])} has no effect on {captioner}."
+            raise Refused(cause, f"Leave it out, or add `--captioner {other}`.")
     try:
         request = CaptionRequest(
             folder=folder,
-            files=below(folder, files),
+            files=_within(folder, files),
             captioner=captioner,
             mode=next((mode for mode in modes if modes[mode]), "missing"),
             trigger=trigger,
@@ -100,24 +82,48 @@ def command(
         first = error.errors()[0]
         cause = f"{_option(str(first['loc'][0]))} cannot be used."
         raise Refused(cause, f"{first['msg']}.") from error
-    follow_job(request, "caption", as_json)
+    _follow_job(request, "caption", as_json)
+
+
+def mask(
+    folder: FolderArgument,
+    files: FilesArgument = None,
+    overwrite: Annotated[bool, option("--overwrite", "Replace masks.")] = False,
+    masks: MasksOption = None,
+    model: ModelOption = None,
+    cpu: CpuFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Mask the subject of the pictures that have no mask."""
+    from impasto.captioning.request import MaskRequest
+
+    request = MaskRequest(
+        folder=folder,
+        files=_within(folder, files),
+        mode="replace" if overwrite else "missing",
+        masks=masks,
+        model=model,
+        cpu=cpu,
+    )
+    _follow_job(request, "mask", as_json)
 
 
 def _option(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def below(folder: Path, files: list[Path] | None) -> tuple[str, ...] | None:
-    """Pictures may be named from the folder, or from here as a shell's wildcard does."""
+def _within(folder: Path, files: list[Path] | None) -> tuple[str, ...] | None:
+    """Return paths within the folder. They may be given from here, as a shell's wildcard does."""
     root = folder.expanduser().absolute()
-    inside = [(file, file.absolute().is_relative_to(root)) for file in files or ()]
-    paths = [file.absolute().relative_to(root) if is_in else file for file, is_in in inside]
+    paths = (
+        file.absolute().relative_to(root) if file.absolute().is_relative_to(root) else file
+        for file in files or ()
+    )
     return tuple(path.as_posix() for path in paths) or None
 
 
-def follow_job(request: "Request", noun: str, as_json: bool) -> None:
+def _follow_job(request: "Request", noun: str, as_json: bool) -> None:
     from impasto.captioning.job import start_job
-    from impasto.dataset.folders.notices import counted
 
     job, told = start_job(request), 0
     status = job.poll()
@@ -156,4 +162,4 @@ def follow_job(request: "Request", noun: str, as_json: bool) -> None:
             out.print(f"Add --overwrite to replace the {noun}s that are there.")
     if status.outcome == "cancelled":
         err.print("Stopped. The same command goes on from here.")
-        raise typer.Exit(130)
+        raise typer.Exit(INTERRUPTED)

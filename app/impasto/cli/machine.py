@@ -1,0 +1,112 @@
+"""The commands about this machine, apart from `doctor` and `setup`, which have their own files."""
+
+import difflib
+import tempfile
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from impasto.cli.options import JsonFlag, SetOption, argument, listing_group, option
+from impasto.cli.terminal import out, print_json
+from impasto_system.errors import Refused
+
+# Listed with the cache, but only cleared by name, since it cannot be made again.
+_UNDO = "undo"
+
+
+def list_cache(as_json: JsonFlag = False) -> None:
+    """Show each part with its size."""
+    from impasto.dataset.editing.journal import histories_folder
+    from impasto.machine.cache import PARTS, folder_bytes
+    from impasto.runs.phrases import size
+    from impasto_system.home import cache_folder
+
+    rows = [(name, part.size(), part.holds) for name, part in PARTS.items()]
+    rows.append((_UNDO, folder_bytes(histories_folder()), "Earlier captions and masks, for undo"))
+    if as_json:
+        parts = [{"name": name, "bytes": count, "holds": holds} for name, count, holds in rows]
+        print_json({"folder": cache_folder(), "parts": parts})
+        return
+    out.print(f"The cache is in {cache_folder()}.")
+    for name, count, holds in rows:
+        out.print(f"  {name:9}{size(count):>10}  {holds}")
+    out.print(f"`impasto cache clear` deletes all but {_UNDO}, which costs only time.")
+
+
+cache = listing_group(
+    "Show how much room the cache and the undo history take, or free it.", list_cache
+)
+
+
+@cache.command()
+def clear(
+    parts: Annotated[
+        list[str] | None, argument("PART", "As listed. All but undo, unless given.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete what can be made again. Pictures, models and runs stay."""
+    from impasto.dataset.editing.journal import forget_changes
+    from impasto.machine.cache import PARTS, clear_cache
+
+    chosen = set(parts or PARTS)
+    if unknown := sorted(chosen - {*PARTS, _UNDO}):
+        cause = f"The cache has no part {unknown[0]}."
+        raise Refused(cause, f"Name any of {', '.join(PARTS)} and {_UNDO}.")
+    if chosen - {_UNDO}:
+        clear_cache(chosen - {_UNDO})
+    if _UNDO in chosen:
+        forget_changes()
+    list_cache(as_json)
+
+
+def bench(
+    family: Annotated[str, option("--family NAME", "A family, like sdxl, or a catalog model.")],
+    size: Annotated[
+        Literal["tiny", "full"], option("--size", "full is the published architecture.")
+    ] = "full",
+    assignments: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time the real training loop on random weights. Downloads nothing."""
+    from impasto.cli.follow import run_training
+    from impasto.machine.bench import bench_settings, measure
+    from impasto.runs import history
+    from impasto.runs.folder import RunFolder
+    from impasto.runs.phrases import describe_plan
+    from impasto.settings.overrides import parse_assignments
+
+    with tempfile.TemporaryDirectory(prefix="impasto-bench-", ignore_cleanup_errors=True) as name:
+        overrides = bench_settings(family, size, parse_assignments(assignments or []), Path(name))
+        run = RunFolder.at(Path(name) / "run")
+        try:
+            result = measure(run, run_training(run, overrides))
+        finally:
+            history.forget(run)
+    if as_json:
+        print_json(result | {"family": family, "size": size})
+        return
+    out.print(
+        f"{result['ms_per_step']:.1f} ms a step in {result['peak_gib']:.1f} GiB on "
+        f"{result['device']}: batch {result['batch_size']}, {result['resolution']} px, "
+        f"rank {result['rank']}, {describe_plan(result['plan'])}"
+    )
+
+
+def help_(
+    context: typer.Context,
+    names: Annotated[list[str] | None, argument("COMMAND", "Such as train.")] = None,
+) -> None:
+    """List the commands, or explain one."""
+    shown = context.find_root()
+    for name in names or ():
+        below = getattr(shown.command, "commands", {})
+        if name not in below:
+            nearest = difflib.get_close_matches(name, below, n=1)
+            raise Refused(
+                f"{shown.command_path} has no command {name}.",
+                f"Did you mean {nearest[0]}?" if nearest else "`impasto help` lists the commands.",
+            )
+        shown = type(shown)(below[name], parent=shown, info_name=name)
+    print(shown.get_help())

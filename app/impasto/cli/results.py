@@ -1,0 +1,257 @@
+"""The commands for what a run has made, and for any other adapter file."""
+
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from impasto.cli.options import JsonFlag, OverwriteFlag, RunArgument, argument, option
+from impasto.cli.terminal import err, out, print_json, reporting
+from impasto_system.actions import action
+from impasto_system.errors import ImpastoError, Refused
+
+StepOption = Annotated[str, option("--step STEP", "last, best or a step number.")]
+
+
+def judge(
+    folder: RunArgument,
+    rounds: Annotated[
+        int | None,
+        option("--rounds N", "Seeds for each checkpoint: at least 6, unless given.", min=1, max=64),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say whether a run is good, and which checkpoint is the best. A running one says so far."""
+    from impasto.cli.follow import follow
+    from impasto.cli.report import print_judgements, print_verdict, verdict_as_json
+    from impasto.runs.history import find_run
+    from impasto.runs.starting.start import start_judging
+    from impasto.runs.state import read_state
+
+    run = find_run(folder)
+    if rounds or not run.is_alive():
+        with reporting() as reporter:
+            follow(start_judging(run, rounds, owner=os.getpid(), reporter=reporter), reporter)
+    state = read_state(run)
+    if as_json:
+        print_json(verdict_as_json(state))
+        return
+    print_judgements(state)
+    print_verdict(run, state)
+
+
+def sample(
+    folder: RunArgument,
+    prompts: Annotated[
+        list[str] | None, option("--prompt TEXT", "What to draw; the run's prompts unless given.")
+    ] = None,
+    step: StepOption = "last",
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw samples from a run. One that is training draws them after its next step."""
+    from impasto.cli.follow import follow
+    from impasto.runs.history import find_run
+    from impasto.runs.processes import commands
+    from impasto.runs.starting.start import start_sampling
+
+    run, files = find_run(folder), []
+    if is_training := run.is_alive():
+        if prompts or step != "last":
+            raise Refused(
+                "A running run can only draw its own prompts, at its present step.",
+                "Leave out --prompt and --step.",
+                action("pause it first", "pause", run.path),
+            )
+        commands.send(run, "sample")
+    else:
+        with reporting() as reporter:
+            watcher = start_sampling(run, step, tuple(prompts or ()), owner=os.getpid())
+            before = dict(watcher.state.samples)
+            state = follow(watcher, reporter)
+        drawn = [each for key, each in state.samples.items() if before.get(key) != each]
+        files = [str(run.samples / (each.video or each.file)) for each in drawn]
+        if not files:
+            raise ImpastoError("No sample was drawn.", " ".join(state.notices[-1:]) or "Try again.")
+    if as_json:
+        print_json({"requested": is_training, "samples": files})
+    else:
+        out.print("\n".join(files) or f"The samples will appear in {run.samples}")
+
+
+def keep(
+    folder: RunArgument,
+    step: StepOption = "last",
+    release: Annotated[bool, option("--release", "Let save.keep delete it again.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Mark a checkpoint, so that it is never deleted to make way for newer ones."""
+    from impasto.runs import checkpoints
+    from impasto.runs.history import find_run
+    from impasto.runs.outputs.choosing import find_checkpoint
+    from impasto.runs.outputs.results import keep_earlier_results
+
+    run = find_run(folder)
+    checkpoint = find_checkpoint(run, step)
+    keep_earlier_results(run)
+    (checkpoints.release if release else checkpoints.keep)(run, checkpoint.step)
+    kept = sorted(checkpoints.kept_steps(run))
+    if as_json:
+        print_json({"step": checkpoint.step, "kept": kept})
+    else:
+        out.print(f"Kept for good: {', '.join(f'step {each}' for each in kept) or 'none'}.")
+
+
+def export(
+    folder: RunArgument,
+    step: StepOption = "last",
+    destination: Annotated[
+        Path | None, option("--out PATH", "A .safetensors file, or a folder like ComfyUI's loras.")
+    ] = None,
+    overwrite: OverwriteFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write any checkpoint of a run as a file for ComfyUI or diffusers."""
+    from impasto.adapters.writing import exported_files
+    from impasto.runs.history import find_run
+    from impasto.runs.outputs.choosing import find_checkpoint
+    from impasto.runs.outputs.export import export_checkpoint, export_path, export_warning
+
+    run = find_run(folder)
+    chosen, settings = find_checkpoint(run, step), run.settings()
+    path = export_path(run, settings, chosen, destination)
+    export_checkpoint(chosen, settings, path, overwrite)
+    files = list(exported_files(path, chosen.metadata.experts).values())
+    warning = export_warning(chosen, settings, path)
+    if as_json:
+        print_json({"adapter": files[0], "files": files, "step": chosen.step, "warning": warning})
+        return
+    for file in files:
+        out.print(f"Step {chosen.step}: {file}")
+    if warning:
+        err.print(warning)
+
+
+def inspect(
+    file: Annotated[Path, argument("FILE", "A .safetensors file.")], as_json: JsonFlag = False
+) -> None:
+    """Show what an adapter, an embedding or a model is, and all that its header tells others."""
+    from impasto.models.library import locate
+    from impasto.runs.outputs.inspect import inspect_file
+
+    facts = inspect_file(locate(file))
+    if as_json:
+        print_json(facts)
+        return
+    family, obstacle = " or ".join(facts.pop("families")) or "unknown", facts.pop("obstacle")
+    settings, disclosed = facts.pop("settings"), facts.pop("discloses")
+    alpha_from = facts.pop("alpha_from", None)
+    is_scaled = alpha_from and facts["alpha"] != facts["rank"]
+    if "parameters" in facts:
+        facts["parameters"] = f"{facts['parameters']:,}"
+    facts["tags"] = [tag for tag in facts.get("tags", ()) if tag not in facts["triggers"]]
+    if facts.get("alpha"):
+        facts["alpha"] = f"{facts['alpha']:g}"
+    if sides := re.findall(r"\d+", settings.get("resolution", "")):
+        settings["resolution"] = " x ".join(sides) + " px"
+    words = {name: facts.pop(name) for name in ("triggers", "tags")}
+    lines = {"kind": facts["kind"], "family": family} | facts | disclosed | words | settings
+    for name, value in lines.items():
+        if value:
+            text = ", ".join(value) if isinstance(value, list) else value
+            out.print(f"{name.replace('_', ' ').capitalize():14} {text}")
+    if is_scaled:
+        out.print(
+            f"Its alpha is in its {alpha_from}, and a program that reads only its tensors applies "
+            "it at another strength. `impasto convert` writes a file with the scale in it."
+        )
+    if obstacle:
+        out.print(f"It cannot be converted or trained further, since it holds {obstacle}.")
+
+
+def convert(
+    file: Annotated[Path, argument("FILE", "An adapter's .safetensors file.")],
+    destination: Annotated[
+        Path | None, option("--out PATH", "A .safetensors file or a folder; else beside FILE.")
+    ] = None,
+    family: Annotated[
+        str | None, option("--family NAME", "The model's family, where the file does not tell.")
+    ] = None,
+    overwrite: OverwriteFlag = False,
+    model: Annotated[
+        str | None, option("--merge MODEL", "Write this model with the adapter merged into it.")
+    ] = None,
+    strength: Annotated[
+        float | None, option("--strength NUMBER", "How strongly it is merged. 1 unless given.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rewrite another trainer's adapter in the form that ComfyUI and diffusers both load.
+
+    With --merge, add it to a model's weights instead.
+    """
+    from impasto.adapters.writing import file_to_write
+
+    if model and family:
+        raise Refused("--family has no use with --merge: the model tells.", "Leave it out.")
+    if strength is not None and not model:
+        raise Refused("--strength applies only to a merge.", "Name the model with --merge.")
+    file = file.expanduser().absolute()
+    usual_name = f"{file.stem}-{'merged' if model else 'converted'}.safetensors"
+    path = file_to_write(destination or file.parent, usual_name)
+    if model:
+        _merge(file, model, path, 1 if strength is None else strength, overwrite, as_json)
+    else:
+        _convert(file, family, path, overwrite, as_json)
+
+
+def _convert(file: Path, family: str | None, path: Path, overwrite: bool, as_json: bool) -> None:
+    from impasto.adapters.convert import convert_adapter
+    from impasto.runs.outputs.export import method_warning
+
+    result = convert_adapter(file, path, family, overwrite)
+    warning = method_warning(result.method, result.family)
+    if as_json:
+        print_json({"adapter": path, "warning": warning} | asdict(result))
+        return
+    out.print(f"{result.layers} layers for {' or '.join(result.families)}: {path}")
+    _name_layers(
+        result.left_out,
+        f"are not among those of {result.family} and were left out, so it may draw differently",
+    )
+    _name_layers(result.comfyui_only, "are for a text encoder that only ComfyUI loads them into")
+    _name_embeddings(result.embeddings)
+    if warning:
+        err.print(warning)
+
+
+def _merge(
+    file: Path, model: str, path: Path, strength: float, overwrite: bool, as_json: bool
+) -> None:
+    from impasto.adapters.merge import merge_adapter
+
+    result = merge_adapter(file, model, path, strength, overwrite)
+    if as_json:
+        print_json({"model": path} | asdict(result))
+        return
+    out.print(f"{result.layers} layers merged into {result.family}: {path}")
+    _name_layers(
+        result.left_out,
+        "are not in that file and were left out, so it draws unlike the model with the adapter",
+    )
+    _name_embeddings(result.embeddings)
+
+
+def _name_layers(layers: tuple[str, ...], fate: str) -> None:
+    from impasto.adapters.targets import examples_of
+
+    if layers:
+        err.print(f"{len(layers)} layers {fate}: {examples_of(layers)}.")
+
+
+def _name_embeddings(tokens: tuple[str, ...]) -> None:
+    if tokens:
+        err.print(
+            f"The adapter's bundled embeddings were left out: {', '.join(tokens)}. "
+            "Keep the original file for those words."
+        )
