@@ -17,7 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from impasto.cli.terminal import err, out
 from impasto.models.lookup import describe_model
 from impasto.runs.folder import RunFolder, file_name
+from impasto.settings.config_file import read_config
 from impasto.settings.overrides import BadSetting, build_settings
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 from tests.support.pictures import put
 
@@ -51,7 +53,7 @@ def test_names_and_metadata_from_others_are_only_shown(impasto, tmp_path):
 @posix_only
 @pytest.mark.parametrize("name", ["a b", "it's", "a&b", "[1]", "$HOME", "`a`", 'a"b', "a\\b", "a!"])
 def test_a_command_that_is_suggested_can_be_pasted(name):
-    line = RunFolder(Path("/runs", name)).command_line("resume")
+    line = str(action("go on", "resume", Path("/runs", name))).partition("`")[2].removesuffix("`.")
     assert shlex.split(line) == ["impasto", "resume", f"/runs/{name}"]
     # Only single quotes keep a shell from expanding these.
     assert line.endswith("'") or (line.endswith('"') and not re.search("[$`!]", name))
@@ -78,7 +80,7 @@ def test_an_imported_name_never_leads_out_of_the_run(impasto, tmp_path, name):
     config = tmp_path / "kohya.json"
     config.write_text(json.dumps({"network_dim": 8, "sdxl": True, "output_name": name}))
     assert "output_name" in impasto("import", config, "--out", tmp_path / "config.toml").stdout
-    assert RunFolder(tmp_path).settings().save.name is None
+    assert build_settings(read_config(tmp_path / "config.toml")).save.name is None
 
 
 @pytest.mark.parametrize("shard", ["../../other.safetensors", "/other", "..\\other", "C:other"])

@@ -28,15 +28,17 @@ def pictures(tmp_path):
     return tmp_path / "set"
 
 
-def test_only_what_impasto_wrote_is_counted_and_deleted(pictures):
+def test_only_what_impasto_wrote_is_counted_and_deleted(pictures, home):
     blueprint_folder(family_spec("ddpm"))
     ours = folder_bytes(cache_folder())
-    names = ["notes.txt", "scans/grandma.png", "encoded/film/01/a.mp4", "blueprints/my-new-house/a"]
-    theirs = {put(cache_folder() / name, b"mine"): b"mine" for name in names}
+    # The home may be any folder, and may have had a cache of its owner's.
+    names = ["notes.txt", "scans/grandma.png", "encoded/film/01/a.mp4", "uv/a", "compiled/a"]
+    theirs = {put(top / name, b"mine"): b"mine" for top in (home, home / "cache") for name in names}
     before = contents(pictures)
     assert cache_bytes() == ours > 0
     clear_cache()
-    assert (contents(cache_folder()), contents(pictures)) == (theirs, before)
+    assert (contents(cache_folder()), contents(pictures)) == ({}, before)
+    assert theirs.items() <= contents(home).items()
 
 
 def test_every_use_of_the_cache_has_its_part():
@@ -45,7 +47,7 @@ def test_every_use_of_the_cache_has_its_part():
         file for top in ("app", "backends", "installers") for file in root.glob(f"{top}/**/*.py")
     ]
     sources = "".join(file.read_text("utf-8") for file in files)
-    known = {Path(pattern).parts[0] for part in PARTS.values() for pattern in part.patterns}
+    known = {name for part in PARTS.values() for name in part.names}
     assert {"encoded"} < set(re.findall(r'cache_folder\(\) / "([^"]+)"', sources)) <= known
 
 

@@ -10,6 +10,7 @@ from impasto.runs import events
 from impasto.runs.events import EventReader, EventWriter
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import RunState, RunWatcher, read_state
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 from tests.support.mutations import json_like, survives
 
@@ -21,6 +22,19 @@ FOREIGN = (
     b'{"type": "started"}\n',
     b"[" * 3000 + b"\n",
 )
+RESOLVED = """
+model.source = "ddpm-cifar10"
+data.resolution = 32
+adapter = {rank = 1, alpha = 1}
+train = {steps = 14, batch_size = 1, learning_rate = 1, warmup_steps = 0}
+save.every = 0
+validation.every = 0
+[sample]
+count = 1
+steps = 1
+width = 32
+height = 32
+"""
 
 
 def step(number, loss=0.5):
@@ -174,7 +188,7 @@ def test_time_left_counts_the_samples_to_come(run, every, rounds):
     ]
     begun = events.TrainingBegan(step=0, total=14, plan={}, time=-60)
     write(run, started(), begun, *drawn, *map(step, (1, 2, 3, 4)))
-    run.config.write_text(f"[sample]\nevery = {every}")
+    run.config.write_text(f"{RESOLVED}every = {every}")
     with run.engine_lock():
         assert read_state(run).seconds_left == 10 + 60 * rounds
 
@@ -186,6 +200,20 @@ def test_a_dead_engine_is_a_failure_with_its_cause(run):
     assert ended.outcome == "failed"
     assert "exit code 1" in ended.cause
     assert "memory" in ended.cause
+    assert ended.actions[-1] == action("start it again", "resume", run.path)
+
+
+def test_a_snapshot_stays_as_it_was():
+    state = RunState()
+    state.apply(step(1))
+    snapshot = state.snapshot()
+    state.apply(step(2))
+    assert (snapshot.step, snapshot.losses) == (1, {1: 0.5})
+
+
+def test_a_slowdown_keeps_its_mark_in_the_log():
+    notices = [events.Notice(message=text) for text in ("Slower.", events.Slowdown("No graphs."))]
+    assert [events.decode(events.encode(each)).is_slowdown for each in notices] == [False, True]
 
 
 def test_drawing_samples_does_not_change_how_training_ended(run):

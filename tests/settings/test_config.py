@@ -1,6 +1,7 @@
 import pytest
 
 from impasto.settings.config_file import read_config
+from impasto.settings.fields import offered_fields
 from impasto.settings.overrides import (
     BadSetting,
     build_settings,
@@ -78,6 +79,39 @@ def test_a_later_length_replaces_an_earlier_one():
 
 def test_the_settings_command_lists_every_key_and_searches(impasto):
     listed = [line.split()[0] for line in impasto("settings").stdout.splitlines() if line[0] != " "]
-    assert listed == known_keys()
+    run_state = {"order_shift", "extended_at", "extended_from", "revision", "ranks"}
+    assert listed == [key for key in known_keys() if key.split(".")[1] not in run_state]
     assert impasto("settings", "mirror").stdout.startswith("data.flip = no")
     impasto("settings", "zzz", status=2)
+
+
+@pytest.mark.parametrize(
+    ("words", "key"),
+    [
+        ("block swap", "memory.stream"),
+        ("CFG", "sample.guidance"),
+        ("VRAM", "device.memory_gib"),
+        ("gradient checkpointing", "memory.recompute"),
+        ("quantization", "memory.weights"),
+        ("gradient accumulation", "train.accumulation"),
+        ("network dim", "adapter.rank"),
+        ("early stopping", "validation.patience"),
+    ],
+)
+def test_a_setting_is_found_by_its_usual_name(words, key):
+    assert offered_fields()[key].matches(words)
+
+
+def test_a_code_page_is_not_guessed_at(tmp_path):
+    (tmp_path / "a.toml").write_bytes(TEXT.encode("cp1252"))
+    with pytest.raises(Refused, match="Save it again as UTF-8"):
+        read_config(tmp_path / "a.toml")
+
+
+def test_what_is_no_path_from_the_config_stays_as_it_is(tmp_path):
+    folders = "data.folders = [{path = 'auto', masks = 'masks'}]"
+    (tmp_path / "a.toml").write_text(f"model.source = 'a/b'\nadapter.start = 'auto'\n{folders}")
+    settings = build_settings(read_config(tmp_path / "a.toml"))
+    (folder,) = settings.data.folders
+    assert (settings.model.source, settings.adapter.start) == ("a/b", None)
+    assert (folder.path, str(folder.masks)) == (tmp_path / "auto", "masks")

@@ -63,7 +63,8 @@ class _ByTopic(TyperGroup):
 
 
 def _root(
-    context: typer.Context, version: Annotated[bool, option("--version", "Show the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, option("--version", "Show the version.")] = False,
 ) -> None:
     """Train LoRAs for diffusion models on the graphics card you already have.
 

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from impasto.cli.options import CaptionExtensionOption, FolderArgument, JsonFlag, MasksOption, argument, option
+from impasto.cli.options import (
+    CaptionExtensionOption,
+    FolderArgument,
+    JsonFlag,
+    MasksOption,
+    argument,
+    option,
+)
 from impasto.cli.terminal import INTERRUPTED, err, out, print_json, reporting
 from impasto_system.errors import Refused
 from impasto_system.text import counted
@@ -58,9 +65,15 @@ def caption(
         raise Refused("--overwrite, --prepend and --append exclude each other.", "Give one.")
     by_captioner: dict[str, dict[str, Any]] = {
         "prose": {"length": length, "instruction": instruction},
-        "tags": {"threshold": threshold, "character_threshold": character_threshold, "block": block},
+        "tags": {
+            "threshold": threshold,
+            "character_threshold": character_threshold,
+            "block": block,
+        },
     }
-    given = {name: value for name, value in by_captioner.pop(captioner).items() if value is not None}
+    given = {
+        name: value for name, value in by_captioner.pop(captioner).items() if value is not None
+    }
     for other, options in by_captioner.items():
         if idle := [name for name, value in options.items() if value is not None]:
             cause = f"{_option(idle[0])} has no effect on {captioner}."

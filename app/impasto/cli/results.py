@@ -242,7 +242,7 @@ def _merge(
     _name_embeddings(result.embeddings)
 
 
-def _name_layers(layers: tuple[str, ...], fate: str) -> None:
+def _name_layers(layers: list[str], fate: str) -> None:
     from impasto.adapters.targets import examples_of
 
     if layers:

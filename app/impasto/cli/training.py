@@ -142,7 +142,9 @@ def plan(
         how = describe_plan(asdict(expected.plan))
         out.print(f"It fits, in about {expected.vram_gib:.1f} GiB of VRAM and {in_ram}: {how}.")
     else:
-        out.print(f"There is no GPU here. On the CPU it takes about {in_ram}. --vram plans for one.")
+        out.print(
+            f"There is no GPU here. On the CPU it takes about {in_ram}. --vram plans for one."
+        )
     for notice in expected.notices:
         out.print(notice)
 
@@ -309,6 +311,14 @@ def _overrides(
         refuse_if_foreign(config)
     if gpus is not None:
         numbers = split_entries("device.gpus", gpus)
-        options |= {"device.gpus": numbers} if len(numbers) > 1 else {"device.gpu": gpus.strip(", ")}
+        options |= (
+            {"device.gpus": numbers} if len(numbers) > 1 else {"device.gpu": gpus.strip(", ")}
+        )
     from_file = read_config(config) if config else {}
     return merge(from_file, from_keys(options), parse_assignments(assignments or []))
+
+
+def run_training(run: Any, overrides: Any, cpu_will_do: bool) -> Any:
+    from impasto.cli import follow
+
+    return follow.run_training(run, overrides, cpu_will_do=cpu_will_do)

@@ -28,7 +28,8 @@ def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) ->
     spec, pictures = family_spec(family), scratch / "pictures"
     needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
     folder = {"path": pictures, "before": f"{pictures}-before" if needs_pairs else None}
-    usual = {"resolution": 32, "frames": None, "fps": None} | spec.recipe.get("data", {})
+    usual: Overrides = {"resolution": 32, "frames": None, "fps": None}
+    usual |= spec.recipe.get("data", {})
     data = {key: usual[key] for key in ("resolution", "frames", "fps")} | {"folders": [folder]}
     if size == "tiny":
         data |= {"resolution": min(data["resolution"], 64), "frames": data["frames"] and 5}

@@ -55,7 +55,7 @@ def describe_field(key: str, info: FieldInfo) -> FormField:
         explanation=info.description or "",
         default=as_text(info.default),
         choices=("yes", "no") if bool in parts else choices,
-        has_lines=tuple in map(typing.get_origin, parts),
+        has_lines=any(typing.get_origin(part) is tuple for part in parts),
         has_integers=int in parts,
         has_paths=PATH_CHECK in parts,
         is_fixed=info.json_schema_extra == FIXED,

@@ -1,0 +1,1 @@
+from impasto.cli.options import MasksOption as MasksOption
