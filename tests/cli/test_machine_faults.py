@@ -31,7 +31,7 @@ def test_sleep_is_held_off_and_a_lost_card_names_the_checkpoint(impasto, job, tm
     said = impasto("train", *arguments, "--json", status=1, env=faulty)
     error, run = json.loads(said.stdout)["error"], tmp_path / "run"
     assert "stopped answering" in error["cause"]
-    assert f"goes on from step-{state_of(run).saved_step:06}.weights" in error["remedy"]
+    assert f"go on from step {state_of(run).saved_step}," in error["remedy"]
     assert not (run / "run.safetensors").exists()
     log = (run / "engine.log").read_text()
     assert log.count("Sleep is held off by keep.running") == log.count("Sleep is held") == 4
