@@ -9,10 +9,11 @@ import skimage.data
 from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.examples.frames import read_frames
 from impasto.dataset.examples.training_set import Example
-from impasto.dataset.folders.health import check_health
-from impasto.dataset.folders.scan import scan_folder
+from impasto.dataset.folders.scan import list_folder, scan_folder
+from impasto.dataset.folders.survey import Survey
 from impasto.dataset.media.pictures import read_picture
-from impasto.settings.data import DataSettings
+from impasto.settings.data import DataFolder, DataSettings
+from impasto_system.progress import SILENT
 from tests.support.pictures import (
     build,
 )
@@ -23,8 +24,16 @@ def trained_on(folder, frames=33, fps=16, **data):
     return read_frames(example)
 
 
+def scanned(root, reporter=SILENT):
+    return scan_folder(DataFolder(path=root), reporter)
+
+
+def listing(root):
+    return list_folder(DataFolder(path=root))
+
+
 def items(root):
-    return {item.path: item for item in scan_folder(root).items}
+    return {item.path: item for item in scanned(root).items}
 
 
 def settled(path, age=100):
@@ -37,10 +46,11 @@ def photo(name):
     return read_picture(Path(skimage.data.data_dir, name))
 
 
-def health(*roots, **data):
-    settings = DataSettings(**{"resolution": 256, **data})
+def health(folder, **data):
+    survey = Survey.for_model("", DataSettings(folders=folder, resolution=256, **data))
+    _, findings = survey.assess([survey.read(each, SILENT) for each in survey.data.folders])
     found = {}
-    for finding in check_health([scan_folder(root) for root in roots], settings):
+    for finding in findings:
         found.setdefault(finding.kind, []).append([file.name for file in finding.files])
     return found
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from impasto.cli.options import CaptionExtensionOption
-from impasto.cli.terminal import JsonFlag, err, out, print_json, reporting
+from impasto.cli.options import CaptionExtensionOption, FolderArgument, JsonFlag
+from impasto.cli.terminal import err, out, print_json, reporting
 from impasto_system.errors import Refused
 from impasto_system.paths import quoted
+from impasto_system.text import counted
 
 if TYPE_CHECKING:
     from impasto.dataset.editing.tags import Edit
@@ -33,10 +34,7 @@ New = Annotated[str, typer.Argument(metavar="NEW", help="What they are to say in
 
 
 @command.callback()
-def _folder(
-    context: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures.")],
-) -> None:
+def _folder(context: typer.Context, folder: FolderArgument) -> None:
     """Count and edit many captions at once, and undo changes."""
     context.obj = folder.expanduser().absolute()
 
@@ -46,15 +44,14 @@ def tags(
     context: typer.Context,
     only: Only = None,
     with_tag: WithTag = None,
-    as_json: JsonFlag = False,
     extension: CaptionExtensionOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Count the captions that hold each tag."""
     from impasto.dataset.editing.tags import tag_counts
 
-    counts = tag_counts(
-        "\n".join(i.caption.lines) for i in _readable(context.obj, only, with_tag, extension)
-    )
+    items = _readable(_chosen(context.obj, only, with_tag, extension))
+    counts = tag_counts(item.caption.as_written for item in items)
     if as_json:
         print_json({"tags": [{"tag": tag, "count": count} for tag, count in counts]})
     else:
@@ -68,8 +65,8 @@ def tokens(
     trigger: Annotated[str, typer.Option(metavar="WORD", help="Count with this trigger.")] = "",
     only: Only = None,
     with_tag: WithTag = None,
-    as_json: JsonFlag = False,
     extension: CaptionExtensionOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Count each caption's tokens against a model's limit."""
     from impasto.dataset.captions.text import with_trigger
@@ -81,7 +78,7 @@ def tokens(
         raise Refused(cause, "Name a family that reads captions with CLIP or T5.")
     counts = [
         (item.path, count)
-        for item in _readable(context.obj, only, with_tag, extension)
+        for item in _readable(_chosen(context.obj, only, with_tag, extension))
         if (count := count_tokens(with_trigger(item.caption.text, trigger), family))
     ]
     counts.sort(key=lambda entry: -entry[1].tokens)
@@ -105,8 +102,8 @@ def add(
     only: Only = None,
     with_tag: WithTag = None,
     dry_run: DryRun = False,
-    as_json: JsonFlag = False,
     extension: CaptionExtensionOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Add a tag to the captions that lack it."""
     from impasto.dataset.editing.tags import add_tag
@@ -121,8 +118,8 @@ def remove(
     only: Only = None,
     with_tag: WithTag = None,
     dry_run: DryRun = False,
-    as_json: JsonFlag = False,
     extension: CaptionExtensionOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Remove a tag."""
     from impasto.dataset.editing.tags import remove_tag
@@ -138,8 +135,8 @@ def rename(
     only: Only = None,
     with_tag: WithTag = None,
     dry_run: DryRun = False,
-    as_json: JsonFlag = False,
     extension: CaptionExtensionOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Rename a tag."""
     from impasto.dataset.editing.tags import rename_tag
@@ -158,8 +155,8 @@ def replace(
     only: Only = None,
     with_tag: WithTag = None,
     dry_run: DryRun = False,
-    as_json: JsonFlag = False,
     extension: CaptionExtensionOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Find and replace text."""
     from impasto.dataset.editing.tags import replace_text
@@ -172,7 +169,6 @@ def replace(
 def history(context: typer.Context, as_json: JsonFlag = False) -> None:
     """List the changes that can be undone, the newest first."""
     from impasto.dataset.editing.journal import changes
-    from impasto.dataset.folders.notices import counted
 
     past = changes(context.obj)
     if as_json:
@@ -190,7 +186,6 @@ def history(context: typer.Context, as_json: JsonFlag = False) -> None:
 def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
     """Take back the newest change, also one to masks."""
     from impasto.dataset.editing import journal
-    from impasto.dataset.folders.notices import counted
 
     undone = journal.undo(context.obj)
     if as_json:
@@ -220,20 +215,19 @@ def _chosen(
     from impasto.dataset.editing.tags import has_tag
     from impasto.dataset.folders.scan import list_folder
     from impasto.dataset.folders.selection import select
+    from impasto.settings.data import DataFolder
 
-    scan = list_folder(folder, caption_extension=extension)
+    scan = list_folder(DataFolder(path=folder, caption_extension=extension))
     if not scan.items:
         raise Refused(f"There are no pictures in {scan.root}.", "Give the folder that holds them.")
     for notice in scan.notices:
         err.print(notice)
-    items = select(scan, only) if only else scan.items
-    return [i for i in items if with_tag is None or has_tag("\n".join(i.caption.lines), with_tag)]
+    paths = set(select(scan, only or ["."]))
+    items = [item for item in scan.items if item.path in paths]
+    return [i for i in items if with_tag is None or has_tag(i.caption.as_written, with_tag)]
 
 
-def _readable(
-    folder: Path, only: list[str] | None, with_tag: str | None, extension: str | None
-) -> "list[Item]":
-    items = _chosen(folder, only, with_tag, extension)
+def _readable(items: "list[Item]") -> "list[Item]":
     for item in items:
         if item.caption_problem:
             err.print(f"Skipped {item.path}: {item.caption_problem}")
@@ -251,14 +245,13 @@ def _apply(
 ) -> None:
     from impasto.dataset.editing.bulk import edit_captions
     from impasto.dataset.editing.locks import bulk_lock
-    from impasto.dataset.folders.notices import counted
+    from impasto.settings.data import DataFolder
 
     # The choice by tag has to see the captions as an edit that is under way leaves them.
     with reporting() as reporter, nullcontext() if dry_run else bulk_lock(reporter):
         paths = [item.path for item in _chosen(folder, only, with_tag, extension)]
-        edited = edit_captions(
-            folder, edit, paths, dry_run=dry_run, reporter=reporter, caption_extension=extension
-        )
+        options = DataFolder(path=folder, caption_extension=extension)
+        edited = edit_captions(options, edit, paths, dry_run=dry_run, reporter=reporter)
     if as_json:
         changed = [
             {"path": p, "before": c.before, "after": c.after} for p, c in edited.changed.items()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.dataset.media.pictures import Size
+from impasto.dataset.media.pictures import Size, within
 from impasto_system.files import write_atomically
 
 Plane = NDArray[np.floating[Any]]
@@ -92,10 +92,10 @@ def _write_if_different(path: Path, content: bytes) -> None:
         write_atomically(path, content, durable=False)
 
 
-def _sunset(size: Size, dice: random.Random, sunk: float = 0) -> tuple[Image.Image, str]:
+def _sunset(size: Size, rng: random.Random, sunk: float = 0) -> tuple[Image.Image, str]:
     # Only `random()` is promised to give the same numbers in every Python.
     def between(low: float, high: float) -> float:
-        return low + (high - low) * dice.random()
+        return low + (high - low) * rng.random()
 
     sky = list(_SKIES)[int(between(0, len(_SKIES)))]
     relief = list(_RELIEFS)[int(between(0, len(_RELIEFS)))]
@@ -112,15 +112,14 @@ def _sunset(size: Size, dice: random.Random, sunk: float = 0) -> tuple[Image.Ima
             for wave in (1, 2, 4)
         )
         _paint(picture, colour, (y - ridge) * size[1] + 0.5)
-    side = ("on the left", "in the middle", "on the right")[(sun[0] > 0.4) + (sun[0] > 0.6)]
+    side = "on the right" if sun[0] > 0.6 else "in the middle" if sun[0] > 0.4 else "on the left"
     return picture, f"a sunset over {relief}, {sky} sky, the sun {side}"
 
 
 def _sky(
     size: Size, name: str, horizon: float, sun: tuple[float, float], radius: float
 ) -> Image.Image:
-    scale = min(1, _SKY_SIDE / max(size))
-    small = (max(1, round(size[0] * scale)), max(1, round(size[1] * scale)))
+    small = within(size, _SKY_SIDE)
     heights = _grid(small)[1]
     stops = (0, 0.58 * horizon, horizon)
     channels = [np.interp(heights, stops, levels) for levels in zip(*_SKIES[name], strict=True)]
@@ -131,19 +130,19 @@ def _sky(
 
 
 def _brush(picture: Image.Image) -> None:
-    """Level strokes: a texture that no model knows, to learn beside the subject."""
+    """Add level strokes: a texture that no model knows, to learn beside the subject."""
     strokes = 0.07 + 0.07 * np.sin(2 * np.pi * 11 * _grid(picture.size)[1])
     _paint(picture, _GLOW, strokes.repeat(picture.width, axis=1))
 
 
 def _grid(size: Size) -> tuple[Plane, Plane]:
-    """The middles of the pixels, from 0 to 1: a row of x and a column of y."""
+    """Return the middles of the pixels, from 0 to 1: a row of x and a column of y."""
     x, y = (np.linspace(0.5 / side, 1 - 0.5 / side, side, dtype=np.float32) for side in size)
     return x[None, :], y[:, None]
 
 
 def _distance(size: Size, point: tuple[float, float]) -> Plane:
-    """In shorter sides, so that the sun is round in a picture of any shape."""
+    """Measure each pixel's distance in shorter sides, so that the sun is round in any shape."""
     x, y = _grid(size)
     across, down = (x - point[0]) * size[0] / min(size), (y - point[1]) * size[1] / min(size)
     return np.sqrt(across**2 + down**2, dtype=np.float32)

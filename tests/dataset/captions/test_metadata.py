@@ -3,8 +3,8 @@ import json
 import pytest
 
 from impasto.dataset.captions import metadata
-from impasto.dataset.folders.scan import list_folder, scan_folder
 from tests.support.pictures import put
+from tests.support.scans import listing, scanned
 
 ROWS = [{"file_name": "a.png", "text": "a café, {big}"}, {"file_name": "sub/b.png", "text": "猫"}]
 PLAIN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -16,7 +16,7 @@ def read(root, *rows):
     if rows:
         lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
         put(root / "metadata.jsonl", "\n".join(lines).encode())
-    scan = scan_folder(root)
+    scan = scanned(root)
     return [item.caption.text for item in scan.items], " ".join(scan.notices)
 
 
@@ -24,8 +24,8 @@ def read(root, *rows):
     "content",
     [
         *(PLAIN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
-        *(PLAIN.replace("\n", end).encode() for end in ("\r\n", "\r", "\n\n", ",\n", "")),
-        PLAIN.replace('"}', '", }').encode(),
+        *(PLAIN.replace("\n", end).encode() for end in ("\r\n", "\r", "\n\n")),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
         PLAIN.replace("猫", r"\u001b[32m猫\u001b[0m\u0000").encode(),
         json.dumps(ROWS).encode(),
         json.dumps(ROWS, indent=2).encode(),
@@ -66,6 +66,7 @@ def test_a_row_is_never_given_to_a_namesake(tmp_path):
     ("row", "message"),
     [
         ('{"file_name": "a.png", "text": "cut', "line 2 is not a JSON object"),
+        ('{"file_name": "a.png", "text": "x",}', "line 2 is not a JSON object"),
         ({"text": "x"}, "line 2 has no file_name or image_path"),
         ({"file_name": "a.png", "en": "x", "de": "y"}, "rename one of en, de"),
         ({"file_name": "a.png", "text": {"en": "x"}}, "line 2 has a text that is not text"),
@@ -98,7 +99,6 @@ COCO = {
         ("captions.csv", CSV.partition("\n")[2]),
         ("captions.tsv", "n\tvideo\tprompt\n1\ta.png\ta café, {big}\n2\tsub/b.png\t猫"),
         ("captions.json", json.dumps(BY_NAME, indent=2)),
-        ("captions.json", json.dumps(BY_NAME).replace('"}', '",}')),
         ("captions.json", json.dumps(ROWS)),
         ("captions.json", json.dumps({"version": 1, "data": ROWS})),
         ("captions.json", json.dumps(COCO)),
@@ -118,7 +118,7 @@ COCO = {
 def test_other_tables(tmp_path, name, content):
     put(tmp_path / name, content if isinstance(content, bytes) else content.encode())
     assert read(tmp_path) == (["a café, {big}", "猫"], "")
-    assert not list_folder(tmp_path).unused
+    assert not listing(tmp_path).unused
 
 
 def test_a_table_of_another_name_is_announced_and_gives_way(tmp_path):
@@ -146,7 +146,7 @@ def test_what_is_no_caption_is_named_and_not_trained(tmp_path, name, content):
     put(tmp_path / name, content.encode())
     captions, notices = read(tmp_path)
     assert captions == ["", ""]
-    assert name in notices or list_folder(tmp_path).unused == ((name, "unused_table"),)
+    assert name in notices or listing(tmp_path).unused == {name: "unused_table"}
 
 
 def test_a_stray_quotation_mark_is_named(tmp_path):
@@ -160,16 +160,16 @@ def test_a_table_beside_the_pictures_folder_may_give_bare_names(tmp_path):
     for name in ("clips/a.png", "clips/b.png", "more/b.png"):
         put(tmp_path / name)
     put(tmp_path / "metadata.csv", b"video,prompt\na.png,one\nb.png,which")
-    assert [item.caption.text for item in list_folder(tmp_path).items] == ["one", "", ""]
+    assert [item.caption.text for item in listing(tmp_path).items] == ["one", "", ""]
 
 
 def test_a_pictures_own_json(tmp_path):
-    put(tmp_path / "a.json", b'```json\n{"url": "x", "caption": "from json",}\n```')
+    put(tmp_path / "a.json", b'```json\n{"url": "x", "caption": "from json"}\n```')
     put(tmp_path / "sub/b.png.json", '{"tags": ["猫", "cat"]}'.encode("utf-16"))
     assert read(tmp_path) == (["from json", "猫, cat"], "")
     put(tmp_path / "a.txt", b"edited")
     assert read(tmp_path)[0][0] == "edited"
-    assert list_folder(tmp_path).unused == (("a.json", "unused_sidecar"),)
+    assert listing(tmp_path).unused == {"a.json": "unused_sidecar"}
 
 
 def test_a_file_over_the_limit_is_to_be_split(tmp_path, monkeypatch):
@@ -191,7 +191,7 @@ def test_which_source_counts(tmp_path):
     rows = ({"file_name": f"{name}.png", "text": "outer"} for name in ("a", "b", "c", "sub/f"))
     put(root / "metadata.jsonl", "\n".join(map(json.dumps, rows)).encode())
     put(root / "sub/metadata.jsonl", b'{"file_name": "f.png", "text": "inner \\ud83d"}')
-    assert [(item.caption.text, item.caption_source) for item in scan_folder(root).items] == [
+    assert [(item.caption.text, item.caption_source) for item in scanned(root).items] == [
         *(("a.txt", "file"), ("b.caption", "file"), ("outer", "metadata"), ("folder", "folder")),
         *(("e.jpg.txt", "file"), ("e.txt", "file"), ("inner ?", "metadata")),
     ]

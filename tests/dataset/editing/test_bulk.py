@@ -7,16 +7,17 @@ import pytest
 from impasto.dataset.editing import journal
 from impasto.dataset.editing.bulk import edit_captions
 from impasto.dataset.editing.journal import changes, undo
-from impasto.dataset.editing.picture_lists import leave_out, read_left_out
+from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, leave_out
 from impasto.dataset.editing.save_caption import CaptionChanged, save_caption
 from impasto.dataset.editing.tags import add_tag, remove_tag, rename_tag, replace_text, tag_counts
-from impasto.dataset.folders.scan import list_folder
+from impasto.settings.data import DataFolder
 from impasto_system.errors import Refused
 from tests.support.pictures import contents, put
+from tests.support.scans import listing
 
 
 def captions(root):
-    return {item.path: item.caption.text for item in list_folder(root).items}
+    return {item.path: item.caption.text for item in listing(root).items}
 
 
 @pytest.mark.parametrize(
@@ -71,9 +72,9 @@ def test_every_kind_of_caption_is_edited_and_comes_back_to_the_byte(tmp_path):
     put(tmp_path / "metadata.jsonl", b'{"file_name": "c.jpg", "text": "a cat"}')
     start = contents(tmp_path)
     edit = replace_text("cat", "cat cat")
-    planned = edit_captions(tmp_path, edit, dry_run=True)
+    planned = edit_captions(DataFolder(path=tmp_path), edit, dry_run=True)
     assert contents(tmp_path) == start
-    assert edit_captions(tmp_path, edit) == planned
+    assert edit_captions(DataFolder(path=tmp_path), edit) == planned
     assert captions(tmp_path) == {
         "a.jpg": "café, cat cat",
         "a.png": "café, cat cat",
@@ -92,7 +93,7 @@ def test_every_kind_of_caption_is_edited_and_comes_back_to_the_byte(tmp_path):
 def test_a_selection_is_kept_to_and_shared_captions_are_reported(tmp_path):
     for name in ("a.jpg", "a.png", "b.png"):
         put(tmp_path / name, caption="x")
-    edited = edit_captions(tmp_path, add_tag("y"), ["a.png", "gone.png"])
+    edited = edit_captions(DataFolder(path=tmp_path), add_tag("y"), ["a.png", "gone.png"])
     assert (set(edited.changed), set(edited.skipped)) == ({"a.jpg", "a.png"}, {"gone.png"})
     assert captions(tmp_path) == {"a.jpg": "x, y", "a.png": "x, y", "b.png": "x"}
 
@@ -102,7 +103,7 @@ def test_one_read_only_caption_stops_the_edit_before_it_starts(tmp_path):
         put(tmp_path / name, caption="x")
     (tmp_path / "b.txt").chmod(0o444)
     with pytest.raises(Refused, match=r"b\.txt is read-only"):
-        edit_captions(tmp_path, add_tag("y"))
+        edit_captions(DataFolder(path=tmp_path), add_tag("y"))
     assert (captions(tmp_path), changes(tmp_path)) == ({"a.png": "x", "b.png": "x"}, [])
 
 
@@ -132,7 +133,7 @@ def test_a_caption_saved_during_an_edit_stays(tmp_path, had_one):
 
     for name in ("a.png", "b.png", *["b.txt"] * had_one):
         put(tmp_path / name, b"old")
-    edited = edit_captions(tmp_path, add_tag("x"), reporter=Typist())
+    edited = edit_captions(DataFolder(path=tmp_path), add_tag("x"), reporter=Typist())
     assert captions(tmp_path) == {"a.png": "x", "b.png": "mine"}
     assert list(edited.changed) == ["a.png"]
     assert "edited meanwhile" in edited.skipped["b.png"]
@@ -155,7 +156,7 @@ def test_two_edits_at_once_both_take_effect(tmp_path, impasto, other):
 
 def in_the_midst_of_a_write(monkeypatch, action):
     """Starts `action` in a thread between a change's check of a file and its write."""
-    put_file, done, outcome = journal._put, threading.Event(), []
+    put_file, done, outcome = journal.put_file, threading.Event(), []
 
     def run():
         try:
@@ -167,12 +168,12 @@ def in_the_midst_of_a_write(monkeypatch, action):
     thread = threading.Thread(target=run)
 
     def late(*arguments):
-        monkeypatch.setattr(journal, "_put", put_file)
+        monkeypatch.setattr(journal, "put_file", put_file)
         thread.start()
         done.wait(0.3)
         put_file(*arguments)
 
-    monkeypatch.setattr(journal, "_put", late)
+    monkeypatch.setattr(journal, "put_file", late)
     return thread, outcome
 
 
@@ -181,7 +182,7 @@ def test_the_editor_is_told_of_an_edit_that_it_would_have_lost_to(tmp_path, monk
     thread, outcome = in_the_midst_of_a_write(
         monkeypatch, lambda: save_caption(tmp_path / "a.txt", "typed", was="x")
     )
-    edit_captions(tmp_path, add_tag("y"))
+    edit_captions(DataFolder(path=tmp_path), add_tag("y"))
     thread.join()
     assert [(type(error), error.theirs) for error in outcome] == [(CaptionChanged, "x, y")]
 
@@ -191,7 +192,7 @@ def test_pictures_left_out_at_once_all_stay_out(tmp_path, monkeypatch):
     thread, _ = in_the_midst_of_a_write(monkeypatch, lambda: leave_out(tmp_path, ["sub/b.png"]))
     leave_out(tmp_path / "sub", ["a.png"])
     thread.join()
-    assert read_left_out(tmp_path / "sub") == {"a.png", "b.png"}
+    assert LEFT_OUT_LIST.read(tmp_path / "sub").keys() == {"a.png", "b.png"}
 
 
 def test_an_expression_that_would_never_end_is_refused(tmp_path, monkeypatch):
@@ -199,5 +200,5 @@ def test_an_expression_that_would_never_end_is_refused(tmp_path, monkeypatch):
     put(tmp_path / "a.png", caption="aa")
     put(tmp_path / "b.png", caption="a" * 80 + "!")
     with pytest.raises(Refused, match="takes too long"):
-        edit_captions(tmp_path, replace_text("^(a|aa)+$", "x", regex=True))
+        edit_captions(DataFolder(path=tmp_path), replace_text("^(a|aa)+$", "x", regex=True))
     assert changes(tmp_path) == []

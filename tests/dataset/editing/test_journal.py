@@ -79,10 +79,10 @@ def test_a_change_that_was_killed_is_undone(root, home):
     start = contents(root)
     script = f"""
 import os
-from impasto.dataset import journal
+from impasto.dataset.editing import journal
 with journal.Change({str(root)!r}, "killed") as change:
     change.write("a.txt", b"new")
-    journal._put = lambda *_: os._exit(9)
+    journal.put_file = lambda *_: os._exit(9)
     change.write("b.txt", b"new")
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
@@ -113,6 +113,17 @@ def test_a_folder_that_is_away_keeps_its_history(root, tmp_path):
         undo(root)
     away.rename(root)
     assert undo(root).restored == (root / "a.txt",)
+
+
+def test_a_job_knows_the_files_that_still_have_its_change(root):
+    with Change(root, "edit", job="one") as change:
+        for name in ("a.txt", "b.txt", "c.txt"):
+            change.write(root / name, b"new")
+    with Change(root, "edit", job="two") as change:
+        change.write(root / "d.txt", b"new")
+    put(root / "a.txt", b"corrected")
+    put(root / "b.txt", b"b")
+    assert journal.files_changed_by(root, "one") == {root / "a.txt", root / "c.txt"}
 
 
 def test_a_running_change_is_not_undone(root):
@@ -177,11 +188,11 @@ def album(tmp_path):
 
 def test_a_write_that_failed_is_not_in_the_history(root, monkeypatch):
     def full(path, _):
-        raise OSError(28, "No space left on device")
+        raise WriteFailed(path, OSError(28, "No space left on device"))
 
     with Change(root, "half") as change:
         change.write(root / "a.txt", b"new")
-        monkeypatch.setattr(journal, "write_keeping_mode", full)
+        monkeypatch.setattr(journal, "put_file", full)
         with pytest.raises(WriteFailed):
             change.write(root / "b.txt", b"new")
     with pytest.raises(WriteFailed):

@@ -9,14 +9,13 @@ from impasto.dataset.editing import journal
 from impasto.dataset.editing.picture_lists import leave_out, set_split_choice
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import build_training_set
-from impasto.dataset.folders.scan import scan_folder
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state import gallery as gallery_split
 from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.gallery import Request, read_gallery
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from tests.support.pictures import build, contents
+from tests.support.scans import scanned
 
 STORED = "impasto-held-out.json"
 
@@ -46,12 +45,12 @@ def resume(folder, first, pictures=None):
 
 
 def gallery_of(folder, pictures=None, others=()):
-    draft = SettingsForm(values={"data.resolution": "64"})
-    draft.add_folder(folder)
+    form = SettingsForm(values={"data.resolution": "64"})
+    form.add_folder(folder)
     for other in others:
-        draft.add_folder(other, regularisation=True)
-    draft.set("validation.pictures", "" if pictures is None else str(pictures))
-    return read_gallery(Request.of(draft))
+        form.add_folder(other, regularisation=True)
+    form.set("validation.pictures", "" if pictures is None else str(pictures))
+    return read_gallery(Request.of(form))
 
 
 def marked(gallery):
@@ -89,8 +88,8 @@ def test_a_choice_is_stored_in_the_pictures_folder_and_can_be_taken_back(folder)
     set_split_choice(folder, ["4.png"], "always_train")
     stored = {"format": 1, "hold_out": ["3.png"], "always_train": ["4.png"]}
     assert json.loads((folder / STORED).read_text()) == stored
-    assert scan_folder(folder).unused == ()
-    assert [item.split_choice for item in scan_folder(folder / "sub").items] == ["hold_out"]
+    assert scanned(folder).unused == {}
+    assert [item.split_choice for item in scanned(folder / "sub").items] == ["hold_out"]
     assert journal.undo(folder).label == "Always train on pictures"
     assert held(build(folder)) == {"0.png", "copy.png", "3.png", "4.png"}
     set_split_choice(folder, ["sub/copy.png", "3.png", "4.png"], None)
@@ -108,7 +107,7 @@ def test_a_choice_that_cannot_be_met_is_refused(folder):
     set_split_choice(folder, [f"{number}.png" for number in range(20)], "hold_out")
     with pytest.raises(Refused, match=r"nothing to train on.*Hold out fewer"):
         build(folder)
-    assert "nothing to train on" in gallery_of(folder).split_problem
+    assert "nothing to train on" in gallery_of(folder).split_problem.cause
     set_split_choice(folder, ["sub/copy.png", "1.png"], "always_train")
     with pytest.raises(Refused, match=r"0.png is chosen .* its copy sub/copy.png is always"):
         build(folder)
@@ -117,7 +116,7 @@ def test_a_choice_that_cannot_be_met_is_refused(folder):
 def test_the_gallery_stores_no_choice_that_a_run_would_refuse(folder):
     gallery, files = gallery_of(folder), contents(folder)
     with pytest.raises(Refused, match="nothing to train on"):
-        gallery_split.choose(gallery, gallery.entries, "hold_out")
+        gallery.store_split_choice(gallery.entries, "hold_out")
     assert contents(folder) == files
 
 
@@ -126,6 +125,11 @@ def test_a_damaged_list_is_named(folder, content):
     (folder / STORED).write_text(content)
     with pytest.raises(Refused, match=f"{STORED}, the list of .* cannot be read"):
         build(folder)
+
+
+def test_a_format_in_quotation_marks_is_read(folder):
+    (folder / STORED).write_text('{"format": "1", "hold_out": ["7.png"], "always_train": []}')
+    assert held(build(folder)) == {"7.png"}
 
 
 def test_a_run_that_has_begun_keeps_its_split_and_says_so(folder):
@@ -151,7 +155,7 @@ def test_each_picture_says_where_it_stands(folder):
     set_split_choice(folder, ["0.png"], "hold_out")
     set_split_choice(folder, ["1.png"], "always_train")
     gallery = gallery_of(folder)
-    said = {entry.path: gallery_split.standing(gallery, entry) for entry in gallery.entries}
+    said = {entry.path: gallery.describe_split(entry) for entry in gallery.entries}
     assert [said[path] for path in ("0.png", "sub/copy.png", "1.png", "2.png")] == [
         "Held out of training, by your choice.",
         "Held out of training, as a copy of one that you chose.",

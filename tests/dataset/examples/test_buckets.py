@@ -6,13 +6,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from impasto.dataset.examples.buckets import MAX_BUCKETS, frame, frame_together, read_framed
+from impasto.dataset.examples.buckets import MAX_BUCKETS, frame_together
+from impasto.dataset.examples.frames import read_framed
+from impasto.settings.data import DataSettings
 from tests.support.pictures import assert_shows, encoded, put, quarters
 
 sides = st.integers(32, 600) | st.integers(32, 30_000)
 sizes = st.tuples(sides, sides)
 resolutions = st.integers(32, 4096)
 steps = st.sampled_from([1, 8, 16, 32, 64, 128])
+
+
+def framed(sizes, resolution, step, upscale):
+    return frame_together(sizes, DataSettings(resolution=resolution, upscale=upscale), step)
+
+
+def frame(size, resolution, step, upscale):
+    return framed([size], resolution, step, upscale)[size]
 
 
 @given(sizes, resolutions, steps, st.booleans())
@@ -58,34 +68,34 @@ def test_usual_sizes(size, bucket):
 
 @pytest.mark.parametrize("step", [8, 16, 64])
 def test_there_are_few_buckets(step):
-    dice = random.Random(0)
-    mixed = [(dice.randint(200, 2000), dice.randint(200, 2000)) for _ in range(1000)]
+    rng = random.Random(0)
+    mixed = [(rng.randint(200, 2000), rng.randint(200, 2000)) for _ in range(1000)]
     assert len({frame(size, 1024, step, upscale=True).bucket for size in mixed}) <= 13
-    together = frame_together(mixed, 1024, step, upscale=False)
+    together = framed(mixed, 1024, step, upscale=False)
     assert len({framing.bucket for framing in together.values()}) <= MAX_BUCKETS
     assert together.keys() == set(mixed)
     assert all(f.bucket[0] <= w and f.bucket[1] <= h for (w, h), f in together.items())
-    assert together == frame_together(reversed(mixed), 1024, step, upscale=False)
+    assert together == framed(reversed(mixed), 1024, step, upscale=False)
 
 
 @given(st.lists(sizes, max_size=MAX_BUCKETS))
 def test_below_the_limit_pictures_do_not_affect_each_other(some):
     alone = {size: frame(size, 1024, 64, False) for size in some}
-    assert frame_together(some, 1024, 64, False) == alone
+    assert framed(some, 1024, 64, False) == alone
 
 
 @settings(max_examples=settings().max_examples // 5)
 @given(st.randoms(use_true_random=True), resolutions, steps)
-def test_merging_buckets_enlarges_nothing_and_ignores_the_order(dice, resolution, step):
-    many = [(dice.randint(32, resolution), dice.randint(32, resolution)) for _ in range(80)]
-    together = frame_together(many, resolution, step, upscale=False)
+def test_merging_buckets_enlarges_nothing_and_ignores_the_order(rng, resolution, step):
+    many = [(rng.randint(32, resolution), rng.randint(32, resolution)) for _ in range(80)]
+    together = framed(many, resolution, step, upscale=False)
     alone = {size: frame(size, resolution, step, upscale=False).bucket for size in many}
     assert {framing.bucket for framing in together.values()} <= set(alone.values())
     for size, framing in together.items():
         assert min(size) < step or all(np.less_equal(framing.bucket, size))
         assert np.subtract(framing.scaled, framing.bucket).min() == 0
-    dice.shuffle(many)
-    assert frame_together(many, resolution, step, upscale=False) == together
+    rng.shuffle(many)
+    assert framed(many, resolution, step, upscale=False) == together
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])

@@ -50,24 +50,24 @@ def test_all_copies_of_real_photos_are_found_and_no_others_paired(tmp_path):
 
 
 def test_parts_of_one_photo_are_not_copies(tmp_path):
-    likenesses = []
+    signatures = []
     for name in ("astronaut.png", "brick.png", "coffee.png", "grass.png", "hubble_deep_field.jpg"):
         picture = photo(name)
         for left, top in itertools.product(range(0, 200, 40), repeat=2):
             part = jpeg(picture.crop((left, top, left + 200, top + 200)))
-            likenesses.append(examine(put(tmp_path / "part.jpg", part))[1].likeness)
-    assert duplicates.find_duplicates(likenesses) == []
+            signatures.append(examine(put(tmp_path / "part.jpg", part))[1].thumbnail_signature)
+    assert duplicates.find_duplicates(signatures) == []
 
 
 def test_the_trees_find_what_comparing_every_pair_does(tmp_path, monkeypatch):
     paths = paint_sunsets(tmp_path, 300, ((96, 64),))
     for path in paths[:100]:
         paths.append(put(path.with_suffix(".jpg"), jpeg(ImageOps.mirror(read_picture(path)), 75)))
-    likenesses = [examine(path)[1].likeness for path in paths]
-    groups = duplicates.find_duplicates(likenesses)
+    signatures = [examine(path)[1].thumbnail_signature for path in paths]
+    groups = duplicates.find_duplicates(signatures)
     assert groups == [[number, 300 + number] for number in range(100)]
-    monkeypatch.setattr(duplicates, "_HEAP", len(paths))
-    assert duplicates.find_duplicates(likenesses) == groups
+    monkeypatch.setattr(duplicates, "_LEAF_SIZE", len(paths))
+    assert duplicates.find_duplicates(signatures) == groups
 
 
 def test_copies_do_not_straddle_the_split(tmp_path):
@@ -126,7 +126,7 @@ def test_each_flaw_is_named(flawed):
         "same_caption": [["2.png", "3.png"]],
         "no_trigger": [["4.png"]],
     }
-    assert "no_trigger" not in health(flawed, trigger="x", folders={"path": flawed, "trigger": ""})
+    assert "no_trigger" not in health({"path": flawed, "trigger": ""}, trigger="x")
 
 
 def test_the_command_reports_health_and_leaves_pictures_out(flawed, impasto):

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from impasto.dataset.editing.journal import Change, undo
-from impasto.dataset.examples.buckets import read_framed
-from impasto.dataset.folders.masks import mask_path, read_framed_mask, write_mask
+from impasto.dataset.examples.frames import read_framed, read_framed_mask
+from impasto.dataset.folders.masks import mask_path, write_mask
 from impasto_system.errors import Refused
 from tests.support.pictures import build, encoded, put
 

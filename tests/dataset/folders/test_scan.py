@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from impasto.dataset.examples.training_set import build_training_set
 from impasto.dataset.folders import index, walk
 from impasto.dataset.folders import scan as scan_module
-from impasto.dataset.folders.scan import scan_folder
+from impasto.models.specs import family_spec
+from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.progress import Silent
+from tests.support.films import counter, film
 from tests.support.pictures import SIZE, assert_shows, contents, encoded, put, quarters
-from tests.support.scans import items, settled
+from tests.support.scans import items, scanned, settled
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's names and links")
 
@@ -95,7 +98,7 @@ def test_a_run_among_the_pictures_hides_only_its_own_output(tmp_path):
 def test_a_link_to_an_absent_drive_is_named(tmp_path):
     put(tmp_path / "a.png")
     (tmp_path / "set v1.2").symlink_to("/absent drive/photos")
-    assert scan_folder(tmp_path).unreadable_folders == (
+    assert scanned(tmp_path).unreadable_folders == (
         "set v1.2 (a link to /absent drive/photos, which is not there)",
     )
 
@@ -124,7 +127,7 @@ def test_a_folder_that_cannot_be_opened_is_named(tmp_path, monkeypatch):
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", guarded)
-    scan = scan_folder(tmp_path)
+    scan = scanned(tmp_path)
     assert (len(scan.items), scan.unreadable_folders) == (1, ("locked (Permission denied)",))
 
 
@@ -161,16 +164,16 @@ def test_a_folder_name_can_give_repeats_and_a_caption(tmp_path, folder, repeats,
     put(tmp_path / folder / "b.png", caption="its own")
     put(tmp_path / folder / "c.png", caption="")
     for root in (tmp_path, tmp_path / folder.split("/")[0]):
-        found = [(item.repeats, item.caption.text) for item in scan_folder(root).items]
+        found = [(item.repeats, item.caption.text) for item in scanned(root).items]
         assert found == [(repeats, caption), (repeats, "its own"), (repeats, "")]
 
 
 def test_a_second_scan_decodes_only_what_changed(tmp_path, decoded):
     for name in ("same.png", "edited.png", "removed.png", "broken.png"):
         settled(put(tmp_path / name, caption="old"))
-    first = scan_folder(tmp_path)
+    first = scanned(tmp_path)
     decoded.clear()
-    assert scan_folder(tmp_path) == first
+    assert scanned(tmp_path) == first
     assert decoded == []
 
     settled(put(tmp_path / "edited.png", encoded(quarters(size=(40, 40)))), age=50)
@@ -202,19 +205,19 @@ def test_an_edit_that_keeps_size_and_date_is_seen(tmp_path):
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"\xff\0", lambda b: b + b"7\n"])
 def test_a_damaged_index_is_rebuilt(tmp_path, home, damage):
     settled(put(tmp_path / "a.png"))
-    first = scan_folder(tmp_path)
-    (file,) = home.rglob("*.jsonl")
+    first = scanned(tmp_path)
+    (file,) = home.rglob("scans/*.json")
     whole = file.read_bytes()
     file.write_bytes(damage(whole))
-    assert scan_folder(tmp_path) == first
+    assert scanned(tmp_path) == first
     assert file.read_bytes() == whole
 
 
 def test_a_new_reader_decodes_again(tmp_path, decoded, monkeypatch):
     settled(put(tmp_path / "a.png"))
-    scan_folder(tmp_path)
-    monkeypatch.setitem(index._HEADER, "reader", -1)
-    scan_folder(tmp_path)
+    scanned(tmp_path)
+    monkeypatch.setattr(index, "READER_VERSION", -1)
+    scanned(tmp_path)
     assert decoded == ["a.png", "a.png"]
 
 
@@ -233,7 +236,7 @@ def test_a_cancelled_scan_keeps_its_work(tmp_path, decoded):
     for number in range(40):
         settled(put(tmp_path / f"{number}.png"))
     with pytest.raises(KeyboardInterrupt):
-        scan_folder(tmp_path, Cancelling())
+        scanned(tmp_path, Cancelling())
     assert len(decoded) < 40
     decoded.clear()
     assert len(items(tmp_path)) == 40
@@ -246,7 +249,7 @@ def test_too_many_files_are_refused_before_any_is_decoded(tmp_path, monkeypatch,
     for name in "abc":
         put(tmp_path / f"{name}.png")
     with pytest.raises(Refused, match="more than"):
-        scan_folder(tmp_path)
+        scanned(tmp_path)
     assert decoded == []
 
 
@@ -271,6 +274,20 @@ def test_the_command_gives_json_and_previews_and_changes_nothing(tmp_path, impas
     assert contents(tmp_path).items() > before.items()
 
 
+def test_the_command_frames_and_reads_clips_as_the_model_named_would(tmp_path, impasto):
+    put(tmp_path / "a.png", encoded(quarters(size=(1200, 900))))
+    film(tmp_path / "b.mp4", counter(9))
+
+    def scan(model):
+        return json.loads(impasto("scan", tmp_path, "--model", model, "--json").stdout)
+
+    settings = Settings(data={"folders": tmp_path, "resolution": 640, "frames": 33, "fps": 16})
+    trained = build_training_set(settings, family_spec("wan").bucket_step).train
+    buckets = [tuple(item["bucket"]) for item in scan("wan")["items"]]
+    assert buckets == [example.framing.bucket for example in trained]
+    assert "leaves out 1 clip: b.mp4" in scan("sdxl")["notices"][0]
+
+
 def test_previews_never_land_among_pictures(tmp_path, impasto):
     put(tmp_path / "a.png")
     before = contents(tmp_path)
@@ -292,6 +309,6 @@ def test_the_summary_names_buckets_and_causes_whatever_the_locale(tmp_path, impa
 
 def test_a_path_that_is_no_folder_is_refused(tmp_path):
     with pytest.raises(Refused, match="does not exist"):
-        scan_folder(tmp_path / "missing")
+        scanned(tmp_path / "missing")
     with pytest.raises(Refused, match="unpack an archive"):
-        scan_folder(put(tmp_path / "pictures.zip", b"PK"))
+        scanned(put(tmp_path / "pictures.zip", b"PK"))

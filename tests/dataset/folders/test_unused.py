@@ -3,12 +3,11 @@
 import json
 
 from impasto.dataset.folders.notices import folder_notices
-from impasto.dataset.folders.scan import scan_folder
 from impasto.gui.state.gallery import Request, read_gallery
 from impasto.settings.data import DataSettings
 from tests.support.films import counter, film
 from tests.support.pictures import build, put
-from tests.support.scans import health
+from tests.support.scans import health, scanned
 
 NAMED = {
     ".hidden.png": "unused_hidden",
@@ -36,7 +35,7 @@ def test_each_is_named_with_its_reason_and_litter_is_not(tmp_path):
         put(tmp_path / name)
     put(tmp_path / "desktop.ini", b"[.ShellClassInfo]")
     film(tmp_path / "clip.mp4", counter(5)).rename(tmp_path / "videoplayback")
-    assert dict(scan_folder(tmp_path).unused) == NAMED | {"videoplayback": "unused_media"}
+    assert scanned(tmp_path).unused == NAMED | {"videoplayback": "unused_media"}
     notices = " ".join(build([tmp_path]).notices)
     assert all(name in notices for name in NAMED)
 
@@ -57,14 +56,15 @@ def test_health_calls_a_clip_a_clip(tmp_path):
         film(tmp_path / f"{name}.mp4", counter(count))
     concerns = read_gallery(Request("", DataSettings(folders=[tmp_path]))).concerns
     assert concerns["no_caption"].problem == "4 clips with no caption."
-    assert concerns["no_caption"].remedy.endswith("cat.txt for cat.mp4.")
+    assert concerns["no_caption"].advice.endswith("cat.txt for cat.mp4.")
+    assert [each.kind for each in concerns["no_caption"].actions] == ["caption"]
     assert concerns["exact_duplicates"].problem == "4 clips with the same content, in 2 groups."
 
 
 def test_repeats_never_dominate_without_a_word(tmp_path):
     for name in ("a.png", "b.png", "25_December/c.png", "27_lisbon/d.png"):
         put(tmp_path / name)
-    repeated, dates = folder_notices(scan_folder(tmp_path))
+    repeated, dates = folder_notices(scanned(tmp_path), DataSettings())
     assert "27_lisbon (27 times, 90% of what is shown)" in repeated
     assert "not as repeats: 25_December." in dates
     assert health(tmp_path)["dominant_repeats"] == [["d.png"]]

@@ -23,7 +23,7 @@ def test_a_clip_for_a_video_model_and_a_named_still_for_others(tmp_path, kind):
     as_still = build([tmp_path])
     assert numbers_in(read_frames(as_still.train[0])) == [0]
     (notice,) = as_still.notices
-    assert notice.startswith(f"Only the first frame is used of 1 animation: {file.name}.")
+    assert f"only the first frame is used: {file.name}." in notice
     assert numbers_in(trained_on(tmp_path, fps=20)) == list(range(9))
     assert build([tmp_path]) == as_still
 

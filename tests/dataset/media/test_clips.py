@@ -1,5 +1,4 @@
 import json
-import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -7,21 +6,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.dataset.examples.frames import read_fitted, read_frames
+from impasto.dataset.examples.frames import read_fitted, read_framed_mask, read_frames
 from impasto.dataset.folders import scan as scan_module
-from impasto.dataset.folders.masks import read_framed_mask
-from impasto.dataset.folders.scan import scan_folder
-from impasto.dataset.media import clips
-from impasto.dataset.media.pictures import UnusablePicture, read_picture
+from impasto.dataset.media.pictures import read_picture
 from impasto.dataset.media.timing import choose_lengths
 from impasto.dataset.synthetic import paint_clips
 from impasto.gui.state.gallery import Request, read_gallery
 from impasto.settings.data import DataSettings
-from impasto_installers.environments import Environment, new_folder
 from impasto_system.errors import Refused
 from tests.support.films import BT601, BT709, BT2020, counter, film, numbers_in, plain_film
 from tests.support.pictures import COLOURS, SIZE, assert_shows, build, coded, encoded, put, quarters
-from tests.support.scans import items, settled, trained_on
+from tests.support.scans import items, scanned, settled, trained_on
 
 STILL = [quarters()] * 6
 
@@ -251,9 +246,9 @@ def test_the_poster_skips_a_fade_in_but_training_does_not(tmp_path):
 
 def test_a_second_scan_decodes_no_clip(tmp_path, monkeypatch):
     settled(film(tmp_path / "a.mp4", STILL))
-    first = scan_folder(tmp_path)
+    first = scanned(tmp_path)
     monkeypatch.delattr(scan_module, "measure_clip")
-    assert scan_folder(tmp_path) == first
+    assert scanned(tmp_path) == first
 
 
 def test_scan_reports_clips(impasto, tmp_path):
@@ -267,29 +262,3 @@ def test_scan_reports_clips(impasto, tmp_path):
     assert_shows(read_picture(Path(clip["preview"])))
     assert report["notices"] == []
     assert not any("duplicates" in finding["kind"] for finding in report["health"])
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in environment is a script")
-def test_without_pyav_the_engine_reads_clips(tmp_path, monkeypatch):
-    clip = film(tmp_path / "é a.mp4", STILL, rotation=90)
-    put(tmp_path / "cut.mp4", clip.read_bytes()[:500])
-    here = items(tmp_path), read_picture(clip).tobytes()
-    clip.touch()
-    monkeypatch.setattr(clips, "_has_pyav", lambda: False)
-    monkeypatch.setattr(clips, "_RETRY_SECONDS", 0)
-    assert "`impasto setup`" in items(tmp_path)[clip.name].problem
-
-    environment = Environment("cpu", new_folder("cpu"), (), None)
-    put(environment.python, f'#!/bin/sh\nexec "{sys.executable}" "$@"\n'.encode())
-    environment.switch_in()
-    with pytest.raises(UnusablePicture, match="engine, which does not start"):
-        read_picture(clip)
-    environment.python.chmod(0o755)
-    try:
-        assert (items(tmp_path), read_picture(clip).tobytes()) == here
-        clips._child._process.kill()
-        with pytest.raises(UnusablePicture, match="decoder stopped"):
-            read_picture(clip)
-        assert read_picture(clip).tobytes() == here[1]
-    finally:
-        clips._child.close()

@@ -68,10 +68,10 @@ def test_nor_a_mask(tmp_path, monkeypatch, name, while_decoding):
     (tmp_path / "masks").mkdir()
     file, decode = put(tmp_path / name), masks.decode
     (example,) = build([{"path": tmp_path, "masks": "masks"}]).train
-    assert masks.read_framed_mask(example).size == example.framing.bucket
+    assert frames.read_framed_mask(example).size == example.framing.bucket
     if while_decoding:
         monkeypatch.setattr(masks, "decode", lambda _, **how: decode(put(file, OTHER), **how))
     else:
         put(file, OTHER)
     with pytest.raises(PictureChanged):
-        masks.read_framed_mask(example)
+        frames.read_framed_mask(example)

@@ -1,73 +1,71 @@
 """Captions from tables such as `metadata.jsonl` and `metadata.csv`, and from a picture's JSON."""
 
+import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from impasto.dataset.captions.encodings import as_typed, decode_text
-from impasto.dataset.captions.tables import (
-    CAPTION_KEYS,
-    CLIP_KEYS,
-    PICTURE_KEYS,
-    Row,
-    csv_rows,
-    json_document,
-    json_row,
-    json_rows,
-    names_in,
+from impasto.dataset.captions import tables
+from impasto.dataset.captions.tables import CAPTION_KEYS
+from impasto.dataset.captions.text import (
+    MAX_CAPTION_BYTES,
+    Caption,
+    UnusableCaption,
+    as_typed,
+    lines_of,
+    read_text,
 )
-from impasto.dataset.captions.text import MAX_CAPTION_BYTES, Caption, lines_of
-from impasto.dataset.folders.unused import NAMED_FOR_CAPTIONS
-from impasto.dataset.folders.walk import folded, stem_of
+from impasto.dataset.folders.unused import NAMED_FOR_CAPTIONS, Reason
+from impasto.dataset.folders.walk import Found, folded, stem_of
 
 MAX_METADATA_BYTES = 512 * 2**20
 # Any other table is read at every scan only on the chance that it holds captions.
 MAX_OTHER_BYTES = 32 * 2**20
 
+_IF_TOO_LARGE = "Split it into one file for each subfolder, or remove the columns not needed."
 # sd-scripts' tools write meta_cap, meta_clean and meta_lat, each from the one before.
 _USUAL_NAME = re.compile(r"metadata|captions?|meta_(cap|cap_dd|clean|lat)")
 _NO_CAPTIONS = (
-    *(*PICTURE_KEYS, *CLIP_KEYS, "id", "url", "hash", "md5", "sha256", "split", "source"),
-    *("license", "licence", "author", "date"),
+    *(*tables.PICTURE_KEYS, *tables.CLIP_KEYS, "id", "url", "hash", "md5", "sha256", "split"),
+    *("source", "license", "licence", "author", "date"),
 )
-_ANSWERS = ("response", "answer")
 _NUMBER = re.compile(r"[-+\d.,:/% ]+")
 
 
 class _BadRow(Exception):
-    """Its message finishes the sentence "Line 3 ..."."""
-
-
-class _TooLarge(OSError):
-    pass
+    """A row that cannot be used. The message goes on from "line 3"."""
 
 
 @dataclass
 class Metadata:
     captions: dict[str, Caption] = field(default_factory=dict)  # By the picture's path.
     notices: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)  # Files that gave neither.
+    unused: dict[str, Reason] = field(default_factory=dict)  # Files that gave neither.
 
 
-def read_metadata(root: Path, files: list[str], pictures: Collection[str]) -> Metadata:
-    """All paths are below `root`. Of two files that name a picture, `_rank` picks one."""
+def read_metadata(root: Path, found: Found) -> Metadata:
+    """Read a folder's tables, and then the JSON files of the pictures that have no caption yet."""
     metadata = Metadata()
-    finder = _Finder(root, pictures if files else ())
+    if found.tables:
+        _add_tables(metadata, root, found)
+    _add_sidecars(metadata, root, found)
+    return metadata
+
+
+def _add_tables(metadata: Metadata, root: Path, found: Found) -> None:
+    finder = _Finder(root, found.pictures)
     sources: dict[str, str] = {}
     outranked: Counter[tuple[str, str]] = Counter()
-    for file in sorted(files, key=_rank, reverse=True):
+    for file in sorted(found.tables, key=_precedence, reverse=True):
         captions, notice = _read_table(root, file, finder)
-        if not captions and not NAMED_FOR_CAPTIONS.search(_stem(file)):
-            metadata.unused.append(file)
-            continue
-        if notice:
+        if notice and (captions or NAMED_FOR_CAPTIONS.search(_stem(file))):
             metadata.notices.append(notice)
         elif not captions:
-            metadata.unused.append(file)
+            metadata.unused[file] = "unused_table"
         for path, caption in captions.items():
             source = sources.setdefault(path, file)
             if metadata.captions.setdefault(path, caption).lines != caption.lines:
@@ -82,26 +80,32 @@ def read_metadata(root: Path, files: list[str], pictures: Collection[str]) -> Me
         for file, count in Counter(sources.values()).items()
         if not _USUAL_NAME.fullmatch(_stem(file))
     ]
-    return metadata
 
 
-def add_sidecars(metadata: Metadata, root: Path, sidecars: Mapping[str, str]) -> None:
-    """Read the JSON files of pictures that have no caption yet. `sidecars` is by picture."""
+def _add_sidecars(metadata: Metadata, root: Path, found: Found) -> None:
+    wanted = {
+        picture: file
+        for picture, file in found.sidecars.items()
+        if not found.pictures[picture] and picture not in metadata.captions
+    }
+    for file in {*found.sidecars.values()} - {*wanted.values()}:
+        metadata.unused[file] = "unused_sidecar"
     described = []
-    for picture, file in sidecars.items():
+    for picture, file in wanted.items():
         try:
-            text, guess = _read_text(root / file, MAX_OTHER_BYTES)
-            document = json_document(text)
-            row = json_row("", {"caption": document} if isinstance(document, str) else document)
+            text, guess = read_text(root / file, MAX_OTHER_BYTES, _IF_TOO_LARGE)
+            # Captioning scripts save a model's answer as it came, in a code fence.
+            document = tables.parse_json(text.strip().strip("`").removeprefix("json"))
+            row = tables.json_row("", {"text": document} if isinstance(document, str) else document)
             lines = _caption_in(row.values, any_column=False)
-        except (OSError, ValueError, _BadRow):
+        except (UnusableCaption, _BadRow):
             lines = ()
-        if lines:
-            metadata.captions[picture] = Caption(lines, guess)
-            if next(filter(row.values.get, CAPTION_KEYS), None) == "description":
-                described.append(file)
-        else:
-            metadata.unused.append(file)
+        if not lines:
+            metadata.unused[file] = "unused_table"
+            continue
+        metadata.captions[picture] = Caption(lines, guess)
+        if next(filter(row.values.get, CAPTION_KEYS), None) == "description":
+            described.append(file)
     # Downloaders and photo libraries write these, with whatever was said of the picture there.
     if described:
         metadata.notices.append(
@@ -114,7 +118,8 @@ def _stem(file: str) -> str:
     return PurePosixPath(file).stem.lower()
 
 
-def _rank(file: str) -> tuple[object, ...]:
+def _precedence(file: str) -> tuple[object, ...]:
+    """Rank a table. Of two that name a picture, the higher one counts."""
     stem = _stem(file)
     is_usual = bool(_USUAL_NAME.fullmatch(stem))
     is_first_choice = stem == "metadata" and file.lower().endswith(".jsonl")
@@ -124,23 +129,24 @@ def _rank(file: str) -> tuple[object, ...]:
 def _read_table(root: Path, file: str, finder: "_Finder") -> tuple[dict[str, Caption], str | None]:
     """Return the captions by picture, and a notice of what could not be used."""
     is_for_captions = bool(NAMED_FOR_CAPTIONS.search(_stem(file)))
+    max_bytes = MAX_METADATA_BYTES if is_for_captions else MAX_OTHER_BYTES
     try:
-        limit = MAX_METADATA_BYTES if is_for_captions else MAX_OTHER_BYTES
-        text, guess = _read_text(root / file, limit)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        remedy = "Check that you may read it."
-        if isinstance(error, _TooLarge):
-            remedy = "Split it into one file for each subfolder, or remove the columns not needed."
-        elif isinstance(error, UnicodeError):
-            remedy = "Save it again as plain text in UTF-8."
-        return {}, f"The captions in {file} are not used: it cannot be read ({reason}). {remedy}"
-    is_csv = file.lower().endswith((".csv", ".tsv"))
+        text, guess = read_text(root / file, max_bytes, _IF_TOO_LARGE)
+    except UnusableCaption as error:
+        return {}, f"The captions in {file} are not used: it {error.problem}. {error.advice}"
+    if file.lower().endswith((".csv", ".tsv")):
+        rows = tables.csv_rows(text, bare_text=is_for_captions)
+        example = 'Below the header file_name,text a row looks like cat.jpg,"a cat".'
+    else:
+        rows = tables.json_rows(text, bare_text=is_for_captions)
+        example = 'A row looks like {"file_name": "cat.jpg", "text": "a cat"}.'
     lines: dict[str, list[str]] = defaultdict(list)
     bad: list[str] = []
-    for row in (csv_rows if is_csv else json_rows)(text, bare_text=is_for_captions):
+    for row in rows:
         try:
-            names, caption = _names(row), _caption_in(row.values, any_column=is_for_captions)
+            if row.problem or not (names := row.names()):
+                raise _BadRow(row.problem or "has no file_name or image_path")
+            caption = _caption_in(row.values, any_column=is_for_captions)
             for picture in finder.find(posixpath.dirname(file), names):
                 lines[picture] += caption
         except _BadRow as error:
@@ -149,63 +155,40 @@ def _read_table(root: Path, file: str, finder: "_Finder") -> tuple[dict[str, Cap
     if not bad:
         return captions, None
     rest = f"; and {len(bad) - 3:,} more" if len(bad) > 3 else ""
-    form = 'A row looks like {"file_name": "cat.jpg", "text": "a cat"}.'
-    if is_csv:
-        form = 'Below the header file_name,text a row looks like cat.jpg,"a cat".'
-    return captions, f"Rows of {file} are not used: {'; '.join(bad[:3])}{rest}. {form}"
-
-
-def _read_text(path: Path, limit: int) -> tuple[str, str | None]:
-    if not path.is_file():
-        raise OSError("it is not an ordinary file")
-    if path.stat().st_size > limit:
-        raise _TooLarge(f"it is over the limit of {limit // 2**20} MiB")
-    return decode_text(path.read_bytes())
-
-
-def _names(row: Row) -> list[str]:
-    if row.problem:
-        raise _BadRow(row.problem)
-    if not (names := names_in(row.values)):
-        raise _BadRow("has no file_name or image_path")
-    return names
+    return captions, f"Rows of {file} are not used: {'; '.join(bad[:3])}{rest}. {example}"
 
 
 def _caption_in(values: dict[str, Any], *, any_column: bool) -> tuple[str, ...]:
+    """Return the lines of a row's caption. With `any_column`, its only text column will do."""
     keys = [key for key in CAPTION_KEYS if key in values]
-    answers = [key for key in _ANSWERS if isinstance(values.get(key), str)]
-    if keys[:1] == ["prompt"] and answers:
+    answers = [key for key in ("response", "answer") if isinstance(values.get(key), str)]
+    if keys and keys[0] == "prompt" and answers:
         # The prompt may be what a captioning model was asked, or what made the picture.
         raise _BadRow(f"has both prompt and {answers[0]} (rename the right one to caption)")
     if not keys and any_column:
         # Hugging Face leaves the column's name free, and marks other files by theirs.
-        keys = [
-            key
-            for key, value in values.items()
-            if not key.endswith(_NO_CAPTIONS)
-            and isinstance(value, str)
-            and not _NUMBER.fullmatch(value)
-        ]
+        texts = (k for k, v in values.items() if isinstance(v, str) and not _NUMBER.fullmatch(v))
+        keys = [key for key in texts if not key.endswith(_NO_CAPTIONS)]
         if len(keys) > 1:
             raise _BadRow(f"has no text, caption or prompt (rename one of {', '.join(keys)})")
     if not keys:
         raise _BadRow("has no text, caption or prompt")
-    return next(filter(None, (_caption(key, values[key]) for key in keys)), ())
+    return next(filter(None, (_lines_in(key, values[key]) for key in keys)), ())
 
 
-def _caption(key: str, value: Any) -> tuple[str, ...]:
-    parts = value if isinstance(value, list) else [] if value is None else [value]
+def _lines_in(key: str, cell: Any) -> tuple[str, ...]:
+    if cell is None:
+        return ()
+    parts = cell if isinstance(cell, list) else [cell]
     if any(type(part) not in (str, int) for part in parts):
         raise _BadRow(f"has a {key} that is not text")
-    text = (", " if key == "tags" else "\n").join(map(str, parts))
-    # Half of an escaped emoji is not valid Unicode, and must not reach a tokenizer.
-    content = text.encode(errors="replace")
-    if len(content) > MAX_CAPTION_BYTES:
-        raise _BadRow(f"has a {key} of over {MAX_CAPTION_BYTES // 1024} KiB")
     try:
-        return lines_of(as_typed(content.decode()))
+        text = as_typed((", " if key == "tags" else "\n").join(map(str, parts)))
     except UnicodeError as error:
         raise _BadRow(f"has a {key} that is not text") from error
+    if len(text.encode()) > MAX_CAPTION_BYTES:
+        raise _BadRow(f"has a {key} of over {MAX_CAPTION_BYTES // 1024} KiB")
+    return lines_of(text)
 
 
 class _Finder:
@@ -224,7 +207,7 @@ class _Finder:
                 self._by_name[key].append(path)
 
     def find(self, folder: str, names: list[str]) -> list[str]:
-        """A name without an extension stands for every picture of that stem."""
+        """Find the pictures of these names. One with no extension stands for all of that stem."""
         if found := [picture for name in names for picture in self._named(folder, name)]:
             return found
         raise _BadRow(f"names {names[0][-80:]!r}, which is not among the pictures")
@@ -234,7 +217,7 @@ class _Finder:
         if pictures := self._at(posixpath.join(folder, written)):
             return pictures
         elsewhere = self._root / folder / written
-        if _exists(elsewhere):
+        if os.path.exists(elsewhere):  # noqa: PTH110 (it never raises)
             real = elsewhere.parent.resolve() / elsewhere.name
             return self._at(real.as_posix().removeprefix(f"{self._root.resolve().as_posix()}/"))
         if "/" not in written and folder not in self._folders:
@@ -245,7 +228,7 @@ class _Finder:
         return next(filter(None, map(self._at, self._tails(folder, written))), [])
 
     def _tails(self, folder: str, written: str) -> Iterator[str]:
-        """kohya's paths are absolute, or start wherever it was run: their ends still hold."""
+        """Yield a path's ends, as those of sd-scripts are absolute or start wherever it ran."""
         parts = written.split("/")
         is_absolute = bool(re.match(r"([a-zA-Z]:|~)?/", written))
         own_name = folded((self._root / folder).name)
@@ -257,10 +240,3 @@ class _Finder:
         path = posixpath.normpath(path)
         picture = path if path in self._exact else self._loose.get(folded(path))
         return [picture] if picture else self._by_stem.get(folded(path), [])
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except (OSError, ValueError):  # A name that is too long, or holds a null.
-        return False

@@ -1,13 +1,12 @@
 """Splits a JSONL, JSON or CSV file of captions into rows, however its owner laid it out."""
 
 import ast
-import contextlib
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from impasto.dataset.media.formats import names_media
@@ -19,49 +18,38 @@ PICTURE_KEYS = (
 CLIP_KEYS = ("video_path", "video", "video_name", "video_file")
 CAPTION_KEYS = ("caption", "text", "prompt", "captions", "description", "tags")
 
+_NAME_KEYS = {*PICTURE_KEYS, *CLIP_KEYS}
 # Columns of the pictures that go with the one that a caption describes.
 _COMPANION = re.compile(r"source|src|input|init|before|edit_|control|cond|mask|ref|thumb|url")
 _LIST_OF_TEXTS = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
-_BEFORE_A_ROW = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
-_LAST_COMMA = re.compile(r",(?=\s*\}[\s,\]]*\Z)")
-_VALUE = re.compile(r"[^\s,\[\]]")
+# Not every line: jq spreads a row over indented ones.
+_BEFORE_A_ROW = re.compile(r"^(?=[^\s}]| *\{.*\}$)", re.MULTILINE)
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 
 
 class Row(NamedTuple):
     place: str  # Such as "line 3".
-    values: dict[str, Any]
+    values: dict[str, Any]  # By column, in lower case and with underscores.
     problem: str | None = None  # Goes on from the place.
 
+    def names(self) -> list[str]:
+        """Find its picture, its clip, or both. Under an unknown key, one is told by its ending."""
+        texts = {key: cell.strip() for key, cell in self.values.items() if isinstance(cell, str)}
+        known = (next(filter(None, map(texts.get, keys)), "") for keys in (PICTURE_KEYS, CLIP_KEYS))
+        if (names := list(filter(None, known))) or self.values.keys().isdisjoint(CAPTION_KEYS):
+            return names
+        others = {cell for key, cell in texts.items() if not _COMPANION.search(key)}
+        names = list(filter(names_media, others))
+        return names if len(names) == 1 else []
 
-def json_rows(text: str, *, bare_text: bool) -> Iterator[Row]:
-    """With `bare_text`, {"cat.jpg": "a cat"} is a caption, though nothing in it says so."""
+
+def parse_json(text: str) -> Any:
+    """Return the text's one JSON value, or None if it is not that."""
     try:
-        values = [(1, json_document(text))]
-    except ValueError:
-        values = list(_json_values(text))
-    for number, value in values:
-        if isinstance(value, list):
-            yield from _entries(value)
-        elif isinstance(value, dict) and not _has_name(value) and len(values) == 1:
-            yield from _unwrapped(value, bare_text)
-        else:
-            yield json_row(f"line {number}", value)
-
-
-def json_document(text: str) -> Any:
-    """Parse one value. An object may have a last comma, and a comment or a code fence around it."""
-    with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
-    before, brace, rest = text.partition("{")
-    inside, _, after = rest.rpartition("}")
-    if "{" in after or '"' in before + after:
-        raise ValueError("it holds more than one value")
-    try:
-        return json.loads(_LAST_COMMA.sub("", f"{brace}{inside}}}"), strict=False)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+    except (ValueError, RecursionError):
+        return None
 
 
 def json_row(place: str, value: object) -> Row:
@@ -70,96 +58,53 @@ def json_row(place: str, value: object) -> Row:
     return Row(place, {_column(key): cell for key, cell in value.items()})
 
 
-def names_in(values: dict[str, Any]) -> list[str]:
-    """Find a row's picture, its clip, or both. Under an unknown key, one is told by its ending."""
-    texts = {_column(key): cell.strip() for key, cell in values.items() if isinstance(cell, str)}
-    known = (next(filter(None, map(texts.get, keys)), "") for keys in (PICTURE_KEYS, CLIP_KEYS))
-    if (names := list(filter(None, known))) or not _has_caption(values):
-        return names
-    others = (cell for key, cell in texts.items() if not _COMPANION.search(key))
-    names = list({cell for cell in others if names_media(cell)})
-    return names if len(names) == 1 else []
+def json_rows(text: str, *, bare_text: bool) -> Iterator[Row]:
+    """Read JSON or JSONL. With `bare_text`, {"cat.jpg": "a cat"} is taken for a caption."""
+    document = parse_json(text)
+    if isinstance(document, list):
+        yield from _entries(document)
+    elif isinstance(document, dict) and not _is_row(document):
+        yield from _unwrapped(document, bare_text)
+    else:
+        number = 1
+        for lines in _BEFORE_A_ROW.split(re.sub(r"\r\n?", "\n", text)):
+            if lines.strip():
+                yield json_row(f"line {number}", parse_json(lines))
+            number += lines.count("\n")
 
 
 def csv_rows(text: str, *, bare_text: bool) -> Iterator[Row]:
-    """With `bare_text`, a file with no header has a name and a caption on each line."""
+    """Read CSV or TSV. With `bare_text`, lines under no header hold a name and a caption."""
     lines = io.StringIO(text, newline=None).readlines()
-    layout = _find_header(lines) or (_without_header(lines) if bare_text else None)
+    layout = _find_header(lines) or (_without_header(text) if bare_text else None)
     if layout is None:
         yield Row("line 1", {}, "is not a header with file_name, image or video")
         return
     start, delimiter, columns = layout
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        first = start + reader.line_num
-        place, problem = f"line {first + 1}", None
+    while (first := start + reader.line_num) < len(lines):
         try:
             cells = _trimmed(next(reader))
-        except StopIteration:
-            return
+            problem = "has more cells than the header" if len(cells) > len(columns) else None
         except csv.Error as error:
             cells, problem = [], f"has a stray quotation mark or is too long ({error})"
-        if len(cells) > len(columns):
-            cells, problem = [], "has more cells than the header"
-        if problem and start + reader.line_num == first + 1:
-            cells = _with_unquoted_caption(lines[first], delimiter, columns)
-        if problem and not cells:
-            yield Row(place, {}, problem)
+        is_one_line = start + reader.line_num == first + 1
+        if problem and is_one_line and (unquoted := _unquoted(lines[first], delimiter, columns)):
+            cells, problem = unquoted, None
+        if problem:
+            yield Row(f"line {first + 1}", {}, problem)
         elif cells and list(map(_column, cells)) != columns:
             pairs = itertools.zip_longest(columns, cells, fillvalue="")
-            yield Row(place, {column: _unpacked(cell) for column, cell in pairs})
-
-
-def _with_unquoted_caption(line: str, delimiter: str, columns: list[str]) -> list[str]:
-    """A last caption that was typed without quotation marks around it runs to the line's end."""
-    if columns[-1] not in CAPTION_KEYS or line.count('"') % 2:
-        return []
-    cell = rf' *+("[^"]*+"|[^"{delimiter}]*+)[{delimiter}]'
-    match = re.match(cell * (len(columns) - 1) + "(.*)", line.rstrip(f"{delimiter} \n"))
-    return [*(each.strip('"') for each in match.groups()[:-1]), match.groups()[-1]] if match else []
-
-
-def _unpacked(cell: str) -> Any:
-    """pandas writes a list of tags or captions as Python shows it."""
-    if _LIST_OF_TEXTS.fullmatch(cell):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell)
-    return cell
+            yield Row(f"line {first + 1}", {column: _unpacked(cell) for column, cell in pairs})
 
 
 def _column(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _has_name(value: dict[str, Any]) -> bool:
-    names = (_column(key) for key, cell in value.items() if isinstance(cell, str))
-    return any(name in PICTURE_KEYS + CLIP_KEYS for name in names) or bool(names_in(value))
-
-
-def _has_caption(columns: Iterable[str]) -> bool:
-    return any(_column(name) in CAPTION_KEYS for name in columns)
-
-
-def _json_values(text: str) -> Iterator[tuple[int, object]]:
-    """Yield each value with its line's number, and None for a line that is not JSON.
-
-    An editor may have spread a row over several lines, or left a comma after the last.
-    """
-    decoder = json.JSONDecoder(strict=False)
-    number = 1
-    # Not splitlines: it also splits at characters that JSON allows within a caption.
-    for part in _BEFORE_A_ROW.split(re.sub(r"\r\n?", "\n", text)):
-        part = _LAST_COMMA.sub(" ", part)
-        counted = end = 0
-        while value := _VALUE.search(part, end):
-            number += part.count("\n", counted, value.start())
-            counted = value.start()
-            try:
-                row, end = decoder.raw_decode(part, counted)
-            except (ValueError, RecursionError):
-                row, end = None, len(part)
-            yield number, row
-        number += part.count("\n", counted)
+def _is_row(value: object) -> bool:
+    row = json_row("", value)
+    return any(isinstance(row.values.get(key), str) for key in _NAME_KEYS) or bool(row.names())
 
 
 def _entries(values: list[Any]) -> Iterator[Row]:
@@ -167,58 +112,62 @@ def _entries(values: list[Any]) -> Iterator[Row]:
 
 
 def _unwrapped(document: dict[str, Any], bare_text: bool) -> Iterator[Row]:
-    """Read an object that holds a list of rows, or that has a key for each picture."""
-    lists = {
-        key: value
-        for key, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], dict) and _has_name(value[0])
-    }
+    """Read an object that holds COCO captions, a list of rows, or a key for each picture."""
+    lists = {k: v for k, v in document.items() if isinstance(v, list) and v and _is_row(v[0])}
     if "images" in lists and isinstance(document.get("annotations"), list):
-        yield from _coco_rows(lists["images"], document["annotations"])
+        images = [row.values for row in _entries(lists["images"])]
+        names = {str(image.get("id")): image.get("file_name") for image in images}
+        for row in _entries(document["annotations"]):
+            row.values["file_name"] = names.get(str(row.values.get("image_id")))
+            yield row
     elif lists:
         yield from _entries([row for rows in lists.values() for row in rows])
     else:
         for number, (name, value) in enumerate(document.items(), 1):
-            if bare_text and not isinstance(value, dict):
-                value = {"caption": value}
-            row = json_row(f"entry {number}", value)
+            is_text = bare_text and not isinstance(value, dict)
+            row = json_row(f"entry {number}", {"caption": value} if is_text else value)
             both = row.values.get("caption"), row.values.get("tags")
             if all(part and isinstance(part, str) for part in both):  # As sd-scripts trains them.
                 row.values["caption"] = ", ".join(map(str, both))
             yield row._replace(values={"file_name": name} | row.values)
 
 
-def _coco_rows(images: list[Any], annotations: list[Any]) -> Iterator[Row]:
-    names = {str(row.values.get("id")): row.values.get("file_name") for row in _entries(images)}
-    for row in _entries(annotations):
-        row.values["file_name"] = names.get(str(row.values.get("image_id")))
-        yield row
-
-
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     """Return where the rows start, the delimiter and the columns. A title may come first."""
-    headers = [
-        (number, delimiter, columns)
-        for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1)
-        for delimiter in _DELIMITERS
-        if len(columns := list(map(_column, _cells(line, delimiter)))) > 1
-        and not any(map(names_media, columns))
-    ]
-    named = (each for each in headers if _has_name(dict.fromkeys(each[2], "")))
-    return next(itertools.chain(named, (each for each in headers if _has_caption(each[2]))), None)
+    for keys in (_NAME_KEYS, {*CAPTION_KEYS}):
+        for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
+            for delimiter in _DELIMITERS:
+                # A longer line is no header, and would be over the csv module's limit.
+                reader = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
+                columns = list(map(_column, _trimmed(next(reader))))
+                if len(columns) > 1 and keys & {*columns} and not any(map(names_media, columns)):
+                    return number, delimiter, columns
+    return None
 
 
-def _without_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    first = next((line for line in lines if line.strip()), "")
-    match = re.match(rf'"?[^{_DELIMITERS}]+\.\w{{2,5}}"? *([{_DELIMITERS}])', first)
+def _without_header(text: str) -> tuple[int, str, list[str]] | None:
+    match = re.match(rf'"?[^{_DELIMITERS}\r\n]+\.\w{{2,5}}"? *([{_DELIMITERS}])', text.lstrip())
     return (0, match[1], ["file_name", "caption"]) if match else None
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _unquoted(line: str, delimiter: str, columns: list[str]) -> list[str] | None:
+    """Split a line whose last cell, a caption, was written with no quotation marks around it."""
+    if columns[-1] not in CAPTION_KEYS or line.count('"') % 2:
+        return None
+    cell = rf' *+("[^"]*+"|[^"{delimiter}]*+)[{delimiter}]'
+    match = re.match(cell * (len(columns) - 1) + "(.*)", line.rstrip(f"{delimiter} \n"))
+    if match is None:
+        return None
+    *cells, caption = match.groups()
+    return [*(each.strip('"') for each in cells), caption]
+
+
+def _unpacked(cell: str) -> Any:
+    """Read a list of tags or captions, which pandas writes as Python shows it."""
     try:
-        return _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-    except csv.Error:
-        return []
+        return ast.literal_eval(cell) if _LIST_OF_TEXTS.fullmatch(cell) else cell
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return cell
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -2,26 +2,29 @@
 
 import re
 import stat
-import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from impasto.dataset.captions.encodings import decode_text
 from impasto.settings.data import CaptionLines, DataFolder, DataSettings
-from impasto_system.errors import ImpastoError
+from impasto_system.errors import ImpastoError, Refused
+from impasto_system.text import DecodedText, decode_text, nfc, valid_unicode
 
 MAX_CAPTION_BYTES = 256 * 1024
 TRIGGER_PLACEHOLDER = "[trigger]"
 # A comma between digits, as in "1,000 birds", is part of its tag.
 TAG_SEPARATOR = r"(?<!\d),|,(?!\d{3}\b)|[\uff0c\u3001]"
 
+# Padding, the marks that joining files leaves, and the colour codes of a redirected program.
+_NOT_TYPED = re.compile(r"[\0\x1a\ufeff]|\x1b\[[0-9;?]*[a-zA-Z]")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b]")
+
 
 class UnusableCaption(ImpastoError):
-    """A caption file that cannot be read. `problem` says why, without the folder."""
+    """A file of captions that cannot be read. `problem` goes on from its name."""
 
-    def __init__(self, path: Path, problem: str, remedy: str) -> None:
-        super().__init__(f"The caption {path} {problem}.", remedy)
-        self.problem = f"its caption {path.name} {problem}"
+    def __init__(self, path: Path, problem: str, advice: str) -> None:
+        super().__init__(f"The caption {path} {problem}.", advice)
+        self.problem = problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,32 +36,53 @@ class Caption:
     def text(self) -> str:
         return " ".join(self.lines)
 
+    @property
+    def as_written(self) -> str:
+        """The text with its line breaks, for editing."""
+        return "\n".join(self.lines)
+
     def choices(self, mode: CaptionLines) -> tuple[str, ...]:
+        """Return the texts that may be trained under `data.caption_lines`."""
         if mode == "join" or not self.lines:
             return (self.text,)
         return self.lines[:1] if mode == "first" else self.lines
 
 
 def read_caption(path: Path) -> Caption:
+    text, guess = read_text(path, MAX_CAPTION_BYTES, "Shorten it.")
+    return Caption(lines_of(text), guess)
+
+
+def read_text(path: Path, max_bytes: int, if_too_large: str) -> DecodedText:
+    """Read a caption, or a table of them, as it was typed. Raises UnusableCaption."""
+    save_again = "Save it again as plain text in UTF-8."
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
             raise UnusableCaption(path, "is not an ordinary file", "Remove it.")
-        with path.open("rb") as file:
-            data = file.read(MAX_CAPTION_BYTES + 1)
+        if status.st_size > max_bytes:
+            limit = (
+                f"{max_bytes // 2**20} MiB" if max_bytes >= 2**20 else f"{max_bytes // 1024} KiB"
+            )
+            raise UnusableCaption(path, f"is over the limit of {limit}", if_too_large)
+        # The `copy` of Windows ends the files that it joins with Ctrl+Z.
+        text, guess = decode_text(path.read_bytes().removesuffix(b"\x1a"))
+        if text.startswith("{\\rtf"):
+            raise UnusableCaption(path, "is rich text (RTF)", save_again)
+        return DecodedText(as_typed(text), guess)
     except OSError as error:
         problem = f"cannot be opened ({error.strerror or error})"
         raise UnusableCaption(path, problem, "Check that you may read it.") from error
-    if len(data) > MAX_CAPTION_BYTES:
-        problem = f"is over the limit of {MAX_CAPTION_BYTES // 1024} KiB"
-        raise UnusableCaption(path, problem, "Shorten it.")
-    remedy = "Save it again as plain text in UTF-8."
-    if data.startswith(b"{\\rtf"):
-        raise UnusableCaption(path, "is rich text (RTF)", remedy)
-    try:
-        text, guess = decode_text(data)
     except UnicodeError as error:
-        raise UnusableCaption(path, "is damaged or is not text", remedy) from error
-    return Caption(lines_of(text), guess)
+        raise UnusableCaption(path, "is damaged or is not text", save_again) from error
+
+
+def as_typed(text: str) -> str:
+    """Remove what programs leave in text. Raises UnicodeError for other control characters."""
+    text = _NOT_TYPED.sub("", text)
+    if _CONTROL.search(text):
+        raise UnicodeError("it holds control characters")
+    return nfc(valid_unicode(text))
 
 
 def lines_of(text: str) -> tuple[str, ...]:
@@ -70,10 +94,15 @@ def file_content(text: str) -> bytes:
     return f"{text}\n".encode(errors="replace")
 
 
+def require_length(text: str, what: str) -> None:
+    """Refuse a caption that could not be read back."""
+    if len(file_content(text)) > MAX_CAPTION_BYTES:
+        raise Refused(f"{what} is over {MAX_CAPTION_BYTES // 1024} KiB.", "Shorten it.")
+
+
 def trigger_for(own: str | None, data: DataSettings) -> str:
-    """The trigger word of a folder, which may have its `own`."""
-    typed = data.trigger if own is None else own
-    return unicodedata.normalize("NFC", " ".join(typed.split())).strip(", ")
+    """Return a folder's `own` trigger word, or else the common one."""
+    return nfc(" ".join((data.trigger if own is None else own).split())).strip(", ")
 
 
 def folder_trigger(folder: DataFolder, data: DataSettings) -> str:
@@ -85,6 +114,7 @@ def has_trigger(text: str, trigger: str) -> bool:
 
 
 def with_trigger(text: str, trigger: str) -> str:
+    """Put the trigger word in place of [trigger], or first in a text that lacks it."""
     if TRIGGER_PLACEHOLDER in text:
         text = text.replace(TRIGGER_PLACEHOLDER, trigger)
         return text if trigger else ", ".join(split_tags(" ".join(text.split())))
@@ -94,7 +124,7 @@ def with_trigger(text: str, trigger: str) -> str:
 
 
 def with_subject(text: str, trigger: str, subject: str) -> str:
-    """`text` with `subject`, which may be empty, in place of its trigger word."""
+    """Put `subject`, which may be empty, in place of the text's trigger word."""
     return with_trigger(whole_word(trigger).sub(TRIGGER_PLACEHOLDER, text), subject)
 
 
@@ -104,5 +134,5 @@ def whole_word(trigger: str) -> re.Pattern[str]:
     return re.compile(rf"(?<!{letter}){re.escape(trigger)}(?!{letter})", re.IGNORECASE)
 
 
-def split_tags(text: str) -> list[str]:
-    return [tag for part in re.split(TAG_SEPARATOR, text) if (tag := part.strip())]
+def split_tags(text: str, separator: str = TAG_SEPARATOR) -> list[str]:
+    return [tag for part in re.split(separator, text) if (tag := part.strip())]

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from impasto.dataset.captions.text import (
+    TAG_SEPARATOR,
     TRIGGER_PLACEHOLDER,
     Caption,
     folder_trigger,
@@ -26,7 +27,7 @@ _NAME_PLACEHOLDER = "[name]"
 
 
 def caption_variants(caption: Caption, folder: DataFolder, data: DataSettings) -> tuple[str, ...]:
-    """Returns the texts, the plain one first. `data` has the folder's own values in it."""
+    """Return the texts, the plain one first. `data` has the folder's own values in it."""
     lines = [
         " ".join(filter(None, (folder.caption_prefix, line, folder.caption_suffix)))
         for line in caption.choices(data.caption_lines)
@@ -34,14 +35,16 @@ def caption_variants(caption: Caption, folder: DataFolder, data: DataSettings) -
     if not folder.wildcards:
         return _variants(lines, folder, data, data.tag_orders)
     expanded = [_expansions(line) for line in lines]
-    by_line = [_variants(each, folder, data, -(-data.tag_orders // len(each))) for each in expanded]
+    by_line = [
+        _variants(each, folder, data, math.ceil(data.tag_orders / len(each))) for each in expanded
+    ]
     # Each line is to be drawn about as often as the others, however many texts it gives.
     most = max(map(len, by_line))
     return tuple(text for texts in by_line for text in texts * round(most / len(texts)))
 
 
 def dropped_caption(folder: DataFolder, data: DataSettings) -> str:
-    """Returns what caption dropout leaves of a caption."""
+    """Return what caption dropout leaves of a caption."""
     is_kept = data.caption_dropout and folder.trigger_insertion == "word"
     return _triggered("", folder, data) if is_kept else ""
 
@@ -59,7 +62,7 @@ def _variants(
 
 
 def _triggered(text: str, folder: DataFolder, data: DataSettings) -> str:
-    trigger = folder_trigger(folder, data)
+    """Put in the trigger word as the folder's `trigger_insertion` asks."""
     if folder.trigger_insertion == "word":
         for word in (trigger_for(folder.trigger, data), trigger_for(None, data)):
             text = text.replace(TRIGGER_PLACEHOLDER, word).replace(_NAME_PLACEHOLDER, word)
@@ -68,15 +71,14 @@ def _triggered(text: str, folder: DataFolder, data: DataSettings) -> str:
         return text.strip()
     if folder.trigger_insertion == "off" and TRIGGER_PLACEHOLDER not in text:
         return text
-    return with_trigger(text, trigger)
+    return with_trigger(text, folder_trigger(folder, data))
 
 
 def _expansions(line: str) -> list[str]:
-    """Returns all that the wildcards give, or a part that uses each one's choices evenly."""
-    slots = [
-        [part] if place % 2 == 0 else [part[0]] if part in ("{{", "}}") else part[1:-1].split("|")
-        for place, part in enumerate(_WILDCARD.split(line))
-    ]
+    """Return all that the wildcards give, or a part that uses each one's choices evenly."""
+    # The parts alternate between plain text and wildcards.
+    parts = enumerate(_WILDCARD.split(line))
+    slots = [_choices(part) if place % 2 else [part] for place, part in parts]
     if math.prod(map(len, slots)) <= MAX_EXPANSIONS:
         return ["".join(parts) for parts in itertools.product(*slots)]
     count = max(MAX_EXPANSIONS, *map(len, slots))
@@ -87,10 +89,8 @@ def _expansions(line: str) -> list[str]:
     return ["".join(parts) for parts in zip(*columns, strict=True)]
 
 
-def _tags(text: str, folder: DataFolder) -> list[str]:
-    if not folder.tag_separator:
-        return split_tags(text)
-    return [tag for part in text.split(folder.tag_separator) if (tag := part.strip())]
+def _choices(wildcard: str) -> list[str]:
+    return [wildcard[0]] if wildcard in ("{{", "}}") else wildcard[1:-1].split("|")
 
 
 def _joined(tags: list[str], folder: DataFolder) -> str:
@@ -108,11 +108,12 @@ def _plain(text: str, folder: DataFolder, data: DataSettings) -> str:
 
 
 def _parts(text: str, folder: DataFolder, data: DataSettings) -> list[list[str]]:
-    """Returns the tags that stay first, those that are shuffled, and those that stay last."""
+    """Return the tags that stay first, those that are shuffled, and those that stay last."""
+    separator = re.escape(folder.tag_separator) or TAG_SEPARATOR
     if _is_marked(text, folder):
         parts = [*text.split(folder.keep_tags_separator, 2), ""][:3]
-        return [_tags(part, folder) for part in parts]
-    tags, kept, trigger = _tags(text, folder), data.keep_tags, folder_trigger(folder, data)
+        return [split_tags(part, separator) for part in parts]
+    tags, kept, trigger = split_tags(text, separator), data.keep_tags, folder_trigger(folder, data)
     trigger_tags = split_tags(trigger) if folder.trigger_insertion == "tag" else []
     if trigger_tags and tags and whole_word(trigger_tags[0]).search(tags[0]):
         in_trigger = (t.casefold() in trigger.casefold() for t in tags[1 : len(trigger_tags)])

@@ -1,47 +1,46 @@
 """Makes every bulk change to a data set one that can be undone, whenever it was cut short.
 
-A record is on the disk before its write begins, so a torn last line of a log means no write.
+Each change has a log of JSON lines in Impasto's data folder: a header, then a record for each
+write. A record is on the disk before its write begins, so a torn last line means no write.
 """
 
 import base64
 import contextlib
 import errno
+import functools
+import hashlib
+import heapq
+import itertools
 import json
 import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
-import filelock
+from filelock import FileLock, Timeout
 
-from impasto.dataset.editing.change_logs import (
-    FORMAT,
-    Log,
-    Record,
-    digest,
-    history_folder,
-    landmarks_near,
-    logs_of,
-    place_file,
-    remember_moves,
-    renamed_folders,
-    unreadable,
-)
-from impasto.dataset.editing.change_logs import histories_folder as histories_folder
+from impasto.dataset.editing import relocation
 from impasto.dataset.editing.locks import file_lock
-from impasto_system.errors import Refused
+from impasto.dataset.editing.relocation import digest
+from impasto_system.errors import Refused, require_known_format
 from impasto_system.files import WriteFailed, write_atomically
+from impasto_system.home import data_folder
+
+FORMAT = 1
+_HISTORY_NAME = "[0-9a-f]" * 32
+# A folder that has moved is recognised by this many of its newest logs.
+_SAMPLED_LOGS = 3
 
 
 class ReadOnly(Refused):
     def __init__(self, path: Path) -> None:
-        what = "folder" if path.is_dir() else "file"
         super().__init__(
-            f"The {what} {path} is read-only.",
+            f"The {'folder' if path.is_dir() else 'file'} {path} is read-only.",
             "Make it writable, or work on a copy of the data set in a folder of your own.",
         )
 
@@ -63,15 +62,54 @@ class Undone:
     taken_back: Path | None  # A folder with what the restored ones held until the undo.
 
 
+class _Record(NamedTuple):
+    path: str  # Below the log's root, or else absolute.
+    old: str | None  # The former content, in base64. None, here and below, is no file.
+    new: str | None  # The digest of what was written.
+
+    @property
+    def old_content(self) -> bytes | None:
+        return None if self.old is None else base64.b64decode(self.old)
+
+    def line(self) -> bytes:
+        # The line break comes first, so that a torn record cannot spoil the next.
+        return b"\n" + json.dumps(self._asdict()).encode()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Log:
+    file: Path
+    label: str
+    job: str
+    time: float
+    root: Path  # Where the folder that the change was made on is now.
+    landmarks: relocation.Landmarks  # The logs of 0.1.0 have none.
+    has_moved: bool = False  # Its `root` has just been found, and is not stored yet.
+
+    def records(self) -> Iterator[_Record]:
+        with self.file.open("rb") as lines:
+            for line in itertools.islice(lines, 1, None):
+                try:
+                    record = json.loads(line)
+                except ValueError:  # It is torn, so its write never began.
+                    continue
+                yield _Record(path=record["path"], old=record["old"], new=record["new"])
+
+    def concerns(self, record: _Record, folder: Path) -> bool:
+        """Tell whether a record counts in `folder`: of a change on a parent, not all do."""
+        return self.root.is_relative_to(folder) or (self.root / record.path).is_relative_to(folder)
+
+
 class Change:
     """Writes that `undo(root)` takes back together. One that alters nothing leaves no trace.
 
-    An error does not roll it back: what was written stays, and can be undone.
+    An error does not roll it back: what was written stays, and can be undone. `job` is a key
+    for `files_changed_by`.
     """
 
-    def __init__(self, root: Path, label: str) -> None:
-        self.root = Path(root).expanduser().resolve()
-        self.label = label
+    def __init__(self, root: Path, label: str, job: str = "") -> None:
+        self._root = Path(root).expanduser().resolve()
+        self._header = {"format": FORMAT, "root": str(self._root), "label": label, "job": job}
         self._log: Path | None = None
         self._held = contextlib.ExitStack()
 
@@ -83,64 +121,58 @@ class Change:
 
     def write(self, path: Path, content: bytes | None) -> None:
         """Replace, create or, with None, delete a file. A relative path is below the root."""
-        path = self.root / path
+        path = self._root / path
         # A link is written through, so that it stays a link; deleting it spares its target.
         path = path.parent.resolve() / path.name if content is None else path.resolve()
         with file_lock(path):
             old = _content(path)
             if old == content:
                 return
-            require_folder_of(path)
+            require_folder(path.parent)
             require_writable(path)
-            name = path.relative_to(self.root) if path.is_relative_to(self.root) else path
+            name = path.relative_to(self._root) if path.is_relative_to(self._root) else path
             encoded = None if old is None else base64.b64encode(old).decode()
             log = self._log = self._log or self._begin(path)
-            with _recorded(log, {"path": name.as_posix(), "old": encoded, "new": digest(content)}):
-                _put(path, content)
+            with writing(log):
+                length = log.stat().st_size
+            try:
+                _append(log, _Record(path=name.as_posix(), old=encoded, new=digest(content)))
+                put_file(path, content)
+            except WriteFailed:
+                with contextlib.suppress(OSError):
+                    os.truncate(log, length)
+                raise
 
-    def _begin(self, first: Path) -> Path:
-        folder = history_folder(self.root)
-        remember_moves(self.root)
-        header: Record = {"format": FORMAT, "root": str(self.root), "label": self.label}
-        header["landmarks"] = landmarks_near(first, self.root)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(folder / "history.lock"):
+    def _begin(self, first_file: Path) -> Path:
+        """Start the log, and lock it until the change ends."""
+        history = _history_folder(self._root)
+        _remember_moves(self._root)
+        header = self._header | {"landmarks": relocation.landmarks_near(first_file, self._root)}
+        with writing(history):
+            history.mkdir(parents=True, exist_ok=True)
+            with FileLock(history / "history.lock"):
                 # Numbered, since the clock can be set back.
-                taken = (int(file.stem) for file in folder.iterdir() if file.stem.isdecimal())
-                log = folder / f"{max(taken, default=0) + 1:08d}.jsonl"
+                taken = (int(file.stem) for file in history.iterdir() if file.stem.isdecimal())
+                log = history / f"{max(taken, default=0) + 1:08d}.jsonl"
                 self._held.enter_context(_lock(log))
                 write_atomically(log, json.dumps(header | {"time": time.time()}))
-        except OSError as error:
-            raise WriteFailed(folder, error) from error
         return log
-
-
-@contextlib.contextmanager
-def _recorded(log: Path, record: Record) -> Iterator[None]:
-    """Add the record before a write, and take it off again if the write fails."""
-    length = None
-    try:
-        try:
-            with log.open("ab") as file:
-                length = file.tell()
-                # The line break comes first, so that a torn record cannot spoil the next.
-                file.write(b"\n" + json.dumps(record).encode())
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise WriteFailed(log, error) from error
-        yield
-    except WriteFailed:
-        if length is not None:
-            with contextlib.suppress(OSError):
-                os.truncate(log, length)
-        raise
 
 
 def changes(root: Path) -> list[PastChange]:
     """List what can be undone in a folder, whichever folder it was done on, the newest first."""
     return [change for _, change in _past(Path(root).expanduser().resolve())]
+
+
+def files_changed_by(root: Path, job: str) -> set[Path]:
+    """Find the files that a job wrote, unless they hold again what they held before it."""
+    return {
+        log.root / record.path
+        for log, _ in _past(Path(root).expanduser().resolve())
+        if log.job == job
+        for record in log.records()
+        if _content(log.root / record.path) != record.old_content
+    }
 
 
 def undo(root: Path) -> Undone:
@@ -150,55 +182,43 @@ def undo(root: Path) -> Undone:
     can be undone there.
     """
     root = Path(root).expanduser().resolve()
-    log, change = next(_past(root), (None, None))
-    if log is None or change is None:
-        raise Refused(
-            f"There is nothing to undo in {root}.", "Give the folder that the change was made on."
-        )
-    if not root.is_dir():  # Or every file in it would count as deleted since.
-        raise Refused(f"The folder {root} is not there.", "Connect its drive, or move it back.")
-    remember_moves(root)
-    try:
-        with _lock(log.file):
-            undone = _take_back(log, root)
-            _drop_records(log, root)
-    except filelock.Timeout as error:
-        cause = f'The change "{change.label}" is still being made.'
-        raise Refused(cause, "Wait for it to end, or cancel it.") from error
-    except OSError as error:
-        raise WriteFailed(log.file, error) from error
+    log = next((log for log, _ in _past(root)), None)
+    if log is None:
+        advice = "Give the folder that the change was made on."
+        raise Refused(f"There is nothing to undo in {root}.", advice)
+    require_folder(root)  # Or every file in it would count as deleted since.
+    _remember_moves(root)
+    with writing(log.file):
+        try:
+            with _lock(log.file):
+                undone = _take_back(log, root)
+                _drop_records(log, root)
+        except Timeout as error:
+            cause = f'The change "{log.label}" is still being made.'
+            raise Refused(cause, "Wait for it to end, or cancel it.") from error
     return undone
 
 
 def forget_changes() -> None:
-    """Of every folder, with what undoing kept. A change that is under way stays."""
-    for folder in histories_folder().glob("[0-9a-f]" * 32):
-        try:
-            with filelock.FileLock(folder / "history.lock"):
-                for number in {file.name[:8] for file in folder.glob("[0-9]" * 8 + ".*")}:
-                    _forget(folder / f"{number}.jsonl")
-        except OSError as error:
-            raise WriteFailed(folder, error) from error
+    """Delete every folder's history, with what undoing kept. A change that is under way stays."""
+    for history in histories_folder().glob(_HISTORY_NAME):
+        with writing(history), FileLock(history / "history.lock"):
+            for number in {file.name[:8] for file in history.glob("[0-9]" * 8 + ".*")}:
+                log = history / f"{number}.jsonl"
+                with contextlib.suppress(Timeout), _lock(log):
+                    _delete_log(log)
+                    for kept in filter(Path.exists, _kept_folders(log)):
+                        shutil.rmtree(kept)
 
 
-def _forget(log: Path) -> None:
-    with contextlib.suppress(filelock.Timeout), _lock(log):
-        log.unlink(missing_ok=True)
-        place_file(log).unlink(missing_ok=True)
-        for kept in filter(Path.exists, _kept_folders(log)):
-            shutil.rmtree(kept)
+def histories_folder() -> Path:
+    return data_folder() / "history"
 
 
-def _kept_folders(log: Path) -> tuple[Path, Path]:
-    return log.with_suffix(".earlier"), log.with_suffix(".undone")
-
-
-def require_folder_of(path: Path) -> None:
-    """Writing would make a moved folder anew, and the file would lie there without its picture."""
-    if not path.parent.is_dir():
-        raise Refused(
-            f"The folder {path.parent} is not there.", "Connect its drive, or move it back."
-        )
+def require_folder(folder: Path) -> None:
+    """Refuse a folder that has moved. A write would make it anew, without its pictures."""
+    if not folder.is_dir():
+        raise Refused(f"The folder {folder} is not there.", "Connect its drive, or move it back.")
 
 
 def require_writable(path: Path) -> None:
@@ -206,38 +226,53 @@ def require_writable(path: Path) -> None:
     target = path.resolve()
     folder = next(parent for parent in target.parents if parent.exists())
     # Windows sets the read-only flag of a folder to mean something else.
-    if not os.access(folder, os.W_OK) or (os.name != "nt" and _is_marked_read_only(folder)):
+    if not os.access(folder, os.W_OK) or (os.name != "nt" and is_read_only(folder)):
         raise ReadOnly(folder)
+    # Renaming over a read-only file would succeed, so it has to be asked.
     if target.exists() and is_read_only(target):
         raise ReadOnly(target)
 
 
-def is_read_only(file: Path) -> bool:
-    """It has to be asked, since renaming over a file would get past that."""
-    return not os.access(file, os.W_OK) or _is_marked_read_only(file)
+def is_read_only(path: Path) -> bool:
+    return not os.access(path, os.W_OK) or not path.stat().st_mode & 0o222
 
 
-def _is_marked_read_only(path: Path) -> bool:
-    return not path.stat().st_mode & 0o222
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError within the block into WriteFailed."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteFailed(path, error) from error
 
 
-def _take_back(log: Log, folder: Path) -> Undone:
-    before: dict[str, str | None] = {}
+def put_file(path: Path, content: bytes | None) -> None:
+    """Replace a file and keep its mode, or with None delete it. Nothing is logged."""
+    with writing(path):
+        if content is None:
+            path.unlink()
+            return
+        mode = path.stat().st_mode if path.exists() else None
+        write_atomically(path, content)
+    if mode is not None:
+        with contextlib.suppress(OSError):  # Not every file system has modes.
+            path.chmod(mode)
+
+
+def _take_back(log: _Log, folder: Path) -> Undone:
+    originals: dict[str, _Record] = {}
     written: dict[str, set[str | None]] = {}
-    for record in log.records():
-        if not log.concerns(record, folder):
-            continue
-        name, old = record["path"], _decoded(record["old"])
-        if name not in before or digest(old) not in written[name]:
-            # Someone's edit between two of the change's own writes is the version to go back to.
-            before[name], written[name] = record["old"], set()
-        written[name].add(record["new"])
+    for record in (each for each in log.records() if log.concerns(each, folder)):
+        # Someone's edit between two of the change's own writes is the version to go back to.
+        if digest(record.old_content) not in written.get(record.path, ()):
+            originals[record.path], written[record.path] = record, set()
+        written[record.path].add(record.new)
 
     restored, edited = [], []
     earlier, taken = _kept_folders(log.file)
-    renamed = renamed_folders(log.root, written)
-    for number, name in enumerate(before, start=1):
-        path, old = log.root / name, _decoded(before[name])
+    renamed = relocation.renamed_folders(log.root, written)
+    for number, (name, record) in enumerate(originals.items(), start=1):
+        path, old = log.root / name, record.old_content
         path = renamed.get(path.parent, path.parent) / path.name
         spare_name = f"{number}-{path.name}" if Path(name).is_absolute() else name
         with file_lock(path):
@@ -248,71 +283,153 @@ def _take_back(log: Log, folder: Path) -> Undone:
                 require_writable(path)
                 if now is not None:  # It may be an hour's painting.
                     write_atomically(taken / spare_name, now)
-                _put(path, old)
+                put_file(path, old)
                 restored.append(path)
-                continue
-        edited.append(path)
-        if old is not None:
-            write_atomically(earlier / spare_name, old)
-    kept = (each if each.exists() else None for each in (earlier, taken))
-    return Undone(log.label, tuple(restored), tuple(edited), *kept)
+            else:
+                edited.append(path)
+                if old is not None:
+                    write_atomically(earlier / spare_name, old)
+    return Undone(
+        label=log.label,
+        restored=tuple(restored),
+        edited_since=tuple(edited),
+        earlier_versions=earlier if earlier.exists() else None,
+        taken_back=taken if taken.exists() else None,
+    )
 
 
-def _drop_records(log: Log, folder: Path) -> None:
-    rest = [json.dumps(each).encode() for each in log.records() if not log.concerns(each, folder)]
-    if rest:
+def _drop_records(log: _Log, folder: Path) -> None:
+    if rest := [record.line() for record in log.records() if not log.concerns(record, folder)]:
         with log.file.open("rb") as lines:
-            header = lines.readline()
-        write_atomically(log.file, header + b"\n".join(rest))
+            header = lines.readline().rstrip()
+        write_atomically(log.file, b"".join([header, *rest]))
     else:
-        log.file.unlink()
-        place_file(log.file).unlink(missing_ok=True)
+        _delete_log(log.file)
 
 
-def _past(root: Path) -> Iterator[tuple[Log, PastChange]]:
-    for log in logs_of(root):
+def _past(root: Path) -> Iterator[tuple[_Log, PastChange]]:
+    for log in _logs_of(root):
         try:
-            files = len({each["path"] for each in log.records() if log.concerns(each, root)})
+            files = len({record.path for record in log.records() if log.concerns(record, root)})
         except FileNotFoundError:  # Undone in this very moment.
             continue
         except (OSError, KeyError, TypeError) as error:
-            raise unreadable(log.file) from error
+            raise _unreadable(log.file) from error
         if files:
-            yield log, PastChange(log.label, log.time, files, log.root)
+            yield log, PastChange(label=log.label, time=log.time, files=files, folder=log.root)
 
 
-def _lock(log: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(log.with_name(f"{log.name}.lock"), timeout=0, thread_local=False)
+def _logs_of(folder: Path) -> Iterator[_Log]:
+    """List the changes that were made on a folder, inside it or above it, the newest first."""
+
+    def is_related(log: _Log) -> bool:
+        is_nested = log.root.is_relative_to(folder) or folder.is_relative_to(log.root)
+        return log.root == folder or (is_nested and log.root.is_dir())
+
+    places = functools.cache(lambda: relocation.places_around(folder))
+    histories = []
+    for history in histories_folder().glob(_HISTORY_NAME):
+        logs = list(_read_history(history, is_asked_for=history == _history_folder(folder)))
+        histories.append(filter(is_related, _relocated(logs, places)))
+    # Within one history the numbers decide, since the clock can be set back.
+    return iter(heapq.merge(*histories, key=lambda log: log.time, reverse=True))
 
 
-def _decoded(old: str | None) -> bytes | None:
-    return None if old is None else base64.b64decode(old)
+def _read_history(history: Path, is_asked_for: bool) -> Iterator[_Log]:
+    """Read the newest first. A fault in one folder's history does not stop work on another."""
+    for file in sorted(history.glob("[0-9]*.jsonl"), reverse=True):
+        try:
+            with file.open("rb") as lines:
+                header = json.loads(lines.readline())
+            require_known_format(header["format"], FORMAT, file)
+            place = _place_file(file)
+            yield _Log(
+                file=file,
+                label=header["label"],
+                job=header.get("job", ""),
+                time=float(header["time"]),
+                root=Path(json.loads(place.read_bytes()) if place.exists() else header["root"]),
+                landmarks=dict(header.get("landmarks", {})),
+            )
+        except FileNotFoundError:  # Undone in this very moment.
+            continue
+        except (Refused, OSError, ValueError, KeyError, TypeError) as error:
+            if is_asked_for:
+                raise error if isinstance(error, Refused) else _unreadable(file) from None
+
+
+def _relocated(logs: list[_Log], places: Callable[[], list[Path]]) -> list[_Log]:
+    """Give a new root to the logs whose own is gone, or has become another folder."""
+    away = defaultdict(list)
+    for log in logs:
+        if not relocation.is_in_place(log.root, log.landmarks):
+            away[log.root].append(log)
+    moved: dict[Path, _Log] = {}
+    for group in away.values():
+        sample = group[:_SAMPLED_LOGS]
+        landmarks = [log.landmarks for log in sample]
+        if place := relocation.find_folder(places(), _first_writes(sample), landmarks):
+            moved |= {log.file: replace(log, root=place, has_moved=True) for log in group}
+    return [moved.get(log.file, log) for log in logs]
+
+
+def _first_writes(logs: list[_Log]) -> relocation.Written:
+    written = defaultdict(set)
+    with contextlib.suppress(OSError, KeyError, TypeError):  # `_past` reports a damaged log.
+        for log in logs:
+            for record in itertools.islice(log.records(), relocation.SAMPLED_FILES):
+                if not Path(record.path).is_absolute():
+                    written[record.path].add(record.new)
+    return written
+
+
+def _remember_moves(folder: Path) -> None:
+    """Store where logs have moved to, before a change alters the captions that show it."""
+    with contextlib.suppress(Refused):  # A damaged log must not stop a new change.
+        for log in _logs_of(folder):
+            if log.has_moved:
+                write_atomically(_place_file(log.file), json.dumps(str(log.root)))
+
+
+def _history_folder(root: Path) -> Path:
+    return histories_folder() / hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
+
+
+def _place_file(log: Path) -> Path:
+    """Name the file that says where a log's folder has moved to."""
+    return log.with_suffix(".place")
+
+
+def _kept_folders(log: Path) -> tuple[Path, Path]:
+    return log.with_suffix(".earlier"), log.with_suffix(".undone")
+
+
+def _lock(log: Path) -> contextlib.AbstractContextManager[object]:
+    return FileLock(log.with_name(f"{log.name}.lock"), timeout=0, thread_local=False)
+
+
+def _append(log: Path, record: _Record) -> None:
+    with writing(log), log.open("ab") as file:
+        file.write(record.line())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _delete_log(log: Path) -> None:
+    log.unlink(missing_ok=True)
+    _place_file(log).unlink(missing_ok=True)
+
+
+def _unreadable(log: Path) -> Refused:
+    cause = f"The record of a change, {log}, cannot be read."
+    return Refused(cause, "Move it away to reach the other changes.")
 
 
 def _content(path: Path) -> bytes | None:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise OSError(errno.EINVAL, "it is not an ordinary file")
-        return path.read_bytes()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise WriteFailed(path, error) from error
-
-
-def _put(path: Path, content: bytes | None) -> None:
-    try:
-        if content is None:
-            path.unlink()
-        else:
-            write_keeping_mode(path, content)
-    except OSError as error:
-        raise WriteFailed(path, error) from error
-
-
-def write_keeping_mode(path: Path, content: bytes) -> None:
-    mode = path.stat().st_mode if path.exists() else None
-    write_atomically(path, content)
-    if mode is not None:
-        with contextlib.suppress(OSError):
-            path.chmod(mode)
+    with writing(path):
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise OSError(errno.EINVAL, "it is not an ordinary file")
+            return path.read_bytes()
+        except FileNotFoundError:
+            return None

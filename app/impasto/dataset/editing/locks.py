@@ -20,15 +20,15 @@ _FILE_LOCKS = 64
 
 
 def file_lock(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Hold this from the check of what a caption, mask or list holds until it is written."""
+    """Lock a caption, mask or list, from the check of what it holds until it is written."""
     target = path.resolve()
     # cat.txt, cat.caption and cat.jpg.txt can stand in for each other.
     name = str(target.parent / target.name.partition(".")[0]).casefold()
     return _holding(f"file-{zlib.crc32(os.fsencode(name)) % _FILE_LOCKS}", SILENT)
 
 
-def bulk_lock(reporter: Reporter = SILENT) -> contextlib.AbstractContextManager[None]:
-    """Hold this from reading many captions until all are saved. A second edit waits its turn."""
+def bulk_lock(reporter: Reporter) -> contextlib.AbstractContextManager[None]:
+    """Lock out other bulk edits, from reading many captions until all are saved."""
     return _holding("bulk", reporter)
 
 

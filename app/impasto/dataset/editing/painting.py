@@ -7,11 +7,10 @@ from typing import Self
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from impasto.dataset.editing.journal import Change, require_folder_of, require_writable
+from impasto.dataset.editing.journal import Change, require_folder, require_writable, writing
 from impasto.dataset.folders.masks import Mask, mask_path, read_mask, write_mask
-from impasto.dataset.media.pictures import Size
+from impasto.dataset.media.pictures import Size, within
 from impasto_system.errors import Refused
-from impasto_system.files import WriteFailed
 
 Place = tuple[float, float]
 
@@ -22,6 +21,8 @@ _HALF = 128
 
 
 class Painting:
+    """A mask that is being painted, with its last few steps to undo."""
+
     def __init__(self, mask: Image.Image) -> None:
         self.mask = mask
         self.is_changed = False
@@ -29,17 +30,16 @@ class Painting:
 
     @classmethod
     def of(cls, picture: Path, size: Size, mask: Mask | None) -> Self:
-        """Without a mask, nothing is painted yet."""
-        scale = min(1, _LONGEST_SIDE / max(size))
-        size = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+        """Start from the picture's mask, or from a blank one."""
+        size = within(size, _LONGEST_SIDE)
         return cls(read_mask(mask, picture, size) if mask else Image.new("L", size))
 
     def begin_stroke(self) -> None:
-        """All lines from here to the next stroke are undone together."""
+        """Start a stroke, whose lines are undone together."""
         self._become(self.mask.copy())
 
     def line(self, start: Place, end: Place, width: float, *, erase: bool = False) -> None:
-        """`width` is a share of the picture's width."""
+        """Draw with a round brush, whose `width` is a share of the picture's."""
         pen, level = ImageDraw.Draw(self.mask), 0 if erase else 255
         ends = [(x * self.mask.width, y * self.mask.height) for x, y in (start, end)]
         radius = max(0.5, width * self.mask.width / 2)
@@ -82,15 +82,13 @@ class Painting:
 
 def require_place_for_mask(picture: Path) -> None:
     file = mask_path(picture)
-    try:
-        require_folder_of(file)
+    with writing(file):
+        require_folder(file.parent)
         require_writable(file)
-    except OSError as error:
-        raise WriteFailed(file, error) from error
 
 
 def veiled(picture: Image.Image, mask: Image.Image) -> Image.Image:
-    """Hatched where the mask is black, which shows on a picture of any colour."""
+    """Hatch the picture where the mask is black. Hatching shows on any colour."""
     return Image.composite(picture, veil(picture), mask)
 
 
@@ -101,7 +99,7 @@ def veil(picture: Image.Image) -> Image.Image:
 
 
 def _connected(alike: np.ndarray, x: int, y: int) -> np.ndarray:
-    """By whole runs of a row. Pillow's own fill goes pixel by pixel, and takes seconds."""
+    """Flood-fill by whole runs of a row. Pillow's fill goes pixel by pixel, and takes seconds."""
     height, width = alike.shape
     # A column of padding ends the last run of each row.
     stride = width + 1

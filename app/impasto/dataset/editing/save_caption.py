@@ -6,16 +6,15 @@ import time
 from pathlib import Path
 
 from impasto.dataset.captions.text import (
-    MAX_CAPTION_BYTES,
     UnusableCaption,
     file_content,
     lines_of,
     read_caption,
+    require_length,
 )
-from impasto.dataset.editing.journal import is_read_only, require_folder_of, write_keeping_mode
+from impasto.dataset.editing.journal import is_read_only, put_file, require_folder, writing
 from impasto.dataset.editing.locks import file_lock
 from impasto_system.errors import Refused
-from impasto_system.files import WriteFailed
 
 
 class CaptionChanged(Refused):
@@ -27,7 +26,7 @@ class CaptionChanged(Refused):
 
 
 def tidy(text: str) -> str:
-    """As the file will be read back."""
+    """Return the text as its file will be read back."""
     return "\n".join(lines_of(text))
 
 
@@ -37,33 +36,26 @@ def save_caption(path: Path, text: str, *, was: str) -> None:
     Emptying a caption that came from elsewhere makes an empty file, which counts in its place.
     """
     text = tidy(text)
-    content = file_content(text)
-    if len(content) > MAX_CAPTION_BYTES:
-        raise Refused(f"That caption is over {MAX_CAPTION_BYTES // 1024} KiB.", "Shorten it.")
-    try:
-        with file_lock(path):
-            _save(path, content, text, was)
-    except OSError as error:
-        raise WriteFailed(path, error) from error
+    require_length(text, "That caption")
+    with writing(path), file_lock(path):
+        target = path.resolve()  # A link stays a link.
+        require_folder(target.parent)
+        if target.exists():
+            _prepare_to_replace(target, expected=(was, text))
+        elif not text and not was:
+            return
+        put_file(target, file_content(text))
 
 
-def _save(path: Path, content: bytes, text: str, was: str) -> None:
-    # A link stays a link.
-    target = path.resolve()
-    require_folder_of(target)
-    if not target.exists():
-        if text or was:
-            write_keeping_mode(target, content)
-        return
+def _prepare_to_replace(file: Path, expected: tuple[str, str]) -> None:
+    """Refuse a file that says something else, and keep a copy of one that may be misread."""
     try:
-        stored = read_caption(target)
-        theirs, was_understood = "\n".join(stored.lines), stored.guessed_encoding is None
+        stored = read_caption(file)
     except UnusableCaption:
-        theirs, was_understood = was, False
-    if theirs not in (was, text):
-        raise CaptionChanged(path, theirs)
-    if is_read_only(target):
+        stored = None
+    if stored and stored.as_written not in expected:
+        raise CaptionChanged(file, stored.as_written)
+    if is_read_only(file):
         raise PermissionError(errno.EACCES, "it is read-only")
-    if not was_understood:
-        shutil.copyfile(target, target.with_name(f"{target.name}.{int(time.time())}.original"))
-    write_keeping_mode(target, content)
+    if stored is None or stored.guessed_encoding:
+        shutil.copyfile(file, file.with_name(f"{file.name}.{int(time.time())}.original"))

@@ -1,7 +1,6 @@
 """Edits of a caption's text. They leave alone all that they are not about, spacing included."""
 
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import regex as timed_re
 
 from impasto.dataset.captions.text import TAG_SEPARATOR, lines_of, split_tags
 from impasto_system.errors import Refused
+from impasto_system.text import nfc
 
 # For one caption, on which a sound expression takes microseconds.
 _REGEX_SECONDS = 2
@@ -22,7 +22,7 @@ class Edit:
 
 
 def tag_counts(captions: Iterable[str]) -> list[tuple[str, int]]:
-    """Each tag with the number of captions that hold it, the commonest first. Case is ignored."""
+    """Count the captions that hold each tag, the commonest first. Case is ignored."""
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for caption in captions:
         for key, tag in {_key(tag): tag for tag in _tags_in(caption)}.items():
@@ -32,11 +32,11 @@ def tag_counts(captions: Iterable[str]) -> list[tuple[str, int]]:
 
 
 def has_tag(caption: str, tag: str) -> bool:
-    return _key(_normal(tag)) in map(_key, _tags_in(caption))
+    return _key(nfc(tag)) in map(_key, _tags_in(caption))
 
 
 def add_tag(tag: str, *, first: bool = False) -> Edit:
-    """`tag` may be several, with commas. A caption that has one keeps it where it is."""
+    """Add a tag, or several with commas. A caption that has one keeps it where it is."""
     tags = _typed_tags(tag)
 
     def apply(caption: str) -> str:
@@ -49,7 +49,7 @@ def add_tag(tag: str, *, first: bool = False) -> Edit:
 
 
 def remove_tag(tag: str) -> Edit:
-    """`tag` may be several, with commas."""
+    """Remove a tag, or several with commas."""
     tags = _typed_tags(tag)
     keys = set(map(_key, tags))
 
@@ -59,8 +59,13 @@ def remove_tag(tag: str) -> Edit:
     return Edit(f'Remove "{", ".join(tags)}"', apply)
 
 
+def fill_in(text: str) -> Edit:
+    """Give `text` to the pictures that have no caption."""
+    return Edit("Copy a caption", lambda caption: caption or text)
+
+
 def rename_tag(old: str, new: str) -> Edit:
-    """In a caption that already has the new tag, the old one is only removed."""
+    """Rename a tag. In a caption that already has the new one, only remove the old."""
     (old, *more), new_tags = _typed_tags(old), _typed_tags(new)
     if more:
         raise Refused("Only one tag can be renamed at a time.", "Give it without a comma.")
@@ -77,7 +82,7 @@ def rename_tag(old: str, new: str) -> Edit:
 def replace_text(
     old: str, new: str, *, ignore_case: bool = False, whole_words: bool = False, regex: bool = False
 ) -> Edit:
-    old, new = _normal(old), _normal(new)
+    old, new = nfc(old), nfc(new)
     if not old:
         raise Refused("There is no text to find.", "Give the text that is to be replaced.")
     flags = re.MULTILINE | (re.IGNORECASE if ignore_case else 0)
@@ -105,6 +110,7 @@ def replace_text(
 
 
 def _with_tags(caption: str, change: Callable[[str], str | None]) -> str:
+    """Put each tag through `change`, which removes one by returning None."""
     lines = []
     for line in lines_of(caption):
         parts = re.split(f"({TAG_SEPARATOR})", line)
@@ -122,14 +128,10 @@ def _tags_in(caption: str) -> list[str]:
 
 
 def _typed_tags(text: str) -> list[str]:
-    tags = {_key(tag): " ".join(tag.split()) for tag in _tags_in(_normal(text))}
+    tags = {_key(tag): " ".join(tag.split()) for tag in _tags_in(nfc(text))}
     if not tags:
         raise Refused("The tag is empty.", "Give a word or a phrase.")
     return list(tags.values())
-
-
-def _normal(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
 
 
 def _key(tag: str) -> str:

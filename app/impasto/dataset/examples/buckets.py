@@ -1,15 +1,14 @@
 """Fits pictures of any shape into a few sizes. Each size in use costs a GPU graph capture."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from PIL import Image
 
-from impasto.dataset.media.pictures import Size, read_picture
+from impasto.dataset.media.pictures import Size
+from impasto.settings.data import DataSettings
 
 MAX_BUCKETS = 24
 
@@ -35,28 +34,48 @@ class Framing:
     def scaled(self) -> Size:
         return _covering(self.source, self.bucket)
 
+    @property
+    def share_cut_off(self) -> float:
+        return 1 - math.prod(self.bucket) / math.prod(self.scaled)
 
-def frame(size: Size, resolution: int, step: int, upscale: bool, *, video: bool = False) -> Framing:
-    """Sides are multiples of `step`, and the area is at most `resolution` squared, or one step."""
-    full = _full_buckets(resolution, step)
-    bucket = min(full, key=lambda bucket: _cropped(size, bucket))
-    if not upscale and _scale(size, bucket) > (_VIDEO_SLACK if video else 1):
-        every = full + _small_buckets(resolution, step)
+    def cut_out(self, picture: Image.Image, resampling: Image.Resampling) -> Image.Image:
+        """Take the bucket's part of the whole picture, which may be of any size."""
+        (width, height), (left, top) = self.scaled, self.crop
+        box = (
+            left * picture.width / width,
+            top * picture.height / height,
+            (left + self.bucket[0]) * picture.width / width,
+            (top + self.bucket[1]) * picture.height / height,
+        )
+        return picture.resize(self.bucket, resampling, box)
+
+
+def centred(size: Size, bucket: Size) -> Framing:
+    width, height = _covering(size, bucket)
+    return Framing(size, bucket, ((width - bucket[0]) // 2, (height - bucket[1]) // 2))
+
+
+def frame_together(sizes: Iterable[Size], data: DataSettings, step: int) -> dict[Size, Framing]:
+    """Choose a bucket for each size. Past MAX_BUCKETS, the least used small ones are merged.
+
+    Sides are multiples of `step`, and the area is at most the resolution squared, or one step.
+    """
+    assert data.resolution, "data.resolution must be resolved first."
+    full, smaller = _full_buckets(data.resolution, step), _small_buckets(data.resolution, step)
+
+    def nearest(size: Size) -> Size:
+        bucket = min(full, key=lambda bucket: _cropped(size, bucket))
+        if data.upscale or _scale(size, bucket) <= (_VIDEO_SLACK if data.frames else 1):
+            return bucket
         # Only a picture that is thinner than the smallest bucket has to be enlarged.
-        bucket = _best(size, [bucket for bucket in every if _fits(size, bucket)] or every)
-    return centred(size, bucket)
+        return _best(size, [each for each in full + smaller if _fits(size, each)] or full + smaller)
 
-
-def frame_together(
-    sizes: Iterable[Size], resolution: int, step: int, upscale: bool, *, video: bool = False
-) -> dict[Size, Framing]:
-    """As `frame`, but past MAX_BUCKETS the least used small buckets are merged into others."""
     counts = Counter(sizes)
-    chosen = {size: frame(size, resolution, step, upscale, video=video).bucket for size in counts}
+    chosen = {size: nearest(size) for size in counts}
     use: Counter[Size] = Counter()
     for size, bucket in chosen.items():
         use[bucket] += counts[size]
-    small = set(use) - set(_full_buckets(resolution, step))
+    small = set(use) - set(full)
     while small and len(use) > MAX_BUCKETS:
         rare = min(small, key=lambda bucket: (use[bucket], bucket))
         small.remove(rare)
@@ -74,28 +93,6 @@ def frame_together(
     return {size: centred(size, bucket) for size, bucket in chosen.items()}
 
 
-def read_framed(path: Path, framing: Framing) -> Image.Image:
-    """The picture as it is trained on, of exactly the bucket's size."""
-    width, height = framing.scaled
-    # Decoders reduce by plain averaging, so the last halving is left to the better filter.
-    picture = read_picture(path, at_least=(2 * width, 2 * height))
-    return cut_out(picture, framing, Image.Resampling.LANCZOS)
-
-
-def cut_out(picture: Image.Image, framing: Framing, resampling: Image.Resampling) -> Image.Image:
-    """The bucket's part of the whole picture, which may be of any size."""
-    width, height = framing.scaled
-    left, top = framing.crop
-    box = (
-        left * picture.width / width,
-        top * picture.height / height,
-        (left + framing.bucket[0]) * picture.width / width,
-        (top + framing.bucket[1]) * picture.height / height,
-    )
-    return picture.resize(framing.bucket, resampling, box)
-
-
-@functools.cache
 def _full_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     side = resolution / step
     buckets = []
@@ -106,7 +103,6 @@ def _full_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     return _both_ways(buckets)
 
 
-@functools.cache
 def _small_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     shorts = sorted({max(1, side // step) for side in _SMALL_SIDES})
     buckets = ((int(short * shape) * step, short * step) for short in shorts for shape in _SHAPES)
@@ -138,7 +134,7 @@ def _best(size: Size, buckets: Iterable[Size]) -> Size:
 
 
 def _can_stand_in(size: Size, bucket: Size, own: Size) -> bool:
-    """Not enlarged, not below half the size of its own bucket, and cropped little more."""
+    """Tell whether a picture is not enlarged, at least half as large, and cropped little more."""
     scale, own_scale = _scale(size, bucket), _scale(size, own)
     extra_crop = _cropped(size, bucket) - _cropped(size, own)
     return own_scale / 2 <= scale <= max(1, own_scale) and extra_crop <= math.log(4 / 3)
@@ -147,8 +143,3 @@ def _can_stand_in(size: Size, bucket: Size, own: Size) -> bool:
 def _covering(size: Size, bucket: Size) -> Size:
     scale = _scale(size, bucket)
     return round(size[0] * scale), round(size[1] * scale)
-
-
-def centred(size: Size, bucket: Size) -> Framing:
-    width, height = _covering(size, bucket)
-    return Framing(size, bucket, ((width - bucket[0]) // 2, (height - bucket[1]) // 2))

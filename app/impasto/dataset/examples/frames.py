@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.dataset.examples.buckets import centred, cut_out, read_framed
+from impasto.dataset.examples.buckets import Framing, centred
 from impasto.dataset.examples.training_set import Example
 from impasto.dataset.media.animations import read_animation
 from impasto.dataset.media.colour import to_srgb
-from impasto.dataset.media.digests import unchanged
+from impasto.dataset.media.digests import PictureChanged, file_digest, unchanged
 from impasto.dataset.media.formats import is_clip
-from impasto.dataset.media.pictures import Size, decode, reading_clip
+from impasto.dataset.media.pictures import Size, decode, read_picture, reading_clip
 
 
 def read_frames(example: Example) -> NDArray[np.uint8]:
@@ -24,26 +24,51 @@ def read_frames(example: Example) -> NDArray[np.uint8]:
         return _clip_frames(example.file, example.framing.bucket, example.fps, example.frames)
 
 
+def read_framed(path: Path, framing: Framing) -> Image.Image:
+    """Read a picture as it is trained on, at exactly the bucket's size."""
+    width, height = framing.scaled
+    # Decoders reduce by plain averaging, so the last halving is left to the better filter.
+    picture = read_picture(path, at_least=(2 * width, 2 * height))
+    return framing.cut_out(picture, Image.Resampling.LANCZOS)
+
+
+def read_framed_mask(example: Example) -> Image.Image:
+    """Read the mask in mode L, pixel for pixel over the frames. With none, all is white."""
+    mask, framing = example.mask, example.framing
+    if mask is None:
+        return Image.new("L", framing.bucket, 255)
+    try:
+        digest = file_digest(mask.file)
+    except OSError as error:
+        raise PictureChanged(mask.file) from error
+    # What is read here is cached under the example's digest.
+    if mask.digest(digest) != example.mask_digest:
+        raise PictureChanged(mask.file)
+    with unchanged(mask.file, digest):
+        whole = mask.upright(example.file, framing.source)
+    # A sharper filter would ring, and put weight where the mask is black.
+    return framing.cut_out(whole, Image.Resampling.BILINEAR)
+
+
 def read_before(example: Example) -> NDArray[np.uint8]:
-    """The picture before the edit, framed like the one after it, as `H, W, 3`."""
-    if example.before is None:
-        raise ValueError(f"{example.file} is not half of a pair.")
+    """Read the picture before the edit, framed like the one after it, as `H, W, 3`."""
+    assert example.before, f"{example.file} is not half of a pair."
     with unchanged(example.before, example.before_digest):
         return read_fitted(example.before, example.framing.bucket)
 
 
 def read_fitted(path: Path, size: Size) -> NDArray[np.uint8]:
-    """A picture, or a clip's first frame, cropped to fill `size`, as `H, W, 3`."""
+    """Read a picture, or a clip's first frame, cropped to fill `size`, as `H, W, 3`."""
     if is_clip(path.name):
         return np.array(_clip_frames(path, size, 1, 1)[0])
     picture, whole = decode(path, at_least=(2 * size[0], 2 * size[1]))
-    return np.array(cut_out(picture, centred(whole, size), Image.Resampling.LANCZOS))
+    return np.array(centred(whole, size).cut_out(picture, Image.Resampling.LANCZOS))
 
 
 def _clip_frames(path: Path, size: Size, fps: float, count: int) -> NDArray[np.uint8]:
     frames = np.empty((count, size[1], size[0], 3), np.uint8)
     for index, frame in enumerate(_played(path, fps, count)):
-        fitted = cut_out(frame, centred(frame.size, size), Image.Resampling.LANCZOS)
+        fitted = centred(frame.size, size).cut_out(frame, Image.Resampling.LANCZOS)
         frames[index] = np.asarray(fitted)
     return frames
 

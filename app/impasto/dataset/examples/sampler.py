@@ -25,7 +25,7 @@ class _Spans:
         *self.starts, self.total = itertools.accumulate(lengths, initial=0)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The stretch that holds `position`, and how far into it that is."""
+        """Find the stretch that holds `position`, and how far into it that is."""
         span = bisect.bisect_right(self.starts, position) - 1
         return span, position - self.starts[span]
 
@@ -41,7 +41,7 @@ class BatchSampler:
 
     def __init__(self, examples: Sequence[Example], batch_size: int, seed: int) -> None:
         if not examples or batch_size < 1:
-            raise ValueError("An order needs an example and a batch size of at least 1.")
+            raise ValueError("A sampler needs an example and a batch size of at least 1.")
         whole: list[Example] = []
         pools: dict[tuple[float, bool], list[Example]] = defaultdict(list)
         for each in examples:
@@ -59,7 +59,7 @@ class BatchSampler:
         self.batches_per_epoch = self._batches.total
 
     def batch(self, index: int) -> tuple[SampledExample, ...]:
-        """`index` runs on across epochs. Each kind has at most one short batch in a pass."""
+        """Return the run's batch number `index`. Each kind has at most one short batch a pass."""
         if len(self._parts) == 1:
             return self._parts[0].batch(index)
         epoch, position = divmod(index, self.batches_per_epoch)
@@ -94,7 +94,7 @@ class _Passes:
         priors = [group[0].is_prior for group in self._groups]
         self._draws = _draws_per_pass([each.total for each in self._repeats], priors, elsewhere)
         self._slots = _Spans(self._draws)
-        self._batches = _Spans(-(-draws // batch_size) for draws in self._draws)
+        self._batches = _Spans(math.ceil(draws / batch_size) for draws in self._draws)
         self.length = self._batches.total
 
     def batch(self, index: int) -> tuple[SampledExample, ...]:
@@ -114,6 +114,7 @@ class _Passes:
 
 
 def _draws_per_pass(totals: Sequence[int], priors: Sequence[bool], elsewhere: int) -> list[int]:
+    """Count each group's draws, so that the priors together get as many as all the others."""
     draws = list(totals)
     sizes = {index: draws[index] for index, is_prior in enumerate(priors) if is_prior}
     wanted, left = elsewhere + sum(draws) - sum(sizes.values()), sum(sizes.values())

@@ -14,7 +14,7 @@ def shuffled(things: Sequence[T], key: str) -> list[T]:
 
 
 def permuted(position: int, count: int, key: str) -> int:
-    """What stands at `position` in a shuffle of range(count), without building the shuffle.
+    """Return what stands at `position` in a shuffle of range(count), without building it.
 
     A Feistel network permutes the next even power of two, and is applied again until
     it lands inside the range (cycle walking).
@@ -24,8 +24,8 @@ def permuted(position: int, count: int, key: str) -> int:
     mask = (1 << half_bits) - 1
     while True:
         left, right = position >> half_bits, position & mask
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ (_hash(salt, turn, right) & mask)
+        for round_number in range(_ROUNDS):
+            left, right = right, left ^ (_hash(salt, round_number, right) & mask)
         position = left << half_bits | right
         if position < count:
             return position
@@ -35,6 +35,6 @@ def _salt(key: str) -> bytes:
     return hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=16).digest()
 
 
-def _hash(salt: bytes, turn: int, number: int) -> int:
-    message = b"%d %d" % (turn, number)
+def _hash(salt: bytes, round_number: int, number: int) -> int:
+    message = b"%d %d" % (round_number, number)
     return int.from_bytes(hashlib.blake2b(message, digest_size=8, salt=salt).digest())

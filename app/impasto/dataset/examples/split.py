@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 
 from impasto.dataset.editing.picture_lists import SplitChoice
 from impasto.dataset.folders.duplicates import find_duplicates
-from impasto.dataset.folders.health import flawed_digests
-from impasto.dataset.folders.notices import counted, listed
-from impasto.dataset.folders.scan import Scan
+from impasto.dataset.folders.health import is_blurry, is_small
+from impasto.dataset.folders.scan import Item
 from impasto.settings.data import DataSettings
 from impasto_system.errors import Refused
+from impasto_system.text import counted, listed
 
 _USUAL_VALIDATION_PICTURES = 8
 # A larger group is a burst or the frames of a clip, and holding it out would cost all of them.
@@ -45,20 +45,15 @@ class Candidate(Protocol):
     def split_choice(self) -> SplitChoice | None: ...
 
 
-def ranked_groups(scans: Sequence[Scan], data: DataSettings, revision: int) -> Groups:
-    """The usable pictures, first those that are held out first. Flawed ones come last.
+def ranked_groups(items: Sequence[Item], data: DataSettings, revision: int) -> Groups:
+    """Group usable items with their copies, in the order in which they are held out.
 
-    They are ranked by digest, so that names, order and seed have no say.
+    They are ranked by digest, so that names, order and seed have no say. Flawed ones come last.
     """
-    likenesses = {
-        item.digest: item.appearance.likeness
-        for scan in scans
-        for item in scan.items
-        if item.usable and item.digest and item.appearance
-    }
-    flawed = flawed_digests(scans, data) if revision > 1 else set()
-    digests = sorted(likenesses)
-    found = find_duplicates([likenesses[digest] for digest in digests])
+    appearances = {i.digest: i.appearance for i in items if i.digest and i.appearance}
+    flawed = {i.digest for i in items if is_blurry(i) or is_small(i, data)} if revision > 1 else ()
+    digests = sorted(appearances)
+    found = find_duplicates([appearances[digest].thumbnail_signature for digest in digests])
     groups = [[digests[position] for position in group] for group in found]
     copies = {digest for group in groups for digest in group}
     groups += [[digest] for digest in digests if digest not in copies]
@@ -101,7 +96,7 @@ def choose_split(
 
 
 def _chosen(pictures: Iterable[Candidate], choice: SplitChoice) -> dict[str, str]:
-    """Their paths, by digest."""
+    """Return the paths of the pictures with this choice, by digest."""
     return {p.digest: p.path for p in pictures if p.digest and p.split_choice == choice}
 
 
@@ -154,8 +149,7 @@ def _count(asked: int | None, different: int) -> int:
     if count >= different:
         raise Refused(
             f"validation.pictures is {count}, which leaves nothing to train on: "
-            f"there {'is' if different == 1 else 'are'} "
-            f"{counted(different, 'different picture')}.",
+            f"the data set has {counted(different, 'different picture')}.",
             "Lower it, or add pictures.",
         )
     return count

@@ -7,28 +7,33 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from impasto.dataset.captions.text import with_subject
+from impasto.dataset.captions.text import folder_trigger, with_subject
 from impasto.dataset.captions.variants import caption_variants, dropped_caption
 from impasto.dataset.examples.buckets import Framing, frame_together
 from impasto.dataset.examples.split import EarlierSplit, choose_split, ranked_groups
 from impasto.dataset.folders.masks import Mask
-from impasto.dataset.folders.notices import counted, listed
-from impasto.dataset.folders.reading import ScannedFolder, read_folder
-from impasto.dataset.folders.reading import require_usable as require_usable
-from impasto.dataset.folders.scan import Item
+from impasto.dataset.folders.notices import training_notices
+from impasto.dataset.folders.options import check_options
+from impasto.dataset.folders.reading import read_folder
+from impasto.dataset.folders.scan import Item, Scan
+from impasto.dataset.media.formats import media_noun
 from impasto.dataset.media.pictures import Size
 from impasto.dataset.media.timing import choose_lengths
 from impasto.settings.data import DataSettings
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import Settings
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
+from impasto_system.text import counted, listed
 
 Kind = tuple[Size, int, bool, bool]
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A picture or a clip at one size, with all that training may do to it."""
+
     file: Path
     digest: str
     framing: Framing
@@ -48,7 +53,7 @@ class Example:
 
     @property
     def kind(self) -> Kind:
-        """Only examples of one kind share a batch."""
+        """What all examples of a batch have in common."""
         return self.framing.bucket, self.frames, self.before is not None, self.is_prior
 
 
@@ -67,7 +72,7 @@ class TrainingSet:
 
     @property
     def own(self) -> tuple[Example, ...]:
-        """What is to be learned: `train` without the prior examples, which `Order` adds to it."""
+        """What is to be learned: `train` without the prior examples."""
         return tuple(example for example in self.train if not example.is_prior)
 
 
@@ -77,33 +82,28 @@ def build_training_set(
     reporter: Reporter = SILENT,
     earlier: EarlierSplit | None = None,
 ) -> TrainingSet:
-    """`reporter` hears of progress only; the notices are the caller's to show."""
+    """Read the folders and split them. The notices are returned, and not told to `reporter`."""
     data = settings.data
-    if not data.folders:
-        raise Refused("No folder of pictures was given.", "Name one with --data or data.folders.")
-    _check_regularisation(data)
-    sources = [read_folder(folder, data, reporter) for folder in data.folders]
-    own = [source for source in sources if not source.folder.regularisation]
-    groups = ranked_groups([source.scan for source in own], data, settings.train.revision)
-    items = [item for source in own for item in source.usable]
-    split = choose_split(groups, items, settings.validation.pictures, earlier)
-    maker = _Maker(sources, data, bucket_step)
-    pictures = [
-        (source, maker.examples(source, item)) for source in sources for item in source.usable
-    ]
-    plain = [sizes[0] for _, sizes in pictures if not sizes[0].is_prior]
+    _check_folders(data)
+    scans = [_require_usable(read_folder(folder, data, reporter)) for folder in data.folders]
+    items = [item for scan in scans for item in scan.usable]
+    own = [item for item in items if not item.folder.regularisation]
+    groups = ranked_groups(own, data, settings.train.revision)
+    split = choose_split(groups, own, settings.validation.pictures, earlier)
+    maker = _ExampleMaker(items, data, bucket_step)
+    made = [(item, maker.examples(item)) for item in items]
+
+    plain = [sizes[0] for item, sizes in made if not item.folder.regularisation]
     by_digest = {example.digest: example for example in reversed(plain)}
     validation = tuple(replace(by_digest[digest], repeats=1) for digest in split.validation)
-    kept = [
-        (s, each) for s, sizes in pictures for each in sizes if each.digest not in split.held_out
-    ]
-    train = tuple(example for _, example in kept)
-    if settings.prior.target == "model" and len(own) == len(sources):
-        train += _priors_without_trigger(kept, settings.prior.subject.strip())
-
-    notices = [notice for source in sources for notice in source.notices]
-    notices += _clip_notices(sources, maker)
     withheld = tuple(each for each in plain if each.digest in split.held_out)
+    kept = [(i, each) for i, sizes in made if i.digest not in split.held_out for each in sizes]
+    train = tuple(example for _, example in kept)
+    if settings.prior.target == "model" and len(own) == len(items):
+        train += _priors_without_trigger(kept, data, settings.prior.subject.strip())
+
+    notices = [notice for scan in scans for notice in training_notices(scan, data)]
+    notices += maker.clip_notices()
     if withheld:
         names = listed([example.file.name for example in validation])
         if copies := len(withheld) - len(validation):
@@ -114,12 +114,21 @@ def build_training_set(
         )
     if split.notice:
         notices.append(split.notice)
-    triggers = tuple(dict.fromkeys(source.trigger for source in own if source.trigger))
-    fingerprint = _digest(train, validation)
-    return TrainingSet(train, validation, triggers, tuple(notices), fingerprint, withheld)
+    triggers = dict.fromkeys(folder_trigger(folder, data) for folder in data.folders)
+    return TrainingSet(
+        train=train,
+        validation=validation,
+        triggers=tuple(filter(None, triggers)),
+        notices=tuple(notices),
+        fingerprint=_fingerprint(train, validation),
+        withheld=withheld,
+    )
 
 
-def _check_regularisation(data: DataSettings) -> None:
+def _check_folders(data: DataSettings) -> None:
+    if not data.folders:
+        naming = action("name one", "option", "--data")
+        raise Refused("No folder of pictures was given in data.folders.", "", naming)
     if all(folder.regularisation for folder in data.folders):
         raise BadSetting(
             "data.folders",
@@ -127,59 +136,68 @@ def _check_regularisation(data: DataSettings) -> None:
             "Add a folder of your own pictures, or take the mark off.",
         )
     for folder in data.folders:
-        if folder.regularisation and folder.trigger:
-            raise BadSetting(
-                "data.folders",
-                f"{folder.path} holds regularisation pictures, which get no trigger word.",
-                "Remove that folder's trigger.",
-            )
+        check_options(folder, data)
 
 
-class _Maker:
+def _require_usable(scan: Scan) -> Scan:
+    if scan.usable:
+        return scan
+    if scan.items:
+        first, noun = scan.items[0], media_noun(item.path for item in scan.items)
+        raise Refused(
+            f"No {noun} in {scan.root} can be used ({len(scan.items):,} found). "
+            f"{first.path}: {first.problem}",
+            "",
+            *first.actions,
+            action("see the cause for each", "scan", scan.root),
+        )
+    if scan.unread_clips:
+        raise Refused(
+            f"{scan.root} holds only clips, and this model learns from pictures.",
+            "Choose a video model, or a folder of pictures.",
+        )
+    cause = f"There are no pictures in {scan.root}."
+    if scan.unreadable_folders:
+        cause += f" These folders cannot be opened: {listed(scan.unreadable_folders)}."
+    advice = "Choose a folder of JPEG, PNG, WebP, HEIC or AVIF files; unpack an archive first."
+    raise Refused(cause, advice)
+
+
+class _ExampleMaker:
     """Chooses sizes and lengths for all folders together, so that there are few of each."""
 
-    def __init__(
-        self, sources: Sequence[ScannedFolder], data: DataSettings, bucket_step: int
-    ) -> None:
-        if data.resolution is None:
-            raise ValueError("data.resolution must be chosen before the training set is built.")
+    def __init__(self, items: Sequence[Item], data: DataSettings, bucket_step: int) -> None:
         self._data = data
-        items = [item for source in sources for item in source.usable]
-        sizes = [item.size for item in items if item.size]
         self._resolutions = (data.resolution, *data.extra_resolutions)
-        own = (source.folder.resolution for source in sources if source.folder.resolution)
+        sizes = [item.size for item in items if item.size]
+        own = (folder.resolution for folder in data.folders if folder.resolution)
         self._framings = {
-            side: frame_together(sizes, side, bucket_step, data.upscale, video=bool(data.frames))
+            side: frame_together(sizes, data.model_copy(update={"resolution": side}), bucket_step)
             for side in {*self._resolutions, *own}
         }
-        counts = (self.frames_in(item) for item in items if item.timing)
-        self.lengths = choose_lengths(counts, data.frames or 1)
+        self._clips = [(item.path, self._frame_count(item)) for item in items if item.timing]
+        self._lengths = choose_lengths((count for _, count in self._clips), data.frames or 1)
 
-    def frames_in(self, item: Item) -> int:
-        """After retiming."""
-        return item.timing.frames_at(self._data.fps or item.timing.fps) if item.timing else 1
-
-    def examples(self, source: ScannedFolder, item: Item) -> list[Example]:
-        """One for each size that the item is trained at, that of data.resolution first."""
+    def examples(self, item: Item) -> list[Example]:
+        """Make one for each size that the item is trained at, that of data.resolution first."""
         assert item.size
         assert item.digest
-        checked, before = source.masks.get(item.path), source.befores.get(item.path)
-        folder, data = source.folder, self._data.for_folder(source.folder)
-        sides = [folder.resolution] if folder.resolution else self._resolutions
+        folder, data = item.folder, self._data.for_folder(item.folder)
+        sides = (folder.resolution,) if folder.resolution else self._resolutions
         first, *others = dict.fromkeys(self._framings[side][item.size] for side in sides)
         repeats = folder.repeats * item.repeats
         example = Example(
-            file=source.scan.root / item.path,
+            file=item.file,
             digest=item.digest,
             framing=first,
             repeats=int(repeats) if repeats == int(repeats) else repeats,
             captions=caption_variants(item.caption, folder, data),
-            mask=checked.mask if checked else None,
-            mask_digest=checked.digest if checked else None,
-            frames=self.lengths[self.frames_in(item)] if item.timing else 1,
-            fps=(self._data.fps or item.timing.fps) if item.timing else None,
-            before=before.file if before else None,
-            before_digest=before.digest if before else None,
+            mask=item.mask.mask if item.mask else None,
+            mask_digest=item.mask.digest if item.mask else None,
+            frames=self._lengths[self._frame_count(item)] if item.timing else 1,
+            fps=(data.fps or item.timing.fps) if item.timing else None,
+            before=item.before.file if item.before else None,
+            before_digest=item.before.digest if item.before else None,
             is_prior=folder.regularisation,
             is_balanced=folder.balance,
             flip=data.flip,
@@ -188,22 +206,36 @@ class _Maker:
         )
         return [example, *(replace(example, framing=framing) for framing in others)]
 
+    def clip_notices(self) -> Iterator[str]:
+        if use := Counter(self._lengths[count] for _, count in self._clips):
+            lengths = (f"{use[n]:,} at {counted(n, 'frame')}" for n in sorted(use, reverse=True))
+            yield f"Lengths of the clips in training: {', '.join(lengths)}."
+        if long := [path for path, count in self._clips if count > 1.5 * self._lengths[count] + 2]:
+            yield (
+                f"Only the start is used of {counted(len(long), 'clip')}: {listed(long)}. "
+                "Cut long clips into the parts to learn from, or raise data.frames."
+            )
+
+    def _frame_count(self, clip: Item) -> int:
+        """Count a clip's frames after retiming."""
+        assert clip.timing
+        return clip.timing.frames_at(self._data.fps or clip.timing.fps)
+
 
 def _priors_without_trigger(
-    examples: Sequence[tuple[ScannedFolder, Example]], subject: str
+    examples: Sequence[tuple[Item, Example]], data: DataSettings, subject: str
 ) -> tuple[Example, ...]:
+    """Make prior examples of the user's own, with `subject` in place of the trigger word."""
     priors = tuple(
         replace(
             example,
-            captions=tuple(
-                with_subject(text, source.trigger, subject) for text in example.captions
-            ),
+            captions=tuple(with_subject(text, trigger, subject) for text in example.captions),
             dropped_caption=subject if example.dropped_caption else "",
             is_prior=True,
             is_balanced=True,
         )
-        for source, example in examples
-        if source.trigger
+        for item, example in examples
+        if (trigger := folder_trigger(item.folder, data))
     )
     if not priors:
         raise BadSetting(
@@ -215,19 +247,7 @@ def _priors_without_trigger(
     return priors
 
 
-def _clip_notices(sources: Sequence[ScannedFolder], maker: _Maker) -> Iterator[str]:
-    clips = [(i.path, maker.frames_in(i)) for source in sources for i in source.usable if i.timing]
-    if use := Counter(maker.lengths[count] for _, count in clips):
-        lengths = (f"{use[n]:,} at {counted(n, 'frame')}" for n in sorted(use, reverse=True))
-        yield f"Lengths of the clips in training: {', '.join(lengths)}."
-    if long := [path for path, count in clips if count > 1.5 * maker.lengths[count] + 2]:
-        yield (
-            f"Only the start is used of {counted(len(long), 'clip')}: {listed(long)}. "
-            "Cut long clips into the parts to learn from, or raise data.frames."
-        )
-
-
-def _digest(*groups: Sequence[Example]) -> str:
+def _fingerprint(*groups: Sequence[Example]) -> str:
     digest = hashlib.sha256()
     for group in groups:
         for each in group:

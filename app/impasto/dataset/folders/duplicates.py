@@ -1,7 +1,7 @@
 """Finds copies of a picture, though resized, recompressed or mirrored, in n log n time.
 
 The pictures are halved again and again along directions in which they differ, and compared only
-within the small heaps that remain. Copies lie so close that one such tree seldom parts them,
+within the small leaves that remain. Copies lie so close that one such tree seldom parts them,
 and it takes only one of several trees to keep them together.
 """
 
@@ -17,7 +17,7 @@ from impasto.dataset.media.appearance import COLOUR_SIDE, GREY_SIDE
 
 Array = NDArray[Any]
 
-_HEAP = 48
+_LEAF_SIZE = 48
 _TREES = 8
 _GREYS = GREY_SIDE**2
 
@@ -28,23 +28,23 @@ _BRIGHTNESS = 6
 _COLOUR = 6
 
 
-def find_duplicates(likenesses: Sequence[bytes]) -> list[list[int]]:
-    """Groups of two or more positions. Their order in `likenesses` has no say in the groups."""
-    distinct = sorted(set(likenesses))
+def find_duplicates(signatures: Sequence[bytes]) -> list[list[int]]:
+    """Group the positions of copies, two or more each. The input's order has no say in it."""
+    distinct = sorted(set(signatures))
     if not distinct:
         return []
     rows = np.frombuffer(b"".join(distinct), np.uint8).reshape(len(distinct), -1)
     groups = _Groups(len(rows))
     outlines = _outlines(rows)
-    for tree in range(_TREES if len(rows) > _HEAP else 1):
-        for heap in _heaps(outlines, np.arange(len(rows)), random.Random(tree)):
-            for one, other in _copies(rows[heap], groups.leaders(heap)):
-                groups.join(heap[one], heap[other])
+    for tree in range(_TREES if len(rows) > _LEAF_SIZE else 1):
+        for leaf in _leaves(outlines, np.arange(len(rows)), random.Random(tree)):
+            for one, other in _copies(rows[leaf], groups.leaders(leaf)):
+                groups.join(leaf[one], leaf[other])
 
     leader = dict(zip(distinct, groups.leaders(np.arange(len(rows))).tolist(), strict=True))
     members = defaultdict(list)
-    for position, likeness in enumerate(likenesses):
-        members[leader[likeness]].append(position)
+    for position, signature in enumerate(signatures):
+        members[leader[signature]].append(position)
     return [group for group in members.values() if len(group) > 1]
 
 
@@ -67,29 +67,30 @@ class _Groups:
 
 
 def _outlines(rows: Array) -> Array:
-    """Coarser likenesses that are the same for a picture and its mirror image."""
+    """Make coarser signatures that are the same for a picture and its mirror image."""
     half = GREY_SIDE // 2
     coarse = rows[:, :_GREYS].reshape(-1, half, 2, half, 2).sum(axis=(2, 4), dtype=np.int16)
     left, right = coarse[..., : half // 2], coarse[..., : half // 2 - 1 : -1]
     return np.concatenate([left + right, abs(left - right)], axis=1).reshape(len(rows), -1)
 
 
-def _heaps(outlines: Array, members: Array, dice: random.Random) -> Iterator[Array]:
-    if len(members) <= _HEAP:
+def _leaves(outlines: Array, members: Array, rng: random.Random) -> Iterator[Array]:
+    """Split `members` down a random projection tree."""
+    if len(members) <= _LEAF_SIZE:
         yield members
         return
     # Whole numbers and `random()` alone, so that every machine builds the same tree.
-    one, other = (outlines[members[int(dice.random() * len(members))]] for _ in range(2))
+    one, other = (outlines[members[int(rng.random() * len(members))]] for _ in range(2))
     along = np.einsum("ij,j->i", outlines[members], one - other, dtype=np.int32)
     ordered = members[np.argsort(along, kind="stable")]
     # A cut at the very middle would part the same pair in tree after tree.
-    cut = int(len(ordered) * (0.35 + 0.3 * dice.random()))
-    yield from _heaps(outlines, ordered[:cut], dice)
-    yield from _heaps(outlines, ordered[cut:], dice)
+    cut = int(len(ordered) * (0.35 + 0.3 * rng.random()))
+    yield from _leaves(outlines, ordered[:cut], rng)
+    yield from _leaves(outlines, ordered[cut:], rng)
 
 
 def _copies(rows: Array, leaders: Array) -> Iterator[tuple[int, int]]:
-    """Pairs of rows that show one picture, and are not yet known to."""
+    """Yield the pairs of rows that show one picture, and are not yet known to."""
     plain = rows.astype(np.float64)
     grey = plain[:, :_GREYS]
     brightness, contrast = grey.mean(axis=1), grey.std(axis=1)
@@ -97,13 +98,13 @@ def _copies(rows: Array, leaders: Array) -> Iterator[tuple[int, int]]:
     unknown = leaders[ones] != leaders[others]
     ones, others = ones[unknown], others[unknown]
     lower = np.minimum(contrast[ones], contrast[others])
-    for turned in (plain, _mirrored(plain)):
+    for view in (plain, _mirrored(plain)):
         # Not `@`: at this size BLAS loses more to its threads than it gains.
-        products = np.einsum("ik,jk->ij", grey, turned[:, :_GREYS])[ones, others] / _GREYS
+        products = np.einsum("ik,jk->ij", grey, view[:, :_GREYS])[ones, others] / _GREYS
         covariance = products - brightness[ones] * brightness[others]
         variance = contrast[ones] ** 2 + contrast[others] ** 2 - 2 * covariance
         near = variance <= (_OVERALL[0] + _OVERALL[1] * lower) ** 2
-        difference = abs(plain[ones[near]] - turned[others[near]])
+        difference = abs(plain[ones[near]] - view[others[near]])
         same = (difference[:, _GREYS:].max(axis=1) <= _COLOUR) & (
             difference[:, :_GREYS].max(axis=1) <= _AT_ANY_SPOT[0] + _AT_ANY_SPOT[1] * lower[near]
         )

@@ -3,19 +3,21 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from impasto.dataset.captions.text import folder_trigger, has_trigger, trigger_for
-from impasto.dataset.examples.buckets import Framing, frame_together
+from impasto.dataset.captions.text import folder_trigger, has_trigger
+from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.folders.duplicates import find_duplicates
-from impasto.dataset.folders.notices import caption_example, counted, counted_media, unused_files
 from impasto.dataset.folders.scan import Item, Scan
 from impasto.dataset.folders.unused import EXPLANATIONS, Reason
-from impasto.dataset.media.appearance import Appearance
+from impasto.dataset.media.formats import caption_example, counted_media
+from impasto.dataset.media.pictures import Size
 from impasto.settings.data import DataSettings
+from impasto_system.actions import Action, action
+from impasto_system.text import counted, listed
 
 Kind = Literal[
     "exact_duplicates",
@@ -37,196 +39,180 @@ _SMALL_SHARE = 0.8  # Of the resolution.
 _HEAVY_CROP = 0.2
 _DOMINANT = 5  # Times the repeats of most pictures.
 
+_KEEP_ONE = "Keep the first and leave the others out, or it is learned more than the rest."
+# What goes on from "3 pictures", and the advice. Braces take a detail.
+_WORDING: dict[Kind, tuple[str, str]] = {
+    "exact_duplicates": ("with the same content", _KEEP_ONE),
+    "near_duplicates": (
+        "that look the same, though perhaps resized, recompressed or mirrored",
+        _KEEP_ONE,
+    ),
+    "blurry": (
+        "with no sharp edge (out of focus, shaken or enlarged)",
+        "Leave out or replace those that are not soft on purpose, or the blur is learned too.",
+    ),
+    "too_small": (
+        "too small for a resolution of {}",
+        "Use larger originals or lower data.resolution; fine detail cannot be learned from these.",
+    ),
+    "heavy_crop": (
+        f"with over {_HEAVY_CROP:.0%} cut off to fit a bucket",
+        "Only the middle is trained on. Crop them yourself, or cut them into several parts.",
+    ),
+    "no_caption": ("with no caption", "Put a text file beside each: {}."),
+    "same_caption": (
+        "with the same caption",
+        "Say what differs between them, such as pose and setting, so that a prompt can ask.",
+    ),
+    "no_trigger": (
+        "whose caption lacks the trigger word",
+        "Training puts it first. Look for a misspelt one, or write [trigger] where it belongs.",
+    ),
+    "dominant_repeats": (
+        "repeated by the number in a folder's name, to {:.0%} of an epoch",
+        "If that number does not mean repeats, rename the folder or turn off its name_repeats.",
+    ),
+    "maybe_damaged": (
+        "with stray bytes, which may be damage",
+        "Leave out any with shifted or discoloured bands.",
+    ),
+    "first_frame_only": (
+        "with an animation, of which only the first frame is used",
+        "A video model learns from the motion of those that are long enough.",
+    ),
+}
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     kind: Kind
     files: tuple[Path, ...]  # Of duplicates, the one to keep comes first.
-    problem: str
-    remedy: str
-
-
-class _Picture(NamedTuple):
-    file: Path
-    item: Item
-    appearance: Appearance
-    framing: Framing
-    trigger: str
-    may_share_caption: bool
-    is_prior: bool
+    subject: str  # Such as "3 pictures".
+    flaw: str  # Goes on from the subject.
+    quotation: str = ""  # The caption that they share.
+    advice: str
+    actions: tuple[Action, ...] = ()
 
     @property
-    def pixels(self) -> int:
-        return math.prod(self.framing.source)
+    def problem(self) -> str:
+        quotation = f', "{self.quotation}"' if self.quotation else ""
+        return f"{self.subject} {self.flaw}{quotation}."
+
+    @property
+    def remedy(self) -> str:
+        """The advice and the actions, worded for a terminal or a log."""
+        return " ".join([self.advice, *map(str, self.actions)])
+
+    def paths_below(self, root: Path) -> list[str]:
+        return [file.relative_to(root).as_posix() for file in self.files]
+
+    def problem_with_names(self, names: Sequence[str]) -> str:
+        return f"{self.problem.removesuffix('.')}: {listed(names)}."
 
 
-def check_health(scans: Sequence[Scan], data: DataSettings, bucket_step: int = 64) -> list[Finding]:
-    """Of the pictures that are trained on. It opens no file: the scans hold all that it needs.
+def check_health(
+    scans: Sequence[Scan], data: DataSettings, framings: Mapping[Size, Framing]
+) -> list[Finding]:
+    """Check the pictures that are trained on. It opens no file: the scans hold all it needs.
 
     Each group of duplicates or of equal captions is a finding; any other kind is at most one.
     """
-    resolution = data.resolution
-    if resolution is None:
-        raise ValueError("data.resolution must be chosen before the health check.")
-    usable = [(scan.root, item) for scan in scans for item in scan.items if item.usable]
-    sizes = (item.size for _, item in usable if item.size)
-    framings = frame_together(sizes, resolution, bucket_step, data.upscale, video=bool(data.frames))
-    triggers = {
-        each.path.expanduser().absolute(): folder_trigger(each, data) for each in data.folders
-    }
-    # One instruction for all edits, or one class for all regularisation pictures, is usual.
-    alike = {f.path.expanduser().absolute() for f in data.folders if f.before or f.regularisation}
-    priors = {f.path.expanduser().absolute() for f in data.folders if f.regularisation}
-    pictures = [
-        _Picture(
-            root / item.path,
-            item,
-            item.appearance,
-            framings[item.size],
-            triggers.get(root, trigger_for(None, data)),
-            root in alike,
-            root in priors,
-        )
-        for root, item in usable
-        if item.size and item.appearance
+    items = [item for scan in scans for item in scan.usable]
+    cropped = [i for i in items if i.size and framings[i.size].share_cut_off > _HEAVY_CROP]
+    findings = [
+        *_duplicates(items),
+        _finding("blurry", list(filter(is_blurry, items))),
+        _finding("too_small", [item for item in items if is_small(item, data)], data.resolution),
+        _finding("heavy_crop", cropped),
+        *_captions(items, data),
+        _dominant_repeats([item for item in items if not item.folder.regularisation]),
     ]
-    findings = [*_duplicates(pictures), *_quality(pictures, resolution), *_captions(pictures)]
-    findings += [*_dominant_repeats(pictures), *_unused(scans)]
+    return [finding for finding in findings if finding.files] + check_files(scans)
+
+
+def check_files(scans: Sequence[Scan]) -> list[Finding]:
+    """Find the files that are not read, or not as their owner may expect."""
+    looks = [(item, item.appearance) for scan in scans for item in scan.usable if item.appearance]
+    findings = [
+        _finding("maybe_damaged", [item for item, look in looks if look.suspect]),
+        _finding("first_frame_only", [i for i, look in looks if look.animated and not i.timing]),
+    ]
+    unused: dict[Reason, list[Path]] = defaultdict(list)
+    for scan in scans:
+        for path, reason in scan.unused.items():
+            unused[reason].append(scan.root / path)
+    for reason, files in unused.items():
+        subject, (flaw, advice) = counted(len(files), "file"), EXPLANATIONS[reason]
+        findings.append(
+            Finding(kind=reason, files=tuple(files), subject=subject, flaw=flaw, advice=advice)
+        )
     return [finding for finding in findings if finding.files]
 
 
-def flawed_digests(scans: Sequence[Scan], data: DataSettings) -> set[str]:
-    """Return the digests of the usable items that the health check calls blurry or too small."""
-    assert data.resolution
-    items = (item for scan in scans for item in scan.items if item.usable)
-    flawed = (item for item in items if _is_blurry(item) or _is_small(item, data.resolution))
-    return {item.digest for item in flawed if item.digest}
-
-
-def _is_blurry(item: Item) -> bool:
+def is_blurry(item: Item) -> bool:
     return bool(item.appearance and item.appearance.edge_width >= _BLURRY_EDGE)
 
 
-def _is_small(item: Item, resolution: int) -> bool:
-    return bool(item.size and math.prod(item.size) < (_SMALL_SHARE * resolution) ** 2)
+def is_small(item: Item, data: DataSettings) -> bool:
+    assert data.resolution
+    return _pixels(item) < (_SMALL_SHARE * data.resolution) ** 2
 
 
-def _finding(kind: Kind, pictures: list[_Picture], problem: str, remedy: str) -> Finding:
-    files = tuple(picture.file for picture in pictures)
-    what = counted_media([picture.item.timing for picture in pictures])
-    return Finding(kind, files, f"{what} {problem}.", remedy)
+def _pixels(item: Item) -> int:
+    return math.prod(item.size or (0, 0))
 
 
-def _unused(scans: Sequence[Scan]) -> Iterator[Finding]:
-    files: dict[Reason, list[Path]] = defaultdict(list)
-    for scan in scans:
-        for reason, paths in unused_files(scan).items():
-            files[reason] += [scan.root / path for path in paths]
-    for reason, found in files.items():
-        problem, remedy = EXPLANATIONS[reason]
-        yield Finding(reason, tuple(found), f"{counted(len(found), 'file')} {problem}.", remedy)
+def _finding(kind: Kind, items: Sequence[Item], detail: object = None) -> Finding:
+    flaw, advice = (words.format(detail) for words in _WORDING[kind])
+    files, subject = tuple(i.file for i in items), counted_media([i.timing for i in items])
+    return Finding(kind=kind, files=files, subject=subject, flaw=flaw, advice=advice)
 
 
-def _dominant_repeats(pictures: list[_Picture]) -> Iterator[Finding]:
-    """Find a few pictures that their folder's name makes most of an epoch."""
-    own = [picture for picture in pictures if not picture.is_prior]
-    usual = statistics.median_low([picture.item.repeats for picture in own] or [1])
-    often = [picture for picture in own if picture.item.repeats >= _DOMINANT * usual]
-    share = sum(p.item.repeats for p in often) / max(1, sum(p.item.repeats for p in own))
-    if share > 0.5:
-        yield _finding(
-            "dominant_repeats",
-            often,
-            f"repeated by the number in a folder's name, to {share:.0%} of an epoch",
-            "If that number does not mean repeats, rename the folder or turn off its name_repeats.",
-        )
+def _duplicates(items: list[Item]) -> Iterator[Finding]:
+    def worth(item: Item) -> tuple[int, bool, int]:
+        # A copy's name is most often the original's, with something added.
+        return _pixels(item), bool(item.caption.lines), -len(item.file.name)
 
-
-def _duplicates(pictures: list[_Picture]) -> Iterator[Finding]:
-    remedy = "Keep the first and leave the others out, or it is learned more than the rest."
-    stills = [picture for picture in pictures if not picture.item.timing]
-    found = find_duplicates([picture.appearance.likeness for picture in stills])
-    groups = [[stills[position] for position in positions] for positions in found]
+    stills = [item for item in items if not item.timing]
+    signatures = [item.appearance.thumbnail_signature for item in stills if item.appearance]
+    groups = [[stills[position] for position in group] for group in find_duplicates(signatures)]
     # Clips that begin alike may go on differently, so only their bytes are compared.
     clips = defaultdict(list)
-    for clip in (picture for picture in pictures if picture.item.timing):
-        clips[clip.item.digest].append(clip)
+    for clip in (item for item in items if item.timing):
+        clips[clip.digest].append(clip)
     for group in groups + [copies for copies in clips.values() if len(copies) > 1]:
-        group.sort(key=_worth, reverse=True)
-        if len({picture.item.digest for picture in group}) == 1:
-            yield _finding("exact_duplicates", group, "with the same content", remedy)
-        else:
-            problem = "that look the same, though perhaps resized, recompressed or mirrored"
-            yield _finding("near_duplicates", group, problem, remedy)
+        are_exact = len({item.digest for item in group}) == 1
+        kind: Kind = "exact_duplicates" if are_exact else "near_duplicates"
+        yield _finding(kind, sorted(group, key=worth, reverse=True))
 
 
-def _worth(picture: _Picture) -> tuple[int, bool, int]:
-    # A copy's name is most often the original's, with something added.
-    return picture.pixels, bool(picture.item.caption.lines), -len(picture.file.name)
+def _captions(items: list[Item], data: DataSettings) -> Iterator[Finding]:
+    bare = [item for item in items if not item.caption.lines]
+    roots = dict.fromkeys(item.folder.path for item in bare)
+    actions = tuple(action("have them written", "caption", root) for root in roots)
+    example = caption_example(item.path for item in bare)
+    yield replace(_finding("no_caption", bare, example), actions=actions)
 
-
-def _quality(pictures: list[_Picture], resolution: int) -> Iterator[Finding]:
-    yield _finding(
-        "blurry",
-        [each for each in pictures if _is_blurry(each.item)],
-        "with no sharp edge (out of focus, shaken or enlarged)",
-        "Leave out or replace those that are not soft on purpose, or the blur is learned too.",
-    )
-    yield _finding(
-        "too_small",
-        [each for each in pictures if _is_small(each.item, resolution)],
-        f"too small for a resolution of {resolution}",
-        "Use larger originals or lower data.resolution; fine detail cannot be learned from these.",
-    )
-    yield _finding(
-        "heavy_crop",
-        [each for each in pictures if _share_cut_off(each.framing) > _HEAVY_CROP],
-        f"with over {_HEAVY_CROP:.0%} cut off to fit a bucket",
-        "Only the middle is trained on. Crop them yourself, or cut them into several parts.",
-    )
-    yield _finding(
-        "maybe_damaged",
-        [each for each in pictures if each.appearance.suspect],
-        "with stray bytes, which may be damage",
-        "Leave out any with shifted or discoloured bands.",
-    )
-    yield _finding(
-        "first_frame_only",
-        [each for each in pictures if each.appearance.animated and not each.item.timing],
-        "animated, of which only the first frame is used",
-        "A video model learns from the motion of those that are long enough.",
-    )
-
-
-def _share_cut_off(framing: Framing) -> float:
-    return 1 - math.prod(framing.bucket) / math.prod(framing.scaled)
-
-
-def _captions(pictures: list[_Picture]) -> Iterator[Finding]:
-    bare = [each for each in pictures if not each.item.caption.lines]
-    yield _finding(
-        "no_caption",
-        bare,
-        "with no caption",
-        "Let `impasto caption` write them, or put a text file beside each: "
-        f"{caption_example(each.item.path for each in bare)}.",
-    )
     # A folder's name is the same caption for all its pictures by design.
-    written = [p for p in pictures if p.item.caption.lines and p.item.caption_source != "folder"]
+    written = [item for item in items if item.caption.lines and item.caption_source != "folder"]
     by_text = defaultdict(list)
-    for picture in (each for each in written if not each.may_share_caption):
-        by_text[" ".join(picture.item.caption.text.casefold().split())].append(picture)
+    for item in written:
+        # One instruction for all edits, or one class for all regularisation pictures, is usual.
+        if not item.folder.before and not item.folder.regularisation:
+            by_text[" ".join(item.caption.text.casefold().split())].append(item)
     for group in (group for group in by_text.values() if len(group) > 1):
-        text = group[0].item.caption.text
-        yield _finding(
-            "same_caption",
-            group,
-            f'with the same caption, "{text[:60]}{"..." if len(text) > 60 else ""}"',
-            "Say what differs between them, such as pose and setting, so that a prompt can ask.",
-        )
-    yield _finding(
-        "no_trigger",
-        [p for p in written if p.trigger and not has_trigger(p.item.caption.text, p.trigger)],
-        "whose caption lacks the trigger word",
-        "Training puts it first. Look for a misspelt one, or write [trigger] where it belongs.",
-    )
+        text = group[0].caption.text
+        quotation = f"{text[:60]}..." if len(text) > 60 else text
+        yield replace(_finding("same_caption", group), quotation=quotation)
+
+    triggers = ((item, folder_trigger(item.folder, data)) for item in written)
+    lacking = [item for item, word in triggers if word and not has_trigger(item.caption.text, word)]
+    yield _finding("no_trigger", lacking)
+
+
+def _dominant_repeats(items: list[Item]) -> Finding:
+    """Find a few pictures that their folder's name makes most of an epoch."""
+    usual = statistics.median_low([item.repeats for item in items] or [1])
+    often = [item for item in items if item.repeats >= _DOMINANT * usual]
+    share = sum(item.repeats for item in often) / max(1, sum(item.repeats for item in items))
+    return _finding("dominant_repeats", often if share > 0.5 else [], share)

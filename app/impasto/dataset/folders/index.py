@@ -1,31 +1,34 @@
 """Remembers which files decoded, so that the next scan of a folder reads only what changed."""
 
-import base64
 import contextlib
 import hashlib
-import json
 import os
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from impasto.dataset.media.appearance import LIKENESS_BYTES, Appearance
-from impasto.dataset.media.pictures import READER_VERSION
-from impasto.dataset.media.timing import Timing
-from impasto_system.files import WriteFailed, replacing
-from impasto_system.home import cache_folder
+from pydantic import ConfigDict, TypeAdapter
 
-_HEADER = {"format": 4, "reader": READER_VERSION}
+from impasto.dataset.media.appearance import Appearance
+from impasto.dataset.media.pictures import READER_VERSION, Size
+from impasto.dataset.media.timing import Timing
+from impasto_system.errors import Refused
+from impasto_system.files import WriteFailed
+from impasto_system.home import cache_folder
+from impasto_system.store import Store
+
 _SECOND = 10**9
 
 
 class Measured(NamedTuple):
     stamp: str | None  # Changes whenever the file does; None where that is not certain.
-    width: int
-    height: int
+    size: Size
     digest: str
     appearance: Appearance
-    timing: Timing | None = None  # Of a clip, or of an animation that was scanned as one.
+    timing: Timing | None  # Of a clip, or of an animation that was scanned as one.
+
+
+_ROW = TypeAdapter(Measured, config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
 
 
 def stamp_of(status: os.stat_result) -> str | None:
@@ -38,52 +41,25 @@ def stamp_of(status: os.stat_result) -> str | None:
 
 
 def load_index(root: Path) -> dict[str, Measured]:
-    """By path below the root. An index that is damaged, or of another release, counts as empty."""
+    """Read a folder's index, by path. One that is damaged, or of another release, is empty."""
+
+    def parse(stored: dict[str, Any]) -> dict[str, Measured]:
+        files = stored["files"] if stored["reader"] == READER_VERSION else {}
+        return {path: _ROW.validate_python(row) for path, row in files.items()}
+
     try:
-        with _index_file(root).open("rb") as file:
-            if json.loads(file.readline()) != _HEADER:
-                return {}
-            return dict(_from_row(json.loads(line)) for line in file)
-    except (OSError, ValueError, TypeError):
+        return _store(root).read(parse) or {}
+    except (Refused, OSError):
         return {}
 
 
 def save_index(root: Path, index: dict[str, Measured]) -> None:
+    files = {path: _ROW.dump_python(measured, mode="json") for path, measured in index.items()}
     # A full or read-only cache costs time at the next scan, and is no reason to fail this one.
-    with contextlib.suppress(WriteFailed), replacing(_index_file(root), durable=False) as file:
-        file.write(json.dumps(_HEADER).encode() + b"\n")
-        for path, measured in index.items():
-            file.write(json.dumps(_as_row(path, measured)).encode() + b"\n")
+    with contextlib.suppress(WriteFailed):
+        _store(root).write({"reader": READER_VERSION, "files": files})
 
 
-def _as_row(path: str, measured: Measured) -> list[Any]:
-    stamp, width, height, digest, (likeness, *rest), timing = measured
-    looks = [base64.b64encode(likeness).decode(), *rest]
-    return [path, stamp, width, height, digest, *looks, *(timing or ())]
-
-
-def _from_row(row: list[Any]) -> tuple[str, Measured]:
-    (
-        path,
-        stamp,
-        width,
-        height,
-        digest,
-        likeness,
-        edge_width,
-        transparent,
-        animated,
-        suspect,
-        *clip,
-    ) = row
-    flags = map(bool, (transparent, animated, suspect))
-    appearance = Appearance(base64.b64decode(likeness), float(edge_width), *flags)
-    if len(appearance.likeness) != LIKENESS_BYTES:
-        raise ValueError("damaged likeness")
-    timing = Timing(*clip) if clip else None
-    return path, Measured(stamp, int(width), int(height), digest, appearance, timing)
-
-
-def _index_file(root: Path) -> Path:
+def _store(root: Path) -> Store:
     name = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]
-    return cache_folder() / "scans" / f"{name}.jsonl"
+    return Store(cache_folder() / "scans" / f"{name}.json")

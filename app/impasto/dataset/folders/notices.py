@@ -1,17 +1,17 @@
 """What a user should hear about a scanned folder, in a few sentences however large it is."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from impasto.dataset.captions.text import TRIGGER_PLACEHOLDER, folder_trigger
+from impasto.dataset.folders.health import check_files
+from impasto.dataset.folders.options import has_unread_caption
 from impasto.dataset.folders.repeats import is_date_or_size
 from impasto.dataset.folders.scan import Scan
-from impasto.dataset.folders.unused import EXPLANATIONS, Reason
-from impasto.dataset.media.formats import is_clip
-from impasto.dataset.media.timing import Timing
-from impasto.settings.data import CaptionLines
-from impasto_system.text import counted as counted
-from impasto_system.text import listed as listed
+from impasto.dataset.media.formats import caption_example, counted_media, media_noun
+from impasto.settings.data import DataSettings
+from impasto_system.text import counted, listed
 
 _MAX_SKIPPED = 20
 _LINES_USED = {
@@ -21,83 +21,68 @@ _LINES_USED = {
 }
 
 
-def counted_media(timings: Sequence[Timing | None]) -> str:
-    """Pictures are those with no timing."""
-    pictures = timings.count(None)
-    return pictures_and_clips(pictures, len(timings) - pictures)
-
-
-def pictures_and_clips(pictures: int, clips: int) -> str:
-    parts = [counted(pictures, "picture")] if pictures or not clips else []
-    return " and ".join([*parts, counted(clips, "clip")] if clips else parts)
-
-
-def media_noun(names: Iterable[str]) -> str:
-    """What to call any one of these files."""
-    return " or ".join(_kinds(names))
-
-
-def media_plural(names: Iterable[str]) -> str:
-    return " and ".join(f"{kind}s" for kind in _kinds(names))
-
-
-def _kinds(names: Iterable[str]) -> list[str]:
-    kinds = {"clip" if is_clip(name) else "picture" for name in names}
-    return sorted(kinds, reverse=True) or ["picture"]
-
-
-def caption_example(names: Iterable[str]) -> str:
-    return "cat.txt for cat.mp4" if _kinds(names) == ["clip"] else "cat.txt for cat.jpg"
-
-
-def skipped_notices(scan: Scan) -> Iterator[str]:
-    skipped = [item for item in scan.items if not item.usable and not item.left_out]
+def training_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
+    """Say all of it, for a run, which shows neither a list of items nor a health check."""
+    skipped = scan.skipped
     for item in skipped[:_MAX_SKIPPED]:
-        yield f"Skipped {scan.root / item.path}: {item.problem}"
+        yield f"Skipped {item.file}: {item.problem}"
     if len(skipped) > _MAX_SKIPPED:
-        rest = counted(len(skipped) - _MAX_SKIPPED, "more file")
-        yield f"Skipped {rest} in {scan.root}. `impasto scan` lists them all."
+        yield f"Skipped {counted(len(skipped) - _MAX_SKIPPED, 'more file')} in {scan.root}."
     if left_out := [item.path for item in scan.items if item.left_out]:
         yield f"Left out by choice: {listed(left_out)}."
+    yield from file_notices(scan)
+    yield from folder_notices(scan, data)
 
-
-def missing_caption_notices(scan: Scan) -> Iterator[str]:
-    usable = [item for item in scan.items if item.usable]
-    bare = [item for item in usable if not item.caption.lines]
-    missing = [item.path for item in bare]
-    if missing and len(missing) == len(usable):
+    bare = [item for item in scan.usable if not item.caption.lines]
+    paths = [item.path for item in bare]
+    if bare and len(bare) == len(scan.usable):
         yield (
-            f"No {media_noun(missing)} in {scan.root} has a caption. "
-            f"To give one, put a text file beside it: {caption_example(missing)}."
+            f"No {media_noun(paths)} in {scan.root} has a caption. "
+            f"To give one, put a text file beside it: {caption_example(paths)}."
         )
-    elif missing:
-        yield f"No caption for {counted_media([item.timing for item in bare])}: {listed(missing)}."
+    elif bare:
+        yield f"No caption for {counted_media([item.timing for item in bare])}: {listed(paths)}."
+    lacks_trigger = not folder_trigger(scan.folder, data) and not scan.folder.regularisation
+    if lacks_trigger and any(TRIGGER_PLACEHOLDER in item.caption.text for item in scan.items):
+        yield (
+            f"Captions in {scan.root} hold {TRIGGER_PLACEHOLDER}, which is left out "
+            "because data.trigger is not set."
+        )
 
 
-def unused_files(scan: Scan) -> dict[Reason, list[str]]:
-    paths = defaultdict(list)
-    for path, reason in scan.unused:
-        paths[reason].append(path)
-    return paths
+def file_notices(scan: Scan) -> Iterator[str]:
+    """Word the findings of `check_files` as notices."""
+    for finding in check_files([scan]):
+        yield f"{finding.problem_with_names(finding.paths_below(scan.root))} {finding.advice}"
 
 
-def unused_notices(scan: Scan) -> Iterator[str]:
-    for reason, paths in unused_files(scan).items():
-        problem, remedy = EXPLANATIONS[reason]
-        yield f"{counted(len(paths), 'file')} {problem}: {listed(paths)}. {remedy}"
+def folder_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
+    """Say what neither the list of items nor the health check shows."""
+    yield from scan.notices
+    if scan.unreadable_folders:
+        yield f"Folders that cannot be opened are left out: {listed(scan.unreadable_folders)}."
+    if scan.unread_clips:
+        yield (
+            f"This model learns from pictures alone, so it leaves out "
+            f"{counted(len(scan.unread_clips), 'clip')}: {listed(scan.unread_clips)}."
+        )
+    yield from _repeats_notices(scan)
+    yield from _caption_notices(scan, data.for_folder(scan.folder))
+    yield from _mask_notices(scan)
 
 
 def _repeats_notices(scan: Scan) -> Iterator[str]:
-    usable = [(PurePosixPath(item.path).parent, item.repeats) for item in scan.items if item.usable]
-    epoch = sum(repeats for _, repeats in usable)
-    folders = Counter(usable)
+    shown: Counter[tuple[PurePosixPath, int]] = Counter()
+    for item in scan.usable:
+        shown[PurePosixPath(item.path).parent, item.repeats] += item.repeats
     names = []
-    for (folder, times), count in sorted(folders.items(), key=lambda each: -each[0][1] * each[1]):
-        share = f", {times * count / epoch:.0%} of what is shown" if len(folders) > 1 else ""
-        names += [f"{(scan.root / folder).name} ({times} times{share})"] * (times > 1)
+    for (folder, times), count in shown.most_common():
+        share = f", {count / shown.total():.0%} of what is shown" if len(shown) > 1 else ""
+        if times > 1:
+            names.append(f"{(scan.root / folder).name} ({times} times{share})")
     if names:
         yield f"Pictures are repeated as their folder's name asks: {listed(names)}."
-    parts = {scan.root.name, *(part for folder, _ in folders for part in folder.parts)}
+    parts = {scan.root.name, *(part for folder, _ in shown for part in folder.parts)}
     if others := sorted(filter(is_date_or_size, parts)):
         yield (
             f"These folders' numbers are read as dates or sizes, not as repeats: {listed(others)}. "
@@ -105,43 +90,35 @@ def _repeats_notices(scan: Scan) -> Iterator[str]:
         )
 
 
-def content_notices(scan: Scan) -> Iterator[str]:
-    """Name the usable files that may not be trained on as their owner expects."""
-    looks = [(item, item.appearance) for item in scan.items if item.usable and item.appearance]
-    if stills := [item.path for item, look in looks if look.animated and not item.timing]:
+def _caption_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
+    folder, usable = scan.folder, scan.usable
+    if unread := [item.path for item in scan.items if has_unread_caption(item)]:
+        why = "a caption_list" if folder.caption_list else f"caption_source {folder.caption_source}"
         yield (
-            f"Only the first frame is used of {counted(len(stills), 'animation')}: "
-            f"{listed(stills)}. A video model learns from the motion of those that are long enough."
+            f"The caption files of {counted(len(unread), 'picture')} are not read, since the "
+            f"folder has {why}: {listed(unread)}."
         )
-    if suspect := [item.path for item, look in looks if look.suspect]:
-        yield (
-            f"Stray bytes in {counted(len(suspect), 'picture')} may be damage: {listed(suspect)}. "
-            "Leave out any with shifted or discoloured bands."
-        )
-
-
-def folder_notices(scan: Scan, caption_lines: CaptionLines = "join") -> Iterator[str]:
-    """All but the skipped files and the missing captions."""
-    yield from scan.notices
-    usable = [item for item in scan.items if item.usable]
-    if scan.unreadable_folders:
-        yield f"Folders that cannot be opened are left out: {listed(scan.unreadable_folders)}."
-
-    yield from unused_notices(scan)
-    yield from _repeats_notices(scan)
-
-    guessed = [f"{i.path} ({guess})" for i in usable if (guess := i.caption.guessed_encoding)]
-    if guessed:
+    if guessed := [f"{i.path} ({guess})" for i in usable if (guess := i.caption.guessed_encoding)]:
         yield (
             f"The encoding of {counted(len(guessed), 'caption')} was guessed: {listed(guessed)}. "
             "If one reads wrongly, save it as UTF-8."
         )
-
-    yield from content_notices(scan)
-
-    several = [item.path for item in usable if len(item.caption.lines) > 1]
-    if several:
+    if several := [item.path for item in usable if len(item.caption.lines) > 1]:
         yield (
             f"Several lines in {counted(len(several), 'caption')}: {listed(several)}; "
-            f"{_LINES_USED[caption_lines]} (data.caption_lines)."
+            f"{_LINES_USED[data.caption_lines]} (data.caption_lines)."
+        )
+
+
+def _mask_notices(scan: Scan) -> Iterator[str]:
+    usable = scan.usable
+    if masks := {item.path: item.mask for item in usable if item.mask}:
+        rest = "; the others count whole" if len(masks) < len(usable) else ""
+        yield f"Masks are used for {len(masks):,} of {counted(len(usable), 'picture')}{rest}."
+    if black := [path for path, mask in masks.items() if mask.is_black]:
+        yield f"Masks that are black all over: {listed(black)}. Paint what is to be learned white."
+    if stretched := [path for path, mask in masks.items() if mask.is_stretched]:
+        yield (
+            f"Masks of another shape than their picture are stretched over it: "
+            f"{listed(stretched)}. If the picture was cropped since, make its mask again."
         )

@@ -1,123 +1,172 @@
-"""Matches pictures with their namesakes in another folder: masks, or pictures before an edit."""
+"""Gives pictures their masks and their pictures before an edit, and checks both before training.
+
+A relative path to a folder of either starts at the pictures' folder.
+"""
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from dataclasses import replace
+from pathlib import Path
 
-from impasto.dataset.folders.masks import same_shape
-from impasto.dataset.folders.notices import counted, listed
-from impasto.dataset.folders.scan import Item, Scan, scan_folder
-from impasto.dataset.folders.walk import folded, stem_of
+from impasto.dataset.folders.masks import Mask, same_shape
+from impasto.dataset.folders.scan import Before, CheckedMask, Item, Scan, scan_folder
+from impasto.dataset.folders.walk import find_masks, folded, stem_of
+from impasto.dataset.media.digests import file_digest
+from impasto.dataset.media.pictures import UnusablePicture, unreadable
+from impasto.settings.data import DataFolder, MaskSource
 from impasto_system.errors import Refused
-from impasto_system.progress import SILENT, Reporter
+from impasto_system.progress import Reporter
+from impasto_system.text import counted, listed
+from impasto_system.threads import map_in_threads
+
+_NEARLY_BLACK = 8
 
 
-def without_folder(scan: Scan, folder: Path) -> Scan:
-    """The scan without the files that lie in `folder`."""
-    inside, root = folder.resolve(), scan.root.resolve()
-    parents = {PurePosixPath(each.path).parent for each in scan.items}
-    parents |= {PurePosixPath(each.path).parent for each in scan.unused}
-    dropped = {each for each in parents if (root / each).resolve().is_relative_to(inside)}
-    items = (item for item in scan.items if PurePosixPath(item.path).parent not in dropped)
-    unused = (file for file in scan.unused if PurePosixPath(file.path).parent not in dropped)
-    return replace(scan, items=tuple(items), unused=tuple(unused))
+def attach_masks(scan: Scan, source: MaskSource, reporter: Reporter) -> Scan:
+    """Find and read each usable item's mask. A bad mask is its picture's fault."""
+    if source != "auto":
+        scan = _without_mask_folder(scan)
+        return _with_alpha_masks(scan) if source == "alpha" else scan
+    scan, masks = read_mask_folder(scan)
+    if scan.folder.masks and not masks:
+        notice = f"No mask in {_mask_folder(scan)} is named like a picture."
+        scan = scan.with_items(scan.items, notice)
+    # A mask beside its picture comes first, and is never inverted: it is saved there as painted.
+    masks |= {i.path: Mask(i.file.with_name(i.mask_name)) for i in scan.items if i.mask_name}
+    masked = [item for item in scan.usable if item.path in masks]
+    checked: dict[str, Item] = {}
+    for item in map_in_threads(lambda item: _with_mask(item, masks[item.path]), masked):
+        reporter.progress("Checking masks", len(checked), len(masked))
+        checked[item.path] = item
+    return scan.with_items(checked.get(item.path, item) for item in scan.items)
 
 
-def find_namesakes(
-    pictures: Collection[str], files: Collection[str], ending: str = ""
-) -> dict[str, str]:
-    """For each picture, the file at its own path; or at the top, where that leaves no doubt.
+def read_mask_folder(scan: Scan) -> tuple[Scan, dict[str, Mask]]:
+    """Return the scan without its mask folder's pictures, and those as masks by item."""
+    scan = _without_mask_folder(scan)
+    if (folder := _mask_folder(scan)) is None:
+        return scan, {}
+    if not folder.is_dir():
+        advice = "Check its path. A relative one starts at the pictures."
+        raise Refused(f"The mask folder {folder} does not exist.", advice)
+    namesakes = _find_namesakes(scan, find_masks(folder), "-masklabel")
+    inverted = scan.folder.invert_masks
+    return scan, {item: Mask(folder / path, "red", inverted) for item, path in namesakes.items()}
+
+
+def attach_befores(scan: Scan, reporter: Reporter) -> Scan:
+    """Find each item's before picture. A bad or missing one is the item's fault."""
+    if scan.folder.before is None:
+        return scan
+    folder = scan.root / scan.folder.before.expanduser()
+    # Only where it is named: the files' own paths stay as the user wrote them.
+    shown = folder.resolve() if ".." in folder.parts else folder
+    if not folder.is_dir():
+        advice = "Check its path. A relative one starts at the pictures."
+        raise Refused(f"The folder of before pictures, {shown}, does not exist.", advice)
+    if scan.root.resolve().is_relative_to(folder.resolve()):
+        raise Refused(
+            f"The folder of before pictures, {shown}, holds the edited pictures too.",
+            "Keep the pictures before the edit in a folder of their own.",
+        )
+    scan = scan.without(folder)
+    befores = {i.path: i for i in scan_folder(DataFolder(path=folder), reporter, clips=False).items}
+    namesakes = _find_namesakes(scan, befores)
+    scan = scan.with_items(
+        _with_before(item, befores.get(namesakes.get(item.path, "")), shown) for item in scan.items
+    )
+    if unmatched := sorted(befores.keys() - namesakes.values()):
+        notice = (
+            f"No picture after the edit for {counted(len(unmatched), 'picture')} in {shown}: "
+            f"{listed(unmatched)}. Put one of the same name in {scan.root}."
+        )
+        files = tuple(folder / path for path in unmatched)
+        return replace(scan, notices=(*scan.notices, notice), unmatched_befores=files)
+    return scan
+
+
+def _find_namesakes(scan: Scan, files: Collection[str], ending: str = "") -> dict[str, str]:
+    """Find for each item the file at its own path; or at the top, where that leaves no doubt.
 
     Extensions do not count, nor does an `ending` of the file's stem.
     """
     by_name = {folded(path): path for path in files}
-    by_stem = {_keys(path)[0].removesuffix(ending): path for path in files}
-    uses = Counter(_keys(picture)[1] for picture in pictures)
+    by_stem = {_stems(path)[0].removesuffix(ending): path for path in files}
+    stems = {item.path: _stems(item.path) for item in scan.items}
+    uses = Counter(flat for _, flat in stems.values())
     namesakes = {}
-    for picture in pictures:
-        nested, flat = _keys(picture)
-        path = by_name.get(folded(picture)) or by_stem.get(nested)
-        if path := path or (by_stem.get(flat) if uses[flat] == 1 else None):
+    for picture, (nested, flat) in stems.items():
+        at_the_top = by_stem.get(flat) if uses[flat] == 1 else None
+        if path := by_name.get(folded(picture)) or by_stem.get(nested) or at_the_top:
             namesakes[picture] = path
     return namesakes
 
 
-def _keys(path: str) -> tuple[str, str]:
-    """Its stem, with and without its folders."""
+def _stems(path: str) -> tuple[str, str]:
+    """Return a path's stem with its folders, and without."""
     folders, slash, name = folded(path).rpartition("/")
     return folders + slash + stem_of(name), stem_of(name)
 
 
-@dataclass(frozen=True, slots=True)
-class Before:
-    file: Path
-    digest: str
+def _mask_folder(scan: Scan) -> Path | None:
+    return scan.folder.masks and scan.root / scan.folder.masks.expanduser()
 
 
-@dataclass(frozen=True)
-class PairedScan:
-    scan: Scan  # Without the before pictures. A bad or missing half is the other one's problem.
-    befores: dict[str, Before] = field(default_factory=dict)  # By the item's path.
-    notices: tuple[str, ...] = ()
-    unmatched: tuple[Path, ...] = ()  # Before pictures with no picture after the edit.
-
-
-def find_pairs(scan: Scan, folder: Path | None, reporter: Reporter = SILENT) -> PairedScan:
-    """A relative `folder` starts at the scanned one."""
-    if folder is None:
-        return PairedScan(scan)
-    folder = scan.root / folder.expanduser()
-    # Only where it is named: the files' own paths stay as the user wrote them.
-    shown = folder.resolve() if ".." in folder.parts else folder
-    _require_apart(scan.root, shown)
-    scan = without_folder(scan, folder)
-    halves = {item.path: item for item in scan_folder(folder, reporter, clips=False).items}
-    namesakes = find_namesakes([item.path for item in scan.items], halves)
-    items, befores = [], {}
-    for item in scan.items:
-        half = halves.get(namesakes.get(item.path, ""))
-        problem = item.problem or _problem(item, half, shown)
-        if not problem and half and half.digest:
-            befores[item.path] = Before(folder / half.path, half.digest)
-        items.append(replace(item, problem=problem))
-    unmatched = sorted(halves.keys() - namesakes.values())
-    notice = (
-        f"No picture after the edit for {counted(len(unmatched), 'picture')} in {shown}: "
-        f"{listed(unmatched)}. Put one of the same name in {scan.root}."
-    )
-    return PairedScan(
-        replace(scan, items=tuple(items)),
-        befores,
-        (notice,) if unmatched else (),
-        tuple(folder / path for path in unmatched),
-    )
-
-
-def _require_apart(root: Path, folder: Path) -> None:
-    if not folder.is_dir():
+def _without_mask_folder(scan: Scan) -> Scan:
+    if (folder := _mask_folder(scan)) is None:
+        return scan
+    if scan.root.resolve().is_relative_to(folder.resolve()):
         raise Refused(
-            f"The folder of before pictures, {folder}, does not exist.",
-            "Check data.folders.before or --before. A relative path starts at the pictures.",
+            f"The mask folder {folder} holds the pictures themselves.",
+            "Give a folder of masks alone. Masks beside the pictures need no setting.",
         )
-    if root.resolve().is_relative_to(folder.resolve()):
-        raise Refused(
-            f"The folder of before pictures, {folder}, holds the edited pictures too.",
-            "Keep the pictures before the edit in a folder of their own.",
-        )
+    return scan.without(folder)
 
 
-def _problem(item: Item, half: Item | None, folder: Path) -> str | None:
+def _with_alpha_masks(scan: Scan) -> Scan:
+    def with_alpha(item: Item) -> Item:
+        if not (item.usable and item.appearance and item.appearance.transparent and item.digest):
+            return item
+        mask = Mask(item.file, "alpha", scan.folder.invert_masks)
+        return replace(item, mask=CheckedMask(mask, mask.digest(item.digest)))
+
+    items = list(map(with_alpha, scan.items))
+    if any(item.mask for item in items):
+        return scan.with_items(items)
+    notice = f"data.masks is alpha, but no picture in {scan.root} has transparency."
+    return scan.with_items(items, notice)
+
+
+def _with_mask(item: Item, mask: Mask) -> Item:
+    assert item.size
+    try:
+        whole = mask.upright(item.file, item.size)
+        digest = mask.digest(file_digest(mask.file))
+    except (UnusablePicture, OSError) as error:
+        why = (unreadable(mask.file, error) if isinstance(error, OSError) else error).problem
+        fault = f"Its mask {mask.file.name} cannot be used: {why}. Make it again, or delete it."
+        return replace(item, fault=fault, has_damaged_mask=True)
+    is_black = not any(whole.histogram()[_NEARLY_BLACK:])
+    is_stretched = not same_shape(whole.size, item.size)
+    checked = CheckedMask(mask, digest, is_black=is_black, is_stretched=is_stretched)
+    return replace(item, mask=checked)
+
+
+def _with_before(item: Item, before: Item | None, folder: Path) -> Item:
+    if not item.usable or not item.size:
+        return item
     if item.timing:
-        return "It is a clip, and an edit is a pair of pictures. Move it to another folder."
-    if half is None:
-        return f"Its before picture is missing. Put one of the same name in {folder}."
+        fault = "It is a clip, and an edit is a pair of pictures. Move it to another folder."
+    elif before is None:
+        fault = f"Its before picture is missing. Put one of the same name in {folder}."
     # A caption beside a before picture is not used, so one that is unreadable does no harm.
-    if half.problem and half.problem != half.caption_problem:
-        return f"Its before picture {half.path} cannot be used. {half.problem}"
-    if item.size and half.size and not same_shape(item.size, half.size):
-        return (
-            f"It is {item.size[0]} x {item.size[1]}, and its before picture {half.path} has "
-            f"another shape, {half.size[0]} x {half.size[1]}. Crop both alike."
+    elif before.left_out or before.fault or not (before.size and before.digest):
+        fault = f"Its before picture {before.path} cannot be used. {before.problem}"
+    elif not same_shape(item.size, before.size):
+        fault = (
+            f"It is {item.size[0]} x {item.size[1]}, and its before picture {before.path} has "
+            f"another shape, {before.size[0]} x {before.size[1]}. Crop both alike."
         )
-    return None
+    else:
+        return replace(item, before=Before(before.file, before.digest))
+    return replace(item, fault=fault)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from impasto_system.text import valid_unicode
+
 MAX_FOLDER_REPEATS = 1000
 
 # Not a number in a series (01_intro), or one of several numbers (12_25_party).
@@ -30,13 +32,12 @@ def repeats_and_subject(folders: Sequence[str]) -> tuple[int, str]:
     """Read the innermost folder that is named like 10_name."""
     for folder in reversed(folders):
         if (match := _numbered(folder)) and not is_date_or_size(folder):
-            # A name that is not valid Unicode must not reach a tokenizer.
-            return int(match[1]), match[2].encode(errors="replace").decode().strip()
+            return int(match[1]), valid_unicode(match[2]).strip()
     return 1, ""
 
 
 def is_date_or_size(folder: str) -> bool:
-    """Whether the name has the form of 10_name, but its number means something else."""
+    """Tell whether the name has the form of 10_name, but its number means something else."""
     if not (match := _numbered(folder)):
         return False
     number, words = int(match[1]), match[2].strip()

@@ -1,22 +1,19 @@
 """What a folder holds: every picture with its size and caption, or why it cannot be used."""
 
-from dataclasses import dataclass, replace
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
-from impasto.dataset.captions.metadata import add_sidecars, read_metadata
+from impasto.dataset.captions.metadata import read_metadata
 from impasto.dataset.captions.text import Caption, UnusableCaption, read_caption
-from impasto.dataset.editing.picture_lists import (
-    LEFT_OUT_LIST,
-    SPLIT_LISTS,
-    SplitChoice,
-    normal_name,
-)
+from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, SPLIT_LISTS, SplitChoice
 from impasto.dataset.folders.index import Measured, load_index, save_index, stamp_of
-from impasto.dataset.folders.masks import UnusableMask
+from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.repeats import repeats_and_subject
-from impasto.dataset.folders.unused import Unused
-from impasto.dataset.folders.walk import find_pictures, has_side_file
+from impasto.dataset.folders.unused import Reason
+from impasto.dataset.folders.walk import caption_file, find_pictures, has_side_file
 from impasto.dataset.media.animations import measure_animation
 from impasto.dataset.media.appearance import Appearance, examine
 from impasto.dataset.media.clips import measure_clip
@@ -30,196 +27,246 @@ from impasto.dataset.media.pictures import (
     unreadable,
 )
 from impasto.dataset.media.timing import Timing
+from impasto.settings.data import DataFolder
+from impasto_system.actions import Action
 from impasto_system.progress import SILENT, Reporter
+from impasto_system.text import nfc
 from impasto_system.threads import map_in_threads
 
 MIN_SIDE = 32
 LEFT_OUT = "It is left out by choice. Bring it back to train on it."
 
 
-@dataclass(frozen=True, slots=True)
+class CheckedMask(NamedTuple):
+    mask: Mask
+    digest: str
+    is_black: bool = False
+    is_stretched: bool = False  # It has another shape than its picture.
+
+
+class Before(NamedTuple):
+    """The picture that an item is an edit of."""
+
+    file: Path
+    digest: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Item:
-    path: str  # Below the scanned folder, with forward slashes.
-    size: Size | None = None  # After orientation. None, like the digest, if it did not decode.
-    digest: str | None = None  # SHA-256 of the file.
-    caption: Caption = Caption()  # noqa: RUF009 (it is frozen)
-    caption_name: str | None = None  # The caption's file, which lies beside the picture.
-    repeats: int = 1  # From a 10_name folder, which also captions pictures that have no such file.
-    problem: str | None = None  # Why it cannot be used, and what to do about that.
-    mask_name: str | None = None  # Its mask's file, which lies beside the picture.
-    appearance: Appearance | None = None
+    """A picture or a clip, with all that the stages of reading its folder have found."""
+
+    folder: DataFolder  # With an absolute path.
+    path: str  # Below the folder, with forward slashes.
+    repeats: int  # From a 10_name folder.
+    left_out: bool
+    split_choice: SplitChoice | None  # The user's. None is automatic.
+
+    caption: Caption = field(default_factory=Caption)
     caption_source: Literal["file", "metadata", "folder"] | None = None
-    caption_problem: str | None = None  # Why its caption file cannot be read.
-    left_out: bool = False  # By choice. It has a `problem` that says so.
-    timing: Timing | None = None  # Of a clip that decoded, or an animation that counts as one.
-    split_choice: SplitChoice | None = None  # The user's. None is automatic.
+    caption_name: str | None  # Of its caption file, which lies beside it.
+    caption_problem: str | None = None  # Why that file cannot be read.
+    overridden_caption: Caption | None = None  # That file's, where options give it another.
+
+    # These four are None until it has been decoded.
+    size: Size | None = None  # After orientation.
+    digest: str | None = None  # SHA-256 of the file.
+    appearance: Appearance | None = None
+    timing: Timing | None = None  # Of a clip, or of an animation that counts as one.
+
+    mask_name: str | None  # Of the mask file beside it.
+    mask: CheckedMask | None = None
+    has_damaged_mask: bool = False
+    before: Before | None = None
+
+    fault: str | None = None  # What is wrong with it, its mask or its pair, and the advice.
+    actions: tuple[Action, ...] = ()  # What mends the fault.
+
+    @property
+    def file(self) -> Path:
+        return self.folder.path / self.path
+
+    @property
+    def caption_file(self) -> Path:
+        """The file that holds its caption, or else the one to make."""
+        return caption_file(self.file, self.caption_name, self.folder.caption_extension)
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is not trained on, with advice that names no command."""
+        return LEFT_OUT if self.left_out else self.fault or self.caption_problem
+
+    @property
+    def problem_and_actions(self) -> str | None:
+        """The same, worded for a terminal or a log."""
+        return self.problem and " ".join([self.problem, *map(str, self.actions)])
 
     @property
     def usable(self) -> bool:
         return self.problem is None
 
+    def caption_is_as_listed(self) -> bool:
+        """Tell whether nobody has saved or deleted its caption file since the item was made."""
+        if self.caption_name is None:
+            return not has_side_file(self.file, ".txt", ".caption")
+        try:
+            return read_caption(self.caption_file) == self.caption
+        except UnusableCaption:
+            return False
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Scan:
-    root: Path
+    folder: DataFolder  # With an absolute path.
     items: tuple[Item, ...]  # Sorted by path.
+    notices: tuple[str, ...]  # Of tables, lists, masks and pairs that are not as they should be.
     unreadable_folders: tuple[str, ...]
-    notices: tuple[str, ...] = ()  # About its metadata files.
+    unused: dict[str, Reason]  # Other files that look like media or captions, by path.
     unread_clips: tuple[str, ...] = ()  # Where the scan was for pictures alone.
-    unused: tuple[Unused, ...] = ()  # Other files that look like media or captions.
+    unmatched_befores: tuple[Path, ...] = ()  # Before pictures with no picture after the edit.
+
+    @property
+    def root(self) -> Path:
+        return self.folder.path
+
+    @property
+    def usable(self) -> list[Item]:
+        return [item for item in self.items if item.usable]
+
+    @property
+    def skipped(self) -> list[Item]:
+        return [item for item in self.items if item.problem and not item.left_out]
+
+    def with_items(self, items: Iterable[Item], *notices: str) -> Self:
+        return replace(self, items=tuple(items), notices=(*self.notices, *notices))
+
+    def without(self, folder: Path) -> Self:
+        """Drop the files that lie in `folder`."""
+        inside, root = folder.resolve(), self.root.resolve()
+        parents = set(map(posixpath.dirname, [*(item.path for item in self.items), *self.unused]))
+        kept = {each for each in parents if not (root / each).resolve().is_relative_to(inside)}
+        items = tuple(item for item in self.items if posixpath.dirname(item.path) in kept)
+        unused = {path: why for path, why in self.unused.items() if posixpath.dirname(path) in kept}
+        return replace(self, items=items, unused=unused)
 
 
-def scan_folder(
-    root: Path,
-    reporter: Reporter = SILENT,
-    *,
-    clips: bool = True,
-    caption_extension: str | None = None,
-) -> Scan:
-    """Decode every picture that is new or changed since the last scan. Writes nothing in `root`.
+def list_folder(folder: DataFolder, reporter: Reporter = SILENT) -> Scan:
+    """Find a folder's items and read their captions. No picture is opened."""
+    root = folder.path.expanduser().absolute()
+    folder = folder.model_copy(update={"path": root})
+    found = find_pictures(folder, reporter)
+    metadata = read_metadata(root, found)
+    left_out = LEFT_OUT_LIST.read_below(root, found.folders_with_lists)
+    choices = SPLIT_LISTS.read_below(root, found.folders_with_lists)
+    items = []
+    for done, path in enumerate(sorted(found.pictures)):
+        if done % 256 == 0:
+            reporter.progress("Reading captions", done, len(found.pictures))
+        repeats, subject = repeats_and_subject([root.name, *path.split("/")[:-1]])
+        item = Item(
+            folder=folder,
+            path=path,
+            repeats=repeats,
+            left_out=nfc(path) in left_out,
+            split_choice=choices.get(nfc(path)),
+            caption_name=found.pictures[path],
+            mask_name=found.masks.get(path),
+        )
+        items.append(_with_caption(item, metadata.captions.get(path), subject))
+    return Scan(
+        folder=folder,
+        items=tuple(items),
+        notices=tuple(metadata.notices),
+        unreadable_folders=tuple(sorted(found.unreadable_folders)),
+        unused=dict(sorted((found.unused | metadata.unused).items())),
+    )
+
+
+def scan_folder(folder: DataFolder, reporter: Reporter = SILENT, *, clips: bool = True) -> Scan:
+    """List a folder, and decode what is new or changed since its last scan. Writes nothing in it.
 
     Without `clips`, clips are left unread and an animation counts as its first frame.
     """
-    scan = list_folder(root, reporter, caption_extension=caption_extension)
+    scan = list_folder(folder, reporter)
     paths = dict.fromkeys(item.path for item in scan.items)
     index = {path: known for path, known in load_index(scan.root).items() if path in paths}
     if not clips:
         pictures = tuple(item for item in scan.items if not is_clip(item.path))
         scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, paths)))
-    stale = [
-        i.path for i in scan.items if not _is_current(scan.root / i.path, index.get(i.path), clips)
-    ]
-    problems = _measure_all(scan.root, stale, index, reporter, clips)
-    items = [_measured(item, index.get(item.path), problems.get(item.path)) for item in scan.items]
-    if not clips:
-        items = [replace(item, timing=None) if item.timing else item for item in items]
-    return replace(scan, items=tuple(items))
-
-
-def list_folder(
-    root: Path, reporter: Reporter = SILENT, *, caption_extension: str | None = None
-) -> Scan:
-    """The items with their captions. No picture is opened, so none has a size or a digest."""
-    root = Path(root).expanduser().absolute()
-    found = find_pictures(root, reporter, caption_extension=caption_extension)
-    metadata = read_metadata(root, found.metadata_files, found.pictures)
-    wanted = {
-        picture: file
-        for picture, file in found.sidecars.items()
-        if not found.pictures[picture] and picture not in metadata.captions
-    }
-    add_sidecars(metadata, root, wanted)
-    unused = {*found.unused, *(Unused(file, "unused_table") for file in metadata.unused)}
-    outranked = {*found.sidecars.values()} - {*wanted.values()}
-    unused |= {Unused(file, "unused_sidecar") for file in outranked}
-    left_out = LEFT_OUT_LIST.read_below(root, found.leaving_out)
-    choices = SPLIT_LISTS.read_below(root, found.choosing_split)
-    items = []
-    for done, path in enumerate(sorted(found.pictures)):
-        if done % 256 == 0:
-            reporter.progress("Reading captions", done, len(found.pictures))
-        item = Item(path, caption_name=found.pictures[path], mask_name=found.masks.get(path))
-        if normal_name(path) in left_out:
-            item = replace(item, left_out=True, problem=LEFT_OUT)
-        if choice := choices.get(normal_name(path)):
-            item = replace(item, split_choice=choice)
-        items.append(_with_caption(root, item, metadata.captions.get(path)))
-    unreadable_folders = tuple(sorted(found.unreadable_folders))
-    notices = tuple(metadata.notices)
-    return Scan(root, tuple(items), unreadable_folders, notices, unused=tuple(sorted(unused)))
-
-
-def caption_is_as_listed(root: Path, item: Item) -> bool:
-    """False if someone has saved or deleted its caption file since the item was made."""
-    picture = root / item.path
-    if item.caption_name is None:
-        return not has_side_file(picture, ".txt", ".caption")
+    stale = [item for item in scan.items if not _is_current(item, index.get(item.path), clips)]
+    # Failures are not kept in the index, since their cause may pass.
+    failures = {}
+    results = map_in_threads(lambda item: _measure(item.file, clips), stale)
     try:
-        return read_caption(picture.with_name(item.caption_name)) == item.caption
-    except UnusableCaption:
-        return False
+        for done, (item, result) in enumerate(zip(stale, results, strict=True), start=1):
+            if isinstance(result, Measured):
+                index[item.path] = result
+            else:
+                failures[item.path] = result
+                index.pop(item.path, None)
+            reporter.progress("Checking pictures", done, len(stale))
+    finally:
+        results.close()
+        if stale:  # A cancelled scan keeps what it has done.
+            save_index(scan.root, index)
+    return scan.with_items(
+        _measured(item, failures.get(item.path) or index[item.path], clips) for item in scan.items
+    )
 
 
-def _is_current(file: Path, known: Measured | None, clips: bool) -> bool:
-    if clips and known and known.appearance.animated and not known.timing:
+def _with_caption(item: Item, from_metadata: Caption | None, subject: str) -> Item:
+    """Take the caption from its own file, else from metadata, else from its folder's name."""
+    if item.caption_name:
+        try:
+            return replace(item, caption=read_caption(item.caption_file), caption_source="file")
+        except UnusableCaption as error:
+            problem = f"Its caption {item.caption_name} {error.problem}. {error.advice}"
+            return replace(item, caption_problem=problem)
+    if from_metadata:
+        return replace(item, caption=from_metadata, caption_source="metadata")
+    return replace(item, caption=Caption((subject,)), caption_source="folder") if subject else item
+
+
+def _is_current(item: Item, known: Measured | None, clips: bool) -> bool:
+    if not known or not known.stamp or (clips and known.appearance.animated and not known.timing):
         return False
     try:
-        return bool(known and known.stamp and known.stamp == stamp_of(file.stat()))
+        return known.stamp == stamp_of(item.file.stat())
     except OSError:
         return False
 
 
-def _measure_all(
-    root: Path, paths: list[str], index: dict[str, Measured], reporter: Reporter, clips: bool
-) -> dict[str, str]:
-    """Bring `index` up to date. Failures are not kept in it, since their cause may pass."""
-    problems = {}
-    results = map_in_threads(lambda path: _measure(root / path, clips), paths)
-    try:
-        for done, (path, result) in enumerate(zip(paths, results, strict=True), start=1):
-            if isinstance(result, str):
-                problems[path] = result
-                index.pop(path, None)
-            else:
-                index[path] = result
-            reporter.progress("Checking pictures", done, len(paths))
-    finally:
-        results.close()
-        if paths:  # A cancelled scan keeps what it has done.
-            save_index(root, index)
-    return problems
-
-
-def _measure(file: Path, clips: bool) -> Measured | str:
+def _measure(file: Path, clips: bool) -> Measured | UnusablePicture:
+    timing = None
     try:
         stamp = stamp_of(file.stat())
         # The digest comes first: that of a file saved meanwhile is then found to be stale.
         with open_file(file):
             digest = file_digest(file)
-        timing = _timing(file) if is_clip(file.name) else None
-        (width, height), appearance = examine(file)
+        if is_clip(file.name):
+            with reading_clip(file):
+                timing = measure_clip(file)
+        size, appearance = examine(file)
         if clips and appearance.animated:
             timing = measure_animation(file)
     except UnusablePicture as error:
-        return explained(error)
+        # A new error, since the traceback of this one holds the file's pixels.
+        return UnusablePicture(file, error.problem, error.advice, *error.actions)
     except OSError as error:
-        return explained(unreadable(file, error))
-    return Measured(stamp, width, height, digest, appearance, timing)
+        return unreadable(file, error)
+    return Measured(stamp=stamp, size=size, digest=digest, appearance=appearance, timing=timing)
 
 
-def _timing(file: Path) -> Timing:
-    with reading_clip(file):
-        return measure_clip(file)
-
-
-def explained(error: UnusablePicture | UnusableCaption | UnusableMask) -> str:
-    return f"{error.problem[0].upper()}{error.problem[1:]}. {error.remedy}"
-
-
-def _measured(item: Item, measured: Measured | None, problem: str | None) -> Item:
-    if measured:
-        _, width, height, digest, appearance, timing = measured
-        item = replace(
-            item, size=(width, height), digest=digest, appearance=appearance, timing=timing
-        )
-        if min(width, height) < MIN_SIDE:
-            remedy = f"Use one of at least {MIN_SIDE} px a side."
-            problem = f"It is too small: {width} x {height}. {remedy}"
-    return replace(item, problem=problem) if problem and not item.left_out else item
-
-
-def _with_caption(root: Path, item: Item, listed: Caption | None) -> Item:
-    """From its own file, else from a table or its JSON, else from its folder's name."""
-    repeats, subject = repeats_and_subject([root.name, *item.path.split("/")[:-1]])
-    if item.caption_name:
-        try:
-            caption = read_caption((root / item.path).with_name(item.caption_name))
-        except UnusableCaption as error:
-            why = explained(error)
-            return replace(item, repeats=repeats, caption_problem=why, problem=item.problem or why)
-        return replace(item, repeats=repeats, caption=caption, caption_source="file")
-    if listed:
-        return replace(item, repeats=repeats, caption=listed, caption_source="metadata")
-    if subject:
-        return replace(item, repeats=repeats, caption=Caption((subject,)), caption_source="folder")
-    return replace(item, repeats=repeats)
+def _measured(item: Item, result: Measured | UnusablePicture, clips: bool) -> Item:
+    if isinstance(result, UnusablePicture):
+        return replace(item, fault=result.explanation, actions=result.actions)
+    (width, height), fault = result.size, None
+    if min(width, height) < MIN_SIDE:
+        fault = f"It is too small: {width} x {height}. Use one of at least {MIN_SIDE} px a side."
+    return replace(
+        item,
+        size=result.size,
+        digest=result.digest,
+        appearance=result.appearance,
+        timing=result.timing if clips else None,
+        fault=fault,
+    )

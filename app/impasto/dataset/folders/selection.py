@@ -1,4 +1,4 @@
-"""Turns what a person types for some pictures into those items."""
+"""Turns what a person types for some pictures into their paths."""
 
 import fnmatch
 import os
@@ -6,13 +6,13 @@ import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 
-from impasto.dataset.folders.scan import Item, Scan
+from impasto.dataset.folders.scan import Scan
 from impasto.dataset.folders.walk import folded
 from impasto_system.errors import Refused
 
 
-def select(scan: Scan, names: Iterable[str]) -> list[Item]:
-    """Each name is a picture, a folder or a pattern like `*.png`, and must match something."""
+def select(scan: Scan, names: Iterable[str]) -> list[str]:
+    """Find the paths of items. Each name is a picture, a folder or a pattern, and must match."""
     paths = dict.fromkeys(item.path for item in scan.items)
     chosen: set[str] = set()
     for name in names:
@@ -20,14 +20,14 @@ def select(scan: Scan, names: Iterable[str]) -> list[Item]:
         if not (found := next(filter(None, matches), None)):
             raise Refused(
                 f"No picture in {scan.root} matches {name!r}.",
-                "Give its path as `impasto scan` shows it, a folder, or a pattern like *.png.",
+                "Give its path below that folder, a subfolder, or a pattern like *.png.",
             )
         chosen.update(found)
-    return [item for item in scan.items if item.path in chosen]
+    return sorted(chosen)
 
 
 def _spellings(root: Path, name: str) -> list[str]:
-    """Below the root; or from the current folder, as a shell completes it."""
+    """Read a name as a path below the root, or from the current folder as a shell completes it."""
     if not name:
         return []
     spellings = [name, posixpath.normpath(name.replace("\\", "/"))]

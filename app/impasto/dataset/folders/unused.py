@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from impasto.dataset.media import formats
 
@@ -19,12 +19,7 @@ Reason = Literal[
 ]
 
 
-class Unused(NamedTuple):
-    path: str  # Below the scanned folder.
-    reason: Reason
-
-
-# What goes on from "3 files", and the remedy.
+# What goes on from "3 files", and the advice.
 EXPLANATIONS: dict[Reason, tuple[str, str]] = {
     "unused_archive": (
         "not used, since archives are not opened",
@@ -77,17 +72,16 @@ _STRUCTURED = ("toml", "yaml", "yml", "xml")
 
 
 def why_unused(file: Path, picture_names: Collection[str]) -> Reason | None:
-    """`picture_names` has the lower-case names and stems of the pictures beside the file."""
+    """Classify a file, given the lower-case names and stems of the pictures beside it."""
     stem, ending = file.stem.lower(), file.suffix.lower().removeprefix(".")
     if ending in _NEVER_MEDIA:
         return None
+    is_text = bool(_CAPTION_ENDING.fullmatch(ending))
+    if stem in picture_names and (is_text or ending in (*_STRUCTURED, "md")):
+        return "unused_caption"
     if ending in _STRUCTURED:
-        if stem in picture_names:
-            return "unused_caption"
         return "unused_table" if NAMED_FOR_CAPTIONS.search(stem) else None
-    if _CAPTION_ENDING.fullmatch(ending) or (ending == "md" and stem in picture_names):
-        if stem in picture_names:
-            return "unused_caption"
+    if is_text:
         return None if _NO_CAPTION.match(stem) else "orphan_caption"
     for reason, endings in _BY_ENDING.items():
         if re.fullmatch(endings, ending):

@@ -3,16 +3,17 @@
 import os
 import re
 import stat
-import unicodedata
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from impasto.dataset.folders.unused import TABLE_ENDINGS, Unused, why_unused
+from impasto.dataset.folders.unused import TABLE_ENDINGS, Reason, why_unused
 from impasto.dataset.media import formats
+from impasto.settings.data import DataFolder
 from impasto_system.errors import Refused
 from impasto_system.progress import Reporter
+from impasto_system.text import nfc
 
 MAX_PICTURES = 1_000_000
 MAX_FILES = 5_000_000
@@ -31,76 +32,61 @@ _SAMPLE = re.compile(r"step-\d+|grid\.png")
 
 @dataclass
 class Found:
-    # By path below the root, with forward slashes: the name of its caption file, if any.
+    """What lies under a folder. Paths are below it, with forward slashes."""
+
+    # By picture: the name of its caption file, the name of its mask, the path of its JSON file.
     pictures: dict[str, str | None] = field(default_factory=dict)
-    masks: dict[str, str] = field(default_factory=dict)  # Likewise, for those that have one.
-    sidecars: dict[str, str] = field(default_factory=dict)  # Likewise, the path of its JSON file.
-    metadata_files: list[str] = field(default_factory=list)  # Any other JSON or CSV.
-    leaving_out: list[str] = field(default_factory=list)  # Folders with a LEFT_OUT_FILE.
-    choosing_split: list[str] = field(default_factory=list)  # Folders with a SPLIT_FILE.
+    masks: dict[str, str] = field(default_factory=dict)
+    sidecars: dict[str, str] = field(default_factory=dict)
+    tables: list[str] = field(default_factory=list)  # Any other JSON or CSV.
+    folders_with_lists: list[str] = field(default_factory=list)  # Empty, or ending in a slash.
     unreadable_folders: list[str] = field(default_factory=list)
-    unused: list[Unused] = field(default_factory=list)
+    unused: dict[str, Reason] = field(default_factory=dict)
 
 
-def find_pictures(
-    root: Path, reporter: Reporter, *, masks_too: bool = False, caption_extension: str | None = None
-) -> Found:
-    if caption_extension and formats.names_media(f"caption{caption_extension}"):
-        cause = f"{caption_extension} files are pictures or clips, and cannot hold captions."
+def find_pictures(folder: DataFolder, reporter: Reporter) -> Found:
+    root, extension = folder.path, folder.caption_extension
+    if extension and formats.names_media(f"caption{extension}"):
+        cause = f"{extension} files are pictures or clips, and cannot hold captions."
         raise Refused(cause, "Name the extension of the text files, such as .caption.")
     found = Found()
-    files = 0
     for prefix, entries in _folders(root, found):
         reporter.progress("Looking for pictures", len(found.pictures))
-        names = [entry.name for entry in entries if _is_picture(entry)]
-        beside = [entry.name for entry in entries]
-        if masks_too:
-            names += [name for name in beside if name.lower().endswith(MASK_SUFFIX)]
-        captions = _paired(names, beside, ".caption") | _paired(names, beside, ".txt")
-        if caption_extension:
-            captions |= _paired(names, beside, caption_extension)
-        if caption_extension == ".txt":
-            # As in other trainers. A downloader's cat.jpg.txt may lie beside the real caption.
-            stems = Counter(map(stem_of, names))
-            long = {f"{name}.txt" for name in names if stems[stem_of(name)] == 1}
-            captions |= _paired(names, [name for name in beside if name not in long], ".txt")
-        found.pictures.update({prefix + name: captions.get(name) for name in names})
-        masks = _paired(names, beside, MASK_SUFFIX)
-        found.masks.update({prefix + name: mask for name, mask in masks.items()})
-        used = {*names, *captions.values(), *masks.values(), LEFT_OUT_FILE, SPLIT_FILE}
-        _sort_others(found, root, prefix, names, [name for name in beside if name not in used])
-        if LEFT_OUT_FILE in beside:
-            found.leaving_out.append(prefix)
-        if SPLIT_FILE in beside:
-            found.choosing_split.append(prefix)
-        files += len(entries)
-        if len(found.pictures) > MAX_PICTURES or files > MAX_FILES:
-            raise Refused(
-                f"{root} holds more than {MAX_PICTURES:,} pictures or {MAX_FILES:,} files.",
-                "Choose the folder that holds just the pictures to learn from.",
-            )
+        names = [entry.name for entry in entries]
+        pictures = [entry.name for entry in entries if _is_picture(entry)]
+        captions = _caption_files(pictures, names, extension)
+        masks = _paired(pictures, names, MASK_SUFFIX)
+        used = {*pictures, *captions.values(), *masks.values(), LEFT_OUT_FILE, SPLIT_FILE}
+        others = [name for name in names if name not in used]
+        sidecars = _paired(pictures, others, ".json")
+        found.pictures |= {prefix + name: captions.get(name) for name in pictures}
+        found.masks |= {prefix + name: mask for name, mask in masks.items()}
+        found.sidecars |= {prefix + name: prefix + file for name, file in sidecars.items()}
+        if LEFT_OUT_FILE in names or SPLIT_FILE in names:
+            found.folders_with_lists.append(prefix)
+        known = {each.lower() for name in pictures for each in (name, stem_of(name))}
+        for name in sorted({*others} - {*sidecars.values()}):
+            if name.lower().endswith(TABLE_ENDINGS):
+                found.tables.append(prefix + name)
+            elif _SIDE_PICTURE.search(name):
+                if not name.endswith(PREVIEW_SUFFIX):
+                    found.unused[prefix + name] = "unused_side_picture"
+            elif reason := why_unused(root / prefix / name, known):
+                found.unused[prefix + name] = reason
     return found
 
 
-def _sort_others(
-    found: Found, root: Path, prefix: str, pictures: list[str], others: list[str]
-) -> None:
-    """Note the files of one folder that are not pictures, their captions or their masks."""
-    sidecars = _paired(pictures, others, ".json")
-    found.sidecars.update({prefix + picture: prefix + name for picture, name in sidecars.items()})
-    known = {each.lower() for name in pictures for each in (name, stem_of(name))}
-    for name in sorted({*others} - {*sidecars.values()}):
-        if name.lower().endswith(TABLE_ENDINGS):
-            found.metadata_files.append(prefix + name)
-        elif _SIDE_PICTURE.search(name):
-            if not name.endswith(PREVIEW_SUFFIX):
-                found.unused.append(Unused(prefix + name, "unused_side_picture"))
-        elif reason := why_unused(root / prefix / name, known):
-            found.unused.append(Unused(prefix + name, reason))
+def find_masks(root: Path) -> list[str]:
+    """List a folder of masks, which may be named like pictures or like the masks beside them."""
+    paths = []
+    for prefix, entries in _folders(root, Found()):
+        paths += [prefix + each.name for each in entries if _is_picture(each)]
+        paths += [prefix + each.name for each in entries if each.name.lower().endswith(MASK_SUFFIX)]
+    return paths
 
 
 def side_file(picture: Path, ending: str) -> Path:
-    """A name for this picture alone: cat.txt, or cat.jpg.txt where there is a cat.png too."""
+    """Name a file for this picture alone: cat.txt, or cat.jpg.txt where there is a cat.png too."""
     own = picture.with_name(picture.name + ending)
     if os.path.exists(own) or shares_its_stem(picture):  # noqa: PTH110 (it never raises)
         return own
@@ -108,7 +94,7 @@ def side_file(picture: Path, ending: str) -> Path:
 
 
 def caption_file(picture: Path, name: str | None, extension: str | None) -> Path:
-    """The one called `name`. With no name, the one to make."""
+    """Return the caption file called `name`, or with no name the one to make."""
     return picture.with_name(name) if name else side_file(picture, extension or ".txt")
 
 
@@ -131,17 +117,18 @@ def shares_its_stem(picture: Path) -> bool:
 
 
 def holds_pictures(folder: Path) -> bool:
-    """Whether any lie in this very folder, not counting those below it."""
+    """Tell whether any pictures lie in this very folder, not counting those below it."""
     with os.scandir(folder) as entries:
         return any(not _is_hidden(entry) and _is_picture(entry) for entry in entries)
 
 
 def _folders(root: Path, found: Found) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """Each folder once, as its path below the root and its visible files."""
+    """Yield each folder once, with its visible files. What is passed over goes into `found`."""
     # Links wait until last, so that a picture is known by its real path where it has one.
     waiting = deque([""])
     # A link to a folder above the root is a loop too, and would bring in all that lies beside it.
     seen = {str(parent) for parent in root.resolve().parents}
+    file_count = 0
     while waiting:
         prefix = waiting.popleft()
         real = os.path.realpath(root / prefix)
@@ -162,22 +149,28 @@ def _folders(root: Path, found: Found) -> Iterator[tuple[str, list[os.DirEntry[s
         if {entry.name for entry in entries} >= _RUN_FILES:
             hidden += _strangers_among_samples(root / prefix)
             entries = [entry for entry in entries if entry.name not in _RUN_OUTPUT]
-        found.unused += [
-            Unused(prefix + n, "unused_hidden") for n in hidden if formats.names_media(n)
-        ]
+        found.unused |= {prefix + n: "unused_hidden" for n in hidden if formats.names_media(n)}
         files = []
         for entry in entries:
             if target := _absent_folder(entry):
-                found.unreadable_folders.append(
-                    f"{prefix}{entry.name} (a link to {target}, which is not there)"
-                )
+                why = f"a link to {target}, which is not there"
+                found.unreadable_folders.append(f"{prefix}{entry.name} ({why})")
             elif not _is_folder(entry):
                 files.append(entry)
             elif entry.name.lower() not in _SYSTEM_FOLDERS | _OTHER_TRAINERS_OUTPUT:
-                (waiting.append if entry.is_symlink() else waiting.appendleft)(
-                    f"{prefix}{entry.name}/"
-                )
+                enqueue = waiting.append if entry.is_symlink() else waiting.appendleft
+                enqueue(f"{prefix}{entry.name}/")
         yield prefix, files
+        file_count += len(files)
+        _require_few(root, len(found.pictures), file_count)
+
+
+def _require_few(root: Path, pictures: int, files: int) -> None:
+    if pictures > MAX_PICTURES or files > MAX_FILES:
+        raise Refused(
+            f"{root} holds more than {MAX_PICTURES:,} pictures or {MAX_FILES:,} files.",
+            "Choose the folder that holds just the pictures to learn from.",
+        )
 
 
 def _strangers_among_samples(run: Path) -> list[str]:
@@ -190,8 +183,8 @@ def _strangers_among_samples(run: Path) -> list[str]:
 
 def _not_a_folder(root: Path, error: OSError) -> Refused:
     if isinstance(error, NotADirectoryError):
-        remedy = "Give the folder that holds the pictures; unpack an archive first."
-        return Refused(f"{root} is a file, not a folder.", remedy)
+        advice = "Give the folder that holds the pictures; unpack an archive first."
+        return Refused(f"{root} is a file, not a folder.", advice)
     if isinstance(error, FileNotFoundError):
         return Refused(f"The folder {root} does not exist.", "Check the path.")
     return Refused(f"Cannot open {root}: {error.strerror}.", "Check that you may read it.")
@@ -231,8 +224,21 @@ def _is_picture(entry: os.DirEntry[str]) -> bool:
     return formats.format_of(formats.first_bytes(Path(entry))) is not None
 
 
+def _caption_files(pictures: list[str], names: list[str], extension: str | None) -> dict[str, str]:
+    """Find each picture's caption file: one with `extension`, else a .txt, else a .caption."""
+    captions: dict[str, str] = {}
+    for ending in filter(None, (".caption", ".txt", extension)):
+        captions |= _paired(pictures, names, ending)
+    if extension == ".txt":
+        # As in other trainers. A downloader's cat.jpg.txt may lie beside the real caption.
+        stems = Counter(map(stem_of, pictures))
+        long = {f"{name}.txt" for name in pictures if stems[stem_of(name)] == 1}
+        captions |= _paired(pictures, [name for name in names if name not in long], ".txt")
+    return captions
+
+
 def _paired(pictures: list[str], names: list[str], ending: str) -> dict[str, str]:
-    """Each picture's side file. cat.jpg.txt is for cat.jpg alone, cat.txt for any cat.
+    """Find each picture's side file. cat.jpg.txt is for cat.jpg alone, cat.txt for any cat.
 
     Names that differ only in case or Unicode form match, as they did on Windows or macOS.
     """
@@ -255,4 +261,5 @@ def stem_of(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    """Return a key under which names match as they do on Windows and macOS."""
+    return nfc(name).casefold()

@@ -16,7 +16,7 @@ _NO_DELAY, _USUAL_DELAY = 10, 100
 
 
 def is_animated(path: Path) -> bool:
-    """For a file whose first frame decodes."""
+    """Tell whether a file, whose first frame decodes, has more to play."""
     try:
         with opened(path) as (image, _):
             return image.format in _FORMATS and getattr(image, "is_animated", False)

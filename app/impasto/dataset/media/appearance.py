@@ -2,10 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageChops
+from pydantic import Field
 
 from impasto.dataset.media.animations import is_animated
 from impasto.dataset.media.colour import is_transparent, to_srgb
@@ -13,10 +14,10 @@ from impasto.dataset.media.damage import check_inside
 from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.pictures import Size, decode
 
-# A likeness is a square of brightness, then two smaller ones of colour, whatever the shape.
+# A signature is a square of brightness, then two smaller ones of colour, whatever the shape.
 GREY_SIDE = 16
 COLOUR_SIDE = 4
-LIKENESS_BYTES = GREY_SIDE**2 + 2 * COLOUR_SIDE**2
+_LENGTH = GREY_SIDE**2 + 2 * COLOUR_SIDE**2
 
 # Focus is judged at about the size that models train at, and not at the camera's.
 _JUDGED_SIDE = 512
@@ -26,15 +27,15 @@ _FAINTEST_EDGE = 16
 
 
 class Appearance(NamedTuple):
-    likeness: bytes
+    thumbnail_signature: Annotated[bytes, Field(min_length=_LENGTH, max_length=_LENGTH)]
     edge_width: float  # Of its sharpest edges, in pixels. 0 if it has no edges.
     transparent: bool
-    animated: bool = False
-    suspect: bool = False  # It decodes, but may be damaged.
+    animated: bool
+    suspect: bool  # It decodes, but may be damaged.
 
 
 def examine(path: Path) -> tuple[Size, Appearance]:
-    """The upright size and the appearance. Raises UnusablePicture."""
+    """Decode a file for its upright size and its appearance. Raises UnusablePicture."""
     transparent = False
 
     def convert(image: Image.Image, reduction: int) -> Image.Image:
@@ -44,12 +45,16 @@ def examine(path: Path) -> tuple[Size, Appearance]:
 
     picture, size = decode(path, (_JUDGED_SIDE, _JUDGED_SIDE), convert)
     grey = picture.convert("L")
-    animated = not is_clip(path.name) and is_animated(path)
-    looks = _likeness(picture, grey), _edge_width(grey)
-    return size, Appearance(*looks, transparent, animated, check_inside(path))
+    return size, Appearance(
+        thumbnail_signature=_signature(picture, grey),
+        edge_width=_edge_width(grey),
+        transparent=transparent,
+        animated=not is_clip(path.name) and is_animated(path),
+        suspect=check_inside(path),
+    )
 
 
-def _likeness(picture: Image.Image, grey: Image.Image) -> bytes:
+def _signature(picture: Image.Image, grey: Image.Image) -> bytes:
     _, blue, red = _shrunk(picture, COLOUR_SIDE).convert("YCbCr").split()
     return _shrunk(grey, GREY_SIDE).tobytes() + blue.tobytes() + red.tobytes()
 
@@ -59,7 +64,7 @@ def _shrunk(picture: Image.Image, side: int) -> Image.Image:
 
 
 def _edge_width(grey: Image.Image) -> float:
-    """An edge's height over its steepest step, in the worse direction: shake blurs only one."""
+    """Divide an edge's height by its steepest step, in the worse direction: shake blurs one."""
     scale = _JUDGED_SIDE / math.sqrt(grey.width * grey.height)
     if scale < 0.9:
         size = (math.ceil(grey.width * scale), math.ceil(grey.height * scale))
@@ -75,7 +80,7 @@ def _edge_width(grey: Image.Image) -> float:
 
 
 def _largest_steps(grey: Image.Image, across: int, down: int) -> float:
-    """The mean of the largest differences between pixels this far apart."""
+    """Average the largest differences between pixels this far apart."""
     # Of two pictures, ImageChops takes the part that both have.
     steps = ImageChops.difference(grey, grey.crop((across, down, *grey.size)))
     # The longer the stride, the more pixels see the same edge.

@@ -35,7 +35,7 @@ class ColourSpace(NamedTuple):
 
 
 def from_code_points(primaries: int, transfer: int, full_range: bool = True) -> ColourSpace | None:
-    """Return None where the samples can be taken as sRGB."""
+    """Look up a colour space, or return None where the samples can be taken as sRGB."""
     hdr_curve = transfer if transfer in (PQ, HLG) else None
     unstated = _WIDE_PRIMARIES[_BT2020] if hdr_curve and primaries != 1 else _SRGB
     gamut = _WIDE_PRIMARIES.get(primaries, unstated)
@@ -73,7 +73,7 @@ def converted(samples: NDArray[Any], space: ColourSpace) -> NDArray[np.uint8]:
 
 
 def _highlight_gain(light: NDArray[np.float32]) -> NDArray[Any]:
-    """One gain for all three channels keeps the hue. It is the same for every frame of a clip."""
+    """Compress highlights with one gain for all three channels, which keeps the hue."""
     brightest = np.maximum(np.maximum(light[..., 0], light[..., 1]), light[..., 2]).clip(_KNEE)
     over = (brightest - _KNEE) / (1 - _KNEE)
     return np.asarray((_KNEE + (1 - _KNEE) * over / (1 + over)) / brightest)

@@ -18,8 +18,23 @@ _DEEP_GREY = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _WHITE = (255, 255, 255)
 
 
+def load_pixels(image: Image.Image) -> None:
+    """Decode the pixels, and keep a PNG's transparent colour in step with them."""
+    key = image.info.get("transparency")
+    tiles = getattr(image, "tile", None)
+    stored_as = tiles[0].args if image.format == "PNG" and tiles else None
+    image.load()
+    if key is None:
+        return
+    # Pillow brings these depths to 8 bits, but leaves the key as the file has it.
+    if stored_as == "RGB;16B":
+        image.info["transparency"] = tuple(channel >> 8 for channel in key)
+    elif stored_as in ("L;2", "L;4") and key <= (brightest := 3 if stored_as == "L;2" else 15):
+        image.info["transparency"] = key * 255 // brightest
+
+
 def to_srgb(image: Image.Image, reduction: int = 1) -> Image.Image:
-    """A new RGB picture, with its sides divided by `reduction`."""
+    """Make a new RGB picture, with its sides divided by `reduction`."""
     profile = image.info.get(SPACE_KEY) or image.info.get("icc_profile")
     picture = _in_eight_bits(image)
     # Pillow weights colours by their alpha here, so hidden ones do not bleed into edges.
@@ -33,7 +48,7 @@ def to_srgb(image: Image.Image, reduction: int = 1) -> Image.Image:
 
 
 def to_channel(image: Image.Image, channel: Channel) -> Image.Image:
-    """A new picture in mode L, on black. The values are weights, so no profile is applied."""
+    """Make a new picture in mode L, on black. Its values are weights, so no profile applies."""
     picture = _in_eight_bits(image)
     alpha = picture.getchannel("A") if picture.mode in ("LA", "RGBA") else None
     if channel == "alpha":
@@ -43,12 +58,12 @@ def to_channel(image: Image.Image, channel: Channel) -> Image.Image:
 
 
 def is_transparent(image: Image.Image) -> bool:
-    """Whether any pixel is. Many files have an alpha channel that is opaque all over."""
+    """Tell whether any pixel is transparent. Many alpha channels are opaque all over."""
     return image.has_transparency_data and any(to_channel(image, "alpha").histogram()[:255])
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """One of the modes L, LA, RGB, RGBA and CMYK."""
+    """Convert to one of the modes L, LA, RGB, RGBA and CMYK."""
     if image.mode in _DEEP_GREY:
         return _scaled_grey(image)
     if image.mode == "CMYK":
@@ -73,7 +88,7 @@ def _scaled_grey(image: Image.Image) -> Image.Image:
 
 
 def scaled_to_bytes(samples: NDArray[Any], white: float | None) -> NDArray[np.uint8]:
-    """Samples from 0 to `white`, brought to 8 bits. Nothing outside that range is clipped."""
+    """Bring samples from 0 to `white` to 8 bits. Nothing outside that range is clipped."""
     levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
     darkest, brightest = min(0.0, float(levels.min())), float(levels.max())
     levels -= darkest
@@ -82,7 +97,7 @@ def scaled_to_bytes(samples: NDArray[Any], white: float | None) -> NDArray[np.ui
 
 
 def _likely_white(brightest: float) -> float:
-    """Floats and 32-bit integers do not say their range: take the usual one that holds them."""
+    """Take the usual range that holds floats or 32-bit integers, which do not state theirs."""
     for white in (1, 2**8 - 1, 2**16 - 1, 2**32):
         if brightest <= white:
             return white
@@ -102,7 +117,7 @@ def _in_srgb(picture: Image.Image, profile: object) -> Image.Image:
 
 @functools.lru_cache(maxsize=8)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is broken or made for other channels: viewers ignore those too."""
+    """Build the way to sRGB. Like viewers, ignore a broken profile or one for other channels."""
     try:
         return ImageCms.buildTransform(
             ImageCms.ImageCmsProfile(io.BytesIO(profile)),

@@ -64,11 +64,11 @@ def _follows_pixels(path: Path, marker: str) -> bool:
 
 
 def _is_padded(content: bytes, count: int) -> bool:
-    """Whether the stray bytes are zeros, and no further zeros were decoded as if they were data."""
+    """Tell whether the stray bytes are zeros, and no further zeros were decoded as data."""
     end = b"\xff\xd9"
     return bytes(count) + end in content and bytes(count + _MOST_STRAY_BYTES) + end not in content
 
 
 def _damaged(path: Path, detail: str) -> UnusablePicture:
-    remedy = f"{formats.COPY_AGAIN} If it looks right, save it again in an editor."
-    return UnusablePicture(path, f"it is damaged inside ({detail})", remedy)
+    advice = f"{formats.COPY_AGAIN} If it looks right, save it again in an editor."
+    return UnusablePicture(path, f"it is damaged inside ({detail})", advice)

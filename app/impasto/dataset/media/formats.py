@@ -1,9 +1,13 @@
-"""Which files are pictures or clips, and what to tell the owner of one that cannot be read."""
+"""Which files are pictures or clips, what to call them, and why one cannot be read."""
 
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 
 from PIL import Image
+
+from impasto.dataset.media.timing import Timing
+from impasto_system.text import counted
 
 # Only still formats: left to itself, Pillow would also start Ghostscript for a PostScript file.
 # TGA has no signature, so it is tried last.
@@ -80,7 +84,7 @@ def first_bytes(file: Path) -> bytes:
 
 
 def format_of(start: bytes) -> str | None:
-    """The format that a file's first bytes announce."""
+    """Name the format that a file's first bytes announce."""
     return next((name for name, signature in _SIGNATURES.items() if signature.match(start)), None)
 
 
@@ -89,7 +93,7 @@ def starts_like_clip(start: bytes) -> bool:
 
 
 def why_unsupported(name: str) -> tuple[str, str] | None:
-    """The problem and the remedy, for a kind of picture that only its own program can render."""
+    """Give the problem and the advice for a picture that only its own program can render."""
     extension = PurePath(name).suffix.lower()
     for kind, extensions in _UNSUPPORTED.items():
         if extensions.fullmatch(extension):
@@ -98,13 +102,13 @@ def why_unsupported(name: str) -> tuple[str, str] | None:
 
 
 def why_unknown(start: bytes) -> tuple[str, str]:
-    """The problem and the remedy, for a file that no decoder took."""
+    """Give the problem and the advice for a file that no decoder took."""
     name = format_of(start)
     if not start:
         return "the file is empty", COPY_AGAIN
     if name == "JPEG XL" and "JXL" not in Image.OPEN:
-        remedy = "Install the Python package pillow-jxl-plugin, or export it as PNG or JPEG."
-        return "it is a JPEG XL picture, and that decoder is not installed", remedy
+        advice = "Install the Python package pillow-jxl-plugin, or export it as PNG or JPEG."
+        return "it is a JPEG XL picture, and that decoder is not installed", advice
     if name:
         problem = f"it is cut off, damaged or a kind of {name} file that cannot be read"
         return problem, "Copy it again, or export it as an 8-bit PNG or JPEG."
@@ -117,16 +121,27 @@ def why_unknown(start: bytes) -> tuple[str, str]:
     return "it is not a picture", "Remove it, or copy it again."
 
 
-def load(image: Image.Image) -> None:
-    """Decode the pixels, and keep a PNG's transparent colour in step with them."""
-    key = image.info.get("transparency")
-    tiles = getattr(image, "tile", None)
-    stored_as = tiles[0].args if image.format == "PNG" and tiles else None
-    image.load()
-    if key is None:
-        return
-    # Pillow brings these depths to 8 bits, but leaves the key as the file has it.
-    if stored_as == "RGB;16B":
-        image.info["transparency"] = tuple(channel >> 8 for channel in key)
-    elif stored_as in ("L;2", "L;4") and key <= (brightest := 3 if stored_as == "L;2" else 15):
-        image.info["transparency"] = key * 255 // brightest
+def counted_media(timings: Sequence[Timing | None]) -> str:
+    """Count pictures, which have no timing, and clips."""
+    pictures = timings.count(None)
+    return pictures_and_clips(pictures, len(timings) - pictures)
+
+
+def pictures_and_clips(pictures: int, clips: int) -> str:
+    if pictures and clips:
+        return f"{counted(pictures, 'picture')} and {counted(clips, 'clip')}"
+    return counted(clips, "clip") if clips else counted(pictures, "picture")
+
+
+def media_noun(names: Iterable[str]) -> str:
+    """Say what to call any one of these files: "picture", "clip" or "picture or clip"."""
+    kinds = {"clip" if is_clip(name) else "picture" for name in names}
+    return " or ".join(sorted(kinds, reverse=True)) or "picture"
+
+
+def media_plural(names: Iterable[str]) -> str:
+    return f"{media_noun(names).replace(' or ', 's and ')}s"
+
+
+def caption_example(names: Iterable[str]) -> str:
+    return "cat.txt for cat.mp4" if media_noun(names) == "clip" else "cat.txt for cat.jpg"

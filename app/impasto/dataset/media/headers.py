@@ -1,7 +1,5 @@
-"""Reads what Pillow leaves unread in a picture's header: CICP colour, and an AVIF's crop."""
+"""Reads what Pillow leaves unread in a picture's file: CICP colour, a crop, and a blank end."""
 
-import contextlib
-import os
 import struct
 from collections.abc import Iterator
 from fractions import Fraction
@@ -22,21 +20,45 @@ class PictureHeader(NamedTuple):
 
 
 def read_picture_header(image: Image.Image, file: BinaryIO) -> PictureHeader:
-    """`image` was just opened from `file`."""
-    position = file.tell()
+    """Read the colour space and the crop of a picture that was just opened from `file`."""
     try:
-        with contextlib.suppress(*_MALFORMED):
-            if image.format == "AVIF":
-                return _avif_header(image, file)
-            if image.format == "PNG" and (stated := _png_cicp(file)):
-                space = from_code_points(stated[0], stated[1], bool(stated[3]))
-                return PictureHeader(
-                    space or (ColourSpace() if "icc_profile" in image.info else None)
-                )
-            return PictureHeader(_space_in_info(image))
+        if image.format == "AVIF":
+            return _avif_header(image, memoryview(_content(file)))
+        if image.format == "PNG" and (stated := _png_cicp(_content(file))):
+            primaries, curve, _, full_range = stated
+            srgb = ColourSpace() if "icc_profile" in image.info else None
+            return PictureHeader(from_code_points(primaries, curve, bool(full_range)) or srgb)
+        return PictureHeader(_space_in_info(image))
+    except _MALFORMED:
         return PictureHeader()
-    finally:
-        file.seek(position)
+
+
+def ends_blank(image: Image.Image, file: BinaryIO) -> bool:
+    """Tell whether a download that broke off left zeros, which these decoders would take."""
+    if image.format in ("JPEG", "MPO"):
+        content = _content(file)
+        # Zeros after an end mark are only padding. One within the header is a thumbnail's.
+        return content.endswith(bytes(32)) and content.find(b"\xff\xd9", file.tell()) < 0
+    if image.format == "WEBP":
+        content = _content(file)
+        coded = memoryview(content)[: 8 + int.from_bytes(content[4:8], "little")]
+    elif image.format in ("AVIF", "HEIF"):
+        boxes = _boxes(memoryview(_content(file)))
+        coded = next((body for name, body in boxes if name == b"mdat"), memoryview(b""))
+    else:
+        return False
+    # These have no end mark, and a plain area may be coded as a short run of zeros.
+    too_many = 1024 + image.width * image.height // 1000
+    return bytes(coded[-too_many:]) == bytes(too_many)
+
+
+def _content(file: BinaryIO) -> bytes:
+    """Read all of a file, and leave it where its decoder has got to."""
+    position = file.tell()
+    file.seek(0)
+    content = file.read()
+    file.seek(position)
+    return content
 
 
 def _space_in_info(image: Image.Image) -> ColourSpace | None:
@@ -51,7 +73,7 @@ def _space_in_info(image: Image.Image) -> ColourSpace | None:
 
 
 def _hdr_in_profile(profile: bytes) -> ColourSpace | None:
-    """An HDR profile names its curve in a tag; its own tables only approximate that."""
+    """Read the curve that an HDR profile names in a tag. Its own tables only approximate that."""
     (count,) = struct.unpack_from(">I", profile, 128)
     for name, offset, _ in struct.iter_unpack(">4s2I", profile[132 : 132 + 12 * count]):
         if name == b"cicp":
@@ -60,19 +82,18 @@ def _hdr_in_profile(profile: bytes) -> ColourSpace | None:
     return None
 
 
-def _png_cicp(file: BinaryIO) -> bytes | None:
-    file.seek(8)
+def _png_cicp(content: bytes) -> bytes | None:
+    at = 8
     while True:
-        length, name = struct.unpack(">I4s", file.read(8))
+        length, name = struct.unpack_from(">I4s", content, at)
         if name in (b"cICP", b"IDAT"):
-            return file.read(4) if name == b"cICP" else None
-        file.seek(length + 4, os.SEEK_CUR)
+            return content[at + 8 : at + 12] if name == b"cICP" else None
+        at += length + 12
 
 
-def _avif_header(image: Image.Image, file: BinaryIO) -> PictureHeader:
-    file.seek(0)
+def _avif_header(image: Image.Image, content: memoryview) -> PictureHeader:
     space, crop = _space_in_info(image), None
-    for name, body in _primary_properties(memoryview(file.read())):
+    for name, body in _primary_properties(content):
         if name == b"colr" and bytes(body[:4]) == b"nclx":
             stated = from_code_points(*struct.unpack_from(">2H", body, 4))
             if stated and (stated.hdr_curve or not image.info.get("icc_profile")):
@@ -83,7 +104,7 @@ def _avif_header(image: Image.Image, file: BinaryIO) -> PictureHeader:
 
 
 def _primary_properties(content: memoryview) -> list[tuple[bytes, memoryview]]:
-    """A thumbnail, an alpha plane or a gain map has properties of its own."""
+    """List the main picture's properties, and not a thumbnail's, alpha plane's or gain map's."""
     meta = dict(_boxes(dict(_boxes(content))[b"meta"][4:]))
     primary = int.from_bytes(meta[b"pitm"][4:])
     tables = dict(_boxes(meta[b"iprp"]))
@@ -113,7 +134,7 @@ def _boxes(content: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def _clean_aperture(body: memoryview, size: tuple[int, int]) -> Box | None:
-    """The box holds four fractions: a width, a height, and how far their centre is moved."""
+    """Read a crop from four fractions: a width, a height, and how far their centre is moved."""
     numbers = struct.unpack_from(">8i", body)
     width, height, right, down = map(Fraction, numbers[0::2], numbers[1::2])
     left, top = int((size[0] - width) / 2 + right), int((size[1] - height) / 2 + down)

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import pi_heif
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from impasto.dataset.media import formats
 from impasto.dataset.media.clips import read_poster
-from impasto.dataset.media.colour import SPACE_KEY, to_srgb
-from impasto.dataset.media.headers import PictureHeader, read_picture_header
+from impasto.dataset.media.colour import SPACE_KEY, load_pixels, to_srgb
+from impasto.dataset.media.headers import PictureHeader, ends_blank, read_picture_header
 from impasto.dataset.media.timing import UnreadableClip
-from impasto.dataset.media.unfinished import ends_blank
+from impasto_system.actions import Action
 from impasto_system.errors import ImpastoError
 
 # Part of cache keys: raise it whenever a file would give other pixels than before.
@@ -32,15 +32,7 @@ Size = tuple[int, int]
 # Makes a new picture of a loaded file, with its sides divided by the number.
 Conversion = Callable[[Image.Image, int], Image.Image]
 
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# The EXIF orientations that swap width and height.
 _SIDEWAYS = (5, 6, 7, 8)
 
 # However many threads read, only one at a time holds a picture of this many pixels.
@@ -60,9 +52,11 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 class UnusablePicture(ImpastoError):
     """A file that cannot be trained on. `problem` says why, without the path."""
 
-    def __init__(self, path: Path, problem: str, remedy: str) -> None:
-        super().__init__(f"Cannot use {path}: {problem}.", remedy)
+    def __init__(self, path: Path, problem: str, advice: str, *actions: Action) -> None:
+        super().__init__(f"Cannot use {path}: {problem}.", advice, *actions)
         self.problem = problem
+        # For a list in which it stands beside the file's name.
+        self.explanation = f"{problem[0].upper()}{problem[1:]}. {advice}".strip()
 
 
 class Decoded(NamedTuple):
@@ -71,26 +65,32 @@ class Decoded(NamedTuple):
 
 
 def read_picture(path: Path, at_least: Size | None = None) -> Image.Image:
-    """The upright RGB picture. With `at_least`, it may come reduced, but not below that size."""
+    """Read the upright RGB picture. With `at_least`, it may be reduced, but not below that."""
     return decode(path, at_least).picture
 
 
+def within(size: Size, longest_side: int) -> Size:
+    """Scale a size down, if need be, until neither side is longer than `longest_side`."""
+    scale = min(1, longest_side / max(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
 def turned_like(path: Path, image: Image.Image) -> Image.Image:
-    """`image`, which lies as the file's pixels are stored, turned as the file is when read."""
+    """Turn an image that lies as a file's pixels are stored, as that file is turned when read."""
     if formats.is_clip(path.name):
         return image
     with open_file(path) as file:
         orientation = _orientation(_open(file))
-    return image.transpose(_UPRIGHT[orientation]) if orientation in _SIDEWAYS else image
+    return _transposed(image, orientation) if orientation in _SIDEWAYS else image
 
 
 def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_srgb) -> Decoded:
-    """All of the file is decoded, however small `at_least` is."""
-    if formats.is_clip(Path(path).name):
-        with reading_clip(Path(path)):
-            poster = read_poster(Path(path))
+    """Decode all of a file, however small `at_least` is, and return its full size too."""
+    if formats.is_clip(path.name):
+        with reading_clip(path):
+            poster = read_poster(path)
         return Decoded(convert(poster, _reduction(poster.size, at_least)), poster.size)
-    with opened(Path(path)) as (image, header):
+    with opened(path) as (image, header):
         return upright(image, header, at_least, convert)
 
 
@@ -126,14 +126,14 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, PictureHeader]]:
 
 @contextlib.contextmanager
 def reading_clip(path: Path) -> Iterator[None]:
-    """Refuses a clip that cannot be read as a picture is refused."""
+    """Turn an UnreadableClip within the block into UnusablePicture."""
     with open_file(path) as file:
         if not file.read(1):
             raise UnusablePicture(path, *formats.why_unknown(b""))
     try:
         yield
     except UnreadableClip as error:
-        raise UnusablePicture(path, error.cause, error.remedy) from error
+        raise UnusablePicture(path, error.cause, error.advice, *error.actions) from error
 
 
 def open_file(path: Path) -> BinaryIO:
@@ -162,12 +162,10 @@ def _open(file: BinaryIO) -> Image.Image:
     is_tiff = formats.format_of(file.read(16)) == "TIFF"
     file.seek(0)
     if is_tiff:
-        from impasto.dataset.media.tiff import (
-            read_unusual_tiff,  # Slow to import, and seldom needed.
-        )
+        from impasto.dataset.media import tiff  # Slow to import, and seldom needed.
 
         with _huge_picture:
-            if image := read_unusual_tiff(file, MAX_PIXELS):
+            if image := tiff.read_unusual_tiff(file, MAX_PIXELS):
                 return image
     # Some libraries turn this on when imported; a cut-off file would then be padded with grey.
     ImageFile.LOAD_TRUNCATED_IMAGES = False
@@ -187,7 +185,7 @@ def upright(
     drafted = image.size != full_size
 
     with _huge_picture if math.prod(image.size) > _HUGE_PIXELS else contextlib.nullcontext():
-        formats.load(image)
+        load_pixels(image)
         # Asked after loading: the TIFF and HEIF decoders turn the picture and clear the tag.
         orientation = _orientation(image)
         image.info[SPACE_KEY] = header.space
@@ -196,11 +194,16 @@ def upright(
         if not drafted:
             full_size = image.size
         picture = convert(image, _reduction(_turned(image.size, orientation), at_least))
-        if orientation in _UPRIGHT:
-            picture = picture.transpose(_UPRIGHT[orientation])
+        return Decoded(_transposed(picture, orientation), _turned(full_size, orientation))
+
+
+def _transposed(picture: Image.Image, orientation: int) -> Image.Image:
     # Whoever saves the picture must not write the old profile or orientation with it.
     picture.info = {}
-    return Decoded(picture, _turned(full_size, orientation))
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(picture, in_place=True)
+    picture.getexif().clear()
+    return picture
 
 
 def _orientation(image: Image.Image) -> int:

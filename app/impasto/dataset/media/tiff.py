@@ -21,7 +21,7 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 def read_unusual_tiff(file: BinaryIO, max_pixels: int) -> Image.Image | None:
-    """The first page in 8 bits, or None to leave the file to Pillow, which knows more codecs."""
+    """Read the first page in 8 bits, or return None to leave it to Pillow, with its codecs."""
     with tifffile.TiffFile(file) as tiff:
         page = tiff.pages.first
         mode = _MODES.get(tifffile.PHOTOMETRIC(page.photometric))

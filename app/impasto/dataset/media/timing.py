@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from impasto_system.errors import ImpastoError
+from impasto_system.text import counted
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ MAX_LENGTHS = 4
 
 
 class UnreadableClip(ImpastoError):
-    """Its cause goes on from the file's name."""
+    """A clip that cannot be decoded. The cause goes on from the file's name."""
 
 
 class Timing(NamedTuple):
@@ -27,18 +28,18 @@ class Timing(NamedTuple):
 
     @property
     def fps(self) -> float:
-        """The mean, where the rate varies."""
+        """The mean rate, where the rate varies."""
         return round(self.frames / self.seconds, 2)
 
     def frames_at(self, fps: float) -> int:
         return max(1, math.floor(self.seconds * fps + 0.5))
 
     def __str__(self) -> str:
-        return f"{self.frames:,} frame{'s' * (self.frames != 1)} at {self.fps:g} fps"
+        return f"{counted(self.frames, 'frame')} at {self.fps:g} fps"
 
 
 def retimed(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
-    """What is on screen at each tick of `fps`, from frames with their times. The last one stays."""
+    """Yield what is on screen at each tick of `fps`, from timed frames. The last one stays."""
     timed = iter(frames)
     since, shown = next(timed)
     tick = 0
@@ -52,7 +53,7 @@ def retimed(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
 
 
 def choose_lengths(counts: Iterable[int], most: int) -> dict[int, int]:
-    """For each count of frames, how many are trained on. Lengths merge where least is lost."""
+    """Choose how many of each count of frames are trained. Lengths merge where least is lost."""
     counts = list(counts)
     use = Counter((min(count, most) - 1) // FRAME_STEP * FRAME_STEP + 1 for count in counts)
     while len(use) > MAX_LENGTHS:

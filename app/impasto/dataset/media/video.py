@@ -22,6 +22,7 @@ from PIL import Image
 from impasto.dataset.media.cicp import converted, from_code_points
 from impasto.dataset.media.formats import COPY_AGAIN
 from impasto.dataset.media.timing import Timing, UnreadableClip, retimed
+from impasto_system.actions import action
 
 # Left to itself, FFmpeg would take a playlist under a clip's name and open all that it lists.
 _CONTAINERS = (
@@ -62,7 +63,7 @@ _ENCODERS = {
 
 
 def measure(path: Path) -> Timing:
-    """Reads the whole file, to find out whether all of it is there."""
+    """Time a clip. The whole file is read, to find out whether all of it is there."""
     times: list[float] = []
     end = last_length = sound_packet = 0.0
     with _opened(path) as (container, stream):
@@ -76,7 +77,8 @@ def measure(path: Path) -> Timing:
             if packet.is_corrupt:
                 raise _damaged("a frame is incomplete")
             if times and times[-1] - times[0] > _DECODED_SECONDS:
-                times += [] if time is None else [time]
+                if time is not None:
+                    times.append(time)
                 continue
             for frame in stream.decode(packet):
                 if frame.is_corrupt:
@@ -96,7 +98,7 @@ def measure(path: Path) -> Timing:
 
 
 def read_retimed(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
-    """The first `count` frames of the clip as it plays at `fps`, upright and in square pixels."""
+    """Yield the first `count` frames as the clip plays at `fps`, upright and in square pixels."""
     with _opened(path) as (container, stream):
         shown, picture, viewer = None, None, _Viewer(stream)
         for frame in itertools.islice(retimed(_timed(container, viewer), fps), count):
@@ -106,7 +108,7 @@ def read_retimed(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
 
 
 def read_poster(path: Path) -> Image.Image:
-    """The first frame; or where the clip fades in, the first that shows something."""
+    """Read the first frame; or where the clip fades in, the first that shows something."""
     with _opened(path) as (container, stream):
         viewer = _Viewer(stream)
         for time, frame in _timed(container, viewer):
@@ -120,7 +122,7 @@ def read_poster(path: Path) -> Image.Image:
 
 
 def encode_mp4(frames: NDArray[np.uint8], fps: float) -> bytes:
-    """`frames` is `T, H, W, 3`. An odd side grows by a pixel, since players need even ones."""
+    """Encode `T, H, W, 3` frames. An odd side grows by a pixel, since players need even ones."""
     frames = np.pad(frames, [(0, 0), *((0, n % 2) for n in frames.shape[1:3]), (0, 0)], "edge")
     codec = next(name for name in _ENCODERS if name in av.codecs_available)
     content = io.BytesIO()
@@ -150,7 +152,7 @@ class _Viewer:
 
     def __init__(self, stream: VideoStream) -> None:
         self.stream = stream
-        self._turn: Image.Transpose | None = None
+        self._transpose: Image.Transpose | None = None
         # A decoder overwrites these, even where only the container states them.
         self._of_container = _colour_tags(stream)
 
@@ -159,7 +161,7 @@ class _Viewer:
             a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
             largest = max(map(abs, (a, b, c, d))) or 1
             a, b, c, d = (round(value / largest) for value in (a, b, c, d))
-            self._turn = _UPRIGHT.get((a, b, c, d))
+            self._transpose = _UPRIGHT.get((a, b, c, d))
 
     def frames(self, container: InputContainer) -> Iterator[av.VideoFrame]:
         alpha_decoder, has_begun = _alpha_decoder(self.stream), False
@@ -191,7 +193,7 @@ class _Viewer:
         if (shape := self.stream.sample_aspect_ratio or 1) != 1:
             size = max(1, round(picture.width * shape)), picture.height
             picture = picture.resize(size, Image.Resampling.LANCZOS)
-        return picture if self._turn is None else picture.transpose(self._turn)
+        return picture if self._transpose is None else picture.transpose(self._transpose)
 
 
 def _colour_tags(stream: VideoStream) -> tuple[int, int, int]:
@@ -205,8 +207,8 @@ def _alpha_decoder(stream: VideoStream) -> av.VideoCodecContext | None:
     if name is None or tags.get("alpha_mode") != "1":
         return None
     if name not in av.codecs_available:
-        remedy = "Export it as ProRes 4444, or run `impasto setup` again."
-        raise UnreadableClip("it is transparent, and this PyAV has no libvpx to read that", remedy)
+        cause = "it is transparent, and this PyAV has no libvpx to read that"
+        raise UnreadableClip(cause, "Export it as ProRes 4444.", action("renew PyAV", "setup"))
     decoder = av.CodecContext.create(name, "r")
     assert isinstance(decoder, av.VideoCodecContext)
     return decoder
@@ -297,7 +299,7 @@ def _span(packet: "av.Packet[Any]") -> tuple[float | None, float]:
 
 
 def _require_whole(container: InputContainer, stream: VideoStream, end: float, gap: float) -> None:
-    """A file that lost its end still begins by saying how long it is."""
+    """Refuse a file that is shorter than its header says."""
     promised = (container.duration or 0) / av.time_base
     if container.format.name == "avi":
         promised = float(stream.frames * (stream.time_base or 0))
@@ -306,7 +308,7 @@ def _require_whole(container: InputContainer, stream: VideoStream, end: float, g
 
 
 def _ends_on_a_packet(path: Path) -> bool:
-    """A transport stream does not say how long it is, but is made of packets of one length."""
+    """Tell whether a transport stream, which states no length, ends with a whole packet."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 3 * max(_TS_PACKETS)))
         tail = file.read()
