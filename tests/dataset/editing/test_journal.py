@@ -156,10 +156,10 @@ def test_read_only_folders_are_refused_and_links_and_modes_stay(root):
     assert [past.label for past in changes(root)] == ["edit"]
 
 
-def test_a_later_format_is_refused(root, monkeypatch):
-    with monkeypatch.context() as later, Change(root, "edit") as change:
-        later.setattr(journal, "FORMAT", 2)
-        change.write(root / "a.txt", b"new")
+def test_a_later_format_is_refused(root, home):
+    edit(root, "edit", "a.txt")
+    (log,) = home.rglob("*.jsonl")
+    log.write_bytes(log.read_bytes().replace(b'"format": 1', b'"format": 2'))
     with pytest.raises(Refused, match="has format 2"):
         undo(root)
 

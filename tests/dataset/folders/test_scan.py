@@ -283,7 +283,7 @@ def test_the_command_frames_and_reads_clips_as_the_model_named_would(tmp_path, i
 
     settings = Settings(data={"folders": tmp_path, "resolution": 640, "frames": 33, "fps": 16})
     trained = build_training_set(settings, family_spec("wan").bucket_step).train
-    buckets = [tuple(item["bucket"]) for item in scan("wan")["items"]]
+    buckets = [tuple(item["bucket"]) for item in scan("wan2.1-t2v-1.3b")["items"]]
     assert buckets == [example.framing.bucket for example in trained]
     assert "leaves out 1 clip: b.mp4" in scan("sdxl")["notices"][0]
 
