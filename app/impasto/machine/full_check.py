@@ -1,4 +1,4 @@
-"""The doctor's full check: every test of the card afresh, then a short training of each kind."""
+"""The doctor's full check: every test of the GPU afresh, then a short training of each kind."""
 
 import contextlib
 import os
@@ -55,7 +55,7 @@ def run_full_check(reporter: Reporter) -> FullCheck:
     """Check the backend that runs would use. A fault goes into the result, and is not raised."""
     if busy := next((run for run in history.known_runs() if run.is_alive()), None):
         raise Refused(
-            f"The full check needs the card to itself, and {busy.path} is running.",
+            f"The full check needs the GPU to itself, and {busy.path} is running.",
             "Pause that run, or wait for it to end.",
         )
     found = FullCheck()
@@ -63,7 +63,7 @@ def run_full_check(reporter: Reporter) -> FullCheck:
         engine = choose_engine(None, None)
     except ImpastoError as error:
         return FullCheck(problems=[str(error)])
-    # A processor would take hours over the published sizes.
+    # A CPU would take hours over the published sizes.
     size = "tiny" if engine.backend == "cpu" else "full"
     common: Overrides = {
         "device": {"backend": engine.backend, "gpu": engine.gpu},

@@ -12,7 +12,7 @@ import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from time import time as now
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
 from pydantic import TypeAdapter
 
@@ -28,19 +28,20 @@ _BALLAST_BYTES = 2**18
 _KINDS: dict[str, type["Event"]] = {}
 
 
+@dataclass_transform(kw_only_default=True)
 @dataclass(kw_only=True)
 class Event:
-    """A line of the log. Its `type` there is its class's name, in snake case."""
+    """A line of the log. A subclass is a dataclass, and its name in snake case is its `type`."""
 
     kind: ClassVar[str]
     time: float = field(default_factory=now)
 
     def __init_subclass__(cls) -> None:
+        dataclass(kw_only=True)(cls)
         cls.kind = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         _KINDS[cls.kind] = cls
 
 
-@dataclass(kw_only=True)
 class Started(Event):
     task: Task
     pid: int
@@ -51,12 +52,10 @@ class Started(Event):
     format: int = FORMAT
 
 
-@dataclass(kw_only=True)
 class Queued(Event):
     ahead: int
 
 
-@dataclass(kw_only=True)
 class Progress(Event):
     stage: str
     done: int = 0
@@ -67,7 +66,6 @@ class Slowdown(str):
     """The text of a notice that a fast path is off. Any `Reporter` takes it as it takes text."""
 
 
-@dataclass(kw_only=True)
 class Notice(Event):
     message: str
     is_slowdown: bool = False
@@ -76,7 +74,6 @@ class Notice(Event):
         self.is_slowdown |= isinstance(self.message, Slowdown)
 
 
-@dataclass(kw_only=True)
 class TrainingBegan(Event):
     """The loop begins at `step`. What was recorded of later steps is about to be redone."""
 
@@ -94,14 +91,12 @@ class TrainingBegan(Event):
         return self.step > 0 and step <= self.step
 
 
-@dataclass(kw_only=True)
 class Waiting(Event):
     """Training is paused until a save succeeds. Its unsaved steps are held in memory."""
 
     cause: str
 
 
-@dataclass(kw_only=True)
 class Step(Event):
     step: int
     loss: float | None
@@ -111,7 +106,6 @@ class Step(Event):
     skipped: bool = False
 
 
-@dataclass(kw_only=True)
 class Validation(Event):
     step: int
     loss: float | None
@@ -119,7 +113,6 @@ class Validation(Event):
     bands: tuple[float, ...] = ()
 
 
-@dataclass(kw_only=True)
 class Sample(Event):
     step: int
     # The same for every picture of one prompt, seed and size.
@@ -131,7 +124,6 @@ class Sample(Event):
     video: str | None = None
 
 
-@dataclass(kw_only=True)
 class Judgement(Event):
     """What a step's pictures show. One of step 0 begins the series anew."""
 
@@ -151,7 +143,6 @@ class Judgement(Event):
         return statistics.fmean(self.gains or [0])
 
 
-@dataclass(kw_only=True)
 class Verdict(Event):
     """What the judgements up to `step` add up to."""
 
@@ -166,13 +157,11 @@ class Verdict(Event):
     by_colour_alone: bool = False
 
 
-@dataclass(kw_only=True)
 class CheckpointSaved(Event):
     step: int
     best_step: int | None
 
 
-@dataclass(kw_only=True)
 class Ended(Event):
     outcome: Outcome
     cause: str = ""

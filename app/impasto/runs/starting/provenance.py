@@ -8,12 +8,13 @@ from pydantic import BaseModel, ConfigDict
 
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import Example, TrainingSet
+from impasto.models.lookup import describe_model
 from impasto.runs.checkpoints import CheckpointMetadata, last_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.settings.overrides import BadSetting
-from impasto.settings.schema import Settings
+from impasto.settings.schema import ModelSettings, Settings
 from impasto_system.actions import action
-from impasto_system.errors import Refused
+from impasto_system.errors import ImpastoError, Refused
 from impasto_system.store import DamagedStore, Store
 from impasto_system.text import counted, listed, valid_unicode
 
@@ -161,6 +162,14 @@ def check_weights(then: Mapping[str, str], now: Mapping[str, str]) -> None:
             "Name the model that it began with, or put its files back. To go on with another "
             "model, start a new run with this one's file as adapter.start.",
         )
+
+
+def weights_if_there(model: ModelSettings) -> dict[str, str]:
+    """Return the digests of a model's files, to stand in for those that 0.1.0 did not store."""
+    try:
+        return describe_model(model.source or "", model).weight_digests()
+    except ImpastoError:
+        return {}
 
 
 def loss_basis(settings: Settings, data: TrainingSet, prediction: str) -> str:

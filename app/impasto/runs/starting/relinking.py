@@ -6,17 +6,16 @@ from typing import Any
 
 import tomlkit
 
-from impasto.models.lookup import describe_model
 from impasto.runs import history
 from impasto.runs.checkpoints import last_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes.launch import claimed
-from impasto.runs.starting.provenance import check_weights
+from impasto.runs.starting.provenance import check_weights, weights_if_there
 from impasto.settings.config_file import read_toml, require_known_config
 from impasto.settings.overrides import BadSetting, Overrides, build_settings, require_unicode
 from impasto.settings.paths import map_paths
 from impasto_system.actions import action
-from impasto_system.errors import ImpastoError, Refused
+from impasto_system.errors import Refused
 from impasto_system.files import write_atomically
 from impasto_system.progress import SILENT
 
@@ -128,14 +127,10 @@ def with_folder_options(stored: list[Overrides], given: list[Any]) -> list[Any]:
 def _check_same_model(run: RunFolder, before: Overrides, after: Overrides) -> None:
     """Refuse other weights for a run of 0.1.0. It has no digests, so only its old path can tell."""
     last = last_checkpoint(run)
-    if not last or last.metadata.base_weights or before.get("model") == after.get("model"):
-        return
-    models = [build_settings({"model": tables["model"]}).model for tables in (before, after)]
-    try:
-        then, now = [describe_model(each.source or "", each).weight_digests() for each in models]
-    except ImpastoError:
-        return
-    check_weights(then, now)
+    if last and not last.metadata.base_weights and before.get("model") != after.get("model"):
+        then, now = (build_settings({"model": tables["model"]}).model for tables in (before, after))
+        if digests := weights_if_there(then):
+            check_weights(digests, weights_if_there(now))
 
 
 def _moved_runs(old: str, new: Path) -> dict[Path, RunFolder]:

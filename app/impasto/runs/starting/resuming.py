@@ -1,13 +1,11 @@
 """What a run goes on with: its own settings and data, and the changes that are safe midway."""
 
-import contextlib
 import math
 from dataclasses import replace
 from operator import attrgetter
 
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import TrainingSet, build_training_set
-from impasto.models.lookup import describe_model
 from impasto.models.specs import FamilySpec
 from impasto.planning.footprint import Workload
 from impasto.planning.forecast import describe_workload
@@ -25,7 +23,6 @@ from impasto.settings.fields import form_fields
 from impasto.settings.overrides import BadSetting, Overrides, build_settings, changed, merge
 from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.values import listed
-from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 
 _AS_IT_WAS = "Leave it as it was, or start a new run."
@@ -116,9 +113,7 @@ def _check_same_weights(
     reporter.progress("Checking the model")
     then = last.metadata.base_weights
     if not then and job.settings.model != before.model:
-        # 0.1.0 stored no digests, but the files that it named may still be there.
-        with contextlib.suppress(ImpastoError):
-            then = describe_model(before.model.source, before.model).weight_digests()
+        then = provenance.weights_if_there(before.model)
     if then:
         provenance.check_weights(then, job.model.weight_digests())
 
