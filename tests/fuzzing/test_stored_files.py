@@ -14,8 +14,10 @@ from impasto.runs.processes import queue
 from impasto_backends import tables
 from impasto_backends.registry import recommend
 from impasto_installers import mirrors
+from impasto_system.errors import Refused
 from impasto_system.home import data_folder
 from tests.support.machines import FakeHost
+from tests.support.malformed import DEEP, put
 from tests.support.mutations import json_like, reworded, saved, survives, toml_like
 
 PIP = """[global]
@@ -57,6 +59,11 @@ def test_any_preferences():
     survives_in(preferences_file(), json_like(stored | {"draft": draft}, ["later"]), read)
 
 
+def test_deeply_nested_preferences_are_damaged():
+    put(preferences_file(), DEEP)
+    assert "was damaged" in load_preferences()[1]
+
+
 def test_any_queue(tmp_path):
     run = RunFolder(tmp_path)
     run.config.touch()
@@ -95,6 +102,13 @@ def test_any_library(tmp_path, monkeypatch):
     survives_in(data_folder() / "library.json", json_like(stored), read)
 
 
+def test_a_library_of_one_text_is_damaged():
+    # Each letter would be taken for a folder, and "/" is the whole disk.
+    put(data_folder() / "library.json", '{"format": 1, "folders": "/models"}')
+    with pytest.raises(Refused, match="damaged"):
+        library.library_folders()
+
+
 def test_any_list_of_pictures_left_out(tmp_path):
     def read():
         assert all(isinstance(name, str) for name in read_left_out(tmp_path))
@@ -119,6 +133,11 @@ def test_any_token_file():
         assert (token.stored_token() or "hf_").isprintable()
 
     survives_in(token.token_file(), json_like({"format": 1, "token": "hf_made_up_1"}), read)
+
+
+def test_a_token_of_two_lines_is_not_used():
+    put(token.token_file(), '{"format": 1, "token": "a\\nb"}')
+    assert token.stored_token() is None
 
 
 def test_any_hardware_table():
