@@ -1,1 +1,1 @@
-"""What every other package needs: errors, safe writes, folders and progress."""
+"""What every other package needs: errors, safe writes, folders, child processes and progress."""

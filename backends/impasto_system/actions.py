@@ -32,6 +32,7 @@ class Action:
         return self.sentence(f"run `{' '.join(words)}`")
 
     def sentence(self, way: str) -> str:
+        """Word the action with a front end's own `way` of doing it."""
         return f"To {self.purpose}, {way}."
 
 

@@ -1,4 +1,4 @@
-"""Being a PyInstaller bundle, such as Impasto.exe, and keeping that from other programs.
+"""Keeps a PyInstaller bundle, such as Impasto.exe, from affecting the programs that it starts.
 
 A bundle points library searches and Tcl at its own folder, and children inherit that. An engine
 would then load our OpenSSL or C++ runtime in place of its own.
@@ -15,13 +15,13 @@ HELPER_OPTION = "--run-helper"
 
 
 def bundle_folder() -> Path | None:
-    """Where the bundle's files are. None if this is an ordinary Python."""
+    """Return the folder of the bundle's files, or None if this is an ordinary Python."""
     folder = getattr(sys, "_MEIPASS", None)
     return Path(folder) if folder and getattr(sys, "frozen", False) else None
 
 
 def without_bundle(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables, less what PyInstaller's loader and run-time hooks put there."""
+    """Return the variables, less what PyInstaller's loader and run-time hooks put there."""
     bundle = bundle_folder()
     if bundle is None:
         return dict(environ)
@@ -45,7 +45,7 @@ def keep_libraries_private() -> None:
 
 
 def keep_variables_private() -> None:
-    """For programs that the system or a library starts. Call it once Tcl has found its files."""
+    """Clean `os.environ` for programs that a library starts. Tcl must have found its files."""
     kept = without_bundle(os.environ)
     for name, value in list(os.environ.items()):
         if name not in kept:

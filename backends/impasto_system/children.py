@@ -31,7 +31,7 @@ def start_child(
     stderr: Stream = None,
     apart: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """`apart` keeps the terminal's Ctrl-C and hang-up from it. Raises OSError."""
+    """Start a program. `apart` keeps the terminal's Ctrl-C and hang-up from it. Raises OSError."""
     flags = 0
     if sys.platform == "win32":
         # A hidden console, which its own children share. With none, each would open one.
@@ -49,7 +49,7 @@ def start_child(
 
 
 def child_output(command: Command, timeout_s: float = 60) -> bytes | None:
-    """What it printed. None if it could not start, failed or took too long."""
+    """Return what a program prints, or None if it could not start, failed or took too long."""
     try:
         with start_child(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             try:
@@ -62,7 +62,7 @@ def child_output(command: Command, timeout_s: float = 60) -> bytes | None:
 
 
 def find_program(name: str, folders: Iterable[str | Path]) -> Path | None:
-    """Never in the current folder, which may be a stranger's data set.
+    """Find a program in `folders`, never in the current one, which may be a stranger's data set.
 
     Given a bare name, `shutil.which` looks there first on Windows, whatever its `path`.
     """
@@ -74,7 +74,7 @@ def find_program(name: str, folders: Iterable[str | Path]) -> Path | None:
 
 
 def own_python() -> Path | None:
-    """This interpreter, to start a child with. A bundle has none to lend."""
+    """Return this interpreter, to start a child with, or None in a bundle."""
     if bundle.bundle_folder():
         return None
     python = Path(sys.executable)

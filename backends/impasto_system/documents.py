@@ -32,7 +32,7 @@ def load_toml(text: str) -> dict[str, Any]:
 
 
 def require_modest(document: Any, most_bytes: float = math.inf) -> Any:
-    """A value that is named many times, as YAML's anchors allow, counts each time."""
+    """Return a document unless it is too deep or large. A YAML anchor counts at each use."""
     level, size = [document], 0
     for _ in range(_DEEPEST):
         below: list[Any] = []

@@ -25,7 +25,11 @@ class ImpastoError(Exception):
         return " ".join([self.advice, *map(str, self.actions)]).strip()
 
     def __str__(self) -> str:
-        return f"{self.cause} {self.remedy}"
+        return f"{self.cause} {self.remedy}".strip()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Rebuild it in another process without `__init__`, whose arguments subclasses change."""
+        return Exception.__new__, (type(self), *self.args), self.__dict__
 
 
 class Refused(ImpastoError):
@@ -38,7 +42,7 @@ class Refused(ImpastoError):
 
 
 def _shortened(text: str) -> str:
-    """A refusal quotes its input, which may be of any length."""
+    """Cut the middle out of a long text. A refusal quotes its input, of whatever length."""
     kept = _LONGEST_REFUSAL // 4
     return text if len(text) <= _LONGEST_REFUSAL else f"{text[:kept]} ... {text[-kept:]}"
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ PARTIAL_SUFFIX = ".partial"
 PARTIAL_PATTERN = f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"
 # Unless long paths are switched on, a folder's ends at 248 letters and a file's at 260.
 _SAFE_WINDOWS_PATH = 240
+_FAULTS_OF_THE_PATH = (errno.EACCES, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 
 
 class WriteFailed(ImpastoError):
@@ -24,13 +26,13 @@ class WriteFailed(ImpastoError):
 
     def __init__(self, path: Path, error: OSError | MemoryError) -> None:
         if isinstance(error, MemoryError):
-            reason, remedy = "out of memory", "Close other programs, then try again."
+            reason, advice = "out of memory", "Close other programs, then try again."
         else:
-            reason, remedy = error.strerror or str(error), _remedy_for(path, error)
-        super().__init__(f"Could not write {path}: {reason}.", remedy)
+            reason, advice = error.strerror or str(error), _advice_for(path, error)
+        super().__init__(f"Could not write {path}: {reason}.", advice)
 
 
-def _remedy_for(path: Path, error: OSError) -> str:
+def _advice_for(path: Path, error: OSError) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "Free some space on that drive, then try again."
     if isinstance(error, PermissionError) or error.errno == errno.EROFS:
@@ -59,12 +61,12 @@ def refuse_to_replace(
             if path.samefile(each):
                 raise Refused(f"{path} is one of the files to {verb}.", "Choose another name.")
     if not overwrite:
-        raise Refused(
-            f"{path} already exists.", "Choose another name, or replace it with --overwrite."
-        )
+        replace = action("replace it", "option", "--overwrite")
+        raise Refused(f"{path} already exists.", "Choose another name.", replace)
 
 
 def partial_beside(path: Path) -> Path:
+    """Name a hidden file in which to write what is to become `path`."""
     return path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
 
 
@@ -103,17 +105,18 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def rename(source: Path, path: Path) -> None:
-    """A file or a folder, over any file at `path`. Raises OSError."""
+    """Rename a file or a folder, replacing any file at `path`. Raises OSError."""
     retry_if_locked(lambda: source.replace(path))
 
 
-def retry_if_locked(action: Callable[[], T]) -> T:
-    """On Windows a virus scanner or a reader that has a file open blocks it for a moment."""
+def retry_if_locked(attempt: Callable[[], T]) -> T:
+    """Retry for two seconds on Windows, where a virus scanner or a reader locks an open file."""
     for _ in range(40 if sys.platform == "win32" else 0):
-        with contextlib.suppress(PermissionError):
-            return action()
-        time.sleep(0.05)
-    return action()
+        try:
+            return attempt()
+        except PermissionError:
+            time.sleep(0.05)
+    return attempt()
 
 
 def _flush_folder(folder: Path) -> None:
@@ -130,15 +133,15 @@ def _flush_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def explaining_paths() -> Iterator[None]:
-    """Even `Path.exists` raises, as for a name that is too long or a folder that is forbidden."""
+    """Explain the errors of a bad path, which even `Path.exists` raises if it is too long."""
     try:
         yield
     except OSError as error:
         if error.filename is None:
             raise
         kind = Refused if error.errno in _FAULTS_OF_THE_PATH else ImpastoError
-        remedy = "Check the path, that its drive is connected, and that you may use it."
-        raise kind(f"Cannot use {error.filename}: {error.strerror}.", remedy) from error
+        advice = "Check the path, that its drive is connected, and that you may use it."
+        raise kind(f"Cannot use {error.filename}: {error.strerror}.", advice) from error
     except RuntimeError as error:
         # pathlib has no class of its own for these two.
         if str(error).startswith("Could not determine home"):
@@ -146,6 +149,3 @@ def explaining_paths() -> Iterator[None]:
         if str(error).startswith("Symlink loop"):
             raise Refused(f"{error}.", "Mend or remove that link.") from error
         raise
-
-
-_FAULTS_OF_THE_PATH = (errno.EACCES, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Searching a big JSON file's lists for cycles takes as long as parsing it."""
+    """Pause the collector: searching a big JSON file for cycles takes as long as parsing it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

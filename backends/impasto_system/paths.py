@@ -23,13 +23,13 @@ def can_be_path(text: object) -> TypeGuard[str]:
 
 
 def _length(text: str) -> int:
-    """Linux counts bytes, and the others letters."""
+    """Measure a name as the system does: in bytes on Linux, and elsewhere in letters."""
     encoded = os.fsencode(text)
     return len(encoded if sys.platform == "linux" else text)
 
 
 def quoted(path: Path | str) -> str:
-    """So that the user's shell takes it as it is."""
+    """Quote a path so that the user's shell takes it as it is."""
     text = str(path)
     if sys.platform != "win32" and re.search(r'[$`"\\!]', text):
         return shlex.quote(text)

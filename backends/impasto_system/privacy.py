@@ -10,5 +10,5 @@ _SWITCHES = (
 
 
 def turn_telemetry_off() -> None:
-    """Before those libraries are imported, which is when they look."""
+    """Set the switches, which each library reads as it is imported."""
     os.environ.update(dict.fromkeys(_SWITCHES, "1"))

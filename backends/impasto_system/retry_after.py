@@ -59,7 +59,7 @@ def _wait(stage: str, seconds: int, reporter: Reporter) -> None:
 
 
 def _seconds_in(retry_after: str, date: str) -> float | None:
-    """It is a number or a moment, and a moment is by the server's clock."""
+    """Read a Retry-After header: a number of seconds, or a moment by the server's clock."""
     if (text := retry_after.strip()).isascii() and text.isdigit():
         return min(float(text), 10**9)
     if (then := _moment(text)) is None:

@@ -13,15 +13,15 @@ _MAX_THREADS = 8
 
 
 def map_in_threads(
-    function: Callable[[T], R], things: Iterable[T], threads: int | None = None
+    function: Callable[[T], R], items: Iterable[T], threads: int | None = None
 ) -> Generator[R, None, None]:
-    """Results in order. Unlike `Executor.map` it runs only a little ahead, in flat memory."""
+    """Yield results in order. Unlike `Executor.map`, run only a little ahead, in flat memory."""
     threads = threads or min(_MAX_THREADS, os.cpu_count() or 1)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
     try:
-        for thing in things:
-            pending.append(pool.submit(function, thing))
+        for item in items:
+            pending.append(pool.submit(function, item))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         while pending:
