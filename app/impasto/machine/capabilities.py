@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from impasto.machine.probe import BAD_INPUT, COMPILE_TIMEOUT_S, Check, Probe, probing
+from impasto.machine.probe import COMPILE_TIMEOUT_S, OTHER_BACKEND, Check, Probe, probing
 from impasto.machine.probe_cache import ProbeCache, Result
 from impasto.models.folder import ModelFolder
 from impasto.models.specs import FamilySpec
@@ -20,6 +20,7 @@ from impasto.settings.schema import Settings
 from impasto_backends.activation import plan_activation
 from impasto_backends.host import Host
 from impasto_backends.policy import KERNEL_PACKAGES, AttentionKernel, Policy
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 
@@ -47,7 +48,7 @@ class Capabilities:
     def distrust_graphs(self, spec: FamilySpec, why: str) -> None:
         """Keep graphs off for this family, until the driver or torch changes."""
         if self.cache:
-            self.cache.put(_replay_of(spec), Result(False, why))
+            self.cache.put(_replay_of(spec), Result("failed", why))
 
 
 def measure_capabilities(
@@ -63,7 +64,7 @@ def measure_capabilities(
     Raises ImpastoError if no path gives right numbers.
     """
     if backend == "cpu":
-        # It is what the others are held against.
+        # The CPU is what the others are held against.
         return Capabilities(policy=plan_activation(Host(), backend, gpu).policy)
     capabilities, measured = probing(
         python, backend, gpu, reporter, lambda probe: check_model(probe, model, settings)
@@ -74,6 +75,7 @@ def measure_capabilities(
 
 
 def check_model(probe: Probe, model: ModelFolder, settings: Settings) -> Capabilities:
+    """Test the model's blocks and VAE, the compiler and the 8-bit products on the card."""
     spec = model.spec
     policy = _for_blocks(probe, spec, settings)
     if policy.graphs and (replay := probe.cache.get(_replay_of(spec))):
@@ -86,7 +88,7 @@ def check_model(probe: Probe, model: ModelFolder, settings: Settings) -> Capabil
             policy = replace(policy, compile=False)
     return Capabilities(
         policy=policy,
-        # They pay only in compiled blocks, and have crashed stacks that have no compiler.
+        # These pay only in compiled blocks, and have crashed stacks that have no compiler.
         products=tuple(_fast_products(probe)) if policy.compile else (),
         vae=_vae_route(probe, policy, model, settings),
         cache=probe.cache,
@@ -109,7 +111,8 @@ def _for_blocks(probe: Probe, spec: FamilySpec, settings: Settings) -> Policy:
     def works(policy: Policy) -> bool:
         kernel, dtype = policy.attention[0], policy.dtypes[0]
         name = f"{spec.title}'s blocks in {dtype}, with {' or '.join(policy.attention)} attention"
-        name += " and no cuDNN" * (offered.cudnn and not policy.cudnn)
+        if policy.cudnn != offered.cudnn:
+            name += " and no cuDNN"
         timeout_s = COMPILE_TIMEOUT_S if kernel in KERNEL_PACKAGES else _REAL_WORK_TIMEOUT_S
         arguments = {"family": spec.full_name, "side": settings.data.resolution}
         result = probe.run(Check(name, f"{_REAL_WORK}:blocks", arguments, timeout_s), policy)
@@ -130,18 +133,20 @@ def _for_blocks(probe: Probe, spec: FamilySpec, settings: Settings) -> Policy:
                 continue
             if failures:
                 taken = f"{dtype}, {found.attention[0]} attention"
-                taken += " and no cuDNN or MIOpen" * (offered.cudnn and not cudnn)
+                if cudnn != offered.cudnn:
+                    taken += " and no cuDNN or MIOpen"
                 probe.notices.append(f"The run uses {taken}, since {failures[0]}")
             return replace(found, dtypes=tuple(dtypes[index:]))
     raise ImpastoError(
         f"This card cannot be trusted with {spec.title}: {failures[-1]}",
-        "Update the driver, undo any overclocking, or choose another backend with "
-        "`impasto setup`. `impasto doctor --full` writes a report for the bug tracker.",
+        "Update the driver, and undo any overclocking.",
+        OTHER_BACKEND,
+        action("write a report for the bug tracker", "doctor", "--full"),
     )
 
 
 def _subsets(kernels: Sequence[AttentionKernel]) -> Iterator[tuple[AttentionKernel, ...]]:
-    """Yield all of them, then ever fewer. The first is suspected first, as it does most work."""
+    """Yield all kernels, then ever fewer. The first is suspected first, as it does most work."""
     for size in range(len(kernels), -1, -1):
         yield from reversed(list(itertools.combinations(kernels, size)))
 
@@ -152,7 +157,7 @@ def _fast_products(probe: Probe) -> Iterator[WeightType]:
         result = probe.run(Check(f"{kind} products", f"{_CHECKS}:check_products", {"kind": kind}))
         if result.passed:
             yield kind
-        elif result.detail.startswith("WrongNumbers"):
+        elif result.kind == "wrong numbers":
             # Most cards simply lack them, or gain nothing by them, and so lose nothing.
             probe.notices.append(f"Not using {kind} products. {result.detail}")
 
@@ -161,7 +166,7 @@ def _vae_route(probe: Probe, policy: Policy, model: ModelFolder, settings: Setti
     spec = model.spec
     if not (name := spec.components.autoencoder) or settings.memory.vae_on_cpu:
         return "usual"
-    failure, found = "", _VAE_ROUTES[-1]
+    failure, found = None, _VAE_ROUTES[-1]
     for route in _VAE_ROUTES[:-1]:
         check = Check(
             f"{spec.title}'s VAE{_VAE_WORDS[route]}",
@@ -173,15 +178,15 @@ def _vae_route(probe: Probe, policy: Policy, model: ModelFolder, settings: Setti
         result = probe.run(check, policy)
         # Latents are cached for good, so an unproved route is no better than a wrong one. But
         # damaged weights are not the card's fault, and the run will name them.
-        if result.passed or result.detail.startswith(BAD_INPUT):
+        if result.kind in ("passed", "bad input"):
             found = route
             break
-        failure = failure or result.detail
-    if found == "fp32" and failure.startswith("WrongNumbers"):
+        failure = failure or result
+    if failure and failure.kind == "wrong numbers" and found == "fp32":
         # That need not be the card's fault: bf16's rounding alone fails SDXL's own VAE.
         probe.notices.append(f"The VAE runs in fp32, since it is inexact in {policy.dtypes[0]}.")
     elif failure:
         probe.notices.append(
-            f"The VAE runs{_VAE_WORDS[found]}. It failed its test on this card. {failure}"
+            f"The VAE runs{_VAE_WORDS[found]}. It failed its test on this card. {failure.detail}"
         )
     return found

@@ -1,52 +1,50 @@
-"""Measures what a device can really do, in a child process that is free to crash or hang.
+"""Measures what a device can really do, in a worker that is free to crash or hang.
 
-One child serves all checks, since starting torch is slow. When a check kills it, that check has
-failed, and a new child goes on with the rest.
+One worker serves all checks, since starting torch is slow. When a check kills it, that check has
+failed, and a new worker goes on with the rest.
 """
 
 import contextlib
-import json
-import time
+import tempfile
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from impasto.machine.probe_cache import ProbeCache, Result, cache_for
-from impasto.machine.probe_child import COMPILE_SIGN as COMPILE_SIGN
-from impasto.machine.probe_child import MARKER as MARKER
-from impasto.machine.probe_child import Child
 from impasto_backends.activation import plan_activation
 from impasto_backends.diagnosis import OutOfMemory, diagnose, learn_from_failure
 from impasto_backends.host import Host
 from impasto_backends.policy import KERNEL_PACKAGES, Policy
+from impasto_system.actions import Action, action
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import SILENT, Reporter
+from impasto_system.worker import Worker, WorkerFailed, WorkerHung
 
 Answer = TypeVar("Answer")
 START_TIMEOUT_S = 600.0
 CHECK_TIMEOUT_S = 180.0
-# Counted from the last sign of compiling.
+# Counted from the last sign of compiling, which is this line of ZLUDA's output.
 COMPILE_TIMEOUT_S = 1800.0
+COMPILE_SIGN = "Compilation is in progress"
 COMPILE_STAGE = "Compiling for this card, which takes 15 minutes or more the first time"
-# How the detail begins when a check could not use the files that it was given.
-BAD_INPUT = "BadInput"
+OTHER_BACKEND = action("choose another backend", "setup")
 
 _CHECKS = "impasto.engine.probe.checks"
-_STAGE = "Testing the device"
-_HUNG = "It gave no answer"
 _PRINT_VERSIONS = (
     "import importlib.metadata as m, sys;"
     "[print(name, d.version) for name in sys.argv[1:] for d in m.distributions(name=name)]"
 )
+# The stack and the module list that Python prints on a crash.
+_NOISE = ("File ", "Extension modules", "Current thread", "Thread 0x", "Fatal Python", "Binary ")
 
 
 @dataclass(frozen=True)
 class Check:
-    """`target` is "module:function". It is called with the policy as narrowed by the built-in
-    checks, then `arguments`; it fails by raising, and may return a line of detail."""
-
     name: str
+    # A "module:function" that takes a policy and then `arguments`. It fails by raising, and may
+    # return a line of detail.
     target: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     # For one that may be silent for longer than most, as AITER is at a kernel's first use.
@@ -55,117 +53,90 @@ class Check:
     key: object = None
 
 
-@dataclass(frozen=True)
-class Measured:
-    policy: Policy
-    results: dict[str, Result]
-    # What was turned off, and why. They are the caller's to show.
-    notices: tuple[str, ...]
-
-
-def probing(
-    python: Path,
-    backend: str,
-    gpu: int | None,
-    reporter: Reporter,
-    ask: Callable[["Probe"], Answer],
-    afresh: bool = False,
-) -> tuple[Answer, Measured]:
-    """Narrow the backend's policy to what works, and then let `ask` run its own checks.
-
-    It may be called again, if a failure teaches the backend a workaround. Raises ImpastoError if
-    not even fp32 works.
-    """
-    while True:
-        host = Host()
-        activation = plan_activation(host, backend, gpu)
-        offered, packages = _with_installed_kernels(activation.policy, host, python)
-        cache = cache_for(host, python, activation, packages)
-        if afresh:
-            cache.clear()
-        command = [str(python), "-P", "-m", "impasto.engine.probe", json.dumps([backend, gpu])]
-        probe = Probe(command, offered, cache, reporter)
-        with contextlib.suppress(_TryAgain), contextlib.closing(probe):
-            probe.check_the_basics()
-            answer = ask(probe)
-            probe.close(patience_s=10)
-            return answer, Measured(probe.policy, probe.results, tuple(probe.notices))
-
-
-def self_test(python: Path, backend: str, gpu: int | None, reporter: Reporter = SILENT) -> Measured:
-    """Measure afresh. A fast kernel that fails is turned off; wrong arithmetic is an error."""
-    return probing(python, backend, gpu, reporter, require_sound_stack, afresh=True)[1]
-
-
-def require_sound_stack(probe: "Probe") -> None:
-    """Raise ImpastoError for wrong arithmetic, or for libraries that cannot train together."""
-    for dtype in ("bf16", "fp16"):
-        if dtype in probe.results and _is_wrong(probe.results[dtype]):
-            raise _cannot_compute(dtype, probe.results[dtype])
-    target = "impasto.engine.probe.libraries:train_one_step"
-    result = probe.run(Check("training step", target, timeout_s=START_TIMEOUT_S), vital=True)
-    if not result.passed:
-        known = diagnose(result.detail)
-        raise ImpastoError(
-            f"The installed libraries cannot train a tiny model. {result.detail}",
-            known.remedy if known else "Run `impasto setup --repair`.",
-        )
-
-
 class _TryAgain(Exception):
     """A failure has taught the backend a workaround."""
 
 
-def _with_installed_kernels(policy: Policy, host: Host, python: Path) -> tuple[Policy, str]:
-    """The policy less the kernels whose packages are missing, and the versions of the others."""
-    wanted = [package for kernel, package in KERNEL_PACKAGES.items() if kernel in policy.attention]
-    if not wanted:
-        return policy, ""
-    versions = host.run(str(python), "-P", "-c", _PRINT_VERSIONS, *wanted, timeout_s=60) or ""
-    missing = {*wanted} - {*versions.split()}
-    kernels = tuple(name for name in policy.attention if KERNEL_PACKAGES.get(name) not in missing)
-    return replace(policy, attention=kernels), versions
+class _Child:
+    """A worker with torch on the device, and the end of what it has printed."""
+
+    def __init__(self, python: Path, report: Callable[[int], None]) -> None:
+        self._report = report
+        self._lines: deque[str] = deque(maxlen=80)
+        self._compiles = 0
+        with contextlib.ExitStack() as stack:
+            # Unlike a second pipe, a file has all of a check's output once its result is here.
+            scratch = tempfile.TemporaryDirectory(prefix="impasto-", ignore_cleanup_errors=True)
+            path = Path(stack.enter_context(scratch), "probe.log")
+            with path.open("wb") as log:
+                self.worker = Worker.under(python, "impasto.engine.probe", log=log, detached=False)
+            self._log = stack.enter_context(path.open("rb"))
+            self._files = stack.pop_all()
+
+    def call(self, function: str, *arguments: object, timeout_s: float) -> Any:
+        self._lines.clear()
+        try:
+            return self.worker.call(function, *arguments, timeout_s=timeout_s, on_wait=self._watch)
+        finally:
+            self._read_log()
+
+    @property
+    def output(self) -> str:
+        return "\n".join(self._lines)
+
+    def explain(self, failure: WorkerFailed) -> str:
+        """Say how a call ended, and for a crash also why."""
+        if failure.exit_code is None:
+            return failure.cause
+        said = [line for line in self._lines if not line.startswith(_NOISE)]
+        sentences = [failure.cause]
+        if known := diagnose("\n".join(said), failure.exit_code):
+            sentences.append(known.cause)
+        if said:
+            sentences.append(f"Its last words: {said[-1][:300]}")
+        return " ".join(sentences)
+
+    def close(self, patience_s: float) -> None:
+        self.worker.close(patience_s)
+        self._files.close()
+
+    def _watch(self) -> None:
+        self._read_log()
+        self._report(self._compiles)
+
+    def _read_log(self) -> None:
+        for line in self._log.read().decode("utf-8", "replace").splitlines():
+            if COMPILE_SIGN in line:
+                self._compiles += 1
+                self.worker.keep_waiting()
+            elif line.strip():
+                self._lines.append(line.strip())
 
 
-def _is_wrong(result: Result) -> bool:
-    return result.detail.startswith("WrongNumbers")
-
-
-def _cannot_compute(dtype: str, result: Result) -> ImpastoError:
-    if _is_wrong(result):
-        return ImpastoError(
-            f"This backend computes wrong numbers in {dtype}: {result.detail.partition(': ')[2]}.",
-            "Training on it would give a ruined model. Update the driver, undo any overclocking, "
-            "or choose another backend with `impasto setup`.",
-        )
-    known = diagnose(result.detail)
-    return ImpastoError(
-        f"A small test model does not run on this backend. {result.detail}",
-        known.remedy if known else "Update the driver, or run `impasto setup` for another backend.",
-    )
-
-
+@dataclass
 class Probe:
-    """Runs checks in a child, which is started only if the cache lacks a result."""
+    """Runs checks in a worker, which is started only if the cache lacks a result."""
 
-    def __init__(
-        self, command: list[str], policy: Policy, cache: ProbeCache, reporter: Reporter
-    ) -> None:
-        self._command, self._reporter = command, reporter
-        self.policy, self.cache = policy, cache
-        self.results: dict[str, Result] = {}
-        # What was turned off, and why.
-        self.notices: list[str] = []
-        self._child: Child | None = None
-        self._total = 0
+    python: Path
+    backend: str
+    gpu: int | None
+    # Narrowed by each of the basic checks that fails.
+    policy: Policy
+    cache: ProbeCache
+    reporter: Reporter
+    results: dict[str, Result] = field(default_factory=dict)
+    # What was turned off, and why. They are the caller's to show.
+    notices: list[str] = field(default_factory=list)
+    _child: _Child | None = None
+    _expected_checks: int = 0
 
     def check_the_basics(self) -> None:
         """Narrow `policy`. Each check stands on those before it, so a fault is blamed once."""
         offered = self.policy
         halves = [dtype for dtype in offered.dtypes if dtype != "fp32"]
         fused = [kernel for kernel in offered.attention if kernel != "math"]
-        # Most callers add about as many as these last four.
-        self._total = 1 + len(halves) + offered.cudnn + len(fused) + offered.graphs + 4
+        # Most callers add about four.
+        self._expected_checks = 1 + len(halves) + offered.cudnn + len(fused) + offered.graphs + 4
 
         result = self.run(Check("fp32", f"{_CHECKS}:small_model", {"dtype": "fp32"}), vital=True)
         if not result.passed:
@@ -185,30 +156,24 @@ class Probe:
 
     def run(self, check: Check, policy: Policy | None = None, vital: bool = False) -> Result:
         """Run a check under `policy`, or else under the narrowed one."""
-        request = {
-            "target": check.target,
-            "arguments": dict(check.arguments),
-            "policy": asdict(policy or self.policy),
-        }
-        question = request | {"arguments": check.key or request["arguments"]}
-        result = self.cache.get(question)
-        if result is None:
-            result = self._ask_child(request, check.timeout_s or CHECK_TIMEOUT_S)
-            if result.detail.startswith(_HUNG):
+        policy = policy or self.policy
+        key = check.target, check.key or dict(check.arguments), asdict(policy)
+        if (result := self.cache.get(key)) is None:
+            result = self._run_in_child(check, policy)
+            if result.kind == "hung":
                 # A busy machine can be slow once. A kernel that hangs does so every time.
-                has_hung_before = self.cache.get(("hung", question)) is not None
-                self.cache.put(("hung", question), result)
-                result = replace(result, is_conclusive=has_hung_before)
+                result = replace(result, is_conclusive=self.cache.get(("hung", key)) is not None)
+                self.cache.put(("hung", key), result)
             # What stops all training is tried again, since the user may have put it right.
             if result.passed or (result.is_conclusive and not vital):
-                self.cache.put(question, result)
+                self.cache.put(key, result)
         self.results[check.name] = result
         return result
 
     def close(self, patience_s: float = 0) -> None:
-        if self._child is not None:
-            self._child.end(patience_s)
+        if child := self._child:
             self._child = None
+            child.close(patience_s)
 
     def _require(self, name: str, function: str, arguments: dict[str, Any], **without: Any) -> None:
         timeout_s = COMPILE_TIMEOUT_S if arguments.get("kernel") in KERNEL_PACKAGES else None
@@ -226,62 +191,122 @@ class Probe:
             order = [entry.split()[0] for entry in result.detail.split(", ")] + ["math"]
             self.policy = replace(self.policy, attention=tuple(sorted(kernels, key=order.index)))
 
-    def _ask_child(self, request: object, timeout_s: float) -> Result:
-        child = self._child or self._start_child()
-        child.output.clear()
-        child.send(request)
-        message = self._await(child, CHECK_TIMEOUT_S)
-        has_begun = message["type"] == "running"
-        if has_begun:
-            message = self._await(child, timeout_s)
-        if message["type"] == "passed":
-            return Result(True, message["detail"])
-        if message.get("poisoned", True):
+    def _run_in_child(self, check: Check, policy: Policy) -> Result:
+        child, exit_code = self._running_child(), None
+        call = "check", check.target, dict(check.arguments), asdict(policy)
+        try:
+            fields, is_usable = child.call(*call, timeout_s=self._timeout(check.timeout_s))
+            result = Result(**fields)
+        except WorkerFailed as failure:
+            exit_code, is_usable = failure.exit_code, False
+            has_hung = isinstance(failure, WorkerHung)
+            result = Result("hung" if has_hung else "failed", child.explain(failure))
+        if not is_usable:
             self.close()
-        output, exit_code = "\n".join(child.output), message.get("exit_code")
-        if learn_from_failure(output, exit_code):
+        if not result.passed and learn_from_failure(child.output, exit_code):
             raise _TryAgain
-        is_lasting = has_begun and not isinstance(diagnose(output, exit_code), OutOfMemory)
-        detail = message.get("detail") or _how_it_ended(child, message)
-        is_blameless = message.get("blameless") or detail.startswith(BAD_INPUT)
-        return Result(False, detail, is_lasting and not is_blameless)
+        if not result.passed and isinstance(diagnose(child.output, exit_code), OutOfMemory):
+            return replace(result, is_conclusive=False)
+        return result
 
-    def _start_child(self) -> Child:
-        self._child = child = Child(self._command)
-        message = self._await(child, START_TIMEOUT_S)
-        if message["type"] == "unusable":
-            raise ImpastoError(message["cause"], message["remedy"])
-        if message["type"] != "ready":
-            raise diagnose("\n".join(child.output), message.get("exit_code", 0)) or ImpastoError(
-                f"PyTorch did not start. {_how_it_ended(child, message)}",
-                f"Run `impasto setup --backend {self.policy.backend}`.",
-            )
+    def _running_child(self) -> _Child:
+        if self._child and self._child.worker.takes_calls:
+            return self._child
+        self.close()
+        self._child = child = _Child(self.python, self._report)
+        try:
+            child.call("start", self.backend, self.gpu, timeout_s=self._timeout(START_TIMEOUT_S))
+        except WorkerFailed as failure:
+            repair = action("repair it", "setup", "--backend", self.backend)
+            unknown = ImpastoError(f"PyTorch did not start. {child.explain(failure)}", "", repair)
+            raise diagnose(child.output, failure.exit_code or 0) or unknown from failure
         return child
 
-    def _await(self, child: Child, timeout_s: float) -> dict[str, Any]:
+    def _timeout(self, usual_s: float | None) -> float:
         if self.policy.compiles_on_first_use:
-            timeout_s = COMPILE_TIMEOUT_S
-        last_sign, compiled = time.monotonic(), child.compiled
-        while time.monotonic() - last_sign < timeout_s:
-            if child.compiled:
-                self._reporter.progress(COMPILE_STAGE, child.compiled)
-            else:
-                done = len(self.results)
-                self._reporter.progress(_STAGE, done, max(self._total, done + 1))
-            if message := child.next_message(min(1.0, timeout_s)):
-                return message
-            if child.compiled > compiled:
-                last_sign, compiled = time.monotonic(), child.compiled
-        return {"type": "hung", "seconds": timeout_s}
+            return COMPILE_TIMEOUT_S
+        return usual_s or CHECK_TIMEOUT_S
+
+    def _report(self, compiles: int) -> None:
+        if compiles:
+            self.reporter.progress(COMPILE_STAGE, compiles)
+        else:
+            done = len(self.results)
+            self.reporter.progress("Testing the device", done, max(self._expected_checks, done + 1))
 
 
-def _how_it_ended(child: Child, message: dict[str, Any]) -> str:
-    if message["type"] == "hung":
-        return f"{_HUNG} in {message['seconds']:g} s."
-    # Skips the stack and the module list that Python prints on a crash.
-    noise = ("File ", "Extension modules", "Current thread", "Thread 0x", "Fatal Python", "Binary ")
-    said = [line for line in list(child.output) if not line.startswith(noise)]
-    known = diagnose("\n".join(said), message["exit_code"])
-    words = [known.cause] if known else []
-    words += [f"Its last words: {said[-1][:300]}"] if said else []
-    return " ".join([f"The process died with exit code {message['exit_code']}.", *words])
+def probing(
+    python: Path,
+    backend: str,
+    gpu: int | None,
+    reporter: Reporter,
+    ask: Callable[[Probe], Answer],
+    afresh: bool = False,
+) -> tuple[Answer, Probe]:
+    """Narrow the backend's policy to what works, and then let `ask` run its own checks.
+
+    `ask` is called again if a failure teaches the backend a workaround. Raises ImpastoError if not
+    even fp32 works.
+    """
+    while True:
+        host = Host()
+        activation = plan_activation(host, backend, gpu)
+        offered, packages = _with_installed_kernels(activation.policy, host, python)
+        cache = cache_for(host, python, activation, packages)
+        if afresh:
+            cache.clear()
+        probe = Probe(python, backend, gpu, offered, cache, reporter)
+        try:
+            probe.check_the_basics()
+            answer = ask(probe)
+            probe.close(patience_s=10)
+            return answer, probe
+        except _TryAgain:
+            continue
+        finally:
+            probe.close()
+
+
+def self_test(python: Path, backend: str, gpu: int | None, reporter: Reporter = SILENT) -> Probe:
+    """Measure afresh. A fast kernel that fails is turned off; wrong arithmetic is an error."""
+    _, probe = probing(python, backend, gpu, reporter, require_sound_stack, afresh=True)
+    return probe
+
+
+def require_sound_stack(probe: Probe) -> None:
+    """Raise ImpastoError for wrong arithmetic, or for libraries that cannot train together."""
+    for dtype in ("bf16", "fp16"):
+        if dtype in probe.results and probe.results[dtype].kind == "wrong numbers":
+            raise _cannot_compute(dtype, probe.results[dtype])
+    target = "impasto.engine.probe.libraries:train_one_step"
+    result = probe.run(Check("training step", target, timeout_s=START_TIMEOUT_S), vital=True)
+    if not result.passed:
+        repair = action("install them anew", "setup", "--repair")
+        raise _diagnosed("The installed libraries cannot train a tiny model.", result, "", repair)
+
+
+def _with_installed_kernels(policy: Policy, host: Host, python: Path) -> tuple[Policy, str]:
+    """Return the policy less the kernels whose packages are missing, and the others' versions."""
+    wanted = [package for kernel, package in KERNEL_PACKAGES.items() if kernel in policy.attention]
+    if not wanted:
+        return policy, ""
+    versions = host.run(str(python), "-P", "-c", _PRINT_VERSIONS, *wanted, timeout_s=60) or ""
+    missing = {*wanted} - {*versions.split()}
+    kernels = tuple(name for name in policy.attention if KERNEL_PACKAGES.get(name) not in missing)
+    return replace(policy, attention=kernels), versions
+
+
+def _cannot_compute(dtype: str, result: Result) -> ImpastoError:
+    if result.kind == "wrong numbers":
+        cause = f"This backend computes wrong numbers in {dtype}, which would ruin a model."
+        advice = "Update the driver, and undo any overclocking."
+        return ImpastoError(f"{cause} {result.detail}", advice, OTHER_BACKEND)
+    cause = "A small test model does not run on this backend."
+    return _diagnosed(cause, result, "Update the driver.", OTHER_BACKEND)
+
+
+def _diagnosed(cause: str, result: Result, advice: str, *actions: Action) -> ImpastoError:
+    """Make an error with the remedy for this failure if it is a known one, or else the given."""
+    if known := diagnose(result.detail):
+        advice, actions = known.advice, known.actions
+    return ImpastoError(f"{cause} {result.detail}", advice, *actions)

@@ -3,17 +3,21 @@
 import contextlib
 import hashlib
 import json
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 from impasto import __version__
 from impasto_backends.activation import Activation
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 from impasto_system.errors import ImpastoError
-from impasto_system.files import write_atomically
+from impasto_system.store import Store
 
-FORMAT = 2
+FORMAT = 3
+# "bad input" means that the check could not use the files that it was given.
+Kind = Literal["passed", "failed", "wrong numbers", "bad input", "hung"]
 _SHAPING_VARIABLES = ("HSA_", "MIOPEN_", "ROCBLAS_", "TORCH_", "PYTORCH_", "DISABLE_ADDMM_")
 _PRINT_TORCH_BUILD = (
     "import importlib.util, pathlib;"
@@ -24,37 +28,37 @@ _PRINT_TORCH_BUILD = (
 
 @dataclass(frozen=True)
 class Result:
-    passed: bool
+    kind: Kind
     detail: str
     # False for a lack of memory, time or disk, which says nothing against the card.
     is_conclusive: bool = True
 
+    @property
+    def passed(self) -> bool:
+        return self.kind == "passed"
 
+
+@dataclass(frozen=True)
 class ProbeCache:
-    """A file for each result, so that two runs may measure at once."""
+    """A file for each result, so that two runs may measure at once. A fault is a miss."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    folder: Path
 
-    def get(self, question: object) -> Result | None:
-        with contextlib.suppress(OSError, ValueError):
-            match json.loads(self._file(question).read_bytes()):
-                case {"format": int(found), "passed": bool(passed), "detail": str(detail)}:
-                    return Result(passed, detail) if found == FORMAT else None
-        return None
+    def get(self, key: object) -> Result | None:
+        try:
+            return self._store(key).read(lambda stored: Result(stored["kind"], stored["detail"]))
+        except (ImpastoError, OSError):
+            return None
 
-    def put(self, question: object, result: Result) -> None:
+    def put(self, key: object, result: Result) -> None:
         with contextlib.suppress(ImpastoError):
-            stored = {"format": FORMAT, "passed": result.passed, "detail": result.detail}
-            write_atomically(self._file(question), json.dumps(stored), durable=False)
+            self._store(key).write({"kind": result.kind, "detail": result.detail})
 
     def clear(self) -> None:
-        for file in self._folder.glob("*.json"):
-            with contextlib.suppress(OSError):
-                file.unlink()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _file(self, question: object) -> Path:
-        return self._folder / f"{_digest(question)}.json"
+    def _store(self, key: object) -> Store:
+        return Store(self.folder / f"{_digest(key)}.json", FORMAT)
 
 
 def cache_for(host: Host, python: Path, activation: Activation, packages: str) -> ProbeCache:

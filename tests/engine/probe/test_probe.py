@@ -25,6 +25,7 @@ PYTHON = Path(sys.executable)
 CPU = CpuBackend().policy(Host(), None)
 EXTRA_CHECKS = """
 import ctypes, os, time
+from impasto_system.home import cache_folder
 
 def note(what):
     with open(os.path.join(os.path.dirname(__file__), "ran"), "a") as file:
@@ -49,7 +50,7 @@ def poisons(policy):
     raise RuntimeError("an illegal memory access was encountered")
 
 def needs_workaround(policy):
-    if not os.path.exists(os.path.join(os.environ["IMPASTO_HOME"], "cache", "workarounds.json")):
+    if not os.path.exists(cache_folder() / "workarounds.json"):
         raise RuntimeError("HIPBLAS_STATUS_INTERNAL_ERROR")
 
 def hangs(policy):
@@ -100,11 +101,11 @@ def test_a_check_that_kills_the_child_fails_alone_and_results_are_kept(scratch):
     assert results["raises"].detail == "RuntimeError: no such kernel"
     assert "died" in results["crashes"].detail
     assert results["first"].detail == results["second"].detail != results["last"].detail
-    assert (measured.policy.attention, measured.notices) == (CPU.attention, ())
+    assert (measured.policy.attention, measured.notices) == (CPU.attention, [])
 
     # Only the lack of memory is tried again, since that may pass.
     (scratch / "ran").unlink()
-    assert measure(PYTHON, "cpu", None, extra=extra) == measured
+    assert measure(PYTHON, "cpu", None, extra=extra).results == results
     assert (scratch / "ran").read_text().split() == ["raises"]
 
 
@@ -136,15 +137,27 @@ def test_compiling_is_progress_and_silence_is_a_hang(scratch, monkeypatch):
     reporter = SimpleNamespace(progress=progress)
     results = measure(PYTHON, "cpu", None, reporter, [check("compiles"), check("hangs")]).results
     assert results["compiles"].passed
-    assert results["hangs"] == Result(False, "It gave no answer in 4 s.", is_conclusive=False)
+    assert results["hangs"] == Result("hung", "It gave no answer in 4 s.", is_conclusive=False)
     assert len({done for stage, done in stages if "Compiling" in stage}) > 2
+
+
+@pytest.mark.slow
+def test_only_a_second_hang_is_lasting(scratch, monkeypatch):
+    monkeypatch.setattr(probe.Probe, "check_the_basics", lambda _: None)
+    hangs = replace(check("hangs"), timeout_s=2)
+    results = [measure(PYTHON, "cpu", None, extra=[hangs]).results["hangs"] for _ in range(2)]
+    assert [(each.kind, each.is_conclusive) for each in results] == [
+        ("hung", False),
+        ("hung", True),
+    ]
+    assert measure(PYTHON, "cpu", None, extra=[check("hangs")]).results["hangs"] == results[1]
 
 
 @pytest.mark.slow
 def test_wrong_numbers_fail_the_self_test_even_after_an_earlier_pass(scratch):
     assert self_test(PYTHON, "cpu", None).results["fp32"].passed
     seed_fault(scratch, "right = F.linear\nF.linear = lambda *inputs: right(*inputs) * 1.01")
-    with pytest.raises(ImpastoError, match="wrong numbers in fp32: a matrix product is off by 1"):
+    with pytest.raises(ImpastoError, match=r"numbers in fp32.*A matrix product is off by 1"):
         self_test(PYTHON, "cpu", None)
 
 
@@ -192,7 +205,7 @@ def test_installed_kernels_are_tested_and_ranked_by_speed(scratch, monkeypatch):
     (scratch / "flash_attn-2.8.dist-info").mkdir()
     (scratch / "flash_attn-2.8.dist-info/METADATA").write_text("Name: flash_attn\nVersion: 2.8\n")
     measured = measure(PYTHON, "cpu", None)
-    assert (measured.policy.attention, measured.notices) == (("flash", "flash_attn", "math"), ())
+    assert (measured.policy.attention, measured.notices) == (("flash", "flash_attn", "math"), [])
 
 
 def test_a_torch_that_does_not_start_is_explained(scratch):

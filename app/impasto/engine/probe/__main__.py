@@ -1,26 +1,16 @@
-"""Runs the checks that arrive on standard input, one to a line, until that closes."""
+"""The worker that runs the probe's checks. It imports torch only once its backend is active."""
 
-import faulthandler
 import importlib
-import json
-import os
-import sys
 import traceback
 from typing import Any
 
-from impasto.machine.probe import MARKER
+from impasto.machine.probe_cache import Kind
 from impasto_backends.activation import activate
 from impasto_backends.policy import Policy
-from impasto_system.errors import ImpastoError
+from impasto_system.worker import Caller, serve, summarize
 
 
-def _say(message_type: str, **fields: Any) -> None:
-    # One write, so that a library's own output cannot land in the middle.
-    line = f"\n{MARKER}{json.dumps({'type': message_type, **fields})}\n"
-    os.write(sys.stdout.fileno(), line.encode())
-
-
-def _start(backend: str, gpu: int | None) -> None:
+def start(backend: str, gpu: int | None, _: Caller) -> None:
     policy = activate(backend, gpu)
     from impasto.engine.device.policy import apply_policy, require_chosen_card
 
@@ -28,42 +18,30 @@ def _start(backend: str, gpu: int | None) -> None:
     apply_policy(policy)
 
 
-def _run(request: dict[str, Any]) -> None:
+def check(
+    target: str, arguments: dict[str, Any], fields: dict[str, Any], _: Caller
+) -> tuple[dict[str, Any], bool]:
+    """Return the fields of a `Result`, and whether the device can still be used."""
     from impasto.engine.device.policy import apply_policy
-    from impasto.engine.probe.checks import is_sound, settle
+    from impasto.engine.probe.checks import BadInput, WrongNumbers, is_sound, settle
 
-    fields = request["policy"].items()
-    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields}
-    policy = Policy(**values)
-    module, _, function = request["target"].partition(":")
-    _say("running")
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    policy = Policy(**fields)
+    module, function = target.split(":")
     try:
         device = apply_policy(policy)
-        detail = getattr(importlib.import_module(module), function)(policy, **request["arguments"])
+        detail = getattr(importlib.import_module(module), function)(policy, **arguments)
         settle(device)
     except Exception as error:
         traceback.print_exc()
-        first_line = str(error).strip().partition("\n")[0][:500]
-        detail = f"{type(error).__name__}: {first_line}"
-        # A full drive or a broken library says nothing against the card.
-        is_blameless = isinstance(error, OSError | ImportError | MemoryError)
-    else:
-        _say("passed", detail=detail if isinstance(detail, str) else "")
-        return
-    _say("failed", detail=detail, poisoned=not is_sound(policy), blameless=is_blameless)
-
-
-def main() -> None:
-    faulthandler.enable()
-    try:
-        _start(*json.loads(sys.argv[1]))
-    except ImpastoError as error:
-        _say("unusable", cause=error.cause, remedy=error.remedy)
-        return
-    _say("ready")
-    for line in sys.stdin:
-        _run(json.loads(line))
+        kinds: dict[type, Kind] = {WrongNumbers: "wrong numbers", BadInput: "bad input"}
+        kind, text = kinds.get(type(error), "failed"), str(error).rstrip(".")
+        detail = summarize(error) if kind == "failed" else f"{text[:1].upper()}{text[1:]}."
+        # Bad files, a full drive or a broken library say nothing against the card.
+        is_conclusive = not isinstance(error, BadInput | OSError | ImportError | MemoryError)
+        return {"kind": kind, "detail": detail, "is_conclusive": is_conclusive}, is_sound(policy)
+    return {"kind": "passed", "detail": detail if isinstance(detail, str) else ""}, True
 
 
 if __name__ == "__main__":
-    main()
+    serve(start=start, check=check)
