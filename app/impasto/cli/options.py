@@ -31,6 +31,9 @@ def _as_extension(written: str | None) -> str | None:
 OverwriteFlag = Annotated[bool, option("--overwrite", "Replace that file.")]
 RunArgument = Annotated[Path, argument("RUN", "The run's folder, or its name.")]
 FolderArgument = Annotated[Path, argument("DIR", "A folder of pictures.")]
+ModelOption = Annotated[
+    str | None, option("--model MODEL", "A catalog name (sdxl), hub id, folder or file.")
+]
 SetOption = Annotated[
     list[str] | None, option("--set KEY=VALUE", "Change a setting, like train.steps=1000.")
 ]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from impasto.captioning.request import Request
 
 FilesArgument = Annotated[list[Path] | None, argument("PICTURE", "Only these, from DIR.")]
-ModelOption = Annotated[
+NetworkOption = Annotated[
     str | None, option("--model MODEL", "A name, a folder, a file or a Hugging Face id.")
 ]
 CpuFlag = Annotated[bool, option("--cpu", "Leave the GPU alone.")]
@@ -50,7 +50,7 @@ def caption(
     block: Annotated[
         list[str] | None, option("--block TAGS", "Tags: never write these, like 'solo, * hair'.")
     ] = None,
-    model: ModelOption = None,
+    model: NetworkOption = None,
     cpu: CpuFlag = False,
     extension: CaptionExtensionOption = None,
     as_json: JsonFlag = False,
@@ -103,7 +103,7 @@ def mask(
     files: FilesArgument = None,
     overwrite: Annotated[bool, option("--overwrite", "Replace masks.")] = False,
     masks: MasksOption = None,
-    model: ModelOption = None,
+    model: NetworkOption = None,
     cpu: CpuFlag = False,
     as_json: JsonFlag = False,
 ) -> None:

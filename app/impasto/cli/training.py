@@ -6,15 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from impasto.cli.options import JsonFlag, RunArgument, SetOption, argument, listing_group, option
+from impasto.cli.options import (
+    JsonFlag,
+    ModelOption,
+    RunArgument,
+    SetOption,
+    argument,
+    listing_group,
+    option,
+)
 from impasto.cli.terminal import out, print_json, reporting
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 
 ConfigArgument = Annotated[Path | None, argument("CONFIG", "A TOML file of settings.")]
-ModelOption = Annotated[
-    str | None, option("--model MODEL", "A catalog name (sdxl), hub id, folder or file.")
-]
 GpusOption = Annotated[
     str | None, option("--gpus N", "The GPU's number in `impasto doctor`, or several: 0,1.")
 ]

@@ -1,1 +1,0 @@
-from impasto.cli.options import MasksOption as MasksOption
