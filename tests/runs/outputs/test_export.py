@@ -18,12 +18,24 @@ from impasto.settings.overrides import build_settings
 from impasto.settings.presets import write_preset
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
+from impasto_system.progress import SILENT
 from tests.support.recorded_runs import describe, lora
+
+# All that a run's config must have.
+COMPLETE = {
+    "model": {"source": "someone/model"},
+    "data": {"resolution": 64},
+    "adapter": {"rank": 2, "alpha": 1},
+    "train": {"batch_size": 1, "learning_rate": 1e-4, "steps": 3, "warmup_steps": 0},
+    "sample": {"count": 1, "steps": 1, "every": 0, "width": 64, "height": 64},
+    "save": {"every": 0},
+    "validation": {"every": 0},
+}
 
 
 def export(folder, family, value=0.5, weights=None, **changes):
-    about = describe(family, **changes)
-    write_checkpoint(RunFolder(folder), about, weights or lora(value), {"step": np.ones(1)})
+    metadata = describe(family, **changes)
+    write_checkpoint(RunFolder(folder), metadata, weights or lora(value), {"step": np.ones(1)})
     export_checkpoint(find_checkpoint(RunFolder(folder)), Settings(), folder / "out.safetensors")
     return folder / "out.safetensors"
 
@@ -61,11 +73,11 @@ def test_each_expert_has_its_own_file_and_the_command_says_who_loads_them(tmp_pa
     for expert, value in experts.items():
         weights |= lora(value, f"{expert}/a.b")
         weights[f"{expert}/a.b.magnitude"] = np.full((1, 3), 1.0001, "f4")
-    about = describe("wan", experts=tuple(experts), method="dora", validation_loss=1)
-    write_checkpoint(run, about, weights, {"step": np.ones(1)})
-    write_config(run.config, Settings())
+    metadata = describe("wan", experts=tuple(experts), method="dora", validation_loss=1)
+    write_checkpoint(run, metadata, weights, {"step": np.ones(1)})
+    write_config(run.config, build_settings(COMPLETE))
     run.events.touch()
-    export_results(run, Settings())
+    export_results(run, Settings(), SILENT)
     said = json.loads(impasto("export", tmp_path, "--json").stdout)
 
     assert "diffusers cannot load" in said["warning"]
@@ -126,7 +138,7 @@ def test_an_sdxl_embedding_has_the_names_that_comfyui_asks_for(tmp_path):
 def stored_run(folder, choices=None, family="sd15", weights=None, method="lora", **layer):
     run = RunFolder(folder)
     write_checkpoint(run, describe(family, method=method), weights or lora(1), {"step": np.ones(1)})
-    write_config(run.config, build_settings(layer))
+    write_config(run.config, build_settings(COMPLETE, layer))
     write_preset(run.choices, choices or {})
     run.events.touch()
     return run
