@@ -5,13 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from impasto.adapters.layer_names import (
-    adapted_layers,
-    diffusers_names,
-    export_name,
-    plain_name,
-    published_keys,
-)
+from impasto.adapters.layer_names import adapted_layers, layer_names, plain_name
 from impasto.adapters.matching import diffusers_layers
 from impasto.adapters.reading import read_adapter
 from impasto.adapters.writing import layer_tensors
@@ -41,7 +35,7 @@ def adaptable(spec):
 @pytest.mark.parametrize("family", SPECS)
 def test_every_adaptable_weight_has_one_place_in_a_published_file(family):
     spec = SPECS[family]
-    keys = published_keys(spec.name)
+    keys = layer_names(spec.name).keys
     for name in (f"{layer}.weight" for layer in adaptable(spec)):
         theirs, place = keys.theirs(name)
         assert keys.ours(theirs)[place] == name
@@ -51,10 +45,10 @@ def test_every_adaptable_weight_has_one_place_in_a_published_file(family):
 def test_every_exported_name_is_read_back_with_dots_or_underscores(family):
     spec = SPECS[family]
     for layer in adaptable(spec):
-        exported = export_name(layer, spec, published_keys(spec.name))
+        exported = layer_names(spec.name).in_export(layer)
         in_kohyas_form = "lora_unet_" + exported.partition(".")[2].replace(".", "_")
         for stored in (exported, in_kohyas_form, f"base_model.model.{layer}"):
-            assert diffusers_names(plain_name(stored), spec) == [layer]
+            assert layer_names(spec.name).in_diffusers(plain_name(stored)) == [layer]
 
 
 @pytest.mark.parametrize("count", [10**30, -1, 0.5, ["x", True], None])
@@ -72,7 +66,7 @@ def rows_of(count, width, rest):
 @given(fused=st.sampled_from(FUSED), block=st.integers(0, 999), width=sizes, rest=sizes)
 def test_a_fused_weight_is_cut_and_joined_without_loss(tmp_path, fused, block, width, rest):
     family, layer = fused
-    keys, path = published_keys(family), tmp_path / "a.safetensors"
+    keys, path = layer_names(family).keys, tmp_path / "a.safetensors"
     name = f"{'single_blocks' if layer == 'linear1' else 'blocks'}.{block}.{layer}"
     ours = keys.ours(f"{name}.weight")
     rows = rows_of(len(ours), width, rest)

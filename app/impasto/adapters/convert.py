@@ -7,12 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from impasto.adapters import metadata
-from impasto.adapters.layer_names import (
-    export_name,
-    has_layer,
-    has_text_layer,
-    published_keys,
-)
+from impasto.adapters.layer_names import layer_names
 from impasto.adapters.matching import diffusers_layers, families_of, require_fit, variant_of
 from impasto.adapters.reading import AdapterFile, read_adapter
 from impasto.adapters.writing import kohya_name, layer_tensors, write_adapter
@@ -97,15 +92,14 @@ def _candidates(file: AdapterFile, family: str | None) -> list[FamilySpec]:
 
 def _export_names(layer: str, spec: FamilySpec) -> list[str]:
     """Name a layer: not at all if the family lacks it, and twice if each loader needs its own."""
-    if has_text_layer(layer, spec):
+    names = layer_names(spec.name)
+    if names.has_text(layer):
         return [_text_name(layer, spec)]
-    if not has_layer(layer, spec):
+    if not names.has(layer):
         return []
-    keys = published_keys(spec.name)
-    names = [export_name(layer, spec, keys)]
     if re.fullmatch(spec.foreign.written_twice, layer):
-        names.append(kohya_name(f"unet.{keys.theirs(layer)[0]}"))
-    return names
+        return [names.in_export(layer), kohya_name(f"unet.{names.as_published(layer)}")]
+    return [names.in_export(layer)]
 
 
 def _text_name(layer: str, spec: FamilySpec) -> str:

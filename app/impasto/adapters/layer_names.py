@@ -1,12 +1,13 @@
 """A family's layers by name: in diffusers, in our exports, and in other trainers' files."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from impasto.models.key_map import KeyMap, denoiser_keys
-from impasto.models.layouts import layouts
-from impasto.models.specs import Config, FamilySpec, blueprint_config, family_specs
+from impasto.models.key_map import KeyMap
+from impasto.models.layouts import Layout, layouts
+from impasto.models.specs import Config, FamilySpec, Patterns, blueprint_config, family_specs
 from impasto.settings.values import listed
 from impasto_system.errors import Refused
 
@@ -24,36 +25,75 @@ _TEXT_ENCODER_WORDS = "text_model text_projection o_proj gate_proj up_proj down_
 _MOST_BLOCKS = 200
 
 
+class LayerNames:
+    """The layers that a family's adapters may have, and what each is called where."""
+
+    def __init__(self, spec: FamilySpec, config: Config) -> None:
+        self.spec, foreign = spec, spec.foreign
+        # Without a layout, the key map changes no name.
+        layout = layouts().get(spec.name) or Layout(name=spec.name, has=(), sizes={})
+        self.keys = KeyMap(layout, config)
+        self.patterns = [*spec.adapted_layers, *foreign.other_layers]
+        self.patterns += itertools.chain(*foreign.kinds.values())
+        self._any_layer = re.compile("|".join(self.patterns))
+
+    def is_adapted(self, layer: str) -> bool:
+        return bool(re.fullmatch("|".join(self.spec.adapted_layers), layer))
+
+    def has(self, layer: str) -> bool:
+        """Tell whether any trainer's adapter may have that layer of the denoiser."""
+        return bool(self._any_layer.fullmatch(layer))
+
+    def has_text(self, layer: str) -> bool:
+        return bool(re.fullmatch(self.spec.foreign.text_layers, layer))
+
+    def in_diffusers(self, name: str) -> list[str]:
+        """Translate a `plain_name`. A fused layer has several names, in the order of its rows."""
+        return [name] if is_text_layer(name) or self.has(name) else self.keys.ours(name)
+
+    def as_published(self, layer: str) -> str:
+        return self.keys.theirs(layer)[0]
+
+    def in_export(self, layer: str) -> str:
+        export = self.spec.export
+        return f"{export.prefix}.{self.as_published(layer) if export.original_names else layer}"
+
+
+@functools.cache
+def layer_names(family: str) -> LayerNames:
+    """Return the names in the family's published architecture."""
+    spec = family_specs()[family]
+    return LayerNames(spec, blueprint_config(spec, "full", spec.components.denoiser))
+
+
 def adapted_layers(spec: FamilySpec, config: Config | None = None) -> list[str]:
     """List the spec's `adapted_layers`, in a denoiser with that config or in the published one."""
-    return list(spell_out(spec.adapted_layers, spec, config))
+    return spell_out(spec.adapted_layers, spec, config)
 
 
-def spell_out(
-    patterns: Iterable[str], spec: FamilySpec, config: Config | None = None
-) -> Iterator[str]:
-    """Yield the names that the patterns match, with some that only a few of the blocks have.
+def spell_out(patterns: Patterns, spec: FamilySpec, config: Config | None = None) -> list[str]:
+    """List the names that the patterns match, as if every block had every layer.
 
-    Only a layout tells how many blocks there are, so a family without one yields none.
+    Only a layout tells how many blocks there are, so a family without one lists none.
     """
-    keys, config = published_keys(spec.name), _published_config(spec) | (config or {})
+    if spec.name not in layouts():
+        return []
+    keys = layer_names(spec.name).keys
     depth_keys = {keys.ours(stack)[0]: key for key, stack in keys.layout.counts.items()}
+    whole_config = blueprint_config(spec, "full", spec.components.denoiser) | (config or {})
 
-    def names(pattern: str) -> Iterator[str]:
+    def names(pattern: str) -> list[str]:
         options: Iterable[object]
         if gap := re.search(r"\(([^()]*)\)", pattern):
             options = gap[1].split("|")
         elif gap := re.search(r"\\d\+", pattern):
-            options = _block_numbers(pattern[: gap.start()], depth_keys, config)
+            options = _block_numbers(pattern[: gap.start()], depth_keys, whole_config)
         else:
-            yield pattern
-            return
-        for option in options:
-            yield from names(f"{pattern[: gap.start()]}{option}{pattern[gap.end() :]}")
+            return [pattern]
+        before, after = pattern[: gap.start()], pattern[gap.end() :]
+        return [name for option in options for name in names(f"{before}{option}{after}")]
 
-    if spec.name in layouts():
-        for pattern in patterns:
-            yield from names(pattern.replace(r"\.", "."))
+    return [name for pattern in patterns for name in names(pattern.replace(r"\.", "."))]
 
 
 def _block_numbers(path: str, depth_keys: dict[str, str], config: Config) -> Iterable[int]:
@@ -63,8 +103,8 @@ def _block_numbers(path: str, depth_keys: dict[str, str], config: Config) -> Ite
         kinds = listed(config[f"{stack.removesuffix('s')}_types"]) or []
         return [level for level, kind in enumerate(kinds) if "Attn" in str(kind)]
     if stack == "attentions":
-        in_level = _depth(config, "layers_per_block") + path.startswith("up_blocks")
-        return range(1 if path.startswith("mid_block") else in_level)
+        depth = _depth(config, "layers_per_block")
+        return range({"down_blocks": depth, "up_blocks": depth + 1}.get(path.split(".")[0], 1))
     return range(_depth(config, depth_keys.get(stack, "transformer_layers_per_block")))
 
 
@@ -77,26 +117,8 @@ def _depth(config: Config, key: str) -> int:
     return max(depths)
 
 
-def is_adapted(layer: str, spec: FamilySpec) -> bool:
-    return bool(re.fullmatch("|".join(spec.adapted_layers), layer))
-
-
-def has_layer(layer: str, spec: FamilySpec) -> bool:
-    """Tell whether any trainer's adapter for the family may have that layer of the denoiser."""
-    return bool(re.fullmatch(_any_layer(spec.name), layer))
-
-
-def has_text_layer(layer: str, spec: FamilySpec) -> bool:
-    return bool(re.fullmatch(spec.foreign.text_layers, layer))
-
-
 def is_text_layer(name: str) -> bool:
     return bool(re.match(r"te\d\.", name))
-
-
-def export_name(layer: str, spec: FamilySpec, keys: KeyMap) -> str:
-    """Name a layer of the denoiser as our adapter files do."""
-    return f"{spec.export.prefix}.{keys.theirs(layer)[0] if spec.export.original_names else layer}"
 
 
 def plain_name(stored: str) -> str:
@@ -111,30 +133,6 @@ def plain_name(stored: str) -> str:
     return _dotted(_DENOISER_PREFIX.sub("", stored, count=1))
 
 
-def diffusers_names(name: str, spec: FamilySpec) -> list[str]:
-    """Translate a `plain_name`. A fused layer has several names, in the order of its rows."""
-    if is_text_layer(name) or has_layer(name, spec):
-        return [name]
-    return published_keys(spec.name).ours(name)
-
-
-@functools.cache
-def published_keys(family: str) -> KeyMap:
-    spec = family_specs()[family]
-    return denoiser_keys(spec, _published_config(spec))
-
-
-def _published_config(spec: FamilySpec) -> Config:
-    return blueprint_config(spec, "full", spec.components.denoiser)
-
-
-@functools.cache
-def _any_layer(family: str) -> str:
-    spec = family_specs()[family]
-    groups = (spec.adapted_layers, spec.foreign.other_layers, *spec.foreign.kinds.values())
-    return "|".join(pattern for patterns in groups for pattern in patterns)
-
-
 def _dotted(name: str) -> str:
     """Restore the dots that kohya's form turns into underscores."""
     return name if "." in name else ".".join(_word().findall(name))
@@ -144,7 +142,7 @@ def _dotted(name: str) -> str:
 def _word() -> re.Pattern[str]:
     """Match one word of a name: the longest that any family's data has, or up to an underscore."""
     texts = [_TEXT_ENCODER_WORDS]
-    for family in family_specs():
-        texts += [_any_layer(family), *published_keys(family).spellings()]
+    for names in map(layer_names, family_specs()):
+        texts += [*names.patterns, *names.keys.spellings()]
     words = set(re.findall(r"[^\W_]+(?:_[^\W_]+)+", " ".join(texts)))
     return re.compile(rf"(?:{'|'.join(sorted(words, key=len, reverse=True))})(?=_|$)|[^_]+")

@@ -4,25 +4,11 @@ import re
 
 import numpy as np
 
-from impasto.adapters.layer_names import (
-    adapted_layers,
-    diffusers_names,
-    has_layer,
-    has_text_layer,
-    is_adapted,
-    is_text_layer,
-    published_keys,
-)
+from impasto.adapters.layer_names import LayerNames, adapted_layers, is_text_layer, layer_names
 from impasto.adapters.reading import AdapterFile
 from impasto.adapters.shapes import change_shape
 from impasto.models.key_map import fused_rows
-from impasto.models.specs import (
-    FamilySpec,
-    blueprint_config,
-    family_specs,
-    spec_of_catalog_model,
-    variants_of,
-)
+from impasto.models.specs import FamilySpec, blueprint_config, family_specs, variants_of
 from impasto.models.tensors import Arrays, swap_halves
 from impasto_system.errors import Refused
 
@@ -34,7 +20,7 @@ _BLOCK = re.compile(r"(\w+\.\d+\.)+")
 def families_of(file: AdapterFile) -> list[FamilySpec]:
     """List the families whose names fit best, and of those the ones whose sizes fit too."""
     found, text = _named_families(file), list(filter(is_text_layer, file.layers))
-    found = [spec for spec in found if all(has_text_layer(each, spec) for each in text)] or found
+    found = [spec for spec in found if all(map(layer_names(spec.name).has_text, text))] or found
     return [spec for spec in found if _fitting_variants(file, spec)] or found
 
 
@@ -56,12 +42,13 @@ def require_fit(file: AdapterFile, spec: FamilySpec) -> None:
 
 def diffusers_layers(file: AdapterFile, spec: FamilySpec) -> dict[str, Arrays]:
     """Return the file's factors for each layer as diffusers has it: renamed, and cut if fused."""
+    names = layer_names(spec.name)
     layers: dict[str, Arrays] = {}
     for stored, factors in file.layers.items():
-        first, *others = names = diffusers_names(stored, spec)
+        first, *others = parts = names.in_diffusers(stored)
         if others:
-            layers |= dict(zip(names, _cut(file, stored, len(names)), strict=True))
-        elif first != stored and _has_swapped_halves(first, factors, spec):
+            layers |= dict(zip(parts, _cut(file, stored, len(parts)), strict=True))
+        elif first != stored and _has_swapped_halves(first, factors, names):
             layers[first] = _swapped(file, stored)
         else:
             layers[first] = factors
@@ -71,13 +58,11 @@ def diffusers_layers(file: AdapterFile, spec: FamilySpec) -> dict[str, Arrays]:
 def _named_families(file: AdapterFile) -> list[FamilySpec]:
     """List the families whose names fit best. Where several do, a width or the header decides."""
     # Of two that share their names, one was made from the other, and is the rarer.
-    specs = sorted(family_specs().values(), key=lambda spec: published_keys(spec.name).layout.like)
-    scores = [
-        sum(has_layer(diffusers_names(name, spec)[0], spec) for name in file.layers)
-        for spec in specs
-    ]
+    families = sorted(map(layer_names, family_specs()), key=lambda names: names.keys.layout.like)
+    scores = [sum(f.has(f.in_diffusers(name)[0]) for name in file.layers) for f in families]
     if not any(scores):
-        scores = [sum(has_text_layer(name, spec) for name in file.layers) for spec in specs]
+        scores = [sum(map(names.has_text, file.layers)) for names in families]
+    specs = [names.spec for names in families]
     best = [spec for spec, score in zip(specs, scores, strict=True) if score == max(scores) > 0]
     # The two UNets number their blocks differently, so the wrong one can score higher.
     if any(spec.foreign.text_width for spec in best):
@@ -90,8 +75,9 @@ def _named_families(file: AdapterFile) -> list[FamilySpec]:
 
 def _fitting_variants(file: AdapterFile, family: FamilySpec) -> list[FamilySpec]:
     """List the variants that have all of the file's blocks, and its width."""
-    layers = {diffusers_names(name, family)[0]: each for name, each in file.layers.items()}
-    usual = {name: factors for name, factors in layers.items() if is_adapted(name, family)}
+    names = layer_names(family.name)
+    layers = {names.in_diffusers(name)[0]: each for name, each in file.layers.items()}
+    usual = {name: factors for name, factors in layers.items() if names.is_adapted(name)}
     blocks, widths = _blocks(list(usual)), _input_widths(file, usual, ".to_q")
     fitting = []
     for spec in variants_of(family.name):
@@ -117,7 +103,7 @@ def _header_names(file: AdapterFile, spec: FamilySpec) -> bool:
     architecture = file.metadata.get("modelspec.architecture", "").partition("/")[0]
     model = (file.config and file.config.base_model) or file.metadata.get("ss_sd_model_name", "")
     return (
-        spec_of_catalog_model(model) is spec
+        any(each.hub_id == model and each.variant == spec.variant for each in spec.models)
         or architecture.lower() == spec.export.architecture.lower()
         or file.metadata.get("ss_base_model_version") == spec.export.base_version
     )
@@ -144,10 +130,9 @@ def _cut(file: AdapterFile, name: str, parts: int) -> list[Arrays]:
     ]
 
 
-def _has_swapped_halves(layer: str, factors: Arrays, spec: FamilySpec) -> bool:
+def _has_swapped_halves(layer: str, factors: Arrays, names: LayerNames) -> bool:
     """Tell whether a layer gives a shift and a scale, which diffusers has in the other order."""
-    swapped = published_keys(spec.name).layout.swapped
-    outputs, inputs = change_shape(factors)
+    swapped, (outputs, inputs) = names.keys.layout.swapped, change_shape(factors)
     # The last block's number depends on the variant, but only there does it give just those two.
     is_last = re.sub(r"\.\d+\.", ".{last}.", layer) in swapped and outputs == 2 * inputs
     return layer in swapped or is_last

@@ -17,22 +17,17 @@ from impasto.models.tensors import Array, Arrays, read_header, read_tensors
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 
-_FACTORS = {key: factor for keys in (LOHA_KEYS, LOKR_KEYS) for factor, key in keys.items()} | {
-    "lora_down": "down",
-    "lora_A": "down",
-    "lora.down": "down",
-    "lora_linear_layer.down": "down",
-    "lora_linear_layer.up": "up",
-    "lora_up": "up",
-    "lora_B": "up",
-    "lora.up": "up",
-    "lokr_w1_a": "mix_up",
-    "lokr_w1_b": "mix_down",
-    "dora_scale": "magnitude",
-    "magnitude": "magnitude",
-    "lora_magnitude_vector": "magnitude",
-    "alpha": "alpha",
+# What trainers call each factor, beside the keys that we write for LoHa and LoKr.
+_SPELLINGS = {
+    "down": ("lora_down", "lora_A", "lora.down", "lora_linear_layer.down"),
+    "up": ("lora_up", "lora_B", "lora.up", "lora_linear_layer.up"),
+    "mix_up": ("lokr_w1_a",),
+    "mix_down": ("lokr_w1_b",),
+    "magnitude": ("dora_scale", "magnitude", "lora_magnitude_vector"),
+    "alpha": ("alpha",),
 }
+_FACTORS = {key: factor for factor, keys in _SPELLINGS.items() for key in keys}
+_FACTORS |= {key: factor for keys in (LOHA_KEYS, LOKR_KEYS) for factor, key in keys.items()}
 _KEY = re.compile(
     rf"(.+?)\.({'|'.join(map(re.escape, _FACTORS))})(?:\.default(?:_\d+)?)?(?:\.weight)?"
 )

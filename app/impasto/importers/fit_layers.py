@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from impasto.adapters.layer_names import published_keys, spell_out
+from impasto.adapters.layer_names import layer_names, spell_out
 from impasto.adapters.targets import examples_of
 from impasto.importers.conversion import Choice, Conversion, LayerName
 from impasto.models.specs import FamilySpec, variants_of
@@ -39,7 +39,7 @@ def _layers_of_family(family: str) -> Iterator[LayerName]:
     for spec in variants_of(family):
         for kind, patterns in ({"": spec.adapted_layers} | spec.foreign.kinds).items():
             for name in spell_out(patterns, spec):
-                yield LayerName(name, published_keys(family).theirs(name)[0], kind)
+                yield LayerName(name, layer_names(family).as_published(name), kind)
 
 
 def _pattern_for(chosen: Sequence[str], layers: Sequence[str]) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from impasto.models.layouts import Layout, Network, layouts
+from impasto.models.layouts import Layout, Network
 from impasto.models.numbering import NUMBERINGS
-from impasto.models.specs import Config, FamilySpec
+from impasto.models.specs import Config
 from impasto.models.tensors import StoredTensor, read_header
 
 T = TypeVar("T")
@@ -96,11 +96,6 @@ class KeyMap:
             if stack_of(theirs) == stack
             for place, ours in enumerate(fused)
         }
-
-
-def denoiser_keys(spec: FamilySpec, config: Config) -> KeyMap:
-    """Return the family's key map. Without a layout, it changes no name."""
-    return KeyMap(layouts().get(spec.name) or Layout(name=spec.name, has=(), sizes={}), config)
 
 
 def network_tensors(network: Network, config: Config) -> dict[str, StoredTensor]:

@@ -78,7 +78,7 @@ def _causal_vae(config: Config) -> _Pairs:
         yield f"{half}.head.2", f"{half}.conv_out"
         for place, ours in enumerate(("resnets.0", "attentions.0", "resnets.1")):
             yield from _block(f"{half}.middle.{place}", f"{half}.mid_block.{ours}", _CAUSAL_RESNET)
-        resnets = config["num_res_blocks"] + (way == "up")
+        resnets = config["num_res_blocks"] + (1 if way == "up" else 0)
         for level in range(len(config["dim_mult"])):
             for place in range(resnets + 1):
                 number, is_resnet = level * (resnets + 1) + place, place < resnets

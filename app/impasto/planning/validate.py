@@ -17,28 +17,10 @@ from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import Settings
 from impasto_system.errors import ImpastoError
 
-# The settings that need a model with some trait.
-_ONLY_FOR = {
-    "diffusion": ("model.prediction", "model.zero_terminal_snr", "noise.min_snr_gamma"),
-    "flow": ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std"),
-    "text": (
-        "sample.prompts",
-        "sample.guidance",
-        "data.caption_dropout",
-        "data.shuffle_tags",
-        "judge.subject_prompts",
-        "judge.scene_prompts",
-        "judge.stranger_prompts",
-    ),
-    "trainable text": ("train.text_learning_rate",),
-    "video": ("data.frames", "data.fps", "sample.frames"),
-    "source": ("sample.picture",),
-    "two experts": ("train.expert_turn",),
-    "low-noise expert": ("noise.low_noise_shift",),
-    "optional first frame": ("model.image_to_video",),
-}
+_FLOW_SETTINGS = ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std")
+_JUDGE_PROMPTS = ("judge.subject_prompts", "judge.scene_prompts", "judge.stranger_prompts")
 # Turning these off is harmless with any model.
-_MAY_BE_OFF = ("model.zero_terminal_snr", "noise.min_snr_gamma")
+_SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma")
 _LEAST_PRODIGY_FACTOR = 0.01
 _ADAPTERS = "train.method", ADAPTER_METHODS
 _NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
@@ -96,19 +78,21 @@ def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
 
 def check_applies(given: Settings, spec: FamilySpec) -> None:
     """Refuse what the user gave, before the recipe is added, if the model has no use for it."""
-    source = spec.source
-    traits = {
-        spec.objective: True,
-        "text": spec.components.text,
-        "trainable text": spec.components.trainable_text,
-        "video": spec.frame_step,
-        "source": source,
-        "two experts": len(spec.components.experts) > 1,
-        "low-noise expert": "low_noise" in spec.components.experts,
-        "optional first frame": source and source.kind == "first_frame" and source.optional,
+    components, source = spec.components, spec.source
+    applies = {
+        ("model.prediction", *_SNR_SETTINGS): spec.objective == "diffusion",
+        _FLOW_SETTINGS: spec.objective == "flow",
+        ("sample.prompts", "sample.guidance", *_JUDGE_PROMPTS): components.text,
+        ("data.caption_dropout", "data.shuffle_tags"): components.text,
+        ("train.text_learning_rate",): components.trainable_text,
+        ("data.frames", "data.fps", "sample.frames"): spec.frame_step,
+        ("sample.picture",): source,
+        ("train.expert_turn",): len(components.experts) > 1,
+        ("noise.low_noise_shift",): "low_noise" in components.experts,
+        ("model.image_to_video",): source and source.kind == "first_frame" and source.optional,
     }
-    for key in (key for trait, keys in _ONLY_FOR.items() if not traits.get(trait) for key in keys):
-        if _is_set(given, key) and (key not in _MAY_BE_OFF or attrgetter(key)(given)):
+    for key in (key for keys, holds in applies.items() if not holds for key in keys):
+        if _is_set(given, key) and (key not in _SNR_SETTINGS or attrgetter(key)(given)):
             raise BadSetting(key, f"{key} does not apply to {spec.title}.", "Remove it.")
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
 from impasto.adapters.convert import convert_adapter
-from impasto.adapters.layer_names import diffusers_names, export_name, plain_name, published_keys
+from impasto.adapters.layer_names import layer_names, plain_name
 from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.engine.adapters.adapter import Part, build_adapter
 from impasto.engine.adapters.start import check_start, start_from
@@ -104,10 +104,10 @@ def test_the_engine_and_the_converter_name_each_layer_alike(name, tmp_path):
     subject = Subject(name, tmp_path, size="full")
     for layer in subject.family.adapter_targets(subject.meta_model):
         exported = subject.family.export_name(layer)
-        assert export_name(layer, subject.spec, published_keys(name)) == exported
+        assert layer_names(name).in_export(layer) == exported
         in_kohyas_form = "lora_unet_" + exported.partition(".")[2].replace(".", "_")
         for stored in (exported, in_kohyas_form):
-            assert diffusers_names(plain_name(stored), subject.spec) == [layer]
+            assert layer_names(name).in_diffusers(plain_name(stored)) == [layer]
 
 
 def test_a_module_may_choose_and_name_its_layers_itself(tmp_path, monkeypatch):
@@ -174,9 +174,7 @@ def test_converting_agrees_with_diffusers(name, tmp_path):
     assert (2 * result.layers, len(ours), result.left_out) == (len(expected), len(expected), [])
     for layer in {key.partition(".lora_")[0] for key in expected}:
         up, down = (expected[f"{layer}.lora_{side}.weight"][:, :64] for side in "BA")
-        exported = export_name(
-            layer.removeprefix("transformer."), family_spec(name), published_keys(name)
-        )
+        exported = layer_names(name).in_export(layer.removeprefix("transformer."))
         our_up, our_down = (ours[f"{exported}.lora_{side}.weight"][:, :64] for side in "BA")
         assert_near(torch.tensor(our_up).float() @ torch.tensor(our_down).float(), up @ down, 2e-3)
 

@@ -1,6 +1,6 @@
 """The adapted layers: LoRA, DoRA, LoHa and LoKr, each around a frozen linear or convolution."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,11 +16,19 @@ _LEAST_SQUARE = 1e-24
 
 
 class AdaptedLayer(nn.Module):
-    """A frozen layer, and `scale` times a trained change to its weight."""
+    """A frozen layer, and `scale` times a trained change to its weight.
 
-    def __init__(self, base: Any, scale: float) -> None:
+    Each of the factors that `shapes_for` names becomes an attribute.
+    """
+
+    down: Tensor
+    up: Tensor
+
+    def __init__(self, base: Any, scale: float, factors: Mapping[str, nn.Parameter]) -> None:
         super().__init__()
         self.base, self.scale, self.is_on = base, scale, True
+        for name, factor in factors.items():
+            self.register_parameter(name, factor)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.adapted(x) if self.is_on else self.base(x)
@@ -44,10 +52,6 @@ class AdaptedLayer(nn.Module):
 
 class LoraLayer(AdaptedLayer):
     """LoRA (Hu et al., 2021): the change is `scale * up @ down`."""
-
-    def __init__(self, base: Any, down: Tensor, up: Tensor, scale: float) -> None:
-        super().__init__(base, scale)
-        self.down, self.up = down, up
 
     def adapted(self, x: Tensor) -> Tensor:
         base = self.base
@@ -104,16 +108,14 @@ class DoraLayer(LoraLayer):
     norms, and columns by the same one.
     """
 
+    # In fp32: in 16 bits, many steps would pass before it moved at all.
+    magnitude: Tensor
     frozen_lengths: Tensor
 
-    def __init__(
-        self, base: Any, down: Tensor, up: Tensor, magnitude: Tensor, scale: float
-    ) -> None:
-        super().__init__(base, down, up, scale)
-        # In fp32: in 16 bits, many steps would pass before it moved at all.
-        self.magnitude = magnitude
+    def __init__(self, base: Any, scale: float, factors: Mapping[str, nn.Parameter]) -> None:
+        super().__init__(base, scale, factors)
         # The magnitudes start as the frozen weight's.
-        self.register_buffer("frozen_lengths", magnitude.detach().clone())
+        self.register_buffer("frozen_lengths", self.magnitude.detach().clone())
 
     def adapted(self, x: Tensor) -> Tensor:
         # The paper leaves the lengths out of the gradient, in its section 4.3.
@@ -152,11 +154,8 @@ def _sum_columns(weight: Tensor) -> Tensor:
 class LohaLayer(AdaptedLayer):
     """LoHa (Hyeon-Woo et al., 2022): `scale * (up @ down) * (mask_up @ mask_down)`."""
 
-    def __init__(
-        self, base: Any, down: Tensor, up: Tensor, mask_down: Tensor, mask_up: Tensor, scale: float
-    ) -> None:
-        super().__init__(base, scale)
-        self.down, self.up, self.mask_down, self.mask_up = down, up, mask_down, mask_up
+    mask_down: Tensor
+    mask_up: Tensor
 
     def adapted(self, x: Tensor) -> Tensor:
         return self.plus(self._change, x)
@@ -173,33 +172,27 @@ class LokrLayer(AdaptedLayer):
     It is never built. One small layer serves each group of the inputs, and `mix` combines them.
     """
 
-    def __init__(
-        self,
-        base: Any,
-        mix: Tensor,
-        scale: float,
-        down: Tensor | None = None,
-        up: Tensor | None = None,
-        whole: Tensor | None = None,
-    ) -> None:
-        super().__init__(base, scale)
-        first = down if whole is None else whole
-        assert first is not None
-        self.mix, self.first, self.up = mix, first, up
+    mix: Tensor
+    whole: Tensor
+
+    def __init__(self, base: Any, scale: float, factors: Mapping[str, nn.Parameter]) -> None:
+        super().__init__(base, scale, factors)
+        self.is_whole = "whole" in factors
 
     def adapted(self, x: Tensor) -> Tensor:
         is_convolution = isinstance(self.base, nn.Conv2d)
         return self.plus(self._convolved if is_convolution else self._multiplied, x)
 
     def _multiplied(self, x: Tensor) -> Tensor:
-        hidden = linear(x.unflatten(-1, (self.mix.shape[1], -1)), self.first)
+        groups = x.unflatten(-1, (self.mix.shape[1], -1))
+        hidden = linear(groups, self.whole if self.is_whole else self.down)
         mixed = linear(hidden.mT, self.mix).mT
-        return (mixed if self.up is None else linear(mixed, self.up)).flatten(-2)
+        return (mixed if self.is_whole else linear(mixed, self.up)).flatten(-2)
 
     def _convolved(self, x: Tensor) -> Tensor:
-        batch = len(x)
-        hidden = self.product(x.reshape(batch * self.mix.shape[1], -1, *x.shape[2:]), self.first)
+        batch, first = len(x), self.whole if self.is_whole else self.down
+        hidden = self.product(x.reshape(batch * self.mix.shape[1], -1, *x.shape[2:]), first)
         mixed = self.mix @ hidden.reshape(batch, self.mix.shape[1], -1)
         mixed = mixed.reshape(-1, *hidden.shape[1:])
-        output = mixed if self.up is None else conv2d(mixed, self.up)
+        output = mixed if self.is_whole else conv2d(mixed, self.up)
         return output.reshape(batch, -1, *output.shape[2:])

@@ -9,14 +9,13 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import nn
 
-from impasto.adapters.layer_names import export_name
+from impasto.adapters.layer_names import LayerNames
 from impasto.dataset.examples.buckets import Framing
 from impasto.engine.loading.loader import meta_model
 from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Diffusion, Flow, NoiseProcess
 from impasto.models.folder import ModelFolder
-from impasto.models.key_map import KeyMap, denoiser_keys
 from impasto.settings.resolved import ResolvedSettings
 
 # Tokenizers and text encoders, by their names in the model.
@@ -60,8 +59,6 @@ class Family(ABC):
     caption_tokenizer: ClassVar[str] = "tokenizer"
     # A subclass of it can sample on other noise levels.
     flow_class: ClassVar[type[Flow]] = Flow
-    # The model takes the guidance scale as an input, in place of a second, empty prompt.
-    has_distilled_guidance = False
 
     def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
         self.model = model
@@ -113,11 +110,11 @@ class Family(ABC):
 
     def export_name(self, layer: str) -> str:
         """Name a layer as an exported file does."""
-        return export_name(layer, self.model.spec, self._keys)
+        return self._names.in_export(layer)
 
     @cached_property
-    def _keys(self) -> KeyMap:
-        return denoiser_keys(self.model.spec, self.denoiser_config)
+    def _names(self) -> LayerNames:
+        return LayerNames(self.model.spec, self.denoiser_config)
 
     # Text
 
@@ -212,6 +209,11 @@ class Family(ABC):
             return self.flow_class(config, settings.noise, self.patch)
         in_pixels, revision = not self.components.autoencoder, settings.train.revision
         return Diffusion(config, settings.model, settings.noise, in_pixels, revision)
+
+    @cached_property
+    def has_distilled_guidance(self) -> bool:
+        """Whether the model takes the guidance scale as an input, in place of CFG."""
+        return False
 
     def expert_for(self, timestep: float) -> int:
         """Return a place in `components.experts`, which run from the most noise to the least."""

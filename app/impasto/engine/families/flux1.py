@@ -1,5 +1,6 @@
 """FLUX.1."""
 
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -8,9 +9,7 @@ from impasto.engine.families import clip
 from impasto.engine.families.base import Family, TextParts
 from impasto.engine.families.tokens import as_latents, as_tokens, positions
 from impasto.engine.tensors import Tensors
-from impasto.models.folder import ModelFolder
 from impasto.models.single_file.lineage import derivative_of
-from impasto.settings.resolved import ResolvedSettings
 
 
 class Flux1(Family):
@@ -20,13 +19,11 @@ class Flux1(Family):
     patch = 2
     caption_tokenizer = "tokenizer_2"
 
-    def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
-        super().__init__(model, settings)
+    @cached_property
+    def has_distilled_guidance(self) -> bool:
         # Neither schnell nor a de-distilled model has a guidance layer. Only the second needs CFG.
-        self.has_distilled_guidance = bool(
-            self.denoiser_config.get("guidance_embeds")
-            or derivative_of(model, settings.model.is_base)
-        )
+        has_layer = self.denoiser_config.get("guidance_embeds")
+        return bool(has_layer or derivative_of(self.model, self.settings.model.is_base))
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         t5 = parts["text_encoder_2"]

@@ -1,6 +1,7 @@
 """FLUX.2 klein, which draws from text alone or edits a picture."""
 
 import math
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,8 +15,6 @@ from impasto.engine.families.qwen_text import Qwen3Family
 from impasto.engine.families.tokens import grid_points
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Flow
-from impasto.models.folder import ModelFolder
-from impasto.settings.resolved import ResolvedSettings
 
 _TEXT_LAYERS = (9, 18, 27)
 # The autoencoder's statistics are those of 2 x 2 patches, so latents are kept folded into them.
@@ -39,10 +38,10 @@ class Flux2Klein(Qwen3Family):
     token_dimensions: ClassVar = {"hidden_states": 1, "image_rotary_emb": 0}
     flow_class = _KleinFlow
 
-    def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
-        super().__init__(model, settings)
+    @cached_property
+    def has_distilled_guidance(self) -> bool:
         # The few-step models have their guidance built in, at a fixed scale.
-        self.has_distilled_guidance = bool(model.index.get("is_distilled"))
+        return bool(self.model.index.get("is_distilled"))
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         # The denoiser attends to the padding too.
