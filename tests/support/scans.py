@@ -9,8 +9,8 @@ import skimage.data
 from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.examples.frames import read_frames
 from impasto.dataset.examples.training_set import Example
+from impasto.dataset.folders.reading import Survey
 from impasto.dataset.folders.scan import list_folder, scan_folder
-from impasto.dataset.folders.survey import Survey
 from impasto.dataset.media.pictures import read_picture
 from impasto.settings.data import DataFolder, DataSettings
 from impasto_system.progress import SILENT

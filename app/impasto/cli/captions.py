@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from impasto.cli.options import CaptionExtensionOption, FolderArgument, JsonFlag
+from impasto.cli.options import CaptionExtensionOption, FolderArgument, JsonFlag, argument, option
 from impasto.cli.terminal import err, out, print_json, reporting
 from impasto_system.errors import Refused
 from impasto_system.paths import quoted
@@ -21,16 +21,13 @@ if TYPE_CHECKING:
 command = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
 Only = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATH", help="Only this picture, folder or pattern. May be repeated."),
+    list[str] | None, option("--only PATH", "Only this picture, folder or pattern. Repeatable.")
 ]
-WithTag = Annotated[
-    str | None, typer.Option(metavar="TAG", help="Only pictures whose caption has this tag.")
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the changes, and save nothing.")]
-Tags = Annotated[str, typer.Argument(metavar="TAG", help="A tag, or several with commas.")]
-Old = Annotated[str, typer.Argument(metavar="OLD", help="What the captions say now.")]
-New = Annotated[str, typer.Argument(metavar="NEW", help="What they are to say instead.")]
+WithTag = Annotated[str | None, option("--with-tag TAG", "Only those whose caption has this tag.")]
+DryRun = Annotated[bool, option("--dry-run", "Show the changes, and save nothing.")]
+Tags = Annotated[str, argument("TAG", "A tag, or several with commas.")]
+Old = Annotated[str, argument("OLD", "What the captions say now.")]
+New = Annotated[str, argument("NEW", "What they are to say instead.")]
 
 
 @command.callback()
@@ -61,8 +58,8 @@ def tags(
 @command.command()
 def tokens(
     context: typer.Context,
-    family: Annotated[str, typer.Option(metavar="NAME", help="Such as sdxl or flux1.")],
-    trigger: Annotated[str, typer.Option(metavar="WORD", help="Count with this trigger.")] = "",
+    family: Annotated[str, option("--family NAME", "Such as sdxl or flux1.")],
+    trigger: Annotated[str, option("--trigger WORD", "Count with this trigger.")] = "",
     only: Only = None,
     with_tag: WithTag = None,
     extension: CaptionExtensionOption = None,
@@ -98,7 +95,7 @@ def tokens(
 def add(
     context: typer.Context,
     tag: Tags,
-    first: Annotated[bool, typer.Option("--first", help="Put it first, not last.")] = False,
+    first: Annotated[bool, option("--first", "Put it first, not last.")] = False,
     only: Only = None,
     with_tag: WithTag = None,
     dry_run: DryRun = False,
@@ -149,9 +146,9 @@ def replace(
     context: typer.Context,
     old: Old,
     new: New,
-    ignore_case: Annotated[bool, typer.Option("--ignore-case", help="Find Cat for cat.")] = False,
-    whole_words: Annotated[bool, typer.Option("--whole-words", help="Not within a word.")] = False,
-    regex: Annotated[bool, typer.Option("--regex", help="OLD is a regular expression.")] = False,
+    ignore_case: Annotated[bool, option("--ignore-case", "Find Cat for cat.")] = False,
+    whole_words: Annotated[bool, option("--whole-words", "Not within a word.")] = False,
+    regex: Annotated[bool, option("--regex", "OLD is a regular expression.")] = False,
     only: Only = None,
     with_tag: WithTag = None,
     dry_run: DryRun = False,
@@ -172,7 +169,7 @@ def history(context: typer.Context, as_json: JsonFlag = False) -> None:
 
     past = changes(context.obj)
     if as_json:
-        print_json({"changes": [asdict(c) | {"folder": str(c.folder)} for c in past]})
+        print_json({"changes": [asdict(change) for change in past]})
         return
     for change in past:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(change.time))
@@ -189,15 +186,7 @@ def undo(context: typer.Context, as_json: JsonFlag = False) -> None:
 
     undone = journal.undo(context.obj)
     if as_json:
-        print_json(
-            {
-                "label": undone.label,
-                "restored": list(map(str, undone.restored)),
-                "edited_since": list(map(str, undone.edited_since)),
-                "earlier_versions": undone.earlier_versions and str(undone.earlier_versions),
-                "taken_back": undone.taken_back and str(undone.taken_back),
-            }
-        )
+        print_json(asdict(undone))
         return
     out.print(f"Undone: {undone.label} ({counted(len(undone.restored), 'file')}).")
     if undone.taken_back:

@@ -3,58 +3,53 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from impasto.cli.options import CaptionExtensionOption, JsonFlag, MasksOption, ModelOption
+from impasto.cli.options import (
+    CaptionExtensionOption,
+    JsonFlag,
+    MasksOption,
+    ModelOption,
+    argument,
+    option,
+)
 from impasto.cli.terminal import reporting
 
-
-def _paths(purpose: str) -> object:
-    return typer.Option(metavar="PATH", help=purpose)
+Paths = list[str] | None
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of pictures or clips.")],
+    folder: Annotated[Path, argument("DIR", "A folder of pictures or clips.")],
     model: ModelOption = None,
     resolution: Annotated[
         int | None,
-        typer.Option(min=32, max=4096, metavar="PIXELS", help="In place of the model's, or 1024."),
+        option("--resolution PIXELS", "The model's, or 1024, unless given.", min=32, max=4096),
     ] = None,
-    trigger: Annotated[
-        str, typer.Option(metavar="WORD", help="Name the captions that lack this trigger word.")
-    ] = "",
+    trigger: Annotated[str, option("--trigger WORD", "Name the captions that lack it.")] = "",
     extension: CaptionExtensionOption = None,
     masks: MasksOption = None,
-    alpha: Annotated[
-        bool, typer.Option("--alpha", help="Take each picture's transparency as its mask.")
-    ] = False,
+    alpha: Annotated[bool, option("--alpha", "Take each one's transparency as its mask.")] = False,
     before: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Check edit pairs with these originals.")
+        Path | None, option("--before FOLDER", "Check edit pairs against these before pictures.")
     ] = None,
     previews: Annotated[
-        Path | None,
-        typer.Option(metavar="OUT", help="Write each picture to OUT as the trainer sees it."),
+        Path | None, option("--previews OUT", "Write each picture to OUT as the trainer sees it.")
     ] = None,
     leave_out: Annotated[
-        list[str] | None, _paths("From now on, do not train on this picture, folder or pattern.")
+        Paths,
+        option("--leave-out PATH", "From now on, do not train on this picture, folder or pattern."),
     ] = None,
-    bring_back: Annotated[list[str] | None, _paths("Take back --leave-out.")] = None,
-    hold_out: Annotated[
-        list[str] | None, _paths("From now on, validate on this picture, folder or pattern.")
-    ] = None,
-    always_train: Annotated[list[str] | None, _paths("From now on, never hold this out.")] = None,
-    automatic: Annotated[
-        list[str] | None, _paths("Take back --hold-out or --always-train.")
-    ] = None,
+    bring_back: Annotated[Paths, option("--bring-back PATH", "Take back --leave-out.")] = None,
+    hold_out: Annotated[Paths, option("--hold-out PATH", "From now on, validate on this.")] = None,
+    always_train: Annotated[Paths, option("--always-train PATH", "Never hold this out.")] = None,
+    automatic: Annotated[Paths, option("--automatic PATH", "Take back either of those.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what will be trained on, why anything will not, and what could be better."""
     from impasto.cli.scan_report import ScanReport
     from impasto.dataset.editing import picture_lists
     from impasto.dataset.folders.previews import require_preview_folder, write_previews
+    from impasto.dataset.folders.reading import Survey
     from impasto.dataset.folders.scan import list_folder
     from impasto.dataset.folders.selection import select
-    from impasto.dataset.folders.survey import Survey
     from impasto.settings.data import DataFolder, DataSettings
 
     if previews:

@@ -8,8 +8,8 @@ from typing import Any
 from impasto.cli.terminal import out, print_json
 from impasto.dataset.examples.split import choose_split, ranked_groups
 from impasto.dataset.folders.notices import file_notices, folder_notices
+from impasto.dataset.folders.reading import Survey
 from impasto.dataset.folders.scan import Item, Scan
-from impasto.dataset.folders.survey import Survey
 from impasto.dataset.media.formats import counted_media, is_clip
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
@@ -37,11 +37,11 @@ class ScanReport:
         ]
         print_json(
             {
-                "folder": str(scan.root),
+                "folder": scan.root,
                 "items": [self._as_json(item) for item in scan.items],
                 "notices": [*file_notices(scan), *self._notices()],
                 "health": health,
-                "unmatched_before": [str(file) for file in scan.unmatched_befores],
+                "unmatched_before": scan.unmatched_befores,
             }
         )
 
@@ -69,7 +69,6 @@ class ScanReport:
 
     def _as_json(self, item: Item) -> dict[str, Any]:
         width, height = item.size or (None, None)
-        preview = self._previews.get(item.path)
         return {
             "path": item.path,
             "usable": item.usable,
@@ -79,7 +78,7 @@ class ScanReport:
             "frames": item.timing and item.timing.frames,
             "fps": item.timing and item.timing.fps,
             "duration": item.timing and item.timing.seconds,
-            "before": item.before and str(item.before.file),
+            "before": item.before and item.before.file,
             "caption": item.caption.text,
             "caption_lines": len(item.caption.lines),
             "guessed_encoding": item.caption.guessed_encoding,
@@ -89,7 +88,7 @@ class ScanReport:
             "split_choice": item.split_choice,
             "repeats": item.repeats,
             "bucket": self._buckets.get(item.path),
-            "preview": preview and str(preview),
+            "preview": self._previews.get(item.path),
         }
 
     def _print_items(self) -> None:

@@ -2,16 +2,16 @@
 
 import functools
 import json
+import math
 from dataclasses import dataclass
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from impasto.dataset.captions.text import lines_of
-from impasto.models.specs import family_spec
+from impasto.models.specs import CLIP_CHUNK, family_spec
 from impasto_resources import FAMILIES, VOCABULARIES
+from impasto_system.text import valid_unicode
 
-# Tokens in a chunk and in all. A model that has both encoders reads the whole caption with T5.
-_LIMITS = {"T5": (512, 512), "CLIP": (75, 600)}
 _CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
@@ -23,7 +23,7 @@ class TokenCount:
 
     @property
     def chunks(self) -> int:
-        return max(1, -(-min(self.tokens, self.limit) // self.chunk))
+        return max(1, math.ceil(min(self.tokens, self.limit) / self.chunk))
 
     @property
     def cut(self) -> int:
@@ -32,17 +32,16 @@ class TokenCount:
 
 
 def count_tokens(caption: str, family: str) -> TokenCount | None:
-    """None for a family that reads no captions, or whose vocabulary is not bundled.
+    """Count, or return None if the family reads no captions or its vocabulary is not bundled.
 
     The first call for a vocabulary loads it, which takes a moment.
     """
     kind = _encoder_of(family)
     if kind is None:
         return None
-    text = " ".join(lines_of(caption)).encode(errors="replace").decode()
-    most = family_spec(family).caption_tokens
-    limits = (most, most) if most else _LIMITS[kind]
-    return TokenCount(len(_tokenizer(kind).encode(text)), *limits)
+    tokens = len(_tokenizer(kind).encode(valid_unicode(" ".join(lines_of(caption)))))
+    limit = family_spec(family).caption_tokens
+    return TokenCount(tokens, chunk=CLIP_CHUNK if kind == "CLIP" else limit, limit=limit)
 
 
 @functools.cache
@@ -52,7 +51,8 @@ def _encoder_of(family: str) -> str | None:
         return None
     index = json.loads((FAMILIES / spec.name / "configs" / "model_index.json").read_bytes())
     kinds = {index[name][1].partition("Tokenizer")[0] for name in spec.components.text}
-    return next((kind for kind in _LIMITS if kind in kinds), None)
+    # A model that has both reads the whole caption with T5.
+    return next((kind for kind in ("T5", "CLIP") if kind in kinds), None)
 
 
 @functools.cache

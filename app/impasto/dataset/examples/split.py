@@ -1,12 +1,12 @@
 """Chooses the validation pictures, so that no copy of one is trained on."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from impasto.dataset.editing.picture_lists import SplitChoice
 from impasto.dataset.folders.duplicates import find_duplicates
 from impasto.dataset.folders.health import is_blurry, is_small
-from impasto.dataset.folders.scan import Item
+from impasto.dataset.folders.scan import Item, MediaFile
 from impasto.settings.data import DataSettings
 from impasto_system.errors import Refused
 from impasto_system.text import counted, listed
@@ -34,17 +34,6 @@ class EarlierSplit(NamedTuple):
     is_recounted: bool = False
 
 
-class Candidate(Protocol):
-    """An item of a scan, or an entry of a gallery."""
-
-    @property
-    def path(self) -> str: ...
-    @property
-    def digest(self) -> str | None: ...
-    @property
-    def split_choice(self) -> SplitChoice | None: ...
-
-
 def ranked_groups(items: Sequence[Item], data: DataSettings, revision: int) -> Groups:
     """Group usable items with their copies, in the order in which they are held out.
 
@@ -64,7 +53,7 @@ def ranked_groups(items: Sequence[Item], data: DataSettings, revision: int) -> G
 
 def choose_split(
     groups: Groups,
-    pictures: Sequence[Candidate],
+    pictures: Sequence[MediaFile],
     asked: int | None,
     earlier: EarlierSplit | None = None,
 ) -> Split:
@@ -95,7 +84,7 @@ def choose_split(
     return Split(validation, _digests(held), notice)
 
 
-def _chosen(pictures: Iterable[Candidate], choice: SplitChoice) -> dict[str, str]:
+def _chosen(pictures: Iterable[MediaFile], choice: SplitChoice) -> dict[str, str]:
     """Return the paths of the pictures with this choice, by digest."""
     return {p.digest: p.path for p in pictures if p.digest and p.split_choice == choice}
 

@@ -12,7 +12,7 @@ from impasto.dataset.captions.text import folder_trigger, has_trigger
 from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.folders.duplicates import find_duplicates
 from impasto.dataset.folders.scan import Item, Scan
-from impasto.dataset.folders.unused import EXPLANATIONS, Reason
+from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import caption_example, counted_media
 from impasto.dataset.media.pictures import Size
 from impasto.settings.data import DataSettings
@@ -40,7 +40,7 @@ _HEAVY_CROP = 0.2
 _DOMINANT = 5  # Times the repeats of most pictures.
 
 _KEEP_ONE = "Keep the first and leave the others out, or it is learned more than the rest."
-# What goes on from "3 pictures", and the advice. Braces take a detail.
+# What goes on from "3 pictures" or "3 files", and the advice. Braces take a detail.
 _WORDING: dict[Kind, tuple[str, str]] = {
     "exact_duplicates": ("with the same content", _KEEP_ONE),
     "near_duplicates": (
@@ -79,6 +79,38 @@ _WORDING: dict[Kind, tuple[str, str]] = {
     "first_frame_only": (
         "with an animation, of which only the first frame is used",
         "A video model learns from the motion of those that are long enough.",
+    ),
+    "unused_archive": (
+        "not used, since archives are not opened",
+        "Unpack any that hold pictures or captions to train on.",
+    ),
+    "unused_media": (
+        "not used, with a format or an ending that is not read",
+        "Give each the ending of its format, or export it as PNG, JPEG or MP4.",
+    ),
+    "unused_hidden": (
+        "not used, being hidden or among a run's samples",
+        "Unhide or move any to train on.",
+    ),
+    "unused_side_picture": (
+        "not used, being named like a mask or a conditioning picture",
+        "The mask of cat.jpg is cat-masklabel.png. Before pictures go in a folder of their own.",
+    ),
+    "orphan_caption": (
+        "not used as a caption, with no picture or clip of that name",
+        "Name each like its picture, and put it in the same folder: cat.txt for cat.jpg.",
+    ),
+    "unused_caption": (
+        "not used as a caption, having another ending than the one that is read",
+        "Save each as cat.txt for cat.jpg, or name their ending as the folder's caption_extension.",
+    ),
+    "unused_sidecar": (
+        "not read, since the picture has a caption elsewhere",
+        "To train on a caption in one, remove the other caption.",
+    ),
+    "unused_table": (
+        "not used, with no captions that can be read for these pictures",
+        "Captions are read from CSV or JSON with the columns file_name and text.",
     ),
 }
 
@@ -142,7 +174,7 @@ def check_files(scans: Sequence[Scan]) -> list[Finding]:
         for path, reason in scan.unused.items():
             unused[reason].append(scan.root / path)
     for reason, files in unused.items():
-        subject, (flaw, advice) = counted(len(files), "file"), EXPLANATIONS[reason]
+        subject, (flaw, advice) = counted(len(files), "file"), _WORDING[reason]
         findings.append(
             Finding(kind=reason, files=tuple(files), subject=subject, flaw=flaw, advice=advice)
         )

@@ -51,35 +51,23 @@ class Before(NamedTuple):
     digest: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Item:
-    """A picture or a clip, with all that the stages of reading its folder have found."""
+@dataclass(frozen=True, kw_only=True)
+class MediaFile:
+    """A picture or a clip: what an item of a scan and an entry of the gallery have in common."""
 
     folder: DataFolder  # With an absolute path.
     path: str  # Below the folder, with forward slashes.
-    repeats: int  # From a 10_name folder.
-    left_out: bool
-    split_choice: SplitChoice | None  # The user's. None is automatic.
-
-    caption: Caption = field(default_factory=Caption)
-    caption_source: Literal["file", "metadata", "folder"] | None = None
-    caption_name: str | None  # Of its caption file, which lies beside it.
-    caption_problem: str | None = None  # Why that file cannot be read.
-    overridden_caption: Caption | None = None  # That file's, where options give it another.
-
-    # These four are None until it has been decoded.
+    left_out: bool = False
+    split_choice: SplitChoice | None = None  # The user's. None is automatic.
+    # The names of its caption file and its mask, which lie beside it.
+    caption_name: str | None = None
+    mask_name: str | None = None
+    # These are None until it has been decoded.
     size: Size | None = None  # After orientation.
     digest: str | None = None  # SHA-256 of the file.
-    appearance: Appearance | None = None
     timing: Timing | None = None  # Of a clip, or of an animation that counts as one.
-
-    mask_name: str | None  # Of the mask file beside it.
-    mask: CheckedMask | None = None
-    has_damaged_mask: bool = False
-    before: Before | None = None
-
-    fault: str | None = None  # What is wrong with it, its mask or its pair, and the advice.
-    actions: tuple[Action, ...] = ()  # What mends the fault.
+    has_damaged_mask: bool = False  # That is then its problem.
+    actions: tuple[Action, ...] = ()  # What mends its problem.
 
     @property
     def file(self) -> Path:
@@ -89,6 +77,21 @@ class Item:
     def caption_file(self) -> Path:
         """The file that holds its caption, or else the one to make."""
         return caption_file(self.file, self.caption_name, self.folder.caption_extension)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item(MediaFile):
+    """A picture or a clip, with all that the stages of reading its folder have found."""
+
+    repeats: int  # From a 10_name folder.
+    caption: Caption = field(default_factory=Caption)
+    caption_source: Literal["file", "metadata", "folder"] | None = None
+    caption_problem: str | None = None  # Why its caption file cannot be read.
+    overridden_caption: Caption | None = None  # That file's, where options give it another.
+    appearance: Appearance | None = None
+    mask: CheckedMask | None = None
+    before: Before | None = None
+    fault: str | None = None  # What is wrong with it, its mask or its pair, and the advice.
 
     @property
     def problem(self) -> str | None:

@@ -19,42 +19,6 @@ Reason = Literal[
 ]
 
 
-# What goes on from "3 files", and the advice.
-EXPLANATIONS: dict[Reason, tuple[str, str]] = {
-    "unused_archive": (
-        "not used, since archives are not opened",
-        "Unpack any that hold pictures or captions to train on.",
-    ),
-    "unused_media": (
-        "not used, with a format or an ending that is not read",
-        "Give each the ending of its format, or export it as PNG, JPEG or MP4.",
-    ),
-    "unused_hidden": (
-        "not used, being hidden or among a run's samples",
-        "Unhide or move any to train on.",
-    ),
-    "unused_side_picture": (
-        "not used, being named like a mask or a conditioning picture",
-        "The mask of cat.jpg is cat-masklabel.png. Before pictures go in a folder of their own.",
-    ),
-    "orphan_caption": (
-        "not used as a caption, with no picture or clip of that name",
-        "Name each like its picture, and put it in the same folder: cat.txt for cat.jpg.",
-    ),
-    "unused_caption": (
-        "not used as a caption, having another ending than the one that is read",
-        "Save each as cat.txt for cat.jpg, or name their ending as the folder's caption_extension.",
-    ),
-    "unused_sidecar": (
-        "not read, since the picture has a caption elsewhere",
-        "To train on a caption in one, remove the other caption.",
-    ),
-    "unused_table": (
-        "not used, with no captions that can be read for these pictures",
-        "Captions are read from CSV or JSON with the columns file_name and text.",
-    ),
-}
-
 TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 NAMED_FOR_CAPTIONS = re.compile(r"meta|caption|prompt")
 _BY_ENDING: dict[Reason, str] = {

@@ -4,9 +4,9 @@ import contextlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from impasto.dataset.captions.text import UnusableCaption, folder_trigger, read_caption
 from impasto.dataset.editing.picture_lists import SplitChoice, set_split_choice
@@ -15,13 +15,11 @@ from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.examples.split import Groups, choose_split, ranked_groups
 from impasto.dataset.folders.health import Finding, Kind
 from impasto.dataset.folders.masks import Mask
-from impasto.dataset.folders.scan import LEFT_OUT, Item, Scan, scan_folder
-from impasto.dataset.folders.survey import USUAL_RESOLUTION, Survey
-from impasto.dataset.folders.unused import EXPLANATIONS
-from impasto.dataset.folders.walk import caption_file
+from impasto.dataset.folders.reading import USUAL_RESOLUTION, Survey
+from impasto.dataset.folders.scan import LEFT_OUT, Item, MediaFile, Scan, scan_folder
+from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import counted_media
 from impasto.dataset.media.pictures import Size
-from impasto.dataset.media.timing import Timing
 from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.selection import Selection as Selection
 from impasto.settings.data import DataFolder, DataSettings
@@ -43,48 +41,24 @@ _SHAPING_KEYS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class Entry(MediaFile):
     """What the window shows of an item. It is small, so that thousands pass between processes."""
 
-    folder: DataFolder
-    path: str
     problem: str | None
-    actions: tuple[Action, ...] = ()  # What mends the problem.
-    left_out: bool = False
-    split_choice: SplitChoice | None = None
-
-    size: Size | None = None
-    digest: str | None = None
-    timing: Timing | None = None  # Of a clip.
-    before: Path | None = None  # The file that it is an edit of.
-
     caption: str = ""  # That of its caption file, if it has one: this is what is edited.
-    caption_name: str | None = None
-
     mask: Mask | None = None
     mask_version: str = ""  # Changes when the mask's file does.
-    mask_name: str | None = None  # Of the mask file beside it.
-    has_damaged_mask: bool = False  # That is then its `problem`.
+    before: Path | None = None  # The file that it is an edit of.
 
     @classmethod
     def of(cls, item: Item) -> Self:
         return cls(
-            folder=item.folder,
-            path=item.path,
+            **{shared.name: getattr(item, shared.name) for shared in fields(MediaFile)},
             problem=item.problem,
-            actions=item.actions,
-            left_out=item.left_out,
-            split_choice=item.split_choice,
-            size=item.size,
-            digest=item.digest,
-            timing=item.timing,
-            before=item.before.file if item.before else None,
             caption=(item.overridden_caption or item.caption).as_written,
-            caption_name=item.caption_name,
             mask=item.mask.mask if item.mask else None,
             mask_version=item.mask.digest if item.mask else "",
-            mask_name=item.mask_name,
-            has_damaged_mask=item.has_damaged_mask,
+            before=item.before.file if item.before else None,
         )
 
     @property
@@ -94,14 +68,6 @@ class Entry:
     @property
     def key(self) -> Key:
         return self.root, self.path
-
-    @property
-    def file(self) -> Path:
-        return self.folder.path / self.path
-
-    @property
-    def caption_file(self) -> Path:
-        return caption_file(self.file, self.caption_name, self.folder.caption_extension)
 
     @property
     def is_prior(self) -> bool:
@@ -342,7 +308,7 @@ def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Conce
     concerns = {}
     for kind in dict.fromkeys(finding.kind for finding in findings):
         first, *more = alike = [finding for finding in findings if finding.kind == kind]
-        if kind in EXPLANATIONS:  # These files are not in the gallery, so they are named here.
+        if kind in get_args(Reason):  # These files are not in the gallery, so they are named here.
             groups, problem = [], first.problem_with_names([file.name for file in first.files])
         else:
             groups, problem = [[index_of[file] for file in f.files] for f in alike], first.problem
