@@ -7,7 +7,6 @@ from impasto.cli.options import (
     CaptionExtensionOption,
     JsonFlag,
     MasksOption,
-    ModelOption,
     argument,
     option,
 )
@@ -18,7 +17,9 @@ Paths = list[str] | None
 
 def command(
     folder: Annotated[Path, argument("DIR", "A folder of pictures or clips.")],
-    model: ModelOption = None,
+    model: Annotated[
+        str, option("--model MODEL", "Read clips and choose buckets as this model would.")
+    ] = "",
     resolution: Annotated[
         int | None,
         option("--resolution PIXELS", "The model's, or 1024, unless given.", min=32, max=4096),
@@ -57,7 +58,7 @@ def command(
         require_preview_folder(previews)
     options = DataFolder(path=folder, masks=masks, before=before, caption_extension=extension)
     data = DataSettings(resolution=resolution, trigger=trigger, masks="alpha" if alpha else "auto")
-    survey = Survey.for_model(model or "", data)
+    survey = Survey.for_model(model, data)
     if any(patterns := (leave_out, bring_back, automatic, hold_out, always_train)):
         listing = list_folder(options)
         # Every pattern must match before any list is changed.
