@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from impasto.dataset.editing.picture_lists import LEFT_OUT_FILE, SPLIT_LISTS, read_left_out
+from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, SPLIT_LISTS
 from impasto.gui.state.preferences import load_preferences, preferences_file, save_preferences
 from impasto.models import library
 from impasto.models.hub import token
@@ -111,9 +111,11 @@ def test_a_library_of_one_text_is_damaged():
 
 def test_any_list_of_pictures_left_out(tmp_path):
     def read():
-        assert all(isinstance(name, str) for name in read_left_out(tmp_path))
+        assert all(isinstance(name, str) for name in LEFT_OUT_LIST.read(tmp_path))
 
-    survives_in(tmp_path / LEFT_OUT_FILE, json_like({"format": 1, "pictures": ["a.png"]}), read)
+    survives_in(
+        tmp_path / LEFT_OUT_LIST.file_name, json_like({"format": 1, "pictures": ["a.png"]}), read
+    )
 
 
 def test_any_list_of_held_out_pictures(tmp_path):

@@ -7,7 +7,6 @@ import pytest
 from filelock import FileLock
 
 from impasto.dataset.editing.journal import Change, changes, forget_changes, histories_folder, undo
-from impasto.dataset.folders.scan import scan_folder
 from impasto.machine.cache import PARTS, cache_bytes, clear_cache, folder_bytes
 from impasto.models.single_file.reading import blueprint_folder
 from impasto.models.specs import family_spec
@@ -17,14 +16,14 @@ from impasto_installers.environments import environments_folder
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.home import cache_folder
 from tests.support.pictures import contents, put
-from tests.support.scans import settled
+from tests.support.scans import scanned, settled
 
 
 @pytest.fixture(autouse=True)
 def pictures(tmp_path):
     """They have been scanned, so the cache is not empty."""
     settled(put(tmp_path / "set/a.png", caption="mine"))
-    scan_folder(tmp_path / "set")
+    scanned(tmp_path / "set")
     return tmp_path / "set"
 
 

@@ -9,10 +9,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from impasto import __version__
-from impasto.dataset.editing.picture_lists import read_left_out
+from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST
 from impasto.gui.state.preferences import load_preferences
 from impasto.models.library import library_folders
 from impasto.planning.resolve import resolve
+from impasto.runs import events
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.export import export_checkpoint
@@ -37,6 +38,13 @@ def test_this_release_is_recorded():
     assert Path(__file__).with_name(__version__).is_dir(), "Run tests/released/record.py."
 
 
+def test_every_event_is_read_and_keeps_its_type(stored):
+    lines = (stored / "run/events.jsonl").read_bytes().splitlines()
+    rewritten = [events.encode(events.decode(line)) for line in lines]
+    for then, now in zip(lines, rewritten, strict=True):
+        assert json.loads(then).items() <= json.loads(now).items()
+
+
 def test_the_config_gives_the_run_that_it_gave(stored):
     then = tomllib.loads((stored / "run/config.toml").read_text("utf-8"))
     job = resolve(read_config(stored / "config.toml"))
@@ -50,7 +58,7 @@ def test_the_config_gives_the_run_that_it_gave(stored):
     assert RunFolder(stored / "run").settings().save.retry_seconds is None
     for table in ("adapter", "train", "noise", "validation", "sample", "save"):
         assert merge(now, then)[table] == now[table]
-    assert read_left_out(stored / "pictures") == {"sunset-00005.png"}
+    assert LEFT_OUT_LIST.read(stored / "pictures").keys() == {"sunset-00005.png"}
 
 
 def test_the_settings_and_lists_are_read(stored):

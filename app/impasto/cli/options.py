@@ -6,8 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from impasto.cli.terminal import JsonFlag as JsonFlag
-
 
 def argument(name: str, explanation: str, **rules: Any) -> Any:
     return typer.Argument(metavar=name, help=explanation, **rules)
@@ -28,6 +26,7 @@ def _as_extension(written: str | None) -> str | None:
     return build_settings({"data": {"folders": [folder]}}).data.folders[0].caption_extension
 
 
+JsonFlag = Annotated[bool, option("--json", "Print the result as one JSON object.")]
 OverwriteFlag = Annotated[bool, option("--overwrite", "Replace that file.")]
 RunArgument = Annotated[Path, argument("RUN", "The run's folder, or its name.")]
 FolderArgument = Annotated[Path, argument("DIR", "A folder of pictures.")]

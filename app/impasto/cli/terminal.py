@@ -7,16 +7,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
 from impasto_system.errors import ImpastoError
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 # The exit status after Ctrl-C.
 INTERRUPTED = 130

@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import os
-import re
 import statistics
 import tempfile
 import threading
@@ -31,18 +30,17 @@ _KINDS: dict[str, type["Event"]] = {}
 @dataclass_transform(kw_only_default=True)
 @dataclass(kw_only=True)
 class Event:
-    """A line of the log. A subclass is a dataclass, and its name in snake case is its `type`."""
+    """A line of the log. A subclass is a dataclass, whose `kind` is stored as the `type`."""
 
     kind: ClassVar[str]
     time: float = field(default_factory=now)
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, kind: str) -> None:
         dataclass(kw_only=True)(cls)
-        cls.kind = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
-        _KINDS[cls.kind] = cls
+        cls.kind, _KINDS[kind] = kind, cls
 
 
-class Started(Event):
+class Started(Event, kind="started"):
     task: Task
     pid: int
     # The terminal's process, if the run is to pause when that ends.
@@ -52,11 +50,11 @@ class Started(Event):
     format: int = FORMAT
 
 
-class Queued(Event):
+class Queued(Event, kind="queued"):
     ahead: int
 
 
-class Progress(Event):
+class Progress(Event, kind="progress"):
     stage: str
     done: int = 0
     total: int | None = None
@@ -66,7 +64,7 @@ class Slowdown(str):
     """The text of a notice that a fast path is off. Any `Reporter` takes it as it takes text."""
 
 
-class Notice(Event):
+class Notice(Event, kind="notice"):
     message: str
     is_slowdown: bool = False
 
@@ -74,7 +72,7 @@ class Notice(Event):
         self.is_slowdown |= isinstance(self.message, Slowdown)
 
 
-class TrainingBegan(Event):
+class TrainingBegan(Event, kind="training"):
     """The loop begins at `step`. What was recorded of later steps is about to be redone."""
 
     step: int
@@ -91,13 +89,13 @@ class TrainingBegan(Event):
         return self.step > 0 and step <= self.step
 
 
-class Waiting(Event):
+class Waiting(Event, kind="waiting"):
     """Training is paused until a save succeeds. Its unsaved steps are held in memory."""
 
     cause: str
 
 
-class Step(Event):
+class Step(Event, kind="step"):
     step: int
     loss: float | None
     learning_rate: float
@@ -106,14 +104,14 @@ class Step(Event):
     skipped: bool = False
 
 
-class Validation(Event):
+class Validation(Event, kind="validation"):
     step: int
     loss: float | None
     # The loss in each of `noise_mix.BANDS`, where it is measured so.
     bands: tuple[float, ...] = ()
 
 
-class Sample(Event):
+class Sample(Event, kind="sample"):
     step: int
     # The same for every picture of one prompt, seed and size.
     column: str
@@ -124,7 +122,7 @@ class Sample(Event):
     video: str | None = None
 
 
-class Judgement(Event):
+class Judgement(Event, kind="judgement"):
     """What a step's pictures show. One of step 0 begins the series anew."""
 
     step: int
@@ -143,7 +141,7 @@ class Judgement(Event):
         return statistics.fmean(self.gains or [0])
 
 
-class Verdict(Event):
+class Verdict(Event, kind="verdict"):
     """What the judgements up to `step` add up to."""
 
     step: int
@@ -157,12 +155,12 @@ class Verdict(Event):
     by_colour_alone: bool = False
 
 
-class CheckpointSaved(Event):
+class CheckpointSaved(Event, kind="checkpoint"):
     step: int
     best_step: int | None
 
 
-class Ended(Event):
+class Ended(Event, kind="ended"):
     outcome: Outcome
     cause: str = ""
     remedy: str = ""
