@@ -14,7 +14,8 @@ class Descent:
 
     def __init__(self, optimizer, device="cpu", rate_factors=None, **train):
         start = {name: noise(shape, 0) / 10 for name, shape in SHAPES.items()}
-        self.weights = FlatWeights(start, torch.device(device), torch.bfloat16, rate_factors)
+        dtypes = dict.fromkeys(start, torch.bfloat16)
+        self.weights = FlatWeights(start, torch.device(device), dtypes, rate_factors or {})
         self.master, self.start = self.weights.master, self.weights.master.clone()
         self.rate = 1.0 if optimizer == "prodigy" else 0.003
         self.settings = TrainSettings(optimizer=optimizer, **{"clip_norm": 0} | train)
@@ -38,7 +39,7 @@ class Descent:
         return self
 
     def result(self):
-        with self.optimizer.showing_result():
+        with self.optimizer.eval_weights():
             return self.master.clone()
 
     def published(self):

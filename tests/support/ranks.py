@@ -86,11 +86,11 @@ def run_ranks(count, folder, cases):
             rank.kill()
 
 
-def _train(number, pulse, rig, split, pause_at=None):
-    team = ProcessGroup(pulse, rig.device, split)
+def _train(number, heartbeat, rig, split, pause_at=None):
+    group = ProcessGroup(heartbeat, rig.device, split)
     if number:
-        _, batches, own = jobs.prepare(rig.family, rig.data, rig.plan, rig.device, SILENT, [], team)
-        team.follow(own, batches)
+        _, batches, own = jobs.prepare(rig.family, rig.data, rig.plan, rig.device, SILENT, 0, group)
+        group.follow(own, batches)
         return
     with contextlib.closing(RunLink(rig.run)) as link, contextlib.suppress(Interrupted):
         emit = link.emit
@@ -101,7 +101,7 @@ def _train(number, pulse, rig, split, pause_at=None):
                 link.request("pause")
 
         link.emit = emit_and_pause
-        jobs.train(link, rig.settings, rig.model, rig.data, rig.plan, rig.device, team)
+        jobs.train(link, rig.settings, rig.model, rig.data, rig.plan, rig.device, group)
 
 
 def _main(number, count, folder, cases):
@@ -110,12 +110,12 @@ def _main(number, count, folder, cases):
     communication.connect(
         Attempt(rank=rank, run=folder, owner=None, number=0, limits=Limits(), folder=folder)
     )
-    pulse = communication.Heartbeat()
+    heartbeat = communication.Heartbeat()
     for case in cases:
         run = Path(folder, f"{case['name']}-{number}" if number else case["name"])
         rig = Rig(run, Path(case["model"]), Path(case["pictures"]), case["set"], **case["plan"])
-        _train(number, pulse, rig, case["split"], pause_at=2)
-        _train(number, pulse, rig, case["split"])
+        _train(number, heartbeat, rig, case["split"], pause_at=2)
+        _train(number, heartbeat, rig, case["split"])
     communication.from_all(None)
     os._exit(0)
 

@@ -10,10 +10,12 @@ from PIL import Image
 from impasto.dataset.synthetic import paint_clips
 from impasto.engine import jobs
 from impasto.engine.device.policy import DTYPES
-from impasto.engine.encoding.conditioning import source_of_samples
-from impasto.engine.encoding.stages import Texts
+from impasto.engine.encoding.inputs import Inputs
+from impasto.engine.encoding.texts import Prompt, Texts
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
+from impasto.engine.sampling.sampler import Sampler
+from impasto.engine.training.batches import Batches
 from impasto.engine.training.build import load_trainer
 from impasto.models.folder import ModelFolder
 from impasto.planning.plan import Plan
@@ -59,6 +61,25 @@ def data_for(spec, pictures):
                 Image.open(file).convert("L").save(before / file.name)
         return {"folders": [{"path": pictures, "before": before}]}
     return {"folders": [pictures]}
+
+
+class Captions:
+    """Encoded prompts that have no source, by their text."""
+
+    def __init__(self, texts):
+        self._texts = texts
+
+    def get(self, caption, padded_length=None):
+        return self._texts.get(Prompt(caption), padded_length)
+
+    def padded_length(self, captions):
+        return self._texts.padded_length(map(Prompt, captions))
+
+
+class OneAtATime(Sampler):
+    def pixels(self, prompt, seed):
+        (latent,) = self.latents([self.column(prompt, seed, self._settings.steps)], "Drawing")
+        return self.decode(latent)
 
 
 class Rig:
@@ -108,21 +129,23 @@ class Rig:
 
     def texts(self, *captions):
         texts = Texts(self.family, self.device, self.plan)
-        texts.prepare(captions, SILENT)
-        return texts
+        texts.prepare(map(Prompt, captions), SILENT, None)
+        return Captions(texts)
 
-    def inputs(self, prompts=(), data=None):
-        triggers = self.data.triggers
-        return jobs.Inputs(self.family, self.plan, self.device, SILENT, prompts, triggers, data)
+    def inputs(self, prompts=("",), data=None):
+        inputs = Inputs(self.family, self.plan, self.device, self.data.triggers)
+        inputs.encode(prompts, data, SILENT)
+        return inputs
 
     def sampler(self, prompt, link):
         """And the picture that it starts from, if any."""
-        source = source_of_samples(self.family)
+        inputs = self.inputs([prompt])
+        source = inputs.source
         picture = source and Image.fromarray(source.read()[0, :, 0].permute(1, 2, 0).numpy())
-        return self.inputs([prompt]).sampler(self.training, link), picture
+        return OneAtATime(self.training, inputs, [prompt], link), picture
 
     def batches(self, same_size=False):
-        return self.inputs(data=self.data).batches(self.data, same_size)
+        return Batches(self.inputs(data=self.data), self.data, same_size, replica=0)
 
     @cached_property
     def training(self):
@@ -137,7 +160,7 @@ class Rig:
         adapter = self.denoiser.adapter
         noise = torch.randn(len(adapter.master), generator=torch.Generator().manual_seed(1))
         adapter.master.add_(0.05 * noise.to(self.device))
-        adapter.publish()
+        adapter.sync_working_copy()
         return self
 
     def loss_and_gradient(self, *batches):

@@ -1,6 +1,5 @@
 import sys
 
-from impasto.engine.main import lose_output_that_does_not_fit, main
+from impasto.engine.main import main
 
-lose_output_that_does_not_fit()
 main(sys.argv[1])

@@ -2,9 +2,10 @@
 
 import contextlib
 import time
+import traceback
 
 from impasto.engine.folder_watch import FolderWatch
-from impasto.engine.training.tensorboard import TensorBoardLog
+from impasto.engine.tensorboard import TensorBoardLog
 from impasto.runs import events, history
 from impasto.runs.events import EventReader, EventWriter
 from impasto.runs.folder import RunFolder
@@ -13,10 +14,9 @@ from impasto.runs.processes.commands import Command
 from impasto.runs.processes.launch import is_running
 from impasto.runs.state import RunState
 from impasto_system.errors import ImpastoError
+from impasto_system.progress import Throttle
 
-_SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BETWEEN_POLLS = 0.05
-_NOTHING = events.Progress(stage="", time=0)
 
 
 class Interrupted(BaseException):
@@ -30,24 +30,27 @@ class RunLink:
     """A `Reporter` whose `progress` is also where work can be interrupted."""
 
     def __init__(self, run: RunFolder, owner: int | None = None) -> None:
-        self.run = run
-        self._owner = owner
+        self.run, self._owner = run, owner
         self._writer, self._reader = EventWriter(run.events), EventReader(run.events)
         self._watch, self.is_homeless = FolderWatch(run), False
         self._held = contextlib.ExitStack()
         self._state = RunState()
         self._requests: set[Command] = set()
-        self._polled = 0.0
-        self._reported = _NOTHING
-        self._tensorboard = TensorBoardLog(run, self.notice)
+        self._polled, self._throttle = 0.0, Throttle()
+        self._tensorboard: TensorBoardLog | None = None
 
     def emit(self, event: events.Event) -> None:
         if isinstance(event, events.Step):
-            self._reported = _NOTHING
+            self._throttle = Throttle()
         if isinstance(event, events.TrainingBegan):
             self._watch.note_files(self.run)
         self._writer.write(event)
-        self._tensorboard.hear(event)
+        try:
+            self._copy_to_tensorboard(event)
+        except Exception as error:  # Nothing in that library may end the run.
+            traceback.print_exc()
+            self._close_tensorboard()
+            self.notice(f"The TensorBoard log could not be written ({error}). Training goes on.")
 
     def state(self) -> RunState:
         for event in self._reader.read():
@@ -59,16 +62,14 @@ class RunLink:
 
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
         self.check_interrupted()
-        event, last = events.Progress(stage=stage, done=done, total=total), self._reported
-        is_due = event.time - last.time > _SECONDS_BETWEEN_REPORTS and done != last.done
-        if stage != last.stage or is_due or done == total or done < last.done:
-            self._reported = event
-            self.emit(event)
+        if self._throttle.is_due(stage, done, total):
+            self.emit(events.Progress(stage=stage, done=done, total=total))
 
     def request(self, command: Command) -> None:
         self._requests.add(command)
 
     def take(self, command: Command) -> bool:
+        """Return whether this was asked for, and forget the request."""
         was_asked = command in self._requests
         self._requests.discard(command)
         return was_asked
@@ -82,6 +83,13 @@ class RunLink:
             if self._owner is not None and not is_running(self._owner):
                 self.request("pause")
 
+    def check_interrupted(self) -> None:
+        self.poll()
+        if "stop" in self._requests:
+            raise Interrupted("stopped")
+        if "pause" in self._requests:
+            raise Interrupted("paused")
+
     def folder_to_save_in(self) -> RunFolder:
         """Return the run's folder, wherever it is by now. If it was deleted, make a new one."""
         self._follow_folder()
@@ -94,6 +102,12 @@ class RunLink:
             self._move_to(run, f"{lost.path} is gone, so the run saves in {run.path} and pauses.")
         return self.run
 
+    def close(self) -> None:
+        self._close_tensorboard()
+        self._writer.close()
+        self._watch.close()
+        self._held.close()
+
     def _follow_folder(self) -> None:
         self.is_homeless = not self._watch.is_at(self.run)
         if self.is_homeless:
@@ -104,20 +118,20 @@ class RunLink:
     def _move_to(self, run: RunFolder, notice: str) -> None:
         self.run, self.is_homeless = run, False
         self._reader, self._state = EventReader(run.events), RunState()
-        self._tensorboard.close()
+        self._close_tensorboard()
         self.notice(notice)
         with contextlib.suppress(ImpastoError):
             history.remember(run)
 
-    def check_interrupted(self) -> None:
-        self.poll()
-        if "stop" in self._requests:
-            raise Interrupted("stopped")
-        if "pause" in self._requests:
-            raise Interrupted("paused")
+    def _copy_to_tensorboard(self, event: events.Event) -> None:
+        if isinstance(event, events.TrainingBegan | events.Ended):
+            self._close_tensorboard()
+        if isinstance(event, events.TrainingBegan) and self.run.settings().log.tensorboard:
+            self._tensorboard = TensorBoardLog(self.run, event.step)
+        elif self._tensorboard:
+            self._tensorboard.add(event)
 
-    def close(self) -> None:
-        self._tensorboard.close()
-        self._writer.close()
-        self._watch.close()
-        self._held.close()
+    def _close_tensorboard(self) -> None:
+        log, self._tensorboard = self._tensorboard, None
+        if log:
+            log.close()

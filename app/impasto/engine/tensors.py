@@ -9,9 +9,9 @@ from impasto.models.tensors import StoredTensor
 Tensors = dict[str, torch.Tensor]
 
 
-def read_tensor(piece: StoredTensor) -> torch.Tensor:
+def read_tensor(stored: StoredTensor) -> torch.Tensor:
     """Read a stored tensor without mapping its file, which Windows would charge to RAM in full."""
-    return torch.from_numpy(piece.bits()).view(getattr(torch, piece.dtype))
+    return torch.from_numpy(stored.bits()).view(getattr(torch, stored.dtype))
 
 
 def stack(rows: Sequence[Tensors]) -> Tensors:
@@ -23,12 +23,12 @@ def to_device(tensors: Tensors, device: torch.device) -> Tensors:
 
 
 def in_type(tensors: Tensors, dtype: torch.dtype) -> Tensors:
-    """Indices and masks stay as they are."""
+    """Cast the floating-point tensors. Indices and masks stay as they are."""
     return {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
 
 
 def as_bytes(pixels: torch.Tensor) -> torch.Tensor:
-    """From the range -1 to 1."""
+    """Turn the range -1 to 1 into bytes."""
     return pixels.float().add(1).mul(127.5).round().clamp(0, 255).byte()
 
 

@@ -1,4 +1,4 @@
-"""What is known of each optimizer before torch is loaded."""
+"""The facts about each optimizer that planning needs. `engine.optimizers` has the code."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -37,12 +37,16 @@ OPTIMIZERS: Mapping[OptimizerName, OptimizerFacts] = {
 }
 
 
+def result_is_average(train: TrainSettings) -> bool:
+    """Whether the exported weights differ from those being trained, so that both are stored."""
+    return bool(train.ema) or OPTIMIZERS[train.optimizer].averages
+
+
 def state_bytes(train: TrainSettings) -> float:
-    """For each trained weight, what stays on the device beside the weight and its gradient."""
+    """Return the VRAM for each trained weight, beside the weight and its gradient."""
     return OPTIMIZERS[train.optimizer].state_bytes + (4 if train.ema else 0)
 
 
 def stored_bytes(train: TrainSettings) -> float:
-    """For each trained weight, the size of a checkpoint's optimizer file."""
-    keeps_trained = train.ema or OPTIMIZERS[train.optimizer].averages
-    return state_bytes(train) + (4 if keeps_trained else 0)
+    """Return the size of a checkpoint's optimizer file, for each trained weight."""
+    return state_bytes(train) + (4 if result_is_average(train) else 0)

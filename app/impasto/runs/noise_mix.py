@@ -9,7 +9,7 @@ from pydantic import BaseModel
 # Level 0 is the picture and 1 pure noise. Layout and colour are decided in the last tenth.
 _EDGES = (0, 0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
 BANDS = tuple(itertools.pairwise(_EDGES))
-_GROUPS = {"low": slice(0, 2), "middle": slice(2, 5), "high": slice(5, 8)}
+_GROUPS = {"low noise": slice(0, 2), "middle": slice(2, 5), "high": slice(5, 8)}
 # The rest of the draws keep the family's own distribution.
 FOLLOWING_SHARE = 0.75
 _FIRST_REVIEW = 50
@@ -28,12 +28,17 @@ class NoiseMix(BaseModel):
     weights: dict[int, tuple[float, ...]] = {}
 
     def is_due(self, step: int) -> bool:
-        """At doubling steps, so that no setting for saves or validations sways the weights."""
+        """Whether to review it. That is at doubling steps, whatever `validation.every` says."""
         rounds, rest = divmod(step, _FIRST_REVIEW)
         is_doubling = not rest and rounds.bit_count() == 1
         return bool(self.first_losses) and is_doubling and step not in self.weights
 
-    def reviewed(self, step: int, losses: Sequence[float]) -> "NoiseMix":
+    def after_validation(self, step: int, losses: tuple[float, ...]) -> "NoiseMix":
+        """Return the mix that follows from the losses by band. Step 0 begins it anew."""
+        if not step:
+            return NoiseMix(first_losses=losses)
+        if not (losses and self.is_due(step)):
+            return self
         pairs = zip(self.first_losses, losses, strict=True)
         gains = tuple(round(max(0, 1 - now / then), 4) if then else 0 for then, now in pairs)
         return self.model_copy(update={"weights": self.weights | {step: gains}})
@@ -55,5 +60,4 @@ def describe_change(first: Sequence[float], now: Sequence[float]) -> str:
     if not (len(first) == len(now) == len(BANDS) and all(first)):
         return ""
     changes = {name: sum(now[part]) / sum(first[part]) - 1 for name, part in _GROUPS.items()}
-    said = ", ".join(f"{name} {100 * change:+z.0f} %" for name, change in changes.items())
-    return said.replace("low", "low noise")
+    return ", ".join(f"{name} {100 * change:+z.0f} %" for name, change in changes.items())

@@ -1,6 +1,6 @@
 """Decides from the judged checkpoints which is the best, and what to do next.
 
-docs/judging.md explains the measures, and says on what these thresholds have been proved.
+`benchmarks/quality.py` holds these thresholds against an exact judge.
 """
 
 import itertools
@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from impasto.runs.events import Judgement, Verdict
+from impasto_system.text import counted
 
 _FOLLOWS = 0.75
 # One lost scene may be the seed's doing.
@@ -26,13 +27,12 @@ _LULL = 3
 
 
 def decide(judgements: Sequence[Judgement], saved: Collection[int]) -> Verdict:
-    """`judgements` begin at step 0. Only a step in `saved` can be the best."""
+    """Give the verdict on judgements from step 0 on. Only a step in `saved` can be the best."""
     history = _History(judgements)
     verdict = _decided(history, saved)
     best = next(each for each in judgements if each.step == verdict.best)
-    return replace(
-        verdict, strength=1 if history.is_sound(best) and not _is_copying(best) else None
-    )
+    is_usable = history.is_sound(best) and not _is_copying(best)
+    return replace(verdict, strength=1 if is_usable else None)
 
 
 def at_strength(verdict: Verdict, strength: float, judged: Judgement) -> Verdict | None:
@@ -44,12 +44,12 @@ def at_strength(verdict: Verdict, strength: float, judged: Judgement) -> Verdict
 
 
 def best_step(verdict: Verdict | None, latest: int) -> int:
-    """The latest checkpoint is the best, unless the run was past its best when it was judged."""
+    """Return the latest step, unless the run was past its best when it was judged."""
     return verdict.best if verdict and verdict.best < verdict.step else latest
 
 
 def has_stopped_improving(judgements: Sequence[Judgement], verdict: Verdict) -> bool:
-    """Learning comes in spurts, so a lull has to last for some judgements to end a run."""
+    """Whether a lull has lasted for some judgements. Learning comes in spurts."""
     steps = {each.step for each in judgements}
     earlier = (decide(judgements[:-back], steps) for back in range(1, _LULL))
     return len(judgements) > _LULL and all(
@@ -114,7 +114,7 @@ def _decided(history: _History, saved: Collection[int]) -> Verdict:
     if top.likeness >= _HALF_WAY and top.likeness - last.likeness > 2 * history.margin:
         if has_few:
             return cannot_tell(last.step, "it may have become less like your photos")
-        return _use(last, top, "It has become less like your photos")
+        return _use(last, top, "It has become less like your photos:")
     if _is_copying(last) and last.likeness > history.margin:
         return _copies(last, as_good[0])
     if last.following is not None and last.following < _FOLLOWS:
@@ -139,7 +139,7 @@ def _follows(judged: Judgement) -> bool:
 def _burnt(last: Judgement, sound: Sequence[Judgement], choices: Sequence[Judgement]) -> Verdict:
     harm = "Its pictures have broken down" if _follows(last) else "It no longer follows prompts"
     if sound:
-        return _use(last, max(sound, key=lambda each: each.likeness), harm)
+        return _use(last, max(sound, key=lambda each: each.likeness), f"{harm}:")
     least_harmed = max(choices or [last], key=lambda each: (each.following or 0, each.likeness))
     sentence = f"{harm}, at every checkpoint: start again with a lower learning rate."
     return Verdict(
@@ -151,20 +151,17 @@ def _burnt(last: Judgement, sound: Sequence[Judgement], choices: Sequence[Judgem
     )
 
 
-def _use(last: Judgement, best: Judgement, why: str) -> Verdict:
-    sentence = f"{why}: use step {best.step:,}."
+def _use(last: Judgement, best: Judgement, lead_in: str) -> Verdict:
+    sentence = f"{lead_in} use step {best.step:,}."
     return Verdict(
         step=last.step, verdict="overtrained", best=best.step, sentence=sentence, action="export"
     )
 
 
 def _copies(last: Judgement, first_as_good: Judgement) -> Verdict:
-    if not _is_copying(first_as_good):
-        return _use(last, first_as_good, "It has begun to copy your photos")
-    why = "It copies your photos, so add more of them, or"
-    return replace(
-        _use(last, first_as_good, why), sentence=f"{why} use step {first_as_good.step:,}."
-    )
+    if _is_copying(first_as_good):
+        return _use(last, first_as_good, "It copies your photos, so add more of them, or")
+    return _use(last, first_as_good, "It has begun to copy your photos:")
 
 
 def _train_on(history: _History) -> Verdict:
@@ -179,7 +176,7 @@ def _train_on(history: _History) -> Verdict:
         step=last.step,
         verdict="undertrained",
         best=last.step,
-        sentence=f"{state}: train {steps:,} more step{'s' * (steps > 1)}.",
+        sentence=f"{state}: train {counted(steps, 'more step')}.",
         action="train_longer",
         more_steps=steps,
     )

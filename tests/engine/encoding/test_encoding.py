@@ -6,12 +6,14 @@ import pytest
 import torch
 from PIL import Image
 
-from impasto.engine.encoding import stages
+from impasto.engine.encoding.cache import CacheEntryLost
 from impasto.engine.encoding.encoders import Encoders
+from impasto.engine.encoding.latents import Latents
 from impasto.engine.families import clip
 from impasto.engine.loading import stored_dtypes
 from impasto.engine.loading.loader import load
 from impasto_system.errors import ImpastoError, Refused
+from impasto_system.home import cache_folder
 from tests.support.rig import assert_near, assert_same
 from tests.support.training import change_weights, scale_all
 
@@ -41,7 +43,7 @@ def encoded(monkeypatch):
 
 def epoch_of(rig):
     batches = rig.batches()
-    return [batches.training(step) for step in range(1, 7)]
+    return [batch.pack() for step in range(1, 7) for batch in batches.training(step)]
 
 
 def test_a_first_start_loads_each_part_once(rig, monkeypatch):
@@ -51,7 +53,6 @@ def test_a_first_start_loads_each_part_once(rig, monkeypatch):
         loaded.append(name)
         return load(model, name, *arguments)
 
-    monkeypatch.setattr(stages, "load", noted)
     monkeypatch.setattr(stored_dtypes, "load", noted)
     epoch_of(rig("sd15"))
     assert sorted(loaded) == ["text_encoder", "tokenizer", "vae"]
@@ -82,7 +83,7 @@ def test_only_what_changed_is_encoded_again(rig, pictures, tiny_model, tmp_path,
     change_weights(model / "text_encoder", scale_all)
     counts, from_cache = again()
     assert counts == (10, 0)
-    shutil.rmtree(home / "cache")
+    shutil.rmtree(cache_folder())
     assert_same(again()[1], from_cache)
 
 
@@ -94,7 +95,7 @@ def test_only_what_changed_is_encoded_again(rig, pictures, tiny_model, tmp_path,
 def test_a_damaged_entry_is_made_again(rig, home, encoded, damage):
     before = epoch_of(rig("ddpm"))
     encoded()
-    entry = next(home.glob("cache/encoded/latents/*/*"))
+    entry = next(cache_folder().glob("encoded/latents/*/*"))
     entry.write_bytes(damage(entry.read_bytes()))
     assert_same(epoch_of(rig("ddpm")), before)
     assert encoded() == (0, 1)
@@ -103,7 +104,7 @@ def test_a_damaged_entry_is_made_again(rig, home, encoded, damage):
 def test_namesakes_have_their_own_entries_and_a_left_over_one_is_not_used(rig, pictures, encoded):
     def levels():
         subject = rig("ddpm", "validation.pictures=0", "train.batch_size=1")
-        latents = stages.Latents(subject.family, subject.device, subject.plan)
+        latents = Latents(subject.family, subject.device, subject.plan)
         subject.batches()
         return [latents.get(each, False)["latent"].mean().item() for each in subject.data.train]
 
@@ -119,10 +120,10 @@ def test_namesakes_have_their_own_entries_and_a_left_over_one_is_not_used(rig, p
 def test_a_cache_that_is_cleared_during_a_run_costs_no_step(rig, home):
     def clear(event, _):
         if event.kind == "step" and event.step == 1:
-            shutil.rmtree(home / "cache")
+            shutil.rmtree(cache_folder())
 
     broken = rig("ddpm", "train.steps=8")
-    with pytest.raises(stages.CacheEntryLost):
+    with pytest.raises(CacheEntryLost):
         broken.train(clear)
     assert broken.events("checkpoint")[-1].step == broken.events("step")[-1].step
     assert_same(broken.train().weights(), rig("ddpm", "train.steps=8", name="b").train().weights())
@@ -139,7 +140,7 @@ def test_an_autoencoder_that_overflows_in_fp16_is_widened(rig, tiny_model, tmp_p
     autoencoder = load(narrow.model, "vae", narrow.device, narrow.dtype)
     assert not autoencoder.encode(torch.ones(1, 3, 16, 16).half()).latent_dist.mean.isfinite().all()
     (ours,), (wide,) = narrow.batches().training(1), rig("sd15", model=model).batches().training(1)
-    assert_near(ours["noisy"].float(), wide["noisy"], 1e-2)
+    assert_near(ours.inputs["noisy"].float(), wide.inputs["noisy"], 1e-2)
     sample = Image.open(narrow.run.samples / narrow.train().events("sample")[0].file)
     assert len(sample.getcolors(10**6)) > 100
 
@@ -149,7 +150,7 @@ def test_damaged_weights_are_named_and_nothing_is_cached(rig, tiny_model, tmp_pa
     change_weights(model / "vae", lambda weights: weights["quant_conv.bias"].fill_(torch.nan))
     with pytest.raises(ImpastoError, match="vae gives values that are not finite"):
         rig("sd15", model=model).batches()
-    assert not list(home.glob("cache/encoded/latents/*/*"))
+    assert not list(cache_folder().glob("encoded/latents/*/*"))
 
 
 @pytest.mark.parametrize("component", ["unet", "vae", "text_encoder"])
@@ -174,7 +175,8 @@ def test_each_chunk_is_what_the_tokenizer_makes_of_its_words(rig):
     tokenizer, encoder = (
         load(rig.model, n, rig.device, rig.dtype) for n in rig.family.components.text
     )
-    chunks = clip.encode_chunks(tokenizer, encoder, "sun " * 75 + "red fox").last_hidden_state
+    parts = {"tokenizer": tokenizer, "text_encoder": encoder}
+    chunks = clip.encode(parts, "sun " * 75 + "red fox", 600).last_hidden_state
     stock = tokenizer(["sun " * 75, "red fox"], padding="max_length", return_tensors="pt")
     assert_same(chunks, encoder(stock.input_ids).last_hidden_state)
 
@@ -183,7 +185,7 @@ def test_each_chunk_is_what_the_tokenizer_makes_of_its_words(rig):
 def test_a_short_caption_trains_the_same_beside_long_ones(rig, pictures, family):
     rig_alone = rig(family, "validation.pictures=0", "train.batch_size=1").disturb_adapter()
     alone = rig_alone.batches().training(1)
-    drawn = rig_alone.batches()._order.batch(0)[0].example.file
+    drawn = rig_alone.batches()._sampler.batch(0)[0].example.file
     other = next(file for file in sorted(pictures.glob("*.png")) if file != drawn)
     other.with_suffix(".txt").write_text(LONG)
     padded = rig(family, "validation.pictures=0", "train.batch_size=1").batches().training(1)
@@ -210,14 +212,14 @@ def test_flip_dropout_and_shuffling_vary_what_is_drawn_from_the_cache(rig, pictu
     drawn = [batches.training(step)[0] for step in range(1, 201)]
 
     def clean(batch):
-        signal = scheduler[int(batch["timestep"])]
-        return signal**0.5 * batch["noisy"] - (1 - signal) ** 0.5 * batch["target"]
+        signal = scheduler[int(batch.inputs["timestep"])]
+        return signal**0.5 * batch.inputs["noisy"] - (1 - signal) ** 0.5 * batch.target
 
     like_the_first = sum(torch.allclose(clean(b), clean(drawn[0]), atol=1e-4) for b in drawn)
     assert 70 < like_the_first < 130
-    assert 30 < sum(not batch["text"].any() for batch in drawn) < 70
+    assert 30 < sum(not batch.inputs["text"].any() for batch in drawn) < 70
     captions = rig.data.train[0].captions
-    assert len({batch["text"].sum().item() for batch in drawn}) == len(captions) + 1 > 3
+    assert len({batch.inputs["text"].sum().item() for batch in drawn}) == len(captions) + 1 > 3
 
 
 def test_sdxl_is_told_each_pictures_size_and_crop(rig, pictures):
@@ -225,4 +227,4 @@ def test_sdxl_is_told_each_pictures_size_and_crop(rig, pictures):
         file.unlink()
     Image.new("RGB", (300, 256), "red").save(pictures / "wide.png")
     (batch,) = rig("sdxl", "validation.pictures=0").batches().training(1)
-    assert batch["time_ids"].tolist() == [[256, 300, 0, 11, 128, 128]]
+    assert batch.inputs["time_ids"].tolist() == [[256, 300, 0, 11, 128, 128]]

@@ -11,10 +11,9 @@ from schedulefree import AdamWScheduleFree
 from torch._subclasses import FakeTensorMode
 from transformers.optimization import Adafactor
 
-from impasto.engine.optimizers import rule_for
+from impasto.engine.optimizers.optimizer import CONSTRUCTORS, rule_for
 from impasto.planning.optimizers import OPTIMIZERS, stored_bytes
 from impasto.settings.schema import OptimizerName, TrainSettings
-from impasto_system.errors import Refused
 from tests.support import optimizer_rig
 from tests.support.optimizer_rig import Descent, noise
 from tests.support.rig import assert_near, assert_same
@@ -120,10 +119,9 @@ def test_a_rule_compiles_as_one_graph(name):
     assert_near(*moves)
 
 
-@pytest.mark.parametrize("name", sorted({*NAMES} - {*RULES}))
-def test_an_optimizer_that_is_no_rule_is_refused(name):
-    with pytest.raises(Refused, match=name):
-        rule_for(TrainSettings(optimizer=name))
+def test_every_optimizer_has_facts_and_constructors_that_agree():
+    assert OPTIMIZERS.keys() == CONSTRUCTORS.keys() == set(NAMES)
+    assert {name for name, each in CONSTRUCTORS.items() if each.rule} == set(RULES)
 
 
 def test_8_bit_adamw_tracks_adamw_over_uneven_and_changing_gradients():
@@ -214,7 +212,7 @@ def test_showing_the_result_leaves_no_trace_even_after_an_error():
     trained, published = walk.master.clone(), walk.published()
 
     def fail_while_showing():
-        with walk.optimizer.showing_result():
+        with walk.optimizer.eval_weights():
             assert not torch.equal(walk.published(), published)
             assert_same(walk.published(), walk.master.bfloat16())
             raise MemoryError

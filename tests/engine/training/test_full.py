@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -47,12 +48,12 @@ def test_updates_inside_the_backward_pass_equal_those_after_it(rig, accumulation
     plain = load(rig.model, "transformer", rig.device, rig.dtype).requires_grad_()
     start, batches = flat(dict(plain.named_parameters())), rig.batches()
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-3)
-    rig.training.rehearse(batches.training(9)[0])
+    rig.training.warm_up(batches.training(9)[0])
     for step in (1, 2, 3):
         result, expected = rig.training(batches.training(step), 1e-3).read(), 0
         for batch in batches.training(step):
-            errors = (rig.family.predict(plain, batch) - batch["target"]).square()
-            expected += errors.flatten(1).mean(1) @ batch["weight"]
+            errors = (rig.family.predict(plain, batch.inputs) - batch.target).square()
+            expected += errors.flatten(1).mean(1) @ batch.weight
         expected.backward()
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1e9)
         optimizer.step()
@@ -122,7 +123,7 @@ def test_a_name_in_the_models_index_does_not_lead_the_export_astray(rig, tiny_mo
 def test_a_gradient_that_is_not_finite_moves_nothing(rig):
     rig = rig("ddpm", *FULL)
     start, (batch,) = current(rig), rig.batches().training(1)
-    assert rig.training([batch | {"target": batch["target"] * torch.inf}], 1e-3).read().skipped
+    assert rig.training([replace(batch, target=batch.target * torch.inf)], 1e-3).read().skipped
     assert_same(current(rig), start)
     assert not rig.training([batch], 1e-3).read().skipped
     assert current(rig).isfinite().all()
@@ -134,7 +135,7 @@ def test_a_step_that_fails_halfway_is_not_saved(rig, monkeypatch):
     def fail_in_step_four(training, name, *arguments):
         if training._updates == 3 and name == "conv_in.weight":
             raise torch.OutOfMemoryError("CUDA out of memory")
-        move(training, name, *arguments)
+        return move(training, name, *arguments)
 
     monkeypatch.setattr(FullTrainer, "_move", fail_in_step_four)
     with pytest.raises(torch.OutOfMemoryError):

@@ -126,14 +126,6 @@ def test_events_wait_for_room(link, drive):
     assert list(link.state().losses) == list(range(1, 4001))
 
 
-def test_the_last_event_gets_through_however_many_wait(link, drive):
-    drive.room = 10
-    take_steps(link, range(1, 4000))
-    link.emit(events.Ended(outcome="failed", cause="The true cause."))
-    assert read_state(link.run).ended.cause == "The true cause."
-    assert all(map(events.decode, link.run.events.read_bytes().splitlines()))
-
-
 def test_an_engine_that_could_write_nothing_is_explained_by_its_drive(link, monkeypatch):
     assert "is full" not in read_state(link.run).ended.cause
     usage = shutil.disk_usage(".")

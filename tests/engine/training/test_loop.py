@@ -13,8 +13,8 @@ from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.families.base import Family
 from impasto.engine.link import Interrupted
 from impasto.engine.training.batches import Batches
-from impasto.engine.training.checkpointing import Diverged
-from impasto.engine.training.trainer import Denoiser
+from impasto.engine.training.denoiser import Denoiser
+from impasto.engine.training.trainer import Diverged
 from impasto.runs import checkpoints
 from impasto.runs.checkpoints import list_checkpoints
 from impasto_system.errors import Refused
@@ -68,7 +68,7 @@ def poison_steps(monkeypatch, steps):
 
     def poisoned(self, step):
         batches = training(self, step)
-        batches[0]["target"] *= math.nan if step in steps else 1
+        batches[0].target.mul_(math.nan if step in steps else 1)
         return batches
 
     monkeypatch.setattr(Batches, "training", poisoned)
@@ -115,7 +115,7 @@ def test_running_out_of_memory_in_sampling_leaves_training_unchanged(rig, monkey
     assert_same(short.weights(), rig("sd15", "train.steps=2", name="b").train().weights())
 
 
-def test_a_shortage_while_denoising_is_met_by_dropping_the_graphs(rig, monkeypatch):
+def test_an_oom_while_denoising_is_met_by_dropping_the_graphs(rig, monkeypatch):
     has_room, predict = [], Denoiser.predict
 
     def hungry(denoiser, inputs):

@@ -6,11 +6,12 @@ import torch
 from safetensors.torch import load_file
 
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.engine.encoding.texts import Prompt
 from impasto.engine.families import clip
 from impasto.engine.link import Interrupted
 from impasto.engine.loading.loader import load
 from impasto.engine.optimizers.lion import Lion
-from impasto.engine.training.trainer import Predictor
+from impasto.engine.training.denoiser import Predictor
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.settings.overrides import BadSetting
 from tests.support.rig import assert_near, assert_same, at_step
@@ -25,8 +26,8 @@ PRIOR = ["prior.target=model", "data.trigger=ohwx", "prior.subject=sky"]
 
 def trained_reading(rig, caption):
     rig.training.restore(find_checkpoint(rig.run))
-    tokens = rig.inputs([caption]).texts.get(caption)["text"][None]
-    return rig.family.read_tokens(rig.denoiser._text_encoders, tokens)
+    tokens = rig.inputs([caption]).texts.get(Prompt(caption), None)["text"][None]
+    return rig.family.read_tokens(rig.denoiser.text_encoders, tokens)
 
 
 def assert_stock_reads_the_same(pipeline, caption, ours, before):
@@ -45,7 +46,10 @@ def test_encoders_in_the_step_give_what_the_cache_would(rig, pictures, family):
     ours, theirs = live.batches(), cached.batches()
     for step in range(1, 6):
         assert_near(
-            *(r.denoiser.predict(*b.training(step)) for r, b in ((live, ours), (cached, theirs)))
+            *(
+                r.denoiser.predict(b.training(step)[0].inputs)
+                for r, b in ((live, ours), (cached, theirs))
+            )
         )
 
 
@@ -81,7 +85,9 @@ def test_stock_diffusers_reads_the_trigger_as_the_trained_embedding(rig, family)
 
 
 def test_a_trigger_is_found_in_a_script_without_spaces(rig):
-    tokens = rig("sd15", *EMBEDDING).inputs(["ohwxの写真"]).texts.get("ohwxの写真")["text"]
+    tokens = (
+        rig("sd15", *EMBEDDING).inputs(["ohwxの写真"]).texts.get(Prompt("ohwxの写真"), None)["text"]
+    )
     assert (tokens > 49408).sum() == 2
 
 
@@ -89,11 +95,11 @@ def test_prior_batches_are_held_to_the_frozen_models_prediction(rig):
     rig = rig("sd15", *PRIOR, "prior.weight=0.5").disturb_adapter()
     batches = rig.batches()
     epoch = [batch for step in range(1, 11) for batch in batches.training(step)]
-    priors = [batch for batch in epoch if "target" not in batch]
+    priors = [batch for batch in epoch if batch.target is None]
     assert 4 <= len(priors) <= 6
     weight = 0.5 * batches.step_weight(1 + [each is priors[0] for each in epoch].index(True))
     frozen = load(rig.model, "unet", rig.device, rig.dtype)
-    ours, target = (rig.family.predict(m, priors[0]) for m in (rig.denoiser.module, frozen))
+    ours, target = (rig.family.predict(m, priors[0].inputs) for m in (rig.denoiser.module, frozen))
     assert_near(rig.denoiser.loss(priors[0]), weight * torch.nn.functional.mse_loss(ours, target))
 
 
@@ -104,10 +110,10 @@ def test_regularisation_pictures_count_by_the_prior_weight(rig, pictures, tmp_pa
     )
     batches = rig("sd15", f"data.folders={folders}", "prior.weight=0.25").batches()
     weights = {
-        (batch["noisy"].shape[-2:] == (8, 8), weight)
+        (batch.inputs["noisy"].shape[-2:] == (8, 8), weight)
         for step in range(1, 11)
         for batch in batches.training(step)
-        for weight in batch["weight"].tolist()
+        for weight in batch.weight.tolist()
     }
     (_, own), (_, prior) = sorted(weights)
     assert weights == {(False, own), (True, prior)}
@@ -152,11 +158,11 @@ def test_losses_on_other_data_do_not_end_a_run(rig, pictures, monkeypatch):
     assert len(rig("ddpm", *options).train().losses()) == 4
 
 
-def test_half_an_update_is_not_saved_and_a_rehearsal_leaves_no_trace(rig, monkeypatch):
+def test_half_an_update_is_not_saved_and_a_warm_up_leaves_no_trace(rig, monkeypatch):
     options = ["train.optimizer=lion", "save.every=2", "train.steps=5"]
     subject, move = rig("ddpm", *options), Lion.step
     before = subject.training.snapshot()
-    subject.training.rehearse(*subject.batches().training(1))
+    subject.training.warm_up(*subject.batches().training(1))
     assert_same(subject.training.snapshot(), before)
 
     def fail_in_step_four(*arguments):

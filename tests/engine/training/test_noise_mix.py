@@ -16,10 +16,12 @@ pytestmark = pytest.mark.heavy
 def test_validation_has_four_draws_in_each_band(rig, count):
     batches = list(rig("flux1", f"validation.pictures={count}").batches().validation())
     for index, (low, high) in enumerate(BANDS):
-        levels = torch.cat([batch["timestep"] for band, batch in batches if band == index]) / 1000
+        levels = (
+            torch.cat([batch.inputs["timestep"] for band, batch in batches if band == index]) / 1000
+        )
         assert len(levels) == 4
         assert low < levels.min() < levels.max() < high
-    assert sum(batch["weight"].sum() for _, batch in batches) == pytest.approx(1)
+    assert sum(batch.weight.sum() for _, batch in batches) == pytest.approx(1)
 
 
 def test_neither_a_pause_nor_validation_changes_an_adaptive_run(rig, monkeypatch):
@@ -34,7 +36,7 @@ def test_neither_a_pause_nor_validation_changes_an_adaptive_run(rig, monkeypatch
         with pytest.raises(Interrupted):
             broken.train(at_step(step, "pause"))
     assert_same(broken.train().weights(), whole.weights())
-    assert list(find_checkpoint(whole.run).about.noise_mix.weights) == [2, 4, 8]
+    assert list(find_checkpoint(whole.run).metadata.noise_mix.weights) == [2, 4, 8]
     fixed = rig("ddpm", *options, "noise.mix=fixed", name="c").train()
     assert fixed.losses()[:5] == whole.losses()[:5]
     assert fixed.losses()[5:] != whole.losses()[5:]

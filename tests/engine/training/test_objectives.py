@@ -26,8 +26,7 @@ def test_min_snr_weights(rig, prediction):
     rig = rig("sd15", "noise.min_snr_gamma=5", f"model.prediction={prediction}")
     timesteps = torch.tensor([0, 20, 200, 999])
     snr = compute_snr(DDPMScheduler.from_config(rig.model.config("scheduler")), timesteps)
-    one = torch.ones(1)
-    weights = [rig.family.process.add_noise(one, one, int(t)).weight for t in timesteps]
+    weights = [rig.family.process.loss_weight(int(t)) for t in timesteps]
     assert weights == pytest.approx((snr.clamp(max=5) / (snr + (prediction == "v"))).tolist(), 1e-3)
 
 
@@ -57,7 +56,7 @@ def test_the_shift_moves_the_median(rig, setting, shift):
 def test_noise_offset_moves_each_channel_as_a_whole(rig):
     (plain,) = rig("sd15").batches().training(1)
     (offset,) = rig("sd15", "noise.offset=0.5").batches().training(1)
-    moved = (offset["target"] - plain["target"]).flatten(2)
+    moved = (offset.target - plain.target).flatten(2)
     assert moved.std(2).max() < 1e-6
     assert 0.1 < moved.mean(2).std() < 1.5
 
@@ -111,7 +110,7 @@ def test_accumulated_batches_equal_one_large_batch(rig, pictures):
             path.unlink()
     whole = rig("ddpm", "train.batch_size=3", "validation.pictures=0").disturb_adapter()
     parts = rig("ddpm", "train.batch_size=1", "train.accumulation=3", "validation.pictures=0")
-    assert [len(batch["noisy"]) for batch in whole.batches().training(1)] == [3]
+    assert [len(batch.weight) for batch in whole.batches().training(1)] == [3]
     assert_near(
         whole.loss_and_gradient(*parts.batches().training(1))[1],
         whole.loss_and_gradient(*whole.batches().training(1))[1],
@@ -126,7 +125,7 @@ def test_a_step_that_is_not_finite_changes_nothing_but_the_loss_scale(rig, poiso
     assert not step(batches.training(1), 0.01).read().skipped
     before, weights = optimizer.state(), rig.denoiser.adapter.master.clone()
     (bad,) = batches.training(2)
-    bad["target"][0, 0, 0, 0, 0] = poison
+    bad.target[0, 0, 0, 0, 0] = poison
 
     assert step([bad], 0.01).read().skipped
     after = optimizer.state()
@@ -157,13 +156,13 @@ def test_narrow_types_follow_fp32(rig, precision):
 def test_pure_noise_is_trained_under_min_snr(rig):
     terminal = "model.prediction=v", "model.zero_terminal_snr=true", "noise.min_snr_gamma=5"
     process = rig("sd15", *terminal).family.process
-    assert process.add_noise(torch.ones(1), torch.ones(1), 999).weight == 1
+    assert process.loss_weight(999) == 1
 
 
 def test_a_picture_weighs_the_same_in_a_short_batch(rig):
     rig = rig("ddpm", "train.batch_size=3", "data.resolution=128")
     batches = rig.batches()
-    epoch = [batches.training(step)[0]["weight"] for step in range(1, 4)]
+    epoch = [batches.training(step)[0].weight for step in range(1, 4)]
     assert {len(weights) for weights in epoch} == {2, 3}
     assert torch.cat(epoch).tolist() == pytest.approx([3 / 8] * 8)
     assert [batches.step_weight(step) for step in range(1, 4)] == pytest.approx(

@@ -20,7 +20,7 @@ from impasto.runs.starting.provenance import read_pictures
 from impasto.runs.state import read_state
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
-from impasto_system.home import data_folder
+from impasto_system.home import cache_folder, data_folder
 from tests.support.rig import assert_same, at_step
 from tests.support.training import Disk, steps_of
 
@@ -92,12 +92,12 @@ def test_only_the_user_ends_that_wait(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("what", ["captions", "pictures"])
-def test_the_cache_checks_for_room_before_it_encodes(rig, home, monkeypatch, what):
+def test_the_cache_checks_for_room_before_it_encodes(rig, monkeypatch, what):
     usage, rig = shutil.disk_usage("."), rig("sd15" if what == "captions" else "ddpm")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     with pytest.raises(Refused, match=rf"Caching \d+ {what} needs .*`impasto cache clear`"):
         rig.batches()
-    assert not list(home.glob("cache/encoded/*/*/*"))
+    assert not list(cache_folder().glob("encoded/*/*/*"))
 
 
 @pytest.mark.parametrize("mishap", ["renamed", "deleted"])
@@ -161,8 +161,8 @@ def test_latents_that_were_tiled_after_an_oom_serve_no_later_run(rig, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(Family, "encode_media", hungry)
-        tiled = rig("sd15").batches().training(1)[0]["noisy"]
-    later = rig("sd15").batches().training(1)[0]["noisy"]
+        tiled = rig("sd15").batches().training(1)[0].inputs["noisy"]
+    later = rig("sd15").batches().training(1)[0].inputs["noisy"]
     assert (tiled > later).all()
 
 

@@ -1,7 +1,5 @@
 import sys
 
 from impasto.engine.distributed.main import main
-from impasto.engine.main import lose_output_that_does_not_fit
 
-lose_output_that_does_not_fit()
 main(sys.argv[1])

@@ -1,39 +1,41 @@
 """How ranks talk: small messages on the CPU, and tensors on their own devices."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from impasto.engine.device.oom import is_oom
 from impasto.engine.link import Interrupted
+from impasto.runs.events import Ended
 from impasto.runs.processes.supervisor import Attempt, AttemptResult
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 
 T = TypeVar("T")
 _TIME_TO_GATHER = timedelta(minutes=30)
-# A rank may wait through a download or a long round of samples. The pulse tells if it is in vain.
+# A rank may wait through a download or many samples. The heartbeat tells if that is in vain.
 _TIME_TO_WAIT = timedelta(days=7)
-_TIME_FOR_A_PULSE = timedelta(minutes=2)
+_TIME_FOR_A_BEAT = timedelta(minutes=2)
 _TIME_FOR_TENSORS = timedelta(minutes=30)
-_SECONDS_BETWEEN_PULSES = 0.2
+_SECONDS_BETWEEN_BEATS = 0.2
 _SECONDS_TO_HEAR = 3
-_LOST = AttemptResult(
-    outcome="failed",
-    cause="Another rank of the run ended, or its machine cannot be reached.",
-    remedy="The output of torchrun on the other machines says why.",
+_LOST = ImpastoError(
+    "Another rank of the run ended, or its machine cannot be reached.",
+    "The output of torchrun on the other machines says why.",
 )
 
 
 class RankLost(Interrupted):
-    """Another rank has ended the attempt. The pulse knows why."""
+    """Another rank has ended the attempt. The heartbeat knows why."""
 
     def __init__(self) -> None:
         super().__init__("failed")
@@ -44,13 +46,14 @@ class OutOfStep(Exception):
 
 
 def connect(attempt: Attempt) -> None:
-    """Returns when all ranks have come."""
+    """Join the other ranks, and return when all have come."""
     rank = attempt.rank
     if not (dist.is_available() and dist.is_gloo_available()):
         raise Refused(
             f"torch {torch.__version__} was built without torch.distributed, which several GPUs "
             "need.",
-            "Train on one GPU, or run `impasto setup` for a newer build.",
+            "Train on one GPU.",
+            action("get a newer build", "setup"),
         )
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         is_chosen = rank.under_torchrun and (name in os.environ or rank.count > rank.local_count)
@@ -84,7 +87,7 @@ def _store_for(attempt: Attempt) -> Any:
 
 
 def tensor_group(device: torch.device) -> Any:
-    """ROCm's RCCL answers to the name of NCCL."""
+    """Make the group for tensors on the device. ROCm's RCCL answers to the name of NCCL."""
     backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     if not dist.is_backend_available(backend):
         raise Refused(
@@ -106,59 +109,75 @@ def from_one(value: T, source: int = 0) -> T:
     return box[0]
 
 
+def from_leader(compute: Callable[[], T]) -> T:
+    """Compute a value on rank 0, which alone sees the run's folder, and send it to all."""
+    return cast(T, from_one(None if dist.get_rank() else compute()))
+
+
+def exchange(
+    outgoing: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]], group: Any
+) -> list[torch.Tensor]:
+    """Send each rank its own tensor, in one collective. `shapes` are of those that come back."""
+    sent = torch.cat([tensor.flatten() for tensor in outgoing])
+    sizes = [math.prod(shape) for shape in shapes]
+    received = sent.new_empty(sum(sizes))
+    dist.all_to_all_single(received, sent, sizes, [tensor.numel() for tensor in outgoing], group)
+    return [part.view(shape) for part, shape in zip(received.split(sizes), shapes, strict=True)]
+
+
 class Heartbeat:
     """Threads that stay in touch whatever the ranks are doing, and so agree on how it all ends."""
 
     def __init__(self) -> None:
         # The first that any rank came to.
-        self.verdict: AttemptResult | None = None
+        self.result: AttemptResult | None = None
         # Set by this rank, and by any rank.
         self.asks_pause = self.is_pause_asked = False
         self._own: AttemptResult | None = None
         self._over = threading.Event()
-        self._group = dist.new_group(backend="gloo", timeout=_TIME_FOR_A_PULSE)
+        self._group = dist.new_group(backend="gloo", timeout=_TIME_FOR_A_BEAT)
         threading.Thread(target=self._beat, daemon=True).start()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether the attempt is over."""
+        """Wait for the attempt to end, and return whether it has."""
         return self._over.wait(seconds)
 
     def conclude(self, own: AttemptResult | None) -> AttemptResult:
         self._own = own
         self.wait()
-        assert self.verdict is not None
-        return self.verdict
+        assert self.result is not None
+        return self.result
 
     def _beat(self) -> None:
-        while self.verdict is None:
-            time.sleep(_SECONDS_BETWEEN_PULSES)
+        while self.result is None:
+            time.sleep(_SECONDS_BETWEEN_BEATS)
             try:
                 news = from_all((self._own, self.asks_pause), self._group)
             except RuntimeError:
-                news = [(_LOST, False)]
+                news = [(Ended.failed(_LOST), False)]
             self.is_pause_asked = any(asks for _, asks in news)
-            self.verdict = next((verdict for verdict, _ in news if verdict), None)
+            self.result = next((result for result, _ in news if result), None)
         self._over.set()
 
 
 class Rpc:
     """The leader names a function, and every rank calls its own with the same arguments."""
 
-    def __init__(self, pulse: Heartbeat) -> None:
-        self._pulse = pulse
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
         self._functions: dict[str, Callable[..., Any]] = {}
         self._failure: BaseException | None = None
 
     @property
     def is_in_step(self) -> bool:
-        return self._failure is None and self._pulse.verdict is None
+        return self._failure is None and self._heartbeat.result is None
 
     def offer(self, *functions: Callable[..., Any]) -> None:
         self._functions |= {function.__qualname__: function for function in functions}
 
-    def give(self, function: Callable[..., T], *shared: Any, **own: Any) -> T:
-        """Keyword arguments are the leader's alone."""
-        if self._pulse.verdict:
+    def call(self, function: Callable[..., T], *shared: Any, **own: Any) -> T:
+        """Call it on every rank. Keyword arguments are the leader's alone."""
+        if self._heartbeat.result:
             raise RankLost
         if self._failure:
             raise OutOfStep from self._failure
@@ -168,14 +187,15 @@ class Rpc:
         except BaseException as error:
             self._failure = error
             is_unexplained = isinstance(error, RuntimeError) and not is_oom(error)
-            if is_unexplained and self._pulse.wait(_SECONDS_TO_HEAR):
+            if is_unexplained and self._heartbeat.wait(_SECONDS_TO_HEAR):
                 raise RankLost from error
             raise
 
-    def follow(self) -> None:
-        order: tuple[str, tuple[Any, ...]] | None
-        while order := from_one(None):
-            self._functions[order[0]](*order[1])
+    def serve(self) -> None:
+        request: tuple[str, tuple[Any, ...]] | None
+        while request := from_one(None):
+            name, arguments = request
+            self._functions[name](*arguments)
 
     def dismiss(self) -> None:
         if self.is_in_step:

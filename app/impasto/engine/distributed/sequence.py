@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from impasto.engine.distributed.exchange import exchange
+from impasto.engine.distributed.communication import exchange
 from impasto.engine.families.base import Attend
 
 
 class SequenceSplit:
-    """Tensors are `B, tokens, ...`. The tokens need not divide evenly."""
+    """A `TokenSplit` over `size` ranks, for tensors `B, tokens, ...` with any number of tokens."""
 
     def __init__(self, size: int, backend: str) -> None:
         self._group, _ = dist.new_subgroups(size, backend=backend)
@@ -60,7 +60,7 @@ class SequenceSplit:
 
 
 class _Exchange(torch.autograd.Function):
-    """Gradients go back the way that the values came."""
+    """An exchange whose gradients go back the way that the values came."""
 
     @staticmethod
     def forward(

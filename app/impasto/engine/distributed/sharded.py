@@ -1,11 +1,12 @@
 """A full fine-tune whose weights and gradients are split by rows across the ranks, with FSDP2.
 
 An update needs a tensor whole: for its clipping norm, Adafactor's means, the blocks of 8-bit
-moments and the dice of rounding. So each tensor has an owner, which holds its optimizer state,
+moments and stochastic rounding. So each tensor has an owner, which holds its optimizer state,
 is sent its shards, and updates it exactly as one GPU would.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,22 +19,23 @@ from torch.distributed.tensor import DTensor
 
 from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.device.policy import DTYPES
-from impasto.engine.distributed.communication import Rpc
-from impasto.engine.distributed.exchange import exchange
+from impasto.engine.distributed.communication import Rpc, exchange
 from impasto.engine.families.base import Family
 from impasto.engine.loading.placement import Placement
-from impasto.engine.tensors import Tensors, to_device
+from impasto.engine.tensors import Tensors
 from impasto.engine.training.build import load_module
+from impasto.engine.training.denoiser import Predictor
 from impasto.engine.training.full import FullTrainer
-from impasto.engine.training.trainer import PendingResult, Predictor
+from impasto.engine.training.loss import Batch
+from impasto.engine.training.trainer import PendingResult
 from impasto.planning.plan import Plan
 from impasto_system.progress import Reporter
 
 
 def load_sharded(
-    family: Family, plan: Plan, device: torch.device, reporter: Reporter, group: Any, orders: Rpc
+    family: Family, plan: Plan, device: torch.device, reporter: Reporter, group: Any, rpc: Rpc
 ) -> "ShardedTrainer":
-    """Each block is sharded as soon as it is read, so no card ever holds the model."""
+    """Load the model, sharding each block as soon as it is read, so that no GPU holds it all."""
     mesh, dtype = DeviceMesh.from_group(group, device.type), DTYPES[plan.precision]
 
     def shard(module: nn.Module) -> None:
@@ -45,13 +47,12 @@ def load_sharded(
     placement = Placement(find_blocks=family.blocks, when_filled=shard)
     root = _Root(family, load_module(family, plan, device, reporter, placement))
     shard(root)
-    return ShardedTrainer(
-        _ShardedPredictor(root, GraphRunner(device, False, reporter)), group, orders
-    )
+    denoiser = _ShardedPredictor(root, GraphRunner(device, False, reporter))
+    return ShardedTrainer(denoiser, group, rpc)
 
 
 class _Root(nn.Module):
-    """FSDP2 must see each pass begin, and a family may call its model's parts by itself."""
+    """A module around `predict`: FSDP2 must see a pass begin, and a family may call only parts."""
 
     def __init__(self, family: Family, denoiser: nn.Module) -> None:
         super().__init__()
@@ -75,27 +76,28 @@ class _ShardedPredictor(Predictor):
 
 
 class ShardedTrainer(FullTrainer):
-    """`snapshot` and `restore` are the leader's to call. All else is called on every rank."""
+    """One rank's shards. The leader calls `snapshot` and `restore`, and every rank the rest."""
 
-    def __init__(self, denoiser: Predictor, group: Any, orders: Rpc) -> None:
-        self._group, self._orders = group, orders
-        self._number, self._count = dist.get_rank(), dist.get_world_size()
+    def __init__(self, denoiser: Predictor, group: Any, rpc: Rpc) -> None:
+        self._group, self._rpc = group, rpc
+        self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         weights = dict(denoiser.module.named_parameters())
         names = [name for name, weight in weights.items() if isinstance(weight, DTensor)]
         names.sort(key=lambda name: -weights[name].numel())
         # In a round each rank updates one tensor, and those are of like size.
-        self._rounds = [names[n : n + self._count] for n in range(0, len(names), self._count)]
-        self._owners = dict(zip(names, itertools.cycle(range(self._count))))
+        size = self._world_size
+        self._rounds = [names[n : n + size] for n in range(0, len(names), size)]
+        self._owners = dict(zip(names, itertools.cycle(range(size))))
         super().__init__(denoiser)
-        self._from_mean_to_sum = self._count / _mean_of_ones(group, self._device)
+        self._from_mean_to_sum = self._world_size / _mean_of_ones(group, self._device)
         self._stored = denoiser.module.state_dict(keep_vars=True) | self._resumable()
-        orders.offer(self._gather_stored, self._scatter_stored)
+        rpc.offer(self._gather_stored, self._scatter_stored)
 
-    def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult:
+    def __call__(self, batches: Sequence[Batch], rate: float) -> PendingResult:
         self._is_updating = True
         loss = torch.zeros((), device=self._device)
         for batch in batches:
-            part = self.denoiser.loss(to_device(batch, self._device))
+            part = self.denoiser.loss(batch.to(self._device))
             part.backward()
             loss += part.detach()
         with torch.no_grad():
@@ -108,7 +110,7 @@ class ShardedTrainer(FullTrainer):
         return PendingResult(torch.stack([sums[0], norm, norm.isfinite().logical_not().float()]))
 
     def _update(self, rate: torch.Tensor) -> torch.Tensor:
-        """Returns this rank's part of the gradient's squared norm."""
+        """Move the weights, and return this rank's part of the gradient's squared norm."""
         square = torch.zeros_like(rate)
         for names in self._rounds:
             square += self._update_round(names, rate)
@@ -116,7 +118,7 @@ class ShardedTrainer(FullTrainer):
             if name not in self._owners and weight.grad is not None:
                 gradient = weight.grad.to(torch.float32, memory_format=torch.contiguous_format)
                 dist.all_reduce(gradient, group=self._group)
-                square += self._move_whole(name, weight.data, gradient, rate) / self._count
+                square += self._move(name, weight.data, gradient, rate).square() / self._world_size
             weight.grad = None
         return square
 
@@ -126,39 +128,33 @@ class ShardedTrainer(FullTrainer):
         if not used:
             return 0.0
         nothing = _local(self._weights[names[0]]).new_empty(0)
-        shards, outgoing = [nothing] * self._count, [nothing] * self._count
+        shards, outgoing = [nothing] * self._world_size, [nothing] * self._world_size
         for owner, name in used.items():
             shards[owner] = _local(self._weights[name])
             outgoing[owner] = torch.stack([shards[owner], _local(self._weights[name].grad)])
-        own = used.get(self._number)
+        own = used.get(self._rank)
         parts = self._shard_shapes(self._weights[own].shape if own else (0,))
         incoming = exchange(outgoing, [(2, *shape) for shape in parts], self._group)
         weight, gradient = (torch.cat([pair[side] for pair in incoming]) for side in (0, 1))
         del outgoing, incoming
         # FSDP2 takes the mean over the ranks, whose losses are shares of a sum.
         gradient = gradient.float().mul_(self._from_mean_to_sum)
-        square = self._move_whole(own, weight, gradient, rate) if own else 0.0
+        square = self._move(own, weight, gradient, rate).square() if own else 0.0
         outgoing = list(weight.split([shape[0] for shape in parts]))
         moved = exchange(outgoing, [shard.shape for shard in shards], self._group)
         for owner in used:
             shards[owner].copy_(moved[owner])
         return square
 
-    def _move_whole(
-        self, name: str, weight: torch.Tensor, gradient: torch.Tensor, rate: torch.Tensor
-    ) -> torch.Tensor:
-        norm: torch.Tensor = torch.linalg.vector_norm(gradient)
-        self._move(name, gradient, norm, rate, weight)
-        return norm.square()
-
     def _shard_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
-        """As FSDP2 cuts a tensor: equal parts, until the rows run out."""
-        rows, most = shape[0], -(-shape[0] // self._count)
-        return [(max(0, min(most, rows - n * most)), *shape[1:]) for n in range(self._count)]
+        """Cut a shape as FSDP2 does: in equal parts, until the rows run out."""
+        rows, *rest = shape
+        most = math.ceil(rows / self._world_size)
+        return [(max(0, min(most, rows - n * most)), *rest) for n in range(self._world_size)]
 
     def _new_state(self, name: str) -> Tensors:
-        """Of another rank's tensor, only the shapes."""
-        is_own = self._owners.get(name, self._number) == self._number
+        """Make a tensor's optimizer state: only its shapes, if another rank owns it."""
+        is_own = self._owners.get(name, self._rank) == self._rank
         device = self._device if is_own else torch.device("meta")
         return self._rule.new_state(self._weights[name].shape, device)
 
@@ -166,17 +162,17 @@ class ShardedTrainer(FullTrainer):
         return {}
 
     def _fetch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return self._orders.give(self._gather_stored, name)
+        return self._rpc.call(self._gather_stored, name)
 
     def _store(self, name: str, tensor: torch.Tensor, value: torch.Tensor) -> None:
-        self._orders.give(self._scatter_stored, name, value=value)
+        self._rpc.call(self._scatter_stored, name, value=value)
 
     @torch.no_grad()
     def _gather_stored(self, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self._stored[name]
         if isinstance(tensor, DTensor):
-            parts = self._shard_shapes(tensor.shape if self._number == 0 else (0,))
-            outgoing = [_local(tensor), *[_local(tensor)[:0]] * (self._count - 1)]
+            parts = self._shard_shapes(tensor.shape if self._rank == 0 else (0,))
+            outgoing = [_local(tensor), *[_local(tensor)[:0]] * (self._world_size - 1)]
             return torch.cat(exchange(outgoing, parts, self._group))
         # The optimizer's entries end in their weight's name.
         if owner := self._owners.get(name.partition("/")[2]):
@@ -191,13 +187,13 @@ class ShardedTrainer(FullTrainer):
         dist.broadcast(whole if value is None else whole.copy_(value), 0, self._group)
         if isinstance(tensor, DTensor):
             rows = [shape[0] for shape in self._shard_shapes(tensor.shape)]
-            _local(tensor).copy_(whole.split(rows)[self._number])
+            _local(tensor).copy_(whole.split(rows)[self._rank])
         elif not tensor.is_meta:
             tensor.copy_(whole)
 
 
 def _mean_of_ones(group: Any, device: torch.device) -> float:
-    """As FSDP2 takes it. In torch 2.7, gloo gives the sum when it is asked for the mean."""
+    """Take a mean as FSDP2 does. In torch 2.7, gloo gives the sum when asked for the mean."""
     ones = torch.ones(dist.get_world_size(group), device=device)
     mean = ones.new_empty(1)
     dist.reduce_scatter_tensor(mean, ones, dist.ReduceOp.AVG, group)

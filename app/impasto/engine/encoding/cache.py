@@ -5,18 +5,41 @@ import hashlib
 import json
 import shutil
 import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import safetensors.torch
 
 from impasto.engine.tensors import Tensors
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
-from impasto_system.errors import Refused
+from impasto_system.actions import action
+from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import remove_partial_files, write_atomically
 from impasto_system.home import cache_folder
 
-FORMAT = 2
+FORMAT = 3
+# What tells an entry from the others of its kind. It must fit in JSON.
+Key = tuple[object, ...]
+
+
+class CacheEntryLost(ImpastoError):
+    def __init__(self) -> None:
+        super().__init__(
+            "Part of the cache was deleted or damaged during the run.",
+            "The next start makes it again.",
+        )
+
+
+class Peers(Protocol):
+    """The other ranks of a run, which share the work of filling a cache."""
+
+    def own_part(self, keys: Sequence[Key]) -> Sequence[Key]:
+        """Return the keys whose entries are this rank's to make."""
+
+    def other_parts(self, keys: Sequence[Key], cache: "Cache") -> Iterator[tuple[Key, Tensors]]:
+        """Yield the rest, once they are in `cache` too."""
 
 
 class Cache:
@@ -24,8 +47,8 @@ class Cache:
         self._folder = cache_folder() / "encoded" / kind
         self._shaped_by = (FORMAT, *shaped_by)
 
-    def get(self, key: object) -> Tensors | None:
-        """None for an entry that is missing or damaged."""
+    def get(self, key: Key) -> Tensors | None:
+        """Return None for an entry that is missing or damaged."""
         try:
             stored = self._path(key).read_bytes()
         except OSError:
@@ -33,7 +56,12 @@ class Cache:
         content, checksum = stored[:-4], stored[-4:]
         return safetensors.torch.load(content) if content and checksum == _crc(content) else None
 
-    def put(self, key: object, tensors: Tensors) -> None:
+    def require(self, key: Key) -> Tensors:
+        if (entry := self.get(key)) is None:
+            raise CacheEntryLost
+        return entry
+
+    def put(self, key: Key, tensors: Tensors) -> None:
         content = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
         write_atomically(self._path(key), content + _crc(content), durable=False)
 
@@ -44,17 +72,17 @@ class Cache:
             raise Refused(
                 f"Caching {what} needs {size / 2**20:,.0f} MiB in {cache_folder()}, and "
                 f"{free / 2**20:,.0f} MiB are free.",
-                "Free some space on that drive; `impasto cache clear` frees what earlier runs "
-                "cached. Or set IMPASTO_HOME to a folder on a larger drive.",
+                "Free some space on that drive, or set IMPASTO_HOME to a folder on a larger one.",
+                action("free what earlier runs cached", "cache clear"),
             )
 
-    def _path(self, key: object) -> Path:
+    def _path(self, key: Key) -> Path:
         digest = hashlib.sha256(json.dumps([self._shaped_by, key]).encode()).hexdigest()
         return self._folder / digest[:2] / digest[2:40]
 
 
 def remove_unfinished_entries(run: RunFolder) -> None:
-    """What killed engines left. The cache is shared, so this is for a run that has it to itself."""
+    """Delete what killed engines left, unless another run may be writing to the cache."""
     if any(other != run and other.is_alive() for other in history.known_runs()):
         return
     for folder in (cache_folder() / "encoded").glob("*/??"):

@@ -19,7 +19,7 @@ from impasto_system.errors import Refused
 class ConditioningImage:
     # All that decides the pixels.
     key: tuple[object, ...]
-    # Of what is made from it.
+    # Of the picture or clip that is made from it.
     size: tuple[int, int]
     frames: int
     name: str = field(compare=False)
@@ -27,9 +27,14 @@ class ConditioningImage:
 
 
 def as_pixels(frames: NDArray[np.uint8], mirrored: bool = False) -> torch.Tensor:
-    """From `T, H, W, 3` to `1, 3, T, H, W`, still in bytes."""
+    """Turn `T, H, W, 3` into `1, 3, T, H, W`, still in bytes."""
     pixels = torch.tensor(frames).permute(3, 0, 1, 2)[None]
     return (pixels.flip(-1) if mirrored else pixels).contiguous()
+
+
+def normalised(pixels: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Turn bytes into the range -1 to 1."""
+    return pixels.to(device).div(127.5).sub(1).to(dtype)
 
 
 def source_of(family: Family, example: Example, mirrored: bool) -> ConditioningImage | None:

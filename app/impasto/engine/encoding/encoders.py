@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from impasto.engine.device.oom import surviving_oom
+from impasto.engine.device.oom import is_oom
 from impasto.engine.encoding.cache import Cache
 from impasto.engine.encoding.route import Route
 from impasto.engine.families.base import Family
@@ -30,7 +30,7 @@ class Encoding(NamedTuple):
 
 
 class Encoders:
-    """Components that widen to fp32 if a narrower type overflows in them.
+    """Components that are upcast to fp32 if a 16-bit dtype overflows in them.
 
     With `on_disk`, their blocks are read one at a time, for many inputs at once.
     """
@@ -39,17 +39,17 @@ class Encoders:
         self, family: Family, names: Sequence[str], route: Route, on_disk: bool = False
     ) -> None:
         self._family, self._names, self.route, self._on_disk = family, names, route, on_disk
-        self._parts: dict[str, Any] | None = None
-        self._lent: dict[str, Any] = {}
+        self._parts: dict[str, Any] = {}
 
-    def lend(self, parts: dict[str, Any]) -> None:
-        """Take components that are loaded already, to use until `unload`."""
-        self._lent = dict(parts)
+    def load(self, names: Sequence[str]) -> dict[str, Any]:
+        """Return these components, which then stay loaded until `unload`."""
+        self._parts |= {name: self._read(name) for name in names if name not in self._parts}
+        return {name: self._parts[name] for name in names}
 
     def cache(self, kind: str, *shaped_by: object) -> Cache:
         model, version = self._family.model, self._family.encoding_version
         encoder = model.spec.name, version, model.fingerprint(tuple(self._names))
-        return Cache(kind, encoder, *self.route.stack, *shaped_by)
+        return Cache(kind, encoder, self.route.key, *shaped_by)
 
     def run(self, encoding: Encoding) -> Tensors:
         return self._run_together([encoding], lambda: None)[0]
@@ -57,32 +57,30 @@ class Encoders:
     def run_all(
         self, encodings: Sequence[Encoding], between_blocks: Callable[[], None]
     ) -> Iterator[Tensors]:
+        """Yield each entry, halving the inputs of a pass after an OOM."""
         done, count = 0, _MOST_IN_A_PASS if self._on_disk else 1
         while group := encodings[done : done + count]:
-            entries = self._run_together(group, between_blocks) if len(group) == 1 else None
-            if entries is None:
-                with surviving_oom():
-                    entries = self._run_together(group, between_blocks)
-            if entries is None:
-                count = len(group) // 2
+            try:
+                entries = self._run_together(group, between_blocks)
+            except RuntimeError as error:
+                if len(group) == 1 or not is_oom(error):
+                    raise
+                entries, count = [], len(group) // 2
+            if not entries:
                 release_memory(self.route.device)
-            else:
-                yield from entries
-                done += len(group)
+            yield from entries
+            done += len(entries)
 
     def unload(self) -> None:
-        self._lent = {}
-        if self._parts is not None:
-            self._parts = None
+        if self._parts:
+            self._parts = {}
             release_memory(self.route.device)
 
     @torch.no_grad()
     def _run_together(
         self, group: Sequence[Encoding], between_blocks: Callable[[], None]
     ) -> list[Tensors]:
-        if self._parts is None:
-            self._parts = {name: self._load(name) for name in self._names}
-        calls = [partial(each.encode, self._parts) for each in group]
+        calls = [partial(each.encode, self.load(self._names)) for each in group]
         with self.route.kernels():
             entries = run_layerwise(calls, between_blocks) if self._on_disk else [calls[0]()]
         overflows = [each for each, got in zip(group, entries, strict=True) if not all_finite(got)]
@@ -99,8 +97,6 @@ class Encoders:
         self.route = replace(self.route, dtype=torch.float32)
         return self._run_together(group, between_blocks)
 
-    def _load(self, name: str) -> Any:
-        if name in self._lent:
-            return self._lent[name]
+    def _read(self, name: str) -> Any:
         what = self._family.model, name, self.route.device, self.route.dtype
         return load(*what, Placement(on_disk=True)) if self._on_disk else load_frozen(*what)

@@ -28,13 +28,10 @@ class Route:
         )
 
     @property
-    def stack(self) -> tuple[str, ...]:
-        """Name all that computes on this route, so that no other reuses what it got wrong."""
-        own = self.device.type, str(self.dtype), *["plain"] * self.is_plain
-        if self.device.type == "cpu":
-            return own
+    def key(self) -> tuple[object, ...]:
+        """All that computes on this route, so that no other reuses what it got wrong."""
         name_of = getattr(torch.get_device_module(self.device), "get_device_name", str)
-        return *own, name_of(self.device), torch.__version__
+        return name_of(self.device), str(self.dtype), self.is_plain, torch.__version__
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:

@@ -14,26 +14,27 @@ from impasto.runs.verdict import at_strength
 _STRENGTHS = 0.8, 0.6
 
 
-def judge_checkpoints(judge: Judge, training: Trainer, saves: Sequence[Checkpoint]) -> Verdict:
-    """`training` is as it was before the first step."""
+def judge_checkpoints(judge: Judge, trainer: Trainer, checkpoints: Sequence[Checkpoint]) -> Verdict:
+    """Judge them all, with a `trainer` that is as it was before the first step."""
     judge.draw_before_training(is_trained=False)
-    for saved in saves:
-        if not judge.has_drawn(saved.step):
-            training.restore(
-                saved if saved.about.method == "full" else _Result(saved.path, saved.about)
-            )
-            judge.draw(saved.step)
-    verdict = judge.verdict({saved.step for saved in saves}, saves[-1].step)
-    best = best_of(saves, verdict.best)
-    for strength in _STRENGTHS if not verdict.strength and best.about.method == "lora" else ():
-        training.restore(_Result(best.path, best.about, strength))
+    for each in checkpoints:
+        if not judge.has_drawn(each.step):
+            is_full = each.metadata.method == "full"
+            trainer.restore(each if is_full else _Exported(each.path, each.metadata))
+            judge.draw(each.step)
+    verdict = judge.verdict({each.step for each in checkpoints}, checkpoints[-1].step)
+    best = best_of(checkpoints, verdict.best)
+    if verdict.strength or best.metadata.method != "lora":
+        return verdict
+    for strength in _STRENGTHS:
+        trainer.restore(_Exported(best.path, best.metadata, strength))
         if mended := at_strength(verdict, strength, judge.look(best.step)):
             return mended
     return verdict
 
 
 @dataclass(frozen=True)
-class _Result(Checkpoint):
+class _Exported(Checkpoint):
     """An adapter as it would be exported. An optimizer's state would bring its average along."""
 
     strength: float = 1

@@ -19,7 +19,7 @@ _MEAN, _STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., 
 
 
 class Describer:
-    """Runs on the CPU, so that it fits wherever training does. With no `folder`, colour alone."""
+    """Finds features on the CPU, which always has room. With no model `folder`, colour alone."""
 
     def __init__(self, folder: Path | None) -> None:
         self._model: Any = folder and AutoModel.from_pretrained(
@@ -44,6 +44,6 @@ class Describer:
 
 
 def _pixels(picture: Image.Image, side: int, method: Image.Resampling) -> torch.Tensor:
-    """It is squeezed to a square, since a crop could cut the subject off."""
+    """Squeeze the picture to a square, since a crop could cut the subject off."""
     square = np.array(picture.convert("RGB").resize((side, side), method))
     return torch.from_numpy(square).permute(2, 0, 1) / 255

@@ -10,14 +10,15 @@ from typing import get_args
 
 from PIL import Image
 
-from impasto.dataset.examples.training_set import TrainingSet
+from impasto.dataset.examples.training_set import Example, TrainingSet
 from impasto.engine.adapters.adapter import Adapter
-from impasto.engine.encoding.stages import Latents
+from impasto.engine.encoding.latents import Latents
 from impasto.engine.judging.features import SIDE, Describer
 from impasto.engine.judging.measures import Drawn, Measurer
 from impasto.engine.link import RunLink
 from impasto.engine.sampling.sampler import Column, Sampler
-from impasto.engine.training.trainer import Denoiser, Predictor
+from impasto.engine.training.denoiser import Denoiser
+from impasto.engine.training.trainer import Trainer
 from impasto.models.hub.pinned import fetch_judge_model
 from impasto.planning.judge_prompts import (
     JudgePrompt,
@@ -26,49 +27,51 @@ from impasto.planning.judge_prompts import (
     steps_between_judgements,
 )
 from impasto.runs import events
+from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.verdict import cannot_tell, decide
-from impasto.settings.resolved import (
-    ResolvedSettings,
-)
+from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError
 from impasto_system.files import write_atomically
 
 _DRAWING = "Drawing pictures to judge"
 _MOST_PHOTOS = 16
 # The most denoising steps for a probe that is not also a sample, to keep extra rounds cheap.
-_DRAFT_STEPS = 12
+_PROBE_STEPS = 12
 
 
 class Judge:
-    """Keeps each probe as a thumbnail, so that it can be measured again against other photos."""
+    """Judges a run by probes: pictures of fixed prompts and seeds.
+
+    Each is kept as a thumbnail, so that it can be measured again against other photos.
+    """
 
     def __init__(
         self,
         settings: ResolvedSettings,
         data: TrainingSet,
         latents: Latents,
+        trainer: Trainer,
         sampler: Sampler,
         link: RunLink,
-        denoiser: Predictor,
     ) -> None:
-        self._denoiser = denoiser
         self._settings, self._data, self._latents = settings, data, latents
-        self._sampler, self._link = sampler, link
+        self._denoiser, self._sampler, self._link = trainer.denoiser, sampler, link
         self._columns = {
             probe: self._column(probe) for probe in judge_prompts(settings, data.triggers)
         }
         self._judgements: dict[int, events.Judgement] = {}
         # Whether it judges the run as that trains.
-        self.is_working = steps_between_judgements(settings) > 0
+        self.is_active = steps_between_judgements(settings) > 0
 
-    def try_to_judge(self, step: int, saved: Collection[int]) -> events.Verdict | None:
+    def try_to_judge(self, step: int) -> events.Verdict | None:
         """Judge the weights as they stand. Whatever goes wrong, training goes on unchanged."""
         try:
             if not self.draw_before_training(is_trained=step > 0):
                 self._give_up(step, "There are no pictures from before training to compare with.")
             elif step:
                 self.draw(step)
-                return self.verdict(saved, step)
+                saved = {each.step for each in list_checkpoints(self._link.run)}
+                return self.verdict(saved | {step}, step)
         except ImpastoError as error:
             self._link.notice(f"Step {step} was not judged. {error.cause}")
         except Exception as error:
@@ -79,7 +82,7 @@ class Judge:
         return None
 
     def has_drawn(self, step: int) -> bool:
-        return all(_is_whole(self._file(step, column)) for column in self._columns.values())
+        return all(_is_intact(self._file(step, column)) for column in self._columns.values())
 
     def draw_before_training(self, is_trained: bool) -> bool:
         """Draw the base model's probes if need be. False if only trained weights are at hand."""
@@ -97,10 +100,10 @@ class Judge:
         """Draw the probes that are not there yet. One that is a sample too is read back."""
         samples, wanted = self._link.state().samples if reads_samples else {}, []
         for column in dict.fromkeys(self._columns.values()):
-            if _is_whole(self._file(step, column)):
+            if _is_intact(self._file(step, column)):
                 continue
             sample = samples.get((step, column.name))
-            if sample and _is_whole(file := self._link.run.samples / sample.file):
+            if sample and _is_intact(file := self._link.run.samples / sample.file):
                 self._keep(step, column, _read(file))
             else:
                 wanted.append(column)
@@ -108,21 +111,18 @@ class Judge:
         for column, picture in zip(wanted, pictures, strict=True):
             self._keep(step, column, picture)
 
-    def withdraw_verdict(self, step: int) -> None:
-        """A verdict on earlier steps must not choose the best of a run that goes on unjudged."""
-        if self._link.state().verdict:
-            self._link.emit(cannot_tell(step, "its later steps have not been judged"))
-
-    def forget_after(self, step: int) -> None:
-        """Delete the probes of steps that are about to be trained again."""
-        for file in self._link.run.judging.glob("step-*.png"):
-            if (number := _step_of(file)) is not None and number > step:
+    def resume_at(self, step: int) -> None:
+        """Forget what was judged of the steps that are about to be trained again."""
+        if not self.is_active and step < self._settings.train.steps:
+            self._withdraw_verdict(step)
+        for drawn, file in self._probe_files():
+            # A run that starts over may have other settings, so even its step 0 is drawn again.
+            if drawn > step or not step:
                 file.unlink(missing_ok=True)
 
     def verdict(self, saved: Collection[int], up_to: int) -> events.Verdict:
         """Measure what has been drawn and is not yet measured, and decide. It emits no verdict."""
-        found = set(map(_step_of, self._link.run.judging.glob("step-*.png")))
-        steps = sorted(n for n in found if n is not None and n <= up_to)
+        steps = sorted({step for step, _ in self._probe_files() if step <= up_to})
         new = [n for n in steps if n not in self._judgements and self.has_drawn(n)]
         for done, step in enumerate(new):
             self._link.progress("Judging", done, len(new))
@@ -151,7 +151,7 @@ class Judge:
             traceback.print_exc()
             self._link.notice(
                 f"{name} could not be downloaded, so likeness is judged by colours and shapes "
-                f"alone. With a connection, `{self._link.run.command_line('judge')}` does better."
+                "alone. With a connection, judging the run again does better."
             )
             return None
 
@@ -161,13 +161,14 @@ class Judge:
 
     @cached_property
     def _measure(self) -> Measurer:
-        """The photos go through the VAE, or the judge would see mostly its blur in the samples."""
-        examples = {example.digest: example for example in reversed(self._data.own)}
-        first = list(dict.fromkeys(example.digest for example in self._data.own))[:_MOST_PHOTOS]
+        examples: dict[str, Example] = {}
+        for example in self._data.own:
+            examples.setdefault(example.digest, example)
         photos = []
-        for digest in first:
+        for example in list(examples.values())[:_MOST_PHOTOS]:
             self._link.progress("Judging")
-            latent = self._latents.get(examples[digest], mirrored=False)["latent"]
+            # The photos go through the VAE, or the judge would see mostly its blur in the samples.
+            latent = self._latents.get(example, mirrored=False)["latent"]
             photos.append(self._describe(_shrunk(self._sampler.picture_of(latent))))
         return Measurer(photos, self._features(0), self._settings.train.purpose == "style")
 
@@ -186,9 +187,7 @@ class Judge:
 
     def _column(self, probe: JudgePrompt) -> Column:
         sample = self._settings.sample
-        steps = sample.steps
-        if probe.round >= sample.count:
-            steps = min(steps, _DRAFT_STEPS)
+        steps = sample.steps if probe.round < sample.count else min(sample.steps, _PROBE_STEPS)
         return self._sampler.column(probe.prompt, sample.seed + probe.round, steps)
 
     def _file(self, step: int, column: Column) -> Path:
@@ -200,14 +199,22 @@ class Judge:
         self._link.folder_to_save_in()
         write_atomically(self._file(step, column), content.getvalue())
 
+    def _probe_files(self) -> list[tuple[int, Path]]:
+        files = self._link.run.judging.glob("step-*.png")
+        return [(int(m[1]), file) for file in files if (m := re.match(r"step-(\d+)-", file.name))]
+
     def _give_up(self, step: int, why: str) -> None:
-        self.is_working = False
-        self.withdraw_verdict(step)
-        later = self._link.run.command_line("judge")
-        self._link.notice(f"{why} The run goes on unjudged; `{later}` judges it afterwards.")
+        self.is_active = False
+        self._withdraw_verdict(step)
+        self._link.notice(f"{why} The run goes on unjudged, and can be judged afterwards.")
+
+    def _withdraw_verdict(self, step: int) -> None:
+        # A verdict on earlier steps must not choose the best of a run that goes on unjudged.
+        if self._link.state().verdict:
+            self._link.emit(cannot_tell(step, "its later steps have not been judged"))
 
 
-def _is_whole(file: Path) -> bool:
+def _is_intact(file: Path) -> bool:
     try:
         with Image.open(file, formats=["PNG"]) as picture:
             picture.verify()
@@ -224,8 +231,3 @@ def _read(file: Path) -> Image.Image:
 def _shrunk(picture: Image.Image) -> Image.Image:
     size = min(picture.width, SIDE), min(picture.height, SIDE)
     return picture.resize(size, Image.Resampling.BICUBIC)
-
-
-def _step_of(file: Path) -> int | None:
-    found = re.match(r"step-(\d+)-", file.name)
-    return int(found[1]) if found else None

@@ -94,7 +94,7 @@ class Measurer:
 
 
 def _patch_weights(level: torch.Tensor, is_style: bool) -> torch.Tensor:
-    """A subject is what stands out from the rest of its photo. A style is in every patch."""
+    """Weigh a subject's patches by how they stand out from their photo, and a style's alike."""
     distances = (level - level.median(1, keepdim=True).values).square().sum(2)
     weights = torch.ones_like(distances) if is_style else distances.square() + 1e-12
     return weights / weights.sum(1, keepdim=True)

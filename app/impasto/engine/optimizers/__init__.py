@@ -1,5 +1,8 @@
-"""Update rules for one tensor, and the optimizers that move a whole flat buffer."""
+"""Optimizers that never wait for the device, so that a step can be captured in a graph.
 
-from impasto.engine.optimizers.rules import Rule, rule_for
+To add one, name it in `settings.schema.OptimizerName`, give it a row in `planning.optimizers`,
+write a `Rule` or a `Stepper` here, and list that in `optimizer.CONSTRUCTORS`.
 
-__all__ = ["Rule", "rule_for"]
+prodigyopt and schedulefree count and sum on the host, which a graph would freeze, and lion-pytorch
+and transformers' Adafactor need the rate there. They are the tests' references.
+"""

@@ -1,20 +1,16 @@
-"""AdamW (Loshchilov and Hutter, 2019) in plain operations, for a compiler to fuse."""
+"""AdamW (Loshchilov and Hutter, 2019)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
+from torch.optim.adamw import adamw
 
+from impasto.engine.optimizers.base import EPSILON, Rule, Stepper, descend
 from impasto.engine.tensors import Tensors
 
-EPSILON = 1e-8
 
-
-@dataclass(frozen=True)
-class AdamW:
-    beta1: float
-    beta2: float
-    weight_decay: float
+class AdamW(Rule):
+    """AdamW in plain operations, for a compiler to fuse."""
 
     def new_state(self, shape: Sequence[int], device: torch.device) -> Tensors:
         return {
@@ -33,16 +29,45 @@ class AdamW:
     def _advance(
         self, gradient: torch.Tensor, mean: torch.Tensor, square: torch.Tensor, step: torch.Tensor
     ) -> torch.Tensor:
-        """Moves both moments, and turns `gradient` into the update."""
+        """Move both moments, and turn `gradient` into the update."""
         mean.lerp_(gradient, 1 - self.beta1)
         square.mul_(self.beta2).addcmul_(gradient, gradient, value=1 - self.beta2)
         size = gradient.copy_(square).div_(1 - torch.pow(self.beta2, step)).sqrt_().add_(EPSILON)
         return size.mul_(1 - torch.pow(self.beta1, step)).reciprocal_().mul_(mean)
 
 
-def descend(
-    weight: torch.Tensor, update: torch.Tensor, rate: torch.Tensor, weight_decay: float
-) -> None:
-    if weight_decay:
-        weight.mul_(1 - rate * weight_decay)
-    weight.addcmul_(update, -rate)
+class FusedAdamW(Stepper):
+    """AdamW by torch's own kernel."""
+
+    def _new_state(self) -> Tensors:
+        return AdamW(self._settings, 0).new_state(self._master.shape, self._master.device)
+
+    def step(self, rate: torch.Tensor, skipped: torch.Tensor) -> None:
+        # Only on these does the kernel skip a step by itself.
+        if self._master.device.type in ("cuda", "cpu"):
+            self._move(rate, skipped.float())
+        elif not skipped:
+            self._move(rate)
+
+    def _move(self, rate: torch.Tensor, skipped: torch.Tensor | None = None) -> None:
+        # Each call counts the step, which is to be counted once.
+        steps = [self.state["step"], *(self.state["step"].clone() for _ in self._spans[1:])]
+        for (place, factor, decay), step in zip(self._spans, steps, strict=True):
+            adamw(
+                params=[self._master[place]],
+                grads=[self._gradient[place]],
+                exp_avgs=[self.state["exp_avg"][place]],
+                exp_avg_sqs=[self.state["exp_avg_sq"][place]],
+                max_exp_avg_sqs=[],
+                state_steps=[step],
+                capturable=self._master.is_cuda,
+                fused=True,
+                found_inf=skipped,
+                amsgrad=False,
+                beta1=self._settings.beta1,
+                beta2=self._settings.beta2,
+                lr=rate * factor,
+                weight_decay=decay,
+                eps=EPSILON,
+                maximize=False,
+            )

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from impasto.engine.optimizers.adamw import AdamW, descend
+from impasto.engine.optimizers.adamw import AdamW
+from impasto.engine.optimizers.base import descend
 from impasto.engine.tensors import Tensors
 
 _BLOCK = 256
@@ -64,8 +65,8 @@ def _pack(mean: torch.Tensor, square: torch.Tensor, state: Tensors) -> None:
 
 
 def _dither(step: torch.Tensor) -> torch.Tensor:
-    """A step moves a moment by far less than one level, which rounding to the nearest would undo.
+    """Return an offset to round by: multiples of the golden ratio, which cover 0 to 1 evenly.
 
-    Multiples of the golden ratio cover 0 to 1 evenly, so rounding by them is right on average.
+    A step moves a moment by far less than one level, which rounding to the nearest would undo.
     """
     return (step.long() * 40503 % 65536 + 0.5) / 65536

@@ -1,20 +1,14 @@
 """Lion (Chen et al., 2023): every weight moves by the same amount, in momentum's direction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
-from impasto.engine.optimizers.adamw import descend
+from impasto.engine.optimizers.base import Rule, descend
 from impasto.engine.tensors import Tensors
 
 
-@dataclass(frozen=True)
-class Lion:
-    beta1: float
-    beta2: float
-    weight_decay: float
-
+class Lion(Rule):
     def new_state(self, shape: Sequence[int], device: torch.device) -> Tensors:
         return {"momentum": torch.zeros(shape, device=device)}
 

@@ -1,36 +1,61 @@
 """Turns summed gradients into one update, deciding everything on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from impasto.engine.adapters.flat import FlatWeights
-from impasto.engine.optimizers.ema import MovingAverage
-from impasto.engine.optimizers.flat import BySpan, FusedAdamW, StackedAdafactor
+from impasto.engine.optimizers.adafactor import Adafactor, StackedAdafactor
+from impasto.engine.optimizers.adamw import AdamW, FusedAdamW
+from impasto.engine.optimizers.adamw8bit import AdamW8bit
+from impasto.engine.optimizers.base import BySpan, Rule, Stepper
+from impasto.engine.optimizers.lion import Lion
 from impasto.engine.optimizers.prodigy import Prodigy
 from impasto.engine.optimizers.schedule_free import ScheduleFree
-from impasto.engine.optimizers.stepper import Stepper
-from impasto.engine.tensors import Tensors
 from impasto.models.tensors import Arrays
-from impasto.settings.resolved import ResolvedTrain
+from impasto.planning.optimizers import result_is_average
+from impasto.settings.schema import OptimizerName, TrainSettings
 
 FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 1000
 
 
-class Optimizer:
-    """Adds clipping, a guard against values that are not finite, fp16 loss scaling and EMA."""
+class Constructors(NamedTuple):
+    # For an adapter.
+    stepper: Callable[[FlatWeights, TrainSettings], Stepper]
+    # For a full fine-tune, where the optimizer's facts say `by_tensor`.
+    rule: type[Rule] | None = None
 
-    def __init__(self, adapter: FlatWeights, settings: ResolvedTrain, scales_loss: bool) -> None:
+
+CONSTRUCTORS: Mapping[OptimizerName, Constructors] = {
+    "adamw": Constructors(FusedAdamW, AdamW),
+    "adamw8bit": Constructors(partial(BySpan, AdamW8bit), AdamW8bit),
+    "adafactor": Constructors(StackedAdafactor, Adafactor),
+    "lion": Constructors(partial(BySpan, Lion), Lion),
+    "prodigy": Constructors(Prodigy),
+    "schedule_free": Constructors(ScheduleFree),
+}
+
+
+def rule_for(settings: TrainSettings) -> Rule:
+    rule = CONSTRUCTORS[settings.optimizer].rule
+    assert rule, f"{settings.optimizer} cannot update a model tensor by tensor."
+    return rule(settings, settings.weight_decay)
+
+
+class Optimizer:
+    """A stepper with clipping, a guard against non-finite values, fp16 loss scaling and EMA."""
+
+    def __init__(self, adapter: FlatWeights, settings: TrainSettings, scales_loss: bool) -> None:
         master = adapter.master
-        self._adapter = adapter
-        self._clip_norm = settings.clip_norm
-        self._scales_loss = scales_loss
-        self._stepper = _stepper_for(adapter, settings)
-        self._ema = MovingAverage(master, settings.ema) if settings.ema else None
-        self._averages = self._stepper.averages or self._ema is not None
+        self._adapter, self._clip_norm, self._scales_loss = adapter, settings.clip_norm, scales_loss
+        self._stepper = CONSTRUCTORS[settings.optimizer].stepper(adapter, settings)
+        self._ema = _Ema(master, settings.ema) if settings.ema else None
+        self._averages = result_is_average(settings)
         self.loss_scale = master.new_full((), FIRST_LOSS_SCALE if scales_loss else 1)
         self._clean_steps = master.new_zeros(())
         # The names tell whose state a checkpoint holds. AdamW's are those of the first release.
@@ -41,7 +66,7 @@ class Optimizer:
             self._state |= {"loss_scale": self.loss_scale, "clean_steps": self._clean_steps}
 
     def update(self, rate: torch.Tensor, loss: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the gradient's norm before clipping, and 1 if the step was skipped."""
+        """Take a step. Return the gradient's norm before clipping, and 1 if it was skipped."""
         gradient = self._adapter.gradient
         norm = torch.linalg.vector_norm(gradient) / self.loss_scale
         skipped = (norm + loss).isfinite().logical_not()
@@ -51,51 +76,50 @@ class Optimizer:
         if self._ema:
             self._ema.add(self._stepper.result(), skipped)
         gradient.zero_()
-        self._adapter.publish()
+        self._adapter.sync_working_copy()
         if self._scales_loss:
             self._adjust_loss_scale(skipped)
         return norm, skipped.float()
 
     @contextmanager
-    def showing_result(self) -> Iterator[None]:
-        """Inside, the adapter holds the weights to validate, sample and export."""
+    def eval_weights(self) -> Iterator[None]:
+        """Give the adapter the weights to validate, sample and export, for a while."""
         if not self._averages:
             yield
             return
-        # In RAM, since sampling may need all that is left of the card.
+        # In RAM, since sampling may need all the VRAM that is left.
         trained = self._adapter.master.to("cpu", copy=True)
         try:
-            self._show(self._result())
+            self._set_weights(self._result())
             yield
         finally:
-            self._show(trained)
+            self._set_weights(trained)
 
     def state(self) -> Arrays:
-        """To be called outside `showing_result`."""
+        """Copy out what resuming needs. Call it outside `eval_weights`."""
         state = self._state | ({"trained": self._adapter.master} if self._averages else {})
         return {name: value.to("cpu", copy=True).numpy() for name, value in state.items()}
 
     def load(self, state: Arrays) -> bool:
-        """Call it after loading the result into the adapter. False if the state is another
-        optimizer's: this one then starts afresh, from that result.
+        """Restore the state, once the adapter holds the result. False if it is another optimizer's.
 
-        In place, since graphs hold the addresses. A run may change precision or EMA as it resumes.
+        It works in place, since graphs hold the addresses. Precision and EMA may have changed.
         """
-        if not _holds(state, self._moments):
+        if any(n not in state or state[n].shape != t.shape for n, t in self._moments.items()):
             return False
         for name in self._state.keys() & state.keys():
             self._state[name].copy_(torch.from_numpy(np.array(state[name])))
         if "trained" in state:
-            self._show(torch.from_numpy(np.array(state["trained"])))
+            self._set_weights(torch.from_numpy(np.array(state["trained"])))
         return True
 
     def _result(self) -> torch.Tensor:
         result = self._stepper.result()
         return self._ema.result(result) if self._ema else result
 
-    def _show(self, weights: torch.Tensor) -> None:
+    def _set_weights(self, weights: torch.Tensor) -> None:
         self._adapter.master.copy_(weights)
-        self._adapter.publish()
+        self._adapter.sync_working_copy()
 
     def _adjust_loss_scale(self, skipped: torch.Tensor) -> None:
         clean = torch.where(skipped, 0, self._clean_steps + 1)
@@ -104,21 +128,19 @@ class Optimizer:
         self._clean_steps.copy_(torch.where(grows, 0, clean))
 
 
-def _stepper_for(weights: FlatWeights, settings: ResolvedTrain) -> Stepper:
-    # prodigyopt and schedulefree count and sum on the host, which a graph would freeze, and
-    # lion-pytorch and transformers' Adafactor need the rate there. They are the tests' references.
-    match settings.optimizer:
-        case "adamw":
-            return FusedAdamW(weights, settings)
-        case "adamw8bit" | "lion":
-            return BySpan(weights, settings)
-        case "adafactor":
-            return StackedAdafactor(weights, settings)
-        case "prodigy":
-            return Prodigy(weights, settings)
-        case "schedule_free":
-            return ScheduleFree(weights, settings)
+class _Ema:
+    """A moving average of the weights over about the last tenth of the run, up to `decay`."""
 
+    def __init__(self, like: torch.Tensor, decay: float) -> None:
+        self._decay = decay
+        self._average, self._count = torch.zeros_like(like), like.new_zeros(())
+        self.state = {"ema.average": self._average, "ema.count": self._count}
 
-def _holds(state: Arrays, tensors: Tensors) -> bool:
-    return all(name in state and state[name].shape == t.shape for name, t in tensors.items())
+    def add(self, weights: torch.Tensor, skipped: torch.Tensor) -> None:
+        decay = (self._count / (self._count + 9)).clamp(max=self._decay)
+        self._average.lerp_(weights, torch.where(skipped, 0, 1 - decay))
+        self._count.add_(skipped.logical_not())
+
+    def result(self, weights: torch.Tensor) -> torch.Tensor:
+        """Return the average, or `weights` until there is one."""
+        return torch.where(self._count == 0, weights, self._average)

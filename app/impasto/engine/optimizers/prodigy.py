@@ -7,22 +7,18 @@ import math
 
 import torch
 
-from impasto.engine.adapters.flat import FlatWeights
-from impasto.engine.optimizers.adamw import EPSILON, descend
-from impasto.engine.optimizers.stepper import Stepper
-from impasto.settings.schema import TrainSettings
+from impasto.engine.optimizers.base import EPSILON, Stepper, descend
+from impasto.engine.tensors import Tensors
 
 # Ten times the paper's, and still far below any adapter's rate: short runs lose less to the climb.
 _FIRST_DISTANCE = 1e-5
 
 
 class Prodigy(Stepper):
-    """With bias correction, decoupled decay, and an estimate that a warm-up does not inflate."""
+    """Prodigy with bias correction, decoupled decay, and the safeguard for a warm-up."""
 
-    def __init__(self, weights: FlatWeights, settings: TrainSettings) -> None:
-        super().__init__(weights, settings)
-        self._settings = settings
-        self.state = {
+    def _new_state(self) -> Tensors:
+        return {
             "step": self._master.new_zeros(()),
             "distance": self._master.new_full((), _FIRST_DISTANCE),
             "progress": self._master.new_zeros(()),
@@ -43,8 +39,8 @@ class Prodigy(Stepper):
         state["exp_avg_sq"].mul_(beta2).addcmul_(scaled, scaled, value=1 - beta2)
         distance.clamp_(min=estimate)
         update = state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(distance * EPSILON)
-        for span, factor, decay in self._spans:
-            descend(self._master[span], update[span], rate * factor, decay)
+        for place, factor, decay in self._spans:
+            descend(self._master[place], update[place], rate * factor, decay)
 
     def _estimate_distance(self, rate: torch.Tensor) -> torch.Tensor:
         state, memory = self.state, math.sqrt(self._settings.beta2)

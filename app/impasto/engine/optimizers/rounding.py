@@ -7,15 +7,15 @@ _WORD = 2**32 - 1
 
 
 def round_at_random(exact: torch.Tensor, count: torch.Tensor, salt: int) -> torch.Tensor:
-    """Moves fp32 values in place to one of the two nearest bf16 values, right on average.
+    """Move fp32 values in place to one of the two nearest bf16 values, right on average.
 
-    The dice are a function of `count` and `salt`, so that a run resumes exactly and a graph needs
-    no generator. One for each row and column make any two values' rolls independent.
+    The random bits are a function of `count` and `salt`, so that a run resumes exactly and a graph
+    needs no generator. A draw for each row and column makes any two values' bits independent.
     """
     bits = exact.view(torch.int32).view(len(exact) if exact.ndim else 1, -1)
     places = torch.arange(sum(bits.shape), device=exact.device)
-    dice = _scrambled(_scrambled(count + salt) + places).bitwise_and_(_LOW_BITS).int()
-    rows, columns = dice.split(list(bits.shape))
+    random_bits = _scrambled(_scrambled(count + salt) + places).bitwise_and_(_LOW_BITS).int()
+    rows, columns = random_bits.split(list(bits.shape))
     bits.add_(rows[:, None] ^ columns).bitwise_and_(~_LOW_BITS)
     return exact
 

@@ -6,29 +6,19 @@ between the two. `master` holds y and the state holds x, from which z follows.
 
 import torch
 
-from impasto.engine.adapters.flat import FlatWeights
-from impasto.engine.optimizers.adamw import EPSILON
-from impasto.engine.optimizers.stepper import Stepper
-from impasto.settings.resolved import (
-    ResolvedTrain,
-)
+from impasto.engine.optimizers.base import EPSILON, Stepper
+from impasto.engine.tensors import Tensors
 
 
 class ScheduleFree(Stepper):
-    def __init__(self, weights: FlatWeights, settings: ResolvedTrain) -> None:
-        super().__init__(weights, settings)
-        self._settings = settings
-        self.state = {
+    def _new_state(self) -> Tensors:
+        return {
             "step": self._master.new_zeros(()),
             "peak_rate": self._master.new_zeros(()),
             "total_weight": self._master.new_zeros(()),
             "average": torch.zeros_like(self._master),
             "exp_avg_sq": torch.zeros_like(self._master),
         }
-
-    @property
-    def averages(self) -> bool:
-        return True
 
     def result(self) -> torch.Tensor:
         return torch.where(self.state["step"] == 0, self._master, self.state["average"])
@@ -40,9 +30,9 @@ class ScheduleFree(Stepper):
         square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         update = gradient.div_((square / (1 - torch.pow(beta2, step))).sqrt_().add_(EPSILON))
         lead = (self._master - average).div_(1 - beta1)  # z - x
-        for span, factor, decay in self._spans:
-            update[span].add_(self._master[span], alpha=decay)
-            lead[span].addcmul_(update[span], -rate * factor)
+        for place, factor, decay in self._spans:
+            update[place].add_(self._master[place], alpha=decay)
+            lead[place].addcmul_(update[place], -rate * factor)
         weight = state["peak_rate"].clamp_(min=rate).square()
         share = torch.where(weight > 0, weight / state["total_weight"].add_(weight), 0)
         average.addcmul_(lead, share)

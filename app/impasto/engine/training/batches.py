@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,30 +12,19 @@ import torch
 from impasto.dataset.examples.sampler import BatchSampler, SampledExample
 from impasto.dataset.examples.training_set import Example, TrainingSet
 from impasto.engine.device.host_memory import pinned_if_possible
-from impasto.engine.encoding.conditioning import ConditioningImage, source_of, with_known_frames
-from impasto.engine.encoding.stages import Latents, Prompt, Texts
-from impasto.engine.families.base import Family
-from impasto.engine.tensors import Tensors, stack
+from impasto.engine.encoding.conditioning import source_of, with_known_frames
+from impasto.engine.encoding.inputs import Inputs
+from impasto.engine.encoding.texts import Prompt, prompts_of
+from impasto.engine.tensors import Tensors
 from impasto.engine.training.expert_schedule import expert_of_step, timestep_for
+from impasto.engine.training.loss import Batch, for_training, pixel_weight
 from impasto.runs.noise_mix import BANDS, FOLLOWING_SHARE, NoiseMix
 
 _DRAWS_A_BAND = 4
 _BATCHES_AVERAGED = 1000
 
 
-def prompts_of(family: Family, examples: Iterable[Example], empty_too: bool) -> Iterator[Prompt]:
-    """All that training on these examples can ask for."""
-    for example in examples:
-        for mirrored in {False, example.flip}:
-            source = source_of(family, example, mirrored)
-            dropped = [example.dropped_caption] if empty_too or example.dropped_caption else []
-            for caption in (*example.captions, *dropped):
-                yield Prompt(caption, source)
-
-
-class _Case(NamedTuple):
-    """One draw of the validation loss."""
-
+class _ValidationDraw(NamedTuple):
     example: Example
     seed: int
     timestep: float
@@ -44,51 +33,41 @@ class _Case(NamedTuple):
 
 
 class Batches:
-    """With `same_size`, short batches are filled with rows of weight 0: a bucket has one shape."""
+    """A run's batches, as one replica sees them.
 
-    def __init__(
-        self,
-        family: Family,
-        data: TrainingSet,
-        texts: Texts,
-        latents: Latents,
-        dtype: torch.dtype,
-        same_size: bool,
-        replica: int = 0,
-    ) -> None:
-        self._family, self._data, self._texts, self._latents = family, data, texts, latents
-        self._settings, self._dtype, self._same_size = family.settings, dtype, same_size
-        self._size = self._settings.train.batch_size
+    With `same_size`, short batches are filled with rows of weight 0, so a bucket has one shape.
+    """
+
+    def __init__(self, inputs: Inputs, data: TrainingSet, same_size: bool, replica: int) -> None:
+        self._inputs, self._data, self._same_size = inputs, data, same_size
+        self._family = family = inputs.family
+        self._settings, self._train = family.settings, family.settings.train
+        self._size = self._train.batch_size
         self._replica, self._replicas = replica, self._settings.device.replicas
-        self._order = BatchSampler(
-            data.train, self._size * self._replicas, self._settings.train.seed
-        )
-        first = range(min(self._order.batches_per_epoch, _BATCHES_AVERAGED))
-        self._mean_batch = statistics.fmean(len(self._order.batch(index)) for index in first)
-        self.mix = NoiseMix()
+        self._sampler = BatchSampler(data.train, self._size * self._replicas, self._train.seed)
+        first = range(min(self._sampler.batches_per_epoch, _BATCHES_AVERAGED))
+        self._mean_batch = statistics.fmean(len(self._sampler.batch(index)) for index in first)
+        # Validation reviews it, and checkpoints store it.
+        self.noise_mix = NoiseMix()
         # A lone expert lacks some bands, and a run of 0.1.0 keeps its curve.
-        self.has_bands = self._settings.train.revision > 1 and len(family.components.experts) != 1
+        self.has_bands = self._train.revision > 1 and len(family.components.experts) != 1
         self._has_masks = any(example.mask for example in (*data.train, *data.validation))
-        self._unmasked_weight = self._settings.data.unmasked_weight
-        is_dropped = any(example.caption_dropout for example in data.train)
-        self._text_length = texts.padded_length(prompts_of(family, data.train, is_dropped))
+        has_dropout = any(example.caption_dropout for example in data.train)
+        self._text_length = inputs.texts.padded_length(prompts_of(family, data.train, has_dropout))
 
     def epoch(self, step: int) -> int:
-        return (self._batches_in(step) - 1) // self._order.batches_per_epoch + 1
+        return (self._batches_in(step) - 1) // self._sampler.batches_per_epoch + 1
 
-    def training(self, step: int) -> list[Tensors]:
-        """The batches of the step that is numbered `step`, from 1.
-
-        Their losses sum to its mean loss times its `step_weight`.
-        """
+    def training(self, step: int) -> list[Batch]:
+        """Build a step's batches. Their losses sum to its mean loss times its `step_weight`."""
         groups, expert = self._groups(step), expert_of_step(self._family, step)
         share = 1 / (self._usual_rows(groups) * self._settings.device.sequence_split)
         batches = []
         for group in groups:
             # A replica that a short batch leaves without a row still has to keep step.
             own = group[self._replica :: self._replicas]
-            rows = [self._training_row(draw, expert, step) for draw in own or group[:1]]
-            batches.append(self._batch(rows, share if own else 0))
+            rows = [self._training_row(sampled, expert, step) for sampled in own or group[:1]]
+            batches.append(self._batch(rows, share if own else 0, self._size))
         return batches
 
     def step_weight(self, step: int) -> float:
@@ -96,16 +75,8 @@ class Batches:
         groups = self._groups(step)
         return sum(map(len, groups)) / self._usual_rows(groups)
 
-    def own_rows(self, batch: Tensors) -> Tensors:
-        """This rank's part of a validation batch."""
-        is_idle = self._replica >= len(batch["weight"])
-        rows = slice(1) if is_idle else slice(self._replica, None, self._replicas)
-        own = {name: tensor[rows].contiguous() for name, tensor in batch.items()}
-        share = 0 if is_idle else 1 / self._settings.device.sequence_split
-        return own | {"weight": own["weight"] * share}
-
-    def one_of_each_shape(self) -> Iterator[Tensors]:
-        """A full batch of each kind, the largest first."""
+    def one_of_each_shape(self) -> Iterator[Batch]:
+        """Yield a full batch of each kind, the largest first."""
 
         def size(example: Example) -> int:
             pictures = example.frames + (example.before is not None)
@@ -113,37 +84,42 @@ class Batches:
 
         examples = {example.kind: example for example in self._data.train}
         for example in sorted(examples.values(), key=size, reverse=True):
-            row = self._training_row(SampledExample(example, 0, 0), 0, 0)
-            yield self._batch([row] * self._size, 1 / self._size)
+            row = self._training_row(SampledExample(example, 0, 0), expert=0, step=0)
+            yield self._batch([row] * self._size, 1 / self._size, self._size)
 
-    def validation(self, expert: int = 0) -> Iterator[tuple[int, Tensors]]:
+    def validation(self, expert: int = 0) -> Iterator[tuple[int, Batch]]:
         """Yield each batch with its band of noise. Their losses sum to the validation loss.
 
         No seed, offset or min-SNR weight enters, so runs on the same pictures can be compared.
         """
-        family = self._family
+        family, size = self._family, self._size * self._replicas
         examples = sorted(self._data.validation, key=lambda example: example.digest)
-        length = self._texts.padded_length(
-            Prompt(example.captions[0], source_of(family, example, False)) for example in examples
-        )
-        cases = self._in_bands(examples) if self.has_bands else self._as_trained(examples)
-        own = [case for case in cases if family.expert_for(case.timestep) == expert]
-        own.sort(key=lambda case: (case.band, case.example.kind))
-        for _, group in itertools.groupby(own, key=lambda case: (case.band, case.example.kind)):
-            while chunk := list(itertools.islice(group, self._size * self._replicas)):
-                rows = [self._validation_row(case, length) for case in chunk]
-                yield chunk[0].band, self._batch(rows, chunk[0].share, self._replicas)
+        length = self._inputs.texts.padded_length(map(self._validation_prompt, examples))
+        draws = self._in_bands(examples) if self.has_bands else self._as_trained(examples)
+        own = [draw for draw in draws if family.expert_for(draw.timestep) == expert]
+        own.sort(key=lambda draw: (draw.band, draw.example.kind))
+        for _, group in itertools.groupby(own, key=lambda draw: (draw.band, draw.example.kind)):
+            while chunk := list(itertools.islice(group, size)):
+                rows = [self._validation_row(draw, length) for draw in chunk]
+                yield chunk[0].band, self._batch(rows, chunk[0].share, size)
 
-    def _in_bands(self, examples: Sequence[Example]) -> Iterator[_Case]:
+    def own_rows(self, batch: Batch) -> Batch:
+        """Return this rank's part of a validation batch."""
+        is_idle = self._replica >= len(batch.weight)
+        rows = slice(1) if is_idle else slice(self._replica, None, self._replicas)
+        share = 0 if is_idle else 1 / self._settings.device.sequence_split
+        return batch.map(lambda tensor: tensor[rows].contiguous()).scaled(share)
+
+    def _in_bands(self, examples: Sequence[Example]) -> Iterator[_ValidationDraw]:
         for index in range(len(BANDS) * _DRAWS_A_BAND):
             band, place = divmod(index, _DRAWS_A_BAND)
             low, high = BANDS[band]
             share = (high - low) / _DRAWS_A_BAND
             timestep = self._family.process.at_level(low + (place + 0.5) * share)
-            yield _Case(examples[index % len(examples)], index, timestep, band, share)
+            yield _ValidationDraw(examples[index % len(examples)], index, timestep, band, share)
 
-    def _as_trained(self, examples: Sequence[Example]) -> Iterator[_Case]:
-        """Each picture four times, at noise levels that cover the training distribution."""
+    def _as_trained(self, examples: Sequence[Example]) -> Iterator[_ValidationDraw]:
+        """Draw each picture four times, at noise levels that cover the training distribution."""
         family, count = self._family, 4 * len(examples)
         for index in range(count):
             example, quantile = examples[index % len(examples)], (index + 0.5) / count
@@ -152,88 +128,82 @@ class Batches:
                 timestep = timestep_for(family, 0, quantile, shape)
             else:
                 timestep = family.process.timestep(quantile, shape)
-            yield _Case(example, index, timestep, 0, 1 / count)
+            yield _ValidationDraw(example, index, timestep, band=0, share=1 / count)
 
     def _groups(self, step: int) -> list[tuple[SampledExample, ...]]:
         places = range(self._batches_in(step - 1), self._batches_in(step))
-        return list(map(self._order.batch, places))
+        return list(map(self._sampler.batch, places))
 
     def _usual_rows(self, groups: Sequence[Sequence[SampledExample]]) -> float:
-        if self._settings.train.revision == 1:
+        if self._train.revision == 1:
             return sum(map(len, groups))
         return len(groups) * self._mean_batch
 
     def _batches_in(self, steps: int) -> int:
-        return steps * self._settings.train.accumulation + self._settings.train.order_shift
+        return steps * self._train.accumulation + self._train.order_shift
 
-    def _training_row(self, draw: SampledExample, expert: int, step: int) -> Tensors:
-        settings, example = self._settings, draw.example
+    def _training_row(self, sampled: SampledExample, expert: int, step: int) -> Batch:
+        family, example, offset = self._family, sampled.example, self._settings.noise.offset
         # Always drawn in this order, so that turning one option on leaves the rest as it was.
-        dice = random.Random(f"{settings.train.seed} {draw.epoch} {draw.slot}")
-        quantile, mirror, dropout, variant, seed, follows = (dice.random() for _ in range(6))
-        mirrored = example.flip and mirror < 0.5
-        caption = example.captions[int(variant * len(example.captions))]
-        encoded = self._latents.get(example, mirrored)
-        latent = encoded["latent"]
-        generator = torch.Generator().manual_seed(int(seed * 2**53))
-        noise = torch.randn(latent.shape, generator=generator)
-        if settings.noise.offset:
-            noise += settings.noise.offset * torch.randn(len(latent), 1, 1, 1, generator=generator)
-        source = source_of(self._family, example, mirrored)
-        is_dropped = dropout < example.caption_dropout
-        prompt = Prompt((example.dropped_caption or None) if is_dropped else caption, source)
-        if follows < FOLLOWING_SHARE and (level := self.mix.level(step, quantile)) is not None:
-            timestep = self._family.process.at_level(level)
-        else:
-            timestep = timestep_for(self._family, expert, quantile, latent.shape)
-        row = self._row(example, encoded, source, noise, timestep)
-        if example.is_prior:
-            row["weight"] *= settings.prior.weight
-            if settings.prior.target == "model":
-                del row["target"]
-        return row | self._texts.get(prompt, self._text_length)
+        rng = random.Random(f"{self._train.seed} {sampled.epoch} {sampled.slot}")
+        quantile, flip, dropout, variant, seed, mixing = (rng.random() for _ in range(6))
 
-    def _validation_row(self, case: _Case, text_length: int | None) -> Tensors:
-        example, index, timestep = case.example, case.seed, case.timestep
-        encoded = self._latents.get(example, mirrored=False)
-        source = source_of(self._family, example, mirrored=False)
-        noise = torch.randn(encoded["latent"].shape, generator=torch.Generator().manual_seed(index))
-        text = self._texts.get(Prompt(example.captions[0], source), text_length)
-        row = self._row(example, encoded, source, noise, timestep)
-        return row | text | {"weight": torch.ones(())}
+        mirrored = example.flip and flip < 0.5
+        caption: str | None = example.captions[int(variant * len(example.captions))]
+        if dropout < example.caption_dropout:
+            caption = example.dropped_caption or None
+        prompt = Prompt(caption, source_of(family, example, mirrored))
+
+        encoded = self._inputs.latents.get(example, mirrored)
+        shape, generator = encoded["latent"].shape, torch.Generator().manual_seed(int(seed * 2**53))
+        noise = torch.randn(shape, generator=generator)
+        if offset:
+            noise += offset * torch.randn(shape[0], 1, 1, 1, generator=generator)
+
+        follows_mix = self._settings.noise.mix == "adaptive" and mixing < FOLLOWING_SHARE
+        if follows_mix and (level := self.noise_mix.level(step, quantile)) is not None:
+            timestep = family.process.at_level(level)
+        else:
+            timestep = timestep_for(family, expert, quantile, shape)
+        row = self._row(example, encoded, prompt, self._text_length, noise, timestep)
+        return for_training(row, family, example, timestep)
+
+    def _validation_prompt(self, example: Example) -> Prompt:
+        return Prompt(example.captions[0], source_of(self._family, example, mirrored=False))
+
+    def _validation_row(self, draw: _ValidationDraw, text_length: int | None) -> Batch:
+        encoded = self._inputs.latents.get(draw.example, mirrored=False)
+        generator = torch.Generator().manual_seed(draw.seed)
+        noise = torch.randn(encoded["latent"].shape, generator=generator)
+        prompt = self._validation_prompt(draw.example)
+        return self._row(draw.example, encoded, prompt, text_length, noise, draw.timestep)
 
     def _row(
         self,
         example: Example,
         encoded: Tensors,
-        source: ConditioningImage | None,
+        prompt: Prompt,
+        text_length: int | None,
         noise: torch.Tensor,
         timestep: float,
-    ) -> Tensors:
-        latent = encoded["latent"]
+    ) -> Batch:
+        latent, unmasked = encoded["latent"], self._settings.data.unmasked_weight
         noised = self._family.process.add_noise(latent, noise, timestep)
-        row = self._family.picture_conditioning(example.framing)
-        row |= self._latents.conditioning(source)
-        if self._has_masks:
-            mask, rest = encoded.get("mask", torch.ones_like(latent[:1, :1])), self._unmasked_weight
-            row["pixel_weight"] = rest + (1 - rest) * mask
-        if (known := row.get("known")) is not None:
-            is_made = (torch.arange(latent.shape[1]) >= known.shape[1]).float().view(1, -1, 1, 1)
-            row["pixel_weight"] = row.get("pixel_weight", 1) * is_made
-        return row | {
-            "noisy": with_known_frames(noised.latent, known).to(self._dtype),
-            "timestep": torch.tensor(float(timestep)),
-            "target": noised.target,
-            "weight": torch.tensor(noised.weight),
-        }
+        inputs = self._family.picture_conditioning(example.framing)
+        inputs |= self._inputs.latents.conditioning(prompt.source)
+        inputs |= self._inputs.texts.get(prompt, text_length)
+        known = inputs.get("known")
+        inputs["noisy"] = with_known_frames(noised.latent, known).to(self._inputs.dtype)
+        inputs["timestep"] = torch.tensor(float(timestep))
+        # The rows of a batch must be alike, so with any mask in the data each has one.
+        mask = encoded.get("mask", torch.ones_like(latent[:1, :1])) if self._has_masks else None
+        pixels = pixel_weight(mask, unmasked, latent.shape[1], known)
+        return Batch(
+            inputs=inputs, target=noised.target, weight=torch.ones(()), pixel_weight=pixels
+        )
 
-    def _batch(self, rows: Sequence[Tensors], share: float, replicas: int = 1) -> Tensors:
-        filler = rows[0] | {"weight": torch.zeros(())}
-        missing = self._size * replicas - len(rows) if self._same_size else 0
-        batch = stack([*rows, *[filler] * missing])
-        batch["weight"] *= share
-        return {name: pinned_if_possible(t) for name, t in batch.items()} if self._pins else batch
-
-    @property
-    def _pins(self) -> bool:
-        return self._same_size and torch.cuda.is_available()
+    def _batch(self, rows: Sequence[Batch], share: float, full_size: int) -> Batch:
+        if not self._same_size:
+            return Batch.of_rows(rows, share, len(rows))
+        batch = Batch.of_rows(rows, share, full_size)
+        return batch.map(pinned_if_possible) if torch.cuda.is_available() else batch

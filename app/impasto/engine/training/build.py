@@ -7,10 +7,9 @@ import torch
 from torch import nn
 from torch._inductor import config as inductor_config
 
-from impasto.engine.adapters.adapter import Adapter
-from impasto.engine.adapters.build import adapter_weight_count, build_adapter
-from impasto.engine.adapters.dora import DoraLayer, column_lengths
+from impasto.engine.adapters.adapter import Adapter, adapter_weight_count, build_adapter
 from impasto.engine.adapters.flat import FlatWeights
+from impasto.engine.adapters.layers import DoraLayer, column_lengths
 from impasto.engine.adapters.start import check_start, start_from
 from impasto.engine.device.block_swap import one_pass
 from impasto.engine.device.blocks import BlockRunner
@@ -22,11 +21,12 @@ from impasto.engine.loading.loader import load, weight_source
 from impasto.engine.loading.placement import Placement, refill, spread
 from impasto.engine.loading.stored_dtypes import load_frozen, with_stored_types
 from impasto.engine.optimizers.optimizer import Optimizer
+from impasto.engine.training.denoiser import Denoiser, Predictor
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.experts import ExpertsTrainer
 from impasto.engine.training.full import FullTrainer
 from impasto.engine.training.text_encoders import adapted_parts, add_embedding
-from impasto.engine.training.trainer import AdapterTrainer, Denoiser, Predictor, Trainer
+from impasto.engine.training.trainer import AdapterTrainer, Trainer
 from impasto.planning.plan import Plan
 from impasto_system.progress import Reporter
 
@@ -39,7 +39,10 @@ def load_trainer(
     triggers: Sequence[str],
     is_new: bool = True,
 ) -> Trainer:
-    """Unless it `is_new`, a checkpoint is about to be restored."""
+    """Load the denoiser and build the trainer for `train.method`.
+
+    Unless it `is_new`, the adapter gets no first weights: a checkpoint is about to be restored.
+    """
     module = load_module(family, plan, device, reporter)
     runner = GraphRunner(device, plan.graph, reporter)
     if family.settings.train.method == "full":
@@ -49,10 +52,10 @@ def load_trainer(
     denoiser = adapt(family, module, plan, runner, triggers)
     optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
 
-    def bring(expert: int) -> None:
+    def load_expert(expert: int) -> None:
         title, component = list(family.components.experts.items())[expert]
         reporter.progress(f"Loading the {title.replace('_', '-')} expert")
-        empty, dtype = family.denoiser_outline, DTYPES[plan.precision]
+        empty, dtype = family.meta_denoiser, DTYPES[plan.precision]
         source = weight_source(family.model, component, empty, device, dtype)
         placement = with_stored_types(
             _placement(family, plan), family.model, component, device, dtype
@@ -60,25 +63,21 @@ def load_trainer(
         refill(layers, source, placement)
         _measure_for_dora(denoiser)
 
-    begin, step = functools.partial(_begin, denoiser), AdapterTrainer(denoiser, optimizer)
+    initialise = functools.partial(_initialise, denoiser)
+    trainer = AdapterTrainer(denoiser, optimizer)
     if family.components.experts:
         # Before the first expert begins, since the others start from what the adapter holds now.
-        step = ExpertsTrainer(denoiser, optimizer, bring, begin)
+        trainer = ExpertsTrainer(denoiser, optimizer, load_expert, initialise)
     if is_new:
-        begin(0)
+        initialise(0)
         if path := family.settings.adapter.start:
             reporter.notice(f"The adapter starts from {path.name}.")
-    return step
-
-
-def load_denoiser(family: Family, plan: Plan, device: torch.device, reporter: Reporter) -> Denoiser:
-    module = load_module(family, plan, device, reporter)
-    return adapt(family, module, plan, GraphRunner(device, plan.graph, reporter), ())
+    return trainer
 
 
 def trained_weight_count(family: Family) -> int:
-    """Of the denoisers. It needs no memory, and refuses layer filters that leave nothing."""
-    settings, module = family.settings, family.denoiser_outline
+    """Count the denoisers' trained weights without loading them. Refuse filters that leave none."""
+    settings, module = family.settings, family.meta_denoiser
     if settings.train.method == "full":
         return sum(weight.numel() for weight in module.parameters())
     if settings.train.method == "embedding":
@@ -89,11 +88,11 @@ def trained_weight_count(family: Family) -> int:
 
 def check_starting_adapter(family: Family) -> None:
     if path := family.settings.adapter.start:
-        check_start(family.denoiser_outline, family, path)
+        check_start(family.meta_denoiser, family, path)
 
 
-def export_names(training: Trainer) -> dict[str, str]:
-    denoiser = training.denoiser
+def export_names(denoiser: Predictor) -> dict[str, str]:
+    """Map each adapted layer to its name in an exported file."""
     if not (isinstance(denoiser, Denoiser) and isinstance(denoiser.adapter, Adapter)):
         return {}
 
@@ -146,14 +145,16 @@ def load_module(
     module: nn.Module = loader(family.model, name, device, dtype, placement)
     for block in spread(family.blocks(module), plan.recompute, lambda _: 1):
         BlockRunner.of(block).recomputes = True
-    for block in family.blocks(module) if plan.offload else ():
-        BlockRunner.of(block).offloader = Offloader(plan.overlap and device.type == "cuda")
+    if plan.offload:
+        for block in family.blocks(module):
+            BlockRunner.of(block).offloader = Offloader(plan.overlap and device.type == "cuda")
     return module
 
 
 def adapt(
     family: Family, module: nn.Module, plan: Plan, runner: GraphRunner, triggers: Sequence[str]
 ) -> Denoiser:
+    """Add the adapter or the embedding, with any text encoders that it reaches into."""
     settings, dtype = family.settings, DTYPES[plan.precision]
     names = family.components.trainable_text.values() if settings.train.trains_text else ()
     encoders = {name: load_frozen(family.model, name, runner.device, dtype) for name in names}
@@ -161,19 +162,19 @@ def adapt(
     if settings.train.method == "embedding":
         weights = add_embedding(family, encoders, triggers[0])
     else:
-        others = adapted_parts(family, encoders) if encoders else None
+        others = adapted_parts(family, encoders) if encoders else {}
         weights = build_adapter(module, family.adapter_targets(module), settings, others)
-    return Denoiser(family, module, weights, runner, encoders)
+    return Denoiser(family, module, runner, weights, encoders)
 
 
-def _begin(denoiser: Denoiser, expert: int) -> None:
+def _initialise(denoiser: Denoiser, expert: int) -> None:
     """Give the adapter its first weights for the expert that the module holds."""
     family, adapter = denoiser.family, denoiser.adapter
     weights = adapter.split(adapter.master)
     for name, layer in denoiser.module.named_modules():
         if isinstance(layer, DoraLayer):
             weights[f"{name}.magnitude"].copy_(layer.frozen_lengths)
-    adapter.publish()
+    adapter.sync_working_copy()
     if path := family.settings.adapter.start:
         assert isinstance(adapter, Adapter)
         start_from(adapter, family, path, [*family.components.experts, ""][expert])

@@ -8,32 +8,19 @@ from collections.abc import Callable
 from typing import Literal
 
 from impasto.engine.link import RunLink
-from impasto.engine.training.trainer import Diverged as Diverged
+from impasto.engine.training.batches import Batches
 from impasto.engine.training.trainer import Trainer
 from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.optimizers import stored_bytes
-from impasto.runs import events
-from impasto.runs.checkpoints import (
-    RESUMABLE,
-    Checkpoint,
-    CheckpointMetadata,
-    checkpoint_path,
-    kept_steps,
-    list_checkpoints,
-    numerics,
-    prune,
-    write_checkpoint,
-)
+from impasto.runs import checkpoints, events
+from impasto.runs.checkpoints import CheckpointMetadata, checkpoint_path, list_checkpoints
 from impasto.runs.folder import RunFolder
-from impasto.runs.noise_mix import NoiseMix
 from impasto.runs.outputs.export import adapter_name, export_warning
 from impasto.runs.outputs.full_export import export_bytes
 from impasto.runs.outputs.results import export_results
 from impasto.runs.starting.provenance import basis_changes
 from impasto.runs.verdict import best_step
-from impasto.settings.resolved import (
-    ResolvedSettings,
-)
+from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed
 
@@ -42,32 +29,30 @@ _RETRY_SECONDS = 60
 
 
 class Discarded(ImpastoError):
-    def __init__(self, failure: WriteFailed) -> None:
-        super().__init__(f"{failure.cause} The unsaved steps were given up.", failure.remedy)
+    """The user chose not to wait for room."""
 
 
 def check_space(
-    run: RunFolder, settings: ResolvedSettings, weight_count: int, precision: str = "bf16"
+    run: RunFolder, settings: ResolvedSettings, weight_count: int, precision: str
 ) -> None:
+    """Refuse a run whose checkpoints, exports and samples will not fit on its drive."""
     steps, sample, train = settings.train.steps, settings.sample, settings.train
     # A judged step is saved too, if it is the best so far.
-    rhythms = settings.save.every, steps_between_judgements(settings), steps
-    saves = math.ceil(steps / min(filter(None, rhythms)))
+    intervals = settings.save.every, steps_between_judgements(settings), steps
+    saves = math.ceil(steps / min(filter(None, intervals)))
     if train.method == "full":
-        # The best one and the one being written.
-        each = 4 if precision == "fp32" else 2
-        weights = each * min(saves, settings.save.keep + 2)
-        # Of the last one and of the best.
-        exports = 2 * export_bytes(run, settings, each * weight_count)
+        model = weight_count * (4 if precision == "fp32" else 2)
+        # Besides the kept ones: the best, and the one being written. Two are exported.
+        needed: float = model * min(saves, settings.save.keep + 2)
+        needed += 2 * export_bytes(run, settings, model)
     else:
-        # The best one, the one being written, and two exported files.
-        weights, exports = 4 * (min(saves, settings.save.keep) + 2 + 2), 0
-    needed = exports + weight_count * (weights + stored_bytes(train) * min(saves, RESUMABLE + 1))
-    pictures = len(sample.prompts or [""]) * sample.count
-    pictures *= steps // sample.every + 2 if sample.every else 0
-    needed += 2 * pictures * sample.width * sample.height
+        # Besides the kept ones: the best, the one being written, and two exported files.
+        needed = weight_count * 4 * (min(saves, settings.save.keep) + 4)
+    needed += weight_count * stored_bytes(train) * min(saves, checkpoints.RESUMABLE + 1)
+    rounds = steps // sample.every + 2 if sample.every else 0
+    needed += 2 * rounds * len(sample.prompts or [""]) * sample.count * sample.width * sample.height
     # Checkpoints that are kept for good make no room for later ones.
-    spared = {checkpoint_path(run, step) for step in kept_steps(run)}
+    spared = {checkpoint_path(run, step) for step in checkpoints.kept_steps(run)}
     there = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]
     needed -= sum(path.stat().st_size for path in there if path not in spared)
     if needed > (free := shutil.disk_usage(run.path).free):
@@ -79,88 +64,84 @@ def check_space(
 
 
 class Checkpointer:
-    def __init__(
-        self, step: Trainer, about: CheckpointMetadata, settings: ResolvedSettings, link: RunLink
-    ) -> None:
-        self._training = step
-        self._about, self._settings, self._link = about, settings, link
-        self._saved: tuple[int, float | None] = 0, None
-        # What keeps this run's losses from comparing with those of the restored checkpoint.
-        self.changes: tuple[str, ...] = ()
-        self.noise_mix = NoiseMix()
+    """Stores the trainer's state and the batches' noise mix, under `metadata`."""
 
-    def restore(self) -> int:
-        """Load the newest complete checkpoint, and return its step: 0 if there is none."""
-        run = self._link.run
-        checkpoints = list_checkpoints(run)
-        if not checkpoints:
+    def __init__(
+        self, trainer: Trainer, batches: Batches, metadata: CheckpointMetadata, link: RunLink
+    ) -> None:
+        self._trainer, self._batches, self._link = trainer, batches, link
+        self._metadata, self._settings = metadata, trainer.family.settings
+        self._saved_step, self._saved_loss = 0, metadata.validation_loss
+
+    def restore(self) -> tuple[int, tuple[str, ...]]:
+        """Load the newest complete checkpoint.
+
+        Returns its step, or 0 if there is none, and what keeps later losses from comparing with it.
+        """
+        run, state = self._link.run, self._link.state()
+        if not (found := list_checkpoints(run)):
             if damaged := sorted(run.checkpoints.glob("step-*.weights")):
                 raise Refused(
                     f"{damaged[-1]} is damaged, and there is no good checkpoint beside it.",
                     "Restore it from a backup, or start a new run in another folder.",
                 )
-            return 0
-        saved = next((each for each in checkpoints[::-1] if each.has_optimizer()), checkpoints[-1])
-        if not self._training.restore(saved):
-            why = "is another optimizer's" if saved.has_optimizer() else "is gone"
+            return 0, ()
+        checkpoint = next((each for each in reversed(found) if each.has_optimizer()), found[-1])
+        if not self._trainer.restore(checkpoint):
+            why = "is another optimizer's" if checkpoint.has_optimizer() else "is gone"
             self._link.notice(f"The optimizer's saved state {why}, so it starts afresh.")
-        then = saved.about.model_copy(update={"numerics": self._numerics_of(saved)})
-        self.changes = tuple(basis_changes(then, self._about))
-        self.noise_mix = saved.about.noise_mix
-        if self.changes:
+        then = checkpoint.metadata
+        if not then.numerics and state.plan:
+            # 0.1.0 had them only in its events.
+            then = then.model_copy(update={"numerics": checkpoints.numerics(state.plan)})
+        self._batches.noise_mix = then.noise_mix
+        if changes := tuple(basis_changes(then, self._metadata)):
             # The mix stays as it is, since later losses do not compare with the first.
-            self.noise_mix = self.noise_mix.model_copy(update={"first_losses": ()})
+            self._batches.noise_mix = then.noise_mix.model_copy(update={"first_losses": ()})
             self._link.notice(
-                f"Validation losses after step {saved.step} do not compare with earlier ones. "
-                f"What has changed: {'; '.join(self.changes)}."
+                f"Validation losses after step {then.step} do not compare with earlier ones. "
+                f"What has changed: {'; '.join(changes)}."
             )
-        self._saved = saved.step, saved.about.validation_loss
-        if saved is checkpoints[-1] and saved.step != self._link.state().saved_step:
+        self._saved_step, self._saved_loss = then.step, then.validation_loss
+        if checkpoint is found[-1] and then.step != state.saved_step:
             # The last engine died between writing it and saying so.
-            self._announce(saved.step)
-        return saved.step
+            self._announce(then.step)
+        return then.step, changes
 
     def save(self, step: int, validation_loss: float | None) -> None:
-        """On a full drive it waits for room. Any other failure is left to the next save."""
+        """Save, and wait for room if the drive is full. Leave other failures to the next save."""
         try:
-            self._insist(lambda: self._write(step, validation_loss), other_failures=0)
+            self._retry(lambda: self._write(step, validation_loss), only_if_full=True)
         except WriteFailed as error:
             self._link.notice(f"{error} Training goes on, and the last good save is untouched.")
 
     def save_last(self, step: int, validation_loss: float | None) -> None:
-        self._insist(lambda: self._write(step, validation_loss))
+        self._retry(lambda: self._write(step, validation_loss))
 
     def export(self, which: Literal["last", "best"]) -> None:
         link, settings = self._link, self._settings
-        self._insist(lambda: export_results(link.folder_to_save_in(), settings, link, [which]))
+        self._retry(lambda: export_results(link.folder_to_save_in(), settings, link, [which]))
         path = link.run.adapter(adapter_name(link.run, settings))
         last = list_checkpoints(link.run)[-1]
         if which == "last" and (warning := export_warning(last, settings, path)):
             link.notice(warning)
 
-    def saved_steps(self) -> set[int]:
-        return {saved.step for saved in list_checkpoints(self._link.run)}
-
     def prune(self) -> None:
-        verdict = self._link.state().verdict
-        prune(self._link.run, self._settings.save.keep, verdict.best if verdict else None)
-
-    def _numerics_of(self, saved: Checkpoint) -> str | None:
-        """0.1.0 had them only in its events."""
-        plan = self._link.state().plan
-        return saved.about.numerics or (numerics(plan) if plan else None)
+        verdict, keep = self._link.state().verdict, self._settings.save.keep
+        checkpoints.prune(self._link.run, keep, verdict.best if verdict else None)
 
     def _write(self, step: int, validation_loss: float | None) -> None:
         if step == 0:
             return
         run = self._link.folder_to_save_in()
-        is_saved = step == self._saved[0] and validation_loss in (None, self._saved[1])
+        is_saved = step == self._saved_step and validation_loss in (None, self._saved_loss)
         if is_saved and checkpoint_path(run, step).exists():
             return
-        news = {"step": step, "validation_loss": validation_loss, "noise_mix": self.noise_mix}
-        about = self._about.model_copy(update=news)
-        write_checkpoint(run, about, *self._training.snapshot())
-        self._saved = step, validation_loss
+        mix = self._batches.noise_mix
+        news = {"step": step, "validation_loss": validation_loss, "noise_mix": mix}
+        metadata = self._metadata.model_copy(update=news)
+        checkpoints.write_checkpoint(run, metadata, *self._trainer.snapshot())
+        self._saved_step, self._saved_loss = step, validation_loss
         self._announce(step)
 
     def _announce(self, step: int) -> None:
@@ -168,37 +149,33 @@ class Checkpointer:
         best = best_step(self._link.state().verdict, step)
         self._link.emit(events.CheckpointSaved(step=step, best_step=best))
 
-    def _insist(self, write: Callable[[], None], other_failures: float = _RETRY_SECONDS) -> None:
-        """Try until there is room, or for `other_failures` seconds if the cause is another."""
+    def _retry(self, write: Callable[[], None], only_if_full: bool = False) -> None:
+        """Try until there is room, or for a minute if the cause is another."""
         began, said, limit = time.monotonic(), None, self._settings.save.retry_seconds
         while True:
             tried = time.monotonic()
             try:
-                write()
+                return write()
             except WriteFailed as error:
+                is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
                 # With no folder, nobody could see that it waits, or tell it to give up.
-                can_wait = _is_for_want_of_room(error) and not self._link.is_homeless
-                usual = math.inf if can_wait else other_failures
-                patience = usual if limit is None or not usual else limit
-                if time.monotonic() - began >= patience:
+                can_wait = is_full and not self._link.is_homeless
+                usual = math.inf if can_wait else _RETRY_SECONDS
+                is_late = time.monotonic() - began >= (usual if limit is None else limit)
+                if is_late or (only_if_full and not can_wait):
                     raise
                 if str(error) != said:
                     said = str(error)
                     self._link.emit(events.Waiting(cause=error.cause))
                 # Each try may write gigabytes before it fails.
-                self._rest(max(1, 4 * (time.monotonic() - tried)), error)
-            else:
-                return
+                self._wait(max(1, 4 * (time.monotonic() - tried)), error)
 
-    def _rest(self, seconds: float, failure: WriteFailed) -> None:
-        """A pause or a stop has to wait too, since it would lose the unsaved steps."""
+    def _wait(self, seconds: float, failure: WriteFailed) -> None:
+        """Sleep, unless told to discard. A pause or a stop waits too, or it would lose steps."""
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             self._link.poll()
             if self._link.take("discard"):
-                raise Discarded(failure)
+                cause = f"{failure.cause} The unsaved steps were given up."
+                raise Discarded(cause, failure.advice, *failure.actions)
             time.sleep(0.1)
-
-
-def _is_for_want_of_room(error: WriteFailed) -> bool:
-    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

@@ -7,11 +7,10 @@ import torch
 from impasto.engine.families.base import Family
 from impasto.engine.training.schedule import learning_rate
 from impasto.settings.overrides import BadSetting
-from impasto.settings.resolved import (
-    ResolvedTrain,
-)
+from impasto.settings.resolved import ResolvedTrain
 
-_QUANTILES = 2**24
+# A timestep distribution has no CDF in closed form, so it is taken as so many equal shares.
+_SHARES = 2**24
 
 
 def expert_count(family: Family) -> int:
@@ -19,44 +18,45 @@ def expert_count(family: Family) -> int:
 
 
 def expert_of_step(family: Family, step: int) -> int:
+    """Return the expert whose turn it is: each trains for `train.expert_turn` steps in a row."""
     train = family.settings.train
-    return (step - 1 - _turns_begin(train)) // (train.expert_turn or 1) % expert_count(family)
+    return (step - 1 - _first_step(train)) // (train.expert_turn or 1) % expert_count(family)
 
 
 def rate_of_step(family: Family, step: int) -> float:
     """Return the learning rate. Each expert goes through the whole warm-up and schedule."""
-    train, count = family.settings.train, expert_count(family)
-    if count == 1 or train.revision == 1:
+    train, experts = family.settings.train, expert_count(family)
+    if experts == 1 or train.revision == 1:
         return learning_rate(train, step)
-    turn = train.expert_turn or 1
-    turns, into_turn = divmod(step - 1 - _turns_begin(train), turn)
-    own_step = turns // count * turn + into_turn + 1
-    return learning_rate(train, min(_turns_begin(train) + own_step * count, train.steps))
-
-
-def _turns_begin(train: ResolvedTrain) -> int:
-    """The steps that were added to a run are shared out anew."""
-    return train.extended_at if train.revision > 1 else 0
+    length = train.expert_turn or 1
+    turns_done, into_turn = divmod(step - 1 - _first_step(train), length)
+    own_step = turns_done // experts * length + into_turn + 1
+    return learning_rate(train, min(_first_step(train) + own_step * experts, train.steps))
 
 
 def timestep_for(family: Family, expert: int, quantile: float, shape: torch.Size) -> float:
-    """Uniform quantiles give the expert's training distribution, cut to its range."""
+    """Sample by the inverse CDF, truncated to the expert's range. `quantile` is in [0, 1)."""
     if not family.components.experts:
         return family.process.timestep(quantile, shape)
-    process, lowest, limit = family.expert_noise(expert)
+    process, min_timestep, max_timestep = family.expert_noise(expert)
 
-    def timestep(place: int) -> float:
-        return process.timestep(1 - (place + 0.5) / _QUANTILES, shape)
+    def inverse_cdf(share: int) -> float:
+        return process.timestep((share + 0.5) / _SHARES, shape)
 
-    def first_below(bound: float) -> int:
-        return bisect.bisect_left(range(_QUANTILES), True, key=lambda n: timestep(n) < bound)
+    def cdf(timestep: float) -> int:
+        return bisect.bisect_left(range(_SHARES), timestep, key=inverse_cdf)
 
-    first, end = first_below(limit), first_below(lowest)
-    if first == end:
+    low, high = cdf(min_timestep), cdf(max_timestep)
+    if low == high:
         raise BadSetting(
             "noise.shift",
             f"With these noise settings the {list(family.components.experts)[expert]} expert "
             "would never be trained.",
             "Leave noise.shift and noise.logit_mean to Impasto.",
         )
-    return timestep(end - 1 - int(quantile * (end - first)))
+    return inverse_cdf(low + int(quantile * (high - low)))
+
+
+def _first_step(train: ResolvedTrain) -> int:
+    """Return the step after which the turns begin: steps added to a run are shared out anew."""
+    return train.extended_at if train.revision > 1 else 0

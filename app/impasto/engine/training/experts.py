@@ -3,68 +3,68 @@
 from collections.abc import Callable
 
 from impasto.engine.optimizers.optimizer import Optimizer
-from impasto.engine.training.trainer import AdapterTrainer, Denoiser
+from impasto.engine.training.denoiser import Denoiser
+from impasto.engine.training.trainer import AdapterTrainer
 from impasto.models.tensors import Arrays
-from impasto.runs.checkpoints import Checkpoint
 
 
 class ExpertsTrainer(AdapterTrainer):
-    """`bring` puts an expert's frozen weights in the module; `begin` gives it its first adapter."""
+    """Keeps each expert's adapter and optimizer state in RAM while another is trained.
+
+    `load_expert` puts an expert's frozen weights in the module; `initialise` starts its adapter.
+    """
 
     def __init__(
         self,
         denoiser: Denoiser,
         optimizer: Optimizer,
-        bring: Callable[[int], None],
-        begin: Callable[[int], None],
+        load_expert: Callable[[int], None],
+        initialise: Callable[[int], None],
     ) -> None:
         super().__init__(denoiser, optimizer)
-        self._bring, self._begin = bring, begin
-        self._names = list(denoiser.family.components.experts)
-        self._unused = super().snapshot()
-        self._waiting: dict[int, tuple[Arrays, Arrays]] = {}
+        self._load_expert, self._initialise = load_expert, initialise
+        self._names = list(self.family.components.experts)
+        self._untrained = super().snapshot()
+        self._snapshots: dict[int, tuple[Arrays, Arrays]] = {}
         # None while the module holds a part of each.
         self._current: int | None = 0
 
     def use_expert(self, expert: int) -> None:
         if expert == self._current:
             return
-        self._note_current()
+        self._store_current()
         self._current = None
-        self._bring(expert)
-        self._load(*self._waiting.get(expert, self._unused))
-        if expert not in self._waiting:
-            self._begin(expert)
+        self._load_expert(expert)
+        super().load(*self._snapshots.get(expert, self._untrained))
+        if expert not in self._snapshots:
+            self._initialise(expert)
         self._current = expert
 
     def snapshot(self) -> tuple[Arrays, Arrays]:
-        for expert in range(len(self._names)):
-            if expert not in self._waiting:
+        weights: Arrays = {}
+        state: Arrays = {}
+        for expert, name in enumerate(self._names):
+            if expert not in self._snapshots:
                 self.use_expert(expert)
-            self._note_current()
-        weights, state = (
-            {
-                f"{name}/{key}": value
-                for expert, name in enumerate(self._names)
-                for key, value in self._waiting[expert][part].items()
-            }
-            for part in (0, 1)
-        )
+            self._store_current()
+            own_weights, own_state = self._snapshots[expert]
+            weights |= {f"{name}/{key}": array for key, array in own_weights.items()}
+            state |= {f"{name}/{key}": array for key, array in own_state.items()}
         return weights, state
 
-    def restore(self, saved: Checkpoint) -> bool:
-        weights, state, is_kept = saved.weights(), saved.optimizer() or {}, True
+    def load(self, weights: Arrays, state: Arrays) -> bool:
+        has_state = True
         for expert, name in enumerate(self._names):
-            self._load(*self._unused)
-            is_kept &= self._load(_part(weights, name), _part(state, name))
-            self._waiting[expert] = super().snapshot()
+            super().load(*self._untrained)
+            has_state &= super().load(_part(weights, name), _part(state, name))
+            self._snapshots[expert] = super().snapshot()
         if self._current is not None:
-            self._load(*self._waiting[self._current])
-        return is_kept
+            super().load(*self._snapshots[self._current])
+        return has_state
 
-    def _note_current(self) -> None:
+    def _store_current(self) -> None:
         if self._current is not None:
-            self._waiting[self._current] = super().snapshot()
+            self._snapshots[self._current] = super().snapshot()
 
 
 def _part(arrays: Arrays, expert: str) -> Arrays:

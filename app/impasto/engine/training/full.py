@@ -11,38 +11,42 @@ import numpy as np
 import torch
 
 from impasto.engine.device.block_swap import home_of, one_pass, swapper_of
-from impasto.engine.optimizers import rule_for
+from impasto.engine.optimizers.optimizer import rule_for
 from impasto.engine.optimizers.rounding import round_at_random
 from impasto.engine.tensors import Tensors, read_tensor
-from impasto.engine.training.trainer import Diverged, PendingResult, Predictor, Trainer
-from impasto.models.tensors import LazyTensor, Storable, read_header, stored_tensor
+from impasto.engine.training.denoiser import Predictor
+from impasto.engine.training.loss import Batch
+from impasto.engine.training.trainer import Diverged, PendingResult, Trainer
+from impasto.models.tensors import LazyTensor, Storable, read_header
 from impasto.runs.checkpoints import Checkpoint
 from impasto_system.errors import Refused
 
 
 class FullTrainer(Trainer):
-    """The whole gradient is never at hand, so each tensor's is clipped and guarded by itself."""
+    """Trains every weight. Each tensor's gradient is clipped and guarded by itself."""
 
     def __init__(self, denoiser: Predictor) -> None:
-        self.denoiser, self._settings = denoiser, denoiser.family.settings.train
+        super().__init__(denoiser)
+        self._settings = self.family.settings.train
         self._rule, self._device = rule_for(self._settings), denoiser.runner.device
         self._weights = dict(denoiser.module.requires_grad_().named_parameters())
         self._states = {name: self._new_state(name) for name in self._weights}
         self._sums = self._new_sums()
         self._updates = torch.zeros((), dtype=torch.int64, device=self._device)
-        if streamer := swapper_of(denoiser.module):
-            streamer.writes_back = True
+        if swapper := swapper_of(denoiser.module):
+            swapper.writes_back = True
 
-    def __call__(self, batches: Sequence[Tensors], rate: float) -> PendingResult:
+    def __call__(self, batches: Sequence[Batch], rate: float) -> PendingResult:
         *earlier, last = batches
         self._is_updating = True
-        losses = [self.denoiser.runner(self._gather, batch) for batch in earlier]
-        result = self.denoiser.runner(self._finish, last | {"rate": torch.tensor(float(rate))})
+        losses = [self.denoiser.runner(self._accumulate, batch.pack()) for batch in earlier]
+        arguments = last.pack() | {"rate": torch.tensor(float(rate))}
+        result = self.denoiser.runner(self._finish, arguments)
         self._is_updating = False
         result[0] += sum(losses)
         return PendingResult(result)
 
-    def rehearse(self, batch: Tensors) -> Tensors:
+    def warm_up(self, batch: Batch) -> Tensors:
         result = self([batch] * min(2, self._settings.accumulation), 0).read()
         self._updates.zero_()
         for name, state in self._states.items():
@@ -54,19 +58,20 @@ class FullTrainer(Trainer):
         self._wait_for_copies()
         stored = self.denoiser.module.state_dict(keep_vars=True)
         return (
-            {name: self._deferred(name, home_of(weight)) for name, weight in stored.items()},
-            {name: self._deferred(name, value) for name, value in self._resumable().items()},
+            {name: self._lazy(name, home_of(weight)) for name, weight in stored.items()},
+            {name: self._lazy(name, value) for name, value in self._resumable().items()},
         )
 
-    def restore(self, saved: Checkpoint) -> bool:
+    def restore(self, checkpoint: Checkpoint) -> bool:
         self._wait_for_copies()
         homes = {name: home_of(weight) for name, weight in self._weights.items()}
-        if not self._read_into(homes, saved.path):
+        if not self._read_into(homes, checkpoint.path):
             raise Refused(
                 "The checkpoint does not fit this model's layers.",
                 "Use the model that the run began with.",
             )
-        return saved.has_optimizer() and self._read_into(self._resumable(), saved.optimizer_path)
+        state = checkpoint.optimizer_path
+        return checkpoint.has_optimizer() and self._read_into(self._resumable(), state)
 
     def _new_state(self, name: str) -> Tensors:
         return self._rule.new_state(self._weights[name].shape, self._device)
@@ -87,13 +92,11 @@ class FullTrainer(Trainer):
         if self._device.type != "cpu":
             torch.get_device_module(self._device).synchronize()
 
-    def _gather(self, batch: Tensors) -> torch.Tensor:
-        with one_pass(self.denoiser.module):
-            loss = self.denoiser.loss(batch)
-            self._backward(loss, lambda name, gradient: self._sums[name].add_(gradient))
-        return loss.detach()
+    def _accumulate(self, batch: Tensors) -> torch.Tensor:
+        return self._backward(batch, lambda name, gradient: self._sums[name].add_(gradient))
 
     def _finish(self, batch: Tensors) -> torch.Tensor:
+        """Run a step's last batch, and move the weights during its backward pass."""
         norms = []
 
         def update(name: str, gradient: torch.Tensor) -> None:
@@ -101,48 +104,46 @@ class FullTrainer(Trainer):
             if self._sums:
                 gradient += self._sums[name]
                 self._sums[name].zero_()
-            norms.append(torch.linalg.vector_norm(gradient))
-            self._move(name, gradient, norms[-1], batch["rate"])
+            norms.append(self._move(name, self._weights[name].data, gradient, batch["rate"]))
 
-        with one_pass(self.denoiser.module):
-            loss = self.denoiser.loss(batch)
-            self._backward(loss, update)
+        loss = self._backward(batch, update)
         self._updates += 1
         norm = torch.linalg.vector_norm(torch.stack(norms))
-        return torch.stack([loss.detach(), norm, norm.isfinite().logical_not().float()])
+        return torch.stack([loss, norm, norm.isfinite().logical_not().float()])
 
-    def _backward(self, loss: torch.Tensor, use: Callable[[str, torch.Tensor], object]) -> None:
+    def _backward(self, batch: Tensors, use: Callable[[str, torch.Tensor], object]) -> torch.Tensor:
+        """Return the batch's loss, and hand each gradient to `use` as soon as it exists."""
+
         def take(name: str, weight: torch.Tensor) -> None:
             gradient, weight.grad = weight.grad, None
             assert gradient is not None
             use(name, gradient)
 
         # A hook that stayed would keep the whole model from being freed.
-        with contextlib.ExitStack() as hooks:
+        with one_pass(self.denoiser.module), contextlib.ExitStack() as hooks:
+            loss = self.denoiser.loss(Batch.unpack(batch))
             for name, weight in self._weights.items():
                 hook = functools.partial(take, name)
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(hook))
             loss.backward()
+        return loss.detach()
 
     def _move(
-        self,
-        name: str,
-        gradient: torch.Tensor,
-        norm: torch.Tensor,
-        rate: torch.Tensor,
-        weight: torch.Tensor | None = None,
-    ) -> None:
+        self, name: str, weight: torch.Tensor, gradient: torch.Tensor, rate: torch.Tensor
+    ) -> torch.Tensor:
+        """Update one whole tensor, and return its gradient's norm."""
+        norm: torch.Tensor = torch.linalg.vector_norm(gradient)
         is_finite, most = norm.isfinite(), self._settings.clip_norm
         scale = (most / norm).clamp(max=1) if most else torch.ones_like(norm)
         gradient.mul_(torch.where(is_finite, scale, 0)).nan_to_num_(0)
-        weight = self._weights[name].data if weight is None else weight
         exact = weight.float()
         self._rule.step(exact, gradient, self._states[name], rate * is_finite)
         if exact is not weight:
             salt = zlib.crc32(f"{self._settings.seed} {name}".encode())
             weight.copy_(round_at_random(exact, self._updates, salt))
+        return norm
 
-    def _deferred(self, name: str, tensor: torch.Tensor) -> LazyTensor:
+    def _lazy(self, name: str, tensor: torch.Tensor) -> LazyTensor:
         def read() -> np.ndarray[Any, Any]:
             value = self._fetch(name, tensor)
             if value.numel() and not torch.stack(value.aminmax()).isfinite().all():
@@ -152,17 +153,17 @@ class FullTrainer(Trainer):
         return LazyTensor(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), read)
 
     def _read_into(self, tensors: Tensors, path: Path) -> bool:
-        """All or nothing."""
+        """Fill all the tensors from a file, or none if it lacks one."""
         header = read_header(path)
-        pieces = {name: stored_tensor(header, name) for name in tensors if name in header.tensors}
-        if any(name not in pieces or pieces[name].shape != t.shape for name, t in tensors.items()):
+        stored = {name: header.tensor(name) for name in tensors if name in header.tensors}
+        if any(name not in stored or stored[name].shape != t.shape for name, t in tensors.items()):
             return False
         for name, tensor in tensors.items():
-            self._store(name, tensor, read_tensor(pieces[name]))
+            self._store(name, tensor, read_tensor(stored[name]))
         return True
 
     def _fetch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Its whole value, which a sharded model has to gather."""
+        """Return a tensor's whole value, which a sharded model has to gather."""
         return tensor
 
     def _store(self, name: str, tensor: torch.Tensor, value: torch.Tensor) -> None:

@@ -1,9 +1,8 @@
 """How a family's latents are noised, what it learns to predict, and how it is sampled."""
 
 import math
-from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,41 +13,43 @@ from diffusers import (
     FlowMatchEulerDiscreteScheduler,
 )
 
-from impasto.settings.schema import REVISION, ModelSettings, NoiseSettings
+from impasto.settings.schema import ModelSettings, NoiseSettings
 
 
-@dataclass(frozen=True)
-class Noised:
+class Noised(NamedTuple):
     latent: torch.Tensor
     target: torch.Tensor
-    weight: float
 
 
 class NoiseProcess(Protocol):
-    """Timesteps are in the stock scheduler's units. Latents have no batch dimension."""
+    """A way to noise latents that have no batch dimension, in the stock scheduler's timesteps."""
 
     prediction: str
 
     def timestep(self, quantile: float, shape: torch.Size) -> float:
-        """Uniform quantiles give the training distribution."""
+        """Return a timestep by the training distribution's inverse CDF."""
 
     def at_level(self, level: float) -> float:
         """Return the timestep that is this share of the way from the picture to pure noise."""
 
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised: ...
 
+    def loss_weight(self, timestep: float) -> float: ...
+
     def scheduler(self, steps: int, shape: torch.Size) -> Any:
-        """A stock scheduler with its timesteps set."""
+        """Make a stock scheduler with its timesteps set."""
 
 
 class Diffusion:
+    """DDPM's discrete noise, with epsilon or v prediction."""
+
     def __init__(
         self,
         config: dict[str, Any],
         model: ModelSettings,
         noise: NoiseSettings,
         in_pixels: bool,
-        revision: int = REVISION,
+        revision: int,
     ) -> None:
         self.prediction: str = model.prediction or "epsilon"
         self._gamma, self._revision = noise.min_snr_gamma, revision
@@ -72,15 +73,17 @@ class Diffusion:
         signal = self._signal[round(timestep)]
         kept, added = math.sqrt(signal), math.sqrt(1 - signal)
         target = kept * noise - added * latent if self.prediction == "v" else noise
-        return Noised(kept * latent + added * noise, target, self._weight(signal / (1 - signal)))
+        return Noised(kept * latent + added * noise, target)
 
     def scheduler(self, steps: int, shape: torch.Size) -> Any:
         scheduler = self._sampler.from_config(self._config)
         scheduler.set_timesteps(steps)
         return scheduler
 
-    def _weight(self, snr: float) -> float:
-        """Min-SNR (Hang et al., 2023)."""
+    def loss_weight(self, timestep: float) -> float:
+        """Return the min-SNR weight (Hang et al., 2023)."""
+        signal = self._signal[round(timestep)]
+        snr = signal / (1 - signal)
         # The formula would never train the pure noise that a zero-terminal-SNR model starts from.
         if not self._gamma or (snr == 0 and self._revision > 1):
             return 1.0
@@ -94,8 +97,7 @@ class Flow:
 
     def __init__(self, config: dict[str, Any], noise: NoiseSettings, patch: int) -> None:
         self._config = FlowMatchEulerDiscreteScheduler.from_config(config).config
-        self._settings = noise
-        self._patch = patch
+        self._settings, self._patch = noise, patch
         self._last: int = self._config.num_train_timesteps
 
     def timestep(self, quantile: float, shape: torch.Size) -> float:
@@ -108,7 +110,10 @@ class Flow:
         return self._last * level
 
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised:
-        return Noised(torch.lerp(latent, noise, timestep / self._last), noise - latent, 1.0)
+        return Noised(torch.lerp(latent, noise, timestep / self._last), noise - latent)
+
+    def loss_weight(self, timestep: float) -> float:
+        return 1.0
 
     def scheduler(self, steps: int, shape: torch.Size) -> Any:
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._config)
@@ -127,7 +132,7 @@ class Flow:
         return quantile
 
     def _log_shift(self, shape: torch.Size) -> float:
-        """Larger pictures need more noise to be hidden, in proportion to their tokens."""
+        """Return mu, which grows with the tokens: larger pictures need more noise to be hidden."""
         config, tokens = self._config, math.prod(shape[1:]) / self._patch**2
         share = (tokens - config.base_image_seq_len) / (
             config.max_image_seq_len - config.base_image_seq_len

@@ -12,6 +12,7 @@ from impasto.engine.tensors import Tensors, stack
 def random_batch(
     family: Family, side: int, dtype: torch.dtype, frames: int = 1, rows: int = 1
 ) -> Tensors:
+    """Return the tensors that `Batch.unpack` takes."""
     draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
     step = family.model.spec.bucket_step
     size = (max(1, side // step) * step,) * 2

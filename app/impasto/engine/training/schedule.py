@@ -2,15 +2,13 @@
 
 import math
 
-from impasto.settings.resolved import (
-    ResolvedTrain,
-)
+from impasto.settings.resolved import ResolvedTrain
 
 _LONGEST_REWARM = 100
 
 
 def learning_rate(settings: ResolvedTrain, step: int) -> float:
-    """For the step that is numbered `step`, from 1. No step has a rate of zero.
+    """Return the rate of a step, counted from 1. No step has a rate of zero.
 
     A run that was made longer climbs back to its schedule from where its rate had fallen to.
     """

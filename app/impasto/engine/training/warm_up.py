@@ -18,7 +18,7 @@ class ReplayDiffers(Exception):
     """A graph gave other numbers than the same function did eagerly."""
 
 
-def warm_up(training: Trainer, batches: Batches, plan: Plan, reporter: Reporter) -> None:
+def warm_up(trainer: Trainer, batches: Batches, plan: Plan, reporter: Reporter) -> None:
     """Confirm the plan on the largest bucket.
 
     With graphs every bucket has its eager call now, while their pool is still empty: later there
@@ -29,8 +29,8 @@ def warm_up(training: Trainer, batches: Batches, plan: Plan, reporter: Reporter)
     outcomes = []
     for done, batch in enumerate(trials):
         reporter.progress("Compiling" if plan.compile else "Trying the plan", done, len(trials))
-        outcomes.append(training.rehearse(batch))
-    if training.denoiser.runner.use_graphs:
+        outcomes.append(trainer.warm_up(batch))
+    if trainer.uses_graphs:
         _require_same(outcomes[0], outcomes[-1])
 
 

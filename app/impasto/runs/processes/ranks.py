@@ -12,15 +12,17 @@ from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import DeviceSettings
 from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 
 EngineFinder = Callable[[str | None, int | None], Engine]
+_LIST_GPUS = action("list the GPUs", "doctor")
 
 
 class Rank(BaseModel):
     number: int
     count: int
-    # The same among the ranks of its machine.
+    # Its number and their count, among the ranks of its machine.
     local_number: int
     local_count: int
     backend: str
@@ -44,7 +46,7 @@ class Torchrun:
 
     @classmethod
     def here(cls) -> Self | None:
-        """A single process is an ordinary run."""
+        """Read this process's place. None without torchrun, or with only one process."""
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
         if not all(name in os.environ for name in (*names, "TORCHELASTIC_RUN_ID")):
             return None
@@ -53,7 +55,7 @@ class Torchrun:
 
 
 def find_ranks(device: DeviceSettings, find: EngineFinder) -> tuple[Engine, tuple[Rank, ...]]:
-    """The engine, and the ranks that it is to start: none for a run on one GPU."""
+    """Return the engine, and the ranks that it is to start: none for a run on one GPU."""
     torchrun = Torchrun.here()
     if torchrun is None and device.count == 1:
         return find(device.backend, device.first_gpu), ()
@@ -75,7 +77,8 @@ def find_ranks(device: DeviceSettings, find: EngineFinder) -> tuple[Engine, tupl
         raise BadSetting(
             "device.gpus",
             f"These GPUs need different backends: {' and '.join(backends)}.",
-            "Name GPUs of one maker. `impasto doctor` lists them.",
+            "Name GPUs of one maker.",
+            _LIST_GPUS,
         )
     return engines[0], tuple(
         Rank(
@@ -99,10 +102,11 @@ class UsableGpu:
     team: str
 
 
-def usable_gpus(machine: Machine | None = None) -> list[UsableGpu]:
-    """Not integrated graphics, which would only hold the others back."""
+def usable_gpus() -> list[UsableGpu]:
+    """List the GPUs to train on: not integrated graphics, which would only hold the others back."""
     found: dict[int, UsableGpu] = {}
-    for choice in (machine := machine or Machine.detect()).choices(None, None):
+    machine = Machine.detect()
+    for choice in machine.choices(None, None):
         number, card = choice.gpu, choice.card
         if number is not None and card and not card.integrated:
             team = str(number) if machine.host.system == "windows" else choice.backend
@@ -120,6 +124,7 @@ def _gpu_for(torchrun: Torchrun, device: DeviceSettings) -> int | None:
         raise Refused(
             f"torchrun started {torchrun.local_count} processes on this machine, for {len(gpus)} "
             f"{'named' if named else 'usable'} GPUs.",
-            "Give --nproc-per-node the number of GPUs. `impasto doctor` lists them.",
+            "Give torchrun's --nproc-per-node the number of GPUs.",
+            _LIST_GPUS,
         )
     return gpus[torchrun.local_number]

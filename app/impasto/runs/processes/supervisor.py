@@ -5,53 +5,51 @@ safely interrupt. So a leaner plan begins with new processes.
 """
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
-from impasto.runs.events import Outcome
+from impasto.runs.events import Ended
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes.crash import last_log
 from impasto.runs.processes.ranks import EngineFinder, Rank, find_ranks
 from impasto.settings.overrides import Overrides, build_settings
 from impasto_backends.diagnosis import diagnose, learn_from_failure
 from impasto_system.children import PYTHON_OUTPUT, start_child
-from impasto_system.errors import ImpastoError, Refused
+from impasto_system.errors import ImpastoError
+from impasto_system.files import write_atomically
 from impasto_system.progress import Reporter
 
 # What a rank has, once the run is over, to save and to leave.
 GRACE_SECONDS = 30
 
 
-class Limits(BaseModel):
-    """What earlier attempts have shown the cards to lack."""
+class Limits(BaseModel, ser_json_inf_nan="strings"):
+    """What earlier attempts have shown the GPUs to lack."""
 
-    vram_gib: float | None = None
+    vram_gib: float = math.inf
+    pin_gib: float = math.inf
     compile: bool = True
     graphs: bool = True
-    pin_gib: float | None = None
 
 
-class AttemptResult(BaseModel):
-    """How an attempt ended. `again` asks for another, within `limits`."""
+class Retry(BaseModel):
+    """A request for another attempt, within `limits`."""
 
-    outcome: Outcome | Literal["again"]
-    cause: str = ""
-    remedy: str = ""
-    refused: bool = False
-    limits: Limits = Limits()
-    peak_gib: float | None = None
+    reason: str
+    limits: Limits
 
-    def raise_failure(self) -> None:
-        if self.outcome == "failed":
-            raise (Refused if self.refused else ImpastoError)(self.cause, self.remedy)
+
+AttemptResult = Ended | Retry
+_RESULTS: TypeAdapter[AttemptResult] = TypeAdapter(AttemptResult)
 
 
 class Attempt(BaseModel):
@@ -62,12 +60,15 @@ class Attempt(BaseModel):
     owner: int | None
     number: int
     limits: Limits
-    # Where the ranks of one machine meet, and leave their verdicts.
+    # Where the ranks of one machine meet, and leave their results.
     folder: Path
 
     @property
-    def verdict_file(self) -> Path:
-        return self.folder / f"verdict-{self.rank.number}.json"
+    def result_file(self) -> Path:
+        return self.folder / f"result-{self.rank.number}.json"
+
+    def write_result(self, result: AttemptResult) -> None:
+        write_atomically(self.result_file, _RESULTS.dump_json(result), durable=False)
 
 
 def supervise(
@@ -77,34 +78,28 @@ def supervise(
     owner: int | None,
     reporter: Reporter,
     take_pause: Callable[[], bool],
-) -> AttemptResult:
-    """`take_pause` says whether a pause was asked for since it was last called."""
+) -> Ended:
+    """Run attempts until one ends the run, and raise its error if it failed.
+
+    `take_pause` says whether a pause was asked for since it was last called.
+    """
     number, limits = 0, Limits()
     while True:
         with tempfile.TemporaryDirectory(prefix="impasto-ranks-") as name:
-            attempts = [
-                Attempt(
-                    rank=rank,
-                    run=run.path,
-                    owner=owner,
-                    number=number,
-                    limits=limits,
-                    folder=Path(name),
-                )
-                for rank in ranks
-            ]
-            verdict = _judge(run, attempts, _run_ranks(python, attempts, take_pause))
-        if verdict.outcome != "again":
-            return verdict
-        reporter.notice(verdict.cause)
-        number, limits = number + 1, verdict.limits
+            attempt = partial(Attempt, run=run.path, owner=owner, number=number, limits=limits)
+            attempts = [attempt(rank=rank, folder=Path(name)) for rank in ranks]
+            result = _result_of(run, attempts, _run_ranks(python, attempts, take_pause))
+        if isinstance(result, Ended):
+            return result
+        reporter.notice(result.reason)
+        number, limits = number + 1, result.limits
 
 
 def follow_under_torchrun(
-    run: RunFolder, layer: Overrides, find: EngineFinder, reporter: Reporter
+    run: RunFolder, overrides: Overrides, find: EngineFinder, reporter: Reporter
 ) -> None:
-    """Any rank but the first. It is sent the settings, and takes only its device from `layer`."""
-    device = build_settings({"device": layer.get("device", {})}).device
+    """Run any rank but the first. It is sent the settings, and takes only its device from here."""
+    device = build_settings({"device": overrides.get("device", {})}).device
     with contextlib.suppress(ImpastoError):
         device = device.model_copy(
             update={"backend": device.backend or run.settings().device.backend}
@@ -113,15 +108,13 @@ def follow_under_torchrun(
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))
-    supervise(
-        engine.python, run, ranks, None, reporter, lambda: bool(signals and signals.pop())
-    ).raise_failure()
+    supervise(engine.python, run, ranks, None, reporter, lambda: bool(signals and signals.pop()))
 
 
 def _run_ranks(
     python: Path, attempts: Sequence[Attempt], take_pause: Callable[[], bool]
 ) -> list[int | None]:
-    """Their exit codes; None for one that had to be killed."""
+    """Run the ranks, and return their exit codes: None for one that had to be killed."""
     with contextlib.ExitStack() as stack:
         processes = []
         for attempt in attempts:
@@ -155,29 +148,30 @@ def _spawn(python: Path, attempt: Attempt) -> subprocess.Popen[bytes]:
     )
 
 
-def _judge(
+def _result_of(
     run: RunFolder, attempts: Sequence[Attempt], codes: Sequence[int | None]
 ) -> AttemptResult:
-    verdicts = []
+    """Return the first rank's result. Raise the error of any that died or failed."""
+    results = []
     for attempt, code in zip(attempts, codes, strict=True):
-        if attempt.verdict_file.exists():
-            verdicts.append(AttemptResult.model_validate_json(attempt.verdict_file.read_bytes()))
+        if attempt.result_file.exists():
+            results.append(_RESULTS.validate_json(attempt.result_file.read_bytes()))
         elif code not in (None, -signal.SIGTERM):
-            return _died(run, attempt.rank, code)
-    failures = [verdict for verdict in verdicts if verdict.outcome == "failed"]
-    return next(iter(failures or verdicts), AttemptResult(outcome="paused"))
+            raise _explain_death(run, attempt.rank, code)
+    for result in results:
+        if isinstance(result, Ended) and result.outcome == "failed":
+            raise result.error
+    return results[0] if results else Ended(outcome="paused")
 
 
-def _died(run: RunFolder, rank: Rank, code: int | None) -> AttemptResult:
+def _explain_death(run: RunFolder, rank: Rank, code: int | None) -> ImpastoError:
     log = last_log(run)
     with contextlib.suppress(ImpastoError):
         learn_from_failure(log, code)
-    cause, known = f"{rank} ended unexpectedly with exit code {code}.", diagnose(log, code)
-    if known:
-        return AttemptResult(outcome="failed", cause=f"{cause} {known.cause}", remedy=known.remedy)
-    return AttemptResult(
-        outcome="failed", cause=cause, remedy=f"Its last lines are in {log_of(run, rank)}."
-    )
+    cause = f"{rank} ended unexpectedly with exit code {code}."
+    if known := diagnose(log, code):
+        return ImpastoError(f"{cause} {known.cause}", known.advice, *known.actions)
+    return ImpastoError(cause, f"Its last lines are in {log_of(run, rank)}.")
 
 
 def log_of(run: RunFolder, rank: Rank) -> str:

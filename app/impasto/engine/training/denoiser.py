@@ -1,0 +1,78 @@
+"""The model on its device, as something that predicts and has a loss."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from impasto.engine.adapters.adapter import Adapter
+from impasto.engine.adapters.flat import FlatWeights
+from impasto.engine.device.block_swap import one_pass
+from impasto.engine.device.graphs import GraphRunner
+from impasto.engine.families.base import Family
+from impasto.engine.tensors import Tensors
+from impasto.engine.training.loss import Batch, weighted_mse
+
+
+@dataclass(eq=False)
+class Predictor:
+    """A model with no adapter. `evaluate` and `predict` take tensors from any device."""
+
+    family: Family
+    module: nn.Module
+    runner: GraphRunner
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        return weighted_mse(self._forward(batch.inputs), batch)
+
+    def evaluate(self, batch: Batch) -> torch.Tensor:
+        """Return the loss, with no gradient."""
+        return self.runner(self._evaluate, batch.pack())
+
+    def predict(self, inputs: Tensors) -> torch.Tensor:
+        return self.runner(self._predict, inputs)
+
+    def _evaluate(self, batch: Tensors) -> torch.Tensor:
+        with torch.no_grad(), one_pass(self.module):
+            return self.loss(Batch.unpack(batch))
+
+    def _predict(self, inputs: Tensors) -> torch.Tensor:
+        with torch.no_grad(), one_pass(self.module):
+            return self._forward(inputs)
+
+    def _forward(self, inputs: Tensors) -> torch.Tensor:
+        return self.family.predict(self.module, inputs).float()
+
+
+@dataclass(eq=False)
+class Denoiser(Predictor):
+    """A frozen model with an adapter or an embedding."""
+
+    adapter: FlatWeights
+    # Where text is trained. The input `text` then holds tokens, which these encode in the step.
+    text_encoders: Mapping[str, nn.Module]
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        if batch.target is None:
+            assert isinstance(self.adapter, Adapter)
+            with torch.no_grad(), self.adapter.switched_off():
+                batch = replace(batch, target=self._forward(batch.inputs))
+        return super().loss(batch)
+
+    @contextlib.contextmanager
+    def as_base_model(self) -> Iterator[None]:
+        """Switch the adapter off for a while, and the graphs, which were captured with it on."""
+        assert isinstance(self.adapter, Adapter)
+        use_graphs, self.runner.use_graphs = self.runner.use_graphs, False
+        try:
+            with self.adapter.switched_off():
+                yield
+        finally:
+            self.runner.use_graphs = use_graphs
+
+    def _forward(self, inputs: Tensors) -> torch.Tensor:
+        if self.text_encoders:
+            inputs = inputs | self.family.read_tokens(self.text_encoders, inputs["text"])
+        return super()._forward(inputs)

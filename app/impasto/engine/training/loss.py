@@ -1,0 +1,85 @@
+"""The loss: a weighted mean squared error between the prediction and the noise process's target.
+
+    loss = sum over the rows of  weight * mean(pixel_weight * (prediction - target) ** 2)
+
+A row's `weight` is min-SNR's, times `prior.weight` for a prior example, times the row's share of
+the step. The shares sum to about 1 over a step's batches and ranks, so gradients are simply added.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from impasto.dataset.examples.training_set import Example
+from impasto.engine.families.base import Family
+from impasto.engine.tensors import Tensors, stack, to_device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """What the loss is taken on. A single row is the same without the first dimension."""
+
+    # What `Family.predict` is given.
+    inputs: Tensors
+    # None stands for the frozen model's own prediction, which preserves its prior.
+    target: torch.Tensor | None
+    weight: torch.Tensor
+    pixel_weight: torch.Tensor | None = None
+
+    def pack(self) -> Tensors:
+        """Return all the tensors by name, which is how a graph takes its arguments."""
+        own = {"target": self.target, "weight": self.weight, "pixel_weight": self.pixel_weight}
+        return self.inputs | {name: tensor for name, tensor in own.items() if tensor is not None}
+
+    @classmethod
+    def unpack(cls, tensors: Tensors) -> Self:
+        inputs = dict(tensors)
+        target, pixel_weight = inputs.pop("target", None), inputs.pop("pixel_weight", None)
+        weight = inputs.pop("weight")
+        return cls(inputs=inputs, target=target, weight=weight, pixel_weight=pixel_weight)
+
+    @classmethod
+    def of_rows(cls, rows: Sequence["Batch"], share: float, size: int) -> Self:
+        """Stack rows that each have that share of the loss. Rows of weight 0 fill it to `size`."""
+        filler = replace(rows[0], weight=torch.zeros(()))
+        filled = [*rows, *[filler] * (size - len(rows))]
+        return cls.unpack(stack([row.pack() for row in filled])).scaled(share)
+
+    def scaled(self, share: float) -> Self:
+        return replace(self, weight=self.weight * share)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return self.unpack({name: change(tensor) for name, tensor in self.pack().items()})
+
+    def to(self, device: torch.device) -> Self:
+        return self.unpack(to_device(self.pack(), device))
+
+
+def weighted_mse(prediction: torch.Tensor, batch: Batch) -> torch.Tensor:
+    assert batch.target is not None
+    errors = (prediction - batch.target).square()
+    if batch.pixel_weight is not None:
+        errors = errors * batch.pixel_weight
+    return (errors.flatten(1).mean(1) * batch.weight).sum()
+
+
+def for_training(row: Batch, family: Family, example: Example, timestep: float) -> Batch:
+    """Give a row what only training has: the min-SNR weight, and prior preservation."""
+    weight, prior = torch.tensor(family.process.loss_weight(timestep)), family.settings.prior
+    if not example.is_prior:
+        return replace(row, weight=weight)
+    target = None if prior.target == "model" else row.target
+    return replace(row, weight=weight * prior.weight, target=target)
+
+
+def pixel_weight(
+    mask: torch.Tensor | None, unmasked_weight: float, frames: int, known: torch.Tensor | None
+) -> torch.Tensor | None:
+    """Weigh what lies outside a `mask` less, and the `known` first frames of a clip not at all."""
+    weight = None if mask is None else unmasked_weight + (1 - unmasked_weight) * mask
+    if known is None:
+        return weight
+    is_generated = (torch.arange(frames) >= known.shape[1]).float().view(1, -1, 1, 1)
+    return is_generated if weight is None else weight * is_generated
