@@ -6,11 +6,10 @@ Both get SmolVLM-256M in float32, the same untiled photos and the same question,
 the decoded picture to the tokens. They take turns, and each figure is the best of the repeats.
 """
 
-import argparse
 import importlib
 import json
 import os
-import time
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +17,9 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.common import parser_for, timed
 from impasto.captioning.convert import converted
 from impasto.captioning.fetch import find_model
 from impasto.captioning.models import known_models
@@ -59,15 +61,8 @@ def transformers(source: Path) -> Describe:
     return describe
 
 
-def timed(describe: Describe, pictures: list[Image.Image]) -> tuple[float, float, list[list[int]]]:
-    wall, cpu = time.perf_counter(), time.process_time()
-    tokens = describe(pictures)
-    count = len(pictures)
-    return (time.perf_counter() - wall) / count, (time.process_time() - cpu) / count, tokens
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
     data = importlib.import_module("skimage.data")
@@ -77,16 +72,17 @@ def main() -> None:
     engines = {"impasto": impasto(source), "transformers": transformers(source)}
 
     for case, pictures in cases.items():
-        turns = [[timed(engine, pictures) for engine in engines.values()] for _ in range(repeats)]
-        best = [min(runs) for runs in zip(*turns, strict=True)]
+        rounds = [[timed(engine, pictures) for engine in engines.values()] for _ in range(repeats)]
+        best = [min(runs) for runs in zip(*rounds, strict=True)]
+        count, (ours, theirs) = len(pictures), (tokens for _, _, tokens in best)
         result = {
             "case": case,
-            "tokens": [len(answer) for answer in best[0][2]],
-            "same_tokens": best[0][2] == best[1][2],
+            "tokens": [len(answer) for answer in ours],
+            "same_tokens": ours == theirs,
             "load": round(os.getloadavg()[0], 1) if hasattr(os, "getloadavg") else None,
         }
         for name, (wall, cpu, _) in zip(engines, best, strict=True):
-            result[name] = {"wall_s": round(wall, 2), "cpu_s": round(cpu, 2)}
+            result[name] = {"wall_s": round(wall / count, 2), "cpu_s": round(cpu / count, 2)}
         print(json.dumps(result), flush=True)
 
 

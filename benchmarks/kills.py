@@ -11,6 +11,7 @@ a home of its own, so this Python must have the backend's torch. Not for Windows
 import argparse
 import contextlib
 import gc
+import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -19,7 +20,6 @@ import random
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -33,8 +33,12 @@ from unittest import mock
 import numpy as np
 import safetensors.numpy
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.common import parser_for, print_header, print_row, scratch_folder
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.engine import main as process
+from impasto.engine.main import main as engine_main
+from impasto.engine.process import set_up_process
 from impasto.machine.bench import bench_settings
 from impasto.runs import events
 from impasto.runs.events import EventReader
@@ -69,20 +73,20 @@ SLOW_IMPORTS = [
 # What one run's kills aim at. A shorter list is cut from the front, so that still has each kind.
 AIMS = ["caching", "training", "saving", "exporting", "saving"]
 AIMS += ["caching", "training", "sampling", "saving", "caching"]
-# The first of these files that is on the stack says where a kill landed.
+# The first of these modules that is on the stack says where a kill landed.
 STAGES = {
-    "export.py": "exporting",
-    "saving.py": "saving",
-    "sampling.py": "sampling",
-    "loop.py": "training",
-    "encoding.py": "caching",
+    "impasto.runs.outputs.results": "exporting",
+    "impasto.engine.training.checkpointing": "saving",
+    "impasto.engine.sampling.sampler": "sampling",
+    "impasto.engine.training.loop": "training",
+    "impasto.engine.encoding.inputs": "caching",
 }
 OWN_FILES = ("notes.txt", "checkpoints/notes.txt", "samples/favourite.partial")
 
 
 @dataclass(frozen=True)
 class Fuse:
-    """Burns in the engine: `calls` calls into write `write` in `folder`, or else for `seconds`."""
+    """Kills the engine `calls` calls into write `write` in `folder`, or else after `seconds`."""
 
     note: Path
     folder: Path | None = None
@@ -104,14 +108,13 @@ class Fuse:
 
         def on_audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event == "open" and str(arguments[0]).endswith(PARTIAL_SUFFIX):
-                is_aimed_at = self.folder in Path(arguments[0]).parents[: self._depth(run)]
+                # The run's own folder stands for the exports, and not for the folders in it.
+                parents = Path(arguments[0]).parents
+                is_aimed_at = self.folder in (parents[:1] if self.folder == run.path else parents)
                 if is_aimed_at and next(writes) == self.write:
                     sys.setprofile(on_call)
 
         sys.addaudithook(on_audit)
-
-    def _depth(self, run: RunFolder) -> int | None:
-        return 1 if self.folder == run.path else None
 
     def _wait_in_training(self, reader: EventReader) -> None:
         while not any(isinstance(event, events.TrainingBegan) for event in reader.read()):
@@ -121,8 +124,8 @@ class Fuse:
 
     def _kill(self) -> None:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
-        files = {Path(each.f_code.co_filename).name for each, _ in traceback.walk_stack(frame)}
-        self.note.write_text(next((STAGES[file] for file in STAGES if file in files), "elsewhere"))
+        stack = {each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)}
+        self.note.write_text(next((STAGES[name] for name in STAGES if name in stack), "elsewhere"))
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -134,16 +137,16 @@ def be_an_engine(run: RunFolder, argument: str, fuse: Fuse | None) -> None:
         os.dup2(log.fileno(), 2)
     if fuse:
         fuse.light(run)
-    process.main(argument)
+    engine_main(argument)
 
 
 class Trial:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
-        self._scratch, self._dice = scratch, random.Random(options.seed)
+        self._scratch, self._rng = scratch, random.Random(options.seed)
         self._is_exact = options.backend == "cpu"
         self._context: Any = multiprocessing.get_context("spawn" if options.fresh else "forkserver")
         changes = BUSY | {"device": {"backend": options.backend}}
-        self._layer = bench_settings("sd15", "tiny", changes, scratch / "given")
+        self._overrides = bench_settings("sd15", "tiny", changes, scratch / "given")
         paint_sunsets(scratch / "given/pictures/wide", 3, ((128, 64),))
         self._given = contents(scratch / "given")
         self.landed: Counter[str] = Counter()
@@ -160,7 +163,7 @@ class Trial:
     def break_a_run(self, most_kills: int) -> None:
         self.runs += 1
         run, aims = self._new_run(f"run-{self.runs}"), AIMS[:most_kills]
-        self._dice.shuffle(aims)
+        self._rng.shuffle(aims)
         aims.sort(key=lambda aim: {"caching": 0, "exporting": 2}.get(aim, 1))
         for aim in [*aims, None]:
             if not self._live(run, self._fuse(run, aim) if aim else None):
@@ -176,9 +179,9 @@ class Trial:
         return run
 
     def _fuse(self, run: RunFolder, aim: str) -> Fuse:
-        note, dice = self._scratch / "landed", self._dice
+        note, rng = self._scratch / "landed", self._rng
         if aim == "training":
-            return Fuse(note, seconds=dice.uniform(0, 2 * self._seconds_per_save))
+            return Fuse(note, seconds=rng.uniform(0, 2 * self._seconds_per_save))
         # How many writes may pass, and about how many calls lie between one and the next.
         folder, writes, calls = {
             "caching": (cache_folder() / "encoded", 5, 10_000),
@@ -187,13 +190,13 @@ class Trial:
             "exporting": (run.path, 2, 1000),
         }[aim]
         # The shortest write takes some 20 calls.
-        early, late = dice.randrange(2, 20), int(20 * (calls / 20) ** dice.random())
-        write, delay = dice.randrange(writes), dice.choice((early, late))
+        early, late = rng.randrange(2, 20), int(20 * (calls / 20) ** rng.random())
+        write, delay = rng.randrange(writes), rng.choice((early, late))
         # Where a late kill lands depends on the libraries' versions, and each aim needs one hit.
         return Fuse(note, folder, write, delay if self.inside_a_write[aim] else early)
 
     def _live(self, run: RunFolder, fuse: Fuse | None) -> bool:
-        """One engine's life, begun as `impasto train --resume` begins it. Was it killed?"""
+        """Run one engine, as `impasto train --resume` does. Return whether it was killed."""
         engines = []
 
         def spawn(run: RunFolder, _command: list[str], argument: launch.Launch) -> mock.Mock:
@@ -202,11 +205,11 @@ class Trial:
             engine.start()
             return mock.Mock(wait=lambda: engine.join() or engine.exitcode)
 
-        reader, newest, litter = EventReader(run.events), newest_save(run), self._partial_files()
+        reader, newest, leftovers = EventReader(run.events), newest_save(run), self._partial_files()
         reader.read()
         threads = set(threading.enumerate())
         with mock.patch.object(launch, "_spawn", spawn):
-            start_training(run, self._layer, resume=True)
+            start_training(run, self._overrides, resume=True)
         for reaper in set(threading.enumerate()) - threads:
             reaper.join()
 
@@ -219,7 +222,7 @@ class Trial:
         if was_killed := engines[0].exitcode == -signal.SIGKILL:
             assert fuse, "Something else killed the engine."
             self.landed[stage := fuse.note.read_text()] += 1
-            self.inside_a_write[stage] += bool(self._partial_files() - litter)
+            self.inside_a_write[stage] += bool(self._partial_files() - leftovers)
         if state.status != ("failed" if was_killed else "finished"):
             faults.append(f"it reads as {state.status}: {state.ended}")
         self.faults += [f"{run.path.name}: {fault}" for fault in faults]
@@ -246,7 +249,7 @@ class Trial:
         yield from self._different_files(contents(run.path), contents(self._unbroken.path))
 
     def _different_files(self, ours: dict[str, bytes], theirs: dict[str, bytes]) -> Iterator[str]:
-        """A GPU adds up in no fixed order, so there even the best step may be another."""
+        """Compare the files. A GPU adds in no fixed order, so there only the user's must match."""
         for name in sorted(ours.keys() | theirs.keys()):
             if name in ("events.jsonl", "engine.log") or name.startswith("tensorboard/"):
                 continue
@@ -255,17 +258,11 @@ class Trial:
                 # Its header has the date.
                 a, b = (safetensors.numpy.load(files[name]) for files in (ours, theirs))
                 is_same = all(a[key].tobytes() == b[key].tobytes() for key in b)
-                apart = max(float(np.abs(a[key] - b[key]).max()) for key in b)
-                self.largest_difference = max(self.largest_difference, apart)
+                difference = max(float(np.abs(a[key] - b[key]).max()) for key in b)
+                self.largest_difference = max(self.largest_difference, difference)
             if not is_same and (self._is_exact or name in OWN_FILES):
-                how = (
-                    "is missing"
-                    if name not in ours
-                    else "differs"
-                    if name in theirs
-                    else "is extra"
-                )
-                yield f"{name} {how}"
+                is_shared = name in ours and name in theirs
+                yield f"{name} {'differs' if is_shared else 'is in only one of the runs'}"
 
 
 def contents(folder: Path) -> dict[str, bytes]:
@@ -274,7 +271,7 @@ def contents(folder: Path) -> dict[str, bytes]:
 
 
 def newest_save(run: RunFolder) -> int:
-    """Found without the code that is on trial. Raises if a save was left half written."""
+    """Find it without the code on trial. Raises if a save was left half written."""
     steps = [0]
     for weights in run.checkpoints.glob("step-*.weights"):
         safetensors.numpy.load_file(weights)
@@ -285,18 +282,19 @@ def newest_save(run: RunFolder) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = parser_for(__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--fresh", action="store_true")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="impasto-kills-") as folder:
-        scratch = Path(folder).resolve()
+    if moved := [name for name in STAGES if not importlib.util.find_spec(name)]:
+        sys.exit(f"These modules have moved: {moved}")
+    with scratch_folder() as scratch:
         # Asking CUDA itself whether it is there would spoil it for every forked process.
-        os.environ.update(IMPASTO_HOME=str(scratch / "home"), PYTORCH_NVML_BASED_CUDA_CHECK="1")
-        process.set_variables()
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        set_up_process()
         activate(options.backend, None)
         multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
         trial = Trial(options, scratch)
@@ -314,9 +312,9 @@ def main() -> None:
     if options.json:
         print(json.dumps(result))
     else:
-        print("| Landed in | Kills | Inside a write |\n|---|---|---|")
+        print_header("Landed in", "Kills", "Inside a write")
         for stage, count in trial.landed.most_common():
-            print(f"| {stage} | {count} | {trial.inside_a_write[stage]} |")
+            print_row(stage, count, trial.inside_a_write[stage])
         print("{runs} runs. Weights differ by {largest_weight_difference}.".format(**result))
         print("\n".join(trial.faults) or "No faults.")
     sys.exit(bool(trial.faults or left))

@@ -8,23 +8,19 @@ files, so the folder takes little space, but the merge writes a whole model. RAM
 fresh process's peak, after its imports; it needs Linux.
 """
 
-import argparse
-import functools
 import json
 import math
-import multiprocessing
-import os
 import re
-import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import sys
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import safetensors.numpy
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.common import in_new_process, parser_for, scratch_folder, timed
 from impasto.adapters.merge import merge_adapter
 from impasto.engine.probe.settings import nominal_settings
 from impasto.models.inventory import take_inventory
@@ -34,18 +30,19 @@ from impasto.models.lookup import describe_model
 from impasto.models.random_model import write_random_model
 from impasto.models.single_file.writing import as_published, layout_of
 from impasto.models.specs import family_spec
-from impasto.models.tensors import TYPES, LazyTensor
+from impasto.models.tensors import LazyTensor
+from impasto.settings.schema import ModelSettings
 from impasto_backends.policy import Dtype
 from impasto_system.progress import SILENT
 
 
-def write_library(family: str, folder: Path, count: int, is_fp8: bool = False) -> None:
-    """And beside it a LoRA on every query."""
+def write_library(family: str, folder: Path, count: int, is_fp8: bool) -> None:
+    """Write `count` checkpoints, and beside their folder a LoRA on every query."""
     from impasto.engine.loading.loader import empty_model
 
-    model = write_random_model(family_spec(family), "full", folder.with_name("standin"))
+    model = write_random_model(family_spec(family), "full", folder.with_name("random"))
     spec, header, end, adapter = model.spec, {}, 0, {}
-    dtype = "F8_E4M3" if is_fp8 else "BF16"
+    dtype, itemsize = ("F8_E4M3", 1) if is_fp8 else ("BF16", 2)
     for component in (spec.components.denoiser, *layouts()[spec.name].bundled):
         keys = KeyMap(layout_of(spec, component), model.config(component))
         tensors = {
@@ -54,7 +51,7 @@ def write_library(family: str, folder: Path, count: int, is_fp8: bool = False) -
         }
         prefix = spec.single_file.get(component, keys.layout.prefix)
         for name, tensor in as_published(keys, tensors).items():
-            start, end = end, end + TYPES[dtype][1] * math.prod(tensor.shape)
+            start, end = end, end + itemsize * math.prod(tensor.shape)
             entry = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
             header[prefix + name] = entry
         for name, tensor in tensors.items():
@@ -71,14 +68,12 @@ def write_library(family: str, folder: Path, count: int, is_fp8: bool = False) -
             file.truncate(8 + len(text) + end)
 
 
-def recognise(folder: Path) -> tuple[int, float, float]:
-    start, cpu = time.perf_counter(), time.process_time()
-    models = sum(entry.kind == "model" for entry in take_inventory([folder]))
-    return models, time.perf_counter() - start, time.process_time() - cpu
+def recognise(folder: Path) -> int:
+    return sum(entry.kind == "model" for entry in take_inventory([folder]))
 
 
-def load_whole(file: Path, device_name: str = "cpu", precision: Dtype = "bf16") -> int:
-    """By the plan that takes the most RAM."""
+def load_whole(file: Path, device_name: str, precision: Dtype) -> int:
+    """Load a checkpoint by the plan that takes the most RAM, and return those bytes."""
     import torch
 
     from impasto.engine.device.policy import DTYPES
@@ -87,7 +82,7 @@ def load_whole(file: Path, device_name: str = "cpu", precision: Dtype = "bf16") 
     from impasto.engine.training.build import load_module
     from impasto.planning.plan import Plan
 
-    model, device = describe_model(str(file)), torch.device(device_name)
+    model, device = describe_model(str(file), ModelSettings()), torch.device(device_name)
     family = family_for(model, nominal_settings({"model": {"source": str(file)}}))
     plan = Plan(precision=precision, attention="math", recompute=1, graph=False, stream=1)
     others = [name for name, part in model.parts.items() if part.place == file]
@@ -102,7 +97,9 @@ def load_whole(file: Path, device_name: str = "cpu", precision: Dtype = "bf16") 
 
 def merge(file: Path) -> int:
     before, scratch = _status("VmRSS"), file.parent.parent
-    merge_adapter(scratch / "adapter", str(file), scratch / "merged.safetensors")
+    merge_adapter(
+        scratch / "adapter", str(file), scratch / "merged.safetensors", 1, overwrite=False
+    )
     return _status("VmHWM") - before
 
 
@@ -112,34 +109,27 @@ def _status(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def apart(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--family", default="sdxl")
     parser.add_argument("--fp8", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=get_args(Dtype), default="bf16")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["IMPASTO_HOME"] = str(Path(scratch, "home"))
-        folder = Path(scratch, "checkpoints")
-        apart(write_library, arguments.family, folder, arguments.count, arguments.fp8)
-        models, seconds, cpu = apart(recognise, folder)
+    with scratch_folder() as scratch:
+        folder = scratch / "checkpoints"
+        in_new_process(write_library, arguments.family, folder, arguments.count, arguments.fp8)
+        seconds, cpu, models = in_new_process(timed, recognise, folder)
         print(f"Recognised {models} of {arguments.count} in {seconds:.2f} s ({cpu:.2f} s of CPU)")
         size = (file := folder / "0.safetensors").stat().st_size
-        tasks = {
-            "Loading, with all blocks in RAM": functools.partial(
+        peaks = {
+            "Loading, with all blocks in RAM": in_new_process(
                 load_whole, file, arguments.device, arguments.precision
             ),
-            "Merging a LoRA": functools.partial(merge, file),
+            "Merging a LoRA": in_new_process(merge, file),
         }
-        for title, task in tasks.items():
-            peak = apart(task)
+        for title, peak in peaks.items():
             print(f"{title}: {peak / 2**30:.2f} GiB, {peak / size:.2f} of {size / 2**30:.2f} GiB")
 
 

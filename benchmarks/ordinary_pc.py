@@ -6,10 +6,8 @@ The files have the published shapes and random weights, in bf16. RAM is the sum 
 memory of the command and all of its children, looked at ten times a second, from start to export.
 """
 
-import argparse
 import contextlib
 import json
-import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -18,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.common import in_new_process, parser_for, train_command
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.models.folder import INDEX, RANDOM_WEIGHTS
 from impasto.models.random_model import write_random_model
@@ -52,23 +51,18 @@ def resident_gib(process: psutil.Process) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("family")
     parser.add_argument("--size", default="full")
     parser.add_argument("--set", action="append", default=[])
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        model, photos, run = (Path(name) / part for part in ("model", "photos", "run"))
-        with multiprocessing.get_context("spawn").Pool(1) as apart:
-            apart.apply(write_model, (given.family, given.size, model))
+    with tempfile.TemporaryDirectory() as scratch:
+        model, photos, run = (Path(scratch) / part for part in ("model", "photos", "run"))
+        in_new_process(write_model, given.family, given.size, model)
         paint_sunsets(photos, 20, ((1024, 1024), (896, 1152)))
-        places = ["--model", model, "--data", photos, "--out", run, "--trigger", "ohwx"]
-        changes = [f"--set={each}" for each in (*SETTINGS, *given.set)]
-        command = [sys.executable, "-m", "impasto", "train", *map(str, places), *changes]
-        training, watcher = (
-            psutil.Popen(command, stdin=subprocess.DEVNULL),
-            RunWatcher(RunFolder(run)),
-        )
+        command = train_command(model, photos, run, [*SETTINGS, *given.set])
+        training = psutil.Popen(command, stdin=subprocess.DEVNULL)
+        watcher = RunWatcher(RunFolder(run))
         peaks: dict[str, float] = {}
         while training.poll() is None:
             watcher.poll()

@@ -5,19 +5,15 @@
 The verdict's thresholds were chosen on subjects 1 to 8, so these runs use others.
 """
 
-import argparse
 import functools
 import json
 import multiprocessing
-import os
 import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from benchmarks.toyland.trial import MODEL, TRIGGER, Score, Scorer, write_photos
+from benchmarks.common import parser_for, scratch_folder, train_command
+from benchmarks.toyland.trial import MODEL, Score, Scorer, write_photos
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.export import export_checkpoint
@@ -34,28 +30,20 @@ class Case:
     settings: tuple[str, ...] = ()
 
 
-def _at_rate(subject: int, photos: int, rate: str) -> Case:
-    return Case(subject, photos, (f"train.learning_rate={rate}",))
-
-
 SUITES = {
     "verdicts": [
-        _at_rate(11, 40, "1e-4"),
-        _at_rate(12, 40, "2e-3"),
-        _at_rate(13, 20, "1e-5"),
-        _at_rate(14, 20, "1e-4"),
-        _at_rate(15, 20, "1e-3"),
-        _at_rate(16, 20, "3e-3"),
-        _at_rate(11, 12, "3e-4"),
-        _at_rate(12, 12, "1e-3"),
-        _at_rate(13, 12, "1e-2"),
-        _at_rate(14, 8, "3e-5"),
-        _at_rate(15, 8, "5e-4"),
-        _at_rate(16, 8, "3e-3"),
+        Case(subject, photos, (f"train.learning_rate={rate}",))
+        for photos, rates in {
+            40: {11: "1e-4", 12: "2e-3"},
+            20: {13: "1e-5", 14: "1e-4", 15: "1e-3", 16: "3e-3"},
+            12: {11: "3e-4", 12: "1e-3", 13: "1e-2"},
+            8: {14: "3e-5", 15: "5e-4", 16: "3e-3"},
+        }.items()
+        for subject, rate in rates.items()
     ],
     "warnings": [
         Case(12, 12, ("train.learning_rate=1e-3", "prior.target=model")),
-        _at_rate(13, 3, "1e-3"),
+        Case(13, 3, ("train.learning_rate=1e-3",)),
     ],
     "speed": [
         Case(subject, 20, (f"noise.mix={mix}", f"train.seed={subject}", *_UNJUDGED))
@@ -82,22 +70,17 @@ class Outcome:
 
 
 def run_case(more: Sequence[str], case: Case) -> Outcome:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         photos, run = write_photos(folder / "photos", case.subject, case.photos), folder / "run"
-        places = ["--model", MODEL, "--data", photos, "--out", run, "--trigger", TRIGGER]
-        settings = [f"--set={each}" for each in ("data.resolution=64", *case.settings, *more)]
-        # A home of its own, so that it waits in no queue.
-        variables = os.environ | {"IMPASTO_HOME": str(folder / "home")}
-        command = [sys.executable, "-m", "impasto", "train", *map(str, places), *settings]
-        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        command = train_command(MODEL, photos, run, ["data.resolution=64", *case.settings, *more])
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             print(case, done.stderr[-500:], flush=True)
         scorer, truth = Scorer(), {}
-        for saved in list_checkpoints(RunFolder(run)):
-            file = folder / f"{saved.step}.safetensors"
-            export_checkpoint(saved, RunFolder(run).settings(), file)
-            truth[saved.step] = scorer(file, case.subject)
+        for checkpoint in list_checkpoints(RunFolder(run)):
+            file = folder / f"{checkpoint.step}.safetensors"
+            export_checkpoint(checkpoint, RunFolder(run).settings(), file)
+            truth[checkpoint.step] = scorer(file, case.subject)
         return Outcome(case, read_state(RunFolder(run)), truth)
 
 
@@ -129,7 +112,7 @@ def summarise(outcomes: Sequence[Outcome]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--set", action="append", default=[])
@@ -138,7 +121,8 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
         for outcome in pool.imap_unordered(functools.partial(run_case, given.set), cases):
             print(describe(outcome), flush=True)
-            outcomes += [outcome] if outcome.case in SUITES["verdicts"] else []
+            if outcome.case in SUITES["verdicts"]:
+                outcomes.append(outcome)
     if outcomes:
         summarise(outcomes)
 

@@ -83,7 +83,7 @@ def gradient(model: nn.Module, loss: Loss, weights: WeightType, products: bool) 
     layers = {n: m for n, m in layers.items() if not n.startswith(("classifier", "time_embedding"))}
     for name, layer in layers.items() if weights != "full" else ():
         model.set_submodule(name, QuantisedLinear(layer.weight, layer.bias, weights, products))
-    adapter = Adapter(model, list(layers), rank=16, alpha=16, seed=0)
+    adapter = Adapter(model, list(layers), 16, 16, seed=0, method="lora", factor=None, others={})
     generator = torch.Generator().manual_seed(0)
     # As some way into a run: at the start, half of the adapter has no gradient.
     adapter.master.add_(1e-3 * torch.randn(len(adapter.master), generator=generator))
@@ -92,7 +92,7 @@ def gradient(model: nn.Module, loss: Loss, weights: WeightType, products: bool) 
 
 
 def multiply_codes(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """What a GPU's 8-bit product gives. The CPU's own takes many minutes."""
+    """Compute what a GPU's 8-bit product gives. The CPU's own takes many minutes."""
     product = left.float() @ right.float().T
     return product if right.dtype == torch.int8 else product.bfloat16()
 

@@ -4,20 +4,17 @@ Usage: python benchmarks/scan.py [SMALL LARGE]
 Gives medians of three, and fails if the time grows over 1.2 times as fast as the folder.
 """
 
-import argparse
 import io
-import multiprocessing
 import os
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
-T = TypeVar("T")
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.common import in_new_process, print_header, print_row, small_and_large, timed
 
 SIZES = ((768, 512), (512, 768), (640, 640))
 PICTURES_PER_FOLDER = 500
@@ -26,8 +23,8 @@ ROUNDS = 3
 
 
 class Cost(NamedTuple):
-    wall_seconds: float
-    cpu_seconds: float
+    wall_s: float
+    cpu_s: float
     peak_mib: float
 
 
@@ -50,14 +47,13 @@ def write_pictures(folder: Path, count: int) -> None:
 
 def scan(folder: Path, count: int, home: Path) -> Cost:
     from impasto.dataset.folders.scan import scan_folder
+    from impasto.settings.data import DataFolder
 
     os.environ["IMPASTO_HOME"] = str(home)
-    wall, cpu = time.perf_counter(), time.process_time()
-    items = scan_folder(folder).items
-    cost = Cost(time.perf_counter() - wall, time.process_time() - cpu, peak_mib())
-    if sum(item.usable for item in items) != count:
+    wall, cpu, found = timed(scan_folder, DataFolder(path=folder))
+    if sum(item.usable for item in found.items) != count:
         raise RuntimeError(f"The scan did not find {count} usable pictures.")
-    return cost
+    return Cost(wall, cpu, peak_mib())
 
 
 def peak_mib() -> float:
@@ -71,33 +67,23 @@ def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
-def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    """A child inherits this process's peak memory, so this one imports nothing large."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("small", type=int, nargs="?", default=1_000)
-    parser.add_argument("large", type=int, nargs="?", default=10_000)
-    counts = parser.parse_args()
+    small, large = small_and_large(__doc__)
     costs = {}
-    print("| Pictures | Scan | Wall (s) | CPU (s) | Peak memory (MiB) |\n|---|---|---|---|---|")
-    for count in (counts.small, counts.large):
+    print_header("Pictures", "Scan", "Wall (s)", "CPU (s)", "Peak memory (MiB)")
+    for count in (small, large):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "pictures")
             in_new_process(write_pictures, folder, count)
-            for turn in ("first", "second"):
+            for which in ("first", "second"):
                 homes = [Path(scratch, f"home-{number}") for number in range(ROUNDS)]
                 rounds = [in_new_process(scan, folder, count, home) for home in homes]
-                wall, cpu, peak = costs[count, turn] = Cost(*map(median, zip(*rounds, strict=True)))
-                print(f"| {count:,} | {turn} | {wall:.2f} | {cpu:.2f} | {peak:.0f} |")
-    small, large = costs[counts.small, "first"], costs[counts.large, "first"]
-    growth = large.cpu_seconds / small.cpu_seconds
-    wall_growth = large.wall_seconds / small.wall_seconds
+                cost = costs[count, which] = Cost(*map(median, zip(*rounds, strict=True)))
+                print_row(f"{count:,}", which, cost.wall_s, cost.cpu_s, round(cost.peak_mib))
+    growth = costs[large, "first"].cpu_s / costs[small, "first"].cpu_s
+    wall_growth = costs[large, "first"].wall_s / costs[small, "first"].wall_s
     print(f"\nFirst scan: {growth:.1f} times the CPU time, {wall_growth:.1f} times the wall time.")
-    if growth > ALLOWED_GROWTH * counts.large / counts.small:
+    if growth > ALLOWED_GROWTH * large / small:
         sys.exit("That is slower than linear.")
 
 

@@ -11,11 +11,9 @@ It has a home of its own, so this Python must have the backend's torch.
 import argparse
 import contextlib
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -26,6 +24,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.common import parser_for, print_header, scratch_folder
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.gui.state.preferences import Preferences, save_preferences
 from impasto.machine.bench import bench_settings
@@ -63,7 +62,7 @@ def write_job(options: argparse.Namespace, scratch: Path) -> Path:
 
 @contextlib.contextmanager
 def window_on_the_run() -> Iterator[int]:
-    """Yields its process id."""
+    """Open a window that shows the run, and yield its process id."""
     from tests.support.window.driver import Driver, virtual_screen
 
     save_preferences(Preferences(welcomed=True))
@@ -147,7 +146,7 @@ def soak(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = parser_for(__doc__)
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--family", default="ddpm")
     parser.add_argument("--size", choices=("tiny", "full"), default="tiny")
@@ -156,14 +155,13 @@ def main() -> None:
     parser.add_argument("--window", action="store_true")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="impasto-soak-") as scratch:
-        os.environ["IMPASTO_HOME"] = str(Path(scratch) / "home")
-        result = soak(options, Path(scratch))
+    with scratch_folder() as scratch:
+        result = soak(options, scratch)
     if options.json:
         print(json.dumps(result))
     else:
         print("{steps} steps of {family} on {device}, with {samples} samples".format(**result))
-        print("| Reading | Medians of quarters 2 to 4 | Most | Growth |\n|---|---|---|---|")
+        print_header("Reading", "Medians of quarters 2 to 4", "Most", "Growth")
         for row in result["readings"]:
             print("| {of}, {unit} | {quarters_2_to_4} | {most} | {growth:+} |".format(**row))
         print("Flat." if result["flat"] else "Not flat.")

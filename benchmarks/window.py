@@ -5,14 +5,12 @@ the longest gap between the beats of a 5 ms timer. The CPU time of that thread i
 other programs on the same cores lengthen only the first.
 """
 
-import argparse
 import contextlib
 import functools
 import os
 import random
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +19,9 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.common import parser_for, scratch_folder
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.engine.probe.settings import nominal_settings
 from impasto.gui.state.preferences import Preferences, save_preferences
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
@@ -29,7 +29,6 @@ from impasto.runs import events, history
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import commands
 from impasto.settings.config_file import write_config
-from impasto.settings.overrides import build_settings
 from tests.support.random_captioners import save_tagger
 from tests.support.window.driver import PICTURE, Driver, virtual_screen
 
@@ -47,7 +46,7 @@ def write_pictures(folder: Path, count: int) -> list[Path]:
 
 
 def write_run(run: RunFolder, steps: int, pictures: list[Path]) -> None:
-    write_config(run.config, build_settings({"train": {"steps": steps}}))
+    write_config(run.config, nominal_settings({"train": {"steps": steps}}))
     run.samples.mkdir()
     with run.events.open("wb") as file:
         for event in _events(run, steps, pictures):
@@ -71,7 +70,8 @@ def _events(run: RunFolder, steps: int, pictures: list[Path]) -> Iterator[events
 
 
 def cpu_seconds(window: Driver) -> float:
-    return sum(psutil.Process(window.process.pid).cpu_times()[:4])
+    times = psutil.Process(window.process.pid).cpu_times()
+    return times.user + times.system + times.children_user + times.children_system
 
 
 def megabytes(window: Driver) -> str:
@@ -156,7 +156,7 @@ def measure_freezes(window: Driver) -> None:
 
 
 def measure_work(window: Driver, scratch: Path) -> None:
-    """While a real captioning job, and then a real engine, work on those pictures."""
+    """Measure freezes while a real captioning job, and then a real engine, do their work."""
     for caption in (scratch / "pictures").glob("*[13579].txt"):
         caption.unlink()
     window.click("Data")
@@ -182,13 +182,11 @@ def measure_work(window: Driver, scratch: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--pictures", type=int, default=30_000, help="At least 2000.")
     parser.add_argument("--steps", type=int, default=100_000)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, virtual_screen() as display:
-        scratch = Path(folder)
-        os.environ["IMPASTO_HOME"] = str(scratch / "home")
+    with scratch_folder() as scratch, virtual_screen() as display:
         os.environ["PYTHONPYCACHEPREFIX"] = str(scratch / "compiled")
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         save_preferences(preferences := Preferences(welcomed=True, theme="dark"))

@@ -106,7 +106,7 @@ class Captions:
         self.encoder = T5EncoderModel(config).to(DEVICE).requires_grad_(False).eval()
 
     def encode(self, facts: torch.Tensor) -> Any:
-        """A batch's captions have one length, so need no mask. Some begin with a made-up word."""
+        """Encode captions of one length, so with no mask. Some begin with a made-up word."""
         table = self._tables[sum((random.random() < 0.8) << bit for bit in range(3))].to(DEVICE)
         background, place, size = facts[:, world.SCENE].T
         tokens = table[(background * 3 + place) * 2 + size]

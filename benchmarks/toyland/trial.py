@@ -32,7 +32,7 @@ class Score:
 
 
 def subject_facts(subject: int, count: int) -> torch.Tensor:
-    """As in real photos, the subject is seen on only some backgrounds, and never on the right."""
+    """Make up a subject. As in real photos, it has only some backgrounds and places."""
     torch.manual_seed(subject)
     identity, facts = world.random_facts(1)[0, world.IDENTITY], world.random_facts(count)
     facts[:, world.IDENTITY] = identity
@@ -100,7 +100,7 @@ class Scorer:
         return 2 * pictures.cpu() - 1
 
     def _encode(self, prompts: Sequence[str]) -> torch.Tensor:
-        """They have one length, and are not padded beyond Chroma's one token."""
+        """Encode prompts of one length, with no padding beyond Chroma's one token."""
         rows = [[*row, 0] for row in self._pipeline.tokenizer(list(prompts)).input_ids]
         tokens = torch.tensor(rows, device=self._device)
         text: torch.Tensor = self._pipeline.text_encoder(tokens, attention_mask=tokens != 0)[0]
