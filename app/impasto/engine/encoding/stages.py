@@ -1,0 +1,3 @@
+"""The former home of `Latents`."""
+
+from impasto.engine.encoding.latents import Latents as Latents
