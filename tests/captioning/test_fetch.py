@@ -4,10 +4,9 @@ import huggingface_hub
 import pytest
 
 from impasto.captioning.fetch import find_model
-from impasto.captioning.messages import Cancelled
 from impasto.captioning.models import PROSE_GRAPHS
 from impasto.models.hub import resumable
-from impasto_system.progress import SILENT
+from impasto_system.progress import SILENT, Cancelled
 
 PROSE = [*PROSE_GRAPHS, "config.json", "tokenizer.json"]
 

@@ -6,17 +6,16 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from impasto.captioning.ledger import open_ledger
-from impasto.captioning.messages import Cancelled
 from impasto.captioning.request import CaptionRequest, MaskRequest
-from impasto.captioning.work import work
+from impasto.captioning.work import claim_folder, work
 from impasto.dataset.editing import journal
-from impasto.dataset.folders.scan import scan_folder
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
+from impasto_system.progress import Cancelled
 from tests.support.films import film
 from tests.support.pictures import assert_shows, quarters
 from tests.support.random_captioners import save_pictures
+from tests.support.scans import scanned
 
 
 class Says:
@@ -36,10 +35,13 @@ class Says:
         self.before_each(self.seen)
         return [self.text for _ in pictures]
 
-    def send(self, message):
-        self.written += filter(None, [message.written])
-        self.skipped |= dict(filter(None, [message.skipped]))
-        self.kept += message.kept
+    def tell(self, name, value, problem=None):
+        if name == "written":
+            self.written.append(value)
+        elif name == "skipped":
+            self.skipped[value] = problem
+        else:
+            self.kept += value
 
     def progress(self, *_):
         pass
@@ -113,7 +115,7 @@ def test_a_caption_in_metadata_counts_and_is_added_to(pictures):
     (pictures / "metadata.jsonl").write_text('{"file_name": "a.png", "text": "mine"}')
     assert caption(pictures).written == ["b.png", "c.png"]
     caption(pictures, mode="append")
-    assert scan_folder(pictures).items[0].caption.text == "mine, new"
+    assert scanned(pictures).items[0].caption.text == "mine, new"
 
 
 def test_the_subject_in_a_folders_name_is_kept(tmp_path):
@@ -135,6 +137,12 @@ def test_a_stopped_job_goes_on_without_doing_any_picture_twice(pictures, mode):
     assert captions(pictures) == before | {"c": before["a"].replace("first", "second")}
     # Once it has ended, the same request is a new job.
     assert len(caption(pictures, "third", mode=mode).written) == 3
+
+
+def test_another_request_does_not_go_on_with_a_stopped_job(pictures):
+    with pytest.raises(Cancelled):
+        caption(pictures, before_each=stop_at(3), mode="append")
+    assert len(caption(pictures, "other", mode="replace").written) == 3
 
 
 def test_a_stopped_job_that_was_undone_starts_over(pictures):
@@ -178,7 +186,7 @@ def test_a_new_caption_does_not_hide_that_of_a_namesake(pictures):
     Image.new("RGB", (64, 64)).save(pictures / "a.jpg")
     (pictures / "a.png.caption").write_text("mine")
     caption(pictures)
-    assert [item.caption.text for item in scan_folder(pictures).items[:2]] == ["new", "mine"]
+    assert [item.caption.text for item in scanned(pictures).items[:2]] == ["new", "mine"]
 
 
 def test_a_mask_in_the_mask_folder_is_not_missing(pictures):
@@ -234,7 +242,7 @@ def test_no_model_is_loaded_for_a_read_only_folder(pictures):
 
 
 def test_two_jobs_do_not_share_a_folder(pictures):
-    busy = open_ledger(pictures.resolve(), CaptionRequest(folder=pictures))
+    busy = claim_folder(pictures.resolve(), "caption", CaptionRequest(folder=pictures))
     with busy, pytest.raises(Refused, match="Another job is writing captions"):
         caption(pictures, mode="append")
 

@@ -1,34 +1,29 @@
-"""Starts a caption or mask job in a process of its own, and follows it without ever blocking.
+"""Starts a caption or mask job in a worker, and follows it without ever blocking.
 
 This module is light: it loads neither onnxruntime nor a model.
 """
 
-import contextlib
-import json
-import os
-import subprocess
-import tempfile
 import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
-from impasto.captioning.messages import JobRequest, Message, Outcome, log_file
-from impasto.captioning.request import CaptionRequest, Request
+from impasto.captioning.request import Request
 from impasto.captioning.routing import CPU
 from impasto.runs.processes import queue
 from impasto_installers.engines import Engine, NotSetUp, OutOfDate, choose_engine
 from impasto_installers.project import running_project
 from impasto_installers.uv import site_packages
-from impasto_system.children import PYTHON_OUTPUT, start_child
-from impasto_system.errors import ImpastoError, Refused
+from impasto_system.actions import action
+from impasto_system.errors import ImpastoError
 from impasto_system.files import WriteFailed
+from impasto_system.home import data_folder
+from impasto_system.progress import Cancelled
+from impasto_system.worker import Worker, WorkerFailed, summarize
 
 # After this, a cancelled job is ended by force. Every write is safe against that.
 _GRACE_SECONDS = 10
-_VARIABLES = PYTHON_OUTPUT | {
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
+_LONGEST_LOG = 2**20
 
 
 @dataclass
@@ -48,29 +43,56 @@ class Status:
     # How many needed no change.
     kept: int = 0
     # None while it runs.
-    outcome: Outcome | None = None
+    outcome: Literal["finished", "cancelled", "failed"] | None = None
     error: ImpastoError | None = None
+
+
+class _Recorder:
+    """The reporter of a job's worker. Fields that belong together change in one assignment."""
+
+    def __init__(self) -> None:
+        self.status, self.provider = Status(), CPU
+
+    def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
+        self.status = replace(self.status, stage=stage, done=done, total=total)
+
+    def notice(self, message: str) -> None:
+        self.status.notices.append(message)
+
+    def routed(self, provider: str, line: str | None = None) -> None:
+        self.provider = provider
+        if line:
+            self.status.provider_line = line
+            self.notice(line)
+
+    def written(self, path: str) -> None:
+        self.status.written.append(path)
+
+    def skipped(self, path: str, problem: str) -> None:
+        if path not in self.status.skipped:
+            self.status.skipped[path] = problem
+            self.notice(f"Skipped {path}: {problem}")
+
+    def kept(self, count: int) -> None:
+        self.status.kept += count
 
 
 class Job:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._status = Status()
-        self._lock = threading.Lock()
-        self._cancelled = threading.Event()
-        self._ended = threading.Event()
-        self._provider = CPU
+        self._recorder = _Recorder()
+        self._cancelled, self._ended = threading.Event(), threading.Event()
+        threading.Thread(target=self._supervise, daemon=True).start()
 
     def poll(self) -> Status:
-        """A copy, which stays as it is."""
-        with self._lock:
-            now = self._status
-            return replace(
-                now, notices=[*now.notices], written=[*now.written], skipped={**now.skipped}
-            )
+        """Return a copy of the status, which stays as it is."""
+        now = self._recorder.status
+        return replace(
+            now, notices=now.notices.copy(), written=now.written.copy(), skipped=now.skipped.copy()
+        )
 
     def cancel(self) -> None:
-        """Returns at once. What was written stays, and the same request goes on from there."""
+        """Ask it to stop. What was written stays, and the same request goes on from there."""
         self._cancelled.set()
 
     def wait(self, seconds: float | None = None) -> Status:
@@ -78,101 +100,60 @@ class Job:
         return self.poll()
 
     def _supervise(self) -> None:
+        recorder = self._recorder
         try:
-            with tempfile.TemporaryDirectory(prefix="impasto-job-") as scratch:
-                end = self._run(Path(scratch, "cancel"))
+            self._run(*_choose(self.request))
+        except Cancelled:
+            recorder.status = replace(recorder.status, outcome="cancelled")
         except Exception as error:  # Whoever polls must hear of the end, whatever it is.
-            end = Message.of_failure(error)
-        with self._lock:
-            self._status.outcome = end.outcome
-            if end.error:
-                self._status.error = (Refused if end.refused else ImpastoError)(*end.error)
+            if not isinstance(error, ImpastoError):
+                error = ImpastoError(f"The job failed with {summarize(error)}.", "Try again.")
+            recorder.status = replace(recorder.status, outcome="failed", error=error)
+        else:
+            recorder.status = replace(recorder.status, outcome="finished")
         self._ended.set()
 
-    def _run(self, cancel_file: Path) -> Message:
-        request = self.request
-        engine, cpu_because = _choose(request)
-        order = JobRequest(
-            caption=request if isinstance(request, CaptionRequest) else None,
-            mask=None if isinstance(request, CaptionRequest) else request,
-            backend=engine.backend,
-            gpu=engine.gpu,
-            cpu_because=cpu_because,
-            owner=os.getpid(),
-            cancel_file=cancel_file,
-        )
-        while not self._cancelled.is_set():
-            end = self._follow(engine.python, order)
-            if isinstance(end, Message):
-                return end
+    def _run(self, engine: Engine, cpu_because: str | None) -> None:
+        recorder = self._recorder
+        try:
+            self._call_worker(engine, cpu_because)
+        except WorkerFailed as failure:
             if self._cancelled.is_set():
-                break
-            if self._provider == CPU:
+                raise Cancelled from failure
+            if recorder.provider == CPU or failure.exit_code is None:
                 raise ImpastoError(
-                    f"The job ended unexpectedly with exit code {end}.",
-                    f"Its last lines are in {log_file()}. Try again: it goes on where it stopped.",
-                )
+                    f"The job ended unexpectedly. {failure.cause}",
+                    "Try again: it goes on where it stopped.",
+                    action("see its last lines", "log", _log_file()),
+                ) from failure
             # A driver can take the whole process with it.
-            order.cpu_because, self._provider = f"{self._provider} crashed", CPU
-            with self._lock:
-                self._status.kept = -len(self._status.written)  # It will count those as kept.
-        return Message(outcome="cancelled")
+            crashed, recorder.provider = recorder.provider, CPU
+            recorder.status.kept = -len(recorder.status.written)  # It will count those as kept.
+            self._run(engine, f"{crashed} crashed")
 
-    def _follow(self, python: Path, order: JobRequest) -> Message | int:
-        """The last message, or the exit code if there was none."""
-        end = None
-        with _open_log() as log, _spawn(python, log) as process:
-            assert process.stdin
-            assert process.stdout
-            threading.Thread(
-                target=self._pass_on_cancel, args=(process, order), daemon=True
-            ).start()
-            with contextlib.suppress(OSError), process.stdin:
-                process.stdin.write(json.dumps(order.model_dump(), default=str).encode())
-            for line in process.stdout:
-                try:
-                    message = Message.model_validate(json.loads(line))
-                except ValueError:  # Torn by a crash, or printed as Python started.
-                    continue
-                self._note(message)
-                end = message if message.outcome else end
-        return end or process.returncode
+    def _call_worker(self, engine: Engine, cpu_because: str | None) -> None:
+        def pass_on_cancel() -> None:
+            if self._cancelled.is_set():
+                worker.close(_GRACE_SECONDS)
 
-    def _pass_on_cancel(self, process: subprocess.Popen[bytes], order: JobRequest) -> None:
-        while not self._cancelled.wait(0.2):
-            if process.returncode is not None:
-                return
-        with contextlib.suppress(OSError):
-            order.cancel_file.touch()
-        if not self._ended.wait(_GRACE_SECONDS):
-            process.kill()
-
-    def _note(self, message: Message) -> None:
-        self._provider = message.provider or self._provider
-        with self._lock:
-            status = self._status
-            if message.progress:
-                status.stage, status.done, status.total = message.progress
-            status.provider_line = message.provider_line or status.provider_line
-            status.notices += filter(None, (message.notice, message.provider_line))
-            if message.written:
-                status.written.append(message.written)
-            if message.skipped and message.skipped[0] not in status.skipped:
-                path, problem = message.skipped
-                status.skipped[path] = problem
-                status.notices.append(f"Skipped {path}: {problem}")
-            status.kept += message.kept
+        with _open_log() as log:
+            # Detached, so that Ctrl-C reaches it only as a request to stop.
+            worker = Worker.under(engine.python, "impasto.captioning", log=log, detached=True)
+        fields = self.request.model_dump() | {"backend": engine.backend, "gpu": engine.gpu}
+        arguments = self.request.kind, fields, cpu_because
+        try:
+            worker.call("run", *arguments, reporter=self._recorder, on_wait=pass_on_cancel)
+        finally:
+            worker.close(_GRACE_SECONDS)
 
 
 def start_job(request: Request) -> Job:
-    """Returns at once: even a folder that does not exist is told of by `poll`."""
-    job = Job(request)
-    threading.Thread(target=job._supervise, daemon=True).start()
-    return job
+    """Start a job and return at once: even a folder that does not exist is told of by `poll`."""
+    return Job(request)
 
 
 def _choose(request: Request) -> tuple[Engine, str | None]:
-    """Whose Python runs it, and any reason not to use its card."""
+    """Return the engine whose Python runs the job, and any reason not to use its card."""
     try:
         engine = _usable_engine(request.backend, request.gpu)
     except NotSetUp as error:
@@ -190,7 +171,7 @@ def _choose(request: Request) -> tuple[Engine, str | None]:
 
 
 def _usable_engine(backend: str | None, gpu: int | None) -> Engine:
-    """An environment that only differs from the lock will do. The next run updates it."""
+    """Choose an engine, even one that differs from the lock: the next run updates that."""
     try:
         return choose_engine(backend, gpu)
     except OutOfDate as outdated:
@@ -200,22 +181,15 @@ def _usable_engine(backend: str | None, gpu: int | None) -> Engine:
         return outdated.engine
 
 
+def _log_file() -> Path:
+    return data_folder() / "captioning" / "jobs.log"
+
+
 def _open_log() -> IO[bytes]:
+    path = _log_file()
     try:
-        log_file().parent.mkdir(parents=True, exist_ok=True)
-        is_long = log_file().exists() and log_file().stat().st_size > 2**20
-        return log_file().open("wb" if is_long else "ab")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_long = path.exists() and path.stat().st_size > _LONGEST_LOG
+        return path.open("wb" if is_long else "ab")
     except OSError as error:
-        raise WriteFailed(log_file(), error) from error
-
-
-def _spawn(python: Path, log: IO[bytes]) -> subprocess.Popen[bytes]:
-    # Apart from the terminal, so that Ctrl-C reaches it only as a request to stop.
-    return start_child(
-        [python, "-P", "-m", "impasto.captioning"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=log,
-        environ=os.environ | _VARIABLES,
-        apart=True,
-    )
+        raise WriteFailed(path, error) from error

@@ -16,7 +16,7 @@ _LEAST_CONTRAST = 0.05
 
 class Framed(NamedTuple):
     pixels: Array
-    # Where the picture lies in them.
+    # Where the picture lies in `pixels`.
     rows: slice
     columns: slice
 
@@ -28,14 +28,11 @@ class Masker:
     def __init__(self, runtime: Runtime, file: Path) -> None:
         self._graph = runtime.load(file)
         self._wanted = mask_input_for(file)
-        inputs = self._graph.inputs
-        if (
-            len(inputs) != 1
-            or "float" not in inputs[0].dtype
-            or not inputs[0].fits(1, 3, None, None)
-        ):
-            raise WrongModel(file, "mask", f"{self._graph.takes()}, not 1 x 3 x height x width")
-        self._height, self._width = (size or self._wanted.side for size in inputs[0].shape[2:])
+        match self._graph.picture_shape():
+            case (None | 1, None | 3, height, width):
+                self._height, self._width = height or self._wanted.side, width or self._wanted.side
+            case _:
+                raise WrongModel(file, "mask", f"{self._graph.takes()}, not 1 x 3 x height x width")
         self.side = max(self._height, self._width)
 
     def prepare(self, picture: Image.Image) -> Framed:
@@ -52,11 +49,11 @@ class Masker:
         return Framed(pixels.transpose(2, 0, 1), rows, columns)
 
     def run(self, pictures: Sequence[Framed]) -> list[Image.Image | None]:
-        """At the model's size, white on the subject. None where it sees no subject."""
+        """Return masks at the model's size, white on the subject, or None where it sees none."""
         return [self._mask(framed) for framed in pictures]
 
     def _mask(self, framed: Framed) -> Image.Image | None:
-        answer = self._graph.run({self._graph.inputs[0].name: framed.pixels[None]})[0]
+        answer = self._graph.run_on(framed.pixels[None])
         if answer.shape[-2:] != (self._height, self._width):
             why = f"it gives {' x '.join(map(str, answer.shape))} numbers, not a picture"
             raise WrongModel(self._graph.path, "mask", why)

@@ -66,7 +66,7 @@ def _table() -> _Table:
 
 
 def known_models(kind: Kind) -> dict[str, KnownModel]:
-    """By name. The first is the default."""
+    """Return the models of a kind by name. The first is the default."""
     return {name: model for name, model in _table().models.items() if model.kind == kind}
 
 

@@ -32,7 +32,8 @@ class ProseCaptioner:
     def __init__(
         self, runtime: Runtime, folder: Path, graphs: Path, request: CaptionRequest
     ) -> None:
-        self._request = request
+        self._instruction = request.instruction_in_use
+        self._most_tokens = MOST_TOKENS[request.length]
         self._tokenizer = _read_tokenizer(folder)
         self._vision, self._embed, self._decoder = (runtime.load(graphs / n) for n in PROSE_GRAPHS)
         self._past = [port for port in self._decoder.inputs if port.name.startswith(_PAST)]
@@ -44,18 +45,14 @@ class ProseCaptioner:
         )
         if not self._past or len(self._decoder.outputs) != 1 + len(self._past):
             raise WrongModel(graphs, "prose", "its decoder has no key-value cache")
-        if any(self._tokenizer.token_to_id(name) for name in re.findall(r"<.+?>", self._question)):
+        if any(map(self._tokenizer.token_to_id, re.findall(r"<.+?>", self._instruction))):
             raise Refused("The instruction holds one of the model's <markers>.", "Take it out.")
         pixels = next(port for port in self._vision.inputs if port.name == "pixel_values")
         self._tile = pixels.shape[-1] or 512
         self.side = 4 * self._tile
 
-    @property
-    def _question(self) -> str:
-        return self._request.instruction_in_use
-
     def prepare(self, picture: Image.Image) -> Array:
-        """The stock processor's two steps, without its tiles: they would take 13 times as long."""
+        """Resize as the stock processor does, but with no tiles: they take 13 times as long."""
         sides = (max(1, int(self.side / (max(picture.size) / side))) for side in picture.size)
         width, height = (side + side % 2 for side in sides)
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)
@@ -63,14 +60,14 @@ class ProseCaptioner:
         return np.asarray(picture, np.float32).transpose(2, 0, 1) / 127.5 - 1
 
     def run(self, pictures: Sequence[Array]) -> list[str]:
-        most = MOST_TOKENS[self._request.length]
+        most = self._most_tokens
         return [
             as_caption(self._tokenizer.decode(tokens), cut_off=len(tokens) == most)
             for tokens in self.generate(pictures, most)
         ]
 
     def generate(self, pictures: Sequence[Array], most_tokens: int) -> list[list[int]]:
-        """Greedily. The prompts are equally long, so nothing is padded; a finished row leaves."""
+        """Decode greedily. Prompts are equally long, so nothing is padded; finished rows leave."""
         end = self._tokenizer.token_to_id(_END)
         answers: list[list[int]] = [[] for _ in pictures]
         rows = np.arange(len(pictures))
@@ -84,15 +81,15 @@ class ProseCaptioner:
                 break
             for row, token in zip(rows, tokens, strict=True):
                 answers[row].append(int(token))
-            embeddings = self._embed.run({"input_ids": tokens[:, None]})[0]
+            embeddings = self._embed.run_on(tokens[:, None])
         return answers
 
     def _prompts(self, pictures: Sequence[Array]) -> Array:
         features = np.concatenate([self._features(picture) for picture in pictures])
         picture = f"{_FRAME}<global-img>{_IMAGE * features.shape[1]}{_FRAME}"
-        prompt = f"<|im_start|>User:{picture}{self._question}{_END}\nAssistant:"
+        prompt = f"<|im_start|>User:{picture}{self._instruction}{_END}\nAssistant:"
         tokens = np.array(self._tokenizer.encode(prompt, add_special_tokens=False).ids)
-        embeddings = self._embed.run({"input_ids": tokens[None]})[0].repeat(len(pictures), axis=0)
+        embeddings = self._embed.run_on(tokens[None]).repeat(len(pictures), axis=0)
         embeddings[:, tokens == self._tokenizer.token_to_id(_IMAGE)] = features
         return embeddings
 
@@ -116,7 +113,7 @@ class ProseCaptioner:
 
 
 def as_caption(answer: str, *, cut_off: bool) -> str:
-    """One line, without Markdown, without sentences said twice, and ending on a whole one."""
+    """Tidy an answer into one line of whole sentences, with no Markdown and none said twice."""
     answer = re.sub(r"^\s*(#+ .*|[-*] |\d+\. )|\*\*", "", answer, flags=re.MULTILINE)
     sentences = _SENTENCE_END.split(" ".join(answer.split()))
     if cut_off and len(sentences) > 1 and not re.search(r"[.!?][\"\u201d]?$", sentences[-1]):

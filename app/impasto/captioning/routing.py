@@ -12,7 +12,7 @@ CUDA = "CUDAExecutionProvider"
 @dataclass(frozen=True)
 class Route:
     provider: str
-    # Goes on from "because".
+    # Completes the words "Running on the CPU, because ...".
     reason: str
 
     @property

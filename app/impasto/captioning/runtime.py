@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ import onnxruntime
 import psutil
 from numpy.typing import NDArray
 
-from impasto.captioning.messages import Cancelled
 from impasto.captioning.models import DamagedModel
 from impasto.captioning.routing import CPU, CUDA, Route
 from impasto_system.errors import ImpastoError, Refused
+from impasto_system.progress import Cancelled
 
 Array = NDArray[Any]
 
@@ -34,15 +35,9 @@ class Port(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {' x '.join(str(n or 'any') for n in self.shape)})"
 
-    def fits(self, *shape: int | None) -> bool:
-        return len(shape) == len(self.shape) and all(
-            None in (have, want) or have == want
-            for have, want in zip(self.shape, shape, strict=True)
-        )
-
 
 class Runtime:
-    """All graphs of a job share one route. `on_route` hears of each change of it."""
+    """The sessions of a job, which share one route. `on_route` hears of each change of it."""
 
     def __init__(self, route: Route) -> None:
         # Older Windows builds ignore the variable.
@@ -72,8 +67,9 @@ class Runtime:
         del session
         return self.run(path, feed)
 
-    def interrupt(self) -> None:
-        """From any thread. The run in progress, and every later one, raises `Cancelled`."""
+    def interrupt_on(self, cancelled: threading.Event) -> None:
+        """Wait for the event. Then the run in progress, and every later one, raises `Cancelled`."""
+        cancelled.wait()
         self._run_options.terminate = True
 
     def _session(self, path: Path) -> Any:
@@ -106,9 +102,18 @@ class Graph(NamedTuple):
     outputs: list[Port]
 
     def run(self, values: Mapping[str, Array]) -> list[Array]:
-        """It takes those of `values` that it has inputs for, in the types that it wants."""
+        """Run the graph on those of `values` that it has inputs for, cast to their dtypes."""
         feed = {port.name: np.asarray(values[port.name], port.dtype) for port in self.inputs}
         return self.runtime.run(self.path, feed)
+
+    def run_on(self, value: Array) -> Array:
+        """Return the first output of a graph that has one input."""
+        return self.run({self.inputs[0].name: value})[0]
+
+    def picture_shape(self) -> tuple[int | None, ...]:
+        """Return the shape of the graph's input, or () unless it takes just one float tensor."""
+        is_picture = len(self.inputs) == 1 and "float" in self.inputs[0].dtype
+        return self.inputs[0].shape if is_picture else ()
 
     def takes(self) -> str:
         return f"{self.path.name} takes {', '.join(map(str, self.inputs[:4])) or 'nothing'}"
@@ -130,7 +135,7 @@ def _open(path: Path, provider: str) -> Any:
 
 
 def _threads() -> int:
-    """Left alone, onnxruntime counts cores that this process may not use, and pins to them."""
+    # Left alone, onnxruntime counts cores that this process may not use, and pins to them.
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     return min(max(cores, 2), allowed)
@@ -157,7 +162,7 @@ def _explained(path: Path, error: Exception) -> ImpastoError:
 
 
 def _gist(error: Exception) -> str:
-    """onnxruntime wraps the vendor's own words in paths and signatures from its sources."""
+    """Return the vendor's own words, which onnxruntime wraps in paths and signatures."""
     text = " ".join(str(error).split()) or type(error).__name__
     if vendors := re.search(r"\b(?:CU[A-Z]+|HIP) failure[^;]*", text):
         text = vendors[0]

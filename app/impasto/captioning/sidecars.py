@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,8 +12,9 @@ from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.dataset.captions.text import TRIGGER_PLACEHOLDER, Caption, read_caption, with_trigger
 from impasto.dataset.editing.journal import Change
 from impasto.dataset.folders.masks import mask_path, write_mask
-from impasto.dataset.folders.scan import Item, caption_is_as_listed
+from impasto.dataset.folders.scan import Item
 from impasto.dataset.folders.walk import MASK_SUFFIX, caption_file, has_side_file
+from impasto.dataset.media.pictures import within
 from impasto_system.errors import ImpastoError
 
 # No model trains on a larger mask, and a phone's 200 megapixels would take seconds to write.
@@ -24,6 +26,8 @@ class NothingFound(ImpastoError):
 
 
 class Sidecars(Protocol):
+    """The files of one kind that lie beside the pictures."""
+
     noun: str
 
     def file(self, item: Item) -> Path: ...
@@ -35,35 +39,34 @@ class Sidecars(Protocol):
     def write(self, change: Change, item: Item, answer: Any) -> None: ...
 
 
+@dataclass
 class Captions:
     noun = "caption"
-
-    def __init__(self, root: Path, request: CaptionRequest) -> None:
-        self._root = root
-        self._request = request
+    request: CaptionRequest
 
     def file(self, item: Item) -> Path:
-        """Where an extension is named, a caption file of another kind is left as it is."""
-        name, extension = item.caption_name or "", self._request.caption_extension
+        """Name the file to write. If an extension is asked for, other kinds are left alone."""
+        name, extension = item.caption_name or "", self.request.caption_extension
         is_its_kind = name.lower().endswith(extension or "")
-        return caption_file(self._root / item.path, name if is_its_kind else None, extension)
+        return caption_file(item.file, name if is_its_kind else None, extension)
 
     def is_wanted(self, item: Item) -> bool:
         has_one = bool(item.caption.lines) and item.caption_source != "folder"
-        return self._request.mode != "missing" or not has_one
+        return self.request.mode != "missing" or not has_one
 
     def is_as_scanned(self, item: Item) -> bool:
         file = self.file(item)
         has_appeared = file.name != item.caption_name and file.exists()
-        return not has_appeared and caption_is_as_listed(self._root, item)
+        return not has_appeared and item.caption_is_as_listed()
 
     def write(self, change: Change, item: Item, answer: str) -> None:
-        request, file = self._request, self.file(item)
+        request, file = self.request, self.file(item)
         if not answer:
             remedy = "Lower the threshold." if request.captioner == "tags" else "Ask another way."
             raise NothingFound("The model had nothing to say about it.", remedy)
         subject = item.caption.text if item.caption_source == "folder" else ""
-        old = read_caption(file) if file.exists() else Caption() if subject else item.caption
+        elsewhere = Caption() if subject else item.caption
+        old = read_caption(file) if file.exists() else elsewhere
         if old.lines and request.mode in ("prepend", "append"):
             lines = _joined(old, answer, request)
         else:
@@ -76,7 +79,7 @@ class Captions:
 
 
 def _joined(old: Caption, new: str, request: CaptionRequest) -> tuple[str, ...]:
-    """What is there already is not said again, so a second run changes nothing."""
+    """Add `new` to a caption, less what that says already, so a second run changes nothing."""
     if request.captioner == "tags":
         there = {_folded(tag) for line in old.lines for tag in line.split(",")}
         new = ", ".join(tag for tag in new.split(", ") if _folded(tag) not in there)
@@ -100,28 +103,25 @@ def _folded(tag: str) -> str:
     return tag.strip().replace("_", " ").casefold()
 
 
+@dataclass
 class Masks:
     noun = "mask"
-
-    def __init__(self, root: Path, request: MaskRequest, in_mask_folder: Container[str]) -> None:
-        self._root = root
-        self._request = request
-        self._in_mask_folder = in_mask_folder
+    request: MaskRequest
+    # The pictures that have a mask in the folder of masks.
+    in_mask_folder: Container[str]
 
     def file(self, item: Item) -> Path:
-        return mask_path(self._root / item.path)
+        return mask_path(item.file)
 
     def is_wanted(self, item: Item) -> bool:
-        has_one = item.mask_name is not None or item.path in self._in_mask_folder
-        return self._request.mode != "missing" or not has_one
+        has_one = item.mask_name is not None or item.path in self.in_mask_folder
+        return self.request.mode != "missing" or not has_one
 
     def is_as_scanned(self, item: Item) -> bool:
-        return item.mask_name is not None or not has_side_file(self._root / item.path, MASK_SUFFIX)
+        return item.mask_name is not None or not has_side_file(item.file, MASK_SUFFIX)
 
     def write(self, change: Change, item: Item, answer: Image.Image | None) -> None:
         if answer is None:
             raise NothingFound("The model sees no subject in it.", "Paint its mask, or leave it.")
-        width, height = item.size or answer.size
-        scale = min(1, _LONGEST_MASK_SIDE / max(width, height))
-        size = max(1, round(width * scale)), max(1, round(height * scale))
-        write_mask(change, self._root / item.path, answer.resize(size, Image.Resampling.BILINEAR))
+        size = within(item.size or answer.size, _LONGEST_MASK_SIDE)
+        write_mask(change, item.file, answer.resize(size, Image.Resampling.BILINEAR))

@@ -18,17 +18,16 @@ _FACE = re.compile(r"._.|\(o\)_\(o\)|<[o|]>_<[o|]>|\|\|_\|\|")
 
 
 class Tagger:
+    side: int
+    batch_size: int
+
     def __init__(self, runtime: Runtime, file: Path, request: CaptionRequest) -> None:
         self._graph = runtime.load(file)
-        inputs = self._graph.inputs
-        if (
-            len(inputs) != 1
-            or "float" not in inputs[0].dtype
-            or not _is_square_bgr(inputs[0].shape)
-        ):
-            raise WrongModel(file, "tags", f"{self._graph.takes()}, not any x 448 x 448 x 3")
-        self.side = inputs[0].shape[1] or 448
-        self.batch_size = 1 if inputs[0].shape[0] else 4
+        match self._graph.picture_shape():
+            case (None | 1 as batch, height, width, 3) if height == width:
+                self.side, self.batch_size = height or 448, batch or 4
+            case _:
+                raise WrongModel(file, "tags", f"{self._graph.takes()}, not any x 448 x 448 x 3")
 
         tags = _read_tags(file.with_name(TAG_LIST))
         self._names = [_spelled(name) for name, _ in tags]
@@ -44,7 +43,7 @@ class Tagger:
         )
 
     def prepare(self, picture: Image.Image) -> Array:
-        """Centred on a white square; blue, green, red; from 0 to 255."""
+        """Centre the picture on a white square, as BGR values from 0 to 255."""
         if max(picture.size) > 8 * self.side:  # Squared, a panorama would fill the memory.
             picture = picture.reduce(max(picture.size) // (4 * self.side))
         longest = max(picture.size)
@@ -54,7 +53,7 @@ class Tagger:
         return np.asarray(square, np.float32)[:, :, ::-1]
 
     def run(self, pictures: Sequence[Array]) -> list[str]:
-        scores = self._graph.run({self._graph.inputs[0].name: np.stack(pictures)})[0]
+        scores = self._graph.run_on(np.stack(pictures))
         if scores.shape[1:] != self._thresholds.shape:
             why = f"it scores {scores.shape[-1]:,} tags, and {TAG_LIST} lists {len(self._names):,}"
             raise WrongModel(self._graph.path, "tags", why)
@@ -65,12 +64,8 @@ class Tagger:
         return ", ".join(self._names[index] for index in chosen)
 
 
-def _is_square_bgr(shape: tuple[int | None, ...]) -> bool:
-    return len(shape) == 4 and shape[0] in (None, 1) and shape[1] == shape[2] and shape[3] == 3
-
-
 def _read_tags(path: Path) -> list[tuple[str, int]]:
-    """In the order of the model's scores, which is that of the rows and not of their ids."""
+    """Read names and categories in the order of the scores: that of the rows, not of their ids."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return [(row["name"], int(row["category"])) for row in csv.DictReader(file)]

@@ -2,30 +2,38 @@
 
 import contextlib
 import errno
+import hashlib
 import itertools
+import os
+import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
+from filelock import FileLock, Timeout
 from PIL import Image
 
-from impasto.captioning.ledger import Ledger, digest_of, open_ledger
-from impasto.captioning.messages import Message
 from impasto.captioning.request import CaptionRequest, Request
 from impasto.captioning.sidecars import Captions, Masks, NothingFound, Sidecars
 from impasto.dataset.captions.text import UnusableCaption
-from impasto.dataset.editing.journal import Change, ReadOnly, require_writable
+from impasto.dataset.editing.journal import Change, ReadOnly, files_changed_by, require_writable
 from impasto.dataset.editing.locks import file_lock
-from impasto.dataset.folders.mask_sources import read_mask_folder
-from impasto.dataset.folders.notices import counted
-from impasto.dataset.folders.scan import Item, explained, scan_folder
+from impasto.dataset.folders.pairing import read_mask_folder
+from impasto.dataset.folders.scan import Item, scan_folder
 from impasto.dataset.media.pictures import UnusablePicture, read_picture
+from impasto.settings.data import DataFolder
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
+from impasto_system.home import data_folder
 from impasto_system.progress import Reporter
+from impasto_system.store import DamagedStore, Store
+from impasto_system.text import counted
 from impasto_system.threads import map_in_threads
 
 T = TypeVar("T")
+# Unlike a full disk, these concern one file: a name that is too long, or a file open elsewhere.
+_FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENAMETOOLONG, errno.EISDIR)
 
 
 class Model(Protocol):
@@ -39,18 +47,21 @@ class Model(Protocol):
 
 
 class Link(Reporter, Protocol):
-    def send(self, message: Message) -> None: ...
+    def tell(self, name: Literal["written", "skipped", "kept"], *values: object) -> None:
+        """Report a picture that was written, one skipped with its problem, or a count kept."""
 
 
 class _Task(NamedTuple):
     item: Item
     file: Path
     # What the file held when the job began.
-    digest: str | None
+    digest: bytes | None
 
 
 def work(request: Request, load_model: Callable[[], Model], link: Link) -> None:
-    scan = scan_folder(request.folder, link, caption_extension=request.caption_extension)
+    """Caption or mask a folder's pictures. The model is loaded only if there is work for it."""
+    options = request.model_dump(include={"caption_extension", "masks"})
+    scan = scan_folder(DataFolder.model_construct(path=request.folder, **options), link)
     root = scan.root.resolve()
     if not scan.items:
         raise Refused(f"There are no pictures in {scan.root}.", "Choose a folder that holds some.")
@@ -58,53 +69,82 @@ def work(request: Request, load_model: Callable[[], Model], link: Link) -> None:
         link.notice(f"Could not open the folder {folder}.")
     sidecars: Sidecars
     if isinstance(request, CaptionRequest):
-        sidecars = Captions(root, request)
+        sidecars = Captions(request)
     else:
-        scan, in_mask_folder = read_mask_folder(scan, request.masks)
-        sidecars = Masks(root, request, in_mask_folder)
+        scan, in_mask_folder = read_mask_folder(scan)
+        sidecars = Masks(request, in_mask_folder)
     label = f"Write automatic {sidecars.noun}s"
-    with open_ledger(root, request) as ledger, Change(root, label) as change:
-        job = _Job(root, sidecars, ledger, change, link)
-        if tasks := job.plan(job.selected(scan.items, request.files)):
+    with (
+        claim_folder(root, sidecars.noun, request) as job_id,
+        Change(root, label, job=job_id) as change,
+    ):
+        job = _Job(root, sidecars, change, link)
+        if tasks := job.plan(job.selected(scan.items, request.files), job_id):
             job.run(tasks, load_model())
 
 
+@contextlib.contextmanager
+def claim_folder(root: Path, noun: str, request: Request) -> Iterator[str]:
+    """Keep other jobs of this kind out of a folder, and yield the job's id in the journal.
+
+    A request keeps its id until it ends without an error, or another request is made there.
+    """
+    name = f"{noun}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.json"
+    unfinished = Store(data_folder() / "captioning" / name)
+    asked = ascii(request.model_dump(exclude={"folder", "backend", "gpu", "cpu"}))
+    try:
+        lock = FileLock(unfinished.path.with_suffix(".lock")).acquire(timeout=2)
+    except Timeout:
+        cause = f"Another job is writing {noun}s in {root}."
+        raise Refused(cause, "Wait for it to end, or cancel it.") from None
+    except OSError as error:
+        raise WriteFailed(unfinished.path, error) from error
+    with lock:
+        try:
+            job_id = unfinished.read(lambda ids: ids.get(asked))
+        except DamagedStore:
+            job_id = None
+        job_id = job_id or uuid.uuid4().hex
+        unfinished.write({asked: job_id})
+        yield job_id
+        unfinished.path.unlink(missing_ok=True)
+
+
+@dataclass
 class _Job:
-    def __init__(
-        self, root: Path, sidecars: Sidecars, ledger: Ledger, change: Change, link: Link
-    ) -> None:
-        self._root = root
-        self._sidecars = sidecars
-        self._ledger = ledger
-        self._change = change
-        self._link = link
+    root: Path
+    sidecars: Sidecars
+    change: Change
+    link: Link
 
     def selected(self, items: Sequence[Item], files: Sequence[str] | None) -> list[Item]:
         by_path = {item.path: item for item in items}
         paths = list(dict.fromkeys(by_path if files is None else files))
         for path in paths:
             if path not in by_path:
-                self._skip(path, f"It is not one of the pictures in {self._root}.")
+                self._skip(path, f"It is not one of the pictures in {self.root}.")
             elif problem := by_path[path].problem:
                 self._skip(path, problem)
         return [item for path in paths if (item := by_path.get(path)) and item.usable]
 
-    def plan(self, items: list[Item]) -> list[_Task]:
-        wanted = [item for item in items if self._sidecars.is_wanted(item)]
+    def plan(self, items: list[Item], job_id: str) -> list[_Task]:
+        """Choose the files to write, less those that this job wrote before it was stopped."""
+        done = files_changed_by(self.root, job_id)
+        wanted = [item for item in items if self.sidecars.is_wanted(item)]
         tasks: dict[Path, _Task] = {}
         read_only, done_before = {}, 0
         for item in wanted:
-            self._link.progress("Checking what there is to do")
-            file = self._sidecars.file(item)
+            self.link.progress("Checking what there is to do")
+            file = self.sidecars.file(item)
             try:
                 require_writable(file)
             except ReadOnly as error:
                 read_only[item.path] = error
                 continue
-            task = _Task(item, file, digest_of(file))
-            if self._ledger.is_done(file):
+            task = _Task(item, file, _digest(file))
+            if file.resolve() in done:
                 done_before += 1
-            elif not self._sidecars.is_as_scanned(item):
+            elif not self.sidecars.is_as_scanned(item):
                 self._skip_edited(item)
             elif first := tasks.get(file):
                 self._skip(item.path, f"It shares {file.name} with {first.item.path}. Rename one.")
@@ -115,21 +155,21 @@ class _Job:
         for path, problem in read_only.items():
             self._skip(path, str(problem))
         if done_before:
-            earlier = counted(done_before, self._sidecars.noun)
-            self._link.notice(f"Going on with a job that stopped after {earlier}.")
-        self._link.send(Message(kept=len(items) - len(wanted) + done_before))
+            earlier = counted(done_before, self.sidecars.noun)
+            self.link.notice(f"Going on with a job that stopped after {earlier}.")
+        self.link.tell("kept", len(items) - len(wanted) + done_before)
         return list(tasks.values())
 
     def run(self, tasks: list[_Task], model: Model) -> None:
-        stage = f"Writing {self._sidecars.noun}s"
-        self._link.progress(stage, 0, len(tasks))
+        stage = f"Writing {self.sidecars.noun}s"
+        self.link.progress(stage, 0, len(tasks))
         with contextlib.closing(map_in_threads(lambda t: self._read(t, model), tasks)) as read:
             done = 0
             for batch in _batches(zip(tasks, read, strict=True), model.batch_size):
                 ready = []
                 for task, picture in batch:
                     if isinstance(picture, UnusablePicture):
-                        self._skip(task.item.path, explained(picture))
+                        self._skip(task.item.path, picture.explanation)
                     else:
                         ready.append((task, picture))
                 answers = model.run([picture for _, picture in ready]) if ready else []
@@ -137,11 +177,11 @@ class _Job:
                     with file_lock(task.file):
                         self._write(task, answer)
                 done += len(batch)
-                self._link.progress(stage, done, len(tasks))
+                self.link.progress(stage, done, len(tasks))
 
     def _read(self, task: _Task, model: Model) -> Any:
         try:
-            return model.prepare(read_picture(self._root / task.item.path, (model.side,) * 2))
+            return model.prepare(read_picture(task.item.file, (model.side,) * 2))
         except UnusablePicture as error:
             return error
 
@@ -150,44 +190,45 @@ class _Job:
         if self._is_edited(task):
             self._skip_edited(task.item)
             return
-        self._ledger.will_write(task.file)
         try:
-            self._sidecars.write(self._change, task.item, answer)
+            self.sidecars.write(self.change, task.item, answer)
         except (NothingFound, ReadOnly, UnusableCaption) as error:
             self._skip(path, str(error))
         except WriteFailed as error:
-            if _concerns_every_file(error):
+            if getattr(error.__cause__, "errno", None) not in _FAULTS_OF_ONE_FILE:
                 raise
             self._skip(path, str(error))
         else:
-            is_written = digest_of(task.file) != task.digest
-            self._link.send(Message(written=path) if is_written else Message(kept=1))
+            if _digest(task.file) != task.digest:
+                self.link.tell("written", path)
+            else:
+                self.link.tell("kept", 1)
 
     def _is_edited(self, task: _Task) -> bool:
-        """Also under another name, which the new file would hide or be taken for."""
+        """Tell whether someone saved the file, or one that the new file would hide, meanwhile."""
         return (
-            digest_of(task.file) != task.digest
-            or self._sidecars.file(task.item) != task.file
-            or not self._sidecars.is_as_scanned(task.item)
+            _digest(task.file) != task.digest
+            or self.sidecars.file(task.item) != task.file
+            or not self.sidecars.is_as_scanned(task.item)
         )
 
     def _skip_edited(self, item: Item) -> None:
-        noun = self._sidecars.noun
+        noun = self.sidecars.noun
         self._skip(item.path, f"Its {noun} was edited meanwhile, and stays as it is.")
 
     def _skip(self, path: str, problem: str) -> None:
-        self._link.send(Message(skipped=(path, problem)))
+        self.link.tell("skipped", path, problem)
 
 
-def _concerns_every_file(error: WriteFailed) -> bool:
-    """As a full disk does, and a name that is too long or a file that is open elsewhere not."""
-    cause = error.__cause__
-    own = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENAMETOOLONG, errno.EISDIR)
-    return not isinstance(cause, OSError) or cause.errno not in own
+def _digest(file: Path) -> bytes | None:
+    try:
+        return hashlib.sha256(file.read_bytes()).digest() if file.is_file() else None
+    except OSError:
+        return None
 
 
 def _batches(things: Iterator[T], size: int) -> Iterator[list[T]]:
-    """Small at first, so that the user soon sees whether the answers are what they want."""
+    """Yield batches that are small at first, so that the user soon sees some answers."""
     for number in itertools.count():
         if not (batch := list(itertools.islice(things, min(size, 2**number)))):
             return

@@ -21,7 +21,7 @@ def conversions_folder() -> Path:
 
 
 def converted(source: Path, reporter: Reporter) -> Path:
-    """The folder of graphs for the model in `source`. It is there whole, or not at all."""
+    """Return the folder of graphs for the model in `source`, which appears whole or not at all."""
     folder = conversions_folder() / f"onnx{FORMAT}-{_identity(source)}"
     if folder.is_dir():
         return folder
@@ -51,6 +51,6 @@ def converted(source: Path, reporter: Reporter) -> Path:
 def _identity(source: Path) -> str:
     digest = hashlib.sha256((source / "config.json").read_bytes())
     for file in sorted(source.glob("*.safetensors")):
-        about = file.stat()
-        digest.update(ascii((str(file.resolve()), about.st_size, about.st_mtime_ns)).encode())
+        stat = file.stat()
+        digest.update(ascii((str(file.resolve()), stat.st_size, stat.st_mtime_ns)).encode())
     return digest.hexdigest()[:16]

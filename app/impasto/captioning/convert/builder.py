@@ -22,14 +22,14 @@ _MAPPING_STEP = 64 * 1024
 
 
 class Builder:
-    """Values are their names."""
+    """A graph under construction. Its methods take and return the names of values."""
 
     def __init__(self, weights: BinaryIO) -> None:
         self.graph = onnx.GraphProto(name="graph")
         self._weights = weights
 
-    def input(self, name: str, kind: int, shape: Shape) -> str:
-        self.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+    def input(self, name: str, dtype: int, shape: Shape) -> str:
+        self.graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
         return name
 
     def output(self, name: str, value: str, shape: Shape) -> None:
@@ -42,9 +42,9 @@ class Builder:
         self.graph.node.append(node)
         return name
 
-    def constant(self, value: ArrayLike, kind: type[np.generic] = np.int64) -> str:
+    def constant(self, value: ArrayLike, dtype: type[np.generic] = np.int64) -> str:
         name = f"constant_{len(self.graph.initializer)}"
-        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value, kind), name))
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
     def weight(self, array: NDArray[Any]) -> str:
@@ -69,7 +69,7 @@ class Builder:
         return str(tensor.name)
 
     def reshape(self, value: str, *shape: int) -> str:
-        """A size of 0 keeps that axis as it is."""
+        """Add a Reshape node. A size of 0 keeps that axis as it is."""
         return self.op("Reshape", value, self.constant(shape))
 
     def transpose(self, value: str, *order: int) -> str:

@@ -1,44 +1,42 @@
 """SmolVLM's three graphs, with the names, inputs and outputs of the ones its makers publish."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it teaches numpy the weights' type, bfloat16)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from impasto.captioning.convert.builder import BOOL, CONTRIB, FLOAT, INT64, Builder, building
 from impasto.captioning.models import PROSE_GRAPHS, DamagedModel, WrongModel, read_prose_config
+from impasto.models.tensors import read_header
+from impasto_system.errors import Refused
 
 _VISION, _TEXT = "model.vision_model", "model.text_model"
 Config = dict[str, Any]
 
 
 class _Weights:
-    def __init__(self, folder: Path, report: Callable[[int, int], None]) -> None:
-        self._report = report
-        self._read = 0
-        self._files: dict[str, Any] = {}
-        for path in folder.glob("*.safetensors"):
-            try:
-                file = safe_open(path, framework="numpy", backend="pread")
-            except (SafetensorError, OSError) as error:
-                raise DamagedModel(path) from error
-            self._files |= dict.fromkeys(file.keys(), file)
+    """A model's tensors, each read as fp32 when it is needed."""
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+    def __init__(self, path: Path, report: Callable[[int, int], None]) -> None:
+        try:
+            header = read_header(path)
+        except Refused as error:
+            raise DamagedModel(path) from error
+        if not header.is_whole:
+            raise DamagedModel(path)
+        self.tensors, self._report, self._read = header.weights(), report, 0
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:
         self._read += 1
-        self._report(self._read, len(self._files))
-        return np.asarray(self._files[name].get_tensor(name), np.float32)
+        self._report(self._read, len(self.tensors))
+        return self.tensors[name].values()
 
 
 def write_graphs(source: Path, folder: Path, report: Callable[[int, int], None]) -> None:
-    config, weights = read_prose_config(source), _Weights(source, report)
+    config, weights = read_prose_config(source), _Weights(source / "model.safetensors", report)
     vision, embed, decoder = (folder / name for name in PROSE_GRAPHS)
     try:
         with building(vision) as graph:
@@ -54,18 +52,18 @@ def write_graphs(source: Path, folder: Path, report: Callable[[int, int], None])
         raise WrongModel(source, "prose", f"it lacks {error.args[0]}") from error
 
 
+@dataclass
 class _Network:
-    def __init__(self, graph: Builder, weights: _Weights, config: Config) -> None:
-        self.graph = graph
-        self.weights = weights
-        self.config = config
+    graph: Builder
+    weights: _Weights
+    config: Config
 
     def weight(self, name: str) -> str:
         return self.graph.weight(self.weights[name])
 
     def linear(self, x: str, name: str) -> str:
         x = self.graph.op("MatMul", x, self.graph.weight(self.weights[f"{name}.weight"].T))
-        has_bias = f"{name}.bias" in self.weights
+        has_bias = f"{name}.bias" in self.weights.tensors
         return self.graph.op("Add", x, self.weight(f"{name}.bias")) if has_bias else x
 
 
@@ -122,7 +120,7 @@ class _Decoder(_Network):
         attended = graph.input("attention_mask", INT64, ["batch", "all"])
         self._positions = graph.input("position_ids", INT64, ["batch", "new"])
         self._bias = self._causal_bias(attended)
-        self._waves = self._rotary_tables()
+        self._rope = self._rope_tables()
         caches: dict[str, str] = {}
         for number in range(config["num_hidden_layers"]):
             name = f"{_TEXT}.layers.{number}"
@@ -133,7 +131,7 @@ class _Decoder(_Network):
             normed = self._norm(x, f"{name}.post_attention_layernorm")
             x = graph.op("Add", x, self._mlp(normed, f"{name}.mlp"))
         last = self._norm(graph.op("Gather", x, graph.constant([-1]), axis=1), f"{_TEXT}.norm")
-        head = "lm_head" if "lm_head.weight" in self.weights else f"{_TEXT}.embed_tokens"
+        head = "lm_head" if "lm_head.weight" in self.weights.tensors else f"{_TEXT}.embed_tokens"
         graph.output("logits", self.linear(last, head), ["batch", 1, config["vocab_size"]])
         for name, cache in caches.items():
             graph.output(name, cache, self._cache_shape("all"))
@@ -142,7 +140,7 @@ class _Decoder(_Network):
         return ["batch", self.config["num_key_value_heads"], length, self.config["head_dim"]]
 
     def _causal_bias(self, attended: str) -> str:
-        """[batch, 1, 1, new, all]: 0 where a token may look, and very low elsewhere."""
+        """Build a [batch, 1, 1, new, all] bias: 0 where a token may look, very low elsewhere."""
         graph = self.graph
         counts = graph.op("CumSum", attended, graph.constant(1))
         positions = graph.unsqueeze(graph.op("Sub", counts, graph.constant(1)), 1, 2, 3)
@@ -151,7 +149,7 @@ class _Decoder(_Network):
         zero, low = (graph.constant(number, np.float32) for number in (0, -1e30))
         return graph.op("Where", graph.op("And", earlier, is_token), zero, low)
 
-    def _rotary_tables(self) -> list[str]:
+    def _rope_tables(self) -> list[str]:
         size = self.config["head_dim"]
         base = self.config.get("rope_theta") or self.config["rope_parameters"]["rope_theta"]
         positions = np.arange(self.config["max_position_embeddings"])
@@ -163,7 +161,7 @@ class _Decoder(_Network):
         groups = self.config["num_key_value_heads"]
         query, key, value = (self._heads(x, f"{name}.{part}_proj") for part in "qkv")
         query, key = (
-            graph.op("RotaryEmbedding", part, self._positions, *self._waves, domain=CONTRIB)
+            graph.op("RotaryEmbedding", part, self._positions, *self._rope, domain=CONTRIB)
             for part in (query, key)
         )
         key, value = self._cached(key, f"{number}.key"), self._cached(value, f"{number}.value")
@@ -194,6 +192,6 @@ class _Decoder(_Network):
         return self.linear(hidden, f"{name}.down_proj")
 
     def _norm(self, x: str, name: str) -> str:
-        """onnxruntime's name for the RMS norm."""
+        """Add an RMS norm, which onnxruntime calls a simplified layer norm."""
         scale, epsilon = self.weight(f"{name}.weight"), self.config["rms_norm_eps"]
         return self.graph.op("SimplifiedLayerNormalization", x, scale, epsilon=epsilon, axis=-1)
