@@ -30,8 +30,8 @@ FILES = {
     "kohya.toml": ("kohya.toml", "kohya*"),
     "kohya-data.toml": ("kohya.toml", "kohya_data"),
     "kohya_ss.json": ("kohya_ss.json", "kohya*"),
-    "onetrainer.json": ("onetrainer.json", "onetrainer*"),
-    "onetrainer-concepts.json": ("onetrainer.json", "onetrainer_data"),
+    "onetrainer.json": ("onetrainer.json", "onetrainer"),
+    "onetrainer-concepts.json": ("onetrainer.json", "onetrainer"),
     "ai-toolkit.yaml": ("ai-toolkit.yaml", "ai_toolkit"),
 }
 OURS = {
@@ -52,9 +52,10 @@ def foreign(tmp_path, monkeypatch):
         paint_sunsets(folder / "pictures" / name, 2, ((32, 32),))
     list_folder = fit_folders.list_folder
 
-    def list_own_folder(path, **options):
+    def list_own_folder(settings):
         """A damaged path may come to name the whole disk."""
-        return list_folder(path if folder in path.parents else folder / "absent", **options)
+        path = settings.path if folder in settings.path.parents else folder / "absent"
+        return list_folder(settings.model_copy(update={"path": path}))
 
     monkeypatch.setattr(fit_folders, "list_folder", list_own_folder)
     return folder

@@ -9,17 +9,18 @@ import pytest
 import tomlkit
 from PIL import Image
 
-from impasto.adapters.targets import chosen_layers, layer_names
+from impasto.adapters.layer_names import adapted_layers
+from impasto.adapters.targets import chosen_layers
 from impasto.dataset.editing.bulk import edit_captions
 from impasto.dataset.editing.tags import add_tag
+from impasto.dataset.examples.frames import read_framed_mask
 from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.examples.training_set import build_training_set
-from impasto.dataset.folders.masks import read_framed_mask
 from impasto.gui.state.form import SettingsForm
 from impasto.importers.import_config import import_config
-from impasto.models.single_file.recognition import blueprint_config
 from impasto.planning.resolve import resolve_recipe
 from impasto.settings.config_file import read_config
+from impasto.settings.data import DataFolder
 from impasto.settings.overrides import build_settings, merge
 from impasto.settings.presets import write_preset
 from impasto_system.errors import Refused
@@ -57,8 +58,7 @@ class Run:
         return Counter(order.batch(place)[0].example.file.stem for place in places)
 
     def layers(self, form=r".*"):
-        config = blueprint_config(self.spec, "full", self.spec.components.denoiser)
-        chosen = chosen_layers(list(layer_names(self.spec.layers, config)), self.settings.adapter)
+        chosen = chosen_layers(adapted_layers(self.spec), self.settings.adapter)
         return {re.search(form, layer)[0] for layer in chosen}
 
 
@@ -441,7 +441,8 @@ def test_a_caption_named_after_the_whole_file_is_not_the_trainers(
         assert run.captions == {"a": {"own"}, "b": {""}}
         assert "caption files of 1 picture are not read" in run.said
     extension = run.settings.data.folders[0].caption_extension
-    edit_captions(tmp_path / "img", add_tag("new"), ["a.png"], caption_extension=extension)
+    folder = DataFolder(path=tmp_path / "img", caption_extension=extension)
+    edit_captions(folder, add_tag("new"), ["a.png"])
     assert run.captions["a"] == {"own, new"}
 
 

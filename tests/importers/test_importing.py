@@ -155,7 +155,7 @@ def test_another_machines_model_is_looked_for_in_the_library(foreign, tmp_path):
 )
 def test_several_gpus_carry_over(foreign, monkeypatch, name, fields, gpus, fate):
     cards = [UsableGpu(number, "card", 24, "cuda") for number in range(3)]
-    monkeypatch.setattr("impasto.importers.import_config.usable_gpus", lambda: cards)
+    monkeypatch.setattr("impasto.importers.shared.usable_gpus", lambda: cards)
     path = foreign / name
     path.write_text(json.dumps(json.loads(path.read_bytes()) | fields | {"multi_gpu": True}))
     settings, report = imported(path)

@@ -1,13 +1,14 @@
 """ai-toolkit: a YAML job, or the same as JSON from its web page."""
 
 import json
+import math
+from pathlib import Path
 from typing import Any
 
-from impasto.importers import shared
-from impasto.importers.ai_toolkit_data import add_data_set, inner_table, put_sampling
-from impasto.importers.conversion import Conversion, LayerFilter, LayerName
-from impasto.importers.folders import has_regularisation
-from impasto.importers.section import Section
+from impasto.importers import models, shared
+from impasto.importers.conversion import Choice, Conversion, LayerName
+from impasto.importers.folders import FolderReader
+from impasto.importers.section import Section, numbered
 from impasto.settings.schema import MAX_RANK
 from impasto.settings.values import listed
 
@@ -31,66 +32,86 @@ _ARCHITECTURES = {
     "wan22_14b_i2v": "wan2.2-i2v-a14b",
     "wan22_5b": "wan2.2-ti2v-5b",
 }
-# Older files have one of these in place of `arch`.
-_FLAGS = {"is_xl": "sdxl", "is_v3": "sd3", "is_flux": "flux", "is_v2": "sd2"} | {
-    f"is_{name}": name for name in ("pixart", "pixart_sigma", "auraflow", "lumina2", "ssd", "vega")
+# Older files have model.is_NAME in place of model.arch.
+_OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | {
+    name: name for name in ("pixart", "pixart_sigma", "auraflow", "lumina2", "ssd", "vega")
 }
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
 _ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
 # Its classes for these models have the publishers' names for layers, not those of diffusers.
 _ORIGINAL_NAMES = ("chroma", "flux2", "krea2")
+_ONLY = "network.network_kwargs.only_if_contains"
+_IGNORED = "network.network_kwargs.ignore_if_contains"
 # Wan 2.2 A14B's experts, with their names in a model that holds both.
 _EXPERTS = {"high_noise": "transformer_1", "low_noise": "transformer_2"}
+_PICTURES = "jpg jpeg png webp"
+_CLIPS = "mp4 avi mov webm mkv wmv m4v flv"
+_PROMPT_OPTIONS = {
+    "steps": "sample_steps",
+    "l": "guidance_scale",
+    "cfg": "guidance_scale",
+    "frames": "num_frames",
+    "m": "network_multiplier",
+} | {same: same for same in ("seed", "num_frames", "fps", "ctrl_img")}
+# Settings that have no effect on the run unless something is made of them below.
+_UNDERSTOOD = """
+    job type model.arch network.linear network.alpha network.lokr_full_rank network.transformer_only
+    train.train_unet train.lr train.text_encoder_lr train.train_text_encoder train.timestep_type
+    train.ema_config.use_ema train.ema_config.ema_decay train.reg_weight sample.sample_every
+    train.diff_output_preservation_multiplier train.diff_output_preservation_class
+"""
+# Its keep_tokens only keeps them from being dropped, not from being shuffled.
+_UNDERSTOOD_IN_DATA = """
+    trigger_word caption_ext keep_tokens mask_path mask_min_value invert_mask num_frames fps
+    shrink_video_to_frames do_i2v
+"""
 
 
 def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     # With no name it stays, so that data/[name] does not become all of data.
     name = json.dumps(Section(conversion, document).text("config.name") or "[name]")[1:-1]
-    document = json.loads(json.dumps(document).replace("[name]", name))
-    top = Section(conversion, document)
+    top = Section(conversion, json.loads(json.dumps(document).replace("[name]", name)))
     first, *others = top.take("config.process") or [{}]
     job = Section(conversion, first)
     if job.text("type") not in _TRAINERS:
-        raise shared.cannot_train(conversion, f"the job {top.text('job')}/{job.text('type')}")
-    for number, other in enumerate(others, start=2):
-        Section(conversion, other, f"process[{number}].").leave_all(
-            "attention", "A run is one job."
-        )
+        raise conversion.unsupported(f"the job {top.text('job')}/{job.text('type')}")
+    for number, table in enumerate(others, start=2):
+        other = Section(conversion, table, f"process[{number}].")
+        other.leave_all("attention", "A run is one job.")
     top.carry("config.name", "save.name", "")
-    job.idle("job", "type")
+    job.idle(*_UNDERSTOOD.split())
     _put_model(job)
     _put_method(job)
-    _put_optimizer(job, first)
+    _put_optimizer(job)
     _put_training(job)
     _put_noise(job)
-    for number, table in enumerate(job.take("datasets"), start=1):
-        add_data_set(Section(conversion, table, f"datasets[{number}]."))
-    _put_prior(job)
-    put_sampling(job, first)
+    for data in numbered(conversion, "datasets", job.take("datasets")):
+        _add_data_set(data)
+    if job.flag(key := "train.diff_output_preservation"):
+        job.put("prior.target", "model", key)
+        job.carry(f"{key}_class", "prior.subject", "")
+        job.copy(f"{key}_multiplier", "prior.weight", 1.0)
+    elif any(folder.is_regularisation for folder in conversion.folders):
+        job.copy("train.reg_weight", "prior.weight", 1.0)
+    _put_samples(job.table("sample"))
 
 
 def _put_model(job: Section) -> None:
-    conversion = job.conversion
-    flags = [f"model.{flag}" for flag in _FLAGS if job.flag(f"model.{flag}")]
-    older = _FLAGS[flags[0].removeprefix("model.")] if flags else "sd1"
-    architecture = job.text("model.arch", older).partition(":")[0]
+    conversion, older = job.conversion, {f"model.is_{n}": a for n, a in _OLD_ARCHITECTURES.items()}
+    flags = list(filter(job.flag, older))
+    architecture = job.text("model.arch", older[flags[0]] if flags else "sd1").partition(":")[0]
     if architecture not in _ARCHITECTURES:
-        raise shared.cannot_train(conversion, f"the architecture {architecture}")
+        raise conversion.unsupported(f"the architecture {architecture}")
     if job.text("model.assistant_lora_path"):
-        raise shared.cannot_train(conversion, "a distilled model with a training adapter")
-    source = shared.put_model(job, "model.name_or_path")
+        raise conversion.unsupported("a distilled model with a training adapter")
+    source = models.put_model(job, "model.name_or_path")
     if source.lower().startswith("ostris/flex"):
-        raise shared.cannot_train(conversion, "Flex")
-    conversion.like = conversion.identify(source) or _ARCHITECTURES[architecture]
+        raise conversion.unsupported("Flex")
+    conversion.like = models.identify(source) or _ARCHITECTURES[architecture]
     job.mark("carried", "It tells the model's family.", *(flags or ["model.arch"]))
-    job.idle("model.arch")
-    shared.put_parts(job, ["model.vae_path"], ["model.te_name_or_path"])
+    models.put_parts(job, "model.vae_path", ["model.te_name_or_path"])
     if job.flag("model.is_v_pred"):
         job.put("model.prediction", "v", "model.is_v_pred")
-
-
-def _is_unet(job: Section) -> bool:
-    return job.conversion.like in ("sd15", "sdxl")
 
 
 def _has_table(job: Section, table: str) -> bool:
@@ -99,81 +120,71 @@ def _has_table(job: Section, table: str) -> bool:
 
 def _put_method(job: Section) -> None:
     if _has_table(job, "adapter"):
-        raise shared.cannot_train(job.conversion, f"a {job.text('adapter.type', 'T2I')} adapter")
+        raise job.conversion.unsupported(f"a {job.text('adapter.type', 'T2I')} adapter")
     if _has_table(job, "network"):
         _put_adapter(job)
     elif _has_table(job, "embedding"):
         job.put("train.method", "embedding", "embedding.trigger")
-        job.carry("embedding.trigger", "data.trigger", "custom_embedding")
-        job.carry("embedding.tokens", "embedding.tokens", 4)
-        job.carry("embedding.init_words", "embedding.start", "*")
+        job.copy("embedding.trigger", "data.trigger", "custom_embedding")
+        job.copy("embedding.tokens", "embedding.tokens", 4)
+        job.copy("embedding.init_words", "embedding.start", "*")
     else:
         job.put("train.method", "full", "network")
-    if job.conversion.value("train.method") != "embedding" and not job.flag(
-        "train.train_unet", True
-    ):
-        raise shared.cannot_train(job.conversion, "the text encoder alone")
-    job.idle("train.train_unet")
+    if job.conversion.method != "embedding" and not job.flag("train.train_unet", True):
+        raise job.conversion.unsupported("the text encoder alone")
     job.carry("trigger_word", "data.trigger", "")
 
 
 def _put_adapter(job: Section) -> None:
     kind = job.text("network.type", "lora").lower()
     if kind not in _ADAPTERS:
-        raise shared.cannot_train(job.conversion, f"an adapter of the kind {kind}")
+        raise job.conversion.unsupported(f"an adapter of the kind {kind}")
     job.put("train.method", _ADAPTERS[kind], "network.type")
+    rank = "network.rank" if job.whole("network.rank") else "network.linear"
     alpha = "network.linear_alpha" if job.number("network.linear_alpha") else "network.alpha"
-    job.idle(
-        "network.linear", "network.alpha", alpha, "network.lokr_full_rank", "network.lokr_factor"
-    )
+    job.idle(alpha)
     if kind == "lokr" and job.flag("network.lokr_full_rank", True):
         # More than any layer can use, so that its factors stay whole.
         job.put("adapter.rank", MAX_RANK, "network.lokr_full_rank")
     else:
-        job.carry(
-            "network.rank" if job.whole("network.rank") else "network.linear", "adapter.rank", 4
-        )
+        job.copy(rank, "adapter.rank", 4)
         # With transformers it ignores alpha and uses the rank, as Impasto does unless told.
-        if _is_unet(job):
-            job.carry(alpha, "adapter.alpha", 1.0)
-    if kind == "lokr" and job.whole("network.lokr_factor", -1) > 0:
-        job.carry("network.lokr_factor", "adapter.factor", -1)
+        if job.conversion.is_unet:
+            job.copy(alpha, "adapter.alpha", 1.0)
+    shared.put_lokr_factor(job, "network.lokr_factor")
     _put_layers(job)
-    shared.put_start(job, "network.pretrained_lora_path")
+    job.copy_path("network.pretrained_lora_path", "adapter.start")
 
 
 def _put_layers(job: Section) -> None:
-    keys = [f"network.network_kwargs.{name}_if_contains" for name in ("only", "ignore")]
-    only, ignored = ([str(word) for word in listed(job.get(key, []))] for key in keys)
-    start = "lora_unet." if _is_unet(job) else "lora_transformer."
-    starts = [f"{start}{inner}" for inner in _put_experts(job, only, ignored)]
-    kinds = ["", "modulation", *["convolution"] * bool(job.whole("network.conv"))]
-    is_whole = not _is_unet(job) and not job.flag("network.transformer_only", True)
-    uses_original = job.conversion.like.startswith(_ORIGINAL_NAMES)
+    only, ignored = ([str(word) for word in listed(job.get(key, []))] for key in (_ONLY, _IGNORED))
+    is_unet = job.conversion.is_unet
+    root, dot = ("lora_unet.", "_") if is_unet else ("lora_transformer.", "$$")
+    starts = [root + expert for expert in _put_experts(job, only, ignored)]
+    kinds = ("", "modulation", "convolution") if job.whole("network.conv") else ("", "modulation")
+    is_whole = not is_unet and not job.flag("network.transformer_only", True)
 
     def is_chosen(name: str) -> bool:
-        spellings = name, name.replace(".", "_" if _is_unet(job) else "$$")
-        is_named = any(word in spelling for word in only for spelling in spellings)
+        is_named = any(word in name or word in name.replace(".", dot) for word in only)
         return (is_named or not only) and not any(word in name for word in ignored)
 
     def is_adapted(layer: LayerName) -> bool:
+        uses_original = job.conversion.like.startswith(_ORIGINAL_NAMES)
         name = layer.original if uses_original else layer.diffusers
         return (is_whole or layer.kind in kinds) and any(is_chosen(s + name) for s in starts)
 
-    job.idle("network.transformer_only")
-    sources = [name for key in filter(job.get, keys) for name in job.choice(None, key).sources]
-    job.conversion.layers = LayerFilter(is_adapted, sources)
+    job.keep_layers(is_adapted, *filter(job.get, (_ONLY, _IGNORED)))
 
 
 def _put_experts(job: Section, only: list[str], ignored: list[str]) -> list[str]:
-    """Returns how the names of the layers that may be trained begin."""
+    """Choose Wan 2.2's expert, and return how the names of the layers to train may begin."""
     keys = {expert: f"model.model_kwargs.train_{expert}" for expert in _EXPERTS}
     job.idle(*keys.values())
     if not job.conversion.like.endswith("a14b"):
         return [""]
     experts = [expert for expert, key in keys.items() if job.flag(key, True)]
     if not experts:
-        raise shared.cannot_train(job.conversion, "Wan 2.2 with neither of its experts")
+        raise job.conversion.unsupported("Wan 2.2 with neither of its experts")
     if len(experts) == 1:
         job.put("model.expert", experts[0], *keys.values())
         return [""]
@@ -182,60 +193,57 @@ def _put_experts(job: Section, only: list[str], ignored: list[str]) -> list[str]
         whole = f"transformer.{_EXPERTS[other]}.blocks."
         is_named_alone = only and all(_EXPERTS[expert] in word for word in only)
         if is_named_alone or any(_EXPERTS[other] in word and word in whole for word in ignored):
-            name = "only" if is_named_alone else "ignore"
-            job.put("model.expert", expert, f"network.network_kwargs.{name}_if_contains")
+            job.put("model.expert", expert, _ONLY if is_named_alone else _IGNORED)
             return [f"{_EXPERTS[expert]}."]
     if any(name in word for name in _EXPERTS.values() for word in (*only, *ignored)):
         job.differs("Both experts get an adapter on every layer that is chosen for either.")
     return [f"{name}." for name in _EXPERTS.values()]
 
 
-def _put_optimizer(job: Section, table: dict[str, Any]) -> None:
-    is_embedding = job.conversion.value("train.method") == "embedding"
+def _put_optimizer(job: Section) -> None:
+    is_embedding = job.conversion.method == "embedding"
     rates = {"train.learning_rate": "train.embedding_lr" if is_embedding else "train.unet_lr"}
     if job.flag("train.train_text_encoder"):
         rates["train.text_learning_rate"] = "train.text_encoder_lr"
-    job.idle("train.lr", "train.text_encoder_lr", "train.train_text_encoder")
     finds_its_rate = job.text("train.optimizer").lower().startswith(("prodigy", "dadapt"))
-    for ours, key in rates.items():
-        key = key if job.number(key) else "train.lr"
-        rate = job.number(key, 1e-6)
+    for ours, own in rates.items():
+        rate = job.number(key := own if job.number(own) else "train.lr", 1e-6)
         # For these optimizers, it takes a small rate for a mistake.
         job.put(ours, 1.0 if finds_its_rate and rate < 0.1 else rate, key)
-    arguments = inner_table(job, table, "train", "optimizer_params")
-    shared.put_optimizer(job, "train.optimizer", "adamw", arguments)
+    shared.put_optimizer(job, "train.optimizer", "adamw", job.table("train.optimizer_params"))
     name, note = job.text("train.lr_scheduler", "constant"), ""
     if name == "linear":
         name, note = "constant", "Its linear schedule rises from a third of the rate."
     # Its one cycle lasts the whole run.
     shared.put_schedule(job, "train.lr_scheduler", name.removesuffix("_with_restarts"), note)
-    key = "train.lr_scheduler_params.num_warmup_steps"
-    job.put("train.warmup_steps", job.whole(key, 1000 * (name == "constant_with_warmup")), key)
+    warmup = 1000 if name == "constant_with_warmup" else 0
+    job.copy("train.lr_scheduler_params.num_warmup_steps", "train.warmup_steps", warmup)
 
 
 def _put_training(job: Section) -> None:
-    # With this older key its steps count batches, and ours count updates.
-    older = max(1, job.whole("train.gradient_accumulation_steps", 1))
-    keys = "train.gradient_accumulation", "train.gradient_accumulation_steps"
-    job.put("train.accumulation", job.whole(keys[0], 1) * older, *keys)
-    intervals = [("train.steps", "train.steps", 1000), ("save.save_every", "save.every", 1000)]
+    newer, older = "train.gradient_accumulation", "train.gradient_accumulation_steps"
+    # With the older key its steps count batches, and ours count updates.
+    batches = max(1, job.whole(older, 1))
+    job.put("train.accumulation", job.whole(newer, 1) * batches, newer, older)
+
+    def copy_steps(key: str, ours: str, default: int) -> None:
+        job.put(ours, math.ceil(job.whole(key, default) / batches), key)
+
+    copy_steps("train.steps", "train.steps", 1000)
+    copy_steps("save.save_every", "save.every", 1000)
     if job.flag("train.disable_sampling") or not _has_table(job, "sample"):
         job.put("sample.every", 0, "train.disable_sampling")
-        job.idle("sample.sample_every")
     else:
-        intervals.append(("sample.sample_every", "sample.every", 100))
-    for key, ours, default in intervals:
-        job.put(ours, -(-job.whole(key, default) // older), key)
-    job.carry("train.batch_size", "train.batch_size", 1)
-    job.carry("train.max_grad_norm", "train.clip_norm", 1.0)
+        copy_steps("sample.sample_every", "sample.every", 100)
+    job.copy("train.batch_size", "train.batch_size", 1)
+    job.copy("train.max_grad_norm", "train.clip_norm", 1.0)
     job.carry("training_seed", "train.seed", 0)
-    job.carry("save.max_step_saves_to_keep", "save.keep", 5)
-    if job.conversion.value("train.method") != "full":
-        shared.put_saved_type(job, "save.dtype", "float16")
-    keys = "train.ema_config.use_ema", "train.ema_config.ema_decay"
-    job.idle(*keys)
-    if job.flag(keys[0]):
-        job.put("train.ema", job.number(keys[1], 0.999), *keys)
+    job.copy("save.max_step_saves_to_keep", "save.keep", 5)
+    if job.conversion.method != "full":
+        shared.put_saved_dtype(job, "save.dtype", "float16")
+    use_ema, decay = "train.ema_config.use_ema", "train.ema_config.ema_decay"
+    if job.flag(use_ema):
+        job.put("train.ema", job.number(decay, 0.999), use_ema, decay)
     if job.text("log_dir"):
         job.put("log.tensorboard", True, "log_dir")
     job.put("validation.pictures", 0, "train.validation_config")
@@ -244,30 +252,109 @@ def _put_training(job: Section) -> None:
 def _put_noise(job: Section) -> None:
     job.carry("train.noise_offset", "noise.offset", 0.0)
     job.carry("train.min_snr_gamma", "noise.min_snr_gamma", 0.0)
-    key = "train.timestep_type"
-    job.idle(key)
-    if _is_unet(job):
+    if job.conversion.is_unet:
         return
-    older = [k for k in ("train.linear_timesteps", "train.linear_timesteps2") if job.flag(k)]
-    kind, keys = ("weighted", older) if older else (job.text(key, "sigmoid"), [key])
+    older = list(filter(job.flag, ("train.linear_timesteps", "train.linear_timesteps2")))
+    kind = "weighted" if older else job.text("train.timestep_type", "sigmoid")
+    keys = older or ["train.timestep_type"]
     if kind.endswith("shift"):
-        note = "The shift follows the picture's size, where the model's scheduler does so."
-        job.put("noise.distribution", "uniform", *keys, note=note)
+        job.put("noise.distribution", "uniform", *keys, note=shared.SHIFT_NOTE)
     elif kind in ("sigmoid", "linear", "weighted"):
-        note = "Impasto weights all noise levels alike." * (kind == "weighted")
-        drawn = "logit_normal" if kind == "sigmoid" else "uniform"
-        job.put("noise.distribution", drawn, *keys, note=note)
+        note = "Impasto weights all noise levels alike." if kind == "weighted" else ""
+        distribution = "logit_normal" if kind == "sigmoid" else "uniform"
+        job.put("noise.distribution", distribution, *keys, note=note)
         job.put("noise.shift", 1.0, *keys)
     else:
-        job.mark("left_out", "Impasto lacks it, and uses the model's usual one.", key)
+        job.mark("left_out", shared.NO_DISTRIBUTION, *keys)
 
 
-def _put_prior(job: Section) -> None:
-    key = "train.diff_output_preservation"
-    job.idle("train.reg_weight", f"{key}_multiplier", f"{key}_class")
-    if job.flag(key):
-        job.put("prior.target", "model", key)
-        job.carry(f"{key}_class", "prior.subject", "")
-        job.carry(f"{key}_multiplier", "prior.weight", 1.0)
-    elif has_regularisation(job.conversion):
-        job.carry("train.reg_weight", "prior.weight", 1.0)
+def _add_data_set(data: Section) -> None:
+    key = "dataset_path" if data.text("dataset_path") else "folder_path"
+    if not data.text(key):
+        data.leave_all("left_out", "This data set names no folder.")
+        return
+    # It reads `replacements` only for jobs of other kinds.
+    data.idle("folder_path", "replacements", *_UNDERSTOOD_IN_DATA.split())
+    has_clips = data.whole("num_frames", 1) > 1 or data.flag("auto_frame_count")
+    reader = FolderReader(data, key, f"{_PICTURES} {_CLIPS}" if has_clips else _PICTURES)
+    reader.carry_flag("is_reg", "regularisation")
+    if reader.folder.path.lower().endswith(".json"):
+        reader.folder.path = str(Path(reader.folder.path).parent)
+        reader.put_caption_list(key)
+    repeats = max(1, data.whole("num_repeats", 1))
+    if data.flag("flip_x"):  # It adds a mirrored copy of each picture.
+        reader.put("repeats", 2 * repeats, "num_repeats", "flip_x")
+    else:
+        reader.put("repeats", repeats, "num_repeats")
+    reader.copy("flip_x", "flip", False)
+    reader.put_sizes(data, "resolution", listed(data.get("resolution", 512)))
+    _add_captions(data, reader)
+    _add_masks_and_controls(data, reader)
+    if data.conversion.like.startswith("wan"):
+        _put_frames(data)
+
+
+def _add_captions(data: Section, reader: FolderReader) -> None:
+    if not reader.folder.is_regularisation:
+        reader.copy_text("trigger_word", "trigger")
+    reader.put("trigger_insertion", "word")
+    reader.copy_text("default_caption", "default_caption")
+    extension = "caption_type" if data.text("caption_type") else "caption_ext"
+    reader.put_caption_extension(extension, "txt")
+    if reader.put_shuffling("shuffle_tokens"):
+        reader.put("keep_tags", 0)
+        reader.put("tag_separator", ",")
+        if data.conversion.value("data.trigger") or data.get("trigger_word"):
+            data.differs("When tags are shuffled, an added trigger word moves with the first tag.")
+    reader.copy("caption_dropout_rate", "caption_dropout", 0.0)
+
+
+def _add_masks_and_controls(data: Section, reader: FolderReader) -> None:
+    if data.flag("alpha_mask"):
+        reader.put("mask_source", "alpha", "alpha_mask")
+    else:
+        reader.copy_path("mask_path", "masks")
+    if data.flag("alpha_mask") or "masks" in reader.options:
+        reader.copy("invert_mask", "invert_masks", False)
+        data.put("data.unmasked_weight", data.number("mask_min_value"), "mask_min_value")
+    key = "control_path" if data.get("control_path") else "control_path_1"
+    if isinstance(data.get(key), list):
+        paths = {f"{key}.{number}": path for number, path in enumerate(data.take(key), start=1)}
+        controls = Section(data.conversion, paths, data.prefix)
+        key, *others = paths
+        if others:
+            controls.differs("An edit starts from the first control picture alone.", *others)
+    reader.copy_path(key, "before")
+
+
+def _put_frames(data: Section) -> None:
+    conversion, frames = data.conversion, data.whole("num_frames", 1)
+    # Pictures are trained beside clips whatever the count.
+    if frames > conversion.value("data.frames", 0):
+        conversion.choices["data.frames"] = Choice(frames, data.sources("num_frames"))
+    if frames > 1 and data.flag("shrink_video_to_frames", True):
+        reason = "Clips keep their speed: a part is trained, not the whole made shorter."
+        data.differs(reason, "shrink_video_to_frames")
+    elif frames > 1:
+        data.copy("fps", "data.fps", 24.0)
+    if conversion.like.endswith("ti2v-5b"):
+        data.carry("do_i2v", "model.image_to_video", False)
+
+
+def _put_samples(common: Section) -> None:
+    conversion = common.conversion
+    tables = map(_sample_table, common.take("samples") or common.take("prompts"))
+    samples = list(numbered(conversion, "sample.prompts", tables, common))
+    common.idle("num_frames", "fps")
+    frames = "num_frames" if conversion.like.startswith("wan") else ""
+    shared.put_samples(samples, "sample_steps", "guidance_scale", frames)
+    for sample in samples:
+        sample.copy_path("ctrl_img", "sample.picture")
+
+
+def _sample_table(entry: Any) -> Any:
+    table = {"prompt": entry} if isinstance(entry, str) else entry
+    if isinstance(table, dict) and isinstance(table.get("prompt"), str):
+        # Options in a prompt win over the keys beside it.
+        return table | shared.prompt_line(table["prompt"], "--", _PROMPT_OPTIONS)
+    return table

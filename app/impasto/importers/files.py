@@ -10,6 +10,7 @@ from impasto.settings.config_file import load_yaml, parse_toml, pasting_advice, 
 from impasto_system.documents import load_json
 from impasto_system.errors import Refused
 from impasto_system.paths import can_be_path
+from impasto_system.text import valid_unicode
 
 # A trainer's relative paths start at its own folder, in which its configs lie this deep at most.
 _LEVELS_UP = 3
@@ -30,7 +31,7 @@ def read_document(path: Path) -> Any:
         content = parse_toml(text, path) if suffix == ".toml" else load(text)
         # Dates become text, and half of an escaped emoji a question mark.
         plain = json.dumps(content, default=str, ensure_ascii=False)
-        return json.loads(plain.encode(errors="replace").decode())
+        return json.loads(valid_unicode(plain))
     except (ValueError, TypeError) as error:
         fault = " ".join(str(error).split())
         cause = f"{path} is not valid {suffix[1:].upper()}: {fault}."
@@ -38,19 +39,22 @@ def read_document(path: Path) -> Any:
 
 
 def tidy_path(written: str) -> str:
-    """With forward slashes, which every system and TOML's double quotes take."""
+    """Spell a path with forward slashes, which every system and TOML's double quotes take."""
     # ai-toolkit's paths may name variables of the environment.
     expanded = re.sub(r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], name[0]), written)
     return expanded.strip('"').replace("\\", "/")
 
 
+def is_here(path: str) -> bool:
+    return Path(path).is_absolute() and os.path.exists(path)  # noqa: PTH110 (it never raises)
+
+
 def find(written: str, config: Path) -> Path | None:
+    """Find what a path in `config` points to on this machine."""
     if not can_be_path(tidy := tidy_path(written)):
         return None
     path = Path(tidy).expanduser()
     if PureWindowsPath(written).drive and not path.is_absolute():
         return None
-    for start in (*config.absolute().parents[:_LEVELS_UP], Path.cwd()):
-        if os.path.exists(start / path):  # noqa: PTH110 (it never raises)
-            return start / path
-    return None
+    starts = *config.absolute().parents[:_LEVELS_UP], Path.cwd()
+    return next((start / path for start in starts if is_here(str(start / path))), None)

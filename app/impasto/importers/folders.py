@@ -4,84 +4,91 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from impasto.importers.conversion import Choice, Conversion, Folder
 from impasto.importers.section import Section
 from impasto.settings.data import EXTENSION, OVERRIDES, SEPARATORS, DataFolder
 
-
-def add_folder(section: Section, key: str, is_regularisation: Choice, extensions: str) -> Folder:
-    """Adds a folder that is read as all these trainers do: its name means nothing."""
-    folder = Folder(section.path(key), section.choice(None, key).sources[0], extensions)
-    folder.options |= {"name_repeats": Choice(False, []), "caption_source": Choice("file", [])}
-    if is_regularisation.value:
-        folder.options["regularisation"] = is_regularisation
-    section.conversion.folders.append(folder)
-    return folder
+# Of the options that change a caption's text, those that `data` has no counterpart of.
+_CAPTION_OPTIONS = re.compile(r"caption_(pre|suf)fix|default_caption|wildcards|keep_tags_separator")
 
 
-def add_text_option(folder: Folder, option: str, section: Section, key: str) -> None:
-    section.idle(key)
-    written = section.exact_text(key)
-    if text := written if option in SEPARATORS else written.strip():
-        folder.options[option] = section.choice(text, key)
+class FolderReader:
+    """Adds a folder to a conversion, and fills its options from the section that describes it.
 
+    With no `key` for its path, it stands in for the folders that the config does not name.
+    """
 
-def add_path_option(folder: Folder, option: str, section: Section, key: str) -> None:
-    if path := section.path(key):
-        folder.options[option] = section.choice(path, key)
+    def __init__(self, section: Section, key: str | None, extensions: str) -> None:
+        self.section = section
+        self.folder = Folder("", "", extensions)
+        self.options = self.folder.options
+        section.conversion.folders.append(self.folder)
+        if key:
+            self.folder.path, [self.folder.source] = section.path(key), section.sources(key)
+            # To all these trainers, its name means nothing.
+            self.put("name_repeats", False)
+            self.put("caption_source", "file")
 
+    def put(self, option: str, value: Any, *keys: str, note: str = "") -> None:
+        self.options[option] = Choice(value, self.section.sources(*keys), note)
 
-def add_caption_list(folder: Folder, section: Section, key: str) -> None:
-    add_path_option(folder, "caption_list", section, key)
-    del folder.options["caption_source"]
+    def copy(self, key: str, option: str, default: float | str) -> None:
+        self.put(option, self.section.read(key, default), key)
 
+    def copy_text(self, key: str, option: str) -> None:
+        self.section.idle(key)
+        written = self.section.exact_text(key)
+        if text := written if option in SEPARATORS else written.strip():
+            self.put(option, text, key)
 
-def add_caption_extension(folder: Folder, section: Section, key: str, default: str) -> None:
-    written = section.text(key, default)
-    extension = "." + written.lower().lstrip(".")
-    if extension == ".txt":
-        section.mark("carried", "Impasto reads .txt captions without being told.", key)
-    elif re.fullmatch(EXTENSION, extension):
-        folder.options["caption_extension"] = section.choice(extension, key)
-    else:
-        section.differs(f"Captions are read from .txt files: {written} is no extension.", key)
+    def copy_path(self, key: str, option: str) -> None:
+        if path := self.section.path(key):
+            self.put(option, path, key)
 
+    def carry_flag(self, key: str, option: str) -> None:
+        self.section.idle(key)
+        if self.section.flag(key):
+            self.put(option, True, key)
 
-def separator_of(section: Section, key: str) -> Choice:
-    return section.choice(section.exact_text(key, ","), key)
+    def put_caption_list(self, key: str) -> None:
+        self.copy_path(key, "caption_list")
+        del self.options["caption_source"]
 
+    def put_caption_extension(self, key: str, default: str) -> None:
+        written = self.section.text(key, default)
+        extension = "." + written.lower().lstrip(".")
+        if extension == ".txt":
+            self.section.mark("carried", "Impasto reads .txt captions without being told.", key)
+        elif re.fullmatch(EXTENSION, extension):
+            self.put("caption_extension", extension, key)
+        else:
+            reason = f"Captions are read from .txt files: {written} is no extension."
+            self.section.differs(reason, key)
 
-def add_shuffling(folder: Folder, section: Section, key: str, kept: Choice, at: Choice) -> None:
-    """`kept` is how many tags stay first, and `at` is what separates tags."""
-    folder.options["shuffle_tags"] = section.choice(section.flag(key), key)
-    if section.flag(key):
+    def put_shuffling(self, key: str) -> bool:
+        """Choose whether a caption's tags are shuffled, and return that."""
+        is_on = self.section.flag(key)
         note = "Each caption gets data.tag_orders orders, not a new one at every step."
-        folder.options["shuffle_tags"].note = note
-        folder.options |= {
-            "keep_tags": replace(kept, value=max(0, kept.value)),
-            "tag_separator": at,
-        }
+        self.put("shuffle_tags", is_on, key, note=note if is_on else "")
+        return is_on
 
-
-def add_sizes(folder: Folder, section: Section, key: str, shapes: Sequence[object]) -> None:
-    """Each shape is a side, or a width and a height. Buckets have the area of its square."""
-    sides, note = set(), ""
-    for shape in shapes:
-        parts = shape if isinstance(shape, list) else re.split("[,x]", str(shape))
-        numbers = [abs(section.as_kind(key, part, "a whole number")) for part in parts or [""]]
-        sides.add(round(math.sqrt(numbers[0] * numbers[-1])))
-        if numbers[0] != numbers[-1]:
-            note = "Impasto takes one number: the side of a square of that area."
-    folder.sizes = section.choice(sides, key, note=note)
-
-
-def has_regularisation(conversion: Conversion) -> bool:
-    return any("regularisation" in folder.options for folder in conversion.folders)
+    def put_sizes(self, section: Section, key: str, shapes: Sequence[object]) -> set[int]:
+        """Choose and return resolutions, each from a side or from a width and a height."""
+        sides, note = set(), ""
+        for shape in shapes:
+            parts = shape if isinstance(shape, list) else re.split("[,x]", str(shape))
+            numbers = [abs(section.parse(key, part, int)) for part in parts or [""]]
+            sides.add(round(math.sqrt(numbers[0] * numbers[-1])))
+            if numbers[0] != numbers[-1]:
+                note = "Impasto takes one number: the side of a square of that area."
+        self.folder.sizes = Choice(sides, section.sources(key), note)
+        return sides
 
 
 def settle_folders(conversion: Conversion) -> None:
-    """Moves what all folders agree on to `data`. One with no path stood in for those to come."""
+    """Move what all folders agree on to `data`, and drop defaults and folders with no path."""
     _merge_twins(conversion)
     _settle_sizes(conversion)
     for option, key in OVERRIDES.items():
@@ -94,7 +101,7 @@ def settle_folders(conversion: Conversion) -> None:
         for option, choice in list(folder.options.items()):
             if choice.value == DataFolder.model_fields[option].default and option != "repeats":
                 del folder.options[option]
-            elif not folder.path and option.endswith(("fix", "caption", "cards", "tags_separator")):
+            elif not folder.path and _CAPTION_OPTIONS.fullmatch(option):
                 reason = f"Each folder that you add needs its own {option} = {choice.value!r}."
                 conversion.differs(reason, choice.sources)
             elif not folder.path:
@@ -103,16 +110,16 @@ def settle_folders(conversion: Conversion) -> None:
 
 
 def _merge_twins(conversion: Conversion) -> None:
-    """Trainers name a folder once for each of its resolutions."""
+    """Make one of a folder that is named once for each of its resolutions."""
     kept: list[Folder] = []
     for folder in conversion.folders:
         twin = next((each for each in kept if _differ_only_in_size(each, folder)), None)
         if twin and twin.sizes and folder.sizes:
-            sources = twin.sizes.sources + folder.sizes.sources
-            twin.sizes = Choice(twin.sizes.value | folder.sizes.value, sources, twin.sizes.note)
-            for option, choice in folder.options.items():
-                own = twin.options[option]
-                twin.options[option] = replace(own, sources=own.sources + choice.sources)
+            twin.sizes.value |= folder.sizes.value
+            twin.sizes.sources += folder.sizes.sources
+            for option, own in twin.options.items():
+                sources = own.sources + folder.options[option].sources
+                twin.options[option] = replace(own, sources=sources)
             conversion.mark([folder.source], "carried", "The folder is named once, for all sizes.")
         else:
             kept.append(folder)
@@ -120,12 +127,8 @@ def _merge_twins(conversion: Conversion) -> None:
 
 
 def _differ_only_in_size(one: Folder, other: Folder) -> bool:
-    first, second = (
-        (each.path, each.samples, {key: choice.value for key, choice in each.options.items()})
-        for each in (one, other)
-    )
     are_apart = one.sizes and other.sizes and one.sizes.value.isdisjoint(other.sizes.value)
-    return first == second and bool(are_apart)
+    return bool(are_apart) and (one.overrides(), one.samples) == (other.overrides(), other.samples)
 
 
 def _settle_sizes(conversion: Conversion) -> None:
@@ -150,8 +153,8 @@ def _for_each_size(folder: Folder) -> list[Folder]:
 
 
 def _settle_option(conversion: Conversion, option: str, key: str) -> None:
-    choices = [folder.options.get(option) for folder in conversion.folders]
-    if choices and all(each and choices[0] and each.value == choices[0].value for each in choices):
+    values = [folder.overrides().get(option) for folder in conversion.folders]
+    if all(value is not None and value == values[0] for value in values):
         for folder in conversion.folders:
             choice = folder.options.pop(option)
             conversion.choose(f"data.{key}", replace(choice, sources=list(choice.sources)))

@@ -1,41 +1,36 @@
 """Imports another trainer's config: converts it, and fits the result to its model and pictures."""
 
-import functools
 import math
-import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.examples.training_set import TrainingSet, build_training_set
+from impasto.importers import ai_toolkit, kohya, kohya_gui, onetrainer
 from impasto.importers.conversion import Choice, Conversion, Epochs, ShareOfRun
+from impasto.importers.files import is_here, read_document
 from impasto.importers.fit_folders import fit_folders
 from impasto.importers.fit_layers import fit_layers
-from impasto.importers.recognise import convert_file
-from impasto.importers.report import Entry
-from impasto.importers.shared import forget_rates
-from impasto.models import library
-from impasto.models.lookup import describe_model
+from impasto.importers.folders import settle_folders
+from impasto.importers.models import check_model
+from impasto.importers.recognise import recognise_tool
+from impasto.importers.report import Entry, list_differences, list_entries
 from impasto.models.specs import FamilySpec, catalog_models, spec_of_catalog_model
 from impasto.planning.resolve import resolve_recipe
 from impasto.planning.validate import possible_sizes
-from impasto.runs.processes.ranks import usable_gpus
 from impasto.settings.overrides import BadSetting, Overrides, build_settings
 from impasto.settings.schema import MAX_RANK
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 
-# Other names that the trainers use for models in the catalog.
-_SAME_MODELS = {
-    "runwayml/stable-diffusion-v1-5": "sd15",
-    "lodestones/chroma": "chroma1-hd",
-    "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",
-    "ai-toolkit/wan2.2-i2v-a14b-diffusers-bf16": "wan2.2-i2v-a14b",
+_CONVERTERS = {
+    "sd-scripts": kohya.convert,
+    "kohya_ss": kohya_gui.convert,
+    "OneTrainer": onetrainer.convert,
+    "ai-toolkit": ai_toolkit.convert,
 }
-_ANY_MODELS_NAME = re.compile(r"(diffusion_pytorch_)?model\.", re.I)
-# They go with the config's own model, not with the catalog's.
-_PARTS = ("model.vae", "model.text_encoders")
+# A run without these would train something else altogether.
+_ESSENTIAL = ("train.method", "adapter.include")
 
 
 @dataclass(frozen=True)
@@ -53,102 +48,44 @@ class Imported:
     files: list[Path]
 
 
-class _ThisMachine:
-    @functools.cached_property
-    def _library(self) -> list[Path]:
-        return library.files_in(library.library_folders())
-
-    def model_file(self, name: str) -> Path | None:
-        found = [file for file in self._library if file.name.casefold() == name.casefold()]
-        return found[0] if len(found) == 1 and not _ANY_MODELS_NAME.match(name) else None
-
-    def gpus(self) -> list[int]:
-        usable = usable_gpus()
-        teams = ([each.number for each in usable if each.team == gpu.team] for gpu in usable)
-        return max(teams, key=len, default=[])
-
-
 def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
-    """It reads no weights and uses no network."""
-    conversion = convert_file(path, _identify, _ThisMachine())
+    """Convert a config and report on it, with no network and without reading any weights."""
+    document = read_document(path)
+    conversion = Conversion(path, recognise_tool(path, document))
+    _CONVERTERS[conversion.tool](conversion, document)
+    settle_folders(conversion)
     # A data set alone suits any model.
     conversion.like = conversion.like or "sdxl"
     spec = spec_of_catalog_model(catalog_models()[conversion.like].hub_id)
     assert spec is not None
-    _check_model(conversion)
+    check_model(conversion)
     _fit_sizes(conversion, spec)
     fit_layers(conversion, spec)
     fit_folders(conversion, spec, reporter)
     _count_steps(conversion, _fit_data(conversion, spec, reporter))
     _withdraw_what_is_refused(conversion)
-    lacks = {"model.source": conversion.value("model.source"), "data.folders": conversion.folders}
-    missing = [key for key, value in lacks.items() if not value]
-    entries = conversion.entries()
+    needed = {"model.source": conversion.value("model.source"), "data.folders": conversion.folders}
+    entries = list_entries(conversion)
     return Imported(
-        conversion.tool,
-        conversion.like,
-        _layer(conversion),
-        entries,
-        missing,
-        conversion.differences(entries),
-        [path, *conversion.companions],
+        tool=conversion.tool,
+        like=conversion.like,
+        layer=conversion.overrides(),
+        entries=entries,
+        missing=[key for key, value in needed.items() if not value],
+        differences=list_differences(conversion, entries),
+        files=[path, *conversion.companions],
     )
 
 
-def _catalog_name(source: str) -> str | None:
-    names = {model.hub_id.lower(): name for name, model in catalog_models().items()}
-    return (names | _SAME_MODELS).get(source.lower())
-
-
-def _is_here(path: str) -> bool:
-    return Path(path).is_absolute() and os.path.exists(path)  # noqa: PTH110 (it never raises)
-
-
-def _identify(source: str) -> str | None:
-    if not _is_here(source):
-        return _catalog_name(source)
-    try:
-        spec = describe_model(source).spec
-    except Refused:
-        return None
-    return next((model.name for model in spec.models if model.variant == spec.variant), None)
-
-
-def _check_model(conversion: Conversion) -> None:
-    if (choice := conversion.choices.get("model.source")) is None:
-        return
-    if name := _catalog_name(choice.value):
-        is_same = catalog_models()[name].hub_id.lower() == choice.value.lower()
-        conversion.change(
-            "model.source",
-            name,
-            "Impasto downloads its own catalog's release of this model." * (not is_same),
-        )
-        return
-    doubt = f"Or choose the model {conversion.like}, which Impasto downloads."
-    if _is_here(choice.value):
-        try:
-            describe_model(choice.value)
-            return
-        except Refused as error:
-            doubt = f"{error.cause} {error.remedy} {doubt}"
-    elif not conversion.is_flagged(choice.sources):
-        doubt = (
-            f"Impasto has not looked at this model, and takes it for one like {conversion.like}."
-        )
-    conversion.mark(choice.sources, "attention", doubt)
-
-
 def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> TrainingSet | None:
-    """Returns what the run will train on, if all of that is here."""
+    """Return what the run will train on, if all of that is here."""
 
     def build() -> TrainingSet:
-        layer = _layer(conversion)
-        tables: Overrides = {name: layer[name] for name in ("data", "prior") if name in layer}
+        tables = {name: conversion.overrides().get(name, {}) for name in ("data", "prior")}
         tables["validation"] = {"pictures": conversion.value("validation.pictures", 0)}
         return build_training_set(build_settings(spec.recipe, tables), spec.bucket_step, reporter)
 
-    if not conversion.folders or not all(_is_here(folder.path) for folder in conversion.folders):
+    if not conversion.folders or not all(is_here(folder.path) for folder in conversion.folders):
         return None
     try:
         data = build()
@@ -161,7 +98,8 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
     except Refused as error:
         # A value that is refused is dealt with further on.
         if not isinstance(error, BadSetting):
-            conversion.mark([conversion.folders[0].source], "attention", str(error))
+            reason = f"{error.cause} {error.advice}".strip()
+            conversion.mark([conversion.folders[0].source], "attention", reason)
         if conversion.held_out:
             conversion.choices.pop("validation.pictures", None)
         return None
@@ -176,6 +114,7 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
 
 
 def _count_steps(conversion: Conversion, data: TrainingSet | None) -> None:
+    """Put in steps what was given in epochs or as a share of the run."""
     value = conversion.value
     batch_size = max(1, value("train.batch_size", 1)) * conversion.gpu_count
     batches = data and BatchSampler(data.train, batch_size, 0).batches_per_epoch
@@ -201,42 +140,30 @@ def _fit_sizes(conversion: Conversion, spec: FamilySpec) -> None:
         conversion.change("adapter.rank", MAX_RANK, "Impasto's highest rank.")
         if alpha := conversion.value("adapter.alpha"):
             # Such a rank asks LoKr for whole factors, which are not scaled.
-            scale = 1 if conversion.value("train.method") == "lokr" else alpha / rank
-            conversion.change(
-                "adapter.alpha", MAX_RANK * scale, "At that rank, it is as strong as before."
-            )
+            scale = 1 if conversion.method == "lokr" else alpha / rank
+            note = "At that rank, it is as strong as before."
+            conversion.change("adapter.alpha", MAX_RANK * scale, note)
 
 
 def _withdraw_what_is_refused(conversion: Conversion) -> None:
-    """Asks the checks that a run will meet, so that the rules live in one place."""
+    """Leave out what the checks of a run refuse, so that the rules live in one place."""
+    # These go with the config's own model, not with the catalog's.
+    unchecked = ["model.vae", "model.text_encoders"]
+    # An adapter that is not here has been flagged, and stays for its path to be corrected.
+    if not is_here(conversion.value("adapter.start", "")):
+        unchecked.append("adapter.start")
     while True:
-        # An adapter that is not here has been flagged, and stays for its path to be corrected.
-        absent = [] if _is_here(conversion.value("adapter.start", "")) else ["adapter.start"]
-        layer = _layer(conversion, *_PARTS, *absent)
-        layer.setdefault("model", {})["source"] = conversion.like
+        overrides = conversion.overrides(*unchecked)
+        overrides.setdefault("model", {})["source"] = conversion.like
         try:
-            build_settings(_layer(conversion))
-            resolve_recipe(layer)
+            build_settings(conversion.overrides())
+            resolve_recipe(overrides)
             return
         except BadSetting as error:
-            if (
-                error.key in ("train.method", "adapter.include")
-                or error.key not in conversion.choices
-            ):
+            if error.key in _ESSENTIAL or error.key not in conversion.choices:
                 cause = f"{conversion.file.name} cannot be imported. {error.cause}"
-                raise Refused(cause, error.remedy) from error
-            limit = f" {error.remedy}" if error.remedy.startswith("It ") else ""
+                raise Refused(cause, error.advice, *error.actions) from error
+            limit = f" {error.advice}" if error.advice.startswith("It ") else ""
             if error.key == "train.optimizer":
-                forget_rates(conversion, "It was tuned for the optimizer that is left out.")
+                conversion.withdraw_rates("It was tuned for the optimizer that is left out.")
             conversion.withdraw(error.key, error.cause + limit)
-
-
-def _layer(conversion: Conversion, *without: str) -> Overrides:
-    layer: Overrides = {}
-    for key, choice in conversion.choices.items():
-        if key not in without:
-            table, name = key.split(".")
-            layer.setdefault(table, {})[name] = choice.value
-    if conversion.folders:
-        layer.setdefault("data", {})["folders"] = [folder.layer() for folder in conversion.folders]
-    return layer

@@ -8,7 +8,7 @@ from impasto.importers.kohya_layers import put_layers, put_preset
 from impasto.importers.section import Section
 
 # For an option of sd-scripts, the fields that fill it.
-_FIELDS = {
+_FIELDS: dict[str, tuple[str, ...]] = {
     "optimizer_type": ("optimizer",),
     "resolution": ("max_resolution",),
     "network_weights": ("lora_network_weights",),
@@ -20,6 +20,8 @@ _FIELDS = {
     "clip_l": ("flux1_clip_l",),
     "t5xxl": ("flux1_t5xxl",),
 }
+# Anima has fields of its own for these, beside FLUX.1's.
+_ANIMA_FIELDS = ("vae", "timestep_sampling", "discrete_flow_shift", "sigmoid_scale")
 _BOXES = {
     "sdxl": "sdxl",
     "flux1_checkbox": "flux1-dev",
@@ -30,20 +32,24 @@ _OTHER_BOXES = {"lumina_checkbox": "Lumina", "hunyuan_image_checkbox": "HunyuanI
 _MOST_GPUS = 64
 _PLAIN_TYPES = ("standard", "flux1", "anima")
 _LYCORIS_FIELDS = """
-    LyCORIS_preset decompose_both use_cp use_tucker use_scalar train_norm rank_dropout_scale
+    dora_wd LyCORIS_preset decompose_both use_cp use_tucker use_scalar train_norm rank_dropout_scale
     bypass_mode rescaled
-""".split()  # noqa: SIM905
+"""
 
 
 def convert(conversion: Conversion, document: dict[str, Any]) -> None:
-    args = _with_additional_parameters(Section(conversion, document, aliases=_fields(document)))
+    aliases = dict(_FIELDS)
+    if document.get("anima_checkbox") is True:
+        aliases |= {key: (f"anima_{key}",) for key in _ANIMA_FIELDS}
+    args = _with_additional_parameters(Section(conversion, document, aliases=aliases))
     for box, what in _OTHER_BOXES.items():
         if args.flag(box):
-            raise shared.cannot_train(conversion, what)
+            raise conversion.unsupported(what)
     ticked = [box for box in _BOXES if args.flag(box)]
-    is_chroma = "flux1_checkbox" in ticked and args.text("model_type") == "chroma"
-    told = "chroma1-hd" if is_chroma else _BOXES[ticked[0]] if ticked else "sd15"
-    kohya.put_family(args, told)
+    if "flux1_checkbox" in ticked and args.text("model_type") == "chroma":
+        kohya.put_family(args, "chroma1-hd")
+    else:
+        kohya.put_family(args, _BOXES[ticked[0]] if ticked else "sd15")
     args.mark("carried", "It tells the model's family.", *ticked)
     if args.has("LoRA_type") or args.has("network_dim"):
         _put_adapter(args)
@@ -51,29 +57,25 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
         kohya.put_other_method(args)
     denoiser, text = args.number("unet_lr"), args.number("text_encoder_lr")
     if text and not denoiser:
-        raise shared.cannot_train(conversion, "the text encoder alone")
-    kohya.put_rates(args, args.flag("network_train_unet_only") or bool(denoiser and not text))
-    if not (denoiser or text) and "train.text_learning_rate" in conversion.choices:
-        # With both of its own rates at zero, each part takes the main one.
-        del conversion.choices["train.text_learning_rate"]
-        rate = 0.0 if args.flag("network_train_unet_only") else args.number("learning_rate", 2e-6)
-        args.put("train.text_learning_rate", rate, "learning_rate")
+        raise conversion.unsupported("the text encoder alone")
+    if denoiser:
+        kohya.put_rates(args, "text_encoder_lr" if text else None)
+    else:  # With both of its own rates at zero, each part takes the main one.
+        kohya.put_rates(args, "learning_rate")
     _put_gpus(args)
     _put_length(args)
     kohya.put_the_rest(args, cycles=args.whole("epoch", 1))
-    _mark_unused_noise(args)
-
-
-def _fields(document: dict[str, Any]) -> dict[str, tuple[str, ...]]:
-    """Anima has fields of its own, beside FLUX.1's."""
-    if document.get("anima_checkbox") is not True:
-        return _FIELDS
-    keys = ("vae", "timestep_sampling", "discrete_flow_shift", "sigmoid_scale")
-    return _FIELDS | {key: (f"anima_{key}",) for key in keys}
+    args.idle("epoch", "lr_warmup", "noise_offset_type")
+    # The window keeps the values of both kinds of noise offset, and uses one.
+    if args.text("noise_offset_type", "Original") == "Original":
+        args.idle("multires_noise_iterations", "multires_noise_discount")
+    else:
+        args.idle("noise_offset", "adaptive_noise_scale", "noise_offset_random_strength")
+        conversion.choices.pop("noise.offset", None)
 
 
 def _with_additional_parameters(fields: Section) -> Section:
-    """Options typed for the command line, which win over the fields."""
+    """Add the options that were typed for the command line, which win over the fields."""
     options: dict[str, list[str]] = {}
     values: list[str] = []
     for word in kohya.split_words(fields, "additional_parameters"):
@@ -95,7 +97,7 @@ def _put_adapter(args: Section) -> None:
     kohya.put_adapter(args, args if is_lycoris else Section(args.conversion, {}), name, "LoRA_type")
     args.idle("unit", "train_on_input", "constrain", "factor")
     if not is_lycoris:
-        args.idle("dora_wd", *_LYCORIS_FIELDS)
+        args.idle(*_LYCORIS_FIELDS.split())
     if is_plain:
         args.idle("conv_dim", "conv_alpha")
     # Typed ones replace all that the window would have handed on.
@@ -114,7 +116,7 @@ def _put_adapter(args: Section) -> None:
 
 
 def _put_gpus(args: Section) -> None:
-    """These fields go to accelerate, which starts the processes."""
+    """Read the fields that go to accelerate, which starts the processes."""
     count = args.whole("num_processes")
     if args.whole("num_machines") > 1:
         reason = "For several machines, start Impasto with torchrun: see docs/several-gpus.md."
@@ -123,34 +125,23 @@ def _put_gpus(args: Section) -> None:
         named = shared.gpu_numbers(args, "gpu_ids")
         if count > 1:
             named = (named or list(range(_MOST_GPUS)))[:count]
-        shared.put_gpus(args, named, "multi_gpu", "gpu_ids", "num_processes")
+        shared.put_gpus(args, named, "gpu_ids", "num_processes")
     elif count > 1:
-        reason = "multi_gpu is off, so the run takes one GPU. --gpus names several."
+        reason = "multi_gpu is off, so the run takes one GPU. device.gpus names several."
         args.mark("attention", reason, "num_processes")
 
 
 def _put_length(args: Section) -> None:
     if args.whole("max_train_epochs"):
-        args.carry("max_train_epochs", "train.epochs", 0)
+        args.copy("max_train_epochs", "train.epochs", 0)
     elif args.whole("max_train_steps") or args.text("dataset_config"):
         args.put("train.steps", args.whole("max_train_steps") or 1600, "max_train_steps")
     elif (gpus := args.conversion.gpu_count) > 1:
         note = "kohya_ss works out the steps for one GPU, and so trains that long on each."
         args.put("train.epochs", args.whole("epoch", 1) * gpus, "epoch", note=note)
     else:
-        args.carry("epoch", "train.epochs", 1)
-    args.idle("epoch", "max_train_steps", "lr_warmup")
+        args.copy("epoch", "train.epochs", 1)
     if steps := args.number("lr_warmup_steps"):
         kohya.put_warmup(args, "lr_warmup_steps", steps)
     else:
         kohya.put_warmup(args, "lr_warmup", min(args.number("lr_warmup") / 100, 0.999))
-
-
-def _mark_unused_noise(args: Section) -> None:
-    """The window keeps the values of both kinds of noise offset, and uses one."""
-    args.idle("noise_offset_type")
-    if args.text("noise_offset_type", "Original") == "Original":
-        args.idle("multires_noise_iterations", "multires_noise_discount")
-    else:
-        args.idle("noise_offset", "adaptive_noise_scale", "noise_offset_random_strength")
-        args.conversion.choices.pop("noise.offset", None)

@@ -5,19 +5,13 @@ import math
 import re
 from collections.abc import Callable
 
-from impasto.importers.conversion import LayerFilter, LayerName
+from impasto.importers.conversion import LayerName, LayerTest
 from impasto.importers.section import Section
 
-_Test = Callable[[LayerName], bool]
 _ONE_RATE = "Impasto leaves out the layers that have 0, and treats all others alike."
 # The option that gives their rank, and a pattern for the layers' original names.
 _RANKS = {
-    "img_attn_dim": "img_attn",
-    "txt_attn_dim": "txt_attn",
-    "img_mlp_dim": "img_mlp",
-    "txt_mlp_dim": "txt_mlp",
-    "img_mod_dim": "img_mod",
-    "txt_mod_dim": "txt_mod",
+    **{f"{s}_{part}_dim": f"{s}_{part}" for part in ("attn", "mlp", "mod") for s in ("img", "txt")},
     "single_dim": "single_blocks.*linear",
     "single_mod_dim": "single_blocks.*modulation",
     "context_attn_dim": "context_block.*attn",
@@ -31,6 +25,13 @@ _INDICES = {
     "train_double_block_indices": "double_blocks",
     "train_single_block_indices": "single_blocks",
     "train_block_indices": "joint_blocks",
+}
+# The numbers of the UNet's blocks that each option lists. SDXL's begin with its time embedding.
+_BLOCKS = {
+    "down_lr_weight": {"sd15": range(12), "sdxl": range(1, 10)},
+    "mid_lr_weight": {"sd15": range(12, 13), "sdxl": range(10, 13)},
+    "up_lr_weight": {"sd15": range(13, 25), "sdxl": range(13, 22)},
+    "block_dims": {"sd15": range(25), "sdxl": range(23)},
 }
 # Each curve's weight, from the first block at 0 to the last at 1.
 _CURVES: dict[str, Callable[[float], float]] = {
@@ -47,118 +48,96 @@ _PRESETS = {
     "full-lin": ("modulation", "time embedding"),
     "attn-mlp": ("modulation",),
     "unet-transformer-only": ("modulation",),
-    "attn-only": (),
 }
+_ATTENTION = re.compile(r"\.attn[12]\.|_attn\.(qkv|proj)")
 
 
-def put_layers(network: Section, stacks: str, has_conv: bool = True) -> None:
-    """`stacks` is FLUX.1's `train_blocks`. Without `has_conv`, `conv_dim` is not handed on."""
-    like = network.conversion.like
-    chosen = LayerFilter(lambda layer: all(test(layer) for test in tests))
-    kinds = ["", *["modulation"] * (like != "anima")]
+def put_layers(network: Section, stacks: str, has_conv: bool) -> None:
+    """Choose sd-scripts' own layers.
+
+    `stacks` is FLUX.1's `train_blocks`. Without `has_conv`, `conv_dim` is not handed on.
+    """
+    conversion = network.conversion
+    kinds = [""] if conversion.like == "anima" else ["", "modulation"]
     if (has_conv and network.whole("conv_dim")) or network.text("conv_block_dims"):
         kinds.append("convolution")
-    tests: list[_Test] = [lambda layer: layer.kind in kinds]
-
-    def add(test: _Test, key: str, note: str = "") -> None:
-        tests.append(test)
-        chosen.sources += network.choice(None, key).sources
-        chosen.note = chosen.note or note
-
-    if like in ("sd15", "sdxl"):
-        _add_blocks(network, like == "sdxl", add)
-    elif like == "anima":
-        _add_patterns(network, add)
+    network.keep_layers(lambda layer: layer.kind in kinds)
+    if conversion.is_unet:
+        network.idle("block_lr_zero_threshold")
+        for key in filter(network.text, _BLOCKS):
+            _keep_weighted_blocks(network, key)
+    elif conversion.like == "anima":
+        _keep_by_patterns(network)
     else:
-        _add_stacks(network, stacks, add)
-    if written := network.text("network_reg_dims"):
-        add(_by_pattern_ranks(network, written), "network_reg_dims", _ONE_RATE)
-    network.conversion.layers = chosen
+        _keep_by_stacks(network, stacks)
+    if network.text("network_reg_dims"):
+        _keep_by_pattern_ranks(network, "network_reg_dims")
 
 
 def put_preset(network: Section, key: str) -> None:
-    """LyCORIS chooses its layers by a preset."""
+    """Choose the layers of one of LyCORIS's presets."""
     preset = network.text(key, "full")
-    if preset not in _PRESETS:
+    if preset == "attn-only":
+        network.keep_layers(lambda layer: bool(_ATTENTION.search(layer.original)), key)
+    elif preset in _PRESETS:
+        network.keep_layers(lambda layer: layer.kind in ("", *_PRESETS[preset]), key)
+    else:
         network.differs(f"All usual layers get the adapter, not those of the preset {preset}.", key)
-        return
-
-    def is_adapted(layer: LayerName) -> bool:
-        if preset == "attn-only":
-            return bool(re.search(r"\.attn[12]\.|_attn\.(qkv|proj)", layer.original))
-        return layer.kind in ("", *_PRESETS[preset])
-
-    network.conversion.layers = LayerFilter(is_adapted, network.choice(None, key).sources)
 
 
-def _add_stacks(network: Section, stacks: str, add: Callable[[_Test, str, str], None]) -> None:
+def _keep_by_stacks(network: Section, stacks: str) -> None:
     if stacks in ("single", "double"):
-        add(lambda layer: layer.original.startswith(stacks), "train_blocks", "")
-    for key, stack in _INDICES.items():
-        network.idle(key)
+        network.keep_layers(lambda layer: layer.original.startswith(stacks), "train_blocks")
+    network.idle(*_INDICES)
+    for key in _INDICES:
         if network.text(key, "all") != "all":
-            add(_by_index(network, key, stack), key, "")
-    for key, pattern in _RANKS.items():
-        if network.text(key):
-            is_off = not network.whole(key)
-            add(_without(pattern) if is_off else lambda _: True, key, _ONE_RATE * (not is_off))
+            _keep_by_index(network, key)
+    for key in filter(network.text, _RANKS):
+        if network.whole(key):
+            network.keep_layers(lambda _: True, key, note=_ONE_RATE)
+        else:
+            network.keep_layers(_without(_RANKS[key]), key)
 
 
-def _without(pattern: str) -> _Test:
+def _without(pattern: str) -> LayerTest:
     return lambda layer: not re.search(pattern, layer.original)
 
 
-def _by_index(network: Section, key: str, stack: str) -> _Test:
+def _keep_by_index(network: Section, key: str) -> None:
     spans = [
-        [network.as_kind(key, end.strip(), "a whole number") for end in span.split("-")]
+        [network.parse(key, end.strip(), int) for end in span.split("-")]
         for span in network.text(key).split(",")
         if span != "none"
     ]
 
     def is_adapted(layer: LayerName) -> bool:
-        block = re.match(rf"{stack}\.(\d+)", layer.original)
+        block = re.match(rf"{_INDICES[key]}\.(\d+)", layer.original)
         return not block or any(span[0] <= int(block[1]) <= span[-1] for span in spans)
 
-    return is_adapted
+    network.keep_layers(is_adapted, key)
 
 
-def _add_blocks(network: Section, is_sdxl: bool, add: Callable[[_Test, str, str], None]) -> None:
-    """A block whose rank or rate is 0 is not trained."""
-    side, middle = (9, 3) if is_sdxl else (12, 1)
-    # SDXL's list begins with its time embedding.
-    down = int(is_sdxl)
-    spans = {
-        "down_lr_weight": (down, side),
-        "mid_lr_weight": (down + side, middle),
-        "up_lr_weight": (down + side + middle, side),
-        "block_dims": (0, 2 * (down + side) + middle),
-    }
-    threshold = network.number("block_lr_zero_threshold")
-    network.idle("block_lr_zero_threshold")
-
-    def without(blocks: set[int]) -> _Test:
-        return lambda layer: bool(layer.kind) or _block_of(layer, is_sdxl) not in blocks
-
-    for key, (first, count) in spans.items():
-        if network.text(key):
-            is_rank = key == "block_dims"
-            values = _block_values(network, key, count)
-            off = {first + n for n, v in enumerate(values) if v <= (0 if is_rank else threshold)}
-            usual = network.conversion.value("adapter.rank") if is_rank else 1
-            add(without(off), key, _ONE_RATE * bool(set(values) - {0, usual}))
+def _keep_weighted_blocks(network: Section, key: str) -> None:
+    """Leave out the UNet's blocks whose rank or rate is 0."""
+    like, written = network.conversion.like, network.text(key)
+    blocks, (curve, _, lift) = _BLOCKS[key][like], written.partition("+")
+    if curve in _CURVES and len(blocks) > 1:
+        places = (n / (len(blocks) - 1) for n in range(len(blocks)))
+        values = [_CURVES[curve](at) + network.parse(key, lift or 0, float) for at in places]
+    else:
+        words = written.split(",")[: len(blocks)]
+        values = [network.parse(key, word.strip() or 0, float) for word in words]
+    if key == "block_dims":
+        zero, usual = 0.0, network.conversion.value("adapter.rank")
+    else:
+        zero, usual = network.number("block_lr_zero_threshold"), 1
+    off = {block for block, value in zip(blocks, values, strict=False) if value <= zero}
+    note = _ONE_RATE if set(values) - {0, usual} else ""
+    network.keep_layers(lambda n: bool(n.kind) or _block_of(n, like) not in off, key, note=note)
 
 
-def _block_values(network: Section, key: str, count: int) -> list[float]:
-    name, _, base = network.text(key).partition("+")
-    if name in _CURVES and count > 1:
-        lift = network.as_kind(key, base or 0, "a number")
-        return [_CURVES[name](n / (count - 1)) + lift for n in range(count)]
-    words = network.text(key).split(",")[:count]
-    return [network.as_kind(key, word.strip() or 0, "a number") for word in words]
-
-
-def _block_of(layer: LayerName, is_sdxl: bool) -> int:
-    if is_sdxl:
+def _block_of(layer: LayerName, like: str) -> int:
+    if like == "sdxl":
         stack, number, *_ = layer.original.split(".")
         return {"input_blocks": 1, "middle_block": 10, "output_blocks": 13}[stack] + int(number)
     if layer.diffusers.startswith("mid_block"):
@@ -167,39 +146,42 @@ def _block_of(layer: LayerName, is_sdxl: bool) -> int:
     return (1 if stack == "down_blocks" else 13) + 3 * int(level) + int(place)
 
 
-def _add_patterns(network: Section, add: Callable[[_Test, str, str], None]) -> None:
-    """Anima's `include_patterns` only take back what `exclude_patterns` left out."""
-    excluded, included = (_patterns(network, f"{verb}clude_patterns") for verb in ("ex", "in"))
+def _keep_by_patterns(network: Section) -> None:
+    keys = "exclude_patterns", "include_patterns"
+    excluded, included = (_patterns(network, key) for key in keys)
 
     def is_adapted(layer: LayerName) -> bool:
-        is_out, is_in = (any(p.fullmatch(layer.original) for p in s) for s in (excluded, included))
-        return is_in or not is_out
+        # Anima's `include_patterns` only take back what `exclude_patterns` left out.
+        is_included = any(pattern.fullmatch(layer.original) for pattern in included)
+        return is_included or not any(pattern.fullmatch(layer.original) for pattern in excluded)
 
-    for key in filter(network.text, ("exclude_patterns", "include_patterns") if excluded else ()):
-        add(is_adapted, key, "")
+    if excluded:
+        network.keep_layers(is_adapted, *filter(network.text, keys))
 
 
 def _patterns(network: Section, key: str) -> list[re.Pattern[str]]:
+    text = network.text(key, "[]")
     try:
-        written = ast.literal_eval(network.text(key, "[]"))
+        written = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise network.wrong(key, "a list of patterns, such as ['.*mlp.*']") from None
+        raise network.wrong(key, "a list of patterns, such as ['.*mlp.*']", text) from None
     return [network.pattern(key, str(p)) for p in (written if type(written) is list else [written])]
 
 
-def _by_pattern_ranks(network: Section, written: str) -> _Test:
-    key, is_anima = "network_reg_dims", network.conversion.like == "anima"
-    pairs = (pair.partition("=") for pair in written.split(",") if "=" in pair)
+def _keep_by_pattern_ranks(network: Section, key: str) -> None:
+    """Leave out the layers whose first match, in a text like `pattern=rank,...`, has rank 0."""
+    pairs = (pair.partition("=") for pair in network.text(key).split(",") if "=" in pair)
     ranks = [
-        (network.pattern(key, pattern.strip()), network.as_kind(key, rank.strip(), "a number"))
+        (network.pattern(key, pattern.strip()), network.parse(key, rank.strip(), float))
         for pattern, _, rank in pairs
     ]
 
-    def is_adapted(layer: LayerName) -> bool:
-        flat = f"lora_unet_{layer.original.replace('.', '_')}"
-        found = (
-            r for p, r in ranks if (p.fullmatch(layer.original) if is_anima else p.search(flat))
-        )
-        return bool(next(found, True))
+    def matches(pattern: re.Pattern[str], name: str) -> re.Match[str] | None:
+        if network.conversion.like == "anima":
+            return pattern.fullmatch(name)
+        return pattern.search(f"lora_unet_{name.replace('.', '_')}")
 
-    return is_adapted
+    def is_adapted(layer: LayerName) -> bool:
+        return next((rank != 0 for each, rank in ranks if matches(each, layer.original)), True)
+
+    network.keep_layers(is_adapted, key, note=_ONE_RATE)

@@ -4,10 +4,12 @@ import math
 import re
 from typing import Any
 
-from impasto.importers import shared
-from impasto.importers.conversion import Conversion, Epochs, LayerFilter, LayerName, ShareOfRun
-from impasto.importers.onetrainer_data import put_concepts, put_samples
-from impasto.importers.section import Section
+from impasto.importers import models, shared
+from impasto.importers.conversion import Choice, Conversion, Epochs, LayerName, ShareOfRun
+from impasto.importers.files import read_document
+from impasto.importers.folders import FolderReader
+from impasto.importers.section import Section, numbered
+from impasto.settings.config_file import read_text
 
 _MODELS = {
     "STABLE_DIFFUSION_15": "sd15",
@@ -21,9 +23,6 @@ _MODELS = {
     "KREA_2": "krea2",
     "ANIMA": "anima",
 }
-_METHODS = {"FINE_TUNE": "full", "EMBEDDING": "embedding"}
-_ADAPTERS = {"LORA": "lora", "LOHA": "loha", "LOKR": "lokr"}
-_DISTRIBUTIONS = {"UNIFORM": "uniform", "LOGIT_NORMAL": "logit_normal"}
 _ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 _ENCODER_COUNTS = {"sdxl": 2, "flux1-dev": 2, "sd35-medium": 3, "sd35-large": 3}
 _PART_KEYS = ("train", "learning_rate", "stop_training_after", "dropout_probability")
@@ -34,98 +33,111 @@ _OLD_FILTER_KEYS = {
 }
 # Its window fills in the filter from the preset. These stand in where a file has only the preset.
 _LAYER_PRESETS = {"attn-only": r"attn|^layers.*attention", "blocks": r"transformer_block|^layers"}
-_ADAPTER_KEYS = """
+_EXTENSIONS = "bmp jpg jpeg png tif tiff webp avif"
+# Settings that have no effect on the run unless something is made of them below.
+# It heeds unmasked_probability only for inpainting models.
+_UNDERSTOOD = """
     peft_type lora_rank lora_alpha lora_decompose lokr_dim lokr_decompose_factor lokr_full_matrix
-    lora_model_name layer_filter layer_filter_preset layer_filter_regex
-""".split()  # noqa: SIM905
+    lora_model_name layer_filter layer_filter_preset layer_filter_regex embedding.placeholder
+    embedding.token_count embedding.initial_embedding_text embedding.train learning_rate
+    embedding_learning_rate learning_rate_cycles ema_decay ema_update_step_interval
+    loss_weight_strength unmasked_weight unmasked_probability resolution save_every save_every_unit
+    validate_after validate_after_unit sample_after sample_after_unit
+"""
+_UNDERSTOOD_IN_CONCEPTS = """
+    type image.enable_resolution_override image.resolution_override balancing_strategy
+    text.prompt_path text.keep_tags_count text.tag_delimiter
+"""
 
 
 def convert(conversion: Conversion, document: dict[str, Any]) -> None:
-    # Up to version 8 of the file, the transformer was called the prior.
-    is_old = "transformer" not in document
-    aliases = {f"transformer.{k}": (f"prior.{k}",) for k in (*_PART_KEYS, "model_name") if is_old}
-    config = Section(conversion, document, aliases=aliases | _OLD_FILTER_KEYS)
+    aliases: dict[str, tuple[str, ...]] = dict(_OLD_FILTER_KEYS)
+    if "transformer" not in document:  # Up to version 8 of the file, it was called the prior.
+        aliases |= {f"transformer.{key}": (f"prior.{key}",) for key in (*_PART_KEYS, "model_name")}
+    config = Section(conversion, document, aliases=aliases)
+    parts = ("unet", "prior", "transformer", *_ENCODERS)
+    config.idle(*_UNDERSTOOD.split(), *(f"{part}.{key}" for part in parts for key in _PART_KEYS))
     _put_model(config)
     _put_method(config)
     if config.flag("multi_gpu"):
-        named = shared.gpu_numbers(config, "device_indexes")
-        shared.put_gpus(config, named, "multi_gpu", "device_indexes")
+        shared.put_gpus(config, shared.gpu_numbers(config, "device_indexes"), "device_indexes")
     _put_rates(config)
-    optimizer = Section(conversion, document.get("optimizer") or {}, "optimizer.")
+    optimizer = config.table("optimizer")
     shared.put_optimizer(optimizer, "optimizer", "ADAMW", optimizer)
     _put_training(config)
     _put_noise(config)
-    put_concepts(config)
-    put_samples(config)
+    _put_data(config)
     _put_outputs(config)
 
 
 def _put_model(config: Section) -> None:
     conversion, kind = config.conversion, config.text("model_type", "STABLE_DIFFUSION_15").upper()
     if kind not in _MODELS:
-        raise shared.cannot_train(conversion, f"the model type {kind}")
+        raise conversion.unsupported(f"the model type {kind}")
     base = config.text("base_model_name", "stable-diffusion-v1-5/stable-diffusion-v1-5")
     if kind == "FLUX_2" and "flux.2-dev" in base.lower():
-        raise shared.cannot_train(conversion, "FLUX.2 dev")
-    conversion.like = conversion.identify(base) or _MODELS[kind]
+        raise conversion.unsupported("FLUX.2 dev")
+    conversion.like = models.identify(base) or _MODELS[kind]
     config.mark("carried", "It tells the model's family.", "model_type")
-    shared.put_parts(config, ["vae.model_name"])
-    if _denoiser(config) == "transformer" and config.text("transformer.model_name"):
-        source = shared.put_model(config, "transformer.model_name")
+    models.put_parts(config, "vae.model_name")
+    if not conversion.is_unet and config.text("transformer.model_name"):
+        source = models.put_model(config, "transformer.model_name")
         config.mark("left_out", "transformer.model_name is the model.", "base_model_name")
     else:
-        source = shared.put_model(config, "base_model_name", base)
-    conversion.like = conversion.identify(source) or conversion.like
+        source = models.put_model(config, "base_model_name", base)
+    conversion.like = models.identify(source) or conversion.like
 
 
 def _denoiser(config: Section) -> str:
-    return "unet" if config.conversion.like in ("sd15", "sdxl") else "transformer"
+    return "unet" if config.conversion.is_unet else "transformer"
 
 
 def _put_method(config: Section) -> None:
-    method = config.text("training_method", "FINE_TUNE").upper()
-    config.idle(*_ADAPTER_KEYS, "embedding.placeholder", "embedding.token_count")
-    config.idle("embedding.initial_embedding_text", "embedding.train")
-    if method == "LORA":
-        _put_adapter(config)
-    elif method in _METHODS:
-        config.put("train.method", _METHODS[method], "training_method")
-    else:
-        raise shared.cannot_train(config.conversion, f"the method {method}")
-    if method == "EMBEDDING":
-        config.carry("embedding.placeholder", "data.trigger", "<embedding>")
-        config.carry("embedding.token_count", "embedding.tokens", 1)
-        config.carry("embedding.initial_embedding_text", "embedding.start", "*")
-    elif not config.flag(f"{_denoiser(config)}.train", True):
-        raise shared.cannot_train(config.conversion, "the text encoder alone")
-    else:
-        _put_layers(config)
+    match config.text("training_method", "FINE_TUNE").upper():
+        case "LORA":
+            _put_adapter(config)
+            _put_layers(config)
+        case "FINE_TUNE":
+            config.put("train.method", "full", "training_method")
+            if all(_filter_words(config)):
+                reason = "A full fine-tune trains every layer, not those of the filter."
+                config.differs(reason, "layer_filter")
+        case "EMBEDDING":
+            config.put("train.method", "embedding", "training_method")
+            config.copy("embedding.placeholder", "data.trigger", "<embedding>")
+            config.copy("embedding.token_count", "embedding.tokens", 1)
+            config.copy("embedding.initial_embedding_text", "embedding.start", "*")
+            return
+        case other:
+            raise config.conversion.unsupported(f"the method {other}")
+    if not config.flag(f"{_denoiser(config)}.train", True):
+        raise config.conversion.unsupported("the text encoder alone")
 
 
 def _put_adapter(config: Section) -> None:
     kind = config.text("peft_type", "LORA").upper()
-    if kind not in _ADAPTERS:
-        raise shared.cannot_train(config.conversion, f"an adapter of the kind {kind}")
-    is_dora = kind == "LORA" and config.flag("lora_decompose")
-    keys = ("training_method", "peft_type", *["lora_decompose"] * is_dora)
-    config.put("train.method", "dora" if is_dora else _ADAPTERS[kind], *keys)
-    config.carry("lokr_dim" if kind == "LOKR" else "lora_rank", "adapter.rank", 16)
-    config.carry("lora_alpha", "adapter.alpha", 1.0)
-    if kind == "LOKR" and config.whole("lokr_decompose_factor", -1) > 0:
-        config.carry("lokr_decompose_factor", "adapter.factor", -1)
+    if kind not in ("LORA", "LOHA", "LOKR"):
+        raise config.conversion.unsupported(f"an adapter of the kind {kind}")
+    if kind == "LORA" and config.flag("lora_decompose"):
+        config.put("train.method", "dora", "training_method", "peft_type", "lora_decompose")
+    else:
+        config.put("train.method", kind.lower(), "training_method", "peft_type")
+    config.copy("lokr_dim" if kind == "LOKR" else "lora_rank", "adapter.rank", 16)
+    config.copy("lora_alpha", "adapter.alpha", 1.0)
+    shared.put_lokr_factor(config, "lokr_decompose_factor")
     if kind == "LOKR" and config.flag("lokr_full_matrix"):
         config.mark("left_out", "A high adapter.rank keeps the factors whole.", "lokr_full_matrix")
-    shared.put_start(config, "lora_model_name")
+    config.copy_path("lora_model_name", "adapter.start")
+
+
+def _filter_words(config: Section) -> list[str]:
+    """Split the layer filter. An empty word matches every layer, there as here."""
+    return [word.strip() for word in config.text("layer_filter").split(",")]
 
 
 def _put_layers(config: Section) -> None:
     key, preset = "layer_filter", config.text("layer_filter_preset", "full")
-    # An empty entry matches every layer there too.
-    words = [word.strip() for word in config.text(key).split(",")]
-    if config.conversion.value("train.method") == "full":
-        if all(words):
-            config.differs("A full fine-tune trains every layer, not those of the filter.", key)
-        return
+    words = _filter_words(config)
     if not config.text(key):
         words = [_LAYER_PRESETS.get(preset, "")]
     elif not config.flag("layer_filter_regex"):
@@ -137,59 +149,49 @@ def _put_layers(config: Section) -> None:
         is_named = any(pattern.search(layer.diffusers) for pattern in patterns)
         return is_named and not (only_usual and layer.kind)
 
-    sources = config.choice(None, key, "layer_filter_preset").sources
-    config.conversion.layers = LayerFilter(is_adapted, sources)
+    config.keep_layers(is_adapted, key, "layer_filter_preset")
 
 
 def _put_rates(config: Section) -> None:
-    conversion = config.conversion
-    is_embedding = conversion.value("train.method") == "embedding"
-    parts = ("unet", "prior", "transformer", *_ENCODERS)
-    config.idle(*(f"{part}.{key}" for part in parts for key in _PART_KEYS))
-    config.idle("learning_rate", "embedding_learning_rate")
+    is_embedding = config.conversion.method == "embedding"
     own = "embedding_learning_rate" if is_embedding else f"{_denoiser(config)}.learning_rate"
-    _put_rate(config, own, "train.learning_rate")
-    for part in _ENCODERS[: _ENCODER_COUNTS.get(conversion.like, 1)]:
+    _put_rate(config, "train.learning_rate", own, own if config.number(own) else "learning_rate")
+    for part in _ENCODERS[: _ENCODER_COUNTS.get(config.conversion.like, 1)]:
         if dropout := config.number(key := f"{part}.dropout_probability"):
             note = "Impasto drops the caption, for all text encoders at once."
             config.put("data.caption_dropout", dropout, key, note=note)
         if not is_embedding and config.flag(f"{part}.train", True):
-            _put_rate(config, f"{part}.learning_rate", "train.text_learning_rate", f"{part}.train")
+            _put_rate(config, "train.text_learning_rate", f"{part}.learning_rate", f"{part}.train")
             is_stopped = config.text(f"{part}.stop_training_after_unit", "EPOCH") != "NEVER"
             if is_stopped and config.number(key := f"{part}.stop_training_after", 30):
                 config.differs("Text encoders are trained to the end of the run.", key)
 
 
-def _put_rate(config: Section, own: str, ours: str, *others: str) -> None:
+def _put_rate(config: Section, ours: str, own: str, *keys: str) -> None:
+    """Choose a part's `own` rate or else the main one, scaled by the root of the batch's size."""
     rate = config.number(own) or config.number("learning_rate", 3e-6)
     scaler = config.text("learning_rate_scaler", "NONE")
     batch = config.whole("batch_size", 1) if re.search("BATCH|BOTH", scaler) else 1
     batch *= config.conversion.gpu_count if scaler.startswith("GLOBAL") else 1
-    summed = config.whole("gradient_accumulation_steps", 1) if re.search("ACC|BOTH", scaler) else 1
-    keys = [*others, own, *["learning_rate_scaler"] * (scaler != "NONE")]
-    keys += ["learning_rate"] * (not others and not config.number(own))
-    config.put(ours, rate * math.sqrt(abs(batch * summed)), *(keys if others else keys[::-1]))
+    batch *= config.whole("gradient_accumulation_steps", 1) if re.search("ACC|BOTH", scaler) else 1
+    if scaler != "NONE":
+        keys += ("learning_rate_scaler",)
+    config.put(ours, rate * math.sqrt(abs(batch)), *keys, own)
 
 
 def _put_training(config: Section) -> None:
-    config.carry("epochs", "train.epochs", 100)
-    config.carry("batch_size", "train.batch_size", 1)
-    config.carry("gradient_accumulation_steps", "train.accumulation", 1)
-    is_unclipped = config.has("clip_grad_norm") and config.get("clip_grad_norm") is None
-    norm = 0.0 if is_unclipped else config.number("clip_grad_norm", 1)
-    config.put("train.clip_norm", norm, "clip_grad_norm")
-    name = config.text("learning_rate_scheduler", "CONSTANT").lower()
-    note = "The rate jumps back up, in place of rising in a wave." * (
-        name == "cosine_with_restarts"
-    )
-    config.idle("learning_rate_cycles", "ema_decay", "ema_update_step_interval")
-    schedule = shared.put_schedule(
-        config, "learning_rate_scheduler", name.replace("hard_", ""), note
-    )
-    if schedule == "cosine_restarts":
-        config.put(
-            "train.cycles", round(config.number("learning_rate_cycles", 1)), "learning_rate_cycles"
-        )
+    config.copy("epochs", "train.epochs", 100)
+    config.copy("batch_size", "train.batch_size", 1)
+    config.copy("gradient_accumulation_steps", "train.accumulation", 1)
+    # A null turns clipping off.
+    config.copy("clip_grad_norm", "train.clip_norm", 0.0 if config.has("clip_grad_norm") else 1.0)
+    key = "learning_rate_scheduler"
+    name, note = config.text(key, "CONSTANT").lower(), ""
+    if name == "cosine_with_restarts":
+        note = "The rate jumps back up, in place of rising in a wave."
+    if shared.put_schedule(config, key, name.replace("hard_", ""), note) == "cosine_restarts":
+        cycles = round(config.number("learning_rate_cycles", 1))
+        config.put("train.cycles", cycles, "learning_rate_cycles")
     # Above 1 it counts batches, not optimizer steps.
     warmup = config.number("learning_rate_warmup_steps", 200)
     steps = int(warmup / max(1, config.whole("gradient_accumulation_steps", 1)))
@@ -210,55 +212,141 @@ def _put_noise(config: Section) -> None:
         config.put("model.prediction", "v", "force_v_prediction", zero_snr)
     elif config.flag("force_epsilon_prediction"):
         config.put("model.prediction", "epsilon", "force_epsilon_prediction")
-    config.idle("loss_weight_strength")
     if config.text("loss_weight_fn") == "MIN_SNR_GAMMA":
         gamma = config.number("loss_weight_strength", 5)
         config.put("noise.min_snr_gamma", gamma, "loss_weight_fn", "loss_weight_strength")
-    if _denoiser(config) == "unet":
+    if config.conversion.is_unet:
         return
-    key = "timestep_distribution"
-    drawn = _DISTRIBUTIONS.get(config.text(key, "UNIFORM"))
-    if drawn is None:
-        config.mark("left_out", "Impasto lacks it, and uses the model's usual one.", key)
+    distribution = config.text(key := "timestep_distribution", "UNIFORM")
+    if distribution in ("UNIFORM", "LOGIT_NORMAL"):
+        config.put("noise.distribution", distribution.lower(), key)
     else:
-        config.put("noise.distribution", drawn, key)
-    if drawn == "logit_normal":
+        config.mark("left_out", shared.NO_DISTRIBUTION, key)
+    if distribution == "LOGIT_NORMAL":
         config.carry("noising_bias", "noise.logit_mean", 0.0)
         config.put("noise.logit_std", config.number("noising_weight") + 1, "noising_weight")
     if config.flag("dynamic_timestep_shifting"):
         config.idle("timestep_shift")
-        reason = "The shift follows the picture's size, where the model's scheduler does so."
-        config.mark("changed", reason, "dynamic_timestep_shifting")
+        config.mark("changed", shared.SHIFT_NOTE, "dynamic_timestep_shifting")
     else:
-        config.carry("timestep_shift", "noise.shift", 1.0)
+        config.copy("timestep_shift", "noise.shift", 1.0)
+
+
+def _put_data(config: Section) -> None:
+    for concept in _enabled(config, "concepts", "concept_file_name"):
+        repeats = "repeats" if concept.has("repeats") else "balancing"
+        if concept.text("type") == "VALIDATION" or concept.flag("validation_concept"):
+            concept.leave_all("left_out", shared.OWN_VALIDATION)
+        elif concept.number(repeats, 1) <= 0:
+            concept.leave_all("idle")
+        elif concept.text("path"):
+            _add_concept(config, concept, repeats)
+        else:
+            concept.leave_all("left_out", "This concept names no folder.")
+    if not config.conversion.folders:
+        _put_sizes(FolderReader(config, None, _EXTENSIONS), config, "resolution")
+    config.put("data.upscale", True, "aspect_ratio_bucketing")
+    if not config.flag("aspect_ratio_bucketing", True):
+        reason = "Pictures keep their shapes, in buckets. OneTrainer would crop all to one shape."
+        config.differs(reason, "aspect_ratio_bucketing")
+    config.put("data.caption_lines", "random", "text.prompt_source")
+    config.put("data.masks", "auto" if config.flag("masked_training") else "off", "masked_training")
+    if config.flag("masked_training"):
+        config.copy("unmasked_weight", "data.unmasked_weight", 0.1)
+
+
+def _enabled(config: Section, key: str, file_key: str) -> list[Section]:
+    """Return the concepts or samples that are enabled, from the config or from their own file."""
+    conversion, file, tables = config.conversion, None, []
+    if config.get(key) is not None:
+        tables = config.take(key)
+        config.idle(file_key)
+    elif file := config.companion(file_key, f"training_{key}/{key}.json", key == "concepts"):
+        tables = Section(conversion, {key: read_document(file)}, file=file).take(key)
+    entries = list(numbered(conversion, key, tables, file=file))
+    for entry in entries:
+        entry.idle("enabled")
+        if not entry.flag("enabled", True):
+            entry.leave_all("idle")
+    return [entry for entry in entries if entry.flag("enabled", True)]
+
+
+def _add_concept(config: Section, concept: Section, repeats: str) -> None:
+    concept.idle(*_UNDERSTOOD_IN_CONCEPTS.split())
+    reader = FolderReader(concept, "path", _EXTENSIONS)
+    if concept.text("type") == "PRIOR_PREDICTION":
+        reader.put("regularisation", True, "type")
+        reader.put("balance", False)
+        concept.put("prior.target", "model", "type")
+        concept.copy("loss_weight", "prior.weight", 1.0)
+    reader.copy("include_subdirectories", "subfolders", False)
+    reader.copy("image.enable_random_flip", "flip", False)
+    if config.conversion.method == "embedding":
+        reader.put("trigger_insertion", "off")
+    if concept.flag("image.enable_resolution_override"):
+        sizes = _put_sizes(reader, concept, "image.resolution_override")
+    else:
+        sizes = _put_sizes(reader, config, "resolution")
+    # It draws one of the resolutions for each sample, where Impasto has an example for each.
+    count, keys = concept.number(repeats, 1) / len(sizes), (repeats, "balancing_strategy")
+    if concept.text("balancing_strategy", "REPEATS") == "REPEATS":
+        reader.put("repeats", count, *keys)
+    else:
+        reader.folder.samples = Choice(count, concept.sources(*keys))
+    _add_captions(concept, reader)
+
+
+def _put_sizes(reader: FolderReader, section: Section, key: str) -> set[int]:
+    return reader.put_sizes(section, key, section.text(key, "512").split(","))
+
+
+def _add_captions(concept: Section, reader: FolderReader) -> None:
+    source = concept.text(key := "text.prompt_source", "sample")
+    concept.put("data.caption_lines", "random", key)
+    if source == "filename":
+        reader.put("caption_source", "filename", key)
+    elif source == "concept":
+        file = concept.companion("text.prompt_path")
+        if file and (text := read_text(file).strip()):
+            reader.put("caption_source", "default", key)
+            reader.put("default_caption", text, "text.prompt_path")
+        else:
+            reason = "Captions come from the files beside the pictures: the concept has no prompts."
+            concept.differs(reason, key)
+    if reader.put_shuffling("text.enable_tag_shuffling"):
+        kept = max(0, concept.whole("text.keep_tags_count", 1))
+        reader.put("keep_tags", kept, "text.keep_tags_count")
+        delimiter = concept.exact_text(key := "text.tag_delimiter", ",")
+        reader.put("tag_separator", delimiter, key)
+        # A space is put after the joiner in any case.
+        reader.put("tag_joiner", delimiter.rstrip(" ") or delimiter, key)
 
 
 def _put_outputs(config: Section) -> None:
+    samples = _enabled(config, "samples", "sample_definition_file_name")
+    for sample in samples:
+        sample.idle("frames", "length")
+    shared.put_samples(samples, "diffusion_steps", "cfg_scale", frames="")
     if destination := config.text("output_model_destination"):
         config.put("save.name", shared.file_stem(destination), "output_model_destination")
-    if config.conversion.value("train.method") != "full":
-        shared.put_saved_type(config, "output_dtype", "FLOAT_32")
-    config.carry("tensorboard", "log.tensorboard", True)
-    _put_interval(config, "save_every", "save.every", "NEVER")
-    if config.conversion.value("sample.every") is None:
-        _put_interval(config, "sample_after", "sample.every", "MINUTE", 10)
+    if config.conversion.method != "full":
+        shared.put_saved_dtype(config, "output_dtype", "FLOAT_32")
+    config.copy("tensorboard", "log.tensorboard", True)
+    _put_interval(config, "save_every", "save.every", 1, "NEVER")
+    _put_interval(config, "sample_after", "sample.every", 10, "MINUTE")
     # It validates on concepts of their own, and trains on every picture of the others.
-    note = "Validation loss is measured on training pictures." * config.flag("validation")
+    note = "Validation loss is measured on training pictures." if config.flag("validation") else ""
     config.put("validation.pictures", 0, "validation", note=note)
     if config.flag("validation"):
-        _put_interval(config, "validate_after", "validation.every", "EPOCH")
-    config.idle("validate_after", "validate_after_unit", "sample_after", "sample_after_unit")
+        _put_interval(config, "validate_after", "validation.every", 1, "EPOCH")
 
 
-def _put_interval(
-    config: Section, key: str, ours: str, default_unit: str, default: int = 1
-) -> None:
-    keys = key, f"{key}_unit"
-    count, unit = config.number(key, default), config.text(keys[1], default_unit)
-    config.idle(*keys)
+def _put_interval(config: Section, key: str, ours: str, default: int, default_unit: str) -> None:
+    keys = key, (unit_key := f"{key}_unit")
+    count, unit = config.number(key, default), config.text(unit_key, default_unit)
     if unit in ("EPOCH", "STEP") and count:
         config.put(ours, Epochs(count) if unit == "EPOCH" else round(count), *keys)
-    elif unit == "NEVER" and ours == "sample.every":
-        config.put(ours, 0, keys[1])
     elif unit != "NEVER":
         config.mark("left_out", f"Impasto counts steps, not time. It chooses {ours} itself.", *keys)
+    elif ours == "sample.every":
+        config.put(ours, 0, unit_key)

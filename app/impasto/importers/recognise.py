@@ -1,55 +1,26 @@
-"""Tells whose config a file is, and converts it."""
+"""Tells whose config a file is."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from impasto.importers import ai_toolkit, kohya, kohya_gui, onetrainer
-from impasto.importers.conversion import Conversion, Here
 from impasto.importers.files import read_document
-from impasto.importers.folders import settle_folders
 from impasto.settings.schema import Settings
+from impasto_system.actions import action
 from impasto_system.errors import Refused
-from impasto_system.paths import quoted
 
-_CONVERTERS = {
-    "sd-scripts": kohya.convert,
-    "kohya_ss": kohya_gui.convert,
-    "OneTrainer": onetrainer.convert,
-    "ai-toolkit": ai_toolkit.convert,
-}
-_KOHYA_KEYS = {kohya.MODEL, "network_module", "network_dim", "optimizer_type", "train_batch_size"}
-_ONETRAINER_KEYS = {"base_model_name", "training_method", "concept_file_name"}
+_KOHYA_KEYS = {
+    "pretrained_model_name_or_path", "network_module", "network_dim", "optimizer_type",
+    "train_batch_size",
+}  # fmt: skip
 
 
-def convert_file(
-    path: Path, identify: Callable[[str], str | None], here: Here | None = None
-) -> Conversion:
-    document = read_document(path)
-    conversion = Conversion(path, identify, _tool(path, document), here=here)
-    _CONVERTERS[conversion.tool](conversion, document)
-    settle_folders(conversion)
-    return conversion
-
-
-def refuse_if_foreign(path: Path) -> None:
-    """For a file that was given as one of our own."""
-    try:
-        tool = _tool(path, read_document(path))
-    except Refused:
-        return
-    raise Refused(
-        f"{path.name} is a config of {tool}.",
-        f"`impasto import {quoted(path)} --out CONFIG` makes one of Impasto's from it.",
-    )
-
-
-def _tool(path: Path, document: Any) -> str:
+def recognise_tool(path: Path, document: Any) -> str:
+    """Name the trainer that a config is for. Raises Refused if it is none that can be imported."""
     top = set(document) if isinstance(document, dict) else set()
     is_toml = path.suffix.lower() == ".toml"
     if {"job", "config"} <= top:
         return "ai-toolkit"
-    if top & _ONETRAINER_KEYS:
+    if top & {"base_model_name", "training_method", "concept_file_name"}:
         return "OneTrainer"
     if top & _KOHYA_KEYS and not is_toml:
         return "kohya_ss"
@@ -58,13 +29,28 @@ def _tool(path: Path, document: Any) -> str:
         cause = f"{path.name} holds the defaults of kohya_ss's window, and describes no run."
         raise Refused(cause, "Name a JSON file that was saved from that window.")
     if "dit" in keys:
-        cause = f"{path.name} is for musubi-tuner, whose files are not read."
-        raise Refused(cause, "Choose its model and folders with --model and --data.")
+        raise musubi_refusal(path)
     if keys & _KOHYA_KEYS or "datasets" in top:
         return "sd-scripts"
     if top and top <= {"format", *Settings.model_fields} and is_toml:
-        raise Refused(f"{path.name} is an Impasto config already.", "Give it to `impasto train`.")
+        cause = f"{path.name} is an Impasto config already."
+        raise Refused(cause, "", action("use it", "train", path))
     raise Refused(
-        f"{path.name} is not a training config of {', '.join(_CONVERTERS)}.",
+        f"{path.name} is not a training config of sd-scripts, kohya_ss, OneTrainer, ai-toolkit.",
         "Name the main config. Its data set, concepts and samples are found from there.",
     )
+
+
+def musubi_refusal(path: Path) -> Refused:
+    cause = f"{path.name} is for musubi-tuner, whose files are not read."
+    return Refused(cause, "Choose its model and its folders in Impasto.")
+
+
+def refuse_if_foreign(path: Path) -> None:
+    """Refuse another trainer's config that was given as one of our own."""
+    try:
+        tool = recognise_tool(path, read_document(path))
+    except Refused:
+        return
+    convert = action("make one of Impasto's from it", "import", path, "--out", "CONFIG")
+    raise Refused(f"{path.name} is a config of {tool}.", "", convert)

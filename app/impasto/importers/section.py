@@ -1,27 +1,31 @@
 """One table of another trainer's file, read so that no setting goes unaccounted for."""
 
-import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from impasto.importers.conversion import Choice, Conversion
+from impasto.importers.conversion import Choice, Conversion, Fate, LayerFilter, LayerTest
 from impasto.importers.files import find, tidy_path
-from impasto.importers.report import Fate
 from impasto.settings.values import Number, Whole
 from impasto_system.errors import Refused
 
-_KINDS = {"a number": Number, "a whole number": Whole, "true or false": bool}
+N = TypeVar("N", bound=float)
+_TYPES: dict[type, tuple[TypeAdapter[Any], str]] = {
+    float: (TypeAdapter(Number), "a number"),
+    int: (TypeAdapter(Whole), "a whole number"),
+    bool: (TypeAdapter(bool), "true or false"),
+}
 # A seed may come near it. Products of a few such numbers are still finite.
 _LARGEST = 2**64
 
 
 class Section:
-    """Inner tables are reached with dots. What it lacks comes from `parent`.
+    """A table whose inner tables are reached with dots. What it lacks comes from `parent`.
 
+    A `key` is always the other trainer's, and `ours` is a key of Impasto's settings.
     `aliases` gives, for a key that is asked for, other names that it may have here, which win.
     `file` is where the table is, if not in the main config.
     """
@@ -38,21 +42,22 @@ class Section:
         if not isinstance(table, dict):
             name = prefix.rstrip(". ") or "The content"
             raise _wrong(file or conversion.file, name, table, "a table")
-        self.conversion, self._prefix, self._parent = conversion, prefix, parent
-        self._aliases = aliases or {}
-        self._values = _flat(table)
-        conversion.given |= {prefix + key: value for key, value in self._values.items()}
-        conversion.homes |= {prefix + key: file for key in self._values if file}
+        self.conversion, self.prefix, self._parent = conversion, prefix, parent
+        self._table, self._aliases = table, aliases or {}
+        self._values = _flat(table, prefix)
+        conversion.given |= self._values
+        if file:
+            conversion.homes |= dict.fromkeys(self._values, file)
 
     def has(self, key: str) -> bool:
-        """Even if it is blank."""
+        """Tell whether the key is there, even if it is blank."""
         return bool(self._holders(key))
 
     def name(self, key: str) -> str:
-        """Of the setting that decides `key`."""
+        """Return the full name of the setting that decides `key`."""
         names = self._holders(key)
         filled = [name for name in names if not _is_blank(self.conversion.given[name])]
-        absent = self._parent.name(key) if self._parent else self._prefix + key
+        absent = self._parent.name(key) if self._parent else self.prefix + key
         return next(iter(filled or names), absent)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -68,29 +73,37 @@ class Section:
         return str(value)
 
     def exact_text(self, key: str, default: str = "") -> str:
-        """Keeps its spaces. An empty one overrides the parent's, and stands for `default`."""
+        """Read text with its spaces. An empty one overrides the parent's, and means `default`."""
         text = self.text(key, default)
         values = (self.conversion.given[name] for name in self._holders(key))
         innermost = next((value for value in values if value is not None), None)
         return (innermost or default) if isinstance(innermost, str) else text
 
     def number(self, key: str, default: float = 0) -> float:
-        return float(self.as_kind(key, self.get(key, default), "a number"))
+        return self.parse(key, self.get(key, default), float)
 
     def whole(self, key: str, default: int = 0) -> int:
-        return int(self.as_kind(key, self.get(key, default), "a whole number"))
+        return self.parse(key, self.get(key, default), int)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return bool(self.as_kind(key, self.get(key, default), "true or false"))
+        return self.parse(key, self.get(key, default), bool)
 
-    def as_kind(self, key: str, value: Any, kind: str) -> Any:
+    def read(self, key: str, default: float | str) -> Any:
+        """Read a setting as the type of its default."""
+        if isinstance(default, str):
+            return self.text(key, default)
+        return self.parse(key, self.get(key, default), type(default))
+
+    def parse(self, key: str, value: Any, kind: type[N]) -> N:
+        """Convert a setting's value, or a part of it, to a float, an int or a bool."""
+        adapter, words = _TYPES[kind]
         try:
-            read = _adapter(kind).validate_python(value)
+            parsed = kind(adapter.validate_python(value))
         except ValidationError:
-            raise self.wrong(key, kind, value) from None
-        if not abs(read) < _LARGEST:
-            raise self.wrong(key, f"{kind} of ordinary size", value)
-        return read
+            raise self.wrong(key, words, value) from None
+        if not abs(parsed) < _LARGEST:
+            raise self.wrong(key, f"{words} of ordinary size", value)
+        return parsed
 
     def pattern(self, key: str, written: str) -> re.Pattern[str]:
         try:
@@ -98,89 +111,123 @@ class Section:
         except (re.error, OverflowError, RecursionError):
             raise self.wrong(key, "a regular expression", written) from None
 
-    def wrong(self, key: str, kind: str, value: Any = None) -> Refused:
+    def wrong(self, key: str, expected: str, value: Any) -> Refused:
         name = self.name(key)
         file = self.conversion.homes.get(name, self.conversion.file)
-        return _wrong(file, name, self.get(key) if value is None else value, kind)
+        return _wrong(file, name, self.get(key) if value is None else value, expected)
 
     def take(self, key: str) -> list[Any]:
-        """A list whose entries the caller accounts for, each as a section of its own."""
+        """Return a list whose entries the caller accounts for, each as a section of its own."""
         if not isinstance(value := self.get(key, []), list):
             raise self.wrong(key, "a list", value)
         if value:
             del self.conversion.given[self.name(key)]
         return value
 
-    def path(self, key: str, default: str = "") -> str:
-        """Where it is on this machine; else as written, and flagged."""
-        written = self.text(key, default)
-        if found := written and find(written, self.conversion.file):
+    def table(self, key: str) -> "Section":
+        """Return an inner table as a section of its own."""
+        table: Any = self._table
+        for name in key.split("."):
+            table = (table.get(name) or {}) if isinstance(table, dict) else table
+        return Section(self.conversion, table, f"{key}.")
+
+    def path(self, key: str) -> str:
+        """Return where a path leads on this machine, or else flag it and return it as written."""
+        if not (written := self.text(key)):
+            return ""
+        if found := find(written, self.conversion.file):
             return str(found)
-        if written:
-            self.mark("attention", "Not found on this machine. Correct the path.", key)
+        self.mark("attention", "Not found on this machine. Correct the path.", key)
         return tidy_path(written)
 
     def companion(self, key: str, default: str = "", is_data: bool = True) -> Path | None:
-        """A file of further settings, which may have been copied here along with the config."""
-        written, config = self.text(key, default), self.conversion.file
+        """Find a file of further settings, which may have been copied here with the config."""
+        if not (written := self.text(key, default)):
+            return None
+        config = self.conversion.file
         beside = config.absolute().parent / Path(tidy_path(written)).name
-        for path in (find(written, config), find(str(beside), config)) if written else ():
+        for path in (find(written, config), find(str(beside), config)):
             if path and path.is_file():
                 self.mark("carried", "That file was read too.", key)
                 self.conversion.companions.append(path)
                 return path
-        if written:
-            cause = f"{beside.name} was not found, so what it holds is missing."
-            reason = f"{cause} Put it beside the config, and import again."
-            self.mark("attention", reason, key)
-            if is_data:
-                self.differs(reason)
+        cause = f"{beside.name} was not found, so what it holds is missing."
+        reason = f"{cause} Put it beside the config, and import again."
+        self.mark("attention", reason, key)
+        if is_data:
+            self.differs(reason)
         return None
 
-    def choice(self, value: Any, *keys: str, note: str = "") -> Choice:
+    def sources(self, *keys: str) -> list[str]:
+        """Name the settings that a value came from: those that are filled in, or else the first."""
         self.idle(*keys)
         names = [self.name(key) for key in keys]
-        given = [name for name in names if not _is_blank(self.conversion.given.get(name))]
-        return Choice(value, given or names[:1], note)
+        return [n for n in names if not _is_blank(self.conversion.given.get(n))] or names[:1]
 
     def put(self, ours: str, value: Any, *keys: str, note: str = "") -> None:
-        self.conversion.choose(ours, self.choice(value, *keys, note=note))
+        """Set one of our settings to a value that was made from `keys`."""
+        self.conversion.choose(ours, Choice(value, self.sources(*keys), note))
 
-    def carry(self, key: str, ours: str, default: bool | int | float | str) -> None:
-        """Read as the type of its `default`. Where both are zero or off, nothing is put."""
-        read: dict[type, Any] = {bool: self.flag, int: self.whole, float: self.number}
-        value = read.get(type(default), self.text)(key, default)
-        if value or (default and not _is_blank(value)):
-            self.put(ours, value, key)
+    def copy(self, key: str, ours: str, default: float | str) -> None:
+        """Set one of our settings to the value of theirs, as the type of its default."""
+        self.put(ours, self.read(key, default), key)
+
+    def carry(self, key: str, ours: str, default: float | str) -> None:
+        """Copy a setting, unless both it and its default are zero, off or empty."""
         self.idle(key)
+        if self.read(key, default) or default:
+            self.copy(key, ours, default)
+
+    def copy_path(self, key: str, ours: str) -> None:
+        if path := self.path(key):
+            self.put(ours, path, key)
+
+    def keep_layers(self, test: LayerTest, *keys: str, note: str = "") -> None:
+        """Adapt only the layers that pass `test`, which was made from `keys`."""
+        layers = self.conversion.layers = self.conversion.layers or LayerFilter()
+        layers.tests.append(test)
+        layers.sources += self.sources(*keys)
+        layers.note = layers.note or note
 
     def mark(self, fate: Fate, reason: str, *keys: str) -> None:
         self.idle(*keys)
         self.conversion.mark(map(self.name, keys), fate, reason)
 
     def differs(self, statement: str, *keys: str) -> None:
-        """Says what will be trained differently, because of these settings."""
+        """Say what will be trained differently, because of these settings."""
         self.idle(*keys)
         self.conversion.differs(statement, map(self.name, keys))
 
     def idle(self, *keys: str) -> None:
-        """Of no effect here, unless something is made of them after all."""
+        """Report these settings as without effect, unless something is made of them."""
         self.conversion.mark((name for key in keys for name in self._holders(key)), "idle")
 
     def leave_all(self, fate: Fate, reason: str = "") -> None:
-        self.conversion.mark((self._prefix + key for key in self._values), fate, reason)
+        self.conversion.mark(self._values, fate, reason)
 
     def _holders(self, key: str) -> list[str]:
-        own = (self._prefix + name for name in (*self._aliases.get(key, ()), key))
+        own = (self.prefix + name for name in (*self._aliases.get(key, ()), key))
         names = [name for name in own if name in self.conversion.given]
         return names + (self._parent._holders(key) if self._parent else [])
+
+
+def numbered(
+    conversion: Conversion,
+    name: str,
+    tables: Iterable[object],
+    parent: Section | None = None,
+    file: Path | None = None,
+) -> Iterator[Section]:
+    """Yield the tables of a list as the sections `name[1]`, `name[2]` and so on."""
+    for number, table in enumerate(tables, start=1):
+        yield Section(conversion, table, f"{name}[{number}].", parent, file=file)
 
 
 def _is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def _flat(table: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+def _flat(table: dict[Any, Any], prefix: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
         name = f"{prefix}{key}"
@@ -188,11 +235,6 @@ def _flat(table: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-@functools.cache
-def _adapter(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(_KINDS[kind])
-
-
-def _wrong(file: Path, name: str, value: object, kind: str) -> Refused:
-    cause = f"{name} in {file.name} is {value!r:.60}, and should be {kind}."
+def _wrong(file: Path, name: str, value: object, expected: str) -> Refused:
+    cause = f"{name} in {file.name} is {value!r:.60}, and should be {expected}."
     return Refused(cause, "Correct it there, and import again.")

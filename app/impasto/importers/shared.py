@@ -1,26 +1,23 @@
-"""What the trainers have in common, under different names."""
+"""What the trainers have in common, under different names: optimizers, GPUs and sample prompts."""
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-from impasto.importers.conversion import Conversion
-from impasto.importers.files import find, tidy_path
+from impasto.importers.conversion import Choice
+from impasto.importers.files import tidy_path
 from impasto.importers.section import Section
-from impasto.settings.values import is_hub_id
-from impasto_system.errors import Refused
+from impasto.runs.processes.ranks import usable_gpus
+from impasto_system.text import nfc
 
-# Names without case, underscores or packages: ours for each, then the nearest to some others.
+# Ours for a pattern of theirs, less its case, underscores and package. Then the nearest to others.
 _OPTIMIZERS = {
     "adamw": "adamw",
-    "adamw8bit": "adamw8bit",
-    "adamw8": "adamw8bit",
+    "adamw8(bit)?": "adamw8bit",
     "adafactor": "adafactor",
     "lion": "lion",
     "prodigy": "prodigy",
-    "adamwschedulefree": "schedule_free",
-    "schedulefreeadamw": "schedule_free",
+    "adamwschedulefree|schedulefreeadamw": "schedule_free",
 }
 _NEAREST = {
     "prodigy|dadapt": "prodigy",
@@ -37,95 +34,63 @@ _SCHEDULES = {
     "cosine_with_restarts": "cosine_restarts",
     "polynomial": "polynomial",
 }
-_NO_MODEL = (
-    "Not found on this machine. Correct the path, or add its folder to your model library and "
-    "import again."
-)
-_RATES = ("train.learning_rate", "train.text_learning_rate")
-
-
-def cannot_train(conversion: Conversion, what: str) -> Refused:
-    return Refused(
-        f"{conversion.file.name} is for {what}, which Impasto does not train.",
-        "Its models and methods are in docs/support.md and docs/training.md.",
-    )
-
-
-def put_model(section: Section, key: str, default: str = "") -> str:
-    """Returns the model's name, or its path."""
-    written = section.text(key, default)
-    is_on_hub = is_hub_id(written) and not find(written, section.conversion.file)
-    if source := written if is_on_hub else _model_path(section, key):
-        section.put("model.source", source, key)
-    return source
-
-
-def put_parts(section: Section, vaes: Sequence[str], encoders: Sequence[str] = ()) -> None:
-    """Files that replace the model's own VAE and text encoders."""
-    section.idle(*vaes, *encoders)
-    path = partial(_model_path, section, advice="Or remove it, and Impasto finds or downloads one.")
-    for key in filter(section.text, vaes):
-        section.put("model.vae", path(key), key)
-    if named := list(filter(section.text, encoders)):
-        section.put("model.text_encoders", [path(key) for key in named], *named)
-
-
-def _model_path(section: Section, key: str, advice: str = "") -> str:
-    """A file that lay elsewhere on another machine may be in the library."""
-    written, here = section.text(key), section.conversion.here
-    if not written or find(written, section.conversion.file):
-        return section.path(key)
-    if own := here and here.model_file(Path(tidy_path(written)).name):
-        section.mark("changed", "It is not at that path. Your library has one of that name.", key)
-        return str(own)
-    section.mark("attention", f"{_NO_MODEL} {advice}".strip(), key)
-    return tidy_path(written)
+# What is read of an option's value at the end of a prompt. Others are whole numbers.
+_PROMPT_VALUES = {
+    **dict.fromkeys(("scale", "guidance_scale"), r"\d*\.?\d+"),
+    **dict.fromkeys(("negative_prompt", "sample_sampler", "network_multiplier", "ctrl_img"), ".+"),
+}
+_PROMPT_OPTIONS = {
+    "w": "width",
+    "h": "height",
+    "d": "seed",
+    "s": "sample_steps",
+    "n": "negative_prompt",
+}
+SHIFT_NOTE = "The shift follows the picture's size, where the model's scheduler does so."
+NO_DISTRIBUTION = "Impasto lacks it, and uses the model's usual one."
+OWN_VALIDATION = "Impasto measures validation loss on its own pictures."
 
 
 def put_optimizer(section: Section, key: str, default: str, arguments: Section) -> None:
-    """After the learning rates, which may mean nothing with the optimizer that we have."""
+    """Choose the optimizer. The learning rates must be chosen first, as it may void them."""
     conversion, written = section.conversion, section.text(key, default)
     name = written.rpartition(".")[2].lower().replace("_", "")
-    nearest = (ours for pattern, ours in _NEAREST.items() if re.search(pattern, name))
-    ours = _OPTIMIZERS.get(name) or next(nearest, None)
-    if ours is None:
+    same = [ours for pattern, ours in _OPTIMIZERS.items() if re.fullmatch(pattern, name)]
+    nearest = [ours for pattern, ours in _NEAREST.items() if re.search(pattern, name)]
+    if (ours := next(iter(same or nearest), None)) is None:
         section.mark("attention", "Impasto lacks this optimizer, and uses its usual one.", key)
         arguments.leave_all("left_out", f"It belongs to {written}.")
-        forget_rates(conversion, f"It was tuned for {written}.")
+        conversion.withdraw_rates(f"It was tuned for {written}.")
         return
-    note = "" if name in _OPTIMIZERS else "The nearest optimizer that Impasto has."
+    note = "" if same else "The nearest optimizer that Impasto has."
     section.put("train.optimizer", ours, key, note=note)
     decays = "adamw" in name and ours != "schedule_free"
-    decay = arguments.number("weight_decay", 0.01 if decays else 0.0)
-    arguments.put("train.weight_decay", decay, "weight_decay")
+    arguments.copy("weight_decay", "train.weight_decay", 0.01 if decays else 0.0)
     if ours != "adafactor":
         _put_betas(arguments, 0.99 if ours == "lion" else 0.999)
-    if ours == "prodigy" and (factor := arguments.number("d_coef", 1)) != 1:
-        for rate in (conversion.choices[each] for each in _RATES if conversion.value(each)):
-            rate.value *= factor
-            rate.sources += arguments.choice(factor, "d_coef").sources
-            rate.note = "Impasto has one factor for the rate and d_coef: their product."
-    if ours == "adafactor" and arguments.flag("relative_step"):
+    elif arguments.flag("relative_step"):
         arguments.mark("left_out", "Impasto's Adafactor takes a learning rate.", "relative_step")
-        forget_rates(conversion, "Adafactor's relative_step took its place.")
+        conversion.withdraw_rates("Adafactor's relative_step took its place.")
+    if ours == "prodigy" and (factor := arguments.number("d_coef", 1)) != 1:
+        for rate in filter(conversion.value, ("train.learning_rate", "train.text_learning_rate")):
+            note = "Impasto has one factor for the rate and d_coef: their product."
+            conversion.change(rate, conversion.value(rate) * factor, note)
+            conversion.choices[rate].sources += arguments.sources("d_coef")
 
 
-def forget_rates(conversion: Conversion, why: str) -> None:
-    conversion.withdraw("train.learning_rate", f"{why} Impasto chooses a rate.")
-    conversion.withdraw("train.text_learning_rate", f"{why} Set train.text_learning_rate anew.")
-
-
-def _put_betas(arguments: Section, second: float) -> None:
-    pair = re.findall(r"[\d.]+(?:e-?\d+)?", str(arguments.get("betas", "")))
-    for key, place, default in (("beta1", 0, 0.9), ("beta2", 1, second)):
-        if len(pair) >= 2:
-            beta = arguments.as_kind("betas", pair[place], "a number")
-            arguments.put(f"train.{key}", beta, "betas")
-        elif arguments.get(key) is not None or key == "beta2":
-            arguments.put(f"train.{key}", arguments.number(key, default), key)
+def _put_betas(arguments: Section, usual_beta2: float) -> None:
+    betas = re.findall(r"[\d.]+(?:e-?\d+)?", str(arguments.get("betas", "")))
+    if len(betas) >= 2:
+        for ours, beta in zip(("train.beta1", "train.beta2"), betas, strict=False):
+            arguments.put(ours, arguments.parse("betas", beta, float), "betas")
+        return
+    if arguments.get("beta1") is not None:
+        arguments.copy("beta1", "train.beta1", 0.9)
+    arguments.copy("beta2", "train.beta2", usual_beta2)
 
 
 def put_schedule(section: Section, key: str, name: str, note: str = "") -> str:
+    """Choose the learning rate's schedule, and return our name for it."""
     if name not in _SCHEDULES:
         name = "cosine" if "cosine" in name else "constant"
         note = "The nearest schedule that Impasto has."
@@ -133,37 +98,65 @@ def put_schedule(section: Section, key: str, name: str, note: str = "") -> str:
     return _SCHEDULES[name]
 
 
-def put_saved_type(section: Section, key: str, default: str = "") -> None:
+def put_lokr_factor(section: Section, key: str) -> None:
+    section.idle(key)
+    if section.conversion.method == "lokr" and section.whole(key, -1) > 0:
+        section.copy(key, "adapter.factor", -1)
+
+
+def put_saved_dtype(section: Section, key: str, default: str = "") -> None:
     if name := section.text(key, default).lower().replace("_", ""):
-        is_wide = name in ("float", "fp32", "float32")
-        note = "" if is_wide or name in ("fp16", "float16") else "Impasto exports fp16 or fp32."
-        section.put("save.dtype", "fp32" if is_wide else "fp16", key, note=note)
+        is_fp32 = name in ("float", "fp32", "float32")
+        note = "" if is_fp32 or name in ("fp16", "float16") else "Impasto exports fp16 or fp32."
+        section.put("save.dtype", "fp32" if is_fp32 else "fp16", key, note=note)
 
 
 def gpu_numbers(section: Section, key: str) -> list[int]:
-    """From a text like 0,1. There are none where it is empty or says `all`."""
+    """Read a text like 0,1. There are none where it is empty or says `all`."""
     words = re.findall(r"[^][,\s]+", str(section.get(key, "")).removesuffix("all"))
-    return list(dict.fromkeys(section.as_kind(key, word, "a whole number") for word in words))
+    return list(dict.fromkeys(section.parse(key, word, int) for word in words))
 
 
 def put_gpus(section: Section, named: list[int], *keys: str) -> None:
-    """For a config that asks for several. If it names none, it takes all."""
-    here = section.conversion.here.gpus() if section.conversion.here else []
-    gpus = named or here
-    if len(gpus) > 1:
-        note = "The numbers are now those of `impasto doctor`. The batch size is still for each."
-        section.put("device.gpus", gpus, *keys, note=note)
+    """Choose the GPUs of a config whose multi_gpu is on. If it names none, it takes all."""
+    usable = usable_gpus()
+    groups = ([each.number for each in usable if each.team == gpu.team] for gpu in usable)
+    here = max(groups, key=len, default=[])
+    if len(gpus := named or here) > 1:
+        note = "The numbers are now Impasto's own for the GPUs. The batch size is still for each."
+        section.put("device.gpus", gpus, "multi_gpu", *keys, note=note)
     if len(here) < 2:
-        advice = "Use one (--gpus 0), and raise train.accumulation to keep the whole batch."
-        section.mark("attention", f"This machine cannot join several GPUs. {advice}", keys[0])
+        advice = "Remove device.gpus, and raise train.accumulation to keep the whole batch."
+        section.mark("attention", f"This machine cannot join several GPUs. {advice}", "multi_gpu")
     elif not set(gpus) <= set(here):
-        numbers = ",".join(map(str, here))
-        section.mark("attention", f"This machine's GPUs are others: use --gpus {numbers}.", keys[0])
+        reason = f"This machine's GPUs are others: set device.gpus to {here}."
+        section.mark("attention", reason, "multi_gpu")
 
 
-def put_start(section: Section, key: str) -> None:
-    if path := section.path(key):
-        section.put("adapter.start", path, key)
+def prompt_line(line: str, dashes: str, options: dict[str, str]) -> dict[str, str]:
+    """Read `a fox --w 512` as a table. An option that the trainer passes over keeps its dashes."""
+    prompt, *rest = line.replace("\N{NO-BREAK SPACE}", " ").split(dashes)
+    table = {"prompt": prompt}
+    for option, _, value in (each.strip().partition(" ") for each in rest):
+        key = (_PROMPT_OPTIONS | options).get(option.lower())
+        if key and (read := re.match(_PROMPT_VALUES.get(key, r"\d+"), value.strip())):
+            table[key] = read[0]
+        else:
+            table[f"--{option}"] = value
+    return table
+
+
+def put_samples(samples: Sequence[Section], steps: str, guidance: str, frames: str) -> None:
+    """Choose the prompts and how they are drawn, given the trainer's keys that are not ours."""
+    if samples:
+        prompts = [nfc(" ".join(each.text("prompt").split())) for each in samples]
+        sources = [name for each in samples for name in each.sources("prompt")]
+        samples[0].conversion.choose("sample.prompts", Choice(prompts, sources))
+    keys = {"width": "width", "height": "height", "steps": steps, "guidance": guidance}
+    for sample in samples:
+        for ours, key in (keys | {"seed": "seed", "frames": frames}).items():
+            if sample.get(key) is not None:
+                sample.copy(key, f"sample.{ours}", 0.0 if ours == "guidance" else 0)
 
 
 def file_stem(written: str) -> str:

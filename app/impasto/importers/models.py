@@ -1,0 +1,99 @@
+"""Finds the model that a config names: in the catalog, at its path, or in the user's library."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from impasto.importers.conversion import Conversion
+from impasto.importers.files import find, is_here, tidy_path
+from impasto.importers.section import Section
+from impasto.models import library
+from impasto.models.lookup import describe_model
+from impasto.models.specs import catalog_models
+from impasto.settings.schema import ModelSettings
+from impasto.settings.values import is_hub_id
+from impasto_system.errors import Refused
+
+# Other names that the trainers use for models in the catalog.
+_SAME_MODELS = {
+    "runwayml/stable-diffusion-v1-5": "sd15",
+    "lodestones/chroma": "chroma1-hd",
+    "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",
+    "ai-toolkit/wan2.2-i2v-a14b-diffusers-bf16": "wan2.2-i2v-a14b",
+}
+_ANY_MODELS_NAME = re.compile(r"(diffusion_pytorch_)?model\.", re.I)
+_NOT_FOUND = (
+    "Not found on this machine. Correct the path, or add its folder to your model library and "
+    "import again."
+)
+
+
+def put_model(section: Section, key: str, default: str = "") -> str:
+    """Choose the model, and return its Hugging Face id or its path."""
+    written = section.text(key, default)
+    is_on_hub = is_hub_id(written) and not find(written, section.conversion.file)
+    if source := written if is_on_hub else _locate(section, key, _NOT_FOUND):
+        section.put("model.source", source, key)
+    return source
+
+
+def put_parts(section: Section, vae: str, encoders: Sequence[str] = ()) -> None:
+    """Choose the files that replace the model's own VAE and text encoders."""
+    section.idle(vae, *encoders)
+    advice = f"{_NOT_FOUND} Or remove it, and Impasto finds or downloads one."
+    if section.text(vae):
+        section.put("model.vae", _locate(section, vae, advice), vae)
+    if keys := list(filter(section.text, encoders)):
+        section.put("model.text_encoders", [_locate(section, key, advice) for key in keys], *keys)
+
+
+def identify(source: str) -> str | None:
+    """Name the catalog's model of the same kind as a hub id or a path, if that can be told."""
+    if not is_here(source):
+        return _catalog_name(source)
+    try:
+        spec = describe_model(source, ModelSettings()).spec
+    except Refused:
+        return None
+    return next((model.name for model in spec.models if model.variant == spec.variant), None)
+
+
+def check_model(conversion: Conversion) -> None:
+    """Give a model of the catalog its name there, and flag one that cannot be read."""
+    if (choice := conversion.choices.get("model.source")) is None:
+        return
+    doubt = f"Or choose the model {conversion.like}, which Impasto downloads."
+    if name := _catalog_name(choice.value):
+        is_same = catalog_models()[name].hub_id.lower() == choice.value.lower()
+        note = "" if is_same else "Impasto downloads its own catalog's release of this model."
+        conversion.change("model.source", name, note)
+    elif is_here(choice.value):
+        try:
+            describe_model(choice.value, ModelSettings())
+        except Refused as error:
+            conversion.mark(choice.sources, "attention", f"{error.cause} {error.advice} {doubt}")
+    elif conversion.is_flagged(*choice.sources):
+        conversion.mark(choice.sources, "attention", doubt)
+    else:
+        guess = f"Impasto has not looked at this model, and takes it for one like {conversion.like}"
+        conversion.mark(choice.sources, "attention", f"{guess}.")
+
+
+def _catalog_name(source: str) -> str | None:
+    names = {model.hub_id.lower(): name for name, model in catalog_models().items()}
+    return (names | _SAME_MODELS).get(source.lower())
+
+
+def _locate(section: Section, key: str, advice: str) -> str:
+    """Find a model's file. One that lay elsewhere on another machine may be in the library."""
+    written = section.text(key)
+    if not written or find(written, section.conversion.file):
+        return section.path(key)
+    name = Path(tidy_path(written)).name.casefold()
+    files = library.files_in(library.library_folders())
+    found = [file for file in files if file.name.casefold() == name]
+    if len(found) == 1 and not _ANY_MODELS_NAME.match(name):
+        section.mark("changed", "It is not at that path. Your library has one of that name.", key)
+        return str(found[0])
+    section.mark("attention", advice, key)
+    return tidy_path(written)
