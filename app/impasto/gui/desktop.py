@@ -14,9 +14,12 @@ import darkdetect
 from impasto_system.children import start_child
 from impasto_system.errors import ImpastoError, Refused
 
+# Every control can be reached in a window of this size, at a scale of 100 %.
+LEAST_WIDTH, LEAST_HEIGHT = 900, 500
+
 
 def claim_real_pixels() -> None:
-    """Or Windows would enlarge the window as a blurred picture. Call it before Tk starts."""
+    """Keep Windows from enlarging the window as a blurred picture. Call it before Tk starts."""
     if sys.platform == "win32":
         with contextlib.suppress(OSError, AttributeError):
             ctypes.windll.shcore.SetProcessDpiAwareness(1)
@@ -34,6 +37,11 @@ def desktop_scale(root: tk.Misc) -> float:
         if re.fullmatch(r"[1-4](\.\d+)?", os.environ.get(name, "")):
             return float(os.environ[name])
     return 2 if root.winfo_screenheight() >= 2000 else 1
+
+
+def largest_scale(root: tk.Misc) -> float:
+    width, height = root.winfo_screenwidth(), root.winfo_screenheight()
+    return max(1, min(width / LEAST_WIDTH, height / LEAST_HEIGHT))
 
 
 def prefers_light() -> bool:
@@ -78,7 +86,7 @@ def _open(path: Path, verb: Literal["open", "explore"]) -> None:
 
 
 def _x_resources() -> str:
-    """Asked of Xlib, which Tk has loaded already, since many desktops come without xrdb."""
+    """Read the X resources through Xlib, since many desktops come without xrdb."""
     try:
         xlib = ctypes.CDLL("libX11.so.6")
     except OSError:

@@ -1,74 +1,92 @@
-"""Slow work happens on other threads. They only fill a queue, which the Tk thread empties."""
+"""Work that happens later or on another thread, and reports back on the Tk thread."""
 
+import contextlib
 import gc
 import queue
 import sys
 import threading
 import time
 import tkinter as tk
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Literal, TypeVar
 
-from impasto.gui.faults import explained
 from impasto_system.errors import ImpastoError
-from impasto_system.progress import Reporter
+from impasto_system.home import data_folder
+from impasto_system.progress import Cancelled, Reporter, Throttle
 
 T = TypeVar("T")
-OnProgress = Callable[[str, int, int | None], None]
 
 _POLL_MS = 15
 _SECONDS_PER_POLL = 0.03
 _SECONDS_BETWEEN_REPORTS = 0.1
+_LARGEST_LOG_BYTES = 2**20
 
 
-class Cancelled(BaseException):
-    """No `except Exception` on the way out may swallow it."""
+def explained(error: BaseException) -> ImpastoError:
+    """Turn an error that nobody foresaw into a message, and log its traceback."""
+    if isinstance(error, ImpastoError):
+        return error
+    log = data_folder() / "window.log"
+    with contextlib.suppress(OSError):
+        log.parent.mkdir(parents=True, exist_ok=True)
+        mode = "w" if log.exists() and log.stat().st_size > _LARGEST_LOG_BYTES else "a"
+        with log.open(mode, encoding="utf-8", errors="replace") as file:
+            print(time.strftime("--- %Y-%m-%d %H:%M:%S"), file=file)
+            traceback.print_exception(error, file=file)
+    summary = (str(error).strip().splitlines() or [type(error).__name__])[-1][:200].rstrip(".")
+    return ImpastoError(
+        f"Something went wrong in the window: {summary}.",
+        f"Your runs are not affected. If it happens again, please report it with {log}.",
+    )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Job:
-    """Also the `Reporter` that its work is given."""
+    """Work on a thread, and the `Reporter` that the work is given."""
 
     owner: tk.Misc
-    post: Callable[["Job", Callable[[], None]], None]
-    on_progress: OnProgress | None
+    post: Callable[["Job", Callable[[], Any]], None]
+    on_progress: Callable[[str, int, int | None], None] | None
     on_notice: Callable[[str], None] | None
     must_finish: bool
     thread: threading.Thread = field(init=False)
     is_cancelled: bool = False
     is_over: bool = False
     failure: ImpastoError | None = None
-    _reported: tuple[str, float] = field(default=("", 0))
+    _throttle: Throttle = field(default_factory=partial(Throttle, _SECONDS_BETWEEN_REPORTS))
 
     def cancel(self) -> None:
-        """None of its callbacks is called from now on, and it ends at its next report."""
+        """Call none of its callbacks from now on, and end the work at its next report."""
         self.is_cancelled = True
 
     @property
-    def is_going(self) -> bool:
+    def is_running(self) -> bool:
         return not (self.is_cancelled or self.is_over)
 
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
         if self.is_cancelled:
             raise Cancelled
-        last_stage, then = self._reported
-        is_due = stage != last_stage or time.monotonic() - then > _SECONDS_BETWEEN_REPORTS
-        if is_due and (show := self.on_progress):
-            self._reported = stage, time.monotonic()
-            self.post(self, lambda: show(stage, done, total))
+        if self.on_progress and self._throttle.is_due(stage, done, total):
+            self.post(self, partial(self.on_progress, stage, done, total))
 
     def notice(self, message: str) -> None:
-        if show := self.on_notice:
-            self.post(self, lambda: show(message))
+        if self.on_notice:
+            self.post(self, partial(self.on_notice, message))
 
 
 class Jobs:
-    def __init__(self, root: tk.Misc, complain: Callable[[BaseException], None]) -> None:
-        self._root, self._complain = root, complain
-        self._calls: queue.SimpleQueue[tuple[Job, Callable[[], None] | None]] = queue.SimpleQueue()
+    """The window's threads. They only fill a queue of callbacks, which the Tk thread empties."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Job, Callable[[], Any] | None]] = queue.SimpleQueue()
         self._open: set[Job] = set()
-        self._is_polling = False
+
+    def serve(self, root: tk.Misc, complain: Callable[[ImpastoError], None]) -> None:
+        """Deliver callbacks in the loop of `root`, and unhandled failures to `complain`."""
+        self._timer, self._complain = Timer(root, self._poll), complain
         # Each call into Tk gives up the interpreter's lock, and must get it back soon.
         sys.setswitchinterval(0.0002)
         # A collection on another thread could free a Tk picture, and so call Tk from there.
@@ -79,78 +97,73 @@ class Jobs:
         self,
         owner: tk.Misc,
         work: Callable[[Reporter], T],
-        done: Callable[[T], Any],
+        done: Callable[[T], Any] = lambda _: None,
         *,
         failed: Callable[[ImpastoError], Any] | None = None,
-        progress: OnProgress | None = None,
+        progress: Callable[[str, int, int | None], None] | None = None,
         notice: Callable[[str], None] | None = None,
         must_finish: bool = False,
     ) -> Job:
-        """The callbacks run on the Tk thread, and only while `owner` exists.
+        """Start `work` on a thread. The callbacks run on the Tk thread, while `owner` exists.
 
         Work that `must_finish` goes on without its owner, and the program waits for it.
         If it then fails, the window says so.
         """
-        job = Job(
-            owner, lambda job, call: self._calls.put((job, call)), progress, notice, must_finish
-        )
 
-        def conclude(outcome: Callable[[], Any]) -> None:
-            def call() -> None:
-                job.is_over = True
-                outcome()
-
-            job.post(job, call)
+        def conclude(callback: Callable[[Any], Any], outcome: object) -> None:
+            job.is_over = True
+            callback(outcome)
 
         def attempt() -> None:
             try:
-                result = work(job)
-                conclude(lambda: done(result))
+                job.post(job, partial(conclude, done, work(job)))
             except Cancelled:
                 pass
             except Exception as error:
-                job.failure = problem = explained(error)
-                conclude(lambda: (failed or self._complain)(problem))
+                job.failure = explained(error)
+                job.post(job, partial(conclude, failed or self._complain, job.failure))
             finally:
                 self._calls.put((job, None))
 
+        job = Job(
+            owner=owner,
+            post=lambda job, call: self._calls.put((job, call)),
+            on_progress=progress,
+            on_notice=notice,
+            must_finish=must_finish,
+        )
         self._open.add(job)
         job.thread = threading.Thread(target=attempt, daemon=True)
         job.thread.start()
-        self._poll_soon()
+        self._timer.ensure(_POLL_MS)
         return job
 
     def to_wait_for(self) -> list[Job]:
-        return [job for job in self._open if job.must_finish and job.is_going]
+        return [job for job in self._open if job.must_finish and job.is_running]
 
     def finish(self) -> None:
-        """The window is gone."""
-        for job in self._open:
-            if not job.must_finish:
-                job.cancel()
-        for job in self._open:
+        """Wait for the jobs that must finish, and cancel the rest, once the window is gone."""
+        for job in sorted(self._open, key=lambda job: job.must_finish):
             if job.must_finish:
                 job.thread.join()
+            else:
+                job.cancel()
 
     def collect_garbage(self) -> None:
+        """Do on the Tk thread what the disabled collector would do."""
         young, middle, old = gc.get_count()
         if young > 2000:
             gc.collect(2 if old > 50 else 1 if middle > 10 else 0)
 
-    def _poll_soon(self) -> None:
-        if self._open and not self._is_polling:
-            self._is_polling = True
-            self._root.after(_POLL_MS, self._poll)
-
     def _poll(self) -> None:
         # First, because a callback may wait in a dialog.
-        self._is_polling = False
-        self._poll_soon()
+        if self._open:
+            self._timer.ensure(_POLL_MS)
         deadline = time.monotonic() + _SECONDS_PER_POLL
         while not self._calls.empty() and time.monotonic() < deadline:
             job, call = self._calls.get()
             if call is None:
-                is_untold = job.must_finish and job.is_going
+                is_untold = job.must_finish and job.is_running
                 job.is_over = True
                 self._open.discard(job)
                 if is_untold and job.failure:
@@ -159,3 +172,63 @@ class Jobs:
                 call()
             elif not job.must_finish:
                 job.cancel()
+
+
+jobs = Jobs()
+
+
+class SingleJob:
+    """Runs one job at a time for a widget: a new one cancels the one before."""
+
+    def __init__(self, owner: tk.Misc) -> None:
+        self._owner = owner
+        self._job: Job | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._job is not None and self._job.is_running
+
+    def run(
+        self, work: Callable[[Reporter], T], done: Callable[[T], Any] = lambda _: None, **more: Any
+    ) -> None:
+        """Start `work`, with the options of `Jobs.run`."""
+        self.cancel()
+        self._job = jobs.run(self._owner, work, done, **more)
+
+    def cancel(self) -> None:
+        if self._job and self._job.is_running:
+            self._job.cancel()
+
+    def join(self) -> None:
+        if self._job:
+            self._job.thread.join()
+
+
+class Timer:
+    """Calls `action` once after a delay in milliseconds, unless its owner is gone by then."""
+
+    def __init__(self, owner: tk.Misc, action: Callable[[], Any]) -> None:
+        self._owner, self._action, self._root = owner, action, owner.nametowidget(".")
+        self._id: str | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._id is not None
+
+    def restart(self, delay: int) -> None:
+        self.cancel()
+        self.ensure(delay)
+
+    def ensure(self, delay: int | Literal["idle"]) -> None:
+        """Start, unless it is running already."""
+        self._id = self._id or self._root.after(delay, self._fire)
+
+    def cancel(self) -> None:
+        if self._id:
+            self._root.after_cancel(self._id)
+        self._id = None
+
+    def _fire(self) -> None:
+        self._id = None
+        if self._owner.winfo_exists():
+            self._action()

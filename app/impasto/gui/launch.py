@@ -1,4 +1,4 @@
-"""Opens the window, or says why it cannot."""
+"""The start of the window, and what is said when it cannot start."""
 
 import signal
 
@@ -18,7 +18,7 @@ def open_window() -> None:
             "The window needs tkinter, and this Python has none.",
             f"{how_to_install_tk()}, then start again. {_WITHOUT}",
         ) from error
-    from impasto.gui.faults import explained
+    from impasto.gui.jobs import explained, jobs
     from impasto.gui.window import Window
 
     try:
@@ -34,11 +34,11 @@ def open_window() -> None:
     # File managers, players and browsers are started by the system, with our variables.
     bundle.keep_variables_private()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: window.after_idle(window.close))
+        signal.signal(number, lambda *_: window.root.after_idle(window.close))
     try:
-        window.mainloop()
+        window.root.mainloop()
     except tkinter.TclError:
         # On Windows, customtkinter handles events before the loop, and trips if one closed us.
-        if window.children:
+        if window.root.children:
             raise
-    window.jobs.finish()
+    jobs.finish()

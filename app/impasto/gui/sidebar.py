@@ -1,79 +1,82 @@
 """The way between the pages, with what is going on at its foot."""
 
 import tkinter as tk
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
 
+from impasto.gui.shell import Task
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Bar, Button
-from impasto.gui.widgets.text import Box, Text, hint, on_click
+from impasto.gui.widgets.layout import Box, Slot, at_left, show_if, stack
+from impasto.gui.widgets.text import Text, hint
 from impasto.runs.summary import RunSummary
 
-PAGES = ("data", "train", "runs", "system")
 
-
-class Work(NamedTuple):
-    title: str
-    detail: str
-    done: int
-    total: int | None
-    page: str
-
-
-class Sidebar(Box):
-    def __init__(self, parent: tk.Misc, show: Callable[[str], None], is_narrow: bool) -> None:
-        super().__init__(parent, look.colours.sidebar, width=look.px(64 if is_narrow else 176))
-        self.is_narrow = is_narrow
+class Sidebar(Slot):
+    def __init__(
+        self, parent: tk.Misc, icons: Mapping[str, str], show: Callable[[str], None]
+    ) -> None:
+        super().__init__(parent, look.colours.sidebar)
         self.pack_propagate(False)
+        self._icons, self._show = icons, show
+        self._marked = self._page_of_task = ""
+
+    def fit(self, is_narrow: bool) -> None:
+        """Show icons alone in a narrow window, and else their names too."""
+        if not self.renew(is_narrow):
+            return
+        self.configure(width=look.px(64 if is_narrow else 176))
         brand = Box(self)
         brand.pack(fill="x", padx=look.l, pady=(look.px(20), look.xl))
-        tk.Label(brand, image=look.logo(32), bg=look.colours.sidebar, bd=0).pack(side="left")
-        if not is_narrow:
-            Text(brand, "Impasto", "figure").pack(side="left", padx=(look.px(10), 0))
-        self._buttons = {}
-        for name in PAGES:
-            self._buttons[name] = button = Button(
-                self,
-                "" if is_narrow else name.capitalize(),
-                partial(show, name),
-                "quiet",
-                name,
-                icon_side=20,
-                compound="left",
-                anchor="center" if is_narrow else "w",
-                height=2 * look.px(20),
-            )
-            button.pack(fill="x", padx=look.m, pady=(0, look.xs))
-        self._activity = Box(self)
-        self._name = Text(self._activity, "", "strong", fit="shorten")
-        self._detail = hint(self._activity, fit="shorten")
-        self._bar = Bar(self._activity)
-        parts: list[tk.Widget] = [self._name, self._bar, self._detail]
-        for part in [self._bar] if is_narrow else parts:
-            part.pack(fill="x", pady=(look.px(6), 0))
-        self._page_of_work = "runs"
-        on_click(self._activity, lambda: show(self._page_of_work))
+        at_left(tk.Label(brand, image=look.logo(32), bg=look.colours.sidebar, bd=0))
+        title = at_left(Text(brand, "Impasto", "figure"), look.px(10))
+        self._buttons = {name: self._add_button(name, is_narrow) for name in self._icons}
+        self._task = Box(self)
+        self._task.pack(side="bottom", fill="x", padx=look.l, pady=look.xl)
+        self._title = stack(Text(self._task, "", "strong", fit="shorten"), look.px(6))
+        self._bar = stack(Bar(self._task), look.px(6))
+        self._detail = stack(hint(self._task, fit="shorten"), look.px(6))
+        for text in (title, self._title, self._detail):
+            show_if(text, not is_narrow)
+        _on_click(self._task, lambda: self._show(self._page_of_task))
+        self.mark(self._marked)
+        self.show_task(None)
 
     def mark(self, name: str) -> None:
+        self._marked = name
         for each, button in self._buttons.items():
             button.set(kind="chosen" if each == name else "quiet")
 
-    def show_activity(self, glances: list[RunSummary], other: Work | None = None) -> None:
-        if (work := other or _training(glances)) is None:
-            self._activity.pack_forget()
-            return
-        self._page_of_work = work.page
-        self._name.set(work.title)
-        self._bar.show(work.done, work.total)
-        self._detail.set(work.detail)
-        self._activity.pack(side="bottom", fill="x", padx=look.l, pady=look.xl)
+    def show_task(self, task: Task | None) -> None:
+        show_if(self._task, task)
+        if task:
+            self._page_of_task = task.page
+            self._title.set(task.title)
+            self._bar.show(task.done, task.total)
+            self._detail.set(task.detail)
+
+    def _add_button(self, name: str, is_narrow: bool) -> Button:
+        title, anchor = ("", "center") if is_narrow else (name.capitalize(), "w")
+        shape = {"icon_side": 20, "compound": "left", "anchor": anchor, "height": 2 * look.px(20)}
+        button = Button(self, title, partial(self._show, name), "quiet", self._icons[name], **shape)
+        button.pack(fill="x", padx=look.m, pady=(0, look.xs))
+        return button
 
 
-def _training(glances: list[RunSummary]) -> Work | None:
-    if not (active := [seen for seen in glances if seen.is_active]):
+def training_task(runs: Iterable[RunSummary]) -> Task | None:
+    """Describe the first run that trains or waits, if there is one."""
+    if not (active := [run for run in runs if run.is_active]):
         return None
-    first, waiting = active[0], sum(seen.status == "queued" for seen in active)
-    steps = f"{first.step:,} of {first.total:,}" if first.total else f"{first.step:,}"
+    first, waiting = active[0], sum(run.state.status == "queued" for run in active)
+    step, total = first.state.step, first.total
+    steps = f"{step:,} of {total:,}" if total else f"{step:,}"
     detail = f"{steps} · {waiting} waiting" if waiting else f"Step {steps}"
-    return Work(first.run.path.name, detail, first.step, first.total, "runs")
+    return Task(first.run.path.name, detail, step, total, "runs")
+
+
+def _on_click(widget: tk.Misc, command: Callable[[], None]) -> None:
+    """Make a surface, with all that is on it, act as one button."""
+    tk.Misc.bind(widget, "<ButtonRelease-1>", lambda _: command(), "+")
+    widget.tk.call(widget, "configure", "-cursor", "hand2")
+    for child in tk.Misc.winfo_children(widget):
+        _on_click(child, command)

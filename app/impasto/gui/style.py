@@ -7,6 +7,7 @@ A change of theme or scale builds the page anew instead.
 import sys
 import tkinter as tk
 import tomllib
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from tkinter import font as tkfont
 from typing import Literal
@@ -14,6 +15,7 @@ from typing import Literal
 from PIL import Image, ImageDraw, ImageTk
 
 from impasto_resources import RESOURCES
+from impasto_system.text import valid_unicode
 
 Role = Literal["title", "figure", "heading", "strong", "body", "small", "mono"]
 
@@ -58,7 +60,20 @@ class Colours:
     others: list[str]
 
 
+def _cached(draw: Callable[..., Image.Image]) -> Callable[..., ImageTk.PhotoImage]:
+    """Turn what a method of Look draws into a Tk picture, kept until the look changes."""
+
+    def get(look: "Look", *arguments: Hashable) -> ImageTk.PhotoImage:
+        if (key := (draw, *arguments)) not in look.images:
+            look.images[key] = ImageTk.PhotoImage(draw(look, *arguments))
+        return look.images[key]
+
+    return get
+
+
 class Look:
+    """The present theme and scale."""
+
     def __init__(self) -> None:
         self._has_thin_roboto: bool | None = None
         self.choose(is_light=False, scale=1)
@@ -69,13 +84,13 @@ class Look:
         self.xs, self.s, self.m, self.l, self.xl = (self.px(n) for n in (4, 8, 12, 16, 24))
         self.control_height, self.radius = 2 * self.px(17), self.px(8)
         self._measures: dict[Role, tk.Label] = {}
-        self._images: dict[object, ImageTk.PhotoImage] = {}
+        self.images: dict[Hashable, ImageTk.PhotoImage] = {}
 
     def px(self, length: float) -> int:
         return max(1, round(length * self.scale))
 
     def named_font(self, role: Role) -> tuple[str, int]:
-        """The only form that customtkinter takes."""
+        """Return a font in the only form that customtkinter takes."""
         family, size = _FONTS[role]
         return family, -self.px(size)
 
@@ -95,62 +110,55 @@ class Look:
         return int(self._measures[role].tk.call("font", "measure", self.font(role), text))
 
     def shortened(self, text: str, role: Role, width: int) -> str:
-        shown = text = " ".join(text[:400].split())
+        """Cut `text` to one line of `width` pixels."""
+        shown = text = " ".join(valid_unicode(text[:400]).split())
         while text and (found := self.width_of(shown, role)) > width:
             text = text[: min(len(text) - 1, len(text) * max(0, width) // found)].rstrip()
             shown = f"{text}…"
         return shown
 
-    def icon(self, name: str, colour: str, side: int = 20) -> ImageTk.PhotoImage:
-        if (key := (name, colour, side)) not in self._images:
-            size = self.px(side) * _OVERSIZE
-            mask, unit = Image.new("L", (size, size)), size / 24
-            pen, reach = ImageDraw.Draw(mask), unit * 0.95
-            for stroke in _THEME["icons"][name]:
-                points = [
-                    (x * unit, y * unit) for x, y in zip(stroke[::2], stroke[1::2], strict=True)
-                ]
-                pen.line(points, 255, round(2 * reach))
-                for x, y in points:
-                    pen.ellipse((x - reach, y - reach, x + reach, y + reach), 255)
-            picture = Image.new("RGBA", (self.px(side),) * 2, colour)
-            picture.putalpha(mask.reduce(_OVERSIZE))
-            self._images[key] = ImageTk.PhotoImage(picture)
-        return self._images[key]
+    @_cached
+    def icon(self, name: str, colour: str, side: int = 20) -> Image.Image:
+        size = self.px(side) * _OVERSIZE
+        mask, unit = Image.new("L", (size, size)), size / 24
+        pen, reach = ImageDraw.Draw(mask), unit * 0.95
+        for stroke in _THEME["icons"][name]:
+            points = [(x * unit, y * unit) for x, y in zip(stroke[::2], stroke[1::2], strict=True)]
+            pen.line(points, 255, round(2 * reach))
+            for x, y in points:
+                pen.ellipse((x - reach, y - reach, x + reach, y + reach), 255)
+        return _inked(mask, colour)
 
-    def logo(self, side: int) -> ImageTk.PhotoImage:
-        if side not in self._images:
-            with Image.open(RESOURCES / "icon.png") as icon:
-                picture = icon.resize((self.px(side),) * 2, Image.Resampling.LANCZOS)
-            self._images[side] = ImageTk.PhotoImage(picture)
-        return self._images[side]
+    @_cached
+    def logo(self, side: int) -> Image.Image:
+        with Image.open(RESOURCES / "icon.png") as icon:
+            return icon.resize((self.px(side),) * 2, Image.Resampling.LANCZOS)
 
-    def plate(
-        self, size: tuple[int, int], colour: str, behind: str, radius: int | None = None
-    ) -> ImageTk.PhotoImage:
-        """A rounded rectangle for a canvas, whose own shapes have jagged edges."""
-        if (key := (size, colour, behind, radius)) not in self._images:
-            picture = rounded(Image.new("RGB", size, colour), radius or self.radius, behind)
-            self._images[key] = ImageTk.PhotoImage(picture)
-        return self._images[key]
+    @_cached
+    def plate(self, size: tuple[int, int], colour: str, behind: str) -> Image.Image:
+        """Draw a rounded rectangle for a canvas, whose own shapes have jagged edges."""
+        return rounded(Image.new("RGB", size, colour), self.radius, behind)
 
-    def ring(self, side: int, radius: int) -> ImageTk.PhotoImage:
-        """Goes around what is selected."""
-        if (key := ("ring", side, radius)) not in self._images:
-            mask, end = Image.new("L", (side * _OVERSIZE,) * 2), side * _OVERSIZE - 1
-            ImageDraw.Draw(mask).rounded_rectangle(
-                (0, 0, end, end), radius * _OVERSIZE, None, 255, self.px(3) * _OVERSIZE
-            )
-            picture = Image.new("RGBA", (side, side), self.colours.accent)
-            picture.putalpha(mask.reduce(_OVERSIZE))
-            self._images[key] = ImageTk.PhotoImage(picture)
-        return self._images[key]
+    @_cached
+    def ring(self, side: int, radius: int) -> Image.Image:
+        """Draw the frame around a selected picture."""
+        mask, end = Image.new("L", (side * _OVERSIZE,) * 2), side * _OVERSIZE - 1
+        ImageDraw.Draw(mask).rounded_rectangle(
+            (0, 0, end, end), radius * _OVERSIZE, None, 255, self.px(3) * _OVERSIZE
+        )
+        return _inked(mask, self.colours.accent)
 
-    def strut(self, height: int) -> ImageTk.PhotoImage:
-        """Nothing to see. It is the one way to make a menu's rows taller."""
-        if (key := ("strut", height)) not in self._images:
-            self._images[key] = ImageTk.PhotoImage(Image.new("RGBA", (1, self.px(height))))
-        return self._images[key]
+    @_cached
+    def strut(self, height: int) -> Image.Image:
+        """Make a clear picture, the one way to get taller rows in a menu."""
+        return Image.new("RGBA", (1, self.px(height)))
+
+
+def _inked(oversized_mask: Image.Image, colour: str) -> Image.Image:
+    mask = oversized_mask.reduce(_OVERSIZE)
+    picture = Image.new("RGBA", mask.size, colour)
+    picture.putalpha(mask)
+    return picture
 
 
 def rounded(picture: Image.Image, radius: int, behind: str) -> Image.Image:

@@ -1,12 +1,16 @@
-"""Figures and messages as the window words them."""
+"""Figures, errors and their actions, as the window words them."""
 
-import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
-from impasto.runs.phrases import size as size
+from impasto.runs.phrases import size
 from impasto.runs.state import Status
+from impasto_system.actions import Action, Kind
+from impasto_system.errors import ImpastoError
 
+DOT = "  ·  "
 STATUS: dict[Status, str] = {
     "new": "Not started",
     "queued": "Waiting",
@@ -16,59 +20,74 @@ STATUS: dict[Status, str] = {
     "finished": "Finished",
     "failed": "Failed",
 }
-DOT = "  ·  "
-_SET_UP = r"`[^`]* setup(?: --(?:backend|gpu) \w+)*`"
-_RESULTS = {"embedding": "embedding", "full": "model"}
 # Nothing that is counted one by one comes near it.
 _FEWEST_BYTES = 2**20
-# The lower packages name commands; here the remedy is a button.
-_IN_THE_WINDOW = (
-    (r"`impasto relink [^`]*`", "More, Locate moved files"),
-    (r"`impasto status` lists", "Runs shows"),
-    (r"`impasto cache clear`", "Clear, on the System page,"),
-    (r"`impasto resume [^`]*`", "Resume"),
-    (r"goes on from step-0*(\d+)\.weights", r"goes on from step \1"),
-    (r"(Its last lines|The details) are in .*?engine\.log\.", r"\1 are under Log."),
-    (r" `impasto status [^`]*` says how it ended\.", ""),
-    (r"`impasto pause [^`]*`", "Pause"),
-    (r"Let `impasto caption` write them", "Have them written, under Captions"),
-    (r", or replace it with --overwrite", ""),
-    (r"in the window or with `impasto setup`, then look again", "under System, then Read again"),
-    (r"`impasto scan`", "The Data page"),
-    (
-        r"Name a file, a folder, a Hugging Face id or .* will do\.",
-        "Pick another, or add its folder under My models.",
-    ),
-    (r"with `impasto models add`", "under My models"),
-    (r"`impasto import .* makes one of Impasto's from it", "Open it with Import"),
-    (r"Give it to `impasto train`", "Open it under Presets"),
-    (r"Run `impasto doctor`", "Look at the System page"),
-    (r"`impasto doctor`", "the System page"),
-    (r"(?<=\. )the System page|^the System page", "The System page"),
-    (rf"Run {_SET_UP}", "Set it up on the System page"),
-    (rf"run {_SET_UP}", "set it up on the System page"),
-    (rf"with {_SET_UP}", "on the System page"),
-    (r"lower data\.resolution", "lower data.resolution, under Train, Advanced"),
-    (r"add `--set ([\w.]+)=(\w+)`", r"set \1 to \2 under Advanced"),
-    (r"Name one, like --model sdxl", "Pick one from the list"),
-    (r"Name a folder with --data", "Add a folder"),
-    (
-        r"paste it on the window's System page or put it in the \w+ variable",
-        "paste it under System",
-    ),
-)
 
 
-def plain(message: object) -> str:
-    text = str(message)
-    for pattern, replacement in _IN_THE_WINDOW:
-        text = re.sub(pattern, replacement, text)
-    return showable(text)
+class Way(NamedTuple):
+    """How an action is done in the window."""
+
+    # Completes "To go on from step 100, ...". It may hold the action's arguments.
+    instruction: str
+    # Where a message has room for a button: its title, and the page that it opens.
+    button: str = ""
+    page: str = ""
 
 
-def showable(text: str) -> str:
-    """A file's name need not be valid Unicode."""
-    return text.encode(errors="replace").decode()
+WAYS: dict[Kind, Way] = {
+    "cache clear": Way("use Clear on the System page"),
+    "caption": Way("use Captions on the Data page"),
+    "doctor": Way("look at the System page", "Open System", "system"),
+    "export": Way("use Export on the Runs page"),
+    "import": Way("use Import on the Train page"),
+    "judge": Way("use More, Judge closely on the Runs page"),
+    "log": Way("open Log on the Runs page"),
+    "models": Way("open the list of models on the Train page"),
+    "models add": Way("add its folder under My models"),
+    "models fetch": Way("start training, which downloads it"),
+    "pause": Way("use Pause on the Runs page"),
+    "queue": Way("look at the Runs page", "Open Runs", "runs"),
+    "relink": Way("use More, Locate moved files on the Runs page"),
+    "resume": Way("use Resume on the Runs page"),
+    "scan": Way("look at the Data page", "Open Data", "data"),
+    "set": Way("set {} under Train, Advanced"),
+    "setup": Way("use Set up on the System page", "Set up", "setup"),
+    "status": Way("look at the Runs page", "Open Runs", "runs"),
+    "stop": Way("use Stop on the Runs page"),
+    "train": Way("use the Train page", "Open Train", "train"),
+}
+# The options that have a control. An action with any other is left unsaid.
+_OPTIONS = {"--model": "pick one from the list", "--data": "add a folder"}
+
+
+class Advised(Protocol):
+    """An error, or a record of a finding."""
+
+    @property
+    def advice(self) -> str: ...
+    @property
+    def actions(self) -> tuple[Action, ...]: ...
+
+
+def advice(problem: Advised, at_hand: Mapping[Kind, str] | None = None) -> str:
+    """Word a problem's advice and actions. `at_hand` has instructions for controls beside it."""
+    sentences = [problem.advice]
+    for action in problem.actions:
+        if instruction := (at_hand or {}).get(action.kind) or _instruction(action):
+            sentences.append(action.sentence(instruction))
+    return " ".join(sentences).strip()
+
+
+def _instruction(action: Action) -> str | None:
+    arguments = " ".join(action.arguments)
+    if action.kind == "option":
+        return _OPTIONS.get(arguments.partition(" ")[0])
+    return WAYS[action.kind].instruction.format(arguments.replace("=", " to ", 1))
+
+
+def message(told: str | ImpastoError, at_hand: Mapping[Kind, str] | None = None) -> str:
+    """Word an error as one paragraph. Text stays as it is."""
+    return told if isinstance(told, str) else f"{told.cause} {advice(told, at_hand)}".strip()
 
 
 def percent(share: float) -> str:
@@ -84,17 +103,19 @@ def progress(stage: str, done: int, total: int | None) -> str:
 
 
 def result_of(method: str, adapter: str = "LoRA") -> str:
-    """What a run leaves. ComfyUI loads every kind of adapter as a LoRA."""
-    return _RESULTS.get(method, adapter)
+    """Name what a run leaves. ComfyUI loads every kind of adapter as a LoRA."""
+    return {"embedding": "embedding", "full": "model"}.get(method, adapter)
 
 
 def when(moment: float) -> str:
+    """Give the time for a moment of today, and else the date."""
     local = time.localtime(moment)
-    if local[:3] == time.localtime()[:3]:
+    if time.strftime("%x", local) == time.strftime("%x"):
         return time.strftime("%H:%M", local)
     return f"{local.tm_mday} {time.strftime('%b', local)}"
 
 
 def place(path: Path) -> str:
+    """Write a path with ~ for the home folder."""
     is_at_home = path.is_relative_to(Path.home())
     return str(Path("~", path.relative_to(Path.home())) if is_at_home else path)

@@ -6,17 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from impasto.gui import words
-from impasto.gui.jobs import Job
-from impasto.gui.pages.base import Page
+from impasto.gui.jobs import Job, jobs
 from impasto.gui.pages.demo import DemoButton
-from impasto.gui.sidebar import Work
+from impasto.gui.shell import Page, Task
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Bar, Button, Lines, MenuButton, checkbox
+from impasto.gui.widgets.controls import Bar, Button, Checkbox, Lines, MenuButton
 from impasto.gui.widgets.dialogs import ask_folder, confirm
+from impasto.gui.widgets.layout import Box
 from impasto.gui.widgets.scrolling import ScrollArea, reveal
-from impasto.gui.widgets.text import Box, Card, Notice, Text, Tone, hint
+from impasto.gui.widgets.text import Card, Notice, Text, Tone, hint
 from impasto.machine import guided_setup
 from impasto.machine.guided_setup import GuidedSetup
+from impasto.runs.phrases import size
 from impasto_installers import desktop_entry
 from impasto_installers.engines import Engine
 from impasto_installers.installation import Proposal
@@ -49,19 +50,19 @@ class SetupPage(Page):
         self._log: Lines | None = None
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._logged: list[str] = []
-        self._progress = Work("Setting up", "Beginning", 0, None, "setup")
+        self._progress = Task("Setting up", "Beginning", 0, None, "setup")
         # How the work ended, unseen so far.
         self._has_news = False
 
     @property
     def _is_working(self) -> bool:
-        return bool(self._job and self._job.is_going)
+        return bool(self._job and self._job.is_running)
 
-    def going_on(self) -> Work | None:
+    def going_on(self) -> Task | None:
         return self._progress if self._is_working else None
 
     def shown(self) -> None:
-        is_first = not self.window.preferences.welcomed
+        is_first = not self.shell.preferences.welcomed
         self._title.set("Welcome to Impasto" if is_first else "Set up training")
         has_news, self._has_news = self._has_news, False
         if not (has_news or self._is_working):
@@ -92,23 +93,23 @@ class SetupPage(Page):
             finally:
                 show()
 
-        box = checkbox(self._machine.body, "Show Impasto in the applications menu", change)
+        box = Checkbox(self._machine.body, "Show Impasto in the applications menu", change)
         box.pack(anchor="w", pady=(look.m, 0))
         show()
 
     def _look(self, wheels: Path | None = None) -> None:
-        self.window.jobs.run(self, lambda _: guided_setup.survey(None, wheels), self._surveyed)
+        jobs.run(self, lambda _: guided_setup.survey(None, wheels), self._surveyed)
 
     def _surveyed(self, survey: tuple[GuidedSetup, Engine | None]) -> None:
         self._setup, engine = survey
         machine = self._setup.machine
         cards = [
-            card.label + (f", {words.size(card.memory_mib * 2**20)}" if card.memory_mib else "")
+            card.label + (f", {size(card.memory_mib * 2**20)}" if card.memory_mib else "")
             for card in machine.gpus
         ]
         found = cards or ["No graphics card was found."]
-        self._hardware.set(words.plain("\n".join([*found, *map(str, machine.advice())])))
-        if engine and not self.window.preferences.welcomed:
+        self._hardware.set("\n".join([*found, *map(words.message, machine.advice())]))
+        if engine and not self.shell.preferences.welcomed:
             self._ready(engine)
         else:
             self._offer(self._setup.proposals[0])
@@ -132,9 +133,11 @@ class SetupPage(Page):
         if error is None:
             Text(body, proposal.choice.reason, fit="wrap").pack(fill="x")
         for line in _terms(proposal) if error else _facts(proposal):
-            hint(body, words.plain(line), "body").pack(fill="x", pady=(look.s, 0))
+            hint(body, words.message(line), "body").pack(fill="x", pady=(look.s, 0))
         for problem in [error] if error else proposal.problems:
-            Notice(body, "bad", problem.cause, problem.remedy).pack(fill="x", pady=(look.m, 0))
+            Notice(body, "bad", problem.cause, words.advice(problem)).pack(
+                fill="x", pady=(look.m, 0)
+            )
         verb = "Try again" if error else "Test and use it" if proposal.installed else "Set up"
         go = Button(buttons, verb, partial(self._install, proposal, False), "primary")
         go.pack(side="left", padx=(0, look.s))
@@ -143,7 +146,7 @@ class SetupPage(Page):
         consents = [each.download for each in self._setup.questions(proposal) if each.download]
         go.set(enabled=can_go and not consents)
         if names := " and ".join(download.name for download in consents):
-            agreed = checkbox(
+            agreed = Checkbox(
                 body, f"Download {names}", lambda: go.set(enabled=can_go and agreed.get())
             )
             agreed.pack(anchor="w", pady=(look.m, 0))
@@ -162,7 +165,7 @@ class SetupPage(Page):
         if proposal.wheels:
             others.append(("Download instead", partial(self._survey_with, None)))
         MenuButton(buttons, "Other choices", lambda: others).pack(side="left")
-        Button(buttons, "Not now", partial(self.window.show, "data"), "quiet").pack(side="right")
+        Button(buttons, "Not now", partial(self.shell.show, "data"), "quiet").pack(side="right")
         if error:
             self._add_log(body)
 
@@ -176,7 +179,7 @@ class SetupPage(Page):
             self._offer(self._setup.proposals[0])
 
         machine = self._setup.machine
-        self.window.jobs.run(self, lambda _: guided_setup.survey(machine, wheels), offer)
+        jobs.run(self, lambda _: guided_setup.survey(machine, wheels), offer)
 
     def _install(self, proposal: Proposal, afresh: bool) -> None:
         setup = self._setup
@@ -215,7 +218,7 @@ class SetupPage(Page):
             self._offer(proposal, error)
             self._announce("The set-up has failed.", "bad")
 
-        self._job = job = self.window.jobs.run(
+        self._job = job = jobs.run(
             self,
             work,
             done,
@@ -233,10 +236,10 @@ class SetupPage(Page):
 
     def _announce(self, headline: str, tone: Tone) -> None:
         """To a user who has gone to another page meanwhile."""
-        if self.window.page_name != "setup":
+        if self.shell.page_name != "setup":
             self._has_news = True
-            self.window.tell(headline, "", tone, ("Show", partial(self.window.show, "setup")))
-            self.window.refresh_page()
+            self.shell.announce("setup", headline, tone)
+            self.shell.refresh_page()
 
     def _add_log(self, body: Box) -> None:
         self._log = Lines(body, 5, role="mono")
@@ -253,8 +256,8 @@ class SetupPage(Page):
             "and shows you in a few minutes how a run goes."
         )
         hint(body, demo, "body").pack(fill="x", pady=(look.s, 0))
-        DemoButton(buttons, self.window, "primary").pack(side="left")
-        own = Button(buttons, "Use my own pictures", partial(self.window.show, "data"))
+        DemoButton(buttons, self.shell, "primary").pack(side="left")
+        own = Button(buttons, "Use my own pictures", partial(self.shell.show, "data"))
         own.pack(side="left", padx=look.s)
         if not was_tested:
 
@@ -270,7 +273,7 @@ def _facts(proposal: Proposal) -> list[str]:
     facts = ["It is installed already."] if proposal.installed else []
     if proposal.disk_mib:
         download, disk, free = (
-            words.size(mib * 2**20)
+            size(mib * 2**20)
             for mib in (proposal.download_mib, proposal.disk_mib, proposal.free_mib)
         )
         source = f"downloads about {download}"

@@ -16,7 +16,7 @@ _MOUNTED_UNDER = ("/media/", "/run/media/", "/mnt/")
 
 @dataclass(frozen=True)
 class Wanted:
-    """A folder, unless it has the suffixes of a file to open, or a name for one to write."""
+    """What is asked for: a file with one of `suffixes`, a file to write, or else a folder."""
 
     suffixes: tuple[str, ...] = ()
     new_name: str = ""
@@ -30,7 +30,7 @@ class Wanted:
         return file_name.lower().endswith(suffixes)
 
     def checked(self, path: Path) -> Path:
-        """A new file gets its suffix, if that was left off."""
+        """Refuse a path that will not do, and give a new file its suffix if that was left off."""
         folder = path if self.is_folder else path.parent
         if not is_folder(folder):
             raise Refused(f"There is no folder {folder}.", "Choose one from the list.")
@@ -42,7 +42,7 @@ class Wanted:
 
 
 def is_folder(path: Path) -> bool:
-    """Unlike `Path.is_dir`, it raises for nothing that can be typed."""
+    """Like `Path.is_dir`, but raise for nothing that can be typed."""
     return os.path.isdir(path)  # noqa: PTH112
 
 
@@ -53,7 +53,7 @@ class Listed(NamedTuple):
 
 
 def listing(folder: Path, wanted: Wanted, with_hidden: bool) -> list[Listed]:
-    """Folders, then the files that can be chosen, then the rest."""
+    """List the folders, then the files that can be chosen, then the rest."""
     rows = []
     with os.scandir(folder) as entries:
         for entry in entries:

@@ -11,7 +11,7 @@ Points = tuple[tuple[float, float], ...]
 
 
 def reduced(losses: Mapping[int, float | None], most: int) -> Points:
-    """At most `most` means of neighbouring steps. A step with no finite loss is left out."""
+    """Average neighbouring steps into at most `most` points, without those that are not finite."""
     steps = np.fromiter(losses, float, len(losses))
     values = np.array(list(losses.values()), float)
     finite = np.isfinite(values)
@@ -26,13 +26,14 @@ def reduced(losses: Mapping[int, float | None], most: int) -> Points:
 
 
 def smoothed(points: Points) -> Points:
-    """A centred moving mean, which unlike a running one does not lag behind."""
+    """Take a centred moving mean, which unlike a running one does not lag behind."""
     if len(points) < 10:
         return points
     steps, values = np.array(points).T
     reach = max(2, len(points) // 14)
     weights = np.hanning(2 * reach + 3)[1:-1]
-    means = np.convolve(values, weights, "same") / np.convolve(values * 0 + 1, weights, "same")
+    coverage = np.convolve(np.ones_like(values), weights, "same")
+    means = np.convolve(values, weights, "same") / coverage
     return tuple(zip(steps.tolist(), means.tolist(), strict=True))
 
 
@@ -44,7 +45,7 @@ def stretches(points: Points, breaks: Iterable[int]) -> list[Points]:
 
 
 def round_ticks(low: float, high: float, most: int) -> list[float]:
-    """Round values from `low` to `high`, which must differ."""
+    """Return at most about `most` round values from `low` to `high`, which must differ."""
     rough = (high - low) / max(1, most)
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)

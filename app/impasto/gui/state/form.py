@@ -19,12 +19,19 @@ from impasto.settings.presets import defaults_for, purposes
 
 FOLDERS, PURPOSE = "data.folders", "train.purpose"
 FOLDER_OPTIONS = tuple(name for name in DataFolder.model_fields if name != "path")
+# What is usual for other fields depends on these.
+_DECIDING = ("train.method", "train.optimizer")
 
 
 class FolderForm(BaseModel):
     path: str
     # Those of FOLDER_OPTIONS that were typed.
     options: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, folder: DataFolder) -> Self:
+        given = folder.model_dump(exclude_defaults=True, exclude={"path"})
+        return cls(path=str(folder.path), options={k: as_text(v) for k, v in given.items()})
 
     def layer(self) -> dict[str, str]:
         typed = {name: _tidied(name, self.options.get(name, "")) for name in FOLDER_OPTIONS}
@@ -35,25 +42,22 @@ class FolderForm(BaseModel):
         return self.options.get("regularisation") == "yes"
 
     def set_options(self, typed: dict[str, str]) -> None:
-        """Raises BadSetting, and then changes nothing. Options that `typed` lacks are kept."""
+        """Change these options and keep the others, or raise BadSetting and change nothing."""
         typed = self.options | typed
         options = {name: kept for name, text in typed.items() if (kept := _tidied(name, text))}
         build_settings({"data": {"folders": [{"path": self.path} | options]}})
         self.options = options
 
     def summary(self) -> str:
-        """Its options, in a few words."""
+        """Give the options in a few words."""
         texts = self.layer()
         texts |= {name: Path(texts[name]).name for name in ("masks", "before") if name in texts}
         parts = [f"{name}: {texts[name]}" for name in FOLDER_OPTIONS if name in texts]
         return ", ".join(parts)
 
 
-_DECIDING = ("train.method", "train.optimizer")
-
-
 class SettingsForm(BaseModel):
-    """Values stay text, as typed, so that a wrong one can be shown beside its error."""
+    """A run's settings as typed: text, so that a wrong value can be shown beside its error."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -62,36 +66,22 @@ class SettingsForm(BaseModel):
     values: dict[str, str] = {}
 
     @classmethod
-    def of(cls, layer: Overrides) -> Self:
-        """The form that gives the same settings as `layer`."""
-        train = build_settings(layer).train
+    def of(cls, overrides: Overrides) -> Self:
+        """Make the form that gives the same settings as `overrides`."""
+        train = build_settings(overrides).train
         usual = merge(
             defaults_for(train.method, train.optimizer), purposes()[train.purpose].settings
         )
-        settings = build_settings(usual, layer)
+        settings = build_settings(usual, overrides)
         texts = _flat(as_overrides(settings))
-        draft = cls(
-            purpose=train.purpose,
-            folders=[
-                FolderForm(
-                    path=str(folder.path),
-                    options={
-                        name: as_text(value)
-                        for name, value in folder.model_dump(exclude_defaults=True).items()
-                        if name != "path"
-                    },
-                )
-                for folder in settings.data.folders
-            ],
-        )
-        # What is usual for other fields depends on these.
-        for key in sorted(texts, key=lambda key: (*_DECIDING, key).index(key)):
-            if key != FOLDERS:
-                draft.set(key, texts[key])
-        return draft
+        form = cls(purpose=train.purpose, folders=list(map(FolderForm.of, settings.data.folders)))
+        for key in (*_DECIDING, *texts):
+            if key in texts and key != FOLDERS:
+                form.set(key, texts[key])
+        return form
 
     def usual(self, key: str) -> str:
-        """What the field holds until it is changed."""
+        """Return what a field holds until it is changed."""
         if key == "train.optimizer" and self.values.get("train.method") == "full":
             return build_settings({"train": {"method": "full"}}).train.optimizer
         purpose = purposes().get(self.purpose or "")
@@ -114,36 +104,38 @@ class SettingsForm(BaseModel):
             self.values[key] = text.strip()
 
     def add_folder(self, path: Path, regularisation: bool = False) -> None:
-        """A folder is read to any depth, so one that lies in another of its kind counts twice."""
+        """Add a folder, unless it lies in one of its kind, which is read to any depth."""
         path = path.absolute()
         alike = [each for each in self.folders if each.is_regularisation == regularisation]
         if not any(path.is_relative_to(folder.path) for folder in alike):
             within = [each for each in alike if Path(each.path).is_relative_to(path)]
-            apart = [each for each in self.folders if each not in within and each.path != str(path)]
+            others = [
+                each for each in self.folders if each not in within and each.path != str(path)
+            ]
             options = {"regularisation": "yes"} if regularisation else {}
-            self.folders = [*apart, FolderForm(path=str(path), options=options)]
+            self.folders = [*others, FolderForm(path=str(path), options=options)]
 
     def layer(self) -> Overrides:
-        typed = self._layer_of(list(self.values))
+        typed = self._overrides_of(list(self.values))
         if self.folders:
-            typed = merge(typed, self._layer_of([FOLDERS]))
+            typed = merge(typed, self._overrides_of([FOLDERS]))
         is_usual = self.get(PURPOSE) == self.usual(PURPOSE)
         return typed if is_usual else merge({"train": {"purpose": self.purpose}}, typed)
 
     def problems(self) -> dict[str, BadSetting]:
-        """By field, all at once. Those that need the model or the pictures come from `resolve`."""
+        """Check every field, as far as that needs neither the model nor the pictures."""
         found: dict[str, BadSetting] = {}
         fine: list[str] = []
         for key in [FOLDERS, *self.values]:
             try:
-                build_settings(self._layer_of([*fine, key]))
+                build_settings(self._overrides_of([*fine, key]))
                 fine.append(key)
             except BadSetting as problem:
                 found[key] = problem
         return found
 
-    def _layer_of(self, keys: list[str]) -> Overrides:
-        layer: Overrides = {}
+    def _overrides_of(self, keys: list[str]) -> Overrides:
+        overrides: Overrides = {}
         # A field that another release had is left out.
         for key in (key for key in keys if key in form_fields()):
             value: Any = self.values.get(key, "")
@@ -152,13 +144,13 @@ class SettingsForm(BaseModel):
             elif form_fields()[key].has_lines:
                 value = split_entries(key, value)
             table, name = key.split(".")
-            layer.setdefault(table, {})[name] = value
-        return layer
+            overrides.setdefault(table, {})[name] = value
+        return overrides
 
 
 def _tidied(option: str, text: str) -> str:
     return text if option in SEPARATORS else text.strip()
 
 
-def _flat(layer: Overrides) -> dict[str, str]:
-    return {f"{t}.{name}": as_text(v) for t, values in layer.items() for name, v in values.items()}
+def _flat(tables: Overrides) -> dict[str, str]:
+    return {f"{t}.{name}": as_text(v) for t, values in tables.items() for name, v in values.items()}

@@ -3,13 +3,12 @@
 import tkinter as tk
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from PIL import Image, ImageColor, ImageDraw, ImageTk
 
 from impasto.gui.state.curves import Points, round_ticks, stretches
 from impasto.gui.style import look
-from impasto.gui.widgets.scrolling import Drawing
+from impasto.gui.widgets.drawing import Drawing
 
 _Place = Callable[[float, float], tuple[float, float]]
 
@@ -26,19 +25,17 @@ class Line:
 
 
 class Chart(Drawing):
-    def __init__(self, parent: tk.Misc, while_empty: str, scale: Sequence[float] = ()) -> None:
+    def __init__(self, parent: tk.Misc, while_empty: str, scale: Sequence[float]) -> None:
         """The axis always takes in the values of `scale`."""
         super().__init__(parent)
-        self._scale = scale
-        self._while_empty, self._last_step = while_empty, 1
+        self._scale, self._while_empty, self._last_step = scale, while_empty, 1
         self._lines: list[Line] = []
-        self._picture: ImageTk.PhotoImage | None = None
         self._place: _Place | None = None
         self.canvas.bind("<Motion>", self._point_at)
         self.canvas.bind("<Leave>", lambda _: self.canvas.delete("reading"))
 
     def show(self, lines: Sequence[Line], last_step: int | None) -> None:
-        """The last line is the one that the pointer reads."""
+        """Draw these lines. The last is the one that the pointer reads."""
         drawn = [line for line in lines if line.points]
         last = int(max([1, last_step or 0, *(line.points[-1][0] for line in drawn)]))
         if (drawn, last) != (self._lines, self._last_step):
@@ -48,7 +45,7 @@ class Chart(Drawing):
     def draw(self) -> None:
         self._place = None
         if not self._lines:
-            self.write(self.width / 2, self.height / 2, self._while_empty, anchor="center")
+            self.write_in_middle(self._while_empty)
             return
         values = [*self._scale, *(loss for line in self._lines for _, loss in line.points)]
         margin = (max(values) - min(values)) * 0.1 or abs(values[0]) * 0.1 or 1
@@ -63,7 +60,7 @@ class Chart(Drawing):
 
         self._place = place
         self._picture = ImageTk.PhotoImage(self._paint(place, ticks))
-        self.canvas.create_image(0, 0, image=self._picture, anchor="nw")
+        self.paste(0, 0, self._picture)
         for tick in ticks:
             self.write(left - look.s, place(0, tick)[1], f"{tick:g}", anchor="e")
         for x in (place(at, low)[0] for at in self._lines[-1].breaks):
@@ -74,7 +71,7 @@ class Chart(Drawing):
             self.write(place(step, low)[0], self.height, label, anchor="s")
 
     def _paint(self, place: _Place, ticks: list[float]) -> Image.Image:
-        """Tk's own lines are jagged."""
+        """Draw the grid and the lines with Pillow, since Tk's own are jagged."""
         over = 3 if look.scale < 1.5 else 2
         picture = Image.new("RGB", (self.width * over, self.height * over), self.paper)
         pen = ImageDraw.Draw(picture)
@@ -93,15 +90,15 @@ class Chart(Drawing):
             width = look.px(1 if line.is_faint else 2) * over
             for stretch in stretches(line.points, line.breaks):
                 pen.line([at(*point) for point in stretch], colour, width)
-                has_dots = len(stretch) == 1 or (line.has_dots and len(line.points) <= 60)
-                for point in stretch if has_dots else ():
-                    dot(point, 3, colour)
-            for point in (point for point in line.points if point[0] == line.best_step):
-                dot(point, 7, look.colours.good)
-                dot(point, 4.5, self.paper)
+                if len(stretch) == 1 or (line.has_dots and len(line.points) <= 60):
+                    for point in stretch:
+                        dot(point, 3, colour)
+            if best := next((p for p in line.points if p[0] == line.best_step), None):
+                dot(best, 7, look.colours.good)
+                dot(best, 4.5, self.paper)
         return picture.reduce(over)
 
-    def _point_at(self, event: "tk.Event[Any]") -> None:
+    def _point_at(self, event: tk.Event) -> None:
         self.canvas.delete("reading")
         if (place := self._place) is None:
             return

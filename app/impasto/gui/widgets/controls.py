@@ -6,15 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from impasto.gui import words
 from impasto.gui.style import Role, background, look
 from impasto.gui.toolkit import ctk
+from impasto.gui.widgets.layout import Box, at_left, fill, has_focus, on_key
 from impasto.gui.widgets.scrolling import Scrollbar
-from impasto.gui.widgets.text import Box
+from impasto_system.text import valid_unicode
 
 K = TypeVar("K")
 Kind = Literal["primary", "plain", "quiet", "chosen"]
-Action = Callable[[], Any]
+Command = Callable[[], Any]
+# By title.
+Buttons = Mapping[str, Command]
 
 
 class Submenu(NamedTuple):
@@ -23,7 +25,7 @@ class Submenu(NamedTuple):
 
 
 # None draws a line.
-MenuItem = tuple[str, Action] | Submenu | None
+MenuItem = tuple[str, Command] | Submenu | None
 MenuItems = Sequence[MenuItem]
 
 
@@ -32,28 +34,27 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
         self,
         parent: tk.Misc,
         text: str,
-        action: Action,
+        command: Command,
         kind: Kind = "plain",
         icon: str = "",
         **options: Any,
     ) -> None:
         self._kind, self._icon, self._is_enabled = kind, icon, True
         self._behind, self._icon_side = background(parent), options.pop("icon_side", 16)
-        shape = {"width": 1, "height": look.control_height, "compound": "right"}
+        shape = {"width": 1, "height": look.control_height, "compound": "right", "border_width": 0}
         super().__init__(
             parent,
             text=self._padded(text),
-            command=action,
+            command=command,
             font=look.named_font("strong"),
             corner_radius=look.radius,
-            border_width=0,
             **shape | self._colours() | options,
         )
         self._canvas.configure(takefocus=True)
-        self._canvas.bind("<<TraverseIn>>", lambda _: self._ring(look.px(2)))
-        self._canvas.bind("<FocusOut>", lambda _: self._ring(0))
+        on_key(self._canvas, "<<TraverseIn>>", partial(self._ring, look.px(2)))
+        on_key(self._canvas, "<FocusOut>", partial(self._ring, 0))
         for key in ("<Return>", "<space>"):
-            self._canvas.bind(key, lambda _: self.invoke())
+            on_key(self._canvas, key, self.invoke)
 
     def set(
         self, text: str | None = None, kind: Kind | None = None, enabled: bool | None = None
@@ -67,7 +68,7 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
 
     def _padded(self, text: str) -> str:
         after = "" if self._icon else "  "
-        return f"  {words.showable(text)}{after}" if text else ""
+        return f"  {valid_unicode(text)}{after}" if text else ""
 
     def _colours(self) -> dict[str, Any]:
         colours = look.colours
@@ -95,7 +96,7 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
 
 
 class MenuButton(Button):
-    """`items` is asked each time that the menu opens."""
+    """A button with a menu, whose `items` are asked for each time that it opens."""
 
     def __init__(
         self, parent: tk.Misc, text: str, items: Callable[[], MenuItems], kind: Kind = "plain"
@@ -103,29 +104,32 @@ class MenuButton(Button):
         super().__init__(parent, text, lambda: self._open(items()), kind, "down")
 
     def _open(self, items: MenuItems) -> None:
-        pop_up(self, items, self.winfo_rootx(), self.winfo_rooty() + self.winfo_height() + look.xs)
+        _pop_up(self, items, self.winfo_rootx(), self.winfo_rooty() + self.winfo_height() + look.xs)
 
 
-def pop_up(parent: tk.Misc, items: MenuItems, x: int, y: int) -> None:
+class Choice(MenuButton, Generic[K]):
+    """A menu that shows which of its items is `chosen`."""
+
+    def __init__(self, parent: tk.Misc, titles: Mapping[K, str], chosen: K) -> None:
+        items = [(title, partial(self._choose, key)) for key, title in titles.items()]
+        super().__init__(parent, titles[chosen], lambda: items)
+        self._titles, self.chosen = titles, chosen
+
+    def _choose(self, key: K) -> None:
+        self.chosen = key
+        self.set(self._titles[key])
+
+
+def _pop_up(parent: tk.Misc, items: MenuItems, x: int, y: int) -> None:
     # It has one name, so each takes the place of the one before.
     _menu(parent.winfo_toplevel(), "menu", items).tk_popup(x, y)
 
 
 def _menu(parent: tk.Misc, name: str, items: MenuItems) -> tk.Menu:
     colours = look.colours
-    menu = tk.Menu(
-        parent,
-        name=name,
-        tearoff=False,
-        font=look.font("body"),
-        bg=colours.raised,
-        fg=colours.text,
-        activebackground=colours.accent,
-        activeforeground=colours.on_accent,
-        relief="flat",
-        bd=look.xs,
-        activeborderwidth=0,
-    )
+    menu = tk.Menu(parent, name=name, tearoff=False, font=look.font("body"), relief="flat")
+    menu.configure(bg=colours.raised, fg=colours.text, bd=look.xs, activeborderwidth=0)
+    menu.configure(activebackground=colours.accent, activeforeground=colours.on_accent)
     # Elsewhere the menus are the system's own, and roomy already.
     tall: dict[str, Any] = {"image": look.strut(26), "compound": "left"}
     tall = tall if sys.platform == "linux" else {}
@@ -134,38 +138,45 @@ def _menu(parent: tk.Misc, name: str, items: MenuItems) -> tk.Menu:
             menu.add_separator()
         elif isinstance(item, Submenu):
             below = _menu(menu, f"below{index}", item.items)
-            menu.add_cascade(label=f"  {item.title}  ", menu=below, **tall)
+            menu.add_cascade(label=f"  {valid_unicode(item.title)}  ", menu=below, **tall)
         else:
-            menu.add_command(label=f"  {words.showable(item[0])}  ", command=item[1], **tall)
+            title, command = item
+            menu.add_command(label=f"  {valid_unicode(title)}  ", command=command, **tall)
     return menu
 
 
 def offer_clipboard(root: tk.Tk) -> None:
-    """On a right click in any field."""
+    """Open a menu of Cut, Copy and Paste on a right click in any field."""
 
-    def offer(event: "tk.Event[Any]") -> None:
+    def offer(event: tk.Event) -> None:
         if isinstance(field := event.widget, tk.Misc):
             field.focus_set()
             verbs = ("Cut", "Copy", "Paste") if field.cget("state") == "normal" else ("Copy",)
             items = [(verb, partial(field.event_generate, f"<<{verb}>>")) for verb in verbs]
-            pop_up(field, items, event.x_root + 2, event.y_root + 2)
+            _pop_up(field, items, event.x_root + 2, event.y_root + 2)
 
     for kind in ("Entry", "Text"):
         root.bind_class(kind, "<<ContextMenu>>", offer)
 
 
 class Tabs(Box, Generic[K]):
+    """A row of buttons, of which one is `chosen`."""
+
     def __init__(
         self,
         parent: tk.Misc,
         titles: Mapping[K, str],
         chosen: K,
-        changed: Callable[[K], Any],
+        changed: Callable[[K], Any] = lambda _: None,
         others: Kind = "quiet",
     ) -> None:
         super().__init__(parent)
-        self.chosen, self._changed, self._others = chosen, changed, others
-        self.buttons = {key: self._button(key, title) for key, title in titles.items()}
+        self._changed, self._others = changed, others
+        self.buttons = {
+            key: at_left(Button(self, title, partial(self.choose, key), others), after=look.xs)
+            for key, title in titles.items()
+        }
+        self.mark(chosen)
 
     def choose(self, key: K) -> None:
         self.mark(key)
@@ -176,15 +187,44 @@ class Tabs(Box, Generic[K]):
         for each, button in self.buttons.items():
             button.set(kind="chosen" if each == key else self._others)
 
-    def _button(self, key: K, title: str) -> Button:
-        kind: Kind = "chosen" if key == self.chosen else self._others
-        button = Button(self, title, lambda: self.choose(key), kind)
-        button.pack(side="left", padx=(0, look.xs))
-        return button
+
+class Checkbox(ctk.CTkCheckBox):  # type: ignore[misc]
+    def __init__(self, parent: tk.Misc, text: str, changed: Command | None = None) -> None:
+        colours, side = look.colours, 2 * look.px(10)
+        super().__init__(
+            parent,
+            text=text,
+            command=changed,
+            font=look.named_font("body"),
+            height=side,
+            checkbox_width=side,
+            checkbox_height=side,
+            corner_radius=look.xs,
+            border_width=look.px(2),
+            fg_color=colours.accent,
+            hover_color=colours.accent_hover,
+            border_color=colours.muted,
+            checkmark_color=colours.on_accent,
+            text_color=colours.text,
+        )
+        label = self._text_label
+        label.configure(takefocus=True, highlightcolor=colours.text, highlightthickness=1)
+        label.configure(highlightbackground=background(parent))
+        on_key(self, "<space>", self.toggle)
+
+    @property
+    def is_ticked(self) -> bool:
+        return bool(self.get())
+
+    def show(self, is_ticked: bool) -> None:
+        if is_ticked:
+            self.select()
+        else:
+            self.deselect()
 
 
 class Field(ctk.CTkEntry):  # type: ignore[misc]
-    """One line. `changed` hears of what the user types or pastes, and not of `show`."""
+    """One line of text. `changed` hears of what the user types or pastes, and not of `show`."""
 
     def __init__(
         self,
@@ -217,9 +257,8 @@ class Field(ctk.CTkEntry):  # type: ignore[misc]
         own, kind, *others = self._entry.bindtags()
         self._entry.bindtags((kind, own, *others))
         for event in ("<Key>", "<ButtonRelease-2>", "<<Paste>>", "<<Cut>>"):
-            self.bind(event, lambda _: self._notice_change())
-        self.bind("<FocusIn>", lambda _: self.configure(border_color=colours.accent))
-        self.bind("<FocusOut>", lambda _: self.configure(border_color=colours.line))
+            on_key(self, event, self._notice_change)
+        _outline_on_focus(self, self)
 
     def show(self, text: str) -> None:
         if text != self.get():
@@ -227,7 +266,7 @@ class Field(ctk.CTkEntry):  # type: ignore[misc]
             self._deactivate_placeholder()
             self._entry.delete(0, "end")
             self._entry.insert(0, text)
-            if str(self.tk.call("focus")) != str(self._entry):
+            if not has_focus(self):
                 self._activate_placeholder()
 
     def suggest(self, placeholder: str) -> None:
@@ -244,7 +283,7 @@ class Field(ctk.CTkEntry):  # type: ignore[misc]
 
 
 class Lines(Box):
-    """Several lines, to edit if there is someone to tell of a change, and else to read."""
+    """Several lines of text, which can be edited if `changed` is given."""
 
     def __init__(
         self,
@@ -259,40 +298,27 @@ class Lines(Box):
         frame = ctk.CTkFrame(self, 1, 1, look.radius, look.px(1), fg_color=colours.field)
         frame.configure(border_color=colours.line)
         frame.place(relwidth=1, relheight=1)
-        self.text = tk.Text(
-            self,
-            width=1,
-            height=height,
-            wrap="word",
-            font=look.font(role),
-            bg=colours.field,
-            fg=colours.text,
-            insertbackground=colours.text,
-            selectbackground=colours.accent,
-            selectforeground=colours.on_accent,
-            undo=changed is not None,
-            state="normal" if changed else "disabled",
-            bd=0,
-            highlightthickness=0,
-            spacing2=look.px(2),
-            spacing3=look.px(2),
-        )
-        bar = Scrollbar(self, self.text.yview_moveto, colour=colours.field)
+        self.text = text = tk.Text(self, width=1, height=height, wrap="word", font=look.font(role))
+        text.configure(bg=colours.field, fg=colours.text, insertbackground=colours.text)
+        text.configure(selectbackground=colours.accent, selectforeground=colours.on_accent)
+        text.configure(bd=0, highlightthickness=0, spacing2=look.px(2), spacing3=look.px(2))
+        bar = Scrollbar(self, text.yview_moveto, colour=colours.field)
         bar.pack(side="right", fill="y", padx=(0, look.xs), pady=look.s)
-        self.text.pack(fill="both", expand=True, padx=(look.px(10), 0), pady=look.s)
-        self.text.configure(yscrollcommand=bar.set)
-        self.text.bind("<Tab>", self._tab_out)
+        fill(text, padx=(look.px(10), 0), pady=look.s).configure(yscrollcommand=bar.set)
+        on_key(text, "<Tab>", self._tab_out)
         if changed:
-            self.text.bind("<<Modified>>", lambda _: self.flush())
-            self.text.bind("<FocusIn>", lambda _: frame.configure(border_color=colours.accent))
-            self.text.bind("<FocusOut>", lambda _: frame.configure(border_color=colours.line))
+            text.configure(undo=True)
+            on_key(text, "<<Modified>>", self.flush)
+            _outline_on_focus(text, frame)
+        else:
+            text.configure(state="disabled")
 
     def get(self) -> str:
         return self.text.get("1.0", "end-1c")
 
     def show(self, text: str) -> None:
-        """What is only read follows its end, unless the reader has scrolled up."""
-        if (text := words.showable(text)) == self._known:
+        """Replace the text. One that is only read follows its end, unless it is scrolled up."""
+        if (text := valid_unicode(text)) == self._known:
             return
         top, bottom = self.text.yview() if self._known else (0.0, 1.0)
         self._known = text
@@ -310,9 +336,14 @@ class Lines(Box):
             self._known = text
             self._changed(text)
 
-    def _tab_out(self, _: object) -> str:
+    def _tab_out(self) -> str:
         self.tk.call("tk::TabToWindow", self.tk.call("tk_focusNext", self.text))
         return "break"
+
+
+def _outline_on_focus(field: tk.Misc, frame: Any) -> None:
+    on_key(field, "<FocusIn>", partial(frame.configure, border_color=look.colours.accent))
+    on_key(field, "<FocusOut>", partial(frame.configure, border_color=look.colours.line))
 
 
 class Bar(ctk.CTkProgressBar):  # type: ignore[misc]
@@ -328,27 +359,3 @@ class Bar(ctk.CTkProgressBar):  # type: ignore[misc]
             self._shown = share, colour
             self.configure(progress_color=colour)
             self.set(share)
-
-
-def checkbox(parent: tk.Misc, text: str, changed: Action) -> Any:
-    colours, side = look.colours, 2 * look.px(10)
-    box = ctk.CTkCheckBox(
-        parent,
-        text=text,
-        command=changed,
-        font=look.named_font("body"),
-        height=side,
-        checkbox_width=side,
-        checkbox_height=side,
-        corner_radius=look.xs,
-        border_width=look.px(2),
-        fg_color=colours.accent,
-        hover_color=colours.accent_hover,
-        border_color=colours.muted,
-        checkmark_color=colours.on_accent,
-        text_color=colours.text,
-    )
-    box._text_label.configure(takefocus=True, highlightcolor=colours.text, highlightthickness=1)
-    box._text_label.configure(highlightbackground=background(parent))
-    box.bind("<space>", lambda _: box.toggle())
-    return box

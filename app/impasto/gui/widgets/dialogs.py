@@ -3,23 +3,28 @@
 import os
 import sys
 import tkinter as tk
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from tkinter import filedialog
-from typing import Any
+from typing import Any, Literal, TypeVar
 
+from impasto.gui import words
 from impasto.gui.state import browsing
 from impasto.gui.state.browsing import Wanted
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Field, Lines
+from impasto.gui.widgets.controls import Button, Field, Kind, Lines
 from impasto.gui.widgets.files import FileBrowser
-from impasto.gui.widgets.text import Box, Problem, Text, hint
+from impasto.gui.widgets.layout import Box, W, at_right, in_grid, on_key, stack
+from impasto.gui.widgets.scrolling import ScrollArea
+from impasto.gui.widgets.text import Problem, Text, hint
 from impasto_system.errors import ImpastoError
+
+T = TypeVar("T")
 
 
 class Dialog(tk.Toplevel):
-    """Fill `body`, then `wait`."""
+    """A modal window. Fill `body`, then `wait` or `choose`."""
 
     def __init__(self, parent: tk.Misc, title: str, text: str = "") -> None:
         self._over = parent.winfo_toplevel()
@@ -30,40 +35,42 @@ class Dialog(tk.Toplevel):
         self.transient(self._over)
         self.resizable(False, False)
         self.columnconfigure(0, minsize=look.px(480), weight=1)
-        self.body = Box(self)
-        self.body.grid(sticky="ew", padx=look.xl, pady=look.xl)
+        self.body = in_grid(Box(self), 0, padx=look.xl, pady=look.xl)
         labels = [Text(self.body, title, "heading")]
-        for label in [*labels, hint(self.body, text, "body", "whole")] if text else labels:
-            label.configure(wraplength=look.px(432))
-            label.pack(fill="x", pady=(0, look.s))
+        if text:
+            labels.append(hint(self.body, text, "body", "whole"))
+        for label in labels:
+            stack(label, below=look.s).configure(wraplength=look.px(432))
         self._problem = Problem(self.body)
-        self._answer: str | None = None
+        self._result: Any = None
+
+    def scrolling_body(self, width: int) -> Box:
+        height = min(look.px(430), self._over.winfo_height() * 3 // 5)
+        return stack(ScrollArea(self.body, width=look.px(width), height=height)).body
 
     def wait(
         self,
-        answers: Sequence[str],
-        act: Callable[[str], Any] = lambda _: None,
-        focus: Any = None,
+        answers: Mapping[str, Callable[[], T | Literal[False]]],
+        focus: tk.Misc | None = None,
         dismiss: str = "Cancel",
-    ) -> str | None:
-        """The answer, or None for Cancel.
+    ) -> T | None:
+        """Offer a button for each answer, and return what its function does, or None for Cancel.
 
-        The dialog stays if `act` returns False, or raises an error, which it then shows.
+        The dialog stays if the function returns False, or raises an error, which it then shows.
         """
-        self._problem.pack(fill="x")
-        row = Box(self.body)
-        row.pack(fill="x", pady=(look.l, 0))
-        for answer in answers:
-            choose = partial(self._choose, answer, act)
-            button = Button(row, answer, choose, "primary" if answer == answers[0] else "plain")
-            button.pack(side="right", padx=(look.s, 0))
-        Button(row, dismiss, self.cancel, "quiet").pack(side="right")
-        self.bind("<Escape>", lambda _: self.cancel())
+        stack(self._problem)
+        row = stack(Box(self.body), look.l)
+        kind: Kind = "primary"
+        for title, answer in answers.items():
+            at_right(Button(row, title, partial(self.answer, answer), kind), look.s)
+            kind = "plain"
+        at_right(Button(row, dismiss, self.cancel, "quiet"))
+        on_key(self, "<Escape>", self.cancel)
         self.protocol("WM_DELETE_WINDOW", self.cancel)
 
-        def enter(event: "tk.Event[Any]") -> None:
+        def enter(event: tk.Event) -> None:
             if answers and isinstance(event.widget, tk.Entry):
-                self._choose(answers[0], act)
+                self.answer(next(iter(answers.values())))
 
         self.bind("<Return>", enter)
         self.update_idletasks()
@@ -76,88 +83,113 @@ class Dialog(tk.Toplevel):
         (focus or self).focus_force()
         self.wait_window()
         _return_to(self._over)
-        return self._answer
+        result: T | None = self._result
+        return result
+
+    def choose(self, *titles: str) -> str | None:
+        """Return the title of the button that is pressed, or None for Cancel."""
+        return self.wait({title: partial(str, title) for title in titles})
+
+    def answer(self, function: Callable[[], object]) -> None:
+        try:
+            result = function()
+        except ImpastoError as error:
+            self._problem.set(error)
+            return
+        if result is not False:
+            self._result = result
+            self.destroy()
 
     def cancel(self) -> None:
         self.destroy()
 
-    def _choose(self, answer: str, act: Callable[[str], Any]) -> None:
-        try:
-            if act(answer) is False:
-                return
-        except ImpastoError as error:
-            self._problem.set(error)
-            return
-        self._answer = answer
-        self.destroy()
+
+class Rows(Box):
+    """Labelled controls of a dialog, one below the other."""
+
+    def __init__(self, parent: tk.Misc) -> None:
+        super().__init__(parent)
+        self.columnconfigure(0, minsize=look.px(132))
+        self.columnconfigure(1, weight=1, minsize=look.px(380))
+
+    @property
+    def _next_row(self) -> int:
+        _, rows = self.grid_size()
+        return rows
+
+    def add(self, label: str, control: W, wide: bool = True) -> W:
+        row = self._next_row
+        in_grid(Text(self, label), row, 0, "w")
+        return in_grid(control, row, 1, "ew" if wide else "w", pady=look.xs)
+
+    def field(self, label: str, text: str = "", placeholder: str = "") -> Field:
+        field = self.add(label, Field(self, placeholder))
+        field.show(text)
+        return field
+
+    def explain(self, text: str) -> None:
+        label = in_grid(hint(self, text, fit="whole"), self._next_row, 1, "w", pady=(0, look.s))
+        label.configure(wraplength=look.px(380))
+
+    def section(self) -> "Rows":
+        return in_grid(Rows(self), self._next_row, columnspan=2)
 
 
-class _FileDialog(Dialog):
-    def __init__(self, parent: tk.Misc, title: str, wanted: Wanted, start: Path) -> None:
-        super().__init__(parent, title)
-        self._wanted, self._path = wanted, start
-        self._verb = "Choose" if wanted.is_folder else "Save" if wanted.new_name else "Open"
-        accept = partial(self._choose, self._verb, self._take)
-        self._browser = FileBrowser(self.body, wanted, start, accept)
-        self._browser.pack(fill="x")
-
-    def ask(self) -> Path | None:
-        return self._path if self.wait([self._verb], self._take, self._browser.field) else None
-
-    def _take(self, _: str) -> bool:
-        path = self._browser.path
-        if not self._wanted.is_folder and browsing.is_folder(path):
-            self._browser.go_to(path)
-            return False
-        self._path = path = self._wanted.checked(path)
-        if self._wanted.new_name and os.path.lexists(path):
-            return confirm(self, f"Replace {path.name}?", f"{path} exists already.", "Replace")
-        return True
-
-
-def confirm(parent: tk.Misc, title: str, text: str, verb: str) -> bool:
-    return Dialog(parent, title, text).wait([verb]) is not None
+def confirm(parent: tk.Misc, title: str, text: str | ImpastoError, verb: str) -> bool:
+    return Dialog(parent, title, words.message(text)).choose(verb) is not None
 
 
 def show_lines(parent: tk.Misc, title: str, text: str, lines: str) -> None:
     dialog = Dialog(parent, title, text)
-    box = Lines(dialog.body, 12, role="small")
-    box.pack(fill="x")
+    box = stack(Lines(dialog.body, 12, role="small"))
     box.show(lines)
     box.text.yview_moveto(0)
-    dialog.wait([], dismiss="Close")
+    dialog.wait({}, dismiss="Close")
 
 
 def ask_text(
-    parent: tk.Misc, title: str, text: str, verb: str, act: Callable[[str], Any], value: str = ""
-) -> None:
+    parent: tk.Misc, title: str, text: str, verb: str, take: Callable[[str], T], value: str = ""
+) -> T | None:
+    """Ask for a line, and return what `take` makes of it. An error of `take` asks again."""
     dialog = Dialog(parent, title, text)
-    field = Field(dialog.body)
-    field.pack(fill="x", pady=(look.s, 0))
+    field = stack(Field(dialog.body), look.s)
     field.show(value)
     field.select_range(0, "end")
-    dialog.wait([verb], lambda _: act(field.get().strip()), field)
+    return dialog.wait({verb: lambda: take(field.get().strip())}, field)
 
 
 def ask_folder(parent: tk.Misc, title: str, start: Path | None = None) -> Path | None:
-    return _ask(parent, title, Wanted(), start)
+    return _ask_path(parent, title, Wanted(), start)
 
 
-def ask_file(parent: tk.Misc, title: str, suffix: str, start: Path | None = None) -> Path | None:
-    """`suffix` may be several, with spaces between."""
-    return _ask(parent, title, Wanted(suffixes=tuple(suffix.split())), start)
+def ask_file(parent: tk.Misc, title: str, *suffixes: str) -> Path | None:
+    return _ask_path(parent, title, Wanted(suffixes=suffixes), None)
 
 
 def ask_new_file(parent: tk.Misc, title: str, name: str, start: Path | None = None) -> Path | None:
-    """It asks before it returns a file that exists."""
-    return _ask(parent, title, Wanted(new_name=name), start)
+    """Ask where to write a file. One that exists is returned only with the user's consent."""
+    return _ask_path(parent, title, Wanted(new_name=name), start)
 
 
-def _ask(parent: tk.Misc, title: str, wanted: Wanted, start: Path | None) -> Path | None:
+def _ask_path(parent: tk.Misc, title: str, wanted: Wanted, start: Path | None) -> Path | None:
     start = start.absolute() if start and browsing.is_folder(start) else Path.home()
     if sys.platform in ("win32", "darwin"):
         return _ask_the_system(parent.winfo_toplevel(), title, wanted, start)
-    return _FileDialog(parent, title, wanted, start).ask()
+
+    def take() -> Path | Literal[False]:
+        if not wanted.is_folder and browsing.is_folder(browser.path):
+            browser.go_to(browser.path)
+            return False
+        path = wanted.checked(browser.path)
+        if wanted.new_name and os.path.lexists(path):
+            question = f"Replace {path.name}?", f"{path} exists already.", "Replace"
+            return path if confirm(dialog, *question) else False
+        return path
+
+    dialog = Dialog(parent, title)
+    browser = stack(FileBrowser(dialog.body, wanted, start, partial(dialog.answer, take)))
+    verb = "Choose" if wanted.is_folder else "Save" if wanted.new_name else "Open"
+    return dialog.wait({verb: take}, browser.field)
 
 
 def _ask_the_system(root: tk.Misc, title: str, wanted: Wanted, start: Path) -> Path | None:

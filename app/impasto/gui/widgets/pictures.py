@@ -1,16 +1,17 @@
-"""Loads the pictures that a canvas is showing, off the Tk thread, and keeps the latest ones."""
+"""The thumbnails that a canvas shows: loaded off the Tk thread, and the latest ones kept."""
 
+import math
 import time
-import tkinter as tk
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image, ImageOps, ImageTk
 
 from impasto.dataset.media.pictures import Size, UnusablePicture, read_picture
-from impasto.gui.jobs import Job, Jobs
-from impasto.gui.style import background, look, rounded
+from impasto.gui.jobs import SingleJob
+from impasto.gui.style import look, rounded
+from impasto.gui.widgets.drawing import Drawing
 
 _SECONDS_PER_BATCH = 0.06
 _MOST_PER_BATCH = 12
@@ -25,7 +26,7 @@ class Tile(NamedTuple):
 
 
 def resized(picture: Image.Image, box: Size, cover: bool) -> Image.Image:
-    """A tiny picture is shown as its pixels, not as a blur."""
+    """Scale a picture to cover or to fit a box. A tiny one shows its pixels, not a blur."""
     is_tiny = 2 * max(picture.size) <= max(box)
     method = Image.Resampling.NEAREST if is_tiny else Image.Resampling.LANCZOS
     if cover:
@@ -37,14 +38,12 @@ def resized(picture: Image.Image, box: Size, cover: bool) -> Image.Image:
 
 
 class Tiles:
-    """Call `get` for each visible tile while drawing, and then `load_missing`."""
+    """A cache of thumbnails. Call `get` for each while drawing, and then `load_missing`."""
 
-    def __init__(self, owner: tk.Misc, jobs: Jobs, arrived: Callable[[], None]) -> None:
-        self._owner, self._jobs, self._arrived = owner, jobs, arrived
-        self._behind = background(owner)
+    def __init__(self, owner: Drawing) -> None:
+        self._owner, self._behind, self._job = owner, owner.paper, SingleJob(owner)
         self._kept: dict[Tile, ImageTk.PhotoImage | None] = {}
         self._shown: list[Tile] = []
-        self._job: Job | None = None
 
     def get(self, tile: Tile) -> ImageTk.PhotoImage:
         self._shown.append(tile)
@@ -55,13 +54,13 @@ class Tiles:
     def load_missing(self) -> None:
         shown, self._shown = self._shown, []
         if shown:
-            fitting = _KEPT_PIXELS // (shown[0].size[0] * shown[0].size[1])
+            fitting = _KEPT_PIXELS // math.prod(shown[0].size)
             room = max(len(shown), min(fitting, _KEPT_SCREENS * len(shown)))
             for oldest in list(self._kept)[:-room]:
                 del self._kept[oldest]
         missing = [tile for tile in shown if tile not in self._kept][:_MOST_PER_BATCH]
-        if missing and not (self._job and self._job.is_going):
-            self._job = self._jobs.run(self._owner, lambda _: self._read(missing), self._keep)
+        if missing and not self._job.is_running:
+            self._job.run(lambda _: self._read(missing), self._keep)
 
     def _read(self, tiles: list[Tile]) -> dict[Tile, Image.Image | None]:
         deadline = time.monotonic() + _SECONDS_PER_BATCH
@@ -79,4 +78,4 @@ class Tiles:
     def _keep(self, pictures: dict[Tile, Image.Image | None]) -> None:
         for tile, picture in pictures.items():
             self._kept[tile] = ImageTk.PhotoImage(picture) if picture else None
-        self._arrived()
+        self._owner.redraw()

@@ -17,18 +17,19 @@ from impasto.captioning.request import (
     Mode,
     Request,
 )
-from impasto.dataset.folders.notices import counted
 from impasto.gui import words
+from impasto.gui.jobs import Timer
 from impasto.gui.pages.data.activity import Activity
 from impasto.gui.pages.data.forms import Form
-from impasto.gui.state.form import FolderForm
-from impasto.gui.state.gallery import Key, by_folder, caption_extensions
+from impasto.gui.state.gallery import Key, paths_by_folder
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Field, MenuButton, MenuItems, Tabs
-from impasto.gui.widgets.dialogs import ask_file, ask_folder
-from impasto.gui.widgets.forms import Choice, Rows
-from impasto.gui.widgets.text import Box, hint
+from impasto.gui.widgets.controls import Choice, Field, MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.dialogs import Rows, ask_file, ask_folder
+from impasto.gui.widgets.layout import Box, at_left, show_if
+from impasto.gui.widgets.text import hint
+from impasto.runs.phrases import size
 from impasto_system.errors import Refused
+from impasto_system.text import counted
 
 _POLL_MS = 300
 _CAPTIONERS: dict[Captioner, str] = {"prose": "Sentences", "tags": "Tags"}
@@ -44,32 +45,26 @@ _MODES: dict[Mode, str] = {
 class ModelChoice(MenuButton):
     def __init__(self, parent: tk.Misc, kind: Kind, chosen: str | None) -> None:
         self._model_kind, self._known = kind, known_models(kind)
-        self.chosen = chosen or next(iter(self._known))
-        super().__init__(parent, self._title(), self._items)
-
-    def _title(self) -> str:
-        known = self._known.get(self.chosen)
-        name = known.title if known else Path(self.chosen).name
-        return look.shortened(name, "strong", look.px(300))
+        super().__init__(parent, "", self._items)
+        self._choose(chosen or next(iter(self._known)))
 
     def _items(self) -> MenuItems:
         known = [
-            (f"{m.title}  ({words.size(m.download_mib * 2**20)})", partial(self._choose, name))
-            for name, m in self._known.items()
+            (f"{model.title}  ({size(model.download_mib * 2**20)})", partial(self._choose, name))
+            for name, model in self._known.items()
         ]
-        own = [("From a folder…", lambda: self._browse(ask_folder(self, "Choose its folder")))]
+        own = [("From a folder…", lambda: self._choose(ask_folder(self, "Choose its folder")))]
         if self._model_kind == "mask":
             ask = partial(ask_file, self, "Choose the model", ".onnx")
-            own.append(("From a file…", lambda: self._browse(ask())))
+            own.append(("From a file…", lambda: self._choose(ask())))
         return [*known, None, *own]
 
-    def _browse(self, path: Path | None) -> None:
-        if path:
-            self._choose(str(path))
-
-    def _choose(self, model: str) -> None:
-        self.chosen = model
-        self.set(self._title())
+    def _choose(self, model: str | Path | None) -> None:
+        if model:
+            self.chosen = str(model)
+            known = self._known.get(self.chosen)
+            name = known.title if known else Path(model).name
+            self.set(look.shortened(name, "strong", look.px(300)))
 
 
 class CaptionQuestions:
@@ -96,7 +91,7 @@ class CaptionQuestions:
             read = self._ask_prose(rows) if kind == "prose" else self._ask_tags(rows)
             self._readers[kind] = lambda: read() | {"model": model.chosen}
         for each, section in self._sections.items():
-            (section.grid if each == kind else section.grid_remove)()
+            show_if(section, each == kind)
 
     def _ask_prose(self, rows: Rows) -> Callable[[], dict[str, Any]]:
         def suggest(length: Length) -> None:
@@ -114,12 +109,11 @@ class CaptionQuestions:
         return read
 
     def _ask_tags(self, rows: Rows) -> Callable[[], dict[str, Any]]:
-        line, fields = rows.add("Least score", Box(rows)), {}
+        line, fields = rows.add("Threshold", Box(rows)), {}
         for name, title in (("threshold", "for tags"), ("character_threshold", "for characters")):
-            fields[name] = field = Field(line, width=64)
-            field.show(str(getattr(self._last, name)))
-            field.pack(side="left")
-            hint(line, title, "body", "whole").pack(side="left", padx=(look.s, look.l))
+            fields[name] = at_left(Field(line, width=64))
+            fields[name].show(str(getattr(self._last, name)))
+            at_left(hint(line, title, "body", "whole"), look.s, look.l)
         example = "Such as: solo, * hair"
         blocked = rows.field("Never write", ", ".join(self._last.blocked), example)
 
@@ -132,20 +126,20 @@ class CaptionQuestions:
 
 def _score(text: str) -> float:
     try:
-        if 0 < (score := float(text.replace(",", "."))) <= 1:
-            return score
+        score = float(text.replace(",", "."))
     except ValueError:
-        pass
+        score = 0
+    if 0 < score <= 1:
+        return score
     raise Refused(f"'{text}' is not a score.", "Give a number above 0 and up to 1, such as 0.35.")
 
 
-def ask_captions(form: Form, last: Request | None, trigger: str) -> list[Request]:
-    if not isinstance(last, CaptionRequest):
-        last = CaptionRequest(folder=Path(), trigger=trigger)
+def ask_captions(form: Form, last: CaptionRequest | None, trigger: str) -> list[Request]:
+    last = last or CaptionRequest(folder=Path(), trigger=trigger)
     return _requests(form, "Write captions", CaptionQuestions(form, last).answer)
 
 
-def ask_masks(form: Form, last: Request | None, folders: list[FolderForm]) -> list[Request]:
+def ask_masks(form: Form, last: MaskRequest | None) -> list[Request]:
     rows, usual = form.rows, last or MaskRequest(folder=Path())
     model = rows.add("Model", ModelChoice(rows, "mask", usual.model), wide=False)
     modes = {mode: _MODES[mode] for mode in _MODES if mode in ("missing", "replace")}
@@ -154,28 +148,19 @@ def ask_masks(form: Form, last: Request | None, folders: list[FolderForm]) -> li
     def answer() -> Request:
         return usual.model_copy(update={"model": model.chosen, "mode": mode.chosen})
 
-    typed = ((Path(folder.path), folder.layer().get("masks")) for folder in folders)
-    masks = {root.expanduser().absolute(): Path(text) for root, text in typed if text}
-    requests = _requests(form, "Make masks", answer)
-    return [each.model_copy(update={"masks": masks.get(each.folder)}) for each in requests]
+    return _requests(form, "Make masks", answer)
 
 
 def _requests(form: Form, verb: str, answer: Callable[[], Request]) -> list[Request]:
-    """One for each folder, and none after Cancel."""
-    answers: list[Request] = []
-    if not form.wait([verb], lambda _: answers.append(answer())):
+    """Wait for the answer, and return a request for each folder, or none after Cancel."""
+    if (request := form.wait({verb: answer})) is None:
         return []
-    extensions = caption_extensions(form.entries)
-    return [
-        answers[0].model_copy(
-            update={
-                "folder": Path(root),
-                "files": tuple(paths),
-                "caption_extension": extensions.get(root),
-            }
-        )
-        for root, paths in by_folder(form.entries).items()
-    ]
+    requests = []
+    for folder, paths in paths_by_folder(form.entries).items():
+        own = {"files": tuple(paths), "caption_extension": folder.caption_extension}
+        masks = {"masks": folder.masks} if request.kind == "mask" else {}
+        requests.append(request.model_copy(update={"folder": folder.path, **own, **masks}))
+    return requests
 
 
 class Follower:
@@ -183,19 +168,18 @@ class Follower:
 
     def __init__(
         self,
-        owner: tk.Misc,
         activity: Activity,
         requests: list[Request],
         wrote: Callable[[set[Key]], None],
-        ended: Callable[[], None],
+        ended: Callable[[str, bool], None],
     ) -> None:
-        self._owner, self._activity, self._wrote, self._ended = owner, activity, wrote, ended
+        self._activity, self._wrote, self._ended = activity, wrote, ended
         self._noun = "mask" if requests[0].kind == "mask" else "caption"
         self._job, self._waiting = start_job(requests[0]), requests[1:]
         self._finished: list[Status] = []
-        self._told, self._is_cancelled = 0, False
+        self._told, self._is_cancelled, self._timer = 0, False, Timer(activity, self._poll)
         activity.begin("Starting", self.cancel)
-        owner.after(_POLL_MS, self._poll)
+        self._timer.restart(_POLL_MS)
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -204,8 +188,6 @@ class Follower:
 
     def _poll(self) -> None:
         status = self._job.poll()
-        if not self._owner.winfo_exists():
-            return
         if written := status.written[self._told :]:
             self._told, root = len(status.written), str(self._job.request.folder)
             self._wrote({(root, path) for path in written})
@@ -219,18 +201,18 @@ class Follower:
             self._finished, self._told = so_far, 0
             self._job = start_job(self._waiting.pop(0))
         elif status.outcome:
-            self._activity.end(self._summary(so_far), is_bad=status.error is not None)
-            self._ended()
+            self._ended(self._summary(so_far), status.error is not None)
             return
         elif not self._is_cancelled:
             self._activity.progress(status.stage, status.done, status.total)
-        self._owner.after(_POLL_MS, self._poll)
+        self._timer.restart(_POLL_MS)
 
     def _summary(self, statuses: list[Status]) -> str:
         last, count = statuses[-1], sum(len(each.written) for each in statuses)
         written, kept = counted(count, self._noun), sum(each.kept for each in statuses)
         if last.error:
-            return f"{last.error} It had written {written}." if count else str(last.error)
+            failure = words.message(last.error)
+            return f"{failure} It had written {written}." if count else failure
         if last.outcome == "cancelled" or self._waiting:
             return f"Stopped after {written}. Start it again to go on from there."
         return f"Wrote {written}, and kept {kept:,}." if kept else f"Wrote {written}."

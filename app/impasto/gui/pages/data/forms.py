@@ -3,100 +3,92 @@
 import tkinter as tk
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
 
 from impasto.dataset.editing import tags
 from impasto.gui.state.gallery import Entry
-from impasto.gui.widgets.controls import Field, Tabs, checkbox
-from impasto.gui.widgets.dialogs import Dialog
-from impasto.gui.widgets.forms import Choice as Choice
-from impasto.gui.widgets.forms import Rows as Rows
+from impasto.gui.widgets.controls import Checkbox, Field, Tabs
+from impasto.gui.widgets.dialogs import Dialog, Rows
+from impasto.gui.widgets.layout import stack
 
-EditKind = Literal["add", "remove", "rename", "replace"]
+# Unlike an edit, what makes it can be sent to another process.
 MakeEdit = Callable[[], tags.Edit]
+# The field that takes the focus, and what reads the answers.
+_Questions = tuple[Field, Callable[[], MakeEdit]]
 
-_UNDOABLE = "Undo takes it back, also after a restart."
+_SEVERAL = "One, or several with commas"
+_REPLACE_OPTIONS = {
+    "ignore_case": "Ignore case",
+    "whole_words": "Whole words only",
+    "regex": "Regular expression",
+}
 
 
 class Form(Dialog):
-    """For all pictures or for the selected ones. Several that are selected are meant at first."""
+    """A dialog about all pictures or the selected ones, which are meant at first if several."""
 
     def __init__(
         self, parent: tk.Misc, title: str, text: str, everything: list[Entry], chosen: list[Entry]
     ) -> None:
         super().__init__(parent, title, text)
-        self._everything, self._chosen = everything, chosen
-        self.rows = rows = Rows(self.body)
-        rows.pack(fill="x")
-        titles = {False: f"All {sum(not entry.problem for entry in everything):,}"}
+        self._entries, self.rows = {"all": everything, "chosen": chosen}, stack(Rows(self.body))
+        titles = {"all": f"All {sum(not entry.problem for entry in everything):,}"}
         if chosen:
-            titles[True] = f"The {len(chosen):,} selected" if chosen[1:] else "The selected one"
-        self._scope = rows.add("Pictures", Tabs(rows, titles, len(chosen) > 1, str, "plain"))
-
-    @property
-    def is_for_selection(self) -> bool:
-        return self._scope.chosen
+            titles["chosen"] = f"The {len(chosen):,} selected" if chosen[1:] else "The selected one"
+        scope = Tabs(self.rows, titles, "chosen" if chosen[1:] else "all", others="plain")
+        self._scope = self.rows.add("Pictures", scope)
 
     @property
     def entries(self) -> list[Entry]:
-        return self._chosen if self.is_for_selection else self._everything
+        return self._entries[self._scope.chosen]
 
 
-def ask_edit(
-    parent: tk.Misc, kind: EditKind, tag: str, everything: list[Entry], chosen: list[Entry]
-) -> tuple[MakeEdit, list[Entry]] | None:
-    title, verb, build = _EDITS[kind]
-    form = Form(parent, title, _UNDOABLE, everything, chosen)
-    focus, read = build(form.rows, tag)
-    answers: list[MakeEdit] = []
+def ask_edit(form: Form, verb: str, tag: str) -> MakeEdit | None:
+    """Ask for the details of one of EDITS, and refuse those that make no edit."""
+    _, ask = EDITS[verb]
+    focus, read = ask(form.rows, tag)
 
-    def check(_: str) -> None:
+    def checked() -> MakeEdit:
         make = read()
         make()
-        answers.append(make)
+        return make
 
-    return (answers[0], form.entries) if form.wait([verb], check, focus) else None
-
-
-_Built = tuple[Field, Callable[[], MakeEdit]]
+    return form.wait({verb: checked}, focus)
 
 
-def _add(rows: Rows, tag: str) -> _Built:
-    field = rows.field("Tag", tag, "One, or several with commas")
-    first = _option(rows, "Put it first")
-    return field, lambda: partial(tags.add_tag, field.get(), first=bool(first.get()))
+def _add(rows: Rows, tag: str) -> _Questions:
+    field, first = rows.field("Tag", tag, _SEVERAL), _option(rows, "Put it first")
+    return field, lambda: partial(tags.add_tag, field.get(), first=first.is_ticked)
 
 
-def _remove(rows: Rows, tag: str) -> _Built:
-    field = rows.field("Tag", tag, "One, or several with commas")
+def _remove(rows: Rows, tag: str) -> _Questions:
+    field = rows.field("Tag", tag, _SEVERAL)
     return field, lambda: partial(tags.remove_tag, field.get())
 
 
-def _rename(rows: Rows, tag: str) -> _Built:
+def _rename(rows: Rows, tag: str) -> _Questions:
     old, new = rows.field("Tag", tag), rows.field("New name")
     return new if tag else old, lambda: partial(tags.rename_tag, old.get(), new.get())
 
 
-def _replace(rows: Rows, text: str) -> _Built:
-    old, new = rows.field("Find", text), rows.field("Replace with")
-    titles = {"ignore_case": "Ignore case", "whole_words": "Whole words only"}
-    titles["regex"] = "Regular expression"
-    boxes = {name: _option(rows, title) for name, title in titles.items()}
+def _replace(rows: Rows, tag: str) -> _Questions:
+    old, new = rows.field("Find", tag), rows.field("Replace with")
+    boxes = {name: _option(rows, title) for name, title in _REPLACE_OPTIONS.items()}
 
     def read() -> MakeEdit:
-        options = {name: bool(box.get()) for name, box in boxes.items()}
+        options = {name: box.is_ticked for name, box in boxes.items()}
         return partial(tags.replace_text, old.get(), new.get(), **options)
 
     return old, read
 
 
-def _option(rows: Rows, title: str) -> Any:
-    return rows.add("", checkbox(rows, title, lambda: None), wide=False)
+def _option(rows: Rows, title: str) -> Checkbox:
+    return rows.add("", Checkbox(rows, title), wide=False)
 
 
-_EDITS: dict[EditKind, tuple[str, str, Callable[[Rows, str], _Built]]] = {
-    "add": ("Add a tag", "Add", _add),
-    "remove": ("Remove a tag", "Remove", _remove),
-    "rename": ("Rename a tag", "Rename", _rename),
-    "replace": ("Find and replace", "Replace", _replace),
+# By verb: the title, and what adds the questions.
+EDITS = {
+    "Add": ("Add a tag", _add),
+    "Remove": ("Remove a tag", _remove),
+    "Rename": ("Rename a tag", _rename),
+    "Replace": ("Find and replace", _replace),
 }

@@ -1,92 +1,79 @@
-"""The thumbnails. Only the rows that can be seen are drawn."""
+"""The pictures at a glance: their thumbnails, and how many fall into each bucket."""
 
+import math
 import tkinter as tk
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from impasto.gui import words
-from impasto.gui.jobs import Jobs
-from impasto.gui.state.gallery import Entry, Gallery, Selection
+from impasto.dataset.media.pictures import Size
+from impasto.gui.state.gallery import Entry, Gallery
+from impasto.gui.state.selection import Selection
 from impasto.gui.style import look
+from impasto.gui.widgets.drawing import Drawing, LongDrawing
 from impasto.gui.widgets.pictures import Tile, Tiles
-from impasto.gui.widgets.scrolling import CONTROL, SHIFT, LongDrawing
+from impasto.gui.widgets.scrolling import CONTROL, SHIFT
 
 _SMALLEST_CELL = 128
 
 
-def _kind(entry: Entry) -> str:
-    if entry.timing:
-        return f"{entry.timing.seconds:.1f} s"
-    return "Pair" if entry.before else "Prior" if entry.is_prior else ""
-
-
 class PictureGrid(LongDrawing):
-    def __init__(self, parent: tk.Misc, jobs: Jobs, selected: Callable[[], None]) -> None:
+    def __init__(self, parent: tk.Misc, selected: Callable[[], None]) -> None:
         super().__init__(parent)
-        self._tiles, self._selected = Tiles(self, jobs, self.redraw), selected
-        self._gallery, self._while_empty = Gallery(), ""
-        self._shown: list[int] = []
+        self._tiles, self._selected = Tiles(self), selected
+        self.gallery, self._while_empty = Gallery(), ""
+        self._shown: list[int] = []  # Indices into the gallery.
         self._copies: Mapping[int, int] = {}
         self._selection = Selection()
         self.canvas.configure(takefocus=True)
-        self.canvas.bind("<Button-1>", self._click)
         self.canvas.bind("<<SelectAll>>", self._select_all)
         for key in ("Left", "Right", "Up", "Down", "Prior", "Next", "Home", "End"):
             self.canvas.bind(f"<{key}>", partial(self._press, key))
 
     @property
-    def current(self) -> int | None:
-        """An index into the gallery, as are those in `chosen`."""
+    def current(self) -> Entry | None:
         position = self._selection.current
-        return None if position is None else self._shown[position]
+        return None if position is None else self.gallery.entries[self._shown[position]]
 
     @property
-    def chosen(self) -> list[int]:
-        return [self._shown[position] for position in sorted(self._selection.chosen)]
+    def chosen(self) -> list[Entry]:
+        return [self.gallery.entries[self._shown[at]] for at in sorted(self._selection.chosen)]
 
     def show(
-        self,
-        gallery: Gallery,
-        shown: list[int],
-        while_empty: str,
-        copies: Mapping[int, int] | None = None,
+        self, gallery: Gallery, shown: list[int], while_empty: str, copies: Mapping[int, int]
     ) -> None:
-        """The current picture stays current. In a gallery that was read again, all stays chosen."""
-        old, current, chosen = self._gallery.entries, self.current, self.chosen
-        is_read_again = gallery is not self._gallery
-        self._gallery, self._shown, self._while_empty = gallery, shown, while_empty
-        self._copies, self._selection = copies or {}, Selection()
-        if not shown:
-            self.redraw()
-            self._selected()
-            return
-        keys = [gallery.entries[index][:2] for index in shown]
-        was_at = None if current is None else old[current].key
-        position = keys.index(was_at) if was_at in keys else 0
-        if is_read_again and was_at in keys:
-            were_chosen = {old[index][:2] for index in chosen}
+        """Show these pictures, and keep the current one. After a new reading all stay chosen."""
+        current, were_chosen = self.current, {entry.key for entry in self.chosen}
+        is_read_again = gallery is not self.gallery
+        self.gallery, self._shown, self._while_empty = gallery, shown, while_empty
+        self._copies, self._selection = copies, Selection()
+        positions = {gallery.entries[index].key: at for at, index in enumerate(shown)}
+        position = positions.get(current.key) if current else None
+        if is_read_again and position is not None:
             self._selection.move_to(position)
-            self._selection.chosen |= {at for at, key in enumerate(keys) if key in were_chosen}
-            self.redraw()
-            self._selected()
-        else:
-            self.move_to(position)
+            self._selection.chosen |= {positions[key] for key in were_chosen if key in positions}
+        elif shown:
+            self._move_to(position or 0)
+        self._changed()
 
     def move_by(self, distance: int, extend: bool = False) -> None:
         if self._selection.current is not None:
             position = max(0, min(self._selection.current + distance, len(self._shown) - 1))
-            self.move_to(position, extend)
+            self._move_to(position, extend)
+            self._changed()
 
-    def move_to(self, position: int, extend: bool = False, toggle: bool = False) -> None:
+    def _move_to(self, position: int, extend: bool = False, toggle: bool = False) -> None:
         self._selection.move_to(position, extend=extend, toggle=toggle)
         columns, _, height = self._cells()
         self.keep_in_view(position // columns * height, height)
+
+    def _changed(self) -> None:
+        self.redraw()
         self._selected()
 
     def draw(self) -> None:
         columns, width, height = self._cells()
-        self.set_extent(self.width, -(-len(self._shown) // columns) * height)
+        self.set_extent(self.width, math.ceil(len(self._shown) / columns) * height)
         first, last = self.top // height, (self.top + self.height) // height
         for position in range(first * columns, min(len(self._shown), (last + 1) * columns)):
             row, column = divmod(position, columns)
@@ -94,72 +81,70 @@ class PictureGrid(LongDrawing):
             x, y = column * width, row * height - self.top
             self._draw_one(self._shown[position], x, y, width, is_chosen)
         if not self._shown:
-            style = {"anchor": "center", "justify": "center", "font": look.font("body")}
-            self.write(
-                self.width / 2, self.height / 3, self._while_empty, width=self.width, **style
-            )
+            style: dict[str, Any] = {"anchor": "center", "justify": "center", "width": self.width}
+            self.write(self.width / 2, self.height / 3, self._while_empty, "body", **style)
         self._tiles.load_missing()
 
     def _cells(self) -> tuple[int, int, int]:
-        """Columns, and the width and height of a cell."""
+        """Return the number of columns, and the width and the height of a cell."""
         columns = max(1, self.width // look.px(_SMALLEST_CELL))
         width = max(look.px(64), self.width // columns // 2 * 2)
         return columns, width, width + look.px(20)
 
     def _draw_one(self, index: int, x: int, y: int, cell: int, is_chosen: bool) -> None:
-        entry, colours, inset = self._gallery.entries[index], look.colours, look.px(5)
+        entry, colours, inset = self.gallery.entries[index], look.colours, look.px(5)
         side = cell - 2 * inset
         if entry.size:
-            picture = self._tiles.get(Tile(entry.file, entry.digest, (side, side)))
+            tile = self._tiles.get(Tile(entry.file, entry.digest, (side, side)))
+            self.paste(x + inset, y + inset, tile)
         else:
-            picture = look.plate((side, side), colours.bad_soft, self.paper)
-        self.canvas.create_image(x + inset, y + inset, image=picture, anchor="nw")
-        if is_chosen:
-            self.canvas.create_image(x, y, image=look.ring(cell, look.radius + inset), anchor="nw")
-        name = words.showable(entry.path.rpartition("/")[2])
-        if entry.left_out:
-            self.badge(x + cell - 2 * inset, y + 2 * inset, "Left out", ends_at_x=True)
-            label, ink = name, colours.muted
-        elif entry.problem:
-            label, ink = f"Skipped: {name}", colours.bad
-        elif index in self._copies:
-            kept = self._gallery.entries[self._copies[index]].path.rpartition("/")[2]
-            self.badge(x + cell - 2 * inset, y + 2 * inset, "Copy", ends_at_x=True)
-            label, ink = f"of {words.showable(kept)}", colours.muted
-        elif self._copies:
-            label, ink = name, colours.text
-        elif entry.caption:
-            label, ink = entry.caption, colours.text if is_chosen else colours.muted
-        else:
-            label, ink = "No caption", colours.accent_text
-        self._mark_split(entry, x + 2 * inset, y + 2 * inset)
-        self._mark(entry, x + 2 * inset, x + cell - 2 * inset, y + cell - 2 * inset - look.px(20))
-        if not entry.size:
+            self.paste(x + inset, y + inset, look.plate((side, side), colours.bad_soft, self.paper))
             cross = look.icon("close", colours.bad, 28)
             self.canvas.create_image(x + cell // 2, y + cell // 2, image=cross)
-        self.write(x + inset, y + cell + 1, look.shortened(label, "small", side), fill=ink)
+        if is_chosen:
+            self.paste(x, y, look.ring(cell, look.radius + inset))
+        left, right = x + 2 * inset, x + cell - 2 * inset
+        top, bottom = y + 2 * inset, y + cell - 2 * inset - look.px(20)
+        copy = "Copy" if index in self._copies and not entry.problem else ""
+        mask = "Mask" if entry.mask and not entry.problem else ""
+        self.badge(left, top, self._side_of_split(entry))
+        self.badge(right, top, "Left out" if entry.left_out else copy, ends_at_x=True)
+        self.badge(left, bottom, _kind(entry))
+        self.badge(right, bottom, mask, ends_at_x=True)
+        label, ink = self._label(index, is_chosen)
+        self.write(x + inset, y + cell + 1, label, room=side, fill=ink)
 
-    def _mark_split(self, entry: Entry, left: int, top: int) -> None:
-        if self._gallery.is_held_out(entry):
-            self.badge(left, top, "Held out")
+    def _label(self, index: int, is_chosen: bool) -> tuple[str, str]:
+        """Return the text below a picture, and its colour."""
+        entry, colours = self.gallery.entries[index], look.colours
+        if entry.left_out:
+            return entry.file.name, colours.muted
+        if entry.problem:
+            return f"Skipped: {entry.file.name}", colours.bad
+        if index in self._copies:
+            return f"of {self.gallery.entries[self._copies[index]].file.name}", colours.muted
+        if self._copies:
+            return entry.file.name, colours.text
+        if entry.caption:
+            return entry.caption, colours.text if is_chosen else colours.muted
+        return "No caption", colours.accent_text
+
+    def _side_of_split(self, entry: Entry) -> str:
+        if self.gallery.is_held_out(entry):
+            return "Held out"
+        is_always_trained = entry.split_choice == "always_train" and entry.can_be_held_out
         # It is too long to stand beside "Copy".
-        elif entry.split_choice == "always_train" and entry.can_be_held_out and not self._copies:
-            self.badge(left, top, "Always trained")
+        return "Always trained" if is_always_trained and not self._copies else ""
 
-    def _mark(self, entry: Entry, left: int, right: int, top: int) -> None:
-        if entry.mask_place and not entry.problem:
-            self.badge(right, top, "Mask", ends_at_x=True)
-        if kind := _kind(entry):
-            self.badge(left, top, kind)
-
-    def _click(self, event: "tk.Event[Any]") -> None:
+    def on_click(self, event: tk.Event) -> None:
         columns, width, height = self._cells()
         position = (event.y + self.top) // height * columns + event.x // width
         if event.x // width < columns and position < len(self._shown):
             keys = int(event.state)
-            self.move_to(position, bool(keys & SHIFT), bool(keys & CONTROL))
+            self._move_to(position, bool(keys & SHIFT), bool(keys & CONTROL))
+            self._changed()
 
-    def _press(self, key: str, event: "tk.Event[Any]") -> None:
+    def _press(self, key: str, event: tk.Event) -> None:
         columns, _, height = self._cells()
         page, everything = columns * max(1, self.height // height), len(self._shown)
         forward = {"Right": 1, "Down": columns, "Next": page, "End": everything}
@@ -168,5 +153,37 @@ class PictureGrid(LongDrawing):
 
     def _select_all(self, _: object) -> None:
         self._selection.chosen = set(range(len(self._shown)))
+        self._changed()
+
+
+def _kind(entry: Entry) -> str:
+    if entry.timing:
+        return f"{entry.timing.seconds:.1f} s"
+    return "Pair" if entry.before else "Prior" if entry.is_prior else ""
+
+
+class Histogram(Drawing):
+    def __init__(self, parent: tk.Misc) -> None:
+        super().__init__(parent, look.px(64))
+        self._buckets: dict[Size, int] = {}
+
+    def show(self, buckets: dict[Size, int]) -> None:
+        self._buckets = buckets
         self.redraw()
-        self._selected()
+
+    def draw(self) -> None:
+        if not self._buckets:
+            return
+        pitch = min(look.px(80), self.width // len(self._buckets))
+        is_tight = pitch < look.px(72)
+        line = look.px(15)
+        floor = self.height - line * (2 if is_tight else 1) - look.px(2)
+        most, half = max(self._buckets.values()), min(look.px(22), pitch // 2 - look.px(2))
+        for index, ((width, height), count) in enumerate(self._buckets.items()):
+            x = index * pitch + pitch // 2
+            top = floor - max(look.px(2), (floor - line) * count // most)
+            self.block(x - half, top, x + half, floor, look.colours.accent)
+            self.write(x, top, f"{count:,}", anchor="s", fill=look.colours.text)
+            if pitch >= look.px(30) or index % 2 == 0:
+                between = "\n" if is_tight else " \N{MULTIPLICATION SIGN} "
+                self.write(x, self.height, f"{width}{between}{height}", anchor="s")

@@ -1,80 +1,82 @@
-"""Paint what is to be learned of a picture."""
+"""The editor in which the user paints what is to be learned of a picture."""
 
 import tkinter as tk
 from functools import partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from PIL import Image, ImageTk
 
 from impasto.dataset.editing.painting import Painting, Place, require_place_for_mask, veil
 from impasto.dataset.media.pictures import Size, read_picture
-from impasto.gui.jobs import Job, Jobs
+from impasto.gui.jobs import SingleJob
 from impasto.gui.state.gallery import Entry
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Action, Button, Tabs
+from impasto.gui.widgets.controls import Button, Tabs
 from impasto.gui.widgets.dialogs import Dialog, confirm
+from impasto.gui.widgets.drawing import Drawing
+from impasto.gui.widgets.layout import Box, at_left, at_right, on_key, stack
 from impasto.gui.widgets.pictures import resized
-from impasto.gui.widgets.scrolling import Drawing
-from impasto.gui.widgets.text import Box, hint
+from impasto.gui.widgets.text import hint
 
 Tool = Literal["brush", "eraser", "fill"]
-Layers = tuple[Painting, Image.Image, Image.Image]
 _TOOLS: dict[Tool, str] = {"brush": "Brush", "eraser": "Eraser", "fill": "Fill"}
 _BRUSHES = (4, 8, 12, 20, 32, 48, 72, 110, 160)
 _ADVICE = "Paint what is to be learned. What stays hatched counts little."
+_AWAY = -1000, -1000
+
+
+class Layers(NamedTuple):
+    painting: Painting
+    picture: Image.Image
+    hatched: Image.Image
 
 
 def room_in(window: tk.Misc) -> Size:
-    """For the picture, once the rest of the editor has had its share."""
+    """Return the room for the picture, once the rest of the editor has had its share."""
     width = min(window.winfo_width() - look.px(120), look.px(960))
     return width, max(look.px(200), window.winfo_height() - look.px(250))
 
 
 def load(entry: Entry, room: Size) -> Layers:
-    """The mask, the picture, and the picture hatched. It is too slow for the Tk thread."""
+    """Read what the editor needs. It is too slow for the Tk thread."""
     require_place_for_mask(entry.file)
     picture = resized(read_picture(entry.file, room), room, cover=False)
-    return Painting.of(entry.file, entry.size or picture.size, entry.mask), picture, veil(picture)
+    painting = Painting.of(entry.file, entry.size or picture.size, entry.mask)
+    return Layers(painting, picture, veil(picture))
 
 
 class Easel(Drawing):
-    def __init__(self, parent: tk.Misc, jobs: Jobs, layers: Layers) -> None:
-        self.painting, self._picture, self._veil = layers
+    def __init__(self, parent: tk.Misc, layers: Layers) -> None:
+        self.painting, self._picture, self._hatched = layers
         super().__init__(parent, self._picture.height)
         self.tool: Tool = "brush"
-        self._jobs, self._brush = jobs, _BRUSHES.index(48)
-        self._filling: Job | None = None
+        self.filling, self._brush, self._pointer = SingleJob(self), _BRUSHES.index(48), _AWAY
         self._last: Place | None = None
-        self._pointer = (-1000, -1000)
         self._shown = ImageTk.PhotoImage(self._picture)
         self.canvas.configure(width=max(self._picture.width, look.px(600)), cursor="crosshair")
-        self.canvas.bind("<Button-1>", self._press)
         self.canvas.bind("<B1-Motion>", self._drag)
         self.canvas.bind("<Motion>", lambda event: self._point_at(event.x, event.y))
-        self.canvas.bind("<Leave>", lambda _: self._point_at(-1000, -1000))
+        self.canvas.bind("<Leave>", lambda _: self._point_at(*_AWAY))
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._filling and self._filling.is_going)
-
-    def finish(self) -> None:
-        if self._filling:
-            self._filling.thread.join()
+    def take(self, tool: Tool) -> None:
+        self.tool = tool
+        self.redraw()
 
     def resize_brush(self, steps: int) -> None:
         self._brush = max(0, min(self._brush + steps, len(_BRUSHES) - 1))
         # From a button, the new size shows in the middle.
-        is_away = self._pointer[0] < 0
+        is_away = self._pointer == _AWAY
         self._point_at(*((self.width // 2, self.height // 2) if is_away else self._pointer))
 
     def undo(self) -> None:
-        if not self.is_busy:
+        if not self.filling.is_running:
             self._last = None
             self.painting.undo()
             self.redraw()
 
     def invert(self) -> None:
-        if not self.is_busy:
+        if not self.filling.is_running:
             self.painting.invert()
             self.redraw()
 
@@ -83,8 +85,8 @@ class Easel(Drawing):
 
     def draw(self) -> None:
         mask = self.painting.mask.resize(self._picture.size, Image.Resampling.NEAREST)
-        self._shown.paste(Image.composite(self._picture, self._veil, mask))
-        self.canvas.create_image(self._left, 0, image=self._shown, anchor="nw")
+        self._shown.paste(Image.composite(self._picture, self._hatched, mask))
+        self.paste(self._left, 0, self._shown)
         self._point_at(*self._pointer)
 
     @property
@@ -94,27 +96,28 @@ class Easel(Drawing):
     def _point_at(self, x: int, y: int) -> None:
         self._pointer = x, y
         self.canvas.delete("ring")
+        if self.tool == "fill":
+            return
         radius = look.px(_BRUSHES[self._brush]) / 2
-        for reach, colour in ((radius, "white"), (radius + 1, "black")) * (self.tool != "fill"):
+        for reach, colour in ((radius, "white"), (radius + 1, "black")):
             box = x - reach, y - reach, x + reach, y + reach
             self.canvas.create_oval(box, outline=colour, tags="ring")
 
-    def _place(self, event: "tk.Event[Any]") -> Place:
+    def _place(self, event: tk.Event) -> Place:
         return (event.x - self._left) / self._picture.width, event.y / self._picture.height
 
-    def _press(self, event: "tk.Event[Any]") -> None:
+    def on_click(self, event: tk.Event) -> None:
         self._last, place = None, self._place(event)
-        if self.is_busy:
+        if self.filling.is_running:
             return
         if self.tool == "fill":
-            fill = self.painting.fill
-            self._filling = self._jobs.run(self, lambda _: fill(place), lambda _: self.redraw())
+            self.filling.run(lambda _: self.painting.fill(place), lambda _: self.redraw())
         else:
             self.painting.begin_stroke()
             self._last = place
             self._drag(event)
 
-    def _drag(self, event: "tk.Event[Any]") -> None:
+    def _drag(self, event: tk.Event) -> None:
         self._pointer = event.x, event.y
         if self._last is not None:
             start, self._last = self._last, self._place(event)
@@ -124,41 +127,31 @@ class Easel(Drawing):
 
 
 class MaskEditor(Dialog):
-    def __init__(self, parent: tk.Misc, jobs: Jobs, name: str, layers: Layers) -> None:
-        title = look.shortened(f"Mask of {name}", "heading", look.px(420))
+    def __init__(self, parent: tk.Misc, entry: Entry, layers: Layers) -> None:
+        title = look.shortened(f"Mask of {entry.file.name}", "heading", look.px(420))
         super().__init__(parent, title, _ADVICE)
-        bar = Box(self.body)
-        bar.pack(fill="x", pady=(0, look.m))
-        self._easel = easel = Easel(self.body, jobs, layers)
-        easel.pack(fill="x")
-        self._tools: Tabs[Tool] = Tabs(bar, _TOOLS, "brush", self._take, "plain")
-        self._tools.pack(side="left")
-        hint(bar, "Size", "body", "whole").pack(side="left", padx=(look.l, look.s))
-        for sign, key, steps in (("\N{MINUS SIGN}", "bracketleft", -1), ("+", "bracketright", 1)):
-            resize = self._on_key(key, partial(easel.resize_brush, steps))
-            Button(bar, sign, resize).pack(side="left", padx=(0, look.xs))
-        Button(bar, "Undo", self._on_key("Control-z", easel.undo), "quiet").pack(side="right")
-        Button(bar, "Invert", easel.invert, "quiet").pack(side="right")
+        self._entry, bar = entry, stack(Box(self.body), below=look.m)
+        self._easel = easel = stack(Easel(self.body, layers))
+        tools: Tabs[Tool] = at_left(Tabs(bar, _TOOLS, "brush", easel.take, "plain"))
         for tool in _TOOLS:
-            self._on_key(tool[0], partial(self._tools.choose, tool))
+            on_key(self, f"<{tool[0]}>", partial(tools.choose, tool))
+        at_left(hint(bar, "Size", "body", "whole"), look.l, look.s)
+        for sign, key, steps in (("\N{MINUS SIGN}", "bracketleft", -1), ("+", "bracketright", 1)):
+            at_left(Button(bar, sign, partial(easel.resize_brush, steps)), after=look.xs)
+            on_key(self, f"<{key}>", partial(easel.resize_brush, steps))
+        at_right(Button(bar, "Undo", easel.undo, "quiet"))
+        on_key(self, "<Control-z>", easel.undo)
+        at_right(Button(bar, "Invert", easel.invert, "quiet"))
 
-    def edit(self, save: Action) -> None:
-        """Waits for the user. While `save` fails, the painting stays open."""
-        self.wait(["Save mask"], lambda _: self._save(save))
+    def edit(self) -> Path | None:
+        """Wait for the user, and return the mask's file. While saving fails, the editor stays."""
+        return self.wait({"Save mask": self._save})
 
     def cancel(self) -> None:
         question = "Discard what you painted?", "The mask stays as it was.", "Discard"
         if not self._easel.painting.is_changed or confirm(self, *question):
             self.destroy()
 
-    def _save(self, save: Action) -> None:
-        self._easel.finish()
-        save()
-
-    def _take(self, tool: Tool) -> None:
-        self._easel.tool = tool
-        self._easel.redraw()
-
-    def _on_key(self, key: str, action: Action) -> Action:
-        self.bind(f"<{key}>", lambda _: action())
-        return action
+    def _save(self) -> Path:
+        self._easel.filling.join()
+        return self._easel.painting.save(self._entry.folder.path, self._entry.file)

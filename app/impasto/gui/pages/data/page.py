@@ -1,386 +1,265 @@
 """The Data page."""
 
+import tkinter as tk
 from functools import partial
 from pathlib import Path
 
-from impasto.dataset.captions.text import with_trigger
-from impasto.dataset.editing.save_caption import CaptionChanged, save_caption, tidy
-from impasto.dataset.folders.notices import counted, counted_media, media_plural
+from impasto.dataset.media.formats import counted_media, media_plural
 from impasto.gui import words
-from impasto.gui.jobs import Job
-from impasto.gui.pages.base import Header, Page
+from impasto.gui.jobs import SingleJob, Timer
 from impasto.gui.pages.data.activity import Activity
-from impasto.gui.pages.data.grid import PictureGrid
-from impasto.gui.pages.data.histogram import Histogram
+from impasto.gui.pages.data.grid import Histogram, PictureGrid
 from impasto.gui.pages.data.inspector import Inspector
 from impasto.gui.pages.data.panels import Panels
 from impasto.gui.pages.data.tools import Tools
-from impasto.gui.pages.folder_options import folder_items
-from impasto.gui.state.gallery import Entry, Filter, Gallery, Request, read_gallery, standing
+from impasto.gui.pages.folders import add_folder, folder_items
+from impasto.gui.shell import Page, Shell
+from impasto.gui.state.captions import Edit
+from impasto.gui.state.gallery import Entry, Filter, Gallery, Request, read_gallery
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
-from impasto.gui.widgets.dialogs import Dialog, confirm
-from impasto.gui.widgets.text import Box, Card, EmptyState, hint
+from impasto.gui.widgets.dialogs import confirm
+from impasto.gui.widgets.layout import (
+    Box,
+    Slot,
+    at_left,
+    fill,
+    has_focus,
+    in_grid,
+    on_key,
+    show_if,
+    stack,
+)
+from impasto.gui.widgets.text import Card, EmptyState, Header, hint
 from impasto.gui.worker import call_in_worker
-from impasto_system.errors import ImpastoError
+from impasto_system.text import counted
 
 _SEARCH_AFTER_MS = 150
-_FILTERS: dict[Filter, str] = {
-    "all": "All",
-    "uncaptioned": "No caption",
-    "skipped": "Skipped",
-    "left_out": "Left out",
-    "held_out": "Held out",
+_WELCOME = (
+    "Choose a folder of the person, style or object that you want to teach. "
+    "Twenty good pictures are enough. Impasto never changes them."
+)
+# Each filter's title, and what is said when it leaves nothing.
+_FILTERS: dict[Filter, tuple[str, str]] = {
+    "all": (
+        "All",
+        "There are no pictures here.\nImpasto reads JPEG, PNG, WebP, HEIC, AVIF and more.",
+    ),
+    "uncaptioned": ("No caption", "Every picture has a caption."),
+    "skipped": ("Skipped", "Nothing was skipped."),
+    "left_out": ("Left out", "Nothing is left out."),
+    "held_out": ("Held out", "Nothing is held out."),
 }
 _ONLY_IF_ANY: tuple[Filter, ...] = ("left_out", "held_out")
-_NONE_LEFT: dict[Filter, str] = {
-    "all": "There are no pictures here.\nImpasto reads JPEG, PNG, WebP, HEIC, AVIF and more.",
-    "uncaptioned": "Every picture has a caption.",
-    "skipped": "Nothing was skipped.",
-    "left_out": "Nothing is left out.",
-    "held_out": "Nothing is held out.",
-}
 
 
 class DataPage(Page):
+    icon = "data"
+
     def build(self) -> None:
         self._header = Header(self, "Data")
+        self._empty = fill(EmptyState(self, "data", "Begin with your pictures", _WELCOME))
+        choose = partial(add_folder, self.shell)
+        at_left(Button(self._empty.actions, "Choose a folder", choose, "primary"))
+        self._browser: PictureBrowser | None = None
+
+    def shown(self) -> None:
+        folders = self.shell.form.folders
+        show_if(self._empty, not folders)
+        show_if(self._header.actions, folders)
+        if folders and not self._browser:
+            self._browser = fill(PictureBrowser(self, self.shell, self._header))
+        if self._browser:
+            show_if(self._browser, folders)
+            self._browser.follow_form()
+
+    def may_close(self) -> bool:
+        return self._browser is None or self._browser.may_close()
+
+
+class PictureBrowser(Box):
+    """The page once there are folders: filters, the grid, the buckets, and the panels."""
+
+    def __init__(self, parent: tk.Misc, shell: Shell, header: Header) -> None:
+        super().__init__(parent)
+        self._shell, self._line, self._reading = shell, header.line, SingleJob(self)
         self._gallery = Gallery()
         self._request: Request | None = None
         self._folders: list[str] = []
-        self._reading: Job | None = None
-        # What was typed and is not in its file yet, with the entry as it was when typing began.
-        self._unsaved: dict[Path, tuple[Entry, str]] = {}
-        self._in_editor: Entry | None = None
-        # Saved since the last reading began, which may therefore have missed it.
-        self._saved_since: list[tuple[Entry, str]] = []
-        self._browser: Box | None = None
-        self._empty = EmptyState(
-            self,
-            "data",
-            "Begin with your pictures",
-            "Choose a folder of the person, style or object that you want to teach. "
-            "Twenty good pictures are enough. Impasto never changes them.",
-        )
-        Button(self._empty.actions, "Choose a folder", self.window.add_folder, "primary").pack()
+        self.share_width(5, 3)
+        self.rowconfigure(2, weight=1)
+        self._build_filters(in_grid(Box(self), 0, padx=(0, look.l), pady=(0, look.m)))
+        banner = in_grid(Slot(self), 1, padx=(look.xs, look.l), pady=(0, look.s))
+        self._grid = grid = in_grid(PictureGrid(self, self._selected), 2, padx=(0, look.xs))
+        buckets = in_grid(Card(self, pad=look.m), 3, padx=(0, look.l), pady=(look.m, 0))
+        self._buckets_title = stack(hint(buckets.body, fit="shorten"))
+        self._histogram = stack(Histogram(buckets.body), look.xs)
+        activity = in_grid(Activity(self, buckets), 3, padx=(0, look.l), pady=(look.m, 0))
+        self._tools = tools = Tools(shell, self, grid, activity)
+        panels = Panels(self, banner, tools, self._apply_filter, self._catch_up)
+        self._panels = in_grid(panels, 0, 1, rowspan=4)
+        self._inspector = fill(Inspector(panels.picture, shell, tools, self._saved))
+        self._editor = self._inspector.editor
+        at_left(Button(header.actions, "Undo", tools.undo, "quiet"), after=look.s)
+        menus = {"Captions": tools.caption_menu, "Masks": tools.mask_menu, "Folders": self._menu}
+        for title, items in menus.items():
+            at_left(MenuButton(header.actions, title, items), after=look.s)
+        at_left(Button(header.actions, "Next: Train", partial(shell.show, "train"), "primary"))
+        text = self._editor.lines.text
+        on_key(grid.canvas, "<Return>", self._edit_caption)
+        on_key(grid.canvas, "<Double-Button-1>", partial(panels.tabs.choose, "picture"))
+        on_key(grid.canvas, "<Delete>", tools.leave_out_or_bring_back)
+        on_key(text, "<Escape>", grid.canvas.focus_set)
+        on_key(text, "<Return>", self._save_and_go_on)
+        on_key(text, "<Shift-Return>", lambda: None)
 
-    def shown(self) -> None:
-        if not self.window.draft.folders:
-            if self._browser is not None:
-                self._browser.pack_forget()
-            self._header.actions.pack_forget()
-            self._header.line.set("")
-            if self._reading:
-                self._reading.cancel()
-            self._request = None
-            self._empty.pack(fill="both", expand=True)
-            return
-        self._empty.pack_forget()
-        self._header.actions.pack(side="right", before=self._header.line, padx=(look.l, 0))
-        self._browser = self._browser or self._build_browser()
-        self._browser.pack(fill="both", expand=True)
-        folders = [folder.path for folder in self.window.draft.folders]
+    def follow_form(self) -> None:
+        """Read the folders, if the form now asks for other pictures or other sizes."""
+        folders = [folder.path for folder in self._shell.form.folders]
         if folders != self._folders:
             self._folders = folders
             self._tools.forget_outcome()
-        if Request.of(self.window.draft) != self._request:
-            self._read()
+        if not folders:
+            self._reading.cancel()
+            self._request = None
+            self._line.set("")
+        elif Request.of(self._shell.form) != self._request:
+            self._read_afresh()
 
     def may_close(self) -> bool:
-        self._save_all()
-        if self._browser is not None and not self._tools.may_close():
+        self._editor.save_all()
+        if not self._tools.may_close():
             return False
-        return not self._unsaved or confirm(
-            self,
-            f"{counted(len(self._unsaved), 'caption')} could not be saved",
-            "If you go on, what you typed there is lost.",
-            "Discard",
-        )
+        count, lost = len(self._editor.edits.unsaved), "If you go on, what you typed there is lost."
+        title = f"{counted(count, 'caption')} could not be saved"
+        return not count or confirm(self, title, lost, "Discard")
 
-    @property
-    def gallery(self) -> Gallery:
-        return self._gallery
-
-    def chosen(self) -> list[Entry]:
-        return [self._gallery.entries[index] for index in self._grid.chosen]
+    def save_current(self) -> bool:
+        return self._editor.save_current()
 
     def note(self, changed: list[Entry]) -> None:
-        """Show these at once, ahead of the next reading."""
-        self._inspector.caption.flush()
+        """Show these entries at once, ahead of the next reading."""
+        self._editor.lines.flush()
         self._gallery.note(changed)
         self._count()
-        self._grid.redraw()
-        self._show_current()
+        self._inspector.show(self._gallery, self._grid.current)
 
     def read_again(self) -> None:
-        """The pictures stay in view meanwhile, and stay selected."""
-        self._save_all()
-        if self._reading:
-            self._reading.cancel()
-        if not self.window.draft.folders:
-            return
-        self._request = request = Request.of(self.window.draft)
-        self._saved_since = []
-        self._reading = self.window.jobs.run(
-            self,
-            partial(call_in_worker, read_gallery, (request,)),
-            self._arrived,
-            failed=lambda error: self._arrived(Gallery(notices=[str(error)])),
-            progress=self._show_progress,
-        )
+        """Read the folders, while the pictures stay in view and stay selected."""
+        self._editor.save_all()
+        if self._shell.form.folders:
+            self._request = Request.of(self._shell.form)
+            self._editor.edits.saved.clear()
+            self._reading.run(
+                partial(call_in_worker, read_gallery, (self._request,)),
+                self._arrived,
+                failed=lambda error: self._arrived(Gallery(notices=[error])),
+                progress=lambda *progress: self._line.set(words.progress(*progress)),
+            )
 
-    def _build_browser(self) -> Box:
-        actions, browser = self._header.actions, Box(self)
-        activity = Activity(browser, row=3)
-        self._tools = work = Tools(self, activity)
-        Button(actions, "Undo", work.undo, "quiet").pack(side="left", padx=(0, look.s))
-        menus = {"Captions": work.caption_menu, "Masks": work.mask_menu}
-        for title, items in (menus | {"Folders": self._folder_menu}).items():
-            MenuButton(actions, title, items).pack(side="left", padx=(0, look.s))
-        Button(actions, "Next: Train", lambda: self.window.show("train"), "primary").pack()
-        browser.columnconfigure(0, weight=5, uniform="part")
-        browser.columnconfigure(1, weight=3, uniform="part")
-        browser.rowconfigure(2, weight=1)
-        tools = Box(browser)
-        tools.grid(row=0, column=0, sticky="ew", padx=(0, look.l), pady=(0, look.m))
-        self._filter: Tabs[Filter] = Tabs(tools, _FILTERS, "all", lambda _: self._apply_filter())
-        self._filter.grid(sticky="w")
+    def _build_filters(self, row: Box) -> None:
+        def place_search(_: object) -> None:
+            # Below the filters, where they leave it too little room.
+            if row.winfo_width() - self._filter.winfo_reqwidth() >= look.px(110):
+                in_grid(self._search, 0, 1, "ew", columnspan=1, padx=(look.s, 0), pady=0)
+            else:
+                in_grid(self._search, 1, 0, "ew", columnspan=2, padx=0, pady=(look.s, 0))
+
+        titles = {kind: title for kind, (title, _) in _FILTERS.items()}
+        self._filter: Tabs[Filter] = Tabs(row, titles, "all", lambda _: self._apply_filter())
+        in_grid(self._filter, 0, 0, "w")
         for kind in _ONLY_IF_ANY:
-            self._filter.buttons[kind].pack_forget()
-        self._search = Field(tools, "Name or caption", self._search_soon, 40)
-        tools.columnconfigure(1, weight=1)
-        for part in (tools, self._filter):
-            part.bind("<Configure>", lambda _: self._place_search(tools.winfo_width()))
-        self._grid = PictureGrid(browser, self.window.jobs, self._selected)
-        self._grid.grid(row=2, column=0, sticky="nsew", padx=(0, look.xs))
-        sizes = Card(browser, pad=look.m)
-        sizes.grid(row=3, column=0, sticky="ew", padx=(0, look.l), pady=(look.m, 0))
-        activity.covers = sizes
-        self._sizes_title = hint(sizes.body, fit="shorten")
-        self._sizes_title.pack(fill="x")
-        self._histogram = Histogram(sizes.body)
-        self._histogram.pack(fill="x", pady=(look.xs, 0))
-        self._panels = Panels(browser, self.window.jobs, work, self._apply_filter, self._catch_up)
-        self._panels.grid(row=0, column=1, rowspan=4, sticky="nsew")
-        self._inspector = Inspector(
-            self._panels,
-            self.window.jobs,
-            self._edited,
-            share=self._share,
-            paint=work.paint,
-            leave_out=work.leave_out_or_bring_back,
-            split_menu=work.split_menu,
-        )
-        self._panels.begin_with(self._inspector)
-        editor = self._inspector.caption.text
-        self._grid.canvas.bind("<Return>", lambda _: self._edit_caption())
-        self._grid.canvas.bind("<Double-Button-1>", lambda _: self._panels.open("picture"))
-        self._grid.canvas.bind("<Delete>", lambda _: work.leave_out_or_bring_back())
-        editor.bind("<Escape>", lambda _: self._grid.canvas.focus_set())
-        editor.bind("<Return>", self._save_and_go_on)
-        editor.bind("<Shift-Return>", lambda _: None)
-        for event in ("<FocusOut>", "<Control-s>"):
-            editor.bind(event, lambda _: self.save_current(), add=True)
-        return browser
+            show_if(self._filter.buttons[kind], False)
+        pause = Timer(self, self._apply_filter)
+        self._search = Field(row, "Name or caption", lambda _: pause.restart(_SEARCH_AFTER_MS), 40)
+        row.columnconfigure(1, weight=1)
+        for part in (row, self._filter):
+            part.bind("<Configure>", place_search)
 
-    def _place_search(self, room: int) -> None:
-        """Below the filters, where they leave it too little."""
-        if room - self._filter.winfo_reqwidth() >= look.px(110):
-            self._search.grid(row=0, column=1, columnspan=1, sticky="ew", padx=(look.s, 0), pady=0)
-        else:
-            self._search.grid(row=1, column=0, columnspan=2, sticky="ew", padx=0, pady=(look.s, 0))
-
-    def _edit_caption(self) -> None:
-        self._panels.open("picture")
-        self._inspector.caption.text.focus_set()
-
-    def _catch_up(self) -> None:
-        """Tags and health do not follow what is typed, until they are looked at."""
-        self._save_all()
-        if self._saved_since:
-            self.read_again()
-
-    def _folder_menu(self) -> MenuItems:
+    def _menu(self) -> MenuItems:
         return [
-            ("Add a folder…", self.window.add_folder),
-            ("Add regularisation pictures…", partial(self.window.add_folder, regularisation=True)),
-            ("Read again", self._read),
-            *folder_items(self.window),
+            ("Add a folder…", partial(add_folder, self._shell)),
+            ("Add regularisation pictures…", partial(add_folder, self._shell, regularisation=True)),
+            ("Read again", self._read_afresh),
+            *folder_items(self._shell),
         ]
 
-    def _read(self) -> None:
+    def _edit_caption(self) -> None:
+        self._panels.tabs.choose("picture")
+        self._editor.lines.text.focus_set()
+
+    def _catch_up(self) -> None:
+        """Bring tags and health up to date. They do not follow typing until they are looked at."""
+        self._editor.save_all()
+        if self._editor.edits.saved:
+            self.read_again()
+
+    def _read_afresh(self) -> None:
         self.read_again()
-        self._gallery = Gallery()
-        self._panels.show(self._gallery)
-        self._histogram.show({})
-        self._sizes_title.set("Pictures by training size")
-        self._grid.show(self._gallery, [], "Reading your pictures…")
+        self._show_gallery(Gallery(), "Buckets")
+        self._grid.show(self._gallery, [], "Reading your pictures…", {})
 
-    def _show_progress(self, stage: str, done: int, total: int | None) -> None:
-        self._header.line.set(words.progress(stage, done, total))
-
-    def _arrived(self, gallery: Gallery) -> None:
-        for entry, text in self._saved_since:
-            gallery.note_caption(entry, text)
+    def _show_gallery(self, gallery: Gallery, buckets_title: str) -> None:
         self._gallery = gallery
         self._panels.show(gallery)
         self._histogram.show(gallery.buckets)
+        self._buckets_title.set(buckets_title)
+
+    def _arrived(self, gallery: Gallery) -> None:
+        for edit in self._editor.edits.saved:
+            gallery.note_caption(edit.entry, edit.text)
         media = media_plural(entry.path for entry in gallery.entries if not entry.problem)
-        self._sizes_title.set(f"{media.capitalize()} by training size, at {gallery.resolution} px")
+        self._show_gallery(
+            gallery, f"Buckets: {media} by training size, at {gallery.resolution} px"
+        )
         self._count()
-        self._apply_filter(may_move=str(self.tk.call("focus")) != str(self._inspector.caption.text))
+        self._apply_filter(may_move=not has_focus(self._editor))
         if gallery.notices and gallery.entries:
-            self.window.tell("Not everything could be read.", " ".join(gallery.notices), "bad")
-        if self.winfo_ismapped() and str(self.tk.call("focus")) in (str(self), "."):
+            notices = " ".join(map(words.message, gallery.notices))
+            self._shell.tell("Not everything could be read.", notices, "bad")
+        if self.winfo_viewable() and str(self.tk.call("focus")) in (str(self.master), "."):
             self._grid.canvas.focus_set()
 
     def _count(self) -> None:
-        counts = {kind: len(self._gallery.matching(kind)) for kind in _FILTERS}
-        for kind, title in _FILTERS.items():
-            self._filter.buttons[kind].set(f"{title}  {counts[kind]:,}")
-        for kind in _ONLY_IF_ANY:
-            if counts[kind] or self._filter.chosen == kind:
-                self._filter.buttons[kind].pack(side="left", padx=(0, look.xs))
-            else:
-                self._filter.buttons[kind].pack_forget()
-        names = ", ".join(Path(folder.path).name for folder in self.window.draft.folders)
+        for kind, (title, _) in _FILTERS.items():
+            count, button = len(self._gallery.matching(kind)), self._filter.buttons[kind]
+            button.set(f"{title}  {count:,}")
+            show_if(button, count or kind not in _ONLY_IF_ANY or kind == self._filter.chosen)
         usable = counted_media([e.timing for e in self._gallery.entries if not e.problem])
-        self._header.line.set(f"{usable} in {words.showable(names)}")
-
-    def _search_soon(self, text: str) -> None:
-        def search() -> None:
-            if self.winfo_exists() and self._search.get() == text:
-                self._apply_filter()
-
-        self.window.after(_SEARCH_AFTER_MS, search)
+        self._line.set(f"{usable} in {', '.join(Path(path).name for path in self._folders)}")
+        self._grid.redraw()
 
     def _apply_filter(self, may_move: bool = True) -> None:
-        if self._reading and self._reading.is_going and not self._gallery.entries:
+        gallery, kind, search = self._gallery, self._filter.chosen, self._search.get().strip()
+        if self._reading.is_running and not gallery.entries:
             return
-        kind, search = self._filter.chosen, self._search.get()
-        while_empty = "Nothing matches your search." if search.strip() else _NONE_LEFT[kind]
-        among, copies = self._panels.pictures, self._panels.copies
-        if among is not None and not search.strip():
+        _, while_empty = _FILTERS[kind]
+        if gallery.notices and not gallery.entries:
+            while_empty = "\n".join(map(words.message, gallery.notices))
+        elif search:
+            while_empty = "Nothing matches your search."
+        elif self._panels.pictures is not None:
             while_empty = "There are no such pictures."
-        if self._gallery.notices and not self._gallery.entries:
-            while_empty = words.plain("\n".join(self._gallery.notices))
-        shown = self._gallery.matching(kind, search, among)
-        if not may_move and self._in_editor:
+        shown = gallery.matching(kind, search, self._panels.pictures)
+        if not may_move and self._editor.entry:
             # Or the rest of what is being typed would go into another picture's caption.
-            index = self._gallery.index_of(self._in_editor.key)
+            index = gallery.index_of(self._editor.entry.key)
             if index is not None and index not in shown:
                 shown.insert(0, index)
-        self._grid.show(self._gallery, shown, while_empty, copies)
-
-    def current(self) -> Entry | None:
-        return None if self._grid.current is None else self._gallery.entries[self._grid.current]
+        self._grid.show(gallery, shown, while_empty, self._panels.copies)
 
     def _selected(self) -> None:
-        self._inspector.caption.flush()
-        entry, before = self.current(), self._in_editor
+        self._editor.lines.flush()
+        entry, before = self._grid.current, self._editor.entry
         if not (entry and before and entry.key == before.key):
-            self._save_all()
-        self._show_current()
+            self._editor.save_all()
+        self._inspector.show(self._gallery, self._grid.current)
 
-    def _show_current(self) -> None:
-        self._in_editor = entry = self.current()
-        if entry is None:
-            self._inspector.show(None, None, "")
-        else:
-            framing = self._gallery.framings.get(entry.size) if entry.size else None
-            _, text = self._unsaved.get(entry.caption_file, (entry, entry.caption))
-            self._inspector.show(entry, None if entry.problem else framing, text)
-            self._count_tokens(entry, text)
-        side = standing(self._gallery, entry) if entry and entry.can_be_held_out else None
-        self._inspector.show_standing(side, is_bad=bool(self._gallery.split_problem))
-        alike = self._tools.to_leave_out_or_bring_back()
-        self._inspector.offer_to_leave_out(len(alike), bool(entry and entry.left_out))
-        self._inspector.offer_to_share(len(self._to_share_with()))
+    def _saved(self, edit: Edit) -> None:
+        self._gallery.note_caption(edit.entry, edit.text)
+        self._count()
 
-    def _count_tokens(self, entry: Entry, text: str) -> None:
-        trained_on = with_trigger(text, self._gallery.triggers.get(entry.root, ""))
-        self._inspector.tokens.count(trained_on, self._gallery.family)
-
-    def _edited(self, text: str) -> None:
-        if entry := self._in_editor:
-            before, _ = self._unsaved.get(entry.caption_file, (entry, ""))
-            self._unsaved[entry.caption_file] = before, text
-            self._inspector.say("Enter saves. Shift+Enter: new line.")
-            self._count_tokens(entry, text)
-
-    def _save_and_go_on(self, _: object) -> str:
+    def _save_and_go_on(self) -> str:
         if self.save_current():
             self._grid.move_by(1)
         return "break"
-
-    def save_current(self) -> bool:
-        self._inspector.caption.flush()
-        had_changes = bool(self._unsaved)
-        self._save_all()
-        entry = self.current()
-        if entry and entry.caption_file in self._unsaved:
-            self._inspector.say("Not saved. Your text is kept here.", look.colours.bad)
-            return False
-        if had_changes:
-            self._inspector.say("Saved.", look.colours.good)
-        return True
-
-    def _save_all(self) -> None:
-        if self._browser is not None:
-            self._inspector.caption.flush()
-        # Taken out first: a question below takes the focus, which asks for a save again.
-        waiting, self._unsaved = self._unsaved, {}
-        try:
-            for file, (entry, text) in list(waiting.items()):
-                try:
-                    kept = self._save(entry, tidy(text))
-                except ImpastoError as error:
-                    self.window.complain(error)
-                    continue
-                if kept is not None:
-                    del waiting[file]
-                    self._note_saved(file, entry, text, kept)
-        finally:
-            self._unsaved = waiting | self._unsaved
-
-    def _note_saved(self, file: Path, entry: Entry, typed: str, kept: str) -> None:
-        if kept == entry.caption:
-            return
-        self._gallery.note_caption(entry, kept)
-        self._saved_since.append((entry, kept))
-        self._count()
-        self._grid.redraw()
-        if self._in_editor and self._in_editor.caption_file == file:
-            self._in_editor = self._in_editor._replace(caption=kept, caption_name=file.name)
-            if kept != tidy(typed):
-                self._inspector.caption.show(kept)
-
-    def _save(self, entry: Entry, text: str) -> str | None:
-        """The caption that the picture now has, or None if the user has not decided."""
-        if text == entry.caption:
-            return text
-        try:
-            save_caption(entry.caption_file, text, was=entry.caption)
-        except CaptionChanged as change:
-            both = f"It now says:\n{change.theirs[:400]}\n\nYou wrote:\n{text[:400]}"
-            answer = Dialog(self, change.cause, both).wait(["Keep mine", "Keep theirs"])
-            if answer != "Keep mine":
-                return answer and change.theirs
-            save_caption(entry.caption_file, text, was=change.theirs)
-        return text
-
-    def _to_share_with(self) -> list[Entry]:
-        current = self.current()
-        if current is None or current.problem:
-            return []
-        entries = (self._gallery.entries[index] for index in self._grid.chosen)
-        return [e for e in entries if not e.caption and not e.problem and e is not current]
-
-    def _share(self) -> None:
-        if not self.save_current():
-            return
-        text, entries = tidy(self._inspector.caption.get()), self._to_share_with()
-        if not text:
-            self._inspector.say("Write the caption here first.", look.colours.bad)
-            return
-        self._tools.share(text, entries)

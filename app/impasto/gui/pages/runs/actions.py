@@ -1,195 +1,189 @@
 """What can be done with a run, given its state."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from impasto.gui import desktop, words
+from impasto.gui.jobs import Timer, jobs
+from impasto.gui.pages.runs.dialogs import choose_kept, locate, show_pictures
 from impasto.gui.pages.runs.export import offer_export
-from impasto.gui.pages.runs.holdings import choose_kept, locate, show_pictures
+from impasto.gui.shell import Shell
 from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.run_view import RunView
-from impasto.gui.widgets import dialogs
-from impasto.gui.widgets.controls import Action, MenuItems
-from impasto.runs.checkpoints import list_checkpoints
+from impasto.gui.widgets.controls import Buttons, Command, MenuItem
+from impasto.gui.widgets.dialogs import ask_text, confirm
+from impasto.runs.checkpoints import Checkpoint, list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import commands, queue
 from impasto.runs.starting.provenance import PicturesMissing, read_pictures
 from impasto.runs.starting.relinking import Moved, missing_paths
 from impasto.runs.starting.resuming import read_choices
 from impasto.runs.starting.start import start_judging, start_sampling, start_training
+from impasto.runs.state import RunState
 from impasto.settings.overrides import Overrides, build_settings
+from impasto_system.actions import Kind
 from impasto_system.errors import ImpastoError, Refused
 
-if TYPE_CHECKING:
-    from impasto.gui.window import Window
+# By then the page has read that a new engine is there.
+_ENGINE_SEEN_MS = 1000
 
 
 class Actions:
-    def __init__(self, window: Window, run: RunFolder) -> None:
-        self._window, self._run = window, run
-        # What was asked for and has not happened yet, and the status at that time.
-        self._awaited: tuple[str, str] | None = None
-        self._view: RunView | None = None
+    def __init__(self, shell: Shell, run: RunFolder) -> None:
+        self._shell, self._root, self._run, self._state = shell, shell.root, run, RunState()
+        # What was asked for and has not happened yet.
+        self._awaited: str | None = None
+        self._patience = Timer(shell.root, partial(self._await, None))
 
-    def awaited(self, view: RunView) -> str | None:
-        self._view = view
-        if self._awaited and self._awaited[1] != view.status:
-            self._awaited = None
-        return self._awaited[0] if self._awaited else None
+    def follow(self, view: RunView) -> str | None:
+        """Take the run's latest state, and return what is still awaited of it."""
+        if view.state.status != self._state.status:
+            self._await(None)
+        self._state = view.state
+        return self._awaited
 
-    def buttons(self, view: RunView) -> dict[str, Action]:
-        """The first is the likeliest."""
-        export = {"Export": self._export} if view.saved_step else {}
-        if view.waiting:
+    def buttons(self) -> Buttons:
+        """Return the commonest actions, the likeliest first."""
+        state = self._state
+        export: dict[str, Command] = {"Export": self._export} if state.saved_step else {}
+        if state.waiting:
             return export | {"Give up the unsaved steps": self._discard}
-        if view.status == "queued":
-            line = [seen.run for seen in self._window.glances or () if seen.status == "queued"]
-            moves: dict[str, Action] = {
-                title: partial(self._move, distance)
-                for title, distance, end in (("Move up", -1, line[:1]), ("Move down", 1, line[-1:]))
-                if self._run in line and self._run not in end
-            }
-            return moves | {"Take out of the queue": self._pause}
-        if view.status == "running":
+        if state.status == "queued":
+            return self._moves() | {"Take out of the queue": self._pause}
+        if state.status == "running":
             return {"Pause": self._pause, "Stop": self._stop} | export
-        if view.is_sampling:
-            # Samples or the judge's pictures.
+        if state.is_sampling:
             return export | {"Stop drawing": partial(commands.send, self._run, "stop")}
-        if view.status == "finished":
+        if state.status == "finished":
             return export | {"Train longer": self._train_longer}
-        return {"Resume": partial(self._resume, {})} | export
+        return {"Resume": self._resume, **export}
 
-    def verdict_button(self, view: RunView) -> tuple[str, Action] | None:
-        """Return the title and action of the button that does what the verdict says."""
-        if not (verdict := view.verdict) or not _is_idle(view):
-            return None
-        if verdict.action == "train_longer" and verdict.more_steps and view.status == "finished":
-            longer = {"train": {"steps": verdict.step + verdict.more_steps}}
-            return f"Train {verdict.more_steps:,} more", partial(self._resume, longer)
-        buttons: dict[str, tuple[str, Action]] = {
-            "export": (f"Export step {view.best_step or 0:,}", self._export),
-            "keep_others": ("Set up that run", partial(self._duplicate, {"prior.target": "model"})),
-            "lower_rate": ("Set up that run", self._duplicate_with_lower_rate),
-        }
-        if not view.was_judged_closely:
-            buttons["judge"] = "Judge closely", self._judge
-        return buttons.get(verdict.action)
+    def verdict_buttons(self) -> Buttons:
+        """Return the button that does what the verdict says, if there is one."""
+        state = self._state
+        if not (verdict := state.verdict) or not self._is_idle:
+            return {}
+        match verdict.action:
+            case "train_longer" if verdict.more_steps and state.status == "finished":
+                longer = {"train": {"steps": verdict.step + verdict.more_steps}}
+                return {f"Train {verdict.more_steps:,} more": partial(self._resume, longer)}
+            case "export":
+                return {f"Export step {state.best_step or 0:,}": self._export}
+            case "keep_others":
+                return {"Set up that run": partial(self._duplicate, {"prior.target": "model"})}
+            case "lower_rate":
+                return {"Set up that run": self._duplicate_with_lower_rate}
+            case "judge" if not state.was_judged_closely:
+                return {"Judge closely": self._judge}
+        return {}
 
-    def menu(self) -> MenuItems:
-        view, run = self._view, self._run
-        now: MenuItems = []
-        is_idle = not view or _is_idle(view)
-        if view and view.status == "running":
-            now = [
+    def remedies(self) -> dict[Kind, tuple[str, Command]]:
+        """Return the buttons for the actions that a failure of this run may carry."""
+        return {"resume": ("Resume", self._resume), "relink": ("Locate…", self._locate_missing)}
+
+    def menu(self) -> list[MenuItem]:
+        state, is_idle = self._state, self._is_idle
+        items: list[MenuItem] = []
+        if state.status == "running":
+            items += [
                 ("Save now", partial(self._ask, "save", "It saves after this step.")),
                 ("Sample now", partial(self._ask, "sample", "It draws samples after this step.")),
                 None,
             ]
-        elif view and view.saved_step and is_idle:
-            longer = [] if view.status == "finished" else [("Train longer…", self._train_longer)]
-            now = [("Sample now…", self._sample), ("Judge closely", self._judge), *longer, None]
+        elif state.saved_step and is_idle:
+            longer = [] if state.status == "finished" else [("Train longer…", self._train_longer)]
+            items += [("Sample now…", self._sample), ("Judge closely", self._judge), *longer, None]
+        keep = partial(self._with_checkpoints, partial(choose_kept, self._root, self._run))
         return [
-            *now,
-            *([("Keep checkpoints…", self._choose_kept)] if view and view.saved_step else []),
+            *items,
+            *([("Keep checkpoints…", keep)] if state.saved_step else []),
             ("Pictures trained on…", self._show_pictures),
-            *([("Locate moved files…", self._locate_any)] if is_idle else []),
-            ("Duplicate", self._duplicate),
-            ("Open folder", partial(desktop.show_folder, run.path)),
+            *([("Locate moved files…", self._locate_missing)] if is_idle else []),
+            ("Duplicate", partial(self._duplicate, {})),
+            ("Open folder", partial(desktop.show_folder, self._run.path)),
             *([("Remove from this list…", self._forget)] if is_idle else []),
         ]
 
-    def _await(self, text: str) -> None:
-        self._awaited = (text, self._view.status) if self._view else None
+    @property
+    def _is_idle(self) -> bool:
+        state = self._state
+        return not (state.status in ("running", "queued") or state.is_sampling or state.waiting)
+
+    def _await(self, text: str | None) -> None:
+        self._patience.cancel()
+        self._awaited = text
 
     def _ask(self, command: commands.Command, promise: str) -> None:
         commands.send(self._run, command)
-        self._window.tell(promise)
+        self._shell.tell(promise)
 
     def _pause(self) -> None:
         commands.send(self._run, "pause")
         self._await("Pausing…")
 
     def _stop(self) -> None:
-        seen = (each for each in self._window.glances or () if each.run == self._run)
-        method = next((each.settings.train.method for each in seen if each.settings), "lora")
-        what = (
-            f"Its {words.result_of(method)} is written as it stands now. You can resume it later."
-        )
-        if dialogs.confirm(self._window, "Stop this run?", what, "Stop it"):
+        summary = (self._shell.runs or {}).get(self._run)
+        method = summary.settings.train.method if summary and summary.settings else "lora"
+        what = f"Its {words.result_of(method)} is written as it stands now."
+        if confirm(self._root, "Stop this run?", f"{what} You can resume it later.", "Stop it"):
             commands.send(self._run, "stop")
             self._await("Stopping…")
 
     def _discard(self) -> None:
         what = "The run ends, and can be resumed from its last checkpoint."
-        if dialogs.confirm(self._window, "Give up the unsaved steps?", what, "Give them up"):
+        if confirm(self._root, "Give up the unsaved steps?", what, "Give them up"):
             commands.send(self._run, "discard")
 
+    def _moves(self) -> dict[str, Command]:
+        runs = self._shell.runs or {}
+        line = [run for run, summary in runs.items() if summary.state.status == "queued"]
+        moves: dict[str, Command] = {}
+        if self._run in line[1:]:
+            moves["Move up"] = partial(self._move, -1)
+        if self._run in line[:-1]:
+            moves["Move down"] = partial(self._move, 1)
+        return moves
+
     def _move(self, distance: int) -> None:
-        for place in queue.places():
-            if place.run == self._run:
-                queue.move(self._run, place.ahead + distance)
+        if place := next((each for each in queue.places() if each.run == self._run), None):
+            queue.move(self._run, place.ahead + distance)
 
-    def _launch(self, work: Callable[..., Any]) -> None:
-        """`work` takes `reporter`, and `allow_missing` if it may raise PicturesMissing."""
-
-        def started(_: object) -> None:
-            # By then the page has read that the engine is there.
-            self._window.after(1000, self._stop_awaiting, awaited)
+    def _launch(self, start: Callable[..., Any]) -> None:
+        """Start an engine. `start` takes `reporter`, and `allow_missing` if it resumes."""
 
         def failed(error: ImpastoError) -> None:
-            self._awaited = None
+            self._await(None)
             if isinstance(error, Moved):
-                self._window.after_idle(self._locate, error.path, partial(self._launch, work))
+                if locate(self._root, self._run, error.path):
+                    self._launch(start)
             elif isinstance(error, PicturesMissing):
-                self._window.after_idle(self._ask_consent, error, work)
+                text = f"{error.cause}\n\nIf they are on another drive, connect it and try again."
+                if confirm(self._root, "Many pictures are missing", text, "Go on without them"):
+                    self._launch(partial(start, allow_missing=True))
             else:
-                self._window.complain(error)
+                self._shell.complain(error)
 
         self._await("Starting…")
-        awaited = self._awaited
-        self._window.jobs.run(
-            self._window, lambda r: work(reporter=r), started, failed=failed, must_finish=True
+        jobs.run(
+            self._root,
+            lambda reporter: start(reporter=reporter),
+            lambda _: self._patience.restart(_ENGINE_SEEN_MS),
+            failed=failed,
+            must_finish=True,
         )
 
-    def _ask_consent(self, error: PicturesMissing, work: Callable[..., Any]) -> None:
-        text = f"{error.cause}\n\nIf they are on another drive, connect it and resume again."
-        if dialogs.confirm(self._window, "Many pictures are missing", text, "Go on without them"):
-            self._launch(partial(work, allow_missing=True))
+    def _resume(self, changes: Overrides | None = None) -> None:
+        self._launch(partial(start_training, self._run, changes or {}, resume=True))
 
-    def _locate(self, path: str, then: Action) -> None:
-        if locate(self._window, self._run, path):
-            then()
-
-    def _locate_any(self) -> None:
-        if not (missing := missing_paths(self._run)):
-            self._window.tell("The run's pictures and model are where it left them.")
-            return
-        self._locate(missing[0], self._locate_any)
-
-    def _show_pictures(self) -> None:
-        show = partial(show_pictures, self._window)
-        self._window.jobs.run(self._window, lambda _: read_pictures(self._run), show)
-
-    def _choose_kept(self) -> None:
-        choose = partial(choose_kept, self._window, self._run)
-        self._window.jobs.run(self._window, lambda _: list_checkpoints(self._run), choose)
-
-    def _stop_awaiting(self, awaited: object) -> None:
-        if self._awaited is awaited:
-            self._awaited = None
-
-    def _resume(self, changes: Overrides) -> None:
-        self._launch(partial(start_training, self._run, changes, resume=True))
+    def _judge(self) -> None:
+        self._launch(partial(start_judging, self._run))
 
     def _train_longer(self) -> None:
         # A run may have ended before its limit.
-        is_finished = self._view and self._view.status == "finished"
-        total = (
-            self._view.step if self._view and is_finished else self._run.settings().train.steps or 0
-        )
+        is_finished = self._state.status == "finished"
+        total = self._state.step if is_finished else self._run.settings().train.steps
 
         def take(text: str) -> None:
             changes = {"train": {"steps": text}}
@@ -198,29 +192,44 @@ class Actions:
             self._resume(changes)
 
         how = f"It has {total} steps. How many should it have in all? Today's result is kept."
-        dialogs.ask_text(self._window, "Train longer", how, "Go on", take, str(-(-total * 3 // 2)))
+        ask_text(self._root, "Train longer", how, "Go on", take, str(math.ceil(1.5 * total)))
 
     def _sample(self) -> None:
-        def draw(prompt: str = "") -> None:
-            prompts = (prompt,) if prompt else ()
-            self._launch(partial(start_sampling, self._run, "last", prompts))
+        def draw(prompt: str) -> None:
+            self._launch(partial(start_sampling, self._run, "last", (prompt,) if prompt else ()))
 
+        how = "What should the latest checkpoint draw? Leave it empty for the run's own prompts."
         if self._run.settings().sample.prompts is None:
-            draw()
+            draw("")
         else:
-            how = (
-                "What should the latest checkpoint draw? Leave it empty for the run's own prompts."
-            )
-            dialogs.ask_text(self._window, "Draw samples", how, "Draw", draw)
+            ask_text(self._root, "Draw samples", how, "Draw", draw)
 
-    def _judge(self) -> None:
-        self._launch(partial(start_judging, self._run))
+    def _locate_missing(self) -> None:
+        while missing := missing_paths(self._run):
+            if not locate(self._root, self._run, missing[0]):
+                return
+        self._shell.tell("The run's pictures and model are where it left them.")
 
-    def _duplicate(self, changes: Mapping[str, str] | None = None) -> None:
-        draft = SettingsForm.of(read_choices(self._run))
-        for key, text in {"save.name": "", **(changes or {})}.items():
-            draft.set(key, text)
-        self._window.take_draft(draft)
+    def _show_pictures(self) -> None:
+        jobs.run(self._root, lambda _: read_pictures(self._run), partial(show_pictures, self._root))
+
+    def _with_checkpoints(self, use: Callable[[list[Checkpoint]], None]) -> None:
+        def read(_: object) -> list[Checkpoint]:
+            if not (checkpoints := list_checkpoints(self._run)):
+                raise Refused("This run has no checkpoint.", "Let it train until its first save.")
+            return checkpoints
+
+        jobs.run(self._root, read, use)
+
+    def _export(self) -> None:
+        best = self._state.best_step if self._state.verdict else None
+        self._with_checkpoints(partial(offer_export, self._shell, self._run, best))
+
+    def _duplicate(self, changes: Mapping[str, str]) -> None:
+        form = SettingsForm.of(read_choices(self._run))
+        for key, text in {"save.name": "", **changes}.items():
+            form.set(key, text)
+        self._shell.replace_form(form)
 
     def _duplicate_with_lower_rate(self) -> None:
         rate = self._run.settings().train.learning_rate
@@ -228,14 +237,5 @@ class Actions:
 
     def _forget(self) -> None:
         kept = f"Its files stay in {self._run.path}."
-        if dialogs.confirm(self._window, "Remove this run from the list?", kept, "Remove"):
-            self._window.forget_run(self._run)
-
-    def _export(self) -> None:
-        best = self._view.best_step if self._view and self._view.verdict else None
-        offer = partial(offer_export, self._window, self._run, best)
-        self._window.jobs.run(self._window, lambda _: list_checkpoints(self._run), offer)
-
-
-def _is_idle(view: RunView) -> bool:
-    return not (view.status in ("running", "queued") or view.is_sampling or view.waiting)
+        if confirm(self._root, "Remove this run from the list?", kept, "Remove"):
+            self._shell.forget_run(self._run)

@@ -2,93 +2,77 @@
 
 import tkinter as tk
 from collections.abc import Sequence
-from dataclasses import replace
 
+from impasto.gui import words
 from impasto.gui.state.curves import smoothed
 from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
 from impasto.gui.widgets.chart import Chart, Line
-from impasto.gui.widgets.text import Box, Card, Text, hint
+from impasto.gui.widgets.layout import Box, at_bottom, at_left, at_right, fill, show_if, stack
+from impasto.gui.widgets.text import Card, Text, hint
+from impasto.runs.events import Judgement
+
+_SOON = "Appears with the first steps."
 
 
-class _ChartCard(Card):
-    def __init__(
-        self, parent: tk.Misc, title: str, about: str, while_empty: str, *scale: float
-    ) -> None:
+class ChartCard(Card):
+    def __init__(self, parent: tk.Misc, title: str, while_empty: str, *scale: float) -> None:
         super().__init__(parent, pad=look.m)
-        heading = Box(self.body)
-        heading.pack(fill="x", pady=(0, look.xs))
-        self.title = Text(heading, title, "strong")
-        self.title.pack(side="left")
-        self.about = hint(heading, about, fit="whole")
-        self.about.pack(side="right")
-        self.chart = Chart(self.body, while_empty, scale)
-        self.chart.pack(fill="both", expand=True)
-        self._footnote = hint(self.body)
+        heading = stack(Box(self.body), below=look.xs)
+        self.title = at_left(Text(heading, title, "strong"))
+        self.about = at_right(hint(heading, fit="whole"))
+        self._footnote = at_bottom(hint(self.body))
+        self._chart = fill(Chart(self.body, while_empty, scale))
 
-    def show_footnote(self, text: str) -> None:
-        self._footnote.set(text)
-        if text:
-            self._footnote.pack(side="bottom", fill="x", before=self.chart)
-        else:
-            self._footnote.pack_forget()
+    def show(self, lines: Sequence[Line], last_step: int | None, footnote: str = "") -> None:
+        self._chart.show(lines, last_step)
+        self._footnote.set(footnote)
+        show_if(self._footnote, footnote)
 
 
 class Charts(Box):
     def __init__(self, parent: tk.Misc) -> None:
         super().__init__(parent)
-        self._likeness = _ChartCard(self, "Likeness", "", "Appears with the first samples.", 0, 1)
-        soon = "Appears with the first steps."
-        self._validation = _ChartCard(self, "Validation loss", "", soon)
-        self._training = _ChartCard(self, "Training loss", "always noisy", soon)
+        self._likeness = ChartCard(self, "Likeness", "Appears with the first samples.", 0, 1)
+        self._validation = ChartCard(self, "Validation loss", _SOON)
+        self._training = ChartCard(self, "Training loss", _SOON)
+        self._training.about.set("always noisy")
+        self._likeness.grid(row=0, column=0, sticky="nsew", padx=(0, look.m))
+        self._validation.grid(row=0, column=1, sticky="nsew", padx=(0, look.m))
+        self._training.grid(row=0, column=2, sticky="nsew")
         self.rowconfigure(0, weight=1)
-        for column, card in enumerate((self._likeness, self._validation, self._training)):
-            card.grid(row=0, column=column, sticky="nsew", padx=(0, look.m * (column < 2)))
-            self.columnconfigure(column, weight=2, uniform="part")
-        self.reset()
-
-    def reset(self) -> None:
-        for card in (self._likeness, self._validation, self._training):
-            card.chart.show([], None)
-            card.show_footnote("")
+        self.share_width(3, 2, 2)
 
     def show(
         self, view: RunView, others: Sequence[RunView | None], total: int | None, is_judged: bool
     ) -> None:
-        """`others` are laid under the run's own curves, each in its colour."""
-        accent = look.colours.accent
-        pairs = [(v, ink) for v, ink in zip(others, look.colours.others, strict=False) if v]
-        training = [Line(smoothed(other.losses), colour) for other, colour in pairs]
-        raw = [] if pairs else [Line(view.losses, accent, is_faint=True)]
-        self._training.chart.show([*raw, *training, Line(smoothed(view.losses), accent)], total)
-        self._show_validation(view, [*pairs, (view, accent)], total)
-        *under, own = (Line(v.likeness, ink, has_dots=True) for v, ink in [*pairs, (view, accent)])
-        self._likeness.chart.show([*under, replace(own, best_step=view.best_step)], total)
-        best = f"best at step {view.best_step:,}" if view.verdict and view.best_step else ""
-        self._likeness.about.set(best, look.colours.good)
-        self._likeness.show_footnote(_other_measures(view))
-        is_shown = is_judged or bool(view.likeness)
-        (self._likeness.grid if is_shown else self._likeness.grid_remove)()
-        self.columnconfigure(0, weight=3 * is_shown, uniform="part" if is_shown else "")
+        """Draw a run's curves over those of `others`, each in its colour."""
+        state, accent = view.state, look.colours.accent
+        under = [(v, ink) for v, ink in zip(others, look.colours.others, strict=False) if v]
+        runs = [*under, (view, accent)]
+        raw = [] if under else [Line(view.losses, accent, is_faint=True)]
+        self._training.show([*raw, *(Line(smoothed(v.losses), ink) for v, ink in runs)], total)
 
-    def _show_validation(
-        self, view: RunView, pairs: Sequence[tuple[RunView, str]], total: int | None
-    ) -> None:
-        card = self._validation
         lines = [
-            Line(v.validations, ink, has_dots=True, breaks=tuple(v.breaks)) for v, ink in pairs
+            Line(v.validations, ink, has_dots=True, breaks=tuple(v.state.breaks)) for v, ink in runs
         ]
-        card.chart.show(lines, total)
-        card.title.set("Validation loss" if view.held_out else "Loss on your pictures")
-        step, changes = max(view.breaks.items(), default=(0, ()))
+        step, changes = max(state.breaks.items(), default=(0, ()))
         note = f"No comparing across the dashes. Changed at step {step:,}: {'; '.join(changes)}."
-        by_noise = view.change_by_noise and f"{view.change_by_noise.capitalize()}."
-        card.show_footnote(note if changes else by_noise)
+        by_noise = state.change_by_noise and f"{state.change_by_noise.capitalize()}."
+        self._validation.show(lines, total, note if changes else by_noise)
+        self._validation.title.set("Validation loss" if state.held_out else "Loss on your pictures")
+
+        lines = [Line(v.likeness, ink, has_dots=True) for v, ink in under]
+        lines.append(Line(view.likeness, accent, has_dots=True, best_step=state.best_step))
+        judgement = state.last_judgement
+        self._likeness.show(lines, total, _other_measures(judgement) if judgement else "")
+        best = f"best at step {view.best_step:,}" if view.best_step else ""
+        self._likeness.about.set(best, look.colours.good)
+        show_if(self._likeness, is_shown := is_judged or view.likeness)
+        self.share_width(3 if is_shown else 0, 2, 2)
 
 
-def _other_measures(view: RunView) -> str:
-    if not (judged := view.last_judgement):
-        return ""
+def _other_measures(judged: Judgement) -> str:
     shares = {"following": judged.following, "copying": judged.copying, "leak": judged.leak}
-    known = (f"{name} {100 * share:.0f} %" for name, share in shares.items() if share is not None)
+    known = (f"{name} {words.percent(each)}" for name, each in shares.items() if each is not None)
     return f"At step {judged.step:,}: {', '.join(known)}."

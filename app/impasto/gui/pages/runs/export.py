@@ -1,18 +1,17 @@
-"""Asks which checkpoint to export and where to, and writes it."""
-
-from __future__ import annotations
+"""The export of a checkpoint: which one, and where to."""
 
 import contextlib
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from impasto.adapters.writing import exported_files
 from impasto.gui import desktop, words
+from impasto.gui.jobs import jobs
+from impasto.gui.shell import Shell
 from impasto.gui.style import look
-from impasto.gui.widgets import dialogs
-from impasto.gui.widgets.controls import checkbox
-from impasto.gui.widgets.forms import Choice
+from impasto.gui.widgets.controls import Checkbox, Choice
+from impasto.gui.widgets.dialogs import Dialog, ask_folder, ask_new_file, confirm
+from impasto.gui.widgets.layout import stack
 from impasto.gui.widgets.text import hint
 from impasto.models.library import comfyui_loras, library_folders
 from impasto.runs.checkpoints import Checkpoint
@@ -26,57 +25,58 @@ from impasto.runs.outputs.export import (
 )
 from impasto_system.errors import Refused
 
-if TYPE_CHECKING:
-    from impasto.gui.window import Window
-
 _TO_COMFYUI, _TO_FILE = "Send to ComfyUI", "Save as a file"
 _ADVICE = "Look at the samples too: your eyes have the last word."
 
 
 def offer_export(
-    window: Window, run: RunFolder, best: int | None, checkpoints: list[Checkpoint]
+    shell: Shell, run: RunFolder, best: int | None, checkpoints: list[Checkpoint]
 ) -> None:
-    """It offers the step `best` first, if the run has been judged."""
-    if not checkpoints:
-        raise Refused("This run has no checkpoint.", "Let it train until its first save.")
-    about = checkpoints[-1].about
-    noun = words.result_of(about.method)
-    advice = " ".join(filter(None, (_ADVICE, diffusers_warning(about))))
-    dialog = dialogs.Dialog(window, f"Export {'an' if noun == 'embedding' else 'a'} {noun}", advice)
+    """Ask what to export and where to, beginning with the step `best` if there is one."""
+    metadata = checkpoints[-1].metadata
+    noun = words.result_of(metadata.method)
+    advice = " ".join(filter(None, (_ADVICE, diffusers_warning(metadata))))
+    dialog = Dialog(shell.root, f"Export {'an' if noun == 'embedding' else 'a'} {noun}", advice)
     first = checkpoints.index(best_of(checkpoints, best))
-    choice = Choice(dialog.body, _titles(checkpoints, best), first)
-    choice.pack(anchor="w", pady=(look.s, 0))
-    loras = None if noun == "model" else _known_loras(window)
-    elsewhere = checkbox(dialog.body, "Ask again where ComfyUI is", lambda: None)
+    choice = stack(Choice(dialog.body, _titles(checkpoints, best), first), look.s, wide=False)
+    loras = None if noun == "model" else _known_loras(shell)
+    elsewhere = Checkbox(dialog.body, "Ask again where ComfyUI is")
     if loras:
-        where = hint(dialog.body, f"ComfyUI's models are in {words.place(loras.parent)}.")
-        where.pack(fill="x", pady=(look.m, look.s))
-        elsewhere.pack(anchor="w")
-    answer = dialog.wait([_TO_FILE] if noun == "model" else [_TO_FILE, _TO_COMFYUI])
+        stack(hint(dialog.body, f"ComfyUI's models are in {words.place(loras.parent)}."), look.m)
+        stack(elsewhere, look.s, wide=False)
+    answer = dialog.choose(_TO_FILE) if noun == "model" else dialog.choose(_TO_FILE, _TO_COMFYUI)
     if answer is None:
         return
-    saved = checkpoints[choice.chosen]
-    name = export_path(run, run.settings(), saved, None).name
+    checkpoint = checkpoints[choice.chosen]
+    name = export_path(run, run.settings(), checkpoint, None).name
     if answer == _TO_FILE:
-        path = _ask_for_file(window, saved, name)
+        path = _ask_for_file(shell, noun, name)
     else:
-        path = _in_comfyui(window, saved, name, None if elsewhere.get() else loras)
-    if path:
-        _write(window, run, saved, path)
+        path = _in_comfyui(shell, noun, name, None if elsewhere.is_ticked else loras)
+    if path is None:
+        return
+    files = exported_files(path, checkpoint.metadata.experts).values()
+    # The file dialog has asked about its own name, but not about those of the experts' files.
+    agreed = path if answer == _TO_FILE else None
+    there = " ".join(
+        f"{each} exists already." for each in files if each != agreed and each.exists()
+    )
+    if not there or confirm(shell.root, f"Replace that {noun}?", there, "Replace"):
+        _write(shell, run, checkpoint, path)
 
 
 def _titles(checkpoints: list[Checkpoint], best: int | None) -> dict[int, str]:
-    """By index, the newest first."""
-    marked, titles = (("latest", checkpoints[-1].step), ("best", best)), {}
-    for index, saved in reversed(list(enumerate(checkpoints))):
-        marks = " and ".join(mark for mark, each in marked if each == saved.step)
-        titles[index] = f"Step {saved.step:,}" + f" ({marks})" * bool(marks)
+    """Title the checkpoints by index, the newest first."""
+    marked, titles = {"latest": checkpoints[-1].step, "best": best}, {}
+    for index, each in reversed(list(enumerate(checkpoints))):
+        marks = " and ".join(mark for mark, step in marked.items() if step == each.step)
+        titles[index] = f"Step {each.step:,} ({marks})" if marks else f"Step {each.step:,}"
     return titles
 
 
-def _known_loras(window: Window) -> Path | None:
-    """The one that was asked for, or else that of a ComfyUI in the library."""
-    if (last := window.preferences.comfyui_folder) and last.is_dir():
+def _known_loras(shell: Shell) -> Path | None:
+    """Return the LoRA folder that the user once named, or else that of a ComfyUI in the library."""
+    if (last := shell.preferences.comfyui_folder) and last.is_dir():
         return last
     # A damaged library must not stand in the way of an export.
     with contextlib.suppress(Refused):
@@ -86,46 +86,36 @@ def _known_loras(window: Window) -> Path | None:
     return None
 
 
-def _ask_for_file(window: Window, saved: Checkpoint, name: str) -> Path | None:
-    title, preferences = f"Save the {words.result_of(saved.about.method)}", window.preferences
-    if not (path := dialogs.ask_new_file(window, title, name, preferences.export_folder)):
-        return None
-    preferences.export_folder = path.parent
-    window.remember()
-    # The file dialog has asked about this name, but not about those of the experts' files.
-    return path if not saved.about.experts or _may_write(window, saved, path) else None
+def _ask_for_file(shell: Shell, noun: str, name: str) -> Path | None:
+    if path := ask_new_file(shell.root, f"Save the {noun}", name, shell.preferences.export_folder):
+        shell.preferences.export_folder = path.parent
+        shell.remember()
+    return path
 
 
-def _in_comfyui(window: Window, saved: Checkpoint, name: str, loras: Path | None) -> Path | None:
+def _in_comfyui(shell: Shell, noun: str, name: str, loras: Path | None) -> Path | None:
     if loras is None:
-        if not (folder := dialogs.ask_folder(window, "Where is ComfyUI?")):
+        if not (folder := ask_folder(shell.root, "Where is ComfyUI?")):
             return None
-        window.preferences.comfyui_folder = loras = comfyui_loras(folder)
-        window.remember()
-    path = (loras.with_name("embeddings") if saved.about.method == "embedding" else loras) / name
-    return path if _may_write(window, saved, path) else None
+        shell.preferences.comfyui_folder = loras = comfyui_loras(folder)
+        shell.remember()
+    return (loras.with_name("embeddings") if noun == "embedding" else loras) / name
 
 
-def _may_write(window: Window, saved: Checkpoint, path: Path) -> bool:
-    files = exported_files(path, saved.about.experts).values()
-    there = " ".join(f"{file} exists already." for file in files if file.exists())
-    question = f"Replace that {words.result_of(saved.about.method)}?"
-    return not there or dialogs.confirm(window, question, there, "Replace")
+def _write(shell: Shell, run: RunFolder, checkpoint: Checkpoint, path: Path) -> None:
+    metadata = checkpoint.metadata
+    more = ", ".join(map(str, exported_files(path, metadata.experts).values()))
+    if metadata.triggers and metadata.method != "embedding":
+        more += f"\nPut {' or '.join(metadata.triggers)} in your prompts."
 
-
-def _write(window: Window, run: RunFolder, saved: Checkpoint, path: Path) -> None:
-    about, show = saved.about, ("Open folder", partial(desktop.show_folder, path.parent))
-    more = ", ".join(map(str, exported_files(path, about.experts).values()))
-    if about.triggers and about.method != "embedding":
-        more += f"\nPut {' or '.join(about.triggers)} in your prompts."
-
-    def work(_: object) -> str | None:
+    def write(_: object) -> str | None:
         settings = run.settings()
-        export_checkpoint(saved, settings, path, overwrite=True)
-        return export_warning(saved, settings, path)
+        export_checkpoint(checkpoint, settings, path, overwrite=True)
+        return export_warning(checkpoint, settings, path)
 
     def done(warning: str | None) -> None:
-        headline = f"Your {words.result_of(about.method)} is exported."
-        window.tell(headline, f"{more}\n{warning}" if warning else more, action=show)
+        headline = f"Your {words.result_of(metadata.method)} is exported."
+        show = {"Open folder": partial(desktop.show_folder, path.parent)}
+        shell.tell(headline, f"{more}\n{warning}" if warning else more, buttons=show)
 
-    window.jobs.run(window, work, done, must_finish=True)
+    jobs.run(shell.root, write, done, must_finish=True)

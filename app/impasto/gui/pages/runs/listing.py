@@ -2,11 +2,10 @@
 
 import tkinter as tk
 from collections.abc import Callable
-from typing import Any
 
 from impasto.gui import words
 from impasto.gui.style import look
-from impasto.gui.widgets.scrolling import LongDrawing
+from impasto.gui.widgets.drawing import LongDrawing
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import Status
 from impasto.runs.summary import RunSummary
@@ -24,23 +23,22 @@ class RunList(LongDrawing):
     def __init__(self, parent: tk.Misc, choose: Callable[[RunFolder], None]) -> None:
         super().__init__(parent)
         self._choose, self._row_height = choose, look.px(56)
-        self._glances: list[RunSummary] = []
+        self._runs: list[RunSummary] = []
         self._chosen: RunFolder | None = None
         self._tops: list[int] = []
         self.canvas.configure(takefocus=True, cursor="hand2")
-        self.canvas.bind("<Button-1>", self._click)
         self.canvas.bind("<Up>", lambda _: self._move(-1))
         self.canvas.bind("<Down>", lambda _: self._move(1))
 
-    def show(self, glances: list[RunSummary], chosen: RunFolder | None) -> None:
-        if (glances, chosen) != (self._glances, self._chosen):
-            self._glances, self._chosen = glances, chosen
+    def show(self, runs: list[RunSummary], chosen: RunFolder | None) -> None:
+        if (runs, chosen) != (self._runs, self._chosen):
+            self._runs, self._chosen = runs, chosen
             self.redraw()
 
     def draw(self) -> None:
         y, self._tops, headings = 0, [], {}
-        for seen in self._glances:
-            if (section := _SECTIONS.get(seen.status, "History")) not in headings:
+        for summary in self._runs:
+            if (section := _SECTIONS.get(summary.state.status, "History")) not in headings:
                 headings[section] = y + (look.m if y else 0)
                 y = headings[section] + look.px(22)
             self._tops.append(y)
@@ -48,31 +46,31 @@ class RunList(LongDrawing):
         self.set_extent(self.width, y)
         for section, top in headings.items():
             self.write(look.m, top - self.top, section)
-        for seen, top in zip(self._glances, self._tops, strict=True):
+        for summary, top in zip(self._runs, self._tops, strict=True):
             if -self._row_height < top - self.top < self.height:
-                self._draw_one(seen, top - self.top)
+                self._draw_one(summary, top - self.top)
 
-    def _draw_one(self, seen: RunSummary, y: int) -> None:
-        colours, room = look.colours, self.width - 2 * look.m
-        if seen.run == self._chosen:
-            plate = look.plate((self.width, self._row_height), colours.raised, self.paper)
-            self.canvas.create_image(0, y, image=plate, anchor="nw")
-        name = look.shortened(words.showable(seen.run.path.name), "strong", room)
-        self.write(look.m, y + look.px(10), name, font=look.font("strong"), fill=colours.text)
-        status, low = words.STATUS[seen.status], y + look.px(31)
-        if seen.total and seen.step and seen.status != "finished":
-            status += f" · {100 * seen.step // seen.total} %"
-        self.write(look.m, low, status, fill=status_colour(seen.status))
-        if seen.changed and not seen.is_active:
-            self.write(self.width - look.m, low, words.when(seen.changed), anchor="ne")
+    def _draw_one(self, summary: RunSummary, y: int) -> None:
+        colours, state, room = look.colours, summary.state, self.width - 2 * look.m
+        if summary.run == self._chosen:
+            self.highlight(y, self._row_height, colours.raised)
+        self.write(
+            look.m, y + look.px(10), summary.run.path.name, "strong", room, fill=colours.text
+        )
+        status, low = words.STATUS[state.status], y + look.px(31)
+        if summary.total and state.step and state.status != "finished":
+            status += f" · {100 * state.step // summary.total} %"
+        self.write(look.m, low, status, fill=status_colour(state.status))
+        if summary.changed and not summary.is_active:
+            self.write(self.width - look.m, low, words.when(summary.changed), anchor="ne")
 
-    def _click(self, event: "tk.Event[Any]") -> None:
-        for seen, top in zip(self._glances, self._tops, strict=False):
+    def on_click(self, event: tk.Event) -> None:
+        for summary, top in zip(self._runs, self._tops, strict=False):
             if 0 <= event.y + self.top - top < self._row_height:
-                self._choose(seen.run)
+                self._choose(summary.run)
 
     def _move(self, distance: int) -> None:
-        runs = [seen.run for seen in self._glances]
+        runs = [summary.run for summary in self._runs]
         if self._chosen in runs and 0 <= (to := runs.index(self._chosen) + distance) < len(runs):
             self.keep_in_view(self._tops[to] - look.xl, self._row_height + look.xl)
             self._choose(runs[to])

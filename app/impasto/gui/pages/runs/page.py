@@ -2,79 +2,80 @@
 
 from functools import partial
 
-from impasto.gui.pages.base import Page
+from impasto.gui.jobs import jobs
 from impasto.gui.pages.demo import DemoButton
 from impasto.gui.pages.runs.detail import Detail
 from impasto.gui.pages.runs.listing import RunList
 from impasto.gui.pages.runs.viewer import Viewer
-from impasto.gui.state.run_view import RunView
+from impasto.gui.shell import Page
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button
-from impasto.gui.widgets.text import Box, EmptyState, Text
-from impasto.runs.events import Sample
+from impasto.gui.widgets.dialogs import ask_folder
+from impasto.gui.widgets.layout import Box, Slot, at_left, fill, stack
+from impasto.gui.widgets.text import EmptyState, Text
+from impasto.runs import history
 from impasto.runs.folder import RunFolder
+from impasto_system.errors import Refused
+
+_ABOUT = (
+    "Each training appears here with its progress, its samples and its LoRA. "
+    "Runs go on when you close the window."
+)
 
 
 class RunsPage(Page):
+    icon = "runs"
+
     def build(self) -> None:
-        self._side = Box(self, width=look.px(196))
-        self._side.pack_propagate(False)
-        self._side.pack(side="left", fill="y", padx=(0, look.m))
-        Text(self._side, "Runs", "title").pack(fill="x", pady=(look.px(3), look.px(18)))
-        Button(self._side, "Open runs…", self.window.open_runs, "quiet").pack(
-            side="bottom", anchor="w", pady=(look.s, 0)
-        )
-        self._list = RunList(self._side, self._choose)
-        self._list.pack(fill="both", expand=True)
+        side = Box(self, width=look.px(196))
+        side.pack_propagate(False)
+        side.pack(side="left", fill="y", padx=(0, look.m))
+        stack(Text(side, "Runs", "title"), look.px(3), look.px(18))
+        more = Button(side, "Open runs…", self._open_runs, "quiet")
+        more.pack(side="bottom", anchor="w", pady=(look.s, 0))
+        self._list = fill(RunList(side, self._choose))
+        self._main, self._empty = fill(Slot(self)), Slot(self)
         self._detail: Detail | None = None
-        self._empty: EmptyState | None = None
-        self._viewer: Viewer | None = None
 
     def shown(self) -> None:
         self.tick()
 
     def tick(self) -> None:
-        window = self.window
-        glances = window.glances or []
-        if window.chosen_run is None and glances:
-            window.chosen_run = glances[0].run
-        self._list.show(glances, window.chosen_run)
-        if self._viewer and self._detail and self._detail.run != window.chosen_run:
-            if self._viewer.winfo_exists():
-                self._viewer.destroy()
-            self._viewer = None
-        if window.chosen_run is None:
-            if window.glances is not None:
+        shell = self.shell
+        runs = shell.runs or {}
+        shell.chosen_run = shell.chosen_run or next(iter(runs), None)
+        self._list.show(list(runs.values()), shell.chosen_run)
+        if self._main.renew(run := shell.chosen_run):
+            for viewer in self.place_slaves():
+                if isinstance(viewer, Viewer):
+                    viewer.destroy()
+            tab, view = self._detail.tab if self._detail else "overview", partial(Viewer, self)
+            self._detail = fill(Detail(self._main, shell, run, tab, view)) if run else None
+        if self._detail:
+            self._detail.read()
+        if self._empty.renew(is_empty := shell.runs == {} and not run):
+            self._empty.place_forget()
+            if is_empty:
                 self._show_empty()
-            return
-        if self._empty is not None:
-            self._empty.destroy()
-            self._empty = None
-        if self._detail is None:
-            self._detail = Detail(self, window, self._open_sample)
-            self._detail.pack(fill="both", expand=True)
-        self._detail.show(window.chosen_run)
-
-    def _open_sample(self, view: RunView, sample: Sample) -> None:
-        self._viewer = Viewer(self, self.window.jobs, view, sample)
 
     def _choose(self, run: RunFolder) -> None:
-        self.window.chosen_run = run
+        self.shell.chosen_run = run
         self.tick()
 
     def _show_empty(self) -> None:
-        if self._detail is not None:
-            self._detail.destroy()
-            self._detail = None
-        if self._empty is None:
-            about = (
-                "Each training appears here with its progress, its samples and its LoRA. "
-                "Runs go on when you close the window."
-            )
-            self._empty = EmptyState(self, "runs", "No runs yet", about)
-            self._empty.place(y=look.px(50), relwidth=1, relheight=1, height=-look.px(50))
-            to_train = partial(self.window.show, "train")
-            Button(self._empty.actions, "Set up a run", to_train, "primary").pack(side="left")
-            demo = DemoButton(self._empty.actions, self.window, "plain")
-            demo.pack(side="left", padx=look.s)
-            Button(self._empty.actions, "Open runs…", self.window.open_runs).pack(side="left")
+        self._empty.place(y=look.px(50), relwidth=1, relheight=1, height=-look.px(50))
+        row = fill(EmptyState(self._empty, "runs", "No runs yet", _ABOUT)).actions
+        at_left(Button(row, "Set up a run", partial(self.shell.show, "train"), "primary"))
+        at_left(DemoButton(row, self.shell, "plain"), look.s, look.s)
+        at_left(Button(row, "Open runs…", self._open_runs))
+
+    def _open_runs(self) -> None:
+        """Ask for a run's folder, or a folder of runs, and list what is there."""
+
+        def found(runs: list[RunFolder]) -> None:
+            if not runs:
+                raise Refused(f"There is no run in {folder}.", "Choose a run, or a folder of runs.")
+            self.shell.show_run(runs[0])
+
+        if folder := ask_folder(self, "Choose a run, or a folder of runs"):
+            jobs.run(self, lambda _: history.add_runs_in(folder), found)

@@ -5,18 +5,18 @@ import tkinter as tk
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from PIL import Image, ImageTk
 
 from impasto.dataset.media.pictures import read_picture
 from impasto.gui import desktop, words
-from impasto.gui.jobs import Job, Jobs
+from impasto.gui.jobs import SingleJob, Timer
 from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, MenuButton, MenuItems
-from impasto.gui.widgets.scrolling import Drawing
-from impasto.gui.widgets.text import Box, Text, hint
+from impasto.gui.widgets.controls import Button, Command, MenuButton, MenuItems
+from impasto.gui.widgets.drawing import Drawing
+from impasto.gui.widgets.layout import Box, at_right, in_grid, on_key, stretch
+from impasto.gui.widgets.text import Text, hint
 from impasto.runs.events import Sample
 from impasto.runs.outputs.samples import Preview, read_preview
 
@@ -26,6 +26,8 @@ _TICK_MS = 15
 
 @dataclass
 class Lens:
+    """What both panes show of their samples."""
+
     zoom: float = 1
     # The point in the middle of the pane, as shares of the picture.
     x: float = 0.5
@@ -35,32 +37,24 @@ class Lens:
 
 
 def _read(view: RunView, sample: Sample) -> Preview:
-    """A clip whose preview is gone still shows its first frame."""
+    """Read a sample's frames. A clip whose preview is gone still has its first."""
     preview = read_preview(view.run.samples / sample.video) if sample.video else None
     return preview or Preview([read_picture(view.run.samples / sample.file)], [1])
 
 
 class Pane(Drawing):
-    def __init__(self, parent: tk.Misc, jobs: Jobs, lens: Lens, moved: Callable[[], None]) -> None:
+    def __init__(self, parent: tk.Misc, lens: Lens, moved: Callable[[], None]) -> None:
         super().__init__(parent)
-        self._jobs, self._lens, self._moved = jobs, lens, moved
+        self._lens, self._moved, self._loading = lens, moved, SingleJob(self)
         self._preview: Preview | None = None
         self._picture: Image.Image | None = None
-        self._shown: ImageTk.PhotoImage | None = None
-        self._job: Job | None = None
         self._while_empty, self._held = "", (0, 0)
         self.canvas.configure(cursor="fleur")
-        self.canvas.bind("<Button-1>", partial(self._drag, False))
-        self.canvas.bind("<B1-Motion>", partial(self._drag, True))
+        self.canvas.bind("<B1-Motion>", self._drag)
 
     def load(self, view: RunView, sample: Sample) -> None:
-        if self._job:
-            self._job.cancel()
-        self._job = self._jobs.run(
-            self,
-            lambda _: _read(view, sample),
-            self._arrived,
-            failed=lambda _: self._arrived(None),
+        self._loading.run(
+            lambda _: _read(view, sample), self._arrived, failed=lambda _: self._arrived(None)
         )
 
     def follow_clock(self) -> None:
@@ -75,7 +69,7 @@ class Pane(Drawing):
 
     def draw(self) -> None:
         if (picture := self._picture) is None:
-            self.write(self.width / 2, self.height / 2, self._while_empty, anchor="center")
+            self.write_in_middle(self._while_empty)
             return
         lens, scale = self._lens, self._scale(picture)
         across = min(0.5, self.width / scale / picture.width / 2)
@@ -87,7 +81,7 @@ class Pane(Drawing):
         method = Image.Resampling.NEAREST if scale >= 3 else Image.Resampling.BILINEAR
         box = left, top, min(right, picture.width), min(bottom, picture.height)
         self._shown = ImageTk.PhotoImage(picture.resize(size, method, box))
-        self.canvas.create_image(self.width // 2, self.height // 2, image=self._shown)
+        self.paste_in_middle(self._shown)
 
     def _scale(self, picture: Image.Image) -> float:
         return self._lens.zoom * min(self.width / picture.width, self.height / picture.height)
@@ -97,81 +91,78 @@ class Pane(Drawing):
         self.follow_clock()
         self.redraw()
 
-    def _drag(self, is_moving: bool, event: "tk.Event[Any]") -> None:
-        if is_moving and (picture := self._picture):
-            self._lens.x -= (event.x - self._held[0]) / self._scale(picture) / picture.width
-            self._lens.y -= (event.y - self._held[1]) / self._scale(picture) / picture.height
-            self._moved()
+    def on_click(self, event: tk.Event) -> None:
         self._held = event.x, event.y
+
+    def _drag(self, event: tk.Event) -> None:
+        (x, y), self._held = self._held, (event.x, event.y)
+        if picture := self._picture:
+            self._lens.x -= (event.x - x) / self._scale(picture) / picture.width
+            self._lens.y -= (event.y - y) / self._scale(picture) / picture.height
+            self._moved()
 
 
 class Viewer(Box):
-    def __init__(self, parent: tk.Misc, jobs: Jobs, view: RunView, sample: Sample) -> None:
+    """Covers `parent` with a sample and, on its left, the first of its column."""
+
+    def __init__(self, parent: tk.Misc, view: RunView, sample: Sample) -> None:
         super().__init__(parent)
-        self._view, self._lens = view, Lens()
-        self._samples = sorted(
-            (each for each in view.samples if each.column == sample.column), key=lambda s: s.step
-        )
-        self.columnconfigure((0, 1), weight=1, uniform="half")
+        self._view, self._lens, self._clock = view, Lens(), Timer(self, self._tick)
+        column = (each for each in view.state.samples.values() if each.column == sample.column)
+        self._samples = sorted(column, key=lambda each: each.step)
+        self.share_width(1, 1)
         self.rowconfigure(2, weight=1)
-        top = Box(self)
-        top.grid(columnspan=2, sticky="ew", pady=(0, look.m))
-        Button(top, "Close", lambda: self.after_idle(self.destroy)).pack(side="right")
-        self._timer: str | None = None
-        if sample.video:
-            Button(top, "Open in a player", self._open_clip).pack(side="right", padx=look.s)
-            self._play = Button(top, "Hold", self._play_or_hold)
-            self._play.pack(side="right")
-        self._zoom = hint(top, fit="whole")
-        self._zoom.pack(side="right", padx=look.l)
-        title = sample.prompt or f"seed {sample.seed}"
-        Text(top, title, "heading", fit="shorten").pack(side="left", fill="x", expand=True)
-        self._panes = [Pane(self, jobs, self._lens, self._moved) for _ in range(2)]
-        self._menus = [MenuButton(self, "Step", partial(self._steps, side)) for side in range(2)]
+        top = in_grid(Box(self), 0, columnspan=2, pady=(0, look.m))
+        close = partial(Timer(self, self.destroy).ensure, "idle")
+        at_right(Button(top, "Close", close))
+        keys: dict[str, Command] = {
+            "<Escape>": close,
+            "<Left>": partial(self._turn, -1),
+            "<Right>": partial(self._turn, 1),
+        }
         self._chosen = [self._samples[0], self._samples[-1] if sample.step == 0 else sample]
-        for side in range(2):
-            self._menus[side].grid(row=1, column=side, pady=(0, look.s))
-            self._panes[side].grid(row=2, column=side, sticky="nsew", padx=look.xs)
-            self._choose(side, self._chosen[side])
-        for widget in (self, *(pane.canvas for pane in self._panes)):
-            widget.bind("<Escape>", lambda _: self.destroy())
-            widget.bind("<Left>", lambda _: self._turn(-1))
-            widget.bind("<Right>", lambda _: self._turn(1))
-            if sample.video:
-                widget.bind("<space>", lambda _: self._play_or_hold())
         if sample.video:
+            at_right(Button(top, "Open in a player", self._open_clip), look.s, look.s)
+            self._play = at_right(Button(top, "Hold", self._play_or_hold))
+            keys["<space>"] = self._play_or_hold
             self._play_or_hold()
+        self._zoom = at_right(hint(top, fit="whole"), look.l, look.l)
+        stretch(Text(top, sample.prompt or f"seed {sample.seed}", "heading", fit="shorten"))
+        self._menus: list[MenuButton] = []
+        self._panes: list[Pane] = []
+        for side, chosen in enumerate(self._chosen):
+            menu = MenuButton(self, "Step", partial(self._steps, side))
+            self._menus.append(in_grid(menu, 1, side, "", pady=(0, look.s)))
+            self._panes.append(in_grid(Pane(self, self._lens, self._moved), 2, side, padx=look.xs))
+            self._choose(side, chosen)
+        for widget in (self, *(pane.canvas for pane in self._panes)):
+            for key, command in keys.items():
+                on_key(widget, key, command)
         self._moved()
         self.place(relwidth=1, relheight=1)
         # After the click that opened it has given the focus to the grid.
         self.after_idle(self.focus_set)
 
-    def destroy(self) -> None:
-        if self._timer:
-            self.after_cancel(self._timer)
-        super().destroy()
-
     def _play_or_hold(self) -> None:
-        if self._timer:
-            self.after_cancel(self._timer)
-            self._timer = None
+        if self._clock.is_running:
+            self._clock.cancel()
         else:
-            self._tick(time.monotonic() - self._lens.seconds)
-        self._play.set("Hold" if self._timer else "Play")
+            self._began = time.monotonic() - self._lens.seconds
+            self._clock.restart(_TICK_MS)
+        self._play.set("Hold" if self._clock.is_running else "Play")
 
-    def _tick(self, start: float) -> None:
-        self._lens.seconds = time.monotonic() - start
+    def _tick(self) -> None:
+        self._lens.seconds = time.monotonic() - self._began
         for pane in self._panes:
             pane.follow_clock()
-        self._timer = self.after(_TICK_MS, self._tick, start)
+        self._clock.restart(_TICK_MS)
 
     def _open_clip(self) -> None:
         sample = self._chosen[1]
         desktop.play_clip(self._view.run.samples / (sample.video or sample.file))
 
     def _title(self, sample: Sample) -> str:
-        best = self._view.best_step if self._view.verdict else None
-        note = {best: " (best)", 0: " (before training)"}.get(sample.step, "")
+        note = {self._view.best_step: " (best)", 0: " (before training)"}.get(sample.step, "")
         return f"Step {sample.step:,}{note}"
 
     def _steps(self, side: int) -> MenuItems:

@@ -1,13 +1,14 @@
-"""The choice of graphics cards, for a machine that has several."""
+"""The choice of GPUs, for a machine that has several."""
 
 import tkinter as tk
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from impasto.gui.state.form import SettingsForm
+from impasto.gui.shell import Shell
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import checkbox
-from impasto.gui.widgets.text import Box, hint
+from impasto.gui.widgets.controls import Checkbox
+from impasto.gui.widgets.layout import Box, in_grid, stack
+from impasto.gui.widgets.text import hint
 from impasto.runs.processes.ranks import UsableGpu
 from impasto.settings.overrides import split_entries
 
@@ -16,38 +17,33 @@ _COLUMNS = 2
 
 
 class GpuChoice(Box):
-    def __init__(
-        self, parent: tk.Misc, gpus: Sequence[UsableGpu], changed: Callable[[], None]
-    ) -> None:
+    def __init__(self, parent: tk.Misc, shell: Shell, gpus: Sequence[UsableGpu]) -> None:
         super().__init__(parent)
-        self._changed, self._draft = changed, SettingsForm()
-        cards = Box(self)
-        cards.pack(fill="x", pady=(look.xs, 0))
-        self._boxes = {gpu: checkbox(cards, _label(gpu), partial(self._tick, gpu)) for gpu in gpus}
+        self._shell, grid = shell, stack(Box(self), look.xs)
+        self._boxes = {gpu: Checkbox(grid, _label(gpu), partial(self._tick, gpu)) for gpu in gpus}
         for place, box in enumerate(self._boxes.values()):
-            row, column = divmod(place, _COLUMNS)
-            box.grid(row=row, column=column, sticky="w", padx=(0, look.l), pady=look.xs)
-        self._about = hint(self)
-        self._about.pack(fill="x", pady=(look.xs, 0))
+            in_grid(box, *divmod(place, _COLUMNS), "w", padx=(0, look.l), pady=look.xs)
+        self._about = stack(hint(self), look.xs)
+        self.refresh()
 
-    def show(self, draft: SettingsForm) -> None:
-        self._draft = draft
-        numbers = split_entries(_SEVERAL, f"{draft.get(_ONE)} {draft.get(_SEVERAL)}")
+    def refresh(self) -> None:
+        form = self._shell.form
+        numbers = split_entries(_SEVERAL, f"{form.get(_ONE)} {form.get(_SEVERAL)}")
         for gpu, box in self._boxes.items():
-            (box.select if str(gpu.number) in numbers else box.deselect)()
+            box.show(str(gpu.number) in numbers)
         can_join = len({gpu.team for gpu in self._boxes}) < len(self._boxes)
         about = "Tick several to share the run." if can_join else "A run takes one of them."
         if len(numbers) > 1:
-            about = f"{len(numbers)} cards share the run, each with a batch of its own."
+            about = f"{len(numbers)} GPUs share the run, each with a batch of its own."
         self._about.set(about if numbers else f"Impasto picks one unless you do. {about}")
 
-    def _tick(self, ticked: UsableGpu) -> None:
-        """Those that cannot work with it give way."""
-        chosen = (gpu for gpu, box in self._boxes.items() if box.get() and gpu.team == ticked.team)
-        numbers = [str(gpu.number) for gpu in chosen]
-        self._draft.set(_ONE, numbers[0] if len(numbers) == 1 else "")
-        self._draft.set(_SEVERAL, "\n".join(numbers) if len(numbers) > 1 else "")
-        self._changed()
+    def _tick(self, clicked: UsableGpu) -> None:
+        """Take the ticked GPUs, without those that cannot work with the clicked one."""
+        ticked = (gpu for gpu, box in self._boxes.items() if box.is_ticked)
+        numbers = [str(gpu.number) for gpu in ticked if gpu.team == clicked.team]
+        self._shell.form.set(_ONE, numbers[0] if len(numbers) == 1 else "")
+        self._shell.form.set(_SEVERAL, "\n".join(numbers) if len(numbers) > 1 else "")
+        self._shell.form_changed()
 
 
 def _label(gpu: UsableGpu) -> str:

@@ -1,0 +1,137 @@
+"""What can be done with the folders of pictures, which the Data and Train pages both offer."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from impasto.gui import desktop
+from impasto.gui.shell import Shell
+from impasto.gui.state import browsing
+from impasto.gui.state.form import FOLDER_OPTIONS, FolderForm
+from impasto.gui.style import look
+from impasto.gui.widgets.controls import Button, Checkbox, Choice, Field, Lines, MenuItem
+from impasto.gui.widgets.dialogs import Dialog, Rows, ask_folder
+from impasto.gui.widgets.layout import Box, at_left, stack, stretch
+from impasto.runs.starting.relinking import with_moved
+from impasto.settings.data import DataFolder
+from impasto.settings.fields import as_text
+from impasto_system.errors import Refused
+
+_AS_FOR_THE_RUN = "as on the Train page"
+# The fields of the first dialog, each with its label and its placeholder.
+_TEXTS = {
+    "repeats": ("Repeats", "1"),
+    "trigger": ("Trigger word", _AS_FOR_THE_RUN),
+    "caption_extension": ("Caption files", ".txt, or another ending such as .tags"),
+}
+_PATHS = {
+    "masks": ("Masks", "beside the pictures"),
+    "before": ("Before the edit", "not edit training"),
+}
+
+
+def add_folder(shell: Shell, regularisation: bool = False) -> None:
+    last = Path(shell.form.folders[-1].path).parent if shell.form.folders else None
+    what = "regularisation pictures" if regularisation else "pictures"
+    if folder := ask_folder(shell.root, f"Choose a folder of {what}", last):
+        shell.form.add_folder(folder, regularisation)
+        shell.form_changed()
+
+
+def drop_folder(shell: Shell, folder: FolderForm) -> None:
+    shell.form.folders.remove(folder)
+    shell.form_changed()
+
+
+def folder_items(shell: Shell) -> list[MenuItem]:
+    """List what can be done with each folder, below a line."""
+    items: list[MenuItem] = []
+    for folder in shell.form.folders:
+        path = Path(folder.path)
+        items.append(None)
+        if not browsing.is_folder(path):
+            items.append((f"Locate {path.name}…", partial(_locate, shell, path)))
+        items += [
+            (f"Options for {path.name}…", partial(ask_options, shell, folder)),
+            (f"More options for {path.name}…", partial(_ask_more_options, shell, folder)),
+            (f"Show {path.name} in the file manager", partial(_show, path)),
+            (f"Stop using {path.name}", partial(drop_folder, shell, folder)),
+        ]
+    return items
+
+
+def ask_options(shell: Shell, folder: FolderForm) -> None:
+    """Let the user change a folder's commonest options, and only to values that are valid."""
+    dialog = Dialog(shell.root, f"Options for {Path(folder.path).name}", folder.path)
+    rows = stack(Rows(dialog.body))
+    fields = {name: rows.field(label, "", usual) for name, (label, usual) in _TEXTS.items()}
+    for name, (label, usual) in _PATHS.items():
+        line = rows.add(label, Box(rows))
+        fields[name] = field = stretch(Field(line, usual))
+        at_left(Button(line, "Choose…", partial(_browse, field, Path(folder.path).parent)), look.s)
+    for name, field in fields.items():
+        field.show(folder.options.get(name, ""))
+    rows.explain("Named like the edited pictures, whose captions are the instructions.")
+    prior = Checkbox(rows, "What the model should go on knowing")
+    rows.add("Regularisation", prior, wide=False).show(folder.is_regularisation)
+    rows.explain("Such as other dogs, beside yours. They get no trigger word.")
+
+    def save() -> None:
+        typed = {name: field.get() for name, field in fields.items()}
+        folder.set_options(typed | {"regularisation": "yes" if prior.is_ticked else ""})
+
+    dialog.wait({"Save": save}, fields["repeats"])
+    shell.form_changed()
+
+
+def _ask_more_options(shell: Shell, folder: FolderForm) -> None:
+    """Offer every option that `ask_options` lacks."""
+    dialog = Dialog(shell.root, f"More options for {Path(folder.path).name}", folder.path)
+    rows = stretch(Rows(dialog.scrolling_body(600)), after=look.s)
+    names = [name for name in FOLDER_OPTIONS if name not in (*_TEXTS, *_PATHS, "regularisation")]
+    readers = {name: _add_option(rows, name, folder.options.get(name, "")) for name in names}
+    dialog.wait({"Save": lambda: folder.set_options({n: read() for n, read in readers.items()})})
+    shell.form_changed()
+
+
+def _add_option(rows: Rows, name: str, text: str) -> Callable[[], str]:
+    """Add an option's control, and return what reads its text."""
+    info, label = DataFolder.model_fields[name], name.replace("_", " ").capitalize()
+    usual, kinds = as_text(info.default), (info.annotation, *get_args(info.annotation))
+    choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    read: Callable[[], str]
+    if choices := ["yes", "no"] if bool in kinds else choices:
+        titles = {"": usual or _AS_FOR_THE_RUN} | {word: word for word in choices if word != usual}
+        menu = rows.add(label, Choice(rows, titles, text if text in titles else ""), wide=False)
+        read = partial(getattr, menu, "chosen")
+    elif name == "default_caption":
+        lines = rows.add(label, Lines(rows, 2, lambda _: None))
+        lines.show(text)
+        read = lines.get
+    else:
+        read = rows.field(label, text, usual).get
+    rows.explain(info.description or "")
+    return read
+
+
+def _browse(field: Field, start: Path) -> None:
+    if chosen := ask_folder(field, "Choose a folder", start):
+        field.show(str(chosen))
+
+
+def _locate(shell: Shell, path: Path) -> None:
+    if found := ask_folder(shell.root, f"Where is {path.name}?", path.parent):
+        for folder in shell.form.folders:
+            moved = with_moved({"data": {"folders": [folder.layer()]}}, str(path), found)
+            (folder.options,) = moved["data"]["folders"]
+            folder.path = folder.options.pop("path")
+        shell.form_changed()
+
+
+def _show(folder: Path) -> None:
+    # The desktop's way would make it anew, and empty.
+    if not browsing.is_folder(folder):
+        advice = "Plug its drive in, locate it, or stop using it."
+        raise Refused(f"The folder {folder} does not exist.", advice)
+    desktop.show_folder(folder)

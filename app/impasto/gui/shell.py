@@ -1,0 +1,179 @@
+"""What a page and the window know of each other."""
+
+import tkinter as tk
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+from impasto.gui import words
+from impasto.gui.jobs import SingleJob, Timer, explained
+from impasto.gui.state.form import SettingsForm
+from impasto.gui.state.preferences import Preferences, save_preferences
+from impasto.gui.widgets.controls import Buttons, Command
+from impasto.gui.widgets.layout import Box
+from impasto.gui.widgets.text import Tone
+from impasto.machine.full_check import is_part_of_a_check
+from impasto.runs import history
+from impasto.runs.folder import RunFolder
+from impasto.runs.summary import RunSummary, summarise_runs
+from impasto_system.actions import Kind
+from impasto_system.errors import ImpastoError
+
+_SAVE_AFTER_MS = 1000
+_NEWS_OF_RUNS: dict[str, Tone] = {"finished": "note", "failed": "bad"}
+
+
+class Shell(ABC):
+    """What all pages share: the preferences, the known runs, messages, and the other pages."""
+
+    def __init__(self, root: tk.Tk, preferences: Preferences) -> None:
+        self.root, self.preferences = root, preferences
+        self.page_name = "data" if preferences.welcomed else "setup"
+        # None until they have first been read.
+        self.runs: dict[RunFolder, RunSummary] | None = None
+        self.chosen_run: RunFolder | None = None
+        self._reading_runs, self._saving = SingleJob(root), SingleJob(root)
+        self._save_timer = Timer(root, self._save)
+
+    @abstractmethod
+    def show(self, name: str) -> None:
+        """Bring a page to the front."""
+
+    @abstractmethod
+    def refresh_page(self) -> None:
+        """Have the page in front show the present state."""
+
+    @abstractmethod
+    def restyle(self) -> None:
+        """Build the pages anew, in the theme and the scale of the preferences."""
+
+    @abstractmethod
+    def tell(
+        self, headline: str, more: str = "", tone: Tone = "good", buttons: Buttons | None = None
+    ) -> None:
+        """Show a message at the foot. Only good news without a button leaves by itself."""
+
+    def complain(self, error: BaseException) -> None:
+        known = explained(error)
+        more, buttons = self.remedies(known)
+        self.tell(known.cause, more, "bad", buttons)
+
+    def remedies(
+        self, error: ImpastoError, own: Mapping[Kind, tuple[str, Command]] | None = None
+    ) -> tuple[str, Buttons]:
+        """Return an error's advice and the buttons for its actions, a page's `own` among them."""
+        offered: dict[Kind, tuple[str, Command]] = {
+            kind: (way.button, partial(self.show, way.page))
+            for kind, way in words.WAYS.items()
+            if way.page and way.page != self.page_name
+        }
+        offered |= own or {}
+        used = {each.kind: offered[each.kind] for each in error.actions if each.kind in offered}
+        at_hand = {kind: f"press {title}" for kind, (title, _) in used.items()}
+        return words.advice(error, at_hand), dict(used.values())
+
+    def announce(self, page: str, headline: str, tone: Tone) -> None:
+        """Tell a page's news to a user who has gone to another page."""
+        if self.page_name != page:
+            self.tell(headline, tone=tone, buttons={"Show": partial(self.show, page)})
+
+    @property
+    def form(self) -> SettingsForm:
+        """The settings of the next run."""
+        return self.preferences.draft
+
+    def form_changed(self) -> None:
+        self.remember()
+        self.refresh_page()
+
+    def replace_form(self, form: SettingsForm) -> None:
+        """Put other settings on the Train page, with a way back."""
+
+        def use(chosen: SettingsForm) -> None:
+            self.preferences.draft = chosen
+            self.show("train")
+
+        undo = partial(use, self.form)
+        use(form)
+        self.tell("The settings were replaced.", tone="note", buttons={"Undo": undo})
+
+    def remember(self) -> None:
+        """Save the preferences soon."""
+        self._save_timer.ensure(_SAVE_AFTER_MS)
+
+    def _save(self) -> None:
+        copy = self.preferences.model_copy(deep=True)
+        if self._saving.is_running:
+            self.remember()
+        else:
+            self._saving.run(lambda _: save_preferences(copy))
+
+    def show_run(self, run: RunFolder) -> None:
+        self.chosen_run = run
+        self.show("runs")
+
+    def forget_run(self, run: RunFolder) -> None:
+        history.forget(run)
+        self._reading_runs.cancel()
+        (self.runs or {}).pop(run, None)
+        self.chosen_run = None
+
+    def _read_runs(self) -> None:
+        if not self._reading_runs.is_running:
+            self._reading_runs.run(lambda _: summarise_runs(), self._take_runs)
+
+    def _take_runs(self, summaries: list[RunSummary]) -> None:
+        before = self.runs
+        self.runs = runs = {e.run: e for e in summaries if not is_part_of_a_check(e.run)}
+        if before is None:
+            if self.page_name == "data" and any(each.is_active for each in runs.values()):
+                self.show("runs")
+            return
+        if self.chosen_run in before.keys() - runs.keys():
+            self.chosen_run = None
+        for run, summary in runs.items():
+            is_in_view = self.page_name == "runs" and run == self.chosen_run
+            tone = _NEWS_OF_RUNS.get(summary.state.status)
+            if tone and run in before and before[run].is_active and not is_in_view:
+                show = {"Show": partial(self.show_run, run)}
+                self.tell(f"{run.path.name} has {summary.state.status}.", "", tone, show)
+
+
+class Task(NamedTuple):
+    """Long work of a page, as the sidebar shows it."""
+
+    title: str
+    detail: str
+    done: int
+    total: int | None
+    page: str
+
+
+class Page(Box):
+    """A page is built when it is first shown, and kept until the theme or the scale changes."""
+
+    # Of theme.toml. A page without one is not in the sidebar.
+    icon: ClassVar[str] = ""
+
+    def __init__(self, parent: tk.Misc, shell: Shell) -> None:
+        super().__init__(parent)
+        self.shell = shell
+        self.build()
+
+    def build(self) -> None:
+        raise NotImplementedError
+
+    def shown(self) -> None:
+        """Catch up, on coming to the front."""
+
+    def tick(self) -> None:
+        """Follow what changes by itself. Called twice a second while the page is in front."""
+
+    def going_on(self) -> Task | None:
+        """Return the work that the sidebar should show while the page is not in front."""
+        return None
+
+    def may_close(self) -> bool:
+        """Save what is unsaved, or ask. False keeps the page, and the window, open."""
+        return True
