@@ -51,6 +51,16 @@ def model(tmp_path):
 
 
 @pytest.fixture
+def overrides(model, pictures):
+    return {
+        "model": {"source": str(model)},
+        "data": {"folders": [str(pictures)], "resolution": 32},
+        "train": {"steps": 1000, "batch_size": 2},
+        "device": {"backend": "cpu"},
+    }
+
+
+@pytest.fixture
 def remember():
     """As if the user had been here before."""
 

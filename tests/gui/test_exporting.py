@@ -68,6 +68,6 @@ def test_a_failure_keeps_the_closing_window_open(window, home):
 def test_its_button_stays_and_names_a_missing_file_manager(window, home):
     (home / "export-works").touch()
     window.see("Open folder")
-    time.sleep(9)  # Other good news is gone by then.
+    time.sleep(1)  # Other good news is gone by then.
     window.click("Open folder")
     window.see("Could not open a file manager.*", seconds=5)

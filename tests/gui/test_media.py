@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from impasto.dataset.synthetic import paint_clips, paint_pairs
-from impasto.gui.pages.train.choices import model_items
+from impasto.gui.pages.train.models import catalog_items
 from impasto.gui.state.preferences import load_preferences
 from impasto.gui.widgets.controls import Submenu
 from impasto.models.specs import catalog_models
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.heavy
 
 def test_every_catalog_model_is_in_the_menu():
     chosen = []
-    for line in model_items(chosen.append):
+    for line in catalog_items(chosen.append):
         for _, choose in line.items if isinstance(line, Submenu) else [line]:
             choose()
     assert sorted(chosen) == sorted(catalog_models())
@@ -117,7 +117,7 @@ def test_a_sample_clip_plays_and_opens(open_window, remember, pictures, model, t
 def test_an_experts_file_is_not_replaced_unasked(open_window, remember, pictures, model, tmp_path):
     layer = {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}}
     run = record_run(tmp_path / "run", layer, 4)
-    about = list_checkpoints(run)[0].about.model_copy(update={"experts": ("high", "low")})
+    about = list_checkpoints(run)[0].metadata.model_copy(update={"experts": ("high", "low")})
     write_checkpoint(run, about, {}, {})
     saved = events.CheckpointSaved(step=4, best_step=None)
     run.events.write_bytes(run.events.read_bytes() + events.encode(saved))

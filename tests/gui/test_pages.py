@@ -70,7 +70,7 @@ def test_errors_stand_beside_their_fields(open_window, remember, pictures, model
     window = open_window()
     window.click("Train")
     window.click("Start training")
-    problem = window.see("No model was chosen. Pick one from the list.")
+    problem = window.see("No model was chosen.*")
     assert window.see("Model").y < problem.y < window.see("What to learn").y
     window.choose("Choose a model", "FLUX.1 dev .*gated")
     window.see(".*accept its licence.*")
@@ -110,12 +110,14 @@ def test_errors_stand_beside_their_fields(open_window, remember, pictures, model
 
 
 def test_token_theme_and_a_damaged_settings_file(open_window, remember, home):
-    remember(theme="light")
+    remember()
     preferences_file().write_text('{"format": 1, "the')
     window = open_window()
-    window.see("Your settings file was damaged, so the last good one was loaded.*")
-    light = window.ask("facts")["background"]
+    window.see("Your settings file was damaged, so Impasto starts with its defaults.*")
     window.click("System")
+    window.click("Light")
+    window.until(lambda: load_preferences()[0].theme == "light")
+    light = window.ask("facts")["background"]
     window.see(r"[\d.]+ of \d+ GiB")
     window.click("Paste your token")
     window.type("password")

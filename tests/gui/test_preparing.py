@@ -5,7 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from impasto.dataset.editing.picture_lists import read_left_out
+from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST
 from tests.support.random_captioners import (
     IMAGENET_SUBJECT,
     save_masker,
@@ -94,7 +94,7 @@ def test_a_copy_is_left_out_and_a_mask_is_made_and_painted(open_window, remember
     window.see("of a.png")
     window.click("Leave out 1 extra")
     window.see("1 picture in data")
-    assert read_left_out(folder) == {"a copy.png"}
+    assert LEFT_OUT_LIST.read(folder).keys() == {"a copy.png"}
     window.until(lambda: not window.shown("Show all"), "end of the finding")
     window.click("Picture")
     window.see(".*left out of training.*")
@@ -141,7 +141,7 @@ def test_a_copy_is_left_out_and_a_mask_is_made_and_painted(open_window, remember
     window.click("Left out +1")
     window.click("Bring back")
     window.see("2 pictures in data")
-    assert read_left_out(folder) == set()
+    assert LEFT_OUT_LIST.read(folder).keys() == set()
 
 
 def test_typing_goes_on_in_its_caption_while_the_folder_is_read_again(

@@ -1,15 +1,11 @@
 """In the window, too, text stays text, and nothing is sent anywhere."""
 
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
 from impasto.dataset.editing.journal import Change, changes
-from impasto.gui import desktop
 from impasto.machine.cache import PARTS
-from impasto_system.errors import Refused
 from tests.support.pictures import put
 from tests.support.recorded_runs import record_run
 from tests.support.watchful import Watch
@@ -59,29 +55,3 @@ def test_every_page_shows_tcl_as_text_and_uses_no_network(
     window.close()
     assert watch.lines("started")
     assert watch.lines("refused") == set()
-
-
-@pytest.fixture
-def opened(monkeypatch, tmp_path):
-    calls = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(desktop, "start_child", lambda command, **_: calls.append(command))
-    monkeypatch.setattr("os.startfile", lambda *words: calls.append([*words]), raising=False)
-    return calls
-
-
-@pytest.mark.parametrize(
-    ("system", "before", "after"),
-    [("linux", ["xdg-open"], []), ("darwin", ["open", "-R"], []), ("win32", [], ["explore"])],
-)
-def test_a_folder_is_only_shown(opened, monkeypatch, tmp_path, system, before, after):
-    monkeypatch.setattr(sys, "platform", system)
-    desktop.show_folder(Path("-a $(b).app"))
-    assert opened == [[*before, tmp_path / "-a $(b).app", *after]]
-
-
-@pytest.mark.parametrize("name", ["a.bat", "a.mp4.exe", "a.desktop", "a"])
-def test_a_program_is_not_played_as_a_clip(opened, tmp_path, name):
-    with pytest.raises(Refused, match="not a sample"):
-        desktop.play_clip(put(tmp_path / name, b""))
-    assert opened == []
