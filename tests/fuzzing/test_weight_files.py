@@ -11,7 +11,7 @@ from impasto.adapters.reading import read_adapter
 from impasto.models.inventory import take_inventory
 from impasto.models.single_file.reading import recognise
 from impasto.models.specs import family_spec
-from impasto.models.tensors import read_header, stored_tensors
+from impasto.models.tensors import read_header
 from impasto.planning.adapter_start import start_settings
 from impasto.planning.resolve import resolve_recipe
 from impasto.runs.folder import RunFolder
@@ -19,6 +19,7 @@ from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.export import export_checkpoint
 from impasto.runs.outputs.inspect import inspect_file
 from impasto.settings.overrides import build_settings
+from impasto.settings.schema import ModelSettings
 from impasto_resources import FAMILIES
 from impasto_system.errors import Refused
 from tests.support.model_files import go_offline, write_hollow
@@ -129,8 +130,8 @@ def test_any_model_file(tmp_path, kind):
         try:
             inspected(path)
             if kind != "embedding":
-                assert recognise(path).spec.name == kind
-            for piece in stored_tensors(read_header(path)).values():
+                assert recognise(path, ModelSettings()).spec.name == kind
+            for piece in read_header(path).weights().values():
                 assert piece.bits().shape == piece.shape
         finally:
             path.unlink()

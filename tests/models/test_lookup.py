@@ -22,6 +22,7 @@ def test_a_blueprint_whose_files_were_cleaned_away_is_written_again():
 
 
 def test_a_cache_that_cannot_be_written_is_named():
+    cache_folder().parent.mkdir(parents=True, exist_ok=True)
     cache_folder().touch()
     with pytest.raises(WriteFailed, match="blueprints"):
         blueprint_folder(family_spec("ddpm"))

@@ -5,7 +5,6 @@ from safetensors.numpy import load_file, save_file
 
 from impasto.models.inventory import take_inventory
 from impasto.models.lookup import chosen_files
-from impasto.models.single_file.writing import stored_component
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 from tests.support.hollow_models import (
@@ -27,7 +26,7 @@ def cut(file, first):
 
 
 def values(model, component):
-    return {k: piece.bits().tobytes() for k, piece in stored_component(model, component).items()}
+    return {k: piece.bits().tobytes() for k, piece in model.tensors(component).items()}
 
 
 @pytest.mark.parametrize("first", [0, 1])

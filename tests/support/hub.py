@@ -40,6 +40,7 @@ TOKEN = "hf_made_up_for_a_test"
 FETCH = """
 import json
 from impasto.models.lookup import fetch_model
+from impasto.settings.schema import ModelSettings
 from impasto_system.errors import ImpastoError
 
 class Reporter:
@@ -49,7 +50,7 @@ class Reporter:
         self.seen += [(done, total)] if total else []
 
 try:
-    model = fetch_model("owner/model", Reporter())
+    model = fetch_model("owner/model", Reporter(), ModelSettings())
     print(json.dumps({"path": str(model.path), "seen": Reporter.seen, "stages": Reporter.stages}))
 except ImpastoError as error:
     print(json.dumps({"error": str(error)}))

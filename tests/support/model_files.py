@@ -7,13 +7,14 @@ import json
 import math
 import shutil
 
+import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from impasto.models.folder import ModelFolder
 from impasto.models.hub import download
 from impasto.models.layouts import layouts
-from impasto.models.single_file.writing import deferred, stored_component, write_model_file
-from impasto.models.tensors import TYPES
+from impasto.models.single_file.writing import lazy_tensors, write_model_file
+from impasto.models.tensors import DTYPE_NAMES
 from tests.support.published_names import published
 
 VAE_NAMES = {
@@ -37,7 +38,7 @@ def write_hollow(path, shapes, dtypes=None):
     header, end = {}, 0
     for name, shape in shapes.items():
         dtype = (dtypes or {}).get(name, "F16")
-        start, end = end, end + TYPES[dtype][1] * math.prod(shape)
+        start, end = end, end + np.dtype(DTYPE_NAMES[dtype]).itemsize * math.prod(shape)
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +63,7 @@ def write_comfyui(folder, root, vocabulary=True):
     paths = []
     for title, name in (denoisers or {"whole": spec.components.denoiser}).items():
         paths.append(models / "diffusion_models" / f"{stem}_{title}.safetensors")
-        components = {each: deferred(stored_component(model, each)) for each in (name, *bundled)}
+        components = {each: lazy_tensors(model.tensors(each)) for each in (name, *bundled)}
         write_model_file(paths[-1], model, components)
     for name in filter(model.has_weights, ("vae", *spec.components.text, *spec.components.vision)):
         kind = model.class_of(name)[1]

@@ -8,17 +8,27 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors import SafetensorError, safe_open
-
-from impasto.models.layouts import Network
-from impasto.models.specs import FamilySpec, all_specs, family_specs
-from impasto.models.tensors import StoredTensor, read_header, stored_tensors
+from impasto.models.key_map import KeyMap
+from impasto.models.layouts import Network, layouts
+from impasto.models.specs import FamilySpec, all_specs, family_specs, variants_of
+from impasto.models.tensors import StoredTensor, locate_weights, read_header
 from impasto.settings.values import listed
+from impasto_system.actions import action
 from impasto_system.documents import load_json
 from impasto_system.errors import Refused
 from impasto_system.files import write_atomically
 from impasto_system.home import cache_folder
 
+INDEX = "model_index.json"
+# A modular pipeline has the second in place of the first.
+INDEXES = (INDEX, "modular_model_index.json")
+# Configs, vocabularies and chat templates.
+SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+# In the index of a model whose weights are drawn at random when it is loaded.
+RANDOM_WEIGHTS = "_impasto_random_weights"
+# In the index of a folder that we wrote, whose sizes may not tell its variant.
+VARIANT = "_impasto_variant"
+_DOWNLOAD_AGAIN = "Download or copy the model again, whole."
 _WEIGHT_FILE = re.compile(
     r"(?:diffusion_pytorch_model|pytorch_model|model)(?:\.(?P<early>fp16|bf16))?"
     r"(?:-\d+-of-(?P<shards>\d+))?(?:\.(?P<late>fp16|bf16))?\.(?P<kind>safetensors|bin)"
@@ -26,21 +36,23 @@ _WEIGHT_FILE = re.compile(
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightFiles:
+    """The files of one complete set of a component's weights."""
+
     files: tuple[str, ...]
     variant: str | None
     is_safetensors: bool
 
 
-def choose_weights(names: Iterable[str], *, smallest: bool = False) -> Weights | None:
-    """The best complete set: safetensors first, then full precision unless `smallest`."""
+def choose_weights(names: Iterable[str], *, smallest: bool = False) -> WeightFiles | None:
+    """Choose a complete set: safetensors first, then full precision unless `smallest`."""
     sets: dict[tuple[str, str | None, int], list[str]] = {}
     for name in sorted(names):
         if match := _WEIGHT_FILE.fullmatch(name):
             identity = match["kind"], match["early"] or match["late"], int(match["shards"] or 1)
             sets.setdefault(identity, []).append(name)
     complete = [
-        Weights(tuple(files), variant, kind == "safetensors")
+        WeightFiles(tuple(files), variant, kind == "safetensors")
         for (kind, variant, shards), files in sets.items()
         if len(files) >= shards
     ]
@@ -49,20 +61,10 @@ def choose_weights(names: Iterable[str], *, smallest: bool = False) -> Weights |
     )
 
 
-INDEX = "model_index.json"
-# A modular pipeline has the second in place of the first.
-INDEXES = (INDEX, "modular_model_index.json")
-# Configs, vocabularies and chat templates.
-SMALL_FILES = (".json", ".txt", ".model", ".jinja")
-# In the index of a stand-in, whose weights are drawn when it is loaded.
-RANDOM_WEIGHTS = "_impasto_random_weights"
-# In the index of a folder that we wrote, whose sizes may not tell its variant.
-VARIANT = "_impasto_variant"
-_DOWNLOAD_AGAIN = "Download or copy the model again, whole."
-
-
 @dataclass(frozen=True)
 class ModelFolder:
+    """A diffusers folder, any of whose components may come from files elsewhere."""
+
     path: Path
     index: dict[str, Any]
     spec: FamilySpec
@@ -74,7 +76,7 @@ class ModelFolder:
     # Components that lie elsewhere: those with weights, and tokenizers.
     parts: dict[str, Network] = field(default_factory=dict)
     folders: dict[str, Path] = field(default_factory=dict)
-    # What each is called of those that a model file came without.
+    # The components that a model file came without, each with its title.
     missing: dict[str, str] = field(default_factory=dict)
     # Why files that look like those were not taken, each as a sentence.
     passed_over: tuple[str, ...] = ()
@@ -90,10 +92,9 @@ class ModelFolder:
         index = _read_json(file)
         for spec in family_specs().values():
             if index.get("_class_name") in spec.pipelines:
-                model = cls(path, index, spec)
-                variants = [each for each in all_specs().values() if each.name == spec.name]
-                if fitting := [each for each in variants if model._is(each)]:
-                    return cls(path, index, fitting[-1])
+                variants = [cls(path, index, variant) for variant in variants_of(spec.name)]
+                if fitting := [model for model in variants if model._fits_its_spec()]:
+                    return fitting[-1]
                 cause = f"{path} holds {index.get(VARIANT)!r}, a variant that this Impasto lacks."
                 raise Refused(cause, "Update Impasto to open it.")
         raise Refused(
@@ -101,33 +102,41 @@ class ModelFolder:
             f"It trains {', '.join(spec.title for spec in family_specs().values())}.",
         )
 
-    def _is(self, variant: FamilySpec) -> bool:
+    def _fits_its_spec(self) -> bool:
         if (named := self.index.get(VARIANT)) is not None:
-            return bool(named == variant.full_name)
-
-        model = replace(self, spec=variant)
+            return bool(named == self.spec.full_name)
 
         def read(place: str, key: str) -> Any:
-            # A download has the index before it has any config.
-            with contextlib.suppress(Refused):
-                return (self.index if place == "index" else model.config(place)).get(key)
+            try:
+                return (self.index if place == "index" else self.config(place)).get(key)
+            except Refused:  # A download has the index before it has any config.
+                return None
 
-        return all(read(*key.split(".")) == value for key, value in variant.when.items())
+        return all(read(*key.split(".")) == value for key, value in self.spec.when.items())
 
     @property
     def has_random_weights(self) -> bool:
         return RANDOM_WEIGHTS in self.index
 
     @property
-    def holds_its_weights(self) -> bool:
-        return not (self.has_random_weights or self.checkpoint)
+    def predicts_v(self) -> bool:
+        return self.config("scheduler").get("prediction_type") == "v_prediction"
+
+    def with_prediction(self, predicts_v: bool, has_zero_terminal_snr: bool) -> Self:
+        """Overrule what the scheduler's config says of a diffusion model's target."""
+        scheduler = {
+            "prediction_type": "v_prediction" if predicts_v else "epsilon",
+            "rescale_betas_zero_snr": has_zero_terminal_snr,
+        }
+        return replace(self, scheduler=scheduler) if self.spec.objective == "diffusion" else self
 
     def holds(self, component: str) -> bool:
-        """Whether its weights are in this folder."""
-        return self.holds_its_weights and component not in self.parts
+        """Tell whether a component has weights, and they belong in this folder."""
+        is_elsewhere = self.has_random_weights or self.checkpoint or component in self.parts
+        return not is_elsewhere and self.has_weights(component)
 
     def class_of(self, component: str) -> tuple[str, str]:
-        """The library and the name of a component's class."""
+        """Return the library and the name of a component's class."""
         match self.index.get(component):
             case ["diffusers" | "transformers" as library, str(name), *_]:
                 return library, name
@@ -148,36 +157,57 @@ class ModelFolder:
         return self.parts[component].fit(config) if component in self.parts else config
 
     def _config_file(self, component: str) -> Path:
-        """Experts have one shape, so one's config serves another that is not downloaded."""
+        # Experts have one shape, so one's config serves another that is not downloaded.
         experts = all_specs()[self.spec.full_name].components.experts.values()
         names = (component, *(experts if component in experts else ()))
         files = [self.folder_of(name) / "config.json" for name in names]
         return next((file for file in files if file.is_file()), files[0])
 
     def pixel_side(self) -> int:
-        """Of the pictures that a model with no autoencoder draws."""
+        """Return the side of the pictures that a model with no autoencoder draws."""
         size = self.config(self.spec.components.denoiser).get("sample_size") or 64
         return min((side for side in listed(size) if isinstance(side, int)), default=64)
 
-    def weights(self, component: str) -> Weights:
-        folder = self.folder_of(component)
-        weights = choose_weights(file.name for file in folder.glob("*") if file.is_file())
-        if weights is None:
-            raise Refused(f"{folder} has no complete set of weights.", _DOWNLOAD_AGAIN)
-        return weights
+    def weights(self, component: str) -> WeightFiles:
+        if weights := self._weights_in_folder(component):
+            return weights
+        cause = f"{self.folder_of(component)} has no complete set of weights."
+        raise Refused(cause, _DOWNLOAD_AGAIN)
 
-    def stored_pieces(self, component: str) -> list[StoredTensor]:
-        """Empty if it is missing, pickled or random. `check_complete` finds a folder's faults."""
+    def _weights_in_folder(self, component: str) -> WeightFiles | None:
+        files = filter(Path.is_file, self.folder_of(component).glob("*"))
+        return choose_weights(file.name for file in files)
+
+    def weight_files(self, component: str) -> list[Path]:
         if part := self.parts.get(component):
-            found = [stored_tensors(read_header(file), part.prefix) for file in part.files]
-        else:
-            found = []
-            with contextlib.suppress(Refused):
-                names = self.weights(component).files if self.holds(component) else ()
-                found = [
-                    stored_tensors(read_header(self.folder_of(component) / name)) for name in names
-                ]
-        return [piece for pieces in found for piece in pieces.values()]
+            return [*part.files]
+        names = self.weights(component).files if self.holds(component) else ()
+        return [self.folder_of(component) / name for name in names]
+
+    def has_tensors(self, component: str) -> bool:
+        """Tell whether a component's weights are here as safetensors: not pickled, not random."""
+        weights = self._weights_in_folder(component) if self.holds(component) else None
+        return component in self.parts or bool(weights and weights.is_safetensors)
+
+    def tensors(self, component: str) -> dict[str, StoredTensor]:
+        """Locate each of a component's weights, by its name in diffusers or transformers."""
+        if component in self.missing:
+            raise self.lack()
+        if part := self.parts.get(component):
+            keys = KeyMap(part.layout, self.config(component))
+            return keys.translate(locate_weights(part.files, part.prefix))
+        if not self.weights(component).is_safetensors:
+            cause = f"The weights in {self.folder_of(component)} are pickled."
+            raise Refused(cause, "Use a copy in .safetensors files.")
+        tensors, layout = (
+            locate_weights(self.weight_files(component)),
+            layouts().get(self.spec.name),
+        )
+        if layout and component in layout.bundled:
+            # The libraries' names for these parts have changed over the years.
+            keys = KeyMap(layouts()[layout.bundled[component]], self.config(component))
+            return {keys.usual(name): tensor for name, tensor in tensors.items()}
+        return tensors
 
     def check_supported(self) -> None:
         config = self.config(self.spec.components.denoiser)
@@ -196,36 +226,33 @@ class ModelFolder:
             )
 
     def lack(self) -> Refused:
-        """What to say of the `missing` components."""
+        """Return the refusal that explains the `missing` components."""
         own = {self.spec.components.autoencoder: "model.vae", "tokenizer": "model.tokenizer"}
         keys = dict.fromkeys(own.get(name, "model.text_encoders") for name in self.missing)
-        return Refused(
+        advice = f"Add ComfyUI's or Forge's folder to the library, or set {' and '.join(keys)}."
+        if "model.vae" in keys:
+            advice += " A VAE is found only if its name says whose it is."
+        cause = (
             f"{self.checkpoint} has no {' and no '.join(self.missing.values())}, "
-            + " ".join(("and none that fits was found on this computer.", *self.passed_over)),
-            "Add ComfyUI's or Forge's folder with `impasto models add`, or set "
-            f"{' and '.join(keys)}."
-            + " A VAE is found only if its name says whose it is."
-            * ("model.vae" in keys),
+            "and none that fits was found on this computer."
         )
+        add = action("add a folder", "models add", "FOLDER")
+        return Refused(" ".join((cause, *self.passed_over)), advice, add)
 
     def check_complete(self) -> None:
         if self.missing:
             raise self.lack()
         for component in self.spec.components.names():
-            folder = self.folder_of(component)
-            if "Tokenizer" in self.class_of(component)[1]:
+            folder, class_name = self.folder_of(component), self.class_of(component)[1]
+            if "Tokenizer" in class_name:
                 check_vocabulary(folder)
-                continue
-            if "Processor" not in self.class_of(component)[1]:
+            elif "Processor" not in class_name:
                 self.config(component)
-            if self.has_weights(component) and self.holds(component):
-                for name in self.weights(component).files:
-                    _check_weight_file(folder / name)
-                if len(self.weights(component).files) > 1:
-                    _check_shard_names(folder)
+            if self.holds(component):
+                _check_weights(folder, self.weights(component))
 
     def fingerprint(self, components: tuple[str, ...]) -> str:
-        """A digest of the components' content, wherever they lie."""
+        """Return a digest of the components' content, wherever they lie."""
         digest = hashlib.sha256()
         for component in components:
             if part := self.parts.get(component):
@@ -235,7 +262,7 @@ class ModelFolder:
                 digest.update(f"{component} {part.prefix} {digests}\n".encode())
                 continue
             files = sorted(file for file in self.folder_of(component).iterdir() if file.is_file())
-            if self.has_weights(component) and self.holds_its_weights:
+            if self.holds(component):
                 used = {"config.json", *self.weights(component).files}
                 files = [file for file in files if file.name in used]
             for file in files:
@@ -243,7 +270,7 @@ class ModelFolder:
         return digest.hexdigest()
 
     def weight_digests(self) -> dict[str, str]:
-        """Returns a digest of each component's weight files, whatever their names or configs.
+        """Return a digest of each component's weight files, whatever their names or configs.
 
         Components whose files are not on this machine are left out. Runs store these digests, so
         the way in which they are made must never change.
@@ -256,12 +283,16 @@ class ModelFolder:
                     found[component] = hashlib.sha256(digests.encode()).hexdigest()
         return found
 
-    def weight_files(self, component: str) -> list[Path]:
-        if part := self.parts.get(component):
-            return [*part.files]
-        if not (self.holds(component) and self.has_weights(component)):
-            return []
-        return [self.folder_of(component) / name for name in self.weights(component).files]
+
+def has_vocabulary(folder: Path) -> bool:
+    forms = (["tokenizer.json"], ["spiece.model"], ["vocab.json", "merges.txt"])
+    return any(all((folder / name).is_file() for name in form) for form in forms)
+
+
+def check_vocabulary(folder: Path) -> None:
+    # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
+    if not has_vocabulary(folder):
+        raise Refused(f"{folder} has no vocabulary.", _DOWNLOAD_AGAIN)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -276,15 +307,13 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_vocabulary(folder: Path) -> None:
-    # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
-    forms = (["tokenizer.json"], ["spiece.model"], ["vocab.json", "merges.txt"])
-    if not any(all((folder / name).is_file() for name in form) for form in forms):
-        raise Refused(f"{folder} has no vocabulary.", _DOWNLOAD_AGAIN)
-
-
-def _check_shard_names(folder: Path) -> None:
-    """The libraries open what the index names, and older ones do so wherever that leads."""
+def _check_weights(folder: Path, weights: WeightFiles) -> None:
+    for name in weights.files:
+        if weights.is_safetensors and not read_header(folder / name).is_whole:
+            raise Refused(f"{folder / name} is cut off or is not a weights file.", _DOWNLOAD_AGAIN)
+    if len(weights.files) == 1:
+        return
+    # The libraries open what the index names, and older ones do so wherever that leads.
     for index in folder.glob("*.index*.json"):
         shards = _read_json(index).get("weight_map")
         for name in map(str, shards.values() if isinstance(shards, dict) else ()):
@@ -292,22 +321,8 @@ def _check_shard_names(folder: Path) -> None:
                 raise Refused(f"{index} names a file outside its folder: {name}.", _DOWNLOAD_AGAIN)
 
 
-def _check_weight_file(path: Path) -> None:
-    if path.suffix != ".safetensors":
-        return
-    read_header(path)
-    try:
-        with safe_open(path, framework="numpy", backend="pread"):
-            pass
-    except (SafetensorError, OSError) as error:
-        raise Refused(
-            f"{path} is cut off or is not a weights file ({error}).",
-            f"{_DOWNLOAD_AGAIN} A git clone needs Git LFS.",
-        ) from error
-
-
 def _remembered_digest(file: Path) -> str:
-    """Hashing gigabytes takes a while, so it is done once for each state of a file."""
+    """Hash a file, only once for each state of it: gigabytes take a while."""
     stat = file.stat()
     state = (file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
     note = cache_folder() / "digests" / hashlib.sha256(ascii(state).encode()).hexdigest()

@@ -1,20 +1,22 @@
 """The folders in which the user keeps models, and the files in them."""
 
-import json
-import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+# ruff: noqa: PTH110, PTH111, PTH112 (unlike pathlib, os.path never raises for a forbidden folder)
 
-from impasto.models.extra_paths import ExtraPaths, read_extra_paths
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from os.path import exists, expanduser, expandvars, isdir, realpath
+from pathlib import Path
+from typing import Any
+
 from impasto.models.folder import INDEXES
 from impasto.models.names import SHARD
-from impasto_system.documents import load_json
-from impasto_system.errors import Refused, require_known_format
-from impasto_system.files import write_atomically
+from impasto.settings.config_file import load_yaml, read_text
+from impasto_system.actions import action
+from impasto_system.errors import Refused
 from impasto_system.home import data_folder
 from impasto_system.paths import can_be_path
+from impasto_system.store import DamagedStore, Store
 
-FORMAT = 1
 _SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt")
 # What ComfyUI, Forge and their like call the folders of a model's parts.
 _PART_FOLDERS = {"vae", "text_encoders", "text_encoder", "textencoders", "clip", "clip_vision"}
@@ -22,22 +24,31 @@ _PART_FOLDERS = {"vae", "text_encoders", "text_encoder", "textencoders", "clip",
 _SKIPPED = {"lora", "loras", "lycoris", "embeddings", "controlnet", "site-packages", "__macosx"}
 # From models/diffusion_models/MAKER/MODEL up to models.
 _LEVELS_UP = 4
+# The kinds of folder in extra_model_paths.yaml. Its others hold adapters, upscalers and the like.
+_EXTRA_MODELS = ("checkpoints", "diffusion_models", "unet", "diffusers")
+_EXTRA_PARTS = ("vae", "text_encoders", "clip", "clip_vision")
+
+
+@dataclass(frozen=True)
+class _ExtraPaths:
+    """The folders that ComfyUI shares with other programs, by its extra_model_paths.yaml."""
+
+    models: list[Path] = field(default_factory=list)
+    parts: list[Path] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
 
 
 def library_folders() -> list[Path]:
-    try:
-        stored = load_json(_file().read_bytes())
-        require_known_format(stored["format"], FORMAT, _file())
+    def parse(stored: dict[str, Any]) -> list[Path]:
         if not all(can_be_path(each) and Path(each).is_absolute() for each in stored["folders"]):
             raise ValueError("These are not folders.")
         return [Path(folder) for folder in stored["folders"]]
-    except FileNotFoundError:
-        return []
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise Refused(
-            f"The list of model folders, {_file()}, is damaged.",
-            "Delete it, and add the folders again.",
-        ) from error
+
+    try:
+        return _store().read(parse) or []
+    except (DamagedStore, OSError) as error:
+        cause = f"The list of model folders, {_store().path}, is damaged."
+        raise Refused(cause, "Delete it, and add the folders again.") from error
 
 
 def add_folder(folder: Path) -> Path:
@@ -45,27 +56,27 @@ def add_folder(folder: Path) -> Path:
     if not folder.is_dir():
         cause = f"There is no folder {folder}."
         raise Refused(cause, "Name the folder of ComfyUI or Forge, or any that holds models.")
-    _store(dict.fromkeys([*library_folders(), folder]))
+    _store().write({"folders": [*map(str, dict.fromkeys([*library_folders(), folder]))]})
     return folder
 
 
 def remove_folder(folder: Path) -> None:
-    """From the list. Nothing on disk is touched."""
+    """Take a folder off the list. Nothing on disk is touched."""
     folder, folders = folder.expanduser().resolve(), library_folders()
     if folder not in folders:
-        raise Refused(f"{folder} is not in the library.", "`impasto models` lists its folders.")
-    _store(each for each in folders if each != folder)
+        raise Refused(f"{folder} is not in the library.", "", action("list its folders", "models"))
+    _store().write({"folders": [str(each) for each in folders if each != folder]})
 
 
 def files_in(folders: Iterable[Path]) -> list[Path]:
-    """Weight files and diffusers folders, at any depth. What is linked twice is listed once."""
+    """List weight files and diffusers folders at any depth, once each however they are linked."""
     seen: set[Path] = set()
     places = (place for folder in folders for place in _model_folders(folder))
     return [file for place in places for file in _walk(place, seen)]
 
 
 def files_called(name: str) -> list[Path]:
-    """In the library. The name may lack its ending, and case does not count."""
+    """Search the library for a name, with or without its ending and in any case."""
     files = files_in(library_folders())
     return [f for f in files if name.casefold() in (f.name.casefold(), f.stem.casefold())]
 
@@ -80,13 +91,13 @@ def only_file_called(name: str) -> Path | None:
 
 
 def locate(name: str | Path) -> Path:
-    """The path as it is given, or failing that the library's file of that name."""
+    """Return the path as it is given, or failing that the library's file of that name."""
     path = Path(name).expanduser().absolute()
-    return path if os.path.exists(path) else only_file_called(str(name)) or path  # noqa: PTH110
+    return path if exists(path) else only_file_called(str(name)) or path
 
 
 def files_near(place: Path) -> list[Path]:
-    """Where the other parts of a model would be: beside it, or in ComfyUI's or Forge's folders."""
+    """List the files beside a model, and in ComfyUI's or Forge's folders of parts above it."""
     beside = [each for each in _children(place) if each.suffix.lower() in _SUFFIXES]
     folders = [
         folder
@@ -95,43 +106,76 @@ def files_near(place: Path) -> list[Path]:
         if folder.name.lower() in _PART_FOLDERS
     ]
     for parent in (place, *place.parents)[: _LEVELS_UP + 1]:
-        folders += read_extra_paths(parent).parts
+        folders += _read_extra_paths(parent).parts
     return [*files_in(folders), *beside]
 
 
 def holds_models(folder: Path) -> bool:
-    """Whether it is one for the library. It looks no deeper than ComfyUI keeps its files."""
+    """Tell whether a folder is one for the library, looking no deeper than ComfyUI would."""
     if any((folder / name).is_file() for name in INDEXES):
         return False
     # A diffusers folder that has lost its index has a config beside each file of weights.
     places = (folder, *_children(folder))
-    files = (f for p in places if not os.path.exists(p / "config.json") for f in _children(p))  # noqa: PTH110
+    files = (f for p in places if not exists(p / "config.json") for f in _children(p))
     return bool(_installation_in(folder)) or any(f.suffix.lower() in _SUFFIXES for f in files)
 
 
+def problems() -> list[str]:
+    """Say why the library may lack models that ComfyUI has."""
+    return [problem for folder in library_folders() for problem in _extra_paths(folder).problems]
+
+
+def comfyui_loras(chosen: Path) -> Path:
+    """Find the `loras` folder, from itself or from any folder of ComfyUI's above it."""
+    if chosen.name.lower() == "loras" and chosen.is_dir():
+        return chosen
+    for below in ("loras", "models/loras", "ComfyUI/models/loras"):
+        if (chosen / below).is_dir():
+            return chosen / below
+    raise Refused(
+        f"{chosen} has no models/loras folder.", "Choose the folder that ComfyUI is installed in."
+    )
+
+
+def _store() -> Store:
+    return Store(data_folder() / "library.json")
+
+
 def _installation_in(folder: Path) -> Path | None:
-    """ComfyUI's or Forge's own folder, if this is one, or a portable build around one."""
+    """Return ComfyUI's or Forge's own folder, if this is one or a portable build around one."""
     for inner in (folder, folder / "ComfyUI", folder / "webui"):
-        if os.path.isdir(inner / "models") and any(inner.glob("*.py")):  # noqa: PTH112
+        if isdir(inner / "models") and any(inner.glob("*.py")):
             return inner
     return None
 
 
-def problems() -> list[str]:
-    """Why the library may lack models that ComfyUI has."""
-    return [problem for folder in library_folders() for problem in _extra_paths(folder).problems]
-
-
 def _model_folders(folder: Path) -> list[Path]:
-    """An installation holds much else, such as its Python and its pictures."""
-    inner = _installation_in(folder)
-    return [inner / "models" if inner else folder, *_extra_paths(folder).folders]
+    installation, extra = _installation_in(folder), _extra_paths(folder)
+    # An installation holds much else, such as its Python and its pictures.
+    return [installation / "models" if installation else folder, *extra.models, *extra.parts]
 
 
-def _extra_paths(folder: Path) -> ExtraPaths:
-    return read_extra_paths(
-        folder.parent if folder.name == "models" else _installation_in(folder) or folder
-    )
+def _extra_paths(folder: Path) -> _ExtraPaths:
+    installation = folder.parent if folder.name == "models" else _installation_in(folder) or folder
+    return _read_extra_paths(installation)
+
+
+def _read_extra_paths(installation: Path) -> _ExtraPaths:
+    """Read the file, if there is one. A damaged one is only a problem to mention."""
+    file, found = installation / "extra_model_paths.yaml", _ExtraPaths()
+    if not exists(file):
+        return found
+    try:
+        for section in filter(None, (load_yaml(read_text(file)) or {}).values()):
+            base = installation / expandvars(expanduser(section.get("base_path") or ""))
+            for kinds, folders in ((_EXTRA_MODELS, found.models), (_EXTRA_PARTS, found.parts)):
+                lines = (line for kind in kinds for line in (section.get(kind) or "").splitlines())
+                folders += [base / line.strip() for line in lines if line.strip()]
+    except (Refused, AttributeError, TypeError, ValueError):
+        found.problems.append(f"{file} cannot be read. Mend it, or add its folders one by one.")
+    if (named := found.models + found.parts) and not any(map(isdir, named)):
+        found.problems.append(f"No folder that {file} names is there now: {named[0]}")
+    return found
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -145,8 +189,8 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         sets.setdefault(SHARD.sub(r"-of-\2", child.name), child)
     for child in sets.values():
         is_weights = child.suffix.lower() in _SUFFIXES
-        is_wanted = is_weights or (child.name.lower() not in _SKIPPED and os.path.isdir(child))  # noqa: PTH112
-        if is_wanted and (real := Path(os.path.realpath(child))) not in seen:
+        is_wanted = is_weights or (child.name.lower() not in _SKIPPED and isdir(child))
+        if is_wanted and (real := Path(realpath(child))) not in seen:
             seen.add(real)
             yield from [child] if is_weights else _walk(child, seen)
 
@@ -156,23 +200,3 @@ def _children(folder: Path) -> list[Path]:
         return sorted(child for child in folder.iterdir() if not child.name.startswith("."))
     except OSError:  # As when its drive is unplugged.
         return []
-
-
-def _file() -> Path:
-    return data_folder() / "library.json"
-
-
-def _store(folders: Iterable[Path]) -> None:
-    write_atomically(_file(), json.dumps({"format": FORMAT, "folders": [*map(str, folders)]}))
-
-
-def comfyui_loras(chosen: Path) -> Path:
-    """The `loras` folder, from itself or from any folder of ComfyUI's above it."""
-    if chosen.name.lower() == "loras" and chosen.is_dir():
-        return chosen
-    for below in ("loras", "models/loras", "ComfyUI/models/loras"):
-        if (chosen / below).is_dir():
-            return chosen / below
-    raise Refused(
-        f"{chosen} has no models/loras folder.", "Choose the folder that ComfyUI is installed in."
-    )

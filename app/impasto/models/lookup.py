@@ -1,4 +1,4 @@
-"""From what the user named (a catalog name, a hub id, a folder or a file) to a model folder."""
+"""Opens the model that the user named: a catalog name, a hub id, a folder or a file."""
 
 import difflib
 from dataclasses import replace
@@ -10,25 +10,24 @@ from impasto.models.hub import download
 from impasto.models.layouts import layouts
 from impasto.models.single_file.experts import with_expert
 from impasto.models.single_file.lineage import Derivative, derivative_of, with_named_scheduler
-from impasto.models.single_file.parts import named_parts, slot_for
+from impasto.models.single_file.parts import named_parts
 from impasto.models.single_file.reading import (
     blueprint_folder,
     derivative_in,
     open_checkpoint,
     recognise,
 )
-from impasto.models.single_file.recognition import blueprint_config
 from impasto.models.specs import all_specs, catalog_models, spec_of_catalog_model
 from impasto.settings.overrides import BadSetting, Overrides
 from impasto.settings.schema import ModelSettings
 from impasto.settings.values import is_hub_id
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
-from impasto_system.paths import quoted
 from impasto_system.progress import SILENT, Reporter
 
 
 def normalise_source(source: str) -> str:
-    """An absolute path or a hub id: a name that means the same from any working folder."""
+    """Return an absolute path or a hub id, which means the same from any working folder."""
     path = Path(source).expanduser()
     # A run or data folder that happens to be called "sdxl" must not hide the catalog's model.
     if source.lower() in catalog_models() and not (path / "model_index.json").exists():
@@ -41,21 +40,26 @@ def normalise_source(source: str) -> str:
     if file := library.only_file_called(source):
         return str(file)
     nearest = difflib.get_close_matches(source.lower(), catalog_models(), n=1)
+    advice = f"Name a file, a folder, a Hugging Face id or one of {', '.join(catalog_models())}."
     raise Refused(
         f"The model {source} was not found.",
-        "".join(f"Did you mean {name}? " for name in nearest)
-        + f"Name a file, a folder, a Hugging Face id or one of {', '.join(catalog_models())}. "
-        "After `impasto models add FOLDER`, the name of a file in that folder will do.",
+        f"Did you mean {nearest[0]}? {advice}" if nearest else advice,
+        action("find a folder's files by their names alone", "models add", "FOLDER"),
     )
 
 
-def describe_model(source: str, settings: ModelSettings | None = None) -> ModelFolder:
-    """The model's index and configs. Nothing else is downloaded yet."""
+def describe_model(source: str, settings: ModelSettings = ModelSettings()) -> ModelFolder:  # noqa: B008
+    """Open a model, downloading no more than its index and configs."""
     source = normalise_source(source)
     if Path(source).is_file():
         model = open_checkpoint(Path(source), settings)
     elif Path(source).is_absolute():
-        _refuse_folder_of_models(Path(source))
+        if library.holds_models(Path(source)):
+            raise Refused(
+                f"{source} is a folder in which models are kept, and not one model.",
+                "Add it to the library, and name one of its models.",
+                action("add it and list them", "models add", source),
+            )
         model = _with_replacements(ModelFolder.open(Path(source)), settings)
         model.check_complete()
     else:
@@ -65,7 +69,7 @@ def describe_model(source: str, settings: ModelSettings | None = None) -> ModelF
 
 
 def check_base_model(source: str, settings: ModelSettings) -> None:
-    """Refuses a distilled model or a relative of the family, without downloading any weights.
+    """Refuse a distilled model or a relative of the family, without downloading any weights.
 
     It is for new runs and plans. A run that was begun on such a model still opens.
     """
@@ -84,7 +88,7 @@ def check_base_model(source: str, settings: ModelSettings) -> None:
 
 
 def sketch_model(source: str, settings: ModelSettings) -> ModelFolder:
-    """Enough for a plan. A catalog model has the bundled configs, and so needs no network."""
+    """Open enough of a model for a plan. A catalog model needs no network for that."""
     if spec := spec_of_catalog_model(normalise_source(source)):
         return _with_replacements(blueprint_folder(spec), settings)
     return describe_model(source, settings)
@@ -97,9 +101,11 @@ def needs_download(source: str, settings: ModelSettings) -> bool:
 
 
 def fetch_model(
-    source: str, reporter: Reporter = SILENT, settings: ModelSettings | None = None
+    source: str,
+    reporter: Reporter = SILENT,
+    settings: ModelSettings = ModelSettings(),  # noqa: B008
 ) -> ModelFolder:
-    """The whole model, downloaded first if need be."""
+    """Open the whole model, downloading what is not here yet."""
     source = normalise_source(source)
     model = describe_model(source, settings)
     if not Path(source).is_absolute():
@@ -109,14 +115,15 @@ def fetch_model(
             download.fetch_components(download.source_of_parts(model.spec), model, reporter)
         except ImpastoError as error:
             lack = model.lack()
-            raise Refused(f"{lack.cause} {error.cause}", f"{lack.remedy} {error.remedy}") from error
+            cause, advice = f"{lack.cause} {error.cause}", f"{lack.advice} {error.advice}"
+            raise Refused(cause, advice, *lack.actions, *error.actions) from error
         model = describe_model(source, settings)
         model.check_complete()
     return model
 
 
 def chosen_files(model: ModelFolder, settings: ModelSettings) -> Overrides:
-    """The `[model]` values that keep a run to these files, whatever joins the library later."""
+    """Return the `[model]` values that keep a run to these files, whatever is added later."""
     components = model.spec.components
     places = {
         name: str(part.place)
@@ -134,7 +141,7 @@ def chosen_files(model: ModelFolder, settings: ModelSettings) -> Overrides:
 
 
 def file_notices(model: ModelFolder) -> list[str]:
-    """Says what was chosen, since a header cannot tell a network from its look-alikes."""
+    """Say what was chosen, since a header cannot tell a network from its look-alikes."""
     spec, notices = model.spec, []
     if model.checkpoint and layouts()[spec.name].variant_names:
         notices.append(
@@ -155,29 +162,11 @@ def file_notices(model: ModelFolder) -> list[str]:
     return notices
 
 
-def _refuse_folder_of_models(folder: Path) -> None:
-    if library.holds_models(folder):
-        raise Refused(
-            f"{folder} is a folder in which models are kept, and not one model.",
-            f"`impasto models add {quoted(folder)}` lists them. Then give --model the name of one.",
-        )
-
-
-def _with_replacements(model: ModelFolder, settings: ModelSettings | None) -> ModelFolder:
-    if settings is None:
-        return model
+def _with_replacements(model: ModelFolder, settings: ModelSettings) -> ModelFolder:
+    """Apply to a diffusers model the settings that choose its expert or replace its parts."""
     for key in ("tokenizer", "low_noise", "variant"):
         if getattr(settings, key):
             cause = f"model.{key} applies only to a model that is given as a file."
             raise BadSetting(f"model.{key}", cause, "Leave it out.")
     model = with_expert(model, settings.expert)
-    if not (settings.vae or settings.text_encoders):
-        return model
-    spec, slots = model.spec, []
-    for name in (spec.components.autoencoder, *spec.components.text, *spec.components.vision):
-        if name and model.has_weights(name):
-            # Of a hub model, only the denoiser's config may be here yet.
-            is_here = (model.folder_of(name) / "config.json").is_file()
-            config = model.config(name) if is_here else blueprint_config(spec, "full", name)
-            slots.append(slot_for(spec, name, model.class_of(name)[1], config))
-    return replace(model, parts=named_parts(slots, settings, spec.title))
+    return replace(model, parts=named_parts(model, settings))

@@ -40,7 +40,7 @@ _PLAIN_KLEIN = re.compile(rf"^(?!.*base).*klein (?:{_TECHNICAL} )*[49] b(?: {_TE
 
 
 def named_part(path: Path) -> Path:
-    """Returns the file or folder itself, or the folder that names it if it has no real name."""
+    """Return the file or folder itself, or the folder that names it if it has no real name."""
     if not _ANONYMOUS_FILE.fullmatch(path.name) or path.is_dir():
         return path
     if _COMPONENT_FOLDER.fullmatch(path.parent.name):
@@ -50,7 +50,7 @@ def named_part(path: Path) -> Path:
 
 
 def model_name(path: Path) -> str:
-    """Returns a model's own name. In the Hugging Face cache, that is its repository's."""
+    """Return a model's own name. In the Hugging Face cache, that is its repository's."""
     path = named_part(path)
     if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
         return path.parent.parent.name.rpartition("--")[2]
@@ -58,7 +58,7 @@ def model_name(path: Path) -> str:
 
 
 def words(name: str) -> str:
-    """Splits a name at punctuation, capitals and digits: `fooXL_v2.sft` gives `foo xl v 2`."""
+    """Split a name at punctuation, capitals and digits: `fooXL_v2.sft` gives `foo xl v 2`."""
     return " ".join(_WORD.findall(re.sub(r"(?i)\.(safetensors|sft)$", "", name))).lower()
 
 

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -255,6 +255,12 @@ def skim_header(path: Path) -> Header:
         raise Refused(f"{path} is cut off: it has {size:,} of its {end:,} bytes.", _AGAIN)
     metadata = {key: note for key, note in notes.items() if isinstance(note, str)}
     return Header(path, tensors, metadata, 8 + length, size)
+
+
+def locate_weights(files: Iterable[Path], prefix: str = "") -> dict[str, StoredTensor]:
+    """Return the `weights` of a file, or of all the shards of one."""
+    headers = map(read_header, files)
+    return {name: each for header in headers for name, each in header.weights(prefix).items()}
 
 
 def read_tensors(path: Path) -> Arrays:

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from impasto.models.inventory import take_inventory
 from impasto.models.lookup import check_base_model, file_notices
 from impasto.models.names import is_plain_klein, says_distilled
-from impasto.models.single_file.writing import deferred, stored_component, write_model_file
+from impasto.models.single_file.writing import lazy_tensors, write_model_file
 from impasto.planning.resolve import resolve_recipe
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
@@ -145,7 +145,7 @@ def test_a_file_written_from_a_distilled_model_is_one_under_any_name(tiny_model,
     file = write_comfyui(tiny_model("z-image"), tmp_path)
     check(file)
     model, merged = describe(file.rename(file.with_stem("z_image_turbo"))), file.with_stem("fox")
-    pieces = deferred(stored_component(model, "transformer"))
+    pieces = lazy_tensors(model.tensors("transformer"))
     write_model_file(merged, model, {"transformer": pieces})
     with pytest.raises(BadSetting, match="by its metadata, a distilled"):
         check(merged)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from impasto.models.lookup import describe_model
+from tests.support.hollow_models import describe
 from tests.support.model_files import go_offline, write_comfyui
 
 
@@ -33,10 +33,10 @@ def offline(monkeypatch, tmp_path):
 )
 def test_it_goes_before_a_larger_look_alike(family, component, usual, alike, tiny_model, tmp_path):
     model = str(write_comfyui(tiny_model(family), tmp_path))
-    part = describe_model(model).parts[component].place
+    part = describe(model).parts[component].place
     part = part.rename(part.with_stem(usual))
     part.with_stem(alike).write_bytes(with_a_longer_header(part.read_bytes()))
-    assert describe_model(model).parts[component].place == part
+    assert describe(model).parts[component].place == part
 
 
 def with_a_longer_header(content):

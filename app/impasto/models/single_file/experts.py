@@ -5,18 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from impasto.models.folder import ModelFolder
-from impasto.models.layouts import Network
 from impasto.models.names import model_name, named_part
 from impasto.models.single_file.recognition import contents_of
-from impasto.models.specs import FamilySpec
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
 
+# `high` or `low` in any case, but not inside another word, such as `flow`, `highres` or `LowVRAM`.
+_NOISE_LEVEL = re.compile(
+    r"(?:(?<![a-zA-Z])(?:high|low)|High|Low|(?<![A-Z])(?:HIGH|LOW))"
+    r"(?=noise|v\d|[^a-z]|$)(?!(?i:[-_ ]?(?:vram|res\b|res_)))"
+)
 _NAME_BOTH = "Name the high-noise file as the model, and the low-noise file as model.low_noise."
 
 
 def with_expert(model: ModelFolder, expert: str | None) -> ModelFolder:
-    """Makes that expert the model's only denoiser. With None, the model keeps them all."""
+    """Make that expert the model's only denoiser. With None, the model keeps them all."""
     if expert is None:
         return model
     components = model.spec.components
@@ -27,79 +30,69 @@ def with_expert(model: ModelFolder, expert: str | None) -> ModelFolder:
     return replace(model, spec=model.spec.model_copy(update={"components": alone}))
 
 
-def denoisers(
-    spec: FamilySpec, path: Path, network: Network, settings: ModelSettings
-) -> dict[str, Network]:
-    """Returns the network of each denoiser that is trained, given the one in the named file."""
-    experts = spec.components.experts
-    if not experts:
-        return {spec.components.denoiser: network}
-    words = {title: title.partition("_")[0] for title in experts}
-    pattern = _any_of(list(words.values()))
+def with_expert_files(model: ModelFolder, settings: ModelSettings) -> ModelFolder:
+    """Given a model of one recognised file, find the file of each expert that is trained."""
+    experts, path = model.spec.components.experts, model.checkpoint
+    if not (experts and path):
+        return model
+    (network,) = model.parts.values()
     if settings.low_noise:
-        low = Path(settings.low_noise).expanduser().absolute()
-        files = dict(zip(experts, (path, low), strict=True))
-        for title, file in files.items():
-            _check_name(file, words[title], pattern, "model.low_noise", _NAME_BOTH)
+        files = {"high_noise": path, "low_noise": Path(settings.low_noise).expanduser().absolute()}
+        for expert, file in files.items():
+            _check_name(file, expert, "model.low_noise", _NAME_BOTH)
     elif settings.expert:
-        remedy = "Name the other expert's file, or change model.expert."
-        _check_name(path, words[settings.expert], pattern, "model.expert", remedy)
-        return {experts[settings.expert]: network}
+        advice = "Name the other expert's file, or change model.expert."
+        _check_name(path, settings.expert, "model.expert", advice)
+        return replace(model, parts={experts[settings.expert]: network})
     else:
-        files = {title: _sibling(path, pattern, word) for title, word in words.items()}
+        files = {expert: _sibling(path, expert.removesuffix("_noise")) for expert in experts}
     found = {
-        experts[title]: each
-        for title, file in files.items()
+        expert: other
+        for expert, file in files.items()
         if file.is_file()
-        and (each := contents_of(file).denoiser)
-        and replace(each, files=network.files, prefix=network.prefix) == network
+        and (other := contents_of(file).denoiser)
+        and replace(other, files=network.files, prefix=network.prefix) == network
     }
     if len({each.files[0].resolve() for each in found.values()}) < len(experts):
-        said = _words_in(model_name(path), pattern)
-        own = " or ".join(title for title in experts if not said or words[title] in said)
         raise BadSetting(
             "model.low_noise",
-            f"{path} is one expert of {spec.title}, and the other was not found.",
-            f"{_NAME_BOTH} To train this one alone, set model.expert to {own}. "
+            f"{path} is one expert of {model.spec.title}, and the other was not found.",
+            f"{_NAME_BOTH} To train this one alone, set model.expert to "
+            f"{' or '.join(_experts_named_by(path) or experts)}. "
             "If it is a whole model, say which with model.variant.",
         )
-    return {
-        name: found[name] for title, name in experts.items() if settings.expert in (None, title)
-    }
+    trained = [settings.expert] if settings.expert else experts
+    return replace(model, parts={experts[expert]: found[expert] for expert in trained})
 
 
-def _check_name(file: Path, word: str, pattern: str, key: str, remedy: str) -> None:
-    said = _words_in(model_name(file), pattern)
-    if said and word not in said:
+def _experts_named_by(file: Path) -> list[str]:
+    return sorted({f"{level.lower()}_noise" for level in _NOISE_LEVEL.findall(model_name(file))})
+
+
+def _check_name(file: Path, expert: str, key: str, advice: str) -> None:
+    if (named := _experts_named_by(file)) and expert not in named:
         raise BadSetting(
             key,
-            f"{file} is given as the {word}-noise expert, but its name says {said.pop()}.",
-            f"{remedy} If the name misleads, rename the file.",
+            f"{file} is given as the {expert.replace('_', '-')} expert, "
+            f"but its name says {named[0].removesuffix('_noise')}.",
+            f"{advice} If the name misleads, rename the file.",
         )
 
 
-def _words_in(name: str, pattern: str) -> set[str]:
-    return {each.lower() for each in re.findall(pattern, name)}
-
-
-def _sibling(path: Path, pattern: str, word: str) -> Path:
-    """Returns the file whose name has `word` in place of its own, whatever its punctuation."""
+def _sibling(path: Path, level: str) -> Path:
+    """Return the file whose name has `level` in place of its own, whatever its punctuation."""
 
     def plain(name: str) -> str:
         return re.sub(r"[\W_]", "", name).casefold()
 
     def in_same_case(match: re.Match[str]) -> str:
-        return word.upper() if match[0].isupper() else word.title() if match[0].istitle() else word
+        if match[0].isupper():
+            return level.upper()
+        return level.title() if match[0].istitle() else level
 
     named = named_part(path)
-    other = named.parent / re.sub(pattern, in_same_case, named.name)
+    other = named.parent / _NOISE_LEVEL.sub(in_same_case, named.name)
     if not other.exists():
         alike = [each for each in named.parent.iterdir() if plain(each.name) == plain(other.name)]
         other = alike[0] if len(alike) == 1 else other
     return other / path.relative_to(named)
-
-
-def _any_of(words: list[str]) -> str:
-    """Matches each word, but not inside another, such as `flow`, `highres` or `LowVRAM`."""
-    forms = (f"(?<![a-zA-Z]){w}|{w.title()}|(?<![A-Z]){w.upper()}" for w in words)
-    return rf"(?:{'|'.join(forms)})(?=noise|v\d|[^a-z]|$)(?!(?i:[-_ ]?(?:vram|res\b|res_)))"

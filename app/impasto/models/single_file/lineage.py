@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.models.folder import VARIANT, ModelFolder
-from impasto.models.layouts import Config, layouts
+from impasto.models.layouts import layouts
 from impasto.models.names import (
     is_plain_klein,
     model_name,
@@ -14,7 +14,7 @@ from impasto.models.names import (
     words,
 )
 from impasto.models.single_file.recognition import contents_of
-from impasto.models.specs import FamilySpec
+from impasto.models.specs import Config, FamilySpec
 from impasto.settings.overrides import BadSetting
 
 DISTILLED = "a distilled model"
@@ -36,16 +36,16 @@ class Derivative:
             f"{subject} is{by} {self.what}, which Impasto cannot train. "
             f"Its base is {base.title} ({base.name})."
         )
-        remedy = f"Train on {base.name} or an ordinary fine-tune of it."
+        advice = f"Train on {base.name} or an ordinary fine-tune of it."
         if self.what == DISTILLED:
-            remedy += " Training a distilled model undoes its distillation."
+            advice += " Training a distilled model undoes its distillation."
         if self.guessed_from:
-            remedy += " If this is an ordinary model, set model.is_base to true."
-        return BadSetting("model.source", cause, remedy)
+            advice += " If this is an ordinary model, set model.is_base to true."
+        return BadSetting("model.source", cause, advice)
 
 
 def derivative_of(model: ModelFolder, is_base: bool = False) -> Derivative | None:
-    """Returns None for a base model. `is_base` sets aside all evidence that can mislead."""
+    """Say how a model differs from its base, if it does. `is_base` sets aside all guesses."""
     spec = model.spec
     config = model.config(spec.components.denoiser)
     networks = [model.parts[name] for name in spec.components.denoisers if name in model.parts]
@@ -81,7 +81,7 @@ def _sign_of_distillation(model: ModelFolder, files: list[Path], names: list[str
 
 
 def with_named_scheduler(model: ModelFolder) -> ModelFolder:
-    """Lays what the model's name says, such as `vpred`, over its scheduler's config."""
+    """Lay what the model's name says, such as `vpred`, over its scheduler's config."""
     layout, file = layouts().get(model.spec.name), model.checkpoint
     is_ours = contents_of(file).variant if file else VARIANT in model.index
     # A diffusion model that Impasto wrote records how it was trained, whatever it is called.

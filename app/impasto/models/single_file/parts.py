@@ -1,16 +1,19 @@
 """Matches a model's encoders and VAE with files: those that settings name, and those at hand."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from impasto.models.layouts import Config, Network, layouts
-from impasto.models.library import locate
+from impasto.models import library
+from impasto.models.folder import ModelFolder
+from impasto.models.hub.download import cached_folders
+from impasto.models.layouts import Network, layouts
 from impasto.models.names import SHARD
 from impasto.models.single_file.recognition import contents_of
-from impasto.models.specs import FamilySpec
+from impasto.models.specs import Config, blueprint_config
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
@@ -18,49 +21,125 @@ from impasto_system.errors import Refused
 USE_WIDER = "Use a copy in fp8, fp16, bf16 or fp32."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Slot:
-    """A component that has weights, other than a denoiser."""
+    """A component that a file can fill: one that has weights, other than a denoiser."""
 
     component: str
     class_name: str
     config: Config
-    is_autoencoder: bool
-    # What its files are usually called.
-    pattern: str | None
-    # What the publisher's own is called, where the first pattern also fits others.
-    official: str | None = None
+    is_vae: bool
+    # Patterns for what its files are usually called, and for the publisher's own among those.
+    usual_name: str | None
+    official_name: str | None
 
     @property
     def title(self) -> str:
         titles = (each.title for each in layouts().values() if self.class_name in each.classes)
         return next(titles, self.class_name)
 
+    def is_kind_of(self, network: Network) -> bool:
+        return self.class_name in network.layout.classes
+
     def takes(self, network: Network) -> bool:
-        is_kind = self.class_name in network.layout.classes
-        return is_kind and not network.obstacle and not network.differences(self.config)
+        return self.is_kind_of(network) and not (
+            network.obstacle or network.differences(self.config)
+        )
 
     def is_named_by(self, network: Network) -> bool:
-        return _is_called(network, self.pattern)
+        return _is_called(network, self.usual_name)
 
     def preference(self, network: Network) -> tuple[bool, bool]:
-        return _is_called(network, self.official), self.is_named_by(network)
+        return _is_called(network, self.official_name), self.is_named_by(network)
 
 
-def _is_called(network: Network, pattern: str | None) -> bool:
-    name = f"{SHARD.sub('', network.place.name)} {network.prefix}".lower()
-    return pattern is not None and bool(re.search(pattern, name))
+class PartSearch:
+    """Finds parts near a model or in the library, searching each folder only once."""
+
+    def __init__(self) -> None:
+        in_library = functools.cache(lambda: library.files_in(library.library_folders()))
+        self.near = functools.cache(
+            lambda folder: _loose_networks([*library.files_near(folder), *in_library()])
+        )
 
 
-def slot_for(spec: FamilySpec, component: str, class_name: str, config: Config) -> Slot:
-    layout, is_autoencoder = layouts().get(spec.name), component == spec.components.autoencoder
-    pattern = layout.part_names.get(component) if layout else None
-    official = layout.official_vae if layout and is_autoencoder else None
-    return Slot(component, class_name, config, is_autoencoder, pattern, official)
+def with_parts(model: ModelFolder, settings: ModelSettings, search: PartSearch) -> ModelFolder:
+    """Add to a model file the parts that are named, else its own, else any on this computer."""
+    assert model.checkpoint
+    slots, folder = _slots(model), model.checkpoint.parent
+    parts = _assign(slots, contents_of(model.checkpoint).networks) | named_parts(model, settings)
+    for slot in (slot for slot in slots if slot.component not in parts):
+        nearby = [each for each in search.near(folder) if each not in parts.values()]
+        # Several families' VAEs have the same header, so one is taken only on its name.
+        nearby = [each for each in nearby if slot.is_named_by(each) or not slot.is_vae]
+        # The publisher's own are surer than any that only look alike.
+        downloaded = _loose_networks(cached_folders(model.spec, slot.component))
+        parts |= _assign([slot], downloaded) or _assign([slot], nearby)
+    unfilled = [slot for slot in slots if slot.component not in parts]
+    return replace(
+        model,
+        parts=model.parts | parts,
+        missing={slot.component: slot.title for slot in unfilled},
+        passed_over=tuple(
+            f"{each.place} is a {each.layout.title}, {_why_not([slot], [each])}."
+            for slot in unfilled
+            for each in search.near(folder)
+            if _looks_right(slot, each)
+        ),
+    )
 
 
-def assign(slots: Sequence[Slot], networks: Sequence[Network]) -> dict[str, Network]:
-    """Each network serves once. One with the usual name goes before those listed earlier."""
+def named_parts(model: ModelFolder, settings: ModelSettings) -> dict[str, Network]:
+    """Match the files that `model.vae` and `model.text_encoders` name with their components."""
+    chosen: dict[str, Network] = {}
+    names = [("model.vae", settings.vae)] if settings.vae else []
+    for key, name in names + [("model.text_encoders", name) for name in settings.text_encoders]:
+        try:
+            contents = contents_of(library.locate(name))
+        except Refused as error:
+            raise BadSetting(key, error.cause, error.advice, *error.actions) from error
+        slots = [slot for slot in _slots(model) if slot.is_vae == (key == "model.vae")]
+        slots.sort(key=lambda slot: not any(map(slot.is_named_by, contents.networks)))
+        found = _assign([slot for slot in slots if slot.component not in chosen], contents.networks)
+        if not found:
+            cause = f"{contents.path} is {contents.title}, {_why_not(slots, contents.networks)}."
+            takes = " and ".join(f"its own {slot.title}" for slot in slots) or "no such part"
+            advice = f"{model.spec.title} takes {takes}. Change {key}, or leave it out."
+            raise BadSetting(key, cause, advice)
+        chosen |= found
+    return chosen
+
+
+def describe_differences(network: Network, config: Config) -> str:
+    differences = network.differences(config).items()
+    return " and ".join(f"{key} is {own}, not {usual}" for key, (own, usual) in differences)
+
+
+def slot_of(model: ModelFolder, component: str) -> Slot:
+    layout = layouts().get(model.spec.name)
+    is_vae = component == model.spec.components.autoencoder
+    # Of a hub model, only the denoiser's config may be here yet.
+    is_here = (model.folder_of(component) / "config.json").is_file()
+    return Slot(
+        component=component,
+        class_name=model.class_of(component)[1],
+        config=model.config(component)
+        if is_here
+        else blueprint_config(model.spec, "full", component),
+        is_vae=is_vae,
+        usual_name=layout.part_names.get(component) if layout else None,
+        official_name=layout.official_vae if layout and is_vae else None,
+    )
+
+
+def _slots(model: ModelFolder) -> list[Slot]:
+    components = model.spec.components
+    names = (components.autoencoder, *components.text, *components.vision)
+    return [slot_of(model, name) for name in names if name and model.has_weights(name)]
+
+
+def _assign(slots: Sequence[Slot], networks: Sequence[Network]) -> dict[str, Network]:
+    """Give each slot a network of its own: one with the usual name, else the first that fits."""
     chosen: dict[str, Network] = {}
     for slot in slots:
         fitting = [each for each in networks if slot.takes(each) and each not in chosen.values()]
@@ -69,27 +148,8 @@ def assign(slots: Sequence[Slot], networks: Sequence[Network]) -> dict[str, Netw
     return chosen
 
 
-def named_parts(slots: Sequence[Slot], settings: ModelSettings, title: str) -> dict[str, Network]:
-    chosen: dict[str, Network] = {}
-    names = [("model.vae", settings.vae)] if settings.vae else []
-    for key, name in names + [("model.text_encoders", name) for name in settings.text_encoders]:
-        try:
-            contents = contents_of(locate(name))
-        except Refused as error:
-            raise BadSetting(key, error.cause, error.remedy) from error
-        wanted = [slot for slot in slots if slot.is_autoencoder == (key == "model.vae")]
-        wanted.sort(key=lambda slot: not any(map(slot.is_named_by, contents.networks)))
-        found = assign([slot for slot in wanted if slot.component not in chosen], contents.networks)
-        if not found:
-            cause = f"{contents.path} is {contents.title}, {_why_not(wanted, contents.networks)}."
-            takes = " and ".join(f"its own {slot.title}" for slot in wanted) or "no such part"
-            raise BadSetting(key, cause, f"{title} takes {takes}. Change {key}, or leave it out.")
-        chosen |= found
-    return chosen
-
-
-def loose_networks(files: Iterable[Path]) -> list[Network]:
-    """Those in files of their own, the most precise first."""
+def _loose_networks(files: Iterable[Path]) -> list[Network]:
+    """List the networks in files that have no denoiser, the most precise first."""
     found: list[Network] = []
     for file in dict.fromkeys(files):
         with contextlib.suppress(Refused):
@@ -98,33 +158,21 @@ def loose_networks(files: Iterable[Path]) -> list[Network]:
     return sorted(found, key=lambda each: -sum(file.stat().st_size for file in each.files))
 
 
-def found_parts(slots: Sequence[Slot], networks: Sequence[Network]) -> dict[str, Network]:
-    """Several families' VAEs have the same header, so one is taken only on its name."""
-    chosen = assign([slot for slot in slots if not slot.is_autoencoder], networks)
-    for slot in slots:
-        if slot.is_autoencoder:
-            chosen |= assign([slot], [each for each in networks if slot.is_named_by(each)])
-    return chosen
+def _is_called(network: Network, pattern: str | None) -> bool:
+    name = f"{SHARD.sub('', network.place.name)} {network.prefix}".lower()
+    return pattern is not None and bool(re.search(pattern, name))
 
 
-def passed_over(slots: Sequence[Slot], networks: Sequence[Network]) -> tuple[str, ...]:
-    """Says why the files that a user would expect to fill these slots do not."""
-    return tuple(
-        f"{each.place} is a {each.layout.title}, {_why_not([slot], [each])}."
-        for slot in slots
-        for each in networks
-        if slot.class_name in each.layout.classes
-        and (slot.is_named_by(each) or (each.obstacle and not each.differences(slot.config)))
-    )
-
-
-def describe_differences(network: Network, config: Config) -> str:
-    differences = network.differences(config).items()
-    return " and ".join(f"{key} is {own}, not {usual}" for key, (own, usual) in differences)
+def _looks_right(slot: Slot, network: Network) -> bool:
+    """Tell whether a user would expect the network to fill the slot."""
+    if not slot.is_kind_of(network):
+        return False
+    has_right_size = not network.differences(slot.config)
+    return slot.is_named_by(network) or bool(network.obstacle and has_right_size)
 
 
 def _why_not(slots: Sequence[Slot], networks: Sequence[Network]) -> str:
-    alike = [(s, n) for s in slots for n in networks if s.class_name in n.layout.classes]
+    alike = [(slot, each) for slot in slots for each in networks if slot.is_kind_of(each)]
     if not alike:
         return "which is not the part that this model needs"
     if any(slot.takes(network) for slot, network in alike):

@@ -1,8 +1,7 @@
-"""What a file holds, from its header alone."""
+"""Recognises the networks in a file, from its header alone."""
 
 import functools
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -10,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.models.folder import choose_weights
-from impasto.models.layouts import Config, Layout, Network, layouts
+from impasto.models.layouts import Layout, Network, layouts
 from impasto.models.names import SHARD, says_distilled
-from impasto.models.specs import FamilySpec, all_specs, overlay
+from impasto.models.specs import Config
+from impasto.models.specs import blueprint_config as blueprint_config
 from impasto.models.tensors import SCALES, Header, damaged, skim_header
-from impasto_resources import FAMILIES
 from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
 
@@ -28,13 +27,15 @@ DISTILLED_KEY = "impasto_distilled"
 
 @dataclass(frozen=True)
 class Contents:
+    """What a file holds."""
+
     path: Path
     networks: tuple[Network, ...]
     is_adapter: bool
     predicts_v: bool
     has_zero_terminal_snr: bool
-    variant: str | None = None
-    is_marked_distilled: bool = False
+    variant: str | None
+    is_marked_distilled: bool
 
     @property
     def denoiser(self) -> Network | None:
@@ -42,7 +43,7 @@ class Contents:
 
     @property
     def title(self) -> str:
-        """As it would follow "is"."""
+        """What the file is, worded to follow "is"."""
         if self.denoiser:
             return f"a model of the {self.denoiser.layout.name} family"
         if self.networks:
@@ -51,7 +52,7 @@ class Contents:
 
 
 def contents_of(path: Path) -> Contents:
-    """Reads a file, the whole set that a shard belongs to, or one component's diffusers folder."""
+    """Read a file, the whole set that a shard belongs to, or one component's diffusers folder."""
     if path.is_dir():
         weights = choose_weights(file.name for file in path.iterdir())
         if not (weights and weights.is_safetensors):
@@ -59,7 +60,7 @@ def contents_of(path: Path) -> Contents:
             raise Refused(cause, "Name a file, or the folder of that one component.")
         files = [path / name for name in weights.files]
     else:
-        files = _whole_set(path)
+        files = _shards_of(path)
         path = files[0]
     try:
         states = tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files))
@@ -69,7 +70,7 @@ def contents_of(path: Path) -> Contents:
         return _contents(path, tuple(files), states)
 
 
-def _whole_set(path: Path) -> list[Path]:
+def _shards_of(path: Path) -> list[Path]:
     if not (shard := SHARD.search(path.name)) or not path.exists():
         return [path]
     # A few publishers count from 0.
@@ -91,10 +92,9 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
     header, *shards = map(skim_header, files)
     for shard in shards:
         header.tensors.update(shard.tensors)
-    is_quantised = any(mark in header.listing for mark in _QUANTISED_MARKS)
     try:
         networks = tuple(
-            _measure(header, files, layout, prefix, is_quantised)
+            _measure(header, files, layout, prefix)
             for layout in layouts().values()
             for prefix in _prefixes(header, layout)
         )
@@ -116,31 +116,16 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
     )
 
 
-def blueprint_config(spec: FamilySpec, size: str, component: str) -> Config:
-    """Of the published architecture, whose size is `full`, or of one of its stand-ins."""
-    return _blueprint_config(spec.full_name, size, component)
-
-
-@functools.cache
-def _blueprint_config(family: str, size: str, component: str) -> Config:
-    spec = all_specs()[family]
-    if component in spec.components.experts.values():
-        component = spec.components.denoiser
-    file = "model_index.json" if component == "index" else f"{component}/config.json"
-    changes = overlay(spec.blueprint, spec.standin.get(size, {})).get(component, {})
-    return overlay(json.loads((FAMILIES / spec.name / "configs" / file).read_bytes()), changes)
-
-
 def _prefixes(header: Header, layout: Layout) -> list[str]:
-    """One for each such network in the file."""
+    """Return the prefix of each such network in the file."""
     first, *others = layout.has
-    found = next(filter(None, (list(_before(header, name)) for name in first.split("|"))), [])
+    found = next(filter(None, (list(_prefixes_of(header, name)) for name in first.split("|"))), [])
     if found and any(text in header.listing for text in layout.lacks):
         return []
     return [prefix for prefix in found if all(_shape(header, prefix, name) for name in others)]
 
 
-def _before(header: Header, name: str) -> Iterator[str]:
+def _prefixes_of(header: Header, name: str) -> Iterator[str]:
     text, place = header.listing, 0
     while (place := text.find(f"{name}\n", place + 1)) > 0:
         if text[place - 1] in ".\n":
@@ -152,9 +137,7 @@ def _shape(header: Header, prefix: str, names: str) -> list[int]:
     return next((header.checked(name)["shape"] for name in present), [])
 
 
-def _measure(
-    header: Header, files: tuple[Path, ...], layout: Layout, prefix: str, is_quantised: bool
-) -> Network:
+def _measure(header: Header, files: tuple[Path, ...], layout: Layout, prefix: str) -> Network:
     def count(stack: str) -> int:
         return next(n for n in itertools.count() if f"\n{prefix}{stack}.{n}." not in header.listing)
 
@@ -174,18 +157,19 @@ def _measure(
         found = (name for name in marks if header.tensors.keys() & {name, prefix + name})
         return next(map(marks.get, found), None)
 
-    obstacle = marked(layout.refused) or (_quantisation(header, prefix) if is_quantised else None)
+    obstacle = marked(layout.refused) or _quantisation(header, prefix)
     return Network(files, prefix, layout, sizes, fitted, obstacle, marked(layout.relatives))
 
 
 def _quantisation(header: Header, prefix: str) -> str | None:
-    """Any but fp8 with one scale for each layer."""
-    for name in header.tensors:
-        if name.startswith(prefix) and name.endswith("weight_scale_inv"):
+    """Name the quantisation, if it is any but fp8 with one scale for each layer."""
+    if not any(mark in header.listing for mark in _QUANTISED_MARKS):
+        return None
+    for name in (name for name in header.tensors if name.startswith(prefix)):
+        if name.endswith("weight_scale_inv"):
             return "block-scaled fp8 (as in Qwen's own FP8 releases)"
-        if name.startswith(prefix) and (
-            (name.endswith(SCALES) and math.prod(header.checked(name)["shape"]) != 1)
-            or (name.endswith("weight") and not re.match("B?F", header.checked(name)["dtype"]))
-        ):
+        has_many_scales = name.endswith(SCALES) and math.prod(header.checked(name)["shape"]) != 1
+        is_integer = name.endswith("weight") and not re.match("B?F", header.checked(name)["dtype"])
+        if has_many_scales or is_integer:
             return "quantised further than scaled fp8 (NF4, NVFP4, MXFP8 or int8)"
     return None

@@ -4,13 +4,14 @@ import functools
 import gzip
 import hashlib
 import json
-from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from impasto.models.folder import check_vocabulary
-from impasto.models.layouts import Config, Network
-from impasto.models.single_file.parts import Slot
-from impasto.models.tensors import read_header, stored_tensor
+from impasto.models.folder import ModelFolder, check_vocabulary, has_vocabulary
+from impasto.models.hub.download import cached_folders
+from impasto.models.single_file.parts import Slot, slot_of
+from impasto.models.specs import Config
+from impasto.models.tensors import read_header
 from impasto.settings.overrides import BadSetting
 from impasto_resources import FAMILIES, VOCABULARIES
 from impasto_system.files import write_atomically
@@ -19,7 +20,7 @@ from impasto_system.home import cache_folder
 TOKENIZER = "tokenizer"
 _CONFIG = "tokenizer_config.json"
 _QWEN = VOCABULARIES / "qwen3"
-_QWEN_STANDIN = VOCABULARIES / "qwen2"
+_QWEN_BYTES = VOCABULARIES / "qwen2"
 _QWEN_TOKENS = 151_669
 # ComfyUI's UMT5 files carry their vocabulary as a tensor of bytes.
 _IN_ENCODER = "spiece_model"
@@ -30,12 +31,33 @@ _QWEN3 = ("Qwen3Model", "Qwen3ForCausalLM")
 _LEAST_SHARE = 0.75
 
 
-def from_named(folder: Path, encoder: Slot) -> Path:
-    """The folder, or a copy with Qwen3's chat template where it has another or none."""
+def with_vocabulary(model: ModelFolder, named: str | None) -> ModelFolder:
+    """Add the tokenizer: the folder that is named, else one that is bundled or can be found."""
+    if model.spec.has_own_vocabulary:
+        if named:
+            cause = f"{model.spec.title}'s tokenizers are bundled."
+            raise BadSetting("model.tokenizer", cause, "Leave it out.")
+        return model
+    encoder = slot_of(model, "text_encoder")
+    if named:
+        folder: Path | None = _from_named(Path(named).expanduser().absolute(), encoder)
+    elif encoder.class_name.startswith("Qwen"):
+        # Every Qwen encoder has the one vocabulary. A tiny random one reads single bytes.
+        folder = _cached(_qwen_files()) if _rows(encoder) >= _QWEN_TOKENS else _QWEN_BYTES
+    else:
+        downloaded = filter(has_vocabulary, cached_folders(model.spec, TOKENIZER))
+        folder = next(downloaded, None) or _from_encoder_file(model)
+    if folder:
+        return replace(model, folders={TOKENIZER: folder})
+    return replace(model, missing=model.missing | {TOKENIZER: "tokenizer"})
+
+
+def _from_named(folder: Path, encoder: Slot) -> Path:
+    """Return the folder, or a copy with Qwen3's chat template where it has another or none."""
     check_vocabulary(folder)
     rows = _rows(encoder)
     try:
-        if not _LEAST_SHARE * rows <= (size := _size(folder)) <= rows:
+        if not _LEAST_SHARE * rows <= (size := _token_count(folder)) <= rows:
             raise _unfit(f"{folder} has {size:,} tokens, and the {encoder.title} has {rows:,}.")
         return _for_qwen3(folder) if encoder.class_name in _QWEN3 else folder
     except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
@@ -46,7 +68,7 @@ def _rows(encoder: Slot) -> int:
     return int(encoder.config.get("text_config", encoder.config)["vocab_size"])
 
 
-def _size(folder: Path) -> int:
+def _token_count(folder: Path) -> int:
     if (file := folder / "tokenizer.json").is_file():
         return len(json.loads(file.read_bytes())["model"]["vocab"])
     if (file := folder / "spiece.model").is_file():
@@ -64,33 +86,25 @@ def _for_qwen3(folder: Path) -> Path:
         return folder
     if not any(b'"</think>"' in content for content in files.values()):
         raise _unfit(f"{folder} is an older Qwen's tokenizer, without Qwen3's tokens.")
-    return _kept(files | {_CONFIG: _with_our_template(json.loads(files[_CONFIG]))})
-
-
-def _with_our_template(config: Config) -> bytes:
-    """ComfyUI uses no chat template, and Qwen2.5's would add a system message."""
-    return json.dumps(config | {"chat_template": _our_config()["chat_template"]}).encode()
+    # ComfyUI uses no chat template, and Qwen2.5's would add a system message.
+    config = json.loads(files[_CONFIG]) | {"chat_template": _our_config()["chat_template"]}
+    return _cached(files | {_CONFIG: json.dumps(config).encode()})
 
 
 def _our_config() -> Config:
-    return dict(json.loads((_QWEN_STANDIN / _CONFIG).read_bytes()))
+    return dict(json.loads((_QWEN_BYTES / _CONFIG).read_bytes()))
 
 
 def _unfit(cause: str) -> BadSetting:
-    remedy = "Name the tokenizer folder of this model's own text encoder, or leave it out."
-    return BadSetting("model.tokenizer", cause, remedy)
-
-
-def for_qwen(encoder: Slot) -> Path:
-    """Returns the one vocabulary of every Qwen encoder, or for a tiny stand-in its single bytes."""
-    return _kept(_qwen_files()) if _rows(encoder) >= _QWEN_TOKENS else _QWEN_STANDIN
+    advice = "Name the tokenizer folder of this model's own text encoder, or leave it out."
+    return BadSetting("model.tokenizer", cause, advice)
 
 
 @functools.cache
 def _qwen_files() -> dict[str, bytes]:
-    """Only the merges are bundled: the tokens are the 256 bytes, then what each merge makes."""
+    """Rebuild Qwen's tokenizer from its merges: the 256 bytes, then what each merge makes."""
     merges = gzip.decompress((_QWEN / "merges.txt.gz").read_bytes())
-    single_bytes = [*json.loads((_QWEN_STANDIN / "vocab.json").read_bytes())][:256]
+    single_bytes = [*json.loads((_QWEN_BYTES / "vocab.json").read_bytes())][:256]
     tokens = single_bytes + merges.decode().replace(" ", "").split("\n")[1:-1]
     added = json.loads((_QWEN / "added_tokens_decoder.json").read_bytes())
     return {
@@ -100,17 +114,17 @@ def _qwen_files() -> dict[str, bytes]:
     }
 
 
-def from_encoders(encoders: Iterable[Network], family: str) -> Path | None:
-    for header in (read_header(encoder.files[0]) for encoder in encoders):
-        for name in header.tensors:
-            if name.endswith(_IN_ENCODER):
-                config = (FAMILIES / family / "configs" / TOKENIZER / _CONFIG).read_bytes()
-                model = stored_tensor(header, name).bits().tobytes()
-                return _kept({"spiece.model": model, _CONFIG: config})
+def _from_encoder_file(model: ModelFolder) -> Path | None:
+    if encoder := model.parts.get("text_encoder"):
+        header = read_header(encoder.files[0])
+        if name := next((name for name in header.tensors if name.endswith(_IN_ENCODER)), None):
+            config = (FAMILIES / model.spec.name / "configs" / TOKENIZER / _CONFIG).read_bytes()
+            return _cached({"spiece.model": header.tensor(name).bits().tobytes(), _CONFIG: config})
     return None
 
 
-def _kept(files: dict[str, bytes]) -> Path:
+def _cached(files: dict[str, bytes]) -> Path:
+    """Write a tokenizer's files to the cache, and return their folder."""
     digest = hashlib.sha256(b"".join(files.values())).hexdigest()
     folder = cache_folder() / "vocabularies" / digest[:16]
     for name, content in files.items():

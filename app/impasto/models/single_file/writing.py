@@ -1,7 +1,6 @@
 """Writes a model as the one file that ComfyUI reads, tensor by tensor and without torch."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,67 +9,16 @@ import numpy as np
 
 from impasto import __version__
 from impasto.models.folder import ModelFolder
-from impasto.models.key_map import KeyMap, network_tensors
+from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Layout, layouts
 from impasto.models.single_file.lineage import DISTILLED, derivative_of
 from impasto.models.single_file.recognition import DISTILLED_KEY, VARIANT_KEY
 from impasto.models.specs import FamilySpec
-from impasto.models.tensors import (
-    TYPES,
-    Array,
-    LazyTensor,
-    StoredTensor,
-    read_header,
-    stored_tensors,
-    swap_halves,
-    write_tensors,
-)
+from impasto.models.tensors import Array, LazyTensor, StoredTensor, swap_halves, write_tensors
 from impasto_system.errors import Refused
 
-# By their names in diffusers. Each is read as integers of its type's width.
+# A component's weights, by their names in diffusers.
 Component = dict[str, LazyTensor]
-
-
-def layout_of(spec: FamilySpec, component: str) -> Layout:
-    own = layouts()[spec.name]
-    return layouts()[own.bundled[component]] if component in own.bundled else own
-
-
-def stored_component(model: ModelFolder, component: str) -> dict[str, StoredTensor]:
-    if component in model.missing:
-        raise model.lack()
-    if network := model.parts.get(component):
-        return network_tensors(network, model.config(component))
-    weights, folder = model.weights(component), model.folder_of(component)
-    if not weights.is_safetensors:
-        raise Refused(f"The weights in {folder} are pickled.", "Use a copy in .safetensors files.")
-    keys = KeyMap(layout_of(model.spec, component), model.config(component))
-    return {
-        keys.usual(name): piece
-        for file in weights.files
-        for name, piece in stored_tensors(read_header(folder / file)).items()
-    }
-
-
-def type_to_write(piece: StoredTensor) -> str:
-    """fp8 is widened: it is too coarse to hold a change, and its scales would be lost."""
-    return "bfloat16" if piece.is_fp8 else piece.dtype
-
-
-def deferred(pieces: Mapping[str, StoredTensor]) -> Component:
-    def read(piece: StoredTensor) -> Array:
-        return piece.values(type_to_write(piece))
-
-    return {
-        name: LazyTensor(type_to_write(piece), piece.shape, functools.partial(read, piece))
-        for name, piece in pieces.items()
-        if not name.endswith("position_ids")
-    }
-
-
-def size_of(component: Component) -> int:
-    widths = dict(TYPES.values())
-    return sum(widths[tensor.dtype] * math.prod(tensor.shape) for tensor in component.values())
 
 
 def write_model_file(
@@ -80,12 +28,12 @@ def write_model_file(
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     spec = model.spec
-    tensors: dict[str, LazyTensor] = {}
+    tensors: dict[str, LazyTensor | Array] = {}
     for name, component in components.items():
         keys = KeyMap(layout_of(spec, name), model.config(name))
         prefix = spec.single_file.get(name, keys.layout.prefix)
         tensors |= {prefix + key: value for key, value in as_published(keys, component).items()}
-    about = {
+    header = {
         "format": "pt",
         "impasto_version": __version__,
         VARIANT_KEY: spec.full_name,
@@ -96,31 +44,54 @@ def write_model_file(
     }
     # The new file's name may not say so.
     if (derivative := derivative_of(model)) and derivative.what == DISTILLED:
-        about[DISTILLED_KEY] = "true"
+        header[DISTILLED_KEY] = "true"
     if spec.objective == "diffusion":
-        scheduler = model.config("scheduler")
-        predicts_v = scheduler.get("prediction_type") == "v_prediction"
-        about["modelspec.prediction_type"] = "v" if predicts_v else "epsilon"
-        marks = {"v_pred": predicts_v, "ztsnr": scheduler.get("rescale_betas_zero_snr")}
-        empty = LazyTensor("float32", (0,), lambda: np.zeros(0, np.float32))
-        tensors |= {mark: empty for mark, is_set in marks.items() if is_set}
-    write_tensors(path, tensors, about | dict(metadata or {}))
+        header["modelspec.prediction_type"] = "v" if model.predicts_v else "epsilon"
+        if model.predicts_v:
+            tensors["v_pred"] = np.zeros(0, np.float32)
+        if model.config("scheduler").get("rescale_betas_zero_snr"):
+            tensors["ztsnr"] = np.zeros(0, np.float32)
+    write_tensors(path, tensors, header | dict(metadata or {}))
+
+
+def layout_of(spec: FamilySpec, component: str) -> Layout:
+    """Return the layout of the denoiser, or of a part that is bundled in its file."""
+    own = layouts()[spec.name]
+    return layouts()[own.bundled[component]] if component in own.bundled else own
+
+
+def dtype_to_write(stored: StoredTensor) -> str:
+    """Keep a tensor's dtype, but for fp8: that is too coarse to hold a change, and has scales."""
+    return "bfloat16" if stored.is_fp8 else stored.dtype
+
+
+def lazy_tensors(tensors: Mapping[str, StoredTensor]) -> Component:
+    """Wrap stored tensors, so that each is read only when it is written."""
+
+    def lazy(stored: StoredTensor) -> LazyTensor:
+        dtype = dtype_to_write(stored)
+        return LazyTensor(dtype, stored.shape, functools.partial(stored.values, dtype))
+
+    return {name: lazy(each) for name, each in tensors.items() if not name.endswith("position_ids")}
+
+
+def total_bytes(component: Component) -> int:
+    return sum(tensor.nbytes for tensor in component.values())
 
 
 def as_published(keys: KeyMap, component: Component) -> dict[str, LazyTensor]:
+    """Rename, fuse and reshape a component's tensors as its publisher's file has them."""
     fused: dict[str, dict[int, str]] = defaultdict(dict)
     for name in component:
         theirs, place = keys.theirs(name)
         fused[theirs][place] = name
     return {
-        theirs: _joined(
-            keys, theirs, {names[place]: component[names[place]] for place in sorted(names)}
-        )
+        theirs: _fuse(keys, theirs, {name: component[name] for _, name in sorted(names.items())})
         for theirs, names in fused.items()
     }
 
 
-def _joined(keys: KeyMap, theirs: str, parts: Component) -> LazyTensor:
+def _fuse(keys: KeyMap, theirs: str, parts: Component) -> LazyTensor:
     (ours, first), *others = parts.items()
     is_transposed = theirs in keys.layout.transposed
     shape = (sum(p.shape[0] for p in parts.values()), *first.shape[1:]) if others else first.shape
@@ -128,13 +99,18 @@ def _joined(keys: KeyMap, theirs: str, parts: Component) -> LazyTensor:
         raise Refused(f"The parts of {theirs} are stored in different types.", "Use another model.")
 
     def read() -> Array:
-        bits = (
-            np.concatenate([part.read().view(part.dtype) for part in parts.values()])
-            if others
-            else first.read()
-        )
-        return bits.T if is_transposed else swap_halves(bits) if keys.is_swapped(ours) else bits
+        if others:
+            values = np.concatenate([part.read().view(part.dtype) for part in parts.values()])
+        else:
+            values = first.read()
+        if is_transposed:
+            return values.T
+        return swap_halves(values) if keys.is_swapped(ours) else values
 
-    return LazyTensor(
-        first.dtype, shape[::-1] if is_transposed else keys.their_shape(ours, shape), read
-    )
+    shape = shape[::-1] if is_transposed else keys.their_shape(ours, shape)
+    return LazyTensor(first.dtype, shape, read)
+
+
+# Old names, until their last callers have moved.
+stored_component, deferred, size_of = ModelFolder.tensors, lazy_tensors, total_bytes
+type_to_write = dtype_to_write

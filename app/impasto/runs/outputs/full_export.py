@@ -1,13 +1,11 @@
 """Writes a full fine-tune: one file for ComfyUI, and a folder for diffusers."""
 
-import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +17,19 @@ from impasto.models.lookup import describe_model
 from impasto.models.single_file.reading import blueprint_folder
 from impasto.models.single_file.writing import (
     Component,
-    deferred,
-    size_of,
-    stored_component,
+    lazy_tensors,
+    total_bytes,
     write_model_file,
 )
-from impasto.models.specs import family_spec
-from impasto.models.tensors import read_header, stored_tensors, write_tensors
+from impasto.models.specs import FamilySpec, family_spec
+from impasto.models.tensors import locate_weights, read_header, write_tensors
 from impasto.runs.checkpoints import Checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.starting.provenance import check_weights
 from impasto.settings.schema import Settings
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import partial_beside, refuse_to_replace, replacing, write_atomically
-from impasto_system.paths import quoted_if_need_be
 
 _WEIGHTS = {"diffusers": "diffusion_pytorch_model.safetensors", "transformers": "model.safetensors"}
 # In an export's header: the `_mark` of the checkpoint that it was made of.
@@ -41,47 +38,45 @@ _MARK_BYTES = 2**22
 
 
 def export_denoiser(
-    saved: Checkpoint, path: Path, metadata: Mapping[str, str], overwrite: bool
+    checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], overwrite: bool
 ) -> None:
     """Write the one file, and in the run's own folder the diffusers folder too.
 
     ComfyUI would list the files in that folder, so it is written nowhere else.
     """
-    run = RunFolder(saved.path.parent.parent)
-    settings, spec = run.settings(), family_spec(saved.about.family)
+    run = RunFolder(checkpoint.path.parent.parent)
+    settings, spec = run.settings(), family_spec(checkpoint.metadata.family)
     try:
         base = _base_model(settings)
     except ImpastoError as error:
-        if spec.name in layouts() and layouts()[spec.name].bundled:
-            cause = (
-                f"A fine-tune of {spec.title} is exported with the other parts of the model that "
-                f"it began from, and that model cannot be opened: {error.cause}"
-            )
-            remedy = f"The checkpoint is safe. {_finding_the_base(run, settings)}"
-            raise Refused(cause, remedy) from error
+        if _bundled_names(spec):
+            raise _base_is_lost(run, settings.model.source, spec, error) from error
         base = None
-    if base and saved.about.base_weights:
+    denoiser = spec.components.denoiser
+    if base and (digests := checkpoint.metadata.base_weights):
         # The denoiser is the checkpoint's, and the other parts are the base model's.
-        others = {
-            n: d for n, d in saved.about.base_weights.items() if n != spec.components.denoiser
-        }
-        check_weights(others, base.weight_digests())
-    model = base or _with_noise(blueprint_folder(spec), settings)
-    in_run, mark = path.parent.resolve() == run.path.resolve(), _mark(saved.path)
+        check_weights({n: d for n, d in digests.items() if n != denoiser}, base.weight_digests())
+    in_run, mark = _is_in_run(path, run), _mark(checkpoint.path)
     inputs = [file for part in base.parts.values() for file in part.files] if base else []
     is_written = in_run and _mark(path) == mark
     refuse_to_replace(path, overwrite or is_written, inputs=inputs)
-    folder = diffusers_folder(path) if base and in_run else None
-    if folder and folder.exists() and not overwrite:
-        weights = folder / spec.components.denoiser / _WEIGHTS["diffusers"]
+    folder = diffusers_folder(path)
+    if base and in_run and folder.exists() and not overwrite:
         is_half_written = is_written and not (folder / INDEX).exists()
-        if _mark(weights) != mark and not is_half_written:
-            raise Refused(f"{folder} already exists.", "Move it, or replace it with --overwrite.")
+        if _mark(folder / denoiser / _WEIGHTS["diffusers"]) != mark and not is_half_written:
+            replace_it = action("replace it", "option", "--overwrite")
+            raise Refused(f"{folder} already exists.", "Move it.", replace_it)
     # A second copy might take the room that the folder is waiting for.
     if overwrite or not is_written:
-        _write_file(model, base, saved, path, {**metadata, _MARK_KEY: mark or ""})
-    if base and folder:
-        _write_folder(base, saved, folder)
+        if spec.name in layouts():
+            model = base or _as_trained(blueprint_folder(spec), settings)
+            components = {denoiser: lazy_tensors(locate_weights([checkpoint.path]))}
+            components |= _bundled(base) if base else {}
+            write_model_file(path, model, components, {**metadata, _MARK_KEY: mark or ""})
+        else:
+            _link_or_copy(checkpoint.path, path)
+    if base and in_run:
+        _write_folder(base, checkpoint.path, folder)
 
 
 def fine_tune_warning(run: RunFolder, settings: Settings, path: Path) -> str | None:
@@ -89,17 +84,17 @@ def fine_tune_warning(run: RunFolder, settings: Settings, path: Path) -> str | N
     try:
         base = _base_model(settings)
     except ImpastoError as error:
-        if path.parent.resolve() != run.path.resolve():
+        if not _is_in_run(path, run):
             return None
         return (
             f"{path.name} is complete, but the folder for diffusers was not written. It needs the "
-            f"model that the run began from: {error.cause} {_finding_the_base(run, settings)}"
+            f"model that the run began from: {error.cause} Download that model or relink the run "
+            "to it, then export again."
         )
-    layout = layouts().get(base.spec.name) if base else None
-    if base and layout and (lacking := layout.bundled.keys() - _bundled(base).keys()):
+    if base and (pickled := [n for n in _bundled_names(base.spec) if not base.has_tensors(n)]):
         return (
             f"{path.name} lacks these parts, because {base.path} holds them as pickled files: "
-            f"{', '.join(sorted(lacking))}. Load them separately in ComfyUI. The run's folder for "
+            f"{', '.join(sorted(pickled))}. Load them separately in ComfyUI. The run's folder for "
             "diffusers has them."
         )
     return None
@@ -110,97 +105,84 @@ def diffusers_folder(path: Path) -> Path:
 
 
 def export_bytes(run: RunFolder, settings: Settings, denoiser_bytes: int) -> int:
-    """Of one export. A file of the model's own on the run's drive is linked, and costs nothing."""
-    model = None
-    with contextlib.suppress(ImpastoError):
+    """Count the bytes that one export takes. Weights on the run's drive are linked for free."""
+    try:
         model = _base_model(settings)
+    except ImpastoError:
+        model = None
     if not model:
         return denoiser_bytes
-    components = [*_bundled(model).values()]
-    total, drive = denoiser_bytes, run.path.stat().st_dev
-    for name in filter(model.has_weights, model.spec.components.names()):
-        if name == model.spec.components.denoiser:
-            continue
+    total = denoiser_bytes + sum(map(total_bytes, _bundled(model).values()))
+    for name in {*model.spec.components.names()} - {model.spec.components.denoiser}:
         if name in model.parts:
-            components.append(deferred(stored_component(model, name)))
+            total += total_bytes(lazy_tensors(model.tensors(name)))
         else:
-            stats = [(model.folder_of(name) / file).stat() for file in model.weights(name).files]
-            total += sum(stat.st_size for stat in stats if stat.st_dev != drive)
-    return total + sum(map(size_of, components))
+            stats = map(Path.stat, model.weight_files(name))
+            total += sum(stat.st_size for stat in stats if stat.st_dev != run.path.stat().st_dev)
+    return total
 
 
 def _base_model(settings: Settings) -> ModelFolder | None:
-    """Open the model that the run began from. A stand-in has no weights to give, and is None."""
+    """Open the model that the run began from, or return None if its weights were random."""
     model = describe_model(settings.model.source or "", settings.model)
     model.check_complete()
-    return None if model.has_random_weights else _with_noise(model, settings)
+    return None if model.has_random_weights else _as_trained(model, settings)
 
 
-def _finding_the_base(run: RunFolder, settings: Settings) -> str:
-    source = settings.model.source or ""
+def _as_trained(model: ModelFolder, settings: Settings) -> ModelFolder:
+    """Give a model the run's prediction target, which may not be what the model said."""
+    own = settings.model
+    return model.with_prediction(own.prediction == "v", bool(own.zero_terminal_snr))
+
+
+def _base_is_lost(run: RunFolder, source: str, spec: FamilySpec, error: ImpastoError) -> Refused:
     if Path(source).is_absolute():
-        way = f"If the model has moved, use `{run.command_line('relink')} OLD NEW`"
-        way += f", where OLD is {quoted_if_need_be(Path(source))} and NEW is its new place"
+        find = action(f"say where {source} has moved", "relink", run.path, "OLD", "NEW")
     else:
-        way = f"Download the model with `impasto models fetch {source}`"
-    return f"{way}. Then use `{run.command_line('export')}`."
+        find = action("download the model", "models fetch", source)
+    return Refused(
+        f"A fine-tune of {spec.title} is exported with the other parts of the model that it "
+        f"began from, and that model cannot be opened: {error.cause}",
+        "The checkpoint is safe: export it again once the model is back.",
+        find,
+    )
+
+
+def _is_in_run(path: Path, run: RunFolder) -> bool:
+    return path.parent.resolve() == run.path.resolve()
 
 
 def _mark(path: Path) -> str | None:
     """Identify a checkpoint's weights by their beginning and end, or an export by its header."""
     if not path.is_file():
         return None
-    with contextlib.suppress(Refused, OSError), path.open("rb") as file:
+    try:
         header = read_header(path)
         if _MARK_KEY in header.metadata:
             return header.metadata[_MARK_KEY]
         digest = hashlib.sha256()
-        for start in (header.data_start, path.stat().st_size - _MARK_BYTES):
-            file.seek(max(start, header.data_start))
-            digest.update(file.read(_MARK_BYTES))
-        return digest.hexdigest()
-    return None
+        with path.open("rb") as file:
+            for start in (header.data_start, header.file_size - _MARK_BYTES):
+                file.seek(max(start, header.data_start))
+                digest.update(file.read(_MARK_BYTES))
+    except (Refused, OSError):
+        return None
+    return digest.hexdigest()
 
 
-def _with_noise(model: ModelFolder, settings: Settings) -> ModelFolder:
-    """What the run trained with, which may not be what the model said."""
-    if model.spec.objective != "diffusion":
-        return model
-    scheduler = {
-        "prediction_type": "v_prediction" if settings.model.prediction == "v" else "epsilon",
-        "rescale_betas_zero_snr": bool(settings.model.zero_terminal_snr),
-    }
-    return replace(model, scheduler=scheduler)
+def _bundled_names(spec: FamilySpec) -> list[str]:
+    """List the parts that go into the one file beside the denoiser."""
+    return [*layouts()[spec.name].bundled] if spec.name in layouts() else []
 
 
 def _bundled(model: ModelFolder) -> dict[str, Component]:
-    """Return the parts that go into the one file. Pickled ones cannot be read without torch."""
-    layout = layouts().get(model.spec.name)
-    return {
-        name: deferred(stored_component(model, name))
-        for name in (layout.bundled if layout else ())
-        if name in model.parts or model.weights(name).is_safetensors
-    }
+    # Pickled ones cannot be read without torch.
+    names = filter(model.has_tensors, _bundled_names(model.spec))
+    return {name: lazy_tensors(model.tensors(name)) for name in names}
 
 
-def _write_file(
-    model: ModelFolder,
-    base: ModelFolder | None,
-    saved: Checkpoint,
-    path: Path,
-    metadata: Mapping[str, str],
-) -> None:
-    if model.spec.name in layouts():
-        denoiser = {
-            model.spec.components.denoiser: deferred(stored_tensors(read_header(saved.path)))
-        }
-        write_model_file(path, model, denoiser | (_bundled(base) if base else {}), metadata)
-    else:
-        _link_or_copy(saved.path, path)
-
-
-def _write_folder(model: ModelFolder, saved: Checkpoint, folder: Path) -> None:
-    """The index is written last, so a folder that has one is whole."""
+def _write_folder(model: ModelFolder, denoiser: Path, folder: Path) -> None:
+    """Write the diffusers folder. The index comes last, so a folder that has one is whole."""
     (folder / INDEX).unlink(missing_ok=True)
     index, used = dict(model.index), model.spec.components.names()
     for name, entry in model.index.items():
@@ -209,7 +191,7 @@ def _write_folder(model: ModelFolder, saved: Checkpoint, folder: Path) -> None:
         # A modular index goes on to name the repository that it would load in place of ours.
         index[name] = entry[:2]
         if name in used:
-            _write_component(model, name, saved, folder / name)
+            _write_component(model, name, denoiser, folder / name)
         # A name that is a path would lead out of both folders.
         elif name.isidentifier() and "Processor" in entry[1] and (model.path / name).is_dir():
             _copy_small_files(model.path / name, folder / name)
@@ -218,7 +200,7 @@ def _write_folder(model: ModelFolder, saved: Checkpoint, folder: Path) -> None:
     _write_json(folder / INDEX, index)
 
 
-def _write_component(model: ModelFolder, name: str, saved: Checkpoint, folder: Path) -> None:
+def _write_component(model: ModelFolder, name: str, denoiser: Path, folder: Path) -> None:
     if name == "scheduler":
         _write_json(folder / "scheduler_config.json", model.config(name))
         return
@@ -230,9 +212,9 @@ def _write_component(model: ModelFolder, name: str, saved: Checkpoint, folder: P
     _write_json(folder / "config.json", config if name in model.parts else model.config(name))
     library, class_name = model.class_of(name)
     if name == model.spec.components.denoiser:
-        _link_or_copy(saved.path, folder / _WEIGHTS[library])
+        _link_or_copy(denoiser, folder / _WEIGHTS[library])
     elif name in model.parts:
-        tensors: dict[str, Any] = deferred(stored_component(model, name))
+        tensors: dict[str, Any] = lazy_tensors(model.tensors(name))
         for key, meaning in model.parts[name].layout.optional.items():
             if meaning == "identity" and class_name.endswith("WithProjection"):
                 tensors.setdefault(key, np.eye(model.config(name)["hidden_size"], dtype=np.float32))
@@ -242,7 +224,7 @@ def _write_component(model: ModelFolder, name: str, saved: Checkpoint, folder: P
 
 
 def _link_weights(model: ModelFolder, name: str, folder: Path) -> None:
-    """Under names without `fp16`, which diffusers would have to be told to look for."""
+    """Link weights under names without `fp16`, which diffusers would have to be asked for."""
     weights, source = model.weights(name), model.folder_of(name)
     entry = weights.files[0]
     if len(weights.files) > 1:
