@@ -18,10 +18,9 @@ from impasto.engine.loading import loader
 from impasto.engine.loading.loader import empty_model
 from impasto.engine.loading.placement import (
     Placement,
-    _is_mostly_linear,
-    _linears,
-    _size,
-    longest_stack,
+    is_mostly_linear,
+    linear_layers,
+    parameter_count,
 )
 from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import to_device
@@ -35,6 +34,7 @@ from impasto.planning.planner import DeviceBudget
 from impasto.settings.schema import Settings
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
+from impasto_system.home import cache_folder
 from tests.support.rig import DEVICES, assert_near, assert_same
 
 pytestmark = pytest.mark.heavy
@@ -96,9 +96,9 @@ def test_offloading_changes_nothing_and_lets_the_inputs_go(rig, family, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", TRANSFORMERS)
-def test_streamed_text_encoders_change_nothing(rig, family, device, home):
+def test_streamed_text_encoders_change_nothing(rig, family, device):
     streamed = rig(family, device=device, stream_text=True).texts("a fox").get("a fox")
-    for entry in home.glob("cache/encoded/text/*/*"):
+    for entry in cache_folder().glob("encoded/text/*/*"):
         entry.unlink()
     for name, value in rig(family, device=device).texts("a fox").get("a fox").items():
         assert_near(streamed[name], value)
@@ -109,7 +109,7 @@ def test_a_text_encoder_under_older_names_is_never_loaded_whole(rig, family, mon
     model, cpu = rig(family).model, torch.device("cpu")
     whole = loader._load_with_its_library(model, "text_encoder", cpu, torch.float32)
     monkeypatch.delattr(loader, "_load_with_its_library")
-    placement = Placement(find_blocks=longest_stack)
+    placement = Placement()
     piecemeal = loader.load(model, "text_encoder", cpu, torch.float32, placement)
     assert_same(piecemeal.state_dict(), whole.state_dict())
 
@@ -229,16 +229,16 @@ def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
     spec = family_spec(family)
     model = write_random_model(spec, "full", tmp_path)
     subject, denoiser = family_for(model, Settings()), empty_model(model, spec.components.denoiser)
-    blocks = filter(_is_mostly_linear, subject.blocks(denoiser))
-    sizes = [sum(layer.weight.numel() for layer in _linears(block)) for block in blocks]
+    blocks = filter(is_mostly_linear, subject.blocks(denoiser))
+    sizes = [sum(layer.weight.numel() for layer in linear_layers(block)) for block in blocks]
     factors = weight_shapes(denoiser, subject.adapter_targets(denoiser), 1).values()
     counted = {
         "block_weights": sum(sizes),
         "largest_block": max(sizes),
-        "other_weights": _size(denoiser) - sum(sizes),
+        "other_weights": parameter_count(denoiser) - sum(sizes),
         "adapter_weights_per_rank": sum(torch.Size(shape).numel() for shape in factors),
         "text_weights": sum(
-            _size(empty_model(model, name))
+            parameter_count(empty_model(model, name))
             for name in spec.components.text
             if model.has_weights(name)
         ),

@@ -11,6 +11,7 @@ from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.engine.tensors import to_device
 from impasto.planning import footprint
 from impasto.planning.forecast import as_stored, describe_workload
+from impasto_system.home import cache_folder
 from tests.support.model_files import go_offline, write_comfyui
 from tests.support.rig import DEVICES, assert_near, assert_same
 
@@ -65,9 +66,9 @@ def test_a_streamed_denoiser_gives_the_same_gradient(rig, tiny_model, tmp_path, 
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_streamed_text_encoder_gives_the_same_text(rig, tiny_model, tmp_path, home, device, held):
+def test_a_streamed_text_encoder_gives_the_same_text(rig, tiny_model, tmp_path, device, held):
     def encoded(**plan):
-        for entry in home.glob("cache/encoded/text/*/*"):
+        for entry in cache_folder().glob("encoded/text/*/*"):
             entry.unlink()
         run = rig("chroma", f"model.source={file}", device=device, **plan)
         return run.texts("a fox").get("a fox")

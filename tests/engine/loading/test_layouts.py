@@ -15,11 +15,10 @@ from impasto.engine.loading.unused_weights import unused_weight_notices
 from impasto.models.folder import ModelFolder
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import layouts
-from impasto.models.lookup import describe_model
-from impasto.models.single_file.recognition import blueprint_config
-from impasto.models.single_file.writing import deferred, stored_component, write_model_file
-from impasto.models.specs import family_spec
+from impasto.models.single_file.writing import lazy_tensors, write_model_file
+from impasto.models.specs import blueprint_config, family_spec
 from impasto.settings.schema import Settings
+from tests.support.hollow_models import describe
 from tests.support.model_files import go_offline, write_comfyui
 from tests.support.published_names import original_vae, published, renamed
 from tests.support.rig import assert_near, assert_same
@@ -60,7 +59,7 @@ def test_diffusers_converts_our_file_back(family, tiny_model, tmp_path, monkeypa
     (convert, shared), model = CONVERTERS[family], ModelFolder.open(tiny_model(family))
     if convert is None:
         pytest.skip("this diffusers has no converter")
-    pieces = deferred(stored_component(model, "transformer"))
+    pieces = lazy_tensors(model.tensors("transformer"))
     write_model_file(tmp_path / "file", model, {"transformer": pieces})
     ours = load_file(model.folder_of("transformer") / "diffusion_pytorch_model.safetensors")
     prefix = layouts()[model.spec.name].prefix
@@ -141,7 +140,7 @@ def test_split_files_give_the_folders_prediction(family, rig, tiny_model, tmp_pa
 )
 def test_scaled_fp8_is_multiplied_out(scale, dtype, tiny_model, tmp_path):
     file = write_comfyui(tiny_model("flux1"), tmp_path)
-    exact, stored, real = weights_of(describe_model(str(file)), "transformer"), {}, {}
+    exact, stored, real = weights_of(describe(file), "transformer"), {}, {}
     for name, tensor in load_file(file).items():
         stored[name] = real[name] = tensor
         if "blocks" in name and tensor.ndim == 2:
@@ -154,11 +153,11 @@ def test_scaled_fp8_is_multiplied_out(scale, dtype, tiny_model, tmp_path):
     for tensors, name in ((stored, "scaled"), (real, "real")):
         prefixed = {f"model.diffusion_model.{key}": value for key, value in tensors.items()}
         save_file(prefixed, file.with_stem(name))
-        models.append(describe_model(str(file.with_stem(name))))
+        models.append(describe(file.with_stem(name)))
     scaled, expected = (weights_of(model, "transformer") for model in models)
     assert_same(scaled, expected)
     # Without torch, as in a merge or an export.
-    pieces = stored_component(models[0], "transformer")
+    pieces = models[0].tensors("transformer")
     assert_same({name: torch.tensor(piece.values()) for name, piece in pieces.items()}, expected)
     name = "single_transformer_blocks.0.proj_mlp.weight"
     assert_near(scaled[name], exact[name], 0.1)
@@ -177,7 +176,7 @@ def test_depth_and_guidance_are_read_from_the_header(tiny_model, tmp_path):
     gone = ("guidance_in.", "double_blocks.1.")
     schnell = {name: t for name, t in load_file(file).items() if not name.startswith(gone)}
     save_file(schnell, file.with_stem("schnell"))
-    model = describe_model(str(file.with_stem("schnell")))
+    model = describe(file.with_stem("schnell"))
     denoiser = load(model, "transformer", CPU, torch.float32)
     assert (denoiser.config.guidance_embeds, len(denoiser.transformer_blocks)) == (False, 1)
     assert denoiser.num_parameters() == sum(tensor.numel() for tensor in schnell.values())
@@ -188,13 +187,13 @@ def test_a_clip_without_a_projection_passes_its_output_on(tiny_model, tmp_path):
     clip = tmp_path / "models" / "text_encoders" / "clip_l.safetensors"
     tensors = {name: t.clone() for name, t in load_file(clip).items() if "text_proj" not in name}
     save_file(tensors, clip)
-    weights = weights_of(describe_model(str(file)), "text_encoder")
+    weights = weights_of(describe(file), "text_encoder")
     assert_same(weights["text_projection.weight"], torch.eye(16))
 
 
 def test_umt5_is_read_under_wans_own_names(tiny_model, tmp_path):
     model = str(write_comfyui(tiny_model("wan"), tmp_path))
-    usual = describe_model(model)
+    usual = describe(model)
     expected, file = weights_of(usual, "text_encoder"), usual.parts["text_encoder"].place
     names = {
         "^shared": "token_embedding",
@@ -210,21 +209,21 @@ def test_umt5_is_read_under_wans_own_names(tiny_model, tmp_path):
     }
     wans = file.with_stem("umt5-xxl-enc-bf16")
     save_file(renamed(load_file(file), names), wans)
-    found = describe_model(model)
+    found = describe(model)
     assert found.parts["text_encoder"].place == wans
     assert_same(weights_of(found, "text_encoder"), expected)
 
 
 def test_flux2s_vae_is_read_with_its_small_decoder(tiny_model, tmp_path):
     model = str(write_comfyui(tiny_model("flux2-klein"), tmp_path))
-    usual = describe_model(model)
+    usual = describe(model)
     config = usual.config("vae") | {"decoder_block_out_channels": [4, 4, 4, 4]}
     small = diffusers.AutoencoderKLFlux2.from_config(config).state_dict()
     file = usual.parts["vae"].place
     save_file(original_vae(small), file.with_stem("full_encoder_small_decoder"))
-    assert describe_model(model).parts["vae"].place == file
+    assert describe(model).parts["vae"].place == file
     file.unlink()
-    assert_same(weights_of(describe_model(model), "vae"), small)
+    assert_same(weights_of(describe(model), "vae"), small)
 
 
 def test_weights_that_the_family_has_no_layer_for_are_named(tiny_model, tmp_path):
@@ -233,7 +232,7 @@ def test_weights_that_the_family_has_no_layer_for_are_named(tiny_model, tmp_path
     extra = {"depth_embedding.weight": torch.ones(2), "depth_embedding.bias": torch.ones(2)}
     for source, path in ((file, file), (folder, next(folder.glob("transformer/*.safetensors")))):
         save_file({name: t.clone() for name, t in load_file(path).items()} | extra, path)
-        (notice,) = unused_weight_notices(describe_model(str(source)))
+        (notice,) = unused_weight_notices(describe(source))
         assert "are not used: depth_embedding. " in notice
 
 
@@ -242,5 +241,5 @@ def test_only_a_de_distilled_flux_is_sampled_with_cfg(tiny_model, tmp_path, name
     file = write_comfyui(tiny_model("flux1"), tmp_path)
     weights = {key: t for key, t in load_file(file).items() if not key.startswith("guidance_in.")}
     save_file(weights, file.with_stem(name))
-    family = Flux1(describe_model(str(file.with_stem(name))), Settings())
+    family = Flux1(describe(file.with_stem(name)), Settings())
     assert family.has_distilled_guidance != needs_cfg

@@ -11,6 +11,7 @@ from impasto.engine.encoding import encoders
 from impasto.engine.link import Interrupted
 from impasto.engine.loading import layerwise
 from impasto.models.tensors import StoredTensor
+from impasto_system.home import cache_folder
 from tests.support.rig import assert_same
 
 pytestmark = pytest.mark.heavy
@@ -54,11 +55,11 @@ def test_no_file_of_weights_is_ever_mapped(rig, settings, plan):
     assert mapped <= before
 
 
-def test_a_text_encoder_on_disk_is_read_once_for_all_captions(rig, family, reads, home):
+def test_a_text_encoder_on_disk_is_read_once_for_all_captions(rig, family, reads):
     on_disk = rig(family, stream_text=True).texts(*CAPTIONS)
     entries = [on_disk.get(caption) for caption in CAPTIONS]
     assert set(reads.values()) <= {1}
-    for entry in home.glob("cache/encoded/text/*/*"):
+    for entry in cache_folder().glob("encoded/text/*/*"):
         entry.unlink()
     resident = rig(family).texts(*CAPTIONS)
     assert_same(entries, [resident.get(caption) for caption in CAPTIONS])

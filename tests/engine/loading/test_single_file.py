@@ -9,12 +9,12 @@ from diffusers.loaders.single_file_utils import (
 from safetensors.torch import load_file, save_file
 
 from impasto.engine.loading.loader import empty_model, load
-from impasto.engine.loading.single_file import component_weights
-from impasto.models.lookup import describe_model
+from impasto.engine.loading.weights import match_weights
 from impasto.models.random_model import write_random_model
-from impasto.models.single_file.writing import deferred, stored_component, write_model_file
+from impasto.models.single_file.writing import lazy_tensors, write_model_file
 from impasto.models.specs import family_spec
 from impasto_system.errors import Refused
+from tests.support.hollow_models import describe
 from tests.support.model_files import go_offline, write_hollow
 from tests.support.published_names import original_vae, renamed
 from tests.support.rig import assert_same
@@ -97,7 +97,7 @@ def checkpoint(tiny_model, tmp_path, monkeypatch):
     go_offline(monkeypatch, tmp_path / "hub")
 
     def write(family, change=lambda tensors: tensors):
-        model = describe_model(str(tiny_model(family)))
+        model = describe(tiny_model(family))
         cpu = torch.device("cpu")
         tensors = original_names(model, lambda name: load(model, name, cpu, torch.float32))
         save_file(change(tensors), tmp_path / "my model.safetensors")
@@ -119,18 +119,19 @@ def test_every_layer_of_the_published_architecture_is_found(family, tmp_path):
     model = write_random_model(family_spec(family), "full", tmp_path / "standin")
     tensors = original_names(model, lambda name: empty_model(model, name))
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    opened = describe_model(str(write_hollow(tmp_path / "model.safetensors", shapes)))
+    opened = describe(write_hollow(tmp_path / "model.safetensors", shapes))
     found = 0
     for name in model.spec.single_file:
         empty = empty_model(opened, name)
-        found += sum(empty.get_parameter(n).numel() for n in component_weights(opened, name, empty))
+        matched = match_weights(opened, name, empty, opened.tensors(name))
+        found += sum(empty.get_parameter(each).numel() for each in matched)
     assert found == sum(tensor.numel() for tensor in tensors.values())
 
 
 @pytest.mark.parametrize("family", ["sd15", "sdxl"])
 def test_we_write_the_original_names_and_diffusers_reads_them(checkpoint, family, tiny_model):
-    expected, model = checkpoint(family), describe_model(str(tiny_model(family)))
-    components = {name: deferred(stored_component(model, name)) for name in model.spec.single_file}
+    expected, model = checkpoint(family), describe(tiny_model(family))
+    components = {name: lazy_tensors(model.tensors(name)) for name in model.spec.single_file}
     write_model_file(expected.with_stem("ours"), model, components)
     written = load_file(expected.with_stem("ours"))
     assert_same(written, load_file(expected))
@@ -167,4 +168,4 @@ def test_a_cut_off_file_is_refused(checkpoint):
     path = checkpoint("sd15")
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(Refused, match="cut off"):
-        describe_model(str(path))
+        describe(path)

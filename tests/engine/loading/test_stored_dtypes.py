@@ -12,14 +12,14 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from impasto.engine.link import RunLink
-from impasto.engine.loading import stored_dtypes
-from impasto.engine.loading.loader import load
-from impasto.engine.loading.stored_dtypes import load_frozen
+from impasto.engine.loading import loader
+from impasto.engine.loading.loader import load, load_frozen
 from impasto.engine.loading.stored_layers import StoredLayer
 from impasto.engine.tensors import to_device
 from impasto.planning import footprint
 from impasto.planning.forecast import as_stored, describe_workload
 from impasto_system.errors import Refused
+from impasto_system.home import cache_folder
 from tests.support.model_files import go_offline, write_comfyui
 from tests.support.rig import DEVICES, assert_near, assert_same
 
@@ -35,14 +35,14 @@ def offline(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def both_ways(monkeypatch, home):
+def both_ways(monkeypatch):
     """What a function gives with narrow weights, and with weights that are widened at once."""
 
     def run(function):
         with monkeypatch.context() as patch:
-            patch.setattr(stored_dtypes, "_can_stay", lambda _: False)
+            patch.setattr(loader, "can_stay_as_stored", lambda *_: False)
             wide = function("wide")
-        shutil.rmtree(home / "cache" / "encoded", ignore_errors=True)
+        shutil.rmtree(cache_folder() / "encoded", ignore_errors=True)
         return function("narrow"), wide
 
     return run
@@ -148,10 +148,10 @@ def test_no_wide_weight_waits_for_the_backward_pass(rig, narrow_folder, monkeypa
             storages.append(StorageWeakRef(weight.untyped_storage()))
         return weight
 
-    storages, widened = [], StoredLayer._widened
+    storages, widened = [], StoredLayer._dequantize
     run = rig("sd15", model=narrow_folder("sd15"), stream=stream)
     denoiser, (batch,) = run.denoiser, run.batches().training(1)
-    monkeypatch.setattr(StoredLayer, "_widened", watched)
+    monkeypatch.setattr(StoredLayer, "_dequantize", watched)
     loss = denoiser.loss(batch)
     assert loss.requires_grad
     assert {storage.expired() for storage in storages} == {True}
@@ -172,10 +172,10 @@ def test_streamed_blocks_take_half_the_ram_in_fp32(rig, narrow_folder, both_ways
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_layers_that_t5_computes_in_fp32_widen_as_they_come_from_disk(
-    rig, narrow_folder, home, held, device
+    rig, narrow_folder, held, device
 ):
     def encoded(**plan):
-        shutil.rmtree(home / "cache" / "encoded", ignore_errors=True)
+        shutil.rmtree(cache_folder() / "encoded", ignore_errors=True)
         run = rig("chroma", model=folder, device=device, precision="fp16", **plan)
         return run.texts("a fox").get("a fox")["text"].float()
 
@@ -229,7 +229,7 @@ def test_a_clip_with_its_published_names_stays_narrow(rig, narrow_folder):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, E4M3])
-def test_a_stored_position_table_is_neither_worked_out_nor_widened(
+def test_a_stored_position_table_is_neither_worked_out_nor_dequantize(
     rig, tiny_model, tmp_path, monkeypatch, dtype
 ):
     def only_in_outline(*arguments, **options):

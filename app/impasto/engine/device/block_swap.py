@@ -1,6 +1,6 @@
-"""Keeps blocks in RAM, and brings each to the card just before it runs.
+"""Block swap: keeps blocks in RAM, and brings each to the GPU just before it runs.
 
-The streamed blocks take turns in two slots, and their layers point at their slot for good. So
+The swapped blocks take turns in two slots, and their layers point at their slot for good. So
 addresses never change, which lets a graph capture the copies too. Only a block that is being
 trained is ever copied back.
 """
@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from impasto.engine.device.host_memory import CannotPin as CannotPin
 from impasto.engine.device.host_memory import host_memory
 
 _ALIGNMENT = 256
@@ -20,31 +19,32 @@ _homes = WeakTensorKeyDictionary()
 
 
 def bytes_for(sizes: Sequence[int]) -> int:
+    """Return the room that tensors of these sizes take in a slot."""
     return sum(map(_aligned, sizes))
 
 
 def home_of(weight: torch.Tensor) -> torch.Tensor:
-    """Where a weight's value is between passes: in RAM if it is streamed."""
+    """Return where a weight's value is between passes: in RAM if it is swapped."""
     home: torch.Tensor = _homes.get(weight, weight.data)
     return home
 
 
 def swapper_of(module: nn.Module) -> "BlockSwapper | None":
-    return vars(module).get("streamer")
+    return vars(module).get("block_swapper")
 
 
 @contextlib.contextmanager
 def one_pass(module: nn.Module) -> Iterator[None]:
-    """Goes around all that one graph may hold."""
-    if streamer := swapper_of(module):
-        streamer.begin_pass()
+    """Enclose one pass through the model: all that one graph may hold."""
+    if swapper := swapper_of(module):
+        swapper.begin_pass()
     yield
-    if streamer:
-        streamer.end_pass()
+    if swapper:
+        swapper.end_pass()
 
 
 class BlockSwapper:
-    """With `overlap`, the next block is copied on a second stream while this one runs."""
+    """Swaps blocks. With `overlap`, the next is copied on a second stream while one runs."""
 
     def __init__(self, device: torch.device, slot_bytes: int, overlap: bool) -> None:
         self._slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=device) for _ in range(2)]
@@ -54,6 +54,10 @@ class BlockSwapper:
         self._copies = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
         # The backward pass changes the weights.
         self.writes_back = False
+
+    def attach_to(self, module: nn.Module) -> None:
+        """Let `swapper_of` and `one_pass` find it."""
+        vars(module)["block_swapper"] = self
 
     def add(self, tensors: Sequence[torch.Tensor]) -> int:
         """Take over these tensors of the next block in running order, and return its number."""
@@ -71,7 +75,7 @@ class BlockSwapper:
         return len(self._stored) - 1
 
     def begin_pass(self) -> None:
-        """A graph is replayed after any other, so it can rely on nothing that the slots hold."""
+        # A graph is replayed after any other, so it can rely on nothing that the slots hold.
         self._held, self._changed = [None, None], [False, False]
         self._fetch(0)
 
@@ -82,6 +86,7 @@ class BlockSwapper:
             torch.cuda.current_stream().wait_stream(self._copies)
 
     def enter(self, block: int, backward: bool) -> None:
+        """Make a block ready to run, and begin to fetch the one that follows it."""
         self._fetch(block)
         self._changed[block % 2] |= backward and self.writes_back
         if self._copies is not None:

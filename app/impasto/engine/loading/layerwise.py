@@ -13,7 +13,8 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import nn
 
-from impasto.engine.loading.placement import WeightSource, longest_stack, type_of
+from impasto.engine.loading.placement import parameter_count
+from impasto.engine.loading.weights import WeightSource, dtype_of
 
 Output = TypeVar("Output")
 
@@ -42,12 +43,13 @@ def leave_blocks_on_disk(
 ) -> None:
     """Give an empty model's blocks weights of no size. Only `run_layerwise` can then run it."""
     paths = {layer: path for path, layer in module.named_modules()}
-    for block in longest_stack(module):
+    stacks = (stack for stack in module.modules() if isinstance(stack, nn.ModuleList))
+    for block in max(stacks, key=parameter_count):
         on_disk = _DiskBlock(source)
         for layer in block.modules():
             for own_name, empty in list(layer.named_parameters(recurse=False)):
                 name = f"{paths[layer]}.{own_name}"
-                nothing = torch.empty(0, device=device, dtype=type_of(module, name, dtype))
+                nothing = torch.empty(0, device=device, dtype=dtype_of(module, name, dtype))
                 setattr(layer, own_name, weight := nn.Parameter(nothing, requires_grad=False))
                 on_disk.weights.append((weight, name, empty.shape))
         block.register_forward_pre_hook(on_disk.wait_for_weights)
@@ -56,7 +58,7 @@ def leave_blocks_on_disk(
 def run_layerwise(
     calls: Sequence[Callable[[], Output]], between_blocks: Callable[[], None]
 ) -> list[Output]:
-    """Return what each call returns."""
+    """Run the calls side by side, a block at a time, and return what each returns."""
     tasks = [greenlet(call) for call in calls]
     try:
         # What each has last handed back: the block that it waits for, or its result.

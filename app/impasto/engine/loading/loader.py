@@ -1,12 +1,10 @@
-"""Loads a model's components, each tensor straight to its final place and type."""
+"""Loads a model's components, each tensor straight to its final place and dtype."""
 
 import gc
 import importlib
 import json
-import math
 import pickle
-import zlib
-from collections.abc import Container
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,16 +13,21 @@ from tokenizers.models import Unigram
 from torch import nn
 
 from impasto.engine.loading.layerwise import leave_blocks_on_disk
-from impasto.engine.loading.placement import Placement, WeightSource, fill, type_of
+from impasto.engine.loading.placement import Placement, fill, fill_buffers, refill
 from impasto.engine.loading.quantised import can_store_fp8
-from impasto.engine.loading.single_file import component_weights
-from impasto.engine.tensors import Tensors, read_tensor
+from impasto.engine.loading.stored_layers import can_stay_as_stored
+from impasto.engine.loading.weights import (
+    StoredTensors,
+    WeightSource,
+    dtype_of,
+    file_source,
+    match_weights,
+    random_source,
+)
 from impasto.models.folder import ModelFolder
-from impasto.models.tensors import StoredTensor, read_header, stored_tensor
+from impasto.models.tensors import StoredTensor
 from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
-
-_Types = dict[str, torch.dtype]
 
 
 def load(
@@ -34,77 +37,46 @@ def load(
     dtype: torch.dtype,
     placement: Placement | None = None,
 ) -> Any:
-    """A frozen module, or a tokenizer."""
-    if component in model.missing:
-        raise model.lack()
-    if not model.has_weights(component):
-        with collector_paused():
-            loaded = _class(model, component).from_pretrained(model.folder_of(component))
-            if type(loaded).__name__.startswith("T5Tokenizer"):
-                _restore_byte_fallback(loaded)
-            return loaded
-    module, stored = _ready_to_fill(model, component)
-    if placement is None and model.holds(component) and not _has_all(stored, module):
-        module = _load_with_its_library(model, component, device, dtype)
-        if device.type == "cpu":
-            # They lie at any address in the file's bytes, and some CPUs round by address.
-            for tensor in (*module.parameters(), *module.buffers()):
-                tensor.data = tensor.data.clone()
-    else:
-        source = weight_source(model, component, module, device, dtype)
-        if placement and placement.on_disk:
-            leave_blocks_on_disk(module, source, device, dtype)
-        fill(module, source, device, dtype, placement, stored)
-    return module.eval().requires_grad_(False)
+    """Load a tokenizer, or a module with no gradients whose weights are in `dtype`."""
+    return _Loader(model, component, device, dtype).load(placement, keeps_stored_dtypes=False)
 
 
-def weight_source(
-    model: ModelFolder, component: str, empty: nn.Module, device: torch.device, dtype: torch.dtype
-) -> WeightSource:
-    """`empty` is the component's skeleton or outline."""
-    types = {name: type_of(empty, name, dtype) for name in empty.state_dict()}
-    if model.checkpoint or component in model.parts:
-        stored = component_weights(model, component, empty)
-        return lambda name, _: stored.read(name, device, types[name])
-    if model.has_random_weights:
-        return _random_weights(component, device, types)
-    pieces = _pieces_by_own_name(model, component, empty)
-    if _has_all(pieces, empty):
-        return _stored_weights(pieces, device, types)
-    # Old names and pickled files need the library. Only small models still have them.
-    whole = _load_with_its_library(model, component, torch.device("cpu"), dtype).state_dict()
-    return _copies_of(whole, device, types)
+def load_frozen(
+    model: ModelFolder,
+    component: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    placement: Placement | None = None,
+) -> Any:
+    """Load what is never trained. Weights in RAM keep their file's dtype, if that is smaller."""
+    uses_ram = placement is not None or device.type == "cpu"
+    return _Loader(model, component, device, dtype).load(placement, keeps_stored_dtypes=uses_ram)
 
 
-def weight_tensors(model: ModelFolder, component: str, empty: nn.Module) -> dict[str, StoredTensor]:
-    """Where each weight lies, by its name in `empty`. Those that do not fit are left out."""
-    if component in model.parts:
-        return component_weights(model, component, empty).pieces()
-    pieces = _pieces_by_own_name(model, component, empty) if model.holds(component) else {}
-    return {
-        name: pieces[name]
-        for name, wanted in empty.state_dict().items()
-        if name in pieces and pieces[name].shape == wanted.shape
-    }
-
-
-def fp8_scales(
-    model: ModelFolder, component: str, empty: nn.Module, device: torch.device
-) -> dict[str, float]:
-    """For a `Placement` of frozen weights. `empty` is the component's outline."""
-    if component not in model.parts or not can_store_fp8(device):
-        return {}
-    return component_weights(model, component, empty).fp8_scales()
+def reload(
+    layers: dict[str, nn.Module],
+    model: ModelFolder,
+    component: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    placement: Placement,
+) -> None:
+    """Give the layers from `load_frozen` another expert's weights, in place: graphs stay valid."""
+    loader, empty = _Loader(model, component, device, dtype), meta_model(model, component)
+    stored = match_weights(model, component, empty, _tensors(model, component))
+    refill(
+        layers, loader.source(empty, stored), loader.with_stored_dtypes(placement, empty, stored)
+    )
 
 
 def meta_model(model: ModelFolder, component: str) -> nn.Module:
-    """Only for its names and shapes. Working out SD3.5's buffers takes seconds and gigabytes."""
+    """Build a component for its names and shapes alone. SD3.5's buffers would take gigabytes."""
     with torch.device("meta"):
         return empty_model(model, component)
 
 
 def empty_model(model: ModelFolder, component: str) -> nn.Module:
-    """The component, ready to be filled: it has its buffers, and no memory behind its weights."""
+    """Build a component ready to be filled: with its buffers, and no memory behind its weights."""
     cls, config = _class(model, component), model.config(component)
     is_diffusers = model.class_of(component)[0] == "diffusers"
     with init_empty_weights():
@@ -116,14 +88,113 @@ def empty_model(model: ModelFolder, component: str) -> nn.Module:
 
 
 def release_memory(device: torch.device) -> None:
-    """Hand the card to the next stage."""
+    """Free the VRAM of whatever is no longer referred to."""
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
 
+@dataclass(frozen=True)
+class _Loader:
+    model: ModelFolder
+    component: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def load(self, placement: Placement | None, keeps_stored_dtypes: bool) -> Any:
+        model, component = self.model, self.component
+        if component in model.missing:
+            raise model.lack()
+        if not model.has_weights(component):
+            return _load_tokenizer(model, component)
+        in_files = _tensors(model, component)
+        # A position table that the files hold is not worked out first.
+        build = meta_model if model.spec.position_table in in_files else empty_model
+        module = build(model, component)
+        stored = match_weights(model, component, module, in_files)
+        where = placement or Placement()
+        if keeps_stored_dtypes:
+            where = self.with_stored_dtypes(where, module, stored)
+        if not (placement or where.as_stored) and self._needs_library(module, stored):
+            module = _load_with_its_library(model, component, self.device, self.dtype)
+            if self.device.type == "cpu":
+                # They lie at any address in the file's bytes, and some CPUs round by address.
+                for tensor in (*module.parameters(), *module.buffers()):
+                    tensor.data = tensor.data.clone()
+        else:
+            source = self.source(module, stored)
+            if where.on_disk:
+                leave_blocks_on_disk(module, source, self.device, self.dtype)
+            # These come first, so that no copy of a large one is made on top of all the weights.
+            fill_buffers(module, source, self.device, self.dtype, stored, where.as_stored)
+            fill(module, source, self.device, self.dtype, where)
+        return module.eval().requires_grad_(False)
+
+    def source(self, empty: nn.Module, stored: StoredTensors) -> WeightSource:
+        model, component, device = self.model, self.component, self.device
+        dtypes = {name: dtype_of(empty, name, self.dtype) for name in empty.state_dict()}
+        if part := model.parts.get(component):
+            return file_source(stored, part.layout.optional, device, dtypes)
+        if model.has_random_weights:
+            return random_source(component, device, dtypes)
+        if not self._needs_library(empty, stored):
+            return file_source(stored, {}, device, dtypes)
+        whole = _load_with_its_library(
+            model, component, torch.device("cpu"), self.dtype
+        ).state_dict()
+        return lambda name, _: whole[name].to(device, dtypes[name], copy=True).contiguous()
+
+    def with_stored_dtypes(
+        self, placement: Placement, empty: nn.Module, stored: StoredTensors
+    ) -> Placement:
+        """Tell a placement which weights may stay in their file's dtype."""
+        model, component = self.model, self.component
+        names = {name for name, _ in empty.named_parameters()} | {model.spec.position_table}
+        as_stored = {
+            name: tensor
+            for name, tensor in stored.items()
+            if name in names and can_stay_as_stored(tensor, dtype_of(empty, name, self.dtype))
+        }
+        # Experts take turns in the same layers, so all must store a weight alike.
+        experts = model.spec.components.denoisers
+        if as_stored and component in experts:
+            for other in set(experts) - {component}:
+                theirs = match_weights(model, other, empty, _tensors(model, other))
+                as_stored = {n: t for n, t in as_stored.items() if _are_alike(t, theirs.get(n))}
+        has_fp8_layers = component in model.parts and can_store_fp8(self.device)
+        fp8_scales = {
+            name.removesuffix(".weight"): tensor.scale_factor()
+            for name, tensor in as_stored.items()
+            if has_fp8_layers and tensor.is_fp8
+        }
+        return replace(placement, as_stored=as_stored, fp8_scales=fp8_scales)
+
+    def _needs_library(self, empty: nn.Module, stored: StoredTensors) -> bool:
+        """Tell whether the weights are pickled or have old names, as only small models still do."""
+        lacks_some = any(name not in stored for name, _ in empty.named_parameters())
+        return lacks_some and self.model.holds(self.component)
+
+
+def _tensors(model: ModelFolder, component: str) -> StoredTensors:
+    return model.tensors(component) if model.has_tensors(component) else {}
+
+
+def _are_alike(tensor: StoredTensor, other: StoredTensor | None) -> bool:
+    if other is None:
+        return False
+    return other.is_fp8 if tensor.is_fp8 else other.dtype == tensor.dtype and not other.scale
+
+
+def _load_tokenizer(model: ModelFolder, component: str) -> Any:
+    with collector_paused():
+        tokenizer = _class(model, component).from_pretrained(model.folder_of(component))
+        if type(tokenizer).__name__.startswith("T5Tokenizer"):
+            _restore_byte_fallback(tokenizer)
+    return tokenizer
+
+
 def _restore_byte_fallback(tokenizer: Any) -> None:
-    """Makes UMT5's tokenizer spell rare characters as bytes, as SentencePiece does.
+    """Make UMT5's tokenizer spell rare characters as bytes, as SentencePiece does.
 
     transformers assumes T5's vocabulary, and so gives them id 2, which in UMT5's is `<s>`.
     """
@@ -131,22 +202,6 @@ def _restore_byte_fallback(tokenizer: Any) -> None:
     if backend.token_to_id("<0x00>") is not None:
         pieces = [tuple(piece) for piece in json.loads(backend.to_str())["model"]["vocab"]]
         backend.model = Unigram(pieces, tokenizer.unk_token_id, byte_fallback=True)
-
-
-def _ready_to_fill(model: ModelFolder, component: str) -> tuple[nn.Module, Container[str]]:
-    """With the names that its files hold. A position table among them is not worked out."""
-    is_part = component in model.parts
-    in_folder = _pieces_in_folder(model, component) if model.holds(component) else {}
-    table = model.spec.position_table if component == model.spec.components.denoiser else None
-    build = meta_model if table and (is_part or table in in_folder) else empty_model
-    module = build(model, component)
-    if is_part:
-        return module, module.state_dict().keys()
-    return module, _pieces_by_own_name(model, component, module) if in_folder else ()
-
-
-def _has_all(names: Container[str], module: nn.Module) -> bool:
-    return all(name in names for name, _ in module.named_parameters())
 
 
 def _class(model: ModelFolder, component: str) -> Any:
@@ -198,55 +253,9 @@ def _load_with_its_library(
     return module
 
 
-def _pieces_in_folder(model: ModelFolder, component: str) -> dict[str, StoredTensor]:
-    """Each weight, by its name in its file."""
-    weights, folder = model.weights(component), model.folder_of(component)
-    headers = [read_header(folder / name) for name in weights.files if weights.is_safetensors]
-    return {name: stored_tensor(header, name) for header in headers for name in header.tensors}
-
-
-def _pieces_by_own_name(
-    model: ModelFolder, component: str, empty: nn.Module
-) -> dict[str, StoredTensor]:
-    pieces = _pieces_in_folder(model, component)
-    prefix = getattr(empty, "base_model_prefix", "")
-    for name in empty.state_dict().keys() - pieces.keys():
-        # A text encoder may have been saved with a head, or nested more or less deeply than now.
-        nested = f"{prefix}.{name}", f"text_model.{name}"
-        others = *nested, name.replace("language_model.", ""), name.partition(".")[2]
-        if found := next((other for other in others if other in pieces), None):
-            pieces[name] = pieces[found]
-    return pieces
-
-
-def _stored_weights(
-    pieces: dict[str, StoredTensor], device: torch.device, types: _Types
+# An old name, until its last caller has moved.
+def weight_source(
+    model: ModelFolder, component: str, empty: nn.Module, device: torch.device, dtype: torch.dtype
 ) -> WeightSource:
-    def read(name: str, shape: torch.Size) -> torch.Tensor:
-        if pieces[name].shape != shape:
-            raise Refused(
-                f"{name} in {pieces[name].path} does not have the size that the config names.",
-                "Download or copy the model again, whole.",
-            )
-        # Even on the CPU it is copied to torch's own alignment: some CPUs round by address.
-        return read_tensor(pieces[name]).to(device, types[name], copy=True)
-
-    return read
-
-
-def _copies_of(weights: Tensors, device: torch.device, types: _Types) -> WeightSource:
-    return lambda name, _: weights[name].to(device, types[name], copy=True).contiguous()
-
-
-def _random_weights(component: str, device: torch.device, types: _Types) -> WeightSource:
-    """Scaled so that activations keep their size, however deep the model is."""
-    generator = torch.Generator(device)
-
-    def draw(name: str, shape: torch.Size) -> torch.Tensor:
-        generator.manual_seed(zlib.crc32(f"{component}.{name}".encode()))
-        value = torch.empty(shape, device=device, dtype=types[name])
-        if len(shape) > 1:
-            return value.normal_(std=1 / math.sqrt(3 * math.prod(shape[1:])), generator=generator)
-        return value.normal_(0 if name.endswith("bias") else 1, 0.02, generator=generator)
-
-    return draw
+    stored = match_weights(model, component, empty, _tensors(model, component))
+    return _Loader(model, component, device, dtype).source(empty, stored)

@@ -1,8 +1,8 @@
-"""Fills an empty model tensor by tensor, quantising and streaming its blocks as it goes."""
+"""Fills an empty model tensor by tensor, quantising and swapping its blocks as it goes."""
 
 import functools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,22 +13,19 @@ from impasto.engine.device.blocks import BlockRunner
 from impasto.engine.device.host_memory import return_freed_memory
 from impasto.engine.loading.quantised import QuantisedLinear, can_quantise
 from impasto.engine.loading.stored_layers import (
-    CAN_BE_NARROW,
+    STORABLE_LAYERS,
     StoredLayer,
-    fp8_table,
     keep_stored_dtype,
-    narrow_table,
     read_codes,
 )
-from impasto.models.tensors import StoredTensor
+from impasto.engine.loading.weights import StoredTensors, WeightSource, dtype_of
 from impasto.planning.plan import BYTES_PER_WEIGHT, WeightType
-
-# Given a parameter's name and shape, returns its value on the device.
-WeightSource = Callable[[str, torch.Size], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    """Where a model's weights are kept, and in what form. `Plan` explains the fields it shares."""
+
     # Lists a model's blocks in the order in which they run.
     find_blocks: Callable[[nn.Module], Sequence[nn.Module]] = lambda _: ()
     weights: WeightType = "full"
@@ -39,17 +36,42 @@ class Placement:
     on_disk: bool = False
     # Or: given each block as soon as it has its weights.
     when_filled: Callable[[nn.Module], None] | None = None
-    # The layers that the file has in fp8, with their scales. They stay so while they wait in RAM.
+    # The loader sets these two. The first weights keep their file's dtype while they are in RAM.
+    as_stored: StoredTensors = field(default_factory=dict)
+    # These layers are in fp8 in their file, and are swapped as fp8 layers with the same values.
     fp8_scales: Mapping[str, float] = field(default_factory=dict)
-    # The weights that stay as their file has them, if they are in RAM and not quantised.
-    narrow: Mapping[str, StoredTensor] = field(default_factory=dict)
 
-    def kind_of(self, layer: str, is_streamed: bool) -> WeightType:
-        stays_in_fp8 = self.weights == "full" and is_streamed and layer in self.fp8_scales
+    def weight_type(self, path: str, is_swapped: bool) -> WeightType:
+        stays_in_fp8 = self.weights == "full" and is_swapped and path in self.fp8_scales
         return "fp8" if stays_in_fp8 else self.weights
 
-    def quantises(self, name: str, layer: nn.Linear, is_streamed: bool) -> bool:
-        return self.kind_of(name, is_streamed) != "full" and can_quantise(layer)
+    def quantise(
+        self, path: str, weight: torch.Tensor, bias: torch.Tensor | None, is_swapped: bool
+    ) -> QuantisedLinear:
+        kind = self.weight_type(path, is_swapped)
+        return QuantisedLinear(weight, bias, kind, self.products, self.fp8_scales.get(path))
+
+
+def fill_buffers(
+    module: nn.Module,
+    source: WeightSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    stored: StoredTensors,
+    as_stored: StoredTensors,
+) -> None:
+    """Move an empty model's buffers to the device, reading those that are `stored`."""
+    persistent = set(module.state_dict())
+    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+        value = source(name, buffer.shape) if name in stored else buffer
+        is_weight = name in persistent and buffer.is_floating_point()
+        value = value.to(device, dtype_of(module, name, dtype) if is_weight else None)
+        table = as_stored.get(name)
+        if table and not table.scale and device.type == "cpu" and value.dtype == torch.float32:
+            # A position table is only added, which upcasts 16 bits but not fp8. bf16 holds fp8.
+            value = value.to(torch.bfloat16 if table.is_fp8 else getattr(torch, table.dtype))
+        path, _, own_name = name.rpartition(".")
+        setattr(module.get_submodule(path), own_name, value)
 
 
 def fill(
@@ -57,183 +79,40 @@ def fill(
     source: WeightSource,
     device: torch.device,
     dtype: torch.dtype,
-    placement: Placement | None,
-    stored_buffers: Container[str] = (),
+    placement: Placement,
 ) -> None:
-    narrow, persistent = placement.narrow if placement else {}, set(module.state_dict())
-    # These come first, so that no copy of a large one is made on top of all the weights.
-    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
-        if name in persistent and buffer.is_floating_point():
-            value = source(name, buffer.shape) if name in stored_buffers else buffer
-            value = value.to(device, type_of(module, name, dtype))
-            if name in narrow and device.type == "cpu":
-                value = narrow_table(value, narrow[name])
-        else:
-            value = buffer.to(device)
-        path, _, own_name = name.rpartition(".")
-        setattr(module.get_submodule(path), own_name, value)
-    filler = _Filler(module, source, device, dtype, narrow)
-    if placement:
-        _fill_blocks(module, filler, device, dtype, placement)
+    """Give an empty model its parameters."""
+    filler = _Filler(module, source, device, dtype, placement)
+    blocks = placement.find_blocks(module)
+    if placement.when_filled:
+        for block in blocks:
+            placement.when_filled(block.apply(filler.fill_layer))
+    elif linear_blocks := [block for block in blocks if is_mostly_linear(block)]:
+        filler.fill_blocks(linear_blocks)
     for layer in module.modules():
-        filler.narrow_if_in_ram(layer, is_streamed=False)
-        filler.fill(layer)
+        filler.fill_layer(layer)
 
 
 def refill(layers: Mapping[str, nn.Module], source: WeightSource, placement: Placement) -> None:
-    """Give a filled model's layers the weights of its like, in place: graphs stay valid."""
+    """Copy other weights of the same shapes into a filled model's layers, wherever they are."""
     for path, layer in layers.items():
         for name, own in layer.named_parameters(prefix=path, recurse=False):
             home_of(own).copy_(source(name, own.shape))
         if isinstance(layer, QuantisedLinear):
-            weight = source(f"{path}.weight", layer.shape)
-            kind = placement.kind_of(path, is_streamed=True)
-            scale = placement.fp8_scales.get(path)
-            small = QuantisedLinear(weight, None, kind, placement.products, scale)
-            home_of(layer.codes).copy_(small.codes)
-            home_of(layer.scales).copy_(small.scales)
+            new = placement.quantise(path, source(f"{path}.weight", layer.shape), None, True)
+            home_of(layer.codes).copy_(new.codes)
+            home_of(layer.scales).copy_(new.scales)
         elif isinstance(layer, StoredLayer):
-            piece, home = placement.narrow[f"{path}.weight"], home_of(layer.codes)
-            home.copy_(read_codes(piece, home.device).view(home.shape))
-            if layer.meanings is not None:
-                layer.meanings.copy_(torch.from_numpy(piece.fp8_table()))
-
-
-class _Filler:
-    def __init__(
-        self,
-        module: nn.Module,
-        source: WeightSource,
-        device: torch.device,
-        dtype: torch.dtype,
-        narrow: Mapping[str, StoredTensor],
-    ) -> None:
-        self._module, self._source, self._narrow = module, source, narrow
-        self._device, self._dtype = device, dtype
-        # Tied weights are one parameter under several names, of which a file holds the first.
-        self._names = {parameter: name for name, parameter in module.named_parameters()}
-        self._embeddings: dict[nn.Parameter, torch.Tensor] = {}
-
-    def fill(self, layer: nn.Module) -> None:
-        def read(empty: nn.Parameter) -> nn.Parameter:
-            return nn.Parameter(self._source(self._names[empty], empty.shape), requires_grad=False)
-
-        for name, empty in list(layer.named_parameters(recurse=False)):
-            if empty.is_meta:
-                setattr(layer, name, self._read_once(layer, empty, read))
-
-    def narrow_if_in_ram(self, layer: nn.Module, is_streamed: bool) -> None:
-        empty = dict(layer.named_parameters(recurse=False)).get("weight")
-        is_in_ram = is_streamed or self._device.type == "cpu"
-        if empty is None or not (is_in_ram and isinstance(layer, CAN_BE_NARROW)):
-            return
-        if piece := self._narrow.get(name := self._names.get(empty, "")):
-            dtype = type_of(self._module, name, self._dtype)
-            codes = self._read_once(layer, empty, lambda _: read_codes(piece, self._device))
-            keep_stored_dtype(
-                layer, codes, fp8_table(piece, self._device, dtype), dtype, is_streamed
-            )
-
-    def _read_once(
-        self, layer: nn.Module, empty: nn.Parameter, read: Callable[[nn.Parameter], torch.Tensor]
-    ) -> torch.Tensor:
-        value = self._embeddings[empty] if empty in self._embeddings else read(empty)
-        if isinstance(layer, nn.Embedding):
-            self._embeddings[empty] = value
-        return value
-
-
-def _fill_blocks(
-    module: nn.Module,
-    filler: _Filler,
-    device: torch.device,
-    dtype: torch.dtype,
-    placement: Placement,
-) -> None:
-    if placement.when_filled:
-        for block in placement.find_blocks(module):
-            placement.when_filled(block.apply(filler.fill))
-        return
-    names = {layer: name for name, layer in module.named_modules()}
-    blocks = [block for block in placement.find_blocks(module) if _is_mostly_linear(block)]
-    streamed = spread(blocks, placement.stream, _size)
-
-    def bytes_of(layer: nn.Linear) -> list[int]:
-        name = names[layer]
-        return _bytes_to_stream(name, layer, placement, type_of(module, name, dtype))
-
-    sizes = [
-        bytes_for([size for layer in _linears(block) for size in bytes_of(layer)])
-        for block in streamed
-    ]
-    streamer = BlockSwapper(device, max(sizes, default=0), placement.overlap)
-    for block in blocks:
-        tensors, is_streamed = [], block in streamed
-        for layer in _linears(block):
-            if placement.quantises(names[layer], layer, is_streamed):
-                filler.fill(layer)
-                tensors += _quantise(module, names[layer], placement, is_streamed)
-            else:
-                filler.narrow_if_in_ram(layer, is_streamed)
-                filler.fill(layer)
-                tensors.append(layer.codes if isinstance(layer, StoredLayer) else layer.weight)
-        if is_streamed:
-            BlockRunner.of(block).fetch = functools.partial(streamer.enter, streamer.add(tensors))
-        if device.type == "cpu":
-            return_freed_memory()
-    if streamed:
-        vars(module)["streamer"] = streamer
-
-
-def wide_layers(module: nn.Module, dtype: torch.dtype) -> set[str]:
-    """Those that their library keeps in fp32: transformers only where fp16 would overflow."""
-    names = getattr(module, "_keep_in_fp32_modules", None)
-    is_always = type(module).__module__.startswith("diffusers")
-    return set(names) if names and (is_always or dtype == torch.float16) else set()
-
-
-def type_of(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
-    """Of a layer or a weight, in a model of `dtype`."""
-    return dtype if wide_layers(module, dtype).isdisjoint(name.split(".")) else torch.float32
-
-
-def longest_stack(module: nn.Module) -> list[nn.Module]:
-    """A text encoder's blocks."""
-    stacks = [stack for stack in module.modules() if isinstance(stack, nn.ModuleList)]
-    longest = max(stacks, key=_size)
-    return list(longest)
-
-
-def _quantise(
-    module: nn.Module, name: str, placement: Placement, is_streamed: bool
-) -> list[torch.Tensor]:
-    """Returns the layer's large tensors."""
-    layer = module.get_submodule(name)
-    assert isinstance(layer, nn.Linear)
-    kind, scale = placement.kind_of(name, is_streamed), placement.fp8_scales.get(name)
-    small = QuantisedLinear(layer.weight.data, layer.bias, kind, placement.products, scale)
-    # Others still hold the old layer, and with it its memory.
-    del layer.weight
-    module.set_submodule(name, small)
-    return [small.codes, small.scales]
-
-
-def _bytes_to_stream(
-    name: str, layer: nn.Linear, placement: Placement, dtype: torch.dtype
-) -> list[int]:
-    """At least what its tensors will take, reckoned before they exist."""
-    count = layer.weight.numel()
-    if placement.quantises(name, layer, is_streamed=True):
-        each = BYTES_PER_WEIGHT[placement.kind_of(name, is_streamed=True)]
-        return [math.ceil(count * each), max(count // 64 * dtype.itemsize, 4 * layer.out_features)]
-    piece = placement.narrow.get(f"{name}.weight")
-    return [piece.nbytes if piece else count * dtype.itemsize]
+            stored, home = placement.as_stored[f"{path}.weight"], home_of(layer.codes)
+            home.copy_(read_codes(stored, home.device))
+            if layer.fp8_table is not None:
+                layer.fp8_table.copy_(torch.from_numpy(stored.fp8_table()))
 
 
 def spread(
     blocks: Sequence[nn.Module], share: float, size: Callable[[nn.Module], int]
 ) -> list[nn.Module]:
-    """At least that share, evenly: of each kind of block, and with gaps that hide the copies."""
+    """Choose at least that share, evenly: of each kind of block, and with gaps that hide copies."""
     chosen, owed = [], 0.0
     for block in blocks:
         owed += share * size(block)
@@ -243,13 +122,109 @@ def spread(
     return chosen
 
 
-def _linears(block: nn.Module) -> list[nn.Linear]:
+def linear_layers(block: nn.Module) -> list[nn.Linear]:
     return [layer for layer in block.modules() if isinstance(layer, nn.Linear)]
 
 
-def _is_mostly_linear(block: nn.Module) -> bool:
-    return 2 * sum(map(_size, _linears(block))) > _size(block)
+def is_mostly_linear(block: nn.Module) -> bool:
+    """Tell whether a block is worth quantising and swapping."""
+    return 2 * sum(map(parameter_count, linear_layers(block))) > parameter_count(block)
 
 
-def _size(module: nn.Module) -> int:
+def parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+@dataclass
+class _Filler:
+    module: nn.Module
+    source: WeightSource
+    device: torch.device
+    dtype: torch.dtype
+    placement: Placement
+
+    def __post_init__(self) -> None:
+        self._paths = {layer: path for path, layer in self.module.named_modules()}
+        # Tied weights are one parameter under several names, of which a file holds the first.
+        self._names = {parameter: name for name, parameter in self.module.named_parameters()}
+        self._embeddings: dict[str, torch.Tensor] = {}
+
+    def fill_blocks(self, blocks: Sequence[nn.Module]) -> None:
+        """Fill the blocks' linear layers, handing each block to the swapper before the next."""
+        swapped = spread(blocks, self.placement.stream, parameter_count)
+        slot_bytes = max(map(self._bytes_to_swap, swapped), default=0)
+        swapper = BlockSwapper(self.device, slot_bytes, self.placement.overlap)
+        for block in blocks:
+            is_swapped, tensors = block in swapped, []
+            for layer in linear_layers(block):
+                tensors += self._fill_linear(layer, is_swapped)
+            if is_swapped:
+                BlockRunner.of(block).fetch = functools.partial(swapper.enter, swapper.add(tensors))
+                swapper.attach_to(self.module)
+            if self.device.type == "cpu":
+                return_freed_memory()
+
+    def fill_layer(self, layer: nn.Module, is_swapped: bool = False) -> None:
+        """Fill a layer's own parameters. In RAM, its weight keeps its file's dtype if it can."""
+        is_in_ram = is_swapped or self.device.type == "cpu"
+        empty = dict(layer.named_parameters(recurse=False)).get("weight")
+        name = "" if empty is None else self._names.get(empty, "")
+        stored = self.placement.as_stored.get(name)
+        if stored and is_in_ram and isinstance(layer, STORABLE_LAYERS):
+            dtype = dtype_of(self.module, name, self.dtype)
+            codes = self._read_once(layer, name, functools.partial(read_codes, stored, self.device))
+            table = None
+            if stored.is_fp8:
+                table = torch.from_numpy(stored.fp8_table()).to(self.device, dtype)
+            keep_stored_dtype(layer, codes, table, dtype, is_swapped)
+        self._read_parameters(layer)
+
+    def _fill_linear(self, layer: nn.Linear, is_swapped: bool) -> list[torch.Tensor]:
+        """Fill or replace a block's layer, and return its large tensors."""
+        if not self._is_quantised(layer, is_swapped):
+            self.fill_layer(layer, is_swapped)
+            return [layer.codes if isinstance(layer, StoredLayer) else layer.weight]
+        self._read_parameters(layer)
+        path = self._paths[layer]
+        quantised = self.placement.quantise(path, layer.weight.data, layer.bias, is_swapped)
+        # Others still hold the old layer, and with it its memory.
+        del layer.weight
+        self.module.set_submodule(path, quantised)
+        return [quantised.codes, quantised.scales]
+
+    def _read_parameters(self, layer: nn.Module) -> None:
+        def read(empty: nn.Parameter) -> nn.Parameter:
+            return nn.Parameter(self.source(self._names[empty], empty.shape), requires_grad=False)
+
+        for own_name, empty in list(layer.named_parameters(recurse=False)):
+            if empty.is_meta:
+                value = self._read_once(layer, self._names[empty], functools.partial(read, empty))
+                setattr(layer, own_name, value)
+
+    def _read_once(
+        self, layer: nn.Module, name: str, read: Callable[[], torch.Tensor]
+    ) -> torch.Tensor:
+        """Read a weight, unless it is tied to an embedding that has been read."""
+        value = self._embeddings[name] if name in self._embeddings else read()
+        if isinstance(layer, nn.Embedding):
+            self._embeddings[name] = value
+        return value
+
+    def _is_quantised(self, layer: nn.Linear, is_swapped: bool) -> bool:
+        kind = self.placement.weight_type(self._paths[layer], is_swapped)
+        return kind != "full" and can_quantise(layer)
+
+    def _bytes_to_swap(self, block: nn.Module) -> int:
+        """Reckon at least what a block's large tensors will take, before they exist."""
+        sizes = []
+        for layer in linear_layers(block):
+            path, count = self._paths[layer], layer.weight.numel()
+            itemsize = dtype_of(self.module, path, self.dtype).itemsize
+            if self._is_quantised(layer, is_swapped=True):
+                each = BYTES_PER_WEIGHT[self.placement.weight_type(path, is_swapped=True)]
+                scales = max(count // 64 * itemsize, 4 * layer.out_features)
+                sizes += [math.ceil(count * each), scales]
+            else:
+                stored = self.placement.as_stored.get(f"{path}.weight")
+                sizes.append(stored.nbytes if stored else count * itemsize)
+        return bytes_for(sizes)

@@ -10,7 +10,7 @@ from impasto.planning.plan import WeightType
 
 _EIGHT_BITS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _GROUP = 64
-# The largest is 448, which widening to 16 bits may have rounded up a little.
+# The largest is 448, which upcasting to 16 bits may have rounded up a little.
 _ROUNDS_TO_LARGEST_FP8 = 460
 # The 8-bit products need more rows than this, and gain nothing on so few.
 _FEWEST_ROWS = 16
@@ -27,8 +27,9 @@ def can_store_fp8(device: torch.device) -> bool:
 
 
 class QuantisedLinear(nn.Module):
-    """With `products`, the activations are cut to 8 bits too, and multiplied as they are.
+    """A linear layer in int8, fp8 or nf4.
 
+    With `products`, the activations are cut to 8 bits too, and multiplied as they are.
     `stored_scale` is for a weight that its file has in fp8, times that. The file's values are then
     kept, and only the scale is rounded to the weight's type.
     """
@@ -62,14 +63,14 @@ class QuantisedLinear(nn.Module):
             else:
                 codes, scales = _to_eight_bits(groups, _EIGHT_BITS[kind])
             codes, scales, pairs = codes.view(weight.shape), scales.to(weight.dtype), None
-        # A view would keep what it views on the card after it has moved to RAM.
+        # A view would keep what it views in VRAM after it has moved to RAM.
         self.register_buffer("codes", codes.data)
         self.register_buffer("scales", scales.data)
         self.register_buffer("levels", pairs)
 
     @property
     def weight(self) -> torch.Tensor:
-        """For models that look at it: T5 casts a layer's input to its weight's type."""
+        """The dequantized weight, for models that look at it: T5 casts inputs to its dtype."""
         return dequantize(self.codes, self.scales, self.levels, self.scales.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -83,7 +84,7 @@ class QuantisedLinear(nn.Module):
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Autograd would keep the widened weight for the backward pass; this widens it again."""
+    """A product that dequantizes again in the backward pass, where autograd would keep a copy."""
 
     @staticmethod
     def forward(
@@ -118,7 +119,7 @@ def dequantize(
 
 
 def _to_eight_bits(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """With one fp32 scale for each row."""
+    """Quantise a matrix, with one fp32 scale for each row."""
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30) / largest
     scaled = matrix / scales
@@ -126,20 +127,20 @@ def _to_eight_bits(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tens
 
 
 def _back_to_fp8(matrix: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Shifted by a power of two, which brings e5m2's range into e4m3's unrounded."""
+    """Recover the stored fp8 values. A power of two brings e5m2's range into e4m3's unrounded."""
     stored = matrix.float() / scale
     shift = (stored.abs().amax().clamp(min=1) / _ROUNDS_TO_LARGEST_FP8).log2().ceil().exp2()
     return stored.div_(shift).to(torch.float8_e4m3fn), (shift * scale).repeat(len(matrix), 1)
 
 
 def _eight_bit_product(x: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
-    """`x @ codes.T`, in fp32."""
+    """Return `x @ codes.T`, in fp32."""
     x, scales = _to_eight_bits(x, codes.dtype)
     return multiply_codes(x.contiguous(), codes) * scales
 
 
 def multiply_codes(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right.T`."""
+    """Return `left @ right.T` of two 8-bit matrices."""
     if right.dtype == torch.int8:
         return torch._int_mm(left, right.T)
     # Scaling afterwards fuses with what follows, and works on every card that has fp8.
@@ -148,7 +149,7 @@ def multiply_codes(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def _normal_levels() -> torch.Tensor:
-    """NF4 (Dettmers et al., 2023): quantiles of the normal distribution, with an exact zero."""
+    """Return NF4's levels (Dettmers et al., 2023): normal quantiles, with an exact zero."""
     edge = 1 - (1 / 30 + 1 / 32) / 2
     shares = torch.cat([torch.linspace(1 - edge, 0.5, 8), torch.linspace(0.5, edge, 9)[1:]])
     levels: torch.Tensor = torch.special.ndtri(shares)

@@ -4,7 +4,7 @@ from impasto.engine.loading.loader import meta_model
 from impasto.models.folder import ModelFolder
 from impasto.models.key_map import KeyMap
 from impasto.models.single_file.recognition import contents_of
-from impasto.models.tensors import read_header, stored_tensors
+from impasto.models.tensors import locate_weights
 
 _MOST_NAMED = 5
 # Other programs keep these beside the weights of any family.
@@ -12,10 +12,10 @@ _SPARE = ("v_pred", "ztsnr", "model_sampling.", "vae.", "text_encoders.")
 
 
 def unused_weight_notices(model: ModelFolder) -> list[str]:
-    """Returns a notice for each such denoiser. They mark a relative that Impasto does not know."""
+    """Word a notice for each denoiser that has some, and so may be an unknown relative."""
     notices = []
     for component in model.spec.components.denoisers:
-        if names := unused_weights(model, component):
+        if names := _unused_names(model, component):
             part = model.parts.get(component)
             layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
             more = len(layers) - _MOST_NAMED
@@ -28,14 +28,14 @@ def unused_weight_notices(model: ModelFolder) -> list[str]:
     return notices
 
 
-def unused_weights(model: ModelFolder, component: str) -> list[str]:
-    """Returns their names as the file has them."""
+def _unused_names(model: ModelFolder, component: str) -> list[str]:
     if not (part := model.parts.get(component)):
-        files = [file for file in model.weight_files(component) if file.suffix == ".safetensors"]
-        known = meta_model(model, component).state_dict() if files else {}
-        stored = [name for file in files for name in stored_tensors(read_header(file))]
+        stored = model.tensors(component) if model.has_tensors(component) else {}
+        known = meta_model(model, component).state_dict() if stored else {}
         # A library that renames old layers as it loads leaves nothing to compare.
-        return [name for name in stored if name not in known] if known.keys() <= {*stored} else []
+        return (
+            [name for name in stored if name not in known] if known.keys() <= stored.keys() else []
+        )
     keys = KeyMap(part.layout, model.config(component))
     wanted = {keys.usual(name) for name in meta_model(model, component).state_dict()}
     inner = (each.prefix for each in contents_of(part.place).networks if each != part)
@@ -43,8 +43,7 @@ def unused_weights(model: ModelFolder, component: str) -> list[str]:
     spare = (*_SPARE, *part.layout.spare, *filter(None, others))
     return [
         name
-        for file in part.files
-        for name, piece in stored_tensors(read_header(file), part.prefix).items()
-        if piece.nbytes and not name.startswith(spare) and wanted.isdisjoint(keys.ours(name))
+        for name, tensor in locate_weights(part.files, part.prefix).items()
+        if tensor.nbytes and not name.startswith(spare) and wanted.isdisjoint(keys.ours(name))
         if not name.endswith("_extra_state")
     ]

@@ -1,0 +1,99 @@
+"""Finds each weight of a module in its model's files, and reads it to its device and dtype."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from impasto.engine.loading.quantised import can_store_fp8
+from impasto.engine.tensors import read_tensor
+from impasto.models.folder import ModelFolder
+from impasto.models.key_map import KeyMap
+from impasto.models.tensors import StoredTensor
+from impasto_system.errors import Refused
+
+# Given a weight's name and shape, returns its value on the device.
+WeightSource = Callable[[str, torch.Size], torch.Tensor]
+StoredTensors = Mapping[str, StoredTensor]
+Dtypes = Mapping[str, torch.dtype]
+
+
+def dtype_of(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of a layer or a weight in a model of `dtype`: some are kept in fp32."""
+    # transformers does so only where fp16 would overflow.
+    applies = type(module).__module__.startswith("diffusers") or dtype == torch.float16
+    in_fp32 = set(getattr(module, "_keep_in_fp32_modules", None) or ())
+    return torch.float32 if applies and in_fp32.intersection(name.split(".")) else dtype
+
+
+def match_weights(
+    model: ModelFolder, component: str, empty: nn.Module, in_files: StoredTensors
+) -> StoredTensors:
+    """Give a component's tensors the names and shapes that they have in the `empty` module.
+
+    A folder may lack some, under the old names that only its library knows.
+    """
+    part, persistent = model.parts.get(component), empty.state_dict()
+    keys = KeyMap(part.layout, model.config(component)) if part else None
+    buffers = {n: b for n, b in empty.named_buffers() if n in persistent and b.is_floating_point()}
+    matched = {}
+    for name, wanted in (buffers | dict(empty.named_parameters())).items():
+        spellings = [keys.usual(name)] if keys else _spellings(name, empty)
+        stored = next((in_files[each] for each in spellings if each in in_files), None)
+        # A convolution of one pixel and a linear layer are the same weights.
+        if stored and [n for n in stored.shape if n != 1] == [n for n in wanted.shape if n != 1]:
+            matched[name] = replace(stored, shape=tuple(wanted.shape))
+        elif part and (stored or name not in part.layout.optional):
+            raise Refused(
+                f"{part.place} lacks {component}.{name} as {model.spec.title} has it.",
+                "It is a pruned or altered model. Use another file.",
+            )
+        elif stored:
+            raise Refused(
+                f"{name} in {stored.path} does not have the size that the config names.",
+                "Download or copy the model again, whole.",
+            )
+    return matched
+
+
+def file_source(
+    stored: StoredTensors, optional: Mapping[str, str], device: torch.device, dtypes: Dtypes
+) -> WeightSource:
+    """Read weights from their files. An `optional` one that they lack is zero, or the identity."""
+
+    def read(name: str, shape: torch.Size) -> torch.Tensor:
+        if name not in stored:
+            zeros = torch.zeros(shape, device=device, dtype=dtypes[name])
+            return zeros.fill_diagonal_(1) if optional[name] == "identity" else zeros
+        tensor = read_tensor(stored[name])
+        if stored[name].is_fp8 and not can_store_fp8(device):
+            tensor = tensor.float()
+        if stored[name].scale:
+            return tensor.to(device).float().mul_(stored[name].scale_factor()).to(dtypes[name])
+        # Even on the CPU it is copied to torch's own alignment: some CPUs round by address.
+        return tensor.to(device, dtypes[name], copy=True)
+
+    return read
+
+
+def random_source(component: str, device: torch.device, dtypes: Dtypes) -> WeightSource:
+    """Draw weights, scaled so that activations keep their size however deep the model is."""
+    generator = torch.Generator(device)
+
+    def draw(name: str, shape: torch.Size) -> torch.Tensor:
+        generator.manual_seed(zlib.crc32(f"{component}.{name}".encode()))
+        value = torch.empty(shape, device=device, dtype=dtypes[name])
+        if len(shape) > 1:
+            return value.normal_(std=1 / math.sqrt(3 * math.prod(shape[1:])), generator=generator)
+        return value.normal_(0 if name.endswith("bias") else 1, 0.02, generator=generator)
+
+    return draw
+
+
+def _spellings(name: str, empty: nn.Module) -> list[str]:
+    # A text encoder may have been saved with a head, or nested more or less deeply than now.
+    nested = f"{getattr(empty, 'base_model_prefix', '')}.{name}", f"text_model.{name}"
+    return [name, *nested, name.replace("language_model.", ""), name.partition(".")[2]]
