@@ -26,7 +26,7 @@ def plan_on(monkeypatch):
         monkeypatch.setattr(hardware, "total_ram_gib", lambda: ram)
         spec, settings = resolve_recipe(parse_assignments([f"model.source={model}", *assignments]))
         policy = get_backend(backend).policy(host, gpu)
-        card = Hardware(host, gpu).card(policy, settings, gpu.memory_mib / 1024 - 1, free)
+        card = Hardware(host, gpu).budget(policy, settings, gpu.memory_mib / 1024 - 1, free)
         work = describe_workload(spec, settings)
         return work, choose_plan(work, settings, card)
 

@@ -11,7 +11,7 @@ _MEGAPIXEL = 1024**2
 _BYTES_PER_ADAPTER_WEIGHT = 14
 # Updating one tensor of a block takes several copies of it in fp32.
 _UPDATE_BYTES_PER_BLOCK_WEIGHT = 2.5
-# Of a block's inputs, those that are on the card while it is recomputed.
+# Of a block's inputs, those that are on the card in its backward pass.
 _INPUTS_IN_USE = 0.05
 # In its own type: two blocks gathered, with a buffer, and a gradient, which is reduced in fp32.
 _COPIES_OF_A_SHARDED_BLOCK = 7
@@ -26,8 +26,10 @@ _TILE_MEGAPIXELS = 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """All that a plan's cost depends on, besides the plan."""
+
     spec: FamilySpec
-    # Of the largest picture.
+    # The area of the largest picture.
     pixels: int
     batch_size: int
     rank: int
@@ -37,7 +39,7 @@ class Workload:
     frames: int = 1
     is_full: bool = False
     trains_text: bool = False
-    # Beside a LoRA of that rank.
+    # The adapter's size, as a multiple of a LoRA's of that rank.
     adapter_size: float = 1
     # For each trained weight: the optimizer's, and any sum of gradients.
     state_bytes: float = 8
@@ -53,12 +55,12 @@ class Workload:
 
     @property
     def adapter_weights(self) -> float:
-        """In millions."""
+        """The adapter's weights, in millions."""
         return self.spec.footprint.adapter_weights_per_rank * self.rank * self.adapter_size
 
     @property
     def megapixels(self) -> float:
-        """Of one example, as the denoiser sees it."""
+        """The size of one example, as the denoiser sees it."""
         return self.frames * self.pixels / _MEGAPIXEL
 
     @property
@@ -70,120 +72,122 @@ class Workload:
 
 @dataclass(frozen=True, kw_only=True)
 class Speeds:
-    """A mid-range desktop card's, unless they were measured."""
+    """A GPU's speeds: a mid-range desktop card's, unless they were measured."""
 
     tflops: float = 50
     # From RAM to the card.
     gib_per_second: float = 12
 
 
-def vram_gib(work: Workload, plan: Plan) -> float:
-    """The stages have the card in turn, so the largest decides."""
-    vae = 0 if plan.vae == "cpu" else autoencoder_gib(work, plan)
-    return max(training_gib(work, plan), text_gib(work, plan), vae)
+def vram_gib(workload: Workload, plan: Plan) -> float:
+    """Return the peak VRAM: that of the largest stage, since they have the GPU in turn."""
+    vae = 0 if plan.vae == "cpu" else autoencoder_gib(workload, plan)
+    return max(training_gib(workload, plan), text_gib(workload, plan), vae)
 
 
-def training_gib(work: Workload, plan: Plan) -> float:
-    size, width = work.spec.footprint, _width(plan)
-    on_card = (1 - plan.stream) * size.block_weights
-    on_card += 2 * size.largest_block if plan.stream else 0
-    weights = on_card * _block_width(plan) + size.other_weights * width
-    if work.shards > 1:
+def training_gib(workload: Workload, plan: Plan) -> float:
+    size, itemsize = workload.spec.footprint, _itemsize(plan)
+    in_vram = (1 - plan.stream) * size.block_weights
+    in_vram += 2 * size.largest_block if plan.stream else 0
+    weights = in_vram * _block_itemsize(plan) + size.other_weights * itemsize
+    if workload.shards > 1:
         # A share of the weights and of their gradients, and both whole for what is in no block.
         in_use = _COPIES_OF_A_SHARDED_BLOCK * size.largest_block + 2 * size.other_weights
-        weights = 2 * weights / work.shards + in_use * width
-    weights += _bytes_to_train(work, plan)
-    # A streamed block is always recomputed.
+        weights = 2 * weights / workload.shards + in_use * itemsize
+    weights += _training_megabytes(workload, plan)
+    # A swapped block is always checkpointed.
     kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
     kept *= (1 - plan.recompute) * (1 - plan.stream)
-    activations = (size.recomputed_gib + kept) * work.pictures * width / 2
-    activations -= (1 - _INPUTS_IN_USE) * _offloaded_gib(work, plan)
-    activations += _TEXT_ACTIVATIONS_GIB * work.batch_size if work.trains_text else 0
+    activations = (size.recomputed_gib + kept) * workload.pictures * itemsize / 2
+    activations -= (1 - _INPUTS_IN_USE) * _offloaded_gib(workload, plan)
+    activations += _TEXT_ACTIVATIONS_GIB * workload.batch_size if workload.trains_text else 0
     activations += _CHUNK_GIB if plan.attention == "math" else 0
-    scratch = work.adapter_weights * work.scratch_bytes * _GIB_PER_MILLION
+    scratch = workload.adapter_weights * workload.scratch_bytes * _GIB_PER_MILLION
     return weights * _GIB_PER_MILLION + max(activations, scratch) + _OVERHEAD_GIB
 
 
-def text_gib(work: Workload, plan: Plan) -> float:
-    weights = work.spec.footprint.text_weights * _width(plan) * _GIB_PER_MILLION
-    return weights * (work.spec.footprint.text_resident if plan.stream_text else 1) + _OVERHEAD_GIB
+def text_gib(workload: Workload, plan: Plan) -> float:
+    weights = workload.spec.footprint.text_weights * _itemsize(plan) * _GIB_PER_MILLION
+    return (
+        weights * (workload.spec.footprint.text_resident if plan.stream_text else 1) + _OVERHEAD_GIB
+    )
 
 
-def autoencoder_gib(work: Workload, plan: Plan) -> float:
-    if not work.spec.components.autoencoder:
+def autoencoder_gib(workload: Workload, plan: Plan) -> float:
+    if not workload.spec.components.autoencoder:
         return 0
-    megapixels = work.pixels / _MEGAPIXEL
+    megapixels = workload.pixels / _MEGAPIXEL
     megapixels = min(megapixels, _TILE_MEGAPIXELS) if plan.tile_autoencoder else megapixels
-    width = _width(plan) if plan.vae == "usual" else 4
-    return work.spec.footprint.autoencoder_gib * megapixels * width / 2 + _OVERHEAD_GIB
+    itemsize = _itemsize(plan) if plan.vae == "usual" else 4
+    return workload.spec.footprint.autoencoder_gib * megapixels * itemsize / 2 + _OVERHEAD_GIB
 
 
-def ram_gib(work: Workload, plan: Plan) -> float:
-    vae = autoencoder_gib(work, plan) if plan.vae == "cpu" else 0
-    return ENGINE_RAM_GIB + held_in_ram_gib(work, plan) + vae
+def ram_gib(workload: Workload, plan: Plan) -> float:
+    vae = autoencoder_gib(workload, plan) if plan.vae == "cpu" else 0
+    return ENGINE_RAM_GIB + held_in_ram_gib(workload, plan) + vae
 
 
-def held_in_ram_gib(work: Workload, plan: Plan) -> float:
+def held_in_ram_gib(workload: Workload, plan: Plan) -> float:
     """Return what training keeps in RAM for the card. With `overlap`, all of it is pinned."""
-    return _streamed_gib(work, plan) + _offloaded_gib(work, plan)
+    return _swapped_gib(workload, plan) + _offloaded_gib(workload, plan)
 
 
-def seconds(work: Workload, plan: Plan, speeds: Speeds) -> float:
-    """Of the whole run. Only good enough to rank plans: the factors are an H100's."""
-    size = work.spec.footprint
-    attention = size.attention_share * work.batch_size * work.megapixels**2 / work.split
-    forward = size.tflop * ((1 - size.attention_share) * work.pictures + attention) / speeds.tflops
+def seconds(workload: Workload, plan: Plan, speeds: Speeds) -> float:
+    """Estimate the whole run, only well enough to rank plans: the factors are an H100's."""
+    size = workload.spec.footprint
+    attention = size.attention_share * workload.batch_size * workload.megapixels**2 / workload.split
+    forward = (
+        size.tflop * ((1 - size.attention_share) * workload.pictures + attention) / speeds.tflops
+    )
     forward *= 0.8 if plan.compile else 1.15
     if plan.products:
         forward *= 0.8 if plan.compile else 1.6
     elif plan.weights != "full":
         forward *= 1.2 if plan.weights == "nf4" else 1.1
     backward = forward * (2.2 - (1 - plan.recompute) * (1 - plan.stream))
-    copying = _streamed_gib(work, plan) / speeds.gib_per_second
+    copying = _swapped_gib(workload, plan) / speeds.gib_per_second
     if plan.overlap:
         batch = max(forward, copying) + max(backward, copying) + 0.1 * copying
     else:
         batch = forward + backward + 2 * copying
-    batch += work.is_full * copying + 2 * _offloaded_gib(work, plan) / speeds.gib_per_second
-    return batch * work.batches + plan.compile * (work.spec.footprint.compile_seconds or 0)
+    write_back = copying if workload.is_full else 0
+    batch += write_back + 2 * _offloaded_gib(workload, plan) / speeds.gib_per_second
+    return batch * workload.batches + ((size.compile_seconds or 0) if plan.compile else 0)
 
 
-def _bytes_to_train(work: Workload, plan: Plan) -> float:
-    """In millions."""
-    size = work.spec.footprint
-    if work.is_full:
+def _training_megabytes(workload: Workload, plan: Plan) -> float:
+    """Return the megabytes of trained weights, gradients and optimizer state."""
+    size = workload.spec.footprint
+    if workload.is_full:
         # A compiled block hands over all of its gradients at once.
-        update = _UPDATE_BYTES_PER_BLOCK_WEIGHT + plan.compile * _width(plan)
-        states = (size.block_weights + size.other_weights) * work.state_bytes / work.shards
+        update = _UPDATE_BYTES_PER_BLOCK_WEIGHT + (_itemsize(plan) if plan.compile else 0)
+        states = (size.block_weights + size.other_weights) * workload.state_bytes / workload.shards
         return states + size.largest_block * update
-    encoders = size.text_weights * _width(plan) if work.trains_text else 0
-    return work.adapter_weights * (_BYTES_PER_ADAPTER_WEIGHT + work.state_bytes) + encoders
+    encoders = size.text_weights * _itemsize(plan) if workload.trains_text else 0
+    return workload.adapter_weights * (_BYTES_PER_ADAPTER_WEIGHT + workload.state_bytes) + encoders
 
 
-def _offloaded_gib(work: Workload, plan: Plan) -> float:
+def _offloaded_gib(workload: Workload, plan: Plan) -> float:
     if not plan.offload:
         return 0
     recomputed = 1 - (1 - plan.recompute) * (1 - plan.stream)
-    return work.spec.footprint.inputs_gib * recomputed * work.pictures * _width(plan) / 2
+    return workload.spec.footprint.inputs_gib * recomputed * workload.pictures * _itemsize(plan) / 2
 
 
-def _streamed_gib(work: Workload, plan: Plan) -> float:
-    is_as_stored = plan.weights == "full" and not work.is_full
-    stored_width = _stored_width(work, plan)
-    width = stored_width if is_as_stored else _block_width(plan)
-    return plan.stream * work.spec.footprint.block_weights * width * _GIB_PER_MILLION
+def _swapped_gib(workload: Workload, plan: Plan) -> float:
+    itemsize = _block_itemsize(plan)
+    if plan.weights == "full" and not workload.is_full:
+        # They wait as their file has them.
+        fp8, half = workload.fp8_share, workload.half_share
+        itemsize = fp8 * (1 + itemsize / 64) + half * 2 + (1 - fp8 - half) * itemsize
+    return plan.stream * workload.spec.footprint.block_weights * itemsize * _GIB_PER_MILLION
 
 
-def _stored_width(work: Workload, plan: Plan) -> float:
-    fp8, half = work.fp8_share, work.half_share
-    return fp8 * (1 + _width(plan) / 64) + half * 2 + (1 - fp8 - half) * _width(plan)
-
-
-def _width(plan: Plan) -> int:
+def _itemsize(plan: Plan) -> int:
     return 4 if plan.precision == "fp32" else 2
 
 
-def _block_width(plan: Plan) -> float:
+def _block_itemsize(plan: Plan) -> float:
     if plan.weights == "full":
-        return _width(plan)
-    return BYTES_PER_WEIGHT[plan.weights] + (0 if plan.products else _width(plan) / 64)
+        return _itemsize(plan)
+    return BYTES_PER_WEIGHT[plan.weights] + (0 if plan.products else _itemsize(plan) / 64)

@@ -16,9 +16,7 @@ from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable
 from impasto.planning.optimizers import OPTIMIZERS, state_bytes
 from impasto.planning.plan import Plan
 from impasto.planning.planner import DoesNotFit, choose_plan, leanest_plan, ram_needed_gib
-from impasto.settings.resolved import (
-    RecipeSettings,
-)
+from impasto.settings.resolved import RecipeSettings
 from impasto.settings.schema import TrainSettings
 from impasto_backends.registry import get_backend
 from impasto_installers.choices import Machine
@@ -29,11 +27,13 @@ _USUAL_STEPS = 1500
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
+    """The plan that a run is likely to get, and the memory that it will take."""
+
     plan: Plan
     vram_gib: float
     ram_gib: float
     has_card: bool
-    # If there is one, the plan is the leanest.
+    # Why nothing fits. The plan is then the leanest.
     problem: DoesNotFit | None
     # What the run would say of the plan, such as that it is not exact.
     notices: tuple[str, ...] = ()
@@ -51,7 +51,8 @@ def describe_workload(
         for bucket, frames, is_pair, _ in ({each.kind for each in data.train} if data else {usual})
     ]
     pixels, frames = max(sizes, key=math.prod)
-    shards = settings.device.count if train.method == "full" else 1
+    is_full = train.method == "full"
+    shards = settings.device.count if is_full else 1
     return Workload(
         spec=spec,
         pixels=pixels,
@@ -59,13 +60,11 @@ def describe_workload(
         rank=rank,
         batches=(train.steps or _USUAL_STEPS) * train.accumulation,
         frames=frames,
-        is_full=train.method == "full",
-        scratch_bytes=0 if train.method == "full" else OPTIMIZERS[train.optimizer].scratch_bytes,
+        is_full=is_full,
+        scratch_bytes=0 if is_full else OPTIMIZERS[train.optimizer].scratch_bytes,
         trains_text=train.trains_text,
         adapter_size=0 if train.method == "embedding" else size_beside_lora(settings, rank),
-        state_bytes=_bytes_for_full(train, shards)
-        if train.method == "full"
-        else state_bytes(train),
+        state_bytes=_bytes_for_full(train, shards) if is_full else state_bytes(train),
         shards=shards,
         split=settings.device.sequence_split,
     )
@@ -76,19 +75,21 @@ def workload_without_data(spec: FamilySpec, settings: RecipeSettings) -> Workloa
     return as_stored(describe_workload(spec, settings), model)
 
 
-def as_stored(work: Workload, model: ModelFolder) -> Workload:
-    """Weights that a file has in fp8 or 16 bits take no more room while they wait in RAM."""
-    first, *others = (_narrow_shares(model, name) for name in model.spec.components.denoisers)
-    # Experts share their layers, which stay narrow only where all have them in one type.
+def as_stored(workload: Workload, model: ModelFolder) -> Workload:
+    """Note the shares of the denoiser that are in fp8 and 16 bits, as they will be in RAM."""
+    first, *others = (_dtype_shares(model, name) for name in model.spec.components.denoisers)
+    # Experts share their layers, which stay as stored only where all have them in one dtype.
     shared = {kind: min(each[kind] for each in (first, *others)) for kind in first}
-    return replace(work, fp8_share=shared["fp8"], half_share=shared["float16"] + shared["bfloat16"])
+    return replace(
+        workload, fp8_share=shared["fp8"], half_share=shared["float16"] + shared["bfloat16"]
+    )
 
 
-def _narrow_shares(model: ModelFolder, component: str) -> dict[str, float]:
+def _dtype_shares(model: ModelFolder, component: str) -> dict[str, float]:
     counts: Counter[str] = Counter()
     # Nothing is known of a part that is still to be downloaded.
-    for piece in model.stored_pieces(component):
-        counts["fp8" if piece.is_fp8 else piece.dtype] += math.prod(piece.shape)
+    for tensor in model.tensors(component).values() if model.has_tensors(component) else ():
+        counts["fp8" if tensor.is_fp8 else tensor.dtype] += math.prod(tensor.shape)
     return {kind: counts[kind] / max(counts.total(), 1) for kind in ("fp8", "float16", "bfloat16")}
 
 
@@ -107,19 +108,19 @@ def require_fit_before_download(
     if not needs_download(source, settings.model):
         return
     model = sketch_model(source, settings.model)
-    work = as_stored(describe_workload(model.spec, settings, data(model.spec)), model)
-    expected = forecast(work, settings)
+    workload = as_stored(describe_workload(model.spec, settings, data(model.spec)), model)
+    expected = forecast(workload, settings)
     if expected.has_card and (problem := expected.problem):
-        raise DoesNotFit(f"{problem.cause} Nothing was downloaded.", problem.remedy)
+        raise DoesNotFit(f"{problem.cause} Nothing was downloaded.", problem.advice)
 
 
 def forecast(
-    work: Workload,
+    workload: Workload,
     settings: RecipeSettings,
     vram_gib: float | None = None,
     ram_gib: float | None = None,
 ) -> Forecast:
-    """For this machine, or for a recent card of `vram_gib`. The engine plans again, measuring."""
+    """Plan for this machine, or for a recent card of `vram_gib`. The engine plans again."""
     machine, gpu = Machine.detect(), settings.device.first_gpu
     # Cards whose size is given need not be in this machine.
     is_elsewhere = vram_gib and gpu not in range(len(machine.gpus))
@@ -131,17 +132,17 @@ def forecast(
     hardware = Hardware(machine.host, None if vram_gib else choice.card)
     total = vram_gib or hardware.total_vram_gib() or ram_gib - footprint.ENGINE_RAM_GIB
     usable = usable_gib(settings, total, total - MARGIN_GIB)
-    card = hardware.card(policy, settings, usable, ram_gib)
+    budget = hardware.budget(policy, settings, usable, ram_gib)
     noted = Noted()
     try:
-        plan, problem = choose_plan(work, settings, card, noted), None
+        plan, problem = choose_plan(workload, settings, budget, noted), None
     except DoesNotFit as error:
-        plan, problem = leanest_plan(work, settings, card), error
-    has_card, on_device = policy.device != "cpu", footprint.vram_gib(work, plan)
+        plan, problem = leanest_plan(workload, settings, budget), error
+    has_card, on_device = policy.device != "cpu", footprint.vram_gib(workload, plan)
     return Forecast(
         plan=plan,
         vram_gib=on_device if has_card else 0,
-        ram_gib=ram_needed_gib(work, plan, card) + (0 if has_card else on_device),
+        ram_gib=ram_needed_gib(workload, plan, budget) + (0 if has_card else on_device),
         has_card=has_card,
         problem=problem,
         notices=tuple(noted.notices),

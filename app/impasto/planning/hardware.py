@@ -1,4 +1,4 @@
-"""What the system says of a card and of the RAM, as the planner needs it."""
+"""What the system says of a GPU and of the RAM, as the planner needs it."""
 
 import math
 import os
@@ -35,7 +35,7 @@ class Hardware:
         active = activation.active()
         return cls(active.host, active.gpu)
 
-    def card(
+    def budget(
         self, policy: Policy, settings: Settings, vram_gib: float, ram_gib: float
     ) -> DeviceBudget:
         is_windows = self.host.system == "windows" or self.host.is_wsl()

@@ -1,4 +1,4 @@
-"""A memory plan: how a run uses its card. It is data, and changes no setting of the training."""
+"""A memory plan: how a run uses its GPU. It is data, and changes no setting of the training."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,21 +15,21 @@ BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "nf4": 0.5}
 class Plan:
     precision: Dtype
     attention: AttentionKernel
-    # The share of blocks that are recomputed.
+    # The share of blocks with gradient checkpointing.
     recompute: float
     graph: bool
-    # Of the frozen linear layers in the blocks.
+    # How the frozen linear layers in the blocks are stored.
     weights: WeightType = "full"
     # Multiply in 8 bits too.
     products: bool = False
-    # The share of those weights that is kept in RAM.
+    # Block swap: the share of those weights that is kept in RAM.
     stream: float = 0
-    # Copy them while the card computes.
+    # Copy them while the GPU computes.
     overlap: bool = True
     compile: bool = False
-    # Recomputed blocks' inputs wait in RAM.
+    # Checkpointed blocks' inputs wait in RAM.
     offload: bool = False
-    # The text encoders go from disk to the card, a block at a time.
+    # The text encoders go from disk to the GPU, a block at a time.
     stream_text: bool = False
     vae: VaeRoute = "usual"
     tile_autoencoder: bool = False

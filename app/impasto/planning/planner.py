@@ -1,10 +1,11 @@
-"""Chooses the fastest plan that fits a card. It never touches resolution, rank or batch."""
+"""Chooses the fastest plan that fits a GPU. It never touches resolution, rank or batch."""
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from impasto.models.specs import FamilySpec
 from impasto.planning import footprint
@@ -17,12 +18,14 @@ from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 
 Option = TypeVar("Option")
+# How the frozen weights are stored, and whether their products are in 8 bits too.
+_Mode = tuple[WeightType, bool]
 _SHARES = [step / 20 for step in range(21)]
 # A plan that changes the numbers must be this much faster than an exact one to be preferred.
 _PRICE_OF_ROUNDING = 1.2
 # The cosine between each mode's adapter gradients and the exact ones, on the model where it is
 # lower: see docs/performance.md.
-_FAITHFULNESS: dict[tuple[WeightType, bool], float] = {
+_FAITHFULNESS: dict[_Mode, float] = {
     ("full", False): 1,
     ("int8", False): 0.998,
     ("fp8", False): 0.984,
@@ -31,17 +34,18 @@ _FAITHFULNESS: dict[tuple[WeightType, bool], float] = {
     ("nf4", False): 0.821,
 }
 _FAITHFUL_ENOUGH = 0.98
-_UNPINNED = {"memory": MemorySettings()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceBudget:
+    """What a device can do, and how much memory a run may take."""
+
     policy: Policy
     # What the run may use, with the margins already taken off.
     vram_gib: float
     ram_gib: float
     speeds: Speeds = Speeds()  # noqa: RUF009
-    # The weight types whose 8-bit products work, and are faster.
+    # The weight types whose 8-bit products workload, and are faster.
     products: tuple[WeightType, ...] = ()
     # The most RAM that the driver will pin.
     pin_gib: float = math.inf
@@ -51,19 +55,18 @@ class DeviceBudget:
 
 
 class DoesNotFit(Refused):
-    pass
+    """No plan fits. The advice lists the changes that would make one fit."""
 
 
 def choose_plan(
-    work: Workload, settings: Settings, card: DeviceBudget, reporter: Reporter = SILENT
+    workload: Workload, settings: Settings, budget: DeviceBudget, reporter: Reporter = SILENT
 ) -> Plan:
-    """What the user has set is kept, unless the device lacks it."""
-    plans = list(_candidates(work, settings, card, reporter))
-    fitting = [plan for plan in plans if fits(work, plan, card)]
+    """Choose the best plan that fits. The user's choices are kept, unless the device lacks it."""
+    plans = list(_candidates(workload, settings, budget, reporter))
+    fitting = [plan for plan in plans if fits(workload, plan, budget)]
     if not fitting:
-        unpinned = _candidates(work, settings.model_copy(update=_UNPINNED), card, SILENT)
-        raise _what_would_fit(work, plans, card, any(fits(work, each, card) for each in unpinned))
-    plan = min(fitting, key=lambda plan: _rank(work, plan, card))
+        raise _what_would_fit(workload, settings, budget, plans)
+    plan = min(fitting, key=lambda plan: _cost(workload, plan, budget))
     if _FAITHFULNESS[plan.weights, plan.products] < _FAITHFUL_ENOUGH:
         mode = f"{plan.weights} weights" + (" and 8-bit products" if plan.products else "")
         is_asked_for = settings.memory.weights or settings.memory.products
@@ -72,25 +75,28 @@ def choose_plan(
     return plan
 
 
-def leanest_plan(work: Workload, settings: Settings, card: DeviceBudget) -> Plan:
-    return _leanest(work, list(_candidates(work, settings, card, SILENT)), card)
+def leanest_plan(workload: Workload, settings: Settings, budget: DeviceBudget) -> Plan:
+    """Return the plan that needs the least VRAM, among those that fit the RAM if any do."""
+    plans = list(_candidates(workload, settings, budget, SILENT))
+    within_ram = [p for p in plans if fits(workload, p, replace(budget, vram_gib=math.inf))]
+    return min(within_ram or plans, key=lambda plan: footprint.vram_gib(workload, plan))
 
 
-def fits(work: Workload, plan: Plan, card: DeviceBudget) -> bool:
-    ram = ram_needed_gib(work, plan, card)
-    has_ram = ram <= max(card.ram_gib, footprint.ENGINE_RAM_GIB)
-    return has_ram and footprint.vram_gib(work, plan) <= card.vram_gib
+def fits(workload: Workload, plan: Plan, budget: DeviceBudget) -> bool:
+    ram = ram_needed_gib(workload, plan, budget)
+    has_ram = ram <= max(budget.ram_gib, footprint.ENGINE_RAM_GIB)
+    return has_ram and footprint.vram_gib(workload, plan) <= budget.vram_gib
 
 
-def ram_needed_gib(work: Workload, plan: Plan, card: DeviceBudget) -> float:
-    borrowed = max(0, footprint.vram_gib(work, plan) - card.dedicated_gib)
-    return footprint.ram_gib(work, plan) + borrowed
+def ram_needed_gib(workload: Workload, plan: Plan, budget: DeviceBudget) -> float:
+    borrowed = max(0, footprint.vram_gib(workload, plan) - budget.dedicated_gib)
+    return footprint.ram_gib(workload, plan) + borrowed
 
 
 def usable_dtypes(
     spec: FamilySpec, is_full: bool, asked: Dtype | None, policy: Policy
 ) -> list[Dtype]:
-    """List the number types that a run could use, starting with the one that it will."""
+    """List the dtypes that a run could use, starting with the one that it will."""
     # fp16 has too small a range to hold weights that are being trained.
     shuns_fp16 = is_full or (spec.overflows_fp16 and not asked)
     dtypes = [dtype for dtype in policy.dtypes if dtype != "fp16" or not shuns_fp16]
@@ -98,148 +104,135 @@ def usable_dtypes(
 
 
 def is_less_faithful(plan: Plan, other: Plan) -> bool:
-    """Whether its gradients are worse by enough to matter."""
+    """Tell whether a plan's gradients are worse than the other's by enough to matter."""
     faithfulness = _FAITHFULNESS[plan.weights, plan.products]
     return faithfulness < min(_FAITHFUL_ENOUGH, _FAITHFULNESS[other.weights, other.products])
 
 
-def _rank(work: Workload, plan: Plan, card: DeviceBudget) -> tuple[float, bool, float, float]:
+def _cost(workload: Workload, plan: Plan, budget: DeviceBudget) -> tuple[float, bool, float, float]:
     faithfulness = _FAITHFULNESS[plan.weights, plan.products]
     price = 1 if plan.weights == "full" else _PRICE_OF_ROUNDING
-    seconds = footprint.seconds(work, plan, card.speeds)
+    seconds = footprint.seconds(workload, plan, budget.speeds)
     # A run that has begun keeps its numerics where it can, so that its losses stay comparable.
-    is_change = work.weights_so_far not in (None, (plan.weights, plan.products))
+    is_change = workload.weights_so_far not in (None, (plan.weights, plan.products))
     return max(0, _FAITHFUL_ENOUGH - faithfulness), is_change, price * seconds, -faithfulness
 
 
 def _candidates(
-    work: Workload, settings: Settings, card: DeviceBudget, reporter: Reporter
+    workload: Workload, settings: Settings, budget: DeviceBudget, reporter: Reporter
 ) -> Iterator[Plan]:
-    memory, policy = settings.memory, card.policy
+    """Yield every plan that the device can run and the settings allow, whether it fits or not."""
+    memory, policy = settings.memory, budget.policy
 
-    def working(key: str, asked: Option | None, options: Sequence[Option]) -> Sequence[Option]:
+    def allowed(key: str, options: Sequence[Option]) -> Sequence[Option]:
+        asked: Option | None = operator.attrgetter(key)(settings)
         if asked is not None and asked not in options:
             reporter.notice(f"{key} = {str(asked).lower()} does not work here, and is ignored.")
         return [asked] if asked is not None and asked in options else options
 
-    def switch(is_possible: bool) -> tuple[bool, ...]:
-        return (True, False) if is_possible else (False,)
-
-    # Ranks that talk in the middle of a pass run it plainly.
-    if work.shards > 1 or work.split > 1:
-        policy = replace(policy, graphs=False, compile=False)
-    can_compile = policy.compile and work.spec.footprint.compile_seconds is not None
-    graph = working("memory.graph", memory.graph, switch(policy.graphs))[0]
-    dtypes = usable_dtypes(work.spec, work.is_full, settings.train.precision, policy)
-    base = Plan(
-        precision=working("train.precision", settings.train.precision, dtypes)[0],
-        attention=working("memory.attention", memory.attention, policy.attention)[0],
-        recompute=0,
-        graph=graph,
-        overlap=memory.overlap is not False,
-        vae="cpu" if memory.vae_on_cpu else card.vae,
+    # Ranks that talk in the middle of a pass run it eagerly.
+    is_alone = workload.shards == workload.split == 1
+    can_compile = (
+        is_alone and policy.compile and workload.spec.footprint.compile_seconds is not None
     )
-    vae_room = card.ram_gib - footprint.ENGINE_RAM_GIB if base.vae == "cpu" else card.vram_gib
+    has_own_memory = policy.device in ("cuda", "xpu")
+    dtypes = usable_dtypes(workload.spec, workload.is_full, settings.train.precision, policy)
+    base = Plan(
+        graph=allowed("memory.graph", [True, False] if is_alone and policy.graphs else [False])[0],
+        precision=allowed("train.precision", dtypes)[0],
+        attention=allowed("memory.attention", policy.attention)[0],
+        recompute=0,
+        overlap=memory.overlap is not False,
+        vae="cpu" if memory.vae_on_cpu else budget.vae,
+    )
+    vae_room = budget.ram_gib - footprint.ENGINE_RAM_GIB if base.vae == "cpu" else budget.vram_gib
     base = replace(
         base,
-        stream_text=footprint.text_gib(work, base) > card.vram_gib,
-        tile_autoencoder=footprint.autoencoder_gib(work, base) > vae_room,
+        stream_text=footprint.text_gib(workload, base) > budget.vram_gib,
+        tile_autoencoder=footprint.autoencoder_gib(workload, base) > vae_room,
     )
-    # Only there is the card's memory apart from the RAM.
-    has_own_memory = policy.device in ("cuda", "xpu")
-    streams = _SHARES if has_own_memory and work.shards == 1 else [0.0]
-    shares = [(share, 0.0) for share in _SHARES] + [(1.0, share) for share in streams]
-    shares = [
-        (_unless_set(memory.recompute, recompute), _unless_set(memory.stream, stream))
-        for recompute, stream in shares
-    ]
+    modes: list[_Mode] = [("full", False)]
+    if not workload.is_full:
+        modes = _modes(memory, budget)
+        kinds = allowed("memory.weights", [kind for kind, _ in modes])
+        eight_bit = allowed("memory.products", [each for kind, each in modes if kind in kinds])
+        modes = [(kind, each) for kind, each in modes if kind in kinds and each in eight_bit]
     for (weights, products), compiles, (recompute, stream), offload in itertools.product(
-        [("full", False)] if work.is_full else _modes(settings, card, reporter),
-        working("memory.compile", memory.compile, switch(can_compile)),
-        dict.fromkeys(shares),
-        working("memory.offload", memory.offload, switch(has_own_memory)[::-1]),
+        modes,
+        allowed("memory.compile", [True, False] if can_compile else [False]),
+        _shares(memory, can_swap=has_own_memory and workload.shards == 1),
+        allowed("memory.offload", [False, True] if has_own_memory else [False]),
     ):
-        plan = replace(
-            base,
-            weights=weights,
-            products=products,
-            compile=compiles,
-            recompute=recompute,
-            stream=stream,
-            offload=offload,
-        )
-        if (stream or offload) and not (
-            plan.overlap and footprint.held_in_ram_gib(work, plan) <= card.pin_gib
-        ):
+        plan = replace(base, weights=weights, products=products, compile=compiles)
+        plan = replace(plan, recompute=recompute, stream=stream, offload=offload)
+        is_pinned = plan.overlap and footprint.held_in_ram_gib(workload, plan) <= budget.pin_gib
+        if (stream or offload) and not is_pinned:
             # A copy from memory that is not pinned cannot be captured.
             plan = replace(plan, overlap=False, graph=False)
         yield plan
 
 
-def _modes(
-    settings: Settings, card: DeviceBudget, reporter: Reporter
-) -> list[tuple[WeightType, bool]]:
-    memory = settings.memory
+def _modes(memory: MemorySettings, budget: DeviceBudget) -> list[_Mode]:
     if memory.products and memory.weights in ("full", "nf4"):
         raise BadSetting(
             "memory.products",
             f"memory.products cannot be on with {memory.weights} weights.",
             "Set memory.weights to int8 or fp8, or leave it to Impasto.",
         )
-    modes = [(w, p) for w, p in _FAITHFULNESS if not p or w in card.products]
+    modes = [(w, products) for w, products in _FAITHFULNESS if not products or w in budget.products]
     # Apple's GPUs cannot even store fp8.
-    modes = [mode for mode in modes if mode[0] != "fp8" or card.policy.device != "mps"]
-    for key, place, asked in (("weights", 0, memory.weights), ("products", 1, memory.products)):
-        if wanted := [mode for mode in modes if asked in (None, mode[place])]:
-            modes = wanted
-        else:
-            reporter.notice(
-                f"memory.{key} = {str(asked).lower()} does not work here, and is ignored."
-            )
-    return modes
+    return [(w, products) for w, products in modes if w != "fp8" or budget.policy.device != "mps"]
 
 
-def _unless_set(asked: float | None, share: float) -> float:
-    return share if asked is None else asked
-
-
-def _leanest(work: Workload, plans: Sequence[Plan], card: DeviceBudget) -> Plan:
-    within_ram = [p for p in plans if fits(work, p, replace(card, vram_gib=math.inf))]
-    return min(within_ram or plans, key=lambda plan: footprint.vram_gib(work, plan))
+def _shares(memory: MemorySettings, can_swap: bool) -> list[tuple[float, float]]:
+    """List shares of gradient checkpointing and block swap. The first is used up first."""
+    shares = [(share, 0.0) for share in _SHARES]
+    if can_swap:
+        shares += [(1.0, share) for share in _SHARES]
+    if memory.recompute is not None:
+        shares = [(memory.recompute, stream) for _, stream in shares]
+    if memory.stream is not None:
+        shares = [(recompute, memory.stream) for recompute, _ in shares]
+    return list(dict.fromkeys(shares))
 
 
 def _what_would_fit(
-    work: Workload, plans: Sequence[Plan], card: DeviceBudget, would_fit_unpinned: bool
+    workload: Workload, settings: Settings, budget: DeviceBudget, plans: Sequence[Plan]
 ) -> DoesNotFit:
-    def would_fit(smaller: Workload, on: DeviceBudget = card) -> bool:
-        return any(fits(smaller, plan, on) for plan in plans)
+    def would_fit(**less: Any) -> bool:
+        smaller = replace(workload, **less)
+        return any(fits(smaller, plan, budget) for plan in plans)
 
-    remedies = []
-    sizes = range(work.batch_size - 1, 0, -1)
-    if size := next((n for n in sizes if would_fit(replace(work, batch_size=n))), None):
-        remedies.append(f"train.batch_size = {size} (train.accumulation makes up for it)")
-    sides = range(math.isqrt(work.pixels) // 128 * 128, 255, -128)
-    if side := next((n for n in sides if would_fit(replace(work, pixels=n * n))), None):
-        remedies.append(f"data.resolution = {side}")
-    lengths = range(work.frames - 1, 1, -1) if work.spec.frame_step else ()
-    if length := next((n for n in lengths if would_fit(replace(work, frames=n))), None):
-        remedies.append(f"data.frames = {(length - 1) * (work.spec.frame_step or 1) + 1}")
-    if work.is_full and work.state_bytes > 1 and would_fit(replace(work, state_bytes=0)):
-        remedies.append("train.optimizer = adafactor and train.accumulation = 1")
-    ranks = (rank for rank in (64, 32, 16, 8, 4) if rank < work.rank)
-    if rank := next((n for n in ranks if would_fit(replace(work, rank=n))), None):
-        remedies.append(f"adapter.rank = {rank}")
-    roomy = [p for p in plans if footprint.vram_gib(work, p) <= card.vram_gib]
+    changes = []
+    sizes = range(workload.batch_size - 1, 0, -1)
+    if size := next((n for n in sizes if would_fit(batch_size=n)), None):
+        changes.append(f"train.batch_size = {size} (train.accumulation makes up for it)")
+    sides = range(math.isqrt(workload.pixels) // 128 * 128, 255, -128)
+    if side := next((n for n in sides if would_fit(pixels=n * n)), None):
+        changes.append(f"data.resolution = {side}")
+    lengths = range(workload.frames - 1, 1, -1) if workload.spec.frame_step else ()
+    if length := next((n for n in lengths if would_fit(frames=n)), None):
+        changes.append(f"data.frames = {(length - 1) * (workload.spec.frame_step or 1) + 1}")
+    if workload.is_full and workload.state_bytes > 1 and would_fit(state_bytes=0):
+        changes.append("train.optimizer = adafactor and train.accumulation = 1")
+    ranks = (rank for rank in (64, 32, 16, 8, 4) if rank < workload.rank)
+    if rank := next((n for n in ranks if would_fit(rank=n)), None):
+        changes.append(f"adapter.rank = {rank}")
+    roomy = [p for p in plans if footprint.vram_gib(workload, p) <= budget.vram_gib]
     if roomy:
-        least = min(ram_needed_gib(work, plan, card) for plan in roomy)
-        short = f"{least:.1f} GiB of RAM, and {card.ram_gib:.1f} GiB are free"
-        remedies.append(f"{math.ceil(least)} GiB of free RAM")
+        least = min(ram_needed_gib(workload, plan, budget) for plan in roomy)
+        short = f"{least:.1f} GiB of RAM, and {budget.ram_gib:.1f} GiB are free"
+        changes.append(f"{math.ceil(least)} GiB of free RAM")
     else:
-        least = footprint.vram_gib(work, _leanest(work, plans, card))
-        short = f"{least:.1f} GiB of the card, and the run may use {card.vram_gib:.1f}"
-        remedies.append(f"a card that has {math.ceil(least + 1)} GiB")
-    remedies += ["the memory settings left to Impasto"] if would_fit_unpinned else []
+        least = footprint.vram_gib(workload, leanest_plan(workload, settings, budget))
+        short = f"{least:.1f} GiB of the card, and the run may use {budget.vram_gib:.1f}"
+        changes.append(f"a card that has {math.ceil(least + 1)} GiB")
+    automatic = settings.model_copy(update={"memory": MemorySettings()})
+    if any(
+        fits(workload, plan, budget) for plan in _candidates(workload, automatic, budget, SILENT)
+    ):
+        changes.append("the memory settings left to Impasto")
     return DoesNotFit(
-        f"With these settings {work.spec.title} needs at least {short}.",
-        f"It would fit with {', or with '.join(remedies)}.",
+        f"With these settings {workload.spec.title} needs at least {short}.",
+        f"It would fit with {', or with '.join(changes)}.",
     )

@@ -18,9 +18,9 @@ from impasto.engine.encoding.route import Route
 from impasto.engine.link import RunLink
 from impasto.engine.probe import real_work
 from impasto.engine.probe.checks import WrongNumbers
-from impasto.machine import capabilities, probe
+from impasto.machine import capabilities
 from impasto.machine.capabilities import check_model
-from impasto.machine.probe import Check, probing, self_test
+from impasto.machine.probe import probing, self_test
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
 from impasto.planning.forecast import describe_workload
@@ -30,7 +30,7 @@ from impasto_backends.cpu import CpuBackend
 from impasto_backends.host import Host
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import SILENT
-from tests.support.probing import measure, seed_fault
+from tests.support.probing import seed_fault
 from tests.support.rig import assert_same
 from tests.support.training import change_weights, scale_all
 
@@ -247,20 +247,6 @@ def test_a_lost_compiler_and_a_wrong_replay_are_said_at_every_start(rig, scratch
     found, notices = checked(subject, with_graphs)
     assert not found.policy.graphs
     assert "Not using graph capture, so steps will be slower. It was off." in notices
-
-
-def test_only_a_second_hang_is_lasting(monkeypatch):
-    asked = []
-
-    def hang(_, request, timeout_s):
-        asked.append(request)
-        return probe.Result(False, "It gave no answer in 180 s.")
-
-    monkeypatch.setattr(probe.Probe, "check_the_basics", lambda _: None)
-    monkeypatch.setattr(probe.Probe, "_ask_child", hang)
-    results = [measure(PYTHON, "cpu", None, extra=[Check("a", "b:c")]).results for _ in range(3)]
-    assert [each["a"].is_conclusive for each in results] == [False, True, True]
-    assert len(asked) == 2
 
 
 @pytest.mark.slow

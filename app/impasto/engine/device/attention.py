@@ -1,4 +1,4 @@
-"""Stands in for torch's attention function, which every model here calls by name."""
+"""Replaces torch's attention function, which every model here calls by name."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ _WIDEST_FUSED_HEAD = 256
 
 
 def use_attention(kernel: str) -> None:
-    """For this whole process. Call it after `apply_policy`, which ranks torch's own kernels."""
+    """Use a kernel in the whole process. Do it after `apply_policy`, which ranks torch's own."""
     if kernel in KERNEL_PACKAGES:
         # Without the efficient kernel, masks and fp32 would get the whole matrix of scores.
         fall_back = "efficient" if torch.backends.cuda.mem_efficient_sdp_enabled() else "math"
@@ -48,7 +48,7 @@ def chunked_attention(
     *arguments: Any,
     **options: Any,
 ) -> torch.Tensor:
-    """Plain attention that never holds the whole matrix of scores: 1.9 GiB in FLUX.1.
+    """Attend plainly, without ever holding the whole matrix of scores: 1.9 GiB in FLUX.1.
 
     Each chunk of queries is run again in the backward pass, or autograd would keep them all.
     """
@@ -137,6 +137,8 @@ def _torch_attention(kernel: str) -> _Attention:
 
 
 class _MatchedGradient(torch.autograd.Function):
+    """An identity that gives its gradient the strides of its output."""
+
     @staticmethod
     def forward(context: Any, output: torch.Tensor) -> torch.Tensor:
         context.save_for_backward(output)
@@ -149,7 +151,7 @@ class _MatchedGradient(torch.autograd.Function):
 
 @torch.library.custom_op("impasto::laid_out_like", mutates_args=())
 def _laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """An operator, since the compiler would drop a plain copy as needless."""
+    """Copy a tensor into another's strides. The compiler would drop a plain copy."""
     return torch.empty_like(model).copy_(tensor)
 
 

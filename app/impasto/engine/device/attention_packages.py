@@ -17,7 +17,7 @@ def load_kernel(name: str) -> Kernel:
 
 
 def can_serve(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, grouped: bool) -> bool:
-    """The tensors are in torch's layout, with heads before tokens."""
+    """Tell whether these kernels take such tensors, given in torch's layout: heads first."""
     return (
         query.device.type == _DEVICE
         and query.dtype == key.dtype == value.dtype

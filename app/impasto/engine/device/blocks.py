@@ -1,4 +1,4 @@
-"""How one block runs: fetched from RAM, recomputed in the backward pass, compiled, or plainly."""
+"""Runs one block with any of block swap, gradient checkpointing, offloading and compilation."""
 
 import contextlib
 import inspect
@@ -14,12 +14,12 @@ from impasto.engine.device.offload import Offloader
 
 
 class BlockRunner:
-    """Takes the place of a block's `forward`."""
+    """A replacement for a block's `forward`."""
 
     def __init__(self, block: nn.Module) -> None:
         self._plain: Callable[..., Any] = block.forward
         self._compiled: Callable[..., Any] | None = None
-        # Told whether this is the backward pass.
+        # Swaps the block in, and is told whether this is the backward pass.
         self.fetch: Callable[[bool], None] | None = None
         self.recomputes = self._carries = False
         self.offloader: Offloader | None = None
@@ -32,7 +32,7 @@ class BlockRunner:
         return block.forward
 
     def compile(self, varying: Mapping[str, int], carried: Sequence[str] = ()) -> None:
-        """Blocks of one class and size share the code, whatever the `varying` dimensions' sizes.
+        """Compile once for all blocks of a class and size, whatever the `varying` dimensions.
 
         Leaving all dimensions open takes several times as long to compile. The `carried` arguments
         need a gradient in all blocks but the first, which is given one too so that it can share.
@@ -71,7 +71,7 @@ class BlockRunner:
                 self.fetch(next(passes) > 0)
             return forward(*args, **kwargs)
 
-        # Running again is also what brings a streamed block back for the backward pass.
+        # Running again is also what brings a swapped block back for the backward pass.
         if not (torch.is_grad_enabled() and (self.recomputes or self.fetch)):
             return run(*args, **kwargs)
         # Only what is passed by position goes through the offloader.

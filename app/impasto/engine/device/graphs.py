@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from impasto.engine.device.oom import is_oom, surviving_oom
+from impasto.engine.device.oom import is_oom
 from impasto.engine.tensors import Tensors, to_device
+from impasto.runs.events import Slowdown
 from impasto_system.progress import Reporter
 
 # Shapes depend on the inputs' shapes alone, and the function never waits for the device.
@@ -32,7 +33,7 @@ class _Graph:
 class GraphRunner:
     """Moves inputs to the device and calls a function on them, by graph where it can.
 
-    A function is called plainly the first time that it meets a shape, which lets the libraries
+    A function is called eagerly the first time that it meets a shape, which lets the libraries
     choose their kernels, and is captured the second time. All graphs share one pool of memory.
     """
 
@@ -50,7 +51,7 @@ class GraphRunner:
             return function(to_device(inputs, self.device))
         key = function, frozenset((name, t.shape, t.dtype) for name, t in inputs.items())
         if key not in self._graphs:
-            output = self._first_call(function, inputs)
+            output = self._warm_up(function, inputs)
             self._graphs[key] = None
             return output
         graph = self._graphs[key] or self._try_capture(function, inputs)
@@ -65,23 +66,28 @@ class GraphRunner:
         if self.use_graphs:
             self._pool = torch.cuda.graph_pool_handle()
 
-    def _first_call(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
-        """It cannot use the pool's memory, so on a full card the pool has to make way."""
-        inputs = self._copied(inputs)
+    def _warm_up(self, function: StaticFunction, inputs: Tensors) -> torch.Tensor:
+        """Run eagerly once before capture. On OOM, drop the graphs and retry."""
+        inputs = self._copy_to_device(inputs)
         if any(self._graphs.values()):
-            with surviving_oom(), self._on_capture_stream():
-                return function(inputs)
+            try:
+                with self._on_capture_stream():
+                    return function(inputs)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+            # An eager call cannot use the pool's memory, so the pool has to make way.
             self.drop_graphs()
         with self._on_capture_stream():
             return function(inputs)
 
-    def _copied(self, inputs: Tensors) -> Tensors:
-        """Never on the capture stream: pinned memory notes an event there when it is freed, and
-        one that is noted during a capture makes the next pinning fail."""
+    def _copy_to_device(self, inputs: Tensors) -> Tensors:
+        # Never on the capture stream: pinned memory notes an event there when it is freed, and
+        # one that is noted during a capture makes the next pinning fail.
         return {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
 
     def _try_capture(self, function: StaticFunction, inputs: Tensors) -> _Graph | None:
-        static = self._copied(inputs)
+        static = self._copy_to_device(inputs)
         graph = torch.cuda.CUDAGraph()
         try:
             with self._on_capture_stream():
@@ -97,8 +103,8 @@ class GraphRunner:
             generator.graphsafe_set_state(generator.clone_state())
             if is_oom(error.__context__ or error):
                 raise torch.OutOfMemoryError(str(error.__context__ or error)) from None
-            reason = str(error.__context__ or error).partition("\n")[0]
-            self._reporter.notice(f"Graph capture failed, so steps will be slower: {reason}")
+            why = str(error.__context__ or error).partition("\n")[0]
+            self._reporter.notice(Slowdown(f"Graph capture failed, so steps will be slower: {why}"))
             self.use_graphs = False
             self._graphs.clear()
             return None

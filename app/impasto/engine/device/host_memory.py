@@ -1,4 +1,4 @@
-"""RAM: pinned, for the card to copy to and from while it computes, and handed back."""
+"""Allocates RAM that the GPU can copy to and from while it computes, and hands RAM back."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ _pinned: dict[int, int] = {}
 
 
 class CannotPin(Exception):
-    """Windows, for one, pins only part of the RAM."""
+    """The driver refused to pin more RAM. Windows, for one, pins only part of it."""
 
     def __init__(self) -> None:
         self.pinned_gib = pinned_gib()
@@ -24,7 +24,7 @@ def pinned_gib() -> float:
 
 
 def pinned_if_possible(tensor: torch.Tensor) -> torch.Tensor:
-    """Pin a small tensor. torch reports a refusal as if the card were full, which it is not."""
+    """Pin a small tensor. torch reports a refusal as OOM, which it is not."""
     try:
         return tensor.pin_memory()
     except RuntimeError:
@@ -54,6 +54,6 @@ def host_memory(size: int, pinned: bool) -> torch.Tensor:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the gaps that passing copies leave between weights: up to twice their size."""
+    """Make glibc free the gaps that copies leave between weights: up to twice their size."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -1,4 +1,4 @@
-"""Keeps a recomputed block's inputs in RAM from the forward pass until the backward pass."""
+"""Keeps a checkpointed block's inputs in RAM from the forward pass until the backward pass."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _NEGLIGIBLE = 16
 
 
 class Offloader:
-    """One for each block. Its buffers outlive a step, so that a graph can capture the copies."""
+    """Offloads one block's inputs. Its buffers outlive a step, so a graph can capture copies."""
 
     def __init__(self, pinned: bool) -> None:
         self._pinned = pinned

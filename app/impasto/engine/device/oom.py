@@ -9,9 +9,14 @@ import torch
 from impasto.engine.device.host_memory import pinned_gib
 from impasto_backends.diagnosis import OutOfMemory, diagnose
 
+_LEAST_STEPS, _LEAST_SECONDS = 3, 20
+_SLOWDOWN = 2
+# The driver's and torch's staging buffers are shared memory too.
+_LEAST_SPILL_GIB = 0.5
+
 
 def is_oom(error: BaseException) -> bool:
-    """Only torch's own allocator has an error class for it. Libraries and drivers have words."""
+    """Recognise OOM. Only torch's allocator has a class for it, and the drivers have words."""
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and isinstance(diagnose(str(error)), OutOfMemory)
@@ -27,18 +32,12 @@ def surviving_oom() -> Iterator[None]:
             raise
 
 
-_LEAST_STEPS, _LEAST_SECONDS = 3, 20
-_SLOWDOWN = 2
-# The driver's and torch's staging buffers are shared memory too.
-_LEAST_SPILL_GIB = 0.5
-
-
 class Replan(Exception):
     """The run should save, and go on with a leaner plan."""
 
 
 class SpillWatch:
-    """Slow steps alone prove nothing, so the process's shared GPU memory must have grown too."""
+    """Detects a spill: slow steps, together with growth of the process's shared GPU memory."""
 
     def __init__(self, planned_seconds: float, shared_gib: Callable[[], float | None]) -> None:
         self._usual_seconds, self._shared_gib = planned_seconds, shared_gib

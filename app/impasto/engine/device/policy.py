@@ -11,6 +11,7 @@ from impasto_backends.detectors import values
 from impasto_backends.diagnosis import OutOfMemory, diagnose
 from impasto_backends.gpu import Gpu, Vendor
 from impasto_backends.policy import Policy
+from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -27,9 +28,10 @@ _kernel_choice = contextlib.ExitStack()
 
 
 def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
-    """`attention` is the best kernel to allow; the policy's slower ones stay as fall-backs.
+    """Set torch up for a policy, and return its device.
 
-    A package's kernel is put to work by `use_attention`, with all of torch's to fall back on.
+    `attention` is the best kernel to allow; the policy's slower ones stay as fall-backs. A
+    package's kernel is put to work by `use_attention`, with all of torch's to fall back on.
     """
     names: list[str] = list(policy.attention)
     if attention is not None:
@@ -55,7 +57,7 @@ def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
 
 
 def cap_memory(device: torch.device, gib: float | None, fraction: float | None) -> int | None:
-    """Make allocations beyond the cap fail. Returns the bytes allowed, or None on the CPU."""
+    """Make allocations beyond the cap fail. Return the bytes allowed, or None on the CPU."""
     if device.type == "cpu":
         return None
     runtime = torch.get_device_module(device)
@@ -70,7 +72,8 @@ def cap_memory(device: torch.device, gib: float | None, fraction: float | None) 
     elif gib is not None or fraction is not None:
         raise Refused(
             f"torch {torch.__version__} cannot cap the memory of this GPU.",
-            "Leave device.memory_gib and device.memory_fraction unset, or run `impasto setup`.",
+            "Leave device.memory_gib and device.memory_fraction unset.",
+            action("install a newer torch", "setup"),
         )
     return allowed
 
@@ -83,17 +86,18 @@ def _require_usable(device: torch.device, policy: Policy) -> None:
         known = diagnose(str(error))
         if isinstance(known, OutOfMemory):
             raise known from error
-        command = f"impasto setup --backend {policy.backend}" if policy.backend else "impasto setup"
         reason = known.cause if known else str(error).strip().partition("\n")[0]
-        advice = f"{known.remedy} " if known and "impasto setup" not in known.remedy else ""
+        backend = ("--backend", policy.backend) if policy.backend else ()
         raise ImpastoError(
             f"torch {torch.__version__} cannot use the GPU. {reason}",
-            f"{advice}`{command}` repairs the installation.",
+            known.advice if known else "",
+            *(each for each in (known.actions if known else ()) if each.kind != "setup"),
+            action("repair the installation", "setup", *backend),
         ) from error
 
 
 def require_chosen_card() -> None:
-    """Call it after `activate` and before any kernel, which on another GPU may simply crash."""
+    """Check that torch has the activated GPU. On another, the first kernel may crash."""
     active = activation.active()
     if active.gpu is None or active.policy.device != "cuda":
         return

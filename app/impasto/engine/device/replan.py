@@ -1,6 +1,5 @@
-"""Plans for the card as it is now, and plans again when that was not enough."""
+"""Plans for the GPU as it is now, and plans again when that was not enough."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -20,26 +19,21 @@ from impasto.planning import footprint
 from impasto.planning.footprint import Workload
 from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable_gib
 from impasto.planning.plan import Plan
-from impasto.planning.planner import (
-    DeviceBudget,
-    DoesNotFit,
-    choose_plan,
-    is_less_faithful,
-)
-from impasto.settings.resolved import (
-    ResolvedSettings,
-)
+from impasto.planning.planner import DeviceBudget, DoesNotFit, choose_plan, is_less_faithful
+from impasto.runs.events import Slowdown
+from impasto.settings.resolved import ResolvedSettings
 from impasto_system.progress import Reporter
 
 # All that another plan may mend.
 REPLANNED = CannotPin, ReplayDiffers, RuntimeError
 _STEP_DOWN = 0.9
-_MOST_SPILLS = 2
+_MOST_REPLANS_FOR_SPILLS = 2
 
 
 def measure_card(
     capabilities: Capabilities, hardware: Hardware, settings: ResolvedSettings
 ) -> DeviceBudget:
+    """Measure the speed and the free memory of the device that this process has activated."""
     policy = capabilities.policy
     device = apply_policy(policy)
     speeds = measure_speeds(device, DTYPES[policy.dtypes[0]])
@@ -58,88 +52,96 @@ def measure_card(
         vram = allowed / 2**30 - MARGIN_GIB
     # A plan's figure includes Python and torch, which are loaded by now.
     own = min(psutil.Process().memory_info().rss / 2**30, footprint.ENGINE_RAM_GIB)
-    card = hardware.card(policy, settings, vram, free_ram_gib() + own)
-    return replace(card, speeds=speeds, products=capabilities.products, vae=capabilities.vae)
+    budget = hardware.budget(policy, settings, vram, free_ram_gib() + own)
+    return replace(budget, speeds=speeds, products=capabilities.products, vae=capabilities.vae)
 
 
 class Replanner:
+    """Runs a task with the best plan, and with a leaner one after OOM, a spill or a fault."""
+
     def __init__(
         self,
-        card: DeviceBudget,
+        budget: DeviceBudget,
         capabilities: Capabilities,
         hardware: Hardware,
         settings: ResolvedSettings,
         reporter: Reporter,
     ) -> None:
-        self._card, self._capabilities, self._hardware = card, capabilities, hardware
+        self._budget, self._capabilities, self._hardware = budget, capabilities, hardware
         self._settings, self._reporter = settings, reporter
-        self._spills, self._has_stepped = 0, False
+        self._replans_left, self._watches_spills = _MOST_REPLANS_FOR_SPILLS, True
+        self._has_stepped = False
 
-    def run(self, task: Callable[[Plan, torch.device], None], work: Workload) -> None:
+    def run(self, task: Callable[[Plan, torch.device], None], workload: Workload) -> None:
         """Run a task that is able to go on from where a failure left it."""
         while True:
-            self._work = work
-            self._plan = plan = choose_plan(work, self._settings, self._card, self._reporter)
-            step = replace(work, batches=self._settings.train.accumulation)
-            seconds = footprint.seconds(step, replace(plan, compile=False), self._card.speeds)
+            self._workload = workload
+            self._plan = plan = choose_plan(workload, self._settings, self._budget, self._reporter)
+            step = replace(workload, batches=self._settings.train.accumulation)
+            seconds = footprint.seconds(step, replace(plan, compile=False), self._budget.speeds)
             self._watch = SpillWatch(seconds, self._hardware.shared_gib)
-            device = apply_policy(self._card.policy, plan.attention)
+            device = apply_policy(self._budget.policy, plan.attention)
             use_attention(plan.attention)
             try:
-                with contextlib.suppress(Replan):
-                    return task(plan, device)
+                return task(plan, device)
+            except Replan:
+                self._replans_left -= 1
             except REPLANNED as error:
-                self._card = after_failure(
-                    error, work, plan, self._card, self._capabilities, self._reporter
+                self._budget = after_failure(
+                    error, workload, plan, self._budget, self._capabilities, self._reporter
                 )
             if self._has_stepped:
-                work = replace(work, weights_so_far=(plan.weights, plan.products))
+                workload = replace(workload, weights_so_far=(plan.weights, plan.products))
             release_memory(device)
 
     def after_step(self, seconds: float) -> None:
         """Raise Replan if the run crawls because it spills, and a leaner plan would do."""
         self._has_stepped = True
-        if self._spills > _MOST_SPILLS or not (spilled := self._watch.spilled_gib(seconds)):
+        if not (self._watches_spills and (spilled := self._watch.spilled_gib(seconds))):
             return
-        self._spills += 1
         said = f"The run is slow, since Windows has moved {spilled:.1f} GiB of it off the card."
-        room = footprint.vram_gib(self._work, self._plan) - spilled - MARGIN_GIB / 2
-        card = replace(self._card, vram_gib=room)
-        with contextlib.suppress(DoesNotFit):
-            leaner = choose_plan(self._work, self._settings, card)
-            if self._spills <= _MOST_SPILLS and not is_less_faithful(leaner, self._plan):
-                self._reporter.notice(f"{said} It goes on with a leaner plan.")
-                self._card = card
-                raise Replan
-        self._spills = _MOST_SPILLS + 1
+        room = footprint.vram_gib(self._workload, self._plan) - spilled - MARGIN_GIB / 2
+        smaller = replace(self._budget, vram_gib=room)
+        if self._replans_left and self._has_faithful_plan(smaller):
+            self._reporter.notice(f"{said} It goes on with a leaner plan.")
+            self._budget = smaller
+            raise Replan
+        self._watches_spills = False
         self._reporter.notice(f"{said} Close other programs that use the card, such as a browser.")
+
+    def _has_faithful_plan(self, budget: DeviceBudget) -> bool:
+        try:
+            leaner = choose_plan(self._workload, self._settings, budget)
+        except DoesNotFit:
+            return False
+        return not is_less_faithful(leaner, self._plan)
 
 
 def after_failure(
     error: BaseException,
-    work: Workload,
+    workload: Workload,
     plan: Plan,
-    card: DeviceBudget,
+    budget: DeviceBudget,
     capabilities: Capabilities,
     reporter: Reporter,
 ) -> DeviceBudget:
-    """Return the card to plan for next. Raise `error` if no other plan would help."""
+    """Return the budget to plan for next. Raise `error` if no other plan would help."""
     if isinstance(error, CannotPin):
-        most = min(error.pinned_gib, footprint.held_in_ram_gib(work, plan))
+        most = min(error.pinned_gib, footprint.held_in_ram_gib(workload, plan))
         reporter.notice(
             f"The driver pinned only {error.pinned_gib:.1f} GiB of RAM, so the run is planned anew."
         )
-        return replace(card, pin_gib=_STEP_DOWN * most)
+        return replace(budget, pin_gib=_STEP_DOWN * most)
     if isinstance(error, ReplayDiffers):
-        reporter.notice(f"Not using graph capture, so steps will be slower. {error}")
-        capabilities.distrust_graphs(work.spec, str(error))
-        return replace(card, policy=replace(card.policy, graphs=False))
+        reporter.notice(Slowdown(f"Not using graph capture, so steps will be slower. {error}"))
+        capabilities.distrust_graphs(workload.spec, str(error))
+        return replace(budget, policy=replace(budget.policy, graphs=False))
     if is_oom(error):
         reporter.notice("The card ran out of memory. The run goes on with a leaner plan.")
-        planned_gib = footprint.vram_gib(work, plan)
-        return replace(card, vram_gib=min(_STEP_DOWN * planned_gib, planned_gib - 0.2))
-    if isinstance(error, TorchDynamoException) and card.policy.compile:
+        planned_gib = footprint.vram_gib(workload, plan)
+        return replace(budget, vram_gib=min(_STEP_DOWN * planned_gib, planned_gib - 0.2))
+    if isinstance(error, TorchDynamoException) and budget.policy.compile:
         reason = str(error).strip().partition("\n")[0]
-        reporter.notice(f"Compiling failed, so steps will be slower: {reason}")
-        return replace(card, policy=replace(card.policy, compile=False))
+        reporter.notice(Slowdown(f"Compiling failed, so steps will be slower: {reason}"))
+        return replace(budget, policy=replace(budget.policy, compile=False))
     raise error

@@ -66,7 +66,7 @@ def small_model(policy: Policy, dtype: str, cudnn: bool = False) -> str:
 
 
 def convolutions(policy: Policy) -> str:
-    """cuDNN or MIOpen, in the type that trains and in the one that encodes pictures."""
+    """Check cuDNN or MIOpen, in the dtype that trains and in the one that encodes pictures."""
     dtypes = dict.fromkeys((policy.dtypes[0], "fp32"))
     return "; ".join(f"{dtype}: {small_model(policy, dtype, cudnn=True)}" for dtype in dtypes)
 
@@ -92,7 +92,7 @@ def attention(policy: Policy, kernel: AttentionKernel) -> str:
 
 
 def attention_speeds(policy: Policy) -> str:
-    """The fused kernels, fastest first, forward and backward: "cudnn 1.20 ms, flash 1.90 ms"."""
+    """Time the fused kernels both ways, and list the fastest first: "cudnn 1.20 ms, ..."."""
     seconds: dict[str, list[float]] = {}
     # They take turns and each one's best round counts, since other work may share the card.
     for _ in range(_TIMED_ROUNDS):
@@ -134,7 +134,7 @@ def settle(device: torch.device) -> None:
 
 
 def is_sound(policy: Policy) -> bool:
-    """Some errors leave every later call in the process failing too."""
+    """Tell whether the device still works: some errors make every later call fail too."""
     try:
         device = apply_policy(policy)
         torch.randn(8, device=device)
@@ -146,7 +146,7 @@ def is_sound(policy: Policy) -> bool:
 
 @contextlib.contextmanager
 def _only(kernel: AttentionKernel, policy: Policy) -> Iterator[torch.device]:
-    """With no other kernel allowed, so that none can stand in for it unnoticed."""
+    """Allow one kernel alone, so that no other can stand in for it unnoticed."""
     device = apply_policy(replace(policy, attention=(kernel,)))
     usual = functional.scaled_dot_product_attention
     use_attention(kernel)
@@ -176,7 +176,7 @@ def _time_attention(device: torch.device, precision: torch.dtype) -> float:
 
 
 def _check_product(device: torch.device, precision: torch.dtype) -> None:
-    """Against numpy, since with the CPU backend torch would be its own judge."""
+    """Check a matrix product against numpy, since on the CPU torch would be its own judge."""
     torch.manual_seed(0)
     inputs = [torch.randn(shape).to(precision) for shape in ((48, 64), (32, 64), (32,))]
     rows, weight, bias = (tensor.double().numpy() for tensor in inputs)
@@ -186,7 +186,7 @@ def _check_product(device: torch.device, precision: torch.dtype) -> None:
 
 
 def _model_and_batch(precision: torch.dtype) -> tuple[nn.Module, Tensor, Tensor]:
-    """Rounded already, so that both sides start from the same numbers."""
+    """Draw a model and a batch, rounded so that both sides start from the same numbers."""
     torch.manual_seed(0)
     picture, slope = torch.randn(2, 2, 8, _SIDE, _SIDE).to(precision)
     return _SmallModel().to(precision), picture, slope

@@ -47,11 +47,11 @@ def measure_speeds(device: torch.device, dtype: torch.dtype) -> Speeds:
     )
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of many tries, since the desktop uses the card too."""
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
+    """Time a call by the best of many tries, since the desktop uses the card too."""
     marks = [torch.get_device_module(device).Event(enable_timing=True) for _ in range(24)]
     for mark in marks:
-        work()
+        call()
         mark.record()
     marks[-1].synchronize()
     return float(min(start.elapsed_time(end) for start, end in itertools.pairwise(marks))) / 1000
