@@ -13,7 +13,6 @@ from impasto.engine.encoding.cache import remove_unfinished_entries
 from impasto.engine.encoding.inputs import Inputs
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
-from impasto.engine.judging.afterwards import judge_checkpoints
 from impasto.engine.judging.judge import Judge
 from impasto.engine.link import RunLink
 from impasto.engine.loading.unused_weights import unused_weight_notices
@@ -168,7 +167,7 @@ def judge_run(
     trainer = build.load_trainer(family, plan, device, link, triggers)
     sampler = Sampler(trainer, inputs, [], link)
     judge = Judge(settings, data, inputs.latents, trainer, sampler, link)
-    link.emit(judge_checkpoints(judge, trainer, checkpoints))
+    link.emit(judge.judge_all(checkpoints))
     sampler.write_grid()
     if link.state().status in ("finished", "stopped"):
         export_results(link.run, settings, link, ["best"])

@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 
 from impasto.engine import jobs
 from impasto.engine.judging import judge
-from impasto.engine.judging.features import Describer
-from impasto.engine.judging.measures import Measurer, Photos
+from impasto.engine.judging.measures import Describer, Measurer, Photos
 from impasto.engine.link import Interrupted, RunLink
 from impasto.engine.sampling.sampler import Sampler
 from impasto.models.hub.pinned import fetch_judge_model

@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -18,10 +18,13 @@ from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import remove_partial_files, write_atomically
 from impasto_system.home import cache_folder
+from impasto_system.progress import Reporter
 
 FORMAT = 3
 # What tells an entry from the others of its kind. It must fit in JSON.
 Key = tuple[object, ...]
+# A tensor of this name marks an entry that serves only the run that made it.
+PROVISIONAL = "provisional"
 
 
 class CacheEntryLost(ImpastoError):
@@ -59,11 +62,36 @@ class Cache:
     def require(self, key: Key) -> Tensors:
         if (entry := self.get(key)) is None:
             raise CacheEntryLost
+        entry.pop(PROVISIONAL, None)
         return entry
 
     def put(self, key: Key, tensors: Tensors) -> None:
         content = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
         write_atomically(self._path(key), content + _crc(content), durable=False)
+
+    def fill(
+        self,
+        keys: Sequence[Key],
+        encode: Callable[[Sequence[Key]], Iterable[tuple[Key, Tensors]]],
+        reporter: Reporter,
+        peers: Peers | None,
+        note: Callable[[Key, Tensors], None] = lambda key, entry: None,
+    ) -> None:
+        """Store what `encode` makes of the keys that are missing, and show `note` every entry."""
+        own, missing = peers.own_part(keys) if peers else keys, []
+        for done, key in enumerate(own):
+            reporter.progress("Checking the cache", done, len(own))
+            if (entry := self.get(key)) is None or PROVISIONAL in entry:
+                missing.append(key)
+            else:
+                note(key, entry)
+        for key, entry in encode(missing):
+            self.put(key, entry)
+            note(key, entry)
+        if peers:
+            for done, (key, entry) in enumerate(peers.other_parts(keys, self)):
+                reporter.progress("Collecting from the other GPUs", done, len(keys) - len(own))
+                note(key, entry)
 
     def require_room(self, size: float, what: str) -> None:
         """Refuse to begin on entries of `size` bytes in all that the drive cannot hold."""

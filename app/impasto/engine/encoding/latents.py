@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from impasto.dataset.examples.training_set import Example
 from impasto.dataset.media.pictures import READER_VERSION
 from impasto.engine.device.oom import is_oom
 from impasto.engine.device.policy import DTYPES
-from impasto.engine.encoding.cache import Peers
+from impasto.engine.encoding.cache import PROVISIONAL, Key, Peers
 from impasto.engine.encoding.conditioning import ConditioningImage, as_pixels, normalised, source_of
 from impasto.engine.encoding.encoders import Encoders, Encoding
 from impasto.engine.encoding.route import Route
@@ -25,9 +25,6 @@ from impasto.planning.plan import Plan
 from impasto_system.progress import Reporter
 from impasto_system.text import counted
 from impasto_system.threads import map_in_threads
-
-# Marks latents that serve only the run that made them. The next one encodes anew.
-_TILED_AFTER_OOM = "tiled_after_oom"
 
 
 class _Task(NamedTuple):
@@ -61,28 +58,26 @@ class Latents:
             wanted[_view_key(*view)] = self._of_view(*view)
             if source := source_of(self._family, *view):
                 wanted[_source_key(source)] = self._of_source(source)
-        own, missing = peers.own_part(list(wanted)) if peers else wanted, []
-        for done, key in enumerate(own):
-            reporter.progress("Checking the cache", done, len(own))
-            if (entry := self._cache.get(key)) is None or _TILED_AFTER_OOM in entry:
-                missing.append(key)
-        size = sum(math.prod(wanted[key].latent_shape) for key in missing) * torch.float32.itemsize
-        self._cache.require_room(size, counted(len(missing), "picture"))
-        read = map_in_threads(lambda key: (key, wanted[key].read()), missing, threads=4)
-        for done, (key, (pixels, extras)) in enumerate(read):
-            reporter.progress("Encoding pictures", done, len(missing))
-            encode = functools.partial(self._encode, wanted[key], pixels)
-            entry = self._encoders.run(Encoding(wanted[key].name, encode)) | extras
-            if self._is_tiled and not self._plans_tiles:
-                entry[_TILED_AFTER_OOM] = torch.ones(())
-            self._cache.put(key, entry)
-        self._encoders.unload()
-        if missing:
-            reporter.progress("Encoding pictures", len(missing), len(missing))
-        if peers:
-            others = len(wanted) - len(own)
-            for done, _ in enumerate(peers.other_parts(list(wanted), self._cache)):
-                reporter.progress("Collecting the other GPUs' pictures", done, others)
+
+        def encode(missing: Sequence[Key]) -> Iterator[tuple[Key, Tensors]]:
+            values = sum(math.prod(wanted[key].latent_shape) for key in missing)
+            self._cache.require_room(
+                values * torch.float32.itemsize, counted(len(missing), "picture")
+            )
+            read = map_in_threads(lambda key: (key, wanted[key].read()), missing, threads=4)
+            for done, (key, (pixels, extras)) in enumerate(read):
+                reporter.progress("Encoding pictures", done, len(missing))
+                call = functools.partial(self._encode, wanted[key], pixels)
+                entry = self._encoders.run(Encoding(wanted[key].name, call)) | extras
+                if self._is_tiled and not self._plans_tiles:
+                    # Tiled only after an OOM, under the key of a whole encoding.
+                    entry[PROVISIONAL] = torch.ones(())
+                yield key, entry
+            self._encoders.unload()
+            if missing:
+                reporter.progress("Encoding pictures", len(missing), len(missing))
+
+        self._cache.fill(list(wanted), encode, reporter, peers)
 
     def get(self, example: Example, mirrored: bool) -> Tensors:
         """Return `latent`, and at its size the picture's `mask` if it has one."""
@@ -91,9 +86,7 @@ class Latents:
     def conditioning(self, source: ConditioningImage | None) -> Tensors:
         if source is None:
             return {}
-        entry = self._cache.require(_source_key(source))
-        entry.pop(_TILED_AFTER_OOM, None)
-        return in_type(entry, self._dtype)
+        return in_type(self._cache.require(_source_key(source)), self._dtype)
 
     def _of_view(self, example: Example, mirrored: bool) -> _Task:
         def read() -> tuple[torch.Tensor, Tensors]:
@@ -133,10 +126,10 @@ class Latents:
         return task.encode(parts, pixels)
 
 
-def _view_key(example: Example, mirrored: bool) -> tuple[object, ...]:
+def _view_key(example: Example, mirrored: bool) -> Key:
     framing = dataclasses.astuple(example.framing)
     return example.digest, example.mask_digest, framing, mirrored, example.frames, example.fps
 
 
-def _source_key(source: ConditioningImage) -> tuple[object, ...]:
+def _source_key(source: ConditioningImage) -> Key:
     return "source", source.key, source.frames

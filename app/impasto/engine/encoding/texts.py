@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from impasto.dataset.captions.text import whole_word
 from impasto.dataset.examples.training_set import Example
 from impasto.engine.device.policy import DTYPES
-from impasto.engine.encoding.cache import Peers
+from impasto.engine.encoding.cache import Key, Peers
 from impasto.engine.encoding.conditioning import ConditioningImage, normalised, source_of
 from impasto.engine.encoding.encoders import Encoders, Encoding
 from impasto.engine.encoding.route import Route
@@ -29,7 +29,7 @@ class Prompt(NamedTuple):
     source: ConditioningImage | None = None
 
     @property
-    def key(self) -> tuple[object, ...]:
+    def key(self) -> Key:
         return self.caption or "", self.source.key if self.source else None
 
 
@@ -54,7 +54,7 @@ class Texts:
         route = Route(device, self._dtype)
         self._encoders = Encoders(family, family.components.text, route, plan.stream_text)
         self._cache = self._encoders.cache("text")
-        self._lengths: dict[object, int] = {}
+        self._lengths: dict[Key, int] = {}
 
     def warn_of_truncation(self, examples: Sequence[Example], reporter: Reporter) -> None:
         family = self._family
@@ -74,17 +74,14 @@ class Texts:
             for prompt in map(self._as_seen, prompts)
             for each in (prompt._replace(caption=""), prompt)
         }
-        own, missing = peers.own_part(list(wanted)) if peers else wanted, []
-        for done, key in enumerate(own):
-            reporter.progress("Checking the cache", done, len(own))
-            if entry := self._cache.get(key):
-                self._lengths[key] = len(entry["text"])
-            else:
-                missing.append(wanted[key])
-        self._encode_all(missing, reporter)
-        if peers:
-            others = peers.other_parts(list(wanted), self._cache)
-            self._lengths |= {key: len(entry["text"]) for key, entry in others}
+
+        def encode(missing: Sequence[Key]) -> Iterator[tuple[Key, Tensors]]:
+            return self._encode_all([wanted[key] for key in missing], reporter)
+
+        def note_length(key: Key, entry: Tensors) -> None:
+            self._lengths[key] = len(entry["text"])
+
+        self._cache.fill(list(wanted), encode, reporter, peers, note_length)
 
     def padded_length(self, prompts: Iterable[Prompt]) -> int | None:
         """Return the longest one's length, or None if all are alike and so need no mask."""
@@ -109,7 +106,9 @@ class Texts:
         source = self._family.model.spec.source
         return prompt if source and source.shown_to_text else Prompt(prompt.caption)
 
-    def _encode_all(self, prompts: Sequence[Prompt], reporter: Reporter) -> None:
+    def _encode_all(
+        self, prompts: Sequence[Prompt], reporter: Reporter
+    ) -> Iterator[tuple[Key, Tensors]]:
         # The room is reckoned from a short caption, and then from those encoded so far.
         short = sum(map(math.prod, self._family.text_shapes().values())) * self._dtype.itemsize
         stored = done = 0
@@ -123,8 +122,7 @@ class Texts:
             self._cache.require_room(left * each, counted(left, "caption"))
             report()
             entry = next(entries)
-            self._cache.put(prompt.key, entry)
-            self._lengths[prompt.key] = len(entry["text"])
+            yield prompt.key, entry
             stored += sum(tensor.nbytes for tensor in entry.values())
             done += 1
         self._encoders.unload()

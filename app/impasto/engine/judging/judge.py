@@ -3,7 +3,7 @@
 import io
 import re
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
@@ -13,12 +13,11 @@ from PIL import Image
 from impasto.dataset.examples.training_set import Example, TrainingSet
 from impasto.engine.adapters.adapter import Adapter
 from impasto.engine.encoding.latents import Latents
-from impasto.engine.judging.features import SIDE, Describer
-from impasto.engine.judging.measures import Drawn, Measurer
+from impasto.engine.judging.measures import SIDE, Describer, Drawn, Measurer
 from impasto.engine.link import RunLink
 from impasto.engine.sampling.sampler import Column, Sampler
 from impasto.engine.training.denoiser import Denoiser
-from impasto.engine.training.trainer import Trainer
+from impasto.engine.training.trainer import AdapterTrainer, Trainer
 from impasto.models.hub.pinned import fetch_judge_model
 from impasto.planning.judge_prompts import (
     JudgePrompt,
@@ -27,8 +26,9 @@ from impasto.planning.judge_prompts import (
     steps_between_judgements,
 )
 from impasto.runs import events
-from impasto.runs.checkpoints import list_checkpoints
-from impasto.runs.verdict import cannot_tell, decide
+from impasto.runs.checkpoints import Checkpoint, list_checkpoints
+from impasto.runs.outputs.choosing import best_of
+from impasto.runs.verdict import at_strength, cannot_tell, decide
 from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError
 from impasto_system.files import write_atomically
@@ -37,6 +37,8 @@ _DRAWING = "Drawing pictures to judge"
 _MOST_PHOTOS = 16
 # The most denoising steps for a probe that is not also a sample, to keep extra rounds cheap.
 _PROBE_STEPS = 12
+# Tried in turn on a best checkpoint that has a flaw.
+_STRENGTHS = 0.8, 0.6
 
 
 class Judge:
@@ -55,7 +57,7 @@ class Judge:
         link: RunLink,
     ) -> None:
         self._settings, self._data, self._latents = settings, data, latents
-        self._denoiser, self._sampler, self._link = trainer.denoiser, sampler, link
+        self._trainer, self._sampler, self._link = trainer, sampler, link
         self._columns = {
             probe: self._column(probe) for probe in judge_prompts(settings, data.triggers)
         }
@@ -63,15 +65,28 @@ class Judge:
         # Whether it judges the run as that trains.
         self.is_active = steps_between_judgements(settings) > 0
 
+    @property
+    def judgements(self) -> list[events.Judgement]:
+        return [self._judgements[step] for step in sorted(self._judgements)]
+
+    def resume_at(self, step: int) -> None:
+        """Forget what was judged of the steps that are about to be trained again."""
+        if not self.is_active and step < self._settings.train.steps:
+            self._withdraw_verdict(step)
+        for drawn, file in self._probe_files():
+            # A run that starts over may have other settings, so even its step 0 is drawn again.
+            if drawn > step or not step:
+                file.unlink(missing_ok=True)
+
     def try_to_judge(self, step: int) -> events.Verdict | None:
         """Judge the weights as they stand. Whatever goes wrong, training goes on unchanged."""
         try:
-            if not self.draw_before_training(is_trained=step > 0):
+            if not self._draw_before_training(is_trained=step > 0):
                 self._give_up(step, "There are no pictures from before training to compare with.")
             elif step:
-                self.draw(step)
+                self._draw(step)
                 saved = {each.step for each in list_checkpoints(self._link.run)}
-                return self.verdict(saved | {step}, step)
+                return self._verdict(saved | {step}, step)
         except ImpastoError as error:
             self._link.notice(f"Step {step} was not judged. {error.cause}")
         except Exception as error:
@@ -81,22 +96,45 @@ class Judge:
             )
         return None
 
-    def has_drawn(self, step: int) -> bool:
+    def judge_all(self, checkpoints: Sequence[Checkpoint]) -> events.Verdict:
+        """Judge a run afterwards. The trainer must be as it was before the first step."""
+        self._draw_before_training(is_trained=False)
+        for checkpoint in checkpoints:
+            if not self._has_drawn(checkpoint.step):
+                self._load(checkpoint, strength=1)
+                self._draw(checkpoint.step)
+        verdict = self._verdict({each.step for each in checkpoints}, checkpoints[-1].step)
+        best = best_of(checkpoints, verdict.best)
+        if verdict.strength or best.metadata.method != "lora":
+            return verdict
+        for strength in _STRENGTHS:
+            self._load(best, strength)
+            if mended := at_strength(verdict, strength, self.look(best.step)):
+                return mended
+        return verdict
+
+    def look(self, step: int) -> events.Judgement:
+        """Measure the weights as they stand, and keep nothing of it."""
+        columns = list(dict.fromkeys(self._columns.values()))
+        pictures = dict(zip(columns, self._sampler.pictures(columns, _DRAWING), strict=True))
+        return self._measure(step, self._described(lambda column: _shrunk(pictures[column])))
+
+    def _has_drawn(self, step: int) -> bool:
         return all(_is_intact(self._file(step, column)) for column in self._columns.values())
 
-    def draw_before_training(self, is_trained: bool) -> bool:
+    def _draw_before_training(self, is_trained: bool) -> bool:
         """Draw the base model's probes if need be. False if only trained weights are at hand."""
-        denoiser = self._denoiser
-        if self.has_drawn(0):
+        denoiser = self._trainer.denoiser
+        if self._has_drawn(0):
             return True
         if not (is_trained or self._settings.adapter.start):
-            self.draw(0)
+            self._draw(0)
         elif isinstance(denoiser, Denoiser) and isinstance(denoiser.adapter, Adapter):
             with denoiser.as_base_model():
-                self.draw(0, reads_samples=False)
-        return self.has_drawn(0)
+                self._draw(0, reads_samples=False)
+        return self._has_drawn(0)
 
-    def draw(self, step: int, reads_samples: bool = True) -> None:
+    def _draw(self, step: int, reads_samples: bool = True) -> None:
         """Draw the probes that are not there yet. One that is a sample too is read back."""
         samples, wanted = self._link.state().samples if reads_samples else {}, []
         for column in dict.fromkeys(self._columns.values()):
@@ -111,19 +149,10 @@ class Judge:
         for column, picture in zip(wanted, pictures, strict=True):
             self._keep(step, column, picture)
 
-    def resume_at(self, step: int) -> None:
-        """Forget what was judged of the steps that are about to be trained again."""
-        if not self.is_active and step < self._settings.train.steps:
-            self._withdraw_verdict(step)
-        for drawn, file in self._probe_files():
-            # A run that starts over may have other settings, so even its step 0 is drawn again.
-            if drawn > step or not step:
-                file.unlink(missing_ok=True)
-
-    def verdict(self, saved: Collection[int], up_to: int) -> events.Verdict:
+    def _verdict(self, saved: Collection[int], up_to: int) -> events.Verdict:
         """Measure what has been drawn and is not yet measured, and decide. It emits no verdict."""
         steps = sorted({step for step, _ in self._probe_files() if step <= up_to})
-        new = [n for n in steps if n not in self._judgements and self.has_drawn(n)]
+        new = [n for n in steps if n not in self._judgements and self._has_drawn(n)]
         for done, step in enumerate(new):
             self._link.progress("Judging", done, len(new))
             self._judgements[step] = self._measure(step, self._features(step))
@@ -131,16 +160,6 @@ class Judge:
         verdict = decide(self.judgements, saved)
         verdict.by_colour_alone = self._model_folder is None
         return verdict
-
-    def look(self, step: int) -> events.Judgement:
-        """Measure the weights as they stand, and keep nothing of it."""
-        columns = list(dict.fromkeys(self._columns.values()))
-        pictures = dict(zip(columns, self._sampler.pictures(columns, _DRAWING), strict=True))
-        return self._measure(step, self._described(lambda column: _shrunk(pictures[column])))
-
-    @property
-    def judgements(self) -> list[events.Judgement]:
-        return [self._judgements[step] for step in sorted(self._judgements)]
 
     @cached_property
     def _model_folder(self) -> Path | None:
@@ -171,6 +190,15 @@ class Judge:
             latent = self._latents.get(example, mirrored=False)["latent"]
             photos.append(self._describe(_shrunk(self._sampler.picture_of(latent))))
         return Measurer(photos, self._features(0), self._settings.train.purpose == "style")
+
+    def _load(self, checkpoint: Checkpoint, strength: float) -> None:
+        if not isinstance(self._trainer, AdapterTrainer):
+            self._trainer.restore(checkpoint)
+            return
+        weights = checkpoint.weights()
+        weights |= {name: up * strength for name, up in weights.items() if name.endswith(".up")}
+        # As it would be exported: an optimizer's state would bring its average along.
+        self._trainer.load(weights, {})
 
     def _features(self, step: int) -> Drawn:
         return self._described(lambda column: _read(self._file(step, column)))

@@ -1,14 +1,26 @@
-"""Likeness, following, copying and leak, from the features of pictures."""
+"""Likeness, following, copying and leak, from pictures' patches: by colour, and by DINOv2."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
+from torch.nn.functional import layer_norm, normalize, unfold
+from transformers import AutoModel
 
-from impasto.engine.judging.features import Features
 from impasto.planning.judge_prompts import PromptKind
 from impasto.runs.events import Judgement
 
+# A `patches, width` tensor of unit vectors for each level. The first level is colour.
+Features = list[torch.Tensor]
 Drawn = Mapping[PromptKind, Sequence[Features]]
+SIDE = 224
+_COLOUR_SIDE = 32
+# Radians for half of the range of a channel. Colours a third of the range apart do not match.
+_COLOUR_PITCH = 3
+_MEAN, _STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 _NEAREST_PHOTOS = 3
 # Few or varied photos are hardly more alike than the base model's pictures are like them. The
 # scale then spans this share of the way to a perfect match.
@@ -16,6 +28,31 @@ _LEAST_SPAN = 0.25
 # A copy is this share of the way from a photo's nearest neighbour to the photo itself.
 _COPY = 0.5
 _LEAST_LIKENESS_FOR_LEAK = 0.15
+
+
+class Describer:
+    """Finds features on the CPU, which always has room. With no model `folder`, colour alone."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._model: Any = folder and AutoModel.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, disable_mmap=True
+        )
+
+    @torch.no_grad()
+    def __call__(self, picture: Image.Image) -> Features:
+        colours = _pixels(picture, _COLOUR_SIDE, Image.Resampling.BOX) * 2 - 1
+        angles = _COLOUR_PITCH * unfold(colours, 3, stride=2).T
+        levels = [torch.cat([angles.cos(), angles.sin()], dim=1)]
+        if self._model:
+            pixels = (_pixels(picture, SIDE, Image.Resampling.BICUBIC) - _MEAN) / _STD
+            output = self._model(pixels[None], output_hidden_states=True)
+            # The last layer knows what a thing is, and the early ones what sets this one apart.
+            depth = len(output.hidden_states) - 1
+            early = (output.hidden_states[depth // share] for share in (4, 2))
+            layers = [*(layer_norm(x, x.shape[-1:]) for x in early), output.last_hidden_state]
+            patches = (SIDE // self._model.config.patch_size) ** 2
+            levels += [layer[0, -patches:] for layer in layers]
+        return [normalize(level, dim=1) for level in levels]
 
 
 class Photos:
@@ -91,6 +128,12 @@ class Measurer:
 
     def _closest(self, pictures: Sequence[Features]) -> torch.Tensor:
         return torch.stack([self._photos.matches(each).mean(0).amax() for each in pictures])
+
+
+def _pixels(picture: Image.Image, side: int, method: Image.Resampling) -> torch.Tensor:
+    """Squeeze the picture to a square, since a crop could cut the subject off."""
+    square = np.array(picture.convert("RGB").resize((side, side), method))
+    return torch.from_numpy(square).permute(2, 0, 1) / 255
 
 
 def _patch_weights(level: torch.Tensor, is_style: bool) -> torch.Tensor:

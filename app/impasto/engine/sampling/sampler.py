@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -13,13 +14,15 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from impasto.dataset.examples.buckets import Framing
 from impasto.engine.device.oom import is_oom
+from impasto.engine.encoding.conditioning import with_known_frames
 from impasto.engine.encoding.inputs import Inputs
 from impasto.engine.encoding.route import Route
+from impasto.engine.encoding.texts import Prompt
 from impasto.engine.link import RunLink
 from impasto.engine.loading.loader import load, release_memory
 from impasto.engine.loading.stored_dtypes import load_frozen
-from impasto.engine.sampling.denoising import Denoising
 from impasto.engine.tensors import Tensors, as_bytes, stack
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.trainer import Trainer
@@ -99,7 +102,7 @@ class Sampler:
             return
         inputs, experts = self._inputs, expert_count(self._family)
         source = inputs.latents.conditioning(inputs.source)
-        samples = [Denoising(inputs, source, c.prompt, c.seed, c.steps) for c in columns]
+        samples = [_Denoising(inputs, source, c.prompt, c.seed, c.steps) for c in columns]
         for expert in range(experts):
             with self._trainer.eval_weights(expert):
                 for done, sample in enumerate(samples):
@@ -171,3 +174,43 @@ class Sampler:
         raise SamplingOom(
             "The card ran out of memory for drawing.", "Lower sample.width and sample.height."
         )
+
+
+class _Denoising:
+    """A sample's scheduler and latent, which outlast a change of expert or an OOM."""
+
+    def __init__(self, inputs: Inputs, source: Tensors, prompt: str, seed: int, steps: int) -> None:
+        family, settings = inputs.family, inputs.family.settings.sample
+        size = settings.width, settings.height
+        self._family, self._dtype, self._scale = family, inputs.dtype, settings.guidance or 0
+        uses_cfg = self._scale > 1 and not family.has_distilled_guidance
+        prompts = [
+            Prompt(each, inputs.source) for each in ([prompt, None] if uses_cfg else [prompt])
+        ]
+        length = inputs.texts.padded_length(prompts)
+        shared = family.picture_conditioning(Framing(size, size, (0, 0))) | source
+        if family.has_distilled_guidance:
+            shared["guidance"] = torch.tensor(float(self._scale))
+        self._conditions = [inputs.texts.get(each, length) | shared for each in prompts]
+        self._known = source.get("known")
+        shape = family.latent_shape(*size, settings.frames or 1)
+        self._scheduler = family.process.scheduler(steps, shape)
+        self._timesteps = deque(self._scheduler.timesteps)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        noise *= getattr(self._scheduler, "init_noise_sigma", 1)
+        self._latent = with_known_frames(noise, self._known)
+
+    def advance(
+        self, expert: int, predict: Callable[[list[Tensors]], torch.Tensor]
+    ) -> torch.Tensor:
+        """Take all the steps that are this expert's, and return the latent."""
+        rescale = getattr(self._scheduler, "scale_model_input", lambda latent, _: latent)
+        while self._timesteps and self._family.expert_for(float(self._timesteps[0])) == expert:
+            timestep = self._timesteps[0]
+            noisy = rescale(self._latent, timestep).to(self._dtype)
+            row = {"noisy": noisy, "timestep": timestep.float()}
+            guess, *plain = predict([row | condition for condition in self._conditions])
+            guess = self._family.guide(guess, plain[0], self._scale) if plain else guess
+            stepped = self._scheduler.step(guess, self._timesteps.popleft(), self._latent)
+            self._latent = with_known_frames(stepped.prev_sample, self._known)
+        return self._latent
