@@ -78,7 +78,7 @@ def load_whole(file: Path, device_name: str, precision: Dtype) -> int:
 
     from impasto.engine.device.policy import DTYPES
     from impasto.engine.families import family_for
-    from impasto.engine.loading.stored_dtypes import load_frozen
+    from impasto.engine.loading.loader import load_frozen
     from impasto.engine.training.build import load_module
     from impasto.planning.plan import Plan
 

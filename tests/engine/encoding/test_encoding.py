@@ -6,12 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
+from impasto.engine.encoding import encoders
 from impasto.engine.encoding.cache import CacheEntryLost
 from impasto.engine.encoding.encoders import Encoders
 from impasto.engine.encoding.latents import Latents
 from impasto.engine.families import clip
-from impasto.engine.loading import stored_dtypes
-from impasto.engine.loading.loader import load
+from impasto.engine.loading.loader import load, load_frozen
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.home import cache_folder
 from tests.support.rig import assert_near, assert_same
@@ -51,9 +51,9 @@ def test_a_first_start_loads_each_part_once(rig, monkeypatch):
 
     def noted(model, name, *arguments):
         loaded.append(name)
-        return load(model, name, *arguments)
+        return load_frozen(model, name, *arguments)
 
-    monkeypatch.setattr(stored_dtypes, "load", noted)
+    monkeypatch.setattr(encoders, "load_frozen", noted)
     epoch_of(rig("sd15"))
     assert sorted(loaded) == ["text_encoder", "tokenizer", "vae"]
 

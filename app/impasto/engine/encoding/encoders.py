@@ -12,9 +12,8 @@ from impasto.engine.encoding.cache import Cache
 from impasto.engine.encoding.route import Route
 from impasto.engine.families.base import Family
 from impasto.engine.loading.layerwise import run_layerwise
-from impasto.engine.loading.loader import load, release_memory
+from impasto.engine.loading.loader import load, load_frozen, release_memory
 from impasto.engine.loading.placement import Placement
-from impasto.engine.loading.stored_dtypes import load_frozen
 from impasto.engine.tensors import Tensors, all_finite
 from impasto_system.errors import ImpastoError
 

@@ -21,8 +21,7 @@ from impasto.engine.encoding.inputs import Inputs
 from impasto.engine.encoding.route import Route
 from impasto.engine.encoding.texts import Prompt
 from impasto.engine.link import RunLink
-from impasto.engine.loading.loader import load, release_memory
-from impasto.engine.loading.stored_dtypes import load_frozen
+from impasto.engine.loading.loader import load, load_frozen, release_memory
 from impasto.engine.tensors import Tensors, as_bytes, stack
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.trainer import Trainer

@@ -17,9 +17,8 @@ from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.device.offload import Offloader
 from impasto.engine.device.policy import DTYPES
 from impasto.engine.families.base import Family
-from impasto.engine.loading.loader import load, weight_source
-from impasto.engine.loading.placement import Placement, refill, spread
-from impasto.engine.loading.stored_dtypes import load_frozen, with_stored_types
+from impasto.engine.loading.loader import load, load_frozen, reload
+from impasto.engine.loading.placement import Placement, spread
 from impasto.engine.optimizers.optimizer import Optimizer
 from impasto.engine.training.denoiser import Denoiser, Predictor
 from impasto.engine.training.expert_schedule import expert_count
@@ -48,19 +47,14 @@ def load_trainer(
     if family.settings.train.method == "full":
         return FullTrainer(Predictor(family, module, runner))
     # Under the names that they have before the adapter wraps them.
-    layers = dict(module.named_modules())
+    layers, dtype = dict(module.named_modules()), DTYPES[plan.precision]
     denoiser = adapt(family, module, plan, runner, triggers)
     optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
 
     def load_expert(expert: int) -> None:
         title, component = list(family.components.experts.items())[expert]
         reporter.progress(f"Loading the {title.replace('_', '-')} expert")
-        empty, dtype = family.meta_denoiser, DTYPES[plan.precision]
-        source = weight_source(family.model, component, empty, device, dtype)
-        placement = with_stored_types(
-            _placement(family, plan), family.model, component, device, dtype
-        )
-        refill(layers, source, placement)
+        reload(layers, family.model, component, device, dtype, _placement(family, plan))
         _measure_for_dora(denoiser)
 
     initialise = functools.partial(_initialise, denoiser)
