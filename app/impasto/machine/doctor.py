@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from impasto import __version__
 from impasto_backends import workarounds
@@ -20,7 +20,7 @@ from impasto_backends.monitor import Monitor, Snapshot
 from impasto_backends.registry import Choice, all_backends, backends_for, get_backend, recommend
 from impasto_backends.tables import load_tables
 from impasto_installers.choices import Machine
-from impasto_installers.engines import choose_engine
+from impasto_installers.engines import Engine, choose_engine
 from impasto_installers.environments import Environment, current_environment, log_file
 from impasto_system.documents import load_json
 from impasto_system.errors import ImpastoError
@@ -43,11 +43,6 @@ _PRIVATE = (
 )
 
 
-class Ready(NamedTuple):
-    backend: str
-    python: Path
-
-
 @dataclass(frozen=True, kw_only=True)
 class Findings:
     system: str
@@ -59,7 +54,7 @@ class Findings:
     choices: tuple[Choice, ...]
     environments: tuple[Environment, ...]
     # What a run would use now.
-    engine: Ready | None
+    engine: Engine | None
     problems: tuple[ImpastoError, ...]
     notes: tuple[str, ...]
 
@@ -96,8 +91,7 @@ def examine(host: Host) -> Findings:
     choices = recommend(host, machine.gpus)
     problems = _problems(machine, choices)
     try:
-        chosen = choose_engine(None, None, machine)
-        engine = Ready(chosen.backend, chosen.python)
+        engine = choose_engine(None, None, machine)
     except ImpastoError as error:
         problems.append(error)
     live = monitor.read()

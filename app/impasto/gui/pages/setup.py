@@ -1,185 +1,158 @@
-"""The first run, and switching or repairing the backend later."""
+"""The page for the first start, and for switching or repairing the backend later."""
 
 import queue
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from impasto.gui import words
-from impasto.gui.jobs import Job, jobs
+from impasto.gui.jobs import SingleJob, jobs
 from impasto.gui.pages.demo import DemoButton
 from impasto.gui.shell import Page, Task
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Bar, Button, Checkbox, Lines, MenuButton
+from impasto.gui.widgets.controls import Bar, Button, Checkbox, Command, Lines, MenuButton
 from impasto.gui.widgets.dialogs import ask_folder, confirm
-from impasto.gui.widgets.layout import Box
+from impasto.gui.widgets.layout import Box, at_bottom, at_left, at_right, stack
 from impasto.gui.widgets.scrolling import ScrollArea, reveal
 from impasto.gui.widgets.text import Card, Notice, Text, Tone, hint
 from impasto.machine import guided_setup
 from impasto.machine.guided_setup import GuidedSetup
 from impasto.runs.phrases import size
 from impasto_installers import desktop_entry
+from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine
 from impasto_installers.installation import Proposal
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 
 _LOG_LINES = 300
+_ABOUT_IMPASTO = (
+    "Impasto teaches an image model a person, a style or an object from your pictures. "
+    "\nIt all happens on this computer."
+)
+_ABOUT_DEMO = (
+    "The demo teaches a tiny model to paint sunsets. It downloads about 140 MiB, "
+    "and shows you in a few minutes how a run goes."
+)
+# The options of a set-up that have a control here. "" is a set-up with none.
+_CONTROLS = {"": "use Other choices", "--backend": "use Other choices", "--repair": "use Repair"}
 
 
 class SetupPage(Page):
     def build(self) -> None:
         area = ScrollArea(self)
         area.place(relx=0.5, anchor="n", width=look.px(700), relheight=1)
-        self._title = Text(area.body, "", "title")
-        self._title.pack(fill="x", pady=(look.xl, look.s))
-        about = (
-            "Impasto teaches an image model a person, a style or an object from your pictures. "
-            "\nIt all happens on this computer."
-        )
-        hint(area.body, about, "body").pack(fill="x")
-        self._machine = Card(area.body, "This computer", pad=look.xl)
-        self._machine.pack(fill="x", pady=(look.xl, look.m))
-        self._hardware = Text(self._machine.body, "Looking at your hardware…", fit="wrap")
-        self._hardware.pack(fill="x")
+        self._title = stack(Text(area.body, "", "title"), look.xl, look.s)
+        stack(hint(area.body, _ABOUT_IMPASTO, "body"))
+        machine = stack(Card(area.body, "This computer", pad=look.xl), look.xl, look.m)
+        self._hardware = stack(Text(machine.body, "Looking at your hardware…", fit="wrap"))
         if desktop_entry.has_desktop():
-            self._offer_desktop_entry()
-        self._step = Box(area.body)
-        self._step.pack(fill="x")
-        self._job: Job | None = None
+            _offer_desktop_entry(machine.body)
+        self._step = stack(Box(area.body))
+        self._job = SingleJob(self)
         self._log: Lines | None = None
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._logged: list[str] = []
+        self._logged: deque[str] = deque(maxlen=_LOG_LINES)
         self._progress = Task("Setting up", "Beginning", 0, None, "setup")
         # How the work ended, unseen so far.
         self._has_news = False
 
-    @property
-    def _is_working(self) -> bool:
-        return bool(self._job and self._job.is_running)
-
     def going_on(self) -> Task | None:
-        return self._progress if self._is_working else None
+        return self._progress if self._job.is_running else None
 
     def shown(self) -> None:
         is_first = not self.shell.preferences.welcomed
         self._title.set("Welcome to Impasto" if is_first else "Set up training")
         has_news, self._has_news = self._has_news, False
-        if not (has_news or self._is_working):
-            self._look()
+        if not (has_news or self._job.is_running):
+            self._survey(None, None)
 
     def tick(self) -> None:
         while not self._lines.empty():
             self._logged.append(self._lines.get())
-        del self._logged[:-_LOG_LINES]
         if self._log is not None and self._log.winfo_exists():
             self._log.show("\n".join(self._logged))
 
     def may_close(self) -> bool:
-        if not (self._job and self._is_working):
+        if not self._job.is_running:
             return True
         kept = "What worked before still works, and you can set up again at any time."
         if is_sure := confirm(self, "Cancel the set-up?", kept, "Cancel the set-up"):
             self._job.cancel()
         return is_sure
 
-    def _offer_desktop_entry(self) -> None:
-        def show() -> None:
-            (box.select if desktop_entry.entry_file().exists() else box.deselect)()
+    def _survey(self, known: Machine | None, wheels: Path | None) -> None:
+        """Offer the best set-up, after detecting the hardware unless it is `known`."""
 
-        def change() -> None:
-            try:
-                (desktop_entry.add if box.get() else desktop_entry.remove)()
-            finally:
-                show()
+        def show(survey: tuple[GuidedSetup, Engine | None]) -> None:
+            self._setup, engine = survey
+            self._hardware.set("\n".join(_hardware(self._setup.machine)))
+            if engine and known is None and not self.shell.preferences.welcomed:
+                self._ready(engine)
+            else:
+                self._offer(self._setup.proposals[0])
 
-        box = Checkbox(self._machine.body, "Show Impasto in the applications menu", change)
-        box.pack(anchor="w", pady=(look.m, 0))
-        show()
+        jobs.run(self, lambda _: guided_setup.survey(known, wheels), show)
 
-    def _look(self, wheels: Path | None = None) -> None:
-        jobs.run(self, lambda _: guided_setup.survey(None, wheels), self._surveyed)
-
-    def _surveyed(self, survey: tuple[GuidedSetup, Engine | None]) -> None:
-        self._setup, engine = survey
-        machine = self._setup.machine
-        cards = [
-            card.label + (f", {size(card.memory_mib * 2**20)}" if card.memory_mib else "")
-            for card in machine.gpus
-        ]
-        found = cards or ["No graphics card was found."]
-        self._hardware.set("\n".join([*found, *map(words.message, machine.advice())]))
-        if engine and not self.shell.preferences.welcomed:
-            self._ready(engine)
-        else:
-            self._offer(self._setup.proposals[0])
-
-    def _card(self, title: str) -> tuple[Box, Box]:
-        """The step's body, and its row of buttons."""
-        for child in self._step.winfo_children():
-            child.pack_forget()  # type: ignore[union-attr]
-            self.after_idle(child.destroy)  # Its button may be in the middle of its click.
-        card = Card(self._step, title, pad=look.xl)
-        card.pack(fill="x")
-        buttons = Box(card.body)
-        buttons.pack(side="bottom", fill="x", pady=(look.l, 0))
+    def _new_step(self, title: str) -> tuple[Box, Box]:
+        """Replace the card below the hardware, and return its body and its row of buttons."""
+        self._step.clear()
+        card = stack(Card(self._step, title, pad=look.xl))
+        buttons = at_bottom(Box(card.body), look.l)
         # On a small screen the way forward must not lie hidden below.
         self._step.bind("<Configure>", lambda _: reveal(buttons))
         return card.body, buttons
 
     def _offer(self, proposal: Proposal, error: ImpastoError | None = None) -> None:
-        is_best = proposal is self._setup.proposals[0]
-        body, buttons = self._card(f"Recommended: {proposal.title}" if is_best else proposal.title)
+        is_best, title = proposal is self._setup.proposals[0], proposal.title
+        body, buttons = self._new_step(f"Recommended: {title}" if is_best else title)
         if error is None:
-            Text(body, proposal.choice.reason, fit="wrap").pack(fill="x")
+            stack(Text(body, proposal.choice.reason, fit="wrap"))
         for line in _terms(proposal) if error else _facts(proposal):
-            hint(body, words.message(line), "body").pack(fill="x", pady=(look.s, 0))
+            stack(hint(body, line, "body"), look.s)
         for problem in [error] if error else proposal.problems:
-            Notice(body, "bad", problem.cause, words.advice(problem)).pack(
-                fill="x", pady=(look.m, 0)
-            )
+            stack(Notice(body, "bad", problem.cause, _advice(problem)), look.m)
+
+        def add_button(title: str, command: Command) -> None:
+            at_left(Button(buttons, title, command), after=look.s)
+
         verb = "Try again" if error else "Test and use it" if proposal.installed else "Set up"
-        go = Button(buttons, verb, partial(self._install, proposal, False), "primary")
-        go.pack(side="left", padx=(0, look.s))
+        install = partial(self._install, proposal)
+        go = at_left(Button(buttons, verb, partial(install, afresh=False), "primary"), after=look.s)
         can_go = not proposal.problems
         # The button answers the other questions.
         consents = [each.download for each in self._setup.questions(proposal) if each.download]
         go.set(enabled=can_go and not consents)
-        if names := " and ".join(download.name for download in consents):
-            agreed = Checkbox(
-                body, f"Download {names}", lambda: go.set(enabled=can_go and agreed.get())
-            )
-            agreed.pack(anchor="w", pady=(look.m, 0))
+        if consents:
+            text = f"Download {' and '.join(download.name for download in consents)}"
+            agreed = Checkbox(body, text, lambda: go.set(enabled=can_go and agreed.is_ticked))
+            stack(agreed, look.m, wide=False)
         elif proposal.installed and can_go:
-            repair = Button(buttons, "Repair", partial(self._install, proposal, True))
-            repair.pack(side="left", padx=(0, look.s))
+            add_button("Repair", partial(install, afresh=True))
         if not can_go:
-            again = Button(buttons, "Check again", partial(self._look, proposal.wheels))
-            again.pack(side="left", padx=(0, look.s))
-        others: list[tuple[str, Callable[[], None]]] = [
-            (f"{other.title}, PyTorch {other.plan.torch_version}", partial(self._offer, other))
-            for other in self._setup.proposals
-            if other is not proposal
-        ]
-        others.append(("Install from a folder, with no network…", self._ask_for_wheels))
-        if proposal.wheels:
-            others.append(("Download instead", partial(self._survey_with, None)))
-        MenuButton(buttons, "Other choices", lambda: others).pack(side="left")
-        Button(buttons, "Not now", partial(self.shell.show, "data"), "quiet").pack(side="right")
+            add_button("Check again", partial(self._survey, None, proposal.wheels))
+        at_left(MenuButton(buttons, "Other choices", partial(self._other_choices, proposal)))
+        at_right(Button(buttons, "Not now", partial(self.shell.show, "data"), "quiet"))
         if error:
             self._add_log(body)
 
-    def _ask_for_wheels(self) -> None:
-        if folder := ask_folder(self, "The folder with the packages (.whl files)"):
-            self._survey_with(folder)
+    def _other_choices(self, shown: Proposal) -> list[tuple[str, Command]]:
+        survey = partial(self._survey, self._setup.machine)
 
-    def _survey_with(self, wheels: Path | None) -> None:
-        def offer(survey: tuple[GuidedSetup, Engine | None]) -> None:
-            self._setup, _ = survey
-            self._offer(self._setup.proposals[0])
+        def ask_for_wheels() -> None:
+            if folder := ask_folder(self, "The folder with the packages (.whl files)"):
+                survey(folder)
 
-        machine = self._setup.machine
-        jobs.run(self, lambda _: guided_setup.survey(machine, wheels), offer)
+        choices: list[tuple[str, Command]] = [
+            (f"{other.title}, PyTorch {other.plan.torch_version}", partial(self._offer, other))
+            for other in self._setup.proposals
+            if other is not shown
+        ]
+        choices.append(("Install from a folder, with no network…", ask_for_wheels))
+        if shown.wheels:
+            choices.append(("Download instead", partial(survey, None)))
+        return choices
 
     def _install(self, proposal: Proposal, afresh: bool) -> None:
         setup = self._setup
@@ -192,12 +165,18 @@ class SetupPage(Page):
 
         self._work(f"Setting up: {proposal.title}", work, proposal)
 
+    def _test(self, engine: Engine) -> None:
+        def work(reporter: Reporter) -> Engine:
+            guided_setup.self_test(engine.python, engine.backend, engine.gpu, reporter)
+            return engine
+
+        self._work("Testing", work, self._setup.proposals[0])
+
     def _work(self, title: str, work: Callable[[Reporter], Engine], proposal: Proposal) -> None:
-        body, buttons = self._card(title)
-        stage, bar = Text(body, "Beginning…", fit="shorten"), Bar(body)
-        stage.pack(fill="x")
-        bar.pack(fill="x", pady=(look.s, 0))
-        self._logged = []
+        """Show the work's progress. If it fails or is cancelled, offer `proposal`."""
+        body, buttons = self._new_step(title)
+        stage, bar = stack(Text(body, "Beginning…", fit="shorten")), stack(Bar(body), look.s)
+        self._logged.clear()
         self._add_log(body)
 
         def show(text: str, done: int, total: int | None) -> None:
@@ -218,55 +197,61 @@ class SetupPage(Page):
             self._offer(proposal, error)
             self._announce("The set-up has failed.", "bad")
 
-        self._job = job = jobs.run(
-            self,
-            work,
-            done,
-            failed=failed,
-            progress=show,
-            notice=self._lines.put,
-            must_finish=True,
-        )
-
         def cancel() -> None:
-            job.cancel()
+            self._job.cancel()
             self._offer(proposal)
 
-        Button(buttons, "Cancel", cancel).pack(side="left")
+        notice = self._lines.put
+        self._job.run(work, done, failed=failed, progress=show, notice=notice, must_finish=True)
+        at_left(Button(buttons, "Cancel", cancel))
 
     def _announce(self, headline: str, tone: Tone) -> None:
-        """To a user who has gone to another page meanwhile."""
+        """Tell a user who has gone to another page how the work ended."""
         if self.shell.page_name != "setup":
             self._has_news = True
             self.shell.announce("setup", headline, tone)
             self.shell.refresh_page()
 
     def _add_log(self, body: Box) -> None:
-        self._log = Lines(body, 5, role="mono")
-        self._log.pack(fill="x", pady=(look.m, 0))
+        self._log = stack(Lines(body, 5, role="mono"), look.m)
 
     def _ready(self, engine: Engine, was_tested: bool = False) -> None:
-        body, buttons = self._card("Ready to train")
+        body, buttons = self._new_step("Ready to train")
         tested = " It passed its self-test." if was_tested else ""
-        Text(body, f"Impasto trains on the {engine.device_name}.{tested}", fit="wrap").pack(
-            fill="x"
-        )
-        demo = (
-            "The demo teaches a tiny model to paint sunsets. It downloads about 140 MiB, "
-            "and shows you in a few minutes how a run goes."
-        )
-        hint(body, demo, "body").pack(fill="x", pady=(look.s, 0))
-        DemoButton(buttons, self.shell, "primary").pack(side="left")
-        own = Button(buttons, "Use my own pictures", partial(self.shell.show, "data"))
-        own.pack(side="left", padx=look.s)
+        stack(Text(body, f"Impasto trains on the {engine.device_name}.{tested}", fit="wrap"))
+        stack(hint(body, _ABOUT_DEMO, "body"), look.s)
+        at_left(DemoButton(buttons, self.shell, "primary"), after=look.s)
+        at_left(Button(buttons, "Use my own pictures", partial(self.shell.show, "data")))
         if not was_tested:
+            at_right(Button(buttons, "Run the self-test", partial(self._test, engine), "quiet"))
 
-            def check(reporter: Reporter) -> Engine:
-                guided_setup.self_test(engine.python, engine.backend, engine.gpu, reporter)
-                return engine
 
-            test = partial(self._work, "Testing", check, self._setup.proposals[0])
-            Button(buttons, "Run the self-test", test, "quiet").pack(side="right")
+def _offer_desktop_entry(parent: Box) -> None:
+    def change() -> None:
+        try:
+            (desktop_entry.add if box.is_ticked else desktop_entry.remove)()
+        finally:
+            box.show(desktop_entry.entry_file().exists())
+
+    box = Checkbox(parent, "Show Impasto in the applications menu", change)
+    stack(box, look.m, wide=False).show(desktop_entry.entry_file().exists())
+
+
+def _hardware(machine: Machine) -> Iterator[str]:
+    for gpu in machine.gpus:
+        yield f"{gpu.label}, {size(gpu.memory_mib * 2**20)}" if gpu.memory_mib else gpu.label
+    if not machine.gpus:
+        yield "No graphics card was found."
+    for problem in machine.advice():
+        yield f"{problem.cause} {_advice(problem)}"
+
+
+def _advice(problem: ImpastoError) -> str:
+    """Word a problem's advice, with this page's own way to do its set-up."""
+    arguments = next((each.arguments for each in problem.actions if each.kind == "setup"), ())
+    in_a_terminal = f"run `impasto setup {' '.join(arguments)}` in a terminal"
+    way = _CONTROLS.get(next(iter(arguments), ""), in_a_terminal)
+    return words.advice(problem, {"setup": way})
 
 
 def _facts(proposal: Proposal) -> list[str]:
