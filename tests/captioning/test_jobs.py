@@ -1,6 +1,7 @@
 """Whole jobs in their own process, as the window starts them."""
 
 import dataclasses
+import os
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,7 @@ def start(pictures, tagger, tmp_path, monkeypatch):
     shutil.copy(
         Path(__file__).parents[1] / "support" / "faulty_gpu.py", tmp_path / "sitecustomize.py"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("ASKED", str(tmp_path / "asked"))
 
     def start(backend, fault, **options):
