@@ -10,7 +10,7 @@ from impasto.adapters.matching import diffusers_layers
 from impasto.adapters.reading import read_adapter
 from impasto.adapters.writing import layer_tensors
 from impasto.models.layouts import layouts
-from impasto.models.single_file.writing import as_published, deferred
+from impasto.models.single_file.writing import as_published, lazy_tensors
 from impasto.models.specs import all_specs
 from impasto.models.tensors import read_header, write_tensors
 from impasto_system.errors import Refused
@@ -76,7 +76,7 @@ def test_a_fused_weight_is_cut_and_joined_without_loss(tmp_path, fused, block, w
     parts = keys.translate(read_header(path).weights())
     assert [parts[each].shape for each in ours] == [(count, width) for count in rows]
     assert np.array_equal(np.concatenate([parts[each].values() for each in ours]), weight)
-    joined = as_published(keys, deferred(parts))
+    joined = as_published(keys, lazy_tensors(parts))
     assert {key: each.read().tobytes() for key, each in joined.items()} == {
         key: each.tobytes() for key, each in stored.items()
     }

@@ -6,9 +6,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from impasto.engine import jobs
 from impasto.engine.loading.loader import empty_model
 from impasto.engine.tensors import stack, to_device
+from impasto.engine.training.build import compile_blocks
+from impasto.engine.training.loss import Batch
 from tests.support.rig import assert_near
 
 SHORT, LONG = "a fox", "a red fox asleep in deep snow under a pine, oil on canvas"
@@ -72,10 +73,10 @@ def check_lean_paths(rig, family, monkeypatch, kinds_of_block):
     torch.compiler.reset()
     plain = rig(family).disturb_adapter()
     lean = rig(family, precision="bf16", weights="int8", stream=1, stream_text=True)
-    jobs.compile_blocks(lean.disturb_adapter().denoiser, for_any_bucket=True)
+    compile_blocks(lean.disturb_adapter().denoiser, for_any_bucket=True)
     for size in ((128, 64), (128, 192)):
         gradient, exact = (
-            each.loss_and_gradient(batch_of(each, SHORT, LONG, size=size))[1]
+            each.loss_and_gradient(Batch.unpack(batch_of(each, SHORT, LONG, size=size)))[1]
             for each in (lean, plain)
         )
         assert_near(gradient, exact, 0.1)

@@ -16,14 +16,8 @@ from impasto.adapters.shapes import change_shape
 from impasto.models.folder import ModelFolder
 from impasto.models.layouts import layouts
 from impasto.models.lookup import describe_model, fetch_model, normalise_source
+from impasto.models.single_file import writing
 from impasto.models.single_file.reading import open_alone
-from impasto.models.single_file.writing import (
-    deferred,
-    size_of,
-    stored_component,
-    type_to_write,
-    write_model_file,
-)
 from impasto.models.tensors import Array, Arrays, StoredTensor
 from impasto.settings.schema import ModelSettings
 from impasto_system.actions import action
@@ -49,20 +43,17 @@ def merge_adapter(path: Path, source: str, to: Path, strength: float, overwrite:
         raise Refused(f"The strength cannot be {strength}.", "Use a number such as 0.8.")
     refuse_to_replace(to, overwrite)
     file, source = read_adapter(path), normalise_source(source)
-    model = (
-        open_alone(Path(source))
-        if Path(source).is_file()
-        else describe_model(source, ModelSettings())
-    )
+    is_file, settings = Path(source).is_file(), ModelSettings()
+    model = open_alone(Path(source)) if is_file else describe_model(source, settings)
     require_fit(file, model.spec)
     denoiser = _denoiser(model)
     # A file's separate parts are not needed, and so are not fetched.
-    model = model if model.checkpoint else fetch_model(source, SILENT, ModelSettings())
+    model = model if model.checkpoint else fetch_model(source, SILENT, settings)
     names = [denoiser, *(n for n in layouts()[model.spec.name].bundled if n not in model.missing)]
-    stored = {name: stored_component(model, name) for name in names}
+    stored = {name: model.tensors(name) for name in names}
     read = {path, *(tensor.path for tensors in stored.values() for tensor in tensors.values())}
     refuse_to_replace(to, overwrite, inputs=read, verb="merge")
-    components = {name: deferred(tensors) for name, tensors in stored.items()}
+    components = {name: writing.lazy_tensors(tensors) for name, tensors in stored.items()}
     layers, left_out = diffusers_layers(file, model.spec), []
     for layer, factors in layers.items():
         component, name = _place(layer, denoiser)
@@ -75,12 +66,12 @@ def merge_adapter(path: Path, source: str, to: Path, strength: float, overwrite:
             raise Refused(f"{layer} in {path} does not fit this model.", ITS_OWN_MODEL)
     if not (count := len(layers) - len(left_out)):
         raise Refused(f"{path} adapts no layer that {model.spec.title} has.", ITS_OWN_MODEL)
-    _check_space(to, sum(map(size_of, components.values())))
+    _check_space(to, sum(map(writing.total_bytes, components.values())))
     metadata = title_entries(to, [path.stem], f"{model.spec.title} with a merged adapter")
     if triggers := triggers_in(file.metadata):
         metadata["modelspec.trigger_phrase"] = ", ".join(triggers)
-    write_model_file(to, model, components, metadata)
-    return Merged(model.spec.full_name, count, left_out, file.embeddings)
+    writing.write_model_file(to, model, components, metadata)
+    return Merged(model.spec.full_name, layers=count, left_out=left_out, embeddings=file.embeddings)
 
 
 def _denoiser(model: ModelFolder) -> str:
@@ -114,7 +105,7 @@ def _merged(stored: StoredTensor, factors: Arrays, strength: float) -> Array:
         change -= weight
     change *= strength
     weight += change
-    return weight.astype(type_to_write(stored), copy=False)
+    return weight.astype(writing.dtype_to_write(stored), copy=False)
 
 
 def weight_change(factors: Arrays) -> Array:

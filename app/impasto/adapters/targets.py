@@ -52,9 +52,3 @@ def examples_of(layers: Sequence[str]) -> str:
 
 def matches_any(layer: str, patterns: Sequence[str]) -> bool:
     return any(re.search(pattern, layer) for pattern in patterns)
-
-
-def layer_names(spec, config):  # type: ignore  # noqa
-    from impasto.adapters.layer_names import adapted_layers
-
-    return adapted_layers(spec, config)

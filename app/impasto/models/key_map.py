@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from impasto.models.layouts import Layout, Network
+from impasto.models.layouts import Layout
 from impasto.models.numbering import NUMBERINGS
 from impasto.models.specs import Config
-from impasto.models.tensors import StoredTensor, read_header
+from impasto.models.tensors import StoredTensor
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -96,14 +96,6 @@ class KeyMap:
             if stack_of(theirs) == stack
             for place, ours in enumerate(fused)
         }
-
-
-def network_tensors(network: Network, config: Config) -> dict[str, StoredTensor]:
-    """Return a network's tensors under their `usual` names."""
-    stored: dict[str, StoredTensor] = {}
-    for file in network.files:
-        stored |= read_header(file).weights(network.prefix)
-    return KeyMap(network.layout, config).translate(stored)
 
 
 def fused_rows(parts: int, outputs: int, inputs: int) -> list[tuple[int, int]]:

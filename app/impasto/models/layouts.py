@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from impasto.models.specs import Config as Config
-from impasto.models.specs import overlay
+from impasto.models.specs import Config, overlay
 from impasto_resources import FAMILIES, RESOURCES
 
 

@@ -178,14 +178,6 @@ class FamilySpec(_Spec):
     sizes: dict[str, dict[str, Config]]
 
     @property
-    def standin(self) -> dict[str, dict[str, Config]]:
-        return self.sizes
-
-    @property
-    def layers(self) -> Any:
-        return self
-
-    @property
     def full_name(self) -> str:
         return f"{self.name}/{self.variant}" if self.variant else self.name
 

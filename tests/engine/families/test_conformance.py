@@ -22,7 +22,7 @@ def test_conditioning_arguments_predictions_and_picture_equal_the_stock_pipeline
     with contextlib.closing(RunLink(rig.run)) as link:
         sampler, source = rig.sampler(PROMPT, link)
         stock.record_calls(rig.denoiser.module, calls)
-        pixels = sampler.decode(sampler.denoise(PROMPT, 5, lambda: None))
+        pixels = sampler.pixels(PROMPT, 5)
 
     pipeline = stock.pipeline()
     for name in components.experts.values() or [components.denoiser]:
@@ -55,13 +55,13 @@ def test_trial_shapes_are_those_of_a_real_batch(rig, family):
     example = next(
         e
         for e in rig.data.train
-        if subject.latent_shape(*e.framing.bucket, e.frames) == batch["noisy"].shape[1:]
+        if subject.latent_shape(*e.framing.bucket, e.frames) == batch.inputs["noisy"].shape[1:]
     )
     shapes = subject.text_shapes() | subject.source_shapes(*example.framing.bucket, example.frames)
-    own = batch.keys() - {"noisy", "timestep", "target", "weight", "pixel_weight", "text_mask"}
+    own = batch.inputs.keys() - {"noisy", "timestep", "text_mask"}
     assert shapes.keys() == own - subject.picture_conditioning(example.framing).keys()
     for name, shape in shapes.items():
-        assert batch[name].shape[2 if name == "text" else 1 :] == shape[name == "text" :]
+        assert batch.inputs[name].shape[2 if name == "text" else 1 :] == shape[name == "text" :]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_loss_and_gradients_equal_pefts(rig, family):
         twin = {"down": "lora_A", "up": "lora_B"}[factor]
         twins[name] = stock.get_parameter(f"{layer}.{twin}.default.weight")
         twins[name].data.copy_(value)
-    expected = torch.nn.functional.mse_loss(rig.family.predict(stock, batch), batch["target"])
+    expected = torch.nn.functional.mse_loss(rig.family.predict(stock, batch.inputs), batch.target)
     expected.backward()
 
     assert_near(loss, expected.detach())
@@ -127,7 +127,7 @@ def test_recomputing_blocks_changes_nothing_and_keeps_less(rig, family):
 def test_filling_a_short_batch_changes_nothing(rig, family):
     rig = rig(family, "train.batch_size=9").disturb_adapter()
     (short,), (filled,) = rig.batches().training(1), rig.batches(same_size=True).training(1)
-    assert len(short["noisy"]) < len(filled["noisy"]) == 9
+    assert len(short.inputs["noisy"]) < len(filled.inputs["noisy"]) == 9
     for ours, plain in zip(
         rig.loss_and_gradient(filled), rig.loss_and_gradient(short), strict=True
     ):

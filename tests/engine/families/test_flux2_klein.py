@@ -8,11 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from impasto.dataset.synthetic import paint_pairs
-from impasto.engine.encoding.conditioning import source_of_samples
-from impasto.engine.encoding.stages import Latents
 from impasto.engine.link import RunLink
-from impasto.engine.sampling.sampler import Sampler
-from impasto_system.progress import SILENT
 from tests.support import transformer_checks as checks
 from tests.support.stock import stock_for
 
@@ -50,13 +46,10 @@ def test_an_edit_equals_the_stock_pipelines(rig, model, tmp_path, is_distilled):
     picture = paint_pairs(tmp_path / "pairs", 1, ((128, 64),)) / "edit-00000.png"
     rig = rig(KLEIN, f"sample.picture='{picture}'", "sample.width=128", model=model)
     stock, calls, stock_calls = stock_for(rig), [], []
-    source, latents = source_of_samples(rig.family), Latents(rig.family, rig.device, rig.plan)
-    latents.prepare([], SILENT, [source])
     with contextlib.closing(RunLink(rig.run)) as link:
-        given = source, latents.conditioning(source)
-        sampler = Sampler(rig.denoiser, rig.texts(PROMPT), [PROMPT], rig.plan, link, *given)
+        sampler, _ = rig.sampler(PROMPT, link)
         stock.record_calls(rig.denoiser.module, calls)
-        pixels = sampler.decode(sampler.denoise(PROMPT, 5, lambda: None))
+        pixels = sampler.pixels(PROMPT, 5)
 
     pipeline = stock.pipeline()
     stock.record_calls(pipeline.transformer, stock_calls)

@@ -9,12 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from impasto.engine import jobs
 from impasto.engine.families import family_for
 from impasto.engine.families.wan import Wan
 from impasto.engine.link import RunLink
 from impasto.engine.loading.loader import empty_model, load
+from impasto.engine.training.build import compile_blocks
 from impasto.engine.training.expert_schedule import expert_of_step, rate_of_step, timestep_for
+from impasto.engine.training.loss import Batch
 from impasto.models.folder import INDEX, VARIANT, ModelFolder
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import all_specs, family_spec
@@ -104,7 +105,7 @@ def test_the_5b_model_continues_a_first_frame_as_the_stock_pipeline_does(rig):
     with contextlib.closing(RunLink(rig.run)) as link:
         sampler, source = rig.sampler("a fox", link)
         stock.record_calls(rig.denoiser.module, calls)
-        pixels = sampler.decode(sampler.denoise("a fox", 5, lambda: None))
+        pixels = sampler.pixels("a fox", 5)
     pipeline = stock.pipeline()
     stock.record_calls(pipeline.transformer, stock_calls)
     expected = stock.draw(pipeline, "a fox", source, 5)
@@ -117,9 +118,9 @@ def test_the_5b_model_continues_a_first_frame_as_the_stock_pipeline_does(rig):
 
 def test_the_5b_model_learns_from_stills_and_from_all_but_a_clips_first_frame(rig):
     rig = rig("wan/ti2v-5b", FROM_A_FRAME)
-    by_length = {batch["noisy"].shape[2]: batch for batch in rig.batches().one_of_each_shape()}
-    assert by_length[2]["pixel_weight"][0].flatten().tolist() == [0, 1]
-    assert "known" not in by_length[1]
+    by_length = {b.inputs["noisy"].shape[2]: b for b in rig.batches().one_of_each_shape()}
+    assert by_length[2].pixel_weight[0].flatten().tolist() == [0, 1]
+    assert "known" not in by_length[1].inputs
     assert all(rig.loss_and_gradient(batch)[1].any() for batch in by_length.values())
 
 
@@ -161,10 +162,12 @@ def test_the_leanest_plan_learns_the_same_and_compiles_once(rig, case, monkeypat
     torch.compiler.reset()
     plain = rig(*case).disturb_adapter()
     lean = rig(*case, precision="bf16", weights="int8", stream=1).disturb_adapter()
-    jobs.compile_blocks(lean.denoiser, for_any_bucket=True)
+    compile_blocks(lean.denoiser, for_any_bucket=True)
     for size, frames in (((96, 64), 5), ((128, 96), 9)):
         gradient, exact = (
-            each.loss_and_gradient(clip_batch(each.family, each.dtype, size, frames))[1]
+            each.loss_and_gradient(Batch.unpack(clip_batch(each.family, each.dtype, size, frames)))[
+                1
+            ]
             for each in (lean, plain)
         )
         assert_near(gradient, exact, 0.1)
@@ -251,7 +254,7 @@ def test_one_expert_trains_alone_on_its_own_weights_and_range(rig, expert):
     alone = rig("wan/t2v-a14b", f"model.expert={expert}", "sample.every=4").train()
     batches = alone.batches()
     seen = [*(batches.training(n)[0] for n in range(1, 9)), *(b for _, b in batches.validation())]
-    timesteps = torch.cat([batch["timestep"] for batch in seen])
+    timesteps = torch.cat([batch.inputs["timestep"] for batch in seen])
     assert set((timesteps >= 875).tolist()) == {expert == "high_noise"}
     component = "transformer" if expert == "high_noise" else "transformer_2"
     own = load(alone.model, component, torch.device("cpu"), torch.float32)

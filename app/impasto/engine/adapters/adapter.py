@@ -107,9 +107,7 @@ def build_adapter(
     """Adapt the `targets` that the settings choose, and all the layers of `others`."""
     adapter, train = settings.adapter, settings.train
     layers, rank, alpha = chosen_layers(targets, adapter), adapter.rank, adapter.alpha
-    return Adapter(
-        module, layers, rank, alpha, train.seed, train.method, adapter.factor, others or {}
-    )
+    return Adapter(module, layers, rank, alpha, train.seed, train.method, adapter.factor, others)
 
 
 def adapter_shapes(

@@ -22,15 +22,14 @@ class FlatWeights:
         self,
         start: Mapping[str, torch.Tensor],
         device: torch.device,
-        dtype: torch.dtype | Mapping[str, torch.dtype],
-        rate_factors: Mapping[str, float] | None = None,
+        dtypes: Mapping[str, torch.dtype],
+        rate_factors: Mapping[str, float],
     ) -> None:
         self.shapes = {name: tuple(value.shape) for name, value in start.items()}
-        self.rate_factors = dict.fromkeys(start, 1.0) | dict(rate_factors or {})
+        self.rate_factors = dict.fromkeys(start, 1.0) | dict(rate_factors)
         self.master = torch.cat([v.detach().cpu().float().flatten() for v in start.values()])
         self.master = self.master.to(device)
         self.gradient = torch.zeros_like(self.master)
-        dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(start, dtype)
         self._working = {kind: self.master.to(kind) for kind in set(dtypes.values())}
         views = {kind: self.split(copy) for kind, copy in self._working.items()}
         self.parameters = {name: nn.Parameter(views[dtypes[name]][name]) for name in start}
@@ -51,9 +50,6 @@ class FlatWeights:
             joined = torch.cat([gradient.flatten() for gradient in alike])
             self.gradient[start : start + len(joined)].add_(joined)
             start += len(joined)
-
-    def publish(self) -> None:
-        self.sync_working_copy()
 
     def sync_working_copy(self) -> None:
         """Show the layers what `master` now holds."""

@@ -77,10 +77,6 @@ class Family(ABC):
         """The denoiser without weights. Every expert has the same one."""
         return meta_model(self.model, self.components.denoiser)
 
-    @property
-    def denoiser_outline(self) -> nn.Module:
-        return self.meta_denoiser
-
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
         """List the blocks in the order in which they run, as nearly as prefetching needs."""
         named = sorted(denoiser.named_modules(), key=lambda item: item[0].startswith("up_blocks"))

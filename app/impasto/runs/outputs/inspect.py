@@ -14,6 +14,7 @@ from impasto.models.single_file.recognition import contents_of
 from impasto.models.specs import all_specs
 from impasto.models.tensors import Header, read_header
 from impasto.runs.checkpoints import CheckpointMetadata
+from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 
 Facts = dict[str, Any]
@@ -77,7 +78,7 @@ def _model(header: Header) -> Facts | None:
     denoiser, note = contents.denoiser, None
     if denoiser:
         try:
-            recognise(header.path)
+            recognise(header.path, ModelSettings())
         except Refused as error:
             note = error.cause
     return {

@@ -16,7 +16,7 @@ from impasto.runs.state import read_state
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed, rename
-from impasto_system.progress import SILENT, Reporter
+from impasto_system.progress import Reporter
 
 
 def result_files(run: RunFolder, name: str, tag: str, experts: Sequence[str]) -> list[Path]:
@@ -25,10 +25,7 @@ def result_files(run: RunFolder, name: str, tag: str, experts: Sequence[str]) ->
 
 
 def export_results(
-    run: RunFolder,
-    settings: Settings,
-    reporter: Reporter = SILENT,
-    which: Sequence[str] = ("last", "best"),
+    run: RunFolder, settings: Settings, reporter: Reporter, which: Sequence[str] = ("last", "best")
 ) -> None:
     """Export the last checkpoint and the best one into the run folder, and keep them for good."""
     name = adapter_name(run, settings)
