@@ -20,6 +20,10 @@ def captions(root):
     return {item.path: item.caption.text for item in listing(root).items}
 
 
+def edit_every(root, edit, **options):
+    return edit_captions(DataFolder(path=root), edit, captions(root), **options)
+
+
 @pytest.mark.parametrize(
     ("edit", "before", "after"),
     [
@@ -72,9 +76,9 @@ def test_every_kind_of_caption_is_edited_and_comes_back_to_the_byte(tmp_path):
     put(tmp_path / "metadata.jsonl", b'{"file_name": "c.jpg", "text": "a cat"}')
     start = contents(tmp_path)
     edit = replace_text("cat", "cat cat")
-    planned = edit_captions(DataFolder(path=tmp_path), edit, dry_run=True)
+    planned = edit_every(tmp_path, edit, dry_run=True)
     assert contents(tmp_path) == start
-    assert edit_captions(DataFolder(path=tmp_path), edit) == planned
+    assert edit_every(tmp_path, edit) == planned
     assert captions(tmp_path) == {
         "a.jpg": "café, cat cat",
         "a.png": "café, cat cat",
@@ -103,7 +107,7 @@ def test_one_read_only_caption_stops_the_edit_before_it_starts(tmp_path):
         put(tmp_path / name, caption="x")
     (tmp_path / "b.txt").chmod(0o444)
     with pytest.raises(Refused, match=r"b\.txt is read-only"):
-        edit_captions(DataFolder(path=tmp_path), add_tag("y"))
+        edit_every(tmp_path, add_tag("y"))
     assert (captions(tmp_path), changes(tmp_path)) == ({"a.png": "x", "b.png": "x"}, [])
 
 
@@ -133,7 +137,7 @@ def test_a_caption_saved_during_an_edit_stays(tmp_path, had_one):
 
     for name in ("a.png", "b.png", *["b.txt"] * had_one):
         put(tmp_path / name, b"old")
-    edited = edit_captions(DataFolder(path=tmp_path), add_tag("x"), reporter=Typist())
+    edited = edit_every(tmp_path, add_tag("x"), reporter=Typist())
     assert captions(tmp_path) == {"a.png": "x", "b.png": "mine"}
     assert list(edited.changed) == ["a.png"]
     assert "edited meanwhile" in edited.skipped["b.png"]
@@ -182,7 +186,7 @@ def test_the_editor_is_told_of_an_edit_that_it_would_have_lost_to(tmp_path, monk
     thread, outcome = in_the_midst_of_a_write(
         monkeypatch, lambda: save_caption(tmp_path / "a.txt", "typed", was="x")
     )
-    edit_captions(DataFolder(path=tmp_path), add_tag("y"))
+    edit_every(tmp_path, add_tag("y"))
     thread.join()
     assert [(type(error), error.theirs) for error in outcome] == [(CaptionChanged, "x, y")]
 
@@ -200,5 +204,5 @@ def test_an_expression_that_would_never_end_is_refused(tmp_path, monkeypatch):
     put(tmp_path / "a.png", caption="aa")
     put(tmp_path / "b.png", caption="a" * 80 + "!")
     with pytest.raises(Refused, match="takes too long"):
-        edit_captions(DataFolder(path=tmp_path), replace_text("^(a|aa)+$", "x", regex=True))
+        edit_every(tmp_path, replace_text("^(a|aa)+$", "x", regex=True))
     assert changes(tmp_path) == []

@@ -52,21 +52,20 @@ class LastChange(NamedTuple):
 def edit_captions(
     folder: DataFolder,
     edit: Edit,
-    paths: Collection[str] | None = None,
+    paths: Collection[str],
     *,
     dry_run: bool = False,
     reporter: Reporter = SILENT,
     caption_extension: str | None = None,
 ) -> Edited:
-    """Edit the captions of the items at `paths`, or of all, as they are on the disk now.
+    """Edit the captions of the items at `paths`, as they are on the disk now.
 
     A caption from `metadata.jsonl` or a folder's name is saved in a file of its own, which then
     counts in its place. Nothing is written unless all can be. Edits wait for each other.
     """
     with contextlib.nullcontext() if dry_run else bulk_lock(reporter):
         scan = list_folder(folder, reporter, caption_extension=caption_extension)
-        chosen = {item.path for item in scan.items} if paths is None else set(paths)
-        edited = _plan(scan, edit, chosen)
+        edited = _plan(scan, edit, set(paths))
         if not dry_run:
             _save(scan, edit.label, edited, reporter)
     return edited
