@@ -321,9 +321,3 @@ def _overrides(
         )
     from_file = read_config(config) if config else {}
     return merge(from_file, from_keys(options), parse_assignments(assignments or []))
-
-
-def run_training(run: Any, overrides: Any, cpu_will_do: bool) -> Any:
-    from impasto.cli import follow
-
-    return follow.run_training(run, overrides, cpu_will_do=cpu_will_do)

@@ -65,10 +65,6 @@ class Checkpoint:
     metadata: CheckpointMetadata
 
     @property
-    def about(self) -> CheckpointMetadata:
-        return self.metadata
-
-    @property
     def step(self) -> int:
         return self.metadata.step
 

@@ -83,11 +83,6 @@ class TrainingBegan(Event, kind="training"):
     # False if the validation loss is measured on pictures that are trained on.
     held_out: bool = True
 
-    def keeps(self, step: int) -> bool:
-        """Tell whether what was recorded of `step` before this event still stands."""
-        # A run that starts over may have other settings, so even its step 0 is redone.
-        return self.step > 0 and step <= self.step
-
 
 class Waiting(Event, kind="waiting"):
     """Training is paused until a save succeeds. Its unsaved steps are held in memory."""

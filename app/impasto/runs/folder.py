@@ -14,7 +14,6 @@ from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.values import as_file_name
 from impasto_system.actions import action
 from impasto_system.errors import Refused
-from impasto_system.paths import quoted_if_need_be
 
 # Ends the name of the folder that an engine makes when its own is gone.
 RESCUED = "-rescued"
@@ -110,9 +109,6 @@ class RunFolder:
                 return file.read().decode(errors="replace")
         except OSError:
             return ""
-
-    def command_line(self, command: str) -> str:
-        return f"impasto {command} {quoted_if_need_be(self.path)}"
 
 
 def file_name(text: str) -> str:

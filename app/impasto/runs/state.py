@@ -182,12 +182,13 @@ class RunState:
 
     def _begin(self, event: events.TrainingBegan) -> None:
         self.step, self.total, self.plan = event.step, event.total, event.plan
-        keeps = event.keeps
-        self.losses = {step: loss for step, loss in self.losses.items() if keeps(step)}
-        self.validations = {step: loss for step, loss in self.validations.items() if keeps(step)}
-        self.samples = {key: sample for key, sample in self.samples.items() if keeps(sample.step)}
-        self.judgements = {step: each for step, each in self.judgements.items() if keeps(step)}
-        self.verdict = self.verdict if self.verdict and keeps(self.verdict.step) else None
+        # Later steps are redone. So is step 0 of a run that starts over, maybe with other settings.
+        last = event.step or -1
+        self.losses = {step: loss for step, loss in self.losses.items() if step <= last}
+        self.validations = {step: loss for step, loss in self.validations.items() if step <= last}
+        self.samples = {key: sample for key, sample in self.samples.items() if sample.step <= last}
+        self.judgements = {step: each for step, each in self.judgements.items() if step <= last}
+        self.verdict = self.verdict if self.verdict and self.verdict.step <= last else None
         self.breaks = {step: why for step, why in self.breaks.items() if step < event.step}
         self.breaks |= {event.step: event.changes} if event.changes else {}
         self.held_out = event.held_out

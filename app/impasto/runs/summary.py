@@ -7,7 +7,7 @@ from pathlib import Path
 from impasto.runs import events, history
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import queue
-from impasto.runs.state import RunState, Status
+from impasto.runs.state import RunState
 from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError
 
@@ -25,18 +25,6 @@ class RunSummary:
     changed: float = 0
     # Runs before it on its device; None if it has no place in the queue.
     ahead: int | None = None
-
-    @property
-    def status(self) -> Status:
-        return self.state.status
-
-    @property
-    def step(self) -> int:
-        return self.state.step
-
-    @property
-    def seconds_per_step(self) -> float | None:
-        return self.state.seconds_per_step
 
     @property
     def total(self) -> int | None:

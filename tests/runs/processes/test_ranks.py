@@ -108,7 +108,7 @@ def test_runs_on_shared_cards_never_wait_for_each_other(tmp_path, monkeypatch):
 
     with contextlib.ExitStack() as running:
         running.enter_context(
-            queue.acquire_device(RunFolder(tmp_path / "first"), "a", lambda _: None)
+            queue.acquire_devices(RunFolder(tmp_path / "first"), ["a"], lambda _: None)
         )
         for name in wants:
             threads.append(threading.Thread(target=take_turn, args=[name], daemon=True))

@@ -52,10 +52,6 @@ def resume_action(run: RunFolder) -> Action:
     return action(f"go on from step {last.step}" if last else "start it again", "resume", run.path)
 
 
-def how_to_go_on(run: RunFolder) -> str:
-    return str(resume_action(run))
-
-
 def last_log(run: RunFolder) -> str:
     """Return the end of what the latest engine wrote."""
     return run.log_tail().rpartition(_BEGIN)[2]

@@ -57,15 +57,6 @@ def move(run: RunFolder, ahead: int) -> None:
 
 
 @contextlib.contextmanager
-def acquire_device(
-    run: RunFolder, device: str, while_waiting: Callable[[int], None]
-) -> Iterator[None]:
-    """Wait for the device. `while_waiting` is told how many are ahead, and may raise."""
-    with acquire_devices(run, [device], while_waiting):
-        yield
-
-
-@contextlib.contextmanager
 def acquire_devices(
     run: RunFolder, devices: Iterable[str], while_waiting: Callable[[int], None]
 ) -> Iterator[None]:
