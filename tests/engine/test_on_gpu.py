@@ -7,7 +7,6 @@ from impasto.engine.device.attention import use_attention
 from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.device.policy import apply_policy
 from impasto.engine.link import Interrupted
-from impasto.engine.tensors import to_device
 from impasto.engine.training.build import compile_blocks
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
@@ -143,6 +142,6 @@ def test_compiled_cudnn_attention_gets_gradients_in_the_strides_that_it_expects(
         (batch,) = subject.disturb_adapter().batches().training(1)
         if compiled:
             compile_blocks(subject.denoiser, False)
-        return subject.loss_and_gradient(to_device(batch, subject.device))[1]
+        return subject.loss_and_gradient(batch.to(subject.device))[1]
 
     assert_near(gradient("cudnn", True), gradient("flash", False), 0.05)

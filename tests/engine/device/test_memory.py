@@ -23,7 +23,6 @@ from impasto.engine.loading.placement import (
     parameter_count,
 )
 from impasto.engine.loading.quantised import QuantisedLinear
-from impasto.engine.tensors import to_device
 from impasto.engine.training.trainer import AdapterTrainer
 from impasto.machine.capabilities import Capabilities
 from impasto.models.random_model import write_random_model
@@ -51,7 +50,7 @@ def exact_arithmetic(monkeypatch):
 
 def gradient_of(rig, batches=None):
     batches = batches or rig.batches().training(1)
-    return rig.disturb_adapter().loss_and_gradient(*(to_device(b, rig.device) for b in batches))[1]
+    return rig.disturb_adapter().loss_and_gradient(*(b.to(rig.device) for b in batches))[1]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -84,7 +83,7 @@ def test_offloading_changes_nothing_and_lets_the_inputs_go(rig, family, device):
                 ),
                 with_kwargs=True,
             )
-        loss = subject.denoiser.loss(to_device(batch, subject.device))
+        loss = subject.denoiser.loss(batch.to(subject.device))
         kept = sum(each() is not None for each in inputs)
         subject.denoiser.adapter.add_gradient_of(loss)
         return subject.denoiser.adapter.gradient, kept
@@ -190,7 +189,8 @@ def test_tiled_encoding_is_near_whole_encoding(rig, pictures):
     whole, tiled = (
         rig("flux1", "data.resolution=640", "validation.pictures=0", tile_autoencoder=tiles)
         .batches()
-        .training(1)[0]["target"]
+        .training(1)[0]
+        .target
         for tiles in (False, True)
     )
     assert not torch.equal(tiled, whole)

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from impasto.engine.loading import quantised
 from impasto.engine.loading.loader import load
 from impasto.engine.loading.quantised import QuantisedLinear
-from impasto.engine.tensors import to_device
 from impasto.planning import footprint
 from impasto.planning.forecast import as_stored, describe_workload
 from impasto_system.home import cache_folder
@@ -52,7 +51,7 @@ def test_the_stored_values_come_back(kind, largest, scale, dtype):
 def test_a_streamed_denoiser_gives_the_same_gradient(rig, tiny_model, tmp_path, device, held):
     def gradient(**plan):
         run = rig("flux1", f"model.source={file}", device=device, **plan).disturb_adapter()
-        return run.loss_and_gradient(to_device(run.batches().training(1)[0], run.device))[1]
+        return run.loss_and_gradient(run.batches().training(1)[0].to(run.device))[1]
 
     file = write_comfyui(tiny_model("flux1"), tmp_path)
     gradient(stream=1)

@@ -127,7 +127,7 @@ def test_split_files_give_the_folders_prediction(family, rig, tiny_model, tmp_pa
         (batch,), parts = rig.batches().training(1), rig.model.spec.components
         names = parts.experts.values() or [parts.denoiser]
         denoisers = [load(rig.model, name, CPU, torch.float32) for name in names]
-        return [rig.family.predict(denoiser, batch) for denoiser in denoisers]
+        return [rig.family.predict(denoiser, batch.inputs) for denoiser in denoisers]
 
     assert_same(predictions(from_files), predictions(from_folder))
     # The decoder has no part in a prediction.

@@ -15,7 +15,6 @@ from impasto.engine.link import RunLink
 from impasto.engine.loading import loader
 from impasto.engine.loading.loader import load, load_frozen
 from impasto.engine.loading.stored_layers import StoredLayer
-from impasto.engine.tensors import to_device
 from impasto.planning import footprint
 from impasto.planning.forecast import as_stored, describe_workload
 from impasto_system.errors import Refused
@@ -81,7 +80,7 @@ def has_narrow_layers(module):
 
 
 def gradient_of(run):
-    batch = to_device(run.batches().training(1)[0], run.device)
+    batch = run.batches().training(1)[0].to(run.device)
     return run.disturb_adapter().loss_and_gradient(batch)[1]
 
 
@@ -91,7 +90,7 @@ def test_every_family_learns_and_draws_the_same(rig, family, narrow_folder, both
         assert has_narrow_layers(run.denoiser.module) == (name == "narrow")
         with contextlib.closing(RunLink(run.run)) as link:
             sampler, _ = run.sampler("a fox", link)
-            return sampler.decode(sampler.denoise("a fox", 5, lambda: None)), gradient_of(run)
+            return sampler.pixels("a fox", 5), gradient_of(run)
 
     folder = narrow_folder(family)
     for narrow, wide in zip(*both_ways(outcome), strict=True):

@@ -13,6 +13,7 @@ from impasto.engine.loading.loader import load
 from impasto.engine.probe.settings import nominal_settings
 from impasto.engine.tensors import stack
 from impasto.engine.training.build import load_trainer
+from impasto.engine.training.loss import Batch
 from impasto.engine.training.random_batch import random_batch
 from impasto.engine.training.trainer import AdapterTrainer
 from impasto.models.random_model import write_random_model
@@ -35,7 +36,7 @@ def train_one_step(policy: Policy) -> str:
         assert isinstance(training, AdapterTrainer)
         before = training.denoiser.adapter.master.clone()
         result = training(
-            [random_batch(family, 64, dtype) | text], settings.train.learning_rate
+            [Batch.unpack(random_batch(family, 64, dtype) | text)], settings.train.learning_rate
         ).read()
     if result.skipped or torch.equal(before, training.denoiser.adapter.master):
         raise ArithmeticError("the step left the adapter as it was")
