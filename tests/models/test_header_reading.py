@@ -1,4 +1,4 @@
-"""Recognition checks only the entries that it needs, with the garbage collector paused."""
+"""Recognition checks a header, with the garbage collector paused."""
 
 import gc
 import json

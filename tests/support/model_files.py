@@ -7,6 +7,7 @@ import json
 import math
 import shutil
 
+import ml_dtypes  # noqa: F401 (it teaches numpy bf16 and fp8)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 

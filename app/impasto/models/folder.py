@@ -255,18 +255,12 @@ class ModelFolder:
         """Return a digest of the components' content, wherever they lie."""
         digest = hashlib.sha256()
         for component in components:
-            if part := self.parts.get(component):
-                # The folder's own weights, if it has any, are not used.
-                used_files = (self.folder_of(component) / "config.json", *part.files)
-                digests = " ".join(map(_remembered_digest, used_files))
-                digest.update(f"{component} {part.prefix} {digests}\n".encode())
-                continue
-            files = sorted(file for file in self.folder_of(component).iterdir() if file.is_file())
-            if self.holds(component):
-                used = {"config.json", *self.weights(component).files}
-                files = [file for file in files if file.name in used]
-            for file in files:
-                digest.update(f"{component}/{file.name} {_remembered_digest(file)}\n".encode())
+            if weights := self.weight_files(component):
+                files = [self._config_file(component), *weights]
+            else:
+                files = sorted(filter(Path.is_file, self.folder_of(component).iterdir()))
+            prefix = self.parts[component].prefix if component in self.parts else ""
+            digest.update(f"{component} {prefix} {[*map(_remembered_digest, files)]}".encode())
         return digest.hexdigest()
 
     def weight_digests(self) -> dict[str, str]:

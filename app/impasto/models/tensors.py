@@ -4,6 +4,7 @@ No file is ever mapped: Windows would lock it, and count all of it as memory.
 """
 
 import functools
+import importlib
 import json
 import math
 import os
@@ -13,10 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import ml_dtypes  # noqa: F401 (it teaches numpy bf16 and fp8)
 import numpy as np
 import safetensors.numpy
-from pydantic_core import SchemaValidator, core_schema, from_json
+from pydantic_core import SchemaValidator, core_schema
 
 from impasto_system.errors import Refused
 from impasto_system.files import replacing
@@ -39,6 +39,8 @@ DTYPE_NAMES = {
     "U8": "uint8",
     "BOOL": "bool",
 }
+# numpy has these only once ml_dtypes is imported, which takes too long to do for every header.
+_ML_DTYPE_SIZES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 # ComfyUI's older and newer name for what a layer's fp8 weight is multiplied by.
 SCALES = ("scale_weight", "weight_scale")
 _NO_WEIGHT = re.compile(
@@ -82,33 +84,48 @@ _FIELDS = {
     "shape": core_schema.list_schema(_SIZE, max_length=32),
     "data_offsets": core_schema.list_schema(_SIZE, min_length=2, max_length=2),
 }
-_ENTRY = SchemaValidator(
+_HEADER = SchemaValidator(
     core_schema.typed_dict_schema(
-        {name: core_schema.typed_dict_field(schema) for name, schema in _FIELDS.items()}
+        {"__metadata__": core_schema.typed_dict_field(core_schema.any_schema(), required=False)},
+        extra_behavior="allow",
+        extras_schema=core_schema.typed_dict_schema(
+            {name: core_schema.typed_dict_field(schema) for name, schema in _FIELDS.items()}
+        ),
     )
 )
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class _Tensor:
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return _ML_DTYPE_SIZES.get(self.dtype) or np.dtype(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.itemsize * math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class LazyTensor(_Tensor):
+    """A tensor that is made only when it is written. `read` may give it as plain bytes."""
+
+    read: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class StoredTensor(_Tensor):
     """Where a tensor lies in its file. Nothing is read until it is asked for."""
 
     path: Path
-    dtype: str
-    shape: tuple[int, ...]
     offset: int
     scale: "StoredTensor | None" = None
     # The file has the two halves of its rows the other way round.
     is_swapped: bool = False
     is_transposed: bool = False
-
-    @property
-    def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.itemsize * math.prod(self.shape)
 
     @property
     def is_fp8(self) -> bool:
@@ -133,6 +150,7 @@ class StoredTensor:
 
     def values(self, dtype: str = "float32") -> Array:
         """Read it in `dtype`, with any scale multiplied in."""
+        _load_dtypes([self.dtype, dtype])
         if self.is_fp8:
             # Rounding the 256 possible values is far quicker than rounding every weight.
             return np.asarray(self.fp8_table().astype(dtype)[self.bits().view(np.uint8)])
@@ -147,25 +165,9 @@ class StoredTensor:
 
     def fp8_table(self) -> Array:
         """Return a 256-entry fp32 table from fp8 code to scaled value."""
+        _load_dtypes([self.dtype])
         codes = np.arange(256, dtype=np.uint8)
         return codes.view(self.dtype).astype(np.float32) * self.scale_factor()
-
-
-@dataclass(frozen=True)
-class LazyTensor:
-    """A tensor that is made only when it is written. `read` may give it as plain bytes."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    read: Callable[[], Array]
-
-    @property
-    def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.itemsize * math.prod(self.shape)
 
 
 Storable = Mapping[str, Array | LazyTensor]
@@ -197,18 +199,11 @@ class Header:
         starts = [*(start for start, _ in spans), self.file_size]
         return starts == [self.data_start, *(start + size for start, size in spans)]
 
-    def checked(self, name: str) -> dict[str, Any]:
-        """Return a tensor's entry, or refuse the file if that is malformed."""
-        try:
-            return dict(_ENTRY.validate_python(self.tensors[name]))
-        except ValueError as error:
-            raise damaged(self.path) from error
-
     def tensor(self, name: str) -> StoredTensor:
-        entry = self.checked(name)
+        entry = self.tensors[name]
         start, end = entry["data_offsets"]
         if dtype := DTYPE_NAMES.get(entry["dtype"]):
-            tensor = StoredTensor(self.path, dtype, tuple(entry["shape"]), self.data_start + start)
+            tensor = StoredTensor(dtype, tuple(entry["shape"]), self.path, self.data_start + start)
             if tensor.nbytes == end - start:
                 return tensor
         raise damaged(self.path)
@@ -225,13 +220,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Read a header and check every entry. A refusal says what the file is instead."""
-    header = skim_header(path)
-    return replace(header, tensors={name: header.checked(name) for name in header.tensors})
-
-
-def skim_header(path: Path) -> Header:
-    """Read a header in half the time, leaving each entry to be `checked` when it is used."""
+    """Read and check a header. A refusal says what the file is instead."""
     try:
         with path.open("rb") as file:
             size, start = os.fstat(file.fileno()).st_size, file.read(64)
@@ -245,12 +234,11 @@ def skim_header(path: Path) -> Header:
     if len(text) < length:
         raise Refused(f"{path} is cut off: even its header is not whole.", _AGAIN)
     try:
-        tensors = from_json(text)
+        tensors = _HEADER.validate_json(text)
         notes = dict(tensors.pop("__metadata__", None) or {})
-        last = max([entry["data_offsets"][1] for entry in tensors.values()], default=0)
-        end = 8 + length + SchemaValidator(_SIZE).validate_python(last)
-    except (ValueError, TypeError, LookupError) as error:
+    except (ValueError, TypeError) as error:
         raise damaged(path) from error
+    end = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
     if size < end:
         raise Refused(f"{path} is cut off: it has {size:,} of its {end:,} bytes.", _AGAIN)
     metadata = {key: note for key, note in notes.items() if isinstance(note, str)}
@@ -265,10 +253,11 @@ def locate_weights(files: Iterable[Path], prefix: str = "") -> dict[str, StoredT
 
 def read_tensors(path: Path) -> Arrays:
     """Read a whole file, each tensor in its own dtype. It must hold no fp8."""
-    for entry in read_header(path).tensors.values():
-        if entry["dtype"] not in DTYPE_NAMES or entry["dtype"].startswith("F8"):
-            cause = f"{path} holds numbers of the type {entry['dtype']}."
-            raise Refused(cause, "Use a copy in fp16, bf16 or fp32.")
+    dtypes = {entry["dtype"] for entry in read_header(path).tensors.values()}
+    if unknown := [each for each in dtypes if each not in DTYPE_NAMES or each.startswith("F8")]:
+        cause = f"{path} holds numbers of the type {min(unknown)}."
+        raise Refused(cause, "Use a copy in fp16, bf16 or fp32.")
+    _load_dtypes(DTYPE_NAMES[each] for each in dtypes)
     try:
         return safetensors.numpy.load_file(path, backend="pread")
     except (safetensors.SafetensorError, OSError, ValueError) as error:
@@ -304,6 +293,11 @@ def damaged(path: Path) -> Refused:
     return Refused(f"{path} is damaged: its header makes no sense.", _AGAIN)
 
 
+def _load_dtypes(names: Iterable[str]) -> None:
+    if _ML_DTYPE_SIZES.keys() & names:
+        importlib.import_module("ml_dtypes")
+
+
 def _unreadable(path: Path, error: OSError) -> Refused:
     cause = f"Could not read {path}: {error.strerror}."
     return Refused(cause, "Check the path, and that its drive is connected.")
@@ -314,12 +308,3 @@ def _not_safetensors(path: Path, start: bytes) -> Refused:
         if re.match(pattern, start):
             return Refused(f"{path} {what}.", advice)
     return Refused(f"{path} is cut off, or is not a safetensors file.", _AGAIN)
-
-
-# Old names, until their last callers have moved.
-TYPES = {stored: (name, np.dtype(name).itemsize) for stored, name in DTYPE_NAMES.items()}
-stored_tensor, stored_tensors = Header.tensor, Header.weights
-
-
-def to_bits(values: Array, dtype: str) -> Array:
-    return values.astype(dtype, copy=False).view(f"<i{np.dtype(dtype).itemsize}")

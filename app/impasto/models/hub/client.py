@@ -55,9 +55,7 @@ def download(
     done, wanted = 0, {name: sizes[name] for name in choose(sizes)}
     _check_space(hub_id, wanted, revision)
     for name, size in wanted.items():
-        ask_hub(
-            functools.partial(resumable.download, hub_id, name, None, report, revision), reporter
-        )
+        ask_hub(functools.partial(resumable.download, hub_id, name, report, revision), reporter)
         report(size)
         done += size
 

@@ -107,15 +107,3 @@ def _cached_description(hub_id: str) -> ModelFolder | None:
             return None
         return model
     return None
-
-
-# Old names, until their last callers have moved.
-def file_sizes(hub_id: str, reporter: Reporter, revision: str | None) -> dict[str, int]:
-    tree = huggingface_hub.list_repo_tree(hub_id, recursive=True, revision=revision)
-    return {each.path: each.size for each in tree if isinstance(each, huggingface_hub.RepoFile)}
-
-
-def download_failure(hub_id: str, error: Exception, kind: str, instead: str) -> Exception:
-    from impasto.models.hub import client
-
-    return client._transport_failure(hub_id, error, instead)

@@ -2,7 +2,6 @@
 
 import functools
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub
@@ -71,12 +70,3 @@ def _cached_snapshot(hub_id: str, choose: FileChooser) -> Path | None:
         except (OSError, Refused):
             continue
     return None
-
-
-# Old names, until their last callers have moved.
-def cached_snapshots(hub_id: str) -> list[Path]:
-    return [folder] if (folder := _cached_snapshot(hub_id, lambda _: ())) else []
-
-
-def download_pinned(hub_id: str, call: Callable[[str | None], None], reporter: Reporter) -> None:
-    call(pinned_revisions().get(hub_id))

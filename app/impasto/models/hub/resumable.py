@@ -46,9 +46,7 @@ def download_whole(hub_id: str, name: str, revision: str | None = None) -> Path:
     return Path(path)
 
 
-def download(
-    hub_id: str, name: str, _token: str | None, report: Callable[[int], None], revision: str | None
-) -> None:
+def download(hub_id: str, name: str, report: Callable[[int], None], revision: str | None) -> None:
     """Download one file. `report` is told how many bytes are there, and may raise."""
     url = huggingface_hub.hf_hub_url(hub_id, name, revision=revision)
     remote = huggingface_hub.get_hf_file_metadata(url, token_for_downloads())

@@ -12,8 +12,7 @@ from impasto.models.folder import choose_weights
 from impasto.models.layouts import Layout, Network, layouts
 from impasto.models.names import SHARD, says_distilled
 from impasto.models.specs import Config
-from impasto.models.specs import blueprint_config as blueprint_config
-from impasto.models.tensors import SCALES, Header, damaged, skim_header
+from impasto.models.tensors import SCALES, Header, damaged, read_header
 from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
 
@@ -89,7 +88,7 @@ def _shards_of(path: Path) -> list[Path]:
 
 @functools.lru_cache(_REMEMBERED_FILES)
 def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
-    header, *shards = map(skim_header, files)
+    header, *shards = map(read_header, files)
     for shard in shards:
         header.tensors.update(shard.tensors)
     try:
@@ -98,7 +97,7 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
             for layout in layouts().values()
             for prefix in _prefixes(header, layout)
         )
-    except (LookupError, TypeError) as error:
+    except LookupError as error:
         raise damaged(path) from error
     if shards and path not in files:
         networks = tuple(replace(network, folder=path) for network in networks)
@@ -134,7 +133,7 @@ def _prefixes_of(header: Header, name: str) -> Iterator[str]:
 
 def _shape(header: Header, prefix: str, names: str) -> list[int]:
     present = (prefix + name for name in names.split("|") if prefix + name in header.tensors)
-    return next((header.checked(name)["shape"] for name in present), [])
+    return next((header.tensors[name]["shape"] for name in present), [])
 
 
 def _measure(header: Header, files: tuple[Path, ...], layout: Layout, prefix: str) -> Network:
@@ -165,11 +164,13 @@ def _quantisation(header: Header, prefix: str) -> str | None:
     """Name the quantisation, if it is any but fp8 with one scale for each layer."""
     if not any(mark in header.listing for mark in _QUANTISED_MARKS):
         return None
-    for name in (name for name in header.tensors if name.startswith(prefix)):
+    for name, entry in header.tensors.items():
+        if not name.startswith(prefix):
+            continue
         if name.endswith("weight_scale_inv"):
             return "block-scaled fp8 (as in Qwen's own FP8 releases)"
-        has_many_scales = name.endswith(SCALES) and math.prod(header.checked(name)["shape"]) != 1
-        is_integer = name.endswith("weight") and not re.match("B?F", header.checked(name)["dtype"])
+        has_many_scales = name.endswith(SCALES) and math.prod(entry["shape"]) != 1
+        is_integer = name.endswith("weight") and not re.match("B?F", entry["dtype"])
         if has_many_scales or is_integer:
             return "quantised further than scaled fp8 (NF4, NVFP4, MXFP8 or int8)"
     return None
