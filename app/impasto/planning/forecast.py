@@ -15,7 +15,7 @@ from impasto.planning.footprint import Workload
 from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable_gib
 from impasto.planning.optimizers import OPTIMIZERS, state_bytes
 from impasto.planning.plan import Plan
-from impasto.planning.planner import DoesNotFit, choose_plan, leanest_plan, ram_needed_gib
+from impasto.planning.planner import DoesNotFit, choose_plan, leanest_plan
 from impasto.settings.resolved import RecipeSettings
 from impasto.settings.schema import TrainSettings
 from impasto_backends.registry import get_backend
@@ -23,6 +23,7 @@ from impasto_installers.choices import Machine
 from impasto_system.progress import Noted
 
 _USUAL_STEPS = 1500
+_SMALL_DTYPES = ("fp8", "float16", "bfloat16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +43,8 @@ class Forecast:
 def describe_workload(
     spec: FamilySpec, settings: RecipeSettings, data: TrainingSet | None = None
 ) -> Workload:
-    train, rank, side = settings.train, settings.adapter.rank, settings.data.resolution
-    has_pairs = any(folder.before for folder in settings.data.folders)
-    has_pairs |= bool(spec.source and spec.source.kind == "before" and not spec.source.optional)
-    usual = (side,) * 2, settings.data.frames or 1, has_pairs, False
-    sizes = [
-        (math.prod(bucket), (frames - 1) // (spec.frame_step or 1) + 1 + is_pair)
-        for bucket, frames, is_pair, _ in ({each.kind for each in data.train} if data else {usual})
-    ]
-    pixels, frames = max(sizes, key=math.prod)
+    train, rank = settings.train, settings.adapter.rank
+    pixels, frames = _largest_example(spec, settings, data)
     is_full = train.method == "full"
     shards = settings.device.count if is_full else 1
     return Workload(
@@ -77,20 +71,35 @@ def workload_without_data(spec: FamilySpec, settings: RecipeSettings) -> Workloa
 
 def as_stored(workload: Workload, model: ModelFolder) -> Workload:
     """Note the shares of the denoiser that are in fp8 and 16 bits, as they will be in RAM."""
-    first, *others = (_dtype_shares(model, name) for name in model.spec.components.denoisers)
+    shares = [_dtype_shares(model, name) for name in model.spec.components.denoisers]
     # Experts share their layers, which stay as stored only where all have them in one dtype.
-    shared = {kind: min(each[kind] for each in (first, *others)) for kind in first}
-    return replace(
-        workload, fp8_share=shared["fp8"], half_share=shared["float16"] + shared["bfloat16"]
-    )
+    fp8, fp16, bf16 = (min(each.get(kind, 0) for each in shares) for kind in _SMALL_DTYPES)
+    return replace(workload, fp8_share=fp8, half_share=fp16 + bf16)
 
 
 def _dtype_shares(model: ModelFolder, component: str) -> dict[str, float]:
-    counts: Counter[str] = Counter()
     # Nothing is known of a part that is still to be downloaded.
-    for tensor in model.tensors(component).values() if model.has_tensors(component) else ():
+    tensors = model.tensors(component) if model.has_tensors(component) else {}
+    counts: Counter[str] = Counter()
+    for tensor in tensors.values():
         counts["fp8" if tensor.is_fp8 else tensor.dtype] += math.prod(tensor.shape)
-    return {kind: counts[kind] / max(counts.total(), 1) for kind in ("fp8", "float16", "bfloat16")}
+    return {kind: count / max(counts.total(), 1) for kind, count in counts.items()}
+
+
+def _largest_example(
+    spec: FamilySpec, settings: RecipeSettings, data: TrainingSet | None
+) -> tuple[int, int]:
+    """Return its pixels and its latent frames, among which a picture before an edit is one."""
+
+    def size(pixels: int, frames: int, is_pair: object) -> tuple[int, int]:
+        return pixels, (frames - 1) // (spec.frame_step or 1) + (2 if is_pair else 1)
+
+    if data:
+        sizes = {size(math.prod(e.framing.bucket), e.frames, e.before) for e in data.train}
+        return max(sizes, key=math.prod)
+    needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
+    has_pairs = needs_pairs or any(folder.before for folder in settings.data.folders)
+    return size(settings.data.resolution**2, settings.data.frames or 1, has_pairs)
 
 
 def _bytes_for_full(train: TrainSettings, shards: int) -> float:
@@ -142,7 +151,7 @@ def forecast(
     return Forecast(
         plan=plan,
         vram_gib=on_device if has_card else 0,
-        ram_gib=ram_needed_gib(workload, plan, budget) + (0 if has_card else on_device),
+        ram_gib=budget.ram_needed_gib(workload, plan) + (0 if has_card else on_device),
         has_card=has_card,
         problem=problem,
         notices=tuple(noted.notices),

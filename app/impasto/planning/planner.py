@@ -45,13 +45,24 @@ class DeviceBudget:
     vram_gib: float
     ram_gib: float
     speeds: Speeds = Speeds()  # noqa: RUF009
-    # The weight types whose 8-bit products workload, and are faster.
+    # The weight types whose 8-bit products work, and are faster.
     products: tuple[WeightType, ...] = ()
     # The most RAM that the driver will pin.
     pin_gib: float = math.inf
     # Integrated graphics take what they use beyond this from the RAM.
     dedicated_gib: float = math.inf
     vae: VaeRoute = "usual"
+
+    def ram_needed_gib(self, workload: Workload, plan: Plan) -> float:
+        borrowed = max(0, footprint.vram_gib(workload, plan) - self.dedicated_gib)
+        return footprint.ram_gib(workload, plan) + borrowed
+
+    def has_ram_for(self, workload: Workload, plan: Plan) -> bool:
+        return self.ram_needed_gib(workload, plan) <= max(self.ram_gib, footprint.ENGINE_RAM_GIB)
+
+    def fits(self, workload: Workload, plan: Plan) -> bool:
+        has_vram = footprint.vram_gib(workload, plan) <= self.vram_gib
+        return has_vram and self.has_ram_for(workload, plan)
 
 
 class DoesNotFit(Refused):
@@ -61,9 +72,9 @@ class DoesNotFit(Refused):
 def choose_plan(
     workload: Workload, settings: Settings, budget: DeviceBudget, reporter: Reporter = SILENT
 ) -> Plan:
-    """Choose the best plan that fits. The user's choices are kept, unless the device lacks it."""
+    """Choose the best plan that fits. What the user set is kept, unless the device lacks it."""
     plans = list(_candidates(workload, settings, budget, reporter))
-    fitting = [plan for plan in plans if fits(workload, plan, budget)]
+    fitting = [plan for plan in plans if budget.fits(workload, plan)]
     if not fitting:
         raise _what_would_fit(workload, settings, budget, plans)
     plan = min(fitting, key=lambda plan: _cost(workload, plan, budget))
@@ -78,19 +89,8 @@ def choose_plan(
 def leanest_plan(workload: Workload, settings: Settings, budget: DeviceBudget) -> Plan:
     """Return the plan that needs the least VRAM, among those that fit the RAM if any do."""
     plans = list(_candidates(workload, settings, budget, SILENT))
-    within_ram = [p for p in plans if fits(workload, p, replace(budget, vram_gib=math.inf))]
+    within_ram = [plan for plan in plans if budget.has_ram_for(workload, plan)]
     return min(within_ram or plans, key=lambda plan: footprint.vram_gib(workload, plan))
-
-
-def fits(workload: Workload, plan: Plan, budget: DeviceBudget) -> bool:
-    ram = ram_needed_gib(workload, plan, budget)
-    has_ram = ram <= max(budget.ram_gib, footprint.ENGINE_RAM_GIB)
-    return has_ram and footprint.vram_gib(workload, plan) <= budget.vram_gib
-
-
-def ram_needed_gib(workload: Workload, plan: Plan, budget: DeviceBudget) -> float:
-    borrowed = max(0, footprint.vram_gib(workload, plan) - budget.dedicated_gib)
-    return footprint.ram_gib(workload, plan) + borrowed
 
 
 def usable_dtypes(
@@ -132,9 +132,8 @@ def _candidates(
 
     # Ranks that talk in the middle of a pass run it eagerly.
     is_alone = workload.shards == workload.split == 1
-    can_compile = (
-        is_alone and policy.compile and workload.spec.footprint.compile_seconds is not None
-    )
+    is_worth_compiling = workload.spec.footprint.compile_seconds is not None
+    can_compile = is_alone and policy.compile and is_worth_compiling
     has_own_memory = policy.device in ("cuda", "xpu")
     dtypes = usable_dtypes(workload.spec, workload.is_full, settings.train.precision, policy)
     base = Plan(
@@ -201,7 +200,7 @@ def _what_would_fit(
 ) -> DoesNotFit:
     def would_fit(**less: Any) -> bool:
         smaller = replace(workload, **less)
-        return any(fits(smaller, plan, budget) for plan in plans)
+        return any(budget.fits(smaller, plan) for plan in plans)
 
     changes = []
     sizes = range(workload.batch_size - 1, 0, -1)
@@ -220,7 +219,7 @@ def _what_would_fit(
         changes.append(f"adapter.rank = {rank}")
     roomy = [p for p in plans if footprint.vram_gib(workload, p) <= budget.vram_gib]
     if roomy:
-        least = min(ram_needed_gib(workload, plan, budget) for plan in roomy)
+        least = min(budget.ram_needed_gib(workload, plan) for plan in roomy)
         short = f"{least:.1f} GiB of RAM, and {budget.ram_gib:.1f} GiB are free"
         changes.append(f"{math.ceil(least)} GiB of free RAM")
     else:
@@ -228,9 +227,7 @@ def _what_would_fit(
         short = f"{least:.1f} GiB of the card, and the run may use {budget.vram_gib:.1f}"
         changes.append(f"a card that has {math.ceil(least + 1)} GiB")
     automatic = settings.model_copy(update={"memory": MemorySettings()})
-    if any(
-        fits(workload, plan, budget) for plan in _candidates(workload, automatic, budget, SILENT)
-    ):
+    if any(budget.fits(workload, p) for p in _candidates(workload, automatic, budget, SILENT)):
         changes.append("the memory settings left to Impasto")
     return DoesNotFit(
         f"With these settings {workload.spec.title} needs at least {short}.",

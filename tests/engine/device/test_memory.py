@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from impasto.engine import jobs
-from impasto.engine.adapters.adapter import weight_shapes
+from impasto.engine.adapters.adapter import adapter_weight_count
 from impasto.engine.device import attention
 from impasto.engine.device.block_swap import BlockSwapper
 from impasto.engine.device.replan import Replanner
@@ -30,6 +30,7 @@ from impasto.models.specs import family_spec
 from impasto.planning.forecast import describe_workload
 from impasto.planning.hardware import Hardware
 from impasto.planning.planner import DeviceBudget
+from impasto.settings.overrides import build_settings
 from impasto.settings.schema import Settings
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
@@ -231,12 +232,13 @@ def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
     subject, denoiser = family_for(model, Settings()), empty_model(model, spec.components.denoiser)
     blocks = filter(is_mostly_linear, subject.blocks(denoiser))
     sizes = [sum(layer.weight.numel() for layer in linear_layers(block)) for block in blocks]
-    factors = weight_shapes(denoiser, subject.adapter_targets(denoiser), 1).values()
+    targets = subject.adapter_targets(denoiser)
+    rank_one = build_settings({"adapter": {"rank": 1}})
     counted = {
         "block_weights": sum(sizes),
         "largest_block": max(sizes),
         "other_weights": parameter_count(denoiser) - sum(sizes),
-        "adapter_weights_per_rank": sum(torch.Size(shape).numel() for shape in factors),
+        "adapter_weights_per_rank": adapter_weight_count(denoiser, targets, rank_one),
         "text_weights": sum(
             parameter_count(empty_model(model, name))
             for name in spec.components.text

@@ -1,8 +1,7 @@
 """Detects OOM, and VRAM that Windows has spilled into RAM."""
 
-import contextlib
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -20,16 +19,6 @@ def is_oom(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and isinstance(diagnose(str(error)), OutOfMemory)
-
-
-@contextlib.contextmanager
-def surviving_oom() -> Iterator[None]:
-    """What follows the block runs once the error is gone, and with it the tensors that it held."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_oom(error):
-            raise
 
 
 class Replan(Exception):

@@ -4,7 +4,7 @@ import gc
 import importlib
 import json
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from impasto.engine.loading.placement import Placement, fill, fill_buffers, refi
 from impasto.engine.loading.quantised import can_store_fp8
 from impasto.engine.loading.stored_layers import can_stay_as_stored
 from impasto.engine.loading.weights import (
-    StoredTensors,
     WeightSource,
     dtype_of,
     file_source,
@@ -38,7 +37,11 @@ def load(
     placement: Placement | None = None,
 ) -> Any:
     """Load a tokenizer, or a module with no gradients whose weights are in `dtype`."""
-    return _Loader(model, component, device, dtype).load(placement, keeps_stored_dtypes=False)
+    if component in model.missing:
+        raise model.lack()
+    if not model.has_weights(component):
+        return _load_tokenizer(model, component)
+    return _Loader(model, component, device, dtype).load(placement)
 
 
 def load_frozen(
@@ -49,8 +52,11 @@ def load_frozen(
     placement: Placement | None = None,
 ) -> Any:
     """Load what is never trained. Weights in RAM keep their file's dtype, if that is smaller."""
-    uses_ram = placement is not None or device.type == "cpu"
-    return _Loader(model, component, device, dtype).load(placement, keeps_stored_dtypes=uses_ram)
+    if not (model.has_tensors(component) and (placement or device.type == "cpu")):
+        return load(model, component, device, dtype, placement)
+    loader = _Loader(model, component, device, dtype)
+    informed = loader.with_stored_dtypes(placement or Placement())
+    return loader.load(informed if informed.as_stored else placement)
 
 
 def reload(
@@ -62,11 +68,8 @@ def reload(
     placement: Placement,
 ) -> None:
     """Give the layers from `load_frozen` another expert's weights, in place: graphs stay valid."""
-    loader, empty = _Loader(model, component, device, dtype), meta_model(model, component)
-    stored = match_weights(model, component, empty, _tensors(model, component))
-    refill(
-        layers, loader.source(empty, stored), loader.with_stored_dtypes(placement, empty, stored)
-    )
+    loader = _Loader(model, component, device, dtype)
+    refill(layers, loader.source(), loader.with_stored_dtypes(placement))
 
 
 def meta_model(model: ModelFolder, component: str) -> nn.Module:
@@ -94,73 +97,66 @@ def release_memory(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-@dataclass(frozen=True)
 class _Loader:
-    model: ModelFolder
-    component: str
-    device: torch.device
-    dtype: torch.dtype
+    """A component's empty module, and the places of its weights in their files."""
 
-    def load(self, placement: Placement | None, keeps_stored_dtypes: bool) -> Any:
-        model, component = self.model, self.component
-        if component in model.missing:
-            raise model.lack()
-        if not model.has_weights(component):
-            return _load_tokenizer(model, component)
-        in_files = _tensors(model, component)
+    def __init__(
+        self, model: ModelFolder, component: str, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.model, self.component, self.device, self.dtype = model, component, device, dtype
+        in_files = model.tensors(component) if model.has_tensors(component) else {}
         # A position table that the files hold is not worked out first.
         build = meta_model if model.spec.position_table in in_files else empty_model
-        module = build(model, component)
-        stored = match_weights(model, component, module, in_files)
-        where = placement or Placement()
-        if keeps_stored_dtypes:
-            where = self.with_stored_dtypes(where, module, stored)
-        if not (placement or where.as_stored) and self._needs_library(module, stored):
-            module = _load_with_its_library(model, component, self.device, self.dtype)
-            if self.device.type == "cpu":
+        self.empty = build(model, component)
+        self.stored = match_weights(model, component, self.empty, in_files)
+        self.parameters = {name for name, _ in self.empty.named_parameters()}
+        # Pickled weights and old names, which only small models still have.
+        self.needs_library = model.holds(component) and not self.parameters <= self.stored.keys()
+
+    def load(self, placement: Placement | None) -> nn.Module:
+        module, device, dtype = self.empty, self.device, self.dtype
+        if placement is None and self.needs_library:
+            module = _load_with_its_library(self.model, self.component, device, dtype)
+            if device.type == "cpu":
                 # They lie at any address in the file's bytes, and some CPUs round by address.
                 for tensor in (*module.parameters(), *module.buffers()):
                     tensor.data = tensor.data.clone()
         else:
-            source = self.source(module, stored)
-            if where.on_disk:
-                leave_blocks_on_disk(module, source, self.device, self.dtype)
+            source, placement = self.source(), placement or Placement()
+            if placement.on_disk:
+                leave_blocks_on_disk(module, source, device, dtype)
             # These come first, so that no copy of a large one is made on top of all the weights.
-            fill_buffers(module, source, self.device, self.dtype, stored, where.as_stored)
-            fill(module, source, self.device, self.dtype, where)
+            fill_buffers(module, source, device, dtype, self.stored, placement.as_stored)
+            fill(module, source, device, dtype, placement)
         return module.eval().requires_grad_(False)
 
-    def source(self, empty: nn.Module, stored: StoredTensors) -> WeightSource:
+    def source(self) -> WeightSource:
         model, component, device = self.model, self.component, self.device
-        dtypes = {name: dtype_of(empty, name, self.dtype) for name in empty.state_dict()}
+        dtypes = {name: dtype_of(self.empty, name, self.dtype) for name in self.empty.state_dict()}
+        if self.needs_library:
+            cpu = torch.device("cpu")
+            whole = _load_with_its_library(model, component, cpu, self.dtype).state_dict()
+            return lambda name, _: whole[name].to(device, dtypes[name], copy=True).contiguous()
         if part := model.parts.get(component):
-            return file_source(stored, part.layout.optional, device, dtypes)
+            return file_source(self.stored, part.layout.optional, device, dtypes)
         if model.has_random_weights:
             return random_source(component, device, dtypes)
-        if not self._needs_library(empty, stored):
-            return file_source(stored, {}, device, dtypes)
-        whole = _load_with_its_library(
-            model, component, torch.device("cpu"), self.dtype
-        ).state_dict()
-        return lambda name, _: whole[name].to(device, dtypes[name], copy=True).contiguous()
+        return file_source(self.stored, {}, device, dtypes)
 
-    def with_stored_dtypes(
-        self, placement: Placement, empty: nn.Module, stored: StoredTensors
-    ) -> Placement:
+    def with_stored_dtypes(self, placement: Placement) -> Placement:
         """Tell a placement which weights may stay in their file's dtype."""
         model, component = self.model, self.component
-        names = {name for name, _ in empty.named_parameters()} | {model.spec.position_table}
         as_stored = {
             name: tensor
-            for name, tensor in stored.items()
-            if name in names and can_stay_as_stored(tensor, dtype_of(empty, name, self.dtype))
+            for name, tensor in self.stored.items()
+            if name in self.parameters or name == model.spec.position_table
+            if can_stay_as_stored(tensor, dtype_of(self.empty, name, self.dtype))
         }
         # Experts take turns in the same layers, so all must store a weight alike.
-        experts = model.spec.components.denoisers
-        if as_stored and component in experts:
-            for other in set(experts) - {component}:
-                theirs = match_weights(model, other, empty, _tensors(model, other))
-                as_stored = {n: t for n, t in as_stored.items() if _are_alike(t, theirs.get(n))}
+        experts = set(model.spec.components.denoisers)
+        for other in experts - {component} if as_stored and component in experts else ():
+            theirs = _Loader(model, other, self.device, self.dtype).stored
+            as_stored = {n: t for n, t in as_stored.items() if _are_alike(t, theirs.get(n))}
         has_fp8_layers = component in model.parts and can_store_fp8(self.device)
         fp8_scales = {
             name.removesuffix(".weight"): tensor.scale_factor()
@@ -168,15 +164,6 @@ class _Loader:
             if has_fp8_layers and tensor.is_fp8
         }
         return replace(placement, as_stored=as_stored, fp8_scales=fp8_scales)
-
-    def _needs_library(self, empty: nn.Module, stored: StoredTensors) -> bool:
-        """Tell whether the weights are pickled or have old names, as only small models still do."""
-        lacks_some = any(name not in stored for name, _ in empty.named_parameters())
-        return lacks_some and self.model.holds(self.component)
-
-
-def _tensors(model: ModelFolder, component: str) -> StoredTensors:
-    return model.tensors(component) if model.has_tensors(component) else {}
 
 
 def _are_alike(tensor: StoredTensor, other: StoredTensor | None) -> bool:
@@ -251,11 +238,3 @@ def _load_with_its_library(
         raise incomplete
     assert isinstance(module, nn.Module)
     return module
-
-
-# An old name, until its last caller has moved.
-def weight_source(
-    model: ModelFolder, component: str, empty: nn.Module, device: torch.device, dtype: torch.dtype
-) -> WeightSource:
-    stored = match_weights(model, component, empty, _tensors(model, component))
-    return _Loader(model, component, device, dtype).source(empty, stored)

@@ -32,12 +32,11 @@ def train_one_step(policy: Policy) -> str:
         family, dtype = family_for(model, settings), DTYPES[plan.precision]
         parts = {name: load(model, name, device, dtype) for name in family.components.text}
         text = stack([family.encode_text(parts, "a photo of a cat")])
-        training = load_trainer(family, plan, device, SILENT, ())
-        assert isinstance(training, AdapterTrainer)
-        before = training.denoiser.adapter.master.clone()
-        result = training(
-            [Batch.unpack(random_batch(family, 64, dtype) | text)], settings.train.learning_rate
-        ).read()
-    if result.skipped or torch.equal(before, training.denoiser.adapter.master):
+        trainer = load_trainer(family, plan, device, SILENT, ())
+        assert isinstance(trainer, AdapterTrainer)
+        before = trainer.denoiser.adapter.master.clone()
+        batch = Batch.unpack(random_batch(family, 64, dtype) | text)
+        result = trainer([batch], settings.train.learning_rate).read()
+    if result.skipped or torch.equal(before, trainer.denoiser.adapter.master):
         raise ArithmeticError("the step left the adapter as it was")
     return f"diffusers {diffusers.__version__}, transformers {transformers.__version__}"

@@ -4,7 +4,6 @@ A kernel can pass on plain tensors and still fail on a model's shapes and stride
 backward pass does in FLUX.1 on torch 2.11, and fused attention does in any VAE on RX 7000.
 """
 
-import functools
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -52,7 +51,8 @@ def blocks(policy: Policy, family: str, side: int) -> str:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         subject = family_for(write_random_model(spec, "shallow", Path(folder)), settings)
         batch = random_batch(subject, min(side, _BLOCKS_SIDE), DTYPES[precision])
-        small = _with_padding(batch | {k: v[:, :_TOKENS] for k, v in batch.items() if k == "text"})
+        if "text" in batch:
+            batch["text"] = batch["text"][:, :_TOKENS]
         device = _use(policy)
         module = load_module(subject, plan, device, SILENT)
         # Under the names that they have before the adapter wraps them.
@@ -60,33 +60,33 @@ def blocks(policy: Policy, family: str, side: int) -> str:
         denoiser = adapt(subject, module, plan, GraphRunner(device, False, SILENT), ())
         # Plain attention has no special cases, and at the full size it may not fit.
         if plan.attention != "math":
-            for batch in _with_padding(random_batch(subject, side, DTYPES[precision])):
-                if not all_finite(_output_and_gradient(denoiser, batch)):
-                    raise ArithmeticError("the gradients are not finite at the full size")
-        actual = [_output_and_gradient(denoiser, batch) for batch in small]
+            full_size = random_batch(subject, side, DTYPES[precision])
+            if not all_finite(_outputs_and_gradients(denoiser, full_size)):
+                raise ArithmeticError("the gradients are not finite at the full size")
+        actual = _outputs_and_gradients(denoiser, batch)
         _use(_trusted(policy))
         reference = _on_cpu(subject, weights, replace(plan, precision="fp32"))
-        expected = [_output_and_gradient(reference, in_type(b, torch.float32)) for b in small]
-    return compare(_together(actual), _together(expected), _BLOCKS_TOLERANCE[precision])
+        expected = _outputs_and_gradients(reference, in_type(batch, torch.float32))
+    return compare(actual, expected, _BLOCKS_TOLERANCE[precision])
 
 
 def vae(policy: Policy, route: VaeRoute, model: dict[str, Any]) -> str:
     """Compare the encoding and the decoding of a tile. It uses the model's own weights."""
     settings = nominal_settings({"model": model})
-    subject = family_for(describe_model(settings.model.source, settings.model), settings)
+    family = family_for(describe_model(settings.model.source, settings.model), settings)
     plan = Plan(precision=policy.dtypes[0], attention="math", recompute=0, graph=False, vae=route)
-    way = Route.of_vae(plan, _use(policy))
+    vae_route = Route.of_vae(plan, _use(policy))
     # As a run does: some VAEs overflow in fp16 on any card.
-    for dtype in dict.fromkeys((way.dtype, torch.float32)):
-        with way.kernels():
-            autoencoder = _load_vae(subject, way.device, dtype)
-            actual = _round_trip(subject, autoencoder, way.device, dtype)
+    for dtype in dict.fromkeys((vae_route.dtype, torch.float32)):
+        with vae_route.kernels():
+            autoencoder = _load_vae(family, vae_route.device, dtype)
+            actual = _round_trip(family, autoencoder, vae_route.device, dtype)
         if all_finite(actual) or dtype != torch.float16:
             break
     _use(_trusted(policy))
     # With the weights as they were rounded, and from the same latent, only the arithmetic differs.
     on_cpu = autoencoder.to(_CPU).float()
-    expected = _round_trip(subject, on_cpu, _CPU, torch.float32, actual["the latent"])
+    expected = _round_trip(family, on_cpu, _CPU, torch.float32, actual["the latent"])
     if not expected["the latent"].isfinite().all():
         raise BadInput("the VAE's weights are damaged")
     return compare(actual, expected, _VAE_TOLERANCE[dtype])
@@ -102,69 +102,59 @@ def _trusted(policy: Policy) -> Policy:
     return replace(policy, attention=("math",), cudnn=False)
 
 
-def _with_padding(batch: Tensors) -> list[Tensors]:
-    """Return the batch, and again with a padded caption, whose mask leads to another kernel."""
-    # As in a run. With less, fp16 gradients underflow in fused attention.
-    batch["weight"] *= FIRST_LOSS_SCALE
-    if "text" not in batch:
-        return [batch]
-    length = batch["text"].shape[1]
-    return [batch, batch | {"text_mask": (torch.arange(length) < length - 1)[None]}]
+def _outputs_and_gradients(denoiser: Denoiser, batch: Tensors) -> Tensors:
+    """Run a batch, and again with a padded caption, whose mask leads to another kernel."""
+    cases, adapter, results = {"": batch}, denoiser.adapter, {}
+    if "text" in batch:
+        length = batch["text"].shape[1]
+        cases[" with padding"] = batch | {"text_mask": (torch.arange(length) < length - 1)[None]}
+    for label, case in cases.items():
+        inputs = to_device(case, denoiser.runner.device)
+        output = denoiser.family.predict(denoiser.module, inputs).float()
+        # The loss is scaled as in a run. With less, fp16 gradients underflow in fused attention.
+        weight = (inputs["weight"] * FIRST_LOSS_SCALE).sum()
+        adapter.gradient.zero_()
+        adapter.add_gradient_of((output * inputs["target"]).mean() * weight)
+        results[f"the output{label}"] = output.detach().cpu()
+        results[f"the gradient{label}"] = adapter.gradient.cpu().clone()
+    return results
 
 
-def _output_and_gradient(denoiser: Denoiser, batch: Tensors) -> Tensors:
-    batch, adapter = to_device(batch, denoiser.runner.device), denoiser.adapter
-    output = denoiser.family.predict(denoiser.module, batch).float()
-    adapter.gradient.zero_()
-    adapter.add_gradient_of((output * batch["target"]).mean() * batch["weight"].sum())
-    return {"the output": output.detach().cpu(), "the gradient": adapter.gradient.cpu().clone()}
-
-
-def _on_cpu(subject: Family, weights: Tensors, plan: Plan) -> Denoiser:
-    """Build the same denoiser in fp32. Its weights widen only while in use, to spare RAM."""
-    module = empty_model(subject.model, subject.components.denoiser)
+def _on_cpu(family: Family, weights: Tensors, plan: Plan) -> Denoiser:
+    """Build the same denoiser in fp32. Its weights are upcast only while in use, to spare RAM."""
+    module = empty_model(family.model, family.components.denoiser)
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             keep_stored_dtype(layer, weights[f"{name}.weight"].cpu(), None, torch.float32, False)
     rest = {name: weights[name].to(_CPU, torch.float32) for name, _ in module.named_parameters()}
     module.load_state_dict(rest, strict=False, assign=True)
     return adapt(
-        subject, module.eval().requires_grad_(False), plan, GraphRunner(_CPU, False, SILENT), ()
+        family, module.eval().requires_grad_(False), plan, GraphRunner(_CPU, False, SILENT), ()
     )
 
 
-def _together(results: list[Tensors]) -> Tensors:
-    labels = "", " with padding"
-    return {
-        name + label: value
-        for label, result in zip(labels, results, strict=False)
-        for name, value in result.items()
-    }
-
-
-def _load_vae(subject: Family, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_vae(family: Family, device: torch.device, dtype: torch.dtype) -> Any:
     release_memory(device)
-    assert subject.components.autoencoder
+    assert family.components.autoencoder
     try:
-        return load(subject.model, subject.components.autoencoder, device, dtype)
+        return load(family.model, family.components.autoencoder, device, dtype)
     except ImpastoError as error:
         raise BadInput(error.cause) from error
 
 
 @torch.no_grad()
 def _round_trip(
-    subject: Family,
+    family: Family,
     autoencoder: Any,
     device: torch.device,
     dtype: torch.dtype,
     decoded: torch.Tensor | None = None,
 ) -> Tensors:
-    latent = subject.encode_media(autoencoder, _tile().to(device, dtype))
-    picture = subject.decode_media(autoencoder, latent if decoded is None else decoded)
+    latent = family.encode_media(autoencoder, _tile().to(device, dtype))
+    picture = family.decode_media(autoencoder, latent if decoded is None else decoded)
     return {"the latent": latent.cpu(), "the decoded picture": picture.cpu()}
 
 
-@functools.cache
 def _tile() -> torch.Tensor:
     """Paint soft patches of colour with a little grain, as a photo has."""
     generator = torch.Generator().manual_seed(0)
