@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 from impasto.gui import desktop
 from impasto.gui.shell import Shell
@@ -15,7 +14,7 @@ from impasto.gui.widgets.dialogs import Dialog, Rows, ask_folder
 from impasto.gui.widgets.layout import Box, at_left, stack, stretch
 from impasto.runs.starting.relinking import with_moved
 from impasto.settings.data import DataFolder
-from impasto.settings.fields import as_text
+from impasto.settings.fields import describe_field
 from impasto_system.errors import Refused
 
 _AS_FOR_THE_RUN = "as on the Train page"
@@ -97,12 +96,11 @@ def _ask_more_options(shell: Shell, folder: FolderForm) -> None:
 
 def _add_option(rows: Rows, name: str, text: str) -> Callable[[], str]:
     """Add an option's control, and return what reads its text."""
-    info, label = DataFolder.model_fields[name], name.replace("_", " ").capitalize()
-    usual, kinds = as_text(info.default), (info.annotation, *get_args(info.annotation))
-    choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    field = describe_field(name, DataFolder.model_fields[name])
+    label, usual = name.replace("_", " ").capitalize(), field.default
     read: Callable[[], str]
-    if choices := ["yes", "no"] if bool in kinds else choices:
-        titles = {"": usual or _AS_FOR_THE_RUN} | {word: word for word in choices if word != usual}
+    if field.choices:
+        titles = {"": usual or _AS_FOR_THE_RUN} | {w: w for w in field.choices if w != usual}
         menu = rows.add(label, Choice(rows, titles, text if text in titles else ""), wide=False)
         read = partial(getattr, menu, "chosen")
     elif name == "default_caption":
@@ -111,7 +109,7 @@ def _add_option(rows: Rows, name: str, text: str) -> Callable[[], str]:
         read = lines.get
     else:
         read = rows.field(label, text, usual).get
-    rows.explain(info.description or "")
+    rows.explain(field.explanation)
     return read
 
 

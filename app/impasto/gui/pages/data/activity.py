@@ -26,7 +26,8 @@ class Activity(Card):
         buttons.pack(side="right", anchor="n")
         self._button = at_right(Button(buttons, "Cancel", lambda: self._command()), look.s)
         self._more = at_right(Button(buttons, "Details", self._show_details, "quiet"), look.s)
-        self._headline = stack(Text(self.body, "", "strong", fit="wrap"))
+        self._headline = Text(self.body, "", "strong", fit="wrap")
+        self._headline.pack(fill="x", expand=True)
         self._bar, self._line = stack(Bar(self.body), look.xs), stack(hint(self.body), look.xs)
         self._problem = stack(Text(self.body, "", "small", look.colours.bad, "wrap"), look.xs)
 

@@ -92,9 +92,11 @@ def _advice(entry: Entry) -> str:
 
 def _describe_length(caption: str, family: str | None) -> tuple[str, bool]:
     """Word a caption's count of tokens, and return whether some are cut off."""
+    if family is None:
+        return "", False
     from impasto.dataset.captions.tokens import count_tokens  # The window starts without it.
 
-    if not family or (count := count_tokens(caption, family)) is None:
+    if (count := count_tokens(caption, family)) is None:
         return "", False
     text = f"{count.tokens:,} of {count.limit} tokens"
     if count.cut:

@@ -53,7 +53,8 @@ class RunsPage(Page):
             self._detail = fill(Detail(self._main, shell, run, tab, view)) if run else None
         if self._detail:
             self._detail.read()
-        if self._empty.renew(is_empty := shell.runs == {} and not run):
+        is_empty = shell.runs == {} and not run
+        if self._empty.renew(is_empty):
             self._empty.place_forget()
             if is_empty:
                 self._show_empty()

@@ -13,7 +13,7 @@ from impasto.gui.pages.system.health import Health
 from impasto.gui.shell import Page, Task
 from impasto.gui.state.preferences import Theme
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Bar, Button, Command, Field, MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.controls import Bar, Button, Buttons, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.dialogs import ask_folder, confirm
 from impasto.gui.widgets.layout import Box, at_right, fill, in_grid, on_key, show_if, stack, stretch
 from impasto.gui.widgets.scrolling import ScrollArea
@@ -50,10 +50,10 @@ class SystemPage(Page):
         self._health = stack(Health(left, self.shell), below=look.m)
         folders, preferences = stack(Card(left, "Folders")).body, self.shell.preferences
         self._folders = [
-            FolderRow(folders, "Runs", preferences.folder_for_runs, Change=self._move_runs),
-            FolderRow(folders, "Models", download.models_folder),
-            FolderRow(folders, "Cache", cache_folder, Clear=self._clear_cache),
-            FolderRow(folders, "Undo history", journal.histories_folder, Delete=self._forget_undo),
+            FolderRow(folders, "Runs", preferences.folder_for_runs, {"Change": self._move_runs}),
+            FolderRow(folders, "Models", download.models_folder, {}),
+            FolderRow(folders, "Cache", cache_folder, {"Clear": self._clear_cache}),
+            FolderRow(folders, "Undo history", journal.histories_folder, {"Delete": self._forget}),
         ]
         stack(TokenCard(right), below=look.m)
         appearance = stack(Card(right, "Appearance")).body
@@ -95,7 +95,7 @@ class SystemPage(Page):
         if confirm(self, "Clear the cache?", what, "Clear the cache"):
             jobs.run(self, lambda _: cache.clear_cache(), self._measure)
 
-    def _forget_undo(self) -> None:
+    def _forget(self) -> None:
         what = "Your captions and masks stay as they are. Past changes cannot be undone then."
         if confirm(self, "Delete the undo history?", what, "Delete it"):
             jobs.run(self, lambda _: journal.forget_changes(), self._measure)
@@ -118,7 +118,7 @@ class FolderRow(Box):
     """One of Impasto's folders, with its size and its buttons."""
 
     def __init__(
-        self, parent: tk.Misc, title: str, locate: Callable[[], Path], **buttons: Command
+        self, parent: tk.Misc, title: str, locate: Callable[[], Path], buttons: Buttons
     ) -> None:
         super().__init__(parent)
         self._title, self._locate, self._job = title, locate, SingleJob(self)

@@ -206,8 +206,8 @@ def _model_hints(spec: FamilySpec, is_image_to_video: bool) -> dict[str, str]:
         usual = spec.recipe["data"]["frames"]
         fewer = sorted({(usual - 1) * fifths // 5 // step * step + 1 for fifths in (2, 3)})
         about[_FRAMES] = (
-            f"The most taken from a clip, {usual} unless set. "
-            f"Fewer need less VRAM: {' or '.join(map(str, fewer))}, say, in steps of {step}."
+            f"The most taken from a clip: {', '.join(map(str, fewer))} or the usual {usual}, "
+            f"for example. It goes in steps of {step}. Fewer need less VRAM."
         )
     if spec.source and spec.source.kind == "before":
         about[_PICTURE] = "The picture that the samples edit."
