@@ -157,6 +157,19 @@ def test_comparing_and_removing_runs(open_window, remember, pictures, model, tmp
     assert later.exists()
 
 
+def test_a_failed_run_offers_its_actions_as_buttons(open_window, remember, overrides, tmp_path):
+    remember()
+    run = record_run(tmp_path / "run", overrides, 3, outcome=None)
+    run.log.write_text("its first words\n" + "more\n" * 5)
+    window = open_window()
+    window.click("Runs")
+    window.see(".*, press Resume.*")
+    assert len(window.shown("Resume")) == 2
+    assert not window.shown(".*`.*")
+    window.click("Log")
+    window.see("its first words.*")
+
+
 @pytest.mark.slow
 def test_a_vanished_folder_is_named_and_not_made_anew(open_window, remember, tmp_path):
     remember(tmp_path / "gone", {"model.source": "black-forest-labs/FLUX.1-dev"})

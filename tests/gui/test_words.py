@@ -30,3 +30,9 @@ def test_an_action_names_its_place_or_the_control_at_hand():
         "To go on, press Resume. To fit, set data.resolution to 512 under Train, Advanced."
     )
     assert words.advice(error).startswith("To go on, use Resume on the Runs page.")
+
+
+def test_an_option_without_a_control_is_given_as_its_command():
+    error = ImpastoError("It is unknown.", "", action("name it", "setup", "--arch", "gfx1100"))
+    expected = "To name it, run `impasto setup --arch gfx1100` in a terminal."
+    assert words.advice(error, {"setup": "press Set up"}) == expected

@@ -69,7 +69,8 @@ class Shell(ABC):
             if way.page and way.page != self.page_name
         }
         offered |= own or {}
-        used = {each.kind: offered[each.kind] for each in error.actions if each.kind in offered}
+        kinds = (each.kind for each in error.actions if not words.needs_terminal(each))
+        used = {kind: offered[kind] for kind in kinds if kind in offered}
         at_hand = {kind: f"press {title}" for kind, (title, _) in used.items()}
         return words.advice(error, at_hand), dict(used.values())
 

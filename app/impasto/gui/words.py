@@ -27,7 +27,7 @@ _FEWEST_BYTES = 2**20
 class Way(NamedTuple):
     """How an action is done in the window."""
 
-    # Completes "To go on from step 100, ...". It may hold the action's arguments.
+    # Completes "To go on from step 100, ...". It may hold the action's first argument.
     instruction: str
     # Where a message has room for a button: its title, and the page that it opens.
     button: str = ""
@@ -42,8 +42,8 @@ WAYS: dict[Kind, Way] = {
     "import": Way("use Import on the Train page"),
     "judge": Way("use More, Judge closely on the Runs page"),
     "log": Way("open Log on the Runs page"),
-    "models": Way("open the list of models on the Train page"),
-    "models add": Way("add its folder under My models"),
+    "models": Way("open My models on the Train page"),
+    "models add": Way("use My models on the Train page"),
     "models fetch": Way("start training, which downloads it"),
     "pause": Way("use Pause on the Runs page"),
     "queue": Way("look at the Runs page", "Open Runs", "runs"),
@@ -54,10 +54,17 @@ WAYS: dict[Kind, Way] = {
     "setup": Way("use Set up on the System page", "Set up", "setup"),
     "status": Way("look at the Runs page", "Open Runs", "runs"),
     "stop": Way("use Stop on the Runs page"),
-    "train": Way("use the Train page", "Open Train", "train"),
+    "train": Way("open it under Presets on the Train page"),
 }
-# The options that have a control. An action with any other is left unsaid.
-_OPTIONS = {"--model": "pick one from the list", "--data": "add a folder"}
+# An action that begins with one of these options is done in this way, whatever its kind.
+# Of the kind "option", all others are left unsaid.
+_OPTIONS = {
+    "--model": "pick one from the list",
+    "--data": "use Choose a folder",
+    "--full": "use Full check on the System page",
+}
+# These options of the set-up have no control, and are the only commands that the window shows.
+_ONLY_IN_A_TERMINAL = ("--arch", "--download", "--hip-sdk", "--zluda")
 
 
 class Advised(Protocol):
@@ -73,16 +80,19 @@ def advice(problem: Advised, at_hand: Mapping[Kind, str] | None = None) -> str:
     """Word a problem's advice and actions. `at_hand` has instructions for controls beside it."""
     sentences = [problem.advice]
     for action in problem.actions:
-        if instruction := (at_hand or {}).get(action.kind) or _instruction(action):
-            sentences.append(action.sentence(instruction))
+        first, *_ = action.arguments or ("",)
+        if needs_terminal(action):
+            sentences.append(f"{str(action).removesuffix('.')} in a terminal.")
+        elif first in _OPTIONS:
+            sentences.append(action.sentence(_OPTIONS[first]))
+        elif way := WAYS.get(action.kind):
+            usual = way.instruction.format(first.replace("=", " to ", 1))
+            sentences.append(action.sentence((at_hand or {}).get(action.kind, usual)))
     return " ".join(sentences).strip()
 
 
-def _instruction(action: Action) -> str | None:
-    arguments = " ".join(action.arguments)
-    if action.kind == "option":
-        return _OPTIONS.get(arguments.partition(" ")[0])
-    return WAYS[action.kind].instruction.format(arguments.replace("=", " to ", 1))
+def needs_terminal(action: Action) -> bool:
+    return action.kind == "setup" and any(each in action.arguments for each in _ONLY_IN_A_TERMINAL)
 
 
 def message(told: str | ImpastoError, at_hand: Mapping[Kind, str] | None = None) -> str:

@@ -79,8 +79,10 @@ class Actions:
                 return {"Judge closely": self._judge}
         return {}
 
-    def remedies(self) -> dict[Kind, tuple[str, Command]]:
-        """Return the buttons for the actions that a failure of this run may carry."""
+    def remedies(self, error: ImpastoError) -> dict[Kind, tuple[str, Command]]:
+        """Return the buttons for the actions of a failure, unless they are about another run."""
+        if not any(str(self._run.path) in action.arguments for action in error.actions):
+            return {}
         return {"resume": ("Resume", self._resume), "relink": ("Locate…", self._locate_missing)}
 
     def menu(self) -> list[MenuItem]:

@@ -180,7 +180,7 @@ class Detail(Box):
         if state.waiting:
             stack(Notice(self._failure, "bad", state.waiting, _WAITING), look.m)
         elif error := state.failure:
-            own = self._actions.remedies()
+            own = self._actions.remedies(error)
             own["log"] = "Log", partial(self._tabs.choose, "log")
             more, buttons = self.shell.remedies(error, own)
             notice = stack(Notice(self._failure, "bad", error.cause, more, buttons), look.m)

@@ -68,7 +68,7 @@ class Health(Card):
             for label, gpu in zip(findings.labels, findings.gpus, strict=True)
         ]
         lines = [findings.system, *(gpus or ["No graphics card was found."])]
-        lines += [f"{each.backend}: PyTorch {each.version}" for each in findings.environments]
+        lines += [f"{each.backend}: PyTorch {each.torch_version}" for each in findings.environments]
         self._findings.set("\n".join([*lines, *findings.notes]))
         self._problems.set("\n".join(words.message(each, _AT_HAND) for each in findings.problems))
 
