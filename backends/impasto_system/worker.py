@@ -142,6 +142,7 @@ class Worker:
             raise WorkerBug(*values)
         if name == "cancelled":
             raise Cancelled
+        self._replies.put([name, *values])  # It is the answer to any later call too.
         raise WorkerFailed(f"The process died with exit code {values[0]}.", values[0])
 
     def keep_waiting(self) -> None:

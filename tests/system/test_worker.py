@@ -108,6 +108,8 @@ def test_results_and_errors_arrive_whatever_is_printed(worker):
     with pytest.raises(WorkerFailed, match="exit code 7"):
         worker.call("crash")
     assert not worker.takes_calls
+    with pytest.raises(WorkerFailed, match="exit code 7"):
+        worker.call("echo", 1)
 
 
 def test_a_spawned_workers_error_keeps_its_class(served):

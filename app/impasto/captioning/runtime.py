@@ -125,7 +125,7 @@ def _open(path: Path, provider: str) -> Any:
     options.intra_op_num_threads = _threads()
     # Threads that spin while they wait starve each other whenever a core is busy.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if provider == CUDA and hasattr(onnxruntime, "preload_dlls"):
+    if provider == CUDA:
         onnxruntime.preload_dlls()  # Those that came with torch.
     providers = list(dict.fromkeys([provider, CPU]))
     # Its own fallback would hide the move. Older releases know only the second way to turn it off.

@@ -4,7 +4,6 @@ import re
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 from PIL import Image
 
@@ -23,20 +22,6 @@ _LONGEST_MASK_SIDE = 4096
 
 class NothingFound(ImpastoError):
     """The model had no answer for this picture."""
-
-
-class Sidecars(Protocol):
-    """The files of one kind that lie beside the pictures."""
-
-    noun: str
-
-    def file(self, item: Item) -> Path: ...
-
-    def is_wanted(self, item: Item) -> bool: ...
-
-    def is_as_scanned(self, item: Item) -> bool: ...
-
-    def write(self, change: Change, item: Item, answer: Any) -> None: ...
 
 
 @dataclass
@@ -125,3 +110,6 @@ class Masks:
             raise NothingFound("The model sees no subject in it.", "Paint its mask, or leave it.")
         size = within(item.size or answer.size, _LONGEST_MASK_SIDE)
         write_mask(change, item.file, answer.resize(size, Image.Resampling.BILINEAR))
+
+
+Sidecars = Captions | Masks

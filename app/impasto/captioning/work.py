@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from filelock import FileLock, Timeout
 from PIL import Image
@@ -26,10 +26,10 @@ from impasto.settings.data import DataFolder
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
 from impasto_system.home import data_folder
-from impasto_system.progress import Reporter
 from impasto_system.store import DamagedStore, Store
 from impasto_system.text import counted
 from impasto_system.threads import map_in_threads
+from impasto_system.worker import Caller
 
 T = TypeVar("T")
 # Unlike a full disk, these concern one file: a name that is too long, or a file open elsewhere.
@@ -46,11 +46,6 @@ class Model(Protocol):
     def run(self, pictures: Sequence[Any]) -> Sequence[Any]: ...
 
 
-class Link(Reporter, Protocol):
-    def tell(self, name: Literal["written", "skipped", "kept"], *values: object) -> None:
-        """Report a picture that was written, one skipped with its problem, or a count kept."""
-
-
 class _Task(NamedTuple):
     item: Item
     file: Path
@@ -58,15 +53,18 @@ class _Task(NamedTuple):
     digest: bytes | None
 
 
-def work(request: Request, load_model: Callable[[], Model], link: Link) -> None:
-    """Caption or mask a folder's pictures. The model is loaded only if there is work for it."""
+def work(request: Request, load_model: Callable[[], Model], caller: Caller) -> None:
+    """Caption or mask a folder's pictures. The model is loaded only if there is work for it.
+
+    The caller is told of each picture that is "written" or "skipped", and how many are "kept".
+    """
     options = request.model_dump(include={"caption_extension", "masks"})
-    scan = scan_folder(DataFolder.model_construct(path=request.folder, **options), link)
+    scan = scan_folder(DataFolder.model_construct(path=request.folder, **options), caller)
     root = scan.root.resolve()
     if not scan.items:
         raise Refused(f"There are no pictures in {scan.root}.", "Choose a folder that holds some.")
     for folder in scan.unreadable_folders:
-        link.notice(f"Could not open the folder {folder}.")
+        caller.notice(f"Could not open the folder {folder}.")
     sidecars: Sidecars
     if isinstance(request, CaptionRequest):
         sidecars = Captions(request)
@@ -78,7 +76,7 @@ def work(request: Request, load_model: Callable[[], Model], link: Link) -> None:
         claim_folder(root, sidecars.noun, request) as job_id,
         Change(root, label, job=job_id) as change,
     ):
-        job = _Job(root, sidecars, change, link)
+        job = _Job(root, sidecars, change, caller)
         if tasks := job.plan(job.selected(scan.items, request.files), job_id):
             job.run(tasks, load_model())
 
@@ -115,7 +113,7 @@ class _Job:
     root: Path
     sidecars: Sidecars
     change: Change
-    link: Link
+    caller: Caller
 
     def selected(self, items: Sequence[Item], files: Sequence[str] | None) -> list[Item]:
         by_path = {item.path: item for item in items}
@@ -134,7 +132,7 @@ class _Job:
         tasks: dict[Path, _Task] = {}
         read_only, done_before = {}, 0
         for item in wanted:
-            self.link.progress("Checking what there is to do")
+            self.caller.progress("Checking what there is to do")
             file = self.sidecars.file(item)
             try:
                 require_writable(file)
@@ -156,13 +154,13 @@ class _Job:
             self._skip(path, str(problem))
         if done_before:
             earlier = counted(done_before, self.sidecars.noun)
-            self.link.notice(f"Going on with a job that stopped after {earlier}.")
-        self.link.tell("kept", len(items) - len(wanted) + done_before)
+            self.caller.notice(f"Going on with a job that stopped after {earlier}.")
+        self.caller.tell("kept", len(items) - len(wanted) + done_before)
         return list(tasks.values())
 
     def run(self, tasks: list[_Task], model: Model) -> None:
         stage = f"Writing {self.sidecars.noun}s"
-        self.link.progress(stage, 0, len(tasks))
+        self.caller.progress(stage, 0, len(tasks))
         with contextlib.closing(map_in_threads(lambda t: self._read(t, model), tasks)) as read:
             done = 0
             for batch in _batches(zip(tasks, read, strict=True), model.batch_size):
@@ -177,7 +175,7 @@ class _Job:
                     with file_lock(task.file):
                         self._write(task, answer)
                 done += len(batch)
-                self.link.progress(stage, done, len(tasks))
+                self.caller.progress(stage, done, len(tasks))
 
     def _read(self, task: _Task, model: Model) -> Any:
         try:
@@ -200,9 +198,9 @@ class _Job:
             self._skip(path, str(error))
         else:
             if _digest(task.file) != task.digest:
-                self.link.tell("written", path)
+                self.caller.tell("written", path)
             else:
-                self.link.tell("kept", 1)
+                self.caller.tell("kept", 1)
 
     def _is_edited(self, task: _Task) -> bool:
         """Tell whether someone saved the file, or one that the new file would hide, meanwhile."""
@@ -217,7 +215,7 @@ class _Job:
         self._skip(item.path, f"Its {noun} was edited meanwhile, and stays as it is.")
 
     def _skip(self, path: str, problem: str) -> None:
-        self.link.tell("skipped", path, problem)
+        self.caller.tell("skipped", path, problem)
 
 
 def _digest(file: Path) -> bytes | None:
@@ -227,9 +225,9 @@ def _digest(file: Path) -> bytes | None:
         return None
 
 
-def _batches(things: Iterator[T], size: int) -> Iterator[list[T]]:
+def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
     """Yield batches that are small at first, so that the user soon sees some answers."""
     for number in itertools.count():
-        if not (batch := list(itertools.islice(things, min(size, 2**number)))):
+        if not (batch := list(itertools.islice(items, min(size, 2**number)))):
             return
         yield batch

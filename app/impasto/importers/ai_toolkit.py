@@ -5,9 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from impasto.importers import models, shared
-from impasto.importers.conversion import Choice, Conversion, LayerName
-from impasto.importers.folders import FolderReader
+from impasto.importers import folders, models, shared
+from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
 from impasto.importers.section import Section, numbered
 from impasto.settings.schema import MAX_RANK
 from impasto.settings.values import listed
@@ -276,46 +275,46 @@ def _add_data_set(data: Section) -> None:
     # It reads `replacements` only for jobs of other kinds.
     data.idle("folder_path", "replacements", *_UNDERSTOOD_IN_DATA.split())
     has_clips = data.whole("num_frames", 1) > 1 or data.flag("auto_frame_count")
-    reader = FolderReader(data, key, f"{_PICTURES} {_CLIPS}" if has_clips else _PICTURES)
-    reader.carry_flag("is_reg", "regularisation")
-    if reader.folder.path.lower().endswith(".json"):
-        reader.folder.path = str(Path(reader.folder.path).parent)
-        reader.put_caption_list(key)
+    folder = folders.add_folder(data, key, f"{_PICTURES} {_CLIPS}" if has_clips else _PICTURES)
+    data.carry("is_reg", "folder.regularisation", False)
+    if folder.path.lower().endswith(".json"):
+        folder.path = str(Path(folder.path).parent)
+        folders.put_caption_list(data, key)
     repeats = max(1, data.whole("num_repeats", 1))
     if data.flag("flip_x"):  # It adds a mirrored copy of each picture.
-        reader.put("repeats", 2 * repeats, "num_repeats", "flip_x")
+        data.put("folder.repeats", 2 * repeats, "num_repeats", "flip_x")
     else:
-        reader.put("repeats", repeats, "num_repeats")
-    reader.copy("flip_x", "flip", False)
-    reader.put_sizes(data, "resolution", listed(data.get("resolution", 512)))
-    _add_captions(data, reader)
-    _add_masks_and_controls(data, reader)
+        data.put("folder.repeats", repeats, "num_repeats")
+    data.copy("flip_x", "folder.flip", False)
+    folders.put_sizes(data, "resolution", listed(data.get("resolution", 512)))
+    _add_captions(data, folder)
+    _add_masks_and_controls(data, folder)
     if data.conversion.like.startswith("wan"):
         _put_frames(data)
 
 
-def _add_captions(data: Section, reader: FolderReader) -> None:
-    if not reader.folder.is_regularisation:
-        reader.copy_text("trigger_word", "trigger")
-    reader.put("trigger_insertion", "word")
-    reader.copy_text("default_caption", "default_caption")
+def _add_captions(data: Section, folder: Folder) -> None:
+    if not folder.is_regularisation:
+        folders.put_text(data, "trigger_word", "trigger")
+    data.put("folder.trigger_insertion", "word")
+    folders.put_text(data, "default_caption", "default_caption")
     extension = "caption_type" if data.text("caption_type") else "caption_ext"
-    reader.put_caption_extension(extension, "txt")
-    if reader.put_shuffling("shuffle_tokens"):
-        reader.put("keep_tags", 0)
-        reader.put("tag_separator", ",")
+    folders.put_caption_extension(data, extension, "txt")
+    if folders.put_shuffling(data, "shuffle_tokens"):
+        data.put("folder.keep_tags", 0)
+        data.put("folder.tag_separator", ",")
         if data.conversion.value("data.trigger") or data.get("trigger_word"):
             data.differs("When tags are shuffled, an added trigger word moves with the first tag.")
-    reader.copy("caption_dropout_rate", "caption_dropout", 0.0)
+    data.copy("caption_dropout_rate", "folder.caption_dropout", 0.0)
 
 
-def _add_masks_and_controls(data: Section, reader: FolderReader) -> None:
+def _add_masks_and_controls(data: Section, folder: Folder) -> None:
     if data.flag("alpha_mask"):
-        reader.put("mask_source", "alpha", "alpha_mask")
+        data.put("folder.mask_source", "alpha", "alpha_mask")
     else:
-        reader.copy_path("mask_path", "masks")
-    if data.flag("alpha_mask") or "masks" in reader.options:
-        reader.copy("invert_mask", "invert_masks", False)
+        data.copy_path("mask_path", "folder.masks")
+    if data.flag("alpha_mask") or "masks" in folder.options:
+        data.copy("invert_mask", "folder.invert_masks", False)
         data.put("data.unmasked_weight", data.number("mask_min_value"), "mask_min_value")
     key = "control_path" if data.get("control_path") else "control_path_1"
     if isinstance(data.get(key), list):
@@ -324,7 +323,7 @@ def _add_masks_and_controls(data: Section, reader: FolderReader) -> None:
         key, *others = paths
         if others:
             controls.differs("An edit starts from the first control picture alone.", *others)
-    reader.copy_path(key, "before")
+    data.copy_path(key, "folder.before")
 
 
 def _put_frames(data: Section) -> None:

@@ -38,10 +38,10 @@ class Choice:
 @dataclass
 class Folder:
     # Empty for one that stands in for the folders that a config does not name.
-    path: str
-    source: str
+    path: str = ""
+    source: str = ""
     # The endings of the files that the other trainer reads.
-    extensions: str
+    extensions: str = ""
     # By the keys of DataFolder.
     options: dict[str, Choice] = field(default_factory=dict)
     # The set of resolutions that it is trained at.
@@ -102,6 +102,11 @@ class Conversion:
     differences: list[str] = field(default_factory=list)
 
     @property
+    def folder(self) -> Folder:
+        """The folder that is being read, which is the one that was added last."""
+        return self.folders[-1]
+
+    @property
     def method(self) -> str:
         return str(self.value("train.method", ""))
 
@@ -128,7 +133,13 @@ class Conversion:
         return tables
 
     def choose(self, key: str, choice: Choice) -> None:
-        """Set one of our settings. Where folders or prompts disagree, the first has its way."""
+        """Set one of our settings, or with a key like `folder.flip` an option of `folder`.
+
+        Where folders or prompts disagree on a setting, the first has its way.
+        """
+        if key.startswith("folder."):
+            self.folder.options[key.removeprefix("folder.")] = choice
+            return
         first = self.choices.setdefault(key, choice)
         if first.value != choice.value:
             reason = f"Impasto has one {key} for the whole run, and takes the first, {first.value}."

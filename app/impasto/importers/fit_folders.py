@@ -107,8 +107,11 @@ def _fit_repeats(conversion: Conversion, folder: Folder, reporter: Reporter) -> 
         try:
             data = build_settings({"data": {"frames": conversion.value("data.frames")}}).data
             count = len(read_folder(_settings(folder), data, reporter).usable)
+        except (Refused, ValueError):
+            count = 0
+        if count:
             folder.options["repeats"] = Choice(samples.value / count, samples.sources)
-        except (Refused, ValueError, ZeroDivisionError):
+        else:
             conversion.differs(
                 f"Each picture of {folder.path} is seen once an epoch. For a number of samples "
                 "they have to be counted: import again once they are here.",

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from impasto.importers.conversion import Choice, Conversion, Folder
 from impasto.importers.section import Section
@@ -14,77 +13,57 @@ from impasto.settings.data import EXTENSION, OVERRIDES, SEPARATORS, DataFolder
 _CAPTION_OPTIONS = re.compile(r"caption_(pre|suf)fix|default_caption|wildcards|keep_tags_separator")
 
 
-class FolderReader:
-    """Adds a folder to a conversion, and fills its options from the section that describes it.
+def add_folder(section: Section, key: str, extensions: str) -> Folder:
+    """Add the folder at `key`. To all these trainers, its name means nothing."""
+    [source] = section.sources(key)
+    section.conversion.folders.append(Folder(section.path(key), source, extensions))
+    section.put("folder.name_repeats", False)
+    section.put("folder.caption_source", "file")
+    return section.conversion.folder
 
-    With no `key` for its path, it stands in for the folders that the config does not name.
-    """
 
-    def __init__(self, section: Section, key: str | None, extensions: str) -> None:
-        self.section = section
-        self.folder = Folder("", "", extensions)
-        self.options = self.folder.options
-        section.conversion.folders.append(self.folder)
-        if key:
-            self.folder.path, [self.folder.source] = section.path(key), section.sources(key)
-            # To all these trainers, its name means nothing.
-            self.put("name_repeats", False)
-            self.put("caption_source", "file")
+def put_text(section: Section, key: str, option: str) -> None:
+    section.idle(key)
+    written = section.exact_text(key)
+    if text := written if option in SEPARATORS else written.strip():
+        section.put(f"folder.{option}", text, key)
 
-    def put(self, option: str, value: Any, *keys: str, note: str = "") -> None:
-        self.options[option] = Choice(value, self.section.sources(*keys), note)
 
-    def copy(self, key: str, option: str, default: float | str) -> None:
-        self.put(option, self.section.read(key, default), key)
+def put_caption_list(section: Section, key: str) -> None:
+    section.copy_path(key, "folder.caption_list")
+    del section.conversion.folder.options["caption_source"]
 
-    def copy_text(self, key: str, option: str) -> None:
-        self.section.idle(key)
-        written = self.section.exact_text(key)
-        if text := written if option in SEPARATORS else written.strip():
-            self.put(option, text, key)
 
-    def copy_path(self, key: str, option: str) -> None:
-        if path := self.section.path(key):
-            self.put(option, path, key)
+def put_caption_extension(section: Section, key: str, default: str) -> None:
+    written = section.text(key, default)
+    extension = "." + written.lower().lstrip(".")
+    if extension == ".txt":
+        section.mark("carried", "Impasto reads .txt captions without being told.", key)
+    elif re.fullmatch(EXTENSION, extension):
+        section.put("folder.caption_extension", extension, key)
+    else:
+        section.differs(f"Captions are read from .txt files: {written} is no extension.", key)
 
-    def carry_flag(self, key: str, option: str) -> None:
-        self.section.idle(key)
-        if self.section.flag(key):
-            self.put(option, True, key)
 
-    def put_caption_list(self, key: str) -> None:
-        self.copy_path(key, "caption_list")
-        del self.options["caption_source"]
+def put_shuffling(section: Section, key: str) -> bool:
+    """Choose whether a caption's tags are shuffled, and return that."""
+    is_on = section.flag(key)
+    note = "Each caption gets data.tag_orders orders, not a new one at every step."
+    section.put("folder.shuffle_tags", is_on, key, note=note if is_on else "")
+    return is_on
 
-    def put_caption_extension(self, key: str, default: str) -> None:
-        written = self.section.text(key, default)
-        extension = "." + written.lower().lstrip(".")
-        if extension == ".txt":
-            self.section.mark("carried", "Impasto reads .txt captions without being told.", key)
-        elif re.fullmatch(EXTENSION, extension):
-            self.put("caption_extension", extension, key)
-        else:
-            reason = f"Captions are read from .txt files: {written} is no extension."
-            self.section.differs(reason, key)
 
-    def put_shuffling(self, key: str) -> bool:
-        """Choose whether a caption's tags are shuffled, and return that."""
-        is_on = self.section.flag(key)
-        note = "Each caption gets data.tag_orders orders, not a new one at every step."
-        self.put("shuffle_tags", is_on, key, note=note if is_on else "")
-        return is_on
-
-    def put_sizes(self, section: Section, key: str, shapes: Sequence[object]) -> set[int]:
-        """Choose and return resolutions, each from a side or from a width and a height."""
-        sides, note = set(), ""
-        for shape in shapes:
-            parts = shape if isinstance(shape, list) else re.split("[,x]", str(shape))
-            numbers = [abs(section.parse(key, part, int)) for part in parts or [""]]
-            sides.add(round(math.sqrt(numbers[0] * numbers[-1])))
-            if numbers[0] != numbers[-1]:
-                note = "Impasto takes one number: the side of a square of that area."
-        self.folder.sizes = Choice(sides, section.sources(key), note)
-        return sides
+def put_sizes(section: Section, key: str, shapes: Sequence[object]) -> set[int]:
+    """Choose and return resolutions, each from a side or from a width and a height."""
+    sides, note = set(), ""
+    for shape in shapes:
+        parts = shape if isinstance(shape, list) else re.split("[,x]", str(shape))
+        numbers = [abs(section.parse(key, part, int)) for part in parts or [""]]
+        sides.add(round(math.sqrt(numbers[0] * numbers[-1])))
+        if numbers[0] != numbers[-1]:
+            note = "Impasto takes one number: the side of a square of that area."
+    section.conversion.folder.sizes = Choice(sides, section.sources(key), note)
+    return sides
 
 
 def settle_folders(conversion: Conversion) -> None:

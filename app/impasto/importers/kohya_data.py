@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from impasto.importers import shared
+from impasto.importers import folders, shared
 from impasto.importers.conversion import Choice, Epochs, Folder
 from impasto.importers.files import read_document
-from impasto.importers.folders import FolderReader
 from impasto.importers.recognise import musubi_refusal
 from impasto.importers.section import Section, numbered
 from impasto.settings.config_file import read_text
@@ -28,7 +27,7 @@ def put_data(args: Section) -> None:
     if file := args.companion("dataset_config"):
         put_data_set(args, read_document(file), file)
     elif args.text("dataset_config"):
-        _add_options(FolderReader(args, None, _EXTENSIONS))
+        _add_stand_in(args)
     else:
         _add_parent(args, "train_data_dir")
         if args.text("reg_data_dir") and not args.text("in_json"):
@@ -53,7 +52,13 @@ def put_data_set(args: Section, document: Any, file: Path) -> None:
         for subset in numbered(conversion, name, data_set.take("subsets"), data_set, file):
             _add_subset(subset, earlier=conversion.folders[first:])
     if data_set and not conversion.folders:
-        _add_options(FolderReader(data_set, None, _EXTENSIONS))
+        _add_stand_in(data_set)
+
+
+def _add_stand_in(section: Section) -> None:
+    """Read the options of a config that names no pictures."""
+    section.conversion.folders.append(Folder())
+    _add_options(section)
 
 
 def _add_subset(subset: Section, earlier: list[Folder]) -> None:
@@ -71,34 +76,33 @@ def _add_subset(subset: Section, earlier: list[Folder]) -> None:
     if subset.whole(repeats, 1) < 1 or is_twin:
         subset.leave_all("idle")
         return
-    reader = FolderReader(subset, "image_dir", _EXTENSIONS)
-    reader.carry_flag("is_reg", "regularisation")
-    reader.copy(repeats, "repeats", 1)
+    folder = folders.add_folder(subset, "image_dir", _EXTENSIONS)
+    subset.carry("is_reg", "folder.regularisation", False)
+    subset.copy(repeats, "folder.repeats", 1)
     if listing:
-        reader.folder.path = reader.folder.path or str(Path(listing).parent)
-        reader.put_caption_list("metadata_file")
+        folder.path = folder.path or str(Path(listing).parent)
+        folders.put_caption_list(subset, "metadata_file")
     else:
-        reader.put("subfolders", False)
-        reader.copy_text("class_tokens", "default_caption")
+        subset.put("folder.subfolders", False)
+        folders.put_text(subset, "class_tokens", "default_caption")
     # Only a data set file can name a folder of masks, and then masked_loss must be on.
     if subset.name("conditioning_data_dir").startswith("datasets["):
-        reader.copy_path("conditioning_data_dir", "masks")
-    _add_options(reader)
+        subset.copy_path("conditioning_data_dir", "folder.masks")
+    _add_options(subset)
 
 
 def _add_parent(args: Section, key: str) -> None:
     """Add those of a folder's subfolders that are named like 10_name."""
-    conversion, reader = args.conversion, FolderReader(args, key, _EXTENSIONS)
-    parent = reader.folder
+    conversion, parent = args.conversion, folders.add_folder(args, key, _EXTENSIONS)
     if key == "reg_data_dir":
-        reader.put("regularisation", True, key)
-    _add_options(reader)
+        args.put("folder.regularisation", True, key)
+    _add_options(args)
     if not parent.path:
         return
     is_found = not conversion.is_flagged(parent.source)
     if args.text("in_json"):
-        reader.put_caption_list("in_json")
-        reader.put("repeats", max(1, args.whole("dataset_repeats", 1)), "dataset_repeats")
+        folders.put_caption_list(args, "in_json")
+        args.put("folder.repeats", max(1, args.whole("dataset_repeats", 1)), "dataset_repeats")
     elif subfolders := _counted_subfolders(parent):
         conversion.folders[-1:] = subfolders
     elif parent.is_regularisation and is_found:
@@ -130,14 +134,14 @@ def _counted_subfolders(parent: Folder) -> list[Folder]:
     return found
 
 
-def _add_options(reader: FolderReader) -> None:
-    subset = reader.section
+def _add_options(subset: Section) -> None:
+    folder = subset.conversion.folder
     subset.idle("train_batch_size")
     if subset.get("resolution") is not None:
-        reader.put_sizes(subset, "resolution", [subset.get("resolution")])
+        folders.put_sizes(subset, "resolution", [subset.get("resolution")])
     batch_size = "batch_size" if subset.whole("batch_size") else "train_batch_size"
     subset.copy(batch_size, "train.batch_size", 1)
-    reader.copy("flip_aug", "flip", False)
+    subset.copy("flip_aug", "folder.flip", False)
     subset.put("data.upscale", not subset.flag("bucket_no_upscale"), "bucket_no_upscale")
     if subset.flag("enable_bucket"):
         subset.mark("carried", "Impasto always uses buckets.", "enable_bucket")
@@ -145,9 +149,9 @@ def _add_options(reader: FolderReader) -> None:
         reason = "Pictures keep their shapes, in buckets. sd-scripts would crop all to one shape."
         subset.mark("changed", reason, "enable_bucket")
         subset.differs(reason)
-    if subset.flag("alpha_mask") and "masks" not in reader.options:
-        reader.put("mask_source", "alpha", "alpha_mask")
-    if subset.flag("alpha_mask") or "masks" in reader.options:
+    if subset.flag("alpha_mask") and "masks" not in folder.options:
+        subset.put("folder.mask_source", "alpha", "alpha_mask")
+    if subset.flag("alpha_mask") or "masks" in folder.options:
         subset.put("data.unmasked_weight", 0.0, "masked_loss", "alpha_mask")
     if share := subset.number("validation_split"):
         subset.conversion.held_out = Choice(share, subset.sources("validation_split"))
@@ -155,35 +159,34 @@ def _add_options(reader: FolderReader) -> None:
         subset.carry("validate_every_n_steps", "validation.every", 0)
     else:
         subset.put("validation.pictures", 0, "validation_split")
-    _add_captions(reader)
+    _add_captions(subset, folder)
 
 
-def _add_captions(reader: FolderReader) -> None:
-    subset = reader.section
+def _add_captions(subset: Section, folder: Folder) -> None:
     subset.idle("caption_extension", "keep_tokens", "caption_separator", "keep_tokens_separator")
-    reader.put("fill_blank_captions", False)
-    if reader.folder.path and not subset.text("in_json") and "caption_list" not in reader.options:
+    subset.put("folder.fill_blank_captions", False)
+    if folder.path and not subset.text("in_json") and "caption_list" not in folder.options:
         # It still takes its old misspelling.
         key = "caption_extention" if subset.text("caption_extention") else "caption_extension"
-        reader.put_caption_extension(key, ".caption")
+        folders.put_caption_extension(subset, key, ".caption")
     for key in ("caption_prefix", "caption_suffix", "secondary_separator"):
-        reader.copy_text(key, key)
-    reader.copy("caption_dropout_rate", "caption_dropout", 0.0)
-    reader.copy("enable_wildcard", "wildcards", False)
+        folders.put_text(subset, key, key)
+    subset.copy("caption_dropout_rate", "folder.caption_dropout", 0.0)
+    subset.copy("enable_wildcard", "folder.wildcards", False)
     lines = "random" if subset.flag("enable_wildcard") else "first"
-    reader.put("caption_lines", lines, "enable_wildcard")
-    if is_shuffled := reader.put_shuffling("shuffle_caption"):
-        reader.put("keep_tags", max(0, subset.whole("keep_tokens")), "keep_tokens")
-    if is_shuffled or "secondary_separator" in reader.options:
+    subset.put("folder.caption_lines", lines, "enable_wildcard")
+    if is_shuffled := folders.put_shuffling(subset, "shuffle_caption"):
+        subset.put("folder.keep_tags", max(0, subset.whole("keep_tokens")), "keep_tokens")
+    if is_shuffled or "secondary_separator" in folder.options:
         separator = subset.exact_text("caption_separator", ",")
-        reader.put("tag_separator", separator, "caption_separator")
+        subset.put("folder.tag_separator", separator, "caption_separator")
     # It takes the mark out only where it splits a caption into tags.
     if any(map(subset.number, ("caption_tag_dropout_rate", "token_warmup_step"))) or is_shuffled:
-        reader.copy_text("keep_tokens_separator", "keep_tags_separator")
+        folders.put_text(subset, "keep_tokens_separator", "keep_tags_separator")
     has_templates = subset.flag("use_object_template") or subset.flag("use_style_template")
     has_templates |= subset.text("template").endswith("template")
     if subset.conversion.method == "embedding" and not has_templates:
-        reader.put("trigger_insertion", "off")
+        subset.put("folder.trigger_insertion", "off")
 
 
 def put_sampling(args: Section) -> None:

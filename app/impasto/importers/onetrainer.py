@@ -4,10 +4,9 @@ import math
 import re
 from typing import Any
 
-from impasto.importers import models, shared
-from impasto.importers.conversion import Choice, Conversion, Epochs, LayerName, ShareOfRun
+from impasto.importers import folders, models, shared
+from impasto.importers.conversion import Choice, Conversion, Epochs, Folder, LayerName, ShareOfRun
 from impasto.importers.files import read_document
-from impasto.importers.folders import FolderReader
 from impasto.importers.section import Section, numbered
 from impasto.settings.config_file import read_text
 
@@ -244,7 +243,8 @@ def _put_data(config: Section) -> None:
         else:
             concept.leave_all("left_out", "This concept names no folder.")
     if not config.conversion.folders:
-        _put_sizes(FolderReader(config, None, _EXTENSIONS), config, "resolution")
+        config.conversion.folders.append(Folder())
+        _put_sizes(config, "resolution")
     config.put("data.upscale", True, "aspect_ratio_bucketing")
     if not config.flag("aspect_ratio_bucketing", True):
         reason = "Pictures keep their shapes, in buckets. OneTrainer would crop all to one shape."
@@ -273,53 +273,53 @@ def _enabled(config: Section, key: str, file_key: str) -> list[Section]:
 
 def _add_concept(config: Section, concept: Section, repeats: str) -> None:
     concept.idle(*_UNDERSTOOD_IN_CONCEPTS.split())
-    reader = FolderReader(concept, "path", _EXTENSIONS)
+    folder = folders.add_folder(concept, "path", _EXTENSIONS)
     if concept.text("type") == "PRIOR_PREDICTION":
-        reader.put("regularisation", True, "type")
-        reader.put("balance", False)
+        concept.put("folder.regularisation", True, "type")
+        concept.put("folder.balance", False)
         concept.put("prior.target", "model", "type")
         concept.copy("loss_weight", "prior.weight", 1.0)
-    reader.copy("include_subdirectories", "subfolders", False)
-    reader.copy("image.enable_random_flip", "flip", False)
+    concept.copy("include_subdirectories", "folder.subfolders", False)
+    concept.copy("image.enable_random_flip", "folder.flip", False)
     if config.conversion.method == "embedding":
-        reader.put("trigger_insertion", "off")
+        concept.put("folder.trigger_insertion", "off")
     if concept.flag("image.enable_resolution_override"):
-        sizes = _put_sizes(reader, concept, "image.resolution_override")
+        sizes = _put_sizes(concept, "image.resolution_override")
     else:
-        sizes = _put_sizes(reader, config, "resolution")
+        sizes = _put_sizes(config, "resolution")
     # It draws one of the resolutions for each sample, where Impasto has an example for each.
     count, keys = concept.number(repeats, 1) / len(sizes), (repeats, "balancing_strategy")
     if concept.text("balancing_strategy", "REPEATS") == "REPEATS":
-        reader.put("repeats", count, *keys)
+        concept.put("folder.repeats", count, *keys)
     else:
-        reader.folder.samples = Choice(count, concept.sources(*keys))
-    _add_captions(concept, reader)
+        folder.samples = Choice(count, concept.sources(*keys))
+    _add_captions(concept)
 
 
-def _put_sizes(reader: FolderReader, section: Section, key: str) -> set[int]:
-    return reader.put_sizes(section, key, section.text(key, "512").split(","))
+def _put_sizes(section: Section, key: str) -> set[int]:
+    return folders.put_sizes(section, key, section.text(key, "512").split(","))
 
 
-def _add_captions(concept: Section, reader: FolderReader) -> None:
+def _add_captions(concept: Section) -> None:
     source = concept.text(key := "text.prompt_source", "sample")
     concept.put("data.caption_lines", "random", key)
     if source == "filename":
-        reader.put("caption_source", "filename", key)
+        concept.put("folder.caption_source", "filename", key)
     elif source == "concept":
         file = concept.companion("text.prompt_path")
         if file and (text := read_text(file).strip()):
-            reader.put("caption_source", "default", key)
-            reader.put("default_caption", text, "text.prompt_path")
+            concept.put("folder.caption_source", "default", key)
+            concept.put("folder.default_caption", text, "text.prompt_path")
         else:
             reason = "Captions come from the files beside the pictures: the concept has no prompts."
             concept.differs(reason, key)
-    if reader.put_shuffling("text.enable_tag_shuffling"):
+    if folders.put_shuffling(concept, "text.enable_tag_shuffling"):
         kept = max(0, concept.whole("text.keep_tags_count", 1))
-        reader.put("keep_tags", kept, "text.keep_tags_count")
+        concept.put("folder.keep_tags", kept, "text.keep_tags_count")
         delimiter = concept.exact_text(key := "text.tag_delimiter", ",")
-        reader.put("tag_separator", delimiter, key)
+        concept.put("folder.tag_separator", delimiter, key)
         # A space is put after the joiner in any case.
-        reader.put("tag_joiner", delimiter.rstrip(" ") or delimiter, key)
+        concept.put("folder.tag_joiner", delimiter.rstrip(" ") or delimiter, key)
 
 
 def _put_outputs(config: Section) -> None:
