@@ -109,17 +109,17 @@ def test_any_config_of_ours(tmp_path):
 
 
 def test_any_text_for_any_setting(tmp_path):
-    def make(dice):
-        value = dice.choice(VALUES)
-        text = dice.choice((str(value), as_toml(value), as_toml([value])))
-        return dice.choice(known_keys()), text
+    def make(rng):
+        value = rng.choice(VALUES)
+        text = rng.choice((str(value), as_toml(value), as_toml([value])))
+        return rng.choice(known_keys()), text
 
     def read(typed):
         key, text = typed
-        draft = SettingsForm()
-        draft.set(key, text)
-        if not draft.problems():
-            assert_can_be_kept(build_settings(draft.layer()), tmp_path / "a.toml")
+        form = SettingsForm()
+        form.set(key, text)
+        if not form.problems():
+            assert_can_be_kept(build_settings(form.layer()), tmp_path / "a.toml")
         assert_can_be_kept(
             build_settings(parse_assignments([f"{key}={text}"])), tmp_path / "a.toml"
         )
