@@ -72,8 +72,6 @@ class Environment:
         build = read_torch_build(self.site_packages)
         return build.version if build else None
 
-    version = torch_version
-
     def is_whole(self) -> bool:
         """Tell whether it has its backend's torch, and a Python that has not been uninstalled."""
         try:

@@ -23,6 +23,7 @@ from impasto_installers import desktop_entry
 from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine
 from impasto_installers.installation import Proposal
+from impasto_system.actions import Kind
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 
@@ -35,8 +36,7 @@ _ABOUT_DEMO = (
     "The demo teaches a tiny model to paint sunsets. It downloads about 140 MiB, "
     "and shows you in a few minutes how a run goes."
 )
-# The options of a set-up that have a control here. "" is a set-up with none.
-_CONTROLS = {"": "use Other choices", "--backend": "use Other choices", "--repair": "use Repair"}
+_AT_HAND: dict[Kind, str] = {"setup": "use the buttons below"}
 
 
 class SetupPage(Page):
@@ -112,7 +112,7 @@ class SetupPage(Page):
         for line in _terms(proposal) if error else _facts(proposal):
             stack(hint(body, line, "body"), look.s)
         for problem in [error] if error else proposal.problems:
-            stack(Notice(body, "bad", problem.cause, _advice(problem)), look.m)
+            stack(Notice(body, "bad", problem.cause, words.advice(problem, _AT_HAND)), look.m)
 
         def add_button(title: str, command: Command) -> None:
             at_left(Button(buttons, title, command), after=look.s)
@@ -243,15 +243,7 @@ def _hardware(machine: Machine) -> Iterator[str]:
     if not machine.gpus:
         yield "No graphics card was found."
     for problem in machine.advice():
-        yield f"{problem.cause} {_advice(problem)}"
-
-
-def _advice(problem: ImpastoError) -> str:
-    """Word a problem's advice, with this page's own way to do its set-up."""
-    arguments = next((each.arguments for each in problem.actions if each.kind == "setup"), ())
-    in_a_terminal = f"run `impasto setup {' '.join(arguments)}` in a terminal"
-    way = _CONTROLS.get(next(iter(arguments), ""), in_a_terminal)
-    return words.advice(problem, {"setup": way})
+        yield words.message(problem, _AT_HAND)
 
 
 def _facts(proposal: Proposal) -> list[str]:
