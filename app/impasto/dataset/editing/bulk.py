@@ -14,8 +14,7 @@ from impasto.dataset.editing.locks import bulk_lock, file_lock
 from impasto.dataset.editing.picture_lists import bring_back, leave_out
 from impasto.dataset.editing.save_caption import tidy
 from impasto.dataset.editing.tags import Edit
-from impasto.dataset.editing.tags import fill_in as fill_in
-from impasto.dataset.folders.scan import Scan, as_folder, list_folder
+from impasto.dataset.folders.scan import Scan, list_folder
 from impasto.settings.data import DataFolder
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
@@ -56,7 +55,6 @@ def edit_captions(
     *,
     dry_run: bool = False,
     reporter: Reporter = SILENT,
-    caption_extension: str | None = None,
 ) -> Edited:
     """Edit the captions of the items at `paths`, as they are on the disk now.
 
@@ -64,28 +62,18 @@ def edit_captions(
     counts in its place. Nothing is written unless all can be. Edits wait for each other.
     """
     with contextlib.nullcontext() if dry_run else bulk_lock(reporter):
-        scan = list_folder(folder, reporter, caption_extension=caption_extension)
+        scan = list_folder(folder, reporter)
         edited = _plan(scan, edit, set(paths))
         if not dry_run:
             _save(scan, edit.label, edited, reporter)
     return edited
 
 
-def edit_all(
-    make_edit: Callable[[], Edit],
-    pictures: Paths,
-    reporter: Reporter = SILENT,
-    extensions: Mapping[str, str] | None = None,
-) -> Tally:
+def edit_all(make_edit: Callable[[], Edit], pictures: Paths, reporter: Reporter = SILENT) -> Tally:
     """Apply an edit to many folders. Takes a factory, as an edit cannot be pickled."""
     changed, skipped = 0, []
     for folder, paths in pictures.items():
-        edited = edit_captions(
-            as_folder(folder, (extensions or {}).get(str(folder))),
-            make_edit(),
-            paths,
-            reporter=reporter,
-        )
+        edited = edit_captions(folder, make_edit(), paths, reporter=reporter)
         changed += len(edited.changed)
         skipped += [f"Skipped {path}: {problem}" for path, problem in edited.skipped.items()]
     return Tally(changed, skipped)
@@ -93,7 +81,7 @@ def edit_all(
 
 def set_left_out(pictures: Paths, left_out: bool) -> None:
     for folder, paths in pictures.items():
-        (leave_out if left_out else bring_back)(as_folder(folder).path, paths)
+        (leave_out if left_out else bring_back)(folder.path, paths)
 
 
 def remove_masks(masks: Paths, reporter: Reporter = SILENT) -> Tally:

@@ -101,7 +101,3 @@ def set_split_choice(root: Path, paths: Iterable[str], choice: SplitChoice | Non
         None: "Choose held-out pictures automatically",
     }
     SPLIT_LISTS.move(root, paths, choice, labels[choice])
-
-
-def read_left_out(folder: Path) -> set[str]:
-    return set(LEFT_OUT_LIST.read(folder))

@@ -1,12 +1,10 @@
 """Masks say which part of a picture is trained on: white is all of it, black the least."""
 
 import hashlib
-import importlib
 import io
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageChops
 
@@ -67,9 +65,3 @@ def write_mask(change: Change, picture: Path, image: Image.Image) -> Path:
 
 def same_shape(one: Size, other: Size) -> bool:
     return abs(math.log(one[0] * other[1] / (one[1] * other[0]))) <= _SAME_SHAPE
-
-
-def read_framed_mask(example: Any) -> Image.Image:
-    frames = importlib.import_module("impasto.dataset.examples.frames")
-    mask: Image.Image = frames.read_framed_mask(example)
-    return mask

@@ -9,13 +9,7 @@ from impasto.dataset.folders.health import check_files
 from impasto.dataset.folders.options import has_unread_caption
 from impasto.dataset.folders.repeats import is_date_or_size
 from impasto.dataset.folders.scan import Scan
-from impasto.dataset.media.formats import (
-    caption_example,
-    counted_media,
-    media_noun,
-    media_plural,
-    pictures_and_clips,
-)
+from impasto.dataset.media.formats import caption_example, counted_media, media_noun
 from impasto.settings.data import DataSettings
 from impasto_system.text import counted, listed
 
@@ -128,6 +122,3 @@ def _mask_notices(scan: Scan) -> Iterator[str]:
             f"Masks of another shape than their picture are stretched over it: "
             f"{listed(stretched)}. If the picture was cropped since, make its mask again."
         )
-
-
-__all__ = ["counted", "counted_media", "listed", "media_plural", "pictures_and_clips"]

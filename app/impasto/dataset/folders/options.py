@@ -62,7 +62,7 @@ def apply_options(scan: Scan) -> Scan:
     return scan.with_items(recaptioned, *notices)
 
 
-def has_unread_caption(item: Item, _: object = None) -> bool:
+def has_unread_caption(item: Item) -> bool:
     """Tell whether the picture has a caption file that its folder's options pass over."""
     folder = item.folder
     if not item.caption_name or (folder.caption_source == "auto" and not folder.caption_list):
@@ -109,9 +109,3 @@ def _overridden(item: Item, caption: Caption) -> Item:
         caption_problem=None,
         overridden_caption=item.caption if item.caption_name else None,
     )
-
-
-def selected(scan: Scan, folder: DataFolder) -> Scan:
-    folder = folder.model_copy(update={"path": scan.root})
-    items = tuple(replace(item, folder=folder) for item in scan.items)
-    return apply_options(replace(scan, folder=folder, items=items))

@@ -152,11 +152,8 @@ class Scan:
         return replace(self, items=items, unused=unused)
 
 
-def list_folder(
-    folder: DataFolder | Path, reporter: Reporter = SILENT, *, caption_extension: str | None = None
-) -> Scan:
+def list_folder(folder: DataFolder, reporter: Reporter = SILENT) -> Scan:
     """Find a folder's items and read their captions. No picture is opened."""
-    folder = as_folder(folder, caption_extension)
     root = folder.path.expanduser().absolute()
     folder = folder.model_copy(update={"path": root})
     found = find_pictures(folder, reporter)
@@ -187,18 +184,12 @@ def list_folder(
     )
 
 
-def scan_folder(
-    folder: DataFolder | Path,
-    reporter: Reporter = SILENT,
-    *,
-    clips: bool = True,
-    caption_extension: str | None = None,
-) -> Scan:
+def scan_folder(folder: DataFolder, reporter: Reporter = SILENT, *, clips: bool = True) -> Scan:
     """List a folder, and decode what is new or changed since its last scan. Writes nothing in it.
 
     Without `clips`, clips are left unread and an animation counts as its first frame.
     """
-    scan = list_folder(folder, reporter, caption_extension=caption_extension)
+    scan = list_folder(folder, reporter)
     paths = dict.fromkeys(item.path for item in scan.items)
     index = {path: known for path, known in load_index(scan.root).items() if path in paths}
     if not clips:
@@ -282,17 +273,3 @@ def _measured(item: Item, result: Measured | UnusablePicture, clips: bool) -> It
         timing=result.timing if clips else None,
         fault=fault,
     )
-
-
-def as_folder(folder: DataFolder | Path | str, extension: str | None = None) -> DataFolder:
-    if isinstance(folder, DataFolder):
-        return folder
-    return DataFolder(path=Path(folder), caption_extension=extension)
-
-
-def explained(error: UnusablePicture) -> str:
-    return error.explanation
-
-
-def caption_is_as_listed(root: Path, item: Item) -> bool:
-    return item.caption_is_as_listed()

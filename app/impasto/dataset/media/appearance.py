@@ -33,10 +33,6 @@ class Appearance(NamedTuple):
     animated: bool
     suspect: bool  # It decodes, but may be damaged.
 
-    @property
-    def likeness(self) -> bytes:
-        return self.thumbnail_signature
-
 
 def examine(path: Path) -> tuple[Size, Appearance]:
     """Decode a file for its upright size and its appearance. Raises UnusablePicture."""

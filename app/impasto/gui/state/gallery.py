@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 from impasto.dataset.captions.text import UnusableCaption, folder_trigger, read_caption
 from impasto.dataset.editing.picture_lists import SplitChoice, set_split_choice
@@ -21,7 +21,6 @@ from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import counted_media
 from impasto.dataset.media.pictures import Size
 from impasto.gui.state.form import SettingsForm
-from impasto.gui.state.selection import Selection as Selection
 from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.overrides import build_settings
 from impasto.settings.schema import Settings
@@ -77,23 +76,6 @@ class Entry(MediaFile):
     def can_be_held_out(self) -> bool:
         return not self.problem and not self.is_prior
 
-    def __getitem__(self, _: slice) -> Key:
-        return self.key
-
-    @property
-    def mask_place(self) -> Mask | None:
-        return self.mask
-
-    @property
-    def damaged_mask(self) -> bool:
-        return self.has_damaged_mask
-
-    def _replace(self, **changes: Any) -> Self:
-        if "mask_place" in changes:
-            return self.with_painted_mask(Path(changes["mask_place"][0]))
-        changes.pop("damaged_mask", None)
-        return replace(self, **changes)
-
     def with_saved_caption(self, text: str) -> Self:
         return replace(self, caption=text, caption_name=self.caption_file.name)
 
@@ -111,10 +93,6 @@ class Concern(NamedTuple):
     pictures: list[int]  # Indices into the gallery, group after group.
     copies: dict[int, int]  # Of duplicates: each copy, with the one to keep in its place.
 
-    @property
-    def remedy(self) -> str:
-        return self.advice
-
 
 @dataclass
 class Gallery:
@@ -123,7 +101,7 @@ class Gallery:
     entries: list[Entry] = field(default_factory=list)
     framings: dict[Size, Framing] = field(default_factory=dict)
     buckets: dict[Size, int] = field(default_factory=dict)  # Their pictures, from tall to wide.
-    notices: list[Any] = field(default_factory=list)
+    notices: list[str | ImpastoError] = field(default_factory=list)
     triggers: dict[str, str] = field(default_factory=dict)  # By root.
     # These two are as they were when it was read.
     tags: list[tuple[str, int]] = field(default_factory=list)
@@ -322,18 +300,3 @@ def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Conce
             problem, first.advice, first.actions, pictures=pictures, copies=copies
         )
     return concerns
-
-
-choose = Gallery.store_split_choice
-
-
-def standing(gallery: Gallery, entry: Entry) -> str:
-    return str(gallery.describe_split(entry))
-
-
-def by_folder(entries: Iterable[Entry]) -> dict[Any, list[str]]:
-    return {str(folder.path): paths for folder, paths in paths_by_folder(entries).items()}
-
-
-def caption_extensions(entries: Iterable[Entry]) -> dict[str, str]:
-    return {e.root: e.folder.caption_extension for e in entries if e.folder.caption_extension}
