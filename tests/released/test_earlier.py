@@ -70,7 +70,12 @@ def test_the_settings_and_lists_are_read(stored):
     assert [build_settings(read_config(path)).adapter.rank for path in saved_presets()] == [2]
     assert library_folders() == [stored / "model"]
     (seen,) = summarise_runs()
-    assert (seen.run.path, seen.status, seen.step, seen.total) == (stored / "run", "paused", 4, 8)
+    assert (seen.run.path, seen.state.status, seen.state.step, seen.total) == (
+        stored / "run",
+        "paused",
+        4,
+        8,
+    )
 
 
 def test_the_paused_run_is_exported_as_it_was(stored):
