@@ -10,6 +10,7 @@ from impasto.models import library
 from impasto.models.lookup import describe_model
 from impasto.planning.resolve import resolve_recipe
 from impasto.settings.overrides import BadSetting, parse_assignments
+from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 
 
@@ -60,7 +61,7 @@ def test_extra_folders_that_cannot_be_used_hide_no_model(comfyui, text):
 @pytest.mark.parametrize("below", ["", "models", "models/checkpoints"])
 def test_a_folder_of_models_is_pointed_to_the_library(comfyui, below):
     with pytest.raises(Refused, match="impasto models add"):
-        describe_model(str(comfyui / below))
+        describe_model(str(comfyui / below), ModelSettings())
 
 
 def test_another_formats_name_does_not_become_a_folder(tmp_path):

@@ -19,6 +19,7 @@ from impasto.models.lookup import describe_model
 from impasto.runs.folder import RunFolder, file_name
 from impasto.settings.config_file import read_config
 from impasto.settings.overrides import BadSetting, build_settings
+from impasto.settings.schema import ModelSettings
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 from tests.support.pictures import put
@@ -92,10 +93,10 @@ def test_an_index_of_shards_never_leads_out_of_the_model(tiny_model, tmp_path, s
         shutil.copy(whole, whole.with_name(name))
     index = whole.rename(whole.with_name("model.safetensors.index.json"))
     index.write_text(json.dumps({"weight_map": {"a": shards[0], "b": shards[1]}}))
-    describe_model(str(model))
+    describe_model(str(model), ModelSettings())
     index.write_text(json.dumps({"weight_map": {"a": shards[0], "b": shard}}))
     with pytest.raises(Refused, match="names a file outside its folder"):
-        describe_model(str(model))
+        describe_model(str(model), ModelSettings())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs names that are not Unicode")
