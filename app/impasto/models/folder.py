@@ -169,6 +169,7 @@ class ModelFolder:
         return min((side for side in listed(size) if isinstance(side, int)), default=64)
 
     def weights(self, component: str) -> WeightFiles:
+        """Choose among the sets of weights in a component's own folder."""
         if weights := self._weights_in_folder(component):
             return weights
         cause = f"{self.folder_of(component)} has no complete set of weights."
@@ -199,10 +200,8 @@ class ModelFolder:
         if not self.weights(component).is_safetensors:
             cause = f"The weights in {self.folder_of(component)} are pickled."
             raise Refused(cause, "Use a copy in .safetensors files.")
-        tensors, layout = (
-            locate_weights(self.weight_files(component)),
-            layouts().get(self.spec.name),
-        )
+        tensors = locate_weights(self.weight_files(component))
+        layout = layouts().get(self.spec.name)
         if layout and component in layout.bundled:
             # The libraries' names for these parts have changed over the years.
             keys = KeyMap(layouts()[layout.bundled[component]], self.config(component))
@@ -210,20 +209,16 @@ class ModelFolder:
         return tensors
 
     def check_supported(self) -> None:
+        """Refuse a look-alike that the configs give away, such as an inpainting model."""
         config = self.config(self.spec.components.denoiser)
+        advice = f"Use an ordinary {self.spec.title} model."
         for marker in self.spec.unsupported:
             if config.get(marker.key) == marker.value:
-                raise Refused(
-                    f"{self.path} is {marker.what}, which Impasto cannot train.",
-                    f"Use an ordinary {self.spec.title} model.",
-                )
+                raise Refused(f"{self.path} is {marker.what}, which Impasto cannot train.", advice)
         scheduler = str(self.config("scheduler").get("_class_name"))
         if self.spec.objective == "diffusion" and re.match("EDM|FlowMatch|Cosine", scheduler):
-            raise Refused(
-                f"{self.path} was trained with other noise than {self.spec.title}: its scheduler "
-                f"is {scheduler}.",
-                f"Use an ordinary {self.spec.title} model.",
-            )
+            cause = f"{self.path} was trained with other noise than {self.spec.title}"
+            raise Refused(f"{cause}: its scheduler is {scheduler}.", advice)
 
     def lack(self) -> Refused:
         """Return the refusal that explains the `missing` components."""
@@ -240,6 +235,7 @@ class ModelFolder:
         return Refused(" ".join((cause, *self.passed_over)), advice, add)
 
     def check_complete(self) -> None:
+        """Refuse a model that lacks a file, or has one that is cut off."""
         if self.missing:
             raise self.lack()
         for component in self.spec.components.names():

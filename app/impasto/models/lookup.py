@@ -23,7 +23,7 @@ from impasto.settings.schema import ModelSettings
 from impasto.settings.values import is_hub_id
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
-from impasto_system.progress import SILENT, Reporter
+from impasto_system.progress import Reporter
 
 
 def normalise_source(source: str) -> str:
@@ -48,7 +48,7 @@ def normalise_source(source: str) -> str:
     )
 
 
-def describe_model(source: str, settings: ModelSettings = ModelSettings()) -> ModelFolder:  # noqa: B008
+def describe_model(source: str, settings: ModelSettings) -> ModelFolder:
     """Open a model, downloading no more than its index and configs."""
     source = normalise_source(source)
     if Path(source).is_file():
@@ -100,11 +100,7 @@ def needs_download(source: str, settings: ModelSettings) -> bool:
     return bool(model.missing) if is_local else not download.is_downloaded(model)
 
 
-def fetch_model(
-    source: str,
-    reporter: Reporter = SILENT,
-    settings: ModelSettings = ModelSettings(),  # noqa: B008
-) -> ModelFolder:
+def fetch_model(source: str, reporter: Reporter, settings: ModelSettings) -> ModelFolder:
     """Open the whole model, downloading what is not here yet."""
     source = normalise_source(source)
     model = describe_model(source, settings)

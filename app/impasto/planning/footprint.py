@@ -170,8 +170,9 @@ def _training_megabytes(workload: Workload, plan: Plan) -> float:
 def _offloaded_gib(workload: Workload, plan: Plan) -> float:
     if not plan.offload:
         return 0
-    recomputed = 1 - (1 - plan.recompute) * (1 - plan.stream)
-    return workload.spec.footprint.inputs_gib * recomputed * workload.pictures * _itemsize(plan) / 2
+    checkpointed = 1 - (1 - plan.recompute) * (1 - plan.stream)
+    inputs_gib = workload.spec.footprint.inputs_gib
+    return inputs_gib * checkpointed * workload.pictures * _itemsize(plan) / 2
 
 
 def _swapped_gib(workload: Workload, plan: Plan) -> float:

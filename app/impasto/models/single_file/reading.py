@@ -40,7 +40,7 @@ def open_alone(path: Path) -> ModelFolder:
     return model
 
 
-def recognise(path: Path, settings: ModelSettings = ModelSettings()) -> ModelFolder:  # noqa: B008
+def recognise(path: Path, settings: ModelSettings) -> ModelFolder:
     """Return the model as far as this one file tells, before any other is looked for."""
     model = _identify(path, settings)
     for pattern, what in layouts()[model.spec.name].refused_names.items():

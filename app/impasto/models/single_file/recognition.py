@@ -88,6 +88,7 @@ def _shards_of(path: Path) -> list[Path]:
 
 @functools.lru_cache(_REMEMBERED_FILES)
 def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
+    """Recognise the files anew whenever their `_states`, their sizes and times, have changed."""
     header, *shards = map(read_header, files)
     for shard in shards:
         header.tensors.update(shard.tensors)

@@ -99,18 +99,10 @@ def _fuse(keys: KeyMap, theirs: str, parts: Component) -> LazyTensor:
         raise Refused(f"The parts of {theirs} are stored in different types.", "Use another model.")
 
     def read() -> Array:
-        if others:
-            values = np.concatenate([part.read().view(part.dtype) for part in parts.values()])
-        else:
-            values = first.read()
+        values = np.concatenate([p.read() for p in parts.values()]) if others else first.read()
         if is_transposed:
             return values.T
         return swap_halves(values) if keys.is_swapped(ours) else values
 
     shape = shape[::-1] if is_transposed else keys.their_shape(ours, shape)
     return LazyTensor(first.dtype, shape, read)
-
-
-# Old names, until their last callers have moved.
-stored_component, deferred, size_of = ModelFolder.tensors, lazy_tensors, total_bytes
-type_to_write = dtype_to_write
