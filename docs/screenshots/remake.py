@@ -37,8 +37,8 @@ def capture_data(window: Driver) -> None:
     window.click("Paint mask")
     window.see("Brush")
     _, x, y, _ = window.see(PICTURE)
-    turns = (math.tau * step / 24 for step in range(25))
-    window.drag([(x + round(110 * math.cos(t)), y + round(110 * math.sin(t))) for t in turns])
+    angles = (math.tau * step / 24 for step in range(25))
+    window.drag([(x + round(110 * math.cos(t)), y + round(110 * math.sin(t))) for t in angles])
     window.press("f")
     window.click_at(x, y)
     capture(window, HERE / "mask.png")
@@ -93,7 +93,8 @@ def review(folder: Path, name: str, theme: Theme, screen: str, is_full: bool) ->
             window.click("Samples")
             window.until(lambda: not window.shown("Training loss"))
             page("samples", PICTURE)
-            window.click_at(*window.shown(PICTURE)[2][1:3])
+            sample = window.shown(PICTURE)[2]
+            window.click_at(sample.x, sample.y)
             page("viewer", "Close")
 
 

@@ -44,8 +44,9 @@ def drop_folder(shell: Shell, folder: FolderForm) -> None:
 
 
 def folder_items(shell: Shell) -> list[MenuItem]:
-    """List what can be done with each folder, below a line."""
-    items: list[MenuItem] = []
+    """List what can be done with the folders, each below a line of its own."""
+    add_prior = partial(add_folder, shell, regularisation=True)
+    items: list[MenuItem] = [("Add regularisation pictures…", add_prior)]
     for folder in shell.form.folders:
         path = Path(folder.path)
         items.append(None)

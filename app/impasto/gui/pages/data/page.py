@@ -177,12 +177,8 @@ class PictureBrowser(Box):
             part.bind("<Configure>", place_search)
 
     def _menu(self) -> MenuItems:
-        return [
-            ("Add a folder…", partial(add_folder, self._shell)),
-            ("Add regularisation pictures…", partial(add_folder, self._shell, regularisation=True)),
-            ("Read again", self._read_afresh),
-            *folder_items(self._shell),
-        ]
+        add = "Add a folder…", partial(add_folder, self._shell)
+        return [("Read again", self._read_afresh), add, *folder_items(self._shell)]
 
     def _edit_caption(self) -> None:
         self._panels.tabs.choose("picture")

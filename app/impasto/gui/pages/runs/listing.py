@@ -54,9 +54,8 @@ class RunList(LongDrawing):
         colours, state, room = look.colours, summary.state, self.width - 2 * look.m
         if summary.run == self._chosen:
             self.highlight(y, self._row_height, colours.raised)
-        self.write(
-            look.m, y + look.px(10), summary.run.path.name, "strong", room, fill=colours.text
-        )
+        name = summary.run.path.name
+        self.write(look.m, y + look.px(10), name, "strong", room, fill=colours.text)
         status, low = words.STATUS[state.status], y + look.px(31)
         if summary.total and state.step and state.status != "finished":
             status += f" · {100 * state.step // summary.total} %"

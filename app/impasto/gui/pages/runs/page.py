@@ -46,11 +46,7 @@ class RunsPage(Page):
         shell.chosen_run = shell.chosen_run or next(iter(runs), None)
         self._list.show(list(runs.values()), shell.chosen_run)
         if self._main.renew(run := shell.chosen_run):
-            for viewer in self.place_slaves():
-                if isinstance(viewer, Viewer):
-                    viewer.destroy()
-            tab, view = self._detail.tab if self._detail else "overview", partial(Viewer, self)
-            self._detail = fill(Detail(self._main, shell, run, tab, view)) if run else None
+            self._show_run(run)
         if self._detail:
             self._detail.read()
         is_empty = shell.runs == {} and not run
@@ -62,6 +58,13 @@ class RunsPage(Page):
     def _choose(self, run: RunFolder) -> None:
         self.shell.chosen_run = run
         self.tick()
+
+    def _show_run(self, run: RunFolder | None) -> None:
+        for cover in self.place_slaves():
+            if isinstance(cover, Viewer):
+                cover.destroy()
+        tab = self._detail.tab if self._detail else "overview"
+        self._detail = run and fill(Detail(self._main, self.shell, run, tab, partial(Viewer, self)))
 
     def _show_empty(self) -> None:
         self._empty.place(y=look.px(50), relwidth=1, relheight=1, height=-look.px(50))

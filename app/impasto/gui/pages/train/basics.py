@@ -14,7 +14,7 @@ from impasto.gui.shell import Shell
 from impasto.gui.state.estimate import Estimate
 from impasto.gui.state.form import FOLDERS, PURPOSE
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Checkbox, Field, MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.controls import Button, Checkbox, Field, MenuButton, Tabs
 from impasto.gui.widgets.dialogs import ask_file
 from impasto.gui.widgets.layout import (
     Box,
@@ -153,7 +153,8 @@ class Basics(Card):
 
     def _build_pictures(self, cell: Box) -> None:
         self._add = at_right(Button(cell, "", partial(add_folder, self._shell)), look.s)
-        self._folder_options = at_right(MenuButton(cell, "Options", self._folder_menu), look.s)
+        options = MenuButton(cell, "Options", partial(folder_items, self._shell))
+        self._folder_options = at_right(options, look.s)
         self._folders = stretch(Text(cell, fit="shorten"))
 
     def _build_purpose(self, cell: Box) -> None:
@@ -182,10 +183,6 @@ class Basics(Card):
         self._fields[key] = at_left(Field(line, placeholder, partial(self._set, key), 300))
         self._hints[key] = footnote(cell, explanation)
         return line
-
-    def _folder_menu(self) -> MenuItems:
-        add = partial(add_folder, self._shell, regularisation=True)
-        return [("Add regularisation pictures…", add), *folder_items(self._shell)]
 
     def _ask_picture(self) -> None:
         if file := ask_file(self, "Choose the samples' picture", ".png", ".jpg", ".jpeg", ".webp"):
