@@ -186,8 +186,8 @@ def test_a_best_checkpoint_that_copies_is_tried_at_lower_strengths(rig, monkeypa
         )
 
     def noting(own, step):
-        with own._sampler._showing(0):
-            weights = own._denoiser.adapter.weights()
+        with own._trainer.eval_weights(0):
+            weights = own._trainer.denoiser.adapter.weights()
         sizes.append(abs(weights["mid_block.resnets.0.conv1.up"]).sum())
         return look(own, step)
 

@@ -11,8 +11,7 @@ import torch
 from impasto.engine.device.block_swap import one_pass
 from impasto.engine.optimizers.optimizer import Optimizer
 from impasto.engine.tensors import Tensors
-from impasto.engine.training.denoiser import Denoiser as Denoiser
-from impasto.engine.training.denoiser import Predictor
+from impasto.engine.training.denoiser import Denoiser, Predictor
 from impasto.engine.training.loss import Batch
 from impasto.models.tensors import Arrays, Storable
 from impasto.runs.checkpoints import Checkpoint
@@ -112,7 +111,6 @@ class AdapterTrainer(Trainer):
         self.all_reduce: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 
     def __call__(self, batches: Sequence[Batch], rate: float) -> PendingResult:
-        batches = [Batch.unpack(b) if isinstance(b, dict) else b for b in batches]
         run = self.denoiser.runner
         loss = torch.stack([run(self._accumulate, batch.pack()) for batch in batches]).sum()
         if self.all_reduce:

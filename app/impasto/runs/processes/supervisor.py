@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, PlainSerializer, TypeAdapter
 
 from impasto.runs.events import Ended
 from impasto.runs.folder import RunFolder
@@ -30,13 +31,15 @@ from impasto_system.progress import Reporter
 
 # What a rank has, once the run is over, to save and to leave.
 GRACE_SECONDS = 30
+# Sent as text, since JSON has no infinity.
+_Gib = Annotated[float, PlainSerializer(str)]
 
 
-class Limits(BaseModel, ser_json_inf_nan="strings"):
+class Limits(BaseModel):
     """What earlier attempts have shown the GPUs to lack."""
 
-    vram_gib: float = math.inf
-    pin_gib: float = math.inf
+    vram_gib: _Gib = math.inf
+    pin_gib: _Gib = math.inf
     compile: bool = True
     graphs: bool = True
 
@@ -69,6 +72,9 @@ class Attempt(BaseModel):
 
     def write_result(self, result: AttemptResult) -> None:
         write_atomically(self.result_file, _RESULTS.dump_json(result), durable=False)
+
+    def read_result(self) -> AttemptResult:
+        return _RESULTS.validate_json(self.result_file.read_bytes())
 
 
 def supervise(
@@ -155,7 +161,7 @@ def _result_of(
     results = []
     for attempt, code in zip(attempts, codes, strict=True):
         if attempt.result_file.exists():
-            results.append(_RESULTS.validate_json(attempt.result_file.read_bytes()))
+            results.append(attempt.read_result())
         elif code not in (None, -signal.SIGTERM):
             raise _explain_death(run, attempt.rank, code)
     for result in results:

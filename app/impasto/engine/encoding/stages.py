@@ -1,3 +1,0 @@
-"""The former home of `Latents`."""
-
-from impasto.engine.encoding.latents import Latents as Latents
