@@ -120,7 +120,7 @@ def test_the_queue_and_a_killed_engine(open_window, remember, pictures, model):
         row = next(each for each in window.shown(name) if each.kind == "Canvas")
         window.click_at(row.x, row.y)
         window.click("Take out of the queue")
-        window.see("Resume")
+        window.see("Resume", PATIENCE)  # The next in line is busy importing PyTorch.
         window.until(lambda name=name: name not in [p.run.path.name for p in queue.places()])
 
     (place,) = queue.places()
