@@ -64,7 +64,8 @@ class RunsPage(Page):
             if isinstance(cover, Viewer):
                 cover.destroy()
         tab = self._detail.tab if self._detail else "overview"
-        self._detail = run and fill(Detail(self._main, self.shell, run, tab, partial(Viewer, self)))
+        open_sample = partial(Viewer, self)
+        self._detail = fill(Detail(self._main, self.shell, run, tab, open_sample)) if run else None
 
     def _show_empty(self) -> None:
         self._empty.place(y=look.px(50), relwidth=1, relheight=1, height=-look.px(50))
