@@ -1,6 +1,6 @@
 """Whether a long run leaks: `python benchmarks/soak.py [--backend cuda] [--family sdxl]`.
 
-`impasto train` takes 5,000 steps on a tiny stand-in, and saves, validates and samples 100 times.
+`impasto train` takes 5,000 steps on a tiny model, and saves, validates and samples 100 times.
 The engine and the command that follows it are read from outside, and with `--window` so is a window
 that shows the run under Xvfb. The first quarter of the run is for warming up. A reading is flat if
 its median over the last quarter is within an allowance of that over the second.
