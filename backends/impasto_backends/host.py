@@ -131,7 +131,7 @@ class Host(WindowsApi):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 environ={k: v for k, v in self.environ.items() if k not in _MISLEADING_VARIABLES},
-                apart=True,
+                detached=True,
             )
         except OSError:
             return None

@@ -29,13 +29,15 @@ def start_child(
     stdin: Stream = subprocess.DEVNULL,
     stdout: Stream = None,
     stderr: Stream = None,
-    apart: bool = False,
+    detached: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Start a program. `apart` keeps the terminal's Ctrl-C and hang-up from it. Raises OSError."""
+    """Start a program. `detached` keeps the terminal's Ctrl-C and hang-up from it. Raises OSError."""
     flags = 0
     if sys.platform == "win32":
         # A hidden console, which its own children share. With none, each would open one.
-        flags = subprocess.CREATE_NO_WINDOW | (subprocess.CREATE_NEW_PROCESS_GROUP if apart else 0)
+        flags = subprocess.CREATE_NO_WINDOW | (
+            subprocess.CREATE_NEW_PROCESS_GROUP if detached else 0
+        )
     return subprocess.Popen(
         command,
         env=bundle.without_bundle(os.environ if environ is None else environ),
@@ -43,7 +45,7 @@ def start_child(
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
-        start_new_session=apart,
+        start_new_session=detached,
         creationflags=flags,
     )
 

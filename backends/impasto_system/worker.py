@@ -85,7 +85,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 environ=os.environ | PYTHON_OUTPUT,
-                apart=detached,
+                detached=detached,
             )
         except OSError as error:
             cause = f"Could not start {python}: {error.strerror}."

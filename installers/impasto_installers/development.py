@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from impasto_installers import packages
-from impasto_installers.choices import Machine
 from impasto_installers.environments import read_torch_build
+from impasto_installers.machine import Machine
 from impasto_installers.project import running_project
 from impasto_installers.uv import Uv, UvFailed, find_uv, say_downloads, site_packages
 from impasto_system.errors import ImpastoError

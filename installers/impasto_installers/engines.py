@@ -7,8 +7,8 @@ from pathlib import Path
 
 from impasto_backends.base import InstallPlan
 from impasto_backends.registry import Choice, get_backend
-from impasto_installers.choices import Machine, refusal
 from impasto_installers.environments import environment_for, read_torch_build
+from impasto_installers.machine import Machine, refusal
 from impasto_installers.project import names_of, running_project
 from impasto_system.actions import action
 from impasto_system.children import own_python

@@ -16,9 +16,9 @@ from impasto_backends.prerequisites import WindowsProblem, runtime_problems
 from impasto_backends.registry import Choice, get_backend
 from impasto_backends.tables import save_preferences
 from impasto_installers import downloads, engine_python, environments, packages, wheelhouse
-from impasto_installers.choices import Machine, refusal
 from impasto_installers.engines import Engine, engine_for
 from impasto_installers.environments import Environment, log_file
+from impasto_installers.machine import Machine, refusal
 from impasto_installers.mirrors import Mirrors, read_mirrors
 from impasto_installers.project import running_project
 from impasto_installers.uv import Log, Uv, discard, find_uv

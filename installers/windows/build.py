@@ -143,7 +143,7 @@ def main() -> None:
     is_windows = sys.platform == "win32"
     needed = ["makensis", *(["micromamba"] if is_windows else TOOLS)]
     if missing := [tool for tool in needed if not shutil.which(tool)]:
-        sys.exit(f"The build needs {', '.join(missing)} on the PATH. See docs/windows-build.md.")
+        sys.exit(f"The build needs {', '.join(missing)} on the PATH. See docs/contributing.md.")
     work = ROOT / "build/windows"
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)

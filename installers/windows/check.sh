@@ -16,7 +16,7 @@ esac
 
 for tool in wine makensis x86_64-w64-mingw32-gcc micromamba Xvfb xdotool; do
     if ! command -v "$tool" >/dev/null; then
-        echo "The check needs $tool. See docs/windows-build.md." >&2
+        echo "The check needs $tool. See docs/contributing.md." >&2
         exit 1
     fi
 done

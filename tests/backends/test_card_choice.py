@@ -13,7 +13,7 @@ from impasto_backends.activation import activate, plan_activation
 from impasto_backends.detection import find_gpus
 from impasto_backends.gpu import Gpu
 from impasto_backends.zluda import ZludaBackend
-from impasto_installers.choices import Machine
+from impasto_installers.machine import Machine
 from impasto_system.errors import ImpastoError, Refused
 from tests.support.machines import PROGRAM_FILES, SYSTEM32, FakeHost
 
@@ -102,7 +102,7 @@ def start(monkeypatch):
     """Starts as an engine does, with a torch that has these devices and obeys the variables."""
     import torch
 
-    from impasto.engine.device.policy import require_chosen_card
+    from impasto.engine.device.policy import require_chosen_gpu
 
     def run(host, backend, devices, gpu=None):
         def first(_):
@@ -119,7 +119,7 @@ def start(monkeypatch):
         monkeypatch.setattr(torch.version, "hip", "7.16" if backend == "rocm" else None)
         for _ in range(2):
             activate(backend, gpu)
-        require_chosen_card()
+        require_chosen_gpu()
         return devices and first(0).name
 
     return run

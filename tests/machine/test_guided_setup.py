@@ -9,8 +9,8 @@ import pytest
 from impasto.cli.setup import ensure_engine
 from impasto.machine import guided_setup
 from impasto_backends.prerequisites import RUNTIME_PAGE, WindowsProblem
-from impasto_installers.choices import Machine
 from impasto_installers.engines import choose_engine
+from impasto_installers.machine import Machine
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT
 from tests.support.machines import FakeHost

@@ -6,8 +6,8 @@ from impasto.cli.setup import ensure_engine
 from impasto.cli.terminal import reporting
 from impasto.runs.demo import demo_settings
 from impasto_installers import engines
-from impasto_installers.choices import Machine
 from impasto_installers.engines import CardUnusable, choose_engine
+from impasto_installers.machine import Machine
 from impasto_system.errors import Refused
 from tests.support.machines import FakeHost
 from tests.support.setup_command import run

@@ -14,7 +14,7 @@ from impasto.settings.overrides import parse_assignments
 from impasto_backends.detection import find_gpus
 from impasto_backends.gpu import Gpu
 from impasto_backends.registry import get_backend
-from impasto_installers.choices import Machine
+from impasto_installers.machine import Machine
 from tests.support.machines import FakeHost
 
 WINDOWS = FakeHost("windows")

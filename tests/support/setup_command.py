@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from impasto.cli.main import build_app
-from impasto_installers.choices import Machine
+from impasto_installers.machine import Machine
 from tests.support.setup_machines import fails
 
 

@@ -6,8 +6,8 @@ import zipfile
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_backends.zluda import CUDA_NAMES, DRIVER_LIBRARIES
-from impasto_installers.choices import Machine
 from impasto_installers.installation import Installer, propose
+from impasto_installers.machine import Machine
 from impasto_system.errors import ImpastoError
 
 RTX_4090 = Gpu(

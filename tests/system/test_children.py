@@ -55,23 +55,25 @@ def test_ordinary_python_passes_everything_on(monkeypatch):
     assert json.loads(children.child_output(SHOW_VARIABLES))["TCL_LIBRARY"] == "mine"
 
 
-@pytest.mark.parametrize(("apart", "flags"), [(False, 0x8000000), (True, 0x8000200)])
-def test_no_console_opens_on_windows(monkeypatch, apart, flags):
+@pytest.mark.parametrize(("detached", "flags"), [(False, 0x8000000), (True, 0x8000200)])
+def test_no_console_opens_on_windows(monkeypatch, detached, flags):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
         patch.setattr(subprocess, "CREATE_NO_WINDOW", 0x8000000, raising=False)
         patch.setattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0x200, raising=False)
         patch.setattr(subprocess, "Popen", lambda _, **options: options)
-        options = children.start_child(["tool"], apart=apart)
+        options = children.start_child(["tool"], detached=detached)
     assert options["creationflags"] == flags
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no sessions of this kind")
-@pytest.mark.parametrize("apart", [False, True])
-def test_only_a_child_set_apart_leaves_the_terminal(apart):
+@pytest.mark.parametrize("detached", [False, True])
+def test_only_a_child_that_is_detached_leaves_the_terminal(detached):
     command = [sys.executable, "-c", "import os; print(os.getsid(0))"]
-    session, _ = children.start_child(command, stdout=subprocess.PIPE, apart=apart).communicate()
-    assert (int(session) != os.getsid(0)) == apart
+    session, _ = children.start_child(
+        command, stdout=subprocess.PIPE, detached=detached
+    ).communicate()
+    assert (int(session) != os.getsid(0)) == detached
 
 
 def test_child_that_is_missing_fails_or_hangs_has_no_output(tmp_path):

@@ -10,10 +10,10 @@ from impasto.cli.terminal import as_typed, can_prompt, err, out, print_json, rep
 from impasto.machine.guided_setup import GuidedSetup
 from impasto_backends.prerequisites import app_control_warnings
 from impasto_installers import desktop_entry
-from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine
 from impasto_installers.environments import log_file
 from impasto_installers.installation import Proposal
+from impasto_installers.machine import Machine
 from impasto_installers.uv import discard
 from impasto_system.errors import ImpastoError
 

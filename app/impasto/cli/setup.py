@@ -70,8 +70,8 @@ def command(
     """Install, check or repair what this machine needs to train."""
     from impasto.cli.guided_setup import Terminal, show_dry_run
     from impasto.machine.guided_setup import GuidedSetup
-    from impasto_installers.choices import Machine
     from impasto_installers.installation import propose
+    from impasto_installers.machine import Machine
 
     preferences = {"arch": arch, "hip_sdk": hip_sdk and str(hip_sdk.absolute())}
     host = Host({key: value for key, value in preferences.items() if value})

@@ -22,7 +22,11 @@ from impasto.engine.device.compiles import reporting_compiles
 from impasto.engine.link import Interrupted, RunLink
 from impasto.models.lookup import fetch_model
 from impasto.planning.footprint import Workload
-from impasto.planning.forecast import as_stored, describe_workload, require_fit_before_download
+from impasto.planning.forecast import (
+    describe_workload,
+    require_fit_before_download,
+    with_stored_dtypes,
+)
 from impasto.runs import events
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
@@ -134,7 +138,7 @@ def _do_task(launch: Launch, link: RunLink) -> None:
     def run(job: Callable[..., None], workload: Workload, *arguments: object) -> None:
         with reporting_compiles(link, device.capabilities.policy):
             task = partial(job, link, settings, model, *arguments)
-            replanner.run(task, as_stored(workload, model))
+            replanner.run(task, with_stored_dtypes(workload, model))
 
     def train(data: TrainingSet) -> None:
         job = partial(jobs.train, after_step=replanner.after_step)

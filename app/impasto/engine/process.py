@@ -88,16 +88,16 @@ def start_device(
     activate(backend, gpu)
     reporter.progress("Starting PyTorch")
     import_libraries()
-    from impasto.engine.device.policy import require_chosen_card
-    from impasto.engine.device.replan import measure_card
+    from impasto.engine.device.policy import require_chosen_gpu
+    from impasto.engine.device.replan import measure_device
 
-    require_chosen_card()
+    require_chosen_gpu()
     if capabilities.policy.compiles_on_first_use:
         reporter.notice(
             "The first run on this card translates its kernels: a stage can take minutes."
         )
     hardware = Hardware.in_use()
-    return MeasuredDevice(measure_card(capabilities, hardware, settings), capabilities, hardware)
+    return MeasuredDevice(measure_device(capabilities, hardware, settings), capabilities, hardware)
 
 
 @functools.cache

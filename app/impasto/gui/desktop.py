@@ -82,7 +82,7 @@ def _open(path: Path, verb: Literal["open", "explore"]) -> None:
     if sys.platform == "darwin":
         # A folder with an extension may be an application, so it is only pointed at.
         opener = ["open", "-R"] if verb == "explore" and path.suffix else ["open"]
-    start_child([*opener, path], apart=True)
+    start_child([*opener, path], detached=True)
 
 
 def _x_resources() -> str:

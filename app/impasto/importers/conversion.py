@@ -185,5 +185,5 @@ class Conversion:
     def unsupported(self, what: str) -> Refused:
         return Refused(
             f"{self.file.name} is for {what}, which Impasto does not train.",
-            "Its models and methods are in docs/support.md and docs/training.md.",
+            "Its models and methods are in docs/models.md and docs/training.md.",
         )

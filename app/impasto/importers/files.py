@@ -6,11 +6,12 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from impasto.settings.config_file import load_yaml, parse_toml, pasting_advice, read_text
+from impasto.settings.config_file import parse_toml, pasting_advice, read_text
 from impasto_system.documents import load_json
 from impasto_system.errors import Refused
 from impasto_system.paths import can_be_path
 from impasto_system.text import valid_unicode
+from impasto_system.yaml_text import load_yaml
 
 # A trainer's relative paths start at its own folder, in which its configs lie this deep at most.
 _LEVELS_UP = 3

@@ -119,7 +119,7 @@ def _put_gpus(args: Section) -> None:
     """Read the fields that go to accelerate, which starts the processes."""
     count = args.whole("num_processes")
     if args.whole("num_machines") > 1:
-        reason = "For several machines, start Impasto with torchrun: see docs/several-gpus.md."
+        reason = "For several machines, start Impasto with torchrun: see docs/hardware.md."
         args.mark("attention", reason, "num_machines")
     elif args.flag("multi_gpu"):
         named = shared.gpu_numbers(args, "gpu_ids")

@@ -120,7 +120,7 @@ def gpu_numbers(section: Section, key: str) -> list[int]:
 def put_gpus(section: Section, named: list[int], *keys: str) -> None:
     """Choose the GPUs of a config whose multi_gpu is on. If it names none, it takes all."""
     usable = usable_gpus()
-    groups = ([each.number for each in usable if each.team == gpu.team] for gpu in usable)
+    groups = ([each.number for each in usable if each.group == gpu.group] for gpu in usable)
     here = max(groups, key=len, default=[])
     if len(gpus := named or here) > 1:
         note = "The numbers are now Impasto's own for the GPUs. The batch size is still for each."

@@ -19,9 +19,9 @@ from impasto_backends.host import Host
 from impasto_backends.monitor import Monitor, Snapshot
 from impasto_backends.registry import Choice, all_backends, backends_for, get_backend, recommend
 from impasto_backends.tables import load_tables
-from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine, choose_engine
 from impasto_installers.environments import Environment, current_environment, log_file
+from impasto_installers.machine import Machine
 from impasto_system.documents import load_json
 from impasto_system.errors import ImpastoError
 from impasto_system.files import refuse_to_replace, write_atomically

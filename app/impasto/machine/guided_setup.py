@@ -12,9 +12,9 @@ from typing import Protocol
 from impasto.machine import probe
 from impasto_backends.base import Download
 from impasto_backends.prerequisites import WindowsProblem
-from impasto_installers.choices import Machine, refusal
 from impasto_installers.engines import CardUnusable, Engine, NotSetUp, OutOfDate, choose_engine
 from impasto_installers.installation import Installer, Proposal, propose
+from impasto_installers.machine import Machine, refusal
 from impasto_installers.uv import Log
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused

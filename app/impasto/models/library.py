@@ -10,12 +10,13 @@ from typing import Any
 
 from impasto.models.folder import INDEXES
 from impasto.models.names import SHARD
-from impasto.settings.config_file import load_yaml, read_text
+from impasto.settings.config_file import read_text
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 from impasto_system.home import data_folder
 from impasto_system.paths import can_be_path
 from impasto_system.store import DamagedStore, Store
+from impasto_system.yaml_text import load_yaml
 
 _SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt")
 # What ComfyUI, Forge and their like call the folders of a model's parts.

@@ -19,7 +19,7 @@ from impasto.planning.planner import DoesNotFit, choose_plan, leanest_plan
 from impasto.settings.resolved import RecipeSettings
 from impasto.settings.schema import TrainSettings
 from impasto_backends.registry import get_backend
-from impasto_installers.choices import Machine
+from impasto_installers.machine import Machine
 from impasto_system.progress import Noted
 
 _USUAL_STEPS = 1500
@@ -66,10 +66,10 @@ def describe_workload(
 
 def workload_without_data(spec: FamilySpec, settings: RecipeSettings) -> Workload:
     model = sketch_model(settings.model.source, settings.model)
-    return as_stored(describe_workload(spec, settings), model)
+    return with_stored_dtypes(describe_workload(spec, settings), model)
 
 
-def as_stored(workload: Workload, model: ModelFolder) -> Workload:
+def with_stored_dtypes(workload: Workload, model: ModelFolder) -> Workload:
     """Note the shares of the denoiser that are in fp8 and 16 bits, as they will be in RAM."""
     shares = [_dtype_shares(model, name) for name in model.spec.components.denoisers]
     # Experts share their layers, which stay as stored only where all have them in one dtype.
@@ -117,7 +117,7 @@ def require_fit_before_download(
     if not needs_download(source, settings.model):
         return
     model = sketch_model(source, settings.model)
-    workload = as_stored(describe_workload(model.spec, settings, data(model.spec)), model)
+    workload = with_stored_dtypes(describe_workload(model.spec, settings, data(model.spec)), model)
     expected = forecast(workload, settings)
     if expected.has_card and (problem := expected.problem):
         raise DoesNotFit(f"{problem.cause} Nothing was downloaded.", problem.advice)

@@ -24,7 +24,7 @@ _SHARES = [step / 20 for step in range(21)]
 # A plan that changes the numbers must be this much faster than an exact one to be preferred.
 _PRICE_OF_ROUNDING = 1.2
 # The cosine between each mode's adapter gradients and the exact ones, on the model where it is
-# lower: see docs/performance.md.
+# lower: see docs/evidence.md.
 _FAITHFULNESS: dict[_Mode, float] = {
     ("full", False): 1,
     ("int8", False): 0.998,

@@ -8,7 +8,7 @@ from impasto.runs.outputs.samples import write_grid
 from impasto.runs.state import RunState
 from impasto.settings.overrides import Overrides
 from impasto_backends.registry import get_backend
-from impasto_installers.choices import Machine
+from impasto_installers.machine import Machine
 from impasto_system.errors import ImpastoError
 from impasto_system.home import data_folder
 from impasto_system.progress import SILENT, Reporter

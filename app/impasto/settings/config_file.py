@@ -2,24 +2,20 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import tomlkit
-import yaml
 
 from impasto.settings.overrides import Overrides, build_settings, require_unicode
 from impasto.settings.paths import with_absolute_paths
 from impasto.settings.schema import Settings
 from impasto_system.actions import action
-from impasto_system.documents import load_toml, require_modest
+from impasto_system.documents import load_toml
 from impasto_system.errors import Refused, require_known_format
 from impasto_system.files import write_atomically
 from impasto_system.text import decode_text
 
 FORMAT = 1
 _MAX_BYTES = 16 * 2**20
-_MAX_YAML_KEYS = 10_000
-_MAX_YAML_BYTES = 4 * 2**20
 
 
 def read_config(path: Path) -> Overrides:
@@ -92,24 +88,3 @@ def read_text(path: Path) -> str:
         # A wrong guess would silently change a trigger word or a path.
         raise Refused(f"{path} seems to be in {guessed_encoding}.", "Save it again as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-class _Loader(yaml.SafeLoader):
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        # Up to PyYAML 6.0.3, `<<` keeps doubled keys: a few lines of it can ask for billions.
-        super().flatten_mapping(node)
-        if len(node.value) > _MAX_YAML_KEYS:
-            raise ValueError("it is too large")
-
-
-def load_yaml(text: str) -> Any:
-    """Parse YAML that anyone may have written. Every fault is a ValueError."""
-    try:
-        return require_modest(_Loader(text).get_single_data(), _MAX_YAML_BYTES)
-    except yaml.YAMLError as error:
-        raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from error
-    except RecursionError:
-        raise ValueError("its lists or tables are nested too deeply") from None
-    except (LookupError, AttributeError, TypeError, OverflowError) as error:
-        # PyYAML does not check the text after a tag such as !!bool.
-        raise ValueError("a value is not of the type that it claims") from error

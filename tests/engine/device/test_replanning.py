@@ -9,7 +9,7 @@ from impasto.engine import jobs
 from impasto.engine.device import attention, block_swap, graphs, host_memory, oom, replan
 from impasto.engine.device.oom import SpillWatch
 from impasto.engine.device.policy import apply_policy
-from impasto.engine.device.replan import Replanner, measure_card
+from impasto.engine.device.replan import Replanner, measure_device
 from impasto.engine.link import RunLink
 from impasto.engine.training.warm_up import ReplayDiffers, warm_up
 from impasto.machine.capabilities import Capabilities
@@ -154,7 +154,7 @@ def test_other_programs_count_against_the_card_and_the_engine_only_once(monkeypa
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (23.8 * 2**30, 24 * 2**30))
     monkeypatch.setattr(hardware.windows, "dedicated_in_use_mib", lambda *_: 5 * 1024)
     machine = Hardware(FakeHost("windows"), RADEON)
-    card = measure_card(Capabilities(policy=CUDA), machine, build_settings({}))
+    card = measure_device(Capabilities(policy=CUDA), machine, build_settings({}))
     assert card.vram_gib == 18.5
     assert 7.1 < card.ram_gib <= 7 + footprint.ENGINE_RAM_GIB
 

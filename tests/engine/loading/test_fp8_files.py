@@ -9,7 +9,7 @@ from impasto.engine.loading import quantised
 from impasto.engine.loading.loader import load
 from impasto.engine.loading.quantised import QuantisedLinear
 from impasto.planning import footprint
-from impasto.planning.forecast import as_stored, describe_workload
+from impasto.planning.forecast import describe_workload, with_stored_dtypes
 from impasto_system.home import cache_folder
 from tests.support.model_files import go_offline, write_comfyui
 from tests.support.rig import DEVICES, assert_near, assert_same
@@ -110,7 +110,7 @@ def test_experts_that_differ_in_what_is_narrow_take_turns_exactly(rig, tiny_mode
 def test_the_planner_counts_one_byte_for_such_weights(rig, tiny_model, tmp_path):
     def beyond_the_engine(**plan):
         run = rig("chroma", f"model.source={file}", precision="bf16", **plan)
-        work = as_stored(describe_workload(run.model.spec, run.settings), run.model)
+        work = with_stored_dtypes(describe_workload(run.model.spec, run.settings), run.model)
         return footprint.ram_gib(work, run.plan) - footprint.ENGINE_RAM_GIB
 
     file = write_comfyui(tiny_model("chroma"), tmp_path)

@@ -16,7 +16,7 @@ from impasto.engine.loading import loader
 from impasto.engine.loading.loader import load, load_frozen
 from impasto.engine.loading.stored_layers import StoredLayer
 from impasto.planning import footprint
-from impasto.planning.forecast import as_stored, describe_workload
+from impasto.planning.forecast import describe_workload, with_stored_dtypes
 from impasto_system.errors import Refused
 from impasto_system.home import cache_folder
 from tests.support.model_files import go_offline, write_comfyui
@@ -212,7 +212,7 @@ def test_experts_take_turns_in_narrow_layers(rig, tiny_model, tmp_path, both_way
     assert narrow.losses() == pytest.approx(wide.losses(), rel=1e-5)
     are_alike = types[0] == types[1]
     assert has_narrow_layers(narrow.denoiser.module) == are_alike
-    work = as_stored(describe_workload(narrow.model.spec, narrow.settings), narrow.model)
+    work = with_stored_dtypes(describe_workload(narrow.model.spec, narrow.settings), narrow.model)
     assert work.fp8_share + work.half_share == pytest.approx(float(are_alike), abs=0.1)
 
 
@@ -257,7 +257,7 @@ def test_a_weight_of_the_wrong_size_is_still_refused(rig, narrow_folder):
 def test_the_planner_counts_two_bytes_for_such_weights(rig, narrow_folder):
     def beyond_the_engine(**model):
         run = rig("z-image", **model, stream=1)
-        work = as_stored(describe_workload(run.model.spec, run.settings), run.model)
+        work = with_stored_dtypes(describe_workload(run.model.spec, run.settings), run.model)
         return footprint.ram_gib(work, run.plan) - footprint.ENGINE_RAM_GIB
 
     wide = beyond_the_engine()

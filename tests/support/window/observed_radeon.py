@@ -9,9 +9,9 @@ sys.path.insert(0, str(Path(__file__).parents[3]))
 from impasto.machine import guided_setup
 from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
-from impasto_installers.choices import Machine
 from impasto_installers.engines import engine_for
 from impasto_installers.installation import propose
+from impasto_installers.machine import Machine
 from impasto_system.errors import ImpastoError
 from impasto_system.home import data_folder
 from tests.support.window import observed

@@ -154,7 +154,7 @@ def _working_dtype(module: nn.Module, path: str) -> torch.dtype:
         # It computes in the model's type. A model may keep a few parameters in a wider one.
         dtypes = (parameter.dtype for parameter in module.parameters())
         return next((dtype for dtype in dtypes if dtype.itemsize == 2), torch.float32)
-    return layer.wide_type if isinstance(layer, StoredLayer) else next(layer.parameters()).dtype
+    return layer.compute_dtype if isinstance(layer, StoredLayer) else next(layer.parameters()).dtype
 
 
 def _fetch_block(module: nn.Module, path: str) -> None:

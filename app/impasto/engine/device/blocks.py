@@ -21,7 +21,7 @@ class BlockRunner:
         self._compiled: Callable[..., Any] | None = None
         # Swaps the block in, and is told whether this is the backward pass.
         self.fetch: Callable[[bool], None] | None = None
-        self.recomputes = self._carries = False
+        self.gradient_checkpointing = self._carries = False
         self.offloader: Offloader | None = None
         self._signature = inspect.signature(self._plain)
 
@@ -72,7 +72,7 @@ class BlockRunner:
             return forward(*args, **kwargs)
 
         # Running again is also what brings a swapped block back for the backward pass.
-        if not (torch.is_grad_enabled() and (self.recomputes or self.fetch)):
+        if not (torch.is_grad_enabled() and (self.gradient_checkpointing or self.fetch)):
             return run(*args, **kwargs)
         # Only what is passed by position goes through the offloader.
         count, names, inputs = len(args), list(kwargs), [*args, *kwargs.values()]

@@ -96,7 +96,7 @@ def _require_usable(device: torch.device, policy: Policy) -> None:
         ) from error
 
 
-def require_chosen_card() -> None:
+def require_chosen_gpu() -> None:
     """Check that torch has the activated GPU. On another, the first kernel may crash."""
     active = activation.active()
     if active.gpu is None or active.policy.device != "cuda":

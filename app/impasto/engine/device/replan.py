@@ -30,7 +30,7 @@ _STEP_DOWN = 0.9
 _MOST_REPLANS_FOR_SPILLS = 2
 
 
-def measure_card(
+def measure_device(
     capabilities: Capabilities, hardware: Hardware, settings: ResolvedSettings
 ) -> DeviceBudget:
     """Measure the speed and the free memory of the device that this process has activated."""
@@ -87,7 +87,7 @@ class Replanner:
             except Replan:
                 self._replans_left -= 1
             except REPLANNED as error:
-                self._budget = after_failure(
+                self._budget = budget_after_failure(
                     error, workload, plan, self._budget, self._capabilities, self._reporter
                 )
             if self._has_stepped:
@@ -117,7 +117,7 @@ class Replanner:
         return not is_less_faithful(leaner, self._plan)
 
 
-def after_failure(
+def budget_after_failure(
     error: BaseException,
     workload: Workload,
     plan: Plan,

@@ -9,14 +9,14 @@ from impasto.dataset.media.digests import PictureChanged
 from impasto.engine import jobs
 from impasto.engine.device.attention import use_attention
 from impasto.engine.device.policy import apply_policy
-from impasto.engine.device.replan import REPLANNED, after_failure
+from impasto.engine.device.replan import REPLANNED, budget_after_failure
 from impasto.engine.distributed.communication import Heartbeat, OutOfStep, from_all, from_leader
 from impasto.engine.distributed.process_group import ProcessGroup
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
 from impasto.engine.process import MOST_SCANS, MeasuredDevice
 from impasto.models.folder import ModelFolder
-from impasto.planning.forecast import as_stored
+from impasto.planning.forecast import with_stored_dtypes
 from impasto.planning.plan import VaeRoute
 from impasto.planning.planner import DeviceBudget, choose_plan
 from impasto.runs.events import Ended
@@ -52,7 +52,7 @@ def train(
     for notice in data.notices:
         reporter.notice(notice)
     workload = from_leader(lambda: remaining_workload(run, model.spec, settings, data))
-    workload = as_stored(workload, model)
+    workload = with_stored_dtypes(workload, model)
     plan = choose_plan(workload, settings, budget, reporter)
     device = apply_policy(budget.policy, plan.attention)
     use_attention(plan.attention)
@@ -73,7 +73,7 @@ def train(
     except (*REPLANNED, OutOfStep) as error:
         cause, noted = error.__cause__ if isinstance(error, OutOfStep) else error, Noted()
         assert cause is not None
-        budget = after_failure(cause, workload, plan, budget, measured.capabilities, noted)
+        budget = budget_after_failure(cause, workload, plan, budget, measured.capabilities, noted)
     limits = Limits(
         vram_gib=budget.vram_gib,
         pin_gib=budget.pin_gib,

@@ -31,7 +31,7 @@ class StoredLayer(nn.Module):
     codes: torch.Tensor
     # From fp8 code to value. A CPU looks them up four times as fast as it converts fp8.
     fp8_table: torch.Tensor | None
-    wide_type: torch.dtype
+    compute_dtype: torch.dtype
     is_swapped: bool
 
     @property
@@ -49,7 +49,7 @@ class StoredLayer(nn.Module):
 
     def _dequantize(self, codes: torch.Tensor) -> torch.Tensor:
         if self.fp8_table is None:
-            return codes.to(self.wide_type)
+            return codes.to(self.compute_dtype)
         return self.fp8_table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
@@ -74,7 +74,7 @@ def keep_stored_dtype(
     # A view would keep what it views in VRAM after it has moved to RAM.
     layer.register_buffer("codes", codes.data)
     layer.register_buffer("fp8_table", fp8_table)
-    layer.wide_type, layer.is_swapped = dtype, is_swapped
+    layer.compute_dtype, layer.is_swapped = dtype, is_swapped
 
 
 @functools.cache

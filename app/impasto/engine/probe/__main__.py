@@ -12,9 +12,9 @@ from impasto_system.worker import Caller, serve, summarize
 
 def start(backend: str, gpu: int | None, _: Caller) -> None:
     policy = activate(backend, gpu)
-    from impasto.engine.device.policy import apply_policy, require_chosen_card
+    from impasto.engine.device.policy import apply_policy, require_chosen_gpu
 
-    require_chosen_card()
+    require_chosen_gpu()
     apply_policy(policy)
 
 

@@ -38,7 +38,7 @@ from impasto_system.progress import SILENT
 _CPU = torch.device("cpu")
 # The sizes at which a CPU gets through the blocks, or the VAE, in seconds.
 _BLOCKS_SIDE, _VAE_SIDE, _TOKENS = 256, 128, 96
-# The relative error allowed. docs/hardware.md has what rounding gives.
+# The relative error allowed. docs/evidence.md has what rounding gives.
 _BLOCKS_TOLERANCE = {"bf16": 0.1, "fp16": 0.03, "fp32": 0.01}
 _VAE_TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.02, torch.float32: 0.01}
 

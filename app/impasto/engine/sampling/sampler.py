@@ -83,7 +83,7 @@ class Sampler:
         run, state = self._link.folder_to_save_in(), self._link.state()
         try:
             if state.samples:
-                write_grid(run, state, run.samples / "grid.png")
+                write_grid(run, state, run.grid)
         except WriteFailed as error:
             self._link.notice(str(error))
 

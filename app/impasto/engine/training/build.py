@@ -138,7 +138,7 @@ def load_module(
     loader = load if family.settings.train.method == "full" else load_frozen
     module: nn.Module = loader(family.model, name, device, dtype, placement)
     for block in spread(family.blocks(module), plan.recompute, lambda _: 1):
-        BlockRunner.of(block).recomputes = True
+        BlockRunner.of(block).gradient_checkpointing = True
     if plan.offload:
         for block in family.blocks(module):
             BlockRunner.of(block).offloader = Offloader(plan.overlap and device.type == "cuda")

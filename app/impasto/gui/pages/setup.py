@@ -20,9 +20,9 @@ from impasto.machine import guided_setup
 from impasto.machine.guided_setup import GuidedSetup
 from impasto.runs.phrases import size
 from impasto_installers import desktop_entry
-from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine
 from impasto_installers.installation import Proposal
+from impasto_installers.machine import Machine
 from impasto_system.actions import Kind
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter

@@ -10,7 +10,7 @@ from impasto.models.hub import download
 from impasto.models.lookup import describe_model, normalise_source
 from impasto.models.specs import spec_of_catalog_model
 from impasto.planning.footprint import Workload
-from impasto.planning.forecast import Forecast, as_stored, describe_workload, forecast
+from impasto.planning.forecast import Forecast, describe_workload, forecast, with_stored_dtypes
 from impasto.planning.resolve import ResolvedRun, check_new_model, resolve, resolve_recipe
 from impasto.runs import history
 from impasto.runs.checkpoints import read_checkpoints
@@ -74,7 +74,9 @@ def estimate(overrides: Overrides, reporter: Reporter = SILENT) -> Estimate:
         return replace(offline, unreachable=f"{error.cause} {error.advice}")
     with _blaming("data.folders"):
         run = resolve(overrides, reporter)
-    workload = as_stored(describe_workload(run.model.spec, run.settings, run.data), run.model)
+    workload = with_stored_dtypes(
+        describe_workload(run.model.spec, run.settings, run.data), run.model
+    )
     device = _device_name(run.settings)
     return replace(
         _plan(run.settings, run.data, workload),

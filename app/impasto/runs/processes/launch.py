@@ -135,7 +135,7 @@ def _spawn(run: RunFolder, command: list[str], argument: Launch) -> subprocess.P
                 stderr=log,
                 environ=os.environ | PYTHON_OUTPUT,
                 # So that Ctrl-C reaches the engine only as a request to pause.
-                apart=True,
+                detached=True,
             )
     except OSError as error:
         raise ImpastoError(

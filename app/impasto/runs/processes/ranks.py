@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import DeviceSettings
-from impasto_installers.choices import Machine
 from impasto_installers.engines import Engine
+from impasto_installers.machine import Machine
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 
@@ -98,8 +98,8 @@ class UsableGpu:
     number: int
     name: str
     memory_gib: float | None
-    # Those of one team can train a run together.
-    team: str
+    # Those of one group can train a run together.
+    group: str
 
 
 def usable_gpus() -> list[UsableGpu]:
@@ -109,9 +109,9 @@ def usable_gpus() -> list[UsableGpu]:
     for choice in machine.choices(None, None):
         number, card = choice.gpu, choice.card
         if number is not None and card and not card.integrated:
-            team = str(number) if machine.host.system == "windows" else choice.backend
+            group = str(number) if machine.host.system == "windows" else choice.backend
             memory = card.memory_mib and card.memory_mib / 1024
-            found.setdefault(number, UsableGpu(number, card.label, memory, team))
+            found.setdefault(number, UsableGpu(number, card.label, memory, group))
     return [found[number] for number in sorted(found)]
 
 

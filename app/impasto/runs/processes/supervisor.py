@@ -150,7 +150,7 @@ def _spawn(python: Path, attempt: Attempt) -> subprocess.Popen[bytes]:
         # A rank leaves when this pipe closes, so none outlives a supervisor that is killed.
         stdin=subprocess.PIPE,
         environ=os.environ | variables,
-        apart=True,
+        detached=True,
     )
 
 

@@ -31,7 +31,7 @@ class GpuChoice(Box):
         numbers = split_entries(_SEVERAL, f"{form.get(_ONE)} {form.get(_SEVERAL)}")
         for gpu, box in self._boxes.items():
             box.show(str(gpu.number) in numbers)
-        can_join = len({gpu.team for gpu in self._boxes}) < len(self._boxes)
+        can_join = len({gpu.group for gpu in self._boxes}) < len(self._boxes)
         about = "Tick several to share the run." if can_join else "A run takes one of them."
         if len(numbers) > 1:
             about = f"{len(numbers)} GPUs share the run, each with a batch of its own."
@@ -40,7 +40,7 @@ class GpuChoice(Box):
     def _tick(self, clicked: UsableGpu) -> None:
         """Take the ticked GPUs, without those that cannot work with the clicked one."""
         ticked = (gpu for gpu, box in self._boxes.items() if box.is_ticked)
-        numbers = [str(gpu.number) for gpu in ticked if gpu.team == clicked.team]
+        numbers = [str(gpu.number) for gpu in ticked if gpu.group == clicked.group]
         self._shell.form.set(_ONE, numbers[0] if len(numbers) == 1 else "")
         self._shell.form.set(_SEVERAL, "\n".join(numbers) if len(numbers) > 1 else "")
         self._shell.form_changed()
