@@ -30,7 +30,7 @@ def test_the_readme_lists_every_page():
     assert listed == {page.name for page in MANUAL[1:]}
 
 
-@each_page
+@pytest.mark.parametrize("page", [*MANUAL, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -45,3 +45,14 @@ def test_the_commands_and_settings_named_exist(page):
     named = re.findall(rf"(?:`|--set )((?:{'|'.join(Settings.model_fields)})\.\w+)[` =]", text)
     files = (".py", ".toml", ".json", ".onnx", ".safetensors")
     assert {key for key in named if not key.endswith(files)} <= set(known_keys())
+
+
+def test_the_source_cites_only_pages_that_exist():
+    sources = [
+        file for top in ("app", "backends", "installers") for file in (ROOT / top).rglob("*.py")
+    ]
+    cited = {
+        page for file in sources for page in re.findall(r"docs/[\w-]+\.md", file.read_text("utf-8"))
+    }
+    assert cited
+    assert {page for page in cited if not (ROOT / page).exists()} == set()

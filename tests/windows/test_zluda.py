@@ -41,7 +41,7 @@ answer = library.multiply()
 _SET_UP = """
 from pathlib import Path
 from impasto_backends.host import Host
-from impasto_installers.choices import Machine
+from impasto_installers.machine import Machine
 from impasto_installers.engines import choose_engine
 from impasto_installers.installation import Installer
 from impasto_installers.installation import propose
