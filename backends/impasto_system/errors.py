@@ -25,7 +25,7 @@ class ImpastoError(Exception):
         return " ".join([self.advice, *map(str, self.actions)]).strip()
 
     def __str__(self) -> str:
-        return f"{self.cause} {self.remedy}".strip()
+        return f"{self.cause} {self.remedy}".strip().strip()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Rebuild it in another process without `__init__`, whose arguments subclasses change."""

@@ -73,7 +73,7 @@ def import_whole(config):
     "".join(line for part in readable(imported.entries) for line in part.lines).encode()
     json.dumps([vars(entry) for entry in imported.entries])
     try:
-        write_preset(config.with_name("out.toml"), imported.layer)
+        write_preset(config.with_name("out.toml"), imported.overrides)
         SettingsForm.of(read_config(config.with_name("out.toml")))
     except Refused as error:
         raise AssertionError("We made a config that we refuse.") from error
@@ -119,7 +119,7 @@ def test_any_text_for_any_setting(tmp_path):
         form = SettingsForm()
         form.set(key, text)
         if not form.problems():
-            assert_can_be_kept(build_settings(form.layer()), tmp_path / "a.toml")
+            assert_can_be_kept(build_settings(form.overrides()), tmp_path / "a.toml")
         assert_can_be_kept(
             build_settings(parse_assignments([f"{key}={text}"])), tmp_path / "a.toml"
         )

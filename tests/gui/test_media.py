@@ -56,7 +56,7 @@ def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_
     window.choose("LoRA", "LoKr")
     window.see("A very small add-on.*")
     window.close()
-    settings = build_settings(load_preferences()[0].draft.layer())
+    settings = build_settings(load_preferences()[0].draft.overrides())
     assert (settings.model.source, settings.train.method) == ("wan2.2-ti2v-5b", "lokr")
     assert settings.data.folders[0].before == before
 
@@ -77,7 +77,7 @@ def test_a_video_run_is_planned_with_no_network(open_window, remember, tmp_path)
     window.choose("LoRA", "Full fine-tune")
     window.see("For the run and its model file.")
     window.close()
-    assert build_settings(load_preferences()[0].draft.layer()).data.frames == 9
+    assert build_settings(load_preferences()[0].draft.overrides()).data.frames == 9
 
 
 def test_a_sample_clip_plays_and_opens(open_window, remember, pictures, model, tmp_path):

@@ -38,10 +38,10 @@ class Run:
         file.write_text(tomlkit.dumps(document) if file.suffix == ".toml" else json.dumps(document))
         self.imported = import_config(file)
         self.said = " ".join(self.imported.differences)
-        write_preset(ours := file.with_name("ours.toml"), self.imported.layer)
+        write_preset(ours := file.with_name("ours.toml"), self.imported.overrides)
         layer = merge(read_config(ours), {"model": {"source": self.imported.like}})
         self.spec, self.settings = resolve_recipe(layer)
-        in_window = build_settings(SettingsForm.of(layer).layer())
+        in_window = build_settings(SettingsForm.of(layer).overrides())
         assert in_window.data.folders == self.settings.data.folders
 
     @property
@@ -467,9 +467,12 @@ def test_spaces_in_a_separator_are_kept(kohya, tmp_path, separator, caption, tra
     run = kohya({"image_dir": "img"}, shuffle_caption=True, caption_separator=separator)
     assert run.captions == {"a": trained}
     assert "Tags are split" not in run.said
-    (folder,) = SettingsForm.of(run.imported.layer).folders
+    (folder,) = SettingsForm.of(run.imported.overrides).folders
     folder.set_options({"trigger": " ohwx "})
-    assert (folder.layer()["tag_separator"], folder.layer()["trigger"]) == (separator, "ohwx")
+    assert (folder.overrides()["tag_separator"], folder.overrides()["trigger"]) == (
+        separator,
+        "ohwx",
+    )
 
 
 def test_kohyas_list_counts_once_and_joins_tags_with_the_separator(kohya, tmp_path):

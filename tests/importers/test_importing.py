@@ -35,8 +35,8 @@ def imported(path, old="", new=""):
     assert old in text
     path.write_text(text.replace(old, new), encoding="utf-8")
     result = import_config(path)
-    resolve_recipe(merge(result.layer, {"model": {"source": result.like}}))
-    return build_settings(result.layer), {entry.setting: entry for entry in result.entries}
+    resolve_recipe(merge(result.overrides, {"model": {"source": result.like}}))
+    return build_settings(result.overrides), {entry.setting: entry for entry in result.entries}
 
 
 def test_sd_scripts_with_its_data_set(foreign):
@@ -63,7 +63,7 @@ def test_sd_scripts_with_its_data_set(foreign):
 
 
 def test_an_imported_epoch_is_as_long_as_it_was(foreign, tiny_model):
-    layer = import_config(foreign / "kohya.toml").layer
+    layer = import_config(foreign / "kohya.toml").overrides
     job = resolve(merge(layer, {"model": {"source": str(tiny_model("sdxl"))}}))
     assert job.settings.train.steps == 6 * 40
 
@@ -136,10 +136,10 @@ def test_another_machines_model_is_looked_for_in_the_library(foreign, tmp_path):
     own = write_hollow(tmp_path / "models" / "FOX-XL.safetensors", shapes)
     library.add_folder(own.parent)
     result = import_config(foreign / "kohya.toml")
-    assert (result.layer["model"]["source"], result.like) == (str(own), "wan2.1-t2v-1.3b")
+    assert (result.overrides["model"]["source"], result.like) == (str(own), "wan2.1-t2v-1.3b")
     shutil.copytree(own.parent, tmp_path / "more")
     library.add_folder(tmp_path / "more")
-    assert import_config(foreign / "kohya.toml").layer["model"]["source"].startswith("D:/")
+    assert import_config(foreign / "kohya.toml").overrides["model"]["source"].startswith("D:/")
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_another_trainers_config(tmp_path, name, text, words):
 
 def test_half_an_emoji_in_another_trainers_config(tmp_path):
     path = put(tmp_path / "a.json", r'{"network_dim": 4, "sample_prompts": "a fox \ud83e"}')
-    assert import_config(path).layer["sample"]["prompts"] == ["a fox ?"]
+    assert import_config(path).overrides["sample"]["prompts"] == ["a fox ?"]
 
 
 def test_a_folder_whose_name_is_too_long(tmp_path):
@@ -44,4 +44,4 @@ def test_a_folder_whose_name_is_too_long(tmp_path):
 
 def test_an_impossible_path_is_left_out_of_an_import(tmp_path):
     imported = import_config(put(tmp_path / "a.json", r'{"network_dim": 4, "vae": "a\nb"}'))
-    assert build_settings(imported.layer).model.vae is None
+    assert build_settings(imported.overrides).model.vae is None

@@ -112,5 +112,8 @@ def test_through_the_window_and_its_next_launch(layer):
     assert (problem, preferences.draft.problems()) == (None, {})
     # As in a run, which lays both over the purpose's settings.
     usual = purposes()[build_settings(layer).train.purpose].settings
-    ours, theirs = build_settings(usual, preferences.draft.layer()), build_settings(usual, layer)
+    ours, theirs = (
+        build_settings(usual, preferences.draft.overrides()),
+        build_settings(usual, layer),
+    )
     assert as_overrides(ours) == as_overrides(theirs)

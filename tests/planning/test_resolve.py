@@ -54,4 +54,4 @@ def test_an_optimizer_has_its_own_defaults_and_the_form_keeps_any_other_choice()
     form = SettingsForm(purpose=None, values={"model.source": "sdxl", "train.optimizer": "lion"})
     assert form.get("train.beta2") == "0.99"
     form.set("train.beta2", "0.999")
-    assert resolve_recipe(form.layer())[1].train.beta2 == 0.999
+    assert resolve_recipe(form.overrides())[1].train.beta2 == 0.999

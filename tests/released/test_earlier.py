@@ -65,7 +65,7 @@ def test_the_settings_and_lists_are_read(stored):
     preferences, problem = load_preferences()
     assert (preferences.theme, preferences.scale_percent, problem) == ("light", 150, None)
     assert preferences.folder_for_runs() == stored
-    draft = build_settings(preferences.draft.layer())
+    draft = build_settings(preferences.draft.overrides())
     assert (draft.train.learning_rate, draft.data.folders[0].path) == (2e-4, stored / "pictures")
     assert [build_settings(read_config(path)).adapter.rank for path in saved_presets()] == [2]
     assert library_folders() == [stored / "model"]

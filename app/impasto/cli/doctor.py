@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,7 +43,7 @@ def command(
         doctor.require_room_for_report(report.expanduser(), overwrite)
         with reporting() as reporter:
             found = run_full_check(reporter)
-    findings, checked = doctor.examine(host), asdict(found) if found else None
+    findings, checked = doctor.examine(host), found.as_json() if found else None
     if report is not None:
         doctor.write_report(host, findings, report.expanduser(), overwrite, checked)
     if as_json:
@@ -54,7 +53,7 @@ def command(
         _describe_way_forward(findings)
         if found:
             out.print(f"\n{found.verdict}", style="yellow" if found.problems else "green")
-            out.print("\n".join(found.lines()))
+            out.print("\n".join(found.lines(str)))
     if report is not None:
         err.print(f"Wrote {report}, without user names and tokens. Read it before you post it.")
     if found and found.problems:

@@ -123,7 +123,7 @@ def import_(
     with reporting() as reporter:
         imported = import_config(file, reporter)
     refuse_to_replace(path, overwrite, inputs=imported.files, verb="import")
-    write_preset(path, imported.layer)
+    write_preset(path, imported.overrides)
     if as_json:
         entries = [asdict(entry) for entry in imported.entries]
         facts = {"tool": imported.tool, "like": imported.like, "missing": imported.missing}

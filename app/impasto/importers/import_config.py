@@ -38,7 +38,7 @@ class Imported:
     tool: str
     # The catalog's model that the settings were checked against.
     like: str
-    layer: Overrides
+    overrides: Overrides
     entries: list[Entry]
     # What the config never said, and a run needs.
     missing: list[str]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ class FullCheck:
     # By family: `result` in words, with the figures of `impasto bench` or the end of the log.
     trainings: dict[str, dict[str, Any]] = field(default_factory=dict)
     # What stops training, and then what only slows it.
-    problems: list[str] = field(default_factory=list)
+    problems: list[ImpastoError] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     @property
@@ -46,9 +47,12 @@ class FullCheck:
             return "The full check found a fault."
         return "Training works, with some fast paths off." if self.notices else "All checks passed."
 
-    def lines(self) -> list[str]:
+    def lines(self, word: Callable[[ImpastoError], str]) -> list[str]:
         trainings = [f"{name}: {each['result']}" for name, each in self.trainings.items()]
-        return [*self.problems, *self.notices, *trainings]
+        return [*map(word, self.problems), *self.notices, *trainings]
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"problems": [str(problem) for problem in self.problems]}
 
 
 def run_full_check(reporter: Reporter) -> FullCheck:
@@ -62,7 +66,7 @@ def run_full_check(reporter: Reporter) -> FullCheck:
     try:
         engine = choose_engine(None, None)
     except ImpastoError as error:
-        return FullCheck(problems=[str(error)])
+        return FullCheck(problems=[error])
     # A CPU would take hours over the published sizes.
     size = "tiny" if engine.backend == "cpu" else "full"
     common: Overrides = {
@@ -108,7 +112,7 @@ def _check_the_gpu(
     try:
         _, measured = probing(engine.python, engine.backend, engine.gpu, reporter, ask, afresh=True)
     except ImpastoError as error:
-        found.problems.append(str(error))
+        found.problems.append(error)
         return False
     for name, result in measured.results.items():
         found.checks[name] = f"{'Passed' if result.passed else 'Failed'}. {result.detail}".strip()
@@ -137,7 +141,7 @@ def _train(
     except ImpastoError as error:
         log = run.log.read_text("utf-8", "replace").splitlines() if run.log.exists() else []
         found.trainings[title] = {"result": "It did not train.", "log": log[-_LOG_LINES:]}
-        found.problems.append(f"{title}: {error.cause}")
+        found.problems.append(ImpastoError(f"{title}: {error.cause}", ""))
     finally:
         with contextlib.suppress(ImpastoError):
             commands.send(run, "pause")

@@ -28,7 +28,7 @@ def test_every_setting_has_a_field_that_explains_it():
 @pytest.mark.parametrize("typed", ["0,0001", "0.0001", "1e-4"])
 def test_a_rate_in_any_notation(typed):
     form = SettingsForm(values={"train.learning_rate": typed})
-    assert build_settings(form.layer()).train.learning_rate == 0.0001
+    assert build_settings(form.overrides()).train.learning_rate == 0.0001
 
 
 def test_all_wrong_fields_are_named_at_once():
@@ -41,7 +41,7 @@ def test_a_value_counts_as_changed_against_the_purpose():
     form.set("data.flip", "yes")
     assert form.values == {}
     form.set("data.flip", "no")
-    assert build_settings(form.layer()).data.flip is False
+    assert build_settings(form.overrides()).data.flip is False
 
 
 @pytest.mark.parametrize("family", family_specs())
@@ -50,9 +50,9 @@ def test_the_purposes_differ_and_suit_every_family(family, pictures, tmp_path):
     given = {"model": {"source": source}, "data": {"folders": [str(pictures)]}}
     results = {resolve(merge({"train": {"purpose": name}}, given)).settings for name in purposes()}
     assert len({each.adapter.rank for each in results}) == len(purposes()) == 3
-    forms = (merge(SettingsForm(purpose=name).layer(), given) for name in purposes())
+    forms = (merge(SettingsForm(purpose=name).overrides(), given) for name in purposes())
     assert {resolve(overrides).settings for overrides in forms} == results
-    assert resolve(merge(SettingsForm().layer(), given)).settings == resolve(given).settings
+    assert resolve(merge(SettingsForm().overrides(), given)).settings == resolve(given).settings
 
 
 def test_a_preset_and_a_duplicate_keep_every_value(overrides, tmp_path):
@@ -62,7 +62,7 @@ def test_a_preset_and_a_duplicate_keep_every_value(overrides, tmp_path):
     ]
     overrides["data"]["folders"][0]["masks"] = overrides["data"]["folders"][0]["path"]
     for source in (overrides, whole, {"sample": {"prompts": ["a, b", "c"]}}):
-        write_preset(tmp_path / "preset.toml", SettingsForm.of(source).layer())
+        write_preset(tmp_path / "preset.toml", SettingsForm.of(source).overrides())
         assert build_settings(read_config(tmp_path / "preset.toml")) == build_settings(source)
 
 
@@ -82,7 +82,10 @@ def test_lists_methods_and_folder_options_survive_the_form():
         "prior": {"target": "model", "subject": "dog"},
         "train": {"method": "full", "optimizer": "adamw", "ema": 0.99},
     }
-    assert build_settings(SettingsForm.of(overrides).layer()) == build_settings(overrides)
-    assert build_settings(SettingsForm(values={"adapter.start": "/x"}).layer()).adapter.rank is None
+    assert build_settings(SettingsForm.of(overrides).overrides()) == build_settings(overrides)
+    assert (
+        build_settings(SettingsForm(values={"adapter.start": "/x"}).overrides()).adapter.rank
+        is None
+    )
     typed = SettingsForm(values={"data.extra_resolutions": "512, 768\n256"})
-    assert build_settings(typed.layer()).data.extra_resolutions == (512, 768, 256)
+    assert build_settings(typed.overrides()).data.extra_resolutions == (512, 768, 256)

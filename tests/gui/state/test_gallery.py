@@ -27,7 +27,7 @@ def test_the_gallery_filters_and_frames_as_training_does(overrides, pictures, tm
     (pictures / "sunset-00002.jpg").write_bytes((pictures / "sunset-00002.png").read_bytes())
     form = SettingsForm.of(overrides)
     form.set("data.resolution", "")
-    buckets = {example.framing.bucket for example in resolve(form.layer()).data.train}
+    buckets = {example.framing.bucket for example in resolve(form.overrides()).data.train}
     form.add_folder(tmp_path / "gone")
     gallery = read_gallery(Request.of(form))
     assert gallery.buckets == {buckets.pop(): 13}
@@ -67,7 +67,10 @@ def test_a_mask_folder_passes_through_the_form_to_the_gallery(tmp_path):
     folder = save_pictures(tmp_path / "data", a="red", b="blue")
     save_pictures(folder / "cut", a="white")
     overrides = {"data": {"folders": [{"path": str(folder), "masks": "cut"}]}}
-    assert build_settings(SettingsForm.of(overrides).layer()).data == build_settings(overrides).data
+    assert (
+        build_settings(SettingsForm.of(overrides).overrides()).data
+        == build_settings(overrides).data
+    )
     masks = [
         entry.mask and entry.mask.file
         for entry in gallery_of(*overrides["data"]["folders"]).entries

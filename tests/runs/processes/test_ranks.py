@@ -52,7 +52,7 @@ def test_what_cannot_work_is_refused(assignments, words):
 
 def test_the_window_takes_the_gpus_as_they_are_typed():
     draft = SettingsForm(values={"device.gpus": "0, 2"})
-    assert build_settings(draft.layer()).device.gpus == (0, 2)
+    assert build_settings(draft.overrides()).device.gpus == (0, 2)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def start(tmp_path, monkeypatch):
 def test_a_duplicate_has_the_settings_of_its_run(start, monkeypatch, family, assignments):
     run = start(family, "save.name=cat", *assignments)
     monkeypatch.chdir(run.path)
-    assert resolve(SettingsForm.of(read_choices(run)).layer()).settings == run.settings()
+    assert resolve(SettingsForm.of(read_choices(run)).overrides()).settings == run.settings()
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

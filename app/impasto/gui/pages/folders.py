@@ -122,7 +122,7 @@ def _browse(field: Field, start: Path) -> None:
 def _locate(shell: Shell, path: Path) -> None:
     if found := ask_folder(shell.root, f"Where is {path.name}?", path.parent):
         for folder in shell.form.folders:
-            moved = with_moved({"data": {"folders": [folder.layer()]}}, str(path), found)
+            moved = with_moved({"data": {"folders": [folder.overrides()]}}, str(path), found)
             (folder.options,) = moved["data"]["folders"]
             folder.path = folder.options.pop("path")
         shell.form_changed()

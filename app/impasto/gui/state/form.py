@@ -33,7 +33,7 @@ class FolderForm(BaseModel):
         given = folder.model_dump(exclude_defaults=True, exclude={"path"})
         return cls(path=str(folder.path), options={k: as_text(v) for k, v in given.items()})
 
-    def layer(self) -> dict[str, str]:
+    def overrides(self) -> dict[str, str]:
         typed = {name: _tidied(name, self.options.get(name, "")) for name in FOLDER_OPTIONS}
         return {"path": self.path} | {name: text for name, text in typed.items() if text}
 
@@ -50,7 +50,7 @@ class FolderForm(BaseModel):
 
     def summary(self) -> str:
         """Give the options in a few words."""
-        texts = self.layer()
+        texts = self.overrides()
         texts |= {name: Path(texts[name]).name for name in ("masks", "before") if name in texts}
         parts = [f"{name}: {texts[name]}" for name in FOLDER_OPTIONS if name in texts]
         return ", ".join(parts)
@@ -115,7 +115,7 @@ class SettingsForm(BaseModel):
             options = {"regularisation": "yes"} if regularisation else {}
             self.folders = [*others, FolderForm(path=str(path), options=options)]
 
-    def layer(self) -> Overrides:
+    def overrides(self) -> Overrides:
         typed = self._overrides_of(list(self.values))
         if self.folders:
             typed = merge(typed, self._overrides_of([FOLDERS]))
@@ -140,7 +140,7 @@ class SettingsForm(BaseModel):
         for key in (key for key in keys if key in form_fields()):
             value: Any = self.values.get(key, "")
             if key == FOLDERS:
-                value = [folder.layer() for folder in self.folders]
+                value = [folder.overrides() for folder in self.folders]
             elif form_fields()[key].has_lines:
                 value = split_entries(key, value)
             table, name = key.split(".")

@@ -202,7 +202,7 @@ class Request(NamedTuple):
             if key not in wrong and form.get(key):
                 tables[table][name] = form.get(key)
         tables["data"]["folders"] = [
-            {name: text for name, text in folder.layer().items() if name != "repeats"}
+            {name: text for name, text in folder.overrides().items() if name != "repeats"}
             for folder in form.folders
         ]
         given = build_settings(tables)

@@ -1,7 +1,6 @@
 """Whether this computer can train: the doctor's findings, its report, and the full check."""
 
 import tkinter as tk
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -112,7 +111,11 @@ class Health(Card):
 
     def _checked(self, path: Path, found: FullCheck) -> None:
         saved = f"Saved {path}, without user names or tokens. Nothing was sent."
-        self._rest("\n".join([*found.lines(), saved]), found.verdict, bool(found.problems))
+        self._rest(
+            "\n".join([*found.lines(lambda problem: words.message(problem, _AT_HAND)), saved]),
+            found.verdict,
+            bool(found.problems),
+        )
 
     def _failed(self, error: ImpastoError) -> None:
         self._rest(words.advice(error, _AT_HAND), error.cause, is_bad=True)
@@ -135,5 +138,5 @@ def _check_and_report(path: Path, reporter: Reporter) -> FullCheck:
     host, found = Host(), run_full_check(reporter)
     # A check that was cancelled in its last stage ends here.
     reporter.progress("Writing the report")
-    doctor.write_report(host, doctor.examine(host), path, True, asdict(found))
+    doctor.write_report(host, doctor.examine(host), path, True, found.as_json())
     return found

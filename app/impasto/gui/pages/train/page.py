@@ -88,7 +88,7 @@ class TrainPage(Page):
         self._estimating.cancel()
 
     def _estimate(self) -> None:
-        work = partial(call_in_worker, estimate, (self.shell.form.layer(),))
+        work = partial(call_in_worker, estimate, (self.shell.form.overrides(),))
         self._estimating.run(work, self._estimated, failed=self._refused, progress=self._progress)
 
     def _estimated(self, expected: Estimate) -> None:
@@ -128,7 +128,9 @@ class TrainPage(Page):
         self._summary.show_starting(True)
         jobs.run(
             self,
-            partial(_start_run, self.shell.form.layer(), self.shell.preferences.folder_for_runs()),
+            partial(
+                _start_run, self.shell.form.overrides(), self.shell.preferences.folder_for_runs()
+            ),
             self._started,
             failed=self._not_started,
             progress=self._progress,

@@ -50,7 +50,7 @@ def _offer(shell: Shell, imported: Imported) -> None:
             hint(row, "\N{BULLET}", "body", "whole").pack(side="left", anchor="n", padx=look.s)
             stack(Text(row, line, fit="wrap"))
     if dialog.choose("Use these settings"):
-        shell.replace_form(SettingsForm.of(imported.layer))
+        shell.replace_form(SettingsForm.of(imported.overrides))
 
 
 def _load(shell: Shell, path: Path | None) -> None:
@@ -77,5 +77,5 @@ def _save_preset(shell: Shell) -> None:
 
 
 def _write(shell: Shell, path: Path) -> None:
-    write_preset(path, shell.form.layer())
+    write_preset(path, shell.form.overrides())
     shell.tell("Your settings are saved.", str(path))
