@@ -31,7 +31,7 @@ def start_child(
     stderr: Stream = None,
     detached: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Start a program. `detached` keeps the terminal's Ctrl-C and hang-up from it. Raises OSError."""
+    """Start a program, or raise OSError. If `detached`, it misses Ctrl-C and hang-up."""
     flags = 0
     if sys.platform == "win32":
         # A hidden console, which its own children share. With none, each would open one.

@@ -19,7 +19,8 @@ def decode_text(data: bytes) -> DecodedText:
     import chardet
 
     encoding = chardet.detect(
-        data,
+        # chardet takes DOS's end mark and a terminal's colours for signs of a binary file.
+        data.translate(bytes.maketrans(b"\x1a\x1b", b"  ")),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=len(data) + 1,
         compat_names=False,

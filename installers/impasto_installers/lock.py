@@ -44,7 +44,7 @@ def unmet_pins(site_packages: Path) -> list[str]:
 
 
 def lock_options(folder: Path) -> list[str]:
-    """Copy the lock into `folder`, and return the options that hold a uv there to it."""
+    """Copy the lock into `folder`, and return uv's options for using it from there."""
     # uv 0.9 splits this option's path at each space.
     (folder / "impasto-lock.txt").write_bytes(LIBRARIES.read_bytes())
     return ["--constraints", "impasto-lock.txt"]

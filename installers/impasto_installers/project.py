@@ -1,8 +1,8 @@
-"""The Impasto that is running, and how another environment comes to run the very same code.
+"""Installs the running copy of Impasto into an engine's environment.
 
 An installed wheel cannot be installed a second time, since its file is gone. So an environment gets
 the requirements from uv, and a copy of the installed files from us. For a checkout those files are
-only the metadata and a pointer to the sources. A bundle carries a wheel, whose files serve.
+only the metadata and a pointer to the sources. A bundle's are those of the wheel in it.
 """
 
 import hashlib
@@ -58,14 +58,14 @@ class Project:
         """Make an environment run this Impasto. An engine that is running keeps the copy it has."""
         rows = (self.distribution.read_text("RECORD") or "").splitlines()
         # Only the hashes of code and requirements: the rest differs with every install.
-        record = "\n".join(sorted(row for row in rows if _shapes_behaviour(row.split(",")[0])))
+        record = "\n".join(sorted(row for row in rows if _is_needed_to_run(row.split(",")[0])))
         name = hashlib.sha256(record.encode()).hexdigest()[:8]
         copy, pointer = site_packages / f"impasto.{name}", site_packages / "impasto.pth"
         line = f"import site; site.addsitedir({str(copy)!a})\n".encode()
         if pointer.exists() and pointer.read_bytes() == line and copy.is_dir():
             return
         for file in self.distribution.files or []:
-            if _shapes_behaviour(file.as_posix()):
+            if _is_needed_to_run(file.as_posix()):
                 content = record.encode() if file.name == "RECORD" else file.read_binary()
                 if file.suffix == ".pth":
                     content = ascii_path_file(content)
@@ -93,7 +93,7 @@ def running_project() -> Project:
     )
 
 
-def _shapes_behaviour(path: str) -> bool:
+def _is_needed_to_run(path: str) -> bool:
     if ".dist-info/" in path:
         return path.endswith(("/METADATA", "/RECORD", "/entry_points.txt"))
     return not path.startswith("..") and not path.endswith(".pyc")

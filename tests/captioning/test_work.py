@@ -139,6 +139,14 @@ def test_a_stopped_job_goes_on_without_doing_any_picture_twice(pictures, mode):
     assert len(caption(pictures, "third", mode=mode).written) == 3
 
 
+def test_a_damaged_record_of_an_earlier_change_does_not_stop_a_job(pictures, home):
+    caption(pictures, "first")
+    (log,) = home.glob("history/*/*.jsonl")
+    log.write_bytes(bytes(100))
+    caption(pictures, "second", mode="replace")
+    assert set(captions(pictures).values()) == {"second"}
+
+
 def test_another_request_does_not_go_on_with_a_stopped_job(pictures):
     with pytest.raises(Cancelled):
         caption(pictures, before_each=stop_at(3), mode="append")

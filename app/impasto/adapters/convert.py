@@ -26,7 +26,7 @@ class Converted:
     """What a conversion wrote, and what it could not keep."""
 
     family: str
-    # Several, where the file does not tell them apart and they all give this same file.
+    # Every family that the original fits. Converting for any of them gives the same tensors.
     families: list[str]
     method: str
     layers: int

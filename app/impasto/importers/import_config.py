@@ -69,7 +69,7 @@ def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
     return Imported(
         tool=conversion.tool,
         like=conversion.like,
-        layer=conversion.overrides(),
+        overrides=conversion.overrides(),
         entries=entries,
         missing=[key for key, value in needed.items() if not value],
         differences=list_differences(conversion, entries),

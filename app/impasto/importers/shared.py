@@ -10,7 +10,8 @@ from impasto.importers.section import Section
 from impasto.runs.processes.ranks import usable_gpus
 from impasto_system.text import nfc
 
-# Ours for a pattern of theirs, less its case, underscores and package. Then the nearest to others.
+# Other trainers' optimizers, as patterns for the lower-case name without underscores or package,
+# each with ours. The second table has the nearest substitutes for those that Impasto lacks.
 _OPTIMIZERS = {
     "adamw": "adamw",
     "adamw8(bit)?": "adamw8bit",

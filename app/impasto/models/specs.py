@@ -108,6 +108,7 @@ class Footprint(_Spec):
 
     # In the linear layers of the blocks: those that can be quantised and swapped.
     block_weights: float
+    # The largest of those blocks, which block swap must have room for.
     largest_block: float
     other_weights: float
     adapter_weights_per_rank: float
@@ -142,8 +143,10 @@ class FamilySpec(_Spec):
     # "index" or a component, then the values in which the variant differs from `configs/`.
     blueprint: dict[str, dict[str, Any]] = {}
     title: str
+    # The diffusers classes by which a model's folder is recognised. No two families share one.
     pipelines: tuple[str, ...]
     objective: Literal["diffusion", "flow"]
+    # A bucket's sides are multiples of this many pixels.
     bucket_step: int
     # The default run has this many steps times the square root of the batches in an epoch.
     step_budget: int
@@ -162,6 +165,7 @@ class FamilySpec(_Spec):
     overflows_fp16: bool = False
     # The denoiser's only buffer, where that is a large table that its file holds and it only adds.
     position_table: str | None = None
+    # The family's default settings, as in a config file.
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
     footprint: Footprint
@@ -171,6 +175,7 @@ class FamilySpec(_Spec):
     foreign: ForeignSpec = ForeignSpec()
     # For each component, how its names begin in an all-in-one checkpoint.
     single_file: dict[str, str] = {}
+    # What can be downloaded by name. No two families share a name or a hub id.
     models: tuple[CatalogModel, ...]
     # The publisher's distilled versions, which are refused without asking the hub.
     distilled_ids: tuple[str, ...] = ()

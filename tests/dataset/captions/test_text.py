@@ -107,6 +107,11 @@ def test_what_other_programs_slip_in_is_removed(read, content):
     assert read(content).text == "ohwx man, in a café"
 
 
+@pytest.mark.parametrize("content", [b"a cat\x1a\r\n", b"\x1b[1ma cat\x1b[0m"])
+def test_end_marks_and_colours_do_not_make_a_short_caption_binary(read, content):
+    assert read(content).text == "a cat"
+
+
 def test_vietnamese_tone_marks_join_their_letters(read):
     stored = "mô\u0323t cô gái mă\u0323c áo dài tră\u0301ng"
     assert read(stored.encode("cp1258")).text == unicodedata.normalize("NFC", stored)

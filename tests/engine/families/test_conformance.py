@@ -124,6 +124,21 @@ def test_recomputing_blocks_changes_nothing_and_keeps_less(rig, family):
     assert few_kept < some_kept < all_kept
 
 
+def test_all_attention_goes_through_the_function_that_the_engine_replaces(rig, family, monkeypatch):
+    """Or it would miss the chunks on cards with no fused kernel, and the guard on cuDNN."""
+    rig, calls, stock = rig(family), [], torch.nn.functional.scaled_dot_product_attention
+    (batch,) = rig.batches().training(1)
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda *inputs, **options: calls.append(1) or stock(*inputs, **options),
+    )
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        rig.loss_and_gradient(batch)
+    names = [event.name for event in profile.events()]
+    assert len(calls) == names.count("aten::scaled_dot_product_attention") > 0
+
+
 def test_filling_a_short_batch_changes_nothing(rig, family):
     rig = rig(family, "train.batch_size=9").disturb_adapter()
     (short,), (filled,) = rig.batches().training(1), rig.batches(same_size=True).training(1)

@@ -1,6 +1,7 @@
 """Noise levels, loss weights, schedules and the optimizer, each against an outside reference."""
 
 import math
+from typing import get_args
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from diffusers.training_utils import compute_density_for_timestep_sampling, comp
 from impasto.engine.optimizers.optimizer import Optimizer
 from impasto.engine.training.schedule import learning_rate
 from impasto.engine.training.trainer import AdapterTrainer
-from impasto.settings.schema import TrainSettings
+from impasto.settings.schema import OptimizerName, TrainSettings
 from tests.support.rig import assert_near, assert_same
 
 pytestmark = pytest.mark.heavy
@@ -170,9 +171,7 @@ def test_a_picture_weighs_the_same_in_a_short_batch(rig):
     )
 
 
-@pytest.mark.parametrize(
-    "optimizer", ["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
-)
+@pytest.mark.parametrize("optimizer", get_args(OptimizerName))
 def test_weight_decay_spares_doras_magnitudes(rig, optimizer):
     chosen = f"train.optimizer={optimizer}", "train.weight_decay=0.5", "train.learning_rate=0.5"
     training = rig("ddpm", "train.method=dora", *chosen).training

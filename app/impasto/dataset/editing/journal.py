@@ -166,9 +166,11 @@ def changes(root: Path) -> list[PastChange]:
 
 def files_changed_by(root: Path, job: str) -> set[Path]:
     """Find the files that a job wrote, unless they hold again what they held before it."""
+    history = _history_folder(Path(root).expanduser().resolve())
     return {
         log.root / record.path
-        for log, _ in _past(Path(root).expanduser().resolve())
+        # Another change's damaged log must not stop the job.
+        for log in _read_history(history, is_asked_for=False)
         if log.job == job
         for record in log.records()
         if _content(log.root / record.path) != record.old_content

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle, scaled_dot_product_attention
+from torch.nn import functional
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 
 def as_tokens(latents: torch.Tensor, patch: int) -> torch.Tensor:
@@ -34,4 +35,6 @@ def grid_points(spans: Iterable[tuple[int, int]], device: torch.device) -> torch
 def attend(*qkv: torch.Tensor, **options: Any) -> torch.Tensor:
     """Attend over query, key and value of `B, tokens, heads, width`, and join the heads."""
     query, key, value = (each.transpose(1, 2) for each in qkv)
-    return scaled_dot_product_attention(query, key, value, **options).transpose(1, 2).flatten(2)
+    # Looked up at each call, since `use_attention` replaces it.
+    mixed = functional.scaled_dot_product_attention(query, key, value, **options)
+    return mixed.transpose(1, 2).flatten(2)

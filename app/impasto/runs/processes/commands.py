@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import RunState, read_state, watch
 from impasto_system.actions import action
-from impasto_system.errors import Refused
+from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed
 from impasto_system.progress import Reporter
 
@@ -58,8 +58,9 @@ def end_run(run: RunFolder, how: Ending, reporter: Reporter) -> RunState:
         time.sleep(0.1)
         watcher.poll()
     state = read_state(run)
-    if state.failure and not discards:
-        raise state.failure
+    if (failure := state.failure) and not discards:
+        # Even if the engine ended with a refusal, this command was not refused.
+        raise ImpastoError(failure.cause, failure.advice, *failure.actions)
     return state
 
 
