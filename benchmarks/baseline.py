@@ -22,9 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from impasto.engine.device.attention import use_attention
 from impasto.engine.families import family_for
 from impasto.engine.loading.loader import load
-from impasto.engine.probe.settings import nominal_settings
+from impasto.engine.probe.inputs import nominal_settings, random_batch
 from impasto.engine.tensors import to_device
-from impasto.engine.training.random_batch import random_batch
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
 

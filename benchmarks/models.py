@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.common import in_new_process, parser_for, scratch_folder, timed
 from impasto.adapters.merge import merge_adapter
-from impasto.engine.probe.settings import nominal_settings
+from impasto.engine.probe.inputs import nominal_settings
 from impasto.models.inventory import take_inventory
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import layouts

@@ -1,10 +1,10 @@
-"""How faithful each quantised mode's adapter gradients are, on real pretrained models.
+"""How faithful each quantized mode's adapter gradients are, on real pretrained models.
 
     python benchmarks/quantisation.py
 
 Random weights have no outliers, so they would flatter every mode. This compares an adapter's
 gradient on real photos with the exact one: for the CIFAR-10 DDPM on its denoising loss, with its
-convolutions run as linear layers so that all of it is quantised; and for ViT-B/16, which is a
+convolutions run as linear layers so that all of it is quantized; and for ViT-B/16, which is a
 transformer as the large denoisers are, on its own task with new labels.
 """
 
@@ -20,8 +20,8 @@ from torch import nn
 from transformers import ViTForImageClassification
 
 from impasto.engine.adapters.adapter import Adapter
-from impasto.engine.loading import quantised
-from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading import quantized
+from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.planning.plan import WeightType
 
 DDPM = "google/ddpm-cifar10-32"
@@ -79,10 +79,10 @@ def classifier() -> tuple[nn.Module, Loss]:
 def gradient(model: nn.Module, loss: Loss, weights: WeightType, products: bool) -> torch.Tensor:
     model = copy.deepcopy(model).eval().requires_grad_(False)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
-    # As in a run, only the blocks are quantised.
+    # As in a run, only the blocks are quantized.
     layers = {n: m for n, m in layers.items() if not n.startswith(("classifier", "time_embedding"))}
     for name, layer in layers.items() if weights != "full" else ():
-        model.set_submodule(name, QuantisedLinear(layer.weight, layer.bias, weights, products))
+        model.set_submodule(name, QuantizedLinear(layer.weight, layer.bias, weights, products))
     adapter = Adapter(model, list(layers), 16, 16, seed=0, method="lora", factor=None, others={})
     generator = torch.Generator().manual_seed(0)
     # As some way into a run: at the start, half of the adapter has no gradient.
@@ -98,7 +98,7 @@ def multiply_codes(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def main() -> None:
-    quantised.multiply_codes = multiply_codes
+    quantized.multiply_codes = multiply_codes
     for model, loss in (denoiser(), classifier()):
         exact = gradient(model, loss, "full", False)
         print(type(model).__name__)

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.common import parser_for, scratch_folder
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.engine.probe.settings import nominal_settings
+from impasto.engine.probe.inputs import nominal_settings
 from impasto.gui.state.preferences import Preferences, save_preferences
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec

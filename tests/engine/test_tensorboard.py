@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboardX import RecordWriter
 
 from impasto.engine.link import RunLink
-from impasto.engine.probe.settings import nominal_settings
+from impasto.engine.probe.inputs import nominal_settings
 from impasto.runs import events
 from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder

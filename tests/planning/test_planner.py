@@ -87,7 +87,7 @@ def test_a_clip_that_is_too_long_is_told_how_many_frames_fit():
     assert plan_for(replace(work, frames=frames // 4 + 1), 12)
 
 
-def test_a_full_fine_tune_is_never_quantised_nor_in_fp16():
+def test_a_full_fine_tune_is_never_quantized_nor_in_fp16():
     work = work_for("flux1", is_full=True, state_bytes=0)
     plan = plan_for(work, 6, backend="zluda")
     assert (plan.weights, plan.stream > 0.9) == ("full", True)

@@ -66,7 +66,7 @@ def check_padding_changes_nothing(rig, monkeypatch):
 
 
 def check_lean_paths(rig, family, monkeypatch, kinds_of_block):
-    """Streamed, quantised and compiled at once, in bf16, against the plain path."""
+    """Streamed, quantized and compiled at once, in bf16, against the plain path."""
     graphs = []
     counting = functools.partial(torch.compile, backend=lambda g, _: graphs.append(g) or g.forward)
     monkeypatch.setattr(torch, "compile", counting)

@@ -18,7 +18,7 @@ from wakepy import keep
 from impasto.dataset.examples.training_set import TrainingSet
 from impasto.dataset.media.digests import PictureChanged
 from impasto.engine import process
-from impasto.engine.device.compiles import reporting_compiles
+from impasto.engine.device.kernel_translation import reporting_compiles
 from impasto.engine.link import Interrupted, RunLink
 from impasto.models.lookup import fetch_model
 from impasto.planning.footprint import Workload

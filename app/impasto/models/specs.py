@@ -106,7 +106,7 @@ class CatalogModel(_Spec):
 class Footprint(_Spec):
     """The size and cost of the published architecture. Weights are counted in millions."""
 
-    # In the linear layers of the blocks: those that can be quantised and swapped.
+    # In the linear layers of the blocks: those that can be quantized and swapped.
     block_weights: float
     # The largest of those blocks, which block swap must have room for.
     largest_block: float

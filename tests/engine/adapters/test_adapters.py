@@ -19,7 +19,7 @@ from impasto.engine.families import family_for
 from impasto.engine.link import Interrupted
 from impasto.engine.loading.loader import empty_model
 from impasto.engine.loading.placement import Placement, fill
-from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec, family_specs, variants_of
 from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
@@ -160,7 +160,7 @@ def blocks(weights, stream, dtype=torch.float32):
 
 @pytest.mark.parametrize("weights", ["full", "int8", "nf4"])
 @pytest.mark.parametrize("method", NEW_METHODS)
-def test_quantised_and_streamed_layers_act_as_plain_ones_of_their_weight(method, weights):
+def test_quantized_and_streamed_layers_act_as_plain_ones_of_their_weight(method, weights):
     (plain, layers, x), (small, _, _) = blocks("full", 0), blocks(weights, 0)
     for layer in layers:
         twin = small.get_submodule(layer)
@@ -185,7 +185,7 @@ def test_no_weight_of_full_size_is_kept_for_the_backward_pass(method):
 def test_it_compiles_as_one_graph(method):
     """Which it would not, if it waited for a value."""
     module, x = network()
-    module[3] = QuantisedLinear(module[3].weight.data, module[3].bias, "int8", products=False)
+    module[3] = QuantizedLinear(module[3].weight.data, module[3].bias, "int8", products=False)
     adapter = adapt(module, method)
     torch.compiler.reset()
     compiled = torch.compile(lambda x: module(x), fullgraph=True, backend="aot_eager")

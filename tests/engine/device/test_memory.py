@@ -22,7 +22,7 @@ from impasto.engine.loading.placement import (
     linear_layers,
     parameter_count,
 )
-from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.engine.training.trainer import AdapterTrainer
 from impasto.machine.capabilities import Capabilities
 from impasto.models.random_model import write_random_model
@@ -148,22 +148,22 @@ def test_chunked_attention_keeps_no_scores(monkeypatch):
         ("int8", True, 8, 0.02),
     ],
 )
-def test_a_quantised_layer_is_near_the_exact_one_in_both_directions(kind, products, bits, error):
+def test_a_quantized_layer_is_near_the_exact_one_in_both_directions(kind, products, bits, error):
     torch.manual_seed(0)
     exact = torch.nn.Linear(256, 128)
     exact.weight.data = torch.randn(128, 256) * torch.rand(128, 1)
     exact.weight.data[0] = 0
-    small = QuantisedLinear(exact.weight.data, exact.bias, kind, products)
+    small = QuantizedLinear(exact.weight.data, exact.bias, kind, products)
     x, pull = torch.randn(2, 20, 256, requires_grad=True), torch.randn(2, 20, 128)
     assert small.codes.nbytes == 256 * 128 * bits // 8
     assert_near(small(x), exact(x), error)
     assert_near(*(torch.autograd.grad(layer(x), x, pull)[0] for layer in (small, exact)), error)
 
 
-def test_a_model_is_quantised_in_its_blocks_alone_and_still_learns_the_same(rig):
+def test_a_model_is_quantized_in_its_blocks_alone_and_still_learns_the_same(rig):
     small = rig("flux1", weights="int8")
-    quantised = [n for n, m in small.denoiser.module.named_modules() if type(m) is QuantisedLinear]
-    assert len(quantised) == 2 * 14 + 2 * 6
+    quantized = [n for n, m in small.denoiser.module.named_modules() if type(m) is QuantizedLinear]
+    assert len(quantized) == 2 * 14 + 2 * 6
     assert_near(gradient_of(small), gradient_of(rig("flux1")), 0.05)
 
 

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from impasto.engine.loading import quantised
+from impasto.engine.loading import quantized
 from impasto.engine.loading.loader import load
-from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.planning import footprint
 from impasto.planning.forecast import describe_workload, with_stored_dtypes
 from impasto_system.home import cache_folder
@@ -43,7 +43,7 @@ def narrow(file, spared="nothing"):
 def test_the_stored_values_come_back(kind, largest, scale, dtype):
     noise = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))
     stored = (noise / noise.abs().max() * largest).to(kind).float()
-    layer = QuantisedLinear((stored * scale).to(dtype), None, "fp8", False, scale)
+    layer = QuantizedLinear((stored * scale).to(dtype), None, "fp8", False, scale)
     assert_same(layer.weight, stored.to(dtype) * torch.tensor(scale, dtype=dtype))
 
 
@@ -89,7 +89,7 @@ def test_a_device_without_fp8_is_given_none(rig, tiny_model, tmp_path, monkeypat
             return result
 
     # These stand in for Apple's.
-    monkeypatch.setattr(quantised, "_WITHOUT_FP8", ("cpu", "meta"))
+    monkeypatch.setattr(quantized, "_WITHOUT_FP8", ("cpu", "meta"))
     file = narrow(write_comfyui(tiny_model("flux1"), tmp_path))
     run = rig("flux1", f"model.source={file}", stream=1)
     types = {weight.dtype for weight in run.denoiser.module.state_dict().values()}

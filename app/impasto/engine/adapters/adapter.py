@@ -20,7 +20,7 @@ from impasto.engine.adapters.layers import (
     column_lengths,
 )
 from impasto.engine.device.blocks import BlockRunner
-from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.engine.loading.stored_layers import StoredLayer
 from impasto.settings.resolved import ResolvedSettings
 
@@ -129,10 +129,10 @@ def adapter_weight_count(
 
 
 def _weight_shape(layer: nn.Module) -> Shape:
-    assert isinstance(layer, nn.Linear | nn.Conv2d | QuantisedLinear)
+    assert isinstance(layer, nn.Linear | nn.Conv2d | QuantizedLinear)
     if isinstance(layer, StoredLayer):
         return tuple(layer.codes.shape)
-    return tuple((layer if isinstance(layer, QuantisedLinear) else layer.weight).shape)
+    return tuple((layer if isinstance(layer, QuantizedLinear) else layer.weight).shape)
 
 
 def _initial_value(kind: str, shape: Shape, rank: int, generator: torch.Generator) -> torch.Tensor:
@@ -150,7 +150,7 @@ def _initial_value(kind: str, shape: Shape, rank: int, generator: torch.Generato
 
 def _working_dtype(module: nn.Module, path: str) -> torch.dtype:
     layer = module.get_submodule(path)
-    if isinstance(layer, QuantisedLinear):
+    if isinstance(layer, QuantizedLinear):
         # It computes in the model's type. A model may keep a few parameters in a wider one.
         dtypes = (parameter.dtype for parameter in module.parameters())
         return next((dtype for dtype in dtypes if dtype.itemsize == 2), torch.float32)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear
 from torch.utils.checkpoint import checkpoint
 
-from impasto.engine.loading.quantised import QuantisedLinear, dequantize
+from impasto.engine.loading.quantized import QuantizedLinear, dequantize
 from impasto.engine.loading.stored_layers import StoredLayer
 
 # A column of zeros has no direction, and stays zero.
@@ -59,7 +59,7 @@ class LoraLayer(AdaptedLayer):
             hidden = self.product(x, self.down)
             return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
         # A tuple, since torch 2.7 cannot compile a union of types.
-        if isinstance(base, (QuantisedLinear, StoredLayer)) or torch.compiler.is_compiling():
+        if isinstance(base, (QuantizedLinear, StoredLayer)) or torch.compiler.is_compiling():
             return torch.add(base(x), linear(_scaled(linear(x, self.down), self.scale), self.up))
         rows: Tensor = _LoraProduct.apply(  # type: ignore[no-untyped-call]
             x.flatten(0, -2), base.weight, base.bias, self.down, self.up, self.scale
@@ -141,7 +141,7 @@ def column_lengths(layer: nn.Module) -> Tensor:
 
 
 def _frozen_weight(layer: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(layer, QuantisedLinear):
+    if isinstance(layer, QuantizedLinear):
         return dequantize(layer.codes, layer.scales, layer.levels, dtype).to(dtype)
     weight: Tensor = layer.weight.detach().to(dtype)
     return weight

@@ -12,7 +12,7 @@ from torch import nn
 from impasto.adapters.layer_names import LayerNames
 from impasto.dataset.examples.buckets import Framing
 from impasto.engine.loading.loader import meta_model
-from impasto.engine.loading.quantised import QuantisedLinear
+from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Diffusion, Flow, NoiseProcess
 from impasto.models.folder import ModelFolder
@@ -100,7 +100,7 @@ class Family(ABC):
         return sorted(
             name
             for name, layer in denoiser.named_modules()
-            if isinstance(layer, nn.Linear | nn.Conv2d | QuantisedLinear)
+            if isinstance(layer, nn.Linear | nn.Conv2d | QuantizedLinear)
             and re.fullmatch(self.adapted_layers, name)
         )
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from impasto.engine.loading.layerwise import leave_blocks_on_disk
 from impasto.engine.loading.placement import Placement, fill, fill_buffers, refill
-from impasto.engine.loading.quantised import can_store_fp8
+from impasto.engine.loading.quantized import can_store_fp8
 from impasto.engine.loading.stored_layers import can_stay_as_stored
 from impasto.engine.loading.weights import (
     WeightSource,

@@ -1,4 +1,4 @@
-"""Fills an empty model tensor by tensor, quantising and swapping its blocks as it goes."""
+"""Fills an empty model tensor by tensor, quantizing and swapping its blocks as it goes."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from torch import nn
 from impasto.engine.device.block_swap import BlockSwapper, bytes_for, home_of
 from impasto.engine.device.blocks import BlockRunner
 from impasto.engine.device.host_memory import return_freed_memory
-from impasto.engine.loading.quantised import QuantisedLinear, can_quantise
+from impasto.engine.loading.quantized import QuantizedLinear, can_quantize
 from impasto.engine.loading.stored_layers import (
     STORABLE_LAYERS,
     StoredLayer,
@@ -45,11 +45,11 @@ class Placement:
         stays_in_fp8 = self.weights == "full" and is_swapped and path in self.fp8_scales
         return "fp8" if stays_in_fp8 else self.weights
 
-    def quantise(
+    def quantize(
         self, path: str, weight: torch.Tensor, bias: torch.Tensor | None, is_swapped: bool
-    ) -> QuantisedLinear:
+    ) -> QuantizedLinear:
         kind = self.weight_type(path, is_swapped)
-        return QuantisedLinear(weight, bias, kind, self.products, self.fp8_scales.get(path))
+        return QuantizedLinear(weight, bias, kind, self.products, self.fp8_scales.get(path))
 
 
 def fill_buffers(
@@ -98,8 +98,8 @@ def refill(layers: Mapping[str, nn.Module], source: WeightSource, placement: Pla
     for path, layer in layers.items():
         for name, own in layer.named_parameters(prefix=path, recurse=False):
             home_of(own).copy_(source(name, own.shape))
-        if isinstance(layer, QuantisedLinear):
-            new = placement.quantise(path, source(f"{path}.weight", layer.shape), None, True)
+        if isinstance(layer, QuantizedLinear):
+            new = placement.quantize(path, source(f"{path}.weight", layer.shape), None, True)
             home_of(layer.codes).copy_(new.codes)
             home_of(layer.scales).copy_(new.scales)
         elif isinstance(layer, StoredLayer):
@@ -127,7 +127,7 @@ def linear_layers(block: nn.Module) -> list[nn.Linear]:
 
 
 def is_mostly_linear(block: nn.Module) -> bool:
-    """Tell whether a block is worth quantising and swapping."""
+    """Tell whether a block is worth quantizing and swapping."""
     return 2 * sum(map(parameter_count, linear_layers(block))) > parameter_count(block)
 
 
@@ -181,16 +181,16 @@ class _Filler:
 
     def _fill_linear(self, layer: nn.Linear, is_swapped: bool) -> list[torch.Tensor]:
         """Fill or replace a block's layer, and return its large tensors."""
-        if not self._is_quantised(layer, is_swapped):
+        if not self._is_quantized(layer, is_swapped):
             self.fill_layer(layer, is_swapped)
             return [layer.codes if isinstance(layer, StoredLayer) else layer.weight]
         self._read_parameters(layer)
         path = self._paths[layer]
-        quantised = self.placement.quantise(path, layer.weight.data, layer.bias, is_swapped)
+        quantized = self.placement.quantize(path, layer.weight.data, layer.bias, is_swapped)
         # Others still hold the old layer, and with it its memory.
         del layer.weight
-        self.module.set_submodule(path, quantised)
-        return [quantised.codes, quantised.scales]
+        self.module.set_submodule(path, quantized)
+        return [quantized.codes, quantized.scales]
 
     def _read_parameters(self, layer: nn.Module) -> None:
         def read(empty: nn.Parameter) -> nn.Parameter:
@@ -210,9 +210,9 @@ class _Filler:
             self._embeddings[name] = value
         return value
 
-    def _is_quantised(self, layer: nn.Linear, is_swapped: bool) -> bool:
+    def _is_quantized(self, layer: nn.Linear, is_swapped: bool) -> bool:
         kind = self.placement.weight_type(self._paths[layer], is_swapped)
-        return kind != "full" and can_quantise(layer)
+        return kind != "full" and can_quantize(layer)
 
     def _bytes_to_swap(self, block: nn.Module) -> int:
         """Reckon at least what a block's large tensors will take, before they exist."""
@@ -220,7 +220,7 @@ class _Filler:
         for layer in linear_layers(block):
             path, count = self._paths[layer], layer.weight.numel()
             itemsize = dtype_of(self.module, path, self.dtype).itemsize
-            if self._is_quantised(layer, is_swapped=True):
+            if self._is_quantized(layer, is_swapped=True):
                 each = BYTES_PER_WEIGHT[self.placement.weight_type(path, is_swapped=True)]
                 scales = max(count // 64 * itemsize, 4 * layer.out_features)
                 sizes += [math.ceil(count * each), scales]

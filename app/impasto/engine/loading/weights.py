@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from impasto.engine.loading.quantised import can_store_fp8
+from impasto.engine.loading.quantized import can_store_fp8
 from impasto.engine.tensors import read_tensor
 from impasto.models.folder import ModelFolder
 from impasto.models.key_map import KeyMap

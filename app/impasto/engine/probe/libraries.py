@@ -10,11 +10,10 @@ import transformers
 from impasto.engine.device.policy import DTYPES, apply_policy
 from impasto.engine.families import family_for
 from impasto.engine.loading.loader import load
-from impasto.engine.probe.settings import nominal_settings
+from impasto.engine.probe.inputs import nominal_settings, random_batch
 from impasto.engine.tensors import stack
 from impasto.engine.training.build import load_trainer
 from impasto.engine.training.loss import Batch
-from impasto.engine.training.random_batch import random_batch
 from impasto.engine.training.trainer import AdapterTrainer
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec

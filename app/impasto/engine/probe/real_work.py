@@ -22,11 +22,10 @@ from impasto.engine.loading.loader import empty_model, load, release_memory
 from impasto.engine.loading.stored_layers import keep_stored_dtype
 from impasto.engine.optimizers.optimizer import FIRST_LOSS_SCALE
 from impasto.engine.probe.checks import BadInput, compare
-from impasto.engine.probe.settings import nominal_settings
+from impasto.engine.probe.inputs import nominal_settings, random_batch
 from impasto.engine.tensors import Tensors, all_finite, in_type, to_device
 from impasto.engine.training.build import adapt, load_module
 from impasto.engine.training.denoiser import Denoiser
-from impasto.engine.training.random_batch import random_batch
 from impasto.models.lookup import describe_model
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec

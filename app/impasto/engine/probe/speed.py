@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from impasto.engine.device.policy import DTYPES, apply_policy
-from impasto.engine.loading.quantised import QuantisedLinear, multiply_codes
+from impasto.engine.loading.quantized import QuantizedLinear, multiply_codes
 from impasto.engine.probe.checks import compare
 from impasto.planning.footprint import Speeds
 from impasto.planning.plan import WeightType
@@ -26,7 +26,7 @@ def check_compiler(policy: Policy) -> None:
 def check_products(policy: Policy, kind: WeightType) -> str:
     device = apply_policy(policy)
     x, weight = torch.randn(2, _SIDE, _SIDE, device=device, dtype=DTYPES[policy.dtypes[0]])
-    layer = QuantisedLinear(weight, None, kind, products=True)
+    layer = QuantizedLinear(weight, None, kind, products=True)
     exact = (x @ weight.T).float()
     compare({"a product": layer(x)}, {"a product": exact.cpu()}, 0.06)
     gain = _seconds(lambda: x @ weight.T, device)

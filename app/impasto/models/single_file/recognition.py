@@ -17,7 +17,7 @@ from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
 
 _ADAPTER_MARKS = ("lora_", ".lora.", ".hada_", ".lokr_")
-_QUANTISED_MARKS = (*SCALES, ".absmax", ".qweight")
+_QUANTIZED_MARKS = (*SCALES, ".absmax", ".qweight")
 _REMEMBERED_FILES = 4096
 # In the metadata of a file that we wrote, whose sizes may not tell its variant.
 VARIANT_KEY = "impasto_variant"
@@ -157,13 +157,13 @@ def _measure(header: Header, files: tuple[Path, ...], layout: Layout, prefix: st
         found = (name for name in marks if header.tensors.keys() & {name, prefix + name})
         return next(map(marks.get, found), None)
 
-    obstacle = marked(layout.refused) or _quantisation(header, prefix)
+    obstacle = marked(layout.refused) or _quantization(header, prefix)
     return Network(files, prefix, layout, sizes, fitted, obstacle, marked(layout.relatives))
 
 
-def _quantisation(header: Header, prefix: str) -> str | None:
-    """Name the quantisation, if it is any but fp8 with one scale for each layer."""
-    if not any(mark in header.listing for mark in _QUANTISED_MARKS):
+def _quantization(header: Header, prefix: str) -> str | None:
+    """Name the quantization, if it is any but fp8 with one scale for each layer."""
+    if not any(mark in header.listing for mark in _QUANTIZED_MARKS):
         return None
     for name, entry in header.tensors.items():
         if not name.startswith(prefix):
@@ -173,5 +173,5 @@ def _quantisation(header: Header, prefix: str) -> str | None:
         has_many_scales = name.endswith(SCALES) and math.prod(entry["shape"]) != 1
         is_integer = name.endswith("weight") and not re.match("B?F", entry["dtype"])
         if has_many_scales or is_integer:
-            return "quantised further than scaled fp8 (NF4, NVFP4, MXFP8 or int8)"
+            return "quantized further than scaled fp8 (NF4, NVFP4, MXFP8 or int8)"
     return None

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from impasto.dataset.media.pictures import Size
-from impasto.gui.state.gallery import Entry, Gallery
-from impasto.gui.state.selection import Selection
+from impasto.gui.state.gallery import Entry, Gallery, Selection
 from impasto.gui.style import look
 from impasto.gui.widgets.drawing import Drawing, LongDrawing
 from impasto.gui.widgets.pictures import Tile, Tiles

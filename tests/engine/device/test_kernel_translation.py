@@ -1,6 +1,6 @@
 import threading
 
-from impasto.engine.device.compiles import reporting_compiles
+from impasto.engine.device.kernel_translation import reporting_compiles
 from impasto.engine.link import RunLink
 from impasto.runs.folder import RunFolder
 from impasto_backends.registry import get_backend

@@ -18,7 +18,7 @@ _FEWEST_ROWS = 16
 _WITHOUT_FP8 = ("mps",)
 
 
-def can_quantise(layer: nn.Linear) -> bool:
+def can_quantize(layer: nn.Linear) -> bool:
     return layer.in_features % 16 == 0 and layer.out_features % 16 == 0
 
 
@@ -26,7 +26,7 @@ def can_store_fp8(device: torch.device) -> bool:
     return device.type not in _WITHOUT_FP8
 
 
-class QuantisedLinear(nn.Module):
+class QuantizedLinear(nn.Module):
     """A linear layer in int8, fp8 or nf4.
 
     With `products`, the activations are cut to 8 bits too, and multiplied as they are.
@@ -119,7 +119,7 @@ def dequantize(
 
 
 def _to_eight_bits(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantise a matrix, with one fp32 scale for each row."""
+    """Quantize a matrix, with one fp32 scale for each row."""
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30) / largest
     scaled = matrix / scales
