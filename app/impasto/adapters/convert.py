@@ -26,13 +26,13 @@ class Converted:
     """What a conversion wrote, and what it could not keep."""
 
     family: str
-    # Every family that the original fits. Converting for any of them gives the same tensors.
+    # Every family that the input fits. Converting for any of them gives the same tensors.
     families: list[str]
     method: str
     layers: int
     # The layers that this family does not have.
     left_out: list[str]
-    # The layers that ComfyUI applies and diffusers passes over.
+    # The layers that ComfyUI applies and diffusers ignores.
     comfyui_only: list[str]
     # The tokens of bundled embeddings, which are left out: diffusers refuses a file that has any.
     embeddings: tuple[str, ...]
@@ -73,7 +73,7 @@ def convert_adapter(path: Path, to: Path, family: str | None, overwrite: bool) -
 
 
 def _candidates(file: AdapterFile, family: str | None) -> list[FamilySpec]:
-    """Return the family, or all that it may be if the choice changes no tensor."""
+    """Return the named family, or else all that fit, provided that they convert identically."""
     if family:
         spec = family_spec(family)
         require_fit(file, spec)
@@ -91,7 +91,7 @@ def _candidates(file: AdapterFile, family: str | None) -> list[FamilySpec]:
 
 
 def _export_names(layer: str, spec: FamilySpec) -> list[str]:
-    """Name a layer: not at all if the family lacks it, and twice if each loader needs its own."""
+    """Return a layer's export names: none if the family lacks it, two if loaders disagree."""
     names = layer_names(spec.name)
     if names.has_text(layer):
         return [_text_name(layer, spec)]
@@ -117,7 +117,7 @@ def _text_name(layer: str, spec: FamilySpec) -> str:
 
 
 def _with_one_alpha(name: str, factors: Arrays, alpha: float, form: AdapterForm) -> Arrays:
-    """Store a layer with the file's alpha, since diffusers gives a UNet's layers all the same."""
+    """Rescale a layer to the file's one alpha, since diffusers uses one for a whole UNet."""
     if "whole" in factors:
         return layer_tensors(name, factors, 1, 1, form)
     rank = len(factors["down"])

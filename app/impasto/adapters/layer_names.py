@@ -26,7 +26,7 @@ _MOST_BLOCKS = 200
 
 
 class LayerNames:
-    """The layers that a family's adapters may have, and what each is called where."""
+    """The layers that a family's adapters may have, and their names in each convention."""
 
     def __init__(self, spec: FamilySpec, config: Config) -> None:
         self.spec, foreign = spec, spec.foreign
@@ -48,7 +48,7 @@ class LayerNames:
         return bool(re.fullmatch(self.spec.foreign.text_layers, layer))
 
     def in_diffusers(self, name: str) -> list[str]:
-        """Translate a `plain_name`. A fused layer has several names, in the order of its rows."""
+        """Map a `plain_name` to diffusers' names. A fused layer has several, in row order."""
         return [name] if is_text_layer(name) or self.has(name) else self.keys.ours(name)
 
     def as_published(self, layer: str) -> str:
@@ -61,13 +61,13 @@ class LayerNames:
 
 @functools.cache
 def layer_names(family: str) -> LayerNames:
-    """Return the names in the family's published architecture."""
+    """Return the layer names of the family's published architecture."""
     spec = family_specs()[family]
     return LayerNames(spec, blueprint_config(spec, "full", spec.components.denoiser))
 
 
 def adapted_layers(spec: FamilySpec, config: Config | None = None) -> list[str]:
-    """List the spec's `adapted_layers`, in a denoiser with that config or in the published one."""
+    """Expand the spec's `adapted_layers` to names, for `config` or else the published model."""
     return spell_out(spec.adapted_layers, spec, config)
 
 
@@ -122,7 +122,7 @@ def is_text_layer(name: str) -> bool:
 
 
 def plain_name(stored: str) -> str:
-    """Give a file's layer dots and no prefix. A text encoder's begins `te1.`, `te2.` and so on."""
+    """Normalise a layer's name: dots, no prefix, and `te1.`, `te2.`... for text encoders."""
     if text := _COMFYUI_TEXT.fullmatch(stored):
         stored = f"te{2 if text[1] in _SECOND_ENCODERS else 1}.{text[2]}"
     if text := _TEXT.fullmatch(stored):
@@ -140,7 +140,7 @@ def _dotted(name: str) -> str:
 
 @functools.cache
 def _word() -> re.Pattern[str]:
-    """Match one word of a name: the longest that any family's data has, or up to an underscore."""
+    """Build a regex for one part of a name: the longest known part, or up to an underscore."""
     texts = [_TEXT_ENCODER_WORDS]
     for names in map(layer_names, family_specs()):
         texts += [*names.patterns, *names.keys.spellings()]

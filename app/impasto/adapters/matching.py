@@ -1,4 +1,4 @@
-"""Tells which family an adapter file is for, and what it does to each of that family's layers."""
+"""Identifies an adapter file's family, and maps its layers to that family's in diffusers."""
 
 import re
 
@@ -18,7 +18,7 @@ _BLOCK = re.compile(r"(\w+\.\d+\.)+")
 
 
 def families_of(file: AdapterFile) -> list[FamilySpec]:
-    """List the families whose names fit best, and of those the ones whose sizes fit too."""
+    """List the families whose layer names fit best, narrowed by text layers and by sizes."""
     found, text = _named_families(file), list(filter(is_text_layer, file.layers))
     found = [spec for spec in found if all(map(layer_names(spec.name).has_text, text))] or found
     return [spec for spec in found if _fitting_variants(file, spec)] or found
@@ -41,7 +41,7 @@ def require_fit(file: AdapterFile, spec: FamilySpec) -> None:
 
 
 def diffusers_layers(file: AdapterFile, spec: FamilySpec) -> dict[str, Arrays]:
-    """Return the file's factors for each layer as diffusers has it: renamed, and cut if fused."""
+    """Return the file's factors by diffusers' layer names, with fused layers split."""
     names = layer_names(spec.name)
     layers: dict[str, Arrays] = {}
     for stored, factors in file.layers.items():
@@ -57,14 +57,14 @@ def diffusers_layers(file: AdapterFile, spec: FamilySpec) -> dict[str, Arrays]:
 
 def _named_families(file: AdapterFile) -> list[FamilySpec]:
     """List the families whose names fit best. Where several do, a width or the header decides."""
-    # Of two that share their names, one was made from the other, and is the rarer.
+    # Of two families with the same layer names, the derived one is rarer, so it goes last.
     families = sorted(map(layer_names, family_specs()), key=lambda names: names.keys.layout.like)
     scores = [sum(f.has(f.in_diffusers(name)[0]) for name in file.layers) for f in families]
     if not any(scores):
         scores = [sum(map(names.has_text, file.layers)) for names in families]
     specs = [names.spec for names in families]
     best = [spec for spec, score in zip(specs, scores, strict=True) if score == max(scores) > 0]
-    # The two UNets number their blocks differently, so the wrong one can score higher.
+    # SD1.5 and SDXL number their blocks differently, so the wrong one can score higher.
     if any(spec.foreign.text_width for spec in best):
         widths = _input_widths(file, file.layers, "attn2.to_k")
         if by_width := [spec for spec in specs if spec.foreign.text_width in widths]:
@@ -110,7 +110,7 @@ def _header_names(file: AdapterFile, spec: FamilySpec) -> bool:
 
 
 def _cut(file: AdapterFile, name: str, parts: int) -> list[Arrays]:
-    """Cut a fused layer by the rows of its `up` factors."""
+    """Split a fused QKV layer by the rows of its `up` factors."""
     if file.method not in ("lora", "loha"):
         raise Refused(
             f"{file.path} treats query, key and value as one layer, which for a DoRA or a LoKr "
@@ -131,9 +131,9 @@ def _cut(file: AdapterFile, name: str, parts: int) -> list[Arrays]:
 
 
 def _has_swapped_halves(layer: str, factors: Arrays, names: LayerNames) -> bool:
-    """Tell whether a layer gives a shift and a scale, which diffusers has in the other order."""
+    """Tell whether a layer outputs a shift and a scale that diffusers orders the other way."""
     swapped, (outputs, inputs) = names.keys.layout.swapped, change_shape(factors)
-    # The last block's number depends on the variant, but only there does it give just those two.
+    # The last block's number varies by variant, but only its layer outputs just those two.
     is_last = re.sub(r"\.\d+\.", ".{last}.", layer) in swapped and outputs == 2 * inputs
     return layer in swapped or is_last
 

@@ -47,7 +47,7 @@ def merge_adapter(path: Path, source: str, to: Path, strength: float, overwrite:
     model = open_alone(Path(source)) if is_file else describe_model(source, settings)
     require_fit(file, model.spec)
     denoiser = _denoiser(model)
-    # A file's separate parts are not needed, and so are not fetched.
+    # A single file's separate text encoders and VAE are not needed, so they are not downloaded.
     model = model if model.checkpoint else fetch_model(source, SILENT, settings)
     names = [denoiser, *(n for n in layouts()[model.spec.name].bundled if n not in model.missing)]
     stored = {name: model.tensors(name) for name in names}

@@ -1,4 +1,4 @@
-"""The header of an adapter file: what ours says, what another's tells, and what is kept."""
+"""Adapter metadata: writes ours, reads other trainers', and filters it for conversion."""
 
 import json
 import re
@@ -42,17 +42,17 @@ _KEPT = {
     "ss_v_parameterization",
 }
 _FOLDER_KEYS = ("ss_dataset_dirs", "ss_reg_dataset_dirs")
-# These describe the tensors, and say nothing of who made them or of what.
+# These keys describe the tensors, and reveal nothing about the author or the dataset.
 _TECHNICAL = re.compile(
     r"format|impasto_.*|ss_network_(module|args|dim|alpha)|ss_v2|ss_base_model_version|sshs_.*"
     r"|modelspec\.(sai_model_spec|architecture|implementation|resolution|hash_sha256)"
 )
-# From a drive's letter, a network share, a home or the root, up to the end of a quoted value.
+# A path: from a drive letter, network share, `~` or root, up to the end of a quoted value.
 _PATH = re.compile(r"""(?<![\w:/.\\])(?:[A-Za-z]:[\\/]|\\\\|~?/(?=[^\s/"',]+/))[^"'\n]*""")
 
 
 def describe_family(spec: FamilySpec, method: str) -> dict[str, str]:
-    """Return the entries that name the family. ModelSpec has no header without one."""
+    """Return the entries that name the family. ModelSpec requires an architecture."""
     kind = "textual-inversion" if method == "embedding" else "lora"
     return {
         "modelspec.sai_model_spec": "1.0.0",
@@ -74,13 +74,13 @@ def describe_adapter(spec: FamilySpec, method: str, rank: int, alpha: float) -> 
         "ss_network_module": "networks.lora" if method == "lora" else "lycoris.kohya",
         "ss_network_dim": str(rank),
         "ss_network_alpha": str(alpha if spec.export.form == "kohya" else rank),
-        # Even where it is multiplied in, so that training can go on with it.
+        # Stored even when alpha is folded into the weights, so that training can continue.
         "impasto_alpha": str(alpha),
     }
 
 
 def describe_triggers(triggers: Sequence[str]) -> dict[str, str]:
-    """Give the triggers as ModelSpec does, and as tags, which is where some programs look."""
+    """Return the triggers as a ModelSpec entry, and as tags, which some programs read instead."""
     if not triggers:
         return {}
     return {
@@ -121,14 +121,14 @@ def commonest_tags(metadata: Mapping[str, str]) -> list[str]:
 
 
 def disclosed_by(metadata: Mapping[str, str]) -> dict[str, str | list[str]]:
-    """List what the header tells a stranger, beside its triggers, tags and settings."""
+    """List what the metadata reveals to others, besides triggers, tags and settings."""
     tagged = _tags_by_folder(metadata)
     folders = [folder for folder, tags in tagged.items() if not _is_trigger(folder, tags)]
     folders += [folder for key in _FOLDER_KEYS for folder in _table(metadata, key)]
     shown = {*_CREDIT_KEYS.values(), *_SETTING_KEYS.values(), *_FOLDER_KEYS}
     shown |= {"modelspec.trigger_phrase", "ss_tag_frequency"}
     others = [key for key in metadata if key not in shown and not _TECHNICAL.fullmatch(key)]
-    # A picture that is embedded as text has slashes too.
+    # An embedded base64 image has slashes too, and is not a path.
     texts = (value for value in metadata.values() if not value.startswith("data:"))
     lists = {
         "folders": folders,

@@ -26,7 +26,7 @@ _PREFIX = re.compile(
 )
 _PATTERN_SECONDS = 2
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-# As in peft, a key matches the end of a layer's name, from the start of one of its parts.
+# As in peft, a pattern matches the end of a layer's name, starting after any dot.
 _Pattern = Annotated[str, AfterValidator(lambda key: regex.compile(rf"(.*\.)?({key})$").pattern)]
 
 
@@ -34,7 +34,7 @@ class _Scaling(BaseModel):
     """One network's settings, with peft's defaults. A pattern gives some layers another value."""
 
     r: _Positive = 8
-    # LoHa and LoKr have the shorter name.
+    # peft's LoHa and LoKr configs call it `alpha`.
     alpha: _Positive = Field(default=8, validation_alias=AliasChoices("lora_alpha", "alpha"))
     use_rslora: bool | None = None
     rank_pattern: dict[_Pattern, _Positive] | None = None
@@ -47,7 +47,7 @@ class PeftConfig:
 
     # Where it was found: "header", or the config file's name.
     origin: str
-    # By the prefix of a network's keys. "" holds for any that has none of its own.
+    # By key prefix, such as `unet`. The entry "" applies to networks that have none.
     networks: dict[str, _Scaling]
     base_model: str
 
@@ -56,7 +56,7 @@ class PeftConfig:
         return _matching(scaling.rank_pattern, name, scaling.r) if scaling else None
 
     def scale(self, layer: str, rank: int | None) -> float:
-        """Return what the layer's change is multiplied by. A whole LoKr factor has no `rank`."""
+        """Return a layer's scale. `rank` is None for a full-matrix LoKr."""
         scaling, name = self._place(layer)
         if scaling is None:
             return 1
@@ -78,7 +78,7 @@ class PeftConfig:
 def find_peft_config(
     path: Path, metadata: Mapping[str, str], ranks: Mapping[str, int | None]
 ) -> PeftConfig | None:
-    """Look in the header, then beside the file. `ranks` has those of the layers without alpha."""
+    """Look in the header, then beside the file. `ranks` is for the layers that lack an alpha."""
     for key in _HEADER_KEYS:
         if key in metadata:
             return _parsed(metadata[key], "header", f"The entry {key} in the header of {path}")
@@ -86,7 +86,7 @@ def find_peft_config(
         is_stabilised = metadata.get("use_rslora", "").lower() == "true"
         entry = json.dumps({"lora_alpha": metadata["lora_alpha"], "use_rslora": is_stabilised})
         return _parsed(entry, "header", f"The entry lora_alpha in the header of {path}")
-    # The Hugging Face cache links to nameless files, and a folder of LoRAs to a trainer's output.
+    # Follow symlinks only as far as a config: those in the Hugging Face cache end at bare blobs.
     while path.is_symlink() and not path.with_name(_CONFIG_FILE).is_file():
         path = path.parent / path.readlink()
     file = path.with_name(_CONFIG_FILE)

@@ -48,7 +48,7 @@ _USE_ANOTHER = "Use a plain LoRA, DoRA, LoHa or LoKr in a .safetensors file."
 
 
 class NotAnAdapter(Refused):
-    """A sound safetensors file that holds something else."""
+    """A valid safetensors file that is not an adapter."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class AdapterFile:
 
     path: Path
     method: str
-    # The largest, where layers differ, and the commonest alpha of those that have it.
+    # The largest rank of any layer, and the commonest alpha among the layers of that rank.
     rank: int
     alpha: float
     factor: int | None
     # By `plain_name`, then by factor. In fp32, with each layer's own scale multiplied in.
     layers: dict[str, Arrays]
     metadata: dict[str, str]
-    # What it holds that we cannot reproduce.
+    # Why Impasto cannot use it, worded to follow "holds".
     obstacle: str | None
     # Where the layers' scales came from, if not from their own tensors.
     config: PeftConfig | None
@@ -130,7 +130,7 @@ def _usual_key(key: str) -> str:
 def _with_alphas(
     named: dict[str, Arrays], path: Path, metadata: dict[str, str]
 ) -> tuple[dict[str, Arrays], PeftConfig | None]:
-    """Return the layers by `plain_name`. Those without an alpha take it from any peft config."""
+    """Return the layers by `plain_name`, taking missing alphas from a peft config, if any."""
     layers: dict[str, Arrays] = defaultdict(dict)
     for name, factors in named.items():
         layers[plain_name(name)] |= factors
@@ -151,7 +151,7 @@ def _with_alphas(
 
 
 def _adapter_metadata(path: Path) -> dict[str, str]:
-    """Check from the header alone that it is an adapter: a whole model might not fit in memory."""
+    """Return the metadata, checking from the header alone: a whole model might not fit in RAM."""
     if path.is_dir():
         raise Refused(f"{path} is a folder.", "Name one of the .safetensors files in it.")
     if not path.is_file():
@@ -191,7 +191,7 @@ def _rank_and_alpha(layers: dict[str, Arrays], metadata: dict[str, str]) -> tupl
         alpha = statistics.mode(alphas)
     else:
         alpha = rank = max(rank_of_whole(factors["whole"].shape) for factors in layers.values())
-    # Our own header has what the tensors cannot show: a folded alpha, and a whole factor's rank.
+    # Our metadata has what the tensors cannot show: a folded alpha, and a full-matrix LoKr's rank.
     with contextlib.suppress(KeyError, ValueError):
         alpha = float(metadata["impasto_alpha"])
         rank = rank if factored else max(rank, int(metadata["ss_network_dim"]))
@@ -199,7 +199,7 @@ def _rank_and_alpha(layers: dict[str, Arrays], metadata: dict[str, str]) -> tupl
 
 
 def _multiply_scale_in(factors: Arrays) -> None:
-    """Replace a layer's alpha by scaling a factor, and multiply out a factored `mix`."""
+    """Fold a layer's alpha into its factors, and multiply out a factored `mix`."""
     inner = factors.get("down", factors.get("mix_down"))
     alpha = factors.pop("alpha", None)
     if "mix_down" in factors:
@@ -233,7 +233,7 @@ def _factor(layers: dict[str, Arrays]) -> int | None:
         rows = len(factors["whole" if "whole" in factors else "up"])
         columns = factors["whole" if "whole" in factors else "down"].shape[1]
         splits |= set(zip(factors["mix"].shape, (rows, columns), strict=False))
-    # The best, and not one that fits all: a convolution's kernel is hidden in its columns.
+    # Take the best match, since none may fit all: a convolution's columns include its kernel.
     return max(
         [None, *sorted({groups for groups, _ in splits if groups > 1})],
         key=lambda most: sum(group_count(n * size, most) == n for n, size in splits),

@@ -18,7 +18,7 @@ _METHODS = {
     ("down", "mix", "up"): "lokr",
     ("mix", "whole"): "lokr",
 }
-# LoKr's own choice of factor is at least this in the narrowest layers of any family.
+# LoKr's default factor is at least this, even in the narrowest layers of any family.
 _LEAST_USUAL_FACTOR = 16
 
 
@@ -49,7 +49,7 @@ def method_of(factors: Iterable[str]) -> str:
 
 
 def by_layer(weights: Mapping[str, T]) -> dict[str, dict[str, T]]:
-    """Group what is named `LAYER.FACTOR` by its layer."""
+    """Group the entries named `LAYER.FACTOR` by layer."""
     layers: dict[str, dict[str, T]] = defaultdict(dict)
     for name, value in weights.items():
         layer, _, factor = name.rpartition(".")
@@ -83,7 +83,7 @@ def size_beside_lora(settings: Settings, rank: int) -> float:
 
 
 def group_count(size: int, most: int | None) -> int:
-    """Split one side of a weight for LoKr as peft does, since diffusers loads no other split."""
+    """Factor one side of a weight for LoKr as peft does, since diffusers loads no other split."""
     if most and size % most == 0:
         return most
     limit = min(math.isqrt(size), most or size)
@@ -91,5 +91,5 @@ def group_count(size: int, most: int | None) -> int:
 
 
 def rank_of_whole(shape: Shape) -> int:
-    """Return the rank from which LoKr's large factor is trained whole."""
+    """Return the lowest rank at which LoKr's large factor is a full matrix, and not low-rank."""
     return min(math.ceil(max(shape[:2]) / 2), shape[0], math.prod(shape[1:]))

@@ -8,8 +8,8 @@ from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import AdapterSettings
 
 _EXAMPLES = 5
-# A single-stream block has layers that serve both. FLUX.2's count as both, and FLUX.1's
-# `proj_out`, four fifths of which is the feed-forward's, as that.
+# Single-stream blocks fuse attention and feed-forward layers. FLUX.2's are in both presets.
+# FLUX.1's `proj_out` is four fifths feed-forward, and is in that preset.
 _PRESETS = {
     "usual": "",
     "attention": r"\b(attn\d*|attention|(self|cross)_attn|to_(q|k|v|out))\b",

@@ -24,7 +24,7 @@ LOHA_KEYS = {
     "mask_down": "hada_w2_b",
 }
 LOKR_KEYS = {"mix": "lokr_w1", "whole": "lokr_w2", "up": "lokr_w2_a", "down": "lokr_w2_b"}
-# Not every ending, since a folder may be called wan2.2 or styles.old.
+# Only these suffixes mark a file, since a folder may be called wan2.2 or styles.old.
 _OTHER_FORMATS = re.compile(r"\.(ckpt|pth?|bin|pkl|gguf|onnx|sft|st|zip|lora|sa[fv]e\w+)", re.I)
 
 
@@ -33,13 +33,13 @@ def layer_tensors(name: str, factors: Arrays, rank: int, alpha: float, form: Ada
     keys = _LORA_KEYS[form]
     if "mix" in factors or "mask_up" in factors:
         keys = LOKR_KEYS if "mix" in factors else LOHA_KEYS
-        # These are multiplied as matrices, even for a convolution.
+        # LoHa and LoKr factors are stored as matrices, even for a convolution.
         factors = {k: v if k == "whole" else v.reshape(len(v), -1) for k, v in factors.items()}
     tensors = {keys[factor]: value for factor, value in factors.items()}
     if form == "kohya" and "whole" not in factors:
         tensors["alpha"] = np.array(alpha, np.float32)
     else:
-        # Loaders disagree about alpha in the folded form, and ignore it beside a whole factor.
+        # Loaders disagree about alpha in the folded form, and ignore it for a full-matrix LoKr.
         scaled = keys["whole" if "whole" in factors else "up"]
         tensors[scaled] = tensors[scaled] * np.float32(alpha / rank)
     prefix = kohya_name(name) if form == "kohya" else name
@@ -85,7 +85,7 @@ def _in_dtype(tensors: Arrays, dtype: str) -> Arrays:
     largest = max(float(np.abs(tensor).max()) for tensor in tensors.values())
     if dtype != "fp16" or largest >= float(np.finfo(np.float16).max):
         return tensors
-    # A magnitude's rounding would fall on the whole weight, and not just on its change.
+    # DoRA magnitudes stay in fp32: rounding them would alter the whole weight, not just the delta.
     return {
         key: tensor if key.endswith((".alpha", ".dora_scale")) else tensor.astype(np.float16)
         for key, tensor in tensors.items()
@@ -99,5 +99,5 @@ def _hashes(tensors: Arrays) -> dict[str, str]:
 
 
 def exported_files(path: Path, experts: Sequence[str]) -> dict[str, Path]:
-    """Name each expert's file after `path`. A model without experts has just that, under ""."""
+    """Return each expert's export path. A model without experts gets `path`, under the key ""."""
     return {name: path.with_stem(f"{path.stem}-{name}") for name in experts} or {"": path}

@@ -14,7 +14,7 @@ from impasto_system.home import data_folder
 
 
 class FolderWatch:
-    """Holds the run's events open, since an open file can be followed, and read once deleted."""
+    """Keeps the events file open: that reveals a rename, and stays readable after a deletion."""
 
     def __init__(self, run: RunFolder) -> None:
         self._events: BinaryIO = run.events.open("rb")
@@ -23,7 +23,7 @@ class FolderWatch:
         self.note_files(run)
 
     def note_files(self, run: RunFolder) -> None:
-        """Copy what a resume needs besides a checkpoint."""
+        """Keep in memory the small files that a resume needs besides a checkpoint."""
         for file in (run.config, run.choices, run.pictures):
             with contextlib.suppress(OSError):
                 self._small_files[file.name] = file.read_bytes()

@@ -1,4 +1,4 @@
-"""An engine's tasks. The stages have the GPU in turn: text, pictures, then the denoiser."""
+"""The engine's tasks. Their stages use the GPU in turn: text encoders, VAE, then denoiser."""
 
 import contextlib
 import dataclasses
@@ -108,7 +108,7 @@ def prepare(
     saved_step: int,
     group: "ProcessGroup | None",
 ) -> tuple[Inputs, Batches, Trainer]:
-    """Go through the stages before the loop, as every rank does. The leader knows `saved_step`."""
+    """Fill the cache, load and warm up, on every rank. Only the leader knows `saved_step`."""
     settings, triggers = family.settings, data.triggers
     saved_step = group.from_leader(saved_step) if group else saved_step
     prompts = _prompts(settings.sample.prompts, triggers)

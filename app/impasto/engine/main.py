@@ -1,4 +1,4 @@
-"""An engine's life: take the run, wait for the device, do the task, and say how it ended."""
+"""The engine's entry point: lock the run, wait for the GPU, do the task, report the outcome."""
 
 import contextlib
 import json

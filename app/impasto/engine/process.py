@@ -34,7 +34,7 @@ from impasto_system.gc_pause import collector_paused
 from impasto_system.home import cache_folder
 from impasto_system.progress import Reporter
 
-# Each time that a picture is saved while the run encodes them, it scans again.
+# A run rescans the dataset when an image changes during encoding, up to this many scans.
 MOST_SCANS = 10
 
 
@@ -45,7 +45,7 @@ class MeasuredDevice(NamedTuple):
 
 
 class _LossyOutput(io.FileIO):
-    """Drops what a full disk refuses, or any `print` would end the run with no cause given."""
+    """Ignores write errors, or on a full disk any `print` would end the run unexplained."""
 
     def write(self, content: Any, /) -> int:
         try:
@@ -105,9 +105,9 @@ def import_libraries() -> None:
     """Do the slow imports. The backend must be active."""
     with collector_paused():
         importlib.import_module("impasto.engine.jobs")
-        # diffusers would put these off until a model is loaded.
+        # diffusers would import these lazily, when a model is loaded.
         importlib.import_module("diffusers.models.autoencoders")
-        # Half a million objects that last. Every collection between stages would search them.
+        # Imports leave half a million lasting objects, which every collection would scan.
         gc.freeze()
 
 

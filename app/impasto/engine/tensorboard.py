@@ -11,12 +11,12 @@ from PIL import Image
 from impasto.runs import events
 from impasto.runs.folder import RunFolder
 
-# The library sums every byte in Python.
+# tensorboardX checksums every byte in Python, so images are kept small.
 _PICTURE_SIDE = 512
 
 
 class TensorBoardLog:
-    """The log of the steps after `start`. It voids what earlier engines logged of those."""
+    """Logs the steps after `start`, and purges what earlier engines logged for those steps."""
 
     def __init__(self, run: RunFolder, start: int) -> None:
         from tensorboardX import SummaryWriter
@@ -28,7 +28,7 @@ class TensorBoardLog:
             # No bound: a full disk ends the writer's thread, and a full queue would then block.
             max_queue=0,
             flush_secs=10,
-            # The file's own name tells only the second.
+            # The default file name is unique only to the second.
             filename_suffix=f".{time.time_ns()}",
         )
 

@@ -28,7 +28,7 @@ def in_type(tensors: Tensors, dtype: torch.dtype) -> Tensors:
 
 
 def as_bytes(pixels: torch.Tensor) -> torch.Tensor:
-    """Turn the range -1 to 1 into bytes."""
+    """Scale pixels from the range -1 to 1 to uint8."""
     return pixels.float().add(1).mul(127.5).round().clamp(0, 255).byte()
 
 

@@ -20,13 +20,13 @@ from impasto_system.files import write_atomically
 from impasto_system.home import cache_folder
 
 INDEX = "model_index.json"
-# A modular pipeline has the second in place of the first.
+# A modular pipeline has modular_model_index.json instead.
 INDEXES = (INDEX, "modular_model_index.json")
 # Configs, vocabularies and chat templates.
 SMALL_FILES = (".json", ".txt", ".model", ".jinja")
-# In the index of a model whose weights are drawn at random when it is loaded.
+# An index key that marks a model whose weights are drawn at random when it is loaded.
 RANDOM_WEIGHTS = "_impasto_random_weights"
-# In the index of a folder that we wrote, whose sizes may not tell its variant.
+# An index key that records the variant of a folder that we wrote, since sizes may not tell it.
 VARIANT = "_impasto_variant"
 _DOWNLOAD_AGAIN = "Download or copy the model again, whole."
 _WEIGHT_FILE = re.compile(
@@ -68,17 +68,17 @@ class ModelFolder:
     path: Path
     index: dict[str, Any]
     spec: FamilySpec
-    # The file that was given as the model, and what it says of the scheduler.
+    # The single file that was given as the model, and its overrides of the scheduler's config.
     checkpoint: Path | None = None
     scheduler: dict[str, Any] = field(default_factory=dict)
-    # Some of those values were taken from its name.
+    # Whether some of those overrides were guessed from the model's name.
     is_noise_guessed: bool = False
-    # Components that lie elsewhere: those with weights, and tokenizers.
+    # Components from outside the folder: networks in `parts`, tokenizers in `folders`.
     parts: dict[str, Network] = field(default_factory=dict)
     folders: dict[str, Path] = field(default_factory=dict)
     # The components that a model file came without, each with its title.
     missing: dict[str, str] = field(default_factory=dict)
-    # Why files that look like those were not taken, each as a sentence.
+    # One sentence for each file that resembles a missing component, on why it was rejected.
     passed_over: tuple[str, ...] = ()
 
     @classmethod
@@ -123,7 +123,7 @@ class ModelFolder:
         return self.config("scheduler").get("prediction_type") == "v_prediction"
 
     def with_prediction(self, predicts_v: bool, has_zero_terminal_snr: bool) -> Self:
-        """Overrule what the scheduler's config says of a diffusion model's target."""
+        """Override the prediction type and zero terminal SNR, unless this is a flow model."""
         scheduler = {
             "prediction_type": "v_prediction" if predicts_v else "epsilon",
             "rescale_betas_zero_snr": has_zero_terminal_snr,
@@ -157,14 +157,14 @@ class ModelFolder:
         return self.parts[component].fit(config) if component in self.parts else config
 
     def _config_file(self, component: str) -> Path:
-        # Experts have one shape, so one's config serves another that is not downloaded.
+        # Experts have one architecture, so a missing expert can use the other's config.
         experts = all_specs()[self.spec.full_name].components.experts.values()
         names = (component, *(experts if component in experts else ()))
         files = [self.folder_of(name) / "config.json" for name in names]
         return next((file for file in files if file.is_file()), files[0])
 
     def pixel_side(self) -> int:
-        """Return the side of the pictures that a model with no autoencoder draws."""
+        """Return the image size of a pixel-space model, which has no VAE."""
         size = self.config(self.spec.components.denoiser).get("sample_size") or 64
         return min((side for side in listed(size) if isinstance(side, int)), default=64)
 
@@ -248,7 +248,7 @@ class ModelFolder:
                 _check_weights(folder, self.weights(component))
 
     def fingerprint(self, components: tuple[str, ...]) -> str:
-        """Return a digest of the components' content, wherever they lie."""
+        """Return a digest of the components' files, which does not depend on their paths."""
         digest = hashlib.sha256()
         for component in components:
             if weights := self.weight_files(component):
@@ -312,7 +312,7 @@ def _check_weights(folder: Path, weights: WeightFiles) -> None:
 
 
 def _remembered_digest(file: Path) -> str:
-    """Hash a file, only once for each state of it: gigabytes take a while."""
+    """Hash a file, and cache the digest until the file changes: gigabytes take a while."""
     stat = file.stat()
     state = (file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
     note = cache_folder() / "digests" / hashlib.sha256(ascii(state).encode()).hexdigest()

@@ -28,13 +28,13 @@ class LibraryModel:
 
 
 def take_inventory(folders: Sequence[Path] | None = None) -> list[LibraryModel]:
-    """List what the library or these folders hold, but for adapters and unknown networks."""
+    """List the models in the library or in `folders`, skipping adapters and unknown networks."""
     search, entries = PartSearch(), []
     for path in library.files_in(library.library_folders() if folders is None else folders):
         try:
             entries.append(_folder_entry(path) if path.is_dir() else _file_entry(path, search))
         except Refused as error:
-            # A setting may be all that it lacks, as with a lone expert.
+            # The file may only need a setting, as a lone expert does, so show the advice too.
             why = f"{error.cause} {error.advice}" if isinstance(error, BadSetting) else error.cause
             why = why.replace(f"read {path}", "read it").replace(str(path), "It", 1)
             entries.append(LibraryModel(path, "unusable", why))

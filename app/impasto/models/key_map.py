@@ -14,12 +14,12 @@ from impasto.models.tensors import StoredTensor
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
-# Up to a block's number, and the layer in that block.
+# Splits a name into the part up to a block's number, and the layer within that block.
 _IN_BLOCK = re.compile(r"(.*?\.\d+\.)(.*)")
 
 
 class KeyMap:
-    """A network's names, of tensors or of layers: `ours` in diffusers, `theirs` as published."""
+    """Maps tensor and layer names between diffusers (`ours`) and the publisher (`theirs`)."""
 
     def __init__(self, layout: Layout, config: Config) -> None:
         self.layout = layout
@@ -33,7 +33,7 @@ class KeyMap:
         self._swapped = tuple(f"{layer.format(last=last)}." for layer in layout.swapped)
 
     def spellings(self) -> list[str]:
-        """List the pieces of names that the map has, on both of its sides."""
+        """List every name fragment in the map, both published and diffusers'."""
         layers = itertools.chain(*self._our_layers.values())
         return [*self._our_starts, *self._our_starts.values(), *self._our_layers, *layers]
 
@@ -50,7 +50,7 @@ class KeyMap:
         return [name]
 
     def theirs(self, name: str) -> tuple[str, int]:
-        """Return the published name, and the place among the layers that are fused under it."""
+        """Return the published name, and the layer's index within it if several are fused."""
         name, place = _renamed(name, self._their_starts), 0
         layers = self._their_layers.get(name.partition(".")[0], self._their_layers[""])
         if (block := _IN_BLOCK.fullmatch(name)) and (found := _longest(block[2], layers)):
@@ -68,7 +68,7 @@ class KeyMap:
         return _reshaped(shape, next(forms, None))
 
     def translate(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """Rename, cut and reshape a file's tensors as diffusers has them."""
+        """Convert a file's tensors to diffusers' names and shapes, splitting fused layers."""
         tensors = {}
         for name, whole in stored.items():
             if name in self.layout.transposed:
@@ -99,13 +99,13 @@ class KeyMap:
 
 
 def fused_rows(parts: int, outputs: int, inputs: int) -> list[tuple[int, int]]:
-    """Return the first row and the end of query, key, value, and any part that takes the rest."""
+    """Return the row ranges of query, key, value, and any fourth part, which takes the rest."""
     rows = outputs // 3 if parts == 3 else inputs
     return list(itertools.pairwise([*(place * rows for place in range(parts)), outputs]))
 
 
 def _longest(name: str, table: Mapping[str, T]) -> tuple[T, str] | None:
-    """Find the entry for the longest beginning of the name, and the rest of the name."""
+    """Return the entry for the name's longest dotted prefix, and the rest of the name."""
     start = name
     while start and start not in table:
         start = start.rpartition(".")[0]

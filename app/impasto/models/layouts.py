@@ -13,7 +13,7 @@ from impasto_resources import FAMILIES, RESOURCES
 
 
 class Reshaped(BaseModel, extra="forbid", frozen=True):
-    """The tensors whose diffusers names match, and their two shapes. 0 keeps the rows."""
+    """A reshape of the tensors whose diffusers names match. A size of 0 keeps the row count."""
 
     pattern: str
     ours: tuple[int, ...]
@@ -24,51 +24,51 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     """A network's signature in a single file, and its key map.
 
     `families/NAME/layout.toml` is a family's denoiser, and `networks/` has the encoders and VAEs.
-    `A|B` names a tensor either way.
+    `A|B` gives two alternative names for a tensor.
     """
 
     name: str
-    # The layout that this one is laid over.
+    # The layout that this one inherits from.
     like: str = ""
-    # Of a part: what it is called, and the classes that it can fill.
+    # For a text encoder or VAE: its display name, and the classes that it can be loaded as.
     title: str = ""
     classes: tuple[str, ...] = ()
 
-    # Tensors that it has after some prefix, and text that is in none of the file's names.
+    # Tensors that must exist under one prefix, and text that must be in no tensor's name.
     has: tuple[str, ...]
     lacks: tuple[str, ...] = ()
-    # Tensors that mark a look-alike, and what that is.
+    # Tensors that mark an unsupported look-alike, each with a description of that model.
     refused: dict[str, str] = {}
     # The same, for relatives that load as the base does. They are refused only for a new run.
     relatives: dict[str, str] = {}
     # Config values that must agree with a tensor's axis, perhaps times another config value.
     sizes: dict[str, tuple[str, int] | tuple[str, int, str]]
-    # What a config that leaves one of those out means by it.
+    # Defaults for those values, where a config leaves them out.
     defaults: Config = {}
-    # Config values read off the file: how many blocks, which have a tensor, whether one is there.
+    # Config values read from the file: block counts, the blocks with a tensor, a tensor's presence.
     counts: dict[str, str] = {}
     members: dict[str, str] = {}
     flags: dict[str, str] = {}
     # The tensor whose rows are the greatest width of a VAE's decoder.
     decoder_input: str | None = None
     # Patterns in file names, for variants and components that headers do not tell apart.
-    # The first two see a name as it is written, and the last in lower case.
+    # `part_names` is matched against the name in lower case, the others against it as written.
     variant_names: dict[str, str] = {}
     refused_names: dict[str, str] = {}
     part_names: dict[str, str] = {}
-    # The publisher's VAE, which goes before others whose names also say that they are its family's.
+    # A pattern for the publisher's own VAE file, which is preferred to others named for the family.
     official_vae: str | None = None
 
-    # These two see a name as `names.words` splits it: what it marks, and what it says of the
-    # scheduler's config.
+    # Patterns matched against `names.words` of the file's name. They give the relative that it
+    # marks, and the scheduler config values that it implies.
     relative_names: dict[str, str] = {}
     scheduler_names: dict[str, Config] = {}
 
-    # The key map: the file's names, then diffusers'. First, how names begin.
+    # The key map, from the file's names to diffusers'. `starts` renames prefixes.
     starts: dict[str, str] = {}
-    # Then the layers in a numbered block. Several names share out a fused layer's rows.
+    # `layers` renames the layers in a numbered block. A fused layer maps to several names.
     layers: dict[str, tuple[str, ...]] = {}
-    # A stack whose blocks have their own kind of layer, and how those layers' names begin.
+    # Block stacks with their own layer names, each with a pattern for how those names begin.
     own_layers: dict[str, str] = {}
     numbering: Literal["unet", "vae", "causal_vae"] | None = None
     # Further `starts` and `layers`, which are read and never written.
@@ -76,15 +76,15 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     layer_aliases: dict[str, tuple[str, ...]] = {}
     # The file's names that end in `scale` in place of `weight`.
     scales: str | None = None
-    # Layers whose halves diffusers has the other way round. `{last}` is the last block.
+    # Layers whose two halves diffusers stores in reverse order. `{last}` is the last block.
     swapped: tuple[str, ...] = ()
     transposed: tuple[str, ...] = ()
     reshaped: tuple[Reshaped, ...] = ()
-    # Beginnings of names that ordinary files have, and that the network has no use for.
+    # Prefixes of tensors that ordinary files have, and that the network does not use.
     spare: tuple[str, ...] = ()
     optional: dict[str, Literal["identity", "unused"]] = {}
 
-    # In a file that we write: how names begin, and the other components with their layouts.
+    # For writing a single file: the key prefix, and the other components with their layouts.
     prefix: str = ""
     bundled: dict[str, str] = {}
 
@@ -98,16 +98,16 @@ class Network:
     layout: Layout = field(repr=False)
     sizes: dict[str, int | None]
     fitted: Config
-    # What it is, if that keeps it from being used.
+    # Why it cannot be used, such as an unsupported quantization.
     obstacle: str | None = None
-    # What it is, if it only looks like its family's base.
+    # The relative of its family's base model that it is, if any.
     relative: str | None = None
-    # Set if it was named by the folder of its shards.
+    # The folder of its shards, if it was opened by that folder.
     folder: Path | None = field(default=None, compare=False)
 
     @property
     def place(self) -> Path:
-        """The path that names it."""
+        """The path to show and store: its folder, or its first file."""
         return self.folder or self.files[0]
 
     def fit(self, config: Config) -> Config:
@@ -120,7 +120,7 @@ class Network:
         return config
 
     def differences(self, config: Config) -> dict[str, tuple[Any, Any]]:
-        """Return the sizes in which it differs from a config: its own, then the config's."""
+        """Return each size that differs from the config's, as (the file's, the config's)."""
         found, config = {}, self.layout.defaults | config
         for key, (_, _, *per) in self.layout.sizes.items():
             size, unit = self.sizes[key], _value(config, per[0]) if per else 1

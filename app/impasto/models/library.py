@@ -77,7 +77,7 @@ def files_in(folders: Iterable[Path]) -> list[Path]:
 
 
 def files_called(name: str) -> list[Path]:
-    """Search the library for a name, with or without its ending and in any case."""
+    """Search the library for a name, with or without its extension and in any case."""
     files = files_in(library_folders())
     return [f for f in files if name.casefold() in (f.name.casefold(), f.stem.casefold())]
 
@@ -98,7 +98,7 @@ def locate(name: str | Path) -> Path:
 
 
 def files_near(place: Path) -> list[Path]:
-    """List the files beside a model, and in ComfyUI's or Forge's folders of parts above it."""
+    """List the files beside a model, and in ComfyUI's or Forge's VAE and text encoder folders."""
     beside = [each for each in _children(place) if each.suffix.lower() in _SUFFIXES]
     folders = [
         folder
@@ -112,7 +112,7 @@ def files_near(place: Path) -> list[Path]:
 
 
 def holds_models(folder: Path) -> bool:
-    """Tell whether a folder is one for the library, looking no deeper than ComfyUI would."""
+    """Tell whether a folder is a collection of models, looking no deeper than ComfyUI would."""
     if any((folder / name).is_file() for name in INDEXES):
         return False
     # A diffusers folder that has lost its index has a config beside each file of weights.
@@ -127,7 +127,7 @@ def problems() -> list[str]:
 
 
 def comfyui_loras(chosen: Path) -> Path:
-    """Find the `loras` folder, from itself or from any folder of ComfyUI's above it."""
+    """Find ComfyUI's `loras` folder, given that folder or one above it."""
     if chosen.name.lower() == "loras" and chosen.is_dir():
         return chosen
     for below in ("loras", "models/loras", "ComfyUI/models/loras"):
@@ -162,7 +162,7 @@ def _extra_paths(folder: Path) -> _ExtraPaths:
 
 
 def _read_extra_paths(installation: Path) -> _ExtraPaths:
-    """Read the file, if there is one. A damaged one is only a problem to mention."""
+    """Read extra_model_paths.yaml, if it exists. Damage is reported in `problems`, not raised."""
     file, found = installation / "extra_model_paths.yaml", _ExtraPaths()
     if not exists(file):
         return found

@@ -119,7 +119,7 @@ def fetch_model(source: str, reporter: Reporter, settings: ModelSettings) -> Mod
 
 
 def chosen_files(model: ModelFolder, settings: ModelSettings) -> Overrides:
-    """Return the `[model]` values that keep a run to these files, whatever is added later."""
+    """Return `[model]` settings that pin a run to these files, whatever the library gains later."""
     components = model.spec.components
     places = {
         name: str(part.place)
@@ -137,7 +137,7 @@ def chosen_files(model: ModelFolder, settings: ModelSettings) -> Overrides:
 
 
 def file_notices(model: ModelFolder) -> list[str]:
-    """Say what was chosen, since a header cannot tell a network from its look-alikes."""
+    """Report the guessed variant, prediction type and parts, since headers can be ambiguous."""
     spec, notices = model.spec, []
     if model.checkpoint and layouts()[spec.name].variant_names:
         notices.append(

@@ -9,13 +9,13 @@ _ANONYMOUS_FILE = re.compile(r"(diffusion_pytorch_)?model([.-].*)?")
 _COMPONENT_FOLDER = re.compile(r"unet|transformer(_2)?")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 
-# The patterns below are for `words`. These say how a file is stored, or which version it is.
+# These patterns match the output of `words`. First, words for a file's format or version.
 _TECHNICAL = (
     r"(?:\d+|v|fp|bf|e|m|fn|nvfp|mixed|scaled|pruned|full|kv|kj|aio|comfy|ui|diffusers|single"
     r"|xl|sd|sdxl|flux|unet|vae|baked|bakedvae|dpm|dpmsde|sde|by|version|edition)\b"
 )
 _MODEL = r"(?:xl|sd|sdxl|pony|illustrious|image|krea|flux|chroma|hd|large|medium|wan|edit|\d|\d b)"
-# These are also ordinary words, as in `turbo_car` and `hyper_realism`, and so need company.
+# These are also ordinary words (`turbo_car`), so they count only in the contexts below.
 # ZIT is short for Z-Image Turbo.
 _AMBIGUOUS = r"(?:turbo|lightning|hyper|rapid|zit)(?! (?:real|detail|photo))"
 _DISTILLED = re.compile(
@@ -40,12 +40,12 @@ _PLAIN_KLEIN = re.compile(rf"^(?!.*base).*klein (?:{_TECHNICAL} )*[49] b(?: {_TE
 
 
 def named_part(path: Path) -> Path:
-    """Return the file or folder itself, or the folder that names it if it has no real name."""
+    """Return the path that carries the model's name: a parent folder, if the file's is generic."""
     if not _ANONYMOUS_FILE.fullmatch(path.name) or path.is_dir():
         return path
     if _COMPONENT_FOLDER.fullmatch(path.parent.name):
         return path.parent.parent
-    # `model.safetensors` may lie in any folder, but only diffusers' name comes with its own.
+    # `model.safetensors` may be in any folder. Only diffusers' file name implies a model folder.
     return path.parent if path.name.startswith("diffusion") else path
 
 

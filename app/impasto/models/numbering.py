@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from impasto.models.specs import Config
 
-# How a name begins in the file, and in diffusers.
+# Pairs of key prefixes: the file's, then diffusers'.
 _Pairs = Iterator[tuple[str, str]]
 _UNET_RESNET = {
     "in_layers.0": "norm1",

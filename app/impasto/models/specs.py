@@ -31,7 +31,7 @@ class Components(_Spec):
     text: tuple[str, ...] = ()
     # The text encoders that can be trained: each one's name in an exported file, and its component.
     trainable_text: dict[str, str] = {}
-    # What looks at a source picture, besides the autoencoder.
+    # The components that encode a source image, besides the VAE.
     vision: tuple[str, ...] = ()
     # Denoisers of one shape that share out the noise levels: each one's name in an exported
     # file, and its component. The first is `denoiser`.
@@ -47,12 +47,12 @@ class Components(_Spec):
 
 
 class ConditioningSpec(_Spec):
-    """The picture that a model starts from."""
+    """The source image that a model is conditioned on."""
 
     kind: Literal["first_frame", "before"]
     # The model also works without one.
     optional: bool = False
-    # The text encoder looks at it too.
+    # Whether the text encoder sees the image too.
     shown_to_text: bool = False
 
 
@@ -81,15 +81,15 @@ class ExportSpec(_Spec):
 class ForeignSpec(_Spec):
     """The layers that other trainers' adapters may have, beyond `adapted_layers`."""
 
-    # By the word for them in an import's report, and written like `adapted_layers`. Where no
-    # filter is likely to tell them apart, one may stand for all.
+    # Layer patterns like `adapted_layers`, by their label in an import's report. One layer may
+    # stand for several that no filter is likely to tell apart.
     kinds: dict[str, Patterns] = {}
     other_layers: Patterns = ()
-    # Those that ComfyUI knows only by the publisher's name, and diffusers only by its own.
+    # Layers exported under two names: ComfyUI knows only the publisher's, diffusers only its own.
     written_twice: str = ""
     # The text encoders' layers, which begin with te1, te2 or te3.
     text_layers: str = ""
-    # What a UNet's cross-attention takes in: all that tells SD1.5 from SDXL.
+    # A UNet's cross-attention input width, which is all that tells SD1.5 from SDXL.
     text_width: int | None = None
 
 
@@ -106,7 +106,7 @@ class CatalogModel(_Spec):
 class Footprint(_Spec):
     """The size and cost of the published architecture. Weights are counted in millions."""
 
-    # In the linear layers of the blocks: those that can be quantized and swapped.
+    # The weights in the blocks' linear layers, which can be quantized and swapped.
     block_weights: float
     # The largest of those blocks, which block swap must have room for.
     largest_block: float
@@ -115,9 +115,9 @@ class Footprint(_Spec):
     text_weights: float
     # The rest is for one picture of 1024 x 1024, measured with `impasto bench`.
     tflop: float
-    # The part of that which is text, and so does not shrink with the picture.
+    # The share of `tflop` that is spent on text, and so does not shrink with the image.
     text_share: float = 0
-    # Activations in 16 bits: as they are, compiled, and with gradient checkpointing of all blocks.
+    # Activations in 16 bits: eager, compiled, and with gradient checkpointing of all blocks.
     kept_gib: float
     compiled_gib: float
     recomputed_gib: float
@@ -129,7 +129,7 @@ class Footprint(_Spec):
     inputs_gib: float = 0
     # The share of the text encoders that stays in VRAM during block swap.
     text_resident: float = 0.12
-    # To encode a megapixel in 16 bits; of a clip, for a model of video.
+    # VRAM for the VAE to encode in 16 bits, per megapixel of an image or of a clip's frame size.
     autoencoder_gib: float = 1.5
 
 
@@ -140,7 +140,7 @@ class FamilySpec(_Spec):
     variant: str | None = None
     # Values that mark the variant, under "index.KEY" or "COMPONENT.KEY". The last match wins.
     when: dict[str, Any] = {}
-    # "index" or a component, then the values in which the variant differs from `configs/`.
+    # How the variant differs from `configs/`: changed values, under "index" or a component's name.
     blueprint: dict[str, dict[str, Any]] = {}
     title: str
     # The diffusers classes by which a model's folder is recognised. No two families share one.
@@ -153,17 +153,17 @@ class FamilySpec(_Spec):
     unsupported: tuple[Unsupported, ...] = ()
     components: Components
     source: ConditioningSpec | None = None
-    # Frames that the autoencoder folds into one. None for a model of stills.
+    # The VAE's temporal compression. None for an image model.
     frame_step: int | None = None
     # Where tokens can be split across GPUs: the denoiser's config key for its attention heads.
     split_heads: str | None = None
     # False where the bundled vocabulary is a substitute. `vocabularies.py` gives the real one.
     has_own_vocabulary: bool = True
-    # The most that the model reads of a caption.
+    # The most tokens of a caption that the model reads.
     caption_tokens: int = 0
-    # Its published weights give values past that type's range.
+    # Whether the published weights overflow in fp16.
     overflows_fp16: bool = False
-    # The denoiser's only buffer, where that is a large table that its file holds and it only adds.
+    # The name of a large position table that is in the file, only added, and the only buffer.
     position_table: str | None = None
     # The family's default settings, as in a config file.
     recipe: dict[str, dict[str, Any]]
@@ -198,7 +198,7 @@ class FamilySpec(_Spec):
 
 
 def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Lay one table over another, joining the tables in them at every depth."""
+    """Merge two tables recursively. The values in `over` win."""
     return under | {
         key: overlay(under[key], value)
         if isinstance(value, dict) and isinstance(under.get(key), dict)

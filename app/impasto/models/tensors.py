@@ -1,6 +1,6 @@
 """Reads and writes safetensors files, a tensor at a time and without torch.
 
-No file is ever mapped: Windows would lock it, and count all of it as memory.
+No file is memory-mapped: Windows would lock it, and count all of it as memory in use.
 """
 
 import functools
@@ -41,14 +41,14 @@ DTYPE_NAMES = {
 }
 # numpy has these only once ml_dtypes is imported, which takes too long to do for every header.
 _ML_DTYPE_SIZES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
-# ComfyUI's older and newer name for what a layer's fp8 weight is multiplied by.
+# ComfyUI's older and newer names for the scale of a layer's fp8 weight.
 SCALES = ("scale_weight", "weight_scale")
 _NO_WEIGHT = re.compile(
     rf"(^|\.)({'|'.join(SCALES)}|scale_input|input_scale|comfy_quant|scaled_fp8|spiece_model)$"
 )
 _LONGEST_HEADER = 100_000_000
 _AGAIN = "Download it again, whole."
-# How a file begins, what it then is, and the advice.
+# Files mistaken for safetensors: a pattern for the first bytes, what the file is, and advice.
 _IMPOSTORS = (
     (rb"\Z", "is empty", _AGAIN),
     (
@@ -136,7 +136,7 @@ class StoredTensor(_Tensor):
         return replace(self, shape=(end - start, *self.shape[1:]), offset=offset)
 
     def bits(self) -> Array:
-        """Read it as integers of its own width, which torch can take over and view."""
+        """Read the raw bits as integers of the same width, which torch can view as any dtype."""
         count = math.prod(self.shape)
         try:
             bits = np.fromfile(self.path, f"<i{self.itemsize}", count, offset=self.offset)
@@ -149,7 +149,7 @@ class StoredTensor(_Tensor):
         return (swap_halves(bits) if self.is_swapped else bits).reshape(self.shape)
 
     def values(self, dtype: str = "float32") -> Array:
-        """Read it in `dtype`, with any scale multiplied in."""
+        """Read the values in `dtype`, with any scale multiplied in."""
         _load_dtypes([self.dtype, dtype])
         if self.is_fp8:
             # Rounding the 256 possible values is far quicker than rounding every weight.
@@ -186,7 +186,7 @@ class Header:
 
     @functools.cached_property
     def listing(self) -> str:
-        """The names, each between line breaks: one text is much quicker to search."""
+        """All tensor names, each between line breaks: one string is much quicker to search."""
         return "\n".join(("", *self.tensors, ""))
 
     @property
@@ -220,7 +220,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Read and check a header. A refusal says what the file is instead."""
+    """Read and check a header. If the file is not safetensors, the error says what it is."""
     try:
         with path.open("rb") as file:
             size, start = os.fstat(file.fileno()).st_size, file.read(64)
@@ -266,7 +266,7 @@ def read_tensors(path: Path) -> Arrays:
 
 
 def write_tensors(path: Path, tensors: Storable, metadata: Mapping[str, str]) -> None:
-    """Write a file atomically, holding only one lazy tensor at a time, as the library cannot."""
+    """Write a file atomically, one lazy tensor at a time, which safetensors cannot do."""
     stored_names = {name: stored for stored, name in DTYPE_NAMES.items()}
     # The widest first, so that each is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)

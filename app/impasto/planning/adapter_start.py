@@ -1,4 +1,4 @@
-"""`adapter.start`: the settings that going on from an adapter file implies."""
+"""Derives the settings implied by continuing from an adapter file (`adapter.start`)."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ _AFTER_AN_EXPERT = re.compile(r"(?i).?(noise|lora|(v|e|ep|epoch|step|r|rank|fp|b
 
 
 def start_settings(given: Settings, spec: FamilySpec) -> Overrides:
-    """Return overrides for the user's settings. Their alpha stays: the weights are scaled to it."""
+    """Return the file's method, rank and alpha. A user's alpha wins: the weights are rescaled."""
     if given.adapter.start is None:
         return {}
     path = given.adapter.start.expanduser().absolute()
@@ -31,7 +31,7 @@ def start_settings(given: Settings, spec: FamilySpec) -> Overrides:
         raise BadSetting("adapter.start", error.cause, error.advice, *error.actions) from error
     rank, factor = given.adapter.rank or file.rank, given.adapter.factor or file.factor
     method = given.train.method if "method" in given.train.model_fields_set else file.method
-    # A whole factor stays whole at any higher rank. `adapter.factor` is checked by the shapes.
+    # A full-matrix LoKr stays so at any higher rank. Shapes check `adapter.factor` later.
     is_whole = all("whole" in factors for factors in file.layers.values())
     for key, ours, theirs in (
         ("train.method", method, file.method),
@@ -48,7 +48,7 @@ def start_settings(given: Settings, spec: FamilySpec) -> Overrides:
 
 
 def start_file(path: Path, spec: FamilySpec, expert: str) -> Path:
-    """Find an expert's file beside the one that is named for the other. Any other starts both."""
+    """Return an expert's file from a high/low pair. A file outside a pair starts both experts."""
     if not expert:
         return path
     whole = f"{path.parent.name}/{path.stem}"

@@ -1,4 +1,4 @@
-"""What a plan will cost in memory and time, reckoned from a family's spec alone."""
+"""Estimates a plan's VRAM, RAM and time from a family's spec alone."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,13 @@ from impasto.planning.plan import BYTES_PER_WEIGHT, Plan
 
 _GIB_PER_MILLION = 1e6 / 2**30
 _MEGAPIXEL = 1024**2
-# An fp32 weight and its gradient; a 16-bit copy, and its gradient twice over.
+# An fp32 weight and its gradient, a 16-bit working copy, and two copies of that one's gradient.
 _BYTES_PER_ADAPTER_WEIGHT = 14
 # Updating one tensor of a block takes several copies of it in fp32.
 _UPDATE_BYTES_PER_BLOCK_WEIGHT = 2.5
-# Of a block's inputs, those that are on the card in its backward pass.
+# The share of the offloaded block inputs that is back in VRAM during the backward pass.
 _INPUTS_IN_USE = 0.05
-# In its own type: two blocks gathered, with a buffer, and a gradient, which is reduced in fp32.
+# In the model's dtype: two gathered blocks, a buffer, and a gradient that is reduced in fp32.
 _COPIES_OF_A_SHARDED_BLOCK = 7
 _TEXT_ACTIVATIONS_GIB = 0.25
 # Work space of the matrix and convolution libraries, and what the allocator cannot use.
@@ -35,22 +35,22 @@ class Workload:
     rank: int
     # Batches still to run.
     batches: int
-    # Latent frames of the longest clip. A picture before an edit counts as one more.
+    # Latent frames of the longest clip. An edit's source image counts as one more.
     frames: int = 1
     is_full: bool = False
     trains_text: bool = False
     # The adapter's size, as a multiple of a LoRA's of that rank.
     adapter_size: float = 1
-    # For each trained weight: the optimizer's, and any sum of gradients.
+    # Bytes per trained weight: optimizer state and accumulated gradients, then temporary space.
     state_bytes: float = 8
     scratch_bytes: float = 0
     # The GPUs that share a full model's weights, and those that share each example's tokens.
     shards: int = 1
     split: int = 1
-    # The shares of the denoiser that its file has in fp8 and in 16 bits.
+    # The shares of the denoiser's weights that are stored in fp8 and in 16 bits.
     fp8_share: float = 0
     half_share: float = 0
-    # The weight type of the steps that are done, and whether their products were in 8 bits.
+    # The weight type that earlier steps used, and whether they used 8-bit matmuls.
     weights_so_far: tuple[str, bool] | None = None
 
     @property
@@ -65,7 +65,7 @@ class Workload:
 
     @property
     def pictures(self) -> float:
-        """The batch, in pictures of 1024 x 1024."""
+        """The batch's size, counted in 1024 x 1024 images."""
         text = self.spec.footprint.text_share
         return self.batch_size * (text + (1 - text) * self.megapixels / self.split)
 
@@ -75,12 +75,12 @@ class Speeds:
     """A GPU's speeds: a mid-range desktop card's, unless they were measured."""
 
     tflops: float = 50
-    # From RAM to the card.
+    # Copy speed from RAM to VRAM.
     gib_per_second: float = 12
 
 
 def vram_gib(workload: Workload, plan: Plan) -> float:
-    """Return the peak VRAM: that of the largest stage, since they have the GPU in turn."""
+    """Return the peak VRAM of the largest stage, since the stages use the GPU in turn."""
     vae = 0 if plan.vae == "cpu" else autoencoder_gib(workload, plan)
     return max(training_gib(workload, plan), text_gib(workload, plan), vae)
 
@@ -91,7 +91,7 @@ def training_gib(workload: Workload, plan: Plan) -> float:
     in_vram += 2 * size.largest_block if plan.stream else 0
     weights = in_vram * _block_itemsize(plan) + size.other_weights * itemsize
     if workload.shards > 1:
-        # A share of the weights and of their gradients, and both whole for what is in no block.
+        # A shard of the weights and gradients, plus full copies of both for layers outside blocks.
         in_use = _COPIES_OF_A_SHARDED_BLOCK * size.largest_block + 2 * size.other_weights
         weights = 2 * weights / workload.shards + in_use * itemsize
     weights += _training_megabytes(workload, plan)
@@ -128,7 +128,7 @@ def ram_gib(workload: Workload, plan: Plan) -> float:
 
 
 def held_in_ram_gib(workload: Workload, plan: Plan) -> float:
-    """Return what training keeps in RAM for the card. With `overlap`, all of it is pinned."""
+    """Return the RAM for block swap and offloading. With `overlap`, all of it is pinned."""
     return _swapped_gib(workload, plan) + _offloaded_gib(workload, plan)
 
 
@@ -178,7 +178,7 @@ def _offloaded_gib(workload: Workload, plan: Plan) -> float:
 def _swapped_gib(workload: Workload, plan: Plan) -> float:
     itemsize = _block_itemsize(plan)
     if plan.weights == "full" and not workload.is_full:
-        # They wait as their file has them.
+        # Swapped weights wait in RAM in their file's dtype.
         fp8, half = workload.fp8_share, workload.half_share
         itemsize = fp8 * (1 + itemsize / 64) + half * 2 + (1 - fp8 - half) * itemsize
     return plan.stream * workload.spec.footprint.block_weights * itemsize * _GIB_PER_MILLION

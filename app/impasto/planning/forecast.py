@@ -36,7 +36,7 @@ class Forecast:
     has_card: bool
     # Why nothing fits. The plan is then the leanest.
     problem: DoesNotFit | None
-    # What the run would say of the plan, such as that it is not exact.
+    # The notices that the run would give, such as that quantization makes it less exact.
     notices: tuple[str, ...] = ()
 
 
@@ -70,9 +70,9 @@ def workload_without_data(spec: FamilySpec, settings: RecipeSettings) -> Workloa
 
 
 def with_stored_dtypes(workload: Workload, model: ModelFolder) -> Workload:
-    """Note the shares of the denoiser that are in fp8 and 16 bits, as they will be in RAM."""
+    """Add the shares of the denoiser that are stored in fp8 and in 16 bits to the workload."""
     shares = [_dtype_shares(model, name) for name in model.spec.components.denoisers]
-    # Experts share their layers, which stay as stored only where all have them in one dtype.
+    # Experts share layers, so a layer keeps its stored dtype only if all experts agree on it.
     fp8, fp16, bf16 = (min(each.get(kind, 0) for each in shares) for kind in _SMALL_DTYPES)
     return replace(workload, fp8_share=fp8, half_share=fp16 + bf16)
 
@@ -89,7 +89,7 @@ def _dtype_shares(model: ModelFolder, component: str) -> dict[str, float]:
 def _largest_example(
     spec: FamilySpec, settings: RecipeSettings, data: TrainingSet | None
 ) -> tuple[int, int]:
-    """Return its pixels and its latent frames, among which a picture before an edit is one."""
+    """Return the largest example's pixels and latent frames. An edit's source adds a frame."""
 
     def size(pixels: int, frames: int, is_pair: object) -> tuple[int, int]:
         return pixels, (frames - 1) // (spec.frame_step or 1) + (2 if is_pair else 1)
@@ -131,13 +131,13 @@ def forecast(
 ) -> Forecast:
     """Plan for this machine, or for a recent card of `vram_gib`. The engine plans again."""
     machine, gpu = Machine.detect(), settings.device.first_gpu
-    # Cards whose size is given need not be in this machine.
+    # With `vram_gib` given, the chosen GPU need not be in this machine.
     is_elsewhere = vram_gib and gpu not in range(len(machine.gpus))
     choice = machine.choices(settings.device.backend, None if is_elsewhere else gpu)[0]
     backend = "cuda" if vram_gib and not choice.card else choice.backend
     policy = get_backend(backend).policy(machine.host, choice.card)
     ram_gib = ram_gib or free_ram_gib()
-    # A card whose size is given has that memory to itself.
+    # A given `vram_gib` is dedicated VRAM, so this machine's own GPU is ignored.
     hardware = Hardware(machine.host, None if vram_gib else choice.card)
     total = vram_gib or hardware.total_vram_gib() or ram_gib - footprint.ENGINE_RAM_GIB
     usable = usable_gib(settings, total, total - MARGIN_GIB)

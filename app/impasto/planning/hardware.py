@@ -1,4 +1,4 @@
-"""What the system says of a GPU and of the RAM, as the planner needs it."""
+"""Reports the VRAM and RAM that the planner may use."""
 
 import math
 import os
@@ -48,23 +48,23 @@ class Hardware:
         )
 
     def total_vram_gib(self) -> float | None:
-        """Return what the runtime is likely to offer, without starting it."""
+        """Estimate the VRAM that the GPU runtime will offer, without starting it."""
         if not (self.gpu and self.gpu.memory_mib):
             return None
         stated = self.gpu.memory_mib / 1024
         if self.gpu.vendor == "apple":
             return _METAL_SHARE * stated
-        # The figure of integrated graphics may be their carve-out alone.
+        # An integrated GPU may report only the RAM that is reserved for it.
         return max(stated, total_ram_gib() / 2) if self.gpu.integrated else stated
 
     def used_vram_gib(self) -> float:
-        """Return what all programs use of the card, or 0 where only the runtime can say."""
+        """Return the VRAM in use by all programs, or 0 where only the GPU runtime can say."""
         if self.gpu is None or self.gpu.integrated:
             return 0
         return (windows.dedicated_in_use_mib(self.host, self.gpu) or 0) / 1024
 
     def shared_gib(self) -> float | None:
-        """Return the RAM that Windows has lent to this process's GPU, if it has its own memory."""
+        """Return this process's shared GPU memory on Windows, or None without a discrete GPU."""
         if self.gpu is None or self.gpu.integrated:
             return None
         shared = windows.shared_by_process_mib(self.host, os.getpid())
@@ -76,7 +76,7 @@ class Hardware:
             return math.inf
         if carve_out := kfd.carve_out_mib(self.host, gpu):
             return carve_out / 1024
-        # Its figure is the carve-out and what the system lends it, which is half of the RAM.
+        # The reported size is the reserved RAM plus the shared memory, which is half of the RAM.
         return max(0, gpu.memory_mib / 1024 - total_ram_gib() / 2)
 
 

@@ -19,9 +19,9 @@ from impasto.settings.presets import purposes
 from impasto.settings.schema import Settings
 
 PromptKind = Literal["subject", "scene", "stranger"]
-# Enough to tell a tenth of the way from the base model to the photos, on Toyland.
+# Enough rounds to detect a tenth of the way from the base model to the photos, on Toyland.
 CLOSE_ROUNDS = 6
-# Two pictures a checkpoint are too few to end a run by.
+# One round is too few images per checkpoint to stop a run early.
 _ROUNDS_TO_STOP_BY = 3
 _SMALL_PICTURE = 256 * 256
 _SCENES = 3
@@ -80,17 +80,17 @@ def why_not_judged(settings: Settings, spec: FamilySpec, data: TrainingSet) -> s
 def default_judge_prompts(
     settings: Settings, spec: FamilySpec, data: TrainingSet, pixels: int
 ) -> Overrides:
-    """Return the default `judge` table, for samples of so many pixels."""
+    """Return the default `judge` settings, for samples with an area of `pixels`."""
     if why_not_judged(settings, spec, data):
         return {"rounds": 0}
-    # Without text a round is one picture, and noise can be told only from several.
+    # Without a text encoder a round is one image, and it takes several to measure the variance.
     is_cheap = pixels <= _SMALL_PICTURE or not spec.components.text
     rounds = CLOSE_ROUNDS if is_cheap else _ROUNDS_TO_STOP_BY if ends_by_verdict(settings) else 1
     return {"rounds": rounds} | (_prompts(settings, data) if spec.components.text else {})
 
 
 def sample_prompts(table: Overrides) -> list[str]:
-    """Return three prompts, with the first round's among them, so that judging draws no more."""
+    """Return three sample prompts. They include the judge's first round, which then comes free."""
     subjects, scenes, strangers = (table.get(f"{k}_prompts", ()) for k in get_args(PromptKind))
     return [*subjects[:1], *scenes[:1], *strangers[:1], *scenes[1:]][:3]
 

@@ -8,13 +8,13 @@ from impasto.settings.schema import OptimizerName, TrainSettings
 
 @dataclass(frozen=True)
 class OptimizerFacts:
-    # For each trained weight.
+    # Bytes of state per trained weight.
     state_bytes: float
     # The default learning rate, given the recipe's for AdamW.
     rate: Callable[[float], float] = lambda adamw: adamw
     # Keys of the `train` table that it does not read.
     ignores: tuple[str, ...] = ()
-    # For each of an adapter's weights, while it is updated.
+    # Temporary bytes per adapter weight during an update.
     scratch_bytes: float = 0
     # Whether it can update one tensor at a time, as a full fine-tune does.
     by_tensor: bool = True
@@ -25,11 +25,11 @@ class OptimizerFacts:
 OPTIMIZERS: Mapping[OptimizerName, OptimizerFacts] = {
     "adamw": OptimizerFacts(8),
     "adamw8bit": OptimizerFacts(2 + 8 / 256, scratch_bytes=14),
-    # Four bytes for each row and column: this at rank 16, and next to nothing for a full model.
+    # Four bytes per row and column: 0.26 per weight at rank 16, and almost none for a full model.
     "adafactor": OptimizerFacts(0.26, ignores=("beta1", "beta2"), scratch_bytes=13),
     # Its steps are larger than AdamW's.
     "lion": OptimizerFacts(4, lambda adamw: adamw / 5, scratch_bytes=8),
-    # Its learning rate is a factor on the rate that it finds.
+    # Prodigy finds its own learning rate, and the setting only multiplies that.
     "prodigy": OptimizerFacts(16, lambda _: 1.0, scratch_bytes=28, by_tensor=False),
     "schedule_free": OptimizerFacts(
         8, lambda adamw: adamw * 3, scratch_bytes=16, by_tensor=False, averages=True

@@ -20,14 +20,14 @@ class Plan:
     graph: bool
     # How the frozen linear layers in the blocks are stored.
     weights: WeightType = "full"
-    # Multiply in 8 bits too.
+    # Quantize the activations too, and use 8-bit matmuls.
     products: bool = False
     # Block swap: the share of those weights that is kept in RAM.
     stream: float = 0
-    # Copy them while the GPU computes.
+    # Overlap the copies between RAM and VRAM with computation.
     overlap: bool = True
     compile: bool = False
-    # Checkpointed blocks' inputs wait in RAM.
+    # Offload the inputs of gradient-checkpointed blocks to RAM.
     offload: bool = False
     # The text encoders go from disk to the GPU, a block at a time.
     stream_text: bool = False

@@ -18,13 +18,13 @@ from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 
 Option = TypeVar("Option")
-# How the frozen weights are stored, and whether their products are in 8 bits too.
+# How the frozen weights are stored, and whether their matmuls are in 8 bits too.
 _Mode = tuple[WeightType, bool]
 _SHARES = [step / 20 for step in range(21)]
-# A plan that changes the numbers must be this much faster than an exact one to be preferred.
+# A quantized plan must be this many times as fast as an exact one to be preferred.
 _PRICE_OF_ROUNDING = 1.2
-# The cosine between each mode's adapter gradients and the exact ones, on the model where it is
-# lower: see docs/evidence.md.
+# The cosine similarity of each mode's adapter gradients to the exact ones, on the model where it is
+# lowest: see docs/evidence.md.
 _FAITHFULNESS: dict[_Mode, float] = {
     ("full", False): 1,
     ("int8", False): 0.998,
@@ -45,11 +45,11 @@ class DeviceBudget:
     vram_gib: float
     ram_gib: float
     speeds: Speeds = Speeds()  # noqa: RUF009
-    # The weight types whose 8-bit products work, and are faster.
+    # The weight types whose 8-bit matmuls work on this device, and are faster.
     products: tuple[WeightType, ...] = ()
     # The most RAM that the driver will pin.
     pin_gib: float = math.inf
-    # Integrated graphics take what they use beyond this from the RAM.
+    # An integrated GPU takes any VRAM beyond this from the RAM.
     dedicated_gib: float = math.inf
     vae: VaeRoute = "usual"
 
@@ -96,7 +96,7 @@ def leanest_plan(workload: Workload, settings: Settings, budget: DeviceBudget) -
 def usable_dtypes(
     spec: FamilySpec, is_full: bool, asked: Dtype | None, policy: Policy
 ) -> list[Dtype]:
-    """List the dtypes that a run could use, starting with the one that it will."""
+    """List the dtypes that a run could use, the preferred one first."""
     # fp16 has too small a range to hold weights that are being trained.
     shuns_fp16 = is_full or (spec.overflows_fp16 and not asked)
     dtypes = [dtype for dtype in policy.dtypes if dtype != "fp16" or not shuns_fp16]
@@ -130,7 +130,7 @@ def _candidates(
             reporter.notice(f"{key} = {str(asked).lower()} does not work here, and is ignored.")
         return [asked] if asked is not None and asked in options else options
 
-    # Ranks that talk in the middle of a pass run it eagerly.
+    # Ranks that communicate during a forward pass cannot use compilation or CUDA graphs.
     is_alone = workload.shards == workload.split == 1
     is_worth_compiling = workload.spec.footprint.compile_seconds is not None
     can_compile = is_alone and policy.compile and is_worth_compiling
@@ -166,7 +166,7 @@ def _candidates(
         plan = replace(plan, recompute=recompute, stream=stream, offload=offload)
         is_pinned = plan.overlap and footprint.held_in_ram_gib(workload, plan) <= budget.pin_gib
         if (stream or offload) and not is_pinned:
-            # A copy from memory that is not pinned cannot be captured.
+            # A CUDA graph cannot capture a copy from memory that is not pinned.
             plan = replace(plan, overlap=False, graph=False)
         yield plan
 
@@ -184,7 +184,7 @@ def _modes(memory: MemorySettings, budget: DeviceBudget) -> list[_Mode]:
 
 
 def _shares(memory: MemorySettings, can_swap: bool) -> list[tuple[float, float]]:
-    """List shares of gradient checkpointing and block swap. The first is used up first."""
+    """List (gradient checkpointing, block swap) shares. Swap starts once checkpointing is full."""
     shares = [(share, 0.0) for share in _SHARES]
     if can_swap:
         shares += [(1.0, share) for share in _SHARES]

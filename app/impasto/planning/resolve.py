@@ -43,7 +43,7 @@ _SAMPLE_PROMPTS = 3
 _PATIENT_FACTOR = 4
 # A change of expert reads a model from the disk, so turns are long.
 LONGEST_TURN = 50
-# Of the recipe's learning rate, which is a LoRA's.
+# Multiply the recipe's learning rate, which is for a LoRA.
 _RATE_FACTORS = {"full": 0.1, "embedding": 10}
 
 
@@ -88,7 +88,7 @@ def resolve(
 
 
 def resolve_recipe(overrides: Overrides) -> tuple[FamilySpec, RecipeSettings]:
-    """Resolve as far as it goes without pictures. A catalog model needs no network either."""
+    """Resolve the settings that need no dataset. A catalog model needs no network either."""
     given = build_settings(overrides)
     source = _source(given)
     spec = spec_of_catalog_model(source)
@@ -97,7 +97,7 @@ def resolve_recipe(overrides: Overrides) -> tuple[FamilySpec, RecipeSettings]:
 
 
 def check_new_model(overrides: Overrides) -> None:
-    """Refuse a model that no new run should begin on. Runs that began on one may go on."""
+    """Refuse a base model that is unfit for a new run. Existing runs on it may still resume."""
     model = build_settings(overrides).model
     if model.source:
         check_base_model(model.source, model)
@@ -111,7 +111,7 @@ def _source(given: Settings) -> str:
 
 
 def _apply_recipe(given: Settings, model: ModelFolder) -> RecipeSettings:
-    """Lay the user's settings over all that follows from the model, and check the result."""
+    """Merge the user's settings over the model's defaults, and validate the result."""
     check_applies(given, model.spec)
     settings = build_settings(
         _from_model(model),
@@ -148,7 +148,7 @@ def _from_recipe(given: Settings, spec: FamilySpec) -> Overrides:
         "adapter": {"rank": round(spec.recipe["adapter"]["rank"] * purpose.rank_factor)},
         "train": {"learning_rate": float(f"{OPTIMIZERS[given.train.optimizer].rate(rate):.3g}")},
     }
-    # A shift of the user's own is meant for both experts.
+    # A shift that the user set applies to both experts.
     if given.noise.shift or "low_noise" not in spec.components.experts:
         scaled["noise"] = {"low_noise_shift": None}
     return merge(spec.recipe, purpose.settings, scaled)
@@ -156,7 +156,7 @@ def _from_recipe(given: Settings, spec: FamilySpec) -> Overrides:
 
 def _from_start_file(given: Settings, spec: FamilySpec) -> Overrides:
     adapter = given.adapter
-    # A resumed run has all that it took from the file, which may have gone since.
+    # A resumed run already has the file's rank and alpha, and the file may be gone by now.
     is_taken = adapter.rank and adapter.alpha
     is_gone = adapter.start and not adapter.start.expanduser().exists()
     return {} if is_taken and is_gone else start_settings(given, spec)
@@ -170,7 +170,7 @@ def _steps(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> int
     epoch = BatchSampler(data.train, batch_size, train.seed).batches_per_epoch / train.accumulation
     if train.epochs:
         return math.ceil(train.epochs * epoch)
-    # More pictures need more steps, but fewer looks at each. Repeats only set the mix.
+    # A larger dataset needs more steps, but fewer epochs. Repeats only weigh the folders.
     steps = spec.step_budget * math.sqrt(len(data.own) / (batch_size * train.accumulation))
     # Prior examples take every other batch.
     steps *= 1 if len(data.own) == len(data.train) else 2
@@ -183,7 +183,7 @@ def _steps(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> int
 def _from_data(
     settings: RecipeSettings, spec: FamilySpec, data: TrainingSet, steps: int
 ) -> Overrides:
-    """Return the defaults that follow from the pictures and the length of the run."""
+    """Return the defaults that follow from the dataset and the length of the run."""
     save_every = math.ceil(steps / 10) if settings.save.every is None else settings.save.every
     side = max(1, settings.data.resolution // spec.bucket_step) * spec.bucket_step
     sample: Overrides = {"every": save_every or steps, "width": side, "height": side}
@@ -211,7 +211,7 @@ def _from_data(
 
 
 def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
-    """Adapt the mix where that has been proved to help, unless the user has chosen the noise."""
+    """Choose the adaptive noise mix where it is proved to help, unless the user set the noise."""
     is_chosen = given.noise.model_dump(exclude_defaults=True).keys() - {"offset"}
     is_proved = given.train.method in ADAPTER_METHODS and not spec.frame_step
     is_proved &= data.held_out and not any(example.before for example in data.own)
@@ -220,7 +220,7 @@ def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> Override
 
 
 def even_expert_turn(spec: FamilySpec, steps: int) -> int | None:
-    """Return the longest turn that shares the steps out evenly, or nearly so."""
+    """Return the steps per expert's turn: the most that gives each about an equal share."""
     if (count := len(spec.components.experts)) < 2:
         return None
     rounds = math.ceil(steps / (count * LONGEST_TURN))
@@ -228,7 +228,7 @@ def even_expert_turn(spec: FamilySpec, steps: int) -> int | None:
 
 
 def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
-    """Give samples of clips and edits the shape, and any source picture, of one in the data."""
+    """Return sample settings for video and editing: a dataset example's size and source image."""
     examples = (*data.validation, *data.own)
     example = max(examples, key=lambda each: (each.before is not None, each.frames > 1))
     continues = spec.continues_first_frames(settings.model.image_to_video)

@@ -24,7 +24,7 @@ _SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma")
 _LEAST_PRODIGY_FACTOR = 0.01
 _ADAPTERS = "train.method", ADAPTER_METHODS
 _NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
-# The settings that need another one to have some values.
+# Settings that take effect only when another setting has one of these values.
 _ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
     "noise.logit_std": ("noise.distribution", ("logit_normal",)),
@@ -49,7 +49,7 @@ _ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
 
 @dataclass(frozen=True)
 class Sizes:
-    """The multiples of `step`, or with a `rest` of 1, one more than those."""
+    """The allowed sizes: multiples of `step`, plus `rest`."""
 
     step: int
     rest: int = 0
@@ -77,7 +77,7 @@ def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
 
 
 def check_applies(given: Settings, spec: FamilySpec) -> None:
-    """Refuse what the user gave, before the recipe is added, if the model has no use for it."""
+    """Refuse settings that do not apply to this model. Call it before the recipe is merged in."""
     components, source = spec.components, spec.source
     applies = {
         ("model.prediction", *_SNR_SETTINGS): spec.objective == "diffusion",
@@ -165,7 +165,7 @@ def check_data(settings: Settings, data: TrainingSet) -> None:
 
 
 def check_judging(settings: Settings, obstacle: str | None) -> None:
-    """Refuse a run that is to end by the verdict, and would get none before its end."""
+    """Refuse judging that cannot work, and `train.until` in a run with no earlier verdict."""
     if obstacle and settings.judge.rounds:
         raise BadSetting("judge.rounds", obstacle, "Remove judge.rounds.")
     every = steps_between_judgements(settings)

@@ -1,1 +1,1 @@
-"""The trained weights. They are our own, since a step with them must be capturable."""
+"""Adapter layers and weights. They are our own, since a step must fit in a CUDA graph."""

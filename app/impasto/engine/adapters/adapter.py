@@ -87,7 +87,7 @@ class Adapter(FlatWeights):
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:
-        """Give the frozen model's output for a while. A graph keeps what held at its capture."""
+        """Disable the adapter for a while. Captured graphs keep the state they were captured in."""
         before = [layer.is_on for layer in self._adapted]
         for layer in self._adapted:
             layer.is_on = False
@@ -136,14 +136,14 @@ def _weight_shape(layer: nn.Module) -> Shape:
 
 
 def _initial_value(kind: str, shape: Shape, rank: int, generator: torch.Generator) -> torch.Tensor:
-    """Draw a factor. One of each layer's is zero, so that at first the model is unchanged."""
+    """Initialise a factor. One in each layer is zero, so that at first the model is unchanged."""
     value = torch.zeros(shape)
     if kind in ("down", "mix"):
-        # As a linear layer starts.
+        # The same initialisation as nn.Linear's.
         bound = 1 / value[0].numel() ** 0.5
         value.uniform_(-bound, bound, generator=generator)
     elif kind in ("mask_down", "mask_up"):
-        # The mask's entries are then about 1 in size, and a step is as long as LoRA's.
+        # The mask's entries are then about 1 in size, so an update is as large as a LoRA's.
         value.normal_(std=rank**-0.25, generator=generator)
     return value
 
@@ -151,14 +151,14 @@ def _initial_value(kind: str, shape: Shape, rank: int, generator: torch.Generato
 def _working_dtype(module: nn.Module, path: str) -> torch.dtype:
     layer = module.get_submodule(path)
     if isinstance(layer, QuantizedLinear):
-        # It computes in the model's type. A model may keep a few parameters in a wider one.
+        # The layer computes in the model's dtype. A model may keep a few parameters in fp32.
         dtypes = (parameter.dtype for parameter in module.parameters())
         return next((dtype for dtype in dtypes if dtype.itemsize == 2), torch.float32)
     return layer.compute_dtype if isinstance(layer, StoredLayer) else next(layer.parameters()).dtype
 
 
 def _fetch_block(module: nn.Module, path: str) -> None:
-    """Fetch a layer's block if it is swapped: until then, its weight is another block's."""
+    """Swap a layer's block in, if need be: until then, its slot holds another block's weights."""
     for name in path.split("."):
         module = module.get_submodule(name)
         if isinstance(module.forward, BlockRunner) and module.forward.fetch:

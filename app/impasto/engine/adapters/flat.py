@@ -41,18 +41,18 @@ class FlatWeights:
         return {name: part.view(shape) for (name, shape), part in named}
 
     def add_gradient_of(self, loss: torch.Tensor) -> None:
-        # Nothing reads some layers' output, such as that of a last block's text half.
+        # Some layers, such as a last block's text half, get no gradient. They are given zeros.
         parameters = list(self.parameters.values())
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         start = 0
-        # Joining tensors takes one kernel only if they are of one type.
+        # torch.cat takes one kernel only if all its tensors have one dtype.
         for _, alike in itertools.groupby(gradients, lambda gradient: gradient.dtype):
             joined = torch.cat([gradient.flatten() for gradient in alike])
             self.gradient[start : start + len(joined)].add_(joined)
             start += len(joined)
 
     def sync_working_copy(self) -> None:
-        """Show the layers what `master` now holds."""
+        """Copy `master` into the layers' working copies."""
         for copy in self._working.values():
             if copy is not self.master:
                 copy.copy_(self.master)

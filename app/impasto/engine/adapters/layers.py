@@ -45,7 +45,7 @@ class AdaptedLayer(nn.Module):
         return linear(x, weight)
 
     def plus(self, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Add `change` to the frozen output, recomputing it in the backward pass."""
+        """Add `change` to the frozen output. It is recomputed in the backward pass to save VRAM."""
         added = checkpoint(change, x, use_reentrant=False, preserve_rng_state=False)
         return torch.add(self.base(x), added, alpha=self.scale)
 
@@ -68,7 +68,7 @@ class LoraLayer(AdaptedLayer):
 
 
 class _LoraProduct(torch.autograd.Function):
-    """A LoRA that is added inside the matrix products, as autograd's own backward cannot do.
+    """A LoRA layer that fuses its additions into the matmuls, which autograd would not do.
 
     That saves a pass over the activations in each direction, in each of hundreds of layers.
     """
@@ -102,10 +102,10 @@ def _scaled(tensor: Tensor, scale: float) -> Tensor:
 
 
 class DoraLayer(LoraLayer):
-    """DoRA (Liu et al., 2024): LoRA turns each column of the weight; `magnitude` is its length.
+    """DoRA (Liu et al., 2024): LoRA sets each column's direction, and `magnitude` its norm.
 
-    Columns, as in the paper, and not rows, as in peft: versions of ComfyUI divide rows by different
-    norms, and columns by the same one.
+    It uses columns, as in the paper, and not rows, as in peft: ComfyUI's versions disagree on the
+    norm for rows, and agree on it for columns.
     """
 
     # In fp32: in 16 bits, many steps would pass before it moved at all.
@@ -118,15 +118,15 @@ class DoraLayer(LoraLayer):
         self.register_buffer("frozen_lengths", self.magnitude.detach().clone())
 
     def adapted(self, x: Tensor) -> Tensor:
-        # The paper leaves the lengths out of the gradient, in its section 4.3.
+        # The paper detaches the norms from the gradient, in its section 4.3.
         with torch.no_grad():
             lengths = self._lengths()
-        # Less one, since 16 bits are too coarse for a gain near it.
+        # The gain is applied as x + x * (gain - 1), since 16 bits are too coarse near 1.
         excess = (self.magnitude / lengths - 1).to(x.dtype)
         return super().adapted(torch.addcmul(x, x, excess))
 
     def _lengths(self) -> Tensor:
-        """Measure the columns of `weight + scale * up @ down`, which is never built."""
+        """Return the column norms of `weight + scale * up @ down`, without building it."""
         up, down = self.up.flatten(1), self.down.flatten(1).float()
         weight = _frozen_weight(self.base, up.dtype).flatten(1)
         overlap = 2 * (up.T @ weight).float() + self.scale * (up.T.float() @ up.float()) @ down
@@ -135,7 +135,7 @@ class DoraLayer(LoraLayer):
 
 
 def column_lengths(layer: nn.Module) -> Tensor:
-    """Measure a frozen weight's columns, in fp32. A swapped block must have been fetched."""
+    """Return a frozen weight's column norms, in fp32. A swapped block must have been fetched."""
     weight = _frozen_weight(layer, torch.float32)
     return _sum_columns(weight.square()).clamp(min=_LEAST_SQUARE).sqrt()
 
@@ -169,7 +169,7 @@ class LohaLayer(AdaptedLayer):
 class LokrLayer(AdaptedLayer):
     """LoKr (Yeh et al., 2024): the change is `scale * kron(mix, up @ down)` or `kron(mix, whole)`.
 
-    It is never built. One small layer serves each group of the inputs, and `mix` combines them.
+    The product is never built: one small layer runs on each input group, and `mix` combines them.
     """
 
     mix: Tensor

@@ -1,4 +1,4 @@
-"""Gives a new adapter the weight change of an adapter file."""
+"""Initialises an adapter from an adapter file (`adapter.start`)."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _MOST_PATTERNS = 6
 
 
 def start_from(adapter: Adapter, family: Family, path: Path, expert: str) -> None:
-    """Copy a file's factors in. Other layers, and ranks beyond a layer's own, begin as usual."""
+    """Copy a file's factors in. Other layers, and any extra rank, keep their initial values."""
     views = adapter.split(adapter.master)
     for name, value in _values(by_layer(adapter.shapes), family, path, expert).items():
         view, kind = views[name], name.rpartition(".")[2]
@@ -121,5 +121,5 @@ def _pattern_for(layer: str) -> str:
 
 
 def _spelling(name: str) -> str:
-    """Reduce a name to what is the same however its dots were restored."""
+    """Normalise a layer's name to underscores, since kohya's names do not show where dots were."""
     return plain_name(name).replace(".", "_")

@@ -1,4 +1,4 @@
-"""Replaces torch's attention function, which every model here calls by name."""
+"""Replaces torch's `scaled_dot_product_attention`, which every model here calls by name."""
 
 import contextlib
 import math
@@ -17,13 +17,13 @@ _Attention = Callable[..., torch.Tensor]
 
 _stock_attention = functional.scaled_dot_product_attention
 _MOST_SCORES = 32 * 2**20
-# On RX 7000 and Strix Halo the fused kernels take wider heads, and silently get them wrong
-# (pytorch#189849). Only VAEs have such heads, and lose little by doing without on any card.
+# On RX 7000 and Strix Halo the fused kernels accept wider heads, and silently get them wrong
+# (pytorch#189849). Only VAEs have such heads, and math attention costs them little on any GPU.
 _WIDEST_FUSED_HEAD = 256
 
 
 def use_attention(kernel: str) -> None:
-    """Use a kernel in the whole process. Do it after `apply_policy`, which ranks torch's own."""
+    """Use a kernel in the whole process. Call it after `apply_policy`, which ranks torch's own."""
     if kernel in KERNEL_PACKAGES:
         # Without the efficient kernel, masks and fp32 would get the whole matrix of scores.
         fall_back = "efficient" if torch.backends.cuda.mem_efficient_sdp_enabled() else "math"
@@ -48,7 +48,7 @@ def chunked_attention(
     *arguments: Any,
     **options: Any,
 ) -> torch.Tensor:
-    """Attend plainly, without ever holding the whole matrix of scores: 1.9 GiB in FLUX.1.
+    """Run math attention in chunks, to avoid the whole matrix of scores: 1.9 GiB in FLUX.1.
 
     Each chunk of queries is run again in the backward pass, or autograd would keep them all.
     """
@@ -86,13 +86,13 @@ def _fused_attention(
     **options: Any,
 ) -> torch.Tensor:
     if options.get("enable_gqa") and (attn_mask is not None or kernel == "efficient"):
-        # The kernel for masks takes no shared heads, and torch would build the whole matrix.
+        # The efficient kernel, which masks need, lacks GQA, and torch would fall back to math.
         sharing = query.shape[-3] // key.shape[-3]
         if sharing > 1:
             key, value = key.repeat_interleave(sharing, -3), value.repeat_interleave(sharing, -3)
         options["enable_gqa"] = False
     output = _stock_attention(query, key, value, attn_mask, *arguments, **options)
-    # torch 2.11 reuses cuDNN's backward plan for a gradient of other strides, and reads astray.
+    # torch 2.11 reuses cuDNN's backward plan for a gradient with other strides, and misreads it.
     if torch.compiler.is_compiling():
         return _MatchedGradient.apply(output) if kernel == "cudnn" else output  # type: ignore[no-untyped-call]
     if output.grad_fn and (kernel == "cudnn" or "Cudnn" in output.grad_fn.name()):

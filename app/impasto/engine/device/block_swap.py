@@ -1,7 +1,7 @@
 """Block swap: keeps blocks in RAM, and brings each to the GPU just before it runs.
 
-The swapped blocks take turns in two slots, and their layers point at their slot for good. So
-addresses never change, which lets a graph capture the copies too. Only a block that is being
+The swapped blocks take turns in two VRAM slots, and each layer always points at its slot. So
+addresses never change, which lets a CUDA graph capture the copies too. Only a block that is being
 trained is ever copied back.
 """
 
@@ -24,7 +24,7 @@ def bytes_for(sizes: Sequence[int]) -> int:
 
 
 def home_of(weight: torch.Tensor) -> torch.Tensor:
-    """Return where a weight's value is between passes: in RAM if it is swapped."""
+    """Return the tensor that holds a weight between passes: its RAM copy, if it is swapped."""
     home: torch.Tensor = _homes.get(weight, weight.data)
     return home
 
@@ -35,7 +35,7 @@ def swapper_of(module: nn.Module) -> "BlockSwapper | None":
 
 @contextlib.contextmanager
 def one_pass(module: nn.Module) -> Iterator[None]:
-    """Enclose one pass through the model: all that one graph may hold."""
+    """Wrap one pass through the model for block swap. A CUDA graph may hold one such pass."""
     if swapper := swapper_of(module):
         swapper.begin_pass()
     yield
@@ -52,15 +52,15 @@ class BlockSwapper:
         self._changed = [False, False]
         self._stored: list[torch.Tensor] = []
         self._copies = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
-        # The backward pass changes the weights.
+        # Set for a full fine-tune, whose backward pass changes the weights.
         self.writes_back = False
 
     def attach_to(self, module: nn.Module) -> None:
-        """Let `swapper_of` and `one_pass` find it."""
+        """Register this swapper on the module, for `swapper_of` and `one_pass`."""
         vars(module)["block_swapper"] = self
 
     def add(self, tensors: Sequence[torch.Tensor]) -> int:
-        """Take over these tensors of the next block in running order, and return its number."""
+        """Move a block's tensors to RAM, and return its index. Add blocks in running order."""
         size = bytes_for([tensor.nbytes for tensor in tensors])
         stored = host_memory(size, pinned=self._copies is not None)
         slot, start = self._slots[len(self._stored) % 2], 0
@@ -68,14 +68,14 @@ class BlockSwapper:
             span = slice(start, start + tensor.nbytes)
             _homes[tensor] = stored[span].view(tensor.dtype).view(tensor.shape)
             _homes[tensor].copy_(tensor.detach())
-            # Through `data`, so that autograd does not take the copies for changes to its inputs.
+            # Assign to `data`, so that autograd does not see the copies as in-place changes.
             tensor.data = slot[span].view(tensor.dtype).view(tensor.shape)
             start += _aligned(tensor.nbytes)
         self._stored.append(stored)
         return len(self._stored) - 1
 
     def begin_pass(self) -> None:
-        # A graph is replayed after any other, so it can rely on nothing that the slots hold.
+        # Graphs replay in any order, so a pass cannot rely on what the slots hold.
         self._held, self._changed = [None, None], [False, False]
         self._fetch(0)
 
@@ -111,7 +111,7 @@ class BlockSwapper:
 
     def _copy(self, source: torch.Tensor, destination: torch.Tensor) -> None:
         if self._copies is not None:
-            # The slot's last tenant must have finished.
+            # Wait until the block that last used the slot has finished.
             self._copies.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._copies):
             destination.copy_(source, self._copies is not None)

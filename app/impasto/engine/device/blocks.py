@@ -32,17 +32,17 @@ class BlockRunner:
         return block.forward
 
     def compile(self, varying: Mapping[str, int], carried: Sequence[str] = ()) -> None:
-        """Compile once for all blocks of a class and size, whatever the `varying` dimensions.
+        """Compile once for all blocks of a class and size, with only `varying` dimensions dynamic.
 
-        Leaving all dimensions open takes several times as long to compile. The `carried` arguments
-        need a gradient in all blocks but the first, which is given one too so that it can share.
+        A fully dynamic compile takes several times as long. The `carried` arguments require grad in
+        all blocks but the first, where it is turned on so that one compilation serves all.
         """
         compiled = torch.compile(self._plain, dynamic=False)
 
         def marked(*args: Any, **kwargs: Any) -> Any:
             arguments = self._signature.bind(*args, **kwargs).arguments
             for name, value in arguments.items():
-                # A slice's strides follow the bucket, even along a dimension of size 1.
+                # Normalise strides: a slice's vary by bucket, even on a dimension of size 1.
                 if isinstance(value, torch.Tensor):
                     arguments[name] = value.flatten().view(value.shape)
             for name in carried:
@@ -71,15 +71,15 @@ class BlockRunner:
                 self.fetch(next(passes) > 0)
             return forward(*args, **kwargs)
 
-        # Running again is also what brings a swapped block back for the backward pass.
+        # A swapped block is always checkpointed: the rerun swaps it in for the backward pass.
         if not (torch.is_grad_enabled() and (self.gradient_checkpointing or self.fetch)):
             return run(*args, **kwargs)
-        # Only what is passed by position goes through the offloader.
+        # Only positional arguments go through the offloader.
         count, names, inputs = len(args), list(kwargs), [*args, *kwargs.values()]
 
         def by_position(*inputs: Any) -> Any:
             return run(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
 
         with self.offloader.hooks(inputs) if self.offloader else contextlib.nullcontext():
-            # Nothing in a step draws random numbers, and reading their state cannot be captured.
+            # A step draws no random numbers, and a graph cannot capture saving the RNG state.
             return checkpoint(by_position, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -1,4 +1,4 @@
-"""Runs a function as a GPU graph: one launch in place of many thousands."""
+"""Runs a function as a CUDA graph: one launch in place of many thousands."""
 
 import contextlib
 import gc
@@ -12,7 +12,7 @@ from impasto.engine.tensors import Tensors, to_device
 from impasto.runs.events import Slowdown
 from impasto_system.progress import Reporter
 
-# Shapes depend on the inputs' shapes alone, and the function never waits for the device.
+# A capturable function: its shapes depend only on its inputs' shapes, and it never syncs.
 StaticFunction = Callable[[Tensors], torch.Tensor]
 
 
@@ -61,7 +61,7 @@ class GraphRunner:
         return graph.replay(inputs)
 
     def drop_graphs(self) -> None:
-        """Free the pool. Whatever is called again is captured again."""
+        """Free the graphs' memory pool. Each function is captured again at its next call."""
         self._graphs = dict.fromkeys(self._graphs)
         if self.use_graphs:
             self._pool = torch.cuda.graph_pool_handle()
@@ -76,14 +76,14 @@ class GraphRunner:
             except RuntimeError as error:
                 if not is_oom(error):
                     raise
-            # An eager call cannot use the pool's memory, so the pool has to make way.
+            # An eager call cannot use the graph pool's memory, so free the pool.
             self.drop_graphs()
         with self._on_capture_stream():
             return function(inputs)
 
     def _copy_to_device(self, inputs: Tensors) -> Tensors:
-        # Never on the capture stream: pinned memory notes an event there when it is freed, and
-        # one that is noted during a capture makes the next pinning fail.
+        # Never copy on the capture stream: freeing pinned memory records an event there, and an
+        # event that is recorded during a capture makes the next pinning fail.
         return {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
 
     def _try_capture(self, function: StaticFunction, inputs: Tensors) -> _Graph | None:
@@ -91,7 +91,7 @@ class GraphRunner:
         graph = torch.cuda.CUDAGraph()
         try:
             with self._on_capture_stream():
-                # The loader's thread goes on pinning memory meanwhile.
+                # thread_local, since the batch loader's thread keeps pinning memory meanwhile.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     output = function(static)

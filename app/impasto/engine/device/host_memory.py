@@ -1,4 +1,4 @@
-"""Allocates RAM that the GPU can copy to and from while it computes, and hands RAM back."""
+"""Allocates pinned RAM, and returns freed RAM to the system."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ def pinned_gib() -> float:
 
 
 def pinned_if_possible(tensor: torch.Tensor) -> torch.Tensor:
-    """Pin a small tensor. torch reports a refusal as OOM, which it is not."""
+    """Pin a small tensor, or leave it unpinned: torch would misreport the refusal as OOM."""
     try:
         return tensor.pin_memory()
     except RuntimeError:
@@ -39,7 +39,7 @@ def host_memory(size: int, pinned: bool) -> torch.Tensor:
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     runtime, address = torch.cuda.cudart(), memory.data_ptr()
     if int(runtime.cudaHostRegister(address, size, 0)):
-        # The runtime reports the error once more, to whatever is launched next.
+        # CUDA reports the error again at the next launch, so absorb it here.
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device="cuda")
         raise CannotPin
@@ -54,6 +54,6 @@ def host_memory(size: int, pinned: bool) -> torch.Tensor:
 
 
 def return_freed_memory() -> None:
-    """Make glibc free the gaps that copies leave between weights: up to twice their size."""
+    """Make glibc release the heap gaps that loading leaves, up to twice the weights' size."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -23,7 +23,7 @@ def reporting_compiles(link: RunLink, policy: Policy) -> Iterator[None]:
         yield
         return
     with link.run.log.open("rb") as log:
-        # What is there already is an earlier engine's.
+        # Skip what earlier engines logged.
         log.seek(0, os.SEEK_END)
         done = threading.Event()
         watcher = threading.Thread(target=_watch, args=(log, link, done), daemon=True)

@@ -18,7 +18,7 @@ class Offloader:
 
     def __init__(self, pinned: bool) -> None:
         self._pinned = pinned
-        # For each input, its buffers as they grew. A graph may still use an earlier one.
+        # Each input's buffers, in growing sizes. Old ones are kept, since a graph may use them.
         self._buffers: dict[int, list[torch.Tensor]] = {}
 
     def hooks(self, inputs: Sequence[Any]) -> saved_tensors_hooks:
@@ -41,5 +41,5 @@ class Offloader:
         buffers = self._buffers.setdefault(number, [])
         if not buffers or len(buffers[-1]) < size:
             buffers.append(host_memory(size, self._pinned))
-        # Through `data`, so that autograd does not take the copies for changes to what it keeps.
+        # Use `data`, so that autograd does not see the copies as in-place changes.
         return buffers[-1][:size].data

@@ -15,7 +15,7 @@ _LEAST_SPILL_GIB = 0.5
 
 
 def is_oom(error: BaseException) -> bool:
-    """Recognise OOM. Only torch's allocator has a class for it, and the drivers have words."""
+    """Tell whether an error is an OOM, by its class or, for a driver's, by its message."""
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and isinstance(diagnose(str(error)), OutOfMemory)
@@ -34,7 +34,7 @@ class SpillWatch:
         self._seconds: list[float] = []
 
     def spilled_gib(self, step_seconds: float) -> float:
-        """Take one step's time. Return how much has spilled if the run crawls, and otherwise 0."""
+        """Record a step's time. Return the GiB spilled if steps have become slow, and else 0."""
         self._seconds.append(step_seconds)
         if len(self._seconds) < _LEAST_STEPS or sum(self._seconds) < _LEAST_SECONDS:
             return 0

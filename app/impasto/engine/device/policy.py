@@ -30,8 +30,8 @@ _kernel_choice = contextlib.ExitStack()
 def apply_policy(policy: Policy, attention: str | None = None) -> torch.device:
     """Set torch up for a policy, and return its device.
 
-    `attention` is the best kernel to allow; the policy's slower ones stay as fall-backs. A
-    package's kernel is put to work by `use_attention`, with all of torch's to fall back on.
+    `attention` is the best kernel to allow; the policy's slower ones stay as fallbacks. flash-attn
+    and AITER are installed by `use_attention`, and fall back on all of torch's kernels.
     """
     names: list[str] = list(policy.attention)
     if attention is not None:
@@ -97,7 +97,7 @@ def _require_usable(device: torch.device, policy: Policy) -> None:
 
 
 def require_chosen_gpu() -> None:
-    """Check that torch has the activated GPU. On another, the first kernel may crash."""
+    """Check that torch sees the activated GPU first. On another, the first kernel may crash."""
     active = activation.active()
     if active.gpu is None or active.policy.device != "cuda":
         return
@@ -110,9 +110,9 @@ def require_chosen_gpu() -> None:
 
 def _describe(vendor: Vendor) -> Gpu:
     device = torch.cuda.get_device_properties(0)
-    # Before 2.8, and so under ZLUDA, torch does not tell the address.
+    # Before 2.8, and so under ZLUDA, torch does not report the PCI address.
     domain, bus, slot = (getattr(device, f"pci_{k}_id", 0) for k in ("domain", "bus", "device"))
-    # ZLUDA makes a capability up, and has no gfx name.
+    # ZLUDA reports a made-up compute capability, and no gfx name.
     amd_arch = values.gfx(device.gcnArchName) if torch.version.hip else None
     return Gpu(
         vendor=vendor,

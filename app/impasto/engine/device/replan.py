@@ -1,4 +1,4 @@
-"""Plans for the GPU as it is now, and plans again when that was not enough."""
+"""Plans for the GPU's free memory, and plans again after an OOM, a spill or a fault."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,7 +24,7 @@ from impasto.runs.events import Slowdown
 from impasto.settings.resolved import ResolvedSettings
 from impasto_system.progress import Reporter
 
-# All that another plan may mend.
+# The errors that another plan may fix.
 REPLANNED = CannotPin, ReplayDiffers, RuntimeError
 _STEP_DOWN = 0.9
 _MOST_REPLANS_FOR_SPILLS = 2
@@ -40,17 +40,17 @@ def measure_device(
     release_memory(device)
     allowed = cap_memory(device, settings.device.memory_gib, settings.device.memory_fraction)
     if allowed is None:
-        # There is swap behind it, and a run that is slow is better than one that is refused.
+        # On the CPU the system can swap, and a slow run is better than a refused one.
         vram = float("inf")
     elif device.type == "cuda":
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device))
         # On Windows, AMD's runtime counts no other program's memory as used.
         free = min(free, total - hardware.used_vram_gib())
-        # The driver has had its part of the margin by now.
+        # The driver has already taken its half of the margin.
         vram = min(usable_gib(settings, total, free - MARGIN_GIB / 2), allowed / 2**30)
     else:
         vram = allowed / 2**30 - MARGIN_GIB
-    # A plan's figure includes Python and torch, which are loaded by now.
+    # A plan's RAM estimate includes Python and torch, which are already loaded, so add them back.
     own = min(psutil.Process().memory_info().rss / 2**30, footprint.ENGINE_RAM_GIB)
     budget = hardware.budget(policy, settings, vram, free_ram_gib() + own)
     return replace(budget, speeds=speeds, products=capabilities.products, vae=capabilities.vae)
@@ -73,7 +73,7 @@ class Replanner:
         self._has_stepped = False
 
     def run(self, task: Callable[[Plan, torch.device], None], workload: Workload) -> None:
-        """Run a task that is able to go on from where a failure left it."""
+        """Run a task, and rerun it with a new plan after a failure. The task must be resumable."""
         while True:
             self._workload = workload
             self._plan = plan = choose_plan(workload, self._settings, self._budget, self._reporter)

@@ -1,1 +1,1 @@
-"""One run on several GPUs. Rank 0 runs the one loop, and the other ranks do as it orders."""
+"""One run on several GPUs. Rank 0 runs the training loop, and the others follow its calls."""

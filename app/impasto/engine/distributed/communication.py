@@ -22,7 +22,7 @@ from impasto_system.errors import ImpastoError, Refused
 
 T = TypeVar("T")
 _TIME_TO_GATHER = timedelta(minutes=30)
-# A rank may wait through a download or many samples. The heartbeat tells if that is in vain.
+# A rank may wait through a download or many samples. The heartbeat detects a lost rank.
 _TIME_TO_WAIT = timedelta(days=7)
 _TIME_FOR_A_BEAT = timedelta(minutes=2)
 _TIME_FOR_TENSORS = timedelta(minutes=30)
@@ -42,7 +42,7 @@ class RankLost(Interrupted):
 
 
 class OutOfStep(Exception):
-    """Shared work broke off on this rank, so no more is possible. Its cause says why."""
+    """A collective call failed on this rank, so no more are possible. `__cause__` says why."""
 
 
 def connect(attempt: Attempt) -> None:
@@ -87,7 +87,7 @@ def _store_for(attempt: Attempt) -> Any:
 
 
 def tensor_group(device: torch.device) -> Any:
-    """Make the group for tensors on the device. ROCm's RCCL answers to the name of NCCL."""
+    """Make the process group for GPU tensors. On ROCm, the NCCL backend is RCCL."""
     backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     if not dist.is_backend_available(backend):
         raise Refused(
@@ -117,7 +117,7 @@ def from_leader(compute: Callable[[], T]) -> T:
 def exchange(
     outgoing: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]], group: Any
 ) -> list[torch.Tensor]:
-    """Send each rank its own tensor, in one collective. `shapes` are of those that come back."""
+    """Send each rank its own tensor, in one all-to-all. `shapes` are those of the received ones."""
     sent = torch.cat([tensor.flatten() for tensor in outgoing])
     sizes = [math.prod(shape) for shape in shapes]
     received = sent.new_empty(sum(sizes))
@@ -126,12 +126,12 @@ def exchange(
 
 
 class Heartbeat:
-    """Threads that stay in touch whatever the ranks are doing, and so agree on how it all ends."""
+    """A background thread on each rank, through which all agree on how the attempt ends."""
 
     def __init__(self) -> None:
-        # The first that any rank came to.
+        # The first result that any rank reported.
         self.result: AttemptResult | None = None
-        # Set by this rank, and by any rank.
+        # Whether this rank asks for a pause, and whether any rank does.
         self.asks_pause = self.is_pause_asked = False
         self._own: AttemptResult | None = None
         self._over = threading.Event()

@@ -30,7 +30,7 @@ from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Noted, Reporter
 
 T = TypeVar("T")
-# An allowance for NCCL, which takes its memory beside torch's.
+# VRAM reserved for NCCL, which allocates outside torch's allocator.
 _BUFFERS_GIB = 0.5
 
 
@@ -84,7 +84,7 @@ def train(
 
 
 def describe_inputs(model: ModelFolder, data_fingerprint: str, rank: Rank) -> dict[str, str]:
-    """Return what the ranks have to agree on, by its name in a message."""
+    """Return what the ranks must agree on, keyed by the words for it in an error message."""
     inputs = {"model": model.spec.full_name, "pictures and captions": data_fingerprint}
     # Hashing takes a while, and the ranks of one machine read the very same files.
     if rank.count > rank.local_count:

@@ -1,4 +1,4 @@
-"""A rank's life: meet the others, train, agree on how it ended, and leave without fail."""
+"""A rank's entry point: join the others, train, agree on the outcome, and always exit."""
 
 import contextlib
 import os
@@ -42,7 +42,7 @@ class _LeaderLink(RunLink):
     def check_interrupted(self) -> None:
         if self.heartbeat and self.heartbeat.is_pause_asked:
             self.request("pause")
-        # Only once, since saving reports its progress too.
+        # Interrupt only once, since the save that follows reports progress through here too.
         if self.heartbeat and self.heartbeat.result and not self._has_told:
             self._has_told = True
             raise Interrupted("failed")
@@ -65,11 +65,11 @@ class _RankProcess:
         result = self._heartbeat.conclude(own) if self._heartbeat else own
         assert result is not None
         if self._link and isinstance(result, Retry):
-            # For the next attempt's leader.
+            # Put the unhandled commands back for the next attempt's leader.
             for command in filter(self._link.take, get_args(commands.Command)):
                 with contextlib.suppress(ImpastoError):
                     commands.send(self._run, command)
-        # The leader has exported by then, whatever became of the others.
+        # A leader that finished has exported already, whatever became of the other ranks.
         self._leave(own if isinstance(own, Ended) and own.outcome == "finished" else result)
 
     def _failure(self, error: Exception) -> Ended | None:

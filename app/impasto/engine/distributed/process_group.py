@@ -1,4 +1,4 @@
-"""Where a job shares its work with other ranks, so that the loop need not know of them."""
+"""Shares a job among ranks, so that the training loop need not know of them."""
 
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
@@ -32,7 +32,7 @@ from impasto_system.threads import map_in_threads
 
 
 class ProcessGroup:
-    """A run's ranks. With `split`, so many neighbours make one replica and share its tokens."""
+    """A run's ranks. Each `split` neighbouring ranks form one replica, and split its tokens."""
 
     def __init__(self, heartbeat: Heartbeat, device: torch.device, split: int | None) -> None:
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
@@ -85,7 +85,7 @@ class ProcessGroup:
             trainer.all_reduce = self._all_reduce
         if self._split:
             family.split_tokens(trainer.denoiser.module, self._split)
-        # None may wait on its device for another that is still loading.
+        # No rank may block its GPU in a collective while another is still loading.
         dist.barrier()
         return trainer
 
@@ -103,8 +103,8 @@ class ProcessGroup:
             self._rpc.serve()
 
     def _all_reduce(self, gradient: torch.Tensor, loss: torch.Tensor) -> None:
-        # The hosts meet first, while the devices work. If a rank has failed, the leader's device
-        # is then not left waiting for it, and can still be saved from.
+        # Synchronise on the CPU first, while the GPUs work. If a rank has failed, the leader's GPU
+        # is then not stuck in the all-reduce, and the leader can still save.
         dist.barrier()
         dist.all_reduce(gradient, group=self._group)
         dist.all_reduce(loss, group=self._group)
@@ -172,7 +172,7 @@ class _JointTrainer(Trainer):
         self, step: int, rate: float, mix: NoiseMix, batches: Sequence[Batch] | None = None
     ) -> PendingResult:
         if batches is None:
-            # A follower builds its own.
+            # A follower builds its own batches.
             self._batches.noise_mix = mix
             steps = range(step, self.family.settings.train.steps + 1)
             self._upcoming = self._upcoming or map_in_threads(self._batches.training, steps, 1)

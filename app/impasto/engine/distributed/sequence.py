@@ -22,7 +22,7 @@ class SequenceSplit:
     def __init__(self, size: int, backend: str) -> None:
         self._group, _ = dist.new_subgroups(size, backend=backend)
         self._size, self._place = size, dist.get_rank(self._group)
-        # Of each rank's part of the sample in hand.
+        # Each rank's token count for the current sample.
         self._lengths: list[int] = []
         self._is_on = True
 
@@ -39,7 +39,7 @@ class SequenceSplit:
             return whole
         parts = whole.tensor_split(self._size, dim=1)
         self._lengths = [part.shape[1] for part in parts]
-        # A view would keep all of them in memory.
+        # Clone, since a view would keep all the tokens in memory.
         return parts[self._place].clone()
 
     def all_tokens(self, part: torch.Tensor) -> torch.Tensor:
@@ -60,7 +60,7 @@ class SequenceSplit:
 
 
 class _Exchange(torch.autograd.Function):
-    """An exchange whose gradients go back the way that the values came."""
+    """An all-to-all whose backward pass is the reverse all-to-all."""
 
     @staticmethod
     def forward(

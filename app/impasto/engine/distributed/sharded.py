@@ -39,7 +39,7 @@ def load_sharded(
     mesh, dtype = DeviceMesh.from_group(group, device.type), DTYPES[plan.precision]
 
     def shard(module: nn.Module) -> None:
-        # FSDP2 takes one type at a time. The few weights that stay in fp32 are whole everywhere.
+        # FSDP2 needs a single dtype, so scalars and the few fp32 weights are left unsharded.
         whole = {w for w in module.parameters() if w.dtype != dtype or not w.ndim}
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
         fully_shard(module.requires_grad_(), mesh=mesh, mp_policy=policy, ignored_params=whole)
@@ -84,7 +84,7 @@ class ShardedTrainer(FullTrainer):
         weights = dict(denoiser.module.named_parameters())
         names = [name for name, weight in weights.items() if isinstance(weight, DTensor)]
         names.sort(key=lambda name: -weights[name].numel())
-        # In a round each rank updates one tensor, and those are of like size.
+        # In each round every rank updates one tensor. Sorting keeps those alike in size.
         size = self._world_size
         self._rounds = [names[n : n + size] for n in range(0, len(names), size)]
         self._owners = dict(zip(names, itertools.cycle(range(size))))
@@ -123,7 +123,7 @@ class ShardedTrainer(FullTrainer):
         return square
 
     def _update_round(self, names: Sequence[str], rate: torch.Tensor) -> torch.Tensor | float:
-        # Nothing reads some layers' output, and those are the same on all ranks.
+        # Some layers get no gradient, and they are the same on all ranks.
         used = {self._owners[name]: name for name in names if self._weights[name].grad is not None}
         if not used:
             return 0.0
@@ -137,7 +137,7 @@ class ShardedTrainer(FullTrainer):
         incoming = exchange(outgoing, [(2, *shape) for shape in parts], self._group)
         weight, gradient = (torch.cat([pair[side] for pair in incoming]) for side in (0, 1))
         del outgoing, incoming
-        # FSDP2 takes the mean over the ranks, whose losses are shares of a sum.
+        # FSDP2 averages gradients over the ranks, but their losses are meant to be summed.
         gradient = gradient.float().mul_(self._from_mean_to_sum)
         square = self._move(own, weight, gradient, rate).square() if own else 0.0
         outgoing = list(weight.split([shape[0] for shape in parts]))
@@ -193,7 +193,7 @@ class ShardedTrainer(FullTrainer):
 
 
 def _mean_of_ones(group: Any, device: torch.device) -> float:
-    """Take a mean as FSDP2 does. In torch 2.7, gloo gives the sum when asked for the mean."""
+    """Average ones as FSDP2 would, to detect that gloo in torch 2.7 sums when asked to average."""
     ones = torch.ones(dist.get_world_size(group), device=device)
     mean = ones.new_empty(1)
     dist.reduce_scatter_tensor(mean, ones, dist.ReduceOp.AVG, group)

@@ -1,4 +1,4 @@
-"""Encoded pictures and captions on disk, each under a digest of all that shaped it."""
+"""Caches latents and text embeddings on disk, each under a digest of all that determines it."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,7 @@ from impasto_system.home import cache_folder
 from impasto_system.progress import Reporter
 
 FORMAT = 3
-# What tells an entry from the others of its kind. It must fit in JSON.
+# Identifies an entry among those of its kind. It must be JSON-serialisable.
 Key = tuple[object, ...]
 # A tensor of this name marks an entry that serves only the run that made it.
 PROVISIONAL = "provisional"
@@ -77,7 +77,7 @@ class Cache:
         peers: Peers | None,
         note: Callable[[Key, Tensors], None] = lambda key, entry: None,
     ) -> None:
-        """Store what `encode` makes of the keys that are missing, and show `note` every entry."""
+        """Encode and store the missing keys, and call `note` on every entry, old or new."""
         own, missing = peers.own_part(keys) if peers else keys, []
         for done, key in enumerate(own):
             reporter.progress("Checking the cache", done, len(own))
@@ -94,7 +94,7 @@ class Cache:
                 note(key, entry)
 
     def require_room(self, size: float, what: str) -> None:
-        """Refuse to begin on entries of `size` bytes in all that the drive cannot hold."""
+        """Refuse to start if the cache's drive has less than `size` bytes free."""
         existing = next(each for each in (self._folder, *self._folder.parents) if each.exists())
         if size > (free := shutil.disk_usage(existing).free):
             raise Refused(

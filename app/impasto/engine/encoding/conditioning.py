@@ -1,4 +1,4 @@
-"""The pictures that a model starts from: a clip's first frame, or the picture before an edit."""
+"""Conditioning images: a clip's first frame, or the source image of an edit."""
 
 import dataclasses
 import hashlib
@@ -19,7 +19,7 @@ from impasto_system.errors import Refused
 class ConditioningImage:
     # All that decides the pixels.
     key: tuple[object, ...]
-    # Of the picture or clip that is made from it.
+    # The size and length of the image or clip that is generated from it.
     size: tuple[int, int]
     frames: int
     name: str = field(compare=False)
@@ -27,13 +27,13 @@ class ConditioningImage:
 
 
 def as_pixels(frames: NDArray[np.uint8], mirrored: bool = False) -> torch.Tensor:
-    """Turn `T, H, W, 3` into `1, 3, T, H, W`, still in bytes."""
+    """Turn `T, H, W, 3` into `1, 3, T, H, W`, still in uint8."""
     pixels = torch.tensor(frames).permute(3, 0, 1, 2)[None]
     return (pixels.flip(-1) if mirrored else pixels).contiguous()
 
 
 def normalised(pixels: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """Turn bytes into the range -1 to 1."""
+    """Scale uint8 pixels to the range -1 to 1."""
     return pixels.to(device).div(127.5).sub(1).to(dtype)
 
 

@@ -17,14 +17,14 @@ from impasto.engine.loading.placement import Placement
 from impasto.engine.tensors import Tensors, all_finite
 from impasto_system.errors import ImpastoError
 
-# Each holds its activations on the card during a pass over the disk: about 100 MB in klein 4B.
+# Each input keeps its activations in VRAM during a layerwise pass: about 100 MB in klein 4B.
 _MOST_IN_A_PASS = 64
 
 
 class Encoding(NamedTuple):
     # What to call the input in an error.
     name: str
-    # Given the components, by name.
+    # Takes the loaded components, by name.
     encode: Callable[[dict[str, Any]], Tensors]
 
 
@@ -56,7 +56,7 @@ class Encoders:
     def run_all(
         self, encodings: Sequence[Encoding], between_blocks: Callable[[], None]
     ) -> Iterator[Tensors]:
-        """Yield each entry, halving the inputs of a pass after an OOM."""
+        """Yield each encoding's result. After an OOM, halve the number that run together."""
         done, count = 0, _MOST_IN_A_PASS if self._on_disk else 1
         while group := encodings[done : done + count]:
             try:

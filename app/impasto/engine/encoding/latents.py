@@ -1,4 +1,4 @@
-"""Pictures and clips, encoded into the cache. The VAE is loaded only if it lacks some."""
+"""Caches the latents of images and clips. The VAE is loaded only if some are missing."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ class Latents:
         reporter: Reporter,
         peers: Peers | None,
     ) -> None:
-        """Encode `sources`, and each view with its own: an example, and whether it is mirrored."""
+        """Encode `sources`, and each (example, mirrored) view with its conditioning image."""
         wanted = {_source_key(source): self._of_source(source) for source in sources}
         for view in views:
             wanted[_view_key(*view)] = self._of_view(*view)
@@ -70,7 +70,7 @@ class Latents:
                 call = functools.partial(self._encode, wanted[key], pixels)
                 entry = self._encoders.run(Encoding(wanted[key].name, call)) | extras
                 if self._is_tiled and not self._plans_tiles:
-                    # Tiled only after an OOM, under the key of a whole encoding.
+                    # Tiled after an OOM, under an untiled key, so later runs must not reuse it.
                     entry[PROVISIONAL] = torch.ones(())
                 yield key, entry
             self._encoders.unload()
@@ -80,7 +80,7 @@ class Latents:
         self._cache.fill(list(wanted), encode, reporter, peers)
 
     def get(self, example: Example, mirrored: bool) -> Tensors:
-        """Return `latent`, and at its size the picture's `mask` if it has one."""
+        """Return `latent`, and the image's `mask` at the latent's size if it has one."""
         return self._cache.require(_view_key(example, mirrored))
 
     def conditioning(self, source: ConditioningImage | None) -> Tensors:

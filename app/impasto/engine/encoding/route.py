@@ -1,4 +1,4 @@
-"""Where and how an encoder runs. A VAE has safer routes, for cards that get it wrong."""
+"""An encoder's device, dtype and kernels. A VAE has safer routes, for GPUs that get it wrong."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Route:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """All that computes on this route, so that no other reuses what it got wrong."""
+        """The route's part of a cache key, so that no other route reuses its faulty results."""
         name_of = getattr(torch.get_device_module(self.device), "get_device_name", str)
         return name_of(self.device), str(self.dtype), self.is_plain, torch.__version__
 

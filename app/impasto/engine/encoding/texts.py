@@ -1,4 +1,4 @@
-"""Captions, encoded into the cache. The text encoders are loaded only if it lacks some."""
+"""Caches the captions' embeddings. The text encoders are loaded only if some are missing."""
 
 import functools
 import math
@@ -34,7 +34,7 @@ class Prompt(NamedTuple):
 
 
 def prompts_of(family: Family, examples: Iterable[Example], empty_too: bool) -> Iterator[Prompt]:
-    """Yield all that training on these examples can ask for."""
+    """Yield every prompt that training on these examples can need."""
     for example in examples:
         dropped = [example.dropped_caption] if empty_too or example.dropped_caption else []
         for mirrored in {False, example.flip}:
@@ -84,7 +84,7 @@ class Texts:
         self._cache.fill(list(wanted), encode, reporter, peers, note_length)
 
     def padded_length(self, prompts: Iterable[Prompt]) -> int | None:
-        """Return the longest one's length, or None if all are alike and so need no mask."""
+        """Return the longest prompt's length, or None if all are equal and so need no mask."""
         lengths = {self._lengths.get(self._as_seen(prompt).key, 0) for prompt in prompts}
         return max(lengths) if len(lengths) > 1 else None
 
@@ -109,7 +109,7 @@ class Texts:
     def _encode_all(
         self, prompts: Sequence[Prompt], reporter: Reporter
     ) -> Iterator[tuple[Key, Tensors]]:
-        # The room is reckoned from a short caption, and then from those encoded so far.
+        # Disk space is estimated from a short caption at first, then from those encoded so far.
         short = sum(map(math.prod, self._family.text_shapes().values())) * self._dtype.itemsize
         stored = done = 0
 
@@ -143,7 +143,7 @@ class Texts:
 class Tokens(Texts):
     """Tokenised captions, for a run whose text encoders work inside the step.
 
-    With `train.method = "embedding"`, the trigger becomes words past the vocabulary's end.
+    With `train.method = "embedding"`, the trigger is replaced by new tokens.
     """
 
     def __init__(self, family: Family, plan: Plan, triggers: Sequence[str]) -> None:

@@ -18,7 +18,7 @@ class Anima(CausalVaeFamily):
     caption_tokenizer = "t5_tokenizer"
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """Fill in T5's tokens from Qwen3's states. The denoiser attends to their padding too."""
+        """Encode T5's token ids, conditioned on Qwen3's states. The denoiser attends to padding."""
         encoder = parts["text_encoder"]
         words = self.caption_ids(parts["tokenizer"], caption, encoder.device)
         slots = self.caption_ids(parts["t5_tokenizer"], caption, encoder.device)

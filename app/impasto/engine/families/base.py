@@ -45,19 +45,19 @@ class Family(ABC):
     Pixels (-1 to 1) and latents are `B, C, T, H, W`. The defaults suit an `AutoencoderKL`.
     """
 
-    # Raise it when encoding changes, so that cached entries are made again.
+    # Increase this when encoding changes, to invalidate the cache.
     encoding_version: ClassVar[int] = 1
     # Class names of the repeated blocks: the units of gradient checkpointing and block swap.
     block_classes: ClassVar[tuple[str, ...]]
-    # The blocks' arguments that have a dimension of picture tokens, and which one that is.
+    # The blocks' arguments that have an image-token dimension, each with that dimension.
     token_dimensions: ClassVar[Mapping[str, int]] = {"hidden_states": 1}
-    # The blocks' arguments that come out of the block before.
+    # The blocks' arguments that are the previous block's outputs.
     carried: ClassVar[tuple[str, ...]] = ()
     # Latent pixels along one side of a token.
     patch: ClassVar[int] = 1
     # The tokenizer whose tokens count against the spec's `caption_tokens`.
     caption_tokenizer: ClassVar[str] = "tokenizer"
-    # A subclass of it can sample on other noise levels.
+    # A family overrides this to sample with another sigma schedule.
     flow_class: ClassVar[type[Flow]] = Flow
 
     def __init__(self, model: ModelFolder, settings: ResolvedSettings) -> None:
@@ -78,9 +78,9 @@ class Family(ABC):
         return meta_model(self.model, self.components.denoiser)
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
-        """List the blocks in the order in which they run, as nearly as prefetching needs."""
+        """List the blocks in running order, closely enough for block swap's prefetching."""
         named = sorted(denoiser.named_modules(), key=lambda item: item[0].startswith("up_blocks"))
-        # Sharding gives a block a class of its own.
+        # FSDP2 renames a block's class with the prefix FSDP.
         classes = {prefix + name for name in self.block_classes for prefix in ("", "FSDP")}
         return [block for _, block in named if type(block).__name__ in classes]
 
@@ -115,19 +115,19 @@ class Family(ABC):
     # Text
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """Encode one caption as `text`, of `tokens, width`, and any entries of the family's own."""
+        """Encode one caption as `text`, shaped `tokens, width`, plus any extra entries."""
         return {}
 
     def encode_instruction(self, parts: TextParts, caption: str, source: torch.Tensor) -> Tensors:
-        """Encode a caption with its source's fp32 pixels, where the text encoder sees both."""
+        """Encode a caption with its source image in fp32, for a text encoder that sees both."""
         raise NotImplementedError
 
     def tokenise(self, tokenizers: TextParts, caption: str) -> torch.Tensor:
-        """Give trained text encoders their `tokens, encoders`: each id plus one, and 0 for none."""
+        """Tokenise for text encoder training: `tokens, encoders` of id + 1, with 0 for padding."""
         raise NotImplementedError
 
     def read_tokens(self, encoders: TextParts, tokens: torch.Tensor) -> Tensors:
-        """Do what `encode_text` does for a batch of tokens, without waiting for the device."""
+        """Encode a batch from `tokenise` as `encode_text` would, without a GPU sync."""
         raise NotImplementedError
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -135,7 +135,7 @@ class Family(ABC):
         return {}
 
     def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
-        """Count the caption's last tokens that the model never sees."""
+        """Count the tokens that are truncated from a caption."""
         if not self.caption_tokens:
             return 0
         return tokens_beyond(self.caption_tokens, tokenizers[self.caption_tokenizer], caption)
@@ -146,7 +146,7 @@ class Family(ABC):
         return torch.tensor([tokens.input_ids], device=device)
 
     def unconditional(self, empty_caption: Tensors) -> Tensors:
-        """Return what stands for no caption, in dropout and in CFG."""
+        """Return the unconditional embedding, for caption dropout and CFG."""
         return empty_caption
 
     def picture_conditioning(self, framing: Framing) -> Tensors:
@@ -173,10 +173,10 @@ class Family(ABC):
         return self.model.spec.continues_first_frames(self.settings.model.image_to_video)
 
     def encode_source(self, parts: Mapping[str, Any], source: torch.Tensor, frames: int) -> Tensors:
-        """Encode for `predict` the picture that a clip of `frames`, or an edit, starts from.
+        """Encode the conditioning image of an edit, or of a clip with `frames`, for `predict`.
 
-        `parts` holds the autoencoder and the vision components. No batch dimension. An entry
-        `known` is the latent's first frames as they are given: no loss is taken on those.
+        `parts` holds the VAE and the vision components. The result has no batch dimension. Its
+        `known` entry, if any, holds the given first latent frames, which the loss leaves out.
         """
         return {"before": self.encode_media(parts["vae"], source)[0]}
 
@@ -212,7 +212,7 @@ class Family(ABC):
         return False
 
     def expert_for(self, timestep: float) -> int:
-        """Return a place in `components.experts`, which run from the most noise to the least."""
+        """Return a timestep's index in `components.experts`, ordered from high to low noise."""
         return 0
 
     def expert_noise(self, expert: int) -> tuple[NoiseProcess, float, float]:
@@ -225,7 +225,7 @@ class Family(ABC):
 
     @abstractmethod
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
-        """Predict the noise process's target, without waiting for the device.
+        """Predict the noise process's target, without a GPU sync.
 
         `inputs` holds `noisy` in the model's type, `timestep`, the encoded text and source, and
         the picture's conditioning; `text_mask` if texts were padded with zeros to one length;

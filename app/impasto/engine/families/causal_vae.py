@@ -1,4 +1,4 @@
-"""Families on Wan's autoencoder, or on Qwen-Image's, which differs from it only in name."""
+"""Families that use Wan's VAE, or Qwen-Image's, which differs from it only in name."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ def _statistics(autoencoder: Any, like: torch.Tensor) -> tuple[torch.Tensor, tor
 
 
 class CausalVaeFamily(Family):
-    """A family whose first frame has a latent frame to itself, and every four after it one."""
+    """A family whose VAE gives the first frame one latent frame, and every four after it one."""
 
     def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
         config = self._autoencoder_config
-        # The 5B model's autoencoder folds pixels into patches before it halves anything.
+        # The 5B model's VAE patchifies the pixels before it downsamples.
         scale = 2 ** len(config["temperal_downsample"]) * (config.get("patch_size") or 1)
         length = 1 + (frames - 1) // 2 ** sum(config["temperal_downsample"])
         return torch.Size((config["z_dim"], length, height // scale, width // scale))

@@ -42,7 +42,7 @@ def _make_lean(model: Any) -> None:
 
 
 def _embed_time(layer: Any, timestep: torch.Tensor) -> torch.Tensor:
-    """Embed time on the device. diffusers makes a guidance of 0 on the CPU, spoiling capture."""
+    """Embed the timestep on the GPU. diffusers makes a zero on the CPU, which breaks graphs."""
     shared = torch.cat([layer.time_proj(timestep), layer.guidance_proj(timestep * 0)], dim=1)
     own = layer.mod_proj.expand(len(timestep), -1, -1)
     return torch.cat([shared[:, None].expand(-1, own.shape[1], -1), own], dim=-1).to(timestep.dtype)
@@ -51,7 +51,7 @@ def _embed_time(layer: Any, timestep: torch.Tensor) -> torch.Tensor:
 class _Attend:
     """An attention processor that takes a mask of the text alone, and hides only keys.
 
-    The blocks square the mask that they are given. Over all tokens that would make 17 million
+    The blocks expand their mask to an outer product. Over all tokens that would make 17 million
     entries in each block, and leave the padding's own queries nothing to attend to.
     """
 

@@ -8,7 +8,7 @@ import torch
 from impasto.engine.families.tokens import attend
 from impasto.models.specs import CLIP_CHUNK
 
-# A chunk with its start and end marks.
+# A chunk with its BOS and EOS tokens.
 WINDOW = CLIP_CHUNK + 2
 _END_MARK = 49407
 
@@ -18,7 +18,7 @@ class Reading(NamedTuple):
 
     last_but_one: torch.Tensor
     last: torch.Tensor
-    # The last state at the end of the first chunk.
+    # The pooled output: the last state at the first chunk's EOS token.
     summary: torch.Tensor
 
 
@@ -44,7 +44,7 @@ def tower(encoder: Any) -> Any:
 
 
 def read(encoder: Any, tokens: torch.Tensor) -> Reading:
-    """Encode one column of `Family.tokenise`. transformers' own forward waits for the device."""
+    """Encode one column of `Family.tokenise`, without the GPU sync in transformers' forward."""
     model, ids = tower(encoder), (tokens - 1).clamp(min=0).reshape(-1, WINDOW)
     before = state = (
         model.embeddings.token_embedding(ids) + model.embeddings.position_embedding.weight

@@ -21,7 +21,7 @@ class Flux1(Family):
 
     @cached_property
     def has_distilled_guidance(self) -> bool:
-        # Neither schnell nor a de-distilled model has a guidance layer. Only the second needs CFG.
+        # schnell and de-distilled models both lack a guidance layer, but only the latter need CFG.
         has_layer = self.denoiser_config.get("guidance_embeds")
         return bool(has_layer or derivative_of(self.model, self.settings.model.is_base))
 

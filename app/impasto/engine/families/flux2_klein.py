@@ -17,9 +17,9 @@ from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Flow
 
 _TEXT_LAYERS = (9, 18, 27)
-# The autoencoder's statistics are those of 2 x 2 patches, so latents are kept folded into them.
+# The VAE's statistics are per 2 x 2 patch, so latents are stored patchified.
 _FOLD = 2
-# Where the picture to edit lies on the first axis of positions. The new picture is at 0.
+# The source image's RoPE position on the first axis. The generated image is at 0.
 _BEFORE_PLACE = 10
 
 
@@ -87,7 +87,7 @@ def _statistics(autoencoder: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _positions(place: int, latents: torch.Tensor) -> torch.Tensor:
-    """Return for each token its picture, row and column, and 0 on the text's axis."""
+    """Return each token's position: its image, row and column, and 0 on the text's axis."""
     rows, columns = latents.shape[3:]
     return grid_points([(place, place + 1), (0, rows), (0, columns), (0, 1)], latents.device)
 

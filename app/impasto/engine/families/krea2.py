@@ -22,9 +22,9 @@ class Krea2(CausalVaeFamily):
     patch = 2
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """Put several layers' states side by side.
+        """Concatenate several layers' hidden states.
 
-        The stock pipeline pads before the closing, but its mask and positions skip the padding.
+        The stock pipeline pads before `CLOSING`, but its mask and positions skip the padding.
         """
         tokenizer, encoder = parts["tokenizer"], parts["text_encoder"]
         start = len(token_ids(tokenizer, CAPTION_OPENING))
@@ -43,7 +43,7 @@ class Krea2(CausalVaeFamily):
         return tokens_beyond(self._room(tokenizer), tokenizer, caption)
 
     def _room(self, tokenizer: Any) -> int:
-        """Count the tokens that are left for the caption, since the closing is always kept."""
+        """Count the tokens that are left for the caption, since `CLOSING` is always kept."""
         return self.caption_tokens - len(token_ids(tokenizer, CLOSING))
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
@@ -52,7 +52,7 @@ class Krea2(CausalVaeFamily):
             hidden_states=as_tokens(noisy, self.patch),
             encoder_hidden_states=text.unflatten(2, (denoiser.config.num_text_layers, -1)),
             timestep=inputs["timestep"] / 1000,
-            # All of the text lies at the origin.
+            # All text tokens are at position 0.
             position_ids=pad(positions(noisy, self.patch), (0, 0, text.shape[1], 0)),
             encoder_attention_mask=inputs.get("text_mask"),
         ).sample

@@ -43,7 +43,7 @@ class QwenImage(CausalVaeFamily):
         return [name for name in super().adapter_targets(denoiser) if not re.match(idle, name)]
 
     def is_worth_compiling(self, block: Any) -> bool:
-        # Not the last, whose missing adapters would cost a compilation of its own.
+        # The last block lacks some adapters, so it would cost a compilation of its own.
         return type(block.attn.add_q_proj) is type(block.attn.add_k_proj)
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
@@ -61,7 +61,7 @@ class QwenImage(CausalVaeFamily):
         picture = _picture_patches(source, config.vision_config).to(encoder.device)
         count = len(picture["pixel_values"]) // config.vision_config.spatial_merge_size**2
         slots = [config.image_token_id] * count
-        # The encoder would take this mark for one more slot to fill.
+        # The encoder would count this token as one more image slot.
         words = token_ids(tokenizer, caption.replace("<|image_pad|>", " ") + CLOSING)
         chat = [*opening, config.vision_start_token_id, *slots, config.vision_end_token_id, *words]
         ids = torch.tensor([chat], device=encoder.device)
@@ -85,7 +85,7 @@ class QwenImage(CausalVaeFamily):
         return {"before": self.latent_shape(width, height)} if self.model.spec.source else {}
 
     def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
-        """Apply CFG to each token's direction, and keep the prompted one's length."""
+        """Apply CFG, then rescale each token to the norm of the conditional prediction's."""
 
         def tokens(latent: torch.Tensor) -> torch.Tensor:
             return pixel_unshuffle(latent[:, 0], self.patch)
@@ -142,14 +142,14 @@ def _forward(
 def _positions(
     words: int, pictures: int, rows: int, columns: int, device: torch.device
 ) -> torch.Tensor:
-    """Place pictures one behind the other around the origin, and the text on from their edge."""
+    """Return RoPE positions: images stacked and centred on 0, and text from their edge onwards."""
     spans = [(0, pictures), (-rows // 2, rows // 2), (-columns // 2, columns // 2)]
     text = torch.arange(words, device=device) + max(rows, columns) // 2
     return torch.cat([text[:, None].expand(-1, 3), grid_points(spans, device)])
 
 
 class _JointAttention:
-    """An attention processor with real RoPE: the compiler cannot fuse the stock complex one."""
+    """An attention processor with real-valued RoPE: torch.compile cannot fuse complex numbers."""
 
     def __call__(
         self,

@@ -1,4 +1,4 @@
-"""The chats in which a caption is put to a Qwen language model that serves as a text encoder."""
+"""The chat templates that wrap a caption for a Qwen text encoder."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class Qwen3Family(Family):
             truncation=True,
             return_tensors="pt",
         ).to(encoder.device)
-        # Without the head, which would score the whole vocabulary at every token.
+        # Skip the LM head, which would score the whole vocabulary at every token.
         output = encoder.base_model(
             tokens.input_ids, tokens.attention_mask, output_hidden_states=True, use_cache=False
         )

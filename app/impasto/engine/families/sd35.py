@@ -14,7 +14,7 @@ from impasto.engine.training.noise import Flow
 
 
 class _Sd3Flow(Flow):
-    """A flow sampled on the scheduler's own levels, which end nearer the picture than FLUX's."""
+    """A flow sampled on the scheduler's own sigmas, which end at lower noise than FLUX's."""
 
     def scheduler(self, steps: int, shape: torch.Size) -> Any:
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._config)
@@ -36,7 +36,7 @@ class Sd35(Family):
         return [name for name in super().adapter_targets(denoiser) if name != unused]
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """Put the two CLIPs' states of the caption's beginning side by side, and T5's after."""
+        """Join both CLIPs' states of the first chunk by width, and append T5's tokens."""
         clips = [clip.encode(parts, caption, self.caption_tokens, end) for end in ("", "_2")]
         t5 = parts["text_encoder_3"]
         tokens = self.caption_ids(parts["tokenizer_3"], caption, t5.device, padding="max_length")

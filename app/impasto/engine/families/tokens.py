@@ -22,7 +22,7 @@ def grid_size(latents: torch.Tensor, patch: int) -> tuple[int, int]:
 
 
 def positions(latents: torch.Tensor, patch: int) -> torch.Tensor:
-    """Return for each token 0, its row and its column."""
+    """Return each token's position: 0, its row and its column."""
     return grid_points(((0, count) for count in (1, *grid_size(latents, patch))), latents.device)
 
 

@@ -21,14 +21,14 @@ from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 
 _SHORT_CAPTION = 32
-# CLIP's 16 x 16 patches, and its summary.
+# CLIP's 16 x 16 patches, and its class token.
 _VISION_TOKENS = 257
 # One for each of the frames that share a latent frame.
 _MASK_CHANNELS = 4
 
 
 class Wan(CausalVaeFamily):
-    """Wan. The 14B models take a first frame as more channels; the 5B, in place of its own."""
+    """Wan. The 14B models take a first frame as extra channels; the 5B, as its first latent."""
 
     encoding_version = 2
     block_classes = ("WanTransformerBlock",)
@@ -36,7 +36,7 @@ class Wan(CausalVaeFamily):
     patch = 2
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
-        """List the blocks, and make them lean before anything else wraps their forward."""
+        """List the blocks, and patch in `wan_block`'s forward before anything else wraps them."""
         blocks = super().blocks(denoiser)
         for block in blocks:
             make_lean(block)
@@ -53,7 +53,7 @@ class Wan(CausalVaeFamily):
             lambda _, args: (split.own_tokens(args[0]), *args[1:])
         )
         denoiser.proj_out.register_forward_hook(lambda *call: split.all_tokens(call[-1]))
-        # Only the lean block knows of the split.
+        # Only `wan_block`'s forward supports the split.
         for block in self.blocks(denoiser):
             vars(block.attn1)["token_split"] = split
 
@@ -76,7 +76,7 @@ class Wan(CausalVaeFamily):
         if not self.continues_first_frames:
             return ()
         if self.model.index.get("expand_timesteps"):
-            # Given its only frame, a still would leave nothing to learn: it is made from text.
+            # Given its only frame, a still would leave nothing to learn, so it gets no source.
             return () if is_still else ("known",)
         return ("condition", "vision") if self.components.vision else ("condition",)
 
@@ -169,7 +169,7 @@ class Wan(CausalVaeFamily):
 
 
 def _look_at(processor: Any, encoder: Any, source: torch.Tensor) -> torch.Tensor:
-    """Return CLIP's last state but one. Without torchvision, its processor resizes with Pillow."""
+    """Return CLIP's penultimate states. Without torchvision, its processor resizes with Pillow."""
     picture = Image.fromarray(as_bytes(source[0, :, 0]).permute(1, 2, 0).cpu().numpy())
     pixels = processor(images=picture, return_tensors="pt").pixel_values
     output = encoder(pixels.to(encoder.device, encoder.dtype), output_hidden_states=True)

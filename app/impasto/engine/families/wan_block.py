@@ -1,4 +1,4 @@
-"""Wan's transformer block, on its own layers but with no activation kept in fp32.
+"""A forward for Wan's transformer block that keeps no activation in fp32.
 
 diffusers upcasts the picture tokens around every norm and gate, and autograd keeps those copies.
 At a clip's token count each is hundreds of megabytes. The kernels used here work in fp32 inside.
@@ -21,7 +21,7 @@ Rope = tuple[torch.Tensor, torch.Tensor]
 
 
 def make_lean(block: nn.Module) -> None:
-    # What is there already is this forward, or a runner that holds it.
+    # An instance's own `forward` is already this one, or a BlockRunner that wraps it.
     if "forward" not in vars(block):
         block.forward = MethodType(_forward, block)
 

@@ -18,7 +18,7 @@ from impasto.engine.families.qwen_text import Qwen3Family
 from impasto.engine.families.tokens import attend
 from impasto.engine.tensors import Tensors
 
-# The model fills text and picture to a multiple of this with learned tokens, and attends to them.
+# The model pads text and image to a multiple of this with learned tokens, and attends to them.
 _MULTIPLE = 32
 _PATCH = 2
 _PATCH_KEY = f"{_PATCH}-1"
@@ -30,7 +30,7 @@ class ZImage(Qwen3Family):
     patch = _PATCH
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
-        """Encode a caption with zeros for the learned filler, so that like lengths need no mask."""
+        """Encode a caption, with zeros for the learned padding, so equal lengths need no mask."""
         text = self.hidden_states(parts, caption, thinking=True, padded=False)[-2][0]
         return {"text": pad(text, (0, 0, 0, -len(text) % _MULTIPLE))}
 
@@ -38,13 +38,13 @@ class ZImage(Qwen3Family):
         return {"text": (_MULTIPLE, self.denoiser_config["cap_feat_dim"])}
 
     def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
-        # The publisher counts the scale from the prompted prediction.
+        # The publisher's CFG scale counts from the conditional prediction: 0 means no guidance.
         return super().guide(prompted, plain, scale + 1)
 
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         if "forward" not in vars(denoiser):
             _make_lean(denoiser)
-        # Its time runs from noise to picture, and so does the velocity that it predicts.
+        # Z-Image's time runs from noise to image, and so does the velocity that it predicts.
         time = (1000 - inputs["timestep"]) / 1000
         velocity: torch.Tensor = denoiser(
             inputs["noisy"], time, inputs["text"], inputs.get("text_mask")
@@ -119,7 +119,7 @@ def _rope(model: Any, positions: torch.Tensor) -> torch.Tensor:
 def _rotate(heads: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
     pairs = heads.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
-        # The compiler cannot fuse complex numbers, which are otherwise the fewest kernels.
+        # torch.compile cannot fuse complex numbers, though eagerly they take the fewest kernels.
         (x, y), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)
         pairs = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
     else:

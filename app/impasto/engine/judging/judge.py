@@ -1,4 +1,4 @@
-"""Draws a checkpoint's probes, measures them, and tells the run's events the verdict."""
+"""Draws test images (probes) for a checkpoint, measures them, and reaches a verdict."""
 
 import io
 import re
@@ -37,7 +37,7 @@ _DRAWING = "Drawing pictures to judge"
 _MOST_PHOTOS = 16
 # The most denoising steps for a probe that is not also a sample, to keep extra rounds cheap.
 _PROBE_STEPS = 12
-# Tried in turn on a best checkpoint that has a flaw.
+# LoRA strengths to try in turn, when the best checkpoint has a flaw.
 _STRENGTHS = 0.8, 0.6
 
 
@@ -62,7 +62,7 @@ class Judge:
             probe: self._column(probe) for probe in judge_prompts(settings, data.triggers)
         }
         self._judgements: dict[int, events.Judgement] = {}
-        # Whether it judges the run as that trains.
+        # Whether the run is judged while it trains.
         self.is_active = steps_between_judgements(settings) > 0
 
     @property
@@ -114,7 +114,7 @@ class Judge:
         return verdict
 
     def look(self, step: int) -> events.Judgement:
-        """Measure the weights as they stand, and keep nothing of it."""
+        """Measure the current weights, without saving probes or emitting a judgement."""
         columns = list(dict.fromkeys(self._columns.values()))
         pictures = dict(zip(columns, self._sampler.pictures(columns, _DRAWING), strict=True))
         return self._measure(step, self._described(lambda column: _shrunk(pictures[column])))
@@ -123,7 +123,7 @@ class Judge:
         return all(_is_intact(self._file(step, column)) for column in self._columns.values())
 
     def _draw_before_training(self, is_trained: bool) -> bool:
-        """Draw the base model's probes if need be. False if only trained weights are at hand."""
+        """Draw the base model's probes if missing. Return False if its weights are not at hand."""
         denoiser = self._trainer.denoiser
         if self._has_drawn(0):
             return True
@@ -135,7 +135,7 @@ class Judge:
         return self._has_drawn(0)
 
     def _draw(self, step: int, reads_samples: bool = True) -> None:
-        """Draw the probes that are not there yet. One that is a sample too is read back."""
+        """Draw the missing probes. One that was already drawn as a sample is read from its file."""
         samples, wanted = self._link.state().samples if reads_samples else {}, []
         for column in dict.fromkeys(self._columns.values()):
             if _is_intact(self._file(step, column)):
@@ -186,7 +186,7 @@ class Judge:
         photos = []
         for example in list(examples.values())[:_MOST_PHOTOS]:
             self._link.progress("Judging")
-            # The photos go through the VAE, or the judge would see mostly its blur in the samples.
+            # Pass the photos through the VAE, or its blur would dominate the comparison.
             latent = self._latents.get(example, mirrored=False)["latent"]
             photos.append(self._describe(_shrunk(self._sampler.picture_of(latent))))
         return Measurer(photos, self._features(0), self._settings.train.purpose == "style")
@@ -197,7 +197,7 @@ class Judge:
             return
         weights = checkpoint.weights()
         weights |= {name: up * strength for name, up in weights.items() if name.endswith(".up")}
-        # As it would be exported: an optimizer's state would bring its average along.
+        # Load the weights as exported. An optimizer's state would bring its average along.
         self._trainer.load(weights, {})
 
     def _features(self, step: int) -> Drawn:

@@ -1,4 +1,4 @@
-"""Likeness, following, copying and leak, from pictures' patches: by colour, and by DINOv2."""
+"""Measures likeness, prompt following, copying and leak, from colour and DINOv2 patches."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ _COLOUR_SIDE = 32
 _COLOUR_PITCH = 3
 _MEAN, _STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 _NEAREST_PHOTOS = 3
-# Few or varied photos are hardly more alike than the base model's pictures are like them. The
+# Few or varied photos resemble each other hardly more than the base model's images do. The likeness
 # scale then spans this share of the way to a perfect match.
 _LEAST_SPAN = 0.25
 # A copy is this share of the way from a photo's nearest neighbour to the photo itself.
@@ -31,7 +31,7 @@ _LEAST_LIKENESS_FOR_LEAK = 0.15
 
 
 class Describer:
-    """Finds features on the CPU, which always has room. With no model `folder`, colour alone."""
+    """Extracts features on the CPU, to spare VRAM. With no model `folder`, it uses only colour."""
 
     def __init__(self, folder: Path | None) -> None:
         self._model: Any = folder and AutoModel.from_pretrained(
@@ -46,7 +46,7 @@ class Describer:
         if self._model:
             pixels = (_pixels(picture, SIDE, Image.Resampling.BICUBIC) - _MEAN) / _STD
             output = self._model(pixels[None], output_hidden_states=True)
-            # The last layer knows what a thing is, and the early ones what sets this one apart.
+            # The last layer encodes what a thing is, and the early ones what sets this one apart.
             depth = len(output.hidden_states) - 1
             early = (output.hidden_states[depth // share] for share in (4, 2))
             layers = [*(layer_norm(x, x.shape[-1:]) for x in early), output.last_hidden_state]
@@ -82,16 +82,16 @@ class Photos:
         return _nearest(self.matches(picture), len(self._levels[0]))
 
     def hold(self, scene: Features) -> torch.Tensor:
-        """Return how much of a scene's colours a photo holds that holds more than most."""
+        """Return how well the photos match a scene's colours: the 75th percentile over photos."""
         return _presence(scene[0], self._levels[0]).quantile(0.75)
 
 
 class Measurer:
-    """Measures a checkpoint's pictures against the photos, and against those from `before`."""
+    """Measures a checkpoint's images against the photos, and the base model's (`before`)."""
 
     def __init__(self, photos: Sequence[Features], before: Drawn, is_style: bool) -> None:
         self._photos = Photos(photos, is_style)
-        # A style may change any scene's colours, which is all that following looks at.
+        # A style may change any scene's colours, and prompt following is measured by colour alone.
         self._scenes = [] if is_style else before["scene"]
         self._start = {kind: self._likeness(pictures) for kind, pictures in before.items()}
         start = torch.cat([self._start["subject"], self._start["scene"]]).mean(0)
@@ -137,7 +137,7 @@ def _pixels(picture: Image.Image, side: int, method: Image.Resampling) -> torch.
 
 
 def _patch_weights(level: torch.Tensor, is_style: bool) -> torch.Tensor:
-    """Weigh a subject's patches by how they stand out from their photo, and a style's alike."""
+    """Weigh patches by how they stand out from their photo, or equally for a style."""
     distances = (level - level.median(1, keepdim=True).values).square().sum(2)
     weights = torch.ones_like(distances) if is_style else distances.square() + 1e-12
     return weights / weights.sum(1, keepdim=True)

@@ -41,7 +41,7 @@ class _DiskBlock:
 def leave_blocks_on_disk(
     module: nn.Module, source: WeightSource, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Give an empty model's blocks weights of no size. Only `run_layerwise` can then run it."""
+    """Give an empty model's blocks placeholder weights. Only `run_layerwise` can then run it."""
     paths = {layer: path for path, layer in module.named_modules()}
     stacks = (stack for stack in module.modules() if isinstance(stack, nn.ModuleList))
     for block in max(stacks, key=parameter_count):
@@ -65,7 +65,7 @@ def run_layerwise(
         states = {task: task.switch() for task in tasks}
         while waiting := [task for task in tasks if not task.dead]:
             between_blocks()
-            # One that skips a model, as an empty caption may, waits there for the others.
+            # A call that skips a model, as an empty caption may, waits for the others to catch up.
             ((block, _),) = Counter(states[task] for task in waiting).most_common(1)
             with block.loaded():
                 states |= {task: task.switch() for task in waiting if states[task] is block}

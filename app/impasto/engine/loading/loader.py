@@ -51,7 +51,7 @@ def load_frozen(
     dtype: torch.dtype,
     placement: Placement | None = None,
 ) -> Any:
-    """Load what is never trained. Weights in RAM keep their file's dtype, if that is smaller."""
+    """Load a frozen component. Weights in RAM keep their file's dtype, if that is smaller."""
     if not (model.has_tensors(component) and (placement or device.type == "cpu")):
         return load(model, component, device, dtype, placement)
     loader = _Loader(model, component, device, dtype)
@@ -105,12 +105,12 @@ class _Loader:
     ) -> None:
         self.model, self.component, self.device, self.dtype = model, component, device, dtype
         in_files = model.tensors(component) if model.has_tensors(component) else {}
-        # A position table that the files hold is not worked out first.
+        # Skip computing a position table that the files already hold.
         build = meta_model if model.spec.position_table in in_files else empty_model
         self.empty = build(model, component)
         self.stored = match_weights(model, component, self.empty, in_files)
         self.parameters = {name for name, _ in self.empty.named_parameters()}
-        # Pickled weights and old names, which only small models still have.
+        # Pickles and old names, which only small models have, need diffusers or transformers.
         self.needs_library = model.holds(component) and not self.parameters <= self.stored.keys()
 
     def load(self, placement: Placement | None) -> nn.Module:
@@ -118,14 +118,14 @@ class _Loader:
         if placement is None and self.needs_library:
             module = _load_with_its_library(self.model, self.component, device, dtype)
             if device.type == "cpu":
-                # They lie at any address in the file's bytes, and some CPUs round by address.
+                # Realign the tensors, since some CPUs round differently depending on alignment.
                 for tensor in (*module.parameters(), *module.buffers()):
                     tensor.data = tensor.data.clone()
         else:
             source, placement = self.source(), placement or Placement()
             if placement.on_disk:
                 leave_blocks_on_disk(module, source, device, dtype)
-            # These come first, so that no copy of a large one is made on top of all the weights.
+            # Buffers come first, so that a large one is not copied on top of all the weights.
             fill_buffers(module, source, device, dtype, self.stored, placement.as_stored)
             fill(module, source, device, dtype, placement)
         return module.eval().requires_grad_(False)

@@ -24,7 +24,7 @@ from impasto.planning.plan import BYTES_PER_WEIGHT, WeightType
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """Where a model's weights are kept, and in what form. `Plan` explains the fields it shares."""
+    """Where a model's weights are kept, and in what form. See `Plan` for the shared fields."""
 
     # Lists a model's blocks in the order in which they run.
     find_blocks: Callable[[nn.Module], Sequence[nn.Module]] = lambda _: ()
@@ -32,11 +32,11 @@ class Placement:
     products: bool = False
     stream: float = 0
     overlap: bool = True
-    # In place of all that: the blocks stay in their file, for `run_layerwise`.
+    # Instead of the above: leave the blocks in their file, for `run_layerwise`.
     on_disk: bool = False
-    # Or: given each block as soon as it has its weights.
+    # Or instead: call this on each block as soon as it has its weights.
     when_filled: Callable[[nn.Module], None] | None = None
-    # The loader sets these two. The first weights keep their file's dtype while they are in RAM.
+    # The loader sets these two. `as_stored` weights keep their file's dtype while they are in RAM.
     as_stored: StoredTensors = field(default_factory=dict)
     # These layers are in fp8 in their file, and are swapped as fp8 layers with the same values.
     fp8_scales: Mapping[str, float] = field(default_factory=dict)
@@ -112,7 +112,7 @@ def refill(layers: Mapping[str, nn.Module], source: WeightSource, placement: Pla
 def spread(
     blocks: Sequence[nn.Module], share: float, size: Callable[[nn.Module], int]
 ) -> list[nn.Module]:
-    """Choose at least that share, evenly: of each kind of block, and with gaps that hide copies."""
+    """Pick at least `share` of the blocks, spaced evenly so that compute can hide the copies."""
     chosen, owed = [], 0.0
     for block in blocks:
         owed += share * size(block)
@@ -187,7 +187,7 @@ class _Filler:
         self._read_parameters(layer)
         path = self._paths[layer]
         quantized = self.placement.quantize(path, layer.weight.data, layer.bias, is_swapped)
-        # Others still hold the old layer, and with it its memory.
+        # Other references to the old layer remain, and would keep its weight in memory.
         del layer.weight
         self.module.set_submodule(path, quantized)
         return [quantized.codes, quantized.scales]
@@ -215,7 +215,7 @@ class _Filler:
         return kind != "full" and can_quantize(layer)
 
     def _bytes_to_swap(self, block: nn.Module) -> int:
-        """Reckon at least what a block's large tensors will take, before they exist."""
+        """Return an upper bound on the size of a block's large tensors, before they exist."""
         sizes = []
         for layer in linear_layers(block):
             path, count = self._paths[layer], layer.weight.numel()

@@ -10,11 +10,11 @@ from impasto.planning.plan import WeightType
 
 _EIGHT_BITS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _GROUP = 64
-# The largest is 448, which upcasting to 16 bits may have rounded up a little.
+# fp8 e4m3's maximum is 448, which upcasting to 16 bits may have rounded up a little.
 _ROUNDS_TO_LARGEST_FP8 = 460
-# The 8-bit products need more rows than this, and gain nothing on so few.
+# 8-bit matmuls need more rows than this, and gain nothing on so few.
 _FEWEST_ROWS = 16
-# Apple's GPUs have no such type, even to convert from.
+# Apple's GPUs have no fp8 dtype, even to convert from.
 _WITHOUT_FP8 = ("mps",)
 
 
@@ -29,9 +29,9 @@ def can_store_fp8(device: torch.device) -> bool:
 class QuantizedLinear(nn.Module):
     """A linear layer in int8, fp8 or nf4.
 
-    With `products`, the activations are cut to 8 bits too, and multiplied as they are.
-    `stored_scale` is for a weight that its file has in fp8, times that. The file's values are then
-    kept, and only the scale is rounded to the weight's type.
+    With `products`, the activations are quantized too, and the matmul runs in 8 bits.
+    `stored_scale` is the scale of a weight that its file stores in fp8. The file's fp8 values are
+    then kept, and only the scale is rounded to the weight's dtype.
     """
 
     codes: torch.Tensor
@@ -56,14 +56,14 @@ class QuantizedLinear(nn.Module):
         elif products:
             (codes, scales), pairs = _to_eight_bits(weight, _EIGHT_BITS[kind]), None
         else:
-            # A scale for each group is more exact, but the products need one for a whole row.
+            # A scale per group is more exact. 8-bit matmuls cannot use it: they need one per row.
             groups = weight.reshape(-1, _GROUP)
             if kind == "fp8" and stored_scale:
                 codes, scales = _back_to_fp8(groups, stored_scale)
             else:
                 codes, scales = _to_eight_bits(groups, _EIGHT_BITS[kind])
             codes, scales, pairs = codes.view(weight.shape), scales.to(weight.dtype), None
-        # A view would keep what it views in VRAM after it has moved to RAM.
+        # Store `data`, since a view would keep its base in VRAM after a move to RAM.
         self.register_buffer("codes", codes.data)
         self.register_buffer("scales", scales.data)
         self.register_buffer("levels", pairs)
@@ -84,7 +84,7 @@ class QuantizedLinear(nn.Module):
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """A product that dequantizes again in the backward pass, where autograd would keep a copy."""
+    """A matmul that dequantizes again in the backward pass, where autograd would keep a copy."""
 
     @staticmethod
     def forward(
@@ -127,7 +127,7 @@ def _to_eight_bits(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tens
 
 
 def _back_to_fp8(matrix: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Recover the stored fp8 values. A power of two brings e5m2's range into e4m3's unrounded."""
+    """Recover the stored fp8 values. A power of two scales e5m2 into e4m3's range losslessly."""
     stored = matrix.float() / scale
     shift = (stored.abs().amax().clamp(min=1) / _ROUNDS_TO_LARGEST_FP8).log2().ceil().exp2()
     return stored.div_(shift).to(torch.float8_e4m3fn), (shift * scale).repeat(len(matrix), 1)

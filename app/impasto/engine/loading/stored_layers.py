@@ -26,10 +26,10 @@ def read_codes(tensor: StoredTensor, device: torch.device) -> torch.Tensor:
 
 
 class StoredLayer(nn.Module):
-    """A mix-in for a layer's own class, which so keeps its attributes and its `forward`."""
+    """A mix-in that keeps the weight as stored. The layer keeps its attributes and `forward`."""
 
     codes: torch.Tensor
-    # From fp8 code to value. A CPU looks them up four times as fast as it converts fp8.
+    # A table from fp8 code to value. A CPU looks values up four times as fast as it converts fp8.
     fp8_table: torch.Tensor | None
     compute_dtype: torch.dtype
     is_swapped: bool
@@ -39,10 +39,10 @@ class StoredLayer(nn.Module):
         return self._dequantize(self.codes)
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        # A swapped block is checkpointed whole.
+        # A swapped block is already under gradient checkpointing as a whole.
         if self.is_swapped or not x.requires_grad:
             return super().forward(x, *args, **kwargs)
-        # Autograd would keep the upcast weight. The rerun stops once it has that again.
+        # Checkpoint, or autograd would keep the upcast weight. The rerun stops after the upcast.
         return checkpoint(
             super().forward, x, *args, use_reentrant=False, preserve_rng_state=False, **kwargs
         )
@@ -71,7 +71,7 @@ def keep_stored_dtype(
     own: type = type(layer)
     layer.__class__ = _stored_class(own)
     assert isinstance(layer, StoredLayer)
-    # A view would keep what it views in VRAM after it has moved to RAM.
+    # Store `data`, since a view would keep its base in VRAM after a move to RAM.
     layer.register_buffer("codes", codes.data)
     layer.register_buffer("fp8_table", fp8_table)
     layer.compute_dtype, layer.is_swapped = dtype, is_swapped
@@ -79,7 +79,7 @@ def keep_stored_dtype(
 
 @functools.cache
 def _stored_class(own: type) -> type[StoredLayer]:
-    # One for all layers of a class, so that their blocks share compiled code.
+    # One class for all layers of a kind, so that their blocks share compiled code.
     if own is nn.Embedding:
         return _StoredEmbedding
     return type(f"Stored{own.__name__}", (StoredLayer, own), {})

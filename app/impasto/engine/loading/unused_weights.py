@@ -12,7 +12,7 @@ _SPARE = ("v_pred", "ztsnr", "model_sampling.", "vae.", "text_encoders.")
 
 
 def unused_weight_notices(model: ModelFolder) -> list[str]:
-    """Word a notice for each denoiser that has some, and so may be an unknown relative."""
+    """Return a notice for each denoiser with unused tensors, which may be an unknown relative."""
     notices = []
     for component in model.spec.components.denoisers:
         if names := _unused_names(model, component):
@@ -32,7 +32,7 @@ def _unused_names(model: ModelFolder, component: str) -> list[str]:
     if not (part := model.parts.get(component)):
         stored = model.tensors(component) if model.has_tensors(component) else {}
         known = meta_model(model, component).state_dict() if stored else {}
-        # A library that renames old layers as it loads leaves nothing to compare.
+        # If the library renames old layers as it loads, the names cannot be compared.
         return (
             [name for name in stored if name not in known] if known.keys() <= stored.keys() else []
         )

@@ -23,7 +23,7 @@ Dtypes = Mapping[str, torch.dtype]
 
 def dtype_of(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
     """Return the dtype of a layer or a weight in a model of `dtype`: some are kept in fp32."""
-    # transformers does so only where fp16 would overflow.
+    # transformers keeps those modules in fp32 only under fp16, where they would overflow.
     applies = type(module).__module__.startswith("diffusers") or dtype == torch.float16
     in_fp32 = set(getattr(module, "_keep_in_fp32_modules", None) or ())
     return torch.float32 if applies and in_fp32.intersection(name.split(".")) else dtype
@@ -34,7 +34,7 @@ def match_weights(
 ) -> StoredTensors:
     """Give a component's tensors the names and shapes that they have in the `empty` module.
 
-    A folder may lack some, under the old names that only its library knows.
+    A diffusers folder may store some under old names, which only its library can map.
     """
     part, persistent = model.parts.get(component), empty.state_dict()
     keys = KeyMap(part.layout, model.config(component)) if part else None
@@ -43,7 +43,7 @@ def match_weights(
     for name, wanted in (buffers | dict(empty.named_parameters())).items():
         spellings = [keys.usual(name)] if keys else _spellings(name, empty)
         stored = next((in_files[each] for each in spellings if each in in_files), None)
-        # A convolution of one pixel and a linear layer are the same weights.
+        # A 1 x 1 convolution and a linear layer have the same weights.
         if stored and [n for n in stored.shape if n != 1] == [n for n in wanted.shape if n != 1]:
             matched[name] = replace(stored, shape=tuple(wanted.shape))
         elif part and (stored or name not in part.layout.optional):
@@ -73,7 +73,7 @@ def file_source(
             tensor = tensor.float()
         if stored[name].scale:
             return tensor.to(device).float().mul_(stored[name].scale_factor()).to(dtypes[name])
-        # Even on the CPU it is copied to torch's own alignment: some CPUs round by address.
+        # Copy even on the CPU, for torch's alignment: some CPUs round differently without it.
         return tensor.to(device, dtypes[name], copy=True)
 
     return read

@@ -51,7 +51,7 @@ class StackedAdafactor(Stepper):
 
 
 def _new_state(count: int, shape: Sequence[int], device: torch.device) -> Tensors:
-    """Make the state of `count` weights. A kernel has a row for each output, a vector one row."""
+    """Make the state of `count` weights. A conv kernel has a row per output, a vector one row."""
     rows = shape[0] if len(shape) > 1 else 1
     return {
         "step": torch.zeros((), device=device),
@@ -61,7 +61,7 @@ def _new_state(count: int, shape: Sequence[int], device: torch.device) -> Tensor
 
 
 def _update(gradient: torch.Tensor, state: Tensors) -> torch.Tensor:
-    """Move the factored second moment, and turn `gradient` into the update."""
+    """Update the factored second moment, and turn `gradient` into the update in place."""
     rows, columns = state["rows"], state["columns"]
     update = gradient.reshape(len(rows), rows.shape[1], columns.shape[2])
     share = state["step"].add_(1) ** _FORGETTING

@@ -29,7 +29,7 @@ class AdamW(Rule):
     def _advance(
         self, gradient: torch.Tensor, mean: torch.Tensor, square: torch.Tensor, step: torch.Tensor
     ) -> torch.Tensor:
-        """Move both moments, and turn `gradient` into the update."""
+        """Update both moments, and turn `gradient` into the update in place."""
         mean.lerp_(gradient, 1 - self.beta1)
         square.mul_(self.beta2).addcmul_(gradient, gradient, value=1 - self.beta2)
         size = gradient.copy_(square).div_(1 - torch.pow(self.beta2, step)).sqrt_().add_(EPSILON)
@@ -43,14 +43,14 @@ class FusedAdamW(Stepper):
         return AdamW(self._settings, 0).new_state(self._master.shape, self._master.device)
 
     def step(self, rate: torch.Tensor, skipped: torch.Tensor) -> None:
-        # Only on these does the kernel skip a step by itself.
+        # Only on CUDA and the CPU does the fused kernel skip a step by itself.
         if self._master.device.type in ("cuda", "cpu"):
             self._move(rate, skipped.float())
         elif not skipped:
             self._move(rate)
 
     def _move(self, rate: torch.Tensor, skipped: torch.Tensor | None = None) -> None:
-        # Each call counts the step, which is to be counted once.
+        # Each call increments `step`, so all spans but the first get a copy.
         steps = [self.state["step"], *(self.state["step"].clone() for _ in self._spans[1:])]
         for (place, factor, decay), step in zip(self._spans, steps, strict=True):
             adamw(

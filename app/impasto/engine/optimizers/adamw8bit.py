@@ -15,7 +15,7 @@ from impasto.engine.optimizers.base import descend
 from impasto.engine.tensors import Tensors
 
 _BLOCK = 256
-# To each doubling of a gradient's size, so that a byte spans sizes 2.5 million times apart.
+# Levels per doubling of a gradient's size, so that a byte spans a range of 2.5 million to 1.
 _LEVELS = 12
 _LOWEST_LEVEL = -60 * _LEVELS
 

@@ -1,4 +1,4 @@
-"""The two shapes of an optimizer: a rule for one tensor, and a stepper for a flat buffer."""
+"""The two optimizer interfaces: `Rule` for one tensor, and `Stepper` for a flat buffer."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -27,11 +27,11 @@ class Rule(ABC):
     def step(
         self, weight: torch.Tensor, gradient: torch.Tensor, state: Tensors, rate: torch.Tensor
     ) -> None:
-        """Move `weight`. It and `gradient` are fp32, and `gradient` is used up as scratch space."""
+        """Update `weight` in place. Both tensors are fp32, and `gradient` may be overwritten."""
 
 
 class Span(NamedTuple):
-    """A stretch of the flat buffer whose weights are optimized alike."""
+    """A slice of the flat buffer whose weights share a learning rate and a weight decay."""
 
     place: slice
     rate_factor: float
@@ -39,9 +39,9 @@ class Span(NamedTuple):
 
 
 class Stepper(ABC):
-    """Moves all of an adapter's `master` by its `gradient`, which it may use up.
+    """Updates an adapter's whole `master` from its `gradient`, which it may overwrite.
 
-    Weights may be loaded after it is made, so it notes where they start in its first step.
+    Weights may be loaded after it is built, so it must read their start values in its first step.
     """
 
     def __init__(self, weights: FlatWeights, settings: TrainSettings) -> None:

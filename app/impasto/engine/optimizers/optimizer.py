@@ -27,7 +27,7 @@ _STEPS_BEFORE_GROWTH = 1000
 class Constructors(NamedTuple):
     # For an adapter.
     stepper: Callable[[FlatWeights, TrainSettings], Stepper]
-    # For a full fine-tune, where the optimizer's facts say `by_tensor`.
+    # For a full fine-tune. Only optimizers with `OptimizerFacts.by_tensor` have one.
     rule: type[Rule] | None = None
 
 
@@ -58,7 +58,7 @@ class Optimizer:
         self._averages = result_is_average(settings)
         self.loss_scale = master.new_full((), FIRST_LOSS_SCALE if scales_loss else 1)
         self._clean_steps = master.new_zeros(())
-        # The names tell whose state a checkpoint holds. AdamW's are those of the first release.
+        # The prefix names the optimizer in a checkpoint. AdamW has none, as in the first release.
         prefix = "" if settings.optimizer == "adamw" else f"{settings.optimizer}."
         self._moments = {prefix + name: value for name, value in self._stepper.state.items()}
         self._state = self._moments | (self._ema.state if self._ema else {})
@@ -83,7 +83,7 @@ class Optimizer:
 
     @contextmanager
     def eval_weights(self) -> Iterator[None]:
-        """Give the adapter the weights to validate, sample and export, for a while."""
+        """Temporarily load the averaged weights, if any, for validation, sampling and export."""
         if not self._averages:
             yield
             return
@@ -101,7 +101,7 @@ class Optimizer:
         return {name: value.to("cpu", copy=True).numpy() for name, value in state.items()}
 
     def load(self, state: Arrays) -> bool:
-        """Restore the state, once the adapter holds the result. False if it is another optimizer's.
+        """Restore the state, after the adapter's weights. Return False for another optimizer's.
 
         It works in place, since graphs hold the addresses. Precision and EMA may have changed.
         """

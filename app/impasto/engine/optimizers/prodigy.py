@@ -1,6 +1,6 @@
 """Prodigy (Mishchenko and Defazio, 2024): AdamW that finds its own rate.
 
-The rate is `distance`, a growing lower bound on the way from the start to the solution.
+The learning rate is `distance`, a growing lower bound on the distance to the solution.
 """
 
 import math
@@ -10,7 +10,7 @@ import torch
 from impasto.engine.optimizers.base import EPSILON, Stepper, descend
 from impasto.engine.tensors import Tensors
 
-# Ten times the paper's, and still far below any adapter's rate: short runs lose less to the climb.
+# Ten times the paper's, so short runs ramp up sooner, and still far below any adapter's rate.
 _FIRST_DISTANCE = 1e-5
 
 

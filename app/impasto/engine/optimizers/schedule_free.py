@@ -1,4 +1,4 @@
-"""Schedule-free AdamW (Defazio et al., 2024): an average takes the place of a falling rate.
+"""Schedule-free AdamW (Defazio et al., 2024): averaging replaces learning rate decay.
 
 The paper's z takes the steps, x is their average and the result, and gradients are taken at y,
 between the two. `master` holds y and the state holds x, from which z follows.

@@ -37,7 +37,7 @@ def check(
         kinds: dict[type, Kind] = {WrongNumbers: "wrong numbers", BadInput: "bad input"}
         kind, text = kinds.get(type(error), "failed"), str(error).rstrip(".")
         detail = summarize(error) if kind == "failed" else f"{text[:1].upper()}{text[1:]}."
-        # Bad files, a full drive or a broken library say nothing against the card.
+        # Bad files, a full drive or a broken library do not show that the GPU is faulty.
         is_conclusive = not isinstance(error, BadInput | OSError | ImportError | MemoryError)
         return {"kind": kind, "detail": detail, "is_conclusive": is_conclusive}, is_sound(policy)
     return {"kind": "passed", "detail": detail if isinstance(detail, str) else ""}, True

@@ -15,7 +15,7 @@ from impasto.engine.device.policy import DTYPES, apply_policy
 from impasto_backends.policy import AttentionKernel, Policy
 
 # The relative error allowed: several times what rounding gives, and far less than a fault does.
-# cuDNN may compute fp32 convolutions with fp16's precision, so fp32 gets no less room under it.
+# cuDNN may compute fp32 convolutions with fp16's precision, so it gets at least fp16's tolerance.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _WIDTH, _HEADS, _SIDE = 128, 2, 12
 # Batch, tokens, heads and head size: SDXL's and half of FLUX.1's, at 1024 px.
@@ -92,9 +92,9 @@ def attention(policy: Policy, kernel: AttentionKernel) -> str:
 
 
 def attention_speeds(policy: Policy) -> str:
-    """Time the fused kernels both ways, and list the fastest first: "cudnn 1.20 ms, ..."."""
+    """Time the fused kernels' forward and backward, fastest first: "cudnn 1.20 ms, ..."."""
     seconds: dict[str, list[float]] = {}
-    # They take turns and each one's best round counts, since other work may share the card.
+    # Kernels take turns and each one's best round counts, since other work may share the GPU.
     for _ in range(_TIMED_ROUNDS):
         for kernel in policy.attention:
             if kernel != "math":
@@ -126,7 +126,7 @@ def graph_capture(policy: Policy) -> str:
 
 
 def settle(device: torch.device) -> None:
-    """Wait for the device, so that a late error falls to the check that caused it."""
+    """Synchronise the device, so that an asynchronous error is blamed on the right check."""
     if device.type != "cpu":
         runtime = torch.get_device_module(device)
         runtime.synchronize()
@@ -204,7 +204,7 @@ def _output_and_gradients(model: nn.Module, picture: Tensor, slope: Tensor) -> d
 
 
 def compare(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> str:
-    """Raise WrongNumbers if any is off by more than that share of its size."""
+    """Raise WrongNumbers if any tensor's relative error exceeds `tolerance`."""
     worst = 0.0
     for name, value in expected.items():
         right, found = value.detach().double(), actual[name].detach().cpu().double()

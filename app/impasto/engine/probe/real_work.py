@@ -54,10 +54,10 @@ def blocks(policy: Policy, family: str, side: int) -> str:
             batch["text"] = batch["text"][:, :_TOKENS]
         device = _use(policy)
         module = load_module(subject, plan, device, SILENT)
-        # Under the names that they have before the adapter wraps them.
+        # Take the weights now, before the adapter changes the layers' names.
         weights = module.state_dict()
         denoiser = adapt(subject, module, plan, GraphRunner(device, False, SILENT), ())
-        # Plain attention has no special cases, and at the full size it may not fit.
+        # Math attention has no size-dependent kernels, and at the full size it may not fit.
         if plan.attention != "math":
             full_size = random_batch(subject, side, DTYPES[precision])
             if not all_finite(_outputs_and_gradients(denoiser, full_size)):
@@ -75,7 +75,7 @@ def vae(policy: Policy, route: VaeRoute, model: dict[str, Any]) -> str:
     family = family_for(describe_model(settings.model.source, settings.model), settings)
     plan = Plan(precision=policy.dtypes[0], attention="math", recompute=0, graph=False, vae=route)
     vae_route = Route.of_vae(plan, _use(policy))
-    # As a run does: some VAEs overflow in fp16 on any card.
+    # Fall back to fp32 as a run does, since some VAEs overflow in fp16 on any GPU.
     for dtype in dict.fromkeys((vae_route.dtype, torch.float32)):
         with vae_route.kernels():
             autoencoder = _load_vae(family, vae_route.device, dtype)

@@ -36,7 +36,7 @@ class SamplingOom(ImpastoError):
 
 
 class Column(NamedTuple):
-    """What is drawn alike at every step: a column of the grid of samples."""
+    """A prompt and seed that are drawn at every sampling step: one column of the sample grid."""
 
     name: str
     prompt: str
@@ -65,7 +65,7 @@ class Sampler:
         return Column("-".join([*words, f"seed{seed}", digest]), prompt, seed, steps)
 
     def draw(self, step: int, again: bool) -> None:
-        """Write a step's samples. Whatever lacks memory or disk here, training goes on."""
+        """Draw and save a step's samples. An OOM or a failed write only gives a notice."""
         state = self._link.state()
         wanted = [c for c in self._columns if again or (step, c.name) not in state.samples]
         try:
@@ -96,7 +96,7 @@ class Sampler:
         return Image.fromarray(self._frames(latent)[0])
 
     def latents(self, columns: Sequence[Column], stage: str) -> Generator[torch.Tensor]:
-        """Denoise the columns. Each expert does its part of all, so that it is loaded once."""
+        """Denoise the columns. Each expert runs on all of them, so that it loads only once."""
         if not columns:
             return
         inputs, experts = self._inputs, expert_count(self._family)
@@ -118,7 +118,7 @@ class Sampler:
         if (name := family.components.autoencoder) is None:
             return family.decode_media(None, latent[None])
         if self._vae is None:
-            # A GPU gets it in its working dtype.
+            # For a GPU, the VAE is loaded in its compute dtype, and not as stored.
             loader = load_frozen if route.device == cpu else load
             self._vae = loader(family.model, name, cpu, route.dtype)
         if self._has_had_oom:
@@ -166,7 +166,7 @@ class Sampler:
             except RuntimeError as error:
                 if not is_oom(error):
                     raise
-            # Only here is the error gone, and with it the tensors that it held.
+            # Clean up outside `except`, where the error no longer holds its tensors.
             self._has_had_oom = True
             self._runner.drop_graphs()
             release_memory(self._runner.device)

@@ -47,9 +47,9 @@ class Batches:
         self._sampler = BatchSampler(data.train, self._size * self._replicas, self._train.seed)
         first = range(min(self._sampler.batches_per_epoch, _BATCHES_AVERAGED))
         self._mean_batch = statistics.fmean(len(self._sampler.batch(index)) for index in first)
-        # Validation reviews it, and checkpoints store it.
+        # Validation updates the noise mix, and checkpoints store it.
         self.noise_mix = NoiseMix()
-        # A lone expert lacks some bands, and a run of 0.1.0 keeps its curve.
+        # Validate by noise band, except for a lone expert, which lacks some, and runs from 0.1.0.
         self.has_bands = self._train.revision > 1 and len(family.components.experts) != 1
         self._has_masks = any(example.mask for example in (*data.train, *data.validation))
         has_dropout = any(example.caption_dropout for example in data.train)
@@ -64,14 +64,14 @@ class Batches:
         share = 1 / (self._usual_rows(groups) * self._settings.device.sequence_split)
         batches = []
         for group in groups:
-            # A replica that a short batch leaves without a row still has to keep step.
+            # A replica left without a row by a short batch runs one of weight 0, to stay in sync.
             own = group[self._replica :: self._replicas]
             rows = [self._training_row(sampled, expert, step) for sampled in own or group[:1]]
             batches.append(self._batch(rows, share if own else 0, self._size))
         return batches
 
     def step_weight(self, step: int) -> float:
-        """Return how much a step counts: less if its batches are short, so pictures count alike."""
+        """Return a step's weight: less for short batches, so that all images count equally."""
         groups = self._groups(step)
         return sum(map(len, groups)) / self._usual_rows(groups)
 

@@ -40,13 +40,13 @@ def load_trainer(
 ) -> Trainer:
     """Load the denoiser and build the trainer for `train.method`.
 
-    Unless it `is_new`, the adapter gets no first weights: a checkpoint is about to be restored.
+    Unless `is_new`, the adapter is not initialised: a checkpoint is about to be restored.
     """
     module = load_module(family, plan, device, reporter)
     runner = GraphRunner(device, plan.graph, reporter)
     if family.settings.train.method == "full":
         return FullTrainer(Predictor(family, module, runner))
-    # Under the names that they have before the adapter wraps them.
+    # Take the layers now, before the adapter changes their names.
     layers, dtype = dict(module.named_modules()), DTYPES[plan.precision]
     denoiser = adapt(family, module, plan, runner, triggers)
     optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
@@ -60,7 +60,7 @@ def load_trainer(
     initialise = functools.partial(_initialise, denoiser)
     trainer = AdapterTrainer(denoiser, optimizer)
     if family.components.experts:
-        # Before the first expert begins, since the others start from what the adapter holds now.
+        # Build it before `initialise`, since it snapshots the untrained adapter for all experts.
         trainer = ExpertsTrainer(denoiser, optimizer, load_expert, initialise)
     if is_new:
         initialise(0)
@@ -100,7 +100,7 @@ def export_names(denoiser: Predictor) -> dict[str, str]:
 
 def compile_blocks(denoiser: Predictor, for_any_bucket: bool) -> None:
     family = denoiser.family
-    # In torch 2.11 this analysis fails on sizes that are left open.
+    # In torch 2.11 this analysis fails on dynamic shapes.
     if for_any_bucket and hasattr(inductor_config.triton, "coalesce_tiling_analysis"):
         inductor_config.triton.coalesce_tiling_analysis = False
     # torch 2.7 compiles anew for each attention processor object, though they hold no state.
@@ -148,7 +148,7 @@ def load_module(
 def adapt(
     family: Family, module: nn.Module, plan: Plan, runner: GraphRunner, triggers: Sequence[str]
 ) -> Denoiser:
-    """Add the adapter or the embedding, with any text encoders that it reaches into."""
+    """Add the adapter or the embedding, and load any text encoders that it trains."""
     settings, dtype = family.settings, DTYPES[plan.precision]
     names = family.components.trainable_text.values() if settings.train.trains_text else ()
     encoders = {name: load_frozen(family.model, name, runner.device, dtype) for name in names}

@@ -1,4 +1,4 @@
-"""Saves and restores training, and sees to it that a failing disk does not cost the run."""
+"""Saves and restores checkpoints, and retries so that a failing disk does not lose the run."""
 
 import errno
 import math
@@ -24,12 +24,12 @@ from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed
 
-# For a failure that more room would not mend.
+# How long to retry a write that failed for another reason than a full disk.
 _RETRY_SECONDS = 60
 
 
 class Discarded(ImpastoError):
-    """The user chose not to wait for room."""
+    """The user chose to discard the unsaved steps, and not to wait for disk space."""
 
 
 def check_space(
@@ -51,7 +51,7 @@ def check_space(
     needed += weight_count * stored_bytes(train) * min(saves, checkpoints.RESUMABLE + 1)
     rounds = steps // sample.every + 2 if sample.every else 0
     needed += 2 * rounds * len(sample.prompts or [""]) * sample.count * sample.width * sample.height
-    # Checkpoints that are kept for good make no room for later ones.
+    # Existing files count towards the need, except checkpoints that are never pruned.
     spared = {checkpoint_path(run, step) for step in checkpoints.kept_steps(run)}
     there = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]
     needed -= sum(path.stat().st_size for path in there if path not in spared)
@@ -76,7 +76,7 @@ class Checkpointer:
     def restore(self) -> tuple[int, tuple[str, ...]]:
         """Load the newest complete checkpoint.
 
-        Returns its step, or 0 if there is none, and what keeps later losses from comparing with it.
+        Returns its step, or 0 if there is none, and any changes that make losses incomparable.
         """
         run, state = self._link.run, self._link.state()
         if not (found := list_checkpoints(run)):
@@ -92,11 +92,11 @@ class Checkpointer:
             self._link.notice(f"The optimizer's saved state {why}, so it starts afresh.")
         then = checkpoint.metadata
         if not then.numerics and state.plan:
-            # 0.1.0 had them only in its events.
+            # Version 0.1.0 recorded the numerics only in its events.
             then = then.model_copy(update={"numerics": checkpoints.numerics(state.plan)})
         self._batches.noise_mix = then.noise_mix
         if changes := tuple(basis_changes(then, self._metadata)):
-            # The mix stays as it is, since later losses do not compare with the first.
+            # Freeze the noise mix, since later losses do not compare with the first ones.
             self._batches.noise_mix = then.noise_mix.model_copy(update={"first_losses": ()})
             self._link.notice(
                 f"Validation losses after step {then.step} do not compare with earlier ones. "
@@ -104,7 +104,7 @@ class Checkpointer:
             )
         self._saved_step, self._saved_loss = then.step, then.validation_loss
         if checkpoint is found[-1] and then.step != state.saved_step:
-            # The last engine died between writing it and saying so.
+            # The last engine died after writing this checkpoint, before announcing it.
             self._announce(then.step)
         return then.step, changes
 
@@ -150,7 +150,7 @@ class Checkpointer:
         self._link.emit(events.CheckpointSaved(step=step, best_step=best))
 
     def _retry(self, write: Callable[[], None], only_if_full: bool = False) -> None:
-        """Try until there is room, or for a minute if the cause is another."""
+        """Retry a write until there is disk space, or for a minute after any other failure."""
         began, said, limit = time.monotonic(), None, self._settings.save.retry_seconds
         while True:
             tried = time.monotonic()
@@ -158,7 +158,7 @@ class Checkpointer:
                 return write()
             except WriteFailed as error:
                 is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-                # With no folder, nobody could see that it waits, or tell it to give up.
+                # With the run's folder gone, nobody could see the wait, or cancel it.
                 can_wait = is_full and not self._link.is_homeless
                 usual = math.inf if can_wait else _RETRY_SECONDS
                 is_late = time.monotonic() - began >= (usual if limit is None else limit)

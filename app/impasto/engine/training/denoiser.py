@@ -1,4 +1,4 @@
-"""The model on its device, as something that predicts and has a loss."""
+"""Wraps the loaded denoiser, to predict and to compute the loss."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -51,7 +51,7 @@ class Denoiser(Predictor):
     """A frozen model with an adapter or an embedding."""
 
     adapter: FlatWeights
-    # Where text is trained. The input `text` then holds tokens, which these encode in the step.
+    # Set when training text encoders or an embedding. The input `text` then holds token ids.
     text_encoders: Mapping[str, nn.Module]
 
     def loss(self, batch: Batch) -> torch.Tensor:

@@ -21,7 +21,7 @@ def by_verdict(
 
 
 def by_validation_loss(patience: int, state: RunState) -> str | None:
-    """Look only at the losses that compare: those since the data or the numerics last changed."""
+    """Return why to stop, if so. Only losses since the data or the numerics last changed count."""
     since = max(state.breaks, default=0)
     losses = {n: loss for n, loss in state.validations.items() if n > since and loss is not None}
     lowest = min(losses, key=losses.__getitem__, default=0)

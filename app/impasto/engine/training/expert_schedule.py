@@ -9,7 +9,7 @@ from impasto.engine.training.schedule import learning_rate
 from impasto.settings.overrides import BadSetting
 from impasto.settings.resolved import ResolvedTrain
 
-# A timestep distribution has no CDF in closed form, so it is taken as so many equal shares.
+# A timestep distribution has no closed-form CDF, so it is searched over this many quantiles.
 _SHARES = 2**24
 
 

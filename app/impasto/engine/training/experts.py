@@ -26,7 +26,7 @@ class ExpertsTrainer(AdapterTrainer):
         self._names = list(self.family.components.experts)
         self._untrained = super().snapshot()
         self._snapshots: dict[int, tuple[Arrays, Arrays]] = {}
-        # None while the module holds a part of each.
+        # None during a switch, when the module holds parts of two experts.
         self._current: int | None = 0
 
     def use_expert(self, expert: int) -> None:

@@ -1,4 +1,4 @@
-"""Full fine-tuning. Each weight moves as soon as its gradient exists, so no gradient is kept."""
+"""Full fine-tuning with a fused backward pass: each weight is updated as its gradient arrives."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from impasto_system.errors import Refused
 
 
 class FullTrainer(Trainer):
-    """Trains every weight. Each tensor's gradient is clipped and guarded by itself."""
+    """Trains every weight. Each tensor's gradient is clipped and checked for NaN separately."""
 
     def __init__(self, denoiser: Predictor) -> None:
         super().__init__(denoiser)

@@ -25,7 +25,7 @@ from impasto.settings.resolved import ResolvedSettings
 from impasto_system.threads import map_in_threads
 
 _MOST_SKIPS_IN_A_ROW = 10
-# These come between updates, as an OOM does. After any other failure the state may not be whole.
+# These errors come between updates, as an OOM does. Any other may leave the state inconsistent.
 _FORESEEN = Interrupted, CacheEntryLost, Replan, TorchDynamoException
 
 
@@ -47,7 +47,7 @@ class TrainingLoop:
     _unread: deque[tuple[int, PendingResult]] = field(default_factory=deque)
 
     def run(self) -> None:
-        """Train to the end. Whatever cuts that short, save first if the weights are whole."""
+        """Train to the end. If that is cut short, save first if the weights are consistent."""
         try:
             self._train()
         except BaseException as reason:
@@ -91,7 +91,7 @@ class TrainingLoop:
         if validates or reviews_mix:
             loss = validate(self.trainer, self.batches, self.link, self.step, reports=validates)
             self._validation_loss = loss if validates else self._validation_loss
-        # The result is safe before anything is drawn.
+        # Save before sampling, so that a failure there cannot lose the result.
         if is_last:
             self._export_last()
         elif saves:

@@ -19,7 +19,7 @@ from impasto.engine.tensors import Tensors, stack, to_device
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """What the loss is taken on. A single row is the same without the first dimension."""
+    """The inputs and target of the loss. A single row is the same without the batch dimension."""
 
     # What `Family.predict` is given.
     inputs: Tensors
@@ -66,7 +66,7 @@ def weighted_mse(prediction: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 
 def for_training(row: Batch, family: Family, example: Example, timestep: float) -> Batch:
-    """Give a row what only training has: the min-SNR weight, and prior preservation."""
+    """Add the training-only terms to a row: the min-SNR weight, and prior preservation."""
     weight, prior = torch.tensor(family.process.loss_weight(timestep)), family.settings.prior
     if not example.is_prior:
         return replace(row, weight=weight)

@@ -132,7 +132,7 @@ class Flow:
         return quantile
 
     def _log_shift(self, shape: torch.Size) -> float:
-        """Return mu, which grows with the tokens: larger pictures need more noise to be hidden."""
+        """Return mu, which grows with the token count: larger images need more noise."""
         config, tokens = self._config, math.prod(shape[1:]) / self._patch**2
         share = (tokens - config.base_image_seq_len) / (
             config.max_image_seq_len - config.base_image_seq_len

@@ -10,7 +10,7 @@ _LONGEST_REWARM = 100
 def learning_rate(settings: ResolvedTrain, step: int) -> float:
     """Return the rate of a step, counted from 1. No step has a rate of zero.
 
-    A run that was made longer climbs back to its schedule from where its rate had fallen to.
+    An extended run warms up again, from where its rate had fallen to, to its new schedule.
     """
     total, at = settings.steps, settings.extended_at
     rate = _scheduled(settings, step, total)

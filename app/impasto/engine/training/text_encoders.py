@@ -1,4 +1,4 @@
-"""Training that reaches into CLIP: adapters on its layers, or new words in its vocabulary.
+"""Trains CLIP: adapters on its layers, or new tokens (textual inversion).
 
 The encoders then run inside the step, and the cache holds tokens.
 """

@@ -1,4 +1,4 @@
-"""What the loop trains: the interface that every method has, and that of adapters."""
+"""The trainer interface that the loop uses, and its implementation for adapters."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class StepResult(NamedTuple):
 
 
 class PendingResult:
-    """A step's numbers on their way to the host. Reading them at once would stall the GPU."""
+    """A step's results, copied to the CPU asynchronously. Reading at once would stall the GPU."""
 
     def __init__(self, values: torch.Tensor) -> None:
         self._values = values.to("cpu", non_blocking=values.is_cuda)
@@ -61,14 +61,14 @@ class Trainer(ABC):
 
     @abstractmethod
     def warm_up(self, batch: Batch) -> Tensors:
-        """Run a batch and leave no trace of it. Call it before `restore`.
+        """Run a batch without changing the training state. Call it before `restore`.
 
         Returns its `loss`, and a sample or the norm of its `gradient`, on the CPU.
         """
 
     @abstractmethod
     def snapshot(self) -> tuple[Storable, Storable]:
-        """Return the result so far, and the rest of what resuming needs."""
+        """Return the weights to export, and the optimizer state that resuming needs."""
 
     @abstractmethod
     def restore(self, checkpoint: Checkpoint) -> bool:
@@ -81,7 +81,7 @@ class Trainer(ABC):
     @property
     def can_save(self) -> bool:
         """Whether the weights are still those of a finished step, after one has failed."""
-        # A graph fails while it is captured, which changes nothing.
+        # With graphs, a failure can only come during capture, which changes no weight.
         return not self._is_updating or self.uses_graphs
 
     def evaluate(self, batch: Batch) -> torch.Tensor:
@@ -95,7 +95,7 @@ class Trainer(ABC):
 
     @contextlib.contextmanager
     def eval_weights(self, expert: int) -> Iterator[None]:
-        """Make the denoiser that expert for a while, with the weights that would be exported."""
+        """Temporarily load that expert, with the weights that would be exported."""
         yield
 
 
@@ -126,7 +126,7 @@ class AdapterTrainer(Trainer):
         gradient = self.denoiser.adapter.gradient
         sample = gradient[:: len(gradient) // _GRADIENT_SAMPLE | 1].to("cpu", copy=True)
         if not self._has_tried_update:
-            # An update that is skipped takes all of the memory, and changes only the loss scale.
+            # A skipped update takes as much VRAM as a real one, and changes only the loss scale.
             scale, self._has_tried_update = self.optimizer.loss_scale.clone(), True
             self.denoiser.runner(self._update, {"loss": loss * torch.nan, "rate": loss * 0})
             self.optimizer.loss_scale.copy_(scale)
@@ -144,7 +144,7 @@ class AdapterTrainer(Trainer):
         return self.load(checkpoint.weights(), checkpoint.optimizer() or {})
 
     def load(self, weights: Arrays, state: Arrays) -> bool:
-        """Take what `snapshot` gave. Return False if the optimizer has to start afresh."""
+        """Load the output of `snapshot`. Return False if the optimizer has to start afresh."""
         self.denoiser.adapter.load(weights)
         return self.optimizer.load(state)
 

@@ -1,4 +1,4 @@
-"""Measures the validation loss, by band of noise, and lets the noise mix follow it."""
+"""Measures the validation loss by noise band, and adapts the noise mix to it."""
 
 import math
 

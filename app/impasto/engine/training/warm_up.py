@@ -21,8 +21,8 @@ class ReplayDiffers(Exception):
 def warm_up(trainer: Trainer, batches: Batches, plan: Plan, reporter: Reporter) -> None:
     """Confirm the plan on the largest bucket.
 
-    With graphs every bucket has its eager call now, while their pool is still empty: later there
-    might be no room for both. The largest is then captured first, so that the rest fit inside it.
+    With graphs, every bucket runs eagerly now, while the graph pool is empty: later there might be
+    no VRAM for both. The largest is then captured first, so that the rest fit in its memory.
     """
     trials = list(itertools.islice(batches.one_of_each_shape(), None if plan.graph else 1))
     trials += trials[:1] if plan.graph else []

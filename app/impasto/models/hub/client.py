@@ -1,6 +1,6 @@
 """Downloads files from Hugging Face into its cache, and explains why that failed.
 
-It is slow to import, and a local model has no need of it.
+This module is slow to import, and local models do not need it.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ FileChooser = Callable[[Collection[str]], Sequence[str]]
 
 STAGE = "Downloading the model"
 _GIVE_TOKEN = "give it to Impasto, on its System page or in the HF_TOKEN variable"
-# The HTTP client is shared with other threads and libraries, which keep its own behaviour.
+# Other threads and libraries share the HTTP client, so our hook must skip their requests.
 _is_our_request = ContextVar("is_our_request", default=False)
 
 
@@ -61,19 +61,19 @@ def download(
 
 
 def download_first(hub_id: str, usual: str, other: str) -> Path:
-    """Download a small file, under its other name if the repository lacks the usual one."""
+    """Download a small file by its `usual` name, or by `other` if the repository lacks that."""
     try:
         return resumable.download_whole(hub_id, usual)
     except (errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
-        # The second is what a mirror's plain 404 becomes.
+        # A mirror's plain 404 arrives as LocalEntryNotFoundError.
         return resumable.download_whole(hub_id, other)
 
 
 def ask_hub(call: Callable[[], T], reporter: Reporter) -> T:
-    """Make a call to huggingface_hub, again after each wait that the server asks for.
+    """Call huggingface_hub, and retry after each wait that the server asks for.
 
-    The library sleeps inside some of its calls, where nobody sees it or can cancel it, and others
-    do not wait at all. A hook on its client hears of a busy server before either.
+    The library sleeps inside some calls, where nobody sees it or can cancel it, and in others does
+    not wait at all. A response hook on its client catches a busy server first.
     """
 
     def attempt() -> T:
@@ -92,7 +92,7 @@ def ask_hub(call: Callable[[], T], reporter: Reporter) -> T:
 
 @contextlib.contextmanager
 def explaining_failures(hub_id: str, kind: str, instead: str) -> Iterator[None]:
-    """Reword the hub's errors. `kind` is what was expected, and `instead` how to do without."""
+    """Reword the hub's errors. `kind` is what was expected, and `instead` a way to work offline."""
     try:
         yield
     except ImpastoError:
@@ -138,7 +138,7 @@ def _notice_busy(response: Any) -> None:
         return
     headers = response.headers
     retry_after = headers.get("Retry-After")
-    # The hub's own limiter names the time in a header of its own.
+    # The hub's rate limiter gives the wait in a header of its own.
     if response.status_code == 429 and not retry_after:
         limit = parse_ratelimit_headers(headers)
         retry_after = str(limit.reset_in_seconds) if limit and not limit.remaining else None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-# Its parts load on first use. They are slow to import, and a local model needs none of them.
+# huggingface_hub loads its slow submodules on first use, and a local model needs none of them.
 import huggingface_hub
 
 from impasto.models.folder import INDEXES, SMALL_FILES, ModelFolder, choose_weights
@@ -32,7 +32,7 @@ def is_downloaded(model: ModelFolder) -> bool:
 
 
 def cached_folders(spec: FamilySpec, component: str) -> list[Path]:
-    """List a component's folders in the family's catalog models, the variant's own first."""
+    """List a component's cached folders from the family's catalog models, this variant's first."""
     models = sorted(spec.models, key=lambda model: model.variant != spec.variant)
     repositories = (models_folder() / f"models--{m.hub_id.replace('/', '--')}" for m in models)
     return [path for each in repositories for path in sorted(each.glob(f"snapshots/*/{component}"))]
@@ -81,7 +81,7 @@ def fetch_components(hub_id: str, model: ModelFolder, reporter: Reporter) -> Pat
 
 
 def wanted_files(model: ModelFolder, names: Collection[str]) -> list[str]:
-    """Choose configs, vocabularies and one set of weights, for a model file only those it lacks."""
+    """Choose configs, vocabularies and one set of weights; for a single file, only missing ones."""
     by_folder = defaultdict(list)
     for path in map(PurePosixPath, names):
         by_folder[str(path.parent)].append(path.name)

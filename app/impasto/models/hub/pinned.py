@@ -1,4 +1,4 @@
-"""Keeps the models that caption, mask and judge at one revision, so that their results repeat."""
+"""Pins the captioning, masking and judging models to one revision, so results are repeatable."""
 
 import functools
 import tomllib

@@ -25,7 +25,7 @@ from impasto_system.retry_after import ServerBusy
 _PARTIAL = ".impasto.incomplete"
 # Waits after attempts in a row that brought nothing new.
 _RETRY_SECONDS = (0, 1, 2, 4, 8)
-# A pause is noticed only between chunks, so a silent line must not be waited on for long.
+# A pause is noticed only between chunks, so a stalled connection must time out soon.
 _TIMEOUT_SECONDS = 20
 
 

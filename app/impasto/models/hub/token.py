@@ -1,4 +1,4 @@
-"""The user's Hugging Face token, in a file of its own that nothing but downloads reads.
+"""Stores the user's Hugging Face token in a file of its own, which only downloads read.
 
 huggingface_hub's own `login` needs the network, and it and `logout` would replace or delete the
 token that the user's other tools rely on.
@@ -47,7 +47,7 @@ def store_token(text: str) -> None:
             "That is not a Hugging Face token: those begin with hf_ and have no spaces.",
             f"Copy one from {TOKENS_PAGE}.",
         )
-    # A later release's file is refused, and a damaged one is replaced.
+    # Refuse to overwrite a newer release's file. A damaged file is replaced.
     with contextlib.suppress(OSError, DamagedStore):
         Store(path, FORMAT).read(dict)
     try:
@@ -76,6 +76,6 @@ def _drop_inherited_rights(name: str) -> None:
     """Keep a file to its owner on Windows, which ignores the mode. A FAT drive refuses this."""
     if sys.platform == "win32":
         owner_rights = "*S-1-3-4:F"
-        # By its whole path: Windows would look in the current folder first.
+        # Use the full path, or Windows would look in the current folder first.
         icacls = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32", "icacls.exe")
         child_output([icacls, name, "/inheritance:r", "/grant:r", owner_rights])

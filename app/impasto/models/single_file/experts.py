@@ -1,4 +1,4 @@
-"""Finds the files of a model's experts, and narrows a model to the one that is trained."""
+"""Finds the files of a model's experts, and narrows the model to the expert that is trained."""
 
 import re
 from dataclasses import replace
@@ -80,7 +80,7 @@ def _check_name(file: Path, expert: str, key: str, advice: str) -> None:
 
 
 def _sibling(path: Path, level: str) -> Path:
-    """Return the file whose name has `level` in place of its own, whatever its punctuation."""
+    """Return the sibling file named for `level` (high or low), ignoring case and punctuation."""
 
     def plain(name: str) -> str:
         return re.sub(r"[\W_]", "", name).casefold()

@@ -26,7 +26,7 @@ class Derivative:
 
     spec: FamilySpec
     what: str = DISTILLED
-    # The evidence, where that can mislead.
+    # The evidence, if this is only a guess.
     guessed_from: str | None = None
 
     def refusal(self, subject: object) -> BadSetting:
@@ -45,13 +45,13 @@ class Derivative:
 
 
 def derivative_of(model: ModelFolder, is_base: bool = False) -> Derivative | None:
-    """Say how a model differs from its base, if it does. `is_base` sets aside all guesses."""
+    """Detect a distilled model or another relative of the base. `is_base` turns guessing off."""
     spec = model.spec
     config = model.config(spec.components.denoiser)
     networks = [model.parts[name] for name in spec.components.denoisers if name in model.parts]
     if relative := next((each.relative for each in networks if each.relative), None):
         return Derivative(spec, relative)
-    # Only a latent consistency model has the second.
+    # Only a latent consistency model has `time_cond_proj_dim`.
     if model.index.get("is_distilled") or config.get("time_cond_proj_dim"):
         return Derivative(spec)
     if is_base or spec.name not in layouts() or model.has_random_weights:
@@ -81,7 +81,7 @@ def _sign_of_distillation(model: ModelFolder, files: list[Path], names: list[str
 
 
 def with_named_scheduler(model: ModelFolder) -> ModelFolder:
-    """Lay what the model's name says, such as `vpred`, over its scheduler's config."""
+    """Override the scheduler's config with what the model's name implies, such as `vpred`."""
     layout, file = layouts().get(model.spec.name), model.checkpoint
     is_ours = contents_of(file).variant if file else VARIANT in model.index
     # A diffusion model that Impasto wrote records how it was trained, whatever it is called.

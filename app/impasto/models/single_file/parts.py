@@ -1,4 +1,4 @@
-"""Matches a model's encoders and VAE with files: those that settings name, and those at hand."""
+"""Finds the files for a model's text encoders and VAE, from the settings or on this computer."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ class Slot:
     class_name: str
     config: Config
     is_vae: bool
-    # Patterns for what its files are usually called, and for the publisher's own among those.
+    # Patterns for the usual names of its files, and for the publisher's own file.
     usual_name: str | None
     official_name: str | None
 
@@ -64,15 +64,15 @@ class PartSearch:
 
 
 def with_parts(model: ModelFolder, settings: ModelSettings, search: PartSearch) -> ModelFolder:
-    """Add to a model file the parts that are named, else its own, else any on this computer."""
+    """Add text encoders and a VAE: from the settings, else the file itself, else this computer."""
     assert model.checkpoint
     slots, folder = _slots(model), model.checkpoint.parent
     parts = _assign(slots, contents_of(model.checkpoint).networks) | named_parts(model, settings)
     for slot in (slot for slot in slots if slot.component not in parts):
         nearby = [each for each in search.near(folder) if each not in parts.values()]
-        # Several families' VAEs have the same header, so one is taken only on its name.
+        # Several families' VAEs have the same header, so a VAE's file name must match too.
         nearby = [each for each in nearby if slot.is_named_by(each) or not slot.is_vae]
-        # The publisher's own are surer than any that only look alike.
+        # The publisher's cached files are more certain than files that only have the right shapes.
         downloaded = _loose_networks(cached_folders(model.spec, slot.component))
         parts |= _assign([slot], downloaded) or _assign([slot], nearby)
     unfilled = [slot for slot in slots if slot.component not in parts]

@@ -41,7 +41,7 @@ def open_alone(path: Path) -> ModelFolder:
 
 
 def recognise(path: Path, settings: ModelSettings) -> ModelFolder:
-    """Return the model as far as this one file tells, before any other is looked for."""
+    """Identify the model from this one file, without looking for its other parts."""
     model = _identify(path, settings)
     for pattern, what in layouts()[model.spec.name].refused_names.items():
         if re.search(pattern, model_name(path)) and not settings.variant:
@@ -61,7 +61,7 @@ def with_other_parts(
 
 
 def derivative_in(model: ModelFolder, settings: ModelSettings) -> Derivative | None:
-    """Judge a recognised file, and only then its other expert, which may not be worth finding."""
+    """Run `derivative_of` on a file, and look for its other expert only if the file passes."""
     derivative = derivative_of(model, settings.is_base)
     if derivative or not model.spec.components.experts:
         return derivative
@@ -112,7 +112,7 @@ def _identify(path: Path, settings: ModelSettings) -> ModelFolder:
 
 
 def _fitting_variants(path: Path, network: Network) -> tuple[str, list[FamilySpec]]:
-    """Find the size that a denoiser has, the published one first, and the variants of that size."""
+    """Return the blueprint size that a denoiser matches, `full` first, and its variants."""
     variants = variants_of(network.layout.name)
     family, denoiser = variants[0], variants[0].components.denoiser
     advice = f"Use an ordinary {family.title} model."

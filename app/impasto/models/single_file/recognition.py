@@ -19,7 +19,7 @@ from impasto_system.gc_pause import collector_paused
 _ADAPTER_MARKS = ("lora_", ".lora.", ".hada_", ".lokr_")
 _QUANTIZED_MARKS = (*SCALES, ".absmax", ".qweight")
 _REMEMBERED_FILES = 4096
-# In the metadata of a file that we wrote, whose sizes may not tell its variant.
+# A metadata key that records the variant of a file that we wrote, since sizes may not tell it.
 VARIANT_KEY = "impasto_variant"
 DISTILLED_KEY = "impasto_distilled"
 
@@ -88,7 +88,7 @@ def _shards_of(path: Path) -> list[Path]:
 
 @functools.lru_cache(_REMEMBERED_FILES)
 def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
-    """Recognise the files anew whenever their `_states`, their sizes and times, have changed."""
+    """Recognise the files. `_states`, their sizes and times, is only there to key the cache."""
     header, *shards = map(read_header, files)
     for shard in shards:
         header.tensors.update(shard.tensors)

@@ -27,7 +27,7 @@ _IN_ENCODER = "spiece_model"
 _TEMPLATE = "chat_template.jinja"
 # The encoders whose captions may go through the tokenizer's own chat template.
 _QWEN3 = ("Qwen3Model", "Qwen3ForCausalLM")
-# An encoder's table has spare rows, and rows for special tokens.
+# A tokenizer has at least this share of its encoder's embedding rows: others are spare or special.
 _LEAST_SHARE = 0.75
 
 
@@ -42,7 +42,7 @@ def with_vocabulary(model: ModelFolder, named: str | None) -> ModelFolder:
     if named:
         folder: Path | None = _from_named(Path(named).expanduser().absolute(), encoder)
     elif encoder.class_name.startswith("Qwen"):
-        # Every Qwen encoder has the one vocabulary. A tiny random one reads single bytes.
+        # All Qwen encoders share one vocabulary. A tiny random model reads single bytes instead.
         folder = _cached(_qwen_files()) if _rows(encoder) >= _QWEN_TOKENS else _QWEN_BYTES
     else:
         downloaded = filter(has_vocabulary, cached_folders(model.spec, TOKENIZER))

@@ -42,7 +42,7 @@ def write_model_file(
         "modelspec.implementation": spec.export.implementation,
         "modelspec.title": path.stem,
     }
-    # The new file's name may not say so.
+    # Record the distillation, since the new file's name may not show it.
     if (derivative := derivative_of(model)) and derivative.what == DISTILLED:
         header[DISTILLED_KEY] = "true"
     if spec.objective == "diffusion":
@@ -61,7 +61,7 @@ def layout_of(spec: FamilySpec, component: str) -> Layout:
 
 
 def dtype_to_write(stored: StoredTensor) -> str:
-    """Keep a tensor's dtype, but for fp8: that is too coarse to hold a change, and has scales."""
+    """Return the stored dtype, or bf16 for fp8, which has scales and is too coarse for a merge."""
     return "bfloat16" if stored.is_fp8 else stored.dtype
 
 
