@@ -1,4 +1,4 @@
-"""A job's worker: it chooses the provider, loads the model and does the work."""
+"""The captioning worker process: picks the ONNX execution provider, loads the model and runs it."""
 
 import os
 import shutil
@@ -52,7 +52,7 @@ def _load(request: Request, cpu_because: str | None, caller: Caller) -> Model:
         if files.main.suffix == ".safetensors":
             graphs = converted(files.folder, caller)
     route = Route(CPU, cpu_because) if cpu_because else _route(request)
-    # These load onnxruntime, which reads the backend's variables as it starts.
+    # Import late: these load onnxruntime, which reads the backend's environment variables once.
     from impasto.captioning.masker import Masker
     from impasto.captioning.prose import ProseCaptioner
     from impasto.captioning.runtime import Runtime

@@ -38,7 +38,7 @@ def find_model(kind: Kind, name: str | None, reporter: Reporter) -> ModelFiles:
 
 
 def discard_download(file: Path) -> bool:
-    """Delete a damaged file if it is the cache's, so that the next job downloads it again."""
+    """Delete a damaged file if it is in the Hugging Face cache, so it is downloaded again."""
     from huggingface_hub import constants
 
     if not file.is_relative_to(Path(constants.HF_HUB_CACHE).absolute()):
@@ -62,8 +62,8 @@ def _from_hub(kind: Kind, hub_id: str, file: str | None, reporter: Reporter) -> 
 
     def choose(names: Collection[str]) -> list[str]:
         needed = _needed(kind, hub_id, names, file)
-        # A large graph keeps its weights beside it. They come first, since nothing in the cache
-        # would tell that they are yet to come.
+        # A large graph has external weight files. Download them first, since a cached graph
+        # without them would look complete.
         weights = (graph + ending for graph in needed for ending in ("_data", ".data"))
         return [*(name for name in weights if name in names), *needed]
 

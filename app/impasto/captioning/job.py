@@ -21,34 +21,34 @@ from impasto_system.home import data_folder
 from impasto_system.progress import Cancelled
 from impasto_system.worker import Worker, WorkerFailed, summarize
 
-# After this, a cancelled job is ended by force. Every write is safe against that.
+# A cancelled job is killed after this long. Every write is atomic, so that is safe.
 _GRACE_SECONDS = 10
 _LONGEST_LOG = 2**20
 
 
 @dataclass
 class Status:
-    """All that has happened so far. The lists only grow. Pictures are named as in `Item.path`."""
+    """A job's progress so far. The lists only grow. Pictures are named as in `Item.path`."""
 
     stage: str = "Starting"
     done: int = 0
     total: int | None = None
-    # Which provider really runs, and why, once the model is loaded. It is among the notices too.
+    # Which ONNX provider runs and why, once the model is loaded. Also listed in `notices`.
     provider_line: str | None = None
     notices: list[str] = field(default_factory=list)
     # The pictures whose caption or mask was really written.
     written: list[str] = field(default_factory=list)
-    # Each with its problem, and what to do about that.
+    # For each skipped picture, its problem and the advice.
     skipped: dict[str, str] = field(default_factory=dict)
-    # How many needed no change.
+    # How many pictures needed no change.
     kept: int = 0
-    # None while it runs.
+    # None while the job runs.
     outcome: Literal["finished", "cancelled", "failed"] | None = None
     error: ImpastoError | None = None
 
 
 class _Recorder:
-    """The reporter of a job's worker. Fields that belong together change in one assignment."""
+    """Records the worker's reports in a Status. Related fields change in one atomic assignment."""
 
     def __init__(self) -> None:
         self.status, self.provider = Status(), CPU
@@ -85,14 +85,14 @@ class Job:
         threading.Thread(target=self._supervise, daemon=True).start()
 
     def poll(self) -> Status:
-        """Return a copy of the status, which stays as it is."""
+        """Return a snapshot of the status."""
         now = self._recorder.status
         return replace(
             now, notices=now.notices.copy(), written=now.written.copy(), skipped=now.skipped.copy()
         )
 
     def cancel(self) -> None:
-        """Ask it to stop. What was written stays, and the same request goes on from there."""
+        """Ask the job to stop. Written files stay, and the same request resumes from there."""
         self._cancelled.set()
 
     def wait(self, seconds: float | None = None) -> Status:
@@ -126,9 +126,9 @@ class Job:
                     "Try again: it goes on where it stopped.",
                     action("see its last lines", "log", _log_file()),
                 ) from failure
-            # A driver can take the whole process with it.
+            # A GPU driver can crash the whole process, so retry on the CPU.
             crashed, recorder.provider = recorder.provider, CPU
-            recorder.status.kept = -len(recorder.status.written)  # It will count those as kept.
+            recorder.status.kept = -len(recorder.status.written)  # The retry counts these as kept.
             self._run(engine, f"{crashed} crashed")
 
     def _call_worker(self, engine: Engine, cpu_because: str | None) -> None:
@@ -137,7 +137,7 @@ class Job:
                 worker.close(_GRACE_SECONDS)
 
         with _open_log() as log:
-            # Detached, so that Ctrl-C reaches it only as a request to stop.
+            # Detach, so that Ctrl-C reaches the worker only as a request to stop.
             worker = Worker.under(engine.python, "impasto.captioning", log=log, detached=True)
         fields = self.request.model_dump() | {"backend": engine.backend, "gpu": engine.gpu}
         arguments = self.request.kind, fields, cpu_because
@@ -148,12 +148,12 @@ class Job:
 
 
 def start_job(request: Request) -> Job:
-    """Start a job and return at once: even a folder that does not exist is told of by `poll`."""
+    """Start a job and return at once. All errors, even a missing folder, come through `poll`."""
     return Job(request)
 
 
 def _choose(request: Request) -> tuple[Engine, str | None]:
-    """Return the engine whose Python runs the job, and any reason not to use its card."""
+    """Return the engine whose Python runs the job, and any reason not to use its GPU."""
     try:
         engine = _usable_engine(request.backend, request.gpu)
     except NotSetUp as error:
@@ -171,7 +171,7 @@ def _choose(request: Request) -> tuple[Engine, str | None]:
 
 
 def _usable_engine(backend: str | None, gpu: int | None) -> Engine:
-    """Choose an engine, even one that differs from the lock: the next run updates that."""
+    """Choose an engine, even an outdated one if it meets the requirements. A run will update it."""
     try:
         return choose_engine(backend, gpu)
     except OutOfDate as outdated:

@@ -10,7 +10,7 @@ from PIL import Image
 from impasto.captioning.models import WrongModel, mask_input_for
 from impasto.captioning.runtime import Array, Runtime
 
-# Below this, stretching the model's answer to black and white would only show its noise.
+# Below this contrast, normalising the mask to 0..1 would only amplify noise.
 _LEAST_CONTRAST = 0.05
 
 
@@ -58,7 +58,7 @@ class Masker:
             why = f"it gives {' x '.join(map(str, answer.shape))} numbers, not a picture"
             raise WrongModel(self._graph.path, "mask", why)
         subject = answer.reshape(-1, self._height, self._width)[0].astype(np.float32)
-        # Some give probabilities and some logits, and the file does not say which.
+        # Some models output probabilities and some logits, and the file does not say which.
         if subject.min() < -0.01 or subject.max() > 1.01:
             subject = (1 + np.tanh(subject / 2)) / 2
         subject = subject[framed.rows, framed.columns]

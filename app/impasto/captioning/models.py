@@ -1,4 +1,4 @@
-"""The models that Impasto knows by name, and what is said of files that are not one."""
+"""The built-in captioning and mask models, and the errors for wrong or damaged model files."""
 
 import functools
 import json
@@ -84,6 +84,6 @@ def read_prose_config(folder: Path) -> dict[str, Any]:
     found = config.get("model_type") if isinstance(config, dict) else None
     if found not in ("idefics3", "smolvlm"):
         raise WrongModel(folder, "prose", f"its config.json says {found}")
-    # The published configs leave out some of what equals SigLIP's usual values.
+    # The published configs omit values that equal SigLIP's defaults.
     usual = {"num_hidden_layers": 12, "layer_norm_eps": 1e-6}
     return dict(config, vision_config=usual | config.get("vision_config", {}))

@@ -17,7 +17,7 @@ MOST_TOKENS = {"short": 64, "detailed": 192}
 
 _IMAGE, _FRAME, _END = "<image>", "<fake_token_around_image>", "<end_of_utterance>"
 _PAST = "past_key_values."
-# Nobody's prompt starts like this, so no caption should.
+# Openings to strip, since nobody's prompt starts like this.
 _OPENING = re.compile(
     r"^(In (this|the) (image|picture),? (we can see|I can see|there (is|are))"
     r"|Th(is|e) (image|picture) (depicts|shows|features)) "
@@ -26,7 +26,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"\u201d])\s+")
 
 
 class ProseCaptioner:
-    # Writing a token means reading all the weights, however many captions share the step.
+    # Each decoding step reads all the weights whatever the batch size, so batching is nearly free.
     batch_size = 8
 
     def __init__(
@@ -52,7 +52,7 @@ class ProseCaptioner:
         self.side = 4 * self._tile
 
     def prepare(self, picture: Image.Image) -> Array:
-        """Resize as the stock processor does, but with no tiles: they take 13 times as long."""
+        """Resize as the stock processor does, but without tiling, which takes 13 times as long."""
         sides = (max(1, int(self.side / (max(picture.size) / side))) for side in picture.size)
         width, height = (side + side % 2 for side in sides)
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)
@@ -67,7 +67,7 @@ class ProseCaptioner:
         ]
 
     def generate(self, pictures: Sequence[Array], most_tokens: int) -> list[list[int]]:
-        """Decode greedily. Prompts are equally long, so nothing is padded; finished rows leave."""
+        """Decode greedily. All prompts have one length, so no padding. Finished rows drop out."""
         end = self._tokenizer.token_to_id(_END)
         answers: list[list[int]] = [[] for _ in pictures]
         rows = np.arange(len(pictures))

@@ -22,7 +22,7 @@ CHARACTER_THRESHOLD = 0.85
 
 class _Request(BaseModel, frozen=True, extra="forbid"):
     folder: Path
-    # As in `Item.path`: below the folder, with forward slashes. None is all of them.
+    # Paths as in `Item.path`: below the folder, with forward slashes. None means all pictures.
     files: tuple[str, ...] | None = None
     # A name from `known_models`, a folder, an ONNX file or a Hugging Face id. None is the default.
     model: str | None = None
@@ -40,7 +40,7 @@ class CaptionRequest(_Request, frozen=True):
     trigger: str = ""
 
     length: Length = "short"
-    # None is the usual one for the length.
+    # None means the entry of INSTRUCTIONS for `length`.
     instruction: str | None = Field(None, max_length=2000)
 
     threshold: float = Field(GENERAL_THRESHOLD, gt=0, le=1)
@@ -59,7 +59,7 @@ class CaptionRequest(_Request, frozen=True):
 
 class MaskRequest(_Request, frozen=True):
     mode: Literal["missing", "replace"] = "missing"
-    # As in `data.folders.masks`. A picture with a mask in there is not missing one.
+    # As in `data.folders.masks`. A picture with a mask in this folder does not count as missing.
     masks: Path | None = None
 
     @property

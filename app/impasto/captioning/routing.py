@@ -1,4 +1,4 @@
-"""Decides between the card and the CPU, before onnxruntime is loaded."""
+"""Chooses between the GPU and the CPU, before onnxruntime is loaded."""
 
 from dataclasses import dataclass
 

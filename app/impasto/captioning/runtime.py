@@ -37,10 +37,10 @@ class Port(NamedTuple):
 
 
 class Runtime:
-    """The sessions of a job, which share one route. `on_route` hears of each change of it."""
+    """A job's ONNX sessions, all on one provider. `on_route` is called when that changes."""
 
     def __init__(self, route: Route) -> None:
-        # Older Windows builds ignore the variable.
+        # Older Windows builds ignore the environment variable that turns telemetry off.
         onnxruntime.disable_telemetry_events()
         self.route = route
         self.on_route: Callable[[Route], None] = lambda _: None
@@ -83,7 +83,7 @@ class Runtime:
                 raise _explained(path, error) from error
             self._move_to_cpu(f"{provider} did not start: {_gist(error)}")
             return self._session(path)
-        # A provider whose libraries are missing gives only a warning.
+        # If a provider's libraries are missing, onnxruntime only warns and uses the CPU.
         if session.get_providers()[0] != provider:
             self._move_to_cpu(f"{provider} could not load its libraries")
         self._sessions[path] = session
@@ -126,9 +126,9 @@ def _open(path: Path, provider: str) -> Any:
     # Threads that spin while they wait starve each other whenever a core is busy.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if provider == CUDA:
-        onnxruntime.preload_dlls()  # Those that came with torch.
+        onnxruntime.preload_dlls()  # Loads the CUDA libraries that came with torch.
     providers = list(dict.fromkeys([provider, CPU]))
-    # Its own fallback would hide the move. Older releases know only the second way to turn it off.
+    # Turn off onnxruntime's silent CPU fallback. Older releases know only `disable_fallback`.
     session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
     session.disable_fallback()
     return session
@@ -162,7 +162,7 @@ def _explained(path: Path, error: Exception) -> ImpastoError:
 
 
 def _gist(error: Exception) -> str:
-    """Return the vendor's own words, which onnxruntime wraps in paths and signatures."""
+    """Extract the CUDA or HIP message from an onnxruntime error, or else shorten the error."""
     text = " ".join(str(error).split()) or type(error).__name__
     if vendors := re.search(r"\b(?:CU[A-Z]+|HIP) failure[^;]*", text):
         text = vendors[0]

@@ -30,7 +30,7 @@ class Captions:
     request: CaptionRequest
 
     def file(self, item: Item) -> Path:
-        """Name the file to write. If an extension is asked for, other kinds are left alone."""
+        """Return the caption file to write. With a caption_extension, ignore other extensions."""
         name, extension = item.caption_name or "", self.request.caption_extension
         is_its_kind = name.lower().endswith(extension or "")
         return caption_file(item.file, name if is_its_kind else None, extension)
@@ -55,7 +55,7 @@ class Captions:
         if old.lines and request.mode in ("prepend", "append"):
             lines = _joined(old, answer, request)
         else:
-            # Without a caption file, the name of its 10_name folder was its trigger word.
+            # Keep the 10_name folder's subject, which was the trigger word until now.
             lines = (with_trigger(answer, subject),)
         if (trigger := request.trigger.strip()) and TRIGGER_PLACEHOLDER not in lines[0]:
             lines = (with_trigger(lines[0], trigger), *lines[1:])
@@ -64,7 +64,7 @@ class Captions:
 
 
 def _joined(old: Caption, new: str, request: CaptionRequest) -> tuple[str, ...]:
-    """Add `new` to a caption, less what that says already, so a second run changes nothing."""
+    """Add `new` to a caption, skipping what is there already, so a rerun changes nothing."""
     if request.captioner == "tags":
         there = {_folded(tag) for line in old.lines for tag in line.split(",")}
         new = ", ".join(tag for tag in new.split(", ") if _folded(tag) not in there)

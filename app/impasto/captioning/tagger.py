@@ -13,7 +13,7 @@ from impasto.captioning.request import CaptionRequest
 from impasto.captioning.runtime import Array, Runtime
 
 _GENERAL, _CHARACTER = 0, 4
-# Faces drawn in characters, whose underscore is the mouth.
+# Emoticon tags such as ^_^, which keep their underscore.
 _FACE = re.compile(r"._.|\(o\)_\(o\)|<[o|]>_<[o|]>|\|\|_\|\|")
 
 
@@ -44,7 +44,7 @@ class Tagger:
 
     def prepare(self, picture: Image.Image) -> Array:
         """Centre the picture on a white square, as BGR values from 0 to 255."""
-        if max(picture.size) > 8 * self.side:  # Squared, a panorama would fill the memory.
+        if max(picture.size) > 8 * self.side:  # Padded to a square, a panorama would exhaust RAM.
             picture = picture.reduce(max(picture.size) // (4 * self.side))
         longest = max(picture.size)
         square = Image.new("RGB", (longest, longest), "white")
@@ -65,7 +65,7 @@ class Tagger:
 
 
 def _read_tags(path: Path) -> list[tuple[str, int]]:
-    """Read names and categories in the order of the scores: that of the rows, not of their ids."""
+    """Read tag names and categories. The model's scores follow the row order, not the tag ids."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return [(row["name"], int(row["category"])) for row in csv.DictReader(file)]

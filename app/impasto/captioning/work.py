@@ -32,7 +32,7 @@ from impasto_system.threads import map_in_threads
 from impasto_system.worker import Caller
 
 T = TypeVar("T")
-# Unlike a full disk, these concern one file: a name that is too long, or a file open elsewhere.
+# Errors that affect one file (a name too long, a file in use), unlike a full disk. These skip it.
 _FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENAMETOOLONG, errno.EISDIR)
 
 
@@ -85,7 +85,7 @@ def work(request: Request, load_model: Callable[[], Model], caller: Caller) -> N
 def claim_folder(root: Path, noun: str, request: Request) -> Iterator[str]:
     """Keep other jobs of this kind out of a folder, and yield the job's id in the journal.
 
-    A request keeps its id until it ends without an error, or another request is made there.
+    A request reuses its id, so that it can resume, until it succeeds or another replaces it.
     """
     name = f"{noun}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.json"
     unfinished = Store(data_folder() / "captioning" / name)

@@ -1,4 +1,4 @@
-"""Paints sunsets: a data set of one clear style that needs no download."""
+"""Paints sunsets: a synthetic dataset in one clear style that needs no download."""
 
 import io
 import random
@@ -130,19 +130,19 @@ def _sky(
 
 
 def _brush(picture: Image.Image) -> None:
-    """Add level strokes: a texture that no model knows, to learn beside the subject."""
+    """Add horizontal brush strokes: a texture that no model knows, for the LoRA to learn."""
     strokes = 0.07 + 0.07 * np.sin(2 * np.pi * 11 * _grid(picture.size)[1])
     _paint(picture, _GLOW, strokes.repeat(picture.width, axis=1))
 
 
 def _grid(size: Size) -> tuple[Plane, Plane]:
-    """Return the middles of the pixels, from 0 to 1: a row of x and a column of y."""
+    """Return the pixel centres, from 0 to 1: a row of x and a column of y."""
     x, y = (np.linspace(0.5 / side, 1 - 0.5 / side, side, dtype=np.float32) for side in size)
     return x[None, :], y[:, None]
 
 
 def _distance(size: Size, point: tuple[float, float]) -> Plane:
-    """Measure each pixel's distance in shorter sides, so that the sun is round in any shape."""
+    """Measure distances in units of the shorter side, so the sun is round at any aspect ratio."""
     x, y = _grid(size)
     across, down = (x - point[0]) * size[0] / min(size), (y - point[1]) * size[1] / min(size)
     return np.sqrt(across**2 + down**2, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""ai-toolkit: a YAML job, or the same as JSON from its web page."""
+"""Imports an ai-toolkit job: YAML, or the same as JSON from its web UI."""
 
 import json
 import math
@@ -37,7 +37,7 @@ _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | 
 }
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
 _ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
-# Its classes for these models have the publishers' names for layers, not those of diffusers.
+# For these models ai-toolkit uses the publishers' layer names, not those of diffusers.
 _ORIGINAL_NAMES = ("chroma", "flux2", "krea2")
 _ONLY = "network.network_kwargs.only_if_contains"
 _IGNORED = "network.network_kwargs.ignore_if_contains"
@@ -52,14 +52,14 @@ _PROMPT_OPTIONS = {
     "frames": "num_frames",
     "m": "network_multiplier",
 } | {same: same for same in ("seed", "num_frames", "fps", "ctrl_img")}
-# Settings that have no effect on the run unless something is made of them below.
+# Known settings, reported as having no effect unless the code below uses them.
 _UNDERSTOOD = """
     job type model.arch network.linear network.alpha network.lokr_full_rank network.transformer_only
     train.train_unet train.lr train.text_encoder_lr train.train_text_encoder train.timestep_type
     train.ema_config.use_ema train.ema_config.ema_decay train.reg_weight sample.sample_every
     train.diff_output_preservation_multiplier train.diff_output_preservation_class
 """
-# Its keep_tokens only keeps them from being dropped, not from being shuffled.
+# ai-toolkit's keep_tokens protects tags from dropout only, not from shuffling.
 _UNDERSTOOD_IN_DATA = """
     trigger_word caption_ext keep_tokens mask_path mask_min_value invert_mask num_frames fps
     shrink_video_to_frames do_i2v
@@ -67,7 +67,7 @@ _UNDERSTOOD_IN_DATA = """
 
 
 def convert(conversion: Conversion, document: dict[str, Any]) -> None:
-    # With no name it stays, so that data/[name] does not become all of data.
+    # If the job has no name, keep the placeholder, so that data/[name] does not become data/.
     name = json.dumps(Section(conversion, document).text("config.name") or "[name]")[1:-1]
     top = Section(conversion, json.loads(json.dumps(document).replace("[name]", name)))
     first, *others = top.take("config.process") or [{}]
@@ -143,11 +143,11 @@ def _put_adapter(job: Section) -> None:
     alpha = "network.linear_alpha" if job.number("network.linear_alpha") else "network.alpha"
     job.idle(alpha)
     if kind == "lokr" and job.flag("network.lokr_full_rank", True):
-        # More than any layer can use, so that its factors stay whole.
+        # A rank higher than any layer can use keeps LoKr's factors full-rank.
         job.put("adapter.rank", MAX_RANK, "network.lokr_full_rank")
     else:
         job.copy(rank, "adapter.rank", 4)
-        # With transformers it ignores alpha and uses the rank, as Impasto does unless told.
+        # On transformers ai-toolkit ignores alpha and uses the rank, which is Impasto's default.
         if job.conversion.is_unet:
             job.copy(alpha, "adapter.alpha", 1.0)
     shared.put_lokr_factor(job, "network.lokr_factor")
@@ -176,7 +176,7 @@ def _put_layers(job: Section) -> None:
 
 
 def _put_experts(job: Section, only: list[str], ignored: list[str]) -> list[str]:
-    """Choose Wan 2.2's expert, and return how the names of the layers to train may begin."""
+    """Choose Wan 2.2's expert, and return the name prefixes of the layers to train."""
     keys = {expert: f"model.model_kwargs.train_{expert}" for expert in _EXPERTS}
     job.idle(*keys.values())
     if not job.conversion.like.endswith("a14b"):
@@ -187,7 +187,7 @@ def _put_experts(job: Section, only: list[str], ignored: list[str]) -> list[str]
     if len(experts) == 1:
         job.put("model.expert", experts[0], *keys.values())
         return [""]
-    # With both on, a layer filter can still leave one out.
+    # Even with both experts on, a layer filter can exclude one.
     for expert, other in (experts, experts[::-1]):
         whole = f"transformer.{_EXPERTS[other]}.blocks."
         is_named_alone = only and all(_EXPERTS[expert] in word for word in only)
@@ -207,13 +207,13 @@ def _put_optimizer(job: Section) -> None:
     finds_its_rate = job.text("train.optimizer").lower().startswith(("prodigy", "dadapt"))
     for ours, own in rates.items():
         rate = job.number(key := own if job.number(own) else "train.lr", 1e-6)
-        # For these optimizers, it takes a small rate for a mistake.
+        # For Prodigy and D-Adaptation, ai-toolkit replaces a rate below 0.1 with 1.
         job.put(ours, 1.0 if finds_its_rate and rate < 0.1 else rate, key)
     shared.put_optimizer(job, "train.optimizer", "adamw", job.table("train.optimizer_params"))
     name, note = job.text("train.lr_scheduler", "constant"), ""
     if name == "linear":
         name, note = "constant", "Its linear schedule rises from a third of the rate."
-    # Its one cycle lasts the whole run.
+    # ai-toolkit's cosine_with_restarts has a single cycle, so it is plain cosine.
     shared.put_schedule(job, "train.lr_scheduler", name.removesuffix("_with_restarts"), note)
     warmup = 1000 if name == "constant_with_warmup" else 0
     job.copy("train.lr_scheduler_params.num_warmup_steps", "train.warmup_steps", warmup)
@@ -221,7 +221,7 @@ def _put_optimizer(job: Section) -> None:
 
 def _put_training(job: Section) -> None:
     newer, older = "train.gradient_accumulation", "train.gradient_accumulation_steps"
-    # With the older key its steps count batches, and ours count updates.
+    # With the older key, ai-toolkit's steps count batches. Ours count optimizer steps.
     batches = max(1, job.whole(older, 1))
     job.put("train.accumulation", job.whole(newer, 1) * batches, newer, older)
 
@@ -272,7 +272,7 @@ def _add_data_set(data: Section) -> None:
     if not data.text(key):
         data.leave_all("left_out", "This data set names no folder.")
         return
-    # It reads `replacements` only for jobs of other kinds.
+    # ai-toolkit reads `replacements` only for other kinds of job.
     data.idle("folder_path", "replacements", *_UNDERSTOOD_IN_DATA.split())
     has_clips = data.whole("num_frames", 1) > 1 or data.flag("auto_frame_count")
     folder = folders.add_folder(data, key, f"{_PICTURES} {_CLIPS}" if has_clips else _PICTURES)
@@ -281,7 +281,7 @@ def _add_data_set(data: Section) -> None:
         folder.path = str(Path(folder.path).parent)
         folders.put_caption_list(data, key)
     repeats = max(1, data.whole("num_repeats", 1))
-    if data.flag("flip_x"):  # It adds a mirrored copy of each picture.
+    if data.flag("flip_x"):  # ai-toolkit adds a mirrored copy of each picture.
         data.put("folder.repeats", 2 * repeats, "num_repeats", "flip_x")
     else:
         data.put("folder.repeats", repeats, "num_repeats")
@@ -328,7 +328,7 @@ def _add_masks_and_controls(data: Section, folder: Folder) -> None:
 
 def _put_frames(data: Section) -> None:
     conversion, frames = data.conversion, data.whole("num_frames", 1)
-    # Pictures are trained beside clips whatever the count.
+    # Take the highest count of any dataset: pictures are trained beside clips whatever it is.
     if frames > conversion.value("data.frames", 0):
         conversion.choices["data.frames"] = Choice(frames, data.sources("num_frames"))
     if frames > 1 and data.flag("shrink_video_to_frames", True):

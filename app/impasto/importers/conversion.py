@@ -1,4 +1,4 @@
-"""An import under way: what the other trainer's files hold, and what has been made of them."""
+"""The state of an import: the other trainer's settings, and ours that were made from them."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ Fate = Literal["attention", "changed", "left_out", "carried", "automatic", "idle
 
 @dataclass(frozen=True)
 class Epochs:
-    """An interval that can only be put in steps once the pictures are counted."""
+    """An interval in epochs, to be converted to steps once the pictures are counted."""
 
     count: float
 
@@ -31,22 +31,22 @@ class Choice:
     value: Any
     # The settings that it came from, by their names in the other trainer's files.
     sources: list[str] = field(default_factory=list)
-    # How ours differs, if it does.
+    # How Impasto's behaviour differs from the other trainer's, if it does.
     note: str = ""
 
 
 @dataclass
 class Folder:
-    # Empty for one that stands in for the folders that a config does not name.
+    # Empty for a placeholder that carries the folder options of a config with no folders.
     path: str = ""
     source: str = ""
-    # The endings of the files that the other trainer reads.
+    # The file extensions that the other trainer reads, separated by spaces.
     extensions: str = ""
     # By the keys of DataFolder.
     options: dict[str, Choice] = field(default_factory=dict)
     # The set of resolutions that it is trained at.
     sizes: Choice | None = None
-    # How many of its pictures an epoch shows, where that is given in place of repeats.
+    # Samples per epoch, if the config gives that instead of repeats.
     samples: Choice | None = None
 
     @property
@@ -60,7 +60,7 @@ class Folder:
 class LayerName(NamedTuple):
     diffusers: str
     original: str  # As in the publisher's single file.
-    kind: str  # Empty for a layer that Impasto can adapt.
+    kind: str  # Such as "modulation" or "convolution". Empty for a layer that Impasto can adapt.
 
 
 LayerTest = Callable[[LayerName], bool]
@@ -82,14 +82,14 @@ class LayerFilter:
 class Conversion:
     file: Path
     tool: str
-    # The catalog's model of the config's kind, which need not be the model that it names.
+    # The catalog model with the same architecture, which need not be the model the config names.
     like: str = ""
-    # Their settings by name: those in the files, and the defaults that stood in for others.
+    # The other trainer's settings by name: those in its files, and its defaults for the rest.
     given: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
-    # By a setting's name, the file that it is in, unless that is `file`.
+    # The file that each setting came from, for those not in `file`.
     homes: dict[str, Path] = field(default_factory=dict)
-    # All that were read along with `file`.
+    # The other files that were read: dataset configs, concepts and prompts.
     companions: list[Path] = field(default_factory=list)
     # Our settings by key.
     choices: dict[str, Choice] = field(default_factory=dict)
@@ -122,7 +122,7 @@ class Conversion:
         return self.choices[key].value if key in self.choices else default
 
     def overrides(self, *without: str) -> dict[str, Any]:
-        """Return the choices as the tables of a config, less those with the given keys."""
+        """Return the choices as the tables of a config, leaving out the keys in `without`."""
         tables: dict[str, Any] = {}
         for key, choice in self.choices.items():
             if key not in without:
@@ -135,7 +135,7 @@ class Conversion:
     def choose(self, key: str, choice: Choice) -> None:
         """Set one of our settings, or with a key like `folder.flip` an option of `folder`.
 
-        Where folders or prompts disagree on a setting, the first has its way.
+        Where folders or prompts disagree on a run-wide setting, the first value wins.
         """
         if key.startswith("folder."):
             self.folder.options[key.removeprefix("folder.")] = choice
@@ -165,12 +165,12 @@ class Conversion:
         self.withdraw("train.text_learning_rate", f"{why} Set train.text_learning_rate anew.")
 
     def differs(self, statement: str, names: Iterable[str] = ()) -> None:
-        """Say what will be trained differently, because of the settings of these names."""
+        """Record a difference in training, and flag the settings in `names` that cause it."""
         self.differences.append(statement)
         self.mark(names, "attention", statement)
 
     def mark(self, names: Iterable[str], fate: Fate, reason: str = "") -> None:
-        """Record a fate. Any other overrules "idle", and "attention" overrules any other."""
+        """Record what became of these settings. "idle" yields to any fate; "attention" wins."""
         for name in names:
             earlier, why = self.fates.get(name, ("idle", ""))
             if earlier == "idle" or (fate == "attention" and earlier != fate):

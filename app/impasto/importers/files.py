@@ -13,7 +13,7 @@ from impasto_system.paths import can_be_path
 from impasto_system.text import valid_unicode
 from impasto_system.yaml_text import load_yaml
 
-# A trainer's relative paths start at its own folder, in which its configs lie this deep at most.
+# Relative paths start at the trainer's own folder, which is at most this far above its config.
 _LEVELS_UP = 3
 _MEND = (
     "Mend that line. Look for a missing quote, a comma too many, a comment in JSON, a tab in "
@@ -30,7 +30,7 @@ def read_document(path: Path) -> Any:
     try:
         load = load_json if suffix == ".json" else load_yaml
         content = parse_toml(text, path) if suffix == ".toml" else load(text)
-        # Dates become text, and half of an escaped emoji a question mark.
+        # Round-trip through JSON: dates become text, and a lone surrogate becomes a question mark.
         plain = json.dumps(content, default=str, ensure_ascii=False)
         return json.loads(valid_unicode(plain))
     except (ValueError, TypeError) as error:
@@ -40,8 +40,8 @@ def read_document(path: Path) -> Any:
 
 
 def tidy_path(written: str) -> str:
-    """Spell a path with forward slashes, which every system and TOML's double quotes take."""
-    # ai-toolkit's paths may name variables of the environment.
+    """Expand ${VARIABLES} and use forward slashes, which work on any OS and in TOML strings."""
+    # ai-toolkit's paths may hold environment variables.
     expanded = re.sub(r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], name[0]), written)
     return expanded.strip('"').replace("\\", "/")
 

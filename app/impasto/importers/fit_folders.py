@@ -19,7 +19,7 @@ from impasto_system.text import counted
 
 def fit_folders(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> None:
     found = [(folder, _find_items(conversion, folder)) for folder in conversion.folders]
-    # The trainers pass over a folder with no pictures, and a run here would refuse it.
+    # The other trainers skip a folder with no pictures, but Impasto would refuse it, so drop it.
     if any(items for _, items in found):
         for folder, items in found:
             if items == []:
@@ -42,7 +42,7 @@ def _settings(folder: Folder) -> DataFolder:
 
 
 def _items(folder: Folder) -> list[Item] | None:
-    """Return what the folder's options take, or None if it cannot be read on this machine."""
+    """List the folder's items under its options, or return None if it cannot be read here."""
     try:
         if not (settings := _settings(folder)).path.is_absolute():
             return None
@@ -59,7 +59,7 @@ def _find_items(conversion: Conversion, folder: Folder) -> list[Item] | None:
         return items
     has_long_names = any(map(folder_options.has_long_caption_name, items))
     if has_long_names and "caption_extension" not in folder.options:
-        # Naming the usual ending puts cat.txt before cat.jpg.txt.
+        # An explicit ".txt" makes cat.txt win over cat.jpg.txt.
         folder.options["caption_extension"] = Choice(".txt")
         items = _items(folder) or []
     # Impasto reads more kinds of file than the others do.
@@ -71,7 +71,7 @@ def _find_items(conversion: Conversion, folder: Folder) -> list[Item] | None:
 
 
 def _fit_list(conversion: Conversion, folder: Folder, listing: Choice) -> None:
-    """Move the folder to where a caption list's pictures are, since it may give whole paths."""
+    """Point the folder at a caption list's pictures, since the list may hold absolute paths."""
     try:
         names = read_caption_list(Path(listing.value))
         config = conversion.file
@@ -80,7 +80,7 @@ def _fit_list(conversion: Conversion, folder: Folder, listing: Choice) -> None:
         is_inside = all(parent.is_relative_to(folder.path) for parent in parents)
         if parents and (not is_inside or conversion.tool == "ai-toolkit"):
             folder.path = os.path.commonpath(parents)
-    except (Refused, ValueError):  # The run will say what is wrong with it.
+    except (Refused, ValueError):  # Starting the run will report the problem.
         return
     if lost := len(names) - len(_items(folder) or ()):
         reason = f"{counted(lost, 'picture')} of {Path(listing.value).name} cannot be found."
@@ -123,7 +123,7 @@ def _fit_repeats(conversion: Conversion, folder: Folder, reporter: Reporter) -> 
 
 
 def _check_nesting(conversion: Conversion, folder: Folder) -> None:
-    """Point out folders with other uses that a trainer which reads subfolders also trains on."""
+    """Warn of nested mask, control or regularisation folders that the other trainer trains on."""
     if "subfolders" in folder.options or "caption_list" in folder.options:
         return
     others = [f.path for f in conversion.folders if f.is_regularisation != folder.is_regularisation]

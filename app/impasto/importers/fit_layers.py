@@ -49,7 +49,7 @@ def _pattern_for(chosen: Sequence[str], layers: Sequence[str]) -> str:
 
 
 def _branches(names: Sequence[tuple[list[str], bool]]) -> str | None:
-    """Match the wanted names, or return None if none is. Each is in parts, with its verdict."""
+    """Build a regex for the wanted names, or None if none is. `names` holds (parts, is_wanted)."""
     verdicts = {is_chosen for _, is_chosen in names}
     if len(verdicts) == 1:
         return "" if True in verdicts else None

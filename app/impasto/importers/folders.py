@@ -1,4 +1,4 @@
-"""The folders of an imported config: their options, and what they turn out to have in common."""
+"""Reads an imported config's folder options, and moves those that all folders share to `data`."""
 
 import math
 import re
@@ -9,12 +9,12 @@ from impasto.importers.conversion import Choice, Conversion, Folder
 from impasto.importers.section import Section
 from impasto.settings.data import EXTENSION, OVERRIDES, SEPARATORS, DataFolder
 
-# Of the options that change a caption's text, those that `data` has no counterpart of.
+# Folder options that change a caption's text and have no run-wide setting in `data`.
 _CAPTION_OPTIONS = re.compile(r"caption_(pre|suf)fix|default_caption|wildcards|keep_tags_separator")
 
 
 def add_folder(section: Section, key: str, extensions: str) -> Folder:
-    """Add the folder at `key`. To all these trainers, its name means nothing."""
+    """Add the folder at `key`, with 10_name repeats and fallback captions turned off."""
     [source] = section.sources(key)
     section.conversion.folders.append(Folder(section.path(key), source, extensions))
     section.put("folder.name_repeats", False)
@@ -89,7 +89,7 @@ def settle_folders(conversion: Conversion) -> None:
 
 
 def _merge_twins(conversion: Conversion) -> None:
-    """Make one of a folder that is named once for each of its resolutions."""
+    """Merge entries that list the same folder once per resolution."""
     kept: list[Folder] = []
     for folder in conversion.folders:
         twin = next((each for each in kept if _differ_only_in_size(each, folder)), None)

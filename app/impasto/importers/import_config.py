@@ -29,7 +29,7 @@ _CONVERTERS = {
     "OneTrainer": onetrainer.convert,
     "ai-toolkit": ai_toolkit.convert,
 }
-# A run without these would train something else altogether.
+# Never drop these settings: a run without them would train something else altogether.
 _ESSENTIAL = ("train.method", "adapter.include")
 
 
@@ -40,7 +40,7 @@ class Imported:
     like: str
     overrides: Overrides
     entries: list[Entry]
-    # What the config never said, and a run needs.
+    # The keys that a run needs and the config lacks.
     missing: list[str]
     # Plain statements of what will be trained differently: captions, pictures, masks or layers.
     differences: list[str]
@@ -54,7 +54,7 @@ def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
     conversion = Conversion(path, recognise_tool(path, document))
     _CONVERTERS[conversion.tool](conversion, document)
     settle_folders(conversion)
-    # A data set alone suits any model.
+    # A dataset config names no model, so check it against SDXL.
     conversion.like = conversion.like or "sdxl"
     spec = spec_of_catalog_model(catalog_models()[conversion.like].hub_id)
     assert spec is not None
@@ -78,7 +78,7 @@ def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
 
 
 def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> TrainingSet | None:
-    """Return what the run will train on, if all of that is here."""
+    """Build the training set, or return None if its folders are missing or unusable."""
 
     def build() -> TrainingSet:
         tables = {name: conversion.overrides().get(name, {}) for name in ("data", "prior")}
@@ -92,11 +92,11 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
         if share := conversion.held_out:
             count = round(share.value * len({example.digest for example in data.own}))
             conversion.choices["validation.pictures"] = Choice(count, share.sources)
-            # Holding pictures out changes no noise in that trainer.
+            # Keep the adaptive noise mix off: in the other trainer, validation does not affect it.
             conversion.choices["noise.mix"] = Choice("fixed", share.sources)
             data = build()
     except Refused as error:
-        # A value that is refused is dealt with further on.
+        # `_withdraw_what_is_refused` handles a BadSetting later.
         if not isinstance(error, BadSetting):
             reason = f"{error.cause} {error.advice}".strip()
             conversion.mark([conversion.folders[0].source], "attention", reason)
@@ -114,7 +114,7 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
 
 
 def _count_steps(conversion: Conversion, data: TrainingSet | None) -> None:
-    """Put in steps what was given in epochs or as a share of the run."""
+    """Convert values given in epochs, or as a share of the run, to steps."""
     value = conversion.value
     batch_size = max(1, value("train.batch_size", 1)) * conversion.gpu_count
     batches = data and BatchSampler(data.train, batch_size, 0).batches_per_epoch
@@ -139,17 +139,17 @@ def _fit_sizes(conversion: Conversion, spec: FamilySpec) -> None:
     if (rank := conversion.value("adapter.rank", 0)) > MAX_RANK:
         conversion.change("adapter.rank", MAX_RANK, "Impasto's highest rank.")
         if alpha := conversion.value("adapter.alpha"):
-            # Such a rank asks LoKr for whole factors, which are not scaled.
+            # In LoKr such a rank asks for full-rank factors, which alpha does not scale.
             scale = 1 if conversion.method == "lokr" else alpha / rank
             note = "At that rank, it is as strong as before."
             conversion.change("adapter.alpha", MAX_RANK * scale, note)
 
 
 def _withdraw_what_is_refused(conversion: Conversion) -> None:
-    """Leave out what the checks of a run refuse, so that the rules live in one place."""
-    # These go with the config's own model, not with the catalog's.
+    """Drop the settings that a run's validation refuses, so that the rules live in one place."""
+    # These belong to the config's model, so they cannot be checked against the catalog's.
     unchecked = ["model.vae", "model.text_encoders"]
-    # An adapter that is not here has been flagged, and stays for its path to be corrected.
+    # A missing adapter file was flagged already. Keep it, so that the user can correct the path.
     if not is_here(conversion.value("adapter.start", "")):
         unchecked.append("adapter.start")
     while True:

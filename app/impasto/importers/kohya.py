@@ -1,4 +1,4 @@
-"""kohya's sd-scripts: a `config.toml` of command-line options, and the data set that it names."""
+"""Imports kohya's sd-scripts: a `config.toml` of command-line options, and its dataset config."""
 
 import re
 import shlex
@@ -13,8 +13,8 @@ from impasto.settings.values import listed
 from impasto_system.errors import Refused
 
 _ALGORITHMS = {"lora": "lora", "locon": "lora", "loha": "loha", "lokr": "lokr"}
-# The family follows from the script that was run, which the file does not name. These give it
-# away: the option's name, and a pattern for its value.
+# The family depends on which script was run, and the config does not say. These options reveal
+# it: (option, pattern for its value, catalog model).
 _SIGNS = (
     ("model_type", "chroma", "chroma1-hd"),
     ("network_module", "_flux", "flux1-dev"),
@@ -39,7 +39,7 @@ _OTHER_WORK = {
     "controlnet_model_name_or_path": "a ControlNet",
     "prompts_file": "concept erasing",
 }
-# Options that have no effect on the run unless something is made of them below.
+# Known options, reported as having no effect unless the code below uses them.
 _UNDERSTOOD = """
     model_type vae ae clip_l clip_g t5xxl qwen3 max_train_steps learning_rate text_encoder_lr
     network_train_unet_only use_8bit_adam use_lion_optimizer lr_scheduler lr_scheduler_num_cycles
@@ -54,7 +54,7 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     if "datasets" in document:
         put_data_set(Section(conversion, {}), document, conversion.file)
         return
-    # Headings mean nothing to sd-scripts.
+    # sd-scripts ignores TOML table headings, so flatten them.
     options: dict[str, Any] = {}
     for key, value in document.items():
         options |= value if isinstance(value, dict) else {key: value}
@@ -118,7 +118,7 @@ def put_adapter(args: Section, network: Section, kind: str, key: str) -> None:
         args.idle("network_dim", "network_alpha")
     else:
         args.copy("network_dim", "adapter.rank", 4)
-        # Zero stands for the rank.
+        # In sd-scripts, an alpha of 0 means alpha = rank.
         alpha = args.number("network_alpha", 1) or args.whole("network_dim", 4)
         args.put("adapter.alpha", alpha, "network_alpha")
     shared.put_lokr_factor(network, "factor")
@@ -135,14 +135,14 @@ def put_other_method(args: Section) -> None:
         return
     args.put("train.method", "full", "network_module")
     args.idle("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "train_text_encoder")
-    # Of its scripts for whole models, only DreamBooth for SD1.5 trains them unasked.
+    # Of sd-scripts' full fine-tunes, only SD1.5 DreamBooth trains the text encoder by default.
     is_dreambooth = args.conversion.like == "sd15" and not args.text("in_json")
     if args.flag("train_text_encoder") or is_dreambooth:
         args.differs("A full fine-tune does not train the text encoders.")
 
 
 def put_rates(args: Section, text_key: str | None) -> None:
-    """Choose the learning rates. `text_key` has the text encoders', if they are trained."""
+    """Choose the learning rates. `text_key` names the text encoders' rate, or is None if frozen."""
     is_adapter = args.conversion.method not in ("full", "embedding")
     key = "unet_lr" if is_adapter and args.number("unet_lr") else "learning_rate"
     args.copy(key, "train.learning_rate", 2e-6)
@@ -157,13 +157,13 @@ def put_rates(args: Section, text_key: str | None) -> None:
 
 
 def put_warmup(args: Section, key: str, steps: float) -> None:
-    # Its schedule moves on once for each GPU in every step.
+    # sd-scripts steps its LR scheduler once per GPU in every step.
     updates = round(steps / args.conversion.gpu_count)
     args.put("train.warmup_steps", ShareOfRun(steps) if 0 < steps < 1 else updates, key)
 
 
 def put_the_rest(args: Section, cycles: int) -> None:
-    """Convert the options that kohya_ss hands on as they are."""
+    """Convert the options that sd-scripts and kohya_ss configs have in common."""
     args.idle(*_UNDERSTOOD.split())
     _put_optimizer(args, cycles)
     args.carry("gradient_accumulation_steps", "train.accumulation", 1)
@@ -192,7 +192,7 @@ def put_the_rest(args: Section, cycles: int) -> None:
 
 
 def arguments(args: Section, key: str) -> Section:
-    """Read a list of name=value texts, or one text of them all, as a section."""
+    """Read name=value pairs, given as a list or as one string, as a section."""
     written = args.get(key, [])
     words = written if isinstance(written, list) else split_words(args, key)
     if words:
@@ -235,7 +235,7 @@ def _put_flow(args: Section) -> None:
         return
     sampling = args.text(key, "sigmoid" if like == "anima" else "sigma")
     if sampling == "sigma":
-        # These scripts count from the noisy end.
+        # Here sd-scripts counts timesteps from the noisy end, so the logit mean flips sign.
         _put_scheme(args, key, mean_sign=-1)
     elif sampling == "uniform":
         args.put("noise.distribution", "uniform", key)

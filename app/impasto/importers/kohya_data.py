@@ -1,4 +1,4 @@
-"""sd-scripts' pictures and sample prompts, which lie in files of their own."""
+"""Imports sd-scripts' datasets and sample prompts, which may be in files of their own."""
 
 import re
 from dataclasses import replace
@@ -18,7 +18,7 @@ _MUSUBI_KEYS = """
     image_directory video_directory image_jsonl_file video_jsonl_file cache_directory
     control_directory target_frames frame_extraction
 """
-# Its rule for a folder's name is Python's for a number, up to the first underscore.
+# sd-scripts reads a folder's repeats with Python's int(), up to the first underscore.
 _COUNTED_FOLDER = re.compile(r"\s*\+?0*([1-9]\d*)\s*(?:_(.*))?")
 _PROMPT_OPTIONS = {"l": "scale", "g": "guidance_scale", "ss": "sample_sampler"}
 
@@ -37,7 +37,7 @@ def put_data(args: Section) -> None:
 
 
 def put_data_set(args: Section, document: Any, file: Path) -> None:
-    """Read a data set file. The innermost value wins: subset, data set, [general], then config."""
+    """Read a dataset config. The innermost value wins: subset, dataset, [general], main config."""
     conversion = args.conversion
     top = Section(conversion, document, file=file)
     if not isinstance(document.get("datasets"), list):
@@ -56,7 +56,7 @@ def put_data_set(args: Section, document: Any, file: Path) -> None:
 
 
 def _add_stand_in(section: Section) -> None:
-    """Read the options of a config that names no pictures."""
+    """Add a placeholder folder, to carry the options of a config that names no pictures."""
     section.conversion.folders.append(Folder())
     _add_options(section)
 
@@ -85,7 +85,7 @@ def _add_subset(subset: Section, earlier: list[Folder]) -> None:
     else:
         subset.put("folder.subfolders", False)
         folders.put_text(subset, "class_tokens", "default_caption")
-    # Only a data set file can name a folder of masks, and then masked_loss must be on.
+    # Only a dataset config can name a folder of masks, and then masked_loss must be on.
     if subset.name("conditioning_data_dir").startswith("datasets["):
         subset.copy_path("conditioning_data_dir", "folder.masks")
     _add_options(subset)
@@ -110,7 +110,7 @@ def _add_parent(args: Section, key: str) -> None:
         reason = f"No regularisation pictures are trained, as in sd-scripts: {parent.path} has no"
         args.differs(f"{reason} folder named like 1_name.", key)
     else:
-        # Impasto's own reading of folders' names is the nearest.
+        # Fall back on Impasto's own handling of folder names, which is the closest match.
         del parent.options["name_repeats"], parent.options["caption_source"]
         conversion.differs(
             f"No folder named like 10_name was found in {parent.path}, so all pictures below it "
@@ -122,7 +122,7 @@ def _add_parent(args: Section, key: str) -> None:
 def _counted_subfolders(parent: Folder) -> list[Folder]:
     try:
         paths = sorted(path for path in Path(parent.path).iterdir() if path.is_dir())
-    except (OSError, ValueError):  # It has been flagged.
+    except (OSError, ValueError):  # The missing path was flagged already.
         return []
     found = []
     for path in paths:
@@ -166,7 +166,7 @@ def _add_captions(subset: Section, folder: Folder) -> None:
     subset.idle("caption_extension", "keep_tokens", "caption_separator", "keep_tokens_separator")
     subset.put("folder.fill_blank_captions", False)
     if folder.path and not subset.text("in_json") and "caption_list" not in folder.options:
-        # It still takes its old misspelling.
+        # sd-scripts still accepts its old misspelling, caption_extention.
         key = "caption_extention" if subset.text("caption_extention") else "caption_extension"
         folders.put_caption_extension(subset, key, ".caption")
     for key in ("caption_prefix", "caption_suffix", "secondary_separator"):
@@ -180,7 +180,7 @@ def _add_captions(subset: Section, folder: Folder) -> None:
     if is_shuffled or "secondary_separator" in folder.options:
         separator = subset.exact_text("caption_separator", ",")
         subset.put("folder.tag_separator", separator, "caption_separator")
-    # It takes the mark out only where it splits a caption into tags.
+    # sd-scripts removes keep_tokens_separator only when it splits a caption into tags.
     if any(map(subset.number, ("caption_tag_dropout_rate", "token_warmup_step"))) or is_shuffled:
         folders.put_text(subset, "keep_tokens_separator", "keep_tags_separator")
     has_templates = subset.flag("use_object_template") or subset.flag("use_style_template")
@@ -191,7 +191,7 @@ def _add_captions(subset: Section, folder: Folder) -> None:
 
 def put_sampling(args: Section) -> None:
     prompts = _prompts(args)
-    # FLUX.1 has a guidance of its own, beside the usual scale.
+    # FLUX.1 has a distilled guidance value (--g), besides the CFG scale (--l).
     has_own = args.conversion.like == "flux1-dev" and any(p.has("guidance_scale") for p in prompts)
     shared.put_samples(prompts, "sample_steps", "guidance_scale" if has_own else "scale", "frames")
     if not args.get("sample_prompts") and not prompts:
@@ -206,7 +206,7 @@ def put_sampling(args: Section) -> None:
 def _prompts(args: Section) -> list[Section]:
     conversion, key = args.conversion, "sample_prompts"
     common, file = None, None
-    # kohya_ss holds the prompts themselves.
+    # A kohya_ss config holds the prompts themselves, not the path of a file.
     if conversion.tool == "kohya_ss" and not args.name(key).startswith("--"):
         if entries := _lines(args.text(key)):
             args.mark("carried", "", key)

@@ -1,4 +1,4 @@
-"""kohya_ss: a JSON file of every field in its window, whether or not the run uses it."""
+"""Imports kohya_ss: a JSON file of every field in its GUI, whether or not the run uses it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from impasto.importers.conversion import Conversion
 from impasto.importers.kohya_layers import put_layers, put_preset
 from impasto.importers.section import Section
 
-# For an option of sd-scripts, the fields that fill it.
+# For each sd-scripts option, the kohya_ss fields that set it.
 _FIELDS: dict[str, tuple[str, ...]] = {
     "optimizer_type": ("optimizer",),
     "resolution": ("max_resolution",),
@@ -20,7 +20,7 @@ _FIELDS: dict[str, tuple[str, ...]] = {
     "clip_l": ("flux1_clip_l",),
     "t5xxl": ("flux1_t5xxl",),
 }
-# Anima has fields of its own for these, beside FLUX.1's.
+# kohya_ss has anima_* versions of these fields, separate from FLUX.1's.
 _ANIMA_FIELDS = ("vae", "timestep_sampling", "discrete_flow_shift", "sigmoid_scale")
 _BOXES = {
     "sdxl": "sdxl",
@@ -60,13 +60,13 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
         raise conversion.unsupported("the text encoder alone")
     if denoiser:
         kohya.put_rates(args, "text_encoder_lr" if text else None)
-    else:  # With both of its own rates at zero, each part takes the main one.
+    else:  # With unet_lr and text_encoder_lr both 0, both parts use learning_rate.
         kohya.put_rates(args, "learning_rate")
     _put_gpus(args)
     _put_length(args)
     kohya.put_the_rest(args, cycles=args.whole("epoch", 1))
     args.idle("epoch", "lr_warmup", "noise_offset_type")
-    # The window keeps the values of both kinds of noise offset, and uses one.
+    # kohya_ss saves the fields of both noise offset and multires noise, but uses only one kind.
     if args.text("noise_offset_type", "Original") == "Original":
         args.idle("multires_noise_iterations", "multires_noise_discount")
     else:
@@ -100,13 +100,13 @@ def _put_adapter(args: Section) -> None:
         args.idle(*_LYCORIS_FIELDS.split())
     if is_plain:
         args.idle("conv_dim", "conv_alpha")
-    # Typed ones replace all that the window would have handed on.
+    # Typed network_args replace all those that kohya_ss would build from its fields.
     if args.get("network_args"):
         network = kohya.arguments(args, "network_args")
         preset, stacks = "preset", network.text("train_blocks")
     else:
         network, preset = args, "LyCORIS_preset"
-        # The window hands on its train_blocks only in split mode, and then as `single`.
+        # kohya_ss passes train_blocks on only in split mode, and then as `single`.
         stacks = "single" if args.flag("split_mode") else "all"
         args.idle("train_blocks")
     if is_lycoris:

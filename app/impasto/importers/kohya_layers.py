@@ -9,7 +9,7 @@ from impasto.importers.conversion import LayerName, LayerTest
 from impasto.importers.section import Section
 
 _ONE_RATE = "Impasto leaves out the layers that have 0, and treats all others alike."
-# The option that gives their rank, and a pattern for the layers' original names.
+# Each option that sets some layers' rank, with a pattern for those layers' original names.
 _RANKS = {
     **{f"{s}_{part}_dim": f"{s}_{part}" for part in ("attn", "mlp", "mod") for s in ("img", "txt")},
     "single_dim": "single_blocks.*linear",
@@ -26,7 +26,7 @@ _INDICES = {
     "train_single_block_indices": "single_blocks",
     "train_block_indices": "joint_blocks",
 }
-# The numbers of the UNet's blocks that each option lists. SDXL's begin with its time embedding.
+# The UNet block numbers that each option covers. In SDXL, block 0 is the time embedding.
 _BLOCKS = {
     "down_lr_weight": {"sd15": range(12), "sdxl": range(1, 10)},
     "mid_lr_weight": {"sd15": range(12, 13), "sdxl": range(10, 13)},
@@ -53,9 +53,9 @@ _ATTENTION = re.compile(r"\.attn[12]\.|_attn\.(qkv|proj)")
 
 
 def put_layers(network: Section, stacks: str, has_conv: bool) -> None:
-    """Choose sd-scripts' own layers.
+    """Choose the layers that sd-scripts' own (non-LyCORIS) networks adapt.
 
-    `stacks` is FLUX.1's `train_blocks`. Without `has_conv`, `conv_dim` is not handed on.
+    `stacks` is FLUX.1's `train_blocks`. Without `has_conv`, `conv_dim` is ignored.
     """
     conversion = network.conversion
     kinds = [""] if conversion.like == "anima" else ["", "modulation"]

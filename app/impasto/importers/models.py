@@ -48,7 +48,7 @@ def put_parts(section: Section, vae: str, encoders: Sequence[str] = ()) -> None:
 
 
 def identify(source: str) -> str | None:
-    """Name the catalog's model of the same kind as a hub id or a path, if that can be told."""
+    """Return the catalog model with the same architecture as a hub id or a path, or None."""
     if not is_here(source):
         return _catalog_name(source)
     try:
@@ -59,7 +59,7 @@ def identify(source: str) -> str | None:
 
 
 def check_model(conversion: Conversion) -> None:
-    """Give a model of the catalog its name there, and flag one that cannot be read."""
+    """Replace a catalog model's hub id with its name. Flag a model that cannot be checked."""
     if (choice := conversion.choices.get("model.source")) is None:
         return
     doubt = f"Or choose the model {conversion.like}, which Impasto downloads."
@@ -85,7 +85,7 @@ def _catalog_name(source: str) -> str | None:
 
 
 def _locate(section: Section, key: str, advice: str) -> str:
-    """Find a model's file. One that lay elsewhere on another machine may be in the library."""
+    """Find a model file at its path, or else by its name in the model library."""
     written = section.text(key)
     if not written or find(written, section.conversion.file):
         return section.path(key)

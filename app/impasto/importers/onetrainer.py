@@ -1,4 +1,4 @@
-"""OneTrainer: a JSON config or preset, with its concepts and samples."""
+"""Imports OneTrainer: a JSON config or preset, with its concepts and samples."""
 
 import math
 import re
@@ -30,11 +30,11 @@ _OLD_FILTER_KEYS = {
     "layer_filter_preset": ("lora_layer_preset",),
     "layer_filter_regex": ("lora_layers_regex",),
 }
-# Its window fills in the filter from the preset. These stand in where a file has only the preset.
+# OneTrainer's GUI fills in the filter from the preset. These are for files with only the preset.
 _LAYER_PRESETS = {"attn-only": r"attn|^layers.*attention", "blocks": r"transformer_block|^layers"}
 _EXTENSIONS = "bmp jpg jpeg png tif tiff webp avif"
-# Settings that have no effect on the run unless something is made of them below.
-# It heeds unmasked_probability only for inpainting models.
+# Known settings, reported as having no effect unless the code below uses them.
+# OneTrainer uses unmasked_probability only for inpainting models.
 _UNDERSTOOD = """
     peft_type lora_rank lora_alpha lora_decompose lokr_dim lokr_decompose_factor lokr_full_matrix
     lora_model_name layer_filter layer_filter_preset layer_filter_regex embedding.placeholder
@@ -51,7 +51,7 @@ _UNDERSTOOD_IN_CONCEPTS = """
 
 def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     aliases: dict[str, tuple[str, ...]] = dict(_OLD_FILTER_KEYS)
-    if "transformer" not in document:  # Up to version 8 of the file, it was called the prior.
+    if "transformer" not in document:  # Up to config version 8, its key was `prior`.
         aliases |= {f"transformer.{key}": (f"prior.{key}",) for key in (*_PART_KEYS, "model_name")}
     config = Section(conversion, document, aliases=aliases)
     parts = ("unet", "prior", "transformer", *_ENCODERS)
@@ -130,7 +130,7 @@ def _put_adapter(config: Section) -> None:
 
 
 def _filter_words(config: Section) -> list[str]:
-    """Split the layer filter. An empty word matches every layer, there as here."""
+    """Split the layer filter. As in OneTrainer, an empty word matches every layer."""
     return [word.strip() for word in config.text("layer_filter").split(",")]
 
 
@@ -167,7 +167,7 @@ def _put_rates(config: Section) -> None:
 
 
 def _put_rate(config: Section, ours: str, own: str, *keys: str) -> None:
-    """Choose a part's `own` rate or else the main one, scaled by the root of the batch's size."""
+    """Choose a part's `own` rate or else the main one, with OneTrainer's sqrt batch scaling."""
     rate = config.number(own) or config.number("learning_rate", 3e-6)
     scaler = config.text("learning_rate_scaler", "NONE")
     batch = config.whole("batch_size", 1) if re.search("BATCH|BOTH", scaler) else 1
@@ -191,13 +191,13 @@ def _put_training(config: Section) -> None:
     if shared.put_schedule(config, key, name.replace("hard_", ""), note) == "cosine_restarts":
         cycles = round(config.number("learning_rate_cycles", 1))
         config.put("train.cycles", cycles, "learning_rate_cycles")
-    # Above 1 it counts batches, not optimizer steps.
+    # Up to 1, the warm-up is a share of the run. Above 1 it counts batches, not optimizer steps.
     warmup = config.number("learning_rate_warmup_steps", 200)
     steps = int(warmup / max(1, config.whole("gradient_accumulation_steps", 1)))
     length = ShareOfRun(warmup) if 0 < warmup <= 1 else steps
     config.put("train.warmup_steps", length, "learning_rate_warmup_steps")
     if config.text("ema", "OFF") != "OFF":
-        # Ours is updated at every step, so this decay reaches as far back.
+        # Impasto updates the EMA at every step, so convert to the equivalent per-step decay.
         interval = max(1, config.whole("ema_update_step_interval", 5))
         decay = round(abs(config.number("ema_decay", 0.999)) ** (1 / interval), 8)
         config.put("train.ema", decay, "ema", "ema_decay", "ema_update_step_interval")
@@ -287,7 +287,7 @@ def _add_concept(config: Section, concept: Section, repeats: str) -> None:
         sizes = _put_sizes(concept, "image.resolution_override")
     else:
         sizes = _put_sizes(config, "resolution")
-    # It draws one of the resolutions for each sample, where Impasto has an example for each.
+    # OneTrainer draws one resolution per sample. Impasto trains each, so divide the repeats.
     count, keys = concept.number(repeats, 1) / len(sizes), (repeats, "balancing_strategy")
     if concept.text("balancing_strategy", "REPEATS") == "REPEATS":
         concept.put("folder.repeats", count, *keys)
@@ -318,7 +318,7 @@ def _add_captions(concept: Section) -> None:
         concept.put("folder.keep_tags", kept, "text.keep_tags_count")
         delimiter = concept.exact_text(key := "text.tag_delimiter", ",")
         concept.put("folder.tag_separator", delimiter, key)
-        # A space is put after the joiner in any case.
+        # Impasto adds a space after the joiner itself.
         concept.put("folder.tag_joiner", delimiter.rstrip(" ") or delimiter, key)
 
 
@@ -334,7 +334,7 @@ def _put_outputs(config: Section) -> None:
     config.copy("tensorboard", "log.tensorboard", True)
     _put_interval(config, "save_every", "save.every", 1, "NEVER")
     _put_interval(config, "sample_after", "sample.every", 10, "MINUTE")
-    # It validates on concepts of their own, and trains on every picture of the others.
+    # OneTrainer validates on separate concepts, and holds nothing out of the training ones.
     note = "Validation loss is measured on training pictures." if config.flag("validation") else ""
     config.put("validation.pictures", 0, "validation", note=note)
     if config.flag("validation"):

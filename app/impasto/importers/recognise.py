@@ -1,4 +1,4 @@
-"""Tells whose config a file is."""
+"""Recognises which trainer a config file is for."""
 
 from pathlib import Path
 from typing import Any

@@ -34,10 +34,10 @@ class Entry:
     setting: str
     value: Any
     fate: Fate
-    # Our keys that it went into, each with its value.
+    # The Impasto settings made from it, each with its value.
     became: dict[str, Any]
     reason: str
-    # The file does not hold it: this is what the other trainer would have used.
+    # The setting is not in the file: `value` is the other trainer's default.
     is_default: bool
 
 
@@ -93,7 +93,7 @@ def _entry(conversion: Conversion, name: str, used: dict[str, Choice]) -> Entry:
 
 
 def _fate_by_rule(tool: str, name: str, value: Any) -> tuple[Fate, str]:
-    """Judge a setting that the importer made nothing of."""
+    """Classify a setting that the importer did not use, by the rules in importing.toml."""
     is_neutral = any(
         value == usual or str(value) in (str(usual), f"{usual}.0")
         for pattern, usual in _rules()["neutral"][tool].items()
@@ -108,7 +108,7 @@ def _fate_by_rule(tool: str, name: str, value: Any) -> tuple[Fate, str]:
 
 
 def _goes_without_saying(entry: Entry) -> bool:
-    """Tell whether this is their default, and ours too."""
+    """Tell whether the entry is the other trainer's default and equals Impasto's default too."""
     if not entry.is_default or entry.fate != "carried" or entry.reason:
         return False
     if any(key.endswith("].caption_extension") for key in entry.became):
@@ -155,13 +155,13 @@ def _lines(entries: list[Entry]) -> Iterator[str]:
 
 
 def _ours(entry: Entry, key: str, value: Any) -> str:
-    # A path that is flagged is not said twice.
+    # A flagged path is already on the left of the arrow, so do not repeat it.
     is_same = str(entry.value).replace("\\", "/") in map(str, listed(value) or ())
     return key if is_same and entry.fate == "attention" else f"{key} = {_short(value)}"
 
 
 def _names(group: list[Entry]) -> Iterator[str]:
-    """Word the settings. Of many that differ only in their numbers, the first stands for all."""
+    """Word the settings. Many that differ only by index collapse into the first and a count."""
     kinds: dict[str, list[Entry]] = {}
     for entry in group:
         kinds.setdefault(re.sub(r"\[\d+]", "[]", entry.setting), []).append(entry)

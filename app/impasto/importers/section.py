@@ -18,15 +18,15 @@ _TYPES: dict[type, tuple[TypeAdapter[Any], str]] = {
     int: (TypeAdapter(Whole), "a whole number"),
     bool: (TypeAdapter(bool), "true or false"),
 }
-# A seed may come near it. Products of a few such numbers are still finite.
+# Large enough for any seed, and small enough that products of a few such numbers stay finite.
 _LARGEST = 2**64
 
 
 class Section:
-    """A table whose inner tables are reached with dots. What it lacks comes from `parent`.
+    """A config table. Dotted keys reach inner tables, and missing keys come from `parent`.
 
     A `key` is always the other trainer's, and `ours` is a key of Impasto's settings.
-    `aliases` gives, for a key that is asked for, other names that it may have here, which win.
+    `aliases` maps a key to other names that it may have in this table, which take precedence.
     `file` is where the table is, if not in the main config.
     """
 
@@ -73,7 +73,7 @@ class Section:
         return str(value)
 
     def exact_text(self, key: str, default: str = "") -> str:
-        """Read text with its spaces. An empty one overrides the parent's, and means `default`."""
+        """Read text without stripping it. An empty string overrides the parent with `default`."""
         text = self.text(key, default)
         values = (self.conversion.given[name] for name in self._holders(key))
         innermost = next((value for value in values if value is not None), None)
@@ -132,7 +132,7 @@ class Section:
         return Section(self.conversion, table, f"{key}.")
 
     def path(self, key: str) -> str:
-        """Return where a path leads on this machine, or else flag it and return it as written."""
+        """Resolve a path on this machine. If it is missing, flag it and return it as written."""
         if not (written := self.text(key)):
             return ""
         if found := find(written, self.conversion.file):
@@ -141,7 +141,7 @@ class Section:
         return tidy_path(written)
 
     def companion(self, key: str, default: str = "", is_data: bool = True) -> Path | None:
-        """Find a file of further settings, which may have been copied here with the config."""
+        """Find a file that the config refers to: at its path, or else beside the config."""
         if not (written := self.text(key, default)):
             return None
         config = self.conversion.file
@@ -169,7 +169,7 @@ class Section:
         self.conversion.choose(ours, Choice(value, self.sources(*keys), note))
 
     def copy(self, key: str, ours: str, default: float | str) -> None:
-        """Set one of our settings to the value of theirs, as the type of its default."""
+        """Copy their `key` to our setting `ours`, converted to the type of `default`."""
         self.put(ours, self.read(key, default), key)
 
     def carry(self, key: str, ours: str, default: float | str) -> None:
@@ -199,7 +199,7 @@ class Section:
         self.conversion.differs(statement, map(self.name, keys))
 
     def idle(self, *keys: str) -> None:
-        """Report these settings as without effect, unless something is made of them."""
+        """Report these settings as having no effect, unless a later call uses them."""
         self.conversion.mark((name for key in keys for name in self._holders(key)), "idle")
 
     def leave_all(self, fate: Fate, reason: str = "") -> None:

@@ -1,4 +1,4 @@
-"""What the trainers have in common, under different names: optimizers, GPUs and sample prompts."""
+"""Conversions that all the importers share: optimizers, schedules, GPUs and sample prompts."""
 
 import re
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ _SCHEDULES = {
     "cosine_with_restarts": "cosine_restarts",
     "polynomial": "polynomial",
 }
-# What is read of an option's value at the end of a prompt. Others are whole numbers.
+# Patterns for the values of prompt options such as --l 7.5. Unlisted options take integers.
 _PROMPT_VALUES = {
     **dict.fromkeys(("scale", "guidance_scale"), r"\d*\.?\d+"),
     **dict.fromkeys(("negative_prompt", "sample_sampler", "network_multiplier", "ctrl_img"), ".+"),
@@ -53,7 +53,7 @@ OWN_VALIDATION = "Impasto measures validation loss on its own pictures."
 
 
 def put_optimizer(section: Section, key: str, default: str, arguments: Section) -> None:
-    """Choose the optimizer. The learning rates must be chosen first, as it may void them."""
+    """Choose the optimizer. Set the learning rates first, since this may drop or scale them."""
     conversion, written = section.conversion, section.text(key, default)
     name = written.rpartition(".")[2].lower().replace("_", "")
     same = [ours for pattern, ours in _OPTIMIZERS.items() if re.fullmatch(pattern, name)]
@@ -113,7 +113,7 @@ def put_saved_dtype(section: Section, key: str, default: str = "") -> None:
 
 
 def gpu_numbers(section: Section, key: str) -> list[int]:
-    """Read a text like 0,1. There are none where it is empty or says `all`."""
+    """Parse GPU numbers like "0,1". Return [] for an empty value or `all`."""
     words = re.findall(r"[^][,\s]+", str(section.get(key, "")).removesuffix("all"))
     return list(dict.fromkeys(section.parse(key, word, int) for word in words))
 
@@ -135,7 +135,7 @@ def put_gpus(section: Section, named: list[int], *keys: str) -> None:
 
 
 def prompt_line(line: str, dashes: str, options: dict[str, str]) -> dict[str, str]:
-    """Read `a fox --w 512` as a table. An option that the trainer passes over keeps its dashes."""
+    """Parse `a fox --w 512` into a table. An unrecognised option keeps its dashes in its key."""
     prompt, *rest = line.replace("\N{NO-BREAK SPACE}", " ").split(dashes)
     table = {"prompt": prompt}
     for option, _, value in (each.strip().partition(" ") for each in rest):
@@ -148,7 +148,7 @@ def prompt_line(line: str, dashes: str, options: dict[str, str]) -> dict[str, st
 
 
 def put_samples(samples: Sequence[Section], steps: str, guidance: str, frames: str) -> None:
-    """Choose the prompts and how they are drawn, given the trainer's keys that are not ours."""
+    """Set the sample settings. `steps`, `guidance` and `frames` are the other trainer's keys."""
     if samples:
         prompts = [nfc(" ".join(each.text("prompt").split())) for each in samples]
         sources = [name for each in samples for name in each.sources("prompt")]

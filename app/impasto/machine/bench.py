@@ -18,7 +18,7 @@ from impasto.settings.config_file import read_config
 from impasto.settings.overrides import Overrides, merge
 from impasto_system.errors import ImpastoError
 
-# The first steps choose kernels and capture graphs.
+# The first steps autotune kernels and capture CUDA graphs, so they are not timed.
 _WARM_UP_STEPS = 4
 _TIMED_STEPS = 20
 
@@ -46,7 +46,7 @@ def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) ->
     )
     _, settings = resolve_recipe(overrides)
     if size == "full" and settings.memory.compile is None:
-        # A benchmark is too short to repay compiling, but it stands for a run that is not.
+        # A benchmark is too short to repay compiling, so compile if a run of usual length would.
         _, usual_run = resolve_recipe(merge(overrides, {"train": {"steps": None}}))
         plan = forecast(describe_workload(spec, usual_run), usual_run).plan
         overrides = merge(overrides, {"memory": {"compile": plan.compile}})
@@ -62,7 +62,7 @@ def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) ->
 def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
     """Return the mean step time, with loading and logging, and the whole run's peak memory."""
     times = [e.time for e in EventReader(run.events).read() if isinstance(e, events.Step)]
-    # With graphs a step is logged once the next is launched, so the last would seem short.
+    # With CUDA graphs a step is logged once the next is launched, so the last would seem short.
     times = times[:-1] if state.plan.get("graph") and len(times) > 2 else times
     times = times[min(_WARM_UP_STEPS - 1, max(0, len(times) - 2)) :]
     if len(times) < 2 or state.ended is None:

@@ -22,7 +22,7 @@ from impasto_system.home import cache_folder
 @dataclass(frozen=True)
 class Part:
     holds: str
-    # Of its files and folders in the cache folder.
+    # The names of this part's files and folders in the cache folder.
     names: tuple[str, ...]
 
     def size(self) -> int:
@@ -64,7 +64,7 @@ def clear_cache(parts: Iterable[str] = PARTS) -> None:
     folder, failure = cache_folder(), None
     entries = [folder / name for part in parts for name in PARTS[part].names]
     with _no_set_up():
-        # With what an interrupted clearing left.
+        # Also delete the leftovers of an interrupted clearing.
         for entry in [*entries, *folder.glob(PARTIAL_PATTERN)]:
             try:
                 _delete(entry)
@@ -84,7 +84,7 @@ def _no_set_up() -> Iterator[None]:
             held.enter_context(FileLock(lock_file(), timeout=0))
         except Timeout:
             raise Refused("A set-up is using the cache.", "Clear it when that has ended.") from None
-        except OSError:  # As on a full drive, where no set-up gets far either.
+        except OSError:  # For example a full drive, on which no set-up can be running either.
             pass
         yield
 
@@ -94,5 +94,5 @@ def _delete(entry: Path) -> None:
         if entry.is_symlink() or not entry.is_dir():
             entry.unlink()
         else:
-            # Half a folder would be taken for a whole one.
+            # Rename first, so that a half-deleted folder is never taken for a whole one.
             shutil.rmtree(entry.rename(partial_beside(entry)))

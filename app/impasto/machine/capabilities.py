@@ -1,7 +1,7 @@
-"""Finds the fastest way in which a card gets a family's real work right.
+"""Finds the fastest settings under which a GPU computes a model family correctly.
 
-The probe's small model passes on stacks that get real layers wrong. So a few of the family's own
-blocks, and its VAE, are held against the CPU, and each failure leads to the next safer path.
+The probe's small model can pass on drivers that get real layers wrong. So a few of the family's
+own blocks, and its VAE, are compared with the CPU, and each failure falls back to a safer path.
 """
 
 import itertools
@@ -26,7 +26,7 @@ from impasto_system.progress import Reporter
 
 _CHECKS = "impasto.engine.probe.speed"
 _REAL_WORK = "impasto.engine.probe.real_work"
-# The first of them imports diffusers, and MIOpen compiles each convolution.
+# Generous, since the first such check imports diffusers, and MIOpen compiles each convolution.
 _REAL_WORK_TIMEOUT_S = 600.0
 _VAE_ROUTES: tuple[VaeRoute, ...] = get_args(VaeRoute)
 _VAE_WORDS = {
@@ -40,13 +40,13 @@ _VAE_WORDS = {
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
     policy: Policy
-    # The weight types whose 8-bit products work, and are faster.
+    # The quantized weight types whose 8-bit matmuls work, and are faster.
     products: tuple[WeightType, ...] = ()
     vae: VaeRoute = "usual"
     cache: ProbeCache | None = None
 
     def distrust_graphs(self, spec: FamilySpec, why: str) -> None:
-        """Keep graphs off for this family, until the driver or torch changes."""
+        """Keep CUDA graphs off for this family, until the driver or torch changes."""
         if self.cache:
             self.cache.put(_replay_of(spec), Result("failed", why))
 
@@ -61,10 +61,10 @@ def measure_capabilities(
 ) -> Capabilities:
     """Narrow the backend's policy, with a notice for each fast path that is lost.
 
-    Raises ImpastoError if no path gives right numbers.
+    Raises ImpastoError if no path gives correct results.
     """
     if backend == "cpu":
-        # The CPU is what the others are held against.
+        # The CPU is the reference for every other backend, so there is nothing to check.
         return Capabilities(policy=plan_activation(Host(), backend, gpu).policy)
     capabilities, measured = probing(
         python, backend, gpu, reporter, lambda probe: check_model(probe, model, settings)
@@ -75,7 +75,7 @@ def measure_capabilities(
 
 
 def check_model(probe: Probe, model: ModelFolder, settings: Settings) -> Capabilities:
-    """Test the model's blocks and VAE, the compiler and the 8-bit products on the card."""
+    """Test the model's blocks and VAE, torch.compile and the 8-bit matmuls on the GPU."""
     spec = model.spec
     policy = _for_blocks(probe, spec, settings)
     if policy.graphs and (replay := probe.cache.get(_replay_of(spec))):
@@ -88,7 +88,7 @@ def check_model(probe: Probe, model: ModelFolder, settings: Settings) -> Capabil
             policy = replace(policy, compile=False)
     return Capabilities(
         policy=policy,
-        # These pay only in compiled blocks, and have crashed stacks that have no compiler.
+        # 8-bit matmuls pay only in compiled blocks, and have crashed backends with no compiler.
         products=tuple(_fast_products(probe)) if policy.compile else (),
         vae=_vae_route(probe, policy, model, settings),
         cache=probe.cache,
@@ -118,7 +118,7 @@ def _for_blocks(probe: Probe, spec: FamilySpec, settings: Settings) -> Policy:
         result = probe.run(Check(name, f"{_REAL_WORK}:blocks", arguments, timeout_s), policy)
         if not result.passed:
             failures.append(f"{name} failed their test. {result.detail}")
-        # With no plainer way to turn to, only a sure fault counts.
+        # Math attention is the last resort, so only a conclusive failure rules it out.
         return result.passed or (kernel == "math" and not result.is_conclusive)
 
     for index, dtype in enumerate(dtypes):
@@ -146,7 +146,7 @@ def _for_blocks(probe: Probe, spec: FamilySpec, settings: Settings) -> Policy:
 
 
 def _subsets(kernels: Sequence[AttentionKernel]) -> Iterator[tuple[AttentionKernel, ...]]:
-    """Yield all kernels, then ever fewer. The first is suspected first, as it does most work."""
+    """Yield subsets, largest first. The first kernel does most work, so it is dropped first."""
     for size in range(len(kernels), -1, -1):
         yield from reversed(list(itertools.combinations(kernels, size)))
 
@@ -158,7 +158,7 @@ def _fast_products(probe: Probe) -> Iterator[WeightType]:
         if result.passed:
             yield kind
         elif result.kind == "wrong numbers":
-            # Most cards simply lack them, or gain nothing by them, and so lose nothing.
+            # Report only wrong results: most GPUs just lack 8-bit matmuls, or gain nothing by them.
             probe.notices.append(f"Not using {kind} products. {result.detail}")
 
 
@@ -176,14 +176,14 @@ def _vae_route(probe: Probe, policy: Policy, model: ModelFolder, settings: Setti
             key=(route, model.fingerprint((name,))),
         )
         result = probe.run(check, policy)
-        # Latents are cached for good, so an unproved route is no better than a wrong one. But
-        # damaged weights are not the card's fault, and the run will name them.
+        # Latents are cached permanently, so an inconclusive check counts as a failure. But
+        # damaged weights are not the GPU's fault, and the run will report them.
         if result.kind in ("passed", "bad input"):
             found = route
             break
         failure = failure or result
     if failure and failure.kind == "wrong numbers" and found == "fp32":
-        # That need not be the card's fault: bf16's rounding alone fails SDXL's own VAE.
+        # This need not be the GPU's fault: SDXL's own VAE fails from bf16 rounding alone.
         probe.notices.append(f"The VAE runs in fp32, since it is inexact in {policy.dtypes[0]}.")
     elif failure:
         probe.notices.append(

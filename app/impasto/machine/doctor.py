@@ -169,7 +169,7 @@ def _environments() -> Iterator[Environment]:
 
 
 def _problems(machine: Machine, choices: list[Choice]) -> list[ImpastoError]:
-    """Collect the advice of each GPU's best backend, but none on an iGPU beside a working card."""
+    """Collect each GPU's problems under its best backend. Skip an iGPU if another GPU works."""
     problems = []
     for index, gpu in enumerate(machine.gpus):
         if not gpu.integrated or choices[0].gpu in (None, index):

@@ -1,4 +1,4 @@
-"""The doctor's full check: every test of the GPU afresh, then a short training of each kind."""
+"""The doctor's full check: reruns every GPU test, then briefly trains each kind of model."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ class FullCheck:
     checks: dict[str, str] = field(default_factory=dict)
     # By family: `result` in words, with the figures of `impasto bench` or the end of the log.
     trainings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # What stops training, and then what only slows it.
+    # Problems stop training. Notices only slow it.
     problems: list[ImpastoError] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
@@ -103,9 +103,9 @@ def _check_the_gpu(
         for overrides in runs.values():
             _, settings = resolve_recipe(overrides)
             model = describe_model(settings.model.source, settings.model)
-            # So that the compiler is tested, though these runs are too short for it.
+            # Unset compile, so that torch.compile is tested although the short runs do not use it.
             settings = changed(settings, {"memory": {"compile": None}})
-            # Its training will say what is wrong.
+            # The model's training run, which follows, reports the error.
             with contextlib.suppress(ImpastoError):
                 check_model(probe, model, settings)
 
@@ -132,7 +132,7 @@ def _train(
         if state.status != "finished":
             raise state.failure or ImpastoError(f"It was {state.status}.", "")
         figures = bench.measure(run, state)
-        # Only a run can show that its graph is wrong, or cannot be captured.
+        # Only a real run shows that its CUDA graph is wrong or cannot be captured.
         slowdowns = [notice.message for notice in notices if notice.is_slowdown]
         found.notices = list(dict.fromkeys([*found.notices, *slowdowns]))
         speed, plan = pace(figures["ms_per_step"] / 1000), describe_plan(figures.pop("plan"))

@@ -64,7 +64,7 @@ class GuidedSetup:
                 yield Question(text, declined, download=download)
 
     def idle_card_question(self, obstacle: ImpastoError) -> Question:
-        """Ask whether to set a slower device up, and leave the card idle."""
+        """Ask whether to set up a slower device and leave the GPU idle."""
         choice = self.proposals[0].choice
         device = choice.device_name
         instead = action(f"use the {device} instead", "setup", "--backend", choice.backend)
@@ -83,7 +83,7 @@ class GuidedSetup:
         first, *others = self.proposals
         if lacks := [each for each in first.problems if isinstance(each, WindowsProblem)]:
             raise refusal(lacks[0])
-        # A run on the CPU is no stand-in for one on a card, unless someone says so.
+        # Fall back to the CPU only if someone can be asked, or has allowed it.
         allows_cpu = front_end.is_attended or cpu_will_do
         fallbacks = [other for other in others if allows_cpu or other.choice.card]
         proposal, untried = first, iter(fallbacks)
@@ -91,7 +91,7 @@ class GuidedSetup:
             try:
                 return proposal, front_end.attempt(self, proposal)
             except WindowsProblem:
-                raise  # Any other build would fail alike.
+                raise  # Any other PyTorch build would fail in the same way.
             except ImpastoError as error:
                 if (fallback := next(untried, None)) is None:
                     if len(fallbacks) < len(others):
@@ -131,7 +131,7 @@ def ensure_engine(
     proposal, engine = setup.follow(front_end, cpu_will_do)
     fell_back = backend is None and proposal is not setup.proposals[0]
     if fell_back and (front_end.is_attended or proposal.choice.card):
-        # Or the next run would go through the same failures again.
+        # Remember the fallback, or the next run would repeat the same failures.
         machine.make_default(engine.backend)
     return engine
 

@@ -25,7 +25,7 @@ from impasto_system.worker import Worker, WorkerFailed, WorkerHung
 Answer = TypeVar("Answer")
 START_TIMEOUT_S = 600.0
 CHECK_TIMEOUT_S = 180.0
-# Counted from the last sign of compiling, which is this line of ZLUDA's output.
+# ZLUDA prints COMPILE_SIGN while it compiles, and each such line restarts this timeout.
 COMPILE_TIMEOUT_S = 1800.0
 COMPILE_SIGN = "Compilation is in progress"
 COMPILE_STAGE = "Compiling for this card, which takes 15 minutes or more the first time"
@@ -47,18 +47,18 @@ class Check:
     # return a line of detail.
     target: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    # For one that may be silent for longer than most, as AITER is at a kernel's first use.
+    # For a check that may be silent for longer than usual, as AITER is at a kernel's first use.
     timeout_s: float | None = None
     # What the cached result depends on, if that is not the arguments.
     key: object = None
 
 
 class _TryAgain(Exception):
-    """A failure has taught the backend a workaround."""
+    """A failure has turned on a backend workaround, so the probe must start over."""
 
 
 class _Child:
-    """A worker with torch on the device, and the end of what it has printed."""
+    """A worker process with torch on the device, and the tail of its output."""
 
     def __init__(self, python: Path, report: Callable[[int], None]) -> None:
         self._report = report
@@ -125,17 +125,17 @@ class Probe:
     cache: ProbeCache
     reporter: Reporter
     results: dict[str, Result] = field(default_factory=dict)
-    # What was turned off, and why. They are the caller's to show.
+    # What was turned off, and why. The caller shows these.
     notices: list[str] = field(default_factory=list)
     _child: _Child | None = None
     _expected_checks: int = 0
 
     def check_the_basics(self) -> None:
-        """Narrow `policy`. Each check stands on those before it, so a fault is blamed once."""
+        """Narrow `policy`. Later checks use the narrowed one, so each fault is blamed once."""
         offered = self.policy
         halves = [dtype for dtype in offered.dtypes if dtype != "fp32"]
         fused = [kernel for kernel in offered.attention if kernel != "math"]
-        # Most callers add about four.
+        # The total is only for progress. Most callers add about four checks of their own.
         self._expected_checks = 1 + len(halves) + offered.cudnn + len(fused) + offered.graphs + 4
 
         result = self.run(Check("fp32", f"{_CHECKS}:small_model", {"dtype": "fp32"}), vital=True)
@@ -164,7 +164,7 @@ class Probe:
                 # A busy machine can be slow once. A kernel that hangs does so every time.
                 result = replace(result, is_conclusive=self.cache.get(("hung", key)) is not None)
                 self.cache.put(("hung", key), result)
-            # What stops all training is tried again, since the user may have put it right.
+            # A failed vital check is not cached, since the user may fix its cause.
             if result.passed or (result.is_conclusive and not vital):
                 self.cache.put(key, result)
         self.results[check.name] = result
@@ -245,7 +245,7 @@ def probing(
 ) -> tuple[Answer, Probe]:
     """Narrow the backend's policy to what works, and then let `ask` run its own checks.
 
-    `ask` is called again if a failure teaches the backend a workaround. Raises ImpastoError if not
+    `ask` is called again if a failure turns on a backend workaround. Raises ImpastoError if not
     even fp32 works.
     """
     while True:
@@ -286,7 +286,7 @@ def require_sound_stack(probe: Probe) -> None:
 
 
 def _with_installed_kernels(policy: Policy, host: Host, python: Path) -> tuple[Policy, str]:
-    """Return the policy less the kernels whose packages are missing, and the others' versions."""
+    """Drop attention kernels whose packages are missing. Also return the installed versions."""
     wanted = [package for kernel, package in KERNEL_PACKAGES.items() if kernel in policy.attention]
     if not wanted:
         return policy, ""
@@ -306,7 +306,7 @@ def _cannot_compute(dtype: str, result: Result) -> ImpastoError:
 
 
 def _diagnosed(cause: str, result: Result, advice: str, *actions: Action) -> ImpastoError:
-    """Make an error with the remedy for this failure if it is a known one, or else the given."""
+    """Make an error, using the known remedy for this failure if any, or else the given advice."""
     if known := diagnose(result.detail):
         advice, actions = known.advice, known.actions
     return ImpastoError(f"{cause} {result.detail}", advice, *actions)

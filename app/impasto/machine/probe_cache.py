@@ -1,4 +1,4 @@
-"""The probe's results on disk, kept for as long as the card, its driver and torch stay the same."""
+"""Caches the probe's results on disk for as long as the GPU, its driver and torch stay the same."""
 
 import contextlib
 import hashlib
@@ -30,7 +30,7 @@ _PRINT_TORCH_BUILD = (
 class Result:
     kind: Kind
     detail: str
-    # False for a lack of memory, time or disk, which says nothing against the card.
+    # False after OOM, a timeout or a full disk, which say nothing against the GPU.
     is_conclusive: bool = True
 
     @property
@@ -40,7 +40,7 @@ class Result:
 
 @dataclass(frozen=True)
 class ProbeCache:
-    """A file for each result, so that two runs may measure at once. A fault is a miss."""
+    """One file per result, so that two runs can probe at once. An unreadable file is a miss."""
 
     folder: Path
 
@@ -62,7 +62,7 @@ class ProbeCache:
 
 
 def cache_for(host: Host, python: Path, activation: Activation, packages: str) -> ProbeCache:
-    """Return the cache of this stack: of all that a result depends on, other than the check."""
+    """Return the cache for this GPU, driver, torch build, policy and environment."""
     policy, gpu = activation.policy, activation.gpu
     variables = {**host.environ, **activation.variables}
     plan = get_backend(policy.backend or "cpu").install_plan(host, gpu)

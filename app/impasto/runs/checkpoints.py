@@ -1,4 +1,4 @@
-"""A run's checkpoints: two files each, neither of which can be taken for a finished LoRA.
+"""A run's checkpoints: a weights file and an optimizer file each, named unlike a finished LoRA.
 
 The optimizer's file is written first, so a weights file marks a complete save.
 """
@@ -26,7 +26,7 @@ from impasto.settings.schema import Method
 from impasto_system.errors import ImpastoError, Refused, require_known_format
 from impasto_system.files import write_atomically
 
-# 2 adds experts and every method but LoRA. A file has the lowest number that describes it.
+# Format 2 adds experts and every method but LoRA. A file gets the lowest format that describes it.
 FORMAT = 2
 # How many of the newest checkpoints keep their optimizer's file.
 RESUMABLE = 2
@@ -50,11 +50,11 @@ class CheckpointMetadata(BaseModel):
     data_fingerprint: str
     validation_loss: float | None = None
     method: Method = "lora"
-    # With several, each weight's name begins with its expert's and a slash.
+    # With several experts, each weight's name begins with "EXPERT/".
     experts: tuple[str, ...] = ()
-    # A digest for each component of the base model. 0.1.0 stored neither this nor the next.
+    # A digest for each component of the base model. Impasto 0.1.0 stored no digests or `numerics`.
     base_weights: dict[str, str] = {}
-    # How the frozen model computed, which sways the loss: "bf16", or "bf16 with int8 weights".
+    # The frozen model's dtype and quantization, which affect the loss: "bf16 with int8 weights".
     numerics: str | None = None
     noise_mix: NoiseMix = NoiseMix()
 
@@ -113,7 +113,7 @@ def write_checkpoint(
         header |= {"impasto": metadata.model_dump_json(), "format": "pt"}
         write_tensors(path, weights, header)
     finally:
-        # Left by a failure between the two files, they would take the room that a retry needs.
+        # Delete optimizer files that a failed save left without weights: a retry needs the space.
         halves = _files(run, ".optimizer")
         _delete([half for half in halves if not half.with_suffix(".weights").exists()])
 
@@ -140,7 +140,7 @@ def read_checkpoints(run: RunFolder) -> Iterator[Checkpoint]:
 
 
 def keep(run: RunFolder, step: int) -> None:
-    """Mark a checkpoint, so that `prune` spares it. The run may be going on meanwhile."""
+    """Mark a checkpoint so that `prune` spares it. This is safe while the run is training."""
     write_atomically(run.kept / f"step-{step:06}", b"")
 
 
@@ -174,6 +174,6 @@ def _header_of(path: Path) -> Header | None:
 
 def _delete(paths: list[Path]) -> None:
     for path in paths:
-        # A file that a virus scanner holds open goes at the next save.
+        # If a virus scanner holds the file open, the next save deletes it.
         with contextlib.suppress(OSError):
             path.unlink()

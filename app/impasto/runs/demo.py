@@ -42,7 +42,7 @@ def write_before_and_after(run: RunFolder, state: RunState) -> Path | None:
 
 
 def _gpu_obstacle(machine: Machine) -> ImpastoError | None:
-    """Return what only the user can put right before the best GPU trains."""
+    """Return the problem, if any, that the user must fix before the best GPU can train."""
     best = machine.choices(None, None)[0]
     advice = get_backend(best.backend).advice(machine.host, best.card) if best.card else []
     return machine.obstacle() or next(iter(advice), None)

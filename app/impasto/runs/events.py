@@ -22,7 +22,7 @@ FORMAT = 1
 Task = Literal["train", "sample", "judge"]
 Outcome = Literal["finished", "paused", "stopped", "failed"]
 
-# Room for some 1,500 more lines.
+# Disk space reserved for when the drive fills up: about 1,500 more lines.
 _BALLAST_BYTES = 2**18
 _KINDS: dict[str, type["Event"]] = {}
 
@@ -61,7 +61,7 @@ class Progress(Event, kind="progress"):
 
 
 class Slowdown(str):
-    """The text of a notice that a fast path is off. Any `Reporter` takes it as it takes text."""
+    """A notice's text that is marked as a slowdown. It is a str, so any `Reporter` accepts it."""
 
 
 class Notice(Event, kind="notice"):
@@ -78,7 +78,7 @@ class TrainingBegan(Event, kind="training"):
     step: int
     total: int
     plan: dict[str, Any]
-    # What has changed here, so that later validation losses do not compare with earlier ones.
+    # The changes at this resume that make later validation losses incomparable with earlier ones.
     changes: tuple[str, ...] = ()
     # False if the validation loss is measured on pictures that are trained on.
     held_out: bool = True
@@ -102,7 +102,7 @@ class Step(Event, kind="step"):
 class Validation(Event, kind="validation"):
     step: int
     loss: float | None
-    # The loss in each of `noise_mix.BANDS`, where it is measured so.
+    # The loss in each of `noise_mix.BANDS`. Empty if the loss is not measured by band.
     bands: tuple[float, ...] = ()
 
 
@@ -118,12 +118,12 @@ class Sample(Event, kind="sample"):
 
 
 class Judgement(Event, kind="judgement"):
-    """What a step's pictures show. One of step 0 begins the series anew."""
+    """The judge's scores for one step's pictures. A judgement of step 0 starts a new series."""
 
     step: int
-    # Each picture's likeness: 0 before training, and 1 if like the photos as they are alike.
+    # Each picture's likeness: 0 before training, 1 if as like the photos as they are each other.
     gains: tuple[float, ...]
-    # The share of the `scenes` pictures that still show their scene.
+    # Prompt adherence: the share of the `scenes` pictures that still show their scene.
     following: float | None
     scenes: int
     # The share of the pictures from captions that are near-copies of a photo.
@@ -137,7 +137,7 @@ class Judgement(Event, kind="judgement"):
 
 
 class Verdict(Event, kind="verdict"):
-    """What the judgements up to `step` add up to."""
+    """The conclusion drawn from the judgements up to `step`."""
 
     step: int
     verdict: Literal["undertrained", "good", "overtrained", "unknown"]
@@ -145,7 +145,7 @@ class Verdict(Event, kind="verdict"):
     sentence: str
     action: Literal["train_longer", "export", "keep_others", "lower_rate", "judge"]
     more_steps: int | None = None
-    # At which the best checkpoint was seen to follow prompts without copying, if it was at any.
+    # The LoRA strength at which the best checkpoint follows prompts without copying, if any.
     strength: float | None = None
     by_colour_alone: bool = False
 
@@ -219,8 +219,8 @@ def decode(line: bytes) -> Event | None:
 class EventWriter:
     """Appends events. Only the holder of the run's engine lock may have one.
 
-    A full drive must not end the run, so lines wait here until there is room. But only a line can
-    say that the drive is full, so a temporary file holds some room back from the start.
+    A full drive must not end the run, so lines are buffered until there is room. Reporting the
+    full drive takes a line too, so a temporary file reserves some space from the start.
     """
 
     def __init__(self, path: Path) -> None:
@@ -265,7 +265,7 @@ class EventReader:
         self._offset = 0
         self._first_line = b""
         self.is_behind = False
-        # Whether the last read found another run's file there, and began again.
+        # Whether the last read found that the file had been replaced, and restarted from the top.
         self.is_anew = False
 
     def read(self, most_bytes: int | None = None) -> list[Event]:

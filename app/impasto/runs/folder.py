@@ -35,7 +35,7 @@ class RunFolder:
     path: Path
 
     config = _Entry("config.toml")
-    # Only what the user set, from which a like run can be started on another model.
+    # Only what the user set, so that a similar run can be started on another model.
     choices = _Entry("choices.toml")
     pictures = _Entry("pictures.json")
     events = _Entry("events.jsonl")
@@ -72,21 +72,21 @@ class RunFolder:
         return require_filled(ResolvedSettings, build_settings(self.stored()))
 
     def stored(self) -> Overrides:
-        """Read the run's settings. Those of 0.1.0 are given what they meant then."""
+        """Read the run's config, migrating one from Impasto 0.1.0 so that it means the same."""
         stored = read_config(self.config)
         if "revision" not in stored.setdefault("train", {}):
             stored["train"]["revision"] = 1
-            # Its default, after which a run dropped its unsaved steps.
+            # 60 was 0.1.0's default, after which a run dropped its unsaved steps.
             if stored.get("save", {}).get("retry_seconds") == 60:
                 del stored["save"]["retry_seconds"]
         return stored
 
     def engine_lock(self) -> BaseFileLock:
-        """Return the lock that a living engine holds. The system frees it, however that ends."""
+        """Return the lock that a running engine holds. The OS frees it however the engine ends."""
         return FileLock(self.path / ".engine.lock")
 
     def launch_lock(self) -> BaseFileLock:
-        """Return the lock to hold from the check for an engine until the new one has its own."""
+        """Return the lock held from checking for an engine until the new one has `engine_lock`."""
         return FileLock(self.path / ".launch.lock")
 
     def is_alive(self) -> bool:
@@ -94,7 +94,7 @@ class RunFolder:
         if not self.exists():
             return False
         try:
-            # A second try tells an engine from somebody else who is only asking.
+            # Try twice, since another caller of `is_alive` may hold the lock for an instant.
             with self.engine_lock().acquire(timeout=0.01, poll_interval=0.01):
                 return False
         except Timeout:

@@ -12,7 +12,7 @@ _FORGOTTEN = SharedList("forgotten-runs", can_be_path)
 
 
 def known_runs() -> list[RunFolder]:
-    """Return the runs, newest first. One on an unplugged drive comes back with its drive."""
+    """Return the runs, newest first. Runs on an unplugged drive are hidden, not forgotten."""
     return [run for path in RUN_PATHS.read() if (run := RunFolder(Path(path))).exists()]
 
 

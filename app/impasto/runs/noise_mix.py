@@ -1,4 +1,4 @@
-"""The bands of noise that the validation loss is measured in, and a mix that follows them."""
+"""Adaptive timestep sampling: noise-level bands, weighted by their fall in validation loss."""
 
 import bisect
 import itertools
@@ -10,31 +10,31 @@ from pydantic import BaseModel
 _EDGES = (0, 0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
 BANDS = tuple(itertools.pairwise(_EDGES))
 _GROUPS = {"low noise": slice(0, 2), "middle": slice(2, 5), "high": slice(5, 8)}
-# The rest of the draws keep the family's own distribution.
+# The share of noise levels drawn from the mix. The rest use the family's own distribution.
 FOLLOWING_SHARE = 0.75
 _FIRST_REVIEW = 50
 # Batches are built ahead of their step, so a new mix applies this many steps later.
 _DELAY = 10
-# Less is chance, and would send most draws to one band.
+# A smaller total gain is chance, and would send most draws to one band.
 _LEAST_GAIN = 0.002
 
 
 class NoiseMix(BaseModel):
-    """Trains most where the held-out loss has fallen most. Checkpoints store it."""
+    """Weights noise levels by how far their held-out loss has fallen. Checkpoints store it."""
 
-    # By band, before training.
+    # Each band's validation loss before training.
     first_losses: tuple[float, ...] = ()
-    # Each band's weight, by the step at which they were reviewed.
+    # The bands' weights, by the step at which they were computed.
     weights: dict[int, tuple[float, ...]] = {}
 
     def is_due(self, step: int) -> bool:
-        """Whether to review it. That is at doubling steps, whatever `validation.every` says."""
+        """Tell whether to reweight: at steps 50, 100, 200..., whatever `validation.every` is."""
         rounds, rest = divmod(step, _FIRST_REVIEW)
         is_doubling = not rest and rounds.bit_count() == 1
         return bool(self.first_losses) and is_doubling and step not in self.weights
 
     def after_validation(self, step: int, losses: tuple[float, ...]) -> "NoiseMix":
-        """Return the mix that follows from the losses by band. Step 0 begins it anew."""
+        """Return the mix updated with each band's validation loss. Step 0 resets it."""
         if not step:
             return NoiseMix(first_losses=losses)
         if not (losses and self.is_due(step)):
@@ -44,7 +44,7 @@ class NoiseMix(BaseModel):
         return self.model_copy(update={"weights": self.weights | {step: gains}})
 
     def level(self, step: int, quantile: float) -> float | None:
-        """Return a noise level, or None while no band has gained."""
+        """Map a uniform `quantile` to a noise level, or return None while no band has gained."""
         reviews = [at for at in self.weights if at + _DELAY <= step]
         weights = self.weights[max(reviews)] if reviews else ()
         if sum(weights) < _LEAST_GAIN:

@@ -21,7 +21,7 @@ def pace(seconds_per_step: float) -> str:
 
 
 def describe_plan(plan: dict[str, Any]) -> str:
-    """List what a memory plan turns on. That of an earlier release may lack some keys."""
+    """List what a memory plan turns on. A plan from an earlier release may lack some keys."""
     parts = {
         f"{plan['precision']}, {plan['attention']} attention": True,
         f"gradient checkpointing on {plan['recompute']:.0%} of blocks": plan["recompute"],

@@ -43,5 +43,5 @@ class SharedList:
             return self._store.read(lambda content: list(content["entries"])) or [], None
         except DamagedStore:
             return [], None
-        except OSError as error:  # As while a backup program holds the file.
+        except OSError as error:  # For example, while a backup program holds the file.
             return [], error

@@ -1,4 +1,4 @@
-"""A run's state, as its events and its lock tell it."""
+"""A run's state, derived from its events and its engine lock."""
 
 import contextlib
 import copy
@@ -25,9 +25,9 @@ Status = Literal["new", "queued", "running"] | events.Outcome
 class RunState:
     """All that is known of a run, built up by applying its events in order."""
 
-    # Of the training: drawing samples afterwards does not change it.
+    # The status of training. Sampling or judging afterwards does not change it.
     status: Status = "new"
-    # Of the latest engine, whatever its task.
+    # The next three describe the latest engine, whatever its task.
     started: events.Started | None = None
     ended: events.Ended | None = None
     progress: events.Progress | None = None
@@ -43,21 +43,21 @@ class RunState:
     saved_step: int | None = None
     best_step: int | None = None
     notices: list[str] = field(default_factory=list)
-    # The steps after which validation losses no longer compare, each with what changed.
+    # The steps at which a change made validation losses incomparable, each with what changed.
     breaks: dict[int, tuple[str, ...]] = field(default_factory=dict)
     held_out: bool = True
-    # The checkpoints that were exported when the run finished or was stopped, each time.
+    # The steps of the checkpoints that were exported, each time the run finished or was stopped.
     result_steps: set[int] = field(default_factory=set)
-    # Why a living engine cannot save, and so has paused.
+    # Why the running engine cannot save, and so has paused.
     waiting: str | None = None
-    # The name of every device that it has trained on.
+    # The name of every device that the run has trained on.
     training_devices: set[str] = field(default_factory=set)
-    # From the run's settings, which no event repeats.
+    # Read from the run's settings, since no event carries it.
     sample_every: int | None = None
     # When the loop last took a step or began, and when it last wrote a sample.
     _stepped: float = 0
     _sampled: float | None = None
-    # For all the samples of the last step that had any.
+    # How long the latest round of sampling took.
     _sampling_seconds: float = 0
     _step_times: deque[float] = field(default_factory=lambda: deque(maxlen=51))
 
@@ -93,20 +93,20 @@ class RunState:
 
     @property
     def change_by_noise(self) -> str:
-        """How the validation loss has changed at each noise level since its last break."""
+        """How the validation loss has changed by noise level, since the last of `breaks`."""
         since = max(self.breaks, default=-1)
         bands = [self.losses_by_band[step] for step in sorted(self.validations) if step > since]
         return describe_change(bands[0], bands[-1]) if len(bands) > 1 else ""
 
     @property
     def was_judged_closely(self) -> bool:
-        """Whether the verdict is from a judging engine, which draws more pictures than a run."""
+        """Whether the verdict is from a separate judge task, which draws more pictures."""
         engine, verdict = self.started, self.verdict
         return bool(engine and verdict and engine.task == "judge" and verdict.time > engine.time)
 
     @property
     def seconds_per_step(self) -> float | None:
-        """The median step time, which the first step of each bucket and the samples do not sway."""
+        """The median step time, so that sampling and each bucket's first step do not skew it."""
         spans = [later - earlier for earlier, later in itertools.pairwise(self._step_times)]
         return statistics.median(spans) if len(spans) >= 3 else None
 
@@ -121,7 +121,7 @@ class RunState:
         return pace * (self.total - self.step) + rounds * self._sampling_seconds
 
     def snapshot(self) -> Self:
-        """Return a copy that later events leave as it is, for another thread to read."""
+        """Return a copy that later events do not change, for another thread to read."""
         return type(self)(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def apply(self, event: events.Event) -> None:  # noqa: C901

@@ -1,4 +1,4 @@
-"""Every known run in brief, from the end of its events, so that long runs cost no more."""
+"""Summarises every known run from the tail of its events, so that long runs list as fast."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -17,9 +17,9 @@ _TAIL_BYTES = 48_000
 @dataclass(frozen=True, kw_only=True)
 class RunSummary:
     run: RunFolder
-    # From the first event and the last ones, so its curves and its samples are not whole.
+    # Built from the first event and the last few, so its losses and samples are incomplete.
     state: RunState
-    # None if they cannot be read.
+    # None if the config cannot be read.
     settings: ResolvedSettings | None = None
     # When the last event was written.
     changed: float = 0
@@ -41,12 +41,12 @@ class RunSummary:
         return next(iter(devices)) if len(devices) == 1 else None
 
 
-# One for each run, with the sizes and times of the files that it was read from.
+# Caches each run's summary, with the size and mtimes of the files that it was read from.
 _latest: dict[RunFolder, tuple[object, RunSummary]] = {}
 
 
 def summarise_runs() -> list[RunSummary]:
-    """List the running ones, then those that wait in their order, then the rest, newest first."""
+    """List the running runs, then the queued ones in order, then the rest, newest first."""
     ahead = {place.run: place.ahead for place in queue.places()}
     summaries = [replace(summarise_run(run), ahead=ahead.get(run)) for run in history.known_runs()]
     active = sorted((each for each in summaries if each.is_active), key=lambda s: s.ahead or 0)
@@ -57,7 +57,7 @@ def summarise_run(run: RunFolder) -> RunSummary:
     summary = _as_recorded(run)
     if not summary.is_active or run.is_alive():
         return summary
-    # It may have ended properly since the first look.
+    # The run may have ended properly since the first read.
     summary = _as_recorded(run)
     if summary.is_active:
         return replace(summary, state=replace(summary.state, status="failed"))

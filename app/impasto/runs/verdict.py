@@ -1,6 +1,6 @@
 """Decides from the judged checkpoints which is the best, and what to do next.
 
-`benchmarks/quality.py` holds these thresholds against an exact judge.
+`benchmarks/quality.py` checks these thresholds against an exact judge.
 """
 
 import itertools
@@ -13,14 +13,14 @@ from impasto.runs.events import Judgement, Verdict
 from impasto_system.text import counted
 
 _FOLLOWS = 0.75
-# One lost scene may be the seed's doing.
+# With fewer scene pictures, a miss may be due to the seed, so prompt adherence is not judged.
 _SCENES_TO_TELL = 3
 _PICTURES_TO_PREFER = 4
 _COPIES = 0.5
 _LEAKS = 0.5
-# Likeness is 0 before training, and 1 where samples are as like the photos as those are alike.
+# Likeness is 0 before training, and 1 when samples are as like the photos as those are each other.
 _FAINT, _HALF_WAY, _THE_GOAL = 0.3, 0.5, 1.0
-# A smaller change is not worth more steps, nor another checkpoint, however surely it is measured.
+# A smaller change in likeness is not worth more steps or another checkpoint, even if significant.
 _LEAST_CHANGE = 0.05
 _NOISE_CHECKPOINTS = 5
 _LULL = 3
@@ -36,7 +36,7 @@ def decide(judgements: Sequence[Judgement], saved: Collection[int]) -> Verdict:
 
 
 def at_strength(verdict: Verdict, strength: float, judged: Judgement) -> Verdict | None:
-    """Suggest this lower strength, if the best checkpoint is of use at it."""
+    """Suggest this lower LoRA strength, or return None if the best checkpoint is no good at it."""
     if _is_copying(judged) or not _follows(judged) or judged.likeness < _HALF_WAY:
         return None
     sentence = f"{verdict.sentence} Step {verdict.best:,} does better at strength {strength:g}."
@@ -49,7 +49,7 @@ def best_step(verdict: Verdict | None, latest: int) -> int:
 
 
 def has_stopped_improving(judgements: Sequence[Judgement], verdict: Verdict) -> bool:
-    """Whether a lull has lasted for some judgements. Learning comes in spurts."""
+    """Tell whether the last few verdicts all say to stop. One is too few: learning is uneven."""
     steps = {each.step for each in judgements}
     earlier = (decide(judgements[:-back], steps) for back in range(1, _LULL))
     return len(judgements) > _LULL and all(
@@ -68,7 +68,7 @@ def judged_since_the_top(judgements: Sequence[Judgement]) -> int:
 class _History:
     def __init__(self, judgements: Sequence[Judgement]) -> None:
         self._all, self.trained, self.last = judgements, judgements[1:], judgements[-1]
-        # Each picture keeps its seed, so what differs between the pictures' changes is chance.
+        # Each picture keeps its seed, so the spread of the pictures' changes estimates the noise.
         variances = [
             statistics.variance(b - a for a, b in zip(early.gains, late.gains, strict=True))
             for early, late in itertools.pairwise(judgements[-_NOISE_CHECKPOINTS:])
@@ -79,11 +79,11 @@ class _History:
         self.margin = max(_LEAST_CHANGE, self.noise)
 
     def is_sound(self, judged: Judgement) -> bool:
-        """Whether it follows prompts, and is no less like the photos than the base model was."""
+        """Tell whether a checkpoint follows prompts, and is not clearly worse than step 0."""
         return _follows(judged) and judged.likeness > -max(_FAINT, 2 * self.noise)
 
     def rise(self, share: float) -> float:
-        """Return the likeness gained over that last share of the steps, by a fitted line."""
+        """Return the likeness gained over the last `share` of the steps, by linear regression."""
         late = [each for each in self._all if each.step >= (1 - share) * self.last.step]
         if len(late := max(late, list(self._all[-3:]), key=len)) < 3:
             return 0
@@ -109,7 +109,7 @@ def _decided(history: _History, saved: Collection[int]) -> Verdict:
         return _burnt(last, sound, choices)
     top = max(sound, key=lambda each: each.likeness, default=last)
     as_good = [each for each in sound if top.likeness - each.likeness <= history.margin] or [last]
-    # The highest of many values from a few pictures is high by chance.
+    # With few pictures, the highest of many scores is likely to be high by chance.
     has_few = len(last.gains) < _PICTURES_TO_PREFER
     if top.likeness >= _HALF_WAY and top.likeness - last.likeness > 2 * history.margin:
         if has_few:

@@ -59,7 +59,7 @@ def parse_toml(text: str, path: Path) -> Overrides:
 
 
 def pasting_advice(text: str) -> str:
-    """Name what a web page or a chat left in a file that does not parse, if anything."""
+    """Return advice on a pasted code fence or no-break space, or "" if the text has neither."""
     for number, line in enumerate(text.split("\n"), start=1):
         if line.startswith("```"):
             return f"Remove line {number} and any other line of backticks: they frame a code block."

@@ -13,11 +13,11 @@ CaptionLines = Literal["join", "first", "random"]
 MaskSource = Literal["auto", "alpha", "off"]
 MAX_REPEATS = 10_000
 EXTENSION = r"\.?[a-zA-Z0-9][\w.-]*"
-# What a folder may have its own value for: its key, and the one in `data` that it replaces.
+# The folder keys that override a `data` setting, each with the `data` key that it overrides.
 OVERRIDES = {"mask_source": "masks"} | {
     key: key for key in ("flip", "caption_dropout", "caption_lines", "shuffle_tags", "keep_tags")
 }
-# Spaces count in these: ". " does not split "f1.4".
+# Folder keys whose spaces are significant: the separator ". " does not split "f1.4".
 SEPARATORS = ("tag_separator", "tag_joiner", "keep_tags_separator", "secondary_separator")
 
 
@@ -111,7 +111,7 @@ class DataFolder(Table):
         if isinstance(written, str) and re.fullmatch(r"\s*[1-9]\d*[.,]000\s*", written):
             raise ValueError("should be a number with no separator of thousands")
         number = read(written)
-        # A run's fingerprint tells 2 from 2.0.
+        # Keep whole repeats as ints, since 2 and 2.0 give different dataset fingerprints.
         return int(number) if number == int(number) else number
 
     @field_validator("extensions")

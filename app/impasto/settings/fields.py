@@ -16,10 +16,10 @@ from impasto.settings.values import FIXED, PATH_CHECK, RUN_STATE
 class FormField:
     key: str
     explanation: str
-    # As it would be typed. Empty where Impasto chooses.
+    # The default as it would be typed. Empty where Impasto chooses.
     default: str
     choices: tuple[str, ...]
-    # It is a list, which a form takes an entry to a line.
+    # The setting is a list, which a form takes as one entry per line.
     has_lines: bool
     has_integers: bool
     has_paths: bool

@@ -20,11 +20,11 @@ from impasto_system.errors import Refused
 Overrides = dict[str, Any]
 S = TypeVar("S", bound=Settings)
 
-# One pattern or file name may begin with a bracket, as [0-9]+ does, so their lists need quotes.
+# A regex or file name may start with "[" ([0-9]+), so these keys' lists need quoted entries.
 _QUOTED_LIST_KEYS = ("adapter.include", "adapter.exclude", "model.text_encoders")
 _QUOTED_LIST = re.compile(r"""\[\s*['"\]]""")
 _LIST = re.compile(r"\[(?!trigger\])")
-# For the commonest mistakes, pydantic's words are a programmer's.
+# Plain wording for pydantic's commonest errors.
 _PLAINER = {
     "int_parsing": "should be a whole number",
     "int_from_float": "should be a whole number",
@@ -57,7 +57,7 @@ def changed(settings: S, changes: Overrides) -> S:
 
 
 def merge(*overrides: Mapping[str, Any]) -> Overrides:
-    """Lay each over those before it. A key also replaces its alternative, as epochs does steps."""
+    """Merge overrides, later over earlier. Setting one of ALTERNATIVES drops the other."""
     merged: Overrides = {}
     for tables in overrides:
         for table, values in tables.items():
@@ -82,7 +82,7 @@ def from_keys(values: Mapping[str, Any]) -> Overrides:
 
 
 def as_overrides(settings: Settings) -> Overrides:
-    """Return what is set, in plain types, and none of what is left to Impasto."""
+    """Return the settings as plain JSON types, without the unset (None) values."""
     require_unicode(settings)
     return settings.model_dump(mode="json", exclude_none=True)
 
@@ -118,7 +118,7 @@ def parse_assignments(assignments: Iterable[str]) -> Overrides:
 
 
 def split_entries(key: str, text: str) -> list[str]:
-    """Split a list that was typed an entry to a line. Numbers may also share a line."""
+    """Split a list typed as one entry per line. Integers may also share a line."""
     are_numbers = form_fields()[key].has_integers
     entries = re.split(r"[][,'\"\s]", text) if are_numbers else text.splitlines()
     return [entry.strip() for entry in entries if entry.strip()]

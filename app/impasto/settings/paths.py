@@ -37,7 +37,7 @@ def with_absolute_paths(overrides: Overrides, start: Path) -> Overrides:
         whole = (start / Path(path).expanduser()).absolute()
         if key in ("data.folders", "data.folders.path"):
             return str(whole)
-        # A folder's masks and lists begin at that folder, and a model may be named by a hub id.
+        # Stay relative: a folder's masks and lists start at that folder; a model may be a hub id.
         stays = key in _FOLDER_PATH_KEYS or (key.startswith("model.") and not whole.exists())
         return path if stays or path == "auto" else str(whole)
 

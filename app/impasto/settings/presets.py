@@ -11,12 +11,12 @@ from impasto_resources import RESOURCES
 from impasto_system.home import data_folder
 
 _BY_OPTIMIZER = {
-    # The decay makes up for its lower rate.
+    # Lion needs more weight decay to make up for its lower learning rate.
     "lion": {"train": {"beta2": 0.99, "weight_decay": 0.05}},
     "prodigy": {"train": {"beta2": 0.99}},
 }
 _BY_METHOD: dict[str, Overrides] = {
-    # Zero is no neutral value for a word's vectors, as it is for an adapter.
+    # Decay towards zero is neutral for an adapter, but not for an embedding.
     "embedding": {"train": {"weight_decay": 0.0}},
     # Each checkpoint is as large as the model.
     "full": {"save": {"keep": 1}},

@@ -1,4 +1,4 @@
-"""Settings after Impasto has chosen what the user left open, so that readers need no checks."""
+"""Settings types with the automatic values filled in, so that code needs no None checks."""
 
 from impasto.settings import schema
 from impasto.settings.data import DataSettings
@@ -27,7 +27,7 @@ class _RecipeSample(schema.SampleSettings):
 
 
 class RecipeSettings(schema.Settings):
-    """Settings with all that follows from the model. What follows from the pictures is open."""
+    """Settings with the model's defaults filled in. Those that depend on the dataset are not."""
 
     model: _Model
     data: _Data

@@ -30,10 +30,10 @@ from impasto_backends.policy import AttentionKernel, Dtype
 Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
 MAX_RANK = 1024
-# Since 2, every picture weighs the same in short batches too, each expert has its own schedule,
+# In revision 2, pictures in partial batches weigh as others do, each expert has its own schedule,
 # DoRA's magnitudes do not decay, and flawed pictures are the last to be held out.
 REVISION = 2
-# Two ways to say one thing, of which only one may be set.
+# Pairs of mutually exclusive settings.
 ALTERNATIVES = (
     ("train.steps", "train.epochs"),
     ("device.gpu", "device.gpus"),

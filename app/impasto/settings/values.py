@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from impasto_system.paths import can_be_path
 
 T = TypeVar("T")
-# Of the 255 that a file system allows, the rest is for "-step-000000-high_noise.safetensors".
+# File names can have 255 bytes. This leaves room for "-step-000000-high_noise.safetensors".
 _NAME_BYTES = 220
 _NOT_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]')
 
@@ -85,7 +85,7 @@ def _pattern(value: str) -> str:
 
 
 def is_hub_id(text: str) -> bool:
-    """Tell a Hugging Face id by its form: models/cat.safetensors is a file, even a missing one."""
+    """Tell whether text looks like a Hugging Face id. models/cat.safetensors never does."""
     is_file = text.lower().endswith((".safetensors", ".sft", ".ckpt", ".gguf"))
     return not is_file and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII))
 
@@ -111,7 +111,7 @@ def setting(default: Any, explanation: str, **limits: Any) -> Any:
 
 
 def fixed(default: Any, explanation: str, **limits: Any) -> Any:
-    """Declare a setting that decides what weights there are, so that resuming cannot change it."""
+    """Declare a setting that cannot change when a run is resumed."""
     return setting(default, explanation, json_schema_extra=FIXED, **limits)
 
 

@@ -11,7 +11,7 @@ from impasto_system.files import WriteFailed, rename
 from impasto_system.home import cache_folder
 from impasto_system.progress import Reporter
 
-# Part of the folder's name: raise it whenever the graphs change.
+# Part of the cache folder's name: raise it whenever the graphs change.
 FORMAT = 1
 _STAGE = "Converting the model to ONNX (only once)"
 
@@ -21,7 +21,7 @@ def conversions_folder() -> Path:
 
 
 def converted(source: Path, reporter: Reporter) -> Path:
-    """Return the folder of graphs for the model in `source`, which appears whole or not at all."""
+    """Return the folder of ONNX graphs for `source`, converting it atomically on first use."""
     folder = conversions_folder() / f"onnx{FORMAT}-{_identity(source)}"
     if folder.is_dir():
         return folder

@@ -1,4 +1,4 @@
-"""SmolVLM's three graphs, with the names, inputs and outputs of the ones its makers publish."""
+"""Builds SmolVLM's three ONNX graphs, with the same names and interfaces as the published ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,7 +88,7 @@ class _Vision(_Network):
             x = self._layer(x, f"{_VISION}.encoder.layers.{number}")
         x = self._norm(x, f"{_VISION}.post_layernorm")
 
-        # Each square of fold x fold patches becomes one token.
+        # Pixel shuffle: each square of fold x fold patches becomes one token.
         across = side // patch // fold
         x = graph.reshape(x, 0, across, fold, across, -1)
         x = graph.reshape(graph.transpose(x, 0, 1, 3, 2, 4), 0, across**2, -1)
@@ -112,7 +112,7 @@ class _Vision(_Network):
 
 
 class _Decoder(_Network):
-    """Llama with a key-value cache. It gives the logits of the last position alone."""
+    """Llama with a KV cache. It outputs logits for the last position only."""
 
     def build(self) -> None:
         graph, config = self.graph, self.config
@@ -140,7 +140,7 @@ class _Decoder(_Network):
         return ["batch", self.config["num_key_value_heads"], length, self.config["head_dim"]]
 
     def _causal_bias(self, attended: str) -> str:
-        """Build a [batch, 1, 1, new, all] bias: 0 where a token may look, very low elsewhere."""
+        """Build the [batch, 1, 1, new, all] causal attention bias: 0 where allowed, else -1e30."""
         graph = self.graph
         counts = graph.op("CumSum", attended, graph.constant(1))
         positions = graph.unsqueeze(graph.op("Sub", counts, graph.constant(1)), 1, 2, 3)
@@ -166,7 +166,7 @@ class _Decoder(_Network):
         )
         key, value = self._cached(key, f"{number}.key"), self._cached(value, f"{number}.value")
 
-        # The queries that share a key get an axis of their own, so the cache is never repeated.
+        # Grouped-query attention: a group's queries get their own axis, so K and V are not copied.
         sharing = self.config["num_attention_heads"] // groups
         query = graph.reshape(query, 0, groups, sharing, -1, size)
         scores = graph.op("MatMul", query, graph.transpose(graph.unsqueeze(key, 2), 0, 1, 2, 4, 3))

@@ -42,7 +42,7 @@ def read_caption_list(file: Path, separator: str = ",") -> dict[str, Caption]:
 
 
 def match_names(names: Collection[str], pictures: Collection[str]) -> dict[str, str]:
-    """Return each picture's name in a list, which may lack the extension or have more folders."""
+    """Map each picture to its listed name, which may lack the extension or have more folders."""
     known = {folded(stem_of(path)): path for path in pictures} | {folded(p): p for p in pictures}
     claims = []
     for name in names:
@@ -51,12 +51,12 @@ def match_names(names: Collection[str], pictures: Collection[str]) -> dict[str, 
             if picture := known.get("/".join(parts[dropped:])):
                 claims.append((-dropped, name, picture))
                 break
-    # Of two names that end alike, the one that drops fewer folders comes last, and wins.
+    # If two names match a picture, the one that dropped fewer folders sorts last and wins.
     return {picture: name for _, name, picture in sorted(claims)}
 
 
 def _with_tags(text: str, tags: str, separator: str) -> tuple[str, ...]:
-    """Put the tags after every line. A row may come with them after its last line already."""
+    """Append the tags to every line. `json_rows` may have appended them to the last already."""
     lines = lines_of(valid_unicode(text.removesuffix(f", {tags}") if tags else text))
     tag_lines = lines_of(valid_unicode(tags))
     joined = (separator.join(filter(None, (line, *tag_lines))) for line in lines or [""])

@@ -23,11 +23,11 @@ from impasto.dataset.folders.unused import NAMED_FOR_CAPTIONS, Reason
 from impasto.dataset.folders.walk import Found, folded, stem_of
 
 MAX_METADATA_BYTES = 512 * 2**20
-# Any other table is read at every scan only on the chance that it holds captions.
+# A table not named for captions probably holds none, yet every scan reads it: keep that cheap.
 MAX_OTHER_BYTES = 32 * 2**20
 
 _IF_TOO_LARGE = "Split it into one file for each subfolder, or remove the columns not needed."
-# sd-scripts' tools write meta_cap, meta_clean and meta_lat, each from the one before.
+# sd-scripts' tools write meta_cap, meta_clean and meta_lat, each built from the previous file.
 _USUAL_NAME = re.compile(r"metadata|captions?|meta_(cap|cap_dd|clean|lat)")
 _NO_CAPTIONS = (
     *(*tables.PICTURE_KEYS, *tables.CLIP_KEYS, "id", "url", "hash", "md5", "sha256", "split"),
@@ -37,14 +37,14 @@ _NUMBER = re.compile(r"[-+\d.,:/% ]+")
 
 
 class _BadRow(Exception):
-    """A row that cannot be used. The message goes on from "line 3"."""
+    """A row that cannot be used. The message completes a sentence that starts "line 3"."""
 
 
 @dataclass
 class Metadata:
     captions: dict[str, Caption] = field(default_factory=dict)  # By the picture's path.
     notices: list[str] = field(default_factory=list)
-    unused: dict[str, Reason] = field(default_factory=dict)  # Files that gave neither.
+    unused: dict[str, Reason] = field(default_factory=dict)  # Files with no caption or notice.
 
 
 def read_metadata(root: Path, found: Found) -> Metadata:
@@ -106,7 +106,7 @@ def _add_sidecars(metadata: Metadata, root: Path, found: Found) -> None:
         metadata.captions[picture] = Caption(lines, guess)
         if next(filter(row.values.get, CAPTION_KEYS), None) == "description":
             described.append(file)
-    # Downloaders and photo libraries write these, with whatever was said of the picture there.
+    # Downloaders and photo libraries write descriptions too, and those may be poor captions.
     if described:
         metadata.notices.append(
             f"The description in a JSON file beside it, such as {described[0]}, is the caption of "
@@ -119,7 +119,7 @@ def _stem(file: str) -> str:
 
 
 def _precedence(file: str) -> tuple[object, ...]:
-    """Rank a table. Of two that name a picture, the higher one counts."""
+    """Return a table's sort key. If two tables caption a picture, the higher key wins."""
     stem = _stem(file)
     is_usual = bool(_USUAL_NAME.fullmatch(stem))
     is_first_choice = stem == "metadata" and file.lower().endswith(".jsonl")
@@ -166,7 +166,7 @@ def _caption_in(values: dict[str, Any], *, any_column: bool) -> tuple[str, ...]:
         # The prompt may be what a captioning model was asked, or what made the picture.
         raise _BadRow(f"has both prompt and {answers[0]} (rename the right one to caption)")
     if not keys and any_column:
-        # Hugging Face leaves the column's name free, and marks other files by theirs.
+        # Hugging Face allows any name for the caption column, so rule out the other columns.
         texts = (k for k, v in values.items() if isinstance(v, str) and not _NUMBER.fullmatch(v))
         keys = [key for key in texts if not key.endswith(_NO_CAPTIONS)]
         if len(keys) > 1:
@@ -207,7 +207,7 @@ class _Finder:
                 self._by_name[key].append(path)
 
     def find(self, folder: str, names: list[str]) -> list[str]:
-        """Find the pictures of these names. One with no extension stands for all of that stem."""
+        """Find the pictures with these names. A name with no extension matches any extension."""
         if found := [picture for name in names for picture in self._named(folder, name)]:
             return found
         raise _BadRow(f"names {names[0][-80:]!r}, which is not among the pictures")
@@ -228,7 +228,7 @@ class _Finder:
         return next(filter(None, map(self._at, self._tails(folder, written))), [])
 
     def _tails(self, folder: str, written: str) -> Iterator[str]:
-        """Yield a path's ends, as those of sd-scripts are absolute or start wherever it ran."""
+        """Yield shorter forms of a path: sd-scripts' are absolute or relative to where it ran."""
         parts = written.split("/")
         is_absolute = bool(re.match(r"([a-zA-Z]:|~)?/", written))
         own_name = folded((self._root / folder).name)

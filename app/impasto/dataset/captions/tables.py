@@ -1,4 +1,4 @@
-"""Splits a JSONL, JSON or CSV file of captions into rows, however its owner laid it out."""
+"""Splits a JSONL, JSON or CSV file of captions into rows, accepting the common layouts."""
 
 import ast
 import csv
@@ -19,10 +19,10 @@ CLIP_KEYS = ("video_path", "video", "video_name", "video_file")
 CAPTION_KEYS = ("caption", "text", "prompt", "captions", "description", "tags")
 
 _NAME_KEYS = {*PICTURE_KEYS, *CLIP_KEYS}
-# Columns of the pictures that go with the one that a caption describes.
+# Columns that name a control picture, mask or thumbnail, not the captioned picture.
 _COMPANION = re.compile(r"source|src|input|init|before|edit_|control|cond|mask|ref|thumb|url")
 _LIST_OF_TEXTS = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
-# Not every line: jq spreads a row over indented ones.
+# Matches where a JSONL row starts. That is not every line: jq indents a row over several.
 _BEFORE_A_ROW = re.compile(r"^(?=[^\s}]| *\{.*\}$)", re.MULTILINE)
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
@@ -31,10 +31,10 @@ _MOST_TITLE_LINES = 20
 class Row(NamedTuple):
     place: str  # Such as "line 3".
     values: dict[str, Any]  # By column, in lower case and with underscores.
-    problem: str | None = None  # Goes on from the place.
+    problem: str | None = None  # Follows `place` in a sentence: "is not a JSON object".
 
     def names(self) -> list[str]:
-        """Find its picture, its clip, or both. Under an unknown key, one is told by its ending."""
+        """Return the row's picture and clip names. With no known key, go by file extension."""
         texts = {key: cell.strip() for key, cell in self.values.items() if isinstance(cell, str)}
         known = (next(filter(None, map(texts.get, keys)), "") for keys in (PICTURE_KEYS, CLIP_KEYS))
         if (names := list(filter(None, known))) or self.values.keys().isdisjoint(CAPTION_KEYS):
@@ -45,7 +45,7 @@ class Row(NamedTuple):
 
 
 def parse_json(text: str) -> Any:
-    """Return the text's one JSON value, or None if it is not that."""
+    """Parse the text as a single JSON value, or return None if it is not one."""
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
@@ -74,7 +74,7 @@ def json_rows(text: str, *, bare_text: bool) -> Iterator[Row]:
 
 
 def csv_rows(text: str, *, bare_text: bool) -> Iterator[Row]:
-    """Read CSV or TSV. With `bare_text`, lines under no header hold a name and a caption."""
+    """Read CSV or TSV. With `bare_text`, a headerless file has a name and a caption per line."""
     lines = io.StringIO(text, newline=None).readlines()
     layout = _find_header(lines) or (_without_header(text) if bare_text else None)
     if layout is None:
@@ -163,7 +163,7 @@ def _unquoted(line: str, delimiter: str, columns: list[str]) -> list[str] | None
 
 
 def _unpacked(cell: str) -> Any:
-    """Read a list of tags or captions, which pandas writes as Python shows it."""
+    """Parse a cell like "['a', 'b']", as pandas writes lists. Return any other unchanged."""
     try:
         return ast.literal_eval(cell) if _LIST_OF_TEXTS.fullmatch(cell) else cell
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -14,13 +14,13 @@ TRIGGER_PLACEHOLDER = "[trigger]"
 # A comma between digits, as in "1,000 birds", is part of its tag.
 TAG_SEPARATOR = r"(?<!\d),|,(?!\d{3}\b)|[\uff0c\u3001]"
 
-# Padding, the marks that joining files leaves, and the colour codes of a redirected program.
+# NUL padding, the Ctrl+Z and BOM left by joining files, and ANSI colour codes.
 _NOT_TYPED = re.compile(r"[\0\x1a\ufeff]|\x1b\[[0-9;?]*[a-zA-Z]")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b]")
 
 
 class UnusableCaption(ImpastoError):
-    """A file of captions that cannot be read. `problem` goes on from its name."""
+    """A caption file that cannot be read. `problem` follows the file's name in a sentence."""
 
     def __init__(self, path: Path, problem: str, advice: str) -> None:
         super().__init__(f"The caption {path} {problem}.", advice)
@@ -54,7 +54,7 @@ def read_caption(path: Path) -> Caption:
 
 
 def read_text(path: Path, max_bytes: int, if_too_large: str) -> DecodedText:
-    """Read a caption, or a table of them, as it was typed. Raises UnusableCaption."""
+    """Read and clean a caption file or a table of captions. Raises UnusableCaption."""
     save_again = "Save it again as plain text in UTF-8."
     try:
         status = path.stat()
@@ -65,7 +65,7 @@ def read_text(path: Path, max_bytes: int, if_too_large: str) -> DecodedText:
                 f"{max_bytes // 2**20} MiB" if max_bytes >= 2**20 else f"{max_bytes // 1024} KiB"
             )
             raise UnusableCaption(path, f"is over the limit of {limit}", if_too_large)
-        # The `copy` of Windows ends the files that it joins with Ctrl+Z.
+        # Windows' `copy` command appends Ctrl+Z when it joins files.
         text, guess = decode_text(path.read_bytes().removesuffix(b"\x1a"))
         if text.startswith("{\\rtf"):
             raise UnusableCaption(path, "is rich text (RTF)", save_again)
@@ -78,7 +78,7 @@ def read_text(path: Path, max_bytes: int, if_too_large: str) -> DecodedText:
 
 
 def as_typed(text: str) -> str:
-    """Remove what programs leave in text. Raises UnicodeError for other control characters."""
+    """Strip BOMs, padding and ANSI codes. Raises UnicodeError for other control characters."""
     text = _NOT_TYPED.sub("", text)
     if _CONTROL.search(text):
         raise UnicodeError("it holds control characters")
@@ -95,13 +95,13 @@ def file_content(text: str) -> bytes:
 
 
 def require_length(text: str, what: str) -> None:
-    """Refuse a caption that could not be read back."""
+    """Refuse a caption too long for `read_caption`. `what` names it in the error."""
     if len(file_content(text)) > MAX_CAPTION_BYTES:
         raise Refused(f"{what} is over {MAX_CAPTION_BYTES // 1024} KiB.", "Shorten it.")
 
 
 def trigger_for(own: str | None, data: DataSettings) -> str:
-    """Return a folder's `own` trigger word, or else the common one."""
+    """Return a folder's `own` trigger word, or `data.trigger` if `own` is None."""
     return nfc(" ".join((data.trigger if own is None else own).split())).strip(", ")
 
 

@@ -18,7 +18,7 @@ _CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 @dataclass(frozen=True, slots=True)
 class TokenCount:
     tokens: int
-    chunk: int  # The encoder reads this many at once, and sees no link between chunks.
+    chunk: int  # The text encoder reads this many tokens at once; chunks do not see each other.
     limit: int
 
     @property
@@ -27,12 +27,12 @@ class TokenCount:
 
     @property
     def cut(self) -> int:
-        """Tokens at the end that are not trained on."""
+        """The number of tokens past the limit, which are truncated."""
         return max(0, self.tokens - self.limit)
 
 
 def count_tokens(caption: str, family: str) -> TokenCount | None:
-    """Count, or return None if the family reads no captions or its vocabulary is not bundled.
+    """Count tokens. Return None if the family has no text encoder or no bundled vocabulary.
 
     The first call for a vocabulary loads it, which takes a moment.
     """
@@ -51,14 +51,14 @@ def _encoder_of(family: str) -> str | None:
         return None
     index = json.loads((FAMILIES / spec.name / "configs" / "model_index.json").read_bytes())
     kinds = {index[name][1].partition("Tokenizer")[0] for name in spec.components.text}
-    # A model that has both reads the whole caption with T5.
+    # In a model with both T5 and CLIP, T5 reads the whole caption.
     return next((kind for kind in ("T5", "CLIP") if kind in kinds), None)
 
 
 @functools.cache
 def _tokenizer(kind: str) -> Tokenizer:
     folder = VOCABULARIES / kind.lower()
-    if kind == "T5":  # Its end mark counts against the limit, and this tokenizer adds it.
+    if kind == "T5":  # T5's end token counts against the limit, and this tokenizer adds it.
         tokenizer: Tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         tokenizer.no_truncation()
         tokenizer.no_padding()

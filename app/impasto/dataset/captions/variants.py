@@ -1,6 +1,6 @@
 """Works out every text that training may draw from a caption.
 
-No seed enters, because the texts are encoded into a cache that outlives runs.
+The variants do not depend on the run's seed, because their embeddings are cached across runs.
 """
 
 import itertools
@@ -27,7 +27,7 @@ _NAME_PLACEHOLDER = "[name]"
 
 
 def caption_variants(caption: Caption, folder: DataFolder, data: DataSettings) -> tuple[str, ...]:
-    """Return the texts, the plain one first. `data` has the folder's own values in it."""
+    """Return a caption's variants, the unshuffled first. `data` is from `data.for_folder`."""
     lines = [
         " ".join(filter(None, (folder.caption_prefix, line, folder.caption_suffix)))
         for line in caption.choices(data.caption_lines)
@@ -38,13 +38,13 @@ def caption_variants(caption: Caption, folder: DataFolder, data: DataSettings) -
     by_line = [
         _variants(each, folder, data, math.ceil(data.tag_orders / len(each))) for each in expanded
     ]
-    # Each line is to be drawn about as often as the others, however many texts it gives.
+    # Repeat texts so that all lines are drawn about equally often, however many variants each has.
     most = max(map(len, by_line))
     return tuple(text for texts in by_line for text in texts * round(most / len(texts)))
 
 
 def dropped_caption(folder: DataFolder, data: DataSettings) -> str:
-    """Return what caption dropout leaves of a caption."""
+    """Return the text that is trained when caption dropout drops the caption."""
     is_kept = data.caption_dropout and folder.trigger_insertion == "word"
     return _triggered("", folder, data) if is_kept else ""
 
@@ -75,7 +75,7 @@ def _triggered(text: str, folder: DataFolder, data: DataSettings) -> str:
 
 
 def _expansions(line: str) -> list[str]:
-    """Return all that the wildcards give, or a part that uses each one's choices evenly."""
+    """Expand the wildcards fully, or past MAX_EXPANSIONS sample each one's choices evenly."""
     # The parts alternate between plain text and wildcards.
     parts = enumerate(_WILDCARD.split(line))
     slots = [_choices(part) if place % 2 else [part] for place, part in parts]
@@ -124,7 +124,7 @@ def _parts(text: str, folder: DataFolder, data: DataSettings) -> list[list[str]]
 def _tag_orders(text: str, folder: DataFolder, data: DataSettings, count: int) -> Iterator[str]:
     head, loose, tail = _parts(text, folder, data)
     orders = {tuple(loose): None}
-    # Few tags have few orders, so the search for new ones has to end by itself.
+    # A short caption may have fewer than `count` distinct orders, so the attempts are capped.
     for attempt in range(8 * count if len(loose) > 1 else 0):
         orders[tuple(shuffled(loose, f"{attempt} {text}"))] = None
         if len(orders) > count:

@@ -1,1 +1,1 @@
-"""Edits a data set, with undo."""
+"""Edits a dataset, with undo."""

@@ -1,4 +1,4 @@
-"""Changes many captions, masks or lists at once, each time as one change that can be undone."""
+"""Edits many captions, masks or picture lists at once, as one undoable change per folder."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from impasto.settings.data import DataFolder
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 
-# By folder, the paths of some files in it.
+# File paths by folder, each relative to its folder.
 Paths = Mapping[DataFolder, Sequence[str]]
 
 
@@ -34,7 +34,7 @@ class Edited:
     """An edit's outcome, by picture. Pictures that share a caption file change together."""
 
     changed: dict[str, EditedCaption] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)  # With the cause and the advice.
+    skipped: dict[str, str] = field(default_factory=dict)  # Why, and what to do about it.
 
 
 class Tally(NamedTuple):
@@ -58,8 +58,8 @@ def edit_captions(
 ) -> Edited:
     """Edit the captions of the items at `paths`, as they are on the disk now.
 
-    A caption from `metadata.jsonl` or a folder's name is saved in a file of its own, which then
-    counts in its place. Nothing is written unless all can be. Edits wait for each other.
+    A caption from `metadata.jsonl` or a folder's name is saved to a new caption file, which takes
+    precedence. Nothing is written unless every file is writable. Concurrent edits take turns.
     """
     with contextlib.nullcontext() if dry_run else bulk_lock(reporter):
         scan = list_folder(folder, reporter)
@@ -135,7 +135,7 @@ def _plan(scan: Scan, edit: Edit, chosen: set[str]) -> Edited:
 
 
 def _save(scan: Scan, label: str, edited: Edited, reporter: Reporter) -> None:
-    """Write the captions. One that was saved since the scan moves from `changed` to `skipped`."""
+    """Write the captions. Any that was edited since the scan moves from `changed` to `skipped`."""
     owners = defaultdict(list)
     for item in scan.items:
         if caption := edited.changed.get(item.path):

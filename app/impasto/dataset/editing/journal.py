@@ -1,4 +1,4 @@
-"""Makes every bulk change to a data set one that can be undone, whenever it was cut short.
+"""The undo journal: any bulk change to a dataset can be undone, even an interrupted one.
 
 Each change has a log of JSON lines in Impasto's data folder: a header, then a record for each
 write. A record is on the disk before its write begins, so a torn last line means no write.
@@ -50,7 +50,7 @@ class PastChange:
     label: str
     time: float  # Seconds since 1970.
     files: int
-    folder: Path  # That it was made on, which can be a subfolder or a parent of the one asked for.
+    folder: Path  # Where the change was made. May be above or below the folder that was asked for.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,14 +58,14 @@ class Undone:
     label: str
     restored: tuple[Path, ...]
     edited_since: tuple[Path, ...]  # Left as they are.
-    earlier_versions: Path | None  # A folder with what those held before the change.
-    taken_back: Path | None  # A folder with what the restored ones held until the undo.
+    earlier_versions: Path | None  # A folder with what `edited_since` held before the change.
+    taken_back: Path | None  # A folder with what `restored` held just before the undo.
 
 
 class _Record(NamedTuple):
     path: str  # Below the log's root, or else absolute.
-    old: str | None  # The former content, in base64. None, here and below, is no file.
-    new: str | None  # The digest of what was written.
+    old: str | None  # The former content, in base64. None if there was no file.
+    new: str | None  # The digest of what was written. None if the file was deleted.
 
     @property
     def old_content(self) -> bytes | None:
@@ -83,8 +83,8 @@ class _Log:
     job: str
     time: float
     root: Path  # Where the folder that the change was made on is now.
-    landmarks: relocation.Landmarks  # The logs of 0.1.0 have none.
-    has_moved: bool = False  # Its `root` has just been found, and is not stored yet.
+    landmarks: relocation.Landmarks  # Empty in logs written by Impasto 0.1.0.
+    has_moved: bool = False  # The folder was just found at `root`, and that is not saved yet.
 
     def records(self) -> Iterator[_Record]:
         with self.file.open("rb") as lines:
@@ -96,12 +96,12 @@ class _Log:
                 yield _Record(path=record["path"], old=record["old"], new=record["new"])
 
     def concerns(self, record: _Record, folder: Path) -> bool:
-        """Tell whether a record counts in `folder`: of a change on a parent, not all do."""
+        """Tell whether a record belongs to `folder`. In a parent folder's log, only some do."""
         return self.root.is_relative_to(folder) or (self.root / record.path).is_relative_to(folder)
 
 
 class Change:
-    """Writes that `undo(root)` takes back together. One that alters nothing leaves no trace.
+    """A group of writes that `undo(root)` reverts together. If no file changes, nothing is logged.
 
     An error does not roll it back: what was written stays, and can be undone. `job` is a key
     for `files_changed_by`.
@@ -122,7 +122,7 @@ class Change:
     def write(self, path: Path, content: bytes | None) -> None:
         """Replace, create or, with None, delete a file. A relative path is below the root."""
         path = self._root / path
-        # A link is written through, so that it stays a link; deleting it spares its target.
+        # Write through a symlink so that it stays one, but delete the link, not its target.
         path = path.parent.resolve() / path.name if content is None else path.resolve()
         with file_lock(path):
             old = _content(path)
@@ -151,7 +151,7 @@ class Change:
         with writing(history):
             history.mkdir(parents=True, exist_ok=True)
             with FileLock(history / "history.lock"):
-                # Numbered, since the clock can be set back.
+                # Logs are numbered, not named by time, since the clock can be set back.
                 taken = (int(file.stem) for file in history.iterdir() if file.stem.isdecimal())
                 log = history / f"{max(taken, default=0) + 1:08d}.jsonl"
                 self._held.enter_context(_lock(log))
@@ -160,12 +160,12 @@ class Change:
 
 
 def changes(root: Path) -> list[PastChange]:
-    """List what can be undone in a folder, whichever folder it was done on, the newest first."""
+    """List the undoable changes that affect a folder, newest first."""
     return [change for _, change in _past(Path(root).expanduser().resolve())]
 
 
 def files_changed_by(root: Path, job: str) -> set[Path]:
-    """Find the files that a job wrote, unless they hold again what they held before it."""
+    """Return the files that a job wrote, except those that have their old content again."""
     history = _history_folder(Path(root).expanduser().resolve())
     return {
         log.root / record.path
@@ -178,17 +178,17 @@ def files_changed_by(root: Path, job: str) -> set[Path]:
 
 
 def undo(root: Path) -> Undone:
-    """Take back the newest change. If this is itself cut short, calling it again finishes it.
+    """Undo the newest change. If the undo is interrupted, calling it again finishes it.
 
-    Of a change that was made on a parent folder, the files outside `root` stay as they are, and
-    can be undone there.
+    If the change was made on a parent folder, files outside `root` stay as they are, and can
+    still be undone from that folder.
     """
     root = Path(root).expanduser().resolve()
     log = next((log for log, _ in _past(root)), None)
     if log is None:
         advice = "Give the folder that the change was made on."
         raise Refused(f"There is nothing to undo in {root}.", advice)
-    require_folder(root)  # Or every file in it would count as deleted since.
+    require_folder(root)  # Otherwise every file in a missing folder would look deleted.
     _remember_moves(root)
     with writing(log.file):
         try:
@@ -202,7 +202,7 @@ def undo(root: Path) -> Undone:
 
 
 def forget_changes() -> None:
-    """Delete every folder's history, with what undoing kept. A change that is under way stays."""
+    """Delete all undo histories and their backup copies, except for changes in progress."""
     for history in histories_folder().glob(_HISTORY_NAME):
         with writing(history), FileLock(history / "history.lock"):
             for number in {file.name[:8] for file in history.glob("[0-9]" * 8 + ".*")}:
@@ -218,7 +218,7 @@ def histories_folder() -> Path:
 
 
 def require_folder(folder: Path) -> None:
-    """Refuse a folder that has moved. A write would make it anew, without its pictures."""
+    """Refuse a missing folder, which a write would otherwise recreate without its pictures."""
     if not folder.is_dir():
         raise Refused(f"The folder {folder} is not there.", "Connect its drive, or move it back.")
 
@@ -230,7 +230,7 @@ def require_writable(path: Path) -> None:
     # Windows sets the read-only flag of a folder to mean something else.
     if not os.access(folder, os.W_OK) or (os.name != "nt" and is_read_only(folder)):
         raise ReadOnly(folder)
-    # Renaming over a read-only file would succeed, so it has to be asked.
+    # Renaming over a read-only file would succeed, so check the file itself.
     if target.exists() and is_read_only(target):
         raise ReadOnly(target)
 
@@ -265,7 +265,7 @@ def _take_back(log: _Log, folder: Path) -> Undone:
     originals: dict[str, _Record] = {}
     written: dict[str, set[str | None]] = {}
     for record in (each for each in log.records() if log.concerns(each, folder)):
-        # Someone's edit between two of the change's own writes is the version to go back to.
+        # If someone edited the file between two of the change's writes, restore their version.
         if digest(record.old_content) not in written.get(record.path, ()):
             originals[record.path], written[record.path] = record, set()
         written[record.path].add(record.new)
@@ -283,7 +283,7 @@ def _take_back(log: _Log, folder: Path) -> Undone:
                 continue
             if digest(now) in written[name] and path.parent.is_dir():
                 require_writable(path)
-                if now is not None:  # It may be an hour's painting.
+                if now is not None:  # Keep a copy: the file may be an hour's mask painting.
                     write_atomically(taken / spare_name, now)
                 put_file(path, old)
                 restored.append(path)
@@ -313,7 +313,7 @@ def _past(root: Path) -> Iterator[tuple[_Log, PastChange]]:
     for log in _logs_of(root):
         try:
             files = len({record.path for record in log.records() if log.concerns(record, root)})
-        except FileNotFoundError:  # Undone in this very moment.
+        except FileNotFoundError:  # Another process has just undone the change.
             continue
         except (OSError, KeyError, TypeError) as error:
             raise _unreadable(log.file) from error
@@ -338,7 +338,7 @@ def _logs_of(folder: Path) -> Iterator[_Log]:
 
 
 def _read_history(history: Path, is_asked_for: bool) -> Iterator[_Log]:
-    """Read the newest first. A fault in one folder's history does not stop work on another."""
+    """Yield logs newest first. A damaged log raises if `is_asked_for`, and else is skipped."""
     for file in sorted(history.glob("[0-9]*.jsonl"), reverse=True):
         try:
             with file.open("rb") as lines:
@@ -353,7 +353,7 @@ def _read_history(history: Path, is_asked_for: bool) -> Iterator[_Log]:
                 root=Path(json.loads(place.read_bytes()) if place.exists() else header["root"]),
                 landmarks=dict(header.get("landmarks", {})),
             )
-        except FileNotFoundError:  # Undone in this very moment.
+        except FileNotFoundError:  # Another process has just undone the change.
             continue
         except (Refused, OSError, ValueError, KeyError, TypeError) as error:
             if is_asked_for:
@@ -361,7 +361,7 @@ def _read_history(history: Path, is_asked_for: bool) -> Iterator[_Log]:
 
 
 def _relocated(logs: list[_Log], places: Callable[[], list[Path]]) -> list[_Log]:
-    """Give a new root to the logs whose own is gone, or has become another folder."""
+    """Update the `root` of logs whose folder has moved, if it is found among `places`."""
     away = defaultdict(list)
     for log in logs:
         if not relocation.is_in_place(log.root, log.landmarks):
@@ -386,7 +386,7 @@ def _first_writes(logs: list[_Log]) -> relocation.Written:
 
 
 def _remember_moves(folder: Path) -> None:
-    """Store where logs have moved to, before a change alters the captions that show it."""
+    """Save where logs' folders have moved, before a change alters the files that identify them."""
     with contextlib.suppress(Refused):  # A damaged log must not stop a new change.
         for log in _logs_of(folder):
             if log.has_moved:
@@ -398,7 +398,7 @@ def _history_folder(root: Path) -> Path:
 
 
 def _place_file(log: Path) -> Path:
-    """Name the file that says where a log's folder has moved to."""
+    """Return the path of the file that records where a log's folder has moved to."""
     return log.with_suffix(".place")
 
 

@@ -1,7 +1,7 @@
-"""Keeps edits of a data set, from any process, from undoing each other.
+"""Locks that keep concurrent edits of a dataset, from any process, from overwriting each other.
 
-The locks lie in Impasto's data folder and follow the files, not the folder that a command was
-given, so they also hold between a folder and its parent. A thread may take one that it holds.
+The locks live in Impasto's data folder and are keyed by file, not by the folder that a command was
+given, so they also hold between a folder and its parent. They are reentrant.
 """
 
 import contextlib
@@ -15,14 +15,14 @@ from filelock import FileLock, Timeout
 from impasto_system.home import data_folder
 from impasto_system.progress import SILENT, Reporter
 
-# Enough that the editor seldom has to wait for a job that is busy with other files.
+# Files hash onto this many locks, so the editor seldom waits for a job that writes other files.
 _FILE_LOCKS = 64
 
 
 def file_lock(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Lock a caption, mask or list, from the check of what it holds until it is written."""
+    """Lock a caption, mask or list file. Hold it from reading the file until writing it."""
     target = path.resolve()
-    # cat.txt, cat.caption and cat.jpg.txt can stand in for each other.
+    # cat.txt, cat.caption and cat.jpg.txt can caption the same picture, so they share a lock.
     name = str(target.parent / target.name.partition(".")[0]).casefold()
     return _holding(f"file-{zlib.crc32(os.fsencode(name)) % _FILE_LOCKS}", SILENT)
 
@@ -45,7 +45,7 @@ def _holding(name: str, reporter: Reporter) -> Iterator[None]:
                 reporter.progress("Waiting for another edit to end")
                 continue
             except OSError:
-                # Then no bulk edit can record its undo there, and a typed caption must still save.
+                # Go on unlocked: a typed caption must still save, and bulk edits cannot log anyway.
                 pass
             break
         yield

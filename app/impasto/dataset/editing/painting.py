@@ -1,4 +1,4 @@
-"""Paints a picture's mask: brush, eraser and fill. Places are shares of its width and height."""
+"""Paints a picture's mask: brush, eraser and fill. Points are fractions of its width and height."""
 
 from collections import deque
 from pathlib import Path
@@ -14,7 +14,7 @@ from impasto_system.errors import Refused
 
 Place = tuple[float, float]
 
-# Training reads a mask at an eighth of its resolution, so more than this would show nowhere.
+# Training downsamples masks 8x to latent size, so a larger mask would add nothing.
 _LONGEST_SIDE = 2048
 _STEPS_KEPT = 12
 _HALF = 128
@@ -39,7 +39,7 @@ class Painting:
         self._become(self.mask.copy())
 
     def line(self, start: Place, end: Place, width: float, *, erase: bool = False) -> None:
-        """Draw with a round brush, whose `width` is a share of the picture's."""
+        """Draw with a round brush, whose `width` is a fraction of the picture's width."""
         pen, level = ImageDraw.Draw(self.mask), 0 if erase else 255
         ends = [(x * self.mask.width, y * self.mask.height) for x, y in (start, end)]
         radius = max(0.5, width * self.mask.width / 2)

@@ -21,18 +21,18 @@ SplitChoice = Literal["hold_out", "always_train"]
 
 @dataclass(frozen=True, kw_only=True)
 class PictureLists(Generic[K]):
-    """One kind of file. It has a list under each of `keys`, and a picture is in at most one.
+    """A JSON file with a list of pictures under each of `keys`. A picture is in at most one list.
 
-    Names are in the Unicode form NFC, since a copy to or from macOS can change a file's.
+    Names are normalised to Unicode NFC, since copying to or from macOS can change their form.
     """
 
     file_name: str
     keys: tuple[K, ...]
-    what: str  # The file, in words.
-    advice: str  # For one that cannot be read.
+    what: str  # Describes the file in error messages.
+    advice: str  # Shown when the file cannot be read.
 
     def read(self, folder: Path) -> dict[str, K]:
-        """Return the names that this very folder lists, each with its list's key."""
+        """Map each name in this folder's own file to the key of the list that holds it."""
         file = folder / self.file_name
         try:
             return Store(file, FORMAT).read(self._parse) or {}
@@ -40,7 +40,7 @@ class PictureLists(Generic[K]):
             raise Refused(f"{file}, {self.what}, cannot be read.", self.advice) from error
 
     def read_below(self, root: Path, folders: Iterable[str]) -> dict[str, K]:
-        """Read by path the lists of `folders` below `root`, which are empty or end in a slash."""
+        """Read several folders' lists, by path below `root`. Each folder is "" or ends in "/"."""
         return {
             nfc(folder) + name: key
             for folder in folders
@@ -48,11 +48,11 @@ class PictureLists(Generic[K]):
         }
 
     def move(self, root: Path, paths: Iterable[str], key: K | None, label: str) -> None:
-        """Put items of `root` in one list, or in none. `journal.undo` takes it back."""
+        """Move pictures to the list `key`, or with None out of all lists. This can be undone."""
         names: dict[Path, set[str]] = defaultdict(set)
         for file in (root / path for path in paths):
             names[file.parent].add(nfc(file.name))
-        # All are checked before the first is written.
+        # Check every folder before writing to any.
         for folder in names:
             require_writable(folder / self.file_name)
             self.read(folder)

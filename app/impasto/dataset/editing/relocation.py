@@ -1,7 +1,7 @@
 """Recognises a folder that has moved since a change was made on it.
 
-Nothing is put into a data set to mark it, so it is known by what is in it: its landmarks, and
-the files that the change wrote.
+No marker file is put into a dataset, so a folder is recognised by its content: a few of its
+pictures (its landmarks), and the files that the change wrote.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ def is_in_place(root: Path, landmarks: Landmarks) -> bool:
 
 
 def places_around(folder: Path) -> list[Path]:
-    """List where a folder can have moved to, if its changes are to concern this one."""
+    """List `folder`, its subfolders and its parents: the places to look for a moved folder."""
     inside = list(_folders_in(folder))
     return [*inside, *folder.parents] if inside else []
 
@@ -53,12 +53,12 @@ def places_around(folder: Path) -> list[Path]:
 def find_folder(
     places: Iterable[Path], written: Written, landmarks: Sequence[Landmarks]
 ) -> Path | None:
-    """Find the first of `places` that holds what some changes wrote, and their landmarks."""
+    """Return the first of `places` that has the `written` files and the `landmarks`."""
 
     def is_the_folder(place: Path) -> bool:
         if not any(landmarks):
             return _holds_most(place, written)
-        # Another data set can have the same captions, and a copy of the pictures other ones.
+        # Need both: another dataset may share the captions, and a copy may share the pictures.
         has_pictures = any(2 * _count_landmarks(place, each) > len(each) for each in landmarks)
         return has_pictures and any(_file_digest(place / name) in written[name] for name in written)
 
@@ -66,7 +66,7 @@ def find_folder(
 
 
 def renamed_folders(root: Path, written: Written) -> dict[Path, Path]:
-    """Find where the subfolders of a change have gone."""
+    """Map each subfolder that a change wrote to, and that was renamed since, to its new path."""
     by_folder: dict[Path, dict[str, set[str | None]]] = defaultdict(dict)
     for name, digests in written.items():
         by_folder[(root / name).parent][Path(name).name] = digests
@@ -82,7 +82,7 @@ def renamed_folders(root: Path, written: Written) -> dict[Path, Path]:
 
 
 def _holds_most(folder: Path, written: Written) -> bool:
-    """Tell whether at least half of the files are as written. Deleted ones say nothing."""
+    """Tell whether at least half of the files are as written. Deletions are not counted."""
     files = {name: digests - {None} for name, digests in written.items() if digests != {None}}
     same = sum(_file_digest(folder / name) in digests for name, digests in files.items())
     return 2 * same >= len(files) > 0

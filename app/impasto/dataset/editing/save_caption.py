@@ -33,12 +33,12 @@ def tidy(text: str) -> str:
 def save_caption(path: Path, text: str, *, was: str) -> None:
     """Write `text` as UTF-8, provided that the file is missing or still holds `was`.
 
-    Emptying a caption that came from elsewhere makes an empty file, which counts in its place.
+    If the caption came from metadata or a folder's name, clearing it writes an empty file.
     """
     text = tidy(text)
     require_length(text, "That caption")
     with writing(path), file_lock(path):
-        target = path.resolve()  # A link stays a link.
+        target = path.resolve()  # Write through a symlink.
         require_folder(target.parent)
         if target.exists():
             _prepare_to_replace(target, expected=(was, text))
@@ -48,7 +48,7 @@ def save_caption(path: Path, text: str, *, was: str) -> None:
 
 
 def _prepare_to_replace(file: Path, expected: tuple[str, str]) -> None:
-    """Refuse a file that says something else, and keep a copy of one that may be misread."""
+    """Refuse a file whose text is not `expected`. Back up one that may have been misread."""
     try:
         stored = read_caption(file)
     except UnusableCaption:

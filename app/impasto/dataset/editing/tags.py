@@ -1,4 +1,4 @@
-"""Edits of a caption's text. They leave alone all that they are not about, spacing included."""
+"""Tag and text edits of a caption. Each keeps the rest of the caption, spacing included."""
 
 import re
 from collections import Counter, defaultdict
@@ -11,14 +11,14 @@ from impasto.dataset.captions.text import TAG_SEPARATOR, lines_of, split_tags
 from impasto_system.errors import Refused
 from impasto_system.text import nfc
 
-# For one caption, on which a sound expression takes microseconds.
+# The time limit per caption. A well-behaved regex takes microseconds.
 _REGEX_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    label: str  # For the history.
-    apply: Callable[[str], str]  # A caption's lines are joined by line breaks.
+    label: str  # Shown in the undo history.
+    apply: Callable[[str], str]  # Takes and returns a caption, with "\n" between its lines.
 
 
 def tag_counts(captions: Iterable[str]) -> list[tuple[str, int]]:
@@ -36,7 +36,7 @@ def has_tag(caption: str, tag: str) -> bool:
 
 
 def add_tag(tag: str, *, first: bool = False) -> Edit:
-    """Add a tag, or several with commas. A caption that has one keeps it where it is."""
+    """Add a tag, or several comma-separated. A tag that is already there keeps its place."""
     tags = _typed_tags(tag)
 
     def apply(caption: str) -> str:
@@ -49,7 +49,7 @@ def add_tag(tag: str, *, first: bool = False) -> Edit:
 
 
 def remove_tag(tag: str) -> Edit:
-    """Remove a tag, or several with commas."""
+    """Remove a tag, or several comma-separated."""
     tags = _typed_tags(tag)
     keys = set(map(_key, tags))
 

@@ -1,4 +1,4 @@
-"""Fits pictures of any shape into a few sizes. Each size in use costs a GPU graph capture."""
+"""Aspect ratio bucketing. Buckets are kept few, since each in use costs a CUDA graph capture."""
 
 import math
 from collections import Counter
@@ -12,21 +12,21 @@ from impasto.settings.data import DataSettings
 
 MAX_BUCKETS = 24
 
-# What cameras and screens make. At 1024 px in steps of 64 they give SDXL's own sizes.
+# Common camera and screen aspect ratios. At 1024 px in steps of 64 they give SDXL's own buckets.
 _SHAPES = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3, 4)
-# Shorter sides for pictures too small for the resolution: the ones that such pictures often have.
+# Short sides of the buckets for pictures below the resolution. These are common picture sizes.
 _SMALL_SIDES = (32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1536, 2048, 3072)
-# Cutting off a tenth of a picture is held to be as bad as shrinking it by a third.
+# Weighs cropping against scaling: cropping a tenth counts as much as shrinking by a third.
 _CROP_WEIGHT = 4
-# Clips come in standard sizes, and 832 x 480 should not lose a fifth for missing 848 x 480.
+# Clips may be upscaled this much, or 832 x 480 would miss 848 x 480 and drop to a smaller bucket.
 _VIDEO_SLACK = 1.05
 
 
 @dataclass(frozen=True, slots=True)
 class Framing:
-    """A picture is scaled until it just covers its bucket, and the middle is cut out."""
+    """How a picture fits its bucket: scaled until it just covers it, then centre-cropped."""
 
-    source: Size  # After orientation.
+    source: Size  # After EXIF orientation.
     bucket: Size
     crop: tuple[int, int]  # Left and top, in the scaled picture.
 
@@ -39,7 +39,7 @@ class Framing:
         return 1 - math.prod(self.bucket) / math.prod(self.scaled)
 
     def cut_out(self, picture: Image.Image, resampling: Image.Resampling) -> Image.Image:
-        """Take the bucket's part of the whole picture, which may be of any size."""
+        """Resize and crop to the bucket. `picture` is the whole source, at any scale."""
         (width, height), (left, top) = self.scaled, self.crop
         box = (
             left * picture.width / width,
@@ -106,7 +106,7 @@ def _full_buckets(resolution: int, step: int) -> tuple[Size, ...]:
 def _small_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     shorts = sorted({max(1, side // step) for side in _SMALL_SIDES})
     buckets = ((int(short * shape) * step, short * step) for short in shorts for shape in _SHAPES)
-    # One that is nearly full size would only double a bucket that there already is.
+    # A nearly full-size bucket would only duplicate a full one.
     return _both_ways(bucket for bucket in buckets if math.prod(bucket) <= 0.85 * resolution**2)
 
 
@@ -134,7 +134,7 @@ def _best(size: Size, buckets: Iterable[Size]) -> Size:
 
 
 def _can_stand_in(size: Size, bucket: Size, own: Size) -> bool:
-    """Tell whether a picture is not enlarged, at least half as large, and cropped little more."""
+    """Tell whether `bucket` can replace `own` without upscaling, or much shrinking or cropping."""
     scale, own_scale = _scale(size, bucket), _scale(size, own)
     extra_crop = _cropped(size, bucket) - _cropped(size, own)
     return own_scale / 2 <= scale <= max(1, own_scale) and extra_crop <= math.log(4 / 3)

@@ -17,7 +17,7 @@ from impasto.dataset.media.pictures import Size, decode, read_picture, reading_c
 
 
 def read_frames(example: Example) -> NDArray[np.uint8]:
-    """Return `T, H, W, 3`. Raises PictureChanged if the file is no longer the example's."""
+    """Read frames as `T, H, W, 3`. Raises PictureChanged if the file changed since the scan."""
     with unchanged(example.file, example.digest):
         if example.fps is None:
             return np.array(read_framed(example.file, example.framing))[None]
@@ -27,13 +27,13 @@ def read_frames(example: Example) -> NDArray[np.uint8]:
 def read_framed(path: Path, framing: Framing) -> Image.Image:
     """Read a picture as it is trained on, at exactly the bucket's size."""
     width, height = framing.scaled
-    # Decoders reduce by plain averaging, so the last halving is left to the better filter.
+    # Decoders downscale by plain averaging, so decode at twice the size and finish with Lanczos.
     picture = read_picture(path, at_least=(2 * width, 2 * height))
     return framing.cut_out(picture, Image.Resampling.LANCZOS)
 
 
 def read_framed_mask(example: Example) -> Image.Image:
-    """Read the mask in mode L, pixel for pixel over the frames. With none, all is white."""
+    """Read the mask in mode L, cropped like the frames. An example with none gets a white one."""
     mask, framing = example.mask, example.framing
     if mask is None:
         return Image.new("L", framing.bucket, 255)
@@ -41,7 +41,7 @@ def read_framed_mask(example: Example) -> Image.Image:
         digest = file_digest(mask.file)
     except OSError as error:
         raise PictureChanged(mask.file) from error
-    # What is read here is cached under the example's digest.
+    # The mask is cached under `example.mask_digest`, so the file must still match that digest.
     if mask.digest(digest) != example.mask_digest:
         raise PictureChanged(mask.file)
     with unchanged(mask.file, digest):

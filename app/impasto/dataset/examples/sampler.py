@@ -15,28 +15,28 @@ from impasto.dataset.examples.training_set import Example, Kind
 class SampledExample:
     example: Example
     epoch: int
-    slot: int  # Names this repeat of this example: unique in the epoch, whatever the batch size.
+    slot: int  # Identifies this repeat of this example within the epoch, whatever the batch size.
 
 
 class _Spans:
-    """Stretches of given lengths, laid end to end."""
+    """Consecutive spans of given lengths, for turning a flat index into a span and an offset."""
 
     def __init__(self, lengths: Iterable[int]) -> None:
         *self.starts, self.total = itertools.accumulate(lengths, initial=0)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """Find the stretch that holds `position`, and how far into it that is."""
+        """Return the index of the span that holds `position`, and the offset within it."""
         span = bisect.bisect_right(self.starts, position) - 1
         return span, position - self.starts[span]
 
 
 class BatchSampler:
-    """Each epoch shows every example `repeats` times, in batches of one kind each.
+    """Each epoch shows every example `repeats` times. A batch holds only one `Example.kind`.
 
-    Examples whose repeats are a fraction give that share of their batches to an epoch, and
-    balanced prior examples as many draws as all others. The next epoch goes on through them
-    from where this one stopped.
-    No epoch is ever laid out, so any batch costs the same, however many repeats there are.
+    With fractional repeats, an epoch takes that fraction of those examples' batches. Balanced
+    prior examples get as many draws as all others together. In both cases the next epoch continues
+    through those examples from where this one stopped.
+    No epoch is built as a list, so any batch costs the same, however many repeats there are.
     """
 
     def __init__(self, examples: Sequence[Example], batch_size: int, seed: int) -> None:
@@ -59,7 +59,7 @@ class BatchSampler:
         self.batches_per_epoch = self._batches.total
 
     def batch(self, index: int) -> tuple[SampledExample, ...]:
-        """Return the run's batch number `index`. Each kind has at most one short batch a pass."""
+        """Return the run's batch `index`. Each kind has at most one partial batch per pass."""
         if len(self._parts) == 1:
             return self._parts[0].batch(index)
         epoch, position = divmod(index, self.batches_per_epoch)
@@ -73,7 +73,7 @@ class BatchSampler:
 
 
 class _Passes:
-    """Goes through examples again and again. Priors also balance the draws made `elsewhere`."""
+    """Endless shuffled passes. `elsewhere` counts outside draws that the priors must also match."""
 
     def __init__(
         self, examples: Sequence[Example], batch_size: int, seed: str, elsewhere: int = 0
@@ -119,7 +119,7 @@ def _draws_per_pass(totals: Sequence[int], priors: Sequence[bool], elsewhere: in
     sizes = {index: draws[index] for index, is_prior in enumerate(priors) if is_prior}
     wanted, left = elsewhere + sum(draws) - sum(sizes.values()), sum(sizes.values())
     if wanted:
-        # The smallest first: each gets at least one draw, and the larger ones make up for that.
+        # Smallest group first: each gets at least one draw, and larger groups absorb the excess.
         for index in sorted(sizes, key=sizes.__getitem__):
             draws[index] = max(1, round(wanted * sizes[index] / left))
             wanted, left = wanted - draws[index], left - sizes[index]

@@ -1,4 +1,4 @@
-"""Shuffles made of a hash alone, so that no update of Python or numpy changes a resumed run."""
+"""Hash-based shuffles, so that no update of Python or numpy changes a resumed run's order."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def shuffled(things: Sequence[T], key: str) -> list[T]:
 
 
 def permuted(position: int, count: int, key: str) -> int:
-    """Return what stands at `position` in a shuffle of range(count), without building it.
+    """Return the element at `position` of a shuffle of range(count), without building it.
 
     A Feistel network permutes the next even power of two, and is applied again until
     it lands inside the range (cycle walking).

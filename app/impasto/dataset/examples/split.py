@@ -12,7 +12,7 @@ from impasto_system.errors import Refused
 from impasto_system.text import counted, listed
 
 _USUAL_VALIDATION_PICTURES = 8
-# A larger group is a burst or the frames of a clip, and holding it out would cost all of them.
+# A larger group of duplicates is a burst or a clip's frames, and too costly to hold out.
 _FEW_COPIES = 4
 
 # For each different picture, the digests of its copies.
@@ -20,24 +20,24 @@ Groups = list[list[str]]
 
 
 class Split(NamedTuple):
-    validation: list[str]  # One digest for each different picture.
-    held_out: set[str]  # Those and their copies; empty if validation is on training pictures.
-    notice: str | None = None  # Why it is not as the user chose.
+    validation: list[str]  # One digest per group of duplicates.
+    held_out: set[str]  # Those and their duplicates. Empty if validation uses training pictures.
+    notice: str | None = None  # Says why the split differs from the user's choice.
 
 
 class EarlierSplit(NamedTuple):
-    """The digests on each side of a run that has begun."""
+    """The held-out and the trained digests of a run that has already started."""
 
     held_out: frozenset[str]
     trained: frozenset[str]
-    # Only then does validation.pictures release any: the run may have begun with a larger choice.
+    # validation.pictures changed. Only then does it cap `held_out`, which may have begun larger.
     is_recounted: bool = False
 
 
 def ranked_groups(items: Sequence[Item], data: DataSettings, revision: int) -> Groups:
     """Group usable items with their copies, in the order in which they are held out.
 
-    They are ranked by digest, so that names, order and seed have no say. Flawed ones come last.
+    Groups are ranked by digest, so names, order and seed do not matter. Blurry or small go last.
     """
     appearances = {i.digest: i.appearance for i in items if i.digest and i.appearance}
     flawed = {i.digest for i in items if is_blurry(i) or is_small(i, data)} if revision > 1 else ()
@@ -65,7 +65,7 @@ def choose_split(
     notice = None
     if earlier:
         held = _still_held_out(groups, earlier)
-        # A number does not limit a choice, as it did not when the run began.
+        # validation.pictures does not cap hand-picked pictures, just as at the start of the run.
         if asked == 0 or (earlier.is_recounted and not _with_any(held, to_hold)):
             held = held[:asked]
         notice = _departure(groups, held, to_hold, to_train)
@@ -116,7 +116,7 @@ def _as_chosen(groups: Groups, to_hold: dict[str, str], to_train: dict[str, str]
 def _departure(
     groups: Groups, held: Groups, to_hold: dict[str, str], to_train: dict[str, str]
 ) -> str | None:
-    """Say how a run that has begun departs from the user's choice, if it does."""
+    """Describe how a resumed run's split differs from the user's choice, or return None."""
     kept, wanted = _digests(held), _digests(_with_any(groups, to_hold))
     parts = []
     if trained := [path for digest, path in to_hold.items() if digest not in kept]:
@@ -150,5 +150,5 @@ def _still_held_out(groups: Groups, earlier: EarlierSplit) -> Groups:
         for group in groups
         if earlier.held_out.intersection(group) and earlier.trained.isdisjoint(group)
     ]
-    # If they are all that is left, there is nothing else to train on.
+    # If only held-out pictures remain, train on them, as there is nothing else.
     return held if len(held) < len(groups) else []

@@ -40,16 +40,16 @@ class Example:
     repeats: float  # An int, where it is whole.
     captions: tuple[str, ...]  # Every text that may be drawn, the plain one first. Never empty.
     mask: Mask | None = None
-    mask_digest: str | None = None  # Of the mask's file, and of the channel that is read.
+    mask_digest: str | None = None  # Covers the mask's file and the way in which it is read.
     frames: int = 1
     fps: float | None = None  # What a clip is retimed to.
     before: Path | None = None  # The picture that `file` is an edit of.
     before_digest: str | None = None
-    is_prior: bool = False  # Shows what the model should go on knowing.
-    is_balanced: bool = True  # If it is prior, its repeats only set the mix among those.
+    is_prior: bool = False  # A regularisation example, for prior preservation.
+    is_balanced: bool = True  # For a prior: `repeats` only sets its weight among the priors.
     flip: bool = False  # It is mirrored at random.
     caption_dropout: float = 0.0
-    dropped_caption: str = ""  # What caption dropout leaves.
+    dropped_caption: str = ""  # Trained in place of the caption under caption dropout.
 
     @property
     def kind(self) -> Kind:
@@ -63,7 +63,7 @@ class TrainingSet:
     validation: tuple[Example, ...]  # Some of `train`, unless `held_out`. Never empty.
     triggers: tuple[str, ...]
     notices: tuple[str, ...]
-    fingerprint: str  # Of all that shapes training. Moving a folder does not change it.
+    fingerprint: str  # A digest of the examples. Moving a folder does not change it.
     withheld: tuple[Example, ...]  # The held-out pictures and their copies.
 
     @property
@@ -72,7 +72,7 @@ class TrainingSet:
 
     @property
     def own(self) -> tuple[Example, ...]:
-        """What is to be learned: `train` without the prior examples."""
+        """The examples to learn from: `train` without the prior preservation examples."""
         return tuple(example for example in self.train if not example.is_prior)
 
 
@@ -82,7 +82,7 @@ def build_training_set(
     reporter: Reporter = SILENT,
     earlier: EarlierSplit | None = None,
 ) -> TrainingSet:
-    """Read the folders and split them. The notices are returned, and not told to `reporter`."""
+    """Read the folders and split off validation. Notices are returned, not sent to `reporter`."""
     data = settings.data
     _check_folders(data)
     scans = [_require_usable(read_folder(folder, data, reporter)) for folder in data.folders]
@@ -164,7 +164,7 @@ def _require_usable(scan: Scan) -> Scan:
 
 
 class _ExampleMaker:
-    """Chooses sizes and lengths for all folders together, so that there are few of each."""
+    """Makes examples. Buckets and clip lengths are chosen across all folders, to keep them few."""
 
     def __init__(self, items: Sequence[Item], data: DataSettings, bucket_step: int) -> None:
         self._data = data
@@ -179,7 +179,7 @@ class _ExampleMaker:
         self._lengths = choose_lengths((count for _, count in self._clips), data.frames or 1)
 
     def examples(self, item: Item) -> list[Example]:
-        """Make one for each size that the item is trained at, that of data.resolution first."""
+        """Make an example for each resolution that the item is trained at, the main one first."""
         assert item.size
         assert item.digest
         folder, data = item.folder, self._data.for_folder(item.folder)
@@ -225,7 +225,7 @@ class _ExampleMaker:
 def _priors_without_trigger(
     examples: Sequence[tuple[Item, Example]], data: DataSettings, subject: str
 ) -> tuple[Example, ...]:
-    """Make prior examples of the user's own, with `subject` in place of the trigger word."""
+    """Copy the examples as priors, with `subject` in place of the trigger word."""
     priors = tuple(
         replace(
             example,
@@ -254,7 +254,7 @@ def _fingerprint(*groups: Sequence[Example]) -> str:
             framing = (each.framing.bucket, each.framing.crop)
             digest.update(json.dumps([each.digest, framing, each.repeats, each.captions]).encode())
             digest.update((each.mask_digest or "").encode())
-            # A plain picture adds nothing here, so that stored runs keep their fingerprint.
+            # Hash these fields only when set, so that older runs keep their fingerprint.
             if each.fps or each.before or each.is_prior:
                 rest = [each.frames, each.fps, each.before_digest, each.is_prior]
                 digest.update(json.dumps(rest).encode())

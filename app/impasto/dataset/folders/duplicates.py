@@ -1,8 +1,8 @@
-"""Finds copies of a picture, though resized, recompressed or mirrored, in n log n time.
+"""Finds duplicate pictures, even resized, recompressed or mirrored ones, in n log n time.
 
-The pictures are halved again and again along directions in which they differ, and compared only
-within the small leaves that remain. Copies lie so close that one such tree seldom parts them,
-and it takes only one of several trees to keep them together.
+Random projection trees split the thumbnail signatures into small leaves, and pictures are compared
+only within a leaf. Duplicates are so close that a tree seldom separates them, and they are found
+if any one of several trees keeps them together.
 """
 
 import random
@@ -21,7 +21,7 @@ _LEAF_SIZE = 48
 _TREES = 8
 _GREYS = GREY_SIDE**2
 
-# How far a copy may differ, in levels of 255: this much, and this share of its contrast more.
+# Tolerances in 8-bit levels. Each pair is (constant, fraction of the picture's contrast to add).
 _OVERALL = (1.3, 0.06)
 _AT_ANY_SPOT = (8, 0.12)
 _BRIGHTNESS = 6
@@ -29,7 +29,7 @@ _COLOUR = 6
 
 
 def find_duplicates(signatures: Sequence[bytes]) -> list[list[int]]:
-    """Group the positions of copies, two or more each. The input's order has no say in it."""
+    """Return groups of two or more indices of duplicates. Input order does not affect grouping."""
     distinct = sorted(set(signatures))
     if not distinct:
         return []
@@ -49,7 +49,7 @@ def find_duplicates(signatures: Sequence[bytes]) -> list[list[int]]:
 
 
 class _Groups:
-    """Disjoint sets of numbers, each led by its lowest."""
+    """Union-find over range(count). Each set's leader is its lowest member."""
 
     def __init__(self, count: int) -> None:
         self._above = np.arange(count)
@@ -79,7 +79,7 @@ def _leaves(outlines: Array, members: Array, rng: random.Random) -> Iterator[Arr
     if len(members) <= _LEAF_SIZE:
         yield members
         return
-    # Whole numbers and `random()` alone, so that every machine builds the same tree.
+    # Use only integers and `random()`, so that every machine builds the same tree.
     one, other = (outlines[members[int(rng.random() * len(members))]] for _ in range(2))
     along = np.einsum("ij,j->i", outlines[members], one - other, dtype=np.int32)
     ordered = members[np.argsort(along, kind="stable")]
@@ -90,7 +90,7 @@ def _leaves(outlines: Array, members: Array, rng: random.Random) -> Iterator[Arr
 
 
 def _copies(rows: Array, leaders: Array) -> Iterator[tuple[int, int]]:
-    """Yield the pairs of rows that show one picture, and are not yet known to."""
+    """Yield index pairs of duplicate rows, skipping pairs that already share a leader."""
     plain = rows.astype(np.float64)
     grey = plain[:, :_GREYS]
     brightness, contrast = grey.mean(axis=1), grey.std(axis=1)
@@ -99,7 +99,7 @@ def _copies(rows: Array, leaders: Array) -> Iterator[tuple[int, int]]:
     ones, others = ones[unknown], others[unknown]
     lower = np.minimum(contrast[ones], contrast[others])
     for view in (plain, _mirrored(plain)):
-        # Not `@`: at this size BLAS loses more to its threads than it gains.
+        # einsum, not `@`: at this size, BLAS threading costs more than it saves.
         products = np.einsum("ik,jk->ij", grey, view[:, :_GREYS])[ones, others] / _GREYS
         covariance = products - brightness[ones] * brightness[others]
         variance = contrast[ones] ** 2 + contrast[others] ** 2 - 2 * covariance

@@ -1,4 +1,4 @@
-"""What would make a data set train worse than it could, each with what to do about it."""
+"""Checks a dataset for what would hurt training, and gives advice for each finding."""
 
 import math
 import statistics
@@ -34,13 +34,13 @@ Kind = Literal[
     Reason,
 ]
 
-_BLURRY_EDGE = 4.0  # Pixels. Sharp photos have 1 to 2.
+_BLURRY_EDGE = 4.0  # Edge width in pixels. Sharp photos have 1 to 2.
 _SMALL_SHARE = 0.8  # Of the resolution.
 _HEAVY_CROP = 0.2
-_DOMINANT = 5  # Times the repeats of most pictures.
+_DOMINANT = 5  # Multiples of the median repeats.
 
 _KEEP_ONE = "Keep the first and leave the others out, or it is learned more than the rest."
-# What goes on from "3 pictures" or "3 files", and the advice. Braces take a detail.
+# For each kind: the words that follow "3 pictures" or "3 files", and the advice. {} takes a detail.
 _WORDING: dict[Kind, tuple[str, str]] = {
     "exact_duplicates": ("with the same content", _KEEP_ONE),
     "near_duplicates": (
@@ -118,10 +118,10 @@ _WORDING: dict[Kind, tuple[str, str]] = {
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     kind: Kind
-    files: tuple[Path, ...]  # Of duplicates, the one to keep comes first.
+    files: tuple[Path, ...]  # For duplicates, the one to keep comes first.
     subject: str  # Such as "3 pictures".
-    flaw: str  # Goes on from the subject.
-    quotation: str = ""  # The caption that they share.
+    flaw: str  # Follows `subject` in a sentence: "with no caption".
+    quotation: str = ""  # For "same_caption", the shared caption.
     advice: str
     actions: tuple[Action, ...] = ()
 
@@ -147,7 +147,7 @@ def check_health(
 ) -> list[Finding]:
     """Check the pictures that are trained on. It opens no file: the scans hold all it needs.
 
-    Each group of duplicates or of equal captions is a finding; any other kind is at most one.
+    Each group of duplicates or of equal captions is its own finding. Other kinds give at most one.
     """
     items = [item for scan in scans for item in scan.usable]
     cropped = [i for i in items if i.size and framings[i.size].share_cut_off > _HEAVY_CROP]
@@ -163,7 +163,7 @@ def check_health(
 
 
 def check_files(scans: Sequence[Scan]) -> list[Finding]:
-    """Find the files that are not read, or not as their owner may expect."""
+    """Report files that are unused, possibly damaged, or animated but read as stills."""
     looks = [(item, item.appearance) for scan in scans for item in scan.usable if item.appearance]
     findings = [
         _finding("maybe_damaged", [item for item, look in looks if look.suspect]),
@@ -243,7 +243,7 @@ def _captions(items: list[Item], data: DataSettings) -> Iterator[Finding]:
 
 
 def _dominant_repeats(items: list[Item]) -> Finding:
-    """Find a few pictures that their folder's name makes most of an epoch."""
+    """Flag pictures whose 10_name folder repeats them so often that they are most of an epoch."""
     usual = statistics.median_low([item.repeats for item in items] or [1])
     often = [item for item in items if item.repeats >= _DOMINANT * usual]
     share = sum(item.repeats for item in often) / max(1, sum(item.repeats for item in items))

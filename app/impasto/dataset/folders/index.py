@@ -1,4 +1,4 @@
-"""Remembers which files decoded, so that the next scan of a folder reads only what changed."""
+"""Caches what a scan measured of each file, so that the next scan decodes only changed files."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,7 @@ _SECOND = 10**9
 
 
 class Measured(NamedTuple):
-    stamp: str | None  # Changes whenever the file does; None where that is not certain.
+    stamp: str | None  # Changes whenever the file does. None if the file is too recent to be sure.
     size: Size
     digest: str
     appearance: Appearance
@@ -41,7 +41,7 @@ def stamp_of(status: os.stat_result) -> str | None:
 
 
 def load_index(root: Path) -> dict[str, Measured]:
-    """Read a folder's index, by path. One that is damaged, or of another release, is empty."""
+    """Read a folder's index, by path. Return {} if it is damaged or of another READER_VERSION."""
 
     def parse(stored: dict[str, Any]) -> dict[str, Measured]:
         files = stored["files"] if stored["reader"] == READER_VERSION else {}

@@ -1,4 +1,4 @@
-"""Masks say which part of a picture is trained on: white is all of it, black the least."""
+"""Reads and writes loss masks: white areas are trained at full weight, black at the lowest."""
 
 import hashlib
 import io
@@ -13,13 +13,13 @@ from impasto.dataset.folders.walk import MASK_SUFFIX, side_file
 from impasto.dataset.media.colour import Channel, to_channel
 from impasto.dataset.media.pictures import Size, decode, turned_like
 
-# Sides that were rounded, as to a multiple of 8, still make the same shape.
+# The aspect ratio tolerance, which allows for sides that were rounded, say to a multiple of 8.
 _SAME_SHAPE = math.log(1.05)
 
 
 @dataclass(frozen=True, slots=True)
 class Mask:
-    file: Path  # The picture itself, for its alpha.
+    file: Path  # For an alpha mask, the picture itself.
     channel: Channel = "grey"
     inverted: bool = False
 
@@ -29,11 +29,11 @@ class Mask:
         return hashlib.sha256(f"{reading} {file_digest}".encode()).hexdigest()
 
     def upright(self, picture: Path, size: Size) -> Image.Image:
-        """Decode it in mode L, turned like a picture of `size`. Raises UnusablePicture."""
+        """Decode in mode L, oriented like the picture of `size`. Raises UnusablePicture."""
         whole, _ = decode(self.file, convert=lambda image, _: to_channel(image, self.channel))
         if self.inverted:
             whole = ImageChops.invert(whole)
-        # Some tools draw the mask over a phone's picture as it is stored, lying on its side.
+        # Some tools ignore EXIF orientation, and draw the mask over a phone's photo sideways.
         if not same_shape(whole.size, size) and same_shape(whole.size, (size[1], size[0])):
             return turned_like(picture, whole)
         return whole
@@ -45,7 +45,7 @@ def read_mask(mask: Mask, picture: Path, size: Size) -> Image.Image:
 
 
 def mask_path(picture: Path) -> Path:
-    """Name the file that its mask is written to: cat-masklabel.png, as other trainers expect.
+    """Return the path for a picture's mask: cat-masklabel.png, as other trainers expect.
 
     Where cat.jpg lies beside cat.png, each has its own: cat.jpg-masklabel.png.
     """
@@ -53,7 +53,7 @@ def mask_path(picture: Path) -> Path:
 
 
 def write_mask(change: Change, picture: Path, image: Image.Image) -> Path:
-    """Save as the picture's mask an image of any size that lies over it upright."""
+    """Save `image` as the picture's mask. It may be any size, but must be upright."""
     content = io.BytesIO()
     grey = to_channel(image, "grey")
     grey.info = {}

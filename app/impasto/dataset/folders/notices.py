@@ -1,4 +1,4 @@
-"""What a user should hear about a scanned folder, in a few sentences however large it is."""
+"""Words the notices about a scanned folder, in a few sentences however large the folder is."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _LINES_USED = {
 
 
 def training_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
-    """Say all of it, for a run, which shows neither a list of items nor a health check."""
+    """Yield every notice, since a run shows neither the item list nor the health check."""
     skipped = scan.skipped
     for item in skipped[:_MAX_SKIPPED]:
         yield f"Skipped {item.file}: {item.problem}"
@@ -57,7 +57,7 @@ def file_notices(scan: Scan) -> Iterator[str]:
 
 
 def folder_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
-    """Say what neither the list of items nor the health check shows."""
+    """Yield the notices that neither the item list nor the health check covers."""
     yield from scan.notices
     if scan.unreadable_folders:
         yield f"Folders that cannot be opened are left out: {listed(scan.unreadable_folders)}."

@@ -13,7 +13,7 @@ from impasto_system.text import listed, valid_unicode
 
 
 def check_options(folder: DataFolder, data: DataSettings) -> None:
-    """Refuse an option that would do nothing, or that lacks another."""
+    """Refuse folder options that would have no effect, or that contradict each other."""
     own = data.for_folder(folder)
     has_masks = own.masks == "alpha" or (own.masks == "auto" and folder.masks)
     shuffling = folder.keep_tags or folder.tag_joiner != "," or folder.tag_separator
@@ -39,7 +39,7 @@ def check_options(folder: DataFolder, data: DataSettings) -> None:
 
 
 def apply_options(scan: Scan) -> Scan:
-    """Keep the items that the folder's options take, with the repeats and captions they give."""
+    """Filter the items by the folder's options, and apply its repeats and caption options."""
     folder = scan.folder
     items = [item for item in scan.items if _is_taken(item.path, folder)]
     if not folder.name_repeats:
@@ -63,7 +63,7 @@ def apply_options(scan: Scan) -> Scan:
 
 
 def has_unread_caption(item: Item) -> bool:
-    """Tell whether the picture has a caption file that its folder's options pass over."""
+    """Tell whether the picture has a caption file that its folder's options ignore."""
     folder = item.folder
     if not item.caption_name or (folder.caption_source == "auto" and not folder.caption_list):
         return False
@@ -74,7 +74,7 @@ def has_unread_caption(item: Item) -> bool:
 
 
 def has_long_caption_name(item: Item, extension: str = ".txt") -> bool:
-    """Tell whether its caption file is named like cat.jpg.txt, which other trainers do not read."""
+    """Tell whether the caption file is named like cat.jpg.txt, which other trainers ignore."""
     return "." in item.file.name and item.caption_name == item.file.name + extension
 
 
@@ -101,7 +101,7 @@ def _captioned(item: Item, default: Caption) -> Item:
 
 
 def _overridden(item: Item, caption: Caption) -> Item:
-    """Give an item a caption that is not from its file, whose faults then do no harm."""
+    """Replace the item's caption. A problem with its caption file then no longer skips it."""
     return replace(
         item,
         caption=caption,

@@ -1,6 +1,6 @@
-"""Gives pictures their masks and their pictures before an edit, and checks both before training.
+"""Attaches and checks each picture's mask and, for edit training, its "before" picture.
 
-A relative path to a folder of either starts at the pictures' folder.
+A relative path to a folder of masks or before pictures starts at the pictures' folder.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ _NEARLY_BLACK = 8
 
 
 def attach_masks(scan: Scan, source: MaskSource, reporter: Reporter) -> Scan:
-    """Find and read each usable item's mask. A bad mask is its picture's fault."""
+    """Find and read each usable item's mask. An unreadable mask makes its item unusable."""
     if source != "auto":
         scan = _without_mask_folder(scan)
         return _with_alpha_masks(scan) if source == "alpha" else scan
@@ -31,7 +31,7 @@ def attach_masks(scan: Scan, source: MaskSource, reporter: Reporter) -> Scan:
     if scan.folder.masks and not masks:
         notice = f"No mask in {_mask_folder(scan)} is named like a picture."
         scan = scan.with_items(scan.items, notice)
-    # A mask beside its picture comes first, and is never inverted: it is saved there as painted.
+    # A mask beside its picture wins over the mask folder. It is saved as painted, so never invert.
     masks |= {i.path: Mask(i.file.with_name(i.mask_name)) for i in scan.items if i.mask_name}
     masked = [item for item in scan.usable if item.path in masks]
     checked: dict[str, Item] = {}
@@ -42,7 +42,7 @@ def attach_masks(scan: Scan, source: MaskSource, reporter: Reporter) -> Scan:
 
 
 def read_mask_folder(scan: Scan) -> tuple[Scan, dict[str, Mask]]:
-    """Return the scan without its mask folder's pictures, and those as masks by item."""
+    """Return the scan without the mask folder's files, and those files as masks by item path."""
     scan = _without_mask_folder(scan)
     if (folder := _mask_folder(scan)) is None:
         return scan, {}
@@ -55,11 +55,11 @@ def read_mask_folder(scan: Scan) -> tuple[Scan, dict[str, Mask]]:
 
 
 def attach_befores(scan: Scan, reporter: Reporter) -> Scan:
-    """Find each item's before picture. A bad or missing one is the item's fault."""
+    """Find each item's before picture. A bad or missing one makes the item unusable."""
     if scan.folder.before is None:
         return scan
     folder = scan.root / scan.folder.before.expanduser()
-    # Only where it is named: the files' own paths stay as the user wrote them.
+    # Resolve ".." for messages only: the files' own paths stay as the user wrote them.
     shown = folder.resolve() if ".." in folder.parts else folder
     if not folder.is_dir():
         advice = "Check its path. A relative one starts at the pictures."
@@ -86,9 +86,9 @@ def attach_befores(scan: Scan, reporter: Reporter) -> Scan:
 
 
 def _find_namesakes(scan: Scan, files: Collection[str], ending: str = "") -> dict[str, str]:
-    """Find for each item the file at its own path; or at the top, where that leaves no doubt.
+    """Match each item to the file with the same path, or else to an unambiguous top-level file.
 
-    Extensions do not count, nor does an `ending` of the file's stem.
+    Extensions are ignored, and so is `ending` at the end of the file's stem.
     """
     by_name = {folded(path): path for path in files}
     by_stem = {_stems(path)[0].removesuffix(ending): path for path in files}

@@ -1,4 +1,4 @@
-"""Writes pictures as the reader sees them, under names that no scan takes for items."""
+"""Writes previews of pictures as Impasto decodes them, under names that scans ignore."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def require_preview_folder(folder: Path) -> None:
 
 
 def write_previews(scan: Scan, folder: Path, reporter: Reporter) -> dict[str, Path]:
-    """Return each usable item's preview, by its path. One that is already there is left alone."""
+    """Write any missing previews, and return each usable item's preview by item path."""
 
     def write(item: Item) -> Path:
         name = f"{item.file.stem[:40]}-{item.digest:.12}-{READER_VERSION}{PREVIEW_SUFFIX}"

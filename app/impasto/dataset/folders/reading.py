@@ -1,4 +1,4 @@
-"""The one way from a folder's settings to its items, for training, the gallery and the scan."""
+"""Reads a dataset folder into items, in the same way for training, the gallery and `scan`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ def read_folder(
 ) -> Scan:
     """Scan a folder, apply its options, and attach its masks and before pictures.
 
-    Clips are read if `data` has frames, or for `any_model`, when none has been chosen yet.
+    Clips are read if `data.frames` is set, or with `any_model`, meaning no model is chosen yet.
     """
     scan = apply_options(scan_folder(folder, reporter, clips=any_model or data.frames is not None))
     for other in _folders_with_other_uses(folder, data):
@@ -43,14 +43,14 @@ def read_folder(
 
 @dataclass(frozen=True)
 class Survey:
-    """Reads folders as a run would, to show them before there is one."""
+    """Reads folders as a run would, to preview the dataset before any run exists."""
 
     data: DataSettings  # With the model's resolution, frames and rate where none was given.
     spec: FamilySpec | None  # None until a model is chosen.
 
     @classmethod
     def for_model(cls, source: str, data: DataSettings) -> Self:
-        """Take from a model, unless `source` is empty, what `data` leaves open."""
+        """Fill the resolution, frames and fps that `data` leaves unset from the model, if any."""
         spec, usual = None, {"resolution": USUAL_RESOLUTION}
         if source in catalog_models() and "data" in family_spec(source).recipe:
             spec = family_spec(source)
@@ -70,7 +70,7 @@ class Survey:
         return read_folder(folder, self.data, reporter, any_model=self.spec is None)
 
     def assess(self, scans: list[Scan]) -> tuple[dict[Size, Framing], list[Finding]]:
-        """Frame the usable items of all folders together, and check their health."""
+        """Bucket the usable items of all folders together, and check their health."""
         assert self.data.resolution
         step = self.spec.bucket_step if self.spec else min(_USUAL_BUCKET_STEP, self.data.resolution)
         sizes = (item.size for scan in scans for item in scan.usable if item.size)
@@ -79,7 +79,7 @@ class Survey:
 
 
 def _folders_with_other_uses(folder: DataFolder, data: DataSettings) -> Iterator[Path]:
-    """List the folders whose pictures are not this one's, even if they lie inside it."""
+    """Yield the folders to exclude: before pictures, and any that differ in `regularisation`."""
     for other in data.folders:
         if other.regularisation != folder.regularisation:
             yield other.path.expanduser()

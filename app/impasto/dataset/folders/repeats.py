@@ -7,11 +7,11 @@ from impasto_system.text import valid_unicode
 
 MAX_FOLDER_REPEATS = 1000
 
-# Not a number in a series (01_intro), or one of several numbers (12_25_party).
+# Matches 10_name, but not a series number (01_intro) or several numbers (12_25_party).
 _NUMBERED = re.compile(r"([1-9][0-9]{0,3})_(?!\d+(?:[-_. ]|$))(.+)")
 _CAMERA = re.compile(r"\d{3}_(FUJI|PANA|CANON|NIKON|SONY|OLYMP|RICOH|GOPRO|APPLE)")
 _PICTURE_SIDES = (256, 384, 480, 512, 576, 640, 720, 768, 832, 896, 960)
-# A unit counts where it is a word of its own, and not the trigger of "10_px woman".
+# A number followed by a unit is a size, not repeats. In "10_px woman", px is a trigger word.
 _MEASURE = re.compile(
     r"(px|pixels?|dpi|ppi|fps|mm|cm|mp|[kmg]b|bit|iso|percent|degrees|p|k|sec|seconds|minutes)"
     r"([-_.].*)?|(x|by)[-_ ]?\d+.*|(years?|months?|weeks?|days?)([-_ ](old|ago|later).*)?",
@@ -24,12 +24,12 @@ _MONTH = re.compile(
     r"|(sept|nov|dic)iembre)([-_. ,]*\d.*|[-_].*| (?P<rest>.*))?",
     re.IGNORECASE,
 )
-# With a class after them, as in "10_april woman", these are a person.
+# Months that are also first names. Followed by a class word ("10_april woman"), they are names.
 _FIRST_NAMES = ("jan", "april", "avril", "abril", "may", "mai", "june", "julio", "august", "mars")
 
 
 def repeats_and_subject(folders: Sequence[str]) -> tuple[int, str]:
-    """Read the innermost folder that is named like 10_name."""
+    """Parse the innermost folder name like 10_name. With none, return (1, "")."""
     for folder in reversed(folders):
         if (match := _numbered(folder)) and not is_date_or_size(folder):
             return int(match[1]), valid_unicode(match[2]).strip()

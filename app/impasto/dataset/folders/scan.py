@@ -1,4 +1,4 @@
-"""What a folder holds: every picture with its size and caption, or why it cannot be used."""
+"""Scans a folder: every picture with its size and caption, or why it cannot be used."""
 
 import posixpath
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class CheckedMask(NamedTuple):
     mask: Mask
     digest: str
     is_black: bool = False
-    is_stretched: bool = False  # It has another shape than its picture.
+    is_stretched: bool = False  # Its aspect ratio differs from the picture's.
 
 
 class Before(NamedTuple):
@@ -58,16 +58,16 @@ class MediaFile:
     folder: DataFolder  # With an absolute path.
     path: str  # Below the folder, with forward slashes.
     left_out: bool = False
-    split_choice: SplitChoice | None = None  # The user's. None is automatic.
+    split_choice: SplitChoice | None = None  # The user's choice. None is automatic.
     # The names of its caption file and its mask, which lie beside it.
     caption_name: str | None = None
     mask_name: str | None = None
-    # These are None until it has been decoded.
-    size: Size | None = None  # After orientation.
+    # The next three are None until the file has been decoded.
+    size: Size | None = None  # After EXIF orientation.
     digest: str | None = None  # SHA-256 of the file.
     timing: Timing | None = None  # Of a clip, or of an animation that counts as one.
-    has_damaged_mask: bool = False  # That is then its problem.
-    actions: tuple[Action, ...] = ()  # What mends its problem.
+    has_damaged_mask: bool = False  # If so, the mask is why the item is unusable.
+    actions: tuple[Action, ...] = ()  # Offered to the user to fix the item's problem.
 
     @property
     def file(self) -> Path:
@@ -87,7 +87,7 @@ class Item(MediaFile):
     caption: Caption = field(default_factory=Caption)
     caption_source: Literal["file", "metadata", "folder"] | None = None
     caption_problem: str | None = None  # Why its caption file cannot be read.
-    overridden_caption: Caption | None = None  # That file's, where options give it another.
+    overridden_caption: Caption | None = None  # The caption file's text, if options replace it.
     appearance: Appearance | None = None
     mask: CheckedMask | None = None
     before: Before | None = None
@@ -100,7 +100,7 @@ class Item(MediaFile):
 
     @property
     def problem_and_actions(self) -> str | None:
-        """The same, worded for a terminal or a log."""
+        """`problem` followed by its actions, worded for a terminal or a log."""
         return self.problem and " ".join([self.problem, *map(str, self.actions)])
 
     @property
@@ -121,10 +121,10 @@ class Item(MediaFile):
 class Scan:
     folder: DataFolder  # With an absolute path.
     items: tuple[Item, ...]  # Sorted by path.
-    notices: tuple[str, ...]  # Of tables, lists, masks and pairs that are not as they should be.
+    notices: tuple[str, ...]  # Problems with caption tables, lists, masks and pairs.
     unreadable_folders: tuple[str, ...]
     unused: dict[str, Reason]  # Other files that look like media or captions, by path.
-    unread_clips: tuple[str, ...] = ()  # Where the scan was for pictures alone.
+    unread_clips: tuple[str, ...] = ()  # Clips that a scan for pictures alone skipped.
     unmatched_befores: tuple[Path, ...] = ()  # Before pictures with no picture after the edit.
 
     @property
@@ -196,7 +196,7 @@ def scan_folder(folder: DataFolder, reporter: Reporter = SILENT, *, clips: bool 
         pictures = tuple(item for item in scan.items if not is_clip(item.path))
         scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, paths)))
     stale = [item for item in scan.items if not _is_current(item, index.get(item.path), clips)]
-    # Failures are not kept in the index, since their cause may pass.
+    # Failures are not kept in the index, since their cause may be temporary.
     failures = {}
     results = map_in_threads(lambda item: _measure(item.file, clips), stale)
     try:
@@ -242,7 +242,7 @@ def _measure(file: Path, clips: bool) -> Measured | UnusablePicture:
     timing = None
     try:
         stamp = stamp_of(file.stat())
-        # The digest comes first: that of a file saved meanwhile is then found to be stale.
+        # Hash before decoding, so that a file saved in between fails the later digest check.
         with open_file(file):
             digest = file_digest(file)
         if is_clip(file.name):
@@ -252,7 +252,7 @@ def _measure(file: Path, clips: bool) -> Measured | UnusablePicture:
         if clips and appearance.animated:
             timing = measure_animation(file)
     except UnusablePicture as error:
-        # A new error, since the traceback of this one holds the file's pixels.
+        # Return a new error, since this one's traceback would keep the pixels in memory.
         return UnusablePicture(file, error.problem, error.advice, *error.actions)
     except OSError as error:
         return unreadable(file, error)

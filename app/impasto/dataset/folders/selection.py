@@ -1,4 +1,4 @@
-"""Turns what a person types for some pictures into their paths."""
+"""Resolves the names, folders and glob patterns that a user types to picture paths."""
 
 import fnmatch
 import os
@@ -27,7 +27,7 @@ def select(scan: Scan, names: Iterable[str]) -> list[str]:
 
 
 def _spellings(root: Path, name: str) -> list[str]:
-    """Read a name as a path below the root, or from the current folder as a shell completes it."""
+    """List the paths that a name may mean: relative to `root`, or to the working directory."""
     if not name:
         return []
     spellings = [name, posixpath.normpath(name.replace("\\", "/"))]

@@ -29,9 +29,9 @@ _BY_ENDING: dict[Reason, str] = {
 }
 _CAPTION_ENDING = re.compile(r"txt|text|captions?|cap|tags?|prompt|wd14.*|rtf|docx?|odt")
 _NO_CAPTION = re.compile(r"(read ?me|licen[cs]e|copying|credits|changelog)\b", re.IGNORECASE)
-# There can be one of these for each picture, so they are not opened.
+# Caches and sidecars. There may be one per picture, so they are not opened to check their format.
 _NEVER_MEDIA = ("npz", "npy", "safetensors", "pt", "xmp", "aae", "db", "thm", "lrv")
-# Settings, unless they are named for captions or after a picture.
+# These are taken for config files, unless named for captions or after a picture.
 _STRUCTURED = ("toml", "yaml", "yml", "xml")
 
 

@@ -86,7 +86,7 @@ def find_masks(root: Path) -> list[str]:
 
 
 def side_file(picture: Path, ending: str) -> Path:
-    """Name a file for this picture alone: cat.txt, or cat.jpg.txt where there is a cat.png too."""
+    """Return a sidecar path for this picture alone: cat.txt, or cat.jpg.txt if cat.png exists."""
     own = picture.with_name(picture.name + ending)
     if os.path.exists(own) or shares_its_stem(picture):  # noqa: PTH110 (it never raises)
         return own
@@ -94,7 +94,7 @@ def side_file(picture: Path, ending: str) -> Path:
 
 
 def caption_file(picture: Path, name: str | None, extension: str | None) -> Path:
-    """Return the caption file called `name`, or with no name the one to make."""
+    """Return the caption file called `name`, or if `name` is None, the path for a new one."""
     return picture.with_name(name) if name else side_file(picture, extension or ".txt")
 
 
@@ -105,7 +105,7 @@ def has_side_file(picture: Path, *endings: str) -> bool:
 
 
 def shares_its_stem(picture: Path) -> bool:
-    # Asked name by name: listing the folder for each of its pictures would take quadratic time.
+    # Try each extension: listing the folder once per picture would take quadratic time.
     stem, own = os.fspath(picture.with_name(stem_of(picture.name))), picture.suffix.lower()
     clips = formats.CLIP_EXTENSIONS if formats.is_clip(picture.name) else ()
     return any(
@@ -123,10 +123,10 @@ def holds_pictures(folder: Path) -> bool:
 
 
 def _folders(root: Path, found: Found) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """Yield each folder once, with its visible files. What is passed over goes into `found`."""
-    # Links wait until last, so that a picture is known by its real path where it has one.
+    """Yield each folder once, with its visible files. Record in `found` what is skipped."""
+    # Symlinks are visited last, so that a picture is listed under its real path if it has one.
     waiting = deque([""])
-    # A link to a folder above the root is a loop too, and would bring in all that lies beside it.
+    # A link to a parent of the root is a loop too, and would pull in the root's siblings.
     seen = {str(parent) for parent in root.resolve().parents}
     file_count = 0
     while waiting:
@@ -144,7 +144,7 @@ def _folders(root: Path, found: Found) -> Iterator[tuple[str, list[os.DirEntry[s
             found.unreadable_folders.append(f"{prefix.rstrip('/')} ({error.strerror})")
             continue
         entries = [entry for entry in every if not _is_hidden(entry)]
-        # macOS keeps a file's attributes in a hidden namesake that begins with "._".
+        # macOS stores a file's attributes in a hidden "._" file of the same name. Ignore those.
         hidden = [e.name for e in every if _is_hidden(e) and not e.name.startswith("._")]
         if {entry.name for entry in entries} >= _RUN_FILES:
             hidden += _strangers_among_samples(root / prefix)
@@ -191,7 +191,7 @@ def _not_a_folder(root: Path, error: OSError) -> Refused:
 
 
 def _absent_folder(entry: os.DirEntry[str]) -> Path | None:
-    """Return where a broken link leads, unless it is named like a picture or a caption."""
+    """Return a broken symlink's target, unless the link is named like a picture or a caption."""
     if not entry.is_symlink() or os.path.exists(entry):  # noqa: PTH110 (it never raises)
         return None
     if formats.names_media(entry.name) or entry.name.lower().endswith((".txt", ".caption")):
@@ -211,7 +211,7 @@ def _is_hidden(entry: os.DirEntry[str]) -> bool:
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # A link that leads back to itself.
+    except OSError:  # A symlink loop.
         return False
 
 
@@ -230,7 +230,7 @@ def _caption_files(pictures: list[str], names: list[str], extension: str | None)
     for ending in filter(None, (".caption", ".txt", extension)):
         captions |= _paired(pictures, names, ending)
     if extension == ".txt":
-        # As in other trainers. A downloader's cat.jpg.txt may lie beside the real caption.
+        # Prefer cat.txt, as other trainers do: cat.jpg.txt may be a downloader's leftover.
         stems = Counter(map(stem_of, pictures))
         long = {f"{name}.txt" for name in pictures if stems[stem_of(name)] == 1}
         captions |= _paired(pictures, [name for name in names if name not in long], ".txt")

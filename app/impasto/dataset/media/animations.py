@@ -11,12 +11,12 @@ from impasto.dataset.media.timing import Timing, retimed
 
 # The further frames of a TIFF, HEIC or MPO file are pages, bursts or depth maps.
 _FORMATS = ("GIF", "WEBP", "PNG", "AVIF")
-# Browsers show a frame of this many milliseconds or fewer for the usual time.
+# Browsers treat a frame delay of 10 ms or less as 100 ms.
 _NO_DELAY, _USUAL_DELAY = 10, 100
 
 
 def is_animated(path: Path) -> bool:
-    """Tell whether a file, whose first frame decodes, has more to play."""
+    """Tell whether a file has more than one frame to play. Its first frame must decode."""
     try:
         with opened(path) as (image, _):
             return image.format in _FORMATS and getattr(image, "is_animated", False)
@@ -25,7 +25,7 @@ def is_animated(path: Path) -> bool:
 
 
 def measure_animation(path: Path) -> Timing:
-    """Decode every frame, to find out whether all are there."""
+    """Time an animation. Every frame is decoded, to detect a truncated file."""
     with opened(path) as (image, _):
         lengths = list(_play(image))
     return Timing(len(lengths), round(sum(lengths), 4))

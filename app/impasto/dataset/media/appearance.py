@@ -1,4 +1,4 @@
-"""What a picture looks like, in a few hundred bytes: enough to know its copies and its focus."""
+"""Summarises a picture in a few hundred bytes, for finding duplicates and blur."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ from impasto.dataset.media.damage import check_inside
 from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.pictures import Size, decode
 
-# A signature is a square of brightness, then two smaller ones of colour, whatever the shape.
+# A signature is a square grey thumbnail and two smaller chroma ones, whatever the aspect ratio.
 GREY_SIDE = 16
 COLOUR_SIDE = 4
 _LENGTH = GREY_SIDE**2 + 2 * COLOUR_SIDE**2
@@ -22,7 +22,7 @@ _LENGTH = GREY_SIDE**2 + 2 * COLOUR_SIDE**2
 # Focus is judged at about the size that models train at, and not at the camera's.
 _JUDGED_SIDE = 512
 _WIDEST_EDGE = 8
-_EDGE_SHARE = 0.0005  # So few that a sharp subject before a soft background counts as sharp.
+_EDGE_SHARE = 0.0005  # Of all pixels. Small, so that a sharp subject on a soft background passes.
 _FAINTEST_EDGE = 16
 
 
@@ -64,7 +64,7 @@ def _shrunk(picture: Image.Image, side: int) -> Image.Image:
 
 
 def _edge_width(grey: Image.Image) -> float:
-    """Divide an edge's height by its steepest step, in the worse direction: shake blurs one."""
+    """Estimate the sharpest edges' width in pixels, on the worse axis: shake blurs only one."""
     scale = _JUDGED_SIDE / math.sqrt(grey.width * grey.height)
     if scale < 0.9:
         size = (math.ceil(grey.width * scale), math.ceil(grey.height * scale))
@@ -81,7 +81,7 @@ def _edge_width(grey: Image.Image) -> float:
 
 def _largest_steps(grey: Image.Image, across: int, down: int) -> float:
     """Average the largest differences between pixels this far apart."""
-    # Of two pictures, ImageChops takes the part that both have.
+    # ImageChops compares only the overlap of two images of different sizes.
     steps = ImageChops.difference(grey, grey.crop((across, down, *grey.size)))
     # The longer the stride, the more pixels see the same edge.
     wanted = max(4, _EDGE_SHARE * steps.width * steps.height) * (across + down)

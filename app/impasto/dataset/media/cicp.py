@@ -12,16 +12,16 @@ _BT2020 = 9
 Primaries = tuple[float, ...]  # x and y of red, green and blue.
 _SRGB: Primaries = (0.64, 0.33, 0.30, 0.60, 0.15, 0.06)
 _P3: Primaries = (0.68, 0.32, 0.265, 0.69, 0.15, 0.06)
-# The primaries of SD television are close to sRGB's, and are often stated by default.
+# SD television's primaries are read as sRGB: they are close, and often tagged only by default.
 _WIDE_PRIMARIES = {_BT2020: (0.708, 0.292, 0.17, 0.797, 0.131, 0.046), 11: _P3, 12: _P3}
 _D65 = (0.3127, 0.3290)
-# Television's curves are left as they are: players show them on an sRGB screen unchanged.
+# SDR video's transfer curves are not converted: players show them unchanged on an sRGB screen.
 _GAMMAS = {LINEAR: 1.0, 17: 2.6}
 
 _WHITE_NITS = 203  # HDR reference white, from ITU-R BT.2408.
 _HLG_PEAK_NITS, _HLG_GAMMA = 1000, 1.2
 _BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
-# Light up to this share of white is kept exactly, and all above it shares the rest of the range.
+# Tone mapping keeps light up to this fraction of white, and compresses the rest above it.
 _KNEE = 0.75
 _LIGHT_STEPS = 2**16 - 1
 _STRIP_PIXELS = 2**18
@@ -57,7 +57,7 @@ def converted(samples: NDArray[Any], space: ColourSpace) -> NDArray[np.uint8]:
     to_light = _light_table(space, np.iinfo(samples.dtype).max)
     matrix = np.linalg.solve(_to_xyz(_SRGB), _to_xyz(space.primaries)).T.astype(np.float32)
     result = np.empty(samples.shape, np.uint8)
-    # In strips, since a large picture would take gigabytes in floats.
+    # Convert in strips, since a large picture would take gigabytes in floats.
     rows = max(1, _STRIP_PIXELS // samples.shape[1])
     for top in range(0, len(samples), rows):
         light = to_light[samples[top : top + rows]]

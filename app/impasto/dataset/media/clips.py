@@ -1,4 +1,4 @@
-"""Looks at clips with PyAV where it is installed, and else through a worker that has it.
+"""Reads clips with PyAV, in this process if it is installed, or else in a worker that has it.
 
 PyAV's wheels carry GPL encoders, so only the engine's environment holds them.
 """
@@ -29,7 +29,7 @@ def measure_clip(path: Path) -> Timing:
 
 
 def read_poster(path: Path) -> Image.Image:
-    """Return the frame that stands for the clip, upright and at full size."""
+    """Return the clip's poster frame, upright and at full size."""
     if not _has_pyav():
         mode, (width, height), pixels = _decoder.call("poster", path)
         return Image.frombytes(mode, (width, height), pixels)
@@ -43,7 +43,7 @@ def _has_pyav() -> bool:
 
 
 class _Decoder:
-    """This module under the engine's Python. One process answers every thread in turn."""
+    """Runs this module as a worker under the engine's Python. All threads share that worker."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class _Decoder:
                 raise UnreadableClip(error.cause, error.advice, *error.actions) from error
 
     def _start(self) -> Worker:
-        # Looking again for each of a thousand clips would be slow; never again would miss a set-up.
+        # Retry the search only now and then: per clip is slow, and never would miss a new set-up.
         if time.monotonic() >= self._no_engine_until:
             if python := _engine_python():
                 try:
@@ -78,7 +78,7 @@ class _Decoder:
 
 
 def _engine_python() -> Path | None:
-    """Find the Python of any backend's environment, whatever the state of its card."""
+    """Find the Python of any backend's environment, whether or not its GPU works."""
     from impasto_installers.environments import current_environment, environments_folder
     from impasto_installers.project import running_project
 

@@ -1,4 +1,4 @@
-"""Any channel layout, bit depth and colour profile becomes 8-bit sRGB on white."""
+"""Converts any channel layout, bit depth and colour profile to 8-bit sRGB on white."""
 
 import functools
 import io
@@ -26,7 +26,7 @@ def load_pixels(image: Image.Image) -> None:
     image.load()
     if key is None:
         return
-    # Pillow brings these depths to 8 bits, but leaves the key as the file has it.
+    # Pillow converts these bit depths to 8 bits, but not the transparent colour.
     if stored_as == "RGB;16B":
         image.info["transparency"] = tuple(channel >> 8 for channel in key)
     elif stored_as in ("L;2", "L;4") and key <= (brightest := 3 if stored_as == "L;2" else 15):
@@ -48,7 +48,7 @@ def to_srgb(image: Image.Image, reduction: int = 1) -> Image.Image:
 
 
 def to_channel(image: Image.Image, channel: Channel) -> Image.Image:
-    """Make a new picture in mode L, on black. Its values are weights, so no profile applies."""
+    """Extract a mask in mode L, composited on black. Masks are weights, so no profile applies."""
     picture = _in_eight_bits(image)
     alpha = picture.getchannel("A") if picture.mode in ("LA", "RGBA") else None
     if channel == "alpha":
@@ -88,7 +88,7 @@ def _scaled_grey(image: Image.Image) -> Image.Image:
 
 
 def scaled_to_bytes(samples: NDArray[Any], white: float | None) -> NDArray[np.uint8]:
-    """Bring samples from 0 to `white` to 8 bits. Nothing outside that range is clipped."""
+    """Scale samples from 0..`white` to 8 bits. If any lie outside, the range widens to fit."""
     levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
     darkest, brightest = min(0.0, float(levels.min())), float(levels.max())
     levels -= darkest
@@ -97,7 +97,7 @@ def scaled_to_bytes(samples: NDArray[Any], white: float | None) -> NDArray[np.ui
 
 
 def _likely_white(brightest: float) -> float:
-    """Take the usual range that holds floats or 32-bit integers, which do not state theirs."""
+    """Guess the white level of float or 32-bit samples, whose files do not state a range."""
     for white in (1, 2**8 - 1, 2**16 - 1, 2**32):
         if brightest <= white:
             return white
@@ -117,7 +117,7 @@ def _in_srgb(picture: Image.Image, profile: object) -> Image.Image:
 
 @functools.lru_cache(maxsize=8)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """Build the way to sRGB. Like viewers, ignore a broken profile or one for other channels."""
+    """Build an ICC transform to sRGB. Like viewers, ignore a broken or mismatched profile."""
     try:
         return ImageCms.buildTransform(
             ImageCms.ImageCmsProfile(io.BytesIO(profile)),

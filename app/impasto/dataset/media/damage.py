@@ -1,4 +1,4 @@
-"""Finds damage inside a JPEG or PNG file, which Pillow decodes to wrong pixels without a word."""
+"""Finds damage inside a JPEG or PNG file, which Pillow would silently decode to wrong pixels."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from impasto.dataset.media.pictures import UnusablePicture
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
 _AFTER_PIXELS = re.compile(r"d[0-79]")  # A restart marker, or the end mark.
 _BETWEEN_SCANS = ("c4", "da")
-# Some cameras leave a few bytes after a sound picture.
+# Some cameras leave a few stray bytes after an intact picture.
 _MOST_STRAY_BYTES = 64
 
 

@@ -1,4 +1,4 @@
-"""Ties what is read from a file to the digest that it is cached under."""
+"""File digests, and a guard that a file still has the digest that its results are cached under."""
 
 import contextlib
 import hashlib
@@ -28,8 +28,8 @@ def file_digest(path: Path) -> str:
 def unchanged(path: Path, digest: str | None) -> Iterator[None]:
     """Raise PictureChanged unless the file has this digest for the whole of the block.
 
-    A clip is too large to decode from a copy in memory. So the content is checked on both sides
-    of the block, and the file's times show a write that was taken back in between.
+    A clip is too large to decode from a copy in memory. So the file is hashed before and after
+    the block, and its timestamps reveal a write that was reverted in between.
     """
     before = _identity(path)
     _require(path, digest, before)

@@ -9,7 +9,7 @@ from PIL import Image
 from impasto.dataset.media.timing import Timing
 from impasto_system.text import counted
 
-# Only still formats: left to itself, Pillow would also start Ghostscript for a PostScript file.
+# An allowlist, since Pillow would otherwise start Ghostscript for a PostScript file.
 # TGA has no signature, so it is tried last.
 DECODERS = (
     *("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "JXL", "TIFF", "BMP", "GIF"),
@@ -32,7 +32,7 @@ CLIP_EXTENSIONS = (
 )
 # Browsers save pictures from some sites as .jpg_large.
 _READABLE = re.compile("|".join([r"\.(jpe?g|png)[_-][a-z]+", *map(re.escape, EXTENSIONS)]))
-# Known by name, because most raw files would open as a TIFF that holds only their thumbnail.
+# Matched by extension, because most raw files would open as a TIFF that holds only a thumbnail.
 _UNSUPPORTED = {
     "a camera's raw file": re.compile(
         r"\.(3fr|arw|cr[23w]|dcr|dng|erf|fff|gpr|iiq|kdc|mef|mos|mrw|nef|nrw|orf|pef|raf|raw"
@@ -73,7 +73,7 @@ def is_clip(name: str) -> bool:
 
 
 def first_bytes(file: Path) -> bytes:
-    """Return enough to tell the format by, or nothing for what cannot be read without waiting."""
+    """Read enough to identify the format. Return b"" for an unreadable file, pipe or device."""
     try:
         if not file.is_file():
             return b""
@@ -93,7 +93,7 @@ def starts_like_clip(start: bytes) -> bool:
 
 
 def why_unsupported(name: str) -> tuple[str, str] | None:
-    """Give the problem and the advice for a picture that only its own program can render."""
+    """Return the problem and the advice if the extension is an unsupported format, such as raw."""
     extension = PurePath(name).suffix.lower()
     for kind, extensions in _UNSUPPORTED.items():
         if extensions.fullmatch(extension):
@@ -102,7 +102,7 @@ def why_unsupported(name: str) -> tuple[str, str] | None:
 
 
 def why_unknown(start: bytes) -> tuple[str, str]:
-    """Give the problem and the advice for a file that no decoder took."""
+    """Return the problem and the advice for a file that no decoder recognised."""
     name = format_of(start)
     if not start:
         return "the file is empty", COPY_AGAIN
@@ -122,7 +122,7 @@ def why_unknown(start: bytes) -> tuple[str, str]:
 
 
 def counted_media(timings: Sequence[Timing | None]) -> str:
-    """Count pictures, which have no timing, and clips."""
+    """Word a count like "3 pictures and 2 clips". A timing of None is a picture."""
     pictures = timings.count(None)
     return pictures_and_clips(pictures, len(timings) - pictures)
 

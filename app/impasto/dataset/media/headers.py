@@ -1,4 +1,4 @@
-"""Reads what Pillow leaves unread in a picture's file: CICP colour, a crop, and a blank end."""
+"""Reads what Pillow ignores in a picture file: CICP colour, an AVIF crop, and a zero-filled end."""
 
 import struct
 from collections.abc import Iterator
@@ -34,10 +34,10 @@ def read_picture_header(image: Image.Image, file: BinaryIO) -> PictureHeader:
 
 
 def ends_blank(image: Image.Image, file: BinaryIO) -> bool:
-    """Tell whether a download that broke off left zeros, which these decoders would take."""
+    """Tell whether an interrupted download left zeros at the end, which decoders would accept."""
     if image.format in ("JPEG", "MPO"):
         content = _content(file)
-        # Zeros after an end mark are only padding. One within the header is a thumbnail's.
+        # Zeros after the end marker are padding. Skip the header: a thumbnail has a marker too.
         return content.endswith(bytes(32)) and content.find(b"\xff\xd9", file.tell()) < 0
     if image.format == "WEBP":
         content = _content(file)
@@ -47,13 +47,13 @@ def ends_blank(image: Image.Image, file: BinaryIO) -> bool:
         coded = next((body for name, body in boxes if name == b"mdat"), memoryview(b""))
     else:
         return False
-    # These have no end mark, and a plain area may be coded as a short run of zeros.
+    # These formats have no end marker, and a flat area may be coded as a short run of zeros.
     too_many = 1024 + image.width * image.height // 1000
     return bytes(coded[-too_many:]) == bytes(too_many)
 
 
 def _content(file: BinaryIO) -> bytes:
-    """Read all of a file, and leave it where its decoder has got to."""
+    """Read the whole file without moving its position, which the decoder relies on."""
     position = file.tell()
     file.seek(0)
     content = file.read()
@@ -73,7 +73,7 @@ def _space_in_info(image: Image.Image) -> ColourSpace | None:
 
 
 def _hdr_in_profile(profile: bytes) -> ColourSpace | None:
-    """Read the curve that an HDR profile names in a tag. Its own tables only approximate that."""
+    """Read an HDR ICC profile's cicp tag. The profile's own tables only approximate the curve."""
     (count,) = struct.unpack_from(">I", profile, 128)
     for name, offset, _ in struct.iter_unpack(">4s2I", profile[132 : 132 + 12 * count]):
         if name == b"cicp":

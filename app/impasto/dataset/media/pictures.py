@@ -1,4 +1,4 @@
-"""The one picture reader: a file becomes the 8-bit sRGB picture that its owner sees.
+"""Decodes any picture file to upright 8-bit sRGB, as an image viewer shows it.
 
 A clip is read as its poster: the frame that stands for it in previews, captions and masks.
 """
@@ -29,7 +29,7 @@ READER_VERSION = 2
 MAX_PIXELS = 500_000_000
 
 Size = tuple[int, int]
-# Makes a new picture of a loaded file, with its sides divided by the number.
+# Converts a loaded image to a new one, with its sides divided by the int.
 Conversion = Callable[[Image.Image, int], Image.Image]
 
 # The EXIF orientations that swap width and height.
@@ -43,8 +43,8 @@ pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=Fa
 with contextlib.suppress(ImportError):
     importlib.import_module("pillow_jxl")
 Image.init()
-# Pillow's own guard is below a phone's 200 megapixels, and its warnings about odd metadata
-# name no file and call for nothing.
+# Pillow's default limit is below a phone's 200 megapixels. Its warnings about odd metadata
+# name no file and need no action.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
@@ -55,7 +55,7 @@ class UnusablePicture(ImpastoError):
     def __init__(self, path: Path, problem: str, advice: str, *actions: Action) -> None:
         super().__init__(f"Cannot use {path}: {problem}.", advice, *actions)
         self.problem = problem
-        # For a list in which it stands beside the file's name.
+        # The message without the path, for lists that already show the file's name.
         self.explanation = f"{problem[0].upper()}{problem[1:]}. {advice}".strip()
 
 
@@ -76,7 +76,7 @@ def within(size: Size, longest_side: int) -> Size:
 
 
 def turned_like(path: Path, image: Image.Image) -> Image.Image:
-    """Turn an image that lies as a file's pixels are stored, as that file is turned when read."""
+    """Apply the EXIF orientation of `path` to `image`, if that swaps width and height."""
     if formats.is_clip(path.name):
         return image
     with open_file(path) as file:
@@ -116,7 +116,7 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, PictureHeader]]:
             problem = "there is not enough free memory to read it"
             raise UnusablePicture(path, problem, "Close other programs.") from error
         except Exception as error:  # On damaged data, decoders raise errors of every type.
-            if "Security limit" in str(error):  # libheif 1.23.0 says so of a deep crop, too.
+            if "Security limit" in str(error):  # libheif 1.23.0 also reports this for a heavy crop.
                 problem = "its size or its crop is beyond what the HEIC decoder allows"
                 raise UnusablePicture(path, problem, formats.EXPORT) from error
             detail = " ".join(str(error).split(" (")[0].split()).rstrip(".")
@@ -167,7 +167,7 @@ def _open(file: BinaryIO) -> Image.Image:
         with _huge_picture:
             if image := tiff.read_unusual_tiff(file, MAX_PIXELS):
                 return image
-    # Some libraries turn this on when imported; a cut-off file would then be padded with grey.
+    # Some libraries turn this on when imported; a truncated file would then be padded with grey.
     ImageFile.LOAD_TRUNCATED_IMAGES = False
     return Image.open(file, formats=[name for name in formats.DECODERS if name in Image.OPEN])
 
@@ -178,7 +178,7 @@ def upright(
     at_least: Size | None = None,
     convert: Conversion = to_srgb,
 ) -> Decoded:
-    """Decode the current frame of an opened file."""
+    """Decode the current frame of an opened file, then crop, convert and orient it."""
     full_size = image.size
     if at_least and image.format in ("JPEG", "MPO"):
         image.draft(None, _turned(at_least, _orientation(image)))
@@ -186,7 +186,7 @@ def upright(
 
     with _huge_picture if math.prod(image.size) > _HUGE_PIXELS else contextlib.nullcontext():
         load_pixels(image)
-        # Asked after loading: the TIFF and HEIF decoders turn the picture and clear the tag.
+        # Read the orientation after loading: TIFF and HEIF decoders apply it and clear the tag.
         orientation = _orientation(image)
         image.info[SPACE_KEY] = header.space
         if header.crop:
@@ -198,7 +198,7 @@ def upright(
 
 
 def _transposed(picture: Image.Image, orientation: int) -> Image.Image:
-    # Whoever saves the picture must not write the old profile or orientation with it.
+    # Drop the metadata, so that saving the picture does not write a stale profile or orientation.
     picture.info = {}
     picture.getexif()[ExifTags.Base.Orientation] = orientation
     ImageOps.exif_transpose(picture, in_place=True)

@@ -1,4 +1,4 @@
-"""Reads the TIFF layouts that Pillow lacks or gets wrong: floats, deep planes, extra channels."""
+"""Reads the TIFFs that Pillow lacks or gets wrong: floats, over 8 bits, extra channels."""
 
 import logging
 from typing import Any, BinaryIO
@@ -16,7 +16,7 @@ _MODES = {
     tifffile.PHOTOMETRIC.RGB: "RGB",
     tifffile.PHOTOMETRIC.SEPARATED: "CMYK",
 }
-# What it logs about a damaged file, the reader reports with that file's name.
+# Silence tifffile's log: `pictures.opened` reports a damaged file, with its name.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 

@@ -1,4 +1,4 @@
-"""A clip's frames in time: retiming, and the few lengths that clips are trained at."""
+"""Retimes clips to a frame rate, and buckets them into a few lengths."""
 
 import itertools
 import math
@@ -11,15 +11,15 @@ from impasto_system.text import counted
 
 T = TypeVar("T")
 
-# Video autoencoders take one frame and then four at a time.
+# Video VAEs take 4n + 1 frames.
 FRAME_STEP = 4
 MIN_FRAMES = FRAME_STEP + 1
-# Each length costs a GPU graph capture, for each shape of picture.
+# Each length costs a CUDA graph capture per aspect ratio bucket.
 MAX_LENGTHS = 4
 
 
 class UnreadableClip(ImpastoError):
-    """A clip that cannot be decoded. The cause goes on from the file's name."""
+    """A clip that cannot be decoded. The cause follows the file's name in a sentence."""
 
 
 class Timing(NamedTuple):
@@ -28,7 +28,7 @@ class Timing(NamedTuple):
 
     @property
     def fps(self) -> float:
-        """The mean rate, where the rate varies."""
+        """The mean frame rate."""
         return round(self.frames / self.seconds, 2)
 
     def frames_at(self, fps: float) -> int:
@@ -39,12 +39,12 @@ class Timing(NamedTuple):
 
 
 def retimed(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
-    """Yield what is on screen at each tick of `fps`, from timed frames. The last one stays."""
+    """Resample (time, frame) pairs to `fps`. The last frame repeats forever."""
     timed = iter(frames)
     since, shown = next(timed)
     tick = 0
     for time, frame in timed:
-        # A frame that comes a little after a tick takes it, or rounded times would repeat frames.
+        # A frame slightly after a tick counts for it, or rounded timestamps would repeat frames.
         while tick / fps < time - 0.49 * min(time - since, 1 / fps):
             yield shown
             tick += 1
@@ -53,7 +53,7 @@ def retimed(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
 
 
 def choose_lengths(counts: Iterable[int], most: int) -> dict[int, int]:
-    """Choose how many of each count of frames are trained. Lengths merge where least is lost."""
+    """Map each clip's frame count to its training length. Lengths merge where least is lost."""
     counts = list(counts)
     use = Counter((min(count, most) - 1) // FRAME_STEP * FRAME_STEP + 1 for count in counts)
     while len(use) > MAX_LENGTHS:

@@ -24,7 +24,7 @@ from impasto.dataset.media.formats import COPY_AGAIN
 from impasto.dataset.media.timing import Timing, UnreadableClip, retimed
 from impasto_system.actions import action
 
-# Left to itself, FFmpeg would take a playlist under a clip's name and open all that it lists.
+# An allowlist, since FFmpeg would open all that is listed in a playlist named like a clip.
 _CONTAINERS = (
     "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,gif,mxf,dv,rm,wtv,nut,ivf,yuv4mpegpipe"
 )
@@ -44,7 +44,7 @@ _ANY_TAGS: dict[str, Any] = (
 _BT709, _UNSPECIFIED, _FCC, _BT601 = 1, 2, 4, 5
 _SCALER_MATRICES = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}
 _LIMITED, _FULL = 1, 2
-# By the signs of a display matrix's upper left corner.
+# The transpose for each display matrix, keyed by the signs of its upper-left 2 x 2 entries.
 _UPRIGHT = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
@@ -63,7 +63,7 @@ _ENCODERS = {
 
 
 def measure(path: Path) -> Timing:
-    """Time a clip. The whole file is read, to find out whether all of it is there."""
+    """Time a clip. The whole file is read, to detect truncation."""
     times: list[float] = []
     end = last_length = sound_packet = 0.0
     with _opened(path) as (container, stream):
@@ -71,7 +71,7 @@ def measure(path: Path) -> Timing:
             time, length = _span(packet)
             end = max(end, (time or 0) + length)
             if packet.stream.index != stream.index:
-                # A container's duration may count the packet that primes the sound's decoder.
+                # A container's duration may include the audio decoder's priming packet.
                 sound_packet = max(sound_packet, length if packet.stream.type == "audio" else 0)
                 continue
             if packet.is_corrupt:
@@ -148,12 +148,12 @@ def encode_mp4(frames: NDArray[np.uint8], fps: float) -> bytes:
 
 
 class _Viewer:
-    """Shows a stream's frames as a player does."""
+    """Decodes frames as a player shows them: with colour tags, pixel aspect and rotation."""
 
     def __init__(self, stream: VideoStream) -> None:
         self.stream = stream
         self._transpose: Image.Transpose | None = None
-        # A decoder overwrites these, even where only the container states them.
+        # Save the container's colour tags now, since decoding overwrites them.
         self._of_container = _colour_tags(stream)
 
     def _begin(self, first: av.VideoFrame) -> None:
@@ -182,7 +182,7 @@ class _Viewer:
         samples = frame.reformat(
             format=deep if space else shallow,
             src_colorspace=_matrix(frame, matrix),
-            # RGB has no matrix, but PyAV 14 heeds the source's only if this one differs from it.
+            # RGB has no matrix, but PyAV 14 applies src_colorspace only if this value differs.
             dst_colorspace=_FCC,
             src_color_range=frame.color_range,
             dst_color_range=_FULL,
@@ -216,7 +216,7 @@ def _alpha_decoder(stream: VideoStream) -> av.VideoCodecContext | None:
 
 def _matrix(frame: av.VideoFrame, of_stream: int) -> int:
     stated = of_stream if frame.colorspace == _UNSPECIFIED else frame.colorspace
-    if stated == _UNSPECIFIED:  # Players go by the size. An upright clip is no more HD for that.
+    if stated == _UNSPECIFIED:  # Guess by size, as players do, in either orientation.
         short, long = sorted((frame.width, frame.height))
         return _BT709 if long >= 1280 or short > 576 else _BT601
     return _SCALER_MATRICES.get(stated, _BT601)
@@ -252,7 +252,7 @@ def _timed(container: InputContainer, viewer: _Viewer) -> Iterator[tuple[float, 
             yield frame
 
     start = None
-    # A broadcast may change its size or its scan half-way, and a filter takes only one.
+    # A broadcast may change size or interlacing midway, and a filter graph takes one layout.
     for (is_interlaced, *_), frames in itertools.groupby(decoded(), _layout):
         for frame in _deinterlaced(frames) if is_interlaced else frames:
             start = times[0] if start is None else start
@@ -266,7 +266,7 @@ def _layout(frame: av.VideoFrame) -> tuple[bool, int, int, str]:
 
 
 def _deinterlaced(frames: Iterable[av.VideoFrame]) -> Iterator[av.VideoFrame]:
-    """Yield one frame for each, as it was at the moment of its first field."""
+    """Deinterlace to one output frame per input frame, timed at its first field."""
     graph = av.filter.Graph()
     for number, frame in enumerate(itertools.chain(frames, [None])):
         if frame and number == 0:
@@ -282,7 +282,7 @@ def _deinterlaced(frames: Iterable[av.VideoFrame]) -> Iterator[av.VideoFrame]:
 
 
 def _time_of(frame: av.VideoFrame, stream: VideoStream, last: float | None) -> float:
-    # AVI stores no times of showing, and those that FFmpeg makes up can be out of order.
+    # AVI stores no presentation timestamps, and those that FFmpeg makes up can be out of order.
     if frame.pts is None or not stream.time_base or stream.container.format.name == "avi":
         return 0 if last is None else last + _usual_gap(stream)
     return float(frame.pts * stream.time_base)

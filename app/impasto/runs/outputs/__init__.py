@@ -1,1 +1,1 @@
-"""What a run leaves: exported files and samples."""
+"""A run's outputs: exported files and samples."""

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a file that ComfyUI applies, and diffusers wherever it can."""
+"""Exports a checkpoint as a file that ComfyUI loads, and diffusers too where it can."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -101,7 +101,7 @@ def adapter_name(run: RunFolder, settings: Settings) -> str:
 
 
 def _private_names(run: RunFolder, settings: Settings) -> list[str]:
-    """List the names that come from the user's folders, as the run's does unless it was chosen."""
+    """List the names to keep out of metadata: the folders', and the run's unless user-chosen."""
     names = [folder.path.name for folder in settings.data.folders]
     try:
         is_chosen = bool(read_config(run.choices).get("save", {}).get("name"))
@@ -111,7 +111,7 @@ def _private_names(run: RunFolder, settings: Settings) -> list[str]:
 
 
 def _is_sound(weights: Arrays, metadata: CheckpointMetadata) -> bool:
-    # An expert's name becomes part of a file's.
+    # Expert names go into file names, so they must not hold path characters.
     if not all(map(str.isidentifier, metadata.experts)):
         return False
     if metadata.method == "embedding":
@@ -131,7 +131,7 @@ def _tensors(weights: Arrays, metadata: CheckpointMetadata, expert: str) -> Arra
     """Return the tensors of one expert's file, or of the only file."""
     if metadata.method == "embedding":
         vectors = {name.removeprefix(_EMBEDDING): value for name, value in weights.items()}
-        # diffusers takes a lone tensor's name for the word, and ComfyUI the file's name.
+        # diffusers takes the trigger word from a lone tensor's name, and ComfyUI from the file's.
         word = next(iter(metadata.triggers), "emb_params")
         return vectors if len(vectors) > 1 else {word: vectors["clip_l"]}
     tensors: Arrays = {}
@@ -145,7 +145,7 @@ def _tensors(weights: Arrays, metadata: CheckpointMetadata, expert: str) -> Arra
 
 
 def _header(metadata: CheckpointMetadata, settings: Settings) -> dict[str, str]:
-    """Describe the training. Adapters get shared, so this names no folder and no caption."""
+    """Build the file's metadata. Adapters get shared, so it names no folder and no caption."""
     spec, prediction = family_spec(metadata.family), metadata.prediction
     side, source = settings.data.resolution, settings.model.source or ""
     values = {

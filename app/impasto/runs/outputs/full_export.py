@@ -32,7 +32,7 @@ from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import partial_beside, refuse_to_replace, replacing, write_atomically
 
 _WEIGHTS = {"diffusers": "diffusion_pytorch_model.safetensors", "transformers": "model.safetensors"}
-# In an export's header: the `_mark` of the checkpoint that it was made of.
+# The header key in which an export stores the `_mark` of its source checkpoint.
 _MARK_KEY = "impasto_weights"
 _MARK_BYTES = 2**22
 
@@ -40,9 +40,9 @@ _MARK_BYTES = 2**22
 def export_denoiser(
     checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], overwrite: bool
 ) -> None:
-    """Write the one file, and in the run's own folder the diffusers folder too.
+    """Write the single-file model, and inside the run folder also a diffusers folder.
 
-    ComfyUI would list the files in that folder, so it is written nowhere else.
+    The diffusers folder is written nowhere else, because ComfyUI would list its files as models.
     """
     run = RunFolder(checkpoint.path.parent.parent)
     settings, spec = run.settings(), family_spec(checkpoint.metadata.family)
@@ -66,7 +66,7 @@ def export_denoiser(
         if _mark(folder / denoiser / _WEIGHTS["diffusers"]) != mark and not is_half_written:
             replace_it = action("replace it", "option", "--overwrite")
             raise Refused(f"{folder} already exists.", "Move it.", replace_it)
-    # A second copy might take the room that the folder is waiting for.
+    # Do not rewrite an identical file: the copy could use up the space that the folder needs.
     if overwrite or not is_written:
         if spec.name in layouts():
             model = base or _as_trained(blueprint_folder(spec), settings)
@@ -105,7 +105,7 @@ def diffusers_folder(path: Path) -> Path:
 
 
 def export_bytes(run: RunFolder, settings: Settings, denoiser_bytes: int) -> int:
-    """Count the bytes that one export takes. Weights on the run's drive are linked for free."""
+    """Count the bytes that one export takes. Weights on the run's drive are hard-linked, free."""
     try:
         model = _base_model(settings)
     except ImpastoError:
@@ -130,7 +130,7 @@ def _base_model(settings: Settings) -> ModelFolder | None:
 
 
 def _as_trained(model: ModelFolder, settings: Settings) -> ModelFolder:
-    """Give a model the run's prediction target, which may not be what the model said."""
+    """Apply the run's prediction type and zero terminal SNR, which may override the model's."""
     own = settings.model
     return model.with_prediction(own.prediction == "v", bool(own.zero_terminal_snr))
 
@@ -153,7 +153,7 @@ def _is_in_run(path: Path, run: RunFolder) -> bool:
 
 
 def _mark(path: Path) -> str | None:
-    """Identify a checkpoint's weights by their beginning and end, or an export by its header."""
+    """Hash both ends of a checkpoint's weights. For an export, return the hash in its header."""
     if not path.is_file():
         return None
     try:
@@ -171,12 +171,12 @@ def _mark(path: Path) -> str | None:
 
 
 def _bundled_names(spec: FamilySpec) -> list[str]:
-    """List the parts that go into the one file beside the denoiser."""
+    """List the components that the single file holds besides the denoiser."""
     return [*layouts()[spec.name].bundled] if spec.name in layouts() else []
 
 
 def _bundled(model: ModelFolder) -> dict[str, Component]:
-    # Pickled ones cannot be read without torch.
+    # Pickled components cannot be read without torch.
     names = filter(model.has_tensors, _bundled_names(model.spec))
     return {name: lazy_tensors(model.tensors(name)) for name in names}
 
@@ -188,11 +188,11 @@ def _write_folder(model: ModelFolder, denoiser: Path, folder: Path) -> None:
     for name, entry in model.index.items():
         if not (isinstance(entry, list) and entry and isinstance(entry[0], str)):
             continue
-        # A modular index goes on to name the repository that it would load in place of ours.
+        # Drop a modular index's third item: it names a repository to load instead of our files.
         index[name] = entry[:2]
         if name in used:
             _write_component(model, name, denoiser, folder / name)
-        # A name that is a path would lead out of both folders.
+        # Require an identifier, since a name that is a path could escape both folders.
         elif name.isidentifier() and "Processor" in entry[1] and (model.path / name).is_dir():
             _copy_small_files(model.path / name, folder / name)
         else:
@@ -207,7 +207,7 @@ def _write_component(model: ModelFolder, name: str, denoiser: Path, folder: Path
     if not model.has_weights(name):
         _copy_small_files(model.folder_of(name), folder)
         return
-    # transformers would round the weights to the type that the publisher's had.
+    # With torch_dtype kept, transformers would cast the weights to the publisher's dtype.
     config = {key: value for key, value in model.config(name).items() if key != "torch_dtype"}
     _write_json(folder / "config.json", config if name in model.parts else model.config(name))
     library, class_name = model.class_of(name)
@@ -224,7 +224,7 @@ def _write_component(model: ModelFolder, name: str, denoiser: Path, folder: Path
 
 
 def _link_weights(model: ModelFolder, name: str, folder: Path) -> None:
-    """Link weights under names without `fp16`, which diffusers would have to be asked for."""
+    """Link weights without `.fp16` or `.bf16` in the name, so that diffusers needs no `variant`."""
     weights, source = model.weights(name), model.folder_of(name)
     entry = weights.files[0]
     if len(weights.files) > 1:
@@ -242,7 +242,7 @@ def _copy_small_files(source: Path, folder: Path) -> None:
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    # The libraries note here where on its author's computer the model lay.
+    # `_name_or_path` holds the model's path on its author's computer.
     public = {key: value for key, value in content.items() if key != "_name_or_path"}
     write_atomically(path, json.dumps(public, indent=2))
 
@@ -257,5 +257,5 @@ def _link_or_copy(source: Path, path: Path) -> None:
         with replacing(path) as copy, source.open("rb") as original:
             shutil.copyfileobj(original, copy, 2**24)
     finally:
-        # Renaming one link of a file over another leaves both.
+        # If `path` was already a hard link to the same file, the rename leaves `partial` behind.
         partial.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What is known of any file that a run can write: an adapter, an embedding or a model."""
+"""Describes any file that a run can write: an adapter, an embedding or a model."""
 
 import math
 from collections import Counter
@@ -91,7 +91,7 @@ def _model(header: Header) -> Facts | None:
 
 
 def _bare_fine_tune(header: Header) -> Facts | None:
-    """Describe the export of a family with no layout, which is its checkpoint as it is."""
+    """Describe a fine-tune exported as a raw checkpoint, as when its family has no layout."""
     try:
         metadata = CheckpointMetadata.model_validate_json(header.metadata["impasto"])
     except (KeyError, ValueError):

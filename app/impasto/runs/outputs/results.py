@@ -1,4 +1,4 @@
-"""The adapters that a run leaves in its folder. Finishing again never costs an earlier one."""
+"""Exports a run's final adapters into its folder. An earlier result is renamed, not replaced."""
 
 import itertools
 import os
@@ -44,7 +44,7 @@ def export_results(
 
 
 def keep_earlier_results(run: RunFolder) -> None:
-    """Mark the finished checkpoints of a run of 0.1.0, which marked none."""
+    """Protect the final checkpoints of an Impasto 0.1.0 run from pruning. It marked none itself."""
     if not run.kept.exists():
         for step in read_state(run).result_steps:
             keep(run, step)

@@ -23,7 +23,7 @@ _USUAL_FPS = 16
 _MOST_ROWS = 24
 _GAP, _LEFT, _TOP = 6, 104, 48
 _PAPER, _INK, _ACCENT = "#1c1b1f", "#e6e1e5", "#ffb454"
-# The last grid's tiles, by file, time of writing and side. The next grid has mostly the same.
+# Caches the last grid's tiles by (file, time, side), since the next grid reuses most of them.
 _tiles: dict[tuple[Path, float, int], Image.Image] = {}
 
 
@@ -50,7 +50,7 @@ class Preview:
 def write_sample(
     folder: Path, stem: str, frames: NDArray[np.uint8], fps: float | None = None
 ) -> SampleFiles:
-    """Write `T, H, W, 3` frames. The picture comes last, so that it marks a whole sample."""
+    """Write `T, H, W, 3` frames. The PNG is written last, so it marks a complete sample."""
     video = f"{stem}.mp4" if len(frames) > 1 else None
     if video:
         from impasto.dataset.media.video import encode_mp4
@@ -70,7 +70,7 @@ def read_preview(video: Path) -> Preview | None:
             frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(file)]
     except (OSError, EOFError):
         return None
-    # Frames that are alike are stored as one that stays longer.
+    # WebP merges identical frames into one longer frame, so the durations vary.
     lengths = (max(1, frame.info.get("duration", 0)) / 1000 for frame in frames)
     return Preview(frames, list(itertools.accumulate(lengths)))
 
@@ -121,7 +121,7 @@ def write_grid(
 
 
 def _spread(steps: set[int], best: int | None) -> set[int]:
-    """Take every second step, or fourth and so on, so that a dropped row never comes back."""
+    """Thin the steps by halving, so that a dropped row never returns. Keep the last and best."""
     ordered = rows = sorted(steps)
     while len(rows) > _MOST_ROWS:
         rows = rows[::2]

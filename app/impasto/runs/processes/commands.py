@@ -1,4 +1,4 @@
-"""What a front end asks of a living engine: one empty file in `commands/` for each request."""
+"""Sends commands to a running engine: one empty file in `commands/` for each request."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ Command = Literal[Ending, "save", "sample"]
 
 
 class WaitingToSave(Refused):
-    """The engine cannot save, and holds the run until it can."""
+    """The engine cannot save, and has paused the run until it can."""
 
     def __init__(self, run: RunFolder, cause: str) -> None:
         super().__init__(
@@ -38,7 +38,7 @@ def send(run: RunFolder, command: Command) -> None:
 
 
 def take_all(run: RunFolder) -> set[Command]:
-    """Remove the requests that have come, and return them."""
+    """Remove the pending commands, and return them."""
     taken = set()
     for command in get_args(Command):
         with contextlib.suppress(OSError):

@@ -58,7 +58,7 @@ def last_log(run: RunFolder) -> str:
 
 
 def _rescued_from(run: RunFolder) -> RunFolder | None:
-    """Find the folder that the engine made when its own was moved to another drive."""
+    """Find the rescue folder that the engine made when the run was moved to another drive."""
     for other in map(RunFolder, (data_folder() / "runs").glob(f"*{RESCUED}*")):
         with contextlib.suppress(OSError):
             if other != run and other.events.read_bytes().startswith(run.events.read_bytes()):
@@ -67,7 +67,7 @@ def _rescued_from(run: RunFolder) -> RunFolder | None:
 
 
 def _full_drive(run: RunFolder) -> ImpastoError | None:
-    """Blame a full drive, since an engine with no room at all cannot say so itself."""
+    """Report a full drive, since an engine with no disk space cannot log that itself."""
     with contextlib.suppress(OSError):
         if shutil.disk_usage(run.path).free < 2**20:
             return ImpastoError(f"The drive of {run.path} is full.", "Free some space on it.")
@@ -75,7 +75,7 @@ def _full_drive(run: RunFolder) -> ImpastoError | None:
 
 
 def _log_and_exit_code(run: RunFolder) -> tuple[str, int | None]:
-    # The lock is freed an instant before whoever started the engine notes its exit code.
+    # The engine's lock is freed just before its launcher logs the exit code, so retry briefly.
     for _ in range(5):
         log = last_log(run)
         if exited := re.search(rf"{_END} (-?\d+)", log):

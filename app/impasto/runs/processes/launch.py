@@ -1,4 +1,4 @@
-"""Starts an engine process for a run, which outlives whoever started it."""
+"""Starts a run's engine process, which outlives the process that started it."""
 
 import contextlib
 import json
@@ -32,18 +32,18 @@ class Assignment(BaseModel):
     """What an engine is started for."""
 
     task: Task = "train"
-    # The run pauses when this process ends. None lets it go on.
+    # A PID. The run pauses when that process ends. With None, the run is independent.
     owner: int | None = None
     checkpoint: str = "last"
     prompts: tuple[str, ...] = ()
-    # For judging, in place of the run's own.
+    # For the judge task: replaces the run's own judge settings.
     judge: JudgeSettings | None = None
     # How the pictures have changed since the run last trained, for its events.
     news: str | None = None
 
 
 class Launch(BaseModel):
-    """The engine's one argument."""
+    """The engine's command-line argument, passed as JSON."""
 
     run: str
     assignment: Assignment
@@ -51,13 +51,13 @@ class Launch(BaseModel):
     gpu: int | None
     device_key: str
     device_name: str
-    # With these, the engine only watches over a process for each.
+    # For multi-GPU: the engine then only supervises one process per rank.
     ranks: tuple[Rank, ...] = ()
 
 
 @contextlib.contextmanager
 def claimed(run: RunFolder, reporter: Reporter) -> Iterator[None]:
-    """Make sure that no engine lives, and that nobody else starts one meanwhile."""
+    """Hold the launch lock, after checking that no engine is running in the folder."""
     try:
         run.commands.mkdir(parents=True, exist_ok=True)
         held = run.launch_lock().acquire(timeout=30)
@@ -73,7 +73,7 @@ def claimed(run: RunFolder, reporter: Reporter) -> Iterator[None]:
 
 
 def require_idle(run: RunFolder, reporter: Reporter) -> None:
-    """Refuse a run that is at work, and wait for one whose engine is on its way out."""
+    """Refuse a run that is active, and wait for one whose engine is shutting down."""
     if not run.is_alive():
         return
     state = read_state(run)
@@ -134,7 +134,7 @@ def _spawn(run: RunFolder, command: list[str], argument: Launch) -> subprocess.P
                 stdout=log,
                 stderr=log,
                 environ=os.environ | PYTHON_OUTPUT,
-                # So that Ctrl-C reaches the engine only as a request to pause.
+                # Detach, so that Ctrl-C reaches the engine only as a request to pause.
                 detached=True,
             )
     except OSError as error:

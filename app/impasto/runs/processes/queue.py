@@ -1,4 +1,4 @@
-"""One run at a time on each device. Every waiting run is an engine that watches this list."""
+"""Queues runs, one at a time per device. Each waiting run is an engine that polls the queue."""
 
 import contextlib
 import time
@@ -32,7 +32,7 @@ def _is_living(entry: object) -> bool:
     return False
 
 
-# An entry stays until its engine is gone, and with it the memory that the engine held.
+# An entry stays until its engine has exited, since only then is the engine's memory free.
 _QUEUE = SharedList("queue", _is_living)
 
 
@@ -41,12 +41,12 @@ def places() -> list[Place]:
 
 
 def move(run: RunFolder, ahead: int) -> None:
-    """Leave `ahead` runs before this waiting one, counting the one that has the device."""
+    """Move a waiting run so that `ahead` runs precede it, counting the one that is running."""
     with _QUEUE.editing() as entries:
         mine = [place for place in _places(entries) if place.run == run]
         if not mine or mine[0].ahead == 0:
             raise Refused(f"{run.path} is not waiting.", "", action("list those that are", "queue"))
-        # All devices see the runs in one order, so no two runs can wait for each other.
+        # All devices share one order of runs, so two runs cannot deadlock.
         others = [entry for entry in entries if entry["run"] != str(run.path)]
         order, passed = list(dict.fromkeys(entry["run"] for entry in others)), []
         for place in mine:
@@ -60,7 +60,7 @@ def move(run: RunFolder, ahead: int) -> None:
 def acquire_devices(
     run: RunFolder, devices: Iterable[str], while_waiting: Callable[[int], None]
 ) -> Iterator[None]:
-    """Join every device's line at once, and take all of the devices or none.
+    """Join every device's queue at once, and acquire all of the devices or none.
 
     `while_waiting` is told how many runs are ahead, and may raise.
     """
@@ -86,7 +86,7 @@ def acquire_devices(
 
 def _places(entries: list[Any]) -> list[Place]:
     devices = [entry["device"] for entry in entries]
-    # A run on several devices is as far back as in the longest of its lines.
+    # A multi-GPU run's position is its worst among its devices' queues.
     ahead: dict[str, int] = {}
     for index, entry in enumerate(entries):
         before = devices[:index].count(entry["device"])

@@ -22,7 +22,7 @@ _LIST_GPUS = action("list the GPUs", "doctor")
 class Rank(BaseModel):
     number: int
     count: int
-    # Its number and their count, among the ranks of its machine.
+    # LOCAL_RANK and LOCAL_WORLD_SIZE, in torchrun's terms.
     local_number: int
     local_count: int
     backend: str
@@ -46,7 +46,7 @@ class Torchrun:
 
     @classmethod
     def here(cls) -> Self | None:
-        """Read this process's place. None without torchrun, or with only one process."""
+        """Read torchrun's environment variables. Return None if absent, or for one process."""
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
         if not all(name in os.environ for name in (*names, "TORCHELASTIC_RUN_ID")):
             return None
@@ -71,7 +71,7 @@ def find_ranks(device: DeviceSettings, find: EngineFinder) -> tuple[Engine, tupl
     else:
         gpus = list(device.gpus or ())
         places = [Torchrun(n, len(gpus), n, len(gpus)) for n in range(len(gpus))]
-    # On the processor the numbers only say how many ranks there are.
+    # On the CPU, the GPU numbers only say how many ranks there are.
     engines = [find(device.backend, None if device.backend == "cpu" else gpu) for gpu in gpus]
     if len(backends := dict.fromkeys(engine.backend for engine in engines)) > 1:
         raise BadSetting(
@@ -98,7 +98,7 @@ class UsableGpu:
     number: int
     name: str
     memory_gib: float | None
-    # Those of one group can train a run together.
+    # GPUs in the same group can train a run together.
     group: str
 
 

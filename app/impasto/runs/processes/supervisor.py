@@ -1,7 +1,7 @@
-"""Starts a machine's ranks, sees to it that they all end, and says why they did.
+"""Starts a machine's ranks, makes sure that they all exit, and reports why they did.
 
-A rank that runs out of memory may leave the others waiting inside a collective, which nothing can
-safely interrupt. So a leaner plan begins with new processes.
+A rank that hits OOM may leave the others waiting inside a collective, which nothing can safely
+interrupt. So a retry with a leaner memory plan starts new processes.
 """
 
 import contextlib
@@ -29,14 +29,14 @@ from impasto_system.errors import ImpastoError
 from impasto_system.files import write_atomically
 from impasto_system.progress import Reporter
 
-# What a rank has, once the run is over, to save and to leave.
+# How long a rank gets to save and exit once the run is over.
 GRACE_SECONDS = 30
 # Sent as text, since JSON has no infinity.
 _Gib = Annotated[float, PlainSerializer(str)]
 
 
 class Limits(BaseModel):
-    """What earlier attempts have shown the GPUs to lack."""
+    """Limits on the memory plan, learned from earlier failed attempts."""
 
     vram_gib: _Gib = math.inf
     pin_gib: _Gib = math.inf
@@ -56,14 +56,14 @@ _RESULTS: TypeAdapter[AttemptResult] = TypeAdapter(AttemptResult)
 
 
 class Attempt(BaseModel):
-    """A rank's one argument."""
+    """A rank's command-line argument, passed as JSON."""
 
     rank: Rank
     run: Path
     owner: int | None
     number: int
     limits: Limits
-    # Where the ranks of one machine meet, and leave their results.
+    # A temporary folder for the local ranks' rendezvous and result files.
     folder: Path
 
     @property
@@ -104,7 +104,7 @@ def supervise(
 def follow_under_torchrun(
     run: RunFolder, overrides: Overrides, find: EngineFinder, reporter: Reporter
 ) -> None:
-    """Run any rank but the first. It is sent the settings, and takes only its device from here."""
+    """Run a torchrun rank other than 0. It reads only `device` here; rank 0 sends the rest."""
     device = build_settings({"device": overrides.get("device", {})}).device
     with contextlib.suppress(ImpastoError):
         device = device.model_copy(
@@ -130,7 +130,7 @@ def _run_ranks(
             if take_pause():
                 processes[0].terminate()
             time.sleep(0.05)
-        # Those that have met know of it already, and go on to save. The others would wait for ever.
+        # Connected ranks know that one has exited, and save. Unconnected ones would wait forever.
         for process in processes:
             process.terminate()
         deadline = time.monotonic() + GRACE_SECONDS + 5
@@ -147,7 +147,7 @@ def _spawn(python: Path, attempt: Attempt) -> subprocess.Popen[bytes]:
         variables["OMP_NUM_THREADS"] = str(threads)
     return start_child(
         [python, "-P", "-m", "impasto.engine.distributed", attempt.model_dump_json()],
-        # A rank leaves when this pipe closes, so none outlives a supervisor that is killed.
+        # A rank exits when this pipe closes, so none outlives a supervisor that is killed.
         stdin=subprocess.PIPE,
         environ=os.environ | variables,
         detached=True,

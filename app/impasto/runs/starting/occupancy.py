@@ -23,18 +23,18 @@ def check_run_folder(run: RunFolder, job: ResolvedRun, is_resumed: bool) -> None
     taken = [*run.checkpoints.glob("step-*.weights"), *_results(run, job)]
     if not run.exists():
         taken += [run.config, run.choices, run.pictures, run.grid]
-        # A start that was cut short leaves an empty one.
+        # An interrupted start leaves an empty events file, which does not count.
         taken += [run.events] if run.events.is_file() and run.events.stat().st_size else []
     resume = [action("continue that run", "resume", run.path)] if run.exists() else []
     _refuse_any(run, taken, _ELSEWHERE, *resume)
-    # One that failed before its first save is there to be started over, with other settings.
+    # A run that failed before its first save may restart with other settings. A paused run may not.
     is_set_aside = run.exists() and read_state(run).status in ("paused", "stopped")
     if is_set_aside and run.settings() != job.settings:
         raise Refused(f"{run.path} holds a paused run with other settings.", _ELSEWHERE, *resume)
 
 
 def planned_results(run: RunFolder, job: ResolvedRun, tag: str) -> list[Path]:
-    """Return the files that the run will export as its last result, or as its `best`."""
+    """Return the files that the run will export: its last result, or its best if `tag` says so."""
     experts = list(job.model.spec.components.experts)
     return result_files(run, adapter_name(run, job.settings), tag, experts)
 
@@ -51,7 +51,7 @@ def _check_holds_no_data(run: RunFolder, job: ResolvedRun) -> None:
 
 
 def _check_name_is_free(run: RunFolder, job: ResolvedRun) -> None:
-    """Refuse files under the result's name, unless the run itself has finished under it."""
+    """Refuse to resume over files with the result's name, unless this run exported them."""
     is_renamed = adapter_name(run, job.settings) != adapter_name(run, run.settings())
     state = read_state(run)
     # An engine may have exported its result, and died before it could say that it had finished.

@@ -1,4 +1,4 @@
-"""What a run was trained on: its pictures and its base weights, and how today's differ."""
+"""Records a run's pictures and base weights, and detects changes to them on resume."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ class Picture(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    # Its folder's place in data.folders, and its path below that, which a move does not change.
+    # The index in data.folders, and the path below that folder. Both survive moving the dataset.
     folder: int
     path: str
     digest: str
@@ -38,7 +38,7 @@ class Picture(BaseModel):
 
     @property
     def content(self) -> tuple[object, ...]:
-        """All that it teaches, wherever its file is."""
+        """The fields that affect training, without the file's location."""
         return self.digest, self.caption, self.mask_digest, self.regularisation
 
 
@@ -95,7 +95,7 @@ def write_pictures(run: RunFolder, pictures: list[Picture]) -> None:
 
 
 def earlier_split(run: RunFolder) -> EarlierSplit | None:
-    """Return the split that the run must keep, if it has saved anything that it learned."""
+    """Return the validation split that the run must keep, or None before its first checkpoint."""
     if not last_checkpoint(run) or (pictures := read_pictures(run)) is None:
         return None
     return EarlierSplit(
@@ -138,15 +138,15 @@ def _describe_changes(before: list[Picture], now: list[Picture]) -> str | None:
 
 
 def _unmatched(pictures: list[Picture], others: list[Picture]) -> list[Picture]:
-    """Return the pictures that `others` has neither under another name nor in another version."""
+    """Return the pictures that match none of `others`, by either digest or path."""
     digests = {each.digest for each in others}
     places = {(each.folder, each.path) for each in others}
     return [p for p in pictures if p.digest not in digests and (p.folder, p.path) not in places]
 
 
 def _share_lost(before: list[Picture], now: list[Picture]) -> float:
-    """Return the share lost of the pictures to learn or of the regularisation ones, the greater."""
-    # By digest alone, as the numbered files of another data set would take the same places.
+    """Return the share of training or of regularisation pictures lost, whichever is greater."""
+    # Compare digests, not paths: another dataset's numbered files would have the same names.
     digests = {each.digest for each in now}
     groups = ([each for each in before if each.regularisation == kind] for kind in (False, True))
     shares = [sum(p.digest not in digests for p in group) / len(group) for group in groups if group]
@@ -154,7 +154,7 @@ def _share_lost(before: list[Picture], now: list[Picture]) -> float:
 
 
 def check_weights(then: Mapping[str, str], now: Mapping[str, str]) -> None:
-    """Refuse other base weights than the run's. Both map components to digests."""
+    """Refuse base weights that differ from the run's. Both map component names to digests."""
     if others := [name for name in then if now.get(name, then[name]) != then[name]]:
         raise BadSetting(
             "model.source",
@@ -165,7 +165,7 @@ def check_weights(then: Mapping[str, str], now: Mapping[str, str]) -> None:
 
 
 def weights_if_there(model: ModelSettings) -> dict[str, str]:
-    """Return the digests of a model's files, to stand in for those that 0.1.0 did not store."""
+    """Return a model's weight digests, or {} if it cannot be opened. 0.1.0 runs stored none."""
     try:
         return describe_model(model.source or "", model).weight_digests()
     except ImpastoError:
@@ -176,7 +176,7 @@ def loss_basis(settings: Settings, data: TrainingSet, prediction: str) -> str:
     """Return a digest of the data and the noise on which a validation loss is measured."""
     unmeasured = {"offset", "min_snr_gamma", "mix"}
     if settings.noise.low_noise_shift is None:
-        # Runs of 0.1.0 keep their digest.
+        # Leave the unset key out, so that runs of Impasto 0.1.0 keep their digest.
         unmeasured.add("low_noise_shift")
     levels = settings.noise.model_dump(exclude=unmeasured)
     basis = data.fingerprint, levels, settings.data.unmasked_weight, prediction
@@ -184,7 +184,7 @@ def loss_basis(settings: Settings, data: TrainingSet, prediction: str) -> str:
 
 
 def basis_changes(then: CheckpointMetadata, now: CheckpointMetadata) -> Iterator[str]:
-    """Name what keeps the validation losses of `now` from comparing with those of `then`."""
+    """Yield the changes that make the validation losses of `now` and `then` incomparable."""
     if then.data_fingerprint != now.data_fingerprint:
         yield "the data or the noise settings"
     if then.numerics not in (None, now.numerics):

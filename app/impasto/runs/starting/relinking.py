@@ -19,7 +19,7 @@ from impasto_system.errors import Refused
 from impasto_system.files import write_atomically
 from impasto_system.progress import SILENT
 
-# A run has taken all that it needs from adapter.start by its first save.
+# Tables whose paths must exist. Not `adapter`: adapter.start is unused after the first save.
 _NEEDED = ("data", "model", "sample")
 
 
@@ -58,7 +58,7 @@ def relink(run: RunFolder, old: str, new: Path) -> dict[str, str]:
         for tables in relinked.values():
             require_unicode(build_settings({k: v for k, v in tables.items() if k != "format"}))
         _check_same_model(run, config, relinked[run.config])
-        # The config comes last: until it is written, the same command can be given again.
+        # Write the config last, so that an interrupted relink can be run again.
         for file, tables in relinked.items():
             write_atomically(file, tomlkit.dumps(tables))
     history.remember(run)
@@ -125,7 +125,7 @@ def with_folder_options(stored: list[Overrides], given: list[Any]) -> list[Any]:
 
 
 def _check_same_model(run: RunFolder, before: Overrides, after: Overrides) -> None:
-    """Refuse other weights for a run of 0.1.0. It has no digests, so only its old path can tell."""
+    """Refuse to relink a 0.1.0 run to other weights. It has no digests, so hash its old model."""
     last = last_checkpoint(run)
     if last and not last.metadata.base_weights and before.get("model") != after.get("model"):
         then, now = (build_settings({"model": tables["model"]}).model for tables in (before, after))
@@ -134,7 +134,7 @@ def _check_same_model(run: RunFolder, before: Overrides, after: Overrides) -> No
 
 
 def _moved_runs(old: str, new: Path) -> dict[Path, RunFolder]:
-    """Return the new place of each listed run that lay below `old`, by its old one."""
+    """Map the old path of each known run below `old` to its new folder."""
     moves = {path: _moved(path, old, new) for path in history.RUN_PATHS.read()}
     return {Path(was): RunFolder.at(Path(now)) for was, now in moves.items() if now != was}
 
@@ -176,5 +176,5 @@ def _normalised(path: Path) -> Path:
 
 
 def _parsed(path: str) -> PurePath:
-    """Parse a path of any system, since a run may have come from another."""
+    """Parse a Windows or POSIX path, since the run may come from another OS."""
     return PureWindowsPath(path) if PureWindowsPath(path).drive else PurePosixPath(path)

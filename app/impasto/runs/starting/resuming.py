@@ -1,4 +1,4 @@
-"""What a run goes on with: its own settings and data, and the changes that are safe midway."""
+"""Resolves a resumed run's settings and data, and refuses changes that are unsafe mid-run."""
 
 import math
 from dataclasses import replace
@@ -34,7 +34,7 @@ def read_choices(run: RunFolder) -> Overrides:
 
 
 def with_stored_options(run: RunFolder, changes: Overrides) -> Overrides:
-    """Return `changes`, where a folder that is only named keeps the run's options for it."""
+    """Return `changes`, with the run's stored options added to folders given as a bare path."""
     if (given := changes.get("data", {}).get("folders")) is None:
         return changes
     stored = run.stored().get("data", {}).get("folders", [])
@@ -42,7 +42,7 @@ def with_stored_options(run: RunFolder, changes: Overrides) -> Overrides:
 
 
 def resumed(run: RunFolder, changes: Overrides, reporter: Reporter) -> ResolvedRun:
-    """Resolve the run as it goes on. Refuses a change that would spoil what it has learned."""
+    """Resolve a run for resuming. Refuse any change that would spoil what it has learned."""
     before, last, changes = run.settings(), last_checkpoint(run), as_started(changes)
     require_in_place(run, changes)
     overrides = with_same_batches(run, merge(_carried_on(run, changes, last), changes), changes)
@@ -60,7 +60,7 @@ def resumed(run: RunFolder, changes: Overrides, reporter: Reporter) -> ResolvedR
 
 
 def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> Overrides:
-    """Return the run's settings, less those that `changes` make void."""
+    """Return the run's stored settings, minus those that `changes` invalidate."""
     stored = run.stored()
     train = stored["train"]
     optimizer = changes.get("train", {}).get("optimizer")
@@ -68,10 +68,10 @@ def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> 
         for name in ("learning_rate", "beta1", "beta2", "weight_decay"):
             train.pop(name, None)
     if "steps" in changes.get("train", {}) and read_state(run).status == "finished":
-        # A run that the verdict ended would end again at once.
+        # Turn early stopping off, or a run that it ended would end again at once.
         train["until"], stored["validation"]["patience"] = "steps", 0
     if last and len(last.metadata.experts) > 1 and "expert_turn" not in train:
-        # 0.1.0 derived it from these, at each start.
+        # Impasto 0.1.0 did not store expert_turn, but derived it like this at each start.
         interval = min(train["steps"], stored["save"]["every"] or math.inf)
         train["expert_turn"] = max(1, min(LONGEST_TURN, interval // len(last.metadata.experts)))
     return stored
@@ -81,7 +81,7 @@ def _check_same_adapter(before: ResolvedSettings, job: ResolvedRun, last: Checkp
     settings, trained = job.settings, last.metadata
     fixed = [key for key, field in form_fields().items() if field.is_fixed]
     now = {"model.source": job.model.spec.full_name} | {k: attrgetter(k)(settings) for k in fixed}
-    # What the checkpoint records comes from there, since the config may have been edited.
+    # Prefer the checkpoint's values to the config's, since the config may have been edited.
     then = {key: attrgetter(key)(before) for key in fixed} | {
         "model.source": trained.family,
         "train.method": trained.method,
@@ -119,7 +119,7 @@ def _check_same_weights(
 
 
 def _with_first_split(run: RunFolder, job: ResolvedRun, last: Checkpoint) -> ResolvedRun:
-    """Keep the held-out pictures of a run of 0.1.0, which named them only in its notices."""
+    """Recover a 0.1.0 run's held-out pictures from its notices, their only record."""
     basis = provenance.loss_basis(run.settings(), job.data, last.metadata.prediction)
     if basis == last.metadata.data_fingerprint:
         return job
@@ -151,7 +151,7 @@ def _check_none_newly_held_out(before: ResolvedSettings, job: ResolvedRun) -> No
 def _as_extended(
     run: RunFolder, before: ResolvedSettings, job: ResolvedRun, changes: Overrides, step: int
 ) -> ResolvedRun:
-    """Note where a run is made longer: a fallen rate warms up there, and turns begin anew."""
+    """Record where a run is extended: a decayed LR warms up again there, and expert turns reset."""
     then, now = before.train, job.settings.train
     added = now.steps - step
     has_ended_early = read_state(run).status == "finished" and now.steps != then.steps
@@ -169,7 +169,7 @@ def _as_extended(
 def remaining_workload(
     run: RunFolder, spec: FamilySpec, settings: ResolvedSettings, data: TrainingSet
 ) -> Workload:
-    """Describe the rest of the run, which should keep the weight type that it has had so far."""
+    """Describe the remaining steps for planning, with the quantization used so far."""
     workload = describe_workload(spec, settings, data)
     done = last.step if (last := last_checkpoint(run)) else 0
     plan = read_state(run).plan if done else {}

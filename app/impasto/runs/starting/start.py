@@ -1,4 +1,4 @@
-"""From settings to a running engine. Whatever is refused is refused before anything is written."""
+"""Goes from settings to a running engine. All validation happens before anything is written."""
 
 import sys
 from operator import attrgetter
@@ -41,14 +41,14 @@ def start_training(
     find_engine: EngineFinder = choose_engine,
     reporter: Reporter = SILENT,
 ) -> RunWatcher:
-    """Start a run, or with `resume` go on with one, for which `overrides` hold only the changes.
+    """Start a run, or with `resume` continue one, in which case `overrides` holds only changes.
 
     `allow_missing` is the user's consent to go on though many of the run's pictures are gone.
     The run pauses when the process `owner` ends.
     """
     require_idle(run, reporter)
     if run.exists():
-        # A later release's run is neither resumed nor started over: its saves may be unknown to us.
+        # Refuse a later release's run, even to start over: its checkpoints may be unreadable here.
         read_state(run)
         require_known_config(run.config)
     elif resume and not overrides.get("model"):
@@ -106,7 +106,7 @@ def start_sampling(
 def start_judging(
     run: RunFolder, rounds: int | None = None, *, owner: int | None = None, reporter: Reporter
 ) -> RunWatcher:
-    """Judge the checkpoints of a run that is not running, on more pictures than it drew."""
+    """Judge a run that is not running, on more pictures than were drawn during training."""
     require_idle(run, reporter)
     find_checkpoint(run)
     require_in_place(run, {})
@@ -129,7 +129,7 @@ def terminal_run(given: Path | None, name: str) -> RunFolder:
     if given:
         return RunFolder.at(given)
     program_folder = Path(sys.executable).resolve().parent
-    # An update deletes a bundle's own folder.
+    # Keep runs out of a bundled install's own folder, which an update deletes.
     is_in_bundle = bundle_folder() and Path.cwd().resolve().is_relative_to(program_folder)
     return unused_folder(data_folder() / "runs" if is_in_bundle else Path("runs"), name)
 
@@ -144,13 +144,13 @@ def suggested_name(overrides: Overrides) -> str:
 def _resolve_new(run: RunFolder, overrides: Overrides, reporter: Reporter) -> ResolvedRun:
     check_new_model(overrides)
     named = {"save": {"name": file_name(run.path.name)}}
-    # The config of a run that was made longer may be the pattern for this one.
+    # The config may be a copy from an extended run, so clear that run's state.
     unextended = {"train": {"extended_at": 0, "extended_from": 0}}
     return resolve(merge(named, as_started(overrides), unextended), reporter)
 
 
 def _with_resolved_paths(choices: Overrides, settings: Settings) -> Overrides:
-    """Replace the paths that were given, as from the run folder a relative one leads elsewhere."""
+    """Store resolved paths, since a relative one would be read from the run folder later."""
     given = build_settings(choices)
     paths = {key: attrgetter(key)(settings) for key in PATH_KEYS if attrgetter(key)(given)}
     return merge(choices, from_keys(paths))
@@ -158,7 +158,7 @@ def _with_resolved_paths(choices: Overrides, settings: Settings) -> Overrides:
 
 def _has_nothing_to_do(run: RunFolder, job: ResolvedRun) -> bool:
     """Tell whether the run has finished with these very settings, and its result is there."""
-    # torchrun's other ranks are waiting, and only an engine can tell them.
+    # Under torchrun the other ranks are waiting, and only an engine can release them.
     if job.settings.device.ranks or not all(map(Path.exists, planned_results(run, job, ""))):
         return False
     stored, state = run.settings(), read_state(run)

@@ -13,7 +13,7 @@ from impasto_system.progress import Reporter
 
 
 def as_started(overrides: Overrides) -> Overrides:
-    """Set device.ranks from torchrun, or unset it where torchrun did not start us."""
+    """Set device.ranks from torchrun's world size, or unset it when not under torchrun."""
     given, torchrun = overrides.get("device", {}), Torchrun.here()
     if torchrun is None and given.get("ranks") not in (None, "auto"):
         raise BadSetting(
