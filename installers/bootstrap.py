@@ -1,4 +1,4 @@
-"""The script behind start.sh and start.bat. Old Pythons must get as far as being told so."""
+"""The script behind start.sh and start.bat. It must parse on old Pythons, to say they are old."""
 
 import sys
 from pathlib import Path

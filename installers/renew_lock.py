@@ -23,10 +23,10 @@ from impasto_system.files import write_atomically
 
 ROOT = Path(__file__).parents[1]
 _HEADER = "# Made by uv. Renew it with `python -m installers.renew_lock`.\n"
-# These differ with the build of torch, which pins or caps them itself.
+# These packages stay out of the lock: each build of torch pins or caps them itself.
 _OF_TORCH = re.compile(r"(torch|triton|setuptools|cuda-[\w-]+|nvidia-(?!ml-py)[\w-]+)==")
-# Only these extras say which torch a release needs. Without them, one that has dropped the oldest
-# would be locked, and would fail when it is imported.
+# Only these extras declare which torch a release needs. Without them, the lock could pick a
+# release that has dropped our oldest torch, and that would fail on import.
 _NEEDS_OF_TORCH = ("diffusers[torch]", "transformers[torch]")
 
 
@@ -48,7 +48,7 @@ def torch_releases(tables: Tables) -> list[str]:
 
 
 def renew(project: Path, tables: Tables, uv: Uv, keep: bool) -> None:
-    """Write a new lock for a `pyproject.toml`. With `keep`, only versions that must move do."""
+    """Write a new lock for a `pyproject.toml`. `keep` keeps the versions that still fit."""
     before = {f: f.read_text("utf-8") if keep else "" for f in (lock.LIBRARIES, lock.ONNXRUNTIME)}
     with tempfile.TemporaryDirectory() as scratch:
         resolver, oldest = _Resolver(for_any_system(uv), Path(scratch)), torch_releases(tables)[0]
@@ -102,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", action="store_true", help="move only the versions that must move")
     keep = parser.parse_args().keep
-    # A folder without the hardware.toml of whoever runs this.
+    # This home has no hardware.toml, so the developer's own cannot affect the lock.
     os.environ["IMPASTO_HOME"] = str(ROOT / "build" / "lock")
     try:
         renew(ROOT / "pyproject.toml", load_tables(Host()), Uv(find_uv(), discard), keep)

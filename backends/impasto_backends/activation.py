@@ -24,24 +24,24 @@ class Activation:
     """How a process is prepared for one GPU."""
 
     gpu: Gpu | None
-    # What has to change in the environment.
+    # The environment variables to set.
     variables: dict[str, str]
     policy: Policy
     host: Host
-    # All in the machine, each with its number in the engine's runtime.
+    # Every GPU in the machine, each with its ordinal in the engine's runtime.
     gpus: tuple[Gpu, ...]
 
     def require_first(self, first: Gpu) -> None:
-        """Refuse if the runtime's device 0 is more like another GPU than like the chosen one."""
+        """Refuse if the runtime's device 0, `first`, matches another GPU better than ours."""
         if self.gpu is None:
             return
         backend = get_backend(self.policy.backend or "cpu")
         if "HSA_OVERRIDE_GFX_VERSION" in {**self.host.environ, **self.variables}:
             first = replace(first, arch=None)
         if not visibility.is_understood(self.host, backend, self.gpu, self.gpus):
-            # Such as a MIG instance: the user's choice, on whichever card of this kind it lies.
+            # The user's variable may name a MIG instance, which can be on any card of this model.
             first = replace(first, pci_address=None)
-        # The chosen one goes first, and so wins a tie.
+        # The chosen GPU goes first, and so wins a tie.
         candidates = self.gpu, *self.gpus
         found = max(candidates, key=lambda gpu: match_score(_without_partition(gpu), first) or 0)
         if found is not self.gpu:
@@ -72,7 +72,7 @@ _active: Activation | None = None
 
 
 def plan_activation(host: Host, backend: str, gpu: int | None) -> Activation:
-    """Work out what `activate` would do, and change nothing."""
+    """Compute what `activate` would do, without changing anything."""
     plugin = get_backend(backend)
     gpus = find_gpus(host) if plugin.vendor else []
     gpus = _as_the_engine_counts(host, plugin, choose_gpu(host, backend, gpu, gpus), gpus)
@@ -86,7 +86,7 @@ def plan_activation(host: Host, backend: str, gpu: int | None) -> Activation:
 
 
 def activate(backend: str, gpu: int | None) -> Policy:
-    """Set the variables, make the GPU with this index (or the best) device 0, and preload."""
+    """Set the variables, make this GPU (or the best) device 0, and preload its libraries."""
     global _active
     host = Host()
     _active = plan_activation(host, backend, gpu)
@@ -104,7 +104,7 @@ def active() -> Activation:
 def _as_the_engine_counts(
     host: Host, backend: Backend, card: Gpu | None, gpus: list[Gpu]
 ) -> list[Gpu]:
-    """Renumber AMD's GPUs by the engine's HIP runtime: on Windows some leave an iGPU out."""
+    """Renumber AMD GPUs as the engine's HIP runtime does: some Windows runtimes omit an iGPU."""
     if host.system != "windows" or sum(gpu.vendor == "amd" for gpu in gpus) < 2:
         return gpus
     listed = hipinfo.ask(host, backend.hip_libraries(host, card), _RUNTIME_TIMEOUT_S)
@@ -118,5 +118,5 @@ def _as_the_engine_counts(
 
 
 def _without_partition(gpu: Gpu) -> Gpu:
-    """Drop the PCI function, by which a card's partitions differ and which torch does not tell."""
+    """Zero the PCI function, which tells a card's partitions apart but torch does not report."""
     return replace(gpu, pci_address=gpu.pci_address and f"{gpu.pci_address[:-1]}0")

@@ -14,7 +14,7 @@ def arch_numbers(arch: str) -> tuple[int, int, int]:
 
 
 def has_matrix_cores(gpu: Gpu | None) -> bool:
-    """Tell RDNA 3 and later, and Instinct from the MI200 on, which alone have fast bf16."""
+    """Return whether a GPU has fast bf16: RDNA 3 or later, or Instinct MI200 or later."""
     if gpu is None or gpu.arch is None:
         return False
     major, minor, _ = arch_numbers(gpu.arch)

@@ -29,7 +29,7 @@ class Fit(IntEnum):
 @dataclass(frozen=True)
 class Offer:
     fit: Fit
-    # For people, in whole sentences.
+    # Shown to the user, so write whole sentences.
     reason: str
 
 
@@ -46,7 +46,7 @@ class Download:
     folder: Path
     # Whether `folder` already holds it.
     installed: bool
-    # Called with the unpacked zip, or a folder that the user has, and the folder to fill.
+    # Called with the source (the unpacked zip, or the user's own copy) and the destination.
     install: Callable[[Path, Path], None]
 
 
@@ -60,7 +60,7 @@ class InstallPlan:
     # None is the user's usual index.
     index: str | None
     python: str
-    # Of torch and its runtime; an estimate.
+    # The estimated download size of torch and its GPU runtime.
     download_mib: int
     # The requirement for a build of onnxruntime that can use this torch's GPU libraries.
     onnxruntime: str | None = None
@@ -69,7 +69,7 @@ class InstallPlan:
     notes: tuple[str, ...] = ()
     # Why it cannot be installed on this machine as it is. A dry run shows these; a real one stops.
     problems: tuple[ImpastoError, ...] = ()
-    # Another build for the same GPU, for when this one cannot be had or fails its test.
+    # Another build for the same GPU, to try if this one is unavailable or fails its self-test.
     fallback: "InstallPlan | None" = None
 
     def with_fallbacks(self) -> list["InstallPlan"]:
@@ -95,7 +95,7 @@ class Backend(ABC):
         """Return the dtypes, kernels and fast paths that are worth trying."""
 
     def advice(self, host: Host, gpu: Gpu) -> list[ImpastoError]:
-        """List what the user has to put right before this GPU can train."""
+        """List the problems that the user must fix before this GPU can train."""
         return []
 
     def visibility_variables(self, host: Host) -> tuple[str, ...]:

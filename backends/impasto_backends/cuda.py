@@ -27,7 +27,7 @@ def _driver_version(gpu: Gpu) -> tuple[int, ...]:
 
 
 def _wheel_for(gpu: Gpu) -> str:
-    """Choose the build of torch. The card counts too: CUDA 13 has no code before Turing."""
+    """Choose the torch build by driver and GPU. CUDA 13 supports nothing older than Turing."""
     capability, driver = gpu.capability or TURING, _driver_version(gpu)
     if capability < TURING:
         return "cu126"
@@ -96,7 +96,7 @@ class CudaBackend(Backend):
         return ("CUDA_VISIBLE_DEVICES",)
 
     def environment(self, host: Host, gpu: Gpu | None) -> dict[str, str]:
-        # Ours would be read before the user's value under the newer name.
+        # PYTORCH_CUDA_ALLOC_CONF would override a user's own PYTORCH_ALLOC_CONF.
         if host.system != "linux" or host.is_wsl() or "PYTORCH_ALLOC_CONF" in host.environ:
             return {}
         return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}

@@ -69,7 +69,7 @@ def match_gpus(known: list[Gpu], seen: list[Gpu]) -> dict[int, int]:
 
 
 def match_score(one: Gpu, other: Gpu) -> int | None:
-    """Score how surely two records describe one GPU. None means that they cannot."""
+    """Score how likely two records are to be the same GPU. None means that they cannot be."""
     if one.vendor != other.vendor:
         return None
     same_name = int(one.name is not None and one.name == other.name)
@@ -81,7 +81,7 @@ def match_score(one: Gpu, other: Gpu) -> int | None:
 
 
 def _with_shared_memory(gpu: Gpu, other: Gpu, tables: Tables) -> Gpu:
-    """Take HIP's size for integrated graphics, of which the registry has only the carve-out."""
+    """Use the larger memory size for an iGPU: HIP counts shared RAM, and the registry does not."""
     is_integrated = _with_integrated_from_arch(gpu, tables).integrated
     if is_integrated and (other.memory_mib or 0) > (gpu.memory_mib or 0):
         return replace(gpu, memory_mib=other.memory_mib)
@@ -89,7 +89,7 @@ def _with_shared_memory(gpu: Gpu, other: Gpu, tables: Tables) -> Gpu:
 
 
 def _with_arch_from_id(gpu: Gpu, tables: Tables) -> Gpu:
-    """Trust the PCI id first: under a gfx override the tools name the wrong architecture."""
+    """Take the arch from the PCI id: under HSA_OVERRIDE_GFX_VERSION, tools report a wrong one."""
     arch = tables.arch_of(gpu.device_id) if gpu.vendor == "amd" else None
     return replace(gpu, arch=arch or gpu.arch)
 
@@ -101,7 +101,7 @@ def _with_integrated_from_arch(gpu: Gpu, tables: Tables) -> Gpu:
 
 
 def _with_named_arch(gpus: list[Gpu], host: Host, tables: Tables) -> list[Gpu]:
-    """Fill in the user's architecture where none is known. It may outlive its card."""
+    """Apply the user's `arch` only where none was detected: it may be for a card since removed."""
     arch = tables.preferences.arch
     cards = [gpu for gpu in gpus if gpu.vendor == "amd"]
     if arch is None or not cards:

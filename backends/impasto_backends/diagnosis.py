@@ -14,7 +14,7 @@ class OutOfMemory(ImpastoError):
     """VRAM or RAM ran out. The same work may succeed later."""
 
 
-# From a pattern, or several that must all be found, to what it means.
+# Maps a regex, or a tuple of regexes that must all match, to the error to report.
 _Table = dict[str | tuple[str, ...], ImpastoError]
 
 _SET_UP = action("install the right build of PyTorch", "setup")
@@ -30,7 +30,7 @@ _AFTER_A_CRASH = (
     "If a run was training, resume it without overlapped copies and graph capture. Otherwise, or "
     "if it happens again, update the GPU's driver."
 )
-# Windows words an error in the user's language, so only its number is sure.
+# Windows localizes its error messages, so only the error number is reliable.
 _WINDOWS_ERROR = r"(WinError|os error|error code:?) <?({})\b"
 _DLL_FAILED = _WINDOWS_ERROR.format("126|1114")
 _BLOCKED_BY_POLICY = (
@@ -53,7 +53,7 @@ _WORKAROUNDS: dict[ImpastoError | None, workarounds.Workaround] = {
     _MIOPEN_FAILED: "no-miopen",
 }
 
-# The more telling come first, since one failure often prints several of these.
+# More specific patterns come first, since one failure often matches several.
 _FAILURES: _Table = {
     _WINDOWS_ERROR.format(1455) + r"|0x800705AF|paging file is too small": OutOfMemory(
         "The computer ran out of memory: RAM and the page file are both used up.", _MORE_RAM
@@ -209,7 +209,7 @@ _WARNINGS: _Table = {
     ),
 }
 
-# A signal is negative from Python, and 128 more than its number from a shell.
+# Python reports death by signal N as -N, and a shell reports it as 128 + N.
 _KILLED = (-9, 137)
 _WINDOWS_NO_MEMORY = (0xC0000017, 0xC000012D)
 _ACCESS_VIOLATION = 0xC0000005
@@ -229,12 +229,12 @@ def diagnose(text: str, exit_code: int | None = None) -> ImpastoError | None:
     known = _failure_in(text, code)
     if code is None and "Traceback" not in text:
         known = known or _look_up(_WARNINGS, text)
-    # A copy, since raising an error leaves a traceback on it.
+    # The table's error is copied, since raising an error attaches a traceback to it.
     return copy.copy(known) or _crash(code)
 
 
 def learn_from_failure(text: str, exit_code: int | None = None) -> bool:
-    """Turn what failed off for later activations. Return whether a retry is now worthwhile."""
+    """Save a workaround for this failure, if one exists. Return whether a retry may succeed."""
     workaround = _WORKAROUNDS.get(_failure_in(text, _unsigned(exit_code)))
     try:
         return workaround is not None and workarounds.remember(Host(), workaround)

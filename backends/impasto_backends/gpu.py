@@ -23,7 +23,7 @@ class Gpu:
     arch: str | None = None
     memory_mib: int | None = None
     integrated: bool | None = None
-    # What selects it in the engine: its number in the vendor's runtime, or better its UUID.
+    # The engine selects a GPU by its UUID if known, and else by its ordinal in the runtime.
     ordinal: int | None = None
     uuid: str | None = None
     # As in "0000:03:00.0".
@@ -36,7 +36,7 @@ class Gpu:
 
     @property
     def label(self) -> str:
-        """The name to use in a sentence, even if no tool has told one."""
+        """The name to show, with a fallback if no tool reported one."""
         unnamed = f"{VENDOR_NAMES[self.vendor]} GPU"
         return self.name or (f"{unnamed} ({self.arch})" if self.arch else unnamed)
 
@@ -63,6 +63,6 @@ Record = TypeVar("Record", Gpu, GpuReading)
 
 
 def fill_gaps(record: Record, other: Record) -> Record:
-    """Take from `other` whatever `record` does not know."""
+    """Return `record` with its None fields filled from `other`."""
     known = {key: value for key, value in asdict(record).items() if value is not None}
     return replace(other, **known)

@@ -1,4 +1,4 @@
-"""The only way that a backend sees the machine, so that tests can hand it any machine.
+"""Wraps all of a backend's access to the machine, so that tests can fake any machine.
 
 Nothing here raises for what is missing, forbidden or hanging: the answer is then None or empty.
 Needs the standard library alone.
@@ -35,7 +35,7 @@ THIS_SYSTEM = _SYSTEMS.get(sys.platform, "linux")
 
 
 class Host(WindowsApi):
-    """This machine. `preferences` go before the `[preferences]` of the user's hardware.toml."""
+    """This machine. `preferences` override the `[preferences]` of the user's hardware.toml."""
 
     def __init__(self, preferences: Mapping[str, Any] | None = None) -> None:
         self.system = THIS_SYSTEM
@@ -49,7 +49,7 @@ class Host(WindowsApi):
         return self.environ.get(name, self.environ.get(name.upper()))
 
     def is_arm(self) -> bool:
-        # On Windows this question would go to WMI, which is slow.
+        # On Windows, `platform.machine` queries WMI, which is slow.
         return self.system != "windows" and platform.machine() in ("arm64", "aarch64")
 
     def is_wsl(self) -> bool:
@@ -166,7 +166,7 @@ class Host(WindowsApi):
 
 
 def _abandon(process: subprocess.Popen[bytes]) -> None:
-    """End a tool with its children. One that is stuck in the driver cannot be waited for."""
+    """Kill a tool (on POSIX, its process group). Wait briefly: it may be stuck in the driver."""
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         if sys.platform == "win32":
             process.kill()

@@ -1,4 +1,4 @@
-"""Live readings of the GPUs, the memory and the processor, cheap enough to take each second."""
+"""Live readings of the GPUs, RAM and CPU, cheap enough to take every second."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ class Snapshot:
 
 
 class Monitor:
-    """A reader to make once and keep. It starts a vendor's tool only if nothing cheaper answers."""
+    """Takes readings; create it once. It runs a vendor's tool only if nothing cheaper answers."""
 
     def __init__(self, host: Host | None = None, gpus: Sequence[Gpu] | None = None) -> None:
         self._host = host or Host()
@@ -63,7 +63,7 @@ class Monitor:
         return kfd.read(self._host, gpu)
 
     def _cpu_percent(self) -> float | None:
-        # psutil.cpu_percent keeps its mark per thread, and says 0 when it has none.
+        # psutil.cpu_percent keeps its baseline per thread, and returns 0 on a new thread.
         then, before = self._cpu_mark
         if time.monotonic() - then < _SHORTEST_CPU_INTERVAL_S:
             return None
@@ -95,7 +95,7 @@ def _read_nvml(nvml: Any, uuid: str) -> GpuReading:
     device = ask(nvml.nvmlDeviceGetHandleByUUID, uuid)
     if device is None:
         return GpuReading()
-    # The first version counts what the driver reserves as used; nvidia-smi does not.
+    # Version 1 of this call counts driver-reserved memory as used; nvidia-smi does not.
     memory = ask(nvml.nvmlDeviceGetMemoryInfo, device, nvml.nvmlMemory_v2) or ask(
         nvml.nvmlDeviceGetMemoryInfo, device
     )

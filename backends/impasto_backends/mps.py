@@ -25,5 +25,5 @@ class MpsBackend(Backend):
         return {"PYTORCH_ENABLE_MPS_FALLBACK": "1"}
 
     def policy(self, host: Host, gpu: Gpu | None) -> Policy:
-        # bf16 needs macOS 14; the probe drops it before that.
+        # bf16 needs macOS 14; on older versions the probe drops it.
         return Policy(device="mps", dtypes=("bf16", "fp16", "fp32"), attention=("math",))

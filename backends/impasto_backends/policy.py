@@ -1,20 +1,20 @@
-"""What the engine may do on a device. The engine asks this, and never for a vendor's name."""
+"""What the engine may use on a device. The engine checks this, and never the GPU's vendor."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Dtype = Literal["bf16", "fp16", "fp32"]
 AttentionKernel = Literal["cudnn", "flash", "flash_attn", "aiter", "efficient", "math"]
-# The kernels that are not torch's, and the distributions that bring them. Users install these.
+# Third-party attention kernels, and the packages that provide them. Users install these.
 KERNEL_PACKAGES = {"flash_attn": "flash-attn", "aiter": "amd-aiter"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """The paths that a backend thinks worth trying. The probe narrows them to those that work."""
+    """The dtypes, kernels and fast paths to try. The probe keeps those that work."""
 
     device: Literal["cuda", "mps", "xpu", "cpu"]
-    # Both best first. The probe orders the kernels by their measured speed.
+    # Both are listed best first. The probe reorders the kernels by their measured speed.
     dtypes: tuple[Dtype, ...]
     attention: tuple[AttentionKernel, ...]
     cudnn: bool = False
@@ -23,5 +23,5 @@ class Policy:
     onnx_providers: tuple[str, ...] = ("CPUExecutionProvider",)
     # Kernels are translated on first use, which can take many silent minutes.
     compiles_on_first_use: bool = False
-    # Only for naming the command that repairs it.
+    # The backend's name, which `plan_activation` fills in.
     backend: str | None = None

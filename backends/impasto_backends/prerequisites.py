@@ -1,4 +1,4 @@
-"""What every build of PyTorch needs of Windows. Known before anything is downloaded."""
+"""Checks what every PyTorch build needs from Windows, before anything is downloaded."""
 
 from impasto_backends.host import Host
 from impasto_system.errors import ImpastoError
@@ -6,7 +6,7 @@ from impasto_system.errors import ImpastoError
 CODE_INTEGRITY = r"SYSTEM\CurrentControlSet\Control\CI\Policy"
 # From torch 2.9 on, c10.dll crashes in an older msvcp140.dll as it loads.
 _OLDEST_RUNTIME = (14, 40)
-# 0 is off, and 2 only watches.
+# Smart App Control's state: 0 is off, 1 is enforcing, and 2 is evaluation mode.
 _ENFORCING = 1
 
 RUNTIME_PAGE = "https://aka.ms/vs/17/release/vc_redist.x64.exe"
@@ -38,7 +38,7 @@ def runtime_problems(host: Host) -> list[WindowsProblem]:
 
 
 def app_control_warnings(host: Host) -> list[WindowsProblem]:
-    """Warn of Smart App Control. It judges each file by repute, so it is no reason to refuse."""
+    """Warn of Smart App Control. It blocks files by reputation, so PyTorch may still load."""
     state = host.registry_values(CODE_INTEGRITY).get("VerifiedAndReputablePolicyState")
     if host.system != "windows" or state != _ENFORCING:
         return []

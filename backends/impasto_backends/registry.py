@@ -19,7 +19,7 @@ from impasto_backends.zluda import ZludaBackend
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 
-# Also listed here, since a frozen program or a bare checkout has no entry points.
+# The built-ins are listed here too, since a bundle or a bare checkout has no entry points.
 _BUILT_IN = (CudaBackend, RocmBackend, ZludaBackend, MpsBackend, XpuBackend, CpuBackend)
 _LIST_GPUS = action("list the GPUs with their numbers", "doctor")
 
@@ -101,5 +101,5 @@ def require_gpu_number(gpu: int | None, gpus: Sequence[Gpu]) -> None:
 
 
 def _rank(gpu: Gpu, fit: Fit) -> tuple[bool, Fit, int]:
-    # Integrated graphics may claim more memory than the card beside them.
+    # iGPUs rank last, since one may report more memory than the discrete card beside it.
     return bool(gpu.integrated), fit, -(gpu.memory_mib or 0)

@@ -23,7 +23,7 @@ WINDOWS_VERSION = r"SOFTWARE\Microsoft\Windows NT\CurrentVersion"
 FILE_SYSTEM = r"SYSTEM\CurrentControlSet\Control\FileSystem"
 _WINDOWS_11_BUILD = 22000
 _LONGEST_PATH = 259
-# From the data folder down to the longest name among hipBLASLt's kernels.
+# The length of the longest path below the data folder, which is a hipBLASLt kernel's.
 _DEEPEST_FILE = 206
 
 
@@ -74,7 +74,7 @@ class RocmBackend(Backend):
             cause = f"There is no ROCm build of PyTorch for {arch or card.label} on this system."
             instead = action(f"use the {other} backend instead", "setup", "--backend", other)
             return replace(plan, problems=(ImpastoError(cause, "", instead),))
-        # Permissions can be put right while it downloads, so they do not stop it.
+        # Permission problems are only notes, since the user can fix them during the download.
         notes = [str(problem) for problem in self.advice(host, gpu)] if gpu else []
         return replace(plan, notes=(*notes, *_system_notes(host)))
 
@@ -164,13 +164,13 @@ def _miopen_folder(host: Host) -> Path:
     own, for_all_users = host.cache_folder() / "miopen", host.variable("ProgramData")
     if host.system != "windows" or str(own).isascii() or not for_all_users:
         return own
-    # One for each user, who cannot write to another's.
+    # Each user gets a separate folder, since users cannot write to each other's.
     digest = hashlib.sha256(ascii(str(own)).encode()).hexdigest()[:12]
     return Path(for_all_users, f"Impasto-miopen-{digest}")
 
 
 def _gfx_override(host: Host, arch: str) -> str | None:
-    """Return HSA_OVERRIDE_GFX_VERSION if the wheel lacks the card. Otherwise it does harm."""
+    """Return HSA_OVERRIDE_GFX_VERSION only if the wheel lacks this GPU; it is harmful otherwise."""
     stand_in = load_tables(host).architecture(arch).runs_as
     if host.system != "linux" or stand_in is None:
         return None

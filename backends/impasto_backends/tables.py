@@ -21,7 +21,7 @@ _Row = TypeVar("_Row")
 
 @dataclass(frozen=True, kw_only=True)
 class Preferences:
-    # The architecture of the AMD card, for when it cannot be told.
+    # The architecture of the AMD card, for when it cannot be detected.
     arch: str | None = None
     hip_sdk: str | None = None
     miopen: bool = True
@@ -84,7 +84,7 @@ class Tables:
         return None if device_id is None else owners.get(device_id)
 
     def architecture(self, arch: str | None, device_id: int | None = None) -> AmdArchitecture:
-        """Return a row, or guess it: a card newer than the table has a wheel, and an older none."""
+        """Return an architecture's row. An unlisted card is assumed supported, unless it is old."""
         is_old = re.fullmatch(r"gfx([678]..|90.)", arch) if arch else device_id in _OLD_IDS
         return self.amd.get(arch or "", _TOO_OLD if is_old else AmdArchitecture())
 

@@ -7,7 +7,7 @@ from impasto_backends.gpu import Gpu
 from impasto_backends.host import Host
 from impasto_system.errors import Refused
 
-# Names the variable that we set, since later activations and child processes inherit it.
+# Records which variable Impasto set, so that a child does not mistake it for the user's.
 _OURS = "IMPASTO_SELECTED_WITH"
 
 
@@ -18,7 +18,7 @@ def users_variables(host: Host, backend: Backend) -> list[str]:
 
 
 def hiding_variable(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
-    """Name the user's variable if it leaves this GPU out, as far as its value is understood."""
+    """Return the name of the user's variable that is known to hide this GPU, if any."""
     entries = _entries(host, backend)
     is_left_out = not any(_selects(entry, gpu) for entry in entries)
     if entries == ["-1"] or (is_left_out and is_understood(host, backend, gpu, gpus)):
@@ -27,7 +27,7 @@ def hiding_variable(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu])
 
 
 def is_understood(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -> bool:
-    """Tell whether each entry of the user's variable, if any, is a GPU of this one's vendor."""
+    """Return whether every entry of the user's variable names a known GPU of this vendor."""
     own = [card for card in gpus if card.vendor == gpu.vendor]
     return all(any(_selects(entry, card) for card in own) for entry in _entries(host, backend))
 
@@ -38,13 +38,13 @@ def selection(host: Host, backend: Backend, gpu: Gpu, gpus: Sequence[Gpu]) -> di
         cause = f"{hiding}={host.environ[hiding]} hides the {gpu.label}."
         raise Refused(cause, "Remove that variable, or choose a GPU that it names.")
     if variables := users_variables(host, backend):
-        # A second variable counts within the first, so such a pair is left alone.
+        # A second variable indexes into the first one's list, so such a pair is left alone.
         named = [entry for entry in _entries(host, backend) if _selects(entry, gpu)]
         return {variables[0]: named[0]} if named and len(variables) == 1 else {}
     ours = backend.visibility_variables(host)
     if not ours or gpu.ordinal is None:
         return {}
-    # CUDA may number the cards otherwise than nvidia-smi does; a UUID is sure.
+    # CUDA's numbering may differ from nvidia-smi's, so a UUID is preferred.
     return {ours[0]: gpu.uuid or str(gpu.ordinal), _OURS: ours[0]}
 
 

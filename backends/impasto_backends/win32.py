@@ -1,4 +1,4 @@
-"""The Windows calls of `Host`. On other systems each answers with nothing."""
+"""The Windows API calls of `Host`. On other systems each returns an empty result."""
 
 import ctypes
 import functools
@@ -91,7 +91,7 @@ class WindowsApi:
 
 @functools.cache
 def _open_counter(path: str) -> tuple[ctypes.c_void_p, ctypes.c_void_p] | None:
-    """Open a query for good, since a rate is the difference between two of its collections."""
+    """Open a query and keep it open, since a rate is the difference between two samples."""
     if sys.platform != "win32":
         return None
     pdh = ctypes.windll.pdh

@@ -1,4 +1,4 @@
-"""Switches that stay off until a run has failed without them."""
+"""Stores the workarounds that are turned on after a run has failed without them."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ def remembered(host: Host) -> set[str]:
     try:
         return store(host).read(lambda stored: set(map(str, stored["workarounds"]))) or set()
     except (Refused, OSError):
-        return set()  # That costs no more than one more failure.
+        return set()  # At worst, one more run fails and saves the workaround again.
 
 
 def remember(host: Host, workaround: Workaround) -> bool:

@@ -95,7 +95,7 @@ class ZludaBackend(Backend):
         variables = {
             # ZLUDA has no cuBLASLt.
             "DISABLE_ADDMM_CUDA_LT": "1",
-            # Prints a line while compiling, which is how we tell that from a hang.
+            # This makes ZLUDA log while it compiles, which tells compiling from a hang.
             "ZLUDA_COMGR_LOG_LEVEL": "1",
         }
         if torch := host.torch_folder():
@@ -176,7 +176,7 @@ def _sdk_notes(host: Host, sdk: HipSdk, gpu: Gpu | None) -> list[str]:
 
 
 def install_libraries(source: Path, destination: Path) -> None:
-    """Copy what is needed out of an unpacked release, which is left as it is."""
+    """Copy the DLLs out of an unpacked ZLUDA release, under the names that torch loads."""
     if (source / "zluda").is_dir() and not (source / DRIVER_LIBRARIES[0]).exists():
         source /= "zluda"
     if missing := [name for name in _INSTALLED_AS if not (source / name).is_file()]:

@@ -1,4 +1,4 @@
-"""What the user can do about a problem, as data that each front end words in its own way."""
+"""Suggested fixes for an error, as data that the CLI and the GUI each phrase in their own way."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ _IN_A_TERMINAL: dict[Kind, str] = {"option": "use {}", "set": "add `--set {}`", 
 
 @dataclass(frozen=True)
 class Action:
-    """A way to an end. `purpose` completes the words "To ...", as in "go on from step 100"."""
+    """A suggested fix. `purpose` completes the words "To ...", as in "go on from step 100"."""
 
     purpose: str
     kind: Kind
@@ -25,14 +25,14 @@ class Action:
     arguments: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        """Word the action for a terminal or a log."""
+        """Format the action for a terminal or a log."""
         if self.kind in _IN_A_TERMINAL:
             return self.sentence(_IN_A_TERMINAL[self.kind].format(" ".join(self.arguments)))
         words = ["impasto", self.kind, *(quoted_if_need_be(each) for each in self.arguments)]
         return self.sentence(f"run `{' '.join(words)}`")
 
     def sentence(self, way: str) -> str:
-        """Word the action with a front end's own `way` of doing it."""
+        """Format the action as a sentence, with a front end's own instruction as `way`."""
         return f"To {self.purpose}, {way}."
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-# Makes the bundle run a helper script, for which it has no interpreter to start.
+# This option makes the bundle run a helper script, since it has no python.exe to do so.
 HELPER_OPTION = "--run-helper"
 
 
@@ -21,7 +21,7 @@ def bundle_folder() -> Path | None:
 
 
 def without_bundle(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables, less what PyInstaller's loader and run-time hooks put there."""
+    """Return the variables without what PyInstaller's loader and run-time hooks added."""
     bundle = bundle_folder()
     if bundle is None:
         return dict(environ)
@@ -30,7 +30,7 @@ def without_bundle(environ: Mapping[str, str]) -> dict[str, str]:
         # The loader puts its folder before the user's library path, and saves that under _ORIG.
         if name.startswith("_PYI_") or name in ("LD_LIBRARY_PATH_ORIG", "LIBPATH_ORIG"):
             continue
-        # By value, not by name, so that no hook of a later PyInstaller is missed.
+        # Entries are filtered by value, not by name, to cover the hooks of a later PyInstaller.
         entries = value.split(os.pathsep)
         if outside := [entry for entry in entries if not Path(entry).is_relative_to(bundle)]:
             kept[name] = os.pathsep.join(outside)
@@ -38,14 +38,14 @@ def without_bundle(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def keep_libraries_private() -> None:
-    """Trade SetDllDirectory, which children inherit, for a search path that they do not."""
+    """Replace SetDllDirectory, which children inherit, with a search path that they do not."""
     if sys.platform == "win32" and (bundle := bundle_folder()):
         os.add_dll_directory(str(bundle))
         ctypes.windll.kernel32.SetDllDirectoryW(None)
 
 
 def keep_variables_private() -> None:
-    """Clean `os.environ` for programs that a library starts. Tcl must have found its files."""
+    """Remove the bundle's entries from `os.environ`. Call it after Tcl has found its files."""
     kept = without_bundle(os.environ)
     for name, value in list(os.environ.items()):
         if name not in kept:

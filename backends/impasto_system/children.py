@@ -1,7 +1,7 @@
-"""The one way to start another program: no shell, no console window, nothing of a bundle's.
+"""Starts child processes with no shell, no console window and none of the bundle's variables.
 
-Needs the standard library alone, since the start scripts use it. Only they also start children of
-their own, which share the user's terminal.
+Needs the standard library alone, since the start scripts use it. They are the only code that
+also starts children directly, because those share the user's terminal.
 """
 
 import os
@@ -31,10 +31,10 @@ def start_child(
     stderr: Stream = None,
     detached: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Start a program, or raise OSError. If `detached`, it misses Ctrl-C and hang-up."""
+    """Start a program, or raise OSError. A `detached` one gets neither Ctrl-C nor SIGHUP."""
     flags = 0
     if sys.platform == "win32":
-        # A hidden console, which its own children share. With none, each would open one.
+        # The child gets a hidden console. With none, each of its own children would open one.
         flags = subprocess.CREATE_NO_WINDOW | (
             subprocess.CREATE_NEW_PROCESS_GROUP if detached else 0
         )
@@ -64,13 +64,13 @@ def child_output(command: Command, timeout_s: float = 60) -> bytes | None:
 
 
 def find_program(name: str, folders: Iterable[str | Path]) -> Path | None:
-    """Find a program in `folders`, never in the current one, which may be a stranger's data set.
+    """Find a program in `folders`, never in the current one, which may be an untrusted dataset.
 
     Given a bare name, `shutil.which` looks there first on Windows, whatever its `path`.
     """
     places = [Path(name)] if Path(name).is_absolute() else [Path(each, name) for each in folders]
     needs_ending = sys.platform == "win32" and not Path(name).suffix
-    endings = (".exe", ".bat", ".cmd") if needs_ending else ("", ".exe")  # The last is for WSL.
+    endings = (".exe", ".bat", ".cmd") if needs_ending else ("", ".exe")  # WSL can run .exe.
     paths = (f"{place}{end}" for end in endings for place in places if place.is_absolute())
     return next((Path(found) for path in paths if (found := shutil.which(path))), None)
 

@@ -1,6 +1,6 @@
-"""JSON and TOML that anyone may have written. Every fault is a ValueError.
+"""Parses untrusted JSON and TOML. Every fault is a ValueError.
 
-What is returned is small enough to be printed, copied and calculated with.
+Nesting and integers are bounded, so that the result is safe to print, copy and compute with.
 """
 
 import json
@@ -10,7 +10,7 @@ import tomllib
 from typing import Any
 
 _DEEPEST = 50
-# What a value counts for, beside its text.
+# The bytes that each item of a container counts as, in addition to its text.
 _VALUE_SIZE = 32
 _TOO_DEEP = "its lists or tables are nested too deeply"
 

@@ -6,9 +6,9 @@ _LONGEST_REFUSAL = 1500
 
 
 class ImpastoError(Exception):
-    """A failure that was foreseen.
+    """An expected failure, with a cause and a remedy to show to the user.
 
-    `advice` holds in any front end, so it names no command or button. `actions` do that.
+    `advice` is shown by both the CLI and the GUI, so commands and buttons belong in `actions`.
     """
 
     exit_status = 1
@@ -28,7 +28,7 @@ class ImpastoError(Exception):
         return f"{self.cause} {self.remedy}".strip().strip()
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Rebuild it in another process without `__init__`, whose arguments subclasses change."""
+        """Unpickle without calling `__init__`, whose signature differs between subclasses."""
         return Exception.__new__, (type(self), *self.args), self.__dict__
 
 
@@ -42,7 +42,7 @@ class Refused(ImpastoError):
 
 
 def _shortened(text: str) -> str:
-    """Cut the middle out of a long text. A refusal quotes its input, of whatever length."""
+    """Cut the middle out of a long message, since a refusal may quote input of any length."""
     kept = _LONGEST_REFUSAL // 4
     return text if len(text) <= _LONGEST_REFUSAL else f"{text[:kept]} ... {text[-kept:]}"
 

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done, and that replace no file by surprise."""
+"""Atomic file writes, and checks against overwriting a file by accident."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ from impasto_system.errors import ImpastoError, Refused
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
 PARTIAL_PATTERN = f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"
-# Unless long paths are switched on, a folder's ends at 248 letters and a file's at 260.
+# Unless long paths are enabled, Windows allows 248 characters for a folder and 260 for a file.
 _SAFE_WINDOWS_PATH = 240
 _FAULTS_OF_THE_PATH = (errno.EACCES, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 
@@ -47,7 +47,7 @@ def _advice_for(path: Path, error: OSError) -> str:
 def refuse_to_replace(
     path: Path, overwrite: bool = False, *, inputs: Iterable[Path] = (), verb: str = "read"
 ) -> None:
-    """Check a path that the user gave for a result, before the work begins.
+    """Check an output path that the user gave, before the work begins.
 
     A file that is there needs `overwrite`. A folder, or one of the command's own `inputs`, is
     refused even then. `verb` says what the command does to those.
@@ -66,13 +66,13 @@ def refuse_to_replace(
 
 
 def partial_beside(path: Path) -> Path:
-    """Name a hidden file in which to write what is to become `path`."""
+    """Return a hidden temporary path beside `path`, to write to and then rename."""
     return path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
 
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Write aside, then rename over `path`. A cache that checks itself need not be `durable`."""
+    """Write a temporary file, then rename it to `path`. `durable=False` skips the fsync."""
     partial = partial_beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +99,7 @@ def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) 
 def remove_partial_files(folder: Path) -> None:
     """Delete what a killed writer left. Only for a folder that nobody is writing to."""
     for partial in folder.glob(PARTIAL_PATTERN):
-        # One that a virus scanner holds open goes the next time.
+        # A file that a virus scanner holds open is deleted the next time.
         with contextlib.suppress(OSError):
             partial.unlink()
 
@@ -133,7 +133,7 @@ def _flush_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def explaining_paths() -> Iterator[None]:
-    """Explain the errors of a bad path, which even `Path.exists` raises if it is too long."""
+    """Turn path errors into ImpastoErrors. Even `Path.exists` raises if a path is too long."""
     try:
         yield
     except OSError as error:
@@ -143,7 +143,7 @@ def explaining_paths() -> Iterator[None]:
         advice = "Check the path, that its drive is connected, and that you may use it."
         raise kind(f"Cannot use {error.filename}: {error.strerror}.", advice) from error
     except RuntimeError as error:
-        # pathlib has no class of its own for these two.
+        # pathlib raises a plain RuntimeError for these two.
         if str(error).startswith("Could not determine home"):
             raise Refused("A path begins with ~, and names no user.", "Write it out.") from error
         if str(error).startswith("Symlink loop"):

@@ -12,9 +12,9 @@ def data_folder() -> Path:
 
 
 def cache_folder() -> Path:
-    """Return the folder of what can be deleted at the cost of time alone."""
+    """Return the cache folder, all of whose contents can be rebuilt."""
     if home := _chosen_home():
-        # The home may be any folder, with a `cache` of its owner's. Ours is cleared whole.
+        # IMPASTO_HOME may already hold the user's own `cache`, which clearing must not delete.
         return home / "cache" / "impasto"
     return platformdirs.user_cache_path("Impasto", appauthor=False)
 

@@ -23,7 +23,7 @@ def can_be_path(text: object) -> TypeGuard[str]:
 
 
 def _length(text: str) -> int:
-    """Measure a name as the system does: in bytes on Linux, and elsewhere in letters."""
+    """Measure a name as the system does: in bytes on Linux, and elsewhere in characters."""
     encoded = os.fsencode(text)
     return len(encoded if sys.platform == "linux" else text)
 

@@ -1,4 +1,4 @@
-"""Keeps the libraries from reporting on their use."""
+"""Turns off the telemetry of third-party libraries."""
 
 import os
 

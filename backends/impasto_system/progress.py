@@ -1,16 +1,16 @@
-"""How long jobs tell a terminal, a window or a run's events what they are doing."""
+"""The `Reporter` protocol, by which long jobs report to a terminal, the window or an event log."""
 
 import time
 from typing import Protocol
 
 
 class Cancelled(BaseException):
-    """The job was asked to stop. No `except Exception` in a library may swallow that."""
+    """The job was cancelled. As a BaseException, it passes a library's `except Exception`."""
 
 
 class Reporter(Protocol):
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
-        """Report how far `stage`, a short phrase for people, has come. May raise to cancel."""
+        """Report the progress of `stage`, a short phrase for the user. May raise to cancel."""
 
     def notice(self, message: str) -> None:
         """Tell the user something, in whole sentences."""

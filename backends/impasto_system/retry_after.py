@@ -26,7 +26,7 @@ class ServerBusy(Exception):
 
 
 def raise_if_busy(host: str, status: int, retry_after: str | None, date: str | None) -> None:
-    """Raise `ServerBusy` for a response that means "later". The last two are its headers."""
+    """Raise `ServerBusy` for HTTP 429, or for 503 with a Retry-After header."""
     seconds = _seconds_in(retry_after or "", date or "")
     if status == 429 or (status == 503 and seconds is not None):
         raise ServerBusy(host, seconds or 0)
@@ -59,7 +59,7 @@ def _wait(stage: str, seconds: int, reporter: Reporter) -> None:
 
 
 def _seconds_in(retry_after: str, date: str) -> float | None:
-    """Read a Retry-After header: a number of seconds, or a moment by the server's clock."""
+    """Parse a Retry-After header: a number of seconds, or a date by the server's clock."""
     if (text := retry_after.strip()).isascii() and text.isdigit():
         return min(float(text), 10**9)
     if (then := _moment(text)) is None:

@@ -1,4 +1,4 @@
-"""Text for people: decoding the files that they typed, and wording counts and lists for them."""
+"""Decodes users' text files, and formats counts and lists for messages."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def decode_text(data: bytes) -> DecodedText:
     import chardet
 
     encoding = chardet.detect(
-        # chardet takes DOS's end mark and a terminal's colours for signs of a binary file.
+        # chardet mistakes DOS's end-of-file byte and ANSI escapes for signs of a binary file.
         data.translate(bytes.maketrans(b"\x1a\x1b", b"  ")),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=len(data) + 1,
@@ -42,11 +42,11 @@ def valid_unicode(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Word a count, as in "1 picture" and "1,200 pictures"."""
+    """Format a count, as in "1 picture" and "1,200 pictures"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Sequence[str]) -> str:
-    """Word a list of any length, as in "a, b, c, d, e and 95 more"."""
+    """Format a list of any length, as in "a, b, c, d, e and 95 more"."""
     rest = len(names) - _MAX_LISTED
     return ", ".join(names[:_MAX_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")

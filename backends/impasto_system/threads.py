@@ -1,4 +1,4 @@
-"""Prepares pictures and batches on other threads. Pillow and torch release the interpreter lock."""
+"""Prepares pictures and batches on other threads. Pillow and torch release the GIL."""
 
 import os
 from collections import deque
@@ -15,7 +15,7 @@ _MAX_THREADS = 8
 def map_in_threads(
     function: Callable[[T], R], items: Iterable[T], threads: int | None = None
 ) -> Generator[R, None, None]:
-    """Yield results in order. Unlike `Executor.map`, run only a little ahead, in flat memory."""
+    """Yield results in order. Unlike `Executor.map`, prefetch only a few, so memory is bounded."""
     threads = threads or min(_MAX_THREADS, os.cpu_count() or 1)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()

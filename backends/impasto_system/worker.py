@@ -1,4 +1,4 @@
-"""Calls functions in a child process, which is free to crash or hang.
+"""Calls functions in a child process, so that a crash or a hang cannot take the parent down.
 
 A message is a name and its arguments. The parent sends a call, and the child answers with any
 number of reports and then a result or an error. The end of the child's input cancels its work, so
@@ -30,12 +30,12 @@ from impasto_system.progress import SILENT, Cancelled, Reporter, Throttle
 
 _POLL_S = 0.1
 _KILL_TIMEOUT_S = 10
-# Sets messages apart from whatever is printed as Python starts. JSON never holds it.
+# This byte marks messages, to tell them from whatever Python prints at startup. JSON escapes it.
 _MARKER = b"\x1e"
 
 
 class WorkerFailed(ImpastoError):
-    """A call ended with neither a result nor a foreseen error."""
+    """A call ended with neither a result nor an ImpastoError."""
 
     def __init__(self, cause: str, exit_code: int | None = None) -> None:
         super().__init__(cause, "Try again.")
@@ -121,18 +121,18 @@ class Worker:
         timeout_s: float = math.inf,
         on_wait: Callable[[], None] = lambda: None,
     ) -> Any:
-        """Return what the child's `function(*arguments, caller)` does, or raise its ImpastoError.
+        """Call `function(*arguments, caller)` in the child, and return or raise its outcome.
 
-        Raises WorkerFailed if there is neither, and Cancelled after `cancel`. `timeout_s` limits a
-        silence. `on_wait` runs ten times a second. If it or `reporter` raises, the worker is
-        cancelled.
+        Raises WorkerFailed if the child dies, is silent for `timeout_s`, or raises anything but an
+        ImpastoError, and Cancelled after `cancel`. `on_wait` runs ten times a second. If it or
+        `reporter` raises, the worker is cancelled.
         """
-        with contextlib.suppress(OSError, ValueError):  # If it has ended, its reply says so.
+        with contextlib.suppress(OSError, ValueError):  # A dead child is reported below.
             self._calls.send([function, *arguments])
         try:
             name, *values = self._await_end(reporter, timeout_s, on_wait)
         except BaseException:
-            self.cancel()  # Or its answer would be taken for the next call's.
+            self.cancel()  # Otherwise its late reply would be taken for the next call's.
             raise
         if name == "return":
             return values[0]
@@ -142,7 +142,7 @@ class Worker:
             raise WorkerBug(*values)
         if name == "cancelled":
             raise Cancelled
-        self._replies.put([name, *values])  # It is the answer to any later call too.
+        self._replies.put([name, *values])  # Later calls must also see that the child died.
         raise WorkerFailed(f"The process died with exit code {values[0]}.", values[0])
 
     def keep_waiting(self) -> None:
@@ -177,7 +177,7 @@ class Worker:
             try:
                 name, *values = message = self._replies.get(timeout=_POLL_S)
             except queue.Empty:
-                if progress:  # Repeated, so that the reporter can cancel a slow step.
+                if progress:  # Repeat the last report, so the reporter can cancel a slow step.
                     reporter.progress(*progress)
                 continue
             if name in ("return", "raise", "bug", "cancelled", "died"):
@@ -230,10 +230,10 @@ class Caller:
 
 
 def serve(**functions: Callable[..., Any]) -> None:
-    """Answer the calls of `Worker.under` until it ends."""
+    """Serve the calls of a parent's `Worker.under`, until the parent closes the pipe."""
     faulthandler.enable()
-    # Libraries print, so the messages get the pipes to themselves. And on Windows, loading a
-    # library can hang while another thread is reading standard input.
+    # Messages move to private descriptors, because libraries print to stdout. On Windows, loading a
+    # library can also hang while another thread is reading standard input.
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -304,7 +304,7 @@ class _JsonPipe:
     def recv(self) -> Any:
         for line in self._stream:
             _, marker, message = line.rpartition(_MARKER)
-            if marker and line.endswith(b"\n"):  # A crash may have torn it.
+            if marker and line.endswith(b"\n"):  # A crash may have cut the line short.
                 return json.loads(message, object_hook=self._decode)
         raise EOFError
 

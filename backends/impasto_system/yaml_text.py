@@ -1,4 +1,4 @@
-"""Parses YAML that anyone may have written, within limits on its size."""
+"""Parses untrusted YAML, within limits on its size."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ _MAX_YAML_BYTES = 4 * 2**20
 
 class _Loader(yaml.SafeLoader):
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        # Up to PyYAML 6.0.3, `<<` keeps doubled keys: a few lines of it can ask for billions.
+        # Up to PyYAML 6.0.3, `<<` keeps duplicate keys, so a few lines can expand to billions.
         super().flatten_mapping(node)
         if len(node.value) > _MAX_YAML_KEYS:
             raise ValueError("it is too large")
 
 
 def load_yaml(text: str) -> Any:
-    """Parse YAML that anyone may have written. Every fault is a ValueError."""
+    """Parse untrusted YAML. Every fault is a ValueError."""
     try:
         return require_modest(_Loader(text).get_single_data(), _MAX_YAML_BYTES)
     except yaml.YAMLError as error:

@@ -38,7 +38,7 @@ def add() -> None:
         "Terminal": "false",
         "Categories": "Graphics;2DGraphics;",
         "Keywords": "LoRA;diffusion;training;",
-        # So that the dock knows the window as this entry's.
+        # This lets the dock match the window to this entry.
         "StartupWMClass": "Impasto",
     }
     text = "".join(f"{key}={value.translate(_ESCAPES)}\n" for key, value in keys.items())
@@ -47,7 +47,7 @@ def add() -> None:
             "A desktop entry cannot hold Impasto's path, which is not plain UTF-8 text.",
             "Move Impasto, or rename the folders that it lies in.",
         )
-    # A copy, since the original's path changes with the version of Python.
+    # The icon is copied, since its installed path changes with the version of Python.
     write_atomically(_icon_file(), (RESOURCES / "icon.png").read_bytes())
     write_atomically(entry_file(), f"[Desktop Entry]\n{text}")
 
@@ -67,17 +67,17 @@ def _icon_file() -> Path:
 def _command() -> list[str]:
     """Return the command that starts Impasto as it was started now."""
     if script := os.environ.get("IMPASTO_START_SCRIPT"):
-        # Not its environment's Python, which would miss what an update needs.
+        # The start script installs an update's new packages, which running Python would skip.
         command = ["/bin/sh", script]
     elif python := own_python():
         command = [str(python), "-P", "-m", "impasto"]
     else:
         command = [sys.executable]
-    # The program's own path may hold no `=`, and GLib looks for it before it has read `%%` as `%`.
+    # The program's path may not contain `=`, and GLib looks it up before unescaping `%%`.
     if re.search("[=%]", command[0]):
         command = ["/bin/sh", "-c", 'exec "$0" "$@"', *command]
     if os.environ.get("IMPASTO_HOME"):
-        # A menu knows nothing of what a shell's profile sets.
+        # A menu launcher does not see the variables that a shell's profile sets.
         command = ["env", f"IMPASTO_HOME={data_folder()}", *command]
     return command
 

@@ -1,4 +1,4 @@
-"""Gives .venv-dev torch and the tests' tools. `start.sh test` runs this inside it."""
+"""Installs torch and the test tools into .venv-dev. `start.sh test` runs this inside it."""
 
 import sys
 from pathlib import Path
@@ -20,7 +20,7 @@ def main() -> None:
 
 
 def _install_best_torch(uv: Uv, environment: Path) -> None:
-    """Install the card's build if it can be had, so that the tests that need a GPU run too."""
+    """Install the GPU build of torch if available, so that the GPU tests run too."""
     machine = Machine.detect()
     best = machine.plans(machine.choices(None, None)[0])[0]
     if best.torch_kind != "cpu" and not best.problems and not best.downloads:

@@ -34,11 +34,11 @@ BY_HAND = action("use a copy that you have unpacked yourself", "setup", "--zluda
 
 
 class BadArchive(Exception):
-    """An archive cannot be unpacked. The text completes a sentence."""
+    """An archive cannot be unpacked. The message is a clause for the caller's error."""
 
 
 def file_name(url: str) -> str:
-    """Return an address's file name, which is never a path, whatever it has escaped."""
+    """Return a URL's file name, with no path separators even if the URL escaped some."""
     return unquote(urlsplit(url).path).replace("\\", "/").replace(":", "/").rpartition("/")[2]
 
 
@@ -54,7 +54,7 @@ def fetch(download: Download, mirrors: Mirrors, reporter: Reporter) -> None:
 
 
 def take_from(folder: Path, download: Download) -> None:
-    """Install it from a folder of wheels, which holds it under its published name."""
+    """Install a third party's zip file from a wheel folder, where it has its published name."""
     archive = folder / file_name(download.url)
     if not archive.is_file():
         advice = f"Download it from {download.url} and put it there."
@@ -67,7 +67,7 @@ def take_from(folder: Path, download: Download) -> None:
 def save(
     url: str, sha256: str | None, target: Path, mirrors: Mirrors, reporter: Reporter, stage: str
 ) -> None:
-    """Download a file. `target` appears only once it is whole and has its hash."""
+    """Download a file. `target` appears only once it is complete and matches `sha256`."""
 
     def attempt() -> None:
         reporter.progress(stage)
@@ -158,9 +158,9 @@ def _opener(mirrors: Mirrors) -> urllib.request.OpenerDirector:
     for scheme in ("http", "https"):
         if proxy := mirrors.variables.get(f"{scheme.upper()}_PROXY"):
             proxies[scheme] = proxy
-    # Windows fetches a root certificate when it is first needed, but only for its own verifier.
+    # truststore is needed: Windows fetches missing root certificates only for its own verifier.
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_default_verify_paths()  # SSL_CERT_FILE, among them.
+    context.set_default_verify_paths()  # These include SSL_CERT_FILE.
     if certificate := mirrors.variables.get("SSL_CERT_FILE"):
         context.load_verify_locations(certificate)
     return urllib.request.build_opener(

@@ -1,4 +1,4 @@
-"""Gets the Python that an engine's environment is made from: fetched, brought along or found."""
+"""Gets the Python for an engine's environment: downloaded, from a wheel folder, or installed."""
 
 import contextlib
 import hashlib
@@ -78,7 +78,7 @@ def _without_network(uv: Uv, folder: Path, plan: InstallPlan) -> Path:
 
 
 def _adopt(source: Path, versions: Sequence[PythonVersion]) -> Path | None:
-    """Copy a folder's Python among Impasto's own files, since an environment needs it for good."""
+    """Copy a wheel folder's Python into the data folder, since the environment depends on it."""
     home = pythons_folder() / f"own-{_fingerprint(source)}"
     if version_of(home / _PROGRAM) in versions:
         return home / _PROGRAM
@@ -109,7 +109,7 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 
 def _stands_alone(python: Path, wheels: Path, versions: Sequence[PythonVersion]) -> bool:
-    """Tell whether a copy runs without the folder, as a virtual environment or link would not."""
+    """Return whether a copied Python runs without the wheel folder. A venv or a link may not."""
     if python.exists() and not os.access(python, os.X_OK):
         python.chmod(0o755)  # A USB stick's file system keeps no permissions.
     answer = child_output([python, "-I", "-c", _WHERE_IS_THE_LIBRARY])

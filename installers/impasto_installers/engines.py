@@ -22,17 +22,17 @@ class Engine:
     python: Path
     backend: str
     gpu: int | None
-    # Safe in a file name, and the same for one device whichever backend drives it.
+    # This key is safe in a file name, and is the same for a device whichever backend drives it.
     device_key: str
     device_name: str
 
 
 class NotSetUp(Refused):
-    """No engine is ready, which a set-up would mend."""
+    """No engine is ready, and `impasto setup` would fix that."""
 
 
 class CardUnusable(NotSetUp):
-    """The card has to be put right, or else a slower device chosen on purpose."""
+    """The GPU has a problem. The user must fix it, or explicitly choose a slower device."""
 
 
 class OutOfDate(NotSetUp):
@@ -45,12 +45,12 @@ class OutOfDate(NotSetUp):
 
 
 def choose_engine(backend: str | None, gpu: int | None, machine: Machine | None = None) -> Engine:
-    """Find an environment that was set up, or else this interpreter. None asks for the best."""
+    """Find a ready environment, or else this interpreter. None means the best backend or GPU."""
     machine = machine or Machine.detect()
     best, *others = machine.choices(backend, gpu)
     if backend is not None and (problems := machine.plans(best)[0].problems):
         raise refusal(problems[0])
-    # Nobody wants to find out after a night that their card sat idle.
+    # A silent fallback to the CPU or an iGPU could waste a night while the card sits idle.
     if backend is None and gpu is None and (obstacle := machine.obstacle()):
         raise CardUnusable(obstacle.cause, obstacle.advice, *obstacle.actions, _CPU_INSTEAD)
     for choice in [best, *(other for other in others if other.card is not None)]:
@@ -96,7 +96,7 @@ def _trains_here(plan: InstallPlan) -> bool:
     build = read_torch_build(Path(spec.origin).parents[1]) if spec and spec.origin else None
     if build is None or not build.drives(plan.torch_kind):
         return False
-    # Libraries that stand in for torch's own fit one build alone.
+    # Replacement libraries, such as ZLUDA's, fit only the torch build that the plan pins.
     if plan.downloads and build.version != plan.torch_version:
         return False
     project = running_project()

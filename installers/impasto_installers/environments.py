@@ -35,7 +35,7 @@ class TorchBuild:
 
 
 def read_torch_build(site_packages: Path) -> TorchBuild | None:
-    """Tell torch's build from its files, since importing it takes seconds."""
+    """Read torch's version and build from its files, since importing it takes seconds."""
     try:
         text = (site_packages / "torch" / "version.py").read_text("utf-8", "replace")
     except OSError:
@@ -73,7 +73,7 @@ class Environment:
         return build.version if build else None
 
     def is_whole(self) -> bool:
-        """Tell whether it has its backend's torch, and a Python that has not been uninstalled."""
+        """Return whether the backend's torch is present, and the base Python still exists."""
         try:
             lines = (self.folder / "pyvenv.cfg").read_text("utf-8", "replace").splitlines()
         except OSError:
@@ -93,7 +93,7 @@ class Default:
     """The backend that the user last chose."""
 
     backend: str
-    # Who chose the CPU with no GPU in the machine has not declined one that comes later.
+    # The GPUs present at that choice. The default lapses once another GPU becomes usable.
     gpus_seen: tuple[str, ...]
 
     def save(self) -> None:
@@ -145,7 +145,7 @@ def remove_leftovers(backend: str) -> None:
     current = current_environment(backend)
     remove_partial_files(environments_folder())
     if current is None and _record(backend).path.exists():
-        return  # It cannot be read just now, and may name any of them.
+        return  # The record is unreadable just now, and could name any of the folders.
     for folder in environments_folder().glob(f"{backend}-{'[0-9a-f]' * 6}"):
         if not (current and folder == current.folder) and not _in_use(folder):
             shutil.rmtree(folder, ignore_errors=True)
@@ -164,4 +164,4 @@ def _read(name: str) -> dict[str, Any] | None:
     try:
         return _record(name).read(dict)
     except (DamagedStore, OSError):
-        return None  # So that set-up can mend it.
+        return None  # A damaged record counts as missing, so that set-up can replace it.

@@ -49,7 +49,7 @@ class Proposal:
     free_mib: int
     # The folder that everything comes from, with no network.
     wheels: Path | None = None
-    # What the system lacks for any build of torch.
+    # The system's missing prerequisites, which every build of torch needs.
     lacks: tuple[ImpastoError, ...] = ()
 
     @property
@@ -78,13 +78,13 @@ class Proposal:
 
     @property
     def problems(self) -> tuple[ImpastoError, ...]:
-        """What has to be put right first."""
-        # What is installed may have a Python that brings what is lacking. Its test will tell.
+        """The problems that must be fixed before installing."""
+        # An installed environment's Python may bring the missing DLLs; its self-test will tell.
         problems = (*(() if self.installed else self.lacks), *self.plan.problems)
         wheels = None if self.installed or problems else self.wheels
         if wheels and not wheelhouse.pythons_served(wheels, self.plan):
             problems = (wheelhouse.torch_missing(wheels, self.plan),)
-        # Only when it surely cannot fit: the size on disk is an estimate.
+        # The size on disk is an estimate, so this refuses only if even the download cannot fit.
         if self.free_mib >= self._packed_mib:
             return problems
         no_room = ImpastoError(
@@ -107,7 +107,7 @@ def propose(
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     free_mib = shutil.disk_usage(existing).free // 2**20
     best_card_of: dict[str, Choice] = {}
-    # Who once settled for the CPU, and sets up again, has probably mended the card.
+    # The CPU goes last even if it is the default: setting up again suggests a fixed GPU.
     for choice in sorted(machine.choices(backend, gpu), key=lambda choice: choice.backend == "cpu"):
         best_card_of.setdefault(choice.backend, choice)
     proposals = [
@@ -124,7 +124,7 @@ def propose(
         for plan in _variant_in_use_first(choice.backend, machine.plans(choice))
     ]
     if wheels:
-        # What the folder has comes first, but the CPU never before a card.
+        # Builds that the wheel folder has come first, but the CPU never comes before a GPU.
         proposals.sort(key=lambda each: (each.choice.backend == "cpu", bool(each.problems)))
     return proposals
 
@@ -145,14 +145,14 @@ def _up_to_date(choice: Choice, plan: InstallPlan) -> Environment | None:
 
 def engine_uv(log: Log, reporter: Reporter, mirrors: Mirrors) -> Uv:
     cache = None if os.environ.get("UV_CACHE_DIR") else cache_folder() / "uv"
-    # Who has the bundle has no uv of their own, and should find all of ours in one place.
+    # Bundle users have no uv of their own, so fetched Pythons go into Impasto's data folder.
     fetched = engine_python.pythons_folder() if bundle_folder() else None
     return Uv(find_uv(), log, reporter, cache, _bytes_received, mirrors=mirrors, pythons=fetched)
 
 
 @dataclass(frozen=True)
 class Installer:
-    """Carries proposals out. To cancel, raise from the reporter's `progress`."""
+    """Installs proposals. To cancel, raise from the reporter's `progress`."""
 
     machine: Machine
     self_test: SelfTest
@@ -170,8 +170,8 @@ class Installer:
     ) -> Engine:
         """Install, update or repair. Whatever goes wrong, what worked before still works.
 
-        `consent` is for the proposal's `needs_consent`, and `own_copy` a folder to use in its
-        place. `afresh` downloads and builds everything again.
+        `consent` accepts the downloads in `needs_consent`, and `own_copy` is a folder to use
+        instead of them. `afresh` downloads and builds everything again.
         """
         proposal.require_possible()
         if proposal.needs_consent and not consent and own_copy is None:
@@ -185,7 +185,7 @@ class Installer:
             )
         try:
             with self._wait_for_lock(), self._logging(proposal) as log:
-                # The self-test runs in another process, which reads them from the file.
+                # The self-test runs in another process, which reads the preferences from disk.
                 save_preferences(self.machine.host)
                 self._add_downloads(proposal, own_copy)
                 environment = None if afresh else self._still_good(proposal, log)
@@ -207,7 +207,7 @@ class Installer:
                 downloads.fetch(download, read_mirrors(), self.reporter)
 
     def _still_good(self, proposal: Proposal, log: Log) -> Environment | None:
-        # Looked at anew: another set-up may have finished while this one waited.
+        # This is checked again, since another set-up may have finished while this one waited.
         environment = _up_to_date(proposal.choice, proposal.plan)
         if environment is None:
             return None
@@ -215,7 +215,7 @@ class Installer:
         try:
             self._test(environment, proposal)
         except WindowsProblem:
-            # The same gigabytes again would fail alike.
+            # Windows itself is at fault, so reinstalling would fail in the same way.
             raise
         except ImpastoError as error:
             log(str(error))
@@ -228,7 +228,7 @@ class Installer:
         mirrors = Mirrors.only(proposal.wheels) if proposal.wheels else read_mirrors()
         uv = engine_uv(log, self.reporter, mirrors)
         if afresh and uv.cache:
-            # Environments share their files with the cache, and so share their damage.
+            # Environments are linked to the cache's files, so the cache may be damaged too.
             shutil.rmtree(uv.cache, ignore_errors=True)
         served = self._cards_served(proposal)
         folder = environments.new_folder(plan.backend)
@@ -248,7 +248,7 @@ class Installer:
         choice, plan = proposal.choice, proposal.plan
         served = {choice.card.arch if choice.card else None: plan}
         if proposal.wheels and Requirement(plan.requirement).extras:
-            return served  # A folder is filled with the kernels of one architecture.
+            return served  # A wheel folder has the kernels of only one architecture.
         for other in self.machine.choices(None, None):
             if other.backend == choice.backend and other.card and not other.card.integrated:
                 for own in self.machine.plans(other):

@@ -1,4 +1,4 @@
-"""Chooses the Python that an environment is made from, and keeps its path files readable."""
+"""Chooses the Python that an environment is made from, and makes `.pth` files locale-proof."""
 
 import contextlib
 import platform
@@ -10,12 +10,12 @@ from impasto_system.children import child_output
 
 PythonVersion = tuple[int, int]
 
-# The Store's Python hides what it writes from other programs, and cannot load ZLUDA.
+# The Microsoft Store's Python hides what it writes from other programs, and cannot load ZLUDA.
 _VERSION_CHECK = (
     "import sys; print(*sys.version_info[:2]); "
     "sys.exit(sys.maxsize < 2**32 or 'WindowsApps' in sys.base_prefix)"
 )
-# Asking Tk itself needs a screen; which libraries it loads does not.
+# Querying Tk needs a display, so this checks whether it has loaded libXft instead.
 _SMOOTH_FONTS_CHECK = (
     "import sys, tkinter; "
     "sys.exit(sys.version_info < (3, 11) or b'libXft' not in open('/proc/self/maps', 'rb').read())"
@@ -26,7 +26,7 @@ _TK_PACKAGES = {
     "arch": "sudo pacman -S tk",
     "suse": "sudo zypper install python3-tk",
 }
-# Where the system's own Python is too old for Impasto, its Tk is of no use.
+# If the system's Python is too old for Impasto, a newer Python is needed along with its Tk.
 _PYTHON_AND_TK_PACKAGES = {
     "debian": "sudo apt install python3.11 python3.11-tk",
     "fedora": "sudo dnf install python3.11-tkinter",
@@ -36,7 +36,7 @@ _SYSTEM_PYTHON = Path("/usr/bin/python3")
 
 
 def base_python() -> Path:
-    """Return this interpreter outside its environment, which may be deleted. Not in a bundle."""
+    """Return the base interpreter, since a venv may be deleted. Do not call this in a bundle."""
     if sys.platform == "win32":
         return Path(sys.base_prefix, "python.exe")
     return Path(getattr(sys, "_base_executable", sys.executable))
@@ -65,7 +65,7 @@ def has_smooth_fonts(python: Path) -> bool:
 
 
 def python_for_window() -> Path:
-    """Choose this Python, unless its Tk has no smooth fonts and that of another one has."""
+    """Return this Python, or another if only that one's Tk has antialiased fonts."""
     if sys.platform != "linux":
         return base_python()
     names = ("python3", str(_SYSTEM_PYTHON), "python3.12", "python3.13", "python3.11", "python3.14")

@@ -32,7 +32,7 @@ _NEW_ENOUGH = "import sys; sys.exit(sys.version_info < (3, 11))"
 
 def can_start(root: Path) -> bool:
     """Tell whether this Python can run Impasto and get hold of uv."""
-    # The Store's Python hides what it writes from other programs, and cannot load ZLUDA.
+    # The Microsoft Store's Python hides its writes from other programs, and cannot load ZLUDA.
     if sys.maxsize < 2**32 or "WindowsApps" in sys.base_prefix:
         return False
     return bool(_existing_uv(root) or any(map(importlib.util.find_spec, ("pip", "ensurepip"))))
@@ -45,7 +45,7 @@ def launch(root: Path, arguments: list[str]) -> int:
         python = _prepare(root, root / ".venv", _install_project)
         if not arguments:
             python = _with_smooth_fonts(root, python)
-        # Messages name it, since those who start here have no `impasto` on their PATH.
+        # Messages name the start script, since its users have no `impasto` on their PATH.
         os.environ["IMPASTO_COMMAND"] = _start_script(root)
         os.environ["IMPASTO_START_SCRIPT"] = str(root / "start.sh")  # For a desktop entry.
         return _become([str(python), "-P", "-m", "impasto", *arguments])
@@ -77,7 +77,7 @@ def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], 
     def stamped() -> str:
         return stamp.read_text("latin-1") if stamp.exists() and python.exists() else ""
 
-    # The start scripts try the environment's own Python first, so this is mostly known.
+    # The start scripts try the environment's Python first, which usually spares a subprocess.
     alive = Path(sys.prefix) == environment or interpreters.succeeds(python, "")
     if alive and stamped() == wanted:
         return python
@@ -96,7 +96,7 @@ def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], 
     except OSError as error:
         raise WriteFailed(environment, error) from error
     except UvFailed:
-        # uv changes nothing until it has every package. Tests must not pass on old ones, though.
+        # A failed uv leaves the old packages intact. The app may run on them, but tests must not.
         if install is not _install_project or not stamped().startswith(place):
             raise
         _say("The update failed, so Impasto starts with the packages that it had before.")
@@ -104,7 +104,7 @@ def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], 
 
 
 def _install_project(uv: Uv, root: Path, environment: Path) -> None:
-    # Relative, since uv would read a `#` or a bracket in the path as part of a requirement.
+    # The paths are relative, since uv would parse a `#` or a bracket as requirement syntax.
     arguments = ["--reinstall-package", "impasto", "--editable", os.path.relpath(root, environment)]
     arguments += ["--constraints", os.path.relpath(root / _LOCK, environment)]
     uv.install("Installing Impasto", environment, *arguments)
@@ -160,7 +160,7 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
 
 
 def _try_lock(file: BinaryIO) -> bool:
-    """Lock a file if it is free. The system lets go of it however this process ends."""
+    """Lock a file without blocking. The OS releases the lock however this process ends."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -186,8 +186,8 @@ def _start_script(root: Path) -> str:
 def _with_smooth_fonts(root: Path, python: Path) -> Path:
     """Return the Python for the window.
 
-    A better one that was installed later gets an environment of its own, since building `.venv`
-    again would break running engines, and leave nothing that starts if the download fails.
+    A Python with smooth fonts that was installed later gets its own environment. Rebuilding `.venv`
+    would break running engines, and leave nothing that starts if the download fails.
     """
     has_screen = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if sys.platform != "linux" or not has_screen or interpreters.has_smooth_fonts(python):

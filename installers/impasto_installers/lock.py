@@ -13,19 +13,19 @@ from packaging.utils import canonicalize_name
 from impasto_resources import RESOURCES
 
 LIBRARIES = RESOURCES / "lock" / "libraries.txt"
-# A release for each CUDA that the tables ask for, oldest first.
+# Pins an onnxruntime release for each CUDA version in the hardware tables, oldest first.
 ONNXRUNTIME = RESOURCES / "lock" / "gpu-runtimes.txt"
 
 
 def read_pins(file: Path) -> list[tuple[str, str]]:
-    """List names and versions, whatever system each is for."""
+    """List a lock file's (name, version) pairs, ignoring environment markers."""
     lines = (line.partition(";")[0].strip() for line in file.read_text("utf-8").splitlines())
     pins = (line.partition("==") for line in lines if line and not line.startswith("#"))
     return [(name, version) for name, _, version in pins]
 
 
 def locked_onnxruntime(wanted: str) -> Requirement:
-    """Pin a table's `onnxruntime`. A user's own row may ask for one that is not locked."""
+    """Return the locked version of an onnxruntime requirement, or the requirement if none fits."""
     requirement = Requirement(wanted)
     for name, version in reversed(read_pins(ONNXRUNTIME)):
         if name == canonicalize_name(requirement.name) and version in requirement.specifier:
@@ -34,7 +34,7 @@ def locked_onnxruntime(wanted: str) -> Requirement:
 
 
 def unmet_pins(site_packages: Path) -> list[str]:
-    """List the pins of the libraries that an environment has in another version."""
+    """List the pins whose library is installed in the environment at a different version."""
     installed = importlib.metadata.Distribution.discover
     return [
         f"{name}=={version}"
@@ -44,7 +44,7 @@ def unmet_pins(site_packages: Path) -> list[str]:
 
 
 def lock_options(folder: Path) -> list[str]:
-    """Copy the lock into `folder`, and return uv's options for using it from there."""
-    # uv 0.9 splits this option's path at each space.
+    """Copy the lock file into `folder`, and return `--constraints` options for a uv run there."""
+    # A bare file name is used, because uv 0.9 splits this option's path at each space.
     (folder / "impasto-lock.txt").write_bytes(LIBRARIES.read_bytes())
     return ["--constraints", "impasto-lock.txt"]

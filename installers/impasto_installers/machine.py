@@ -1,4 +1,4 @@
-"""Turns what the user asked for, which may be nothing, into ways to train on this machine."""
+"""Lists the backend and GPU choices on this machine, given an optional backend and GPU."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -28,7 +28,7 @@ class Machine:
         return cls(host, tuple(find_gpus(host)))
 
     def choices(self, backend: str | None, gpu: int | None) -> list[Choice]:
-        """List the ways to train, the user's default or the best first. The CPU follows GPUs."""
+        """List the ways to train: the user's default first, then the best GPUs, then the CPU."""
         registry.require_gpu_number(gpu, self.gpus)
         recommended = recommend(self.host, self.gpus)
         if backend is not None:
@@ -100,7 +100,7 @@ class Machine:
         return [self.device_key(gpu) for gpu in range(len(self.gpus)) if gpu not in unused]
 
     def _idle_cards(self) -> dict[str, ImpastoError]:
-        """Map each idle card to its problem. The keys change once a card is mended."""
+        """Map each unusable card to its problem. Its key differs from the one it has once fixed."""
         idle = {}
         for index, card in self._unused_cards().items():
             if card.integrated or self.hiding_variable(card):
@@ -121,7 +121,7 @@ class Machine:
         # The user can name the architecture of a card that detection does not see.
         if choice.card is None:
             return True
-        # A backend that was asked for by name may have passed its test on this card.
+        # A backend that the user forced with --backend may have passed its test on this card.
         environment = current_environment(choice.backend)
         passed = environment is not None and choice.card.arch in environment.architectures
         return passed and not self.hiding_variable(choice.card)
@@ -130,7 +130,7 @@ class Machine:
         default = read_default()
         if default is None:
             return None
-        # A card that was seen before any tool told its address is known by its number.
+        # A card that was recorded before its UUID or PCI address was known is keyed by its index.
         keys = {f"{card.vendor}-{gpu}": self.device_key(gpu) for gpu, card in enumerate(self.gpus)}
         seen = {keys.get(key, key) for key in default.gpus_seen}
         return default.backend if set(self._usable_devices()) <= seen else None
@@ -145,5 +145,5 @@ class Machine:
 
 
 def refusal(problem: ImpastoError, *more: Action) -> Refused:
-    """Turn a known problem into a refusal to begin."""
+    """Convert a problem to a `Refused` error, with any further actions."""
     return Refused(problem.cause, problem.advice, *problem.actions, *more)

@@ -13,7 +13,7 @@ from urllib.request import url2pathname
 
 from impasto_system.documents import load_toml
 
-# Where pip's setting goes, unless the user has set that variable too.
+# The variables that each pip setting becomes, unless the user has set them already.
 _SAME_MEANING = {
     "cert": ("SSL_CERT_FILE",),
     "client-cert": ("SSL_CLIENT_CERT",),
@@ -27,7 +27,7 @@ _LONGEST_LINE = 4096
 
 @dataclass(frozen=True)
 class Mirrors:
-    # Variables, not options: an address may hold a password, and command lines are public.
+    # Settings go to uv as variables: a URL may hold a password, and command lines are public.
     variables: dict[str, str]
     wheel_folders: tuple[Path, ...]
     no_index: bool
@@ -43,12 +43,12 @@ class Mirrors:
         return replace(self, variables=self.variables | variables)
 
     def preferring(self, index: str) -> Self:
-        """Take whatever `index` has from there alone, and the rest from the usual place."""
+        """Prefer `index` for every package that it has, and use the usual indexes for the rest."""
         return self.with_variables(UV_INDEX=index, UV_INDEX_STRATEGY="first-index")
 
 
 def read_mirrors(environ: Mapping[str, str] = os.environ) -> Mirrors:
-    """Join pip's and uv's settings. Where both say something, uv's win."""
+    """Merge pip's and uv's settings. Where they conflict, uv's win."""
     pip, uv = _pip_settings(environ), _uv_settings(environ)
     wanted = {name: pip.get(key, "") for key, names in _SAME_MEANING.items() for name in names}
     wanted["UV_INSECURE_HOST"] = " ".join(pip.get("trusted-host", "").split())
@@ -60,7 +60,7 @@ def read_mirrors(environ: Mapping[str, str] = os.environ) -> Mirrors:
         # pip takes the best version on any index; uv would stop at the first that has the name.
         wanted["UV_INDEX_STRATEGY"] = "unsafe-best-match" if extra else ""
     if sys.platform != "linux" or Path("/etc/ssl/certs").is_dir():
-        # As pip does, so that the certificate of a company's proxy is trusted.
+        # Use the system's certificates as pip does, so that a company's proxy is trusted.
         wanted["UV_SYSTEM_CERTS"] = "true"
     already_set = {name.upper() for name, value in environ.items() if value}
     variables = {name: value for name, value in wanted.items() if value and name not in already_set}
@@ -91,7 +91,7 @@ def _local_path(link: str) -> Path | None:
 
 
 def _exists(link: str) -> bool:
-    """Tell whether uv can be given a link: it stops at a missing folder, which pip passes over."""
+    """Return whether a link is usable. uv fails on a missing folder, which pip ignores."""
     try:
         path = _local_path(link)
     except (ValueError, OSError, RuntimeError):  # A broken address, or ~name of no user.

@@ -1,4 +1,4 @@
-"""Fills an environment: torch first, in the build that was asked for, then all else around it."""
+"""Installs an environment's packages: the requested torch build first, and then the rest."""
 
 import importlib.metadata
 import sys
@@ -50,17 +50,17 @@ def install_torch(uv: Uv, environment: Path, plans: Sequence[InstallPlan]) -> No
 
 
 def install_around_torch(uv: Uv, environment: Path, requirements: Sequence[Requirement]) -> None:
-    """Install the locked versions, with torch held: a package might want another build."""
+    """Install the locked versions, with torch pinned so that no package can replace its build."""
     installed = site_packages(environment)
     torches = importlib.metadata.distributions(name="torch", path=[str(installed)])
-    # A vendor's index has few versions of what torch needs, so those come to the lock only now.
+    # A vendor's index has few versions of torch's dependencies, so they move to the lock only now.
     pins = [*(f"torch=={torch.version}" for torch in torches), *lock.unmet_pins(installed)]
     arguments = [*lock.lock_options(environment), *pins, *map(str, requirements)]
     uv.install("Installing the other packages", environment, *arguments)
 
 
 def install_for_engine(uv: Uv, environment: Path, plan: InstallPlan) -> None:
-    """Install the `train` extra, with the plan's onnxruntime if that can be had."""
+    """Install the `train` extra, with the plan's GPU onnxruntime if it is available."""
     usual = running_project().requirements("train")
     if not plan.onnxruntime:
         install_around_torch(uv, environment, usual)
@@ -105,7 +105,7 @@ def try_torch_sources(
             return use(replace(uv, mirrors=mirrors), [f"{package}=={source.version}"])
         except Unavailable as failure:
             failures.append(failure)
-    # The first explains most: the others only say that a mirror lacks this build.
+    # The first failure is the informative one; the others only say that a mirror lacks the build.
     raise failures[0]
 
 

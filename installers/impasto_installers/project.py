@@ -1,8 +1,8 @@
 """Installs the running copy of Impasto into an engine's environment.
 
-An installed wheel cannot be installed a second time, since its file is gone. So an environment gets
-the requirements from uv, and a copy of the installed files from us. For a checkout those files are
-only the metadata and a pointer to the sources. A bundle's are those of the wheel in it.
+The wheel that Impasto was installed from is gone, so it cannot be installed again. Instead, uv
+installs the requirements, and this module copies the installed files. For a checkout those are
+only the metadata and a pointer to the sources. A bundle copies them from the wheel that it holds.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ class Project:
         return self.unmet_requirements(site_packages) + unmet_pins(site_packages)
 
     def unmet_requirements(self, site_packages: Path) -> list[str]:
-        """List what an engine lacks by the ranges that it can run on, rather than by the lock."""
+        """List the requirements that an environment fails, by version range and not by the lock."""
         installed = importlib.metadata.Distribution.discover
         return [
             str(wanted)
@@ -57,7 +57,7 @@ class Project:
     def link_into(self, site_packages: Path) -> None:
         """Make an environment run this Impasto. An engine that is running keeps the copy it has."""
         rows = (self.distribution.read_text("RECORD") or "").splitlines()
-        # Only the hashes of code and requirements: the rest differs with every install.
+        # Only the rows for code and requirements are hashed; the rest differ with every install.
         record = "\n".join(sorted(row for row in rows if _is_needed_to_run(row.split(",")[0])))
         name = hashlib.sha256(record.encode()).hexdigest()[:8]
         copy, pointer = site_packages / f"impasto.{name}", site_packages / "impasto.pth"

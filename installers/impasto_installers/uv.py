@@ -77,13 +77,13 @@ def python_in(environment: Path) -> Path:
 
 
 def site_packages(environment: Path) -> Path:
-    """Find where packages lie. A damaged environment gives its own folder, which has none."""
+    """Return an environment's site-packages, or the environment's folder if that is missing."""
     pattern = "Lib/site-packages" if sys.platform == "win32" else "lib/python3*/site-packages"
     return next(environment.glob(pattern), environment)
 
 
 def discard(line: str) -> None:
-    """Drop a line, as the `Log` of a caller that shows none."""
+    """Ignore a line. This is the `Log` for callers that show no output."""
 
 
 def say_downloads(line: str) -> None:
@@ -113,12 +113,12 @@ class Uv:
         folder.mkdir(parents=True, exist_ok=True)
         options = ["--no-project", "--allow-existing", "--python", str(python)]
         if isinstance(python, str):
-            # Not just any that is installed: the Microsoft Store's cannot load ZLUDA.
+            # An installed Python could be the Microsoft Store's, which cannot load ZLUDA.
             options.append("--managed-python")
         self.run("Preparing Python", ["venv", *options, str(folder)], folder)
 
     def install(self, stage: str, environment: Path, *arguments: str) -> None:
-        # Compiled now, or every start is slow where Python may not write its bytecode.
+        # Bytecode is compiled now, or every start would be slow where Python cannot write it.
         options = ["--python", str(python_in(environment)), "--compile-bytecode"]
         if self.mirrors.no_index:
             options.append("--no-index")
@@ -146,7 +146,7 @@ class Uv:
         try:
             process = start_child(
                 [self.executable, "--color", "never", *arguments],
-                # Not the caller's folder: a project there must not change what is installed.
+                # A project in the caller's folder must not change what is installed.
                 cwd=folder,
                 environ=variables,
                 stdout=subprocess.PIPE,
@@ -187,7 +187,7 @@ class Uv:
 
 
 def _lines_and_pauses(process: subprocess.Popen[bytes]) -> Iterator[str]:
-    """Yield the output, and an empty line for each silent moment, in which a job may cancel."""
+    """Yield output lines, and "" after each 0.25 s of silence so that the job can be cancelled."""
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
     def read() -> None:

@@ -1,11 +1,11 @@
-"""The folder for a set-up with no network: filling it on any system, and checking it.
+"""The wheel folder for an offline set-up: fills it on any system, and checks it.
 
     *.whl                                 torch, and all that the engine needs
     python/  or  cpython-*.tar.gz         the engine's Python; optional
     ZLUDA-*.zip                           for that backend
 
-`pip download --platform` would leave out what only the other system needs. uv resolves for it
-rightly but saves no wheels, so it lists them, and Impasto fetches what it names.
+`pip download --platform` would omit packages that only the target system needs. uv resolves
+correctly for that system but saves no wheels, so Impasto downloads the files that uv lists.
 """
 
 import copy
@@ -53,7 +53,7 @@ PYTHON_ARCHIVES = "*cpython-*.tar.gz"
 _PYTHONS = [(3, minor) for minor in range(11, 20)]
 # uv assumes an older macOS than torch is built for.
 _OLDEST_MACOS = "14.0"
-# By package, the address of each of its files, with the SHA-256 where the index gives one.
+# Maps each package to its files' URLs, and each URL to its SHA-256 if the index gives one.
 _Resolution = dict[str, dict[str, str | None]]
 
 
@@ -89,23 +89,23 @@ def torch_missing(folder: Path, plan: InstallPlan) -> ImpastoError:
 
 @dataclass(frozen=True)
 class WheelhouseSpec:
-    """What a folder is to be filled with."""
+    """The target system and the torch build that a wheel folder is filled for."""
 
     system: System
     plan: InstallPlan
-    # A third party's, and so fetched only on consent.
+    # ZLUDA is third-party software, so it is downloaded only with the user's consent.
     zluda: ZludaRelease | None
 
     @classmethod
     def of(cls, host: Host, system: System, backend: str, torch: str | None = None) -> Self:
-        """Choose the build for another machine. An AMD card's is told by `host.preferences`."""
+        """Choose the build for another machine. `host.preferences` gives an AMD card's arch."""
         plugin, there, tables = get_backend(backend), copy.copy(host), load_tables(host)
         if backend not in (possible := PLATFORMS[system].backends):
             cause = f"The {backend} backend does not run on {system}."
             raise Refused(cause, f"Choose from {', '.join(possible)}.")
         there.system = system
         plans = plugin.install_plan(there, None).with_fallbacks()
-        # The other backends' problems are those of this machine, which need have no card.
+        # Only ROCm's plan is checked: other problems concern this machine, which needs no GPU.
         if backend == "rocm" and tables.preferences.arch is None:
             name_it = action("name it, if it is gfx1100 for example", "option", "--arch gfx1100")
             raise Refused("ROCm's packages depend on the card.", "", name_it)
@@ -122,10 +122,10 @@ class WheelhouseSpec:
 
 
 def fill(folder: Path, spec: WheelhouseSpec, uv: Uv) -> None:
-    """Add to what is there, so that a second try goes on where the first ended."""
+    """Download into `folder`, keeping the files that are there so that a retry resumes."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Not in the folder: a USB stick cannot hold the links that uv makes.
+        # The scratch folder is elsewhere, since a USB stick cannot hold the links that uv makes.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             _Filler(folder, spec, uv, Path(scratch)).fill()
     except OSError as error:
@@ -133,7 +133,7 @@ def fill(folder: Path, spec: WheelhouseSpec, uv: Uv) -> None:
 
 
 def options_for(system: str, python: str) -> tuple[str, ...]:
-    """Return what makes a uv from `for_any_system` resolve for that system and Python."""
+    """Return uv's options to resolve for that system and Python. Use with `for_any_system`."""
     return "--python-platform", PLATFORMS[system].wheels, "--python-version", python
 
 
@@ -200,7 +200,7 @@ class _Filler:
             )
 
     def _add_python(self) -> None:
-        """Have uv fetch Python: it checks the archive's hash, and keeps it if given a place."""
+        """Add Python's archive, which uv downloads, verifies and keeps in UV_PYTHON_CACHE_DIR."""
         version, kept = self.spec.plan.python, self.scratch / "kept"
         arguments = ["python", "install", "--no-bin", "--no-registry", "--install-dir", "python"]
         arguments.append(f"cpython-{version}-{PLATFORMS[self.spec.system].python}")

@@ -52,7 +52,7 @@ def build(work: Path, out: Path, wine: dict[str, str] | None) -> Release:
     uv("pip", "install", *FOR_WINDOWS, *LOCKED, "--target", work / "site", wheel, _PYINSTALLER)
     _freeze(work, python, wine)
     folder = work / "dist/Impasto"
-    # PyInstaller only warns of this.
+    # PyInstaller only warns if Tk is missing.
     if not (folder / "_internal/_tkinter.pyd").exists():
         raise BuildFailed(f"The bundle has no Tk. Delete {python}, and build again.")
     _add_licences(folder, work, python)
@@ -84,10 +84,10 @@ def _freeze(work: Path, python: Path, wine: dict[str, str] | None) -> None:
     if wine:
         command, variables = ["wine", *command], wine | variables | {"WINEPATH": search}
     else:
-        # No other folders, or their DLLs would be bundled.
+        # PATH holds no other folders, or PyInstaller would bundle their DLLs.
         system = Path(os.environ["SYSTEMROOT"], "System32")
         variables = dict(os.environ) | variables | {"PATH": f"{search};{system}"}
-    # Through pipes: under Wine, Python cannot write to a file that Linux opened.
+    # Output goes through pipes: under Wine, Python cannot write to a file that Linux opened.
     result = subprocess.run(command, cwd=work, env=variables, input=b"", capture_output=True)
     if result.returncode:
         raise BuildFailed(f"PyInstaller failed:\n{result.stderr.decode(errors='replace')[-4000:]}")

@@ -10,7 +10,7 @@ from impasto.cli import entry
 
 program = Path(sys.executable)
 twin = program.with_name("impasto-cli.exe")
-# Messages name it, and its folder is on the PATH only if the user has put it there.
+# Messages name impasto-cli.exe, by its full path unless the user has put it on the PATH.
 is_on_path = Path(shutil.which(twin.name) or "") == twin
 os.environ["IMPASTO_COMMAND"] = twin.stem if is_on_path else subprocess.list2cmdline([twin])
 

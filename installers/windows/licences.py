@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 _GPL = re.compile(r"(?<!L)GPL|(?<!Lesser )(?<!Library )General Public", re.IGNORECASE)
 _LICENCE_FILE = re.compile(r"licen[cs]e|copying|notice", re.IGNORECASE)
-# Wheels that call themselves BSD have carried these. They are known by their code, not their name.
+# Wheels labelled BSD have shipped these GPL libraries, so binaries are searched for their strings.
 _GPL_CODE = {
     b"x264 - core": "x264",
     b"H.265/HEVC codec - Copyright": "x265",
@@ -38,7 +38,7 @@ _NOTES = {
     "python": _HISTORY,
     "typing-extensions": _HISTORY,
 }
-# Where a wheel's own field is missing or misleads.
+# The licences of the wheels whose own licence field is missing or misleading.
 _CORRECTED = {
     "customtkinter": "MIT",
     "pi-heif": "BSD-3-Clause AND LGPL-3.0-or-later",

@@ -74,7 +74,7 @@ def _create_python(folder: Path, *packages: str) -> None:
 
 
 def _download_wheels(folder: Path, *requirements: str) -> None:
-    # uv cannot download, and pip judges markers for this system, whichever it downloads for.
+    # uv cannot save wheels, and pip evaluates markers for the host: so uv resolves and pip fetches.
     options = (*FOR_WINDOWS, *LOCKED, "--no-header", "--no-annotate")
     pins = uv("pip", "compile", *options, "-", stdin="\n".join(requirements)).split()
     windows = ["--platform", "win_amd64", "--python-version", _VERSION, "--no-deps"]

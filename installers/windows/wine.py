@@ -18,7 +18,7 @@ __declspec(dllexport) int ProcessPrng(void *to, unsigned long long size) {
     return SystemFunction036(to, size);
 }
 """
-# Wine starts its desktop under the first program that needs one, and it inherits that one's pipes.
+# Wine's desktop process inherits the pipes of the first program to need it, so this one goes first.
 _HOLD_DESKTOP = (
     "import ctypes, sys; ctypes.windll.user32.GetDesktopWindow(); print(flush=True); input()"
 )
@@ -36,7 +36,7 @@ def build_dll(target: Path, source: str, *libraries: str | Path) -> None:
 
 @contextlib.contextmanager
 def new_prefix(prefix: Path, display: str = "", user: str = "user") -> Iterator[dict[str, str]]:
-    """Yield the variables to start `wine` with. Afterwards, nothing in it runs and it is gone."""
+    """Create a prefix and yield its variables for `wine`. On exit, stop Wine and delete it."""
     fetch_python()
     variables = {
         "PATH": os.environ["PATH"],

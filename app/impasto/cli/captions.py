@@ -1,4 +1,4 @@
-"""`impasto captions DIR ...`: count and edit many captions at once, and take changes back."""
+"""`impasto captions DIR ...`: count and edit many captions at once, and undo changes."""
 
 import time
 from contextlib import nullcontext
@@ -236,7 +236,7 @@ def _apply(
     from impasto.dataset.editing.locks import bulk_lock
     from impasto.settings.data import DataFolder
 
-    # The choice by tag has to see the captions as an edit that is under way leaves them.
+    # Captions are selected under the lock, so that --with-tag sees a concurrent edit's result.
     with reporting() as reporter, nullcontext() if dry_run else bulk_lock(reporter):
         paths = [item.path for item in _chosen(folder, only, with_tag, extension)]
         options = DataFolder(path=folder, caption_extension=extension)

@@ -1,4 +1,4 @@
-"""`impasto doctor`: the machine, in plain words."""
+"""`impasto doctor`: print the GPUs, the recommended backend and any problems."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The entry points of a bundle's two programs, and of `impasto-window`."""
+"""The entry points of the PyInstaller bundle's two programs, and of `impasto-window`."""
 
 import contextlib
 import multiprocessing
@@ -17,7 +17,7 @@ def console() -> None:
 
 
 def window() -> None:
-    """Start with no terminal, where an error that is only printed would never be seen."""
+    """Open the window without a terminal, and show a failure in a message box on Windows."""
     _begin()
     from impasto.cli.main import main
     from impasto.gui.launch import open_window
@@ -33,14 +33,14 @@ def window() -> None:
 
 def _begin() -> None:
     for name in ("stdout", "stderr"):
-        # Windows gives a windowed program none, and libraries write to them all the same.
+        # A windowed program on Windows has no stdout or stderr, but libraries write to both.
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: PTH123, SIM115
     if bundle.bundle_folder() is None:
         return
     bundle.keep_libraries_private()
     os.environ.setdefault("IMPASTO_COMMAND", "impasto-cli")
-    # The bundle is also its own helper processes.
+    # A bundle has no interpreter to start, so it runs itself for its child processes.
     multiprocessing.freeze_support()
     if sys.argv[1:3] == [bundle.HELPER_OPTION, "hip_query"]:
         from impasto_backends.detectors import hip_query
@@ -54,7 +54,7 @@ def _show(message: str) -> None:
     if sys.platform == "win32":
         import ctypes
 
-        # The system's own box, since Tk may be what failed.
+        # This is Windows' native message box, since Tk may be what failed.
         error_icon = 0x10
         with contextlib.suppress(OSError):
             ctypes.windll.user32.MessageBoxW(None, message, "Impasto", error_icon)

@@ -1,4 +1,4 @@
-"""Starts and ends runs from the terminal, and shows them meanwhile. Ctrl-C pauses one."""
+"""Starts and ends runs from the terminal, and shows their progress. Ctrl-C pauses a run."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def run_training(
 
         if (torchrun := Torchrun.here()) and torchrun.number:
             follow_under_torchrun(run, overrides, find_engine, reporter)
-            # The first rank reports.
+            # Only rank 0 prints the result.
             raise typer.Exit
         start = functools.partial(
             start_training,
@@ -100,7 +100,7 @@ def follow(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
 
 
 def _follow_until_placed(watcher: RunWatcher, reporter: TerminalReporter) -> RunState:
-    """Wait until the engine says whether it has the device or a place in the queue."""
+    """Wait until the engine has either started work or been queued."""
     state = watcher.state
     for news in watcher.follow():
         has_begun = any(isinstance(event, events.TrainingBegan) for event in news)

@@ -20,7 +20,7 @@ from impasto_system.errors import ImpastoError
 
 @dataclass(frozen=True)
 class Terminal:
-    """The set-up's front end."""
+    """The terminal front end of `GuidedSetup`: prints its messages and asks its questions."""
 
     yes: bool = False
     repair: bool = False

@@ -136,7 +136,7 @@ def import_(
     parts = readable(imported.entries, imported.differences)
     urgent = [part for part in parts if part.fate == "attention"]
     height = sum(len(wrapper.wrap(line)) for part in parts for line in part.lines)
-    # A terminal shows the end, so what has scrolled out of it is said again.
+    # A long report scrolls off the screen, so its urgent parts are repeated at the end.
     for part in [*parts, *urgent] if out.is_terminal and height > out.height // 2 else parts:
         out.print(part.heading, style="yellow" if part.fate == "attention" else "bold")
         for line in part.lines:

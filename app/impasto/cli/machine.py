@@ -11,7 +11,7 @@ from impasto.cli.options import JsonFlag, SetOption, argument, listing_group, op
 from impasto.cli.terminal import out, print_json
 from impasto_system.errors import Refused
 
-# Listed with the cache, but only cleared by name, since it cannot be made again.
+# The undo history is listed with the cache. It cannot be rebuilt, so it is cleared only by name.
 _UNDO = "undo"
 
 

@@ -1,4 +1,4 @@
-"""How commands declare their arguments, and those that several commands share."""
+"""Helpers that declare arguments and options, and the options that several commands share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -50,7 +50,7 @@ CaptionExtensionOption = Annotated[
 
 
 def listing_group(explanation: str, list_command: Callable[[bool], None]) -> typer.Typer:
-    """Make a command with subcommands. Its first is `list`, which it also does when given none."""
+    """Make a command group whose default subcommand is `list`."""
     group = typer.Typer(help=explanation)
     group.command("list")(list_command)
 

@@ -126,7 +126,7 @@ def _option(name: str) -> str:
 
 
 def _within(folder: Path, files: list[Path] | None) -> tuple[str, ...] | None:
-    """Return paths within the folder. They may be given from here, as a shell's wildcard does."""
+    """Make paths relative to `folder`. A shell wildcard gives them relative to the cwd."""
     root = folder.expanduser().absolute()
     paths = (
         file.absolute().relative_to(root) if file.absolute().is_relative_to(root) else file

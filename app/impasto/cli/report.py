@@ -1,4 +1,4 @@
-"""Prints how a run stands: its progress, its files and its verdict, with the way to go on."""
+"""Prints a run's status, files and verdict, and suggests the next command."""
 
 from pathlib import Path
 from typing import Any
@@ -116,7 +116,7 @@ def print_verdict(run: RunFolder, state: RunState) -> None:
 
 
 def _results(run: RunFolder, tag: str) -> list[Path]:
-    """Return the exported files that are there. A model with experts has one for each."""
+    """Return the exported files that exist. A model with experts has one file per expert."""
     experts = last.metadata.experts if (last := last_checkpoint(run)) else ()
     files = result_files(run, adapter_name(run, run.settings()), tag, experts)
     return [file for file in files if file.exists()]

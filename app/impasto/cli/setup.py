@@ -1,4 +1,4 @@
-"""`impasto setup`: install an engine, fill a folder for another machine, or add a menu entry."""
+"""`impasto setup`: install an engine, download one for an offline machine, or add a menu entry."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""What all commands print with. People read standard error; standard output is the result."""
+"""Terminal output for all commands. Results go to stdout; progress and messages go to stderr."""
 
 import json
 import os
@@ -17,19 +17,19 @@ from impasto_system.errors import ImpastoError
 
 # The exit status after Ctrl-C.
 INTERRUPTED = 130
-# Only where it is a command: the word is also common in captions and paths.
+# Matches `impasto` only as a command, since the word is also common in captions and paths.
 _PROGRAM = re.compile(r"""(?<=`)impasto(?=[ `])|(?<=: )impasto(?= \w+ ["'])""")
-# A file's name, or a stranger's metadata, must not give the terminal orders.
+# Control characters are escaped, so that a file name or metadata cannot inject terminal codes.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def program() -> str:
-    """Return what the user types: with a start script, there is no `impasto` on the PATH."""
+    """Return the command that starts Impasto. A start script puts no `impasto` on the PATH."""
     return os.environ.get("IMPASTO_COMMAND") or "impasto"
 
 
 def as_typed(message: str) -> str:
-    """Word the commands in a message as this user would type them."""
+    """Replace `impasto` in a message's commands with what this user types to start it."""
     return _PROGRAM.sub(lambda _: program(), message)
 
 
@@ -67,7 +67,7 @@ def can_prompt() -> bool:
 
 
 class TerminalReporter:
-    """A progress bar on a terminal; elsewhere one line for each stage."""
+    """Shows a progress bar on a terminal, and otherwise prints one line for each stage."""
 
     def __init__(self, bar: bars.Progress) -> None:
         self._bar = bar
@@ -95,7 +95,7 @@ class TerminalReporter:
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
-        """Take the bar off the screen, as for a question."""
+        """Hide the progress bar temporarily, such as while a question is asked."""
         self._bar.stop()
         try:
             yield

@@ -307,7 +307,7 @@ def settings(
 def _overrides(
     config: Path | None, options: dict[str, Any], gpus: str | None, assignments: list[str] | None
 ) -> dict[str, Any]:
-    """Lay the options, which are given by key, over the config, and --set over both."""
+    """Merge the settings. --set overrides `options` (by dotted key), which override the config."""
     from impasto.importers.recognise import refuse_if_foreign
     from impasto.settings.config_file import read_config
     from impasto.settings.overrides import from_keys, merge, parse_assignments, split_entries

@@ -1,1 +1,1 @@
-"""The window. It draws and asks; the work and the rules are in the packages below it."""
+"""The Tk GUI. It only displays and asks; the logic is in the packages that it imports."""

@@ -1,4 +1,4 @@
-"""What differs between desktops: scale, theme, and showing a folder or a clip."""
+"""Desktop integration for each OS: DPI scale, theme, and opening a folder or a clip."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ LEAST_WIDTH, LEAST_HEIGHT = 900, 500
 
 
 def claim_real_pixels() -> None:
-    """Keep Windows from enlarging the window as a blurred picture. Call it before Tk starts."""
+    """Declare DPI awareness, so that Windows does not blur the window. Call it before Tk starts."""
     if sys.platform == "win32":
         with contextlib.suppress(OSError, AttributeError):
             ctypes.windll.shcore.SetProcessDpiAwareness(1)
@@ -30,7 +30,7 @@ def desktop_scale(root: tk.Misc) -> float:
         return 1
     if sys.platform == "win32":
         return root.winfo_fpixels("1i") / 96
-    # Tk's own figure is the monitor's physical one, which is not what the user chose.
+    # Tk reports the monitor's physical DPI, which is not the scale that the user chose.
     if dpi := re.search(r"^Xft\.dpi:\s*(\d+)", _x_resources(), re.MULTILINE):
         return max(1, int(dpi[1]) / 96)
     for name in ("GDK_SCALE", "QT_SCALE_FACTOR"):
@@ -59,7 +59,7 @@ def show_folder(folder: Path) -> None:
 
 
 def play_clip(file: Path) -> None:
-    # The name comes from a run's events, and the desktop would start a program just as readily.
+    # The name comes from a run's event log, and the desktop would run an executable if given one.
     if file.suffix not in (".mp4", ".png"):
         raise Refused(f"{file} is not a sample.", "Draw the samples again.")
     try:
@@ -72,7 +72,7 @@ def play_clip(file: Path) -> None:
 
 
 def _open(path: Path, verb: Literal["open", "explore"]) -> None:
-    # Whole, so that it cannot be taken for an option or an address.
+    # An absolute path cannot be mistaken for an option or a URL.
     path = path.absolute()
     if sys.platform == "win32":
         # Asked to "open" a folder, Windows may prefer a program of that name beside it.
@@ -80,7 +80,7 @@ def _open(path: Path, verb: Literal["open", "explore"]) -> None:
         return
     opener = ["xdg-open"]
     if sys.platform == "darwin":
-        # A folder with an extension may be an application, so it is only pointed at.
+        # A folder with an extension may be an application, so it is revealed and not opened.
         opener = ["open", "-R"] if verb == "explore" and path.suffix else ["open"]
     start_child([*opener, path], detached=True)
 

@@ -1,4 +1,4 @@
-"""Work that happens later or on another thread, and reports back on the Tk thread."""
+"""Background jobs and timers, whose callbacks run on the Tk thread."""
 
 import contextlib
 import gc
@@ -26,7 +26,7 @@ _LARGEST_LOG_BYTES = 2**20
 
 
 def explained(error: BaseException) -> ImpastoError:
-    """Turn an error that nobody foresaw into a message, and log its traceback."""
+    """Wrap an unexpected exception in an ImpastoError, and log its traceback."""
     if isinstance(error, ImpastoError):
         return error
     log = data_folder() / "window.log"
@@ -45,7 +45,7 @@ def explained(error: BaseException) -> ImpastoError:
 
 @dataclass(eq=False, kw_only=True)
 class Job:
-    """Work on a thread, and the `Reporter` that the work is given."""
+    """A background job. It is also the `Reporter` that its work function receives."""
 
     owner: tk.Misc
     post: Callable[["Job", Callable[[], Any]], None]
@@ -59,7 +59,7 @@ class Job:
     _throttle: Throttle = field(default_factory=partial(Throttle, _SECONDS_BETWEEN_REPORTS))
 
     def cancel(self) -> None:
-        """Call none of its callbacks from now on, and end the work at its next report."""
+        """Suppress the job's callbacks, and stop its work at the next progress report."""
         self.is_cancelled = True
 
     @property
@@ -78,7 +78,7 @@ class Job:
 
 
 class Jobs:
-    """The window's threads. They only fill a queue of callbacks, which the Tk thread empties."""
+    """Runs jobs on threads, which never call Tk: they queue callbacks for the Tk thread."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Job, Callable[[], Any] | None]] = queue.SimpleQueue()
@@ -87,9 +87,9 @@ class Jobs:
     def serve(self, root: tk.Misc, complain: Callable[[ImpastoError], None]) -> None:
         """Deliver callbacks in the loop of `root`, and unhandled failures to `complain`."""
         self._timer, self._complain = Timer(root, self._poll), complain
-        # Each call into Tk gives up the interpreter's lock, and must get it back soon.
+        # Each call into Tk releases the GIL, and a short interval gets it back quickly.
         sys.setswitchinterval(0.0002)
-        # A collection on another thread could free a Tk picture, and so call Tk from there.
+        # Garbage collection on another thread could free a PhotoImage, and so call Tk there.
         gc.freeze()
         gc.disable()
 
@@ -106,8 +106,8 @@ class Jobs:
     ) -> Job:
         """Start `work` on a thread. The callbacks run on the Tk thread, while `owner` exists.
 
-        Work that `must_finish` goes on without its owner, and the program waits for it.
-        If it then fails, the window says so.
+        A `must_finish` job outlives its owner, and the program waits for it before exiting.
+        If it fails after its owner is gone, the window still shows the error.
         """
 
         def conclude(callback: Callable[[Any], Any], outcome: object) -> None:
@@ -150,13 +150,13 @@ class Jobs:
                 job.cancel()
 
     def collect_garbage(self) -> None:
-        """Do on the Tk thread what the disabled collector would do."""
+        """Collect garbage on the Tk thread, since `serve` disables automatic collection."""
         young, middle, old = gc.get_count()
         if young > 2000:
             gc.collect(2 if old > 50 else 1 if middle > 10 else 0)
 
     def _poll(self) -> None:
-        # First, because a callback may wait in a dialog.
+        # The next poll is scheduled first, because a callback may block in a dialog.
         if self._open:
             self._timer.ensure(_POLL_MS)
         deadline = time.monotonic() + _SECONDS_PER_POLL
@@ -220,7 +220,7 @@ class Timer:
         self.ensure(delay)
 
     def ensure(self, delay: int | Literal["idle"]) -> None:
-        """Start, unless it is running already."""
+        """Start the timer, unless it is already running."""
         self._id = self._id or self._root.after(delay, self._fire)
 
     def cancel(self) -> None:

@@ -1,4 +1,4 @@
-"""The start of the window, and what is said when it cannot start."""
+"""Opens the window, or explains why it cannot open."""
 
 import signal
 
@@ -31,14 +31,14 @@ def open_window() -> None:
         raise ImpastoError(f"The window cannot open: {reason}.", remedy) from error
     except Exception as error:
         raise explained(error) from error
-    # File managers, players and browsers are started by the system, with our variables.
+    # File managers, players and browsers would otherwise inherit the bundle's variables.
     bundle.keep_variables_private()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: window.root.after_idle(window.close))
     try:
         window.root.mainloop()
     except tkinter.TclError:
-        # On Windows, customtkinter handles events before the loop, and trips if one closed us.
+        # On Windows, customtkinter handles events before the loop, and fails if one closed us.
         if window.root.children:
             raise
     jobs.finish()

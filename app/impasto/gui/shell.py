@@ -1,4 +1,4 @@
-"""What a page and the window know of each other."""
+"""The interface between the window (`Shell`) and its pages (`Page`)."""
 
 import tkinter as tk
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ class Shell(ABC):
     def __init__(self, root: tk.Tk, preferences: Preferences) -> None:
         self.root, self.preferences = root, preferences
         self.page_name = "data" if preferences.welcomed else "setup"
-        # None until they have first been read.
+        # This is None until the runs have first been read.
         self.runs: dict[RunFolder, RunSummary] | None = None
         self.chosen_run: RunFolder | None = None
         self._reading_runs, self._saving = SingleJob(root), SingleJob(root)
@@ -42,17 +42,17 @@ class Shell(ABC):
 
     @abstractmethod
     def refresh_page(self) -> None:
-        """Have the page in front show the present state."""
+        """Refresh the current page."""
 
     @abstractmethod
     def restyle(self) -> None:
-        """Build the pages anew, in the theme and the scale of the preferences."""
+        """Rebuild the pages with the theme and the scale in the preferences."""
 
     @abstractmethod
     def tell(
         self, headline: str, more: str = "", tone: Tone = "good", buttons: Buttons | None = None
     ) -> None:
-        """Show a message at the foot. Only good news without a button leaves by itself."""
+        """Show a message at the bottom. Only a "good" one without buttons disappears by itself."""
 
     def complain(self, error: BaseException) -> None:
         known = explained(error)
@@ -62,7 +62,7 @@ class Shell(ABC):
     def remedies(
         self, error: ImpastoError, own: Mapping[Kind, tuple[str, Command]] | None = None
     ) -> tuple[str, Buttons]:
-        """Return an error's advice and the buttons for its actions, a page's `own` among them."""
+        """Return an error's advice and buttons for its actions. `own` adds a page's buttons."""
         offered: dict[Kind, tuple[str, Command]] = {
             kind: (way.button, partial(self.show, way.page))
             for kind, way in words.WAYS.items()
@@ -75,7 +75,7 @@ class Shell(ABC):
         return words.advice(error, at_hand), dict(used.values())
 
     def announce(self, page: str, headline: str, tone: Tone) -> None:
-        """Tell a page's news to a user who has gone to another page."""
+        """Show a message with a link to `page`, unless that page is the current one."""
         if self.page_name != page:
             self.tell(headline, tone=tone, buttons={"Show": partial(self.show, page)})
 
@@ -89,7 +89,7 @@ class Shell(ABC):
         self.refresh_page()
 
     def replace_form(self, form: SettingsForm) -> None:
-        """Put other settings on the Train page, with a way back."""
+        """Replace the Train page's settings, and offer Undo."""
 
         def use(chosen: SettingsForm) -> None:
             self.preferences.draft = chosen
@@ -142,7 +142,7 @@ class Shell(ABC):
 
 
 class Task(NamedTuple):
-    """Long work of a page, as the sidebar shows it."""
+    """A page's long-running job, as the sidebar shows it."""
 
     title: str
     detail: str
@@ -154,7 +154,7 @@ class Task(NamedTuple):
 class Page(Box):
     """A page is built when it is first shown, and kept until the theme or the scale changes."""
 
-    # Of theme.toml. A page without one is not in the sidebar.
+    # The name of an icon in theme.toml. A page without one is not in the sidebar.
     icon: ClassVar[str] = ""
 
     def __init__(self, parent: tk.Misc, shell: Shell) -> None:
@@ -166,15 +166,15 @@ class Page(Box):
         raise NotImplementedError
 
     def shown(self) -> None:
-        """Catch up, on coming to the front."""
+        """Refresh the page. Called when it is shown, and when the form changes."""
 
     def tick(self) -> None:
-        """Follow what changes by itself. Called twice a second while the page is in front."""
+        """Poll for changes. Called twice a second while the page is shown."""
 
     def going_on(self) -> Task | None:
         """Return the work that the sidebar should show while the page is not in front."""
         return None
 
     def may_close(self) -> bool:
-        """Save what is unsaved, or ask. False keeps the page, and the window, open."""
+        """Save pending changes or ask the user. Return False to keep the window open."""
         return True

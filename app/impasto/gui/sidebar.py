@@ -1,4 +1,4 @@
-"""The way between the pages, with what is going on at its foot."""
+"""The navigation sidebar, with the progress of the current task at its bottom."""
 
 import tkinter as tk
 from collections.abc import Callable, Iterable, Mapping
@@ -75,7 +75,7 @@ def training_task(runs: Iterable[RunSummary]) -> Task | None:
 
 
 def _on_click(widget: tk.Misc, command: Callable[[], None]) -> None:
-    """Make a surface, with all that is on it, act as one button."""
+    """Make a widget and all its descendants act as one button."""
     tk.Misc.bind(widget, "<ButtonRelease-1>", lambda _: command(), "+")
     widget.tk.call(widget, "configure", "-cursor", "hand2")
     for child in tk.Misc.winfo_children(widget):

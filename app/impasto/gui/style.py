@@ -61,7 +61,7 @@ class Colours:
 
 
 def _cached(draw: Callable[..., Image.Image]) -> Callable[..., ImageTk.PhotoImage]:
-    """Turn what a method of Look draws into a Tk picture, kept until the look changes."""
+    """Convert a Look method's image to a PhotoImage, cached until the theme or scale changes."""
 
     def get(look: "Look", *arguments: Hashable) -> ImageTk.PhotoImage:
         if (key := (draw, *arguments)) not in look.images:
@@ -80,7 +80,7 @@ class Look:
 
     def choose(self, *, is_light: bool, scale: float) -> None:
         self.colours, self.scale = Colours(**_THEME["light" if is_light else "dark"]), scale
-        # The one spacing scale.
+        # All padding and gaps use these five sizes.
         self.xs, self.s, self.m, self.l, self.xl = (self.px(n) for n in (4, 8, 12, 16, 24))
         self.control_height, self.radius = 2 * self.px(17), self.px(8)
         self._measures: dict[Role, tk.Label] = {}
@@ -105,7 +105,7 @@ class Look:
 
     def width_of(self, text: str, role: Role) -> int:
         if role not in self._measures:
-            # It is never shown, and keeps Tk from loading the font for each measurement.
+            # This hidden label keeps the font loaded, or Tk would reload it for each measurement.
             self._measures[role] = tk.Label(font=self.font(role))
         return int(self._measures[role].tk.call("font", "measure", self.font(role), text))
 
@@ -150,7 +150,7 @@ class Look:
 
     @_cached
     def strut(self, height: int) -> Image.Image:
-        """Make a clear picture, the one way to get taller rows in a menu."""
+        """Make a transparent spacer image, the only way to get taller rows in a Tk menu."""
         return Image.new("RGBA", (1, self.px(height)))
 
 
@@ -162,7 +162,7 @@ def _inked(oversized_mask: Image.Image, colour: str) -> Image.Image:
 
 
 def rounded(picture: Image.Image, radius: int, behind: str) -> Image.Image:
-    """Paint `behind` over the corners. Tk is slow to draw pictures that are partly clear."""
+    """Round the corners by painting the colour `behind` over them: Tk draws transparency slowly."""
     radius = max(1, min(radius, min(picture.size) // 2))
     side = radius * _OVERSIZE
     corner = Image.new("L", (side, side), 255)

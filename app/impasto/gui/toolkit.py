@@ -1,7 +1,7 @@
-"""The one import of customtkinter, made without harm to the windows that are open already.
+"""Imports customtkinter without crashing windows that are already open.
 
-On Linux its import copies its fonts over those in ~/.fonts. An open window has them mapped, and
-dies of a bus error if it reads one while that is cut short.
+On Linux the import overwrites its fonts in ~/.fonts. An open window has them memory-mapped, and
+dies of a bus error if it reads one while the file is truncated.
 """
 
 import shutil
@@ -19,7 +19,7 @@ def _install_font(font: str, folder: str) -> None:
         write_atomically(installed, content)
 
 
-# Its font manager has run by the time that it can be reached, so what it calls is changed.
+# The font manager runs during the import, too early to patch, so `shutil.copy` is patched instead.
 _copy, vars(shutil)["copy"] = shutil.copy, _install_font
 try:
     import customtkinter as ctk
@@ -29,7 +29,7 @@ finally:
 
 def new_root() -> tk.Tk:
     """Make the top-level window, with customtkinter's polling turned off."""
-    # On Linux it would start a process 30 times a second to ask for the desktop's theme.
+    # On Linux, customtkinter would start a process 30 times a second to poll the desktop's theme.
     ctk.deactivate_automatic_dpi_awareness()
     ctk.set_appearance_mode("dark")
     ctk.AppearanceModeTracker.update_loop_running = True

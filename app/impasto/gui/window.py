@@ -1,4 +1,4 @@
-"""The window: the sidebar, the page in front, and the message at its foot."""
+"""The main window: the sidebar, the current page, and the message bar at the bottom."""
 
 import contextlib
 import locale
@@ -47,7 +47,7 @@ class Window(Shell):
         preferences, problem = load_preferences()
         desktop.claim_real_pixels()
         super().__init__(root := new_root(), preferences)
-        # Tk writes its numbers with a point, and then reads them by the locale.
+        # Tk formats numbers with a decimal point, but parses them according to the locale.
         locale.setlocale(locale.LC_NUMERIC, "C")
         jobs.serve(root, self.complain)
         root.report_callback_exception = lambda _kind, error, _trace: self._report(error)
@@ -129,7 +129,7 @@ class Window(Shell):
         root.destroy()
 
     def _close_after(self, awaited: list[Job]) -> None:
-        """Close when these jobs have ended. After a failure the window stays, to say so."""
+        """Close once these jobs have ended. If one failed, stay open and show its error."""
         if any(job.is_running for job in awaited):
             self.root.after(_TICK_MS, self._close_after, awaited)
         elif failure := next((job.failure for job in awaited if job.failure), None):
@@ -138,7 +138,7 @@ class Window(Shell):
             self.close()
 
     def _report(self, error: BaseException) -> None:
-        with contextlib.suppress(tk.TclError):  # The window is gone, and the log has it.
+        with contextlib.suppress(tk.TclError):  # The window is gone; the error is in the log.
             self.complain(error)
 
     def _dismiss(self) -> None:

@@ -1,4 +1,4 @@
-"""Figures, errors and their actions, as the window words them."""
+"""Formats numbers, errors and their suggested actions as text for the window."""
 
 import time
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ STATUS: dict[Status, str] = {
     "finished": "Finished",
     "failed": "Failed",
 }
-# Nothing that is counted one by one comes near it.
+# A progress total above this is taken for bytes, since no count of items is as large.
 _FEWEST_BYTES = 2**20
 
 
@@ -29,7 +29,7 @@ class Way(NamedTuple):
 
     # Completes "To go on from step 100, ...". It may hold the action's first argument.
     instruction: str
-    # Where a message has room for a button: its title, and the page that it opens.
+    # The title of the button that a message may show, and the page that it opens.
     button: str = ""
     page: str = ""
 
@@ -56,19 +56,19 @@ WAYS: dict[Kind, Way] = {
     "stop": Way("use Stop on the Runs page"),
     "train": Way("open it under Presets on the Train page"),
 }
-# An action that begins with one of these options is done in this way, whatever its kind.
-# Of the kind "option", all others are left unsaid.
+# The instruction for an action whose first argument is one of these options, whatever its kind.
+# Other actions of the kind "option" are not shown in the window.
 _OPTIONS = {
     "--model": "pick one from the list",
     "--data": "use Choose a folder",
     "--full": "use Full check on the System page",
 }
-# These options of the set-up have no control, and are the only commands that the window shows.
+# These `setup` options have no control in the window, so it shows the terminal command instead.
 _ONLY_IN_A_TERMINAL = ("--arch", "--download", "--hip-sdk", "--zluda")
 
 
 class Advised(Protocol):
-    """An error, or a record of a finding."""
+    """Anything with advice and actions, such as an error or a health finding."""
 
     @property
     def advice(self) -> str: ...
@@ -77,7 +77,7 @@ class Advised(Protocol):
 
 
 def advice(problem: Advised, at_hand: Mapping[Kind, str] | None = None) -> str:
-    """Word a problem's advice and actions. `at_hand` has instructions for controls beside it."""
+    """Format a problem's advice and actions. `at_hand` overrides the instructions in WAYS."""
     sentences = [problem.advice]
     for action in problem.actions:
         first, *_ = action.arguments or ("",)
@@ -96,7 +96,7 @@ def needs_terminal(action: Action) -> bool:
 
 
 def message(told: str | ImpastoError, at_hand: Mapping[Kind, str] | None = None) -> str:
-    """Word an error as one paragraph. Text stays as it is."""
+    """Format an error as one paragraph. A string is returned unchanged."""
     return told if isinstance(told, str) else f"{told.cause} {advice(told, at_hand)}".strip()
 
 
@@ -113,12 +113,12 @@ def progress(stage: str, done: int, total: int | None) -> str:
 
 
 def result_of(method: str, adapter: str = "LoRA") -> str:
-    """Name what a run leaves. ComfyUI loads every kind of adapter as a LoRA."""
+    """Return the noun for a run's output. ComfyUI loads every kind of adapter as a LoRA."""
     return {"embedding": "embedding", "full": "model"}.get(method, adapter)
 
 
 def when(moment: float) -> str:
-    """Give the time for a moment of today, and else the date."""
+    """Format a timestamp as a time if it is today, and otherwise as a date."""
     local = time.localtime(moment)
     if time.strftime("%x", local) == time.strftime("%x"):
         return time.strftime("%H:%M", local)
@@ -126,6 +126,6 @@ def when(moment: float) -> str:
 
 
 def place(path: Path) -> str:
-    """Write a path with ~ for the home folder."""
+    """Format a path with ~ for the home folder."""
     is_at_home = path.is_relative_to(Path.home())
     return str(Path("~", path.relative_to(Path.home())) if is_at_home else path)

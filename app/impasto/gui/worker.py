@@ -1,6 +1,6 @@
 """Runs the window's long work in another process.
 
-A thread that works through 30,000 pictures holds the interpreter's lock, and every one of the
+A thread that works through 30,000 pictures holds the GIL, and every one of the
 window's calls into Tk would have to wait for it.
 """
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def call_in_worker(function: Callable[..., T], arguments: tuple[Any, ...], reporter: Reporter) -> T:
-    """Return `function(*arguments, reporter)`. A reporter that raises cancels it."""
+    """Run `function(*arguments, reporter)` in a worker. If `reporter` raises, cancel it."""
     worker = Worker.spawned(run=function)
     with contextlib.suppress(psutil.Error):
         psutil.Process(worker.pid).nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 5))

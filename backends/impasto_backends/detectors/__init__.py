@@ -1,1 +1,1 @@
-"""One module for each place that knows about GPUs. None of them raises on what it is shown."""
+"""One module for each source of GPU information. None of them raises on malformed input."""

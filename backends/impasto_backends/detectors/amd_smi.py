@@ -32,7 +32,7 @@ def parse(text: str) -> list[tuple[Gpu, GpuReading]]:
 
 
 def _query(host: Host, command: str) -> list[tuple[Gpu, GpuReading]]:
-    # The one in the Windows driver can raise an administrator's prompt.
+    # The amd-smi in the Windows driver can trigger an administrator (UAC) prompt.
     if host.system == "windows":
         return []
     return parse(host.run("amd-smi", command, "--json") or "")

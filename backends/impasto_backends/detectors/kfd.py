@@ -1,4 +1,4 @@
-"""Reads Linux's amdgpu driver in sysfs, which needs no ROCm and which no override misleads."""
+"""Reads Linux's amdgpu driver through sysfs, which needs no ROCm and ignores gfx overrides."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -49,7 +49,7 @@ def parse(text: str) -> Gpu | None:
 
 
 def carve_out_mib(host: Host, gpu: Gpu) -> int | None:
-    """Return what the firmware has set aside for integrated graphics."""
+    """Return the RAM that the firmware reserves as an iGPU's VRAM."""
     device = _device_folder(gpu)
     size = host.read_text(device / "mem_info_vram_total") if device else None
     return values.whole(size, values.MIB)
@@ -68,7 +68,7 @@ def read(host: Host, gpu: Gpu) -> GpuReading:
     def memory(name: str) -> int | None:
         return values.whole(host.read_text(device / name), values.MIB)
 
-    # Integrated graphics compute in shared memory, when that is more than their own small part.
+    # An iGPU computes in shared RAM (GTT) when that is larger than its reserved VRAM.
     shares = (memory("mem_info_gtt_total") or 0) > (memory("mem_info_vram_total") or 0)
     pool = "gtt" if gpu.integrated and shares else "vram"
     return GpuReading(

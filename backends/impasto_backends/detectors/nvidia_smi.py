@@ -31,7 +31,7 @@ def versions(host: Host) -> dict[str, str | None]:
 
 
 def parse_versions(text: str) -> dict[str, str | None]:
-    """Parse `--version`. From driver 610 on, the old labels hold prose."""
+    """Parse `--version`. From driver 610 on, the old labels hold prose instead of versions."""
     lines = {label.lower(): value for label, value in values.labelled_lines(text).items()}
     return {
         "driver": _version(lines, "kmd version", "driver version"),
@@ -44,7 +44,7 @@ def read(host: Host) -> list[tuple[Gpu, GpuReading]]:
 
 
 def parse(text: str) -> list[tuple[Gpu, GpuReading]]:
-    # It quotes nothing.
+    # nvidia-smi never quotes a field, so splitting at commas is enough.
     table = [line.split(",") for line in text.splitlines() if "," in line]
     columns = [title.partition("[")[0].strip() for title in table[0]] if table else []
     if "name" not in columns:
@@ -75,7 +75,7 @@ def _gpu(row: dict[str, str], position: int) -> Gpu:
         name=values.words(row["name"]),
         arch=f"sm_{capability[1]}{capability[2]}" if capability else None,
         memory_mib=memory_mib,
-        # One that shares the system's memory reports none, but so does one that may not say.
+        # No memory size may mean an iGPU, or only that the driver withholds the size.
         integrated=False if memory_mib else None,
         ordinal=position if index is None else index,
         uuid=values.words(row.get("uuid")),

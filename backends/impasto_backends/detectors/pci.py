@@ -25,7 +25,7 @@ def find(host: Host) -> list[Gpu]:
                 vendor=vendor,
                 pci_address=address,
                 device_id=values.hex_id(host.read_text(device / "device")),
-                # Intel's own graphics are always here, and its runtime counts by address.
+                # Intel's iGPU is always at this address, and its runtime orders GPUs by address.
                 integrated=address == "0000:00:02.0" if is_intel else None,
                 ordinal=sum(gpu.vendor == "intel" for gpu in gpus) if is_intel else None,
             )

@@ -8,7 +8,7 @@ from typing import Any
 from impasto_system.documents import require_modest
 
 MIB = 2**20
-# No name or number of a GPU is longer.
+# Longer text cannot be a GPU's name or version.
 _LONGEST_TEXT = 200
 _NUMBER = re.compile(r"\s*\(?(-?\d{1,15}(?:\.\d+)?)(?![\d.]*[eE][-+]|\d)")
 
@@ -37,7 +37,7 @@ def hex_id(value: object) -> int | None:
 
 
 def words(value: object) -> str | None:
-    """Return text that says something: not "N/A", a remark in brackets or a bare id."""
+    """Return stripped text, or None for "N/A", a remark in brackets or a bare hex id."""
     text = value.strip() if isinstance(value, str) else ""
     if len(text) > _LONGEST_TEXT or not text.isprintable():
         return None

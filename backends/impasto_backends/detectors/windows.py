@@ -39,7 +39,7 @@ def read(host: Host, gpus: list[Gpu]) -> list[GpuReading]:
         if luid is None:
             readings.append(GpuReading(memory_total_mib=gpu.memory_mib))
             continue
-        # The total of integrated graphics includes what they share with the processor.
+        # An iGPU's total memory includes shared RAM, so its usage must too.
         pools = [memory, host.counters(SHARED_COUNTER)] if gpu.integrated else [memory]
         readings.append(
             GpuReading(
@@ -59,7 +59,7 @@ def dedicated_in_use_mib(host: Host, gpu: Gpu) -> int | None:
 
 
 def shared_by_process_mib(host: Host, pid: int) -> int | None:
-    """Return the RAM that a process has as GPU memory: what it pinned, and what spilled."""
+    """Return a process's shared GPU memory: pinned RAM, plus what spilled out of VRAM."""
     # An instance is named like pid_812_luid_0x0_0xE0F1_phys_0.
     return _sum_mib(host.counters(PROCESS_SHARED_COUNTER), f"pid_{pid}_")
 
@@ -85,7 +85,7 @@ def _adapters(host: Host) -> list[tuple[str, dict[str, Any]]]:
         keys = [host.registry_values(rf"{DEVICES}\{id_}").get("Driver") for id_ in present]
         drivers = [host.registry_values(rf"{CLASSES}\{key}") if key else {} for key in keys]
         return list(zip(present, drivers, strict=True))
-    # Second best, since the registry also keeps cards that were taken out.
+    # The driver keys are only a fallback, since they also list cards that were removed.
     display = rf"{CLASSES}\{DISPLAY_CLASS}"
     drivers = [host.registry_values(rf"{display}\{key}") for key in host.registry_subkeys(display)]
     return [(str(driver.get("MatchingDeviceId")), driver) for driver in drivers]
@@ -109,7 +109,7 @@ def _gpu(hardware_id: str, driver: dict[str, Any]) -> Gpu | None:
         name=name,
         memory_mib=values.whole(memory, values.MIB) or None,
         integrated=not _ARC_CARD.search(name) if name and gpu.vendor == "intel" else None,
-        # NVIDIA's number here is not the one that its drivers go by.
+        # For NVIDIA, DriverVersion is Windows' numbering and not the driver's release number.
         driver=None if gpu.vendor == "nvidia" else values.words(driver.get("DriverVersion")),
     )
 

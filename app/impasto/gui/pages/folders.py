@@ -1,4 +1,4 @@
-"""What can be done with the folders of pictures, which the Data and Train pages both offer."""
+"""The menu and dialogs for dataset folders, shared by the Data and Train pages."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ from impasto.settings.fields import describe_field
 from impasto_system.errors import Refused
 
 _AS_FOR_THE_RUN = "as on the Train page"
-# The fields of the first dialog, each with its label and its placeholder.
+# The text fields of `ask_options`, each with its label and its placeholder.
 _TEXTS = {
     "repeats": ("Repeats", "1"),
     "trigger": ("Trigger word", _AS_FOR_THE_RUN),
@@ -44,7 +44,7 @@ def drop_folder(shell: Shell, folder: FolderForm) -> None:
 
 
 def folder_items(shell: Shell) -> list[MenuItem]:
-    """List what can be done with the folders, each below a line of its own."""
+    """Build the folder menu, with a separator above each folder's items."""
     add_prior = partial(add_folder, shell, regularisation=True)
     items: list[MenuItem] = [("Add regularisation pictures…", add_prior)]
     for folder in shell.form.folders:
@@ -62,7 +62,7 @@ def folder_items(shell: Shell) -> list[MenuItem]:
 
 
 def ask_options(shell: Shell, folder: FolderForm) -> None:
-    """Let the user change a folder's commonest options, and only to values that are valid."""
+    """Show the dialog for a folder's common options, which accepts only valid values."""
     dialog = Dialog(shell.root, f"Options for {Path(folder.path).name}", folder.path)
     rows = stack(Rows(dialog.body))
     fields = {name: rows.field(label, "", usual) for name, (label, usual) in _TEXTS.items()}
@@ -96,7 +96,7 @@ def _ask_more_options(shell: Shell, folder: FolderForm) -> None:
 
 
 def _add_option(rows: Rows, name: str, text: str) -> Callable[[], str]:
-    """Add an option's control, and return what reads its text."""
+    """Add an option's control, and return a function that reads its text."""
     field = describe_field(name, DataFolder.model_fields[name])
     label, usual = name.replace("_", " ").capitalize(), field.default
     read: Callable[[], str]
@@ -129,7 +129,7 @@ def _locate(shell: Shell, path: Path) -> None:
 
 
 def _show(folder: Path) -> None:
-    # The desktop's way would make it anew, and empty.
+    # `desktop.show_folder` would create a missing folder.
     if not browsing.is_folder(folder):
         advice = "Plug its drive in, locate it, or stop using it."
         raise Refused(f"The folder {folder} does not exist.", advice)

@@ -55,7 +55,7 @@ class SetupPage(Page):
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._logged: deque[str] = deque(maxlen=_LOG_LINES)
         self._progress = Task("Setting up", "Beginning", 0, None, "setup")
-        # How the work ended, unseen so far.
+        # True if the set-up ended while another page was shown, so its outcome must stay up.
         self._has_news = False
 
     def going_on(self) -> Task | None:
@@ -100,7 +100,7 @@ class SetupPage(Page):
         self._step.clear()
         card = stack(Card(self._step, title, pad=look.xl))
         buttons = at_bottom(Box(card.body), look.l)
-        # On a small screen the way forward must not lie hidden below.
+        # On a small screen the buttons could otherwise be scrolled out of view.
         self._step.bind("<Configure>", lambda _: reveal(buttons))
         return card.body, buttons
 
@@ -121,7 +121,7 @@ class SetupPage(Page):
         install = partial(self._install, proposal)
         go = at_left(Button(buttons, verb, partial(install, afresh=False), "primary"), after=look.s)
         can_go = not proposal.problems
-        # The button answers the other questions.
+        # Only downloads need a checkbox; pressing the button answers the other questions.
         consents = [each.download for each in self._setup.questions(proposal) if each.download]
         go.set(enabled=can_go and not consents)
         if consents:
@@ -158,7 +158,7 @@ class SetupPage(Page):
         setup = self._setup
 
         def work(reporter: Reporter) -> Engine:
-            # The button works only once the box is ticked.
+            # Consent is given: the button is enabled only once any download's box is ticked.
             engine = setup.install(proposal, reporter, self._lines.put, consent=True, afresh=afresh)
             setup.machine.make_default(engine.backend)
             return engine

@@ -1,4 +1,4 @@
-"""What the file browser lists, and what it takes for an answer."""
+"""Lists folders for the file browser, and validates the path that the user picks."""
 
 import contextlib
 import os
@@ -42,7 +42,7 @@ class Wanted:
 
 
 def is_folder(path: Path) -> bool:
-    """Like `Path.is_dir`, but raise for nothing that can be typed."""
+    """Test for a folder. Unlike `Path.is_dir`, this never raises on an invalid path."""
     return os.path.isdir(path)  # noqa: PTH112
 
 

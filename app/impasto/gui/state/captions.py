@@ -1,4 +1,4 @@
-"""Captions between the keyboard and their files."""
+"""Holds typed captions until they are saved, and resolves conflicts with outside edits."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,22 +8,22 @@ from impasto.dataset.editing.save_caption import CaptionChanged, save_caption, t
 from impasto.gui.state.gallery import Entry
 from impasto_system.errors import ImpastoError
 
-# Given the user's text and another program's change, returns the text to keep, if it is decided.
+# Given the user's text and another program's change, returns the text to keep, or None.
 Settle = Callable[[str, CaptionChanged], str | None]
 
 
 class Edit(NamedTuple):
-    # As it was when the typing began.
+    # The entry as it was when the typing began.
     entry: Entry
     text: str
 
 
 class CaptionEdits:
-    """What has been typed. It is kept until it is in its file, however often saving fails."""
+    """The captions that have been typed. Each is kept until it has been saved successfully."""
 
     def __init__(self) -> None:
         self.unsaved: dict[Path, Edit] = {}
-        # Since the last reading of the folders began, which may therefore have missed them.
+        # The edits saved since the last rescan began, which that rescan may have missed.
         self.saved: list[Edit] = []
 
     def text_of(self, entry: Entry) -> str:
@@ -35,8 +35,8 @@ class CaptionEdits:
         self.unsaved[entry.caption_file] = Edit(begun.entry if begun else entry, text)
 
     def save(self, settle: Settle, failed: Callable[[ImpastoError], None]) -> list[Edit]:
-        """Write what can be written, and return the captions that have changed."""
-        # Taken out first: a question in `settle` takes the focus, which asks for a save again.
+        """Save the pending captions that can be saved, and return those that changed."""
+        # `unsaved` is emptied first: a dialog in `settle` moves the focus, which saves again.
         waiting, self.unsaved, changed = self.unsaved, {}, []
         try:
             for file, (entry, text) in list(waiting.items()):

@@ -11,7 +11,7 @@ Points = tuple[tuple[float, float], ...]
 
 
 def reduced(losses: Mapping[int, float | None], most: int) -> Points:
-    """Average neighbouring steps into at most `most` points, without those that are not finite."""
+    """Average neighbouring steps into at most `most` points, skipping non-finite losses."""
     steps = np.fromiter(losses, float, len(losses))
     values = np.array(list(losses.values()), float)
     finite = np.isfinite(values)
@@ -26,7 +26,7 @@ def reduced(losses: Mapping[int, float | None], most: int) -> Points:
 
 
 def smoothed(points: Points) -> Points:
-    """Take a centred moving mean, which unlike a running one does not lag behind."""
+    """Smooth with a centred moving average, which does not lag as an EMA does."""
     if len(points) < 10:
         return points
     steps, values = np.array(points).T

@@ -1,4 +1,4 @@
-"""What to expect of a run before it starts."""
+"""Estimates a run's steps, memory and time before it starts."""
 
 import contextlib
 import statistics
@@ -24,12 +24,12 @@ from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import SILENT, Reporter
 
 _RUNS_CONSULTED, _RUNS_AVERAGED = 30, 3
-# The rest of a plan depends on tests of the GPU, when the run starts.
+# The plan's fields that can be forecast. The rest depend on probing the GPU at the run's start.
 _FORECAST = ("recompute", "offload", "weights", "products", "stream")
 
 
 class NeedsNetwork(BadSetting):
-    """A catalog model that is not here, and cannot be fetched just now."""
+    """A catalog model is not downloaded, and the hub cannot be reached."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +40,9 @@ class Estimate:
     pictures: int
     # How many of `pictures` are clips.
     clips: int
-    # For validation, besides `pictures`.
+    # How many are held out for validation. `pictures` does not include them.
     held_out: int
-    # Without loading and samples. None until this family has trained on this device.
+    # Training time without loading and sampling. None until this family has run on this device.
     seconds: float | None = None
     # None if nothing is set up to train yet.
     device: str | None = None
@@ -51,7 +51,7 @@ class Estimate:
     unreachable: str | None = None
 
     def chosen(self) -> dict[str, str]:
-        """Return the value that each setting will have, where that is known, as it is typed."""
+        """Return each setting's resolved value, where it is known, as text for the form."""
         values = {f"{t}.{name}": value for t, table in self.settings for name, value in table}
         if not self.memory.problem:
             values |= {f"memory.{name}": getattr(self.memory.plan, name) for name in _FORECAST}
@@ -63,7 +63,7 @@ class Estimate:
 
 
 def estimate(overrides: Overrides, reporter: Reporter = SILENT) -> Estimate:
-    """Raises BadSetting with the key of the field at fault."""
+    """Estimate a run. Raises BadSetting with the key of the field at fault."""
     try:
         check_model(overrides)
     except NeedsNetwork as error:
@@ -87,7 +87,7 @@ def estimate(overrides: Overrides, reporter: Reporter = SILENT) -> Estimate:
 
 
 def check_model(overrides: Overrides) -> None:
-    """Raise whatever is wrong with the model as a fault of its setting."""
+    """Check that the model can be used, and raise any problem as a BadSetting."""
     model = build_settings(overrides).model
     if not model.source:
         return
@@ -106,7 +106,7 @@ def check_model(overrides: Overrides) -> None:
 
 @contextlib.contextmanager
 def _blaming(key: str) -> Iterator[None]:
-    """Give errors the key of the setting that they begin with, or else `key`."""
+    """Re-raise errors as BadSetting, for the key that the message starts with, or else `key`."""
     try:
         yield
     except BadSetting:
@@ -136,7 +136,7 @@ def _device_name(settings: RecipeSettings) -> str | None:
 
 
 def _seconds(run: ResolvedRun, device: str) -> float | None:
-    """Scale the pace of the latest runs of this family on this device to the new run."""
+    """Estimate the training time from recent runs of this family on this device."""
     paces = []
     for earlier in map(summarise_run, history.known_runs()[:_RUNS_CONSULTED]):
         pace = earlier.state.seconds_per_step

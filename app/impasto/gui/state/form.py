@@ -19,7 +19,7 @@ from impasto.settings.presets import defaults_for, purposes
 
 FOLDERS, PURPOSE = "data.folders", "train.purpose"
 FOLDER_OPTIONS = tuple(name for name in DataFolder.model_fields if name != "path")
-# What is usual for other fields depends on these.
+# The defaults of other fields depend on these.
 _DECIDING = ("train.method", "train.optimizer")
 
 
@@ -49,7 +49,7 @@ class FolderForm(BaseModel):
         self.options = options
 
     def summary(self) -> str:
-        """Give the options in a few words."""
+        """Summarize the options in one line."""
         texts = self.overrides()
         texts |= {name: Path(texts[name]).name for name in ("masks", "before") if name in texts}
         parts = [f"{name}: {texts[name]}" for name in FOLDER_OPTIONS if name in texts]
@@ -81,7 +81,7 @@ class SettingsForm(BaseModel):
         return form
 
     def usual(self, key: str) -> str:
-        """Return what a field holds until it is changed."""
+        """Return a field's default, given the purpose, the method and the optimizer."""
         if key == "train.optimizer" and self.values.get("train.method") == "full":
             return build_settings({"train": {"method": "full"}}).train.optimizer
         purpose = purposes().get(self.purpose or "")
@@ -104,7 +104,7 @@ class SettingsForm(BaseModel):
             self.values[key] = text.strip()
 
     def add_folder(self, path: Path, regularisation: bool = False) -> None:
-        """Add a folder, unless it lies in one of its kind, which is read to any depth."""
+        """Add a folder, unless it is inside one of the same kind: folders are read recursively."""
         path = path.absolute()
         alike = [each for each in self.folders if each.is_regularisation == regularisation]
         if not any(path.is_relative_to(folder.path) for folder in alike):
@@ -136,7 +136,7 @@ class SettingsForm(BaseModel):
 
     def _overrides_of(self, keys: list[str]) -> Overrides:
         overrides: Overrides = {}
-        # A field that another release had is left out.
+        # Keys that only another release of Impasto knows are skipped.
         for key in (key for key in keys if key in form_fields()):
             value: Any = self.values.get(key, "")
             if key == FOLDERS:

@@ -1,4 +1,4 @@
-"""The user's folders as one list to browse: filtered, framed and split as training would."""
+"""The dataset as one list to browse, with the buckets and the validation split of a new run."""
 
 import contextlib
 import time
@@ -29,7 +29,7 @@ from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import SILENT, Reporter
 
 Filter = Literal["all", "uncaptioned", "skipped", "left_out", "held_out"]
-# An entry's root and path. Unlike its index, it holds from one reading to the next.
+# An entry's root and path. Unlike its index, this key survives a rescan.
 Key = tuple[str, str]
 
 _NO_CLIPS = "It is a clip, and the chosen model learns from pictures. Choose a video model for it."
@@ -41,13 +41,13 @@ _SHAPING_KEYS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Entry(MediaFile):
-    """What the window shows of an item. It is small, so that thousands pass between processes."""
+    """One picture or clip in the gallery. It is small, since thousands pass between processes."""
 
     problem: str | None
-    caption: str = ""  # That of its caption file, if it has one: this is what is edited.
+    caption: str = ""  # The text of its caption file, if any, which is what gets edited.
     mask: Mask | None = None
     mask_version: str = ""  # Changes when the mask's file does.
-    before: Path | None = None  # The file that it is an edit of.
+    before: Path | None = None  # In an edit pair, the picture before the edit.
 
     @classmethod
     def of(cls, item: Item) -> Self:
@@ -85,13 +85,13 @@ class Entry(MediaFile):
 
 
 class Concern(NamedTuple):
-    """All findings of one kind."""
+    """All of the health check's findings of one kind."""
 
     problem: str
     advice: str
     actions: tuple[Action, ...]
     pictures: list[int]  # Indices into the gallery, group after group.
-    copies: dict[int, int]  # Of duplicates: each copy, with the one to keep in its place.
+    copies: dict[int, int]  # For duplicates: maps each copy to the picture to keep.
 
 
 @dataclass
@@ -100,10 +100,10 @@ class Gallery:
     family: str | None = None
     entries: list[Entry] = field(default_factory=list)
     framings: dict[Size, Framing] = field(default_factory=dict)
-    buckets: dict[Size, int] = field(default_factory=dict)  # Their pictures, from tall to wide.
+    buckets: dict[Size, int] = field(default_factory=dict)  # Picture counts, from tall to wide.
     notices: list[str | ImpastoError] = field(default_factory=list)
     triggers: dict[str, str] = field(default_factory=dict)  # By root.
-    # These two are as they were when it was read.
+    # `tags` and `concerns` date from the scan, and do not follow later edits.
     tags: list[tuple[str, int]] = field(default_factory=list)
     concerns: dict[Kind, Concern] = field(default_factory=dict)
     groups: Groups = field(default_factory=list)
@@ -115,7 +115,7 @@ class Gallery:
     def matching(
         self, kind: Filter, search: str = "", among: Sequence[int] | None = None
     ) -> list[int]:
-        """Find the indices of the entries of a kind whose path and caption have all the words."""
+        """Return the indices of the entries that pass the filter and contain all search words."""
         tests: dict[Filter, Callable[[Entry], object]] = {
             "all": lambda entry: True,
             "uncaptioned": lambda entry: not entry.caption and not entry.problem,
@@ -137,14 +137,14 @@ class Gallery:
         return [i for i, entry in entries if not entry.problem and has_tag(entry.caption, tag)]
 
     def note_caption(self, saved: Entry, text: str) -> None:
-        """Show that an entry's file now holds `text`. cat.jpg and cat.png may share cat.txt."""
+        """Update all entries that use this caption file: cat.jpg and cat.png share cat.txt."""
         file, stem = saved.caption_file, saved.path.rsplit(".", 1)[0]
         for index, entry in enumerate(self.entries):
             if entry.path.startswith(stem) and entry.caption_file == file:
                 self.entries[index] = entry.with_saved_caption(text)
 
     def note(self, changed: Iterable[Entry]) -> None:
-        """Put these in the place of the entries for the same pictures."""
+        """Replace the entries that have the same keys as `changed`."""
         by_key = {entry.key: entry for entry in changed}
         self.entries = [by_key.get(entry.key, entry) for entry in self.entries]
 
@@ -152,15 +152,15 @@ class Gallery:
         return entry.digest in self.held_out and entry.can_be_held_out
 
     def held_out_with(self, changed: Iterable[Entry] = ()) -> set[str]:
-        """Work out what a new run would hold out, were these changed. Refuses as the run would."""
+        """Return the digests that a new run would hold out after `changed`, or raise Refused."""
         by_key = {entry.key: entry for entry in changed}
         own = [by_key.get(entry.key, entry) for entry in self.entries if entry.can_be_held_out]
         return choose_split(self.groups, own, self.validation_pictures).held_out if own else set()
 
     def store_split_choice(self, entries: list[Entry], choice: SplitChoice | None) -> list[Entry]:
-        """Store the choice and return the entries with it, unless it would get a run refused."""
+        """Save the choice and return the updated entries. Refuse one that breaks the split."""
         changed = [replace(entry, split_choice=choice) for entry in entries]
-        # A split that is refused already may take several steps to mend.
+        # A split that is already invalid is not checked, since fixing it may take several steps.
         if choice and not self.split_problem:
             self.held_out_with(changed)
         for folder, paths in paths_by_folder(entries).items():
@@ -168,7 +168,7 @@ class Gallery:
         return changed
 
     def describe_split(self, entry: Entry) -> str | ImpastoError:
-        """Say which side of the split a picture is on in a new run, and why."""
+        """Say whether a new run would train on a picture or hold it out, and why."""
         if self.split_problem:
             return self.split_problem
         if entry.split_choice == "always_train":
@@ -185,7 +185,7 @@ class Gallery:
 
 
 class Request(NamedTuple):
-    """All of a form that shapes the gallery."""
+    """The settings of the form that affect the gallery."""
 
     model: str
     data: DataSettings
@@ -194,7 +194,7 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, form: SettingsForm) -> Self:
-        """Read the form. A wrong value counts as not given: the Train page says what is wrong."""
+        """Build a request from the form, ignoring invalid values, which the Train page reports."""
         wrong = form.problems()
         tables: dict[str, dict[str, object]] = defaultdict(dict)
         for key in _SHAPING_KEYS:
@@ -254,7 +254,7 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
 
 
 def marked(entries: Iterable[Entry], left_out: bool) -> list[Entry]:
-    """Return the entries as left out, or as brought back."""
+    """Return copies of the entries, marked as left out or as included again."""
     return [replace(e, left_out=left_out, problem=LEFT_OUT if left_out else None) for e in entries]
 
 

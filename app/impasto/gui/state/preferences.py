@@ -17,7 +17,7 @@ Theme = Literal["system", "dark", "light"]
 
 
 class Preferences(BaseModel):
-    # What a later release added survives a visit to this one.
+    # Unknown keys are kept, so that opening an older release does not lose a newer one's.
     model_config = ConfigDict(extra="allow")
 
     theme: Theme = "system"

@@ -1,4 +1,4 @@
-"""Snapshots of one run, which the window can draw while another thread reads on."""
+"""Snapshots of one run, which the window can draw while another thread keeps reading."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class RunView:
 
 
 class RunViewer:
-    """Reads a run's events a slice at a time, on one thread at a time."""
+    """Reads a run's events in chunks. Only one thread may use it at a time."""
 
     def __init__(self, run: RunFolder) -> None:
         self._watcher = RunWatcher(run)

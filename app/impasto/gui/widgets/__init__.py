@@ -1,1 +1,1 @@
-"""The few parts that every page is made of."""
+"""The widgets that all pages share."""

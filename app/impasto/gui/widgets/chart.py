@@ -20,13 +20,13 @@ class Line:
     is_faint: bool = False
     has_dots: bool = False
     best_step: int | None = None
-    # The steps after which its values no longer compare with earlier ones.
+    # The steps after which the values are no longer comparable with earlier ones.
     breaks: tuple[int, ...] = ()
 
 
 class Chart(Drawing):
     def __init__(self, parent: tk.Misc, while_empty: str, scale: Sequence[float]) -> None:
-        """The axis always takes in the values of `scale`."""
+        """Create a chart whose y axis always includes the values in `scale`."""
         super().__init__(parent)
         self._scale, self._while_empty, self._last_step = scale, while_empty, 1
         self._lines: list[Line] = []
@@ -35,7 +35,7 @@ class Chart(Drawing):
         self.canvas.bind("<Leave>", lambda _: self.canvas.delete("reading"))
 
     def show(self, lines: Sequence[Line], last_step: int | None) -> None:
-        """Draw these lines. The last is the one that the pointer reads."""
+        """Draw these lines. Hovering shows the values of the last one."""
         drawn = [line for line in lines if line.points]
         last = int(max([1, last_step or 0, *(line.points[-1][0] for line in drawn)]))
         if (drawn, last) != (self._lines, self._last_step):

@@ -15,7 +15,7 @@ from impasto_system.text import valid_unicode
 K = TypeVar("K")
 Kind = Literal["primary", "plain", "quiet", "chosen"]
 Command = Callable[[], Any]
-# By title.
+# Maps each button's title to its command.
 Buttons = Mapping[str, Command]
 
 
@@ -24,7 +24,7 @@ class Submenu(NamedTuple):
     items: "MenuItems"
 
 
-# None draws a line.
+# None is a separator.
 MenuItem = tuple[str, Command] | Submenu | None
 MenuItems = Sequence[MenuItem]
 
@@ -92,11 +92,11 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
             self.configure(border_width=width)
 
     def _check_image_type(self, image: Any) -> Any:
-        return image  # It is already of the right scale, which customtkinter would warn about.
+        return image  # Our images are already scaled, so skip customtkinter's warning.
 
 
 class MenuButton(Button):
-    """A button with a menu, whose `items` are asked for each time that it opens."""
+    """A button with a menu. `items` is called each time that the menu opens."""
 
     def __init__(
         self, parent: tk.Misc, text: str, items: Callable[[], MenuItems], kind: Kind = "plain"
@@ -121,7 +121,7 @@ class Choice(MenuButton, Generic[K]):
 
 
 def _pop_up(parent: tk.Misc, items: MenuItems, x: int, y: int) -> None:
-    # It has one name, so each takes the place of the one before.
+    # Every pop-up has the same Tk name, so a new one destroys the previous one.
     _menu(parent.winfo_toplevel(), "menu", items).tk_popup(x, y)
 
 
@@ -130,7 +130,7 @@ def _menu(parent: tk.Misc, name: str, items: MenuItems) -> tk.Menu:
     menu = tk.Menu(parent, name=name, tearoff=False, font=look.font("body"), relief="flat")
     menu.configure(bg=colours.raised, fg=colours.text, bd=look.xs, activeborderwidth=0)
     menu.configure(activebackground=colours.accent, activeforeground=colours.on_accent)
-    # Elsewhere the menus are the system's own, and roomy already.
+    # Only Linux needs taller rows: Windows and macOS use native menus.
     tall: dict[str, Any] = {"image": look.strut(26), "compound": "left"}
     tall = tall if sys.platform == "linux" else {}
     for index, item in enumerate(items):
@@ -224,7 +224,7 @@ class Checkbox(ctk.CTkCheckBox):  # type: ignore[misc]
 
 
 class Field(ctk.CTkEntry):  # type: ignore[misc]
-    """One line of text. `changed` hears of what the user types or pastes, and not of `show`."""
+    """A one-line text field. `changed` is called on typing and pasting, but not by `show`."""
 
     def __init__(
         self,
@@ -317,7 +317,7 @@ class Lines(Box):
         return self.text.get("1.0", "end-1c")
 
     def show(self, text: str) -> None:
-        """Replace the text. One that is only read follows its end, unless it is scrolled up."""
+        """Replace the text. A read-only box scrolls to the end, unless the user scrolled up."""
         if (text := valid_unicode(text)) == self._known:
             return
         top, bottom = self.text.yview() if self._known else (0.0, 1.0)
@@ -330,7 +330,7 @@ class Lines(Box):
             self.text.yview_moveto(1 if bottom >= 0.999 else top)
 
     def flush(self) -> None:
-        """Tell of a change now. Tk's own word of it waits behind the keys that follow."""
+        """Call `changed` now for any edit. Tk's <<Modified>> event queues behind later keys."""
         self.text.edit_modified(False)
         if self._changed and (text := self.get()) != self._known:
             self._known = text

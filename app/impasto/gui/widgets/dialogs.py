@@ -1,4 +1,4 @@
-"""Questions. Each waits for its answer, while the window goes on drawing."""
+"""Modal dialogs. Each blocks until it is answered, while the window keeps redrawing."""
 
 import os
 import sys
@@ -54,7 +54,7 @@ class Dialog(tk.Toplevel):
         focus: tk.Misc | None = None,
         dismiss: str = "Cancel",
     ) -> T | None:
-        """Offer a button for each answer, and return what its function does, or None for Cancel.
+        """Show a button for each answer, and return its function's result, or None on Cancel.
 
         The dialog stays if the function returns False, or raises an error, which it then shows.
         """
@@ -150,7 +150,7 @@ def show_lines(parent: tk.Misc, title: str, text: str, lines: str) -> None:
 def ask_text(
     parent: tk.Misc, title: str, text: str, verb: str, take: Callable[[str], T], value: str = ""
 ) -> T | None:
-    """Ask for a line, and return what `take` makes of it. An error of `take` asks again."""
+    """Ask for a line of text, and return `take(text)`. If `take` raises, the dialog stays open."""
     dialog = Dialog(parent, title, text)
     field = stack(Field(dialog.body), look.s)
     field.show(value)

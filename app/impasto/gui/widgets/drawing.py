@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Drawing(Scrolls):
-    """A canvas that is drawn anew, at most once between events, whenever anything changes."""
+    """A canvas that is redrawn from scratch on any change, at most once per idle cycle."""
 
     def __init__(self, parent: tk.Misc, height: int = 1) -> None:
         super().__init__(parent)
@@ -33,7 +33,7 @@ class Drawing(Scrolls):
         raise NotImplementedError
 
     def on_click(self, event: tk.Event) -> None:
-        """Answer a press of the left button."""
+        """Handle a left click."""
 
     def redraw(self) -> None:
         self._timer.ensure("idle")
@@ -41,7 +41,7 @@ class Drawing(Scrolls):
     def write(
         self, x: float, y: float, text: str, role: Role = "small", room: int = 0, **options: Any
     ) -> int:
-        """Draw text, shortened to the `room` if that is given, and return its canvas item."""
+        """Draw text, truncated to `room` pixels if given, and return its canvas item."""
         text = look.shortened(text, role, room) if room else valid_unicode(text)
         options = {"anchor": "nw", "font": look.font(role), "fill": look.colours.muted} | options
         return self.canvas.create_text(round(x), round(y), text=text, **options)
@@ -59,12 +59,12 @@ class Drawing(Scrolls):
         self.canvas.create_rectangle(left, top, right, bottom, fill=colour, width=0)
 
     def highlight(self, top: int, height: int, colour: str) -> None:
-        """Lay a plate of the whole width under all else."""
+        """Draw a full-width rounded highlight behind everything else."""
         plate = look.plate((self.width, height), colour, self.paper)
         self.canvas.tag_lower(self.paste(0, top, plate))
 
     def badge(self, x: int, top: int, text: str, ends_at_x: bool = False) -> None:
-        """Put a word on a picture, unless it is empty."""
+        """Draw a small label over a picture. Empty text draws nothing."""
         if not text:
             return
         width, height = look.width_of(text, "small") + look.m, look.px(20)
@@ -122,7 +122,7 @@ class LongDrawing(Drawing):
 
 
 class RowList(LongDrawing, Generic[T]):
-    """Rows of one line, of which one may be highlighted."""
+    """A list of one-line rows, one of which may be highlighted."""
 
     def __init__(self, parent: tk.Misc, clicked: Callable[[T], Any]) -> None:
         super().__init__(parent)
@@ -156,6 +156,6 @@ class RowList(LongDrawing, Generic[T]):
 
 
 def visible(items: Sequence[T], offset: int, room: int, pitch: int) -> list[tuple[int, T]]:
-    """Return the evenly spaced items that show in `room`, each with its position there."""
+    """Return (position, item) for the items, `pitch` apart, in a viewport `room` pixels long."""
     first, last = offset // pitch, (offset + room) // pitch
     return [(i * pitch - offset, items[i]) for i in range(first, min(len(items), last + 1))]

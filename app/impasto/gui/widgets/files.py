@@ -1,4 +1,4 @@
-"""A file browser in the window's own style. On Linux, Tk has no way to the desktop's."""
+"""A file browser in the window's style, since Tk cannot open the native one on Linux."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from impasto_system.text import valid_unicode
 
 
 class FileList(RowList[Listed]):
-    """A folder's entries. Those that cannot be chosen are dimmed, and still tell it from others."""
+    """A folder's entries. Unselectable files are dimmed but listed, to help identify the folder."""
 
     def draw_row(self, row: Listed, middle: int) -> None:
         colours = look.colours
@@ -28,7 +28,7 @@ class FileList(RowList[Listed]):
 
 
 class FileBrowser(Box):
-    """Its answer is always the `path` in its field, whether that was clicked or typed."""
+    """A file browser. Its result is the `path` in its text field, whether clicked or typed."""
 
     def __init__(
         self, parent: tk.Misc, wanted: Wanted, start: Path, accept: Callable[[], None]
@@ -110,7 +110,7 @@ class FileBrowser(Box):
             self._accept()
 
     def _typed(self, text: str) -> None:
-        """Make the list follow the field, as far as the folders exist."""
+        """Show the typed folder in the list, if that folder exists."""
         path, self._new_name = self.path, self._wanted.new_name
         if not browsing.is_folder(path):
             self._new_name, path = self._new_name and path.name, path.parent

@@ -1,4 +1,4 @@
-"""Boxes, and the few ways in which a widget is put into one. Each returns its widget."""
+"""Frames, and helpers around `pack` and `grid` that return the widget that they place."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Box(tk.Frame):
         for child in self.winfo_children():
             self.tk.call("pack", "forget", child)
             self.tk.call("grid", "forget", child)
-            # Later, since it may be a button in the middle of its click.
+            # Destruction is deferred, since the child may be a button that is handling a click.
             Timer(child, child.destroy).ensure("idle")
         # An emptied frame would keep its size.
         self.configure(width=1, height=1)
@@ -36,7 +36,7 @@ class Box(tk.Frame):
 
 
 class Slot(Box):
-    """A box whose widgets are made anew whenever what they stand for changes."""
+    """A box whose contents are rebuilt only when the data that they show changes."""
 
     _subject: object = None
 
@@ -69,13 +69,13 @@ def at_right(widget: W, before: int = 0, after: int = 0) -> W:
 
 
 def stretch(widget: W, before: int = 0, after: int = 0) -> W:
-    """Take the rest of a row."""
+    """Pack a widget to fill the rest of its row."""
     widget.pack(side="left", fill="x", expand=True, padx=(before, after))
     return widget
 
 
 def fill(widget: W, **options: Any) -> W:
-    """Take all the room that is left."""
+    """Pack a widget to fill all the remaining space."""
     widget.pack(fill="both", expand=True, **options)
     return widget
 
@@ -86,7 +86,7 @@ def in_grid(widget: W, row: int, column: int = 0, sticky: str = "nsew", **option
 
 
 def show_if(widget: tk.Widget, condition: object) -> None:
-    """Hide a widget, or put it back. Packed siblings must have been packed as they were made."""
+    """Show or hide a widget. Packed siblings must have been packed in creation order."""
     manager = widget.winfo_manager()
     if bool(condition) == bool(manager):
         return
@@ -104,10 +104,10 @@ def show_if(widget: tk.Widget, condition: object) -> None:
 
 
 def on_key(widget: tk.Misc, event: str, command: Callable[[], Any]) -> None:
-    """Bind a command that has no use for the event."""
+    """Bind an event to a command that takes no arguments."""
     widget.bind(event, lambda _: command())
 
 
 def has_focus(widget: tk.Misc) -> bool:
-    """Return whether the keyboard is in this widget, or in a part of it."""
+    """Return whether this widget or one of its descendants has the keyboard focus."""
     return f"{widget.tk.call('focus')}.".startswith(f"{widget}.")

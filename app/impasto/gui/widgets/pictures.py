@@ -1,4 +1,4 @@
-"""The thumbnails that a canvas shows: loaded off the Tk thread, and the latest ones kept."""
+"""Thumbnails for a canvas, loaded off the Tk thread and kept in an LRU cache."""
 
 import math
 import time

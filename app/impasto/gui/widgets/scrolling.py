@@ -16,7 +16,7 @@ _PIXELS_PER_NOTCH = 64
 
 
 class Scrollbar(tk.Canvas):
-    """A thumb that is invisible while all fits. customtkinter's forces a layout pass to move."""
+    """A scrollbar that hides when all fits. customtkinter's forces a layout pass on each move."""
 
     def __init__(
         self,
@@ -66,10 +66,10 @@ class Scrollbar(tk.Canvas):
 
 
 class Scrolls(Box):
-    """A box that takes the wheel, if it is the nearest such under the pointer."""
+    """A box that receives the mouse wheel when it is the innermost `Scrolls` under the pointer."""
 
     def on_wheel(self, pixels: int, across: bool) -> None:
-        """Scroll, or do what else the wheel means here."""
+        """Handle the mouse wheel, such as by scrolling or zooming."""
 
 
 class ScrollArea(Scrolls):
@@ -125,7 +125,7 @@ def reveal(widget: tk.Misc) -> None:
 
 
 def _enclosing(widget: object, kind: type[S]) -> S | None:
-    # An event gives only the name of a widget that Tk made by itself.
+    # For a widget that Tk created itself, `event.widget` is only a name.
     while isinstance(widget, tk.Misc) and not isinstance(widget, kind):
         widget = widget.master
     return widget if isinstance(widget, kind) else None

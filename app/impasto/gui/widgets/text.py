@@ -1,4 +1,4 @@
-"""Text, and the surfaces that it stands on."""
+"""Labels, cards, notices and page headers."""
 
 import tkinter as tk
 from typing import Literal
@@ -16,7 +16,7 @@ Tone = Literal["note", "good", "bad"]
 
 
 class Text(tk.Label):
-    """A label. Unless it is `whole`, it takes the width that it is given, so place it wide."""
+    """A label. With `fit` "wrap" or "shorten" it requests no width, so lay it out to fill."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ def hint(parent: tk.Misc, text: str = "", role: Role = "small", fit: Fit = "wrap
 
 
 def footnote(parent: tk.Misc, text: str = "") -> Text:
-    """Put a hint below a control."""
+    """Pack a hint below a control."""
     return stack(hint(parent, text), look.px(6))
 
 
@@ -73,7 +73,7 @@ class Problem(Slot):
 
 
 class Card(Box):
-    """A rounded surface. What it holds goes into `body`."""
+    """A rounded panel. Its children go into `body`."""
 
     def __init__(
         self, parent: tk.Misc, title: str = "", colour: str | None = None, pad: int | None = None
@@ -127,7 +127,7 @@ class Header(Box):
 
 
 class EmptyState(Box):
-    """Says what will be here, and offers the way to it. Buttons go into `actions`."""
+    """The placeholder of an empty page: an icon and an explanation. Buttons go into `actions`."""
 
     def __init__(self, parent: tk.Misc, icon: str, headline: str, more: str) -> None:
         super().__init__(parent)

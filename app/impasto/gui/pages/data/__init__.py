@@ -1,1 +1,1 @@
-"""Data: look through the pictures and write their captions."""
+"""The Data page: browse the dataset, and edit its captions and masks."""

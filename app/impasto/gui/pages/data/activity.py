@@ -1,4 +1,4 @@
-"""Below the grid: the work that is going on, and then how it ended."""
+"""The card below the grid that shows a bulk job's progress, and then its outcome."""
 
 import tkinter as tk
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _MOST_DETAILS = 300
 
 
 class Activity(Card):
-    """A card that takes the place of the one that it `covers`, while it has something to say."""
+    """A card that replaces the widget `covers` while a job or its outcome is shown."""
 
     def __init__(self, parent: tk.Misc, covers: tk.Widget) -> None:
         super().__init__(parent, pad=look.m)

@@ -1,4 +1,4 @@
-"""Automatic captions and masks: what to ask of the model, and following its job."""
+"""Automatic captions and masks: the options dialogs, and the progress of their jobs."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -152,7 +152,7 @@ def ask_masks(form: Form, last: MaskRequest | None) -> list[Request]:
 
 
 def _requests(form: Form, verb: str, answer: Callable[[], Request]) -> list[Request]:
-    """Wait for the answer, and return a request for each folder, or none after Cancel."""
+    """Wait for the dialog, and return a request for each folder, or an empty list on Cancel."""
     if (request := form.wait({verb: answer})) is None:
         return []
     requests = []
@@ -164,7 +164,7 @@ def _requests(form: Form, verb: str, answer: Callable[[], Request]) -> list[Requ
 
 
 class Follower:
-    """Runs the requests one after the other, and shows how it goes."""
+    """Runs caption or mask requests in sequence, and shows their progress."""
 
     def __init__(
         self,

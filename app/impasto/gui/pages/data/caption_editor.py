@@ -1,4 +1,4 @@
-"""The current picture's caption, with its length as the chosen model counts it."""
+"""The caption editor, with the caption's token count for the chosen model."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class CaptionEditor(Box):
             self._count_tokens()
 
     def save_current(self) -> bool:
-        """Save all, and return whether the caption in view is now in its file."""
+        """Save all edited captions, and return whether the one on screen is now saved."""
         self.lines.flush()
         had_changes = bool(self.edits.unsaved)
         self.save_all()
@@ -78,7 +78,7 @@ class CaptionEditor(Box):
             if self._to_count() != asked:
                 self._count_tokens()
 
-        # One at a time, so that typing does not pile up work.
+        # Only one count runs at a time, so that typing does not pile up work.
         if not self._counting.is_running:
             asked = self._to_count()
             self._counting.run(lambda _: _describe_length(*asked), show)
@@ -91,10 +91,10 @@ def _advice(entry: Entry) -> str:
 
 
 def _describe_length(caption: str, family: str | None) -> tuple[str, bool]:
-    """Word a caption's count of tokens, and return whether some are cut off."""
+    """Return a label for a caption's token count, and whether the caption is truncated."""
     if family is None:
         return "", False
-    from impasto.dataset.captions.tokens import count_tokens  # The window starts without it.
+    from impasto.dataset.captions.tokens import count_tokens  # Lazy, for a fast start.
 
     if (count := count_tokens(caption, family)) is None:
         return "", False

@@ -1,4 +1,4 @@
-"""The questions before a change to many pictures."""
+"""The dialogs for bulk edits of captions."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from impasto.gui.widgets.controls import Checkbox, Field, Tabs
 from impasto.gui.widgets.dialogs import Dialog, Rows
 from impasto.gui.widgets.layout import stack
 
-# Unlike an edit, what makes it can be sent to another process.
+# A factory is passed around because it can be pickled for the worker process and an Edit cannot.
 MakeEdit = Callable[[], tags.Edit]
-# The field that takes the focus, and what reads the answers.
+# The field to focus, and a function that reads the dialog's answers.
 _Questions = tuple[Field, Callable[[], MakeEdit]]
 
 _SEVERAL = "One, or several with commas"
@@ -24,7 +24,7 @@ _REPLACE_OPTIONS = {
 
 
 class Form(Dialog):
-    """A dialog about all pictures or the selected ones, which are meant at first if several."""
+    """A dialog for all pictures or the selected ones. A multiple selection is the default."""
 
     def __init__(
         self, parent: tk.Misc, title: str, text: str, everything: list[Entry], chosen: list[Entry]
@@ -43,7 +43,7 @@ class Form(Dialog):
 
 
 def ask_edit(form: Form, verb: str, tag: str) -> MakeEdit | None:
-    """Ask for the details of one of EDITS, and refuse those that make no edit."""
+    """Ask for the arguments of one of EDITS. The dialog stays open while they are invalid."""
     _, ask = EDITS[verb]
     focus, read = ask(form.rows, tag)
 
@@ -85,7 +85,7 @@ def _option(rows: Rows, title: str) -> Checkbox:
     return rows.add("", Checkbox(rows, title), wide=False)
 
 
-# By verb: the title, and what adds the questions.
+# Maps each verb to its dialog's title, and to the function that adds the dialog's fields.
 EDITS = {
     "Add": ("Add a tag", _add),
     "Remove": ("Remove a tag", _remove),

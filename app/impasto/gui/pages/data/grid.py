@@ -1,4 +1,4 @@
-"""The pictures at a glance: their thumbnails, and how many fall into each bucket."""
+"""The thumbnail grid, and the histogram of pictures per bucket."""
 
 import math
 import tkinter as tk
@@ -41,7 +41,7 @@ class PictureGrid(LongDrawing):
     def show(
         self, gallery: Gallery, shown: list[int], while_empty: str, copies: Mapping[int, int]
     ) -> None:
-        """Show these pictures, and keep the current one. After a new reading all stay chosen."""
+        """Show these pictures, keeping the current one. A rescan keeps the whole selection."""
         current, were_chosen = self.current, {entry.key for entry in self.chosen}
         is_read_again = gallery is not self.gallery
         self.gallery, self._shown, self._while_empty = gallery, shown, while_empty
@@ -132,7 +132,7 @@ class PictureGrid(LongDrawing):
         if self.gallery.is_held_out(entry):
             return "Held out"
         is_always_trained = entry.split_choice == "always_train" and entry.can_be_held_out
-        # It is too long to stand beside "Copy".
+        # This badge is too wide to fit beside the "Copy" badge.
         return "Always trained" if is_always_trained and not self._copies else ""
 
     def on_click(self, event: tk.Event) -> None:

@@ -1,4 +1,4 @@
-"""One picture, large, with the part that training sees and its caption."""
+"""The inspector: a large preview of one picture with its training crop, mask and caption."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class Preview(Drawing):
         wanted = (*self._subject, (self.width, self.height))
         if self._picture:
             self.paste_in_middle(self._picture)
-        # One at a time, so that a held-down arrow key does not pile up work.
+        # Only one picture loads at a time, so that a held-down arrow key does not pile up work.
         if wanted != self._loaded and not self._loading.is_running:
             self._loading.run(
                 lambda _: _render(*wanted, self.paper),
@@ -115,7 +115,7 @@ class Inspector(Card):
 
 
 def _render(entry: Entry, framing: Framing | None, box: Size, behind: str) -> Image.Image:
-    """Draw a picture with its mask, its crop, and the picture that it is an edit of."""
+    """Draw a picture with its mask, its crop and, for an edit pair, the before picture inset."""
     picture = resized(read_picture(entry.file, box), box, cover=False)
     if entry.mask:
         picture = veiled(picture, read_mask(entry.mask, entry.file, picture.size))

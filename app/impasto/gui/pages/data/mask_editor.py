@@ -1,4 +1,4 @@
-"""The editor in which the user paints what is to be learned of a picture."""
+"""The editor for painting a picture's loss mask."""
 
 import tkinter as tk
 from functools import partial
@@ -33,13 +33,13 @@ class Layers(NamedTuple):
 
 
 def room_in(window: tk.Misc) -> Size:
-    """Return the room for the picture, once the rest of the editor has had its share."""
+    """Return the size left for the picture after the editor's controls."""
     width = min(window.winfo_width() - look.px(120), look.px(960))
     return width, max(look.px(200), window.winfo_height() - look.px(250))
 
 
 def load(entry: Entry, room: Size) -> Layers:
-    """Read what the editor needs. It is too slow for the Tk thread."""
+    """Load the picture and its mask. This is too slow to call on the Tk thread."""
     require_place_for_mask(entry.file)
     picture = resized(read_picture(entry.file, room), room, cover=False)
     painting = Painting.of(entry.file, entry.size or picture.size, entry.mask)
@@ -65,7 +65,7 @@ class Easel(Drawing):
 
     def resize_brush(self, steps: int) -> None:
         self._brush = max(0, min(self._brush + steps, len(_BRUSHES) - 1))
-        # From a button, the new size shows in the middle.
+        # After a click on a button the pointer is off the canvas, so the brush shows centred.
         is_away = self._pointer == _AWAY
         self._point_at(*((self.width // 2, self.height // 2) if is_away else self._pointer))
 
@@ -144,7 +144,7 @@ class MaskEditor(Dialog):
         at_right(Button(bar, "Invert", easel.invert, "quiet"))
 
     def edit(self) -> Path | None:
-        """Wait for the user, and return the mask's file. While saving fails, the editor stays."""
+        """Show the editor, and return the saved mask's file. It stays open if saving fails."""
         return self.wait({"Save mask": self._save})
 
     def cancel(self) -> None:

@@ -78,7 +78,7 @@ class DataPage(Page):
 
 
 class PictureBrowser(Box):
-    """The page once there are folders: filters, the grid, the buckets, and the panels."""
+    """The Data page's content once folders are chosen: filters, grid, buckets and panels."""
 
     def __init__(self, parent: tk.Misc, shell: Shell, header: Header) -> None:
         super().__init__(parent)
@@ -114,7 +114,7 @@ class PictureBrowser(Box):
         on_key(text, "<Shift-Return>", lambda: None)
 
     def follow_form(self) -> None:
-        """Read the folders, if the form now asks for other pictures or other sizes."""
+        """Rescan the folders if a setting that affects the gallery has changed."""
         folders = [folder.path for folder in self._shell.form.folders]
         if folders != self._folders:
             self._folders = folders
@@ -138,14 +138,14 @@ class PictureBrowser(Box):
         return self._editor.save_current()
 
     def note(self, changed: list[Entry]) -> None:
-        """Show these entries at once, ahead of the next reading."""
+        """Show these changed entries at once, without waiting for a rescan."""
         self._editor.lines.flush()
         self._gallery.note(changed)
         self._count()
         self._inspector.show(self._gallery, self._grid.current)
 
     def read_again(self) -> None:
-        """Read the folders, while the pictures stay in view and stay selected."""
+        """Rescan the folders in the background, keeping the grid and its selection."""
         self._editor.save_all()
         if self._shell.form.folders:
             self._request = Request.of(self._shell.form)
@@ -159,7 +159,7 @@ class PictureBrowser(Box):
 
     def _build_filters(self, row: Box) -> None:
         def place_search(_: object) -> None:
-            # Below the filters, where they leave it too little room.
+            # The search field moves below the filters if it does not fit beside them.
             if row.winfo_width() - self._filter.winfo_reqwidth() >= look.px(110):
                 in_grid(self._search, 0, 1, "ew", columnspan=1, padx=(look.s, 0), pady=0)
             else:
@@ -185,7 +185,7 @@ class PictureBrowser(Box):
         self._editor.lines.text.focus_set()
 
     def _catch_up(self) -> None:
-        """Bring tags and health up to date. They do not follow typing until they are looked at."""
+        """Rescan if captions were edited. Tags and Health update only when their tab opens."""
         self._editor.save_all()
         if self._editor.edits.saved:
             self.read_again()
@@ -238,7 +238,7 @@ class PictureBrowser(Box):
             while_empty = "There are no such pictures."
         shown = gallery.matching(kind, search, self._panels.pictures)
         if not may_move and self._editor.entry:
-            # Or the rest of what is being typed would go into another picture's caption.
+            # The picture being captioned stays, or further typing would go to another caption.
             index = gallery.index_of(self._editor.entry.key)
             if index is not None and index not in shown:
                 shown.insert(0, index)

@@ -1,4 +1,4 @@
-"""Beside the grid: the picture, the tag counts or the health check, which narrow the grid."""
+"""The tabs beside the grid: the picture, and the tags and health findings that filter it."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -71,7 +71,7 @@ class ConcernList(LongDrawing):
 
 
 class Panels(Box):
-    """The tabs beside the grid. In `banner` they say what they have narrowed the grid to."""
+    """Holds the Picture, Tags and Health tabs, and shows their active filter in `banner`."""
 
     def __init__(
         self, parent: tk.Misc, banner: Slot, tools: Tools, narrowed: Command, looked_at: Command
@@ -81,7 +81,7 @@ class Panels(Box):
         self._banner, self._tools = banner, tools
         self._narrowed, self._looked_at = narrowed, looked_at
         self._gallery, self._finding = Gallery(), SingleJob(self)
-        # Indices into the gallery. None is all of it.
+        # The gallery indices that pass the filter, or None if there is no filter.
         self.pictures: list[int] | None = None
         self.copies: dict[int, int] = {}
         self._tag: str | None = None
@@ -106,7 +106,7 @@ class Panels(Box):
         self.tabs.buttons["health"].set(f"Health{count}")
         tag = self._tag if any(self._tag == each for each, _ in gallery.tags) else None
         self._narrow(tag, self._kind if self._kind in gallery.concerns else None)
-        if tag is not None:  # Until the search for it has ended.
+        if tag is not None:  # Keep showing the same pictures until the tag search finishes.
             self.pictures = [i for i, e in enumerate(gallery.entries) if e.key in were_shown]
 
     def _switch(self, chosen: str) -> None:
@@ -125,7 +125,7 @@ class Panels(Box):
         self._concern_list.show(self._gallery, self._kind)
 
     def _pick(self, tag: str | None, kind: Kind | None) -> None:
-        """Narrow the grid to a tag or to a finding. A second click lets go."""
+        """Filter the grid by a tag or a finding. A second click clears the filter."""
         if (tag, kind) == (self._tag, self._kind):
             tag = kind = None
         self._narrow(tag, kind)

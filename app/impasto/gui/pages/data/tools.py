@@ -1,4 +1,4 @@
-"""What the Data page does to many pictures at once. One thing at a time, and all can be undone."""
+"""The Data page's bulk operations. They run one at a time, and all can be undone."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,8 +33,6 @@ _FIRST_USE = "The model is downloaded once. Your pictures stay on this computer.
 
 
 class Browser(Protocol):
-    """What the tools need of the page."""
-
     def save_current(self) -> bool: ...
     def note(self, changed: list[Entry]) -> None: ...
     def read_again(self) -> None: ...
@@ -43,10 +41,10 @@ class Browser(Protocol):
 class Tools:
     def __init__(self, shell: Shell, page: Browser, grid: PictureGrid, activity: Activity) -> None:
         self._shell, self._page, self._grid, self._activity = shell, page, grid, activity
-        # While something is going on: what stops it.
+        # Cancels the running operation. It is None while idle.
         self._stop: Command | None = None
         self._preparing = SingleJob(grid)
-        # By kind, the last request for automatic captions or masks.
+        # The last request of each kind ("caption", "mask"), which prefills the next dialog.
         self._last_requests: dict[str, Any] = {}
 
     def caption_menu(self) -> MenuItems:
@@ -83,7 +81,7 @@ class Tools:
         return agreed
 
     def forget_outcome(self) -> None:
-        """Take down the report of the last work, which was on other folders."""
+        """Dismiss the last operation's report, which no longer applies once folders change."""
         if self._stop is None:
             self._activity.dismiss()
 
@@ -104,7 +102,7 @@ class Tools:
         self._apply(partial(tags.fill_in, text), self.to_share_with())
 
     def to_leave_out_or_bring_back(self) -> list[Entry]:
-        """Return the selected pictures that are left out or in as the current one is."""
+        """Return the selected pictures whose left-out state matches the current picture's."""
         is_left_out = bool(self._grid.current and self._grid.current.left_out)
         return [e for e in self._grid.chosen if (e.left_out if is_left_out else not e.problem)]
 
@@ -147,7 +145,7 @@ class Tools:
         self._page.read_again()
 
     def _prepare(self, work: Callable[[], T], done: Callable[[T], None]) -> None:
-        """Do a short piece of work once the caption is saved. A double click does it once."""
+        """Save the caption, then run a short job. A double click runs it only once."""
         if self._page.save_current() and not self._preparing.is_running:
             self._preparing.run(lambda _: work(), done)
 
@@ -173,7 +171,7 @@ class Tools:
         noun: str,
         can_stop: bool = True,
     ) -> None:
-        """Do long work in another process, and then say that it `did` so many of `noun`."""
+        """Run `work` in a worker process, and report its result as "<did> <count> <noun>s"."""
 
         def done(tally: bulk.Tally) -> None:
             self._activity.report(tally.note, tally.skipped)
@@ -194,7 +192,7 @@ class Tools:
         self._activity.begin(stage, stop if can_stop else None)
 
     def _automate(self, kind: str) -> None:
-        from impasto.gui.pages.data import automatic  # The window starts without it.
+        from impasto.gui.pages.data import automatic  # Lazy, for a fast start.
 
         last, trigger = self._last_requests.get(kind), self._shell.form.get("data.trigger")
         if kind == "mask":
@@ -216,11 +214,11 @@ class Tools:
     def _end(self, headline: str | ImpastoError, is_bad: bool = False) -> None:
         self._activity.end(headline, is_bad)
         self._stop = None
-        # Not at once: it may have been stopped because the window is closing.
+        # The rescan is deferred, since the job may have stopped because the window is closing.
         Timer(self._grid, self._page.read_again).ensure("idle")
 
     def _form(self, title: str, text: str) -> Form:
-        """Begin a dialog about the pictures. Those that are left out stay out of this too."""
+        """Create the dialog for a bulk operation. Left-out pictures are excluded from it."""
         self._require_idle()
         if not self._page.save_current():
             raise Refused("The caption that you typed is not saved.", "Save or restore it first.")

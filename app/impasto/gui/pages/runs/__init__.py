@@ -1,1 +1,1 @@
-"""Runs: the queue, the history, and all about one run."""
+"""The Runs page: the queue, the history, and the details of one run."""

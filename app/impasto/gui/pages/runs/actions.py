@@ -1,4 +1,4 @@
-"""What can be done with a run, given its state."""
+"""The buttons and menu items that a run offers in each state, and their commands."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -26,19 +26,19 @@ from impasto.settings.overrides import Overrides, build_settings
 from impasto_system.actions import Kind
 from impasto_system.errors import ImpastoError, Refused
 
-# By then the page has read that a new engine is there.
+# How long "Starting…" stays after a launch, so that the page has time to see the engine.
 _ENGINE_SEEN_MS = 1000
 
 
 class Actions:
     def __init__(self, shell: Shell, run: RunFolder) -> None:
         self._shell, self._root, self._run, self._state = shell, shell.root, run, RunState()
-        # What was asked for and has not happened yet.
+        # The label of a pending request, such as "Pausing…".
         self._awaited: str | None = None
         self._patience = Timer(shell.root, partial(self._await, None))
 
     def follow(self, view: RunView) -> str | None:
-        """Take the run's latest state, and return what is still awaited of it."""
+        """Update the run's state, and return the label of the pending request, if any."""
         if view.state.status != self._state.status:
             self._await(None)
         self._state = view.state
@@ -80,7 +80,7 @@ class Actions:
         return {}
 
     def remedies(self, error: ImpastoError) -> dict[Kind, tuple[str, Command]]:
-        """Return the buttons for the actions of a failure, unless they are about another run."""
+        """Return buttons for an error's suggested actions, unless they concern another run."""
         if not any(str(self._run.path) in action.arguments for action in error.actions):
             return {}
         return {"resume": ("Resume", self._resume), "relink": ("Locate…", self._locate_missing)}
@@ -183,7 +183,7 @@ class Actions:
         self._launch(partial(start_judging, self._run))
 
     def _train_longer(self) -> None:
-        # A run may have ended before its limit.
+        # A finished run may have stopped early, before train.steps.
         is_finished = self._state.status == "finished"
         total = self._state.step if is_finished else self._run.settings().train.steps
 

@@ -1,4 +1,4 @@
-"""A run's charts, side by side: likeness, which matters most, and the two losses."""
+"""A run's charts, side by side: likeness, validation loss and training loss."""
 
 import tkinter as tk
 from collections.abc import Sequence

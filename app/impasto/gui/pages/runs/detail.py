@@ -1,4 +1,4 @@
-"""All about one run."""
+"""The detail view of one run: progress, verdict, charts, samples and log."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -40,7 +40,7 @@ _WAITING = "The run holds its unsaved steps, and goes on by itself as soon as it
 
 
 class Follower:
-    """Reads a run a slice at a time. The next begins only when the Tk thread has had its turn."""
+    """Reads a run's events in chunks on a thread, and lets the Tk thread run between chunks."""
 
     def __init__(self, owner: "Detail", run: RunFolder, arrived: Callable[[], None]) -> None:
         self._shell, self._viewer, self._arrived = owner.shell, RunViewer(run), arrived
@@ -101,7 +101,7 @@ class Detail(Box):
         return self._tabs.chosen
 
     def read(self) -> None:
-        """Read what is new, and then show it."""
+        """Read the new events of this run and of the compared runs, and then redraw."""
         for follower in (self._own, *self._compared.values()):
             follower.read()
 
@@ -189,7 +189,7 @@ class Detail(Box):
 
     def _show_verdict(self, state: RunState, buttons: Buttons) -> None:
         verdict = state.verdict
-        # While the run trains, the chart says enough, unless it has gone wrong.
+        # During training the chart is enough, so only an "overtrained" verdict is shown.
         if verdict and state.status in ("running", "queued") and verdict.verdict != "overtrained":
             verdict = None
         if self._verdict.renew((verdict, list(buttons))) and verdict:

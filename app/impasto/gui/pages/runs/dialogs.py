@@ -1,4 +1,4 @@
-"""Dialogs about what a run holds on to: its checkpoints, its pictures, and where its files are."""
+"""Dialogs to keep a run's checkpoints, list its pictures, and locate its moved files."""
 
 import tkinter as tk
 from collections.abc import Callable
@@ -64,8 +64,8 @@ def _described(picture: Picture) -> str:
 
 
 def locate(parent: tk.Misc, run: RunFolder, path: str) -> bool:
-    """Ask where a run's file or folder has gone, and return whether the run now knows."""
-    # It reads both kinds of separator, and the run may have come from another system.
+    """Ask for the new location of a run's file or folder, and return whether it was relinked."""
+    # PureWindowsPath accepts both separators, and the run may come from another OS.
     old = PureWindowsPath(path)
     text = f"{path} is no longer there. Every option of the run stays as it is."
     dialog = Dialog(parent, f"Where is {old.name}?", text)

@@ -1,4 +1,4 @@
-"""The export of a checkpoint: which one, and where to."""
+"""The dialog that exports a checkpoint to a file or to ComfyUI."""
 
 import contextlib
 from functools import partial
@@ -32,7 +32,7 @@ _ADVICE = "Look at the samples too: your eyes have the last word."
 def offer_export(
     shell: Shell, run: RunFolder, best: int | None, checkpoints: list[Checkpoint]
 ) -> None:
-    """Ask what to export and where to, beginning with the step `best` if there is one."""
+    """Ask which checkpoint to export and where to. The step `best` is preselected, if given."""
     metadata = checkpoints[-1].metadata
     noun = words.result_of(metadata.method)
     advice = " ".join(filter(None, (_ADVICE, diffusers_warning(metadata))))
@@ -56,7 +56,7 @@ def offer_export(
     if path is None:
         return
     files = exported_files(path, checkpoint.metadata.experts).values()
-    # The file dialog has asked about its own name, but not about those of the experts' files.
+    # The file dialog confirmed replacing `path`, but not the per-expert files beside it.
     agreed = path if answer == _TO_FILE else None
     there = " ".join(
         f"{each} exists already." for each in files if each != agreed and each.exists()
@@ -66,7 +66,7 @@ def offer_export(
 
 
 def _titles(checkpoints: list[Checkpoint], best: int | None) -> dict[int, str]:
-    """Title the checkpoints by index, the newest first."""
+    """Map each checkpoint's index to its menu title, newest first."""
     marked, titles = {"latest": checkpoints[-1].step, "best": best}, {}
     for index, each in reversed(list(enumerate(checkpoints))):
         marks = " and ".join(mark for mark, step in marked.items() if step == each.step)

@@ -75,8 +75,6 @@ class RunsPage(Page):
         at_left(Button(row, "Open runs…", self._open_runs))
 
     def _open_runs(self) -> None:
-        """Ask for a run's folder, or a folder of runs, and list what is there."""
-
         def found(runs: list[RunFolder]) -> None:
             if not runs:
                 raise Refused(f"There is no run in {folder}.", "Choose a run, or a folder of runs.")

@@ -36,7 +36,7 @@ class SampleGrid(LongDrawing):
         if before and _drawn_of(before) == _drawn_of(view):
             return
         samples = view.state.samples.values()
-        # The newest first, where it is seen without scrolling.
+        # The newest step comes first, so that it is visible without scrolling.
         self._steps = sorted({sample.step for sample in samples}, reverse=True)
         self._columns = {s.column: s.prompt or f"seed {s.seed}" for s in samples}
         self.canvas.configure(cursor="hand2" if samples else "")
@@ -81,7 +81,7 @@ class SampleGrid(LongDrawing):
 
     def _tile_size(self) -> Size:
         fitting = (self.width - self._margin + look.s) // len(self._columns) - look.s
-        # Two rows in view are what shows progress.
+        # Two rows should fit, since progress shows by comparing steps.
         two_rows = int(((self.height - self._heading) / 2 - look.s) / self._shape)
         width = max(look.px(80), min(fitting, two_rows, look.px(320))) // look.xs * look.xs
         return width, max(look.px(56), round(width * self._shape))

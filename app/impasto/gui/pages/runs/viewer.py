@@ -1,4 +1,4 @@
-"""Two steps' samples side by side, which zoom, move and play together."""
+"""Shows the samples of two steps side by side, with shared zoom, pan and playback."""
 
 import time
 import tkinter as tk
@@ -26,10 +26,10 @@ _TICK_MS = 15
 
 @dataclass
 class Lens:
-    """What both panes show of their samples."""
+    """The zoom, pan and playback position that both panes share."""
 
     zoom: float = 1
-    # The point in the middle of the pane, as shares of the picture.
+    # The point at the centre of the pane, as fractions of the picture's size.
     x: float = 0.5
     y: float = 0.5
     # How long clips have played.
@@ -37,7 +37,7 @@ class Lens:
 
 
 def _read(view: RunView, sample: Sample) -> Preview:
-    """Read a sample's frames. A clip whose preview is gone still has its first."""
+    """Read a sample's frames. A clip whose preview is missing falls back to its first frame."""
     preview = read_preview(view.run.samples / sample.video) if sample.video else None
     return preview or Preview([read_picture(view.run.samples / sample.file)], [1])
 
@@ -103,7 +103,7 @@ class Pane(Drawing):
 
 
 class Viewer(Box):
-    """Covers `parent` with a sample and, on its left, the first of its column."""
+    """An overlay on `parent` that compares a sample with the earliest one of its column."""
 
     def __init__(self, parent: tk.Misc, view: RunView, sample: Sample) -> None:
         super().__init__(parent)
@@ -140,7 +140,7 @@ class Viewer(Box):
                 on_key(widget, key, command)
         self._moved()
         self.place(relwidth=1, relheight=1)
-        # After the click that opened it has given the focus to the grid.
+        # Focus is taken late, because the click that opened the viewer focuses the grid.
         self.after_idle(self.focus_set)
 
     def _play_or_hold(self) -> None:

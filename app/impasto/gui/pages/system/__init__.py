@@ -1,1 +1,1 @@
-"""System: the machine's load and health, Impasto's folders, the token, and the look."""
+"""The System page: load, health, Impasto's folders, the Hugging Face token, and appearance."""

@@ -89,7 +89,7 @@ class Health(Card):
         ):
             self._check_button.set(_CANCEL)
             self._say("Starting…")
-            # Even when cancelled, it must end its engine and delete its runs.
+            # Even a cancelled check must stop its engine and delete its runs.
             self._check.run(
                 partial(_check_and_report, path),
                 partial(self._checked, path),
@@ -136,7 +136,7 @@ class Health(Card):
 
 def _check_and_report(path: Path, reporter: Reporter) -> FullCheck:
     host, found = Host(), run_full_check(reporter)
-    # A check that was cancelled in its last stage ends here.
+    # This call raises if the check was cancelled in its last stage, so no report is written.
     reporter.progress("Writing the report")
     doctor.write_report(host, doctor.examine(host), path, True, found.as_json())
     return found

@@ -1,1 +1,1 @@
-"""Train: choose what to teach to which model, and start."""
+"""The Train page: choose the dataset, the model and the settings, and start a run."""

@@ -1,4 +1,4 @@
-"""Every setting, generated from the settings model."""
+"""The Advanced tab: a row for every setting, generated from the settings schema."""
 
 import tkinter as tk
 from collections.abc import Mapping
@@ -73,7 +73,7 @@ class Row(Box):
             in_grid(self._editor, 0, 2, "new", rowspan=2)
 
     def refresh(self, problem: ImpastoError | None, chosen: str) -> None:
-        """Show the form's value. `chosen` is what Impasto would take, if that is known."""
+        """Show the form's value. `chosen` is the automatically resolved value, if known."""
         form, key, editor = self._shell.form, self._field.key, self._editor
         is_changed = key in form.values
         self._problem.set(problem)
@@ -82,7 +82,7 @@ class Row(Box):
             at_left(Button(self._reset, "Reset", self._put_back, "quiet"), look.xs, look.xs)
         automatic = f"{_AUTOMATIC}: {chosen}" if chosen and not is_changed else _AUTOMATIC
         if isinstance(editor, Field):
-            # Left empty, a field has its usual value.
+            # An empty field means the default, which the placeholder shows.
             editor.suggest(form.usual(key) or ("none" if key in _NEVER_CHOSEN else automatic))
         elif isinstance(editor, Lines):
             lines = "; ".join(chosen.splitlines())
@@ -119,7 +119,7 @@ class Row(Box):
 
 
 class Advanced(Card):
-    """The searchable list of settings. Rows are slow to make, so they come a few at a time."""
+    """The searchable list of settings. Rows are slow to build, so a few are added at a time."""
 
     def __init__(self, parent: tk.Misc, shell: Shell) -> None:
         super().__init__(parent)
@@ -167,7 +167,7 @@ class Advanced(Card):
             if key not in self._rows:
                 self._rows[key] = Row(body, self._shell, offered_fields()[key])
             row = stack(self._rows[key], look.s, look.s)
-            row.lift()  # Tab goes by the stacking order.
+            row.lift()  # The Tab key follows the stacking order.
             row.refresh(self._problems.get(key), self._chosen.get(key, ""))
             self._listed.append(key)
         if len(self._listed) < len(self._to_list):

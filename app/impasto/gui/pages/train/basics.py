@@ -1,4 +1,4 @@
-"""The few choices that a first run needs."""
+"""The Basics tab: the few settings that a first run needs."""
 
 import tkinter as tk
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ _METHODS = {
     "embedding": ("Embedding", "Teaches SD1.5 or SDXL a word, and leaves the model as it is."),
     "full": ("Full fine-tune", "Trains the whole model. It needs far more VRAM and disk."),
 }
-# By setting and its value when on: the label, and what it costs.
+# Maps (setting, value when ticked) to the checkbox's label and hint.
 _SWITCHES = {
     ("train.until", "good"): (
         "Train until it is good",
@@ -62,12 +62,12 @@ class Basics(Card):
     def __init__(self, parent: tk.Misc, shell: Shell) -> None:
         super().__init__(parent, pad=look.xl)
         self._shell, self._media = shell, "pictures"
-        # By key, for the settings that have a row.
+        # The error label of each setting that has a row, by key.
         self.problems: dict[str, Problem] = {}
         self._rows: dict[str, tuple[Text, Box]] = {}
         self._fields: dict[str, Field] = {}
         self._hints: dict[str, Text] = {}
-        # By source. What a model of the user's own is, only an estimate tells.
+        # The last estimate for each model.source. Only it gives a non-catalog model's family.
         self._estimates: dict[str, Estimate] = {}
         self._table = fill(ScrollArea(self.body)).body
         self._table.columnconfigure(1, weight=1)
@@ -79,7 +79,7 @@ class Basics(Card):
         self._gpus: GpuChoice | None = None
         self._row("GPUs", "device.gpus")
         self._show_row("device.gpus", False)
-        del self.problems["device.gpus"]  # In a hidden row nobody would see it.
+        del self.problems["device.gpus"]  # An error in a hidden row would not be seen.
         jobs.run(self, lambda _: ranks.usable_gpus(), self._offer_gpus)
         self._build_field("Trigger word", "data.trigger", "such as ohwx", _ABOUT_TRIGGER)
         self._build_field("Name", "save.name", "as the folder of pictures")
@@ -197,7 +197,7 @@ class Basics(Card):
 
 
 def _model_hints(spec: FamilySpec, is_image_to_video: bool) -> dict[str, str]:
-    """Explain the rows that only some models have."""
+    """Return hints, by key, for the rows that only some models have."""
     about = {}
     if step := spec.frame_step:
         usual = spec.recipe["data"]["frames"]

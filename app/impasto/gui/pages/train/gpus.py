@@ -38,7 +38,7 @@ class GpuChoice(Box):
         self._about.set(about if numbers else f"Impasto picks one unless you do. {about}")
 
     def _tick(self, clicked: UsableGpu) -> None:
-        """Take the ticked GPUs, without those that cannot work with the clicked one."""
+        """Store the ticked GPUs, dropping those that cannot share a run with the clicked one."""
         ticked = (gpu for gpu, box in self._boxes.items() if box.is_ticked)
         numbers = [str(gpu.number) for gpu in ticked if gpu.group == clicked.group]
         self._shell.form.set(_ONE, numbers[0] if len(numbers) == 1 else "")

@@ -26,13 +26,13 @@ from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 from impasto_system.text import counted
 
-# So that a menu fits a small screen.
+# Longer menus are split into submenus, so that they fit a small screen.
 _MOST_LINES = 14
 _MY_MODELS = "My models"
 
 
 def listed_model(source: str) -> CatalogModel | None:
-    """Find a model of the catalog by its name or, as a run's settings have it, by its hub id."""
+    """Find a catalog model by its name, or by the hub id that a run's settings store."""
     return next((m for m in catalog_models().values() if source in (m.name, m.hub_id)), None)
 
 
@@ -116,7 +116,7 @@ class ModelPicker(Box):
 
 
 class LibraryMenu(MenuButton):
-    """The models that are found in the user's own folders."""
+    """The menu of the models that are found in the user's library folders."""
 
     def __init__(self, parent: tk.Misc, shell: Shell, choose: Callable[[str], None]) -> None:
         super().__init__(parent, _MY_MODELS, self._items)
@@ -216,6 +216,6 @@ def _library_label(model: LibraryModel) -> str:
 
 
 def _shared_words(titles: list[str]) -> str:
-    """Find Wan in Wan 2.1 and Wan 2.2, and Qwen-Image in Qwen-Image and Qwen-Image-Edit."""
+    """Return the titles' common leading words, such as "Wan" for "Wan 2.1" and "Wan 2.2"."""
     shared = os.path.commonprefix(titles)  # noqa: RUF071 (these are not paths)
     return shared if shared in titles else shared.rpartition(" ")[0]

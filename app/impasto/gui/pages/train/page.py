@@ -46,7 +46,7 @@ class TrainPage(Page):
         show_if(self._advanced, False)
         self._summary = in_grid(Summary(columns, self._start), 0, 1)
         self._problems: dict[str, BadSetting] = {}
-        # By key: the values that the latest estimate came to.
+        # The value that the latest estimate resolved for each setting, by key.
         self._chosen: dict[str, str] = {}
         self._pause, self._estimating = Timer(self, self._estimate), SingleJob(self)
 

@@ -1,4 +1,4 @@
-"""Settings from and to files: presets, TOML files, and other trainers' configs."""
+"""Loads and saves settings: presets, TOML files, and other trainers' configs."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What to expect of the run, and the button that starts it."""
+"""The card with a run's estimated steps, memory and time, and the Start button."""
 
 import tkinter as tk
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ class Summary(Card):
         if is_starting:
             self._start.set("Starting…", enabled=False)
         elif self._is_refused:
-            # Never barred by a forecast: memory may come free, as when the run ahead ends.
+            # A forecast never disables Start: memory may be freed, as when an earlier run ends.
             self._start.set("Try anyway", "plain", enabled=True)
         else:
             self._start.set("Start training", "primary", enabled=True)
