@@ -17,7 +17,7 @@ _TOO_DEEP = "its lists or tables are nested too deeply"
 
 def load_json(content: bytes | str) -> Any:
     try:
-        return require_modest(json.loads(content))
+        return check_size_limits(json.loads(content))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
 
@@ -27,11 +27,11 @@ def load_toml(text: str) -> dict[str, Any]:
         document = tomllib.loads(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    require_modest(document)
+    check_size_limits(document)
     return document
 
 
-def require_modest(document: Any, most_bytes: float = math.inf) -> Any:
+def check_size_limits(document: Any, most_bytes: float = math.inf) -> Any:
     """Return a document unless it is too deep or large. A YAML anchor counts at each use."""
     level, size = [document], 0
     for _ in range(_DEEPEST):

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from impasto_system.documents import require_modest
+from impasto_system.documents import check_size_limits
 
 _MAX_YAML_KEYS = 10_000
 
@@ -23,7 +23,7 @@ class _Loader(yaml.SafeLoader):
 def load_yaml(text: str) -> Any:
     """Parse untrusted YAML. Every fault is a ValueError."""
     try:
-        return require_modest(_Loader(text).get_single_data(), _MAX_YAML_BYTES)
+        return check_size_limits(_Loader(text).get_single_data(), _MAX_YAML_BYTES)
     except yaml.YAMLError as error:
         raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from error
     except RecursionError:

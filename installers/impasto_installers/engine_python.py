@@ -59,7 +59,7 @@ def _own_will_do(uv: Uv, plan: InstallPlan) -> bool:
 
 def _without_network(uv: Uv, folder: Path, plan: InstallPlan) -> Path:
     [wheels] = uv.mirrors.wheel_folders
-    served = wheelhouse.pythons_served(wheels, plan)
+    served = wheelhouse.supported_pythons(wheels, plan)
     wanted = " or ".join(f"{major}.{minor}" for major, minor in served[:2])
     unpacked = [wheels / "python"] if (wheels / "python").is_dir() else []
     brought = [*unpacked, *sorted(wheels.glob(wheelhouse.PYTHON_ARCHIVES))]

@@ -82,7 +82,7 @@ class Proposal:
         # An installed environment's Python may bring the missing DLLs; its self-test will tell.
         problems = (*(() if self.installed else self.lacks), *self.plan.problems)
         wheels = None if self.installed or problems else self.wheels
-        if wheels and not wheelhouse.pythons_served(wheels, self.plan):
+        if wheels and not wheelhouse.supported_pythons(wheels, self.plan):
             problems = (wheelhouse.torch_missing(wheels, self.plan),)
         # The size on disk is an estimate, so this refuses only if even the download cannot fit.
         if self.free_mib >= self._packed_mib:

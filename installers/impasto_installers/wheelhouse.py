@@ -67,7 +67,7 @@ def checked(folder: Path) -> Path:
     return folder
 
 
-def pythons_served(folder: Path, plan: InstallPlan) -> list[PythonVersion]:
+def supported_pythons(folder: Path, plan: InstallPlan) -> list[PythonVersion]:
     """List the versions of Python for which the folder has this plan's torch."""
     return [
         each for each in _PYTHONS if packages.installs_locally(plan, Mirrors.only(folder), each)

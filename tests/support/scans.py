@@ -9,7 +9,7 @@ import skimage.data
 from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.examples.frames import read_frames
 from impasto.dataset.examples.training_set import Example
-from impasto.dataset.folders.reading import Survey
+from impasto.dataset.folders.reading import DatasetPreview
 from impasto.dataset.folders.scan import list_folder, scan_folder
 from impasto.dataset.media.pictures import read_picture
 from impasto.settings.data import DataFolder, DataSettings
@@ -47,7 +47,7 @@ def photo(name):
 
 
 def health(folder, **data):
-    survey = Survey.for_model("", DataSettings(folders=folder, resolution=256, **data))
+    survey = DatasetPreview.for_model("", DataSettings(folders=folder, resolution=256, **data))
     _, findings = survey.assess([survey.read(each, SILENT) for each in survey.data.folders])
     found = {}
     for finding in findings:

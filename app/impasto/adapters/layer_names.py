@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Layout, layouts
 from impasto.models.specs import Config, FamilySpec, Patterns, blueprint_config, family_specs
-from impasto.settings.values import listed
+from impasto.settings.values import as_list
 from impasto_system.errors import Refused
 
 # Anima's conditioner is a part of its denoiser as published, and a component in diffusers.
@@ -68,10 +68,12 @@ def layer_names(family: str) -> LayerNames:
 
 def adapted_layers(spec: FamilySpec, config: Config | None = None) -> list[str]:
     """Expand the spec's `adapted_layers` to names, for `config` or else the published model."""
-    return spell_out(spec.adapted_layers, spec, config)
+    return expand_patterns(spec.adapted_layers, spec, config)
 
 
-def spell_out(patterns: Patterns, spec: FamilySpec, config: Config | None = None) -> list[str]:
+def expand_patterns(
+    patterns: Patterns, spec: FamilySpec, config: Config | None = None
+) -> list[str]:
     """List the names that the patterns match, as if every block had every layer.
 
     Only a layout tells how many blocks there are, so a family without one lists none.
@@ -100,7 +102,7 @@ def _block_numbers(path: str, depth_keys: dict[str, str], config: Config) -> Ite
     """List the numbers that can follow `path`, which ends with a stack's name and a dot."""
     stack = path.split(".")[-2]
     if stack in ("down_blocks", "up_blocks"):
-        kinds = listed(config[f"{stack.removesuffix('s')}_types"]) or []
+        kinds = as_list(config[f"{stack.removesuffix('s')}_types"]) or []
         return [level for level, kind in enumerate(kinds) if "Attn" in str(kind)]
     if stack == "attentions":
         depth = _depth(config, "layers_per_block")
@@ -110,7 +112,7 @@ def _block_numbers(path: str, depth_keys: dict[str, str], config: Config) -> Ite
 
 def _depth(config: Config, key: str) -> int:
     """Return a number of blocks, or the greatest if each level of a UNet has its own."""
-    depths: list[int] = listed(config.get(key, 1)) or []
+    depths: list[int] = as_list(config.get(key, 1)) or []
     if not depths or not all(type(n) is int and 0 <= n <= _MOST_BLOCKS for n in depths):
         cause = f"The model's config is damaged: {key} is {config[key]!r}."
         raise Refused(cause, "Download or copy the model again, whole.")

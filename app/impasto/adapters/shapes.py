@@ -64,7 +64,7 @@ def change_shape(factors: Arrays) -> tuple[int, int]:
     return rows * len(up), columns * down[0].size
 
 
-def size_beside_lora(settings: Settings, rank: int) -> float:
+def size_relative_to_lora(settings: Settings, rank: int) -> float:
     """Bound the adapter's size, as a multiple of a LoRA of that rank on the usual layers.
 
     What a filter saves depends on the model's layers, so it is not counted.

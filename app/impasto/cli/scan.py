@@ -48,7 +48,7 @@ def command(
     from impasto.cli.scan_report import ScanReport
     from impasto.dataset.editing import picture_lists
     from impasto.dataset.folders.previews import require_preview_folder, write_previews
-    from impasto.dataset.folders.reading import Survey
+    from impasto.dataset.folders.reading import DatasetPreview
     from impasto.dataset.folders.scan import list_folder
     from impasto.dataset.folders.selection import select
     from impasto.settings.data import DataFolder, DataSettings
@@ -58,7 +58,7 @@ def command(
         require_preview_folder(previews)
     options = DataFolder(path=folder, masks=masks, before=before, caption_extension=extension)
     data = DataSettings(resolution=resolution, trigger=trigger, masks="alpha" if alpha else "auto")
-    survey = Survey.for_model(model, data)
+    survey = DatasetPreview.for_model(model, data)
     if any(patterns := (leave_out, bring_back, automatic, hold_out, always_train)):
         listing = list_folder(options)
         # Every pattern must match before any list is changed.

@@ -8,7 +8,7 @@ from typing import Any
 from impasto.cli.terminal import out, print_json
 from impasto.dataset.examples.split import choose_split, ranked_groups
 from impasto.dataset.folders.notices import file_notices, folder_notices
-from impasto.dataset.folders.reading import Survey
+from impasto.dataset.folders.reading import DatasetPreview
 from impasto.dataset.folders.scan import Item, Scan
 from impasto.dataset.media.formats import counted_media, is_clip
 from impasto.settings.schema import Settings
@@ -19,7 +19,7 @@ _SHOWN_OF_A_KIND = 10
 
 
 class ScanReport:
-    def __init__(self, survey: Survey, scan: Scan, previews: dict[str, Path]) -> None:
+    def __init__(self, survey: DatasetPreview, scan: Scan, previews: dict[str, Path]) -> None:
         self._survey, self._scan, self._previews = survey, scan, previews
         framings, self._findings = survey.assess([scan])
         self._buckets = {item.path: framings[item.size].bucket for item in scan.usable if item.size}

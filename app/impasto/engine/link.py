@@ -32,7 +32,7 @@ class RunLink:
     def __init__(self, run: RunFolder, owner: int | None = None) -> None:
         self.run, self._owner = run, owner
         self._writer, self._reader = EventWriter(run.events), EventReader(run.events)
-        self._watch, self.is_homeless = FolderWatch(run), False
+        self._watch, self.is_folder_lost = FolderWatch(run), False
         self._held = contextlib.ExitStack()
         self._state = RunState()
         self._requests: set[Command] = set()
@@ -93,7 +93,7 @@ class RunLink:
     def folder_to_save_in(self) -> RunFolder:
         """Return the run's folder, wherever it is by now. If it was deleted, make a new one."""
         self._follow_folder()
-        if self.is_homeless:
+        if self.is_folder_lost:
             lost, run = self.run, self._watch.rebuilt_folder(self.run)
             self._held.enter_context(run.engine_lock().acquire())
             self._writer.close()
@@ -109,14 +109,14 @@ class RunLink:
         self._held.close()
 
     def _follow_folder(self) -> None:
-        self.is_homeless = not self._watch.is_at(self.run)
-        if self.is_homeless:
+        self.is_folder_lost = not self._watch.is_at(self.run)
+        if self.is_folder_lost:
             self.request("pause")
             if run := self._watch.renamed_folder():
                 self._move_to(run, f"The run's folder is now {run.path}, so it saves and pauses.")
 
     def _move_to(self, run: RunFolder, notice: str) -> None:
-        self.run, self.is_homeless = run, False
+        self.run, self.is_folder_lost = run, False
         self._reader, self._state = EventReader(run.events), RunState()
         self._close_tensorboard()
         self.notice(notice)

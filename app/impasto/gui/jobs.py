@@ -84,9 +84,9 @@ class Jobs:
         self._calls: queue.SimpleQueue[tuple[Job, Callable[[], Any] | None]] = queue.SimpleQueue()
         self._open: set[Job] = set()
 
-    def serve(self, root: tk.Misc, complain: Callable[[ImpastoError], None]) -> None:
-        """Deliver callbacks in the loop of `root`, and unhandled failures to `complain`."""
-        self._timer, self._complain = Timer(root, self._poll), complain
+    def serve(self, root: tk.Misc, show_error: Callable[[ImpastoError], None]) -> None:
+        """Deliver callbacks in the loop of `root`, and unhandled failures to `show_error`."""
+        self._timer, self._complain = Timer(root, self._poll), show_error
         # Each call into Tk releases the GIL, and a short interval gets it back quickly.
         sys.setswitchinterval(0.0002)
         # Garbage collection on another thread could free a PhotoImage, and so call Tk there.

@@ -54,7 +54,7 @@ class Shell(ABC):
     ) -> None:
         """Show a message at the bottom. Only a "good" one without buttons disappears by itself."""
 
-    def complain(self, error: BaseException) -> None:
+    def show_error(self, error: BaseException) -> None:
         known = explained(error)
         more, buttons = self.remedies(known)
         self.tell(known.cause, more, "bad", buttons)
@@ -171,7 +171,7 @@ class Page(Box):
     def tick(self) -> None:
         """Poll for changes. Called twice a second while the page is shown."""
 
-    def going_on(self) -> Task | None:
+    def current_task(self) -> Task | None:
         """Return the work that the sidebar should show while the page is not in front."""
         return None
 

@@ -49,7 +49,7 @@ class Window(Shell):
         super().__init__(root := new_root(), preferences)
         # Tk formats numbers with a decimal point, but parses them according to the locale.
         locale.setlocale(locale.LC_NUMERIC, "C")
-        jobs.serve(root, self.complain)
+        jobs.serve(root, self.show_error)
         root.report_callback_exception = lambda _kind, error, _trace: self._report(error)
         root.protocol("WM_DELETE_WINDOW", self.close)
         root.title("Impasto")
@@ -133,13 +133,13 @@ class Window(Shell):
         if any(job.is_running for job in awaited):
             self.root.after(_TICK_MS, self._close_after, awaited)
         elif failure := next((job.failure for job in awaited if job.failure), None):
-            self.complain(failure)
+            self.show_error(failure)
         else:
             self.close()
 
     def _report(self, error: BaseException) -> None:
         with contextlib.suppress(tk.TclError):  # The window is gone; the error is in the log.
-            self.complain(error)
+            self.show_error(error)
 
     def _dismiss(self) -> None:
         self._message = None
@@ -201,7 +201,9 @@ class Window(Shell):
         if self.runs is not None and self.root.state() == "iconic":
             return
         self._read_runs()
-        tasks = [page.going_on() for name, page in self._pages.items() if name != self.page_name]
+        tasks = [
+            page.current_task() for name, page in self._pages.items() if name != self.page_name
+        ]
         tasks.append(training_task((self.runs or {}).values()))
         self._sidebar.show_task(next(filter(None, tasks), None))
         self._pages[self.page_name].tick()

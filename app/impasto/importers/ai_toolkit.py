@@ -9,7 +9,7 @@ from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
 from impasto.importers.section import Section, numbered
 from impasto.settings.schema import MAX_RANK
-from impasto.settings.values import listed
+from impasto.settings.values import as_list
 
 _ARCHITECTURES = {
     "sd1": "sd15",
@@ -156,7 +156,7 @@ def _put_adapter(job: Section) -> None:
 
 
 def _put_layers(job: Section) -> None:
-    only, ignored = ([str(word) for word in listed(job.get(key, []))] for key in (_ONLY, _IGNORED))
+    only, ignored = ([str(word) for word in as_list(job.get(key, []))] for key in (_ONLY, _IGNORED))
     is_unet = job.conversion.is_unet
     root, dot = ("lora_unet.", "_") if is_unet else ("lora_transformer.", "$$")
     starts = [root + expert for expert in _put_experts(job, only, ignored)]
@@ -286,7 +286,7 @@ def _add_data_set(data: Section) -> None:
     else:
         data.put("folder.repeats", repeats, "num_repeats")
     data.copy("flip_x", "folder.flip", False)
-    folders.put_sizes(data, "resolution", listed(data.get("resolution", 512)))
+    folders.put_sizes(data, "resolution", as_list(data.get("resolution", 512)))
     _add_captions(data, folder)
     _add_masks_and_controls(data, folder)
     if data.conversion.like.startswith("wan"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from impasto.adapters.layer_names import layer_names, spell_out
+from impasto.adapters.layer_names import expand_patterns, layer_names
 from impasto.adapters.targets import examples_of
 from impasto.importers.conversion import Choice, Conversion, LayerName
 from impasto.models.specs import FamilySpec, variants_of
@@ -38,7 +38,7 @@ def _layers_of_family(family: str) -> Iterator[LayerName]:
     """Yield the layers of all the variants, since a config seldom tells which one it is for."""
     for spec in variants_of(family):
         for kind, patterns in ({"": spec.adapted_layers} | spec.foreign.kinds).items():
-            for name in spell_out(patterns, spec):
+            for name in expand_patterns(patterns, spec):
                 yield LayerName(name, layer_names(family).as_published(name), kind)
 
 

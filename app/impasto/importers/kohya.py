@@ -9,7 +9,7 @@ from impasto.importers.conversion import Conversion, Epochs, ShareOfRun
 from impasto.importers.kohya_data import put_data, put_data_set, put_sampling
 from impasto.importers.kohya_layers import put_layers, put_preset
 from impasto.importers.section import Section
-from impasto.settings.values import listed
+from impasto.settings.values import as_list
 from impasto_system.errors import Refused
 
 _ALGORITHMS = {"lora": "lora", "locon": "lora", "loha": "loha", "lokr": "lokr"}
@@ -151,7 +151,7 @@ def put_rates(args: Section, text_key: str | None) -> None:
     if args.flag("network_train_unet_only") or text_key is None:
         args.put("train.text_learning_rate", 0.0, "network_train_unet_only", "text_encoder_lr")
     else:
-        rates = [args.parse(text_key, each, float) for each in listed(args.get(text_key, 2e-6))]
+        rates = [args.parse(text_key, each, float) for each in as_list(args.get(text_key, 2e-6))]
         note = "The text encoders share one rate." if len(set(rates)) > 1 else ""
         args.put("train.text_learning_rate", rates[0], text_key, note=note)
 

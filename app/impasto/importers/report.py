@@ -10,7 +10,7 @@ from typing import Any
 
 from impasto.importers.conversion import Choice, Conversion, Fate
 from impasto.settings.schema import Settings
-from impasto.settings.values import listed
+from impasto.settings.values import as_list
 from impasto_resources import RESOURCES
 
 _HEADINGS: dict[Fate, str] = {
@@ -156,7 +156,7 @@ def _lines(entries: list[Entry]) -> Iterator[str]:
 
 def _ours(entry: Entry, key: str, value: Any) -> str:
     # A flagged path is already on the left of the arrow, so do not repeat it.
-    is_same = str(entry.value).replace("\\", "/") in map(str, listed(value) or ())
+    is_same = str(entry.value).replace("\\", "/") in map(str, as_list(value) or ())
     return key if is_same and entry.fate == "attention" else f"{key} = {_short(value)}"
 
 

@@ -12,7 +12,7 @@ from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Network, layouts
 from impasto.models.specs import FamilySpec, all_specs, family_specs, variants_of
 from impasto.models.tensors import StoredTensor, locate_weights, read_header
-from impasto.settings.values import listed
+from impasto.settings.values import as_list
 from impasto_system.actions import action
 from impasto_system.documents import load_json
 from impasto_system.errors import Refused
@@ -166,7 +166,7 @@ class ModelFolder:
     def pixel_side(self) -> int:
         """Return the image size of a pixel-space model, which has no VAE."""
         size = self.config(self.spec.components.denoiser).get("sample_size") or 64
-        return min((side for side in listed(size) if isinstance(side, int)), default=64)
+        return min((side for side in as_list(size) if isinstance(side, int)), default=64)
 
     def weights(self, component: str) -> WeightFiles:
         """Choose among the sets of weights in a component's own folder."""

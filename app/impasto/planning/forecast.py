@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from impasto.adapters.shapes import size_beside_lora
+from impasto.adapters.shapes import size_relative_to_lora
 from impasto.dataset.examples.training_set import TrainingSet
 from impasto.models.folder import ModelFolder
 from impasto.models.lookup import needs_download, sketch_model
@@ -57,7 +57,7 @@ def describe_workload(
         is_full=is_full,
         scratch_bytes=0 if is_full else OPTIMIZERS[train.optimizer].scratch_bytes,
         trains_text=train.trains_text,
-        adapter_size=0 if train.method == "embedding" else size_beside_lora(settings, rank),
+        adapter_size=0 if train.method == "embedding" else size_relative_to_lora(settings, rank),
         state_bytes=_bytes_for_full(train, shards) if is_full else state_bytes(train),
         shards=shards,
         split=settings.device.sequence_split,

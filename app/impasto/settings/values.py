@@ -90,7 +90,7 @@ def is_hub_id(text: str) -> bool:
     return not is_file and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII))
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple | None) else [value]
 
@@ -101,7 +101,7 @@ PATH_CHECK = BeforeValidator(_path_text)
 PathText = Annotated[str, PATH_CHECK]
 FilePath = Annotated[Path, PATH_CHECK]
 FileName = Annotated[str, AfterValidator(_file_name)]
-Listed = Annotated[tuple[T, ...], BeforeValidator(listed)]
+Listed = Annotated[tuple[T, ...], BeforeValidator(as_list)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from impasto_system.documents import require_modest
+from impasto_system.documents import check_size_limits
 
 MIB = 2**20
 # Longer text cannot be a GPU's name or version.
@@ -63,7 +63,7 @@ def json_in(text: str) -> Any:
     """Parse the JSON in a tool's output, which may have warnings around it."""
     for start in re.finditer(r"^[ \t]*(?=[\[{])", text, re.MULTILINE):
         try:
-            return require_modest(json.JSONDecoder().raw_decode(text, start.end())[0])
+            return check_size_limits(json.JSONDecoder().raw_decode(text, start.end())[0])
         except (ValueError, RecursionError):
             continue
     return None

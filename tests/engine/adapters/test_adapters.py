@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from impasto.adapters.layer_names import adapted_layers
-from impasto.adapters.shapes import ADAPTER_METHODS, size_beside_lora
+from impasto.adapters.shapes import ADAPTER_METHODS, size_relative_to_lora
 from impasto.adapters.targets import chosen_layers
 from impasto.adapters.writing import LOHA_KEYS, LOKR_KEYS, layer_tensors
 from impasto.engine.adapters.adapter import Adapter, Part, adapter_weight_count, build_adapter
@@ -278,7 +278,7 @@ def test_the_planners_scale_bounds_each_methods_size(tmp_path):
     for choices in (["dora"], ["loha"], ["lokr"], ["lokr", "adapter.factor=4"]):
         settings = settings_with(f"train.method={choices[0]}", *choices[1:])
         share = adapter_weight_count(module, targets, settings) / lora
-        assert share <= size_beside_lora(settings, 16) <= share + 0.3
+        assert share <= size_relative_to_lora(settings, 16) <= share + 0.3
 
 
 def test_filters_choose_layers_and_one_that_leaves_nothing_is_refused(tmp_path):

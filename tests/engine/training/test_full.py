@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from impasto.engine.device.block_swap import home_of
 from impasto.engine.link import Interrupted
 from impasto.engine.loading.loader import load
-from impasto.engine.optimizers.rounding import round_at_random
+from impasto.engine.optimizers.rounding import stochastic_round
 from impasto.engine.training.full import FullTrainer
 from impasto.models.folder import INDEX, ModelFolder
 from impasto.models.lookup import describe_model
@@ -156,9 +156,9 @@ def test_rounding_keeps_steps_that_are_far_below_the_precision():
     start = torch.tensor([1.0, -3.0, 0.0]).repeat(40, 50)
     weight, change = start.bfloat16(), start * 1e-4
     for count in range(500):
-        weight.copy_(round_at_random(weight + change, torch.tensor(count), salt=7))
+        weight.copy_(stochastic_round(weight + change, torch.tensor(count), salt=7))
     assert torch.equal((start + change).bfloat16(), start.bfloat16())
     moved = (weight - start).view(-1, 3)
     assert moved.mean(0).tolist() == pytest.approx([0.05, -0.15, 0], rel=0.05)
     assert moved[:, 0].std() > 0.01
-    assert torch.equal(round_at_random(start.clone(), torch.tensor(1), salt=7), start)
+    assert torch.equal(stochastic_round(start.clone(), torch.tensor(1), salt=7), start)

@@ -33,13 +33,13 @@ def test_the_gallery_filters_and_frames_as_training_does(overrides, pictures, tm
     assert "does not exist" in gallery.notices[0].cause
     assert gallery.matching("skipped") == [13]
     assert gallery.matching("uncaptioned") == [2, 3]
-    gallery.note_caption(gallery.entries[2], "A Heron")
+    gallery.update_caption(gallery.entries[2], "A Heron")
     assert gallery.entries[2].caption_name == "sunset-00002.jpg.txt"
     assert gallery.matching("uncaptioned") == [3]
     assert gallery.matching("all", "heron JPG") == [2]
     (pictures / "sunset-00002.txt").write_text("shared")
     gallery = read_gallery(Request.of(form))
-    gallery.note_caption(gallery.entries[2], "A Heron")
+    gallery.update_caption(gallery.entries[2], "A Heron")
     assert gallery.matching("all", "heron") == [2, 3]
 
 

@@ -15,7 +15,11 @@ from impasto.planning.resolve import resolve, resolve_recipe
 from impasto.runs.checkpoints import CheckpointMetadata, write_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import queue
-from impasto.runs.starting.world_size import as_started, with_same_batches, with_same_place
+from impasto.runs.starting.world_size import (
+    with_same_batches,
+    with_same_data_position,
+    with_torchrun_ranks,
+)
 from impasto.settings.config_file import write_config
 from impasto.settings.overrides import (
     BadSetting,
@@ -47,7 +51,7 @@ WAN = "model.source=wan2.1-t2v-1.3b"
 def test_what_cannot_work_is_refused(assignments, words):
     layer = parse_assignments(assignments.split())
     with pytest.raises(BadSetting, match=words):
-        resolve_recipe(as_started(layer))
+        resolve_recipe(with_torchrun_ranks(layer))
 
 
 def test_the_window_takes_the_gpus_as_they_are_typed():
@@ -92,7 +96,7 @@ def test_a_run_keeps_its_place_on_other_gpus(tiny_model, tmp_path, gpus, batch_s
 
     changes = parse_assignments([f"device.gpus={gpus}"])
     layer = with_same_batches(run, merge(as_overrides(job.settings), changes), changes)
-    now = with_same_place(run, resolve(layer), SILENT).settings
+    now = with_same_data_position(run, resolve(layer), SILENT).settings
     assert (now.train.batch_size, now.train.order_shift) == (batch_size, shift)
     order = BatchSampler(job.data.train, batch_size * now.device.replicas, seed=0)
     assert [order.batch(index + shift)[0].epoch for index in (8, 9)] == [2, 3]

@@ -42,7 +42,7 @@ def read_folder(
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetPreview:
     """Reads folders as a run would, to preview the dataset before any run exists."""
 
     data: DataSettings  # With the model's resolution, frames and rate where none was given.

@@ -6,7 +6,7 @@ _LOW_BITS = 2**16 - 1
 _WORD = 2**32 - 1
 
 
-def round_at_random(exact: torch.Tensor, count: torch.Tensor, salt: int) -> torch.Tensor:
+def stochastic_round(exact: torch.Tensor, count: torch.Tensor, salt: int) -> torch.Tensor:
     """Move fp32 values in place to one of the two nearest bf16 values, right on average.
 
     The random bits are a function of `count` and `salt`, so that a run resumes exactly and a graph

@@ -58,9 +58,9 @@ def small_model(policy: Policy, dtype: str, cudnn: bool = False) -> str:
     plain = replace(policy, cudnn=cudnn, attention=("math",))
     device, precision = apply_policy(plain), DTYPES[dtype]
     _check_product(device, precision)
-    model, picture, slope = _model_and_batch(precision)
-    expected = _reference(model, picture, slope)
-    actual = _output_and_gradients(model.to(device), picture.to(device), slope.to(device))
+    model, picture, grad_output = _model_and_batch(precision)
+    expected = _reference(model, picture, grad_output)
+    actual = _output_and_gradients(model.to(device), picture.to(device), grad_output.to(device))
     tolerance = max(_TOLERANCE[precision], _TOLERANCE[torch.float16] if cudnn else 0)
     return compare(actual, expected, tolerance)
 
@@ -76,12 +76,12 @@ def attention(policy: Policy, kernel: AttentionKernel) -> str:
     torch.manual_seed(0)
     # Heads are views into the projections, as in a real model; 77 keys are a CLIP caption.
     shapes = [(2, length, 4, 64) for length in (320, 77, 77, 320)]
-    *inputs, slope = (torch.randn(shape).to(precision).transpose(1, 2) for shape in shapes)
+    *inputs, grad_output = (torch.randn(shape).to(precision).transpose(1, 2) for shape in shapes)
 
     def run(device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         query, key, value = (x.detach().to(device, dtype).requires_grad_() for x in inputs)
         output = functional.scaled_dot_product_attention(query, key, value)
-        gradients = torch.autograd.grad(output, (query, key, value), slope.to(device, dtype))
+        gradients = torch.autograd.grad(output, (query, key, value), grad_output.to(device, dtype))
         names = ("the query's gradient", "the key's gradient", "the value's gradient")
         return {"the output": output, **dict(zip(names, gradients, strict=True))}
 
@@ -108,18 +108,18 @@ def attention_speeds(policy: Policy) -> str:
 def graph_capture(policy: Policy) -> str:
     """Capture forward and backward on one batch, and replay them on another."""
     device, precision = apply_policy(policy), DTYPES[policy.dtypes[0]]
-    model, picture, slope = _model_and_batch(precision)
-    expected = _reference(model, picture, slope)
-    model, slope = model.to(device), slope.to(device)
+    model, picture, grad_output = _model_and_batch(precision)
+    expected = _reference(model, picture, grad_output)
+    model, grad_output = model.to(device), grad_output.to(device)
     static_picture = torch.randn_like(picture, device=device)
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
-            _output_and_gradients(model, static_picture, slope)
+            _output_and_gradients(model, static_picture, grad_output)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
-        actual = _output_and_gradients(model, static_picture, slope)
+        actual = _output_and_gradients(model, static_picture, grad_output)
     static_picture.copy_(picture)
     graph.replay()
     return compare(actual, expected, max(_TOLERANCE[precision], _TOLERANCE[torch.float16]))
@@ -163,10 +163,10 @@ def _time_attention(device: torch.device, precision: torch.dtype) -> float:
     ]
 
     def run(calls: int) -> None:
-        for *inputs, slope in cases * calls:
+        for *inputs, grad_output in cases * calls:
             query, key, value = (tensor.detach().requires_grad_() for tensor in inputs)
             output = functional.scaled_dot_product_attention(query, key, value)
-            torch.autograd.grad(output, (query, key, value), slope)
+            torch.autograd.grad(output, (query, key, value), grad_output)
         torch.get_device_module(device).synchronize()
 
     run(1)
@@ -188,18 +188,22 @@ def _check_product(device: torch.device, precision: torch.dtype) -> None:
 def _model_and_batch(precision: torch.dtype) -> tuple[nn.Module, Tensor, Tensor]:
     """Draw a model and a batch, rounded so that both sides start from the same numbers."""
     torch.manual_seed(0)
-    picture, slope = torch.randn(2, 2, 8, _SIDE, _SIDE).to(precision)
-    return _SmallModel().to(precision), picture, slope
+    picture, grad_output = torch.randn(2, 2, 8, _SIDE, _SIDE).to(precision)
+    return _SmallModel().to(precision), picture, grad_output
 
 
-def _reference(model: nn.Module, picture: Tensor, slope: Tensor) -> dict[str, Tensor]:
-    return _output_and_gradients(copy.deepcopy(model).double(), picture.double(), slope.double())
+def _reference(model: nn.Module, picture: Tensor, grad_output: Tensor) -> dict[str, Tensor]:
+    return _output_and_gradients(
+        copy.deepcopy(model).double(), picture.double(), grad_output.double()
+    )
 
 
-def _output_and_gradients(model: nn.Module, picture: Tensor, slope: Tensor) -> dict[str, Tensor]:
+def _output_and_gradients(
+    model: nn.Module, picture: Tensor, grad_output: Tensor
+) -> dict[str, Tensor]:
     output = model(picture)
     parameters = {f"the gradient of {name}": value for name, value in model.named_parameters()}
-    gradients = torch.autograd.grad(output, list(parameters.values()), slope)
+    gradients = torch.autograd.grad(output, list(parameters.values()), grad_output)
     return {"the output": output.detach(), **dict(zip(parameters, gradients, strict=True))}
 
 

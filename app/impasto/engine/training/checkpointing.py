@@ -159,7 +159,7 @@ class Checkpointer:
             except WriteFailed as error:
                 is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
                 # With the run's folder gone, nobody could see the wait, or cancel it.
-                can_wait = is_full and not self._link.is_homeless
+                can_wait = is_full and not self._link.is_folder_lost
                 usual = math.inf if can_wait else _RETRY_SECONDS
                 is_late = time.monotonic() - began >= (usual if limit is None else limit)
                 if is_late or (only_if_full and not can_wait):

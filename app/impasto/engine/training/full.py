@@ -12,7 +12,7 @@ import torch
 
 from impasto.engine.device.block_swap import home_of, one_pass, swapper_of
 from impasto.engine.optimizers.optimizer import rule_for
-from impasto.engine.optimizers.rounding import round_at_random
+from impasto.engine.optimizers.rounding import stochastic_round
 from impasto.engine.tensors import Tensors, read_tensor
 from impasto.engine.training.denoiser import Predictor
 from impasto.engine.training.loss import Batch
@@ -140,7 +140,7 @@ class FullTrainer(Trainer):
         self._rule.step(exact, gradient, self._states[name], rate * is_finite)
         if exact is not weight:
             salt = zlib.crc32(f"{self._settings.seed} {name}".encode())
-            weight.copy_(round_at_random(exact, self._updates, salt))
+            weight.copy_(stochastic_round(exact, self._updates, salt))
         return norm
 
     def _lazy(self, name: str, tensor: torch.Tensor) -> LazyTensor:

@@ -29,4 +29,4 @@ class DemoButton(Button):
 
     def _failed(self, error: ImpastoError) -> None:
         self.set(_TITLE, enabled=True)
-        self._shell.complain(error)
+        self._shell.show_error(error)

@@ -58,7 +58,7 @@ class SetupPage(Page):
         # True if the set-up ended while another page was shown, so its outcome must stay up.
         self._has_news = False
 
-    def going_on(self) -> Task | None:
+    def current_task(self) -> Task | None:
         return self._progress if self._job.is_running else None
 
     def shown(self) -> None:

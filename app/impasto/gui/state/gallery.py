@@ -15,7 +15,7 @@ from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.examples.split import Groups, choose_split, ranked_groups
 from impasto.dataset.folders.health import Finding, Kind
 from impasto.dataset.folders.masks import Mask
-from impasto.dataset.folders.reading import USUAL_RESOLUTION, Survey
+from impasto.dataset.folders.reading import USUAL_RESOLUTION, DatasetPreview
 from impasto.dataset.folders.scan import LEFT_OUT, Item, MediaFile, Scan, scan_folder
 from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import counted_media
@@ -136,7 +136,7 @@ class Gallery:
         entries = enumerate(self.entries)
         return [i for i, entry in entries if not entry.problem and has_tag(entry.caption, tag)]
 
-    def note_caption(self, saved: Entry, text: str) -> None:
+    def update_caption(self, saved: Entry, text: str) -> None:
         """Update all entries that use this caption file: cat.jpg and cat.png share cat.txt."""
         file, stem = saved.caption_file, saved.path.rsplit(".", 1)[0]
         for index, entry in enumerate(self.entries):
@@ -212,9 +212,9 @@ class Request(NamedTuple):
 
 def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
     try:
-        survey = Survey.for_model(request.model, request.data)
+        survey = DatasetPreview.for_model(request.model, request.data)
     except ImpastoError:  # The Train page says what is wrong with the model.
-        survey = Survey.for_model("", request.data)
+        survey = DatasetPreview.for_model("", request.data)
     gallery = Gallery(
         resolution=survey.data.resolution or USUAL_RESOLUTION,
         family=survey.spec.name if survey.spec else None,

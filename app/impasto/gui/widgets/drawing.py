@@ -83,7 +83,7 @@ class Drawing(Scrolls):
             self.draw()
 
 
-class LongDrawing(Drawing):
+class ScrollingCanvas(Drawing):
     """A drawing that scrolls. `draw` calls `set_extent`, and subtracts `top` and `left`."""
 
     def __init__(self, parent: tk.Misc, wide: bool = False) -> None:
@@ -121,7 +121,7 @@ class LongDrawing(Drawing):
         self.redraw()
 
 
-class RowList(LongDrawing, Generic[T]):
+class RowList(ScrollingCanvas, Generic[T]):
     """A list of one-line rows, one of which may be highlighted."""
 
     def __init__(self, parent: tk.Misc, clicked: Callable[[T], Any]) -> None:

@@ -16,13 +16,17 @@ from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
 from impasto.runs.starting import provenance
 from impasto.runs.starting.relinking import require_in_place, with_folder_options
-from impasto.runs.starting.world_size import as_started, with_same_batches, with_same_place
+from impasto.runs.starting.world_size import (
+    with_same_batches,
+    with_same_data_position,
+    with_torchrun_ranks,
+)
 from impasto.runs.state import read_state
 from impasto.settings.config_file import read_config
 from impasto.settings.fields import form_fields
 from impasto.settings.overrides import BadSetting, Overrides, build_settings, changed, merge
 from impasto.settings.resolved import ResolvedSettings
-from impasto.settings.values import listed
+from impasto.settings.values import as_list
 from impasto_system.progress import Reporter
 
 _AS_IT_WAS = "Leave it as it was, or start a new run."
@@ -38,12 +42,12 @@ def with_stored_options(run: RunFolder, changes: Overrides) -> Overrides:
     if (given := changes.get("data", {}).get("folders")) is None:
         return changes
     stored = run.stored().get("data", {}).get("folders", [])
-    return merge(changes, {"data": {"folders": with_folder_options(stored, listed(given))}})
+    return merge(changes, {"data": {"folders": with_folder_options(stored, as_list(given))}})
 
 
 def resumed(run: RunFolder, changes: Overrides, reporter: Reporter) -> ResolvedRun:
     """Resolve a run for resuming. Refuse any change that would spoil what it has learned."""
-    before, last, changes = run.settings(), last_checkpoint(run), as_started(changes)
+    before, last, changes = run.settings(), last_checkpoint(run), with_torchrun_ranks(changes)
     require_in_place(run, changes)
     overrides = with_same_batches(run, merge(_carried_on(run, changes, last), changes), changes)
     is_recounted = build_settings(overrides).validation.pictures != before.validation.pictures
@@ -56,7 +60,7 @@ def resumed(run: RunFolder, changes: Overrides, reporter: Reporter) -> ResolvedR
             job = _with_first_split(run, job, last)
         _check_none_newly_held_out(before, job)
         job = _as_extended(run, before, job, changes, last.step)
-    return with_same_place(run, job, reporter)
+    return with_same_data_position(run, job, reporter)
 
 
 def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> Overrides:

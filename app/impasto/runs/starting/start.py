@@ -16,7 +16,7 @@ from impasto.runs.starting import provenance
 from impasto.runs.starting.occupancy import check_run_folder, planned_results
 from impasto.runs.starting.relinking import require_in_place
 from impasto.runs.starting.resuming import read_choices, resumed, with_stored_options
-from impasto.runs.starting.world_size import as_started
+from impasto.runs.starting.world_size import with_torchrun_ranks
 from impasto.runs.state import RunWatcher, read_state, watch
 from impasto.settings.config_file import require_known_config, write_config
 from impasto.settings.overrides import Overrides, build_settings, from_keys, merge, require_unicode
@@ -146,7 +146,7 @@ def _resolve_new(run: RunFolder, overrides: Overrides, reporter: Reporter) -> Re
     named = {"save": {"name": file_name(run.path.name)}}
     # The config may be a copy from an extended run, so clear that run's state.
     unextended = {"train": {"extended_at": 0, "extended_from": 0}}
-    return resolve(merge(named, as_started(overrides), unextended), reporter)
+    return resolve(merge(named, with_torchrun_ranks(overrides), unextended), reporter)
 
 
 def _with_resolved_paths(choices: Overrides, settings: Settings) -> Overrides:

@@ -12,7 +12,7 @@ from impasto.settings.resolved import ResolvedSettings
 from impasto_system.progress import Reporter
 
 
-def as_started(overrides: Overrides) -> Overrides:
+def with_torchrun_ranks(overrides: Overrides) -> Overrides:
     """Set device.ranks from torchrun's world size, or unset it when not under torchrun."""
     given, torchrun = overrides.get("device", {}), Torchrun.here()
     if torchrun is None and given.get("ranks") not in (None, "auto"):
@@ -33,7 +33,7 @@ def with_same_batches(run: RunFolder, overrides: Overrides, changes: Overrides) 
     return merge(overrides, {"train": {"batch_size": share}})
 
 
-def with_same_place(run: RunFolder, job: ResolvedRun, reporter: Reporter) -> ResolvedRun:
+def with_same_data_position(run: RunFolder, job: ResolvedRun, reporter: Reporter) -> ResolvedRun:
     """Set train.order_shift, so that the run goes on at the same point of the same epoch."""
     before, now = run.settings(), job.settings
     if before.device.count == now.device.count == 1:

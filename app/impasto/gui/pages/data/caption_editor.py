@@ -49,7 +49,7 @@ class CaptionEditor(Box):
 
     def save_all(self) -> None:
         self.lines.flush()
-        for edit in self.edits.save(self._settle, self._shell.complain):
+        for edit in self.edits.save(self._settle, self._shell.show_error):
             self._saved(edit)
             if self.entry and self.entry.caption_file == edit.entry.caption_file:
                 self.entry = self.entry.with_saved_caption(edit.text)

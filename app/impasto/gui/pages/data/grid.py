@@ -9,14 +9,14 @@ from typing import Any
 from impasto.dataset.media.pictures import Size
 from impasto.gui.state.gallery import Entry, Gallery, Selection
 from impasto.gui.style import look
-from impasto.gui.widgets.drawing import Drawing, LongDrawing
+from impasto.gui.widgets.drawing import Drawing, ScrollingCanvas
 from impasto.gui.widgets.pictures import Tile, Tiles
 from impasto.gui.widgets.scrolling import CONTROL, SHIFT
 
 _SMALLEST_CELL = 128
 
 
-class PictureGrid(LongDrawing):
+class PictureGrid(ScrollingCanvas):
     def __init__(self, parent: tk.Misc, selected: Callable[[], None]) -> None:
         super().__init__(parent)
         self._tiles, self._selected = Tiles(self), selected

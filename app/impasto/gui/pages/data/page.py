@@ -203,7 +203,7 @@ class PictureBrowser(Box):
 
     def _arrived(self, gallery: Gallery) -> None:
         for edit in self._editor.edits.saved:
-            gallery.note_caption(edit.entry, edit.text)
+            gallery.update_caption(edit.entry, edit.text)
         media = media_plural(entry.path for entry in gallery.entries if not entry.problem)
         self._show_gallery(
             gallery, f"Buckets: {media} by training size, at {gallery.resolution} px"
@@ -252,7 +252,7 @@ class PictureBrowser(Box):
         self._inspector.show(self._gallery, self._grid.current)
 
     def _saved(self, edit: Edit) -> None:
-        self._gallery.note_caption(edit.entry, edit.text)
+        self._gallery.update_caption(edit.entry, edit.text)
         self._count()
 
     def _save_and_go_on(self) -> str:

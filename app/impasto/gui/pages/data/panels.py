@@ -11,7 +11,7 @@ from impasto.gui.pages.data.tools import Tools
 from impasto.gui.state.gallery import Concern, Gallery
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Buttons, Command, Field, Tabs
-from impasto.gui.widgets.drawing import LongDrawing, RowList
+from impasto.gui.widgets.drawing import RowList, ScrollingCanvas
 from impasto.gui.widgets.layout import Box, Slot, at_right, fill, show_if, stack, stretch
 from impasto.gui.widgets.text import Card, Text, hint
 from impasto_system.text import counted
@@ -30,7 +30,7 @@ class TagList(RowList[tuple[str, int]]):
         self.write(self.width - look.s, middle, f"{count:,}", anchor="e")
 
 
-class ConcernList(LongDrawing):
+class ConcernList(ScrollingCanvas):
     def __init__(self, parent: tk.Misc, picked: Callable[[Kind], None]) -> None:
         super().__init__(parent)
         self._picked = picked

@@ -165,7 +165,7 @@ class Actions:
                 if confirm(self._root, "Many pictures are missing", text, "Go on without them"):
                     self._launch(partial(start, allow_missing=True))
             else:
-                self._shell.complain(error)
+                self._shell.show_error(error)
 
         self._await("Starting…")
         jobs.run(

@@ -61,7 +61,7 @@ class Follower:
 
     def _failed(self, error: ImpastoError) -> None:
         self.has_failed = True
-        self._shell.complain(error)
+        self._shell.show_error(error)
         self._arrived()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from impasto.gui import words
 from impasto.gui.style import look
-from impasto.gui.widgets.drawing import LongDrawing
+from impasto.gui.widgets.drawing import ScrollingCanvas
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import Status
 from impasto.runs.summary import RunSummary
@@ -19,7 +19,7 @@ def status_colour(status: Status) -> str:
     return special.get(status, colours.muted)
 
 
-class RunList(LongDrawing):
+class RunList(ScrollingCanvas):
     def __init__(self, parent: tk.Misc, choose: Callable[[RunFolder], None]) -> None:
         super().__init__(parent)
         self._choose, self._row_height = choose, look.px(56)

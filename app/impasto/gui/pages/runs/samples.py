@@ -6,7 +6,7 @@ from collections.abc import Callable
 from impasto.dataset.media.pictures import Size
 from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
-from impasto.gui.widgets.drawing import LongDrawing, visible
+from impasto.gui.widgets.drawing import ScrollingCanvas, visible
 from impasto.gui.widgets.pictures import Tile, Tiles
 from impasto.runs.events import Sample
 from impasto.settings.resolved import ResolvedSettings
@@ -17,7 +17,7 @@ _TO_COME = "Samples appear here as the model learns."
 _ON_REQUEST = "This run draws samples only when you ask: More, Sample now."
 
 
-class SampleGrid(LongDrawing):
+class SampleGrid(ScrollingCanvas):
     def __init__(self, parent: tk.Misc, open_sample: OpenSample) -> None:
         super().__init__(parent, wide=True)
         self._tiles, self._open = Tiles(self), open_sample

@@ -69,7 +69,7 @@ class SystemPage(Page):
     def tick(self) -> None:
         self._gauges.tick()
 
-    def going_on(self) -> Task | None:
+    def current_task(self) -> Task | None:
         return self._health.task
 
     def may_close(self) -> bool:

@@ -178,7 +178,7 @@ class LibraryMenu(MenuButton):
 
         def failed(error: ImpastoError) -> None:
             self._keep([*self._models, *self._unusable])
-            self._shell.complain(error)
+            self._shell.show_error(error)
 
         self.set("Searching my models…", enabled=False)
         jobs.run(self, search, done, failed=failed)

@@ -147,7 +147,7 @@ class TrainPage(Page):
             self.shell.show("setup")
             self.shell.tell(error.cause, "Your choices on the Train page are kept.", "note")
         elif self.shell.page_name != "train":
-            self.shell.complain(error)
+            self.shell.show_error(error)
         else:
             self._refused(error)
             self._go_to_problem()
