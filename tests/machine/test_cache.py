@@ -108,6 +108,10 @@ def test_the_undo_history_goes_but_for_a_change_under_way(pictures):
     assert (pictures / "a.txt").read_bytes() == b"new"
 
 
+def test_json_may_come_before_the_subcommand(impasto):
+    assert "parts" in json.loads(impasto("cache", "--json", "clear").stdout)
+
+
 def test_the_command_clears_the_undo_history_only_by_name(impasto, pictures):
     def filled(*arguments):
         parts = json.loads(impasto("cache", *arguments, "--json").stdout)["parts"]

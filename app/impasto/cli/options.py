@@ -58,5 +58,7 @@ def listing_group(explanation: str, list_command: Callable[[bool], None]) -> typ
     def list_unless_asked_more(context: typer.Context, as_json: JsonFlag = False) -> None:
         if context.invoked_subcommand is None:
             list_command(as_json)
+        else:
+            context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
 
     return group

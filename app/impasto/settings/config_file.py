@@ -75,11 +75,11 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise Refused(
             f"Could not read the config {path}: {error.strerror}.",
-            "Name a TOML file. A path with spaces goes in quotes.",
+            "Check its name. A path with spaces goes in quotes.",
             action("name a folder of pictures", "option", "--data"),
         ) from error
     if len(raw) > _MAX_BYTES:
-        raise Refused(f"{path} is too large to be a config.", "Name a TOML file.")
+        raise Refused(f"{path} is too large to be a config.", "Name the right file.")
     try:
         text, guessed_encoding = decode_text(raw)
     except UnicodeError as error:

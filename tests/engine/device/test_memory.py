@@ -1,5 +1,6 @@
 """Every lean or fast path against the plain one."""
 
+import contextlib
 import functools
 import weakref
 
@@ -181,6 +182,16 @@ def test_each_kind_of_block_is_compiled_once_for_all_buckets(rig, monkeypatch):
     assert len(graphs) == 2
     plain = rig("flux1", *one_epoch, name="plain").train()
     assert compiled.losses() == pytest.approx(plain.losses(), rel=1e-5)
+
+
+@pytest.mark.parametrize("tiles", [False, True])
+def test_a_vae_on_the_cpu_decodes_in_tiles_if_the_plan_says_so(rig, tiles):
+    rig, tiled = rig("sd15", tile_autoencoder=tiles), []
+    rig.family.use_small_tiles = tiled.append
+    with contextlib.closing(RunLink(rig.run)) as link:
+        sampler, _ = rig.sampler("", link)
+        sampler.decode(torch.zeros(4, 1, 8, 8))
+    assert bool(tiled) == tiles
 
 
 def test_tiled_encoding_is_near_whole_encoding(rig, pictures):

@@ -19,6 +19,7 @@ from impasto.runs import events, history
 from impasto.runs.checkpoints import keep, kept_steps, write_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import launch, queue
+from impasto.runs.processes.crash import explain_crash
 from impasto.runs.starting.provenance import PicturesMissing, earlier_split, read_pictures
 from impasto.runs.starting.relinking import Moved, missing_paths, relink, relink_with_neighbours
 from impasto.runs.starting.resuming import read_choices
@@ -356,3 +357,6 @@ def test_a_run_that_was_copied_away_names_where_its_engine_saved(run, home):
     tell(run, events.CheckpointSaved(step=100, best_step=None))
     rescued = shutil.copytree(run.path, data_folder() / "runs" / "cat-rescued")
     assert f"later steps are in {rescued}" in read_state(run).ended.cause
+    # An engine that dies before its first event has nothing to do with that copy.
+    run.events.write_bytes(b"")
+    assert "ended unexpectedly" in explain_crash(run).cause

@@ -121,7 +121,8 @@ class Sampler:
             # For a GPU, the VAE is loaded in its compute dtype, and not as stored.
             loader = load_frozen if route.device == cpu else load
             self._vae = loader(family.model, name, cpu, route.dtype)
-        if self._has_had_oom:
+        # Running out of RAM kills the process, so on the CPU there is no OOM to wait for.
+        if self._has_had_oom or (route.device == cpu and self._inputs.plan.tile_autoencoder):
             family.use_small_tiles(self._vae)
         try:
             self._vae.to(route.device)

@@ -61,7 +61,8 @@ def _rescued_from(run: RunFolder) -> RunFolder | None:
     """Find the rescue folder that the engine made when the run was moved to another drive."""
     for other in map(RunFolder, (data_folder() / "runs").glob(f"*{RESCUED}*")):
         with contextlib.suppress(OSError):
-            if other != run and other.events.read_bytes().startswith(run.events.read_bytes()):
+            ours = run.events.read_bytes()
+            if ours and other != run and other.events.read_bytes().startswith(ours):
                 return other
     return None
 
