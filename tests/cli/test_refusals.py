@@ -36,7 +36,7 @@ def test_another_trainers_config_is_pointed_to_the_importer(impasto, tmp_path):
     config = tmp_path / "kohya.json"
     config.write_text(json.dumps({"network_dim": 8, "multi_gpu": True, "sdxl": True}))
     assert "impasto import" in impasto("train", config, status=2).stderr
-    assert "--gpus" in impasto("import", config, "--out", tmp_path / "ours.toml").stdout
+    assert "device.gpus" in impasto("import", config, "--out", tmp_path / "ours.toml").stdout
 
 
 def test_no_usable_picture(impasto, job, tmp_path):

@@ -189,7 +189,7 @@ def test_a_short_caption_trains_the_same_beside_long_ones(rig, pictures, family)
     other = next(file for file in sorted(pictures.glob("*.png")) if file != drawn)
     other.with_suffix(".txt").write_text(LONG)
     padded = rig(family, "validation.pictures=0", "train.batch_size=1").batches().training(1)
-    assert (alone[0]["text"].shape[1], padded[0]["text"].shape[1]) == (77, 154)
+    assert (alone[0].inputs["text"].shape[1], padded[0].inputs["text"].shape[1]) == (77, 154)
     assert_near(rig_alone.loss_and_gradient(*padded)[1], rig_alone.loss_and_gradient(*alone)[1])
 
 
