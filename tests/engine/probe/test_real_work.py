@@ -123,7 +123,7 @@ def test_latents_serve_only_the_card_the_torch_and_the_route_that_made_them(monk
     def stack(name, version, is_plain=False):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
         monkeypatch.setattr(torch, "__version__", version)
-        return Route(torch.device("cuda", 0), torch.bfloat16, is_plain).stack
+        return Route(torch.device("cuda", 0), torch.bfloat16, is_plain).key
 
     of_release_0_1_0 = "cuda", "torch.bfloat16"
     stacks = [stack("RX 7900", "2.13"), stack("RX 7900", "2.14"), stack("RX 9070", "2.14")]

@@ -19,6 +19,7 @@ from impasto.models.folder import INDEX, ModelFolder
 from impasto.models.lookup import describe_model
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.settings.schema import ModelSettings
 from tests.support.model_files import go_offline, write_comfyui
 from tests.support.pictures import put
 from tests.support.rig import DEVICES, assert_near, assert_same, at_step
@@ -101,7 +102,9 @@ def test_the_exports_hold_the_trained_model(
     pipeline = stock_for(rig).pipeline()
     assert_same({name: getattr(pipeline, name).state_dict() for name in names}, expected)
     # Beside the model that it came from, where its other parts are.
-    exported = describe_model(str(rig.run.adapter("tiny").rename(file.with_stem("tuned"))))
+    exported = describe_model(
+        str(rig.run.adapter("tiny").rename(file.with_stem("tuned"))), ModelSettings()
+    )
     assert_same({n: load(exported, n, rig.device, rig.dtype).state_dict() for n in names}, expected)
     if family == "sdxl":
         assert "v_pred" in load_file(exported.checkpoint)
