@@ -57,7 +57,7 @@ def test_a_marked_checkpoint_outlives_retention_until_it_is_released(rig):
     run = rig("ddpm", *EVERY_STEP).train(mark).run
     assert steps_of(list_checkpoints(run)) == [2, 4]
     checkpoints.release(run, 2)
-    checkpoints.prune(run, 1)
+    checkpoints.prune(run, 1, best=None)
     assert steps_of(list_checkpoints(run)) == [4]
 
 
