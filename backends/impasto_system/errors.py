@@ -25,7 +25,7 @@ class ImpastoError(Exception):
         return " ".join([self.advice, *map(str, self.actions)]).strip()
 
     def __str__(self) -> str:
-        return f"{self.cause} {self.remedy}".strip().strip()
+        return f"{self.cause} {self.remedy}".strip()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Unpickle without calling `__init__`, whose signature differs between subclasses."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import sys
 import time
 import uuid
@@ -94,6 +95,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
     with replacing(path, durable=durable) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def free_bytes(path: Path) -> int:
+    """Return the free space on the drive of a path, which need not exist yet."""
+    return shutil.disk_usage(next(filter(Path.exists, (path, *path.parents)), path)).free
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -25,7 +25,7 @@ from impasto_installers.uv import Log, Uv, discard, find_uv
 from impasto_system.actions import action
 from impasto_system.bundle import bundle_folder
 from impasto_system.errors import ImpastoError, Refused
-from impasto_system.files import WriteFailed
+from impasto_system.files import WriteFailed, free_bytes
 from impasto_system.home import cache_folder
 from impasto_system.progress import SILENT, Reporter
 
@@ -104,8 +104,7 @@ def propose(
     """List the recommendation, then what to try next if it fails. Changes nothing."""
     wheels = wheelhouse.checked(wheels) if wheels else None
     folder = environments.environments_folder()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free_mib = shutil.disk_usage(existing).free // 2**20
+    free_mib = free_bytes(folder) // 2**20
     best_card_of: dict[str, Choice] = {}
     # The CPU goes last even if it is the default: setting up again suggests a fixed GPU.
     for choice in sorted(machine.choices(backend, gpu), key=lambda choice: choice.backend == "cpu"):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from impasto.models.tensors import Array, Arrays, StoredTensor
 from impasto.settings.schema import ModelSettings
 from impasto_system.actions import action
 from impasto_system.errors import Refused
-from impasto_system.files import refuse_to_replace
+from impasto_system.files import free_bytes, refuse_to_replace
 from impasto_system.progress import SILENT
 
 
@@ -118,7 +117,7 @@ def weight_change(factors: Arrays) -> Array:
 
 
 def _check_space(to: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(folder for folder in to.parents if folder.exists())).free
+    free = free_bytes(to.parent)
     if needed > free:
         cause = f"{to} needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} are free."
         raise Refused(cause, "Free some space.", action("write elsewhere", "option", "--out"))

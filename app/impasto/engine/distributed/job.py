@@ -88,9 +88,7 @@ def describe_inputs(model: ModelFolder, data_fingerprint: str, rank: Rank) -> di
     inputs = {"model": model.spec.full_name, "pictures and captions": data_fingerprint}
     # Hashing takes a while, and the ranks of one machine read the very same files.
     if rank.count > rank.local_count:
-        components = model.spec.components
-        denoisers = tuple(components.experts.values()) or (components.denoiser,)
-        inputs["model weights"] = model.fingerprint(denoisers)
+        inputs["model weights"] = model.fingerprint(tuple(model.spec.components.denoisers))
     return inputs
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from impasto.runs import history
 from impasto.runs.folder import RunFolder
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
-from impasto_system.files import remove_partial_files, write_atomically
+from impasto_system.files import free_bytes, remove_partial_files, write_atomically
 from impasto_system.home import cache_folder
 from impasto_system.progress import Reporter
 
@@ -95,8 +94,7 @@ class Cache:
 
     def require_room(self, size: float, what: str) -> None:
         """Refuse to start if the cache's drive has less than `size` bytes free."""
-        existing = next(each for each in (self._folder, *self._folder.parents) if each.exists())
-        if size > (free := shutil.disk_usage(existing).free):
+        if size > (free := free_bytes(self._folder)):
             raise Refused(
                 f"Caching {what} needs {size / 2**20:,.0f} MiB in {cache_folder()}, and "
                 f"{free / 2**20:,.0f} MiB are free.",

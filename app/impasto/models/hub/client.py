@@ -5,7 +5,6 @@ This module is slow to import, and local models do not need it.
 
 import contextlib
 import functools
-import shutil
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
@@ -19,6 +18,7 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 from impasto.models.hub import resumable
 from impasto.models.hub.token import TOKENS_PAGE, token_for_downloads
 from impasto_system.errors import ImpastoError, Refused
+from impasto_system.files import free_bytes
 from impasto_system.progress import Reporter
 from impasto_system.retry_after import raise_if_busy, retry_if_busy
 
@@ -152,7 +152,7 @@ def _check_space(hub_id: str, sizes: dict[str, int], revision: str | None) -> No
     copy = max(missing, default=0) if sys.platform == "win32" else 0
     needed = sum(missing) + copy - resumable.partial_bytes(hub_id)
     cache = Path(constants.HF_HUB_CACHE).absolute()
-    free = shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)), cache)).free
+    free = free_bytes(cache)
     if needed > free:
         raise Refused(
             f"The model needs {needed / 2**30:.1f} GiB, and {cache} has {free / 2**30:.1f} free.",
