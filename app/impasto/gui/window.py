@@ -1,4 +1,4 @@
-"""The main window: the sidebar, the current page, and the message bar at the bottom."""
+"""The main window: the sidebar, the current page, and the message bar."""
 
 import contextlib
 import locale
@@ -7,23 +7,26 @@ import tkinter as tk
 from functools import partial
 
 from impasto.gui import desktop
-from impasto.gui.jobs import Job, Timer, jobs
+from impasto.gui.dropping import accept_drops
+from impasto.gui.jobs import Job, jobs
+from impasto.gui.messages import MessageBar
 from impasto.gui.pages.data.page import DataPage
 from impasto.gui.pages.runs.page import RunsPage
 from impasto.gui.pages.setup import SetupPage
 from impasto.gui.pages.system.page import SystemPage
 from impasto.gui.pages.testbench.page import BenchPage
 from impasto.gui.pages.train.page import TrainPage
+from impasto.gui.placement import Placement
 from impasto.gui.shell import Page, Shell
 from impasto.gui.sidebar import Sidebar, training_task
 from impasto.gui.state.preferences import Theme, load_preferences, save_preferences
 from impasto.gui.style import look
 from impasto.gui.toolkit import ctk, new_root
 from impasto.gui.widgets import dialogs
-from impasto.gui.widgets.controls import Button, Buttons, Command, offer_clipboard
-from impasto.gui.widgets.layout import Box, at_bottom, at_left, fill, on_key
+from impasto.gui.widgets.controls import Buttons, offer_clipboard
+from impasto.gui.widgets.layout import Box, fill, on_key
 from impasto.gui.widgets.scrolling import reveal, route_wheel
-from impasto.gui.widgets.text import Notice, Tone
+from impasto.gui.widgets.text import Tone
 from impasto.runs import history
 from impasto_resources import RESOURCES
 from impasto_system.errors import ImpastoError
@@ -37,11 +40,10 @@ PAGES: dict[str, type[Page]] = {
     "system": SystemPage,
     "setup": SetupPage,
 }
-GOOD_NEWS_MS = 8000
 _TICK_MS = 500
 _ICONS = {name: page.icon for name, page in PAGES.items() if page.icon}
 # At a scale of 100 %.
-_USUAL_WIDTH, _USUAL_HEIGHT, _ROOM_FOR_NAMES = 1366, 860, 1180
+_ROOM_FOR_NAMES = 1180
 
 
 class Window(Shell):
@@ -56,14 +58,16 @@ class Window(Shell):
         root.protocol("WM_DELETE_WINDOW", self.close)
         root.title("Impasto")
         self._frame: Box | None = None
-        self._message: tuple[str, str] | None = None
-        self._good_news = Timer(root, self._dismiss)
+        self._placement = Placement(root)
+        if preferences.welcomed and (page := self._placement.last_page) in _ICONS:
+            self.page_name = page
         self._build()
         if sys.platform == "win32":
             root.iconbitmap(default=str(RESOURCES / "icon.ico"))
         else:
             root.iconphoto(True, str(look.logo(64)))
         self._bind_keys()
+        accept_drops(self)
         if problem:
             self.tell(problem, tone="note")
         folder = preferences.folder_for_runs()
@@ -102,21 +106,10 @@ class Window(Shell):
     def tell(
         self, headline: str, more: str = "", tone: Tone = "good", buttons: Buttons | None = None
     ) -> None:
-        def press(command: Command) -> None:
-            self._dismiss()
-            command()
+        self._messages.tell(headline, more, tone, buttons)
 
-        # An error that recurs twice a second must not flicker.
-        if tone == "bad" and (headline, more) == self._message:
-            return
-        self._dismiss()
-        self._message = headline, more
-        closing = {title: partial(press, command) for title, command in (buttons or {}).items()}
-        notice = Notice(self._foot, tone, headline, more, closing)
-        notice.pack(fill="x", padx=look.xl, pady=(0, look.l))
-        at_left(Button(notice.actions, "", self._dismiss, "quiet", "close"), look.s)
-        if tone == "good" and not buttons:
-            self._good_news.restart(GOOD_NEWS_MS)
+    def withdraw(self, headline: str) -> None:
+        self._messages.withdraw(headline)
 
     def close(self) -> None:
         """Cancel any dialogs and close, unless the user chooses to keep unsaved work."""
@@ -140,6 +133,7 @@ class Window(Shell):
         except ImpastoError as error:
             if not dialogs.confirm(root, "Your settings were not saved", error, "Close"):
                 return
+        self._placement.remember(self.page_name)
         for timer in root.tk.splitlist(root.tk.call("after", "info")):
             root.tk.call("after", "cancel", timer)
         root.destroy()
@@ -157,11 +151,6 @@ class Window(Shell):
         with contextlib.suppress(tk.TclError):  # The window is gone; the error is in the log.
             self.show_error(error)
 
-    def _dismiss(self) -> None:
-        self._message = None
-        self._good_news.cancel()
-        self._foot.clear()
-
     def _build(self) -> None:
         root, theme, percent = self.root, self.preferences.theme, self.preferences.scale_percent
         is_light = desktop.prefers_light() if theme == "system" else theme == "light"
@@ -173,7 +162,7 @@ class Window(Shell):
         look.choose(is_light=is_light, scale=scale)
         ctk.set_appearance_mode("light" if is_light else "dark")
         ctk.CTk.configure(root, fg_color=look.colours.page)
-        width = self._take_usual_size() if is_new_scale else root.winfo_width()
+        width = self._placement.apply() if is_new_scale else root.winfo_width()
         self._frame = fill(Box(root, look.colours.page))
         self._sidebar = Sidebar(self._frame, _ICONS, self.show)
         self._sidebar.pack(side="left", fill="y")
@@ -181,23 +170,10 @@ class Window(Shell):
         self._frame.bind(
             "<Configure>", lambda event: self._sidebar.fit(event.width < look.px(_ROOM_FOR_NAMES))
         )
-        self._foot = at_bottom(Box(self._frame))
         self._stage = fill(Box(self._frame), padx=look.xl, pady=look.px(20))
-        self._foot.lift()  # Tab reaches a message after the page.
+        self._messages = MessageBar(self._stage)
         self._pages: dict[str, Page] = {}
-        self._dismiss()
         self.show(self.page_name)
-
-    def _take_usual_size(self) -> int:
-        """Size the window for the screen, and return its width."""
-        across, down = self.root.winfo_screenwidth(), self.root.winfo_screenheight()
-        least_height = min(down, look.px(desktop.LEAST_HEIGHT))
-        self.root.minsize(min(across, look.px(desktop.LEAST_WIDTH)), least_height)
-        width = min(look.px(_USUAL_WIDTH), across)
-        # The title bar and the task bar need room too.
-        height = max(least_height, min(look.px(_USUAL_HEIGHT), down - look.px(72)))
-        self.root.geometry(f"{width}x{height}")
-        return width
 
     def _bind_keys(self) -> None:
         root = self.root

@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
 
-from impasto.gui import window
+from impasto.gui import messages
 from impasto.gui.pages.runs import export
 from impasto_system.errors import ImpastoError
 from impasto_system.home import data_folder
@@ -24,5 +24,5 @@ def wait_to_be_told(*_, **__):
 if __name__ == "__main__":
     os.environ["PATH"] = str(data_folder() / "no-programs")
     export.export_checkpoint = wait_to_be_told
-    window.GOOD_NEWS_MS = 200
+    messages.GOOD_NEWS_MS = 200
     observed.main()

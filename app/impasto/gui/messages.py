@@ -1,0 +1,48 @@
+"""The message bar: one message at a time, whichever page is in front."""
+
+import tkinter as tk
+from functools import partial
+
+from impasto.gui.jobs import Timer
+from impasto.gui.style import look
+from impasto.gui.widgets.controls import Button, Buttons, Command
+from impasto.gui.widgets.layout import Box, at_bottom, at_left
+from impasto.gui.widgets.text import Notice, Tone
+
+GOOD_NEWS_MS = 8000
+
+
+class MessageBar(Box):
+    def __init__(self, stage: tk.Widget) -> None:
+        """`stage` is the frame that holds the pages."""
+        super().__init__(stage.master)
+        at_bottom(self).pack_configure(before=stage)
+        self._message: tuple[str, str] | None = None
+        self._good_news = Timer(self, self.dismiss)
+
+    def tell(self, headline: str, more: str, tone: Tone, buttons: Buttons | None) -> None:
+        def press(command: Command) -> None:
+            self.dismiss()
+            command()
+
+        # An error that recurs twice a second must not flicker.
+        if tone == "bad" and (headline, more) == self._message:
+            return
+        self.dismiss()
+        self._message = headline, more
+        closing = {title: partial(press, command) for title, command in (buttons or {}).items()}
+        notice = Notice(self, tone, headline, more, closing)
+        notice.pack(fill="x", padx=look.xl, pady=(0, look.l))
+        at_left(Button(notice.actions, "", self.dismiss, "quiet", "close"), look.s)
+        if tone == "good" and not buttons:
+            self._good_news.restart(GOOD_NEWS_MS)
+
+    def withdraw(self, headline: str) -> None:
+        """Dismiss the message with this headline, if it is still shown."""
+        if self._message and self._message[0] == headline:
+            self.dismiss()
+
+    def dismiss(self) -> None:
+        self._message = None
+        self._good_news.cancel()
+        self.clear()
