@@ -13,6 +13,7 @@ from impasto import __version__
 from impasto.dataset.examples.split import validation_draws
 from impasto.dataset.examples.training_set import TrainingSet, small_copy
 from impasto.models.folder import RANDOM_WEIGHTS, ModelFolder
+from impasto.models.guidance import uses_cfg
 from impasto.planning import footprint
 from impasto.planning.footprint import Speeds, Workload
 from impasto.planning.forecast import (
@@ -144,7 +145,9 @@ class PaceModel:
         mean_batch = sum(share * batch(size) for size, share in sizes.items())
         held = statistics.fmean(forward(example_size(spec, e)) for e in self.data.validation)
         drawn = ExampleSize.of(spec, sample.width * sample.height, sample.frames, sample.picture)
-        drawing = sample.steps * forward(drawn, rows=2 if self._uses_cfg(settings) else 1)
+        is_distilled = bool(self.model.config(spec.components.denoiser).get("guidance_embeds"))
+        rows = 2 if uses_cfg(sample.guidance or 0, is_distilled) else 1
+        drawing = sample.steps * forward(drawn, rows)
         encoding = len(self.data.train) * (_VAE_PASSES * held + _FILE_SECONDS)
         warming = len(sizes) * _BATCHES_TO_WARM_UP * mean_batch if self.plan.graph else 0
         compiling = footprint.compile_seconds(workload, self.plan)
@@ -186,10 +189,6 @@ class PaceModel:
         weights = stored_weights(self.model, self.model.spec.components.denoiser).total()
         share = weights / 1e6 / (published.block_weights + published.other_weights)
         return share if 0 < share < 0.4 else 1
-
-    def _uses_cfg(self, settings: ResolvedSettings) -> bool:
-        config = self.model.config(self.model.spec.components.denoiser)
-        return (settings.sample.guidance or 0) > 1 and not config.get("guidance_embeds")
 
 
 def _reading_seconds(million_weights: float) -> float:

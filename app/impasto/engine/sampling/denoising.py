@@ -18,6 +18,7 @@ from impasto.engine.loading.loader import release_memory
 from impasto.engine.tensors import Tensors, layout_of, stack, to_device
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.trainer import Evaluator
+from impasto.models.guidance import uses_cfg
 from impasto_system.errors import ImpastoError
 
 
@@ -73,8 +74,8 @@ def denoise(
 
 def _prompts(inputs: Inputs, request: Request) -> list[Prompt]:
     """Return a prompt for each of a request's rows: its own, and with CFG the negative one."""
-    uses_cfg = request.guidance > 1 and not inputs.family.has_distilled_guidance
-    captions = [request.prompt, request.negative] if uses_cfg else [request.prompt]
+    has_cfg = uses_cfg(request.guidance, inputs.family.has_distilled_guidance)
+    captions = [request.prompt, request.negative] if has_cfg else [request.prompt]
     return [Prompt(caption, inputs.source) for caption in captions]
 
 

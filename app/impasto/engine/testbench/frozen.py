@@ -13,10 +13,9 @@ from impasto.engine.adapters.applied import Factors, Sockets, factors_of_checkpo
 from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.device.policy import DTYPES
 from impasto.engine.families.base import Family
-from impasto.engine.loading.loader import load_frozen, reload
-from impasto.engine.loading.placement import Placement
+from impasto.engine.loading.loader import load_frozen
 from impasto.engine.tensors import Tensors
-from impasto.engine.training.build import load_module
+from impasto.engine.training.build import load_expert, load_module
 from impasto.engine.training.denoiser import Predictor
 from impasto.engine.training.trainer import Evaluator
 from impasto.planning.adapter_start import start_file
@@ -41,12 +40,12 @@ class FrozenModel(Evaluator):
     def __init__(
         self, family: Family, plan: Plan, device: torch.device, reporter: Reporter
     ) -> None:
-        self._plan, self._dtype, self._reporter = plan, DTYPES[plan.precision], reporter
+        self._plan, self._reporter, dtype = plan, reporter, DTYPES[plan.precision]
         module = load_module(family, plan, device, reporter)
         names = (
             family.components.trainable_text.values() if family.settings.train.trains_text else ()
         )
-        encoders = {name: load_frozen(family.model, name, device, self._dtype) for name in names}
+        encoders = {name: load_frozen(family.model, name, device, dtype) for name in names}
         parts = family, module, GraphRunner(device, False, reporter)
         super().__init__(_TokenReader(*parts, encoders) if encoders else Predictor(*parts))
         self._layers, self._sockets = (
@@ -81,11 +80,8 @@ class FrozenModel(Evaluator):
     def use_expert(self, expert: int) -> None:
         if expert == self._expert:
             return
-        family, device = self.family, self.denoiser.runner.device
-        title, component = list(family.components.experts.items())[expert]
-        self._reporter.progress(f"Loading the {title.replace('_', '-')} expert")
-        placement, self._expert = Placement.of(self._plan, family.blocks), None
-        reload(self._layers, family.model, component, device, self._dtype, placement)
+        device, self._expert = self.denoiser.runner.device, None
+        load_expert(expert, self._layers, self.family, self._plan, device, self._reporter)
         self._expert = expert
 
     def _factors(self, source: Checkpoint | Path, expert: int) -> Factors:

@@ -23,6 +23,7 @@ from impasto.engine.testbench.frozen import FrozenModel
 from impasto.engine.training.build import load_trainer
 from impasto.engine.training.trainer import Evaluator, Trainer
 from impasto.models.folder import ModelFolder
+from impasto.models.guidance import uses_cfg
 from impasto.models.lookup import fetch_model
 from impasto.planning.footprint import Workload
 from impasto.planning.forecast import ExampleSize, describe_workload, with_stored_dtypes
@@ -135,9 +136,10 @@ class Session:
         self._draw_columns(order, loaded, inputs)
 
     def _draw_columns(self, order: _Order, loaded: _Loaded, inputs: Inputs) -> None:
-        family = loaded.evaluator.family
-        if any(_ignores_negative(family, cell) for each in order.columns for cell in each.cells):
-            why = "takes none" if family.has_distilled_guidance else "needs a CFG above 1 for one"
+        is_distilled = loaded.evaluator.family.has_distilled_guidance
+        asked = (cell for column in order.columns for cell in column.cells if cell.negative)
+        if not all(uses_cfg(cell.guidance, is_distilled) for cell in asked):
+            why = "takes none" if is_distilled else "needs a CFG above 1 for one"
             order.reporter.notice(f"The negative prompt was not used: this model {why}.")
         for column in order.columns:
             # After an OOM, some are there already.
@@ -220,7 +222,3 @@ def _choose_weights(loaded: _Loaded, variant: Variant, reporter: Reporter) -> No
         loaded.restored = None
         evaluator.restore(checkpoint)
         loaded.restored = wanted
-
-
-def _ignores_negative(family: Family, cell: Cell) -> bool:
-    return bool(cell.negative) and (cell.guidance <= 1 or family.has_distilled_guidance)

@@ -47,21 +47,19 @@ def load_trainer(
     if family.settings.train.method == "full":
         return FullTrainer(Predictor(family, module, runner))
     # Take the layers now, before the adapter changes their names.
-    layers, dtype = dict(module.named_modules()), DTYPES[plan.precision]
+    layers = dict(module.named_modules())
     denoiser = adapt(family, module, plan, runner, triggers)
     optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
 
-    def load_expert(expert: int) -> None:
-        title, component = list(family.components.experts.items())[expert]
-        reporter.progress(f"Loading the {title.replace('_', '-')} expert")
-        reload(layers, family.model, component, device, dtype, Placement.of(plan, family.blocks))
+    def switch_to(expert: int) -> None:
+        load_expert(expert, layers, family, plan, device, reporter)
         _measure_for_dora(denoiser)
 
     initialise = functools.partial(_initialise, denoiser)
     trainer = AdapterTrainer(denoiser, optimizer)
     if family.components.experts:
         # Build it before `initialise`, since it snapshots the untrained adapter for all experts.
-        trainer = ExpertsTrainer(denoiser, optimizer, load_expert, initialise)
+        trainer = ExpertsTrainer(denoiser, optimizer, switch_to, initialise)
     if is_new:
         initialise(0)
         if path := family.settings.adapter.start:
@@ -121,6 +119,21 @@ def load_module(
         if plan.offload:
             BlockRunner.of(block).offloader = Offloader(plan.overlap and device.type == "cuda")
     return module
+
+
+def load_expert(
+    expert: int,
+    layers: dict[str, nn.Module],
+    family: Family,
+    plan: Plan,
+    device: torch.device,
+    reporter: Reporter,
+) -> None:
+    """Put an expert's frozen weights into the layers of a module from `load_module`."""
+    title, component = list(family.components.experts.items())[expert]
+    reporter.progress(f"Loading the {title.replace('_', '-')} expert")
+    dtype, placement = DTYPES[plan.precision], Placement.of(plan, family.blocks)
+    reload(layers, family.model, component, device, dtype, placement)
 
 
 def adapt(
