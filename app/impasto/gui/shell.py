@@ -4,6 +4,7 @@ import tkinter as tk
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from impasto.gui import words
@@ -17,6 +18,7 @@ from impasto.machine.full_check import is_part_of_a_check
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
 from impasto.runs.summary import RunSummary, summarise_runs
+from impasto.runs.testbench.form import BenchForm
 from impasto_system.actions import Kind
 from impasto_system.errors import ImpastoError
 
@@ -83,6 +85,21 @@ class Shell(ABC):
     def form(self) -> SettingsForm:
         """The settings of the next run."""
         return self.preferences.draft
+
+    @property
+    def bench(self) -> BenchForm:
+        """What is asked of the test bench."""
+        return self.preferences.bench
+
+    @property
+    def runs_folder(self) -> Path:
+        """Where new runs go."""
+        return self.preferences.folder_for_runs()
+
+    @property
+    def all_runs(self) -> dict[RunFolder, RunSummary] | None:
+        """The runs of every project."""
+        return self.runs
 
     def form_changed(self) -> None:
         self.remember()

@@ -24,7 +24,7 @@ class DemoButton(Button):
         jobs.run(self, self._start, self._shell.show_run, failed=self._failed, must_finish=True)
 
     def _start(self, reporter: Reporter) -> RunFolder:
-        run = unused_folder(self._shell.preferences.folder_for_runs(), "demo")
+        run = unused_folder(self._shell.runs_folder, "demo")
         return start_training(run, demo_settings(reporter), reporter=reporter).run
 
     def _failed(self, error: ImpastoError) -> None:
