@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from impasto.cli.main import COMMANDS, build_app
 from impasto.settings.data import DataFolder
+from impasto.settings.fields import section_titles
 from impasto.settings.schema import Settings
 
 _GENERATED = "<!-- Written by reference.py from the code. Change the code, then run it. -->"
@@ -101,6 +102,7 @@ def _settings() -> Iterator[str]:
     tables = {table: _properties(f"{table}.", type(values)) for table, values in Settings()}
     for table, properties in tables.items():
         yield f"## {table}"
+        yield f"In Advanced: **{section_titles()[table]}**."
         yield _keys({key: each for key, each in properties.items() if not each.get("run_state")})
         if table == "data":
             yield "Each of `data.folders` is a path, or a table of these:"
@@ -117,10 +119,10 @@ def _properties(prefix: str, model: type[BaseModel]) -> dict[str, Any]:
 
 def _keys(properties: dict[str, Any]) -> str:
     rows = [
-        (f"`{key}`", _values(each), _default(each), _explanation(each))
+        (f"`{key}`", each["title"], _values(each), _default(each), _explanation(each))
         for key, each in properties.items()
     ]
-    return _table(("Key", "Takes", "Default", "Meaning"), rows)
+    return _table(("Key", "Label", "Takes", "Default", "Meaning"), rows)
 
 
 def _explanation(schema: dict[str, Any]) -> str:

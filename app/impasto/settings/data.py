@@ -22,86 +22,134 @@ SEPARATORS = ("tag_separator", "tag_joiner", "keep_tags_separator", "secondary_s
 
 
 class DataFolder(Table):
-    path: FilePath = Field(description="A folder of pictures.")
+    path: FilePath = Field(title="Folder", description="A folder of pictures.")
     repeats: Annotated[Number, PlainSerializer(lambda number: number)] = setting(
         1,
+        "Repeats",
         "How often each picture is seen per epoch. 0.1 takes another tenth of them in each.",
         gt=0,
         le=MAX_REPEATS,
     )
-    name_repeats: bool = setting(True, "A folder named like 10_name multiplies the repeats.")
-    subfolders: bool = setting(True, "The folders inside it are read too, to any depth.")
+    name_repeats: bool = setting(
+        True, "Repeats from the name", "A folder named like 10_name multiplies the repeats."
+    )
+    subfolders: bool = setting(
+        True, "Read subfolders", "The folders inside it are read too, to any depth."
+    )
     extensions: str | None = setting(
-        None, "Only files with these endings are trained, such as 'png jpg'. All, unless set."
+        None,
+        "File types",
+        "Only files with these endings are trained, such as 'png jpg'. All, unless set.",
     )
     resolution: Whole | None = setting(
-        None, "The one resolution of this folder, no higher than data.resolution.", ge=32, le=4096
+        None,
+        "Resolution",
+        "The one resolution of this folder, no higher than data.resolution.",
+        ge=32,
+        le=4096,
     )
-    flip: bool | None = setting(None, "Mirror its pictures at random, in place of data.flip.")
-    trigger: str | None = setting(None, "A trigger word for this folder, in place of data.trigger.")
+    flip: bool | None = setting(
+        None, "Mirror at random", "Mirror its pictures at random, in place of data.flip."
+    )
+    trigger: str | None = setting(
+        None, "Trigger word", "A trigger word for this folder, in place of data.trigger."
+    )
     trigger_insertion: Literal["tag", "word", "off"] = setting(
         "tag",
+        "Adding the trigger",
         "How a caption that lacks the trigger word gets it. tag: first, with a comma. word: as in "
         "ai-toolkit, with no comma, for [name] too, and kept by caption dropout. off: it does not.",
     )
     masks: FilePath | None = setting(
-        None, "A folder of masks named like the pictures. A relative one starts at `path`."
+        None, "Masks", "A folder of masks named like the pictures. A relative one starts at `path`."
     )
     mask_source: Literal["alpha", "off"] | None = setting(
-        None, "Its masks are the transparency, or there are none, in place of data.masks."
+        None,
+        "Mask source",
+        "Its masks are the transparency, or there are none, in place of data.masks.",
     )
     invert_masks: bool = setting(
-        False, "Black is what is learned, in the folder of masks or in the transparency."
+        False,
+        "Invert masks",
+        "Black is what is learned, in the folder of masks or in the transparency.",
     )
     before: FilePath | None = setting(
         None,
+        "Before the edit",
         "Edit training: a folder of the pictures before the edit, named like those in `path`, "
         "whose captions are the instructions. A relative one starts at `path`.",
     )
     regularisation: bool = setting(
-        False, "Regularization (class) images: what the model should go on knowing. No trigger."
+        False,
+        "Regularisation",
+        "Regularization (class) images, such as other dogs beside yours. No trigger word.",
     )
     balance: bool = setting(
         True,
+        "Balance",
         "Regularisation pictures are drawn as often as all the others together. "
         "Off: as often as their repeats say.",
     )
     caption_source: Literal["auto", "file", "filename", "default"] = setting(
         "auto",
+        "Caption source",
         "auto: a caption file, else metadata, else the folder's name. file: only the file that "
         "ends in caption_extension, or .txt. filename: the picture's name. default: "
         "default_caption for all.",
     )
     caption_extension: str | None = setting(
-        None, "Caption files that end so, such as .tags, come before .txt and .caption."
+        None,
+        "Caption files",
+        "Caption files that end so, such as .tags, come before .txt and .caption.",
     )
     caption_list: FilePath | None = setting(
         None,
+        "Caption list",
         "A JSON file of sd-scripts or ai-toolkit that lists the pictures to train, with their "
         "captions. A relative one starts at `path`.",
     )
-    default_caption: str = setting("", "For pictures that have no caption of their own.")
-    fill_blank_captions: bool = setting(True, "A blank caption file gets default_caption too.")
-    caption_prefix: str = setting("", "Put before every caption, with a space.")
-    caption_suffix: str = setting("", "Put after every caption, with a space.")
+    default_caption: str = setting(
+        "", "Default caption", "For pictures that have no caption of their own."
+    )
+    fill_blank_captions: bool = setting(
+        True, "Fill blank captions", "A blank caption file gets default_caption too."
+    )
+    caption_prefix: str = setting("", "Caption prefix", "Put before every caption, with a space.")
+    caption_suffix: str = setting("", "Caption suffix", "Put after every caption, with a space.")
     caption_lines: CaptionLines | None = setting(
-        None, "Which lines of a caption are trained, in place of data.caption_lines."
+        None,
+        "Caption lines",
+        "Which lines of a caption are trained, in place of data.caption_lines.",
     )
     caption_dropout: Number | None = setting(
-        None, "The share trained with no caption, in place of data.caption_dropout.", ge=0, le=1
+        None,
+        "Caption dropout",
+        "The share trained with no caption, in place of data.caption_dropout.",
+        ge=0,
+        le=1,
     )
-    wildcards: bool = setting(False, "{red|blue} is one of the two. {{ and }} are plain braces.")
-    shuffle_tags: bool | None = setting(None, "Shuffle its tags, in place of data.shuffle_tags.")
+    wildcards: bool = setting(
+        False, "Wildcards", "{red|blue} is one of the two. {{ and }} are plain braces."
+    )
+    shuffle_tags: bool | None = setting(
+        None, "Shuffle tags", "Shuffle its tags, in place of data.shuffle_tags."
+    )
     keep_tags: Whole | None = setting(
-        None, "Leading tags that stay first, in place of data.keep_tags.", ge=0
+        None, "Keep tags", "Leading tags that stay first, in place of data.keep_tags.", ge=0
     )
-    tag_separator: str = setting("", "Tags are split here for shuffling. At commas, unless set.")
-    tag_joiner: str = setting(",", "Shuffled tags are joined with this and a space.")
+    tag_separator: str = setting(
+        "", "Tag separator", "Tags are split here for shuffling. At commas, unless set."
+    )
+    tag_joiner: str = setting(",", "Tag joiner", "Shuffled tags are joined with this and a space.")
     keep_tags_separator: str = setting(
-        "", "Tags before this mark, such as |||, and after a second one keep their places."
+        "",
+        "Keep-tags separator",
+        "Tags before this mark, such as |||, and after a second one keep their places.",
     )
     secondary_separator: str = setting(
-        "", "Tags joined by this, such as ;;;, are shuffled as one. It is trained as a separator."
+        "",
+        "Second separator",
+        "Tags joined by this, such as ;;;, are shuffled as one. It is trained as a separator.",
     )
 
     @field_validator("repeats", mode="wrap")
@@ -130,56 +178,120 @@ class DataFolder(Table):
 
 
 class DataSettings(Table):
-    folders: tuple[DataFolder, ...] = setting((), "The folders of pictures to learn from.")
+    folders: tuple[DataFolder, ...] = setting(
+        (),
+        "Folders",
+        "The folders of pictures to learn from.",
+        aliases="dataset images concepts train_data_dir reg_data_dir regularisation num_repeats "
+        "balancing caption_extension",
+    )
     trigger: str = setting(
-        "", "The word that calls up what was learned. Put first in captions that lack it."
+        "",
+        "Trigger word",
+        "The word that calls up what was learned. Put first in captions that lack it.",
+        aliases="activation instance_token",
     )
     resolution: Whole | None = setting(
-        None, "Pictures go into aspect ratio buckets of about this size squared.", ge=32, le=4096
+        None,
+        "Resolution",
+        "Pictures go into aspect ratio buckets of about this size squared.",
+        aliases="enable_bucket vram",
+        ge=32,
+        le=4096,
     )
     extra_resolutions: Listed[Annotated[Whole, Field(ge=32, le=4096)]] = setting(
-        (), "Multi-resolution training: lower resolutions at which every picture is also trained."
+        (),
+        "Extra resolutions",
+        "Multi-resolution training: lower resolutions at which every picture is also trained.",
     )
     small_resolution: Whole | None = setting(
         None,
+        "Small-copy resolution",
         "The noisiest steps, where noise hides the detail anyway, train faster on copies of this "
         "size. 0 is off. As train.quality and train.minutes choose, unless set.",
         ge=0,
         le=4096,
     )
     small_share: Number | None = setting(
-        None, "The share of the steps that use data.small_resolution: 0.75 unless set.", gt=0, lt=1
+        None,
+        "Small-copy share",
+        "The share of the steps that use data.small_resolution: 0.75 unless set.",
+        gt=0,
+        lt=1,
     )
     frames: Whole | None = setting(
-        None, "Video models: the most frames taken from a clip, 4n + 1.", ge=1, le=257
+        None,
+        "Frames",
+        "Video models: the most frames taken from a clip, such as 33, 49 or 81.",
+        aliases="num_frames target_frames",
+        ge=1,
+        le=257,
     )
     fps: Number | None = setting(
-        None, "Video models: clips are retimed to this many frames a second.", ge=1, le=120
+        None,
+        "Frames per second",
+        "Video models: clips are retimed to this many frames a second.",
+        ge=1,
+        le=120,
     )
     upscale: bool = setting(
-        False, "Enlarge small pictures to the resolution, in place of training them at their size."
+        False,
+        "Upscale small pictures",
+        "Enlarge small pictures to the resolution, in place of training them at their size.",
+        aliases="bucket_no_upscale",
     )
-    flip: bool = setting(False, "Augmentation: mirror pictures at random. Bad for text and faces.")
+    flip: bool = setting(
+        False,
+        "Mirror at random",
+        "Augmentation: mirror pictures at random. Bad for text and faces.",
+        aliases="flip_aug random_flip flip_x",
+    )
     caption_dropout: Number = setting(
-        0.0, "The share of samples trained with no caption.", ge=0, le=1
+        0.0,
+        "Caption dropout",
+        "The share of samples trained with no caption.",
+        aliases="caption_dropout_rate",
+        ge=0,
+        le=1,
     )
     caption_lines: CaptionLines = setting(
-        "join", "For a caption of several lines: join them, take the first, or take one at random."
+        "join",
+        "Caption lines",
+        "For a caption of several lines: join them, take the first, or take one at random.",
     )
-    shuffle_tags: bool = setting(False, "Shuffle a caption's comma-separated tags.")
+    shuffle_tags: bool = setting(
+        False,
+        "Shuffle tags",
+        "Shuffle a caption's comma-separated tags.",
+        aliases="shuffle_caption shuffle_tokens tag_shuffling",
+    )
     keep_tags: Whole = setting(
         0,
+        "Keep tags",
         "Keep tokens: leading tags that are never shuffled. A leading trigger always stays.",
+        aliases="keep_tokens keep_tags_count",
         ge=0,
     )
     tag_orders: Whole = setting(
-        4, "Shuffled orders kept per caption. Each is encoded once and cached.", ge=1, le=64
+        4,
+        "Shuffled orders",
+        "Shuffled orders kept per caption. Each is encoded once and cached.",
+        ge=1,
+        le=64,
     )
     masks: MaskSource = setting(
-        "auto", "auto: mask files, where they exist. alpha: the pictures' transparency. off: none."
+        "auto",
+        "Masks",
+        "auto: mask files, where they exist. alpha: the pictures' transparency. off: none.",
+        aliases="masked_loss masked_training alpha_mask",
     )
     unmasked_weight: Number = setting(
-        0.1, "Masked loss: how much a mask's black part still counts. 0 ignores it.", ge=0, le=1
+        0.1,
+        "Unmasked weight",
+        "Masked loss: how much a mask's black part still counts. 0 ignores it.",
+        aliases="mask_min_value",
+        ge=0,
+        le=1,
     )
 
     def for_folder(self, folder: DataFolder) -> Self:

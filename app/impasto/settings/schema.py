@@ -1,8 +1,8 @@
-"""Every setting of a run, with its explanation. None means that Impasto chooses.
+"""Every setting of a run, with its label and explanation. None means that Impasto chooses.
 
 To add one, declare it in its table here (the `data` table is in data.py), read it where it takes
 effect, and run `python docs/reference.py`. Config files, `--set`, `impasto settings` and the
-window's Advanced all follow from the declaration, so explain it in words that people search for.
+window's Advanced all follow from the declaration. `aliases` are other trainers' names, for search.
 If Impasto is to choose its value, do that in planning/resolve.py and narrow its type in
 resolved.py. If it does not suit every model or method, say so in planning/validate.py.
 """
@@ -48,148 +48,339 @@ ALTERNATIVES = (
 
 class ModelSettings(Table):
     source: PathText | None = setting(
-        None, "The base model: a catalog name, a Hugging Face id, a folder or a checkpoint file."
+        None,
+        "Base model",
+        "The base model: a catalog name, a Hugging Face id, a folder or a checkpoint file.",
+        aliases="checkpoint pretrained_model_name_or_path base_model_name",
     )
     vae: PathText | None = setting(
-        None, "A VAE's file or folder, in place of the model's own or the library's."
+        None,
+        "VAE",
+        "A VAE's file or folder, in place of the model's own or the library's.",
+        aliases="autoencoder ae",
     )
     text_encoders: Listed[PathText] = setting(
-        (), "Text or vision encoders' files or folders, in any order, in place of the model's own."
+        (),
+        "Text encoders",
+        "Text or vision encoders' files or folders, in any order, in place of the model's own.",
+        aliases="clip_l clip_g t5xxl te",
     )
     tokenizer: PathText | None = setting(
-        None, "For a model file: the folder of its Qwen or UMT5 tokenizer. Found unless set."
+        None,
+        "Tokenizer",
+        "For a model file: the folder of its Qwen or UMT5 tokenizer. Found unless set.",
     )
     low_noise: PathText | None = setting(
-        None, "Wan 2.2 A14B as two files: the low-noise expert's. Found by its name unless set."
+        None,
+        "Low-noise expert",
+        "Wan 2.2 A14B as two files: the low-noise expert's. Found by its name unless set.",
     )
     expert: Literal["high_noise", "low_noise"] | None = fixed(
-        None, "Wan 2.2 A14B: train this expert alone. Both, unless set."
+        None, "Expert to train", "Wan 2.2 A14B: train this expert alone. Both, unless set."
     )
     variant: str | None = setting(
-        None, "What a model file is, where its header cannot tell: qwen-image/edit, wan/t2v-14b."
+        None,
+        "Model variant",
+        "What a model file is, where its header cannot tell: qwen-image/edit, wan/t2v-14b.",
+        aliases="model_type arch",
     )
     is_base: bool = setting(
-        False, "Train it as a base model, though its name suggests a distilled model or a relative."
+        False,
+        "Treat as a base model",
+        "Train it as a base model, though its name suggests a distilled model or a relative.",
+        aliases="turbo lightning",
     )
     prediction: Literal["epsilon", "v"] | None = setting(
-        None, "What an SD or DDPM model predicts. Read from the model unless set."
+        None,
+        "Prediction type",
+        "What an SD or DDPM model predicts. Read from the model unless set.",
+        aliases="v_parameterization vpred",
     )
     zero_terminal_snr: bool | None = setting(
-        None, "The last timestep is pure noise, as is usual with v-prediction. Read from the model."
+        None,
+        "Zero terminal SNR",
+        "The last timestep is pure noise, as is usual with v-prediction. Read from the model.",
+        aliases="ztsnr",
     )
     image_to_video: bool | None = setting(
-        None, "Wan 2.2 5B: continue each clip from its first frame. Off is text-to-video."
+        None,
+        "Image to video",
+        "Wan 2.2 5B: continue each clip from its first frame. Off is text-to-video.",
+        aliases="i2v",
     )
 
 
 class AdapterSettings(Table):
     rank: Whole | None = fixed(
-        None, "The network dim. Higher holds more detail, in a larger file.", ge=1, le=MAX_RANK
+        None,
+        "Rank",
+        "The network dim. Higher holds more detail, in a larger file.",
+        aliases="network_dim dimension lora_rank linear",
+        ge=1,
+        le=MAX_RANK,
     )
     alpha: Number | None = fixed(
-        None, "The adapter is scaled by alpha / rank. Equal to the rank unless set.", gt=0
+        None,
+        "Alpha",
+        "The adapter is scaled by alpha / rank. Equal to the rank unless set.",
+        aliases="network_alpha lora_alpha linear_alpha",
+        gt=0,
     )
     layers: Literal["usual", "attention", "feed_forward"] = fixed(
-        "usual", "Which of the model's usual layers (target modules) get the adapter."
+        "usual",
+        "Layers",
+        "Which of the model's usual layers (target modules) get the adapter.",
+        aliases="network_args layer_preset attn mlp",
     )
-    include: Listed[Pattern] = fixed((), "Adapt only layers whose names hold one of these regexes.")
-    exclude: Listed[Pattern] = fixed((), "Leave out layers whose names hold one of these regexes.")
+    include: Listed[Pattern] = fixed(
+        (),
+        "Only these layers",
+        "Adapt only layers whose names hold one of these regexes.",
+        aliases="network_args layer_filter only_if_contains blocks",
+    )
+    exclude: Listed[Pattern] = fixed(
+        (),
+        "Not these layers",
+        "Leave out layers whose names hold one of these regexes.",
+        aliases="network_args layer_filter ignore_if_contains blocks",
+    )
     factor: Whole | None = fixed(
-        None, "LoKr: the most rows of its small factor. Lower makes a larger adapter.", ge=2
+        None,
+        "LoKr factor",
+        "LoKr: the most rows of its small factor. Lower makes a larger adapter.",
+        aliases="network_args lycoris",
+        ge=2,
     )
-    start: FilePath | None = fixed(None, "A LoRA or other adapter file to continue training from.")
+    start: FilePath | None = fixed(
+        None,
+        "Start from a LoRA",
+        "A LoRA or other adapter file to continue training from.",
+        aliases="network_weights resume",
+    )
 
 
 class EmbeddingSettings(Table):
-    tokens: Whole = fixed(4, "Textual inversion: vectors learned for the trigger.", ge=1, le=32)
-    start: str = fixed("", "Words whose meaning the vectors start from, such as 'dog'.")
+    tokens: Whole = fixed(
+        4,
+        "Embedding tokens",
+        "Textual inversion: vectors learned for the trigger.",
+        aliases="num_vectors_per_token token_count",
+        ge=1,
+        le=32,
+    )
+    start: str = fixed(
+        "",
+        "Starting words",
+        "Words whose meaning the vectors start from, such as 'dog'.",
+        aliases="init_word initial_embedding_text",
+    )
 
 
 class PriorSettings(Table):
     target: Literal["pictures", "model"] = setting(
         "pictures",
+        "Prior preservation",
         "Prior preservation keeps old knowledge by the regularisation pictures themselves, or by "
         "the frozen model's own prediction, which also works without such pictures.",
+        aliases="dop diff_output_preservation dreambooth",
     )
-    weight: Number = setting(1.0, "The prior loss weight: the old knowledge against the new.", gt=0)
+    weight: Number = setting(
+        1.0,
+        "Prior loss weight",
+        "The prior loss weight: the old knowledge against the new.",
+        aliases="reg_weight",
+        gt=0,
+    )
     subject: str = setting(
-        "", "With no regularisation pictures: the class word that replaces the trigger, like 'dog'."
+        "",
+        "Class word",
+        "With no regularisation pictures: the class word that replaces the trigger, like 'dog'.",
+        aliases="class_tokens",
     )
 
 
 class TrainSettings(Table):
     purpose: Literal["character", "style", "object"] = fixed(
-        "character", "What is learned. It sets the usual rank, mirroring and schedule."
+        "character",
+        "What to learn",
+        "What is learned. It sets the usual rank, mirroring and schedule.",
+        aliases="character person style object",
     )
     method: Method = fixed(
         "lora",
+        "Method",
         "What is trained: a LoRA, DoRA or LyCORIS adapter, an embedding, or a full fine-tune.",
+        aliases="network_module network_type peft_type lycoris finetune",
     )
     quality: Quality = fixed(
         "standard",
+        "Quality",
         "Speed against quality. draft: half the steps, the noisiest on pictures of half the size. "
         "finest: twice the steps, and full size however short the time.",
     )
     steps: Whole | None = setting(
-        None, "Optimizer steps. Follows the number of pictures and the quality, unless set.", ge=1
+        None,
+        "Steps",
+        "Optimizer steps. Follows the number of pictures and the quality, unless set.",
+        aliases="max_train_steps length iterations",
+        ge=1,
     )
-    epochs: Whole | None = setting(None, "Passes over the data, in place of steps.", ge=1)
+    epochs: Whole | None = setting(
+        None,
+        "Epochs",
+        "Passes over the data, in place of steps.",
+        aliases="max_train_epochs length",
+        ge=1,
+    )
     minutes: Number | None = setting(
         None,
+        "Minutes",
         "Be ready in this time, in place of steps: the whole run with loading and samples, but not "
         "downloads. The steps follow from the GPU's speed, up to four times the usual.",
+        aliases="length duration",
         gt=0,
         le=100_000,
     )
     until: Literal["steps", "good"] = setting(
         "steps",
+        "Train until",
         "good: end when the result stops improving. The run's length is then a limit: four "
         "times the usual, unless you set it.",
+        aliases="early_stopping",
     )
-    batch_size: Whole | None = setting(None, "Pictures on the GPU at once.", ge=1, le=4096)
+    batch_size: Whole | None = setting(
+        None,
+        "Batch size",
+        "Pictures on the GPU at once.",
+        aliases="train_batch_size bs vram",
+        ge=1,
+        le=4096,
+    )
     accumulation: Whole = setting(
-        1, "Gradient accumulation: batches summed into a step, at no cost in VRAM.", ge=1, le=4096
+        1,
+        "Gradient accumulation",
+        "Gradient accumulation: batches summed into a step, at no cost in VRAM.",
+        aliases="gradient_accumulation_steps",
+        ge=1,
+        le=4096,
     )
     learning_rate: Number | None = setting(
-        None, "LR: how far each step moves. Too high burns pictures; too low learns nothing.", gt=0
+        None,
+        "Learning rate",
+        "LR: how far each step moves. Too high burns pictures; too low learns nothing.",
+        aliases="lr unet_lr",
+        gt=0,
     )
     text_learning_rate: Number = setting(
-        0.0, "SD1.5 and SDXL: also adapt the text encoders, at this rate. 0 leaves them.", ge=0
+        0.0,
+        "Text encoder learning rate",
+        "SD1.5 and SDXL: also adapt the text encoders, at this rate. 0 leaves them.",
+        aliases="text_encoder_lr te train_text_encoder network_train_unet_only",
+        ge=0,
     )
     schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "polynomial"] = setting(
-        "constant", "The LR scheduler: how the learning rate falls after the warm-up."
+        "constant",
+        "LR scheduler",
+        "The LR scheduler: how the learning rate falls after the warm-up.",
+        aliases="learning_rate_scheduler",
     )
     warmup_steps: Whole | None = setting(
-        None, "Steps over which the rate rises from zero. 5 % of the run, at most 100.", ge=0
+        None,
+        "Warm-up steps",
+        "Steps over which the rate rises from zero. 5 % of the run, at most 100.",
+        aliases="lr_warmup_steps learning_rate",
+        ge=0,
     )
-    cycles: Whole = setting(3, "Cycles of the cosine_restarts schedule.", ge=1)
-    power: Number = setting(2.0, "Exponent of the polynomial schedule.", gt=0)
+    cycles: Whole = setting(
+        3,
+        "Scheduler cycles",
+        "Cycles of the cosine_restarts schedule.",
+        aliases="lr_scheduler_num_cycles",
+        ge=1,
+    )
+    power: Number = setting(
+        2.0,
+        "Scheduler power",
+        "Exponent of the polynomial schedule.",
+        aliases="lr_scheduler_power",
+        gt=0,
+    )
     optimizer: Annotated[OptimizerName, BeforeValidator(lambda name: str(name).lower())] = setting(
-        "adamw", "The optimizer. A full fine-tune takes adafactor unless this is set."
+        "adamw",
+        "Optimizer",
+        "The optimizer. A full fine-tune takes adafactor unless this is set.",
+        aliases="optimizer_type 8bit",
     )
     ema: Number = setting(
-        0.0, "Export an exponential moving average of the weights: its decay. 0 is off.", ge=0, lt=1
+        0.0,
+        "EMA decay",
+        "Export an exponential moving average of the weights: its decay. 0 is off.",
+        ge=0,
+        lt=1,
     )
-    weight_decay: Number = setting(0.01, "Pulls the adapter's weights towards zero.", ge=0)
-    beta1: Number = setting(0.9, "AdamW's memory of the gradient.", ge=0, lt=1)
-    beta2: Number = setting(0.999, "AdamW's memory of the gradient's size.", ge=0, lt=1)
-    clip_norm: Number = setting(1.0, "Gradient clipping: the max grad norm. 0 is off.", ge=0)
+    weight_decay: Number = setting(
+        0.01,
+        "Weight decay",
+        "Pulls the adapter's weights towards zero.",
+        aliases="optimizer_args wd",
+        ge=0,
+    )
+    beta1: Number = setting(
+        0.9,
+        "Beta 1",
+        "AdamW's memory of the gradient.",
+        aliases="optimizer_args betas momentum",
+        ge=0,
+        lt=1,
+    )
+    beta2: Number = setting(
+        0.999,
+        "Beta 2",
+        "AdamW's memory of the gradient's size.",
+        aliases="optimizer_args betas",
+        ge=0,
+        lt=1,
+    )
+    clip_norm: Number = setting(
+        1.0,
+        "Gradient clipping",
+        "Gradient clipping: the max grad norm. 0 is off.",
+        aliases="max_grad_norm clip_grad_norm",
+        ge=0,
+    )
     precision: Dtype | None = setting(
-        None, "Mixed precision: the model's dtype. The fastest that the GPU gets right, unless set."
+        None,
+        "Mixed precision",
+        "Mixed precision: the model's dtype. The fastest that the GPU gets right, unless set.",
+        aliases="train_dtype",
     )
-    seed: Whole = setting(0, "Decides data order, noise and the adapter's start.", ge=0, lt=2**63)
+    seed: Whole = setting(
+        0, "Training seed", "Decides data order, noise and the adapter's start.", ge=0, lt=2**63
+    )
     expert_turn: Whole | None = setting(
-        None, "Wan 2.2 A14B: steps that one expert trains before the other's turn. Up to 50.", ge=1
+        None,
+        "Steps per expert",
+        "Wan 2.2 A14B: steps that one expert trains before the other's turn. Up to 50.",
+        aliases="switch_boundary_every",
+        ge=1,
     )
     order_shift: Whole = run_state(
-        0, "Batches added to the place in the data. Keeps it when the number of GPUs changes."
+        0,
+        "Order shift",
+        "Batches added to the place in the data. Keeps it when the number of GPUs changes.",
     )
     extended_at: Whole = run_state(
-        0, "The step at which the run was made longer, and warms up again.", ge=0
+        0, "Extended at", "The step at which the run was made longer, and warms up again.", ge=0
     )
-    extended_from: Whole = run_state(0, "The run's length before it was made longer.", ge=0)
+    extended_from: Whole = run_state(
+        0, "Extended from", "The run's length before it was made longer.", ge=0
+    )
     revision: Whole = run_state(
-        REVISION, "The version of the training arithmetic that a run keeps.", ge=1, le=REVISION
+        REVISION,
+        "Revision",
+        "The version of the training arithmetic that a run keeps.",
+        ge=1,
+        le=REVISION,
     )
 
     @property
@@ -205,41 +396,83 @@ class TrainSettings(Table):
 
 class NoiseSettings(Table):
     offset: Number = setting(
-        0.0, "Noise offset, by channel: for learning very dark or bright pictures.", ge=0, le=1
+        0.0,
+        "Noise offset",
+        "Noise offset, by channel: for learning very dark or bright pictures.",
+        aliases="offset_noise_weight",
+        ge=0,
+        le=1,
     )
     min_snr_gamma: Number | None = setting(
-        None, "SD and DDPM: Min-SNR weights low-noise timesteps down. 5 is usual; 0 is off.", ge=0
+        None,
+        "Min-SNR gamma",
+        "SD and DDPM: Min-SNR weights low-noise timesteps down. 5 is usual; 0 is off.",
+        aliases="loss_weight",
+        ge=0,
     )
     distribution: Literal["uniform", "logit_normal", "mode"] | None = setting(
-        None, "Flow models: timestep sampling, or how noise levels are drawn."
+        None,
+        "Timestep sampling",
+        "Flow models: timestep sampling, or how noise levels are drawn.",
+        aliases="timestep_distribution timestep_type weighting_scheme sigmoid",
     )
     shift: Number | None = setting(
-        None, "Flow shift: above 1 favours noisier timesteps. The model's own unless set.", gt=0
+        None,
+        "Flow shift",
+        "Flow shift: above 1 favours noisier timesteps. The model's own unless set.",
+        aliases="discrete_flow_shift timestep_shift",
+        gt=0,
     )
     low_noise_shift: Number | None = setting(
-        None, "Wan 2.2 A14B: the low-noise expert's shift: 1, unless you set one for both.", gt=0
+        None,
+        "Low-noise shift",
+        "Wan 2.2 A14B: the low-noise expert's shift: 1, unless you set one for both.",
+        gt=0,
     )
     mix: Literal["fixed", "adaptive"] | None = setting(
         None,
+        "Noise mix",
         "adaptive: train most at the noise levels where the held-out loss has fallen most. Usual "
         "for adapters of picture models, if pictures are held out and you set no other noise.",
+        aliases="timesteps",
     )
-    logit_mean: Number = setting(0.0, "Centre of the logit_normal distribution.", ge=-10, le=10)
-    logit_std: Number = setting(1.0, "Width of the logit_normal distribution.", gt=0, le=10)
+    logit_mean: Number = setting(
+        0.0,
+        "Logit mean",
+        "Centre of the logit_normal distribution.",
+        aliases="noising_bias timesteps",
+        ge=-10,
+        le=10,
+    )
+    logit_std: Number = setting(
+        1.0,
+        "Logit std",
+        "Width of the logit_normal distribution.",
+        aliases="sigmoid_scale noising_weight timesteps",
+        gt=0,
+        le=10,
+    )
 
 
 class ValidationSettings(Table):
     every: Whole | None = setting(
-        None, "Steps between validations; as save.every unless set. 0: only first and last.", ge=0
+        None,
+        "Validate every",
+        "Steps between validations; as save.every unless set. 0: only first and last.",
+        aliases="validate_every_n_steps validate_after",
+        ge=0,
     )
     pictures: Whole | None = setting(
         None,
+        "Held-out pictures",
         "Pictures held out of training: a tenth, at most 8, and none of fewer than 10. "
         "With 0 the loss is measured on training pictures.",
+        aliases="validation_split",
         ge=0,
     )
     patience: Whole = setting(
         0,
+        "Early stopping patience",
         "Early stopping: end after this many judgements with no higher likeness; in a run that is "
         "not judged, validations with no lower loss. 0 is never.",
         ge=0,
@@ -248,35 +481,66 @@ class ValidationSettings(Table):
 
 class SampleSettings(Table):
     every: Whole | None = setting(
-        None, "Steps between samples; as save.every unless set. 0 is never.", ge=0
+        None,
+        "Sample every",
+        "Steps between samples; as save.every unless set. 0 is never.",
+        aliases="sample_every_n_steps sample_every_n_epochs sample_after preview",
+        ge=0,
     )
     prompts: Listed[str] | None = setting(
         None,
+        "Sample prompts",
         "What to draw; [trigger] stands for the trigger word. The judge's unless set, or some "
         "captions if sample.every is 0. A prompt may end in its own --n (negative prompt), --w, "
         "--h, --d (seed), --l (CFG) and --s (steps).",
+        aliases="preview",
     )
-    count: Whole | None = setting(None, "Pictures per prompt, each with its own seed.", ge=1, le=64)
-    steps: Whole | None = setting(None, "Denoising steps per sample.", ge=1, le=1000)
+    count: Whole | None = setting(
+        None, "Samples per prompt", "Pictures per prompt, each with its own seed.", ge=1, le=64
+    )
+    steps: Whole | None = setting(
+        None,
+        "Sample steps",
+        "Denoising steps per sample.",
+        aliases="diffusion_steps inference",
+        ge=1,
+        le=1000,
+    )
     guidance: Number | None = setting(
-        None, "The CFG scale: how strictly to follow the prompt.", ge=0
+        None,
+        "CFG scale",
+        "The CFG scale: how strictly to follow the prompt.",
+        aliases="guidance_scale",
+        ge=0,
     )
-    width: Whole | None = setting(None, "Sample width; data.resolution unless set.", ge=32, le=4096)
+    width: Whole | None = setting(
+        None, "Sample width", "Sample width; data.resolution unless set.", ge=32, le=4096
+    )
     height: Whole | None = setting(
-        None, "Sample height; data.resolution unless set.", ge=32, le=4096
+        None, "Sample height", "Sample height; data.resolution unless set.", ge=32, le=4096
     )
     frames: Whole | None = setting(
-        None, "Video models: a sample's frames, 4n + 1. As data.frames unless set.", ge=1, le=257
+        None,
+        "Sample frames",
+        "Video models: a sample's frames, such as 33, 49 or 81. As data.frames unless set.",
+        ge=1,
+        le=257,
     )
     picture: FilePath | None = setting(
-        None, "The picture that samples animate or edit. One from the data, unless set."
+        None,
+        "Sample start picture",
+        "The picture that samples animate or edit. One from the data, unless set.",
+        aliases="ctrl_img control",
     )
-    seed: Whole = setting(0, "The samples' seed, the same at every step.", ge=0, lt=2**63)
+    seed: Whole = setting(
+        0, "Sample seed", "The samples' seed, the same at every step.", ge=0, lt=2**63
+    )
 
 
 class JudgeSettings(Table):
     rounds: Whole | None = setting(
         None,
+        "Judging rounds",
         "Seeds that each sampled step is judged on: 1, or more for small pictures and for runs "
         "that end by the verdict. 0 is never.",
         ge=0,
@@ -284,58 +548,101 @@ class JudgeSettings(Table):
     )
     model: str = setting(
         "facebook/dinov2-small",
+        "Judging model",
         "The DINOv2 that judges likeness: a Hugging Face id or a folder. none: colours alone.",
     )
     subject_prompts: Listed[str] | None = setting(
-        None, "Prompts that show likeness and copying. Some captions, unless set."
+        None,
+        "Subject prompts",
+        "Prompts that show likeness and copying. Some captions, unless set.",
     )
     scene_prompts: Listed[str] | None = setting(
-        None, "Prompts unlike the captions, which show following. The purpose's, unless set."
+        None,
+        "Scene prompts",
+        "Prompts unlike the captions, which show following. The purpose's, unless set.",
     )
     stranger_prompts: Listed[str] | None = setting(
-        None, "Prompts without the trigger word, which show leak. From the captions, unless set."
+        None,
+        "Prompts without the trigger",
+        "Prompts without the trigger word, which show leak. From the captions, unless set.",
     )
 
 
 class SaveSettings(Table):
     name: FileName | None = setting(
-        None, "The adapter's file name. The run folder's name unless set.", max_length=200
+        None,
+        "Name",
+        "The adapter's file name. The run folder's name unless set.",
+        aliases="output_name",
+        max_length=200,
     )
     every: Whole | None = setting(
-        None, "Steps between checkpoints: a tenth of the run unless set. 0: only at the end.", ge=0
+        None,
+        "Save every",
+        "Steps between checkpoints: a tenth of the run unless set. 0: only at the end.",
+        aliases="save_every_n_steps save_every_n_epochs backup_after",
+        ge=0,
     )
     keep: Whole = setting(
-        20, "The newest checkpoints to keep, besides the best, finished and marked ones.", ge=1
+        20,
+        "Checkpoints to keep",
+        "The newest checkpoints to keep, besides the best, finished and marked ones.",
+        aliases="save_last_n_steps max_step_saves_to_keep rolling_backup_count",
+        ge=1,
     )
-    dtype: Literal["fp16", "fp32"] = setting("fp16", "The precision of the exported file.")
+    dtype: Literal["fp16", "fp32"] = setting(
+        "fp16", "Save precision", "The precision of the exported file.", aliases="output_dtype"
+    )
     retry_seconds: Whole | None = setting(
-        None, "How long a run waits for room to save. For as long as it takes, unless set.", ge=0
+        None,
+        "Seconds to retry a save",
+        "How long a run waits for room to save. For as long as it takes, unless set.",
+        ge=0,
     )
 
 
 class LogSettings(Table):
     tensorboard: bool = setting(
-        False, "Also write losses and samples for TensorBoard, to the run's tensorboard folder."
+        False,
+        "TensorBoard",
+        "Also write losses and samples for TensorBoard, to the run's tensorboard folder.",
+        aliases="log_with logging_dir",
     )
 
 
 class DeviceSettings(Table):
     backend: str | None = setting(
-        None, "cuda, rocm, zluda, mps, xpu or cpu. The one that was set up, unless set."
+        None,
+        "Backend",
+        "cuda, rocm, zluda, mps, xpu or cpu. The one that was set up, unless set.",
+        aliases="amd nvidia intel train_device",
     )
-    gpu: Whole | None = setting(None, "Which GPU, by its number. They count from 0.", ge=0)
+    gpu: Whole | None = setting(
+        None, "GPU", "Which GPU, by its number. They count from 0.", aliases="card", ge=0
+    )
     gpus: Listed[Annotated[Whole, Field(ge=0)]] | None = setting(
-        None, "Multi-GPU training: the GPUs' numbers, in place of device.gpu."
+        None,
+        "Several GPUs",
+        "Multi-GPU training: the GPUs' numbers, in place of device.gpu.",
+        aliases="gpu_ids multi_gpu",
     )
-    ranks: Whole | None = run_state(None, "The GPUs of all machines. Only torchrun sets it.", ge=1)
+    ranks: Whole | None = run_state(
+        None, "Ranks", "The GPUs of all machines. Only torchrun sets it.", ge=1
+    )
     sequence_split: Whole = setting(
-        1, "Wan: this many GPUs share each clip's tokens, so that longer clips fit.", ge=1
+        1,
+        "Sequence split",
+        "Wan: this many GPUs share each clip's tokens, so that longer clips fit.",
+        aliases="parallel",
+        ge=1,
     )
-    memory_gib: Number | None = setting(None, "Use at most this many GiB of VRAM.", gt=0)
+    memory_gib: Number | None = setting(
+        None, "VRAM limit", "Use at most this many GiB of VRAM.", gt=0
+    )
     memory_fraction: Number | None = setting(
-        None, "Use at most this share of the VRAM.", gt=0, le=1
+        None, "VRAM share", "Use at most this share of the VRAM.", gt=0, le=1
     )
-    ram_gib: Number | None = setting(None, "Plan for at most this much RAM.", gt=0)
+    ram_gib: Number | None = setting(None, "RAM limit", "Plan for at most this much RAM.", gt=0)
 
     @property
     def first_gpu(self) -> int | None:
@@ -364,54 +671,80 @@ class DeviceSettings(Table):
 class MemorySettings(Table):
     recompute: Number | None = setting(
         None,
+        "Gradient checkpointing",
         "Gradient checkpointing: the share of blocks recomputed in the backward pass, besides "
         "swapped ones, which always are. 1 needs the least VRAM, 0 is fastest. As few as fit, "
         "unless set.",
+        aliases="vram oom",
         ge=0,
         le=1,
     )
     offload: bool | None = setting(
-        None, "CPU offload of activations: save VRAM by keeping checkpointed blocks' inputs in RAM."
+        None,
+        "Offload activations",
+        "CPU offload of activations: save VRAM by keeping checkpointed blocks' inputs in RAM.",
+        aliases="cpu_offload_checkpointing activation_offloading vram oom",
     )
     weights: Literal["full", "int8", "fp8", "int6", "nf4"] | None = setting(
         None,
+        "Quantization",
         "Quantization of the frozen model, to 8, 6 or 4 bits. It saves VRAM, and is less exact.",
+        aliases="quantized qtype fp8_base weight_dtype low_vram oom",
     )
     products: bool | None = setting(
-        None, "With int8 or fp8 quantization, do the matmuls in 8 bits too. Faster, and less exact."
+        None,
+        "8-bit matmuls",
+        "With int8 or fp8 quantization, do the matmuls in 8 bits too. Faster, and less exact.",
+        aliases="quantized w8a8",
     )
     stream: Number | None = setting(
-        None, "Block swap: the share of blocks that wait in RAM, to save VRAM.", ge=0, le=1
+        None,
+        "Block swap",
+        "Block swap: the share of blocks that wait in RAM, to save VRAM.",
+        aliases="blocks_to_swap blockswap swapping layer_offload_fraction low_vram oom",
+        ge=0,
+        le=1,
     )
     overlap: bool | None = setting(
-        None, "Block swap: prefetch while the GPU computes. Turn it off if the driver faults."
+        None,
+        "Prefetch swapped blocks",
+        "Block swap: prefetch while the GPU computes. Turn it off if the driver faults.",
+        aliases="async_offloading",
     )
     compile: bool | None = setting(
-        None, "Use torch.compile. On if the run is long enough to repay the wait."
+        None,
+        "Compile",
+        "Use torch.compile. On if the run is long enough to repay the wait.",
+        aliases="torch_compile dynamo triton",
     )
     graph: bool | None = setting(
-        None, "Capture each bucket's step as a CUDA graph. On wherever that works."
+        None, "CUDA graphs", "Capture each bucket's step as a CUDA graph. On wherever that works."
     )
     attention: AttentionKernel | None = setting(
-        None, "The attention kernel. The fastest that passes its test, unless set."
+        None,
+        "Attention kernel",
+        "The attention kernel. The fastest that passes its test, unless set.",
+        aliases="xformers sdpa",
     )
     vae_on_cpu: bool = setting(
-        False, "Run the VAE on the CPU, which is slow. Turn it on if the driver crashes in it."
+        False,
+        "VAE on the CPU",
+        "Run the VAE on the CPU, which is slow. Turn it on if the driver crashes in it.",
     )
 
 
 class Settings(Table):
-    model: ModelSettings = ModelSettings()
-    data: DataSettings = DataSettings()
-    adapter: AdapterSettings = AdapterSettings()
-    embedding: EmbeddingSettings = EmbeddingSettings()
-    prior: PriorSettings = PriorSettings()
-    train: TrainSettings = TrainSettings()
-    noise: NoiseSettings = NoiseSettings()
-    validation: ValidationSettings = ValidationSettings()
-    sample: SampleSettings = SampleSettings()
-    judge: JudgeSettings = JudgeSettings()
-    save: SaveSettings = SaveSettings()
-    log: LogSettings = LogSettings()
-    device: DeviceSettings = DeviceSettings()
-    memory: MemorySettings = MemorySettings()
+    model: ModelSettings = Field(ModelSettings(), title="Model")
+    data: DataSettings = Field(DataSettings(), title="Dataset")
+    adapter: AdapterSettings = Field(AdapterSettings(), title="LoRA network")
+    embedding: EmbeddingSettings = Field(EmbeddingSettings(), title="Embedding")
+    prior: PriorSettings = Field(PriorSettings(), title="Regularisation")
+    train: TrainSettings = Field(TrainSettings(), title="Training")
+    noise: NoiseSettings = Field(NoiseSettings(), title="Noise")
+    validation: ValidationSettings = Field(ValidationSettings(), title="Validation")
+    sample: SampleSettings = Field(SampleSettings(), title="Samples")
+    judge: JudgeSettings = Field(JudgeSettings(), title="Judging")
+    save: SaveSettings = Field(SaveSettings(), title="Saving")
+    log: LogSettings = Field(LogSettings(), title="Logging")
+    device: DeviceSettings = Field(DeviceSettings(), title="Device")
+    memory: MemorySettings = Field(MemorySettings(), title="VRAM and speed")

@@ -15,10 +15,6 @@ T = TypeVar("T")
 _NAME_BYTES = 220
 _NOT_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]')
 
-# Marks on a field, which the JSON schema shows too.
-FIXED: dict[str, Any] = {"fixed": True}
-RUN_STATE: dict[str, Any] = {"run_state": True}
-
 
 def _typed_number(value: object) -> object:
     if isinstance(value, bool):
@@ -105,19 +101,25 @@ Listed = Annotated[tuple[T, ...], BeforeValidator(as_list)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 
 
-def setting(default: Any, explanation: str, **limits: Any) -> Any:
-    """Declare a setting. `limits` are pydantic's, such as `ge=1`."""
-    return Field(default, description=explanation, **limits)
+def setting(default: Any, label: str, explanation: str, aliases: str = "", **limits: Any) -> Any:
+    """Declare a setting. Search also finds it by `aliases`. `limits` are pydantic's, as `ge=1`."""
+    return _declare(default, label, explanation, {"aliases": aliases}, limits)
 
 
-def fixed(default: Any, explanation: str, **limits: Any) -> Any:
+def fixed(default: Any, label: str, explanation: str, aliases: str = "", **limits: Any) -> Any:
     """Declare a setting that cannot change when a run is resumed."""
-    return setting(default, explanation, json_schema_extra=FIXED, **limits)
+    return _declare(default, label, explanation, {"aliases": aliases, "fixed": True}, limits)
 
 
-def run_state(default: Any, explanation: str, **limits: Any) -> Any:
+def run_state(default: Any, label: str, explanation: str, **limits: Any) -> Any:
     """Declare a value that Impasto notes in a run's config, and does not offer to users."""
-    return setting(default, explanation, json_schema_extra=RUN_STATE, **limits)
+    return _declare(default, label, explanation, {"run_state": True}, limits)
+
+
+def _declare(
+    default: Any, label: str, explanation: str, marks: dict[str, Any], limits: dict[str, Any]
+) -> Any:
+    return Field(default, title=label, description=explanation, json_schema_extra=marks, **limits)
 
 
 class Table(BaseModel):

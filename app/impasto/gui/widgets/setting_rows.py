@@ -19,20 +19,20 @@ from impasto.gui.widgets.controls import (
 from impasto.gui.widgets.layout import Box, in_grid, stack
 from impasto.gui.widgets.scrolling import reveal
 from impasto.gui.widgets.text import Problem, Text
-from impasto.settings.fields import offered_fields
+from impasto.settings.fields import offered_fields, section_titles
 from impasto.settings.overrides import BadSetting
 from impasto_system.errors import ImpastoError
 
 # The settings that people vary most, which the menu offers first.
-_USUAL = {
-    "train.learning_rate": "Learning rate",
-    "adapter.rank": "Rank",
-    "train.steps": "Steps",
-    "data.resolution": "Resolution",
-    "train.optimizer": "Optimizer",
-    "train.batch_size": "Batch size",
-    "train.seed": "Seed",
-}
+_USUAL = (
+    "train.learning_rate",
+    "adapter.rank",
+    "train.steps",
+    "data.resolution",
+    "train.optimizer",
+    "train.batch_size",
+    "train.seed",
+)
 
 
 class _Row(Box):
@@ -42,7 +42,7 @@ class _Row(Box):
         super().__init__(parent)
         self.columnconfigure(0, minsize=look.px(190))
         self.columnconfigure(1, weight=1)
-        in_grid(Text(self, _USUAL.get(key, key), fit="shorten"), 0, padx=(0, look.s))
+        in_grid(Text(self, offered_fields()[key].label, fit="shorten"), 0, padx=(0, look.s))
         self.editor: Field | Lines = (
             Lines(self, 3, lambda _: changed())
             if has_lines
@@ -95,12 +95,17 @@ class SettingRows(Box):
             reveal(at_fault or self._problem)
 
     def _items(self) -> list[MenuItem]:
-        keys = [k for k in offered_fields() if k not in self._rows and k not in self._without]
+        fields = offered_fields()
+        items = {
+            key: (field.label, partial(self._pick, key))
+            for key, field in fields.items()
+            if key not in self._rows and key not in self._without
+        }
         tables = [
-            Submenu(table.capitalize(), [(key, partial(self._pick, key)) for key in in_table])
-            for table, in_table in groupby(keys, lambda key: key.partition(".")[0])
+            Submenu(section_titles()[table], [items[key] for key in keys])
+            for table, keys in groupby(items, lambda key: fields[key].table)
         ]
-        usual = [(title, partial(self._pick, key)) for key, title in _USUAL.items() if key in keys]
+        usual = [items[key] for key in _USUAL if key in items]
         return [*usual, None, Submenu("All settings", tables)]
 
     def _pick(self, key: str) -> None:
