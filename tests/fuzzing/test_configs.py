@@ -11,11 +11,11 @@ import yaml
 
 from impasto import importers
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state.form import SettingsForm
 from impasto.importers import fit_folders
 from impasto.importers.import_config import import_config
 from impasto.importers.report import readable
 from impasto.settings.config_file import read_config, write_config
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import build_settings, known_keys, parse_assignments
 from impasto.settings.presets import write_preset
 from impasto_system.errors import Refused

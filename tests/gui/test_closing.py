@@ -7,9 +7,9 @@ import pytest
 
 from impasto.dataset.editing import bulk
 from impasto.dataset.editing.tags import add_tag
-from impasto.gui.state.form import FolderForm, SettingsForm
 from impasto.gui.state.preferences import load_preferences
 from impasto.settings.data import DataFolder
+from impasto.settings.form import FolderForm, SettingsForm
 from tests.support.pictures import contents
 from tests.support.random_captioners import save_pictures
 from tests.support.window.driver import WINDOW_SCRIPTS

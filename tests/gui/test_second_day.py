@@ -2,12 +2,12 @@
 
 import pytest
 
-from impasto.gui.state.form import FolderForm, SettingsForm
 from impasto.gui.state.preferences import load_preferences
 from impasto.runs import history
 from impasto.runs.checkpoints import kept_steps
 from impasto.runs.folder import RunFolder
 from impasto.runs.state import read_state
+from impasto.settings.form import FolderForm, SettingsForm
 from tests.support.window_steps import PATIENCE
 
 pytestmark = pytest.mark.slow

@@ -16,11 +16,11 @@ from impasto.dataset.editing.tags import add_tag
 from impasto.dataset.examples.frames import read_framed_mask
 from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.examples.training_set import build_training_set
-from impasto.gui.state.form import SettingsForm
 from impasto.importers.import_config import import_config
 from impasto.planning.resolve import resolve_recipe
 from impasto.settings.config_file import read_config
 from impasto.settings.data import DataFolder
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import build_settings, merge
 from impasto.settings.presets import write_preset
 from impasto_system.errors import Refused

@@ -7,13 +7,13 @@ import pytest
 import yaml
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state.form import FolderForm
 from impasto.importers.import_config import import_config
 from impasto.importers.report import readable
 from impasto.models import library
 from impasto.planning.resolve import resolve, resolve_recipe
 from impasto.runs.processes.ranks import UsableGpu
 from impasto.settings.config_file import read_config
+from impasto.settings.form import FolderForm
 from impasto.settings.overrides import build_settings, merge
 from impasto_system.errors import Refused
 from tests.support.model_files import write_hollow

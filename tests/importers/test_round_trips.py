@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.preferences import Preferences, load_preferences, save_preferences
 from impasto.settings.config_file import parse_toml, read_config, read_text, write_config
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import BadSetting, as_overrides, build_settings, parse_assignments
 from impasto.settings.presets import purposes, write_preset
 from impasto.settings.schema import Settings

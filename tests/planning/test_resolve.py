@@ -1,11 +1,11 @@
 import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state.form import SettingsForm
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec, family_specs
 from impasto.planning.resolve import resolve, resolve_recipe
 from impasto.settings.config_file import read_config, write_config
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import merge, parse_assignments
 
 

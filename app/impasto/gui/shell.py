@@ -9,7 +9,6 @@ from typing import ClassVar, NamedTuple
 
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob, Timer, explained
-from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.preferences import Preferences, Theme, save_preferences
 from impasto.gui.widgets.controls import Buttons, Command
 from impasto.gui.widgets.layout import Box
@@ -19,6 +18,7 @@ from impasto.runs import history
 from impasto.runs.folder import RunFolder
 from impasto.runs.summary import RunSummary, summarise_runs
 from impasto.runs.testbench.form import BenchForm
+from impasto.settings.form import SettingsForm
 from impasto_system.actions import Kind
 from impasto_system.errors import ImpastoError
 

@@ -10,8 +10,8 @@ from impasto.dataset.editing.picture_lists import leave_out, set_split_choice
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import build_training_set
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.gallery import Request, read_gallery
+from impasto.settings.form import SettingsForm
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from tests.support.pictures import build, contents

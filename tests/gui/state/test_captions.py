@@ -3,8 +3,8 @@
 import pytest
 
 from impasto.gui.state.captions import CaptionEdits
-from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.gallery import Request, read_gallery
+from impasto.settings.form import SettingsForm
 
 
 @pytest.fixture

@@ -2,12 +2,12 @@
 
 import pytest
 
-from impasto.gui.state.form import FolderForm, SettingsForm
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_specs
 from impasto.planning.resolve import resolve
 from impasto.settings.config_file import read_config
 from impasto.settings.fields import form_fields
+from impasto.settings.form import FolderForm, SettingsForm
 from impasto.settings.overrides import (
     as_overrides,
     build_settings,

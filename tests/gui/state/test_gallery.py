@@ -8,9 +8,9 @@ from PIL import Image
 from impasto.dataset.editing import bulk
 from impasto.dataset.editing.save_caption import save_caption
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state.form import FolderForm, SettingsForm
 from impasto.gui.state.gallery import Request, Selection, own_masks, paths_by_folder, read_gallery
 from impasto.planning.resolve import resolve
+from impasto.settings.form import FolderForm, SettingsForm
 from impasto.settings.overrides import (
     build_settings,
 )

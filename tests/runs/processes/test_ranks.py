@@ -7,7 +7,6 @@ import pytest
 
 from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state.form import SettingsForm
 from impasto.planning import footprint
 from impasto.planning.forecast import describe_workload
 from impasto.planning.planner import DeviceBudget, choose_plan
@@ -21,6 +20,7 @@ from impasto.runs.starting.world_size import (
     with_torchrun_ranks,
 )
 from impasto.settings.config_file import write_config
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import (
     BadSetting,
     as_overrides,

@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
-from impasto.gui.state.form import SettingsForm
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
 from impasto.planning.resolve import resolve
 from impasto.runs.folder import RunFolder
 from impasto.runs.starting.resuming import read_choices
 from impasto.runs.starting.start import start_training, terminal_run
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import parse_assignments
 from impasto_installers.engines import Engine
 from impasto_system.errors import ImpastoError

@@ -7,7 +7,6 @@ from pathlib import Path
 from impasto.gui import desktop
 from impasto.gui.shell import Shell
 from impasto.gui.state import browsing
-from impasto.gui.state.form import FOLDER_OPTIONS, FolderForm
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Checkbox, Choice, Field, Lines, MenuItem
 from impasto.gui.widgets.dialogs import Dialog, Rows, ask_folder
@@ -15,6 +14,7 @@ from impasto.gui.widgets.layout import Box, at_left, stack, stretch
 from impasto.runs.starting.relinking import with_moved
 from impasto.settings.data import DataFolder
 from impasto.settings.fields import describe_field
+from impasto.settings.form import FOLDER_OPTIONS, FolderForm
 from impasto_system.errors import Refused
 
 _AS_FOR_THE_RUN = "as on the Train page"

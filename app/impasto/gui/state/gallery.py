@@ -21,8 +21,8 @@ from impasto.dataset.folders.scan import LEFT_OUT, Item, MediaFile, Scan, scan_f
 from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import counted_media
 from impasto.dataset.media.pictures import Size
-from impasto.gui.state.form import FolderForm, SettingsForm
 from impasto.settings.data import DataFolder, DataSettings
+from impasto.settings.form import FolderForm, SettingsForm
 from impasto.settings.overrides import BadSetting, build_settings
 from impasto.settings.schema import Settings
 from impasto_system.actions import Action

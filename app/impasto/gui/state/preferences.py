@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from impasto.gui.state.form import SettingsForm
 from impasto.runs.testbench.form import BenchForm
+from impasto.settings.form import SettingsForm
 from impasto.settings.values import FilePath
 from impasto_system.errors import Refused
 from impasto_system.home import data_folder

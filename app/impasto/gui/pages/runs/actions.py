@@ -13,7 +13,6 @@ from impasto.gui.pages.runs.export import offer_export
 from impasto.gui.pages.runs.publish import offer_publish
 from impasto.gui.pages.runs.queue_view import ask_to_edit
 from impasto.gui.shell import Shell
-from impasto.gui.state.form import SettingsForm
 from impasto.gui.state.run_view import RunView
 from impasto.gui.widgets.controls import Buttons, Command, MenuItem
 from impasto.gui.widgets.dialogs import ask_text, confirm
@@ -28,6 +27,7 @@ from impasto.runs.starting.relinking import Moved, missing_paths
 from impasto.runs.starting.resuming import read_choices
 from impasto.runs.starting.start import start_judging, start_sampling, start_training
 from impasto.runs.state import RunState
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import Overrides, build_settings
 from impasto_system.actions import Kind
 from impasto_system.errors import ImpastoError, Refused

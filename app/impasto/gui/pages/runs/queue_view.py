@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob, Timer, jobs
 from impasto.gui.shell import Shell
-from impasto.gui.state.form import FOLDERS
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button
 from impasto.gui.widgets.dialogs import Dialog
@@ -33,6 +32,7 @@ from impasto.runs.starting.timetable import (
 )
 from impasto.runs.starting.waiting import chosen_values, edit_waiting, release_queue
 from impasto.settings.fields import as_text, offered_fields
+from impasto.settings.form import FOLDERS
 from impasto.settings.overrides import Overrides, from_keys, split_entries
 from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError

@@ -8,7 +8,6 @@ from pathlib import Path
 from impasto.gui.jobs import Timer
 from impasto.gui.pages.folders import add_folder, ask_options, drop_folder
 from impasto.gui.shell import Shell
-from impasto.gui.state.form import FOLDERS
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, Lines, MenuButton, Tabs
 from impasto.gui.widgets.layout import (
@@ -25,6 +24,7 @@ from impasto.gui.widgets.layout import (
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Card, Problem, Text, hint
 from impasto.settings.fields import FormField, offered_fields
+from impasto.settings.form import FOLDERS
 from impasto_system.errors import ImpastoError
 
 _AUTOMATIC = "automatic"

@@ -12,7 +12,6 @@ from impasto.gui.pages.train.gpus import GpuChoice
 from impasto.gui.pages.train.models import ModelPicker, listed_model
 from impasto.gui.shell import Shell
 from impasto.gui.state.estimate import Estimate
-from impasto.gui.state.form import FOLDERS, PURPOSE
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Checkbox, Field, MenuButton, Tabs
 from impasto.gui.widgets.dialogs import ask_file
@@ -32,6 +31,7 @@ from impasto.gui.widgets.text import Card, Problem, Text, footnote, hint
 from impasto.models.specs import FamilySpec, family_spec, spec_of_catalog_model
 from impasto.planning.quality import QUALITIES
 from impasto.runs.processes import ranks
+from impasto.settings.form import FOLDERS, PURPOSE
 from impasto.settings.presets import purposes
 from impasto_system.errors import ImpastoError
 

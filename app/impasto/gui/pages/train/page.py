@@ -13,7 +13,6 @@ from impasto.gui.pages.train.summary import Summary
 from impasto.gui.pages.train.sweep import ask_for_sweep
 from impasto.gui.shell import Page
 from impasto.gui.state.estimate import Estimate, check_model, estimate
-from impasto.gui.state.form import FOLDERS
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, MenuButton, Tabs
 from impasto.gui.widgets.layout import Box, at_left, fill, in_grid, show_if
@@ -24,6 +23,7 @@ from impasto.runs.folder import RunFolder, unused_folder
 from impasto.runs.starting.start import start_training, suggested_name
 from impasto.runs.starting.sweep import start_sweep
 from impasto.settings.fields import offered_fields
+from impasto.settings.form import FOLDERS
 from impasto.settings.overrides import BadSetting, Overrides
 from impasto_installers.engines import NotSetUp
 from impasto_system.errors import ImpastoError
@@ -127,7 +127,7 @@ class TrainPage(Page):
 
     def _start(self) -> None:
         if self._is_form_sound():
-            parent = self.shell.preferences.folder_for_runs()
+            parent = self.shell.runs_folder
             self._launch(partial(_start_run, self.shell.form.overrides(), parent))
 
     def _sweep(self) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from impasto.gui.jobs import jobs
 from impasto.gui.shell import Shell
-from impasto.gui.state.form import SettingsForm
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import MenuItem
 from impasto.gui.widgets.dialogs import Dialog, ask_file, ask_new_file, ask_text, confirm
@@ -15,6 +14,7 @@ from impasto.importers.import_config import Imported, import_config
 from impasto.importers.report import LEGEND, readable
 from impasto.runs.folder import file_name
 from impasto.settings.config_file import read_config
+from impasto.settings.form import SettingsForm
 from impasto.settings.presets import presets_folder, saved_presets, write_preset
 from impasto_system.errors import Refused
 

@@ -54,7 +54,7 @@ def ask_for_sweep(shell: Shell) -> Sweep | None:
 class _SweepDialog(Dialog):
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell.root, "Sweep: try several values", _ABOUT)
-        self._overrides, self._parent = shell.form.overrides(), shell.preferences.folder_for_runs()
+        self._overrides, self._parent = shell.form.overrides(), shell.runs_folder
         self._pause, self._checking = Timer(self, self._check), SingleJob(self)
         self._checked: Sweep | None = None
         self._is_asked_to_start = False
