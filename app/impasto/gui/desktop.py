@@ -1,4 +1,4 @@
-"""Desktop integration for each OS: DPI scale, theme, and opening a folder or a clip."""
+"""Desktop integration for each OS: DPI scale, monitors, theme, and opening a folder or a clip."""
 
 import contextlib
 import ctypes
@@ -6,16 +6,28 @@ import os
 import re
 import sys
 import tkinter as tk
+from ctypes import wintypes
 from pathlib import Path
 from typing import Literal
 
 import darkdetect
 
+from impasto.gui.state.screens import Area
 from impasto_system.children import start_child
 from impasto_system.errors import ImpastoError, Refused
 
 # Every control can be reached in a window of this size, at a scale of 100 %.
 LEAST_WIDTH, LEAST_HEIGHT = 900, 500
+_MONITOR_DEFAULTTONEAREST = 2
+
+
+class _MonitorInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", wintypes.DWORD),
+        ("whole", wintypes.RECT),
+        ("work", wintypes.RECT),
+        ("flags", wintypes.DWORD),
+    )
 
 
 def claim_real_pixels() -> None:
@@ -42,6 +54,30 @@ def desktop_scale(root: tk.Misc) -> float:
 def largest_scale(root: tk.Misc) -> float:
     width, height = root.winfo_screenwidth(), root.winfo_screenheight()
     return max(1, min(width / LEAST_WIDTH, height / LEAST_HEIGHT))
+
+
+def work_area(widget: tk.Misc, x: int, y: int) -> Area:
+    """Return the room for windows on the monitor that is nearest to a point."""
+    if sys.platform == "win32":
+        # Tk knows only the main monitor and the box around all of them, and no task bar.
+        user32, info = ctypes.WinDLL("user32"), _MonitorInfo(ctypes.sizeof(_MonitorInfo))
+        user32.MonitorFromPoint.restype = wintypes.HMONITOR
+        monitor = user32.MonitorFromPoint(wintypes.POINT(x, y), _MONITOR_DEFAULTTONEAREST)
+        user32.GetMonitorInfoW(wintypes.HMONITOR(monitor), ctypes.byref(info))
+        work = info.work
+        return Area(work.left, work.top, work.right - work.left, work.bottom - work.top)
+    corner = widget.winfo_vrootx(), widget.winfo_vrooty()
+    return Area(*corner, widget.winfo_vrootwidth(), widget.winfo_vrootheight())
+
+
+def floating_window(parent: tk.Misc, kind: str, colour: str) -> tk.Toplevel:
+    """Make a hidden window with no frame that lies above all others, for a menu or a tooltip."""
+    window = tk.Toplevel(parent, class_=kind, bg=colour)
+    window.withdraw()
+    window.overrideredirect(True)
+    if sys.platform != "linux":
+        window.attributes("-topmost", True)
+    return window
 
 
 def prefers_light() -> bool:

@@ -4,6 +4,7 @@ customtkinter's own themes and scaling are not used: they poll, and they redraw 
 A change of theme or scale builds the page anew instead.
 """
 
+import math
 import sys
 import tkinter as tk
 import tomllib
@@ -48,6 +49,7 @@ class Colours:
     line: str
     text: str
     muted: str
+    faint: str
     accent: str
     accent_hover: str
     accent_text: str
@@ -123,7 +125,7 @@ class Look:
         mask, unit = Image.new("L", (size, size)), size / 24
         pen, reach = ImageDraw.Draw(mask), unit * 0.95
         for stroke in _THEME["icons"][name]:
-            points = [(x * unit, y * unit) for x, y in zip(stroke[::2], stroke[1::2], strict=True)]
+            points = [(x * unit, y * unit) for x, y in _points(stroke)]
             pen.line(points, 255, round(2 * reach))
             for x, y in points:
                 pen.ellipse((x - reach, y - reach, x + reach, y + reach), 255)
@@ -148,10 +150,14 @@ class Look:
         )
         return _inked(mask, self.colours.accent)
 
-    @_cached
-    def strut(self, height: int) -> Image.Image:
-        """Make a transparent spacer image, the only way to get taller rows in a Tk menu."""
-        return Image.new("RGBA", (1, self.px(height)))
+
+def _points(stroke: list[float] | dict[str, list[float]]) -> list[tuple[float, float]]:
+    """Return the points of one of an icon's strokes, which theme.toml explains."""
+    if isinstance(stroke, list):
+        return list(zip(stroke[::2], stroke[1::2], strict=True))
+    x, y, radius, first, last = stroke["arc"]
+    angles = (math.radians(first + (last - first) * part / 32) for part in range(33))
+    return [(x + radius * math.cos(angle), y + radius * math.sin(angle)) for angle in angles]
 
 
 def _inked(oversized_mask: Image.Image, colour: str) -> Image.Image:

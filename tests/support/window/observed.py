@@ -70,8 +70,9 @@ class Observer:
         kind = str(call("winfo", "class", path))
         for text, left, top in self._texts(path, kind):
             # What is covered or scrolled away is not shown.
-            if kind == "Menu" or str(call("winfo", "containing", left, top)) == path:
-                yield str(text).strip(), left, top, kind
+            if str(call("winfo", "containing", left, top)) == path:
+                window = call("winfo", "class", call("winfo", "toplevel", path))
+                yield str(text).strip(), left, top, "Menu" if str(window) == "Popup" else kind
         for child in split(call("winfo", "children", path)):
             yield from self._walk(str(child))
 
@@ -87,11 +88,6 @@ class Observer:
             found = [(call(path, "get"), x + width - 5, y + height // 2)]
         elif kind == "Text":
             found = [(call(path, "get", "1.0", "end-1c"), x + width - 5, y + height - 5)]
-        elif kind == "Menu":
-            for index in range(int(call(path, "index", "end")) + 1):
-                if str(call(path, "type", index)) in ("command", "cascade"):
-                    top = y + int(call(path, "yposition", index))
-                    found.append((call(path, "entrycget", index, "-label"), x + 20, top + 8))
         elif kind == "Canvas":
             found = list(self._canvas_items(path, x, y))
         return found

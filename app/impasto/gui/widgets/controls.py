@@ -1,32 +1,32 @@
 """Buttons, choices and fields. All of them can be reached with Tab."""
 
-import sys
 import tkinter as tk
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from impasto.gui.style import Role, background, look
 from impasto.gui.toolkit import ctk
 from impasto.gui.widgets.layout import Box, at_left, fill, has_focus, on_key
+from impasto.gui.widgets.menus import (
+    Command,
+    Item,
+    MenuItem,
+    MenuItems,
+    Submenu,
+    offer_clipboard,
+    pop_up,
+)
 from impasto.gui.widgets.scrolling import Scrollbar
+from impasto.gui.widgets.tooltips import Tooltip
 from impasto_system.text import valid_unicode
+
+__all__ = ["Command", "Item", "MenuItem", "MenuItems", "Submenu", "offer_clipboard", "pop_up"]
 
 K = TypeVar("K")
 Kind = Literal["primary", "plain", "quiet", "chosen"]
-Command = Callable[[], Any]
 # Maps each button's title to its command.
 Buttons = Mapping[str, Command]
-
-
-class Submenu(NamedTuple):
-    title: str
-    items: "MenuItems"
-
-
-# None is a separator.
-MenuItem = tuple[str, Command] | Submenu | None
-MenuItems = Sequence[MenuItem]
 
 
 class Button(ctk.CTkButton):  # type: ignore[misc]
@@ -37,11 +37,17 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
         command: Command,
         kind: Kind = "plain",
         icon: str = "",
+        tip: str = "",
         **options: Any,
     ) -> None:
         self._kind, self._icon, self._is_enabled = kind, icon, True
         self._behind, self._icon_side = background(parent), options.pop("icon_side", 16)
-        shape = {"width": 1, "height": look.control_height, "compound": "right", "border_width": 0}
+        side = "right" if icon == "down" else "left"
+        # Spaces are the only padding that customtkinter offers.
+        self._spaces = ("  ", "  ") if not icon else ("", " ")
+        if side == "right" or "anchor" in options:
+            self._spaces = "  ", "" if icon else "  "
+        shape = {"width": 1, "height": look.control_height, "compound": side, "border_width": 0}
         super().__init__(
             parent,
             text=self._padded(text),
@@ -55,6 +61,8 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
         on_key(self._canvas, "<FocusOut>", partial(self._ring, 0))
         for key in ("<Return>", "<space>"):
             on_key(self._canvas, key, self.invoke)
+        if tip:
+            Tooltip(self, tip)
 
     def set(
         self, text: str | None = None, kind: Kind | None = None, enabled: bool | None = None
@@ -67,8 +75,8 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
             self.configure(state="normal" if self._is_enabled else "disabled", **self._colours())
 
     def _padded(self, text: str) -> str:
-        after = "" if self._icon else "  "
-        return f"  {valid_unicode(text)}{after}" if text else ""
+        before, after = self._spaces
+        return f"{before}{valid_unicode(text)}{after}" if text else ""
 
     def _colours(self) -> dict[str, Any]:
         colours = look.colours
@@ -78,6 +86,7 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
             "quiet": (self._behind, colours.raised, colours.muted),
             "chosen": (colours.accent_soft, colours.accent_soft, colours.accent_text),
         }[self._kind if self._is_enabled else "plain"]
+        ink = ink if self._is_enabled else colours.muted
         return {
             "fg_color": paper,
             "hover_color": hover,
@@ -104,59 +113,26 @@ class MenuButton(Button):
         super().__init__(parent, text, lambda: self._open(items()), kind, "down")
 
     def _open(self, items: MenuItems) -> None:
-        pop_up(self, items, self.winfo_rootx(), self.winfo_rooty() + self.winfo_height() + look.xs)
+        top = self.winfo_rooty()
+        pop_up(self, items, self.winfo_rootx(), top + self.winfo_height() + look.xs, top - look.xs)
 
 
 class Choice(MenuButton, Generic[K]):
     """A menu that shows which of its items is `chosen`."""
 
     def __init__(self, parent: tk.Misc, titles: Mapping[K, str], chosen: K) -> None:
-        items = [(title, partial(self._choose, key)) for key, title in titles.items()]
-        super().__init__(parent, titles[chosen], lambda: items)
+        super().__init__(parent, titles[chosen], self._items)
         self._titles, self.chosen = titles, chosen
+
+    def _items(self) -> MenuItems:
+        return [
+            Item(title, partial(self._choose, key), is_checked=key == self.chosen)
+            for key, title in self._titles.items()
+        ]
 
     def _choose(self, key: K) -> None:
         self.chosen = key
         self.set(self._titles[key])
-
-
-def pop_up(parent: tk.Misc, items: MenuItems, x: int, y: int) -> None:
-    # Every pop-up has the same Tk name, so a new one destroys the previous one.
-    _menu(parent.winfo_toplevel(), "menu", items).tk_popup(x, y)
-
-
-def _menu(parent: tk.Misc, name: str, items: MenuItems) -> tk.Menu:
-    colours = look.colours
-    menu = tk.Menu(parent, name=name, tearoff=False, font=look.font("body"), relief="flat")
-    menu.configure(bg=colours.raised, fg=colours.text, bd=look.xs, activeborderwidth=0)
-    menu.configure(activebackground=colours.accent, activeforeground=colours.on_accent)
-    # Only Linux needs taller rows: Windows and macOS use native menus.
-    tall: dict[str, Any] = {"image": look.strut(26), "compound": "left"}
-    tall = tall if sys.platform == "linux" else {}
-    for index, item in enumerate(items):
-        if item is None:
-            menu.add_separator()
-        elif isinstance(item, Submenu):
-            below = _menu(menu, f"below{index}", item.items)
-            menu.add_cascade(label=f"  {valid_unicode(item.title)}  ", menu=below, **tall)
-        else:
-            title, command = item
-            menu.add_command(label=f"  {valid_unicode(title)}  ", command=command, **tall)
-    return menu
-
-
-def offer_clipboard(root: tk.Tk) -> None:
-    """Open a menu of Cut, Copy and Paste on a right click in any field."""
-
-    def offer(event: tk.Event) -> None:
-        if isinstance(field := event.widget, tk.Misc):
-            field.focus_set()
-            verbs = ("Cut", "Copy", "Paste") if field.cget("state") == "normal" else ("Copy",)
-            items = [(verb, partial(field.event_generate, f"<<{verb}>>")) for verb in verbs]
-            pop_up(field, items, event.x_root + 2, event.y_root + 2)
-
-    for kind in ("Entry", "Text"):
-        root.bind_class(kind, "<<ContextMenu>>", offer)
 
 
 class Tabs(Box, Generic[K]):
