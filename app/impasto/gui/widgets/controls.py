@@ -24,7 +24,8 @@ from impasto_system.text import valid_unicode
 __all__ = ["Command", "Item", "MenuItem", "MenuItems", "Submenu", "offer_clipboard", "pop_up"]
 
 K = TypeVar("K")
-Kind = Literal["primary", "plain", "quiet", "chosen"]
+# A quiet button with a title has an outline. A bare one is a tab, or a line of a list.
+Kind = Literal["primary", "plain", "quiet", "bare", "chosen"]
 # Maps each button's title to its command.
 Buttons = Mapping[str, Command]
 
@@ -40,14 +41,15 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
         tip: str = "",
         **options: Any,
     ) -> None:
-        self._kind, self._icon, self._is_enabled = kind, icon, True
+        self._kind, self._icon, self._is_enabled, self._has_ring = kind, icon, True, False
         self._behind, self._icon_side = background(parent), options.pop("icon_side", 16)
         side = "right" if icon == "down" else "left"
         # Spaces are the only padding that customtkinter offers.
         self._spaces = ("  ", "  ") if not icon else ("", " ")
         if side == "right" or "anchor" in options:
             self._spaces = "  ", "" if icon else "  "
-        shape = {"width": 1, "height": look.control_height, "compound": side, "border_width": 0}
+        self._may_have_outline = bool(text) and "anchor" not in options
+        shape = {"width": 1, "height": look.control_height, "compound": side}
         super().__init__(
             parent,
             text=self._padded(text),
@@ -57,8 +59,8 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
             **shape | self._colours() | options,
         )
         self._canvas.configure(takefocus=True)
-        on_key(self._canvas, "<<TraverseIn>>", partial(self._ring, look.px(2)))
-        on_key(self._canvas, "<FocusOut>", partial(self._ring, 0))
+        on_key(self._canvas, "<<TraverseIn>>", partial(self._ring, True))
+        on_key(self._canvas, "<FocusOut>", partial(self._ring, False))
         for key in ("<Return>", "<space>"):
             on_key(self._canvas, key, self.invoke)
         if tip:
@@ -84,21 +86,25 @@ class Button(ctk.CTkButton):  # type: ignore[misc]
             "primary": (colours.accent, colours.accent_hover, colours.on_accent),
             "plain": (colours.raised, colours.hover, colours.text),
             "quiet": (self._behind, colours.raised, colours.muted),
+            "bare": (self._behind, colours.raised, colours.muted),
             "chosen": (colours.accent_soft, colours.accent_soft, colours.accent_text),
         }[self._kind if self._is_enabled else "plain"]
-        ink = ink if self._is_enabled else colours.muted
+        has_outline = self._kind == "quiet" and self._may_have_outline
+        ink = colours.muted if not self._is_enabled else colours.text if has_outline else ink
         return {
             "fg_color": paper,
             "hover_color": hover,
             "text_color": ink,
             "text_color_disabled": colours.muted,
-            "border_color": colours.text,
+            "border_color": colours.text if self._has_ring else colours.hover,
+            "border_width": look.px(2) if self._has_ring else look.px(1) * has_outline,
             "image": look.icon(self._icon, ink, self._icon_side) if self._icon else None,
         }
 
-    def _ring(self, width: int) -> None:
-        if width != self.cget("border_width"):
-            self.configure(border_width=width)
+    def _ring(self, is_shown: bool) -> None:
+        if is_shown != self._has_ring:
+            self._has_ring = is_shown
+            self.configure(**self._colours())
 
     def _check_image_type(self, image: Any) -> Any:
         return image  # Our images are already scaled, so skip customtkinter's warning.
@@ -144,7 +150,7 @@ class Tabs(Box, Generic[K]):
         titles: Mapping[K, str],
         chosen: K,
         changed: Callable[[K], Any] = lambda _: None,
-        others: Kind = "quiet",
+        others: Kind = "bare",
     ) -> None:
         super().__init__(parent)
         self._changed, self._others = changed, others

@@ -19,6 +19,7 @@ from impasto.gui.widgets.layout import Box, W, at_right, in_grid, on_key, stack
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Problem, Text, hint
 from impasto_system.errors import ImpastoError
+from impasto_system.text import valid_unicode
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ class Dialog(tk.Toplevel):
         super().__init__(self._over, bg=look.colours.card, highlightthickness=look.px(1))
         self.configure(highlightbackground=look.colours.muted, highlightcolor=look.colours.muted)
         self.withdraw()
-        self.title("Impasto")
+        self.title(valid_unicode(title))
         self.transient(self._over)
         self.resizable(False, False)
         self.columnconfigure(0, minsize=look.px(480), weight=1)
