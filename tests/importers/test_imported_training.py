@@ -23,6 +23,7 @@ from impasto.settings.data import DataFolder
 from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import build_settings, merge
 from impasto.settings.presets import write_preset
+from impasto.settings.prompts import PromptLine, parse_prompt
 from impasto_system.errors import Refused
 from tests.support.pictures import put
 
@@ -380,14 +381,36 @@ def test_one_expert_alone(toolkit, switches, kwargs, expert):
     assert (run.settings.model.expert, run.settings.adapter.include) == (expert, ())
 
 
-def test_options_are_taken_off_sample_prompts(kohya, toolkit, tmp_path):
+def test_the_first_prompts_options_become_the_runs(kohya, toolkit, tmp_path):
     (tmp_path / "prompts.txt").write_text("a fox --w 128, --h 64, --s 20. --l 7.5; --d any\n")
     sample = kohya(sample_prompts="prompts.txt").settings.sample
     assert (sample.prompts, sample.width, sample.height) == (("a fox",), 128, 64)
     assert (sample.steps, sample.guidance, sample.seed) == (20, 7.5, 0)
     entry = {"prompt": "a fox--w 128 --seed 7 --l 3 --n blur", "width": 256}
     sample = toolkit({}, sample={"samples": [entry]}).settings.sample
-    assert (sample.prompts, sample.width, sample.seed, sample.guidance) == (("a fox",), 128, 7, 3)
+    assert (sample.width, sample.seed, sample.guidance) == (128, 7, 3)
+    assert sample.prompts == ("a fox --n blur",)
+
+
+def test_each_prompt_keeps_its_own_options(kohya, toolkit, onetrainer, tmp_path):
+    (tmp_path / "prompts.txt").write_text(
+        "a fox --n blurry, dark --w 128 --d 1 --l 7 --s 20\n"
+        "a hare --w 256 --d 12345678901 --l 3.5 --s 8\n"
+        "an owl --w 250 --s 0 --n text\n"
+    )
+    run = kohya(sample_prompts="prompts.txt")
+    assert list(map(parse_prompt, run.settings.sample.prompts)) == [
+        PromptLine("a fox", negative="blurry, dark"),
+        PromptLine("a hare", width=256, seed=12345678901, guidance=3.5, steps=8),
+        PromptLine("an owl", negative="text", width=256),
+    ]
+    (entry,) = (e for e in run.imported.entries if e.setting == "prompts[3].sample_steps")
+    assert entry.fate == "changed"
+    assert "--s cannot be '0'" in entry.reason
+    shared = toolkit({}, sample={"prompts": ["a fox", "a hare --n own"], "neg": "blur"})
+    assert shared.settings.sample.prompts == ("a fox --n blur", "a hare --n own")
+    samples = [{"prompt": "a fox", "negative_prompt": "blur"}]
+    assert onetrainer({}, samples=samples).settings.sample.prompts == ("a fox --n blur",)
 
 
 def test_an_error_names_the_file_that_holds_the_value(kohya, tmp_path):

@@ -76,13 +76,12 @@ def test_kohya_ss(foreign):
     assert settings.data.flip
     assert [(f.path.name, f.repeats) for f in settings.data.folders] == [("5_fox", 5)]
     assert (settings.noise.distribution, settings.noise.shift) == ("logit_normal", 3.2)
-    assert (sample.prompts, sample.width, sample.steps) == (("a fox", "Füchse"), 832, 12)
+    lines = ("a fox --n blur", "Füchse --w 512")
+    assert (sample.prompts, sample.width, sample.steps) == (lines, 832, 12)
     assert settings.model.text_encoders == ("C:/models/t5xxl.safetensors",)
     for name in ("min_snr_gamma", "text_encoder_lr"):
         assert "does not apply to FLUX.1" in report[name].reason
-    assert (
-        report["prompts[2].width"].fate == report["prompts[1].negative_prompt"].fate == "left_out"
-    )
+    assert report["prompts[2].width"].fate == report["prompts[1].negative_prompt"].fate == "carried"
 
 
 def test_onetrainer_with_its_concepts(foreign):

@@ -7,6 +7,7 @@ from typing import Any
 
 from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
+from impasto.importers.prompts import put_samples
 from impasto.importers.section import Section, numbered
 from impasto.settings.schema import MAX_RANK
 from impasto.settings.values import as_list
@@ -346,7 +347,7 @@ def _put_samples(common: Section) -> None:
     samples = list(numbered(conversion, "sample.prompts", tables, common))
     common.idle("num_frames", "fps")
     frames = "num_frames" if conversion.like.startswith("wan") else ""
-    shared.put_samples(samples, "sample_steps", "guidance_scale", frames)
+    put_samples(samples, "sample_steps", "guidance_scale", frames)
     for sample in samples:
         sample.copy_path("ctrl_img", "sample.picture")
 

@@ -13,6 +13,7 @@ from impasto.importers.fit_folders import fit_folders
 from impasto.importers.fit_layers import fit_layers
 from impasto.importers.folders import settle_folders
 from impasto.importers.models import check_model
+from impasto.importers.prompts import write_prompts
 from impasto.importers.recognise import recognise_tool
 from impasto.importers.report import Entry, list_differences, list_entries
 from impasto.models.specs import FamilySpec, catalog_models, spec_of_catalog_model
@@ -58,6 +59,7 @@ def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
     conversion.like = conversion.like or "sdxl"
     spec = spec_of_catalog_model(catalog_models()[conversion.like].hub_id)
     assert spec is not None
+    write_prompts(conversion, spec)
     check_model(conversion)
     _fit_sizes(conversion, spec)
     fit_layers(conversion, spec)

@@ -8,6 +8,7 @@ from typing import Any
 from impasto.importers import folders, shared
 from impasto.importers.conversion import Choice, Epochs, Folder
 from impasto.importers.files import read_document
+from impasto.importers.prompts import put_samples
 from impasto.importers.recognise import musubi_refusal
 from impasto.importers.section import Section, numbered
 from impasto.settings.config_file import read_text
@@ -193,7 +194,7 @@ def put_sampling(args: Section) -> None:
     prompts = _prompts(args)
     # FLUX.1 has a distilled guidance value (--g), besides the CFG scale (--l).
     has_own = args.conversion.like == "flux1-dev" and any(p.has("guidance_scale") for p in prompts)
-    shared.put_samples(prompts, "sample_steps", "guidance_scale" if has_own else "scale", "frames")
+    put_samples(prompts, "sample_steps", "guidance_scale" if has_own else "scale", "frames")
     if not args.get("sample_prompts") and not prompts:
         args.put("sample.every", 0, "sample_prompts")
         args.idle("sample_every_n_epochs")

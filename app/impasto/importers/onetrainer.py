@@ -7,6 +7,7 @@ from typing import Any
 from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Epochs, Folder, LayerName, ShareOfRun
 from impasto.importers.files import read_document
+from impasto.importers.prompts import put_samples
 from impasto.importers.section import Section, numbered
 from impasto.settings.config_file import read_text
 
@@ -326,7 +327,7 @@ def _put_outputs(config: Section) -> None:
     samples = _enabled(config, "samples", "sample_definition_file_name")
     for sample in samples:
         sample.idle("frames", "length")
-    shared.put_samples(samples, "diffusion_steps", "cfg_scale", frames="")
+    put_samples(samples, "diffusion_steps", "cfg_scale", frames="")
     if destination := config.text("output_model_destination"):
         config.put("save.name", shared.file_stem(destination), "output_model_destination")
     if config.conversion.method != "full":

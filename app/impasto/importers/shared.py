@@ -1,14 +1,11 @@
 """Conversions that all the importers share: optimizers, schedules, GPUs and sample prompts."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from impasto.importers.conversion import Choice
 from impasto.importers.files import tidy_path
 from impasto.importers.section import Section
 from impasto.runs.processes.ranks import usable_gpus
-from impasto_system.text import nfc
 
 # Other trainers' optimizers, as patterns for the lower-case name without underscores or package,
 # each with ours. The second table has the nearest substitutes for those that Impasto lacks.
@@ -145,19 +142,6 @@ def prompt_line(line: str, dashes: str, options: dict[str, str]) -> dict[str, st
         else:
             table[f"--{option}"] = value
     return table
-
-
-def put_samples(samples: Sequence[Section], steps: str, guidance: str, frames: str) -> None:
-    """Set the sample settings. `steps`, `guidance` and `frames` are the other trainer's keys."""
-    if samples:
-        prompts = [nfc(" ".join(each.text("prompt").split())) for each in samples]
-        sources = [name for each in samples for name in each.sources("prompt")]
-        samples[0].conversion.choose("sample.prompts", Choice(prompts, sources))
-    keys = {"width": "width", "height": "height", "steps": steps, "guidance": guidance}
-    for sample in samples:
-        for ours, key in (keys | {"seed": "seed", "frames": frames}).items():
-            if sample.get(key) is not None:
-                sample.copy(key, f"sample.{ours}", 0.0 if ours == "guidance" else 0)
 
 
 def file_stem(written: str) -> str:
