@@ -50,6 +50,7 @@ class Example:
     flip: bool = False  # It is mirrored at random.
     caption_dropout: float = 0.0
     dropped_caption: str = ""  # Trained in place of the caption under caption dropout.
+    folder: int = 0  # Its folder's place in data.folders.
 
     @property
     def kind(self) -> Kind:
@@ -97,7 +98,7 @@ def build_training_set(
     groups = ranked_groups(own, data, settings.train.revision)
     split = choose_split(groups, own, settings.validation.pictures, earlier)
     maker = _ExampleMaker(items, data, bucket_step)
-    made = [(item, maker.examples(item)) for item in items]
+    made = [(i, maker.examples(i, place)) for place, scan in enumerate(scans) for i in scan.usable]
 
     plain = [sizes[0] for item, sizes in made if not item.folder.regularisation]
     by_digest = {example.digest: example for example in reversed(plain)}
@@ -184,7 +185,7 @@ class _ExampleMaker:
         self._clips = [(item.path, self._frame_count(item)) for item in items if item.timing]
         self._lengths = choose_lengths((count for _, count in self._clips), data.frames or 1)
 
-    def examples(self, item: Item) -> list[Example]:
+    def examples(self, item: Item, place: int) -> list[Example]:
         """Make an example for each resolution that the item is trained at, the main one first."""
         assert item.size
         assert item.digest
@@ -209,6 +210,7 @@ class _ExampleMaker:
             flip=data.flip,
             caption_dropout=data.caption_dropout,
             dropped_caption=dropped_caption(folder, data),
+            folder=place,
         )
         return [example, *(replace(example, framing=framing) for framing in others)]
 
