@@ -1,0 +1,102 @@
+"""Which settings take effect, given the model and the other settings."""
+
+from operator import attrgetter
+from pathlib import Path
+
+from impasto.adapters.shapes import ADAPTER_METHODS
+from impasto.models.specs import FamilySpec
+from impasto.planning.optimizers import OPTIMIZERS
+from impasto.settings.schema import Settings
+
+_FLOW_SETTINGS = ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std")
+_JUDGE_PROMPTS = ("judge.subject_prompts", "judge.scene_prompts", "judge.stranger_prompts")
+SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma")
+_ADAPTERS = "train.method", ADAPTER_METHODS
+_NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
+# Settings that take effect only when another setting has one of these values.
+ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
+    "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
+    "noise.logit_std": ("noise.distribution", ("logit_normal",)),
+    "train.cycles": ("train.schedule", ("cosine_restarts",)),
+    "train.power": ("train.schedule", ("polynomial",)),
+    "data.keep_tags": ("data.shuffle_tags", (True,)),
+    "data.tag_orders": ("data.shuffle_tags", (True,)),
+    "adapter.layers": _ADAPTERS,
+    "adapter.include": _ADAPTERS,
+    "adapter.exclude": _ADAPTERS,
+    "adapter.start": _ADAPTERS,
+    "adapter.factor": ("train.method", ("lokr",)),
+    "embedding.tokens": ("train.method", ("embedding",)),
+    "embedding.start": ("train.method", ("embedding",)),
+    "prior.target": _ADAPTERS,
+    "prior.subject": ("prior.target", ("model",)),
+    "train.text_learning_rate": _ADAPTERS,
+    "train.ema": _NOT_FULL,
+    "save.dtype": _NOT_FULL,
+}
+# These are unused too, but never refused, since every run's config holds them.
+_ALWAYS_STORED = {"adapter.rank": _ADAPTERS, "adapter.alpha": _ADAPTERS}
+
+
+def keys_of_other_models(spec: FamilySpec) -> list[str]:
+    """List the settings that this family does not have."""
+    components, source = spec.components, spec.source
+    applies = {
+        ("model.prediction", *SNR_SETTINGS): spec.objective == "diffusion",
+        _FLOW_SETTINGS: spec.objective == "flow",
+        ("sample.prompts", "sample.guidance", *_JUDGE_PROMPTS): components.text,
+        ("data.caption_dropout", "data.shuffle_tags"): components.text,
+        ("train.text_learning_rate",): components.trainable_text,
+        ("data.frames", "data.fps", "sample.frames"): spec.frame_step,
+        ("sample.picture",): source,
+        ("train.expert_turn",): len(components.experts) > 1,
+        ("noise.low_noise_shift",): "low_noise" in components.experts,
+        ("model.image_to_video",): source and source.kind == "first_frame" and source.optional,
+    }
+    return [key for keys, holds in applies.items() if not holds for key in keys]
+
+
+def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, str]:
+    """Say, by key, why each setting that has no effect on this run has none.
+
+    `settings` should include the family's recipe. Without a `spec`, any model's settings apply.
+    """
+    optimizer = settings.train.optimizer
+    unused = {
+        key: f"It needs {other} to be {either(needed)}."
+        for key, (other, needed) in (ONLY_WITH | _ALWAYS_STORED).items()
+        if attrgetter(other)(settings) not in needed
+    }
+    for name in OPTIMIZERS[optimizer].ignores:
+        unused[f"train.{name}"] = f"It does nothing with {optimizer}."
+    has_priors = any(folder.regularisation for folder in settings.data.folders)
+    if not has_priors and settings.prior.target != "model":
+        unused["prior.weight"] = "It needs regularisation pictures, or prior.target to be model."
+    if spec:
+        keys = [*keys_of_other_models(spec), *_keys_of_missing_parts(settings, spec)]
+        unused |= dict.fromkeys(keys, f"It does not apply to {spec.title}.")
+        if Path(settings.model.source or "").suffix.lower() not in (".safetensors", ".sft"):
+            for key in ("model.tokenizer", "model.low_noise", "model.variant"):
+                unused.setdefault(key, "It is for a model that is given as a file.")
+    return unused
+
+
+def either(values: tuple[object, ...]) -> str:
+    *most, last = (str(value).lower() for value in values)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def _keys_of_missing_parts(settings: Settings, spec: FamilySpec) -> list[str]:
+    """List the settings that the model's reader refuses, or that need what the model lacks."""
+    components, edits = spec.components, spec.source and spec.source.kind == "before"
+    applies = {
+        "model.vae": components.autoencoder,
+        "memory.vae_on_cpu": components.autoencoder,
+        "model.text_encoders": components.text,
+        # A file of Wan 2.2's expert is taken for Wan 2.1 until these say otherwise.
+        "model.expert": spec.frame_step,
+        "model.low_noise": spec.frame_step,
+        "device.sequence_split": spec.split_heads,
+        "sample.picture": edits or spec.continues_first_frames(settings.model.image_to_video),
+    }
+    return [key for key, holds in applies.items() if not holds]
