@@ -37,6 +37,14 @@ class Store:
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise DamagedStore(f"{self.path} is damaged.", "Mend it or delete it.") from error
 
+    def read_or_refuse(self, parse: Callable[[dict[str, Any]], T]) -> T | None:
+        """Read as `read` does, but raise Refused for an unreadable file too."""
+        try:
+            return self.read(parse)
+        except OSError as error:
+            cause = f"Could not read {self.path}: {error.strerror}."
+            raise Refused(cause, "Close any program that has it open.") from error
+
     def write(self, content: Mapping[str, Any]) -> None:
         write_atomically(self.path, json.dumps({"format": self.format, **content}, indent=1))
 

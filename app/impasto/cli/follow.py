@@ -24,7 +24,7 @@ from impasto.runs.processes.ranks import EngineFinder, Torchrun
 from impasto.runs.processes.supervisor import follow_under_torchrun
 from impasto.runs.starting.provenance import PicturesMissing
 from impasto.runs.starting.start import start_training
-from impasto.runs.starting.sweep import Sweep, start_sweep
+from impasto.runs.starting.sweep import Sweep, SweepOutlook, start_sweep
 from impasto.runs.starting.waiting import release_queue
 from impasto.runs.state import RunState, RunWatcher
 from impasto.settings.overrides import Overrides
@@ -69,7 +69,7 @@ def run_training(
         return _follow_until_placed(watcher, reporter) if detach else follow(watcher, reporter)
 
 
-def run_sweep(sweep: Sweep) -> list[RunFolder]:
+def run_sweep(sweep: Sweep) -> SweepOutlook:
     """Check and queue a sweep's runs, setting up an engine if there is none."""
     with reporting() as reporter:
         return start_sweep(sweep, reporter, _engine_finder(reporter))

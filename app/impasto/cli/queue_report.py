@@ -5,10 +5,10 @@ from typing import Any
 
 from impasto.cli.terminal import out, print_json
 from impasto.runs.batches import batch_of
-from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import duration
 from impasto.runs.processes import queue, sleepers
 from impasto.runs.processes.queue import Place
+from impasto.runs.starting.sweep import SweepOutlook
 from impasto.runs.starting.timetable import (
     Seconds,
     clock_time,
@@ -22,7 +22,7 @@ from impasto_system.actions import action
 def print_queue(as_json: bool) -> None:
     sleepers.record_places()
     line = queue.places()
-    done = _timetable(line)
+    done = seconds_until_done(line, seconds_needed(place.run for place in line))
     if as_json:
         rows = [_as_json(place, done) for place in line]
         print_json({"queue": rows, "seconds_until_done": last_done(done, done)})
@@ -39,9 +39,10 @@ def print_queue(as_json: bool) -> None:
         out.print(str(action("go on with the runs on hold", "queue", "resume")))
 
 
-def print_batch(folder: Path, runs: list[RunFolder], as_json: bool) -> None:
-    line = [place for place in queue.places() if not place.is_held]
-    done = _timetable(line)
+def print_batch(folder: Path, ahead: SweepOutlook, as_json: bool) -> None:
+    line, runs = [place for place in queue.places() if not place.is_held], ahead.runs
+    others = seconds_needed(place.run for place in line if place.run not in ahead.needed)
+    done = seconds_until_done(line, {**others, **ahead.needed})
     seconds = last_done(done, runs)
     if as_json:
         paths = [run.path for run in runs]
@@ -53,10 +54,6 @@ def print_batch(folder: Path, runs: list[RunFolder], as_json: bool) -> None:
     _print_places([place for place in line if place.run in runs], done)
     _print_end("The sweep", seconds, is_held=False)
     out.print(str(action("see how far they are", "queue")))
-
-
-def _timetable(line: list[Place]) -> Seconds:
-    return seconds_until_done(line, seconds_needed(place.run for place in line))
 
 
 def _as_json(place: Place, done: Seconds) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def publish(
     rest = [picture_at(file, offer, run, settings) for file in files or ()] or offer.samples
     pictures = list(dict.fromkeys([*first, *rest]))
     made = publishing.publish(checkpoint, settings, details, pictures, destination, share_prompts)
-    remember_details(details, chose_licence=licence is not None)
+    remember_details(run, details, chose_licence=licence is not None)
     made, prompts = replace(made, warnings=[*offer.notes, *made.warnings]), prompts_of(pictures)
     if as_json:
         shared = {"prompts": prompts, "prompts_shared": share_prompts}

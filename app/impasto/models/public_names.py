@@ -1,25 +1,23 @@
-"""Names a base model in what gets shared. A file's own name may be private, so it is never used."""
+"""Names a base model in what gets shared.
+
+A file's name and a hub repository's may both be private, so only the catalog's names are used.
+"""
 
 from pathlib import Path
 
 from impasto.models.names import model_name, words
 from impasto.models.specs import CatalogModel, FamilySpec
-from impasto.settings.values import is_hub_id
 
 
 def hub_id_of(source: str, spec: FamilySpec) -> str | None:
-    """Return a model's hub id, if it came from the hub or is named as one in the catalog is."""
-    if is_hub_id(source):
-        return source
+    """Return the hub id of the catalog's model that a hub id, a file or a folder is named as."""
     path = Path(source)
-    for folder in (path, *path.parents):
-        repository = folder.parent.parent.name
-        if folder.parent.name == "snapshots" and repository.startswith("models--"):
-            return repository.removeprefix("models--").replace("--", "/")
-    name = _letters(model_name(path))
-    for model in spec.models:
-        if name in (_letters(model.name), _letters(model.hub_id.rpartition("/")[2])):
-            return model.hub_id
+    # A file in the hub's cache goes by its repository.
+    snapshot = next((each for each in path.parents if each.parent.name == "snapshots"), path)
+    for name in (_letters(model_name(each)) for each in (path, snapshot)):
+        for model in spec.models:
+            if name in (_letters(model.name), _letters(model.hub_id.rpartition("/")[2])):
+                return model.hub_id
     return None
 
 

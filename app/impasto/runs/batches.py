@@ -1,6 +1,5 @@
 """A batch is the folder that holds a sweep's runs. Its name is the batch's."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from impasto.runs.folder import RunFolder
@@ -9,9 +8,9 @@ from impasto_system.store import Store
 _MARK = "sweep.json"
 
 
-def mark_batch(folder: Path, values: Mapping[str, Sequence[str]]) -> None:
-    """Make a folder a batch, and note the values that it tries, by key."""
-    Store(folder / _MARK).write({"values": values})
+def mark_batch(folder: Path) -> None:
+    """Make a folder a batch."""
+    Store(folder / _MARK).write({})
 
 
 def is_batch(folder: Path) -> bool:

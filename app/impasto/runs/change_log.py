@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from impasto.runs.folder import RunFolder
-from impasto_system.errors import Refused
 from impasto_system.store import Store
 
 
@@ -20,13 +19,7 @@ class Change(BaseModel):
 
 def read_changes(run: RunFolder) -> list[Change]:
     """Return the changes, oldest first."""
-    try:
-        return (
-            Store(run.changes).read(lambda stored: [Change(**c) for c in stored["changes"]]) or []
-        )
-    except OSError as error:
-        cause = f"Could not read {run.changes}: {error.strerror}."
-        raise Refused(cause, "Close any program that has it open.") from error
+    return Store(run.changes).read_or_refuse(lambda it: [Change(**c) for c in it["changes"]]) or []
 
 
 def record_changes(run: RunFolder, changes: Sequence[Change]) -> None:

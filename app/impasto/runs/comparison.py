@@ -54,7 +54,7 @@ def _picture_sets(runs: Sequence[RunFolder]) -> list[str]:
 def shown_step(state: RunState, wanted: int | None = None) -> int | None:
     """Return the sampled step that is nearest to `wanted`, or else to the best or the last one."""
     if wanted is None:
-        wanted = state.best_step if state.verdict and state.best_step else state.step
+        wanted = state.best_or_last_step
     steps = sorted({step for step, _ in state.samples}, reverse=True)
     return min(steps, key=lambda step: abs(step - wanted), default=None)
 

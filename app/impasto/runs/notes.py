@@ -3,7 +3,6 @@
 from pydantic import TypeAdapter
 
 from impasto.runs.folder import RunFolder
-from impasto_system.errors import Refused
 from impasto_system.store import Store
 from impasto_system.text import valid_unicode
 
@@ -11,11 +10,7 @@ _TEXT = TypeAdapter(str)
 
 
 def read_notes(run: RunFolder) -> str:
-    try:
-        return Store(run.notes).read(lambda stored: _TEXT.validate_python(stored["text"])) or ""
-    except OSError as error:
-        cause = f"Could not read {run.notes}: {error.strerror}."
-        raise Refused(cause, "Close any program that has it open.") from error
+    return Store(run.notes).read_or_refuse(lambda it: _TEXT.validate_python(it["text"])) or ""
 
 
 def write_notes(run: RunFolder, text: str) -> None:

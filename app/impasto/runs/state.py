@@ -94,6 +94,16 @@ class RunState:
         return self.judgements[step] if step else None
 
     @property
+    def judged_best(self) -> int | None:
+        """The best step, if the run has been judged."""
+        return self.best_step if self.verdict else None
+
+    @property
+    def best_or_last_step(self) -> int:
+        """The step whose samples stand for the run."""
+        return self.judged_best or self.step
+
+    @property
     def change_by_noise(self) -> str:
         """How the validation loss has changed by noise level, since the last of `breaks`."""
         since = max(self.breaks, default=-1)

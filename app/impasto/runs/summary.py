@@ -130,7 +130,7 @@ def _read_summary(run: RunFolder, log: os.stat_result) -> RunSummary:
 
 
 def _thumbnail(run: RunFolder, state: RunState) -> Path | None:
-    step = state.best_step if state.verdict and state.best_step else state.step
+    step = state.best_or_last_step
     drawn = (run.samples / each.file for each in state.samples.values() if each.step == step)
     # The events' tail may hold no sample, but the files' names sort by step.
     return (

@@ -37,7 +37,7 @@ def parse_prompt(line: str) -> PromptLine:
         if letter.lower() == "n":
             options["negative"] = written.strip() or None
         elif name := _SETTINGS.get(letter.lower()):
-            options[name] = _value(letter, name, written.strip().rstrip(",;"))
+            options[name] = _option_value(letter, name, written.strip().rstrip(",;"))
         else:
             raise BadSetting(KEY, f"A prompt has the unknown option --{letter}.", _KNOWN)
     return PromptLine(without_options(line), **options)
@@ -60,14 +60,18 @@ def texts_to_encode(lines: Iterable[str], settings: Settings) -> list[str]:
     return [each.text for each in prompts] + [each.negative for each in prompts if each.negative]
 
 
-def _value(letter: str, name: str, written: str) -> object:
+def sample_value(name: str, text: str, key: str, title: str) -> float | None:
+    """Read a number for `sample.NAME`. A BadSetting is about `key`, and calls the value `title`."""
     try:
-        value = getattr(build_settings({"sample": {name: written}}).sample, name)
+        value: float | None = getattr(build_settings({"sample": {name: text}}).sample, name)
     except BadSetting as error:
-        cause, advice = (
-            text.replace(f"sample.{name}", f"--{letter}") for text in (error.cause, error.advice)
-        )
-        raise BadSetting(KEY, f"A prompt's {cause}", advice) from None
-    if value is None:
-        raise BadSetting(KEY, f"A prompt's --{letter} has no value.", "Put a number after it.")
+        cause, advice = (t.replace(f"sample.{name}", title) for t in (error.cause, error.advice))
+        raise BadSetting(key, cause, advice) from None
+    return value
+
+
+def _option_value(letter: str, name: str, written: str) -> float:
+    title = f"A prompt's --{letter}"
+    if (value := sample_value(name, written, KEY, title)) is None:
+        raise BadSetting(KEY, f"{title} has no value.", "Put a number after it.")
     return value

@@ -26,6 +26,7 @@ from impasto.settings.presets import write_preset
 from impasto_backends.activation import activate
 from impasto_system.progress import Noted
 from tests.support.rig import Rig
+from tests.support.training import change_weights
 
 pytestmark = pytest.mark.heavy
 PROMPT = "a [trigger] füx --n blurry --w 128 --d 7 --l 3 --s 2"
@@ -136,6 +137,17 @@ def test_later_tries_load_nothing_but_a_new_prompts_encoders(rig, draw):
     assert set(third.seen) == {"Checking the cache", "Encoding captions", "Drawing"}
 
 
+def test_weights_that_are_replaced_in_the_folder_are_loaded_again(rig, draw, tmp_path):
+    trained = rig("sd15", "sample.every=0").train()
+    file, model = exported(trained, tmp_path / "a.safetensors"), tmp_path / "model"
+    shutil.copytree(trained.model.path, model)
+    asked = {"model": str(model), "prompts": [PROMPT], "shows_base": False}
+    (before,) = draw(file, **asked)
+    change_weights(model / "unet", lambda weights: weights["conv_out.weight"].neg_())
+    (after,) = draw(file, **asked)
+    assert distance(before, after) > 1
+
+
 def test_after_an_oom_the_next_plan_is_probed_with_no_model_loaded(rig, draw, monkeypatch):
     run = rig("sd15", "sample.every=0").train().run.path
     modules, loaded_when_probed, wear = weakref.WeakSet(), [], FrozenModel.wear
@@ -191,7 +203,7 @@ def test_a_runs_sample_obeys_its_options_and_tells_them_with_no_private_name(rig
 
 def test_a_picture_is_as_silent_about_names_as_an_export(rig, draw, tmp_path):
     trained = rig("sd15", "save.name=anna_rank-8").train()
-    # As a sweep writes it, from the name of the photos' folder.
+    # The user chose it, but it holds the name of the photos' folder.
     write_preset(trained.run.choices, {"save": {"name": "anna_rank-8"}})
     private, public = (exported(trained, tmp_path / f"{n}.safetensors") for n in ("anna", "moon"))
     merged = tmp_path / "anna-merge.safetensors"

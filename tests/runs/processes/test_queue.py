@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from unittest.mock import Mock
 
 import psutil
@@ -135,6 +136,65 @@ def test_an_engine_wakes_the_sleepers_that_a_crash_left_ahead_of_it(engines, mon
     watched = Mock(assignment=launch.Assignment(owner=os.getpid()), devices=["cpu"])
     with turns.take_turn(engines.run("e"), watched, while_waiting, Mock()):
         assert woken == ["b", "c", "d"]
+
+
+def test_a_crash_beside_runs_on_hold_is_no_restart(engines):
+    engines.kill("a", "b")
+    engines.start("e")
+    engines.kill("e")
+    sleepers.record_places()
+    assert (line(), read_state(engines.run("e")).status) == ("ABCD", "failed")
+
+
+def test_a_run_on_an_unplugged_drive_keeps_its_place(engines, tmp_path):
+    (tmp_path / "c").rename(tmp_path / "away")
+    engines.start("e")
+    assert line() == "abde"
+    (tmp_path / "away").rename(tmp_path / "c")
+    assert line() == "abcde"
+
+
+def test_a_run_that_comes_back_waits_for_the_one_that_passed_it(engines, tmp_path):
+    (tmp_path / "c").rename(tmp_path / "away")
+    engines.kill("a")
+    assert queue.due() == [engines.run("d")]
+    with queue.waking(engines.run("d")):
+        engines.start("d")
+    engines.join("b")
+    engines.kill("b")
+    engines.join("d")
+    (tmp_path / "away").rename(tmp_path / "c")
+    assert (line(), queue.due()) == ("dc", [engines.run("c")])
+
+
+def test_a_new_run_does_not_get_the_place_of_a_deleted_one(engines, tmp_path, monkeypatch):
+    shutil.rmtree(tmp_path / "c")
+    engines.start("c", joins=False)
+    monkeypatch.setattr(launch, "ticket_for", Mock())
+    monkeypatch.setattr(launch, "launch_again", lambda *_: engines.join("c"))
+    launch.launch(engines.run("c"), Mock(), launch.Assignment())
+    assert line() == "abdc"
+
+
+def test_a_woken_run_has_its_own_variables_and_the_queue_no_secret(engines, monkeypatch, home):
+    own = {"HSA_OVERRIDE_GFX_VERSION": "10.3.0", "HF_HOME": "own"}
+    secret = {"HF_TOKEN": "secret", "HF_ENDPOINT": "https://ann:secret@hub", "BANK": "secret"}
+    wakers = {"CUDA_VISIBLE_DEVICES": "1", "HF_HOME": "other", "HF_TOKEN": "now", "LANG": "C"}
+    asked = launch.Launch(
+        run="", assignment={}, backend="cpu", gpu=None, device_key="cpu", device_name="CPU"
+    )
+    monkeypatch.setattr(turns, "_FIRST_ENVIRON", own | secret)
+    monkeypatch.setattr(turns, "_note_termination", Mock())
+    monkeypatch.setattr(turns, "launch_again", started := Mock())
+    engines.start("e", joins=False)
+    asleep = Mock(side_effect=WouldWait)
+    with pytest.raises(WouldWait), turns.take_turn(engines.run("e"), asked, Mock(), asleep):
+        pass
+    engines.kill("e")
+    assert "secret" not in (home / "queue.json").read_text()
+    queue.move(engines.run("e"), 1)
+    turns._wake(engines.run("e"), wakers)
+    assert started.call_args.args[2] == own | {"HF_TOKEN": "now", "LANG": "C"}
 
 
 def test_a_shutdown_that_pauses_the_engines_loses_no_place(engines):

@@ -178,16 +178,17 @@ def test_each_base_licence_has_an_id_or_a_name_and_a_link(model):
 
 @pytest.mark.parametrize(("family", "licence"), [("z-image", "mit"), ("flux1", BASE)])
 def test_a_remembered_licence_gives_way_to_a_strict_base(tmp_path, family, licence):
-    remember_details(Details("a", author="Ann", licence="mit"), chose_licence=True)
-    remember_details(Details("a", author="Bo"), chose_licence=False)
-    details = suggested(publishable_run(tmp_path, family))
+    run = publishable_run(tmp_path, family)
+    remember_details(run, Details("a", author="Ann", licence="mit"), chose_licence=True)
+    remember_details(run, Details("a", author="Bo"), chose_licence=False)
+    details = suggested(run)
     assert (details.author, details.licence) == ("Bo", licence)
 
 
 def test_a_later_releases_memory_is_left_alone(run, home):
     later = '{"format": 2, "author": "Ann"}'
     (home / "publishing.json").write_text(later)
-    remember_details(Details("a", author="Bo"), chose_licence=True)
+    remember_details(run, Details("a", author="Bo"), chose_licence=True)
     assert ((home / "publishing.json").read_text(), suggested(run).author) == (later, "")
 
 
@@ -258,9 +259,12 @@ def test_bad_details_name_their_field(key, text):
 @pytest.mark.parametrize(
     ("source", "hub_id"),
     [
-        ("someone/model", "someone/model"),
+        ("black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-dev"),
+        ("ann/my-wife", None),
         ("/home/ann/flux1-dev.safetensors", "black-forest-labs/FLUX.1-dev"),
-        ("/hub/models--someone--model/snapshots/0a/one.safetensors", "someone/model"),
+        ("/hub/models--ann--my-wife/snapshots/0a/one.safetensors", None),
+        ("/hub/models--ann--my-wife/snapshots/0a", None),
+        ("/models--black-forest-labs--FLUX.1-dev/snapshots/0a/a", "black-forest-labs/FLUX.1-dev"),
         ("/home/ann/flux1-dev-with-my-wife.safetensors", None),
     ],
 )
@@ -282,3 +286,20 @@ def test_a_name_or_a_subfolder_cannot_lead_outside(text):
     for read in (typed_file_name, typed_subfolder):
         with pytest.raises(BadSetting):
             read(text)
+
+
+def test_an_author_stays_in_the_project(run, tmp_path):
+    (tmp_path / "project/runs").mkdir(parents=True)
+    (tmp_path / "project/project.json").touch()
+    inside = publishable_run(tmp_path / "project/runs")
+    remember_details(inside, Details("a", author="Ann"), chose_licence=False)
+    assert (suggested(inside).author, suggested(run).author) == ("Ann", "")
+
+
+def test_a_private_repository_is_named_nowhere(tmp_path, impasto):
+    run = publishable_run(tmp_path, model={"source": "secret-ann/secret-model"})
+    impasto("publish", run.path, "--out", tmp_path / "out")
+    impasto("export", run.path, "--out", tmp_path / "out/exported.safetensors")
+    files = [file for file in (tmp_path / "out").rglob("*") if file.is_file()]
+    assert {file.suffix for file in files} == {".md", ".png", ".safetensors"}
+    assert not [file.name for file in files if b"secret" in file.read_bytes()]

@@ -33,7 +33,7 @@ from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.samples import write_sample
 from impasto.runs.starting.provenance import check_weights
 from impasto.runs.testbench.grid import Cell, Column
-from impasto.runs.testbench.variants import Variant, stamp_of
+from impasto.runs.testbench.variants import Variant, model_stamps, stamp_of
 from impasto.settings.overrides import changed
 from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError
@@ -174,7 +174,7 @@ def _model_key(variant: Variant) -> str:
     train = settings.train
     own = variant.adapts_text if variant.is_adapter else (train.method, variant.run)
     shared = settings.model, settings.memory, settings.device, train.precision, train.revision
-    return repr((own, *shared))
+    return repr((own, *shared, model_stamps(settings)))
 
 
 def _settings_of(variant: Variant) -> ResolvedSettings:

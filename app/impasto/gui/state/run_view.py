@@ -23,8 +23,7 @@ class RunView:
 
     @property
     def best_step(self) -> int | None:
-        """The best step, if the run has been judged."""
-        return self.state.best_step if self.state.verdict else None
+        return self.state.judged_best
 
 
 class RunViewer:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from impasto.runs.events import Task
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import devices
-from impasto.runs.processes import commands, queue
+from impasto.runs.processes import commands, queue, variables
 from impasto.runs.processes.crash import explain_crash, log_exit, log_start
 from impasto.runs.processes.ranks import Rank
 from impasto.runs.state import RunWatcher, read_state, watch
@@ -66,9 +66,10 @@ class Ticket(BaseModel):
 
     python: Path
     launch: Launch
+    variables: dict[str, str]
 
     def stored(self) -> queue.Ticket:
-        return {"python": str(self.python), "launch": self.launch.model_dump()}
+        return self.model_dump() | {"python": str(self.python)}
 
 
 @contextlib.contextmanager
@@ -121,7 +122,7 @@ def launch(
 ) -> RunWatcher:
     """Start an engine for a `claimed` run. The watcher has read up to the engine's start."""
     # After a restart, a run goes on by itself, and must not take those on hold with it.
-    queue.withdraw_if_held(run)
+    queue.withdraw_if_asleep(run)
     return launch_again(run, ticket_for(run, engine, assignment, ranks), os.environ)
 
 
@@ -137,7 +138,7 @@ def ticket_for(
         device_name=devices(engine.device_name, ranks[0].count if ranks else 1),
         ranks=ranks,
     )
-    return Ticket(python=engine.python, launch=argument)
+    return Ticket(python=engine.python, launch=argument, variables=variables.of_a_run(os.environ))
 
 
 def launch_again(run: RunFolder, ticket: Ticket, environ: Mapping[str, str]) -> RunWatcher:

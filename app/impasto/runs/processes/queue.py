@@ -70,6 +70,8 @@ class _Entry(BaseModel):
     ticket: Ticket | None = None
     # A process that keeps the place while the run has no engine.
     keeper: _Process | None = None
+    # Its folder cannot be reached, as on an unplugged drive. It keeps its place, but is passed by.
+    is_away: bool = Field(False, exclude=True)
 
     @property
     def folder(self) -> RunFolder:
@@ -78,6 +80,11 @@ class _Entry(BaseModel):
     @property
     def is_asleep(self) -> bool:
         return self.state in ("asleep", "held")
+
+    @property
+    def is_in_line(self) -> bool:
+        """Whether those behind it have to wait for it."""
+        return self.state != "held" and not self.is_away
 
     def is_attended(self) -> bool:
         """Tell whether a process is there for this entry."""
@@ -126,11 +133,11 @@ def withdraw(run: RunFolder) -> None:
         entries[:] = [entry for entry in entries if entry.folder != run]
 
 
-def withdraw_if_held(run: RunFolder) -> None:
+def withdraw_if_asleep(run: RunFolder) -> None:
     """Ready a run for a new engine, which must not pass for the one that had its old place."""
     # The edit also stores that the last engine is gone, and so which runs are on hold.
     with _editing() as entries:
-        entries[:] = [entry for entry in entries if entry.folder != run or entry.state != "held"]
+        entries[:] = [entry for entry in entries if entry.folder != run or not entry.is_asleep]
 
 
 @contextlib.contextmanager
@@ -190,7 +197,7 @@ def borrow_device(device: str, while_waiting: Callable[[int], None]) -> Iterator
     mine = _Entry(run=name, device=device, state="borrowing", keeper=_Process.this())
     with _editing() as entries:
         entries[:] = [entry for entry in entries if entry.run != name]
-        line = [at for at, e in enumerate(entries) if e.device == device and e.state != "held"]
+        line = [at for at, e in enumerate(entries) if e.device == device and e.is_in_line]
         busy = [at for at in line if entries[at].state in ("working", "borrowing")]
         entries.insert(max([*line[:1], *busy], default=-1) + 1, mine)
     try:
@@ -205,7 +212,7 @@ def borrow_device(device: str, while_waiting: Callable[[int], None]) -> Iterator
 def is_wanted(device: str) -> bool:
     """Tell whether a run that is not on hold, or another borrower, is in line for a device."""
     others = (entry for entry in _current(_QUEUE.read()) if entry.run != _borrower_name())
-    return any(entry.device == device and entry.state != "held" for entry in others)
+    return any(entry.device == device and entry.is_in_line for entry in others)
 
 
 def fall_asleep(run: RunFolder) -> bool:
@@ -224,7 +231,7 @@ def leave(run: RunFolder, is_forced: bool) -> None:
     A run whose end `is_forced` on it, as by a shutdown, is put on hold with the others that wait.
     """
     with _editing() as entries:
-        others_wait = any(entry.ticket and entry.folder != run for entry in entries)
+        others_wait = any(e.ticket and e.folder != run and not e.is_away for e in entries)
         for entry in [entry for entry in entries if entry.folder == run and not entry.is_asleep]:
             if is_forced and entry.ticket and (others_wait or entry.state == "waiting"):
                 entry.state = "held"
@@ -293,9 +300,13 @@ def _wait_for_devices(
     locks = [FileLock(data_folder() / f"device-{entry.device}.lock") for entry in mine]
     while True:
         with _editing() as entries:
-            if not any(entry.run == mine[0].run for entry in entries):
+            if not (listed := [entry for entry in entries if entry.run == mine[0].run]):
                 entries += mine
-            ahead = _count_ahead([entry for entry in entries if entry.state != "held"])[mine[0].run]
+            for entry in listed:
+                # While its drive was away, this engine could not be seen to live.
+                entry.state = entry.state if entry.is_away else mine[0].state
+            line = [entry for entry in entries if entry.is_in_line or entry.run == mine[0].run]
+            ahead = _count_ahead(line)[mine[0].run]
         if ahead == 0:
             with contextlib.suppress(Timeout), contextlib.ExitStack() as taken:
                 for lock in locks:
@@ -322,17 +333,18 @@ def _current(stored: list[Any]) -> list[_Entry]:
     entries = list(map(_Entry.model_validate, stored))
     attended = {entry.run for entry in entries if entry.is_attended()}
     is_moving = any(entry.run in attended and entry.state != "borrowing" for entry in entries)
-    any_waits = any(entry.ticket and entry.state != "working" for entry in entries)
+    # A restart ends the engine that is next in line too. Runs that had no engine prove nothing.
+    died_together = not is_moving and any(entry.state == "waiting" for entry in entries)
     current = []
     for entry in entries:
         if entry.run not in attended:
-            # A run that crashed while the others lived is over. One that died with them is not.
-            has_crashed = entry.state == "working" and (is_moving or not any_waits)
-            if has_crashed or not entry.ticket or not entry.folder.exists():
+            if not entry.ticket or (entry.state == "working" and not died_together):
                 continue
             entry.state = "asleep" if is_moving and entry.state != "held" else "held"
+        entry.is_away = entry.run not in attended and not entry.folder.exists()
         current.append(entry)
-    return current
+    # A run that comes back waits for the one that has passed it and begun.
+    return sorted(current, key=lambda entry: entry.state != "working")
 
 
 def _held_last(entries: list[_Entry]) -> list[_Entry]:
@@ -349,7 +361,7 @@ def _count_ahead(entries: list[_Entry]) -> dict[str, int]:
 
 
 def _places(entries: list[_Entry]) -> list[Place]:
-    runs = [entry for entry in _held_last(entries) if entry.state != "borrowing"]
+    runs = [e for e in _held_last(entries) if e.state != "borrowing" and not e.is_away]
     ahead = _count_ahead(runs)
     return [Place(e.folder, e.device, ahead[e.run], e.is_asleep, e.state == "held") for e in runs]
 

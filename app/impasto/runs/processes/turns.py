@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from impasto.runs import events
 from impasto.runs.folder import RunFolder
-from impasto.runs.processes import commands, queue, sleepers
+from impasto.runs.processes import commands, queue, sleepers, variables
 from impasto.runs.processes.launch import Launch, Ticket, launch_again
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
@@ -48,7 +48,8 @@ def take_turn(
 
     # Whoever watches a run in a terminal, or waits for its samples, needs its engine to stay.
     can_sleep = launch.assignment.task == "train" and launch.assignment.owner is None
-    ticket = Ticket(python=Path(sys.executable), launch=launch).stored() if can_sleep else None
+    python, own = Path(sys.executable), variables.of_a_run(_FIRST_ENVIRON)
+    ticket = Ticket(python=python, launch=launch, variables=own).stored() if can_sleep else None
     with queue.acquire_devices(run, launch.devices, wait, ticket):
         _wake_others(run)
         yield
@@ -92,7 +93,7 @@ def _wake(run: RunFolder, environ: Mapping[str, str]) -> None:
             ) from error
         # The engine that has just put it to sleep may not have exited yet.
         commands.wait_until_ended(run)
-        launch_again(run, ticket, environ)
+        launch_again(run, ticket, variables.for_waking(ticket.variables, environ))
 
 
 def _wake_others(run: RunFolder) -> None:

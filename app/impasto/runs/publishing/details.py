@@ -15,6 +15,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.export import private_names
 from impasto.runs.publishing.licences import BASE, binds_derived_models, licence_id, licence_warning
 from impasto.settings.overrides import BadSetting
+from impasto.settings.project_paths import project_of
 from impasto.settings.schema import Settings
 from impasto.settings.values import as_file_name, is_hub_id
 from impasto_system.errors import ImpastoError
@@ -88,7 +89,7 @@ def one_line(text: str) -> str:
 
 def suggest_details(run: RunFolder, settings: Settings, metadata: CheckpointMetadata) -> Details:
     """Fill in what is known and public, with the author and the licence of the last time."""
-    spec, last = family_spec(metadata.family), _recall()
+    spec, last = family_spec(metadata.family), _recall(run)
     hub_id = hub_id_of(settings.model.source or "", spec)
     name = settings.save.name
     if not name or holds_any(name, private_names(run, settings)):
@@ -106,22 +107,22 @@ def suggest_details(run: RunFolder, settings: Settings, metadata: CheckpointMeta
     )
 
 
-def remember_details(details: Details, chose_licence: bool) -> None:
-    """Store the author, and the licence if the user chose one."""
-    licence = details.licence if chose_licence else _recall().licence
+def remember_details(run: RunFolder, details: Details, chose_licence: bool) -> None:
+    """Store for the run's project the author, and the licence if the user chose one."""
+    licence = details.licence if chose_licence else _recall(run).licence
     # The folder is made by now, so neither a full drive nor a later release's file is an error.
     with contextlib.suppress(ImpastoError, OSError):
         with contextlib.suppress(DamagedStore):
-            _store().read(dict)
-        _store().write(_Remembered(author=details.author, licence=licence).model_dump())
+            _store(run).read(dict)
+        _store(run).write(_Remembered(author=details.author, licence=licence).model_dump())
 
 
-def _recall() -> _Remembered:
+def _recall(run: RunFolder) -> _Remembered:
     with contextlib.suppress(ImpastoError, OSError):
-        if last := _store().read(_Remembered.model_validate):
+        if last := _store(run).read(_Remembered.model_validate):
             return _Remembered(author=last.author, licence=licence_id(last.licence))
     return _Remembered()
 
 
-def _store() -> Store:
-    return Store(data_folder() / "publishing.json")
+def _store(run: RunFolder) -> Store:
+    return Store((project_of(run.path) or data_folder()) / "publishing.json")

@@ -72,6 +72,36 @@ def start_training(
     if is_resumed and _has_nothing_to_do(run, job):
         reporter.notice("The run has already finished. Raise train.steps to train it longer.")
         return watch(run)
+    watcher = start_resolved(
+        run,
+        job,
+        choices,
+        find_engine,
+        reporter,
+        is_resumed=is_resumed,
+        allow_missing=allow_missing,
+        owner=owner,
+    )
+    if not is_resumed:
+        # After the launch, so that the engine need not wait. It reports a plan's problems itself.
+        with contextlib.suppress(ImpastoError):
+            for sentence in outlook(job).sentences():
+                reporter.notice(sentence)
+    return watcher
+
+
+def start_resolved(
+    run: RunFolder,
+    job: ResolvedRun,
+    choices: Overrides,
+    find_engine: EngineFinder,
+    reporter: Reporter = SILENT,
+    *,
+    is_resumed: bool = False,
+    allow_missing: bool = False,
+    owner: int | None = None,
+) -> RunWatcher:
+    """Write the folder of a run whose settings have passed their checks, and start its engine."""
     pictures = provenance.pictures_of(job.settings, job.data)
     news = provenance.check_pictures(run, pictures, allow_missing) if is_resumed else None
     engine, ranks = find_ranks(job.settings.device, find_engine)
@@ -88,13 +118,7 @@ def start_training(
             provenance.write_pictures(run, pictures)
         except WriteFailed as error:
             raise Refused(error.cause, error.advice, *error.actions) from error
-        watcher = launch(run, engine, Assignment(owner=owner, news=news), ranks)
-    if not is_resumed:
-        # After the launch, so that the engine need not wait. It reports a plan's problems itself.
-        with contextlib.suppress(ImpastoError):
-            for sentence in outlook(job).sentences():
-                reporter.notice(sentence)
-    return watcher
+        return launch(run, engine, Assignment(owner=owner, news=news), ranks)
 
 
 def start_sampling(

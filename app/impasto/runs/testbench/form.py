@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from impasto.settings.overrides import BadSetting, build_settings
+from impasto.settings.overrides import BadSetting
+from impasto.settings.prompts import sample_value
 from impasto.settings.values import FilePath
 
 _STRONGEST = 10
@@ -44,6 +45,13 @@ class BenchForm(BaseModel):
         if all(entry.path != path for entry in self.entries):
             self.entries.append(Entry(path=path))
 
+    def replace(self, path: Path, new: Path | None) -> None:
+        """Follow a run that was renamed, or with None take off one that was deleted."""
+        for entry in self.entries:
+            if new and entry.path.is_relative_to(path):
+                entry.path = new / entry.path.relative_to(path)
+        self.entries = [entry for entry in self.entries if entry.path != path]
+
     def strength_values(self) -> list[float]:
         words = split_list(self.strengths)
         # With a decimal comma, "0,8" would be the two strengths 0 and 8.
@@ -52,16 +60,14 @@ class BenchForm(BaseModel):
         return list(dict.fromkeys(map(_strength, words))) or [1]
 
     def seed_values(self) -> list[int]:
-        seeds = (
-            _sample_value("seed", word, "seeds", "The seed") for word in split_list(self.seeds)
-        )
+        seeds = (sample_value("seed", word, "seeds", "The seed") for word in split_list(self.seeds))
         return list(dict.fromkeys(int(seed or 0) for seed in seeds))
 
     def sample_changes(self) -> dict[str, float]:
         """Return the `sample` settings that the form sets."""
         titles = {"width": "The width", "height": "The height", "steps": "Steps", "guidance": "CFG"}
         values = {
-            name: _sample_value(name, text, name, title)
+            name: sample_value(name, text, name, title)
             for name, title in titles.items()
             if (text := getattr(self, name).strip())
         }
@@ -80,13 +86,4 @@ def _strength(word: str) -> float:
     if not abs(value) <= _STRONGEST:
         advice = f"Use numbers from -{_STRONGEST} to {_STRONGEST}, like 0.6, 0.8, 1."
         raise BadSetting("strengths", f"A strength cannot be {word!r}.", advice)
-    return value
-
-
-def _sample_value(name: str, text: str, field: str, title: str) -> float | None:
-    try:
-        value: float | None = getattr(build_settings({"sample": {name: text}}).sample, name)
-    except BadSetting as error:
-        cause, advice = (t.replace(f"sample.{name}", title) for t in (error.cause, error.advice))
-        raise BadSetting(field, cause, advice) from None
     return value

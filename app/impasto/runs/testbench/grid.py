@@ -13,10 +13,9 @@ from impasto.planning.prompt_sizes import check_prompt_sizes
 from impasto.planning.validate import possible_sizes
 from impasto.runs.folder import RunFolder, file_name
 from impasto.runs.testbench.form import BenchForm
-from impasto.runs.testbench.variants import Variant, find_variants, stamp_of
+from impasto.runs.testbench.variants import Variant, find_variants, model_stamps, stamp_of
 from impasto.settings.overrides import BadSetting, changed
 from impasto.settings.prompts import KEY, PromptLine, parse_prompt, run_prompts
-from impasto.settings.resolved import ResolvedSettings
 from impasto_system.home import data_folder
 
 _MOST_PICTURES = 2000
@@ -142,12 +141,10 @@ def _stem(variant: Variant, weights: object, cell: Cell) -> str:
 
 def _weights(variant: Variant) -> object:
     """Return something that changes with any file that the variant draws with."""
-    own = [(str(file), stamp_of(file)) for file in variant.weight_files]
-    return own, _model_of(variant.settings)
-
-
-def _model_of(settings: ResolvedSettings) -> object:
-    model = settings.model
-    files = model.source, model.low_noise, model.vae, *model.text_encoders, settings.sample.picture
-    stamps = [stamp_of(Path(file)) for file in files if file]
-    return model.model_dump(), settings.train.revision, stamps
+    # A run's pictures stay good when it is renamed, or its project is moved.
+    own = [
+        (file.name if variant.run else str(file), stamp_of(file)) for file in variant.weight_files
+    ]
+    settings = variant.settings
+    model = settings.model.model_dump(), model_stamps(settings), settings.train.revision
+    return own, model, stamp_of(settings.sample.picture)

@@ -1,6 +1,8 @@
 """Chooses the training photo to show beside each of a bench's prompts."""
 
 import contextlib
+import functools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +14,7 @@ from impasto_system.errors import Refused
 
 
 def photos_for(run: RunFolder, prompts: Sequence[str]) -> list[Path]:
-    """Return the photo whose caption is most like each prompt, or [] if the run lists none."""
+    """Return the photo whose caption is most like each prompt, or [] if none is left."""
     captions: dict[Path, set[str]] = {}
     with contextlib.suppress(Refused):
         folders = run.settings().data.folders
@@ -22,10 +24,16 @@ def photos_for(run: RunFolder, prompts: Sequence[str]) -> list[Path]:
             if not (each.regularisation or is_clip(each.path)) and each.folder < len(folders)
         }
 
-    def nearest(words: set[str]) -> Path:
-        return max(captions, key=lambda photo: len(captions[photo] & words))
+    # Only the likeliest photos are looked for, since a run may have thousands.
+    is_there = functools.cache(os.path.isfile)
 
-    return [nearest(_words(prompt)) for prompt in prompts] if captions else []
+    @functools.cache
+    def nearest(prompt: str) -> Path | None:
+        words = _words(prompt)
+        ranked = sorted(captions, key=lambda photo: -len(captions[photo] & words))
+        return next(filter(is_there, ranked), None)
+
+    return list(filter(None, map(nearest, prompts)))
 
 
 def _words(text: str) -> set[str]:

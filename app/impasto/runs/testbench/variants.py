@@ -13,6 +13,7 @@ from impasto.adapters.matching import require_fit
 from impasto.adapters.metadata import triggers_in
 from impasto.adapters.reading import read_adapter
 from impasto.adapters.shapes import ADAPTER_METHODS
+from impasto.models.folder import SMALL_FILES
 from impasto.models.lookup import normalise_source
 from impasto.models.specs import FamilySpec, family_spec
 from impasto.planning.adapter_start import start_file
@@ -27,6 +28,8 @@ from impasto.settings.overrides import BadSetting, changed
 from impasto.settings.resolved import ResolvedSettings
 from impasto_system.actions import action
 from impasto_system.errors import Refused
+
+_MODEL_SUFFIXES = (".safetensors", ".bin", *SMALL_FILES)
 
 
 class Variant(BaseModel, frozen=True):
@@ -174,6 +177,18 @@ def _read_facts(path: Path, _stamp: object, family: str) -> _FileFacts:
         file.metadata.get("ss_output_name"),
     )
     return _FileFacts(tuple(triggers_in(file.metadata)), has_text_layers, name)
+
+
+def model_stamps(settings: ResolvedSettings) -> list[tuple[int, int] | None]:
+    """Return something that changes with any of the base model's files, also inside a folder."""
+    model, files = settings.model, list[Path]()
+    given = model.source, model.low_noise, model.vae, model.tokenizer, *model.text_encoders
+    for path in map(Path, filter(None, given)):
+        # A diffusers folder has a folder for each component.
+        inside = (*path.glob("*"), *path.glob("*/*"))
+        own = sorted(file for file in inside if file.suffix in _MODEL_SUFFIXES)
+        files += own or [path]
+    return list(map(stamp_of, files))
 
 
 def stamp_of(file: Path | None) -> tuple[int, int] | None:

@@ -270,11 +270,11 @@ class Actions:
         jobs.run(self._root, read, use)
 
     def _export(self) -> None:
-        best = self._state.best_step if self._state.verdict else None
+        best = self._state.judged_best
         self._with_checkpoints(partial(offer_export, self._shell, self._run, best))
 
     def _publish(self) -> None:
-        best = self._state.best_step if self._state.verdict else None
+        best = self._state.judged_best
         self._with_checkpoints(partial(offer_publish, self._shell, self._run, best))
 
     def _duplicate(self, changes: Mapping[str, str]) -> None:

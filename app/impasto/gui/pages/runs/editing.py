@@ -70,6 +70,8 @@ def ask_to_rename(shell: Shell, run: RunFolder) -> None:
 
     renamed: RunFolder | None = dialog.wait({"Rename": rename}, field)
     if renamed:
+        shell.bench.replace(run.path, renamed.path)
+        shell.remember()
         shell.show_run(renamed)
 
 
@@ -97,7 +99,7 @@ def ask_to_delete(shell: Shell, run: RunFolder) -> None:
         listing.show("\n".join(deletion.lines()))
         listing.text.yview_moveto(0)
         stack(hint(dialog.body, deletion.what_stays()))
-        settings = summary.settings if (summary := (shell.runs or {}).get(run)) else None
+        settings = summary.settings if (summary := (shell.all_runs or {}).get(run)) else None
         result = words.result_of(settings.train.method if settings else "lora")
         keeping = [f"Keep only the {result}"] if deletion.results else []
         if answer := dialog.choose(*keeping, "Delete it all"):
@@ -109,6 +111,8 @@ def ask_to_delete(shell: Shell, run: RunFolder) -> None:
 
     def deleted(has_kept: bool, result: str, _: None) -> None:
         shell.forget_run(run)
+        shell.bench.replace(run.path, None)
+        shell.remember()
         kept = f"Its {result} is still in {words.place(run.path)}." if has_kept else ""
         shell.tell(f"Deleted {run.path.name}.", kept)
 

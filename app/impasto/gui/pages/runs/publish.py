@@ -145,7 +145,7 @@ class _Publishing:
             made = publish(
                 checkpoint, self._settings, details, shared, folder.path, self._shares_prompts
             )
-            remember_details(details, chose_licence=details.licence != self._suggested.licence)
+            remember_details(self._run, details, details.licence != self._suggested.licence)
             return made
 
         def done(made: Published) -> None:

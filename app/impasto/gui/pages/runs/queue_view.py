@@ -71,7 +71,9 @@ class Timetable:
     def _take(self, found: tuple[list[Place], dict[RunFolder, str | None]]) -> None:
         self._line, self.batches = found
         self.places = list({place.run: place for place in self._line}.values())
-        known = {run: each for run, each in (self._shell.runs or {}).items() if run in self.batches}
+        known = {
+            run: each for run, each in (self._shell.all_runs or {}).items() if run in self.batches
+        }
         subject = {run: each.settings for run, each in known.items()}
         is_needed = any(place.is_waiting for place in self.places)
         if is_needed and subject != self._timed and not self._timing.is_running:

@@ -30,7 +30,7 @@ def trained_runs(shell: Shell) -> list[RunFolder]:
 class Entries(Slot):
     def __init__(self, parent: tk.Misc, shell: Shell, changed: Callable[[], None]) -> None:
         super().__init__(parent)
-        self._shell, self._form, self._changed = shell, shell.preferences.bench, changed
+        self._shell, self._form, self._changed = shell, shell.bench, changed
         self._reading = SingleJob(self)
         self._steps: dict[Path, list[int]] = {}
         self._read_for: object = None

@@ -80,7 +80,7 @@ class BenchPage(Page):
 
     def _choose_a_run(self) -> None:
         """Put the run that was last looked at, or else the newest, on an empty bench."""
-        form, trained = self.shell.preferences.bench, trained_runs(self.shell)
+        form, trained = self.shell.bench, trained_runs(self.shell)
         if trained and not form.entries:
             form.add(min(trained, key=lambda run: run != self.shell.chosen_run).path)
 
@@ -104,7 +104,7 @@ class BenchPage(Page):
         self._watch.cancel()
         self._panel.flush()
         self._panel.show_problem(None)
-        form = self.shell.preferences.bench.model_copy(deep=True)
+        form = self.shell.bench.model_copy(deep=True)
         self._job.run(lambda _: Sheet.of(form), self._fill, failed=self._failed)
         self._report("Getting ready", 0, None)
 
@@ -178,7 +178,6 @@ class BenchPage(Page):
     def _export(self, run: RunFolder, step: int) -> None:
         def read(_: Reporter) -> tuple[int | None, list[Checkpoint]]:
             find_checkpoint(run, str(step))
-            state = read_state(run)
-            return state.best_step if state.verdict else None, list_checkpoints(run)
+            return read_state(run).judged_best, list_checkpoints(run)
 
         jobs.run(self, read, lambda found: offer_export(self.shell, run, *found, chosen=step))

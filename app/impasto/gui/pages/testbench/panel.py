@@ -22,7 +22,7 @@ _ABOUT_PROMPTS = (
 class Panel(ScrollArea):
     def __init__(self, parent: tk.Misc, shell: Shell, draw: Command) -> None:
         super().__init__(parent, width=look.px(316))
-        self._shell, self._form, self._draw = shell, shell.preferences.bench, draw
+        self._shell, self._form, self._draw = shell, shell.bench, draw
         self._fields: dict[str, Field] = {}
         self._problems: dict[str, Problem] = {}
         stack(Text(self.body, "Runs and LoRAs", "strong"))

@@ -132,7 +132,7 @@ class TrainPage(Page):
 
     def _sweep(self) -> None:
         if self._is_form_sound() and (sweep := ask_for_sweep(self.shell)):
-            self._launch(lambda reporter: start_sweep(sweep, reporter)[0])
+            self._launch(lambda reporter: start_sweep(sweep, reporter).runs[0])
 
     def _is_form_sound(self) -> bool:
         if problems := self.shell.form.problems():
