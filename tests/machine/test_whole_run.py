@@ -5,7 +5,9 @@ import pytest
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.machine.bench import measure
 from impasto.machine.whole_run import time_whole_run, whole_run_settings
+from impasto.planning.footprint import Speeds
 from impasto.planning.resolve import resolve
+from impasto.planning.speed_records import keep_speeds
 from impasto.runs import events
 from impasto.runs.state import RunState
 from tests.support.recorded_runs import record_run
@@ -41,8 +43,8 @@ def test_the_stages_add_up_to_the_wall_time():
         "samples": 7,
         "exit": 0.5,
     }
-    keys = "wall_s", "first_step_s", "median_step_ms", "sample_round_s"
-    assert [timed[key] for key in keys] == [30, 11, 1000, 7]
+    keys = "wall_s", "first_step_s", "sample_round_s"
+    assert [timed[key] for key in keys] == [30, 11, 7]
 
 
 def test_a_sample_that_is_written_late_still_counts_in_the_time_left():
@@ -81,4 +83,10 @@ def test_a_pause_between_steps_is_no_part_of_a_steps_time(tiny_model, tmp_path):
         plan={"precision": "fp32", "attention": "math", "recompute": 0, "graph": False}
     )
     state.ended = log[-1]
-    assert measure(run, state)["ms_per_step"] == 500
+    measured = measure(run, state)
+    assert (measured["ms_per_step"], measured["planned_ms"]) == (500, None)
+    planned = []
+    for state.device, tflops in (("slow", 0.01), ("fast", 1)):
+        keep_speeds(state.device, Speeds(tflops=tflops))
+        planned.append(measure(run, state)["planned_ms"])
+    assert planned[0] > planned[1] > 0

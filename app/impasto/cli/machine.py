@@ -100,9 +100,8 @@ def bench(
     if as_json:
         print_json(result | {"family": family, "size": size})
         return
-    step_ms = result["median_step_ms" if whole_run else "ms_per_step"]
     out.print(
-        f"{step_ms:.1f} ms a step in {result['peak_gib']:.1f} GiB on "
+        f"{result['ms_per_step']:.1f} ms a step in {result['peak_gib']:.1f} GiB on "
         f"{result['device']}: batch {result['batch_size']}, {result['resolution']} px, "
         f"rank {result['rank']}, {describe_plan(result['plan'])}"
     )

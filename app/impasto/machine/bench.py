@@ -8,10 +8,11 @@ from typing import Any
 from impasto.dataset.synthetic import paint_clips, paint_pairs, paint_sunsets
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
-from impasto.planning.footprint import vram_gib
-from impasto.planning.forecast import describe_workload, forecast
+from impasto.planning.footprint import batch_seconds, vram_gib
+from impasto.planning.forecast import describe_workload, forecast, needs_pairs
 from impasto.planning.plan import Plan
 from impasto.planning.resolve import resolve_recipe
+from impasto.planning.speed_records import read_record
 from impasto.runs import events
 from impasto.runs.events import EventReader
 from impasto.runs.folder import RunFolder
@@ -28,8 +29,7 @@ _TIMED_STEPS = 20
 def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) -> Overrides:
     """Write a random model and its pictures into `scratch`, and return the run's settings."""
     spec, pictures = family_spec(family), scratch / "pictures"
-    needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
-    folder = {"path": pictures, "before": f"{pictures}-before" if needs_pairs else None}
+    folder = {"path": pictures, "before": f"{pictures}-before" if needs_pairs(spec) else None}
     usual: Overrides = {"resolution": 32, "frames": None, "fps": None}
     usual |= spec.recipe.get("data", {})
     data = {key: usual[key] for key in ("resolution", "frames", "fps")} | {"folders": [folder]}
@@ -57,12 +57,15 @@ def bench_settings(family: str, size: str, changes: Overrides, scratch: Path) ->
     if frames > 1 and settings.data.fps:
         paint_clips(pictures, count, (side, side), frames, settings.data.fps)
     else:
-        (paint_pairs if needs_pairs else paint_sunsets)(pictures, count, ((side, side),))
+        (paint_pairs if needs_pairs(spec) else paint_sunsets)(pictures, count, ((side, side),))
     return overrides
 
 
 def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
-    """Return the median step time, with loading and logging, and the whole run's peak memory."""
+    """Return the median step time, with loading and logging, and the whole run's peak memory.
+
+    The planner's estimates stand beside them. That of time needs the card's measured speeds.
+    """
     times = [e.time for e in EventReader(run.events).read() if isinstance(e, events.Step)]
     # With CUDA graphs a step is logged once the next is launched, so the last would seem short.
     times = times[:-1] if state.plan.get("graph") and len(times) > 2 else times
@@ -72,10 +75,14 @@ def measure(run: RunFolder, state: RunState) -> dict[str, Any]:
     # The median leaves out pauses, such as for step 0's validation, which follows the first steps.
     seconds = statistics.median(later - earlier for earlier, later in pairwise(times))
     spec, settings = resolve_recipe(read_config(run.config))
+    workload, plan = describe_workload(spec, settings), Plan(**state.plan)
+    speeds = read_record(state.device).speeds if state.device else None
+    planned = speeds and settings.train.accumulation * batch_seconds(workload, plan, speeds)
     return {
         "ms_per_step": round(1000 * seconds, 2),
+        "planned_ms": planned and round(1000 * planned, 2),
         "peak_gib": round(state.ended.peak_gib or 0, 2),
-        "planned_gib": round(vram_gib(describe_workload(spec, settings), Plan(**state.plan)), 2),
+        "planned_gib": round(vram_gib(workload, plan), 2),
         "plan": state.plan,
         "device": state.device,
         "batch_size": settings.train.batch_size,

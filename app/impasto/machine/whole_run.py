@@ -14,6 +14,7 @@ from PIL import Image
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
+from impasto.planning.forecast import needs_pairs
 from impasto.runs import events
 from impasto.settings.overrides import Overrides, merge
 from impasto_system.errors import ImpastoError
@@ -44,8 +45,7 @@ def whole_run_settings(family: str, size: str, changes: Overrides) -> Overrides:
     """
     spec = family_spec(family)
     home = cache_folder() / "bench" / f"{family}-{size}".replace("/", "-")
-    needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
-    before = home / "before" if needs_pairs else None
+    before = home / "before" if needs_pairs(spec) else None
     if not (home / "complete").exists():
         write_random_model(spec, size, home / "model")
         _write_photos(home / "photos", before, _TINY_SHRINK if size == "tiny" else 1)
@@ -85,7 +85,6 @@ def time_whole_run(log: Sequence[events.Event], began: float, ended: float) -> d
         "first_step_s": round(steps[0].time - began, 2),
         "stages": {name: round(seconds, 3) for name, seconds in stages.items()},
         "steps": len(steps),
-        "median_step_ms": round(1000 * usual_step, 2),
         "sample_round_s": round(statistics.median(rounds.values()), 2) if rounds else None,
         "samples": sum(isinstance(event, events.Sample) for event in log),
     }

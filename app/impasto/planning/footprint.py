@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from impasto.models.specs import FamilySpec
-from impasto.planning.plan import BYTES_PER_WEIGHT, Mode, Plan
+from impasto.planning.plan import BYTES_PER_WEIGHT, Mode, Plan, checkpointed_share
 
 _GIB_PER_MILLION = 1e6 / 2**30
 _MEGAPIXEL = 1024**2
@@ -113,7 +113,7 @@ def training_gib(workload: Workload, plan: Plan) -> float:
         weights = 2 * weights / workload.shards + in_use * itemsize
     weights += _training_megabytes(workload, plan)
     kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
-    kept *= 1 - _checkpointed(plan)
+    kept *= 1 - checkpointed_share(plan.recompute, plan.stream)
     activations = (size.recomputed_gib + kept) * workload.pictures * itemsize / 2
     activations -= (1 - _INPUTS_IN_USE) * _offloaded_gib(workload, plan)
     if plan.keep_attention:
@@ -162,7 +162,9 @@ def batch_seconds(workload: Workload, plan: Plan, speeds: Speeds) -> float:
     forward = layers / 2 + _FORWARD_OF_ATTENTION * attention
     rerun = _RERUN_OF_LAYERS * layers
     rerun += 0 if plan.keep_attention else _FORWARD_OF_ATTENTION * attention
-    backward = layers + attention - forward + rerun * _checkpointed(plan)
+    backward = (
+        layers + attention - forward + rerun * checkpointed_share(plan.recompute, plan.stream)
+    )
     # A fine-tune computes the weights' gradients too, and sends its swapped blocks back.
     backward += layers / 2 if workload.is_full else 0
     copying = _swapped_gib(workload, plan) / speeds.gib_per_second
@@ -230,12 +232,13 @@ def _offloaded_gib(workload: Workload, plan: Plan) -> float:
 
 def _in_checkpointed_blocks(usual_gib: float, workload: Workload, plan: Plan) -> float:
     """Scale what all blocks hold for one picture in 16 bits to this batch and plan."""
-    return usual_gib * _checkpointed(plan) * workload.pictures * _itemsize(plan) / 2
-
-
-def _checkpointed(plan: Plan) -> float:
-    # A swapped block is always checkpointed.
-    return 1 - (1 - plan.recompute) * (1 - plan.stream)
+    return (
+        usual_gib
+        * checkpointed_share(plan.recompute, plan.stream)
+        * workload.pictures
+        * _itemsize(plan)
+        / 2
+    )
 
 
 def _swapped_gib(workload: Workload, plan: Plan) -> float:

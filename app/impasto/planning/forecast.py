@@ -112,9 +112,13 @@ def _largest_example(
     return ExampleSize.of(spec, pixels, frames, has_pairs(spec, settings))
 
 
+def needs_pairs(spec: FamilySpec) -> bool:
+    """Tell whether the model cannot train without a "before" for each picture."""
+    return bool(spec.source and spec.source.kind == "before" and not spec.source.optional)
+
+
 def has_pairs(spec: FamilySpec, settings: RecipeSettings) -> bool:
-    needs_pairs = spec.source and spec.source.kind == "before" and not spec.source.optional
-    return bool(needs_pairs) or any(folder.before for folder in settings.data.folders)
+    return needs_pairs(spec) or any(folder.before for folder in settings.data.folders)
 
 
 def _bytes_for_full(train: TrainSettings, shards: int) -> float:

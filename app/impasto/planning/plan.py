@@ -12,6 +12,11 @@ VaeRoute = Literal["usual", "fp32", "plain", "cpu"]
 BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "int6": 0.75, "nf4": 0.5}
 
 
+def checkpointed_share(recompute: float, stream: float) -> float:
+    """Return the share of blocks with gradient checkpointing, which a swapped block always has."""
+    return 1 - (1 - recompute) * (1 - stream)
+
+
 class Mode(NamedTuple):
     """The fields of a `Plan` that say what it quantizes."""
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from impasto.planning.plan import checkpointed_share
+
 
 def duration(seconds: float) -> str:
     if seconds < 59.5:
@@ -22,7 +24,7 @@ def pace(seconds_per_step: float) -> str:
 
 def describe_plan(plan: dict[str, Any]) -> str:
     """List what a memory plan turns on. A plan from an earlier release may lack some keys."""
-    checkpointed, cosine = 1 - (1 - plan["recompute"]) * (1 - plan["stream"]), plan.get("cosine")
+    checkpointed, cosine = checkpointed_share(plan["recompute"], plan["stream"]), plan.get("cosine")
     kept = " but for attention" if plan.get("keep_attention") else ""
     passes = " in the forward pass" if plan.get("exact_backward") else ""
     parts = {

@@ -181,6 +181,7 @@ class TrainingLoop:
 
     def _catch_up_whatever_fails(self) -> None:
         """Empty the backlog before the last save, which none of its failures may prevent."""
+        # This ends, since each failure takes its piece of work out of the backlog.
         while True:
             try:
                 return self._catch_up()
