@@ -86,7 +86,8 @@ def test_a_pause_between_steps_is_no_part_of_a_steps_time(tiny_model, tmp_path):
     measured = measure(run, state)
     assert (measured["ms_per_step"], measured["planned_ms"]) == (500, None)
     planned = []
-    for state.device, tflops in (("slow", 0.01), ("fast", 1)):
-        keep_speeds(state.device, Speeds(tflops=tflops))
+    for card, tflops in (("slow", 0.01), ("fast", 1)):
+        keep_speeds(card, Speeds(tflops=tflops))
+        state.started = events.Started(task="train", pid=1, owner=None, backend="cuda", device=card)
         planned.append(measure(run, state)["planned_ms"])
     assert planned[0] > planned[1] > 0
