@@ -6,8 +6,10 @@ import pytest
 
 from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, SPLIT_LISTS
 from impasto.gui.state.preferences import load_preferences, preferences_file, save_preferences
+from impasto.machine.moving import whereabouts
 from impasto.models import library
 from impasto.models.hub import token
+from impasto.projects.project import Project, recent_projects
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import queue
@@ -15,7 +17,7 @@ from impasto_backends import tables
 from impasto_backends.registry import recommend
 from impasto_installers import mirrors
 from impasto_system.errors import Refused
-from impasto_system.home import data_folder
+from impasto_system.home import cache_folder, data_folder, places
 from tests.support.machines import FakeHost
 from tests.support.malformed import DEEP, put
 from tests.support.mutations import json_like, reworded, saved, survives, toml_like
@@ -57,6 +59,39 @@ def test_any_preferences():
         assert load_preferences()[1] is None
 
     survives_in(preferences_file(), json_like(stored | {"draft": draft}, ["later"]), read)
+
+
+def test_any_project(tmp_path):
+    project = Project(tmp_path)
+    folders = [{"path": "{project}/pictures", "options": {"masks": "{project}/masks"}}]
+    train = {"folders": folders, "values": {"model.text_encoders": "/a\n{project}/b"}}
+    bench = {"entries": [{"path": "{project}/runs/cat"}], "model": "sdxl"}
+
+    def read():
+        work = project.read()
+        work.train.problems()
+        project.save(work)
+        project.read()
+
+    survives_in(project.file, json_like({"format": 1, "train": train, "bench": bench}), read)
+
+
+def test_any_list_of_projects(tmp_path):
+    def read():
+        assert not any(each.exists() for each in recent_projects())
+
+    stored = {"format": 1, "entries": [str(tmp_path / "cat")]}
+    survives_in(data_folder() / "projects.json", json_like(stored), read, share=0.3)
+
+
+def test_any_record_of_a_move(tmp_path):
+    def read():
+        assert cache_folder().is_absolute()
+        assert places().followed("/old/gone") == "/old/gone"
+        assert whereabouts("cache").folder.is_absolute()
+
+    stored = {"format": 1, "folder": str(tmp_path), "earlier": ["/old"], "is_unfinished": True}
+    survives_in(data_folder() / "cache-folder.json", json_like(stored), read, share=0.3)
 
 
 def test_deeply_nested_preferences_are_damaged():

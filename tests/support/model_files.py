@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from impasto.models.folder import ModelFolder
-from impasto.models.hub import download
+from impasto.models.hub import download, storage
 from impasto.models.layouts import layouts
 from impasto.models.single_file.writing import lazy_tensors, write_model_file
 from impasto.models.tensors import DTYPE_NAMES
@@ -76,6 +76,6 @@ def write_comfyui(folder, root, vocabulary=True):
             write_part(model, name, models / f"{file}.safetensors")
     if vocabulary and spec.name == "wan":
         repository = f"models--{download.source_of_parts(spec).replace('/', '--')}"
-        snapshot = download.models_folder() / repository / "snapshots" / "0"
+        snapshot = storage.models_folder() / repository / "snapshots" / "0"
         shutil.copytree(folder / "tokenizer", snapshot / "tokenizer")
     return paths[0]

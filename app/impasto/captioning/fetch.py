@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from impasto.captioning.models import NOUNS, PROSE_GRAPHS, TAG_LIST, Kind, WrongModel, known_models
+from impasto.models.hub.storage import models_folder
 from impasto.settings.values import is_hub_id
 from impasto_system.errors import Refused
 from impasto_system.progress import Reporter
@@ -39,9 +40,7 @@ def find_model(kind: Kind, name: str | None, reporter: Reporter) -> ModelFiles:
 
 def discard_download(file: Path) -> bool:
     """Delete a damaged file if it is in the Hugging Face cache, so it is downloaded again."""
-    from huggingface_hub import constants
-
-    if not file.is_relative_to(Path(constants.HF_HUB_CACHE).absolute()):
+    if not file.is_relative_to(models_folder()):
         return False
     try:
         file.resolve().unlink()

@@ -3,13 +3,14 @@
 import difflib
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from impasto.cli.options import JsonFlag, SetOption, argument, listing_group, option
-from impasto.cli.terminal import out, print_json
+from impasto.cli.terminal import out, print_json, reporting
 from impasto_system.errors import Refused
 
 # The undo history is listed with the cache. It cannot be rebuilt, so it is cleared only by name.
@@ -60,6 +61,43 @@ def clear(
     if _UNDO in chosen:
         forget_changes()
     list_cache(as_json)
+
+
+def list_folders(as_json: JsonFlag = False) -> None:
+    """Show where they are."""
+    from impasto.machine.moving import whereabouts
+    from impasto_system.places import MOVABLE
+
+    found = {what: whereabouts(what) for what in MOVABLE}
+    if as_json:
+        print_json({what: asdict(each) for what, each in found.items()})
+        return
+    for what, each in found.items():
+        out.print(f"{what:7}{each.folder}")
+        if each.warning:
+            out.print(f"{'':7}{each.warning}")
+
+
+folders = listing_group("Show where the models and the cache are, or move them.", list_folders)
+
+
+@folders.command()
+def move(
+    what: Annotated[Literal["models", "cache"], argument("WHAT", "models or cache.")],
+    folder: Annotated[
+        Path | None, argument("DIR", "Gets a folder impasto-models or impasto-cache.")
+    ] = None,
+    usual: Annotated[bool, option("--usual", "Move it back to its usual place.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Move the models or the cache. If that is interrupted, the same command finishes it."""
+    from impasto.machine.moving import move_folder
+
+    if usual == bool(folder):
+        raise Refused("It takes one place to move to.", "Name a folder, or use --usual.")
+    with reporting() as reporter:
+        move_folder(what, folder, reporter)
+    list_folders(as_json)
 
 
 def bench(

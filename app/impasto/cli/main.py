@@ -15,6 +15,7 @@ from impasto.cli import (
     library,
     machine,
     pictures,
+    projects,
     results,
     runs,
     scan,
@@ -31,6 +32,7 @@ TOPICS: dict[str, dict[str, Callable[..., None]]] = {
     "Training": {
         "demo": training.demo,
         "train": training.train,
+        "project": projects.command,
         "plan": training.plan,
         "pause": training.pause,
         "resume": training.resume,
@@ -70,6 +72,7 @@ TOPICS: dict[str, dict[str, Callable[..., None]]] = {
         "doctor": doctor.command,
         "setup": setup.command,
         "cache": machine.cache,
+        "folders": machine.folders,
         "bench": machine.bench,
         "help": machine.help_,
     },

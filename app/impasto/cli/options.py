@@ -33,6 +33,12 @@ FolderArgument = Annotated[Path, argument("DIR", "A folder of pictures.")]
 ModelOption = Annotated[
     str | None, option("--model MODEL", "A catalog name (sdxl), hub id, folder or file.")
 ]
+DataOption = Annotated[
+    list[Path] | None, option("--data DIR", "A folder of pictures. May be given several times.")
+]
+TriggerOption = Annotated[
+    str | None, option("--trigger WORD", "The word that calls up what was learned.")
+]
 SetOption = Annotated[
     list[str] | None, option("--set KEY=VALUE", "Change a setting, like train.steps=1000.")
 ]

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from impasto.cli.options import (
+    DataOption,
     JsonFlag,
     ModelOption,
     RunArgument,
     SetOption,
+    TriggerOption,
     argument,
     listing_group,
     option,
@@ -26,8 +28,8 @@ GpusOption = Annotated[
 AllowMissingFlag = Annotated[
     bool, option("--allow-missing", "Go on though many of the run's pictures are gone.")
 ]
-DataOption = Annotated[
-    list[Path] | None, option("--data DIR", "A folder of pictures. May be given several times.")
+ProjectOption = Annotated[
+    Path | None, option("--project DIR", "Start from this project's pictures and settings.")
 ]
 QualityOption = Annotated[
     str | None, option("--quality LEVEL", "draft, standard or finest: speed against quality.")
@@ -70,15 +72,15 @@ def demo(
 
 def train(
     config: ConfigArgument = None,
+    project: ProjectOption = None,
     model: ModelOption = None,
     data: DataOption = None,
     folder: Annotated[
-        Path | None, option("--out RUN", "The run's folder; a new one in ./runs unless given.")
+        Path | None,
+        option("--out RUN", "The run's folder; else a new one in ./runs or the project."),
     ] = None,
     name: Annotated[str | None, option("--name NAME", "The adapter's file name.")] = None,
-    trigger: Annotated[
-        str | None, option("--trigger WORD", "The word that calls up what was learned.")
-    ] = None,
+    trigger: TriggerOption = None,
     steps: Annotated[
         int | None, option("--steps N", "How long to train; follows the pictures unless given.")
     ] = None,
@@ -98,6 +100,8 @@ def train(
     """Train a LoRA or a fine-tune on a folder of pictures or clips."""
     from impasto.cli.follow import run_training
     from impasto.cli.report import print_run
+    from impasto.projects.project import find_project
+    from impasto.runs.folder import unused_folder
     from impasto.runs.starting.start import suggested_name, terminal_run
 
     if resume and folder is None:
@@ -113,8 +117,11 @@ def train(
         "train.minutes": minutes,
         "save.name": name,
     }
-    overrides = _overrides(config, options, gpus, assignments)
-    run = terminal_run(folder, suggested_name(overrides))
+    overrides = _overrides(config, options, gpus, assignments, project)
+    if project and not folder:
+        run = unused_folder(find_project(project).runs_folder, suggested_name(overrides))
+    else:
+        run = terminal_run(folder, suggested_name(overrides))
     if swept:
         _sweep(run.path, overrides, swept, as_json)
         return
@@ -124,6 +131,7 @@ def train(
 
 def plan(
     config: ConfigArgument = None,
+    project: ProjectOption = None,
     model: ModelOption = None,
     data: DataOption = None,
     quality: QualityOption = None,
@@ -145,7 +153,7 @@ def plan(
         "train.quality": quality,
         "train.minutes": minutes,
     }
-    overrides = _overrides(config, options, gpus, assignments)
+    overrides = _overrides(config, options, gpus, assignments, project)
     check_new_model(overrides)
     with reporting() as reporter:
         job, has_pictures = resolve_sketch(overrides, vram, ram, reporter)
@@ -361,16 +369,16 @@ def settings(
     search: Annotated[str, argument("WORD", "Show only those that mention this.")] = "",
 ) -> None:
     """List what --set and a config file can change."""
-    from impasto.settings.fields import offered_fields
+    from impasto.settings.fields import search_fields
 
-    found = [field for field in offered_fields().values() if field.matches(search)]
+    found = search_fields(search)
     if not found:
         raise Refused(f"No setting mentions {search!r}.", "Leave it out to see them all.")
     for field in found:
         default = f" = {field.default}" if field.default else ""
         choices = f"  ({', '.join(field.choices)})" if field.choices else ""
         out.print(f"{field.key}{default}{choices}")
-        out.print(textwrap.indent(textwrap.fill(field.explanation, 76), "    "))
+        out.print(textwrap.indent(textwrap.fill(f"{field.label}. {field.explanation}", 76), "    "))
 
 
 def _sweep(folder: Path, overrides: dict[str, Any], swept: list[str], as_json: bool) -> None:
@@ -382,10 +390,15 @@ def _sweep(folder: Path, overrides: dict[str, Any], swept: list[str], as_json: b
 
 
 def _overrides(
-    config: Path | None, options: dict[str, Any], gpus: str | None, assignments: list[str] | None
+    config: Path | None,
+    options: dict[str, Any],
+    gpus: str | None,
+    assignments: list[str] | None,
+    project: Path | None = None,
 ) -> dict[str, Any]:
-    """Merge the settings. --set overrides `options` (by dotted key), which override the config."""
+    """Merge the project's settings, the config, `options` (by dotted key) and --set, in turn."""
     from impasto.importers.recognise import refuse_if_foreign
+    from impasto.projects.project import find_project
     from impasto.settings.config_file import read_config
     from impasto.settings.overrides import from_keys, merge, parse_assignments, split_entries
 
@@ -397,4 +410,8 @@ def _overrides(
             {"device.gpus": numbers} if len(numbers) > 1 else {"device.gpu": gpus.strip(", ")}
         )
     from_file = read_config(config) if config else {}
-    return merge(from_file, from_keys(options), parse_assignments(assignments or []))
+    of_project = {}
+    if project:
+        of_project = (found := find_project(project)).read().train.overrides()
+        found.remember()
+    return merge(of_project, from_file, from_keys(options), parse_assignments(assignments or []))

@@ -43,6 +43,8 @@ PARTS = {
     "bench": Part("The photos and random models of benchmarks", ("bench",)),
     "packages": Part("Packages that set-up downloaded", ("uv",)),
 }
+# These record their own paths, so after a move they are made again.
+UNMOVABLE = ("compiled", "uv")
 
 
 def folder_bytes(path: Path) -> int:
@@ -62,29 +64,37 @@ def cache_bytes() -> int:
 def clear_cache(parts: Iterable[str] = PARTS) -> None:
     if any(run.is_alive() for run in history.known_runs()):
         raise Refused("A run is using the cache.", "Clear it when no run is going or waiting.")
-    folder, failure = cache_folder(), None
-    entries = [folder / name for part in parts for name in PARTS[part].names]
-    with _no_set_up():
-        # Also delete the leftovers of an interrupted clearing.
-        for entry in [*entries, *folder.glob(PARTIAL_PATTERN)]:
-            try:
-                _delete(entry)
-            except OSError as error:
-                failure = error
-    if failure:
+    folder = cache_folder()
+    try:
+        with no_set_up():
+            delete_parts(folder, parts)
+    except OSError as failure:
         raise ImpastoError(
             f"Not all of the cache in {folder} could be deleted: {failure.strerror or failure}.",
             "Close any program that uses it, then try again.",
         ) from failure
 
 
+def delete_parts(folder: Path, parts: Iterable[str]) -> None:
+    """Delete all that can be deleted of these parts, and then raise any OSError."""
+    entries, failure = [folder / name for part in parts for name in PARTS[part].names], None
+    # Also delete the leftovers of an interrupted clearing.
+    for entry in [*entries, *folder.glob(PARTIAL_PATTERN)]:
+        try:
+            _delete(entry)
+        except OSError as error:
+            failure = error
+    if failure:
+        raise failure
+
+
 @contextlib.contextmanager
-def _no_set_up() -> Iterator[None]:
+def no_set_up() -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(FileLock(lock_file(), timeout=0))
         except Timeout:
-            raise Refused("A set-up is using the cache.", "Clear it when that has ended.") from None
+            raise Refused("A set-up is using the cache.", "Wait until that has ended.") from None
         except OSError:  # For example a full drive, on which no set-up can be running either.
             pass
         yield

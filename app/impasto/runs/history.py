@@ -5,6 +5,7 @@ from pathlib import Path
 
 from impasto.runs.folder import RunFolder
 from impasto.runs.shared_list import SharedList
+from impasto_system.errors import Refused
 from impasto_system.paths import can_be_path
 
 
@@ -27,7 +28,10 @@ def known_runs() -> list[RunFolder]:
 def find_run(given: Path) -> RunFolder:
     """Find a run by its folder, or by its name if only one run has that."""
     namesakes = [] if given.exists() else [r for r in known_runs() if r.path.name == str(given)]
-    return namesakes[0] if len(namesakes) == 1 else RunFolder.open(given)
+    if len(namesakes) > 1:
+        cause = f"Several runs are called {given}: {namesakes[0].path} and {namesakes[1].path}."
+        raise Refused(cause, "Name its folder.")
+    return namesakes[0] if namesakes else RunFolder.open(given)
 
 
 def remember(run: RunFolder) -> None:

@@ -6,13 +6,16 @@ from pathlib import Path
 import tomlkit
 
 from impasto.settings.overrides import Overrides, build_settings, require_unicode
-from impasto.settings.paths import with_absolute_paths
+from impasto.settings.paths import map_paths, with_absolute_paths
+from impasto.settings.project_paths import anchored, portable, project_of
 from impasto.settings.schema import Settings
 from impasto_system.actions import action
 from impasto_system.documents import load_toml
 from impasto_system.errors import Refused, require_known_format
 from impasto_system.files import write_atomically
-from impasto_system.text import decode_text
+from impasto_system.home import places
+from impasto_system.paths import can_be_path
+from impasto_system.text import decode_text, valid_unicode
 
 FORMAT = 1
 _MAX_BYTES = 16 * 2**20
@@ -20,7 +23,7 @@ _MAX_BYTES = 16 * 2**20
 
 def read_config(path: Path) -> Overrides:
     """Return the file's own values, validated. Its relative paths begin at its folder."""
-    overrides = read_toml(path)
+    overrides = read_tables(path)
     require_known_format(overrides.pop("format", FORMAT), FORMAT, path)
     if folders := build_settings(overrides).data.folders:
         overrides["data"]["folders"] = [folder.model_dump(exclude_none=True) for folder in folders]
@@ -30,7 +33,24 @@ def read_config(path: Path) -> Overrides:
 def write_config(path: Path, settings: Settings, only_given: bool = False) -> None:
     require_unicode(settings)
     tables = settings.model_dump(mode="json", exclude_none=True, exclude_unset=only_given)
-    write_atomically(path, tomlkit.dumps({"format": FORMAT} | tables))
+    write_tables(path, {"format": FORMAT} | tables, project_of(path))
+
+
+def read_tables(path: Path) -> Overrides:
+    """Read one of our own files, with its paths following a project or the models that moved."""
+    tables = read_toml(path)
+    # A run that was taken out of its project still finds its pictures there.
+    left = tables.pop("project") if can_be_path(tables.get("project")) else None
+    if root := project_of(path) or left:
+        tables = map_paths(tables, lambda text, _: anchored(text, Path(root)))
+    return map_paths(tables, lambda text, _: places().followed(text))
+
+
+def write_tables(path: Path, tables: Overrides, project: Path | None) -> None:
+    """Write what `read_tables` reads. Paths within `project` are stored relative to it."""
+    if project and (relative := map_paths(tables, lambda t, _: portable(t, project))) != tables:
+        tables = {"project": valid_unicode(str(project))} | relative
+    write_atomically(path, tomlkit.dumps(tables))
 
 
 def require_known_config(path: Path) -> None:

@@ -9,11 +9,12 @@ from impasto.settings.fields import describe_field, form_fields
 from impasto.settings.overrides import Overrides
 
 PATH_KEYS = {"data.folders", *(key for key, field in form_fields().items() if field.has_paths)}
-_FOLDER_PATH_KEYS = {
-    f"data.folders.{name}"
+FOLDER_PATH_OPTIONS = {
+    name
     for name, info in DataFolder.model_fields.items()
-    if describe_field(name, info).has_paths
+    if name != "path" and describe_field(name, info).has_paths
 }
+_FOLDER_PATH_KEYS = {f"data.folders.{name}" for name in ("path", *FOLDER_PATH_OPTIONS)}
 
 
 def map_paths(overrides: Overrides, change: Callable[[str, str], str]) -> Overrides:

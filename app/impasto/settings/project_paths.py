@@ -17,11 +17,14 @@ def project_of(path: Path) -> Path | None:
 
 
 def portable(path: str, root: Path) -> str:
-    """Write an absolute path within `root` relative to it. Any other text stays as it is."""
+    """Write an absolute path within `root` relative to it. Any other keeps its meaning."""
     if Path(path).is_absolute() and "\0" not in path:
         for whole in (os.path.normpath, os.path.realpath):
             if (inner := Path(whole(path))).is_relative_to(whole(root)):
                 return Path(_ROOT, inner.relative_to(whole(root))).as_posix()
+        if Path(path).is_relative_to(root):
+            # It leads out again, like ROOT/../photos, and must not depend on ROOT.
+            return os.path.normpath(path)
     return path
 
 

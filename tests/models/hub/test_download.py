@@ -140,3 +140,15 @@ def test_the_token_is_for_its_owner_alone(monkeypatch):
     assert token.token_for_downloads() is None
     token.forget_token()
     assert token.stored_token() is None
+
+
+def test_a_moved_folder_takes_the_downloads(hub, impasto, tmp_path):
+    impasto("folders", "move", "models", tmp_path)
+    result = fetch()
+    assert Path(result["path"]).is_relative_to(tmp_path / "impasto-models")
+    (tmp_path / "second").mkdir()
+    impasto("folders", "move", "models", tmp_path / "second")
+    hub.shutdown()
+    hub.server_close()
+    assert is_whole(result := fetch())
+    assert Path(result["path"]).is_relative_to(tmp_path / "second")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from impasto.captioning.models import NOUNS, known_models
-from impasto.models.hub.pinned import pinned_revisions
+from impasto.models.hub.storage import pinned_revisions
 from impasto.settings.schema import JudgeSettings
 from tests.support.hub import (
     COMMIT,

@@ -7,11 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from impasto.projects.work import Work
 from impasto.runs.testbench.form import BenchForm
 from impasto.settings.form import SettingsForm
 from impasto.settings.values import FilePath
 from impasto_system.errors import Refused
-from impasto_system.home import data_folder
+from impasto_system.home import data_folder, places
 from impasto_system.store import DamagedStore, Store
 
 Theme = Literal["system", "dark", "light"]
@@ -28,8 +29,13 @@ class Preferences(BaseModel):
     runs_folder: FilePath | None = None
     export_folder: FilePath | None = None
     comfyui_folder: FilePath | None = None
+    # The project that was open. Without one, `draft`, `bench` and `runs_folder` are the default's.
+    project: FilePath | None = None
     draft: SettingsForm = Field(default_factory=SettingsForm)
     bench: BenchForm = Field(default_factory=BenchForm)
+
+    def default_work(self) -> Work:
+        return Work(train=self.draft, bench=self.bench).with_paths(places().followed)
 
     def folder_for_runs(self) -> Path:
         return self.runs_folder or data_folder() / "runs"

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from impasto.models.hub import resumable
+from impasto.models.hub.storage import models_folder, require_connected
 from impasto.models.hub.token import TOKENS_PAGE, token_for_downloads
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import free_bytes
@@ -93,6 +94,7 @@ def ask_hub(call: Callable[[], T], reporter: Reporter) -> T:
 @contextlib.contextmanager
 def explaining_failures(hub_id: str, kind: str, instead: str) -> Iterator[None]:
     """Reword the hub's errors. `kind` is what was expected, and `instead` a way to work offline."""
+    require_connected()
     try:
         yield
     except ImpastoError:
@@ -146,15 +148,17 @@ def _notice_busy(response: Any) -> None:
 
 
 def _check_space(hub_id: str, sizes: dict[str, int], revision: str | None) -> None:
-    cached = functools.partial(huggingface_hub.try_to_load_from_cache, hub_id, revision=revision)
+    cache = models_folder()
+    cached = functools.partial(
+        huggingface_hub.try_to_load_from_cache, hub_id, cache_dir=cache, revision=revision
+    )
     missing = [size for name, size in sizes.items() if not isinstance(cached(name), str)]
     # Without symbolic links, each file is copied into place.
     copy = max(missing, default=0) if sys.platform == "win32" else 0
     needed = sum(missing) + copy - resumable.partial_bytes(hub_id)
-    cache = Path(constants.HF_HUB_CACHE).absolute()
     free = free_bytes(cache)
     if needed > free:
         raise Refused(
             f"The model needs {needed / 2**30:.1f} GiB, and {cache} has {free / 2**30:.1f} free.",
-            "Free some space, or set HF_HOME to a folder on another drive.",
+            "Free some space, or move the models folder to another drive.",
         )

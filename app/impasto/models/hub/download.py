@@ -1,4 +1,4 @@
-"""Downloads a base model: only the files that training reads, into Hugging Face's usual cache."""
+"""Downloads a base model: only the files that training reads, into the folder of models."""
 
 import functools
 from collections import defaultdict
@@ -10,17 +10,12 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 
 from impasto.models.folder import INDEXES, SMALL_FILES, ModelFolder, choose_weights
+from impasto.models.hub.storage import models_folder, repository_name
 from impasto.models.specs import FamilySpec
 from impasto_system.errors import Refused
 from impasto_system.progress import Reporter
 
 _KIND, _INSTEAD = "a diffusers model", "A diffusers folder works with no network."
-
-
-def models_folder() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
 
 
 def is_downloaded(model: ModelFolder) -> bool:
@@ -34,7 +29,7 @@ def is_downloaded(model: ModelFolder) -> bool:
 def cached_folders(spec: FamilySpec, component: str) -> list[Path]:
     """List a component's cached folders from the family's catalog models, this variant's first."""
     models = sorted(spec.models, key=lambda model: model.variant != spec.variant)
-    repositories = (models_folder() / f"models--{m.hub_id.replace('/', '--')}" for m in models)
+    repositories = (models_folder() / repository_name(m.hub_id) for m in models)
     return [path for each in repositories for path in sorted(each.glob(f"snapshots/*/{component}"))]
 
 
@@ -45,7 +40,7 @@ def source_of_parts(spec: FamilySpec) -> str:
 
 def fetch_description(hub_id: str) -> ModelFolder:
     """Download a model's index and main configs. Cached ones are used with no network."""
-    if model := _cached_description(hub_id):
+    if model := cached_description(hub_id):
         return model
     from impasto.models.hub import client
 
@@ -96,8 +91,10 @@ def wanted_files(model: ModelFolder, names: Collection[str]) -> list[str]:
     return sorted(wanted)
 
 
-def _cached_description(hub_id: str) -> ModelFolder | None:
-    cached = (huggingface_hub.try_to_load_from_cache(hub_id, name) for name in INDEXES)
+def cached_description(hub_id: str) -> ModelFolder | None:
+    cached = (
+        huggingface_hub.try_to_load_from_cache(hub_id, name, models_folder()) for name in INDEXES
+    )
     if index := next((path for path in cached if isinstance(path, str)), None):
         try:
             model = ModelFolder.open(Path(index).parent)

@@ -1,25 +1,17 @@
 """Pins the captioning, masking and judging models to one revision, so results are repeatable."""
 
-import functools
-import tomllib
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import RevisionNotFoundError
 
 from impasto.models.hub.client import STAGE, FileChooser, download, explaining_failures
-from impasto_resources import RESOURCES
+from impasto.models.hub.storage import models_folder, pinned_revisions
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import Reporter
 
 _INSTEAD = "Or download its files yourself, and give their folder as the model."
 _JUDGE_FILES = ("model.safetensors", "config.json")
-
-
-@functools.cache
-def pinned_revisions() -> dict[str, str]:
-    """Return the commit to download of each Hugging Face id that has one."""
-    return dict(tomllib.loads((RESOURCES / "revisions.toml").read_text("utf-8"))["revisions"])
 
 
 def fetch_pinned(hub_id: str, choose: FileChooser, reporter: Reporter, stage: str = STAGE) -> Path:
@@ -61,7 +53,11 @@ def _cached_snapshot(hub_id: str, choose: FileChooser) -> Path | None:
     for revision in dict.fromkeys((pinned_revisions().get(hub_id), None)):
         try:
             snapshot = huggingface_hub.snapshot_download(
-                hub_id, revision=revision, local_files_only=True, allow_patterns=[]
+                hub_id,
+                revision=revision,
+                cache_dir=models_folder(),
+                local_files_only=True,
+                allow_patterns=[],
             )
             files = filter(Path.is_file, Path(snapshot).rglob("*"))
             names = {file.relative_to(snapshot).as_posix() for file in files}

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants, errors, utils
 from tqdm import tqdm
 
+from impasto.models.hub.storage import models_folder, repository_name
 from impasto.models.hub.token import token_for_downloads
 from impasto_system.errors import ImpastoError
 from impasto_system.files import WriteFailed, rename
@@ -41,7 +42,12 @@ def partial_bytes(hub_id: str) -> int:
 def download_whole(hub_id: str, name: str, revision: str | None = None) -> Path:
     """Download a file in one attempt, or only link it if its blob is there."""
     path = huggingface_hub.hf_hub_download(
-        hub_id, name, revision=revision, token=token_for_downloads(), tqdm_class=_HiddenBar
+        hub_id,
+        name,
+        revision=revision,
+        cache_dir=models_folder(),
+        token=token_for_downloads(),
+        tqdm_class=_HiddenBar,
     )
     return Path(path)
 
@@ -77,7 +83,7 @@ def download(hub_id: str, name: str, report: Callable[[int], None], revision: st
 
 
 def _blobs_folder(hub_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}", "blobs")
+    return models_folder() / repository_name(hub_id) / "blobs"
 
 
 def _lock(blobs: Path, digest: str) -> FileLock:

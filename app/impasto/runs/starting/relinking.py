@@ -4,19 +4,17 @@ import os
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
-import tomlkit
-
 from impasto.runs import history
 from impasto.runs.checkpoints import last_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes.launch import claimed
 from impasto.runs.starting.provenance import check_weights, weights_if_there
-from impasto.settings.config_file import read_toml, require_known_config
+from impasto.settings.config_file import read_tables, require_known_config, write_tables
 from impasto.settings.overrides import BadSetting, Overrides, build_settings, require_unicode
 from impasto.settings.paths import map_paths
+from impasto.settings.project_paths import project_of
 from impasto_system.actions import action
 from impasto_system.errors import Refused
-from impasto_system.files import write_atomically
 from impasto_system.progress import SILENT
 
 # Tables whose paths must exist. Not `adapter`: adapter.start is unused after the first save.
@@ -42,11 +40,11 @@ def relink(run: RunFolder, old: str, new: Path) -> dict[str, str]:
     files = [file for file in (run.choices, run.config) if file.exists()]
     for file in files:
         require_known_config(file)
-    new = _normalised(new)
+    new = normalised(new)
     with claimed(run, SILENT):
-        config = read_toml(run.config)
+        config = read_tables(run.config)
         paths = _absolute_paths(config)
-        moves = {path: to for path in paths if (to := _moved(path, old, new)) != path}
+        moves = {path: to for path in paths if (to := moved_path(path, old, new)) != path}
         if not moves and run not in _moved_runs(old, new).values():
             raise Refused(
                 f"No path of {run.path} begins with {old}.", f"Its paths are {', '.join(paths)}."
@@ -54,13 +52,13 @@ def relink(run: RunFolder, old: str, new: Path) -> dict[str, str]:
         for path, to in moves.items():
             if paths[path] != "adapter.start" and not os.path.lexists(to):
                 raise Refused(f"{path} would become {to}, which does not exist.", "Check the path.")
-        relinked = {file: with_moved(read_toml(file), old, new) for file in files}
+        relinked = {file: with_moved(read_tables(file), old, new) for file in files}
         for tables in relinked.values():
             require_unicode(build_settings({k: v for k, v in tables.items() if k != "format"}))
         _check_same_model(run, config, relinked[run.config])
         # Write the config last, so that an interrupted relink can be run again.
         for file, tables in relinked.items():
-            write_atomically(file, tomlkit.dumps(tables))
+            write_tables(file, tables, project_of(file))
     history.remember(run)
     return moves
 
@@ -70,7 +68,10 @@ def relink_with_neighbours(run: RunFolder, old: str, new: Path) -> None:
     relink(run, old, new)
     for was, now in zip(_parsed(old).parents, new.parents, strict=False):
         for path in missing_paths(run):
-            if path in missing_paths(run) and (to := Path(_moved(path, str(was), now))).exists():
+            if (
+                path in missing_paths(run)
+                and (to := Path(moved_path(path, str(was), now))).exists()
+            ):
                 relink(run, path, to)
 
 
@@ -92,7 +93,7 @@ def missing_paths(run: RunFolder) -> list[str]:
 def paths_within(run: RunFolder, folder: Path) -> list[Path]:
     """Return the paths among a run's settings that lie in `folder`, or none if it is unreadable."""
     try:
-        paths = [Path(os.path.realpath(path)) for path in _absolute_paths(read_toml(run.config))]
+        paths = [Path(os.path.realpath(path)) for path in _absolute_paths(read_tables(run.config))]
     except (Refused, ValueError):
         return []
     return [path for path in paths if path.is_relative_to(folder)]
@@ -107,7 +108,7 @@ def require_in_place(run: RunFolder, changes: Overrides, tables: tuple[str, ...]
 
 def with_moved(overrides: Overrides, old: str, new: Path) -> Overrides:
     """Return a copy in which the paths that began with `old` begin with `new`."""
-    return map_paths(overrides, lambda path, _: _moved(path, old, new))
+    return map_paths(overrides, lambda path, _: moved_path(path, old, new))
 
 
 def with_folder_options(stored: list[Overrides], given: list[Any]) -> list[Any]:
@@ -144,12 +145,12 @@ def _check_same_model(run: RunFolder, before: Overrides, after: Overrides) -> No
 
 def _moved_runs(old: str, new: Path) -> dict[Path, RunFolder]:
     """Map the old path of each known run below `old` to its new folder."""
-    moves = {path: _moved(path, old, new) for path in history.RUN_PATHS.read()}
+    moves = {path: moved_path(path, old, new) for path in history.RUN_PATHS.read()}
     return {Path(was): RunFolder.at(Path(now)) for was, now in moves.items() if now != was}
 
 
 def _missing(run: RunFolder, changes: Overrides, tables: tuple[str, ...]) -> dict[str, str]:
-    stored = read_toml(run.config)
+    stored = read_tables(run.config)
     kept = {
         table: {key: value for key, value in values.items() if key not in changes.get(table, {})}
         for table in tables
@@ -170,8 +171,8 @@ def _absolute_paths(overrides: Overrides) -> dict[str, str]:
     }
 
 
-def _moved(path: str, old: str, new: Path) -> str:
-    start = _parsed(old) if _parsed(old).is_absolute() else _normalised(Path(old))
+def moved_path(path: str, old: str, new: Path) -> str:
+    start = _parsed(old) if _parsed(old).is_absolute() else normalised(Path(old))
     # A path that was typed as ../photos is stored with its dots.
     for form in (_parsed(path), _parsed(os.path.normpath(path))):
         if form.is_absolute() and form.is_relative_to(start):
@@ -179,7 +180,7 @@ def _moved(path: str, old: str, new: Path) -> str:
     return path
 
 
-def _normalised(path: Path) -> Path:
+def normalised(path: Path) -> Path:
     """Make a path absolute and drop its dots, but unlike `resolve`, leave links as they are."""
     return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
 

@@ -19,7 +19,7 @@ from impasto.gui.widgets.layout import Box, at_right, fill, in_grid, on_key, sho
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Card, Header, Text, footnote, hint
 from impasto.machine import cache
-from impasto.models.hub import download, token
+from impasto.models.hub import storage, token
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import size
@@ -51,7 +51,7 @@ class SystemPage(Page):
         folders, preferences = stack(Card(left, "Folders")).body, self.shell.preferences
         self._folders = [
             FolderRow(folders, "Runs", preferences.folder_for_runs, {"Change": self._move_runs}),
-            FolderRow(folders, "Models", download.models_folder, {}),
+            FolderRow(folders, "Models", storage.models_folder, {}),
             FolderRow(folders, "Cache", cache_folder, {"Clear": self._clear_cache}),
             FolderRow(folders, "Undo history", journal.histories_folder, {"Delete": self._forget}),
         ]
