@@ -1,8 +1,10 @@
 import functools
 import gc
+import itertools
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,9 @@ from tests.support.tiny_models import save_tiny_model
 
 # Tests run side by side, one to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Many containers set this, and then every command, window and engine compiles Impasto anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # The same examples every time. `--hypothesis-profile=search` tries fifty times as many.
 settings.register_profile(
@@ -35,6 +40,19 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """With `--durations`, list the slowest files too, since many short tests add up."""
+    if count := config.getoption("--durations"):
+        seconds = Counter()
+        for report in itertools.chain.from_iterable(terminalreporter.stats.values()):
+            # A subtest's time is already part of its test's.
+            if type(report) is pytest.TestReport:
+                seconds[report.fspath] += report.duration
+        terminalreporter.section(f"slowest files, of {seconds.total():.0f} s in all")
+        for file, total in seconds.most_common(count):
+            terminalreporter.line(f"{total:.2f}s {file}")
 
 
 @pytest.fixture(autouse=True, scope="module")

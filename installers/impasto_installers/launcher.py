@@ -64,7 +64,7 @@ def _run_tests(root: Path, arguments: list[str]) -> int:
         os.chdir(root)
     # Each worker loads torch, and starts engines that load it again.
     workers = ["-n", "logical", f"--maxprocesses={_MOST_TEST_WORKERS}", "--dist=loadgroup"]
-    return _become([str(python), "-m", "pytest", *workers, *arguments])
+    return _become([str(python), "-m", "pytest", *workers, "--durations=40", *arguments])
 
 
 def _prepare(root: Path, environment: Path, install: Callable[[Uv, Path, Path], None]) -> Path:
