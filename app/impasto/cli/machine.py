@@ -64,18 +64,22 @@ def clear(
 
 
 def list_folders(as_json: JsonFlag = False) -> None:
-    """Show where they are."""
-    from impasto.machine.moving import whereabouts
+    """Show where they are, and the size of each downloaded model."""
+    from impasto.machine.moving import model_sizes, whereabouts
+    from impasto.runs.phrases import size
     from impasto_system.places import MOVABLE
 
     found = {what: whereabouts(what) for what in MOVABLE}
     if as_json:
-        print_json({what: asdict(each) for what, each in found.items()})
+        about = {what: asdict(each) for what, each in found.items()}
+        print_json(about | {"model_bytes": model_sizes()})
         return
     for what, each in found.items():
         out.print(f"{what:7}{each.folder}")
         if each.warning:
             out.print(f"{'':7}{each.warning}")
+        for hub_id, count in model_sizes().items() if what == "models" else ():
+            out.print(f"{'':7}{size(count):>10}  {hub_id}")
 
 
 folders = listing_group("Show where the models and the cache are, or move them.", list_folders)

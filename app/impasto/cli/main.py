@@ -1,5 +1,7 @@
 """The `impasto` command: lists the subcommands, runs one, and turns errors into messages."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable, Iterable
@@ -123,6 +125,8 @@ def build_app(names: Iterable[str]) -> typer.Typer:
 
 
 def main() -> None:
+    # Python would search every module for cycles as it exits, a fifth of a short command's time.
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A caption or a path must print whatever the console's code page.

@@ -149,6 +149,12 @@ class Jobs:
             else:
                 job.cancel()
 
+    def cancel_optional(self) -> None:
+        """Cancel every job that need not finish."""
+        for job in self._open:
+            if not job.must_finish:
+                job.cancel()
+
     def collect_garbage(self) -> None:
         """Collect garbage on the Tk thread, since `serve` disables automatic collection."""
         young, middle, old = gc.get_count()

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from impasto.gui import words
-from impasto.gui.jobs import SingleJob, Timer, explained
-from impasto.gui.state.preferences import Preferences, Theme, save_preferences
+from impasto.gui.jobs import SingleJob, Timer, explained, jobs
+from impasto.gui.state.preferences import Theme
+from impasto.gui.state.workspace import Workspace
 from impasto.gui.widgets.controls import Buttons, Command
 from impasto.gui.widgets.layout import Box
 from impasto.gui.widgets.text import Tone
 from impasto.machine.full_check import is_part_of_a_check
+from impasto.projects.project import Project, owner_of
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
 from impasto.runs.summary import RunSummary, summarise_runs
@@ -27,13 +29,16 @@ _NEWS_OF_RUNS: dict[str, Tone] = {"finished": "note", "failed": "bad"}
 
 
 class Shell(ABC):
-    """What all pages share: the preferences, the known runs, messages, and the other pages."""
+    """What all pages share: the open project, the known runs, messages, and the other pages."""
 
-    def __init__(self, root: tk.Tk, preferences: Preferences) -> None:
-        self.root, self.preferences = root, preferences
-        self.page_name = "data" if preferences.welcomed else "setup"
-        # This is None until the runs have first been read.
-        self.runs: dict[RunFolder, RunSummary] | None = None
+    def __init__(self, root: tk.Tk, workspace: Workspace) -> None:
+        self.root, self.workspace, self.preferences = root, workspace, workspace.preferences
+        self.page_name = "data" if self.preferences.welcomed else "setup"
+        # The runs of every project. This is None until they have first been read.
+        self.all_runs: dict[RunFolder, RunSummary] | None = None
+        # The project of each of those that has one.
+        self.owners: dict[RunFolder, Project] = {}
+        self.shows_all_runs = False
         self.chosen_run: RunFolder | None = None
         self._reading_runs, self._saving = SingleJob(root), SingleJob(root)
         self._save_timer = Timer(root, self._save)
@@ -49,6 +54,20 @@ class Shell(ABC):
     @abstractmethod
     def restyle(self, theme: Theme, scale_percent: int | None) -> bool:
         """Save a theme and a scale, and rebuild the pages. Return False if one must stay."""
+
+    @abstractmethod
+    def open_project(
+        self, project: Project | None, instead_of: Project | None = None, page: str = ""
+    ) -> None:
+        """Change to a project, or the default one. `instead_of` is where it was before a move."""
+
+    @abstractmethod
+    def withdraw(self, headline: str) -> None:
+        """Take back the message with this headline, if it is still shown."""
+
+    @abstractmethod
+    def _not_saved(self, error: ImpastoError) -> None:
+        """Say that the project or the preferences could not be saved."""
 
     @abstractmethod
     def tell(
@@ -84,22 +103,53 @@ class Shell(ABC):
     @property
     def form(self) -> SettingsForm:
         """The settings of the next run."""
-        return self.preferences.draft
+        return self.workspace.work.train
 
     @property
     def bench(self) -> BenchForm:
         """What is asked of the test bench."""
-        return self.preferences.bench
+        return self.workspace.work.bench
 
     @property
     def runs_folder(self) -> Path:
         """Where new runs go."""
-        return self.preferences.folder_for_runs()
+        return self.workspace.runs_folder
 
     @property
-    def all_runs(self) -> dict[RunFolder, RunSummary] | None:
-        """The runs of every project."""
-        return self.runs
+    def project(self) -> Project | None:
+        """The open project. None is the default one."""
+        return self.workspace.project
+
+    @property
+    def own_runs(self) -> list[RunFolder]:
+        return [run for run in self.all_runs or () if self.is_own(run)]
+
+    @property
+    def runs(self) -> dict[RunFolder, RunSummary] | None:
+        """The project's runs and the chosen one, or all if the user asked for that."""
+        if self.all_runs is None or self.shows_all_runs:
+            return self.all_runs
+        return {r: s for r, s in self.all_runs.items() if self.is_own(r) or r == self.chosen_run}
+
+    def is_own(self, run: RunFolder) -> bool:
+        return self.owners.get(run) == self.project
+
+    def title_of(self, run: RunFolder) -> str:
+        """Name a run, and its project if that is not the open one."""
+        owner = self.owners.get(run)
+        return (
+            f"{run.path.name} ({owner.name})" if owner and owner != self.project else run.path.name
+        )
+
+    def open_folder(self, folder: Path) -> bool:
+        """Open the folder of a project or of a run. Return False if it is neither."""
+        if (project := Project.at(folder)).exists():
+            self.open_project(project)
+        elif (run := RunFolder.at(folder)).exists():
+            jobs.run(self.root, lambda _: history.remember(run), lambda _: self.show_run(run))
+        else:
+            return False
+        return True
 
     def form_changed(self) -> None:
         self.remember()
@@ -109,7 +159,8 @@ class Shell(ABC):
         """Replace the Train page's settings, and offer Undo."""
 
         def use(chosen: SettingsForm) -> None:
-            self.preferences.draft = chosen
+            self.workspace.work.train = chosen
+            self.remember()
             self.show("train")
 
         undo = partial(use, self.form)
@@ -117,15 +168,15 @@ class Shell(ABC):
         self.tell("The settings were replaced.", tone="note", buttons={"Undo": undo})
 
     def remember(self) -> None:
-        """Save the preferences soon."""
+        """Save the preferences and the project soon."""
         self._save_timer.ensure(_SAVE_AFTER_MS)
 
     def _save(self) -> None:
-        copy = self.preferences.model_copy(deep=True)
         if self._saving.is_running:
             self.remember()
         else:
-            self._saving.run(lambda _: save_preferences(copy))
+            save = self.workspace.saver()
+            self._saving.run(lambda _: save(), failed=self._not_saved)
 
     def show_run(self, run: RunFolder) -> None:
         self.chosen_run = run
@@ -133,25 +184,25 @@ class Shell(ABC):
 
     def test_run(self, run: RunFolder) -> None:
         """Open the test bench with this run on it, beside whatever is there."""
-        self.preferences.bench.add(run.path)
+        self.bench.add(run.path)
         self.remember()
         self.show("test")
 
     def forget_run(self, run: RunFolder) -> None:
         history.forget(run)
         self._reading_runs.cancel()
-        (self.runs or {}).pop(run, None)
+        (self.all_runs or {}).pop(run, None)
         self.chosen_run = None
 
     def _read_runs(self) -> None:
         if not self._reading_runs.is_running:
-            self._reading_runs.run(lambda _: summarise_runs(), self._take_runs)
+            self._reading_runs.run(lambda _: _runs_and_owners(), self._take_runs)
 
-    def _take_runs(self, summaries: list[RunSummary]) -> None:
-        before = self.runs
-        self.runs = runs = {e.run: e for e in summaries if not is_part_of_a_check(e.run)}
+    def _take_runs(self, found: tuple[list[RunSummary], dict[RunFolder, Project]]) -> None:
+        before, (summaries, self.owners) = self.all_runs, found
+        self.all_runs = runs = {e.run: e for e in summaries if not is_part_of_a_check(e.run)}
         if before is None:
-            if self.page_name == "data" and any(each.is_active for each in runs.values()):
+            if self.page_name == "data" and any(runs[run].is_active for run in self.own_runs):
                 self.show("runs")
             return
         if self.chosen_run in before.keys() - runs.keys():
@@ -161,7 +212,12 @@ class Shell(ABC):
             tone = _NEWS_OF_RUNS.get(summary.state.status)
             if tone and run in before and before[run].is_active and not is_in_view:
                 show = {"Show": partial(self.show_run, run)}
-                self.tell(f"{run.path.name} has {summary.state.status}.", "", tone, show)
+                self.tell(f"{self.title_of(run)} has {summary.state.status}.", "", tone, show)
+
+
+def _runs_and_owners() -> tuple[list[RunSummary], dict[RunFolder, Project]]:
+    summaries = summarise_runs()
+    return summaries, {each.run: owner for each in summaries if (owner := owner_of(each.run))}
 
 
 class Task(NamedTuple):
@@ -175,7 +231,7 @@ class Task(NamedTuple):
 
 
 class Page(Box):
-    """A page is built when it is first shown, and kept until the theme or the scale changes."""
+    """A page is built when it is first shown, and kept until the look or the project changes."""
 
     # The name of an icon in theme.toml. A page without one is not in the sidebar.
     icon: ClassVar[str] = ""

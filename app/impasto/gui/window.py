@@ -10,6 +10,7 @@ from impasto.gui import desktop
 from impasto.gui.dropping import accept_drops
 from impasto.gui.jobs import Job, jobs
 from impasto.gui.messages import MessageBar
+from impasto.gui.pages import projects
 from impasto.gui.pages.data.page import DataPage
 from impasto.gui.pages.runs.page import RunsPage
 from impasto.gui.pages.setup import SetupPage
@@ -19,7 +20,8 @@ from impasto.gui.pages.train.page import TrainPage
 from impasto.gui.placement import Placement
 from impasto.gui.shell import Page, Shell
 from impasto.gui.sidebar import Sidebar, training_task
-from impasto.gui.state.preferences import Theme, load_preferences, save_preferences
+from impasto.gui.state.preferences import Theme
+from impasto.gui.state.workspace import Workspace
 from impasto.gui.style import look
 from impasto.gui.toolkit import ctk, new_root
 from impasto.gui.widgets import dialogs
@@ -27,9 +29,11 @@ from impasto.gui.widgets.controls import Buttons, offer_clipboard
 from impasto.gui.widgets.layout import Box, fill, on_key
 from impasto.gui.widgets.scrolling import reveal, route_wheel
 from impasto.gui.widgets.text import Tone
+from impasto.projects.project import Project
 from impasto.runs import history
 from impasto_resources import RESOURCES
 from impasto_system.errors import ImpastoError
+from impasto_system.text import valid_unicode
 
 # In the order of the sidebar, and of the keys Ctrl+1 and so on.
 PAGES: dict[str, type[Page]] = {
@@ -42,21 +46,25 @@ PAGES: dict[str, type[Page]] = {
 }
 _TICK_MS = 500
 _ICONS = {name: page.icon for name, page in PAGES.items() if page.icon}
+_ABOUT_SECOND = (
+    "So that the two do not overwrite each other, this one saves neither the default project "
+    "nor the appearance. A project that you make or open here is saved."
+)
 # At a scale of 100 %.
 _ROOM_FOR_NAMES = 1180
 
 
 class Window(Shell):
     def __init__(self) -> None:
-        preferences, problem = load_preferences()
+        workspace = Workspace()
+        preferences = workspace.preferences
         desktop.claim_real_pixels()
-        super().__init__(root := new_root(), preferences)
+        super().__init__(root := new_root(), workspace)
         # Tk formats numbers with a decimal point, but parses them according to the locale.
         locale.setlocale(locale.LC_NUMERIC, "C")
         jobs.serve(root, self.show_error)
         root.report_callback_exception = lambda _kind, error, _trace: self._report(error)
         root.protocol("WM_DELETE_WINDOW", self.close)
-        root.title("Impasto")
         self._frame: Box | None = None
         self._placement = Placement(root)
         if preferences.welcomed and (page := self._placement.last_page) in _ICONS:
@@ -68,10 +76,11 @@ class Window(Shell):
             root.iconphoto(True, str(look.logo(64)))
         self._bind_keys()
         accept_drops(self)
-        if problem:
-            self.tell(problem, tone="note")
-        folder = preferences.folder_for_runs()
+        self._greet()
+        folder, project = preferences.folder_for_runs(), self.project
         jobs.run(root, lambda _: history.add_runs_in(folder, forgotten_too=False))
+        if project:
+            jobs.run(root, lambda _: project.remember())
         self._tick()
 
     def show(self, name: str) -> None:
@@ -92,7 +101,7 @@ class Window(Shell):
         self._pages[self.page_name].shown()
 
     def restyle(self, theme: Theme, scale_percent: int | None) -> bool:
-        if not all(page.may_close() for page in self._pages.values()):
+        if not self._pages_may_close():
             return False
         # A page that was rebuilt would not hear how its job ended.
         if any(job.owner is not self.root for job in jobs.to_wait_for()):
@@ -102,6 +111,30 @@ class Window(Shell):
         self.remember()
         self.root.after_idle(self._build)
         return True
+
+    def open_project(
+        self, project: Project | None, instead_of: Project | None = None, page: str = ""
+    ) -> None:
+        def look_at(_: object) -> None:
+            if project:
+                project.read()
+                project.remember()
+            if instead_of and instead_of != project:
+                instead_of.forget()
+
+        def change(_: object) -> None:
+            # A dialog would go on to change the wrong project.
+            if dialogs.Dialog.waiting:
+                self.root.after(_TICK_MS, change, None)
+            elif project == self.project:
+                self._greet()
+                self.remember()
+            else:
+                self._change_project(project, bool(instead_of and instead_of == self.project), page)
+
+        jobs.run(
+            self.root, look_at, change, failed=partial(projects.explain_failure, self, project)
+        )
 
     def tell(
         self, headline: str, more: str = "", tone: Tone = "good", buttons: Buttons | None = None
@@ -121,22 +154,67 @@ class Window(Shell):
                 # The code that waits for the dialog must return before the window goes.
                 root.after(0, self.close)
             return
-        if not all(page.may_close() for page in self._pages.values()):
+        if not self._pages_may_close():
             return
         if unfinished := jobs.to_wait_for():
             self.tell("Impasto closes as soon as its work is done.", tone="note")
             self._close_after(unfinished)
             return
-        self._saving.join()
-        try:
-            save_preferences(self.preferences)
-        except ImpastoError as error:
-            if not dialogs.confirm(root, "Your settings were not saved", error, "Close"):
-                return
+        if not self._save_now("Close"):
+            return
         self._placement.remember(self.page_name)
         for timer in root.tk.splitlist(root.tk.call("after", "info")):
             root.tk.call("after", "cancel", timer)
         root.destroy()
+
+    def _change_project(self, project: Project | None, has_moved: bool, page: str) -> None:
+        if not self._pages_may_close():
+            return
+        if jobs.to_wait_for():
+            self.tell("Impasto is at work.", "Change the project when that is done.", "note")
+            return
+        if project and has_moved:
+            self._saving.join()
+            self.workspace.follow(project)
+        elif self._save_now("Go on"):
+            self.workspace.open(project)
+        else:
+            return
+        jobs.cancel_optional()
+        self.all_runs, self.chosen_run, self.shows_all_runs = None, None, False
+        self.page_name = page or self.page_name
+        self._build()
+        self._greet()
+        self.remember()
+        self._read_runs()
+
+    def _greet(self) -> None:
+        """Say what the user must know about the window and the project that have just opened."""
+        workspace = self.workspace
+        if workspace.is_second and not self.project:
+            self.tell("Impasto is open in another window.", _ABOUT_SECOND, "note")
+        elif workspace.problem:
+            self.tell(workspace.problem, tone="note")
+        elif workspace.failure:
+            projects.explain_failure(self, *workspace.failure)
+        else:
+            projects.offer_to_locate_pictures(self)
+        workspace.problem = workspace.failure = None
+
+    def _pages_may_close(self) -> bool:
+        return all(page.may_close() for page in self._pages.values())
+
+    def _save_now(self, verb: str) -> bool:
+        """Save, or else ask whether to go on without."""
+        self._saving.join()
+        try:
+            self.workspace.saver()()
+        except ImpastoError as error:
+            return dialogs.confirm(self.root, "Your settings were not saved", error, verb)
+        return True
+
+    def _not_saved(self, error: ImpastoError) -> None:
+        projects.explain_failure(self, self.project, error)
 
     def _close_after(self, awaited: list[Job]) -> None:
         """Close once these jobs have ended. If one failed, stay open and show its error."""
@@ -164,7 +242,11 @@ class Window(Shell):
         ctk.CTk.configure(root, fg_color=look.colours.page)
         width = self._placement.apply() if is_new_scale else root.winfo_width()
         self._frame = fill(Box(root, look.colours.page))
-        self._sidebar = Sidebar(self._frame, _ICONS, self.show)
+        name, is_second = self.workspace.name, self.workspace.is_second
+        title = f"{valid_unicode(name)} - Impasto" if self.project else "Impasto"
+        root.title(f"{title} (second window)" if is_second else title)
+        menu = partial(projects.project_menu, self)
+        self._sidebar = Sidebar(self._frame, _ICONS, self.show, name, menu)
         self._sidebar.pack(side="left", fill="y")
         self._sidebar.fit(is_narrow=width < look.px(_ROOM_FOR_NAMES))
         self._frame.bind(
@@ -185,17 +267,22 @@ class Window(Shell):
         root.event_add("<<SelectAll>>", "<Control-a>")
         for number, name in enumerate(_ICONS, start=1):
             on_key(root, f"<Control-Key-{number}>", partial(self.show, name))
-        on_key(root, "<Control-q>", partial(root.after_idle, self.close))
+        for key, ask in (("n", projects.ask_for_new), ("o", projects.ask_to_open)):
+            on_key(root, f"<Control-{key}>", partial(ask, self))
+        # In a text box, Ctrl+O would also break the line.
+        root.unbind_class("Text", "<Control-o>")
+        # This one works in dialogs too, which `close` cancels.
+        root.bind_all("<Control-q>", lambda _: root.after_idle(self.close))
 
     def _tick(self) -> None:
         self.root.after(_TICK_MS, self._tick)
         jobs.collect_garbage()
-        if self.runs is not None and self.root.state() == "iconic":
+        if self.all_runs is not None and self.root.state() == "iconic":
             return
         self._read_runs()
         tasks = [
             page.current_task() for name, page in self._pages.items() if name != self.page_name
         ]
-        tasks.append(training_task((self.runs or {}).values()))
+        tasks.append(training_task((self.all_runs or {}).values(), self.title_of))
         self._sidebar.show_task(next(filter(None, tasks), None))
         self._pages[self.page_name].tick()

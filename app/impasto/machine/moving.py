@@ -52,6 +52,14 @@ def whereabouts(what: Movable) -> Whereabouts:
     return Whereabouts(folder, place.folder is None, is_missing, left_behind)
 
 
+def model_sizes() -> dict[str, int]:
+    """Return the bytes of each downloaded model that a move would take, by its hub id."""
+    return {
+        storage.hub_id_of(each): sum(file.stat().st_size for file in storage.files_of(each))
+        for each in _repositories(storage.models_folder())
+    }
+
+
 def destination(what: Movable, chosen: Path | None) -> Path:
     """Return the folder to move to: one of Impasto's own in `chosen`, or else the usual one."""
     if chosen is None:

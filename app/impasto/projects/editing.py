@@ -14,7 +14,7 @@ from impasto.settings.values import as_list
 from impasto_system.errors import ImpastoError
 
 
-def relink_runs(project: Project, old: str, new: Path) -> None:
+def relink_runs(project: Project | None, old: str, new: Path) -> None:
     """Tell the project's runs where something that they miss has moved to."""
     for run in runs_of(project):
         # One that cannot follow asks for the new place when it is resumed.

@@ -98,7 +98,7 @@ class Cache:
             raise Refused(
                 f"Caching {what} needs {size / 2**20:,.0f} MiB in {cache_folder()}, and "
                 f"{free / 2**20:,.0f} MiB are free.",
-                "Free some space on that drive, or set IMPASTO_HOME to a folder on a larger one.",
+                "Free some space on that drive, or move the cache folder to a larger one.",
                 action("free what earlier runs cached", "cache clear"),
             )
 

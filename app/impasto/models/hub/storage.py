@@ -38,6 +38,10 @@ def repository_name(hub_id: str) -> str:
     return f"models--{hub_id.replace('/', '--')}"
 
 
+def hub_id_of(repository: Path) -> str:
+    return repository.name.removeprefix("models--").replace("--", "/")
+
+
 @cache
 def pinned_revisions() -> dict[str, str]:
     """Return the commit to download of each Hugging Face id that has one."""

@@ -28,9 +28,11 @@ class RunList(ScrollingCanvas):
         parent: tk.Misc,
         choose: Callable[[RunFolder], None],
         menu: Callable[[RunSummary], MenuItems],
+        title_of: Callable[[RunFolder], str],
     ) -> None:
         super().__init__(parent)
         self._choose, self._menu, self._row_height = choose, menu, look.px(66)
+        self._title_of = title_of
         self._tiles, self._while_empty = Tiles(self), ""
         self._runs: list[RunSummary] = []
         self._chosen: RunFolder | None = None
@@ -75,7 +77,9 @@ class RunList(ScrollingCanvas):
             initial = summary.run.path.name[:1].upper()
             self.write(look.s + side / 2, top + side / 2, initial, "heading", anchor="center")
         room = self.width - left - look.s
-        self.write(left, y + look.px(7), summary.run.path.name, "strong", room, fill=colours.text)
+        self.write(
+            left, y + look.px(7), self._title_of(summary.run), "strong", room, fill=colours.text
+        )
         status, colour = words.STATUS[state.status], status_colour(state.status)
         if summary.total and state.step and state.status != "finished":
             status += f" · {100 * state.step // summary.total} %"

@@ -1,32 +1,35 @@
 """The System page."""
 
 import tkinter as tk
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from impasto import __version__
-from impasto.dataset.editing import journal
-from impasto.gui import desktop, words
-from impasto.gui.jobs import SingleJob, jobs
+from impasto.gui import desktop
+from impasto.gui.jobs import SingleJob
 from impasto.gui.pages.system.health import Health
+from impasto.gui.pages.system.storage import Storage
 from impasto.gui.shell import Page, Task
 from impasto.gui.state.preferences import Theme
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Bar, Button, Buttons, Field, MenuButton, MenuItems, Tabs
-from impasto.gui.widgets.dialogs import ask_folder, confirm
-from impasto.gui.widgets.layout import Box, at_right, fill, in_grid, on_key, show_if, stack, stretch
+from impasto.gui.widgets.controls import Bar, Button, Field, MenuButton, MenuItems, Tabs
+from impasto.gui.widgets.dialogs import confirm
+from impasto.gui.widgets.layout import (
+    Box,
+    at_left,
+    at_right,
+    fill,
+    in_grid,
+    on_key,
+    show_if,
+    stack,
+    stretch,
+)
+from impasto.gui.widgets.menus import Item
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Card, Header, Text, footnote, hint
-from impasto.machine import cache
-from impasto.models.hub import storage, token
-from impasto.runs import history
-from impasto.runs.folder import RunFolder
-from impasto.runs.phrases import size
+from impasto.models.hub import token
 from impasto_backends.monitor import Monitor, Snapshot
 from impasto_system.errors import ImpastoError
-from impasto_system.home import cache_folder
-from impasto_system.text import counted
 
 _THEMES: dict[Theme, str] = {"system": "As the desktop", "dark": "Dark", "light": "Light"}
 _SCALES = (100, 125, 150, 175, 200, 250, 300)
@@ -48,64 +51,37 @@ class SystemPage(Page):
         left = in_grid(Box(columns), 0, 0, "new", padx=(0, look.px(6)))
         right = in_grid(Box(columns), 0, 1, "new", padx=(look.px(6), 0))
         self._health = stack(Health(left, self.shell), below=look.m)
-        folders, preferences = stack(Card(left, "Folders")).body, self.shell.preferences
-        self._folders = [
-            FolderRow(folders, "Runs", preferences.folder_for_runs, {"Change": self._move_runs}),
-            FolderRow(folders, "Models", storage.models_folder, {}),
-            FolderRow(folders, "Cache", cache_folder, {"Clear": self._clear_cache}),
-            FolderRow(folders, "Undo history", journal.histories_folder, {"Delete": self._forget}),
-        ]
-        stack(TokenCard(right), below=look.m)
-        appearance = stack(Card(right, "Appearance")).body
-        self._themes: Tabs[Theme] = stack(
+        self._storage = stack(Storage(right, self.shell), below=look.m)
+        preferences = self.shell.preferences
+        appearance = stack(Card(left, "Appearance"), below=look.m).body
+        self._themes: Tabs[Theme] = at_left(
             Tabs(appearance, _THEMES, preferences.theme, self._set_theme, "plain")
         )
         percent = preferences.scale_percent
         title = f"Scale: {percent} %" if percent else "Scale: as the desktop"
-        stack(MenuButton(appearance, title, self._scales), look.m, wide=False)
+        at_right(MenuButton(appearance, title, self._scales))
+        stack(TokenCard(left))
 
     def shown(self) -> None:
         self._health.examine()
-        self._measure()
+        self._storage.measure()
 
     def tick(self) -> None:
         self._gauges.tick()
 
     def current_task(self) -> Task | None:
-        return self._health.task
+        return self._health.task or self._storage.task
 
     def may_close(self) -> bool:
-        return self._health.may_close()
-
-    def _measure(self, _: object = None) -> None:
-        for row in self._folders:
-            row.measure()
-
-    def _move_runs(self) -> None:
-        def found(runs: list[RunFolder]) -> None:
-            listed = f"Runs lists the {counted(len(runs), 'run')} in it. " if runs else ""
-            self.shell.tell(f"New runs go into {folder}.", f"{listed}Others stay where they are.")
-
-        if folder := ask_folder(self, "Choose the folder of runs"):
-            self.shell.preferences.runs_folder = folder
-            self.shell.remember()
-            jobs.run(self, lambda _: history.add_runs_in(folder), found)
-            self._measure()
-
-    def _clear_cache(self) -> None:
-        what = "Your pictures, models and runs stay. The next run takes longer to begin."
-        if confirm(self, "Clear the cache?", what, "Clear the cache"):
-            jobs.run(self, lambda _: cache.clear_cache(), self._measure)
-
-    def _forget(self) -> None:
-        what = "Your captions and masks stay as they are. Past changes cannot be undone then."
-        if confirm(self, "Delete the undo history?", what, "Delete it"):
-            jobs.run(self, lambda _: journal.forget_changes(), self._measure)
+        return self._health.may_close() and self._storage.may_close()
 
     def _scales(self) -> MenuItems:
         fitting = [percent for percent in _SCALES if percent <= 100 * desktop.largest_scale(self)]
         titles = {None: "As the desktop"} | {percent: f"{percent} %" for percent in fitting}
-        return [(title, partial(self._set_scale, percent)) for percent, title in titles.items()]
+        now = self.shell.preferences.scale_percent
+        return [
+            Item(t, partial(self._set_scale, p), is_checked=p == now) for p, t in titles.items()
+        ]
 
     def _set_theme(self, theme: Theme) -> None:
         preferences = self.shell.preferences
@@ -114,32 +90,6 @@ class SystemPage(Page):
 
     def _set_scale(self, percent: int | None) -> None:
         self.shell.restyle(self.shell.preferences.theme, percent)
-
-
-class FolderRow(Box):
-    """One of Impasto's folders, with its size and its buttons."""
-
-    def __init__(
-        self, parent: tk.Misc, title: str, locate: Callable[[], Path], buttons: Buttons
-    ) -> None:
-        super().__init__(parent)
-        self._title, self._locate, self._job = title, locate, SingleJob(self)
-        at_right(Button(self, "Open", lambda: desktop.show_folder(locate())))
-        for verb, command in buttons.items():
-            at_right(Button(self, verb, command, "quiet"), look.xs, look.xs)
-        self._heading = stack(Text(self, title, fit="shorten"))
-        self._place = stack(hint(self, fit="shorten"))
-        stack(self, look.xs, look.xs)
-
-    def measure(self) -> None:
-        """Show the path at once, and the size when it has been summed."""
-        folder = self._locate()
-        self._place.set(words.place(folder))
-        is_cache = self._locate is cache_folder
-        self._job.run(
-            lambda _: cache.cache_bytes() if is_cache else cache.folder_bytes(folder),
-            lambda count: self._heading.set(f"{self._title}: {size(count)}"),
-        )
 
 
 class TokenCard(Card):
