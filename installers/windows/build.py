@@ -111,9 +111,11 @@ def _texts_that_wheels_lack(work: Path) -> dict[str, list[str]]:
     uv("pip", "install", *FOR_WINDOWS, "--no-deps", "--target", work / "lgpl", "pygithub==2.5.0")
     runtimes = fetch_conda_packages("mingw", "libgcc", "libwinpthread")
     lenders = [*licences.wheels_in(work / "lgpl"), *licences.conda_packages_in(runtimes)]
+    tkdnd = licences.read_text(work / "site/tkinterdnd2/tkdnd/win-x64/tkdnd.tcl")
     return {
         "nvidia-ml-py": [licences.read_text(work / "site/pynvml.py").partition("\n\n")[0]],
         "pi-heif": [text for lender in lenders for text in lender.texts],
+        "tkinterdnd2": [tkdnd.partition("\n\n")[0]],
         "tokenizers": [licences.read_text(ROOT / "LICENSE")],
     }
 

@@ -11,12 +11,19 @@ from PyInstaller.utils.win32 import versioninfo
 HERE, SITE = Path(SPECPATH), Path("site").absolute()
 WHEEL = next(Path("wheel").absolute().glob("*.whl"))
 VERSION = Version(importlib.metadata.version("impasto"))
+ROOT = HERE.parents[1]
+# What Help shows, each file with its folder in the bundle.
+MANUAL = [
+    (file, str(file.parent.relative_to(ROOT)))
+    for pattern in ("README.md", "docs/*.md", "docs/screenshots/*.png")
+    for file in ROOT.glob(pattern)
+]
 
 # These run only in an engine's environment, which gets them from the wheel.
 ENGINE_ONLY = ["impasto.engine", "av", "onnx", "onnxruntime", "torch"]
 # Libraries import these only for features that Impasto does not use.
 UNUSED = """
-    uv PyInstaller setuptools pip fsspec pygments markdown_it sqlite3 unittest doctest pdb pydoc
+    uv PyInstaller setuptools pip fsspec pygments sqlite3 unittest doctest pdb pydoc
     pydoc_data xmlrpc numpy.f2py numpy.testing pydantic.v1 pydantic.mypy huggingface_hub.cli
     huggingface_hub.inference._client huggingface_hub.inference._generated
     huggingface_hub.inference._mcp huggingface_hub.inference._providers
@@ -31,6 +38,8 @@ LEFT_OUT = [
     "_tcl_data/tzdata/*",
     "_tcl_data/msgs/*",
     "_tk_data/images/*",
+    # For linking against tkdnd.
+    "*.lib",
     "*.py",
     "*.pyc",
     "*.DS_Store",
@@ -87,7 +96,7 @@ found = Analysis(
     hiddenimports=modules_of("impasto"),
     excludes=ENGINE_ONLY + UNUSED,
     binaries=[(next(SITE.glob("*/uv.exe")), ".")],
-    datas=[(SITE / "impasto_resources", "impasto_resources"), (WHEEL, "wheel")],
+    datas=[(SITE / "impasto_resources", "impasto_resources"), (WHEEL, "wheel"), *MANUAL],
 )
 # numpy loads its DLLs from their own folder, yet is given a second copy at the top.
 nested = {Path(name).name for name, _, _ in found.binaries if name.startswith("numpy.libs")}
@@ -111,7 +120,7 @@ programs = [
 COLLECT(*programs, binaries, datas, name="Impasto", upx=False)
 
 # Where everything came from, for the list of licences. A namespace package has no file.
-ours = (HERE / "entry.py", WHEEL, Path(workpath, "base_library.zip"))
+ours = (HERE / "entry.py", WHEEL, Path(workpath, "base_library.zip"), *dict(MANUAL))
 entries = (*found.scripts, *found.pure, *binaries, *datas)
 sources = [source for _, source, _ in entries if source != "-" and Path(source) not in ours]
 Path("sources.json").write_text(json.dumps(sources))

@@ -43,6 +43,7 @@ _CORRECTED = {
     "customtkinter": "MIT",
     "pi-heif": "BSD-3-Clause AND LGPL-3.0-or-later",
     "pyinstaller": "GPL-2.0-or-later WITH Bootloader-exception",
+    "tkinterdnd2": "MIT AND TCL",
     "tokenizers": "Apache-2.0",
 }
 

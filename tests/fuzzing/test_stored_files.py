@@ -5,6 +5,7 @@ import os
 import pytest
 
 from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, SPLIT_LISTS
+from impasto.gui.state import window_state
 from impasto.gui.state.preferences import load_preferences, preferences_file, save_preferences
 from impasto.machine.moving import whereabouts
 from impasto.models import library
@@ -97,6 +98,19 @@ def test_any_record_of_a_move(tmp_path):
 def test_deeply_nested_preferences_are_damaged():
     put(preferences_file(), DEEP)
     assert "was damaged" in load_preferences()[1]
+
+
+def test_any_window_state():
+    stored = {"format": 1, "frame": [10, 20, 900, 600], "scale": 1.5, "is_maximised": True}
+    stored |= {"page": "runs", "places": {"Open": "art"}, "thumbnail_size": 88, "sample_size": 90}
+
+    def read():
+        state = window_state.load_window_state()
+        assert all(len(str(place)) < 5000 for place in state.recent_places("Open"))
+        window_state.save_window_state(state)
+        assert window_state.load_window_state() == state
+
+    survives_in(window_state.window_state_file(), json_like(stored), read, share=0.3)
 
 
 def test_any_queue(tmp_path):

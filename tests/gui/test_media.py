@@ -97,7 +97,7 @@ def test_a_sample_clip_plays_and_opens(open_window, remember, pictures, model, t
     window = open_window(PATH=f"{tmp_path}:{os.environ['PATH']}")
     window.click("Runs")
     window.click("Clip")
-    window.see("Hold")
+    window.see("Pause clip")
     pane, levels = window.see(PICTURE), set()
 
     def has_played():
@@ -105,7 +105,7 @@ def test_a_sample_clip_plays_and_opens(open_window, remember, pictures, model, t
         return len(levels) > 2
 
     window.until(has_played, "three frames")
-    window.click("Hold")
+    window.click("Pause clip")
     window.see("Play")
     window.click("Open in a player")
     window.until(lambda: (tmp_path / "opened").exists() and (tmp_path / "opened").read_text())

@@ -28,7 +28,7 @@ def test_captioning_then_a_bulk_edit_that_is_undone_after_a_restart(
     folder = save_pictures(tmp_path / "data", a=(250, 0, 0), b=(200, 0, 0), c=(0, 0, 200))
     (folder / "b.txt").write_text("mine, red theme")
     (folder / "broken.jpg").write_bytes(b"<html></html>")
-    remember(folder, {"model.source": "sdxl", "data.trigger": "ohwx"})
+    remember(folder, {"model.source": "sdxl"})
     window = open_window()
     window.see("3 pictures in data")
     window.choose("Captions", "Write captions automatically…")
@@ -43,9 +43,11 @@ def test_captioning_then_a_bulk_edit_that_is_undone_after_a_restart(
     window.press("ctrl+a", "period", "5")
     window.click("Such as: .*")
     window.type("hatsune*")
+    window.click("Optional. It goes in front")
+    window.type("ohwx")
     window.click("Write captions")
     window.see("Wrote 2 captions, and kept 1.", seconds=90)
-    window.see("Running on the CPU .*")
+    window.see("Running on the CPU(?!.*Provider).*")
     window.see("Skipped broken.jpg: It is a web page.*")
     written = {"a": "ohwx, red theme", "b": "mine, red theme", "c": "ohwx, blue theme"}
     assert captions(folder) == written
@@ -68,6 +70,9 @@ def test_captioning_then_a_bulk_edit_that_is_undone_after_a_restart(
 
     window = open_window()
     window.see("mine, crimson")
+    window.click("Next: Train")
+    window.see("ohwx")
+    window.click("Data")
     window.click("Undo")
     window.see('Undo: Rename "red theme" to "crimson"')
     window.click("Undo it")

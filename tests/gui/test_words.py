@@ -27,7 +27,7 @@ def test_an_action_names_its_place_or_the_control_at_hand():
     resume, lower = action("go on", "resume", "run"), action("fit", "set", "data.resolution=512")
     error = ImpastoError("It broke.", "", resume, lower)
     assert words.advice(error, {"resume": "press Resume"}) == (
-        "To go on, press Resume. To fit, set data.resolution to 512 under Train, Advanced."
+        "To go on, press Resume. To fit, set Resolution to 512 under Train, Advanced."
     )
     assert words.advice(error).startswith("To go on, use Resume on the Runs page.")
 

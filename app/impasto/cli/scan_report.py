@@ -15,6 +15,7 @@ from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.text import listed
 
+_STYLES = {"problem": "red", "warning": "yellow"}
 _SHOWN_OF_A_KIND = 10
 
 
@@ -31,6 +32,7 @@ class ScanReport:
         health = [
             {
                 "kind": finding.kind,
+                "severity": finding.severity,
                 "paths": finding.paths_below(scan.root),
                 "problem": finding.problem,
                 "remedy": finding.remedy,
@@ -120,7 +122,8 @@ class ScanReport:
             alike = [finding for finding in self._findings if finding.kind == kind]
             out.print()
             for finding in alike[:_SHOWN_OF_A_KIND]:
-                out.print(finding.problem_with_names(finding.paths_below(self._scan.root)))
+                problem = finding.problem_with_names(finding.paths_below(self._scan.root))
+                out.print(problem, style=_STYLES.get(finding.severity))
             if len(alike) > _SHOWN_OF_A_KIND:
                 out.print(f"And {len(alike) - _SHOWN_OF_A_KIND:,} more such groups.")
             out.print(f"  {alike[0].remedy}", style="cyan")

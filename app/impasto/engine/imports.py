@@ -40,5 +40,5 @@ def import_module(name: str) -> ModuleType:
 def import_libraries(reporter: Reporter = SILENT) -> None:
     """Import all that a task needs. The backend must be active, but the device is not touched."""
     for name in _LIBRARIES:
-        reporter.progress("Starting PyTorch")
+        reporter.progress("Starting the engine")
         import_module(name)

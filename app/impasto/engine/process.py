@@ -125,7 +125,7 @@ class DeviceStart:
                 print(f"The probe's seconds: {times}")
             # The probe may have taught the backend a workaround.
             activate(self._backend, self._gpu)
-        reporter.progress("Starting PyTorch")
+        reporter.progress("Starting the engine")
         require_chosen_gpu()
         if capabilities.policy.compiles_on_first_use:
             reporter.notice(

@@ -1,5 +1,6 @@
 """Desktop integration for each OS: DPI scale, monitors, theme, and opening a folder or a clip."""
 
+import _tkinter
 import contextlib
 import ctypes
 import os
@@ -15,6 +16,7 @@ import darkdetect
 from impasto.gui.state.screens import Area
 from impasto_system.children import start_child
 from impasto_system.errors import ImpastoError, Refused
+from impasto_system.text import valid_unicode
 
 # Every control can be reached in a window of this size, at a scale of 100 %.
 LEAST_WIDTH, LEAST_HEIGHT = 900, 500
@@ -80,6 +82,15 @@ def floating_window(parent: tk.Misc, kind: str, colour: str) -> tk.Toplevel:
     return window
 
 
+def can_load_x11_extensions() -> bool:
+    """Return False if Tk holds a private copy of Xlib, as in uv's builds of Python for Linux.
+
+    An extension would call the system's Xlib on Tk's connection, which aborts the process.
+    """
+    library = getattr(_tkinter, "__file__", None)
+    return sys.platform != "linux" or hasattr(ctypes.CDLL(library), "XOpenDisplay")
+
+
 def prefers_light() -> bool:
     return bool(darkdetect.theme() == "Light")
 
@@ -92,6 +103,18 @@ def show_folder(folder: Path) -> None:
         raise ImpastoError(
             f"Could not open a file manager: {error.strerror}.", f"The folder is {folder}."
         ) from error
+
+
+def show_file(file: Path) -> None:
+    """Open the folder that holds a file."""
+    if not os.path.lexists(file):
+        raise Refused(f"{file} is no longer there.", "It was moved or deleted.")
+    show_folder(file.parent)
+
+
+def copy_text(widget: tk.Misc, text: str) -> None:
+    widget.clipboard_clear()
+    widget.clipboard_append(valid_unicode(text))
 
 
 def play_clip(file: Path) -> None:

@@ -1,4 +1,4 @@
-"""The message bar: one message at a time, whichever page is in front."""
+"""The message bar: one message at a time, floating over whichever page is in front."""
 
 import tkinter as tk
 from functools import partial
@@ -6,19 +6,22 @@ from functools import partial
 from impasto.gui.jobs import Timer
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Buttons, Command
-from impasto.gui.widgets.layout import Box, at_bottom, at_left
+from impasto.gui.widgets.layout import Box, at_left, fill
 from impasto.gui.widgets.text import Notice, Tone
 
 GOOD_NEWS_MS = 8000
+# At a scale of 100 %. The right of a page stays free: Start training is there.
+_WIDEST, _FREE_AT_RIGHT, _NARROWEST = 720, 400, 320
 
 
 class MessageBar(Box):
     def __init__(self, stage: tk.Widget) -> None:
         """`stage` is the frame that holds the pages."""
         super().__init__(stage.master)
-        at_bottom(self).pack_configure(before=stage)
+        self._stage = stage
         self._message: tuple[str, str] | None = None
         self._good_news = Timer(self, self.dismiss)
+        stage.bind("<Configure>", lambda _: self._place(), add=True)
 
     def tell(self, headline: str, more: str, tone: Tone, buttons: Buttons | None) -> None:
         def press(command: Command) -> None:
@@ -31,9 +34,9 @@ class MessageBar(Box):
         self.dismiss()
         self._message = headline, more
         closing = {title: partial(press, command) for title, command in (buttons or {}).items()}
-        notice = Notice(self, tone, headline, more, closing)
-        notice.pack(fill="x", padx=look.xl, pady=(0, look.l))
-        at_left(Button(notice.actions, "", self.dismiss, "quiet", "close"), look.s)
+        notice = fill(Notice(self, tone, headline, more, closing, floats=True))
+        at_left(Button(notice.actions, "", self.dismiss, "quiet", "close", "Dismiss"), look.s)
+        self._place()
         if tone == "good" and not buttons:
             self._good_news.restart(GOOD_NEWS_MS)
 
@@ -45,4 +48,11 @@ class MessageBar(Box):
     def dismiss(self) -> None:
         self._message = None
         self._good_news.cancel()
+        self.place_forget()
         self.clear()
+
+    def _place(self) -> None:
+        if self._message:
+            room = self._stage.winfo_width() - look.px(_FREE_AT_RIGHT)
+            width = max(look.px(_NARROWEST), min(look.px(_WIDEST), room))
+            self.place(in_=self._stage, x=-look.s, y=look.s, rely=1, anchor="sw", width=width)

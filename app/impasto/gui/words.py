@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from impasto.runs.phrases import size
 from impasto.runs.state import Status
+from impasto.settings.fields import with_labels
 from impasto_system.actions import Action, Kind
 from impasto_system.errors import ImpastoError
 
@@ -86,7 +87,7 @@ def advice(problem: Advised, at_hand: Mapping[Kind, str] | None = None) -> str:
         elif first in _OPTIONS:
             sentences.append(action.sentence(_OPTIONS[first]))
         elif way := WAYS.get(action.kind):
-            usual = way.instruction.format(first.replace("=", " to ", 1))
+            usual = way.instruction.format(with_labels(first.replace("=", " to ", 1)))
             sentences.append(action.sentence((at_hand or {}).get(action.kind, usual)))
     return " ".join(sentences).strip()
 

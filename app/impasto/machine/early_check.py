@@ -66,7 +66,7 @@ class EarlyCheck:
         """
 
         def relay() -> None:
-            reporter.progress(*self._relay.latest or ("Starting PyTorch",))
+            reporter.progress(*self._relay.latest or ("Starting the engine",))
 
         capabilities, probe = _wait_for(self._outcome, relay)
         probe.give_notices(reporter)

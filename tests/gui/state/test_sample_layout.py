@@ -26,3 +26,14 @@ def test_the_overview_holds_every_step(steps, columns):
     across, side = layout(steps, columns).overview(44)
     assert used_width(across, side, columns) <= 850
     assert math.ceil(steps / across) * (side + 30) <= 460
+
+
+@pytest.mark.parametrize("columns", [1, 2, 4, 12])
+def test_each_zoom_changes_the_size_and_full_rows_fill_the_width(columns):
+    view, widths = layout(40, columns), [44]
+    while widths[-1] < 1024:
+        across, width = view.sized(view.zoomed(widths[-1], 1.25, 44, 1024))
+        assert width > widths[-1]
+        assert used_width(across, width, columns) > 820
+        assert view.sized(view.zoomed(width, 0.8, 44, 1024))[1] < width or len(widths) == 1
+        widths.append(width)

@@ -98,7 +98,9 @@ class Driver:
         self.click_at(place.x, place.y, holding)
 
     def double_click(self, pattern: str) -> None:
-        place = self.see(pattern)
+        self.double_click_at(self.see(pattern))
+
+    def double_click_at(self, place: Shown) -> None:
         self._xdotool("mousemove", place.x, place.y, "click", "--repeat", 2, "--delay", 40, 1)
 
     def right_click(self, place: Shown) -> None:
@@ -111,6 +113,26 @@ class Driver:
     def drag(self, points: list[tuple[int, int]]) -> None:
         first, *others = (("mousemove", x, y, "sleep", 0.03) for x, y in points)
         self._xdotool(*first, "mousedown", 1, *(w for move in others for w in move), "mouseup", 1)
+
+    def drop(self, *paths: Path) -> None:
+        """Drag files from another program's window into the middle of this one."""
+        command = [sys.executable, WINDOW_SCRIPTS / "drag_source.py"]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=self._environment, **pipes) as source:
+            assert source.stdout is not None
+            try:
+                print(json.dumps(list(map(str, paths))), file=source.stdin, flush=True)
+                x, y = map(int, source.stdout.readline().split())
+                self._xdotool("mousemove", x, y, "mousedown", 1, "mousemove", x + 20, y)
+                source.stdout.readline()
+                # The target must have answered a move before the button is let go.
+                for step in range(4):
+                    self._xdotool("mousemove", 600 + step, 300, "sleep", 0.05)
+                    self.ask("facts")
+                self._xdotool("sleep", 0.2, "mouseup", 1)
+                assert source.stdout.readline().strip() == "ended"
+            finally:
+                source.kill()
 
     def choose(self, menu: str, item: str) -> None:
         self.click(menu)

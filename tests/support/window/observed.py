@@ -42,8 +42,12 @@ class Observer:
         return {
             "modules": sorted({name.partition(".")[0] for name in sys.modules}),
             "size": [self._root.winfo_width(), self._root.winfo_height()],
+            "place": [self._root.winfo_rootx(), self._root.winfo_rooty()],
             "background": tk.Misc.cget(self._root, "bg"),
         }
+
+    def clipboard(self) -> str:
+        return self._root.clipboard_get()
 
     def longest_block(self) -> list[float]:
         """Seconds on the clock, and of this thread's CPU, since it was last asked."""

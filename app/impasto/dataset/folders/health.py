@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from impasto.dataset.captions.text import folder_trigger, has_trigger
 from impasto.dataset.folders.duplicates import find_duplicates
@@ -33,6 +33,11 @@ Kind = Literal[
     Reason,
 ]
 
+# A problem harms what is learned, a warning may, and a note is about something that is not used.
+Severity = Literal["problem", "warning", "note"]
+
+_PROBLEMS: set[Kind] = {"exact_duplicates", "too_small", "no_caption", "maybe_damaged"}
+_NOTES: set[Kind] = {"first_frame_only", *get_args(Reason)}
 _BLURRY_EDGE = 4.0  # Edge width in pixels. Sharp photos have 1 to 2.
 _SMALL_SHARE = 0.8  # Of the resolution.
 _HEAVY_CROP = 0.2
@@ -47,7 +52,7 @@ _WORDING: dict[Kind, tuple[str, str]] = {
         _KEEP_ONE,
     ),
     "blurry": (
-        "with no sharp edge (out of focus, shaken or enlarged)",
+        "with blur (out of focus, shaken or enlarged)",
         "Leave out or replace those that are not soft on purpose, or the blur is learned too.",
     ),
     "too_small": (
@@ -61,15 +66,15 @@ _WORDING: dict[Kind, tuple[str, str]] = {
     "no_caption": ("with no caption", "Put a text file beside each: {}."),
     "same_caption": (
         "with the same caption",
-        "Say what differs between them, such as pose and setting, so that a prompt can ask.",
+        "Caption what differs, such as pose and setting, so that prompts can control it.",
     ),
     "no_trigger": (
         "whose caption lacks the trigger word",
-        "Training puts it first. Look for a misspelt one, or write [trigger] where it belongs.",
+        "Training puts it first. Check its spelling, or write [trigger] where it belongs.",
     ),
     "dominant_repeats": (
         "repeated by the number in a folder's name, to {:.0%} of an epoch",
-        "If that number does not mean repeats, rename the folder or turn off its name_repeats.",
+        "If that number does not mean repeats, rename the folder or turn this off in its options.",
     ),
     "maybe_damaged": (
         "with stray bytes, which may be damage",
@@ -101,7 +106,7 @@ _WORDING: dict[Kind, tuple[str, str]] = {
     ),
     "unused_caption": (
         "not used as a caption, having another ending than the one that is read",
-        "Save each as cat.txt for cat.jpg, or name their ending as the folder's caption_extension.",
+        "Save each as cat.txt for cat.jpg, or give their ending in the folder's options.",
     ),
     "unused_sidecar": (
         "not read, since the picture has a caption elsewhere",
@@ -123,6 +128,10 @@ class Finding:
     quotation: str = ""  # For "same_caption", the shared caption.
     advice: str
     actions: tuple[Action, ...] = ()
+
+    @property
+    def severity(self) -> Severity:
+        return "problem" if self.kind in _PROBLEMS else "note" if self.kind in _NOTES else "warning"
 
     @property
     def problem(self) -> str:

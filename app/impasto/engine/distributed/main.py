@@ -87,7 +87,7 @@ class _RankProcess:
         rank, link = self._rank, self._link
         reporter: Reporter = link or SILENT
         activate(rank.backend, rank.gpu)
-        reporter.progress("Starting PyTorch")
+        reporter.progress("Starting the engine")
         from impasto.engine.distributed import communication
 
         meeting = ThreadPoolExecutor(1).submit(communication.connect, self._attempt)

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ import psutil
 from impasto_system.errors import Refused
 
 _MOUNTED_UNDER = ("/media/", "/run/media/", "/mnt/")
+_MOST_RECENT = 4
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ def typed_path(text: str, folder: Path) -> Path:
     return Path(os.path.normpath(folder / os.path.expanduser(text)))  # noqa: PTH111
 
 
-def places() -> list[tuple[str, Path]]:
+def places(recent: Iterable[Path]) -> list[tuple[str, Path, str]]:
+    """List the shortcuts of the file browser, each with its title, its folder and its icon."""
     usual = (
         platformdirs.user_pictures_path(),
         platformdirs.user_downloads_path(),
@@ -78,5 +82,10 @@ def places() -> list[tuple[str, Path]]:
     own = [folder for folder in usual if folder != Path.home() and is_folder(folder)]
     mounts = sorted({each.mountpoint for each in psutil.disk_partitions(all=True)})
     drives = [Path(mount) for mount in mounts if mount.startswith(_MOUNTED_UNDER)]
-    named = [(folder.name, folder) for folder in own + drives]
-    return [("Home", Path.home()), *named, ("Computer", Path("/"))]
+    others = (f for f in recent if f.name and f not in (Path.home(), *own, *drives))
+    return [
+        ("Home", Path.home(), "folder"),
+        *((folder.name, folder, "folder") for folder in own + drives),
+        ("Computer", Path("/"), "system"),
+        *((each.name, each, "clock") for each in islice(filter(is_folder, others), _MOST_RECENT)),
+    ]

@@ -14,13 +14,14 @@ from impasto.dataset.editing.picture_lists import SplitChoice
 from impasto.dataset.editing.tags import has_tag, tag_counts
 from impasto.dataset.examples.split import Groups, choose_split, ranked_groups
 from impasto.dataset.folders.framings import Framings, resolution_of
-from impasto.dataset.folders.health import Finding, Kind
+from impasto.dataset.folders.health import Finding, Kind, Severity
 from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.reading import USUAL_RESOLUTION, DatasetPreview
 from impasto.dataset.folders.scan import LEFT_OUT, Item, MediaFile, Scan, scan_folder
 from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import counted_media
 from impasto.dataset.media.pictures import Size
+from impasto.gui.state.window_state import Order
 from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.form import FolderForm, SettingsForm
 from impasto.settings.overrides import BadSetting, build_settings
@@ -88,6 +89,7 @@ class Entry(MediaFile):
 class Concern(NamedTuple):
     """All of the health check's findings of one kind."""
 
+    severity: Severity
     problem: str
     advice: str
     actions: tuple[Action, ...]
@@ -101,7 +103,7 @@ class Gallery:
     family: str | None = None
     entries: list[Entry] = field(default_factory=list)
     framings: Framings = field(default_factory=Framings)
-    buckets: dict[Size, int] = field(default_factory=dict)  # Picture counts, from tall to wide.
+    buckets: dict[Size, int] = field(default_factory=dict)  # Picture counts, the largest first.
     notices: list[str | ImpastoError] = field(default_factory=list)
     triggers: dict[str, str] = field(default_factory=dict)  # By root.
     # `tags` and `concerns` date from the scan, and do not follow later edits.
@@ -129,6 +131,25 @@ class Gallery:
         for word in search.lower().split():
             found = [i for i in found if word in f"{entries[i].path} {entries[i].caption}".lower()]
         return found
+
+    def in_order(self, indices: list[int], order: Order) -> list[int]:
+        """Sort entries so that those most in need of a look come first, and skipped ones last."""
+
+        def rank(index: int) -> tuple[bool, float]:
+            entry = self.entries[index]
+            if entry.size is None:
+                return True, 0
+            (width, height), framing = entry.size, self.framings.of(entry)
+            cut = framing.share_cut_off if framing and not entry.problem else 0
+            measures = {"resolution": width * height, "shape": width / height, "crop": -cut}
+            return False, (measures | {"caption": len(entry.caption)})[order]
+
+        return indices if order == "name" else sorted(indices, key=rank)
+
+    def trained_shape(self, entry: Entry) -> Size | None:
+        """Return the shape that training cuts a picture to, or its own if it is not trained on."""
+        framing = None if entry.problem else self.framings.of(entry)
+        return framing.bucket if framing else entry.size
 
     def index_of(self, key: Key) -> int | None:
         return next((i for i, entry in enumerate(self.entries) if entry.key == key), None)
@@ -175,7 +196,7 @@ class Gallery:
             return "Always trained on, by your choice."
         if entry.split_choice == "hold_out":
             if self.validation_pictures == 0:
-                return "Chosen to be held out, but trained on while validation.pictures is 0."
+                return "Chosen to be held out, but trained on while validation is off."
             return "Held out of training, by your choice."
         if not self.is_held_out(entry):
             return "Trained on."
@@ -238,7 +259,7 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
     gallery.framings, findings = survey.assess(scans)
     usable = [entry for entry in gallery.entries if not entry.problem]
     counts = Counter(framing.bucket for framing in map(gallery.framings.of, usable) if framing)
-    gallery.buckets = {b: counts[b] for b in sorted(counts, key=lambda b: (b[0] / b[1], b))}
+    gallery.buckets = {b: counts[b] for b in sorted(counts, key=lambda b: (-counts[b], b))}
     gallery.tags = tag_counts(entry.caption for entry in usable)
     gallery.concerns = _concerns(findings, gallery.entries)
     own = [item for scan in scans if not scan.folder.regularisation for item in scan.usable]
@@ -292,7 +313,8 @@ def _shaping_options(folder: FolderForm) -> dict[str, str]:
 def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Concern]:
     index_of = {entry.file: index for index, entry in enumerate(entries)}
     concerns = {}
-    for kind in dict.fromkeys(finding.kind for finding in findings):
+    worst_first = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+    for kind in dict.fromkeys(finding.kind for finding in worst_first):
         first, *more = alike = [finding for finding in findings if finding.kind == kind]
         if kind in get_args(Reason):  # These files are not in the gallery, so they are named here.
             groups, problem = [], first.problem_with_names([file.name for file in first.files])
@@ -305,7 +327,7 @@ def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Conce
         are_copies = kind in ("exact_duplicates", "near_duplicates")
         copies = {copy: kept for kept, *others in groups if are_copies for copy in others}
         concerns[kind] = Concern(
-            problem, first.advice, first.actions, pictures=pictures, copies=copies
+            first.severity, problem, first.advice, first.actions, pictures=pictures, copies=copies
         )
     return concerns
 

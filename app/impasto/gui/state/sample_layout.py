@@ -39,6 +39,23 @@ class SampleLayout:
         across = max(counts, key=lambda n: (widths[n], n))
         return across, max(least, widths[across])
 
+    def sized(self, wanted: int) -> tuple[int, int]:
+        """Return the same for tiles at least `wanted` wide. They grow to fill their row."""
+        fitting = (self.width + self.strip_gap) // (
+            self.columns * (wanted + self.tile_gap) - self.tile_gap + self.strip_gap
+        )
+        if not 0 < fitting <= self.steps:
+            return max(1, min(fitting, self.steps)), wanted
+        return fitting, self._fitting_across(fitting)
+
+    def zoomed(self, width: int, factor: float, least: int, most: int) -> int:
+        """Return a `wanted` that makes tiles of `width` larger or smaller, as far as it can go."""
+        wanted = width
+        while least < (wanted := round(wanted * factor)) < most:
+            if abs(self.sized(wanted)[1] / width - 1) > 0.1:
+                break
+        return max(least, min(wanted, most))
+
     def _fitting_across(self, strips: int) -> int:
         strip = (self.width + self.strip_gap) // strips - self.strip_gap
         return (strip + self.tile_gap) // self.columns - self.tile_gap

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from impasto.gui import words
 from impasto.gui.state import browsing
 from impasto.gui.state.browsing import Wanted
+from impasto.gui.state.window_state import window_state
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, Kind, Lines
 from impasto.gui.widgets.files import FileBrowser
@@ -70,6 +71,7 @@ class Dialog(tk.Toplevel):
             kind = "plain"
         at_right(Button(row, dismiss, self.cancel, "quiet"))
         on_key(self, "<Escape>", self.cancel)
+        on_key(self, "<Control-q>", self._close_program)
         self.protocol("WM_DELETE_WINDOW", self.cancel)
 
         def enter(event: tk.Event) -> None:
@@ -110,6 +112,9 @@ class Dialog(tk.Toplevel):
 
     def cancel(self) -> None:
         self.destroy()
+
+    def _close_program(self) -> None:
+        self.tk.call("after", 0, self.tk.call("wm", "protocol", ".", "WM_DELETE_WINDOW"))
 
 
 class Rows(Box):
@@ -180,10 +185,16 @@ def ask_new_file(parent: tk.Misc, title: str, name: str, start: Path | None = No
 
 
 def _ask_path(parent: tk.Misc, title: str, wanted: Wanted, start: Path | None) -> Path | None:
-    start = start.absolute() if start and browsing.is_folder(start) else Path.home()
-    if sys.platform in ("win32", "darwin"):
-        return _ask_the_system(parent.winfo_toplevel(), title, wanted, start)
+    """Ask for a path, beginning at `start`, or else where this dialog or another last ended."""
+    known = [start.absolute()] if start else []
+    start = next(filter(browsing.is_folder, known + window_state().recent_places(title)), None)
+    ask = _ask_the_system if sys.platform in ("win32", "darwin") else _ask_ourselves
+    if path := ask(parent.winfo_toplevel(), title, wanted, start or Path.home()):
+        window_state().note_place(title, path.parent)
+    return path
 
+
+def _ask_ourselves(parent: tk.Misc, title: str, wanted: Wanted, start: Path) -> Path | None:
     def take() -> Path | Literal[False]:
         if not wanted.is_folder and browsing.is_folder(browser.path):
             browser.go_to(browser.path)

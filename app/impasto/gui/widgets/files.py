@@ -7,6 +7,7 @@ from pathlib import Path
 
 from impasto.gui.state import browsing
 from impasto.gui.state.browsing import Listed, Wanted
+from impasto.gui.state.window_state import window_state
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Checkbox, Field
 from impasto.gui.widgets.drawing import RowList
@@ -37,13 +38,13 @@ class FileBrowser(Box):
         self._wanted, self._accept, self._new_name = wanted, accept, wanted.new_name
         self.columnconfigure(1, weight=1, minsize=look.px(520))
         self.rowconfigure(1, minsize=min(look.px(308), self.winfo_screenheight() * 2 // 5))
-        up = Button(self, "Up", self._go_up, "quiet", "up", compound="left", anchor="w")
+        up = Button(self, "Up", self._go_up, "bare", "up", anchor="w")
         in_grid(up, 0, 0, "ew", padx=(0, look.m))
         self.field = in_grid(Field(self, changed=self._typed), 0, 1, "ew")
-        places = in_grid(ScrollArea(self, width=look.px(150)), 1, pady=look.s).body
-        for title, folder in browsing.places():
-            title = look.shortened(title, "strong", look.px(110))
-            stack(Button(places, title, partial(self.go_to, folder), "quiet", anchor="w"))
+        places = in_grid(ScrollArea(self, width=look.px(160)), 1, pady=look.s).body
+        for title, folder, icon in browsing.places(window_state().recent_places()):
+            title, go = look.shortened(title, "strong", look.px(96)), partial(self.go_to, folder)
+            stack(Button(places, title, go, "bare", icon, str(folder), anchor="w"))
         self._list = in_grid(FileList(self, self._pick), 1, 1, pady=look.s)
         self._hidden = in_grid(Checkbox(self, "Show hidden files", self._read), 2, 1, "w")
         canvas = self._list.canvas

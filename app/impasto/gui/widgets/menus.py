@@ -94,7 +94,8 @@ class _Menu(tk.Frame):
         # The window's own keys, such as a dialog's Escape, must not act meanwhile.
         self.bindtags((str(self),))
         self.bind("<Key>", self.press)
-        self.bind("<Button>", lambda _: self.close())
+        # It closes as the click ends, or a button under the pointer would take the release.
+        self.bind("<Button>", lambda _: self.bind("<ButtonRelease>", lambda _: self.close()))
         self.place(x=-1, y=-1)
         self.update_idletasks()
         self.grab_set()

@@ -14,7 +14,8 @@ from impasto.gui.style import look, rounded
 from impasto.gui.widgets.drawing import Drawing
 
 _SECONDS_PER_BATCH = 0.06
-_MOST_PER_BATCH = 12
+_MOST_PER_BATCH = 32
+_DIMMING = 0.7
 _KEPT_PIXELS, _KEPT_SCREENS = 2_500_000, 4
 
 
@@ -23,6 +24,9 @@ class Tile(NamedTuple):
     # Anything that changes when the file does.
     version: Hashable
     size: Size
+    # If given, the picture is cut to this shape and shown whole on a card. Else it fills the tile.
+    shape: Size | None = None
+    is_dimmed: bool = False
 
 
 def resized(picture: Image.Image, box: Size, cover: bool) -> Image.Image:
@@ -31,10 +35,23 @@ def resized(picture: Image.Image, box: Size, cover: bool) -> Image.Image:
     method = Image.Resampling.NEAREST if is_tiny else Image.Resampling.LANCZOS
     if cover:
         return ImageOps.fit(picture, box, method)
-    scale = min(box[0] / picture.width, box[1] / picture.height)
-    return picture.resize(
-        (max(1, round(picture.width * scale)), max(1, round(picture.height * scale))), method
+    return picture.resize(_fitted(picture.size, box), method)
+
+
+def thumbnail(tile: Tile, card: str) -> Image.Image:
+    size = _fitted(tile.shape, tile.size) if tile.shape else tile.size
+    picture, whole = (
+        resized(read_picture(tile.file, size), size, True),
+        Image.new("RGB", tile.size, card),
     )
+    shown = whole.copy()
+    shown.paste(picture, ((whole.width - size[0]) // 2, (whole.height - size[1]) // 2))
+    return Image.blend(shown, whole, _DIMMING) if tile.is_dimmed else shown
+
+
+def _fitted(shape: Size, box: Size) -> Size:
+    scale = min(box[0] / shape[0], box[1] / shape[1])
+    return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
 class Tiles:
@@ -67,7 +84,7 @@ class Tiles:
         pictures: dict[Tile, Image.Image | None] = {}
         for tile in tiles:
             try:
-                picture = resized(read_picture(tile.file, tile.size), tile.size, cover=True)
+                picture = thumbnail(tile, look.colours.card)
                 pictures[tile] = rounded(picture, look.radius, self._behind)
             except UnusablePicture:
                 pictures[tile] = None

@@ -76,11 +76,18 @@ class Card(Box):
     """A rounded panel. Its children go into `body`."""
 
     def __init__(
-        self, parent: tk.Misc, title: str = "", colour: str | None = None, pad: int | None = None
+        self,
+        parent: tk.Misc,
+        title: str = "",
+        colour: str | None = None,
+        pad: int | None = None,
+        outline: str | None = None,
     ) -> None:
         super().__init__(parent)
         colour, pad = colour or look.colours.card, pad or look.l
         surface = ctk.CTkFrame(self, 1, 1, corner_radius=look.px(10), fg_color=colour)
+        if outline:
+            surface.configure(border_width=look.px(1), border_color=outline)
         surface.place(relwidth=1, relheight=1)
         self.body = fill(Box(self, colour), padx=pad, pady=pad)
         if title:
@@ -97,14 +104,16 @@ class Notice(Card):
         headline: str,
         more: str = "",
         buttons: Buttons | None = None,
+        floats: bool = False,
     ) -> None:
         colours = look.colours
-        ink, paper = {
-            "note": (colours.accent_text, colours.accent_soft),
-            "good": (colours.good, colours.good_soft),
-            "bad": (colours.bad, colours.bad_soft),
+        ink, paper, icon = {
+            "note": (colours.accent_text, colours.accent_soft, "info"),
+            "good": (colours.good, colours.good_soft, "done"),
+            "bad": (colours.bad, colours.bad_soft, "error"),
         }[tone]
-        super().__init__(parent, colour=paper, pad=look.m)
+        super().__init__(parent, colour=paper, pad=look.m, outline=ink if floats else None)
+        at_left(tk.Label(self.body, image=look.icon(icon, ink), bg=paper, bd=0), after=look.m)
         self.actions = at_right(Box(self.body))
         for title, command in (buttons or {}).items():
             at_left(Button(self.actions, title, command), look.s)

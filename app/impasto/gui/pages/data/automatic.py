@@ -1,5 +1,6 @@
 """Automatic captions and masks: the options dialogs, and the progress of their jobs."""
 
+import re
 import tkinter as tk
 from collections.abc import Callable
 from functools import partial
@@ -33,6 +34,8 @@ from impasto_system.errors import Refused
 from impasto_system.text import counted
 
 _POLL_MS = 300
+# onnxruntime's names for devices, such as CPUExecutionProvider, mean nothing to an artist.
+_PROVIDER = re.compile(r" \(\w+ExecutionProvider\)|ExecutionProvider")
 _CAPTIONERS: dict[Captioner, str] = {"prose": "Sentences", "tags": "Tags"}
 _LENGTHS: dict[Length, str] = {"short": "Short", "detailed": "Detailed"}
 _MODES: dict[Mode, str] = {
@@ -136,7 +139,7 @@ def _score(text: str) -> float:
 
 
 def ask_captions(form: Form, last: CaptionRequest | None, trigger: str) -> list[Request]:
-    last = last or CaptionRequest(folder=Path(), trigger=trigger)
+    last = (last or CaptionRequest(folder=Path())).model_copy(update={"trigger": trigger})
     return _requests(form, "Write captions", CaptionQuestions(form, last).answer)
 
 
@@ -197,7 +200,8 @@ class Follower:
         lines = [each.provider_line for each in so_far if each.provider_line]
         known = {*skipped, *lines[-1:]}
         notes = [note for each in so_far for note in each.notices if note not in known]
-        self._activity.report(lines[-1] if lines else "", skipped, notes)
+        line, *notes = (_PROVIDER.sub("", text) for text in (lines[-1] if lines else "", *notes))
+        self._activity.report(line, skipped, notes)
         if status.outcome == "finished" and self._waiting and not self._is_cancelled:
             self._finished, self._told = so_far, 0
             self._job = start_job(self._waiting.pop(0))

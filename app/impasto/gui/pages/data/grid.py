@@ -8,12 +8,11 @@ from typing import Any
 
 from impasto.dataset.media.pictures import Size
 from impasto.gui.state.gallery import Entry, Gallery, Selection
+from impasto.gui.state.window_state import window_state
 from impasto.gui.style import look
 from impasto.gui.widgets.drawing import Drawing, ScrollingCanvas
 from impasto.gui.widgets.pictures import Tile, Tiles
 from impasto.gui.widgets.scrolling import CONTROL, SHIFT
-
-_SMALLEST_CELL = 128
 
 
 class PictureGrid(ScrollingCanvas):
@@ -86,7 +85,7 @@ class PictureGrid(ScrollingCanvas):
 
     def _cells(self) -> tuple[int, int, int]:
         """Return the number of columns, and the width and the height of a cell."""
-        columns = max(1, self.width // look.px(_SMALLEST_CELL))
+        columns = max(1, self.width // look.px(window_state().thumbnail_size))
         width = max(look.px(64), self.width // columns // 2 * 2)
         return columns, width, width + look.px(20)
 
@@ -94,8 +93,9 @@ class PictureGrid(ScrollingCanvas):
         entry, colours, inset = self.gallery.entries[index], look.colours, look.px(5)
         side = cell - 2 * inset
         if entry.size:
-            tile = self._tiles.get(Tile(entry.file, entry.digest, (side, side)))
-            self.paste(x + inset, y + inset, tile)
+            shape = self.gallery.trained_shape(entry)
+            tile = Tile(entry.file, entry.digest, (side, side), shape, bool(entry.problem))
+            self.paste(x + inset, y + inset, self._tiles.get(tile))
         else:
             self.paste(x + inset, y + inset, look.plate((side, side), colours.bad_soft, self.paper))
             cross = look.icon("close", colours.bad, 28)
@@ -106,7 +106,8 @@ class PictureGrid(ScrollingCanvas):
         top, bottom = y + 2 * inset, y + cell - 2 * inset - look.px(20)
         copy = "Copy" if index in self._copies and not entry.problem else ""
         mask = "Mask" if entry.mask and not entry.problem else ""
-        self.badge(left, top, self._side_of_split(entry))
+        if side >= look.px(112) or not (entry.left_out or copy):
+            self.badge(left, top, self._side_of_split(entry))
         self.badge(right, top, "Left out" if entry.left_out else copy, ends_at_x=True)
         self.badge(left, bottom, _kind(entry))
         self.badge(right, bottom, mask, ends_at_x=True)
@@ -135,10 +136,30 @@ class PictureGrid(ScrollingCanvas):
         # This badge is too wide to fit beside the "Copy" badge.
         return "Always trained" if is_always_trained and not self._copies else ""
 
-    def on_click(self, event: tk.Event) -> None:
+    def resize_cells(self, size: int) -> None:
+        window_state().thumbnail_size = size
+        columns, _, height = self._cells()
+        self.scroll_to((self._selection.current or 0) // columns * height)
+
+    def position_at(self, event: tk.Event) -> int | None:
         columns, width, height = self._cells()
         position = (event.y + self.top) // height * columns + event.x // width
-        if event.x // width < columns and position < len(self._shown):
+        return position if event.x // width < columns and position < len(self._shown) else None
+
+    def select_for_menu(self, event: tk.Event) -> bool:
+        """Make the picture under a right click the current one, and return whether there is one."""
+        if (position := self.position_at(event)) is None:
+            return False
+        self.canvas.focus_set()
+        if position in self._selection.chosen:
+            self._selection.current = position
+        else:
+            self._move_to(position)
+        self._changed()
+        return True
+
+    def on_click(self, event: tk.Event) -> None:
+        if (position := self.position_at(event)) is not None:
             keys = int(event.state)
             self._move_to(position, bool(keys & SHIFT), bool(keys & CONTROL))
             self._changed()
@@ -158,7 +179,7 @@ class PictureGrid(ScrollingCanvas):
 def _kind(entry: Entry) -> str:
     if entry.timing:
         return f"{entry.timing.seconds:.1f} s"
-    return "Pair" if entry.before else "Prior" if entry.is_prior else ""
+    return "Pair" if entry.before else "Class" if entry.is_prior else ""
 
 
 class Histogram(Drawing):

@@ -24,6 +24,7 @@ from impasto.gui.widgets.drawing import Drawing
 from impasto.gui.widgets.layout import Box, at_left, at_right, in_grid, show_if, stretch
 from impasto.gui.widgets.pictures import resized
 from impasto.gui.widgets.text import Card, Problem, Text, hint
+from impasto.settings.fields import with_labels
 from impasto_system.errors import ImpastoError
 
 _BY = "\N{MULTIPLICATION SIGN}"
@@ -70,7 +71,7 @@ class Inspector(Card):
         self._tools, body, gap = tools, self.body, (look.s, 0)
         body.columnconfigure(0, weight=1)
         body.rowconfigure(0, weight=1)
-        self._preview = in_grid(Preview(body), 0)
+        self.preview = in_grid(Preview(body), 0)
         self._title = in_grid(Text(body, "", "strong", fit="shorten"), 1, pady=(look.m, 0))
         self._facts = in_grid(hint(body), 2, pady=(look.xs, 0))
         self._split = in_grid(Box(body), 3, pady=(look.xs, 0))
@@ -80,27 +81,25 @@ class Inspector(Card):
         self.editor = in_grid(CaptionEditor(body, shell, saved), 5, pady=gap)
         self._share_button = in_grid(Button(body, "", self._share), 6, pady=gap)
         row = in_grid(Box(body), 7, pady=gap)
-        self._paint = at_left(Button(row, "Paint mask", tools.paint))
+        self._paint = at_left(Button(row, "Paint mask", tools.paint, icon="mask"))
         self._leave_out = at_right(Button(row, "Leave out", tools.leave_out_or_bring_back))
 
     def show(self, gallery: Gallery, entry: Entry | None) -> None:
         usable = entry if entry and not entry.problem else None
         framing = gallery.framings.of(usable) if usable else None
-        self._preview.show(entry, framing)
+        self.preview.show(entry, framing)
         self._title.set(entry.path if entry else "No picture is selected")
-        self._facts.set(_facts(entry, framing) if entry else "")
-        is_left_out = bool(entry and entry.left_out)
+        self._facts.set(facts_of(entry, framing) if entry else "")
         self._problem.set(_why_skipped(entry) if entry else None)
         self._paint.set(enabled=usable is not None)
         self.editor.show(gallery, entry)
         show_if(self.editor, usable)
         side = gallery.describe_split(entry) if entry and entry.can_be_held_out else ""
-        self._standing.set(side, look.colours.bad if gallery.split_problem else None)
+        self._standing.set(
+            with_labels(words.message(side)), look.colours.bad if gallery.split_problem else None
+        )
         show_if(self._split, side)
-        count = len(self._tools.to_leave_out_or_bring_back())
-        many = f" {count:,}" if count > 1 else ""
-        verb = f"Bring{many} back" if is_left_out else f"Leave{many} out"
-        self._leave_out.set(verb, enabled=count > 0)
+        self._leave_out.set(self._tools.leave_out_title(), enabled=self._tools.can_leave_out())
         count = len(self._tools.to_share_with())
         self._share_button.set(f"Copy to {count:,} selected with no caption")
         show_if(self._share_button, count)
@@ -139,7 +138,7 @@ def _why_skipped(entry: Entry) -> ImpastoError | None:
     return ImpastoError(f"Skipped. {entry.problem}", "", *entry.actions)
 
 
-def _facts(entry: Entry, framing: Framing | None) -> str:
+def facts_of(entry: Entry, framing: Framing | None) -> str:
     if entry.size is None:
         return ""
     facts = f" {_BY} ".join(map(str, entry.size))

@@ -10,12 +10,15 @@ from impasto.gui.jobs import SingleJob, Timer
 from impasto.gui.pages.data.activity import Activity
 from impasto.gui.pages.data.grid import Histogram, PictureGrid
 from impasto.gui.pages.data.inspector import Inspector
+from impasto.gui.pages.data.large_view import LargeView
+from impasto.gui.pages.data.news import DataNews
 from impasto.gui.pages.data.panels import Panels
 from impasto.gui.pages.data.tools import Tools
 from impasto.gui.pages.folders import add_folder, folder_items
 from impasto.gui.shell import Page, Shell
 from impasto.gui.state.captions import Edit
 from impasto.gui.state.gallery import Entry, Filter, Gallery, Request, read_gallery
+from impasto.gui.state.window_state import Order, window_state
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Field, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.dialogs import confirm
@@ -30,13 +33,15 @@ from impasto.gui.widgets.layout import (
     show_if,
     stack,
 )
+from impasto.gui.widgets.menus import Item, on_right_click
 from impasto.gui.widgets.text import Card, EmptyState, Header, hint
 from impasto.gui.worker import call_in_worker
+from impasto.settings.fields import with_labels
 from impasto_system.text import counted
 
 _SEARCH_AFTER_MS = 150
 _WELCOME = (
-    "Choose a folder of the person, style or object that you want to teach. "
+    "Choose a folder of the person, style or object that you want to teach, or drop it here. "
     "Twenty good pictures are enough. Impasto never changes them."
 )
 # Each filter's title, and what is said when it leaves nothing.
@@ -50,6 +55,20 @@ _FILTERS: dict[Filter, tuple[str, str]] = {
     "left_out": ("Left out", "Nothing is left out."),
     "held_out": ("Held out", "Nothing is held out."),
 }
+_ABOUT_UNDO = "Take back the last change to captions or masks"
+_SIZES = {
+    88: "Small thumbnails",
+    128: "Medium thumbnails",
+    200: "Large thumbnails",
+    320: "Very large thumbnails",
+}
+_ORDERS: dict[Order, str] = {
+    "name": "By name",
+    "resolution": "Lowest resolution first",
+    "crop": "Most cropped first",
+    "shape": "From tall to wide",
+    "caption": "Shortest caption first",
+}
 _ONLY_IF_ANY: tuple[Filter, ...] = ("left_out", "held_out")
 
 
@@ -60,7 +79,7 @@ class DataPage(Page):
         self._header = Header(self, "Data")
         self._empty = fill(EmptyState(self, "data", "Begin with your pictures", _WELCOME))
         choose = partial(add_folder, self.shell)
-        at_left(Button(self._empty.actions, "Choose a folder", choose, "primary"))
+        at_left(Button(self._empty.actions, "Choose a folder", choose, "primary", "folder"))
         self._browser: PictureBrowser | None = None
 
     def shown(self) -> None:
@@ -86,6 +105,8 @@ class PictureBrowser(Box):
         self._gallery = Gallery()
         self._request: Request | None = None
         self._folders: list[str] = []
+        self._large: LargeView | None = None
+        self._news = DataNews(shell)
         self.share_width(5, 3)
         self.rowconfigure(2, weight=1)
         self._build_filters(in_grid(Box(self), 0, padx=(0, look.l), pady=(0, look.m)))
@@ -100,14 +121,24 @@ class PictureBrowser(Box):
         self._panels = in_grid(panels, 0, 1, rowspan=4)
         self._inspector = fill(Inspector(panels.picture, shell, tools, self._saved))
         self._editor = self._inspector.editor
-        at_left(Button(header.actions, "Undo", tools.undo, "quiet"), after=look.s)
+        at_left(
+            Button(header.actions, "Undo", tools.undo, "quiet", "undo", _ABOUT_UNDO), after=look.s
+        )
         menus = {"Captions": tools.caption_menu, "Masks": tools.mask_menu, "Folders": self._menu}
         for title, items in menus.items():
             at_left(MenuButton(header.actions, title, items), after=look.s)
-        at_left(Button(header.actions, "Next: Train", partial(shell.show, "train"), "primary"))
+        at_left(
+            Button(header.actions, "Next: Train", partial(shell.show, "train"), "primary", "train")
+        )
         text = self._editor.lines.text
         on_key(grid.canvas, "<Return>", self._edit_caption)
-        on_key(grid.canvas, "<Double-Button-1>", partial(panels.tabs.choose, "picture"))
+        on_key(grid.canvas, "<space>", self._enlarge)
+        grid.canvas.bind("<Double-Button-1>", self._double_clicked)
+        on_right_click(
+            grid.canvas, lambda at: self._picture_menu() if grid.select_for_menu(at) else ()
+        )
+        on_key(self._inspector.preview.canvas, "<Double-Button-1>", self._enlarge)
+        on_right_click(self._inspector.preview.canvas, lambda _: self._picture_menu())
         on_key(grid.canvas, "<Delete>", tools.leave_out_or_bring_back)
         on_key(text, "<Escape>", grid.canvas.focus_set)
         on_key(text, "<Return>", self._save_and_go_on)
@@ -119,6 +150,8 @@ class PictureBrowser(Box):
         if folders != self._folders:
             self._folders = folders
             self._tools.forget_outcome()
+            if self._large:
+                self._large.destroy()
         if not folders:
             self._reading.cancel()
             self._request = None
@@ -142,7 +175,7 @@ class PictureBrowser(Box):
         self._editor.lines.flush()
         self._gallery.note(changed)
         self._count()
-        self._inspector.show(self._gallery, self._grid.current)
+        self._show_current()
 
     def read_again(self) -> None:
         """Rescan the folders in the background, keeping the grid and its selection."""
@@ -160,10 +193,15 @@ class PictureBrowser(Box):
     def _build_filters(self, row: Box) -> None:
         def place_search(_: object) -> None:
             # The search field moves below the filters if it does not fit beside them.
-            if row.winfo_width() - self._filter.winfo_reqwidth() >= look.px(110):
+            taken = self._filter.winfo_reqwidth() + view.winfo_reqwidth()
+            if row.winfo_width() - taken >= look.px(130):
+                in_grid(self._filter, 0, 0, "w", columnspan=1)
+                in_grid(view, 0, 2, padx=(look.s, 0), pady=0)
                 in_grid(self._search, 0, 1, "ew", columnspan=1, padx=(look.s, 0), pady=0)
             else:
                 in_grid(self._search, 1, 0, "ew", columnspan=2, padx=0, pady=(look.s, 0))
+                in_grid(self._filter, 0, 0, "w", columnspan=3)
+                in_grid(view, 1, 2, padx=(look.s, 0), pady=(look.s, 0))
 
         titles = {kind: title for kind, (title, _) in _FILTERS.items()}
         self._filter: Tabs[Filter] = Tabs(row, titles, "all", lambda _: self._apply_filter())
@@ -172,13 +210,50 @@ class PictureBrowser(Box):
             show_if(self._filter.buttons[kind], False)
         pause = Timer(self, self._apply_filter)
         self._search = Field(row, "Name or caption", lambda _: pause.restart(_SEARCH_AFTER_MS), 40)
+        view = MenuButton(row, "View", self._view_menu, "quiet")
         row.columnconfigure(1, weight=1)
         for part in (row, self._filter):
             part.bind("<Configure>", place_search)
 
     def _menu(self) -> MenuItems:
-        add = "Add a folder…", partial(add_folder, self._shell)
-        return [("Read again", self._read_afresh), add, *folder_items(self._shell)]
+        add = Item("Add a folder…", partial(add_folder, self._shell), "plus")
+        return [Item("Read again", self._read_afresh, "refresh"), add, *folder_items(self._shell)]
+
+    def _view_menu(self) -> MenuItems:
+        def sort(order: Order) -> None:
+            state.picture_order = order
+            self._apply_filter()
+            self._grid.scroll_to(0)
+
+        state, resize = window_state(), self._grid.resize_cells
+        sizes = (
+            Item(title, partial(resize, size), is_checked=size == state.thumbnail_size)
+            for size, title in _SIZES.items()
+        )
+        orders = (
+            Item(title, partial(sort, order), is_checked=order == state.picture_order)
+            for order, title in _ORDERS.items()
+        )
+        return [*sizes, None, *orders]
+
+    def _picture_menu(self) -> MenuItems:
+        if (entry := self._grid.current) is None:
+            return ()
+        edit = Item("Edit the caption", self._edit_caption, "edit", keys="Enter")
+        return [
+            Item("View large", self._enlarge, "enlarge", keys="Space"),
+            edit._replace(is_enabled=not entry.problem),
+            *self._tools.picture_menu(entry),
+        ]
+
+    def _double_clicked(self, event: tk.Event) -> None:
+        if self._grid.position_at(event) is not None:
+            self._enlarge()
+
+    def _enlarge(self) -> None:
+        if self._grid.current and not (self._large and self._large.winfo_exists()):
+            self._large = LargeView(self.master, self._grid, self._tools)
+            self._large.follow_grid()
 
     def _edit_caption(self) -> None:
         self._panels.tabs.choose("picture")
@@ -206,12 +281,16 @@ class PictureBrowser(Box):
             gallery.update_caption(edit.entry, edit.text)
         media = media_plural(entry.path for entry in gallery.entries if not entry.problem)
         resolutions = " and ".join(map(str, gallery.resolutions))
-        self._show_gallery(gallery, f"Buckets: {media} by training size, at {resolutions} px")
+        self._show_gallery(
+            gallery, f"Buckets at {resolutions} px: how many {media} train at each size"
+        )
         self._count()
         self._apply_filter(may_move=not has_focus(self._editor))
         if gallery.notices and gallery.entries:
             notices = " ".join(map(words.message, gallery.notices))
-            self._shell.tell("Not everything could be read.", notices, "bad")
+            self._news.tell("Not everything could be read.", with_labels(notices), "bad")
+        else:
+            self._news.withdraw()
         if self.winfo_viewable() and str(self.tk.call("focus")) in (str(self.master), "."):
             self._grid.canvas.focus_set()
 
@@ -221,7 +300,10 @@ class PictureBrowser(Box):
             button.set(f"{title}  {count:,}")
             show_if(button, count or kind not in _ONLY_IF_ANY or kind == self._filter.chosen)
         usable = counted_media([e.timing for e in self._gallery.entries if not e.problem])
-        self._line.set(f"{usable} in {', '.join(Path(path).name for path in self._folders)}")
+        names = ", ".join(Path(path).name for path in self._folders)
+        # "2 clips in clips" would be a riddle.
+        is_unclear = names.lower() in ("clips", "pictures")
+        self._line.set(f"{usable} in the folder {names}" if is_unclear else f"{usable} in {names}")
         self._grid.redraw()
 
     def _apply_filter(self, may_move: bool = True) -> None:
@@ -236,6 +318,8 @@ class PictureBrowser(Box):
         elif self._panels.pictures is not None:
             while_empty = "There are no such pictures."
         shown = gallery.matching(kind, search, self._panels.pictures)
+        if not self._panels.copies:  # Copies stay beside their originals.
+            shown = gallery.in_order(shown, window_state().picture_order)
         if not may_move and self._editor.entry:
             # The picture being captioned stays, or further typing would go to another caption.
             index = gallery.index_of(self._editor.entry.key)
@@ -248,7 +332,12 @@ class PictureBrowser(Box):
         entry, before = self._grid.current, self._editor.entry
         if not (entry and before and entry.key == before.key):
             self._editor.save_all()
+        self._show_current()
+
+    def _show_current(self) -> None:
         self._inspector.show(self._gallery, self._grid.current)
+        if self._large and self._large.winfo_exists():
+            self._large.follow_grid()
 
     def _saved(self, edit: Edit) -> None:
         self._gallery.update_caption(edit.entry, edit.text)

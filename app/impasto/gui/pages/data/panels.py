@@ -17,8 +17,8 @@ from impasto.gui.widgets.text import Card, Text, hint
 from impasto_system.text import counted
 
 _TITLES = {"picture": "Picture", "tags": "Tags", "health": "Health"}
-_NO_TAGS = "No tags. A tag is what lies between a caption's commas."
-_ALL_WELL = "No duplicates, no blur, and nothing amiss with sizes or captions."
+_NO_TAGS = "No tags. Tags are the comma-separated parts of captions."
+_ALL_WELL = "No duplicates, no blur, and no problems with sizes or captions."
 _ABOUT_HEALTH = "Click a finding to see its pictures. None is left out unless you say so."
 
 
@@ -59,14 +59,20 @@ class ConcernList(ScrollingCanvas):
 
     def _draw_one(self, concern: Concern, top: int, is_chosen: bool) -> int:
         """Draw a finding, and return where the next one begins."""
-        colours, width = look.colours, self.width - look.l
-        ink = colours.accent_text if is_chosen else colours.text
-        item = self.write(look.s, top + look.s, concern.problem, "strong", width=width, fill=ink)
+        colours, x = look.colours, look.px(36)
+        icon, ink = {
+            "problem": ("error", colours.bad),
+            "warning": ("warning", colours.accent_text),
+            "note": ("info", colours.muted),
+        }[concern.severity]
+        self.paste(look.s, top + look.s, look.icon(icon, ink, 18))
+        width = self.width - x - look.s
+        item = self.write(x, top + look.s, concern.problem, "strong", width=width, fill=ink)
         *_, bottom = self.canvas.bbox(item)
-        item = self.write(look.s, bottom + look.xs, words.advice(concern), width=width)
+        item = self.write(x, bottom + look.xs, words.advice(concern), width=width)
         *_, bottom = self.canvas.bbox(item)
         if is_chosen:
-            self.highlight(top, bottom + look.s - top, colours.accent_soft)
+            self.highlight(top, bottom + look.s - top, colours.raised)
         return bottom + look.m
 
 

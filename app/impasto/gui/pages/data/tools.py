@@ -7,12 +7,13 @@ from typing import Any, Protocol, TypeVar
 
 from impasto.dataset.editing import bulk, tags
 from impasto.dataset.editing.picture_lists import SplitChoice
-from impasto.gui import words
+from impasto.gui import desktop, words
 from impasto.gui.jobs import SingleJob, Timer, jobs
 from impasto.gui.pages.data import mask_editor
 from impasto.gui.pages.data.activity import Activity
 from impasto.gui.pages.data.forms import EDITS, Form, MakeEdit, ask_edit
 from impasto.gui.pages.data.grid import PictureGrid
+from impasto.gui.pages.data.news import DataNews
 from impasto.gui.shell import Shell
 from impasto.gui.state.gallery import (
     Entry,
@@ -22,13 +23,15 @@ from impasto.gui.state.gallery import (
     paths_by_folder,
     with_new_captions,
 )
-from impasto.gui.widgets.controls import Command, MenuItems
 from impasto.gui.widgets.dialogs import confirm
+from impasto.gui.widgets.menus import Command, Item, MenuItems, Submenu
 from impasto.gui.worker import call_in_worker
+from impasto.settings.fields import with_labels
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.text import counted, listed
 
 T = TypeVar("T")
+_ICONS = {"Add": "plus", "Remove": "minus", "Rename": "tag", "Replace": "search"}
 _FIRST_USE = "The model is downloaded once. Your pictures stay on this computer."
 
 
@@ -44,19 +47,40 @@ class Tools:
         self._is_busy = False
         # Cancels the running operation. It is None while idle, and for one that must finish.
         self._stop: Command | None = None
-        self._preparing = SingleJob(grid)
+        self._preparing, self._news = SingleJob(grid), DataNews(shell)
         # The last request of each kind ("caption", "mask"), which prefills the next dialog.
         self._last_requests: dict[str, Any] = {}
 
     def caption_menu(self) -> MenuItems:
-        edits = [(f"{title}…", partial(self.edit, verb)) for verb, (title, _) in EDITS.items()]
-        return [("Write captions automatically…", partial(self._automate, "caption")), None, *edits]
+        write = Item("Write captions automatically…", partial(self._automate, "caption"), "train")
+        edits = (
+            Item(f"{title}…", partial(self.edit, verb), _ICONS[verb])
+            for verb, (title, _) in EDITS.items()
+        )
+        return [write, None, *edits]
 
     def mask_menu(self) -> MenuItems:
         return [
-            ("Make masks automatically…", partial(self._automate, "mask")),
-            ("Paint this picture's mask…", self.paint),
-            ("Remove the selected pictures' masks…", self._remove_masks),
+            Item("Make masks automatically…", partial(self._automate, "mask"), "train"),
+            Item("Paint this picture's mask…", self.paint, "edit"),
+            Item("Remove the selected pictures' masks…", self._remove_masks, "trash"),
+        ]
+
+    def picture_menu(self, entry: Entry) -> MenuItems:
+        """Return what can be done with the selection, whose current picture is `entry`."""
+        copy = partial(desktop.copy_text, self._grid)
+        title, icon = self.leave_out_title(), "undo" if entry.left_out else "exclude"
+        leave_out = Item(title, self.leave_out_or_bring_back, icon, keys="Delete")
+        return [
+            Item("Paint its mask…", self.paint, "mask", is_enabled=not entry.problem),
+            leave_out._replace(is_enabled=self.can_leave_out()),
+            Submenu("Validation", self.split_menu() if entry.can_be_held_out else [], "runs"),
+            None,
+            Item(
+                "Copy the caption", partial(copy, entry.caption), "copy", False, bool(entry.caption)
+            ),
+            Item("Copy the path", partial(copy, str(entry.file)), "copy"),
+            Item("Show in the file manager", partial(desktop.show_file, entry.file), "folder"),
         ]
 
     def split_menu(self) -> MenuItems:
@@ -66,10 +90,15 @@ class Tools:
 
         entries = [entry for entry in self._grid.chosen if entry.can_be_held_out]
         many = f" {len(entries):,} pictures" if len(entries) > 1 else ""
+        titles: dict[SplitChoice | None, str] = {
+            "hold_out": f"Hold out{many}",
+            "always_train": f"Always train on{many}",
+            None: "Automatic",
+        }
+        chosen = {entry.split_choice for entry in entries}
         return [
-            (f"Hold out{many}", partial(store, "hold_out")),
-            (f"Always train on{many}", partial(store, "always_train")),
-            ("Automatic", partial(store, None)),
+            Item(title, partial(store, choice), is_checked=chosen == {choice})
+            for choice, title in titles.items()
         ]
 
     def may_close(self) -> bool:
@@ -106,6 +135,14 @@ class Tools:
         is_left_out = bool(self._grid.current and self._grid.current.left_out)
         return [e for e in self._grid.chosen if (e.left_out if is_left_out else not e.problem)]
 
+    def can_leave_out(self) -> bool:
+        return bool(self.to_leave_out_or_bring_back())
+
+    def leave_out_title(self) -> str:
+        count, current = len(self.to_leave_out_or_bring_back()), self._grid.current
+        many = f" {count:,}" if count > 1 else ""
+        return f"Bring{many} back" if current and current.left_out else f"Leave{many} out"
+
     def leave_out_or_bring_back(self) -> None:
         if entries := self.to_leave_out_or_bring_back():
             self.set_left_out(entries, not entries[0].left_out)
@@ -136,7 +173,7 @@ class Tools:
         if not masks:
             raise Refused("No selected picture has a mask file beside it.", "Select one that has.")
         count = counted(sum(map(len, masks.values())), "mask")
-        more = "Those pictures then count whole. Undo brings the masks back."
+        more = "Those pictures are then trained whole. Undo brings the masks back."
         if confirm(self._grid, f"Remove {count}?", more, "Remove"):
             self._run("Removing masks", partial(bulk.remove_masks, masks), "Removed", "mask")
 
@@ -195,7 +232,9 @@ class Tools:
         self._activity.begin(stage, self._stop)
 
     def _automate(self, kind: str) -> None:
-        from impasto.gui.pages.data import automatic  # Lazy, for a fast start.
+        # Lazy, for a fast start.
+        from impasto.captioning.request import CaptionRequest
+        from impasto.gui.pages.data import automatic
 
         last, trigger = self._last_requests.get(kind), self._shell.form.get("data.trigger")
         if kind == "mask":
@@ -205,11 +244,32 @@ class Tools:
         else:
             form = self._form("Automatic captions", _FIRST_USE)
             requests = automatic.ask_captions(form, last, trigger)
+            if requests and isinstance(request := requests[0], CaptionRequest):
+                self._pass_trigger_on(request.trigger.strip())
         if requests:
             self._last_requests[kind] = requests[0]
             wrote = self._show_captions if kind == "caption" else lambda _: None
             follower = automatic.Follower(self._activity, requests, wrote, self._end)
             self._is_busy, self._stop = True, follower.cancel
+
+    def _pass_trigger_on(self, typed: str) -> None:
+        """Give the Train page the captions' trigger word. One that it has already is kept."""
+
+        def use() -> None:
+            form.set("data.trigger", typed)
+            self._shell.remember()
+
+        def use_now() -> None:
+            use()
+            self._shell.refresh_page()
+
+        form = self._shell.form
+        if not (present := form.get("data.trigger")):
+            use()
+        elif typed and typed != present:
+            more = f'The captions get "{typed}", and training adds "{present}" too.'
+            buttons = {"Use the new one": use_now}
+            self._news.tell("The Train page has another trigger word.", more, "note", buttons)
 
     def _show_captions(self, written: set[Key]) -> None:
         entries = [entry for entry in self._grid.gallery.entries if entry.key in written]
@@ -234,9 +294,11 @@ class Tools:
 
     def _require_idle(self) -> None:
         if self._is_busy:
-            raise Refused("Work on your pictures is going on.", "Wait for it, or cancel it.")
+            raise Refused(
+                "Another job is changing your pictures or captions.", "Wait for it, or cancel it."
+            )
 
     def _require_mask_files(self) -> None:
         if (source := self._shell.form.get("data.masks")) != "auto":
-            advice = "Set it to auto on the Train page, under Advanced."
-            raise Refused(f"Mask files are not used while data.masks is {source}.", advice)
+            cause = with_labels(f"Mask files are not used while data.masks is set to {source}.")
+            raise Refused(cause, "Set it to auto on the Train page, under Advanced.")

@@ -11,9 +11,10 @@ from impasto.gui.pages.runs.actions import Actions
 from impasto.gui.pages.runs.charts import Charts
 from impasto.gui.pages.runs.comparing import SideBySide
 from impasto.gui.pages.runs.listing import status_colour
-from impasto.gui.pages.runs.samples import OpenSample, SampleGrid
+from impasto.gui.pages.runs.samples import OpenSample, Originals, SampleGrid
 from impasto.gui.shell import Shell
 from impasto.gui.state.run_view import RunView, RunViewer
+from impasto.gui.state.window_state import SampleSize, window_state
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Bar, Button, Buttons, Lines, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.layout import (
@@ -32,6 +33,7 @@ from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.runs.folder import RunFolder
 from impasto.runs.phrases import duration, pace
 from impasto.runs.state import RunState
+from impasto.settings.fields import with_labels
 from impasto_system.errors import ImpastoError
 
 _TABS = {
@@ -41,7 +43,16 @@ _TABS = {
     "log": "Log",
     "compared": "Side by side",
 }
-_SAMPLE_SIZES = {False: "Large", True: "All steps"}
+_SAMPLE_SIZES: dict[SampleSize, str] = {"large": "Large", "all": "All steps"}
+_ZOOM = 1.25
+_ICONS = {
+    "Pause": "pause",
+    "Resume": "play",
+    "Stop": "stop",
+    "Export": "export",
+    "Try it": "test",
+    "Publish": "share",
+}
 _LAST_LINES, _MOST_TO_COMPARE = 3, 20
 _TONES: dict[str, Tone] = {"good": "good", "overtrained": "bad"}
 _BY_COLOUR = "Likeness was judged by colours and shapes alone."
@@ -95,7 +106,11 @@ class Detail(Box):
         tab = "overview" if tab == "compared" else tab
         self._tabs = at_left(Tabs(row, _TABS, tab, self._switch))
         show_if(self._tabs.buttons["compared"], False)
-        self._sizes = at_right(Tabs(row, _SAMPLE_SIZES, False, lambda _: self._arrange()))
+        self._sizes = sizes = at_right(Box(row))
+        self._size = at_left(Tabs(sizes, _SAMPLE_SIZES, window_state().sample_size, self._resize))
+        for icon, tip, factor in (("minus", "Smaller", 1 / _ZOOM), ("plus", "Larger", _ZOOM)):
+            zoom = partial(self._zoom, factor)
+            at_left(Button(sizes, "", zoom, icon=icon, tip=f"{tip} samples"), look.xs)
         self._compare = at_right(MenuButton(row, "Compare", self._compare_menu, "quiet"))
         show_if(self._compare, False)
         self._legend = stretch(Box(row))
@@ -104,7 +119,9 @@ class Detail(Box):
         body.bind("<Configure>", lambda _: self._arrange())
         self._charts = in_grid(Charts(body), 0, pady=(0, look.m))
         self._sample_card = in_grid(Card(body, pad=look.m), 1)
-        self._samples = fill(SampleGrid(self._sample_card.body, open_sample))
+        self._originals = stack(Originals(self._sample_card.body, run), below=look.s)
+        self._samples = fill(SampleGrid(self._sample_card.body, shell, open_sample))
+        show_if(self._originals, False)
         self._log = in_grid(Lines(body, 1, role="mono"), 1)
         # These two are built when they are first shown.
         self._about: About | None = None
@@ -135,6 +152,13 @@ class Detail(Box):
         self._drawn: object = None
         self._refresh()
 
+    def _resize(self, size: SampleSize) -> None:
+        window_state().sample_size = size
+        self._arrange()
+
+    def _zoom(self, factor: float) -> None:
+        self._size.choose(self._samples.zoomed(factor))
+
     def _arrange(self) -> None:
         has_charts = self.tab == "overview"
         has_room_for_both = self._body.winfo_height() > look.px(380)
@@ -142,7 +166,7 @@ class Detail(Box):
         show_if(self._charts, has_charts)
         show_if(self._sample_card, has_samples)
         show_if(self._sizes, self.tab == "samples")
-        self._samples.fit_all(self.tab == "samples" and self._sizes.chosen)
+        self._samples.resize(self._size.chosen if self.tab == "samples" else "large")
         panes = {"log": self._log, "about": self._about, "compared": self._side_by_side}
         for tab, pane in panes.items():
             if pane:
@@ -182,6 +206,11 @@ class Detail(Box):
             is_judged = bool(settings and steps_between_judgements(settings))
             self._charts.show(view, others, total, is_judged)
             self._samples.show(view, settings)
+            # With no prompt, as in the demo, nothing else says what the samples should show.
+            prompts = [sample.prompt for sample in view.state.samples.values()]
+            show_if(self._originals, is_needed := prompts and not any(prompts))
+            if is_needed:
+                self._originals.read()
 
     def _show_progress(self, state: RunState, total: int | None, awaited: str | None) -> None:
         stage, done, whole = words.STATUS[state.status], state.step, total
@@ -201,14 +230,17 @@ class Detail(Box):
         self._stage.set(awaited or stage, colour)
         self._figures.set(words.DOT.join(filter(None, figures)))
         self._bar.show(done, whole, None if is_training else colour)
-        self._note.set(state.notices[-1] if state.notices else "")
+        self._note.set(with_labels(state.notices[-1]) if state.notices else "")
         show_if(self._note, state.notices and (is_training or state.is_sampling))
 
     def _show_buttons(self, buttons: Buttons) -> None:
         if self._buttons.renew(list(buttons)):
             for index, (title, command) in enumerate(buttons.items()):
                 is_main = index == 0 and title in ("Resume", "Export")
-                button = Button(self._buttons, title, command, "primary" if is_main else "plain")
+                icon = _ICONS.get(title.removesuffix("…"), "")
+                button = Button(
+                    self._buttons, title, command, "primary" if is_main else "plain", icon
+                )
                 at_left(button, after=look.s)
 
     def _show_failure(self, view: RunView) -> None:
@@ -221,7 +253,8 @@ class Detail(Box):
             own = self.actions.remedies(error)
             own["log"] = "Log", partial(self._tabs.choose, "log")
             more, buttons = self.shell.remedies(error, own)
-            notice = stack(Notice(self._failure, "bad", error.cause, more, buttons), look.m)
+            cause, more = with_labels(error.cause), with_labels(more)
+            notice = stack(Notice(self._failure, "bad", cause, more, buttons), look.m)
             for line in view.log.strip().splitlines()[-_LAST_LINES:]:
                 stack(hint(notice.body, line, "mono", "shorten"), look.xs)
 

@@ -1,21 +1,35 @@
 """The samples: a strip for each step, with a tile for each prompt and seed."""
 
 import tkinter as tk
-from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 from impasto.dataset.media.pictures import Size
+from impasto.gui.jobs import SingleJob, Timer
+from impasto.gui.pages.runs.sample_menu import sample_items
+from impasto.gui.shell import Shell
 from impasto.gui.state.run_view import RunView
 from impasto.gui.state.sample_layout import SampleLayout
+from impasto.gui.state.window_state import SampleSize
 from impasto.gui.style import look
-from impasto.gui.widgets.drawing import ScrollingCanvas, visible
+from impasto.gui.widgets.drawing import Drawing, ScrollingCanvas, visible
+from impasto.gui.widgets.layout import on_key
+from impasto.gui.widgets.menus import Item, MenuItems, on_right_click
 from impasto.gui.widgets.pictures import Tile, Tiles
+from impasto.runs.description import Description, describe
 from impasto.runs.events import Sample
+from impasto.runs.folder import RunFolder
 from impasto.settings.resolved import ResolvedSettings
 
-OpenSample = Callable[[RunView, Sample], object]
-
+# The widths of a tile, at a scale of 100 %.
+_SMALLEST, _LARGEST = 44, 1024
+_DOUBLE_CLICK_MS = 250
 _TO_COME = "Samples appear here as the model learns."
 _ON_REQUEST = "This run draws samples only when you ask: More, Sample now."
+
+
+class OpenSample(Protocol):
+    def __call__(self, view: RunView, sample: Sample, *, is_alone: bool = False) -> object: ...
 
 
 def sample_shape(settings: ResolvedSettings | None) -> float:
@@ -24,16 +38,21 @@ def sample_shape(settings: ResolvedSettings | None) -> float:
 
 
 class SampleGrid(ScrollingCanvas):
-    def __init__(self, parent: tk.Misc, open_sample: OpenSample) -> None:
+    def __init__(self, parent: tk.Misc, shell: Shell, open_sample: OpenSample) -> None:
         super().__init__(parent, wide=True)
-        self._tiles, self._open = Tiles(self), open_sample
-        self._heading, self._label_height, self._fits_all = look.px(20), look.px(22), False
+        self._tiles, self._shell, self._open = Tiles(self), shell, open_sample
+        self._heading, self._label_height = look.px(20), look.px(22)
+        self._size: SampleSize = "large"
         # The samples that can be seen, by their canvas items.
         self._drawn: dict[int, Sample] = {}
         self._view: RunView | None = None
         self._shape, self._while_empty = 1.0, _TO_COME
         self._steps: list[int] = []
         self._columns: dict[str, str] = {}
+        self._clicked: Sample | None = None
+        self._single_click = Timer(self, self._open_clicked)
+        on_key(self.canvas, "<Double-Button-1>", partial(self._open_clicked, is_alone=True))
+        on_right_click(self.canvas, self._menu)
 
     def show(self, view: RunView, settings: ResolvedSettings | None) -> None:
         before, self._view = self._view, view
@@ -49,11 +68,18 @@ class SampleGrid(ScrollingCanvas):
         self.canvas.configure(cursor="hand2" if samples else "")
         self.redraw()
 
-    def fit_all(self, fits_all: bool) -> None:
-        """Make the tiles small enough to show every step at once, or else large."""
-        if fits_all != self._fits_all:
-            self._fits_all = fits_all
+    def resize(self, size: SampleSize) -> None:
+        if size != self._size:
+            self._size = size
             self.scroll_to(0)
+
+    def zoomed(self, factor: float) -> SampleSize:
+        """Return the next size up, or down for a factor below 1."""
+        if not self._steps:
+            return self._size
+        _, (width, _) = self._fit()
+        wanted = self._layout().zoomed(width, factor, look.px(_SMALLEST), look.px(_LARGEST))
+        return int(wanted / look.scale)
 
     def draw(self) -> None:
         self._drawn = {}
@@ -79,9 +105,8 @@ class SampleGrid(ScrollingCanvas):
                     self.write(x, 0, prompt, room=size[0] - look.xs)
         self._tiles.load_missing()
 
-    def _fit(self) -> tuple[int, Size]:
-        """Return how many steps share a row, and the size of a tile."""
-        layout = SampleLayout(
+    def _layout(self) -> SampleLayout:
+        return SampleLayout(
             width=self.width,
             height=self.height - self._heading,
             steps=len(self._steps),
@@ -91,7 +116,15 @@ class SampleGrid(ScrollingCanvas):
             strip_gap=look.l,
             label_height=self._label_height + look.s,
         )
-        count, width = layout.overview(look.px(44)) if self._fits_all else layout.large(look.px(80))
+
+    def _fit(self) -> tuple[int, Size]:
+        """Return how many steps share a row, and the size of a tile."""
+        if self._size == "all":
+            count, width = self._layout().overview(look.px(_SMALLEST))
+        elif self._size == "large":
+            count, width = self._layout().large(look.px(80))
+        else:
+            count, width = self._layout().sized(look.px(self._size))
         width = width // look.xs * look.xs
         return count, (width, max(look.l, int(width * self._shape)))
 
@@ -119,10 +152,63 @@ class SampleGrid(ScrollingCanvas):
             if x + look.width_of(text, "small") <= end:
                 item = self.write(x, middle, text, anchor="w", fill=colour)
 
+    def _sample_at(self, event: tk.Event) -> Sample | None:
+        items = self.canvas.find_overlapping(event.x, event.y, event.x, event.y)
+        return next(
+            filter(None, map(self._drawn.get, items if event.y > self._heading else ())), None
+        )
+
     def on_click(self, event: tk.Event) -> None:
-        for item in self.canvas.find_overlapping(event.x, event.y, event.x, event.y):
-            if self._view and item in self._drawn and event.y > self._heading:
-                self._open(self._view, self._drawn[item])
+        # The viewer waits for a second click, which would otherwise land on it.
+        self._clicked = self._sample_at(event)
+        self._single_click.restart(_DOUBLE_CLICK_MS)
+
+    def _open_clicked(self, is_alone: bool = False) -> None:
+        self._single_click.cancel()
+        if self._view and self._clicked:
+            self._open(self._view, self._clicked, is_alone=is_alone)
+        self._clicked = None
+
+    def _menu(self, event: tk.Event) -> MenuItems:
+        if not (self._view and (sample := self._sample_at(event))):
+            return ()
+        view = partial(self._open, self._view, sample)
+        return [
+            Item("View large", partial(view, is_alone=True), "enlarge"),
+            Item("Compare with another step", view, "compare"),
+            *sample_items(self._shell, self._view, sample),
+        ]
+
+
+class Originals(Drawing):
+    """A row of the pictures that a run learns from."""
+
+    def __init__(self, parent: tk.Misc, run: RunFolder) -> None:
+        super().__init__(parent, look.px(48))
+        self._run, self._tiles, self._reading = run, Tiles(self), SingleJob(self)
+        self._pictures: list[Tile] = []
+
+    def read(self) -> None:
+        """Read the run's list of pictures, unless it has been. A run writes it as it starts."""
+        if not (self._pictures or self._reading.is_running):
+            # The About tab says why a run cannot be described.
+            self._reading.run(lambda _: describe(self._run), self._took, failed=lambda _: None)
+
+    def _took(self, about: Description) -> None:
+        size = look.px(48), look.px(48)
+        learned = (each for each in about.pictures or () if not each.record.role)
+        self._pictures = [Tile(p.file, p.record.digest, size) for p in learned if p.file]
+        self.redraw()
+
+    def draw(self) -> None:
+        if not self._pictures:
+            return
+        ink = look.colours.text
+        label = self.write(0, self.height / 2, "Learns from", "strong", anchor="w", fill=ink)
+        left, pitch = self.canvas.bbox(label)[2] + look.m, self.height + look.xs
+        for index, tile in enumerate(self._pictures[: (self.width - left + look.xs) // pitch]):
+            self.paste(left + index * pitch, 0, self._tiles.get(tile))
+        self._tiles.load_missing()
 
 
 def _drawn_of(view: RunView) -> object:

@@ -15,7 +15,8 @@ from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Command, MenuButton, MenuItems
 from impasto.gui.widgets.drawing import Drawing
-from impasto.gui.widgets.layout import Box, at_right, in_grid, on_key, stretch
+from impasto.gui.widgets.layout import Box, at_right, in_grid, on_key, show_if, stretch
+from impasto.gui.widgets.menus import Item
 from impasto.gui.widgets.text import Text, hint
 from impasto.runs.events import Sample
 from impasto.runs.outputs.samples import Preview, read_preview
@@ -105,25 +106,30 @@ class Pane(Drawing):
 class Viewer(Box):
     """An overlay on `parent` that compares a sample with the earliest one of its column."""
 
-    def __init__(self, parent: tk.Misc, view: RunView, sample: Sample) -> None:
+    def __init__(
+        self, parent: tk.Misc, view: RunView, sample: Sample, is_alone: bool = False
+    ) -> None:
         super().__init__(parent)
         self._view, self._lens, self._clock = view, Lens(), Timer(self, self._tick)
         column = (each for each in view.state.samples.values() if each.column == sample.column)
         self._samples = sorted(column, key=lambda each: each.step)
-        self.share_width(1, 1)
         self.rowconfigure(2, weight=1)
         top = in_grid(Box(self), 0, columnspan=2, pady=(0, look.m))
         close = partial(Timer(self, self.destroy).ensure, "idle")
-        at_right(Button(top, "Close", close))
+        at_right(Button(top, "Close", close, icon="close"), look.s)
+        self._mode = at_right(Button(top, "Enlarge", lambda: self._show_alone(not self._is_alone)))
         keys: dict[str, Command] = {
             "<Escape>": close,
             "<Left>": partial(self._turn, -1),
             "<Right>": partial(self._turn, 1),
         }
-        self._chosen = [self._samples[0], self._samples[-1] if sample.step == 0 else sample]
+        is_first = sample.step == 0 and not is_alone
+        self._chosen = [self._samples[0], self._samples[-1] if is_first else sample]
         if sample.video:
-            at_right(Button(top, "Open in a player", self._open_clip), look.s, look.s)
-            self._play = at_right(Button(top, "Hold", self._play_or_hold))
+            at_right(
+                Button(top, "Open in a player", self._open_clip, icon="external"), look.s, look.s
+            )
+            self._play = at_right(Button(top, "Pause clip", self._play_or_hold))
             keys["<space>"] = self._play_or_hold
             self._play_or_hold()
         self._zoom = at_right(hint(top, fit="whole"), look.l, look.l)
@@ -135,6 +141,8 @@ class Viewer(Box):
             self._menus.append(in_grid(menu, 1, side, "", pady=(0, look.s)))
             self._panes.append(in_grid(Pane(self, self._lens, self._moved), 2, side, padx=look.xs))
             self._choose(side, chosen)
+            on_key(self._panes[side].canvas, "<Double-Button-1>", partial(self._enlarge, side))
+        self._show_alone(is_alone)
         for widget in (self, *(pane.canvas for pane in self._panes)):
             for key, command in keys.items():
                 on_key(widget, key, command)
@@ -143,13 +151,28 @@ class Viewer(Box):
         # Focus is taken late, because the click that opened the viewer focuses the grid.
         self.after_idle(self.focus_set)
 
+    def _show_alone(self, is_alone: bool) -> None:
+        """Give the right pane all the room, or else half of it."""
+        self._is_alone = is_alone
+        show_if(self._menus[0], not is_alone)
+        show_if(self._panes[0], not is_alone)
+        self.share_width(0 if is_alone else 1, 1)
+        self._mode.set("Side by side" if is_alone else "Enlarge")
+
+    def _enlarge(self, side: int) -> None:
+        if side == 0:
+            left, right = self._chosen
+            self._choose(0, right)
+            self._choose(1, left)
+        self._show_alone(not self._is_alone)
+
     def _play_or_hold(self) -> None:
         if self._clock.is_running:
             self._clock.cancel()
         else:
             self._began = time.monotonic() - self._lens.seconds
             self._clock.restart(_TICK_MS)
-        self._play.set("Hold" if self._clock.is_running else "Play")
+        self._play.set("Pause clip" if self._clock.is_running else "Play")
 
     def _tick(self) -> None:
         self._lens.seconds = time.monotonic() - self._began
@@ -166,7 +189,11 @@ class Viewer(Box):
         return f"Step {sample.step:,}{note}"
 
     def _steps(self, side: int) -> MenuItems:
-        return [(self._title(each), partial(self._choose, side, each)) for each in self._samples]
+        choose, chosen = partial(self._choose, side), self._chosen[side]
+        return [
+            Item(self._title(each), partial(choose, each), is_checked=each == chosen)
+            for each in self._samples
+        ]
 
     def _choose(self, side: int, sample: Sample) -> None:
         self._chosen[side] = sample

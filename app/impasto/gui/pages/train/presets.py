@@ -20,12 +20,15 @@ from impasto_system.errors import Refused
 
 
 def preset_items(shell: Shell) -> list[MenuItem]:
-    presets = [(path.stem, partial(_load, shell, path)) for path in saved_presets()]
+    presets = [(path.stem, partial(load_settings, shell, path)) for path in saved_presets()]
     root = shell.root
     return [
         *([*presets, None] if presets else []),
         ("Save these settings…", partial(_save_preset, shell)),
-        ("Open a TOML file…", lambda: _load(shell, ask_file(root, "Open settings", ".toml"))),
+        (
+            "Open a TOML file…",
+            lambda: load_settings(shell, ask_file(root, "Open settings", ".toml")),
+        ),
         ("Write a TOML file…", partial(_write_file, shell)),
         None,
         ("Start afresh", lambda: shell.replace_form(SettingsForm())),
@@ -36,7 +39,11 @@ def ask_to_import(shell: Shell) -> None:
     """Fill the Train page from another trainer's config, once the user has seen the report."""
     title = "Import a config of kohya, OneTrainer or ai-toolkit"
     if path := ask_file(shell.root, title, ".toml", ".json", ".yaml", ".yml"):
-        jobs.run(shell.root, partial(import_config, path), partial(_offer, shell))
+        import_file(shell, path)
+
+
+def import_file(shell: Shell, path: Path) -> None:
+    jobs.run(shell.root, partial(import_config, path), partial(_offer, shell))
 
 
 def _offer(shell: Shell, imported: Imported) -> None:
@@ -53,7 +60,7 @@ def _offer(shell: Shell, imported: Imported) -> None:
         shell.replace_form(SettingsForm.of(imported.overrides))
 
 
-def _load(shell: Shell, path: Path | None) -> None:
+def load_settings(shell: Shell, path: Path | None) -> None:
     if path:
         shell.replace_form(SettingsForm.of(read_config(path)))
 
