@@ -4,6 +4,9 @@ from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.device import block_swap
 from impasto.engine.device.fusion import use_fusion
 from impasto.engine.device.policy import apply_policy
+from impasto.engine.encoding import cache
+from impasto.engine.training import batches
+from impasto.runs.noise_mix import BANDS
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 from tests.support.rig import Rig
@@ -43,6 +46,19 @@ def rig(tiny_model, pictures, tmp_path):
         return Rig(tmp_path / name, model or tiny_model(family), pictures, assignments, **options)
 
     return build
+
+
+@pytest.fixture
+def short_validation(monkeypatch):
+    """One draw in each band of noise, not four, which take longer than a short run's steps."""
+    monkeypatch.setattr(batches, "validation_draws", lambda *_: len(BANDS))
+
+
+@pytest.fixture
+def shared_encodings(tmp_path_factory, monkeypatch):
+    """One cache for the tests that only need a batch, and change nothing in how it is encoded."""
+    folder = tmp_path_factory.getbasetemp() / "shared-encodings"
+    monkeypatch.setattr(cache, "cache_folder", lambda: folder)
 
 
 @pytest.fixture(autouse=True)

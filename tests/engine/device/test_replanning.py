@@ -28,7 +28,7 @@ from tests.support.machines import FakeHost
 from tests.support.rig import DEVICES, assert_near, assert_same
 from tests.support.workloads import work_for
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 CPU = get_backend("cpu").policy(Host(), None)
 CUDA = replace(get_backend("cuda").policy(Host(), None), dtypes=("fp32",), attention=("math",))

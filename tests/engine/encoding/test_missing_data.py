@@ -11,7 +11,7 @@ from impasto.runs.starting.start import start_training
 from impasto_system.errors import Refused
 from tests.support.rig import assert_same, at_step
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 BUSY = ("data.flip=true", "sample.every=2", "validation.every=2")
 

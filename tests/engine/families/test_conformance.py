@@ -48,6 +48,7 @@ def test_encoding_is_undone_by_decoding(rig, family):
     assert_near(rig.family.decode_media(autoencoder, latents), expected)
 
 
+@pytest.mark.usefixtures("shared_encodings")
 def test_trial_shapes_are_those_of_a_real_batch(rig, family):
     """But for the number of text tokens, which may follow the caption."""
     rig = rig(family)
@@ -87,6 +88,7 @@ def test_the_stock_scheduler_fed_our_targets_ends_on_the_clean_latent(rig, famil
     assert_near(latent, clean, 2e-3)
 
 
+@pytest.mark.usefixtures("shared_encodings")
 def test_loss_and_gradients_equal_pefts(rig, family):
     rig = rig(family).disturb_adapter()
     batches, adapter = rig.batches(), rig.denoiser.adapter
@@ -111,6 +113,7 @@ def test_loss_and_gradients_equal_pefts(rig, family):
         torch.testing.assert_close(part, twins[name].grad, rtol=1e-3, atol=1e-6, msg=name)
 
 
+@pytest.mark.usefixtures("shared_encodings")
 def test_recomputing_blocks_changes_nothing_and_keeps_less(rig, family):
     def run(share):
         subject, kept = rig(family, recompute=share).disturb_adapter(), []
@@ -124,6 +127,7 @@ def test_recomputing_blocks_changes_nothing_and_keeps_less(rig, family):
     assert few_kept < some_kept < all_kept
 
 
+@pytest.mark.usefixtures("shared_encodings")
 def test_all_attention_goes_through_the_function_that_the_engine_replaces(rig, family, monkeypatch):
     """Or it would miss the chunks on cards with no fused kernel, and the guard on cuDNN."""
     rig, calls, stock = rig(family), [], torch.nn.functional.scaled_dot_product_attention
@@ -139,6 +143,7 @@ def test_all_attention_goes_through_the_function_that_the_engine_replaces(rig, f
     assert len(calls) == names.count("aten::scaled_dot_product_attention") > 0
 
 
+@pytest.mark.usefixtures("shared_encodings")
 def test_filling_a_short_batch_changes_nothing(rig, family):
     rig = rig(family, "train.batch_size=9").disturb_adapter()
     (short,), (filled,) = rig.batches().training(1), rig.batches(same_size=True).training(1)
@@ -149,6 +154,7 @@ def test_filling_a_short_batch_changes_nothing(rig, family):
         assert_near(ours, plain)
 
 
+@pytest.mark.usefixtures("shared_encodings")
 def test_stock_diffusers_reproduces_the_trained_weight_change(rig, family):
     rig = rig(family, "train.steps=2").train()
     weights, exported = rig.weights(), set(rig.run.path.glob("tiny*.safetensors"))
@@ -169,6 +175,7 @@ def test_stock_diffusers_reproduces_the_trained_weight_change(rig, family):
     assert max(layer.get_delta_weight("ours").abs().max() for layer in loaded.values()) > 1e-4
 
 
+@pytest.mark.usefixtures("short_validation")
 def test_a_paused_run_with_samples_ends_on_the_weights_of_an_unbroken_one(rig, family):
     variety = ["data.flip=true", "noise.offset=0.1", "train.schedule=cosine", "train.steps=7"]
     if family != "ddpm":

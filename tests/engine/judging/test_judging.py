@@ -26,7 +26,7 @@ from impasto_system.progress import SILENT
 from tests.support.rig import assert_same, at_step
 from tests.support.training import steps_of
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 JUDGED = "judge.rounds=2", "sample.every=1", "validation.every=0"
 PHOTOS = "astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "hubble_deep_field"

@@ -14,7 +14,7 @@ from impasto.models.tensors import StoredTensor
 from impasto_system.home import cache_folder
 from tests.support.rig import assert_same
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 CAPTIONS = ["", "a fox", "a fox in the snow, at night", "a hare", "two hares"]
 

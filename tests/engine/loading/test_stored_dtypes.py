@@ -21,7 +21,7 @@ from impasto_system.home import cache_folder
 from tests.support.model_files import go_offline, write_comfyui
 from tests.support.rig import DEVICES, assert_near, assert_same
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 E4M3, E5M2, CPU = torch.float8_e4m3fn, torch.float8_e5m2, torch.device("cpu")
 

@@ -35,7 +35,7 @@ from tests.support.probing import seed_fault
 from tests.support.rig import assert_same
 from tests.support.training import change_weights, scale_all
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 PYTHON = Path(sys.executable)
 CARD = replace(CpuBackend().policy(Host(), None), dtypes=("fp32",))

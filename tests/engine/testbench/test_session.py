@@ -28,7 +28,7 @@ from impasto_system.progress import Noted
 from tests.support.rig import Rig
 from tests.support.training import change_weights
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 PROMPT = "a [trigger] füx --n blurry --w 128 --d 7 --l 3 --s 2"
 QUICK = ["train.steps=2", "train.learning_rate=0.05", "train.warmup_steps=0", "sample.every=2"]
 QUICK += ["data.resolution=64", "data.trigger=ohwx", "device.backend=cpu"]

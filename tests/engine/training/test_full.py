@@ -25,7 +25,7 @@ from tests.support.pictures import put
 from tests.support.rig import DEVICES, assert_near, assert_same, at_step
 from tests.support.stock import stock_for
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 FULL = ["train.method=full", "train.learning_rate=0.001"]
 

@@ -21,7 +21,7 @@ from impasto.runs.state import read_state
 from impasto_system.files import WriteFailed
 from tests.support.rig import assert_same
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 FULL = os.strerror(errno.ENOSPC)
 

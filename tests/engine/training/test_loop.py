@@ -22,7 +22,7 @@ from impasto_system.files import WriteFailed
 from tests.support.rig import assert_same, at_step
 from tests.support.training import Disk, steps_of
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 
 def test_validation_samples_and_saves_keep_their_own_rhythms(rig):
@@ -37,13 +37,6 @@ def test_validation_samples_and_saves_keep_their_own_rhythms(rig):
     assert (rig.run.samples / first.file).read_bytes() != (rig.run.samples / last.file).read_bytes()
     width, height = Image.open(rig.run.samples / "grid.png").size
     assert (width // 256, height // 256) == (2, 4)
-
-
-def test_the_validation_loss_falls_and_depends_on_neither_seed_nor_batch_size(rig):
-    first = rig("ddpm", "train.steps=12").train().events("validation")
-    other = rig("ddpm", "train.seed=9", "train.batch_size=3", name="b").train().events("validation")
-    assert first[-1].loss < 0.97 * first[0].loss
-    assert other[0].loss == pytest.approx(first[0].loss, rel=1e-5)
 
 
 @pytest.mark.parametrize(("command", "kind"), [("save", "checkpoint"), ("sample", "sample")])

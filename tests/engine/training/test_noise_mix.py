@@ -24,6 +24,13 @@ def test_validation_has_four_draws_in_each_band(rig, count):
     assert sum(batch.weight.sum() for _, batch in batches) == pytest.approx(1)
 
 
+def test_the_validation_loss_falls_and_depends_on_neither_seed_nor_batch_size(rig):
+    first = rig("ddpm", "train.steps=12").train().events("validation")
+    other = rig("ddpm", "train.seed=9", "train.batch_size=3", name="b").train().events("validation")
+    assert first[-1].loss < 0.97 * first[0].loss
+    assert other[0].loss == pytest.approx(first[0].loss, rel=1e-5)
+
+
 def test_neither_a_pause_nor_validation_changes_an_adaptive_run(rig, monkeypatch):
     monkeypatch.setattr(noise_mix, "_FIRST_REVIEW", 2)
     monkeypatch.setattr(noise_mix, "_DELAY", 4)

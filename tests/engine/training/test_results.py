@@ -24,7 +24,7 @@ from impasto_system.home import cache_folder, data_folder
 from tests.support.rig import assert_same, at_step
 from tests.support.training import Disk, steps_of
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 EVERY_STEP = "save.every=1", "save.keep=1", "validation.every=0"
 
