@@ -80,7 +80,8 @@ def impasto():
             capture_output=True,
             encoding="utf-8",
             stdin=subprocess.DEVNULL,
-            timeout=900,
+            # Only against a hang. On one slow core, the demo takes 13 minutes.
+            timeout=1800,
             **options,
         )
         assert result.returncode == status, result.stdout + result.stderr
