@@ -1,6 +1,7 @@
 """The window's start, memory, idle load and longest freezes: `python benchmarks/window.py`.
 
-It drives the real window under Xvfb, with 30,000 pictures and 300 runs, one of 100,000 steps.
+It drives the real window under Xvfb, with 30,000 pictures, 300 runs, a run of 100,000 steps and
+500 samples, and a test bench of 500 pictures. Samples and the bench's pictures have 1024 px.
 A freeze is the longest gap between the beats of a 5 ms timer. The CPU time of that thread is given
 too, since other programs on the same cores lengthen only the first.
 """
@@ -28,45 +29,70 @@ from impasto.models.specs import family_spec
 from impasto.runs import events, history
 from impasto.runs.folder import RunFolder
 from impasto.runs.processes import commands
+from impasto.runs.testbench.form import BenchForm
+from impasto.runs.testbench.grid import lay_out
 from impasto.settings.config_file import write_config
+from tests.support.publishable import publishable_run
 from tests.support.random_captioners import save_tagger
 from tests.support.window.driver import PICTURE, Driver, virtual_screen
 
+PARTS = ("start", "pages", "pictures", "runs", "bench", "idle", "work")
 SHAPES = ((128, 128), (192, 128), (128, 192))
 IDLE_SECONDS = 10
+SCANNED = r"[\d,]+ pictures in .*"
+# In the sidebar's order, each with what it shows once it is filled.
+PAGES = {
+    "Data": SCANNED,
+    "Train": ".*About .* GiB.*",
+    "Runs": "Train longer",
+    "Test": "Runs and LoRAs",
+    "System": "Appearance",
+}
 
 
-def write_pictures(folder: Path, count: int) -> list[Path]:
+def write_pictures(folder: Path, count: int) -> None:
     originals = paint_sunsets(folder, min(60, count), SHAPES)
     for number in range(len(originals), count):
         original = originals[number % len(originals)]
         (folder / f"sunset-{number:05}.png").hardlink_to(original)
         (folder / f"sunset-{number:05}.txt").write_text(f"sunset number {number}, in warm light")
-    return originals
 
 
-def write_run(run: RunFolder, steps: int, pictures: list[Path]) -> None:
+def write_run(run: RunFolder, steps: int, samples: int, pictures: list[Path]) -> None:
     write_config(run.config, nominal_settings({"train": {"steps": steps}}))
     run.samples.mkdir()
     with run.events.open("wb") as file:
-        for event in _events(run, steps, pictures):
+        for event in _events(run, steps, steps * 4 // samples, pictures):
             file.write(events.encode(event))
     history.remember(run)
 
 
-def _events(run: RunFolder, steps: int, pictures: list[Path]) -> Iterator[events.Event]:
+def _events(run: RunFolder, steps: int, every: int, pictures: list[Path]) -> Iterator[events.Event]:
     yield events.Started(task="train", pid=1, owner=None, backend="cpu", device="CPU")
     yield events.TrainingBegan(step=0, total=steps, plan={})
     for step in range(1, steps + 1):
         loss = random.expovariate(10)
         yield events.Step(step=step, loss=loss, learning_rate=1e-4, gradient_norm=loss, epoch=0)
-        if step % 500 == 0:
+        if step % every == 0:
             yield events.Validation(step=step, loss=step**-0.1)
             for seed in range(4):
                 name = f"step-{step:06}-{seed}.png"
                 (run.samples / name).hardlink_to(random.choice(pictures))
                 yield events.Sample(step=step, column=str(seed), prompt="", seed=seed, file=name)
     yield events.Ended(outcome="finished")
+
+
+def fill_bench(form: BenchForm, folder: Path, count: int, pictures: list[Path]) -> None:
+    """Ask for a grid whose pictures are all there, so that no engine takes the CPU."""
+    folder.mkdir()
+    form.add(publishable_run(folder).path)
+    (folder / "secret-merge.safetensors").touch()
+    form.entries[0].steps, form.strengths, form.shows_base = ["all"], "0.2, 0.4, 0.6, 0.8, 1", False
+    form.prompts = [f"sunset number {number}" for number in range(count // 10)]
+    form.width = form.height = "1024"
+    for cell in (cell for column in lay_out(form) for cell in column.cells):
+        cell.file.parent.mkdir(exist_ok=True)
+        cell.file.hardlink_to(random.choice(pictures))
 
 
 def cpu_seconds(window: Driver) -> float:
@@ -78,29 +104,28 @@ def megabytes(window: Driver) -> str:
     return f"{psutil.Process(window.process.pid).memory_info().rss / 1e6:.0f} MB"
 
 
-def measure_start(display: str) -> None:
+def measure_start(display: str, what: str, awaited: str) -> None:
     clock, cpu = [], []
     for _ in range(6):
         began = time.monotonic()
         with Driver(display) as window:
-            window.see("Choose a folder")
+            window.see(awaited)
             clock.append(time.monotonic() - began)
             cpu.append(cpu_seconds(window))
             memory = megabytes(window)
     del clock[0], cpu[0]  # That one compiled the modules.
-    print(f"Start: {statistics.median(clock):.2f} s ({statistics.median(cpu):.2f} s CPU), {memory}")
+    seconds = f"{statistics.median(clock):.2f} s ({statistics.median(cpu):.2f} s CPU)"
+    print(f"Start, {what}: {seconds}, {memory}")
 
 
-def measure_idle(display: str) -> None:
-    with Driver(display) as window:
-        window.see("[\\d,]+ pictures in .*", 600)
-        for key, page in enumerate(("Data", "Train", "Runs", "System"), start=1):
-            window.press(f"ctrl+{key}")
-            window.see({"Train": "About .* GiB", "Runs": "Train longer"}.get(page, page), 600)
-            time.sleep(3)
-            before = cpu_seconds(window)
-            time.sleep(IDLE_SECONDS)
-            print(f"Idle on {page}: {(cpu_seconds(window) - before) / IDLE_SECONDS:.1%} of a core")
+def measure_idle(window: Driver) -> None:
+    for key, (page, awaited) in enumerate(PAGES.items(), start=1):
+        window.press(f"ctrl+{key}")
+        window.see(awaited, 600)
+        time.sleep(3)
+        before = cpu_seconds(window)
+        time.sleep(IDLE_SECONDS)
+        print(f"Idle on {page}: {(cpu_seconds(window) - before) / IDLE_SECONDS:.1%} of a core")
 
 
 @contextlib.contextmanager
@@ -112,11 +137,56 @@ def longest_freeze(window: Driver, what: str) -> Iterator[None]:
     print(f"{what:<44}{1000 * clock:5.0f} ms ({1000 * cpu:.0f} ms CPU)")
 
 
+def measure_pages(window: Driver) -> None:
+    """Open each page for the first time, and then again."""
+    pages = list(enumerate(PAGES.items(), start=1))
+    for verb, order in (("Opening", pages[1:]), ("Returning to", pages)):
+        for key, (page, awaited) in order:
+            with longest_freeze(window, f"{verb} {page}"):
+                window.press(f"ctrl+{key}")
+                window.see(awaited, 600)
+    with longest_freeze(window, "Changing the theme"):
+        window.click("Light")
+        time.sleep(1)
+    with longest_freeze(window, "Opening Data"):
+        window.press("ctrl+1")
+        window.see(SCANNED, 600)
+
+
+def measure_bench(window: Driver) -> None:
+    watching = functools.partial(longest_freeze, window)
+    window.press("ctrl+4")
+    window.see("Generate")
+    with watching("Filling the bench's grid"):
+        window.click("Generate")
+        first = window.see("sunset number 0.*seed.*", 600)
+        time.sleep(2)
+    with watching("Scrolling the grid"):
+        window.scroll(first, 120)
+        time.sleep(2)
+    picture = window.shown(PICTURE)[-1]
+    with watching("A picture's menu, and enlarging it"):
+        window.right_click(picture)
+        window.click("Enlarge")
+        window.see("Close")
+        window.press(*["Left", "Up"] * 4)
+    window.press("Escape")
+    with watching("Publishing from the grid"):
+        window.right_click(picture)
+        window.click("Publish step .*")
+        window.click("Next")
+        window.see("Make the folder")
+    window.click("Cancel")
+    with watching("Listing the runs to add"):
+        window.click("Add")
+        window.see("A LoRA file…")
+    window.press("Escape")
+
+
 def measure_runs(window: Driver) -> None:
     watching = functools.partial(longest_freeze, window)
-    with watching("Opening the runs"):
-        window.click("Runs")
-        window.see("Train longer", 600)
+    window.press("ctrl+3")
+    window.see("Train longer", 600)
     with watching("Scrolling and searching the runs"):
         window.scroll(window.see("History"), 60)
         window.click("Search runs")
@@ -140,11 +210,11 @@ def measure_runs(window: Driver) -> None:
         window.scroll(window.see(PICTURE), -6)
 
 
-def measure_freezes(window: Driver) -> None:
+def measure_pictures(window: Driver) -> None:
     watching = functools.partial(longest_freeze, window)
     window.see("Reading your pictures…")
     with watching("Scanning the pictures"):
-        window.see("[\\d,]+ pictures in .*", 600)
+        window.see(SCANNED, 600)
     with watching("Scrolling, keys, select all"):
         window.scroll(window.see("a sunset over.*…"), 60)
         window.press("End", "Prior", "Prior", *["Left"] * 20, "ctrl+a")
@@ -156,23 +226,13 @@ def measure_freezes(window: Driver) -> None:
     with watching("Saving a caption"):
         window.click("sunset number.*…")
         window.press("Return", "x", "Return")
-    with watching("Opening Train, with its estimate"):
-        window.click("Next: Train")
-        window.see("About .* GiB", 600)
+    window.click("Next: Train")
+    window.see(PAGES["Train"], 600)
     with watching("Opening and searching Advanced"):
         window.click("Advanced")
         time.sleep(3)
         window.click("Search every setting")
         window.type("rate")
-    measure_runs(window)
-    with watching("Opening System"):
-        window.click("System")
-        window.see("Cache: .*")
-    with watching("Changing the theme"):
-        window.click("Light")
-        time.sleep(1)
-    print(f"Memory after all that: {megabytes(window)}")
-    print(f"torch was imported: {'torch' in window.ask('facts')['modules']}")
 
 
 def measure_work(window: Driver, scratch: Path) -> None:
@@ -190,7 +250,7 @@ def measure_work(window: Driver, scratch: Path) -> None:
         window.click("Cancel")
         window.see("Stopped after .*", 600)
     window.click("Train")
-    window.see("About .* GiB", 600)
+    window.see(PAGES["Train"], 600)
     try:
         with longest_freeze(window, "Training"):
             window.click("Start training")
@@ -206,38 +266,54 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, default=30_000, help="At least 2000.")
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--runs", type=int, default=300, help="At least 20.")
-    parser.add_argument("--only-runs", action="store_true", help="Measure only the Runs page.")
+    parser.add_argument("--samples", type=int, default=500, help="Of the longest run.")
+    parser.add_argument("--grid", type=int, default=500, help="The bench's pictures.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     with scratch_folder() as scratch, virtual_screen() as display:
         os.environ["PYTHONPYCACHEPREFIX"] = str(scratch / "compiled")
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         save_preferences(preferences := Preferences(welcomed=True, theme="dark"))
         print(f"{os.cpu_count()} cores, load {psutil.getloadavg()[0]:.1f}")
-        if not options.only_runs:
-            measure_start(display)
-        count = 60 if options.only_runs else options.pictures
-        pictures = write_pictures(scratch / "pictures", count)
-        for number in range(1, options.runs):
-            write_run(RunFolder.at(scratch / f"variant-{number}"), 500, pictures)
-        write_run(RunFolder.at(scratch / "run"), options.steps, pictures)
-        if options.only_runs:
+        if "start" in options.only:
+            measure_start(display, "with nothing", "Choose a folder")
+        large = paint_sunsets(scratch / "large", 6, ((1024, 1024),))
+        fill_bench(preferences.bench, scratch / "bench", options.grid, large)
+        for number in range(2, options.runs):
+            write_run(RunFolder.at(scratch / f"variant-{number}"), 500, 4, large)
+        write_run(RunFolder.at(scratch / "run"), options.steps, options.samples, large)
+        if "start" in options.only:
+            save_preferences(preferences)
+            measure_start(display, f"with {options.runs} runs", "Choose a folder")
             with Driver(display) as window:
-                measure_runs(window)
-                before = cpu_seconds(window)
-                time.sleep(IDLE_SECONDS)
-                print(f"Idle: {(cpu_seconds(window) - before) / IDLE_SECONDS:.1%} of a core")
-            return
+                window.click("Runs")
+                window.close()
+            measure_start(display, "on Runs, until they are listed", "History")
+            with Driver(display) as window:
+                window.click("Data")
+                window.close()
+        write_pictures(scratch / "pictures", options.pictures)
         model = write_random_model(family_spec("ddpm"), "tiny", scratch / "model")
         preferences.draft.add_folder(scratch / "pictures")
         preferences.draft.set("model.source", str(model.path))
         preferences.draft.values |= {"device.backend": "cpu", "sample.every": "0"}
-        save_preferences(preferences)
-        with Driver(display) as window:
-            measure_freezes(window)
-        measure_idle(display)
-        with Driver(display) as window:
-            window.see("[\\d,]+ pictures in .*", 600)
-            measure_work(window, scratch)
+        # The pictures come first, so that their scan finds nothing cached.
+        freezes = {
+            "pictures": measure_pictures,
+            "pages": measure_pages,
+            "runs": measure_runs,
+            "bench": measure_bench,
+            "idle": measure_idle,
+            "work": functools.partial(measure_work, scratch=scratch),
+        }
+        for part in filter(options.only.__contains__, freezes):
+            save_preferences(preferences)
+            with Driver(display) as window:
+                if part != "pictures":
+                    window.see(SCANNED, 600)
+                freezes[part](window)
+                has_torch = "torch" in window.ask("facts")["modules"]
+                print(f"  Memory: {megabytes(window)}; torch was imported: {has_torch}")
         print(f"Load {psutil.getloadavg()[0]:.1f}")
 
 

@@ -12,7 +12,10 @@ from impasto.models import library
 from impasto.models.hub import token
 from impasto.projects.project import Project, recent_projects
 from impasto.runs import history
+from impasto.runs.change_log import read_changes
+from impasto.runs.description import change_sentence
 from impasto.runs.folder import RunFolder
+from impasto.runs.notes import read_notes
 from impasto.runs.processes import queue
 from impasto_backends import tables
 from impasto_backends.registry import recommend
@@ -125,6 +128,16 @@ def test_any_queue(tmp_path):
     with run.engine_lock():
         make = json_like({"format": 1, "entries": entries})
         survives_in(data_folder() / "queue.json", make, read, share=0.5)
+
+
+def test_any_notes_and_changes(tmp_path):
+    run = RunFolder(tmp_path)
+    change = {"step": 4, "key": "train.learning_rate", "before": "0.001", "after": "0.01"}
+    survives_in(
+        run.notes, json_like({"format": 1, "text": "a"}), lambda: read_notes(run).strip(), 0.3
+    )
+    make = json_like({"format": 1, "changes": [change]})
+    survives_in(run.changes, make, lambda: list(map(change_sentence, read_changes(run))), 0.3)
 
 
 def test_any_list_of_runs(tmp_path):

@@ -39,6 +39,17 @@ def open_window(_screen, home):
     assert not log.exists(), log.read_text()
 
 
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A run that was trained on Toyland. Tests take a `copy_of` it."""
+    from tests.support.toyland_run import train_toy
+
+    folder = tmp_path_factory.mktemp("toyland")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IMPASTO_HOME", str(folder / "home"))
+        return train_toy(folder)
+
+
 @pytest.fixture
 def pictures(tmp_path):
     paint_sunsets(tmp_path / "sunsets", 12, ((64, 64),))

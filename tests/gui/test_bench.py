@@ -1,42 +1,23 @@
 """The Test page in the real window, on Toyland."""
 
 import json
-import shutil
 
 import pytest
 from PIL import Image
 
-from benchmarks.toyland.trial import MODEL, write_photos
 from impasto.models.tensors import read_header
-from impasto.runs import events, history
 from impasto.runs.checkpoints import kept_steps
-from impasto.runs.folder import RunFolder
 from impasto.runs.processes import queue
-from tests.support.rig import Rig
+from tests.support.toyland_run import copy_of, scene_at
 from tests.support.window.driver import PICTURE
 from tests.support.window_steps import PATIENCE
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toyland")
-    photos = write_photos(folder / "photos", subject=1, count=4)
-    quick = ["data.resolution=64", "data.trigger=ohwx", "device.backend=cpu", "sample.steps=4"]
-    quick += ["train.steps=4", "train.batch_size=1", "save.every=2", "validation.every=0"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("IMPASTO_HOME", str(folder / "home"))
-        run = Rig(folder / "toy", MODEL, photos, quick).train().run
-    with run.events.open("ab") as log:
-        log.write(events.encode(events.Ended(outcome="stopped")))
-    return run
-
-
 @pytest.fixture
-def run(trained, tmp_path):
-    history.remember(run := RunFolder.at(shutil.copytree(trained.path, tmp_path / "toy")))
-    return run
+def run(toy, tmp_path):
+    return copy_of(toy, tmp_path / "toy")
 
 
 def type_below(window, label, text):
@@ -51,7 +32,7 @@ def pictures(window, count):
 
     def in_grid():
         found = [each for each in window.shown(PICTURE) if each.x > left]
-        return found if len(found) == count and window.shown("Draw") else None
+        return found if len(found) == count and window.shown("Generate") else None
 
     return window.until(in_grid, f"{count} pictures", PATIENCE)
 
@@ -62,17 +43,20 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
     window.click("Test")
     window.choose("Latest", "Step 2")
     type_below(window, "Prompts", "[trigger], a toy --w 50")
-    window.click("Draw")
+    window.click("Generate")
     window.see(".*--w must be a multiple of.*")
-    type_below(window, "Prompts", "[trigger], a toy --d 3")
+    type_below(window, "Prompts", "[trigger], a large toy on the right with beach background --d 3")
     type_below(window, "Strengths", "strong")
-    window.click("Draw")
+    window.click("Generate")
     window.see(".*A strength cannot be 'strong'.*")
     type_below(window, "Strengths", "0.8")
-    window.click("Draw")
-    _photo, _base, early, _late = pictures(window, 4)
+    window.click("Generate")
+    _photo, base, early, late = pictures(window, 4)
+    side = early.x - base.x - 8
+    for each in (base, early, late):
+        window.until(lambda at=each: scene_at(window, at, side) == "right beach", "the scene")
     window.see("Step 2 · strength 0.8")
-    window.see("ohwx, a toy · seed 3")
+    window.see("ohwx, a large toy on the right with beach background · seed 3")
     (file,) = run.bench.glob("step-000002-*.png")
     with Image.open(file) as picture:
         assert "<lora:lora-step-000002:0.8>" in picture.info["parameters"]
@@ -81,6 +65,12 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
     window.click("Keep")
     window.see("Kept")
     assert 2 in kept_steps(run)
+    window.right_click(early)
+    window.click("Publish step 2…")
+    window.see("Publish your LoRA")
+    window.see("Step 2")
+    window.click("Cancel")
+    window.scroll(early, 1)
     window.click("Export")
     window.click("Save as a file")
     window.give_path(lora := tmp_path / "early.safetensors")
@@ -89,7 +79,7 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
 
     window.choose("Add", "A LoRA file…")
     window.give_path(lora)
-    window.click("Draw")
+    window.click("Generate")
     window.see("Strength 0.8")
     *_, of_file = pictures(window, 5)
     window.click_at(of_file.x, of_file.y)
@@ -98,14 +88,14 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
     window.see("toy · Step 4 · strength 0.8")
     window.press("Escape")
 
-    window.see("Free the card")
-    with queue.borrow_device("cpu", lambda _: window.see("Draw")):
-        window.until(lambda: not window.shown("Free the card"), "a free card")
+    window.see("Unload the model")
+    with queue.borrow_device("cpu", lambda _: window.see("Generate")):
+        window.until(lambda: not window.shown("Unload the model"), "a free card")
         type_below(window, "Strengths", "0.5")
-        window.click("Draw")
+        window.click("Generate")
         window.see("Waiting for the card.*", PATIENCE)
         window.click("Stop")
-        window.see("Draw")
+        window.see("Generate")
     window.close()
 
 

@@ -1,22 +1,13 @@
-"""Publishes a run and sends it to ComfyUI in the real window."""
+"""Publishes a run and sends it to ComfyUI in the real window, on Toyland."""
 
 import pytest
+from PIL import Image
 
 from impasto.models.tensors import read_header
-from tests.support.publishable import grey_of, publishable_run
+from tests.support.toyland_run import copy_of, scene_at, scene_of
 from tests.support.window.driver import PICTURE
 
 pytestmark = pytest.mark.heavy
-
-
-@pytest.fixture
-def window(open_window, remember, tmp_path):
-    (tmp_path / "loras").mkdir()
-    remember(comfyui_folder=tmp_path / "loras")
-    publishable_run(tmp_path)
-    window = open_window()
-    window.click("Runs")
-    return window
 
 
 def retype(window, old, new):
@@ -25,42 +16,52 @@ def retype(window, old, new):
     window.type(new)
 
 
-def test_publishing(window, tmp_path):
+def test_publishing_and_sending_to_comfyui(open_window, remember, toy, tmp_path):
+    (tmp_path / "loras").mkdir()
+    remember(comfyui_folder=tmp_path / "loras")
+    run = copy_of(toy, tmp_path / "secret-run")
+    window = open_window()
+    window.click("Runs")
     window.choose("More", "Publish…")
     window.choose(r"Step 4 \(latest\)", "Step 2")
-    retype(window, "ohwx-sd15", "?")
+    retype(window, "ohwx-chroma", "?")
     window.click("Next")
     window.see("The name has no letter or digit.*")
     retype(window, r"\?", "Moon")
     retype(window, "The name that you go by", "Ann")
     window.click("Next")
-    window.see(".*secret kitchen.*")
+    window.see(".*forest background.*")
     window.click("Back")
     window.see("Ann")
     window.click("Next")
 
     window.click("Leave out")
-    window.until(lambda: not window.shown(".*secret kitchen.*"), "the prompt's removal")
-    window.click_at(*window.shown(PICTURE)[2][1:3])
+    window.until(lambda: not window.shown(".*forest background.*"), "the prompt's removal")
+    plain = window.shown(PICTURE)[2]
+    window.until(lambda: scene_at(window, plain, 120) == "left white", "the third sample")
+    window.click_at(plain.x, plain.y)
     window.click("Add a picture…")
-    window.give_path(tmp_path / "secret album/photo.png")
-    window.see("photo.png is one of your training photos.*")
+    window.give_path(run.settings().data.folders[0].path / "00.png")
+    window.see("00.png is one of your training photos.*")
     window.click("Share these prompts too")
     window.click("Make the folder")
     window.give_path(tmp_path)
     window.see("Your LoRA is ready to upload.")
 
     made = tmp_path / "Moon"
-    assert [grey_of(each) for each in sorted(made.rglob("*.png"))] == [12, 12, 202]
+    shared = sorted(made.rglob("*.png"))
+    assert list(map(scene_of, shared)) == ["left white", "left white", "right night"]
+    (drawn,) = run.samples.glob("step-000002-a-large-*.png")
+    assert Image.open(shared[0]).tobytes() == Image.open(drawn).tobytes()
+    assert not [file for file in made.rglob("*.*") if b"secret" in file.read_bytes()]
     card = (made / "README.md").read_text()
-    assert "ohwx on the moon" in card
-    assert "kitchen" not in card
+    assert "ohwx, a large toy on the right with night background" in card
+    assert "forest" not in card
     assert read_header(made / "Moon.safetensors").metadata["ss_steps"] == "2"
     window.choose("More", "Publish…")
     window.see("Ann")
+    window.click("Cancel")
 
-
-def test_sending_with_a_name_and_a_subfolder(window, tmp_path):
     window.click("Export")
     retype(window, "As the run, with its step", "cat")
     retype(window, "In ComfyUI, like styles", "../pets")

@@ -1,5 +1,8 @@
 """Coming back to runs in the real window: what they were, comparing, changing and deleting."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 
 from impasto.runs import events, history
@@ -8,8 +11,10 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.processes import commands
 from impasto.runs.starting.start import start_training
 from impasto.runs.state import read_state
-from impasto.settings.overrides import merge
-from tests.support.variant_runs import record_variant
+from impasto.settings.config_file import write_config
+from impasto.settings.overrides import changed, merge
+from tests.support.toyland_run import copy_of, scene_at
+from tests.support.window.driver import PICTURE
 from tests.support.window_steps import PATIENCE
 
 pytestmark = pytest.mark.slow
@@ -25,22 +30,32 @@ def retype(window, old, new):
     window.type(new)
 
 
-def test_runs_are_read_compared_renamed_and_deleted(open_window, remember, pictures, tmp_path):
+def with_rank_and_more_samples(run, rank):
+    """Its last samples come again at every tenth step up to 170."""
+    write_config(run.config, changed(run.settings(), {"adapter": {"rank": rank}}))
+    last = [each for each in read_state(run).samples.values() if each.step == 4]
+    with run.events.open("ab") as log:
+        for step, sample in itertools.product(range(10, 180, 10), last):
+            log.write(events.encode(replace(sample, step=step)))
+    return run
+
+
+def test_runs_are_read_compared_renamed_and_deleted(open_window, remember, toy, tmp_path):
     remember()
-    cat = record_variant(tmp_path / "cat", pictures, 4)
-    dog = record_variant(tmp_path / "dog", pictures, 8, steps=range(0, 200, 10))
+    cat = copy_of(toy, tmp_path / "cat")
+    dog = with_rank_and_more_samples(copy_of(toy, tmp_path / "dog"), 8)
     window = open_window()
     window.click("Runs")
     window.click("Samples")
-    window.see("Step 190")
+    window.see("Step 170")
     assert not window.shown("Step 0")
     window.click("All steps")
     window.until(lambda: len(window.shown(r"Step \d+")) == 20, "every step")
 
     window.click("About")
-    window.see("LoRA, rank 8, alpha 8")
+    window.see("LoRA, rank 8, alpha 3")
     window.click("Held out")
-    window.see(r"sunset-\d+.png \(held out\): .*")
+    window.see(r"\d+.png \(held out\): .*toy.*")
     window.click("Add a note")
     window.see("Notes on dog")
     window.type("fur too smooth")
@@ -53,8 +68,15 @@ def test_runs_are_read_compared_renamed_and_deleted(open_window, remember, pictu
     assert [each.text for each in window.shown("[48]")] == ["8", "4"]
     assert not window.shown("Learning rate")
     window.scroll(window.see("Rank"), 20)
-    window.see("ohwx at night, seed 0")
+    night = window.see("ohwx, a large toy on the right with night background, seed 0")
+    ours, theirs = (each for each in window.shown(PICTURE) if each.y > night.y)
+    side = 2 * (ours.y - window.shown("Step 4")[-1].y + 14)
+    for each in (ours, theirs):
+        window.until(lambda at=each: scene_at(window, at, side) == "right night", "the scene")
 
+    window.click("Try it")
+    window.see("Runs and LoRAs")
+    window.click("Runs")
     window.click("Overview")
     window.click("Search runs")
     window.type("smooth")
@@ -67,13 +89,18 @@ def test_runs_are_read_compared_renamed_and_deleted(open_window, remember, pictu
     window.see("There is already a cat in .*")
     retype(window, "cat", "puppy")
     window.press("Return")
+    row(window, "puppy")
+    window.click("Test")
+    window.see("puppy")
+    window.click("Runs")
     window.right_click(row(window, "puppy"))
     window.click("Delete…")
-    window.see("dog.safetensors, .*Checkpoints: 2 files.*Samples: 40 files.*")
+    window.see(".*toy.safetensors, .*Checkpoints: 4 files.*Samples: 10 files.*")
     window.click("Keep only the LoRA")
     window.see("Deleted puppy.")
     assert history.known_runs() == [cat]
-    assert [file.name for file in (tmp_path / "puppy").iterdir()] == ["dog.safetensors"]
+    left = sorted(file.name for file in (tmp_path / "puppy").iterdir())
+    assert left == ["toy-best.safetensors", "toy.safetensors"]
     assert not dog.path.exists()
 
 

@@ -1,4 +1,4 @@
-"""A sweep from the Train page, and its runs while they wait."""
+"""A sweep from the Train page, and its runs while they wait, on Toyland."""
 
 import psutil
 import pytest
@@ -12,11 +12,13 @@ pytestmark = pytest.mark.slow
 
 
 def names():
-    return [place.run.path.name.removeprefix("sunsets-sweep_") for place in queue.places()]
+    return [place.run.path.name.rpartition("_")[2] for place in queue.places()]
 
 
-def test_a_sweep_is_queued_edited_and_taken_up_again(open_window, remember, pictures, model, home):
-    remember(pictures, QUICK | {"model.source": model, "train.steps": 100_000})
+def test_a_sweep_is_queued_edited_and_taken_up_again(open_window, remember, toy, home):
+    known = toy.settings()
+    values = {"model.source": known.model.source, "data.resolution": 64, "train.steps": 100_000}
+    remember(known.data.folders[0].path, QUICK | values)
     window = open_window()
     with FileLock(home / "device-cpu.lock"):
         window.click("Train")
@@ -40,8 +42,11 @@ def test_a_sweep_is_queued_edited_and_taken_up_again(open_window, remember, pict
 
         window.click("Show the queue")
         last = window.until(lambda: window.shown("On hold")[2:])[-1]
-        window.click_at(last.x, last.y)
-        window.click("Earlier")
+        window.right_click(last)
+        window.click("Train it next")
+        window.until(lambda: names() == ["rank-3", "rank-1", "rank-2"])
+        window.until(lambda: window.shown(".*rank-.")[0].text.endswith("rank-3"))
+        window.click("Move down")
         window.until(lambda: names() == ["rank-1", "rank-3", "rank-2"])
         edit = window.shown("Edit…")[-1]
         window.click_at(edit.x, edit.y)
@@ -60,7 +65,7 @@ def test_a_sweep_is_queued_edited_and_taken_up_again(open_window, remember, pict
         window.click("Close")
 
         assert not any(run.is_alive() for run in runs)
-        window.click("Go on")
+        window.click("Resume the queue")
         window.see("2 runs are waiting.*")
         window.until(lambda: [run.is_alive() for run in runs] == [True, False, True])
         assert names() == ["rank-1", "rank-3", "rank-2"]

@@ -3,11 +3,14 @@
 import os
 from pathlib import Path
 
+import pytest
+
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs.housekeeping import rename_run
 from impasto.runs.testbench.form import BenchForm, Entry
 from impasto.runs.testbench.grid import lay_out
 from impasto.runs.testbench.photos import photos_for
+from impasto.settings.overrides import BadSetting
 from tests.support.publishable import publishable_run
 from tests.support.variant_runs import record_variant
 
@@ -46,3 +49,21 @@ def test_the_form_follows_a_run_that_is_renamed_or_deleted():
     form.replace(Path("a"), Path("c"))
     form.replace(Path("ab"), None)
     assert [entry.path for entry in form.entries] == [Path("c"), Path("c/a.safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("typed", "values"),
+    [
+        ("0.5,1,2", [0.5, 1, 2]),
+        ("1, 2", [1, 2]),
+        ("0.6\N{FULLWIDTH COMMA}\N{MINUS SIGN}1\N{IDEOGRAPHIC COMMA}2", [0.6, -1, 2]),
+    ],
+)
+def test_strengths_as_they_are_typed(typed, values):
+    assert BenchForm(strengths=typed).strength_values() == values
+
+
+@pytest.mark.parametrize("typed", ["0,8", "1,2", "0,1, 0,2", "0,5; 1"])
+def test_a_decimal_comma_is_never_read_as_two_strengths(typed):
+    with pytest.raises(BadSetting, match="decimal comma"):
+        BenchForm(strengths=typed).strength_values()

@@ -30,3 +30,21 @@ def test_a_bad_option_is_refused_by_its_name(option):
 def test_a_run_from_before_options_keeps_its_prompts_as_text():
     earlier = build_settings({"train": {"revision": 1}})
     assert run_prompts(["a fox --ar 16:9"], earlier) == [PromptLine("a fox --ar 16:9")]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a fox --n=blurry --w=512",
+        "a fox,--n blurry,--w 512",
+        "a fox \N{EM DASH}n blurry \N{EN DASH}w 512",
+    ],
+)
+def test_options_as_people_type_them(line):
+    prompt = parse_prompt(line)
+    assert (prompt.text, prompt.negative, prompt.width) == ("a fox", "blurry", 512)
+
+
+def test_a_dash_before_a_word_stays_text():
+    line = "a fox \N{EM DASH}sleeping \N{EM DASH} a dream"
+    assert parse_prompt(line).text == line

@@ -30,20 +30,6 @@ _METHODS = {
     "embedding": "Embedding",
     "full": "Full fine-tune",
 }
-_TITLES = {
-    "model.source": "Model",
-    "data.folders": "Folders",
-    "data.trigger": "Trigger word",
-    "data.resolution": "Resolution",
-    "adapter.rank": "Rank",
-    "adapter.alpha": "Alpha",
-    "train.steps": "Steps",
-    "train.learning_rate": "Learning rate",
-    "train.optimizer": "Optimizer",
-    "train.batch_size": "Batch size",
-    "validation.every": "Validate every",
-    "sample.guidance": "Sample CFG",
-}
 
 
 @dataclass(frozen=True)
@@ -98,7 +84,8 @@ def setting_texts(settings: Settings) -> dict[str, str]:
 
 
 def title_of(key: str) -> str:
-    return _TITLES.get(key) or key.replace(".", " ").replace("_", " ").capitalize()
+    """Return a setting's label, or for any other row of a table its key as a title."""
+    return field.label if (field := offered_fields().get(key)) else key.capitalize()
 
 
 def one_line(text: str) -> str:

@@ -11,7 +11,8 @@ from impasto.settings.schema import Settings
 KEY = "sample.prompts"
 # The sample setting that each option overrides.
 _SETTINGS = {"w": "width", "h": "height", "d": "seed", "l": "guidance", "s": "steps"}
-_OPTION = re.compile(r"(?:^|\s)--([A-Za-z]+)(?=[\s\d]|$)")
+# Word processors and macOS turn two hyphens into a dash.
+_OPTION = re.compile(r"(?:^|[\s,])(?:--|[\u2013\u2014](?=[nwhdls]\s))([A-Za-z]+)(?:=|(?=[\s\d]|$))")
 _KNOWN = "Use --n (negative prompt), --w, --h, --d (seed), --l (CFG) or --s (steps)."
 _FIRST_REVISION_WITH_OPTIONS = 3
 

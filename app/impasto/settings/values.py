@@ -86,6 +86,11 @@ def is_hub_id(text: str) -> bool:
     return not is_file and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII))
 
 
+def has_commas_in_numbers(listed: str) -> bool:
+    """Tell whether a list has commas both between and within its numbers, as `1,500, 2,000` has."""
+    return bool(re.search(r"\d,\d", listed) and re.search(r"\d\s*,\s+-?\d|\d\s*;", listed))
+
+
 def as_list(value: Any) -> Any:
     """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple | None) else [value]

@@ -23,6 +23,7 @@ class Spot(NamedTuple):
     variant: Variant | None
     caption: str
     clip: Path | None = None
+    prompt: str = ""
 
 
 @dataclass
@@ -74,7 +75,7 @@ def _spot(column: Column, row: int) -> Spot:
     cell = column.cells[row]
     caption = " · ".join(filter(None, [cell.prompt, f"seed {cell.seed}"]))
     clip = cell.result if cell.frames > 1 else None
-    return Spot(cell.file, cell.size, column.variant, caption, clip)
+    return Spot(cell.file, cell.size, column.variant, caption, clip, cell.prompt)
 
 
 def _size_of(photo: Path) -> Size:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from impasto.settings.overrides import (
     parse_assignments,
     require_unicode,
 )
+from impasto.settings.values import has_commas_in_numbers
 from impasto_installers.engines import choose_engine
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import SILENT, Reporter
@@ -135,6 +137,9 @@ def parse_values(key: str, listed: str) -> list[str]:
     if twice := next((text for text in texts if texts.count(text) > 1), None):
         advice = "Leave one out. Decimals take a point, since commas separate the values."
         raise BadSetting(key, f"{key} has the value {twice} twice.", advice)
+    if has_commas_in_numbers(listed) and all(re.fullmatch(r"[-\d.e]+", text) for text in texts):
+        advice = "Write 1500 or 1.5, and put a space after each comma between the values."
+        raise BadSetting(key, f"{key} has a number with a comma in it.", advice)
     for each in given:
         build_settings(each)
     return texts

@@ -2,15 +2,18 @@
 
 import math
 import re
+import unicodedata
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from impasto.settings.overrides import BadSetting
 from impasto.settings.prompts import sample_value
-from impasto.settings.values import FilePath
+from impasto.settings.values import FilePath, has_commas_in_numbers
 
 _STRONGEST = 10
+# Read as lists, "0,8" and "1,2" would each be two strengths.
+_DECIMAL_COMMA = re.compile(r"(?<![\d.,])[01],(?:[2-9]|\d\d)(?![\d.,])")
 
 
 class Entry(BaseModel):
@@ -54,9 +57,9 @@ class BenchForm(BaseModel):
 
     def strength_values(self) -> list[float]:
         words = split_list(self.strengths)
-        # With a decimal comma, "0,8" would be the two strengths 0 and 8.
-        if re.search(r"(?<![\d.])0,(?:[2-9]|\d\d)(?![\d.])", self.strengths):
-            raise BadSetting("strengths", "A strength has a decimal comma.", "Write it like 0.8.")
+        if _DECIMAL_COMMA.search(self.strengths) or has_commas_in_numbers(self.strengths):
+            advice = "Write it like 0.8, and put a space after each comma of a list."
+            raise BadSetting("strengths", "A strength has a decimal comma.", advice)
         return list(dict.fromkeys(map(_strength, words))) or [1]
 
     def seed_values(self) -> list[int]:
@@ -75,7 +78,9 @@ class BenchForm(BaseModel):
 
 
 def split_list(text: str) -> list[str]:
-    return re.findall(r"[^,;\s]+", text)
+    """Split at commas and spaces, also at those of a Chinese or Japanese keyboard."""
+    plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    return re.findall(r"[^,;\s\N{IDEOGRAPHIC COMMA}]+", plain)
 
 
 def _strength(word: str) -> float:

@@ -33,7 +33,7 @@ from impasto.runs.description import (
     title_of,
 )
 from impasto.runs.folder import RunFolder
-from impasto.settings.fields import form_fields
+from impasto.settings.fields import form_fields, search_fields
 
 _NO_LIST = "This run kept no list of its pictures."
 _HINTS = {
@@ -133,9 +133,8 @@ class About(Box):
             in_grid(hint(table, title, "body", "whole"), row, 0, "nw", padx=(0, look.m))
             in_grid(Text(table, text, fit="wrap"), row, 1, "new", pady=(0, look.s))
         edit = partial(ask_for_notes, self._shell, self._run)
-        stack(
-            Button(self._facts, "Edit the notes" if about.notes else "Add a note", edit), wide=False
-        )
+        title = "Edit the notes" if about.notes else "Add a note"
+        stack(Button(self._facts, title, edit, icon="edit"), wide=False)
 
     def _switch(self, tab: str) -> None:
         show_if(self._pictures, tab == "pictures")
@@ -144,7 +143,8 @@ class About(Box):
         self._hint.set(_HINTS[tab])
 
     def _find(self, search: str) -> None:
-        rows = [row for row in self._texts.items() if form_fields()[row[0]].matches(search)]
+        keys = (field.key for field in search_fields(search))
+        rows = [(key, self._texts[key]) for key in keys if key in self._texts]
         self._settings.show(rows, None, "No setting matches.")
 
     def _explain_picture(self, picture: UsedPicture) -> None:

@@ -1,7 +1,7 @@
 """The buttons and menu items that a run offers in each state, and their commands."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from impasto.gui.pages.runs.publish import offer_publish
 from impasto.gui.pages.runs.queue_view import ask_to_edit
 from impasto.gui.shell import Shell
 from impasto.gui.state.run_view import RunView
-from impasto.gui.widgets.controls import Buttons, Command, MenuItem
+from impasto.gui.widgets.controls import Buttons, Command, Item, MenuItem
 from impasto.gui.widgets.dialogs import ask_text, confirm
 from impasto.runs.change_log import Change
 from impasto.runs.checkpoints import Checkpoint, list_checkpoints
@@ -34,6 +34,37 @@ from impasto_system.errors import ImpastoError, Refused
 
 # How long "Starting…" stays after a launch, so that the page has time to see the engine.
 _ENGINE_SEEN_MS = 1000
+# The icon of each button and menu item, by its title.
+ICONS = {
+    "Pause": "pause",
+    "Resume": "play",
+    "Stop": "stop",
+    "Stop drawing": "stop",
+    "Export": "export",
+    "Try it": "test",
+    "Train longer": "plus",
+    "Train longer…": "plus",
+    "Edit…": "edit",
+    "Move up": "up",
+    "Move down": "down",
+    "Take out of the queue": "close",
+    "Change prompts or rate…": "sliders",
+    "Save now": "save",
+    "Sample now": "image",
+    "Sample now…": "image",
+    "Judge closely": "search",
+    "Publish…": "share",
+    "Keep checkpoints…": "star",
+    "Pictures trained on…": "data",
+    "Locate moved files…": "search",
+    "Duplicate": "copy",
+    "Open folder": "folder",
+    "Notes…": "file",
+    "Rename…": "edit",
+    "Remove from this list…": "exclude",
+    "Delete…": "trash",
+}
+_Row = tuple[str, Command] | None
 
 
 class Actions:
@@ -96,7 +127,7 @@ class Actions:
 
     def menu(self) -> list[MenuItem]:
         state, is_idle = self._state, self._is_idle
-        items: list[MenuItem] = []
+        items: list[_Row] = []
         if state.status == "running":
             items += [
                 ("Change prompts or rate…", self._change),
@@ -110,13 +141,12 @@ class Actions:
             longer += [("Change prompts or rate…", self._change)]
             items += [("Sample now…", self._sample), ("Judge closely", self._judge), *longer, None]
         keep = partial(self._with_checkpoints, partial(choose_kept, self._root, self._run))
-        housekeeping: list[MenuItem] = [
+        housekeeping: list[_Row] = [
             ("Rename…", partial(ask_to_rename, self._shell, self._run)),
             ("Remove from this list…", self._forget),
             ("Delete…", partial(ask_to_delete, self._shell, self._run)),
         ]
-        return [
-            *items,
+        items += [
             *([("Publish…", self._publish)] if state.saved_step else []),
             *([("Keep checkpoints…", keep)] if state.saved_step else []),
             ("Pictures trained on…", self._show_pictures),
@@ -127,10 +157,11 @@ class Actions:
             ("Notes…", partial(ask_for_notes, self._shell, self._run)),
             *(housekeeping if is_idle else []),
         ]
+        return _with_icons(items)
 
     def all_items(self) -> list[MenuItem]:
         """Return the buttons and the menu as one menu."""
-        return [*self.buttons().items(), None, *self.menu()]
+        return [*_with_icons(self.buttons().items()), None, *self.menu()]
 
     @property
     def _is_idle(self) -> bool:
@@ -146,16 +177,26 @@ class Actions:
         self._shell.tell(promise)
 
     def _pause(self) -> None:
-        commands.send(self._run, "pause")
-        self._await("Pausing…")
+        self._end("pause", "Pausing…")
+
+    def _end(self, how: commands.Ending, label: str) -> None:
+        """Ask in a job, since ending a run that sleeps in the queue waits for locks."""
+
+        def failed(error: ImpastoError) -> None:
+            self._await(None)
+            self._shell.show_error(error)
+
+        self._await(label)
+        jobs.run(
+            self._root, lambda _: commands.send(self._run, how), failed=failed, must_finish=True
+        )
 
     def _stop(self) -> None:
         summary = (self._shell.runs or {}).get(self._run)
         method = summary.settings.train.method if summary and summary.settings else "lora"
         what = f"Its {words.result_of(method)} is written as it stands now."
         if confirm(self._root, "Stop this run?", f"{what} You can resume it later.", "Stop it"):
-            commands.send(self._run, "stop")
-            self._await("Stopping…")
+            self._end("stop", "Stopping…")
 
     def _discard(self) -> None:
         what = "The run ends, and can be resumed from its last checkpoint."
@@ -173,8 +214,11 @@ class Actions:
         return moves
 
     def _move(self, distance: int) -> None:
-        if place := next((each for each in queue.places() if each.run == self._run), None):
-            queue.move(self._run, place.ahead + distance)
+        def move(_: object) -> None:
+            if place := queue.place_of(self._run):
+                queue.move(self._run, place.ahead + distance)
+
+        jobs.run(self._root, move, must_finish=True)
 
     def _launch(self, start: Callable[..., Any]) -> None:
         """Start an engine. `start` takes `reporter`, and `allow_missing` if it resumes."""
@@ -291,3 +335,7 @@ class Actions:
         kept = f"Its files stay in {self._run.path}."
         if confirm(self._root, "Remove this run from the list?", kept, "Remove"):
             self._shell.forget_run(self._run)
+
+
+def _with_icons(rows: Iterable[_Row]) -> list[MenuItem]:
+    return [row and Item(*row, ICONS.get(row[0], "")) for row in rows]

@@ -9,7 +9,7 @@ from impasto.gui.jobs import SingleJob
 from impasto.gui.pages.runs.samples import OpenSample, sample_shape
 from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import MenuButton, MenuItems
+from impasto.gui.widgets.controls import Item, MenuButton, MenuItems
 from impasto.gui.widgets.drawing import ScrollingCanvas
 from impasto.gui.widgets.layout import fill
 from impasto.gui.widgets.pictures import Tile, Tiles
@@ -122,8 +122,11 @@ class SideBySide(Card):
     def _steps(self) -> MenuItems:
         steps = sorted({step for view in self._table.views for step, _ in view.state.samples})
         spread = steps[:: -(1 + len(steps) // _MOST_STEPS)]
-        items = [(f"Step {step:,}", partial(self._choose, step)) for step in spread]
-        return [(_BEST, partial(self._choose, None)), *items]
+        titles = {None: _BEST} | {step: f"Step {step:,}" for step in spread}
+        return [
+            Item(title, partial(self._choose, step), is_checked=step == self._step)
+            for step, title in titles.items()
+        ]
 
     def _choose(self, step: int | None) -> None:
         self._step = step

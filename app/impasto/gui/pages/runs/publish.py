@@ -29,12 +29,16 @@ _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def offer_publish(
-    shell: Shell, run: RunFolder, best: int | None, checkpoints: list[Checkpoint]
+    shell: Shell,
+    run: RunFolder,
+    best: int | None,
+    checkpoints: list[Checkpoint],
+    chosen: int | None = None,
 ) -> None:
-    """Ask what to share, and write the folder. The step `best` is preselected, if given."""
+    """Ask what to share, and write the folder. The step `chosen` or `best` is preselected."""
 
     def read(_: object) -> "_Publishing":
-        return _Publishing(shell, run, run.settings(), best, checkpoints)
+        return _Publishing(shell, run, run.settings(), best, checkpoints, chosen)
 
     jobs.run(shell.root, read, _Publishing.ask_for_details)
 
@@ -49,10 +53,11 @@ class _Publishing:
         settings: Settings,
         best: int | None,
         checkpoints: list[Checkpoint],
+        chosen: int | None,
     ) -> None:
         self._shell, self._run, self._settings = shell, run, settings
         self._best, self._checkpoints, self._checkpoint = best, checkpoints, checkpoints[-1]
-        self._step = best
+        self._step = chosen
         self._suggested = self._details = suggest_details(run, settings, checkpoints[-1].metadata)
         self._noun = words.result_of(self._checkpoint.metadata.method)
         self._pictures: dict[int, list[Shown]] = {}
@@ -125,7 +130,7 @@ class _Publishing:
         prompts, shown = stack(Lines(body, 4, role="small"), look.xs), set[str]()
         row = stack(Box(body), look.s)
         consent = at_left(Checkbox(row, "Share these prompts too"))
-        at_right(Button(row, "Add a picture…", add_picture, "quiet"))
+        at_right(Button(row, "Add a picture…", add_picture, "quiet", "image"))
         problem = stack(Problem(body))
         problem.set(failure)
         show_prompts()

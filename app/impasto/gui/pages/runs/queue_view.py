@@ -14,6 +14,7 @@ from impasto.gui.widgets.controls import Button
 from impasto.gui.widgets.dialogs import Dialog
 from impasto.gui.widgets.drawing import RowList
 from impasto.gui.widgets.layout import Box, Slot, at_left, at_right, fill, show_if, stack, stretch
+from impasto.gui.widgets.menus import Item, MenuItems, on_right_click
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.setting_rows import SettingRows
 from impasto.gui.widgets.text import Card, Problem, Text, hint
@@ -99,8 +100,9 @@ class QueueBar(Slot):
         summary = self._timetable.summary()
         if self.renew(bool(summary)) and summary:
             body = stack(Card(self, pad=look.s), below=look.m).body
-            at_right(Button(body, "Show the queue", self._show), look.s)
-            self._go_on = at_right(Button(body, "Go on", self._release, "primary"), look.s)
+            at_right(Button(body, "Show the queue", self._show, icon="clock"), look.s)
+            resume = Button(body, "Resume the queue", self._release, "primary", "play")
+            self._go_on = at_right(resume, look.s)
             self._text = stretch(Text(body, "", "strong", fit="shorten"), look.s)
         if summary:
             self._text.set(summary)
@@ -137,7 +139,7 @@ class _QueueList(RowList[_Line]):
 
 class _QueueDialog(Dialog):
     def __init__(self, shell: Shell, timetable: Timetable) -> None:
-        super().__init__(shell.root, "The queue", "Choose a waiting run to edit or move it.")
+        super().__init__(shell.root, "The queue", "Click a waiting run to edit or move it.")
         self._shell, self._timetable, self._ticking = shell, timetable, Timer(self, self._tick)
         frame = stack(Box(self.body, width=look.px(680), height=look.px(272)))
         frame.pack_propagate(False)
@@ -145,16 +147,11 @@ class _QueueDialog(Dialog):
         self._run: RunFolder | None = None
         self._times = stack(hint(self.body, role="body"), look.s)
         row = stack(Box(self.body), look.m)
-        offered: dict[str, Callable[[Place], Any]] = {
-            "Edit…": lambda place: ask_to_edit(shell, place.run, self),
-            "Earlier": lambda place: self._do(queue.move, place.run, place.ahead - 1),
-            "Later": lambda place: self._do(queue.move, place.run, place.ahead + 1),
-            "Take out": lambda place: self._do(commands.send, place.run, "pause"),
-        }
         self._buttons = [
-            at_left(Button(row, title, partial(self._with_chosen, command)), after=look.s)
-            for title, command in offered.items()
+            at_left(Button(row, each.title, each.command, icon=each.icon), after=look.s)
+            for each in self._items()
         ]
+        on_right_click(self._list.canvas, self._menu)
         self._refusal = stack(Problem(self.body))
         self._tick()
 
@@ -185,9 +182,36 @@ class _QueueDialog(Dialog):
         waiting = (place for place in self._timetable.places if place.is_waiting)
         return next((place for place in waiting if place.run == self._run), None)
 
-    def _with_chosen(self, command: Callable[[Place], Any]) -> None:
-        if place := self._chosen():
-            command(place)
+    def _items(self) -> list[Item]:
+        """Return what can be done with whichever waiting run is chosen."""
+
+        def item(title: str, icon: str, command: Callable[[Place], Any]) -> Item:
+            return Item(title, lambda: (place := self._chosen()) and command(place), icon)
+
+        return [
+            item("Edit…", "edit", lambda place: ask_to_edit(self._shell, place.run, self)),
+            item("Move up", "up", lambda place: self._move(place, -1)),
+            item("Move down", "down", lambda place: self._move(place, 1)),
+            item("Take out", "close", lambda place: self._do(commands.send, place.run, "pause")),
+        ]
+
+    def _menu(self, event: tk.Event) -> MenuItems:
+        if (row := self._list.row_at(event)) is None:
+            return []
+        self._choose(row)
+        show = Item("Show the run", partial(self._show_run, row.run), "runs")
+        if not self._chosen():
+            return [show]
+        edit, *others = self._items()
+        first = Item("Train it next", partial(self._do, queue.move, row.run, 0), "play")
+        return [edit, first, *others, None, show]
+
+    def _move(self, place: Place, distance: int) -> None:
+        self._do(queue.move, place.run, place.ahead + distance)
+
+    def _show_run(self, run: RunFolder) -> None:
+        self._shell.show_run(run)
+        self.cancel()
 
     def _do(self, function: Callable[..., None], *arguments: object) -> None:
         self._refusal.set(None)
@@ -265,7 +289,7 @@ def _read_queue(
 
 
 def _status(place: Place) -> str:
-    return "On hold" if place.is_held else "Waiting" if place.is_waiting else "Now"
+    return "On hold" if place.is_held else "Waiting" if place.is_waiting else "Training"
 
 
 def _runs_are(count: int) -> str:

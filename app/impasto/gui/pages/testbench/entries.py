@@ -9,7 +9,7 @@ from impasto.gui.jobs import SingleJob
 from impasto.gui.pages.train.models import catalog_items, listed_model
 from impasto.gui.shell import Shell
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, MenuButton, MenuItems, Submenu
+from impasto.gui.widgets.controls import Button, Item, MenuButton, MenuItems
 from impasto.gui.widgets.dialogs import ask_file, ask_folder
 from impasto.gui.widgets.layout import Box, Slot, at_left, at_right, stack, stretch
 from impasto.gui.widgets.text import Text
@@ -18,8 +18,6 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.testbench.form import Entry
 
 _NAMED_STEPS = {"last": "Latest", "best": "Best", "all": "All"}
-# Longer menus are split into submenus, so that they fit a small screen.
-_MOST_LINES = 14
 
 
 def trained_runs(shell: Shell) -> list[RunFolder]:
@@ -58,7 +56,7 @@ class Entries(Slot):
 
     def _add_line(self, entry: Entry) -> None:
         line = stack(Box(self), look.xs)
-        at_right(Button(line, "", partial(self._remove, entry), "quiet", "close"))
+        at_right(Button(line, "", partial(self._remove, entry), "quiet", "close", "Take it off"))
         if not entry.is_file:
             names = ", ".join(_NAMED_STEPS.get(step, step) for step in entry.steps)
             title = look.shortened(names, "strong", look.px(84))
@@ -66,14 +64,13 @@ class Entries(Slot):
         stretch(Text(line, entry.path.stem if entry.is_file else entry.path.name, fit="shorten"))
 
     def _checkpoints(self, entry: Entry) -> MenuItems:
-        def item(name: str, title: str) -> tuple[str, Callable[[], None]]:
-            mark = " (shown)" if name in entry.steps else ""
-            return title + mark, partial(self._toggle, entry, name)
+        def item(name: str, title: str) -> Item:
+            return Item(title, partial(self._toggle, entry, name), is_checked=name in entry.steps)
 
         # A step that was deleted since must still be there to be taken off.
         steps = {*self._steps.get(entry.path, ()), *map(int, filter(str.isdecimal, entry.steps))}
         numbered = [item(str(step), f"Step {step:,}") for step in sorted(steps, reverse=True)]
-        return [*(item(*named) for named in _NAMED_STEPS.items()), None, *_folded(numbered)]
+        return [*(item(*named) for named in _NAMED_STEPS.items()), None, *numbered]
 
     def _toggle(self, entry: Entry, name: str) -> None:
         others = [step for step in entry.steps if step not in (name, "all")]
@@ -86,11 +83,11 @@ class Entries(Slot):
     def _additions(self) -> MenuItems:
         there = {entry.path for entry in self._form.entries}
         runs = [
-            (run.path.name, partial(self._add, run.path))
+            Item(run.path.name, partial(self._add, run.path), "runs")
             for run in trained_runs(self._shell)
             if run.path not in there
         ]
-        return [("A LoRA file…", self._ask_file), *([None] if runs else []), *_folded(runs)]
+        return [Item("A LoRA file…", self._ask_file, "file"), None, *runs]
 
     def _models(self) -> MenuItems:
         def ask(answer: Callable[[], Path | None]) -> None:
@@ -102,8 +99,8 @@ class Entries(Slot):
         return [
             *catalog_items(self._choose_model),
             None,
-            ("A file on this computer…", partial(ask, file)),
-            ("A folder on this computer…", partial(ask, folder)),
+            Item("A file on this computer…", partial(ask, file), "file"),
+            Item("A folder on this computer…", partial(ask, folder), "folder"),
         ]
 
     def _choose_model(self, source: str) -> None:
@@ -121,8 +118,3 @@ class Entries(Slot):
     def _remove(self, entry: Entry) -> None:
         self._form.entries = [each for each in self._form.entries if each.path != entry.path]
         self._changed()
-
-
-def _folded(items: MenuItems) -> MenuItems:
-    rest = items[_MOST_LINES:]
-    return [*items[:_MOST_LINES], *([Submenu("Earlier", _folded(rest))] if rest else [])]

@@ -12,12 +12,21 @@ from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Buttons, Command
 from impasto.gui.widgets.drawing import Drawing, ScrollingCanvas, visible
 from impasto.gui.widgets.layout import Box, Slot, at_left, at_right, fill, on_key, stack, stretch
+from impasto.gui.widgets.menus import Item, MenuItems, on_right_click
 from impasto.gui.widgets.pictures import Tile, Tiles
 from impasto.gui.widgets.text import Text, hint
 
 # Returns the buttons that lie on a picture.
 ButtonsOf = Callable[[Spot], Buttons]
+MenuOf = Callable[[Spot], MenuItems]
 Area = tuple[int, int, int, int]
+_ICONS = {
+    "Keep": "star",
+    "Unkeep": "star",
+    "Export": "export",
+    "Play": "play",
+    "Open folder": "folder",
+}
 
 
 def _fitted(size: Size, box: Size) -> Size:
@@ -29,18 +38,24 @@ class PictureGrid(ScrollingCanvas):
     """The picture under the pointer shows its buttons."""
 
     def __init__(
-        self, parent: tk.Misc, buttons_of: ButtonsOf, enlarge: Callable[[int, int], object]
+        self,
+        parent: tk.Misc,
+        buttons_of: ButtonsOf,
+        menu_of: MenuOf,
+        enlarge: Callable[[int, int], object],
     ) -> None:
         super().__init__(parent, wide=True)
         self._tiles, self._buttons_of, self._enlarge = Tiles(self), buttons_of, enlarge
+        self._menu_of = menu_of
         self._heading, self._caption = look.px(42), look.px(22)
         self._sheet: Sheet | None = None
         self._pointer = -1, -1
         self._hovered: Area | None = None
-        # What a click does in each area of the last drawing.
-        self._pictures: dict[Area, Command] = {}
+        # The row and column of each picture in the last drawing, and what each button does.
+        self._pictures: dict[Area, tuple[int, int]] = {}
         self._buttons: dict[Area, Command] = {}
         self.canvas.bind("<Motion>", lambda event: self._point_at(event.x, event.y))
+        on_right_click(self.canvas, self._menu)
         on_key(self.canvas, "<Leave>", partial(self._point_at, -1, -1))
 
     def show(self, sheet: Sheet) -> None:
@@ -71,10 +86,17 @@ class PictureGrid(ScrollingCanvas):
         self._tiles.load_missing()
 
     def on_click(self, event: tk.Event) -> None:
-        for areas in (self._buttons, self._pictures):
-            if area := self._area_at(areas, event.x, event.y):
-                areas[area]()
-                return
+        if area := self._area_at(self._buttons, event.x, event.y):
+            self._buttons[area]()
+        elif area := self._area_at(self._pictures, event.x, event.y):
+            self._enlarge(*self._pictures[area])
+
+    def _menu(self, event: tk.Event) -> MenuItems:
+        if not (self._sheet and (area := self._area_at(self._pictures, event.x, event.y))):
+            return []
+        row, column = self._pictures[area]
+        enlarge = Item("Enlarge", partial(self._enlarge, row, column), "enlarge")
+        return [enlarge, None, *self._menu_of(self._sheet.rows[row][column])]
 
     def _draw_spot(self, sheet: Sheet, row: int, column: int, at: Size, box: Size) -> None:
         spot, (left, top) = sheet.rows[row][column], at
@@ -84,7 +106,7 @@ class PictureGrid(ScrollingCanvas):
             return
         self.paste(left, top, self._tiles.get(Tile(spot.file, None, size)))
         area = left, top, left + width, top + height
-        self._pictures[area] = partial(self._enlarge, row, column)
+        self._pictures[area] = row, column
         if spot.variant and sheet.is_kept(spot.variant):
             self.badge(left + width - look.xs, top + look.xs, "Kept", ends_at_x=True)
         self.badge(left + look.xs, top + look.xs, "Clip" if spot.clip else "")
@@ -128,7 +150,7 @@ class _Picture(Drawing):
 
     def draw(self) -> None:
         if self.spot is None:
-            self.write_in_middle("This one is not drawn yet.")
+            self.write_in_middle("This one has not been generated yet.")
             return
         size = _fitted(self.spot.size, (self.width, self.height))
         self.paste_in_middle(self._tiles.get(Tile(self.spot.file, None, size)))
@@ -139,16 +161,24 @@ class CloseUp(Box):
     """An overlay on `parent` with one picture. The arrow keys go to its neighbours."""
 
     def __init__(
-        self, parent: tk.Misc, sheet: Sheet, buttons_of: ButtonsOf, row: int, column: int
+        self,
+        parent: tk.Misc,
+        sheet: Sheet,
+        buttons_of: ButtonsOf,
+        menu_of: MenuOf,
+        row: int,
+        column: int,
     ) -> None:
         super().__init__(parent)
         self._sheet, self._buttons_of, self._row, self._column = sheet, buttons_of, row, column
         top, close = stack(Box(self)), partial(Timer(self, self.destroy).ensure, "idle")
-        at_right(Button(top, "Close", close, "quiet"), look.s)
+        at_right(Button(top, "Close", close, "quiet", "close"), look.s)
         self._actions = at_right(Slot(top))
         self._title = stretch(Text(top, "", "heading", fit="shorten"))
         self._caption = stack(hint(self, fit="shorten"), look.xs, look.s)
         self._picture = fill(_Picture(self))
+        picture = self._picture
+        on_right_click(picture.canvas, lambda _: menu_of(picture.spot) if picture.spot else [])
         moves = {"<Left>": (0, -1), "<Right>": (0, 1), "<Up>": (-1, 0), "<Down>": (1, 0)}
         for key, move in moves.items():
             on_key(self, key, partial(self._move, *move))
@@ -170,7 +200,7 @@ class CloseUp(Box):
             buttons["Open folder"] = partial(desktop.show_folder, spot.file.parent)
         if self._actions.renew((spot.file, *buttons)):
             for title, command in buttons.items():
-                at_left(Button(self._actions, title, command), look.s)
+                at_left(Button(self._actions, title, command, icon=_ICONS[title]), look.s)
         self._picture.spot = spot if is_there else None
         self._picture.redraw()
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import queue
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from impasto.gui import words
+from impasto.gui import desktop, words
 from impasto.gui.jobs import SingleJob, Timer, jobs
 from impasto.gui.pages.runs.export import offer_export
+from impasto.gui.pages.runs.publish import offer_publish
+from impasto.gui.pages.runs.sample_menu import file_items
 from impasto.gui.pages.testbench.entries import trained_runs
 from impasto.gui.pages.testbench.grid import CloseUp, PictureGrid
 from impasto.gui.pages.testbench.panel import Panel
@@ -16,6 +19,7 @@ from impasto.gui.state.sheet import Sheet, Spot, kept_of
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Buttons
 from impasto.gui.widgets.layout import Box, at_left, fill, on_key, show_if
+from impasto.gui.widgets.menus import Item, MenuItem, MenuItems
 from impasto.gui.widgets.text import EmptyState, Header
 from impasto.runs import checkpoints
 from impasto.runs.checkpoints import Checkpoint, list_checkpoints
@@ -30,9 +34,10 @@ from impasto_system.progress import Cancelled, Reporter
 from impasto_system.text import counted
 
 _ABOUT = (
-    "Choose checkpoints, type prompts and press Draw. Each prompt gets a row, and each checkpoint "
-    "and strength a column. Point at a picture to keep or export what drew it."
+    "Choose checkpoints, type prompts and press Generate. Each prompt gets a row, and each "
+    "checkpoint and strength a column. Right-click a picture to keep, export or publish its LoRA."
 )
+_ABOUT_UNLOADING = "Frees the VRAM now. The next picture has to load the model again."
 _LOOK_MS = 100
 
 
@@ -47,14 +52,16 @@ class BenchPage(Page):
         self._drawn: queue.SimpleQueue[Path] = queue.SimpleQueue()
         self._watch = Timer(self, self._take_drawn)
         self._header = Header(self, "Test")
-        self._free = at_left(
-            Button(self._header.actions, "Free the card", self._bench.let_go, "quiet")
-        )
-        self._button = at_left(Button(self._header.actions, "Draw", self._press, "primary"), look.s)
+        row = self._header.actions
+        unload = Button(row, "Unload the model", self._bench.let_go, "quiet", tip=_ABOUT_UNLOADING)
+        self._unload = at_left(unload)
+        self._stop_button = at_left(Button(row, "Stop", self._stop, icon="stop"), look.s)
+        generate = Button(row, "Generate", self._draw, "primary", "play", "Ctrl+Enter in a prompt")
+        self._generate = at_left(generate, look.s)
         body = fill(Box(self))
         self._panel = Panel(body, self.shell, self._draw)
         self._panel.pack(side="left", fill="y", padx=(0, look.m))
-        self._grid = fill(PictureGrid(body, self._buttons_of, self._enlarge))
+        self._grid = fill(PictureGrid(body, self._buttons_of, self._menu_of, self._enlarge))
         EmptyState(self._grid, "test", "Try your LoRA", _ABOUT).place(relwidth=1, relheight=1)
         on_key(self, "<Destroy>", self._bench.let_go)
 
@@ -69,9 +76,10 @@ class BenchPage(Page):
             self._choose_a_run()
         self._panel.refresh()
         is_drawing, is_loaded = self._job.is_running, self._bench.has_device
-        self._button.set("Stop" if is_drawing else "Draw", "plain" if is_drawing else "primary")
-        show_if(self._free, is_loaded and not is_drawing)
-        idle = "The model is loaded, until a run needs the card." if is_loaded else ""
+        show_if(self._generate, not is_drawing)
+        show_if(self._stop_button, is_drawing)
+        show_if(self._unload, is_loaded and not is_drawing)
+        idle = "The model stays in VRAM until a run needs it." if is_loaded else ""
         self._header.line.set(self._status() if is_drawing else idle)
 
     def current_task(self) -> Task | None:
@@ -87,13 +95,11 @@ class BenchPage(Page):
     def _status(self) -> str:
         if self._sheet and self._progress[0] == "Drawing":
             left = counted(self._sheet.missing(), "picture")
-            return f"Drawing: {words.percent(self._progress[1] / 100)}, {left} to go"
+            return f"Generating: {words.percent(self._progress[1] / 100)}, {left} to go"
         return words.progress(*self._progress)
 
-    def _press(self) -> None:
-        if not self._job.is_running:
-            self._draw()
-        elif self._watch.is_running:
+    def _stop(self) -> None:
+        if self._watch.is_running:
             self._bench.stop()
         else:
             self._job.cancel()
@@ -146,7 +152,7 @@ class BenchPage(Page):
 
     def _enlarge(self, row: int, column: int) -> None:
         if self._sheet:
-            CloseUp(self._grid, self._sheet, self._buttons_of, row, column)
+            CloseUp(self._grid, self._sheet, self._buttons_of, self._menu_of, row, column)
 
     def _buttons_of(self, spot: Spot) -> Buttons:
         variant = spot.variant
@@ -155,8 +161,26 @@ class BenchPage(Page):
         run, is_kept = RunFolder(variant.run), self._sheet.is_kept(variant)
         return {
             "Unkeep" if is_kept else "Keep": partial(self._keep, run, variant.step, not is_kept),
-            "Export": partial(self._export, run, variant.step),
+            "Export": partial(self._offer, offer_export, run, variant.step),
         }
+
+    def _menu_of(self, spot: Spot) -> MenuItems:
+        items: list[MenuItem] = []
+        if spot.clip:
+            items.append(Item("Play", partial(desktop.play_clip, spot.clip), "play"))
+        if self._sheet and (variant := spot.variant) and variant.run and variant.step is not None:
+            run, step, is_kept = RunFolder(variant.run), variant.step, self._sheet.is_kept(variant)
+            keep = partial(self._keep, run, step, not is_kept)
+            export, publish = (
+                partial(self._offer, dialog, run, step) for dialog in (offer_export, offer_publish)
+            )
+            items += [
+                Item(f"Keep step {step:,}", keep, "star", is_checked=is_kept),
+                Item(f"Export step {step:,}…", export, "export"),
+                Item(f"Publish step {step:,}…", publish, "share"),
+                Item("Show its run", partial(self.shell.show_run, run), "runs"),
+            ]
+        return [*items, None, *file_items(self.shell, spot.clip or spot.file, spot.prompt)]
 
     def _keep(self, run: RunFolder, step: int, keeps: bool) -> None:
         def mark(_: Reporter) -> None:
@@ -175,9 +199,11 @@ class BenchPage(Page):
         if sheet := self._sheet:
             jobs.run(self, lambda _: kept_of(sheet.columns), take)
 
-    def _export(self, run: RunFolder, step: int) -> None:
+    def _offer(self, dialog: Callable[..., None], run: RunFolder, step: int) -> None:
+        """Open the dialog that exports or publishes, with this step chosen."""
+
         def read(_: Reporter) -> tuple[int | None, list[Checkpoint]]:
             find_checkpoint(run, str(step))
             return read_state(run).judged_best, list_checkpoints(run)
 
-        jobs.run(self, read, lambda found: offer_export(self.shell, run, *found, chosen=step))
+        jobs.run(self, read, lambda found: dialog(self.shell, run, *found, chosen=step))

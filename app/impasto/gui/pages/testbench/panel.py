@@ -1,12 +1,13 @@
 """The bench's form, with each error beside its field."""
 
+import random
 import tkinter as tk
 from functools import partial
 
 from impasto.gui.pages.testbench.entries import Entries
 from impasto.gui.shell import Shell
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Checkbox, Command, Field, Lines
+from impasto.gui.widgets.controls import Button, Checkbox, Command, Field, Lines
 from impasto.gui.widgets.layout import Box, in_grid, on_key, stack
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Problem, Text, footnote, hint
@@ -14,9 +15,10 @@ from impasto.runs.folder import RunFolder
 from impasto.settings.overrides import BadSetting
 
 _ABOUT_PROMPTS = (
-    "One on each line; the run's own if empty. [trigger] is the trigger word. "
-    "A line may end in --n, --w, --h, --d, --l and --s."
+    "One on each line; the run's own if empty. [trigger] is the trigger word. A line can set its "
+    "own --n negative, --w width, --h height, --d seed, --l CFG and --s steps."
 )
+_SEEDS = 1_000_000
 
 
 class Panel(ScrollArea):
@@ -35,7 +37,9 @@ class Panel(ScrollArea):
         self._add_problem("prompts")
         footnote(self.body, _ABOUT_PROMPTS)
         self._add_fields(negative="Negative prompt")
-        self._add_fields(strengths="Strengths", seeds="Seeds")
+        row = self._add_fields(strengths="Strengths", seeds="Seeds")
+        dice = Button(row, "", self._roll_seed, "quiet", "refresh", "Generate with a random seed")
+        in_grid(dice, 1, 2, padx=(look.xs, 0))
         self._add_fields(width="Width", height="Height", steps="Steps", guidance="CFG")
         self._fields["strengths"].suggest("1, or 0.6, 0.8, 1")
         self._base = Checkbox(self.body, "Base model and a photo beside them", self._take_base)
@@ -64,7 +68,7 @@ class Panel(ScrollArea):
             self.reveal(own)
         return own is not None
 
-    def _add_fields(self, **titles: str) -> None:
+    def _add_fields(self, **titles: str) -> Box:
         row = stack(Box(self.body), look.s)
         row.share_width(*[1] * len(titles))
         for column, (name, title) in enumerate(titles.items()):
@@ -77,9 +81,16 @@ class Panel(ScrollArea):
             field.show(getattr(self._form, name))
             on_key(field, "<Return>", self._draw)
         self._add_problem(*titles)
+        return row
 
     def _add_problem(self, *names: str) -> None:
         self._problems |= dict.fromkeys(names, stack(Problem(self.body)))
+
+    def _roll_seed(self) -> None:
+        seed = str(random.randrange(_SEEDS))
+        self._fields["seeds"].show(seed)
+        self._take("seeds", seed)
+        self._draw()
 
     def _draw_from_prompts(self) -> str:
         self._draw()
