@@ -162,7 +162,8 @@ class Window(Shell):
             return
         if not self._save_now("Close"):
             return
-        self._placement.remember(self.page_name)
+        if not self.workspace.is_second:
+            self._placement.remember(self.page_name)
         for timer in root.tk.splitlist(root.tk.call("after", "info")):
             root.tk.call("after", "cancel", timer)
         root.destroy()
