@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.gui.state.preferences import Preferences, Theme, load_preferences, save_preferences
+from tests.support.train_page import choose_model
 from tests.support.window.driver import PICTURE, Driver, virtual_screen
 
 HERE = Path(__file__).parent
@@ -56,7 +57,7 @@ def train_and_capture(pictures: Path, with_run: bool = True) -> None:
     with virtual_screen(1366, 840) as display, Driver(display) as window:
         capture_data(window)
         window.click("Next: Train")
-        window.choose("Choose a model", "DDPM.*")
+        choose_model(window, "DDPM")
         window.click("Style")
         window.see("About .* GiB", seconds=300)
         capture(window, HERE / "train.png")

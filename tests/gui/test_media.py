@@ -15,6 +15,7 @@ from impasto.runs.checkpoints import list_checkpoints, write_checkpoint
 from impasto.runs.outputs.samples import write_sample
 from impasto.settings.overrides import build_settings
 from tests.support.recorded_runs import record_run
+from tests.support.train_page import choose_model
 from tests.support.window.driver import PICTURE
 
 pytestmark = pytest.mark.heavy
@@ -40,7 +41,7 @@ def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_
     window.see("Repeats")
     window.type("0")
     window.click("Save")
-    window.see(".*repeats cannot be '0'.*")
+    window.see("Repeats cannot be '0'.*")
     window.click("0")
     window.press("BackSpace")
     window.click("not edit training")
@@ -50,9 +51,7 @@ def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_
     window.see(".*Inset: before the edit")
 
     window.click("Next: Train")
-    window.choose("Choose a model", "Wan .* video models")
-    window.see("By its name…")
-    window.click("Wan 2.2 TI2V 5B .*")
+    choose_model(window, "ti2v")
     window.choose("LoRA", "LoKr")
     window.see("A very small add-on.*")
     window.close()
@@ -68,14 +67,14 @@ def test_a_video_run_is_planned_with_no_network(open_window, remember, tmp_path)
     window.click("Train")
     window.see("This run does not fit")
     window.see("Try anyway")
-    assert not window.shown("About .* GiB|Start training|Samples' picture")
+    assert not window.shown("About .* GiB|Start training|Start picture")
     window.see(".*needs the network.*")
-    window.see("2 clips at .*")
+    window.see(".*2 clips at .*")
     window.see(".*15 to 40 clips in.*")
     window.choose("LoRA", "Full fine-tune")
-    window.scroll(window.see("Method"), 20)
     window.see("For the run and its model file.")
-    window.click("as suits the model")
+    window.scroll(window.see("Method"), 20)
+    window.click("auto: 49")
     window.type("9")
     window.close()
     assert build_settings(load_preferences()[0].draft.overrides()).data.frames == 9

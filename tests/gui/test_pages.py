@@ -13,6 +13,7 @@ from impasto.runs import history
 from impasto.settings.config_file import read_config
 from impasto.settings.overrides import build_settings
 from tests.support.recorded_runs import record_run
+from tests.support.train_page import choose_model, choose_other_model
 from tests.support.window.driver import WINDOW_SCRIPTS, virtual_screen
 from tests.support.window_steps import set_advanced
 
@@ -72,25 +73,25 @@ def test_errors_stand_beside_their_fields(open_window, remember, pictures, model
     window.click("Start training")
     problem = window.see("No model was chosen.*")
     assert window.see("Model").y < problem.y < window.see("What to learn").y
-    window.choose("Choose a model", "FLUX.1 dev .*gated")
+    choose_model(window, "flux.1 dev")
     window.see(".*accept its licence.*")
-    window.choose("FLUX.1 dev", "By its name…")
+    choose_other_model(window, "By its name…", shown="FLUX.1 dev")
     window.see("Name a model")
     window.type(str(model))
     window.press("Return")
 
     set_advanced(window, "adapter.rank", "many")
-    window.until(lambda: len(window.shown("adapter.rank cannot be 'many'.*whole number.")) == 2)
+    window.until(lambda: len(window.shown("Rank cannot be 'many'.*whole number.")) == 2)
     window.click("Reset")
-    window.see("automatic: 8", 60)
+    window.see("auto: 8", 60)
     set_advanced(window, "adapter.alpha", "")
     window.press("shift+Tab")
-    window.see("automatic: 8", 60)
-    set_advanced(window, "noise.shift", "3")
+    window.see("auto: 8", 60)
+    set_advanced(window, "validation.pictures", "50")
     window.click("Basics")
     window.click("Start training")
-    window.see("noise.shift")
-    window.see("noise.shift does not apply to DDPM.*")
+    window.see("validation.pictures")
+    window.see("Held-out pictures .*50.*")
     assert not (home / "runs").exists()
     window.click("Reset")
 
@@ -104,9 +105,9 @@ def test_errors_stand_beside_their_fields(open_window, remember, pictures, model
     assert "learning_rate = 0.0001" in preset.read_text()
     assert build_settings(read_config(preset)).model.source == str(model)
     window.choose("Presets", "Start afresh")
-    window.see("Changed +0")
+    window.until(lambda: not window.shown("Reset"))
     window.choose("Presets", "mine")
-    window.see("Changed +2")
+    window.see("0.0001")
 
 
 def test_token_theme_and_a_damaged_settings_file(open_window, remember, home):
@@ -223,7 +224,7 @@ def test_it_follows_the_desktop_scale_and_a_decimal_comma(open_window, remember,
         assert window.see("Train").x > 2 * 64
         window.see("Start training")
         window.scroll(window.see("Model"), 10)
-        window.see("as the folder of pictures")
+        window.see("Sample prompts")
         window.press("ctrl+5")
         window.scroll(window.see("Training"), 10)
         window.see("Scale: as the desktop")

@@ -5,6 +5,7 @@ import pytest
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec
+from tests.support.train_page import type_below
 
 pytestmark = pytest.mark.slow
 
@@ -19,8 +20,7 @@ def test_the_page_says_what_a_quality_and_a_time_come_to(open_window, remember, 
     window.see("With loading and samples. A rough guess.*")
     window.click("Draft")
     window.see("Draft: 350 steps. The noisiest 75 % use 512 px copies.*")
-    window.click("any")
-    window.type("0,1")
+    type_below(window, "or minutes", "0,1")
     window.see("Too little time")
     window.type("x")
-    window.see("train.minutes cannot be '0,1x'.*")
+    window.see("Minutes cannot be '0,1x'.*")

@@ -121,7 +121,7 @@ def test_a_changed_run_keeps_its_turn_and_goes_on_exactly(
     window.choose("More", "Change prompts or rate…")
     retype(window, "0.001", "fast")
     window.click("Apply")
-    window.see("train.learning_rate cannot be 'fast'.*")
+    window.see("Learning rate cannot be 'fast'.*")
     retype(window, "fast", "0.001")
     retype(window, "0", "9000")
     train_past(run, 0)

@@ -11,6 +11,7 @@ from impasto.models.hub.token import store_token
 from impasto.runs import history
 from impasto.runs.processes import queue
 from impasto.runs.state import read_state
+from tests.support.train_page import choose_other_model
 from tests.support.window.driver import PICTURE
 from tests.support.window_steps import PATIENCE, QUICK, set_advanced
 
@@ -31,7 +32,7 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
     assert (pictures / "sunset-00001.txt").read_text() == "a red sky\n"
 
     window.click("Next: Train")
-    window.choose("Choose a model", "A folder on this computer…")
+    choose_other_model(window, "A folder on this computer…")
     window.give_path(model)
     window.click("Object")
     window.click("such as ohwx")
@@ -152,6 +153,6 @@ def test_a_model_file_is_chosen_and_its_fault_is_shown(open_window, remember, pi
     remember(pictures)
     window = open_window()
     window.click("Next: Train")
-    window.choose("Choose a model", "A file on this computer…")
+    choose_other_model(window, "A file on this computer…")
     window.give_path(path)
     window.see(".*is a LoRA, not a model.*")

@@ -3,28 +3,57 @@
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from impasto.cli.options import JsonFlag, OverwriteFlag, argument, listing_group, option
 from impasto.cli.terminal import out, print_json, program, reporting
 from impasto_system.files import refuse_to_replace
 from impasto_system.paths import quoted
 
+if TYPE_CHECKING:
+    from impasto.models.inventory import LibraryModel
+
 Folder = Annotated[Path, argument("FOLDER", "ComfyUI's or Forge's folder, or any with models.")]
 Model = Annotated[str, argument("MODEL", "A model, as for `train --model`.")]
 Expert = Annotated[str | None, option("--expert NAME", "Wan 2.2 A14B: high_noise or low_noise.")]
-_HEADINGS = {"model": "Models", "part": "Parts", "unusable": "Cannot be trained"}
+Vram = Annotated[float | None, option("--vram GIB", "Say what fits this much VRAM.", min=1)]
+_HEADINGS = {"model": "Your models", "part": "Parts", "unusable": "Cannot be trained"}
 
 
-def list_models(as_json: JsonFlag = False) -> None:
-    """Show what the library's folders hold, and what each model lacks."""
+def list_models(as_json: JsonFlag = False, vram: Vram = None) -> None:
+    """Show your models and the catalog: what each is good for, what it lacks, and if it fits."""
+    _report(as_json, vram, with_catalog=True)
+
+
+def _report(as_json: bool, vram: float | None = None, with_catalog: bool = False) -> None:
+    from impasto.machine.model_list import listed_catalog, listed_own, plan_fits
     from impasto.models.inventory import take_inventory
     from impasto.models.library import library_folders, problems
 
     folders, entries = library_folders(), take_inventory()
+    catalog = listed_catalog() if with_catalog else []
+    listed = [*listed_own(entries), *catalog]
+    fits = plan_fits((each.family for each in listed), vram_gib=vram)
     if as_json:
-        print_json({"folders": folders, "files": [*map(asdict, entries)], "problems": problems()})
+        files = {"folders": folders, "files": [*map(asdict, entries)], "problems": problems()}
+        print_json(
+            files | {"models": [asdict(m) | {"fit": asdict(fits[m.family])} for m in listed]}
+        )
         return
+    if catalog:
+        out.print("Catalog", style="bold")
+        for each in catalog:
+            licence = f"{each.licence}, gated" if each.is_gated else each.licence
+            out.print(f"  {each.source}: {each.title}\n    {each.good_for}")
+            out.print(f"    {fits[each.family].headline}. {each.whereabouts}. Licence: {licence}")
+        out.print("`impasto plan --model NAME` says more of how one fits.\n")
+    _print_library(entries, {family: fit.headline for family, fit in fits.items()})
+
+
+def _print_library(entries: "list[LibraryModel]", fits: dict[str, str]) -> None:
+    from impasto.models.library import library_folders, problems
+
+    folders = library_folders()
     if not folders:
         out.print("The library is empty. `impasto models add FOLDER` adds ComfyUI's or any other.")
     for folder in folders:
@@ -36,13 +65,15 @@ def list_models(as_json: JsonFlag = False) -> None:
             out.print(f"\n{heading}", style="bold")
         for entry in listed:
             lacks = f". Lacks: {', '.join(entry.missing)}" if entry.missing else ""
-            out.print(f"  {entry.path}\n    {entry.title}{lacks}")
+            fit = f". {fits[entry.family]}" if entry.family else ""
+            out.print(f"  {entry.path}\n    {entry.title}{fit}{lacks}")
     if any(entry.missing for entry in entries):
         out.print("\n`impasto models fetch FILE` downloads only what a model lacks.")
 
 
 models = listing_group(
-    "Use the models that you already have, in ComfyUI, Forge or any folder.", list_models
+    "List the models to train: the catalog's, and yours in ComfyUI, Forge or any folder.",
+    list_models,
 )
 
 
@@ -52,7 +83,7 @@ def add(folder: Folder, as_json: JsonFlag = False) -> None:
     from impasto.models.library import add_folder
 
     add_folder(folder)
-    list_models(as_json)
+    _report(as_json)
 
 
 @models.command()
@@ -61,7 +92,7 @@ def remove(folder: Folder, as_json: JsonFlag = False) -> None:
     from impasto.models.library import remove_folder
 
     remove_folder(folder)
-    list_models(as_json)
+    _report(as_json)
 
 
 @models.command()

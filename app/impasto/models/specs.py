@@ -96,6 +96,8 @@ class ForeignSpec(_Spec):
 class CatalogModel(_Spec):
     name: str
     title: str
+    # One short line for the list of models.
+    good_for: str
     hub_id: str
     licence: str
     download_gib: float

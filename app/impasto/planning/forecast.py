@@ -147,9 +147,10 @@ def forecast(
     settings: RecipeSettings,
     vram_gib: float | None = None,
     ram_gib: float | None = None,
+    machine: Machine | None = None,
 ) -> Forecast:
     """Plan for this machine, or for a recent card of `vram_gib`. The engine plans again."""
-    machine, gpu = Machine.detect(), settings.device.first_gpu
+    machine, gpu = machine or Machine.detect(), settings.device.first_gpu
     # With `vram_gib` given, the chosen GPU need not be in this machine.
     is_elsewhere = vram_gib and gpu not in range(len(machine.gpus))
     choice = machine.choices(settings.device.backend, None if is_elsewhere else gpu)[0]

@@ -4,7 +4,7 @@ import bisect
 import math
 from operator import attrgetter
 
-from impasto.dataset.examples.sampler import BatchSampler
+from impasto.dataset.examples.shares import steps_per_epoch
 from impasto.dataset.examples.training_set import TrainingSet
 from impasto.models.folder import ModelFolder
 from impasto.models.specs import FamilySpec
@@ -38,7 +38,7 @@ def usual_steps(
     # Each expert learns only in its own turns.
     steps *= len(spec.components.experts) or 1
     unit = 100 if steps >= 500 else 10
-    return unit * max(1, round(steps / unit), math.ceil(_epoch(settings, data) / unit))
+    return unit * max(1, round(steps / unit), math.ceil(steps_per_epoch(settings, data) / unit))
 
 
 def steps_for_quality(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> int:
@@ -48,7 +48,7 @@ def steps_for_quality(settings: RecipeSettings, spec: FamilySpec, data: Training
 def length_settings(recipe: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> Overrides:
     """Return train.steps and its intervals, without regard to train.minutes."""
     train, rounds = recipe.train, QUALITIES[recipe.train.quality].rounds
-    if given := train.steps or math.ceil((train.epochs or 0) * _epoch(recipe, data)):
+    if given := train.steps or math.ceil((train.epochs or 0) * steps_per_epoch(recipe, data)):
         return _with_intervals(recipe, spec, given, given, rounds)
     usual = steps_for_quality(recipe, spec, data)
     steps = LONGEST_FACTOR * usual if train.until == "good" else usual
@@ -148,9 +148,3 @@ def _with_intervals(
     }
     left_open = {key: value for key, value in values.items() if attrgetter(key)(given) is None}
     return merge(from_keys(left_open), {"train": {"steps": steps}})
-
-
-def _epoch(settings: RecipeSettings, data: TrainingSet) -> float:
-    """Return the steps of one epoch."""
-    train, batch_size = settings.train, settings.train.batch_size * settings.device.replicas
-    return BatchSampler(data.train, batch_size, train.seed).batches_per_epoch / train.accumulation

@@ -12,6 +12,7 @@ from impasto.dataset.examples.training_set import TrainingSet
 from impasto.dataset.media.formats import is_clip
 from impasto.models.folder import ModelFolder
 from impasto.models.specs import FamilySpec
+from impasto.planning.applicability import ONLY_WITH, SNR_SETTINGS, either, keys_of_other_models
 from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.optimizers import OPTIMIZERS
 from impasto.settings.overrides import BadSetting
@@ -19,34 +20,7 @@ from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.schema import Settings
 from impasto_system.errors import ImpastoError
 
-_FLOW_SETTINGS = ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std")
-_JUDGE_PROMPTS = ("judge.subject_prompts", "judge.scene_prompts", "judge.stranger_prompts")
-# Turning these off is harmless with any model.
-_SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma")
 _LEAST_PRODIGY_FACTOR = 0.01
-_ADAPTERS = "train.method", ADAPTER_METHODS
-_NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
-# Settings that take effect only when another setting has one of these values.
-_ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
-    "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
-    "noise.logit_std": ("noise.distribution", ("logit_normal",)),
-    "train.cycles": ("train.schedule", ("cosine_restarts",)),
-    "train.power": ("train.schedule", ("polynomial",)),
-    "data.keep_tags": ("data.shuffle_tags", (True,)),
-    "data.tag_orders": ("data.shuffle_tags", (True,)),
-    "adapter.layers": _ADAPTERS,
-    "adapter.include": _ADAPTERS,
-    "adapter.exclude": _ADAPTERS,
-    "adapter.start": _ADAPTERS,
-    "adapter.factor": ("train.method", ("lokr",)),
-    "embedding.tokens": ("train.method", ("embedding",)),
-    "embedding.start": ("train.method", ("embedding",)),
-    "prior.target": _ADAPTERS,
-    "prior.subject": ("prior.target", ("model",)),
-    "train.text_learning_rate": _ADAPTERS,
-    "train.ema": _NOT_FULL,
-    "save.dtype": _NOT_FULL,
-}
 
 
 @dataclass(frozen=True)
@@ -80,29 +54,17 @@ def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
 
 def check_applies(given: Settings, spec: FamilySpec) -> None:
     """Refuse settings that do not apply to this model. Call it before the recipe is merged in."""
-    components, source = spec.components, spec.source
-    applies = {
-        ("model.prediction", *_SNR_SETTINGS): spec.objective == "diffusion",
-        _FLOW_SETTINGS: spec.objective == "flow",
-        ("sample.prompts", "sample.guidance", *_JUDGE_PROMPTS): components.text,
-        ("data.caption_dropout", "data.shuffle_tags"): components.text,
-        ("train.text_learning_rate",): components.trainable_text,
-        ("data.frames", "data.fps", "sample.frames"): spec.frame_step,
-        ("sample.picture",): source,
-        ("train.expert_turn",): len(components.experts) > 1,
-        ("noise.low_noise_shift",): "low_noise" in components.experts,
-        ("model.image_to_video",): source and source.kind == "first_frame" and source.optional,
-    }
-    for key in (key for keys, holds in applies.items() if not holds for key in keys):
-        if _is_set(given, key) and (key not in _SNR_SETTINGS or attrgetter(key)(given)):
+    for key in keys_of_other_models(spec):
+        # Turning the SNR settings off is harmless with any model.
+        if _is_set(given, key) and (key not in SNR_SETTINGS or attrgetter(key)(given)):
             raise BadSetting(key, f"{key} does not apply to {spec.title}.", "Remove it.")
 
 
 def check_together(settings: Settings, spec: FamilySpec) -> None:
     """Refuse settings that contradict each other, or that another one leaves without effect."""
-    for key, (other, needed) in _ONLY_WITH.items():
+    for key, (other, needed) in ONLY_WITH.items():
         if _is_set(settings, key) and attrgetter(other)(settings) not in needed:
-            cause = f"{key} does nothing unless {other} is {_either(needed)}."
+            cause = f"{key} does nothing unless {other} is {either(needed)}."
             raise BadSetting(key, cause, f"Remove it, or set {other}.")
     optimizer = settings.train.optimizer
     for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
@@ -144,7 +106,7 @@ def check_gpus(settings: Settings, model: ModelFolder) -> None:
     for number, what in ((heads, f"attention heads of {spec.title}"), (count, "GPUs")):
         if number % split:
             cause = f"{key} = {split} does not divide the number of {what}, which is {number}."
-            raise BadSetting(key, cause, f"With these GPUs it can be {_either(possible)}.")
+            raise BadSetting(key, cause, f"With these GPUs it can be {either(possible)}.")
 
 
 def check_layers(settings: Settings, model: ModelFolder) -> None:
@@ -220,7 +182,7 @@ def _check_method(settings: Settings, spec: FamilySpec) -> None:
     if lacks.get(train.method):
         methods = [*ADAPTER_METHODS, *(name for name in lacks if not lacks[name])]
         cause = f"{spec.title} cannot be trained with train.method = {train.method}."
-        raise BadSetting("train.method", cause, f"Use {_either(tuple(methods))}.")
+        raise BadSetting("train.method", cause, f"Use {either(tuple(methods))}.")
     if train.method != "full":
         return
     by_tensor = tuple(name for name, facts in OPTIMIZERS.items() if facts.by_tensor)
@@ -232,7 +194,7 @@ def _check_method(settings: Settings, spec: FamilySpec) -> None:
     ):
         if (value := attrgetter(key)(settings)) not in (None, *possible):
             cause = f"A full fine-tune cannot have {key} = {str(value).lower()}."
-            raise BadSetting(key, cause, f"Remove it, or set {key} to {_either(possible)}.")
+            raise BadSetting(key, cause, f"Remove it, or set {key} to {either(possible)}.")
 
 
 def _check_sources(settings: Settings, spec: FamilySpec) -> None:
@@ -263,8 +225,3 @@ def _check_sources(settings: Settings, spec: FamilySpec) -> None:
 
 def _is_set(settings: Settings, key: str) -> bool:
     return bool(attrgetter(key)(settings) != attrgetter(key)(Settings()))
-
-
-def _either(values: tuple[object, ...]) -> str:
-    *most, last = (str(value).lower() for value in values)
-    return f"{', '.join(most)} or {last}" if most else last

@@ -1,5 +1,6 @@
 """The settings as a form: its fields, and what has been typed into them so far."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from impasto.settings.overrides import (
     split_entries,
 )
 from impasto.settings.presets import defaults_for, purposes
+from impasto.settings.schema import ALTERNATIVES
 
 FOLDERS, PURPOSE = "data.folders", "train.purpose"
 FOLDER_OPTIONS = tuple(name for name in DataFolder.model_fields if name != "path")
@@ -49,11 +51,12 @@ class FolderForm(BaseModel):
         self.options = {name: text for name, text in self.options.items() if name not in typed}
         self.options |= given
 
-    def summary(self) -> str:
+    def summary(self, without: Collection[str] = ()) -> str:
         """Summarize the options in one line."""
-        texts = self.overrides()
+        texts = {name: text for name, text in self.overrides().items() if name not in without}
         texts |= {name: Path(texts[name]).name for name in ("masks", "before") if name in texts}
-        parts = [f"{name}: {texts[name]}" for name in FOLDER_OPTIONS if name in texts]
+        labels = {name: DataFolder.model_fields[name].title for name in FOLDER_OPTIONS}
+        parts = [f"{label}: {texts[name]}" for name, label in labels.items() if name in texts]
         return ", ".join(parts)
 
 
@@ -97,11 +100,14 @@ class SettingsForm(BaseModel):
         return self.values.get(key, self.usual(key))
 
     def set(self, key: str, text: str) -> None:
+        """Change a field. Steps, epochs and other ALTERNATIVES replace each other."""
         if key == PURPOSE:
             self.purpose = text.strip() or self.usual(key)
         elif text.strip() in ("", self.usual(key)):
             self.values.pop(key, None)
         else:
+            rivals = {other for pair in ALTERNATIVES if key in pair for other in pair} - {key}
+            self.values = {k: typed for k, typed in self.values.items() if k not in rivals}
             self.values[key] = text.strip()
 
     def add_folder(self, path: Path, regularisation: bool = False) -> None:
@@ -116,9 +122,10 @@ class SettingsForm(BaseModel):
             options = {"regularisation": "yes"} if regularisation else {}
             self.folders = [*others, FolderForm(path=str(path), options=options)]
 
-    def overrides(self) -> Overrides:
-        typed = self._overrides_of(list(self.values))
-        if self.folders:
+    def overrides(self, without: Collection[str] = ()) -> Overrides:
+        """Return what is typed. Without the keys of `problems()`, it is valid."""
+        typed = self._overrides_of([key for key in self.values if key not in without])
+        if self.folders and FOLDERS not in without:
             typed = merge(typed, self._overrides_of([FOLDERS]))
         is_usual = self.get(PURPOSE) == self.usual(PURPOSE)
         return typed if is_usual else merge({"train": {"purpose": self.purpose}}, typed)

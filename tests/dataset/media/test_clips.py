@@ -222,7 +222,7 @@ def test_stills_mix_with_clips_and_a_mask_covers_a_clip(tmp_path):
     assert (read_fitted(clip.file, (64, 64)) == read_frames(clip)[0]).all()
     assert (read_frames(clip)[0] != read_frames(clip)[8]).any()
     assert np.array(read_framed_mask(clip))[[0, -1], 0].tolist() == [0, 255]
-    assert any(n.startswith("Only the start is used of 1 clip: sinking") for n in built.notices)
+    assert any(n.startswith("1 clip is too long") and ": sinking" in n for n in built.notices)
     others = build([tmp_path], frames=5, fps=16), build([tmp_path], frames=9, fps=12)
     assert len({each.fingerprint for each in (built, *others)}) == 3
 

@@ -27,7 +27,7 @@ def test_the_estimate_tells_what_was_chosen(overrides):
     chosen = expected.chosen()
     assert (chosen["adapter.alpha"], chosen["save.every"]) == ("6", "100")
     assert (chosen["memory.weights"], chosen["memory.offload"]) == ("full", "no")
-    assert not {"memory.attention", "train.epochs"} & set(chosen)
+    assert not {"memory.attention", "adapter.rank"} & set(chosen)
 
 
 def test_the_estimate_passes_on_the_plans_notices(overrides, tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
-"""How much of the training each folder gets."""
+"""What an epoch is made of: its steps, and how much of it each folder gets."""
 
 from dataclasses import dataclass
 
+from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.examples.training_set import TrainingSet
+from impasto.settings.resolved import RecipeSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,11 @@ class FolderShare:
     repeats: tuple[float, ...]
     # Its part of the pictures that an epoch draws, from 0 to 1.
     share: float
+
+
+def steps_per_epoch(settings: RecipeSettings, data: TrainingSet) -> float:
+    train, batch_size = settings.train, settings.train.batch_size * settings.device.replicas
+    return BatchSampler(data.train, batch_size, train.seed).batches_per_epoch / train.accumulation
 
 
 def folder_shares(data: TrainingSet, folders: int) -> list[FolderShare]:

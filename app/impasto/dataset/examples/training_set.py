@@ -220,7 +220,8 @@ class _ExampleMaker:
             yield f"Lengths of the clips in training: {', '.join(lengths)}."
         if long := [path for path, count in self._clips if count > 1.5 * self._lengths[count] + 2]:
             yield (
-                f"Only the start is used of {counted(len(long), 'clip')}: {listed(long)}. "
+                f"{counted(len(long), 'clip')} {'is' if len(long) == 1 else 'are'} too long to be "
+                f"trained whole, so training sees only the first frames: {listed(long)}. "
                 "Cut long clips into the parts to learn from, or raise data.frames."
             )
 

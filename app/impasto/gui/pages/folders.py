@@ -8,26 +8,24 @@ from impasto.gui import desktop
 from impasto.gui.shell import Shell
 from impasto.gui.state import browsing
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Checkbox, Choice, Field, Lines, MenuItem
+from impasto.gui.widgets.controls import Button, Checkbox, Choice, Field, Item, Lines, MenuItem
 from impasto.gui.widgets.dialogs import Dialog, Rows, ask_folder
 from impasto.gui.widgets.layout import Box, at_left, stack, stretch
 from impasto.runs.starting.relinking import with_moved
 from impasto.settings.data import DataFolder
-from impasto.settings.fields import describe_field
+from impasto.settings.fields import FormField, describe_field, with_labels
 from impasto.settings.form import FOLDER_OPTIONS, FolderForm
+from impasto.settings.overrides import BadSetting
 from impasto_system.errors import Refused
 
 _AS_FOR_THE_RUN = "as on the Train page"
-# The text fields of `ask_options`, each with its label and its placeholder.
+# The text fields of `ask_options`, each with its placeholder.
 _TEXTS = {
-    "repeats": ("Repeats", "1"),
-    "trigger": ("Trigger word", _AS_FOR_THE_RUN),
-    "caption_extension": ("Caption files", ".txt, or another ending such as .tags"),
+    "repeats": "1",
+    "trigger": _AS_FOR_THE_RUN,
+    "caption_extension": ".txt, or another ending such as .tags",
 }
-_PATHS = {
-    "masks": ("Masks", "beside the pictures"),
-    "before": ("Before the edit", "not edit training"),
-}
+_PATHS = {"masks": "beside the pictures", "before": "not edit training"}
 
 
 def add_folder(shell: Shell, regularisation: bool = False) -> None:
@@ -48,38 +46,41 @@ def folder_items(shell: Shell) -> list[MenuItem]:
     add_prior = partial(add_folder, shell, regularisation=True)
     items: list[MenuItem] = [("Add regularisation pictures…", add_prior)]
     for folder in shell.form.folders:
-        path = Path(folder.path)
-        items.append(None)
-        if not browsing.is_folder(path):
-            items.append((f"Locate {path.name}…", partial(_locate, shell, path)))
-        items += [
-            (f"Options for {path.name}…", partial(ask_options, shell, folder)),
-            (f"More options for {path.name}…", partial(_ask_more_options, shell, folder)),
-            (f"Show {path.name} in the file manager", partial(_show, path)),
-            (f"Stop using {path.name}", partial(drop_folder, shell, folder)),
-        ]
+        items += [None, *items_of_folder(shell, folder)]
     return items
+
+
+def items_of_folder(shell: Shell, folder: FolderForm) -> list[MenuItem]:
+    path = Path(folder.path)
+    locate = Item(f"Locate {path.name}…", partial(_locate, shell, path))
+    return [
+        *([] if browsing.is_folder(path) else [locate]),
+        Item(f"Options for {path.name}…", partial(ask_options, shell, folder)),
+        Item(f"More options for {path.name}…", partial(_ask_more_options, shell, folder)),
+        Item(f"Show {path.name} in the file manager", partial(_show, path), "folder"),
+        Item(f"Stop using {path.name}", partial(drop_folder, shell, folder), "close"),
+    ]
 
 
 def ask_options(shell: Shell, folder: FolderForm) -> None:
     """Show the dialog for a folder's common options, which accepts only valid values."""
     dialog = Dialog(shell.root, f"Options for {Path(folder.path).name}", folder.path)
     rows = stack(Rows(dialog.body))
-    fields = {name: rows.field(label, "", usual) for name, (label, usual) in _TEXTS.items()}
-    for name, (label, usual) in _PATHS.items():
-        line = rows.add(label, Box(rows))
+    fields = {name: rows.field(_option(name).label, "", usual) for name, usual in _TEXTS.items()}
+    for name, usual in _PATHS.items():
+        line = rows.add(_option(name).label, Box(rows))
         fields[name] = field = stretch(Field(line, usual))
         at_left(Button(line, "Choose…", partial(_browse, field, Path(folder.path).parent)), look.s)
     for name, field in fields.items():
         field.show(folder.options.get(name, ""))
     rows.explain("Named like the edited pictures, whose captions are the instructions.")
-    prior = Checkbox(rows, "What the model should go on knowing")
+    prior = Checkbox(rows, "These are regularisation (class) pictures")
     rows.add("Regularisation", prior, wide=False).show(folder.is_regularisation)
     rows.explain("Such as other dogs, beside yours. They get no trigger word.")
 
     def save() -> None:
         typed = {name: field.get() for name, field in fields.items()}
-        folder.set_options(typed | {"regularisation": "yes" if prior.is_ticked else ""})
+        _set_options(folder, typed | {"regularisation": "yes" if prior.is_ticked else ""})
 
     dialog.wait({"Save": save}, fields["repeats"])
     shell.form_changed()
@@ -91,14 +92,14 @@ def _ask_more_options(shell: Shell, folder: FolderForm) -> None:
     rows = stretch(Rows(dialog.scrolling_body(600)), after=look.s)
     names = [name for name in FOLDER_OPTIONS if name not in (*_TEXTS, *_PATHS, "regularisation")]
     readers = {name: _add_option(rows, name, folder.options.get(name, "")) for name in names}
-    dialog.wait({"Save": lambda: folder.set_options({n: read() for n, read in readers.items()})})
+    dialog.wait({"Save": lambda: _set_options(folder, {n: read() for n, read in readers.items()})})
     shell.form_changed()
 
 
 def _add_option(rows: Rows, name: str, text: str) -> Callable[[], str]:
     """Add an option's control, and return a function that reads its text."""
-    field = describe_field(name, DataFolder.model_fields[name])
-    label, usual = name.replace("_", " ").capitalize(), field.default
+    field = _option(name)
+    label, usual = field.label, field.default
     read: Callable[[], str]
     if field.choices:
         titles = {"": usual or _AS_FOR_THE_RUN} | {w: w for w in field.choices if w != usual}
@@ -110,8 +111,19 @@ def _add_option(rows: Rows, name: str, text: str) -> Callable[[], str]:
         read = lines.get
     else:
         read = rows.field(label, text, usual).get
-    rows.explain(field.explanation)
+    rows.explain(with_labels(field.explanation))
     return read
+
+
+def _option(name: str) -> FormField:
+    return describe_field(name, DataFolder.model_fields[name])
+
+
+def _set_options(folder: FolderForm, typed: dict[str, str]) -> None:
+    try:
+        folder.set_options(typed)
+    except BadSetting as error:
+        raise Refused(with_labels(error.cause), with_labels(error.advice)) from error
 
 
 def _browse(field: Field, start: Path) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import groupby
 
 from impasto.gui.jobs import Timer
+from impasto.gui.state.guidance import in_words
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import (
     Button,
@@ -87,9 +88,10 @@ class SettingRows(Box):
     def show_problem(self, error: ImpastoError | None) -> None:
         """Show an error beside its setting, or below them all if it names none of them."""
         at_fault = self._rows.get(error.key) if isinstance(error, BadSetting) else None
+        text = error and in_words(error)
         for row in self._rows.values():
-            row.problem.set(error if row is at_fault else None)
-        self._problem.set(None if at_fault else error)
+            row.problem.set(text if row is at_fault else None)
+        self._problem.set(None if at_fault else text)
         if error:
             self.update_idletasks()
             reveal(at_fault or self._problem)

@@ -1,174 +1,148 @@
-"""The Advanced tab: a row for every setting, generated from the settings schema."""
+"""The Advanced tab: the settings that apply to this run, by section or by search."""
 
 import tkinter as tk
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from impasto.gui.jobs import Timer
-from impasto.gui.pages.folders import add_folder, ask_options, drop_folder
+from impasto.gui.pages.train.setting_row import SettingRow
 from impasto.gui.shell import Shell
+from impasto.gui.state.guidance import Guidance
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Field, Lines, MenuButton, Tabs
-from impasto.gui.widgets.layout import (
-    Box,
-    Slot,
-    at_left,
-    at_right,
-    fill,
-    has_focus,
-    in_grid,
-    stack,
-    stretch,
-)
+from impasto.gui.widgets.controls import Field
+from impasto.gui.widgets.drawing import RowList
+from impasto.gui.widgets.layout import Box, fill, has_focus, in_grid, on_key, show_if, stack
 from impasto.gui.widgets.scrolling import ScrollArea
-from impasto.gui.widgets.text import Card, Problem, Text, hint
-from impasto.settings.fields import FormField, offered_fields
-from impasto.settings.form import FOLDERS
-from impasto_system.errors import ImpastoError
+from impasto.gui.widgets.text import Card, Text, hint
+from impasto.settings.fields import offered_fields, search_fields, section_titles
 
-_AUTOMATIC = "automatic"
-_NEVER_CHOSEN = (
-    "model.source",
-    "data.trigger",
-    "adapter.start",
-    "embedding.start",
-    "prior.subject",
-    "train.epochs",
-)
-_ROWS_AT_ONCE, _EDITOR_WIDTH = 3, 200
+# Listed among the sections, though it gathers settings from all of them.
+_CHANGED = "changed"
+_TITLES = {_CHANGED: "Changed"} | section_titles()
+_ROWS_AT_ONCE, _MOST_NAMED = 3, 6
 
 
-class FolderList(Slot):
-    def refresh(self, shell: Shell) -> None:
-        folders = shell.form.folders
-        if not self.renew([(id(folder), folder.path, folder.summary()) for folder in folders]):
-            return
-        for folder in folders:
-            line = stack(Box(self), below=look.xs)
-            name = look.shortened(Path(folder.path).name, "body", look.px(200))
-            at_left(Text(line, name))
-            stretch(hint(line, folder.summary(), fit="shorten"), look.m, look.m)
-            at_left(Button(line, "Options…", partial(ask_options, shell, folder)))
-            at_left(Button(line, "", partial(drop_folder, shell, folder), "quiet", "close"))
-        stack(Button(self, "Add a folder", partial(add_folder, shell)), wide=False)
+class _Sections(RowList[str]):
+    """The links to the sections, each with the number of its changed settings."""
 
+    def __init__(self, parent: tk.Misc, clicked: Callable[[str], None]) -> None:
+        super().__init__(parent, clicked)
+        self.pitch = look.px(32)
+        self.changes: Counter[str] = Counter()
+        self.faulty: set[str] = set()
+        self.canvas.configure(width=look.px(150), takefocus=True)
+        on_key(self.canvas, "<Up>", partial(self._move, -1))
+        on_key(self.canvas, "<Down>", partial(self._move, 1))
 
-class Row(Box):
-    """One setting: its key, its explanation, its editor and its problem."""
+    def draw_row(self, row: str, middle: int) -> None:
+        colours = look.colours
+        ink = colours.accent_text if row == self.current else colours.text
+        ink = colours.bad if row in self.faulty else ink
+        self.write(look.px(10), middle, _TITLES[row], "body", anchor="w", fill=ink)
+        if count := self.changes[row]:
+            self.write(
+                self.width - look.s, middle, str(count), anchor="e", fill=colours.accent_text
+            )
 
-    def __init__(self, parent: tk.Misc, shell: Shell, field: FormField) -> None:
-        super().__init__(parent)
-        self._shell, self._field = shell, field
-        self.columnconfigure(0, weight=1)
-        self._key = in_grid(Text(self, field.key, "strong", fit="shorten"), 0)
-        self._about = in_grid(hint(self, field.explanation), 1, 0, "new", padx=(0, look.m))
-        self._problem = in_grid(Problem(self), 3, columnspan=3)
-        self._editor = self._build_editor()
-        self._reset = in_grid(Slot(self), 0, 1, "n", rowspan=2)
-        if field.has_lines:
-            in_grid(self._editor, 2, columnspan=3, pady=(look.s, 0))
-        else:
-            self.columnconfigure(2, minsize=look.px(_EDITOR_WIDTH))
-            in_grid(self._editor, 0, 2, "new", rowspan=2)
-
-    def refresh(self, problem: ImpastoError | None, chosen: str) -> None:
-        """Show the form's value. `chosen` is the automatically resolved value, if known."""
-        form, key, editor = self._shell.form, self._field.key, self._editor
-        is_changed = key in form.values
-        self._problem.set(problem)
-        self._key.set(key, look.colours.accent_text if is_changed else None)
-        if self._reset.renew(is_changed) and is_changed:
-            at_left(Button(self._reset, "Reset", self._put_back, "quiet"), look.xs, look.xs)
-        automatic = f"{_AUTOMATIC}: {chosen}" if chosen and not is_changed else _AUTOMATIC
-        if isinstance(editor, Field):
-            # An empty field means the default, which the placeholder shows.
-            editor.suggest(form.usual(key) or ("none" if key in _NEVER_CHOSEN else automatic))
-        elif isinstance(editor, Lines):
-            lines = "; ".join(chosen.splitlines())
-            unless_set = f" Unless set: {lines}" if lines and not form.get(key) else ""
-            self._about.set(f"{self._field.explanation} One to a line.{unless_set}")
-        if isinstance(editor, MenuButton):
-            editor.set(form.get(key) or automatic)
-        elif isinstance(editor, FolderList):
-            editor.refresh(self._shell)
-        elif not has_focus(editor):
-            editor.show(form.get(key))
-
-    def _build_editor(self) -> Field | Lines | MenuButton | FolderList:
-        field = self._field
-        if field.key == FOLDERS:
-            return FolderList(self)
-        if field.has_lines:
-            return Lines(self, 3, self._set)
-        if field.choices:
-            choices = field.choices if field.default else ("", *field.choices)
-            items = [(choice or _AUTOMATIC, partial(self._set, choice)) for choice in choices]
-            return MenuButton(self, _AUTOMATIC, lambda: items)
-        editor = Field(self, _AUTOMATIC, self._set, _EDITOR_WIDTH)
-        editor.bind("<FocusOut>", lambda _: editor.show(self._shell.form.get(field.key)))
-        return editor
-
-    def _put_back(self) -> None:
-        self.focus_set()
-        self._set("")
-
-    def _set(self, text: str) -> None:
-        self._shell.form.set(self._field.key, text)
-        self._shell.form_changed()
+    def _move(self, distance: int) -> None:
+        place = self.rows.index(self.current) + distance if self.current in self.rows else 0
+        self._clicked(self.rows[place % len(self.rows)])
 
 
 class Advanced(Card):
-    """The searchable list of settings. Rows are slow to build, so a few are added at a time."""
+    """Rows are slow to build, so only those asked for are, and a few at a time."""
 
     def __init__(self, parent: tk.Misc, shell: Shell) -> None:
         super().__init__(parent)
         self._shell, self._filling = shell, Timer(self, self._list_more)
-        self._rows: dict[str, Row] = {}
-        self._headings: dict[str, Text] = {}
+        self._guidance, self._section = Guidance(), "model"
+        self._rows: dict[str, SettingRow] = {}
+        self._wanted: list[str] = []
         self._listed: list[str] = []
-        self._problems: Mapping[str, ImpastoError] = {}
-        self._chosen: Mapping[str, str] = {}
-        tools, titles = stack(Box(self.body), below=look.s), {"all": "All", "changed": "Changed"}
-        self._which = at_right(Tabs(tools, titles, "all", self.list_rows), look.s)
-        self._search = stretch(Field(tools, "Search every setting", self.list_rows, 40))
-        self._area = fill(ScrollArea(self.body))
-        self._nothing = hint(self._area.body, "No setting matches.", "body")
+        self._search = stack(Field(self.body, "Search every setting", self._begin), below=look.m)
+        columns = fill(Box(self.body))
+        self._sections = _Sections(columns, self._open)
+        self._sections.pack(side="left", fill="y", padx=(0, look.s))
+        self._area = fill(ScrollArea(columns))
+        self._area.body.columnconfigure(0, weight=1)
+        self._heading = in_grid(Text(self._area.body, "", "figure"), 0, pady=look.xs)
+        self._note = in_grid(hint(self._area.body), len(offered_fields()) + 1, pady=look.m)
 
-    def refresh(self, problems: Mapping[str, ImpastoError], chosen: Mapping[str, str]) -> None:
-        self._problems, self._chosen = problems, chosen
-        self._which.buttons["changed"].set(f"Changed  {len(self._shell.form.values)}")
-        for key in self._listed:
-            self._rows[key].refresh(problems.get(key), chosen.get(key, ""))
+    def refresh(self, guidance: Guidance) -> None:
+        self._guidance = guidance
+        form, fields = self._shell.form, offered_fields()
+        # A row does not vanish while it is being edited, or as its Reset is pressed.
+        held = {key for key in self._listed if has_focus(self._rows[key])}
+        hidden = guidance.hidden(form) - held
+        tables = dict.fromkeys(field.table for key, field in fields.items() if key not in hidden)
+        if self._section not in (_CHANGED, *tables):
+            self._section = "model"
+        changed = [field.table for key, field in fields.items() if key in form.values]
+        self._sections.changes = Counter(changed + [_CHANGED] * len(changed))
+        self._sections.faulty = {key.partition(".")[0] for key in guidance.problems}
+        search = self._search.get().strip()
+        self._sections.show([_CHANGED, *tables], None if search else self._section, "")
+        if search:
+            found = [field.key for field in search_fields(search)]
+        elif self._section == _CHANGED:
+            found = [key for key in fields if key in form.values or key in held]
+        else:
+            found = [key for key, field in fields.items() if field.table == self._section]
+        self._heading.set("Search results" if search else _TITLES[self._section])
+        self._list([key for key in found if key not in hidden])
+        self._explain_absent([key for key in found if key in hidden], bool(search))
 
     def go_to(self, key: str) -> None:
         self._search.show(key)
-        self._which.choose("all")
+        self._begin()
 
-    def list_rows(self, _: object = None) -> None:
-        for child in self._area.body.pack_slaves():
-            child.pack_forget()
-        fields, changed = offered_fields(), self._shell.form.values
-        keys = [key for key in fields if self._which.chosen == "all" or key in changed]
-        self._listed, self._to_list = [], [k for k in keys if fields[k].matches(self._search.get())]
-        if not self._to_list:
-            stack(self._nothing, look.l)
+    def show_changed(self) -> None:
+        self._open(_CHANGED)
+
+    def _open(self, section: str) -> None:
+        self._section = section
+        self._sections.canvas.focus_set()
+        self._search.show("")
+        self._begin()
+
+    def _begin(self, _: object = None) -> None:
         self._area.scroll_to(0)
+        self.refresh(self._guidance)
+
+    def _list(self, keys: list[str]) -> None:
+        if keys != self._wanted:
+            for key in self._rows.keys() - keys:
+                self._rows[key].grid_remove()
+            self._wanted, self._listed = keys, []
+        for key in self._listed:
+            self._rows[key].refresh(self._guidance)
         self._list_more()
 
     def _list_more(self) -> None:
-        body = self._area.body
-        for key in self._to_list[len(self._listed) :][:_ROWS_AT_ONCE]:
-            table, _ = key.split(".")
-            if table not in self._headings:
-                self._headings[table] = Text(body, table.capitalize(), "figure")
-            if not self._headings[table].winfo_manager():
-                stack(self._headings[table], look.xl if self._listed else look.xs)
-            if key not in self._rows:
-                self._rows[key] = Row(body, self._shell, offered_fields()[key])
-            row = stack(self._rows[key], look.s, look.s)
-            row.lift()  # The Tab key follows the stacking order.
-            row.refresh(self._problems.get(key), self._chosen.get(key, ""))
+        new = 0
+        for key in self._wanted[len(self._listed) :]:
+            if key not in self._rows or not self._rows[key].winfo_manager():
+                if (new := new + 1) > _ROWS_AT_ONCE:
+                    self._filling.restart(20)
+                    return
+                if key not in self._rows:
+                    self._rows[key] = SettingRow(self._area, self._shell, offered_fields()[key])
             self._listed.append(key)
-        if len(self._listed) < len(self._to_list):
-            self._filling.restart(20)
+            row = in_grid(self._rows[key], len(self._listed), pady=look.s)
+            row.lift()  # The Tab key follows the stacking order.
+            row.refresh(self._guidance)
+
+    def _explain_absent(self, hidden: list[str], is_search: bool) -> None:
+        fields, unused = offered_fields(), self._guidance.unused
+        if hidden and is_search:
+            lines = [f"{fields[key].label} is not shown. {unused[key]}" for key in hidden]
+            note = "\n".join(lines[:_MOST_NAMED])
+        elif hidden:
+            note = f"Not used by this run: {', '.join(fields[key].label for key in hidden)}."
+        elif not self._wanted:
+            note = "No setting matches." if is_search else "Every setting is as Impasto has it."
+        else:
+            note = ""
+        self._note.set(note)
+        show_if(self._note, note)

@@ -1,25 +1,24 @@
-"""The Basics tab: the few settings that a first run needs."""
+"""The Basics tab: the settings that most runs change."""
 
 import tkinter as tk
-from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 from impasto.gui import words
 from impasto.gui.jobs import jobs
-from impasto.gui.pages.folders import add_folder, folder_items
+from impasto.gui.pages.train.explained import Explained
+from impasto.gui.pages.train.folder_list import FolderList
 from impasto.gui.pages.train.gpus import GpuChoice
-from impasto.gui.pages.train.models import ModelPicker, listed_model
+from impasto.gui.pages.train.models import ModelPicker
+from impasto.gui.pages.train.prompts import PromptBox
+from impasto.gui.pages.train.setting_row import browse_button
 from impasto.gui.shell import Shell
-from impasto.gui.state.estimate import Estimate
+from impasto.gui.state.guidance import Guidance
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Checkbox, Field, MenuButton, Tabs
-from impasto.gui.widgets.dialogs import ask_file
+from impasto.gui.widgets.controls import Checkbox, Field, Item, MenuButton, MenuItems, Tabs
 from impasto.gui.widgets.layout import (
     Box,
     at_bottom,
     at_left,
-    at_right,
     fill,
     in_grid,
     show_if,
@@ -27,208 +26,226 @@ from impasto.gui.widgets.layout import (
     stretch,
 )
 from impasto.gui.widgets.scrolling import ScrollArea
-from impasto.gui.widgets.text import Card, Problem, Text, footnote, hint
-from impasto.models.specs import FamilySpec, family_spec, spec_of_catalog_model
+from impasto.gui.widgets.text import Card, Problem, Text, hint
+from impasto.gui.widgets.tooltips import Tooltip
+from impasto.models.specs import FamilySpec
 from impasto.planning.quality import QUALITIES
 from impasto.runs.processes import ranks
+from impasto.settings.fields import offered_fields
 from impasto.settings.form import FOLDERS, PURPOSE
 from impasto.settings.presets import purposes
-from impasto_system.errors import ImpastoError
 
-_MODEL, _METHOD = "model.source", "train.method"
-_QUALITY, _MINUTES = "train.quality", "train.minutes"
-_FRAMES, _PICTURE = "data.frames", "sample.picture"
-_ABOUT_TRIGGER = "Put it in a prompt to call up what was learned. A made-up word works best."
+_MODEL, _METHOD, _QUALITY = "model.source", "train.method", "train.quality"
+_TRIGGER, _NAME, _PROMPTS = "data.trigger", "save.name", "sample.prompts"
+_FRAMES, _PICTURE, _GPUS = "data.frames", "sample.picture", "device.gpus"
+_LENGTHS = {"train.steps": "Steps", "train.epochs": "or epochs", "train.minutes": "or minutes"}
+_NUMBERS = ("adapter.rank", "train.learning_rate", "data.resolution")
 _METHODS = {
-    "lora": ("LoRA", "A small add-on that every program loads. The usual choice."),
+    "lora": ("LoRA", ""),
     "dora": ("DoRA", "A LoRA that also learns each layer's strength. Slower to train."),
     "loha": ("LoHa", "An add-on that holds more than a LoRA of its size. For ComfyUI."),
     "lokr": ("LoKr", "A very small add-on. For ComfyUI."),
     "embedding": ("Embedding", "Teaches SD1.5 or SDXL a word, and leaves the model as it is."),
     "full": ("Full fine-tune", "Trains the whole model. It needs far more VRAM and disk."),
 }
-# Maps (setting, value when ticked) to the checkbox's label and hint.
+# Each checkbox's setting, with its value when ticked, its label and its hint.
 _SWITCHES = {
-    ("train.until", "good"): (
-        "Train until it is good",
-        "Ends when the samples stop improving, after at most four times the usual steps.",
-    ),
-    ("prior.target", "model"): (
-        "Keep others unchanged",
-        "Prior preservation: only the trigger word calls up your subject. Twice the steps.",
-    ),
+    "train.until": ("good", "Train until it is good", "Ends when the samples stop improving."),
+    "prior.target": ("model", "Keep others unchanged", "Prior preservation. Twice the steps."),
 }
 
 
 class Basics(Card):
     def __init__(self, parent: tk.Misc, shell: Shell) -> None:
-        super().__init__(parent, pad=look.xl)
-        self._shell, self._media = shell, "pictures"
-        # The error label of each setting that has a row, by key.
+        super().__init__(parent)
+        self._shell = shell
+        # The error label of each setting that is here, by key.
         self.problems: dict[str, Problem] = {}
-        self._rows: dict[str, tuple[Text, Box]] = {}
+        self._titles: dict[str, Text] = {}
+        # What to hide while a setting does not apply.
+        self._parts: dict[str, tuple[tk.Widget, ...]] = {}
         self._fields: dict[str, Field] = {}
-        self._choice: str | None = None
         self._hints: dict[str, Text] = {}
-        # The last estimate for each model.source. Only it gives a non-catalog model's family.
-        self._estimates: dict[str, Estimate] = {}
-        self._table = fill(ScrollArea(self.body)).body
+        self._gpus: GpuChoice | None = None
+        area = fill(ScrollArea(self.body), padx=(look.s, 0))
+        self._table = area.body
         self._table.columnconfigure(1, weight=1)
-        self._build_pictures(self._row("Pictures", FOLDERS))
+        self._folders = stack(FolderList(self._row("Pictures", FOLDERS), shell, area))
         cell = self._row("Model", _MODEL)
         self._model = stack(ModelPicker(cell, shell, partial(self._set, _MODEL)))
         self._build_purpose(self._row("What to learn", PURPOSE))
+        self._build_names(self._row("Trigger word", _TRIGGER, _NAME))
         self._build_quality(self._row("Quality", _QUALITY))
-        self._build_method(self._row("Method", _METHOD))
-        self._gpus: GpuChoice | None = None
-        self._row("GPUs", "device.gpus")
-        self._show_row("device.gpus", False)
-        del self.problems["device.gpus"]  # An error in a hidden row would not be seen.
+        self._build_length(self._row("Length", *_LENGTHS, has_captions=True))
+        self._build_training(self._row("Training", _METHOD, *_NUMBERS, has_captions=True))
+        self._build_switches(stack(Box(self._row("", *_SWITCHES))))
+        self._build_field(self._row("Frames", _FRAMES), _FRAMES)
+        cell = self._row("Sample prompts", _PROMPTS)
+        self._prompts = stack(PromptBox(cell, partial(self._set, _PROMPTS)))
+        line = self._build_field(self._row("Start picture", _PICTURE), _PICTURE)
+        at_left(browse_button(line, _PICTURE, partial(self._set, _PICTURE)), look.s)
         jobs.run(self, lambda _: ranks.usable_gpus(), self._offer_gpus)
-        self._build_field("Trigger word", "data.trigger", "such as ohwx", _ABOUT_TRIGGER)
-        self._build_field("Name", "save.name", "as the folder of pictures")
-        self._build_switches(stack(Box(self._row("Training", "train.until"))))
-        self._build_field("Frames", _FRAMES, "as suits the model")
-        line = self._build_field("Samples' picture", _PICTURE, "one from your data")
-        at_left(Button(line, "Choose…", self._ask_picture), look.s)
 
-    def show_choice(self, expected: Estimate | None) -> None:
-        """Say what the quality and the time came to, or with None what the quality means."""
-        self._choice = expected.outlook.choice if expected and expected.outlook else None
+    @property
+    def keys_shown(self) -> list[str]:
+        return [*self.problems, *(["device.gpu"] if self._gpus else [])]
 
-    def fit_to(self, expected: Estimate) -> None:
-        self._estimates[self._shell.form.get(_MODEL)] = expected
-        some = "clips" if expected.clips == expected.pictures else "pictures and clips"
-        self._media = some if expected.clips else "pictures"
-
-    def refresh(self, problems: Mapping[str, ImpastoError]) -> None:
-        form = self._shell.form
+    def refresh(self, guidance: Guidance) -> None:
+        form, hidden = self._shell.form, guidance.hidden(self._shell.form)
+        if guidance.spec is None:
+            hidden |= {_FRAMES, _PICTURE} - form.values.keys()
+        for key, parts in self._parts.items():
+            for part in parts:
+                show_if(part, key not in hidden)
+        for key, place in self.problems.items():
+            place.set(guidance.problems.get(key))
         for key, field in self._fields.items():
             if field.get().strip() != form.get(key):
                 field.show(form.get(key))
-        for key, place in self.problems.items():
-            place.set(problems.get(key))
-        for (key, value), box in self._switches.items():
-            box.show(form.get(key) == value)
-        self._folders.set(", ".join(Path(f.path).name for f in form.folders) or "None chosen yet")
-        self._add.set("Add a folder" if form.folders else "Choose a folder")
-        show_if(self._folder_options, form.folders)
-        label, _ = self._rows[FOLDERS]
-        label.set("Clips" if self._media == "clips" else "Pictures")
-        method = form.get(_METHOD)
-        title, about = _METHODS.get(method, (method, ""))
-        self._method.set(title)
-        self._hints[_METHOD].set(about)
-        self._hints["save.name"].set(f"For the run and its {words.result_of(method, title)} file.")
+            if key not in (_TRIGGER, _NAME):
+                field.suggest(guidance.automatic(key))
+        for key, (value, *_) in _SWITCHES.items():
+            self._switches[key].show(form.get(key) == value)
         self._purposes.mark(form.get(PURPOSE))
-        purpose = purposes()[form.get(PURPOSE)]
-        advice = purpose.advice.replace("pictures", self._media)
-        self._hints[PURPOSE].set(f"{purpose.summary} Best with {advice}")
         self._qualities.mark(form.get(_QUALITY))
-        level = next((each for name, each in QUALITIES.items() if name == form.get(_QUALITY)), None)
-        self._hints[_QUALITY].set(self._choice or (level.summary if level else ""))
-        self._show_model(form.get(_MODEL))
+        self._folders.refresh(guidance)
+        self._model.show(form.get(_MODEL), guidance.expected)
+        self._prompts.refresh(form.get(_PROMPTS), guidance)
+        self._explain(guidance)
         if self._gpus:
             self._gpus.refresh()
 
-    def _show_model(self, source: str) -> None:
-        form, model, known = self._shell.form, listed_model(source), self._estimates.get(source)
-        self._model.show(source, is_downloaded=bool(known and known.is_downloaded))
-        spec = family_spec(known.family) if known else None
-        spec = spec_of_catalog_model(model.hub_id) if model else spec
-        about = _model_hints(spec, form.get("model.image_to_video") == "yes") if spec else {}
-        for key in (_FRAMES, _PICTURE):
-            self._hints[key].set(about.get(key, ""))
-            # A value left from another model stays in sight, so that it can be removed.
-            self._show_row(key, key in about or form.get(key))
+    def _explain(self, guidance: Guidance) -> None:
+        form, expected, media = self._shell.form, guidance.expected, "pictures"
+        if expected and expected.clips:
+            media = "clips" if expected.clips == expected.pictures else "pictures and clips"
+        self._titles[FOLDERS].set("Clips" if media == "clips" else "Pictures")
+        method, purpose = form.get(_METHOD), purposes()[form.get(PURPOSE)]
+        title, about = _METHODS.get(method, (method, ""))
+        self._method.set(title)
+        level = next((each for name, each in QUALITIES.items() if name == form.get(_QUALITY)), None)
+        choice = expected and expected.outlook and expected.outlook.choice
+        hints = {
+            PURPOSE: f"{purpose.summary} Best with {purpose.advice.replace('pictures', media)}",
+            _NAME: f"For the run and its {words.result_of(method, title)} file.",
+            _QUALITY: choice or (level.summary if level else ""),
+            _METHOD: about,
+        } | _model_hints(guidance.spec)
+        for key, label in self._hints.items():
+            label.set(hints.get(key) or guidance.unused.get(key, ""))
+        show_if(self._hints[_METHOD], about)
 
     def _offer_gpus(self, gpus: list[ranks.UsableGpu]) -> None:
         if len(gpus) > 1:
-            _, cell = self._rows["device.gpus"]
-            self._gpus = stack(GpuChoice(cell, self._shell, gpus))
-            self._show_row("device.gpus", True)
+            self._gpus = stack(GpuChoice(self._row("GPUs", _GPUS), self._shell, gpus))
 
-    def _row(self, title: str, key: str) -> Box:
-        """Add a labelled row with a place for its problem, and return its cell."""
-        row, table = len(self._rows), self._table
-        above = look.l if row else 0
-        label = Text(table, title, "strong")
-        in_grid(label, row, 0, "nw", padx=(0, look.xl), pady=(above + look.s, 0))
-        cell = in_grid(Box(table), row, 1, "ew", pady=(above, 0))
-        self._rows[key], self.problems[key] = (label, cell), at_bottom(Problem(cell))
+    def _row(self, title: str, *keys: str, has_captions: bool = False) -> Box:
+        """Add a titled row with a place for each setting's problem, and return its cell."""
+        row = len(self._titles)
+        above = look.m if row else 0
+        label = self._titles[keys[0]] = Text(self._table, title, "strong")
+        down = above + look.px(26 if has_captions else 8)
+        in_grid(label, row, 0, "nw", padx=(0, look.l), pady=(down, 0))
+        cell = in_grid(Box(self._table), row, 1, "new", pady=(above, 0))
+        for key in reversed(keys):
+            self.problems[key] = at_bottom(Problem(cell))
+        if len(keys) == 1:
+            self._parts[keys[0]] = label, cell
         return cell
 
-    def _show_row(self, key: str, condition: object) -> None:
-        for widget in self._rows[key]:
-            show_if(widget, condition)
+    def _field(self, parent: tk.Misc, key: str, placeholder: str = "auto", width: int = 1) -> Field:
+        self._fields[key] = Field(parent, placeholder, partial(self._set, key), width)
+        return self._fields[key]
 
-    def _build_pictures(self, cell: Box) -> None:
-        self._add = at_right(Button(cell, "", partial(add_folder, self._shell)), look.s)
-        options = MenuButton(cell, "Options", partial(folder_items, self._shell))
-        self._folder_options = at_right(options, look.s)
-        self._folders = stretch(Text(cell, fit="shorten"))
+    def _captioned(self, line: Box, column: int, key: str, caption: str = "") -> Box:
+        """Add a column to a row of several settings, and return the box for its control."""
+        setting = offered_fields()[key]
+        box = in_grid(Box(line), 0, column, padx=(look.s if column else 0, 0))
+        label = stack(hint(box, caption or setting.label, fit="shorten"), below=look.px(3))
+        Tooltip(label, setting.explanation)
+        self._parts[key] = (box,)
+        return box
 
     def _build_purpose(self, cell: Box) -> None:
         titles = {name: purpose.title for name, purpose in purposes().items()}
-        self._purposes = stack(Tabs(cell, titles, "", partial(self._set, PURPOSE), "plain"))
-        self._hints[PURPOSE] = footnote(cell)
+        self._purposes = self._choices(cell, PURPOSE, titles)
+
+    def _build_names(self, cell: Box) -> None:
+        line = stack(Box(cell))
+        line.share_width(1, 0, 1)
+        in_grid(self._field(line, _TRIGGER, "such as ohwx"), 0)
+        in_grid(hint(line, "A made-up word, to put in your prompts."), 1, pady=(look.xs, 0))
+        in_grid(Text(line, "Name", "strong"), 0, 1, padx=look.l)
+        in_grid(self._field(line, _NAME, "as the folder of pictures"), 0, 2)
+        self._hints[_NAME] = in_grid(hint(line), 1, 2, "new", pady=(look.xs, 0))
 
     def _build_quality(self, cell: Box) -> None:
-        line = stack(Box(cell))
         titles: dict[str, str] = {name: level.title for name, level in QUALITIES.items()}
-        self._qualities = at_left(Tabs(line, titles, "", partial(self._set, _QUALITY), "plain"))
-        at_left(Text(line, "Ready in"), look.l, look.s)
-        self._fields[_MINUTES] = at_left(Field(line, "any", partial(self._set, _MINUTES), 64))
-        at_left(Text(line, "minutes"), look.s)
-        self._hints[_QUALITY] = footnote(cell)
-        self.problems[_MINUTES] = at_bottom(Problem(cell))
+        self._qualities = self._choices(cell, _QUALITY, titles)
 
-    def _build_method(self, cell: Box) -> None:
-        items = [(title, partial(self._set, _METHOD, key)) for key, (title, _) in _METHODS.items()]
-        self._method = MenuButton(cell, "LoRA", lambda: items)
-        self._method.pack(side="left", anchor="n")
-        self._hints[_METHOD] = stretch(hint(cell), look.m)
+    def _choices(self, cell: Box, key: str, titles: dict[str, str]) -> Tabs[str]:
+        line = stack(Explained(cell))
+        self._hints[key] = line.about
+        return line.hold(Tabs(line, titles, "", partial(self._set, key), "plain"))
 
-    def _build_switches(self, box: Box) -> None:
-        box.share_width(1, 1)
-        self._switches: dict[tuple[str, str], Checkbox] = {}
-        for column, (setting, (label, about)) in enumerate(_SWITCHES.items()):
-            switch = Checkbox(box, label, partial(self._toggle, *setting))
-            self._switches[setting] = in_grid(switch, 0, column, "w", pady=(look.s, look.px(6)))
-            in_grid(hint(box, about), 1, column, "new", padx=(0, look.m))
-
-    def _build_field(self, title: str, key: str, placeholder: str, explanation: str = "") -> Box:
-        """Add a row with a field, and return the field's line."""
-        cell = self._row(title, key)
+    def _build_length(self, cell: Box) -> None:
         line = stack(Box(cell))
-        self._fields[key] = at_left(Field(line, placeholder, partial(self._set, key), 300))
-        self._hints[key] = footnote(cell, explanation)
+        line.share_width(1, 1, 1)
+        for column, (key, caption) in enumerate(_LENGTHS.items()):
+            stack(self._field(self._captioned(line, column, key, caption), key))
+
+    def _build_training(self, cell: Box) -> None:
+        line = stack(Box(cell))
+        line.share_width(0, 1, 1, 1)
+        self._method = stack(MenuButton(self._captioned(line, 0, _METHOD), "LoRA", self._methods))
+        for column, key in enumerate(_NUMBERS, start=1):
+            stack(self._field(self._captioned(line, column, key), key))
+        self._hints[_METHOD] = stack(hint(cell), look.xs)
+
+    def _methods(self) -> MenuItems:
+        chosen = self._shell.form.get(_METHOD)
+        return [
+            Item(title, partial(self._set, _METHOD, name), is_checked=name == chosen)
+            for name, (title, _) in _METHODS.items()
+        ]
+
+    def _build_switches(self, line: Box) -> None:
+        line.share_width(1, 1)
+        self._switches: dict[str, Checkbox] = {}
+        for column, (key, (_, label, about)) in enumerate(_SWITCHES.items()):
+            box = in_grid(Box(line), 0, column)
+            switch = Checkbox(box, label, partial(self._toggle, key))
+            self._switches[key] = stack(switch, wide=False)
+            stack(hint(box, about), look.xs)
+            self._parts[key] = (box,)
+
+    def _build_field(self, cell: Box, key: str) -> Box:
+        """Fill a row with one field, and return the field's line."""
+        line = stack(Box(cell))
+        stretch(self._field(line, key))
+        self._hints[key] = stack(hint(cell), look.xs)
         return line
 
-    def _ask_picture(self) -> None:
-        if file := ask_file(self, "Choose the samples' picture", ".png", ".jpg", ".jpeg", ".webp"):
-            self._set(_PICTURE, str(file))
-
-    def _toggle(self, key: str, value: str) -> None:
-        self._set(key, value if self._switches[key, value].is_ticked else "")
+    def _toggle(self, key: str) -> None:
+        value, *_ = _SWITCHES[key]
+        self._set(key, value if self._switches[key].is_ticked else "")
 
     def _set(self, key: str, text: str) -> None:
         self._shell.form.set(key, text)
         self._shell.form_changed()
 
 
-def _model_hints(spec: FamilySpec, is_image_to_video: bool) -> dict[str, str]:
+def _model_hints(spec: FamilySpec | None) -> dict[str, str]:
     """Return hints, by key, for the rows that only some models have."""
     about = {}
-    if step := spec.frame_step:
+    if spec and (step := spec.frame_step):
         usual = spec.recipe["data"]["frames"]
         fewer = sorted({(usual - 1) * fifths // 5 // step * step + 1 for fifths in (2, 3)})
         about[_FRAMES] = (
             f"The most taken from a clip: {', '.join(map(str, fewer))} or the usual {usual}, "
             f"for example. It goes in steps of {step}. Fewer need less VRAM."
         )
-    if spec.source and spec.source.kind == "before":
-        about[_PICTURE] = "The picture that the samples edit."
-    elif spec.continues_first_frames(is_image_to_video):
-        about[_PICTURE] = "The picture that the samples set in motion."
+    if spec and spec.source:
+        verb = "edit" if spec.source.kind == "before" else "set in motion"
+        about[_PICTURE] = f"The picture that the samples {verb}. One from your data, unless set."
     return about

@@ -1,35 +1,39 @@
 """The Train page."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob, Timer, jobs
 from impasto.gui.pages.train.advanced import Advanced
 from impasto.gui.pages.train.basics import Basics
+from impasto.gui.pages.train.models import listed_model
 from impasto.gui.pages.train.presets import ask_to_import, preset_items
 from impasto.gui.pages.train.summary import Summary
 from impasto.gui.pages.train.sweep import ask_for_sweep
 from impasto.gui.shell import Page
-from impasto.gui.state.estimate import Estimate, check_model, estimate
+from impasto.gui.state.estimate import Estimate, check_model, estimate, family_of, key_at_fault
+from impasto.gui.state.guidance import Guidance, changes
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, MenuButton, Tabs
 from impasto.gui.widgets.layout import Box, at_left, fill, in_grid, show_if
 from impasto.gui.widgets.scrolling import reveal
 from impasto.gui.widgets.text import Header
 from impasto.gui.worker import call_in_worker
+from impasto.models.specs import FamilySpec, family_spec
 from impasto.runs.folder import RunFolder, unused_folder
 from impasto.runs.starting.start import start_training, suggested_name
 from impasto.runs.starting.sweep import start_sweep
 from impasto.settings.fields import offered_fields
 from impasto.settings.form import FOLDERS
-from impasto.settings.overrides import BadSetting, Overrides
+from impasto.settings.overrides import Overrides
 from impasto_installers.engines import NotSetUp
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
 
 _ESTIMATE_AFTER_MS = 500
+_MODEL = "model.source"
 _TABS = {"basics": "Basics", "advanced": "Advanced"}
 
 
@@ -42,28 +46,37 @@ class TrainPage(Page):
         at_left(Button(actions, "Sweep…", self._sweep), look.s)
         at_left(Button(actions, "Import…", partial(ask_to_import, shell)), look.s)
         at_left(MenuButton(actions, "Presets", partial(preset_items, shell)), look.s)
-        columns = fill(Box(self))
+        self._columns = columns = fill(Box(self))
         columns.share_width(7, 3)
         columns.rowconfigure(0, weight=1)
         self._basics = in_grid(Basics(columns, shell), 0, padx=(0, look.l))
-        self._advanced = in_grid(Advanced(columns, shell), 0, padx=(0, look.l))
-        show_if(self._advanced, False)
-        self._summary = in_grid(Summary(columns, self._start), 0, 1)
-        self._problems: dict[str, BadSetting] = {}
-        # The value that the latest estimate resolved for each setting, by key.
-        self._chosen: dict[str, str] = {}
+        self._summary = in_grid(Summary(columns, self._start, self._show_changes), 0, 1)
+        self._problems: Mapping[str, ImpastoError] = {}
+        # The latest estimate. It stays in sight until the next, if its `_subject` is the same.
+        self._expected: Estimate | None = None
+        self._expected_of: object = None
+        # The family of each model outside the catalog that was asked about. None until known.
+        self._families: dict[str, str | None] = {}
+        self._finding = Timer(self, self._find_family)
         self._pause, self._estimating = Timer(self, self._estimate), SingleJob(self)
+
+    @cached_property
+    def _advanced(self) -> Advanced:
+        """The Advanced tab, which is built when it is first needed."""
+        advanced = in_grid(Advanced(self._columns, self.shell), 0, padx=(0, look.l))
+        advanced.lower(self._summary)  # The Tab key follows the stacking order.
+        return advanced
 
     def shown(self) -> None:
         form = self.shell.form
         self.shell.remember()
         self._stop_estimating()
-        self._basics.show_choice(None)
         self._problems = form.problems()
         if self._problems:
             self._show_no_estimate(next(iter(self._problems.values())))
-        elif form.folders and form.get("model.source"):
+        elif form.folders and form.get(_MODEL):
             self._show_form()
+            self._summary.show(self._expected)
             self._summary.say("Working out the figures…")
             self._pause.restart(_ESTIMATE_AFTER_MS)
         else:
@@ -72,44 +85,72 @@ class TrainPage(Page):
     def _switch(self, tab: str) -> None:
         show_if(self._basics, tab == "basics")
         show_if(self._advanced, tab == "advanced")
-        if tab == "advanced":
-            self._advanced.list_rows()
         self._show_form()
 
+    def _show_changes(self) -> None:
+        self._tabs.choose("advanced")
+        self._advanced.show_changed()
+
+    def _subject(self) -> object:
+        form = self.shell.form
+        return id(form), form.get(_MODEL), [folder.path for folder in form.folders]
+
     def _show_form(self) -> None:
-        if self._tabs.chosen == "advanced":
-            self._advanced.refresh(self._problems, self._chosen)
-        else:
-            self._basics.refresh(self._problems)
+        form = self.shell.form
+        if self._expected_of != self._subject():
+            self._expected = None
+        guidance = Guidance.of(form, self._problems, self._spec(), self._expected)
+        (self._advanced if self._tabs.chosen == "advanced" else self._basics).refresh(guidance)
+        self._summary.list_changes(changes(form, without=self._basics.keys_shown))
+
+    def _spec(self) -> FamilySpec | None:
+        source = self.shell.form.get(_MODEL)
+        model = listed_model(source)
+        family = model.name if model else self._families.get(source)
+        return family_spec(family) if family else None
 
     def _show_no_estimate(self, why: str | ImpastoError) -> None:
-        self._chosen = {}
+        self._expected = None
         self._show_form()
         self._summary.show(None)
         self._summary.say(why, is_bad=bool(self._problems) or isinstance(why, ImpastoError))
+        self._finding.restart(_ESTIMATE_AFTER_MS)
+
+    def _find_family(self) -> None:
+        """Read which family the model is of, so that other families' settings can be hidden."""
+
+        def found(family: str) -> None:
+            self._families[source] = family
+            self._show_form()
+
+        source = self.shell.form.get(_MODEL)
+        if source and not self._spec() and source not in self._families:
+            self._families[source] = None
+            # An estimate, or Start, says what is wrong with a model that cannot be read.
+            jobs.run(self, lambda _: family_of(source), found, failed=lambda _: None)
 
     def _stop_estimating(self) -> None:
         self._pause.cancel()
         self._estimating.cancel()
 
     def _estimate(self) -> None:
-        work = partial(call_in_worker, estimate, (self.shell.form.overrides(),))
-        self._estimating.run(work, self._estimated, failed=self._refused, progress=self._progress)
+        form = self.shell.form
+        work = partial(call_in_worker, estimate, (form.overrides(),))
+        done = partial(self._estimated, form.get(_MODEL), self._subject())
+        self._estimating.run(work, done, failed=self._refused, progress=self._progress)
 
-    def _estimated(self, expected: Estimate) -> None:
+    def _estimated(self, source: str, subject: object, expected: Estimate) -> None:
+        self._families[source] = expected.family
+        self._expected, self._expected_of = expected, subject
         self._summary.show(expected)
-        self._basics.fit_to(expected)
-        self._basics.show_choice(expected)
-        self._chosen = expected.chosen()
         self._show_form()
 
     def _progress(self, stage: str, done: int, total: int | None) -> None:
         self._summary.say(words.progress(stage, done, total))
 
     def _refused(self, error: ImpastoError) -> None:
-        key = ""
-        if isinstance(error, BadSetting):
-            key = FOLDERS if error.key.startswith(FOLDERS) else error.key
+        if key := key_at_fault(error) or "":
+            key = FOLDERS if key.startswith(FOLDERS) else key
             self._problems = {key: error}
         attention = "One thing needs your attention first."
         self._show_no_estimate(attention if self._is_in_view(key) else error)

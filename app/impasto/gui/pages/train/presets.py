@@ -6,7 +6,7 @@ from pathlib import Path
 from impasto.gui.jobs import jobs
 from impasto.gui.shell import Shell
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import MenuItem
+from impasto.gui.widgets.controls import Item, MenuItem
 from impasto.gui.widgets.dialogs import Dialog, ask_file, ask_new_file, ask_text, confirm
 from impasto.gui.widgets.layout import Box, stack
 from impasto.gui.widgets.text import Text, hint
@@ -21,17 +21,13 @@ from impasto_system.errors import Refused
 
 def preset_items(shell: Shell) -> list[MenuItem]:
     presets = [(path.stem, partial(load_settings, shell, path)) for path in saved_presets()]
-    root = shell.root
     return [
         *([*presets, None] if presets else []),
-        ("Save these settings…", partial(_save_preset, shell)),
-        (
-            "Open a TOML file…",
-            lambda: load_settings(shell, ask_file(root, "Open settings", ".toml")),
-        ),
-        ("Write a TOML file…", partial(_write_file, shell)),
+        Item("Save these settings…", partial(_save_preset, shell), "save"),
+        Item("Open a TOML file…", partial(_ask_to_load, shell), "file"),
+        Item("Write a TOML file…", partial(_write_file, shell), "export"),
         None,
-        ("Start afresh", lambda: shell.replace_form(SettingsForm())),
+        Item("Start afresh", lambda: shell.replace_form(SettingsForm()), "refresh"),
     ]
 
 
@@ -60,9 +56,13 @@ def _offer(shell: Shell, imported: Imported) -> None:
         shell.replace_form(SettingsForm.of(imported.overrides))
 
 
-def load_settings(shell: Shell, path: Path | None) -> None:
-    if path:
-        shell.replace_form(SettingsForm.of(read_config(path)))
+def _ask_to_load(shell: Shell) -> None:
+    if path := ask_file(shell.root, "Open settings", ".toml"):
+        load_settings(shell, path)
+
+
+def load_settings(shell: Shell, path: Path) -> None:
+    shell.replace_form(SettingsForm.of(read_config(path)))
 
 
 def _write_file(shell: Shell) -> None:

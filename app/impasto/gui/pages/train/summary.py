@@ -4,24 +4,27 @@ import tkinter as tk
 from collections.abc import Iterator
 
 from impasto.dataset.media.formats import pictures_and_clips
-from impasto.gui import words
 from impasto.gui.state.estimate import Estimate
+from impasto.gui.state.guidance import in_words
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Command
-from impasto.gui.widgets.layout import Slot, at_bottom, fill, stack
+from impasto.gui.widgets.layout import Box, Slot, at_bottom, at_right, fill, stack, stretch
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Card, Notice, Text, Tone, hint
 from impasto_system.errors import ImpastoError
+from impasto_system.text import counted
 
 _UNKNOWN = "\N{EN DASH}", ""
+_MOST_CHANGES = 4
 
 
 class Summary(Card):
-    def __init__(self, parent: tk.Misc, start: Command) -> None:
+    def __init__(self, parent: tk.Misc, start: Command, show_changes: Command) -> None:
         super().__init__(parent, pad=look.xl)
         self._is_refused = self._is_starting = False
         button = Button(self.body, "Start training", start, "primary", height=2 * look.px(22))
         self._start, self._status = at_bottom(button), at_bottom(hint(self.body), look.m, look.m)
+        self._changes, self._show_changes = at_bottom(Slot(self.body)), show_changes
         body = fill(ScrollArea(self.body)).body
         stack(Text(body, "What to expect", "heading"))
         self._warnings = stack(Slot(body))
@@ -33,7 +36,21 @@ class Summary(Card):
         self.show(None)
 
     def say(self, text: str | ImpastoError, is_bad: bool = False) -> None:
-        self._status.set(text, look.colours.bad if is_bad else None)
+        self._status.set(in_words(text), look.colours.bad if is_bad else None)
+
+    def list_changes(self, changes: list[str]) -> None:
+        """Name the changes that only Advanced shows."""
+        if not self._changes.renew(changes) or not changes:
+            return
+        card = stack(Card(self._changes, colour=look.colours.accent_soft, pad=look.m), look.s).body
+        line = stack(Box(card))
+        at_right(Button(line, "Show", self._show_changes, "quiet", height=2 * look.px(14)))
+        title = f"{counted(len(changes), 'change')} in Advanced"
+        stretch(Text(line, title, "strong", look.colours.accent_text, "wrap"))
+        if len(changes) > _MOST_CHANGES + 1:
+            changes = [*changes[:_MOST_CHANGES], f"and {len(changes) - _MOST_CHANGES} more"]
+        for change in changes:
+            stack(Text(card, change, "small", fit="shorten"), look.px(2))
 
     def show(self, expected: Estimate | None) -> None:
         warnings = list(_warnings(expected)) if expected else []
@@ -62,7 +79,7 @@ class Summary(Card):
 
 def _warnings(expected: Estimate) -> Iterator[tuple[Tone, str, str]]:
     if problem := expected.memory.problem:
-        yield "bad", "This run does not fit", words.message(problem)
+        yield "bad", "This run does not fit", in_words(problem)
     if expected.unreachable:
         yield "note", "No connection", expected.unreachable
     if expected.outlook and expected.outlook.shortfall and not problem:
@@ -88,7 +105,9 @@ def _steps(expected: Estimate) -> tuple[str, str]:
     batch_size = settings.train.batch_size * settings.device.replicas
     basis = f"{media} at {settings.data.resolution} px, batch size {batch_size}."
     if expected.held_out:
-        basis += f" {expected.held_out} more held out, for validation."
+        basis += f" Another {expected.held_out} held out, for validation."
+    if expected.epochs:
+        basis = f"{expected.epochs:g} epoch{'' if expected.epochs == 1 else 's'} of {basis}"
     return f"{settings.train.steps:,}" if settings.train.steps else "Not known yet", basis
 
 
