@@ -1,6 +1,7 @@
 """The Test page in the real window, on Toyland."""
 
 import json
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -69,6 +70,10 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
     window.click("Publish step 2…")
     window.see("Publish your LoRA")
     window.see("Step 2")
+    window.click("Next")
+    window.see("Cover")
+    cover = window.shown(PICTURE)[0]
+    window.until(lambda: scene_at(window, cover, 120) == "right beach", "it as the cover")
     window.click("Cancel")
     window.scroll(early, 1)
     window.click("Export")
@@ -105,6 +110,7 @@ def test_the_command_draws_each_step_at_each_strength(impasto, run):
     drawn = json.loads(impasto("sample", "toy", *asked, cwd=run.path).stdout)["pictures"]
     told = [(each["step"], each["strength"], each["prompt"], each["seed"]) for each in drawn]
     assert told == [(step, x, "a ohwx toy", 9) for step in (2, 4) for x in (0.5, 1)]
+    assert {Path(each["photo"]).parent.name for each in drawn} == {"secret album"}
     images = [Image.open(each["file"]) for each in drawn]
     assert {image.size for image in images} == {(128, 64)}
     assert len({image.tobytes() for image in images}) == 4

@@ -13,7 +13,7 @@ from impasto.runs.starting.start import start_training
 from impasto.runs.state import read_state
 from impasto.settings.config_file import write_config
 from impasto.settings.overrides import changed, merge
-from tests.support.toyland_run import copy_of, scene_at
+from tests.support.toyland_run import copy_of, scene_at, scene_of
 from tests.support.window.driver import PICTURE
 from tests.support.window_steps import PATIENCE
 
@@ -105,11 +105,11 @@ def test_runs_are_read_compared_renamed_and_deleted(open_window, remember, toy, 
 
 
 def test_a_changed_run_keeps_its_turn_and_goes_on_exactly(
-    open_window, remember, impasto, overrides, tmp_path
+    open_window, remember, impasto, toy, tmp_path
 ):
     remember()
     train = {"steps": 100_000, "learning_rate": 1e-3, "warmup_steps": 0, "schedule": "constant"}
-    layer = merge(overrides, {"train": train, "sample": {"every": 0}, "save": {"every": 7777}})
+    layer = merge(toy.stored(), {"train": train, "sample": {"every": 0}, "save": {"every": 7777}})
     run, twin = RunFolder.at(tmp_path / "run"), RunFolder.at(tmp_path / "twin")
     start_training(run, layer)
     window = open_window()
@@ -124,14 +124,18 @@ def test_a_changed_run_keeps_its_turn_and_goes_on_exactly(
     window.see("Learning rate cannot be 'fast'.*")
     retype(window, "fast", "0.001")
     retype(window, "0", "9000")
+    retype(window, ".*forest background.*", "a large toy on the left with beach background")
     train_past(run, 0)
     start_training(twin, layer)
     window.click("Apply")
     window.see("run has its new settings.", PATIENCE)
     train_past(run, read_changes(run)[0].step)
     impasto("change", "run", "--set", "train.learning_rate=0.01")
-    _, faster = read_changes(run)
+    *_, faster = read_changes(run)
     train_past(run, faster.step)
+    window.choose("More", "Sample now")
+    drawn = window.until(lambda: [*run.samples.glob("step-*.png")], "a sample", PATIENCE)
+    assert set(map(scene_of, drawn)) == {"left beach"}
     assert read_state(twin).step == 0
     commands.send(run, "pause")
     train_past(twin, faster.step)

@@ -4,6 +4,7 @@ import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs import history
+from impasto.runs.batches import is_batch, mark_batch
 from impasto.runs.folder import RunFolder
 from impasto.runs.housekeeping import delete_run, plan_deletion, rename_run
 from impasto.runs.notes import read_notes, write_notes
@@ -35,6 +36,14 @@ def test_a_deleted_run_leaves_nothing(runs):
     delete_run(plan_deletion(cat), with_results=True)
     assert not cat.path.exists()
     assert history.RUN_PATHS.read() == [str(dog.path)]
+
+
+def test_a_batch_goes_with_its_last_run(runs, tmp_path):
+    mark_batch(batch := tmp_path / "batch")
+    for run in [record_variant(batch / name, tmp_path / "photos", 4) for name in "ab"]:
+        assert is_batch(batch)
+        delete_run(plan_deletion(run), with_results=True)
+    assert not batch.exists()
 
 
 def test_only_the_runs_own_files_go(runs):

@@ -1,6 +1,7 @@
 """The two ways in which `impasto sample` draws: into a run's own samples, or on the test bench."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from impasto.runs.starting.start import start_sampling
 from impasto.runs.testbench.client import Bench
 from impasto.runs.testbench.form import BenchForm, Entry, split_list
 from impasto.runs.testbench.grid import lay_out
+from impasto.runs.testbench.photos import photos_beside
 from impasto.settings.prompts import without_options
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
@@ -30,6 +32,8 @@ class Picture:
     seed: int
     # The run's folder or the adapter file. None for the base model.
     source: Path | None
+    # On the test bench, the first run's training photo whose caption is nearest.
+    photo: Path | None = None
 
 
 def entries_of(sources: Sequence[Path], steps: str) -> list[Entry]:
@@ -83,9 +87,10 @@ def draw_grid(form: BenchForm, folder: Path | None) -> list[Picture]:
     columns = lay_out(form, folder)
     with reporting() as reporter, contextlib.closing(Bench()) as bench:
         bench.draw(columns, reporter)
+    photos = photos_beside(columns)
     return [
-        Picture(cell.result, by.step, by.strength, cell.prompt, cell.seed, by.run or by.file)
+        Picture(cell.result, by.step, by.strength, cell.prompt, cell.seed, by.run or by.file, photo)
         for column in columns
         for by in [column.variant]
-        for cell in column.cells
+        for cell, photo in itertools.zip_longest(column.cells, photos)
     ]

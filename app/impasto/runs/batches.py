@@ -1,5 +1,6 @@
 """A batch is the folder that holds a sweep's runs. Its name is the batch's."""
 
+import contextlib
 from pathlib import Path
 
 from impasto.runs.folder import RunFolder
@@ -11,6 +12,14 @@ _MARK = "sweep.json"
 def mark_batch(folder: Path) -> None:
     """Make a folder a batch."""
     Store(folder / _MARK).write({})
+
+
+def remove_if_empty(folder: Path) -> None:
+    """Remove a batch whose runs are all deleted, so that its name is free again."""
+    with contextlib.suppress(OSError):
+        if list(folder.iterdir()) == [folder / _MARK]:
+            (folder / _MARK).unlink()
+            folder.rmdir()
 
 
 def is_batch(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from impasto.models.tensors import read_header
-from impasto.runs import history
+from impasto.runs import batches, history
 from impasto.runs.folder import RunFolder, file_name
 from impasto.runs.outputs.export import adapter_name
 from impasto.runs.phrases import size
@@ -153,6 +153,7 @@ def delete_run(deletion: Deletion, with_results: bool) -> None:
         with contextlib.suppress(OSError):
             if folder.resolve() == folder:
                 folder.rmdir()
+    batches.remove_if_empty(run.path.parent)
 
 
 def _require_at_rest(run: RunFolder) -> None:

@@ -11,7 +11,7 @@ from impasto.runs.checkpoints import kept_steps
 from impasto.runs.folder import RunFolder
 from impasto.runs.testbench.form import BenchForm
 from impasto.runs.testbench.grid import Column, lay_out
-from impasto.runs.testbench.photos import photos_for
+from impasto.runs.testbench.photos import photos_beside
 from impasto.runs.testbench.variants import Variant
 
 
@@ -40,11 +40,9 @@ class Sheet:
         """Lay out a form. This reads files, so it is no work for the Tk thread."""
         columns = lay_out(form)
         rows = [[_spot(column, row) for column in columns] for row in range(len(columns[0].cells))]
-        runs = [run for column in columns if (run := column.variant.run)]
-        if runs and form.shows_base:
-            photos = photos_for(RunFolder(runs[0]), [cell.prompt for cell in columns[0].cells])
+        if form.shows_base:
             size_of = functools.cache(_size_of)
-            for row, photo in zip(rows, photos, strict=False):
+            for row, photo in zip(rows, photos_beside(columns), strict=False):
                 row.insert(0, Spot(photo, size_of(photo), None, row[0].caption))
         present = {spot.file for row in rows for spot in row if spot.file.is_file()}
         return cls(columns, rows, present, kept_of(columns))

@@ -10,7 +10,14 @@ from pathlib import Path
 from impasto.dataset.media.formats import is_clip
 from impasto.runs.folder import RunFolder
 from impasto.runs.starting.provenance import read_pictures
+from impasto.runs.testbench.grid import Column
 from impasto_system.errors import Refused
+
+
+def photos_beside(columns: Sequence[Column]) -> list[Path]:
+    """Return one of the first run's photos for each row of a grid, or [] if there is none."""
+    run = next((run for column in columns if (run := column.variant.run)), None)
+    return photos_for(RunFolder(run), [cell.prompt for cell in columns[0].cells]) if run else []
 
 
 def photos_for(run: RunFolder, prompts: Sequence[str]) -> list[Path]:

@@ -45,8 +45,6 @@ ICONS = {
     "Train longer": "plus",
     "Train longer…": "plus",
     "Edit…": "edit",
-    "Move up": "up",
-    "Move down": "down",
     "Take out of the queue": "close",
     "Change prompts or rate…": "sliders",
     "Save now": "save",

@@ -18,6 +18,7 @@ from impasto.runs.folder import RunFolder
 from impasto.runs.housekeeping import Deletion, delete_run, plan_deletion, rename_run
 from impasto.runs.notes import read_notes, write_notes
 from impasto.runs.starting.adjusting import ADJUSTABLE, check_adjustment
+from impasto.settings.fields import with_labels
 from impasto.settings.overrides import BadSetting, Overrides, from_keys, split_entries
 from impasto.settings.resolved import ResolvedSettings
 from impasto_system.errors import ImpastoError
@@ -153,8 +154,9 @@ class ChangeDialog(_WorkingDialog):
 
     def show_problem(self, error: ImpastoError) -> None:
         at_fault = self._problems.get(error.key) if isinstance(error, BadSetting) else None
+        text = with_labels(words.message(error))
         for problem in (*self._problems.values(), self._problem):
-            problem.set(error if problem is (at_fault or self._problem) else None)
+            problem.set(text if problem is (at_fault or self._problem) else None)
 
     def _check(self) -> Literal[False]:
         typed = {key: editor.get().strip() for key, editor in self._editors.items()}

@@ -34,11 +34,15 @@ def offer_publish(
     best: int | None,
     checkpoints: list[Checkpoint],
     chosen: int | None = None,
+    cover: Path | None = None,
 ) -> None:
-    """Ask what to share, and write the folder. The step `chosen` or `best` is preselected."""
+    """Ask what to share, and write the folder. The step `chosen` or `best` is preselected.
+
+    `cover` is a picture of the test bench to offer as the cover.
+    """
 
     def read(_: object) -> "_Publishing":
-        return _Publishing(shell, run, run.settings(), best, checkpoints, chosen)
+        return _Publishing(shell, run, run.settings(), best, checkpoints, chosen, cover)
 
     jobs.run(shell.root, read, _Publishing.ask_for_details)
 
@@ -54,10 +58,11 @@ class _Publishing:
         best: int | None,
         checkpoints: list[Checkpoint],
         chosen: int | None,
+        cover: Path | None,
     ) -> None:
         self._shell, self._run, self._settings = shell, run, settings
         self._best, self._checkpoints, self._checkpoint = best, checkpoints, checkpoints[-1]
-        self._step = chosen
+        self._step, self._cover = chosen, cover
         self._suggested = self._details = suggest_details(run, settings, checkpoints[-1].metadata)
         self._noun = words.result_of(self._checkpoint.metadata.method)
         self._pictures: dict[int, list[Shown]] = {}
@@ -124,7 +129,8 @@ class _Publishing:
             title = "Where shall the folder be made?"
             return ask_folder(dialog, title, self._shell.preferences.export_folder) or False
 
-        offered, shared = [*offer.samples, *offer.tries], self._pictures.get(step, offer.samples)
+        usual = [*(each for each in offer.tries if each.file == self._cover), *offer.samples]
+        offered, shared = [*usual, *offer.tries], self._pictures.get(step, usual)
         chooser = stack(PictureChooser(body, offered, shared, show_prompts))
         stack(Text(body, "Their prompts, which may come from your captions"), look.s)
         prompts, shown = stack(Lines(body, 4, role="small"), look.xs), set[str]()

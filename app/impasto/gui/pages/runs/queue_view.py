@@ -190,8 +190,8 @@ class _QueueDialog(Dialog):
 
         return [
             item("Edit…", "edit", lambda place: ask_to_edit(self._shell, place.run, self)),
-            item("Move up", "up", lambda place: self._move(place, -1)),
-            item("Move down", "down", lambda place: self._move(place, 1)),
+            item("Move up", "", lambda place: self._move(place, -1)),
+            item("Move down", "", lambda place: self._move(place, 1)),
             item("Take out", "close", lambda place: self._do(commands.send, place.run, "pause")),
         ]
 

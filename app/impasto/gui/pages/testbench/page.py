@@ -171,9 +171,8 @@ class BenchPage(Page):
         if self._sheet and (variant := spot.variant) and variant.run and variant.step is not None:
             run, step, is_kept = RunFolder(variant.run), variant.step, self._sheet.is_kept(variant)
             keep = partial(self._keep, run, step, not is_kept)
-            export, publish = (
-                partial(self._offer, dialog, run, step) for dialog in (offer_export, offer_publish)
-            )
+            export = partial(self._offer, offer_export, run, step)
+            publish = partial(self._offer, partial(offer_publish, cover=spot.file), run, step)
             items += [
                 Item(f"Keep step {step:,}", keep, "star", is_checked=is_kept),
                 Item(f"Export step {step:,}…", export, "export"),

@@ -4,6 +4,7 @@ import random
 import tkinter as tk
 from functools import partial
 
+from impasto.gui.jobs import Timer
 from impasto.gui.pages.testbench.entries import Entries
 from impasto.gui.shell import Shell
 from impasto.gui.style import look
@@ -18,7 +19,7 @@ _ABOUT_PROMPTS = (
     "One on each line; the run's own if empty. [trigger] is the trigger word. A line can set its "
     "own --n negative, --w width, --h height, --d seed, --l CFG and --s steps."
 )
-_SEEDS = 1_000_000
+_SEEDS, _REST_AFTER_MS = 1_000_000, 20
 
 
 class Panel(ScrollArea):
@@ -36,6 +37,10 @@ class Panel(ScrollArea):
         on_key(self._prompts.text, "<Control-Return>", self._draw_from_prompts)
         self._add_problem("prompts")
         footnote(self.body, _ABOUT_PROMPTS)
+        # Fields are slow to make, so the rest comes once the page has been drawn.
+        Timer(self, self._add_settings).ensure(_REST_AFTER_MS)
+
+    def _add_settings(self) -> None:
         self._add_fields(negative="Negative prompt")
         row = self._add_fields(strengths="Strengths", seeds="Seeds")
         dice = Button(row, "", self._roll_seed, "quiet", "refresh", "Generate with a random seed")
@@ -44,6 +49,7 @@ class Panel(ScrollArea):
         self._fields["strengths"].suggest("1, or 0.6, 0.8, 1")
         self._base = Checkbox(self.body, "Base model and a photo beside them", self._take_base)
         stack(self._base, look.l, wide=False).show(self._form.shows_base)
+        self.refresh()
 
     def refresh(self) -> None:
         """Show the entries, and the first run's values in the fields that are empty."""
@@ -51,7 +57,7 @@ class Panel(ScrollArea):
         summaries = self._shell.runs or {}
         known = (summaries.get(RunFolder(entry.path)) for entry in self._form.entries)
         sample = next((each.settings.sample for each in known if each and each.settings), None)
-        for name in ("seeds", "width", "height", "steps", "guidance"):
+        for name in self._fields.keys() & {"seeds", "width", "height", "steps", "guidance"}:
             value = getattr(sample, "seed" if name == "seeds" else name, None)
             usual = f"{value:g}" if isinstance(value, float) else str(value)
             self._fields[name].suggest("auto" if value is None else usual)
