@@ -1,5 +1,6 @@
 """The window's size and place on the screen, and the page that it opens on."""
 
+import math
 import re
 import sys
 import tkinter as tk
@@ -35,7 +36,9 @@ class Placement:
         root.minsize(min(across, look.px(desktop.LEAST_WIDTH)), least_height)
         if self._is_open and self._is_maximised():
             return root.winfo_width()
-        if not self._is_open and state.scale == look.scale and (frame := self._usable_frame()):
+        # Tk derives the scale from whole millimetres, so it varies a little with the monitor.
+        is_same_scale = math.isclose(state.scale, look.scale, rel_tol=0.02)
+        if not self._is_open and is_same_scale and (frame := self._usable_frame()):
             root.wm_geometry(f"{frame.width}x{frame.height}+{frame.left}+{frame.top}")
             return frame.width
         width = min(look.px(_USUAL_WIDTH), across)

@@ -194,8 +194,9 @@ class Histogram(Drawing):
     def draw(self) -> None:
         if not self._buckets:
             return
-        pitch = min(look.px(80), self.width // len(self._buckets))
-        is_tight = pitch < look.px(72)
+        label = look.width_of("1024 \N{MULTIPLICATION SIGN} 1024", "small")
+        pitch = min(label + look.l, self.width // len(self._buckets))
+        is_tight = pitch < label + look.xs
         line = look.px(15)
         floor = self.height - line * (2 if is_tight else 1) - look.px(2)
         most, half = max(self._buckets.values()), min(look.px(22), pitch // 2 - look.px(2))
