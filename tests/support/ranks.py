@@ -50,6 +50,9 @@ class Pair:
         for kind, key in (("step", "loss"), ("step", "gradient_norm"), ("validation", "loss")):
             ours, theirs = ([getattr(e, key) for e in rig.events(kind)] for rig in (joint, alone))
             assert ours == pytest.approx(theirs, rel=share)
+        ours, theirs = ([r for e in rig.events("step") for r in e.rows] for rig in (joint, alone))
+        assert [row[:2] for row in ours] == [row[:2] for row in theirs] != []
+        assert [row.loss for row in ours] == pytest.approx([row.loss for row in theirs], rel=share)
         assert joint.notices() == alone.notices()
         assert len(joint.events("sample")) >= len(alone.events("sample"))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import math
 import os
@@ -11,7 +12,7 @@ import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from time import time as now
-from typing import Any, ClassVar, Literal, Self, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from pydantic import TypeAdapter
 
@@ -22,7 +23,7 @@ FORMAT = 1
 Task = Literal["train", "sample", "judge"]
 Outcome = Literal["finished", "paused", "stopped", "failed"]
 
-# Disk space reserved for when the drive fills up: about 1,500 more lines.
+# Disk space reserved for when the drive fills up: about 1,000 more lines.
 _BALLAST_BYTES = 2**18
 # More that is reserved for the last line, which says why the engine ended.
 _LAST_LINE_BYTES = 2**14
@@ -92,6 +93,20 @@ class Waiting(Event, kind="waiting"):
     cause: str
 
 
+class RowLoss(NamedTuple):
+    """The loss of one row of a step, before any weight."""
+
+    # From `picture_key`.
+    picture: str
+    timestep: int
+    loss: float
+
+
+def picture_key(digest: str, caption: str) -> str:
+    """Name a picture with its caption, so that a corrected caption starts a new record."""
+    return hashlib.blake2s(ascii((digest, caption)).encode(), digest_size=6).hexdigest()
+
+
 class Step(Event, kind="step"):
     step: int
     loss: float | None
@@ -99,6 +114,7 @@ class Step(Event, kind="step"):
     gradient_norm: float | None
     epoch: int
     skipped: bool = False
+    rows: tuple[RowLoss, ...] = ()
 
 
 class Validation(Event, kind="validation"):

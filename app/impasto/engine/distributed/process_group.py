@@ -83,6 +83,7 @@ class ProcessGroup:
         else:
             trainer = load_trainer(family, plan, device, reporter, triggers, is_new)
             assert isinstance(trainer, AdapterTrainer)
+            trainer.rank, trainer.world_size = self._rank, self._world_size
             trainer.all_reduce = self._all_reduce
         if self._split:
             family.split_tokens(trainer.denoiser.module, self._split)
@@ -103,12 +104,12 @@ class ProcessGroup:
         with contextlib.closing(_JointTrainer(trainer, batches, self._rpc, self._split)):
             self._rpc.serve()
 
-    def _all_reduce(self, gradient: torch.Tensor, loss: torch.Tensor) -> None:
+    def _all_reduce(self, tensors: Sequence[torch.Tensor]) -> None:
         # Synchronise on the CPU first, while the GPUs work. If a rank has failed, the leader's GPU
         # is then not stuck in the all-reduce, and the leader can still save.
         dist.barrier()
-        dist.all_reduce(gradient, group=self._group)
-        dist.all_reduce(loss, group=self._group)
+        for tensor in tensors:
+            dist.all_reduce(tensor, group=self._group)
 
 
 class _JointTrainer(Trainer):

@@ -95,19 +95,20 @@ class ShardedTrainer(FullTrainer):
 
     def __call__(self, batches: Sequence[Batch], rate: float) -> PendingResult:
         self._is_updating = True
-        loss = torch.zeros((), device=self._device)
+        loss, losses = torch.zeros((), device=self._device), []
         for batch in batches:
-            part = self.denoiser.loss(batch.to(self._device))
-            part.backward()
-            loss += part.detach()
+            losses.append(part := self.denoiser.losses(batch.to(self._device)))
+            part.total.backward()
+            loss += part.total.detach()
         with torch.no_grad():
             square = self._update(torch.full_like(loss, rate))
         self._updates += 1
         sums = torch.stack([loss, square])
+        rows = self._row_losses(losses, self._rank, self._world_size)
         dist.all_reduce(sums, group=self._group)
+        dist.all_reduce(rows, group=self._group)
         self._is_updating = False
-        norm = sums[1].sqrt()
-        return PendingResult(torch.stack([sums[0], norm, norm.isfinite().logical_not().float()]))
+        return self._result(sums[0], sums[1].sqrt(), rows)
 
     def _update(self, rate: torch.Tensor) -> torch.Tensor:
         """Move the weights, and return this rank's part of the gradient's squared norm."""

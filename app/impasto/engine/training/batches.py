@@ -19,6 +19,7 @@ from impasto.engine.tensors import Tensors
 from impasto.engine.training.expert_schedule import expert_of_step, timestep_for
 from impasto.engine.training.loss import Batch, for_training, pixel_weight
 from impasto.engine.training.row_draws import RowDraw, RowDraws
+from impasto.runs.events import RowLoss, picture_key
 from impasto.runs.noise_mix import BANDS, NoiseMix
 
 _BATCHES_AVERAGED = 1000
@@ -80,6 +81,22 @@ class Batches:
             rows = [self._training_row(draw, is_small) for draw in own or draws[:1]]
             batches.append(self._batch(rows, share if own else 0, self._size))
         return batches
+
+    def row_losses(self, step: int, losses: list[list[list[float]]]) -> Iterator[RowLoss]:
+        """Draw a step's rows again, to name its `losses`, which are by rank, batch and row.
+
+        Priors, and rows whose caption was dropped, say nothing of a picture's caption.
+        """
+        expert = expert_of_step(self._family, step)
+        by_replica = losses[:: self._settings.device.sequence_split]
+        for batch, group in enumerate(self._groups(step)):
+            draws, _ = self._draws.draw(group, expert, self.noise_mix, step)
+            for place, (example, _, caption, _, timestep) in enumerate(draws):
+                row, replica = divmod(place, self._replicas)
+                loss = by_replica[replica][batch][row]
+                if not example.is_prior and caption in example.captions and math.isfinite(loss):
+                    key = picture_key(example.digest, example.captions[0])
+                    yield RowLoss(key, round(timestep), float(f"{loss:.4g}"))
 
     def step_weight(self, step: int) -> float:
         """Return a step's weight: less for short batches, so that all images count equally."""

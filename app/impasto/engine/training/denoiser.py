@@ -13,7 +13,7 @@ from impasto.engine.device.block_swap import one_pass
 from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.families.base import Family
 from impasto.engine.tensors import Tensors
-from impasto.engine.training.loss import Batch, weighted_mse
+from impasto.engine.training.loss import Batch, Losses, weighted_mse
 
 
 @dataclass(eq=False)
@@ -25,6 +25,9 @@ class Predictor:
     runner: GraphRunner
 
     def loss(self, batch: Batch) -> torch.Tensor:
+        return self.losses(batch).total
+
+    def losses(self, batch: Batch) -> Losses:
         return weighted_mse(self._forward(batch.inputs), batch)
 
     def evaluate(self, *batches: Batch) -> torch.Tensor:
@@ -33,7 +36,7 @@ class Predictor:
         there = [batch.to(self.runner.device) for batch in batches]
         inputs = {name: torch.cat([b.inputs[name] for b in there]) for name in there[0].inputs}
         predictions = self.predict(inputs).split([len(batch.weight) for batch in there])
-        return torch.stack(list(map(weighted_mse, predictions, there)))
+        return torch.stack([each.total for each in map(weighted_mse, predictions, there)])
 
     def predict(self, inputs: Tensors) -> torch.Tensor:
         return self.runner(self._predict, inputs)
@@ -54,12 +57,12 @@ class Denoiser(Predictor):
     # Set when training text encoders or an embedding. The input `text` then holds token ids.
     text_encoders: Mapping[str, nn.Module]
 
-    def loss(self, batch: Batch) -> torch.Tensor:
+    def losses(self, batch: Batch) -> Losses:
         if batch.target is None:
             assert isinstance(self.adapter, Adapter)
             with torch.no_grad(), self.adapter.switched_off():
                 batch = replace(batch, target=self._forward(batch.inputs))
-        return super().loss(batch)
+        return super().losses(batch)
 
     @contextlib.contextmanager
     def as_base_model(self) -> Iterator[None]:

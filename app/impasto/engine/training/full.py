@@ -15,7 +15,7 @@ from impasto.engine.optimizers.optimizer import rule_for
 from impasto.engine.optimizers.rounding import stochastic_round
 from impasto.engine.tensors import Tensors, read_tensor
 from impasto.engine.training.denoiser import Predictor
-from impasto.engine.training.loss import Batch
+from impasto.engine.training.loss import Batch, Losses
 from impasto.engine.training.trainer import Diverged, PendingResult, Trainer
 from impasto.models.tensors import LazyTensor, Storable, read_header
 from impasto.runs.checkpoints import Checkpoint
@@ -38,13 +38,13 @@ class FullTrainer(Trainer):
 
     def __call__(self, batches: Sequence[Batch], rate: float) -> PendingResult:
         *earlier, last = batches
-        self._is_updating = True
-        losses = [self.denoiser.runner(self._accumulate, batch.pack()) for batch in earlier]
-        arguments = last.pack() | {"rate": torch.tensor(float(rate))}
-        result = self.denoiser.runner(self._finish, arguments)
+        run, self._is_updating = self.denoiser.runner, True
+        losses = [Losses.unpack(run(self._accumulate, batch.pack())) for batch in earlier]
+        finished = run(self._finish, last.pack() | {"rate": torch.tensor(float(rate))})
         self._is_updating = False
-        result[0] += sum(losses)
-        return PendingResult(result)
+        losses.append(Losses.unpack(finished[1:]))
+        norm, loss = finished[0], torch.stack([each.total for each in losses]).sum()
+        return self._result(loss, norm, self._row_losses(losses))
 
     def warm_up(self, batch: Batch) -> Tensors:
         result = self([batch] * min(2, self._settings.accumulation), 0).read()
@@ -73,6 +73,9 @@ class FullTrainer(Trainer):
         state = checkpoint.optimizer_path
         return checkpoint.has_optimizer() and self._read_into(self._resumable(), state)
 
+    def _result(self, loss: torch.Tensor, norm: torch.Tensor, rows: torch.Tensor) -> PendingResult:
+        return PendingResult(torch.stack([loss, norm, norm.isfinite().logical_not().float()]), rows)
+
     def _new_state(self, name: str) -> Tensors:
         return self._rule.new_state(self._weights[name].shape, self._device)
 
@@ -96,7 +99,10 @@ class FullTrainer(Trainer):
         return self._backward(batch, lambda name, gradient: self._sums[name].add_(gradient))
 
     def _finish(self, batch: Tensors) -> torch.Tensor:
-        """Run a step's last batch, and move the weights during its backward pass."""
+        """Run a step's last batch, and move the weights during its backward pass.
+
+        Returns the gradient's norm, followed by the packed losses.
+        """
         norms = []
 
         def update(name: str, gradient: torch.Tensor) -> None:
@@ -106,13 +112,13 @@ class FullTrainer(Trainer):
                 self._sums[name].zero_()
             norms.append(self._move(name, self._weights[name].data, gradient, batch["rate"]))
 
-        loss = self._backward(batch, update)
+        losses = self._backward(batch, update)
         self._updates += 1
         norm = torch.linalg.vector_norm(torch.stack(norms))
-        return torch.stack([loss, norm, norm.isfinite().logical_not().float()])
+        return torch.cat([norm[None], losses])
 
     def _backward(self, batch: Tensors, use: Callable[[str, torch.Tensor], object]) -> torch.Tensor:
-        """Return the batch's loss, and hand each gradient to `use` as soon as it exists."""
+        """Return the packed losses, and hand each gradient to `use` as soon as it exists."""
 
         def take(name: str, weight: torch.Tensor) -> None:
             gradient, weight.grad = weight.grad, None
@@ -121,12 +127,12 @@ class FullTrainer(Trainer):
 
         # A hook that stayed would keep the whole model from being freed.
         with one_pass(self.denoiser.module), contextlib.ExitStack() as hooks:
-            loss = self.denoiser.loss(Batch.unpack(batch))
+            losses = self.denoiser.losses(Batch.unpack(batch))
             for name, weight in self._weights.items():
                 hook = functools.partial(take, name)
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(hook))
-            loss.backward()
-        return loss.detach()
+            losses.total.backward()
+        return losses.pack()
 
     def _move(
         self, name: str, weight: torch.Tensor, gradient: torch.Tensor, rate: torch.Tensor

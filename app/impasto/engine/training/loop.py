@@ -229,6 +229,7 @@ class TrainingLoop:
                     gradient_norm=result.gradient_norm,
                     epoch=self.batches.epoch(step),
                     skipped=result.skipped,
+                    rows=tuple(self.batches.row_losses(step, result.row_losses)),
                 )
             )
             self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped else 0

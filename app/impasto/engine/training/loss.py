@@ -8,7 +8,7 @@ the step. The shares sum to about 1 over a step's batches and ranks, so gradient
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
@@ -57,12 +57,30 @@ class Batch:
         return self.unpack(to_device(self.pack(), device))
 
 
-def weighted_mse(prediction: torch.Tensor, batch: Batch) -> torch.Tensor:
+class Losses(NamedTuple):
+    """A batch's loss, and each row's mean squared error before any weight, with no gradient."""
+
+    total: torch.Tensor
+    rows: torch.Tensor
+
+    def pack(self) -> torch.Tensor:
+        """Return both in one tensor, which is how a graph gives its result."""
+        return torch.cat([self.total.detach()[None], self.rows])
+
+    @classmethod
+    def unpack(cls, tensor: torch.Tensor) -> Self:
+        return cls(tensor[0], tensor[1:])
+
+
+def weighted_mse(prediction: torch.Tensor, batch: Batch) -> Losses:
     assert batch.target is not None
     errors = (prediction - batch.target).square()
     if batch.pixel_weight is not None:
         errors = errors * batch.pixel_weight
-    return (errors.flatten(1).mean(1) * batch.weight).sum()
+    means = errors.flatten(1).mean(1)
+    # A small mask must not make its picture look easy.
+    covered = 1 if batch.pixel_weight is None else batch.pixel_weight.flatten(1).mean(1)
+    return Losses((means * batch.weight).sum(), means.detach() / covered)
 
 
 def for_training(row: Batch, family: Family, example: Example, timestep: float) -> Batch:

@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from impasto.engine.device.batch_limit import BatchLimit, megapixels_at_once
 from impasto.engine.device.block_swap import one_pass
 from impasto.engine.optimizers.optimizer import Optimizer
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.denoiser import Denoiser, Predictor
-from impasto.engine.training.loss import Batch
+from impasto.engine.training.loss import Batch, Losses
 from impasto.models.tensors import Arrays, Storable
 from impasto.runs.checkpoints import Checkpoint
 from impasto_system.errors import ImpastoError
@@ -34,20 +35,23 @@ class StepResult(NamedTuple):
     loss: float
     gradient_norm: float
     skipped: bool
+    # Each row's own loss, by rank, batch and row.
+    row_losses: list[list[list[float]]]
 
 
 class PendingResult:
     """A step's results, copied to the CPU asynchronously. Reading at once would stall the GPU."""
 
-    def __init__(self, values: torch.Tensor) -> None:
+    def __init__(self, values: torch.Tensor, row_losses: torch.Tensor) -> None:
         self._values = values.to("cpu", non_blocking=values.is_cuda)
+        self._row_losses = row_losses.to("cpu", non_blocking=values.is_cuda)
         self._arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
 
     def read(self) -> StepResult:
         if self._arrival is not None:
             self._arrival.synchronize()
         loss, norm, skipped = self._values.tolist()
-        return StepResult(loss, norm, bool(skipped))
+        return StepResult(loss, norm, bool(skipped), self._row_losses.tolist())
 
 
 class Evaluator:
@@ -130,6 +134,12 @@ class Trainer(Evaluator, ABC):
         """Temporarily evaluate and predict exactly as before the first step."""
         raise NotImplementedError
 
+    def _row_losses(self, losses: Sequence[Losses], rank: int = 0, ranks: int = 1) -> torch.Tensor:
+        """Lay out a step's losses by rank, batch and row, with zeros for the other ranks."""
+        size = self.family.settings.train.batch_size
+        own = torch.stack([pad(each.rows, (0, size - len(each.rows))) for each in losses])
+        return pad(own[None], (0, 0, 0, 0, rank, ranks - rank - 1))
+
 
 class AdapterTrainer(Trainer):
     """Trains an adapter. Accumulation needs only a graph for each shape, and one for the update."""
@@ -139,22 +149,25 @@ class AdapterTrainer(Trainer):
     def __init__(self, denoiser: Denoiser, optimizer: Optimizer) -> None:
         super().__init__(denoiser)
         self.optimizer, self._has_tried_update, self._is_rewound = optimizer, False, False
-        # Sums the gradient and the loss over the ranks, in place and between the graphs.
-        self.all_reduce: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+        self.rank, self.world_size = 0, 1
+        # Sums tensors over the ranks, in place and between the graphs.
+        self.all_reduce: Callable[[Sequence[torch.Tensor]], None] | None = None
 
     def __call__(self, batches: Sequence[Batch], rate: float) -> PendingResult:
         run = self.denoiser.runner
-        loss = torch.stack([run(self._accumulate, batch.pack()) for batch in batches]).sum()
+        losses = [Losses.unpack(run(self._accumulate, batch.pack())) for batch in batches]
+        loss = torch.stack([each.total for each in losses]).sum()
+        rows = self._row_losses(losses, self.rank, self.world_size)
         if self.all_reduce:
-            self.all_reduce(self.denoiser.adapter.gradient, loss)
+            self.all_reduce([self.denoiser.adapter.gradient, loss, rows])
         inputs = {"loss": loss, "rate": torch.full_like(loss, rate)}
         self._is_updating = True
         result = run(self._update, inputs)
         self._is_updating = False
-        return PendingResult(result)
+        return PendingResult(result, rows)
 
     def warm_up(self, batch: Batch) -> Tensors:
-        loss = self.denoiser.runner(self._accumulate, batch.pack())
+        loss = Losses.unpack(self.denoiser.runner(self._accumulate, batch.pack())).total
         gradient = self.denoiser.adapter.gradient
         sample = gradient[:: len(gradient) // _GRADIENT_SAMPLE | 1].to("cpu", copy=True)
         if not self._has_tried_update:
@@ -210,9 +223,9 @@ class AdapterTrainer(Trainer):
 
     def _accumulate(self, batch: Tensors) -> torch.Tensor:
         with one_pass(self.denoiser.module):
-            loss = self.denoiser.loss(Batch.unpack(batch))
-            self.denoiser.adapter.add_gradient_of(loss * self.optimizer.loss_scale)
-        return loss.detach()
+            losses = self.denoiser.losses(Batch.unpack(batch))
+            self.denoiser.adapter.add_gradient_of(losses.total * self.optimizer.loss_scale)
+        return losses.pack()
 
     def _update(self, inputs: Tensors) -> torch.Tensor:
         norm, skipped = self.optimizer.update(inputs["rate"], inputs["loss"])
