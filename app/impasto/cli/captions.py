@@ -74,7 +74,7 @@ def tokens(
         cause = f"Impasto has no vocabulary to count tokens with for {family}."
         raise Refused(cause, "Name a family that reads captions with CLIP or T5.")
     counts = [
-        (item.path, count)
+        (item.name, count)
         for item in _readable(_chosen(context.obj, only, with_tag, extension))
         if (count := count_tokens(with_trigger(item.caption.text, trigger), family))
     ]
@@ -212,14 +212,14 @@ def _chosen(
     for notice in scan.notices:
         err.print(notice)
     paths = set(select(scan, only or ["."]))
-    items = [item for item in scan.items if item.path in paths]
+    items = [item for item in scan.items if item.name in paths]
     return [i for i in items if with_tag is None or has_tag(i.caption.as_written, with_tag)]
 
 
 def _readable(items: "list[Item]") -> "list[Item]":
     for item in items:
         if item.caption_problem:
-            err.print(f"Skipped {item.path}: {item.caption_problem}")
+            err.print(f"Skipped {item.name}: {item.caption_problem}")
     return [item for item in items if not item.caption_problem]
 
 
@@ -238,7 +238,7 @@ def _apply(
 
     # Captions are selected under the lock, so that --with-tag sees a concurrent edit's result.
     with reporting() as reporter, nullcontext() if dry_run else bulk_lock(reporter):
-        paths = [item.path for item in _chosen(folder, only, with_tag, extension)]
+        paths = [item.name for item in _chosen(folder, only, with_tag, extension)]
         options = DataFolder(path=folder, caption_extension=extension)
         edited = edit_captions(options, edit, paths, dry_run=dry_run, reporter=reporter)
     if as_json:

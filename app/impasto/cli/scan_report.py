@@ -11,6 +11,7 @@ from impasto.dataset.folders.notices import file_notices, folder_notices
 from impasto.dataset.folders.reading import DatasetPreview
 from impasto.dataset.folders.scan import Item, Scan
 from impasto.dataset.media.formats import counted_media, is_clip
+from impasto.dataset.media.parts import Crop, Cut
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.text import listed
@@ -24,7 +25,7 @@ class ScanReport:
         self._survey, self._scan, self._previews = survey, scan, previews
         framings, self._findings = survey.assess([scan])
         self._buckets = {
-            item.path: cut.bucket for item in scan.usable if (cut := framings.of(item))
+            item.name: cut.bucket for item in scan.usable if (cut := framings.of(item))
         }
 
     def print_json(self) -> None:
@@ -73,8 +74,15 @@ class ScanReport:
 
     def _as_json(self, item: Item) -> dict[str, Any]:
         width, height = item.size or (None, None)
+        crop = item.part if isinstance(item.part, Crop) else None
+        cut = item.part if isinstance(item.part, Cut) else None
         return {
             "path": item.path,
+            "name": item.name,
+            "box": crop and crop.box,
+            "rotate": crop and crop.rotate,
+            "start": cut and cut.start,
+            "end": cut and cut.end,
             "usable": item.usable,
             "problem": item.problem_and_actions,
             "width": width,
@@ -91,13 +99,13 @@ class ScanReport:
             "left_out": item.left_out,
             "split_choice": item.split_choice,
             "repeats": item.repeats,
-            "bucket": self._buckets.get(item.path),
-            "preview": self._previews.get(item.path),
+            "bucket": self._buckets.get(item.name),
+            "preview": self._previews.get(item.name),
         }
 
     def _print_items(self) -> None:
         scan, usable = self._scan, self._scan.usable
-        left_out = [item.path for item in scan.items if item.left_out]
+        left_out = [item.name for item in scan.items if item.left_out]
         counts = f"{counted_media([i.timing for i in usable])} to train on"
         counts += f", {len(scan.skipped):,} skipped"
         if left_out:
@@ -111,10 +119,10 @@ class ScanReport:
             for (w, h), count in buckets.most_common()
         ]
         _print_list(f"Buckets at a resolution of {self._survey.data.resolution}", bars)
-        _print_list("Skipped", [f"{i.path}: {i.problem_and_actions}" for i in scan.skipped])
+        _print_list("Skipped", [f"{i.name}: {i.problem_and_actions}" for i in scan.skipped])
         _print_list("Left out, until --bring-back", left_out)
         for choice, title in (("hold_out", "Held out"), ("always_train", "Always trained on")):
-            chosen = [item.path for item in usable if item.split_choice == choice]
+            chosen = [item.name for item in usable if item.split_choice == choice]
             _print_list(f"{title}, until --automatic", chosen)
 
     def _print_health(self) -> None:

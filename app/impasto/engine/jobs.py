@@ -202,7 +202,7 @@ def _check_base_weights(model: ModelFolder, checkpoint: Checkpoint, reporter: Re
 
 def _warn_of_limits(family: Family, data: TrainingSet, reporter: Reporter) -> None:
     source, settings = family.model.spec.source, family.settings
-    stills = {example.file for example in data.own if example.frames == 1}
+    stills = {example.location for example in data.own if example.frames == 1}
     if stills and family.continues_first_frames and source and not source.optional:
         reporter.notice(
             f"The data has {counted(len(stills), 'still')}. This model is given a clip's first "
@@ -226,7 +226,7 @@ def _metadata(
         prediction=family.process.prediction,
         export_names=build.export_names(denoiser),
         triggers=data.triggers,
-        pictures=len({example.file for example in data.own}),
+        pictures=len({example.location for example in data.own}),
         data_fingerprint=provenance.loss_basis(settings, data, family.process.prediction),
         method=settings.train.method,
         experts=tuple(family.components.experts),

@@ -35,7 +35,8 @@ MAX_RANK = 1024
 # DoRA's magnitudes do not decay, and flawed pictures are the last to be held out.
 # In revision 3, captions are padded no further than ComfyUI pads them, and validation sees every
 # held-out picture.
-REVISION = 3
+# In revision 4, several windows cover a long clip, and not only its start.
+REVISION = 4
 # Pairs of mutually exclusive settings.
 ALTERNATIVES = (
     ("train.steps", "train.epochs"),

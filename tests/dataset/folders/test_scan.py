@@ -11,7 +11,7 @@ from PIL import Image
 
 from impasto.dataset.examples.training_set import build_training_set
 from impasto.dataset.folders import index, walk
-from impasto.dataset.folders import scan as scan_module
+from impasto.dataset.folders import measuring
 from impasto.models.specs import family_spec
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
@@ -30,13 +30,13 @@ def captions(root):
 @pytest.fixture
 def decoded(monkeypatch):
     names = []
-    measure = scan_module.examine
+    measure = measuring.examine
 
     def spy(path):
         names.append(path.name)
         return measure(path)
 
-    monkeypatch.setattr(scan_module, "examine", spy)
+    monkeypatch.setattr(measuring, "examine", spy)
     return names
 
 

@@ -26,7 +26,7 @@ from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 from impasto_system.text import listed
 
-# File paths by folder, each relative to its folder.
+# By folder, the names of items or the paths of files, each relative to its folder.
 Paths = Mapping[DataFolder, Sequence[str]]
 
 
@@ -158,21 +158,21 @@ def _outermost(folders: Iterable[Path]) -> list[Path]:
 
 def _plan(scan: Scan, edit: Edit, chosen: set[str]) -> Edited:
     edited = Edited()
-    for path in sorted(chosen - {item.path for item in scan.items}):
+    for path in sorted(chosen - {item.name for item in scan.items}):
         edited.skipped[path] = "It is no longer there. Scan the folder again."
     by_file: dict[Path, EditedCaption] = {}
-    for item in (item for item in scan.items if item.path in chosen):
+    for item in (item for item in scan.items if item.name in chosen):
         before = item.caption.as_written
         if item.caption_problem:
-            edited.skipped[item.path] = item.caption_problem
+            edited.skipped[item.name] = item.caption_problem
         elif (after := tidy(edit.apply(before))) != before:
-            require_length(after, f"The new caption of {item.path}")
+            require_length(after, f"The new caption of {item.name}")
             caption = EditedCaption(item.caption_file, before, after)
-            edited.changed[item.path] = by_file.setdefault(caption.file.resolve(), caption)
+            edited.changed[item.name] = by_file.setdefault(caption.file.resolve(), caption)
     for item in scan.items:
-        may_share = by_file and item.caption_name and item.path not in chosen
+        may_share = by_file and item.caption_name and item.name not in chosen
         if may_share and (shared := by_file.get(item.caption_file.resolve())):
-            edited.changed[item.path] = shared
+            edited.changed[item.name] = shared
     return edited
 
 
@@ -180,7 +180,7 @@ def _save(scan: Scan, change: journal.Change, edited: Edited, reporter: Reporter
     """Write the captions. Any that was edited since the scan moves from `changed` to `skipped`."""
     owners = defaultdict(list)
     for item in scan.items:
-        if caption := edited.changed.get(item.path):
+        if caption := edited.changed.get(item.name):
             journal.require_writable(caption.file)
             owners[caption].append(item)
     with change:
@@ -192,5 +192,5 @@ def _save(scan: Scan, change: journal.Change, edited: Edited, reporter: Reporter
                     change.write(caption.file, file_content(caption.after))
                     continue
             for item in items:
-                del edited.changed[item.path]
-                edited.skipped[item.path] = "Its caption was edited meanwhile, and stays as it is."
+                del edited.changed[item.name]
+                edited.skipped[item.name] = "Its caption was edited meanwhile, and stays as it is."

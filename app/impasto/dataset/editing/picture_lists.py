@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 from impasto.dataset.editing.journal import Change, require_writable
 from impasto.dataset.editing.locks import file_lock
 from impasto.dataset.folders.walk import LEFT_OUT_FILE, SPLIT_FILE
+from impasto.dataset.media.parts import file_of
 from impasto_system.errors import Refused
 from impasto_system.store import DamagedStore, Store
 from impasto_system.text import nfc
@@ -104,4 +105,5 @@ def set_split_choice(
         "always_train": "Always train on pictures",
         None: "Choose held-out pictures automatically",
     }
-    SPLIT_LISTS.move(root, paths, choice, labels[choice], group)
+    # All parts of a file stay on one side.
+    SPLIT_LISTS.move(root, map(file_of, paths), choice, labels[choice], group)

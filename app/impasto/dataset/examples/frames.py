@@ -1,6 +1,6 @@
 """Reads an example's pixels as the trainer sees them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,28 +13,30 @@ from impasto.dataset.media.animations import read_animation
 from impasto.dataset.media.colour import to_srgb
 from impasto.dataset.media.digests import PictureChanged, file_digest, unchanged
 from impasto.dataset.media.formats import is_clip
-from impasto.dataset.media.pictures import Size, decode, read_picture, reading_clip
+from impasto.dataset.media.parts import Crop, Part, cropped, read_part, span_of
+from impasto.dataset.media.pictures import Decoded, Size, decode, reading_clip, reduction_to
 
 
 def read_frames(example: Example) -> NDArray[np.uint8]:
     """Read frames as `T, H, W, 3`. Raises PictureChanged if the file changed since the scan."""
     with unchanged(example.file, example.digest):
         if example.fps is None:
-            return np.array(read_framed(example.file, example.framing))[None]
-        return _clip_frames(example.file, example.framing.bucket, example.fps, example.frames)
+            return np.array(read_framed(example.file, example.framing, example.part))[None]
+        played = _played(example.file, example.fps, example.frames, example.part, example.window)
+        return _stacked(played, example.framing.bucket, example.frames)
 
 
-def read_framed(path: Path, framing: Framing) -> Image.Image:
+def read_framed(path: Path, framing: Framing, part: Part | None = None) -> Image.Image:
     """Read a picture as it is trained on, at exactly the bucket's size."""
     width, height = framing.scaled
     # Decoders downscale by plain averaging, so decode at twice the size and finish with Lanczos.
-    picture = read_picture(path, at_least=(2 * width, 2 * height))
+    picture, _ = _read_exactly(path, part, (2 * width, 2 * height))
     return framing.cut_out(picture, Image.Resampling.LANCZOS)
 
 
 def read_framed_mask(example: Example) -> Image.Image:
     """Read the mask in mode L, cropped like the frames. An example with none gets a white one."""
-    mask, framing = example.mask, example.framing
+    mask, framing, part = example.mask, example.framing, example.part
     if mask is None:
         return Image.new("L", framing.bucket, 255)
     try:
@@ -45,7 +47,8 @@ def read_framed_mask(example: Example) -> Image.Image:
     if mask.digest(digest) != example.mask_digest:
         raise PictureChanged(mask.file)
     with unchanged(mask.file, digest):
-        whole = mask.upright(example.file, framing.source)
+        size = part.source_size if isinstance(part, Crop) else framing.source
+        whole = cropped(mask.upright(example.file, size), part)
     # A sharper filter would ring, and put weight where the mask is black.
     return framing.cut_out(whole, Image.Resampling.BILINEAR)
 
@@ -54,30 +57,42 @@ def read_before(example: Example) -> NDArray[np.uint8]:
     """Read the picture before the edit, framed like the one after it, as `H, W, 3`."""
     assert example.before, f"{example.file} is not half of a pair."
     with unchanged(example.before, example.before_digest):
-        return read_fitted(example.before, example.framing.bucket)
+        return read_fitted(example.before, example.framing.bucket, example.part)
 
 
-def read_fitted(path: Path, size: Size) -> NDArray[np.uint8]:
+def read_fitted(path: Path, size: Size, part: Part | None = None) -> NDArray[np.uint8]:
     """Read a picture, or a clip's first frame, cropped to fill `size`, as `H, W, 3`."""
     if is_clip(path.name):
-        return np.array(_clip_frames(path, size, 1, 1)[0])
-    picture, whole = decode(path, at_least=(2 * size[0], 2 * size[1]))
+        return np.array(_stacked(_played(path, 1, 1, part), size, 1)[0])
+    picture, whole = _read_exactly(path, part, (2 * size[0], 2 * size[1]))
     return np.array(centred(whole, size).cut_out(picture, Image.Resampling.LANCZOS))
 
 
-def _clip_frames(path: Path, size: Size, fps: float, count: int) -> NDArray[np.uint8]:
+def _read_exactly(path: Path, part: Part | None, at_least: Size) -> Decoded:
+    """Read a picture. A crop is cut out at full size, so it reads as a file of its pixels would."""
+    if part is None:
+        return decode(path, at_least)
+    picture = read_part(path, part)
+    return Decoded(picture.reduce(reduction_to(picture.size, at_least)), picture.size)
+
+
+def _stacked(played: Iterable[Image.Image], size: Size, count: int) -> NDArray[np.uint8]:
     frames = np.empty((count, size[1], size[0], 3), np.uint8)
-    for index, frame in enumerate(_played(path, fps, count)):
+    for index, frame in enumerate(played):
         fitted = centred(frame.size, size).cut_out(frame, Image.Resampling.LANCZOS)
         frames[index] = np.asarray(fitted)
     return frames
 
 
-def _played(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
+def _played(
+    path: Path, fps: float, count: int, part: Part | None, window: int = 0
+) -> Iterator[Image.Image]:
+    start, end = span_of(part)
+    start += window / fps
     if not is_clip(path.name):
-        yield from read_animation(path, fps, count)
+        yield from (cropped(frame, part) for frame in read_animation(path, fps, count, start))
         return
     from impasto.dataset.media.video import read_retimed
 
     with reading_clip(path):
-        yield from map(to_srgb, read_retimed(path, fps, count))
+        yield from map(to_srgb, read_retimed(path, fps, count, start, end))

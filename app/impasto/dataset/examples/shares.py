@@ -37,8 +37,8 @@ def folder_shares(data: TrainingSet, folders: int) -> list[FolderShare]:
     totals = [sum(draws(e.repeats, e.is_prior and e.is_balanced) for e in g) for g in groups]
     return [
         FolderShare(
-            pictures=len({example.file for example in group}),
-            clips=len({example.file for example in group if example.fps}),
+            pictures=len({example.location for example in group}),
+            clips=len({example.location for example in group if example.fps}),
             repeats=tuple(sorted({example.repeats for example in group})),
             share=total / sum(totals),
         )

@@ -17,7 +17,8 @@ _USUAL_VALIDATION_DRAWS = 32
 # A larger group of duplicates is a burst or a clip's frames, and too costly to hold out.
 _FEW_COPIES = 4
 
-# For each different picture, the digests of its copies.
+# For each different picture, the digests of its copies. These are of whole files, so all crops,
+# cuts and windows of a file stay on one side.
 Groups = list[list[str]]
 
 
@@ -41,7 +42,7 @@ def ranked_groups(items: Sequence[Item], data: DataSettings, revision: int) -> G
 
     Groups are ranked by digest, so names, order and seed do not matter. Blurry or small go last.
     """
-    appearances = {i.digest: i.appearance for i in items if i.digest and i.appearance}
+    appearances = {i.digest: i.source_appearance for i in items if i.digest and i.source_appearance}
     flawed = {i.digest for i in items if _is_flawed(i, data, revision)}
     digests = sorted(appearances)
     found = find_duplicates([appearances[digest].thumbnail_signature for digest in digests])

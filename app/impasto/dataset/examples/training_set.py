@@ -1,9 +1,10 @@
 """Turns a run's settings into the examples that it trains and validates on."""
 
 import hashlib
+import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,14 +12,15 @@ from impasto.dataset.captions.text import folder_trigger, with_subject
 from impasto.dataset.captions.variants import caption_variants, dropped_caption
 from impasto.dataset.examples.buckets import Framing, centred, frame_together, smaller_bucket
 from impasto.dataset.examples.split import EarlierSplit, choose_split, ranked_groups
+from impasto.dataset.examples.windows import ClipUse, clip_uses, describe_use
 from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.notices import training_notices
 from impasto.dataset.folders.options import check_options
 from impasto.dataset.folders.reading import read_folder
 from impasto.dataset.folders.scan import Item, Scan
 from impasto.dataset.media.formats import media_noun
+from impasto.dataset.media.parts import Part, content_digest, part_name
 from impasto.dataset.media.pictures import Size
-from impasto.dataset.media.timing import choose_lengths
 from impasto.settings.data import DataSettings
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import Settings
@@ -35,7 +37,7 @@ class Example:
     """A picture or a clip at one size, with all that training may do to it."""
 
     file: Path
-    digest: str
+    digest: str  # Of the whole file.
     framing: Framing
     repeats: float  # An int, where it is whole.
     captions: tuple[str, ...]  # Every text that may be drawn, the plain one first. Never empty.
@@ -51,6 +53,18 @@ class Example:
     caption_dropout: float = 0.0
     dropped_caption: str = ""  # Trained in place of the caption under caption dropout.
     folder: int = 0  # Its folder's place in data.folders.
+    part: Part | None = None
+    window: int = 0  # The frame of the retimed clip or cut at which it begins.
+
+    @property
+    def location(self) -> Path:
+        """What identifies the item that it was made of, as `Item.location` does."""
+        return self.file.with_name(part_name(self.file.name, self.part))
+
+    @property
+    def content_digest(self) -> str:
+        """Identifies its item's pixels. The windows of a clip share it."""
+        return content_digest(self.digest, self.part)
 
     @property
     def kind(self) -> Kind:
@@ -66,6 +80,7 @@ class TrainingSet:
     notices: tuple[str, ...]
     fingerprint: str  # A digest of the examples. Moving a folder does not change it.
     withheld: tuple[Example, ...]  # The held-out pictures and their copies.
+    clips: tuple[ClipUse, ...] = ()
 
     @property
     def held_out(self) -> bool:
@@ -97,7 +112,7 @@ def build_training_set(
     own = [item for item in items if not item.folder.regularisation]
     groups = ranked_groups(own, data, settings.train.revision)
     split = choose_split(groups, own, settings.validation.pictures, earlier)
-    maker = _ExampleMaker(items, data, bucket_step)
+    maker = _ExampleMaker(items, data, bucket_step, settings.train.revision)
     made = [(i, maker.examples(i, place)) for place, scan in enumerate(scans) for i in scan.usable]
 
     plain = [sizes[0] for item, sizes in made if not item.folder.regularisation]
@@ -110,10 +125,10 @@ def build_training_set(
         train += _priors_without_trigger(kept, data, settings.prior.subject.strip())
 
     notices = [notice for scan in scans for notice in training_notices(scan, data)]
-    notices += maker.clip_notices()
+    notices += _clip_notices(maker.clips.values())
     if withheld:
         names = listed([example.file.name for example in validation])
-        if copies := len(withheld) - len(validation):
+        if copies := len({example.file for example in withheld}) - len(validation):
             names += f"; with them {counted(copies, 'duplicate')}"
         notices.append(
             f"Held out of training, to measure progress: {names}. "
@@ -129,6 +144,7 @@ def build_training_set(
         notices=tuple(notices),
         fingerprint=_fingerprint(train, validation),
         withheld=withheld,
+        clips=tuple(maker.clips.values()),
     )
 
 
@@ -153,7 +169,7 @@ def _require_usable(scan: Scan) -> Scan:
         first, noun = scan.items[0], media_noun(item.path for item in scan.items)
         raise Refused(
             f"No {noun} in {scan.root} can be used ({len(scan.items):,} found). "
-            f"{first.path}: {first.problem}",
+            f"{first.name}: {first.problem}",
             "",
             *first.actions,
             action("see the cause for each", "scan", scan.root),
@@ -173,7 +189,9 @@ def _require_usable(scan: Scan) -> Scan:
 class _ExampleMaker:
     """Makes examples. Buckets and clip lengths are chosen across all folders, to keep them few."""
 
-    def __init__(self, items: Sequence[Item], data: DataSettings, bucket_step: int) -> None:
+    def __init__(
+        self, items: Sequence[Item], data: DataSettings, bucket_step: int, revision: int
+    ) -> None:
         self._data = data
         self._resolutions = (data.resolution, *data.extra_resolutions)
         sizes = [item.size for item in items if item.size]
@@ -182,27 +200,27 @@ class _ExampleMaker:
             side: frame_together(sizes, data.model_copy(update={"resolution": side}), bucket_step)
             for side in {*self._resolutions, *own}
         }
-        self._clips = [(item.path, self._frame_count(item)) for item in items if item.timing]
-        self._lengths = choose_lengths((count for _, count in self._clips), data.frames or 1)
+        self.clips = clip_uses(items, data, revision)
 
     def examples(self, item: Item, place: int) -> list[Example]:
-        """Make an example for each resolution that the item is trained at, the main one first."""
+        """Make an example for each resolution and window of the item, the main one first."""
         assert item.size
         assert item.digest
         folder, data = item.folder, self._data.for_folder(item.folder)
         sides = (folder.resolution,) if folder.resolution else self._resolutions
-        first, *others = dict.fromkeys(self._framings[side][item.size] for side in sides)
+        framings = list(dict.fromkeys(self._framings[side][item.size] for side in sides))
+        use = self.clips[item.location] if item.timing else None
         repeats = folder.repeats * item.repeats
         example = Example(
             file=item.file,
             digest=item.digest,
-            framing=first,
+            framing=framings[0],
             repeats=int(repeats) if repeats == int(repeats) else repeats,
             captions=caption_variants(item.caption, folder, data),
             mask=item.mask.mask if item.mask else None,
             mask_digest=item.mask.digest if item.mask else None,
-            frames=self._lengths[self._frame_count(item)] if item.timing else 1,
-            fps=(data.fps or item.timing.fps) if item.timing else None,
+            frames=use.length if use else 1,
+            fps=use.fps if use else None,
             before=item.before.file if item.before else None,
             before_digest=item.before.digest if item.before else None,
             is_prior=folder.regularisation,
@@ -211,24 +229,22 @@ class _ExampleMaker:
             caption_dropout=data.caption_dropout,
             dropped_caption=dropped_caption(folder, data),
             folder=place,
+            part=item.part,
         )
-        return [example, *(replace(example, framing=framing) for framing in others)]
+        views = itertools.product(framings, use.windows if use else [0])
+        next(views)
+        return [example, *(replace(example, framing=at, window=first) for at, first in views)]
 
-    def clip_notices(self) -> Iterator[str]:
-        if use := Counter(self._lengths[count] for _, count in self._clips):
-            lengths = (f"{use[n]:,} at {counted(n, 'frame')}" for n in sorted(use, reverse=True))
-            yield f"Lengths of the clips in training: {', '.join(lengths)}."
-        if long := [path for path, count in self._clips if count > 1.5 * self._lengths[count] + 2]:
-            yield (
-                f"{counted(len(long), 'clip')} {'is' if len(long) == 1 else 'are'} too long to be "
-                f"trained whole, so training sees only the first frames: {listed(long)}. "
-                "Cut long clips into the parts to learn from, or raise data.frames."
-            )
 
-    def _frame_count(self, clip: Item) -> int:
-        """Count a clip's frames after retiming."""
-        assert clip.timing
-        return clip.timing.frames_at(self._data.fps or clip.timing.fps)
+def _clip_notices(clips: Collection[ClipUse]) -> Iterator[str]:
+    if use := Counter(clip.length for clip in clips):
+        lengths = (f"{use[n]:,} at {counted(n, 'frame')}" for n in sorted(use, reverse=True))
+        yield f"Lengths of the clips in training: {', '.join(lengths)}."
+    if long := [clip for clip in clips if clip.is_long]:
+        yield (
+            f"{describe_use(long)} To choose what is learned, cut "
+            f"{listed([clip.name for clip in long])}, or raise data.frames."
+        )
 
 
 def _priors_without_trigger(
@@ -261,12 +277,16 @@ def _fingerprint(*groups: Sequence[Example]) -> str:
     for group in groups:
         for each in group:
             framing = (each.framing.bucket, each.framing.crop)
-            digest.update(json.dumps([each.digest, framing, each.repeats, each.captions]).encode())
+            digest.update(
+                json.dumps([each.content_digest, framing, each.repeats, each.captions]).encode()
+            )
             digest.update((each.mask_digest or "").encode())
             # Hash these fields only when set, so that older runs keep their fingerprint.
             if each.fps or each.before or each.is_prior:
                 rest = [each.frames, each.fps, each.before_digest, each.is_prior]
                 digest.update(json.dumps(rest).encode())
+            if each.window:
+                digest.update(f"window {each.window}".encode())
             if not each.is_balanced or each.dropped_caption:
                 digest.update(json.dumps([each.is_balanced, each.dropped_caption]).encode())
         digest.update(b"\n")

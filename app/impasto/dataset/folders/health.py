@@ -201,7 +201,7 @@ def _pixels(item: Item) -> int:
 
 def _finding(kind: Kind, items: Sequence[Item], detail: object = None) -> Finding:
     flaw, advice = (words.format(detail) for words in _WORDING[kind])
-    files, subject = tuple(i.file for i in items), counted_media([i.timing for i in items])
+    files, subject = tuple(i.location for i in items), counted_media([i.timing for i in items])
     return Finding(kind=kind, files=files, subject=subject, flaw=flaw, advice=advice)
 
 
@@ -222,9 +222,9 @@ def _duplicates(items: list[Item]) -> Iterator[Finding]:
     # Clips that begin alike may go on differently, so only their bytes are compared.
     clips = defaultdict(list)
     for clip in (item for item in items if item.timing):
-        clips[clip.digest].append(clip)
+        clips[clip.content_digest].append(clip)
     for group in groups + [copies for copies in clips.values() if len(copies) > 1]:
-        are_exact = len({item.digest for item in group}) == 1
+        are_exact = len({item.content_digest for item in group}) == 1
         kind: Kind = "exact_duplicates" if are_exact else "near_duplicates"
         yield _finding(kind, sorted(group, key=worth, reverse=True))
 

@@ -26,6 +26,7 @@ class Measured(NamedTuple):
     digest: str
     appearance: Appearance
     timing: Timing | None  # Of a clip, or of an animation that was scanned as one.
+    parts: dict[str, Appearance]  # Of its crops or cuts, by the digest of their content.
 
 
 _ROW = TypeAdapter(Measured, config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))

@@ -11,6 +11,7 @@ from PIL import Image, ImageChops
 from impasto.dataset.editing.journal import Change
 from impasto.dataset.folders.walk import MASK_SUFFIX, side_file
 from impasto.dataset.media.colour import Channel, to_channel
+from impasto.dataset.media.parts import Crop, Part, cropped
 from impasto.dataset.media.pictures import Size, decode, turned_like
 
 # The aspect ratio tolerance, which allows for sides that were rounded, say to a multiple of 8.
@@ -39,9 +40,10 @@ class Mask:
         return whole
 
 
-def read_mask(mask: Mask, picture: Path, size: Size) -> Image.Image:
-    """Read the whole mask in mode L, laid over the upright picture and scaled to `size`."""
-    return mask.upright(picture, size).resize(size, Image.Resampling.BILINEAR)
+def read_mask(mask: Mask, picture: Path, size: Size, part: Part | None = None) -> Image.Image:
+    """Read the mask in mode L, laid over the upright picture or its `part`, scaled to `size`."""
+    whole = mask.upright(picture, part.source_size if isinstance(part, Crop) else size)
+    return cropped(whole, part).resize(size, Image.Resampling.BILINEAR)
 
 
 def mask_path(picture: Path) -> Path:

@@ -25,23 +25,23 @@ def training_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
     """Yield every notice, since a run shows neither the item list nor the health check."""
     skipped = scan.skipped
     for item in skipped[:_MAX_SKIPPED]:
-        yield f"Skipped {item.file}: {item.problem}"
+        yield f"Skipped {item.location}: {item.problem}"
     if len(skipped) > _MAX_SKIPPED:
         yield f"Skipped {counted(len(skipped) - _MAX_SKIPPED, 'more file')} in {scan.root}."
-    if left_out := [item.path for item in scan.items if item.left_out]:
+    if left_out := [item.name for item in scan.items if item.left_out]:
         yield f"Left out by choice: {listed(left_out)}."
     yield from file_notices(scan)
     yield from folder_notices(scan, data)
 
     bare = [item for item in scan.usable if not item.caption.lines]
-    paths = [item.path for item in bare]
+    paths, names = [item.path for item in bare], [item.name for item in bare]
     if bare and len(bare) == len(scan.usable):
         yield (
             f"No {media_noun(paths)} in {scan.root} has a caption. "
             f"To give one, put a text file beside it: {caption_example(paths)}."
         )
     elif bare:
-        yield f"No caption for {counted_media([item.timing for item in bare])}: {listed(paths)}."
+        yield f"No caption for {counted_media([item.timing for item in bare])}: {listed(names)}."
     lacks_trigger = not folder_trigger(scan.folder, data) and not scan.folder.regularisation
     if lacks_trigger and any(TRIGGER_PLACEHOLDER in item.caption.text for item in scan.items):
         yield (
@@ -92,18 +92,18 @@ def _repeats_notices(scan: Scan) -> Iterator[str]:
 
 def _caption_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
     folder, usable = scan.folder, scan.usable
-    if unread := [item.path for item in scan.items if has_unread_caption(item)]:
+    if unread := [item.name for item in scan.items if has_unread_caption(item)]:
         why = "a caption_list" if folder.caption_list else f"caption_source {folder.caption_source}"
         yield (
             f"The caption files of {counted(len(unread), 'picture')} are not read, since the "
             f"folder has {why}: {listed(unread)}."
         )
-    if guessed := [f"{i.path} ({guess})" for i in usable if (guess := i.caption.guessed_encoding)]:
+    if guessed := [f"{i.name} ({guess})" for i in usable if (guess := i.caption.guessed_encoding)]:
         yield (
             f"The encoding of {counted(len(guessed), 'caption')} was guessed: {listed(guessed)}. "
             "If one reads wrongly, save it as UTF-8."
         )
-    if several := [item.path for item in usable if len(item.caption.lines) > 1]:
+    if several := [item.name for item in usable if len(item.caption.lines) > 1]:
         yield (
             f"Several lines in {counted(len(several), 'caption')}: {listed(several)}; "
             f"{_LINES_USED[data.caption_lines]} (data.caption_lines)."
@@ -112,7 +112,7 @@ def _caption_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
 
 def _mask_notices(scan: Scan) -> Iterator[str]:
     usable = scan.usable
-    if masks := {item.path: item.mask for item in usable if item.mask}:
+    if masks := {item.name: item.mask for item in usable if item.mask}:
         rest = "; the others count whole" if len(masks) < len(usable) else ""
         yield f"Masks are used for {len(masks):,} of {counted(len(usable), 'picture')}{rest}."
     if black := [path for path, mask in masks.items() if mask.is_black]:

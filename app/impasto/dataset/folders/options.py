@@ -51,11 +51,11 @@ def apply_options(scan: Scan) -> Scan:
 
     file = scan.root / folder.caption_list.expanduser()
     captions = read_caption_list(file, folder.tag_separator or ",")
-    names = match_names(captions, [item.path for item in items])
+    names = match_names(captions, list(dict.fromkeys(item.path for item in items)))
     notices, matched = [], set(names.values())
     if absent := [name for name in captions if name not in matched]:
         notices.append(f"{file.name} lists files that are not there: {listed(absent)}.")
-    if others := [item.path for item in items if item.path not in names]:
+    if others := [item.name for item in items if item.path not in names]:
         notices.append(f"Not in {file.name}, and so not trained: {listed(others)}.")
     taken = [(item, captions[names[item.path]]) for item in items if item.path in names]
     recaptioned = (_overridden(item, own if own.lines else default) for item, own in taken)

@@ -12,6 +12,7 @@ from impasto.dataset.folders.masks import Mask, same_shape
 from impasto.dataset.folders.scan import Before, CheckedMask, Item, Scan, scan_folder
 from impasto.dataset.folders.walk import find_masks, folded, stem_of
 from impasto.dataset.media.digests import file_digest
+from impasto.dataset.media.parts import cropped
 from impasto.dataset.media.pictures import UnusablePicture, unreadable
 from impasto.settings.data import DataFolder, MaskSource
 from impasto_system.errors import Refused
@@ -37,8 +38,8 @@ def attach_masks(scan: Scan, source: MaskSource, reporter: Reporter) -> Scan:
     checked: dict[str, Item] = {}
     for item in map_in_threads(lambda item: _with_mask(item, masks[item.path]), masked):
         reporter.progress("Checking masks", len(checked), len(masked))
-        checked[item.path] = item
-    return scan.with_items(checked.get(item.path, item) for item in scan.items)
+        checked[item.name] = item
+    return scan.with_items(checked.get(item.name, item) for item in scan.items)
 
 
 def read_mask_folder(scan: Scan) -> tuple[Scan, dict[str, Mask]]:
@@ -70,7 +71,9 @@ def attach_befores(scan: Scan, reporter: Reporter) -> Scan:
             "Keep the pictures before the edit in a folder of their own.",
         )
     scan = scan.without(folder)
-    befores = {i.path: i for i in scan_folder(DataFolder(path=folder), reporter, clips=False).items}
+    # A before picture follows the crop of the picture after the edit, and has none of its own.
+    whole_files = scan_folder(DataFolder(path=folder), reporter, clips=False, parts=False)
+    befores = {item.path: item for item in whole_files.items}
     namesakes = _find_namesakes(scan, befores)
     scan = scan.with_items(
         _with_before(item, befores.get(namesakes.get(item.path, "")), shown) for item in scan.items
@@ -138,22 +141,22 @@ def _with_alpha_masks(scan: Scan) -> Scan:
 
 
 def _with_mask(item: Item, mask: Mask) -> Item:
-    assert item.size
+    assert item.source_size
     try:
-        whole = mask.upright(item.file, item.size)
+        whole = mask.upright(item.file, item.source_size)
         digest = mask.digest(file_digest(mask.file))
     except (UnusablePicture, OSError) as error:
         why = (unreadable(mask.file, error) if isinstance(error, OSError) else error).problem
         fault = f"Its mask {mask.file.name} cannot be used: {why}. Make it again, or delete it."
         return replace(item, fault=fault, has_damaged_mask=True)
-    is_black = not any(whole.histogram()[_NEARLY_BLACK:])
-    is_stretched = not same_shape(whole.size, item.size)
+    is_black = not any(cropped(whole, item.part).histogram()[_NEARLY_BLACK:])
+    is_stretched = not same_shape(whole.size, item.source_size)
     checked = CheckedMask(mask, digest, is_black=is_black, is_stretched=is_stretched)
     return replace(item, mask=checked)
 
 
 def _with_before(item: Item, before: Item | None, folder: Path) -> Item:
-    if not item.usable or not item.size:
+    if not item.usable or not (size := item.source_size):
         return item
     if item.timing:
         fault = "It is a clip, and an edit is a pair of pictures. Move it to another folder."
@@ -162,9 +165,9 @@ def _with_before(item: Item, before: Item | None, folder: Path) -> Item:
     # A caption beside a before picture is not used, so one that is unreadable does no harm.
     elif before.left_out or before.fault or not (before.size and before.digest):
         fault = f"Its before picture {before.path} cannot be used. {before.problem}"
-    elif not same_shape(item.size, before.size):
+    elif not same_shape(size, before.size):
         fault = (
-            f"It is {item.size[0]} x {item.size[1]}, and its before picture {before.path} has "
+            f"It is {size[0]} x {size[1]}, and its before picture {before.path} has "
             f"another shape, {before.size[0]} x {before.size[1]}. Crop both alike."
         )
     else:

@@ -7,7 +7,7 @@ from PIL import Image
 from impasto.dataset.folders.scan import Item, Scan
 from impasto.dataset.folders.walk import PREVIEW_SUFFIX, holds_pictures
 from impasto.dataset.media.digests import unchanged
-from impasto.dataset.media.pictures import READER_VERSION, read_picture, within
+from impasto.dataset.media.pictures import READER_VERSION, within
 from impasto_system.errors import Refused
 from impasto_system.files import replacing
 from impasto_system.progress import Reporter
@@ -28,20 +28,20 @@ def require_preview_folder(folder: Path) -> None:
 
 
 def write_previews(scan: Scan, folder: Path, reporter: Reporter) -> dict[str, Path]:
-    """Write any missing previews, and return each usable item's preview by item path."""
+    """Write any missing previews, and return each usable item's preview by its name."""
 
     def write(item: Item) -> Path:
-        name = f"{item.file.stem[:40]}-{item.digest:.12}-{READER_VERSION}{PREVIEW_SUFFIX}"
+        name = f"{item.file.stem[:40]}-{item.content_digest:.12}-{READER_VERSION}{PREVIEW_SUFFIX}"
         if item.size and not (folder / name).exists():
             size = within(item.size, PREVIEW_SIDE)
             with unchanged(item.file, item.digest):
-                picture = read_picture(item.file, size).resize(size, Image.Resampling.LANCZOS)
+                picture = item.read(size).resize(size, Image.Resampling.LANCZOS)
             with replacing(folder / name) as file:
                 picture.save(file, "PNG", compress_level=1)
         return folder / name
 
     usable, previews = scan.usable, {}
     for item, preview in zip(usable, map_in_threads(write, usable), strict=True):
-        previews[item.path] = preview
+        previews[item.name] = preview
         reporter.progress("Writing previews", len(previews), len(usable))
     return previews

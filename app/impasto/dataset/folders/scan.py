@@ -1,39 +1,47 @@
 """Scans a folder: every picture with its size and caption, or why it cannot be used."""
 
+import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
+from PIL import Image
+
 from impasto.dataset.captions.metadata import read_metadata
 from impasto.dataset.captions.text import Caption, UnusableCaption, read_caption
+from impasto.dataset.editing.part_lists import PartList, read_part_lists
 from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, SPLIT_LISTS, SplitChoice
-from impasto.dataset.folders.index import Measured, load_index, save_index, stamp_of
+from impasto.dataset.folders.fitting import MIN_SIDE, misfit
 from impasto.dataset.folders.masks import Mask
+from impasto.dataset.folders.measuring import Measurement, measure_files
 from impasto.dataset.folders.repeats import repeats_and_subject
 from impasto.dataset.folders.unused import Reason
-from impasto.dataset.folders.walk import caption_file, find_pictures, has_side_file
-from impasto.dataset.media.animations import measure_animation
-from impasto.dataset.media.appearance import Appearance, examine
-from impasto.dataset.media.clips import measure_clip
-from impasto.dataset.media.digests import file_digest
-from impasto.dataset.media.formats import is_clip
-from impasto.dataset.media.pictures import (
-    Size,
-    UnusablePicture,
-    open_file,
-    reading_clip,
-    unreadable,
+from impasto.dataset.folders.walk import (
+    PARTS_FILE,
+    caption_file,
+    find_pictures,
+    has_side_file,
+    part_caption_files,
 )
+from impasto.dataset.media.appearance import Appearance
+from impasto.dataset.media.formats import is_clip
+from impasto.dataset.media.parts import (
+    Crop,
+    Part,
+    content_digest,
+    part_name,
+    read_part,
+    read_stills,
+)
+from impasto.dataset.media.pictures import Size, UnusablePicture
 from impasto.dataset.media.timing import Timing
 from impasto.settings.data import DataFolder
 from impasto_system.actions import Action
 from impasto_system.progress import SILENT, Reporter
-from impasto_system.text import nfc
-from impasto_system.threads import map_in_threads
+from impasto_system.text import listed, nfc
 
-MIN_SIDE = 32
 LEFT_OUT = "It is left out by choice. Bring it back to train on it."
 
 
@@ -53,19 +61,22 @@ class Before(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class MediaFile:
-    """A picture or a clip: what an item of a scan and an entry of the gallery have in common."""
+    """A picture, a clip or a part of one: what a scan's item and the gallery's entry share."""
 
     folder: DataFolder  # With an absolute path.
-    path: str  # Below the folder, with forward slashes.
+    path: str  # Of the file, below the folder, with forward slashes.
+    part: Part | None = None  # None is the whole file.
     left_out: bool = False
     split_choice: SplitChoice | None = None  # The user's choice. None is automatic.
-    # The names of its caption file and its mask, which lie beside it.
+    # The names of the file that its caption was read from and of its mask, which lie beside it.
     caption_name: str | None = None
     mask_name: str | None = None
-    # The next three are None until the file has been decoded.
-    size: Size | None = None  # After EXIF orientation.
-    digest: str | None = None  # SHA-256 of the file.
-    timing: Timing | None = None  # Of a clip, or of an animation that counts as one.
+    # The next five are None until the file has been decoded.
+    size: Size | None = None  # After EXIF orientation, and any crop.
+    timing: Timing | None = None  # Of a clip or a cut, or of an animation that counts as a clip.
+    source_size: Size | None = None  # Of the whole file.
+    source_timing: Timing | None = None
+    digest: str | None = None  # SHA-256 of the whole file.
     has_damaged_mask: bool = False  # If so, the mask is why the item is unusable.
     actions: tuple[Action, ...] = ()  # Offered to the user to fix the item's problem.
 
@@ -74,9 +85,43 @@ class MediaFile:
         return self.folder.path / self.path
 
     @property
+    def name(self) -> str:
+        """What identifies it in its folder: its path, and for a part its number, as cat.jpg#2."""
+        return part_name(self.path, self.part)
+
+    @property
+    def location(self) -> Path:
+        """What identifies it among several folders. For a part, there is no such file."""
+        return self.folder.path / self.name
+
+    @property
+    def content_digest(self) -> str | None:
+        """Identifies its pixels."""
+        return self.digest and content_digest(self.digest, self.part)
+
+    @property
+    def inherits_caption(self) -> bool:
+        """Whether it is a part with no caption file of its own."""
+        if self.part is None:
+            return False
+        return not (self.caption_name or "").startswith(f"{posixpath.basename(self.name)}.")
+
+    @property
     def caption_file(self) -> Path:
-        """The file that holds its caption, or else the one to make."""
+        """The file that holds its own caption, or else the one to make."""
+        if self.inherits_caption:
+            return part_caption_files(self.location, self.folder.caption_extension)[0]
         return caption_file(self.file, self.caption_name, self.folder.caption_extension)
+
+    def read(self, at_least: Size | None = None) -> Image.Image:
+        """Read its pixels, or a clip's poster. Raises UnusablePicture."""
+        return read_part(self.file, self.part, at_least)
+
+    def read_stills(self, count: int, at_least: Size | None = None) -> list[Image.Image]:
+        """Read up to `count` frames, evenly spread. A picture has one."""
+        if self.timing is None:
+            return [self.read(at_least)]
+        return read_stills(self.file, self.part, self.timing, count, at_least)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +134,7 @@ class Item(MediaFile):
     caption_problem: str | None = None  # Why its caption file cannot be read.
     overridden_caption: Caption | None = None  # The caption file's text, if options replace it.
     appearance: Appearance | None = None
+    source_appearance: Appearance | None = None
     mask: CheckedMask | None = None
     before: Before | None = None
     fault: str | None = None  # What is wrong with it, its mask or its pair, and the advice.
@@ -109,6 +155,8 @@ class Item(MediaFile):
 
     def caption_is_as_listed(self) -> bool:
         """Tell whether nobody has saved or deleted its caption file since the item was made."""
+        if self.inherits_caption:
+            return _own_caption_name(self) is None
         if self.caption_name is None:
             return not has_side_file(self.file, ".txt", ".caption")
         try:
@@ -152,14 +200,18 @@ class Scan:
         return replace(self, items=items, unused=unused)
 
 
-def list_folder(folder: DataFolder, reporter: Reporter = SILENT) -> Scan:
-    """Find a folder's items and read their captions. No picture is opened."""
+def list_folder(folder: DataFolder, reporter: Reporter = SILENT, *, parts: bool = True) -> Scan:
+    """Find a folder's items and read their captions. No picture is opened.
+
+    A file with crops or cuts gives an item for each of them, unless `parts` is off.
+    """
     root = folder.path.expanduser().absolute()
     folder = folder.model_copy(update={"path": root})
     found = find_pictures(folder, reporter)
     metadata = read_metadata(root, found)
     left_out = LEFT_OUT_LIST.read_below(root, found.folders_with_lists)
     choices = SPLIT_LISTS.read_below(root, found.folders_with_lists)
+    part_lists = read_part_lists(root, found.folders_with_lists) if parts else {}
     items = []
     for done, path in enumerate(sorted(found.pictures)):
         if done % 256 == 0:
@@ -174,46 +226,61 @@ def list_folder(folder: DataFolder, reporter: Reporter = SILENT) -> Scan:
             caption_name=found.pictures[path],
             mask_name=found.masks.get(path),
         )
-        items.append(_with_caption(item, metadata.captions.get(path), subject))
+        item = _with_caption(item, metadata.captions.get(path), subject)
+        items += [_as_part(item, part, left_out) for part in part_lists.pop(nfc(path), ())] or [
+            item
+        ]
+    unused = found.unused | metadata.unused
+    for item in items:
+        if item.part and item.caption_name:
+            unused.pop(posixpath.join(posixpath.dirname(item.path), item.caption_name), None)
     return Scan(
         folder=folder,
         items=tuple(items),
-        notices=tuple(metadata.notices),
+        notices=(*metadata.notices, *_without_files(part_lists)),
         unreadable_folders=tuple(sorted(found.unreadable_folders)),
-        unused=dict(sorted((found.unused | metadata.unused).items())),
+        unused=dict(sorted(unused.items())),
     )
 
 
-def scan_folder(folder: DataFolder, reporter: Reporter = SILENT, *, clips: bool = True) -> Scan:
+def scan_folder(
+    folder: DataFolder, reporter: Reporter = SILENT, *, clips: bool = True, parts: bool = True
+) -> Scan:
     """List a folder, and decode what is new or changed since its last scan. Writes nothing in it.
 
     Without `clips`, clips are left unread and an animation counts as its first frame.
     """
-    scan = list_folder(folder, reporter)
-    paths = dict.fromkeys(item.path for item in scan.items)
-    index = {path: known for path, known in load_index(scan.root).items() if path in paths}
+    scan = list_folder(folder, reporter, parts=parts)
+    files: dict[str, list[Part]] = {}
+    for item in scan.items:
+        files.setdefault(item.path, []).extend(filter(None, [item.part]))
     if not clips:
         pictures = tuple(item for item in scan.items if not is_clip(item.path))
-        scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, paths)))
-    stale = [item for item in scan.items if not _is_current(item, index.get(item.path), clips)]
-    # Failures are not kept in the index, since their cause may be temporary.
-    failures = {}
-    results = map_in_threads(lambda item: _measure(item.file, clips), stale)
-    try:
-        for done, (item, result) in enumerate(zip(stale, results, strict=True), start=1):
-            if isinstance(result, Measured):
-                index[item.path] = result
-            else:
-                failures[item.path] = result
-                index.pop(item.path, None)
-            reporter.progress("Checking pictures", done, len(stale))
-    finally:
-        results.close()
-        if stale:  # A cancelled scan keeps what it has done.
-            save_index(scan.root, index)
-    return scan.with_items(
-        _measured(item, failures.get(item.path) or index[item.path], clips) for item in scan.items
-    )
+        scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, files)))
+    results = measure_files(scan.root, files, clips, reporter)
+    return scan.with_items(_measured(item, results[item.path], clips) for item in scan.items)
+
+
+def _as_part(whole: Item, part: Part, left_out: Container[str]) -> Item:
+    """Make a part's item. It has the whole file's caption unless it has a caption file itself."""
+    item = replace(whole, part=part, left_out=nfc(part_name(whole.path, part)) in left_out)
+    if name := _own_caption_name(item):
+        bare = replace(item, caption=Caption(), caption_source=None, caption_problem=None)
+        return _with_caption(replace(bare, caption_name=name), None, "")
+    return item
+
+
+def _own_caption_name(part: Item) -> str | None:
+    files = part_caption_files(part.location, part.folder.caption_extension)
+    return next((file.name for file in files if os.path.lexists(file)), None)
+
+
+def _without_files(part_lists: PartList) -> Iterator[str]:
+    if part_lists:
+        yield (
+            f"{PARTS_FILE} has crops or cuts of files that are not there: "
+            f"{listed(list(part_lists))}. They apply again once a file has that name."
+        )
 
 
 def _with_caption(item: Item, from_metadata: Caption | None, subject: str) -> Item:
@@ -229,47 +296,31 @@ def _with_caption(item: Item, from_metadata: Caption | None, subject: str) -> It
     return replace(item, caption=Caption((subject,)), caption_source="folder") if subject else item
 
 
-def _is_current(item: Item, known: Measured | None, clips: bool) -> bool:
-    if not known or not known.stamp or (clips and known.appearance.animated and not known.timing):
-        return False
-    try:
-        return known.stamp == stamp_of(item.file.stat())
-    except OSError:
-        return False
-
-
-def _measure(file: Path, clips: bool) -> Measured | UnusablePicture:
-    timing = None
-    try:
-        stamp = stamp_of(file.stat())
-        # Hash before decoding, so that a file saved in between fails the later digest check.
-        with open_file(file):
-            digest = file_digest(file)
-        if is_clip(file.name):
-            with reading_clip(file):
-                timing = measure_clip(file)
-        size, appearance = examine(file)
-        if clips and appearance.animated:
-            timing = measure_animation(file)
-    except UnusablePicture as error:
-        # Return a new error, since this one's traceback would keep the pixels in memory.
-        return UnusablePicture(file, error.problem, error.advice, *error.actions)
-    except OSError as error:
-        return unreadable(file, error)
-    return Measured(stamp=stamp, size=size, digest=digest, appearance=appearance, timing=timing)
-
-
-def _measured(item: Item, result: Measured | UnusablePicture, clips: bool) -> Item:
+def _measured(item: Item, result: Measurement | UnusablePicture, clips: bool) -> Item:
     if isinstance(result, UnusablePicture):
         return replace(item, fault=result.explanation, actions=result.actions)
-    (width, height), fault = result.size, None
+    whole, part = result.whole, item.part
+    (width, height), fault = whole.size, None
     if min(width, height) < MIN_SIDE:
         fault = f"It is too small: {width} x {height}. Use one of at least {MIN_SIDE} px a side."
-    return replace(
+    timing = whole.timing if clips else None
+    item = replace(
         item,
-        size=result.size,
-        digest=result.digest,
-        appearance=result.appearance,
-        timing=result.timing if clips else None,
+        size=whole.size,
+        timing=timing,
+        appearance=whole.appearance,
+        source_size=whole.size,
+        source_timing=timing,
+        source_appearance=whole.appearance,
+        digest=whole.digest,
         fault=fault,
     )
+    if part is None:
+        return item
+    if refusal := misfit(part, whole.size, timing if is_clip(item.path) else None):
+        return replace(item, fault=f"{refusal.cause} {refusal.advice}")
+    if isinstance(appearance := result.parts[part], UnusablePicture):
+        return replace(item, fault=appearance.explanation, actions=appearance.actions)
+    if isinstance(part, Crop):
+        return replace(item, size=part.size, appearance=appearance)
+    return replace(item, timing=timing and part.timing_in(timing), appearance=appearance)

@@ -1,9 +1,9 @@
-"""Resolves the names, folders and glob patterns that a user types to picture paths."""
+"""Resolves the names, folders and glob patterns that a user types to the names of items."""
 
 import fnmatch
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from impasto.dataset.folders.scan import Scan
@@ -12,8 +12,8 @@ from impasto_system.errors import Refused
 
 
 def select(scan: Scan, names: Iterable[str]) -> list[str]:
-    """Find the paths of items. Each name is a picture, a folder or a pattern, and must match."""
-    paths = dict.fromkeys(item.path for item in scan.items)
+    """Find the names of items. Each given is a part, file, folder or pattern, and must match."""
+    paths = {item.name: item.path for item in scan.items}
     chosen: set[str] = set()
     for name in names:
         matches = (_matching(paths, spelling) for spelling in _spellings(scan.root, name))
@@ -37,9 +37,16 @@ def _spellings(root: Path, name: str) -> list[str]:
     return spellings
 
 
-def _matching(paths: dict[str, None], name: str) -> list[str]:
-    if name in paths:  # Brackets in a real name are not a pattern.
-        return [name]
-    name = folded(name)
-    literal = [path for path in paths if name == "." or f"{folded(path)}/".startswith(f"{name}/")]
-    return literal or [path for path in paths if fnmatch.fnmatchcase(folded(path), name)]
+def _matching(paths: dict[str, str], typed: str) -> list[str]:
+    """List the items that `typed` means, given each one's path by its name."""
+    # Brackets in a real name are not a pattern.
+    if exact := [name for name, path in paths.items() if typed in (name, path)]:
+        return exact
+    typed = folded(typed)
+    keys = {name: (folded(name), folded(path)) for name, path in paths.items()}
+
+    def those_where(matches: Callable[[str], bool]) -> list[str]:
+        return [name for name in paths if any(map(matches, keys[name]))]
+
+    literal = those_where(lambda key: typed == "." or f"{key}/".startswith(f"{typed}/"))
+    return literal or those_where(lambda key: fnmatch.fnmatchcase(key, typed))

@@ -19,9 +19,11 @@ MAX_PICTURES = 1_000_000
 MAX_FILES = 5_000_000
 LEFT_OUT_FILE = "impasto-left-out.json"
 SPLIT_FILE = "impasto-held-out.json"
+PARTS_FILE = "impasto-parts.json"
 MASK_SUFFIX = "-masklabel.png"
 PREVIEW_SUFFIX = ".impasto-preview.png"
 
+_LISTS = {LEFT_OUT_FILE, SPLIT_FILE, PARTS_FILE}
 _SYSTEM_FOLDERS = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
 _OTHER_TRAINERS_OUTPUT = {"_latent_cache", "_t_e_cache", "_controls"}
 _SIDE_PICTURE = re.compile(rf"(-(mask|cond)label\.\w+|{re.escape(PREVIEW_SUFFIX)})$", re.IGNORECASE)
@@ -56,13 +58,13 @@ def find_pictures(folder: DataFolder, reporter: Reporter) -> Found:
         pictures = [entry.name for entry in entries if _is_picture(entry)]
         captions = _caption_files(pictures, names, extension)
         masks = _paired(pictures, names, MASK_SUFFIX)
-        used = {*pictures, *captions.values(), *masks.values(), LEFT_OUT_FILE, SPLIT_FILE}
+        used = {*pictures, *captions.values(), *masks.values(), *_LISTS}
         others = [name for name in names if name not in used]
         sidecars = _paired(pictures, others, ".json")
         found.pictures |= {prefix + name: captions.get(name) for name in pictures}
         found.masks |= {prefix + name: mask for name, mask in masks.items()}
         found.sidecars |= {prefix + name: prefix + file for name, file in sidecars.items()}
-        if LEFT_OUT_FILE in names or SPLIT_FILE in names:
+        if not _LISTS.isdisjoint(names):
             found.folders_with_lists.append(prefix)
         known = {each.lower() for name in pictures for each in (name, stem_of(name))}
         for name in sorted({*others} - {*sidecars.values()}):
@@ -96,6 +98,12 @@ def side_file(picture: Path, ending: str) -> Path:
 def caption_file(picture: Path, name: str | None, extension: str | None) -> Path:
     """Return the caption file called `name`, or if `name` is None, the path for a new one."""
     return picture.with_name(name) if name else side_file(picture, extension or ".txt")
+
+
+def part_caption_files(location: Path, extension: str | None) -> list[Path]:
+    """List the files that may caption a part, best first, as cat.jpg#2.txt does cat.jpg#2."""
+    endings = dict.fromkeys(filter(None, (extension, ".txt", ".caption")))
+    return [location.with_name(location.name + ending) for ending in endings]
 
 
 def has_side_file(picture: Path, *endings: str) -> bool:

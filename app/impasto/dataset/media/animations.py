@@ -31,8 +31,8 @@ def measure_animation(path: Path) -> Timing:
     return Timing(len(lengths), round(sum(lengths), 4))
 
 
-def read_animation(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
-    """Yield the first `count` frames as the animation plays at `fps`, upright and in sRGB."""
+def read_animation(path: Path, fps: float, count: int, start: float = 0) -> Iterator[Image.Image]:
+    """Yield `count` frames from `start` on, as it plays at `fps`, upright and in sRGB."""
     with opened(path) as (image, header):
 
         def timed() -> Iterator[tuple[float, Image.Image]]:
@@ -41,7 +41,8 @@ def read_animation(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
                 yield time, upright(image, header).picture
                 time += length
 
-        yield from itertools.islice(retimed(timed(), fps), count)
+        first = round(start * fps)
+        yield from itertools.islice(retimed(timed(), fps), first, first + count)
 
 
 def _play(image: Image.Image) -> Iterator[float]:

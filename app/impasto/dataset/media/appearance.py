@@ -21,6 +21,7 @@ _LENGTH = GREY_SIDE**2 + 2 * COLOUR_SIDE**2
 
 # Focus is judged at about the size that models train at, and not at the camera's.
 _JUDGED_SIDE = 512
+JUDGED_SIZE = _JUDGED_SIDE, _JUDGED_SIDE
 _WIDEST_EDGE = 8
 _EDGE_SHARE = 0.0005  # Of all pixels. Small, so that a sharp subject on a soft background passes.
 _FAINTEST_EDGE = 16
@@ -43,7 +44,7 @@ def examine(path: Path) -> tuple[Size, Appearance]:
         transparent = is_transparent(image)
         return to_srgb(image, reduction)
 
-    picture, size = decode(path, (_JUDGED_SIDE, _JUDGED_SIDE), convert)
+    picture, size = decode(path, JUDGED_SIZE, convert)
     grey = picture.convert("L")
     return size, Appearance(
         thumbnail_signature=_signature(picture, grey),
@@ -52,6 +53,13 @@ def examine(path: Path) -> tuple[Size, Appearance]:
         animated=not is_clip(path.name) and is_animated(path),
         suspect=check_inside(path),
     )
+
+
+def appearance_of_part(picture: Image.Image, whole: Appearance) -> Appearance:
+    """Describe a crop or a cut's poster, read at JUDGED_SIZE, of a file that looks like `whole`."""
+    grey = picture.convert("L")
+    signature = _signature(picture, grey)
+    return whole._replace(thumbnail_signature=signature, edge_width=_edge_width(grey))
 
 
 def _signature(picture: Image.Image, grey: Image.Image) -> bytes:

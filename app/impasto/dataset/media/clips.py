@@ -4,6 +4,7 @@ PyAV's wheels carry GPL encoders, so only the engine's environment holds them.
 """
 
 import importlib.util
+import math
 import subprocess
 import threading
 import time
@@ -28,14 +29,14 @@ def measure_clip(path: Path) -> Timing:
     return video.measure(path)
 
 
-def read_poster(path: Path) -> Image.Image:
-    """Return the clip's poster frame, upright and at full size."""
+def read_poster(path: Path, start: float = 0, end: float = math.inf) -> Image.Image:
+    """Return the poster frame of a clip or a span of it, upright and at full size."""
     if not _has_pyav():
-        mode, (width, height), pixels = _decoder.call("poster", path)
+        mode, (width, height), pixels = _decoder.call("poster", path, start, end)
         return Image.frombytes(mode, (width, height), pixels)
     from impasto.dataset.media import video
 
-    return video.read_poster(path)
+    return video.read_poster(path, start, end)
 
 
 def _has_pyav() -> bool:
@@ -50,12 +51,12 @@ class _Decoder:
         self._worker: Worker | None = None
         self._no_engine_until = 0.0
 
-    def call(self, function: str, path: Path) -> Any:
+    def call(self, function: str, path: Path, *arguments: object) -> Any:
         with self._lock:
             if not (self._worker and self._worker.takes_calls):
                 self._worker = self._start()
             try:
-                return self._worker.call(function, path.absolute())
+                return self._worker.call(function, path.absolute(), *arguments)
             except WorkerFailed as error:
                 repair = action("repair the engine if no clip can be read", "setup")
                 cause = "the video decoder stopped on it"
@@ -95,8 +96,10 @@ _decoder = _Decoder()
 if __name__ == "__main__":
     from impasto.dataset.media import video
 
-    def _poster(path: str, _: object) -> tuple[str, tuple[int, int], bytes]:
-        poster = video.read_poster(Path(path))
+    def _poster(
+        path: str, start: float, end: float, _: object
+    ) -> tuple[str, tuple[int, int], bytes]:
+        poster = video.read_poster(Path(path), start, end)
         return poster.mode, poster.size, poster.tobytes()
 
     serve(measure=lambda path, _: video.measure(Path(path)), poster=_poster)

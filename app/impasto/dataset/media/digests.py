@@ -1,11 +1,26 @@
 """File digests, and a guard that a file still has the digest that its results are cached under."""
 
 import contextlib
+import functools
 import hashlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from impasto_system.errors import ImpastoError
+
+# A long clip is read once for each of its cuts, and hashing it every time would take hours.
+_LARGE_BYTES = 32 * 2**20
+# A file system's clock may tick this slowly, and hide a second write within the tick.
+_SETTLED_NS = 2 * 10**9
+
+
+class _Identity(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
 
 
 class PictureChanged(ImpastoError):
@@ -49,17 +64,25 @@ def unchanged(path: Path, digest: str | None) -> Iterator[None]:
     _require(path, digest, before)
 
 
-def _require(path: Path, digest: str | None, identity: tuple[int, ...]) -> None:
+def _require(path: Path, digest: str | None, identity: _Identity) -> None:
+    is_settled = time.time_ns() - max(identity.modified_ns, identity.changed_ns) > _SETTLED_NS
     try:
-        if file_digest(path) != digest or _identity(path) != identity:
+        is_hashed_once = is_settled and identity.size > _LARGE_BYTES
+        found = _remembered_digest(path, identity) if is_hashed_once else file_digest(path)
+        if found != digest or _identity(path) != identity:
             raise PictureChanged(path)
     except OSError as error:
         raise PictureChanged(path) from error
 
 
-def _identity(path: Path) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=256)
+def _remembered_digest(path: Path, _: _Identity) -> str:
+    return file_digest(path)
+
+
+def _identity(path: Path) -> _Identity:
     try:
         status = path.stat()
     except OSError as error:
         raise PictureChanged(path) from error
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _Identity(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

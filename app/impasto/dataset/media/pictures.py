@@ -89,7 +89,7 @@ def decode(path: Path, at_least: Size | None = None, convert: Conversion = to_sr
     if formats.is_clip(path.name):
         with reading_clip(path):
             poster = read_poster(path)
-        return Decoded(convert(poster, _reduction(poster.size, at_least)), poster.size)
+        return Decoded(convert(poster, reduction_to(poster.size, at_least)), poster.size)
     with opened(path) as (image, header):
         return upright(image, header, at_least, convert)
 
@@ -193,7 +193,7 @@ def upright(
             image = image.crop(header.crop)
         if not drafted:
             full_size = image.size
-        picture = convert(image, _reduction(_turned(image.size, orientation), at_least))
+        picture = convert(image, reduction_to(_turned(image.size, orientation), at_least))
         return Decoded(_transposed(picture, orientation), _turned(full_size, orientation))
 
 
@@ -217,7 +217,8 @@ def _turned(size: Size, orientation: int) -> Size:
     return (size[1], size[0]) if orientation in _SIDEWAYS else size
 
 
-def _reduction(size: Size, at_least: Size | None) -> int:
+def reduction_to(size: Size, at_least: Size | None) -> int:
+    """Return the largest whole number that the sides can be divided by, to stay `at_least`."""
     if at_least is None:
         return 1
     return max(1, min(have // max(1, need) for have, need in zip(size, at_least, strict=True)))

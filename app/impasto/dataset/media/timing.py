@@ -16,6 +16,9 @@ FRAME_STEP = 4
 MIN_FRAMES = FRAME_STEP + 1
 # Each length costs a CUDA graph capture per aspect ratio bucket.
 MAX_LENGTHS = 4
+# More windows of one long clip would outweigh the other clips, and take long to encode.
+MAX_WINDOWS = 32
+_CLOSEST_WINDOWS_SECONDS = 0.5
 
 
 class UnreadableClip(ImpastoError):
@@ -50,6 +53,34 @@ def retimed(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
             tick += 1
         since, shown = time, frame
     yield from itertools.repeat(shown)
+
+
+def window_starts(count: int, length: int, fps: float) -> list[int]:
+    """Spread windows of `length` over a clip of `count` frames, and return each one's first."""
+    windows = min(MAX_WINDOWS, round(count / max(length, _CLOSEST_WINDOWS_SECONDS * fps)))
+    if windows <= 1:
+        return [0]
+    return [round(number * (count - length) / (windows - 1)) for number in range(windows)]
+
+
+def between(
+    frames: Iterable[tuple[float, T]], start: float, end: float, gap: float
+) -> Iterator[tuple[float, T]]:
+    """Keep the frames from `start` to `end`, timed from the first. They are usually `gap` apart."""
+    timed = iter(frames)
+    origin, first = next(timed)
+    for time, frame in timed:
+        if time > start + gap / 2:
+            timed = itertools.chain([(time, frame)], timed)
+            break
+        origin, first = time, frame
+    # A screen recording holds a frame for as long as nothing moves.
+    origin = origin if origin >= start - gap else start
+    yield 0, first
+    for time, frame in timed:
+        if time >= end - gap / 2:
+            return
+        yield time - origin, frame
 
 
 def choose_lengths(counts: Iterable[int], most: int) -> dict[int, int]:

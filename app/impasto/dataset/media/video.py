@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import math
 import statistics
 import struct
 from collections import deque
@@ -21,8 +22,10 @@ from PIL import Image
 
 from impasto.dataset.media.cicp import converted, from_code_points
 from impasto.dataset.media.formats import COPY_AGAIN
-from impasto.dataset.media.timing import Timing, UnreadableClip, retimed
+from impasto.dataset.media.timing import Timing, UnreadableClip, between, retimed
 from impasto_system.actions import action
+
+TimedFrames = Iterator[tuple[float, av.VideoFrame]]
 
 # An allowlist, since FFmpeg would open all that is listed in a playlist named like a clip.
 _CONTAINERS = (
@@ -32,9 +35,10 @@ _CONTAINERS = (
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # The lengths of a transport stream's packets, each with the place of its sync byte.
 _TS_PACKETS = {188: 0, 192: 4, 204: 0}
-# Training takes a clip's start, so the rest of a long one is read but not decoded.
+# Decoding all of a long clip would take minutes, so the rest of it is only read.
 _DECODED_SECONDS = 30
 _FADE_IN_SECONDS = 2
+_LEADS_SECONDS = (2, 16)
 _BLANK_CONTRAST = 8
 # Before version 19, PyAV refuses a clip whose tags are not UTF-8 unless it is told otherwise.
 _ANY_TAGS: dict[str, Any] = (
@@ -97,28 +101,46 @@ def measure(path: Path) -> Timing:
     return Timing(len(times), round(times[-1] - times[0] + gap, 4))
 
 
-def read_retimed(path: Path, fps: float, count: int) -> Iterator[Image.Image]:
-    """Yield the first `count` frames as the clip plays at `fps`, upright and in square pixels."""
-    with _opened(path) as (container, stream):
-        shown, picture, viewer = None, None, _Viewer(stream)
-        for frame in itertools.islice(retimed(_timed(container, viewer), fps), count):
+def read_retimed(
+    path: Path, fps: float, count: int, start: float = 0, end: float = math.inf
+) -> Iterator[Image.Image]:
+    """Yield `count` frames as the clip plays at `fps` from `start`, upright, in square pixels."""
+    with playing(path, start, end) as (viewer, frames):
+        shown, picture = None, None
+        for frame in itertools.islice(retimed(frames, fps), count):
             if picture is None or frame is not shown:
                 shown, picture = frame, viewer.picture(frame)
             yield picture
 
 
-def read_poster(path: Path) -> Image.Image:
-    """Read the first frame; or where the clip fades in, the first that shows something."""
-    with _opened(path) as (container, stream):
-        viewer = _Viewer(stream)
-        for time, frame in _timed(container, viewer):
+def read_poster(path: Path, start: float = 0, end: float = math.inf) -> Image.Image:
+    """Read the frame at `start`; or where the clip fades in, the first that shows something."""
+    with playing(path, start, end) as (viewer, frames):
+        for time, frame in frames:
             picture = viewer.picture(frame)
             levels = np.asarray(picture.convert("L"))
             if np.ptp(levels) > _BLANK_CONTRAST:
                 return picture
             if time > _FADE_IN_SECONDS:
                 break
-    return next(read_retimed(path, 1, 1))
+    return next(read_retimed(path, 1, 1, start, end))
+
+
+@contextlib.contextmanager
+def playing(path: Path, start: float, end: float) -> Iterator[tuple["Viewer", TimedFrames]]:
+    """Open a clip for its frames from `start` to `end`, each with its time after the first."""
+    # A transport stream has no index, so a seek may land after the keyframe that it needs.
+    for lead in (0, *_LEADS_SECONDS, start):
+        with _opened(path) as (container, stream):
+            viewer = Viewer(stream)
+            frames, gap = _timed(container, viewer, max(0, start - lead)), _usual_gap(stream)
+            first = next(frames, None)
+            if first and (first[0] <= start + gap / 2 or lead >= start):
+                frames = itertools.chain([first], frames)
+                is_whole = start == 0 and end == math.inf
+                yield viewer, frames if is_whole else between(frames, start, end, gap)
+                return
+    raise _damaged("it has no frames")
 
 
 def encode_mp4(frames: NDArray[np.uint8], fps: float) -> bytes:
@@ -147,7 +169,7 @@ def encode_mp4(frames: NDArray[np.uint8], fps: float) -> bytes:
     return content.getvalue()
 
 
-class _Viewer:
+class Viewer:
     """Decodes frames as a player shows them: with colour tags, pixel aspect and rotation."""
 
     def __init__(self, stream: VideoStream) -> None:
@@ -240,25 +262,30 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         raise _damaged(getattr(error, "strerror", None) or str(error)) from error
 
 
-def _timed(container: InputContainer, viewer: _Viewer) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Yield each frame, deinterlaced, with its time in seconds after the first."""
+def _timed(container: InputContainer, viewer: Viewer, seek_to: float) -> TimedFrames:
+    """Yield deinterlaced frames from a keyframe near `seek_to`, timed from the clip's first."""
+    stream, decoded = viewer.stream, viewer.frames(container)
+    if (first := next(decoded, None)) is None:
+        return
+    origin = _time_of(first, stream, None)
+    if seek_to and stream.time_base and _has_timestamps(first, stream):
+        container.seek(math.ceil((origin + seek_to) / stream.time_base), stream=stream)
+        decoded = itertools.dropwhile(lambda frame: not frame.key_frame, viewer.frames(container))
+    else:
+        decoded = itertools.chain([first], decoded)
     times: deque[float] = deque()
 
-    def decoded() -> Iterator[av.VideoFrame]:
+    def noting_times() -> Iterator[av.VideoFrame]:
         time = None
-        for frame in viewer.frames(container):
-            time = _time_of(frame, viewer.stream, time)
+        for frame in decoded:
+            time = _time_of(frame, stream, time)
             times.append(time)
             yield frame
 
-    start = None
     # A broadcast may change size or interlacing midway, and a filter graph takes one layout.
-    for (is_interlaced, *_), frames in itertools.groupby(decoded(), _layout):
+    for (is_interlaced, *_), frames in itertools.groupby(noting_times(), _layout):
         for frame in _deinterlaced(frames) if is_interlaced else frames:
-            start = times[0] if start is None else start
-            yield times.popleft() - start, frame
-    if start is None:
-        raise _damaged("it has no frames")
+            yield times.popleft() - origin, frame
 
 
 def _layout(frame: av.VideoFrame) -> tuple[bool, int, int, str]:
@@ -281,11 +308,15 @@ def _deinterlaced(frames: Iterable[av.VideoFrame]) -> Iterator[av.VideoFrame]:
                 yield graph.vpull()
 
 
-def _time_of(frame: av.VideoFrame, stream: VideoStream, last: float | None) -> float:
+def _has_timestamps(frame: av.VideoFrame, stream: VideoStream) -> bool:
     # AVI stores no presentation timestamps, and those that FFmpeg makes up can be out of order.
-    if frame.pts is None or not stream.time_base or stream.container.format.name == "avi":
+    return frame.pts is not None and stream.container.format.name != "avi"
+
+
+def _time_of(frame: av.VideoFrame, stream: VideoStream, last: float | None) -> float:
+    if not (stream.time_base and _has_timestamps(frame, stream)):
         return 0 if last is None else last + _usual_gap(stream)
-    return float(frame.pts * stream.time_base)
+    return float((frame.pts or 0) * stream.time_base)
 
 
 def _usual_gap(stream: VideoStream) -> float:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from impasto.dataset.examples import frames as media
 from impasto.dataset.examples.training_set import Example
+from impasto.dataset.media.parts import content_digest
 from impasto.engine.families.base import Family
 from impasto_system.errors import Refused
 
@@ -45,7 +46,9 @@ def source_of(family: Family, example: Example, mirrored: bool) -> ConditioningI
 
     if not (example.before or family.continues_first_frames):
         return None
-    key = example.before_digest or example.digest, dataclasses.astuple(example.framing), mirrored
+    content = content_digest(example.before_digest or example.digest, example.part)
+    start = example.window / (example.fps or 1)
+    key = content, start, dataclasses.astuple(example.framing), mirrored
     return ConditioningImage(
         key, example.framing.bucket, example.frames, str(example.before or example.file), read
     )

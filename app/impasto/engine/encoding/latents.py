@@ -96,7 +96,7 @@ class Latents:
             return {"latent": self._family.encode_media(parts.get(self._vae), pixels)[0]}
 
         shape = self._family.latent_shape(*example.framing.bucket, example.frames)
-        return _Task(str(example.file), shape, read, encode)
+        return _Task(str(example.location), shape, read, encode)
 
     def _of_source(self, source: ConditioningImage) -> _Task:
         encode = functools.partial(self._family.encode_source, frames=source.frames)
@@ -128,7 +128,8 @@ class Latents:
 
 def _view_key(example: Example, mirrored: bool) -> Key:
     framing = dataclasses.astuple(example.framing)
-    return example.digest, example.mask_digest, framing, mirrored, example.frames, example.fps
+    frames = example.window, example.frames, example.fps
+    return example.content_digest, example.mask_digest, framing, mirrored, *frames
 
 
 def _source_key(source: ConditioningImage) -> Key:

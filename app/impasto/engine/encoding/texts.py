@@ -62,7 +62,7 @@ class Texts:
         for example, cut in zip(examples, self._tokens_cut(examples), strict=True):
             if cut:
                 reporter.notice(
-                    f"The caption of {example.file} is too long for "
+                    f"The caption of {example.location} is too long for "
                     f"{self._family.model.spec.title}: its last {cut} tokens are not used."
                 )
 

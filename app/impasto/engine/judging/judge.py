@@ -186,7 +186,7 @@ class Judge:
             return
         examples: dict[str, Example] = {}
         for example in self._data.own:
-            examples.setdefault(example.digest, example)
+            examples.setdefault(example.content_digest, example)
 
         def latents() -> Iterator[torch.Tensor]:
             for example in list(examples.values())[:_MOST_PHOTOS]:

@@ -31,7 +31,7 @@ from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import SILENT, Reporter
 
 Filter = Literal["all", "uncaptioned", "skipped", "left_out", "held_out"]
-# An entry's root and path. Unlike its index, this key survives a rescan.
+# An entry's root and name. Unlike its index, this key survives a rescan.
 Key = tuple[str, str]
 
 _NO_CLIPS = "It is a clip, and the chosen model learns from pictures. Choose a video model for it."
@@ -68,7 +68,7 @@ class Entry(MediaFile):
 
     @property
     def key(self) -> Key:
-        return self.root, self.path
+        return self.root, self.name
 
     @property
     def is_prior(self) -> bool:
@@ -129,7 +129,7 @@ class Gallery:
         entries, test = self.entries, tests[kind]
         found = [i for i in (range(len(entries)) if among is None else among) if test(entries[i])]
         for word in search.lower().split():
-            found = [i for i in found if word in f"{entries[i].path} {entries[i].caption}".lower()]
+            found = [i for i in found if word in f"{entries[i].name} {entries[i].caption}".lower()]
         return found
 
     def in_order(self, indices: list[int], order: Order) -> list[int]:
@@ -181,7 +181,8 @@ class Gallery:
 
     def store_split_choice(self, entries: list[Entry], choice: SplitChoice | None) -> list[Entry]:
         """Save the choice and return the updated entries. Refuse one that breaks the split."""
-        changed = [replace(entry, split_choice=choice) for entry in entries]
+        files = {entry.file for entry in entries}  # All parts of a file stay on one side.
+        changed = [replace(e, split_choice=choice) for e in self.entries if e.file in files]
         # A split that is already invalid is not checked, since fixing it may take several steps.
         if choice and not self.split_problem:
             self.held_out_with(changed)
@@ -286,14 +287,14 @@ def with_new_captions(entries: Iterable[Entry]) -> Iterator[Entry]:
 def paths_by_folder(entries: Iterable[Entry]) -> dict[DataFolder, list[str]]:
     paths = defaultdict(list)
     for entry in entries:
-        paths[entry.folder].append(entry.path)
+        paths[entry.folder].append(entry.name)
     return paths
 
 
 def own_masks(entries: Iterable[Entry]) -> dict[DataFolder, list[str]]:
     """List by folder the mask files beside these pictures. A mask folder is never changed."""
     paths = defaultdict(list)
-    for entry in entries:
+    for entry in {entry.file: entry for entry in entries}.values():
         if entry.mask_name:
             paths[entry.folder].append(str(PurePosixPath(entry.path).with_name(entry.mask_name)))
     return paths
@@ -311,7 +312,7 @@ def _shaping_options(folder: FolderForm) -> dict[str, str]:
 
 
 def _concerns(findings: list[Finding], entries: list[Entry]) -> dict[Kind, Concern]:
-    index_of = {entry.file: index for index, entry in enumerate(entries)}
+    index_of = {entry.location: index for index, entry in enumerate(entries)}
     concerns = {}
     worst_first = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
     for kind in dict.fromkeys(finding.kind for finding in worst_first):

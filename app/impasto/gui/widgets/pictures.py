@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps, ImageTk
 
-from impasto.dataset.media.pictures import Size, UnusablePicture, read_picture
+from impasto.dataset.media.parts import Part, read_part
+from impasto.dataset.media.pictures import Size, UnusablePicture
 from impasto.gui.jobs import SingleJob
 from impasto.gui.style import look, rounded
 from impasto.gui.widgets.drawing import Drawing
@@ -27,6 +28,7 @@ class Tile(NamedTuple):
     # If given, the picture is cut to this shape and shown whole on a card. Else it fills the tile.
     shape: Size | None = None
     is_dimmed: bool = False
+    part: Part | None = None
 
 
 def resized(picture: Image.Image, box: Size, cover: bool) -> Image.Image:
@@ -41,7 +43,7 @@ def resized(picture: Image.Image, box: Size, cover: bool) -> Image.Image:
 def thumbnail(tile: Tile, card: str) -> Image.Image:
     size = _fitted(tile.shape, tile.size) if tile.shape else tile.size
     picture, whole = (
-        resized(read_picture(tile.file, size), size, True),
+        resized(read_part(tile.file, tile.part, size), size, True),
         Image.new("RGB", tile.size, card),
     )
     shown = whole.copy()

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import Example, TrainingSet
+from impasto.dataset.media.parts import Part, content_digest, part_name
 from impasto.models.lookup import describe_model
 from impasto.runs.checkpoints import CheckpointMetadata, last_checkpoint
 from impasto.runs.folder import RunFolder
@@ -30,16 +31,25 @@ class Picture(BaseModel):
     # The index in data.folders, and the path below that folder. Both survive moving the dataset.
     folder: int
     path: str
-    digest: str
+    digest: str  # Of the whole file.
+    part: Part | None = None
     caption: str
     mask_digest: str | None = None
     held_out: bool = False
     regularisation: bool = False
 
     @property
+    def name(self) -> str:
+        return part_name(self.path, self.part)
+
+    @property
+    def content_digest(self) -> str:
+        return content_digest(self.digest, self.part)
+
+    @property
     def content(self) -> tuple[object, ...]:
         """The fields that affect training, without the file's location."""
-        return self.digest, self.caption, self.mask_digest, self.regularisation
+        return self.content_digest, self.caption, self.mask_digest, self.regularisation
 
     @property
     def role(self) -> str:
@@ -48,7 +58,7 @@ class Picture(BaseModel):
 
     @property
     def described(self) -> str:
-        name = f"{self.path} ({self.role})" if self.role else self.path
+        name = f"{self.name} ({self.role})" if self.role else self.name
         return f"{name}: {self.caption}" if self.caption else name
 
 
@@ -66,19 +76,21 @@ class PicturesMissing(BadSetting):
 
 
 def pictures_of(settings: Settings, data: TrainingSet) -> list[Picture]:
-    """List each file of a training set once, in the order of the folders and the paths."""
+    """List each file, crop or cut of a training set once, in the order of folders and paths."""
     roots = [folder.path for folder in settings.data.folders]
     own, held_out = ({each.file for each in examples} for examples in (data.own, data.withheld))
     first_examples: dict[Path, Example] = {}
     for example in (*data.withheld, *data.train):
-        first_examples.setdefault(example.file, example)
+        first_examples.setdefault(example.location, example)
     pictures = []
-    for file, example in first_examples.items():
+    for example in first_examples.values():
+        file = example.file
         root = max(filter(file.is_relative_to, roots), key=lambda root: len(root.parts))
         picture = Picture(
             folder=roots.index(root),
             path=valid_unicode(file.relative_to(root).as_posix()),
             digest=example.digest,
+            part=example.part,
             caption=example.captions[0],
             mask_digest=example.mask_digest,
             held_out=file in held_out,
@@ -139,7 +151,7 @@ def _describe_changes(before: list[Picture], now: list[Picture]) -> str | None:
         "changed": [each for each in now if each.content not in contents],
     }
     parts = [
-        f"{len(pictures):,} {kind} ({listed([each.path for each in pictures])})"
+        f"{len(pictures):,} {kind} ({listed([each.name for each in pictures])})"
         for kind, pictures in changes.items()
         if pictures
     ]
@@ -148,10 +160,12 @@ def _describe_changes(before: list[Picture], now: list[Picture]) -> str | None:
 
 
 def _unmatched(pictures: list[Picture], others: list[Picture]) -> list[Picture]:
-    """Return the pictures that match none of `others`, by either digest or path."""
-    digests = {each.digest for each in others}
-    places = {(each.folder, each.path) for each in others}
-    return [p for p in pictures if p.digest not in digests and (p.folder, p.path) not in places]
+    """Return the pictures that match none of `others`, by either content or name."""
+    digests = {each.content_digest for each in others}
+    places = {(each.folder, each.name) for each in others}
+    return [
+        p for p in pictures if p.content_digest not in digests and (p.folder, p.name) not in places
+    ]
 
 
 def _share_lost(before: list[Picture], now: list[Picture]) -> float:

@@ -94,7 +94,8 @@ class PictureGrid(ScrollingCanvas):
         side = cell - 2 * inset
         if entry.size:
             shape = self.gallery.trained_shape(entry)
-            tile = Tile(entry.file, entry.digest, (side, side), shape, bool(entry.problem))
+            is_dimmed = bool(entry.problem)
+            tile = Tile(entry.file, entry.digest, (side, side), shape, is_dimmed, entry.part)
             self.paste(x + inset, y + inset, self._tiles.get(tile))
         else:
             self.paste(x + inset, y + inset, look.plate((side, side), colours.bad_soft, self.paper))
@@ -118,13 +119,13 @@ class PictureGrid(ScrollingCanvas):
         """Return the text below a picture, and its colour."""
         entry, colours = self.gallery.entries[index], look.colours
         if entry.left_out:
-            return entry.file.name, colours.muted
+            return entry.location.name, colours.muted
         if entry.problem:
-            return f"Skipped: {entry.file.name}", colours.bad
+            return f"Skipped: {entry.location.name}", colours.bad
         if index in self._copies:
-            return f"of {self.gallery.entries[self._copies[index]].file.name}", colours.muted
+            return f"of {self.gallery.entries[self._copies[index]].location.name}", colours.muted
         if self._copies:
-            return entry.file.name, colours.text
+            return entry.location.name, colours.text
         if entry.caption:
             return entry.caption, colours.text if is_chosen else colours.muted
         return "No caption", colours.accent_text

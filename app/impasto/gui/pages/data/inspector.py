@@ -10,7 +10,8 @@ from impasto.dataset.editing.painting import veiled
 from impasto.dataset.editing.save_caption import tidy
 from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.folders.masks import read_mask
-from impasto.dataset.media.pictures import Size, read_picture
+from impasto.dataset.media.parts import read_part
+from impasto.dataset.media.pictures import Size
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob
 from impasto.gui.pages.data.caption_editor import CaptionEditor
@@ -88,7 +89,7 @@ class Inspector(Card):
         usable = entry if entry and not entry.problem else None
         framing = gallery.framings.of(usable) if usable else None
         self.preview.show(entry, framing)
-        self._title.set(entry.path if entry else "No picture is selected")
+        self._title.set(entry.name if entry else "No picture is selected")
         self._facts.set(facts_of(entry, framing) if entry else "")
         self._problem.set(_why_skipped(entry) if entry else None)
         self._paint.set(enabled=usable is not None)
@@ -115,9 +116,9 @@ class Inspector(Card):
 
 def _render(entry: Entry, framing: Framing | None, box: Size, behind: str) -> Image.Image:
     """Draw a picture with its mask, its crop and, for an edit pair, the before picture inset."""
-    picture = resized(read_picture(entry.file, box), box, cover=False)
+    picture = resized(entry.read(box), box, cover=False)
     if entry.mask:
-        picture = veiled(picture, read_mask(entry.mask, entry.file, picture.size))
+        picture = veiled(picture, read_mask(entry.mask, entry.file, picture.size, entry.part))
     if framing and framing.scaled != framing.bucket:
         scale = picture.width / framing.scaled[0]
         left, top = (round(edge * scale) for edge in framing.crop)
@@ -127,7 +128,7 @@ def _render(entry: Entry, framing: Framing | None, box: Size, behind: str) -> Im
         ImageDraw.Draw(picture).rectangle((left, top, right - 1, bottom - 1), None, "white")
     if entry.before:
         inset = picture.width * 2 // 5 + 1, picture.height * 2 // 5 + 1
-        small = resized(read_picture(entry.before, inset), inset, cover=False)
+        small = resized(read_part(entry.before, entry.part, inset), inset, cover=False)
         picture.paste(ImageOps.expand(small, look.px(1), "white"), (look.s, look.s))
     return rounded(picture, look.xs, behind)
 

@@ -55,7 +55,7 @@ class LargeView(Box):
         entry, gallery = self._grid.current, self._grid.gallery
         framing = gallery.framings.of(entry) if entry and not entry.problem else None
         self._preview.show(entry, framing)
-        self._title.set(entry.path if entry else "No picture is selected")
+        self._title.set(entry.name if entry else "No picture is selected")
         self._caption.set(entry.caption[:_LONGEST_CAPTION] if entry else "")
         self._facts.set(facts_of(entry, framing) if entry else "")
         self._leave_out.set(self._tools.leave_out_title(), enabled=self._tools.can_leave_out())

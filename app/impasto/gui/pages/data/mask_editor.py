@@ -42,7 +42,7 @@ def load(entry: Entry, room: Size) -> Layers:
     """Load the picture and its mask. This is too slow to call on the Tk thread."""
     require_place_for_mask(entry.file)
     picture = resized(read_picture(entry.file, room), room, cover=False)
-    painting = Painting.of(entry.file, entry.size or picture.size, entry.mask)
+    painting = Painting.of(entry.file, entry.source_size or picture.size, entry.mask)
     return Layers(painting, picture, veil(picture))
 
 

@@ -66,7 +66,9 @@ class _Pictures(ScrollingCanvas):
         for y, start in visible(starts, self.top, self.height, pitch):
             for column, each in enumerate(self._pictures[start : start + columns]):
                 picture = (
-                    self._tiles.get(Tile(each.file, each.record.digest, size))
+                    self._tiles.get(
+                        Tile(each.file, each.record.digest, size, part=each.record.part)
+                    )
                     if each.file
                     else look.plate(size, look.colours.raised, self.paper)
                 )
