@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from impasto.dataset.examples.frames import read_fitted, read_framed_mask, read_frames
-from impasto.dataset.folders import scan as scan_module
+from impasto.dataset.folders import measuring
 from impasto.dataset.media.pictures import read_picture
 from impasto.dataset.media.timing import choose_lengths
 from impasto.dataset.synthetic import paint_clips
@@ -136,7 +136,7 @@ def test_every_frame_comes_once_and_in_order(tmp_path, name):
         (20, 32, [0, 2, 4, 6, 8, 10, 12, 14, 16]),
         (5, 8, [0, 0, 1, 1, 2, 2, 3, 3, 4]),
         (9, 15.98, range(9)),
-        (60, 16, range(33)),
+        (45, 16, range(33)),
     ],
 )
 def test_retiming_keeps_the_speed(tmp_path, count, rate, expected):
@@ -166,7 +166,7 @@ def test_a_clip_that_is_cut_off_is_named(tmp_path, name, how):
     for tenths in (1, 5, 8):
         put(tmp_path / f"{tenths}{name}", whole[: len(whole) * tenths // 10])
     built = build([tmp_path], frames=9, fps=16)
-    assert [example.file.name for example in built.train] == [f"whole-{name}"]
+    assert {example.file.name for example in built.train} == {f"whole-{name}"}
     assert sum("cut off" in notice and "again" in notice for notice in built.notices) == 3
 
 
@@ -217,12 +217,15 @@ def test_stills_mix_with_clips_and_a_mask_covers_a_clip(tmp_path):
     put(tmp_path / "still.png")
     put(tmp_path / "sinking-00000-masklabel.png", encoded(quarters([0, 0, 255, 255], (64, 64))))
     built = build([tmp_path], frames=9, fps=16)
-    clip, still = built.train
+    clip, _, _, still = built.train
     assert (read_frames(clip).shape, len(read_frames(still))) == ((9, 64, 64, 3), 1)
     assert (read_fitted(clip.file, (64, 64)) == read_frames(clip)[0]).all()
     assert (read_frames(clip)[0] != read_frames(clip)[8]).any()
     assert np.array(read_framed_mask(clip))[[0, -1], 0].tolist() == [0, 255]
-    assert any(n.startswith("1 clip is too long") and ": sinking" in n for n in built.notices)
+    assert any(
+        n.startswith("1 clip is longer than 0.6 s: 90%") and "cut sinking" in n
+        for n in built.notices
+    )
     others = build([tmp_path], frames=5, fps=16), build([tmp_path], frames=9, fps=12)
     assert len({each.fingerprint for each in (built, *others)}) == 3
 
@@ -247,7 +250,7 @@ def test_the_poster_skips_a_fade_in_but_training_does_not(tmp_path):
 def test_a_second_scan_decodes_no_clip(tmp_path, monkeypatch):
     settled(film(tmp_path / "a.mp4", STILL))
     first = scanned(tmp_path)
-    monkeypatch.delattr(scan_module, "measure_clip")
+    monkeypatch.delattr(measuring, "measure_clip")
     assert scanned(tmp_path) == first
 
 

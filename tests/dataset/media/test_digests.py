@@ -28,10 +28,10 @@ def test_nor_one_saved_while_it_is_decoded(tmp_path, monkeypatch, content, taken
     (example,) = build([tmp_path]).train
     original, read = file.read_bytes(), frames.read_framed
 
-    def read_during_a_save(path, framing):
+    def read_during_a_save(*arguments):
         put(file, content)
         try:
-            return read(path, framing)
+            return read(*arguments)
         finally:
             put(file, original if taken_back else content)
 

@@ -23,12 +23,12 @@ def test_a_row_has_the_loss_of_the_picture_that_it_names(rig, method):
                 for each in rig.data.train
                 if _is_noised(rig, inputs.latents.get(each, False)["latent"], batch, row, timestep)
             ]
-            key = picture_key(example.digest, example.captions[0])
+            key = picture_key(example.content_digest, example.captions[0])
             expected.append((key, timestep, pytest.approx(error, rel=1e-3)))
     (step,) = rig.train().events("step")
     assert [tuple(row) for row in step.rows] == expected
     assert {row.picture for row in step.rows} < {
-        picture_key(each.digest, each.caption) for each in read_pictures(rig.run)
+        picture_key(each.content_digest, each.caption) for each in read_pictures(rig.run)
     }
 
 

@@ -95,7 +95,7 @@ class Batches:
                 row, replica = divmod(place, self._replicas)
                 loss = by_replica[replica][batch][row]
                 if not example.is_prior and caption in example.captions and math.isfinite(loss):
-                    key = picture_key(example.digest, example.captions[0])
+                    key = picture_key(example.content_digest, example.captions[0])
                     yield RowLoss(key, round(timestep), float(f"{loss:.4g}"))
 
     def step_weight(self, step: int) -> float:
