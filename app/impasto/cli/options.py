@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from impasto.cli.terminal import reporting
+
 
 def argument(name: str, explanation: str, **rules: Any) -> Any:
     return typer.Argument(metavar=name, help=explanation, **rules)
@@ -26,15 +28,36 @@ def _as_extension(written: str | None) -> str | None:
     return build_settings({"data": {"folders": [folder]}}).data.folders[0].caption_extension
 
 
+def as_folder(path: Path) -> Path:
+    """Take a zip for the folder that it is unpacked in."""
+    if path.suffix.lower() != ".zip":
+        return path
+    from impasto.dataset.folders.archives import unpacked
+
+    with reporting() as reporter:
+        return unpacked(path, reporter)
+
+
+def _as_folders(paths: list[Path] | None) -> list[Path] | None:
+    return paths and list(map(as_folder, paths))
+
+
 JsonFlag = Annotated[bool, option("--json", "Print the result as one JSON object.")]
 OverwriteFlag = Annotated[bool, option("--overwrite", "Replace that file.")]
 RunArgument = Annotated[Path, argument("RUN", "The run's folder, or its name.")]
-FolderArgument = Annotated[Path, argument("DIR", "A folder of pictures.")]
+FolderArgument = Annotated[
+    Path, argument("DIR", "A folder of pictures, or a zip.", callback=as_folder)
+]
 ModelOption = Annotated[
     str | None, option("--model MODEL", "A catalog name (sdxl), hub id, folder or file.")
 ]
 DataOption = Annotated[
-    list[Path] | None, option("--data DIR", "A folder of pictures. May be given several times.")
+    list[Path] | None,
+    option(
+        "--data DIR",
+        "A folder of pictures, or a zip. May be given several times.",
+        callback=_as_folders,
+    ),
 ]
 TriggerOption = Annotated[
     str | None, option("--trigger WORD", "The word that calls up what was learned.")

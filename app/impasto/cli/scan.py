@@ -8,6 +8,7 @@ from impasto.cli.options import (
     JsonFlag,
     MasksOption,
     argument,
+    as_folder,
     option,
 )
 from impasto.cli.terminal import reporting
@@ -16,7 +17,9 @@ Paths = list[str] | None
 
 
 def command(
-    folder: Annotated[Path, argument("DIR", "A folder of pictures or clips.")],
+    folder: Annotated[
+        Path, argument("DIR", "A folder of pictures or clips, or a zip.", callback=as_folder)
+    ],
     model: Annotated[
         str, option("--model MODEL", "Read clips and choose buckets as this model would.")
     ] = "",

@@ -9,6 +9,7 @@ import tkinterdnd2
 from impasto.gui import desktop
 from impasto.gui.jobs import jobs
 from impasto.gui.pages.data.news import DataNews
+from impasto.gui.pages.data.zips import unpack
 from impasto.gui.pages.train.presets import import_file, load_settings
 from impasto.gui.shell import Shell
 from impasto.gui.state.drops import Drop, sort_drop
@@ -38,6 +39,7 @@ def accept_drops(shell: Shell) -> None:
 
 def _open(shell: Shell, news: DataNews, drop: Drop) -> None:
     data = [folder for folder in drop.folders if not shell.open_folder(folder)]
+    data += filter(None, (unpack(shell, archive) for archive in drop.zips))
     if data or drop.picture_folders:
         _add_data(shell, news, data, drop.picture_folders)
     if drop.adapters:

@@ -10,8 +10,7 @@ import pytest
 from PIL import Image
 
 from impasto.dataset.examples.training_set import build_training_set
-from impasto.dataset.folders import index, walk
-from impasto.dataset.folders import measuring
+from impasto.dataset.folders import index, measuring, walk
 from impasto.models.specs import family_spec
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused

@@ -86,7 +86,7 @@ _WORDING: dict[Kind, tuple[str, str]] = {
     ),
     "unused_archive": (
         "not used, since archives are not opened",
-        "Unpack any that hold pictures or captions to train on.",
+        "Add a zip as you would a folder. Unpack any other that holds pictures to train on.",
     ),
     "unused_media": (
         "not used, with a format or an ending that is not read",

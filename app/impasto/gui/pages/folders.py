@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from impasto.gui import desktop
+from impasto.gui.pages.data.zips import add_zip
 from impasto.gui.shell import Shell
 from impasto.gui.state import browsing
 from impasto.gui.style import look
@@ -44,7 +45,10 @@ def drop_folder(shell: Shell, folder: FolderForm) -> None:
 def folder_items(shell: Shell) -> list[MenuItem]:
     """Build the folder menu, with a separator above each folder's items."""
     add_prior = partial(add_folder, shell, regularisation=True)
-    items: list[MenuItem] = [("Add regularisation pictures…", add_prior)]
+    items: list[MenuItem] = [
+        ("Add a zip…", partial(add_zip, shell)),
+        ("Add regularisation pictures…", add_prior),
+    ]
     for folder in shell.form.folders:
         items += [None, *items_of_folder(shell, folder)]
     return items

@@ -14,6 +14,7 @@ from impasto.gui.pages.data.large_view import LargeView
 from impasto.gui.pages.data.news import DataNews
 from impasto.gui.pages.data.panels import Panels
 from impasto.gui.pages.data.tools import Tools
+from impasto.gui.pages.data.zips import add_zip
 from impasto.gui.pages.folders import add_folder, folder_items
 from impasto.gui.shell import Page, Shell
 from impasto.gui.state.captions import Edit
@@ -80,6 +81,7 @@ class DataPage(Page):
         self._empty = fill(EmptyState(self, "data", "Begin with your pictures", _WELCOME))
         choose = partial(add_folder, self.shell)
         at_left(Button(self._empty.actions, "Choose a folder", choose, "primary", "folder"))
+        at_left(Button(self._empty.actions, "Open a zip", partial(add_zip, self.shell)), look.s)
         self._browser: PictureBrowser | None = None
 
     def shown(self) -> None:
