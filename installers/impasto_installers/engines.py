@@ -7,7 +7,12 @@ from pathlib import Path
 
 from impasto_backends.base import InstallPlan
 from impasto_backends.registry import Choice, get_backend
-from impasto_installers.environments import environment_for, read_torch_build
+from impasto_installers.environments import (
+    current_environment,
+    environment_for,
+    environments_folder,
+    read_torch_build,
+)
 from impasto_installers.machine import Machine, refusal
 from impasto_installers.project import names_of, running_project
 from impasto_system.actions import action
@@ -61,6 +66,16 @@ def choose_engine(backend: str | None, gpu: int | None, machine: Machine | None 
     instead = [_CPU_INSTEAD] if backend is None and best.card else []
     cause = f"Impasto is not set up to train on the {best.device_name}."
     raise NotSetUp(cause, "", action("set it up", "setup", *options), *instead)
+
+
+def any_engine_python() -> Path | None:
+    """Find the Python of any backend's environment, whether or not its GPU works."""
+    for record in sorted(environments_folder().glob("*.json")):
+        environment = current_environment(record.stem)
+        if environment and environment.python.exists():
+            running_project().link_into(environment.site_packages)
+            return environment.python
+    return None
 
 
 def engine_for(machine: Machine, choice: Choice, python: Path) -> Engine:

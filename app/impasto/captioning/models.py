@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from impasto_resources import RESOURCES
 from impasto_system.errors import Refused
 
-Kind = Literal["prose", "tags", "mask"]
+Kind = Literal["prose", "tags", "mask", "faces"]
 Colour = tuple[float, float, float]
 
 TAG_LIST = "selected_tags.csv"
@@ -20,6 +20,7 @@ NOUNS: dict[Kind, str] = {
     "prose": "a SmolVLM model",
     "tags": "a WD tagger",
     "mask": "a background-removal model",
+    "faces": "a YuNet face detector",
 }
 
 

@@ -16,6 +16,7 @@ from impasto.cli import (
     doctor,
     library,
     machine,
+    parts,
     pictures,
     projects,
     results,
@@ -55,6 +56,8 @@ TOPICS: dict[str, dict[str, Callable[..., None]]] = {
     },
     "Pictures": {
         "scan": scan.command,
+        "crop": parts.crop,
+        "cut": parts.cut,
         "caption": pictures.caption,
         "captions": captions.command,
         "mask": pictures.mask,

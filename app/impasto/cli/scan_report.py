@@ -75,14 +75,16 @@ class ScanReport:
     def _as_json(self, item: Item) -> dict[str, Any]:
         width, height = item.size or (None, None)
         crop = item.part if isinstance(item.part, Crop) else None
-        cut = item.part if isinstance(item.part, Cut) else None
+        start, end = (0, item.timing.seconds) if item.timing else (None, None)
+        if isinstance(item.part, Cut):
+            start, end = item.part.start, item.part.end
         return {
             "path": item.path,
             "name": item.name,
             "box": crop and crop.box,
             "rotate": crop and crop.rotate,
-            "start": cut and cut.start,
-            "end": cut and cut.end,
+            "start": start,
+            "end": end,
             "usable": item.usable,
             "problem": item.problem_and_actions,
             "width": width,

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -61,12 +61,14 @@ class PictureLists(Generic[K]):
             self.read(folder)
         with Change(root, label, group=group) as change:
             for folder, chosen in names.items():
-                file = folder.absolute() / self.file_name
-                with file_lock(file):
-                    listed = {**self.read(folder), **dict.fromkeys(chosen, key)}
-                    lists = {k: sorted(n for n in listed if listed[n] == k) for k in self.keys}
-                    content = json.dumps({"format": FORMAT, **lists}, indent=1).encode()
-                    change.write(file, content if any(lists.values()) else None)
+                with file_lock(folder.absolute() / self.file_name):
+                    self.write(change, folder, {**self.read(folder), **dict.fromkeys(chosen, key)})
+
+    def write(self, change: Change, folder: Path, listed: Mapping[str, K | None]) -> None:
+        """Replace a folder's file. Hold its lock from reading it until now."""
+        lists = {key: sorted(name for name in listed if listed[name] == key) for key in self.keys}
+        content = json.dumps({"format": FORMAT, **lists}, indent=1).encode()
+        change.write(folder.absolute() / self.file_name, content if any(lists.values()) else None)
 
     def _parse(self, stored: dict[str, Any]) -> dict[str, K]:
         if not all(isinstance(stored[key], list) for key in self.keys):

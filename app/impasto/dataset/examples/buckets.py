@@ -16,7 +16,7 @@ MAX_BUCKETS = 24
 SMALL_COPY_STEP = 32
 
 # Common camera and screen aspect ratios. At 1024 px in steps of 64 they give SDXL's own buckets.
-_SHAPES = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3, 4)
+SHAPES = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3, 4)
 # Short sides of the buckets for pictures below the resolution. These are common picture sizes.
 _SMALL_SIDES = (32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1536, 2048, 3072)
 # Weighs cropping against scaling: cropping a tenth counts as much as shrinking by a third.
@@ -66,7 +66,7 @@ def frame_together(sizes: Iterable[Size], data: DataSettings, step: int) -> dict
     Sides are multiples of `step`, and the area is at most the resolution squared, or one step.
     """
     assert data.resolution, "data.resolution must be resolved first."
-    full, smaller = _full_buckets(data.resolution, step), _small_buckets(data.resolution, step)
+    full, smaller = full_buckets(data.resolution, step), _small_buckets(data.resolution, step)
 
     def nearest(size: Size) -> Size:
         bucket = min(full, key=lambda bucket: _cropped(size, bucket))
@@ -101,14 +101,15 @@ def frame_together(sizes: Iterable[Size], data: DataSettings, step: int) -> dict
 @functools.cache
 def smaller_bucket(bucket: Size, resolution: int) -> Size | None:
     """Return the nearest shape at a lower resolution, or None if it would be hardly smaller."""
-    smaller = min(_full_buckets(resolution, SMALL_COPY_STEP), key=lambda b: _cropped(bucket, b))
+    smaller = min(full_buckets(resolution, SMALL_COPY_STEP), key=lambda b: _cropped(bucket, b))
     return smaller if math.prod(smaller) <= _NEARLY * math.prod(bucket) else None
 
 
-def _full_buckets(resolution: int, step: int) -> tuple[Size, ...]:
+def full_buckets(resolution: int, step: int) -> tuple[Size, ...]:
+    """List the buckets of pictures that are at least as large as the resolution."""
     side = resolution / step
     buckets = []
-    for shape in _SHAPES:
+    for shape in SHAPES:
         short = max(1, min(round(side / math.sqrt(shape)), int(side)))
         long = max(short, min(round(short * shape), int(side * side / short)))
         buckets.append((long * step, short * step))
@@ -117,7 +118,7 @@ def _full_buckets(resolution: int, step: int) -> tuple[Size, ...]:
 
 def _small_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     shorts = sorted({max(1, side // step) for side in _SMALL_SIDES})
-    buckets = ((int(short * shape) * step, short * step) for short in shorts for shape in _SHAPES)
+    buckets = ((int(short * shape) * step, short * step) for short in shorts for shape in SHAPES)
     return _both_ways(bucket for bucket in buckets if math.prod(bucket) <= _NEARLY * resolution**2)
 
 

@@ -258,7 +258,7 @@ def scan_folder(
         pictures = tuple(item for item in scan.items if not is_clip(item.path))
         scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, files)))
     results = measure_files(scan.root, files, clips, reporter)
-    return scan.with_items(_measured(item, results[item.path], clips) for item in scan.items)
+    return scan.with_items(with_measurement(item, results[item.path], clips) for item in scan.items)
 
 
 def _as_part(whole: Item, part: Part, left_out: Container[str]) -> Item:
@@ -296,7 +296,8 @@ def _with_caption(item: Item, from_metadata: Caption | None, subject: str) -> It
     return replace(item, caption=Caption((subject,)), caption_source="folder") if subject else item
 
 
-def _measured(item: Item, result: Measurement | UnusablePicture, clips: bool) -> Item:
+def with_measurement(item: Item, result: Measurement | UnusablePicture, clips: bool) -> Item:
+    """Fill in what decoding its file has shown, or why it cannot be used."""
     if isinstance(result, UnusablePicture):
         return replace(item, fault=result.explanation, actions=result.actions)
     whole, part = result.whole, item.part

@@ -15,7 +15,7 @@ from impasto.dataset.media.colour import to_srgb
 from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.headers import Box
 from impasto.dataset.media.pictures import Size, read_picture, reading_clip, reduction_to
-from impasto.dataset.media.timing import Timing
+from impasto.dataset.media.timing import Timing, clock
 
 Rotation = Literal[0, 90, 180, 270]  # Degrees, clockwise.
 
@@ -41,6 +41,10 @@ class Crop:
         """All that decides its pixels."""
         return self.box, self.source_size, self.rotate
 
+    def __str__(self) -> str:
+        turned = f", turned by {self.rotate}\N{DEGREE SIGN}" if self.rotate else ""
+        return f"{self.size[0]} x {self.size[1]} at {self.box[0]},{self.box[1]}{turned}"
+
     def box_at(self, size: Size) -> Box:
         """Return the box in a copy of the picture that was scaled to `size`. It is never empty."""
         across, down = size[0] / self.source_size[0], size[1] / self.source_size[1]
@@ -63,9 +67,12 @@ class Cut:
         """All that decides its pixels."""
         return float(self.start), float(self.end)
 
+    def __str__(self) -> str:
+        return f"{clock(self.start)} to {clock(self.end)}"
+
     def timing_in(self, clip: Timing) -> Timing:
         rate = clip.frames / clip.seconds
-        frames = max(1, round(self.end * rate) - round(self.start * rate))
+        frames = max(1, min(clip.frames, round(self.end * rate)) - round(self.start * rate))
         return Timing(frames, round(frames / rate, 4))
 
 

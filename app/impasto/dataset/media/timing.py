@@ -41,6 +41,12 @@ class Timing(NamedTuple):
         return f"{counted(self.frames, 'frame')} at {self.fps:g} fps"
 
 
+def clock(seconds: float) -> str:
+    """Format a time in a clip, like 1:02.50."""
+    minutes, hundredths = divmod(round(seconds * 100), 6000)
+    return f"{minutes}:{hundredths / 100:05.2f}"
+
+
 def retimed(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
     """Resample (time, frame) pairs to `fps`. The last frame repeats forever."""
     timed = iter(frames)

@@ -1,4 +1,4 @@
-"""Decodes and encodes clips. The only user of PyAV, which only an engine's environment has."""
+"""Decodes and encodes clips with PyAV, which only an engine's environment has."""
 
 import contextlib
 import io
@@ -127,11 +127,15 @@ def read_poster(path: Path, start: float = 0, end: float = math.inf) -> Image.Im
 
 
 @contextlib.contextmanager
-def playing(path: Path, start: float, end: float) -> Iterator[tuple["Viewer", TimedFrames]]:
+def playing(
+    path: Path, start: float, end: float, threads: bool = False
+) -> Iterator[tuple["Viewer", TimedFrames]]:
     """Open a clip for its frames from `start` to `end`, each with its time after the first."""
     # A transport stream has no index, so a seek may land after the keyframe that it needs.
     for lead in (0, *_LEADS_SECONDS, start):
         with _opened(path) as (container, stream):
+            if threads:
+                stream.thread_type = "AUTO"
             viewer = Viewer(stream)
             frames, gap = _timed(container, viewer, max(0, start - lead)), _usual_gap(stream)
             first = next(frames, None)
@@ -195,13 +199,16 @@ class Viewer:
                 has_begun = True
             yield from alpha_decoder.decode(packet) if alpha_decoder else frames
 
-    def picture(self, frame: av.VideoFrame) -> Image.Image:
+    def picture(self, frame: av.VideoFrame, longest_side: int | None = None) -> Image.Image:
+        scale = min(1, (longest_side or math.inf) / max(frame.width, frame.height))
         tags = zip(_colour_tags(self.stream), self._of_container, strict=True)
         primaries, curve, matrix = (outer if own == _UNSPECIFIED else own for own, outer in tags)
         space = from_code_points(primaries, curve)
         has_alpha = any(component.is_alpha for component in frame.format.components)
         shallow, deep = ("rgba", "rgba64le") if has_alpha else ("rgb24", "rgb48le")
         samples = frame.reformat(
+            width=max(1, round(frame.width * scale)),
+            height=max(1, round(frame.height * scale)),
             format=deep if space else shallow,
             src_colorspace=_matrix(frame, matrix),
             # RGB has no matrix, but PyAV 14 applies src_colorspace only if this value differs.
@@ -268,7 +275,9 @@ def _timed(container: InputContainer, viewer: Viewer, seek_to: float) -> TimedFr
     if (first := next(decoded, None)) is None:
         return
     origin = _time_of(first, stream, None)
-    if seek_to and stream.time_base and _has_timestamps(first, stream):
+    # After a seek in a program stream, FFmpeg guesses the timestamps, and may be frames off.
+    can_seek = _has_timestamps(first, stream) and container.format.name != "mpeg"
+    if seek_to and stream.time_base and can_seek:
         container.seek(math.ceil((origin + seek_to) / stream.time_base), stream=stream)
         decoded = itertools.dropwhile(lambda frame: not frame.key_frame, viewer.frames(container))
     else:

@@ -1,0 +1,177 @@
+"""Saves files' crops and cuts with their captions, as one change that can be undone."""
+
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from impasto.dataset.captions.text import file_content, require_length
+from impasto.dataset.editing import journal
+from impasto.dataset.editing.locks import bulk_lock, file_lock
+from impasto.dataset.editing.part_lists import part_list_content, read_part_list
+from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST
+from impasto.dataset.editing.save_caption import tidy
+from impasto.dataset.folders.fitting import misfit
+from impasto.dataset.folders.scan import MediaFile
+from impasto.dataset.folders.walk import PARTS_FILE, part_caption_files
+from impasto.dataset.media.formats import is_clip
+from impasto.dataset.media.parts import Crop, Part, part_name
+from impasto_system.errors import Refused
+from impasto_system.progress import SILENT, Reporter
+from impasto_system.text import nfc
+
+# A part that overlaps an earlier one this much is that one, adjusted.
+_SAME_PART = 0.5
+
+
+class Draft(NamedTuple):
+    """A part to save. One with no number takes that of the earlier part that it resembles."""
+
+    part: Part
+    caption: str | None = None  # None leaves it as it is. With "", it has the whole file's again.
+
+
+# A file, by any of its items, and all the parts that it is to have.
+Wanted = tuple[MediaFile, Sequence[Draft]]
+
+
+def parts_of(file: Path) -> tuple[Part, ...]:
+    return read_part_list(file.parent).get(nfc(file.name), ())
+
+
+def require_fit(source: MediaFile, part: Part) -> None:
+    assert source.source_size, f"{source.file} has not been decoded."
+    clip = source.source_timing if is_clip(source.path) else None
+    if refusal := misfit(part, source.source_size, clip):
+        raise Refused(f"{source.file.name}: {refusal.cause}", refusal.advice)
+
+
+def save_parts(
+    wanted: Sequence[Wanted], label: str, reporter: Reporter = SILENT
+) -> dict[Path, tuple[Part, ...]]:
+    """Replace the parts of files, and return them with their numbers. All is checked first."""
+    by_root: dict[Path, dict[Path, list[Wanted]]] = defaultdict(lambda: defaultdict(list))
+    for source, drafts in wanted:
+        for part, caption in drafts:
+            require_fit(source, part)
+            require_length(caption or "", "That caption")
+        by_root[source.folder.path][source.file.parent].append((source, drafts))
+    for folder in {folder for folders in by_root.values() for folder in folders}:
+        journal.require_folder(folder)
+        journal.require_writable(folder / PARTS_FILE)
+        read_part_list(folder)
+        LEFT_OUT_LIST.read(folder)
+    saved, group = {}, journal.new_group()
+    with bulk_lock(reporter):
+        for root, folders in by_root.items():
+            with journal.Change(root, label, group=group) as change:
+                for folder, files in folders.items():
+                    saved |= _save_in_folder(change, folder, files)
+    return saved
+
+
+def _save_in_folder(
+    change: journal.Change, folder: Path, files: Sequence[Wanted]
+) -> dict[Path, tuple[Part, ...]]:
+    listed, saved = read_part_list(folder), {}
+    captions: dict[Path, bytes | None] = {}
+    renamed = []
+    for source, drafts in files:
+        name = nfc(source.file.name)
+        earlier = listed.get(name, ())
+        parts = listed[name] = saved[source.file] = _numbered(source, drafts, earlier)
+        renamed.append((_names(name, earlier), _names(name, parts)))
+        numbers = {part.number for part in parts}
+        texts = [(part, "") for part in earlier if part.number not in numbers]
+        for part, text in texts + [(p, d.caption) for p, d in zip(parts, drafts, strict=True)]:
+            captions |= _caption_writes(source, part, text)
+    for file, content in captions.items():
+        if content or os.path.lexists(file):
+            journal.require_writable(file)
+    change.write(folder / PARTS_FILE, part_list_content(listed))
+    for file, content in captions.items():
+        change.write(file, content)
+    _keep_left_out(change, folder, renamed)
+    return saved
+
+
+def _numbered(
+    source: MediaFile, drafts: Sequence[Draft], earlier: Sequence[Part]
+) -> tuple[Part, ...]:
+    numbers = [draft.part.number for draft in drafts]
+    unclaimed = [part for part in earlier if part.number not in numbers]
+    unnumbered = [at for at, number in enumerate(numbers) if not number]
+    pairs = (
+        (share, at, part.number)
+        for at, part in itertools.product(unnumbered, unclaimed)
+        if (share := _overlap(drafts[at].part, part)) >= _SAME_PART
+    )
+    for _, at, number in sorted(pairs, reverse=True):
+        if not numbers[at] and number not in numbers:
+            numbers[at] = number
+    fresh = _fresh_numbers(source, max([0, *numbers, *(part.number for part in earlier)]))
+    return tuple(
+        replace(draft.part, number=number or next(fresh))
+        for draft, number in zip(drafts, numbers, strict=True)
+    )
+
+
+def _fresh_numbers(source: MediaFile, highest: int) -> Iterator[int]:
+    """Count on from `highest`, past any number whose caption file was left behind."""
+    for number in itertools.count(highest + 1):
+        location = source.file.with_name(f"{source.file.name}#{number}")
+        files = part_caption_files(location, source.folder.caption_extension)
+        if not any(map(os.path.lexists, files)):
+            yield number
+
+
+def _overlap(one: Part, other: Part) -> float:
+    """Return two parts' intersection over their union, each as a share of its source."""
+    ours, theirs = _extent(one), _extent(other)
+    both = math.prod(
+        max(0, min(a[1], b[1]) - max(a[0], b[0])) for a, b in zip(ours, theirs, strict=False)
+    )
+    areas = sum(math.prod(high - low for low, high in sides) for sides in (ours, theirs))
+    return both / (areas - both) if both else 0
+
+
+def _extent(part: Part) -> list[tuple[float, float]]:
+    if not isinstance(part, Crop):
+        return [(part.start, part.end)]
+    (left, top, right, bottom), (width, height) = part.box, part.source_size
+    return [(left / width, right / width), (top / height, bottom / height)]
+
+
+def _caption_writes(source: MediaFile, part: Part, text: str | None) -> dict[Path, bytes | None]:
+    if text is None:
+        return {}
+    location = source.file.with_name(part_name(source.file.name, part))
+    files = part_caption_files(location, source.folder.caption_extension)
+    present = [file for file in files if os.path.lexists(file)]
+    if text := tidy(text):
+        return {(present or files)[0]: file_content(text)}
+    return dict.fromkeys(present)
+
+
+def _names(file_name: str, parts: Sequence[Part]) -> set[str]:
+    return {part_name(file_name, part) for part in parts} or {file_name}
+
+
+def _keep_left_out(
+    change: journal.Change, folder: Path, renamed: Sequence[tuple[set[str], set[str]]]
+) -> None:
+    """Given each file's item names before and after: one that was wholly left out stays so."""
+    with file_lock(folder / LEFT_OUT_LIST.file_name):
+        listed = LEFT_OUT_LIST.read(folder)
+        after = dict(listed)
+        for old, new in renamed:
+            if old <= listed.keys():
+                after |= dict.fromkeys(new, "pictures")
+            for name in old - new:
+                after.pop(name, None)
+        if after != listed:
+            LEFT_OUT_LIST.write(change, folder, after)
