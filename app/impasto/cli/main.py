@@ -15,6 +15,7 @@ from impasto.cli import (
     captions,
     doctor,
     library,
+    losses,
     machine,
     parts,
     pictures,
@@ -61,6 +62,7 @@ TOPICS: dict[str, dict[str, Callable[..., None]]] = {
         "caption": pictures.caption,
         "captions": captions.command,
         "mask": pictures.mask,
+        "losses": losses.command,
     },
     "Results": {
         "judge": results.judge,

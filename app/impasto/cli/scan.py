@@ -45,6 +45,9 @@ def command(
     hold_out: Annotated[Paths, option("--hold-out PATH", "From now on, validate on this.")] = None,
     always_train: Annotated[Paths, option("--always-train PATH", "Never hold this out.")] = None,
     automatic: Annotated[Paths, option("--automatic PATH", "Take back either of those.")] = None,
+    outliers: Annotated[
+        bool, option("--outliers", "Find pictures that do not belong, with the likeness model.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what will be trained on, why anything will not, and what could be better."""
@@ -54,7 +57,9 @@ def command(
     from impasto.dataset.folders.reading import DatasetPreview
     from impasto.dataset.folders.scan import list_folder
     from impasto.dataset.folders.selection import select
+    from impasto.machine.likeness import check_likeness
     from impasto.settings.data import DataFolder, DataSettings
+    from impasto.settings.schema import JudgeSettings
 
     if previews:
         previews = previews.expanduser().absolute()
@@ -74,7 +79,10 @@ def command(
     with reporting() as reporter:
         scan = survey.read(options, reporter)
         written = write_previews(scan, previews, reporter) if previews else {}
-    report = ScanReport(survey, scan, written)
+        likeness = (
+            [check_likeness(scan.usable, JudgeSettings().model, reporter)] if outliers else []
+        )
+    report = ScanReport(survey, scan, written, [each for each in likeness if each.files])
     if as_json:
         report.print_json()
     else:

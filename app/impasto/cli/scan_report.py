@@ -7,6 +7,7 @@ from typing import Any
 
 from impasto.cli.terminal import out, print_json
 from impasto.dataset.examples.split import choose_split, ranked_groups
+from impasto.dataset.folders.health import Finding
 from impasto.dataset.folders.notices import file_notices, folder_notices
 from impasto.dataset.folders.reading import DatasetPreview
 from impasto.dataset.folders.scan import Item, Scan
@@ -21,9 +22,12 @@ _SHOWN_OF_A_KIND = 10
 
 
 class ScanReport:
-    def __init__(self, survey: DatasetPreview, scan: Scan, previews: dict[str, Path]) -> None:
+    def __init__(
+        self, survey: DatasetPreview, scan: Scan, previews: dict[str, Path], more: list[Finding]
+    ) -> None:
         self._survey, self._scan, self._previews = survey, scan, previews
         framings, self._findings = survey.assess([scan])
+        self._findings += more
         self._buckets = {
             item.name: cut.bucket for item in scan.usable if (cut := framings.of(item))
         }

@@ -1,5 +1,6 @@
 """Tag and text edits of a caption. Each keeps the rest of the caption, spacing included."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -13,6 +14,8 @@ from impasto_system.text import nfc
 
 # The time limit per caption. A well-behaved regex takes microseconds.
 _REGEX_SECONDS = 2
+# Completion runs at every key. Captions in sentences have endless "tags", and long ones.
+_MOST_SEARCHED, _LONGEST_TAG = 20_000, 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,32 @@ def tag_counts(captions: Iterable[str]) -> list[tuple[str, int]]:
 
 def has_tag(caption: str, tag: str) -> bool:
     return _key(nfc(tag)) in map(_key, _tags_in(caption))
+
+
+def tag_being_typed(before: str, after: str) -> str:
+    """Return the tag that ends at the cursor, given its line's text on both sides, or ""."""
+    is_at_end = not re.split(TAG_SEPARATOR, after, maxsplit=1)[0].strip()
+    return re.split(TAG_SEPARATOR, before)[-1].lstrip() if is_at_end else ""
+
+
+def completions(
+    typed: str, caption: str, tags: Iterable[tuple[str, int]], most: int
+) -> list[tuple[str, int]]:
+    """List the `tags` that the caption lacks, and that have a word that begins with `typed`.
+
+    Those that begin with it come first. Spaces and underscores count as the same.
+    """
+    wanted = typed.casefold().replace("_", " ")
+    present = set(map(_key, _tags_in(caption)))
+    if len(wanted) < 2 or not any(map(str.isalnum, wanted)):
+        return []
+    found: list[tuple[bool, int, str, int]] = []
+    for tag, count in itertools.islice(tags, _MOST_SEARCHED):
+        place = f" {tag}".casefold().replace("_", " ").find(f" {wanted}")
+        if place >= 0 and len(tag) <= _LONGEST_TAG and _key(tag) not in present:
+            present.add(_key(tag))
+            found.append((place > 0, len(found), tag, count))
+    return [(tag, count) for _, _, tag, count in sorted(found)[:most]]
 
 
 def add_tag(tag: str, *, first: bool = False) -> Edit:

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 from impasto.dataset.captions.text import folder_trigger, has_trigger
 from impasto.dataset.folders.duplicates import find_duplicates
 from impasto.dataset.folders.framings import Framings, resolution_of
-from impasto.dataset.folders.scan import Item, Scan
+from impasto.dataset.folders.scan import Item, MediaFile, Scan
 from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import caption_example, counted_media
 from impasto.settings.data import DataSettings
@@ -21,6 +21,7 @@ from impasto_system.text import counted, listed
 Kind = Literal[
     "exact_duplicates",
     "near_duplicates",
+    "outlier",
     "blurry",
     "too_small",
     "heavy_crop",
@@ -50,6 +51,10 @@ _WORDING: dict[Kind, tuple[str, str]] = {
     "near_duplicates": (
         "that look the same, though perhaps resized, recompressed or mirrored",
         _KEEP_ONE,
+    ),
+    "outlier": (
+        "unlike the others",
+        "Leave out any that show something else. Another view of your subject can stay.",
     ),
     "blurry": (
         "with blur (out of focus, shaken or enlarged)",
@@ -159,7 +164,7 @@ def check_health(scans: Sequence[Scan], data: DataSettings, framings: Framings) 
     cropped = [i for i in items if (cut := framings.of(i)) and cut.share_cut_off > _HEAVY_CROP]
     findings = [
         *_duplicates(items),
-        _finding("blurry", list(filter(is_blurry, items))),
+        _finding("blurry", [item for item in items if is_blurry(item)]),
         _too_small(items, data),
         _finding("heavy_crop", cropped),
         *_captions(items, data),
@@ -187,6 +192,10 @@ def check_files(scans: Sequence[Scan]) -> list[Finding]:
     return [finding for finding in findings if finding.files]
 
 
+def outlier_finding(items: Sequence[MediaFile]) -> Finding:
+    return _finding("outlier", items)
+
+
 def is_blurry(item: Item) -> bool:
     return bool(item.appearance and item.appearance.edge_width >= _BLURRY_EDGE)
 
@@ -199,7 +208,7 @@ def _pixels(item: Item) -> int:
     return math.prod(item.size or (0, 0))
 
 
-def _finding(kind: Kind, items: Sequence[Item], detail: object = None) -> Finding:
+def _finding(kind: Kind, items: Sequence[MediaFile], detail: object = None) -> Finding:
     flaw, advice = (words.format(detail) for words in _WORDING[kind])
     files, subject = tuple(i.location for i in items), counted_media([i.timing for i in items])
     return Finding(kind=kind, files=files, subject=subject, flaw=flaw, advice=advice)

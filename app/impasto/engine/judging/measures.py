@@ -20,6 +20,8 @@ SIDE = 224
 _COLOUR_SIDE = 32
 # Radians for half of the range of a channel. Colours a third of the range apart do not match.
 _COLOUR_PITCH = 3
+# The part of two pooled vectors' cosine that is due to colour.
+_COLOUR_SHARE = 0.2
 _MEAN, _STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 _NEAREST_PHOTOS = 3
 # Few or varied photos resemble each other hardly more than the base model's images do. The likeness
@@ -133,6 +135,15 @@ class Measurer:
 
     def _closest(self, pictures: Sequence[Features]) -> torch.Tensor:
         return torch.stack([self._photos.matches(each).mean(0).amax() for each in pictures])
+
+
+def pooled(features: Features) -> torch.Tensor:
+    """Return one unit vector for what stands out in a picture: what it is, and its colours."""
+    colours, last = (
+        normalize(_patch_weights(level[None], is_style=False)[0] @ level, dim=0)
+        for level in (features[0], features[-1])
+    )
+    return torch.cat([colours * _COLOUR_SHARE**0.5, last * (1 - _COLOUR_SHARE) ** 0.5])
 
 
 def _pixels(picture: Image.Image, side: int, method: Image.Resampling) -> torch.Tensor:

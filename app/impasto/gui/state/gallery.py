@@ -14,13 +14,14 @@ from impasto.dataset.editing.picture_lists import SplitChoice
 from impasto.dataset.editing.tags import has_tag, tag_counts
 from impasto.dataset.examples.split import Groups, choose_split, ranked_groups
 from impasto.dataset.folders.framings import Framings, resolution_of
-from impasto.dataset.folders.health import Finding, Kind, Severity
+from impasto.dataset.folders.health import Finding, Kind, Severity, outlier_finding
 from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.reading import USUAL_RESOLUTION, DatasetPreview
 from impasto.dataset.folders.scan import LEFT_OUT, Item, MediaFile, Scan, scan_folder
 from impasto.dataset.folders.unused import Reason
 from impasto.dataset.media.formats import counted_media
 from impasto.dataset.media.pictures import Size
+from impasto.gui.state.losses import Losses
 from impasto.gui.state.window_state import Order
 from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.form import FolderForm, SettingsForm
@@ -109,6 +110,7 @@ class Gallery:
     # `tags` and `concerns` date from the scan, and do not follow later edits.
     tags: list[tuple[str, int]] = field(default_factory=list)
     concerns: dict[Kind, Concern] = field(default_factory=dict)
+    losses: Losses = field(default_factory=Losses)
     groups: Groups = field(default_factory=list)
     validation_pictures: int | None = None
     # The digests that a new run would hold out, or why it would be refused.
@@ -139,6 +141,8 @@ class Gallery:
             entry = self.entries[index]
             if entry.size is None:
                 return True, 0
+            if order == "loss":
+                return False, -(self.losses.of(entry) or 0)
             (width, height), framing = entry.size, self.framings.of(entry)
             cut = framing.share_cut_off if framing and not entry.problem else 0
             measures = {"resolution": width * height, "shape": width / height, "crop": -cut}
@@ -169,6 +173,23 @@ class Gallery:
         """Replace the entries that have the same keys as `changed`."""
         by_key = {entry.key: entry for entry in changed}
         self.entries = [by_key.get(entry.key, entry) for entry in self.entries]
+
+    def set_outliers(self, finding: Finding) -> None:
+        """Add the finding of the likeness model, which comes later than the others."""
+        self.concerns.pop(finding.kind, None)
+        ranks = {file: rank for rank, file in enumerate(finding.files)}
+        names = tuple({file.name for file in ranks})
+        # Names are compared first, since a path for each of 30,000 entries would be slow.
+        found = {
+            index: ranks[entry.location]
+            for index, entry in enumerate(self.entries)
+            if entry.name.endswith(names) and not entry.problem and entry.location in ranks
+        }
+        if pictures := sorted(found, key=found.__getitem__):
+            problem = outlier_finding([self.entries[index] for index in pictures]).problem
+            concern = Concern(finding.severity, problem, finding.advice, (), pictures, {})
+            problems = {k: each for k, each in self.concerns.items() if each.severity == "problem"}
+            self.concerns = problems | {finding.kind: concern} | self.concerns
 
     def is_held_out(self, entry: Entry) -> bool:
         return entry.digest in self.held_out and entry.can_be_held_out

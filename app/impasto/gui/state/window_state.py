@@ -13,7 +13,7 @@ from impasto_system.errors import ImpastoError, Refused
 from impasto_system.home import data_folder
 from impasto_system.store import DamagedStore, Store
 
-Order = Literal["name", "resolution", "shape", "crop", "caption"]
+Order = Literal["name", "resolution", "shape", "crop", "caption", "loss"]
 # A width in pixels at a scale of 100 %, about two rows in the view, or every step in it.
 SampleSize = Annotated[int, Field(ge=32, le=2048)] | Literal["large", "all"]
 
@@ -30,6 +30,7 @@ class WindowState(BaseModel):
     places: dict[str, FilePath] = {}
     thumbnail_size: int = Field(128, ge=64, le=512)
     picture_order: Order = "name"
+    lists_captions: bool = False
     sample_size: SampleSize = "large"
 
     def note_place(self, title: str, folder: Path) -> None:

@@ -19,8 +19,8 @@ class PictureGrid(ScrollingCanvas):
     def __init__(self, parent: tk.Misc, selected: Callable[[], None]) -> None:
         super().__init__(parent)
         self._tiles, self._selected = Tiles(self), selected
-        self.gallery, self._while_empty = Gallery(), ""
-        self._shown: list[int] = []  # Indices into the gallery.
+        self.gallery, self.while_empty = Gallery(), ""
+        self.shown: list[int] = []  # Indices into the gallery.
         self._copies: Mapping[int, int] = {}
         self._selection = Selection()
         self.canvas.configure(takefocus=True)
@@ -31,11 +31,19 @@ class PictureGrid(ScrollingCanvas):
     @property
     def current(self) -> Entry | None:
         position = self._selection.current
-        return None if position is None else self.gallery.entries[self._shown[position]]
+        return None if position is None else self.gallery.entries[self.shown[position]]
+
+    @property
+    def position(self) -> int | None:
+        """The current picture's place in `shown`."""
+        return self._selection.current
+
+    def is_chosen(self, position: int) -> bool:
+        return position in self._selection.chosen
 
     @property
     def chosen(self) -> list[Entry]:
-        return [self.gallery.entries[self._shown[at]] for at in sorted(self._selection.chosen)]
+        return [self.gallery.entries[self.shown[at]] for at in sorted(self._selection.chosen)]
 
     def show(
         self, gallery: Gallery, shown: list[int], while_empty: str, copies: Mapping[int, int]
@@ -43,7 +51,7 @@ class PictureGrid(ScrollingCanvas):
         """Show these pictures, keeping the current one. A rescan keeps the whole selection."""
         current, were_chosen = self.current, {entry.key for entry in self.chosen}
         is_read_again = gallery is not self.gallery
-        self.gallery, self._shown, self._while_empty = gallery, shown, while_empty
+        self.gallery, self.shown, self.while_empty = gallery, shown, while_empty
         self._copies, self._selection = copies, Selection()
         positions = {gallery.entries[index].key: at for at, index in enumerate(shown)}
         position = positions.get(current.key) if current else None
@@ -56,9 +64,17 @@ class PictureGrid(ScrollingCanvas):
 
     def move_by(self, distance: int, extend: bool = False) -> None:
         if self._selection.current is not None:
-            position = max(0, min(self._selection.current + distance, len(self._shown) - 1))
+            position = max(0, min(self._selection.current + distance, len(self.shown) - 1))
             self._move_to(position, extend)
             self._changed()
+
+    def select(self, position: int, extend: bool = False, toggle: bool = False) -> None:
+        self._move_to(position, extend, toggle)
+        self._changed()
+
+    def tile(self, entry: Entry, side: int) -> Tile:
+        shape, is_dimmed = self.gallery.trained_shape(entry), bool(entry.problem)
+        return Tile(entry.file, entry.digest, (side, side), shape, is_dimmed, entry.part)
 
     def _move_to(self, position: int, extend: bool = False, toggle: bool = False) -> None:
         self._selection.move_to(position, extend=extend, toggle=toggle)
@@ -71,16 +87,16 @@ class PictureGrid(ScrollingCanvas):
 
     def draw(self) -> None:
         columns, width, height = self._cells()
-        self.set_extent(self.width, math.ceil(len(self._shown) / columns) * height)
+        self.set_extent(self.width, math.ceil(len(self.shown) / columns) * height)
         first, last = self.top // height, (self.top + self.height) // height
-        for position in range(first * columns, min(len(self._shown), (last + 1) * columns)):
+        for position in range(first * columns, min(len(self.shown), (last + 1) * columns)):
             row, column = divmod(position, columns)
             is_chosen = position in self._selection.chosen
             x, y = column * width, row * height - self.top
-            self._draw_one(self._shown[position], x, y, width, is_chosen)
-        if not self._shown:
+            self._draw_one(self.shown[position], x, y, width, is_chosen)
+        if not self.shown:
             style: dict[str, Any] = {"anchor": "center", "justify": "center", "width": self.width}
-            self.write(self.width / 2, self.height / 3, self._while_empty, "body", **style)
+            self.write(self.width / 2, self.height / 3, self.while_empty, "body", **style)
         self._tiles.load_missing()
 
     def _cells(self) -> tuple[int, int, int]:
@@ -93,10 +109,7 @@ class PictureGrid(ScrollingCanvas):
         entry, colours, inset = self.gallery.entries[index], look.colours, look.px(5)
         side = cell - 2 * inset
         if entry.size:
-            shape = self.gallery.trained_shape(entry)
-            is_dimmed = bool(entry.problem)
-            tile = Tile(entry.file, entry.digest, (side, side), shape, is_dimmed, entry.part)
-            self.paste(x + inset, y + inset, self._tiles.get(tile))
+            self.paste(x + inset, y + inset, self._tiles.get(self.tile(entry, side)))
         else:
             self.paste(x + inset, y + inset, look.plate((side, side), colours.bad_soft, self.paper))
             cross = look.icon("close", colours.bad, 28)
@@ -110,7 +123,8 @@ class PictureGrid(ScrollingCanvas):
         if side >= look.px(112) or not (entry.left_out or copy):
             self.badge(left, top, self._side_of_split(entry))
         self.badge(right, top, "Left out" if entry.left_out else copy, ends_at_x=True)
-        self.badge(left, bottom, _kind(entry))
+        loss = self.gallery.losses.label(entry) if window_state().picture_order == "loss" else ""
+        self.badge(left, bottom, loss or _kind(entry))
         self.badge(right, bottom, mask, ends_at_x=True)
         label, ink = self._label(index, is_chosen)
         self.write(x + inset, y + cell + 1, label, room=side, fill=ink)
@@ -145,11 +159,11 @@ class PictureGrid(ScrollingCanvas):
     def position_at(self, event: tk.Event) -> int | None:
         columns, width, height = self._cells()
         position = (event.y + self.top) // height * columns + event.x // width
-        return position if event.x // width < columns and position < len(self._shown) else None
+        return position if event.x // width < columns and position < len(self.shown) else None
 
-    def select_for_menu(self, event: tk.Event) -> bool:
+    def select_for_menu(self, position: int | None) -> bool:
         """Make the picture under a right click the current one, and return whether there is one."""
-        if (position := self.position_at(event)) is None:
+        if position is None:
             return False
         self.canvas.focus_set()
         if position in self._selection.chosen:
@@ -162,18 +176,17 @@ class PictureGrid(ScrollingCanvas):
     def on_click(self, event: tk.Event) -> None:
         if (position := self.position_at(event)) is not None:
             keys = int(event.state)
-            self._move_to(position, bool(keys & SHIFT), bool(keys & CONTROL))
-            self._changed()
+            self.select(position, bool(keys & SHIFT), bool(keys & CONTROL))
 
     def _press(self, key: str, event: tk.Event) -> None:
         columns, _, height = self._cells()
-        page, everything = columns * max(1, self.height // height), len(self._shown)
+        page, everything = columns * max(1, self.height // height), len(self.shown)
         forward = {"Right": 1, "Down": columns, "Next": page, "End": everything}
         back = {"Left": -1, "Up": -columns, "Prior": -page, "Home": -everything}
         self.move_by((forward | back)[key], extend=bool(int(event.state) & SHIFT))
 
     def _select_all(self, _: object) -> None:
-        self._selection.chosen = set(range(len(self._shown)))
+        self._selection.chosen = set(range(len(self.shown)))
         self._changed()
 
 

@@ -90,7 +90,8 @@ class Inspector(Card):
         framing = gallery.framings.of(usable) if usable else None
         self.preview.show(entry, framing)
         self._title.set(entry.name if entry else "No picture is selected")
-        self._facts.set(facts_of(entry, framing) if entry else "")
+        facts = (facts_of(entry, framing), gallery.losses.sentence(entry)) if entry else ()
+        self._facts.set("\n".join(filter(None, facts)))
         self._problem.set(_why_skipped(entry) if entry else None)
         self._paint.set(enabled=usable is not None)
         self.editor.show(gallery, entry)

@@ -8,9 +8,11 @@ from impasto.dataset.media.formats import counted_media, media_plural
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob, Timer
 from impasto.gui.pages.data.activity import Activity
+from impasto.gui.pages.data.caption_list import CaptionList
 from impasto.gui.pages.data.grid import Histogram, PictureGrid
 from impasto.gui.pages.data.inspector import Inspector
 from impasto.gui.pages.data.large_view import LargeView
+from impasto.gui.pages.data.loss_reader import LossReader
 from impasto.gui.pages.data.news import DataNews
 from impasto.gui.pages.data.panels import Panels
 from impasto.gui.pages.data.tools import Tools
@@ -28,7 +30,6 @@ from impasto.gui.widgets.layout import (
     Slot,
     at_left,
     fill,
-    has_focus,
     in_grid,
     on_key,
     show_if,
@@ -69,6 +70,7 @@ _ORDERS: dict[Order, str] = {
     "crop": "Most cropped first",
     "shape": "From tall to wide",
     "caption": "Shortest caption first",
+    "loss": "Highest loss first",
 }
 _ONLY_IF_ANY: tuple[Filter, ...] = ("left_out", "held_out")
 
@@ -108,7 +110,7 @@ class PictureBrowser(Box):
         self._request: Request | None = None
         self._folders: list[str] = []
         self._large: LargeView | None = None
-        self._news = DataNews(shell)
+        self._news, self._losses = DataNews(shell), LossReader(self, self._show_losses)
         self.share_width(5, 3)
         self.rowconfigure(2, weight=1)
         self._build_filters(in_grid(Box(self), 0, padx=(0, look.l), pady=(0, look.m)))
@@ -119,10 +121,12 @@ class PictureBrowser(Box):
         self._histogram = stack(Histogram(buckets.body), look.xs)
         activity = in_grid(Activity(self, buckets), 3, padx=(0, look.l), pady=(look.m, 0))
         self._tools = tools = Tools(shell, self, grid, activity)
-        panels = Panels(self, banner, tools, self._apply_filter, self._catch_up)
+        panels = Panels(self, shell, banner, tools, self._apply_filter, self._catch_up)
         self._panels = in_grid(panels, 0, 1, rowspan=4)
         self._inspector = fill(Inspector(panels.picture, shell, tools, self._saved))
         self._editor = self._inspector.editor
+        self._list = in_grid(CaptionList(self, grid, self._editor), 2, padx=(0, look.xs))
+        self._show_as(window_state().lists_captions)
         at_left(
             Button(header.actions, "Undo", tools.undo, "quiet", "undo", _ABOUT_UNDO), after=look.s
         )
@@ -132,23 +136,23 @@ class PictureBrowser(Box):
         at_left(
             Button(header.actions, "Next: Train", partial(shell.show, "train"), "primary", "train")
         )
-        text = self._editor.lines.text
         on_key(grid.canvas, "<Return>", self._edit_caption)
         on_key(grid.canvas, "<space>", self._enlarge)
         grid.canvas.bind("<Double-Button-1>", self._double_clicked)
-        on_right_click(
-            grid.canvas, lambda at: self._picture_menu() if grid.select_for_menu(at) else ()
-        )
+        for view in (grid, self._list):
+            on_right_click(view.canvas, partial(self._menu_at, view))
         on_key(self._inspector.preview.canvas, "<Double-Button-1>", self._enlarge)
         on_right_click(self._inspector.preview.canvas, lambda _: self._picture_menu())
         on_key(grid.canvas, "<Delete>", tools.leave_out_or_bring_back)
-        on_key(text, "<Escape>", grid.canvas.focus_set)
-        on_key(text, "<Return>", self._save_and_go_on)
-        on_key(text, "<Shift-Return>", lambda: None)
+        on_key(self._editor.lines.text, "<Escape>", self._focus_pictures)
+        for text in (self._editor.lines.text, self._list.lines.text):
+            on_key(text, "<Return>", self._save_and_go_on)
+            on_key(text, "<Shift-Return>", lambda: None)
 
     def follow_form(self) -> None:
         """Rescan the folders if a setting that affects the gallery has changed."""
         folders = [folder.path for folder in self._shell.form.folders]
+        self._losses.look_for(folders)
         if folders != self._folders:
             self._folders = folders
             self._tools.forget_outcome()
@@ -174,7 +178,7 @@ class PictureBrowser(Box):
 
     def note(self, changed: list[Entry]) -> None:
         """Show these changed entries at once, without waiting for a rescan."""
-        self._editor.lines.flush()
+        self._editor.flush()
         self._gallery.note(changed)
         self._count()
         self._show_current()
@@ -226,17 +230,48 @@ class PictureBrowser(Box):
             state.picture_order = order
             self._apply_filter()
             self._grid.scroll_to(0)
+            # The worst pictures are what is asked for, wherever the current one went.
+            if order == "loss" and self._grid.shown:
+                self._grid.select(0)
+            self.after_idle(self._focus_pictures)
 
-        state, resize = window_state(), self._grid.resize_cells
+        def resize(size: int) -> None:
+            self._show_as(False)
+            self._grid.resize_cells(size)
+
+        state = window_state()
+        checked = None if state.lists_captions else state.thumbnail_size
+        listing = Item("List with captions", partial(self._show_as, True), is_checked=not checked)
         sizes = (
-            Item(title, partial(resize, size), is_checked=size == state.thumbnail_size)
+            Item(title, partial(resize, size), is_checked=size == checked)
             for size, title in _SIZES.items()
         )
         orders = (
             Item(title, partial(sort, order), is_checked=order == state.picture_order)
             for order, title in _ORDERS.items()
+            if order != "loss" or self._losses.losses.run
         )
-        return [*sizes, None, *orders]
+        return [*sizes, listing, None, *orders]
+
+    def _show_as(self, lists_captions: bool) -> None:
+        window_state().lists_captions = lists_captions
+        show_if(self._grid, not lists_captions)
+        show_if(self._list, lists_captions)
+        if self.winfo_viewable():
+            self.after_idle(self._focus_pictures)
+
+    def _focus_pictures(self) -> None:
+        (self._list.lines.text if window_state().lists_captions else self._grid.canvas).focus_set()
+
+    def _show_losses(self) -> None:
+        self._gallery.losses = self._losses.losses
+        if window_state().picture_order == "loss":
+            self._apply_filter(may_move=not self._editor.is_in_use)
+        else:
+            self._show_current()
+
+    def _menu_at(self, view: PictureGrid | CaptionList, event: tk.Event) -> MenuItems:
+        return self._picture_menu() if self._grid.select_for_menu(view.position_at(event)) else ()
 
     def _picture_menu(self) -> MenuItems:
         if (entry := self._grid.current) is None:
@@ -273,7 +308,7 @@ class PictureBrowser(Box):
         self._grid.show(self._gallery, [], "Reading your pictures…", {})
 
     def _show_gallery(self, gallery: Gallery, buckets_title: str) -> None:
-        self._gallery = gallery
+        self._gallery, gallery.losses = gallery, self._losses.losses
         self._panels.show(gallery)
         self._histogram.show(gallery.buckets)
         self._buckets_title.set(buckets_title)
@@ -287,14 +322,14 @@ class PictureBrowser(Box):
             gallery, f"Buckets at {resolutions} px: how many {media} train at each size"
         )
         self._count()
-        self._apply_filter(may_move=not has_focus(self._editor))
+        self._apply_filter(may_move=not self._editor.is_in_use)
         if gallery.notices and gallery.entries:
             notices = " ".join(map(words.message, gallery.notices))
             self._news.tell("Not everything could be read.", with_labels(notices), "bad")
         else:
             self._news.withdraw()
         if self.winfo_viewable() and str(self.tk.call("focus")) in (str(self.master), "."):
-            self._grid.canvas.focus_set()
+            self._focus_pictures()
 
     def _count(self) -> None:
         for kind, (title, _) in _FILTERS.items():
@@ -307,6 +342,7 @@ class PictureBrowser(Box):
         is_unclear = names.lower() in ("clips", "pictures")
         self._line.set(f"{usable} in the folder {names}" if is_unclear else f"{usable} in {names}")
         self._grid.redraw()
+        self._list.redraw()
 
     def _apply_filter(self, may_move: bool = True) -> None:
         gallery, kind, search = self._gallery, self._filter.chosen, self._search.get().strip()
@@ -330,7 +366,7 @@ class PictureBrowser(Box):
         self._grid.show(gallery, shown, while_empty, self._panels.copies)
 
     def _selected(self) -> None:
-        self._editor.lines.flush()
+        self._editor.flush()
         entry, before = self._grid.current, self._editor.entry
         if not (entry and before and entry.key == before.key):
             self._editor.save_all()
@@ -338,6 +374,7 @@ class PictureBrowser(Box):
 
     def _show_current(self) -> None:
         self._inspector.show(self._gallery, self._grid.current)
+        self._list.follow_grid()
         if self._large and self._large.winfo_exists():
             self._large.follow_grid()
 

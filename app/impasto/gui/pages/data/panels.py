@@ -7,11 +7,14 @@ from functools import partial
 from impasto.dataset.folders.health import Kind
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob
+from impasto.gui.pages.data.completion import TagList
+from impasto.gui.pages.data.outlier_check import OutlierCheck
 from impasto.gui.pages.data.tools import Tools
+from impasto.gui.shell import Shell
 from impasto.gui.state.gallery import Concern, Gallery
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Buttons, Command, Field, Tabs
-from impasto.gui.widgets.drawing import RowList, ScrollingCanvas
+from impasto.gui.widgets.drawing import ScrollingCanvas
 from impasto.gui.widgets.layout import Box, Slot, at_right, fill, show_if, stack, stretch
 from impasto.gui.widgets.text import Card, Text, hint
 from impasto_system.text import counted
@@ -20,14 +23,6 @@ _TITLES = {"picture": "Picture", "tags": "Tags", "health": "Health"}
 _NO_TAGS = "No tags. Tags are the comma-separated parts of captions."
 _ALL_WELL = "No duplicates, no blur, and no problems with sizes or captions."
 _ABOUT_HEALTH = "Click a finding to see its pictures. None is left out unless you say so."
-
-
-class TagList(RowList[tuple[str, int]]):
-    def draw_row(self, row: tuple[str, int], middle: int) -> None:
-        tag, count = row
-        ink = look.colours.accent_text if row == self.current else look.colours.text
-        self.write(look.s, middle, tag, "body", self.width - look.px(72), anchor="w", fill=ink)
-        self.write(self.width - look.s, middle, f"{count:,}", anchor="e")
 
 
 class ConcernList(ScrollingCanvas):
@@ -80,7 +75,13 @@ class Panels(Box):
     """Holds the Picture, Tags and Health tabs, and shows their active filter in `banner`."""
 
     def __init__(
-        self, parent: tk.Misc, banner: Slot, tools: Tools, narrowed: Command, looked_at: Command
+        self,
+        parent: tk.Misc,
+        shell: Shell,
+        banner: Slot,
+        tools: Tools,
+        narrowed: Command,
+        looked_at: Command,
     ) -> None:
         super().__init__(parent)
         self.pack_propagate(False)
@@ -100,12 +101,24 @@ class Panels(Box):
         self._tag_list = fill(TagList(tags.body, lambda row: self._pick(row[0], None)))
         advice = hint(health.body, _ABOUT_HEALTH)
         advice.pack(side="bottom", fill="x", padx=look.s, pady=(look.s, 0))
+        self._outliers = OutlierCheck(health.body, shell, self._found_outliers)
+        self._outliers.pack(side="bottom", fill="x", padx=look.s, pady=(look.s, 0))
         self._concern_list = fill(ConcernList(health.body, partial(self._pick, None)))
         for drawing in (self._tag_list, self._concern_list):
             drawing.canvas.configure(cursor="hand2")
         self._switch("picture")
 
     def show(self, gallery: Gallery) -> None:
+        self._outliers.follow(gallery)
+        self._show(gallery)
+
+    def _found_outliers(self) -> None:
+        was_narrowed = self._kind == "outlier"
+        self._show(self._gallery)
+        if was_narrowed:
+            self._narrowed()
+
+    def _show(self, gallery: Gallery) -> None:
         before, self._gallery = self._gallery.entries, gallery
         were_shown = {before[index].key for index in self.pictures or ()}
         count = f"  {len(gallery.concerns)}" if gallery.entries else ""
