@@ -13,7 +13,7 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -298,7 +298,7 @@ def main() -> None:
         preferences.draft.set("model.source", str(model.path))
         preferences.draft.values |= {"device.backend": "cpu", "sample.every": "0"}
         # The pictures come first, so that their scan finds nothing cached.
-        freezes = {
+        freezes: dict[str, Callable[[Driver], None]] = {
             "pictures": measure_pictures,
             "pages": measure_pages,
             "runs": measure_runs,

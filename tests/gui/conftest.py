@@ -34,7 +34,8 @@ def open_window(_screen, home):
         yield open_one
     for run in history.known_runs():
         if run.is_alive() and (started := read_state(run).started):
-            psutil.Process(started.pid).kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(started.pid).kill()
     log = home / "window.log"
     assert not log.exists(), log.read_text()
 

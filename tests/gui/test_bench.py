@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from impasto.machine.moving import move_folder
 from impasto.models.tensors import read_header
 from impasto.runs.checkpoints import kept_steps
 from impasto.runs.processes import queue
+from impasto_system.errors import Refused
+from impasto_system.progress import SILENT
 from tests.support.toyland_run import copy_of, scene_at
 from tests.support.window.driver import PICTURE
 from tests.support.window_steps import PATIENCE
@@ -94,6 +97,8 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
     window.press("Escape")
 
     window.see("Unload the model")
+    with pytest.raises(Refused, match="The test bench is using the cache folder"):
+        move_folder("cache", tmp_path, SILENT)
     with queue.borrow_device("cpu", lambda _: window.see("Generate")):
         window.until(lambda: not window.shown("Unload the model"), "a free card")
         type_below(window, "Strengths", "0.5")

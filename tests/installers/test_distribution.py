@@ -61,7 +61,9 @@ def built(checkout):
 
 
 def sources(checkout):
-    return {"/".join(parts[1:]) for parts in files_in(checkout, "*/impasto*/**/*")}
+    manual = [("README.md",), *files_in(checkout, "docs/**/*")]
+    code = {"/".join(parts[1:]) for parts in files_in(checkout, "*/impasto*/**/*")}
+    return code | {"/".join(("impasto_manual", *parts)) for parts in manual}
 
 
 def test_wheel_has_every_source_and_resource_and_the_sdist_no_junk(checkout, built):
@@ -80,6 +82,9 @@ def test_git_url_installs_the_same_files(checkout, tmp_path):
     assert names == sources(checkout)
     assert run(programs / "impasto", "--version", cwd=tmp_path).startswith("Impasto ")
     assert any(programs.glob("impasto-window*"))
+    help_ = "from impasto.gui.manual import *; write_manual(Path('manual'))"
+    run(programs / "python", "-I", "-c", help_, cwd=tmp_path)
+    assert (tmp_path / "manual/docs/first-lora.html").is_file()
 
 
 def test_demo_runs_from_the_installed_wheel(built, tmp_path, tiny_model):

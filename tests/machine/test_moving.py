@@ -8,6 +8,7 @@ import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.machine import moving
+from impasto.machine.folder_users import using_folders
 from impasto.machine.moving import move_folder, whereabouts
 from impasto.models.hub import download, storage
 from impasto.runs.starting.relinking import missing_paths
@@ -120,6 +121,7 @@ def test_refusals_leave_all_in_place(run, drive, tmp_path, monkeypatch):
         assert (storage.models_folder(), missing_paths(run)) == (tmp_path / "hub", [])
 
     refused("The run run is using the models folder", drive, run.engine_lock())
+    refused("captions or masks is using the models folder", drive, using_folders("captioning"))
     refused("already", None)
     refused("is inside", tmp_path / "hub")
     refused("There is no folder", tmp_path / "typo")

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_FOLDERS = ("app", "backends", "installers", "resources")
+_FOLDERS = ("app", "backends", "docs", "installers", "resources")
 _FILES = ("LICENSE", "README.md", "pyproject.toml", "start.bat", "start.sh")
 
 

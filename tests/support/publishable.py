@@ -1,5 +1,8 @@
 """A finished run whose every name is private, written without an engine."""
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
@@ -15,7 +18,9 @@ from tests.support.recorded_runs import describe, lora
 PROMPTS = {"a secret garden": 10, "ohwx in her secret kitchen": 100, "ohwx on the moon": 200}
 
 
-def publishable_run(folder, family="sd15", experts=(), **layer):
+def publishable_run(
+    folder: Path, family: str = "sd15", experts: tuple[str, ...] = (), **layer: Any
+) -> RunFolder:
     """Checkpoints and samples at steps 2 and 4, and `secret album/photo.png` beside the run."""
     album, run = folder / "secret album", RunFolder.at(folder / "secret-run")
     album.mkdir()
@@ -35,7 +40,7 @@ def publishable_run(folder, family="sd15", experts=(), **layer):
         events.TrainingBegan(step=0, total=4, plan={}),
     ]
     for step in (2, 4):
-        weights = {}
+        weights: dict[str, Any] = {}
         for owner in [f"{expert}/" for expert in experts] or [""]:
             weights |= lora(step, f"{owner}a.b")
         write_checkpoint(run, describe(family, step=step, experts=experts), weights, {})
@@ -54,6 +59,6 @@ def publishable_run(folder, family="sd15", experts=(), **layer):
     return run
 
 
-def grey_of(path):
+def grey_of(path: Path) -> int:
     with Image.open(path) as picture:
-        return picture.getpixel((0, 0))[0]
+        return int(np.asarray(picture)[0, 0, 0])

@@ -1,5 +1,8 @@
 """Runs and checkpoints that are written without an engine."""
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 
 from impasto.planning.resolve import resolve
@@ -9,7 +12,15 @@ from impasto.runs.folder import RunFolder
 from impasto.settings.config_file import write_config
 
 
-def record_run(folder, layer, steps, *, device="CPU", family="ddpm", outcome="finished"):
+def record_run(
+    folder: Path,
+    layer: dict[str, Any],
+    steps: int,
+    *,
+    device: str = "CPU",
+    family: str = "ddpm",
+    outcome: Any = "finished",
+) -> RunFolder:
     """Half a second a step, and a peak of 3 GiB."""
     run = RunFolder.at(folder)
     write_config(run.config, resolve(layer).settings)
@@ -30,7 +41,7 @@ def record_run(folder, layer, steps, *, device="CPU", family="ddpm", outcome="fi
     return run
 
 
-def describe(family, **changes):
+def describe(family: str, **changes: Any) -> CheckpointMetadata:
     about = CheckpointMetadata(
         step=3,
         family=family,
@@ -45,5 +56,5 @@ def describe(family, **changes):
     return about.model_copy(update=changes)
 
 
-def lora(value, layer="a.b"):
+def lora(value: float, layer: str = "a.b") -> dict[str, Any]:
     return {f"{layer}.down": np.ones((2, 3), "f4"), f"{layer}.up": np.full((4, 2), value, "f4")}

@@ -10,6 +10,7 @@ from typing import IO, Literal
 
 from impasto.captioning.request import Request
 from impasto.captioning.routing import CPU
+from impasto.machine.folder_users import using_folders
 from impasto.runs.processes import queue
 from impasto_installers.engines import Engine, NotSetUp, OutOfDate, choose_engine
 from impasto_installers.project import running_project
@@ -102,7 +103,8 @@ class Job:
     def _supervise(self) -> None:
         recorder = self._recorder
         try:
-            self._run(*_choose(self.request))
+            with using_folders("captioning"):
+                self._run(*_choose(self.request))
         except Cancelled:
             recorder.status = replace(recorder.status, outcome="cancelled")
         except Exception as error:  # Whoever polls must hear of the end, whatever it is.

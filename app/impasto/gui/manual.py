@@ -29,7 +29,9 @@ def open_manual() -> None:
 
 def write_manual(folder: Path) -> Path:
     """Write the manual as web pages, and return the first."""
-    source = bundle_folder() or Path(__file__).parents[3]
+    packages = Path(__file__).parents[2]
+    installed, checkout = packages / "impasto_manual", packages.parent
+    source = bundle_folder() or (installed if installed.is_dir() else checkout)
     if not (source / "docs" / "first-lora.md").is_file():
         advice = "It is in the docs folder of Impasto's source."
         raise ImpastoError("This installation of Impasto has no manual.", advice)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from impasto.machine.folder_users import require_no_user
 from impasto.runs import history
 from impasto_installers.environments import lock_file
 from impasto_system.errors import ImpastoError, Refused
@@ -64,6 +65,7 @@ def cache_bytes() -> int:
 def clear_cache(parts: Iterable[str] = PARTS) -> None:
     if any(run.is_alive() for run in history.known_runs()):
         raise Refused("A run is using the cache.", "Clear it when no run is going or waiting.")
+    require_no_user("the cache")
     folder = cache_folder()
     try:
         with no_set_up():

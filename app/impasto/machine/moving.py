@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from impasto.machine import cache
+from impasto.machine.folder_users import require_no_user
 from impasto.models.hub import storage
 from impasto.runs import history
 from impasto.runs.processes import queue
@@ -177,6 +178,7 @@ def _require_unused(what: Movable) -> None:
         cause = f"The run {users[0].path.name} is using the {what} folder."
         pause = action("pause it", "pause", users[0].path)
         raise Refused(cause, "Move it when no run is going or waiting.", pause)
+    require_no_user(f"the {what} folder")
 
 
 @contextlib.contextmanager

@@ -116,7 +116,7 @@ class Driver:
 
     def drop(self, *paths: Path) -> None:
         """Drag files from another program's window into the middle of this one."""
-        command = [sys.executable, WINDOW_SCRIPTS / "drag_source.py"]
+        command = [sys.executable, str(WINDOW_SCRIPTS / "drag_source.py")]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=self._environment, **pipes) as source:
             assert source.stdout is not None

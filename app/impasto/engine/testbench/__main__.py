@@ -13,6 +13,7 @@ from wakepy import keep
 
 from impasto.engine import process
 from impasto.engine.imports import import_libraries
+from impasto.machine.folder_users import using_folders
 from impasto.runs.processes import queue
 from impasto.runs.testbench.client import log_file
 from impasto.runs.testbench.grid import Column
@@ -54,6 +55,7 @@ class _Server:
 
         activate(backend, gpu)
         self._held.enter_context(queue.borrow_device(device, while_waiting))
+        self._held.enter_context(using_folders("bench"))
         import_libraries(caller)
         from impasto.engine.testbench.session import Session
 

@@ -90,7 +90,7 @@ class _Menu(tk.Frame):
         super().__init__(window, width=1, height=1)
         self._panels: list[_Panel] = []
         self._focus_before = str(self.tk.call("focus", "-lastfor", window))
-        self._grab_before, self._place = self.grab_current(), window.winfo_geometry()
+        self._grab_before, self._place = self._grabber(), window.winfo_geometry()
         # The window's own keys, such as a dialog's Escape, must not act meanwhile.
         self.bindtags((str(self),))
         self.bind("<Key>", self.press)
@@ -107,8 +107,12 @@ class _Menu(tk.Frame):
         self._panels.append(_Panel(self, items, across, down))
         return self._panels[-1]
 
+    def _grabber(self) -> tk.Misc | None:
+        grabber: tk.Misc | None = self.grab_current()  # type: ignore[no-untyped-call]
+        return grabber
+
     def close(self) -> None:
-        had_focus, had_grab = has_focus(self), self.grab_current() is self
+        had_focus, had_grab = has_focus(self), self._grabber() is self
         # The focus moves first, or Windows would hand it to another program.
         if had_focus and self.tk.call("winfo", "exists", self._focus_before):
             self.tk.call("focus", "-force", self._focus_before)

@@ -110,7 +110,8 @@ class Storage(Card):
             self._start(what, chosen)
 
     def _start(self, what: Movable, chosen: Path | None) -> None:
-        row, notices = self._movable[what], []
+        row = self._movable[what]
+        notices: list[str] = []
 
         def show_progress(stage: str, done: int, total: int | None) -> None:
             detail = words.progress(stage, done, total)
