@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from impasto.dataset.media.pictures import Size
-from impasto.gui.state.gallery import Entry, Gallery, Selection
+from impasto.gui.state.gallery import Entry, Gallery, Key, Selection
 from impasto.gui.state.window_state import window_state
 from impasto.gui.style import look
 from impasto.gui.widgets.drawing import Drawing, ScrollingCanvas
@@ -71,6 +71,10 @@ class PictureGrid(ScrollingCanvas):
     def select(self, position: int, extend: bool = False, toggle: bool = False) -> None:
         self._move_to(position, extend, toggle)
         self._changed()
+
+    def go_to(self, key: Key) -> None:
+        if (index := self.gallery.index_of(key)) in self.shown:
+            self.select(self.shown.index(index))
 
     def tile(self, entry: Entry, side: int) -> Tile:
         shape, is_dimmed = self.gallery.trained_shape(entry), bool(entry.problem)

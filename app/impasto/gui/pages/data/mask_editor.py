@@ -1,157 +1,175 @@
-"""The editor for painting a picture's loss mask."""
+"""The editor for painting loss masks, one picture after another."""
 
 import tkinter as tk
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
 
-from PIL import Image, ImageTk
+from PIL import Image
 
-from impasto.dataset.editing.painting import Painting, Place, require_place_for_mask, veil
+from impasto.dataset.editing.painting import Painting, require_place_for_mask
+from impasto.dataset.media import headers
 from impasto.dataset.media.pictures import Size, read_picture
-from impasto.gui.jobs import SingleJob
+from impasto.gui import words
+from impasto.gui.pages.data.easel import ZOOM_STEP, Easel, Layers, Tool
 from impasto.gui.state.gallery import Entry
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Tabs
+from impasto.gui.widgets.controls import Button, Command, Tabs
 from impasto.gui.widgets.dialogs import Dialog, confirm
-from impasto.gui.widgets.drawing import Drawing
 from impasto.gui.widgets.layout import Box, at_left, at_right, on_key, stack
-from impasto.gui.widgets.pictures import resized
 from impasto.gui.widgets.text import hint
+from impasto_system.errors import ImpastoError
+from impasto_system.progress import Reporter
 
-Tool = Literal["brush", "eraser", "fill"]
-_TOOLS: dict[Tool, str] = {"brush": "Brush", "eraser": "Eraser", "fill": "Fill"}
-_BRUSHES = (4, 8, 12, 20, 32, 48, 72, 110, 160)
-_ADVICE = "Paint what is to be learned. What stays hatched counts little."
-_AWAY = -1000, -1000
-
-
-class Layers(NamedTuple):
-    painting: Painting
-    picture: Image.Image
-    hatched: Image.Image
-
-
-def room_in(window: tk.Misc) -> Size:
-    """Return the size left for the picture after the editor's controls."""
-    width = min(window.winfo_width() - look.px(120), look.px(960))
-    return width, max(look.px(200), window.winfo_height() - look.px(250))
+_PAINT = "Paint what is to be learned; what stays hatched counts little."
+_MOVE = "The wheel zooms, and the right button pans."
+# Each tool's advice. Its key is its first letter.
+_TOOLS: dict[Tool, str] = {
+    "brush": f"{_PAINT} {_MOVE}",
+    "eraser": f"{_PAINT} {_MOVE}",
+    "fill": f"Click inside an outline to fill it, or on paint to clear it. {_MOVE}",
+    "subject": "Click a subject to keep only it, or with Shift to drop it. "
+    "If it touches another, draw a box around it.",
+}
 
 
-def load(entry: Entry, room: Size) -> Layers:
+def can_be_painted(entry: Entry) -> bool:
+    return not entry.problem or entry.has_damaged_mask
+
+
+def load(entry: Entry) -> Layers:
     """Load the picture and its mask. This is too slow to call on the Tk thread."""
     require_place_for_mask(entry.file)
-    picture = resized(read_picture(entry.file, room), room, cover=False)
-    painting = Painting.of(entry.file, entry.source_size or picture.size, entry.mask)
-    return Layers(painting, picture, veil(picture))
-
-
-class Easel(Drawing):
-    def __init__(self, parent: tk.Misc, layers: Layers) -> None:
-        self.painting, self._picture, self._hatched = layers
-        super().__init__(parent, self._picture.height)
-        self.tool: Tool = "brush"
-        self.filling, self._brush, self._pointer = SingleJob(self), _BRUSHES.index(48), _AWAY
-        self._last: Place | None = None
-        self._shown = ImageTk.PhotoImage(self._picture)
-        self.canvas.configure(width=max(self._picture.width, look.px(600)), cursor="crosshair")
-        self.canvas.bind("<B1-Motion>", self._drag)
-        self.canvas.bind("<Motion>", lambda event: self._point_at(event.x, event.y))
-        self.canvas.bind("<Leave>", lambda _: self._point_at(*_AWAY))
-
-    def take(self, tool: Tool) -> None:
-        self.tool = tool
-        self.redraw()
-
-    def resize_brush(self, steps: int) -> None:
-        self._brush = max(0, min(self._brush + steps, len(_BRUSHES) - 1))
-        # After a click on a button the pointer is off the canvas, so the brush shows centred.
-        is_away = self._pointer == _AWAY
-        self._point_at(*((self.width // 2, self.height // 2) if is_away else self._pointer))
-
-    def undo(self) -> None:
-        if not self.filling.is_running:
-            self._last = None
-            self.painting.undo()
-            self.redraw()
-
-    def invert(self) -> None:
-        if not self.filling.is_running:
-            self.painting.invert()
-            self.redraw()
-
-    def on_wheel(self, pixels: int, across: bool) -> None:
-        self.resize_brush(-1 if pixels > 0 else 1)
-
-    def draw(self) -> None:
-        mask = self.painting.mask.resize(self._picture.size, Image.Resampling.NEAREST)
-        self._shown.paste(Image.composite(self._picture, self._hatched, mask))
-        self.paste(self._left, 0, self._shown)
-        self._point_at(*self._pointer)
-
-    @property
-    def _left(self) -> int:
-        return (self.width - self._picture.width) // 2
-
-    def _point_at(self, x: int, y: int) -> None:
-        self._pointer = x, y
-        self.canvas.delete("ring")
-        if self.tool == "fill":
-            return
-        radius = look.px(_BRUSHES[self._brush]) / 2
-        for reach, colour in ((radius, "white"), (radius + 1, "black")):
-            box = x - reach, y - reach, x + reach, y + reach
-            self.canvas.create_oval(box, outline=colour, tags="ring")
-
-    def _place(self, event: tk.Event) -> Place:
-        return (event.x - self._left) / self._picture.width, event.y / self._picture.height
-
-    def on_click(self, event: tk.Event) -> None:
-        self._last, place = None, self._place(event)
-        if self.filling.is_running:
-            return
-        if self.tool == "fill":
-            self.filling.run(lambda _: self.painting.fill(place), lambda _: self.redraw())
-        else:
-            self.painting.begin_stroke()
-            self._last = place
-            self._drag(event)
-
-    def _drag(self, event: tk.Event) -> None:
-        self._pointer = event.x, event.y
-        if self._last is not None:
-            start, self._last = self._last, self._place(event)
-            width = look.px(_BRUSHES[self._brush]) / self._picture.width
-            self.painting.line(start, self._last, width, erase=self.tool == "eraser")
-            self.redraw()
+    assert entry.source_size
+    painting = Painting.of(entry.file, entry.source_size, entry.mask)
+    size = painting.mask.size
+    return Layers(painting, read_picture(entry.file, size).resize(size, Image.Resampling.LANCZOS))
 
 
 class MaskEditor(Dialog):
-    def __init__(self, parent: tk.Misc, entry: Entry, layers: Layers) -> None:
-        title = look.shortened(f"Mask of {entry.file.name}", "heading", look.px(420))
-        super().__init__(parent, title, _ADVICE)
-        self._entry, bar = entry, stack(Box(self.body), below=look.m)
-        self._easel = easel = stack(Easel(self.body, layers))
-        tools: Tabs[Tool] = at_left(Tabs(bar, _TOOLS, "brush", easel.take, "plain"))
-        for tool in _TOOLS:
-            on_key(self, f"<{tool[0]}>", partial(tools.choose, tool))
-        at_left(hint(bar, "Size", "body", "whole"), look.l, look.s)
-        for sign, key, steps in (("\N{MINUS SIGN}", "bracketleft", -1), ("+", "bracketright", 1)):
-            at_left(Button(bar, sign, partial(easel.resize_brush, steps)), after=look.xs)
-            on_key(self, f"<{key}>", partial(easel.resize_brush, steps))
-        at_right(Button(bar, "Undo", easel.undo, "quiet"))
-        on_key(self, "<Control-z>", easel.undo)
-        at_right(Button(bar, "Invert", easel.invert, "quiet"))
+    """Edits the masks of `entries`, from the one at `index`. Leaving a picture saves its mask."""
 
-    def edit(self) -> Path | None:
-        """Show the editor, and return the saved mask's file. It stays open if saving fails."""
-        return self.wait({"Save mask": self._save})
+    def __init__(
+        self, parent: tk.Misc, entries: list[Entry], index: int, layers: Layers, model: str | None
+    ) -> None:
+        super().__init__(parent, "Masks")
+        self._entries, self._model, self._room = entries, model, _room_in(parent.winfo_toplevel())
+        # `_wanted` runs ahead of `index`, past any picture that fails to load.
+        self.index = self._wanted = index
+        # The masks that were saved, by their pictures' files.
+        self.saved: dict[Path, Path] = {}
+        # Whether the easel's work is a search or a load, which may be given up.
+        self._is_waiting = False
+        self._status = stack(hint(self.body, "", "body"), below=look.s)
+        bar = stack(Box(self.body), below=look.m)
+        self._easel = easel = stack(Easel(self.body, layers, self._room, self._find))
+        titles = {tool: tool.title() for tool in _TOOLS}
+        tools: Tabs[Tool] = at_left(Tabs(bar, titles, "brush", self._take, "plain"))
+        keys: dict[str, Command] = {tool[0]: partial(tools.choose, tool) for tool in _TOOLS}
+        for title, pair in {
+            "Size": (partial(easel.resize_brush, -1), partial(easel.resize_brush, 1)),
+            "Zoom": (partial(easel.zoom, ZOOM_STEP**-2), partial(easel.zoom, ZOOM_STEP**2)),
+        }.items():
+            at_left(hint(bar, title, "body", "whole"), look.m, look.s)
+            for sign, command in zip("\N{MINUS SIGN}+", pair, strict=True):
+                at_left(Button(bar, sign, command), after=look.xs)
+            names = ("bracketleft", "bracketright") if title == "Size" else ("minus", "plus")
+            keys |= zip(names, pair, strict=True)
+        at_right(Button(bar, "Undo", easel.undo, "quiet"), look.xs)
+        at_right(Button(bar, "Invert", easel.invert, "quiet"))
+        keys |= {"equal": keys["plus"], "Key-0": partial(easel.zoom, 0), "Control-z": easel.undo}
+        steps = Box(self.body)
+        steps.place(relx=1, anchor="ne")
+        self._name = at_left(hint(steps, "", "body", "whole"), after=look.s)
+        for key, title, distance in (("Left", "Previous", -1), ("Right", "Next", 1)):
+            keys[key], tip = partial(self._go, distance), f"Saves this mask ({key})"
+            at_left(Button(steps, title, keys[key], tip=tip), look.xs)
+        for key, command in keys.items():
+            on_key(self, f"<{key}>", command)
+        self._show_state()
+
+    def edit(self) -> None:
+        """Show the editor. It stays open if saving fails."""
+        self.wait({"Save mask": self._save_and_close})
 
     def cancel(self) -> None:
-        question = "Discard what you painted?", "The mask stays as it was.", "Discard"
-        if not self._easel.painting.is_changed or confirm(self, *question):
+        question = "Discard what you painted?", "This picture's mask stays as it was.", "Discard"
+        if self._is_waiting:
+            self._settle()
+            self._wanted = self.index
+        elif not self._easel.painting.is_changed or confirm(self, *question):
             self.destroy()
 
-    def _save(self) -> Path:
-        self._easel.filling.join()
-        return self._easel.painting.save(self._entry.folder.path, self._entry.file)
+    def _take(self, tool: Tool) -> None:
+        self._easel.take(tool)
+        self._show_state()
+
+    def _show_state(self) -> None:
+        name = look.shortened(self._entries[self.index].file.name, "body", look.px(300))
+        self._name.set(f"{name}  ({self.index + 1:,} of {len(self._entries):,})")
+        self._status.set(_TOOLS[self._easel.tool])
+
+    def _failed(self, error: ImpastoError) -> None:
+        self._is_waiting = False
+        self._status.set(error, look.colours.bad)
+
+    def _settle(self) -> None:
+        """Give up a search or a load, and wait for any change to the mask."""
+        if self._is_waiting:
+            self._easel.work.cancel()
+            self._is_waiting = False
+            self._show_state()
+        elif self._easel.work.is_running:
+            self._easel.work.join()
+
+    def _save(self) -> None:
+        entry, painting = self._entries[self.index], self._easel.painting
+        self.saved[entry.file] = file = painting.save(entry.folder.path, entry.file)
+        self._entries[self.index] = entry.with_painted_mask(file)
+
+    def _save_and_close(self) -> None:
+        self._settle()
+        # A picture that was only looked at after others needs no mask.
+        if self._easel.painting.is_changed or not self.saved:
+            self._save()
+
+    def _go(self, distance: int) -> None:
+        def arrived(layers: Layers) -> None:
+            self.index, self._is_waiting = wanted, False
+            self._easel.show(layers, self._room)
+            self._show_state()
+
+        if not 0 <= (wanted := self._wanted + distance) < len(self._entries):
+            return
+        self._settle()
+        try:
+            if self._easel.painting.is_changed:
+                self._save()
+        except ImpastoError as error:
+            self._failed(error)
+            return
+        self._wanted, self._is_waiting, entry = wanted, True, self._entries[wanted]
+        self._easel.work.run(lambda _: load(entry), arrived, failed=self._failed)
+
+    def _find(self, box: headers.Box) -> None:
+        def find(reporter: Reporter) -> Image.Image:
+            from impasto.captioning.boxed_subject import subject_in  # Lazy, for a fast start.
+
+            return subject_in(picture, box, self._model, reporter)
+
+        def found(mask: Image.Image) -> None:
+            self._is_waiting = False
+            self._easel.painting.replace(mask)
+            self._easel.redraw()
+            self._show_state()
+
+        def progress(stage: str, done: int, total: int | None) -> None:
+            self._status.set(f"{words.progress(stage, done, total)}  Escape stops it.")
+
+        picture, self._is_waiting = self._easel.picture, True
+        self._easel.work.run(find, found, failed=self._failed, progress=progress)
+
+
+def _room_in(window: tk.Misc) -> Size:
+    """Return the size left for the picture after the editor's controls."""
+    width = min(window.winfo_width() - look.px(120), look.px(1200))
+    return width, max(look.px(200), window.winfo_height() - look.px(250))

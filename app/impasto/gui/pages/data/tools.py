@@ -11,6 +11,7 @@ from impasto.gui import desktop, words
 from impasto.gui.jobs import SingleJob, Timer, jobs
 from impasto.gui.pages.data import mask_editor
 from impasto.gui.pages.data.activity import Activity
+from impasto.gui.pages.data.easel import Layers
 from impasto.gui.pages.data.forms import EDITS, Form, MakeEdit, ask_edit
 from impasto.gui.pages.data.grid import PictureGrid
 from impasto.gui.pages.data.news import DataNews
@@ -158,14 +159,25 @@ class Tools:
 
     def paint(self) -> None:
         self._require_mask_files()
-        entry, room = self._grid.current, mask_editor.room_in(self._shell.root)
-        if entry is None or (entry.problem and not entry.has_damaged_mask):
+        if (entry := self._grid.current) is None or not mask_editor.can_be_painted(entry):
             raise Refused("No picture that is trained on is selected.", "Click one first.")
-        self._prepare(partial(mask_editor.load, entry, room), partial(self._paint, entry))
+        self._prepare(partial(mask_editor.load, entry), partial(self._paint, entry))
 
-    def _paint(self, entry: Entry, layers: mask_editor.Layers) -> None:
-        if file := mask_editor.MaskEditor(self._grid, entry, layers).edit():
-            self._changed([entry.with_painted_mask(file)])
+    def _paint(self, first: Entry, layers: Layers) -> None:
+        """Open the editor on the pictures that are shown. The parts of a file share its mask."""
+        grid, last = self._grid, self._last_requests.get("mask")
+        shown = filter(mask_editor.can_be_painted, (grid.gallery.entries[i] for i in grid.shown))
+        files = {(entry.root, entry.path): entry for entry in shown}
+        files[key := (first.root, first.path)] = first
+        entries, start = list(files.values()), list(files).index(key)
+        editor = mask_editor.MaskEditor(grid, entries, start, layers, last and last.model)
+        editor.edit()
+        if editor.index != start:
+            grid.go_to(entries[editor.index].key)
+        if masks := editor.saved:
+            names = tuple(file.name for file in masks)
+            likely = (e for e in grid.gallery.entries if e.path.endswith(names) and not e.left_out)
+            self._changed([e.with_painted_mask(masks[e.file]) for e in likely if e.file in masks])
 
     def _remove_masks(self) -> None:
         self._require_idle()
