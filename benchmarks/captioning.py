@@ -22,27 +22,29 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.common import parser_for, timed
 from impasto.captioning.convert import converted
 from impasto.captioning.fetch import find_model
+from impasto.captioning.instructions import MOST_TOKENS, usual_instruction
 from impasto.captioning.models import known_models
-from impasto.captioning.prose import MOST_TOKENS, ProseCaptioner
-from impasto.captioning.request import INSTRUCTIONS, CaptionRequest
+from impasto.captioning.prose import OnnxDescriber
 from impasto.captioning.routing import CPU, Route
 from impasto.captioning.runtime import Runtime
 from impasto_system.progress import SILENT
 
 PHOTOS = ("chelsea", "coffee", "rocket", "astronaut")
+QUESTION = usual_instruction(None, None, "short", is_small=True)
 Describe = Callable[[list[Image.Image]], list[list[int]]]
 
 
 def impasto(source: Path) -> Describe:
-    request = CaptionRequest(folder=source)
-    model = ProseCaptioner(Runtime(Route(CPU, "")), source, converted(source, SILENT), request)
-    return lambda pictures: model.generate(list(map(model.prepare, pictures)), MOST_TOKENS["short"])
+    model = OnnxDescriber(Runtime(Route(CPU, "")), source, converted(source, SILENT), "SmolVLM")
+    return lambda pictures: model.generate(
+        list(map(model.prepare, pictures)), QUESTION, MOST_TOKENS["short"]
+    )
 
 
 def transformers(source: Path) -> Describe:
     processor = AutoProcessor.from_pretrained(known_models("prose")["smolvlm-256m"].hub_id)
     model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
-    content = [{"type": "image"}, {"type": "text", "text": INSTRUCTIONS["short"]}]
+    content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     chat = [{"role": "user", "content": content}]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
     end = processor.tokenizer.convert_tokens_to_ids("<end_of_utterance>")

@@ -134,9 +134,13 @@ def test_mask_lies_over_the_upright_picture_and_spares_painted_ones(impasto, hub
         (["--overwrite", "--append"], "exclude each other"),
         (["--threshold", "0.5"], "--threshold has no effect on prose"),
         (["--captioner", "tags", "--threshold", "35"], "--threshold cannot be used"),
+        (["--purpose", "cats"], "It is one of character, style, object, motion."),
         (["--model", "nonsense"], "There is no model nonsense"),
-        (["--model", "wd-vit"], "wd-vit is not a SmolVLM model"),
-        (["--model", "TAGGER"], "is not a SmolVLM model: it has no model.safetensors"),
+        (["--model", "wd-vit"], "wd-vit is not a SmolVLM, Qwen-VL or LLaVA model"),
+        (
+            ["--model", "TAGGER"],
+            "is not a SmolVLM, Qwen-VL or LLaVA model: it has no model.safetensors",
+        ),
     ],
 )
 def test_bad_options_are_refused(impasto, pictures, tagger, options, said):

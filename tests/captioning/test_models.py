@@ -6,7 +6,6 @@ from PIL import Image
 
 from impasto.captioning.masker import Masker
 from impasto.captioning.models import DamagedModel, WrongModel
-from impasto.captioning.prose import as_caption
 from impasto.captioning.request import CaptionRequest
 from impasto.captioning.routing import CPU, Route
 from impasto.captioning.runtime import Runtime
@@ -19,6 +18,14 @@ def tags_of(folder, colour, size=(100, 100), **options):
     request = CaptionRequest(folder=folder, captioner="tags", **options)
     model = Tagger(Runtime(Route(CPU, "")), folder / "model.onnx", request)
     return model.run([model.prepare(Image.new("RGB", size, colour))])[0]
+
+
+def test_the_tags_that_name_what_is_learned_are_left_out(tmp_path):
+    folder = save_tagger(
+        tmp_path, tags=[(n.replace("red_theme", "red_hair"), k) for n, k in random_captioners.TAGS]
+    )
+    assert tags_of(folder, (120, 0, 100), purpose="style") == "red hair, blue theme"
+    assert tags_of(folder, (120, 0, 100), purpose="character") == "blue theme"
 
 
 def mask_of(file, picture):
@@ -98,22 +105,3 @@ def test_a_flat_answer_is_not_stretched_into_noise(tmp_path):
         255,
         255,
     )
-
-
-@pytest.mark.parametrize(
-    ("answer", "cut_off", "expected"),
-    [
-        (" In this image we can see a cat.", False, "a cat."),
-        (
-            " A cat.\n\n### Details\n- It is **grey**.\n1. It sits.",
-            False,
-            "A cat. It is grey. It sits.",
-        ),
-        (" A cat. It sits. It sits. It si", True, "A cat. It sits."),
-        (' A sign. It says "Stop."', True, 'A sign. It says "Stop."'),
-        (" A cat on a", True, "A cat on a"),
-        (" A cat. No full stop", False, "A cat. No full stop"),
-    ],
-)
-def test_prose_is_tidied(answer, cut_off, expected):
-    assert as_caption(answer, cut_off=cut_off) == expected

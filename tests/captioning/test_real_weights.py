@@ -10,8 +10,7 @@ import skimage.data
 from impasto.captioning.convert import converted
 from impasto.captioning.fetch import find_model
 from impasto.captioning.models import DamagedModel
-from impasto.captioning.prose import ProseCaptioner
-from impasto.captioning.request import CaptionRequest
+from impasto.captioning.prose import OnnxDescriber
 from impasto.captioning.routing import CPU, Route
 from impasto.captioning.runtime import Runtime
 from impasto.dataset.media.pictures import read_picture
@@ -24,7 +23,7 @@ SHOWN = {
     "chelsea.png": "cat",
     "coffee.png": "cup",
     "rocket.jpg": "rocket",
-    "astronaut.png": "woman",
+    "astronaut.png": "astronaut",
 }
 
 
@@ -43,11 +42,25 @@ def convert_only_once(home, shared_home, monkeypatch):
 def test_real_photos_are_described_correctly(impasto, tmp_path):
     for name in SHOWN:
         shutil.copy(PHOTOS / name, tmp_path)
-    result = json.loads(impasto("caption", tmp_path, "--captioner", "prose", "--json").stdout)
+    result = json.loads(
+        impasto("caption", tmp_path, "--captioner", "prose", "--cpu", "--json").stdout
+    )
     assert result["done"] == len(SHOWN)
     for name, thing in SHOWN.items():
         words = (tmp_path / name).with_suffix(".txt").read_text().replace(".", " ").split()
         assert thing in words
+
+
+def test_transformers_describes_real_photos_and_says_where_it_runs(impasto, tmp_path):
+    shown = {"chelsea.png": "cat", "rocket.jpg": "rocket"}
+    for name in shown:
+        shutil.copy(PHOTOS / name, tmp_path)
+    result = json.loads(
+        impasto("caption", tmp_path, "--library", "transformers", "--cpu", "--json").stdout
+    )
+    assert result["provider"].startswith("Running SmolVLM 256M on the CPU in fp32")
+    for name, thing in shown.items():
+        assert (tmp_path / name).with_suffix(".txt").read_text().startswith(f"A {thing} ")
 
 
 def test_a_batch_gives_the_tokens_that_transformers_gives_one_by_one():
@@ -55,15 +68,15 @@ def test_a_batch_gives_the_tokens_that_transformers_gives_one_by_one():
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     source = find_model("prose", None, SILENT).folder
-    request = CaptionRequest(folder=source)
-    ours = ProseCaptioner(Runtime(Route(CPU, "")), source, converted(source, SILENT), request)
+    question = "Write a caption for this image."
+    ours = OnnxDescriber(Runtime(Route(CPU, "")), source, converted(source, SILENT), "SmolVLM")
     pictures = [read_picture(PHOTOS / name) for name in ("chelsea.png", "astronaut.png")]
-    answers = ours.generate([ours.prepare(picture) for picture in pictures], 64)
+    answers = ours.generate([ours.prepare(picture) for picture in pictures], question, 64)
     assert len(answers[0]) < len(answers[1]) < 64
 
     processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
     model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
-    content = [{"type": "image"}, {"type": "text", "text": request.instruction_in_use}]
+    content = [{"type": "image"}, {"type": "text", "text": question}]
     chat = [{"role": "user", "content": content}]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
     end = processor.tokenizer.convert_tokens_to_ids("<end_of_utterance>")

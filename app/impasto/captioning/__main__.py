@@ -1,40 +1,37 @@
-"""The captioning worker process: picks the ONNX execution provider, loads the model and runs it."""
+"""The captioning worker process: loads a model on onnxruntime, or finds its server, and runs it."""
 
 import os
-import shutil
 import threading
 from typing import Any
 
-from wakepy import keep
-
-from impasto.captioning.convert import conversions_folder, converted
-from impasto.captioning.fetch import discard_download, find_model
-from impasto.captioning.models import DamagedModel, Kind, read_prose_config
-from impasto.captioning.request import CaptionRequest, MaskRequest, Request
+from impasto.captioning.convert import converted
+from impasto.captioning.destination import Destination
+from impasto.captioning.fetch import find_model
+from impasto.captioning.models import Kind, read_prose_config
+from impasto.captioning.request import Assignment, CaptionRequest, MaskRequest, Request
 from impasto.captioning.routing import CPU, Route, choose_route
-from impasto.captioning.work import Model, work
+from impasto.captioning.server import ServerDescriber
+from impasto.captioning.work import Loaded
+from impasto.captioning.worker import run_job
+from impasto.captioning.writer import Writer
 from impasto_backends.activation import plan_activation
 from impasto_backends.host import Host
-from impasto_system.actions import action
-from impasto_system.errors import ImpastoError
 from impasto_system.worker import Caller, serve
 
 
-def run(kind: Kind, fields: dict[str, Any], cpu_because: str | None, caller: Caller) -> None:
+def run(kind: Kind, fields: dict[str, Any], assigned: dict[str, Any], caller: Caller) -> None:
     request = (MaskRequest if kind == "mask" else CaptionRequest)(**fields)
-    try:
-        with keep.running(on_fail="pass"):
-            work(request, lambda: _load(request, cpu_because, caller), caller)
-    except DamagedModel as error:
-        # Only what Impasto itself converted or downloaded is deleted.
-        if error.path.parent.parent == conversions_folder():
-            shutil.rmtree(error.path.parent, ignore_errors=True)
-        elif not discard_download(error.path):
-            raise
-        raise ImpastoError(error.cause, "It was thrown away. Try again, to get it anew.") from error
-    except ImportError as error:
-        cause = f"A package that this needs did not load: {error}."
-        raise ImpastoError(cause, "", action("repair it", "setup")) from error
+    run_job(request, lambda: _load(request, Assignment(**assigned), caller), caller)
+
+
+def _load(request: Request, assignment: Assignment, caller: Caller) -> Loaded:
+    if not (isinstance(request, CaptionRequest) and request.server):
+        return _load_onnx(request, assignment, caller)
+    destination = Destination.of(request.server, request.model)
+    caller.progress("Testing the server")
+    describer = ServerDescriber(destination, assignment.key, request.may_upload, caller)
+    caller.tell("routed", CPU, f"Running {describer.title}. {describer.destination.line}")
+    return Writer(describer, request, caller)
 
 
 def _route(request: Request) -> Route:
@@ -44,8 +41,8 @@ def _route(request: Request) -> Route:
     return choose_route(activation.policy)
 
 
-def _load(request: Request, cpu_because: str | None, caller: Caller) -> Model:
-    files = find_model(request.kind, request.model, caller)
+def _load_onnx(request: Request, assignment: Assignment, caller: Caller) -> Loaded:
+    files, cpu_because = find_model(request.kind, assignment.model, caller), assignment.cpu_because
     graphs = files.main.parent
     if request.kind == "prose":
         read_prose_config(files.folder)
@@ -54,7 +51,7 @@ def _load(request: Request, cpu_because: str | None, caller: Caller) -> Model:
     route = Route(CPU, cpu_because) if cpu_because else _route(request)
     # Import late: these load onnxruntime, which reads the backend's environment variables once.
     from impasto.captioning.masker import Masker
-    from impasto.captioning.prose import ProseCaptioner
+    from impasto.captioning.prose import OnnxDescriber
     from impasto.captioning.runtime import Runtime
     from impasto.captioning.tagger import Tagger
 
@@ -62,13 +59,14 @@ def _load(request: Request, cpu_because: str | None, caller: Caller) -> Model:
     threading.Thread(target=runtime.interrupt_on, args=(caller.cancelled,), daemon=True).start()
     caller.progress("Loading the model")
     caller.tell("routed", runtime.route.provider)
-    model: Model
+    model: Loaded
     if isinstance(request, MaskRequest):
         model = Masker(runtime, files.main)
     elif request.captioner == "tags":
         model = Tagger(runtime, files.main, request)
     else:
-        model = ProseCaptioner(runtime, files.folder, graphs, request)
+        describer = OnnxDescriber(runtime, files.folder, graphs, assignment.title)
+        model = Writer(describer, request, caller)
     # Only now is it known which provider really runs.
     runtime.on_route = lambda route: caller.tell("routed", route.provider, route.line)
     runtime.on_route(runtime.route)

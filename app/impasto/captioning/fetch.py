@@ -4,11 +4,19 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from impasto.captioning.models import NOUNS, PROSE_GRAPHS, TAG_LIST, Kind, WrongModel, known_models
+from impasto.captioning.models import (
+    NOUNS,
+    PROSE_GRAPHS,
+    TAG_LIST,
+    Kind,
+    KnownModel,
+    WrongModel,
+    known_models,
+)
 from impasto.models.hub.storage import models_folder
 from impasto.settings.values import is_hub_id
 from impasto_system.errors import Refused
-from impasto_system.progress import Reporter
+from impasto_system.progress import SILENT, Reporter
 
 _GRAPH = "model.onnx"
 
@@ -36,6 +44,25 @@ def find_model(kind: Kind, name: str | None, reporter: Reporter) -> ModelFiles:
         f"There is no model {name}.",
         f"Give a folder, a Hugging Face id, or one of {', '.join(known)}.",
     )
+
+
+def fetch_config(hub_id: str) -> Path:
+    """Return a folder with a captioner's config.json, which tells what has to run it."""
+    from impasto.models.hub.pinned import fetch_pinned
+
+    def choose(names: Collection[str]) -> list[str]:
+        if "config.json" not in names:
+            raise WrongModel(hub_id, "prose", "it has no config.json")
+        return ["config.json"]
+
+    return fetch_pinned(hub_id, choose, SILENT)
+
+
+def is_downloaded(model: KnownModel) -> bool:
+    from impasto.models.hub.pinned import cached_snapshot
+
+    kind, hub_id = model.kind, model.hub_id
+    return bool(cached_snapshot(hub_id, lambda names: _needed(kind, hub_id, names, model.file)))
 
 
 def discard_download(file: Path) -> bool:

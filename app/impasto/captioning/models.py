@@ -17,11 +17,25 @@ Colour = tuple[float, float, float]
 TAG_LIST = "selected_tags.csv"
 PROSE_GRAPHS = ("vision_encoder.onnx", "embed_tokens.onnx", "decoder_model_merged.onnx")
 NOUNS: dict[Kind, str] = {
-    "prose": "a SmolVLM model",
+    "prose": "a SmolVLM, Qwen-VL or LLaVA model",
     "tags": "a WD tagger",
     "mask": "a background-removal model",
     "faces": "a YuNet face detector",
 }
+
+
+class Size(BaseModel, frozen=True):
+    """A vision-language model's weights in millions: in the text blocks, and outside them."""
+
+    blocks: int
+    block_weights: float
+    other_weights: float
+
+
+class KnownEncoder(BaseModel, frozen=True):
+    title: str
+    size: Size
+    has_tied_head: bool = False
 
 
 class KnownModel(BaseModel, frozen=True):
@@ -30,6 +44,8 @@ class KnownModel(BaseModel, frozen=True):
     hub_id: str
     file: str | None = None
     download_mib: int
+    # Only a model that transformers runs has one.
+    size: Size | None = None
 
 
 class MaskInput(BaseModel, frozen=True):
@@ -43,6 +59,7 @@ class MaskInput(BaseModel, frozen=True):
 
 class _Table(BaseModel):
     models: dict[str, KnownModel]
+    encoders: dict[str, KnownEncoder]
     mask_inputs: dict[str, MaskInput]
 
 
@@ -67,8 +84,13 @@ def _table() -> _Table:
 
 
 def known_models(kind: Kind) -> dict[str, KnownModel]:
-    """Return the models of a kind by name. The first is the default."""
+    """Return the models of a kind by name. The first runs on any machine."""
     return {name: model for name, model in _table().models.items() if model.kind == kind}
+
+
+def known_encoders() -> dict[str, KnownEncoder]:
+    """Return the text encoders that can write captions, by their family's name."""
+    return _table().encoders
 
 
 def mask_input_for(file: Path) -> MaskInput:
@@ -76,14 +98,19 @@ def mask_input_for(file: Path) -> MaskInput:
     return next((inputs[start] for start in inputs if name.startswith(start)), MaskInput())
 
 
-def read_prose_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise DamagedModel(path) from error
-    found = config.get("model_type") if isinstance(config, dict) else None
-    if found not in ("idefics3", "smolvlm"):
+    return config if isinstance(config, dict) else {}
+
+
+def read_prose_config(folder: Path) -> dict[str, Any]:
+    """Read the config of a SmolVLM, which is all that onnxruntime runs."""
+    config = read_config(folder)
+    if (found := config.get("model_type")) not in ("idefics3", "smolvlm"):
         raise WrongModel(folder, "prose", f"its config.json says {found}")
     # The published configs omit values that equal SigLIP's defaults.
     usual = {"num_hidden_layers": 12, "layer_norm_eps": 1e-6}

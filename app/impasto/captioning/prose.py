@@ -1,4 +1,4 @@
-"""Describes pictures in sentences, with SmolVLM."""
+"""Describes pictures in sentences, with SmolVLM on onnxruntime."""
 
 import re
 from collections.abc import Sequence
@@ -8,32 +8,22 @@ import numpy as np
 from PIL import Image
 from tokenizers import Tokenizer
 
+from impasto.captioning.describing import Answer, Question
 from impasto.captioning.models import PROSE_GRAPHS, DamagedModel, WrongModel
-from impasto.captioning.request import CaptionRequest
 from impasto.captioning.runtime import Array, Graph, Runtime
 from impasto_system.errors import Refused
 
-MOST_TOKENS = {"short": 64, "detailed": 192}
-
 _IMAGE, _FRAME, _END = "<image>", "<fake_token_around_image>", "<end_of_utterance>"
 _PAST = "past_key_values."
-# Openings to strip, since nobody's prompt starts like this.
-_OPENING = re.compile(
-    r"^(In (this|the) (image|picture),? (we can see|I can see|there (is|are))"
-    r"|Th(is|e) (image|picture) (depicts|shows|features)) "
-)
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"\u201d])\s+")
 
 
-class ProseCaptioner:
+class OnnxDescriber:
     # Each decoding step reads all the weights whatever the batch size, so batching is nearly free.
     batch_size = 8
+    most_frames, is_small = 1, True
 
-    def __init__(
-        self, runtime: Runtime, folder: Path, graphs: Path, request: CaptionRequest
-    ) -> None:
-        self._instruction = request.instruction_in_use
-        self._most_tokens = MOST_TOKENS[request.length]
+    def __init__(self, runtime: Runtime, folder: Path, graphs: Path, title: str) -> None:
+        self.title = title
         self._tokenizer = _read_tokenizer(folder)
         self._vision, self._embed, self._decoder = (runtime.load(graphs / n) for n in PROSE_GRAPHS)
         self._past = [port for port in self._decoder.inputs if port.name.startswith(_PAST)]
@@ -45,8 +35,6 @@ class ProseCaptioner:
         )
         if not self._past or len(self._decoder.outputs) != 1 + len(self._past):
             raise WrongModel(graphs, "prose", "its decoder has no key-value cache")
-        if any(map(self._tokenizer.token_to_id, re.findall(r"<.+?>", self._instruction))):
-            raise Refused("The instruction holds one of the model's <markers>.", "Take it out.")
         pixels = next(port for port in self._vision.inputs if port.name == "pixel_values")
         self._tile = pixels.shape[-1] or 512
         self.side = 4 * self._tile
@@ -59,19 +47,22 @@ class ProseCaptioner:
         picture = picture.resize((self._tile, self._tile), Image.Resampling.LANCZOS)
         return np.asarray(picture, np.float32).transpose(2, 0, 1) / 127.5 - 1
 
-    def run(self, pictures: Sequence[Array]) -> list[str]:
-        most = self._most_tokens
-        return [
-            as_caption(self._tokenizer.decode(tokens), cut_off=len(tokens) == most)
-            for tokens in self.generate(pictures, most)
-        ]
+    def describe(self, questions: Sequence[Question], most_tokens: int) -> list[Answer]:
+        (instruction,) = {question.text for question in questions}
+        if any(map(self._tokenizer.token_to_id, re.findall(r"<.+?>", instruction))):
+            raise Refused("The instruction holds one of the model's <markers>.", "Take it out.")
+        pictures = [question.frames[0] for question in questions]
+        answers = self.generate(pictures, instruction, most_tokens)
+        return [Answer(self._tokenizer.decode(each), len(each) == most_tokens) for each in answers]
 
-    def generate(self, pictures: Sequence[Array], most_tokens: int) -> list[list[int]]:
+    def generate(
+        self, pictures: Sequence[Array], instruction: str, most_tokens: int
+    ) -> list[list[int]]:
         """Decode greedily. All prompts have one length, so no padding. Finished rows drop out."""
         end = self._tokenizer.token_to_id(_END)
         answers: list[list[int]] = [[] for _ in pictures]
         rows = np.arange(len(pictures))
-        embeddings = self._prompts(pictures)
+        embeddings = self._prompts(pictures, instruction)
         cache = [np.zeros((len(rows), p.shape[1] or 1, 0, p.shape[3] or 1)) for p in self._past]
         for _ in range(most_tokens):
             tokens, cache = self._step(embeddings, cache)
@@ -84,10 +75,10 @@ class ProseCaptioner:
             embeddings = self._embed.run_on(tokens[:, None])
         return answers
 
-    def _prompts(self, pictures: Sequence[Array]) -> Array:
+    def _prompts(self, pictures: Sequence[Array], instruction: str) -> Array:
         features = np.concatenate([self._features(picture) for picture in pictures])
         picture = f"{_FRAME}<global-img>{_IMAGE * features.shape[1]}{_FRAME}"
-        prompt = f"<|im_start|>User:{picture}{self._instruction}{_END}\nAssistant:"
+        prompt = f"<|im_start|>User:{picture}{instruction}{_END}\nAssistant:"
         tokens = np.array(self._tokenizer.encode(prompt, add_special_tokens=False).ids)
         embeddings = self._embed.run_on(tokens[None]).repeat(len(pictures), axis=0)
         embeddings[:, tokens == self._tokenizer.token_to_id(_IMAGE)] = features
@@ -110,15 +101,6 @@ class ProseCaptioner:
         past = {port.name: part for port, part in zip(self._past, cache, strict=True)}
         logits, *cache = self._decoder.run(values | past)
         return logits[:, -1].argmax(axis=-1), cache
-
-
-def as_caption(answer: str, *, cut_off: bool) -> str:
-    """Tidy an answer into one line of whole sentences, with no Markdown and none said twice."""
-    answer = re.sub(r"^\s*(#+ .*|[-*] |\d+\. )|\*\*", "", answer, flags=re.MULTILINE)
-    sentences = _SENTENCE_END.split(" ".join(answer.split()))
-    if cut_off and len(sentences) > 1 and not re.search(r"[.!?][\"\u201d]?$", sentences[-1]):
-        sentences.pop()
-    return _OPENING.sub("", " ".join(dict.fromkeys(sentences)))
 
 
 def _read_tokenizer(folder: Path) -> Tokenizer:

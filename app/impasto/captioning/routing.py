@@ -7,6 +7,8 @@ from impasto_backends.registry import get_backend
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
+# Takes the place of a provider's name for a model that transformers runs.
+TORCH_GPU = "PyTorch on the GPU"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Which file a job writes for a picture, and what goes into it."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,24 +28,32 @@ class NothingFound(ImpastoError):
 class Captions:
     noun = "caption"
     request: CaptionRequest
+    # How many items each file gives, by its path.
+    counts: Mapping[str, int]
 
     def file(self, item: Item) -> Path:
         """Return the caption file to write. With a caption_extension, ignore other extensions."""
+        if item.part:
+            return item.caption_file
         name, extension = item.caption_name or "", self.request.caption_extension
         is_its_kind = name.lower().endswith(extension or "")
         return caption_file(item.file, name if is_its_kind else None, extension)
 
     def is_wanted(self, item: Item) -> bool:
         has_one = bool(item.caption.lines) and item.caption_source != "folder"
-        return self.request.mode != "missing" or not has_one
+        # A file's caption still suits its only part, but cannot tell several apart.
+        is_shared = item.inherits_caption and self.counts[item.path] > 1
+        return self.request.mode != "missing" or is_shared or not has_one
 
     def is_as_scanned(self, item: Item) -> bool:
         file = self.file(item)
         has_appeared = file.name != item.caption_name and file.exists()
         return not has_appeared and item.caption_is_as_listed()
 
-    def write(self, change: Change, item: Item, answer: str) -> None:
+    def write(self, change: Change, item: Item, answer: str | NothingFound) -> None:
         request, file = self.request, self.file(item)
+        if isinstance(answer, NothingFound):
+            raise answer
         if not answer:
             remedy = "Lower the threshold." if request.captioner == "tags" else "Ask another way."
             raise NothingFound("The model had nothing to say about it.", remedy)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from impasto.captioning.instructions import blocked_tags
 from impasto.captioning.models import TAG_LIST, DamagedModel, WrongModel
 from impasto.captioning.request import CaptionRequest
 from impasto.captioning.runtime import Array, Runtime
@@ -32,7 +33,7 @@ class Tagger:
         tags = _read_tags(file.with_name(TAG_LIST))
         self._names = [_spelled(name) for name, _ in tags]
         thresholds = {_GENERAL: request.threshold, _CHARACTER: request.character_threshold}
-        blocked = _any_of(request.blocked)
+        blocked = _any_of([*request.blocked, *blocked_tags(request.purpose)])
         # Ratings, like blocked tags, get a threshold that nothing reaches.
         self._thresholds = np.array(
             [

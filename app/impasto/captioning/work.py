@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +17,15 @@ from PIL import Image
 
 from impasto.captioning.request import CaptionRequest, Request
 from impasto.captioning.sidecars import Captions, Masks, NothingFound, Sidecars
+from impasto.captioning.writer import Writer
 from impasto.dataset.captions.text import UnusableCaption
 from impasto.dataset.editing.journal import Change, ReadOnly, files_changed_by, require_writable
 from impasto.dataset.editing.locks import file_lock
 from impasto.dataset.folders.pairing import read_mask_folder
 from impasto.dataset.folders.scan import Item, scan_folder
 from impasto.dataset.media.digests import digest_if_readable
-from impasto.dataset.media.pictures import UnusablePicture, read_picture
+from impasto.dataset.media.parts import file_of
+from impasto.dataset.media.pictures import UnusablePicture
 from impasto.settings.data import DataFolder
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
@@ -47,6 +50,9 @@ class Model(Protocol):
     def run(self, pictures: Sequence[Any]) -> Sequence[Any]: ...
 
 
+Loaded = Model | Writer
+
+
 class _Task(NamedTuple):
     item: Item
     file: Path
@@ -54,13 +60,17 @@ class _Task(NamedTuple):
     digest: str | None
 
 
-def work(request: Request, load_model: Callable[[], Model], caller: Caller) -> None:
+def work(request: Request, load_model: Callable[[], Loaded], caller: Caller) -> None:
     """Caption or mask a folder's pictures. The model is loaded only if there is work for it.
 
     The caller is told of each picture that is "written" or "skipped", and how many are "kept".
     """
     options = request.model_dump(include={"caption_extension", "masks"})
-    scan = scan_folder(DataFolder.model_construct(path=request.folder, **options), caller)
+    # A mask belongs to the whole file, and each crop or cut has a caption of its own.
+    has_parts = isinstance(request, CaptionRequest)
+    scan = scan_folder(
+        DataFolder.model_construct(path=request.folder, **options), caller, parts=has_parts
+    )
     root = scan.root.resolve()
     if not scan.items:
         raise Refused(f"There are no pictures in {scan.root}.", "Choose a folder that holds some.")
@@ -68,7 +78,7 @@ def work(request: Request, load_model: Callable[[], Model], caller: Caller) -> N
         caller.notice(f"Could not open the folder {folder}.")
     sidecars: Sidecars
     if isinstance(request, CaptionRequest):
-        sidecars = Captions(request)
+        sidecars = Captions(request, Counter(item.path for item in scan.items))
     else:
         scan, in_mask_folder = read_mask_folder(scan)
         sidecars = Masks(request, in_mask_folder)
@@ -90,7 +100,9 @@ def claim_folder(root: Path, noun: str, request: Request) -> Iterator[str]:
     """
     name = f"{noun}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.json"
     unfinished = Store(data_folder() / "captioning" / name)
-    asked = ascii(request.model_dump(exclude={"folder", "undo_group", "backend", "gpu", "cpu"}))
+    asked = ascii(
+        request.model_dump(exclude={"folder", "undo_group", "backend", "gpu", "cpu", "may_upload"})
+    )
     try:
         lock = FileLock(unfinished.path.with_suffix(".lock")).acquire(timeout=2)
     except Timeout:
@@ -117,14 +129,21 @@ class _Job:
     caller: Caller
 
     def selected(self, items: Sequence[Item], files: Sequence[str] | None) -> list[Item]:
-        by_path = {item.path: item for item in items}
-        paths = list(dict.fromkeys(by_path if files is None else files))
-        for path in paths:
-            if path not in by_path:
-                self._skip(path, f"It is not one of the pictures in {self.root}.")
-            elif problem := by_path[path].problem:
-                self._skip(path, problem)
-        return [item for path in paths if (item := by_path.get(path)) and item.usable]
+        """Find the items by their names. A file's name stands for all its parts."""
+        by_name = {item.name: [item] for item in items}
+        for item in (item for item in items if item.part):
+            by_name.setdefault(item.path, []).append(item)
+        chosen = {item.name: item for item in items} if files is None else {}
+        for name in files or ():
+            # A mask job has no parts, and takes a part's name for its file's.
+            found = by_name.get(name) or [i for i in by_name.get(file_of(name), ()) if not i.part]
+            chosen |= {item.name: item for item in found}
+            if not found:
+                self._skip(name, f"It is not one of the pictures in {self.root}.")
+        for name, item in chosen.items():
+            if item.problem:
+                self._skip(name, item.problem)
+        return [item for item in chosen.values() if item.usable]
 
     def plan(self, items: list[Item], job_id: str) -> list[_Task]:
         """Choose the files to write, less those that this job wrote before it was stopped."""
@@ -138,7 +157,7 @@ class _Job:
             try:
                 require_writable(file)
             except ReadOnly as error:
-                read_only[item.path] = error
+                read_only[item.name] = error
                 continue
             task = _Task(item, file, digest_if_readable(file))
             if file.resolve() in done:
@@ -146,7 +165,7 @@ class _Job:
             elif not self.sidecars.is_as_scanned(item):
                 self._skip_edited(item)
             elif first := tasks.get(file):
-                self._skip(item.path, f"It shares {file.name} with {first.item.path}. Rename one.")
+                self._skip(item.name, f"It shares {file.name} with {first.item.name}. Rename one.")
             else:
                 tasks[file] = task
         if read_only and len(read_only) == len(wanted):
@@ -159,7 +178,7 @@ class _Job:
         self.caller.tell("kept", len(items) - len(wanted) + done_before)
         return list(tasks.values())
 
-    def run(self, tasks: list[_Task], model: Model) -> None:
+    def run(self, tasks: list[_Task], model: Loaded) -> None:
         stage = f"Writing {self.sidecars.noun}s"
         self.caller.progress(stage, 0, len(tasks))
         with contextlib.closing(map_in_threads(lambda t: self._read(t, model), tasks)) as read:
@@ -168,7 +187,7 @@ class _Job:
                 ready = []
                 for task, picture in batch:
                     if isinstance(picture, UnusablePicture):
-                        self._skip(task.item.path, picture.explanation)
+                        self._skip(task.item.name, picture.explanation)
                     else:
                         ready.append((task, picture))
                 answers = model.run([picture for _, picture in ready]) if ready else []
@@ -178,14 +197,16 @@ class _Job:
                 done += len(batch)
                 self.caller.progress(stage, done, len(tasks))
 
-    def _read(self, task: _Task, model: Model) -> Any:
+    def _read(self, task: _Task, model: Loaded) -> Any:
         try:
-            return model.prepare(read_picture(task.item.file, (model.side,) * 2))
+            if isinstance(model, Writer):
+                return model.read(task.item)
+            return model.prepare(task.item.read((model.side, model.side)))
         except UnusablePicture as error:
             return error
 
     def _write(self, task: _Task, answer: Any) -> None:
-        path = task.item.path
+        path = task.item.name
         if self._is_edited(task):
             self._skip_edited(task.item)
             return
@@ -213,7 +234,7 @@ class _Job:
 
     def _skip_edited(self, item: Item) -> None:
         noun = self.sidecars.noun
-        self._skip(item.path, f"Its {noun} was edited meanwhile, and stays as it is.")
+        self._skip(item.name, f"Its {noun} was edited meanwhile, and stays as it is.")
 
     def _skip(self, path: str, problem: str) -> None:
         self.caller.tell("skipped", path, problem)

@@ -23,6 +23,7 @@ from impasto.planning.plan import Mode, Plan
 from impasto.planning.planner import DeviceBudget, DoesNotFit, choose_plan, inexact_notice
 from impasto.runs.events import Slowdown
 from impasto.settings.resolved import ResolvedSettings
+from impasto.settings.schema import Settings
 from impasto_system.progress import Reporter
 
 # The errors that another plan may fix.
@@ -32,7 +33,7 @@ _MOST_REPLANS_FOR_SPILLS = 2
 
 
 def measure_device(
-    capabilities: Capabilities, hardware: Hardware, settings: ResolvedSettings
+    capabilities: Capabilities, hardware: Hardware, settings: Settings
 ) -> DeviceBudget:
     """Measure the free memory of the device that this process has activated."""
     policy = capabilities.policy

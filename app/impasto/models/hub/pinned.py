@@ -19,7 +19,7 @@ def fetch_pinned(hub_id: str, choose: FileChooser, reporter: Reporter, stage: st
 
     `choose` may raise Refused if the files that it is offered make no model.
     """
-    if folder := _cached_snapshot(hub_id, choose):
+    if folder := cached_snapshot(hub_id, choose):
         return folder
     revision = pinned_revisions().get(hub_id)
     with explaining_failures(hub_id, "a model", _INSTEAD):
@@ -33,7 +33,7 @@ def fetch_pinned(hub_id: str, choose: FileChooser, reporter: Reporter, stage: st
                 f"The server lacks revision {revision[:7]} of {hub_id}, so its newest is used."
             )
             download(hub_id, choose, reporter, stage)
-    if folder := _cached_snapshot(hub_id, choose):
+    if folder := cached_snapshot(hub_id, choose):
         return folder
     raise ImpastoError(f"{hub_id} changed while it was being downloaded.", "Try again.")
 
@@ -48,7 +48,7 @@ def fetch_judge_model(name: str, reporter: Reporter) -> Path | None:
     return fetch_pinned(name, lambda _: _JUDGE_FILES, reporter, stage)
 
 
-def _cached_snapshot(hub_id: str, choose: FileChooser) -> Path | None:
+def cached_snapshot(hub_id: str, choose: FileChooser) -> Path | None:
     """Find the chosen files at the pinned revision, or in `main` as it was once downloaded."""
     for revision in dict.fromkeys((pinned_revisions().get(hub_id), None)):
         try:

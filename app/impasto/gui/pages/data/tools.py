@@ -53,7 +53,7 @@ class Tools:
         self._last_requests: dict[str, Any] = {}
 
     def caption_menu(self) -> MenuItems:
-        write = Item("Write captions automatically…", partial(self._automate, "caption"), "train")
+        write = Item("Write captions automatically…", self._write_captions, "train")
         edits = (
             Item(f"{title}…", partial(self.edit, verb), _ICONS[verb])
             for verb, (title, _) in EDITS.items()
@@ -62,7 +62,7 @@ class Tools:
 
     def mask_menu(self) -> MenuItems:
         return [
-            Item("Make masks automatically…", partial(self._automate, "mask"), "train"),
+            Item("Make masks automatically…", self._make_masks, "train"),
             Item("Paint this picture's mask…", self.paint, "edit"),
             Item("Remove the selected pictures' masks…", self._remove_masks, "trash"),
         ]
@@ -243,25 +243,36 @@ class Tools:
         self._is_busy, self._stop = True, stop if can_stop else None
         self._activity.begin(stage, self._stop)
 
-    def _automate(self, kind: str) -> None:
+    def _make_masks(self) -> None:
+        from impasto.gui.pages.data import automatic  # Lazy, for a fast start.
+
+        self._require_mask_files()
+        text = f"It finds the subject, so that the background counts little. {_FIRST_USE}"
+        last = self._last_requests.get("mask")
+        self._automate("mask", automatic.ask_masks(self._form("Automatic masks", text), last))
+
+    def _write_captions(self) -> None:
         # Lazy, for a fast start.
         from impasto.captioning.request import CaptionRequest
         from impasto.gui.pages.data import automatic
+        from impasto.gui.state.captioners import Captioners
 
-        last, trigger = self._last_requests.get(kind), self._shell.form.get("data.trigger")
-        if kind == "mask":
-            self._require_mask_files()
-            text = f"It finds the subject, so that the background counts little. {_FIRST_USE}"
-            requests = automatic.ask_masks(self._form("Automatic masks", text), last)
-        else:
-            form = self._form("Automatic captions", _FIRST_USE)
-            requests = automatic.ask_captions(form, last, trigger)
+        def ask(captioners: Captioners) -> None:
+            form, last = self._form("Automatic captions", ""), self._last_requests.get("caption")
+            requests = automatic.ask_captions(form, last, self._shell.form, captioners)
             if requests and isinstance(request := requests[0], CaptionRequest):
                 self._pass_trigger_on(request.trigger.strip())
+            self._automate("caption", requests)
+
+        self._prepare(partial(Captioners.find, self._shell.form.get("model.source")), ask)
+
+    def _automate(self, kind: str, requests: list[Any]) -> None:
+        from impasto.gui.pages.data.automatic import Follower
+
         if requests:
             self._last_requests[kind] = requests[0]
             wrote = self._show_captions if kind == "caption" else lambda _: None
-            follower = automatic.Follower(self._activity, requests, wrote, self._end)
+            follower = Follower(self._activity, requests, wrote, self._end)
             self._is_busy, self._stop = True, follower.cancel
 
     def _pass_trigger_on(self, typed: str) -> None:

@@ -1,0 +1,1 @@
+"""Writes captions with a vision-language model, through transformers."""
