@@ -28,6 +28,7 @@ class ScanReport:
         self._survey, self._scan, self._previews = survey, scan, previews
         framings, self._findings = survey.assess([scan])
         self._findings += more
+        self._clips = survey.clip_uses(scan.usable)
         self._buckets = {
             item.name: cut.bucket for item in scan.usable if (cut := framings.of(item))
         }
@@ -78,8 +79,9 @@ class ScanReport:
 
     def _as_json(self, item: Item) -> dict[str, Any]:
         width, height = item.size or (None, None)
+        use = self._clips.get(item.location)
         crop = item.part if isinstance(item.part, Crop) else None
-        start, end = (0, item.timing.seconds) if item.timing else (None, None)
+        start, end = (0.0, item.timing.seconds) if item.timing else (None, None)
         if isinstance(item.part, Cut):
             start, end = item.part.start, item.part.end
         return {
@@ -96,6 +98,8 @@ class ScanReport:
             "frames": item.timing and item.timing.frames,
             "fps": item.timing and item.timing.fps,
             "duration": item.timing and item.timing.seconds,
+            "windows": use and len(use.windows),
+            "share_used": use and round(use.frames_used / use.frames, 3),
             "before": item.before and item.before.file,
             "caption": item.caption.text,
             "caption_lines": len(item.caption.lines),

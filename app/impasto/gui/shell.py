@@ -40,6 +40,7 @@ class Shell(ABC):
         self.owners: dict[RunFolder, Project] = {}
         self.shows_all_runs = False
         self.chosen_run: RunFolder | None = None
+        self.asks_for_long_clips = False
         self._reading_runs, self._saving = SingleJob(root), SingleJob(root)
         self._save_timer = Timer(root, self._save)
 
@@ -181,6 +182,10 @@ class Shell(ABC):
     def show_run(self, run: RunFolder) -> None:
         self.chosen_run = run
         self.show("runs")
+
+    def show_long_clips(self) -> None:
+        self.asks_for_long_clips = True
+        self.show("data")
 
     def test_run(self, run: RunFolder) -> None:
         """Open the test bench with this run on it, beside whatever is there."""

@@ -7,6 +7,7 @@ from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.dataset.examples.buckets import centred
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import Example, TrainingSet, build_training_set
+from impasto.dataset.media.parts import span_of
 from impasto.models.folder import ModelFolder
 from impasto.models.lookup import (
     check_base_model,
@@ -184,6 +185,7 @@ def _from_recipe(given: Settings, spec: FamilySpec) -> Overrides:
     purpose = purposes()[given.train.purpose]
     rate = spec.recipe["train"]["learning_rate"] * _RATE_FACTORS.get(given.train.method, 1)
     scaled: Overrides = {
+        "data": purpose.data_for(spec.recipe.get("data", {})),
         "adapter": {"rank": round(spec.recipe["adapter"]["rank"] * purpose.rank_factor)},
         "train": {"learning_rate": float(f"{OPTIMIZERS[given.train.optimizer].rate(rate):.3g}")},
     }
@@ -257,7 +259,8 @@ def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> Override
 
 def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
     """Return sample settings for video and editing: a dataset example's size and source image."""
-    examples = (*data.validation, *data.own)
+    # Samples start from a whole file, so its earliest cut's caption suits them best.
+    examples = sorted((*data.validation, *data.own), key=lambda each: span_of(each.part)[0])
     example = max(examples, key=lambda each: (each.before is not None, each.frames > 1))
     continues = spec.continues_first_frames(settings.model.image_to_video)
     source = example.file if continues else example.before

@@ -54,6 +54,9 @@ def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
 
 def check_applies(given: Settings, spec: FamilySpec) -> None:
     """Refuse settings that do not apply to this model. Call it before the recipe is merged in."""
+    if given.train.purpose == "motion" and not spec.frame_step:
+        cause = f"{spec.title} makes pictures, and cannot learn a motion."
+        raise BadSetting("train.purpose", cause, "Choose a video model, or another purpose.")
     for key in keys_of_other_models(spec):
         # Turning the SNR settings off is harmless with any model.
         if _is_set(given, key) and (key not in SNR_SETTINGS or attrgetter(key)(given)):
@@ -118,6 +121,9 @@ def check_layers(settings: Settings, model: ModelFolder) -> None:
 
 
 def check_data(settings: Settings, data: TrainingSet) -> None:
+    if settings.train.purpose == "motion" and all(example.frames == 1 for example in data.own):
+        cause = "Motion is learned from clips, and this run has only stills."
+        raise BadSetting("train.purpose", cause, "Add clips, or choose another purpose.")
     if settings.train.method == "embedding" and len(data.triggers) != 1:
         cause = f"An embedding learns one trigger word, and the data has {len(data.triggers)}."
         advice = "Set data.trigger, and give no folder a trigger of its own."

@@ -222,7 +222,7 @@ class DataSettings(Table):
     frames: Whole | None = setting(
         None,
         "Frames",
-        "Video models: the most frames taken from a clip, such as 33, 49 or 81.",
+        "Video models: the most frames trained at a time, such as 33, 49 or 81.",
         aliases="num_frames target_frames",
         ge=1,
         le=257,

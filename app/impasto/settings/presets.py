@@ -1,6 +1,7 @@
 """Ready-made overrides: the built-in purposes and defaults, and the user's own TOML files."""
 
 import functools
+import math
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,15 @@ class Purpose:
     settings: Overrides
     plain_prompt: str
     scenes: dict[str, str]
+    frames_factor: float = 1
+
+    def data_for(self, usual: Overrides) -> Overrides:
+        """Lengthen a video recipe's clips, and shrink them so that a step has no more tokens."""
+        if "frames" not in usual or self.frames_factor == 1:
+            return usual
+        side = usual["resolution"] / math.sqrt(self.frames_factor)
+        frames = round((usual["frames"] - 1) * self.frames_factor / 8) * 8 + 1
+        return usual | {"frames": frames, "resolution": max(32, int(side) // 32 * 32)}
 
 
 @functools.cache

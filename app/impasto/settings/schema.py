@@ -201,11 +201,11 @@ class PriorSettings(Table):
 
 
 class TrainSettings(Table):
-    purpose: Literal["character", "style", "object"] = fixed(
+    purpose: Literal["character", "style", "object", "motion"] = fixed(
         "character",
         "What to learn",
-        "What is learned. It sets the usual rank, mirroring and schedule.",
-        aliases="character person style object",
+        "What is learned. It sets the usual rank, mirroring, schedule and length of clips.",
+        aliases="character person style object motion",
     )
     method: Method = fixed(
         "lora",

@@ -17,12 +17,14 @@ from impasto.dataset.examples.frames import read_before, read_framed_mask, read_
 from impasto.dataset.examples.training_set import build_training_set
 from impasto.dataset.folders import measuring
 from impasto.dataset.folders.masks import Mask
+from impasto.dataset.folders.reading import DatasetPreview
 from impasto.dataset.folders.scan import scan_folder
 from impasto.dataset.folders.selection import select
 from impasto.dataset.media.clips import ClipPlayer, measure_clip
 from impasto.dataset.media.parts import Crop, Cut
+from impasto.planning.resolve import resolve_recipe
 from impasto.runs.starting.provenance import pictures_of
-from impasto.settings.data import DataFolder
+from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT
@@ -254,3 +256,22 @@ def test_windows_cover_a_long_clip_unless_the_run_is_older(tmp_path, revision, f
     assert [numbers_in(read_frames(example)) for example in built.train] == expected
     told = "100% of it is trained on, in 4 windows" if revision > 3 else "28% of it"
     assert any(told in notice for notice in built.notices)
+
+
+@pytest.mark.parametrize(
+    ("purpose", "frames", "side"), [("character", 33, 640), ("motion", 49, 512)]
+)
+def test_health_foretells_the_windows_of_a_run_with_that_purpose(tmp_path, purpose, frames, side):
+    film(tmp_path / "a.mp4", counter(60), 0.25)
+    given = {"model": {"source": "wan2.1-t2v-1.3b"}, "train": {"purpose": purpose}}
+    spec, recipe = resolve_recipe(given | {"data": {"folders": [tmp_path]}})
+    assert (recipe.data.frames, recipe.data.resolution) == (frames, side)
+    assert len(build_training_set(recipe, spec.bucket_step).train) == 32
+    survey = DatasetPreview.for_model("wan2.1-t2v-1.3b", DataSettings(), purpose)
+    _, findings = survey.assess([survey.read(DataFolder(path=tmp_path), SILENT)])
+    (long,) = (finding for finding in findings if finding.kind == "long_clips")
+    used = (
+        f"{frames / 16:.1f} s: {32 * frames / (240 * 16):.0%} of it is trained on, in 32 windows."
+    )
+    assert long.problem == f"1 clip longer than {used}"
+    assert "`impasto cut" in long.remedy

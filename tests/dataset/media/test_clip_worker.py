@@ -1,5 +1,6 @@
 """Clips in a front end that lacks PyAV."""
 
+import contextlib
 import sys
 
 import psutil
@@ -8,17 +9,21 @@ import pytest
 from impasto.dataset.media import clips
 from impasto.dataset.media.timing import UnreadableClip
 from impasto_installers.environments import Environment, new_folder
-from tests.support.films import film
-from tests.support.pictures import quarters
+from impasto_system.progress import SILENT
+from tests.support.films import counter, film
 
 
 def look_at(clip):
-    return clips.measure_clip(clip), clips.read_poster(clip).tobytes()
+    timing = clips.measure_clip(clip)
+    with contextlib.closing(clips.ClipPlayer(clip, timing, 48)) as player:
+        shown = [player.picture_at(seconds).tobytes() for seconds in (0.25, 0.3, 0)]
+    posters = [clips.read_poster(clip, start).tobytes() for start in (0, 0.25)]
+    return timing, posters, shown, clips.find_scenes(clip, timing, SILENT)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in environment is a script")
 def test_without_pyav_the_engine_reads_clips(tmp_path, monkeypatch):
-    clip = film(tmp_path / "é a.mp4", [quarters()] * 5, rotation=90)
+    clip = film(tmp_path / "é a.mp4", counter(9), rotation=90)
     (cut := tmp_path / "cut.mp4").write_bytes(clip.read_bytes()[:500])
     with pytest.raises(UnreadableClip) as refusal:
         clips.measure_clip(cut)

@@ -9,6 +9,7 @@ from impasto.settings.config_file import read_config
 from impasto.settings.fields import form_fields
 from impasto.settings.form import FolderForm, SettingsForm
 from impasto.settings.overrides import (
+    BadSetting,
     as_overrides,
     build_settings,
     known_keys,
@@ -48,9 +49,12 @@ def test_a_value_counts_as_changed_against_the_purpose():
 def test_the_purposes_differ_and_suit_every_family(family, pictures, tmp_path):
     source = str(write_random_model(family_specs()[family], "tiny", tmp_path / "model").path)
     given = {"model": {"source": source}, "data": {"folders": [str(pictures)]}}
-    results = {resolve(merge({"train": {"purpose": name}}, given)).settings for name in purposes()}
-    assert len({each.adapter.rank for each in results}) == len(purposes()) == 3
-    forms = (merge(SettingsForm(purpose=name).overrides(), given) for name in purposes())
+    of_stills = purposes().keys() - {"motion"}
+    results = {resolve(merge({"train": {"purpose": name}}, given)).settings for name in of_stills}
+    assert len({each.adapter.rank for each in results}) == len(of_stills) == 3
+    with pytest.raises(BadSetting, match=r"cannot learn a motion|has only stills"):
+        resolve(merge({"train": {"purpose": "motion"}}, given))
+    forms = (merge(SettingsForm(purpose=name).overrides(), given) for name in of_stills)
     assert {resolve(overrides).settings for overrides in forms} == results
     assert resolve(merge(SettingsForm().overrides(), given)).settings == resolve(given).settings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from impasto.dataset.editing.part_lists import read_part_list
-from impasto.dataset.editing.save_parts import Draft, Wanted, require_fit, save_parts
+from impasto.dataset.editing.save_parts import Draft, Wanted, save_parts
 from impasto.dataset.examples.buckets import SHAPES
 from impasto.dataset.folders.fitting import MIN_SIDE
 from impasto.dataset.folders.masks import Mask
@@ -38,6 +38,7 @@ class Outcome:
     saved: dict[Path, tuple[Part, ...]] = field(default_factory=dict)  # All that each now has.
     skipped: dict[Path, str] = field(default_factory=dict)  # Why, and what to do about it.
     kept: int = 0  # Files that were left alone, since they have parts.
+    made: int = 0  # Parts that were found.
     dropped: int = 0  # Earlier parts that are gone.
 
 
@@ -62,6 +63,7 @@ def set_parts(
         kept = earlier[file] if mode == "add" else ()
         distinct = {part.geometry: part for part in found} | {part.geometry: part for part in kept}
         new = [part for part in distinct.values() if part not in kept]
+        outcome.made += len(new)
         wanted.append((source, [Draft(part) for part in (*kept, *new)]))
     outcome.saved = save_parts(wanted, label, reporter)
     for file, parts in outcome.saved.items():
@@ -101,14 +103,8 @@ def scenes_of(source: MediaFile, reporter: Reporter) -> list[Cut]:
     assert timing, f"{source.file} is not a clip."
     with reading_clip(source.file):
         spans = find_scenes(source.file, timing, reporter)
-    cuts = []
-    for start, end in spans:
-        cut = Cut(round(start, 4), round(min(end, timing.seconds), 4), timing.seconds)
-        try:
-            require_fit(source, cut)
-        except Refused:  # A screen recording may have too few frames in a long scene.
-            continue
-        cuts.append(cut)
+    found = (Cut(round(a, 4), round(min(b, timing.seconds), 4), timing.seconds) for a, b in spans)
+    cuts = [cut for cut in found if not source.misfit(cut)]
     if not cuts:
         raise NothingToTake("It has no scene that is long enough to train on.", "Cut it by hand.")
     return [] if cuts[0].timing_in(timing).frames >= timing.frames else cuts

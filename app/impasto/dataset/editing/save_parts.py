@@ -15,10 +15,8 @@ from impasto.dataset.editing.locks import bulk_lock, file_lock
 from impasto.dataset.editing.part_lists import part_list_content, read_part_list
 from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST
 from impasto.dataset.editing.save_caption import tidy
-from impasto.dataset.folders.fitting import misfit
 from impasto.dataset.folders.scan import MediaFile
 from impasto.dataset.folders.walk import PARTS_FILE, part_caption_files
-from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.parts import Crop, Part, part_name
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
@@ -43,11 +41,8 @@ def parts_of(file: Path) -> tuple[Part, ...]:
     return read_part_list(file.parent).get(nfc(file.name), ())
 
 
-def require_fit(source: MediaFile, part: Part) -> None:
-    assert source.source_size, f"{source.file} has not been decoded."
-    clip = source.source_timing if is_clip(source.path) else None
-    if refusal := misfit(part, source.source_size, clip):
-        raise Refused(f"{source.file.name}: {refusal.cause}", refusal.advice)
+def own_caption_file(source: MediaFile, part: Part) -> Path | None:
+    return next(filter(os.path.lexists, _caption_files(source, part.number)), None)
 
 
 def save_parts(
@@ -57,7 +52,8 @@ def save_parts(
     by_root: dict[Path, dict[Path, list[Wanted]]] = defaultdict(lambda: defaultdict(list))
     for source, drafts in wanted:
         for part, caption in drafts:
-            require_fit(source, part)
+            if refusal := source.misfit(part):
+                raise Refused(f"{source.file.name}: {refusal.cause}", refusal.advice)
             require_length(caption or "", "That caption")
         by_root[source.folder.path][source.file.parent].append((source, drafts))
     for folder in {folder for folders in by_root.values() for folder in folders}:
@@ -65,7 +61,8 @@ def save_parts(
         journal.require_writable(folder / PARTS_FILE)
         read_part_list(folder)
         LEFT_OUT_LIST.read(folder)
-    saved, group = {}, journal.new_group()
+    saved: dict[Path, tuple[Part, ...]] = {}
+    group = journal.new_group()
     with bulk_lock(reporter):
         for root, folders in by_root.items():
             with journal.Change(root, label, group=group) as change:
@@ -123,9 +120,7 @@ def _numbered(
 def _fresh_numbers(source: MediaFile, highest: int) -> Iterator[int]:
     """Count on from `highest`, past any number whose caption file was left behind."""
     for number in itertools.count(highest + 1):
-        location = source.file.with_name(f"{source.file.name}#{number}")
-        files = part_caption_files(location, source.folder.caption_extension)
-        if not any(map(os.path.lexists, files)):
+        if not any(map(os.path.lexists, _caption_files(source, number))):
             yield number
 
 
@@ -149,12 +144,16 @@ def _extent(part: Part) -> list[tuple[float, float]]:
 def _caption_writes(source: MediaFile, part: Part, text: str | None) -> dict[Path, bytes | None]:
     if text is None:
         return {}
-    location = source.file.with_name(part_name(source.file.name, part))
-    files = part_caption_files(location, source.folder.caption_extension)
+    files = _caption_files(source, part.number)
     present = [file for file in files if os.path.lexists(file)]
     if text := tidy(text):
         return {(present or files)[0]: file_content(text)}
     return dict.fromkeys(present)
+
+
+def _caption_files(source: MediaFile, number: int) -> list[Path]:
+    location = source.file.with_name(f"{source.file.name}#{number}")
+    return part_caption_files(location, source.folder.caption_extension)
 
 
 def _names(file_name: str, parts: Sequence[Part]) -> set[str]:

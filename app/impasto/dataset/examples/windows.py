@@ -32,8 +32,8 @@ class ClipUse(NamedTuple):
     def __str__(self) -> str:
         share, seconds = _percent(self.frames_used, self.frames), self.length / self.fps
         if len(self.windows) > 1:
-            return f"{share} is used, in {len(self.windows)} windows of {seconds:.1f} s"
-        return "all is used" if share == "100%" else f"its first {seconds:.1f} s are used"
+            return f"{share} of it is used, in {len(self.windows)} windows of {seconds:.1f} s"
+        return "all of it is used" if share == "100%" else f"its first {seconds:.1f} s are used"
 
 
 def clip_uses(items: Iterable[MediaFile], data: DataSettings, revision: int) -> dict[Path, ClipUse]:
@@ -51,14 +51,17 @@ def clip_uses(items: Iterable[MediaFile], data: DataSettings, revision: int) -> 
 
 def describe_use(long: Sequence[ClipUse]) -> str:
     """Say in a sentence how much of some long clips is trained on."""
-    seconds = max(clip.length / clip.fps for clip in long)
-    is_one, windows = len(long) == 1, sum(len(clip.windows) for clip in long)
-    subject = (
-        f"{counted(len(long), 'clip')} {'is' if is_one else 'are'} longer than {seconds:.1f} s"
-    )
+    verb = "is" if len(long) == 1 else "are"
+    return f"{counted(len(long), 'clip')} {verb} longer than {describe_excess(long)}."
+
+
+def describe_excess(long: Sequence[ClipUse]) -> str:
+    """Word what follows "longer than": a window's length, and how much of the clips is used."""
+    seconds = min(clip.length / clip.fps for clip in long)
+    windows = sum(len(clip.windows) for clip in long)
     share = _percent(sum(clip.frames_used for clip in long), sum(clip.frames for clip in long))
     how = f"in {windows:,} windows" if windows > len(long) else "from the start"
-    return f"{subject}: {share} of {'it' if is_one else 'them'} is trained on, {how}."
+    return f"{seconds:.1f} s: {share} of {'it' if len(long) == 1 else 'them'} is trained on, {how}"
 
 
 def _percent(part: int, whole: int) -> str:

@@ -3,17 +3,18 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
 from impasto.dataset.captions.text import folder_trigger, has_trigger
+from impasto.dataset.examples.windows import ClipUse, describe_excess
 from impasto.dataset.folders.duplicates import find_duplicates
 from impasto.dataset.folders.framings import Framings, resolution_of
 from impasto.dataset.folders.scan import Item, MediaFile, Scan
 from impasto.dataset.folders.unused import Reason
-from impasto.dataset.media.formats import caption_example, counted_media
+from impasto.dataset.media.formats import caption_example, counted_media, is_clip
 from impasto.settings.data import DataSettings
 from impasto_system.actions import Action, action
 from impasto_system.text import counted, listed
@@ -25,6 +26,7 @@ Kind = Literal[
     "blurry",
     "too_small",
     "heavy_crop",
+    "long_clips",
     "no_caption",
     "same_caption",
     "no_trigger",
@@ -42,8 +44,10 @@ _NOTES: set[Kind] = {"first_frame_only", *get_args(Reason)}
 _BLURRY_EDGE = 4.0  # Edge width in pixels. Sharp photos have 1 to 2.
 _SMALL_SHARE = 0.8  # Of the resolution.
 _HEAVY_CROP = 0.2
+_LONG_FOR_ANY_MODEL = 8  # Seconds.
 _DOMINANT = 5  # Multiples of the median repeats.
 
+_BOX = "LEFT,TOP,RIGHT,BOTTOM"
 _KEEP_ONE = "Keep the first and leave the others out, or it is learned more than the rest."
 # For each kind: the words that follow "3 pictures" or "3 files", and the advice. {} takes a detail.
 _WORDING: dict[Kind, tuple[str, str]] = {
@@ -66,7 +70,11 @@ _WORDING: dict[Kind, tuple[str, str]] = {
     ),
     "heavy_crop": (
         f"with over {_HEAVY_CROP:.0%} cut off to fit a bucket",
-        "Only the middle is trained on. Crop them yourself, or cut them into several parts.",
+        "Only the middle is trained on.",
+    ),
+    "long_clips": (
+        "longer than {}",
+        "Such a clip is trained in windows. All get its one caption, and may span two scenes.",
     ),
     "no_caption": ("with no caption", "Put a text file beside each: {}."),
     "same_caption": (
@@ -155,7 +163,9 @@ class Finding:
         return f"{self.problem.removesuffix('.')}: {listed(names)}."
 
 
-def check_health(scans: Sequence[Scan], data: DataSettings, framings: Framings) -> list[Finding]:
+def check_health(
+    scans: Sequence[Scan], data: DataSettings, framings: Framings, clips: Mapping[Path, ClipUse]
+) -> list[Finding]:
     """Check the pictures that are trained on. It opens no file: the scans hold all it needs.
 
     Each group of duplicates or of equal captions is its own finding. Other kinds give at most one.
@@ -166,7 +176,8 @@ def check_health(scans: Sequence[Scan], data: DataSettings, framings: Framings) 
         *_duplicates(items),
         _finding("blurry", [item for item in items if is_blurry(item)]),
         _too_small(items, data),
-        _finding("heavy_crop", cropped),
+        _heavy_crops(cropped),
+        _long_clips(items, clips),
         *_captions(items, data),
         _dominant_repeats([item for item in items if not item.folder.regularisation]),
     ]
@@ -218,6 +229,25 @@ def _too_small(items: list[Item], data: DataSettings) -> Finding:
     small = [item for item in items if is_too_small(item, resolution_of(item.folder, data))]
     resolutions = sorted({resolution_of(item.folder, data) for item in small})
     return _finding("too_small", small, " or ".join(map(str, resolutions)))
+
+
+def _heavy_crops(items: list[Item]) -> Finding:
+    pictures = [item.file for item in items if not is_clip(item.path)]
+    actions = [action("choose what is kept", "crop", file, "--box", _BOX) for file in pictures[:1]]
+    return replace(_finding("heavy_crop", items), actions=tuple(actions))
+
+
+def _long_clips(items: list[Item], uses: Mapping[Path, ClipUse]) -> Finding:
+    """Flag clips of several windows. `uses` is empty until a video model is chosen."""
+    if uses:
+        long = [item for item in items if item.timing and uses[item.location].is_long]
+        excess = describe_excess([uses[item.location] for item in long]) if long else ""
+    else:
+        long = [i for i in items if i.timing and i.timing.seconds > _LONG_FOR_ANY_MODEL]
+        excess = "the few seconds that a video model trains on at a time"
+    whole = [item.file for item in long if is_clip(item.path) and not item.part]
+    actions = [action("split by scene", "cut", file, "--scenes") for file in whole[:1]]
+    return replace(_finding("long_clips", long, excess), actions=tuple(actions))
 
 
 def _duplicates(items: list[Item]) -> Iterator[Finding]:

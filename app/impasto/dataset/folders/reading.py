@@ -1,21 +1,25 @@
 """Reads a dataset folder into items, in the same way for training, the gallery and `scan`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from impasto.dataset.examples.buckets import full_buckets
+from impasto.dataset.examples.windows import ClipUse, clip_uses
 from impasto.dataset.folders.framings import Framings, resolution_of
 from impasto.dataset.folders.health import Finding, check_health
 from impasto.dataset.folders.options import apply_options
 from impasto.dataset.folders.pairing import attach_befores, attach_masks
-from impasto.dataset.folders.scan import Item, Scan, scan_folder
+from impasto.dataset.folders.scan import Item, MediaFile, Scan, scan_folder
 from impasto.dataset.media.formats import is_clip
+from impasto.dataset.media.pictures import Size
 from impasto.dataset.media.timing import MIN_FRAMES
 from impasto.models.lookup import describe_model
 from impasto.models.specs import FamilySpec, catalog_models, family_spec
 from impasto.settings.data import DataFolder, DataSettings
-from impasto.settings.schema import ModelSettings
+from impasto.settings.presets import purposes
+from impasto.settings.schema import REVISION, ModelSettings
 from impasto_system.progress import Reporter
 from impasto_system.text import counted
 
@@ -46,9 +50,10 @@ class DatasetPreview:
 
     data: DataSettings  # With the model's resolution, frames and rate where none was given.
     spec: FamilySpec | None  # None until a model is chosen.
+    revision: int = REVISION
 
     @classmethod
-    def for_model(cls, source: str, data: DataSettings) -> Self:
+    def for_model(cls, source: str, data: DataSettings, purpose: str | None = None) -> Self:
         """Fill the resolution, frames and fps that `data` leaves unset from the model, if any."""
         spec, usual = None, {"resolution": USUAL_RESOLUTION}
         if source in catalog_models() and "data" in family_spec(source).recipe:
@@ -58,6 +63,8 @@ class DatasetPreview:
             model = describe_model(source, ModelSettings())
             spec = model.spec
             usual = spec.recipe.get("data") or {"resolution": model.pixel_side()}
+        if purpose:
+            usual = purposes()[purpose].data_for(usual)
         resolved = {
             "resolution": data.resolution or usual["resolution"],
             "frames": (data.frames or usual["frames"]) if "frames" in usual else None,
@@ -71,9 +78,21 @@ class DatasetPreview:
     def assess(self, scans: list[Scan]) -> tuple[Framings, list[Finding]]:
         """Bucket the usable items of all folders together, and check their health."""
         resolutions = [resolution_of(scan.folder, self.data) for scan in scans]
-        step = self.spec.bucket_step if self.spec else min([_USUAL_BUCKET_STEP, *resolutions])
-        framings = Framings.choose([i for scan in scans for i in scan.usable], self.data, step)
-        return framings, check_health(scans, self.data, framings)
+        items = [item for scan in scans for item in scan.usable]
+        framings = Framings.choose(items, self.data, self._step(resolutions))
+        return framings, check_health(scans, self.data, framings, self.clip_uses(items))
+
+    def clip_uses(self, usable: Sequence[MediaFile]) -> dict[Path, ClipUse]:
+        """Plan the clips as a run would. That is unknown until a video model is chosen."""
+        return clip_uses(usable, self.data, self.revision) if self.data.frames else {}
+
+    def buckets(self) -> tuple[Size, ...]:
+        """List the buckets of pictures that are large enough for the run's resolution."""
+        assert self.data.resolution
+        return full_buckets(self.data.resolution, self._step([self.data.resolution]))
+
+    def _step(self, resolutions: Sequence[int]) -> int:
+        return self.spec.bucket_step if self.spec else min([_USUAL_BUCKET_STEP, *resolutions])
 
 
 def _folders_with_other_uses(folder: DataFolder, data: DataSettings) -> Iterator[Path]:

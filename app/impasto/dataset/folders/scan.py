@@ -39,6 +39,7 @@ from impasto.dataset.media.pictures import Size, UnusablePicture
 from impasto.dataset.media.timing import Timing
 from impasto.settings.data import DataFolder
 from impasto_system.actions import Action
+from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 from impasto_system.text import listed, nfc
 
@@ -112,6 +113,11 @@ class MediaFile:
         if self.inherits_caption:
             return part_caption_files(self.location, self.folder.caption_extension)[0]
         return caption_file(self.file, self.caption_name, self.folder.caption_extension)
+
+    def misfit(self, part: Part) -> Refused | None:
+        """Say why a part does not fit this one's file, which must have been decoded."""
+        assert self.source_size
+        return misfit(part, self.source_size, self.source_timing if is_clip(self.path) else None)
 
     def read(self, at_least: Size | None = None) -> Image.Image:
         """Read its pixels, or a clip's poster. Raises UnusablePicture."""
@@ -318,7 +324,7 @@ def with_measurement(item: Item, result: Measurement | UnusablePicture, clips: b
     )
     if part is None:
         return item
-    if refusal := misfit(part, whole.size, timing if is_clip(item.path) else None):
+    if refusal := item.misfit(part):
         return replace(item, fault=f"{refusal.cause} {refusal.advice}")
     if isinstance(appearance := result.parts[part], UnusablePicture):
         return replace(item, fault=appearance.explanation, actions=appearance.actions)

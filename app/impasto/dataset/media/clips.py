@@ -17,7 +17,7 @@ from PIL import Image
 from impasto.dataset.media.timing import Timing, UnreadableClip
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
-from impasto_system.progress import SILENT, Reporter
+from impasto_system.progress import SILENT, Cancelled, Reporter
 from impasto_system.worker import Worker, WorkerFailed, serve
 
 if TYPE_CHECKING:
@@ -61,20 +61,25 @@ class ClipPlayer:
         self._path, self._gap, self._side = path, timing.seconds / timing.frames, longest_side
         self._decoder, self._lock = _Decoder(), threading.Lock()
         self._playhead: Playhead | None = None
+        self._is_closed = False
 
     def picture_at(self, seconds: float) -> Image.Image:
-        if not _has_pyav():
-            return _unpacked(self._decoder.call("show", self._path, self._gap, seconds, self._side))
-        from impasto.dataset.media import playback
-
         with self._lock:
+            if self._is_closed:
+                raise Cancelled
+            if not _has_pyav():
+                asked = self._path, self._gap, seconds, self._side
+                return _unpacked(self._decoder.call("show", *asked))
+            from impasto.dataset.media import playback
+
             self._playhead = self._playhead or playback.Playhead(self._path, self._gap)
             return self._playhead.picture_at(seconds, self._side)
 
     def close(self) -> None:
         """Let go of the file. It waits for a frame that is being read."""
-        self._decoder.close()
         with self._lock:
+            self._is_closed = True
+            self._decoder.close()
             if self._playhead:
                 self._playhead.close()
 

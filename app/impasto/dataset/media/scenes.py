@@ -117,7 +117,8 @@ def _jumps(steps: Array, least: float) -> Array:
     # Not the median, which is 0 in animation that holds each drawing for three frames. Nor the
     # largest: this jump is among them, and so may be both ends of a flash.
     motion = np.sort(around, axis=1)[:, -4]
-    return np.greater(steps, least + 2 * motion)
+    jumps: Array = steps > least + 2 * motion
+    return jumps
 
 
 def _is_flash(changes: Array, at: int) -> bool:

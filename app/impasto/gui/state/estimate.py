@@ -7,6 +7,7 @@ from typing import get_args
 
 from impasto.dataset.examples.shares import FolderShare, folder_shares, steps_per_epoch
 from impasto.dataset.examples.training_set import TrainingSet, build_training_set
+from impasto.dataset.examples.windows import describe_use
 from impasto.models.hub import download
 from impasto.models.lookup import describe_model, normalise_source, sketch_model
 from impasto.models.specs import FamilySpec, spec_of_catalog_model
@@ -39,6 +40,8 @@ class Estimate:
     pictures: int
     # How many of `pictures` are clips.
     clips: int
+    # How much of the long ones among them is trained on, if there are any.
+    long_clips: str | None = None
     # How many are held out for validation. `pictures` does not include them.
     held_out: int
     folders: list[FolderShare]
@@ -152,12 +155,14 @@ def _blaming(key: str) -> Iterator[None]:
 def _plan(
     settings: RecipeSettings, data: TrainingSet, spec: FamilySpec, memory: Forecast
 ) -> Estimate:
+    long = [clip for clip in data.clips if clip.is_long]
     return Estimate(
         settings=settings,
         family=spec.full_name,
         memory=memory,
         pictures=len({example.location for example in data.own}),
         clips=len({example.location for example in data.own if example.fps}),
+        long_clips=describe_use(long) if long else None,
         held_out=len({example.file for example in data.validation}) if data.held_out else 0,
         folders=folder_shares(data, len(settings.data.folders)),
         steps_per_epoch=steps_per_epoch(settings, data),

@@ -13,6 +13,7 @@ from impasto.dataset.editing import bulk
 from impasto.dataset.editing.picture_lists import SplitChoice
 from impasto.dataset.editing.tags import has_tag, tag_counts
 from impasto.dataset.examples.split import Groups, choose_split, ranked_groups
+from impasto.dataset.examples.windows import ClipUse
 from impasto.dataset.folders.framings import Framings, resolution_of
 from impasto.dataset.folders.health import Finding, Kind, Severity, outlier_finding
 from impasto.dataset.folders.masks import Mask
@@ -38,7 +39,7 @@ Key = tuple[str, str]
 _NO_CLIPS = "It is a clip, and the chosen model learns from pictures. Choose a video model for it."
 _SHAPING_KEYS = (
     *("data.resolution", "data.upscale", "data.trigger", "data.masks", "data.fps", "data.frames"),
-    *("validation.pictures", "train.revision"),
+    *("validation.pictures", "train.revision", "train.purpose"),
 )
 
 
@@ -105,6 +106,10 @@ class Gallery:
     entries: list[Entry] = field(default_factory=list)
     framings: Framings = field(default_factory=Framings)
     buckets: dict[Size, int] = field(default_factory=dict)  # Picture counts, the largest first.
+    shapes: Sequence[Size] = ()  # The buckets that a crop snaps to.
+    # With a video model: how much of each clip is used, by its location, and a window's length.
+    clips: dict[Path, ClipUse] = field(default_factory=dict)
+    window_seconds: float | None = None
     notices: list[str | ImpastoError] = field(default_factory=list)
     triggers: dict[str, str] = field(default_factory=dict)  # By root.
     # `tags` and `concerns` date from the scan, and do not follow later edits.
@@ -234,6 +239,7 @@ class Request(NamedTuple):
     data: DataSettings
     validation_pictures: int | None = None
     revision: int = Settings().train.revision
+    purpose: str = Settings().train.purpose
 
     @classmethod
     def of(cls, form: SettingsForm) -> Self:
@@ -247,15 +253,25 @@ class Request(NamedTuple):
         tables["data"]["folders"] = list(filter(None, map(_shaping_options, form.folders)))
         given = build_settings(tables)
         pictures = given.validation.pictures
-        return cls(form.get("model.source"), given.data, pictures, given.train.revision)
+        return cls(
+            form.get("model.source"),
+            given.data,
+            pictures,
+            given.train.revision,
+            given.train.purpose,
+        )
 
 
 def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
     try:
-        survey = DatasetPreview.for_model(request.model, request.data)
+        survey = DatasetPreview.for_model(request.model, request.data, request.purpose)
     except ImpastoError:  # The Train page says what is wrong with the model.
         survey = DatasetPreview.for_model("", request.data)
+    survey = replace(survey, revision=request.revision)
+    frames, fps = survey.data.frames, survey.data.fps
     gallery = Gallery(
+        shapes=survey.buckets(),
+        window_seconds=frames / fps if frames and fps else None,
         resolutions=sorted({resolution_of(each, survey.data) for each in survey.data.folders}),
         family=survey.spec.name if survey.spec else None,
         validation_pictures=request.validation_pictures,
@@ -280,6 +296,7 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
     reporter.progress("Looking for duplicates and other problems")
     gallery.framings, findings = survey.assess(scans)
     usable = [entry for entry in gallery.entries if not entry.problem]
+    gallery.clips = survey.clip_uses(usable)
     counts = Counter(framing.bucket for framing in map(gallery.framings.of, usable) if framing)
     gallery.buckets = {b: counts[b] for b in sorted(counts, key=lambda b: (-counts[b], b))}
     gallery.tags = tag_counts(entry.caption for entry in usable)

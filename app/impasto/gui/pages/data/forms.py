@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from impasto.dataset.editing import tags
+from impasto.dataset.media.formats import is_clip
 from impasto.gui.state.gallery import Entry
 from impasto.gui.widgets.controls import Checkbox, Field, Tabs
 from impasto.gui.widgets.dialogs import Dialog, Rows
@@ -34,8 +35,9 @@ class Form(Dialog):
         titles = {"all": f"All {sum(not entry.problem for entry in everything):,}"}
         if chosen:
             titles["chosen"] = f"The {len(chosen):,} selected" if chosen[1:] else "The selected one"
+        are_clips = all(is_clip(entry.path) for entry in everything)
         scope = Tabs(self.rows, titles, "chosen" if chosen[1:] else "all", others="plain")
-        self._scope = self.rows.add("Pictures", scope)
+        self._scope = self.rows.add("Clips" if are_clips else "Pictures", scope)
 
     @property
     def entries(self) -> list[Entry]:

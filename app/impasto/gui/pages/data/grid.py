@@ -55,6 +55,12 @@ class PictureGrid(ScrollingCanvas):
         self._copies, self._selection = copies, Selection()
         positions = {gallery.entries[index].key: at for at, index in enumerate(shown)}
         position = positions.get(current.key) if current else None
+        if current and position is None:  # It may have been cropped or cut, or made whole again.
+            files = (
+                (gallery.entries[index].path, gallery.entries[index].folder) for index in shown
+            )
+            own = current.path, current.folder
+            position = next((at for at, file in enumerate(files) if file == own), None)
         if is_read_again and position is not None:
             self._selection.move_to(position)
             self._selection.chosen |= {positions[key] for key in were_chosen if key in positions}
@@ -75,6 +81,16 @@ class PictureGrid(ScrollingCanvas):
     def go_to(self, key: Key) -> None:
         if (index := self.gallery.index_of(key)) in self.shown:
             self.select(self.shown.index(index))
+
+    def next_file(self, is_wanted: Callable[[Entry], bool]) -> int | None:
+        """Return the position of the next wanted entry that is of another file than the current."""
+        if (current := self.current) is None:
+            return None
+        for position in range(self._selection.current or 0, len(self.shown)):
+            entry = self.gallery.entries[self.shown[position]]
+            if entry.file != current.file and is_wanted(entry):
+                return position
+        return None
 
     def tile(self, entry: Entry, side: int) -> Tile:
         shape, is_dimmed = self.gallery.trained_shape(entry), bool(entry.problem)
@@ -197,7 +213,8 @@ class PictureGrid(ScrollingCanvas):
 def _kind(entry: Entry) -> str:
     if entry.timing:
         return f"{entry.timing.seconds:.1f} s"
-    return "Pair" if entry.before else "Class" if entry.is_prior else ""
+    crop = "Crop" if entry.part else ""
+    return "Pair" if entry.before else "Class" if entry.is_prior else crop
 
 
 class Histogram(Drawing):

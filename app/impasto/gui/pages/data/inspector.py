@@ -10,11 +10,12 @@ from impasto.dataset.editing.painting import veiled
 from impasto.dataset.editing.save_caption import tidy
 from impasto.dataset.examples.buckets import Framing
 from impasto.dataset.folders.masks import read_mask
-from impasto.dataset.media.parts import read_part
+from impasto.dataset.media.parts import Cut, read_part
 from impasto.dataset.media.pictures import Size
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob
 from impasto.gui.pages.data.caption_editor import CaptionEditor
+from impasto.gui.pages.data.part_tools import PartTools, can_edit, edit_title
 from impasto.gui.pages.data.tools import Tools
 from impasto.gui.shell import Shell
 from impasto.gui.state.captions import Edit
@@ -66,7 +67,12 @@ class Preview(Drawing):
 
 class Inspector(Card):
     def __init__(
-        self, parent: tk.Misc, shell: Shell, tools: Tools, saved: Callable[[Edit], None]
+        self,
+        parent: tk.Misc,
+        shell: Shell,
+        tools: Tools,
+        parts: PartTools,
+        saved: Callable[[Edit], None],
     ) -> None:
         super().__init__(parent)
         self._tools, body, gap = tools, self.body, (look.s, 0)
@@ -82,6 +88,7 @@ class Inspector(Card):
         self.editor = in_grid(CaptionEditor(body, shell, saved), 5, pady=gap)
         self._share_button = in_grid(Button(body, "", self._share), 6, pady=gap)
         row = in_grid(Box(body), 7, pady=gap)
+        self._edit = at_left(Button(row, "Crop", parts.edit, icon="crop"), after=look.xs)
         self._paint = at_left(Button(row, "Paint mask", tools.paint, icon="mask"))
         self._leave_out = at_right(Button(row, "Leave out", tools.leave_out_or_bring_back))
 
@@ -90,9 +97,11 @@ class Inspector(Card):
         framing = gallery.framings.of(usable) if usable else None
         self.preview.show(entry, framing)
         self._title.set(entry.name if entry else "No picture is selected")
-        facts = (facts_of(entry, framing), gallery.losses.sentence(entry)) if entry else ()
+        facts = [facts_of(entry, framing), gallery.losses.sentence(entry)] if entry else []
+        facts[1:1] = [_place_in_clip(entry, gallery)] if entry else []
         self._facts.set("\n".join(filter(None, facts)))
         self._problem.set(_why_skipped(entry) if entry else None)
+        self._edit.set(edit_title(entry), enabled=can_edit(entry))
         self._paint.set(enabled=usable is not None)
         self.editor.show(gallery, entry)
         show_if(self.editor, usable)
@@ -138,6 +147,14 @@ def _why_skipped(entry: Entry) -> ImpastoError | None:
     if not entry.problem or entry.left_out:
         return None
     return ImpastoError(f"Skipped. {entry.problem}", "", *entry.actions)
+
+
+def _place_in_clip(entry: Entry, gallery: Gallery) -> str:
+    """Say where a cut lies, and how much of a clip or a cut is trained on."""
+    sentences = [f"From {entry.part}."] if isinstance(entry.part, Cut) else []
+    if entry.timing and not entry.problem and (use := gallery.clips.get(entry.location)):
+        sentences.append(f"{str(use).capitalize()}.")
+    return " ".join(sentences)
 
 
 def facts_of(entry: Entry, framing: Framing | None) -> str:

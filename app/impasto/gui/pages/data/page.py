@@ -4,7 +4,8 @@ import tkinter as tk
 from functools import partial
 from pathlib import Path
 
-from impasto.dataset.media.formats import counted_media, media_plural
+from impasto.dataset.folders.health import Kind
+from impasto.dataset.media.formats import counted_media, is_clip, media_plural
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob, Timer
 from impasto.gui.pages.data.activity import Activity
@@ -15,6 +16,7 @@ from impasto.gui.pages.data.large_view import LargeView
 from impasto.gui.pages.data.loss_reader import LossReader
 from impasto.gui.pages.data.news import DataNews
 from impasto.gui.pages.data.panels import Panels
+from impasto.gui.pages.data.part_tools import PartTools
 from impasto.gui.pages.data.tools import Tools
 from impasto.gui.pages.data.zips import add_zip
 from impasto.gui.pages.folders import add_folder, folder_items
@@ -57,7 +59,7 @@ _FILTERS: dict[Filter, tuple[str, str]] = {
     "left_out": ("Left out", "Nothing is left out."),
     "held_out": ("Held out", "Nothing is held out."),
 }
-_ABOUT_UNDO = "Take back the last change to captions or masks"
+_ABOUT_UNDO = "Take back the last change to captions, masks, crops or cuts"
 _SIZES = {
     88: "Small thumbnails",
     128: "Medium thumbnails",
@@ -95,6 +97,9 @@ class DataPage(Page):
         if self._browser:
             show_if(self._browser, folders)
             self._browser.follow_form()
+            if self.shell.asks_for_long_clips:
+                self._browser.show_finding("long_clips")
+        self.shell.asks_for_long_clips = False
 
     def may_close(self) -> bool:
         return self._browser is None or self._browser.may_close()
@@ -110,6 +115,7 @@ class PictureBrowser(Box):
         self._request: Request | None = None
         self._folders: list[str] = []
         self._large: LargeView | None = None
+        self._finding: Kind | None = None
         self._news, self._losses = DataNews(shell), LossReader(self, self._show_losses)
         self.share_width(5, 3)
         self.rowconfigure(2, weight=1)
@@ -121,16 +127,18 @@ class PictureBrowser(Box):
         self._histogram = stack(Histogram(buckets.body), look.xs)
         activity = in_grid(Activity(self, buckets), 3, padx=(0, look.l), pady=(look.m, 0))
         self._tools = tools = Tools(shell, self, grid, activity)
-        panels = Panels(self, shell, banner, tools, self._apply_filter, self._catch_up)
+        self._parts = parts = PartTools(self, grid, tools)
+        panels = Panels(self, shell, banner, tools, parts, self._apply_filter, self._catch_up)
         self._panels = in_grid(panels, 0, 1, rowspan=4)
-        self._inspector = fill(Inspector(panels.picture, shell, tools, self._saved))
+        self._inspector = fill(Inspector(panels.picture, shell, tools, parts, self._saved))
         self._editor = self._inspector.editor
         self._list = in_grid(CaptionList(self, grid, self._editor), 2, padx=(0, look.xs))
         self._show_as(window_state().lists_captions)
         at_left(
             Button(header.actions, "Undo", tools.undo, "quiet", "undo", _ABOUT_UNDO), after=look.s
         )
-        menus = {"Captions": tools.caption_menu, "Masks": tools.mask_menu, "Folders": self._menu}
+        menus = {"Crop and cut": parts.menu, "Captions": tools.caption_menu}
+        menus |= {"Masks": tools.mask_menu, "Folders": self._menu}
         for title, items in menus.items():
             at_left(MenuButton(header.actions, title, items), after=look.s)
         at_left(
@@ -138,6 +146,7 @@ class PictureBrowser(Box):
         )
         on_key(grid.canvas, "<Return>", self._edit_caption)
         on_key(grid.canvas, "<space>", self._enlarge)
+        on_key(grid.canvas, "<c>", parts.edit)
         grid.canvas.bind("<Double-Button-1>", self._double_clicked)
         for view in (grid, self._list):
             on_right_click(view.canvas, partial(self._menu_at, view))
@@ -172,6 +181,12 @@ class PictureBrowser(Box):
         count, lost = len(self._editor.edits.unsaved), "If you go on, what you typed there is lost."
         title = f"{counted(count, 'caption')} could not be saved"
         return not count or confirm(self, title, lost, "Discard")
+
+    def show_finding(self, kind: Kind) -> None:
+        """Narrow the grid to a finding's pictures, as soon as the folders have been read."""
+        self._finding = kind
+        if not self._reading.is_running:
+            self._open_finding()
 
     def save_current(self) -> bool:
         return self._editor.save_current()
@@ -276,10 +291,12 @@ class PictureBrowser(Box):
     def _picture_menu(self) -> MenuItems:
         if (entry := self._grid.current) is None:
             return ()
+        large = Item("View large", self._enlarge, "enlarge", keys="Space")
         edit = Item("Edit the caption", self._edit_caption, "edit", keys="Enter")
         return [
-            Item("View large", self._enlarge, "enlarge", keys="Space"),
+            *([] if is_clip(entry.path) else [large]),
             edit._replace(is_enabled=not entry.problem),
+            self._parts.edit_item(),
             *self._tools.picture_menu(entry),
         ]
 
@@ -288,7 +305,10 @@ class PictureBrowser(Box):
             self._enlarge()
 
     def _enlarge(self) -> None:
-        if self._grid.current and not (self._large and self._large.winfo_exists()):
+        entry = self._grid.current
+        if entry and entry.size and is_clip(entry.path):
+            self._parts.edit()  # Its editor plays it.
+        elif entry and not (self._large and self._large.winfo_exists()):
             self._large = LargeView(self.master, self._grid, self._tools)
             self._large.follow_grid()
 
@@ -330,6 +350,12 @@ class PictureBrowser(Box):
             self._news.withdraw()
         if self.winfo_viewable() and str(self.tk.call("focus")) in (str(self.master), "."):
             self._focus_pictures()
+        self._open_finding()
+
+    def _open_finding(self) -> None:
+        kind, self._finding = self._finding, None
+        if kind in self._gallery.concerns:
+            self._panels.show_finding(kind)
 
     def _count(self) -> None:
         for kind, (title, _) in _FILTERS.items():

@@ -9,6 +9,7 @@ from impasto.gui import words
 from impasto.gui.jobs import SingleJob
 from impasto.gui.pages.data.completion import TagList
 from impasto.gui.pages.data.outlier_check import OutlierCheck
+from impasto.gui.pages.data.part_tools import PartTools
 from impasto.gui.pages.data.tools import Tools
 from impasto.gui.shell import Shell
 from impasto.gui.state.gallery import Concern, Gallery
@@ -80,12 +81,13 @@ class Panels(Box):
         shell: Shell,
         banner: Slot,
         tools: Tools,
+        parts: PartTools,
         narrowed: Command,
         looked_at: Command,
     ) -> None:
         super().__init__(parent)
         self.pack_propagate(False)
-        self._banner, self._tools = banner, tools
+        self._banner, self._tools, self._parts = banner, tools, parts
         self._narrowed, self._looked_at = narrowed, looked_at
         self._gallery, self._finding = Gallery(), SingleJob(self)
         # The gallery indices that pass the filter, or None if there is no filter.
@@ -111,6 +113,11 @@ class Panels(Box):
     def show(self, gallery: Gallery) -> None:
         self._outliers.follow(gallery)
         self._show(gallery)
+
+    def show_finding(self, kind: Kind) -> None:
+        self.tabs.choose("health")
+        self._narrow(None, kind)
+        self._narrowed()
 
     def _found_outliers(self) -> None:
         was_narrowed = self._kind == "outlier"
@@ -159,13 +166,21 @@ class Panels(Box):
         self._list()
         if concern:
             extras = {f"Leave out {counted(len(self.copies), 'extra')}": self._leave_copies_out}
-            self._say(concern.problem, extras if self.copies else {})
+            self._say(concern.problem, extras if self.copies else self._remedies(kind))
         elif tag is not None:
             self._finding.run(lambda _: gallery.with_tag(tag), self._found)
             edits = {f"{v}…": partial(self._tools.edit, v, tag) for v in ("Rename", "Remove")}
             self._say(f'With the tag "{tag}"', edits)
         else:
             self._say("", {})
+
+    def _remedies(self, kind: Kind | None) -> Buttons:
+        def split() -> None:
+            self._parts.automate("scenes", [self._gallery.entries[i] for i in self.pictures or ()])
+
+        if kind == "long_clips":
+            return {"Cut…": self._parts.edit, "Split by scene…": split}
+        return {"Crop…": self._parts.edit} if kind == "heavy_crop" else {}
 
     def _found(self, pictures: list[int]) -> None:
         if pictures != self.pictures:

@@ -87,7 +87,7 @@ class Tools:
     def split_menu(self) -> MenuItems:
         def store(choice: SplitChoice | None) -> None:
             save = partial(self._grid.gallery.store_split_choice, entries, choice)
-            self._prepare(save, self._changed, must_finish=True)
+            self.prepare(save, self._changed, must_finish=True)
 
         entries = [entry for entry in self._grid.chosen if entry.can_be_held_out]
         many = f" {len(entries):,} pictures" if len(entries) > 1 else ""
@@ -117,7 +117,7 @@ class Tools:
 
     def edit(self, verb: str, tag: str = "") -> None:
         title, _ = EDITS[verb]
-        form = self._form(title, "Undo takes it back, also after a restart.")
+        form = self.form(title, "Undo takes it back, also after a restart.")
         if make := ask_edit(form, verb, tag):
             self._apply(make, [entry for entry in form.entries if not entry.problem])
 
@@ -128,7 +128,7 @@ class Tools:
         return [e for e in self._grid.chosen if not (e.caption or e.problem or e is current)]
 
     def share(self, text: str) -> None:
-        self._require_idle()
+        self.require_idle()
         self._apply(partial(tags.fill_in, text), self.to_share_with())
 
     def to_leave_out_or_bring_back(self) -> list[Entry]:
@@ -150,18 +150,18 @@ class Tools:
 
     def set_left_out(self, entries: list[Entry], left_out: bool) -> None:
         store = partial(bulk.set_left_out, paths_by_folder(entries), left_out)
-        self._prepare(store, lambda _: self._changed(marked(entries, left_out)), must_finish=True)
+        self.prepare(store, lambda _: self._changed(marked(entries, left_out)), must_finish=True)
 
     def undo(self) -> None:
-        self._require_idle()
+        self.require_idle()
         roots = [Path(folder.path) for folder in self._shell.form.folders]
-        self._prepare(partial(bulk.last_change, roots), self._ask_to_undo)
+        self.prepare(partial(bulk.last_change, roots), self._ask_to_undo)
 
     def paint(self) -> None:
         self._require_mask_files()
         if (entry := self._grid.current) is None or not mask_editor.can_be_painted(entry):
             raise Refused("No picture that is trained on is selected.", "Click one first.")
-        self._prepare(partial(mask_editor.load, entry), partial(self._paint, entry))
+        self.prepare(partial(mask_editor.load, entry), partial(self._paint, entry))
 
     def _paint(self, first: Entry, layers: Layers) -> None:
         """Open the editor on the pictures that are shown. The parts of a file share its mask."""
@@ -180,20 +180,20 @@ class Tools:
             self._changed([e.with_painted_mask(masks[e.file]) for e in likely if e.file in masks])
 
     def _remove_masks(self) -> None:
-        self._require_idle()
+        self.require_idle()
         masks = own_masks(entry for entry in self._grid.chosen if not entry.left_out)
         if not masks:
             raise Refused("No selected picture has a mask file beside it.", "Select one that has.")
         count = counted(sum(map(len, masks.values())), "mask")
         more = "Those pictures are then trained whole. Undo brings the masks back."
         if confirm(self._grid, f"Remove {count}?", more, "Remove"):
-            self._run("Removing masks", partial(bulk.remove_masks, masks), "Removed", "mask")
+            self.run("Removing masks", partial(bulk.remove_masks, masks), "Removed", "mask")
 
     def _changed(self, entries: list[Entry]) -> None:
         self._page.note(entries)
         self._page.read_again()
 
-    def _prepare(
+    def prepare(
         self, work: Callable[[], T], done: Callable[[T], None], must_finish: bool = False
     ) -> None:
         """Save the caption, then run a short job. A double click runs it only once."""
@@ -208,13 +208,13 @@ class Tools:
         more = f"It changed {counted(last.files, 'file')} in {folders} ({words.when(last.time)}). "
         more += "What you have edited since stays as it is."
         if confirm(self._grid, f"Undo: {last.label[:200]}", more, "Undo it"):
-            self._run("Undoing", partial(bulk.take_back, last), "Put back", "file", can_stop=False)
+            self.run("Undoing", partial(bulk.take_back, last), "Put back", "file", can_stop=False)
 
     def _apply(self, make: MakeEdit, entries: list[Entry]) -> None:
         work = partial(bulk.edit_all, make, paths_by_folder(entries))
-        self._run("Editing captions", work, f"{make().label[:120]}: changed", "caption")
+        self.run("Editing captions", work, f"{make().label[:120]}: changed", "caption")
 
-    def _run(
+    def run(
         self,
         stage: str,
         work: Callable[..., bulk.Tally],
@@ -249,7 +249,7 @@ class Tools:
         self._require_mask_files()
         text = f"It finds the subject, so that the background counts little. {_FIRST_USE}"
         last = self._last_requests.get("mask")
-        self._automate("mask", automatic.ask_masks(self._form("Automatic masks", text), last))
+        self._automate("mask", automatic.ask_masks(self.form("Automatic masks", text), last))
 
     def _write_captions(self) -> None:
         # Lazy, for a fast start.
@@ -258,13 +258,13 @@ class Tools:
         from impasto.gui.state.captioners import Captioners
 
         def ask(captioners: Captioners) -> None:
-            form, last = self._form("Automatic captions", ""), self._last_requests.get("caption")
+            form, last = self.form("Automatic captions", ""), self._last_requests.get("caption")
             requests = automatic.ask_captions(form, last, self._shell.form, captioners)
             if requests and isinstance(request := requests[0], CaptionRequest):
                 self._pass_trigger_on(request.trigger.strip())
             self._automate("caption", requests)
 
-        self._prepare(partial(Captioners.find, self._shell.form.get("model.source")), ask)
+        self.prepare(partial(Captioners.find, self._shell.form.get("model.source")), ask)
 
     def _automate(self, kind: str, requests: list[Any]) -> None:
         from impasto.gui.pages.data.automatic import Follower
@@ -304,18 +304,27 @@ class Tools:
         # The rescan is deferred, since the job may have stopped because the window is closing.
         Timer(self._grid, self._page.read_again).ensure("idle")
 
-    def _form(self, title: str, text: str) -> Form:
-        """Create the dialog for a bulk operation. Left-out pictures are excluded from it."""
-        self._require_idle()
+    def form(
+        self,
+        title: str,
+        text: str,
+        suits: Callable[[Entry], bool] = lambda _: True,
+        chosen: list[Entry] | None = None,
+    ) -> Form:
+        """Create the dialog for a bulk operation on the entries that it `suits`, unless left out.
+
+        `chosen` takes the place of the grid's selection.
+        """
+        self.require_idle()
         if not self._page.save_current():
             raise Refused("The caption that you typed is not saved.", "Save or restore it first.")
-        everything = [entry for entry in self._grid.gallery.entries if not entry.left_out]
+        everything = [e for e in self._grid.gallery.entries if not e.left_out and suits(e)]
         if all(entry.problem for entry in everything):
             raise Refused("There are no pictures to work on.", "Wait for them, or add a folder.")
-        chosen = [entry for entry in self._grid.chosen if not entry.problem]
+        chosen = [e for e in chosen or self._grid.chosen if not e.problem and suits(e)]
         return Form(self._grid, title, text, everything, chosen)
 
-    def _require_idle(self) -> None:
+    def require_idle(self) -> None:
         if self._is_busy:
             raise Refused(
                 "Another job is changing your pictures or captions.", "Wait for it, or cancel it."

@@ -242,7 +242,7 @@ def _model_hints(spec: FamilySpec | None) -> dict[str, str]:
         usual = spec.recipe["data"]["frames"]
         fewer = sorted({(usual - 1) * fifths // 5 // step * step + 1 for fifths in (2, 3)})
         about[_FRAMES] = (
-            f"The most taken from a clip: {', '.join(map(str, fewer))} or the usual {usual}, "
+            f"Trained at a time: {', '.join(map(str, fewer))} or the usual {usual}, "
             f"for example. It goes in steps of {step}. Fewer need less VRAM."
         )
     if spec and spec.source:

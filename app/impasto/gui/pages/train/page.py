@@ -50,7 +50,8 @@ class TrainPage(Page):
         columns.share_width(7, 3)
         columns.rowconfigure(0, weight=1)
         self._basics = in_grid(Basics(columns, shell), 0, padx=(0, look.l))
-        self._summary = in_grid(Summary(columns, self._start, self._show_changes), 0, 1)
+        summary = Summary(columns, self._start, self._show_changes, shell.show_long_clips)
+        self._summary = in_grid(summary, 0, 1)
         self._problems: Mapping[str, ImpastoError] = {}
         # The latest estimate. It stays in sight until the next, if its `_subject` is the same.
         self._expected: Estimate | None = None

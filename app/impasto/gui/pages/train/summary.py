@@ -19,7 +19,9 @@ _MOST_CHANGES = 4
 
 
 class Summary(Card):
-    def __init__(self, parent: tk.Misc, start: Command, show_changes: Command) -> None:
+    def __init__(
+        self, parent: tk.Misc, start: Command, show_changes: Command, cut: Command
+    ) -> None:
         super().__init__(parent, pad=look.xl)
         self._is_refused = self._is_starting = False
         button = Button(self.body, "Start training", start, "primary", height=2 * look.px(22))
@@ -28,6 +30,7 @@ class Summary(Card):
         body = fill(ScrollArea(self.body)).body
         stack(Text(body, "What to expect", "heading"))
         self._warnings = stack(Slot(body))
+        self._long_clips, self._cut = stack(Slot(body)), cut
         self._figures = []
         for title, word in (("Steps", _steps), ("Memory", _memory), ("Time", _time)):
             stack(hint(body, title, "strong"), look.px(20))
@@ -57,6 +60,10 @@ class Summary(Card):
         if self._warnings.renew(warnings):
             for warning in warnings:
                 stack(Notice(self._warnings, *warning), look.m)
+        long_clips = expected.long_clips if expected else None
+        if self._long_clips.renew(long_clips) and long_clips:
+            notice = stack(Notice(self._long_clips, "note", "Long clips", long_clips), look.m)
+            stack(Button(notice.body, "Cut them", self._cut, icon="cut"), look.s, wide=False)
         for word, value, basis in self._figures:
             figure, why = word(expected) if expected else _UNKNOWN
             value.set(figure)
