@@ -126,7 +126,7 @@ def test_token_theme_and_a_damaged_settings_file(open_window, remember, home):
     window.see("That is not a Hugging Face token.*")
     window.press("ctrl+a")
     window.type("hf_made_up_for_a_test")
-    window.click("Keep")
+    window.click("Save")
     window.see("A token is stored.")
     window.click("Save a report")
     window.give_path(home / "report.json")

@@ -27,7 +27,7 @@ def test_a_sweep_is_queued_edited_and_taken_up_again(open_window, remember, toy,
         window.type("1, 2, x")
         window.see("Rank cannot be 'x'.*")
         window.press("BackSpace", "3")
-        window.see(r"3 runs: about .*, until .*\d\d:\d\d")
+        window.see(r"3 runs: about .*, until \d\d:\d\d.*")
         window.click("Queue the runs")
         window.see(r"2 runs are waiting. All done at about .*", 90)
         assert names() == ["rank-1", "rank-2", "rank-3"]

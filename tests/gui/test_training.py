@@ -44,6 +44,7 @@ def test_from_a_folder_to_an_exported_lora(open_window, remember, pictures, mode
     window.see("Before training", PATIENCE)
     window.see(r"step [1-9]\d+ of 100,000 .* left .*")
     assert not window.shown("Appears with the first steps.")
+    window.see("Learns from")
     window.until(lambda: len(window.shown(PICTURE)) >= 5, "a run, 2 charts and 2 samples")
     (run,) = history.known_runs()
     assert (run.settings().data.trigger, run.settings().adapter.rank) == ("ohwx", 4)

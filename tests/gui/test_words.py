@@ -36,3 +36,9 @@ def test_an_option_without_a_control_is_given_as_its_command():
     error = ImpastoError("It is unknown.", "", action("name it", "setup", "--arch", "gfx1100"))
     expected = "To name it, run `impasto setup --arch gfx1100` in a terminal."
     assert words.advice(error, {"setup": "press Set up"}) == expected
+
+
+def test_a_shortened_name_keeps_its_end_and_a_sentence_its_start():
+    assert words.elided("my-photos-sweep_rank-16", 12) == "my-p…_rank-16"
+    assert words.elided("a well-lit room", 11) == "a well-lit…"
+    assert words.elided("a-b", 0) == "…"

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import sys
+import warnings
 from types import ModuleType
 
 from impasto_system.gc_pause import collector_paused
@@ -42,3 +43,5 @@ def import_libraries(reporter: Reporter = SILENT) -> None:
     for name in _LIBRARIES:
         reporter.progress("Starting the engine")
         import_module(name)
+    # diffusers warns of its own use of what it has deprecated, which reads as a fault in a log.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"diffusers\.")

@@ -42,7 +42,8 @@ class Sidebar(Slot):
         at_left(tk.Label(brand, image=look.logo(32), bg=look.colours.sidebar, bd=0))
         title = at_left(Text(brand, "Impasto", "figure"), look.px(10))
         name = look.shortened(self._project, "strong", look.px(104))
-        menu = MenuButton(self, "" if is_narrow else name, self._project_menu, "quiet")
+        label, icon = ("", "folder") if is_narrow else (name, "down")
+        menu = MenuButton(self, label, self._project_menu, "quiet", icon)
         menu.pack(fill="x", padx=look.m, pady=(0, look.l))
         if is_narrow or name != self._project:
             Tooltip(menu, self._project)

@@ -15,6 +15,7 @@ from typing import Literal
 
 from PIL import Image, ImageDraw, ImageTk
 
+from impasto.gui.words import elided
 from impasto_resources import RESOURCES
 from impasto_system.text import valid_unicode
 
@@ -114,9 +115,10 @@ class Look:
     def shortened(self, text: str, role: Role, width: int) -> str:
         """Cut `text` to one line of `width` pixels."""
         shown = text = " ".join(valid_unicode(text[:400]).split())
-        while text and (found := self.width_of(shown, role)) > width:
-            text = text[: min(len(text) - 1, len(text) * max(0, width) // found)].rstrip()
-            shown = f"{text}…"
+        length = len(text)
+        while length and (found := self.width_of(shown, role)) > width:
+            length = min(length - 1, length * max(0, width) // found)
+            shown = elided(text, length)
         return shown
 
     @_cached

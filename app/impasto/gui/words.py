@@ -132,3 +132,10 @@ def place(path: Path) -> str:
     """Format a path with ~ for the home folder."""
     is_at_home = path.is_relative_to(Path.home())
     return str(Path("~", path.relative_to(Path.home())) if is_at_home else path)
+
+
+def elided(text: str, length: int) -> str:
+    """Keep `length` characters. A path or a name keeps its end, where a sweep's runs differ."""
+    is_a_name = " " not in text and any(mark in text for mark in "-_/\\")
+    head = length // 3 if is_a_name else length
+    return f"{text[:head].rstrip()}…{text[len(text) - length + head :]}"

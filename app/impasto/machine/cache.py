@@ -32,9 +32,9 @@ class Part:
 
 PARTS = {
     "encoded": Part("Cached latents and text embeddings", ("encoded",)),
-    "scans": Part("What scans found", ("scans",)),
+    "scans": Part("Sizes and checksums of your pictures", ("scans",)),
     "models": Part(
-        "Converted captioners; models' digests, configs and vocabularies",
+        "Converted captioners, and models' configs",
         ("captioning", "digests", "blueprints", "vocabularies"),
     ),
     "kernels": Part(

@@ -78,9 +78,13 @@ def describe(run: RunFolder) -> Description:
 
 def setting_texts(settings: Settings) -> dict[str, str]:
     """Return every setting as it would be typed, by key."""
-    texts = {f"{table}.{name}": as_text(v) for table, values in settings for name, v in values}
+    texts = {f"{table}.{name}": _value_text(v) for table, values in settings for name, v in values}
     texts["data.folders"] = "\n".join(map(_folder_text, settings.data.folders))
     return {key: texts[key] for key in offered_fields()}
+
+
+def _value_text(value: object) -> str:
+    return as_text(value).removesuffix(".0") if isinstance(value, float) else as_text(value)
 
 
 def title_of(key: str) -> str:

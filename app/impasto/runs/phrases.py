@@ -13,6 +13,8 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
+    if 0 < count < 2**20:
+        return f"{max(1, count / 2**10):.0f} KiB"
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 

@@ -1,6 +1,7 @@
 """The page for the first start, and for switching or repairing the backend later."""
 
 import queue
+import tkinter as tk
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,10 +11,10 @@ from impasto.gui import words
 from impasto.gui.jobs import SingleJob, jobs
 from impasto.gui.pages.demo import DemoButton
 from impasto.gui.shell import Page, Task
-from impasto.gui.style import look
+from impasto.gui.style import background, look
 from impasto.gui.widgets.controls import Bar, Button, Checkbox, Command, Lines, MenuButton
 from impasto.gui.widgets.dialogs import ask_folder, confirm
-from impasto.gui.widgets.layout import Box, at_bottom, at_left, at_right, stack
+from impasto.gui.widgets.layout import Box, at_bottom, at_left, at_right, in_grid, stack
 from impasto.gui.widgets.scrolling import ScrollArea, reveal
 from impasto.gui.widgets.text import Card, Notice, Text, Tone, hint
 from impasto.machine import guided_setup
@@ -36,6 +37,13 @@ _ABOUT_DEMO = (
     "The demo teaches a tiny model to paint sunsets. It downloads about 140 MiB, "
     "and shows you in a few minutes how a run goes."
 )
+# The pages in the order of their use, by icon.
+_THE_WAY = {
+    "data": ("1. Choose pictures", "About 20 are enough. Impasto can caption them."),
+    "train": ("2. Pick a model", "Every setting has a default that suits it."),
+    "runs": ("3. Watch it learn", "Samples show how it goes, and when it is good."),
+    "test": ("4. Try and share it", "Your own prompts, then export or publish."),
+}
 _AT_HAND: dict[Kind, str] = {"setup": "use the buttons below"}
 
 
@@ -50,6 +58,8 @@ class SetupPage(Page):
         if desktop_entry.has_desktop():
             _offer_desktop_entry(machine.body)
         self._step = stack(Box(area.body))
+        if not self.shell.preferences.welcomed:
+            _outline_the_way(stack(Box(area.body), look.xl))
         self._job = SingleJob(self)
         self._log: Lines | None = None
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -224,6 +234,16 @@ class SetupPage(Page):
         at_left(Button(buttons, "Use my own pictures", partial(self.shell.show, "data")))
         if not was_tested:
             at_right(Button(buttons, "Run the self-test", partial(self._test, engine), "quiet"))
+
+
+def _outline_the_way(row: Box) -> None:
+    row.share_width(*[1] * len(_THE_WAY))
+    for column, (icon, (title, more)) in enumerate(_THE_WAY.items()):
+        box = in_grid(Box(row), 0, column, padx=look.s)
+        picture = look.icon(icon, look.colours.accent_text, 28)
+        stack(tk.Label(box, image=picture, bg=background(row), bd=0), wide=False)
+        stack(Text(box, title, "strong"), look.s, look.xs)
+        stack(hint(box, more))
 
 
 def _offer_desktop_entry(parent: Box) -> None:

@@ -8,6 +8,7 @@ from impasto.machine import model_list
 from impasto.machine.model_list import Fit, ListedModel
 from impasto.models import library
 from impasto.models.inventory import LibraryModel, take_inventory
+from impasto.settings.fields import with_labels
 from impasto.settings.overrides import Overrides
 from impasto_system.progress import Reporter
 from impasto_system.text import counted
@@ -51,7 +52,7 @@ class ModelShelf:
         if model is None:
             return "Pick the one that you make pictures with: a LoRA fits only its own kind."
         fit = self.fits.get(model.family)
-        how = fit.detail if fit else "Working out how it fits…"
+        how = with_labels(fit.detail) if fit else "Working out how it fits…"
         return f"{words.place(Path(model.source))}\n{how}" if model.is_own else how
 
     def news(self) -> str:

@@ -114,9 +114,14 @@ class MenuButton(Button):
     """A button with a menu. `items` is called each time that the menu opens."""
 
     def __init__(
-        self, parent: tk.Misc, text: str, items: Callable[[], MenuItems], kind: Kind = "plain"
+        self,
+        parent: tk.Misc,
+        text: str,
+        items: Callable[[], MenuItems],
+        kind: Kind = "plain",
+        icon: str = "down",
     ) -> None:
-        super().__init__(parent, text, lambda: self._open(items()), kind, "down")
+        super().__init__(parent, text, lambda: self._open(items()), kind, icon)
 
     def _open(self, items: MenuItems) -> None:
         top = self.winfo_rooty()

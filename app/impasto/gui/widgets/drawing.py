@@ -47,7 +47,8 @@ class Drawing(Scrolls):
         return self.canvas.create_text(round(x), round(y), text=text, **options)
 
     def write_in_middle(self, text: str) -> None:
-        self.write(self.width / 2, self.height / 2, text, anchor="center")
+        middle = self.width / 2, self.height / 2
+        self.write(*middle, text, anchor="center", justify="center", width=self.width)
 
     def paste(self, x: int, y: int, picture: ImageTk.PhotoImage) -> int:
         return self.canvas.create_image(x, y, image=picture, anchor="nw")

@@ -47,12 +47,12 @@ def last_done(done: Seconds, runs: Iterable[RunFolder]) -> float | None:
 
 
 def clock_time(seconds_from_now: float) -> str:
-    """Format a coming moment, such as "14:30", "tomorrow 08:15" or "3 Jan 08:15"."""
+    """Format a coming moment, such as "14:30", "08:15 tomorrow" or "08:15 on 3 Jan"."""
     now = time.time()
     moment = time.localtime(now + seconds_from_now)
-    days = {time.localtime(now + 86_400)[:3]: "tomorrow ", time.localtime(now)[:3]: ""}
-    day = days.get(moment[:3], f"{moment.tm_mday} {time.strftime('%b', moment)} ")
-    return f"{day}{time.strftime('%H:%M', moment)}"
+    days = {time.localtime(now + 86_400)[:3]: " tomorrow", time.localtime(now)[:3]: ""}
+    day = days.get(moment[:3], f" on {moment.tm_mday} {time.strftime('%b', moment)}")
+    return f"{time.strftime('%H:%M', moment)}{day}"
 
 
 def _seconds_needed(run: RunFolder) -> float | None:

@@ -8,7 +8,7 @@ from impasto.gui.state.curves import smoothed
 from impasto.gui.state.run_view import RunView
 from impasto.gui.style import look
 from impasto.gui.widgets.chart import Chart, Line
-from impasto.gui.widgets.layout import Box, at_bottom, at_left, at_right, fill, show_if, stack
+from impasto.gui.widgets.layout import Box, at_bottom, at_left, fill, show_if, stack, stretch
 from impasto.gui.widgets.text import Card, Text, hint
 from impasto.runs.events import Judgement
 
@@ -20,13 +20,14 @@ class ChartCard(Card):
         super().__init__(parent, pad=look.m)
         heading = stack(Box(self.body), below=look.xs)
         self.title = at_left(Text(heading, title, "strong"))
-        self.about = at_right(hint(heading, fit="whole"))
+        self.about = stretch(hint(heading, fit="shorten"), look.s)
+        self.about.configure(anchor="e")
         self._footnote = at_bottom(hint(self.body))
         self._chart = fill(Chart(self.body, while_empty, scale))
 
     def show(self, lines: Sequence[Line], last_step: int | None, footnote: str = "") -> None:
         self._chart.show(lines, last_step)
-        self._footnote.set(footnote)
+        self._footnote.set(footnote.replace(" %", "\N{NO-BREAK SPACE}%"))
         show_if(self._footnote, footnote)
 
 
@@ -36,7 +37,7 @@ class Charts(Box):
         self._likeness = ChartCard(self, "Likeness", "Appears with the first samples.", 0, 1)
         self._validation = ChartCard(self, "Validation loss", _SOON)
         self._training = ChartCard(self, "Training loss", _SOON)
-        self._training.about.set("always noisy")
+        self._training.about.set("noisy")
         self._likeness.grid(row=0, column=0, sticky="nsew", padx=(0, look.m))
         self._validation.grid(row=0, column=1, sticky="nsew", padx=(0, look.m))
         self._training.grid(row=0, column=2, sticky="nsew")

@@ -7,7 +7,7 @@ from functools import partial
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob
 from impasto.gui.pages.runs.about import About
-from impasto.gui.pages.runs.actions import Actions
+from impasto.gui.pages.runs.actions import ICONS, Actions
 from impasto.gui.pages.runs.charts import Charts
 from impasto.gui.pages.runs.comparing import SideBySide
 from impasto.gui.pages.runs.listing import status_colour
@@ -45,14 +45,6 @@ _TABS = {
 }
 _SAMPLE_SIZES: dict[SampleSize, str] = {"large": "Large", "all": "All steps"}
 _ZOOM = 1.25
-_ICONS = {
-    "Pause": "pause",
-    "Resume": "play",
-    "Stop": "stop",
-    "Export": "export",
-    "Try it": "test",
-    "Publish": "share",
-}
 _LAST_LINES, _MOST_TO_COMPARE = 3, 20
 _TONES: dict[str, Tone] = {"good": "good", "overtrained": "bad"}
 _BY_COLOUR = "Likeness was judged by colours and shapes alone."
@@ -117,7 +109,7 @@ class Detail(Box):
         self._body = body = fill(Box(self))
         body.columnconfigure(0, weight=1)
         body.bind("<Configure>", lambda _: self._arrange())
-        self._charts = in_grid(Charts(body), 0, pady=(0, look.m))
+        self._charts = in_grid(Charts(body), 0)
         self._sample_card = in_grid(Card(body, pad=look.m), 1)
         self._originals = stack(Originals(self._sample_card.body, run), below=look.s)
         self._samples = fill(SampleGrid(self._sample_card.body, shell, open_sample))
@@ -165,6 +157,8 @@ class Detail(Box):
         has_samples = self.tab == "samples" or (has_charts and has_room_for_both)
         show_if(self._charts, has_charts)
         show_if(self._sample_card, has_samples)
+        if has_charts:
+            self._charts.grid_configure(pady=(0, look.m if has_samples else 0))
         show_if(self._sizes, self.tab == "samples")
         self._samples.resize(self._size.chosen if self.tab == "samples" else "large")
         panes = {"log": self._log, "about": self._about, "compared": self._side_by_side}
@@ -197,7 +191,7 @@ class Detail(Box):
         show_if(self._compare, len(runs) > 1 and self.tab in ("overview", "compared"))
         show_if(self._legend, self.tab == "overview")
         if self.tab == "log":
-            self._log.show("\n\n".join([*view.state.notices, view.log.strip()]))
+            self._log.show("\n\n".join([*map(with_labels, view.state.notices), view.log.strip()]))
         elif self.tab == "about" and self._about:
             self._about.show(version)
         elif self.tab == "compared" and self._side_by_side:
@@ -237,7 +231,7 @@ class Detail(Box):
         if self._buttons.renew(list(buttons)):
             for index, (title, command) in enumerate(buttons.items()):
                 is_main = index == 0 and title in ("Resume", "Export")
-                icon = _ICONS.get(title.removesuffix("…"), "")
+                icon = ICONS.get(title, "")
                 button = Button(
                     self._buttons, title, command, "primary" if is_main else "plain", icon
                 )

@@ -130,7 +130,7 @@ class ChangeDialog(_WorkingDialog):
         super().__init__(
             parent,
             "Change this run",
-            goes_on if is_training else "It uses them when it trains again.",
+            goes_on if is_training else "The changes apply when it trains again.",
         )
         self._run, self._before = run, setting_texts(settings)
         self._editors: dict[str, Field | Lines] = {}

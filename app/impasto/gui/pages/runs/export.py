@@ -56,7 +56,7 @@ def offer_export(
     dialog = Dialog(shell.root, f"Export {'an' if noun == 'embedding' else 'a'} {noun}", advice)
     rows = stack(Questions(dialog.body), look.s)
     choice = rows.add("Checkpoint", checkpoint_choice(rows, checkpoints, best, chosen), wide=False)
-    name_field = rows.ask_text("name", "Name", placeholder="As the run, with its step")
+    name_field = rows.ask_text("name", "Name", placeholder="The run's name and the step")
     loras = None if noun == "model" else known_loras(shell.preferences.comfyui_folder)
     elsewhere = Checkbox(dialog.body, "Ask again where ComfyUI is")
 
@@ -71,7 +71,9 @@ def offer_export(
 
     answers = {"Save as a file": partial(rows.checked, to_file)}
     if noun != "model":
-        subfolder = rows.ask_text("subfolder", "Subfolder", placeholder="In ComfyUI, like styles")
+        subfolder = rows.ask_text(
+            "subfolder", "Subfolder", placeholder="Optional, for ComfyUI: such as styles"
+        )
         answers["Send to ComfyUI"] = partial(rows.checked, to_comfyui)
     if loras:
         stack(hint(dialog.body, f"ComfyUI's models are in {words.place(loras.parent)}."), look.m)

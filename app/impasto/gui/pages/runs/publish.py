@@ -133,7 +133,7 @@ class _Publishing:
         offered, shared = [*usual, *offer.tries], self._pictures.get(step, usual)
         chooser = stack(PictureChooser(body, offered, shared, show_prompts))
         stack(Text(body, "Their prompts, which may come from your captions"), look.s)
-        prompts, shown = stack(Lines(body, 4, role="small"), look.xs), set[str]()
+        prompts, shown = stack(Lines(body, 3, role="small"), look.xs), set[str]()
         row = stack(Box(body), look.s)
         consent = at_left(Checkbox(row, "Share these prompts too"))
         at_right(Button(row, "Add a picture…", add_picture, "quiet", "image"))

@@ -141,10 +141,11 @@ class _QueueDialog(Dialog):
     def __init__(self, shell: Shell, timetable: Timetable) -> None:
         super().__init__(shell.root, "The queue", "Click a waiting run to edit or move it.")
         self._shell, self._timetable, self._ticking = shell, timetable, Timer(self, self._tick)
-        frame = stack(Box(self.body, width=look.px(680), height=look.px(272)))
+        height = min(look.px(272), shell.root.winfo_height() * 2 // 5)
+        frame = stack(Box(self.body, width=look.px(680), height=height))
         frame.pack_propagate(False)
         self._list = fill(_QueueList(frame, self._choose))
-        self._run: RunFolder | None = None
+        self._run = next((place.run for place in timetable.places if place.is_waiting), None)
         self._times = stack(hint(self.body, role="body"), look.s)
         row = stack(Box(self.body), look.m)
         self._buttons = [
@@ -164,7 +165,8 @@ class _QueueDialog(Dialog):
         for batch in filter(None, dict.fromkeys(table.batches.values())):
             places = [place for place in table.places if table.batches[place.run] == batch]
             seconds = last_done(table.done, (place.run for place in places))
-            if seconds is not None and not any(place.is_held for place in places):
+            is_all = len(places) == len(table.places)
+            if not (seconds is None or is_all or any(place.is_held for place in places)):
                 lines.append(f"The sweep {batch} is done at about {clock_time(seconds)}.")
         self._times.set(" ".join(lines))
         for button in self._buttons:

@@ -98,7 +98,7 @@ class TokenCard(Card):
         stack(hint(self.body, _ABOUT_TOKEN))
         row = stack(Box(self.body), look.m)
         self._forget_button = at_right(Button(row, "Forget", self._forget, "quiet"), look.xs)
-        at_right(Button(row, "Keep", self._keep), look.s)
+        at_right(Button(row, "Save", self._keep), look.s)
         self._field = stretch(Field(row, "Paste your token", width=40, secret=True))
         on_key(self._field, "<Return>", self._keep)
         self._status = footnote(self.body)

@@ -22,7 +22,7 @@ MenuOf = Callable[[Spot], MenuItems]
 Area = tuple[int, int, int, int]
 _ICONS = {
     "Keep": "star",
-    "Unkeep": "star",
+    "Stop keeping": "star",
     "Export": "export",
     "Play": "play",
     "Open folder": "folder",
@@ -111,7 +111,9 @@ class PictureGrid(ScrollingCanvas):
             self.badge(left + width - look.xs, top + look.xs, "Kept", ends_at_x=True)
         self.badge(left + look.xs, top + look.xs, "Clip" if spot.clip else "")
         if self._area_at([area], *self._pointer):
-            self._draw_buttons(self._buttons_of(spot), left + look.xs, top + height - look.xs)
+            # The view's edge may cut the picture.
+            x, y = max(0, left) + look.xs, min(self.height, top + height) - look.xs
+            self._draw_buttons(self._buttons_of(spot), x, y)
 
     def _draw_buttons(self, buttons: Buttons, left: int, bottom: int) -> None:
         for title, command in buttons.items():

@@ -20,7 +20,7 @@ from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Buttons
 from impasto.gui.widgets.layout import Box, at_left, fill, on_key, show_if
 from impasto.gui.widgets.menus import Item, MenuItem, MenuItems
-from impasto.gui.widgets.text import EmptyState, Header
+from impasto.gui.widgets.text import Card, EmptyState, Header
 from impasto.runs import checkpoints
 from impasto.runs.checkpoints import Checkpoint, list_checkpoints
 from impasto.runs.folder import RunFolder
@@ -59,8 +59,10 @@ class BenchPage(Page):
         generate = Button(row, "Generate", self._draw, "primary", "play", "Ctrl+Enter in a prompt")
         self._generate = at_left(generate, look.s)
         body = fill(Box(self))
-        self._panel = Panel(body, self.shell, self._draw)
-        self._panel.pack(side="left", fill="y", padx=(0, look.m))
+        card = Card(body, pad=look.s)
+        card.pack(side="left", fill="y", padx=(0, look.l))
+        panel = Panel(card.body, self.shell, self._draw)
+        self._panel = fill(panel, padx=(look.s, 0), pady=look.xs)
         self._grid = fill(PictureGrid(body, self._buttons_of, self._menu_of, self._enlarge))
         EmptyState(self._grid, "test", "Try your LoRA", _ABOUT).place(relwidth=1, relheight=1)
         on_key(self, "<Destroy>", self._bench.let_go)
@@ -79,7 +81,7 @@ class BenchPage(Page):
         show_if(self._generate, not is_drawing)
         show_if(self._stop_button, is_drawing)
         show_if(self._unload, is_loaded and not is_drawing)
-        idle = "The model stays in VRAM until a run needs it." if is_loaded else ""
+        idle = "The model stays loaded, so the next pictures come sooner." if is_loaded else ""
         self._header.line.set(self._status() if is_drawing else idle)
 
     def current_task(self) -> Task | None:
@@ -160,7 +162,9 @@ class BenchPage(Page):
             return {}
         run, is_kept = RunFolder(variant.run), self._sheet.is_kept(variant)
         return {
-            "Unkeep" if is_kept else "Keep": partial(self._keep, run, variant.step, not is_kept),
+            "Stop keeping" if is_kept else "Keep": partial(
+                self._keep, run, variant.step, not is_kept
+            ),
             "Export": partial(self._offer, offer_export, run, variant.step),
         }
 

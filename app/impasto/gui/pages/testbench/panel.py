@@ -8,23 +8,23 @@ from impasto.gui.jobs import Timer
 from impasto.gui.pages.testbench.entries import Entries
 from impasto.gui.shell import Shell
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Checkbox, Command, Field, Lines
+from impasto.gui.widgets.controls import Button, Checkbox, Command, Field
 from impasto.gui.widgets.layout import Box, in_grid, on_key, stack
 from impasto.gui.widgets.scrolling import ScrollArea
+from impasto.gui.widgets.suggesting_lines import SuggestingLines
 from impasto.gui.widgets.text import Problem, Text, footnote, hint
 from impasto.runs.folder import RunFolder
 from impasto.settings.overrides import BadSetting
 
-_ABOUT_PROMPTS = (
-    "One on each line; the run's own if empty. [trigger] is the trigger word. A line can set its "
-    "own --n negative, --w width, --h height, --d seed, --l CFG and --s steps."
-)
+_ABOUT_PROMPTS = "One to a line. [trigger] is the trigger word. A line may end in its own options:"
+# Shown in the fixed-width font, since in the other two hyphens look like one dash.
+_OPTIONS = "--n negative  --w width  --h height\n--d seed      --l CFG    --s steps"
 _SEEDS, _REST_AFTER_MS = 1_000_000, 20
 
 
 class Panel(ScrollArea):
     def __init__(self, parent: tk.Misc, shell: Shell, draw: Command) -> None:
-        super().__init__(parent, width=look.px(316))
+        super().__init__(parent, width=look.px(304))
         self._shell, self._form, self._draw = shell, shell.bench, draw
         self._fields: dict[str, Field] = {}
         self._problems: dict[str, Problem] = {}
@@ -32,11 +32,12 @@ class Panel(ScrollArea):
         self._entries = stack(Entries(self.body, shell, self._changed))
         self._add_problem("entries", "model")
         stack(Text(self.body, "Prompts", "strong"), look.m, look.xs)
-        self._prompts = stack(Lines(self.body, 4, self._take_prompts))
+        self._prompts = stack(SuggestingLines(self.body, 4, self._take_prompts))
         self._prompts.show("\n".join(self._form.prompts))
         on_key(self._prompts.text, "<Control-Return>", self._draw_from_prompts)
         self._add_problem("prompts")
         footnote(self.body, _ABOUT_PROMPTS)
+        stack(hint(self.body, _OPTIONS, "mono"), look.xs)
         # Fields are slow to make, so the rest comes once the page has been drawn.
         Timer(self, self._add_settings).ensure(_REST_AFTER_MS)
 
@@ -47,7 +48,7 @@ class Panel(ScrollArea):
         in_grid(dice, 1, 2, padx=(look.xs, 0))
         self._add_fields(width="Width", height="Height", steps="Steps", guidance="CFG")
         self._fields["strengths"].suggest("1, or 0.6, 0.8, 1")
-        self._base = Checkbox(self.body, "Base model and a photo beside them", self._take_base)
+        self._base = Checkbox(self.body, "Base model and a photo, to compare", self._take_base)
         stack(self._base, look.l, wide=False).show(self._form.shows_base)
         self.refresh()
 
@@ -57,6 +58,7 @@ class Panel(ScrollArea):
         summaries = self._shell.runs or {}
         known = (summaries.get(RunFolder(entry.path)) for entry in self._form.entries)
         sample = next((each.settings.sample for each in known if each and each.settings), None)
+        self._prompts.suggest((sample and sample.prompts) or ())
         for name in self._fields.keys() & {"seeds", "width", "height", "steps", "guidance"}:
             value = getattr(sample, "seed" if name == "seeds" else name, None)
             usual = f"{value:g}" if isinstance(value, float) else str(value)

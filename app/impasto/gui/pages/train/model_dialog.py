@@ -24,7 +24,7 @@ from impasto.models.specs import catalog_models
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.text import counted
 
-_FILTERS = {"all": "All", "here": "On this computer", "fits": "Fits"}
+_FILTERS = {"all": "All", "here": "On this computer", "fits": "Fits my card"}
 
 
 def ask_for_model(parent: tk.Misc, shelf: ModelShelf, source: str) -> str | None:

@@ -5,14 +5,16 @@ from collections.abc import Callable
 
 from impasto.gui.state.guidance import Guidance
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Lines
-from impasto.gui.widgets.layout import Box, in_grid, on_key, show_if
+from impasto.gui.widgets.controls import Button
+from impasto.gui.widgets.layout import Box, in_grid, show_if
+from impasto.gui.widgets.suggesting_lines import SuggestingLines
 from impasto.gui.widgets.text import hint
 from impasto.planning.judge_prompts import PromptKind
 from impasto.settings.prompts import KEY
 
 _LINES = 3
 _HOW = "One to a line. [trigger] is your trigger word, and --n begins a negative prompt."
+_UNTIL_KNOWN = "Chosen from your captions, unless you type some."
 _KINDS: dict[PromptKind, str] = {
     "subject": "a caption",
     "scene": "a new scene",
@@ -25,30 +27,16 @@ class PromptBox(Box):
         super().__init__(parent)
         self._changed, self._automatic = changed, ""
         self.columnconfigure(0, weight=1)
-        self._lines = in_grid(Lines(self, _LINES, changed), 0)
+        self._lines = in_grid(SuggestingLines(self, _LINES, changed), 0)
         self._edit = in_grid(Button(self, "Edit these", self._take_over, "quiet"), 0, 1, "n")
         self._edit.grid_configure(padx=(look.s, 0))
         self._about = in_grid(hint(self), 1, columnspan=2, pady=(look.xs, 0))
-        self._placeholder = Box(self._lines.text, cursor="xterm")
-        self._shown = [hint(self._placeholder, "", "body", "shorten") for _ in range(_LINES)]
-        for label in self._shown:
-            label.pack(fill="x", pady=(0, look.px(2)))
-            on_key(label, "<Button-1>", self._lines.text.focus_set)
 
     def refresh(self, typed: str, guidance: Guidance) -> None:
         if self._lines.get().strip() != typed:
             self._lines.show(typed)
         self._automatic = guidance.chosen.get(KEY, "")
-        prompts = self._automatic.splitlines() or [
-            "Chosen from your captions, unless you type some."
-        ]
-        for label, prompt in zip(self._shown, [*prompts, "", ""], strict=False):
-            label.set(prompt)
-        if self._lines.get():
-            self._placeholder.place_forget()
-        else:
-            # It leaves the cursor in sight.
-            self._placeholder.place(x=look.xs, relwidth=1, width=-look.xs)
+        self._lines.suggest(self._automatic.splitlines() or [_UNTIL_KNOWN])
         show_if(self._edit, self._automatic and not typed)
         kinds = guidance.expected.prompt_kinds if guidance.expected and not typed else []
         tried = ", ".join(_KINDS[kind] for kind in kinds)
