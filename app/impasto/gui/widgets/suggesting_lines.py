@@ -16,7 +16,17 @@ class SuggestingLines(Lines):
         self._labels = [hint(self._placeholder, "", "body", "shorten") for _ in range(height)]
         for label in self._labels:
             label.pack(fill="x", pady=(0, look.px(2)))
-            on_key(label, "<Button-1>", self.text.focus_set)
+        for cover in (self._placeholder, *self._labels):
+            on_key(cover, "<Button-1>", self._take_focus)
+            cover.bind("<<ContextMenu>>", self._pass_menu_on)
+
+    def _take_focus(self) -> str:
+        self.text.focus_set()
+        # customtkinter would go on to focus whatever was clicked.
+        return "break"
+
+    def _pass_menu_on(self, event: tk.Event) -> None:
+        self.text.event_generate("<<ContextMenu>>", rootx=event.x_root, rooty=event.y_root)
 
     def suggest(self, lines: Sequence[str]) -> None:
         """Show these lines if the box is empty. Call it again whenever the text changes."""
