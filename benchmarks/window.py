@@ -226,6 +226,12 @@ def measure_pictures(window: Driver) -> None:
     with watching("Saving a caption"):
         window.click("sunset number.*…")
         window.press("Return", "x", "Return")
+    with watching("Listing captions, and completing a tag"):
+        window.choose("View", "List with captions")
+        window.scroll(window.see(r"sunset-\d+.png"), 60)
+        window.type(", sun")
+        window.see(r"sunset number \d+")
+        window.press("Tab", "Return", *["Down"] * 10)
     window.click("Next: Train")
     window.see(PAGES["Train"], 600)
     with watching("Opening and searching Advanced"):
