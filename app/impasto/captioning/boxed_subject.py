@@ -7,11 +7,17 @@ from PIL import Image
 
 from impasto.captioning.job import start_job
 from impasto.captioning.request import MaskRequest
+from impasto.dataset.editing.painting import Painting, require_place_for_mask
 from impasto.dataset.editing.subjects import Subjects
+from impasto.dataset.folders.fitting import misfit
 from impasto.dataset.folders.masks import mask_path
+from impasto.dataset.folders.named_files import read_named
+from impasto.dataset.media.formats import names_media
 from impasto.dataset.media.headers import Box
+from impasto.dataset.media.parts import Crop
 from impasto.dataset.media.pictures import within
 from impasto.models.hub import client
+from impasto_system.actions import action
 from impasto_system.errors import Refused
 from impasto_system.files import write_atomically
 from impasto_system.home import data_folder
@@ -21,6 +27,29 @@ from impasto_system.progress import Reporter
 _SIDE = 1024
 _LEAST_SIDE = 64
 _POLL_SECONDS = 0.1
+
+
+def mask_box(request: MaskRequest, box: Box, reporter: Reporter) -> str:
+    """Write the mask of the request's one picture, and return that picture's name."""
+    (name,) = request.files or ()
+    root = request.folder.expanduser().absolute()
+    if not names_media(name):
+        raise Refused(f"{name} is not a picture.", "Name one picture in the folder.")
+    (item,) = read_named([root / name], "picture", None, reporter)
+    assert item.source_size
+    crop = Crop(box, item.source_size)
+    if refusal := misfit(crop, item.source_size, None):
+        raise Refused(refusal.cause.replace("The crop", "The box"), refusal.advice)
+    if item.mask_name and request.mode == "missing":
+        replacing = action("replace it", "option", "--overwrite")
+        raise Refused(f"{name} has a mask already.", "", replacing)
+    require_place_for_mask(item.file)
+    painting = Painting.of(item.file, item.source_size, None)
+    size = painting.mask.size
+    picture = item.read(size).resize(size)
+    painting.replace(subject_in(picture, crop.box_at(size), request.model, reporter, request.cpu))
+    painting.save(root, item.file)
+    return name
 
 
 def subject_in(

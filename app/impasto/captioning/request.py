@@ -13,6 +13,7 @@ from impasto.captioning.instructions import (
     usual_length,
 )
 from impasto.captioning.models import Kind
+from impasto.dataset.editing.subjects import Which
 
 Captioner = Literal["prose", "tags"]
 Library = Literal["onnxruntime", "transformers"]
@@ -91,6 +92,8 @@ class MaskRequest(_Request, frozen=True):
     mode: Literal["missing", "replace"] = "missing"
     # As in `data.folders.masks`. A picture with a mask in this folder does not count as missing.
     masks: Path | None = None
+    # Of several that do not touch.
+    subject: Which = "all"
 
     @property
     def kind(self) -> Kind:

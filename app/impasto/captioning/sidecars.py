@@ -10,6 +10,7 @@ from PIL import Image
 from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.dataset.captions.text import TRIGGER_PLACEHOLDER, Caption, read_caption, with_trigger
 from impasto.dataset.editing.journal import Change
+from impasto.dataset.editing.subjects import Subjects
 from impasto.dataset.folders.masks import mask_path, write_mask
 from impasto.dataset.folders.scan import Item
 from impasto.dataset.folders.walk import MASK_SUFFIX, caption_file, has_side_file
@@ -116,6 +117,7 @@ class Masks:
     def write(self, change: Change, item: Item, answer: Image.Image | None) -> None:
         if answer is None:
             raise NothingFound("The model sees no subject in it.", "Paint its mask, or leave it.")
+        answer = Subjects(answer).choose(self.request.subject)
         size = within(item.size or answer.size, _LONGEST_MASK_SIDE)
         write_mask(change, item.file, answer.resize(size, Image.Resampling.BILINEAR))
 

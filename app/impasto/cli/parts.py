@@ -58,7 +58,7 @@ def crop(
         raise Refused("--masks is for --mask, and --model is for --faces.", "Leave it out.")
     if (rotate or 0) % 90:
         raise Refused(f"A picture cannot be turned by {rotate} degrees.", "Give 90, 180 or 270.")
-    turn, edges = cast("Rotation", (rotate or 0) % 360), list(map(_box, boxes))
+    turn, edges = cast("Rotation", (rotate or 0) % 360), list(map(parse_box, boxes))
     mode = _mode(paths, add, overwrite or clear)
 
     def by_hand(source: "MediaFile") -> "list[Part]":
@@ -142,7 +142,7 @@ def _mode(paths: list[Path], add: bool, overwrite: bool) -> "Mode":
     return "add" if add else "missing" if has_folder and not overwrite else "replace"
 
 
-def _box(text: str) -> tuple[int, int, int, int]:
+def parse_box(text: str) -> tuple[int, int, int, int]:
     if not (match := _BOX.fullmatch(text.strip())):
         advice = "Give four whole numbers of pixels, like 100,50,900,850."
         raise Refused(f"--box {text} is not LEFT,TOP,RIGHT,BOTTOM.", advice)

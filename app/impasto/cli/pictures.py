@@ -13,12 +13,13 @@ from impasto.cli.options import (
     argument,
     option,
 )
+from impasto.cli.parts import parse_box
 from impasto.cli.terminal import INTERRUPTED, can_prompt, err, out, print_json, reporting
 from impasto_system.errors import Refused
 from impasto_system.text import counted
 
 if TYPE_CHECKING:
-    from impasto.captioning.request import CaptionRequest, Request
+    from impasto.captioning.request import CaptionRequest, MaskRequest, Request
 
 FilesArgument = Annotated[list[Path] | None, argument("PICTURE", "Only these, from DIR.")]
 NetworkOption = Annotated[
@@ -137,6 +138,13 @@ def mask(
     folder: FolderArgument,
     files: FilesArgument = None,
     overwrite: Annotated[bool, option("--overwrite", "Replace masks.")] = False,
+    subject: Annotated[
+        Literal["all", "largest", "left", "centre", "right"],
+        option("--subject", "Which to keep, of several that do not touch."),
+    ] = "all",
+    box: Annotated[
+        str | None, option("--box LEFT,TOP,RIGHT,BOTTOM", "Mask what is in it, in one PICTURE.")
+    ] = None,
     masks: MasksOption = None,
     model: NetworkOption = None,
     cpu: CpuFlag = False,
@@ -149,11 +157,29 @@ def mask(
         folder=folder,
         files=_within(folder, files),
         mode="replace" if overwrite else "missing",
+        subject=subject,
         masks=masks,
         model=model,
         cpu=cpu,
     )
-    _follow_job(request, "mask", as_json)
+    if box is None:
+        _follow_job(request, "mask", as_json)
+    else:
+        _mask_box(request, parse_box(box), as_json)
+
+
+def _mask_box(request: "MaskRequest", box: tuple[int, int, int, int], as_json: bool) -> None:
+    from impasto.captioning.boxed_subject import mask_box
+
+    if len(request.files or ()) != 1 or request.subject != "all":
+        raise Refused("--box chooses one subject of one picture.", "Name it, with no --subject.")
+    with reporting() as reporter:
+        name = mask_box(request, box, reporter)
+    if as_json:
+        counts = {"done": 1, "written": [name], "kept": 0, "skipped": []}
+        print_json({"outcome": "finished", **counts, "provider": None})
+    else:
+        out.print("Wrote 1 mask.")
 
 
 def _agreed(request: "CaptionRequest") -> "CaptionRequest":

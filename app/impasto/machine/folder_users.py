@@ -11,11 +11,12 @@ from impasto_system.errors import Refused
 from impasto_system.files import explaining_paths
 from impasto_system.home import data_folder
 
-User = Literal["bench", "captioning"]
+User = Literal["bench", "captioning", "likeness"]
 # Each kind of work, with its name in a refusal and how to end it.
 _USERS: dict[User, tuple[str, str]] = {
     "bench": ("The test bench", "Press Unload the model on the Test page, or wait until it ends."),
     "captioning": ("A job that makes captions or masks", "Wait until it has ended, or cancel it."),
+    "likeness": ("The search for pictures that do not belong", "Wait until it has ended."),
 }
 
 

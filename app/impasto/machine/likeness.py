@@ -16,7 +16,8 @@ from impasto.dataset.folders.health import Finding, outlier_finding
 from impasto.dataset.folders.outliers import LEAST_PICTURES, find_outliers
 from impasto.dataset.folders.scan import MediaFile
 from impasto.dataset.media.pictures import READER_VERSION, UnusablePicture
-from impasto_installers.engines import choose_engine
+from impasto.machine.folder_users import using_folders
+from impasto_installers.engines import CardUnusable, choose_engine
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import WriteFailed, replacing
@@ -79,6 +80,7 @@ def _describe(
     saved = time.monotonic()
     try:
         with (
+            using_folders("likeness"),
             _started(model, reporter) as worker,
             contextlib.closing(map_in_threads(_pixels, list(missing.values()), 1)) as pictures,
         ):
@@ -102,8 +104,13 @@ def _pixels(item: MediaFile) -> bytes | None:
 
 @contextlib.contextmanager
 def _started(model: str, reporter: Reporter) -> Iterator[Worker]:
-    engine, module = choose_engine(None, None), "impasto.engine.judging"
-    worker = Worker.under(engine.python, module, log=subprocess.DEVNULL, detached=True)
+    try:
+        engine = choose_engine(None, None)
+    except CardUnusable:  # The card is not needed.
+        engine = choose_engine("cpu", None)
+    worker = Worker.under(
+        engine.python, "impasto.engine.judging", log=subprocess.DEVNULL, detached=True
+    )
     try:
         worker.call("start", model, engine.backend, engine.gpu, reporter=reporter)
         yield worker

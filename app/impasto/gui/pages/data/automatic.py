@@ -13,6 +13,7 @@ from impasto.captioning.request import (
     Request,
 )
 from impasto.dataset.editing.journal import new_group
+from impasto.dataset.editing.subjects import Which
 from impasto.gui import words
 from impasto.gui.jobs import Timer
 from impasto.gui.pages.data.activity import Activity
@@ -52,11 +53,21 @@ def ask_captions(
 def ask_masks(form: Form, last: MaskRequest | None) -> list[Request]:
     rows, usual = form.rows, last or MaskRequest(folder=Path())
     model = rows.add("Model", ModelChoice(rows, "mask", usual.model), wide=False)
+    subjects: dict[Which, str] = {
+        "all": "All of them",
+        "largest": "The largest",
+        "left": "The one on the left",
+        "centre": "The one in the centre",
+        "right": "The one on the right",
+    }
+    subject = rows.add("Subjects", Choice(rows, subjects, usual.subject), wide=False)
+    rows.explain("Those who touch count as one. Paint mask can part them.")
     modes = {mode: MODES[mode] for mode in MODES if mode in ("missing", "replace")}
     mode = rows.add("Existing masks", Choice(rows, modes, usual.mode), wide=False)
 
     def answer() -> Request:
-        return usual.model_copy(update={"model": model.chosen, "mode": mode.chosen})
+        chosen = {"model": model.chosen, "subject": subject.chosen, "mode": mode.chosen}
+        return usual.model_copy(update=chosen)
 
     return _requests(form, "Make masks", answer)
 
