@@ -27,9 +27,9 @@ _LONGEST_CAPTION = 600
 class LargeView(Box):
     """An overlay on `parent` that shows the grid's current picture, and moves its selection."""
 
-    def __init__(self, parent: tk.Misc, grid: PictureGrid, tools: Tools) -> None:
+    def __init__(self, parent: tk.Misc, grid: PictureGrid, tools: Tools, closed: Command) -> None:
         super().__init__(parent)
-        self._grid, self._tools = grid, tools
+        self._grid, self._tools, self._closed = grid, tools, closed
         close = partial(Timer(self, self._close).ensure, "idle")
         back, on = partial(grid.move_by, -1), partial(grid.move_by, 1)
         top = stack(Box(self), below=look.m)
@@ -61,5 +61,5 @@ class LargeView(Box):
         self._leave_out.set(self._tools.leave_out_title(), enabled=self._tools.can_leave_out())
 
     def _close(self) -> None:
-        self._grid.canvas.focus_set()
+        self._closed()
         self.destroy()

@@ -83,8 +83,8 @@ class MaskEditor(Dialog):
         for key, title, distance in (("Left", "Previous", -1), ("Right", "Next", 1)):
             keys[key], tip = partial(self._go, distance), f"Saves this mask ({key})"
             at_left(Button(steps, title, keys[key], tip=tip), look.xs)
-        for key, command in keys.items():
-            on_key(self, f"<{key}>", command)
+        for key, bound in keys.items():
+            on_key(self, f"<{key}>", bound)
         self._show_state()
 
     def edit(self) -> None:

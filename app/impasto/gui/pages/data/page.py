@@ -309,7 +309,7 @@ class PictureBrowser(Box):
         if entry and entry.size and is_clip(entry.path):
             self._parts.edit()  # Its editor plays it.
         elif entry and not (self._large and self._large.winfo_exists()):
-            self._large = LargeView(self.master, self._grid, self._tools)
+            self._large = LargeView(self.master, self._grid, self._tools, self._focus_pictures)
             self._large.follow_grid()
 
     def _edit_caption(self) -> None:
