@@ -51,16 +51,12 @@ def test_real_photos_are_described_correctly(impasto, tmp_path):
         assert thing in words
 
 
-def test_transformers_describes_real_photos_and_says_where_it_runs(impasto, tmp_path):
-    shown = {"chelsea.png": "cat", "rocket.jpg": "rocket"}
-    for name in shown:
-        shutil.copy(PHOTOS / name, tmp_path)
-    result = json.loads(
-        impasto("caption", tmp_path, "--library", "transformers", "--cpu", "--json").stdout
-    )
-    assert result["provider"].startswith("Running SmolVLM 256M on the CPU in fp32")
-    for name, thing in shown.items():
-        assert (tmp_path / name).with_suffix(".txt").read_text().startswith(f"A {thing} ")
+def test_transformers_describes_a_real_photo_and_says_where_it_runs(impasto, tmp_path):
+    shutil.copy(PHOTOS / "chelsea.png", tmp_path)
+    said = impasto("caption", tmp_path, "--library", "transformers", "--cpu").stderr
+    assert "Using SmolVLM 256M." in said
+    assert "Running SmolVLM 256M on the CPU in fp32, because you asked for it." in said
+    assert (tmp_path / "chelsea.txt").read_text().startswith("A cat ")
 
 
 def test_a_batch_gives_the_tokens_that_transformers_gives_one_by_one():

@@ -247,6 +247,13 @@ def test_a_model_that_reasons_is_given_room_to(server, pictures):
     assert (captions(pictures), len(server.asked)) == (ALL, 6)
 
 
+def test_a_server_that_is_loading_its_model_is_waited_for(server, pictures):
+    loading = 503, {"error": {"code": 503, "message": "Loading model"}}
+    server.answer = lambda _: None if server.asked[1:] else loading
+    assert any(stage.startswith("Waiting 1 s") for stage in caption(pictures, server.url).stages)
+    assert captions(pictures) == ALL
+
+
 def test_a_slow_or_stopped_server_loses_nothing(pictures, monkeypatch):
     monkeypatch.setattr(server_client, "_POLL_SECONDS", 0.01)
     monkeypatch.setattr(server_client, "SLOW_SECONDS", 0)

@@ -9,6 +9,8 @@ from PIL import Image
 from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.captioning.work import claim_folder, work
 from impasto.dataset.editing import bulk, journal
+from impasto.dataset.editing.part_lists import PARTS_FILE, part_list_content
+from impasto.dataset.media.parts import Crop
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
 from impasto_system.progress import Cancelled
@@ -286,3 +288,12 @@ def test_a_stopped_job_goes_on_in_another_group(tmp_path):
     with pytest.raises(Cancelled):
         caption(folder, before_each=stop_at(2), mode="replace", undo_group="first")
     assert caption(folder, mode="replace", undo_group="second").written == ["b.png"]
+
+
+def test_a_crops_mask_is_its_whole_files(pictures):
+    crops = [Crop((0, 0, 40, 64), (64, 64), 0, number) for number in (1, 2)]
+    (pictures / PARTS_FILE).write_bytes(part_list_content({"a.png": crops}))
+    model = Says(Image.new("L", (32, 32), 255))
+    work(MaskRequest(folder=pictures, files=("a.png#1", "a.png#2")), lambda: model, model)
+    assert (model.written, model.skipped, model.seen) == (["a.png"], {}, 1)
+    assert Image.open(pictures / "a-masklabel.png").size == (64, 64)

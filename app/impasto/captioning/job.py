@@ -132,6 +132,10 @@ class Job:
 
     def _run(self, plan: JobPlan) -> None:
         recorder, offer = self._recorder, plan.offer
+        if offer and offer.is_small and not self.request.model:
+            recorder.notice(
+                f"Using {offer.title}. Qwen3-VL writes better captions, given the card."
+            )
         try:
             self._call_worker(plan)
         except WorkerFailed as failure:
