@@ -14,6 +14,7 @@ from impasto.captioning.models import known_models
 from impasto.captioning.request import CaptionRequest
 from impasto.captioning.routing import TORCH_GPU
 from impasto.models import library
+from impasto.models.hub.client import STAGE
 from impasto.runs.processes.queue import Place
 from impasto.settings.presets import purposes
 from impasto_installers.engines import Engine
@@ -73,6 +74,9 @@ def test_only_a_model_that_was_named_waits_for_a_card_that_is_training(card, mon
 
     assert planned() == ("qwen3-vl-4b", "transformers", None)
     assert planned(cpu=True) == ("smolvlm-256m", "onnxruntime", "you asked for it")
+    assert planned(library="onnxruntime") == ("smolvlm-256m", "onnxruntime", None)
+    with pytest.raises(Refused, match="JoyCaption Beta One runs only on transformers"):
+        planned(model="joycaption", library="onnxruntime")
     monkeypatch.setattr(jobs.queue, "places", lambda: [Place(None, "card-0", 0)])
     assert planned() == ("smolvlm-256m", "onnxruntime", "a run is training on the GPU")
     assert planned(model="joycaption") == ("joycaption", "transformers", None)
@@ -108,6 +112,22 @@ def test_a_card_that_fails_gives_way_to_the_cpu(card, monkeypatch, model, failur
     monkeypatch.setattr(jobs.Job, "_call_worker", call_worker)
     status = jobs.start_job(CaptionRequest(folder=Path(), model=model)).wait(60)
     assert (retried, status.outcome) == (([then], "finished") if then else ([], "failed"))
+
+
+@pytest.mark.parametrize(("bytes_so_far", "outcome"), [(0, "finished"), (2**30, "failed")])
+def test_the_default_gives_way_with_no_network_but_not_in_mid_download(
+    card, monkeypatch, bytes_so_far, outcome
+):
+    def call_worker(job, plan):
+        if not plan.offer.is_small:
+            job._recorder.loading(True)
+            job._recorder.progress(STAGE, bytes_so_far)
+            raise ImpastoError("Could not download it.", "")
+
+    monkeypatch.setattr(jobs.Job, "_call_worker", call_worker)
+    status = jobs.start_job(CaptionRequest(folder=Path())).wait(60)
+    assert status.outcome == outcome
+    assert ("Could not download it." in status.notices) == (outcome == "finished")
 
 
 def test_the_instruction_suits_the_purpose_and_the_base_model():

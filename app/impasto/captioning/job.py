@@ -152,7 +152,10 @@ class Job:
         except ImpastoError as error:
             is_our_choice = offer and not (offer.is_small or self.request.model)
             is_cards_fault = recorder.provider != CPU and not isinstance(error, Refused)
-            if not (offer and recorder.is_loading and (is_our_choice or is_cards_fault)):
+            # A download that broke off can go on, which beats a folder of poorer captions.
+            broke_off = recorder.status.stage.startswith("Downloading") and recorder.status.done
+            did_not_start = recorder.is_loading and not broke_off
+            if not (offer and did_not_start and (is_our_choice or is_cards_fault)):
                 raise
             recorder.notice(error.cause)
             self._run_on_cpu(plan.engine, f"{offer.title} did not start on the card")
@@ -214,8 +217,12 @@ def plan_job(request: Request) -> JobPlan:
 def _offer_for(request: Request, vram_gib: float) -> Offer | None:
     if not isinstance(request, CaptionRequest) or request.kind != "prose" or request.server:
         return None
-    name = request.model or best_offer(offers(request.base_model), vram_gib).name
-    return offer_named(name, request.library)
+    room = 0 if request.library == "onnxruntime" else vram_gib
+    name = request.model or best_offer(offers(request.base_model), room).name
+    offer = offer_named(name, request.library)
+    if request.library not in (None, offer.library):
+        raise Refused(f"{offer.title} runs only on {offer.library}.", "Name no library.")
+    return offer
 
 
 def _choose(request: Request) -> tuple[Engine, str | None]:
