@@ -2,12 +2,14 @@
 
 It drives the real window under Xvfb, with 30,000 pictures, 300 runs, a run of 100,000 steps and
 500 samples, and a test bench of 500 pictures. Samples and the bench's pictures have 1024 px.
+The last part adds an hour of 720p video to the pictures, and plays, splits and cuts it.
 A freeze is the longest gap between the beats of a 5 ms timer. The CPU time of that thread is given
 too, since other programs on the same cores lengthen only the first.
 """
 
 import contextlib
 import functools
+import io
 import os
 import random
 import statistics
@@ -16,11 +18,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import av
+import numpy as np
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.common import parser_for, scratch_folder
+from impasto.dataset.media.video import encode_mp4
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.engine.probe.inputs import nominal_settings
 from impasto.gui.state.preferences import Preferences, save_preferences
@@ -32,14 +37,17 @@ from impasto.runs.processes import commands
 from impasto.runs.testbench.form import BenchForm
 from impasto.runs.testbench.grid import lay_out
 from impasto.settings.config_file import write_config
+from tests.support.footage import shot
 from tests.support.publishable import publishable_run
 from tests.support.random_captioners import save_tagger
 from tests.support.window.driver import PICTURE, Driver, virtual_screen
 
-PARTS = ("start", "pages", "pictures", "runs", "bench", "idle", "work")
+PARTS = ("start", "pages", "pictures", "runs", "bench", "idle", "work", "video")
 SHAPES = ((128, 128), (192, 128), (128, 192))
 IDLE_SECONDS = 10
-SCANNED = r"[\d,]+ pictures in .*"
+SCENES = ("coffee.png", "chelsea.png", "rocket.jpg", "astronaut.png", "motorcycle_left.png")
+SCENE_SECONDS, FPS = 4, 24
+SCANNED = r"[\d,]+ pictures (and 1 clip )?in .*"
 # In the sidebar's order, each with what it shows once it is filled.
 PAGES = {
     "Data": SCANNED,
@@ -56,6 +64,23 @@ def write_pictures(folder: Path, count: int) -> None:
         original = originals[number % len(originals)]
         (folder / f"sunset-{number:05}.png").hardlink_to(original)
         (folder / f"sunset-{number:05}.txt").write_text(f"sunset number {number}, in warm light")
+
+
+def write_video(file: Path, minutes: int) -> None:
+    """Encode a few pans over photos once, and repeat their packets."""
+    shots = [shot(name, SCENE_SECONDS * FPS, size=(1280, 720)).astype(np.uint8) for name in SCENES]
+    loop, seconds = encode_mp4(np.concatenate(shots), FPS), len(SCENES) * SCENE_SECONDS
+    with av.open(file, "w") as whole:
+        for start in range(0, 60 * minutes, seconds):
+            with av.open(io.BytesIO(loop), "r") as source:
+                if not start:
+                    stream = whole.add_stream_from_template(source.streams.video[0])
+                for packet in source.demux():
+                    if packet.pts is not None and packet.dts is not None and packet.time_base:
+                        shift = int(start / packet.time_base)
+                        packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                        packet.stream = stream
+                        whole.mux(packet)
 
 
 def write_run(run: RunFolder, steps: int, samples: int, pictures: list[Path]) -> None:
@@ -267,6 +292,36 @@ def measure_work(window: Driver, scratch: Path) -> None:
             commands.wait_until_ended(run)
 
 
+def measure_video(window: Driver) -> None:
+    watching = functools.partial(longest_freeze, window)
+    window.click("Name or caption")
+    window.type("raw.mp4")
+    clip = window.see(r"\d+\.\d s")
+    with watching("Opening and playing the video"):
+        window.double_click_at(clip)
+        window.click("Play")
+        window.see(r"0:0[4-9].* of .*")
+    ticks = [(each.x, each.y) for each in window.shown(r"\d+:\d\d")]
+    with watching("Scrubbing it"):
+        window.drag(ticks + ticks[::-1])
+    began = time.monotonic()
+    with watching("Splitting it by scene"):
+        window.click("Split by scene")
+        first = window.see(r"1\. 0:00.00 to .*", 3600)
+    print(f"  That took {time.monotonic() - began:.0f} s")
+    with watching("Scrolling its cuts, and zooming"):
+        window.scroll(first, 60)
+        window.scroll(window.see("0:00"), -8)
+    began = time.monotonic()
+    with watching("Saving and scanning the cuts"):
+        window.click("Save")
+        counts = window.see(r".* pictures and [\d,]+ clips in .*", 3600).text
+    print(f"  That took {time.monotonic() - began:.0f} s: {counts}")
+    with watching("Scrolling the cuts' thumbnails"):
+        window.scroll(window.see("4.0 s"), 30)
+        time.sleep(3)
+
+
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--pictures", type=int, default=30_000, help="At least 2000.")
@@ -274,6 +329,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=300, help="At least 20.")
     parser.add_argument("--samples", type=int, default=500, help="Of the longest run.")
     parser.add_argument("--grid", type=int, default=500, help="The bench's pictures.")
+    parser.add_argument("--minutes", type=int, default=60, help="Of video.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     with scratch_folder() as scratch, virtual_screen() as display:
@@ -311,8 +367,12 @@ def main() -> None:
             "bench": measure_bench,
             "idle": measure_idle,
             "work": functools.partial(measure_work, scratch=scratch),
+            "video": measure_video,
         }
         for part in filter(options.only.__contains__, freezes):
+            if part == "video":
+                write_video(scratch / "pictures" / "raw.mp4", options.minutes)
+                preferences.draft.set("model.source", "wan2.1-t2v-1.3b")
             save_preferences(preferences)
             with Driver(display) as window:
                 if part != "pictures":
