@@ -131,7 +131,11 @@ def _take_values(
 
 def _require_one(ways: dict[str, bool], clear: bool) -> None:
     if (given := sum(ways.values()) + clear) != 1:
-        cause = "These options exclude each other." if given else "It is not said what to take."
+        cause = (
+            "These options exclude each other."
+            if given
+            else "An option must say which parts to take."
+        )
         raise Refused(cause, f"Give one of {', '.join(ways)} and --clear.")
 
 

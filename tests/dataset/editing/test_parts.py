@@ -237,6 +237,16 @@ def test_a_cut_that_does_not_fit_is_refused(tmp_path, span, message):
     assert list(contents(tmp_path)) == [clip]
 
 
+@pytest.mark.parametrize("cuts", [0, 6])
+def test_a_long_video_is_the_last_to_be_held_out(tmp_path, cuts):
+    clip = film(tmp_path / "raw.mp4", counter(60))
+    save(clip, *(Cut(n / 2, n / 2 + 0.5, 3.75) for n in range(cuts)))
+    for name in ("coffee.png", "chelsea.png", "rocket.jpg"):
+        photo(name).resize((40, 40)).save(tmp_path / name)
+    built = build([tmp_path], pictures=3, frames=9, fps=16)
+    assert {example.file for example in built.train} == {clip}
+
+
 def test_a_replaced_clip_and_a_cut_too_short_for_the_model_say_so(tmp_path):
     clip = film(tmp_path / "a.mp4", counter(60), 60)
     save(clip, Cut(0, 0.2, 1), Cut(0.2, 1, 1))

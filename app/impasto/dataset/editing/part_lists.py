@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
 from impasto.dataset.folders.walk import PARTS_FILE
-from impasto.dataset.media.parts import Part
+from impasto.dataset.media.parts import Crop, Part
 from impasto_system.errors import Refused
 from impasto_system.store import DamagedStore, Store
 from impasto_system.text import nfc
@@ -16,7 +16,7 @@ from impasto_system.text import nfc
 FORMAT = 1
 # By the file's name in Unicode NFC, since copying to or from macOS can change its form.
 PartList = dict[str, tuple[Part, ...]]
-_LIST = TypeAdapter(PartList)
+_LIST = TypeAdapter(PartList, config=ConfigDict(allow_inf_nan=False))
 
 
 def read_part_list(folder: Path) -> PartList:
@@ -51,4 +51,6 @@ def _parse(stored: dict[str, Any]) -> PartList:
     for parts in listed.values():
         if len({part.number for part in parts if part.number > 0}) < len(parts):
             raise ValueError("each part needs a number of its own")
+        if any(min(part.source_size) < 1 for part in parts if isinstance(part, Crop)):
+            raise ValueError("a picture has no pixels")
     return {nfc(name): parts for name, parts in listed.items() if parts}

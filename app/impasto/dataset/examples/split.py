@@ -1,9 +1,11 @@
 """Chooses the validation pictures, so that no copy of one is trained on."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from impasto.dataset.editing.picture_lists import SplitChoice
+from impasto.dataset.examples.windows import clip_uses
 from impasto.dataset.folders.duplicates import find_duplicates
 from impasto.dataset.folders.framings import resolution_of
 from impasto.dataset.folders.health import is_blurry, is_too_small
@@ -14,7 +16,7 @@ from impasto_system.text import counted, listed
 
 _USUAL_VALIDATION_PICTURES = 8
 _USUAL_VALIDATION_DRAWS = 32
-# A larger group of duplicates is a burst or a clip's frames, and too costly to hold out.
+# A group of more examples, such as a burst or a long video, is too costly to hold out.
 _FEW_COPIES = 4
 
 # For each different picture, the digests of its copies. These are of whole files, so all crops,
@@ -50,8 +52,12 @@ def ranked_groups(items: Sequence[Item], data: DataSettings, revision: int) -> G
     copies = {digest for group in groups for digest in group}
     groups += [[digest] for digest in digests if digest not in copies]
     groups = [sorted(group, key=lambda digest: digest in flawed) for group in groups]
-    groups.sort(key=lambda group: (max(_FEW_COPIES, len(group)), group[0] in flawed, group[0]))
-    return groups
+    examples = _examples_by_file(items, data, revision)
+
+    def rank(group: list[str]) -> tuple[int, bool, str]:
+        return max(_FEW_COPIES, sum(examples[each] for each in group)), group[0] in flawed, group[0]
+
+    return sorted(groups, key=rank)
 
 
 def choose_split(
@@ -90,6 +96,15 @@ def choose_split(
 def validation_draws(pictures: int, revision: int) -> int:
     """Return the least number of noisy pictures on which the validation loss is measured."""
     return max(_USUAL_VALIDATION_DRAWS, pictures if revision > 2 else 0)
+
+
+def _examples_by_file(items: Sequence[Item], data: DataSettings, revision: int) -> Counter[str]:
+    """Count the different crops, cuts and windows of each file, by its digest."""
+    clips, counts = clip_uses(items, data, revision) if data.frames else {}, Counter[str]()
+    for item in {item.content_digest: item for item in items}.values():
+        use = clips.get(item.location) if item.timing else None
+        counts[item.digest or ""] += len(use.windows) if use else 1
+    return counts
 
 
 def _is_flawed(item: Item, data: DataSettings, revision: int) -> bool:
