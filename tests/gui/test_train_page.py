@@ -32,6 +32,7 @@ def test_what_is_typed_in_basics_is_what_the_run_holds(open_window, remember, pi
     automatic = [field_below(window, name).text for name in ("Rank", "Learning rate", "Resolution")]
     assert automatic == ["auto: 16", "auto: 0.0001", "auto: 1024"]
     assert window.shown("2 changes in Advanced")
+    assert not window.shown("Motion")
     assert window.shown("Held-out pictures: 0")
 
     type_below(window, "Rank", "many")
@@ -45,6 +46,10 @@ def test_what_is_typed_in_basics_is_what_the_run_holds(open_window, remember, pi
     type_below(window, "or epochs", "2")
     window.until(lambda: field_below(window, "Steps").text == "auto: 96", "steps", PATIENCE)
     window.click("Finest")
+    window.click("ohwx, .*on a sandy beach")
+    window.type("x")
+    window.until(lambda: not window.shown("Edit these"), "the typing")
+    window.press("BackSpace")
     window.click("Edit these")
     window.press("ctrl+a")
     window.type("[trigger] at sea --n fog\na toy --d 4")

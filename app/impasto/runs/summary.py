@@ -16,6 +16,8 @@ from impasto_system.errors import ImpastoError
 from impasto_system.text import nfc
 
 _TAIL_BYTES = 48_000
+_STEPS_OF_AN_ENDED_RUN = 10
+_STEP, _ENDED = b'"type": "step"', b'"type": "ended"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,10 +149,14 @@ def _state_from_ends(path: Path, size: int) -> RunState:
         while True:
             start = file.seek(max(len(first), size - span))
             tail = file.read()
-            if start == len(first) or b'"type": "step"' in tail:
+            if start == len(first) or _STEP in tail:
                 break
             span *= 4
-    state = RunState()
-    for event in filter(None, map(events.decode, [first, *tail.splitlines()])):
+    state, lines = RunState(), tail.splitlines()
+    if lines and _ENDED in lines[-1]:
+        # Decoding steps is most of the cost of a list, and only the time left needs many.
+        last_steps = set([line for line in lines if _STEP in line][-_STEPS_OF_AN_ENDED_RUN:])
+        lines = [line for line in lines if _STEP not in line or line in last_steps]
+    for event in filter(None, map(events.decode, [first, *lines])):
         state.apply(event)
     return state
