@@ -1,7 +1,7 @@
 """Remakes the screenshots from a real run: `python docs/screenshots/remake.py`.
 
 Needs Linux with Xvfb and xdotool, the `train` extra, and about ten minutes on a CPU.
-`--no-run` leaves out the run and its screenshot.
+`--no-run` leaves out the run and its screenshots.
 `--review FOLDER` also writes every page there, in both themes and at three sizes.
 """
 
@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.gui.state.preferences import Preferences, Theme, load_preferences, save_preferences
-from tests.support.train_page import choose_model
+from tests.support.train_page import choose_model, type_below
 from tests.support.window.driver import PICTURE, Driver, virtual_screen
 
 HERE = Path(__file__).parent
@@ -47,12 +47,25 @@ def capture_data(window: Driver) -> None:
     window.click("Discard")
 
 
+def capture_bench(window: Driver) -> None:
+    window.click("Try it")
+    window.choose("Latest", "All")
+    type_below(window, "Seeds", "1, 2, 3, 4")
+    window.click("Generate")
+    window.see("Unload the model", seconds=600)
+    capture(window, HERE / "test.png")
+
+
 def train_and_capture(pictures: Path, with_run: bool = True) -> None:
     paint_sunsets(pictures, 30, SHAPES)
     preferences = Preferences(theme="dark", welcomed=True)
     preferences.draft.add_folder(pictures)
-    preferences.draft.values = {"save.every": "25", "sample.every": "100", "sample.count": "8"}
-    preferences.draft.values |= {"train.steps": "200", "adapter.rank": "8"}
+    preferences.draft.values = {
+        "train.steps": "120",
+        "train.learning_rate": "0.003",
+        "adapter.rank": "8",
+    }
+    preferences.draft.values |= {"save.every": "40", "sample.every": "40", "sample.steps": "12"}
     save_preferences(preferences)
     with virtual_screen(1366, 840) as display, Driver(display) as window:
         capture_data(window)
@@ -65,6 +78,7 @@ def train_and_capture(pictures: Path, with_run: bool = True) -> None:
             window.click("Start training")
             window.see("Train longer", seconds=3600)
             capture(window, HERE / "runs.png")
+            capture_bench(window)
         window.close()
 
 

@@ -107,7 +107,7 @@ class Basics(Card):
         for key, (value, *_) in _SWITCHES.items():
             self._switches[key].show(form.get(key) == value)
         self._purposes.mark(form.get(PURPOSE))
-        may_move = guidance.spec is None or guidance.spec.frame_step
+        may_move = guidance.spec and guidance.spec.frame_step
         show_if(self._purposes.buttons["motion"], may_move or form.get(PURPOSE) == "motion")
         self._qualities.mark(form.get(_QUALITY))
         self._folders.refresh(guidance)
