@@ -47,6 +47,18 @@ def test_a_server_is_chosen_asked_about_and_remembered_without_its_key(
         assert (folder / "b.txt").read_text() == "a blue square.\n"
         assert server.asked[-1].text.endswith("caption alone. Use British spelling.")
         assert set(server.keys) == {"Bearer my-secret-key"}
+    with caption_server() as other:
+        other.models = ["another"]
+        window.choose("Captions", "Write captions automatically…")
+        window.click("eyes:cloud, on a server")
+        window.see("On a server…")
+        window.click("On a server…")
+        window.see("A model on a server")
+        window.press("End", *["BackSpace"] * len(f"{server.server_port}/v1"))
+        window.type(str(other.server_port))
+        window.choose("List", "another")
+        assert set(other.keys) == {None}
+        window.press("Escape", "Escape")
     window.close()
     files = filter(lambda file: file.is_file(), home.rglob("*"))
     assert b"my-secret-key" not in b"".join(file.read_bytes() for file in files)

@@ -27,9 +27,15 @@ class Server(NamedTuple):
 
 
 def ask_server(parent: tk.Misc, last: Server | None) -> Server | None:
+    def forget_key(_: str) -> None:
+        # The last server's key must not go along to another one.
+        if last and key.get() == last.key:
+            key.show("")
+
     dialog = Dialog(parent, "A model on a server", "Any that speaks OpenAI's API will do.")
     rows, listing = stack(Rows(dialog.body)), SingleJob(dialog)
-    address = rows.field("Address", last.destination.url if last else "", "localhost:11434")
+    address = rows.add("Address", Field(rows, "localhost:11434", forget_key))
+    address.show(last.destination.url if last else "")
     rows.explain(_ADDRESSES)
     key = rows.add("Key", Field(rows, "Only if it asks for one. It is not saved", secret=True))
     key.show(last.key if last else "")
