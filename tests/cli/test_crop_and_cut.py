@@ -26,6 +26,7 @@ def test_crops_are_scanned_refused_and_undone(impasto, tmp_path):
 
     before = contents(picture.parent)
     assert "outside the picture" in impasto("crop", picture, "--box", "0,0,201,50", status=2).stderr
+    assert "Left 1 file with crops" in impasto("crop", picture.parent, "--rotate", 180).stdout
     assert "Removed 2 earlier crops" in impasto("crop", picture.parent, "--clear").stdout
     impasto("captions", picture.parent, "undo")
     assert contents(picture.parent) == before

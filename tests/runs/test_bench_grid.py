@@ -39,7 +39,7 @@ def test_a_deleted_photo_gives_way_to_the_next_nearest(tmp_path):
         photo.with_suffix(".txt").write_text(caption)
     run = record_variant(tmp_path / "run", tmp_path / "photos", 4)
     for photo in (photos[1], photos[2], photos[0]):
-        assert photos_for(run, ["red fox"]) == [photo]
+        assert photos_for(run, ["red fox"]) == [(photo, None)]
         photo.unlink()
     assert photos_for(run, ["red fox"]) == []
 

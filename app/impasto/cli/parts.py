@@ -82,7 +82,9 @@ def crop(
         elif clear:
             outcome = auto_parts.set_parts(items, lambda _: (), "Remove crops", mode)
         else:
-            outcome = auto_parts.set_parts(items, by_hand, "Crop", mode if edges else "replace")
+            # A turn alone applies to the crops that are there, so it adds none.
+            mode = "replace" if mode == "add" and not edges else mode
+            outcome = auto_parts.set_parts(items, by_hand, "Crop", mode)
     _report(outcome, paths, "crop", as_json)
 
 

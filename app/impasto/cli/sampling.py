@@ -87,7 +87,7 @@ def draw_grid(form: BenchForm, folder: Path | None) -> list[Picture]:
     columns = lay_out(form, folder)
     with reporting() as reporter, contextlib.closing(Bench()) as bench:
         bench.draw(columns, reporter)
-    photos = photos_beside(columns)
+    photos = [photo.file for photo in photos_beside(columns)]
     return [
         Picture(cell.result, by.step, by.strength, cell.prompt, cell.seed, by.run or by.file, photo)
         for column in columns

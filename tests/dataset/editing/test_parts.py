@@ -12,13 +12,12 @@ from impasto.dataset.editing import bulk, journal, tags
 from impasto.dataset.editing.auto_parts import crop_to_masks, set_parts
 from impasto.dataset.editing.picture_lists import leave_out, set_split_choice
 from impasto.dataset.editing.save_caption import save_caption
-from impasto.dataset.editing.save_parts import Draft, parts_of, save_parts
+from impasto.dataset.editing.save_parts import Draft, parts_of
 from impasto.dataset.examples.frames import read_before, read_framed_mask, read_frames
 from impasto.dataset.examples.training_set import build_training_set
 from impasto.dataset.folders import measuring
 from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.reading import DatasetPreview
-from impasto.dataset.folders.scan import scan_folder
 from impasto.dataset.folders.selection import select
 from impasto.dataset.media.clips import ClipPlayer, measure_clip
 from impasto.dataset.media.parts import Crop, Cut
@@ -29,21 +28,9 @@ from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT
 from tests.support.films import counter, film, numbers_in, plain_film
+from tests.support.parts import FACE, FLAG, SIZE, save, source
 from tests.support.pictures import build, contents, encoded, put
 from tests.support.scans import health, photo, scanned, settled
-
-SIZE = 512, 512
-FACE, FLAG = (130, 20, 322, 212), (0, 0, 96, 192)
-
-
-def source(file):
-    whole = scan_folder(DataFolder(path=file.parent), parts=False)
-    return next(item for item in whole.items if item.file == file)
-
-
-def save(file, *drafts):
-    drafts = [each if isinstance(each, Draft) else Draft(each) for each in drafts]
-    return save_parts([(source(file), drafts)], "Crop")[file]
 
 
 def named(root):
@@ -134,8 +121,6 @@ def test_a_replaced_picture_says_so_and_loses_nothing(picture):
     assert [(i.usable, i.caption.text) for i in named(picture.parent).values()] == [
         (True, "a face")
     ]
-    picture.rename(picture.with_name("other.png"))
-    assert "files that are not there: group.png" in scanned(picture.parent).notices[0]
 
 
 def test_parts_move_with_their_folder_and_are_undone_there(picture, tmp_path):

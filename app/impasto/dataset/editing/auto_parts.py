@@ -1,13 +1,14 @@
 """Crops or cuts many files at once: to their masks, to what a model finds, or by scene."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from impasto.dataset.editing.locks import bulk_lock
 from impasto.dataset.editing.part_lists import read_part_list
-from impasto.dataset.editing.save_parts import Draft, Wanted, save_parts
+from impasto.dataset.editing.save_parts import Draft, save_parts
 from impasto.dataset.examples.buckets import SHAPES
 from impasto.dataset.folders.fitting import MIN_SIDE
 from impasto.dataset.folders.masks import Mask
@@ -46,29 +47,41 @@ def set_parts(
     sources: Sequence[MediaFile], find: Finder, label: str, mode: Mode, reporter: Reporter = SILENT
 ) -> Outcome:
     """Give each file the parts that `find` returns for it. One undo takes all of it back."""
-    outcome, lists = Outcome(), cache(read_part_list)
-    files = {source.file: source for source in sources}
-    earlier = {file: lists(file.parent).get(nfc(file.name), ()) for file in files}
-    wanted: list[Wanted] = []
+    outcome, files = Outcome(), {source.file: source for source in sources}
+    earlier = _parts_by_file(files)
+    planned: dict[Path, list[Part]] = {}
     for done, (file, source) in enumerate(files.items()):
         reporter.progress(label, done, len(files))
         if earlier[file] and mode == "missing":
             outcome.kept += 1
             continue
+        kept = earlier[file] if mode == "add" else ()
         try:
-            found = find(source)
+            if unfit := next(filter(None, map(source.misfit, kept)), None):
+                raise NothingToTake(unfit.cause, unfit.advice)
+            found = {part.geometry: part for part in find(source)}
         except (NothingToTake, UnusablePicture) as error:
             outcome.skipped[file] = f"{error.cause} {error.advice}".strip()
             continue
-        kept = earlier[file] if mode == "add" else ()
-        distinct = {part.geometry: part for part in found} | {part.geometry: part for part in kept}
-        new = [part for part in distinct.values() if part not in kept]
-        outcome.made += len(new)
-        wanted.append((source, [Draft(part) for part in (*kept, *new)]))
-    outcome.saved = save_parts(wanted, label, reporter)
+        had = {part.geometry for part in kept}
+        planned[file] = [*kept, *(part for key, part in found.items() if key not in had)]
+    with bulk_lock(reporter):
+        # Finding the parts may have taken an hour.
+        for file, parts in _parts_by_file(planned).items():
+            if parts != earlier[file]:
+                outcome.skipped[file] = "It was cropped or cut meanwhile, and stays as it is."
+                del planned[file]
+        wanted = [(files[file], [*map(Draft, parts)]) for file, parts in planned.items()]
+        outcome.saved = save_parts(wanted, label, reporter)
     for file, parts in outcome.saved.items():
+        outcome.made += len(parts) - (len(earlier[file]) if mode == "add" else 0)
         outcome.dropped += len({p.number for p in earlier[file]} - {p.number for p in parts})
     return outcome
+
+
+def _parts_by_file(files: Iterable[Path]) -> dict[Path, tuple[Part, ...]]:
+    lists = cache(read_part_list)
+    return {file: lists(file.parent).get(nfc(file.name), ()) for file in files}
 
 
 def crop_to_masks(

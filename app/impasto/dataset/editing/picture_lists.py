@@ -1,6 +1,7 @@
 """Lists in a folder that name some of its pictures: left out, held out, or always trained on."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -108,4 +109,5 @@ def set_split_choice(
         None: "Choose held-out pictures automatically",
     }
     # All parts of a file stay on one side.
-    SPLIT_LISTS.move(root, map(file_of, paths), choice, labels[choice], group)
+    files = (path if os.path.lexists(root / path) else file_of(path) for path in paths)
+    SPLIT_LISTS.move(root, files, choice, labels[choice], group)

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from impasto.dataset.captions.text import file_content, require_length
 from impasto.dataset.editing import journal
 from impasto.dataset.editing.locks import bulk_lock, file_lock
-from impasto.dataset.editing.part_lists import part_list_content, read_part_list
+from impasto.dataset.editing.part_lists import PartList, part_list_content, read_part_list
 from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST
 from impasto.dataset.editing.save_caption import tidy
+from impasto.dataset.folders.renames import new_names
 from impasto.dataset.folders.scan import MediaFile
 from impasto.dataset.folders.walk import PARTS_FILE, part_caption_files
-from impasto.dataset.media.parts import Crop, Part, part_name
+from impasto.dataset.media.parts import Crop, Part, part_name, short_digest
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 from impasto_system.text import nfc
@@ -74,7 +75,7 @@ def save_parts(
 def _save_in_folder(
     change: journal.Change, folder: Path, files: Sequence[Wanted]
 ) -> dict[Path, tuple[Part, ...]]:
-    listed, saved = read_part_list(folder), {}
+    listed, saved = _without_former_names(read_part_list(folder), folder, files), {}
     captions: dict[Path, bytes | None] = {}
     renamed = []
     for source, drafts in files:
@@ -96,6 +97,14 @@ def _save_in_folder(
     return saved
 
 
+def _without_former_names(listed: PartList, folder: Path, files: Sequence[Wanted]) -> PartList:
+    """Drop the parts that these files had under another name, which the new ones replace."""
+    there = {nfc(file.name) for file in folder.iterdir()}
+    gone = {name: parts for name, parts in listed.items() if name not in there}
+    former = new_names(gone, {nfc(source.file.name): source.digest for source, _ in files})
+    return {name: parts for name, parts in listed.items() if name not in former}
+
+
 def _numbered(
     source: MediaFile, drafts: Sequence[Draft], earlier: Sequence[Part]
 ) -> tuple[Part, ...]:
@@ -112,7 +121,7 @@ def _numbered(
             numbers[at] = number
     fresh = _fresh_numbers(source, max([0, *numbers, *(part.number for part in earlier)]))
     return tuple(
-        replace(draft.part, number=number or next(fresh))
+        replace(draft.part, number=number or next(fresh), source_digest=short_digest(source.digest))
         for draft, number in zip(drafts, numbers, strict=True)
     )
 

@@ -10,6 +10,7 @@ from impasto.dataset.folders.duplicates import find_duplicates
 from impasto.dataset.folders.framings import resolution_of
 from impasto.dataset.folders.health import is_blurry, is_too_small
 from impasto.dataset.folders.scan import Item, MediaFile
+from impasto.dataset.media.parts import Crop
 from impasto.settings.data import DataSettings
 from impasto_system.errors import Refused
 from impasto_system.text import counted, listed
@@ -44,14 +45,8 @@ def ranked_groups(items: Sequence[Item], data: DataSettings, revision: int) -> G
 
     Groups are ranked by digest, so names, order and seed do not matter. Blurry or small go last.
     """
-    appearances = {i.digest: i.source_appearance for i in items if i.digest and i.source_appearance}
     flawed = {i.digest for i in items if _is_flawed(i, data, revision)}
-    digests = sorted(appearances)
-    found = find_duplicates([appearances[digest].thumbnail_signature for digest in digests])
-    groups = [[digests[position] for position in group] for group in found]
-    copies = {digest for group in groups for digest in group}
-    groups += [[digest] for digest in digests if digest not in copies]
-    groups = [sorted(group, key=lambda digest: digest in flawed) for group in groups]
+    groups = [sorted(group, key=lambda d: (d in flawed, d)) for group in _alike_files(items)]
     examples = _examples_by_file(items, data, revision)
 
     def rank(group: list[str]) -> tuple[int, bool, str]:
@@ -96,6 +91,18 @@ def choose_split(
 def validation_draws(pictures: int, revision: int) -> int:
     """Return the least number of noisy pictures on which the validation loss is measured."""
     return max(_USUAL_VALIDATION_DRAWS, pictures if revision > 2 else 0)
+
+
+def _alike_files(items: Sequence[Item]) -> set[frozenset[str]]:
+    """Group the digests of files that look the same, either whole or in one of their crops."""
+    looks = [(item.digest, item.source_appearance) for item in items]
+    looks += [(item.digest, item.appearance) for item in items if isinstance(item.part, Crop)]
+    views = sorted({(file, look.thumbnail_signature) for file, look in looks if file and look})
+    group_of = {file: frozenset([file]) for file, _ in views}
+    for copies in find_duplicates([signature for _, signature in views]):
+        merged = frozenset[str]().union(*{group_of[views[position][0]] for position in copies})
+        group_of |= dict.fromkeys(merged, merged)
+    return set(group_of.values())
 
 
 def _examples_by_file(items: Sequence[Item], data: DataSettings, revision: int) -> Counter[str]:

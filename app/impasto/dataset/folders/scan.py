@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -16,10 +16,10 @@ from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, SPLIT_LISTS, Sp
 from impasto.dataset.folders.fitting import MIN_SIDE, misfit
 from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.measuring import Measurement, measure_files
+from impasto.dataset.folders.renames import new_names
 from impasto.dataset.folders.repeats import repeats_and_subject
 from impasto.dataset.folders.unused import Reason
 from impasto.dataset.folders.walk import (
-    PARTS_FILE,
     caption_file,
     find_pictures,
     has_side_file,
@@ -180,6 +180,7 @@ class Scan:
     unused: dict[str, Reason]  # Other files that look like media or captions, by path.
     unread_clips: tuple[str, ...] = ()  # Clips that a scan for pictures alone skipped.
     unmatched_befores: tuple[Path, ...] = ()  # Before pictures with no picture after the edit.
+    part_lists: PartList = field(default_factory=dict)  # Also of files that are gone.
 
     @property
     def root(self) -> Path:
@@ -233,9 +234,8 @@ def list_folder(folder: DataFolder, reporter: Reporter = SILENT, *, parts: bool 
             mask_name=found.masks.get(path),
         )
         item = _with_caption(item, metadata.captions.get(path), subject)
-        items += [_as_part(item, part, left_out) for part in part_lists.pop(nfc(path), ())] or [
-            item
-        ]
+        own = part_lists.get(nfc(path), ())
+        items += [_as_part(item, part, left_out) for part in own] or [item]
     unused = found.unused | metadata.unused
     for item in items:
         if item.part and item.caption_name:
@@ -243,9 +243,10 @@ def list_folder(folder: DataFolder, reporter: Reporter = SILENT, *, parts: bool 
     return Scan(
         folder=folder,
         items=tuple(items),
-        notices=(*metadata.notices, *_without_files(part_lists)),
+        notices=tuple(metadata.notices),
         unreadable_folders=tuple(sorted(found.unreadable_folders)),
         unused=dict(sorted(unused.items())),
+        part_lists=part_lists,
     )
 
 
@@ -264,7 +265,8 @@ def scan_folder(
         pictures = tuple(item for item in scan.items if not is_clip(item.path))
         scan = replace(scan, items=pictures, unread_clips=tuple(filter(is_clip, files)))
     results = measure_files(scan.root, files, clips, reporter)
-    return scan.with_items(with_measurement(item, results[item.path], clips) for item in scan.items)
+    measured = (with_measurement(item, results[item.path], clips) for item in scan.items)
+    return _with_renames(scan.with_items(measured))
 
 
 def _as_part(whole: Item, part: Part, left_out: Container[str]) -> Item:
@@ -281,12 +283,28 @@ def _own_caption_name(part: Item) -> str | None:
     return next((file.name for file in files if os.path.lexists(file)), None)
 
 
-def _without_files(part_lists: PartList) -> Iterator[str]:
-    if part_lists:
-        yield (
-            f"{PARTS_FILE} has crops or cuts of files that are not there: "
-            f"{listed(list(part_lists))}. They apply again once a file has that name."
-        )
+def _with_renames(scan: Scan) -> Scan:
+    """Keep parts off a file that took another's name, and name the files that lost theirs."""
+    if not scan.part_lists:
+        return scan
+    digests = dict.fromkeys(map(nfc, scan.unread_clips)) | {
+        nfc(item.path): item.digest for item in scan.items
+    }
+    renamed = new_names(scan.part_lists, digests)
+
+    def checked(item: Item) -> Item:
+        if not (now := renamed.get(nfc(item.path))):
+            return item
+        noun = "cut" if is_clip(item.path) else "crop"
+        advice = f"Give the files their names back, or {noun} this one again."
+        return replace(item, fault=f"Its {noun}s were made on the file that is now {now}. {advice}")
+
+    lost = [f"{was} is now {now}" for was, now in renamed.items() if now not in scan.part_lists]
+    notice = (
+        f"Renamed files are trained whole, without their crops or cuts: {listed(lost)}. "
+        "Give them their names back, or crop or cut them again."
+    )
+    return scan.with_items(map(checked, scan.items), *([notice] if lost else []))
 
 
 def _with_caption(item: Item, from_metadata: Caption | None, subject: str) -> Item:

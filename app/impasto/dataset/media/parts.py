@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -30,6 +30,7 @@ class Crop:
     source_size: Size  # Of the picture when it was cropped.
     rotate: Rotation = 0
     number: int = 0  # Names it among its file's parts. 0 until it is saved.
+    source_digest: str = field(default="", compare=False)  # Its file's, when it was saved.
 
     @property
     def size(self) -> Size:
@@ -61,6 +62,7 @@ class Cut:
     end: float
     source_seconds: float  # The clip's length when it was cut.
     number: int = 0  # Names it among its file's parts. 0 until it is saved.
+    source_digest: str = field(default="", compare=False)  # Its file's, when it was saved.
 
     @property
     def geometry(self) -> tuple[object, ...]:
@@ -94,6 +96,11 @@ def content_digest(file_digest: str, part: Part | None) -> str:
     if part is None:
         return file_digest
     return hashlib.sha256(f"{file_digest} {part.geometry}".encode()).hexdigest()
+
+
+def short_digest(file_digest: str | None) -> str:
+    """Return a part's `source_digest`, by which its file is recognised under another name."""
+    return (file_digest or "")[:16]
 
 
 def span_of(part: Part | None) -> tuple[float, float]:

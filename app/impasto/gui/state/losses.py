@@ -20,11 +20,11 @@ _MOST_RUNS = 5
 @dataclass(frozen=True)
 class Losses:
     run: str = ""
-    # By root, name and the file's digest, so that a replaced picture has none.
+    # By root, name and content, so that a picture that was replaced or cropped anew has none.
     by_picture: dict[tuple[str, str, str | None], float] = field(default_factory=dict)
 
     def of(self, entry: MediaFile) -> float | None:
-        return self.by_picture.get((str(entry.folder.path), entry.name, entry.digest))
+        return self.by_picture.get((str(entry.folder.path), entry.name, entry.content_digest))
 
     def label(self, entry: MediaFile) -> str:
         return "" if (loss := self.of(entry)) is None else f"Loss {loss:.2f}"
@@ -56,7 +56,6 @@ def read_losses(candidates: Candidates, _reporter: Reporter) -> Losses:
     for path, _size in candidates:
         with contextlib.suppress(ImpastoError):
             ranked = picture_losses(RunFolder(path))
-            return Losses(
-                path.name, {(root, p.name, p.digest): loss for root, p, loss, _ in ranked}
-            )
+            losses = {(root, p.name, p.content_digest): loss for root, p, loss, _ in ranked}
+            return Losses(path.name, losses)
     return Losses()

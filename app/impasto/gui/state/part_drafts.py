@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Self
 
 from impasto.dataset.captions.text import UnusableCaption, read_caption
+from impasto.dataset.editing.locks import bulk_lock
 from impasto.dataset.editing.save_parts import Draft, own_caption_file, parts_of, save_parts
 from impasto.dataset.folders.scan import MediaFile
 from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.parts import Crop, Part
+from impasto_system.progress import SILENT
 
 
 class PartDrafts:
@@ -89,7 +91,16 @@ class PartDrafts:
 
     def save(self) -> None:
         verb = "Cut" if is_clip(self.source.path) else "Crop"
-        save_parts([(self.source, self.drafts)], f"{verb} {self.source.file.name}")
+        with bulk_lock(SILENT):
+            drafts = self._merged_with(parts_of(self.source.file))
+            save_parts([(self.source, drafts)], f"{verb} {self.source.file.name}")
+
+    def _merged_with(self, saved: Iterable[Part]) -> list[Draft]:
+        """Keep what another window or a command has done meanwhile to the other parts."""
+        now = {part.number: Draft(self._refitted(part)) for part in saved}
+        ours = (now.get(d.part.number) if d in self._at_first else d for d in self.drafts)
+        seen = {draft.part.number for draft in self._at_first}
+        return [*filter(None, ours), *(now[number] for number in now if number not in seen)]
 
     def _keep_current_in_range(self) -> None:
         self.current = min(self.current or 0, len(self.drafts) - 1) if self.drafts else None

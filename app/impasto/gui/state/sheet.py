@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from impasto.dataset.media.pictures import Size, UnusablePicture, read_picture
+from impasto.dataset.media.parts import Part, read_part
+from impasto.dataset.media.pictures import Size, UnusablePicture
 from impasto.runs.checkpoints import kept_steps
 from impasto.runs.folder import RunFolder
 from impasto.runs.testbench.form import BenchForm
 from impasto.runs.testbench.grid import Column, lay_out
-from impasto.runs.testbench.photos import photos_beside
+from impasto.runs.testbench.photos import Photo, photos_beside
 from impasto.runs.testbench.variants import Variant
 
 
@@ -24,6 +25,7 @@ class Spot(NamedTuple):
     caption: str
     clip: Path | None = None
     prompt: str = ""
+    part: Part | None = None
 
 
 @dataclass
@@ -43,7 +45,8 @@ class Sheet:
         if form.shows_base:
             size_of = functools.cache(_size_of)
             for row, photo in zip(rows, photos_beside(columns), strict=False):
-                row.insert(0, Spot(photo, size_of(photo), None, row[0].caption))
+                spot = Spot(photo.file, size_of(photo), None, row[0].caption, part=photo.part)
+                row.insert(0, spot)
         present = {spot.file for row in rows for spot in row if spot.file.is_file()}
         return cls(columns, rows, present, kept_of(columns))
 
@@ -76,7 +79,7 @@ def _spot(column: Column, row: int) -> Spot:
     return Spot(cell.file, cell.size, column.variant, caption, clip, cell.prompt)
 
 
-def _size_of(photo: Path) -> Size:
+def _size_of(photo: Photo) -> Size:
     with contextlib.suppress(UnusablePicture):
-        return read_picture(photo, (256, 256)).size
+        return read_part(*photo, (256, 256)).size
     return 1, 1

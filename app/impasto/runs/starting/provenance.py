@@ -171,9 +171,19 @@ def _unmatched(pictures: list[Picture], others: list[Picture]) -> list[Picture]:
 def _share_lost(before: list[Picture], now: list[Picture]) -> float:
     """Return the share of training or of regularisation pictures lost, whichever is greater."""
     # Compare digests, not paths: another dataset's numbered files would have the same names.
-    digests = {each.digest for each in now}
+    # A crop or a cut is still there if it was adjusted, but not if its file is whole again.
+    there = {
+        key
+        for each in now
+        for key in (each.digest, each.content_digest, part_name(each.digest, each.part))
+    }
     groups = ([each for each in before if each.regularisation == kind] for kind in (False, True))
-    shares = [sum(p.digest not in digests for p in group) / len(group) for group in groups if group]
+    shares = [
+        sum(there.isdisjoint([p.content_digest, part_name(p.digest, p.part)]) for p in group)
+        / len(group)
+        for group in groups
+        if group
+    ]
     return max(shares, default=0)
 
 

@@ -104,7 +104,7 @@ class PictureGrid(ScrollingCanvas):
         if spot.file not in sheet.present:
             self.block(left, top, left + width, top + height, look.colours.card)
             return
-        self.paste(left, top, self._tiles.get(Tile(spot.file, None, size)))
+        self.paste(left, top, self._tiles.get(Tile(spot.file, None, size, part=spot.part)))
         area = left, top, left + width, top + height
         self._pictures[area] = row, column
         if spot.variant and sheet.is_kept(spot.variant):
@@ -155,7 +155,7 @@ class _Picture(Drawing):
             self.write_in_middle("This one has not been generated yet.")
             return
         size = _fitted(self.spot.size, (self.width, self.height))
-        self.paste_in_middle(self._tiles.get(Tile(self.spot.file, None, size)))
+        self.paste_in_middle(self._tiles.get(Tile(self.spot.file, None, size, part=self.spot.part)))
         self._tiles.load_missing()
 
 
