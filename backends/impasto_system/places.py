@@ -31,11 +31,7 @@ class Places:
     home: Path
 
     def read(self, what: Movable) -> Place:
-        try:
-            return self._store(what).read(_parse) or Place()
-        except OSError as error:
-            cause = f"Could not read {self._store(what).path}: {error.strerror}."
-            raise Refused(cause, "Close any program that has it open.") from error
+        return self._store(what).read_or_refuse(_parse) or Place()
 
     def write(self, what: Movable, place: Place) -> None:
         self._store(what).write(asdict(place))

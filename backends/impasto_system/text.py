@@ -1,7 +1,8 @@
 """Decodes users' text files, and formats counts and lists for messages."""
 
+import itertools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _MAX_LISTED = 5
@@ -44,6 +45,12 @@ def valid_unicode(text: str) -> str:
 def counted(count: int, noun: str) -> str:
     """Format a count, as in "1 picture" and "1,200 pictures"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def numbered(name: str) -> Iterator[str]:
+    """Yield NAME, NAME-2, NAME-3 and so on, to take the first that is free."""
+    yield name
+    yield from (f"{name}-{number}" for number in itertools.count(2))
 
 
 def listed(names: Sequence[str]) -> str:

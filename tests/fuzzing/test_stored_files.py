@@ -5,6 +5,9 @@ import os
 import pytest
 
 from impasto.dataset.editing.picture_lists import LEFT_OUT_LIST, SPLIT_LISTS
+from impasto.dataset.folders.walk import PARTS_FILE
+from impasto.dataset.media.parts import Crop
+from impasto.dataset.synthetic import paint_sunsets
 from impasto.gui.state import window_state
 from impasto.gui.state.preferences import load_preferences, preferences_file, save_preferences
 from impasto.machine.moving import whereabouts
@@ -25,6 +28,8 @@ from impasto_system.home import cache_folder, data_folder, places
 from tests.support.machines import FakeHost
 from tests.support.malformed import DEEP, put
 from tests.support.mutations import json_like, reworded, saved, survives, toml_like
+from tests.support.parts import save
+from tests.support.scans import scanned
 
 PIP = """[global]
 index-url = https://mirror.example/simple
@@ -178,6 +183,20 @@ def test_any_list_of_pictures_left_out(tmp_path):
     survives_in(
         tmp_path / LEFT_OUT_LIST.file_name, json_like({"format": 1, "pictures": ["a.png"]}), read
     )
+
+
+def test_any_list_of_crops_and_cuts(tmp_path):
+    (picture,) = paint_sunsets(tmp_path, 1, ((64, 64),))
+    crop = {"box": [0, 0, 40, 40], "source_size": [64, 64], "rotate": 90, "number": 1}
+    cut = {"start": 0.5, "end": 2, "source_seconds": 3, "number": 2, "source_digest": "ab"}
+
+    def read():
+        for item in scanned(tmp_path).usable:
+            assert item.read().size == item.size
+        save(picture, Crop((8, 8, 48, 48), (64, 64)))
+
+    stored = {"format": 1, "files": {picture.name: [crop, cut], "gone.mp4": [cut]}}
+    survives_in(tmp_path / PARTS_FILE, json_like(stored), read, share=0.5)
 
 
 def test_any_list_of_held_out_pictures(tmp_path):

@@ -259,8 +259,10 @@ def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> Override
 
 def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
     """Return sample settings for video and editing: a dataset example's size and source image."""
-    # Samples start from a whole file, so its earliest cut's caption suits them best.
-    examples = sorted((*data.validation, *data.own), key=lambda each: span_of(each.part)[0])
+    # Samples start from a whole file, which a crop's or a late cut's caption would not suit.
+    examples = sorted(
+        (*data.validation, *data.own), key=lambda each: (span_of(each.part)[0], bool(each.part))
+    )
     example = max(examples, key=lambda each: (each.before is not None, each.frames > 1))
     continues = spec.continues_first_frames(settings.model.image_to_video)
     source = example.file if continues else example.before

@@ -1,7 +1,6 @@
 """Makes a new project: an empty one, one for a folder of pictures, or a copy of other work."""
 
 import contextlib
-import itertools
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from impasto_system.errors import Refused
 from impasto_system.files import PARTIAL_PATTERN, explaining_paths, partial_beside, rename
 from impasto_system.paths import can_be_path
 from impasto_system.progress import SILENT, Reporter
-from impasto_system.text import valid_unicode
+from impasto_system.text import numbered, valid_unicode
 
 PICTURES = "pictures"
 # Maps each file or folder that is copied to its place in the project.
@@ -95,8 +94,7 @@ def _places_of_runs(project: Project, runs: Sequence[RunFolder]) -> _Moves:
         if project.folder.is_relative_to(folder):
             raise BadSetting("place", f"That is inside {folder}.", "Choose another place.")
         if folder not in moves:
-            numbers = itertools.count(2)
-            names = itertools.chain([folder.name], (f"{folder.name}-{n}" for n in numbers))
+            names = numbered(folder.name)
             moves[folder] = _unused((project.runs_folder / name for name in names), moves)
     return moves
 
@@ -107,9 +105,8 @@ def _place_pictures(project: Project, folder: FolderForm, moves: _Moves) -> None
         is_placed = any(map(source.is_relative_to, (project.folder, *moves)))
         if source.exists() and not is_placed:
             # The name stays, since it may give the repeats or the caption.
-            numbered = (project.folder / f"{PICTURES}-{n}" for n in itertools.count(2))
-            parents = itertools.chain([project.folder / PICTURES], numbered)
-            moves[source] = _unused((parent / source.name for parent in parents), moves)
+            places = (project.folder / parent / source.name for parent in numbered(PICTURES))
+            moves[source] = _unused(places, moves)
 
 
 def _named_by_options(folder: FolderForm) -> dict[str, Path]:

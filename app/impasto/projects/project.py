@@ -56,16 +56,13 @@ class Project:
 
     def read(self) -> Work:
         try:
-            work = Store(self.file).read(Work.model_validate) if self.exists() else None
+            work = Store(self.file).read_or_refuse(Work.model_validate) if self.exists() else None
         except DamagedStore as error:
             raise Refused(
                 f"{self.file} is damaged, or is another program's. Nothing was changed.",
                 "Restore it from a backup. Or move it away, and make a new project in that "
                 "folder: its pictures and its runs stay.",
             ) from error
-        except OSError as error:
-            cause = f"Could not read {self.file}: {error.strerror}."
-            raise Refused(cause, "Close any program that has it open.") from error
         if work is None:
             raise ProjectMissing(self.folder)
         work = work.with_paths(lambda path: places().followed(anchored(path, self.folder)))

@@ -1,6 +1,5 @@
 """The run folder: all that the engine and its front ends share."""
 
-import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.values import as_file_name
 from impasto_system.actions import action
 from impasto_system.errors import Refused
+from impasto_system.text import numbered
 
 # Ends the name of the folder that an engine makes when its own is gone.
 RESCUED = "-rescued"
@@ -128,6 +128,5 @@ def file_name(text: str) -> str:
 
 def unused_folder(parent: Path, name: str) -> RunFolder:
     """Return NAME in `parent`, or if that is taken NAME-2, NAME-3 and so on."""
-    name = file_name(name)
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return RunFolder.at(next(parent / name for name in names if not (parent / name).exists()))
+    folders = (parent / each for each in numbered(file_name(name)))
+    return RunFolder.at(next(folder for folder in folders if not folder.exists()))

@@ -1,5 +1,7 @@
 """Crops while their files are renamed, deleted or copied, and while others edit them."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,9 @@ from impasto.dataset.editing.save_parts import Draft, parts_of
 from impasto.dataset.media.parts import Crop
 from impasto.gui.state.losses import read_losses
 from impasto.gui.state.part_drafts import PartDrafts
+from impasto.models.random_model import write_random_model
+from impasto.models.specs import family_spec
+from impasto.planning.resolve import resolve
 from impasto.runs import events
 from impasto.runs.starting.provenance import PicturesMissing, check_pictures, pictures_of
 from impasto.runs.testbench.photos import photos_for
@@ -101,6 +106,28 @@ def test_an_editor_keeps_what_another_changed_while_it_was_open(root):
         CORNER: "a helmet",
         (0, 300, 200, 500): "",
     }
+
+
+def test_splitting_again_in_the_editor_keeps_the_captions_of_what_is_much_the_same(root):
+    drafts = PartDrafts.load(source(root / "1.png"))
+    drafts.add(Crop(CORNER, SIZE))
+    drafts.type("not saved yet")
+    boxes = (300, 300, 512, 512), (0, 300, 200, 500), (120, 20, 322, 212)
+    drafts.replace_all([Crop(box, SIZE) for box in boxes])
+    expected = ["not saved yet", "", "a face"]
+    assert list(map(drafts.caption, range(3))) == expected
+    drafts.save()
+    assert [item.caption.text for item in scanned(root).items if item.part] == expected
+
+
+def test_an_edits_samples_start_from_a_picture_that_is_trained_whole(root, tmp_path):
+    shutil.copytree(root, tmp_path / "before")
+    (root / "2.txt").write_text("the whole")
+    model = write_random_model(family_spec("flux2-klein"), "tiny", tmp_path / "tiny").path
+    data = {"folders": [{"path": str(root), "before": "../before"}], "resolution": 64}
+    set_split_choice(root, ["1.png"], "hold_out")
+    sample = resolve({"model": {"source": str(model)}, "data": data}).settings.sample
+    assert (sample.picture.name, list(sample.prompts)) == ("2.png", ["the whole"])
 
 
 def test_a_long_job_passes_over_a_file_that_was_cropped_by_hand_meanwhile(root):

@@ -52,6 +52,12 @@ def test_nothing_that_exists_is_written_to(tmp_path):
     assert seen(tmp_path / "cats-2") == {"a.png": ("a cat", 1)}
 
 
+def test_a_name_that_is_taken_still_gives_the_caption(tmp_path):
+    (tmp_path / "10_ohwx").mkdir()
+    folder = unpacked(zipped(tmp_path / "10_ohwx.zip", {"a.png": PICTURE}))
+    assert list(seen(folder).values()) == [("ohwx", 10)]
+
+
 @pytest.mark.parametrize(
     ("top", "expected"),
     [("set/img", {"a.png": ("a cat", 1)}), ("set/10_cat", {"10_cat/a.png": ("a cat", 10)})],

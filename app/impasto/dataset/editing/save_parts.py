@@ -46,6 +46,20 @@ def own_caption_file(source: MediaFile, part: Part) -> Path | None:
     return next(filter(os.path.lexists, _caption_files(source, part.number)), None)
 
 
+def successions(parts: Sequence[Part], earlier: Sequence[Part]) -> dict[int, int]:
+    """Pair parts with the earlier ones that they mostly overlap, one to one, by their indices."""
+    pairs = (
+        (share, new, old)
+        for new, old in itertools.product(range(len(parts)), range(len(earlier)))
+        if (share := _overlap(parts[new], earlier[old])) >= _SAME_PART
+    )
+    found: dict[int, int] = {}
+    for _, new, old in sorted(pairs, reverse=True):
+        if new not in found and old not in found.values():
+            found[new] = old
+    return found
+
+
 def save_parts(
     wanted: Sequence[Wanted], label: str, reporter: Reporter = SILENT
 ) -> dict[Path, tuple[Part, ...]]:
@@ -111,14 +125,8 @@ def _numbered(
     numbers = [draft.part.number for draft in drafts]
     unclaimed = [part for part in earlier if part.number not in numbers]
     unnumbered = [at for at, number in enumerate(numbers) if not number]
-    pairs = (
-        (share, at, part.number)
-        for at, part in itertools.product(unnumbered, unclaimed)
-        if (share := _overlap(drafts[at].part, part)) >= _SAME_PART
-    )
-    for _, at, number in sorted(pairs, reverse=True):
-        if not numbers[at] and number not in numbers:
-            numbers[at] = number
+    for new, old in successions([drafts[at].part for at in unnumbered], unclaimed).items():
+        numbers[unnumbered[new]] = unclaimed[old].number
     fresh = _fresh_numbers(source, max([0, *numbers, *(part.number for part in earlier)]))
     return tuple(
         replace(draft.part, number=number or next(fresh), source_digest=short_digest(source.digest))

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import lzma
 import os
 import re
@@ -25,7 +24,7 @@ from impasto_system.errors import Refused
 from impasto_system.files import PARTIAL_SUFFIX, WriteFailed, explaining_paths, rename
 from impasto_system.progress import SILENT, Reporter
 from impasto_system.store import Store
-from impasto_system.text import nfc
+from impasto_system.text import nfc, numbered
 
 # Tells which zip a folder came from, so that the folder and its edits are found again.
 _ORIGIN = ".impasto-zip.json"
@@ -60,8 +59,10 @@ def unpacked(path: Path, reporter: Reporter = SILENT) -> Path:
                 return earlier
             files = _places(members)
             _require_usable(path, files)
-            names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-            folder = next(f for f in map(path.with_name, names) if not os.path.lexists(f))
+            folder = next(f for f in map(path.with_name, numbered(name)) if not os.path.lexists(f))
+            if folder.name != name and repeats_and_subject([name])[1]:
+                # In 10_cat-2, the pictures would be captioned "cat-2".
+                files = {name / place: member for place, member in files.items()}
             _unpack(archive, files, folder, digest, reporter)
     reporter.notice(f"Unpacked {path.name} into {folder}.")
     return folder
@@ -99,8 +100,7 @@ def _places(members: Sequence[ZipInfo]) -> dict[PurePosixPath, ZipInfo]:
         namesakes[*folders, stem][ending] = member
     places, taken = {}, set()
     for parts, by_ending in namesakes.items():
-        plain = "/".join(as_file_name(part) or "_" for part in parts)
-        stems = itertools.chain([plain], (f"{plain}-{number}" for number in itertools.count(2)))
+        stems = numbered("/".join(as_file_name(part) or "_" for part in parts))
         stem = next(s for s in stems if all((s + end).casefold() not in taken for end in by_ending))
         for ending, member in by_ending.items():
             # Endings can differ in case alone: cat.PNG and cat.png.

@@ -1,13 +1,19 @@
 """A file's crops or cuts while they are being edited."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
 from impasto.dataset.captions.text import UnusableCaption, read_caption
 from impasto.dataset.editing.locks import bulk_lock
-from impasto.dataset.editing.save_parts import Draft, own_caption_file, parts_of, save_parts
+from impasto.dataset.editing.save_parts import (
+    Draft,
+    own_caption_file,
+    parts_of,
+    save_parts,
+    successions,
+)
 from impasto.dataset.folders.scan import MediaFile
 from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.parts import Crop, Part
@@ -85,8 +91,13 @@ class PartDrafts:
             del self.drafts[self.current]
             self._keep_current_in_range()
 
-    def replace_all(self, parts: Iterable[Part]) -> None:
+    def replace_all(self, parts: Sequence[Part]) -> None:
+        """Start afresh. A part that mostly overlaps an earlier one keeps its caption."""
+        earlier, pairs = self.drafts, successions(parts, self.parts)
         self.drafts = [Draft(part, "") for part in parts]
+        for new, old in pairs.items():
+            part = replace(parts[new], number=earlier[old].part.number)
+            self.drafts[new] = Draft(part, earlier[old].caption)
         self.current = 0 if self.drafts else None
 
     def save(self) -> None:

@@ -1,6 +1,5 @@
 """Exports a run's final adapters into its folder. An earlier result is renamed, not replaced."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from impasto.settings.schema import Settings
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed, rename
 from impasto_system.progress import Reporter
+from impasto_system.text import numbered
 
 
 def result_files(run: RunFolder, name: str, tag: str, experts: Sequence[str]) -> list[Path]:
@@ -59,8 +59,7 @@ def _set_aside(run: RunFolder, name: str, tag: str, experts: Sequence[str]) -> l
     if not (present := list(filter(os.path.lexists, paths(tag)))):
         return []
     stem = "-".join(filter(None, [tag, _step_in(present[0])]))
-    tags = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    free = next(paths(each) for each in tags if not any(map(os.path.lexists, paths(each))))
+    free = next(each for each in map(paths, numbered(stem)) if not any(map(os.path.lexists, each)))
     moves = {old: new for old, new in zip(paths(tag), free, strict=True) if old in present}
     for old, new in moves.items():
         try:
