@@ -91,7 +91,7 @@ def test_a_path_that_only_passes_through_the_project_does_not_depend_on_it(proje
 
 def test_saving_as_copies_runs_and_batches_and_changes_no_original(work, tmp_path):
     layer = work.train.overrides()
-    mark_batch(tmp_path / "a" / "sweep", {"adapter.rank": ["2"]})
+    mark_batch(tmp_path / "a" / "sweep")
     runs = [record_run(tmp_path / name, layer, 2) for name in ("a/cat", "b/cat", "a/sweep/rank-2")]
     work.bench.add(runs[1].path)
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}

@@ -21,10 +21,10 @@ _MOST_RUNS = 5
 class Losses:
     run: str = ""
     # By root, name and content, so that a picture that was replaced or cropped anew has none.
-    by_picture: dict[tuple[str, str, str | None], float] = field(default_factory=dict)
+    by_picture: dict[tuple[str, str, str], float] = field(default_factory=dict)
 
     def of(self, entry: MediaFile) -> float | None:
-        return self.by_picture.get((str(entry.folder.path), entry.name, entry.content_digest))
+        return self.by_picture.get((str(entry.folder.path), entry.name, entry.content_digest or ""))
 
     def label(self, entry: MediaFile) -> str:
         return "" if (loss := self.of(entry)) is None else f"Loss {loss:.2f}"
