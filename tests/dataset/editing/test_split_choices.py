@@ -160,7 +160,7 @@ def test_each_picture_says_where_it_stands(folder):
         "Held out of training, by your choice.",
         "Held out of training, as a copy of one that you chose.",
         "Always trained on, by your choice.",
-        "Trained on.",
+        "Used for training.",
     ]
 
 

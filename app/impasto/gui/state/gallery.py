@@ -226,7 +226,7 @@ class Gallery:
                 return "Chosen to be held out, but trained on while validation is off."
             return "Held out of training, by your choice."
         if not self.is_held_out(entry):
-            return "Trained on."
+            return "Used for training."
         if any(each.split_choice == "hold_out" and each.can_be_held_out for each in self.entries):
             return "Held out of training, as a copy of one that you chose."
         return "Held out of training, to measure progress."

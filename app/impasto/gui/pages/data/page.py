@@ -44,6 +44,7 @@ from impasto.settings.fields import with_labels
 from impasto_system.text import counted
 
 _SEARCH_AFTER_MS = 150
+_HEIGHT_FOR_BUCKETS = 480
 _WELCOME = (
     "Choose a folder of the person, style or object that you want to teach, or drop it here. "
     "Twenty good pictures are enough. Impasto never changes them."
@@ -122,10 +123,12 @@ class PictureBrowser(Box):
         self._build_filters(in_grid(Box(self), 0, padx=(0, look.l), pady=(0, look.m)))
         banner = in_grid(Slot(self), 1, padx=(look.xs, look.l), pady=(0, look.s))
         self._grid = grid = in_grid(PictureGrid(self, self._selected), 2, padx=(0, look.xs))
-        buckets = in_grid(Card(self, pad=look.m), 3, padx=(0, look.l), pady=(look.m, 0))
+        below = in_grid(Box(self), 3, padx=(0, look.l))
+        buckets = stack(Card(below, pad=look.m), look.m)
+        self.bind("<Configure>", partial(_show_if_room, buckets))
         self._buckets_title = stack(hint(buckets.body, fit="shorten"))
         self._histogram = stack(Histogram(buckets.body), look.xs)
-        activity = in_grid(Activity(self, buckets), 3, padx=(0, look.l), pady=(look.m, 0))
+        activity = in_grid(Activity(self, below), 3, padx=(0, look.l), pady=(look.m, 0))
         self._tools = tools = Tools(shell, self, grid, activity)
         self._parts = parts = PartTools(self, grid, tools)
         panels = Panels(self, shell, banner, tools, parts, self._apply_filter, self._catch_up)
@@ -412,3 +415,11 @@ class PictureBrowser(Box):
         if self.save_current():
             self._grid.move_by(1)
         return "break"
+
+
+def _show_if_room(buckets: Card, page: tk.Event) -> None:
+    """On a low page, the grid needs the room more than the buckets do."""
+    has_room = page.height >= look.px(_HEIGHT_FOR_BUCKETS)
+    show_if(buckets, has_room)
+    if not has_room:
+        buckets.master["height"] = 1  # An emptied frame would keep its size.
