@@ -90,3 +90,10 @@ def test_ctrl_c_closes_a_dialog_within_a_dialog(open_window, remember, pictures)
     window.see("Show hidden files")
     window.process.send_signal(signal.SIGINT)
     assert window.process.wait(30) == 0
+
+
+def test_it_closes_cleanly_while_the_runs_are_being_read(open_window, remember):
+    remember()
+    window = open_window(script=WINDOW_SCRIPTS / "observed_busy.py")
+    window.see("Choose a folder")
+    window.close()

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _POLL_MS = 15
 _SECONDS_PER_POLL = 0.03
 _SECONDS_BETWEEN_REPORTS = 0.1
+_SECONDS_TO_STOP = 0.3
 _LARGEST_LOG_BYTES = 2**20
 
 
@@ -141,13 +142,13 @@ class Jobs:
     def to_wait_for(self) -> list[Job]:
         return [job for job in self._open if job.must_finish and job.is_running]
 
-    def finish(self) -> None:
-        """Wait for the jobs that must finish, and cancel the rest, once the window is gone."""
-        for job in sorted(self._open, key=lambda job: job.must_finish):
-            if job.must_finish:
-                job.thread.join()
-            else:
-                job.cancel()
+    def finish(self) -> bool:
+        """Wait for the jobs that must finish, cancel the rest, and return whether all ended."""
+        self.cancel_optional()
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        for job in self._open:
+            job.thread.join(None if job.must_finish else max(0, deadline - time.monotonic()))
+        return not any(job.thread.is_alive() for job in self._open)
 
     def cancel_optional(self) -> None:
         """Cancel every job that need not finish."""

@@ -1,5 +1,6 @@
 """Opens the window, or explains why it cannot open."""
 
+import os
 import signal
 
 from impasto_system import bundle
@@ -42,4 +43,6 @@ def open_window() -> None:
         # On Windows, customtkinter handles events before the loop, and fails if one closed us.
         if window.root.children:
             raise
-    jobs.finish()
+    if not jobs.finish():
+        # Python's shutdown kills a thread where it stands, which aborts inside pydantic's Rust.
+        os._exit(0)
