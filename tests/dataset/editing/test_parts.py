@@ -253,6 +253,16 @@ def test_windows_cover_a_long_clip_unless_the_run_is_older(tmp_path, revision, f
     assert any(told in notice for notice in built.notices)
 
 
+@pytest.mark.parametrize(("revision", "frames"), [(1, {"a.gif": 1}), (2, {"a.gif": 9, "b.ts": 9})])
+def test_a_run_of_the_first_release_takes_in_no_new_kind_of_clip(tmp_path, revision, frames):
+    first, *others = map(Image.fromarray, counter(20))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=others, duration=70)
+    plain_film(tmp_path / "b.ts", counter(20), "libx264", "yuv420p", {})
+    data = {"folders": [tmp_path], "resolution": 64, "frames": 9, "fps": 16}
+    built = build_training_set(Settings(data=data, train={"revision": revision}), 16)
+    assert {example.file.name: len(read_frames(example)) for example in built.train} == frames
+
+
 @pytest.mark.parametrize(
     ("purpose", "frames", "side"), [("character", 33, 640), ("motion", 49, 512)]
 )

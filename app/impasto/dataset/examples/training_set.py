@@ -105,14 +105,15 @@ def build_training_set(
     earlier: EarlierSplit | None = None,
 ) -> TrainingSet:
     """Read the folders and split off validation. Notices are returned, not sent to `reporter`."""
-    data = settings.data
+    data, revision = settings.data, settings.train.revision
     _check_folders(data)
-    scans = [_require_usable(read_folder(folder, data, reporter)) for folder in data.folders]
+    read = (read_folder(folder, data, reporter, revision=revision) for folder in data.folders)
+    scans = list(map(_require_usable, read))
     items = [item for scan in scans for item in scan.usable]
     own = [item for item in items if not item.folder.regularisation]
-    groups = ranked_groups(own, data, settings.train.revision)
+    groups = ranked_groups(own, data, revision)
     split = choose_split(groups, own, settings.validation.pictures, earlier)
-    maker = _ExampleMaker(items, data, bucket_step, settings.train.revision)
+    maker = _ExampleMaker(items, data, bucket_step, revision)
     made = [(i, maker.examples(i, place)) for place, scan in enumerate(scans) for i in scan.usable]
 
     plain = [sizes[0] for item, sizes in made if not item.folder.regularisation]

@@ -12,7 +12,7 @@ from impasto.dataset.folders.health import Finding, check_health
 from impasto.dataset.folders.options import apply_options
 from impasto.dataset.folders.pairing import attach_befores, attach_masks
 from impasto.dataset.folders.scan import Item, MediaFile, Scan, scan_folder
-from impasto.dataset.media.formats import is_clip
+from impasto.dataset.media.formats import FIRST_CLIP_EXTENSIONS, is_clip
 from impasto.dataset.media.pictures import Size
 from impasto.dataset.media.timing import MIN_FRAMES
 from impasto.models.lookup import describe_model
@@ -28,7 +28,12 @@ _USUAL_BUCKET_STEP = 64
 
 
 def read_folder(
-    folder: DataFolder, data: DataSettings, reporter: Reporter, *, any_model: bool = False
+    folder: DataFolder,
+    data: DataSettings,
+    reporter: Reporter,
+    *,
+    any_model: bool = False,
+    revision: int = REVISION,
 ) -> Scan:
     """Scan a folder, apply its options, and attach its masks and before pictures.
 
@@ -38,6 +43,8 @@ def read_folder(
     for other in _folders_with_other_uses(folder, data):
         if not scan.root.resolve().is_relative_to(other.resolve()):
             scan = scan.without(other)
+    if revision == 1:
+        scan = scan.with_items(map(_as_first_read, scan.items))
     if any_model or (data.frames or 1) >= MIN_FRAMES:
         scan = scan.with_items(_check_length(item, data.fps) for item in scan.items)
     scan = attach_masks(scan, data.for_folder(folder).masks, reporter)
@@ -73,7 +80,8 @@ class DatasetPreview:
         return cls(data.model_copy(update=resolved), spec)
 
     def read(self, folder: DataFolder, reporter: Reporter) -> Scan:
-        return read_folder(folder, self.data, reporter, any_model=self.spec is None)
+        any_model = self.spec is None
+        return read_folder(folder, self.data, reporter, any_model=any_model, revision=self.revision)
 
     def assess(self, scans: list[Scan]) -> tuple[Framings, list[Finding]]:
         """Bucket the usable items of all folders together, and check their health."""
@@ -102,6 +110,16 @@ def _folders_with_other_uses(folder: DataFolder, data: DataSettings) -> Iterator
             yield other.path.expanduser()
         if other.before:
             yield other.path.expanduser() / other.before.expanduser()
+
+
+def _as_first_read(item: Item) -> Item:
+    """Keep a run of Impasto 0.1.0 to its frames: it read fewer clips, and animations as stills."""
+    if not is_clip(item.path):
+        return replace(item, timing=None) if item.timing else item
+    if item.path.lower().endswith(FIRST_CLIP_EXTENSIONS):
+        return item
+    fault = "Impasto 0.1.0, which began this run, did not read such clips. A new run does."
+    return replace(item, fault=fault, actions=())
 
 
 def _check_length(item: Item, fps: float | None) -> Item:

@@ -24,9 +24,14 @@ EXTENSIONS = (
     *(".jp2", ".j2k", ".jpf", ".jpx", ".psd", ".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".qoi"),
     *(".dds", ".pcx", ".tga", ".avifs"),
 )
-CLIP_EXTENSIONS = (
+# Those that Impasto 0.1.0 read.
+FIRST_CLIP_EXTENSIONS = (
     *(".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts"),
-    *(".wmv", ".flv", ".ogv", ".3gp", ".3g2", ".ts", ".m2t", ".tod", ".vob", ".mpe", ".m2v"),
+    *(".wmv", ".flv", ".ogv", ".3gp"),
+)
+CLIP_EXTENSIONS = (
+    *FIRST_CLIP_EXTENSIONS,
+    *(".3g2", ".ts", ".m2t", ".tod", ".vob", ".mpe", ".m2v"),
     *(".m1v", ".mxf", ".dv", ".qt", ".f4v", ".asf", ".wtv", ".divx", ".ogm", ".rm", ".rmvb"),
     *(".y4m", ".ivf", ".nut", ".gifv"),
 )
