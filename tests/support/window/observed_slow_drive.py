@@ -7,12 +7,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
 
-from impasto.dataset.folders import scan
+from impasto.dataset.folders import measuring
 from impasto.gui.widgets import pictures
 from impasto_system.home import data_folder
 from tests.support.window import observed
 
-examine, read_picture = functools.cache(scan.examine), pictures.read_picture
+examine, read_part = functools.cache(measuring.examine), pictures.read_part
 
 
 def examine_when_told(file):
@@ -25,10 +25,10 @@ def examine_when_told(file):
 
 def read_and_count(file, *arguments):
     (data_folder() / f"read-{file.name}").touch()
-    return read_picture(file, *arguments)
+    return read_part(file, *arguments)
 
 
 # The process that scans imports this file too.
-scan.examine, pictures.read_picture = examine_when_told, read_and_count
+measuring.examine, pictures.read_part = examine_when_told, read_and_count
 if __name__ == "__main__":
     observed.main()
