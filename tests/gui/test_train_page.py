@@ -75,9 +75,14 @@ def test_advanced_shows_what_applies_and_finds_it(open_window, remember, tmp_pat
     window = open_window(HF_HOME=str(tmp_path / "hf"))
     window.click("Train")
     window.click("Advanced")
-    window.see("Not used by this run: .*Low-noise expert.*Prediction type.*")
-    window.see("Treat as a base model")
-    assert keys() == ["model.source", "model.vae", "model.text_encoders", "model.is_base"]
+    first = ["model.source", "model.vae", "model.text_encoders", "model.is_base"]
+    window.until(lambda: keys()[:4] == first)
+    unused, middle = (
+        "Not used by this run: .*Low-noise expert.*Prediction type.*",
+        window.see("VAE"),
+    )
+    window.until(lambda: window.scroll(middle, 3) or window.shown(unused))
+    assert keys()[-2:] == ["model.training_adapter", "model.loras"]
     window.click("Search every setting")
     window.type("lr")
     window.until(lambda: keys()[:1] == ["train.learning_rate"])

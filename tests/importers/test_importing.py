@@ -68,6 +68,42 @@ def test_an_imported_epoch_is_as_long_as_it_was(foreign, tiny_model):
     assert job.settings.train.steps == 6 * 40
 
 
+@pytest.mark.parametrize(
+    ("model", "adapter", "file"),
+    [
+        ("Tongyi-MAI/Z-Image-Turbo", "ostris/zimage_turbo_training_adapter/v1.safetensors", ""),
+        (
+            "black-forest-labs/FLUX.1-schnell",
+            "ostris/FLUX.1-schnell-training-adapter",
+            "/pytorch_lora_weights.safetensors",
+        ),
+    ],
+)
+def test_ai_toolkits_assistant_is_the_training_adapter(foreign, model, adapter, file):
+    own = {"name_or_path": model, "arch": "zimage" if "Z-" in model else "flux"}
+    job = {"type": "sd_trainer", "network": {"linear": 8}}
+    job["model"] = own | {"assistant_lora_path": adapter}
+    (path := foreign / "turbo.yaml").write_text(
+        yaml.dump({"job": "extension", "config": {"process": [job]}})
+    )
+    settings, report = imported(path)
+    assert settings.model.source in ("z-image-turbo", "flux1-schnell")
+    assert settings.model.training_adapter == adapter + file
+    assert report["model.assistant_lora_path"].fate != "attention"
+
+
+def test_kohyas_base_weights_are_held_frozen(foreign):
+    names = ["D:/style.safetensors", "D:/turbo_training_adapter_v2.safetensors", "D:/b.safetensors"]
+    path = foreign / "kohya.toml"
+    more = f"base_weights = {names}\nbase_weights_multiplier = [0.5]\nnetwork_dim"
+    path.write_text(path.read_text("utf-8").replace("network_dim", more), "utf-8")
+    result = import_config(path)
+    model = build_settings(result.overrides).model
+    assert [each.name for each in model.loras] == ["style.safetensors", "b.safetensors"]
+    assert (model.lora_strengths, model.training_adapter) == ((0.5, 1), names[1])
+    assert {e.fate for e in result.entries if e.setting == "base_weights"} == {"attention"}
+
+
 def test_kohya_ss(foreign):
     settings, report = imported(foreign / "kohya_ss.json")
     train, sample = settings.train, settings.sample

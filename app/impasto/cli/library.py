@@ -98,20 +98,22 @@ def remove(folder: Folder, as_json: JsonFlag = False) -> None:
 @models.command()
 def show(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> None:
     """Show what a model is, and which file each of its parts comes from."""
+    from impasto.models.distilled import title_of, untrainable
     from impasto.models.hub.download import source_of_parts
     from impasto.models.lookup import describe_model
     from impasto.models.single_file.lineage import derivative_of
     from impasto.settings.overrides import build_settings
 
-    found = describe_model(model, build_settings({"model": {"expert": expert}}).model)
-    derivative = derivative_of(found)
+    settings = build_settings({"model": {"expert": expert}}).model
+    found = describe_model(model, settings)
+    derivative = untrainable(derivative_of(found), found, settings)
     refusal = derivative and derivative.refusal("It").cause
     parts = found.folders | {name: part.place for name, part in found.parts.items()}
     if as_json:
         facts = {"family": found.spec.full_name, "parts": parts, "missing": found.missing}
         print_json(facts | {"refused": refusal, "passed_over": found.passed_over})
         return
-    out.print(f"{found.spec.title} ({found.spec.full_name})")
+    out.print(f"{title_of(found, settings)} ({found.spec.full_name})")
     if refusal:
         out.print(refusal, style="yellow")
     for name, place in parts.items():

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -61,17 +62,23 @@ def train(
     remove_unfinished_entries(link.run)
     check_space(link.run, settings, build.trained_weight_count(family), plan.precision)
     _warn_of_limits(family, data, link)
+    build.check_frozen_loras(family, link)
     if checkpoints := list_checkpoints(link.run):
-        _check_base_weights(model, checkpoints[-1], link)
+        _check_base_weights(family, checkpoints[-1], link)
     else:
         build.check_starting_adapter(family)
+        if adapter := settings.model.training_adapter:
+            link.notice(
+                f"The training adapter {Path(adapter).name} keeps the model's distillation. "
+                "Samples and your LoRA are without it."
+            )
         for notice in unused_weight_notices(model):
             link.notice(notice)
     pictures = provenance.pictures_of(settings, data)
     if news := provenance.check_pictures(link.run, pictures):
         link.notice(news)
     # A new model takes a while to hash, which need not hold up the other stages.
-    digests = ThreadPoolExecutor(1).submit(model.weight_digests)
+    digests = ThreadPoolExecutor(1).submit(provenance.weights_of, model, settings)
     saved_step = checkpoints[-1].step if checkpoints else 0
 
     def try_mode(trainer: Trainer, batches: Batches) -> None:
@@ -155,11 +162,13 @@ def sample(
 ) -> None:
     """Draw a checkpoint's samples, of `prompts` or else of the run's own."""
     family, triggers = family_for(model, settings), checkpoint.metadata.triggers
-    _check_base_weights(model, checkpoint, link)
+    _check_base_weights(family, checkpoint, link)
     prompts = _prompts(prompts or settings.sample.prompts, triggers)
     inputs = Inputs(family, plan, device, triggers)
     inputs.encode(texts_to_encode(prompts, settings), None, link)
-    trainer = build.load_trainer(family, plan, device, link, triggers, is_new=False)
+    trainer = build.load_trainer(
+        family, plan, device, link, triggers, is_new=False, only_draws=True
+    )
     trainer.restore(checkpoint)
     Sampler(trainer, inputs, prompts, link).draw(checkpoint.step, again=True)
 
@@ -177,11 +186,11 @@ def judge_run(
     plain = settings.adapter.model_copy(update={"start": None})
     family = family_for(model, settings.model_copy(update={"adapter": plain}))
     checkpoints = list_checkpoints(link.run)
-    _check_base_weights(model, checkpoints[-1], link)
+    _check_base_weights(family, checkpoints[-1], link)
     triggers = checkpoints[-1].metadata.triggers
     inputs = Inputs(family, plan, device, triggers)
     inputs.encode([probe.prompt for probe in judge_prompts(settings, data.triggers)], data, link)
-    trainer = build.load_trainer(family, plan, device, link, triggers)
+    trainer = build.load_trainer(family, plan, device, link, triggers, only_draws=True)
     sampler = Sampler(trainer, inputs, [], link)
     judge = Judge(settings, data, inputs.latents, trainer, sampler, link)
     link.emit(judge.judge_all(checkpoints))
@@ -194,10 +203,10 @@ def _prompts(given: Sequence[str] | None, triggers: Sequence[str]) -> list[str]:
     return [with_triggers(prompt, triggers) for prompt in given or [""]]
 
 
-def _check_base_weights(model: ModelFolder, checkpoint: Checkpoint, reporter: Reporter) -> None:
+def _check_base_weights(family: Family, checkpoint: Checkpoint, reporter: Reporter) -> None:
     if digests := checkpoint.metadata.base_weights:
         reporter.progress("Checking the model")
-        provenance.check_weights(digests, model.weight_digests())
+        provenance.check_weights(digests, provenance.weights_of(family.model, family.settings))
 
 
 def _warn_of_limits(family: Family, data: TrainingSet, reporter: Reporter) -> None:

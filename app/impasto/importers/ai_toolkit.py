@@ -102,14 +102,14 @@ def _put_model(job: Section) -> None:
     architecture = job.text("model.arch", older[flags[0]] if flags else "sd1").partition(":")[0]
     if architecture not in _ARCHITECTURES:
         raise conversion.unsupported(f"the architecture {architecture}")
-    if job.text("model.assistant_lora_path"):
-        raise conversion.unsupported("a distilled model with a training adapter")
     source = models.put_model(job, "model.name_or_path")
     if source.lower().startswith("ostris/flex"):
         raise conversion.unsupported("Flex")
     conversion.like = models.identify(source) or _ARCHITECTURES[architecture]
     job.mark("carried", "It tells the model's family.", *(flags or ["model.arch"]))
     models.put_parts(job, "model.vae_path", ["model.te_name_or_path"])
+    models.put_training_adapter(job, "model.assistant_lora_path")
+    job.copy_path("model.inference_lora_path", "sample.speed_lora")
     if job.flag("model.is_v_pred"):
         job.put("model.prediction", "v", "model.is_v_pred")
 

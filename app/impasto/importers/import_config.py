@@ -21,6 +21,7 @@ from impasto.planning.resolve import resolve_recipe
 from impasto.planning.validate import possible_sizes
 from impasto.settings.overrides import BadSetting, Overrides, build_settings
 from impasto.settings.schema import MAX_RANK
+from impasto.settings.values import as_list
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 
@@ -32,6 +33,7 @@ _CONVERTERS = {
 }
 # Never drop these settings: a run without them would train something else altogether.
 _ESSENTIAL = ("train.method", "adapter.include")
+_LORAS_WITH_STRENGTHS = ["model.loras", "model.lora_strengths"]
 
 
 @dataclass(frozen=True)
@@ -150,10 +152,11 @@ def _fit_sizes(conversion: Conversion, spec: FamilySpec) -> None:
 def _withdraw_what_is_refused(conversion: Conversion) -> None:
     """Drop the settings that a run's validation refuses, so that the rules live in one place."""
     # These belong to the config's model, so they cannot be checked against the catalog's.
-    unchecked = ["model.vae", "model.text_encoders"]
+    unchecked = ["model.vae", "model.text_encoders", "model.training_adapter"]
     # A missing adapter file was flagged already. Keep it, so that the user can correct the path.
-    if not is_here(conversion.value("adapter.start", "")):
-        unchecked.append("adapter.start")
+    for key, *others in (["adapter.start"], ["sample.speed_lora"], _LORAS_WITH_STRENGTHS):
+        if not all(map(is_here, as_list(conversion.value(key, "")))):
+            unchecked += [key, *others]
     while True:
         overrides = conversion.overrides(*unchecked)
         overrides.setdefault("model", {})["source"] = conversion.like

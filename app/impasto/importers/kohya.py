@@ -123,6 +123,7 @@ def put_adapter(args: Section, network: Section, kind: str, key: str) -> None:
         args.put("adapter.alpha", alpha, "network_alpha")
     shared.put_lokr_factor(network, "factor")
     args.copy_path("network_weights", "adapter.start")
+    models.put_base_weights(args, "base_weights", "base_weights_multiplier")
 
 
 def put_other_method(args: Section) -> None:

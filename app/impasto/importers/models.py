@@ -11,7 +11,7 @@ from impasto.models import library
 from impasto.models.lookup import describe_model
 from impasto.models.specs import catalog_models
 from impasto.settings.schema import ModelSettings
-from impasto.settings.values import is_hub_id
+from impasto.settings.values import as_list, is_hub_file, is_hub_id
 from impasto_system.errors import Refused
 
 # Other names that the trainers use for models in the catalog.
@@ -22,6 +22,9 @@ _SAME_MODELS = {
     "ai-toolkit/wan2.2-i2v-a14b-diffusers-bf16": "wan2.2-i2v-a14b",
 }
 _ANY_MODELS_NAME = re.compile(r"(diffusion_pytorch_)?model\.", re.I)
+_TRAINING_ADAPTER = re.compile(r"training.?adapter", re.I)
+# The file that ai-toolkit takes from a folder or a repository.
+_USUAL_LORA = "pytorch_lora_weights.safetensors"
 _NOT_FOUND = (
     "Not found on this machine. Correct the path, or add its folder to your model library and "
     "import again."
@@ -45,6 +48,40 @@ def put_parts(section: Section, vae: str, encoders: Sequence[str] = ()) -> None:
         section.put("model.vae", _locate(section, vae, advice), vae)
     if keys := list(filter(section.text, encoders)):
         section.put("model.text_encoders", [_locate(section, key, advice) for key in keys], *keys)
+
+
+def put_training_adapter(section: Section, key: str) -> None:
+    """Choose a training adapter that is given as a file, a folder, or either on Hugging Face."""
+    if not (written := section.text(key)):
+        return
+    found = find(written, section.conversion.file)
+    if not found and (is_hub_id(written) or is_hub_file(written)):
+        source = written if is_hub_file(written) else f"{written}/{_USUAL_LORA}"
+    else:
+        source = str(found / _USUAL_LORA) if found and found.is_dir() else section.path(key)
+    section.put("model.training_adapter", source, key)
+
+
+def put_base_weights(section: Section, key: str, multipliers: str) -> None:
+    """Choose the LoRAs that kohya's trainers merge into the model before training."""
+    section.idle(key, multipliers)
+    given = as_list(section.get(multipliers, []))
+    loras, strengths = [], []
+    for place, written in enumerate(map(str, as_list(section.get(key, [])))):
+        if not (found := find(written, section.conversion.file)):
+            section.mark("attention", "Not found on this machine. Correct the path.", key)
+        path = str(found or tidy_path(written))
+        strength = given[place] if place < len(given) else 1
+        # It is how musubi-tuner trains a distilled model.
+        if _TRAINING_ADAPTER.search(Path(path).name) and strength in (1, "1", "1.0"):
+            section.put("model.training_adapter", path, key, note="Samples are drawn without it.")
+        else:
+            loras.append(path)
+            strengths.append(strength)
+    if loras:
+        section.put("model.loras", loras, key)
+    if loras and given:
+        section.put("model.lora_strengths", strengths, multipliers)
 
 
 def identify(source: str) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from impasto.models import library
+from impasto.models.distilled import title_of, untrainable
 from impasto.models.folder import ModelFolder
 from impasto.models.single_file.experts import with_expert_files
 from impasto.models.single_file.lineage import derivative_of, with_named_scheduler
@@ -45,7 +46,7 @@ def _folder_entry(path: Path) -> LibraryModel:
     model = ModelFolder.open(path)
     model.check_complete()
     model.check_supported()
-    if derivative := derivative_of(model):
+    if derivative := untrainable(derivative_of(model), model, ModelSettings()):
         raise derivative.refusal(path)
     return _model_entry(path, with_named_scheduler(model))
 
@@ -60,7 +61,7 @@ def _file_entry(path: Path, search: PartSearch) -> LibraryModel | None:
             raise Refused(f"{path} is {contents.title}, but {part.obstacle}.", USE_WIDER)
         return LibraryModel(path, "part", part.layout.title)
     model = recognise(path, settings)
-    if derivative := derivative_in(model, settings):
+    if derivative := untrainable(derivative_in(model, settings), model, settings):
         raise derivative.refusal(path)
     model = with_expert_files(model, settings)
     if model.parts[model.spec.components.denoiser] != contents.denoiser:
@@ -69,5 +70,5 @@ def _file_entry(path: Path, search: PartSearch) -> LibraryModel | None:
 
 
 def _model_entry(path: Path, model: ModelFolder) -> LibraryModel:
-    title = f"{model.spec.title}, v-prediction" if model.predicts_v else model.spec.title
+    title = title_of(model, ModelSettings()) + (", v-prediction" if model.predicts_v else "")
     return LibraryModel(path, "model", title, model.spec.full_name, [*model.missing.values()])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from impasto.models import library
+from impasto.models.distilled import untrainable
 from impasto.models.folder import ModelFolder
 from impasto.models.hub import download
 from impasto.models.layouts import layouts
@@ -19,7 +20,7 @@ from impasto.models.single_file.reading import (
 )
 from impasto.models.specs import all_specs, catalog_models, spec_of_catalog_model
 from impasto.settings.overrides import BadSetting, Overrides
-from impasto.settings.schema import ModelSettings
+from impasto.settings.schema import NO_ADAPTER, ModelSettings
 from impasto.settings.values import is_hub_id
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
@@ -69,21 +70,27 @@ def describe_model(source: str, settings: ModelSettings) -> ModelFolder:
 
 
 def check_base_model(source: str, settings: ModelSettings) -> None:
-    """Refuse a distilled model or a relative of the family, without downloading any weights.
+    """Refuse a relative, or a distilled model with no training adapter. It downloads no weights.
 
     It is for new runs and plans. A run that was begun on such a model still opens.
     """
     source = normalise_source(source)
-    if spec_of_catalog_model(source):
+    if spec := spec_of_catalog_model(source):
+        is_distilled = any(each.is_distilled for each in spec.models if each.hub_id == source)
+        if is_distilled and settings.training_adapter == NO_ADAPTER:
+            raise Derivative(spec).refusal(f"Without a training adapter, {source}")
         return
     for spec in all_specs().values():
-        if source.lower() in map(str.lower, spec.distilled_ids):
+        is_listed = source.lower() in map(str.lower, spec.distilled_ids)
+        if is_listed and settings.training_adapter in (None, NO_ADAPTER):
             raise Derivative(spec).refusal(source)
     if Path(source).is_file():
-        derivative = derivative_in(recognise(Path(source), settings), settings)
+        model = recognise(Path(source), settings)
+        derivative = derivative_in(model, settings)
     else:
-        derivative = derivative_of(describe_model(source, settings), settings.is_base)
-    if derivative:
+        model = describe_model(source, settings)
+        derivative = derivative_of(model, settings.is_base)
+    if derivative := untrainable(derivative, model, settings):
         raise derivative.refusal(source)
 
 

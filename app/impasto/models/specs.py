@@ -103,6 +103,21 @@ class CatalogModel(_Spec):
     download_gib: float
     gated: bool = False
     variant: str | None = None
+    # Whether it is the few-step model that the family's `distilled` describes.
+    is_distilled: bool = False
+
+
+class DistilledSpec(_Spec):
+    """The publisher's few-step model, which has the same layers as the base."""
+
+    title: str
+    # Keys of the denoiser's config. A distilled model that has one set descends from another.
+    lacks: tuple[str, ...] = ()
+    # Its sample settings, and how its scheduler's config differs from the base's.
+    sample: Config
+    scheduler: Config = {}
+    # OWNER/REPOSITORY/FILE on Hugging Face. Without an adapter, the model only draws.
+    training_adapter: str | None = None
 
 
 class Footprint(_Spec):
@@ -183,7 +198,8 @@ class FamilySpec(_Spec):
     single_file: dict[str, str] = {}
     # What can be downloaded by name. No two families share a name or a hub id.
     models: tuple[CatalogModel, ...]
-    # The publisher's distilled versions, which are refused without asking the hub.
+    distilled: DistilledSpec | None = None
+    # Distilled versions with no known training adapter, which are refused without asking the hub.
     distilled_ids: tuple[str, ...] = ()
     # Smaller random models: by size and component, the values that differ from the published ones.
     sizes: dict[str, dict[str, Config]]
@@ -247,6 +263,12 @@ def variants_of(family: str) -> list[FamilySpec]:
 
 def catalog_models() -> dict[str, CatalogModel]:
     return {model.name: model for spec in family_specs().values() for model in spec.models}
+
+
+def training_adapters() -> set[str]:
+    """Return the known training adapters, each as OWNER/REPOSITORY/FILE."""
+    distilled = (spec.distilled for spec in all_specs().values())
+    return {each.training_adapter for each in distilled if each and each.training_adapter}
 
 
 def spec_of_catalog_model(hub_id: str) -> FamilySpec | None:

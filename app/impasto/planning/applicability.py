@@ -72,6 +72,8 @@ def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, st
     has_priors = any(folder.regularisation for folder in settings.data.folders)
     if not has_priors and settings.prior.target != "model":
         unused["prior.weight"] = "It needs regularisation pictures, or prior.target to be model."
+    if not settings.model.loras:
+        unused["model.lora_strengths"] = "It needs model.loras."
     if spec:
         keys = [*keys_of_other_models(spec), *_keys_of_missing_parts(settings, spec)]
         unused |= dict.fromkeys(keys, f"It does not apply to {spec.title}.")

@@ -52,6 +52,8 @@ class Workload:
     trains_text: bool = False
     # The adapter's size, as a multiple of a LoRA's of that rank.
     adapter_size: float = 1
+    # The weights of the LoRAs that are applied but not trained, in millions.
+    frozen_weights: float = 0
     # Bytes per trained weight: optimizer state and accumulated gradients, then temporary space.
     state_bytes: float = 8
     scratch_bytes: float = 0
@@ -111,7 +113,7 @@ def training_gib(workload: Workload, plan: Plan) -> float:
         # A shard of the weights and gradients, plus full copies of both for layers outside blocks.
         in_use = _COPIES_OF_A_SHARDED_BLOCK * size.largest_block + 2 * size.other_weights
         weights = 2 * weights / workload.shards + in_use * itemsize
-    weights += _training_megabytes(workload, plan)
+    weights += _training_megabytes(workload, plan) + workload.frozen_weights * itemsize
     kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
     kept *= 1 - checkpointed_share(plan.recompute, plan.stream)
     activations = (size.recomputed_gib + kept) * workload.pictures * itemsize / 2

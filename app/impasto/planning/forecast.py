@@ -13,6 +13,7 @@ from impasto.models.lookup import needs_download, sketch_model
 from impasto.models.specs import FamilySpec
 from impasto.planning import footprint
 from impasto.planning.footprint import Workload
+from impasto.planning.frozen_loras import frozen_weights
 from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable_gib
 from impasto.planning.optimizers import OPTIMIZERS, state_bytes
 from impasto.planning.plan import Plan
@@ -77,6 +78,7 @@ def describe_workload(
         scratch_bytes=0 if is_full else OPTIMIZERS[train.optimizer].scratch_bytes,
         trains_text=train.trains_text,
         adapter_size=0 if train.method == "embedding" else size_relative_to_lora(settings, rank),
+        frozen_weights=frozen_weights(settings, spec),
         state_bytes=_bytes_for_full(train, shards) if is_full else state_bytes(train),
         shards=shards,
         split=settings.device.sequence_split,

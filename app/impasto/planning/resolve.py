@@ -20,6 +20,7 @@ from impasto.models.single_file.reading import blueprint_folder
 from impasto.models.specs import FamilySpec, spec_of_catalog_model
 from impasto.planning.adapter_start import start_settings
 from impasto.planning.forecast import has_pairs
+from impasto.planning.frozen_loras import check_frozen_loras, chosen_loras, few_step_samples
 from impasto.planning.judge_prompts import default_judge_prompts, sample_prompts, why_not_judged
 from impasto.planning.length import fit_to_minutes, length_settings
 from impasto.planning.optimizers import OPTIMIZERS
@@ -153,13 +154,17 @@ def _source(given: Settings) -> str:
 def _apply_recipe(given: Settings, model: ModelFolder) -> RecipeSettings:
     """Merge the user's settings over the model's defaults, and validate the result."""
     check_applies(given, model.spec)
+    named = changed(given, {"model": {"source": _source(given)}})
     settings = build_settings(
         _from_model(model),
         _from_recipe(given, model.spec),
+        few_step_samples(named, model),
         defaults_for(given.train.method, given.train.optimizer),
         given.model_dump(exclude_none=True, exclude_unset=True),
         _from_start_file(given, model.spec),
+        chosen_loras(named, model),
     )
+    check_frozen_loras(settings, model.spec)
     check_together(settings, model.spec)
     check_gpus(settings, model)
     check_layers(settings, model)

@@ -31,6 +31,8 @@ Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
 Quality = Literal["draft", "standard", "finest"]
 MAX_RANK = 1024
+# As model.training_adapter: choose none, even for a distilled model.
+NO_ADAPTER = "none"
 # In revision 2, pictures in partial batches weigh as others do, each expert has its own schedule,
 # DoRA's magnitudes do not decay, and flawed pictures are the last to be held out.
 # In revision 3, captions are padded no further than ComfyUI pads them, and validation sees every
@@ -90,6 +92,26 @@ class ModelSettings(Table):
         "Treat as a base model",
         "Train it as a base model, though its name suggests a distilled model or a relative.",
         aliases="turbo lightning",
+    )
+    training_adapter: PathText | None = fixed(
+        None,
+        "Training adapter",
+        "A LoRA that keeps a distilled model's few steps: frozen in training, and left out of "
+        "samples and your file. A file, or OWNER/REPOSITORY/FILE on Hugging Face. Chosen for "
+        "Z-Image Turbo, Krea 2 Turbo and FLUX.1 schnell.",
+        aliases="assistant_lora_path turbo distilled de-distill",
+    )
+    loras: Listed[FilePath] = fixed(
+        (),
+        "Train on top of LoRAs",
+        "LoRAs that stay frozen in training and samples. Your file is without them.",
+        aliases="base_weights lora_path merge_adapters stack",
+    )
+    lora_strengths: Listed[Annotated[Number, Field(ge=-10, le=10)]] = fixed(
+        (),
+        "Strengths of those LoRAs",
+        "A strength for each of model.loras. 1 unless set.",
+        aliases="base_weights_multiplier",
     )
     prediction: Literal["epsilon", "v"] | None = setting(
         None,
@@ -532,6 +554,13 @@ class SampleSettings(Table):
         "Sample start picture",
         "The picture that samples animate or edit. One from the data, unless set.",
         aliases="ctrl_img control",
+    )
+    speed_lora: FilePath | None = setting(
+        None,
+        "Speed LoRA for samples",
+        "A Lightning or Turbo LoRA, for samples alone. They then have the steps in its name, or "
+        "8, and no CFG, unless you set those.",
+        aliases="inference_lora_path lightning hyper preview",
     )
     seed: Whole = setting(
         0, "Sample seed", "The samples' seed, the same at every step.", ge=0, lt=2**63

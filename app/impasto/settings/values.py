@@ -86,6 +86,12 @@ def is_hub_id(text: str) -> bool:
     return not is_file and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII))
 
 
+def is_hub_file(text: str) -> bool:
+    """Tell whether text has the form OWNER/REPOSITORY/FILE.safetensors."""
+    repository, _, name = text.rpartition("/")
+    return is_hub_id(repository) and name.endswith(".safetensors")
+
+
 def has_commas_in_numbers(listed: str) -> bool:
     """Tell whether a list has commas both between and within its numbers, as `1,500, 2,000` has."""
     return bool(re.search(r"\d,\d", listed) and re.search(r"\d\s*,\s+-?\d|\d\s*;", listed))

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.loras import write_lora
 from tests.support.ranks import Pair, run_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="one GPU only")]
@@ -28,8 +29,10 @@ CASES = {
 
 
 def test_two_ranks_train_as_one_process_does(tiny_model, pictures, tmp_path, subtests):
+    write_lora(tiny_model("z-image"), helper := tmp_path / "helper.safetensors")
+    turbo = "z-image", [f"model.training_adapter={helper}", "sample.every=4"], None, {}
     pairs = {}
-    for name, (family, both, split, plan) in CASES.items():
+    for name, (family, both, split, plan) in (CASES | {"turbo": turbo}).items():
         shared = [
             "device.gpus=0,1",
             f"device.sequence_split={split}" if split else "train.batch_size=1",

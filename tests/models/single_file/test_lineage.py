@@ -62,8 +62,7 @@ def test_names_that_say_distilled_and_names_that_do_not():
 @pytest.mark.parametrize(
     ("name", "shapes", "words"),
     [
-        ("z_image_turbo_bf16", Z_IMAGE, r"distilled.*\(z-image\)"),
-        ("Z-Image-Turbo/transformer/diffusion_pytorch_model", Z_IMAGE, r"distilled.*\(z-image\)"),
+        ("flux1-dev-hyper-8steps", flux(FLUX1), r"distilled.*\(flux1-dev\)"),
         ("flux-2-klein-9b-fp8", flux(FLUX2, 12288, 4096, 128), r"distilled.*\(flux2-klein-9b\)"),
         ("Wan2_1-T2V-14B_CausVid", wan(5120, 16), r"distilled.*\(wan2.1-t2v-14b\)"),
         ("wan2.2-i2v-rapid-aio-v10", wan(5120, 36), r"distilled.*\(wan2.2-i2v-a14b\)"),
@@ -83,6 +82,16 @@ def test_a_file_is_refused_with_its_base_and_still_opens(hollow, tmp_path, name,
     assert (entry.kind, "Its base is" in entry.title) == ("unusable", True)
 
 
+@pytest.mark.parametrize(
+    "name", ["z_image_turbo_bf16", "Z-Image-Turbo/transformer/diffusion_pytorch_model"]
+)
+def test_a_distilled_file_with_a_known_training_adapter_is_offered(hollow, tmp_path, name):
+    check(file := hollow(name, Z_IMAGE))
+    assert [(e.kind, e.title) for e in take_inventory([tmp_path])] == [("model", "Z-Image Turbo")]
+    with pytest.raises(BadSetting, match=r"by its name, a distilled.*\(z-image\)"):
+        check(file, training_adapter="none")
+
+
 @pytest.mark.parametrize("name", ["turbo/z_image_bf16", "z_image_turbo/model"])
 def test_the_folder_that_a_file_lies_in_says_nothing(hollow, tmp_path, name):
     check(hollow(name, Z_IMAGE))
@@ -92,8 +101,8 @@ def test_the_folder_that_a_file_lies_in_says_nothing(hollow, tmp_path, name):
 def test_flux_without_a_guidance_layer_is_schnell_unless_it_is_de_distilled(hollow):
     shapes = {name: shape for name, shape in flux(FLUX1).items() if "guidance" not in name}
     with pytest.raises(BadSetting, match=r"lack of a guidance layer.*\(flux1-dev\)"):
-        check(hollow("mix", shapes))
-    check(hollow("flux-dev-de-distill", shapes))
+        check(hollow("mix", shapes), training_adapter="none")
+    check(hollow("flux-dev-de-distill", shapes), training_adapter="none")
 
 
 def test_a_relatives_own_tensor_outweighs_the_setting(hollow):
@@ -105,11 +114,8 @@ def test_a_relatives_own_tensor_outweighs_the_setting(hollow):
 @pytest.mark.parametrize(
     ("hub_id", "base"),
     [
-        ("Tongyi-MAI/Z-Image-Turbo", "z-image"),
-        ("https://huggingface.co/krea/Krea-2-Turbo", "krea2"),
-        ("black-forest-labs/FLUX.2-klein-4B", "flux2-klein-4b"),
+        ("https://huggingface.co/black-forest-labs/FLUX.2-klein-4B", "flux2-klein-4b"),
         ("black-forest-labs/FLUX.2-klein-9B", "flux2-klein-9b"),
-        ("black-forest-labs/FLUX.1-schnell", "flux1-dev"),
         ("stabilityai/stable-diffusion-3.5-large-turbo", "sd35-large"),
         ("stabilityai/sdxl-turbo", "sdxl"),
     ],
@@ -148,10 +154,10 @@ def test_a_file_written_from_a_distilled_model_is_one_under_any_name(tiny_model,
     pieces = lazy_tensors(model.tensors("transformer"))
     write_model_file(merged, model, {"transformer": pieces})
     with pytest.raises(BadSetting, match="by its metadata, a distilled"):
-        check(merged)
+        check(merged, training_adapter="none")
     save_file(load_file(merged), file, {"modelspec.architecture": "stable-diffusion-xl-turbo-v1"})
     with pytest.raises(BadSetting, match="by its metadata, a distilled"):
-        check(file)
+        check(file, training_adapter="none")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from impasto.adapters.matching import ITS_OWN_MODEL, diffusers_layers
 from impasto.adapters.reading import read_adapter
 from impasto.adapters.shapes import Shape, by_layer, change_shape, method_of
 from impasto.engine.adapters.adapter import LAYER_CLASSES
-from impasto.engine.adapters.layers import AdaptedLayer, DoraLayer, column_lengths
+from impasto.engine.adapters.layers import AdaptedLayer, DoraLayer, FrozenLoraLayer, column_lengths
 from impasto.engine.families import clip
 from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import meta_model
@@ -48,6 +48,34 @@ def factors_of_file(path: Path, family: Family) -> Factors:
     return Factors(path, diffusers_layers(replace(file, layers=renamed), family.model.spec), 1)
 
 
+def layer_shapes(empty: nn.Module) -> dict[str, Shape]:
+    """Return the weight's shape of each linear and convolution layer of a model with no weights."""
+    return {
+        path: tuple(layer.weight.shape)
+        for path, layer in empty.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+    }
+
+
+def fitting_layers(
+    adapter: Factors, shapes: Mapping[str, Shape]
+) -> tuple[dict[str, Arrays], list[str]]:
+    """Return an adapter's factors by the names in `shapes`, and its layers that are not there."""
+    paths = {_spelling(path): path for path in shapes}
+    found, left_out = {}, []
+    for name, factors in adapter.layers.items():
+        if (path := paths.get(_spelling(name))) is None:
+            left_out.append(name)
+            continue
+        outputs, *inputs = shapes[path]
+        if change_shape(factors) != (outputs, math.prod(inputs)):
+            raise Refused(f"{name} in {adapter.path} does not fit this model.", ITS_OWN_MODEL)
+        found[path] = factors
+    if not found:
+        raise Refused(f"{adapter.path} adapts no layer of this model.", ITS_OWN_MODEL)
+    return found, left_out
+
+
 class _Socket(NamedTuple):
     root: nn.Module
     path: str
@@ -69,18 +97,14 @@ class Sockets:
     def apply(self, adapter: Factors, strength: float) -> list[str]:
         """Put an adapter on in place of any other. Return its layers that the model lacks."""
         self.clear()
-        places = {name: self._sockets.get(_spelling(name)) for name in adapter.layers}
-        found = {name: socket for name, socket in places.items() if socket}
-        if not found:
-            raise Refused(f"{adapter.path} adapts no layer of this model.", ITS_OWN_MODEL)
-        for name, socket in found.items():
-            factors, (outputs, *inputs) = adapter.layers[name], socket.shape
-            if change_shape(factors) != (outputs, math.prod(inputs)):
-                raise Refused(f"{name} in {adapter.path} does not fit this model.", ITS_OWN_MODEL)
+        shapes = {name: socket.shape for name, socket in self._sockets.items()}
+        found, left_out = fitting_layers(adapter, shapes)
+        for name, factors in found.items():
+            socket = self._sockets[name]
             applied = _Applied(socket, factors, adapter.scale, strength)
             socket.root.set_submodule(socket.path, applied)
             self._used.append(socket)
-        return [name for name in places if name not in found]
+        return left_out
 
     def clear(self) -> None:
         for socket in self._used:
@@ -90,10 +114,11 @@ class Sockets:
     def _add(self, prefix: str, root: nn.Module, empty: nn.Module) -> None:
         # The shapes come from an empty copy, since a loaded weight may be quantized or in RAM.
         loaded = dict(root.named_modules())
-        for path, layer in empty.named_modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d) and path in loaded:
-                socket = _Socket(root, path, loaded[path], tuple(layer.weight.shape))
-                self._sockets[_spelling(prefix + path)] = socket
+        for path, shape in layer_shapes(empty).items():
+            if path in loaded:
+                # An adapter goes inside the frozen LoRAs, as it does in training.
+                inner = f"{path}.base" if isinstance(loaded[path], FrozenLoraLayer) else path
+                self._sockets[prefix + path] = _Socket(root, inner, loaded[inner], shape)
 
 
 class _Applied(nn.Module):

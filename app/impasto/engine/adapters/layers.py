@@ -62,8 +62,59 @@ class LoraLayer(AdaptedLayer):
         return _lora_outputs(x, [self])[0]
 
 
+class FrozenLoraLayer(nn.Module):
+    """A layer, adapted or not, plus LoRAs that are not trained. They keep no activations.
+
+    `down` and `up` have a row for each rank. Steps use one slice of the rows, and samples another.
+    `empty` is the layer without its weights.
+    """
+
+    down: Tensor
+    up: Tensor
+
+    def __init__(
+        self, base: Any, empty: Any, down: Tensor, up: Tensor, in_steps: slice, in_samples: slice
+    ) -> None:
+        super().__init__()
+        self._in_steps, self._in_samples = in_steps, in_samples
+        is_convolution = isinstance(empty, nn.Conv2d)
+        self._window = (empty.stride, empty.padding, empty.dilation) if is_convolution else None
+        self.register_buffer("down", down, persistent=False)
+        self.register_buffer("up", up, persistent=False)
+        # Last, or `__getattr__` would find an adapter's own `down` and `up`.
+        self.base, self.is_drawing = base, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.add_to(self.base(x), x)
+
+    def add_to(self, output: Tensor, x: Tensor) -> Tensor:
+        """Add the LoRAs' change to the inner layer's `output` for `x`."""
+        rows = self._in_samples if self.is_drawing else self._in_steps
+        # A model may keep a few layers in fp32.
+        down, up = self.down[rows].to(x.dtype), self.up[rows].to(x.dtype)
+        if not len(down):
+            return output
+        if self._window:
+            return output + conv2d(conv2d(x, down, None, *self._window), up.T[..., None, None])
+        hidden = x.reshape(-1, x.shape[-1]) @ down.T
+        return torch.addmm(output.reshape(len(hidden), -1), hidden, up).view(output.shape)
+
+    def __getattr__(self, name: str) -> Any:
+        """Fall back on the inner layer: diffusers reads the sizes of some layers."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("base"), name)
+
+
 def project(x: Tensor, *layers: Any) -> list[Tensor]:
     """Apply linear layers to one input. LoRAs read it once, and sum its gradient in place."""
+    if any(type(layer) is FrozenLoraLayer for layer in layers):
+        inner = [layer.base if type(layer) is FrozenLoraLayer else layer for layer in layers]
+        return [
+            output if layer is own else layer.add_to(output, x)
+            for layer, own, output in zip(layers, inner, project(x, *inner), strict=True)
+        ]
     if all(type(layer) is LoraLayer and layer.is_on for layer in layers):
         return _lora_outputs(x, layers)
     return [layer(x) for layer in layers]

@@ -16,6 +16,7 @@ from impasto.engine.loading.loader import meta_model
 from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Diffusion, Flow, NoiseProcess
+from impasto.models.distilled import distilled_spec
 from impasto.models.folder import ModelFolder
 from impasto.settings.resolved import ResolvedSettings
 
@@ -207,8 +208,16 @@ class Family(ABC):
     @cached_property
     def process(self) -> NoiseProcess:
         config, settings = self.model.config("scheduler"), self.settings
+        # A run that was begun with no training adapter keeps the noise that it began with.
+        if settings.model.training_adapter and (
+            distilled := distilled_spec(self.model, settings.model)
+        ):
+            config |= distilled.scheduler
         if self.model.spec.objective == "flow":
             return self.flow_class(config, settings.noise, self.patch)
+        if settings.sample.speed_lora:
+            # In a few steps, the usual spacing would start far below pure noise.
+            config |= {"timestep_spacing": "trailing"}
         in_pixels, revision = not self.components.autoencoder, settings.train.revision
         return Diffusion(config, settings.model, settings.noise, in_pixels, revision)
 

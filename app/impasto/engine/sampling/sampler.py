@@ -60,6 +60,7 @@ class Sampler:
         recipe = ascii((prompt, seed, size, steps, guidance))
         recipe += f"{settings.frames or ''}{source.key if source else ''}"
         recipe += ascii(line.negative) if line.negative else ""
+        recipe += ascii(settings.speed_lora.name) if settings.speed_lora else ""
         words = re.findall(r"[a-z0-9]+", prompt.lower()[:32])
         digest = hashlib.sha256(recipe.encode()).hexdigest()[:6]
         request = Request(

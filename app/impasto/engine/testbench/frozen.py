@@ -15,7 +15,7 @@ from impasto.engine.device.policy import DTYPES
 from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import load_frozen
 from impasto.engine.tensors import Tensors
-from impasto.engine.training.build import load_expert, load_module
+from impasto.engine.training.build import hold_frozen_loras, load_expert, load_module
 from impasto.engine.training.denoiser import Predictor
 from impasto.engine.training.trainer import Evaluator
 from impasto.planning.adapter_start import start_file
@@ -48,10 +48,11 @@ class FrozenModel(Evaluator):
         encoders = {name: load_frozen(family.model, name, device, dtype) for name in names}
         parts = family, module, GraphRunner(device, False, reporter)
         super().__init__(_TokenReader(*parts, encoders) if encoders else Predictor(*parts))
-        self._layers, self._sockets = (
-            dict(module.named_modules()),
-            Sockets(family, module, encoders),
+        self._layers = dict(module.named_modules())
+        self.denoiser.frozen = hold_frozen_loras(
+            family, module, plan, device, reporter, only_draws=True
         )
+        self._sockets = Sockets(family, module, encoders)
         self._source: Checkpoint | Path | None = None
         self._strength = 0.0
         # None during a switch, when the module holds parts of two experts.
@@ -82,6 +83,8 @@ class FrozenModel(Evaluator):
             return
         device, self._expert = self.denoiser.runner.device, None
         load_expert(expert, self._layers, self.family, self._plan, device, self._reporter)
+        if self.denoiser.frozen:
+            self.denoiser.frozen.use_expert(expert)
         self._expert = expert
 
     def _factors(self, source: Checkpoint | Path, expert: int) -> Factors:

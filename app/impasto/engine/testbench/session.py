@@ -31,7 +31,7 @@ from impasto.planning.plan import Plan
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.samples import write_sample
-from impasto.runs.starting.provenance import check_weights
+from impasto.runs.starting.provenance import check_weights, weights_of
 from impasto.runs.testbench.grid import Cell, Column
 from impasto.runs.testbench.variants import Variant, model_stamps, stamp_of
 from impasto.settings.overrides import changed
@@ -174,7 +174,7 @@ def _model_key(variant: Variant) -> str:
     train = settings.train
     own = variant.adapts_text if variant.is_adapter else (train.method, variant.run)
     shared = settings.model, settings.memory, settings.device, train.precision, train.revision
-    return repr((own, *shared, model_stamps(settings)))
+    return repr((own, *shared, settings.sample.speed_lora, model_stamps(settings)))
 
 
 def _settings_of(variant: Variant) -> ResolvedSettings:
@@ -207,7 +207,9 @@ def _load(family: Family, plan: Plan, device: torch.device, order: _Order) -> _L
     if first.is_adapter:
         evaluator = FrozenModel(family, plan, device, order.reporter)
     else:
-        evaluator = load_trainer(family, plan, device, order.reporter, first.triggers, is_new=False)
+        evaluator = load_trainer(
+            family, plan, device, order.reporter, first.triggers, is_new=False, only_draws=True
+        )
     return _Loaded(evaluator, Decoder(family, plan, evaluator.denoiser.runner), plan)
 
 
@@ -215,7 +217,7 @@ def _choose_weights(loaded: _Loaded, variant: Variant, reporter: Reporter) -> No
     evaluator, wanted = loaded.evaluator, (variant.file, stamp_of(variant.file))
     checkpoint = find_checkpoint(RunFolder(variant.run), str(variant.step)) if variant.run else None
     if checkpoint and (digests := checkpoint.metadata.base_weights):
-        check_weights(digests, evaluator.family.model.weight_digests())
+        check_weights(digests, weights_of(evaluator.family.model, variant.settings))
     if isinstance(evaluator, FrozenModel):
         evaluator.wear(checkpoint or variant.file, variant.strength, reporter)
     elif isinstance(evaluator, Trainer) and checkpoint and loaded.restored != wanted:

@@ -8,6 +8,7 @@ from torch import nn
 
 from impasto.engine.adapters.adapter import Adapter, adapter_weight_count, build_adapter
 from impasto.engine.adapters.flat import FlatWeights
+from impasto.engine.adapters.frozen import FrozenLoras, read_frozen
 from impasto.engine.adapters.layers import DoraLayer, column_lengths
 from impasto.engine.adapters.start import check_start, start_from
 from impasto.engine.device.block_swap import one_pass
@@ -26,8 +27,9 @@ from impasto.engine.training.experts import ExpertsTrainer
 from impasto.engine.training.full import FullTrainer
 from impasto.engine.training.text_encoders import adapted_parts, add_embedding
 from impasto.engine.training.trainer import AdapterTrainer, Trainer
+from impasto.planning.frozen_loras import frozen_loras
 from impasto.planning.plan import Plan
-from impasto_system.progress import Reporter
+from impasto_system.progress import SILENT, Reporter
 
 
 def load_trainer(
@@ -37,10 +39,12 @@ def load_trainer(
     reporter: Reporter,
     triggers: Sequence[str],
     is_new: bool = True,
+    only_draws: bool = False,
 ) -> Trainer:
     """Load the denoiser and build the trainer for `train.method`.
 
     Unless `is_new`, the adapter is not initialised: a checkpoint is about to be restored.
+    With `only_draws` it takes no steps, and so needs no training adapter.
     """
     module = load_module(family, plan, device, reporter)
     runner = GraphRunner(device, plan.graph, reporter)
@@ -49,11 +53,14 @@ def load_trainer(
     # Take the layers now, before the adapter changes their names.
     layers = dict(module.named_modules())
     denoiser = adapt(family, module, plan, runner, triggers)
+    denoiser.frozen = hold_frozen_loras(family, module, plan, device, reporter, only_draws)
     optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
 
     def switch_to(expert: int) -> None:
         load_expert(expert, layers, family, plan, device, reporter)
         _measure_for_dora(denoiser)
+        if denoiser.frozen:
+            denoiser.frozen.use_expert(expert)
 
     initialise = functools.partial(_initialise, denoiser)
     trainer = AdapterTrainer(denoiser, optimizer)
@@ -81,6 +88,28 @@ def trained_weight_count(family: Family) -> int:
 def check_starting_adapter(family: Family) -> None:
     if path := family.settings.adapter.start:
         check_start(family.meta_denoiser, family, path)
+
+
+def check_frozen_loras(family: Family, reporter: Reporter) -> None:
+    """Download the training adapter, and refuse a LoRA that does not fit, before weights load."""
+    for lora in frozen_loras(family.settings):
+        lora.files(family.model.spec, reporter)
+        read_frozen(lora, family, SILENT)
+
+
+def hold_frozen_loras(
+    family: Family,
+    module: nn.Module,
+    plan: Plan,
+    device: torch.device,
+    reporter: Reporter,
+    only_draws: bool,
+) -> FrozenLoras | None:
+    """Put the run's frozen LoRAs, if it has any, around the module's layers and their adapter."""
+    loras = [lora for lora in frozen_loras(family.settings) if lora.in_samples or not only_draws]
+    if not loras:
+        return None
+    return FrozenLoras(loras, family, module, DTYPES[plan.precision], device, reporter)
 
 
 def export_names(denoiser: Predictor) -> dict[str, str]:
@@ -158,7 +187,8 @@ def _initialise(denoiser: Denoiser, expert: int) -> None:
     weights = adapter.split(adapter.master)
     for name, layer in denoiser.module.named_modules():
         if isinstance(layer, DoraLayer):
-            weights[f"{name}.magnitude"].copy_(layer.frozen_lengths)
+            # Frozen LoRAs hold the layer as their `base`.
+            weights[f"{name.removesuffix('.base')}.magnitude"].copy_(layer.frozen_lengths)
     adapter.sync_working_copy()
     if path := family.settings.adapter.start:
         assert isinstance(adapter, Adapter)

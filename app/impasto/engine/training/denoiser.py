@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from impasto.engine.adapters.adapter import Adapter
 from impasto.engine.adapters.flat import FlatWeights
+from impasto.engine.adapters.frozen import FrozenLoras
 from impasto.engine.device.block_swap import one_pass
 from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.families.base import Family
@@ -23,6 +24,7 @@ class Predictor:
     family: Family
     module: nn.Module
     runner: GraphRunner
+    frozen: FrozenLoras | None = field(default=None, kw_only=True)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         return self.losses(batch).total
@@ -35,11 +37,19 @@ class Predictor:
         # Copy first: a copy from the CPU waits for all that the device has been given.
         there = [batch.to(self.runner.device) for batch in batches]
         inputs = {name: torch.cat([b.inputs[name] for b in there]) for name in there[0].inputs}
-        predictions = self.predict(inputs).split([len(batch.weight) for batch in there])
+        predicted = self.runner(self._predict, inputs) if self.frozen else self.predict(inputs)
+        predictions = predicted.split([len(batch.weight) for batch in there])
         return torch.stack([each.total for each in map(weighted_mse, predictions, there)])
 
     def predict(self, inputs: Tensors) -> torch.Tensor:
-        return self.runner(self._predict, inputs)
+        """Predict for a sample. `evaluate` differs from it in the frozen LoRAs that apply."""
+        return self.runner(self._draw if self.frozen else self._predict, inputs)
+
+    def _draw(self, inputs: Tensors) -> torch.Tensor:
+        # A function of its own has graphs of its own, even for the shapes of validation.
+        assert self.frozen
+        with self.frozen.drawing():
+            return self._predict(inputs)
 
     def _predict(self, inputs: Tensors) -> torch.Tensor:
         with torch.no_grad(), one_pass(self.module):

@@ -7,6 +7,7 @@ random projections of the frozen weights' own, so they show the errors of both p
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -104,8 +105,9 @@ def _exact_weights(
     family, module = denoiser.family, denoiser.module
     source = weight_source(family.model, family.components.denoiser, denoiser.runner.device, dtype)
     for path, layer in layers.items():
-        # An adapted layer holds the frozen one as its `base`.
-        read = functools.partial(source, f"{path.removesuffix('.base')}.weight", layer.shape)
+        # An adapter holds the layer as its `base`, and so do frozen LoRAs.
+        name = re.sub(r"(\.base)+$", "", path)
+        read = functools.partial(source, f"{name}.weight", layer.shape)
         module.set_submodule(path, _LinearOnDisk(read, layer.bias))
     try:
         yield

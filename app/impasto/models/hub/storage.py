@@ -7,7 +7,7 @@ import tomllib
 from functools import cache
 from pathlib import Path
 
-from impasto.models.specs import catalog_models
+from impasto.models.specs import catalog_models, training_adapters
 from impasto_resources import RESOURCES
 from impasto_system.copying import files_at
 from impasto_system.errors import Refused
@@ -49,8 +49,9 @@ def pinned_revisions() -> dict[str, str]:
 
 
 def known_hub_ids() -> set[str]:
-    """Return the ids of the base models, captioners and judges that Impasto offers."""
-    return {model.hub_id for model in catalog_models().values()} | set(pinned_revisions())
+    """Return the ids of the base models, adapters, captioners and judges that Impasto offers."""
+    adapters = {source.rpartition("/")[0] for source in training_adapters()}
+    return {model.hub_id for model in catalog_models().values()} | adapters | {*pinned_revisions()}
 
 
 def files_of(repository: Path) -> list[Path]:

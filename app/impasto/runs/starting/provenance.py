@@ -9,7 +9,9 @@ from pydantic import BaseModel, ConfigDict
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import Example, TrainingSet
 from impasto.dataset.media.parts import Part, content_digest, part_name
+from impasto.models.folder import ModelFolder
 from impasto.models.lookup import describe_model
+from impasto.planning.frozen_loras import LORAS, TRAINING_ADAPTER, frozen_digests
 from impasto.runs.checkpoints import CheckpointMetadata, last_checkpoint
 from impasto.runs.folder import RunFolder
 from impasto.settings.overrides import BadSetting
@@ -187,9 +189,17 @@ def _share_lost(before: list[Picture], now: list[Picture]) -> float:
     return max(shares, default=0)
 
 
+def weights_of(model: ModelFolder, settings: Settings) -> dict[str, str]:
+    """Return the digests of all the frozen weights that steps use: the model's and any LoRAs'."""
+    return model.weight_digests() | frozen_digests(settings, model.spec)
+
+
 def check_weights(then: Mapping[str, str], now: Mapping[str, str]) -> None:
     """Refuse base weights that differ from the run's. Both map component names to digests."""
     if others := [name for name in then if now.get(name, then[name]) != then[name]]:
+        if (key := others[0]) in (TRAINING_ADAPTER, LORAS):
+            cause = f"{key} holds other weights than those that the run began with."
+            raise BadSetting(key, cause, "Put the earlier file back, or start a new run.")
         raise BadSetting(
             "model.source",
             f"The model's {' and '.join(others)} weights are not those that the run began with.",

@@ -28,6 +28,7 @@ from impasto.settings.config_file import read_config
 from impasto.settings.fields import form_fields
 from impasto.settings.overrides import BadSetting, Overrides, build_settings, changed, merge
 from impasto.settings.resolved import ResolvedSettings
+from impasto.settings.schema import NO_ADAPTER
 from impasto.settings.values import as_list
 from impasto_system.progress import Reporter
 
@@ -85,6 +86,15 @@ def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> 
     """Return the run's stored settings, minus those that `changes` invalidate."""
     stored = run.stored()
     train = stored["train"]
+    has_new_model = not last and "source" in changes.get("model", {})
+    if last:
+        # Impasto 0.1.0 trained distilled models with no adapter. Such a run goes on as it began.
+        stored["model"].setdefault("training_adapter", NO_ADAPTER)
+    elif has_new_model and "training_adapter" not in read_choices(run).get("model", {}):
+        stored["model"].pop("training_adapter", None)
+    if has_new_model or "speed_lora" in changes.get("sample", {}):
+        for name in {"steps", "guidance"} - read_choices(run).get("sample", {}).keys():
+            stored["sample"].pop(name, None)
     optimizer = changes.get("train", {}).get("optimizer")
     if optimizer and str(optimizer).lower() != train.get("optimizer", "adamw"):
         for name in ("learning_rate", "beta1", "beta2", "weight_decay"):
@@ -112,7 +122,7 @@ def _check_same_adapter(before: ResolvedSettings, job: ResolvedRun, last: Checkp
     }
     for key in now:
         if now[key] != then[key]:
-            change = f"from {then[key] or 'none'} to {now[key] or 'none'}"
+            change = f"from {_shown(then[key])} to {_shown(now[key])}"
             cause = f"{key} cannot change {change} in the middle of a run."
             raise BadSetting(key, cause, _AS_IT_WAS)
     if settings.train.trains_text != before.train.trains_text:
@@ -129,6 +139,10 @@ def _check_same_adapter(before: ResolvedSettings, job: ResolvedRun, last: Checkp
         )
 
 
+def _shown(value: object) -> str:
+    return ", ".join(map(str, as_list(value or "none")))
+
+
 def _check_same_weights(
     before: ResolvedSettings, job: ResolvedRun, last: Checkpoint, reporter: Reporter
 ) -> None:
@@ -137,7 +151,7 @@ def _check_same_weights(
     if not then and job.settings.model != before.model:
         then = provenance.weights_if_there(before.model)
     if then:
-        provenance.check_weights(then, job.model.weight_digests())
+        provenance.check_weights(then, provenance.weights_of(job.model, job.settings))
 
 
 def _with_first_split(run: RunFolder, job: ResolvedRun, last: Checkpoint) -> ResolvedRun:

@@ -183,7 +183,7 @@ def model_stamps(settings: ResolvedSettings) -> list[tuple[int, int] | None]:
     """Return something that changes with any of the base model's files, also inside a folder."""
     model, files = settings.model, list[Path]()
     given = model.source, model.low_noise, model.vae, model.tokenizer, *model.text_encoders
-    for path in map(Path, filter(None, given)):
+    for path in map(Path, filter(None, (*given, *model.loras, settings.sample.speed_lora))):
         # A diffusers folder has a folder for each component.
         inside = (*path.glob("*"), *path.glob("*/*"))
         own = sorted(file for file in inside if file.suffix in _MODEL_SUFFIXES)

@@ -20,6 +20,7 @@ _NEVER_CHOSEN = (
     "model.source",
     "data.trigger",
     "adapter.start",
+    "sample.speed_lora",
     "embedding.start",
     "prior.subject",
 )
@@ -30,6 +31,9 @@ _ONLY_FILES = {
     "sample.picture": (".png", ".jpg", ".jpeg", ".webp"),
     "adapter.start": _WEIGHTS,
     "model.low_noise": _WEIGHTS,
+    "model.training_adapter": _WEIGHTS,
+    "model.loras": _WEIGHTS,
+    "sample.speed_lora": _WEIGHTS,
 }
 _ONLY_FOLDERS = ("model.tokenizer", "judge.model")
 
