@@ -1,7 +1,7 @@
 """Times recognising a library of checkpoints, and measures the RAM that using one takes.
 
-    python benchmarks/models.py [--count 200] [--family sdxl] [--fp8] [--device cuda]
-                                [--precision fp32]
+    python benchmarks/models.py [--count 200] [--family sdxl] [--stored-as fp8]
+                                [--device cuda] [--precision fp32]
 
 The checkpoints have the published architecture's true header. Their weights are holes in sparse
 files, so the folder takes little space, but the merge writes a whole model. RAM is the growth of a
@@ -10,11 +10,13 @@ fresh process's peak, after its imports; it needs Linux.
 
 import json
 import math
+import os
 import re
 import sys
 from pathlib import Path
 from typing import get_args
 
+import gguf
 import numpy as np
 import safetensors.numpy
 
@@ -27,6 +29,7 @@ from impasto.models.inventory import take_inventory
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import layouts
 from impasto.models.lookup import describe_model
+from impasto.models.quantized.gguf_file import ON_DEVICE
 from impasto.models.random_model import write_random_model
 from impasto.models.single_file.writing import as_published, layout_of
 from impasto.models.specs import family_spec
@@ -35,14 +38,20 @@ from impasto.settings.schema import ModelSettings
 from impasto_backends.policy import Dtype
 from impasto_system.progress import SILENT
 
+Shapes = dict[str, tuple[int, ...]]
+DESCRIPTIONS = {
+    "int8": {"format": "int8_tensorwise", "convrot": True},
+    "nvfp4": {"format": "nvfp4"},
+}
 
-def write_library(family: str, folder: Path, count: int, is_fp8: bool) -> None:
+
+def write_library(family: str, folder: Path, count: int, stored_as: str) -> None:
     """Write `count` checkpoints, and beside their folder a LoRA on every query."""
     from impasto.engine.loading.loader import empty_model
 
     model = write_random_model(family_spec(family), "full", folder.with_name("random"))
-    spec, header, end, adapter = model.spec, {}, 0, {}
-    dtype, itemsize = ("F8_E4M3", 1) if is_fp8 else ("BF16", 2)
+    spec, adapter = model.spec, {}
+    shapes: Shapes = {}
     for component in (spec.components.denoiser, *layouts()[spec.name].bundled):
         keys = KeyMap(layout_of(spec, component), model.config(component))
         tensors = {
@@ -50,22 +59,61 @@ def write_library(family: str, folder: Path, count: int, is_fp8: bool) -> None:
             for name, tensor in empty_model(model, component).state_dict().items()
         }
         prefix = spec.single_file.get(component, keys.layout.prefix)
-        for name, tensor in as_published(keys, tensors).items():
-            start, end = end, end + itemsize * math.prod(tensor.shape)
-            entry = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
-            header[prefix + name] = entry
+        shapes |= {prefix + name: t.shape for name, t in as_published(keys, tensors).items()}
         for name, tensor in tensors.items():
             if name.endswith("to_q.weight") and component == spec.components.denoiser:
                 (rows, columns), layer = tensor.shape, name.removesuffix(".weight")
                 adapter[f"{layer}.lora_A.weight"] = np.ones((16, columns), np.float16)
                 adapter[f"{layer}.lora_B.weight"] = np.ones((rows, 16), np.float16)
     safetensors.numpy.save_file(adapter, folder.with_name("adapter"))
-    text = json.dumps(header).encode()
     folder.mkdir()
     for number in range(count):
-        with (folder / f"{number}.safetensors").open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(8 + len(text) + end)
+        if stored_as in ON_DEVICE:
+            write_gguf(folder / f"{number}.gguf", shapes, stored_as)
+        else:
+            write_safetensors(folder / f"{number}.safetensors", shapes, stored_as)
+
+
+def write_safetensors(path: Path, shapes: Shapes, stored_as: str) -> None:
+    entries, layers = {}, {}
+    for name, shape in shapes.items():
+        entries[name] = ("F8_E4M3", 1, shape) if stored_as == "fp8" else ("BF16", 2, shape)
+        if stored_as in DESCRIPTIONS and _is_quantizable(name, shape):
+            layers[name.removesuffix(".weight")], (rows, width) = DESCRIPTIONS[stored_as], shape
+            entries[name], entries[f"{name}_scale"] = ("I8", 1, shape), ("F32", 4, (rows, 1))
+            if stored_as == "nvfp4":
+                entries[name] = ("U8", 1, (rows, width // 2))
+                entries[f"{name}_scale"] = ("F8_E4M3", 1, (rows + -rows % 128, width // 16))
+                entries[f"{name}_scale_2"] = ("F32", 4, ())
+    header: dict[str, object] = {}
+    if layers:
+        header["__metadata__"] = {"_quantization_metadata": json.dumps({"layers": layers})}
+    end = 0
+    for name, (dtype, itemsize, shape) in entries.items():
+        start, end = end, end + itemsize * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+def write_gguf(path: Path, shapes: Shapes, stored_as: str) -> None:
+    writer, end = gguf.GGUFWriter(path, "flux"), 0
+    for name, shape in shapes.items():
+        kind = gguf.GGMLQuantizationType[stored_as if _is_quantizable(name, shape) else "F16"]
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(name, shape, np.dtype(np.float16), size, kind)
+        end += size + -size % writer.data_alignment
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + writer.data_alignment + end)
+
+
+def _is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
+    return name.endswith(".weight") and len(shape) == 2 and shape[1] % 256 == 0
 
 
 def recognise(folder: Path) -> int:
@@ -113,16 +161,19 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--family", default="sdxl")
-    parser.add_argument("--fp8", action="store_true")
+    forms = ["bf16", "fp8", *DESCRIPTIONS, *sorted(ON_DEVICE)]
+    parser.add_argument("--stored-as", choices=forms, default="bf16")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=get_args(Dtype), default="bf16")
     arguments = parser.parse_args()
     with scratch_folder() as scratch:
         folder = scratch / "checkpoints"
-        in_new_process(write_library, arguments.family, folder, arguments.count, arguments.fp8)
+        in_new_process(
+            write_library, arguments.family, folder, arguments.count, arguments.stored_as
+        )
         seconds, cpu, models = in_new_process(timed, recognise, folder)
         print(f"Recognised {models} of {arguments.count} in {seconds:.2f} s ({cpu:.2f} s of CPU)")
-        size = (file := folder / "0.safetensors").stat().st_size
+        size = (file := next(folder.glob("0.*"))).stat().st_size
         peaks = {
             "Loading, with all blocks in RAM": in_new_process(
                 load_whole, file, arguments.device, arguments.precision

@@ -27,6 +27,7 @@ UNUSED = """
     pydoc_data xmlrpc numpy.f2py numpy.testing pydantic.v1 pydantic.mypy huggingface_hub.cli
     huggingface_hub.inference._client huggingface_hub.inference._generated
     huggingface_hub.inference._mcp huggingface_hub.inference._providers
+    requests urllib3 charset_normalizer
 """.split()
 # 4 MB, and needed only for a file of over 50 GB: models/hub/resumable.py fetches the weights.
 UNUSED += ["hf_xet"]

@@ -44,6 +44,20 @@ def test_four_bits_are_the_last_resort_and_are_announced():
     assert "nothing more exact fits" in notices[0]
 
 
+def test_a_quantized_file_is_planned_at_its_size_and_rounded_again_only_to_fit():
+    def work(itemsize):
+        packed = footprint.Packed(1, itemsize, text_weights=4700, text_megabytes=4700 * itemsize)
+        return work_for("flux1", quantization="GGUF", packed=packed)
+
+    plan = plan_for(work(18 / 32), 11, ram=4, products=("int8", "fp8"))
+    assert (plan.weights, plan.stream) == ("full", 0)
+    assert not plan_for(work(18 / 32), 7, ram=20).stream_text
+    assert plan_for(work_for("flux1"), 22, products=("int8",)).products
+    assert plan_for(work(1), 22, products=("int8",)).weights == "full"
+    assert plan_for(work(1), 7, ram=13).weights == "int6"
+    assert plan_for(work(1), 22, "memory.products=true", products=("int8",)).products
+
+
 def test_six_bits_come_before_four():
     assert plan_for(work_for("flux1"), 7, ram=13).weights == "int6"
 

@@ -29,6 +29,7 @@ from impasto.engine.training.warm_up import warm_up
 from impasto.models.folder import ModelFolder
 from impasto.planning.judge_prompts import judge_prompts, steps_between_judgements, with_triggers
 from impasto.planning.plan import Mode, Plan
+from impasto.planning.quantized_files import quantization_notices
 from impasto.runs import events
 from impasto.runs.checkpoints import Checkpoint, CheckpointMetadata, list_checkpoints, numerics
 from impasto.runs.outputs.results import export_results
@@ -73,6 +74,8 @@ def train(
                 "Samples and your LoRA are without it."
             )
         for notice in unused_weight_notices(model):
+            link.notice(notice)
+        for notice in quantization_notices(model, settings, plan):
             link.notice(notice)
     pictures = provenance.pictures_of(settings, data)
     if news := provenance.check_pictures(link.run, pictures):

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Network, layouts
+from impasto.models.quantized.files import locate_network
+from impasto.models.quantized.packed import PackedTensor
 from impasto.models.specs import FamilySpec, all_specs, family_specs, variants_of
 from impasto.models.tensors import StoredTensor, locate_weights, read_header
 from impasto.settings.values import as_list
@@ -198,7 +200,7 @@ class ModelFolder:
             raise self.lack()
         if part := self.parts.get(component):
             keys = KeyMap(part.layout, self.config(component))
-            return keys.translate(locate_weights(part.files, part.prefix))
+            return keys.translate(locate_network(part.files, part.prefix))
         if not self.weights(component).is_safetensors:
             cause = f"The weights in {self.folder_of(component)} are pickled."
             raise Refused(cause, "Use a copy in .safetensors files.")
@@ -209,6 +211,23 @@ class ModelFolder:
             keys = KeyMap(layouts()[layout.bundled[component]], self.config(component))
             return {keys.usual(name): tensor for name, tensor in tensors.items()}
         return tensors
+
+    def quantization(self, component: str) -> str | None:
+        return self.parts[component].quantization if component in self.parts else None
+
+    def packed_tensors(self, component: str) -> dict[str, PackedTensor]:
+        """Return the quantized weights of a component that can stay as its file has them."""
+        if not self.quantization(component):
+            return {}
+        # Experts take turns in the same layers, so all must store a weight alike.
+        experts = self.spec.components.denoisers
+        others = [self.tensors(n) for n in experts if n != component and component in experts]
+        return {
+            name: tensor
+            for name, tensor in self.tensors(component).items()
+            if isinstance(tensor, PackedTensor) and tensor.can_stay_packed
+            if all(tensor.is_packed_as(theirs.get(name)) for theirs in others)
+        }
 
     def check_supported(self) -> None:
         """Refuse a look-alike that the configs give away, such as an inpainting model."""

@@ -8,9 +8,10 @@ from typing import Literal
 from impasto.models import library
 from impasto.models.distilled import title_of, untrainable
 from impasto.models.folder import ModelFolder
+from impasto.models.quantized.packed import USE_ANOTHER
 from impasto.models.single_file.experts import with_expert_files
 from impasto.models.single_file.lineage import derivative_of, with_named_scheduler
-from impasto.models.single_file.parts import USE_WIDER, PartSearch
+from impasto.models.single_file.parts import PartSearch
 from impasto.models.single_file.reading import derivative_in, recognise, with_other_parts
 from impasto.models.single_file.recognition import contents_of
 from impasto.settings.overrides import BadSetting
@@ -58,8 +59,8 @@ def _file_entry(path: Path, search: PartSearch) -> LibraryModel | None:
     if not contents.denoiser:
         part = contents.networks[0]
         if part.obstacle:
-            raise Refused(f"{path} is {contents.title}, but {part.obstacle}.", USE_WIDER)
-        return LibraryModel(path, "part", part.layout.title)
+            raise Refused(f"{path} is {contents.title}, but {part.obstacle}.", USE_ANOTHER)
+        return LibraryModel(path, "part", part.titled(part.layout.title))
     model = recognise(path, settings)
     if derivative := untrainable(derivative_in(model, settings), model, settings):
         raise derivative.refusal(path)
@@ -71,4 +72,6 @@ def _file_entry(path: Path, search: PartSearch) -> LibraryModel | None:
 
 def _model_entry(path: Path, model: ModelFolder) -> LibraryModel:
     title = title_of(model, ModelSettings()) + (", v-prediction" if model.predicts_v else "")
+    if network := model.parts.get(model.spec.components.denoiser):
+        title = network.titled(title)
     return LibraryModel(path, "model", title, model.spec.full_name, [*model.missing.values()])

@@ -37,6 +37,8 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     # Tensors that must exist under one prefix, and text that must be in no tensor's name.
     has: tuple[str, ...]
     lacks: tuple[str, ...] = ()
+    # The architecture that a GGUF file must state: llama.cpp names every network's tensors alike.
+    architecture: str | None = None
     # Tensors that mark an unsupported look-alike, each with a description of that model.
     refused: dict[str, str] = {}
     # The same, for relatives that load as the base does. They are refused only for a new run.
@@ -83,10 +85,17 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     # Prefixes of tensors that ordinary files have, and that the network does not use.
     spare: tuple[str, ...] = ()
     optional: dict[str, Literal["identity", "unused"]] = {}
+    # The prefix of an encoder's vision tower, if its files come without one.
+    absent_vision: str | None = None
 
     # For writing a single file: the key prefix, and the other components with their layouts.
     prefix: str = ""
     bundled: dict[str, str] = {}
+
+    def stand_in(self, name: str) -> Literal["identity", "unused", "absent"] | None:
+        """Say what replaces a weight that a file lacks, or None if it may not lack it."""
+        is_absent = self.absent_vision and name.startswith(self.absent_vision)
+        return "absent" if is_absent else self.optional.get(name)
 
 
 @dataclass(frozen=True)
@@ -104,6 +113,12 @@ class Network:
     relative: str | None = None
     # The folder of its shards, if it was opened by that folder.
     folder: Path | None = field(default=None, compare=False)
+    # The name of its quantization, if that is more than fp8 with a scale for each layer.
+    quantization: str | None = field(default=None, compare=False)
+
+    def titled(self, title: str) -> str:
+        """Add the quantization, if there is one, to a title."""
+        return f"{title}, {self.quantization}" if self.quantization else title
 
     @property
     def place(self) -> Path:

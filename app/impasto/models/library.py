@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.models.folder import INDEXES
-from impasto.models.names import SHARD
+from impasto.models.names import FILE_ENDINGS, SHARD
 from impasto.settings.config_file import read_text
 from impasto_system.actions import action
 from impasto_system.errors import Refused
@@ -18,7 +18,7 @@ from impasto_system.paths import can_be_path
 from impasto_system.store import DamagedStore, Store
 from impasto_system.yaml_text import load_yaml
 
-_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt")
+_SUFFIXES = (*FILE_ENDINGS, ".ckpt")
 # What ComfyUI, Forge and their like call the folders of a model's parts.
 _PART_FOLDERS = {"vae", "text_encoders", "text_encoder", "textencoders", "clip", "clip_vision"}
 # These can hold thousands of files, and none is a model.

@@ -7,6 +7,13 @@ SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.)")
 # What diffusers calls the weights of every model, and the folders that it keeps them in.
 _ANONYMOUS_FILE = re.compile(r"(diffusion_pytorch_)?model([.-].*)?")
 _COMPONENT_FOLDER = re.compile(r"unet|transformer(_2)?")
+FILE_ENDINGS = (".safetensors", ".sft", ".gguf")
+# A file's ending, and a GGUF type such as Q8_0, Q4_K_M or UD-IQ3_XXS.
+_FILE_FORMAT = re.compile(
+    rf"({'|'.join(map(re.escape, FILE_ENDINGS))})$"
+    r"|(?<![a-z])(ud-)?i?q\d(_?(k(_?(xl|[sml]))?|[01]|x{0,2}s|m|nl))?(?![a-z\d])",
+    re.IGNORECASE,
+)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 # How Wan 2.2's two experts and their adapters are named: high_noise, HIGH, catLowNoise. It is not
 # a part of another word, such as `flow`, `highres`, `LOWER` or `LowVRAM`.
@@ -18,6 +25,7 @@ NOISE_LEVEL = re.compile(
 # These patterns match the output of `words`. First, words for a file's format or version.
 _TECHNICAL = (
     r"(?:\d+|v|fp|bf|e|m|fn|nvfp|mixed|scaled|pruned|full|kv|kj|aio|comfy|ui|diffusers|single"
+    r"|int|mxfp|f (?:16|32)|gguf|convrot|conv rot|rowwise|tensorwise"
     r"|xl|sd|sdxl|flux|unet|vae|baked|bakedvae|dpm|dpmsde|sde|by|version|edition)\b"
 )
 _MODEL = r"(?:xl|sd|sdxl|pony|illustrious|image|krea|flux|chroma|hd|large|medium|wan|edit|\d|\d b)"
@@ -65,7 +73,7 @@ def model_name(path: Path) -> str:
 
 def words(name: str) -> str:
     """Split a name at punctuation, capitals and digits: `fooXL_v2.sft` gives `foo xl v 2`."""
-    return " ".join(_WORD.findall(re.sub(r"(?i)\.(safetensors|sft)$", "", name))).lower()
+    return " ".join(_WORD.findall(_FILE_FORMAT.sub(" ", name))).lower()
 
 
 def in_case_of(example: str, word: str) -> str:

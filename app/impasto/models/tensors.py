@@ -32,6 +32,7 @@ DTYPE_NAMES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
     "I64": "int64",
     "I32": "int32",
     "I16": "int16",
@@ -40,13 +41,16 @@ DTYPE_NAMES = {
     "BOOL": "bool",
 }
 # numpy has these only once ml_dtypes is imported, which takes too long to do for every header.
-_ML_DTYPE_SIZES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+_ML_DTYPE_SIZES = {"bfloat16": 2} | dict.fromkeys(
+    ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn"), 1
+)
 # ComfyUI's older and newer names for the scale of a layer's fp8 weight.
 SCALES = ("scale_weight", "weight_scale")
 _NO_WEIGHT = re.compile(
-    rf"(^|\.)({'|'.join(SCALES)}|scale_input|input_scale|comfy_quant|scaled_fp8|spiece_model)$"
+    rf"(^|\.)({'|'.join(SCALES)}|weight_scale_2|pre_quant_scale|scale_input|input_scale"
+    r"|comfy_quant|scaled_fp8|spiece_model)$"
 )
-_LONGEST_HEADER = 100_000_000
+LONGEST_HEADER = 100_000_000
 _AGAIN = "Download it again, whole."
 # Files mistaken for safetensors: a pattern for the first bytes, what the file is, and advice.
 _IMPOSTORS = (
@@ -68,8 +72,8 @@ _IMPOSTORS = (
     ),
     (
         rb"GGUF",
-        "is a GGUF file, which Impasto cannot read",
-        "Use the model's .safetensors file, in fp8 or wider. Impasto shrinks it to fit the card.",
+        "is a GGUF file, which Impasto reads only as a model or a text encoder",
+        "Use a .safetensors file here.",
     ),
     (
         rb"PK\x03\x04|\x80[\x02-\x05]",
@@ -141,7 +145,7 @@ class StoredTensor(_Tensor):
         try:
             bits = np.fromfile(self.path, f"<i{self.itemsize}", count, offset=self.offset)
         except OSError as error:
-            raise _unreadable(self.path, error) from error
+            raise unreadable(self.path, error) from error
         if len(bits) < count:
             raise Refused(f"{self.path} changed while it was being read.", "Try again.")
         if self.is_transposed:
@@ -150,7 +154,7 @@ class StoredTensor(_Tensor):
 
     def values(self, dtype: str = "float32") -> Array:
         """Read the values in `dtype`, with any scale multiplied in."""
-        _load_dtypes([self.dtype, dtype])
+        load_dtypes([self.dtype, dtype])
         if self.is_fp8:
             # Rounding the 256 possible values is far quicker than rounding every weight.
             return np.asarray(self.fp8_table().astype(dtype)[self.bits().view(np.uint8)])
@@ -165,7 +169,7 @@ class StoredTensor(_Tensor):
 
     def fp8_table(self) -> Array:
         """Return a 256-entry fp32 table from fp8 code to scaled value."""
-        _load_dtypes([self.dtype])
+        load_dtypes([self.dtype])
         codes = np.arange(256, dtype=np.uint8)
         return codes.view(self.dtype).astype(np.float32) * self.scale_factor()
 
@@ -225,14 +229,14 @@ def read_header(path: Path) -> Header:
         with path.open("rb") as file:
             size, start = os.fstat(file.fileno()).st_size, file.read(64)
             length = int.from_bytes(start[:8], "little")
-            if length > _LONGEST_HEADER or start[8:9] != b"{":
+            if length > LONGEST_HEADER or start[8:9] != b"{":
                 raise _not_safetensors(path, start)
             file.seek(8)
             text = file.read(length)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     if len(text) < length:
-        raise Refused(f"{path} is cut off: even its header is not whole.", _AGAIN)
+        raise cut_off(path, "even its header is not whole")
     try:
         tensors = _HEADER.validate_json(text)
         notes = dict(tensors.pop("__metadata__", None) or {})
@@ -240,7 +244,7 @@ def read_header(path: Path) -> Header:
         raise damaged(path) from error
     end = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
     if size < end:
-        raise Refused(f"{path} is cut off: it has {size:,} of its {end:,} bytes.", _AGAIN)
+        raise cut_off(path, f"it has {size:,} of its {end:,} bytes")
     metadata = {key: note for key, note in notes.items() if isinstance(note, str)}
     return Header(path, tensors, metadata, 8 + length, size)
 
@@ -257,7 +261,7 @@ def read_tensors(path: Path) -> Arrays:
     if unknown := [each for each in dtypes if each not in DTYPE_NAMES or each.startswith("F8")]:
         cause = f"{path} holds numbers of the type {min(unknown)}."
         raise Refused(cause, "Use a copy in fp16, bf16 or fp32.")
-    _load_dtypes(DTYPE_NAMES[each] for each in dtypes)
+    load_dtypes(DTYPE_NAMES[each] for each in dtypes)
     try:
         return safetensors.numpy.load_file(path, backend="pread")
     except (safetensors.SafetensorError, OSError, ValueError) as error:
@@ -293,12 +297,16 @@ def damaged(path: Path) -> Refused:
     return Refused(f"{path} is damaged: its header makes no sense.", _AGAIN)
 
 
-def _load_dtypes(names: Iterable[str]) -> None:
+def cut_off(path: Path, how: str) -> Refused:
+    return Refused(f"{path} is cut off: {how}.", _AGAIN)
+
+
+def load_dtypes(names: Iterable[str]) -> None:
     if _ML_DTYPE_SIZES.keys() & names:
         importlib.import_module("ml_dtypes")
 
 
-def _unreadable(path: Path, error: OSError) -> Refused:
+def unreadable(path: Path, error: OSError) -> Refused:
     cause = f"Could not read {path}: {error.strerror}."
     return Refused(cause, "Check the path, and that its drive is connected.")
 

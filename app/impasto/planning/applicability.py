@@ -4,6 +4,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from impasto.adapters.shapes import ADAPTER_METHODS
+from impasto.models.names import FILE_ENDINGS
 from impasto.models.specs import FamilySpec
 from impasto.planning.optimizers import OPTIMIZERS
 from impasto.settings.schema import Settings
@@ -77,7 +78,7 @@ def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, st
     if spec:
         keys = [*keys_of_other_models(spec), *_keys_of_missing_parts(settings, spec)]
         unused |= dict.fromkeys(keys, f"It does not apply to {spec.title}.")
-        if Path(settings.model.source or "").suffix.lower() not in (".safetensors", ".sft"):
+        if Path(settings.model.source or "").suffix.lower() not in FILE_ENDINGS:
             for key in ("model.tokenizer", "model.low_noise", "model.variant"):
                 unused.setdefault(key, "It is for a model that is given as a file.")
     return unused

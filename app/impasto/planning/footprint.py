@@ -1,6 +1,7 @@
 """Estimates a plan's VRAM, RAM and time from a family's spec alone."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from impasto.models.specs import FamilySpec
 from impasto.planning.plan import BYTES_PER_WEIGHT, Mode, Plan, checkpointed_share
@@ -16,6 +17,8 @@ _INPUTS_IN_USE = 0.05
 # In the model's dtype: two gathered blocks, a buffer, and a gradient that is reduced in fp32.
 _COPIES_OF_A_SHARDED_BLOCK = 7
 _TEXT_ACTIVATIONS_GIB = 0.25
+# In megabytes: the largest layer of a text encoder in 16 bits, and its decoder's work space.
+_UNPACKED_TEXT_LAYER = 300
 # Work space of the matrix and convolution libraries, and what the allocator cannot use.
 _OVERHEAD_GIB = 0.35
 # Python, torch, the driver's libraries, and a checkpoint on its way to the disk.
@@ -28,11 +31,24 @@ _GAIN_OF_PRODUCTS = 1.7
 # How many times the activations' size is read or written, outside the large matmuls and attention.
 _PASSES_COMPILED, _PASSES_EAGER = 6, 10
 _DEQUANTIZING_BYTES_COMPILED, _DEQUANTIZING_BYTES_EAGER = 3, 8
+# A quantized file's decoders are not compiled. This is counted from their passes, not measured.
+_UNPACKING_BYTES = 12
 _FORWARD_OF_ATTENTION = 0.24
 # Less than half, since a rerun skips the block's last matmul.
 _RERUN_OF_LAYERS = 0.36
 # Python takes this many times as long as a graph to start a kernel.
 _EAGER_LAUNCHES = 10
+
+
+class Packed(NamedTuple):
+    """The weights of quantized files that stay as they are stored."""
+
+    # Their share of the weights in the denoiser's blocks, and the bytes that each takes.
+    share: float = 0
+    itemsize: float = 0
+    # Those of the text encoders, in millions, and their size.
+    text_weights: float = 0
+    text_megabytes: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +78,10 @@ class Workload:
     split: int = 1
     # The GPUs, or groups of them, that each take their own rows.
     replicas: int = 1
-    # The shares of the denoiser's weights that are stored in fp8 and in 16 bits.
+    # The name of the quantization that the denoiser's file has, beyond plain fp8.
+    quantization: str | None = None
+    packed: Packed = Packed()  # noqa: RUF009
+    # The shares of the denoiser's other weights that are stored in fp8 and in 16 bits.
     fp8_share: float = 0
     half_share: float = 0
     # What earlier steps quantized.
@@ -108,7 +127,10 @@ def training_gib(workload: Workload, plan: Plan) -> float:
     size, itemsize = workload.spec.footprint, _itemsize(plan)
     in_vram = (1 - plan.stream) * size.block_weights
     in_vram += 2 * size.largest_block if plan.stream else 0
-    weights = in_vram * _block_itemsize(plan) + size.other_weights * itemsize
+    weights = in_vram * _with_packed(_block_itemsize(plan), workload, plan)
+    weights += size.other_weights * itemsize
+    # The layer that is in use is unpacked. None is more than half of its block.
+    weights += size.largest_block / 2 * itemsize if _packed_share(workload, plan) else 0
     if workload.shards > 1:
         # A shard of the weights and gradients, plus full copies of both for layers outside blocks.
         in_use = _COPIES_OF_A_SHARDED_BLOCK * size.largest_block + 2 * size.other_weights
@@ -129,10 +151,13 @@ def training_gib(workload: Workload, plan: Plan) -> float:
 
 
 def text_gib(workload: Workload, plan: Plan) -> float:
-    weights = workload.spec.footprint.text_weights * _itemsize(plan) * _GIB_PER_MILLION
-    return (
-        weights * (workload.spec.footprint.text_resident if plan.stream_text else 1) + _OVERHEAD_GIB
-    )
+    size, packed, itemsize = workload.spec.footprint, workload.packed, _itemsize(plan)
+    megabytes = size.text_weights * itemsize
+    if plan.stream_text:
+        megabytes *= size.text_resident
+    elif packed.text_weights:
+        megabytes += packed.text_megabytes - packed.text_weights * itemsize + _UNPACKED_TEXT_LAYER
+    return megabytes * _GIB_PER_MILLION + _OVERHEAD_GIB
 
 
 def autoencoder_gib(workload: Workload, plan: Plan) -> float:
@@ -198,6 +223,8 @@ def _layer_seconds(workload: Workload, plan: Plan, speeds: Speeds) -> float:
     elif plan.weights != "full":
         each = _DEQUANTIZING_BYTES_COMPILED if plan.compile else _DEQUANTIZING_BYTES_EAGER
         moved_gib += 2 * each * size.block_weights * _GIB_PER_MILLION
+    unpacked = _packed_share(workload, plan) * size.block_weights
+    moved_gib += 2 * _UNPACKING_BYTES * unpacked * _GIB_PER_MILLION
     arithmetic = tflop / (_SUSTAINED * speeds.tflops)
     return arithmetic + moved_gib / speeds.vram_gib_per_second + size.overhead_ms / 1000
 
@@ -249,7 +276,17 @@ def _swapped_gib(workload: Workload, plan: Plan) -> float:
         # Swapped weights wait in RAM in their file's dtype.
         fp8, half = workload.fp8_share, workload.half_share
         itemsize = fp8 * (1 + itemsize / 64) + half * 2 + (1 - fp8 - half) * itemsize
+    itemsize = _with_packed(itemsize, workload, plan)
     return plan.stream * workload.spec.footprint.block_weights * itemsize * _GIB_PER_MILLION
+
+
+def _packed_share(workload: Workload, plan: Plan) -> float:
+    return workload.packed.share if plan.weights == "full" and not workload.is_full else 0
+
+
+def _with_packed(itemsize: float, workload: Workload, plan: Plan) -> float:
+    """Return the mean size of a block's weight, given that of one which is not packed."""
+    return itemsize + _packed_share(workload, plan) * (workload.packed.itemsize - itemsize)
 
 
 def _itemsize(plan: Plan) -> int:

@@ -12,7 +12,7 @@ from impasto.models.folder import ModelFolder
 from impasto.models.lookup import needs_download, sketch_model
 from impasto.models.specs import FamilySpec
 from impasto.planning import footprint
-from impasto.planning.footprint import Workload
+from impasto.planning.footprint import Packed, Workload
 from impasto.planning.frozen_loras import frozen_weights
 from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable_gib
 from impasto.planning.optimizers import OPTIMIZERS, state_bytes
@@ -87,13 +87,35 @@ def describe_workload(
 
 
 def with_stored_dtypes(workload: Workload, model: ModelFolder) -> Workload:
-    """Add the shares of the denoiser that are stored in fp8 and in 16 bits to the workload."""
-    counts = [stored_weights(model, name) for name in model.spec.components.denoisers]
+    """Add to the workload how the model's files store its weights."""
+    denoisers = model.spec.components.denoisers
+    counts = [stored_weights(model, name) for name in denoisers]
+    weights, size = _packed_size(model, denoisers[0])
     # Experts share layers, so a layer keeps its stored dtype only if all experts agree on it.
     fp8, fp16, bf16 = (
-        min(each[kind] / max(each.total(), 1) for each in counts) for kind in _SMALL_DTYPES
+        min(each[kind] / max(each.total() - weights, 1) for each in counts)
+        for kind in _SMALL_DTYPES
     )
-    return replace(workload, fp8_share=fp8, half_share=fp16 + bf16)
+    # Quantizers begin with the blocks, and often leave the other layers alone.
+    whole = model.spec.footprint
+    in_blocks = counts[0].total() / (1 + whole.other_weights / max(whole.block_weights, 1))
+    texts = [_packed_size(model, name) for name in model.spec.components.text]
+    packed = Packed(
+        share=min(1, weights / max(in_blocks, 1)),
+        itemsize=size / max(weights, 1),
+        text_weights=sum(count for count, _ in texts) / 1e6,
+        text_megabytes=sum(nbytes for _, nbytes in texts) / 1e6,
+    )
+    quantization = next(filter(None, map(model.quantization, denoisers)), None)
+    return replace(
+        workload, quantization=quantization, packed=packed, fp8_share=fp8, half_share=fp16 + bf16
+    )
+
+
+def _packed_size(model: ModelFolder, component: str) -> tuple[int, int]:
+    """Count the weights that stay packed, and their bytes. An encoder's head may not be loaded."""
+    tensors = [t for name, t in model.packed_tensors(component).items() if "lm_head" not in name]
+    return sum(math.prod(each.shape) for each in tensors), sum(each.nbytes for each in tensors)
 
 
 def stored_weights(model: ModelFolder, component: str) -> Counter[str]:

@@ -113,13 +113,15 @@ def usable_dtypes(
 
 def _cost(
     workload: Workload, plan: Plan, budget: DeviceBudget, shortfall: float
-) -> tuple[bool, float, float]:
+) -> tuple[bool, bool, float, float]:
     error = ROUNDING_ERROR[plan.mode]
     price = _PRICE_OF_ROUNDING + _PRICE_OF_ERROR * error if error else 1
     training = workload.batches * footprint.batch_seconds(workload, plan, budget.speeds)
     seconds = price * training + footprint.compile_seconds(workload, plan)
+    # Rounding a quantized file again adds to its error, so speed alone is no reason to.
+    rounds_again = bool(workload.quantization) and plan.weights != "full"
     # A run that has begun keeps its numerics where it can, so that its losses stay comparable.
-    return plan.mode != workload.weights_so_far, shortfall, seconds
+    return plan.mode != workload.weights_so_far, rounds_again, shortfall, seconds
 
 
 def _candidates(

@@ -105,7 +105,7 @@ def test_an_expert_finds_the_other_whichever_is_named(hollow, form):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "LFS pointer"),
         (b"\n<!DOCTYPE html><html><title>Log in</title></html>", "web page"),
         (b'{"error": "Unauthorized"}', "server's message"),
-        (b"GGUF\x03\0\0\0" + bytes(99), "GGUF"),
+        (b"GGUF\x01\0\0\0" + bytes(99), "version of GGUF"),
         (b"\xff\0\0\0\0\0\0\0{", "cut off"),
         (b'\x07\0\0\0\0\0\0\0{"a":1}', "damaged"),
     ],
@@ -125,8 +125,11 @@ def test_a_file_that_is_no_model_is_named_as_what_it_is(tmp_path, content, words
         ([unet(4, 1024)], "Stable Diffusion 2"),
         ([flux(FLUX1, channels=384)], "in_channels is 384, not 64"),
         ([wan(1536, 16, **{"vace_patch_embedding.weight": [1]})], "VACE"),
-        ([flux(FLUX1) | {"img_in.weight_scale": [3072, 4]}], "quantized further"),
-        ([flux(FLUX1) | {"img_in.weight_scale": []}, {"img_in.weight": "I8"}], "quantized further"),
+        ([flux(FLUX1) | {"img_in.weight_scale": [3072, 4]}], "without ComfyUI's description"),
+        (
+            [flux(FLUX1) | {"img_in.weight_scale": []}, {"img_in.weight": "I8"}],
+            "without ComfyUI's description",
+        ),
     ],
 )
 def test_a_network_that_cannot_be_trained_is_named(hollow, content, words):
@@ -346,9 +349,9 @@ def test_an_encoder_that_cannot_be_used_is_listed_and_lacked_with_the_reason(hol
     shapes = qwen3(2560) | {packed: [8, 8], f"{packed}_scale": [8, 1]}
     encoder = hollow("qwen_3_4b_fp4mixed", shapes, {packed: "U8"})
     cause = describe(hollow("z", Z_IMAGE)).lack().cause
-    assert f"{encoder} is a Qwen3 text encoder, but quantized further" in cause
+    assert f"{encoder} is a Qwen3 text encoder, but quantized to uint8 without" in cause
     entry, _ = take_inventory([tmp_path])
-    assert (entry.kind, "NVFP4" in entry.title) == ("unusable", True)
+    assert (entry.kind, "uint8" in entry.title) == ("unusable", True)
 
 
 def test_an_upscaling_vae_is_never_taken(tiny_model, tmp_path):

@@ -131,7 +131,7 @@ def adapter_weight_count(
 def _weight_shape(layer: nn.Module) -> Shape:
     assert isinstance(layer, nn.Linear | nn.Conv2d | QuantizedLinear)
     if isinstance(layer, StoredLayer):
-        return tuple(layer.codes.shape)
+        return tuple(layer.weight_shape)
     return tuple((layer if isinstance(layer, QuantizedLinear) else layer.weight).shape)
 
 

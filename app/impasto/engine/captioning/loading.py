@@ -29,7 +29,7 @@ def load(files: VisionLanguageFiles, device: torch.device, dtype: torch.dtype, f
     model = _empty(files, dtype)
     stored = _matched(model, files.tensors)
     dtypes = {name: dtype_of(model, name, dtype) for name in stored}
-    source = file_source(stored, {}, device, dtypes)
+    source = file_source(stored, None, device, dtypes)
     fill_buffers(model, source, device, dtype, stored, {})
     # A token's work is too short to hide a copy behind, so swapped blocks need no pinned RAM.
     placement = Placement(

@@ -24,6 +24,7 @@ from impasto.engine.loading.weights import (
     random_source,
 )
 from impasto.models.folder import ModelFolder
+from impasto.models.quantized.packed import PackedTensor
 from impasto.models.tensors import StoredTensor
 from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
@@ -51,8 +52,12 @@ def load_frozen(
     dtype: torch.dtype,
     placement: Placement | None = None,
 ) -> Any:
-    """Load a frozen component. Weights in RAM keep their file's dtype, if that is smaller."""
-    if not (model.has_tensors(component) and (placement or device.type == "cpu")):
+    """Load a frozen component. Weights in RAM keep their file's dtype, if that is smaller.
+
+    A quantized file's weights stay packed in VRAM too.
+    """
+    may_stay = placement or device.type == "cpu" or model.quantization(component)
+    if not (model.has_tensors(component) and may_stay):
         return load(model, component, device, dtype, placement)
     loader = _Loader(model, component, device, dtype)
     informed = loader.with_stored_dtypes(placement or Placement())
@@ -145,10 +150,10 @@ class _Loader:
             whole = _load_with_its_library(model, component, cpu, self.dtype).state_dict()
             return lambda name, _: whole[name].to(device, dtypes[name], copy=True).contiguous()
         if part := model.parts.get(component):
-            return file_source(self.stored, part.layout.optional, device, dtypes)
+            return file_source(self.stored, part.layout, device, dtypes)
         if model.has_random_weights:
             return random_source(component, device, dtypes)
-        return file_source(self.stored, {}, device, dtypes)
+        return file_source(self.stored, None, device, dtypes)
 
     def with_stored_dtypes(self, placement: Placement) -> Placement:
         """Tell a placement which weights may stay in their file's dtype."""
@@ -164,6 +169,7 @@ class _Loader:
         for other in experts - {component} if as_stored and component in experts else ():
             theirs = _Loader(model, other, self.device, self.dtype).stored
             as_stored = {n: t for n, t in as_stored.items() if _are_alike(t, theirs.get(n))}
+        as_stored |= self._packed()
         has_fp8_layers = component in model.parts and can_store_fp8(self.device)
         fp8_scales = {
             name.removesuffix(".weight"): tensor.scale_factor()
@@ -171,6 +177,16 @@ class _Loader:
             if has_fp8_layers and tensor.is_fp8
         }
         return replace(placement, as_stored=as_stored, fp8_scales=fp8_scales)
+
+    def _packed(self) -> dict[str, StoredTensor]:
+        # The model knows them by their names in the files, so they are matched by their places.
+        places = {each.place for each in self.model.packed_tensors(self.component).values()}
+        return {
+            name: tensor
+            for name, tensor in self.stored.items()
+            if name in self.parameters
+            if isinstance(tensor, PackedTensor) and tensor.place in places
+        }
 
 
 def _are_alike(tensor: StoredTensor, other: StoredTensor | None) -> bool:

@@ -13,12 +13,14 @@ from impasto.engine.device.blocks import BlockRunner
 from impasto.engine.device.host_memory import return_freed_memory
 from impasto.engine.loading.quantized import QuantizedLinear, can_quantize
 from impasto.engine.loading.stored_layers import (
-    STORABLE_LAYERS,
     StoredLayer,
+    can_hold,
     keep_stored_dtype,
+    mark_as_packed,
     read_codes,
 )
 from impasto.engine.loading.weights import StoredTensors, WeightSource, dtype_of
+from impasto.models.quantized.packed import PackedTensor
 from impasto.planning.plan import BYTES_PER_WEIGHT, Plan, WeightType
 
 
@@ -38,7 +40,8 @@ class Placement:
     on_disk: bool = False
     # Or instead: call this on each block as soon as it has its weights.
     when_filled: Callable[[nn.Module], None] | None = None
-    # The loader sets these two. `as_stored` weights keep their file's dtype while they are in RAM.
+    # The loader sets these two. `as_stored` weights keep their file's dtype while they are in RAM,
+    # and packed ones wherever they are.
     as_stored: StoredTensors = field(default_factory=dict)
     # These layers are in fp8 in their file, and are swapped as fp8 layers with the same values.
     fp8_scales: Mapping[str, float] = field(default_factory=dict)
@@ -123,6 +126,9 @@ def refill(layers: Mapping[str, nn.Module], source: WeightSource, placement: Pla
             home.copy_(read_codes(stored, home.device))
             if layer.fp8_table is not None:
                 layer.fp8_table.copy_(torch.from_numpy(stored.fp8_table()))
+            if isinstance(stored, PackedTensor) and stored.input_scales:
+                assert layer.input_scales is not None
+                layer.input_scales.copy_(torch.from_numpy(stored.input_scales.values()))
 
 
 def spread(
@@ -186,13 +192,15 @@ class _Filler:
         empty = dict(layer.named_parameters(recurse=False)).get("weight")
         name = "" if empty is None else self._names.get(empty, "")
         stored = self.placement.as_stored.get(name)
-        if stored and is_in_ram and isinstance(layer, STORABLE_LAYERS):
+        if stored and (is_in_ram or isinstance(stored, PackedTensor)) and can_hold(layer, stored):
             dtype = dtype_of(self.module, name, self.dtype)
             codes = self._read_once(layer, name, functools.partial(read_codes, stored, self.device))
             table = None
             if stored.is_fp8:
                 table = torch.from_numpy(stored.fp8_table()).to(self.device, dtype)
             keep_stored_dtype(layer, codes, table, dtype, is_swapped)
+            if isinstance(stored, PackedTensor):
+                mark_as_packed(layer, stored)
         self._read_parameters(layer)
 
     def _fill_linear(self, layer: nn.Linear, is_swapped: bool) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Frozen layers that hold their weight in its file's dtype, and upcast it only while in use."""
+"""Frozen layers that hold their weight as its file has it, and widen it only while in use."""
 
 import functools
 from typing import Any
@@ -7,16 +7,25 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from impasto.engine.loading.unpacking import read_input_scales, unpack
 from impasto.engine.tensors import read_tensor
+from impasto.models.quantized.packed import PackedTensor, Packing
 from impasto.models.tensors import StoredTensor
 
-STORABLE_LAYERS = nn.Linear | nn.Conv2d | nn.Conv3d | nn.Embedding
+_STORABLE_LAYERS = nn.Linear | nn.Conv2d | nn.Conv3d | nn.Embedding
 
 
 def can_stay_as_stored(tensor: StoredTensor, dtype: torch.dtype) -> bool:
     """Tell whether a weight takes less room as its file has it than in `dtype`."""
     is_half = tensor.dtype in ("float16", "bfloat16") and not tensor.scale
     return (tensor.is_fp8 or is_half) and tensor.itemsize < dtype.itemsize
+
+
+def can_hold(layer: nn.Module, tensor: StoredTensor) -> bool:
+    """Tell whether a layer can work with its weight as stored."""
+    if isinstance(layer, nn.Embedding) and isinstance(tensor, PackedTensor):
+        return tensor.row_count == layer.num_embeddings
+    return isinstance(layer, _STORABLE_LAYERS)
 
 
 def read_codes(tensor: StoredTensor, device: torch.device) -> torch.Tensor:
@@ -31,12 +40,16 @@ class StoredLayer(nn.Module):
     codes: torch.Tensor
     # A table from fp8 code to value. A CPU looks values up four times as fast as it converts fp8.
     fp8_table: torch.Tensor | None
+    # For a quantized file's weight, whose codes are packed rows.
+    packing: Packing | None = None
+    input_scales: torch.Tensor | None
+    weight_shape: tuple[int, ...]
     compute_dtype: torch.dtype
     is_swapped: bool
 
     @property
     def weight(self) -> torch.Tensor:
-        return self._dequantize(self.codes)
+        return self._dequantize(self.codes).view(self.weight_shape)
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # A swapped block is already under gradient checkpointing as a whole.
@@ -48,6 +61,8 @@ class StoredLayer(nn.Module):
         )
 
     def _dequantize(self, codes: torch.Tensor) -> torch.Tensor:
+        if self.packing:
+            return unpack(codes, self.packing, self.input_scales, self.compute_dtype)
         if self.fp8_table is None:
             return codes.to(self.compute_dtype)
         return self.fp8_table.index_select(0, codes.flatten().int()).view(codes.shape)
@@ -74,7 +89,14 @@ def keep_stored_dtype(
     # Store `data`, since a view would keep its base in VRAM after a move to RAM.
     layer.register_buffer("codes", codes.data)
     layer.register_buffer("fp8_table", fp8_table)
-    layer.compute_dtype, layer.is_swapped = dtype, is_swapped
+    layer.weight_shape, layer.compute_dtype, layer.is_swapped = codes.shape, dtype, is_swapped
+
+
+def mark_as_packed(layer: nn.Module, tensor: PackedTensor) -> None:
+    """Tell a `StoredLayer` that its codes are this tensor's packed rows."""
+    assert isinstance(layer, StoredLayer)
+    layer.packing, layer.weight_shape = tensor.packing, tensor.shape
+    layer.register_buffer("input_scales", read_input_scales(tensor, layer.codes.device))
 
 
 @functools.cache

@@ -3,8 +3,8 @@
 from impasto.engine.loading.loader import meta_model
 from impasto.models.folder import ModelFolder
 from impasto.models.key_map import KeyMap
+from impasto.models.quantized.files import locate_network
 from impasto.models.single_file.recognition import contents_of
-from impasto.models.tensors import locate_weights
 
 _MOST_NAMED = 5
 # Other programs keep these beside the weights of any family.
@@ -43,7 +43,7 @@ def _unused_names(model: ModelFolder, component: str) -> list[str]:
     spare = (*_SPARE, *part.layout.spare, *filter(None, others))
     return [
         name
-        for name, tensor in locate_weights(part.files, part.prefix).items()
+        for name, tensor in locate_network(part.files, part.prefix).items()
         if tensor.nbytes and not name.startswith(spare) and wanted.isdisjoint(keys.ours(name))
         if not name.endswith("_extra_state")
     ]

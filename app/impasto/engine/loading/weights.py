@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from impasto.engine.loading.quantized import can_store_fp8
+from impasto.engine.loading.unpacking import read_unpacked
 from impasto.engine.tensors import read_tensor
 from impasto.models.folder import ModelFolder
 from impasto.models.key_map import KeyMap
+from impasto.models.layouts import Layout
+from impasto.models.quantized.packed import PackedTensor, UnreadableQuantization
 from impasto.models.tensors import StoredTensor
 from impasto_system.errors import Refused
 
@@ -46,7 +49,9 @@ def match_weights(
         # A 1 x 1 convolution and a linear layer have the same weights.
         if stored and [n for n in stored.shape if n != 1] == [n for n in wanted.shape if n != 1]:
             matched[name] = replace(stored, shape=tuple(wanted.shape))
-        elif part and (stored or name not in part.layout.optional):
+        elif isinstance(stored, PackedTensor) and _is_padded(stored.shape, wanted.shape):
+            raise UnreadableQuantization(stored.path, f"quantized with padding around {name}")
+        elif part and (stored or not part.layout.stand_in(name)):
             raise Refused(
                 f"{part.place} lacks {component}.{name} as {model.spec.title} has it.",
                 "It is a pruned or altered model. Use another file.",
@@ -60,14 +65,18 @@ def match_weights(
 
 
 def file_source(
-    stored: StoredTensors, optional: Mapping[str, str], device: torch.device, dtypes: Dtypes
+    stored: StoredTensors, layout: Layout | None, device: torch.device, dtypes: Dtypes
 ) -> WeightSource:
-    """Read weights from their files. An `optional` one that they lack is zero, or the identity."""
+    """Read weights from their files. One that the `layout` lets them lack has a stand-in."""
 
     def read(name: str, shape: torch.Size) -> torch.Tensor:
-        if name not in stored:
+        if name not in stored and layout:
+            if (stand_in := layout.stand_in(name)) == "absent":
+                return torch.zeros((), device=device, dtype=dtypes[name]).expand(shape)
             zeros = torch.zeros(shape, device=device, dtype=dtypes[name])
-            return zeros.fill_diagonal_(1) if optional[name] == "identity" else zeros
+            return zeros.fill_diagonal_(1) if stand_in == "identity" else zeros
+        if isinstance(packed := stored[name], PackedTensor):
+            return read_unpacked(packed, device, dtypes[name])
         tensor = read_tensor(stored[name])
         if stored[name].is_fp8 and not can_store_fp8(device):
             tensor = tensor.float()
@@ -91,6 +100,11 @@ def random_source(component: str, device: torch.device, dtypes: Dtypes) -> Weigh
         return value.normal_(0 if name.endswith("bias") else 1, 0.02, generator=generator)
 
     return draw
+
+
+def _is_padded(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Tell whether the sides were rounded up, as NVFP4 does to 16 and MXFP8 to 32."""
+    return any(stored == tuple(side + -side % step for side in wanted) for step in (16, 32))
 
 
 def _spellings(name: str, empty: nn.Module) -> list[str]:

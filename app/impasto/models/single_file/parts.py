@@ -18,8 +18,6 @@ from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 
-USE_WIDER = "Use a copy in fp8, fp16, bf16 or fp32."
-
 
 @dataclass(frozen=True, kw_only=True)
 class Slot:
@@ -32,6 +30,8 @@ class Slot:
     # Patterns for the usual names of its files, and for the publisher's own file.
     usual_name: str | None
     official_name: str | None
+    # Whether a text encoder is shown pictures too, as an edit model's may be.
+    sees_pictures: bool
 
     @property
     def title(self) -> str:
@@ -43,8 +43,12 @@ class Slot:
 
     def takes(self, network: Network) -> bool:
         return self.is_kind_of(network) and not (
-            network.obstacle or network.differences(self.config)
+            self.obstacle_in(network) or network.differences(self.config)
         )
+
+    def obstacle_in(self, network: Network) -> str | None:
+        is_blind = self.sees_pictures and network.layout.absent_vision
+        return "without the vision tower that an edit needs" if is_blind else network.obstacle
 
     def is_named_by(self, network: Network) -> bool:
         return _is_called(network, self.usual_name)
@@ -129,6 +133,7 @@ def slot_of(model: ModelFolder, component: str) -> Slot:
         is_vae=is_vae,
         usual_name=layout.part_names.get(component) if layout else None,
         official_name=layout.official_vae if layout and is_vae else None,
+        sees_pictures=bool(model.spec.source),
     )
 
 
@@ -168,7 +173,7 @@ def _looks_right(slot: Slot, network: Network) -> bool:
     if not slot.is_kind_of(network):
         return False
     has_right_size = not network.differences(slot.config)
-    return slot.is_named_by(network) or bool(network.obstacle and has_right_size)
+    return slot.is_named_by(network) or bool(slot.obstacle_in(network) and has_right_size)
 
 
 def _why_not(slots: Sequence[Slot], networks: Sequence[Network]) -> str:
@@ -178,6 +183,6 @@ def _why_not(slots: Sequence[Slot], networks: Sequence[Network]) -> str:
     if any(slot.takes(network) for slot, network in alike):
         return "and another file already fills its place"
     slot, network = alike[0]
-    if network.obstacle:
-        return f"but {network.obstacle}"
+    if obstacle := slot.obstacle_in(network):
+        return f"but {obstacle}"
     return f"but for another model: its {describe_differences(network, slot.config)}"

@@ -13,10 +13,11 @@ from impasto import __version__
 from impasto.models.folder import INDEX, RANDOM_WEIGHTS, ModelFolder
 from impasto.models.layouts import Network, layouts
 from impasto.models.names import model_name
+from impasto.models.quantized.packed import USE_ANOTHER
 from impasto.models.random_model import write_random_model
 from impasto.models.single_file.experts import with_expert, with_expert_files
 from impasto.models.single_file.lineage import Derivative, derivative_of, with_named_scheduler
-from impasto.models.single_file.parts import USE_WIDER, PartSearch, describe_differences, with_parts
+from impasto.models.single_file.parts import PartSearch, describe_differences, with_parts
 from impasto.models.single_file.recognition import Contents, contents_of
 from impasto.models.single_file.vocabularies import TOKENIZER, with_vocabulary
 from impasto.models.specs import FamilySpec, blueprint_config, family_specs, variants_of
@@ -118,7 +119,7 @@ def _fitting_variants(path: Path, network: Network) -> tuple[str, list[FamilySpe
     advice = f"Use an ordinary {family.title} model."
     if network.obstacle:
         cause = f"{path} is {network.obstacle}, which Impasto cannot train."
-        raise Refused(cause, f"{advice} {USE_WIDER}")
+        raise Refused(cause, f"{advice} {USE_ANOTHER}")
     for size in ("full", *family.sizes):
         if fitting := [
             spec

@@ -2,22 +2,22 @@
 
 import functools
 import itertools
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.models.folder import choose_weights
 from impasto.models.layouts import Layout, Network, layouts
 from impasto.models.names import SHARD, says_distilled
+from impasto.models.quantized.files import packed_weights, read_model_header
+from impasto.models.quantized.gguf_file import ARCHITECTURE_KEY
+from impasto.models.quantized.packed import UnreadableQuantization, title_of
 from impasto.models.specs import Config
-from impasto.models.tensors import SCALES, Header, damaged, read_header
+from impasto.models.tensors import Header, damaged
 from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
 
 _ADAPTER_MARKS = ("lora_", ".lora.", ".hada_", ".lokr_")
-_QUANTIZED_MARKS = (*SCALES, ".absmax", ".qweight")
 _REMEMBERED_FILES = 4096
 # A metadata key that records the variant of a file that we wrote, since sizes may not tell it.
 VARIANT_KEY = "impasto_variant"
@@ -89,12 +89,13 @@ def _shards_of(path: Path) -> list[Path]:
 @functools.lru_cache(_REMEMBERED_FILES)
 def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
     """Recognise the files. `_states`, their sizes and times, is only there to key the cache."""
-    header, *shards = map(read_header, files)
+    headers = [read_model_header(file) for file in files]
+    header, *shards = headers
     for shard in shards:
-        header.tensors.update(shard.tensors)
+        header = replace(header, tensors=header.tensors | shard.tensors)
     try:
         networks = tuple(
-            _measure(header, files, layout, prefix)
+            _measure(header, headers, layout, prefix)
             for layout in layouts().values()
             for prefix in _prefixes(header, layout)
         )
@@ -118,6 +119,8 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
 
 def _prefixes(header: Header, layout: Layout) -> list[str]:
     """Return the prefix of each such network in the file."""
+    if layout.architecture not in (None, header.metadata.get(ARCHITECTURE_KEY)):
+        return []
     first, *others = layout.has
     found = next(filter(None, (list(_prefixes_of(header, name)) for name in first.split("|"))), [])
     if found and any(text in header.listing for text in layout.lacks):
@@ -137,7 +140,17 @@ def _shape(header: Header, prefix: str, names: str) -> list[int]:
     return next((header.tensors[name]["shape"] for name in present), [])
 
 
-def _measure(header: Header, files: tuple[Path, ...], layout: Layout, prefix: str) -> Network:
+def _measure(header: Header, shards: Sequence[Header], layout: Layout, prefix: str) -> Network:
+    """Measure a network. `header` lists the tensors of all the `shards`."""
+    try:
+        packed, unreadable = packed_weights(shards, prefix), None
+    except UnreadableQuantization as error:
+        packed, unreadable = {}, error.what
+    if packed:
+        # Two codes may share a byte, so the file's shapes are not the weights'.
+        shapes = {name: {"shape": list(tensor.shape)} for name, tensor in packed.items()}
+        header = replace(header, tensors=header.tensors | shapes)
+
     def count(stack: str) -> int:
         return next(n for n in itertools.count() if f"\n{prefix}{stack}.{n}." not in header.listing)
 
@@ -157,21 +170,7 @@ def _measure(header: Header, files: tuple[Path, ...], layout: Layout, prefix: st
         found = (name for name in marks if header.tensors.keys() & {name, prefix + name})
         return next(map(marks.get, found), None)
 
-    obstacle = marked(layout.refused) or _quantization(header, prefix)
-    return Network(files, prefix, layout, sizes, fitted, obstacle, marked(layout.relatives))
-
-
-def _quantization(header: Header, prefix: str) -> str | None:
-    """Name the quantization, if it is any but fp8 with one scale for each layer."""
-    if not any(mark in header.listing for mark in _QUANTIZED_MARKS):
-        return None
-    for name, entry in header.tensors.items():
-        if not name.startswith(prefix):
-            continue
-        if name.endswith("weight_scale_inv"):
-            return "block-scaled fp8 (as in Qwen's own FP8 releases)"
-        has_many_scales = name.endswith(SCALES) and math.prod(entry["shape"]) != 1
-        is_integer = name.endswith("weight") and not re.match("B?F", entry["dtype"])
-        if has_many_scales or is_integer:
-            return "quantized further than scaled fp8 (NF4, NVFP4, MXFP8 or int8)"
-    return None
+    files = tuple(shard.path for shard in shards)
+    obstacle, relative = marked(layout.refused) or unreadable, marked(layout.relatives)
+    quantization = title_of(packed.values())
+    return Network(files, prefix, layout, sizes, fitted, obstacle, relative, None, quantization)

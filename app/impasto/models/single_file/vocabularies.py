@@ -9,9 +9,9 @@ from pathlib import Path
 
 from impasto.models.folder import ModelFolder, check_vocabulary, has_vocabulary
 from impasto.models.hub.download import cached_folders
+from impasto.models.quantized.files import read_model_header
 from impasto.models.single_file.parts import Slot, slot_of
 from impasto.models.specs import Config
-from impasto.models.tensors import read_header
 from impasto.settings.overrides import BadSetting
 from impasto_resources import FAMILIES, VOCABULARIES
 from impasto_system.files import write_atomically
@@ -116,7 +116,7 @@ def _qwen_files() -> dict[str, bytes]:
 
 def _from_encoder_file(model: ModelFolder) -> Path | None:
     if encoder := model.parts.get("text_encoder"):
-        header = read_header(encoder.files[0])
+        header = read_model_header(encoder.files[0])
         if name := next((name for name in header.tensors if name.endswith(_IN_ENCODER)), None):
             config = (FAMILIES / model.spec.name / "configs" / TOKENIZER / _CONFIG).read_bytes()
             return _cached({"spiece.model": header.tensor(name).bits().tobytes(), _CONFIG: config})

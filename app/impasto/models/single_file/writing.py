@@ -11,6 +11,7 @@ from impasto import __version__
 from impasto.models.folder import ModelFolder
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Layout, layouts
+from impasto.models.quantized.packed import PackedTensor
 from impasto.models.single_file.lineage import DISTILLED, derivative_of
 from impasto.models.single_file.recognition import DISTILLED_KEY, VARIANT_KEY
 from impasto.models.specs import FamilySpec
@@ -61,8 +62,8 @@ def layout_of(spec: FamilySpec, component: str) -> Layout:
 
 
 def dtype_to_write(stored: StoredTensor) -> str:
-    """Return the stored dtype, or bf16 for fp8, which has scales and is too coarse for a merge."""
-    return "bfloat16" if stored.is_fp8 else stored.dtype
+    """Return the stored dtype, or bf16 for a quantized one, which is too coarse for a merge."""
+    return "bfloat16" if stored.is_fp8 or isinstance(stored, PackedTensor) else stored.dtype
 
 
 def lazy_tensors(tensors: Mapping[str, StoredTensor]) -> Component:

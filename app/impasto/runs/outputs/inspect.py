@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ from impasto.adapters.layer_names import is_text_layer
 from impasto.adapters.matching import families_of
 from impasto.adapters.metadata import commonest_tags, disclosed_by, settings_in, triggers_in
 from impasto.adapters.reading import AdapterFile, NotAnAdapter, read_adapter
+from impasto.models.layouts import Network
+from impasto.models.quantized.files import locate_network, read_model_header
+from impasto.models.quantized.gguf_file import is_gguf
 from impasto.models.single_file.reading import recognise
 from impasto.models.single_file.recognition import contents_of
 from impasto.models.specs import all_specs
@@ -25,7 +29,8 @@ def inspect_file(path: Path) -> Facts:
     """Describe a file. `kind` says what it is, and so which other facts there are."""
     facts: Facts | None
     try:
-        facts = _adapter(read_adapter(path))
+        is_model = path.is_file() and is_gguf(path)
+        facts = _model(read_model_header(path)) if is_model else _adapter(read_adapter(path))
     except NotAnAdapter:
         header = read_header(path)
         if "impasto_format" not in header.metadata:
@@ -35,7 +40,7 @@ def inspect_file(path: Path) -> Facts:
     if not facts:
         cause = f"{path} is not an adapter, an embedding or a model that Impasto knows."
         raise Refused(cause, "Check that it is the file you meant.")
-    metadata = read_header(path).metadata
+    metadata = read_model_header(path).metadata
     return {
         "discloses": disclosed_by(metadata),
         "triggers": triggers_in(metadata),
@@ -85,9 +90,17 @@ def _model(header: Header) -> Facts | None:
         "kind": "model" if denoiser else "part of a model",
         "families": [denoiser.layout.name] if denoiser else [],
         "parts": [each.layout.title or "denoiser" for each in contents.networks],
-        **_size(header),
+        **(_quantized_size(contents.networks) or _size(header)),
         "note": note,
     }
+
+
+def _quantized_size(networks: Sequence[Network]) -> Facts | None:
+    if not (quantization := next(filter(None, (each.quantization for each in networks)), None)):
+        return None
+    readable = (each for each in networks if not each.obstacle)
+    weights = (t for each in readable for t in locate_network(each.files, each.prefix).values())
+    return {"parameters": sum(math.prod(t.shape) for t in weights), "stored_as": quantization}
 
 
 def _bare_fine_tune(header: Header) -> Facts | None:

@@ -13,6 +13,7 @@ from impasto.gui.widgets.controls import Button, Item, MenuButton, MenuItems
 from impasto.gui.widgets.dialogs import ask_file, ask_folder
 from impasto.gui.widgets.layout import Box, Slot, at_left, at_right, stack, stretch
 from impasto.gui.widgets.text import Text
+from impasto.models.names import FILE_ENDINGS
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.testbench.form import Entry
@@ -94,7 +95,7 @@ class Entries(Slot):
             if path := answer():
                 self._choose_model(str(path))
 
-        file = partial(ask_file, self, "Choose the base model", ".safetensors")
+        file = partial(ask_file, self, "Choose the base model", *FILE_ENDINGS)
         folder = partial(ask_folder, self, "Choose the base model's folder")
         return [
             *catalog_items(self._choose_model),

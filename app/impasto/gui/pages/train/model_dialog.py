@@ -20,6 +20,7 @@ from impasto.gui.worker import call_in_worker
 from impasto.machine.model_list import Fit, ListedModel
 from impasto.models import library
 from impasto.models.lookup import normalise_source
+from impasto.models.names import FILE_ENDINGS
 from impasto.models.specs import catalog_models
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.text import counted
@@ -183,7 +184,7 @@ class _ModelDialog(Dialog):
         show_lines(self, "Files that cannot be trained", "", "\n\n".join(reasons))
 
     def _ask_file(self) -> None:
-        if file := ask_file(self, "Choose a checkpoint or a diffusion model", ".safetensors"):
+        if file := ask_file(self, "Choose a checkpoint or a diffusion model", *FILE_ENDINGS):
             self.answer(partial(str, file))
 
     def _ask_folder(self) -> None:

@@ -13,6 +13,7 @@ from impasto.gui.widgets.dialogs import ask_file, ask_folder
 from impasto.gui.widgets.layout import Box, Slot, at_left, has_focus, in_grid, show_if, stretch
 from impasto.gui.widgets.scrolling import ScrollArea
 from impasto.gui.widgets.text import Problem, Text, hint
+from impasto.models.names import FILE_ENDINGS
 from impasto.settings.fields import FormField, offered_fields, with_labels
 from impasto.settings.form import FOLDERS
 
@@ -30,7 +31,7 @@ _WEIGHTS = (".safetensors", ".sft")
 _ONLY_FILES = {
     "sample.picture": (".png", ".jpg", ".jpeg", ".webp"),
     "adapter.start": _WEIGHTS,
-    "model.low_noise": _WEIGHTS,
+    "model.low_noise": FILE_ENDINGS,
     "model.training_adapter": _WEIGHTS,
     "model.loras": _WEIGHTS,
     "sample.speed_lora": _WEIGHTS,
@@ -42,7 +43,7 @@ def browse_button(parent: tk.Misc, key: str, take: Callable[[str], None]) -> But
     """Make the button that asks for a setting's path."""
 
     def browse(for_folder: bool) -> None:
-        title, endings = offered_fields()[key].label, _ONLY_FILES.get(key, _WEIGHTS)
+        title, endings = offered_fields()[key].label, _ONLY_FILES.get(key, FILE_ENDINGS)
         if path := ask_folder(parent, title) if for_folder else ask_file(parent, title, *endings):
             take(str(path))
 
