@@ -159,6 +159,24 @@ def test_ai_toolkit_heeds_alpha_only_for_a_unet(foreign):
     assert report["datasets[1].control_path"].fate == "attention"
 
 
+@pytest.mark.parametrize(
+    "controls",
+    [
+        "control_path: [/a, /b, /c]",
+        "control_path: /x\n          control_path_1: /a\n          control_path_2: /b\n"
+        "          control_path_3: /c",
+    ],
+)
+def test_several_control_folders_become_references_where_the_model_takes_them(foreign, controls):
+    path = foreign / "ai-toolkit.yaml"
+    path.write_text(path.read_text().replace("control_path: /elsewhere/before", controls))
+    (folder,) = imported(path)[0].data.folders
+    assert (folder.before, folder.references) == (Path("/a"), ())
+    path.write_text(path.read_text().replace("Qwen/Qwen-Image-Edit", "someone/model"))
+    (folder,) = imported(path, "qwen_image_edit", "flux2_klein_4b")[0].data.folders
+    assert (folder.before, *folder.references) == (Path("/a"), Path("/b"), Path("/c"))
+
+
 def test_a_model_that_is_here_tells_its_own_family(foreign, tiny_model):
     path = foreign / "kohya.toml"
     _, report = imported(path, "D:/models/fox-xl.safetensors", tiny_model("flux1").as_posix())

@@ -34,6 +34,9 @@ def command(
     before: Annotated[
         Path | None, option("--before FOLDER", "Check edit pairs against these before pictures.")
     ] = None,
+    references: Annotated[
+        list[Path] | None, option("--references FOLDER", "And against these further references.")
+    ] = None,
     previews: Annotated[
         Path | None, option("--previews OUT", "Write each picture to OUT as the trainer sees it.")
     ] = None,
@@ -64,7 +67,13 @@ def command(
     if previews:
         previews = previews.expanduser().absolute()
         require_preview_folder(previews)
-    options = DataFolder(path=folder, masks=masks, before=before, caption_extension=extension)
+    options = DataFolder(
+        path=folder,
+        masks=masks,
+        before=before,
+        references=tuple(references or ()),
+        caption_extension=extension,
+    )
     data = DataSettings(resolution=resolution, trigger=trigger, masks="alpha" if alpha else "auto")
     survey = DatasetPreview.for_model(model, data)
     if any(patterns := (leave_out, bring_back, automatic, hold_out, always_train)):

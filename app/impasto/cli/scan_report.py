@@ -101,6 +101,7 @@ class ScanReport:
             "windows": use and len(use.windows),
             "share_used": use and round(use.frames_used / use.frames, 3),
             "before": item.before and item.before.file,
+            "references": [each.file for each in item.references],
             "caption": item.caption.text,
             "caption_lines": len(item.caption.lines),
             "guessed_encoding": item.caption.guessed_encoding,

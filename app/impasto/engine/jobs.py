@@ -145,7 +145,7 @@ def prepare(
     inputs = Inputs(family, plan, device, triggers)
     inputs.encode(prompts, data, reporter, group)
     batches = Batches(inputs, data, plan.graph or plan.compile, group.replica if group else 0)
-    plan = dataclasses.replace(plan, graph=plan.graph and not batches.has_ragged_text)
+    plan = dataclasses.replace(plan, graph=plan.graph and not batches.has_too_many_shapes)
     load = group.load_trainer if group else build.load_trainer
     trainer = load(family, plan, device, reporter, triggers, is_new=not saved_step)
     when_loaded(trainer, batches)

@@ -317,14 +317,20 @@ def _add_masks_and_controls(data: Section, folder: Folder) -> None:
     if data.flag("alpha_mask") or "masks" in folder.options:
         data.copy("invert_mask", "folder.invert_masks", False)
         data.put("data.unmasked_weight", data.number("mask_min_value"), "mask_min_value")
-    key = "control_path" if data.get("control_path") else "control_path_1"
-    if isinstance(data.get(key), list):
-        paths = {f"{key}.{number}": path for number, path in enumerate(data.take(key), start=1)}
-        controls = Section(data.conversion, paths, data.prefix)
-        key, *others = paths
-        if others:
-            controls.differs("An edit starts from the first control picture alone.", *others)
-    data.copy_path(key, "folder.before")
+    # As in ai-toolkit, the numbered keys win over control_path.
+    data.idle("control_path")
+    keys = list(filter(data.text, ("control_path_1", "control_path_2", "control_path_3")))
+    if not keys and isinstance(data.get("control_path"), list):
+        paths = {f"control_path.{n}": path for n, path in enumerate(data.take("control_path"), 1)}
+        data, keys = Section(data.conversion, paths, data.prefix), list(paths)
+    _put_controls(data, keys or ["control_path"], "folder.before", "folder.references")
+
+
+def _put_controls(section: Section, keys: list[str], first: str, further: str) -> None:
+    key, *others = list(filter(section.text, keys)) or keys[:1]
+    section.copy_path(key, first)
+    if others:
+        section.put(further, list(map(section.path, others)), *others)
 
 
 def _put_frames(data: Section) -> None:
@@ -349,7 +355,14 @@ def _put_samples(common: Section) -> None:
     frames = "num_frames" if conversion.like.startswith("wan") else ""
     put_samples(samples, "sample_steps", "guidance_scale", frames)
     for sample in samples:
-        sample.copy_path("ctrl_img", "sample.picture")
+        first = "ctrl_img_1" if sample.text("ctrl_img_1") else "ctrl_img"
+        keys = [first, "ctrl_img_2", "ctrl_img_3"]
+        # All samples start from the same pictures, so those of two samples must not be mixed.
+        if conversion.value("sample.picture") and not conversion.value("sample.references"):
+            further = filter(sample.text, keys[1:])
+            sample.mark("left_out", "All samples start from the first one's picture.", *further)
+            keys = [first]
+        _put_controls(sample, keys, "sample.picture", "sample.references")
 
 
 def _sample_table(entry: Any) -> Any:

@@ -12,6 +12,7 @@ from impasto.importers.files import find
 from impasto.models.specs import FamilySpec
 from impasto.settings.data import MAX_REPEATS, DataFolder
 from impasto.settings.overrides import build_settings
+from impasto.settings.values import as_list
 from impasto_system.errors import Refused
 from impasto_system.progress import Reporter
 from impasto_system.text import counted
@@ -32,6 +33,9 @@ def fit_folders(conversion: Conversion, spec: FamilySpec, reporter: Reporter) ->
         if "before" in folder.options and not (spec.source and spec.source.kind == "before"):
             reason = f"Control pictures are not used: {spec.title} cannot learn from pairs."
             conversion.differs(reason, folder.options.pop("before").sources)
+        if "references" in folder.options and not (spec.source and spec.source.takes_several):
+            reason = f"Further control pictures are not used: {spec.title} takes none."
+            conversion.differs(reason, folder.options.pop("references").sources)
         _check_nesting(conversion, folder)
     _check_captions(conversion, [(folder, items) for folder, items in found if items])
 
@@ -127,7 +131,8 @@ def _check_nesting(conversion: Conversion, folder: Folder) -> None:
     if "subfolders" in folder.options or "caption_list" in folder.options:
         return
     others = [f.path for f in conversion.folders if f.is_regularisation != folder.is_regularisation]
-    others += [folder.options[key].value for key in ("masks", "before") if key in folder.options]
+    for key in ("masks", "before", "references"):
+        others += as_list(folder.options[key].value) if key in folder.options else []
     for inner in (path for path in others if Path(folder.path) in Path(path).parents):
         conversion.differs(
             f"{inner} has another use, so its pictures do not also count among those of "

@@ -54,6 +54,8 @@ class ConditioningSpec(_Spec):
     optional: bool = False
     # Whether the text encoder sees the image too.
     shown_to_text: bool = False
+    # Whether an edit can have further references, after its before picture.
+    takes_several: bool = False
 
 
 class Unsupported(_Spec):

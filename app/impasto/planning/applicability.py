@@ -50,6 +50,7 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
         ("train.text_learning_rate",): components.trainable_text,
         ("data.frames", "data.fps", "sample.frames"): spec.frame_step,
         ("sample.picture",): source,
+        ("sample.references",): source and source.takes_several,
         ("train.expert_turn",): len(components.experts) > 1,
         ("noise.low_noise_shift",): "low_noise" in components.experts,
         ("model.image_to_video",): source and source.kind == "first_frame" and source.optional,
@@ -100,6 +101,7 @@ def _keys_of_missing_parts(settings: Settings, spec: FamilySpec) -> list[str]:
         "model.expert": spec.frame_step,
         "model.low_noise": spec.frame_step,
         "device.sequence_split": spec.split_heads,
+        "sample.references": spec.source and spec.source.takes_several,
         "sample.picture": edits or spec.continues_first_frames(settings.model.image_to_video),
     }
     return [key for key, holds in applies.items() if not holds]

@@ -144,7 +144,8 @@ class PaceModel:
 
         mean_batch = sum(share * batch(size) for size, share in sizes.items())
         held = statistics.fmean(forward(example_size(spec, e)) for e in self.data.validation)
-        drawn = ExampleSize.of(spec, sample.width * sample.height, sample.frames, sample.picture)
+        pixels = sample.width * sample.height
+        drawn = ExampleSize.of(spec, pixels, sample.frames, len(sample.pictures))
         is_distilled = bool(self.model.config(spec.components.denoiser).get("guidance_embeds"))
         rows = 2 if uses_cfg(sample.guidance or 0, is_distilled) else 1
         drawing = sample.steps * forward(drawn, rows)

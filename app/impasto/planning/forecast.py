@@ -47,17 +47,18 @@ class Forecast:
 
 class ExampleSize(NamedTuple):
     pixels: int
-    # Latent frames. An edit's source adds one.
+    # Latent frames. Each picture that an edit is made from adds one.
     frames: int
 
     @classmethod
-    def of(cls, spec: FamilySpec, pixels: int, frames: int | None, source: object) -> Self:
-        is_pair = bool(source and spec.source and spec.source.kind == "before")
-        return cls(pixels, ((frames or 1) - 1) // (spec.frame_step or 1) + 1 + is_pair)
+    def of(cls, spec: FamilySpec, pixels: int, frames: int | None, sources: int) -> Self:
+        added = sources if spec.source and spec.source.kind == "before" else 0
+        return cls(pixels, ((frames or 1) - 1) // (spec.frame_step or 1) + 1 + added)
 
 
 def example_size(spec: FamilySpec, example: Example) -> ExampleSize:
-    return ExampleSize.of(spec, math.prod(example.framing.bucket), example.frames, example.before)
+    pixels = math.prod(example.framing.bucket)
+    return ExampleSize.of(spec, pixels, example.frames, len(example.source_digests))
 
 
 def describe_workload(
@@ -133,7 +134,7 @@ def _largest_example(
     if data:
         return max((example_size(spec, example) for example in data.train), key=math.prod)
     pixels, frames = settings.data.resolution**2, settings.data.frames
-    return ExampleSize.of(spec, pixels, frames, has_pairs(spec, settings))
+    return ExampleSize.of(spec, pixels, frames, most_sources(spec, settings))
 
 
 def needs_pairs(spec: FamilySpec) -> bool:
@@ -141,8 +142,10 @@ def needs_pairs(spec: FamilySpec) -> bool:
     return bool(spec.source and spec.source.kind == "before" and not spec.source.optional)
 
 
-def has_pairs(spec: FamilySpec, settings: RecipeSettings) -> bool:
-    return needs_pairs(spec) or any(folder.before for folder in settings.data.folders)
+def most_sources(spec: FamilySpec, settings: RecipeSettings) -> int:
+    """Count the pictures that an edit is made from, as far as the settings alone tell."""
+    counts = (len(folder.reference_folders(folder.path)) for folder in settings.data.folders)
+    return max([int(needs_pairs(spec)), *counts])
 
 
 def _bytes_for_full(train: TrainSettings, shards: int) -> float:

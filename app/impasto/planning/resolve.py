@@ -7,6 +7,7 @@ from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.dataset.examples.buckets import centred
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import Example, TrainingSet, build_training_set
+from impasto.dataset.folders.scan import Reference
 from impasto.dataset.media.parts import span_of
 from impasto.models.folder import ModelFolder
 from impasto.models.lookup import (
@@ -19,7 +20,7 @@ from impasto.models.lookup import (
 from impasto.models.single_file.reading import blueprint_folder
 from impasto.models.specs import FamilySpec, spec_of_catalog_model
 from impasto.planning.adapter_start import start_settings
-from impasto.planning.forecast import has_pairs
+from impasto.planning.forecast import most_sources
 from impasto.planning.frozen_loras import check_frozen_loras, chosen_loras, few_step_samples
 from impasto.planning.judge_prompts import default_judge_prompts, sample_prompts, why_not_judged
 from impasto.planning.length import fit_to_minutes, length_settings
@@ -32,6 +33,7 @@ from impasto.planning.validate import (
     check_gpus,
     check_judging,
     check_layers,
+    check_references,
     check_small_copies,
     check_together,
 )
@@ -116,6 +118,7 @@ def resolve_sketch(
 def _typical_pictures(recipe: RecipeSettings, spec: FamilySpec) -> TrainingSet:
     side = max(1, recipe.data.resolution // spec.bucket_step) * spec.bucket_step
     file, square = Path("typical.png"), (side, side)
+    sources = most_sources(spec, recipe)
     example = Example(
         file=file,
         digest="",
@@ -123,7 +126,8 @@ def _typical_pictures(recipe: RecipeSettings, spec: FamilySpec) -> TrainingSet:
         repeats=1,
         captions=("",),
         frames=recipe.data.frames or 1,
-        before=file if has_pairs(spec, recipe) else None,
+        before=file if sources else None,
+        references=(Reference(file, "", square),) * (sources - 1),
     )
     return TrainingSet((example,) * TYPICAL_PICTURES, (example,), (), (), "", withheld=())
 
@@ -218,6 +222,7 @@ def _for_data(
 ) -> ResolvedRun:
     """Choose the values that depend on the pictures."""
     spec = model.spec
+    check_references(spec, data)
     settings = build_settings(
         _from_data(recipe, spec, data) | _noise_mix(given, spec, data),
         recipe.model_dump(exclude_none=True),
@@ -268,7 +273,7 @@ def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) ->
     examples = sorted(
         (*data.validation, *data.own), key=lambda each: (span_of(each.part)[0], bool(each.part))
     )
-    example = max(examples, key=lambda each: (each.before is not None, each.frames > 1))
+    example = max(examples, key=lambda each: (len(each.source_digests), each.frames > 1))
     continues = spec.continues_first_frames(settings.model.image_to_video)
     source = example.file if continues else example.before
     sample: Overrides = {"frames": settings.data.frames} if spec.frame_step else {}
@@ -277,4 +282,5 @@ def _like_an_example(settings: Settings, spec: FamilySpec, data: TrainingSet) ->
         sample |= {"width": width, "height": height}
     if source and not settings.sample.picture:
         sample |= {"picture": source, "prompts": [example.captions[0]]}
+        sample["references"] = [each.file for each in example.references] or None
     return sample

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from operator import attrgetter
+from pathlib import Path
 
 from impasto.adapters.layer_names import adapted_layers
 from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.adapters.targets import chosen_layers
 from impasto.dataset.examples.buckets import SMALL_COPY_STEP
-from impasto.dataset.examples.frames import read_fitted
 from impasto.dataset.examples.training_set import TrainingSet
 from impasto.dataset.media.formats import is_clip
+from impasto.dataset.media.pictures import read_picture
 from impasto.models.folder import ModelFolder
 from impasto.models.specs import FamilySpec
 from impasto.planning.applicability import ONLY_WITH, SNR_SETTINGS, either, keys_of_other_models
@@ -19,8 +20,10 @@ from impasto.settings.overrides import BadSetting
 from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.schema import Settings
 from impasto_system.errors import ImpastoError
+from impasto_system.text import listed
 
 _LEAST_PRODIGY_FACTOR = 0.01
+_TAKE_SEVERAL = "FLUX.2 klein"
 
 
 @dataclass(frozen=True)
@@ -214,19 +217,43 @@ def _check_sources(settings: Settings, spec: FamilySpec) -> None:
             cause = f"{spec.title} learns from pairs, and {folder.path} has no `before` folder."
             advice = "Name the folder of the pictures before the edit as its `before`."
             raise BadSetting("data.folders", cause, advice)
-    picture = settings.sample.picture
+        if folder.references and not (source and source.takes_several):
+            cause = f"{folder.path} has `references`, but {spec.title} takes no further pictures."
+            raise BadSetting("data.folders", cause, f"Remove them, or use {_TAKE_SEVERAL}.")
+    picture, references = settings.sample.picture, settings.sample.references or ()
+    if references and not (picture or any(folder.before for folder in settings.data.folders)):
+        cause = "sample.references come after sample.picture, and there is none."
+        raise BadSetting("sample.references", cause, "Name the picture that is edited.")
     if picture and not source and not spec.continues_first_frames(settings.model.image_to_video):
         cause = "sample.picture does nothing unless model.image_to_video is true."
         raise BadSetting("sample.picture", cause, "Remove it, or set model.image_to_video.")
-    if picture and not picture.expanduser().is_file():
-        cause = f"sample.picture is {picture}, and there is no such file."
-        raise BadSetting("sample.picture", cause, "Name a picture, or set it to auto.")
-    if picture and not is_clip(picture.name):
+    if picture:
+        _check_picture("sample.picture", picture, may_be_clip=True)
+    for file in references:
+        _check_picture("sample.references", file)
+
+
+def _check_picture(key: str, picture: Path, may_be_clip: bool = False) -> None:
+    if not picture.expanduser().is_file():
+        cause = f"{key} is {picture}, and there is no such file."
+        raise BadSetting(key, cause, "Name a picture, or set it to auto.")
+    if not (may_be_clip and is_clip(picture.name)):
         try:
-            read_fitted(picture.expanduser(), (32, 32))
+            read_picture(picture.expanduser(), (32, 32))
         except ImpastoError as error:
-            cause = f"sample.picture: {error.cause}"
-            raise BadSetting("sample.picture", cause, error.advice, *error.actions) from None
+            raise BadSetting(key, f"{key}: {error.cause}", error.advice, *error.actions) from None
+
+
+def check_references(spec: FamilySpec, data: TrainingSet) -> None:
+    """Refuse numbered before pictures, which only the files show, if the model takes one."""
+    several = (each for each in (*data.train, *data.validation) if each.references)
+    if not (spec.source and spec.source.takes_several) and (example := next(several, None)):
+        names = listed([each.file.name for each in example.references])
+        raise BadSetting(
+            "data.folders",
+            f"{example.file} has further references ({names}), but {spec.title} takes none.",
+            f"Keep one before picture for each, or use {_TAKE_SEVERAL}.",
+        )
 
 
 def _is_set(settings: Settings, key: str) -> bool:

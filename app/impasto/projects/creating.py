@@ -12,9 +12,11 @@ from impasto.runs.batches import is_batch
 from impasto.runs.folder import RunFolder, file_name
 from impasto.runs.processes import queue
 from impasto.settings.config_file import read_tables, write_tables
+from impasto.settings.fields import as_text
 from impasto.settings.form import FolderForm
 from impasto.settings.overrides import BadSetting, Overrides
 from impasto.settings.paths import FOLDER_PATH_OPTIONS, map_paths
+from impasto.settings.values import as_list
 from impasto_system.actions import action
 from impasto_system.copying import copy_files, files_at, require_room
 from impasto_system.errors import Refused
@@ -101,7 +103,7 @@ def _places_of_runs(project: Project, runs: Sequence[RunFolder]) -> _Moves:
 
 def _place_pictures(project: Project, folder: FolderForm, moves: _Moves) -> None:
     """Add a folder of pictures to `moves`, with the masks and lists that its options name."""
-    for source in (Path(folder.path), *_named_by_options(folder).values()):
+    for source in (Path(folder.path), *_named_by_options(folder)):
         is_placed = any(map(source.is_relative_to, (project.folder, *moves)))
         if source.exists() and not is_placed:
             # The name stays, since it may give the repeats or the caption.
@@ -109,9 +111,9 @@ def _place_pictures(project: Project, folder: FolderForm, moves: _Moves) -> None
             moves[source] = _unused(places, moves)
 
 
-def _named_by_options(folder: FolderForm) -> dict[str, Path]:
-    typed = {name: folder.options.get(name, "").strip() for name in FOLDER_PATH_OPTIONS}
-    return {name: _within(folder.path, text) for name, text in typed.items() if text}
+def _named_by_options(folder: FolderForm) -> list[Path]:
+    typed = (value for name, value in folder.overrides().items() if name in FOLDER_PATH_OPTIONS)
+    return [_within(folder.path, path) for value in typed for path in as_list(value)]
 
 
 def _within(start: str, path: str) -> Path:
@@ -158,7 +160,8 @@ def _copy(project: Project, moves: _Moves, runs: Sequence[RunFolder], reporter: 
 def _moved_work(work: Work, moves: _Moves) -> Work:
     work = work.model_copy(deep=True)
     for folder in work.train.folders:
-        folder.options |= _with_whole_paths(folder.path, folder.options)
+        whole = _with_whole_paths(folder.path, folder.overrides())
+        folder.options |= {name: as_text(value) for name, value in whole.items()}
     return work.with_paths(lambda path: _moved(path, moves))
 
 
@@ -170,12 +173,15 @@ def _moved_tables(file: Path, moves: _Moves) -> Overrides:
     return map_paths(tables, lambda path, _: _moved(path, moves))
 
 
-def _with_whole_paths(folder: str, options: dict[str, str]) -> dict[str, str]:
+def _with_whole_paths(folder: str, options: Overrides) -> Overrides:
     """Write out the options that lead out of their folder, like ../masks: they may move apart."""
-    leading_out = (
-        name for name in FOLDER_PATH_OPTIONS if ".." in Path(options.get(name, "")).parts
-    )
-    return {name: str(_within(folder, options[name])) for name in leading_out}
+
+    def whole(value: str | list[str]) -> str | list[str]:
+        if isinstance(value, list):
+            return [str(whole(each)) for each in value]
+        return str(_within(folder, value)) if ".." in Path(value).parts else value
+
+    return {name: whole(options[name]) for name in FOLDER_PATH_OPTIONS & options.keys()}
 
 
 def _moved(path: str, moves: _Moves) -> str:

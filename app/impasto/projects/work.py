@@ -24,12 +24,16 @@ class Work(BaseModel):
         """Return a copy in which every path is replaced by `change(path)`."""
         work = self.model_copy(deep=True)
         values = work.train.values
+
+        def change_lines(text: str) -> str:
+            return "\n".join(map(change, text.split("\n")))
+
         for key in PATH_KEYS & values.keys():
-            values[key] = "\n".join(map(change, values[key].split("\n")))
+            values[key] = change_lines(values[key])
         for folder in work.train.folders:
             folder.path = change(folder.path)
             for name in FOLDER_PATH_OPTIONS & folder.options.keys():
-                folder.options[name] = change(folder.options[name])
+                folder.options[name] = change_lines(folder.options[name])
         work.bench.model = change(work.bench.model)
         for entry in work.bench.entries:
             entry.path = Path(change(str(entry.path)))

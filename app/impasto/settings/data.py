@@ -79,6 +79,12 @@ class DataFolder(Table):
         "Edit training: a folder of the pictures before the edit, named like those in `path`, "
         "whose captions are the instructions. A relative one starts at `path`.",
     )
+    references: Listed[FilePath] = setting(
+        (),
+        "Further references",
+        "Folders of further pictures for each edit, of any shape, in the order in which the "
+        "instructions count them. One folder may hold several, as cat_0.png and cat_1.png.",
+    )
     regularisation: bool = setting(
         False,
         "Regularisation",
@@ -175,6 +181,10 @@ class DataFolder(Table):
         if written is not None and not re.fullmatch(EXTENSION, written):
             raise ValueError("should be a file's extension, such as .caption")
         return written and "." + written.lower().removeprefix(".")
+
+    def reference_folders(self, root: Path) -> list[Path]:
+        """List the `before` folder and then the further ones, for pictures that are in `root`."""
+        return [root / each.expanduser() for each in (self.before, *self.references) if each]
 
 
 class DataSettings(Table):

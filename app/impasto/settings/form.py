@@ -35,9 +35,13 @@ class FolderForm(BaseModel):
         given = folder.model_dump(exclude_defaults=True, exclude={"path"})
         return cls(path=str(folder.path), options={k: as_text(v) for k, v in given.items()})
 
-    def overrides(self) -> dict[str, str]:
+    def _texts(self) -> dict[str, str]:
+        """Return the path, and the options that are not blank."""
         typed = {name: _tidied(name, self.options.get(name, "")) for name in FOLDER_OPTIONS}
         return {"path": self.path} | {name: text for name, text in typed.items() if text}
+
+    def overrides(self) -> Overrides:
+        return {name: _as_value(name, text) for name, text in self._texts().items()}
 
     @property
     def is_regularisation(self) -> bool:
@@ -47,14 +51,16 @@ class FolderForm(BaseModel):
         """Change these options and keep the others, or raise BadSetting and change nothing."""
         given = {name: kept for name, text in typed.items() if (kept := _tidied(name, text))}
         # The others are not checked: a fault in one must not keep these from being corrected.
-        build_settings({"data": {"folders": [{"path": self.path} | given]}})
+        alone = FolderForm(path=self.path, options=given)
+        build_settings({"data": {"folders": [alone.overrides()]}})
         self.options = {name: text for name, text in self.options.items() if name not in typed}
         self.options |= given
 
     def summary(self, without: Collection[str] = ()) -> str:
         """Summarize the options in one line."""
-        texts = {name: text for name, text in self.overrides().items() if name not in without}
-        texts |= {name: Path(texts[name]).name for name in ("masks", "before") if name in texts}
+        texts = {name: text for name, text in self._texts().items() if name not in without}
+        for name in {"masks", "before", "references"} & texts.keys():
+            texts[name] = " and ".join(Path(line).name for line in _lines(texts[name]))
         labels = {name: DataFolder.model_fields[name].title for name in FOLDER_OPTIONS}
         parts = [f"{label}: {texts[name]}" for name, label in labels.items() if name in texts]
         return ", ".join(parts)
@@ -154,6 +160,14 @@ class SettingsForm(BaseModel):
             table, name = key.split(".")
             overrides.setdefault(table, {})[name] = value
         return overrides
+
+
+def _as_value(option: str, text: str) -> str | list[str]:
+    return _lines(text) if option == "references" else text
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def _tidied(option: str, text: str) -> str:

@@ -7,6 +7,7 @@ If Impasto is to choose its value, do that in planning/resolve.py and narrow its
 resolved.py. If it does not suit every model or method, say so in planning/validate.py.
 """
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -555,6 +556,13 @@ class SampleSettings(Table):
         "The picture that samples animate or edit. One from the data, unless set.",
         aliases="ctrl_img control",
     )
+    references: Listed[FilePath] | None = setting(
+        None,
+        "Sample references",
+        "Further pictures for the samples' edit, after sample.picture. Unless you set "
+        "either, both come from the data.",
+        aliases="ctrl_img_2 ctrl_img_3",
+    )
     speed_lora: FilePath | None = setting(
         None,
         "Speed LoRA for samples",
@@ -565,6 +573,11 @@ class SampleSettings(Table):
     seed: Whole = setting(
         0, "Sample seed", "The samples' seed, the same at every step.", ge=0, lt=2**63
     )
+
+    @property
+    def pictures(self) -> tuple[Path, ...]:
+        """The start picture, if any, and then the further references."""
+        return (self.picture, *(self.references or ())) if self.picture else ()
 
 
 class JudgeSettings(Table):

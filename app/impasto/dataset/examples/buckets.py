@@ -105,6 +105,13 @@ def smaller_bucket(bucket: Size, resolution: int) -> Size | None:
     return smaller if math.prod(smaller) <= _NEARLY * math.prod(bucket) else None
 
 
+@functools.cache
+def reference_bucket(size: Size, bucket: Size) -> Size:
+    """Return the size for a further reference: its own shape, in the edited picture's area."""
+    others = full_buckets(math.isqrt(math.prod(bucket)), SMALL_COPY_STEP)
+    return min((bucket, bucket[::-1], *others), key=lambda each: _cropped(size, each))
+
+
 def full_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     """List the buckets of pictures that are at least as large as the resolution."""
     side = resolution / step

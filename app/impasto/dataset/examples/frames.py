@@ -9,6 +9,7 @@ from PIL import Image
 
 from impasto.dataset.examples.buckets import Framing, centred
 from impasto.dataset.examples.training_set import Example
+from impasto.dataset.folders.scan import Reference
 from impasto.dataset.media.animations import read_animation
 from impasto.dataset.media.colour import to_srgb
 from impasto.dataset.media.digests import PictureChanged, file_digest, unchanged
@@ -58,6 +59,12 @@ def read_before(example: Example) -> NDArray[np.uint8]:
     assert example.before, f"{example.file} is not half of a pair."
     with unchanged(example.before, example.before_digest):
         return read_fitted(example.before, example.framing.bucket, example.part)
+
+
+def read_reference(reference: Reference, size: Size) -> NDArray[np.uint8]:
+    """Read a further reference of an edit as `H, W, 3`. It follows no crop."""
+    with unchanged(reference.file, reference.digest):
+        return read_fitted(reference.file, size)
 
 
 def read_fitted(path: Path, size: Size, part: Part | None = None) -> NDArray[np.uint8]:

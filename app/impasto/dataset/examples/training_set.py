@@ -10,14 +10,20 @@ from pathlib import Path
 
 from impasto.dataset.captions.text import folder_trigger, with_subject
 from impasto.dataset.captions.variants import caption_variants, dropped_caption
-from impasto.dataset.examples.buckets import Framing, centred, frame_together, smaller_bucket
+from impasto.dataset.examples.buckets import (
+    Framing,
+    centred,
+    frame_together,
+    reference_bucket,
+    smaller_bucket,
+)
 from impasto.dataset.examples.split import EarlierSplit, choose_split, ranked_groups
 from impasto.dataset.examples.windows import ClipUse, clip_uses, describe_use
 from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.notices import training_notices
 from impasto.dataset.folders.options import check_options
 from impasto.dataset.folders.reading import read_folder
-from impasto.dataset.folders.scan import Item, Scan
+from impasto.dataset.folders.scan import Item, Reference, Scan
 from impasto.dataset.media.formats import media_noun
 from impasto.dataset.media.parts import Part, content_digest, part_name
 from impasto.dataset.media.pictures import Size
@@ -29,7 +35,7 @@ from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
 from impasto_system.text import counted, listed
 
-Kind = tuple[Size, int, bool, bool]
+Kind = tuple[Size, int, bool, bool, tuple[Size, ...]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +53,7 @@ class Example:
     fps: float | None = None  # What a clip is retimed to.
     before: Path | None = None  # The picture that `file` is an edit of.
     before_digest: str | None = None
+    references: tuple[Reference, ...] = ()  # The edit's further pictures, after `before`.
     is_prior: bool = False  # A regularisation example, for prior preservation.
     is_balanced: bool = True  # For a prior: `repeats` only sets its weight among the priors.
     flip: bool = False  # It is mirrored at random.
@@ -67,9 +74,17 @@ class Example:
         return content_digest(self.digest, self.part)
 
     @property
+    def source_digests(self) -> tuple[str, ...]:
+        """Those of the pictures that it is an edit of, in order."""
+        further = (each.digest for each in self.references)
+        return (self.before_digest or "", *further) if self.before else ()
+
+    @property
     def kind(self) -> Kind:
         """What all examples of a batch have in common."""
-        return self.framing.bucket, self.frames, self.before is not None, self.is_prior
+        bucket = self.framing.bucket
+        references = tuple(reference_bucket(each.size, bucket) for each in self.references)
+        return bucket, self.frames, self.before is not None, self.is_prior, references
 
 
 @dataclass(frozen=True)
@@ -224,6 +239,7 @@ class _ExampleMaker:
             fps=use.fps if use else None,
             before=item.before.file if item.before else None,
             before_digest=item.before.digest if item.before else None,
+            references=item.references,
             is_prior=folder.regularisation,
             is_balanced=folder.balance,
             flip=data.flip,
@@ -286,6 +302,8 @@ def _fingerprint(*groups: Sequence[Example]) -> str:
             if each.fps or each.before or each.is_prior:
                 rest = [each.frames, each.fps, each.before_digest, each.is_prior]
                 digest.update(json.dumps(rest).encode())
+            if each.references:
+                digest.update(json.dumps(each.source_digests).encode())
             if each.window:
                 digest.update(f"window {each.window}".encode())
             if not each.is_balanced or each.dropped_caption:

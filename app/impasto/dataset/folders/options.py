@@ -22,6 +22,8 @@ def check_options(folder: DataFolder, data: DataSettings) -> None:
         fault = "there is a trigger, but regularisation pictures get no trigger word"
     elif folder.invert_masks and not has_masks:
         fault = "invert_masks needs a folder of masks, or alpha as the source of masks"
+    elif folder.references and not folder.before:
+        fault = "references come after a `before` folder, and there is none"
     elif not folder.balance and not folder.regularisation:
         fault = "balance is only for regularisation pictures"
     elif folder.caption_source == "default" and not folder.default_caption.strip():

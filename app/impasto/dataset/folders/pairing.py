@@ -1,7 +1,4 @@
-"""Attaches and checks each picture's mask and, for edit training, its "before" picture.
-
-A relative path to a folder of masks or before pictures starts at the pictures' folder.
-"""
+"""Attaches and checks each picture's mask. A relative folder of masks starts at the pictures."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -9,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from impasto.dataset.folders.masks import Mask, same_shape
-from impasto.dataset.folders.scan import Before, CheckedMask, Item, Scan, scan_folder
+from impasto.dataset.folders.scan import CheckedMask, Item, Scan
 from impasto.dataset.folders.walk import find_masks, folded, stem_of
 from impasto.dataset.media.digests import file_digest
 from impasto.dataset.media.parts import cropped
 from impasto.dataset.media.pictures import UnusablePicture, unreadable
-from impasto.settings.data import DataFolder, MaskSource
+from impasto.settings.data import MaskSource
 from impasto_system.errors import Refused
 from impasto_system.progress import Reporter
-from impasto_system.text import counted, listed
 from impasto_system.threads import map_in_threads
 
 _NEARLY_BLACK = 8
@@ -50,45 +46,12 @@ def read_mask_folder(scan: Scan) -> tuple[Scan, dict[str, Mask]]:
     if not folder.is_dir():
         advice = "Check its path. A relative one starts at the pictures."
         raise Refused(f"The mask folder {folder} does not exist.", advice)
-    namesakes = _find_namesakes(scan, find_masks(folder), "-masklabel")
+    namesakes = find_namesakes(scan, find_masks(folder), "-masklabel")
     inverted = scan.folder.invert_masks
     return scan, {item: Mask(folder / path, "red", inverted) for item, path in namesakes.items()}
 
 
-def attach_befores(scan: Scan, reporter: Reporter) -> Scan:
-    """Find each item's before picture. A bad or missing one makes the item unusable."""
-    if scan.folder.before is None:
-        return scan
-    folder = scan.root / scan.folder.before.expanduser()
-    # Resolve ".." for messages only: the files' own paths stay as the user wrote them.
-    shown = folder.resolve() if ".." in folder.parts else folder
-    if not folder.is_dir():
-        advice = "Check its path. A relative one starts at the pictures."
-        raise Refused(f"The folder of before pictures, {shown}, does not exist.", advice)
-    if scan.root.resolve().is_relative_to(folder.resolve()):
-        raise Refused(
-            f"The folder of before pictures, {shown}, holds the edited pictures too.",
-            "Keep the pictures before the edit in a folder of their own.",
-        )
-    scan = scan.without(folder)
-    # A before picture follows the crop of the picture after the edit, and has none of its own.
-    whole_files = scan_folder(DataFolder(path=folder), reporter, clips=False, parts=False)
-    befores = {item.path: item for item in whole_files.items}
-    namesakes = _find_namesakes(scan, befores)
-    scan = scan.with_items(
-        _with_before(item, befores.get(namesakes.get(item.path, "")), shown) for item in scan.items
-    )
-    if unmatched := sorted(befores.keys() - namesakes.values()):
-        notice = (
-            f"No picture after the edit for {counted(len(unmatched), 'picture')} in {shown}: "
-            f"{listed(unmatched)}. Put one of the same name in {scan.root}."
-        )
-        files = tuple(folder / path for path in unmatched)
-        return replace(scan, notices=(*scan.notices, notice), unmatched_befores=files)
-    return scan
-
-
-def _find_namesakes(scan: Scan, files: Collection[str], ending: str = "") -> dict[str, str]:
+def find_namesakes(scan: Scan, files: Collection[str], ending: str = "") -> dict[str, str]:
     """Match each item to the file with the same path, or else to an unambiguous top-level file.
 
     Extensions are ignored, and so is `ending` at the end of the file's stem.
@@ -153,23 +116,3 @@ def _with_mask(item: Item, mask: Mask) -> Item:
     is_stretched = not same_shape(whole.size, item.source_size)
     checked = CheckedMask(mask, digest, is_black=is_black, is_stretched=is_stretched)
     return replace(item, mask=checked)
-
-
-def _with_before(item: Item, before: Item | None, folder: Path) -> Item:
-    if not item.usable or not (size := item.source_size):
-        return item
-    if item.timing:
-        fault = "It is a clip, and an edit is a pair of pictures. Move it to another folder."
-    elif before is None:
-        fault = f"Its before picture is missing. Put one of the same name in {folder}."
-    # A caption beside a before picture is not used, so one that is unreadable does no harm.
-    elif before.left_out or before.fault or not (before.size and before.digest):
-        fault = f"Its before picture {before.path} cannot be used. {before.problem}"
-    elif not same_shape(size, before.size):
-        fault = (
-            f"It is {size[0]} x {size[1]}, and its before picture {before.path} has "
-            f"another shape, {before.size[0]} x {before.size[1]}. Crop both alike."
-        )
-    else:
-        return replace(item, before=Before(before.file, before.digest))
-    return replace(item, fault=fault)

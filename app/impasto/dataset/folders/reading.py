@@ -10,7 +10,8 @@ from impasto.dataset.examples.windows import ClipUse, clip_uses
 from impasto.dataset.folders.framings import Framings, resolution_of
 from impasto.dataset.folders.health import Finding, check_health
 from impasto.dataset.folders.options import apply_options
-from impasto.dataset.folders.pairing import attach_befores, attach_masks
+from impasto.dataset.folders.pairing import attach_masks
+from impasto.dataset.folders.references import attach_references
 from impasto.dataset.folders.scan import Item, MediaFile, Scan, scan_folder
 from impasto.dataset.media.formats import FIRST_CLIP_EXTENSIONS, is_clip
 from impasto.dataset.media.pictures import Size
@@ -35,7 +36,7 @@ def read_folder(
     any_model: bool = False,
     revision: int = REVISION,
 ) -> Scan:
-    """Scan a folder, apply its options, and attach its masks and before pictures.
+    """Scan a folder, apply its options, and attach its masks and references.
 
     Clips are read if `data.frames` is set, or with `any_model`, meaning no model is chosen yet.
     """
@@ -48,7 +49,7 @@ def read_folder(
     if any_model or (data.frames or 1) >= MIN_FRAMES:
         scan = scan.with_items(_check_length(item, data.fps) for item in scan.items)
     scan = attach_masks(scan, data.for_folder(folder).masks, reporter)
-    return attach_befores(scan, reporter)
+    return attach_references(scan, reporter, numbered=revision > 1)
 
 
 @dataclass(frozen=True)
@@ -104,12 +105,11 @@ class DatasetPreview:
 
 
 def _folders_with_other_uses(folder: DataFolder, data: DataSettings) -> Iterator[Path]:
-    """Yield the folders to exclude: before pictures, and any that differ in `regularisation`."""
+    """Yield the folders to exclude: references, and any that differ in `regularisation`."""
     for other in data.folders:
         if other.regularisation != folder.regularisation:
             yield other.path.expanduser()
-        if other.before:
-            yield other.path.expanduser() / other.before.expanduser()
+        yield from other.reference_folders(other.path.expanduser())
 
 
 def _as_first_read(item: Item) -> Item:

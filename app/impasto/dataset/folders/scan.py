@@ -53,11 +53,12 @@ class CheckedMask(NamedTuple):
     is_stretched: bool = False  # Its aspect ratio differs from the picture's.
 
 
-class Before(NamedTuple):
-    """The picture that an item is an edit of."""
+class Reference(NamedTuple):
+    """A picture that an edit is made from."""
 
     file: Path
     digest: str
+    size: Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +143,8 @@ class Item(MediaFile):
     appearance: Appearance | None = None
     source_appearance: Appearance | None = None
     mask: CheckedMask | None = None
-    before: Before | None = None
+    before: Reference | None = None  # The picture that it is an edit of.
+    references: tuple[Reference, ...] = ()  # The edit's further pictures, of any shape.
     fault: str | None = None  # What is wrong with it, its mask or its pair, and the advice.
 
     @property
@@ -179,7 +181,7 @@ class Scan:
     unreadable_folders: tuple[str, ...]
     unused: dict[str, Reason]  # Other files that look like media or captions, by path.
     unread_clips: tuple[str, ...] = ()  # Clips that a scan for pictures alone skipped.
-    unmatched_befores: tuple[Path, ...] = ()  # Before pictures with no picture after the edit.
+    unmatched_befores: tuple[Path, ...] = ()  # References with no picture after the edit.
     part_lists: PartList = field(default_factory=dict)  # Also of files that are gone.
 
     @property

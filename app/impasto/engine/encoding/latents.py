@@ -19,7 +19,7 @@ from impasto.engine.encoding.cache import PROVISIONAL, Key, Peers
 from impasto.engine.encoding.conditioning import ConditioningImage, as_pixels, normalised, source_of
 from impasto.engine.encoding.encoders import Encoders, Encoding
 from impasto.engine.encoding.route import Route
-from impasto.engine.families.base import Family
+from impasto.engine.families.base import Family, as_references
 from impasto.engine.tensors import Tensors, in_type
 from impasto.planning.plan import Plan
 from impasto_system.progress import Reporter
@@ -53,11 +53,11 @@ class Latents:
         peers: Peers | None,
     ) -> None:
         """Encode `sources`, and each (example, mirrored) view with its conditioning image."""
-        wanted = {_source_key(source): self._of_source(source) for source in sources}
+        wanted = {key: task for source in sources for key, task in self._of_pictures(source)}
         for view in views:
             wanted[_view_key(*view)] = self._of_view(*view)
             if source := source_of(self._family, *view):
-                wanted[_source_key(source)] = self._of_source(source)
+                wanted.update(self._of_pictures(source))
 
         def encode(missing: Sequence[Key]) -> Iterator[tuple[Key, Tensors]]:
             values = sum(math.prod(wanted[key].latent_shape) for key in missing)
@@ -86,7 +86,8 @@ class Latents:
     def conditioning(self, source: ConditioningImage | None) -> Tensors:
         if source is None:
             return {}
-        return in_type(self._cache.require(_source_key(source)), self._dtype)
+        first, *further = (self._cache.require(_source_key(each)) for each in source.pictures)
+        return in_type(first | as_references(further), self._dtype)
 
     def _of_view(self, example: Example, mirrored: bool) -> _Task:
         def read() -> tuple[torch.Tensor, Tensors]:
@@ -97,6 +98,9 @@ class Latents:
 
         shape = self._family.latent_shape(*example.framing.bucket, example.frames)
         return _Task(str(example.location), shape, read, encode)
+
+    def _of_pictures(self, source: ConditioningImage) -> Iterator[tuple[Key, _Task]]:
+        return ((_source_key(each), self._of_source(each)) for each in source.pictures)
 
     def _of_source(self, source: ConditioningImage) -> _Task:
         encode = functools.partial(self._family.encode_source, frames=source.frames)

@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
 
     @property
     def key(self) -> Key:
-        return self.caption or "", self.source.key if self.source else None
+        return self.caption or "", self.source.whole_key if self.source else None
 
 
 def prompts_of(family: Family, examples: Iterable[Example], empty_too: bool) -> Iterator[Prompt]:
@@ -152,8 +152,9 @@ class Texts:
     def _encode(self, prompt: Prompt, parts: dict[str, Any]) -> Tensors:
         if prompt.source is None:
             return self._family.encode_text(parts, prompt.caption or "")
-        pixels = normalised(prompt.source.read(), self._encoders.route.device, torch.float32)
-        return self._family.encode_instruction(parts, prompt.caption or "", pixels)
+        device = self._encoders.route.device
+        pixels = [normalised(each.read(), device, torch.float32) for each in prompt.source.pictures]
+        return self._family.encode_instruction(parts, prompt.caption or "", *pixels)
 
 
 class Tokens(Texts):

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -39,6 +39,18 @@ class TokenSplit(Protocol):
 
 def tokens_beyond(limit: int, tokenizer: Any, text: str) -> int:
     return max(0, len(tokenizer(text, verbose=False).input_ids) - limit)
+
+
+def as_references(encoded: Sequence[Tensors]) -> Tensors:
+    """Name an edit's further pictures, each from `encode_source`, as inputs of `predict`."""
+    return {f"reference_{place}": each["before"] for place, each in enumerate(encoded)}
+
+
+def pictures_in(inputs: Tensors) -> list[torch.Tensor]:
+    """List the latents that the denoiser sees: the noisy one, then those that it is an edit of."""
+    count = sum(name.startswith("reference_") for name in inputs)
+    names = ("noisy", "before", *(f"reference_{place}" for place in range(count)))
+    return [inputs[name].to(inputs["noisy"].dtype) for name in names if name in inputs]
 
 
 class Family(ABC):
@@ -120,8 +132,8 @@ class Family(ABC):
         """Encode one caption as `text`, shaped `tokens, width`, plus any extra entries."""
         return {}
 
-    def encode_instruction(self, parts: TextParts, caption: str, source: torch.Tensor) -> Tensors:
-        """Encode a caption with its source image in fp32, for a text encoder that sees both."""
+    def encode_instruction(self, parts: TextParts, caption: str, *sources: torch.Tensor) -> Tensors:
+        """Encode a caption with its source images in fp32, for a text encoder that sees them."""
         raise NotImplementedError
 
     def tokenise(self, tokenizers: TextParts, caption: str) -> torch.Tensor:

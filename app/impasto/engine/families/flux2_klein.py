@@ -1,4 +1,4 @@
-"""FLUX.2 klein, which draws from text alone or edits a picture."""
+"""FLUX.2 klein, which draws from text alone or edits from one or more pictures."""
 
 import math
 from functools import cached_property
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from impasto.engine.device.fusion import fusable
-from impasto.engine.families.base import TextParts
+from impasto.engine.families.base import TextParts, pictures_in
 from impasto.engine.families.flux_blocks import make_blocks_lean, run_blocks
 from impasto.engine.families.lean import (
     Rope,
@@ -32,8 +32,8 @@ from impasto.engine.training.noise import Flow
 _TEXT_LAYERS = (9, 18, 27)
 # The VAE's statistics are per 2 x 2 patch, so latents are stored patchified.
 _FOLD = 2
-# The source image's RoPE position on the first axis. The generated image is at 0.
-_BEFORE_PLACE = 10
+# How far apart the images are on RoPE's first axis. The generated one is at 0.
+_SPACING = 10
 
 
 class _KleinFlow(Flow):
@@ -83,9 +83,7 @@ class Flux2Klein(Qwen3Family):
             denoiser.forward = MethodType(_forward, denoiser)
             make_blocks_lean(denoiser, _single_stream)
         noisy, text = inputs["noisy"], inputs["text"]
-        pictures = {0: noisy}
-        if "before" in inputs:
-            pictures[_BEFORE_PLACE] = inputs["before"].to(noisy.dtype)
+        pictures = {_SPACING * place: each for place, each in enumerate(pictures_in(inputs))}
         output: Tensor = denoiser(
             hidden_states=torch.cat([each.flatten(2).mT for each in pictures.values()], dim=1),
             timestep=inputs["timestep"] / 1000,

@@ -58,7 +58,7 @@ class Sampler:
         size = line.width or settings.width, line.height or settings.height
         guidance = settings.guidance if line.guidance is None else line.guidance
         recipe = ascii((prompt, seed, size, steps, guidance))
-        recipe += f"{settings.frames or ''}{source.key if source else ''}"
+        recipe += f"{settings.frames or ''}{source.whole_key if source else ''}"
         recipe += ascii(line.negative) if line.negative else ""
         recipe += ascii(settings.speed_lora.name) if settings.speed_lora else ""
         words = re.findall(r"[a-z0-9]+", prompt.lower()[:32])

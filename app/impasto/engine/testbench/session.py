@@ -188,7 +188,7 @@ def _settings_of(variant: Variant) -> ResolvedSettings:
 def _workload(order: _Order) -> Workload:
     spec, sample = order.columns[0].variant.spec, order.settings.sample
     largest = max(math.prod(cell.size) for column in order.columns for cell in column.cells)
-    pixels, frames = ExampleSize.of(spec, largest, sample.frames, sample.picture)
+    pixels, frames = ExampleSize.of(spec, largest, sample.frames, len(sample.pictures))
     one_picture = replace(describe_workload(spec, order.settings), pixels=pixels, frames=frames)
     return replace(one_picture, batch_size=1, batches=1, shards=1, split=1, replicas=1)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from impasto.dataset.examples.buckets import MAX_BUCKETS
 from impasto.dataset.examples.sampler import BatchSampler, SampledExample
 from impasto.dataset.examples.split import validation_draws
 from impasto.dataset.examples.training_set import Example, TrainingSet, small_copy
@@ -56,8 +57,9 @@ class Batches:
         has_dropout = any(example.caption_dropout for example in data.train)
         length = inputs.texts.padded_length(prompts_of(family, data.train, has_dropout))
         self._text_length = length if inputs.plan.pad_text else None
-        # Each length of caption is then a shape of its own: too many for graphs.
-        self.has_ragged_text = length != self._text_length
+        # Too many for graphs: each length of caption is a shape, and so is each mix of references.
+        mixes = {example.kind for example in data.train if example.references}
+        self.has_too_many_shapes = length != self._text_length or len(mixes) > MAX_BUCKETS
         self._draws = RowDraws(family)
         # An example for each kind of batch, and whether that kind is its small copy's.
         self._shapes = {
@@ -108,7 +110,7 @@ class Batches:
 
         def size(shape: tuple[Example, bool]) -> int:
             example = self._at_size(*shape)
-            pictures = example.frames + (example.before is not None)
+            pictures = example.frames + len(example.source_digests)
             return pictures * math.prod(example.framing.bucket)
 
         for example, is_small in sorted(self._shapes.values(), key=size, reverse=True):

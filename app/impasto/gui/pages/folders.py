@@ -14,7 +14,7 @@ from impasto.gui.widgets.dialogs import Dialog, Rows, ask_folder
 from impasto.gui.widgets.layout import Box, at_left, stack, stretch
 from impasto.runs.starting.relinking import with_moved
 from impasto.settings.data import DataFolder
-from impasto.settings.fields import FormField, describe_field, with_labels
+from impasto.settings.fields import FormField, as_text, describe_field, with_labels
 from impasto.settings.form import FOLDER_OPTIONS, FolderForm
 from impasto.settings.overrides import BadSetting
 from impasto_system.errors import Refused
@@ -78,12 +78,18 @@ def ask_options(shell: Shell, folder: FolderForm) -> None:
     for name, field in fields.items():
         field.show(folder.options.get(name, ""))
     rows.explain("Named like the edited pictures, whose captions are the instructions.")
+    line = rows.add(_option("references").label, Box(rows))
+    references = stretch(Lines(line, 2, lambda _: None))
+    references.show(folder.options.get("references", ""))
+    at_left(Button(line, "Add…", partial(_add_line, references, Path(folder.path).parent)), look.s)
+    rows.explain("For edits from several pictures: one folder on each line, in order.")
     prior = Checkbox(rows, "These are regularisation (class) pictures")
     rows.add("Regularisation", prior, wide=False).show(folder.is_regularisation)
     rows.explain("Such as other dogs, beside yours. They get no trigger word.")
 
     def save() -> None:
         typed = {name: field.get() for name, field in fields.items()}
+        typed["references"] = references.get()
         _set_options(folder, typed | {"regularisation": "yes" if prior.is_ticked else ""})
 
     dialog.wait({"Save": save}, fields["repeats"])
@@ -94,7 +100,8 @@ def _ask_more_options(shell: Shell, folder: FolderForm) -> None:
     """Offer every option that `ask_options` lacks."""
     dialog = Dialog(shell.root, f"More options for {Path(folder.path).name}", folder.path)
     rows = stretch(Rows(dialog.scrolling_body(600)), after=look.s)
-    names = [name for name in FOLDER_OPTIONS if name not in (*_TEXTS, *_PATHS, "regularisation")]
+    common = (*_TEXTS, *_PATHS, "references", "regularisation")
+    names = [name for name in FOLDER_OPTIONS if name not in common]
     readers = {name: _add_option(rows, name, folder.options.get(name, "")) for name in names}
     dialog.wait({"Save": lambda: _set_options(folder, {n: read() for n, read in readers.items()})})
     shell.form_changed()
@@ -135,11 +142,17 @@ def _browse(field: Field, start: Path) -> None:
         field.show(str(chosen))
 
 
+def _add_line(lines: Lines, start: Path) -> None:
+    if chosen := ask_folder(lines, "Choose a folder", start):
+        lines.show(f"{lines.get().strip()}\n{chosen}".strip())
+
+
 def _locate(shell: Shell, path: Path) -> None:
     if found := ask_folder(shell.root, f"Where is {path.name}?", path.parent):
         for folder in shell.form.folders:
             moved = with_moved({"data": {"folders": [folder.overrides()]}}, str(path), found)
-            (folder.options,) = moved["data"]["folders"]
+            (options,) = moved["data"]["folders"]
+            folder.options = {name: as_text(value) for name, value in options.items()}
             folder.path = folder.options.pop("path")
         shell.form_changed()
 

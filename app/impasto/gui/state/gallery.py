@@ -52,6 +52,7 @@ class Entry(MediaFile):
     mask: Mask | None = None
     mask_version: str = ""  # Changes when the mask's file does.
     before: Path | None = None  # In an edit pair, the picture before the edit.
+    references: tuple[Path, ...] = ()  # The edit's further pictures.
 
     @classmethod
     def of(cls, item: Item) -> Self:
@@ -62,6 +63,7 @@ class Entry(MediaFile):
             mask=item.mask.mask if item.mask else None,
             mask_version=item.mask.digest if item.mask else "",
             before=item.before.file if item.before else None,
+            references=tuple(each.file for each in item.references),
         )
 
     @property
@@ -338,7 +340,7 @@ def own_masks(entries: Iterable[Entry]) -> dict[DataFolder, list[str]]:
     return paths
 
 
-def _shaping_options(folder: FolderForm) -> dict[str, str]:
+def _shaping_options(folder: FolderForm) -> dict[str, object]:
     """Return a folder's path and valid options, or nothing if its path is invalid."""
     valid = {}
     for name, text in folder.overrides().items():

@@ -62,7 +62,7 @@ def offer_pictures(
     run: RunFolder, settings: Settings, state: RunState, checkpoint: Checkpoint
 ) -> Offer:
     """List a checkpoint's samples, or the nearest step's. Those with a trigger come first."""
-    if (source := settings.sample.picture) and is_training_photo(run, settings, source):
+    if any(is_training_photo(run, settings, each) for each in settings.sample.pictures):
         note = "The samples start from one of your training photos, so they are left out."
         return Offer(notes=(note,))
     drawn = [s for s in state.samples.values() if s.step and (run.samples / s.file).is_file()]
@@ -98,10 +98,10 @@ def picture_at(path: Path, offer: Offer, run: RunFolder, settings: Settings) -> 
 
 
 def data_folders(settings: Settings) -> list[Path]:
-    """List the folders of the training photos, with those of the pictures before an edit."""
+    """List the folders of the training photos, with those of an edit's references."""
     own = [folder.path for folder in settings.data.folders]
-    before = [folder.path / folder.before for folder in settings.data.folders if folder.before]
-    return [folder.resolve() for folder in (*own, *before)]
+    references = [each for f in settings.data.folders for each in f.reference_folders(f.path)]
+    return [folder.resolve() for folder in (*own, *references)]
 
 
 def is_training_photo(run: RunFolder, settings: Settings, path: Path) -> bool:

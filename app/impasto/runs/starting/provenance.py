@@ -37,6 +37,7 @@ class Picture(BaseModel):
     part: Part | None = None
     caption: str
     mask_digest: str | None = None
+    source_digests: tuple[str, ...] = ()  # Of the pictures that it is an edit of.
     held_out: bool = False
     regularisation: bool = False
 
@@ -51,7 +52,8 @@ class Picture(BaseModel):
     @property
     def content(self) -> tuple[object, ...]:
         """The fields that affect training, without the file's location."""
-        return self.content_digest, self.caption, self.mask_digest, self.regularisation
+        pixels = self.content_digest, self.mask_digest, self.source_digests
+        return *pixels, self.caption, self.regularisation
 
     @property
     def role(self) -> str:
@@ -95,6 +97,7 @@ def pictures_of(settings: Settings, data: TrainingSet) -> list[Picture]:
             part=example.part,
             caption=example.captions[0],
             mask_digest=example.mask_digest,
+            source_digests=example.source_digests,
             held_out=file in held_out,
             regularisation=file not in held_out and file not in own,
         )

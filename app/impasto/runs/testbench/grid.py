@@ -147,4 +147,5 @@ def _weights(variant: Variant) -> object:
     ]
     settings = variant.settings
     model = settings.model.model_dump(), model_stamps(settings), settings.train.revision
-    return own, model, stamp_of(settings.sample.picture)
+    further = map(stamp_of, settings.sample.pictures[1:])
+    return own, model, stamp_of(settings.sample.picture), *further

@@ -28,6 +28,7 @@ from impasto.gui.widgets.pictures import resized
 from impasto.gui.widgets.text import Card, Problem, Text, hint
 from impasto.settings.fields import with_labels
 from impasto_system.errors import ImpastoError
+from impasto_system.text import counted
 
 _BY = "\N{MULTIPLICATION SIGN}"
 _Wanted = tuple[Entry, Framing | None, Size]
@@ -125,7 +126,7 @@ class Inspector(Card):
 
 
 def _render(entry: Entry, framing: Framing | None, box: Size, behind: str) -> Image.Image:
-    """Draw a picture with its mask, its crop and, for an edit pair, the before picture inset."""
+    """Draw a picture with its mask, its crop and, for an edit, its references inset."""
     picture = resized(entry.read(box), box, cover=False)
     if entry.mask:
         picture = veiled(picture, read_mask(entry.mask, entry.file, picture.size, entry.part))
@@ -137,9 +138,13 @@ def _render(entry: Entry, framing: Framing | None, box: Size, behind: str) -> Im
         picture.paste(whole.crop((left, top, right, bottom)), (left, top))
         ImageDraw.Draw(picture).rectangle((left, top, right - 1, bottom - 1), None, "white")
     if entry.before:
-        inset = picture.width * 2 // 5 + 1, picture.height * 2 // 5 + 1
-        small = resized(read_part(entry.before, entry.part, inset), inset, cover=False)
-        picture.paste(ImageOps.expand(small, look.px(1), "white"), (look.s, look.s))
+        sources = [(entry.before, entry.part), *((file, None) for file in entry.references)]
+        width = min(picture.width * 2 // 5, (picture.width - look.s) // len(sources) - look.s)
+        inset, left = (max(0, width) + 1, picture.height * 2 // 5 + 1), look.s
+        for file, part in sources:
+            small = resized(read_part(file, part, inset), inset, cover=False)
+            picture.paste(ImageOps.expand(small, look.px(1), "white"), (left, look.s))
+            left += small.width + look.s
     return rounded(picture, look.xs, behind)
 
 
@@ -172,6 +177,9 @@ def facts_of(entry: Entry, framing: Framing | None) -> str:
     facts += f", trains at {width} {_BY} {height}"
     if cut >= 0.005:
         facts += f" with {words.percent(cut)} cropped"
+    if entry.references:
+        further = counted(len(entry.references), "further reference")
+        return f"{facts}. Insets: before the edit, and {further}"
     if entry.before:
         return f"{facts}. Inset: before the edit"
     return f"{facts}, as regularisation" if entry.is_prior else facts

@@ -29,7 +29,7 @@ _EDITOR_WIDTH = 160
 _WEIGHTS = (".safetensors", ".sft")
 # The settings that take only files, with their endings, or only a folder. Other paths take either.
 _ONLY_FILES = {
-    "sample.picture": (".png", ".jpg", ".jpeg", ".webp"),
+    **dict.fromkeys(("sample.picture", "sample.references"), (".png", ".jpg", ".jpeg", ".webp")),
     "adapter.start": _WEIGHTS,
     "model.low_noise": FILE_ENDINGS,
     "model.training_adapter": _WEIGHTS,
