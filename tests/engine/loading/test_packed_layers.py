@@ -144,6 +144,14 @@ def test_a_quantized_model_and_encoder_give_the_gradient_of_their_values(
     assert {layer.codes.dtype for layer in layers} == {torch.uint8}
 
 
+@pytest.mark.parametrize("method", ["dora", "loha", "lokr"])
+def test_every_kind_of_adapter_gets_the_same_gradient(rig, pair, method):
+    settings = (*SHORT, f"train.method={method}")
+    files = pair("z-image", in_comfy_forms)
+    runs = (rig("z-image", *settings, f"model.source={file}", stream=0.5) for file in files)
+    assert_near(*map(outcome, runs), 1e-3)
+
+
 @pytest.mark.parametrize("are_alike", [True, False])
 def test_experts_take_turns_in_packed_layers_or_are_widened(rig, pair, are_alike):
     kinds = iter(["nvfp4-awq", "nvfp4-awq" if are_alike else "int8"])
@@ -158,7 +166,7 @@ def test_experts_take_turns_in_packed_layers_or_are_widened(rig, pair, are_alike
     assert (work.packed.share > 0.9) == are_alike
 
 
-def test_a_lora_is_trained_drawn_with_and_merged(rig, pair, tmp_path):
+def test_a_lora_is_trained_drawn_with_trained_upon_and_merged(rig, pair, tmp_path):
     files = pair("flux1", in_gguf)
     run = rig("flux1", *SHORT, "train.learning_rate=0.1", f"model.source={files[0]}").train()
     assert "(mixed). Its weights stay as they are" in run.notices()
@@ -174,6 +182,8 @@ def test_a_lora_is_trained_drawn_with_and_merged(rig, pair, tmp_path):
         with bench.eval_weights(0):
             drawn.append(bench.denoiser.predict(inputs))
     assert_near(*drawn)
+    upon = (rig("flux1", *SHORT, f"model.source={file}", f"model.loras={lora}") for file in files)
+    assert_near(*map(outcome, upon))
     torch.testing.assert_close(*merged, rtol=2**-8, atol=1e-6)
 
 
