@@ -20,7 +20,7 @@ Vram = Annotated[float | None, option("--vram GIB", "Say what fits this much VRA
 _HEADINGS = {"model": "Your models", "part": "Parts", "unusable": "Cannot be trained"}
 
 
-def list_models(as_json: JsonFlag = False, vram: Vram = None) -> None:
+def list_models(vram: Vram = None, as_json: JsonFlag = False) -> None:
     """Show your models and the catalog: what each is good for, what it lacks, and if it fits."""
     _report(as_json, vram, with_catalog=True)
 

@@ -78,7 +78,7 @@ CaptionExtensionOption = Annotated[
 ]
 
 
-def listing_group(explanation: str, list_command: Callable[[bool], None]) -> typer.Typer:
+def listing_group(explanation: str, list_command: Callable[..., None]) -> typer.Typer:
     """Make a command group whose default subcommand is `list`."""
     group = typer.Typer(help=explanation)
     group.command("list")(list_command)
@@ -86,7 +86,7 @@ def listing_group(explanation: str, list_command: Callable[[bool], None]) -> typ
     @group.callback(invoke_without_command=True)
     def list_unless_asked_more(context: typer.Context, as_json: JsonFlag = False) -> None:
         if context.invoked_subcommand is None:
-            list_command(as_json)
+            list_command(as_json=as_json)
         else:
             context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
 
