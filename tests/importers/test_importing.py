@@ -17,6 +17,7 @@ from impasto.settings.form import FolderForm
 from impasto.settings.overrides import build_settings, merge
 from impasto_system.errors import Refused
 from tests.support.model_files import write_hollow
+from tests.support.pictures import put
 
 CONFIGS = ["kohya.toml", "kohya_ss.json", "onetrainer.json", "ai-toolkit.yaml"]
 
@@ -175,6 +176,29 @@ def test_several_control_folders_become_references_where_the_model_takes_them(fo
     path.write_text(path.read_text().replace("Qwen/Qwen-Image-Edit", "someone/model"))
     (folder,) = imported(path, "qwen_image_edit", "flux2_klein_4b")[0].data.folders
     assert (folder.before, *folder.references) == (Path("/a"), Path("/b"), Path("/c"))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "hub_id", "name", "further"),
+    [
+        ("qwen_image_edit_plus:2511", "Qwen/Qwen-Image-Edit-2511", "qwen-image-edit-2511", 1),
+        ("flux_kontext", "black-forest-labs/FLUX.1-Kontext-dev", "flux1-kontext", 0),
+    ],
+)
+def test_editing_models_come_with_their_samples(tmp_path, architecture, hub_id, name, further):
+    first, second = (str(put(tmp_path / file)) for file in ("a.png", "b.png"))
+    job = {
+        "type": "sd_trainer",
+        "network": {"type": "lora", "linear": 16},
+        "model": {"arch": architecture, "name_or_path": hub_id},
+        "datasets": [{"folder_path": "/after", "control_path": "/before"}],
+        "sample": {"samples": [{"prompt": "mix", "ctrl_img_1": first, "ctrl_img_2": second}]},
+    }
+    path = tmp_path / "job.json"
+    path.write_text(json.dumps({"job": "extension", "config": {"name": "a", "process": [job]}}))
+    settings, _ = imported(path)
+    assert settings.model.source == name
+    assert list(map(str, settings.sample.pictures)) == [first, second][: 1 + further]
 
 
 def test_a_model_that_is_here_tells_its_own_family(foreign, tiny_model):

@@ -53,10 +53,11 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     flags: dict[str, str] = {}
     # The tensor whose rows are the greatest width of a VAE's decoder.
     decoder_input: str | None = None
+    # For each variant that has one, the empty tensor by which ComfyUI knows its files.
+    variant_marks: dict[str, str] = {}
     # Patterns in file names, for variants and components that headers do not tell apart.
     # `part_names` is matched against the name in lower case, the others against it as written.
     variant_names: dict[str, str] = {}
-    refused_names: dict[str, str] = {}
     part_names: dict[str, str] = {}
     # A pattern for the publisher's own VAE file, which is preferred to others named for the family.
     official_vae: str | None = None

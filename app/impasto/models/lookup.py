@@ -18,7 +18,7 @@ from impasto.models.single_file.reading import (
     open_checkpoint,
     recognise,
 )
-from impasto.models.specs import all_specs, catalog_models, spec_of_catalog_model
+from impasto.models.specs import all_specs, catalog_models, spec_of_catalog_model, variants_of
 from impasto.settings.overrides import BadSetting, Overrides
 from impasto.settings.schema import NO_ADAPTER, ModelSettings
 from impasto.settings.values import is_hub_id
@@ -146,7 +146,9 @@ def chosen_files(model: ModelFolder, settings: ModelSettings) -> Overrides:
 def file_notices(model: ModelFolder) -> list[str]:
     """Report the guessed variant, prediction type and parts, since headers can be ambiguous."""
     spec, notices = model.spec, []
-    if model.checkpoint and layouts()[spec.name].variant_names:
+    # A layout may have inherited the names of another family's variants.
+    variants = {each.variant for each in variants_of(spec.name)}
+    if model.checkpoint and variants & layouts()[spec.name].variant_names.keys():
         notices.append(
             f"{model.checkpoint.name} is taken as {spec.title} ({spec.full_name}). "
             "If it is another variant, set model.variant."

@@ -23,7 +23,7 @@ from impasto_system.errors import ImpastoError
 from impasto_system.text import listed
 
 _LEAST_PRODIGY_FACTOR = 0.01
-_TAKE_SEVERAL = "FLUX.2 klein"
+_TAKE_SEVERAL = "FLUX.2 klein or Qwen-Image-Edit 2511"
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ def _check_sources(settings: Settings, spec: FamilySpec) -> None:
     for folder in settings.data.folders:
         if folder.before and not source:
             cause = f"{folder.path} has a `before` folder, but {spec.title} cannot edit pictures."
-            advice = "Remove `before`, or use FLUX.2 klein or Qwen-Image-Edit."
+            advice = "Remove `before`, or use FLUX.2 klein, FLUX.1 Kontext or Qwen-Image-Edit."
             raise BadSetting("data.folders", cause, advice)
         if source and not source.optional and not folder.before:
             cause = f"{spec.title} learns from pairs, and {folder.path} has no `before` folder."

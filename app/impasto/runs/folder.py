@@ -1,6 +1,7 @@
 """The run folder: all that the engine and its front ends share."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -18,6 +19,8 @@ from impasto_system.text import numbered
 # Ends the name of the folder that an engine makes when its own is gone.
 RESCUED = "-rescued"
 _LOG_TAIL_BYTES = 16_000
+# What Impasto 0.1.0 took files for, whose names now tell of a variant that it lacked.
+_FIRST_VARIANTS = {"kontext": "flux1", r"(qwen|image).?edit.?plus": "qwen-image/edit"}
 
 
 @dataclass
@@ -89,6 +92,7 @@ class RunFolder:
             # 60 was 0.1.0's default, after which a run dropped its unsaved steps.
             if stored.get("save", {}).get("retry_seconds") == 60:
                 del stored["save"]["retry_seconds"]
+            _keep_first_variant(stored.get("model", {}))
         return stored
 
     def engine_lock(self) -> BaseFileLock:
@@ -130,3 +134,10 @@ def unused_folder(parent: Path, name: str) -> RunFolder:
     """Return NAME in `parent`, or if that is taken NAME-2, NAME-3 and so on."""
     folders = (parent / each for each in numbered(file_name(name)))
     return RunFolder.at(next(folder for folder in folders if not folder.exists()))
+
+
+def _keep_first_variant(model: Overrides) -> None:
+    """Hold a run of Impasto 0.1.0 to the variant that it was trained as."""
+    for pattern, variant in _FIRST_VARIANTS.items():
+        if re.search(rf"(?i){pattern}[^/\\]*\.(safetensors|sft)$", str(model.get("source"))):
+            model.setdefault("variant", variant)

@@ -26,8 +26,7 @@ def z_image(forward, latents, time, text, text_mask):
 
 
 def qwen_image(forward, img_shapes, **named):
-    pictures, *grid = img_shapes
-    return forward(**named, img_shapes=[[(1, *grid)] * pictures])
+    return forward(**named, img_shapes=[[(1, *grid) for grid in img_shapes]])
 
 
 def anima(forward, latent, timestep, text):
@@ -45,6 +44,7 @@ STOCK_CALLS = {"z-image": z_image, "qwen-image": qwen_image, "anima": anima, "wa
 FAMILIES = ["flux1", "chroma", "z-image", "flux2-klein", "qwen-image", "krea2", "sd35", "anima"]
 FAMILIES += ["wan"]
 VARIANTS = ["qwen-image/edit", "wan/i2v-14b", "wan/ti2v-5b model.image_to_video=true"]
+VARIANTS += ["qwen-image/edit-2511"]
 # It outgrows the padding of FLUX.1 and SD3.5, so they need a mask too.
 CAPTIONS = checks.SHORT, ", ".join(["a red fox"] * 70)
 

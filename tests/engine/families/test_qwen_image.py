@@ -1,8 +1,13 @@
+import contextlib
+
 import pytest
 import torch
+from PIL import Image
 
+from impasto.engine.link import RunLink
 from impasto.engine.loading.loader import load
 from tests.support import transformer_checks as checks
+from tests.support.pictures import encoded, put, quarters
 from tests.support.rig import assert_near
 from tests.support.stock import stock_for
 
@@ -15,6 +20,25 @@ def test_predicting_can_be_captured(rig):
 
 def test_editing_can_be_captured(rig):
     checks.check_capturable(rig("qwen-image/edit"))
+
+
+@pytest.mark.parametrize("version", ["2509", "2511"])
+def test_an_edit_from_several_pictures_equals_the_stock_pipelines(rig, tmp_path, version):
+    sizes = (128, 128), (64, 256), (256, 64)
+    files = [str(put(tmp_path / f"{s[0]}.png", encoded(quarters(size=s)))) for s in sizes]
+    starts = f"sample.picture='{files[0]}'", f"sample.references={files[1:]}", "sample.steps=2"
+    rig = rig(f"qwen-image/edit-{version}", *starts, "sample.width=128", "sample.height=128")
+    stock, calls, stock_calls = stock_for(rig), [], []
+    with contextlib.closing(RunLink(rig.run)) as link:
+        sampler, _ = rig.sampler("mix them", link)
+        stock.record_calls(rig.denoiser.module, calls)
+        sampler.pixels("mix them", 5)
+    pipeline = stock.pipeline()
+    assert pipeline.transformer.zero_cond_t == (version == "2511")
+    stock.record_calls(pipeline.transformer, stock_calls)
+    stock.draw(pipeline, "mix them", list(map(Image.open, files)), 5)
+    stock.compare_calls(calls, stock_calls)
+    checks.check_capturable(rig, reference_0=torch.zeros(16, 1, 12, 4))
 
 
 def test_padding_changes_nothing(rig, monkeypatch):

@@ -66,7 +66,6 @@ def test_names_that_say_distilled_and_names_that_do_not():
         ("flux-2-klein-9b-fp8", flux(FLUX2, 12288, 4096, 128), r"distilled.*\(flux2-klein-9b\)"),
         ("Wan2_1-T2V-14B_CausVid", wan(5120, 16), r"distilled.*\(wan2.1-t2v-14b\)"),
         ("wan2.2-i2v-rapid-aio-v10", wan(5120, 36), r"distilled.*\(wan2.2-i2v-a14b\)"),
-        ("flux1-dev-kontext_fp8_scaled", flux(FLUX1), r"Kontext.*\(flux1-dev\)"),
         ("Phantom-Wan-14B_fp16", wan(5120, 16), "Phantom"),
         ("FireRed-Image-Edit-1.1-transformer", QWEN, r"FireRed.*\(qwen-image-edit\)"),
     ],

@@ -19,7 +19,9 @@ from impasto.engine.loading.loader import load
 from impasto.models import library
 from impasto.models.inventory import take_inventory
 from impasto.models.lookup import chosen_files, file_notices, normalise_source
+from impasto.models.tensors import read_header
 from impasto.planning.resolve import resolve_recipe, resolve_sketch
+from impasto.runs.folder import RunFolder
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
 from impasto_resources import VOCABULARIES
@@ -396,11 +398,33 @@ def test_a_variant_that_was_guessed_is_named(hollow):
     assert "model.variant" in notice
 
 
-@pytest.mark.parametrize("name", ["qwen_image_edit_2509_fp8", "QwenImageEdit-2511"])
-def test_later_edit_models_are_refused_by_name(hollow, name):
-    with pytest.raises(Refused, match="by its name, Qwen-Image-Edit 25"):
-        describe(file := hollow(name, QWEN))
-    assert describe(file, variant="qwen-image/edit").spec.variant == "edit"
+@pytest.mark.parametrize(
+    ("name", "shapes", "variant"),
+    [
+        ("qwen_image_edit_2509_fp8", QWEN, "qwen-image/edit-2509"),
+        ("Qwen-Image-Edit-Plus", QWEN, "qwen-image/edit-2509"),
+        ("QwenImageEdit-2511", QWEN, "qwen-image/edit-2511"),
+        ("my_edit_2509", QWEN | {"__index_timestep_zero__": (0,)}, "qwen-image/edit-2511"),
+        ("flux1-dev-kontext_fp8_scaled", flux(FLUX1), "flux1/kontext"),
+    ],
+)
+def test_an_editing_model_is_told_from_its_relatives(hollow, name, shapes, variant):
+    assert describe(file := hollow(name, shapes)).spec.full_name == variant
+    family = variant.partition("/")[0]
+    assert describe(file, variant=family).spec.full_name == family
+
+
+def test_our_file_of_2511_has_the_mark_that_comfyui_reads(tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("qwen-image/edit-2511"), tmp_path)
+    assert "__index_timestep_zero__" in read_header(file).tensors
+    assert describe(file).config("transformer")["zero_cond_t"]
+
+
+@pytest.mark.parametrize(("revision", "variant"), [("", "flux1"), ("revision = 3", None)])
+def test_a_run_of_0_1_0_on_kontext_stays_what_it_was_trained_as(tmp_path, revision, variant):
+    run = RunFolder.at(tmp_path)
+    run.config.write_text(f"[model]\nsource = '/m/flux1-kontext-dev.sft'\n[train]\n{revision}")
+    assert run.stored()["model"].get("variant") == variant
 
 
 @pytest.mark.parametrize(("family", "name"), [("qwen-image/edit", "fox"), ("qwen-image", "edit")])

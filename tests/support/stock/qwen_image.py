@@ -2,7 +2,7 @@ from unittest import mock
 
 import diffusers
 import torch
-from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from transformers import BatchFeature, Qwen2VLImageProcessorPil
 
 from tests.support.stock import Stock, assert_matches
@@ -19,8 +19,11 @@ class PromptByPrompt(Stock):
         for index, stock in enumerate(stock_calls):
             step, row = divmod(index, 2)
             ours = calls[step]
-            for name in ("hidden_states", "timestep", "prediction"):
+            for name in ("hidden_states", "timestep"):
                 assert_matches(ours[name][row], stock[name][0], name)
+            # Qwen-Image-Edit 2511 predicts nothing for its sources' tokens, which nothing reads.
+            drawn = len(ours["prediction"][row]) if "2511" in self.spec.full_name else None
+            assert_matches(ours["prediction"][row], stock["prediction"][0][:drawn], "prediction")
             # Both sides pad, each in its own way, and the predictions show that ours is masked.
             text, wanted = ours["encoder_hidden_states"][row], stock["encoder_hidden_states"][0]
             if "encoder_attention_mask" in stock:
@@ -36,7 +39,7 @@ def opening_length(tokenizer, template):
 
 
 class QwenImageStock(PromptByPrompt):
-    variants = ("edit",)
+    variants = ("edit", "edit-2511")
 
     def pipeline(self):
         pipeline = super().pipeline() if not self.spec.source else self._edit_pipeline()
@@ -51,19 +54,23 @@ class QwenImageStock(PromptByPrompt):
 
     def draw(self, pipeline, prompt, source, seed):
         # The stock pipeline scales every picture before to a megapixel.
-        size = (*source.size, None) if source else None
-        with mock.patch.object(pipeline_qwenimage_edit, "calculate_dimensions", return_value=size):
+        sample = self.rig.settings.sample
+        size, area = (sample.width, sample.height, None), sample.width * sample.height
+        with (
+            mock.patch.object(pipeline_qwenimage_edit, "calculate_dimensions", return_value=size),
+            mock.patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", area),
+        ):
             return super().draw(pipeline, prompt, source, seed)
 
     def _edit_pipeline(self):
         parts = diffusers.QwenImagePipeline.from_pretrained(self.rig.model.path).components
-        pipeline = diffusers.QwenImageEditPipeline(**parts, processor=None)
+        pipeline = getattr(diffusers, self.rig.model.index["_class_name"])(**parts, processor=None)
         pipeline.set_progress_bar_config(disable=True)
 
         def without_torchvision(text, images, **options):
             picture = Qwen2VLImageProcessorPil()(images, return_tensors="pt")
-            slots = "<|image_pad|>" * (len(picture["pixel_values"]) // 4)
-            text = [each.replace("<|image_pad|>", slots) for each in text]
+            slots = ["<|image_pad|>" * (grid.prod() // 4) for grid in picture["image_grid_thw"]]
+            text = [each.replace("<|image_pad|>", "%s") % tuple(slots) for each in text]
             return BatchFeature({**pipeline.tokenizer(text, **options), **picture})
 
         def mark_the_picture(encoder, args, kwargs):

@@ -201,7 +201,10 @@ class Family(ABC):
 
     def source_shapes(self, width: int, height: int, frames: int) -> dict[str, tuple[int, ...]]:
         """Return an encoded source's shapes, for trials of a model that cannot do without one."""
-        return {}
+        source = self.model.spec.source
+        return (
+            {"before": self.latent_shape(width, height)} if source and not source.optional else {}
+        )
 
     def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
         config = autoencoder.config

@@ -1,4 +1,4 @@
-"""FLUX.1."""
+"""FLUX.1, and Kontext, which also sees the picture before an edit."""
 
 from functools import cached_property
 from types import MethodType
@@ -54,15 +54,20 @@ def run_flux(denoiser: Any, inputs: Tensors, **arguments: Any) -> torch.Tensor:
     noisy, text = inputs["noisy"], inputs["text"]
     if "text_mask" in inputs:
         arguments["attention_mask"] = inputs["text_mask"]
+    patches, ids = as_tokens(noisy, Flux1.patch), positions(noisy, Flux1.patch)
+    count = len(ids)
+    if (before := inputs.get("before")) is not None:
+        patches = torch.cat([patches, as_tokens(before, Flux1.patch)], dim=1)
+        ids = torch.cat([ids, positions(before, Flux1.patch, place=1)])
     (tokens,) = denoiser(
-        hidden_states=as_tokens(noisy, Flux1.patch),
+        hidden_states=patches,
         timestep=inputs["timestep"] / 1000,
         encoder_hidden_states=text,
-        img_ids=positions(noisy, Flux1.patch).float(),
+        img_ids=ids.float(),
         txt_ids=torch.zeros(text.shape[1], 3, device=text.device),
         **arguments,
     )
-    return as_latents(tokens, noisy, Flux1.patch)
+    return as_latents(tokens[:, :count], noisy, Flux1.patch)
 
 
 def _forward(

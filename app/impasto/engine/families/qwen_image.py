@@ -1,14 +1,19 @@
-"""Qwen-Image and Qwen-Image-Edit."""
+"""Qwen-Image and Qwen-Image-Edit, with its versions 2509 and 2511."""
 
+import math
 import re
+from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import nn
 from torch.nn.functional import normalize, pixel_shuffle, pixel_unshuffle
 
-from impasto.engine.families.base import TextParts
+from impasto.engine.families.base import TextParts, pictures_in
 from impasto.engine.families.causal_vae import CausalVaeFamily
 from impasto.engine.families.lean import (
     Rope,
@@ -25,12 +30,22 @@ from impasto.engine.families.qwen_text import (
     SHORT_CAPTION,
     token_ids,
 )
-from impasto.engine.families.sublayers import Stream, double_stream, modulation_rows
+from impasto.engine.families.sublayers import (
+    JoinedStreams,
+    Stream,
+    double_stream,
+    feed_forward,
+    finish_stream,
+    joint_attention,
+    modulation_rows,
+)
 from impasto.engine.families.tokens import as_latents, as_tokens, grid_points, grid_size
 from impasto.engine.tensors import Tensors, as_bytes
 
 # The published processor's limit on the pixels that the text encoder is shown.
 _MOST_PIXELS = 3584**2
+# From 2509 on, it is shown each picture at the area of a square of this side.
+_THUMBNAIL_SIDE = 384
 
 
 class QwenImage(CausalVaeFamily):
@@ -52,34 +67,41 @@ class QwenImage(CausalVaeFamily):
         states = encoder.model(torch.tensor([ids], device=encoder.device), use_cache=False)
         return {"text": states.last_hidden_state[0, start:]}
 
-    def encode_instruction(self, parts: TextParts, caption: str, source: torch.Tensor) -> Tensors:
+    def encode_instruction(self, parts: TextParts, caption: str, *sources: torch.Tensor) -> Tensors:
         tokenizer, encoder = parts["tokenizer"], parts["text_encoder"]
         config, opening = encoder.config, token_ids(tokenizer, EDIT_OPENING)
-        picture = _picture_patches(source, config.vision_config).to(encoder.device)
-        count = len(picture["pixel_values"]) // config.vision_config.spatial_merge_size**2
-        slots = [config.image_token_id] * count
+        pictures = [Image.fromarray(_as_array(each)) for each in sources]
+        pictures = list(map(_as_thumbnail, pictures)) if self._takes_several else pictures
+        patches, chat = _picture_patches(pictures, config.vision_config), [*opening]
+        for number, grid in enumerate(patches["image_grid_thw"].tolist(), start=1):
+            count = math.prod(grid) // config.vision_config.spatial_merge_size**2
+            chat += token_ids(tokenizer, f"Picture {number}: ") if self._takes_several else []
+            slots = [config.image_token_id] * count
+            chat += [config.vision_start_token_id, *slots, config.vision_end_token_id]
         # The encoder would count this token as one more image slot.
-        words = token_ids(tokenizer, caption.replace("<|image_pad|>", " ") + CLOSING)
-        chat = [*opening, config.vision_start_token_id, *slots, config.vision_end_token_id, *words]
-        ids = torch.tensor([chat], device=encoder.device)
+        chat += token_ids(tokenizer, caption.replace("<|image_pad|>", " ") + CLOSING)
+        ids, patches = torch.tensor([chat], device=encoder.device), patches.to(encoder.device)
         # Without the types, transformers 5 numbers the slots in a row, not on the picture's grid.
         types = (ids == config.image_token_id).int()
-        states = encoder.model(ids, **picture, mm_token_type_ids=types, use_cache=False)
+        states = encoder.model(ids, **patches, mm_token_type_ids=types, use_cache=False)
         return {"text": states.last_hidden_state[0, len(opening) :]}
+
+    @property
+    def _takes_several(self) -> bool:
+        """Whether it is 2509 or later, whose text encoder sees small, numbered pictures."""
+        return bool(self.model.spec.source and self.model.spec.source.takes_several)
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         tokens = SHORT_CAPTION
         if self.model.spec.source:
             vision = self.model.config("text_encoder")["vision_config"]
             slot = vision["patch_size"] * vision["spatial_merge_size"]
-            tokens += round((self.settings.data.resolution or 1024) / slot) ** 2
+            side = _THUMBNAIL_SIDE if self._takes_several else self.settings.data.resolution
+            tokens += round((side or 1024) / slot) ** 2
         return {"text": (tokens, self.denoiser_config["joint_attention_dim"])}
 
     def tokens_cut(self, tokenizers: TextParts, caption: str) -> int:
         return 0 if self.model.spec.source else super().tokens_cut(tokenizers, caption)
-
-    def source_shapes(self, width: int, height: int, frames: int) -> dict[str, tuple[int, ...]]:
-        return {"before": self.latent_shape(width, height)} if self.model.spec.source else {}
 
     def guide(self, prompted: torch.Tensor, plain: torch.Tensor, scale: float) -> torch.Tensor:
         """Apply CFG, then rescale each token to the norm of the conditional prediction's."""
@@ -93,29 +115,39 @@ class QwenImage(CausalVaeFamily):
     def predict(self, denoiser: Any, inputs: Tensors) -> torch.Tensor:
         if "forward" not in vars(denoiser):
             denoiser.forward = MethodType(_forward, denoiser)
-            use_forward(denoiser.transformer_blocks, _block)
-        noisy = inputs["noisy"]
-        pictures = [noisy, inputs["before"]] if self.model.spec.source else [noisy]
-        rows, columns = grid_size(noisy, self.patch)
+            block = _block_with_clean_sources if denoiser.zero_cond_t else _block
+            use_forward(denoiser.transformer_blocks, block)
+        pictures = pictures_in(inputs)
+        grids = tuple(grid_size(each, self.patch) for each in pictures)
         tokens: torch.Tensor = denoiser(
             hidden_states=torch.cat([as_tokens(each, self.patch) for each in pictures], dim=1),
             timestep=inputs["timestep"] / 1000,
             encoder_hidden_states=inputs["text"],
-            img_shapes=(len(pictures), rows, columns),
+            img_shapes=grids,
             encoder_hidden_states_mask=inputs.get("text_mask"),
         )[0]
-        return as_latents(tokens[:, : rows * columns], noisy, self.patch)
+        return as_latents(tokens[:, : math.prod(grids[0])], pictures[0], self.patch)
 
 
-def _picture_patches(source: torch.Tensor, vision: Any) -> Any:
-    """Cut a picture into patches, with the part of the processor that needs no torchvision."""
+def _as_array(source: torch.Tensor) -> NDArray[np.uint8]:
+    return as_bytes(source[0, :, 0]).permute(1, 2, 0).cpu().numpy()
+
+
+def _as_thumbnail(picture: Image.Image) -> Image.Image:
+    """Scale a picture to the thumbnails' area, with sides in 32s, as the stock pipeline does."""
+    scale = _THUMBNAIL_SIDE / math.sqrt(picture.width * picture.height)
+    width, height = (max(1, round(side * scale / 32)) * 32 for side in picture.size)
+    return picture.resize((width, height), Image.Resampling.LANCZOS)
+
+
+def _picture_patches(pictures: list[Image.Image], vision: Any) -> Any:
+    """Cut pictures into patches, with the part of the processor that needs no torchvision."""
     from transformers import Qwen2VLImageProcessorPil
 
     processor = Qwen2VLImageProcessorPil(
         patch_size=vision.patch_size, merge_size=vision.spatial_merge_size, max_pixels=_MOST_PIXELS
     )
-    picture = as_bytes(source[0, :, 0]).cpu().numpy()
-    return processor(picture, input_data_format="channels_first", return_tensors="pt")
+    return processor(pictures, return_tensors="pt")
 
 
 def _forward(
@@ -124,27 +156,33 @@ def _forward(
     encoder_hidden_states: torch.Tensor,
     encoder_hidden_states_mask: torch.Tensor | None,
     timestep: torch.Tensor,
-    img_shapes: tuple[int, int, int],
+    img_shapes: Sequence[tuple[int, int]],
 ) -> tuple[torch.Tensor]:
     """Run the model without the stock forward's copy from the CPU and its rounded timestep."""
     picture, text = model.img_in(hidden_states), model.txt_in(model.txt_norm(encoder_hidden_states))
-    time = model.time_text_embed(timestep, picture)
-    positions = _positions(text.shape[1], *img_shapes, text.device)[None]
+    time = times = model.time_text_embed(timestep, picture)
+    positions = _positions(text.shape[1], img_shapes, text.device)[None]
     angles = rope_angles(positions, model.pos_embed.axes_dim, model.pos_embed.theta)
     rope = rope_of(angles, text.dtype)
     mask = key_mask(encoder_hidden_states_mask, 0, picture.shape[1])
+    pictures = [picture]
+    if model.zero_cond_t:
+        times = torch.cat([time, model.time_text_embed(timestep * 0, picture)])
+        pictures = picture.tensor_split([math.prod(img_shapes[0])], dim=1)
+    del picture
     for block in model.transformer_blocks:
-        text, picture = block(text, picture, time, rope, mask)
-    return (model.proj_out(model.norm_out(picture, time)),)
+        text, *pictures = block(text, *pictures, times, rope, mask)
+    return (model.proj_out(model.norm_out(pictures[0], time)),)
 
 
-def _positions(
-    words: int, pictures: int, rows: int, columns: int, device: torch.device
-) -> torch.Tensor:
+def _positions(words: int, grids: Sequence[tuple[int, int]], device: torch.device) -> torch.Tensor:
     """Return RoPE positions: images stacked and centred on 0, and text from their edge onwards."""
-    spans = [(0, pictures), (-rows // 2, rows // 2), (-columns // 2, columns // 2)]
-    text = torch.arange(words, device=device) + max(rows, columns) // 2
-    return torch.cat([text[:, None].expand(-1, 3), grid_points(spans, device)])
+    pictures = [
+        grid_points([(place, place + 1), *((-side // 2, side // 2) for side in grid)], device)
+        for place, grid in enumerate(grids)
+    ]
+    text = torch.arange(words, device=device) + max(map(max, grids)) // 2
+    return torch.cat([text[:, None].expand(-1, 3), *pictures])
 
 
 def _block(
@@ -161,6 +199,28 @@ def _block(
     )
     text, picture = double_stream(block.attn, *streams, block.img_norm1.eps, rope, mask)
     return clip_fp16(text), clip_fp16(picture)
+
+
+def _block_with_clean_sources(
+    block: Any,
+    text: torch.Tensor,
+    picture: torch.Tensor,
+    sources: torch.Tensor,
+    times: torch.Tensor,
+    rope: Rope,
+    mask: torch.Tensor | None,
+) -> tuple[torch.Tensor, ...]:
+    """Run 2511's block. `times` holds each row's time, and then time 0, which its sources get."""
+    attn, eps, layers = block.attn, block.img_norm1.eps, block.img_mlp
+    of_text = modulation_rows(block.txt_mod(times[: len(text)]), block.dim)
+    now, clean = (modulation_rows(each, block.dim) for each in block.img_mod(times).chunk(2))
+    words = Stream(text, of_text, block.txt_mlp)
+    pictures = JoinedStreams([Stream(picture, now, layers), Stream(sources, clean, layers)])
+    to_text, to_pictures = joint_attention(attn, words, pictures, eps, rope, mask)
+    text = finish_stream(words, attn.to_add_out(to_text), eps)
+    pictures = pictures.plus_gated(2, attn.to_out[0](to_pictures))
+    pictures = pictures.plus_gated(5, feed_forward(layers, pictures.normed(3, eps)))
+    return clip_fp16(text), *(clip_fp16(each.tokens) for each in pictures.parts)
 
 
 FAMILY = QwenImage

@@ -38,6 +38,28 @@ class Stream(NamedTuple):
     modulation: Sequence[Tensor]
     feed_forward: Any
 
+    def normed(self, row: int, eps: float) -> Tensor:
+        """Normalise the tokens, with the shift in this row of the modulation and the next scale."""
+        return modulated_norm(self.tokens, self.modulation[row], self.modulation[row + 1], eps)
+
+
+class JoinedStreams(NamedTuple):
+    """Streams that differ only in their modulation, and so go through each layer together."""
+
+    parts: Sequence[Stream]
+
+    def normed(self, row: int, eps: float) -> Tensor:
+        return torch.cat([each.normed(row, eps) for each in self.parts], dim=1)
+
+    def plus_gated(self, row: int, change: Tensor) -> "JoinedStreams":
+        changes = change.split([each.tokens.shape[1] for each in self.parts], dim=1)
+        return JoinedStreams(
+            [
+                each._replace(tokens=add_gated(each.tokens, each.modulation[row], own))
+                for each, own in zip(self.parts, changes, strict=True)
+            ]
+        )
+
 
 def modulation_rows(joined: Tensor, width: int) -> Sequence[Tensor]:
     """Split `B, ...` into modulations of `B, 1, width`."""
@@ -63,14 +85,18 @@ def self_attention(attn: Any, x: Tensor, rope: Rope | None) -> Tensor:
 
 
 def joint_attention(
-    attn: Any, text: Stream, picture: Stream, eps: float, rope: Rope | None, mask: Tensor | None
+    attn: Any,
+    text: Stream,
+    picture: Stream | JoinedStreams,
+    eps: float,
+    rope: Rope | None,
+    mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Return what the text and the picture each attend to, before their output layers."""
     length = text.tokens.shape[1]
-    normed = modulated_norm(text.tokens, text.modulation[0], text.modulation[1], eps)
-    projected = project(normed, attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
+    projected = project(text.normed(0, eps), attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
     first = as_heads(attn, projected, rope and rope.of(slice(length)), is_added=True)
-    normed = modulated_norm(picture.tokens, picture.modulation[0], picture.modulation[1], eps)
+    normed = picture.normed(0, eps)
     projected = project(normed, attn.to_q, attn.to_k, attn.to_v)
     second = as_heads(attn, projected, rope and rope.of(slice(length, None)))
     joined = (torch.cat(pair, dim=1) for pair in zip(first, second, strict=True))
@@ -96,13 +122,18 @@ def finish_stream(stream: Stream, attended: Tensor, eps: float) -> Tensor:
 
 
 def add_feed_forward(x: Tensor, layers: Any, modulation: Sequence[Tensor], eps: float) -> Tensor:
-    """Add a diffusers `FeedForward` with GELU, or FLUX.2's with SwiGLU."""
     shift, scale, gate = modulation
-    normed = modulated_norm(x, shift, scale, eps)
+    return add_gated(x, gate, feed_forward(layers, modulated_norm(x, shift, scale, eps)))
+
+
+def feed_forward(layers: Any, x: Tensor) -> Tensor:
+    """Run a diffusers `FeedForward` with GELU, or FLUX.2's with SwiGLU."""
     if hasattr(layers, "linear_in"):
-        return add_gated(x, gate, layers.linear_out(_packed_swiglu(layers.linear_in(normed))))
-    activation = gelu if layers.net[0].approximate == "tanh" else functional.gelu
-    return add_gated(x, gate, layers.net[2](activation(layers.net[0].proj(normed))))
+        output: Tensor = layers.linear_out(_packed_swiglu(layers.linear_in(x)))
+    else:
+        activation = gelu if layers.net[0].approximate == "tanh" else functional.gelu
+        output = layers.net[2](activation(layers.net[0].proj(x)))
+    return output
 
 
 def _normed_heads(x: Tensor, norm: Any, heads: int) -> Tensor:

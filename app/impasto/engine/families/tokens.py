@@ -21,9 +21,10 @@ def grid_size(latents: torch.Tensor, patch: int) -> tuple[int, int]:
     return latents.shape[3] // patch, latents.shape[4] // patch
 
 
-def positions(latents: torch.Tensor, patch: int) -> torch.Tensor:
-    """Return each token's position: 0, its row and its column."""
-    return grid_points(((0, count) for count in (1, *grid_size(latents, patch))), latents.device)
+def positions(latents: torch.Tensor, patch: int, place: int = 0) -> torch.Tensor:
+    """Return each token's position: its picture's place, its row and its column."""
+    rows, columns = grid_size(latents, patch)
+    return grid_points([(place, place + 1), (0, rows), (0, columns)], latents.device)
 
 
 def grid_points(spans: Iterable[tuple[int, int]], device: torch.device) -> torch.Tensor:

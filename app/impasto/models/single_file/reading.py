@@ -36,22 +36,26 @@ def open_checkpoint(path: Path, settings: ModelSettings) -> ModelFolder:
 
 def open_alone(path: Path) -> ModelFolder:
     """Open a file to change its weights, for which one expert needs no other."""
-    model = with_other_parts(_identify(path, ModelSettings()), ModelSettings(), PartSearch())
+    model = with_other_parts(recognise(path, ModelSettings()), ModelSettings(), PartSearch())
     model.check_supported()
     return model
 
 
 def recognise(path: Path, settings: ModelSettings) -> ModelFolder:
     """Identify the model from this one file, without looking for its other parts."""
-    model = _identify(path, settings)
-    for pattern, what in layouts()[model.spec.name].refused_names.items():
-        if re.search(pattern, model_name(path)) and not settings.variant:
-            raise Refused(
-                f"{path} is, by its name, {what}, which Impasto cannot train.",
-                f"Use an ordinary {model.spec.title} model. If this is one, "
-                f"set model.variant to {model.spec.full_name}.",
-            )
-    return model
+    contents = contents_of(path)
+    if not (network := contents.denoiser):
+        raise _not_a_model(contents)
+    size, variants = _fitting_variants(path, network)
+    spec = _choose_variant(contents, variants, settings)
+    model = replace(
+        blueprint_folder(spec, size),
+        checkpoint=contents.path,
+        parts={spec.components.denoiser: network},
+    )
+    return with_named_scheduler(
+        model.with_prediction(contents.predicts_v, contents.has_zero_terminal_snr)
+    )
 
 
 def with_other_parts(
@@ -94,22 +98,6 @@ def _write_blueprint(spec: FamilySpec, size: str, folder: Path) -> None:
         if folder.exists() and not (folder / INDEX).exists():
             shutil.rmtree(folder, ignore_errors=True)
         rename(made.path, folder)
-
-
-def _identify(path: Path, settings: ModelSettings) -> ModelFolder:
-    contents = contents_of(path)
-    if not (network := contents.denoiser):
-        raise _not_a_model(contents)
-    size, variants = _fitting_variants(path, network)
-    spec = _choose_variant(contents, variants, settings)
-    model = replace(
-        blueprint_folder(spec, size),
-        checkpoint=contents.path,
-        parts={spec.components.denoiser: network},
-    )
-    return with_named_scheduler(
-        model.with_prediction(contents.predicts_v, contents.has_zero_terminal_snr)
-    )
 
 
 def _fitting_variants(path: Path, network: Network) -> tuple[str, list[FamilySpec]]:

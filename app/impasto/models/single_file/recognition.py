@@ -111,10 +111,20 @@ def _contents(path: Path, files: tuple[Path, ...], _states: object) -> Contents:
         predicts_v="v_pred" in header.tensors
         or header.metadata.get("modelspec.prediction_type") == "v",
         has_zero_terminal_snr="ztsnr" in header.tensors,
-        variant=header.metadata.get(VARIANT_KEY),
+        variant=header.metadata.get(VARIANT_KEY) or _marked_variant(header, networks),
         is_marked_distilled=DISTILLED_KEY in header.metadata
         or says_distilled(header.metadata.get("modelspec.architecture", "")),
     )
+
+
+def _marked_variant(header: Header, networks: tuple[Network, ...]) -> str | None:
+    marked = (
+        f"{network.layout.name}/{variant}"
+        for network in networks
+        for variant, mark in network.layout.variant_marks.items()
+        if header.tensors.keys() & {mark, network.prefix + mark}
+    )
+    return next(marked, None)
 
 
 def _prefixes(header: Header, layout: Layout) -> list[str]:

@@ -34,6 +34,9 @@ def write_model_file(
         keys = KeyMap(layout_of(spec, name), model.config(name))
         prefix = spec.single_file.get(name, keys.layout.prefix)
         tensors |= {prefix + key: value for key, value in as_published(keys, component).items()}
+    layout = layouts()[spec.name]
+    if mark := layout.variant_marks.get(spec.variant or ""):
+        tensors[layout.prefix + mark] = np.zeros(0, np.float32)
     header = {
         "format": "pt",
         "impasto_version": __version__,
