@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from impasto.adapters.targets import is_wanted
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.importers.import_config import import_config
 from impasto.importers.report import readable
@@ -330,3 +331,18 @@ def test_a_folders_dialog_keeps_the_options_that_it_does_not_show():
     folder = FolderForm(path="pictures", options={"caption_extension": ".tags", "repeats": "2"})
     folder.set_options({"repeats": ""})
     assert folder.options == {"caption_extension": ".tags"}
+
+
+def test_ai_toolkits_qwen_image_21_has_comfyuis_fused_layer(foreign):
+    job = {
+        "type": "sd_trainer",
+        "model": {"name_or_path": "Comfy-Org/Qwen-Image-2.1", "arch": "qwen_image_2"},
+        "network": {"linear": 8, "network_kwargs": {"ignore_if_contains": ["gate_up"]}},
+    }
+    (path := foreign / "qwen.yaml").write_text(
+        yaml.dump({"job": "extension", "config": {"process": [job]}})
+    )
+    settings, _ = imported(path)
+    assert settings.model.source == "qwen-image-2.1"
+    layers = (f"transformer_blocks.0.img_mlp.{name}" for name in ("gate_layer", "proj", "out"))
+    assert [is_wanted(name, settings.adapter) for name in layers] == [False, False, True]

@@ -58,8 +58,8 @@ def test_a_damaged_count_of_blocks_is_refused(count):
 
 
 def rows_of(count, width, rest):
-    """Query, key and value, and for a fourth part the rest. It is cut by the layer's inputs."""
-    return [width] * 3 + [rest] * (count - 3)
+    """Up to three equal parts, and for a fourth the rest. It is cut by the layer's inputs."""
+    return [width] * min(count, 3) + [rest] * (count - 3)
 
 
 @fewer

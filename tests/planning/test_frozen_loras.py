@@ -125,3 +125,18 @@ def test_an_adapter_is_downloaded_once(downloads):
     assert [*frozen_digests(settings, spec)] == ["model.training_adapter"]
     with pytest.raises(BadSetting, match="has no file"):
         FrozenLora("model.training_adapter", Z_ADAPTER.replace("v2", "v9")).files(spec, SILENT)
+
+
+@pytest.mark.parametrize(
+    ("setting", "has_adapter"),
+    [
+        ("train.method=lora", True),
+        ("train.method=dora", False),
+        ("train.method=full", False),
+        ("model.training_adapter=none", False),
+    ],
+)
+def test_qwen_image_21_gets_its_adapter_wherever_one_can_be_held(setting, has_adapter):
+    _, settings = recipe("model.source=qwen-image-2.1", setting)
+    assert ("Fizgig" in (settings.model.training_adapter or "")) == has_adapter
+    assert (settings.sample.steps, settings.sample.guidance) == (25, 1)

@@ -28,6 +28,7 @@ _ENCODERS = {
     "Qwen3Model": _QWEN3,
     "Qwen3ForCausalLM": _QWEN3,
     "Qwen2_5_VLForConditionalGeneration": {r"^model\.language_": "", r"^model\.visual": "visual"},
+    "Qwen3VLForConditionalGeneration": {r"^model\.language_": ""},
     "Qwen3VLModel": {r"^(?=language_model|visual)": "model."},
 }
 
@@ -45,6 +46,12 @@ def published(class_name, config, weights):
         return renamed(headless, _ENCODERS[class_name])
     if class_name in ("AutoencoderKLWan", "AutoencoderKLQwenImage"):
         return _causal_vae(weights, config)
+    if class_name == "AutoencoderKLQwenImage21":
+        # Its convolutions have an axis for time, but for those of attention and resampling.
+        is_flat = re.compile(r"attentions|resample\.|bias|gamma").search
+        return _causal_vae(
+            {n: t if is_flat(n) else t[:, :, None] for n, t in weights.items()}, config
+        )
     if class_name == "AutoencoderKLFlux2":
         weights = renamed(weights, {"^quant": "encoder.quant", "^post_": "decoder.post_"})
     return original_vae(weights)

@@ -110,18 +110,19 @@ def _header_names(file: AdapterFile, spec: FamilySpec) -> bool:
 
 
 def _cut(file: AdapterFile, name: str, parts: int) -> list[Arrays]:
-    """Split a fused QKV layer by the rows of its `up` factors."""
+    """Split a fused layer by the rows of its `up` factors."""
+    what = "an MLP's gate and input" if parts == 2 else "query, key and value"
     if file.method not in ("lora", "loha"):
         raise Refused(
-            f"{file.path} treats query, key and value as one layer, which for a DoRA or a LoKr "
-            "cannot be cut in three.",
+            f"{file.path} treats {what} as one layer, which for a DoRA or a LoKr "
+            "cannot be cut apart.",
             "Use a LoRA or a LoHa.",
         )
     factors = file.layers[name]
     spans = fused_rows(parts, *change_shape(factors))
-    query, _, value, *rest = (end - start for start, end in spans)
-    if query != value or min([query, *rest]) <= 0:
-        cause = f"{file.path} has a layer {name} that is not query, key and value of one size."
+    rows = [end - start for start, end in spans]
+    if len(set(rows[:3])) > 1 or min(rows) <= 0:
+        cause = f"{file.path} has a layer {name} that is not {what} of one size."
         raise Refused(cause, ITS_OWN_MODEL)
     ups = {kind: matrix for kind, matrix in factors.items() if kind.endswith("up")}
     return [

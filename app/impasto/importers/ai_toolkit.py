@@ -26,6 +26,7 @@ _ARCHITECTURES = {
     "qwen_image": "qwen-image",
     "qwen_image_edit": "qwen-image-edit",
     "qwen_image_edit_plus": "qwen-image-edit-2509",
+    "qwen_image_2": "qwen-image-2.1",
     "krea2": "krea2",
     "anima": "anima",
     "wan21": "wan2.1-t2v-14b",
@@ -41,7 +42,7 @@ _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | 
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
 _ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
 # For these models ai-toolkit uses the publishers' layer names, not those of diffusers.
-_ORIGINAL_NAMES = ("chroma", "flux2", "krea2")
+_ORIGINAL_NAMES = ("chroma", "flux2", "krea2", "qwen-image-2.1")
 _ONLY = "network.network_kwargs.only_if_contains"
 _IGNORED = "network.network_kwargs.ignore_if_contains"
 # Wan 2.2 A14B's experts, with their names in a model that holds both.

@@ -17,6 +17,7 @@ from impasto_system.errors import Refused
 # Other names that the trainers use for models in the catalog.
 _SAME_MODELS = {
     "runwayml/stable-diffusion-v1-5": "sd15",
+    "comfy-org/qwen-image-2.1": "qwen-image-2.1",
     "lodestones/chroma": "chroma1-hd",
     "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",
     "ai-toolkit/wan2.2-i2v-a14b-diffusers-bf16": "wan2.2-i2v-a14b",

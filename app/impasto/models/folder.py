@@ -31,6 +31,8 @@ SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 RANDOM_WEIGHTS = "_impasto_random_weights"
 # An index key that records the variant of a folder that we wrote, since sizes may not tell it.
 VARIANT = "_impasto_variant"
+# Of a processor only the tokenizer is loaded, since the rest needs torchvision.
+_LOADED_AS = {"Qwen3VLProcessor": "Qwen2Tokenizer"}
 _DOWNLOAD_AGAIN = "Download or copy the model again, whole."
 _WEIGHT_FILE = re.compile(
     r"(?:diffusion_pytorch_model|pytorch_model|model)(?:\.(?P<early>fp16|bf16))?"
@@ -140,10 +142,10 @@ class ModelFolder:
         return not is_elsewhere and self.has_weights(component)
 
     def class_of(self, component: str) -> tuple[str, str]:
-        """Return the library and the name of a component's class."""
+        """Return the library and the name of the class that a component is loaded as."""
         match self.index.get(component):
             case ["diffusers" | "transformers" as library, str(name), *_]:
-                return library, name
+                return library, _LOADED_AS.get(name, name)
         raise Refused(f"The index of {self.path} names no usable {component}.", _DOWNLOAD_AGAIN)
 
     def has_weights(self, component: str) -> bool:
@@ -243,7 +245,8 @@ class ModelFolder:
 
     def lack(self) -> Refused:
         """Return the refusal that explains the `missing` components."""
-        own = {self.spec.components.autoencoder: "model.vae", "tokenizer": "model.tokenizer"}
+        components = self.spec.components
+        own = {components.autoencoder: "model.vae", components.tokenizer: "model.tokenizer"}
         keys = dict.fromkeys(own.get(name, "model.text_encoders") for name in self.missing)
         advice = f"Add ComfyUI's or Forge's folder to the library, or set {' and '.join(keys)}."
         if "model.vae" in keys:

@@ -99,8 +99,8 @@ class KeyMap:
 
 
 def fused_rows(parts: int, outputs: int, inputs: int) -> list[tuple[int, int]]:
-    """Return the row ranges of query, key, value, and any fourth part, which takes the rest."""
-    rows = outputs // 3 if parts == 3 else inputs
+    """Return the row ranges of equal parts, or of query, key, value and a fourth with the rest."""
+    rows = outputs // parts if parts <= 3 else inputs
     return list(itertools.pairwise([*(place * rows for place in range(parts)), outputs]))
 
 

@@ -29,6 +29,8 @@ class Components(_Spec):
     denoiser: str
     autoencoder: str | None = None
     text: tuple[str, ...] = ()
+    # Which of those holds the vocabulary of `text_encoder`.
+    tokenizer: str = "tokenizer"
     # The text encoders that can be trained: each one's name in an exported file, and its component.
     trainable_text: dict[str, str] = {}
     # The components that encode a source image, besides the VAE.
@@ -200,6 +202,8 @@ class FamilySpec(_Spec):
     single_file: dict[str, str] = {}
     # What can be downloaded by name. No two families share a name or a hub id.
     models: tuple[CatalogModel, ...]
+    # OWNER/REPOSITORY/FILE on Hugging Face, for a base model whose training is unstable without it.
+    training_adapter: str | None = None
     distilled: DistilledSpec | None = None
     # Distilled versions with no known training adapter, which are refused without asking the hub.
     distilled_ids: tuple[str, ...] = ()
@@ -269,8 +273,8 @@ def catalog_models() -> dict[str, CatalogModel]:
 
 def training_adapters() -> set[str]:
     """Return the known training adapters, each as OWNER/REPOSITORY/FILE."""
-    distilled = (spec.distilled for spec in all_specs().values())
-    return {each.training_adapter for each in distilled if each and each.training_adapter}
+    models = (each for spec in all_specs().values() for each in (spec, spec.distilled))
+    return {each.training_adapter for each in models if each and each.training_adapter}
 
 
 def spec_of_catalog_model(hub_id: str) -> FamilySpec | None:

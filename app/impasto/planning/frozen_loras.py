@@ -13,7 +13,7 @@ from impasto.adapters.reading import read_adapter
 from impasto.models.distilled import distilled_spec, training_adapter_for
 from impasto.models.folder import ModelFolder
 from impasto.models.names import words
-from impasto.models.specs import FamilySpec, all_specs, training_adapters
+from impasto.models.specs import FamilySpec, all_specs, blueprint_config, training_adapters
 from impasto.models.tensors import read_header
 from impasto.planning.adapter_start import start_file
 from impasto.settings.overrides import BadSetting, Overrides
@@ -87,9 +87,10 @@ def chosen_loras(given: Settings, model: ModelFolder) -> Overrides:
         return str(Path(path).expanduser().absolute())
 
     adapter, speed = training_adapter_for(model, given.model), given.sample.speed_lora
+    if not (adapter or given.model.training_adapter):
+        adapter = _base_adapter(given, model)
     if adapter in training_adapters():
-        distilled = distilled_spec(model, given.model)
-        if not distilled or distilled.training_adapter != adapter:
+        if adapter != (distilled_spec(model, given.model) or model.spec).training_adapter:
             cause = f"{TRAINING_ADAPTER} is {adapter}, which is for another model."
             raise BadSetting(TRAINING_ADAPTER, cause, "Remove it, and Impasto chooses.")
     elif adapter:
@@ -113,11 +114,8 @@ def check_frozen_loras(settings: Settings, spec: FamilySpec) -> None:
         # A DoRA's norms would have to be those of the merged weights, which samples do not have.
         if method == "full" or (method == "dora" and lora.in_steps):
             cause = f"train.method = {method} cannot be used with {lora.key}, {lora.source}."
-            other = (
-                f"train on {spec.base_model.name}"
-                if lora.key == TRAINING_ADAPTER
-                else f"remove {lora.key}"
-            )
+            is_needed = lora.key == TRAINING_ADAPTER and lora.source != spec.training_adapter
+            other = f"train on {spec.base_model.name}" if is_needed else f"remove {lora.key}"
             raise BadSetting("train.method", cause, f"Use lora, loha or lokr, or {other}.")
         if not lora.is_on_hub:
             check_files(lora, spec)
@@ -153,6 +151,17 @@ def frozen_digests(settings: Settings, spec: FamilySpec) -> dict[str, str]:
         for key, own in files.items()
         if own and all(map(Path.is_file, own))
     }
+
+
+def _base_adapter(given: Settings, model: ModelFolder) -> str | None:
+    """Return the base model's own training adapter, if it has one that this run can hold."""
+    spec, denoiser = model.spec, model.spec.components.denoiser
+    if not spec.training_adapter or given.train.method in ("full", "dora"):
+        return None
+    # It corrects the published weights, so it is of no use to a random or a pruned model.
+    depths = model.config(denoiser), blueprint_config(spec, "full", denoiser)
+    is_whole = len({config.get("num_layers") for config in depths}) == 1
+    return spec.training_adapter if is_whole and not model.has_random_weights else None
 
 
 def _hub_file(source: str, reporter: Reporter | None) -> Path | None:

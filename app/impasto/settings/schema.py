@@ -99,7 +99,7 @@ class ModelSettings(Table):
         "Training adapter",
         "A LoRA that keeps a distilled model's few steps: frozen in training, and left out of "
         "samples and your file. A file, or OWNER/REPOSITORY/FILE on Hugging Face. Chosen for "
-        "Z-Image Turbo, Krea 2 Turbo and FLUX.1 schnell.",
+        "Z-Image Turbo, Krea 2 Turbo and FLUX.1 schnell, and to steady Qwen-Image 2.1.",
         aliases="assistant_lora_path turbo distilled de-distill",
     )
     loras: Listed[FilePath] = fixed(

@@ -30,6 +30,7 @@ LOADERS = {
     "flux2-klein": "Flux2",
     "z-image": "ZImage",
     "qwen-image": "QwenImage",
+    "qwen-image21": "QwenImage",
     "krea2": "Krea2",
     "anima": "Anima",
     "wan": "Wan",

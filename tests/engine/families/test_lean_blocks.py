@@ -11,6 +11,7 @@ from impasto.engine.loading.loader import load
 from impasto.engine.training.loss import Batch
 from tests.support import transformer_checks as checks
 from tests.support.rig import assert_near
+from tests.support.stock import qwen_image21
 from tests.support.stock.anima import without_torchvision
 
 pytestmark = pytest.mark.heavy
@@ -42,7 +43,8 @@ def wan(forward, timestep, **named):
 
 STOCK_CALLS = {"z-image": z_image, "qwen-image": qwen_image, "anima": anima, "wan": wan}
 FAMILIES = ["flux1", "chroma", "z-image", "flux2-klein", "qwen-image", "krea2", "sd35", "anima"]
-FAMILIES += ["wan"]
+STOCK_CALLS["qwen-image21"] = qwen_image21.stock_forward
+FAMILIES += ["qwen-image21", "wan"]
 VARIANTS = ["qwen-image/edit", "wan/i2v-14b", "wan/ti2v-5b model.image_to_video=true"]
 VARIANTS += ["qwen-image/edit-2511"]
 # It outgrows the padding of FLUX.1 and SD3.5, so they need a mask too.

@@ -38,6 +38,10 @@ CONVERTERS = {
         r"\w+_pad_token|(t|cap)_embedder|\w+\.\d\.(feed_forward|(attention|ffn)_norm|adaLN)",
     ),
     "qwen-image": (dict, ""),
+    "qwen-image21": (
+        getattr(stock, "convert_qwen_image21_transformer_checkpoint_to_diffusers", None),
+        r"(?!.*img_mlp\.(gate_layer|proj))",
+    ),
     "krea2": (getattr(stock, "convert_krea2_transformer_checkpoint_to_diffusers", None), None),
     "anima": (stock.convert_cosmos_transformer_checkpoint_to_diffusers, None),
     "wan/i2v-14b": (stock.convert_wan_transformer_to_diffusers, "patch_embedding"),

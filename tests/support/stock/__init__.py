@@ -54,7 +54,8 @@ class Stock:
 
     def record_calls(self, module, calls):
         def record(_, args, kwargs, output):
-            named = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments
+            signature = inspect.signature(type(module).forward)
+            named = signature.bind_partial(module, *args, **kwargs).arguments
             named |= named.pop("added_cond_kwargs", None) or {}
             tensors = {name: value for name, value in named.items() if torch.is_tensor(value)}
             calls.append(tensors | {"prediction": output[0]})

@@ -18,6 +18,8 @@ from impasto.models.specs import Config, FamilySpec
 from impasto.settings.overrides import BadSetting
 
 DISTILLED = "a distilled model"
+# What the index of a few-step model sets. Qwen-Image 2.1 Turbo's lists its steps.
+_FEW_STEP_KEYS = ("is_distilled", "sample_sigmas")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def derivative_of(model: ModelFolder, is_base: bool = False) -> Derivative | Non
     if relative := next((each.relative for each in networks if each.relative), None):
         return Derivative(spec, relative)
     # Only a latent consistency model has `time_cond_proj_dim`.
-    if model.index.get("is_distilled") or config.get("time_cond_proj_dim"):
+    if any(map(model.index.get, _FEW_STEP_KEYS)) or config.get("time_cond_proj_dim"):
         return Derivative(spec)
     if is_base or spec.name not in layouts() or model.has_random_weights:
         return None

@@ -19,7 +19,7 @@ from impasto.models.single_file.experts import with_expert, with_expert_files
 from impasto.models.single_file.lineage import Derivative, derivative_of, with_named_scheduler
 from impasto.models.single_file.parts import PartSearch, describe_differences, with_parts
 from impasto.models.single_file.recognition import Contents, contents_of
-from impasto.models.single_file.vocabularies import TOKENIZER, with_vocabulary
+from impasto.models.single_file.vocabularies import with_vocabulary
 from impasto.models.specs import FamilySpec, blueprint_config, family_specs, variants_of
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
@@ -93,7 +93,7 @@ def _write_blueprint(spec: FamilySpec, size: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as aside:
         made = write_random_model(spec, size, Path(aside) / "model")
         if not spec.has_own_vocabulary:
-            shutil.rmtree(made.path / TOKENIZER)
+            shutil.rmtree(made.path / spec.components.tokenizer)
         # Programs that clean caches delete the files, and leave the folders.
         if folder.exists() and not (folder / INDEX).exists():
             shutil.rmtree(folder, ignore_errors=True)

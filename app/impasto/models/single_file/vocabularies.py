@@ -7,7 +7,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from impasto.models.folder import ModelFolder, check_vocabulary, has_vocabulary
+from impasto.models.folder import SMALL_FILES, ModelFolder, check_vocabulary, has_vocabulary
 from impasto.models.hub.download import cached_folders
 from impasto.models.quantized.files import read_model_header
 from impasto.models.single_file.parts import Slot, slot_of
@@ -47,9 +47,18 @@ def with_vocabulary(model: ModelFolder, named: str | None) -> ModelFolder:
     else:
         downloaded = filter(has_vocabulary, cached_folders(model.spec, TOKENIZER))
         folder = next(downloaded, None) or _from_encoder_file(model)
-    if folder:
-        return replace(model, folders={TOKENIZER: folder})
-    return replace(model, missing=model.missing | {TOKENIZER: "tokenizer"})
+    component = model.spec.components.tokenizer
+    if not folder:
+        return replace(model, missing=model.missing | {component: "tokenizer"})
+    if component != TOKENIZER:
+        # diffusers opens an exported fine-tune only if its processor has these configs too.
+        folder = _cached(_small_files(folder, FAMILIES / model.spec.name / "configs" / component))
+    return replace(model, folders={component: folder})
+
+
+def _small_files(*folders: Path) -> dict[str, bytes]:
+    files = (file for folder in folders for file in sorted(folder.iterdir()))
+    return {file.name: file.read_bytes() for file in files if file.suffix in SMALL_FILES}
 
 
 def _from_named(folder: Path, encoder: Slot) -> Path:
