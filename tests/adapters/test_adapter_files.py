@@ -62,6 +62,8 @@ def implied(path, *assignments, family="flux1"):
         ("lora_unet_blocks_0_self_attn_output_proj", 6, {"anima"}),
         ("lora_unet_blocks_0_cross_attn_k_img", 6, {"wan"}),
         ("base_model.model.blocks.0.attn.wq", 6, {"krea2"}),
+        ("lora_unet_content_mode_blocks_image_cond_0_q_proj", 3072, {"flux3-klein"}),
+        ("transformer.single_transformer_blocks.0.attn.to_q", 3072, {"flux1", "chroma"}),
         ("something.else", 6, set()),
     ],
 )

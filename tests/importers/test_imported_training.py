@@ -319,11 +319,18 @@ DOUBLE, SINGLE = "transformer_blocks", "single_transformer_blocks"
          {f"{SINGLE}.7.proj_out", f"{SINGLE}.20.proj_out"}),
         ("chroma", {"only_if_contains": ["double_blocks.3."]}, BLOCK, {f"{DOUBLE}.3"}),
         ("flux2_klein_4b", {"ignore_if_contains": ["double_blocks"]}, STACK, {SINGLE}),
+        ("flux3", {"only_if_contains": ["content_mode_blocks"]}, STACK, {"mode_blocks"}),
         ("sdxl", {"only_if_contains": ["lora_unet_mid_block"]}, STACK, {"mid_block"}),
     ],
 )  # fmt: skip
 def test_ai_toolkits_layer_filters(toolkit, arch, kwargs, form, layers):
     assert toolkit({}, arch=arch, model="some/model", kwargs=kwargs).layers(form) == layers
+
+
+def test_ai_toolkits_shift_for_flux3_is_the_samplers(toolkit):
+    model = "black-forest-labs/flux-3-image-klein-comfy"
+    settings = toolkit({}, arch="flux3", model=model, train={"timestep_type": "shift"}).settings
+    assert (settings.noise.distribution, settings.noise.shift) == ("uniform", 6.93)
 
 
 UNET_BLOCK = r"(\w+\.\d|mid_block)\.attentions\.\d"

@@ -24,6 +24,7 @@ VAE_NAMES = {
     "chroma": "ae",
     "z-image": "ae",
     "flux2-klein": "flux2-vae",
+    "flux3-klein": "flux2-vae",
     "wan": "wan_vae",
 }
 CLIP_NAMES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}

@@ -8,7 +8,13 @@ import numpy as np
 
 from impasto.adapters import metadata
 from impasto.adapters.layer_names import layer_names
-from impasto.adapters.matching import diffusers_layers, families_of, require_fit, variant_of
+from impasto.adapters.matching import (
+    diffusers_layers,
+    families_of,
+    require_fit,
+    variant_of,
+    with_halves_swapped,
+)
 from impasto.adapters.reading import AdapterFile, read_adapter
 from impasto.adapters.writing import kohya_name, layer_tensors, write_adapter
 from impasto.models.specs import AdapterForm, FamilySpec, family_spec
@@ -48,9 +54,13 @@ def convert_adapter(path: Path, to: Path, family: str | None, overwrite: bool) -
     if not kept:
         raise Refused(f"{path} adapts no layer that {spec.title} has.", "", _NAME_THE_FAMILY)
     tensors: Arrays = {}
-    for layer, names in kept.items():
-        for name in names:
-            tensors |= _with_one_alpha(name, layers[layer], file.alpha, spec.export.form)
+    for layer, (name, *as_published) in kept.items():
+        factors = layers[layer]
+        tensors |= _with_one_alpha(name, factors, file.alpha, spec.export.form)
+        for second in as_published:
+            if layer_names(spec.name).keys.is_swapped(f"{layer}."):
+                factors = with_halves_swapped(file, layer, factors)
+            tensors |= _with_one_alpha(second, factors, file.alpha, spec.export.form)
     description = f"{' or '.join(each.title for each in specs)} {metadata.KINDS[file.method]}"
     header = (
         metadata.kept_by_conversion(file.metadata)
@@ -98,7 +108,7 @@ def _export_names(layer: str, spec: FamilySpec) -> list[str]:
     if not names.has(layer):
         return []
     if re.fullmatch(spec.foreign.written_twice, layer):
-        return [names.in_export(layer), kohya_name(f"unet.{names.as_published(layer)}")]
+        return [f"{spec.export.prefix}.{layer}", kohya_name(f"unet.{names.as_published(layer)}")]
     return [names.in_export(layer)]
 
 

@@ -82,6 +82,7 @@ def expand_patterns(
         return []
     keys = layer_names(spec.name).keys
     depth_keys = {keys.ours(stack)[0]: key for key, stack in keys.layout.counts.items()}
+    depth_keys |= keys.layout.equally_deep
     whole_config = blueprint_config(spec, "full", spec.components.denoiser) | (config or {})
 
     def names(pattern: str) -> list[str]:

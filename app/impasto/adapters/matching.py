@@ -21,7 +21,8 @@ def families_of(file: AdapterFile) -> list[FamilySpec]:
     """List the families whose layer names fit best, narrowed by text layers and by sizes."""
     found, text = _named_families(file), list(filter(is_text_layer, file.layers))
     found = [spec for spec in found if all(map(layer_names(spec.name).has_text, text))] or found
-    return [spec for spec in found if _fitting_variants(file, spec)] or found
+    found = [spec for spec in found if _fitting_variants(file, spec)] or found
+    return [spec for spec in found if not spec.foreign.gives_way] or found
 
 
 def variant_of(file: AdapterFile, family: FamilySpec) -> FamilySpec:
@@ -49,7 +50,7 @@ def diffusers_layers(file: AdapterFile, spec: FamilySpec) -> dict[str, Arrays]:
         if others:
             layers |= dict(zip(parts, _cut(file, stored, len(parts)), strict=True))
         elif first != stored and _has_swapped_halves(first, factors, names):
-            layers[first] = _swapped(file, stored)
+            layers[first] = with_halves_swapped(file, stored, factors)
         else:
             layers[first] = factors
     return layers
@@ -139,8 +140,8 @@ def _has_swapped_halves(layer: str, factors: Arrays, names: LayerNames) -> bool:
     return layer in swapped or is_last
 
 
-def _swapped(file: AdapterFile, name: str) -> Arrays:
-    factors = file.layers[name]
+def with_halves_swapped(file: AdapterFile, name: str, factors: Arrays) -> Arrays:
+    """Turn a layer's shift and scale from the publisher's order to diffusers', or back."""
     # A LoKr's rows come in groups, one for each row of its small factor.
     kinds = ["mix"] if "mix" in factors else [kind for kind in factors if kind.endswith("up")]
     if any(len(factors[kind]) % 2 for kind in kinds):

@@ -22,6 +22,7 @@ _ARCHITECTURES = {
     "chroma": "chroma1-hd",
     "flux2_klein_4b": "flux2-klein-4b",
     "flux2_klein_9b": "flux2-klein-9b",
+    "flux3": "flux3-klein",
     "zimage": "z-image",
     "qwen_image": "qwen-image",
     "qwen_image_edit": "qwen-image-edit",
@@ -42,7 +43,9 @@ _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | 
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
 _ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
 # For these models ai-toolkit uses the publishers' layer names, not those of diffusers.
-_ORIGINAL_NAMES = ("chroma", "flux2", "krea2", "qwen-image-2.1")
+_ORIGINAL_NAMES = ("chroma", "flux2", "flux3", "krea2", "qwen-image-2.1")
+# ai-toolkit shifts this model's noise as its sampler does, and our recipe shifts it less.
+_FIXED_SHIFTS = {"flux3-klein": 6.93}
 _ONLY = "network.network_kwargs.only_if_contains"
 _IGNORED = "network.network_kwargs.ignore_if_contains"
 # Wan 2.2 A14B's experts, with their names in a model that holds both.
@@ -164,7 +167,7 @@ def _put_layers(job: Section) -> None:
     is_unet = job.conversion.is_unet
     root, dot = ("lora_unet.", "_") if is_unet else ("lora_transformer.", "$$")
     starts = [root + expert for expert in _put_experts(job, only, ignored)]
-    kinds = ("", "modulation", "convolution") if job.whole("network.conv") else ("", "modulation")
+    kinds = ["", "modulation", "reference", *["convolution"] * bool(job.whole("network.conv"))]
     is_whole = not is_unet and not job.flag("network.transformer_only", True)
 
     def is_chosen(name: str) -> bool:
@@ -260,7 +263,10 @@ def _put_noise(job: Section) -> None:
     older = list(filter(job.flag, ("train.linear_timesteps", "train.linear_timesteps2")))
     kind = "weighted" if older else job.text("train.timestep_type", "sigmoid")
     keys = older or ["train.timestep_type"]
-    if kind.endswith("shift"):
+    if kind.endswith("shift") and (shift := _FIXED_SHIFTS.get(job.conversion.like)):
+        job.put("noise.distribution", "uniform", *keys)
+        job.put("noise.shift", shift, *keys)
+    elif kind.endswith("shift"):
         job.put("noise.distribution", "uniform", *keys, note=shared.SHIFT_NOTE)
     elif kind in ("sigmoid", "linear", "weighted"):
         note = "Impasto weights all noise levels alike." if kind == "weighted" else ""

@@ -18,6 +18,7 @@ from impasto_system.errors import Refused
 _SAME_MODELS = {
     "runwayml/stable-diffusion-v1-5": "sd15",
     "comfy-org/qwen-image-2.1": "qwen-image-2.1",
+    "black-forest-labs/flux-3-image-klein-comfy": "flux3-klein",
     "lodestones/chroma": "chroma1-hd",
     "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",
     "ai-toolkit/wan2.2-i2v-a14b-diffusers-bf16": "wan2.2-i2v-a14b",

@@ -13,9 +13,10 @@ from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Network, layouts
 from impasto.models.quantized.files import locate_network
 from impasto.models.quantized.packed import PackedTensor
-from impasto.models.specs import FamilySpec, all_specs, family_specs, variants_of
+from impasto.models.specs import FamilySpec, all_specs, blueprint_config, family_specs, variants_of
 from impasto.models.tensors import StoredTensor, locate_weights, read_header
 from impasto.settings.values import as_list
+from impasto_resources import FAMILIES
 from impasto_system.actions import action
 from impasto_system.documents import load_json
 from impasto_system.errors import Refused
@@ -143,7 +144,9 @@ class ModelFolder:
 
     def class_of(self, component: str) -> tuple[str, str]:
         """Return the library and the name of the class that a component is loaded as."""
-        match self.index.get(component):
+        spec = self.spec
+        index = blueprint_config(spec, "full", "index") if spec.loads_as_bundled else self.index
+        match index.get(component):
             case ["diffusers" | "transformers" as library, str(name), *_]:
                 return library, _LOADED_AS.get(name, name)
         raise Refused(f"The index of {self.path} names no usable {component}.", _DOWNLOAD_AGAIN)
@@ -151,8 +154,19 @@ class ModelFolder:
     def has_weights(self, component: str) -> bool:
         return not re.search("Tokenizer|Scheduler|Processor", self.class_of(component)[1])
 
+    def subfolders(self, component: str) -> list[str]:
+        """List the names that a component's folder may have: its own, then a modular index's."""
+        match self.index.get(component):
+            # Require an identifier, since a name that is a path could leave the model's folder.
+            case [_, _, {"subfolder": str(name)}] if name.isidentifier():
+                return [component, name]
+        return [component]
+
     def folder_of(self, component: str) -> Path:
-        folder = self.folders.get(component, self.path / component)
+        if component == "scheduler" and self.spec.loads_as_bundled:
+            return FAMILIES / self.spec.name / "configs" / component
+        own = [self.path / name for name in self.subfolders(component)]
+        folder = self.folders.get(component) or next(filter(Path.is_dir, own), own[0])
         # The oldest pixel models keep all their files side by side.
         return self.path if not folder.is_dir() and not self.spec.components.text else folder
 
@@ -278,7 +292,9 @@ class ModelFolder:
             if weights := self.weight_files(component):
                 files = [self._config_file(component), *weights]
             else:
+                # A tokenizer may share its encoder's folder.
                 files = sorted(filter(Path.is_file, self.folder_of(component).iterdir()))
+                files = [file for file in files if not _WEIGHT_FILE.fullmatch(file.name)]
             prefix = self.parts[component].prefix if component in self.parts else ""
             digest.update(f"{component} {prefix} {[*map(_remembered_digest, files)]}".encode())
         return digest.hexdigest()

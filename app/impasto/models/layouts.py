@@ -51,6 +51,8 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     counts: dict[str, str] = {}
     members: dict[str, str] = {}
     flags: dict[str, str] = {}
+    # Further stacks of blocks, by the last part of their names, each with its key in `counts`.
+    equally_deep: dict[str, str] = {}
     # The tensor whose rows are the greatest width of a VAE's decoder.
     decoder_input: str | None = None
     # For each variant that has one, the empty tensor by which ComfyUI knows its files.

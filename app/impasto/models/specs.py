@@ -95,6 +95,8 @@ class ForeignSpec(_Spec):
     text_layers: str = ""
     # A UNet's cross-attention input width, which is all that tells SD1.5 from SDXL.
     text_width: int | None = None
+    # Whether a file that fits another family just as well is taken to be that one's.
+    gives_way: bool = False
 
 
 class CatalogModel(_Spec):
@@ -184,6 +186,9 @@ class FamilySpec(_Spec):
     split_heads: str | None = None
     # False where the bundled vocabulary is a substitute. `vocabularies.py` gives the real one.
     has_own_vocabulary: bool = True
+    # Whether the components' classes and the scheduler are those in `configs/`, whatever a folder
+    # has. A modular pipeline may have no scheduler, and a whole processor as its tokenizer.
+    loads_as_bundled: bool = False
     # The most tokens of a caption that the model reads.
     caption_tokens: int = 0
     # Whether the published weights overflow in fp16.

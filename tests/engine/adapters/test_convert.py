@@ -28,6 +28,7 @@ LOADERS = {
     "flux1": "Flux",
     "chroma": "Flux",
     "flux2-klein": "Flux2",
+    "flux3-klein": "Flux3",
     "z-image": "ZImage",
     "qwen-image": "QwenImage",
     "qwen-image21": "QwenImage",
@@ -38,7 +39,8 @@ LOADERS = {
 T5 = "encoder_block_0_layer_1_DenseReluDense_wi_0"
 TEXT_LAYERS = {"flux1": f"lora_te2_{T5}", "sd35": f"lora_te3_{T5}", "chroma": f"lora_te1_{T5}"}
 TEXT_LAYERS |= dict.fromkeys(
-    ("flux2-klein", "z-image", "qwen-image", "krea2", "anima"), "lora_te_layers_0_mlp_up_proj"
+    ("flux2-klein", "flux3-klein", "z-image", "qwen-image", "krea2", "anima"),
+    "lora_te_layers_0_mlp_up_proj",
 )
 
 

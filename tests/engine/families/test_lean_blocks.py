@@ -44,7 +44,7 @@ def wan(forward, timestep, **named):
 STOCK_CALLS = {"z-image": z_image, "qwen-image": qwen_image, "anima": anima, "wan": wan}
 FAMILIES = ["flux1", "chroma", "z-image", "flux2-klein", "qwen-image", "krea2", "sd35", "anima"]
 STOCK_CALLS["qwen-image21"] = qwen_image21.stock_forward
-FAMILIES += ["qwen-image21", "wan"]
+FAMILIES += ["qwen-image21", "wan", "flux3-klein"]
 VARIANTS = ["qwen-image/edit", "wan/i2v-14b", "wan/ti2v-5b model.image_to_video=true"]
 VARIANTS += ["qwen-image/edit-2511"]
 # It outgrows the padding of FLUX.1 and SD3.5, so they need a mask too.

@@ -33,6 +33,7 @@ CONVERTERS = {
     "flux1": (stock.convert_flux_transformer_checkpoint_to_diffusers, None),
     "chroma": (stock.convert_chroma_transformer_checkpoint_to_diffusers, r"\w+\.(in|out)_proj"),
     "flux2-klein": (stock.convert_flux2_transformer_checkpoint_to_diffusers, None),
+    "flux3-klein": (stock.convert_flux3_transformer_checkpoint_to_diffusers, None),
     "z-image": (
         stock.convert_z_image_transformer_checkpoint_to_diffusers,
         r"\w+_pad_token|(t|cap)_embedder|\w+\.\d\.(feed_forward|(attention|ffn)_norm|adaLN)",

@@ -10,10 +10,11 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch import Tensor
-from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import pad
 
 from impasto.engine.device.fusion import fusable
 from impasto.engine.families.base import TextParts, pictures_in
+from impasto.engine.families.flux2_vae import Flux2VaeFamily
 from impasto.engine.families.flux_blocks import make_blocks_lean, run_blocks
 from impasto.engine.families.lean import (
     Rope,
@@ -30,8 +31,6 @@ from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Flow
 
 _TEXT_LAYERS = (9, 18, 27)
-# The VAE's statistics are per 2 x 2 patch, so latents are stored patchified.
-_FOLD = 2
 # How far apart the images are on RoPE's first axis. The generated one is at 0.
 _SPACING = 10
 
@@ -46,7 +45,7 @@ class _KleinFlow(Flow):
         return scheduler
 
 
-class Flux2Klein(Qwen3Family):
+class Flux2Klein(Qwen3Family, Flux2VaeFamily):
     block_classes = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
     flow_class = _KleinFlow
 
@@ -63,21 +62,6 @@ class Flux2Klein(Qwen3Family):
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"text": (self.caption_tokens, self.denoiser_config["joint_attention_dim"])}
 
-    def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
-        channels, _, rows, columns = super().latent_shape(width, height)
-        return torch.Size((channels * _FOLD**2, 1, rows // _FOLD, columns // _FOLD))
-
-    def encode_media(self, autoencoder: Any, pixels: Tensor) -> Tensor:
-        latents = autoencoder.encode(pixels[:, :, 0]).latent_dist.mode().float()
-        mean, deviation = _statistics(autoencoder)
-        return ((pixel_unshuffle(latents, _FOLD) - mean) / deviation).unsqueeze(2)
-
-    def decode_media(self, autoencoder: Any, latents: Tensor) -> Tensor:
-        mean, deviation = _statistics(autoencoder)
-        latents = pixel_shuffle(latents[:, :, 0] * deviation + mean, _FOLD)
-        pixels: Tensor = autoencoder.decode(latents.to(autoencoder.dtype)).sample
-        return pixels.float().unsqueeze(2)
-
     def predict(self, denoiser: Any, inputs: Tensors) -> Tensor:
         if "forward" not in vars(denoiser):
             denoiser.forward = MethodType(_forward, denoiser)
@@ -92,11 +76,6 @@ class Flux2Klein(Qwen3Family):
             txt_ids=pad(torch.arange(text.shape[1], device=text.device)[:, None], (3, 0)),
         )[0]
         return output[:, : math.prod(noisy.shape[2:])].mT.reshape(noisy.shape)
-
-
-def _statistics(autoencoder: Any) -> tuple[Tensor, Tensor]:
-    variance = autoencoder.bn.running_var.float() + autoencoder.config.batch_norm_eps
-    return autoencoder.bn.running_mean.float()[:, None, None], variance.sqrt()[:, None, None]
 
 
 def _positions(place: int, latents: Tensor) -> Tensor:

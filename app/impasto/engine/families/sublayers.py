@@ -129,7 +129,7 @@ def add_feed_forward(x: Tensor, layers: Any, modulation: Sequence[Tensor], eps: 
 def feed_forward(layers: Any, x: Tensor) -> Tensor:
     """Run a diffusers `FeedForward` with GELU, or FLUX.2's with SwiGLU."""
     if hasattr(layers, "linear_in"):
-        output: Tensor = layers.linear_out(_packed_swiglu(layers.linear_in(x)))
+        output: Tensor = layers.linear_out(packed_swiglu(layers.linear_in(x)))
     else:
         activation = gelu if layers.net[0].approximate == "tanh" else functional.gelu
         output = layers.net[2](activation(layers.net[0].proj(x)))
@@ -144,5 +144,5 @@ def _normed_heads(x: Tensor, norm: Any, heads: int) -> Tensor:
 
 
 @fusable
-def _packed_swiglu(x: Tensor) -> Tensor:
+def packed_swiglu(x: Tensor) -> Tensor:
     return swiglu(*x.chunk(2, dim=-1))

@@ -7,6 +7,7 @@ from pathlib import Path
 from impasto.dataset.folders.archives import is_zip
 from impasto.dataset.media.formats import names_media
 from impasto.importers.recognise import refuse_if_foreign
+from impasto.models.folder import INDEXES
 from impasto_system.errors import Refused
 from impasto_system.files import explaining_paths
 
@@ -32,7 +33,7 @@ def sort_drop(paths: Sequence[Path]) -> Drop:
     for path in paths:
         with explaining_paths():
             path.stat()
-        if (path / "model_index.json").is_file():
+        if any((path / name).is_file() for name in INDEXES):
             raise Refused(f"{path.name} is a base model.", "Choose it as the Train page's model.")
         if path.is_dir():
             drop.folders.append(path)

@@ -51,7 +51,10 @@ def fetch_description(hub_id: str) -> ModelFolder:
         client.download_first(
             hub_id, f"{model.spec.components.denoiser}/config.json", "config.json"
         )
-        client.download_first(hub_id, "scheduler/scheduler_config.json", "scheduler_config.json")
+        if not model.spec.loads_as_bundled:
+            client.download_first(
+                hub_id, "scheduler/scheduler_config.json", "scheduler_config.json"
+            )
     # The configs tell which variant it is.
     return ModelFolder.open(model.path)
 
@@ -82,10 +85,10 @@ def wanted_files(model: ModelFolder, names: Collection[str]) -> list[str]:
         by_folder[str(path.parent)].append(path.name)
     wanted = set()
     for component in model.missing or model.spec.components.names():
-        folder = component if component in by_folder else "."
+        folder = next((name for name in model.subfolders(component) if name in by_folder), ".")
         files = [name for name in by_folder[folder] if name.endswith(SMALL_FILES)]
         weights = choose_weights(by_folder[folder], smallest=True)
-        if weights and component not in model.parts:
+        if weights and component not in model.parts and model.has_weights(component):
             files += weights.files
         wanted |= {str(PurePosixPath(folder, name)) for name in files}
     return sorted(wanted)
