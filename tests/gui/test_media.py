@@ -46,9 +46,13 @@ def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_
     window.press("BackSpace")
     window.click("not edit training")
     window.type(str(before))
+    hats = paint_pairs(tmp_path / "hats", 3, [(64, 128)])
+    window.click("Add…")
+    window.give_path(hats)
+    window.see(f".*{hats.name}.*")
     window.click("Save")
     window.see("2 pictures in edits")
-    window.see(".*Inset: before the edit")
+    window.see(".*Insets: before the edit, and 1 further reference")
 
     window.click("Next: Train")
     choose_model(window, "ti2v")
@@ -57,7 +61,8 @@ def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_
     window.close()
     settings = build_settings(load_preferences()[0].draft.overrides())
     assert (settings.model.source, settings.train.method) == ("wan2.2-ti2v-5b", "lokr")
-    assert settings.data.folders[0].before == before
+    (folder,) = settings.data.folders
+    assert (folder.before, folder.references) == (before, (hats,))
 
 
 def test_a_video_run_is_planned_with_no_network(open_window, remember, tmp_path):
