@@ -1,12 +1,16 @@
+import contextlib
 import json
 import shutil
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from impasto.adapters.matching import families_of
 from impasto.adapters.reading import read_adapter
+from impasto.dataset.synthetic import paint_pairs
+from impasto.engine.link import RunLink
 from impasto.engine.loading.loader import load, meta_model
 from impasto.models.folder import INDEX, ModelFolder
 from impasto.models.lookup import check_base_model
@@ -17,6 +21,7 @@ from impasto.settings.schema import ModelSettings
 from tests.engine.families.test_published import shapes_of
 from tests.support import transformer_checks as checks
 from tests.support.model_files import go_offline, write_comfyui
+from tests.support.pictures import encoded, put, quarters
 from tests.support.rig import assert_near, assert_same
 from tests.support.stock import stock_for
 
@@ -25,8 +30,46 @@ pytestmark = pytest.mark.heavy
 FAMILY = "qwen-image21"
 
 
-def test_predicting_can_be_captured(rig):
-    checks.check_capturable(rig(FAMILY))
+@pytest.mark.parametrize("is_edit", [False, True])
+def test_predicting_can_be_captured(rig, is_edit):
+    shapes = {"before": (64, 1, 4, 8), "reference_0": (64, 1, 6, 4)}
+    shapes |= {"lead_0": (7, 32), "lead_1": (9, 32)}
+    sources = {name: torch.zeros(shape) for name, shape in shapes.items() if is_edit}
+    checks.check_capturable(rig(FAMILY), **sources)
+
+
+def test_a_guided_edit_from_two_pictures_equals_the_stock_pipelines(rig, tmp_path):
+    """The stock pipeline takes no picture with fewer pixels than these."""
+    sizes = (256, 256), (128, 512)
+    files = [put(tmp_path / f"{size[0]}.png", encoded(quarters(size=size))) for size in sizes]
+    sample = [f"picture='{files[0]}'", f"references=['{files[1]}']", "width=256", "height=256"]
+    rig = rig(FAMILY, *(f"sample.{each}" for each in [*sample, "guidance=3", "steps=2"]))
+    stock, calls, stock_calls = stock_for(rig), [], []
+    with contextlib.closing(RunLink(rig.run)) as link:
+        sampler, _ = rig.sampler(checks.LONG, link)
+        stock.record_calls(rig.denoiser.module, calls)
+        pixels = sampler.pixels(checks.LONG, 5)
+
+    pipeline = stock.pipeline()
+    stock.record_calls(pipeline.transformer, stock_calls)
+    expected = stock.draw(pipeline, checks.LONG, [*map(Image.open, files)], 5)
+
+    assert calls[0]["hidden_states"].shape[:2] == (2, 3 * 16 * 16)
+    stock.compare_calls(calls, stock_calls)
+    torch.testing.assert_close(pixels[0].permute(1, 2, 3, 0) / 2 + 0.5, expected, rtol=0, atol=2e-3)
+
+
+def test_edits_and_plain_pictures_train_together_alike_on_a_small_card(rig, pictures, tmp_path):
+    before = paint_pairs(tmp_path / "pairs", 1, ((128, 128),))
+    put(tmp_path / "hats/edit-00000.png", encoded(quarters(size=(64, 256))))
+    pairs = f"{{path='{tmp_path / 'pairs'}', before='{before}', references=['../hats']}}"
+    options = f"data.folders=['{pictures}', {pairs}]", "validation.pictures=0"
+    small = {"stream": 1, "keep_attention": True, "stream_text": True}
+    rigs = [rig(FAMILY, *options, **plan).disturb_adapter() for plan in (small, {})]
+    batches = [*rigs[0].batches().one_of_each_shape()]
+    leads = {sum(name.startswith("lead") for name in batch.inputs) for batch in batches}
+    assert leads == {0, 2}
+    assert_near(*(each.loss_and_gradient(*batches)[1] for each in rigs))
 
 
 def test_padding_changes_nothing(rig, monkeypatch):

@@ -1,18 +1,30 @@
+import re
+
 import diffusers
 import torch
-from transformers import AutoTokenizer, ProcessorMixin
+from transformers import AutoTokenizer, BatchFeature, ProcessorMixin, Qwen2VLImageProcessorPil
 
 from tests.support.stock import Stock, assert_matches
 
+SLOT = "<|image_pad|>"
+
 
 class Processor(ProcessorMixin):
-    """Qwen3-VL's processor for text alone. The real one needs torchvision."""
+    """Qwen3-VL's processor, without the parts that need torchvision."""
 
     def __init__(self, folder):
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
 
-    def __call__(self, text, **options):
-        return self.tokenizer(text, **options)
+    def __call__(self, text, images=(), **options):
+        if not images:
+            return self.tokenizer(text, **options)
+        shown = self.image_processor(images, return_tensors="pt")
+        counts = iter(shown["image_grid_thw"].prod(1).tolist())
+        text = re.sub(re.escape(SLOT), lambda _: SLOT * (next(counts) // 4), *text)
+        tokens = self.tokenizer([text], **options)
+        types = (tokens.input_ids == self.tokenizer.convert_tokens_to_ids(SLOT)).int()
+        return BatchFeature({**tokens, **shown, "mm_token_type_ids": types})
 
     def apply_chat_template(self, chat, **options):
         return [self.tokenizer.apply_chat_template(chat, **options)]
@@ -24,10 +36,10 @@ def on_white(rgba):
 
 
 def stock_forward(forward, hidden_states, encoder_hidden_states, img_shapes, **named):
-    """Call diffusers' forward with the arguments of ours."""
-    (batch, words, _), tokens = encoder_hidden_states.shape, hidden_states.shape[1]
+    """Call diffusers' forward with the arguments of ours, for no references."""
+    ((words, *grid),), (batch, tokens, _) = img_shapes, hidden_states.shape
     slots = (torch.arange(words + tokens // 4) >= words).expand(batch, -1)
-    shapes = {"img_shapes": [[(1, *img_shapes)]], "img_mask": slots}
+    shapes = {"img_shapes": [[(1, *grid)]], "img_mask": slots}
     return (forward(hidden_states, encoder_hidden_states, **shapes, **named)[0][:, words:],)
 
 
@@ -41,18 +53,23 @@ class QwenImage21Stock(Stock):
 
     def request(self, prompt, source):
         request = super().request(prompt, source)
+        if source:
+            request |= {"image": source, "output_resolution": request["width"]}
         return {"true_cfg_scale": request.pop("guidance_scale"), "negative_prompt": ""} | request
 
     def draw(self, pipeline, prompt, source, seed):
         return on_white(super().draw(pipeline, prompt, source, seed))
 
     def compare_calls(self, calls, stock_calls):
-        """At its first step the stock model returns the text's tokens too."""
-        assert len(calls) == len(stock_calls) == self.rig.settings.sample.steps
-        for ours, stock in zip(calls, stock_calls, strict=True):
-            stock["prediction"] = stock["prediction"][:, -ours["prediction"].shape[1] :]
-            for name in ("hidden_states", "encoder_hidden_states", "timestep", "prediction"):
-                assert_matches(ours[name], stock[name], name)
+        """With guidance, the stock pipeline calls for the prompt and then for the empty one."""
+        assert len(calls) == self.rig.settings.sample.steps
+        names = "hidden_states", "timestep", "prediction"
+        rows = [row for call in calls for row in zip(*(call[name] for name in names), strict=True)]
+        for ours, stock in zip(rows, stock_calls, strict=True):
+            # At its first step the stock model returns the prompt's tokens too.
+            stock["prediction"] = stock["prediction"][:, -len(ours[-1]) :]
+            for name, value in zip(names, ours, strict=True):
+                assert_matches(value, stock[name][0], name)
 
     def reconstruct(self, autoencoder, pixels):
         rgba = autoencoder(torch.cat([pixels, torch.ones_like(pixels[:, :1])], dim=1)).sample
