@@ -69,8 +69,7 @@ def train(
     else:
         build.check_starting_adapter(family)
         if adapter := settings.model.training_adapter:
-            is_base = adapter == model.spec.training_adapter
-            kept = "training stable" if is_base else "the model's distillation"
+            kept = "training stable" if model.spec.training_adapter else "the model's distillation"
             link.notice(
                 f"The training adapter {Path(adapter).name} keeps {kept}. "
                 "Samples and your LoRA are without it."

@@ -122,7 +122,8 @@ def test_a_fine_tune_of_comfyuis_files_is_a_whole_diffusers_folder(
     vae = load(rig.model, "vae", rig.device, rig.dtype)
     rig.model = ModelFolder.open(rig.run.path / "tiny-diffusers")
     assert_same(stock_for(rig).pipeline().vae.state_dict(), vae.state_dict())
-    assert (rig.model.path / "processor" / "preprocessor_config.json").is_file()
+    # The stock processor opens only with both.
+    assert len([*rig.model.path.glob("processor/*preprocessor_config.json")]) == 2
 
 
 def test_the_vae_works_in_tiles(rig):
