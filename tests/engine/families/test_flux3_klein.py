@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +24,9 @@ from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 from tests.support import transformer_checks as checks
 from tests.support.hollow_models import describe
+from tests.support.hub import FILES, fetch, hub  # noqa: F401
 from tests.support.model_files import go_offline, write_comfyui
+from tests.support.quantized_files import quantize
 from tests.support.rig import assert_near, assert_same
 from tests.support.stock import stock_for
 
@@ -141,6 +144,16 @@ def test_only_the_components_folders_are_downloaded(published, tiny_model, tmp_p
     assert set(own) - set(wanted_files(replaced, names)) == {"text_encoder/model.safetensors"}
 
 
+@pytest.mark.usefixtures("hub")
+def test_the_publishers_repository_is_fetched_whole(published, monkeypatch):
+    for name in [*FILES]:
+        monkeypatch.delitem(FILES, name)
+    for path in published.rglob("*.*"):
+        monkeypatch.setitem(FILES, path.relative_to(published).as_posix(), path.read_bytes())
+    folder = Path(fetch()["path"])
+    assert {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")} == FILES.keys()
+
+
 def test_the_distilled_model_is_refused_whatever_it_is_called(published, tiny_model, tmp_path):
     file = write_comfyui(tiny_model(NAME), tmp_path)
     weights = {name: weight.copy() for name, weight in load_file(file).items()}
@@ -160,7 +173,14 @@ def test_a_file_with_fused_queries_keys_and_values_is_read(tiny_model, tmp_path)
         weights[name.replace("q_proj", "qkv")] = np.concatenate(parts)
     save_file(weights, file.with_stem("fused"))
     models = describe(file.with_stem("fused")), describe(file)
-    assert_same(*(load(each, "transformer", CPU, torch.float32).state_dict() for each in models))
+    fused, split = (load(each, "transformer", CPU, torch.float32).state_dict() for each in models)
+    assert_same(fused, split)
+
+    quantize(file.with_stem("fused"), "int8-rotated")
+    model = describe(file.with_stem("fused"))
+    assert model.quantization("transformer")
+    for name, weight in load(model, "transformer", CPU, torch.float32).state_dict().items():
+        assert_near(weight, split[name], 0.02)
 
 
 def test_a_conversion_keeps_the_last_modulations_order_for_comfyui(tmp_path):
@@ -173,9 +193,10 @@ def test_a_conversion_keeps_the_last_modulations_order_for_comfyui(tmp_path):
     assert ours["diffusion_model.norm_out.linear.lora_B.weight"].ravel().tolist() == [2, 3, 0, 1]
 
 
-def test_the_footprint_counts_the_published_weights():
+def test_the_bundled_config_and_the_footprint_count_the_published_weights():
+    """The distilled model's manifest has 359 tensors, of which two embed its second time."""
     spec = family_spec(NAME)
     module, counts = meta_model(blueprint_folder(spec), "transformer"), spec.footprint
-    assert module.num_parameters() / 1e6 == pytest.approx(
-        counts.block_weights + counts.other_weights, abs=1
-    )
+    weights = 5_548_681_984 - 3072 * (256 + 3072)
+    assert (len(module.state_dict()), module.num_parameters()) == (357, weights)
+    assert counts.block_weights + counts.other_weights == pytest.approx(weights / 1e6, abs=1)
