@@ -3,7 +3,11 @@
 import pytest
 from PIL import Image
 
+from impasto.dataset.editing.save_parts import Draft, save_parts
+from impasto.dataset.folders.masks import Mask, mask_path, read_mask
+from impasto.dataset.media.parts import Crop
 from tests.support.random_captioners import IMAGENET_SUBJECT, SUBJECT, save_masker
+from tests.support.scans import scanned
 from tests.support.window.driver import PICTURE
 
 pytestmark = pytest.mark.heavy
@@ -60,3 +64,29 @@ def test_one_subject_of_a_group_is_masked_in_each_picture(open_window, remember,
     window.see("b.png")
     # The brush of 48 px erases 22 px of the whole picture, and 6 of the zoomed one.
     assert masked("b", (204, 208, 212, 216)) == [204, 216]
+
+
+def test_each_crop_is_painted_upright_and_leaves_the_others_whole(open_window, remember, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    Image.new("RGB", (200, 600), SUBJECT).save(file := folder / "a.png")
+    crops = [Crop((0, top, 200, top + 200), (200, 600), 90) for top in (0, 200, 400)]
+    save_parts([(scanned(folder).items[0], [Draft(crop) for crop in crops])], "Crop")
+    remember(folder)
+    window = open_window()
+    window.see("3 pictures in data")
+    window.click("Paint mask")
+    window.see(r"a.png#1 +\(1 of 3\)")
+    _, x, y, _ = window.see(PICTURE)
+    window.click_at(x - 112, y - 112)
+    window.press("Right")
+    window.see(r"a.png#2 +\(2 of 3\)")
+    window.click_at(x + 112, y - 112)
+    window.click("Save mask")
+    window.see("3 pictures in data")
+
+    def painted_corners(item):
+        mask = read_mask(Mask(mask_path(file)), file, item.size, item.part)
+        return [(x, y) for x in (50, 150) for y in (50, 150) if mask.getpixel((x, y))]
+
+    first, second, third = map(painted_corners, scanned(folder).items)
+    assert (first, second, len(third)) == ([(50, 50)], [(150, 50)], 4)

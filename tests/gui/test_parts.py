@@ -43,6 +43,12 @@ def test_crops_are_dragged_captioned_turned_and_undone(open_window, remember, tm
     assert (strip.box[2], strip.size[0] / strip.size[1]) == (1800, pytest.approx(250 / 110, 0.02))
     window.click("Rotate")
     window.see("1. 512 x 512 at 0,0, turned by 90.*")
+    # A frame on a picture that was only turned is its one crop.
+    window.drag([(x - 100, y - 100), (x, y), (x + 100, y + 100)])
+    window.see(r"1. (?!512)\d+ x .*, turned by 90.*")
+    assert not window.shown("2. .*")
+    window.press("ctrl+z")
+    window.see("1. 512 x 512 at 0,0, turned by 90.*")
     window.click("Save")
     window.see("3 pictures in photos")
     window.see("b.png#1")

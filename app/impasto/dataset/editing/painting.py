@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 from impasto.dataset.editing.journal import Change, require_folder, require_writable, writing
 from impasto.dataset.editing.subjects import HALF, Subjects, label_areas
 from impasto.dataset.folders.masks import Mask, mask_path, read_mask, write_mask
+from impasto.dataset.media.parts import Crop, Part, cropped
 from impasto.dataset.media.pictures import Size, within
 from impasto_system.errors import Refused
 
@@ -23,16 +24,23 @@ _STEPS_KEPT = 12
 class Painting:
     """A mask that is being painted, with its last few steps to undo."""
 
-    def __init__(self, mask: Image.Image) -> None:
-        self.mask = mask
+    def __init__(self, mask: Image.Image, inset: tuple[Image.Image, Crop] | None = None) -> None:
+        """`inset` is the whole file's mask, and the crop of it that `mask` stands for."""
+        self.mask, self._inset = mask, inset
         self.is_changed = False
         self._earlier: deque[tuple[Image.Image, bool]] = deque(maxlen=_STEPS_KEPT)
 
     @classmethod
-    def of(cls, picture: Path, size: Size, mask: Mask | None) -> Self:
-        """Start from the picture's mask, or from a blank one."""
+    def of(cls, picture: Path, size: Size, mask: Mask | None, part: Part | None = None) -> Self:
+        """Start from the mask of a picture of `size` or of its crop, or from a blank one."""
         size = within(size, _LONGEST_SIDE)
-        return cls(read_mask(mask, picture, size) if mask else Image.new("L", size))
+        if not isinstance(part, Crop):
+            return cls(read_mask(mask, picture, size) if mask else Image.new("L", size))
+        # A file's crops share its mask, so those that were not painted must stay white.
+        whole = read_mask(mask, picture, size) if mask else Image.new("L", size, 255)
+        own = cropped(whole, part).resize(within(part.size, _LONGEST_SIDE))
+        is_unmasked = ImageOps.invert(own).getbbox() is None
+        return cls(Image.new("L", own.size) if is_unmasked else own, (whole, part))
 
     @property
     def is_blank(self) -> bool:
@@ -82,7 +90,7 @@ class Painting:
         self.require_paint()
         require_place_for_mask(picture)
         with Change(root, f"Paint the mask of {picture.name}") as change:
-            file = write_mask(change, picture, self.mask)
+            file = write_mask(change, picture, self._whole_mask())
         self.is_changed = False
         self._earlier.clear()
         return file
@@ -90,6 +98,15 @@ class Painting:
     def replace(self, mask: Image.Image) -> None:
         self._earlier.append((self.mask, self.is_changed))
         self.mask, self.is_changed = mask, True
+
+    def _whole_mask(self) -> Image.Image:
+        if self._inset is None:
+            return self.mask
+        whole, crop = self._inset
+        left, top, right, bottom = box = crop.box_at(whole.size)
+        turned_back = self.mask.rotate(crop.rotate, expand=True)
+        whole.paste(turned_back.resize((right - left, bottom - top), Image.Resampling.BOX), box)
+        return whole
 
     def _pixel_at(self, place: Place) -> tuple[int, int] | None:
         """Return a row and a column, or None outside the picture."""

@@ -67,8 +67,8 @@ class Frames(Drawing):
         self._source_size = self._drafts.source.source_size
         self.shapes: Sequence[Size] = ()
         self._drag: _Drag | None = None
-        self._pictures: dict[int, ImageTk.PhotoImage] = {}
-        self._lit: ImageTk.PhotoImage | None = None
+        # Whether the user asked for a crop of the whole picture. Rotating alone makes one too.
+        self.keeps_whole = False
         self.canvas.configure(width=loaded.room[0], takefocus=True)
         self.canvas.bind("<B1-Motion>", self._dragged)
         self.canvas.bind("<ButtonRelease-1>", self._released)
@@ -96,16 +96,14 @@ class Frames(Drawing):
     def draw(self) -> None:
         view, current = self._views[self.turn], self._drafts.current
         left, top = self._origin
-        key = -1 if current is None else self.turn
-        if key not in self._pictures:
-            dimmed = view if current is None else view.point(lambda level: level // 3)
-            self._pictures[key] = ImageTk.PhotoImage(dimmed)
-        self.paste(left, top, self._pictures[key])
-        if current is not None:
-            x, y, right, bottom = self._on_canvas(self._box(current))
-            lit = view.crop((x - left, y - top, max(x + 1, right) - left, max(y + 1, bottom) - top))
-            self._lit = ImageTk.PhotoImage(lit)
-            self.paste(x, y, self._lit)
+        # Only what no crop takes is dimmed, since that is what training leaves out.
+        shown = view if current is None else view.point(lambda level: level // 3)
+        for index in range(len(self._drafts.drafts)):
+            x, y, right, bottom = self._on_canvas(self._box(index))
+            box = x - left, y - top, right - left, bottom - top
+            shown.paste(view.crop(box), box)
+        self._shown = ImageTk.PhotoImage(shown)
+        self.paste(left, top, self._shown)
         for index in sorted(range(len(self._drafts.drafts)), key=lambda index: index == current):
             self._draw_frame(index, index == current)
 
@@ -138,8 +136,15 @@ class Frames(Drawing):
             return
         if drag.is_new:
             self._drag = drag._replace(is_new=False)
-            self.add_whole()
+            if not self.is_only_turned:
+                self.add_whole()
         self._put(box)
+
+    @property
+    def is_only_turned(self) -> bool:
+        """Tell whether the one crop only sets the picture upright, so that a frame replaces it."""
+        is_whole = len(self._drafts.drafts) == 1 and self._box(0) == (0, 0, *self.size_shown)
+        return is_whole and bool(self.turn) and not self.keeps_whole
 
     def _released(self, event: tk.Event) -> None:
         self._drag = None
@@ -233,7 +238,9 @@ class CropEditor(PartEditor):
     def _add_whole(self) -> None:
         self.leave_caption()
         self.drafts.begin_step()
-        self._frames.add_whole()
+        if not self._frames.is_only_turned:
+            self._frames.add_whole()
+        self._frames.keeps_whole = True
         self.changed()
 
     def _rotate(self) -> None:

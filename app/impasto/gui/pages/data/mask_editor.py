@@ -8,10 +8,11 @@ from PIL import Image
 
 from impasto.dataset.editing.painting import Painting, require_place_for_mask
 from impasto.dataset.media import headers
-from impasto.dataset.media.pictures import Size, read_picture
+from impasto.dataset.media.parts import Crop, Cut, part_name, read_part
+from impasto.dataset.media.pictures import Size
 from impasto.gui import words
 from impasto.gui.pages.data.easel import ZOOM_STEP, Easel, Layers, Tool
-from impasto.gui.state.gallery import Entry
+from impasto.gui.state.gallery import Entry, Key
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Button, Command, Tabs
 from impasto.gui.widgets.dialogs import Dialog, confirm
@@ -22,6 +23,7 @@ from impasto_system.progress import Reporter
 
 _PAINT = "Paint what is to be learned; what stays hatched counts little."
 _MOVE = "The wheel zooms, and the right button pans."
+_ALL_CUTS = " This mask covers every cut of the clip."
 # Each tool's advice. Its key is its first letter.
 _TOOLS: dict[Tool, str] = {
     "brush": f"{_PAINT} {_MOVE}",
@@ -40,9 +42,15 @@ def load(entry: Entry) -> Layers:
     """Load the picture and its mask. This is too slow to call on the Tk thread."""
     require_place_for_mask(entry.file)
     assert entry.source_size
-    painting = Painting.of(entry.file, entry.source_size, entry.mask)
+    painting = Painting.of(entry.file, entry.source_size, entry.mask, entry.part)
     size = painting.mask.size
-    return Layers(painting, read_picture(entry.file, size).resize(size, Image.Resampling.LANCZOS))
+    picture = read_part(entry.file, entry.part, size)
+    return Layers(painting, picture.resize(size, Image.Resampling.LANCZOS))
+
+
+def canvas_key(entry: Entry) -> Key:
+    """Identify what is painted at a time: a crop, or else a file, whose cuts have one mask."""
+    return entry.key if isinstance(entry.part, Crop) else (entry.root, entry.path)
 
 
 class MaskEditor(Dialog):
@@ -59,7 +67,7 @@ class MaskEditor(Dialog):
         self.saved: dict[Path, Path] = {}
         # Whether the easel's work is a search or a load, which may be given up.
         self._is_waiting = False
-        self._status = stack(hint(self.body, "", "body"), below=look.s)
+        self._status = stack(hint(self.body, "", "body"), look.s, look.xs)
         bar = stack(Box(self.body), below=look.m)
         self._easel = easel = stack(Easel(self.body, layers, self._room, self._find))
         titles = {tool: tool.title() for tool in _TOOLS}
@@ -104,9 +112,10 @@ class MaskEditor(Dialog):
         self._show_state()
 
     def _show_state(self) -> None:
-        name = look.shortened(self._entries[self.index].file.name, "body", look.px(300))
+        entry = self._entries[self.index]
+        name = look.shortened(part_name(entry.file.name, entry.part), "body", look.px(300))
         self._name.set(f"{name}  ({self.index + 1:,} of {len(self._entries):,})")
-        self._status.set(_TOOLS[self._easel.tool])
+        self._status.set(_TOOLS[self._easel.tool] + _ALL_CUTS * isinstance(entry.part, Cut))
 
     def _failed(self, error: ImpastoError) -> None:
         self._is_waiting = False
@@ -124,7 +133,9 @@ class MaskEditor(Dialog):
     def _save(self) -> None:
         entry, painting = self._entries[self.index], self._easel.painting
         self.saved[entry.file] = file = painting.save(entry.folder.path, entry.file)
-        self._entries[self.index] = entry.with_painted_mask(file)
+        for index, each in enumerate(self._entries):
+            if each.path == entry.path and each.root == entry.root:
+                self._entries[index] = each.with_painted_mask(file)
 
     def _save_and_close(self) -> None:
         self._settle()

@@ -164,11 +164,11 @@ class Tools:
         self.prepare(partial(mask_editor.load, entry), partial(self._paint, entry))
 
     def _paint(self, first: Entry, layers: Layers) -> None:
-        """Open the editor on the pictures that are shown. The parts of a file share its mask."""
+        """Open the editor on the pictures that are shown."""
         grid, last = self._grid, self._last_requests.get("mask")
         shown = filter(mask_editor.can_be_painted, (grid.gallery.entries[i] for i in grid.shown))
-        files = {(entry.root, entry.path): entry for entry in shown}
-        files[key := (first.root, first.path)] = first
+        files = {mask_editor.canvas_key(entry): entry for entry in shown}
+        files[key := mask_editor.canvas_key(first)] = first
         entries, start = list(files.values()), list(files).index(key)
         editor = mask_editor.MaskEditor(grid, entries, start, layers, last and last.model)
         editor.edit()
