@@ -95,6 +95,7 @@ def test_a_refused_download_says_what_to_do(impasto, hub, pictures, request_line
     said = impasto("caption", pictures, "--captioner", "tags", status=2).stderr
     for part in ("Access to SmilingWolf/wd-vit-tagger-v3 was refused", "read token", "yourself"):
         assert part in said
+    assert "gated" not in said
 
 
 def test_caption_reports_what_it_really_wrote(impasto, pictures, tagger):

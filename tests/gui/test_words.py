@@ -42,3 +42,9 @@ def test_a_shortened_name_keeps_its_end_and_a_sentence_its_start():
     assert words.elided("my-photos-sweep_rank-16", 12) == "my-p…_rank-16"
     assert words.elided("a well-lit room", 11) == "a well-lit…"
     assert words.elided("a-b", 0) == "…"
+
+
+def test_an_action_for_each_of_several_folders_is_worded_once():
+    actions = [action("have them written", "caption", folder) for folder in ("a", "b")]
+    said = words.advice(ImpastoError("No captions.", "", *actions))
+    assert said == "To have them written, use Captions on the Data page."

@@ -74,3 +74,21 @@ def save_pictures(folder: Path, **colours: str | tuple[int, int, int]) -> Path:
     for name, colour in colours.items():
         Image.new("RGB", (64, 64), colour).save(folder / f"{name}.png")
     return folder
+
+
+def save_detector(file: Path) -> str:
+    """It has YuNet's inputs and outputs. A red cell of 32 px is a face of twice that size."""
+    with building(file) as graph:
+        pixels = graph.input("input", FLOAT, [1, 3, 640, 640])
+        red = graph.op("Gather", pixels, graph.constant([2]), axis=1)
+        for stride in (8, 16, 32):
+            cells, window = (640 // stride) ** 2, [stride, stride]
+            mean = graph.op("AveragePool", red, kernel_shape=window, strides=window)
+            share = graph.weight(np.array([(stride == 32) / 255]))
+            score = graph.op("Mul", graph.reshape(mean, 1, cells, 1), share)
+            nothing = graph.op("Mul", score, graph.weight(np.zeros(4)))
+            box = graph.op("Add", nothing, graph.weight(np.array([0.5, 0.5, *np.log([2, 2])])))
+            graph.output(f"cls_{stride}", score, [1, cells, 1])
+            graph.output(f"obj_{stride}", score, [1, cells, 1])
+            graph.output(f"bbox_{stride}", box, [1, cells, 4])
+    return str(file)

@@ -91,7 +91,7 @@ def advice(problem: Advised, at_hand: Mapping[Kind, str] | None = None) -> str:
         elif way := WAYS.get(action.kind):
             usual = way.instruction.format(with_labels(first.replace("=", " to ", 1)))
             sentences.append(action.sentence((at_hand or {}).get(action.kind, usual)))
-    return " ".join(sentences).strip()
+    return " ".join(dict.fromkeys(sentences)).strip()
 
 
 def needs_terminal(action: Action) -> bool:

@@ -16,7 +16,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from impasto.models.hub import resumable
-from impasto.models.hub.storage import models_folder, require_connected
+from impasto.models.hub.storage import models_folder, pinned_revisions, require_connected
 from impasto.models.hub.token import TOKENS_PAGE, token_for_downloads
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.files import free_bytes
@@ -118,12 +118,14 @@ def _transport_failure(hub_id: str, error: Exception, instead: str) -> ImpastoEr
     responses = (getattr(each, "response", None) for each in (error, error.__cause__))
     if any(getattr(response, "status_code", None) in (401, 403) for response in responses):
         # As with a token that has expired, or that may not read gated models.
-        return Refused(
-            f"Access to {hub_id} was refused.",
+        advice = (
             f"If it is gated, accept its licence at https://huggingface.co/{hub_id}. "
             f"Then make a read token at {TOKENS_PAGE}, and {_GIVE_TOKEN}. "
-            f"If it is not, a proxy or mirror may block it. {instead}",
+            "If it is not, a proxy or mirror may block it."
         )
+        if hub_id in pinned_revisions():  # None of these is gated.
+            advice = "A proxy or mirror may block it, or your read token has expired."
+        return Refused(f"Access to {hub_id} was refused.", f"{advice} {instead}")
     reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
     advice = "Check the name and your connection, then try again: it goes on where it stopped."
     if "CERTIFICATE_VERIFY_FAILED" in reason:

@@ -10,7 +10,7 @@ from impasto.models.hub.storage import models_folder, pinned_revisions
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.progress import Reporter
 
-_INSTEAD = "Or download its files yourself, and give their folder as the model."
+_INSTEAD = "Or download it yourself from huggingface.co/{}, and give its folder as the model."
 _JUDGE_FILES = ("model.safetensors", "config.json")
 
 
@@ -22,7 +22,7 @@ def fetch_pinned(hub_id: str, choose: FileChooser, reporter: Reporter, stage: st
     if folder := cached_snapshot(hub_id, choose):
         return folder
     revision = pinned_revisions().get(hub_id)
-    with explaining_failures(hub_id, "a model", _INSTEAD):
+    with explaining_failures(hub_id, "a model", _INSTEAD.format(hub_id)):
         try:
             download(hub_id, choose, reporter, stage, revision)
         except RevisionNotFoundError:

@@ -1,4 +1,4 @@
-"""The menu of the taggers, or of the mask models."""
+"""The menu of the taggers, the mask models or the face detectors."""
 
 import tkinter as tk
 from functools import partial
@@ -23,7 +23,7 @@ class ModelChoice(MenuButton):
             for name, model in self._known.items()
         ]
         own = [("From a folder…", lambda: self._choose(ask_folder(self, "Choose its folder")))]
-        if self._model_kind == "mask":
+        if self._model_kind in ("mask", "faces"):
             ask = partial(ask_file, self, "Choose the model", ".onnx")
             own.append(("From a file…", lambda: self._choose(ask())))
         return [*known, None, *own]

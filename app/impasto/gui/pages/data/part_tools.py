@@ -9,6 +9,7 @@ from impasto.dataset.editing.auto_parts import Mode, Outcome
 from impasto.dataset.media.formats import is_clip
 from impasto.gui.pages.data import crop_editor, cut_editor
 from impasto.gui.pages.data.grid import PictureGrid
+from impasto.gui.pages.data.model_choice import ModelChoice
 from impasto.gui.pages.data.part_editor import Answer, room_in
 from impasto.gui.pages.data.tools import Browser, Tools
 from impasto.gui.state.gallery import Entry
@@ -46,6 +47,7 @@ def edit_title(entry: Entry | None) -> str:
 class PartTools:
     def __init__(self, page: Browser, grid: PictureGrid, tools: Tools) -> None:
         self._page, self._grid, self._tools = page, grid, tools
+        self._detector: str | None = None
 
     def menu(self) -> MenuItems:
         kinds = {is_clip(entry.path) for entry in self._grid.gallery.entries if can_edit(entry)}
@@ -101,8 +103,12 @@ class PartTools:
         modes: Tabs[Mode] = Tabs(form.rows, _MODES, "missing", others="plain")
         if any(entry.part and suits(entry) for entry in self._grid.gallery.entries):
             form.rows.add(f"If it has {noun}s", modes)
+        model = None
+        if way == "faces":
+            model = form.rows.add("Model", ModelChoice(form.rows, way, self._detector), wide=False)
         if form.wait({title.split()[0]: lambda: True}):
-            work = partial(_automate, way, form.entries, modes.chosen)
+            self._detector = model.chosen if model else self._detector
+            work = partial(_automate, way, form.entries, modes.chosen, self._detector)
             self._tools.run(title, work, "Made", noun)
 
     def _edited(self, answer: Answer | None) -> None:
@@ -121,12 +127,14 @@ class PartTools:
             self._tools.run("Removing crops and cuts", partial(_remove, entries), "Removed", "part")
 
 
-def _automate(way: Way, entries: list[Entry], mode: Mode, reporter: Reporter) -> bulk.Tally:
+def _automate(
+    way: Way, entries: list[Entry], mode: Mode, detector: str | None, reporter: Reporter
+) -> bulk.Tally:
     from impasto.captioning.faces import crop_to_faces  # Lazy, for a fast start.
 
     masks = {entry.file: entry.mask for entry in entries if entry.mask}
     ways: dict[Way, Callable[[], Outcome]] = {
-        "faces": partial(crop_to_faces, entries, None, mode, reporter),
+        "faces": partial(crop_to_faces, entries, detector, mode, reporter),
         "mask": partial(auto_parts.crop_to_masks, entries, masks, mode, reporter),
         "scenes": partial(auto_parts.split_by_scene, entries, mode, reporter),
     }
