@@ -69,7 +69,9 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
         assert "<lora:lora-step-000002:0.8>" in picture.info["parameters"]
 
     window.scroll(early, 1)
-    window.click("Keep")
+    keep = window.see("Keep")
+    window.click("Prompts")
+    window.click_at(keep.x, keep.y, pause=0)
     window.see("Kept")
     assert 2 in kept_steps(run)
     window.right_click(early)
@@ -94,9 +96,9 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
     window.see("Strength 0.8")
     *_, of_file = pictures(window, 5)
     window.click_at(of_file.x, of_file.y)
-    window.see("early · Strength 0.8")
+    window.see("Strength 0.8 · early")
     window.press("Left")
-    window.see("toy · Step 4 · strength 0.8")
+    window.see("Step 4 · strength 0.8 · toy")
     window.press("Escape")
 
     window.see("Unload the model")
@@ -109,7 +111,10 @@ def test_checkpoints_are_compared_kept_and_exported(open_window, remember, run, 
         window.see("Waiting for the card.*", PATIENCE)
         window.click("Stop")
         window.see("Generate")
+    type_below(window, "Strengths", "0.8")
     window.close()
+    window = open_window()
+    pictures(window, 5)
 
 
 def test_the_command_draws_each_step_at_each_strength(impasto, run):

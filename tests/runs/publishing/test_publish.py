@@ -224,6 +224,8 @@ def test_the_test_benchs_pictures_of_that_step_are_offered(run):
         write_sample(run.bench, stem, np.zeros((1, 64, 64, 3), "u1"), None, text)
     (tried,) = offer_of(run).tries
     assert (tried.file.stem, tried.prompt, tried.strength) == ("step-000004-x0.5-a", "a fox", "0.5")
+    card = make(run, [tried, *offer_of(run).samples]).card.read_text()
+    assert as_text("drawn at strength 0.5 and 1.") in card
 
 
 def test_another_steps_samples_are_said_to_be_that(run):

@@ -106,9 +106,9 @@ class Driver:
     def right_click(self, place: Shown) -> None:
         self._xdotool("mousemove", place.x, place.y, "sleep", 0.03, "click", 3)
 
-    def click_at(self, x: int, y: int, holding: str = "") -> None:
+    def click_at(self, x: int, y: int, holding: str = "", pause: float = 0.03) -> None:
         down, up = ([f"key{way}", holding] if holding else [] for way in ("down", "up"))
-        self._xdotool("mousemove", x, y, "sleep", 0.03, *down, "click", 1, *up)
+        self._xdotool("mousemove", x, y, "sleep", pause, *down, "click", 1, *up)
 
     def drag(self, points: list[tuple[int, int]]) -> None:
         first, *others = (("mousemove", x, y, "sleep", 0.03) for x, y in points)

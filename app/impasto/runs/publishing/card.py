@@ -40,6 +40,7 @@ def model_card(
         _other_steps(gallery, metadata.step),
         *map(as_text, details.description.splitlines()),
         *_use(details, metadata, files),
+        _strengths(gallery),
         *_training(settings, metadata),
         *_licence(details, metadata.family),
     ]
@@ -98,6 +99,14 @@ def _summary(details: Details, metadata: CheckpointMetadata) -> str:
 def _other_steps(gallery: Sequence[Shown], step: int) -> str:
     others = sorted({each.step for each in gallery if each.step} - {step})
     return " ".join(f"Samples were drawn at step {each:,} of the same run." for each in others)
+
+
+def _strengths(gallery: Sequence[Shown]) -> str:
+    """Name the strengths that the pictures were drawn at, unless all have the usual one."""
+    strengths = list(dict.fromkeys(each.strength for each in gallery if each.step))
+    if strengths in ([], ["1"]):
+        return ""
+    return as_text(f"The samples were drawn at strength {' and '.join(strengths)}.")
 
 
 def _use(details: Details, metadata: CheckpointMetadata, files: Sequence[str]) -> list[str]:

@@ -55,6 +55,7 @@ class PictureGrid(ScrollingCanvas):
         self._pictures: dict[Area, tuple[int, int]] = {}
         self._buttons: dict[Area, Command] = {}
         self.canvas.bind("<Motion>", lambda event: self._point_at(event.x, event.y))
+        self.canvas.bind("<Enter>", lambda event: self._point_at(event.x, event.y))
         on_right_click(self.canvas, self._menu)
         on_key(self.canvas, "<Leave>", partial(self._point_at, -1, -1))
 
@@ -86,6 +87,9 @@ class PictureGrid(ScrollingCanvas):
         self._tiles.load_missing()
 
     def on_click(self, event: tk.Event) -> None:
+        # A window manager's grab sends <Leave> just before a click, which takes the buttons away.
+        self._point_at(event.x, event.y)
+        self.update_idletasks()
         if area := self._area_at(self._buttons, event.x, event.y):
             self._buttons[area]()
         elif area := self._area_at(self._pictures, event.x, event.y):
@@ -193,7 +197,8 @@ class CloseUp(Box):
     def refresh(self) -> None:
         spot = self._sheet.rows[self._row][self._column]
         is_there = spot.file in self._sheet.present
-        self._title.set(" · ".join(filter(None, heading(spot.variant))))
+        # The name comes last, since a long one is cut short.
+        self._title.set(" · ".join(filter(None, reversed(heading(spot.variant)))))
         self._caption.set(f"{spot.caption}. The arrow keys show its neighbours.")
         buttons = dict(self._buttons_of(spot))
         if spot.clip and is_there:

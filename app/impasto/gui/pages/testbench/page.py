@@ -70,6 +70,8 @@ class BenchPage(Page):
     def shown(self) -> None:
         self._may_choose = True
         self._read_kept()
+        if self._sheet is None and self.shell.bench.entries:
+            self._recall()
         self.tick()
 
     def tick(self) -> None:
@@ -93,6 +95,23 @@ class BenchPage(Page):
         form, trained = self.shell.bench, trained_runs(self.shell)
         if trained and not form.entries:
             form.add(min(trained, key=lambda run: run != self.shell.chosen_run).path)
+
+    def _recall(self) -> None:
+        """Show the pictures of an earlier day, if the form still describes them."""
+
+        def show(sheet: Sheet) -> None:
+            if self._sheet is None and not self._job.is_running and not sheet.missing():
+                self._show(sheet)
+
+        form = self.shell.bench.model_copy(deep=True)
+        # What is wrong with the form is told on Generate.
+        jobs.run(self, lambda _: Sheet.of(form), show, failed=lambda _: None)
+
+    def _show(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+        for cover in self._grid.place_slaves():
+            cover.destroy()
+        self._grid.show(sheet)
 
     def _status(self) -> str:
         if self._sheet and self._progress[0] == "Drawing":
@@ -121,10 +140,7 @@ class BenchPage(Page):
             with contextlib.suppress(Cancelled):
                 self._bench.draw(sheet.columns, reporter, self._drawn.put)
 
-        self._sheet = sheet
-        for cover in self._grid.place_slaves():
-            cover.destroy()
-        self._grid.show(sheet)
+        self._show(sheet)
         note = partial(self.shell.tell, tone="note")
         self._job.run(draw, failed=self._failed, progress=self._report, notice=note)
         self._watch.restart(_LOOK_MS)
