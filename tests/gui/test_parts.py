@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from impasto.dataset.editing.save_parts import parts_of
 from tests.support.films import film
 from tests.support.footage import as_filmed, shot
 from tests.support.pictures import contents
+from tests.support.random_captioners import save_detector
 from tests.support.scans import photo, scanned
 from tests.support.window.driver import PICTURE
 
@@ -127,3 +129,32 @@ def test_a_long_clip_is_played_split_and_cut(open_window, remember, tmp_path):
     window.click("Split")
     window.see("Made 2 cuts.")
     window.see("5 clips in films")
+
+
+def test_faces_are_found_offline_and_no_message_hides_the_outcome(open_window, remember, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    (picture := Image.new("RGB", (640, 640), "blue")).paste("red", (320, 320, 352, 352))
+    picture.save(folder / "a.png")
+    remember(folder)
+    window = open_window(HF_HOME=str(tmp_path / "hf"))
+    window.see("1 picture in photos")
+    window.choose("Crop and cut", "Crop to faces…")
+    window.see("Model")
+    window.click("Crop")
+    window.see(".*download it yourself from huggingface.co/opencv/.*")
+    window.click("Undo")
+    window.see("There is nothing to undo.")
+    window.until(lambda: len(window.shown("There is nothing.*|Close")) == 2, "both at once", 5)
+
+    window.choose("Crop and cut", "Crop to faces…")
+    window.choose("YuNet", "From a file…")
+    window.give_path(save_detector(tmp_path / "detector.onnx"))
+    window.click("Crop")
+    window.see("Made 1 crop.")
+
+    # A click on the margin of a text box, beside its first letter, goes to the text.
+    box = window.see("Say what is in the picture.")
+    window.click_at(box.x - 16, box.y - 50)
+    window.type("a face")
+    window.press("Return")
+    window.until(lambda: "a face" in captions(folder).values(), "the caption", 5)

@@ -40,7 +40,8 @@ def test_a_new_project_shares_nothing_with_the_default_one(
 
     window.choose("Default project", "New project…")
     type_beside(window, "Place", tmp_path)
-    type_beside(window, "Pictures", pictures)
+    window.click("Zip…")
+    window.give_path(shutil.make_archive(tmp_path / "downloads" / "sunsets", "zip", pictures))
     window.click("Create")
     window.see("The project has no name.*")
     type_beside(window, "Name", "Dog")

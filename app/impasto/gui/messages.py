@@ -20,6 +20,7 @@ class MessageBar(Box):
         super().__init__(stage.master)
         self._stage = stage
         self._message: tuple[str, str] | None = None
+        self._raised_by = 0
         self._good_news = Timer(self, self.dismiss)
         stage.bind("<Configure>", lambda _: self._place(), add=True)
 
@@ -51,8 +52,16 @@ class MessageBar(Box):
         self.place_forget()
         self.clear()
 
+    def stay_above(self, widget: tk.Widget | None) -> None:
+        """Keep clear of a widget at the bottom of the page, for as long as that is shown."""
+        height = widget.winfo_height() + look.l if widget and widget.winfo_viewable() else 0
+        if height != self._raised_by:
+            self._raised_by = height
+            self._place()
+
     def _place(self) -> None:
         if self._message:
             room = self._stage.winfo_width() - look.px(_FREE_AT_RIGHT)
             width = max(look.px(_NARROWEST), min(look.px(_WIDEST), room))
-            self.place(in_=self._stage, x=-look.s, y=look.s, rely=1, anchor="sw", width=width)
+            y = look.s - self._raised_by
+            self.place(in_=self._stage, x=-look.s, y=y, rely=1, anchor="sw", width=width)

@@ -259,6 +259,10 @@ class Page(Box):
         """Return the work that the sidebar should show while the page is not in front."""
         return None
 
+    def footer(self) -> tk.Widget | None:
+        """Return the widget at the bottom of the page that no message may cover."""
+        return None
+
     def may_close(self) -> bool:
         """Save pending changes or ask the user. Return False to keep the window open."""
         return True

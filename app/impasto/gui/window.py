@@ -286,4 +286,6 @@ class Window(Shell):
         ]
         tasks.append(training_task((self.all_runs or {}).values(), self.title_of))
         self._sidebar.show_task(next(filter(None, tasks), None))
-        self._pages[self.page_name].tick()
+        page = self._pages[self.page_name]
+        self._messages.stay_above(page.footer())
+        page.tick()

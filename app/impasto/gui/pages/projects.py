@@ -7,13 +7,14 @@ from typing import Literal, NoReturn
 
 from platformdirs import user_documents_path
 
+from impasto.dataset.folders.archives import is_zip, unpacked
 from impasto.gui import desktop, words
 from impasto.gui.jobs import SingleJob, jobs
 from impasto.gui.shell import Shell
 from impasto.gui.state.workspace import DEFAULT_NAME
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Bar, Button, Checkbox, Field
-from impasto.gui.widgets.dialogs import Dialog, ask_folder
+from impasto.gui.widgets.dialogs import Dialog, ask_file, ask_folder
 from impasto.gui.widgets.layout import Box, at_left, show_if, stack, stretch
 from impasto.gui.widgets.menus import Item, MenuItems
 from impasto.gui.widgets.questions import Questions
@@ -150,30 +151,39 @@ class _Creation:
             if chosen := ask_folder(field, "Choose a folder", typed):
                 field.show(str(chosen))
 
+        def browse_for_zip() -> None:
+            if chosen := ask_file(field, "Choose a zip of pictures", ".zip"):
+                field.show(str(chosen))
+
         line = self._rows.ask(key, label, Box(self._rows))
         field = stretch(Field(line, placeholder))
         at_left(Button(line, "Choose…", browse), look.s)
+        if key == PICTURES:
+            at_left(Button(line, "Zip…", browse_for_zip), look.xs)
         return field
 
-    def _read(self) -> tuple[Project, Work]:
+    def _read(self) -> tuple[Project, Work, Path | None]:
         project = named_project(self._name.get(), self._place.get())
         work = self._shell.workspace.work.model_copy(deep=True) if self._is_copy else Work()
-        if self._pictures and (typed := self._pictures.get().strip().strip('"')):
-            if not (can_be_path(typed) and os.path.isdir(Path(typed).expanduser())):  # noqa: PTH112
-                raise BadSetting(PICTURES, f"There is no folder {typed}.", "Choose one.")
-            work.train.add_folder(Path(typed).expanduser())
-        return project, work
+        if not (self._pictures and (typed := self._pictures.get().strip().strip('"'))):
+            return project, work, None
+        path = Path(typed).expanduser() if can_be_path(typed) else None
+        if not (path and (os.path.isdir(path) or is_zip(path))):  # noqa: PTH112
+            raise BadSetting(PICTURES, f"There is no folder or zip {typed}.", "Choose one.")
+        return project, work, path
 
     def _start(self) -> Project | Literal[False]:
         """Begin the work. The dialog stays until that has ended."""
 
         def create(reporter: Reporter) -> None:
+            if pictures:
+                work.train.add_folder(unpacked(pictures, reporter))
             runs = runs_of(original) if copies_runs else []
             create_project(project, work, copies_pictures, runs, reporter)
 
         if self._job.is_running or not (asked := self._rows.checked(self._read)):
             return False
-        (project, work), original = asked, self._shell.project
+        (project, work, pictures), original = asked, self._shell.project
         copies_pictures = self._copies_pictures.is_ticked
         copies_runs = bool(self._copies_runs and self._copies_runs.is_ticked)
         self._job.run(

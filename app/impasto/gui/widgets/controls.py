@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from impasto.gui.style import Role, background, look
 from impasto.gui.toolkit import ctk
-from impasto.gui.widgets.layout import Box, at_left, fill, has_focus, on_key
+from impasto.gui.widgets.layout import Box, at_left, fill, has_focus, on_key, pass_focus
 from impasto.gui.widgets.menus import (
     Command,
     Item,
@@ -246,6 +246,7 @@ class Field(ctk.CTkEntry):  # type: ignore[misc]
         for event in ("<Key>", "<ButtonRelease-2>", "<<Paste>>", "<<Cut>>"):
             on_key(self, event, self._notice_change)
         _outline_on_focus(self, self)
+        pass_focus(self._canvas, self._entry)
 
     def show(self, text: str) -> None:
         if text != self.get():
@@ -297,6 +298,7 @@ class Lines(Box):
             text.configure(undo=True)
             on_key(text, "<<Modified>>", self.flush)
             _outline_on_focus(text, frame)
+            pass_focus(frame, text)
         else:
             text.configure(state="disabled")
 

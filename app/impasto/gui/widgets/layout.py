@@ -108,6 +108,17 @@ def on_key(widget: tk.Misc, event: str, command: Callable[[], Any]) -> None:
     widget.bind(event, lambda _: command())
 
 
+def pass_focus(cover: tk.Misc, target: tk.Misc) -> None:
+    """Make a click on `cover`, such as a text box's margin, focus `target`."""
+
+    def focus() -> str:
+        target.focus_set()
+        # customtkinter would go on to focus whatever was clicked.
+        return "break"
+
+    on_key(cover, "<Button-1>", focus)
+
+
 def has_focus(widget: tk.Misc) -> bool:
     """Return whether this widget or one of its descendants has the keyboard focus."""
     return f"{widget.tk.call('focus')}.".startswith(f"{widget}.")

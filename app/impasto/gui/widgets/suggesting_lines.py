@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from impasto.gui.style import look
 from impasto.gui.widgets.controls import Lines
-from impasto.gui.widgets.layout import Box, on_key
+from impasto.gui.widgets.layout import Box, pass_focus
 from impasto.gui.widgets.text import hint
 
 
@@ -17,13 +17,8 @@ class SuggestingLines(Lines):
         for label in self._labels:
             label.pack(fill="x", pady=(0, look.px(2)))
         for cover in (self._placeholder, *self._labels):
-            on_key(cover, "<Button-1>", self._take_focus)
+            pass_focus(cover, self.text)
             cover.bind("<<ContextMenu>>", self._pass_menu_on)
-
-    def _take_focus(self) -> str:
-        self.text.focus_set()
-        # customtkinter would go on to focus whatever was clicked.
-        return "break"
 
     def _pass_menu_on(self, event: tk.Event) -> None:
         self.text.event_generate("<<ContextMenu>>", rootx=event.x_root, rooty=event.y_root)

@@ -102,6 +102,9 @@ class DataPage(Page):
                 self._browser.show_finding("long_clips")
         self.shell.asks_for_long_clips = False
 
+    def footer(self) -> tk.Widget | None:
+        return self._browser.activity if self._browser else None
+
     def may_close(self) -> bool:
         return self._browser is None or self._browser.may_close()
 
@@ -128,8 +131,8 @@ class PictureBrowser(Box):
         self.bind("<Configure>", partial(_show_if_room, buckets))
         self._buckets_title = stack(hint(buckets.body, fit="shorten"))
         self._histogram = stack(Histogram(buckets.body), look.xs)
-        activity = in_grid(Activity(self, below), 3, padx=(0, look.l), pady=(look.m, 0))
-        self._tools = tools = Tools(shell, self, grid, activity)
+        self.activity = in_grid(Activity(self, below), 3, padx=(0, look.l), pady=(look.m, 0))
+        self._tools = tools = Tools(shell, self, grid, self.activity)
         self._parts = parts = PartTools(self, grid, tools)
         panels = Panels(self, shell, banner, tools, parts, self._apply_filter, self._catch_up)
         self._panels = in_grid(panels, 0, 1, rowspan=4)
