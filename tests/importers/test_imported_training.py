@@ -319,6 +319,8 @@ DOUBLE, SINGLE = "transformer_blocks", "single_transformer_blocks"
          {f"{SINGLE}.7.proj_out", f"{SINGLE}.20.proj_out"}),
         ("chroma", {"only_if_contains": ["double_blocks.3."]}, BLOCK, {f"{DOUBLE}.3"}),
         ("flux2_klein_4b", {"ignore_if_contains": ["double_blocks"]}, STACK, {SINGLE}),
+        ("ideogram4", {"only_if_contains": ["33.attention.qkv"]}, ".*",
+         {f"layers.33.attention.to_{part}" for part in "qkv"}),
         ("flux3", {"only_if_contains": ["content_mode_blocks"]}, STACK, {"mode_blocks"}),
         ("sdxl", {"only_if_contains": ["lora_unet_mid_block"]}, STACK, {"mid_block"}),
     ],

@@ -26,6 +26,7 @@ VAE_NAMES = {
     "flux2-klein": "flux2-vae",
     "flux3-klein": "flux2-vae",
     "wan": "wan_vae",
+    "ideogram4": "flux2-vae",
 }
 CLIP_NAMES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 

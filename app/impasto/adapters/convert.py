@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from impasto.adapters import metadata
+from impasto.adapters.fused import as_written
 from impasto.adapters.layer_names import layer_names
 from impasto.adapters.matching import (
     diffusers_layers,
@@ -53,14 +54,16 @@ def convert_adapter(path: Path, to: Path, family: str | None, overwrite: bool) -
     kept = {layer: names for layer in layers if (names := _export_names(layer, spec))}
     if not kept:
         raise Refused(f"{path} adapts no layer that {spec.title} has.", "", _NAME_THE_FAMILY)
-    tensors: Arrays = {}
+    named = {}
     for layer, (name, *as_published) in kept.items():
-        factors = layers[layer]
-        tensors |= _with_one_alpha(name, factors, file.alpha, spec.export.form)
+        named[name] = factors = layers[layer]
         for second in as_published:
             if layer_names(spec.name).keys.is_swapped(f"{layer}."):
                 factors = with_halves_swapped(file, layer, factors)
-            tensors |= _with_one_alpha(second, factors, file.alpha, spec.export.form)
+            named[second] = factors
+    tensors: Arrays = {}
+    for name, factors in as_written(named, spec).items():
+        tensors |= _with_one_alpha(name, factors, file.alpha, spec.export.form)
     description = f"{' or '.join(each.title for each in specs)} {metadata.KINDS[file.method]}"
     header = (
         metadata.kept_by_conversion(file.metadata)

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from impasto.adapters.fused import FUSABLE_METHODS, diagonal_parts
 from impasto.adapters.layer_names import LayerNames, adapted_layers, is_text_layer, layer_names
 from impasto.adapters.reading import AdapterFile
 from impasto.adapters.shapes import change_shape
@@ -47,7 +48,10 @@ def diffusers_layers(file: AdapterFile, spec: FamilySpec) -> dict[str, Arrays]:
     layers: dict[str, Arrays] = {}
     for stored, factors in file.layers.items():
         first, *others = parts = names.in_diffusers(stored)
-        if others:
+        if others and spec.export.fuses and (own := diagonal_parts(factors)):
+            # A part that had no adapter is all zeros, from which training could never start.
+            layers |= {n: each for n, each in zip(parts, own, strict=True) if each["down"].any()}
+        elif others:
             layers |= dict(zip(parts, _cut(file, stored, len(parts)), strict=True))
         elif first != stored and _has_swapped_halves(first, factors, names):
             layers[first] = with_halves_swapped(file, stored, factors)
@@ -79,7 +83,7 @@ def _fitting_variants(file: AdapterFile, family: FamilySpec) -> list[FamilySpec]
     names = layer_names(family.name)
     layers = {names.in_diffusers(name)[0]: each for name, each in file.layers.items()}
     usual = {name: factors for name, factors in layers.items() if names.is_adapted(name)}
-    blocks, widths = _blocks(list(usual)), _input_widths(file, usual, ".to_q")
+    blocks, widths = _blocks(list(usual)), _input_widths(file, usual, ".to_q", ".feed_forward.w1")
     fitting = []
     for spec in variants_of(family.name):
         config = blueprint_config(spec, "full", spec.components.denoiser)
@@ -94,10 +98,10 @@ def _blocks(layers: list[str]) -> set[str]:
     return {block[0] for layer in layers if (block := _BLOCK.match(layer))}
 
 
-def _input_widths(file: AdapterFile, layers: dict[str, Arrays], ending: str) -> set[int]:
+def _input_widths(file: AdapterFile, layers: dict[str, Arrays], *endings: str) -> set[int]:
     if file.obstacle:
         return set()
-    return {change_shape(factors)[1] for name, factors in layers.items() if name.endswith(ending)}
+    return {change_shape(factors)[1] for name, factors in layers.items() if name.endswith(endings)}
 
 
 def _header_names(file: AdapterFile, spec: FamilySpec) -> bool:
@@ -113,7 +117,7 @@ def _header_names(file: AdapterFile, spec: FamilySpec) -> bool:
 def _cut(file: AdapterFile, name: str, parts: int) -> list[Arrays]:
     """Split a fused layer by the rows of its `up` factors."""
     what = "an MLP's gate and input" if parts == 2 else "query, key and value"
-    if file.method not in ("lora", "loha"):
+    if file.method not in FUSABLE_METHODS:
         raise Refused(
             f"{file.path} treats {what} as one layer, which for a DoRA or a LoKr "
             "cannot be cut apart.",

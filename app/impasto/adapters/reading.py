@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from impasto.adapters.fused import diagonal_parts
 from impasto.adapters.layer_names import plain_name
 from impasto.adapters.peft_config import PeftConfig, find_peft_config
 from impasto.adapters.shapes import change_shape, group_count, method_of, rank_of_whole
@@ -184,6 +185,10 @@ def _as_fp32(values: Array, path: Path) -> Array:
 
 def _rank_and_alpha(layers: dict[str, Arrays], metadata: dict[str, str]) -> tuple[int, float]:
     """Return the largest rank, and the commonest alpha of the layers that have it."""
+    if "impasto_alpha" in metadata:
+        # A layer that we joined from three counts with the rank that each had.
+        joined = {n: diagonal_parts(each) for n, each in layers.items() if n.endswith(".qkv")}
+        layers = layers | {name: parts[0] for name, parts in joined.items() if parts}
     if factored := [factors for factors in layers.values() if "whole" not in factors]:
         rank = max(len(factors["down"]) for factors in factored)
         largest = [factors for factors in factored if len(factors["down"]) == rank]

@@ -30,6 +30,7 @@ _ARCHITECTURES = {
     "qwen_image_2": "qwen-image-2.1",
     "krea2": "krea2",
     "anima": "anima",
+    "ideogram4": "ideogram4",
     "wan21": "wan2.1-t2v-14b",
     "wan21_i2v": "wan2.1-i2v-14b-480p",
     "wan22_14b": "wan2.2-t2v-a14b",
@@ -43,7 +44,7 @@ _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | 
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
 _ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
 # For these models ai-toolkit uses the publishers' layer names, not those of diffusers.
-_ORIGINAL_NAMES = ("chroma", "flux2", "flux3", "krea2", "qwen-image-2.1")
+_ORIGINAL_NAMES = ("chroma", "flux2", "flux3", "ideogram4", "krea2", "qwen-image-2.1")
 # ai-toolkit shifts this model's noise as its sampler does, and our recipe shifts it less.
 _FIXED_SHIFTS = {"flux3-klein": 6.93}
 _ONLY = "network.network_kwargs.only_if_contains"

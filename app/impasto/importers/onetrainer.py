@@ -22,6 +22,7 @@ _MODELS = {
     "QWEN": "qwen-image",
     "KREA_2": "krea2",
     "ANIMA": "anima",
+    "IDEOGRAM_4": "ideogram4",
 }
 _ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 _ENCODER_COUNTS = {"sdxl": 2, "flux1-dev": 2, "sd35-medium": 3, "sd35-large": 3}

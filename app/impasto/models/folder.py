@@ -220,8 +220,13 @@ class ModelFolder:
         if not self.weights(component).is_safetensors:
             cause = f"The weights in {self.folder_of(component)} are pickled."
             raise Refused(cause, "Use a copy in .safetensors files.")
-        tensors = locate_weights(self.weight_files(component))
-        layout = layouts().get(self.spec.name)
+        files, layout = self.weight_files(component), layouts().get(self.spec.name)
+        if layout and layout.in_folders:
+            tensors, keys = locate_network(files, ""), KeyMap(layout, self.config(component))
+            return (
+                keys.translate(tensors) if component in self.spec.components.denoisers else tensors
+            )
+        tensors = locate_weights(files)
         if layout and component in layout.bundled:
             # The libraries' names for these parts have changed over the years.
             keys = KeyMap(layouts()[layout.bundled[component]], self.config(component))

@@ -69,6 +69,9 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     relative_names: dict[str, str] = {}
     scheduler_names: dict[str, Config] = {}
 
+    # The publisher's diffusers folder has this file's names too, and quantized weights.
+    in_folders: bool = False
+
     # The key map, from the file's names to diffusers'. `starts` renames prefixes.
     starts: dict[str, str] = {}
     # `layers` renames the layers in a numbered block. A fused layer maps to several names.

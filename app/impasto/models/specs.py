@@ -75,6 +75,8 @@ class ExportSpec(_Spec):
     prefix: str = "transformer"
     # Layers are named as in the publisher's single file, and not as in diffusers.
     original_names: bool = False
+    # The file has the publisher's layers, with query, key and value as one: ComfyUI knows no other.
+    fuses: bool = False
     architecture: str
     implementation: str
     base_version: str

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
+from impasto.adapters.fused import FUSABLE_METHODS
 from impasto.adapters.layer_names import adapted_layers
 from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.adapters.targets import chosen_layers
@@ -187,9 +188,10 @@ def _check_idle(settings: Settings) -> None:
 
 def _check_method(settings: Settings, spec: FamilySpec) -> None:
     train, components = settings.train, spec.components
-    lacks = {"embedding": not components.trainable_text, "full": bool(components.experts)}
+    lacks = {name: spec.export.fuses and name not in FUSABLE_METHODS for name in ADAPTER_METHODS}
+    lacks |= {"embedding": not components.trainable_text, "full": bool(components.experts)}
     if lacks.get(train.method):
-        methods = [*ADAPTER_METHODS, *(name for name in lacks if not lacks[name])]
+        methods = [name for name in lacks if not lacks[name]]
         cause = f"{spec.title} cannot be trained with train.method = {train.method}."
         raise BadSetting("train.method", cause, f"Use {either(tuple(methods))}.")
     if train.method != "full":

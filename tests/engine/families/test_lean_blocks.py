@@ -5,7 +5,8 @@ import functools
 
 import pytest
 import torch
-from torch.nn.functional import mse_loss
+from diffusers import Ideogram4Pipeline
+from torch.nn.functional import mse_loss, pad
 
 from impasto.engine.loading.loader import load
 from impasto.engine.training.loss import Batch
@@ -35,6 +36,14 @@ def anima(forward, latent, timestep, text):
         return forward(latent, timestep, text, padding_mask=torch.zeros_like(latent[:1, 0, :1]))
 
 
+def ideogram4(forward, patches, time, text, places, text_mask):
+    length = text.shape[1]
+    # One picture of 128 x 64.
+    layout = Ideogram4Pipeline._prepare_ids([length], 4, 8, length, "cpu")
+    patches, text = pad(patches, (0, 0, length, 0)), pad(text, (0, 0, 0, len(places)))
+    return forward(patches, time, text, *layout).sample[:, length:]
+
+
 def wan(forward, timestep, **named):
     if timestep.ndim == 2:
         timestep = timestep.repeat_interleave(named["hidden_states"][0, 0, 0].numel() // 4, dim=1)
@@ -45,6 +54,8 @@ STOCK_CALLS = {"z-image": z_image, "qwen-image": qwen_image, "anima": anima, "wa
 FAMILIES = ["flux1", "chroma", "z-image", "flux2-klein", "qwen-image", "krea2", "sd35", "anima"]
 STOCK_CALLS["qwen-image21"] = qwen_image21.stock_forward
 FAMILIES += ["qwen-image21", "wan", "flux3-klein"]
+STOCK_CALLS["ideogram4"] = ideogram4
+FAMILIES += ["ideogram4"]
 VARIANTS = ["qwen-image/edit", "wan/i2v-14b", "wan/ti2v-5b model.image_to_video=true"]
 VARIANTS += ["qwen-image/edit-2511"]
 # It outgrows the padding of FLUX.1 and SD3.5, so they need a mask too.

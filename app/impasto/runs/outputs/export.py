@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
+from impasto.adapters.fused import as_written
 from impasto.adapters.metadata import (
     KINDS,
     credit_entries,
@@ -143,13 +144,14 @@ def _tensors(weights: Arrays, metadata: CheckpointMetadata, expert: str) -> Arra
         # diffusers takes the trigger word from a lone tensor's name, and ComfyUI from the file's.
         word = next(iter(metadata.triggers), "emb_params")
         return vectors if len(vectors) > 1 else {word: vectors["clip_l"]}
-    tensors: Arrays = {}
-    form = family_spec(metadata.family).export.form
+    spec, layers = family_spec(metadata.family), {}
     for path, factors in by_layer(weights).items():
         owner, _, layer = path.rpartition("/")
         if owner == expert:
-            name = metadata.export_names[layer]
-            tensors |= layer_tensors(name, factors, metadata.rank, metadata.alpha, form)
+            layers[metadata.export_names[layer]] = factors
+    tensors: Arrays = {}
+    for name, factors in as_written(layers, spec).items():
+        tensors |= layer_tensors(name, factors, metadata.rank, metadata.alpha, spec.export.form)
     return tensors
 
 
