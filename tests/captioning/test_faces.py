@@ -4,6 +4,8 @@ import pytest
 from PIL import Image
 
 from impasto.captioning.faces import crop_to_faces
+from impasto.dataset.editing.save_parts import Draft, parts_of, save_parts
+from impasto.dataset.media.parts import Crop, read_part
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT
 from tests.support.random_captioners import save_detector, save_tagger
@@ -24,3 +26,15 @@ def test_every_face_gets_a_crop_inside_the_picture(tmp_path):
     assert "sees no face" in outcome.skipped[folder / "nobody.png"]
     with pytest.raises(Refused, match="not a YuNet face detector"):
         crop_to_faces(sources, str(save_tagger(tmp_path / "tagger")), "replace", SILENT)
+
+
+def test_a_picture_that_was_only_rotated_is_searched_upright(tmp_path):
+    picture = Image.new("RGB", (1280, 640), "blue")
+    picture.paste("red", (640, 256, 704, 320))
+    picture.rotate(90, expand=True).save(file := tmp_path / "sideways.png")
+    turned = Draft(Crop((0, 0, 640, 1280), (640, 1280), 90))
+    save_parts([(scanned(tmp_path).items[0], [turned])], "Rotate")
+    detector = save_detector(tmp_path / "yunet.onnx")
+    crop_to_faces(scanned(tmp_path).items, detector, "missing", SILENT)
+    (crop,) = parts_of(file)
+    assert read_part(file, crop).tobytes() == picture.crop((518, 150, 825, 457)).tobytes()

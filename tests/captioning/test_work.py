@@ -10,11 +10,11 @@ from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.captioning.work import claim_folder, work
 from impasto.dataset.editing import bulk, journal
 from impasto.dataset.editing.part_lists import PARTS_FILE, part_list_content
-from impasto.dataset.media.parts import Crop
+from impasto.dataset.media.parts import Crop, Cut
 from impasto_system.errors import Refused
 from impasto_system.files import WriteFailed
 from impasto_system.progress import Cancelled
-from tests.support.films import film
+from tests.support.films import counter, film
 from tests.support.pictures import assert_shows, quarters
 from tests.support.random_captioners import save_pictures
 from tests.support.scans import scanned
@@ -297,3 +297,27 @@ def test_a_crops_mask_is_its_whole_files(pictures):
     work(MaskRequest(folder=pictures, files=("a.png#1", "a.png#2")), lambda: model, model)
     assert (model.written, model.skipped, model.seen) == (["a.png"], {}, 1)
     assert Image.open(pictures / "a-masklabel.png").size == (64, 64)
+
+
+def test_masks_are_made_of_what_is_trained_and_not_for_several_cuts(tmp_path):
+    class Traces(Says):
+        def run(self, pictures):
+            shown.extend(pictures)
+            return [picture.convert("L") for picture in pictures]
+
+    (sideways := Image.new("RGB", (64, 128))).paste("white", (0, 0, 64, 32))
+    sideways.save(tmp_path / "a.png")
+    for name in ("b.mp4", "c.mp4"):
+        film(tmp_path / name, counter(32))
+    late, shown = Cut(1.5, 2, 2, 1), []
+    parts = {"a.png": [Crop((0, 0, 64, 128), (64, 128), 90, 1)], "b.mp4": [late]}
+    parts["c.mp4"] = [late, Cut(0, 1, 2, 2)]
+    (tmp_path / PARTS_FILE).write_bytes(part_list_content(parts))
+    model = Traces(None)
+    work(MaskRequest(folder=tmp_path), lambda: model, model)
+    upright, poster = shown
+    assert upright.getbbox()[0] == upright.width * 3 // 4
+    left, top, right, bottom = Image.open(tmp_path / "a-masklabel.png").getbbox()
+    assert (left, top, right, bottom) == pytest.approx((0, 0, 64, 32), abs=2)
+    assert poster.getpixel((3, 3))[0] >= 4 * 23
+    assert (model.written, list(model.skipped)) == (["a.png", "b.mp4"], ["c.mp4"])

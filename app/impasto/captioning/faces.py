@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from impasto.captioning.fetch import find_model
 from impasto.dataset.editing.auto_parts import Mode, NothingToTake, Outcome, set_parts
 from impasto.dataset.folders.scan import MediaFile
-from impasto.dataset.media.parts import Crop
+from impasto.dataset.media.headers import Box
+from impasto.dataset.media.parts import Crop, turn_of, turned_box, turned_size
 from impasto.dataset.media.pictures import Size, read_picture
 from impasto_installers.engines import any_engine_python
 from impasto_system.actions import action
@@ -34,16 +35,18 @@ def crop_to_faces(
         assert source.source_size
         picture = read_picture(source.file, (DETECTOR_SIDE,) * 2)
         picture.thumbnail((DETECTOR_SIDE,) * 2)
+        turn = turn_of(source.part)
+        picture, size = picture.rotate(-turn, expand=True), turned_size(source.source_size, turn)
         faces = sorted(worker.call("detect", file, picture.size, picture.tobytes()))
         if not faces:
             raise NothingToTake("The model sees no face in it.", "Crop it by hand.")
-        height = source.source_size[1]
-        if large := [face for face in faces if (face[3] - face[1]) * height >= _LEAST_FACE]:
-            return [_portrait(face, source.source_size) for face in large]
+        if large := [face for face in faces if (face[3] - face[1]) * size[1] >= _LEAST_FACE]:
+            boxes = (turned_box(_portrait(face, size), size, -turn) for face in large)
+            return [Crop(box, source.source_size, turn) for box in boxes]
         raise NothingToTake(f"Its faces are under {_LEAST_FACE} px high.", "Use a larger picture.")
 
     try:
-        return set_parts(sources, find, "Crop to faces", mode, reporter)
+        return set_parts(sources, find, "Crop to faces", mode, reporter, follows_turn=True)
     finally:
         worker.close()
 
@@ -57,10 +60,10 @@ def _start_worker() -> Worker:
     return Worker.under(python, module, log=subprocess.DEVNULL, detached=True)
 
 
-def _portrait(face: Sequence[float], size: Size) -> Crop:
+def _portrait(face: Sequence[float], size: Size) -> Box:
     """Frame a face, whose edges are fractions of the picture's sides."""
     left, top, right, bottom = (edge * side for edge, side in zip(face, size * 2, strict=True))
     side = min(round(_PORTRAIT * (bottom - top)), *size)
     x = max(0, min(round((left + right - side) / 2), size[0] - side))
     y = max(0, min(round((top + bottom) / 2 - _EYE_LINE * side), size[1] - side))
-    return Crop((x, y, x + side, y + side), size)
+    return x, y, x + side, y + side

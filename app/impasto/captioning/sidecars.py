@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
@@ -10,12 +11,15 @@ from PIL import Image
 from impasto.captioning.request import CaptionRequest, MaskRequest
 from impasto.dataset.captions.text import TRIGGER_PLACEHOLDER, Caption, read_caption, with_trigger
 from impasto.dataset.editing.journal import Change
+from impasto.dataset.editing.part_lists import read_part_list
 from impasto.dataset.editing.subjects import Subjects
 from impasto.dataset.folders.masks import mask_path, write_mask
 from impasto.dataset.folders.scan import Item
 from impasto.dataset.folders.walk import MASK_SUFFIX, caption_file, has_side_file
-from impasto.dataset.media.pictures import within
+from impasto.dataset.media.parts import Cut, Part, read_part, turn_of
+from impasto.dataset.media.pictures import Size, UnusablePicture, within
 from impasto_system.errors import ImpastoError
+from impasto_system.text import nfc
 
 # No model trains on a larger mask, and a phone's 200 megapixels would take seconds to write.
 _LONGEST_MASK_SIDE = 4096
@@ -31,6 +35,9 @@ class Captions:
     request: CaptionRequest
     # How many items each file gives, by its path.
     counts: Mapping[str, int]
+
+    def read(self, item: Item, at_least: Size) -> Image.Image:
+        return item.read(at_least)
 
     def file(self, item: Item) -> Path:
         """Return the caption file to write. With a caption_extension, ignore other extensions."""
@@ -104,6 +111,22 @@ class Masks:
     # The pictures that have a mask in the folder of masks.
     in_mask_folder: Container[str]
 
+    def __post_init__(self) -> None:
+        self._part_list = cache(read_part_list)
+
+    def read(self, item: Item, at_least: Size) -> Image.Image:
+        """Read what the model is to see: the picture as its crops are turned, or a clip's cut."""
+        first, *others = self._parts(item) or (None,)
+        if not isinstance(first, Cut):
+            return item.read(at_least).rotate(-turn_of(first), expand=True)
+        if others:
+            problem = "its cuts would share a mask that was made for only one of them"
+            raise UnusablePicture(item.file, problem, "Paint one that suits all, or leave it.")
+        return read_part(item.file, first, at_least)
+
+    def _parts(self, item: Item) -> tuple[Part, ...]:
+        return self._part_list(item.file.parent).get(nfc(item.file.name), ())
+
     def file(self, item: Item) -> Path:
         return mask_path(item.file)
 
@@ -117,7 +140,8 @@ class Masks:
     def write(self, change: Change, item: Item, answer: Image.Image | None) -> None:
         if answer is None:
             raise NothingFound("The model sees no subject in it.", "Paint its mask, or leave it.")
-        answer = Subjects(answer).choose(self.request.subject)
+        turn = turn_of(next(iter(self._parts(item)), None))
+        answer = Subjects(answer).choose(self.request.subject).rotate(turn, expand=True)
         size = within(item.size or answer.size, _LONGEST_MASK_SIDE)
         write_mask(change, item.file, answer.resize(size, Image.Resampling.BILINEAR))
 

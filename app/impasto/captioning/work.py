@@ -201,7 +201,7 @@ class _Job:
         try:
             if isinstance(model, Writer):
                 return model.read(task.item)
-            return model.prepare(task.item.read((model.side, model.side)))
+            return model.prepare(self.sidecars.read(task.item, (model.side, model.side)))
         except UnusablePicture as error:
             return error
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto.dataset.editing.save_parts import Draft, save_parts
-from impasto.dataset.media.parts import Crop
-from impasto.gui.state.crop_frames import Grip, grip_at, resized, turned_box, turned_size
+from impasto.dataset.media.parts import Crop, turned_box, turned_size
+from impasto.gui.state.crop_frames import Grip, grip_at, resized
 from impasto.gui.state.part_drafts import PartDrafts
 from tests.support.scans import photo, scanned
 

@@ -1,7 +1,7 @@
 """Crops or cuts many files at once: to their masks, to what a model finds, or by scene."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.scan import MediaFile
 from impasto.dataset.media.clips import find_scenes
 from impasto.dataset.media.headers import Box
-from impasto.dataset.media.parts import Crop, Cut, Part
+from impasto.dataset.media.parts import Crop, Cut, Part, only_turn, turn_of
 from impasto.dataset.media.pictures import Size, UnusablePicture, reading_clip
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
@@ -44,22 +44,33 @@ class Outcome:
 
 
 def set_parts(
-    sources: Sequence[MediaFile], find: Finder, label: str, mode: Mode, reporter: Reporter = SILENT
+    sources: Sequence[MediaFile],
+    find: Finder,
+    label: str,
+    mode: Mode,
+    reporter: Reporter = SILENT,
+    *,
+    follows_turn: bool = False,
 ) -> Outcome:
-    """Give each file the parts that `find` returns for it. One undo takes all of it back."""
+    """Give each file the parts that `find` returns for it. One undo takes all of it back.
+
+    With `follows_turn`, a picture that was only rotated counts as having no crops, and `find` gets
+    each file with its first part, whose rotation it is to keep.
+    """
     outcome, files = Outcome(), {source.file: source for source in sources}
     earlier = _parts_by_file(files)
     planned: dict[Path, list[Part]] = {}
     for done, (file, source) in enumerate(files.items()):
         reporter.progress(label, done, len(files))
-        if earlier[file] and mode == "missing":
+        if earlier[file] and mode == "missing" and not (follows_turn and only_turn(earlier[file])):
             outcome.kept += 1
             continue
         kept = earlier[file] if mode == "add" else ()
         try:
             if unfit := next(filter(None, map(source.misfit, kept)), None):
                 raise NothingToTake(unfit.cause, unfit.advice)
-            found = {part.geometry: part for part in find(source)}
+            seen = replace(source, part=next(iter(earlier[file]), None)) if follows_turn else source
+            found = {part.geometry: part for part in find(seen)}
         except (NothingToTake, UnusablePicture) as error:
             outcome.skipped[file] = f"{error.cause} {error.advice}".strip()
             continue
@@ -99,9 +110,9 @@ def crop_to_masks(
         left, top, right, bottom = Crop(box, whole.size).box_at(source.source_size)
         margin = round(_MASK_MARGIN * max(right - left, bottom - top))
         subject = left - margin, top - margin, right + margin, bottom + margin
-        return [crop_around(subject, source.source_size)]
+        return [replace(crop_around(subject, source.source_size), rotate=turn_of(source.part))]
 
-    return set_parts(sources, find, "Crop to masks", mode, reporter)
+    return set_parts(sources, find, "Crop to masks", mode, reporter, follows_turn=True)
 
 
 def split_by_scene(sources: Sequence[MediaFile], mode: Mode, reporter: Reporter) -> Outcome:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -106,6 +107,28 @@ def short_digest(file_digest: str | None) -> str:
 def span_of(part: Part | None) -> tuple[float, float]:
     """Return the seconds at which a part begins and ends in its file."""
     return (part.start, part.end) if isinstance(part, Cut) else (0, math.inf)
+
+
+def turned_size(size: Size, degrees: int) -> Size:
+    return (size[1], size[0]) if degrees % 180 else size
+
+
+def turned_box(box: Box, size: Size, degrees: int) -> Box:
+    """Return where a box is once its picture, of `size`, has been turned clockwise."""
+    for _ in range(degrees % 360 // 90):
+        left, top, right, bottom = box
+        box, size = (size[1] - bottom, left, size[1] - top, right), turned_size(size, 90)
+    return box
+
+
+def turn_of(part: Part | None) -> Rotation:
+    return part.rotate if isinstance(part, Crop) else 0
+
+
+def only_turn(parts: Sequence[Part]) -> bool:
+    """Tell whether a file's parts do no more than set the whole picture upright."""
+    crop = parts[0] if len(parts) == 1 else None
+    return isinstance(crop, Crop) and bool(crop.rotate) and crop.box == (0, 0, *crop.source_size)
 
 
 def cropped(whole: Image.Image, part: Part | None) -> Image.Image:

@@ -20,18 +20,6 @@ class Grip(NamedTuple):
 INSIDE, LOWER_RIGHT = Grip(0, 0), Grip(1, 1)
 
 
-def turned_size(size: Size, degrees: int) -> Size:
-    return (size[1], size[0]) if degrees % 180 else size
-
-
-def turned_box(box: Box, size: Size, degrees: int) -> Box:
-    """Return where a box is once its picture, of `size`, has been turned clockwise."""
-    for _ in range(degrees % 360 // 90):
-        left, top, right, bottom = box
-        box, size = (size[1] - bottom, left, size[1] - top, right), turned_size(size, 90)
-    return box
-
-
 def grip_at(box: Box, point: Point, reach: float) -> Grip | None:
     """Return what a press at `point` takes hold of, or None if it misses the frame."""
     sides = []

@@ -12,11 +12,11 @@ from impasto.dataset.editing.journal import require_writable
 from impasto.dataset.folders.fitting import MIN_SIDE
 from impasto.dataset.folders.walk import PARTS_FILE
 from impasto.dataset.media.headers import Box
-from impasto.dataset.media.parts import Crop, Rotation
+from impasto.dataset.media.parts import Crop, Rotation, only_turn, turn_of, turned_box, turned_size
 from impasto.dataset.media.pictures import Size, decode
 from impasto.gui.pages.data.part_editor import PartEditor
 from impasto.gui.state import crop_frames
-from impasto.gui.state.crop_frames import INSIDE, LOWER_RIGHT, Grip, Point, turned_box, turned_size
+from impasto.gui.state.crop_frames import INSIDE, LOWER_RIGHT, Grip, Point
 from impasto.gui.state.gallery import Entry
 from impasto.gui.state.part_drafts import PartDrafts
 from impasto.gui.style import look
@@ -77,7 +77,7 @@ class Frames(Drawing):
     @property
     def turn(self) -> Rotation:
         """The picture is shown as the current crop is turned."""
-        return self._drafts.part.rotate if isinstance(self._drafts.part, Crop) else 0
+        return turn_of(self._drafts.part)
 
     @property
     def size_shown(self) -> Size:
@@ -143,8 +143,7 @@ class Frames(Drawing):
     @property
     def is_only_turned(self) -> bool:
         """Tell whether the one crop only sets the picture upright, so that a frame replaces it."""
-        is_whole = len(self._drafts.drafts) == 1 and self._box(0) == (0, 0, *self.size_shown)
-        return is_whole and bool(self.turn) and not self.keeps_whole
+        return only_turn(self._drafts.parts) and not self.keeps_whole
 
     def _released(self, event: tk.Event) -> None:
         self._drag = None
