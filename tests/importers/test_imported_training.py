@@ -390,6 +390,19 @@ def test_one_expert_alone(toolkit, switches, kwargs, expert):
     assert (run.settings.model.expert, run.settings.adapter.include) == (expert, ())
 
 
+def test_ltx_keeps_its_frames_and_reports_its_sound(toolkit):
+    data = {"num_frames": 25, "fps": 25, "shrink_video_to_frames": False, "do_audio": True}
+    model = "Lightricks/LTX-2.3/ltx-2.3-22b-dev.safetensors"
+    run = toolkit(data, arch="ltx2.3", model=model, sample={"prompts": ["a"], "num_frames": 17})
+    assert run.imported.overrides["model"]["source"] == "ltx-2.3"
+    assert (run.settings.data.frames, run.settings.data.fps) == (25, 25)
+    assert run.settings.sample.frames == 17
+    flagged = [entry.setting for entry in run.imported.entries if entry.fate == "attention"]
+    assert [name for name in flagged if "audio" in name or "name_or" in name] == [
+        "datasets[1].do_audio"
+    ]
+
+
 def test_the_first_prompts_options_become_the_runs(kohya, toolkit, tmp_path):
     (tmp_path / "prompts.txt").write_text("a fox --w 128, --h 64, --s 20. --l 7.5; --d any\n")
     sample = kohya(sample_prompts="prompts.txt").settings.sample

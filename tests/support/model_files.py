@@ -27,6 +27,7 @@ VAE_NAMES = {
     "flux3-klein": "flux2-vae",
     "wan": "wan_vae",
     "ideogram4": "flux2-vae",
+    "ltx2": "LTX23_video_vae_bf16",
 }
 CLIP_NAMES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 
@@ -59,7 +60,7 @@ def write_part(model, component, path):
 
 
 def write_comfyui(folder, root, vocabulary=True):
-    """Returns the model's file. Wan's vocabulary goes into the hub's cache."""
+    """Returns the model's file. Wan's or LTX's vocabulary goes into the hub's cache."""
     model, models = ModelFolder.open(folder), root / "models"
     spec, bundled = model.spec, layouts()[model.spec.name].bundled
     stem, denoisers = spec.full_name.replace("/", "_"), spec.components.experts
@@ -76,7 +77,7 @@ def write_comfyui(folder, root, vocabulary=True):
         }.get(name, f"text_encoders/{CLIP_NAMES[name] if 'CLIPText' in kind else kind}")
         if name not in bundled:
             write_part(model, name, models / f"{file}.safetensors")
-    if vocabulary and spec.name == "wan":
+    if vocabulary and spec.name in ("wan", "ltx2"):
         repository = f"models--{download.source_of_parts(spec).replace('/', '--')}"
         snapshot = storage.models_folder() / repository / "snapshots" / "0"
         shutil.copytree(folder / "tokenizer", snapshot / "tokenizer")

@@ -16,6 +16,15 @@ _VAE = {
     "to_out.0": "proj_out",
     r"to_([qkv])": r"\1",
 }
+# Lightricks numbers each run of resnets and each resampler in turn.
+_LTX_VAE = {
+    r"down_blocks.(\d).(downsamplers.0.)?": lambda m: f"down_blocks.{2 * int(m[1]) + bool(m[2])}.",
+    r"up_blocks.(\d).(upsamplers.0.)?": lambda m: f"up_blocks.{2 * int(m[1]) + 2 - bool(m[2])}.",
+    "encoder.mid_block": "encoder.down_blocks.8",
+    "decoder.mid_block": "decoder.up_blocks.0",
+    "resnets": "res_blocks",
+    r"latents_(\w+)": r"per_channel_statistics.\1-of-means",
+}
 # From what transformers saves, which differs between its classes and versions.
 _CLIP = {r"^(?=embeddings|encoder|final_layer_norm)": "text_model."}
 _QWEN3 = {r"^(?=embed_tokens|layers|norm)": "model."}
@@ -29,6 +38,10 @@ _ENCODERS = {
     "Qwen3ForCausalLM": _QWEN3,
     "Qwen2_5_VLForConditionalGeneration": {r"^model\.language_": "", r"^model\.visual": "visual"},
     "Qwen3VLForConditionalGeneration": {r"^model\.language_": ""},
+    "Gemma3ForConditionalGeneration": {
+        r"^language_model\.": "",
+        r"^vision_tower\.(vision_model\.)?": "vision_model.",
+    },
     "Qwen3VLModel": {r"^(?=language_model|visual)": "model."},
 }
 
@@ -52,6 +65,8 @@ def published(class_name, config, weights):
         return _causal_vae(
             {n: t if is_flat(n) else t[:, :, None] for n, t in weights.items()}, config
         )
+    if class_name == "AutoencoderKLLTX2Video":
+        return renamed(weights, _LTX_VAE)
     if class_name == "AutoencoderKLFlux2":
         weights = renamed(weights, {"^quant": "encoder.quant", "^post_": "decoder.post_"})
     return original_vae(weights)

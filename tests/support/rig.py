@@ -49,10 +49,11 @@ QUICK = {
 def data_for(spec, pictures):
     """The pictures, with clips among them or greyed copies before them if the model needs it."""
     if spec.frame_step:
-        clips = pictures.with_name("clips")
+        frames = spec.frame_step + 1
+        clips = pictures.with_name("clips" if frames == 5 else f"clips-of-{frames}")
         if not clips.exists():
-            paint_clips(clips, 3, (128, 128), frames=5)
-        return {"folders": [pictures, clips], "frames": 5, "fps": 16}
+            paint_clips(clips, 3, (128, 128), frames=frames)
+        return {"folders": [pictures, clips], "frames": frames, "fps": 16}
     if spec.source and spec.source.kind == "before" and not spec.source.optional:
         before = pictures.with_name("before")
         before.mkdir(exist_ok=True)

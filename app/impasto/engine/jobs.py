@@ -74,6 +74,8 @@ def train(
                 f"The training adapter {Path(adapter).name} keeps {kept}. "
                 "Samples and your LoRA are without it."
             )
+        if model.spec.notice:
+            link.notice(model.spec.notice)
         for notice in unused_weight_notices(model):
             link.notice(notice)
         for notice in quantization_notices(model, settings, plan):

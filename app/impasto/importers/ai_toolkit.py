@@ -9,6 +9,7 @@ from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
 from impasto.importers.prompts import put_samples
 from impasto.importers.section import Section, numbered
+from impasto.models.specs import family_spec
 from impasto.settings.schema import MAX_RANK
 from impasto.settings.values import as_list
 
@@ -36,6 +37,7 @@ _ARCHITECTURES = {
     "wan22_14b": "wan2.2-t2v-a14b",
     "wan22_14b_i2v": "wan2.2-i2v-a14b",
     "wan22_5b": "wan2.2-ti2v-5b",
+    "ltx2.3": "ltx-2.3",
 }
 # Older files have model.is_NAME in place of model.arch.
 _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | {
@@ -300,7 +302,7 @@ def _add_data_set(data: Section) -> None:
     folders.put_sizes(data, "resolution", as_list(data.get("resolution", 512)))
     _add_captions(data, folder)
     _add_masks_and_controls(data, folder)
-    if data.conversion.like.startswith("wan"):
+    if family_spec(data.conversion.like).frame_step:
         _put_frames(data)
 
 
@@ -362,7 +364,7 @@ def _put_samples(common: Section) -> None:
     tables = map(_sample_table, common.take("samples") or common.take("prompts"))
     samples = list(numbered(conversion, "sample.prompts", tables, common))
     common.idle("num_frames", "fps")
-    frames = "num_frames" if conversion.like.startswith("wan") else ""
+    frames = "num_frames" if family_spec(conversion.like).frame_step else ""
     put_samples(samples, "sample_steps", "guidance_scale", frames)
     for sample in samples:
         first = "ctrl_img_1" if sample.text("ctrl_img_1") else "ctrl_img"

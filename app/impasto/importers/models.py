@@ -19,6 +19,7 @@ _SAME_MODELS = {
     "runwayml/stable-diffusion-v1-5": "sd15",
     "comfy-org/qwen-image-2.1": "qwen-image-2.1",
     "black-forest-labs/flux-3-image-klein-comfy": "flux3-klein",
+    "lightricks/ltx-2.3/ltx-2.3-22b-dev.safetensors": "ltx-2.3",
     "lodestones/chroma": "chroma1-hd",
     "calamitousfelicitousness/ideogram-4-bf16-diffusers": "ideogram4",
     "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",
@@ -37,7 +38,8 @@ _NOT_FOUND = (
 def put_model(section: Section, key: str, default: str = "") -> str:
     """Choose the model, and return its Hugging Face id or its path."""
     written = section.text(key, default)
-    is_on_hub = is_hub_id(written) and not find(written, section.conversion.file)
+    is_hub_name = is_hub_id(written) or written.lower() in _SAME_MODELS
+    is_on_hub = is_hub_name and not find(written, section.conversion.file)
     if source := written if is_on_hub else _locate(section, key, _NOT_FOUND):
         section.put("model.source", source, key)
     return source

@@ -149,6 +149,9 @@ class ModelFolder:
         match index.get(component):
             case ["diffusers" | "transformers" as library, str(name), *_]:
                 return library, _LOADED_AS.get(name, name)
+            # An index may name the pipeline module of diffusers that a class began in.
+            case ["ltx2", str(name), *_]:
+                return "diffusers", name
         raise Refused(f"The index of {self.path} names no usable {component}.", _DOWNLOAD_AGAIN)
 
     def has_weights(self, component: str) -> bool:
@@ -255,7 +258,7 @@ class ModelFolder:
         config = self.config(self.spec.components.denoiser)
         advice = f"Use an ordinary {self.spec.title} model."
         for marker in self.spec.unsupported:
-            if config.get(marker.key) == marker.value:
+            if config.get(marker.key, marker.value if marker.is_default else None) == marker.value:
                 raise Refused(f"{self.path} is {marker.what}, which Impasto cannot train.", advice)
         scheduler = str(self.config("scheduler").get("_class_name"))
         if self.spec.objective == "diffusion" and re.match("EDM|FlowMatch|Cosine", scheduler):

@@ -91,12 +91,16 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     # Prefixes of tensors that ordinary files have, and that the network does not use.
     spare: tuple[str, ...] = ()
     optional: dict[str, Literal["identity", "unused"]] = {}
+    # Whether the rest of the network is in the denoiser's file.
+    is_partial: bool = False
     # The prefix of an encoder's vision tower, if its files come without one.
     absent_vision: str | None = None
 
     # For writing a single file: the key prefix, and the other components with their layouts.
     prefix: str = ""
     bundled: dict[str, str] = {}
+    # What ComfyUI needs in the header of such a file.
+    metadata: dict[str, str] = {}
 
     def stand_in(self, name: str) -> Literal["identity", "unused", "absent"] | None:
         """Say what replaces a weight that a file lacks, or None if it may not lack it."""

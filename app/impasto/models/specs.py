@@ -66,6 +66,8 @@ class Unsupported(_Spec):
     key: str
     value: int
     what: str
+    # Whether a config without the key has that value.
+    is_default: bool = False
 
 
 class ExportSpec(_Spec):
@@ -193,6 +195,8 @@ class FamilySpec(_Spec):
     loads_as_bundled: bool = False
     # The most tokens of a caption that the model reads.
     caption_tokens: int = 0
+    # What every new run says of the model.
+    notice: str | None = None
     # Whether the published weights overflow in fp16.
     overflows_fp16: bool = False
     # The name of a large position table that is in the file, only added, and the only buffer.

@@ -14,6 +14,7 @@ from tests.support import transformer_checks as checks
 from tests.support.rig import assert_near
 from tests.support.stock import qwen_image21
 from tests.support.stock.anima import without_torchvision
+from tests.support.stock.ltx2 import without_sound
 
 pytestmark = pytest.mark.heavy
 
@@ -51,11 +52,12 @@ def wan(forward, timestep, **named):
 
 
 STOCK_CALLS = {"z-image": z_image, "qwen-image": qwen_image, "anima": anima, "wan": wan}
+STOCK_CALLS["ltx2"] = without_sound
 FAMILIES = ["flux1", "chroma", "z-image", "flux2-klein", "qwen-image", "krea2", "sd35", "anima"]
 STOCK_CALLS["qwen-image21"] = qwen_image21.stock_forward
 FAMILIES += ["qwen-image21", "wan", "flux3-klein"]
 STOCK_CALLS["ideogram4"] = ideogram4
-FAMILIES += ["ideogram4"]
+FAMILIES += ["ideogram4", "ltx2"]
 VARIANTS = ["qwen-image/edit", "wan/i2v-14b", "wan/ti2v-5b model.image_to_video=true"]
 VARIANTS += ["qwen-image/edit-2511"]
 # It outgrows the padding of FLUX.1 and SD3.5, so they need a mask too.

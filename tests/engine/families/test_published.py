@@ -45,7 +45,8 @@ def test_names_and_shapes_have_the_published_digest(name):
     file = PUBLISHED[name]
     model, layout = blueprint_folder(family_spec(file["family"])), file.get("layout")
     shapes = shapes_of(model, file["component"], layout)
-    for component, its_layout in layouts()[layout].bundled.items() if layout else ():
+    bundled = layouts()[layout].bundled if layout and not file.get("alone") else {}
+    for component, its_layout in bundled.items():
         shapes |= shapes_of(model, component, its_layout)
     if layout == "sdxl":
         shapes |= LEFTOVERS

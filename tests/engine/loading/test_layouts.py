@@ -47,7 +47,7 @@ CONVERTERS = {
     "anima": (stock.convert_cosmos_transformer_checkpoint_to_diffusers, None),
     "wan/i2v-14b": (stock.convert_wan_transformer_to_diffusers, "patch_embedding"),
 }
-SPLIT = [*CONVERTERS, "ideogram4", "wan/t2v-a14b", "wan/ti2v-5b", "qwen-image/edit"]
+SPLIT = [*CONVERTERS, "ideogram4", "ltx2", "wan/t2v-a14b", "wan/ti2v-5b", "qwen-image/edit"]
 
 
 @pytest.fixture(autouse=True)

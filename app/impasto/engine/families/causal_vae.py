@@ -1,4 +1,4 @@
-"""Families that use Wan's VAE, or Qwen-Image's, which differs from it only in name."""
+"""Families with a causal video VAE. The defaults suit Wan's, and Qwen-Image's copy of it."""
 
 from typing import Any
 
@@ -7,15 +7,8 @@ import torch
 from impasto.engine.families.base import Family
 
 
-def _statistics(autoencoder: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each latent channel's mean and deviation."""
-    both = like.new_tensor([autoencoder.config.latents_mean, autoencoder.config.latents_std])
-    mean, deviation = both.view(2, -1, 1, 1, 1)
-    return mean, deviation
-
-
 class CausalVaeFamily(Family):
-    """A family whose VAE gives the first frame one latent frame, and every four after it one."""
+    """A family whose VAE gives the first frame one latent frame, and each group after it one."""
 
     def latent_shape(self, width: int, height: int, frames: int = 1) -> torch.Size:
         config = self._autoencoder_config
@@ -24,18 +17,22 @@ class CausalVaeFamily(Family):
         length = 1 + (frames - 1) // 2 ** sum(config["temperal_downsample"])
         return torch.Size((config["z_dim"], length, height // scale, width // scale))
 
+    def latent_statistics(self, autoencoder: Any, like: torch.Tensor) -> torch.Tensor:
+        """Return each latent channel's mean and deviation, as two rows."""
+        return like.new_tensor([autoencoder.config.latents_mean, autoencoder.config.latents_std])
+
     def encode_media(self, autoencoder: Any, pixels: torch.Tensor) -> torch.Tensor:
         latents: torch.Tensor = autoencoder.encode(pixels).latent_dist.mode().float()
-        mean, deviation = _statistics(autoencoder, latents)
-        return (latents - mean) / deviation
+        mean, deviation = self.latent_statistics(autoencoder, latents).view(2, -1, 1, 1, 1)
+        return latents.sub(mean).div(deviation)
 
     def decode_media(self, autoencoder: Any, latents: torch.Tensor) -> torch.Tensor:
         latents = latents.float()
-        mean, deviation = _statistics(autoencoder, latents)
+        mean, deviation = self.latent_statistics(autoencoder, latents).view(2, -1, 1, 1, 1)
         latents = (latents * deviation + mean).to(autoencoder.dtype)
         pixels: torch.Tensor = autoencoder.decode(latents).sample
         return pixels.float()
 
     def use_small_tiles(self, autoencoder: Any) -> None:
-        # The stock tiles are small already: 256 pixels a side.
+        # The stock tiles are small already: 256 pixels a side, or LTX's 512.
         autoencoder.enable_tiling()

@@ -110,4 +110,8 @@ def _is_padded(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 def _spellings(name: str, empty: nn.Module) -> list[str]:
     # A text encoder may have been saved with a head, or nested more or less deeply than now.
     nested = f"{getattr(empty, 'base_model_prefix', '')}.{name}", f"text_model.{name}"
-    return [name, *nested, name.replace("language_model.", ""), name.partition(".")[2]]
+    inner = name.partition(".")[2]
+    # Gemma 3's files keep the names of transformers 4.
+    older = inner.replace("language_model.", "language_model.model.")
+    older = older.replace("vision_tower.", "vision_tower.vision_model.")
+    return [name, *nested, name.replace("language_model.", ""), inner, older]

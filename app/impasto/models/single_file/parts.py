@@ -79,6 +79,11 @@ def with_parts(model: ModelFolder, settings: ModelSettings, search: PartSearch) 
         # The publisher's cached files are more certain than files that only have the right shapes.
         downloaded = _loose_networks(cached_folders(model.spec, slot.component))
         parts |= _assign([slot], downloaded) or _assign([slot], nearby)
+    parts |= {
+        name: replace(part, files=part.files + model.parts[model.spec.components.denoiser].files)
+        for name, part in parts.items()
+        if part.layout.is_partial
+    }
     unfilled = [slot for slot in slots if slot.component not in parts]
     return replace(
         model,

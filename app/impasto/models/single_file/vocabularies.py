@@ -1,4 +1,4 @@
-"""Gives a model file the vocabulary of its Qwen or UMT5 text encoder."""
+"""Gives a model file the vocabulary of its Qwen, UMT5 or Gemma text encoder."""
 
 import functools
 import gzip
@@ -124,7 +124,9 @@ def _qwen_files() -> dict[str, bytes]:
 
 
 def _from_encoder_file(model: ModelFolder) -> Path | None:
-    if encoder := model.parts.get("text_encoder"):
+    # Gemma's file has one too, but transformers reads only a tokenizer.json for Gemma.
+    is_t5 = model.class_of(TOKENIZER)[1].startswith("T5")
+    if is_t5 and (encoder := model.parts.get("text_encoder")):
         header = read_model_header(encoder.files[0])
         if name := next((name for name in header.tensors if name.endswith(_IN_ENCODER)), None):
             config = (FAMILIES / model.spec.name / "configs" / TOKENIZER / _CONFIG).read_bytes()

@@ -45,6 +45,7 @@ def write_model_file(
         "modelspec.architecture": spec.export.architecture,
         "modelspec.implementation": spec.export.implementation,
         "modelspec.title": path.stem,
+        **layouts()[spec.name].metadata,
     }
     # Record the distillation, since the new file's name may not show it.
     if (derivative := derivative_of(model)) and derivative.what == DISTILLED:
