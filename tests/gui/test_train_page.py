@@ -4,11 +4,23 @@ import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
 from impasto.runs import history
+from tests.support.model_files import write_comfyui
 from tests.support.train_page import choose_model, field_below, type_below
 from tests.support.variant_runs import TOYLAND
 from tests.support.window_steps import PATIENCE
 
 pytestmark = pytest.mark.slow
+
+
+def test_pony_asks_for_the_users_file(open_window, remember, pictures, tiny_model, tmp_path):
+    file = write_comfyui(tiny_model("sdxl"), tmp_path).rename(tmp_path / "ponyV6.safetensors")
+    remember(pictures, {"device.backend": "cpu"})
+    window = open_window()
+    window.click("Train")
+    choose_model(window, "pony")
+    window.give_path(file)
+    window.see(file.name)
+    window.see("score_9, score_8_up.*", PATIENCE)
 
 
 def test_what_is_typed_in_basics_is_what_the_run_holds(open_window, remember, pictures, tmp_path):
@@ -95,7 +107,7 @@ def test_advanced_shows_what_applies_and_finds_it(open_window, remember, tmp_pat
     window.see(str(tmp_path / "old.safetensors"))
 
     window.click("Basics")
-    choose_model(window, "pony", shown="model")
+    choose_model(window, "sdxl any medium", shown="model")
     window.see("Characters and styles.*Licence: CreativeML.*")
     window.click("Show")
     window.see("It does not apply to .*XL.*")

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from impasto.models.lookup import sketch_model
+from impasto.models.names import model_name
 from impasto.models.specs import family_specs
 from impasto.settings.schema import ModelSettings
 from impasto_resources import RESOURCES
@@ -52,7 +53,7 @@ def form_for(base_model: str | None) -> Form | None:
     table = _table()
     spec = family_specs().get(base_model) or sketch_model(base_model, ModelSettings()).spec
     if spec.name in table.phrase_families:
-        is_tagged = re.search(table.tag_models, Path(base_model).name, re.IGNORECASE)
+        is_tagged = re.search(table.tag_models, model_name(Path(base_model)), re.IGNORECASE)
         return "tags" if is_tagged else "phrases"
     return "tags" if spec.name in table.tag_families else "sentences"
 

@@ -195,7 +195,8 @@ def judge_run(
     _check_base_weights(family, checkpoints[-1], link)
     triggers = checkpoints[-1].metadata.triggers
     inputs = Inputs(family, plan, device, triggers)
-    inputs.encode([probe.prompt for probe in judge_prompts(settings, data.triggers)], data, link)
+    probes = [probe.prompt for probe in judge_prompts(settings, data.triggers)]
+    inputs.encode([*probes, *texts_to_encode([], settings)], data, link)
     trainer = build.load_trainer(family, plan, device, link, triggers, only_draws=True)
     sampler = Sampler(trainer, inputs, [], link)
     judge = Judge(settings, data, inputs.latents, trainer, sampler, link)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from impasto.models.hub import download
 from impasto.models.inventory import LibraryModel
-from impasto.models.specs import CatalogModel, FamilySpec, catalog_models, family_spec
+from impasto.models.specs import FamilySpec, catalog_models, family_spec, unhosted_models
 from impasto.planning.forecast import Forecast, describe_workload, forecast
 from impasto.planning.resolve import resolve_recipe
 from impasto.runs.phrases import size
@@ -33,6 +33,8 @@ class ListedModel:
     licence: str
     is_own: bool
     is_gated: bool = False
+    # Whether it only stands for a file that the user has to choose.
+    needs_file: bool = False
     # None until the disk has been looked at.
     is_here: bool | None = None
     # What is still to be downloaded.
@@ -50,11 +52,11 @@ class ListedModel:
 def catalog_at_a_glance() -> list[ListedModel]:
     """List the catalog with no look at the disk or the GPU. Video follows pictures."""
 
-    def order(model: CatalogModel) -> tuple[bool, bool, str]:
-        spec = family_spec(model.name)
+    def order(model: ListedModel) -> tuple[bool, bool, str]:
+        spec = family_spec(model.family)
         return not spec.components.text, bool(spec.frame_step), model.title.casefold()
 
-    return [
+    hosted = [
         ListedModel(
             source=model.name,
             title=model.title,
@@ -64,8 +66,23 @@ def catalog_at_a_glance() -> list[ListedModel]:
             is_own=False,
             is_gated=model.gated,
         )
-        for model in sorted(catalog_models().values(), key=order)
+        for model in catalog_models().values()
     ]
+    unhosted = [
+        ListedModel(
+            source=model.name,
+            title=model.title,
+            family=spec.full_name,
+            good_for=model.good_for,
+            licence=model.licence,
+            is_own=False,
+            needs_file=True,
+            is_here=False,
+            download="Needs your file",
+        )
+        for model, spec in unhosted_models().values()
+    ]
+    return sorted([*hosted, *unhosted], key=order)
 
 
 def listed_catalog() -> list[ListedModel]:
@@ -89,6 +106,8 @@ def plan_fits(
 
 
 def _looked_up(listed: ListedModel) -> ListedModel:
+    if listed.needs_file:
+        return listed
     model = catalog_models()[listed.source]
     if (cached := download.cached_description(model.hub_id)) and download.is_downloaded(cached):
         return replace(listed, is_here=True)

@@ -18,7 +18,13 @@ from impasto.models.single_file.reading import (
     open_checkpoint,
     recognise,
 )
-from impasto.models.specs import all_specs, catalog_models, spec_of_catalog_model, variants_of
+from impasto.models.specs import (
+    all_specs,
+    catalog_models,
+    spec_of_catalog_model,
+    unhosted_models,
+    variants_of,
+)
 from impasto.settings.overrides import BadSetting, Overrides
 from impasto.settings.schema import NO_ADAPTER, ModelSettings
 from impasto.settings.values import is_hub_id
@@ -40,6 +46,12 @@ def normalise_source(source: str) -> str:
         return hub_id
     if file := library.only_file_called(source):
         return str(file)
+    if source.lower() in unhosted_models():
+        model, _ = unhosted_models()[source.lower()]
+        raise Refused(
+            f"Impasto does not download {model.title}, which is published at {model.page}.",
+            "Get it there, and name its file as the model. A merge of it works too.",
+        )
     nearest = difflib.get_close_matches(source.lower(), catalog_models(), n=1)
     advice = f"Name a file, a folder, a Hugging Face id or one of {', '.join(catalog_models())}."
     raise Refused(
@@ -96,9 +108,15 @@ def check_base_model(source: str, settings: ModelSettings) -> None:
 
 def sketch_model(source: str, settings: ModelSettings) -> ModelFolder:
     """Open enough of a model for a plan. A catalog model needs no network for that."""
-    if spec := spec_of_catalog_model(normalise_source(source)):
-        return _with_replacements(blueprint_folder(spec), settings)
+    if model := catalog_blueprint(normalise_source(source)):
+        return _with_replacements(model, settings)
     return describe_model(source, settings)
+
+
+def catalog_blueprint(hub_id: str) -> ModelFolder | None:
+    """Describe a catalog model from the bundled configs."""
+    spec = spec_of_catalog_model(hub_id)
+    return with_named_scheduler(blueprint_folder(spec), hub_id) if spec else None
 
 
 def needs_download(source: str, settings: ModelSettings) -> bool:

@@ -115,6 +115,28 @@ class CatalogModel(_Spec):
     variant: str | None = None
     # Whether it is the few-step model that the family's `distilled` describes.
     is_distilled: bool = False
+    # Whether others trained it on from the base. Its encoders then cannot stand in for the base's.
+    is_fine_tune: bool = False
+
+
+class UnhostedModel(_Spec):
+    """A model that its publisher does not keep on Hugging Face, so the user has to bring it."""
+
+    name: str
+    title: str
+    good_for: str
+    licence: str
+    page: str
+
+
+class Habits(_Spec):
+    """How a fine-tune is prompted and sampled, and so any merge that is named after it."""
+
+    # A regular expression for the model's name, as `names.words` splits it.
+    named: str
+    # What the prompts that Impasto writes begin with.
+    quality_tags: str
+    sample: Config
 
 
 class DistilledSpec(_Spec):
@@ -213,6 +235,9 @@ class FamilySpec(_Spec):
     single_file: dict[str, str] = {}
     # What can be downloaded by name. No two families share a name or a hub id.
     models: tuple[CatalogModel, ...]
+    unhosted: tuple[UnhostedModel, ...] = ()
+    # The first that matches applies.
+    habits: tuple[Habits, ...] = ()
     # OWNER/REPOSITORY/FILE on Hugging Face, for a base model whose training is unstable without it.
     training_adapter: str | None = None
     distilled: DistilledSpec | None = None
@@ -280,6 +305,10 @@ def variants_of(family: str) -> list[FamilySpec]:
 
 def catalog_models() -> dict[str, CatalogModel]:
     return {model.name: model for spec in family_specs().values() for model in spec.models}
+
+
+def unhosted_models() -> dict[str, tuple[UnhostedModel, FamilySpec]]:
+    return {each.name: (each, spec) for spec in family_specs().values() for each in spec.unhosted}
 
 
 def training_adapters() -> set[str]:

@@ -45,7 +45,7 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
     applies = {
         ("model.prediction", *SNR_SETTINGS): spec.objective == "diffusion",
         _FLOW_SETTINGS: spec.objective == "flow",
-        ("sample.prompts", "sample.guidance", *_JUDGE_PROMPTS): components.text,
+        ("sample.prompts", "sample.negative", "sample.guidance", *_JUDGE_PROMPTS): components.text,
         ("data.caption_dropout", "data.shuffle_tags"): components.text,
         ("train.text_learning_rate",): components.trainable_text,
         ("data.frames", "data.fps", "sample.frames"): spec.frame_step,

@@ -10,15 +10,16 @@ from impasto.dataset.examples.training_set import Example, TrainingSet, build_tr
 from impasto.dataset.folders.scan import Reference
 from impasto.dataset.media.parts import span_of
 from impasto.models.folder import ModelFolder
+from impasto.models.habits import habits_of, with_quality_tags
 from impasto.models.lookup import (
+    catalog_blueprint,
     check_base_model,
     chosen_files,
     describe_model,
     normalise_source,
     sketch_model,
 )
-from impasto.models.single_file.reading import blueprint_folder
-from impasto.models.specs import FamilySpec, spec_of_catalog_model
+from impasto.models.specs import FamilySpec
 from impasto.planning.adapter_start import start_settings
 from impasto.planning.forecast import most_sources
 from impasto.planning.frozen_loras import check_frozen_loras, chosen_loras, few_step_samples
@@ -136,8 +137,7 @@ def resolve_recipe(overrides: Overrides) -> tuple[FamilySpec, RecipeSettings]:
     """Resolve the settings that need no dataset. A catalog model needs no network either."""
     given = build_settings(overrides)
     source = _source(given)
-    spec = spec_of_catalog_model(source)
-    model = blueprint_folder(spec, "full") if spec else describe_model(source, given.model)
+    model = catalog_blueprint(source) or describe_model(source, given.model)
     return model.spec, _apply_recipe(given, model)
 
 
@@ -159,9 +159,11 @@ def _apply_recipe(given: Settings, model: ModelFolder) -> RecipeSettings:
     """Merge the user's settings over the model's defaults, and validate the result."""
     check_applies(given, model.spec)
     named = changed(given, {"model": {"source": _source(given)}})
+    habits = habits_of(_source(given), model.spec)
     settings = build_settings(
         _from_model(model),
         _from_recipe(given, model.spec),
+        {"sample": habits.sample} if habits else {},
         few_step_samples(named, model),
         defaults_for(given.train.method, given.train.optimizer),
         given.model_dump(exclude_none=True, exclude_unset=True),
@@ -245,12 +247,17 @@ def _from_data(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) ->
     pixels = (settings.sample.width or side) * (settings.sample.height or side)
     judge = default_judge_prompts(settings, spec, data, pixels)
     if spec.components.text:
+        habits = habits_of(settings.model.source, spec)
+        for key in judge.keys() - {"rounds"}:
+            judge[key] = [with_quality_tags(prompt, habits) for prompt in judge[key]]
         captions = [example.captions[0] for example in (*data.validation, *data.own)]
         written = [caption for caption in dict.fromkeys(captions) if caption]
         own = settings.judge.model_dump(exclude_none=True)
         # Only samples that are drawn as the run trains can double as the judge's pictures.
         judged = sample_prompts(judge | own) if settings.sample.every != 0 else []
-        sample["prompts"] = judged or written[:_SAMPLE_PROMPTS] or [""]
+        sample["prompts"] = judged or [
+            with_quality_tags(prompt, habits) for prompt in written[:_SAMPLE_PROMPTS] or [""]
+        ]
     sample |= _like_an_example(settings, spec, data)
     if "prompts" in sample:
         # A caption may end in another program's options, such as Midjourney's `--s 750`.

@@ -58,7 +58,8 @@ def run_prompts(lines: Iterable[str], settings: Settings) -> list[PromptLine]:
 def texts_to_encode(lines: Iterable[str], settings: Settings) -> list[str]:
     """List the prompts and the negative prompts that drawing these lines needs."""
     prompts = run_prompts(lines, settings)
-    return [each.text for each in prompts] + [each.negative for each in prompts if each.negative]
+    negatives = [*(each.negative for each in prompts), settings.sample.negative]
+    return [*(each.text for each in prompts), *filter(None, negatives)]
 
 
 def sample_value(name: str, text: str, key: str, title: str) -> float | None:

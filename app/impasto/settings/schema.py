@@ -519,6 +519,13 @@ class SampleSettings(Table):
         "--h, --d (seed), --l (CFG) and --s (steps).",
         aliases="preview",
     )
+    negative: str | None = setting(
+        None,
+        "Negative prompt",
+        "What samples steer away from, if they have CFG and no --n of their own. Chosen for "
+        "Illustrious and NoobAI.",
+        aliases="negative_prompt neg",
+    )
     count: Whole | None = setting(
         None, "Samples per prompt", "Pictures per prompt, each with its own seed.", ge=1, le=64
     )

@@ -168,7 +168,7 @@ def test_text_cannot_add_to_the_front_matter(run):
 @pytest.mark.parametrize("model", catalog_models().values(), ids=catalog_models())
 def test_each_base_licence_has_an_id_or_a_name_and_a_link(model):
     entries = licence_of(BASE, model).entries
-    if re.search("Commercial|[CK]ommunity", model.licence):
+    if re.search("Commercial|[CK]ommunity|Fair AI", model.licence):
         assert entries["license"] == "other"
         assert re.fullmatch(r"[a-z0-9-]+", entries["license_name"])
         assert entries["license_link"].endswith(model.hub_id)

@@ -1,6 +1,7 @@
 """The second day: a run is resumed, moved, made longer, or given other pictures."""
 
 import json
+import re
 import shutil
 import tomllib
 
@@ -276,6 +277,24 @@ def test_listing_needs_no_room(run, home, monkeypatch):
     (home / "queue.json").write_text(json.dumps({"format": 1, "entries": entries}))
     monkeypatch.setattr(files, "replacing", lambda *_, **__: pytest.fail("It wrote."))
     assert (queue.places(), history.known_runs()) == ([], [run])
+
+
+def test_a_run_with_no_negative_prompt_gains_none(start, tiny_model, tmp_path):
+    pictures = tmp_path / "pictures"
+    paint_sunsets(pictures, 6, ((64, 64),))
+    model = shutil.copytree(tiny_model("sdxl"), tmp_path / "myIllustriousMix")
+    run = RunFolder.at(tmp_path / "anime")
+    layer = {"model": {"source": str(model)}, "data": {"folders": [str(pictures)]}}
+    start(run, layer, "data.resolution=64", "sample.guidance=5", "sample.prompts=a fox")
+    assert run.settings().sample.negative.startswith("worst quality")
+    run.config.write_text(re.sub(r"(?m)^negative = .*\n", "", run.config.read_text()))
+    before = run.settings().sample
+    write_checkpoint(run, describe("sdxl", step=1, rank=16, alpha=16), lora(1), {"a": np.ones(1)})
+    for _ in range(2):
+        start(run, resume=True)
+        after = run.settings().sample
+        assert not after.negative
+        assert after.model_copy(update={"negative": None}) == before
 
 
 def as_0_1_0_left_it(run, *told):

@@ -57,15 +57,14 @@ class Sampler:
         prompt, steps = line.text, line.steps or settings.steps
         size = line.width or settings.width, line.height or settings.height
         guidance = settings.guidance if line.guidance is None else line.guidance
+        negative = line.negative or settings.negative or None
         recipe = ascii((prompt, seed, size, steps, guidance))
         recipe += f"{settings.frames or ''}{source.whole_key if source else ''}"
-        recipe += ascii(line.negative) if line.negative else ""
+        recipe += ascii(negative) if negative else ""
         recipe += ascii(settings.speed_lora.name) if settings.speed_lora else ""
         words = re.findall(r"[a-z0-9]+", prompt.lower()[:32])
         digest = hashlib.sha256(recipe.encode()).hexdigest()[:6]
-        request = Request(
-            prompt, seed, steps, size, settings.frames or 1, guidance or 0, line.negative
-        )
+        request = Request(prompt, seed, steps, size, settings.frames or 1, guidance or 0, negative)
         return Column("-".join([*words, f"seed{seed}", digest]), request)
 
     def draw(self, step: int, again: bool) -> None:

@@ -8,6 +8,7 @@ from impasto.machine import model_list
 from impasto.machine.model_list import Fit, ListedModel
 from impasto.models import library
 from impasto.models.inventory import LibraryModel, take_inventory
+from impasto.models.specs import unhosted_models
 from impasto.settings.fields import with_labels
 from impasto.settings.overrides import Overrides
 from impasto_system.progress import Reporter
@@ -53,6 +54,9 @@ class ModelShelf:
             return "Pick the one that you make pictures with: a LoRA fits only its own kind."
         fit = self.fits.get(model.family)
         how = with_labels(fit.detail) if fit else "Working out how it fits…"
+        if model.needs_file:
+            page = unhosted_models()[model.source][0].page
+            return f"You will be asked for its file, which is at {page}\n{how}"
         return f"{words.place(Path(model.source))}\n{how}" if model.is_own else how
 
     def news(self) -> str:

@@ -28,7 +28,8 @@ def is_downloaded(model: ModelFolder) -> bool:
 
 def cached_folders(spec: FamilySpec, component: str) -> list[Path]:
     """List a component's cached folders from the family's catalog models, this variant's first."""
-    models = sorted(spec.models, key=lambda model: model.variant != spec.variant)
+    bases = (model for model in spec.models if not model.is_fine_tune)
+    models = sorted(bases, key=lambda model: model.variant != spec.variant)
     repositories = (models_folder() / repository_name(m.hub_id) for m in models)
     return [path for each in repositories for path in sorted(each.glob(f"snapshots/*/{component}"))]
 

@@ -82,14 +82,17 @@ def _sign_of_distillation(model: ModelFolder, files: list[Path], names: list[str
     return None
 
 
-def with_named_scheduler(model: ModelFolder) -> ModelFolder:
-    """Override the scheduler's config with what the model's name implies, such as `vpred`."""
+def with_named_scheduler(model: ModelFolder, hub_id: str | None = None) -> ModelFolder:
+    """Override the scheduler's config with what the model's name implies, such as `vpred`.
+
+    A blueprint has no name, so it goes by the `hub_id` of the model that it stands for.
+    """
     layout, file = layouts().get(model.spec.name), model.checkpoint
-    is_ours = contents_of(file).variant if file else VARIANT in model.index
+    is_ours = contents_of(file).variant if file else VARIANT in model.index and not hub_id
     # A diffusion model that Impasto wrote records how it was trained, whatever it is called.
     if layout is None or (is_ours and model.spec.objective == "diffusion"):
         return model
-    name, config = words(model_name(file or model.path)), model.config("scheduler")
+    name, config = words(hub_id or model_name(file or model.path)), model.config("scheduler")
     said: Config = {}
     for pattern, values in layout.scheduler_names.items():
         if re.search(pattern, name):

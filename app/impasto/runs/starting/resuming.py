@@ -6,7 +6,8 @@ from operator import attrgetter
 
 from impasto.dataset.examples.split import EarlierSplit
 from impasto.dataset.examples.training_set import TrainingSet, build_training_set
-from impasto.models.specs import FamilySpec
+from impasto.models.habits import habits_of
+from impasto.models.specs import FamilySpec, family_spec
 from impasto.planning.footprint import Workload
 from impasto.planning.forecast import describe_workload
 from impasto.planning.length import LONGEST_TURN, even_expert_turn
@@ -82,6 +83,13 @@ def _without_minutes(run: RunFolder, changes: Overrides) -> Overrides:
     return changes | {"train": {name: value for name, value in train.items() if name != "minutes"}}
 
 
+def _without_new_negative(stored: Overrides, last: Checkpoint) -> None:
+    """Keep a run that began with no negative prompt so, or its samples could not be compared."""
+    habits = habits_of(stored["model"]["source"], family_spec(last.metadata.family))
+    if habits and "negative" in habits.sample:
+        stored["sample"].setdefault("negative", "")
+
+
 def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> Overrides:
     """Return the run's stored settings, minus those that `changes` invalidate."""
     stored = run.stored()
@@ -90,10 +98,12 @@ def _carried_on(run: RunFolder, changes: Overrides, last: Checkpoint | None) -> 
     if last:
         # Impasto 0.1.0 trained distilled models with no adapter. Such a run goes on as it began.
         stored["model"].setdefault("training_adapter", NO_ADAPTER)
+        _without_new_negative(stored, last)
     elif has_new_model and "training_adapter" not in read_choices(run).get("model", {}):
         stored["model"].pop("training_adapter", None)
     if has_new_model or "speed_lora" in changes.get("sample", {}):
-        for name in {"steps", "guidance"} - read_choices(run).get("sample", {}).keys():
+        chosen_by_model = {"steps", "guidance", *(["negative"] if has_new_model else [])}
+        for name in chosen_by_model - read_choices(run).get("sample", {}).keys():
             stored["sample"].pop(name, None)
     optimizer = changes.get("train", {}).get("optimizer")
     if optimizer and str(optimizer).lower() != train.get("optimizer", "adamw"):

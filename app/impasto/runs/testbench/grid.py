@@ -85,6 +85,7 @@ def _rows(form: BenchForm, first: Variant, seeds: Sequence[int]) -> list[PromptL
     typed, negative = [line.strip() for line in form.prompts if line.strip()], form.negative.strip()
     if not first.spec.components.text and (typed or negative):
         raise BadSetting(KEY, "This model reads no text.", "Draw without a prompt.")
+    negative = negative or first.settings.sample.negative or ""
     own = run_prompts(first.settings.sample.prompts or [""], first.settings)
     rows = (
         dataclasses.replace(line, seed=seed, negative=line.negative or negative or None)

@@ -84,10 +84,13 @@ class _ModelDialog(Dialog):
         self._show()
         self._look_up(is_asked_for=False)
 
-    def take(self) -> str:
-        if self._list.current is None:
+    def take(self) -> str | Literal[False]:
+        if (model := self._list.current) is None:
             raise Refused("No model is selected.", "Click one in the list.")
-        return self._list.current.source
+        if not model.needs_file:
+            return model.source
+        file = ask_file(self, f"Choose your file of {model.title}", *FILE_ENDINGS)
+        return str(file) if file else False
 
     def _take_clicked(self, event: tk.Event) -> None:
         if self._list.row_at(event):
