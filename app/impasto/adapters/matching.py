@@ -109,7 +109,7 @@ def _header_names(file: AdapterFile, spec: FamilySpec) -> bool:
     model = (file.config and file.config.base_model) or file.metadata.get("ss_sd_model_name", "")
     return (
         any(each.hub_id == model and each.variant == spec.variant for each in spec.models)
-        or architecture.lower() == spec.export.architecture.lower()
+        or architecture.lower() in (spec.architecture(each).lower() for each in (False, True))
         or file.metadata.get("ss_base_model_version") == spec.export.base_version
     )
 

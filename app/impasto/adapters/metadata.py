@@ -53,12 +53,12 @@ _TECHNICAL = re.compile(
 _PATH = re.compile(r"""(?<![\w:/.\\])(?:[A-Za-z]:[\\/]|\\\\|~?/(?=[^\s/"',]+/))[^"'\n]*""")
 
 
-def describe_family(spec: FamilySpec, method: str) -> dict[str, str]:
+def describe_family(spec: FamilySpec, method: str, is_distilled: bool = False) -> dict[str, str]:
     """Return the entries that name the family. ModelSpec requires an architecture."""
     kind = "textual-inversion" if method == "embedding" else "lora"
     return {
         "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": f"{spec.export.architecture}/{kind}",
+        "modelspec.architecture": f"{spec.architecture(is_distilled)}/{kind}",
         "modelspec.implementation": spec.export.implementation,
         "ss_base_model_version": spec.export.base_version,
     }

@@ -26,6 +26,7 @@ from impasto.engine.training.faithfulness import measure_cosines
 from impasto.engine.training.loop import TrainingLoop
 from impasto.engine.training.trainer import AdapterTrainer, Trainer
 from impasto.engine.training.warm_up import warm_up
+from impasto.models.distilled import distilled_spec
 from impasto.models.folder import ModelFolder
 from impasto.planning.judge_prompts import judge_prompts, steps_between_judgements, with_triggers
 from impasto.planning.plan import Mode, Plan
@@ -248,4 +249,5 @@ def _metadata(
         experts=tuple(family.components.experts),
         base_weights=base_weights,
         numerics=numerics(dataclasses.asdict(plan)),
+        is_distilled=bool(distilled_spec(family.model, settings.model)),
     )

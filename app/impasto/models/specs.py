@@ -143,6 +143,8 @@ class DistilledSpec(_Spec):
     """The publisher's few-step model, which has the same layers as the base."""
 
     title: str
+    # Its name in a file's header, if that is not the base's.
+    architecture: str | None = None
     # Keys of the denoiser's config. A distilled model that has one set descends from another.
     lacks: tuple[str, ...] = ()
     # Its sample settings, and how its scheduler's config differs from the base's.
@@ -254,6 +256,11 @@ class FamilySpec(_Spec):
     def base_model(self) -> CatalogModel:
         """The variant's first model in the catalog."""
         return next(model for model in self.models if model.variant == self.variant)
+
+    def architecture(self, is_distilled: bool) -> str:
+        """Return what ModelSpec calls the base, or the family's few-step model."""
+        own = self.distilled.architecture if is_distilled and self.distilled else None
+        return own or self.export.architecture
 
     def continues_first_frames(self, is_asked_to: bool | None) -> bool:
         if self.source is None or self.source.kind != "first_frame":

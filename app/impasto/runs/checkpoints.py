@@ -57,6 +57,8 @@ class CheckpointMetadata(BaseModel):
     # The frozen model's dtype and quantization, which affect the loss: "bf16 with int8 weights".
     numerics: str | None = None
     noise_mix: NoiseMix = NoiseMix()
+    # Whether the base model is the family's few-step one.
+    is_distilled: bool = False
 
 
 @dataclass(frozen=True)

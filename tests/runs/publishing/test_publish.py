@@ -305,3 +305,19 @@ def test_a_private_repository_is_named_nowhere(tmp_path, impasto):
     files = [file for file in (tmp_path / "out").rglob("*") if file.is_file()]
     assert {file.suffix for file in files} == {".md", ".png", ".safetensors"}
     assert not [file.name for file in files if b"secret" in file.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("count", "strengths", "said"),
+    [
+        (0, [], None),
+        (1, [], "on top of 1 other LoRA, at strength 1"),
+        (3, [0.5, 0, -1], "on top of 2 other LoRAs, at strength 0.5 and -1"),
+    ],
+)
+def test_the_card_counts_the_loras_underneath_and_names_none(tmp_path, count, strengths, said):
+    loras = [str(tmp_path / f"secret-{number}.safetensors") for number in range(count)]
+    make(publishable_run(tmp_path, model={"loras": loras, "lora_strengths": strengths}))
+    card = (tmp_path / "out" / "README.md").read_text("utf-8")
+    assert said in card if said else "on top of" not in card
+    assert b"secret" not in everything_in(tmp_path / "out")

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from impasto import __version__
+from impasto.models.distilled import distilled_spec
 from impasto.models.folder import ModelFolder
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Layout, layouts
@@ -16,6 +17,7 @@ from impasto.models.single_file.lineage import DISTILLED, derivative_of
 from impasto.models.single_file.recognition import DISTILLED_KEY, VARIANT_KEY
 from impasto.models.specs import FamilySpec
 from impasto.models.tensors import Array, LazyTensor, StoredTensor, swap_halves, write_tensors
+from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 
 # A component's weights, by their names in diffusers.
@@ -37,12 +39,13 @@ def write_model_file(
     layout = layouts()[spec.name]
     if mark := layout.variant_marks.get(spec.variant or ""):
         tensors[layout.prefix + mark] = np.zeros(0, np.float32)
+    is_few_step = bool(distilled_spec(model, ModelSettings()))
     header = {
         "format": "pt",
         "impasto_version": __version__,
         VARIANT_KEY: spec.full_name,
         "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": spec.export.architecture,
+        "modelspec.architecture": spec.architecture(is_few_step),
         "modelspec.implementation": spec.export.implementation,
         "modelspec.title": path.stem,
         **layouts()[spec.name].metadata,

@@ -166,7 +166,7 @@ def _header(metadata: CheckpointMetadata, settings: Settings) -> dict[str, str]:
     spec, prediction = family_spec(metadata.family), metadata.prediction
     side = settings.data.resolution
     values = {
-        **describe_family(spec, metadata.method),
+        **describe_family(spec, metadata.method, metadata.is_distilled),
         **describe_adapter(spec, metadata.method, metadata.rank, metadata.alpha),
         "modelspec.date": datetime.now(UTC).isoformat(timespec="seconds"),
         "modelspec.resolution": f"{side}x{side}",

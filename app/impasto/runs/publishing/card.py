@@ -14,8 +14,9 @@ from impasto.runs.outputs.export import NOUNS, diffusers_warning
 from impasto.runs.publishing.details import Details
 from impasto.runs.publishing.licences import binds_derived_models, licence_of
 from impasto.runs.publishing.pictures import Shown
-from impasto.settings.schema import Settings
+from impasto.settings.schema import ModelSettings, Settings
 from impasto.settings.values import is_hub_id
+from impasto_system.text import counted
 
 # Marks that mean something anywhere in a line ($ opens a formula), and at its start.
 _MARKS = re.compile(r"[`*_\[\]<>#|~&$]|^[-+=]|(?<=\d)[.)](?= |$)")
@@ -40,6 +41,7 @@ def model_card(
         _other_steps(gallery, metadata.step),
         *map(as_text, details.description.splitlines()),
         *_use(details, metadata, files),
+        _on_top_of(settings.model),
         _strengths(gallery),
         *_training(settings, metadata),
         *_licence(details, metadata.family),
@@ -90,7 +92,9 @@ def _example(shown: Shown) -> dict[str, Any]:
 
 
 def _summary(details: Details, metadata: CheckpointMetadata) -> str:
-    kind = f"{family_spec(metadata.family).title} {NOUNS[metadata.method]}"
+    spec = family_spec(metadata.family)
+    title = spec.distilled.title if spec.distilled and metadata.is_distilled else spec.title
+    kind = f"{title} {NOUNS[metadata.method]}"
     by = f" by {details.author}" if details.author else ""
     base = f", trained on {details.base_model}" if details.base_model else ""
     return as_text(f"{kind}{by}{base}.")
@@ -107,6 +111,19 @@ def _strengths(gallery: Sequence[Shown]) -> str:
     if strengths in ([], ["1"]):
         return ""
     return as_text(f"The samples were drawn at strength {' and '.join(strengths)}.")
+
+
+def _on_top_of(model: ModelSettings) -> str:
+    """Say that frozen LoRAs took part. Their names may be private, so only their strengths show."""
+    strengths = [each for each in model.lora_strengths or [1] * len(model.loras) if each]
+    if not strengths:
+        return ""
+    listed = " and ".join(f"{each:g}" for each in strengths)
+    them = "them" if len(strengths) > 1 else "that one"
+    return as_text(
+        f"It was trained and sampled on top of {counted(len(strengths), 'other LoRA')}, "
+        f"at strength {listed}. It does not contain {them}, and may look different alone."
+    )
 
 
 def _use(details: Details, metadata: CheckpointMetadata, files: Sequence[str]) -> list[str]:
