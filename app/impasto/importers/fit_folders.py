@@ -150,7 +150,7 @@ def _check_captions(conversion: Conversion, found: list[tuple[Folder, list[Item]
         if extension := folder.options.get("caption_extension"):
             sources += extension.sources
         is_framed = settings.caption_prefix or settings.caption_suffix
-        if settings.wildcards and is_framed and any(len(i.caption.lines) > 1 for i in items):
+        if settings.wildcards and is_framed and any(i.caption.has_several_lines for i in items):
             conversion.differs(
                 "Every line of a caption gets the prefix and the suffix. "
                 "sd-scripts gives the prefix only to the first, and the suffix to the last."

@@ -45,3 +45,20 @@ def test_anything_else_is_kept_whole_as_the_summary(text):
 
 def test_an_empty_caption_stays_empty():
     assert as_structured("") == ""
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("lines", ["join", "first", "random"])
+def test_json_is_not_cut_into_tags_lines_or_wildcards(lines, indent):
+    written = json.dumps({SUMMARY: "A {red|grey} fox, asleep, in snow."} | LAYOUT, indent=indent)
+    folder = DataFolder(path="pictures", wildcards=True, tag_separator=",", tag_joiner=";")
+    data = DataSettings(trigger="ohwx", shuffle_tags=True, caption_lines=lines)
+    variants = caption_variants(Caption(lines_of(written)), folder, data)
+    assert [json.loads(as_structured(text)) for text in variants] == [
+        {SUMMARY: f"ohwx, A {colour} fox, asleep, in snow."} | LAYOUT for colour in ("red", "grey")
+    ]
+
+
+def test_lines_that_are_each_json_can_still_be_drawn():
+    lines = tuple(json.dumps({SUMMARY: text}) for text in ("A fox.", "A vixen."))
+    assert Caption(lines).choices("random") == lines

@@ -6,6 +6,11 @@ from typing import Any
 _SUMMARY, _LAYOUT = "high_level_description", "compositional_deconstruction"
 
 
+def is_structured(text: str) -> bool:
+    """Tell whether a caption holds one JSON object in Ideogram's schema, which is never split."""
+    return (_SUMMARY in text or _LAYOUT in text) and _object_in(text) is not None
+
+
 def as_structured(text: str) -> str:
     """Return a caption as compact JSON, the form that Ideogram 4 was trained on.
 

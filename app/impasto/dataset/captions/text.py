@@ -5,6 +5,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
+from impasto.dataset.captions.structured import is_structured
 from impasto.settings.data import CaptionLines, DataFolder, DataSettings
 from impasto_system.errors import ImpastoError, Refused
 from impasto_system.text import DecodedText, decode_text, nfc, valid_unicode
@@ -41,9 +42,14 @@ class Caption:
         """The text with its line breaks, for editing."""
         return "\n".join(self.lines)
 
+    @property
+    def has_several_lines(self) -> bool:
+        """Whether there are lines to choose from. Those of a JSON caption are only its layout."""
+        return len(self.lines) > 1 and not is_structured(self.text)
+
     def choices(self, mode: CaptionLines) -> tuple[str, ...]:
         """Return the texts that may be trained under `data.caption_lines`."""
-        if mode == "join" or not self.lines:
+        if mode == "join" or not self.has_several_lines:
             return (self.text,)
         return self.lines[:1] if mode == "first" else self.lines
 

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 
+from impasto.dataset.captions.structured import is_structured
 from impasto.dataset.captions.text import (
     TAG_SEPARATOR,
     TRIGGER_PLACEHOLDER,
@@ -23,18 +24,22 @@ from impasto.settings.data import DataFolder, DataSettings
 
 MAX_EXPANSIONS = 32
 _WILDCARD = re.compile(r"(\{\{|\}\}|\{[^}]+\})")
+# JSON's own braces hold quotation marks.
+_WILDCARD_IN_JSON = re.compile(r'(\{[^{}"|]*\|[^{}"]*\})')
 _NAME_PLACEHOLDER = "[name]"
 
 
 def caption_variants(caption: Caption, folder: DataFolder, data: DataSettings) -> tuple[str, ...]:
     """Return a caption's variants, the unshuffled first. `data` is from `data.for_folder`."""
+    choices = caption.choices(data.caption_lines)
     lines = [
         " ".join(filter(None, (folder.caption_prefix, line, folder.caption_suffix)))
-        for line in caption.choices(data.caption_lines)
+        for line in choices
     ]
     if not folder.wildcards:
         return _variants(lines, folder, data, data.tag_orders)
-    expanded = [_expansions(line) for line in lines]
+    wildcard = _WILDCARD_IN_JSON if any(map(is_structured, choices)) else _WILDCARD
+    expanded = [_expansions(line, wildcard) for line in lines]
     by_line = [
         _variants(each, folder, data, math.ceil(data.tag_orders / len(each))) for each in expanded
     ]
@@ -53,9 +58,10 @@ def _variants(
     lines: list[str], folder: DataFolder, data: DataSettings, orders: int
 ) -> tuple[str, ...]:
     texts = [_triggered(line, folder, data) for line in lines]
-    variants = [_plain(text, folder, data) for text in texts]
+    tagged = [text for text in texts if not is_structured(text)]
+    variants = [_plain(text, folder, data) if text in tagged else text for text in texts]
     if data.shuffle_tags:
-        variants += [order for text in texts for order in _tag_orders(text, folder, data, orders)]
+        variants += [order for text in tagged for order in _tag_orders(text, folder, data, orders)]
     if mark := folder.secondary_separator:
         variants = [text.replace(mark, folder.tag_separator or ",") for text in variants]
     return tuple(dict.fromkeys(variants))
@@ -74,10 +80,10 @@ def _triggered(text: str, folder: DataFolder, data: DataSettings) -> str:
     return with_trigger(text, folder_trigger(folder, data))
 
 
-def _expansions(line: str) -> list[str]:
+def _expansions(line: str, wildcard: re.Pattern[str]) -> list[str]:
     """Expand the wildcards fully, or past MAX_EXPANSIONS sample each one's choices evenly."""
     # The parts alternate between plain text and wildcards.
-    parts = enumerate(_WILDCARD.split(line))
+    parts = enumerate(wildcard.split(line))
     slots = [_choices(part) if place % 2 else [part] for place, part in parts]
     if math.prod(map(len, slots)) <= MAX_EXPANSIONS:
         return ["".join(parts) for parts in itertools.product(*slots)]

@@ -103,7 +103,7 @@ def _caption_notices(scan: Scan, data: DataSettings) -> Iterator[str]:
             f"The encoding of {counted(len(guessed), 'caption')} was guessed: {listed(guessed)}. "
             "If one reads wrongly, save it as UTF-8."
         )
-    if several := [item.name for item in usable if len(item.caption.lines) > 1]:
+    if several := [item.name for item in usable if item.caption.has_several_lines]:
         yield (
             f"Several lines in {counted(len(several), 'caption')}: {listed(several)}; "
             f"{_LINES_USED[data.caption_lines]} (data.caption_lines)."
