@@ -107,10 +107,8 @@ def test_a_moved_project_trains_on_in_its_new_place(open_window, remember, impas
     (run,) = runs_of(moved)
     window.until(lambda: read_state(run).is_active, "the start", PATIENCE)
     window.choose("Moved", "Default project")
-    window.until(
-        lambda: len(window.shown(r"photos \(Moved\)")) == 2, "it in the sidebar and the list"
-    )
-    window.see(r"photos \(Moved\) has finished.", PATIENCE)
+    window.until(lambda: len(window.shown(r"Toy \(Moved\)")) == 2, "it in the sidebar and the list")
+    window.see(r"Toy \(Moved\) has finished.", PATIENCE)
     state = read_state(run)
     assert (state.step, project.folder.exists()) == (3, False)
     assert not [notice for notice in state.notices if "changed" in notice.lower()]

@@ -119,7 +119,8 @@ def train(
     }
     overrides = _overrides(config, options, gpus, assignments, project)
     if project and not folder:
-        run = unused_folder(find_project(project).runs_folder, suggested_name(overrides))
+        found = find_project(project)
+        run = unused_folder(found.runs_folder, suggested_name(overrides, found.name))
     else:
         run = terminal_run(folder, suggested_name(overrides))
     if swept:

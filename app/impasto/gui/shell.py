@@ -117,6 +117,10 @@ class Shell(ABC):
         return self.workspace.runs_folder
 
     @property
+    def project_name(self) -> str | None:
+        return self.project.name if self.project else None
+
+    @property
     def project(self) -> Project | None:
         """The open project. None is the default one."""
         return self.workspace.project

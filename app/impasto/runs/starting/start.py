@@ -174,11 +174,11 @@ def terminal_run(given: Path | None, name: str) -> RunFolder:
     return unused_folder(data_folder() / "runs" if is_in_bundle else Path("runs"), name)
 
 
-def suggested_name(overrides: Overrides) -> str:
-    """Name a new run after its adapter, or else its first folder of pictures."""
+def suggested_name(overrides: Overrides, project_name: str | None = None) -> str:
+    """Name a new run after its adapter, its project, or else its first folder of pictures."""
     settings = build_settings(overrides)
     folders = [folder.path.absolute().name for folder in settings.data.folders]
-    return settings.save.name or next(iter(folders), "lora")
+    return settings.save.name or project_name or next(iter(folders), "lora")
 
 
 def write_settings(run: RunFolder, job: ResolvedRun, choices: Overrides) -> None:

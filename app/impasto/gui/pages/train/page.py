@@ -169,8 +169,8 @@ class TrainPage(Page):
 
     def _start(self) -> None:
         if self._is_form_sound():
-            parent = self.shell.runs_folder
-            self._launch(partial(_start_run, self.shell.form.overrides(), parent))
+            place = self.shell.runs_folder, self.shell.project_name
+            self._launch(partial(_start_run, self.shell.form.overrides(), *place))
 
     def _sweep(self) -> None:
         if self._is_form_sound() and (sweep := ask_for_sweep(self.shell)):
@@ -210,7 +210,9 @@ class TrainPage(Page):
             self._go_to_problem()
 
 
-def _start_run(overrides: Overrides, parent: Path, reporter: Reporter) -> RunFolder:
-    run = unused_folder(parent, suggested_name(overrides))
+def _start_run(
+    overrides: Overrides, parent: Path, project_name: str | None, reporter: Reporter
+) -> RunFolder:
+    run = unused_folder(parent, suggested_name(overrides, project_name))
     check_model(overrides)
     return start_training(run, overrides, reporter=reporter).run

@@ -63,7 +63,7 @@ class _SweepDialog(Dialog):
         naming.columnconfigure(1, weight=1)
         in_grid(Text(naming, "Name of the batch"), 0)
         self._batch = in_grid(Field(naming, "", lambda _: self._edited()), 0, 1, padx=(0, look.m))
-        name = f"{suggested_name(self._overrides)}-sweep"
+        name = f"{suggested_name(self._overrides, shell.project_name)}-sweep"
         self._batch.show(unused_folder(self._parent, name).path.name)
         self._batch_problem = in_grid(Problem(naming), 1, 1)
         area = stack(ScrollArea(self.body, width=look.px(580), height=look.px(220)))
