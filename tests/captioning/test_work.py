@@ -321,3 +321,12 @@ def test_masks_are_made_of_what_is_trained_and_not_for_several_cuts(tmp_path):
     assert (left, top, right, bottom) == pytest.approx((0, 0, 64, 32), abs=2)
     assert poster.getpixel((3, 3))[0] >= 4 * 23
     assert (model.written, list(model.skipped)) == (["a.png", "b.mp4"], ["c.mp4"])
+
+
+@pytest.mark.parametrize("holds_edits", [False, True])
+def test_crops_keep_the_instruction_that_they_share(pictures, holds_edits):
+    crops = [Crop((0, 0, 40, 64), (64, 64), 0, number) for number in (1, 2)]
+    (pictures / PARTS_FILE).write_bytes(part_list_content({"a.png": crops}))
+    (pictures / "a.txt").write_text("Make it night.")
+    model = caption(pictures, files=("a.png#1", "a.png#2"), holds_edits=holds_edits)
+    assert model.written == ([] if holds_edits else ["a.png#1", "a.png#2"])

@@ -46,6 +46,8 @@ class CaptionRequest(_Request, frozen=True):
     captioner: Captioner = "prose"
     mode: Mode = "missing"
     trigger: str = ""
+    # Whether the folder has `before` pictures, so that its captions are instructions.
+    holds_edits: bool = False
 
     # As in `train.purpose`: what the captions leave out. With None, they describe everything.
     purpose: str | None = None

@@ -50,7 +50,9 @@ class Captions:
     def is_wanted(self, item: Item) -> bool:
         has_one = bool(item.caption.lines) and item.caption_source != "folder"
         # A file's caption still suits its only part, but cannot tell several apart.
+        # An edit's instruction holds for all of them.
         is_shared = item.inherits_caption and self.counts[item.path] > 1
+        is_shared &= not self.request.holds_edits
         return self.request.mode != "missing" or is_shared or not has_one
 
     def is_as_scanned(self, item: Item) -> bool:

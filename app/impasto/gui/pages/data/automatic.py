@@ -81,8 +81,12 @@ def _requests(
     requests, request = [], request.model_copy(update={"undo_group": new_group()})
     for folder, paths in paths_by_folder(form.entries).items():
         own = {"files": tuple(paths), "caption_extension": folder.caption_extension}
-        masks = {"masks": folder.masks} if request.kind == "mask" else {}
-        requests.append(request.model_copy(update={"folder": folder.path, **own, **masks}))
+        more = (
+            {"masks": folder.masks}
+            if request.kind == "mask"
+            else {"holds_edits": bool(folder.before)}
+        )
+        requests.append(request.model_copy(update={"folder": folder.path, **own, **more}))
     return requests
 
 
