@@ -8,9 +8,11 @@ import skimage.data
 from PIL import Image, ImageFilter, ImageOps
 
 from impasto.dataset.editing.journal import undo
+from impasto.dataset.editing.part_lists import PARTS_FILE, part_list_content
 from impasto.dataset.editing.picture_lists import bring_back, leave_out
 from impasto.dataset.folders import duplicates
 from impasto.dataset.media.appearance import examine
+from impasto.dataset.media.parts import Crop
 from impasto.dataset.media.pictures import read_picture
 from impasto.dataset.synthetic import paint_sunsets
 from impasto_system.errors import Refused
@@ -159,3 +161,13 @@ def test_leaving_out_moves_with_the_folder_and_touches_no_picture(tmp_path):
     put(root / "sub/impasto-left-out.json", b"{")
     with pytest.raises(Refused, match="left out, cannot be read"):
         build(root)
+
+
+def test_a_crop_that_its_mask_covers_is_found(tmp_path):
+    put(tmp_path / "a.png", encoded(photo("astronaut.png")))
+    mask = Image.new("L", (512, 512))
+    mask.paste(255, (0, 0, 200, 512))
+    mask.save(tmp_path / "a-masklabel.png")
+    crops = [Crop((256 * n, 0, 256 * n + 256, 256), (512, 512), 0, n + 1) for n in (0, 1)]
+    (tmp_path / PARTS_FILE).write_bytes(part_list_content({"a.png": crops}))
+    assert health(tmp_path)["black_mask"] == [["a.png#2"]]

@@ -26,6 +26,7 @@ Kind = Literal[
     "blurry",
     "too_small",
     "heavy_crop",
+    "black_mask",
     "long_clips",
     "no_caption",
     "same_caption",
@@ -39,7 +40,13 @@ Kind = Literal[
 # A problem harms what is learned, a warning may, and a note is about something that is not used.
 Severity = Literal["problem", "warning", "note"]
 
-_PROBLEMS: set[Kind] = {"exact_duplicates", "too_small", "no_caption", "maybe_damaged"}
+_PROBLEMS: set[Kind] = {
+    "exact_duplicates",
+    "too_small",
+    "black_mask",
+    "no_caption",
+    "maybe_damaged",
+}
 _NOTES: set[Kind] = {"first_frame_only", *get_args(Reason)}
 _BLURRY_EDGE = 4.0  # Edge width in pixels. Sharp photos have 1 to 2.
 _SMALL_SHARE = 0.8  # Of the resolution.
@@ -71,6 +78,10 @@ _WORDING: dict[Kind, tuple[str, str]] = {
     "heavy_crop": (
         f"with over {_HEAVY_CROP:.0%} cut off to fit a bucket",
         "Only the middle is trained on.",
+    ),
+    "black_mask": (
+        "with a mask that covers everything",
+        "Paint what is to be learned white. For a crop, move its frame or remove it.",
     ),
     "long_clips": (
         "longer than {}",
@@ -177,6 +188,7 @@ def check_health(
         _finding("blurry", [item for item in items if is_blurry(item)]),
         _too_small(items, data),
         _heavy_crops(cropped),
+        _finding("black_mask", [item for item in items if item.mask and item.mask.is_black]),
         _long_clips(items, clips),
         *_captions(items, data),
         _dominant_repeats([item for item in items if not item.folder.regularisation]),
