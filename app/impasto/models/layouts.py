@@ -93,8 +93,8 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     optional: dict[str, Literal["identity", "unused"]] = {}
     # Whether the rest of the network is in the denoiser's file.
     is_partial: bool = False
-    # The prefix of an encoder's vision tower, if its files come without one.
-    absent_vision: str | None = None
+    # The prefixes of an encoder's vision tower, if its files come without one.
+    absent_vision: tuple[str, ...] = ()
 
     # For writing a single file: the key prefix, and the other components with their layouts.
     prefix: str = ""
@@ -104,8 +104,7 @@ class Layout(BaseModel, extra="forbid", frozen=True):
 
     def stand_in(self, name: str) -> Literal["identity", "unused", "absent"] | None:
         """Say what replaces a weight that a file lacks, or None if it may not lack it."""
-        is_absent = self.absent_vision and name.startswith(self.absent_vision)
-        return "absent" if is_absent else self.optional.get(name)
+        return "absent" if name.startswith(self.absent_vision) else self.optional.get(name)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from impasto.models.lookup import (
     normalise_source,
     sketch_model,
 )
+from impasto.models.single_file.parts import check_can_edit
 from impasto.models.specs import FamilySpec
 from impasto.planning.adapter_start import start_settings
 from impasto.planning.forecast import most_sources
@@ -225,6 +226,8 @@ def _for_data(
     """Choose the values that depend on the pictures."""
     spec = model.spec
     check_references(spec, data)
+    if recipe.sample.picture or any(folder.before for folder in recipe.data.folders):
+        check_can_edit(model)
     settings = build_settings(
         _from_data(recipe, spec, data) | _noise_mix(given, spec, data),
         recipe.model_dump(exclude_none=True),

@@ -124,6 +124,9 @@ def test_every_form_of_comfyui_decodes_to_its_values(tmp_path, device, monkeypat
         ("z-image", in_comfy_forms, "qwen3", {}),
         ("qwen-image", in_gguf, "qwen2vl", {}),
         ("krea2", in_gguf, "qwen3vl", {"stream_text": True}),
+        ("qwen-image21", in_gguf, "qwen3vl", {}),
+        ("ideogram4", in_gguf, "qwen3vl", {}),
+        ("flux3-klein", in_gguf, "qwen3vl", {}),
         ("sdxl", in_gguf, None, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else getattr(value, "__name__", ""),
@@ -142,6 +145,13 @@ def test_a_quantized_model_and_encoder_give_the_gradient_of_their_values(
     layers = packed_layers(packed.denoiser.module)
     assert len(layers) == sum(name.endswith(".weight") for name in in_file) > 9
     assert {layer.codes.dtype for layer in layers} == {torch.uint8}
+
+
+def test_an_encoder_with_no_vision_tower_is_refused_for_an_optional_edit(rig, pair, pictures):
+    file, _ = pair("qwen-image21", in_gguf, "qwen3vl")
+    picture = next(pictures.glob("*.png"))
+    with pytest.raises(Refused, match="without the vision tower"):
+        rig("qwen-image21", *SHORT, f"model.source={file}", f"sample.picture='{picture}'")
 
 
 @pytest.mark.parametrize("method", ["dora", "loha", "lokr"])

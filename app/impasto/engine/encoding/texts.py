@@ -19,6 +19,7 @@ from impasto.engine.encoding.encoders import Encoders, Encoding
 from impasto.engine.encoding.route import Route
 from impasto.engine.families.base import Family
 from impasto.engine.tensors import Tensors, in_type
+from impasto.models.single_file.parts import check_can_edit
 from impasto.planning.plan import Plan
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Reporter
@@ -152,6 +153,7 @@ class Texts:
     def _encode(self, prompt: Prompt, parts: dict[str, Any]) -> Tensors:
         if prompt.source is None:
             return self._family.encode_text(parts, prompt.caption or "")
+        check_can_edit(self._family.model)
         device = self._encoders.route.device
         pixels = [normalised(each.read(), device, torch.float32) for each in prompt.source.pictures]
         return self._family.encode_instruction(parts, prompt.caption or "", *pixels)

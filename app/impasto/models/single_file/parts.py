@@ -18,6 +18,8 @@ from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 
+_BLIND = "without the vision tower that an edit needs"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Slot:
@@ -30,7 +32,7 @@ class Slot:
     # Patterns for the usual names of its files, and for the publisher's own file.
     usual_name: str | None
     official_name: str | None
-    # Whether a text encoder is shown pictures too, as an edit model's may be.
+    # Whether a text encoder is always shown pictures too, as an edit model's may be.
     sees_pictures: bool
 
     @property
@@ -48,13 +50,14 @@ class Slot:
 
     def obstacle_in(self, network: Network) -> str | None:
         is_blind = self.sees_pictures and network.layout.absent_vision
-        return "without the vision tower that an edit needs" if is_blind else network.obstacle
+        return _BLIND if is_blind else network.obstacle
 
     def is_named_by(self, network: Network) -> bool:
         return _is_called(network, self.usual_name)
 
-    def preference(self, network: Network) -> tuple[bool, bool]:
-        return _is_called(network, self.official_name), self.is_named_by(network)
+    def preference(self, network: Network) -> tuple[bool, bool, bool]:
+        is_whole = not network.layout.absent_vision
+        return is_whole, _is_called(network, self.official_name), self.is_named_by(network)
 
 
 class PartSearch:
@@ -119,13 +122,23 @@ def named_parts(model: ModelFolder, settings: ModelSettings) -> dict[str, Networ
     return chosen
 
 
+def check_can_edit(model: ModelFolder) -> None:
+    """Refuse a text encoder that would be shown an edit's pictures, and cannot see them."""
+    is_shown = model.spec.source and model.spec.source.shown_to_text
+    for part in model.parts.values():
+        if is_shown and part.layout.absent_vision:
+            cause = f"{part.place} is a {part.layout.title}, but {_BLIND}."
+            advice = "Name its safetensors file in model.text_encoders."
+            raise BadSetting("model.text_encoders", cause, advice)
+
+
 def describe_differences(network: Network, config: Config) -> str:
     differences = network.differences(config).items()
     return " and ".join(f"{key} is {own}, not {usual}" for key, (own, usual) in differences)
 
 
 def slot_of(model: ModelFolder, component: str) -> Slot:
-    layout = layouts().get(model.spec.name)
+    layout, source = layouts().get(model.spec.name), model.spec.source
     is_vae = component == model.spec.components.autoencoder
     # Of a hub model, only the denoiser's config may be here yet.
     is_here = (model.folder_of(component) / "config.json").is_file()
@@ -138,7 +151,7 @@ def slot_of(model: ModelFolder, component: str) -> Slot:
         is_vae=is_vae,
         usual_name=layout.part_names.get(component) if layout else None,
         official_name=layout.official_vae if layout and is_vae else None,
-        sees_pictures=bool(model.spec.source),
+        sees_pictures=bool(source and source.shown_to_text and not source.optional),
     )
 
 
