@@ -42,7 +42,7 @@ def test_the_lengths_replace_each_other():
 def test_the_list_of_models_is_narrowed_and_planned_again():
     shelf = ModelShelf(fits={"sd15": Fit("fits", "", ""), "sdxl": Fit("does_not_fit", "", "")})
     assert [each.source for each in shelf.found("", "fits")] == ["sd15"]
-    assert [each.source for each in shelf.found("ANIME", "all")] == ["anima"]
+    assert [each.source for each in shelf.found("ANIME merges", "all")] == ["illustrious-0.1"]
     assert shelf.found("", "here") == []
     shelf.plan_for({})
     assert {"sd15", "sdxl"} & shelf.unplanned() == {"sdxl"}
