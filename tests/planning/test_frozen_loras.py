@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from impasto.models.hub.storage import repository_name
 from impasto.planning.footprint import training_gib
 from impasto.planning.forecast import describe_workload
-from impasto.planning.frozen_loras import FrozenLora, check_files, frozen_digests
+from impasto.planning.frozen_loras import FrozenLora, check_files, frozen_digests, frozen_loras
 from impasto.planning.plan import Plan
 from impasto.planning.resolve import check_new_model, resolve_recipe
 from impasto.settings.overrides import BadSetting, parse_assignments
@@ -140,3 +140,9 @@ def test_qwen_image_21_gets_its_adapter_wherever_one_can_be_held(setting, has_ad
     _, settings = recipe("model.source=qwen-image-2.1", setting)
     assert ("Fizgig" in (settings.model.training_adapter or "")) == has_adapter
     assert (settings.sample.steps, settings.sample.guidance) == (25, 1)
+
+
+def test_a_stored_run_that_declined_its_adapter_does_not_get_it_later():
+    _, settings = recipe("model.source=qwen-image-2.1", "model.training_adapter=none")
+    _, again = resolve_recipe(settings.model_dump(exclude_none=True))
+    assert (frozen_loras(again), again) == ([], settings)

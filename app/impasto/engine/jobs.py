@@ -69,7 +69,7 @@ def train(
         _check_base_weights(family, checkpoints[-1], link)
     else:
         build.check_starting_adapter(family)
-        if adapter := settings.model.training_adapter:
+        if adapter := settings.model.held_adapter:
             kept = "training stable" if model.spec.training_adapter else "the model's distillation"
             link.notice(
                 f"The training adapter {Path(adapter).name} keeps {kept}. "

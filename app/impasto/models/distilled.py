@@ -3,7 +3,7 @@
 from impasto.models.folder import ModelFolder
 from impasto.models.single_file.lineage import DISTILLED, Derivative, derivative_of
 from impasto.models.specs import DistilledSpec
-from impasto.settings.schema import NO_ADAPTER, ModelSettings
+from impasto.settings.schema import ModelSettings
 
 
 def distilled_spec(model: ModelFolder, settings: ModelSettings) -> DistilledSpec | None:
@@ -19,7 +19,7 @@ def distilled_spec(model: ModelFolder, settings: ModelSettings) -> DistilledSpec
     if any(config.get(key) for key in spec.distilled.lacks):
         return None
     # Naming an adapter marks a fine-tune whose own name does not give it away.
-    if settings.training_adapter not in (None, NO_ADAPTER) and not settings.is_base:
+    if settings.held_adapter and not settings.is_base:
         return spec.distilled
     derivative = derivative_of(model, settings.is_base)
     return spec.distilled if derivative and derivative.what == DISTILLED else None
@@ -28,7 +28,7 @@ def distilled_spec(model: ModelFolder, settings: ModelSettings) -> DistilledSpec
 def training_adapter_for(model: ModelFolder, settings: ModelSettings) -> str | None:
     """Return the training adapter that the user named, or else the one known for this model."""
     if settings.training_adapter:
-        return None if settings.training_adapter == NO_ADAPTER else settings.training_adapter
+        return settings.held_adapter
     distilled = distilled_spec(model, settings)
     return distilled.training_adapter if distilled else None
 

@@ -17,7 +17,7 @@ from impasto.models.specs import FamilySpec, all_specs, blueprint_config, traini
 from impasto.models.tensors import read_header
 from impasto.planning.adapter_start import start_file
 from impasto.settings.overrides import BadSetting, Overrides
-from impasto.settings.schema import Settings
+from impasto.settings.schema import NO_ADAPTER, Settings
 from impasto.settings.values import is_hub_file
 from impasto_system.errors import Refused
 from impasto_system.progress import Reporter
@@ -60,7 +60,7 @@ def frozen_loras(settings: Settings) -> list[FrozenLora]:
     """List a resolved run's: first those of steps alone, and last those of samples alone."""
     model, speed = settings.model, settings.sample.speed_lora
     strengths = model.lora_strengths or [1.0] * len(model.loras)
-    loras = [FrozenLora(TRAINING_ADAPTER, model.training_adapter)] if model.training_adapter else []
+    loras = [FrozenLora(TRAINING_ADAPTER, model.held_adapter)] if model.held_adapter else []
     loras += [FrozenLora(LORAS, str(p), s) for p, s in zip(model.loras, strengths, strict=True)]
     return [*loras, FrozenLora(SPEED_LORA, str(speed))] if speed else loras
 
@@ -87,13 +87,14 @@ def chosen_loras(given: Settings, model: ModelFolder) -> Overrides:
         return str(Path(path).expanduser().absolute())
 
     adapter, speed = training_adapter_for(model, given.model), given.sample.speed_lora
-    if not (adapter or given.model.training_adapter):
-        adapter = _base_adapter(given, model)
+    if not adapter and (usual := _base_adapter(given, model)):
+        # A refusal is stored, or the run would get the adapter when it is next resolved.
+        adapter = given.model.training_adapter or usual
     if adapter in training_adapters():
         if adapter != (distilled_spec(model, given.model) or model.spec).training_adapter:
             cause = f"{TRAINING_ADAPTER} is {adapter}, which is for another model."
             raise BadSetting(TRAINING_ADAPTER, cause, "Remove it, and Impasto chooses.")
-    elif adapter:
+    elif adapter and adapter != NO_ADAPTER:
         # A mistyped models/loras/name.safetensors is not to be asked of the hub.
         is_on_hub = is_hub_file(adapter) and not Path(adapter.partition("/")[0]).exists()
         adapter = adapter if is_on_hub else absolute(adapter)

@@ -133,6 +133,11 @@ class ModelSettings(Table):
         aliases="i2v",
     )
 
+    @property
+    def held_adapter(self) -> str | None:
+        """The training adapter, unless there is none or it was declined."""
+        return None if self.training_adapter == NO_ADAPTER else self.training_adapter
+
 
 class AdapterSettings(Table):
     rank: Whole | None = fixed(

@@ -224,7 +224,7 @@ class Family(ABC):
     def process(self) -> NoiseProcess:
         config, settings = self.model.config("scheduler"), self.settings
         # A run that was begun with no training adapter keeps the noise that it began with.
-        if settings.model.training_adapter and (
+        if settings.model.held_adapter and (
             distilled := distilled_spec(self.model, settings.model)
         ):
             config |= distilled.scheduler
