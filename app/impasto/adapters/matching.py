@@ -14,6 +14,8 @@ from impasto.models.tensors import Arrays, swap_halves
 from impasto_system.errors import Refused
 
 ITS_OWN_MODEL = "Use it with the model that it was made for."
+# Layers whose input is as wide as the model. A key or a value is so only in self-attention.
+_OF_FULL_WIDTH = (".to_q", ".attention.to_k", ".attention.to_v", ".feed_forward.w1")
 # A name up to the number of its innermost block.
 _BLOCK = re.compile(r"(\w+\.\d+\.)+")
 
@@ -34,9 +36,9 @@ def variant_of(file: AdapterFile, family: FamilySpec) -> FamilySpec:
 
 def require_fit(file: AdapterFile, spec: FamilySpec) -> None:
     """Refuse a file that is for another family, or whose change cannot be reproduced."""
-    found = {family.name: family.title for family in _named_families(file)}
+    found = {family.name for family in _named_families(file)}
     if found and spec.name not in found and spec.adapted_layers:
-        titles = " or ".join(found.values())
+        titles = " or ".join(family.title for family in families_of(file))
         cause = f"{file.path} is an adapter for {titles}, and not for {spec.title}."
         raise Refused(cause, ITS_OWN_MODEL)
     file.require_usable()
@@ -83,7 +85,7 @@ def _fitting_variants(file: AdapterFile, family: FamilySpec) -> list[FamilySpec]
     names = layer_names(family.name)
     layers = {names.in_diffusers(name)[0]: each for name, each in file.layers.items()}
     usual = {name: factors for name, factors in layers.items() if names.is_adapted(name)}
-    blocks, widths = _blocks(list(usual)), _input_widths(file, usual, ".to_q", ".feed_forward.w1")
+    blocks, widths = _blocks(list(usual)), _input_widths(file, usual, *_OF_FULL_WIDTH)
     fitting = []
     for spec in variants_of(family.name):
         config = blueprint_config(spec, "full", spec.components.denoiser)
