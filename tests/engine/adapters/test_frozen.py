@@ -49,6 +49,10 @@ def batch_of(rig):
         ("krea2", "lora", {"stream": 1}),
         ("flux1", "lora", {"recompute": 1}),
         ("sd15", "loha", {}),
+        ("ideogram4", "lora", {}),
+        ("qwen-image21", "lora", {}),
+        ("flux3-klein", "lora", {}),
+        ("ltx2", "lora", {}),
     ],
 )
 def test_steps_have_the_merged_models_gradients_and_samples_are_without_it(

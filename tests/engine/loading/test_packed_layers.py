@@ -24,6 +24,7 @@ from impasto.runs.outputs.export import export_checkpoint
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT
 from tests.support.hollow_models import offline  # noqa: F401
+from tests.support.loras import write_lora
 from tests.support.model_files import write_comfyui
 from tests.support.quantized_files import COMFY_FORMS, quantize, random_blocks, to_gguf
 from tests.support.rig import DEVICES, assert_near
@@ -152,6 +153,16 @@ def test_an_encoder_with_no_vision_tower_is_refused_for_an_optional_edit(rig, pa
     picture = next(pictures.glob("*.png"))
     with pytest.raises(Refused, match="without the vision tower"):
         rig("qwen-image21", *SHORT, f"model.source={file}", f"sample.picture='{picture}'")
+
+
+def test_a_training_adapter_sits_on_packed_layers(rig, pair, tiny_model, tmp_path):
+    write_lora(tiny_model("z-image"), helper := tmp_path / "helper.safetensors")
+    settings = (*SHORT, f"model.training_adapter={helper}")
+    files = pair("z-image", in_gguf)
+    runs = [rig("z-image", *settings, f"model.source={file}", stream=0.5) for file in files]
+    assert runs[0].denoiser.frozen
+    assert packed_layers(runs[0].denoiser.module)
+    assert_near(*map(outcome, runs), 1e-3)
 
 
 @pytest.mark.parametrize("method", ["dora", "loha", "lokr"])
