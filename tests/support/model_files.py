@@ -35,6 +35,8 @@ CLIP_NAMES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 def go_offline(monkeypatch, cache):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    # For the commands that a test starts, which would otherwise see the real cache.
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
 
 
 def write_hollow(path, shapes, dtypes=None):
