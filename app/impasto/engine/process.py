@@ -69,7 +69,9 @@ def set_up_process() -> None:
 
 
 def read_data(link: RunLink, settings: ResolvedSettings, spec: FamilySpec) -> TrainingSet:
-    return build_training_set(settings, spec.bucket_step, link, earlier_split(link.run))
+    return build_training_set(
+        settings, spec.bucket_step, link, earlier_split(link.run), lengths=spec.clip_lengths
+    )
 
 
 class DeviceStart:

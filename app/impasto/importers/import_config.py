@@ -87,7 +87,12 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
     def build() -> TrainingSet:
         tables = {name: conversion.overrides().get(name, {}) for name in ("data", "prior")}
         tables["validation"] = {"pictures": conversion.value("validation.pictures", 0)}
-        return build_training_set(build_settings(spec.recipe, tables), spec.bucket_step, reporter)
+        return build_training_set(
+            build_settings(spec.recipe, tables),
+            spec.bucket_step,
+            reporter,
+            lengths=spec.clip_lengths,
+        )
 
     if not conversion.folders or not all(is_here(folder.path) for folder in conversion.folders):
         return None

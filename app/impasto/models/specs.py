@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from impasto.settings.clip_lengths import ClipLengths
 from impasto_resources import FAMILIES
 from impasto_system.errors import Refused
 
@@ -210,6 +211,10 @@ class FamilySpec(_Spec):
     source: ConditioningSpec | None = None
     # The VAE's temporal compression. None for an image model.
     frame_step: int | None = None
+    # The frames of the shortest clip, and the latent frames that those and each step become.
+    first_frames: int = 1
+    first_latents: int = 1
+    step_latents: int = 1
     # Where tokens can be split across GPUs: the denoiser's config key for its attention heads.
     split_heads: str | None = None
     # False where the bundled vocabulary is a substitute. `vocabularies.py` gives the real one.
@@ -261,6 +266,11 @@ class FamilySpec(_Spec):
         """Return what ModelSpec calls the base, or the family's few-step model."""
         own = self.distilled.architecture if is_distilled and self.distilled else None
         return own or self.export.architecture
+
+    @property
+    def clip_lengths(self) -> ClipLengths:
+        step = self.frame_step or 1
+        return ClipLengths(step, self.first_frames, self.step_latents, self.first_latents)
 
     def continues_first_frames(self, is_asked_to: bool | None) -> bool:
         if self.source is None or self.source.kind != "first_frame":

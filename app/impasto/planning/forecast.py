@@ -53,7 +53,7 @@ class ExampleSize(NamedTuple):
     @classmethod
     def of(cls, spec: FamilySpec, pixels: int, frames: int | None, sources: int) -> Self:
         added = sources if spec.source and spec.source.kind == "before" else 0
-        return cls(pixels, ((frames or 1) - 1) // (spec.frame_step or 1) + 1 + added)
+        return cls(pixels, spec.clip_lengths.latents(frames or 1) + added)
 
 
 def example_size(spec: FamilySpec, example: Example) -> ExampleSize:

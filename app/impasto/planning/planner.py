@@ -264,7 +264,7 @@ def _what_would_fit(
         changes.append(f"data.resolution = {side}")
     lengths = range(workload.frames - 1, 1, -1) if workload.spec.frame_step else ()
     if length := next((n for n in lengths if would_fit(frames=n)), None):
-        changes.append(f"data.frames = {(length - 1) * (workload.spec.frame_step or 1) + 1}")
+        changes.append(f"data.frames = {workload.spec.clip_lengths.frames(length)}")
     if workload.is_full and workload.state_bytes > 1 and would_fit(state_bytes=0):
         changes.append("train.optimizer = adafactor and train.accumulation = 1")
     ranks = (rank for rank in (64, 32, 16, 8, 4) if rank < workload.rank)

@@ -93,7 +93,9 @@ def resolve(
     )
     recipe = changed(recipe, chosen)
 
-    data = build_training_set(recipe, spec.bucket_step, reporter, earlier)
+    data = build_training_set(
+        recipe, spec.bucket_step, reporter, earlier, lengths=spec.clip_lengths
+    )
     check_data(recipe, data)
     return _for_data(given, recipe, model, data)
 
@@ -110,7 +112,10 @@ def resolve_sketch(
     """
     spec, recipe = resolve_recipe(overrides)
     try:
-        data, is_read = build_training_set(recipe, spec.bucket_step, reporter), True
+        data, is_read = (
+            build_training_set(recipe, spec.bucket_step, reporter, lengths=spec.clip_lengths),
+            True,
+        )
     except Refused:
         data, is_read = _typical_pictures(recipe, spec), False
     model = sketch_model(recipe.model.source, recipe.model)
@@ -197,7 +202,7 @@ def _from_recipe(given: Settings, spec: FamilySpec) -> Overrides:
     purpose = purposes()[given.train.purpose]
     rate = spec.recipe["train"]["learning_rate"] * _RATE_FACTORS.get(given.train.method, 1)
     scaled: Overrides = {
-        "data": purpose.data_for(spec.recipe.get("data", {})),
+        "data": purpose.data_for(spec.recipe.get("data", {}), spec.clip_lengths),
         "adapter": {"rank": round(spec.recipe["adapter"]["rank"] * purpose.rank_factor)},
         "train": {"learning_rate": float(f"{OPTIMIZERS[given.train.optimizer].rate(rate):.3g}")},
     }

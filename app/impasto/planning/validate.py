@@ -29,17 +29,18 @@ _TAKE_SEVERAL = "FLUX.2 klein or Qwen-Image-Edit 2511"
 
 @dataclass(frozen=True)
 class Sizes:
-    """The allowed sizes: multiples of `step`, plus `rest`."""
+    """The allowed sizes: multiples of `step`, plus `rest`. A length may also be 1, a picture."""
 
     step: int
     rest: int = 0
 
     def __contains__(self, size: int) -> bool:
-        return (size - self.rest) % self.step == 0
+        return (size - self.rest) % self.step == 0 or (size == 1 and self.rest > 0)
 
     def __str__(self) -> str:
         multiple = f"a multiple of {self.step}"
-        return f"one more than {multiple}" if self.rest else multiple
+        more = "one" if self.rest == 1 else self.rest
+        return f"{more} more than {multiple}" if self.rest else multiple
 
     def nearest(self, size: int) -> int:
         return max(1, round((size - self.rest) / self.step)) * self.step + self.rest
@@ -47,7 +48,7 @@ class Sizes:
 
 def possible_sizes(spec: FamilySpec) -> dict[str, Sizes]:
     """Return the sizes that the model can take, by the setting's key."""
-    side, length = Sizes(spec.bucket_step), Sizes(spec.frame_step or 1, rest=1)
+    side, length = Sizes(spec.bucket_step), Sizes(spec.frame_step or 1, spec.first_frames)
     return {
         "sample.width": side,
         "sample.height": side,

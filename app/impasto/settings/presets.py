@@ -6,6 +6,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+from impasto.settings.clip_lengths import ClipLengths
 from impasto.settings.config_file import write_config
 from impasto.settings.overrides import Overrides, build_settings, merge
 from impasto_resources import RESOURCES
@@ -35,12 +36,12 @@ class Purpose:
     scenes: dict[str, str]
     frames_factor: float = 1
 
-    def data_for(self, usual: Overrides) -> Overrides:
+    def data_for(self, usual: Overrides, lengths: ClipLengths) -> Overrides:
         """Lengthen a video recipe's clips, and shrink them so that a step has no more tokens."""
         if "frames" not in usual or self.frames_factor == 1:
             return usual
         side = usual["resolution"] / math.sqrt(self.frames_factor)
-        frames = round((usual["frames"] - 1) * self.frames_factor / 8) * 8 + 1
+        frames = lengths.at_most(round((usual["frames"] - 1) * self.frames_factor / 8) * 8 + 1)
         return usual | {"frames": frames, "resolution": max(32, int(side) // 32 * 32)}
 
 

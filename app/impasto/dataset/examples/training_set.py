@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from impasto.dataset.folders.scan import Item, Reference, Scan
 from impasto.dataset.media.formats import media_noun
 from impasto.dataset.media.parts import Part, content_digest, part_name
 from impasto.dataset.media.pictures import Size
+from impasto.settings.clip_lengths import USUAL_LENGTHS, ClipLengths
 from impasto.settings.data import DataSettings
 from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import Settings
@@ -118,6 +119,7 @@ def build_training_set(
     bucket_step: int,
     reporter: Reporter = SILENT,
     earlier: EarlierSplit | None = None,
+    lengths: ClipLengths = USUAL_LENGTHS,
 ) -> TrainingSet:
     """Read the folders and split off validation. Notices are returned, not sent to `reporter`."""
     data, revision = settings.data, settings.train.revision
@@ -128,7 +130,7 @@ def build_training_set(
     own = [item for item in items if not item.folder.regularisation]
     groups = ranked_groups(own, data, revision)
     split = choose_split(groups, own, settings.validation.pictures, earlier)
-    maker = _ExampleMaker(items, data, bucket_step, revision)
+    maker = _ExampleMaker(items, data, bucket_step, clip_uses(items, data, revision, lengths))
     made = [(i, maker.examples(i, place)) for place, scan in enumerate(scans) for i in scan.usable]
 
     plain = [sizes[0] for item, sizes in made if not item.folder.regularisation]
@@ -206,7 +208,11 @@ class _ExampleMaker:
     """Makes examples. Buckets and clip lengths are chosen across all folders, to keep them few."""
 
     def __init__(
-        self, items: Sequence[Item], data: DataSettings, bucket_step: int, revision: int
+        self,
+        items: Sequence[Item],
+        data: DataSettings,
+        bucket_step: int,
+        clips: Mapping[Path, ClipUse],
     ) -> None:
         self._data = data
         self._resolutions = (data.resolution, *data.extra_resolutions)
@@ -216,7 +222,7 @@ class _ExampleMaker:
             side: frame_together(sizes, data.model_copy(update={"resolution": side}), bucket_step)
             for side in {*self._resolutions, *own}
         }
-        self.clips = clip_uses(items, data, revision)
+        self.clips = clips
 
     def examples(self, item: Item, place: int) -> list[Example]:
         """Make an example for each resolution and window of the item, the main one first."""

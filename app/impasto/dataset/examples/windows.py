@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from impasto.dataset.folders.scan import MediaFile
 from impasto.dataset.media.timing import choose_lengths, window_starts
+from impasto.settings.clip_lengths import USUAL_LENGTHS, ClipLengths
 from impasto.settings.data import DataSettings
 from impasto_system.text import counted
 
@@ -36,10 +37,16 @@ class ClipUse(NamedTuple):
         return "all of it is used" if share == "100%" else f"its first {seconds:.1f} s are used"
 
 
-def clip_uses(items: Iterable[MediaFile], data: DataSettings, revision: int) -> dict[Path, ClipUse]:
+def clip_uses(
+    items: Iterable[MediaFile],
+    data: DataSettings,
+    revision: int,
+    allowed: ClipLengths = USUAL_LENGTHS,
+) -> dict[Path, ClipUse]:
     """Plan the clips among usable items together, to keep their lengths few. Keyed by location."""
     clips = [(item, data.fps or item.timing.fps, item.timing) for item in items if item.timing]
-    lengths = choose_lengths((timing.frames_at(fps) for _, fps, timing in clips), data.frames or 1)
+    counts = (timing.frames_at(fps) for _, fps, timing in clips)
+    lengths = choose_lengths(counts, data.frames or 1, allowed)
     uses = {}
     for item, fps, timing in clips:
         frames = timing.frames_at(fps)

@@ -18,6 +18,7 @@ from impasto.dataset.media.pictures import Size
 from impasto.dataset.media.timing import MIN_FRAMES
 from impasto.models.lookup import describe_model
 from impasto.models.specs import FamilySpec, catalog_models, family_spec
+from impasto.settings.clip_lengths import USUAL_LENGTHS
 from impasto.settings.data import DataFolder, DataSettings
 from impasto.settings.presets import purposes
 from impasto.settings.schema import REVISION, ModelSettings
@@ -71,8 +72,8 @@ class DatasetPreview:
             model = describe_model(source, ModelSettings())
             spec = model.spec
             usual = spec.recipe.get("data") or {"resolution": model.pixel_side()}
-        if purpose:
-            usual = purposes()[purpose].data_for(usual)
+        if purpose and spec:
+            usual = purposes()[purpose].data_for(usual, spec.clip_lengths)
         resolved = {
             "resolution": data.resolution or usual["resolution"],
             "frames": (data.frames or usual["frames"]) if "frames" in usual else None,
@@ -93,7 +94,8 @@ class DatasetPreview:
 
     def clip_uses(self, usable: Sequence[MediaFile]) -> dict[Path, ClipUse]:
         """Plan the clips as a run would. That is unknown until a video model is chosen."""
-        return clip_uses(usable, self.data, self.revision) if self.data.frames else {}
+        lengths = self.spec.clip_lengths if self.spec else USUAL_LENGTHS
+        return clip_uses(usable, self.data, self.revision, lengths) if self.data.frames else {}
 
     def buckets(self) -> tuple[Size, ...]:
         """List the buckets of pictures that are large enough for the run's resolution."""

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+from impasto.settings.clip_lengths import USUAL_LENGTHS, ClipLengths
 from impasto_system.errors import ImpastoError
 from impasto_system.text import counted
 
 T = TypeVar("T")
 
-# Video VAEs take 4n + 1 frames.
-FRAME_STEP = 4
-MIN_FRAMES = FRAME_STEP + 1
+# The shortest clip that any video VAE takes.
+MIN_FRAMES = 5
 # Each length costs a CUDA graph capture per aspect ratio bucket.
 MAX_LENGTHS = 4
 # More windows of one long clip would outweigh the other clips, and take long to encode.
@@ -89,10 +89,12 @@ def between(
         yield time - origin, frame
 
 
-def choose_lengths(counts: Iterable[int], most: int) -> dict[int, int]:
+def choose_lengths(
+    counts: Iterable[int], most: int, allowed: ClipLengths = USUAL_LENGTHS
+) -> dict[int, int]:
     """Map each clip's frame count to its training length. Lengths merge where least is lost."""
     counts = list(counts)
-    use = Counter((min(count, most) - 1) // FRAME_STEP * FRAME_STEP + 1 for count in counts)
+    use = Counter(allowed.at_most(min(count, most)) for count in counts)
     while len(use) > MAX_LENGTHS:
         neighbours = itertools.pairwise(sorted(use))
         shorter, longer = min(neighbours, key=lambda pair: use[pair[1]] * (pair[1] - pair[0]))

@@ -47,7 +47,9 @@ def train(
     rank, run = attempt.rank, RunFolder(attempt.run)
     budget = _weakest(from_all(_own_share(measured.budget, rank)), attempt.limits)
     earlier = from_leader(lambda: earlier_split(run))
-    data = build_training_set(settings, model.spec.bucket_step, reporter, earlier)
+    data = build_training_set(
+        settings, model.spec.bucket_step, reporter, earlier, lengths=model.spec.clip_lengths
+    )
     require_same_inputs(from_all(describe_inputs(model, data.fingerprint, rank)))
     for notice in data.notices:
         reporter.notice(notice)

@@ -96,7 +96,7 @@ def _estimate(overrides: Overrides, reporter: Reporter) -> Estimate:
     except NeedsNetwork as error:
         with _blaming("data.folders"):
             spec, recipe = resolve_recipe(overrides)
-            data = build_training_set(recipe, spec.bucket_step, reporter)
+            data = build_training_set(recipe, spec.bucket_step, reporter, lengths=spec.clip_lengths)
         offline = _plan(recipe, data, spec, forecast(describe_workload(spec, recipe, data), recipe))
         return replace(offline, unreachable=f"{error.cause} {error.advice}")
     with _blaming("data.folders"):

@@ -178,7 +178,12 @@ def _with_first_split(run: RunFolder, job: ResolvedRun, last: Checkpoint) -> Res
         and all(any(f" {example.file.name}{end}" in text for end in ",.; ") for text in namings)
     )
     earlier = EarlierSplit(held_out, trained=frozenset(), is_recounted=True)
-    data = build_training_set(job.settings, job.model.spec.bucket_step, earlier=earlier)
+    data = build_training_set(
+        job.settings,
+        job.model.spec.bucket_step,
+        earlier=earlier,
+        lengths=job.model.spec.clip_lengths,
+    )
     return replace(job, data=data)
 
 

@@ -242,7 +242,8 @@ def _model_hints(spec: FamilySpec | None) -> dict[str, str]:
     about = {}
     if spec and (step := spec.frame_step):
         usual = spec.recipe["data"]["frames"]
-        fewer = sorted({(usual - 1) * fifths // 5 // step * step + 1 for fifths in (2, 3)})
+        shares = ((usual - 1) * fifths // 5 + 1 for fifths in (2, 3))
+        fewer = sorted(set(map(spec.clip_lengths.at_most, shares)))
         about[_FRAMES] = (
             f"Trained at a time: {', '.join(map(str, fewer))} or the usual {usual}, "
             f"for example. It goes in steps of {step}. Fewer need less VRAM."
