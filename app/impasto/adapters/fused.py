@@ -11,7 +11,7 @@ import numpy as np
 from impasto.adapters.layer_names import layer_names
 from impasto.adapters.shapes import method_of
 from impasto.models.specs import FamilySpec
-from impasto.models.tensors import Arrays
+from impasto.models.tensors import Arrays, swap_halves
 from impasto_system.errors import Refused
 
 # The kinds of adapter that can be joined, and cut apart again.
@@ -26,8 +26,11 @@ def as_written(layers: Mapping[str, Arrays], spec: FamilySpec) -> Mapping[str, A
     keys, prefix = layer_names(spec.name).keys, f"{spec.export.prefix}."
     grouped: dict[str, dict[int, Arrays]] = defaultdict(dict)
     for name, factors in layers.items():
-        theirs, place = keys.theirs(name.removeprefix(prefix))
-        grouped[theirs][place] = factors
+        ours = name.removeprefix(prefix)
+        theirs, place = keys.theirs(ours)
+        grouped[theirs][place] = (
+            _swapped(factors, spec) if keys.is_swapped_in_blocks(ours) else factors
+        )
     return {
         prefix + name: _joined(parts, spec) if len(keys.ours(name)) > 1 else parts[0]
         for name, parts in grouped.items()
@@ -54,14 +57,24 @@ def _pairs(factors: Arrays) -> list[tuple[str, str]]:
     return [(kind, kind.replace("up", "down")) for kind in ("up", "mask_up") if kind in factors]
 
 
-def _joined(parts: Mapping[int, Arrays], spec: FamilySpec) -> Arrays:
-    """Join factors by their places. A part that is missing, or of a lower rank, gets zeros."""
-    first = next(iter(parts.values()))
-    if method_of(first) not in FUSABLE_METHODS:
+def _require_fusable(factors: Arrays, spec: FamilySpec) -> None:
+    if method_of(factors) not in FUSABLE_METHODS:
         cause = f"{spec.title}'s query, key and value are one layer in ComfyUI."
         raise Refused(
             f"{cause} A DoRA or a LoKr of each cannot be joined.", "Use a LoRA or a LoHa."
         )
+
+
+def _swapped(factors: Arrays, spec: FamilySpec) -> Arrays:
+    """Put the two halves of a layer's outputs in the publisher's order."""
+    _require_fusable(factors, spec)
+    return factors | {up: swap_halves(factors[up]) for up, _ in _pairs(factors)}
+
+
+def _joined(parts: Mapping[int, Arrays], spec: FamilySpec) -> Arrays:
+    """Join factors by their places. A part that is missing, or of a lower rank, gets zeros."""
+    first = next(iter(parts.values()))
+    _require_fusable(first, spec)
     if len({(len(each["up"]), each["down"].shape[1:]) for each in parts.values()}) > 1:
         cause = f"The adapter's query, key and value differ in size, and {spec.title}'s do not."
         raise Refused(cause, "Use it with the model that it was made for.")

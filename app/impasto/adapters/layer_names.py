@@ -148,4 +148,6 @@ def _word() -> re.Pattern[str]:
     for names in map(layer_names, family_specs()):
         texts += [*names.patterns, *names.keys.spellings()]
     words = set(re.findall(r"[^\W_]+(?:_[^\W_]+)+", " ".join(texts)))
-    return re.compile(rf"(?:{'|'.join(sorted(words, key=len, reverse=True))})(?=_|$)|[^_]+")
+    known = "|".join(sorted(words, key=len, reverse=True))
+    # FLUX.3's `attn_out` must not be read into another family's `attn.out_proj`.
+    return re.compile(rf"(?!attn_out_proj)(?:{known})(?=_|$)|[^_]+")

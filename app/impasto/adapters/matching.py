@@ -90,7 +90,8 @@ def _fitting_variants(file: AdapterFile, family: FamilySpec) -> list[FamilySpec]
     for spec in variants_of(family.name):
         config = blueprint_config(spec, "full", spec.components.denoiser)
         heads = config.get("num_attention_heads")
-        is_as_wide = not heads or widths <= {heads * config["attention_head_dim"]}
+        width = heads and config.get("hidden_size", heads * config["attention_head_dim"])
+        is_as_wide = not width or widths <= {width}
         if is_as_wide and blocks <= _blocks(adapted_layers(spec)):
             fitting.append(spec)
     return fitting
@@ -139,11 +140,11 @@ def _cut(file: AdapterFile, name: str, parts: int) -> list[Arrays]:
 
 
 def _has_swapped_halves(layer: str, factors: Arrays, names: LayerNames) -> bool:
-    """Tell whether a layer outputs a shift and a scale that diffusers orders the other way."""
+    """Tell whether diffusers has the two halves of a layer's outputs the other way round."""
     swapped, (outputs, inputs) = names.keys.layout.swapped, change_shape(factors)
     # The last block's number varies by variant, but only its layer outputs just those two.
     is_last = re.sub(r"\.\d+\.", ".{last}.", layer) in swapped and outputs == 2 * inputs
-    return layer in swapped or is_last
+    return layer in swapped or is_last or names.keys.is_swapped_in_blocks(layer)
 
 
 def with_halves_swapped(file: AdapterFile, name: str, factors: Arrays) -> Arrays:

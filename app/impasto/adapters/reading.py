@@ -187,7 +187,8 @@ def _rank_and_alpha(layers: dict[str, Arrays], metadata: dict[str, str]) -> tupl
     """Return the largest rank, and the commonest alpha of the layers that have it."""
     if "impasto_alpha" in metadata:
         # A layer that we joined from three counts with the rank that each had.
-        joined = {n: diagonal_parts(each) for n, each in layers.items() if n.endswith(".qkv")}
+        fused = (name for name in layers if name.endswith((".qkv", ".qkv_proj")))
+        joined = {name: diagonal_parts(layers[name]) for name in fused}
         layers = layers | {name: parts[0] for name, parts in joined.items() if parts}
     if factored := [factors for factors in layers.values() if "whole" not in factors]:
         rank = max(len(factors["down"]) for factors in factored)

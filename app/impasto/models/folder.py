@@ -13,7 +13,14 @@ from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Network, layouts
 from impasto.models.quantized.files import locate_network
 from impasto.models.quantized.packed import PackedTensor
-from impasto.models.specs import FamilySpec, all_specs, blueprint_config, family_specs, variants_of
+from impasto.models.specs import (
+    FamilySpec,
+    all_specs,
+    blueprint_config,
+    family_specs,
+    overlay,
+    variants_of,
+)
 from impasto.models.tensors import StoredTensor, locate_weights, read_header
 from impasto.settings.values import as_list
 from impasto_resources import FAMILIES
@@ -177,6 +184,8 @@ class ModelFolder:
         if component == "scheduler":
             return _read_json(self.folder_of(component) / "scheduler_config.json") | self.scheduler
         config = _read_json(self._config_file(component))
+        if component == "text_encoder" and (depth := self.spec.text_depth):
+            config = overlay(config, {"text_config": {"num_hidden_layers": depth}})
         return self.parts[component].fit(config) if component in self.parts else config
 
     def _config_file(self, component: str) -> Path:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from impasto.models.layouts import Layout
 from impasto.models.numbering import NUMBERINGS
 from impasto.models.specs import Config
-from impasto.models.tensors import StoredTensor
+from impasto.models.tensors import InterleavedPart, StoredTensor
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -31,6 +31,7 @@ class KeyMap:
         self._their_layers = {stack: self._reversed(stack) for stack in ("", *layout.own_layers)}
         last = config.get("num_layers", 0) - 1
         self._swapped = tuple(f"{layer.format(last=last)}." for layer in layout.swapped)
+        self._head_width = config[layout.interleaved_by] if layout.interleaved_by else None
 
     def spellings(self) -> list[str]:
         """List every name fragment in the map, both published and diffusers'."""
@@ -61,7 +62,12 @@ class KeyMap:
         return name, place
 
     def is_swapped(self, ours: str) -> bool:
-        return ours.startswith(self._swapped)
+        return ours.startswith(self._swapped) or self.is_swapped_in_blocks(ours)
+
+    def is_swapped_in_blocks(self, ours: str) -> bool:
+        block = _IN_BLOCK.fullmatch(ours)
+        layers = tuple(f"{layer}." for layer in self.layout.swapped_in_blocks)
+        return bool(block and f"{block[2]}.".startswith(layers))
 
     def their_shape(self, ours: str, shape: Shape) -> Shape:
         forms = (each.theirs for each in self.layout.reshaped if re.search(each.pattern, ours))
@@ -76,7 +82,9 @@ class KeyMap:
             names = self.ours(name)
             weight = stored.get(name.replace(".bias", ".weight"), whole)
             parts = [whole]
-            if len(names) > 1:
+            if len(names) > 1 and self._head_width:
+                parts = [*InterleavedPart.all_of(whole, len(names), self._head_width)]
+            elif len(names) > 1:
                 spans = fused_rows(len(names), whole.shape[0], weight.shape[-1])
                 parts = [whole.rows(start, end) for start, end in spans]
             for ours, part in zip(names, parts, strict=True):

@@ -86,6 +86,11 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     scales: str | None = None
     # Layers whose two halves diffusers stores in reverse order. `{last}` is the last block.
     swapped: tuple[str, ...] = ()
+    # The same, for a layer of every block.
+    swapped_in_blocks: tuple[str, ...] = ()
+    # Where a fused layer's parts take turns head by head: the config's key for a head's width.
+    # Such files are read, and never written.
+    interleaved_by: str | None = None
     transposed: tuple[str, ...] = ()
     reshaped: tuple[Reshaped, ...] = ()
     # Prefixes of tensors that ordinary files have, and that the network does not use.
@@ -101,6 +106,8 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     bundled: dict[str, str] = {}
     # What ComfyUI needs in the header of such a file.
     metadata: dict[str, str] = {}
+    # Tensors that ComfyUI reads from such a file, and diffusers computes.
+    constants: dict[str, tuple[float, ...]] = {}
 
     def stand_in(self, name: str) -> Literal["identity", "unused", "absent"] | None:
         """Say what replaces a weight that a file lacks, or None if it may not lack it."""

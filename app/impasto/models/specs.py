@@ -71,6 +71,16 @@ class Unsupported(_Spec):
     is_default: bool = False
 
 
+class TimeTable(_Spec):
+    """What a pruned model has in place of its time embedder. diffusers has no such layer."""
+
+    name: str
+    shape: tuple[int, int]
+    replaces: str
+    # The last part of the names of the layers that take its rows. Like it, they stay in fp32.
+    read_by: str
+
+
 class ExportSpec(_Spec):
     """How an adapter file names its layers, and what its header calls the family."""
 
@@ -224,12 +234,15 @@ class FamilySpec(_Spec):
     loads_as_bundled: bool = False
     # The most tokens of a caption that the model reads.
     caption_tokens: int = 0
+    # How many of a vision-language encoder's text layers are read. Later ones are not loaded.
+    text_depth: int | None = None
     # What every new run says of the model.
     notice: str | None = None
     # Whether the published weights overflow in fp16.
     overflows_fp16: bool = False
     # The name of a large position table that is in the file, only added, and the only buffer.
     position_table: str | None = None
+    time_table: TimeTable | None = None
     # The family's default settings, as in a config file.
     recipe: dict[str, dict[str, Any]]
     export: ExportSpec
@@ -259,8 +272,9 @@ class FamilySpec(_Spec):
 
     @property
     def base_model(self) -> CatalogModel:
-        """The variant's first model in the catalog."""
-        return next(model for model in self.models if model.variant == self.variant)
+        """The variant's first model in the catalog, or the family's if it comes only as files."""
+        own = (model for model in self.models if model.variant == self.variant)
+        return next(own, self.models[0])
 
     def architecture(self, is_distilled: bool) -> str:
         """Return what ModelSpec calls the base, or the family's few-step model."""

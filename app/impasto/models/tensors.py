@@ -174,6 +174,29 @@ class StoredTensor(_Tensor):
         return codes.view(self.dtype).astype(np.float32) * self.scale_factor()
 
 
+@dataclass(frozen=True, kw_only=True)
+class InterleavedPart(StoredTensor):
+    """One part of a fused layer whose parts take turns. It is read through the whole, in fp32."""
+
+    whole: StoredTensor
+    place: int
+    # The rows of one turn.
+    turn: int
+
+    @classmethod
+    def all_of(cls, whole: StoredTensor, count: int, turn: int) -> list[Self]:
+        shape = (whole.shape[0] // count, *whole.shape[1:])
+        return [
+            cls("float32", shape, whole.path, whole.offset, whole=whole, place=place, turn=turn)
+            for place in range(count)
+        ]
+
+    def bits(self) -> Array:
+        heads, count = self.shape[0] // self.turn, self.whole.shape[0] // self.shape[0]
+        own = self.whole.values().reshape(heads, count, -1)[:, self.place]
+        return np.ascontiguousarray(own).reshape(self.shape).view(np.int32)
+
+
 Storable = Mapping[str, Array | LazyTensor]
 
 

@@ -25,6 +25,7 @@ from impasto.engine.loading.weights import (
 )
 from impasto.models.folder import ModelFolder
 from impasto.models.quantized.packed import PackedTensor
+from impasto.models.specs import TimeTable
 from impasto.models.tensors import StoredTensor
 from impasto_system.errors import Refused
 from impasto_system.gc_pause import collector_paused
@@ -99,7 +100,15 @@ def empty_model(model: ModelFolder, component: str) -> nn.Module:
     if not is_diffusers:
         module.tie_weights()
     assert isinstance(module, nn.Module)
+    if (table := model.spec.time_table) and component in model.spec.components.denoisers:
+        _put_time_table(module, table)
     return module
+
+
+def _put_time_table(module: Any, table: TimeTable) -> None:
+    delattr(module, table.replaces)
+    module.register_parameter(table.name, nn.Parameter(torch.empty(table.shape, device="meta")))
+    module._keep_in_fp32_modules = [*module._keep_in_fp32_modules, table.name, table.read_by]
 
 
 def release_memory(device: torch.device) -> None:

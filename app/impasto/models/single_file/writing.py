@@ -37,6 +37,8 @@ def write_model_file(
         prefix = spec.single_file.get(name, keys.layout.prefix)
         tensors |= {prefix + key: value for key, value in as_published(keys, component).items()}
     layout = layouts()[spec.name]
+    for name, values in layout.constants.items():
+        tensors.setdefault(layout.prefix + name, np.array(values, np.float32))
     if mark := layout.variant_marks.get(spec.variant or ""):
         tensors[layout.prefix + mark] = np.zeros(0, np.float32)
     is_few_step = bool(distilled_spec(model, ModelSettings()))
