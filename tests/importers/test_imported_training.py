@@ -321,6 +321,8 @@ DOUBLE, SINGLE = "transformer_blocks", "single_transformer_blocks"
         ("flux2_klein_4b", {"ignore_if_contains": ["double_blocks"]}, STACK, {SINGLE}),
         ("ideogram4", {"only_if_contains": ["33.attention.qkv"]}, ".*",
          {f"layers.33.attention.to_{part}" for part in "qkv"}),
+        ("minimax_h3", {"only_if_contains": ["49.attn.qkv_proj"]}, ".*",
+         {f"{DOUBLE}.49.attn.to_{part}" for part in "qkv"}),
         ("flux3", {"only_if_contains": ["content_mode_blocks"]}, STACK, {"mode_blocks"}),
         ("sdxl", {"only_if_contains": ["lora_unet_mid_block"]}, STACK, {"mid_block"}),
     ],

@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 _CAUSAL_RESNET = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
 _VAE = {
     "conv_norm_out": "norm_out",
@@ -67,6 +69,8 @@ def published(class_name, config, weights):
         )
     if class_name == "AutoencoderKLLTX2Video":
         return renamed(weights, _LTX_VAE)
+    if class_name == "AutoencoderKLMiniMaxH3":
+        return _minimax_vae(weights, config["decoder_attention_head_dim"])
     if class_name == "AutoencoderKLFlux2":
         weights = renamed(weights, {"^quant": "encoder.quant", "^post_": "decoder.post_"})
     return original_vae(weights)
@@ -76,6 +80,21 @@ def original_vae(weights):
     """Its attention is made of convolutions."""
     weights = renamed(weights, _VAE)
     return {name: t[..., None, None] if t.ndim == 2 else t for name, t in weights.items()}
+
+
+def _minimax_vae(weights, head_width):
+    """Its query, key and value take turns head by head, and its MLP's gate comes first."""
+    weights = dict(weights)
+    for name, tensor in list(weights.items()):
+        if ".to_q." in name:
+            parts = [weights.pop(name.replace("to_q", f"to_{each}")) for each in "qkv"]
+            heads = np.stack([p.reshape(len(p) // head_width, -1) for p in parts], axis=1)
+            weights[name.replace("to_q", "to_qkv")] = heads.reshape(-1, *tensor.shape[1:])
+        elif ".net.0." in name:
+            weights[name] = np.roll(tensor, len(tensor) // 2, axis=0)
+    rules = {key: value for key, value in _VAE.items() if key.startswith(("down", "conv_short"))}
+    rules |= {"net.0.proj": "w1", "net.2": "w2", "to_out.0": "to_out", "proj_in": "x_embedder"}
+    return renamed(weights, rules)
 
 
 def _causal_vae(weights, config):

@@ -49,7 +49,7 @@ QUICK = {
 def data_for(spec, pictures):
     """The pictures, with clips among them or greyed copies before them if the model needs it."""
     if spec.frame_step:
-        frames = spec.clip_lengths.frames(2)
+        frames = spec.first_frames + spec.frame_step
         clips = pictures.with_name("clips" if frames == 5 else f"clips-of-{frames}")
         if not clips.exists():
             paint_clips(clips, 3, (128, 128), frames=frames)

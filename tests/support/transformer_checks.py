@@ -33,7 +33,7 @@ class NothingFromTheHost(TorchFunctionMode):
 def batch_of(rig, *captions, size=(128, 64)):
     """A row's noise and source follow from its caption, whatever batch it is in."""
     family, texts = rig.family, rig.texts(*captions)
-    frames = rig.model.spec.clip_lengths.frames(2) if rig.model.spec.frame_step else 1
+    frames = rig.model.spec.first_frames + (rig.model.spec.frame_step or 0)
     shapes = dict.fromkeys(("noisy", "target"), family.latent_shape(*size, frames))
     shapes |= family.source_shapes(*size, frames)
     rows = []

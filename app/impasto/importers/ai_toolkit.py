@@ -38,6 +38,7 @@ _ARCHITECTURES = {
     "wan22_14b_i2v": "wan2.2-i2v-a14b",
     "wan22_5b": "wan2.2-ti2v-5b",
     "ltx2.3": "ltx-2.3",
+    "minimax_h3": "minimax-h3",
 }
 # Older files have model.is_NAME in place of model.arch.
 _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | {
@@ -46,9 +47,9 @@ _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | 
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
 _ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
 # For these models ai-toolkit uses the publishers' layer names, not those of diffusers.
-_ORIGINAL_NAMES = ("chroma", "flux2", "flux3", "ideogram4", "krea2", "qwen-image-2.1")
-# ai-toolkit shifts this model's noise as its sampler does, and our recipe shifts it less.
-_FIXED_SHIFTS = {"flux3-klein": 6.93}
+_ORIGINAL_NAMES = ("chroma", "flux2", "flux3", "ideogram4", "krea2", "minimax-h3", "qwen-image-2.1")
+# ai-toolkit shifts these models' noise as their samplers do, whatever the picture's size.
+_FIXED_SHIFTS = {"flux3-klein": 6.93, "minimax-h3": 12.0}
 _ONLY = "network.network_kwargs.only_if_contains"
 _IGNORED = "network.network_kwargs.ignore_if_contains"
 # Wan 2.2 A14B's experts, with their names in a model that holds both.

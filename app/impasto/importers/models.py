@@ -20,6 +20,7 @@ _SAME_MODELS = {
     "comfy-org/qwen-image-2.1": "qwen-image-2.1",
     "black-forest-labs/flux-3-image-klein-comfy": "flux3-klein",
     "lightricks/ltx-2.3/ltx-2.3-22b-dev.safetensors": "ltx-2.3",
+    "comfy-org/minimax-h3": "minimax-h3",
     "lodestones/chroma": "chroma1-hd",
     "calamitousfelicitousness/ideogram-4-bf16-diffusers": "ideogram4",
     "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",

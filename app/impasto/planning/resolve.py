@@ -112,10 +112,8 @@ def resolve_sketch(
     """
     spec, recipe = resolve_recipe(overrides)
     try:
-        data, is_read = (
-            build_training_set(recipe, spec.bucket_step, reporter, lengths=spec.clip_lengths),
-            True,
-        )
+        data = build_training_set(recipe, spec.bucket_step, reporter, lengths=spec.clip_lengths)
+        is_read = True
     except Refused:
         data, is_read = _typical_pictures(recipe, spec), False
     model = sketch_model(recipe.model.source, recipe.model)

@@ -36,6 +36,7 @@ LOADERS = {
     "anima": "Anima",
     "wan": "Wan",
     "ltx2": "LTX2",
+    "minimax-h3": "MiniMaxH3",
 }
 T5 = "encoder_block_0_layer_1_DenseReluDense_wi_0"
 TEXT_LAYERS = {"flux1": f"lora_te2_{T5}", "sd35": f"lora_te3_{T5}", "chroma": f"lora_te1_{T5}"}

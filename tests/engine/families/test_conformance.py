@@ -167,7 +167,7 @@ def test_stock_diffusers_reproduces_the_trained_weight_change(rig, family):
     assert loaded.keys() == {name.rsplit(".", 1)[0] for name in weights}
     keys = [key for path in exported if "best" not in path.name for key in load_file(path)]
     factors = [key for key in keys if not key.endswith(".alpha")]
-    assert sum(3 if ".qkv." in key else 1 for key in factors) == len(weights)
+    assert sum(3 if ".qkv" in key else 1 for key in factors) == len(weights)
     for name, layer in loaded.items():
         trained = 3 / 4 * weights[f"{name}.up"].flatten(1) @ weights[f"{name}.down"].flatten(1)
         change = layer.get_delta_weight("ours").flatten(1)

@@ -48,6 +48,8 @@ def test_names_and_shapes_have_the_published_digest(name):
     bundled = layouts()[layout].bundled if layout and not file.get("alone") else {}
     for component, its_layout in bundled.items():
         shapes |= shapes_of(model, component, its_layout)
+    constants = layouts()[layout].constants if layout else {}
+    shapes |= {key: (len(values),) for key, values in constants.items()} | file.get("spare", {})
     if layout == "sdxl":
         shapes |= LEFTOVERS
     entries = [*shapes, *(f"{key}:{'_'.join(map(str, shape))}" for key, shape in shapes.items())]

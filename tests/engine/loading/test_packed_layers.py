@@ -128,6 +128,7 @@ def test_every_form_of_comfyui_decodes_to_its_values(tmp_path, device, monkeypat
         ("qwen-image21", in_gguf, "qwen3vl", {}),
         ("ideogram4", in_gguf, "qwen3vl", {}),
         ("flux3-klein", in_gguf, "qwen3vl", {}),
+        ("minimax-h3", in_comfy_forms, "qwen3vl", {"stream": 0.5}),
         ("sdxl", in_gguf, None, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else getattr(value, "__name__", ""),
