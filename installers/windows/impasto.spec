@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import py_compile
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -20,7 +21,7 @@ MANUAL = [
 ]
 
 # These run only in an engine's environment, which gets them from the wheel.
-ENGINE_ONLY = ["impasto.engine", "av", "onnx", "onnxruntime", "torch"]
+ENGINE_ONLY = ["impasto.engine", "av", "onnx", "onnxruntime", "safetensors.torch", "torch"]
 # Libraries import these only for features that Impasto does not use.
 UNUSED = """
     uv PyInstaller setuptools pip fsspec pygments sqlite3 unittest doctest pdb pydoc
@@ -88,6 +89,14 @@ def metadata_files(bundled):
                     yield str(Path(file)), str(SITE / file), "DATA"
 
 
+def compiled(source):
+    """Compile a module of `site`, and return its entry as a file of the bundle."""
+    name = source.relative_to(SITE)
+    target = Path(workpath, "compiled", name).with_suffix(".pyc")
+    py_compile.compile(source, target, str(name), doraise=True)
+    return str(name.with_suffix(".pyc")), str(target), "DATA"
+
+
 def kept(entries):
     return [e for e in entries if not any(fnmatch(e[0], pattern) for pattern in LEFT_OUT)]
 
@@ -103,7 +112,10 @@ found = Analysis(
 nested = {Path(name).name for name, _, _ in found.binaries if name.startswith("numpy.libs")}
 binaries = [entry for entry in kept(found.binaries) if entry[0] not in nested]
 datas = [*kept(found.datas), *metadata_files({Path(source) for _, source, _ in found.pure})]
-archive = PYZ(found.pure)
+# Each program holds its own copy of the archive, so packages go beside them, where both read them.
+packaged = {entry for entry in found.pure if Path(entry[1]).is_relative_to(SITE)}
+archive = PYZ([entry for entry in found.pure if entry not in packaged])
+modules = [compiled(source) for source in sorted({Path(source) for _, source, _ in packaged})]
 programs = [
     EXE(
         archive,
@@ -118,7 +130,7 @@ programs = [
     )
     for name, console in (("Impasto", False), ("impasto-cli", True))
 ]
-COLLECT(*programs, binaries, datas, name="Impasto", upx=False)
+COLLECT(*programs, binaries, datas, modules, name="Impasto", upx=False)
 
 # Where everything came from, for the list of licences. A namespace package has no file.
 ours = (HERE / "entry.py", WHEEL, Path(workpath, "base_library.zip"), *dict(MANUAL))
