@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
+from impasto.settings.adapter import AdapterSettings
 from impasto.settings.overrides import BadSetting
-from impasto.settings.schema import AdapterSettings
 
 _EXAMPLES = 5
 # Single-stream blocks fuse attention and feed-forward layers. FLUX.2's are in both presets.

@@ -1,6 +1,7 @@
 """Settings types with the automatic values filled in, so that code needs no None checks."""
 
 from impasto.settings import schema
+from impasto.settings.adapter import AdapterSettings
 from impasto.settings.data import DataSettings
 
 
@@ -12,7 +13,7 @@ class _Data(DataSettings):
     resolution: int
 
 
-class _RecipeAdapter(schema.AdapterSettings):
+class _RecipeAdapter(AdapterSettings):
     rank: int
 
 

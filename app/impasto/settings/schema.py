@@ -1,6 +1,6 @@
 """Every setting of a run, with its label and explanation. None means that Impasto chooses.
 
-To add one, declare it in its table here (the `data` table is in data.py), read it where it takes
+To add one, declare it in its table here or in data.py or adapter.py, read it where it takes
 effect, and run `python docs/reference.py`. Config files, `--set`, `impasto settings` and the
 window's Advanced all follow from the declaration. `aliases` are other trainers' names, for search.
 If Impasto is to choose its value, do that in planning/resolve.py and narrow its type in
@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from impasto.settings.adapter import MAX_RANK as MAX_RANK
+from impasto.settings.adapter import AdapterSettings, EmbeddingSettings
 from impasto.settings.data import DataSettings
 from impasto.settings.values import (
     FileName,
@@ -19,7 +21,6 @@ from impasto.settings.values import (
     Listed,
     Number,
     PathText,
-    Pattern,
     Table,
     Whole,
     fixed,
@@ -31,7 +32,6 @@ from impasto_backends.policy import AttentionKernel, Dtype
 Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
 Quality = Literal["draft", "standard", "finest"]
-MAX_RANK = 1024
 # As model.training_adapter: choose none, even for a distilled model.
 NO_ADAPTER = "none"
 # In revision 2, pictures in partial batches weigh as others do, each expert has its own schedule,
@@ -137,72 +137,6 @@ class ModelSettings(Table):
     def held_adapter(self) -> str | None:
         """The training adapter, unless there is none or it was declined."""
         return None if self.training_adapter == NO_ADAPTER else self.training_adapter
-
-
-class AdapterSettings(Table):
-    rank: Whole | None = fixed(
-        None,
-        "Rank",
-        "The network dim. Higher holds more detail, in a larger file.",
-        aliases="network_dim dimension lora_rank linear",
-        ge=1,
-        le=MAX_RANK,
-    )
-    alpha: Number | None = fixed(
-        None,
-        "Alpha",
-        "The adapter is scaled by alpha / rank. Equal to the rank unless set.",
-        aliases="network_alpha lora_alpha linear_alpha",
-        gt=0,
-    )
-    layers: Literal["usual", "attention", "feed_forward"] = fixed(
-        "usual",
-        "Layers",
-        "Which of the model's usual layers (target modules) get the adapter.",
-        aliases="network_args layer_preset attn mlp",
-    )
-    include: Listed[Pattern] = fixed(
-        (),
-        "Only these layers",
-        "Adapt only layers whose names hold one of these regexes.",
-        aliases="network_args layer_filter only_if_contains blocks",
-    )
-    exclude: Listed[Pattern] = fixed(
-        (),
-        "Not these layers",
-        "Leave out layers whose names hold one of these regexes.",
-        aliases="network_args layer_filter ignore_if_contains blocks",
-    )
-    factor: Whole | None = fixed(
-        None,
-        "LoKr factor",
-        "LoKr: the most rows of its small factor. Lower makes a larger adapter.",
-        aliases="network_args lycoris",
-        ge=2,
-    )
-    start: FilePath | None = fixed(
-        None,
-        "Start from a LoRA",
-        "A LoRA or other adapter file to continue training from.",
-        aliases="network_weights resume",
-    )
-
-
-class EmbeddingSettings(Table):
-    tokens: Whole = fixed(
-        4,
-        "Embedding tokens",
-        "Textual inversion: vectors learned for the trigger.",
-        aliases="num_vectors_per_token token_count",
-        ge=1,
-        le=32,
-    )
-    start: str = fixed(
-        "",
-        "Starting words",
-        "Words whose meaning the vectors start from, such as 'dog'.",
-        aliases="init_word initial_embedding_text",
-    )
 
 
 class PriorSettings(Table):

@@ -19,8 +19,8 @@ from impasto.engine.adapters.adapter import Adapter, adapter_shapes
 from impasto.engine.families.base import Family
 from impasto.models.tensors import Arrays
 from impasto.planning.adapter_start import start_file
+from impasto.settings.adapter import AdapterSettings
 from impasto.settings.overrides import BadSetting
-from impasto.settings.schema import AdapterSettings
 
 _MOST_PATTERNS = 6
 
