@@ -56,3 +56,12 @@ def test_a_model_files_settings_are_offered_only_with_a_file():
     assert "model.low_noise" not in unused("high.safetensors", "wan")
     assert "model.low_noise" in unused("pony.safetensors", "sdxl")
     assert "given as a file" in unused("wan2.2-t2v-a14b", "wan")["model.low_noise"]
+
+
+@pytest.mark.parametrize(
+    "data", [{"tag_dropout": 0.1}, {"folders": [{"path": "pictures", "shuffle_tags": True}]}]
+)
+def test_kept_tags_and_variants_go_with_tag_dropout_or_one_shuffled_folder(data):
+    given = {"model": {"source": "sdxl"}, "data": data | {"keep_tags": 1, "tag_orders": 8}}
+    spec, recipe = resolve_recipe(given)
+    assert not {"data.keep_tags", "data.tag_orders"} & unused_settings(recipe, spec).keys()

@@ -20,8 +20,6 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "noise.logit_std": ("noise.distribution", ("logit_normal",)),
     "train.cycles": ("train.schedule", ("cosine_restarts",)),
     "train.power": ("train.schedule", ("polynomial",)),
-    "data.keep_tags": ("data.shuffle_tags", (True,)),
-    "data.tag_orders": ("data.shuffle_tags", (True,)),
     "adapter.layers": _ADAPTERS,
     "adapter.include": _ADAPTERS,
     "adapter.exclude": _ADAPTERS,
@@ -46,7 +44,7 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
         ("model.prediction", *SNR_SETTINGS): spec.objective == "diffusion",
         _FLOW_SETTINGS: spec.objective == "flow",
         ("sample.prompts", "sample.negative", "sample.guidance", *_JUDGE_PROMPTS): components.text,
-        ("data.caption_dropout", "data.shuffle_tags"): components.text,
+        ("data.caption_dropout", "data.shuffle_tags", "data.tag_dropout"): components.text,
         ("train.text_learning_rate",): components.trainable_text,
         ("data.frames", "data.fps", "sample.frames"): spec.frame_step,
         ("sample.picture",): source,
@@ -56,6 +54,14 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
         ("model.image_to_video",): source and source.kind == "first_frame" and source.optional,
     }
     return [key for keys, holds in applies.items() if not holds for key in keys]
+
+
+def unmet_needs(settings: Settings) -> dict[str, str]:
+    """Name, by key, what a setting needs to be turned on in order to take effect."""
+    data, needs = settings.data, {}
+    if not any(each.varies_tags for each in (data, *map(data.for_folder, data.folders))):
+        needs["data.keep_tags"] = needs["data.tag_orders"] = "data.shuffle_tags or data.tag_dropout"
+    return needs
 
 
 def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, str]:
@@ -69,6 +75,7 @@ def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, st
         for key, (other, needed) in (ONLY_WITH | _ALWAYS_STORED).items()
         if attrgetter(other)(settings) not in needed
     }
+    unused |= {key: f"It needs {needed}." for key, needed in unmet_needs(settings).items()}
     for name in OPTIMIZERS[optimizer].ignores:
         unused[f"train.{name}"] = f"It does nothing with {optimizer}."
     has_priors = any(folder.regularisation for folder in settings.data.folders)

@@ -14,7 +14,13 @@ from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.pictures import read_picture
 from impasto.models.folder import ModelFolder
 from impasto.models.specs import FamilySpec
-from impasto.planning.applicability import ONLY_WITH, SNR_SETTINGS, either, keys_of_other_models
+from impasto.planning.applicability import (
+    ONLY_WITH,
+    SNR_SETTINGS,
+    either,
+    keys_of_other_models,
+    unmet_needs,
+)
 from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.optimizers import OPTIMIZERS
 from impasto.settings.overrides import BadSetting
@@ -70,14 +76,7 @@ def check_applies(given: Settings, spec: FamilySpec) -> None:
 
 def check_together(settings: Settings, spec: FamilySpec) -> None:
     """Refuse settings that contradict each other, or that another one leaves without effect."""
-    for key, (other, needed) in ONLY_WITH.items():
-        if _is_set(settings, key) and attrgetter(other)(settings) not in needed:
-            cause = f"{key} does nothing unless {other} is {either(needed)}."
-            raise BadSetting(key, cause, f"Remove it, or set {other}.")
-    optimizer = settings.train.optimizer
-    for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
-        if _is_set(settings, key):
-            raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
+    _check_needs(settings)
     if settings.model.zero_terminal_snr and settings.model.prediction != "v":
         cause = "model.zero_terminal_snr needs a model that predicts v."
         advice = "Set model.prediction to v if this one does, or turn it off."
@@ -158,6 +157,21 @@ def check_small_copies(settings: ResolvedSettings) -> None:
     if data.small_resolution and not SMALL_COPY_STEP <= data.small_resolution < data.resolution:
         cause = f"{key} must be {SMALL_COPY_STEP} or more, and lower than data.resolution."
         raise BadSetting(key, cause, f"With {data.resolution} px, use about half, or 0 for off.")
+
+
+def _check_needs(settings: Settings) -> None:
+    for key, (other, needed) in ONLY_WITH.items():
+        if _is_set(settings, key) and attrgetter(other)(settings) not in needed:
+            cause = f"{key} does nothing unless {other} is {either(needed)}."
+            raise BadSetting(key, cause, f"Remove it, or set {other}.")
+    for key, lacking in unmet_needs(settings).items():
+        if _is_set(settings, key):
+            cause = f"{key} does nothing without {lacking}."
+            raise BadSetting(key, cause, f"Remove it, or set {lacking}.")
+    optimizer = settings.train.optimizer
+    for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
+        if _is_set(settings, key):
+            raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
 
 
 def _check_rates(settings: Settings) -> None:

@@ -12,10 +12,20 @@ from impasto.settings.values import FilePath, Listed, Number, Table, Whole, sett
 CaptionLines = Literal["join", "first", "random"]
 MaskSource = Literal["auto", "alpha", "off"]
 MAX_REPEATS = 10_000
+# The whole caption is always among its variants, so a higher share would take very many of them.
+MAX_TAG_DROPOUT = 0.9
 EXTENSION = r"\.?[a-zA-Z0-9][\w.-]*"
 # The folder keys that override a `data` setting, each with the `data` key that it overrides.
 OVERRIDES = {"mask_source": "masks"} | {
-    key: key for key in ("flip", "caption_dropout", "caption_lines", "shuffle_tags", "keep_tags")
+    key: key
+    for key in (
+        "flip",
+        "caption_dropout",
+        "caption_lines",
+        "shuffle_tags",
+        "tag_dropout",
+        "keep_tags",
+    )
 }
 # Folder keys whose spaces are significant: the separator ". " does not split "f1.4".
 SEPARATORS = ("tag_separator", "tag_joiner", "keep_tags_separator", "secondary_separator")
@@ -29,6 +39,13 @@ class DataFolder(Table):
         "How often each picture is seen per epoch. 0.1 takes another tenth of them in each.",
         gt=0,
         le=MAX_REPEATS,
+    )
+    loss_weight: Number = setting(
+        1.0,
+        "Loss weight",
+        "How much its pictures count in the loss. Unlike repeats, it adds no steps.",
+        gt=0,
+        le=100,
     )
     name_repeats: bool = setting(
         True, "Repeats from the name", "A folder named like 10_name multiplies the repeats."
@@ -140,11 +157,18 @@ class DataFolder(Table):
     shuffle_tags: bool | None = setting(
         None, "Shuffle tags", "Shuffle its tags, in place of data.shuffle_tags."
     )
+    tag_dropout: Number | None = setting(
+        None,
+        "Tag dropout",
+        "The share of its tags that is left out, in place of data.tag_dropout.",
+        ge=0,
+        le=MAX_TAG_DROPOUT,
+    )
     keep_tags: Whole | None = setting(
         None, "Keep tags", "Leading tags that stay first, in place of data.keep_tags.", ge=0
     )
     tag_separator: str = setting(
-        "", "Tag separator", "Tags are split here for shuffling. At commas, unless set."
+        "", "Tag separator", "Tags are split here for shuffling and dropout. At commas, unless set."
     )
     tag_joiner: str = setting(",", "Tag joiner", "Shuffled tags are joined with this and a space.")
     keep_tags_separator: str = setting(
@@ -193,7 +217,8 @@ class DataSettings(Table):
         "Folders",
         "The folders of pictures to learn from.",
         aliases="dataset images concepts train_data_dir reg_data_dir regularisation num_repeats "
-        "balancing caption_extension",
+        "balancing caption_extension caption_prefix caption_suffix enable_wildcard separator "
+        "loss_multiplier",
     )
     trigger: str = setting(
         "",
@@ -275,17 +300,25 @@ class DataSettings(Table):
         "Shuffle a caption's comma-separated tags.",
         aliases="shuffle_caption shuffle_tokens tag_shuffling",
     )
+    tag_dropout: Number = setting(
+        0.0,
+        "Tag dropout",
+        "The share of a caption's tags that is left out. Never the trigger word or the kept tags.",
+        aliases="caption_tag_dropout_rate token_dropout_rate tag_dropout_probability",
+        ge=0,
+        le=MAX_TAG_DROPOUT,
+    )
     keep_tags: Whole = setting(
         0,
         "Keep tags",
-        "Keep tokens: leading tags that are never shuffled. A leading trigger always stays.",
+        "Keep tokens: leading tags that are never shuffled or dropped. A leading trigger stays.",
         aliases="keep_tokens keep_tags_count",
         ge=0,
     )
     tag_orders: Whole = setting(
         4,
-        "Shuffled orders",
-        "Shuffled orders kept per caption. Each is encoded once and cached.",
+        "Caption variants",
+        "Variants of each caption, with tags shuffled or dropped. Each is encoded once and cached.",
         ge=1,
         le=64,
     )
@@ -303,6 +336,10 @@ class DataSettings(Table):
         ge=0,
         le=1,
     )
+
+    @property
+    def varies_tags(self) -> bool:
+        return self.shuffle_tags or self.tag_dropout > 0
 
     def for_folder(self, folder: DataFolder) -> Self:
         """Return these settings, with the folder's own values in place of the common ones."""

@@ -19,7 +19,7 @@ from impasto.dataset.captions.text import (
     whole_word,
     with_trigger,
 )
-from impasto.dataset.examples.shuffle import shuffled
+from impasto.dataset.examples.shuffle import shuffled, uniform
 from impasto.settings.data import DataFolder, DataSettings
 
 MAX_EXPANSIONS = 32
@@ -30,7 +30,7 @@ _NAME_PLACEHOLDER = "[name]"
 
 
 def caption_variants(caption: Caption, folder: DataFolder, data: DataSettings) -> tuple[str, ...]:
-    """Return a caption's variants, the unshuffled first. `data` is from `data.for_folder`."""
+    """Return a caption's variants, the plain one first. `data` is from `data.for_folder`."""
     choices = caption.choices(data.caption_lines)
     lines = [
         " ".join(filter(None, (folder.caption_prefix, line, folder.caption_suffix)))
@@ -60,11 +60,14 @@ def _variants(
     texts = [_triggered(line, folder, data) for line in lines]
     tagged = [text for text in texts if not is_structured(text)]
     variants = [_plain(text, folder, data) if text in tagged else text for text in texts]
-    if data.shuffle_tags:
+    if data.tag_dropout:
+        variants += [each for text in texts for each in _thinned(text, folder, data, orders)]
+    elif data.shuffle_tags:
         variants += [order for text in tagged for order in _tag_orders(text, folder, data, orders)]
     if mark := folder.secondary_separator:
         variants = [text.replace(mark, folder.tag_separator or ",") for text in variants]
-    return tuple(dict.fromkeys(variants))
+    # Variants are drawn evenly, so merging equal ones would change the share that is dropped.
+    return tuple(variants if data.tag_dropout else dict.fromkeys(variants))
 
 
 def _triggered(text: str, folder: DataFolder, data: DataSettings) -> str:
@@ -108,13 +111,13 @@ def _is_marked(text: str, folder: DataFolder) -> bool:
 
 
 def _plain(text: str, folder: DataFolder, data: DataSettings) -> str:
-    if _is_marked(text, folder) or (data.shuffle_tags and folder.tag_separator):
+    if _is_marked(text, folder) or (data.varies_tags and folder.tag_separator):
         return _joined([tag for part in _parts(text, folder, data) for tag in part], folder)
     return text
 
 
 def _parts(text: str, folder: DataFolder, data: DataSettings) -> list[list[str]]:
-    """Return the tags that stay first, those that are shuffled, and those that stay last."""
+    """Return the tags that stay first, those that may vary, and those that stay last."""
     separator = re.escape(folder.tag_separator) or TAG_SEPARATOR
     if _is_marked(text, folder):
         parts = [*text.split(folder.keep_tags_separator, 2), ""][:3]
@@ -136,3 +139,35 @@ def _tag_orders(text: str, folder: DataFolder, data: DataSettings, count: int) -
         if len(orders) > count:
             break
     return (_joined([*head, *order, *tail], folder) for order in list(orders)[1:])
+
+
+def _thinned(text: str, folder: DataFolder, data: DataSettings, count: int) -> Iterator[str]:
+    """Yield at least `count` variants with tags dropped, and shuffled too if that is on.
+
+    Of these and the plain text, the share data.tag_dropout lacks each tag, rounded at random.
+    """
+    rate = data.tag_dropout
+    # The variants also lose the plain text's share. Too few of them would be left with no tags.
+    count = max(count, math.ceil(round(4 * rate / (1 - rate), 6)))
+    if is_structured(text):
+        yield from [text] * count
+        return
+    head, loose, tail = _parts(text, folder, data)
+    keys = (f"{place} {text}" for place in range(len(loose)))
+    lacking = [
+        []
+        if _has_part_of_trigger(tag, folder, data)
+        else shuffled(range(count), key)[: int(rate * (count + 1) + uniform(f"rounding {key}"))]
+        for tag, key in zip(loose, keys, strict=True)
+    ]
+    for variant in range(count):
+        kept = [tag for tag, without in zip(loose, lacking, strict=True) if variant not in without]
+        order = shuffled(kept, f"{variant} {text}") if data.shuffle_tags else kept
+        yield _joined([*head, *order, *tail], folder)
+
+
+def _has_part_of_trigger(tag: str, folder: DataFolder, data: DataSettings) -> bool:
+    """Tell whether a tag holds the trigger word, or one tag of a trigger that has several."""
+    triggers = f"{trigger_for(folder.trigger, data)}, {trigger_for(None, data)}"
+    separator = "|".join(filter(None, (TAG_SEPARATOR, re.escape(folder.tag_separator))))
+    return any(whole_word(part).search(tag) for part in split_tags(triggers, separator))

@@ -13,6 +13,11 @@ def shuffled(things: Sequence[T], key: str) -> list[T]:
     return [things[n] for n in sorted(range(len(things)), key=lambda n: _hash(salt, 0, n))]
 
 
+def uniform(key: str) -> float:
+    """Return a number from 0 up to 1."""
+    return (_hash(_salt(key), 0, 0) >> 11) / 2**53
+
+
 def permuted(position: int, count: int, key: str) -> int:
     """Return the element at `position` of a shuffle of range(count), without building it.
 

@@ -57,6 +57,7 @@ class Example:
     references: tuple[Reference, ...] = ()  # The edit's further pictures, after `before`.
     is_prior: bool = False  # A regularisation example, for prior preservation.
     is_balanced: bool = True  # For a prior: `repeats` only sets its weight among the priors.
+    loss_weight: float = 1.0
     flip: bool = False  # It is mirrored at random.
     caption_dropout: float = 0.0
     dropped_caption: str = ""  # Trained in place of the caption under caption dropout.
@@ -248,6 +249,7 @@ class _ExampleMaker:
             references=item.references,
             is_prior=folder.regularisation,
             is_balanced=folder.balance,
+            loss_weight=folder.loss_weight,
             flip=data.flip,
             caption_dropout=data.caption_dropout,
             dropped_caption=dropped_caption(folder, data),

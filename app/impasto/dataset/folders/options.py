@@ -30,8 +30,8 @@ def check_options(folder: DataFolder, data: DataSettings) -> None:
         fault = "caption_source is default, but there is no default_caption"
     elif folder.caption_list and folder.caption_source != "auto":
         fault = "caption_list gives the captions, so caption_source must be auto"
-    elif shuffling and not (own.shuffle_tags or marks):
-        fault = "keep_tags, tag_separator and tag_joiner do nothing without shuffle_tags"
+    elif shuffling and not (own.varies_tags or marks):
+        fault = "keep_tags, tag_separator and tag_joiner need shuffle_tags or tag_dropout"
     elif folder.resolution and data.resolution and folder.resolution > data.resolution:
         fault = f"its resolution is higher than data.resolution, {data.resolution}"
     else:

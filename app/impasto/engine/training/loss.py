@@ -84,8 +84,9 @@ def weighted_mse(prediction: torch.Tensor, batch: Batch) -> Losses:
 
 
 def for_training(row: Batch, family: Family, example: Example, timestep: float) -> Batch:
-    """Add the training-only terms to a row: the min-SNR weight, and prior preservation."""
-    weight, prior = torch.tensor(family.process.loss_weight(timestep)), family.settings.prior
+    """Add the training-only terms to a row: the weights, and prior preservation."""
+    prior = family.settings.prior
+    weight = torch.tensor(family.process.loss_weight(timestep) * example.loss_weight)
     if not example.is_prior:
         return replace(row, weight=weight)
     target = None if prior.target == "model" else row.target
