@@ -22,7 +22,7 @@ from impasto.engine.families.sandwich import sandwich_block
 from impasto.engine.families.tokens import grid_size, positions
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Flow
-from impasto.settings.schema import NoiseSettings
+from impasto.settings.noise import NoiseSettings
 from impasto_resources import FAMILIES
 
 _PATCH = 2

@@ -15,7 +15,7 @@ from impasto.engine.families.causal_vae import CausalVaeFamily
 from impasto.engine.families.wan_transformer import make_lean
 from impasto.engine.tensors import Tensors, as_bytes
 from impasto.engine.training.noise import Flow, NoiseProcess
-from impasto.settings.schema import NoiseSettings
+from impasto.settings.noise import NoiseSettings
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError
 

@@ -13,7 +13,8 @@ from diffusers import (
     FlowMatchEulerDiscreteScheduler,
 )
 
-from impasto.settings.schema import ModelSettings, NoiseSettings
+from impasto.settings.noise import NoiseSettings
+from impasto.settings.schema import ModelSettings
 
 
 class Noised(NamedTuple):
