@@ -66,9 +66,7 @@ class Scorer:
     @torch.no_grad()
     def __call__(self, adapter: Path | None, subject: int) -> Score:
         """Draw every scene once with the trigger word, and every other one without."""
-        self._pipeline.unload_lora_weights()
-        if adapter:
-            self._pipeline.load_lora_weights(str(adapter))
+        self._wear(adapter)
         (photo,) = world.draw(facts := subject_facts(subject, 1))
         asked = world.every_scene(facts[:, world.IDENTITY])
         captions = [world.caption(row) for row in asked]
@@ -82,6 +80,19 @@ class Scorer:
             leak=round(leaked[:, world.IDENTITY].mean().item(), 2),
             strip=torch.cat([photo, *pictures[::5], *strangers[::4]], 2),
         )
+
+    @torch.no_grad()
+    def likeness(self, adapter: Path, subject: int) -> float:
+        """Measure the likeness alone, which takes a third less time."""
+        self._wear(adapter)
+        asked = world.every_scene(subject_facts(subject, 1)[:, world.IDENTITY])
+        pictures = self._draw([f"{TRIGGER}, {world.caption(row)}" for row in asked])
+        return (self._reader.read(pictures) == asked)[:, world.IDENTITY].float().mean().item()
+
+    def _wear(self, adapter: Path | None) -> None:
+        self._pipeline.unload_lora_weights()
+        if adapter:
+            self._pipeline.load_lora_weights(str(adapter))
 
     def _draw(self, prompts: Sequence[str]) -> torch.Tensor:
         text, empty = self._encode(prompts), self._encode([""] * len(prompts))
