@@ -30,6 +30,8 @@ FILES = {
     "kohya.toml": ("kohya.toml", "kohya*"),
     "kohya-data.toml": ("kohya.toml", "kohya_data"),
     "kohya_ss.json": ("kohya_ss.json", "kohya*"),
+    "musubi.toml": ("musubi.toml", "[mk]*"),
+    "musubi-data.toml": ("musubi.toml", "musubi_data"),
     "onetrainer.json": ("onetrainer.json", "onetrainer"),
     "onetrainer-concepts.json": ("onetrainer.json", "onetrainer"),
     "ai-toolkit.yaml": ("ai-toolkit.yaml", "ai_toolkit"),

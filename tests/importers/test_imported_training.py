@@ -1,114 +1,21 @@
 """What an imported config trains on. The right values are read from each trainer's source."""
 
 import json
-import re
 from collections import Counter
 
 import numpy as np
 import pytest
-import tomlkit
 from PIL import Image
 
-from impasto.adapters.layer_names import adapted_layers
-from impasto.adapters.targets import chosen_layers
 from impasto.dataset.editing.bulk import edit_captions
 from impasto.dataset.editing.tags import add_tag
 from impasto.dataset.examples.frames import read_framed_mask
-from impasto.dataset.examples.sampler import BatchSampler
-from impasto.dataset.examples.training_set import build_training_set
-from impasto.importers.import_config import import_config
-from impasto.planning.resolve import resolve_recipe
-from impasto.settings.config_file import read_config
 from impasto.settings.data import DataFolder
 from impasto.settings.form import SettingsForm
-from impasto.settings.overrides import build_settings, merge
-from impasto.settings.presets import write_preset
 from impasto.settings.prompts import PromptLine, parse_prompt
 from impasto_system.errors import Refused
+from tests.support.imported import FLUX, SD15, SDXL
 from tests.support.pictures import put
-
-FLUX = "black-forest-labs/FLUX.1-dev"
-SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
-SD15 = "runwayml/stable-diffusion-v1-5"
-
-
-class Run:
-    """An imported config, as it is read back from the file that the import writes."""
-
-    def __init__(self, file, document):
-        file.write_text(tomlkit.dumps(document) if file.suffix == ".toml" else json.dumps(document))
-        self.imported = import_config(file)
-        self.said = " ".join(self.imported.differences)
-        write_preset(ours := file.with_name("ours.toml"), self.imported.overrides)
-        layer = merge(read_config(ours), {"model": {"source": self.imported.like}})
-        self.spec, self.settings = resolve_recipe(layer)
-        in_window = build_settings(SettingsForm.of(layer).overrides())
-        assert in_window.data.folders == self.settings.data.folders
-
-    @property
-    def examples(self):
-        return build_training_set(self.settings, 16).train
-
-    @property
-    def captions(self):
-        return {each.file.stem: set(each.captions) for each in self.examples}
-
-    def seen(self, epoch=0):
-        order = BatchSampler(self.examples, 1, seed=0)
-        places = range(epoch * order.batches_per_epoch, (epoch + 1) * order.batches_per_epoch)
-        return Counter(order.batch(place)[0].example.file.stem for place in places)
-
-    def layers(self, form=r".*"):
-        chosen = chosen_layers(adapted_layers(self.spec), self.settings.adapter)
-        return {re.search(form, layer)[0] for layer in chosen}
-
-
-@pytest.fixture
-def kohya(tmp_path):
-    def run(*subsets, data_sets=None, **options):
-        config = {
-            "pretrained_model_name_or_path": SD15,
-            "network_module": "networks.lora",
-            "network_train_unet_only": True,
-            "resolution": "64,64",
-            "enable_bucket": True,
-            "caption_extension": ".txt",
-        }
-        if subsets or data_sets:
-            document = {"datasets": data_sets or [{"subsets": list(subsets)}]}
-            (tmp_path / "set.toml").write_text(tomlkit.dumps(document))
-            config["dataset_config"] = "set.toml"
-        return Run(tmp_path / "config.toml", config | options)
-
-    return run
-
-
-@pytest.fixture
-def toolkit(tmp_path):
-    def run(*data_sets, arch="sd1", model=SD15, kwargs=None, **job):
-        process = {
-            "type": "sd_trainer",
-            "network": {"type": "lora", "network_kwargs": kwargs or {}},
-            "datasets": [{"folder_path": "img", "resolution": 64} | each for each in data_sets],
-            "model": {"name_or_path": model, "arch": arch} | job.pop("more", {}),
-        }
-        document = {"job": "extension", "config": {"name": "mine", "process": [process | job]}}
-        return Run(tmp_path / "job.json", document)
-
-    return run
-
-
-@pytest.fixture
-def onetrainer(tmp_path):
-    def run(*concepts, **options):
-        config = {
-            "training_method": "LORA",
-            "resolution": "64",
-            "concepts": [{"path": "img"} | each for each in concepts],
-        }
-        return Run(tmp_path / "config.json", config | options)
-
-    return run
 
 
 def test_kohya_reads_its_folders_names_its_own_way(kohya, tmp_path):
@@ -446,9 +353,27 @@ def test_an_error_names_the_file_that_holds_the_value(kohya, tmp_path):
 
 
 @pytest.mark.parametrize("key", ["video_jsonl_file", "image_jsonl_file", "image_directory"])
-def test_a_musubi_data_set_is_not_taken_for_kohyas(tmp_path, key):
+def test_a_musubi_data_set_is_not_taken_for_kohyas(kohya, key):
     with pytest.raises(Refused, match="musubi-tuner"):
-        Run(tmp_path / "set.toml", {"datasets": [{key: "somewhere"}]})
+        kohya(data_sets=[{key: "somewhere"}])
+
+
+@pytest.mark.parametrize(
+    ("arch", "like"),
+    [
+        ("wan21:1b", "wan2.1-t2v-1.3b"),
+        ("wan21:14b", "wan2.1-t2v-14b"),
+        ("krea2:turbo", "krea2-turbo"),
+    ],
+)
+def test_ai_toolkits_arch_tells_the_variant_of_a_model_that_is_not_here(toolkit, arch, like):
+    assert toolkit(arch=arch, model="D:/model").imported.like == like
+
+
+def test_an_option_that_sd15_lacks_shows_a_model_to_be_sdxl(kohya):
+    model = {"pretrained_model_name_or_path": "D:/mix.safetensors"}
+    assert kohya(**model).imported.like == "sd15"
+    assert kohya(**model, cache_text_encoder_outputs=True).imported.like == "sdxl"
 
 
 def test_the_report_leads_with_what_differs(kohya, impasto, tmp_path):

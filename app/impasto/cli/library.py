@@ -141,7 +141,10 @@ def fetch(model: Model, expert: Expert = None, as_json: JsonFlag = False) -> Non
 
 def import_(
     file: Annotated[
-        Path, argument("FILE", "A config of sd-scripts, kohya_ss, OneTrainer or ai-toolkit.")
+        Path,
+        argument(
+            "FILE", "A config of sd-scripts, kohya_ss, musubi-tuner, OneTrainer or ai-toolkit."
+        ),
     ],
     destination: Annotated[Path, option("--out CONFIG", "The TOML file to write.")],
     overwrite: OverwriteFlag = False,

@@ -7,10 +7,10 @@ from typing import Any
 
 from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
-from impasto.importers.prompts import put_samples
+from impasto.importers.prompts import put_pictures, put_samples
 from impasto.importers.section import Section, numbered
 from impasto.models.specs import family_spec
-from impasto.settings.schema import MAX_RANK
+from impasto.settings.adapter import MAX_RANK
 from impasto.settings.values import as_list
 
 _ARCHITECTURES = {
@@ -39,6 +39,12 @@ _ARCHITECTURES = {
     "wan22_5b": "wan2.2-ti2v-5b",
     "ltx2.3": "ltx-2.3",
     "minimax_h3": "minimax-h3",
+    "wan21:1b": "wan2.1-t2v-1.3b",
+    "wan21_i2v:14b": "wan2.1-i2v-14b-720p",
+    "qwen_image:2512": "qwen-image-2512",
+    "qwen_image_edit_plus:2511": "qwen-image-edit-2511",
+    "zimage:turbo": "z-image-turbo",
+    "krea2:turbo": "krea2-turbo",
 }
 # Older files have model.is_NAME in place of model.arch.
 _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | {
@@ -109,13 +115,17 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
 def _put_model(job: Section) -> None:
     conversion, older = job.conversion, {f"model.is_{n}": a for n, a in _OLD_ARCHITECTURES.items()}
     flags = list(filter(job.flag, older))
-    architecture = job.text("model.arch", older[flags[0]] if flags else "sd1").partition(":")[0]
+    variant = job.text("model.arch", older[flags[0]] if flags else "sd1")
+    architecture = variant.partition(":")[0]
     if architecture not in _ARCHITECTURES:
         raise conversion.unsupported(f"the architecture {architecture}")
+    if architecture == "krea2" and job.flag("model.model_kwargs.edit"):
+        raise conversion.unsupported("editing with Krea 2")
     source = models.put_model(job, "model.name_or_path")
     if source.lower().startswith("ostris/flex"):
         raise conversion.unsupported("Flex")
-    conversion.like = models.identify(source) or _ARCHITECTURES[architecture]
+    told = _ARCHITECTURES.get(variant, _ARCHITECTURES[architecture])
+    conversion.like = models.identify(source) or told
     job.mark("carried", "It tells the model's family.", *(flags or ["model.arch"]))
     models.put_parts(job, "model.vae_path", ["model.te_name_or_path"])
     models.put_training_adapter(job, "model.assistant_lora_path")
@@ -333,17 +343,9 @@ def _add_masks_and_controls(data: Section, folder: Folder) -> None:
     # As in ai-toolkit, the numbered keys win over control_path.
     data.idle("control_path")
     keys = list(filter(data.text, ("control_path_1", "control_path_2", "control_path_3")))
-    if not keys and isinstance(data.get("control_path"), list):
-        paths = {f"control_path.{n}": path for n, path in enumerate(data.take("control_path"), 1)}
-        data, keys = Section(data.conversion, paths, data.prefix), list(paths)
-    _put_controls(data, keys or ["control_path"], "folder.before", "folder.references")
-
-
-def _put_controls(section: Section, keys: list[str], first: str, further: str) -> None:
-    key, *others = list(filter(section.text, keys)) or keys[:1]
-    section.copy_path(key, first)
-    if others:
-        section.put(further, list(map(section.path, others)), *others)
+    if not keys:
+        data, keys = data.spread("control_path")
+    data.copy_paths(keys, "folder.before", "folder.references")
 
 
 def _put_frames(data: Section) -> None:
@@ -369,13 +371,7 @@ def _put_samples(common: Section) -> None:
     put_samples(samples, "sample_steps", "guidance_scale", frames)
     for sample in samples:
         first = "ctrl_img_1" if sample.text("ctrl_img_1") else "ctrl_img"
-        keys = [first, "ctrl_img_2", "ctrl_img_3"]
-        # All samples start from the same pictures, so those of two samples must not be mixed.
-        if conversion.value("sample.picture") and not conversion.value("sample.references"):
-            further = filter(sample.text, keys[1:])
-            sample.mark("left_out", "All samples start from the first one's picture.", *further)
-            keys = [first]
-        _put_controls(sample, keys, "sample.picture", "sample.references")
+        put_pictures(sample, [first, "ctrl_img_2", "ctrl_img_3"])
 
 
 def _sample_table(entry: Any) -> Any:

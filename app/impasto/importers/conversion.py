@@ -48,6 +48,8 @@ class Folder:
     sizes: Choice | None = None
     # Samples per epoch, if the config gives that instead of repeats.
     samples: Choice | None = None
+    # The other trainer passes over pictures that have no caption file.
+    skips_uncaptioned: bool = False
 
     @property
     def is_regularisation(self) -> bool:

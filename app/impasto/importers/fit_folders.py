@@ -82,7 +82,7 @@ def _fit_list(conversion: Conversion, folder: Folder, listing: Choice) -> None:
         places = [find(f"{folder.path}/{name}", config) or find(name, config) for name in names]
         parents = [place.parent for place in places if place]
         is_inside = all(parent.is_relative_to(folder.path) for parent in parents)
-        if parents and (not is_inside or conversion.tool == "ai-toolkit"):
+        if parents and (not is_inside or conversion.tool in ("ai-toolkit", "musubi-tuner")):
             folder.path = os.path.commonpath(parents)
     except (Refused, ValueError):  # Starting the run will report the problem.
         return
@@ -149,6 +149,12 @@ def _check_captions(conversion: Conversion, found: list[tuple[Folder, list[Item]
             unread |= {item.file for item in items if folder_options.has_unread_caption(item)}
         if extension := folder.options.get("caption_extension"):
             sources += extension.sources
+        bare = sum(not item.caption_name for item in items)
+        if bare and folder.skips_uncaptioned:
+            conversion.differs(
+                f"{folder.path} has {counted(bare, 'picture')} with no caption file, which "
+                f"{conversion.tool} passes over. Impasto trains them, unless you leave them out."
+            )
         is_framed = settings.caption_prefix or settings.caption_suffix
         if settings.wildcards and is_framed and any(i.caption.has_several_lines for i in items):
             conversion.differs(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.examples.training_set import TrainingSet, build_training_set
-from impasto.importers import ai_toolkit, kohya, kohya_gui, onetrainer
+from impasto.importers import ai_toolkit, kohya, kohya_gui, musubi, onetrainer
 from impasto.importers.conversion import Choice, Conversion, Epochs, ShareOfRun
 from impasto.importers.files import is_here, read_document
 from impasto.importers.fit_folders import fit_folders
@@ -19,8 +19,8 @@ from impasto.importers.report import Entry, list_differences, list_entries
 from impasto.models.specs import FamilySpec, catalog_models, spec_of_catalog_model
 from impasto.planning.resolve import resolve_recipe
 from impasto.planning.validate import possible_sizes
+from impasto.settings.adapter import MAX_RANK
 from impasto.settings.overrides import BadSetting, Overrides, build_settings
-from impasto.settings.schema import MAX_RANK
 from impasto.settings.values import as_list
 from impasto_system.errors import Refused
 from impasto_system.progress import SILENT, Reporter
@@ -28,6 +28,7 @@ from impasto_system.progress import SILENT, Reporter
 _CONVERTERS = {
     "sd-scripts": kohya.convert,
     "kohya_ss": kohya_gui.convert,
+    "musubi-tuner": musubi.convert,
     "OneTrainer": onetrainer.convert,
     "ai-toolkit": ai_toolkit.convert,
 }
@@ -57,8 +58,7 @@ def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
     conversion = Conversion(path, recognise_tool(path, document))
     _CONVERTERS[conversion.tool](conversion, document)
     settle_folders(conversion)
-    # A dataset config names no model, so check it against SDXL.
-    conversion.like = conversion.like or "sdxl"
+    conversion.like = conversion.like or _model_for_data(conversion)
     spec = spec_of_catalog_model(catalog_models()[conversion.like].hub_id)
     assert spec is not None
     write_prompts(conversion, spec)
@@ -79,6 +79,14 @@ def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
         differences=list_differences(conversion, entries),
         files=[path, *conversion.companions],
     )
+
+
+def _model_for_data(conversion: Conversion) -> str:
+    """Choose a model to check a dataset config against, since it names none."""
+    if conversion.value("data.frames"):
+        return "wan2.1-t2v-14b"
+    has_pairs = any("before" in folder.options for folder in conversion.folders)
+    return "flux2-klein-4b" if has_pairs else "sdxl"
 
 
 def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> TrainingSet | None:
@@ -158,6 +166,7 @@ def _withdraw_what_is_refused(conversion: Conversion) -> None:
     """Drop the settings that a run's validation refuses, so that the rules live in one place."""
     # These belong to the config's model, so they cannot be checked against the catalog's.
     unchecked = ["model.vae", "model.text_encoders", "model.training_adapter"]
+    unchecked += ["model.variant", "model.low_noise"]
     # A missing adapter file was flagged already. Keep it, so that the user can correct the path.
     for key, *others in (["adapter.start"], ["sample.speed_lora"], _LORAS_WITH_STRENGTHS):
         if not all(map(is_here, as_list(conversion.value(key, "")))):

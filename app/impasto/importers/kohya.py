@@ -6,8 +6,10 @@ from typing import Any
 
 from impasto.importers import models, shared
 from impasto.importers.conversion import Conversion, Epochs, ShareOfRun
-from impasto.importers.kohya_data import put_data, put_data_set, put_sampling
+from impasto.importers.kohya_data import put_data, put_data_set
 from impasto.importers.kohya_layers import put_layers, put_preset
+from impasto.importers.kohya_noise import put_noise
+from impasto.importers.kohya_prompts import put_sampling
 from impasto.importers.section import Section
 from impasto.settings.values import as_list
 from impasto_system.errors import Refused
@@ -23,6 +25,8 @@ _SIGNS = (
     ("qwen3", ".", "anima"),
     ("clip_g", ".", "sd35-medium"),
     ("ae", ".", "flux1-dev"),
+    ("cache_text_encoder_outputs", "True", "sdxl"),
+    ("learning_rate_te1", ".", "sdxl"),
 )
 # The option that names the VAE, and those that name text encoders.
 _PARTS = {
@@ -42,11 +46,8 @@ _OTHER_WORK = {
 # Known options, reported as having no effect unless the code below uses them.
 _UNDERSTOOD = """
     model_type vae ae clip_l clip_g t5xxl qwen3 max_train_steps learning_rate text_encoder_lr
-    network_train_unet_only use_8bit_adam use_lion_optimizer lr_scheduler lr_scheduler_num_cycles
-    lr_scheduler_power timestep_sampling discrete_flow_shift training_shift sigmoid_scale
-    weighting_scheme logit_mean logit_std mode_scale train_data_dir reg_data_dir in_json
-    conditioning_data_dir masked_loss dataset_repeats prior_loss_weight sample_every_n_steps
-    save_every_n_epochs
+    network_train_unet_only use_8bit_adam use_lion_optimizer train_data_dir reg_data_dir in_json
+    conditioning_data_dir masked_loss dataset_repeats prior_loss_weight
 """
 
 
@@ -54,31 +55,27 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     if "datasets" in document:
         put_data_set(Section(conversion, {}), document, conversion.file)
         return
-    # sd-scripts ignores TOML table headings, so flatten them.
-    options: dict[str, Any] = {}
-    for key, value in document.items():
-        options |= value if isinstance(value, dict) else {key: value}
-    args = Section(conversion, options)
+    args = options_of(conversion, document)
     put_family(args)
     if module := args.text("network_module"):
-        network, is_lycoris = arguments(args, "network_args"), "lycoris" in module
-        kind = network.text("algo", "lora") if is_lycoris else module.split(".")[-1].split("_")[0]
-        put_adapter(args, network, kind, "network_module")
-        if network.has("algo"):
-            network.mark("carried", "", "algo")
-        if is_lycoris:
+        network = put_network(args)
+        if "lycoris" in module:
             put_preset(network, "preset")
         else:
             put_layers(network, network.text("train_blocks"), has_conv=True)
     else:
         put_other_method(args)
     put_rates(args, "learning_rate" if args.get("text_encoder_lr") is None else "text_encoder_lr")
-    if args.whole("max_train_epochs"):
-        args.copy("max_train_epochs", "train.epochs", 0)
-    else:
-        args.copy("max_train_steps", "train.steps", 1600)
-    put_warmup(args, "lr_warmup_steps", args.number("lr_warmup_steps"))
+    put_length(args)
     put_the_rest(args, cycles=1)
+
+
+def options_of(conversion: Conversion, document: dict[str, Any]) -> Section:
+    """Read a config's options, whose table headings mean nothing."""
+    options: dict[str, Any] = {}
+    for key, value in document.items():
+        options |= value if isinstance(value, dict) else {key: value}
+    return Section(conversion, options)
 
 
 def put_family(args: Section, told: str = "") -> None:
@@ -104,7 +101,17 @@ def put_family(args: Section, told: str = "") -> None:
     models.put_parts(args, *_PARTS.get(like, ("vae", [])))
 
 
-def put_adapter(args: Section, network: Section, kind: str, key: str) -> None:
+def put_network(args: Section) -> Section:
+    """Choose the adapter that `network_module` names, and return its `network_args`."""
+    module, network = args.text("network_module"), arguments(args, "network_args")
+    kind = module.split(".")[-1].split("_")[0]
+    put_adapter(args, network, network.text("algo", "lora") if "lycoris" in module else kind)
+    if network.has("algo"):
+        network.mark("carried", "", "algo")
+    return network
+
+
+def put_adapter(args: Section, network: Section, kind: str, key: str = "network_module") -> None:
     if (method := _ALGORITHMS.get(kind.lower())) is None:
         raise args.conversion.unsupported(f"an adapter of the kind {kind}")
     if args.flag("network_train_text_encoder_only"):
@@ -157,6 +164,15 @@ def put_rates(args: Section, text_key: str | None) -> None:
         args.put("train.text_learning_rate", rates[0], text_key, note=note)
 
 
+def put_length(args: Section) -> None:
+    args.idle("max_train_steps")
+    if args.whole("max_train_epochs"):
+        args.copy("max_train_epochs", "train.epochs", 0)
+    else:
+        args.copy("max_train_steps", "train.steps", 1600)
+    put_warmup(args, "lr_warmup_steps", args.number("lr_warmup_steps"))
+
+
 def put_warmup(args: Section, key: str, steps: float) -> None:
     # sd-scripts steps its LR scheduler once per GPU in every step.
     updates = round(steps / args.conversion.gpu_count)
@@ -166,23 +182,25 @@ def put_warmup(args: Section, key: str, steps: float) -> None:
 def put_the_rest(args: Section, cycles: int) -> None:
     """Convert the options that sd-scripts and kohya_ss configs have in common."""
     args.idle(*_UNDERSTOOD.split())
+    put_training(args, cycles)
+    put_noise(args)
+    put_data(args)
+    put_sampling(args)
+    put_outputs(args)
+
+
+def put_training(args: Section, cycles: int) -> None:
+    args.idle("lr_scheduler", "lr_scheduler_num_cycles", "lr_scheduler_power")
     _put_optimizer(args, cycles)
     args.carry("gradient_accumulation_steps", "train.accumulation", 1)
     args.carry("max_grad_norm", "train.clip_norm", 1.0)
     args.carry("seed", "train.seed", 0)
-    args.carry("noise_offset", "noise.offset", 0.0)
-    args.carry("min_snr_gamma", "noise.min_snr_gamma", 0.0)
-    args.carry("zero_terminal_snr", "model.zero_terminal_snr", False)
-    if args.flag("v_parameterization"):
-        args.put("model.prediction", "v", "v_parameterization")
-    if args.conversion.is_unet:
-        args.idle("model_prediction_type", "guidance_scale")
-    else:
-        _put_flow(args)
-    put_data(args)
-    put_sampling(args)
+
+
+def put_outputs(args: Section, usual_precision: str = "") -> None:
+    args.idle("sample_every_n_steps", "save_every_n_epochs")
     args.carry("output_name", "save.name", "")
-    shared.put_saved_dtype(args, "save_precision")
+    shared.put_saved_dtype(args, "save_precision", usual_precision)
     if args.whole("save_every_n_steps"):
         args.copy("save_every_n_steps", "save.every", 0)
     elif epochs := args.number("save_every_n_epochs"):
@@ -223,40 +241,3 @@ def _put_optimizer(args: Section, cycles: int) -> None:
         args.carry("lr_scheduler_num_cycles", "train.cycles", cycles)
     if schedule == "polynomial":
         args.carry("lr_scheduler_power", "train.power", 1.0)
-
-
-def _put_flow(args: Section) -> None:
-    """Choose how the timesteps of a flow model are drawn."""
-    like, key = args.conversion.like, "timestep_sampling"
-    if args.text("weighting_scheme", "uniform") in ("sigma_sqrt", "cosmap"):
-        args.mark("left_out", "Impasto weights all noise levels alike.", "weighting_scheme")
-    if like.startswith("sd3"):
-        _put_scheme(args, mean_sign=1)
-        args.copy("training_shift", "noise.shift", 1.0)
-        return
-    sampling = args.text(key, "sigmoid" if like == "anima" else "sigma")
-    if sampling == "sigma":
-        # Here sd-scripts counts timesteps from the noisy end, so the logit mean flips sign.
-        _put_scheme(args, key, mean_sign=-1)
-    elif sampling == "uniform":
-        args.put("noise.distribution", "uniform", key)
-    else:
-        is_fixed = sampling == "flux_shift" and like != "flux1-dev"
-        note = "The shift is Impasto's own for this model." if is_fixed else ""
-        args.put("noise.distribution", "logit_normal", key, note=note)
-        args.copy("sigmoid_scale", "noise.logit_std", 1.0)
-    if sampling in ("sigma", "shift"):
-        args.copy("discrete_flow_shift", "noise.shift", 1.0 if like == "anima" else 3.0)
-    elif sampling != "flux_shift":
-        args.put("noise.shift", 1.0, key)
-
-
-def _put_scheme(args: Section, *keys: str, mean_sign: int) -> None:
-    scheme = args.text("weighting_scheme", "uniform")
-    distribution = scheme if scheme in ("logit_normal", "mode") else "uniform"
-    args.put("noise.distribution", distribution, "weighting_scheme", *keys)
-    if scheme == "logit_normal":
-        args.put("noise.logit_mean", mean_sign * args.number("logit_mean") or 0.0, "logit_mean")
-        args.copy("logit_std", "noise.logit_std", 1.0)
-    if scheme == "mode" and args.number("mode_scale", 1.29) != 1.29:
-        args.mark("left_out", "Impasto's is 1.29.", "mode_scale")

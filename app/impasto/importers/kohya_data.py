@@ -1,27 +1,21 @@
-"""Imports sd-scripts' datasets and sample prompts, which may be in files of their own."""
+"""Imports sd-scripts' datasets, which may be in a file of their own."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from impasto.importers import folders, shared
-from impasto.importers.conversion import Choice, Epochs, Folder
+from impasto.importers.conversion import Choice, Folder
 from impasto.importers.files import read_document
-from impasto.importers.prompts import put_samples
-from impasto.importers.recognise import musubi_refusal
+from impasto.importers.recognise import is_musubi_data_set
 from impasto.importers.section import Section, numbered
-from impasto.settings.config_file import read_text
 from impasto_system.errors import Refused
 
 _EXTENSIONS = "png jpg jpeg webp bmp avif jxl"
-_MUSUBI_KEYS = """
-    image_directory video_directory image_jsonl_file video_jsonl_file cache_directory
-    control_directory target_frames frame_extraction
-"""
 # sd-scripts reads a folder's repeats with Python's int(), up to the first underscore.
 _COUNTED_FOLDER = re.compile(r"\s*\+?0*([1-9]\d*)\s*(?:_(.*))?")
-_PROMPT_OPTIONS = {"l": "scale", "g": "guidance_scale", "ss": "sample_sampler"}
 
 
 def put_data(args: Section) -> None:
@@ -39,21 +33,27 @@ def put_data(args: Section) -> None:
 
 def put_data_set(args: Section, document: Any, file: Path) -> None:
     """Read a dataset config. The innermost value wins: subset, dataset, [general], main config."""
-    conversion = args.conversion
-    top = Section(conversion, document, file=file)
-    if not isinstance(document.get("datasets"), list):
-        cause = f"The data set of {conversion.file.name} has no [[datasets]]."
-        raise Refused(cause, "Put that heading, with double brackets, above its subsets.")
-    general = Section(conversion, document.get("general", {}), "general.", args, file=file)
-    data_set = None
-    for data_set in numbered(conversion, "datasets", top.take("datasets"), general, file):
-        if any(map(data_set.has, _MUSUBI_KEYS.split())):
-            raise musubi_refusal(file)
+    conversion, data_set = args.conversion, None
+    if is_musubi_data_set(document):
+        cause = f"{file.name} is a data set of musubi-tuner, which {conversion.tool} cannot read."
+        raise Refused(cause, "Import it alone, or with musubi-tuner's own config.")
+    for data_set in data_sets_in(args, document, file):
         first, name = len(conversion.folders), f"{data_set.prefix}subsets"
         for subset in numbered(conversion, name, data_set.take("subsets"), data_set, file):
             _add_subset(subset, earlier=conversion.folders[first:])
     if data_set and not conversion.folders:
         _add_stand_in(data_set)
+
+
+def data_sets_in(args: Section, document: Any, file: Path) -> Iterator[Section]:
+    """Yield a dataset config's [[datasets]], which inherit from [general] and then from `args`."""
+    conversion = args.conversion
+    top = Section(conversion, document, file=file)
+    if not isinstance(document.get("datasets"), list):
+        cause = f"The data set of {conversion.file.name} has no [[datasets]]."
+        raise Refused(cause, "Put that heading, with double brackets, above its folders.")
+    general = Section(conversion, document.get("general", {}), "general.", args, file=file)
+    return numbered(conversion, "datasets", top.take("datasets"), general, file)
 
 
 def _add_stand_in(section: Section) -> None:
@@ -143,13 +143,7 @@ def _add_options(subset: Section) -> None:
     batch_size = "batch_size" if subset.whole("batch_size") else "train_batch_size"
     subset.copy(batch_size, "train.batch_size", 1)
     subset.copy("flip_aug", "folder.flip", False)
-    subset.put("data.upscale", not subset.flag("bucket_no_upscale"), "bucket_no_upscale")
-    if subset.flag("enable_bucket"):
-        subset.mark("carried", "Impasto always uses buckets.", "enable_bucket")
-    else:
-        reason = "Pictures keep their shapes, in buckets. sd-scripts would crop all to one shape."
-        subset.mark("changed", reason, "enable_bucket")
-        subset.differs(reason)
+    put_buckets(subset)
     if subset.flag("alpha_mask") and "masks" not in folder.options:
         subset.put("folder.mask_source", "alpha", "alpha_mask")
     if subset.flag("alpha_mask") or "masks" in folder.options:
@@ -161,6 +155,17 @@ def _add_options(subset: Section) -> None:
     else:
         subset.put("validation.pictures", 0, "validation_split")
     _add_captions(subset, folder)
+
+
+def put_buckets(data: Section) -> None:
+    data.put("data.upscale", not data.flag("bucket_no_upscale"), "bucket_no_upscale")
+    if data.flag("enable_bucket"):
+        data.mark("carried", "Impasto always uses buckets.", "enable_bucket")
+    else:
+        tool = data.conversion.tool
+        reason = f"Pictures keep their shapes, in buckets. {tool} would crop all to one shape."
+        data.mark("changed", reason, "enable_bucket")
+        data.differs(reason)
 
 
 def _add_captions(subset: Section, folder: Folder) -> None:
@@ -188,44 +193,3 @@ def _add_captions(subset: Section, folder: Folder) -> None:
     has_templates |= subset.text("template").endswith("template")
     if subset.conversion.method == "embedding" and not has_templates:
         subset.put("folder.trigger_insertion", "off")
-
-
-def put_sampling(args: Section) -> None:
-    prompts = _prompts(args)
-    # FLUX.1 has a distilled guidance value (--g), besides the CFG scale (--l).
-    has_own = args.conversion.like == "flux1-dev" and any(p.has("guidance_scale") for p in prompts)
-    put_samples(prompts, "sample_steps", "guidance_scale" if has_own else "scale", "frames")
-    if not args.get("sample_prompts") and not prompts:
-        args.put("sample.every", 0, "sample_prompts")
-        args.idle("sample_every_n_epochs")
-    elif epochs := args.number("sample_every_n_epochs"):
-        args.put("sample.every", Epochs(epochs), "sample_every_n_epochs")
-    else:
-        args.copy("sample_every_n_steps", "sample.every", 0)
-
-
-def _prompts(args: Section) -> list[Section]:
-    conversion, key = args.conversion, "sample_prompts"
-    common, file = None, None
-    # A kohya_ss config holds the prompts themselves, not the path of a file.
-    if conversion.tool == "kohya_ss" and not args.name(key).startswith("--"):
-        if entries := _lines(args.text(key)):
-            args.mark("carried", "", key)
-    elif (file := args.companion(key, is_data=False)) is None:
-        return []
-    elif file.suffix.lower() == ".txt":
-        entries = _lines(read_text(file))
-    elif file.suffix.lower() == ".toml":
-        common = Section(conversion, read_document(file).get("prompt"), "prompt.", file=file)
-        entries = common.take("subset")
-    else:
-        entries = Section(conversion, {"prompts": read_document(file)}, file=file).take("prompts")
-    tables = (
-        shared.prompt_line(each, " --", _PROMPT_OPTIONS) if isinstance(each, str) else each
-        for each in entries
-    )
-    return list(numbered(conversion, "prompts", tables, common, file))
-
-
-def _lines(text: str) -> list[Any]:
-    return [line.strip() for line in text.splitlines() if line.strip() and line[0] != "#"]

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from impasto.importers.conversion import LayerName, LayerTest
 from impasto.importers.section import Section
@@ -67,7 +67,7 @@ def put_layers(network: Section, stacks: str, has_conv: bool) -> None:
         for key in filter(network.text, _BLOCKS):
             _keep_weighted_blocks(network, key)
     elif conversion.like == "anima":
-        _keep_by_patterns(network)
+        keep_by_patterns(network)
     else:
         _keep_by_stacks(network, stacks)
     if network.text("network_reg_dims"):
@@ -146,12 +146,13 @@ def _block_of(layer: LayerName, like: str) -> int:
     return (1 if stack == "down_blocks" else 13) + 3 * int(level) + int(place)
 
 
-def _keep_by_patterns(network: Section) -> None:
+def keep_by_patterns(network: Section, always_excluded: Sequence[str] = ()) -> None:
     keys = "exclude_patterns", "include_patterns"
     excluded, included = (_patterns(network, key) for key in keys)
+    excluded += map(re.compile, always_excluded)
 
     def is_adapted(layer: LayerName) -> bool:
-        # Anima's `include_patterns` only take back what `exclude_patterns` left out.
+        # `include_patterns` only take back what `exclude_patterns` left out.
         is_included = any(pattern.fullmatch(layer.original) for pattern in included)
         return is_included or not any(pattern.fullmatch(layer.original) for pattern in excluded)
 

@@ -9,7 +9,7 @@ from impasto.importers.files import find, is_here, tidy_path
 from impasto.importers.section import Section
 from impasto.models import library
 from impasto.models.lookup import describe_model
-from impasto.models.specs import catalog_models
+from impasto.models.specs import catalog_models, family_spec
 from impasto.settings.schema import ModelSettings
 from impasto.settings.values import as_list, is_hub_file, is_hub_id
 from impasto_system.errors import Refused
@@ -26,6 +26,8 @@ _SAME_MODELS = {
     "ai-toolkit/wan2.2-t2v-a14b-diffusers-bf16": "wan2.2-t2v-a14b",
     "ai-toolkit/wan2.2-i2v-a14b-diffusers-bf16": "wan2.2-i2v-a14b",
 }
+# The settings that say what a model's file is.
+_DESCRIBING = ("variant", "expert", "low_noise")
 _ANY_MODELS_NAME = re.compile(r"(diffusion_pytorch_)?model\.", re.I)
 _TRAINING_ADAPTER = re.compile(r"training.?adapter", re.I)
 # The file that ai-toolkit takes from a folder or a repository.
@@ -41,9 +43,17 @@ def put_model(section: Section, key: str, default: str = "") -> str:
     written = section.text(key, default)
     is_hub_name = is_hub_id(written) or written.lower() in _SAME_MODELS
     is_on_hub = is_hub_name and not find(written, section.conversion.file)
-    if source := written if is_on_hub else _locate(section, key, _NOT_FOUND):
+    if source := written if is_on_hub else locate(section, key):
         section.put("model.source", source, key)
     return source
+
+
+def put_variant(section: Section, source: str, *keys: str) -> None:
+    """Name the variant that the config is for, if the model's file would be taken for another."""
+    like = section.conversion.like
+    spec, is_file = family_spec(like), is_here(source) and Path(source).is_file()
+    if is_file and spec.variant and identify(source) != like:
+        section.put("model.variant", spec.full_name, *keys)
 
 
 def put_parts(section: Section, vae: str, encoders: Sequence[str] = ()) -> None:
@@ -51,9 +61,9 @@ def put_parts(section: Section, vae: str, encoders: Sequence[str] = ()) -> None:
     section.idle(vae, *encoders)
     advice = f"{_NOT_FOUND} Or remove it, and Impasto finds or downloads one."
     if section.text(vae):
-        section.put("model.vae", _locate(section, vae, advice), vae)
+        section.put("model.vae", locate(section, vae, advice), vae)
     if keys := list(filter(section.text, encoders)):
-        section.put("model.text_encoders", [_locate(section, key, advice) for key in keys], *keys)
+        section.put("model.text_encoders", [locate(section, key, advice) for key in keys], *keys)
 
 
 def put_training_adapter(section: Section, key: str) -> None:
@@ -112,7 +122,8 @@ def check_model(conversion: Conversion) -> None:
         conversion.change("model.source", name, note)
     elif is_here(choice.value):
         try:
-            describe_model(choice.value, ModelSettings())
+            told = {key: conversion.value(f"model.{key}") for key in _DESCRIBING}
+            describe_model(choice.value, ModelSettings(**told))
         except Refused as error:
             conversion.mark(choice.sources, "attention", f"{error.cause} {error.advice} {doubt}")
     elif conversion.is_flagged(*choice.sources):
@@ -127,7 +138,7 @@ def _catalog_name(source: str) -> str | None:
     return (names | _SAME_MODELS).get(source.lower())
 
 
-def _locate(section: Section, key: str, advice: str) -> str:
+def locate(section: Section, key: str, advice: str = _NOT_FOUND) -> str:
     """Find a model file at its path, or else by its name in the model library."""
     written = section.text(key)
     if not written or find(written, section.conversion.file):

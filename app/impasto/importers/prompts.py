@@ -43,6 +43,17 @@ def put_samples(samples: Sequence[Section], steps: str, guidance: str, frames: s
         samples[0].conversion.choose(KEY, prompts)
 
 
+def put_pictures(sample: Section, keys: list[str]) -> None:
+    """Choose the picture that samples start from, and their further references."""
+    conversion = sample.conversion
+    # All samples start from the same pictures, so those of two samples must not be mixed.
+    if conversion.value("sample.picture") and not conversion.value("sample.references"):
+        further = filter(sample.text, keys[1:])
+        sample.mark("left_out", "All samples start from the first one's picture.", *further)
+        keys = keys[:1]
+    sample.copy_paths(keys, "sample.picture", "sample.references")
+
+
 def write_prompts(conversion: Conversion, spec: FamilySpec) -> None:
     """Turn what `put_samples` noted into lines, with only the options that the run will take."""
     if (prompts := conversion.choices.get(KEY)) is None:

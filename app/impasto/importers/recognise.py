@@ -12,6 +12,7 @@ _KOHYA_KEYS = {
     "pretrained_model_name_or_path", "network_module", "network_dim", "optimizer_type",
     "train_batch_size",
 }  # fmt: skip
+_MUSUBI_DATA_KEYS = {"image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file"}
 
 
 def recognise_tool(path: Path, document: Any) -> str:
@@ -28,22 +29,24 @@ def recognise_tool(path: Path, document: Any) -> str:
     if {"settings", "folders"} <= top:
         cause = f"{path.name} holds the defaults of kohya_ss's window, and describes no run."
         raise Refused(cause, "Name a JSON file that was saved from that window.")
-    if "dit" in keys:
-        raise musubi_refusal(path)
+    if keys & {"dit", "dit_high_noise"} or is_musubi_data_set(document):
+        return "musubi-tuner"
     if keys & _KOHYA_KEYS or "datasets" in top:
         return "sd-scripts"
     if top and top <= {"format", *Settings.model_fields} and is_toml:
         cause = f"{path.name} is an Impasto config already."
         raise Refused(cause, "", action("use it", "train", path))
     raise Refused(
-        f"{path.name} is not a training config of sd-scripts, kohya_ss, OneTrainer, ai-toolkit.",
+        f"{path.name} is not a training config of sd-scripts, kohya_ss, musubi-tuner, OneTrainer "
+        "or ai-toolkit.",
         "Name the main config. Its data set, concepts and samples are found from there.",
     )
 
 
-def musubi_refusal(path: Path) -> Refused:
-    cause = f"{path.name} is for musubi-tuner, whose files are not read."
-    return Refused(cause, "Choose its model and its folders in Impasto.")
+def is_musubi_data_set(document: Any) -> bool:
+    data_sets = document.get("datasets") if isinstance(document, dict) else None
+    tables = data_sets if isinstance(data_sets, list) else ()
+    return any(isinstance(each, dict) and _MUSUBI_DATA_KEYS & set(each) for each in tables)
 
 
 def refuse_if_foreign(path: Path) -> None:

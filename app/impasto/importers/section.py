@@ -124,6 +124,21 @@ class Section:
             del self.conversion.given[self.name(key)]
         return value
 
+    def spread(self, key: str) -> tuple["Section", list[str]]:
+        """Return a section and its keys, one for each value of a setting that may be a list."""
+        if not isinstance(self.get(key), list):
+            return self, [key]
+        values = {f"{key}.{number}": each for number, each in enumerate(self.get(key), start=1)}
+        self.mark("carried", "", key)
+        return Section(self.conversion, values, self.prefix), list(values)
+
+    def copy_paths(self, keys: list[str], first: str, further: str) -> None:
+        """Copy the first path that is filled in to our `first`, and the others to `further`."""
+        key, *others = list(filter(self.text, keys)) or keys[:1]
+        self.copy_path(key, first)
+        if others:
+            self.put(further, list(map(self.path, others)), *others)
+
     def table(self, key: str) -> "Section":
         """Return an inner table as a section of its own."""
         table: Any = self._table

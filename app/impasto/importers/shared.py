@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from impasto.importers.files import tidy_path
 from impasto.importers.section import Section
@@ -34,8 +35,9 @@ _SCHEDULES = {
 }
 # Patterns for the values of prompt options such as --l 7.5. Unlisted options take integers.
 _PROMPT_VALUES = {
-    **dict.fromkeys(("scale", "guidance_scale"), r"\d*\.?\d+"),
+    **dict.fromkeys(("scale", "cfg_scale", "guidance_scale"), r"\d*\.?\d+"),
     **dict.fromkeys(("negative_prompt", "sample_sampler", "network_multiplier", "ctrl_img"), ".+"),
+    **dict.fromkeys(("image_path", "control_image_path"), ".+"),
 }
 _PROMPT_OPTIONS = {
     "w": "width",
@@ -131,14 +133,15 @@ def put_gpus(section: Section, named: list[int], *keys: str) -> None:
         section.mark("attention", reason, "multi_gpu")
 
 
-def prompt_line(line: str, dashes: str, options: dict[str, str]) -> dict[str, str]:
+def prompt_line(line: str, dashes: str, options: dict[str, str]) -> dict[str, Any]:
     """Parse `a fox --w 512` into a table. An unrecognised option keeps its dashes in its key."""
     prompt, *rest = line.replace("\N{NO-BREAK SPACE}", " ").split(dashes)
-    table = {"prompt": prompt}
+    table: dict[str, Any] = {"prompt": prompt}
     for option, _, value in (each.strip().partition(" ") for each in rest):
         key = (_PROMPT_OPTIONS | options).get(option.lower())
         if key and (read := re.match(_PROMPT_VALUES.get(key, r"\d+"), value.strip())):
-            table[key] = read[0]
+            # musubi-tuner's --ci is given once for each picture.
+            table[key] = [*table.get(key, []), read[0]] if key == "control_image_path" else read[0]
         else:
             table[f"--{option}"] = value
     return table

@@ -33,7 +33,7 @@ def preset_items(shell: Shell) -> list[MenuItem]:
 
 def ask_to_import(shell: Shell) -> None:
     """Fill the Train page from another trainer's config, once the user has seen the report."""
-    title = "Import a config of kohya, OneTrainer or ai-toolkit"
+    title = "Import a config of kohya, musubi-tuner, OneTrainer or ai-toolkit"
     if path := ask_file(shell.root, title, ".toml", ".json", ".yaml", ".yml"):
         import_file(shell, path)
 
