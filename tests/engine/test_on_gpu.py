@@ -11,7 +11,7 @@ from impasto.engine.link import Interrupted
 from impasto.engine.loading.loader import release_memory
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
-from tests.support.rig import assert_near, at_step
+from tests.support.rig import TUNED, assert_near, at_step
 
 pytestmark = [
     pytest.mark.heavy,
@@ -150,6 +150,9 @@ def test_compiled_blocks_agree_and_serve_every_bucket(rig, weights, products):
         ("flux1", ["train.method=loha", "train.ema=0.9"]),
         ("flux1", ["train.method=lokr"]),
         ("wan/t2v-a14b", ["train.method=dora"]),
+        ("sd15", ["noise.debiased=true", *TUNED]),
+        ("flux1", ["noise.distribution=parabola", *TUNED]),
+        ("wan/t2v-a14b", TUNED),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0],
 )

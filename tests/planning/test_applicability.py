@@ -11,6 +11,11 @@ TYPED = {
     "noise.shift": 3,
     "noise.logit_std": 2,
     "noise.min_snr_gamma": 5,
+    "noise.debiased": True,
+    "noise.pyramid_discount": 0.5,
+    "noise.random_offset": True,
+    "loss.huber_c": 0.2,
+    "data.tag_dropout": 0.1,
     "data.frames": 9,
     "data.keep_tags": 2,
     "sample.guidance": 3,
@@ -65,3 +70,9 @@ def test_kept_tags_and_variants_go_with_tag_dropout_or_one_shuffled_folder(data)
     given = {"model": {"source": "sdxl"}, "data": data | {"keep_tags": 1, "tag_orders": 8}}
     spec, recipe = resolve_recipe(given)
     assert not {"data.keep_tags", "data.tag_orders"} & unused_settings(recipe, spec).keys()
+
+
+def test_an_empty_range_of_timesteps_is_refused():
+    given = {"model": {"source": "sdxl"}, "noise": {"min_timestep": 500, "max_timestep": 500}}
+    with pytest.raises(BadSetting, match=r"lower than noise\.max_timestep"):
+        resolve_recipe(given)

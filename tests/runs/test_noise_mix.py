@@ -13,6 +13,13 @@ def test_the_mix_is_in_proportion_to_what_each_band_has_gained():
     assert mix.level(59, 0.5) is None
 
 
+def test_a_range_keeps_of_each_band_the_part_that_is_inside_it():
+    mix = FIRST.after_validation(50, [0.5, 0.9, 1, 1, 1, 1, 1, 0.7])
+    levels = np.array([mix.level(60, (n + 0.5) / 1000, (0.3, 0.975)) for n in range(1000)])
+    assert np.histogram(levels, [0, 0.3, 0.4, 0.95, 0.975, 1])[0].tolist() == [0, 250, 0, 750, 0]
+    assert mix.level(60, 0.5, (0.4, 0.95)) is None
+
+
 def test_with_no_gain_the_familys_own_mix_stays():
     assert FIRST.after_validation(50, [1.1] * 7 + [0.9998]).level(100, 0.5) is None
 

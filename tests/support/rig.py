@@ -6,6 +6,7 @@ from functools import cached_property
 import pytest
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto.dataset.synthetic import paint_clips
 from impasto.engine import jobs
@@ -44,6 +45,13 @@ QUICK = {
     "sample": {"every": 0, "steps": 2, "count": 1, "width": 64, "height": 64},
     "judge": {"rounds": 0, "model": "none"},
 }
+# Every change to captions, noise and loss that suits any model with text.
+TUNED = (
+    *("noise.min_timestep=100", "noise.max_timestep=950", "noise.pyramid_levels=6"),
+    *("noise.offset=0.1", "noise.random_offset=true", "noise.adaptive_offset=0.01"),
+    *("noise.perturbation=0.1", "noise.random_perturbation=true"),
+    *("loss.function=huber", "data.tag_dropout=0.3"),
+)
 
 
 def data_for(spec, pictures):
@@ -190,3 +198,21 @@ def assert_near(first, second, share=1e-4):
     """Within a share of the whole tensor's size, so that small values cannot pass as zero."""
     assert second.norm() > 0
     assert (first - second).norm() <= share * second.norm()
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+def assert_static(work):
+    """After a warm-up, nothing is made on the host or read back to it."""
+    work()
+    with Operations() as operations:
+        work()
+    assert not operations.seen & {"lift_fresh", "_local_scalar_dense", "nonzero"}

@@ -11,13 +11,17 @@ from impasto.settings.schema import Settings
 
 _FLOW_SETTINGS = ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std")
 _JUDGE_PROMPTS = ("judge.subject_prompts", "judge.scene_prompts", "judge.stranger_prompts")
-SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma")
+SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma", "noise.debiased")
 _ADAPTERS = "train.method", ADAPTER_METHODS
+_HUBER = "loss.function", ("huber", "smooth_l1")
 _NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
 # Settings that take effect only when another setting has one of these values.
 ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
     "noise.logit_std": ("noise.distribution", ("logit_normal",)),
+    "loss.huber_c": _HUBER,
+    "loss.huber_schedule": _HUBER,
+    "loss.huber_scale": ("loss.huber_schedule", ("exponential", "constant")),
     "train.cycles": ("train.schedule", ("cosine_restarts",)),
     "train.power": ("train.schedule", ("polynomial",)),
     "adapter.layers": _ADAPTERS,
@@ -32,6 +36,13 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "train.text_learning_rate": _ADAPTERS,
     "train.ema": _NOT_FULL,
     "save.dtype": _NOT_FULL,
+}
+# Settings that take effect only when another setting is not zero.
+_REFINES = {
+    "noise.random_offset": "noise.offset",
+    "noise.adaptive_offset": "noise.offset",
+    "noise.pyramid_discount": "noise.pyramid_levels",
+    "noise.random_perturbation": "noise.perturbation",
 }
 # These are unused too, but never refused, since every run's config holds them.
 _ALWAYS_STORED = {"adapter.rank": _ADAPTERS, "adapter.alpha": _ADAPTERS}
@@ -58,7 +69,8 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
 
 def unmet_needs(settings: Settings) -> dict[str, str]:
     """Name, by key, what a setting needs to be turned on in order to take effect."""
-    data, needs = settings.data, {}
+    data = settings.data
+    needs = {key: other for key, other in _REFINES.items() if not attrgetter(other)(settings)}
     if not any(each.varies_tags for each in (data, *map(data.for_folder, data.folders))):
         needs["data.keep_tags"] = needs["data.tag_orders"] = "data.shuffle_tags or data.tag_dropout"
     return needs

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from impasto.dataset.examples.buckets import SMALL_COPY_STEP
 from impasto.dataset.examples.training_set import TrainingSet, small_copy
+from impasto.settings.noise import TIMESTEPS
 from impasto.settings.overrides import Overrides
 from impasto.settings.schema import Quality, Settings
 
@@ -57,6 +58,9 @@ def small_copy_options(settings: Settings, data: TrainingSet) -> list[Overrides]
     if given.small_resolution is not None:
         share = given.small_share or _STRONG.steps
         return [{"data": {"small_share": share}} if given.small_resolution else {}]
+    if settings.noise.max_timestep < TIMESTEPS:
+        # The noisiest steps that are left may have too little noise to hide the lost detail.
+        return [{}]
     options: list[Overrides] = []
     for shrinking in QUALITIES[settings.train.quality].shrinking:
         if shrinking is None:

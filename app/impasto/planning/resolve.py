@@ -37,8 +37,10 @@ from impasto.planning.validate import (
     check_layers,
     check_references,
     check_small_copies,
+    check_timesteps,
     check_together,
 )
+from impasto.settings.noise import TEXTURE_SETTINGS
 from impasto.settings.overrides import (
     BadSetting,
     Overrides,
@@ -176,6 +178,7 @@ def _apply_recipe(given: Settings, model: ModelFolder) -> RecipeSettings:
     )
     check_frozen_loras(settings, model.spec)
     check_together(settings, model.spec)
+    check_timesteps(settings, model)
     check_gpus(settings, model)
     check_layers(settings, model)
     return require_filled(RecipeSettings, settings)
@@ -272,8 +275,8 @@ def _from_data(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) ->
 
 
 def _noise_mix(given: Settings, spec: FamilySpec, data: TrainingSet) -> Overrides:
-    """Choose the adaptive noise mix where it is proved to help, unless the user set the noise."""
-    is_chosen = given.noise.model_dump(exclude_defaults=True).keys() - {"offset"}
+    """Choose the adaptive noise mix where it is proved to help, unless the user set the levels."""
+    is_chosen = given.noise.model_dump(exclude_defaults=True).keys() - TEXTURE_SETTINGS
     is_proved = given.train.method in ADAPTER_METHODS and not spec.frame_step
     is_proved &= data.held_out and not any(example.before for example in data.own)
     adapts = is_proved and not is_chosen and given.train.revision > 1

@@ -23,6 +23,7 @@ from impasto.planning.applicability import (
 )
 from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.optimizers import OPTIMIZERS
+from impasto.settings.noise import TIMESTEPS
 from impasto.settings.overrides import BadSetting
 from impasto.settings.resolved import ResolvedSettings
 from impasto.settings.schema import Settings
@@ -96,6 +97,24 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
     _check_rates(settings)
     _check_idle(settings)
     _check_sources(settings, spec)
+
+
+def check_timesteps(settings: Settings, model: ModelFolder) -> None:
+    """Refuse a range of timesteps that is empty, or that leaves an expert with none."""
+    noise, experts = settings.noise, model.spec.components.experts
+    if noise.min_timestep >= noise.max_timestep:
+        cause = f"noise.min_timestep must be lower than noise.max_timestep, {noise.max_timestep}."
+        raise BadSetting("noise.min_timestep", cause, "Change one of the two.")
+    if not (experts and (ratio := model.index.get("boundary_ratio"))):
+        return
+    boundary = round(ratio * TIMESTEPS)
+    for key, idle, other, is_idle in (
+        ("noise.max_timestep", "high_noise", "low_noise", noise.max_timestep <= boundary),
+        ("noise.min_timestep", "low_noise", "high_noise", noise.min_timestep >= boundary),
+    ):
+        if is_idle and idle in experts:
+            cause = f"{key} leaves the {idle} expert nothing to train: the two meet at {boundary}."
+            raise BadSetting(key, cause, f"Widen the range, or set model.expert to {other}.")
 
 
 def check_gpus(settings: Settings, model: ModelFolder) -> None:

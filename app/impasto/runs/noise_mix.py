@@ -48,14 +48,22 @@ class NoiseMix(BaseModel):
         reviews = [at for at in self.weights if at + _DELAY <= step]
         return self.weights[max(reviews)] if reviews else ()
 
-    def level(self, step: int, quantile: float) -> float | None:
-        """Map a uniform `quantile` to a noise level, or return None while no band has gained."""
-        weights = self.weights_at(step)
+    def level(
+        self, step: int, quantile: float, within: tuple[float, float] = (0, 1)
+    ) -> float | None:
+        """Map a uniform `quantile` to a level `within`, or to None if no band there has gained."""
+        parts = [(max(low, within[0]), min(high, within[1])) for low, high in BANDS]
+        weights = [
+            weight * (max(0, end - start) / (high - low))
+            for weight, (start, end), (low, high) in zip(
+                self.weights_at(step), parts, BANDS, strict=False
+            )
+        ]
         if sum(weights) < _LEAST_GAIN:
             return None
         ends = list(itertools.accumulate(weights))
         band = bisect.bisect(ends, place := quantile * ends[-1])
-        low, high = BANDS[band]
+        low, high = parts[band]
         return high - (high - low) * (ends[band] - place) / weights[band]
 
 

@@ -15,6 +15,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from impasto.settings.adapter import MAX_RANK as MAX_RANK
 from impasto.settings.adapter import AdapterSettings, EmbeddingSettings
 from impasto.settings.data import DataSettings
+from impasto.settings.loss import LossSettings
 from impasto.settings.noise import NoiseSettings
 from impasto.settings.values import (
     FileName,
@@ -671,6 +672,7 @@ class Settings(Table):
     prior: PriorSettings = Field(PriorSettings(), title="Regularisation")
     train: TrainSettings = Field(TrainSettings(), title="Training")
     noise: NoiseSettings = Field(NoiseSettings(), title="Noise")
+    loss: LossSettings = Field(LossSettings(), title="Loss")
     validation: ValidationSettings = Field(ValidationSettings(), title="Validation")
     sample: SampleSettings = Field(SampleSettings(), title="Samples")
     judge: JudgeSettings = Field(JudgeSettings(), title="Judging")

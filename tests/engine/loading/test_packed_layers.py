@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto.adapters.merge import merge_adapter
 from impasto.engine.loading import unpacking
@@ -27,7 +26,7 @@ from tests.support.hollow_models import offline  # noqa: F401
 from tests.support.loras import write_lora
 from tests.support.model_files import write_comfyui
 from tests.support.quantized_files import COMFY_FORMS, quantize, random_blocks, to_gguf
-from tests.support.rig import DEVICES, assert_near
+from tests.support.rig import DEVICES, assert_near, assert_static
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
@@ -69,24 +68,6 @@ def outcome(run):
 
 def packed_layers(module):
     return [each for each in module.modules() if isinstance(each, StoredLayer) and each.packing]
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.add(func.overloadpacket.__name__)
-        return func(*args, **kwargs or {})
-
-
-def assert_static(decode):
-    """After a warm-up, nothing is made on the host or read back to it."""
-    decode()
-    with Operations() as operations:
-        decode()
-    assert not operations.seen & {"lift_fresh", "_local_scalar_dense", "nonzero"}
 
 
 @pytest.mark.parametrize("device", DEVICES)

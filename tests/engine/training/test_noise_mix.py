@@ -57,6 +57,8 @@ def test_neither_a_pause_nor_validation_changes_an_adaptive_run(rig, monkeypatch
         ("flux1", [], "adaptive"),
         ("flux1", ["noise.shift=3"], "fixed"),
         ("sd15", ["noise.min_snr_gamma=5"], "fixed"),
+        ("sd15", ["noise.max_timestep=800"], "fixed"),
+        ("sd15", ["noise.pyramid_levels=6"], "adaptive"),
         ("sd15", ["validation.pictures=0"], "fixed"),
         ("sd15", ["train.revision=1"], "fixed"),
         ("sd15", ["train.method=full"], "fixed"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from impasto.engine.training.loss import Batch, weighted_mse
+from impasto.engine.training.loss import Batch, weighted_loss
 from impasto.runs.events import picture_key
 from impasto.runs.starting.provenance import read_pictures
 
@@ -48,5 +48,5 @@ def test_neither_a_mask_nor_a_weight_makes_a_row_look_easy():
     masks = torch.tensor([[1.0, 1, 1, 1], [1, 0, 0, 0]]).view(2, 1, 1, 2, 2)
     target, weight = torch.full((2, 3, 1, 2, 2), 2.0), torch.tensor([1, 0.5])
     batch = Batch(inputs={}, target=target, weight=weight, pixel_weight=masks)
-    total, rows = weighted_mse(torch.zeros_like(target), batch)
+    total, rows = weighted_loss(torch.zeros_like(target), batch)
     assert (total.item(), rows.tolist()) == (4.5, [4, 4])

@@ -19,7 +19,9 @@ from impasto.engine.encoding.texts import Prompt, prompts_of
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.expert_schedule import expert_of_step, timestep_for
 from impasto.engine.training.loss import Batch, for_training, pixel_weight
+from impasto.engine.training.noise import Noised
 from impasto.engine.training.row_draws import RowDraw, RowDraws
+from impasto.engine.training.row_noise import noised_for_training
 from impasto.runs.events import RowLoss, picture_key
 from impasto.runs.noise_mix import BANDS, NoiseMix
 
@@ -131,7 +133,8 @@ class Batches:
     def validation(self, expert: int = 0) -> Iterator[tuple[int, Batch]]:
         """Yield each batch with its band of noise. Their losses sum to the validation loss.
 
-        No seed, offset or min-SNR weight enters, so runs on the same pictures can be compared.
+        No seed, loss function, weight, range of timesteps or change to the noise enters, so runs
+        on the same pictures can be compared.
         """
         family, size = self._family, self._size * self._replicas
         examples = sorted(self._data.validation, key=lambda example: example.digest)
@@ -189,17 +192,16 @@ class Batches:
         return small_copy(example, self._settings.data.small_resolution) if is_small else example
 
     def _training_row(self, draw: RowDraw, is_small: bool) -> Batch:
-        family, offset = self._family, self._settings.noise.offset
+        family = self._family
         example = self._at_size(draw.example, is_small)
         # A text encoder that sees the source sees it at full size, so it is encoded only once.
         prompt = Prompt(draw.caption, source_of(family, draw.example, draw.mirrored))
         encoded = self._inputs.latents.get(example, draw.mirrored)
-        shape, generator = encoded["latent"].shape, torch.Generator().manual_seed(draw.seed)
-        noise = torch.randn(shape, generator=generator)
-        if offset:
-            noise += offset * torch.randn(shape[0], 1, 1, 1, generator=generator)
+        noised = noised_for_training(
+            encoded["latent"], draw.timestep, draw.seed, family.process, self._settings.noise
+        )
         text = self._inputs.texts.get(prompt, self._text_length)
-        row = self._row(example, draw.mirrored, encoded, text, noise, draw.timestep)
+        row = self._row(example, draw.mirrored, encoded, text, noised, draw.timestep)
         return for_training(row, family, example, draw.timestep)
 
     def _validation_prompt(self, example: Example) -> Prompt:
@@ -209,8 +211,9 @@ class Batches:
         encoded = self._inputs.latents.get(draw.example, mirrored=False)
         generator = torch.Generator().manual_seed(draw.seed)
         noise = torch.randn(encoded["latent"].shape, generator=generator)
+        noised = self._family.process.add_noise(encoded["latent"], noise, draw.timestep)
         text = self._inputs.texts.get(self._validation_prompt(draw.example), text_length)
-        return self._row(draw.example, False, encoded, text, noise, draw.timestep)
+        return self._row(draw.example, False, encoded, text, noised, draw.timestep)
 
     def _row(
         self,
@@ -218,11 +221,10 @@ class Batches:
         mirrored: bool,
         encoded: Tensors,
         text: Tensors,
-        noise: torch.Tensor,
+        noised: Noised,
         timestep: float,
     ) -> Batch:
         latent, unmasked = encoded["latent"], self._settings.data.unmasked_weight
-        noised = self._family.process.add_noise(latent, noise, timestep)
         inputs = self._family.picture_conditioning(example.framing)
         inputs |= self._inputs.latents.conditioning(source_of(self._family, example, mirrored))
         inputs |= text

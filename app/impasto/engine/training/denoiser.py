@@ -14,7 +14,7 @@ from impasto.engine.device.block_swap import one_pass
 from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.families.base import Family
 from impasto.engine.tensors import Tensors
-from impasto.engine.training.loss import Batch, Losses, weighted_mse
+from impasto.engine.training.loss import Batch, Losses, weighted_loss
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Predictor:
         return self.losses(batch).total
 
     def losses(self, batch: Batch) -> Losses:
-        return weighted_mse(self._forward(batch.inputs), batch)
+        return weighted_loss(self._forward(batch.inputs), batch)
 
     def evaluate(self, *batches: Batch) -> torch.Tensor:
         """Return each batch's loss, from one pass with no gradient. They have one layout."""
@@ -39,7 +39,7 @@ class Predictor:
         inputs = {name: torch.cat([b.inputs[name] for b in there]) for name in there[0].inputs}
         predicted = self.runner(self._predict, inputs) if self.frozen else self.predict(inputs)
         predictions = predicted.split([len(batch.weight) for batch in there])
-        return torch.stack([each.total for each in map(weighted_mse, predictions, there)])
+        return torch.stack([each.total for each in map(weighted_loss, predictions, there)])
 
     def predict(self, inputs: Tensors) -> torch.Tensor:
         """Predict for a sample. `evaluate` differs from it in the frozen LoRAs that apply."""

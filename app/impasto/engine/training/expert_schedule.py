@@ -1,6 +1,7 @@
 """Which of a model's experts a step trains, at which rate, and on which noise levels."""
 
 import bisect
+import math
 
 import torch
 
@@ -34,11 +35,24 @@ def rate_of_step(family: Family, step: int) -> float:
     return learning_rate(train, min(_first_step(train) + own_step * experts, train.steps))
 
 
-def timestep_for(family: Family, expert: int, quantile: float, shape: torch.Size) -> float:
-    """Sample by the inverse CDF, truncated to the expert's range. `quantile` is in [0, 1)."""
-    if not family.components.experts:
+def timestep_for(
+    family: Family,
+    expert: int,
+    quantile: float,
+    shape: torch.Size,
+    levels: tuple[float, float] = (0, 1),
+) -> float:
+    """Sample by the inverse CDF, truncated to the expert's range and to those noise `levels`.
+
+    `quantile` is in [0, 1).
+    """
+    experts = list(family.components.experts)
+    if not experts and levels == (0, 1):
         return family.process.timestep(quantile, shape)
-    process, min_timestep, max_timestep = family.expert_noise(expert)
+    process, first, end = family.expert_noise(expert) if experts else (family.process, 0, math.inf)
+    lowest, highest = (round(level * process.length, 6) for level in levels)
+    # A steep distribution's last timesteps round to pure noise, which a full range includes.
+    min_timestep, max_timestep = max(first, lowest), min(end, highest) if levels[1] < 1 else end
 
     def inverse_cdf(share: int) -> float:
         return process.timestep((share + 0.5) / _SHARES, shape)
@@ -47,12 +61,12 @@ def timestep_for(family: Family, expert: int, quantile: float, shape: torch.Size
         return bisect.bisect_left(range(_SHARES), timestep, key=inverse_cdf)
 
     low, high = cdf(min_timestep), cdf(max_timestep)
-    if low == high:
+    if low >= high:
+        trained = f"{experts[expert]} expert" if experts else "model"
         raise BadSetting(
             "noise.shift",
-            f"With these noise settings the {list(family.components.experts)[expert]} expert "
-            "would never be trained.",
-            "Leave noise.shift and noise.logit_mean to Impasto.",
+            f"With these noise settings the {trained} would never be trained.",
+            "Leave noise.shift and noise.logit_mean to Impasto, or widen the range of timesteps.",
         )
     return inverse_cdf(low + int(quantile * (high - low)))
 

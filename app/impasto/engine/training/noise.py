@@ -16,6 +16,10 @@ from diffusers import (
 from impasto.settings.noise import NoiseSettings
 from impasto.settings.schema import ModelSettings
 
+_HIGHEST_SNR = 1000
+# That of OneTrainer's presets for Chroma.
+_PARABOLA_STEEPNESS = 7.7
+
 
 class Noised(NamedTuple):
     latent: torch.Tensor
@@ -26,6 +30,8 @@ class NoiseProcess(Protocol):
     """A way to noise latents that have no batch dimension, in the stock scheduler's timesteps."""
 
     prediction: str
+    # Timesteps are below this.
+    length: int
 
     def timestep(self, quantile: float, shape: torch.Size) -> float:
         """Return a timestep by the training distribution's inverse CDF."""
@@ -34,6 +40,9 @@ class NoiseProcess(Protocol):
         """Return the timestep that is this share of the way from the picture to pure noise."""
 
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised: ...
+
+    def signal_share(self, timestep: float) -> float:
+        """Return the picture's factor in a noised latent, over its and the noise's together."""
 
     def loss_weight(self, timestep: float) -> float: ...
 
@@ -63,12 +72,13 @@ class Diffusion:
             # The other spacings never visit the last timestep, where such a model must start.
             self._config["timestep_spacing"] = "trailing"
         self._signal: list[float] = DDPMScheduler.from_config(self._config).alphas_cumprod.tolist()
+        self.length, self._is_debiased = len(self._signal), noise.debiased
 
     def timestep(self, quantile: float, shape: torch.Size) -> float:
         return self.at_level(quantile)
 
     def at_level(self, level: float) -> float:
-        return min(math.floor(level * len(self._signal)), len(self._signal) - 1)
+        return min(math.floor(level * self.length), self.length - 1)
 
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised:
         signal = self._signal[round(timestep)]
@@ -81,10 +91,24 @@ class Diffusion:
         scheduler.set_timesteps(steps)
         return scheduler
 
+    def signal_share(self, timestep: float) -> float:
+        signal = self._signal[round(timestep)]
+        return math.sqrt(signal) / (math.sqrt(signal) + math.sqrt(1 - signal))
+
     def loss_weight(self, timestep: float) -> float:
-        """Return the min-SNR weight (Hang et al., 2023)."""
         signal = self._signal[round(timestep)]
         snr = signal / (1 - signal)
+        return self._min_snr_weight(snr) * self._debiasing_weight(snr)
+
+    def _debiasing_weight(self, snr: float) -> float:
+        """Return the weight of Yu et al., 2023, with sd-scripts' cap and its form for v."""
+        if not self._is_debiased:
+            return 1.0
+        snr = min(snr, _HIGHEST_SNR)
+        return 1 / (snr + 1 if self.prediction == "v" else math.sqrt(snr))
+
+    def _min_snr_weight(self, snr: float) -> float:
+        """Return the weight of Hang et al., 2023."""
         # The formula would never train the pure noise that a zero-terminal-SNR model starts from.
         if not self._gamma or (snr == 0 and self._revision > 1):
             return 1.0
@@ -99,19 +123,22 @@ class Flow:
     def __init__(self, config: dict[str, Any], noise: NoiseSettings, patch: int) -> None:
         self._config = FlowMatchEulerDiscreteScheduler.from_config(config).config
         self._settings, self._patch = noise, patch
-        self._last: int = self._config.num_train_timesteps
+        self.length: int = self._config.num_train_timesteps
 
     def timestep(self, quantile: float, shape: torch.Size) -> float:
         level = self._unshifted(min(max(quantile, 1e-9), 1 - 1e-9))
         is_dynamic = self._config.use_dynamic_shifting
         shift = self._settings.shift or (math.exp(self._log_shift(shape)) if is_dynamic else 1.0)
-        return self._last * shift * level / (1 + (shift - 1) * level)
+        return self.length * shift * level / (1 + (shift - 1) * level)
 
     def at_level(self, level: float) -> float:
-        return self._last * level
+        return self.length * level
 
     def add_noise(self, latent: torch.Tensor, noise: torch.Tensor, timestep: float) -> Noised:
-        return Noised(torch.lerp(latent, noise, timestep / self._last), noise - latent)
+        return Noised(torch.lerp(latent, noise, timestep / self.length), noise - latent)
+
+    def signal_share(self, timestep: float) -> float:
+        return 1 - timestep / self.length
 
     def loss_weight(self, timestep: float) -> float:
         return 1.0
@@ -132,6 +159,11 @@ class Flow:
             # Esser et al., 2024, equation 20, with their best scale.
             u = 1 - quantile
             return 1 - u - 1.29 * (math.cos(math.pi * u / 2) ** 2 - 1 + u)
+        if settings.distribution == "parabola":
+            # The density is 2 - steepness * (level - 0.5) ** 2, so the CDF is a cubic.
+            root = math.sqrt(2 / _PARABOLA_STEEPNESS)
+            area = (2 * quantile - 1) * (1 - _PARABOLA_STEEPNESS / 24)
+            return 0.5 + 2 * root * math.sin(math.asin(0.75 * area / root) / 3)
         return quantile
 
     def _log_shift(self, shape: torch.Size) -> float:

@@ -81,10 +81,11 @@ class RowDraws:
         mix: NoiseMix,
         step: int,
     ) -> float:
-        follows_mix = self._settings.noise.mix == "adaptive" and mixing < FOLLOWING_SHARE
-        if follows_mix and (level := mix.level(step, quantile)) is not None:
+        noise = self._settings.noise
+        follows_mix = noise.mix == "adaptive" and mixing < FOLLOWING_SHARE
+        if follows_mix and (level := mix.level(step, quantile, noise.levels)) is not None:
             return self._family.process.at_level(level)
-        return timestep_for(self._family, expert, quantile, shape)
+        return timestep_for(self._family, expert, quantile, shape, noise.levels)
 
     def _threshold(self, shape: torch.Size, mix: NoiseMix, step: int) -> float:
         """Return the timestep that data.small_share of all experts' steps reach."""

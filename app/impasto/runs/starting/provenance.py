@@ -221,11 +221,11 @@ def weights_if_there(model: ModelSettings) -> dict[str, str]:
 
 def loss_basis(settings: Settings, data: TrainingSet, prediction: str) -> str:
     """Return a digest of the data and the noise on which a validation loss is measured."""
-    unmeasured = {"offset", "min_snr_gamma", "mix"}
-    if settings.noise.low_noise_shift is None:
+    measured = {"distribution", "shift", "logit_mean", "logit_std"}
+    if settings.noise.low_noise_shift is not None:
         # Leave the unset key out, so that runs of Impasto 0.1.0 keep their digest.
-        unmeasured.add("low_noise_shift")
-    levels = settings.noise.model_dump(exclude=unmeasured)
+        measured.add("low_noise_shift")
+    levels = settings.noise.model_dump(include=measured)
     basis = data.fingerprint, levels, settings.data.unmasked_weight, prediction
     return hashlib.sha256(ascii(basis).encode()).hexdigest()
 
