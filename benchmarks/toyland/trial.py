@@ -94,6 +94,18 @@ class Scorer:
         if adapter:
             self._pipeline.load_lora_weights(str(adapter))
 
+    @torch.no_grad()
+    def draw(self, prompts: Sequence[str], adapter: Path, strength: float) -> torch.Tensor:
+        """Draw prompts of one length, always from the same noise, with a LoRA at a strength."""
+        self._pipeline.unload_lora_weights()
+        self._pipeline.load_lora_weights(str(adapter), adapter_name="tried")
+        self._pipeline.set_adapters("tried", strength)
+        return self._draw(prompts)
+
+    @torch.no_grad()
+    def read(self, pictures: torch.Tensor) -> torch.Tensor:
+        return self._reader.read(pictures)
+
     def _draw(self, prompts: Sequence[str]) -> torch.Tensor:
         text, empty = self._encode(prompts), self._encode([""] * len(prompts))
         pictures: torch.Tensor = self._pipeline(
