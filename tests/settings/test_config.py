@@ -82,6 +82,8 @@ def test_the_settings_command_lists_every_key_and_searches(impasto):
     run_state = {"order_shift", "extended_at", "extended_from", "revision", "ranks"}
     assert listed == [key for key in known_keys() if key.split(".")[1] not in run_state]
     assert impasto("settings", "mirror").stdout.startswith("data.flip = no")
+    assert "\ncaption_prefix\n" in impasto("settings", "prefix").stdout
+    assert "\nwildcards = no" in impasto("settings", "data.folders").stdout
     impasto("settings", "zzz", status=2)
 
 

@@ -370,12 +370,14 @@ def settings(
     search: Annotated[str, argument("WORD", "Show only those that mention this.")] = "",
 ) -> None:
     """List what --set and a config file can change."""
-    from impasto.settings.fields import search_fields
+    from impasto.settings.fields import search_fields, search_folder_options
 
-    found = search_fields(search)
-    if not found:
+    found, options = search_fields(search), search_folder_options(search) if search else []
+    if not (found or options):
         raise Refused(f"No setting mentions {search!r}.", "Leave it out to see them all.")
-    for field in found:
+    for field in (*found, *options):
+        if options and field is options[0]:
+            out.print("Options of a folder, under [[data.folders]] in a config file:")
         default = f" = {field.default}" if field.default else ""
         choices = f"  ({', '.join(field.choices)})" if field.choices else ""
         out.print(f"{field.key}{default}{choices}")

@@ -215,10 +215,10 @@ class DataSettings(Table):
     folders: tuple[DataFolder, ...] = setting(
         (),
         "Folders",
-        "The folders of pictures to learn from.",
+        "The folders of pictures to learn from. Each has options of its own, such as repeats, a "
+        "loss weight, a caption prefix and suffix, wildcards and tag separators.",
         aliases="dataset images concepts train_data_dir reg_data_dir regularisation num_repeats "
-        "balancing caption_extension caption_prefix caption_suffix enable_wildcard separator "
-        "loss_multiplier",
+        "balancing caption_extension enable_wildcard loss_multiplier",
     )
     trigger: str = setting(
         "",

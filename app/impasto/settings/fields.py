@@ -78,6 +78,12 @@ def search_fields(search: str) -> list[FormField]:
     return sorted((f for f in fields.values() if f.matches(search)), key=closeness, reverse=True)
 
 
+def search_folder_options(search: str) -> list[FormField]:
+    """Find the options that each of data.folders can have. Their keys are their bare names."""
+    options = [describe_field(name, info) for name, info in DataFolder.model_fields.items()]
+    return [each for each in options if search.strip() == "data.folders" or each.matches(search)]
+
+
 def with_labels(message: str) -> str:
     """Put each setting's label in place of its key. Paths and quoted values are left alone."""
     labels = {key: field.label for key, field in form_fields().items()}
