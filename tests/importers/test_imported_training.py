@@ -380,7 +380,7 @@ def test_the_report_leads_with_what_differs(kohya, impasto, tmp_path):
     put(tmp_path / "img/1_fox/a.png", caption="a fox")
     options = {"caption_tag_dropout_rate": 0.1, "color_aug": True, "network_args": ["conv_dim=4"]}
     said = kohya(train_data_dir="img", **options).imported.differences
-    for statement, words in zip(said, ("convolution", "tag_dropout", "color_aug"), strict=True):
+    for statement, words in zip(said, ("convolution", "token_warmup", "color_aug"), strict=True):
         assert words in statement
     command = "import", tmp_path / "config.toml", "--out", tmp_path / "new.toml", "--overwrite"
     assert json.loads(impasto(*command, "--json").stdout)["differences"] == said

@@ -79,7 +79,7 @@ _UNDERSTOOD = """
 # ai-toolkit's keep_tokens protects tags from dropout only, not from shuffling.
 _UNDERSTOOD_IN_DATA = """
     trigger_word caption_ext keep_tokens mask_path mask_min_value invert_mask num_frames fps
-    shrink_video_to_frames do_i2v
+    shrink_video_to_frames do_i2v token_dropout_rate
 """
 
 
@@ -102,7 +102,7 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     _put_training(job)
     _put_noise(job)
     for data in numbered(conversion, "datasets", job.take("datasets")):
-        _add_data_set(data)
+        _add_data_set(job, data)
     if job.flag(key := "train.diff_output_preservation"):
         job.put("prior.target", "model", key)
         job.carry(f"{key}_class", "prior.subject", "")
@@ -291,7 +291,7 @@ def _put_noise(job: Section) -> None:
         job.mark("left_out", shared.NO_DISTRIBUTION, *keys)
 
 
-def _add_data_set(data: Section) -> None:
+def _add_data_set(job: Section, data: Section) -> None:
     key = "dataset_path" if data.text("dataset_path") else "folder_path"
     if not data.text(key):
         data.leave_all("left_out", "This data set names no folder.")
@@ -311,24 +311,33 @@ def _add_data_set(data: Section) -> None:
         data.put("folder.repeats", repeats, "num_repeats")
     data.copy("flip_x", "folder.flip", False)
     folders.put_sizes(data, "resolution", as_list(data.get("resolution", 512)))
-    _add_captions(data, folder)
+    data.copy("loss_multiplier", "folder.loss_weight", 1.0)
+    _add_captions(job, data, folder)
     _add_masks_and_controls(data, folder)
     if family_spec(data.conversion.like).frame_step:
         _put_frames(data)
 
 
-def _add_captions(data: Section, folder: Folder) -> None:
+def _add_captions(job: Section, data: Section, folder: Folder) -> None:
     if not folder.is_regularisation:
         folders.put_text(data, "trigger_word", "trigger")
     data.put("folder.trigger_insertion", "word")
     folders.put_text(data, "default_caption", "default_caption")
     extension = "caption_type" if data.text("caption_type") else "caption_ext"
     folders.put_caption_extension(data, extension, "txt")
-    if folders.put_shuffling(data, "shuffle_tokens"):
+    is_shuffled = folders.put_shuffling(data, "shuffle_tokens")
+    if is_shuffled and (data.conversion.value("data.trigger") or data.get("trigger_word")):
+        data.differs("When tags are shuffled, an added trigger word moves with the first tag.")
+    # ai-toolkit drops no tags from captions that it caches.
+    is_cached = data.flag("cache_text_embeddings") or job.flag("train.cache_text_embeddings")
+    if not is_cached and folders.put_tag_dropout(data, "token_dropout_rate"):
+        data.put("folder.keep_tags", max(0, data.whole("keep_tokens")), "keep_tokens")
+        if is_shuffled and data.whole("keep_tokens") > 0:
+            data.differs("The tags that are never dropped are not shuffled either.", "keep_tokens")
+    elif is_shuffled:
         data.put("folder.keep_tags", 0)
+    if "keep_tags" in folder.options:
         data.put("folder.tag_separator", ",")
-        if data.conversion.value("data.trigger") or data.get("trigger_word"):
-            data.differs("When tags are shuffled, an added trigger word moves with the first tag.")
     data.copy("caption_dropout_rate", "folder.caption_dropout", 0.0)
 
 

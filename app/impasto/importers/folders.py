@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from impasto.importers.conversion import Choice, Conversion, Folder
 from impasto.importers.section import Section
-from impasto.settings.data import EXTENSION, OVERRIDES, SEPARATORS, DataFolder
+from impasto.settings.data import EXTENSION, MAX_TAG_DROPOUT, OVERRIDES, SEPARATORS, DataFolder
 
 # Folder options that change a caption's text and have no run-wide setting in `data`.
 _CAPTION_OPTIONS = re.compile(r"caption_(pre|suf)fix|default_caption|wildcards|keep_tags_separator")
@@ -53,6 +53,16 @@ def put_shuffling(section: Section, key: str) -> bool:
     return is_on
 
 
+def put_tag_dropout(section: Section, key: str) -> bool:
+    """Choose the share of a caption's tags that is dropped, and tell whether any are."""
+    section.idle(key)
+    if (share := section.number(key)) > 0:
+        note = "Each caption gets data.tag_orders choices of tags, not a new one at every step."
+        note += f" The share is at most {MAX_TAG_DROPOUT}." * (share > MAX_TAG_DROPOUT)
+        section.put("folder.tag_dropout", min(share, MAX_TAG_DROPOUT), key, note=note)
+    return share > 0
+
+
 def put_sizes(section: Section, key: str, shapes: Sequence[object]) -> set[int]:
     """Choose and return resolutions, each from a side or from a width and a height."""
     sides, note = set(), ""
@@ -71,8 +81,9 @@ def settle_folders(conversion: Conversion) -> None:
     _merge_twins(conversion)
     _settle_sizes(conversion)
     for option, key in OVERRIDES.items():
-        # data.keep_tags goes with data.shuffle_tags, which comes before it.
-        if option != "keep_tags" or conversion.value("data.shuffle_tags"):
+        # data.keep_tags goes with shuffling and tag dropout, which come before it.
+        varies_tags = conversion.value("data.shuffle_tags") or conversion.value("data.tag_dropout")
+        if option != "keep_tags" or varies_tags:
             _settle_option(conversion, option, key)
     for folder in conversion.folders:
         if "default_caption" not in folder.options:

@@ -28,6 +28,13 @@ _SIGNS = (
     ("cache_text_encoder_outputs", "True", "sdxl"),
     ("learning_rate_te1", ".", "sdxl"),
 )
+# Without those, the name of the model's file has to tell.
+_NAMES = {
+    "xl|pony|illus": "sdxl",
+    r"flux.?1": "flux1-dev",
+    r"chroma.?(1|unlocked)": "chroma1-hd",
+    r"sd.?3": "sd35-medium",
+}
 # The option that names the VAE, and those that name text encoders.
 _PARTS = {
     "flux1-dev": ("ae", ["clip_l", "t5xxl"]),
@@ -91,7 +98,7 @@ def put_family(args: Section, told: str = "") -> None:
     source = models.put_model(args, "pretrained_model_name_or_path")
     stem = shared.file_stem(source).lower()
     signs = (like for key, pattern, like in _SIGNS if re.search(pattern, args.text(key)))
-    by_name = "sdxl" if re.search("xl|pony|illus", stem) else "sd15"
+    by_name = next((like for pattern, like in _NAMES.items() if re.search(pattern, stem)), "sd15")
     like = models.identify(source) or told or next(signs, by_name)
     if like == "sd35-medium" and re.search(r"sd3_medium|diffusion-3-medium", stem):
         raise conversion.unsupported("Stable Diffusion 3.0")

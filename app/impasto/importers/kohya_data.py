@@ -181,13 +181,15 @@ def _add_captions(subset: Section, folder: Folder) -> None:
     subset.copy("enable_wildcard", "folder.wildcards", False)
     lines = "random" if subset.flag("enable_wildcard") else "first"
     subset.put("folder.caption_lines", lines, "enable_wildcard")
-    if is_shuffled := folders.put_shuffling(subset, "shuffle_caption"):
+    varies_tags = folders.put_shuffling(subset, "shuffle_caption")
+    varies_tags |= folders.put_tag_dropout(subset, "caption_tag_dropout_rate")
+    if varies_tags:
         subset.put("folder.keep_tags", max(0, subset.whole("keep_tokens")), "keep_tokens")
-    if is_shuffled or "secondary_separator" in folder.options:
+    if varies_tags or "secondary_separator" in folder.options:
         separator = subset.exact_text("caption_separator", ",")
         subset.put("folder.tag_separator", separator, "caption_separator")
     # sd-scripts removes keep_tokens_separator only when it splits a caption into tags.
-    if any(map(subset.number, ("caption_tag_dropout_rate", "token_warmup_step"))) or is_shuffled:
+    if varies_tags or subset.number("token_warmup_step"):
         folders.put_text(subset, "keep_tokens_separator", "keep_tags_separator")
     has_templates = subset.flag("use_object_template") or subset.flag("use_style_template")
     has_templates |= subset.text("template").endswith("template")

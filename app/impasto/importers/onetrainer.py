@@ -163,9 +163,14 @@ def _put_rates(config: Section) -> None:
             config.put("data.caption_dropout", dropout, key, note=note)
         if not is_embedding and config.flag(f"{part}.train", True):
             _put_rate(config, "train.text_learning_rate", f"{part}.learning_rate", f"{part}.train")
-            is_stopped = config.text(f"{part}.stop_training_after_unit", "EPOCH") != "NEVER"
-            if is_stopped and config.number(key := f"{part}.stop_training_after", 30):
-                config.differs("Text encoders are trained to the end of the run.", key)
+            _check_stop(config, f"{part}.stop_training_after")
+
+
+def _check_stop(config: Section, key: str) -> None:
+    unit, count = config.text(f"{key}_unit", "EPOCH"), config.number(key, 30)
+    outlasts_run = unit == "EPOCH" and count >= config.whole("epochs", 100)
+    if count and unit != "NEVER" and not outlasts_run:
+        config.differs("Text encoders are trained to the end of the run.", key)
 
 
 def _put_rate(config: Section, ours: str, own: str, *keys: str) -> None:
@@ -238,7 +243,7 @@ def _put_data(config: Section) -> None:
         repeats = "repeats" if concept.has("repeats") else "balancing"
         if concept.text("type") == "VALIDATION" or concept.flag("validation_concept"):
             concept.leave_all("left_out", shared.OWN_VALIDATION)
-        elif concept.number(repeats, 1) <= 0:
+        elif concept.number(repeats, 1) <= 0 or concept.number("loss_weight", 1) == 0:
             concept.leave_all("idle")
         elif concept.text("path"):
             _add_concept(config, concept, repeats)
@@ -281,6 +286,8 @@ def _add_concept(config: Section, concept: Section, repeats: str) -> None:
         concept.put("folder.balance", False)
         concept.put("prior.target", "model", "type")
         concept.copy("loss_weight", "prior.weight", 1.0)
+    else:
+        concept.copy("loss_weight", "folder.loss_weight", 1.0)
     concept.copy("include_subdirectories", "folder.subfolders", False)
     concept.copy("image.enable_random_flip", "folder.flip", False)
     if config.conversion.method == "embedding":
@@ -315,13 +322,25 @@ def _add_captions(concept: Section) -> None:
         else:
             reason = "Captions come from the files beside the pictures: the concept has no prompts."
             concept.differs(reason, key)
-    if folders.put_shuffling(concept, "text.enable_tag_shuffling"):
+    varies_tags = folders.put_shuffling(concept, "text.enable_tag_shuffling")
+    if _put_tag_dropout(concept) or varies_tags:
         kept = max(0, concept.whole("text.keep_tags_count", 1))
         concept.put("folder.keep_tags", kept, "text.keep_tags_count")
         delimiter = concept.exact_text(key := "text.tag_delimiter", ",")
         concept.put("folder.tag_separator", delimiter, key)
         # Impasto adds a space after the joiner itself.
         concept.put("folder.tag_joiner", delimiter.rstrip(" ") or delimiter, key)
+
+
+def _put_tag_dropout(concept: Section) -> bool:
+    keys = [f"text.tag_dropout_{name}" for name in ("enable", "mode", "special_tags_mode")]
+    if not concept.flag(keys[0]):
+        return False
+    if (concept.text(keys[1], "FULL"), concept.text(keys[2], "NONE")) == ("RANDOM", "NONE"):
+        concept.mark("carried", "", *keys[:2])
+    else:
+        concept.differs("All tags but the kept ones are dropped alike, each on its own.", *keys)
+    return folders.put_tag_dropout(concept, "text.tag_dropout_probability")
 
 
 def _put_outputs(config: Section) -> None:

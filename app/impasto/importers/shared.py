@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from impasto.importers.conversion import Fate
 from impasto.importers.files import tidy_path
 from impasto.importers.section import Section
 from impasto.runs.processes.ranks import usable_gpus
@@ -11,8 +12,9 @@ from impasto.runs.processes.ranks import usable_gpus
 # Other trainers' optimizers, as patterns for the lower-case name without underscores or package,
 # each with ours. The second table has the nearest substitutes for those that Impasto lacks.
 _OPTIMIZERS = {
-    "adamw": "adamw",
-    "adamw8(bit)?": "adamw8bit",
+    # Paging only moves the optimizer's state.
+    "(paged)?adamw(32bit)?": "adamw",
+    "(paged)?adamw8(bit)?": "adamw8bit",
     "adafactor": "adafactor",
     "lion": "lion",
     "prodigy": "prodigy",
@@ -25,6 +27,7 @@ _NEAREST = {
     "^(paged)?adamw?8": "adamw8bit",
     "^(paged)?adamw?(32bit|adv)?$": "adamw",
 }
+_PRODIGY_D0 = 1e-5
 _SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
@@ -71,11 +74,23 @@ def put_optimizer(section: Section, key: str, default: str, arguments: Section) 
     elif arguments.flag("relative_step"):
         arguments.mark("left_out", "Impasto's Adafactor takes a learning rate.", "relative_step")
         conversion.withdraw_rates("Adafactor's relative_step took its place.")
+    if ours == "prodigy":
+        _check_prodigy(arguments)
     if ours == "prodigy" and (factor := arguments.number("d_coef", 1)) != 1:
         for rate in filter(conversion.value, ("train.learning_rate", "train.text_learning_rate")):
             note = "Impasto has one factor for the rate and d_coef: their product."
             conversion.change(rate, conversion.value(rate) * factor, note)
             conversion.choices[rate].sources += arguments.sources("d_coef")
+
+
+def _check_prodigy(arguments: Section) -> None:
+    """Compare Prodigy's switches with how Impasto's always works."""
+    for key in ("use_bias_correction", "safeguard_warmup"):
+        is_on = arguments.flag(key)
+        arguments.mark("carried" if is_on else "changed", "Impasto's Prodigy always has it.", key)
+    if first := arguments.number("d0"):
+        fate: Fate = "carried" if first == _PRODIGY_D0 else "left_out"
+        arguments.mark(fate, f"Impasto's Prodigy starts at {_PRODIGY_D0}.", "d0")
 
 
 def _put_betas(arguments: Section, usual_beta2: float) -> None:
