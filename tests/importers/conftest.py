@@ -52,3 +52,12 @@ def onetrainer(tmp_path):
         return Run(tmp_path / "config.json", config | options)
 
     return run
+
+
+@pytest.fixture
+def kohya_ss(tmp_path):
+    def run(**fields):
+        config = {"pretrained_model_name_or_path": SD15, "LoRA_type": "Standard", "network_dim": 8}
+        return Run(tmp_path / "fields.json", config | {"enable_bucket": True} | fields)
+
+    return run

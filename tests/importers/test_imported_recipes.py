@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.imported import FLUX
 from tests.support.pictures import put
 
 
@@ -65,3 +66,72 @@ def test_text_encoders_that_would_stop_after_the_run_do_not_differ(onetrainer):
 def test_a_files_name_tells_the_family_of_a_fine_tune(kohya, name, like):
     run = kohya(pretrained_model_name_or_path=f"D:/{name}.safetensors", network_module="")
     assert run.imported.like == like
+
+
+NOISE = {
+    "noise_offset": 0.05,
+    "noise_offset_random_strength": True,
+    "adaptive_noise_scale": 0.005,
+    "multires_noise_iterations": 8,
+    "multires_noise_discount": 0.2,
+    "ip_noise_gamma": 0.1,
+    "ip_noise_gamma_random_strength": True,
+    "debiased_estimation_loss": True,
+    "min_timestep": 100,
+    "max_timestep": 900,
+}
+
+
+def test_sd_scripts_noise(kohya):
+    noise = kohya(**NOISE).settings.noise
+    assert (noise.offset, noise.random_offset, noise.adaptive_offset) == (0.05, True, 0.005)
+    assert (noise.pyramid_levels, noise.pyramid_discount, noise.debiased) == (8, 0.2, True)
+    assert (noise.perturbation, noise.random_perturbation, noise.levels) == (0.1, True, (0.1, 0.9))
+
+
+def test_sd_scripts_reads_only_the_perturbation_for_flux(kohya):
+    run = kohya(**NOISE, pretrained_model_name_or_path=FLUX)
+    noise = run.settings.noise
+    assert (noise.offset, noise.pyramid_levels, noise.levels) == (0, 0, (0, 1))
+    assert (noise.perturbation, fates(run)["noise_offset"]) == (0.1, "idle")
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("Original", (0.05, 0)), ("Multires", (0, 8))])
+def test_kohya_ss_passes_on_one_kind_of_noise(kohya_ss, kind, expected):
+    noise = kohya_ss(**NOISE, noise_offset_type=kind).settings.noise
+    assert (noise.offset, noise.pyramid_levels) == expected
+
+
+def test_kohya_ss_saves_no_limit_as_false_or_zero(kohya_ss):
+    assert kohya_ss(min_timestep=False, max_timestep=0).settings.noise.levels == (0, 1)
+
+
+def test_loss_functions(kohya, toolkit, onetrainer):
+    huber = {"loss_type": "huber", "huber_c": 0.2, "huber_scale": 3}
+    for schedule, scale in (("snr", 1), ("exponential", 3)):
+        loss = kohya(**huber, huber_schedule=schedule).settings.loss
+        assert (loss.function, loss.huber_c, loss.huber_scale) == ("huber", 0.2, scale)
+        assert loss.huber_schedule == schedule
+    assert toolkit(train={"loss_type": "mae"}).settings.loss.function == "l1"
+    assert onetrainer(mse_strength=0, mae_strength=1).settings.loss.function == "l1"
+    mixed = onetrainer(mae_strength=0.5)
+    assert (mixed.settings.loss.function, fates(mixed)["mae_strength"]) == ("mse", "left_out")
+
+
+def test_ai_toolkit_counts_timesteps_from_the_noisy_end(toolkit):
+    assert toolkit(train={"max_denoising_steps": 1000}).settings.noise.levels == (0, 1)
+    assert toolkit(train={"min_denoising_steps": 200}).settings.noise.levels == (0, 0.8)
+    # 16 % of a normal distribution lie over one deviation, and sigmoid(1) is 0.731.
+    flux = toolkit(arch="flux", model=FLUX, train={"max_denoising_steps": 158})
+    assert flux.settings.noise.min_timestep == 731
+
+
+def test_onetrainers_timesteps(onetrainer):
+    chroma = {"model_type": "CHROMA_1", "base_model_name": "lodestones/Chroma1-HD"}
+    run = onetrainer(**chroma, timestep_distribution="INVERTED_PARABOLA", noising_weight=7.7)
+    assert (run.settings.noise.distribution, fates(run)["noising_weight"]) == (
+        "parabola",
+        "carried",
+    )
+    shifted = onetrainer(**chroma, max_noising_strength=0.5, timestep_shift=3)
+    assert shifted.settings.noise.levels == (0, 0.75)

@@ -378,7 +378,7 @@ def test_an_option_that_sd15_lacks_shows_a_model_to_be_sdxl(kohya):
 
 def test_the_report_leads_with_what_differs(kohya, impasto, tmp_path):
     put(tmp_path / "img/1_fox/a.png", caption="a fox")
-    options = {"caption_tag_dropout_rate": 0.1, "color_aug": True, "network_args": ["conv_dim=4"]}
+    options = {"token_warmup_step": 9, "color_aug": True, "network_args": ["conv_dim=4"]}
     said = kohya(train_data_dir="img", **options).imported.differences
     for statement, words in zip(said, ("convolution", "token_warmup", "color_aug"), strict=True):
         assert words in statement

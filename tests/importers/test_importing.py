@@ -117,8 +117,8 @@ def test_kohya_ss(foreign):
     lines = ("a fox --n blur", "Füchse --w 512")
     assert (sample.prompts, sample.width, sample.steps) == (lines, 832, 12)
     assert settings.model.text_encoders == ("C:/models/t5xxl.safetensors",)
-    for name in ("min_snr_gamma", "text_encoder_lr"):
-        assert "does not apply to FLUX.1" in report[name].reason
+    assert "does not apply to FLUX.1" in report["text_encoder_lr"].reason
+    assert report["min_snr_gamma"].fate == "idle"
     assert report["prompts[2].width"].fate == report["prompts[1].negative_prompt"].fate == "carried"
 
 
@@ -206,7 +206,7 @@ def test_a_model_that_is_here_tells_its_own_family(foreign, tiny_model):
     path = foreign / "kohya.toml"
     _, report = imported(path, "D:/models/fox-xl.safetensors", tiny_model("flux1").as_posix())
     assert report["pretrained_model_name_or_path"].fate == "carried"
-    assert report["min_snr_gamma"].fate == "left_out"
+    assert report["min_snr_gamma"].fate == "idle"
 
 
 def test_another_machines_model_is_looked_for_in_the_library(foreign, tmp_path):

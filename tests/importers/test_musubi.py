@@ -115,6 +115,19 @@ def test_timesteps(musubi, options, expected):
     assert (noise.logit_mean, noise.logit_std, noise.shift) == expected
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"timestep_sampling": "shift", "preserve_distribution_shape": True}, (0, 500)),
+        # The first 500 of its sigmas, from 1 down to 3 * 0.5 / (1 + 2 * 0.5).
+        ({}, (750, 1000)),
+    ],
+)
+def test_a_range_of_timesteps(musubi, options, expected):
+    noise = musubi(max_timestep=500, discrete_flow_shift=3, **options).settings.noise
+    assert (noise.min_timestep, noise.max_timestep) == expected
+
+
 def test_wan_22_with_both_experts(musubi):
     imported = import_of(musubi, dit="low.safetensors", dit_high_noise="high.safetensors")
     assert imported.overrides["model"] == {

@@ -9,6 +9,7 @@ from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
 from impasto.importers.prompts import put_pictures, put_samples
 from impasto.importers.section import Section, numbered
+from impasto.importers.timesteps import level_at, put_range
 from impasto.models.specs import family_spec
 from impasto.settings.adapter import MAX_RANK
 from impasto.settings.values import as_list
@@ -272,8 +273,22 @@ def _put_training(job: Section) -> None:
 def _put_noise(job: Section) -> None:
     job.carry("train.noise_offset", "noise.offset", 0.0)
     job.carry("train.min_snr_gamma", "noise.min_snr_gamma", 0.0)
-    if job.conversion.is_unet:
-        return
+    if job.text(key := "train.loss_type") == "mae":
+        job.put("loss.function", "l1", key)
+    elif job.text(key) == "pseudo_huber":
+        job.put("loss.function", "smooth_l1", key, note="Impasto's is twice as large.")
+        job.put("loss.huber_schedule", "constant", key)
+        job.put("loss.huber_c", 0.01, key)
+    if not job.conversion.is_unet:
+        _put_flow(job)
+    # These count places in a list of 1000 timesteps that begins with the noisiest.
+    keys = "train.min_denoising_steps", "train.max_denoising_steps"
+    places = job.whole(keys[1], 999) + 1, job.whole(keys[0])
+    low, high = (level_at(job.conversion, 1 - place / 1000) for place in places)
+    put_range(job, (low, high), *keys, is_cut=True)
+
+
+def _put_flow(job: Section) -> None:
     older = list(filter(job.flag, ("train.linear_timesteps", "train.linear_timesteps2")))
     kind = "weighted" if older else job.text("train.timestep_type", "sigmoid")
     keys = older or ["train.timestep_type"]

@@ -65,13 +65,7 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     _put_gpus(args)
     _put_length(args)
     kohya.put_the_rest(args, cycles=args.whole("epoch", 1))
-    args.idle("epoch", "lr_warmup", "noise_offset_type")
-    # kohya_ss saves the fields of both noise offset and multires noise, but uses only one kind.
-    if args.text("noise_offset_type", "Original") == "Original":
-        args.idle("multires_noise_iterations", "multires_noise_discount")
-    else:
-        args.idle("noise_offset", "adaptive_noise_scale", "noise_offset_random_strength")
-        conversion.choices.pop("noise.offset", None)
+    args.idle("epoch", "lr_warmup")
 
 
 def _with_additional_parameters(fields: Section) -> Section:

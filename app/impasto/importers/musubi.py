@@ -9,6 +9,7 @@ from impasto.importers.kohya_layers import keep_by_patterns, put_preset
 from impasto.importers.musubi_data import put_data, put_data_set
 from impasto.importers.prompts import put_pictures, put_samples
 from impasto.importers.section import Section
+from impasto.importers.timesteps import put_range, shifted
 from impasto.models.names import NOISE_LEVEL
 from impasto.models.specs import family_spec
 from impasto_system.errors import Refused
@@ -81,8 +82,9 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     kohya.put_training(args, cycles=1)
     # No model of ours is trained with another guidance than 1, whatever this says.
     args.idle("guidance_scale")
-    is_ideogram = conversion.like == "ideogram4"
-    kohya_noise.put_flow(args, "ideogram4_shift" if is_ideogram else "sigma", usual_shift=1.0)
+    kohya_noise.put_flow(args, _usual_sampling(args), usual_shift=1.0)
+    if "model.expert" not in conversion.choices:
+        _put_range(args)
     put_data(args)
     _put_sampling(args)
     kohya.put_outputs(args, usual_precision="" if conversion.method == "full" else "fp32")
@@ -144,7 +146,7 @@ def _put_experts(args: Section, boundary: int, has_both: bool) -> None:
             reason = f"The experts meet at the model's own timestep, {boundary}."
             args.differs(reason, "timestep_boundary")
         return
-    keys = "min_timestep", "max_timestep", "preserve_distribution_shape"
+    keys = *kohya_noise.RANGE_KEYS, "preserve_distribution_shape"
     low, high = args.number("min_timestep"), args.number("max_timestep", 1000)
     named = NOISE_LEVEL.search(shared.file_stem(args.text("dit")))
     is_high = named[0].lower() == "high" if named else low > 0
@@ -159,6 +161,20 @@ def _put_experts(args: Section, boundary: int, has_both: bool) -> None:
             f"{own[1]}, which keep their share of the whole distribution.",
             *filter(args.has, keys),
         )
+
+
+def _put_range(args: Section) -> None:
+    conversion, (low, high) = args.conversion, kohya_noise.levels_of(args)
+    args.idle(key := "preserve_distribution_shape")
+    is_cut = args.flag(key)
+    if args.text("timestep_sampling", _usual_sampling(args)) == "sigma":
+        # Here the range counts from the noisy end, before the shift.
+        low, high, is_cut = shifted(conversion, 1 - high), shifted(conversion, 1 - low), False
+    put_range(args, (low, high), *kohya_noise.RANGE_KEYS, is_cut=is_cut)
+
+
+def _usual_sampling(args: Section) -> str:
+    return "ideogram4_shift" if args.conversion.like == "ideogram4" else "sigma"
 
 
 def _put_method(args: Section) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Epochs, Folder, LayerName, ShareOfRun
 from impasto.importers.files import read_document
+from impasto.importers.onetrainer_noise import put_noise
 from impasto.importers.prompts import put_samples
 from impasto.importers.section import Section, numbered
 from impasto.settings.config_file import read_text
@@ -66,7 +67,7 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     optimizer = config.table("optimizer")
     shared.put_optimizer(optimizer, "optimizer", "ADAMW", optimizer)
     _put_training(config)
-    _put_noise(config)
+    put_noise(config)
     _put_data(config)
     _put_outputs(config)
 
@@ -208,34 +209,6 @@ def _put_training(config: Section) -> None:
         interval = max(1, config.whole("ema_update_step_interval", 5))
         decay = round(abs(config.number("ema_decay", 0.999)) ** (1 / interval), 8)
         config.put("train.ema", decay, "ema", "ema_decay", "ema_update_step_interval")
-
-
-def _put_noise(config: Section) -> None:
-    config.carry("offset_noise_weight", "noise.offset", 0.0)
-    zero_snr = "rescale_noise_scheduler_to_zero_terminal_snr"
-    config.carry(zero_snr, "model.zero_terminal_snr", False)
-    if config.flag("force_v_prediction") or config.flag(zero_snr):
-        config.put("model.prediction", "v", "force_v_prediction", zero_snr)
-    elif config.flag("force_epsilon_prediction"):
-        config.put("model.prediction", "epsilon", "force_epsilon_prediction")
-    if config.text("loss_weight_fn") == "MIN_SNR_GAMMA":
-        gamma = config.number("loss_weight_strength", 5)
-        config.put("noise.min_snr_gamma", gamma, "loss_weight_fn", "loss_weight_strength")
-    if config.conversion.is_unet:
-        return
-    distribution = config.text(key := "timestep_distribution", "UNIFORM")
-    if distribution in ("UNIFORM", "LOGIT_NORMAL"):
-        config.put("noise.distribution", distribution.lower(), key)
-    else:
-        config.mark("left_out", shared.NO_DISTRIBUTION, key)
-    if distribution == "LOGIT_NORMAL":
-        config.carry("noising_bias", "noise.logit_mean", 0.0)
-        config.put("noise.logit_std", config.number("noising_weight") + 1, "noising_weight")
-    if config.flag("dynamic_timestep_shifting"):
-        config.idle("timestep_shift")
-        config.mark("changed", shared.SHIFT_NOTE, "dynamic_timestep_shifting")
-    else:
-        config.copy("timestep_shift", "noise.shift", 1.0)
 
 
 def _put_data(config: Section) -> None:
