@@ -30,6 +30,7 @@ VAE_NAMES = {
     "ltx2": "LTX23_video_vae_bf16",
 }
 CLIP_NAMES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
+ENCODER_NAMES = {"Gemma4UnifiedForConditionalGeneration": "gemma4-12b-with-proj-ltx-2.5"}
 
 
 def go_offline(monkeypatch, cache):
@@ -73,6 +74,7 @@ def write_comfyui(folder, root, vocabulary=True):
         write_model_file(paths[-1], model, components)
     for name in filter(model.has_weights, ("vae", *spec.components.text, *spec.components.vision)):
         kind = model.class_of(name)[1]
+        kind = ENCODER_NAMES.get(kind, kind)
         file = {
             "vae": f"vae/{VAE_NAMES.get(spec.name, 'qwen_image_vae')}",
             "image_encoder": "clip_vision/clip_vision_h",

@@ -44,6 +44,10 @@ _ENCODERS = {
         r"^language_model\.": "",
         r"^vision_tower\.(vision_model\.)?": "vision_model.",
     },
+    "Gemma4UnifiedForConditionalGeneration": {
+        r"^model\.language_": "",
+        r"^model\.(vision_embedder|embed_vision)": "vision_model",
+    },
     "Qwen3VLModel": {r"^(?=language_model|visual)": "model."},
 }
 

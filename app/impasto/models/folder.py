@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from impasto.models.key_map import KeyMap
 from impasto.models.layouts import Network, layouts
+from impasto.models.names import model_name
 from impasto.models.quantized.files import locate_network
 from impasto.models.quantized.packed import PackedTensor
 from impasto.models.specs import (
@@ -165,7 +166,11 @@ class ModelFolder:
         return not re.search("Tokenizer|Scheduler|Processor", self.class_of(component)[1])
 
     def subfolders(self, component: str) -> list[str]:
-        """List the names that a component's folder may have: its own, then a modular index's."""
+        """List the names that a component's folder may have, the preferred one first."""
+        if own := self.spec.subfolders.get(component):
+            # In a copy of the publisher's repository, the usual folder must never stand in.
+            is_published = model_name(self.path) == self.spec.base_model.hub_id.partition("/")[2]
+            return [own] if is_published else [own, component]
         match self.index.get(component):
             # Require an identifier, since a name that is a path could leave the model's folder.
             case [_, _, {"subfolder": str(name)}] if name.isidentifier():

@@ -80,6 +80,8 @@ class KeyMap:
             if name in self.layout.transposed:
                 whole = replace(whole, shape=whole.shape[::-1], is_transposed=True)
             names = self.ours(name)
+            if not names[0].startswith(self.layout.owns):
+                continue
             weight = stored.get(name.replace(".bias", ".weight"), whole)
             parts = [whole]
             if len(names) > 1 and self._head_width:

@@ -55,7 +55,7 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     equally_deep: dict[str, str] = {}
     # The tensor whose rows are the greatest width of a VAE's decoder.
     decoder_input: str | None = None
-    # For each variant that has one, the empty tensor by which ComfyUI knows its files.
+    # For each variant that has one, the tensor by which ComfyUI knows its files. It may be empty.
     variant_marks: dict[str, str] = {}
     # Patterns in file names, for variants and components that headers do not tell apart.
     # `part_names` is matched against the name in lower case, the others against it as written.
@@ -95,6 +95,8 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     reshaped: tuple[Reshaped, ...] = ()
     # Prefixes of tensors that ordinary files have, and that the network does not use.
     spare: tuple[str, ...] = ()
+    # Where a file holds other networks under the same prefix: how this one's diffusers names begin.
+    owns: tuple[str, ...] = ("",)
     optional: dict[str, Literal["identity", "unused"]] = {}
     # Whether the rest of the network is in the denoiser's file.
     is_partial: bool = False
@@ -104,8 +106,9 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     # For writing a single file: the key prefix, and the other components with their layouts.
     prefix: str = ""
     bundled: dict[str, str] = {}
-    # What ComfyUI needs in the header of such a file.
-    metadata: dict[str, str] = {}
+    # What ComfyUI needs as JSON in the header of such a file, and what each variant changes in it.
+    metadata: dict[str, Config] = {}
+    variant_metadata: dict[str, dict[str, Config]] = {}
     # Tensors that ComfyUI reads from such a file, and diffusers computes.
     constants: dict[str, tuple[float, ...]] = {}
 

@@ -7,14 +7,15 @@ from typing import Any
 
 from impasto.models.folder import INDEX, RANDOM_WEIGHTS, VARIANT, ModelFolder
 from impasto.models.specs import FamilySpec, overlay
-from impasto_resources import FAMILIES, VOCABULARIES
+from impasto_resources import VOCABULARIES
 
 _CONFIG_FILES = {"index": INDEX, "scheduler": "scheduler/scheduler_config.json"}
 
 
 def write_random_model(spec: FamilySpec, size: str, folder: Path) -> ModelFolder:
     """Write configs and vocabularies alone: the engine draws the weights as it loads them."""
-    _copy(FAMILIES / spec.name / "configs", folder)
+    for configs in spec.config_folders:
+        _copy(configs, folder)
     _amend(folder / INDEX, {RANDOM_WEIGHTS: True, VARIANT: spec.full_name})
     changes = overlay(spec.blueprint, {} if size == "full" else spec.sizes[size])
     for part, values in changes.items():

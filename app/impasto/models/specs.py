@@ -3,6 +3,7 @@
 import functools
 import json
 import tomllib
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -207,6 +208,7 @@ class FamilySpec(_Spec):
     # Values that mark the variant, under "index.KEY" or "COMPONENT.KEY". The last match wins.
     when: dict[str, Any] = {}
     # How the variant differs from `configs/`: changed values, under "index" or a component's name.
+    # A component that is another network altogether has its config in `configs-VARIANT/`.
     blueprint: dict[str, dict[str, Any]] = {}
     title: str
     # The diffusers classes by which a model's folder is recognised. No two families share one.
@@ -232,6 +234,11 @@ class FamilySpec(_Spec):
     # Whether the components' classes and the scheduler are those in `configs/`, whatever a folder
     # has. A modular pipeline may have no scheduler, and a whole processor as its tokenizer.
     loads_as_bundled: bool = False
+    # The publisher's folder for a component, where the folder of its own name holds something else.
+    subfolders: dict[str, str] = {}
+    # Parts with the shapes of another model's, each with a pattern that a file's name in lower
+    # case must match for it to be taken unasked. Variants that have these share no downloads.
+    own_parts: dict[str, str] = {}
     # The most tokens of a caption that the model reads.
     caption_tokens: int = 0
     # How many of a vision-language encoder's text layers are read. Later ones are not loaded.
@@ -269,6 +276,12 @@ class FamilySpec(_Spec):
     @property
     def full_name(self) -> str:
         return f"{self.name}/{self.variant}" if self.variant else self.name
+
+    @property
+    def config_folders(self) -> list[Path]:
+        """The folders of bundled configs. A file in a later one replaces an earlier one's."""
+        folders = (FAMILIES / self.name / name for name in ("configs", f"configs-{self.variant}"))
+        return [*filter(Path.is_dir, folders)]
 
     @property
     def base_model(self) -> CatalogModel:
@@ -369,4 +382,6 @@ def _blueprint_config(family: str, size: str, component: str) -> Config:
         component = spec.components.denoiser
     file = "model_index.json" if component == "index" else f"{component}/config.json"
     changes = overlay(spec.blueprint, spec.sizes.get(size, {})).get(component, {})
-    return overlay(json.loads((FAMILIES / spec.name / "configs" / file).read_bytes()), changes)
+    paths = [folder / file for folder in spec.config_folders]
+    path = paths[-1] if paths[-1].exists() else paths[0]
+    return overlay(json.loads(path.read_bytes()), changes)

@@ -61,7 +61,7 @@ FAMILIES += ["ideogram4", "ltx2"]
 STOCK_CALLS["minimax-h3"] = minimax_h3.stock_forward
 FAMILIES += ["minimax-h3"]
 VARIANTS = ["qwen-image/edit", "wan/i2v-14b", "wan/ti2v-5b model.image_to_video=true"]
-VARIANTS += ["qwen-image/edit-2511"]
+VARIANTS += ["qwen-image/edit-2511", "ltx2/2.5"]
 # It outgrows the padding of FLUX.1 and SD3.5, so they need a mask too.
 CAPTIONS = checks.SHORT, ", ".join(["a red fox"] * 70)
 

@@ -1,4 +1,4 @@
-"""What is special to LTX-2.3: its frozen sound, its connectors' files, and its other versions."""
+"""What is special to LTX: its frozen sound, its connectors' files, and its other versions."""
 
 import json
 import shutil
@@ -8,8 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from impasto.engine.loading.loader import load
+from impasto.models.folder import INDEX, VARIANT, ModelFolder
 from impasto.models.hub import download, storage
 from impasto.models.lookup import check_base_model, chosen_files
+from impasto.models.specs import family_spec
+from impasto.models.tensors import read_header
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 from tests.support import transformer_checks as checks
@@ -94,16 +97,94 @@ def test_a_distilled_file_needs_a_training_adapter(hollow):
     check_base_model(file, ModelSettings(training_adapter="mine.safetensors"))
 
 
-@pytest.mark.parametrize(
-    ("tensor", "config", "what"),
-    [
-        ("caption_projection.linear_1.weight", {}, "the first LTX-2"),
-        ("keyframes_abs_pos_embedding", {"gated_attn": True, "ff_bias": False}, r"LTX-2\.5"),
-    ],
-)
-def test_other_versions_are_refused_by_name(tensor, config, what, hollow, tiny_model, tmp_path):
+def test_other_versions_are_refused_by_name(hollow, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model("ltx2"), tmp_path / "folder")
-    (folder / "transformer" / "config.json").write_text(json.dumps(config))
-    for source in (folder, hollow("a", HEADER | {tensor: [1]})):
-        with pytest.raises(Refused, match=f"is {what}"):
+    (folder / "transformer" / "config.json").write_text("{}")
+    for source in (folder, hollow("a", HEADER | {"caption_projection.linear_1.weight": [1]})):
+        with pytest.raises(Refused, match="is the first LTX-2"):
             describe(source)
+    (folder / "transformer" / "config.json").write_text('{"gated_attn": true, "ff_bias": false}')
+    with pytest.raises(Refused, match=r"is LTX-2\.5 with another text encoder"):
+        describe(folder)
+
+
+def split_files(folder, root):
+    """As 2.5 is published: the encoder's file has the projections and the vocabulary."""
+    file = write_comfyui(folder, root, vocabulary=False)
+    whole = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    (encoder,) = (root / "models" / "text_encoders").iterdir()
+    packed = {name: tensor.clone() for name, tensor in load_file(encoder).items()}
+    packed |= {name: whole.pop(name) for name in list(whole) if "aggregate" in name}
+    # Its tokenizer adds no start token.
+    vocabulary = json.loads((folder / "tokenizer" / "tokenizer.json").read_bytes())
+    text = json.dumps(vocabulary | {"post_processor": None}).encode()
+    save_file(packed | {"tokenizer_json": torch.tensor(list(text), dtype=torch.uint8)}, encoder)
+    save_file(whole, file)
+    return file, encoder
+
+
+def test_the_published_files_of_2_5_need_no_download(rig, tiny_model, tmp_path):
+    file, encoder = split_files(tiny_model("ltx2/2.5"), tmp_path / "ComfyUI")
+    from_files, from_folder = rig("ltx2/2.5", f"model.source={file}", name="a"), rig("ltx2/2.5")
+    assert from_files.model.spec.title == "LTX-2.5"
+    assert from_files.settings.model.text_encoders == (str(encoder),)
+    for caption in (checks.LONG, ""):
+        assert_same(*(each.texts(caption).get(caption) for each in (from_files, from_folder)))
+    assert from_files.model.tensors("connectors").keys() == (
+        from_folder.model.tensors("connectors").keys()
+    )
+    checks.check_capturable(from_files)
+
+
+def test_one_version_never_takes_the_others_text_parts(tiny_model, tmp_path):
+    new, encoder = split_files(tiny_model("ltx2/2.5"), tmp_path)
+    old = write_comfyui(tiny_model("ltx2"), tmp_path)
+    whole = {name: tensor.clone() for name, tensor in load_file(old).items()}
+    projection = {name: whole.pop(name) for name in list(whole) if "aggregate" in name}
+    save_file(whole, old)
+    assert describe(old).missing.keys() == {"connectors"}
+
+    save_file(projection, encoder.with_stem("ltx-2.3_text_projection_bf16"))
+    repository = storage.repository_name(family_spec("ltx2").base_model.hub_id)
+    shutil.copytree(tiny_model("ltx2"), storage.models_folder() / repository / "snapshots" / "1")
+    # Google's own Gemma 4 has the same shapes.
+    googles = {name: t.clone() for name, t in load_file(encoder).items() if "aggregate" not in name}
+    save_file(googles, encoder.with_stem("gemma4_12b_it"))
+    encoder.unlink()
+    assert describe(new).missing.keys() == {"text_encoder", "connectors", "tokenizer"}
+
+
+def test_the_vae_with_a_diffusion_decoder_is_named(hollow):
+    vae = {"per_channel_statistics.std-of-means": [128], "decoder.conv_in_x_t.weight": [1]}
+    hollow("ltx-2.5-video-vae-bf16", vae)
+    model = describe(hollow("a", HEADER | {"keyframes_abs_pos_embedding": [1, 4096]}))
+    assert "but the one with a diffusion decoder" in model.lack().cause
+
+
+def test_a_written_file_tells_comfyui_its_version_and_keeps_its_embedding(tiny_model, tmp_path):
+    headers = [
+        read_header(write_comfyui(tiny_model(family), tmp_path, vocabulary=False))
+        for family in ("ltx2", "ltx2/2.5")
+    ]
+    old, new = (json.loads(each.metadata["config"])["transformer"] for each in headers)
+    assert (old["rope_type"], new) == ("split", old | {"ff_bias": False})
+    assert headers[1].tensor("model.diffusion_model.keyframes_abs_pos_embedding").shape == (1, 32)
+
+
+def test_the_base_of_2_5_is_never_confused_with_the_distilled_model(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("ltx2/2.5"), tmp_path / "mirror")
+    index = json.loads((folder / INDEX).read_bytes())
+    (folder / INDEX).write_text(json.dumps({k: v for k, v in index.items() if k != VARIANT}))
+    (folder / "scheduler" / "scheduler_config.json").write_text('{"use_dynamic_shifting": false}')
+    with pytest.raises(Refused, match="by its lack of a transformer_full folder, a distilled"):
+        check_base_model(str(folder), ModelSettings())
+
+    folder = folder.rename(tmp_path / "LTX-2.5-Diffusers")
+    assert not download.is_downloaded(ModelFolder.open(folder))
+    shutil.copytree(folder / "transformer", folder / "transformer_full")
+    check_base_model(str(folder), ModelSettings())
+    model = describe(folder)
+    assert model.config("scheduler")["use_dynamic_shifting"]
+    names = [file.relative_to(folder).as_posix() for file in folder.glob("*/*")]
+    wanted = {name.partition("/")[0] for name in download.wanted_files(model, names)}
+    assert wanted & {"transformer", "transformer_full"} == {"transformer_full"}

@@ -48,7 +48,7 @@ CONVERTERS = {
     "wan/i2v-14b": (stock.convert_wan_transformer_to_diffusers, "patch_embedding"),
 }
 SPLIT = [*CONVERTERS, "ideogram4", "ltx2", "wan/t2v-a14b", "wan/ti2v-5b", "qwen-image/edit"]
-SPLIT += ["minimax-h3"]
+SPLIT += ["minimax-h3", "ltx2/2.5"]
 
 
 @pytest.fixture(autouse=True)

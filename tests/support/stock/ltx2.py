@@ -1,6 +1,7 @@
 import functools
 
 import diffusers
+import torch
 
 from tests.support.stock import Stock
 
@@ -15,6 +16,9 @@ def without_sound(forward, **named):
         ),
     }
     timing = {"audio_num_frames": 1, "sigma": named["timestep"]}
+    # The publisher's code marks the first latent frame, which diffusers leaves to its caller.
+    is_first = torch.arange(like.shape[1]) < named["height"] * named["width"]
+    timing["video_keyframes_mask"] = is_first.expand(len(like), -1)[..., None]
     return forward(**sound | timing | named | {"isolate_modalities": True})
 
 
@@ -24,6 +28,7 @@ class Mute(diffusers.AutoencoderKLLTX2Audio):
 
 
 class StockLtx2(Stock):
+    variants = ("2.5",)
     frames = 9
 
     def pipeline(self):

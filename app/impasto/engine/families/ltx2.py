@@ -1,6 +1,6 @@
-"""LTX-2.3, without its sound: the lean forward runs the video stream alone.
+"""LTX-2.3 and 2.5, without their sound: the lean forward runs the video stream alone.
 
-That is how its publisher trains on silent clips, and what ComfyUI computes when given no sound.
+That is how their publisher trains on silent clips, and what ComfyUI computes when given no sound.
 """
 
 import math
@@ -30,7 +30,10 @@ class Ltx2(CausalVaeFamily):
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         encoder, connectors = parts["text_encoder"], parts["connectors"]
-        tokens = self.caption_ids(parts["tokenizer"], caption.strip(), encoder.device)
+        # Gemma 4's tokenizer adds no start token, so the publisher and ComfyUI add it themselves.
+        tokenizer = parts["tokenizer"]
+        marked = tokenizer.bos_token + caption.strip()
+        tokens = self.caption_ids(tokenizer, marked, encoder.device, add_special_tokens=False)
         states = encoder.model(tokens, output_hidden_states=True, use_cache=False).hidden_states
         # diffusers pads before it projects, which takes gigabytes, and encodes for the sound too.
         text = _project_states(connectors, states)
@@ -102,6 +105,11 @@ def _forward(
 ) -> tuple[Tensor]:
     """Stand in for diffusers' forward, with those of its arguments that concern the video."""
     x = model.proj_in(hidden_states)
+    if model.config.use_keyframes_abs_pos_embedding:
+        # It marks the latent frame that holds a single frame. The publisher and ComfyUI always add
+        # it, and diffusers' plain pipeline never does.
+        first, rest = x.tensor_split([height * width], dim=1)
+        x = torch.cat([first + model.keyframes_abs_pos_embedding.to(x.dtype), rest], dim=1)
     rope = _rope(model.rope, (num_frames, height, width), fps, x)
     modulation, time = model.time_embed(timestep, hidden_dtype=x.dtype)
     text_modulation, _ = model.prompt_adaln(timestep, hidden_dtype=x.dtype)

@@ -45,5 +45,5 @@ def _unused_names(model: ModelFolder, component: str) -> list[str]:
         name
         for name, tensor in locate_network(part.files, part.prefix).items()
         if tensor.nbytes and not name.startswith(spare) and wanted.isdisjoint(keys.ours(name))
-        if not name.endswith("_extra_state")
+        if not name.endswith(("_extra_state", "comfy_attention.config"))
     ]

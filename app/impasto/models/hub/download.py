@@ -29,6 +29,7 @@ def is_downloaded(model: ModelFolder) -> bool:
 def cached_folders(spec: FamilySpec, component: str) -> list[Path]:
     """List a component's cached folders from the family's catalog models, this variant's first."""
     bases = (model for model in spec.models if not model.is_fine_tune)
+    bases = (model for model in bases if model.variant == spec.variant or not spec.own_parts)
     models = sorted(bases, key=lambda model: model.variant != spec.variant)
     repositories = (models_folder() / repository_name(m.hub_id) for m in models)
     return [path for each in repositories for path in sorted(each.glob(f"snapshots/*/{component}"))]
@@ -48,10 +49,11 @@ def fetch_description(hub_id: str) -> ModelFolder:
     # With no reporter to show a wait, a busy server is left to the library, which logs its waits.
     with client.explaining_failures(hub_id, _KIND, _INSTEAD):
         model = ModelFolder.open(client.download_first(hub_id, *INDEXES).parent)
+        denoiser = model.spec.components.denoiser
         # The oldest pixel models keep all their files side by side.
-        client.download_first(
-            hub_id, f"{model.spec.components.denoiser}/config.json", "config.json"
-        )
+        folders = model.subfolders(denoiser) if model.spec.subfolders else [denoiser, ""]
+        usual, other = (str(PurePosixPath(folders[n], "config.json")) for n in (0, -1))
+        client.download_first(hub_id, usual, other)
         if not model.spec.loads_as_bundled:
             client.download_first(
                 hub_id, "scheduler/scheduler_config.json", "scheduler_config.json"

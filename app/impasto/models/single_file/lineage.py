@@ -77,6 +77,12 @@ def _sign_of_distillation(model: ModelFolder, files: list[Path], names: list[str
         return "its metadata"
     if model.config("scheduler").get("_class_name") in ("LCMScheduler", "TCDScheduler"):
         return "its scheduler"
+    denoiser = model.spec.components.denoiser
+    # LTX-2.5's folders keep the distilled model under the usual name, and the base beside it.
+    if model.spec.distilled and (base := model.spec.subfolders.get(denoiser)):
+        is_ours = files or VARIANT in model.index
+        if not is_ours and model.folder_of(denoiser).name != base:
+            return f"its lack of a {base} folder"
     if model.spec.name == "flux1" and not model.config("transformer").get("guidance_embeds"):
         return "its lack of a guidance layer"
     return None

@@ -79,6 +79,8 @@ def with_parts(model: ModelFolder, settings: ModelSettings, search: PartSearch) 
         nearby = [each for each in search.near(folder) if each not in parts.values()]
         # Several families' VAEs have the same header, so a VAE's file name must match too.
         nearby = [each for each in nearby if slot.is_named_by(each) or not slot.is_vae]
+        if own_name := model.spec.own_parts.get(slot.component):
+            nearby = [each for each in nearby if _is_called(each, own_name)]
         # The publisher's cached files are more certain than files that only have the right shapes.
         downloaded = _loose_networks(cached_folders(model.spec, slot.component))
         parts |= _assign([slot], downloaded) or _assign([slot], nearby)

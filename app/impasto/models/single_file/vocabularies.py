@@ -22,8 +22,12 @@ _CONFIG = "tokenizer_config.json"
 _QWEN = VOCABULARIES / "qwen3"
 _QWEN_BYTES = VOCABULARIES / "qwen2"
 _QWEN_TOKENS = 151_669
-# ComfyUI's UMT5 files carry their vocabulary as a tensor of bytes.
-_IN_ENCODER = "spiece_model"
+# ComfyUI's UMT5 and Gemma 4 files carry their vocabulary as a tensor of bytes. By the kind of
+# tokenizer: that tensor, and the file that it is. transformers cannot read the one of Gemma 3.
+_IN_ENCODER = {
+    "T5": ("spiece_model", "spiece.model"),
+    "Gemma": ("tokenizer_json", "tokenizer.json"),
+}
 _TEMPLATE = "chat_template.jinja"
 # The encoders whose captions may go through the tokenizer's own chat template.
 _QWEN3 = ("Qwen3Model", "Qwen3ForCausalLM")
@@ -124,13 +128,12 @@ def _qwen_files() -> dict[str, bytes]:
 
 
 def _from_encoder_file(model: ModelFolder) -> Path | None:
-    # Gemma's file has one too, but transformers reads only a tokenizer.json for Gemma.
-    is_t5 = model.class_of(TOKENIZER)[1].startswith("T5")
-    if is_t5 and (encoder := model.parts.get("text_encoder")):
+    tensor, file = _IN_ENCODER[model.class_of(TOKENIZER)[1].partition("Tokenizer")[0]]
+    if encoder := model.parts.get("text_encoder"):
         header = read_model_header(encoder.files[0])
-        if name := next((name for name in header.tensors if name.endswith(_IN_ENCODER)), None):
+        if name := next((name for name in header.tensors if name.endswith(tensor)), None):
             config = (FAMILIES / model.spec.name / "configs" / TOKENIZER / _CONFIG).read_bytes()
-            return _cached({"spiece.model": header.tensor(name).bits().tobytes(), _CONFIG: config})
+            return _cached({file: header.tensor(name).bits().tobytes(), _CONFIG: config})
     return None
 
 

@@ -1,6 +1,7 @@
 """Writes a model as the one file that ComfyUI reads, tensor by tensor and without torch."""
 
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from impasto.models.layouts import Layout, layouts
 from impasto.models.quantized.packed import PackedTensor
 from impasto.models.single_file.lineage import DISTILLED, derivative_of
 from impasto.models.single_file.recognition import DISTILLED_KEY, VARIANT_KEY
-from impasto.models.specs import FamilySpec
+from impasto.models.specs import FamilySpec, overlay
 from impasto.models.tensors import Array, LazyTensor, StoredTensor, swap_halves, write_tensors
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
@@ -40,7 +41,8 @@ def write_model_file(
     for name, values in layout.constants.items():
         tensors.setdefault(layout.prefix + name, np.array(values, np.float32))
     if mark := layout.variant_marks.get(spec.variant or ""):
-        tensors[layout.prefix + mark] = np.zeros(0, np.float32)
+        tensors.setdefault(layout.prefix + mark, np.zeros(0, np.float32))
+    for_comfyui = overlay(layout.metadata, layout.variant_metadata.get(spec.variant or "", {}))
     is_few_step = bool(distilled_spec(model, ModelSettings()))
     header = {
         "format": "pt",
@@ -50,7 +52,7 @@ def write_model_file(
         "modelspec.architecture": spec.architecture(is_few_step),
         "modelspec.implementation": spec.export.implementation,
         "modelspec.title": path.stem,
-        **layouts()[spec.name].metadata,
+        **{key: json.dumps(value) for key, value in for_comfyui.items()},
     }
     # Record the distillation, since the new file's name may not show it.
     if (derivative := derivative_of(model)) and derivative.what == DISTILLED:
