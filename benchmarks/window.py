@@ -272,6 +272,7 @@ def measure_work(window: Driver, scratch: Path) -> None:
         caption.unlink()
     window.click("Data")
     window.choose("Captions", "Write captions automatically…")
+    window.see("Automatic captions")
     window.click("Tags")
     window.choose("WD ViT v3", "From a folder…")
     window.give_path(save_tagger(scratch / "tagger"))

@@ -20,7 +20,7 @@ from impasto.dataset.folders.masks import Mask
 from impasto.dataset.folders.reading import USUAL_RESOLUTION, DatasetPreview
 from impasto.dataset.folders.scan import LEFT_OUT, Item, MediaFile, Scan, scan_folder
 from impasto.dataset.folders.unused import Reason
-from impasto.dataset.media.formats import counted_media
+from impasto.dataset.media.formats import counted_media, media_plural
 from impasto.dataset.media.pictures import Size
 from impasto.gui.state.losses import Losses
 from impasto.gui.state.window_state import Order
@@ -106,6 +106,7 @@ class Gallery:
     resolutions: Sequence[int] = (USUAL_RESOLUTION,)  # Of its folders, in ascending order.
     family: str | None = None
     entries: list[Entry] = field(default_factory=list)
+    media: str = "pictures"  # What to call the usable entries.
     framings: Framings = field(default_factory=Framings)
     buckets: dict[Size, int] = field(default_factory=dict)  # Picture counts, the largest first.
     shapes: Sequence[Size] = ()  # The buckets that a crop snaps to.
@@ -129,14 +130,15 @@ class Gallery:
     ) -> list[int]:
         """Return the indices of the entries that pass the filter and contain all search words."""
         tests: dict[Filter, Callable[[Entry], object]] = {
-            "all": lambda entry: True,
             "uncaptioned": lambda entry: not entry.caption and not entry.problem,
             "skipped": lambda entry: entry.problem and not entry.left_out,
             "left_out": lambda entry: entry.left_out,
             "held_out": self.is_held_out,
         }
-        entries, test = self.entries, tests[kind]
-        found = [i for i in (range(len(entries)) if among is None else among) if test(entries[i])]
+        entries = self.entries
+        found = list(range(len(entries)) if among is None else among)
+        if test := tests.get(kind):
+            found = [i for i in found if test(entries[i])]
         for word in search.lower().split():
             found = [i for i in found if word in f"{entries[i].name} {entries[i].caption}".lower()]
         return found
@@ -298,6 +300,7 @@ def read_gallery(request: Request, reporter: Reporter = SILENT) -> Gallery:
     reporter.progress("Looking for duplicates and other problems")
     gallery.framings, findings = survey.assess(scans)
     usable = [entry for entry in gallery.entries if not entry.problem]
+    gallery.media = media_plural(entry.path for entry in usable)
     gallery.clips = survey.clip_uses(usable)
     counts = Counter(framing.bucket for framing in map(gallery.framings.of, usable) if framing)
     gallery.buckets = {b: counts[b] for b in sorted(counts, key=lambda b: (-counts[b], b))}

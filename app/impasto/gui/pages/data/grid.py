@@ -49,21 +49,23 @@ class PictureGrid(ScrollingCanvas):
         self, gallery: Gallery, shown: list[int], while_empty: str, copies: Mapping[int, int]
     ) -> None:
         """Show these pictures, keeping the current one. A rescan keeps the whole selection."""
-        current, were_chosen = self.current, {entry.key for entry in self.chosen}
-        is_read_again = gallery is not self.gallery
+        current, is_read_again = self.current, gallery is not self.gallery
+        were_chosen = self.chosen if is_read_again else []
+        paths = {entry.path for entry in (current, *were_chosen) if entry}
         self.gallery, self.shown, self.while_empty = gallery, shown, while_empty
         self._copies, self._selection = copies, Selection()
-        positions = {gallery.entries[index].key: at for at, index in enumerate(shown)}
+        # Paths are compared first, since a key for each of 30,000 entries would be slow.
+        entries = (gallery.entries[index] for index in shown)
+        candidates = {at: entry for at, entry in enumerate(entries) if entry.path in paths}
+        positions = {entry.key: at for at, entry in candidates.items()}
         position = positions.get(current.key) if current else None
         if current and position is None:  # It may have been cropped or cut, or made whole again.
-            files = (
-                (gallery.entries[index].path, gallery.entries[index].folder) for index in shown
-            )
-            own = current.path, current.folder
-            position = next((at for at, file in enumerate(files) if file == own), None)
+            same_file = (at for at, entry in candidates.items() if entry.file == current.file)
+            position = next(same_file, None)
         if is_read_again and position is not None:
             self._selection.move_to(position)
-            self._selection.chosen |= {positions[key] for key in were_chosen if key in positions}
+            keys = positions.keys() & {entry.key for entry in were_chosen}
+            self._selection.chosen |= {positions[key] for key in keys}
         elif shown:
             self._move_to(position or 0)
         self._changed()

@@ -3,6 +3,7 @@
 import tkinter as tk
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 from impasto.dataset.folders.health import Finding
 from impasto.gui import words
@@ -22,6 +23,7 @@ _TITLE = "Find pictures that do not belong"
 _ABOUT = "It uses the model that judges likeness, which is downloaded once."
 # A folder that was checked before is checked again unasked, with up to this many new pictures.
 _MOST_UNASKED = 200
+_identity = attrgetter("path", "digest", "part")
 
 
 class OutlierCheck(Box):
@@ -85,10 +87,6 @@ class OutlierCheck(Box):
             self._finding = finding
             self._gallery.set_outliers(finding)
             self._found()
-
-
-def _identity(entry: Entry) -> object:
-    return entry.name, entry.digest, entry.part
 
 
 def _check(entries: list[Entry], model: str, is_asked: bool, reporter: Reporter) -> Finding | None:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from impasto.dataset.folders.health import Kind
-from impasto.dataset.media.formats import counted_media, is_clip, media_plural
+from impasto.dataset.media.formats import counted_media, is_clip
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob, Timer
 from impasto.gui.pages.data.activity import Activity
@@ -342,10 +342,9 @@ class PictureBrowser(Box):
     def _arrived(self, gallery: Gallery) -> None:
         for edit in self._editor.edits.saved:
             gallery.update_caption(edit.entry, edit.text)
-        media = media_plural(entry.path for entry in gallery.entries if not entry.problem)
         resolutions = " and ".join(map(str, gallery.resolutions))
         self._show_gallery(
-            gallery, f"Buckets at {resolutions} px: how many {media} train at each size"
+            gallery, f"Buckets at {resolutions} px: how many {gallery.media} train at each size"
         )
         self._count()
         self._apply_filter(may_move=not self._editor.is_in_use)

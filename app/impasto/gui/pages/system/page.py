@@ -63,6 +63,8 @@ class SystemPage(Page):
         stack(TokenCard(left))
 
     def shown(self) -> None:
+        # Draw first: each call into Tk would have to win the GIL from the threads below.
+        self.update_idletasks()
         self._health.examine()
         self._storage.measure()
 
