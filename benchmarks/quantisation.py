@@ -39,6 +39,7 @@ from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.export import export_checkpoint
 from impasto.settings.config_file import write_config
+from impasto.settings.resolved import ResolvedAdapter
 from impasto_backends.host import Host
 from impasto_backends.registry import get_backend
 
@@ -168,7 +169,7 @@ def adapted(model: nn.Module, loss: Loss, plan: Plan) -> Adapter:
     quantize = Placement.of(plan, lambda _: ()).quantize
     for name, layer in layers.items() if plan.weights != "full" else ():
         model.set_submodule(name, quantize(name, layer.weight, layer.bias, is_swapped=False))
-    adapter = Adapter(model, list(layers), 16, 16, seed=0, method="lora", factor=None, others={})
+    adapter = Adapter(model, list(layers), ResolvedAdapter(rank=16, alpha=16), "lora", 0, {})
     adapter.add_gradient_of(loss(model))
     return adapter
 

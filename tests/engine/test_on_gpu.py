@@ -20,6 +20,8 @@ pytestmark = [
 ]
 BUSY = ["train.steps=16", "train.accumulation=2", "save.every=8", "data.resolution=128"]
 
+REGULARISED = ["adapter.rank_dropout=0.1", "adapter.module_dropout=0.1", "adapter.max_norm=0.05"]
+
 
 def use_policy(backend, attention=None):
     policy = get_backend(backend).policy(Host(), None)
@@ -149,6 +151,10 @@ def test_compiled_blocks_agree_and_serve_every_bucket(rig, weights, products):
         ("flux1", ["train.method=dora", "adapter.include=single"]),
         ("flux1", ["train.method=loha", "train.ema=0.9"]),
         ("flux1", ["train.method=lokr"]),
+        ("sdxl", ["adapter.conv_rank=2", "adapter.dropout=0.1", *REGULARISED]),
+        ("sdxl", ["adapter.conv_rank=3", "train.method=loha", *REGULARISED]),
+        ("flux1", ["adapter.extra_layers=modulation", "adapter.dropout=0.1", *REGULARISED]),
+        ("flux1", ["adapter.loraplus_ratio=4", "adapter.block_rates=single=0.5"]),
         ("wan/t2v-a14b", ["train.method=dora"]),
         ("sd15", ["noise.debiased=true", *TUNED]),
         ("flux1", ["noise.distribution=parabola", *TUNED]),

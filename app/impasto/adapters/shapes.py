@@ -64,6 +64,12 @@ def change_shape(factors: Arrays) -> tuple[int, int]:
     return rows * len(up), columns * down[0].size
 
 
+def scaled_by(factors: Arrays, scale: float) -> Arrays:
+    """Return factors whose change is that many times as large."""
+    kind = "whole" if "whole" in factors else "up"
+    return factors | {kind: factors[kind] * scale}
+
+
 def size_relative_to_lora(settings: Settings, rank: int) -> float:
     """Bound the adapter's size, as a multiple of a LoRA of that rank on the usual layers.
 

@@ -1,10 +1,12 @@
-"""Chooses, by the user's preset and filters, which of a model's usual layers get the adapter."""
+"""Chooses, by the user's preset and filters, which of a model's layers get the adapter."""
 
 import math
 import re
 from collections.abc import Sequence
+from typing import Protocol
 
-from impasto.settings.adapter import AdapterSettings
+from impasto.models.specs import FamilySpec, Patterns
+from impasto.settings.adapter import AdapterSettings, split_block_rate
 from impasto.settings.overrides import BadSetting
 
 _EXAMPLES = 5
@@ -16,6 +18,64 @@ _PRESETS = {
     "feed_forward": r"\b(ff|ff_context|ffn|feed_forward|\w*mlp\w*)\b"
     r"|^single_transformer_blocks\.\d+\.(proj_out|attn\.to_out)$",
 }
+_EXTRA_WEIGHTS = {
+    "anima": {"modulation": 0.731},
+    "flux1": {"modulation": 1.284},
+    "krea2": {"text fusion": 0.216},
+    "qwen-image": {"modulation": 2.581},
+    "sd15": {"convolution": 0.579, "time embedding": 0.0525, "input/output": 0.0032},
+    "sd35": {"modulation": 0.57},
+    "sd35/large": {"modulation": 1.284},
+    "sdxl": {"convolution": 0.379, "time embedding": 0.0397, "input/output": 0.0032},
+    "z-image": {"modulation": 0.469, "refiner": 0.292},
+}
+_CONVOLUTION = re.compile(r"(\.resnets\.\d+\.conv[12]|samplers\.\d+\.conv|^conv_(in|out))$")
+
+
+class AdapterSizes(Protocol):
+    """A run's settings or a checkpoint's metadata."""
+
+    rank: int
+    alpha: float
+    conv_rank: int | None
+    conv_alpha: float | None
+
+
+def is_convolution(layer: str) -> bool:
+    """Tell a UNet's 3x3 convolutions by their diffusers names. `adapter.conv_rank` is theirs."""
+    return bool(_CONVOLUTION.search(layer))
+
+
+def rank_and_alpha(layer: str, sizes: AdapterSizes) -> tuple[int, float]:
+    if sizes.conv_rank and is_convolution(layer):
+        return sizes.conv_rank, sizes.conv_alpha or sizes.conv_rank
+    return sizes.rank, sizes.alpha
+
+
+def scale_of(layer: str, sizes: AdapterSizes) -> float:
+    rank, alpha = rank_and_alpha(layer, sizes)
+    return alpha / rank
+
+
+def extra_weights(spec: FamilySpec) -> dict[str, float]:
+    """Return the kinds that `adapter.extra_layers` can add, and their million weights per rank."""
+    return _EXTRA_WEIGHTS.get(spec.full_name) or _EXTRA_WEIGHTS.get(spec.name, {})
+
+
+def extra_kinds(spec: FamilySpec, settings: AdapterSettings) -> list[str]:
+    """List the kinds of layer that the settings add to the family's usual ones."""
+    wanted = {*settings.extra_layers, *(["convolution"] if settings.conv_rank else [])}
+    return [kind for kind in extra_weights(spec) if kind in wanted]
+
+
+def extra_patterns(spec: FamilySpec, settings: AdapterSettings) -> Patterns:
+    return tuple(each for kind in extra_kinds(spec, settings) for each in spec.foreign.kinds[kind])
+
+
+def block_rate(layer: str, settings: AdapterSettings) -> float:
+    """Return the factor that `adapter.block_rates` puts on a layer's learning rate."""
+    entries = map(split_block_rate, reversed(settings.block_rates))
+    return next((factor for pattern, factor in entries if re.search(pattern, layer)), 1)
 
 
 def is_wanted(layer: str, settings: AdapterSettings) -> bool:
@@ -23,6 +83,7 @@ def is_wanted(layer: str, settings: AdapterSettings) -> bool:
         matches_any(layer, [_PRESETS[settings.layers]])
         and matches_any(layer, settings.include or [""])
         and not matches_any(layer, settings.exclude)
+        and block_rate(layer, settings) > 0
     )
 
 
@@ -37,7 +98,14 @@ def chosen_layers(targets: Sequence[str], settings: AdapterSettings) -> list[str
         if not any(re.search(pattern, layer) for layer in preset):
             cause = f"adapter.include = '{pattern}' matches none of the {settings.layers} layers."
             raise BadSetting("adapter.include", cause, f"Change it. {names}")
+    for pattern, _ in map(split_block_rate, settings.block_rates):
+        if not any(re.search(pattern, layer) for layer in preset):
+            cause = f"'{pattern}' in adapter.block_rates matches none of the layers."
+            raise BadSetting("adapter.block_rates", cause, f"Change it. {names}")
     chosen = [layer for layer in preset if is_wanted(layer, settings)]
+    if not chosen and not any(block_rate(layer, settings) for layer in preset):
+        cause = "adapter.block_rates leaves no layer to train."
+        raise BadSetting("adapter.block_rates", cause, f"Give some a factor above 0. {names}")
     if not chosen:
         cause = "adapter.exclude leaves no layer to train."
         raise BadSetting("adapter.exclude", cause, f"Exclude less. {names}")

@@ -240,6 +240,8 @@ def _metadata(
         family=family.model.spec.full_name,
         rank=settings.adapter.rank,
         alpha=settings.adapter.alpha,
+        conv_rank=settings.adapter.conv_rank,
+        conv_alpha=settings.adapter.conv_alpha,
         prediction=family.process.prediction,
         export_names=build.export_names(denoiser),
         triggers=data.triggers,

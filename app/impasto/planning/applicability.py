@@ -4,6 +4,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from impasto.adapters.shapes import ADAPTER_METHODS
+from impasto.adapters.targets import extra_weights
 from impasto.models.names import FILE_ENDINGS
 from impasto.models.specs import FamilySpec
 from impasto.planning.optimizers import OPTIMIZERS
@@ -14,6 +15,7 @@ _JUDGE_PROMPTS = ("judge.subject_prompts", "judge.scene_prompts", "judge.strange
 SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma", "noise.debiased")
 _ADAPTERS = "train.method", ADAPTER_METHODS
 _HUBER = "loss.function", ("huber", "smooth_l1")
+_UP_AND_DOWN = "train.method", tuple(m for m in ADAPTER_METHODS if m not in ("loha", "lokr"))
 _NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
 # Settings that take effect only when another setting has one of these values.
 ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -28,6 +30,15 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "adapter.include": _ADAPTERS,
     "adapter.exclude": _ADAPTERS,
     "adapter.start": _ADAPTERS,
+    "adapter.conv_rank": _ADAPTERS,
+    "adapter.extra_layers": _ADAPTERS,
+    "adapter.dropout": _UP_AND_DOWN,
+    "adapter.rank_dropout": _ADAPTERS,
+    "adapter.module_dropout": _ADAPTERS,
+    "adapter.max_norm": _ADAPTERS,
+    "adapter.loraplus_ratio": _UP_AND_DOWN,
+    "adapter.text_loraplus_ratio": _UP_AND_DOWN,
+    "adapter.block_rates": _ADAPTERS,
     "adapter.factor": ("train.method", ("lokr",)),
     "embedding.tokens": ("train.method", ("embedding",)),
     "embedding.start": ("train.method", ("embedding",)),
@@ -39,6 +50,8 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
 }
 # Settings that take effect only when another setting is not zero.
 _REFINES = {
+    "adapter.conv_alpha": "adapter.conv_rank",
+    "adapter.text_loraplus_ratio": "train.text_learning_rate",
     "noise.random_offset": "noise.offset",
     "noise.adaptive_offset": "noise.offset",
     "noise.pyramid_discount": "noise.pyramid_levels",
@@ -57,6 +70,8 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
         ("sample.prompts", "sample.negative", "sample.guidance", *_JUDGE_PROMPTS): components.text,
         ("data.caption_dropout", "data.shuffle_tags", "data.tag_dropout"): components.text,
         ("train.text_learning_rate",): components.trainable_text,
+        ("adapter.conv_rank",): components.denoiser == "unet",
+        ("adapter.extra_layers",): extra_weights(spec),
         ("data.frames", "data.fps", "sample.frames"): spec.frame_step,
         ("sample.picture",): source,
         ("sample.references",): source and source.takes_several,
@@ -90,6 +105,8 @@ def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, st
     unused |= {key: f"It needs {needed}." for key, needed in unmet_needs(settings).items()}
     for name in OPTIMIZERS[optimizer].ignores:
         unused[f"train.{name}"] = f"It does nothing with {optimizer}."
+    for key, reason in OPTIMIZERS[optimizer].refuses.items():
+        unused[key] = f"It cannot work with {optimizer}, {reason}."
     has_priors = any(folder.regularisation for folder in settings.data.folders)
     if not has_priors and settings.prior.target != "model":
         unused["prior.weight"] = "It needs regularisation pictures, or prior.target to be model."

@@ -17,6 +17,8 @@ _INPUTS_IN_USE = 0.05
 # In the model's dtype: two gathered blocks, a buffer, and a gradient that is reduced in fp32.
 _COPIES_OF_A_SHARDED_BLOCK = 7
 _TEXT_ACTIVATIONS_GIB = 0.25
+# Further layers need gradients of more tensors. Counted on tiny models, and not measured on a GPU.
+_KEPT_WITH_EXTRA_LAYERS = 1.15
 # In megabytes: the largest layer of a text encoder in 16 bits, and its decoder's work space.
 _UNPACKED_TEXT_LAYER = 300
 # Work space of the matrix and convolution libraries, and what the allocator cannot use.
@@ -68,6 +70,9 @@ class Workload:
     trains_text: bool = False
     # The adapter's size, as a multiple of a LoRA's of that rank.
     adapter_size: float = 1
+    # The weights of convolutions that have a rank of their own, in millions.
+    convolution_weights: float = 0
+    has_extra_layers: bool = False
     # The weights of the LoRAs that are applied but not trained, in millions.
     frozen_weights: float = 0
     # Bytes per trained weight: optimizer state and accumulated gradients, then temporary space.
@@ -90,7 +95,8 @@ class Workload:
     @property
     def adapter_weights(self) -> float:
         """The adapter's weights, in millions."""
-        return self.spec.footprint.adapter_weights_per_rank * self.rank * self.adapter_size
+        usual = self.spec.footprint.adapter_weights_per_rank * self.rank
+        return usual * self.adapter_size + self.convolution_weights
 
     @property
     def megapixels(self) -> float:
@@ -137,6 +143,7 @@ def training_gib(workload: Workload, plan: Plan) -> float:
         weights = 2 * weights / workload.shards + in_use * itemsize
     weights += _training_megabytes(workload, plan) + workload.frozen_weights * itemsize
     kept = (size.compiled_gib if plan.compile else size.kept_gib) - size.recomputed_gib
+    kept *= _KEPT_WITH_EXTRA_LAYERS if workload.has_extra_layers else 1
     kept *= 1 - checkpointed_share(plan.recompute, plan.stream)
     activations = (size.recomputed_gib + kept) * workload.pictures * itemsize / 2
     activations -= (1 - _INPUTS_IN_USE) * _offloaded_gib(workload, plan)

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from impasto.adapters.shapes import size_relative_to_lora
+from impasto.adapters.targets import extra_kinds
 from impasto.dataset.examples.training_set import Example, TrainingSet
 from impasto.models.folder import ModelFolder
 from impasto.models.lookup import needs_download, sketch_model
 from impasto.models.specs import FamilySpec
 from impasto.planning import footprint
+from impasto.planning.adapter_layers import adapter_size, convolution_weights
 from impasto.planning.footprint import Packed, Workload
 from impasto.planning.frozen_loras import frozen_weights
 from impasto.planning.hardware import MARGIN_GIB, Hardware, free_ram_gib, usable_gib
-from impasto.planning.optimizers import OPTIMIZERS, state_bytes
+from impasto.planning.optimizers import scratch_bytes, state_bytes
 from impasto.planning.plan import Plan
 from impasto.planning.planner import DoesNotFit, choose_plan, leanest_plan
 from impasto.planning.speed_records import read_record
@@ -76,9 +77,11 @@ def describe_workload(
         batches=(train.steps or _USUAL_STEPS) * train.accumulation,
         frames=frames,
         is_full=is_full,
-        scratch_bytes=0 if is_full else OPTIMIZERS[train.optimizer].scratch_bytes,
+        scratch_bytes=0 if is_full else scratch_bytes(settings),
         trains_text=train.trains_text,
-        adapter_size=0 if train.method == "embedding" else size_relative_to_lora(settings, rank),
+        adapter_size=adapter_size(settings, spec),
+        convolution_weights=convolution_weights(settings, spec),
+        has_extra_layers=bool(extra_kinds(spec, settings.adapter)),
         frozen_weights=frozen_weights(settings, spec),
         state_bytes=_bytes_for_full(train, shards) if is_full else state_bytes(train),
         shards=shards,

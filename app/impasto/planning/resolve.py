@@ -21,6 +21,7 @@ from impasto.models.lookup import (
 )
 from impasto.models.single_file.parts import check_can_edit
 from impasto.models.specs import FamilySpec
+from impasto.planning.adapter_layers import check_layers
 from impasto.planning.adapter_start import start_settings
 from impasto.planning.forecast import most_sources
 from impasto.planning.frozen_loras import check_frozen_loras, chosen_loras, few_step_samples
@@ -34,7 +35,6 @@ from impasto.planning.validate import (
     check_data,
     check_gpus,
     check_judging,
-    check_layers,
     check_references,
     check_small_copies,
     check_timesteps,

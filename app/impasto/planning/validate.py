@@ -5,9 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from impasto.adapters.fused import FUSABLE_METHODS
-from impasto.adapters.layer_names import adapted_layers
 from impasto.adapters.shapes import ADAPTER_METHODS
-from impasto.adapters.targets import chosen_layers
 from impasto.dataset.examples.buckets import SMALL_COPY_STEP
 from impasto.dataset.examples.training_set import TrainingSet
 from impasto.dataset.media.formats import is_clip
@@ -135,14 +133,6 @@ def check_gpus(settings: Settings, model: ModelFolder) -> None:
             raise BadSetting(key, cause, f"With these GPUs it can be {either(possible)}.")
 
 
-def check_layers(settings: Settings, model: ModelFolder) -> None:
-    """Refuse a filter that leaves no layer, before any download. The engine checks again."""
-    if settings.train.method in ADAPTER_METHODS:
-        config = model.config(model.spec.components.denoiser)
-        if layers := adapted_layers(model.spec, config):
-            chosen_layers(sorted(layers), settings.adapter)
-
-
 def check_data(settings: Settings, data: TrainingSet) -> None:
     if settings.train.purpose == "motion" and all(example.frames == 1 for example in data.own):
         cause = "Motion is learned from clips, and this run has only stills."
@@ -191,6 +181,10 @@ def _check_needs(settings: Settings) -> None:
     for key in (f"train.{name}" for name in OPTIMIZERS[optimizer].ignores):
         if _is_set(settings, key):
             raise BadSetting(key, f"{key} does nothing with {optimizer}.", "Remove it.")
+    for key, reason in OPTIMIZERS[optimizer].refuses.items():
+        if _is_set(settings, key):
+            cause = f"{key} cannot work with {optimizer}, {reason}."
+            raise BadSetting(key, cause, "Remove it, or use another optimizer.")
 
 
 def _check_rates(settings: Settings) -> None:

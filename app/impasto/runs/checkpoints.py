@@ -26,8 +26,9 @@ from impasto.settings.schema import Method
 from impasto_system.errors import ImpastoError, Refused, require_known_format
 from impasto_system.files import write_atomically
 
-# Format 2 adds experts and every method but LoRA. A file gets the lowest format that describes it.
-FORMAT = 2
+# Format 2 adds experts and every method but LoRA, and 3 the convolutions' own rank and alpha.
+# A file gets the lowest format that describes it.
+FORMAT = 3
 # How many of the newest checkpoints keep their optimizer's file.
 RESUMABLE = 2
 _STEP_NAME = re.compile(r"step-(\d+)")
@@ -59,6 +60,8 @@ class CheckpointMetadata(BaseModel):
     noise_mix: NoiseMix = NoiseMix()
     # Whether the base model is the family's few-step one.
     is_distilled: bool = False
+    conv_rank: int | None = None
+    conv_alpha: float | None = None
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ def write_checkpoint(
 ) -> None:
     path = checkpoint_path(run, metadata.step)
     is_plain = metadata.method == "lora" and not metadata.experts
-    header = {"impasto_format": str(1 if is_plain else FORMAT)}
+    header = {"impasto_format": str(FORMAT if metadata.conv_rank else 1 if is_plain else 2)}
     write_tensors(path.with_suffix(".optimizer"), optimizer, header)
     try:
         header |= {"impasto": metadata.model_dump_json(), "format": "pt"}

@@ -21,7 +21,13 @@ Overrides = dict[str, Any]
 S = TypeVar("S", bound=Settings)
 
 # A regex or file name may start with "[" ([0-9]+), so these keys' lists need quoted entries.
-_QUOTED_LIST_KEYS = ("adapter.include", "adapter.exclude", "model.text_encoders", "model.loras")
+_QUOTED_LIST_KEYS = (
+    "adapter.include",
+    "adapter.exclude",
+    "adapter.block_rates",
+    "model.text_encoders",
+    "model.loras",
+)
 _QUOTED_LIST = re.compile(r"""\[\s*['"\]]""")
 _LIST = re.compile(r"\[(?!trigger\])")
 # Plain wording for pydantic's commonest errors.

@@ -32,7 +32,9 @@ from impasto.settings.values import (
 from impasto_backends.policy import AttentionKernel, Dtype
 
 Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
-OptimizerName = Literal["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "schedule_free"]
+OptimizerName = Literal[
+    "adamw", "adamw8bit", "adafactor", "came", "lion", "prodigy", "schedule_free"
+]
 Quality = Literal["draft", "standard", "finest"]
 # As model.training_adapter: choose none, even for a distilled model.
 NO_ADAPTER = "none"

@@ -23,6 +23,8 @@ from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_spec, family_specs, variants_of
 from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
+from impasto.settings.resolved import ResolvedAdapter
+from tests.support.adapted import disturbed, gradient_of
 from tests.support.comfy import patched
 from tests.support.rig import assert_near, assert_same, at_step
 from tests.support.stock import stock_for
@@ -41,21 +43,10 @@ def network():
     return module.requires_grad_(False), torch.randn(2, 36, 8, 8)
 
 
-def disturbed(adapter):
-    noise = torch.randn(len(adapter.master), generator=torch.Generator().manual_seed(1))
-    adapter.master.add_(0.05 * noise)
-    adapter.sync_working_copy()
-    return adapter
-
-
 def adapt(module, method, layers=LAYERS, factor=None):
-    return disturbed(Adapter(module, layers, 2, 3, 0, method, factor, {}))
-
-
-def gradient_of(adapter, output):
-    adapter.gradient.zero_()
-    adapter.add_gradient_of(output.float().square().mean())
-    return adapter.gradient.clone()
+    return disturbed(
+        Adapter(module, layers, ResolvedAdapter(rank=2, alpha=3, factor=factor), method, 0, {})
+    )
 
 
 def settings_with(*assignments):
@@ -135,7 +126,7 @@ def test_comfyui_gives_the_trained_layers(method, form):
 def test_a_new_or_switched_off_adapter_changes_nothing(method, dtype):
     module, x = (each.to(dtype) for each in network())
     frozen = module(x)
-    adapter = Adapter(module, LAYERS, 2, 3, 0, method, None, {})
+    adapter = Adapter(module, LAYERS, ResolvedAdapter(rank=2, alpha=3), method, 0, {})
     assert_same(module(x), frozen)
     assert gradient_of(adapter, module(x)).any()
     disturbed(adapter)

@@ -182,11 +182,12 @@ def test_converting_agrees_with_diffusers(name, tmp_path):
 def test_fused_layers_of_mixed_ranks_start_with_the_files_change(tmp_path):
     width = Subject("flux1", tmp_path / "a").meta_model.inner_dim
     names = kohya("double_blocks.0.img_attn.qkv", "single_blocks.0.linear1")
-    (modulation,), path = kohya("double_blocks.0.img_mod.lin"), tmp_path / "theirs.safetensors"
-    sizes = (3 * width, width), (7 * width, width), (6 * width, width)
-    tensors = write_lora(path, dict(zip([*names, modulation], sizes, strict=True)))
+    modulation, untrained = kohya("double_blocks.0.img_mod.lin", "time_in.out_layer")
+    sizes = (3 * width, width), (7 * width, width), (6 * width, width), (width, width)
+    path = tmp_path / "theirs.safetensors"
+    tensors = write_lora(path, dict(zip([*names, modulation, untrained], sizes, strict=True)))
 
-    with pytest.raises(BadSetting, match=r"does not train: .*norm1\.linear") as refusal:
+    with pytest.raises(BadSetting, match=r"does not train: time_text_embed") as refusal:
         Subject("flux1", tmp_path / "b", f"adapter.start={path}").start()
     advice = "adapter.exclude=" + re.search("'(.*)'", refusal.value.remedy)[1]
     subject = Subject("flux1", tmp_path / "c", f"adapter.start={path}", advice).start()
@@ -196,6 +197,8 @@ def test_fused_layers_of_mixed_ranks_start_with_the_files_change(tmp_path):
     for name, (stack, layers) in zip(names, parts.items(), strict=True):
         ours = torch.cat([subject.change(f"{stack}.0.{layer}") for layer in layers], 1).T
         assert_near(ours, torch.tensor(patched(np.zeros(ours.shape), tensors, name)))
+    ours = subject.change("transformer_blocks.0.norm1.linear").T
+    assert_near(ours, torch.tensor(patched(np.zeros(ours.shape), tensors, modulation)))
     assert not subject.change("transformer_blocks.0.ff.net.2").any()
 
 

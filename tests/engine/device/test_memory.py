@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from impasto.adapters.targets import extra_weights
 from impasto.engine import jobs
 from impasto.engine.adapters.adapter import adapter_weight_count
 from impasto.engine.device import attention
@@ -268,6 +269,11 @@ def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
     }
     stated = {name: 1e6 * getattr(spec.footprint, name) for name in counted}
     assert stated == pytest.approx(counted, rel=0.01)
+    for kind, weights in extra_weights(spec).items():
+        further = build_settings({"adapter": {"rank": 1, "extra_layers": kind}})
+        added = {*family_for(model, further).adapter_targets(denoiser)} - {*targets}
+        count = adapter_weight_count(denoiser, sorted(added), further)
+        assert 1e6 * weights == pytest.approx(count, rel=0.02)
 
 
 def test_a_mask_with_weight_zero_outside_leaves_no_gradient_there(rig, pictures, monkeypatch):

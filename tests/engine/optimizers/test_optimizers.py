@@ -1,5 +1,6 @@
 """Each optimizer against an outside reference, and what a run relies on in all of them."""
 
+import importlib
 import math
 from typing import get_args
 
@@ -28,6 +29,9 @@ REFERENCES = {
     "adamw8bit": lambda groups: torch.optim.AdamW(groups, **SHARED),
     "adafactor": lambda groups: Adafactor(
         groups, 1.0, weight_decay=0.2, scale_parameter=False, relative_step=False
+    ),
+    "came": lambda groups: importlib.import_module("came_pytorch").CAME(
+        groups, 1.0, betas=(0.8, 0.95, 0.9999), weight_decay=0.2
     ),
     "lion": lambda groups: Lion(groups, **SHARED),
     "prodigy": lambda groups: Prodigy(

@@ -62,7 +62,7 @@ def test_a_value_past_fp16_is_not_made_infinite(tmp_path, value, dtype):
 def test_a_checkpoint_of_a_later_release_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("impasto.runs.checkpoints.FORMAT", FORMAT + 1)
-        export(tmp_path, "sd15", method="dora")
+        export(tmp_path, "sd15", conv_rank=2)
     with pytest.raises(Refused, match="Update Impasto"):
         find_checkpoint(RunFolder(tmp_path))
 

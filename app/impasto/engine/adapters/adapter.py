@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from impasto.adapters.shapes import Shape, shapes_for
-from impasto.adapters.targets import chosen_layers
+from impasto.adapters.targets import block_rate, chosen_layers, rank_and_alpha, scale_of
+from impasto.engine.adapters.dropout import Draws, LayerDropout
 from impasto.engine.adapters.flat import FlatWeights
 from impasto.engine.adapters.layers import (
     AdaptedLayer,
@@ -22,7 +23,7 @@ from impasto.engine.adapters.layers import (
 from impasto.engine.device.blocks import BlockRunner
 from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.engine.loading.stored_layers import StoredLayer
-from impasto.settings.resolved import ResolvedSettings
+from impasto.settings.resolved import ResolvedAdapter, ResolvedSettings
 
 LAYER_CLASSES: dict[str, type[AdaptedLayer]] = {
     "lora": LoraLayer,
@@ -48,42 +49,57 @@ class Adapter(FlatWeights):
         self,
         denoiser: nn.Module,
         layers: Sequence[str],
-        rank: int,
-        alpha: float,
-        seed: int,
+        settings: ResolvedAdapter,
         method: str,
-        factor: int | None,
+        seed: int,
         others: Mapping[str, Part],
     ) -> None:
-        self.method, self.scale = method, alpha / rank
+        self.method, self._settings = method, settings
+        self.scale = settings.alpha / settings.rank
         parts = {"": Part(denoiser, layers)} | {f"{k}.": v for k, v in others.items()}
         places = {
             prefix + path: (part, path) for prefix, part in parts.items() for path in part.layers
         }
         self.layers = tuple(places)
+        self.scales = {layer: scale_of(layer, settings) for layer in places}
         generator = torch.Generator().manual_seed(seed)
-        start, dtypes, rates, factors_of = {}, {}, {}, {}
+        start, dtypes, rates, factors_of, order = {}, {}, {}, {}, {}
         for layer, (part, path) in places.items():
             base, dtype = part.module.get_submodule(path), _working_dtype(part.module, path)
-            factors_of[layer] = shapes_for(method, _weight_shape(base), rank, factor)
+            (rank, _), prefix = rank_and_alpha(layer, settings), layer.removesuffix(path)
+            factors_of[layer] = shapes_for(method, _weight_shape(base), rank, settings.factor)
             for kind, shape in factors_of[layer].items():
-                name = f"{layer}.{kind}"
-                rates[name] = part.rate_factor
+                name, own_rate = f"{layer}.{kind}", _rate(layer, kind, bool(prefix), settings)
+                rates[name] = part.rate_factor * own_rate
+                # Optimizers take a kernel for each run of one rate, and gradients for each dtype.
+                order[name] = kind == "magnitude", [*parts].index(prefix), own_rate
                 if kind == "magnitude":
                     _fetch_block(part.module, path)
                     start[name], dtypes[name] = column_lengths(base), torch.float32
                 else:
                     start[name], dtypes[name] = _initial_value(kind, shape, rank, generator), dtype
-        by_dtype = sorted(start, key=lambda name: name.endswith(".magnitude"))
-        device = next(denoiser.parameters()).device
-        super().__init__({name: start[name] for name in by_dtype}, device, dtypes, rates)
+        in_runs = {name: start[name] for name in sorted(start, key=order.__getitem__)}
+        super().__init__(in_runs, next(denoiser.parameters()).device, dtypes, rates)
 
         self._adapted: list[AdaptedLayer] = []
         for layer, (part, path) in places.items():
             factors = {kind: self.parameters[f"{layer}.{kind}"] for kind in factors_of[layer]}
             base = part.module.get_submodule(path)
-            self._adapted.append(LAYER_CLASSES[method](base, self.scale, factors))
+            self._adapted.append(LAYER_CLASSES[method](base, self.scales[layer], factors))
             part.module.set_submodule(path, self._adapted[-1])
+
+    @contextlib.contextmanager
+    def dropping(self, seed: torch.Tensor) -> Iterator[None]:
+        """Apply the dropout of that seed for a while. The backward pass has to be within it too."""
+        width = max(self._settings.rank, self._settings.conv_rank or 0)
+        draws = Draws(seed, self._settings, len(self._adapted), width)
+        for index, layer in enumerate(self._adapted):
+            layer.dropout = LayerDropout(draws, index)
+        try:
+            yield
+        finally:
+            for layer in self._adapted:
+                layer.dropout = None
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -106,18 +122,20 @@ def build_adapter(
 ) -> Adapter:
     """Adapt the `targets` that the settings choose, and all the layers of `others`."""
     adapter, train = settings.adapter, settings.train
-    layers, rank, alpha = chosen_layers(targets, adapter), adapter.rank, adapter.alpha
-    return Adapter(module, layers, rank, alpha, train.seed, train.method, adapter.factor, others)
+    layers = chosen_layers(targets, adapter)
+    return Adapter(module, layers, adapter, train.method, train.seed, others)
 
 
 def adapter_shapes(
     module: nn.Module, targets: Sequence[str], settings: ResolvedSettings
 ) -> dict[str, dict[str, Shape]]:
     """Return the factors' shapes by layer, from a model that need have no weights."""
-    method, rank, factor = settings.train.method, settings.adapter.rank, settings.adapter.factor
+    method, adapter = settings.train.method, settings.adapter
+    layers = chosen_layers(targets, adapter)
+    weights = {layer: _weight_shape(module.get_submodule(layer)) for layer in layers}
     return {
-        layer: shapes_for(method, _weight_shape(module.get_submodule(layer)), rank, factor)
-        for layer in chosen_layers(targets, settings.adapter)
+        layer: shapes_for(method, weight, rank_and_alpha(layer, adapter)[0], adapter.factor)
+        for layer, weight in weights.items()
     }
 
 
@@ -126,6 +144,12 @@ def adapter_weight_count(
 ) -> int:
     layers = adapter_shapes(module, targets, settings).values()
     return sum(math.prod(shape) for shapes in layers for shape in shapes.values())
+
+
+def _rate(layer: str, kind: str, is_text: bool, settings: ResolvedAdapter) -> float:
+    """Return what LoRA+ and the rates by block multiply a factor's learning rate by."""
+    ratio = (is_text and settings.text_loraplus_ratio) or settings.loraplus_ratio
+    return (ratio if kind == "up" else 1) * (1 if is_text else block_rate(layer, settings))
 
 
 def _weight_shape(layer: nn.Module) -> Shape:

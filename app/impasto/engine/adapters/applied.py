@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from impasto.adapters.layer_names import plain_name
 from impasto.adapters.matching import ITS_OWN_MODEL, diffusers_layers
 from impasto.adapters.reading import read_adapter
-from impasto.adapters.shapes import Shape, by_layer, change_shape, method_of
+from impasto.adapters.shapes import Shape, by_layer, change_shape, method_of, scaled_by
+from impasto.adapters.targets import scale_of
 from impasto.engine.adapters.adapter import LAYER_CLASSES
 from impasto.engine.adapters.layers import AdaptedLayer, DoraLayer, FrozenLoraLayer, column_lengths
 from impasto.engine.families import clip
@@ -35,7 +36,10 @@ def factors_of_checkpoint(checkpoint: Checkpoint, expert: str) -> Factors:
     prefix, metadata = f"{expert}/" if expert else "", checkpoint.metadata
     layers = by_layer(checkpoint.weights())
     own = {name.removeprefix(prefix): layers[name] for name in layers if name.startswith(prefix)}
-    return Factors(checkpoint.path, own, metadata.alpha / metadata.rank)
+    scale = metadata.alpha / metadata.rank
+    # Convolutions may have a scale of their own.
+    own = {name: scaled_by(each, scale_of(name, metadata) / scale) for name, each in own.items()}
+    return Factors(checkpoint.path, own, scale)
 
 
 def factors_of_file(path: Path, family: Family) -> Factors:

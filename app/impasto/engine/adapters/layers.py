@@ -1,5 +1,6 @@
 """The adapted layers: LoRA, DoRA, LoHa and LoKr, each around a frozen linear or convolution."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear
 from torch.utils.checkpoint import checkpoint
 
+from impasto.engine.adapters.dropout import LayerDropout
 from impasto.engine.device.saved_tensors import SavedTensors
 from impasto.engine.loading import products
 from impasto.engine.loading.products import frozen_weight
@@ -28,6 +30,7 @@ class AdaptedLayer(nn.Module):
     def __init__(self, base: Any, scale: float, factors: Mapping[str, nn.Parameter]) -> None:
         super().__init__()
         self.base, self.scale, self.is_on = base, scale, True
+        self.dropout: LayerDropout | None = None
         for name, factor in factors.items():
             self.register_parameter(name, factor)
 
@@ -48,7 +51,14 @@ class AdaptedLayer(nn.Module):
     def plus(self, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Add `change` to the frozen output. It is recomputed in the backward pass to save VRAM."""
         added = checkpoint(change, x, use_reentrant=False, preserve_rng_state=False)
+        if self.dropout:
+            added = self.by_channel(self.dropout.on_outputs, added)
         return torch.add(self.base(x), added, alpha=self.scale)
+
+    def by_channel(self, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Apply a function that takes channels last, as a convolution does not have them."""
+        is_convolution = isinstance(self.base, nn.Conv2d)
+        return change(x.movedim(1, -1)).movedim(-1, 1) if is_convolution else change(x)
 
 
 class LoraLayer(AdaptedLayer):
@@ -58,6 +68,8 @@ class LoraLayer(AdaptedLayer):
         base = self.base
         if isinstance(base, nn.Conv2d):
             hidden = self.product(x, self.down)
+            if self.dropout:
+                hidden = self.by_channel(self.dropout.on_hidden, hidden)
             return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
         return _lora_outputs(x, [self])[0]
 
@@ -124,9 +136,10 @@ def _lora_outputs(x: Tensor, layers: Sequence[LoraLayer]) -> list[Tensor]:
     rows, bases, scale = x.flatten(0, -2), [layer.base for layer in layers], layers[0].scale
     downs, ups = [layer.down for layer in layers], [layer.up for layer in layers]
     down = downs[0] if len(downs) == 1 else torch.cat(downs)
-    hidden = _scaled(rows.detach() @ down.detach().T, scale)
+    weigh = functools.partial(_weighed, scale, [layer.dropout for layer in layers], x.shape[:-1])
+    hidden = weigh(rows.detach() @ down.detach().T)
     saved = SavedTensors(rows, hidden) if torch.is_grad_enabled() else None
-    outputs = _LoraProducts.apply(bases, scale, hidden, saved, rows, down, *ups)  # type: ignore[no-untyped-call]
+    outputs = _LoraProducts.apply(bases, weigh, hidden, saved, rows, down, *ups)  # type: ignore[no-untyped-call]
     return [output.view(*x.shape[:-1], -1) for output in outputs]
 
 
@@ -137,23 +150,23 @@ class _LoraProducts(torch.autograd.Function):
     def forward(
         context: Any,
         bases: Sequence[nn.Module],
-        scale: float,
+        weigh: Callable[[Tensor], Tensor],
         hidden: Tensor,
         saved: SavedTensors | None,
         x: Tensor,
         down: Tensor,
         *ups: Tensor,
     ) -> tuple[Tensor, ...]:
-        context.saved, context.weights = saved, (bases, scale, down, ups)
+        context.saved, context.weights = saved, (bases, weigh, down, ups)
         return tuple(products.outputs(x, bases, hidden.chunk(len(ups), dim=1), ups))
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         # This comes first, since it reruns a checkpointed block, which swaps its weights in.
         x, hidden = context.saved.take()
-        bases, scale, down, ups = context.weights
+        bases, weigh, down, ups = context.weights
         parts = [gradient @ up for gradient, up in zip(gradients, ups, strict=True)]
-        of_hidden = _scaled(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), scale)
+        of_hidden = weigh(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
         *_, wants_x, _ = context.needs_input_grad[: -len(ups)]
         of_x = products.input_gradient(gradients, bases, of_hidden, down) if wants_x else None
         hiddens = hidden.chunk(len(ups), dim=1)
@@ -161,8 +174,14 @@ class _LoraProducts(torch.autograd.Function):
         return None, None, None, None, of_x, of_hidden.T @ x, *of_ups
 
 
-def _scaled(tensor: Tensor, scale: float) -> Tensor:
-    return tensor if scale == 1 else tensor * scale
+def _weighed(
+    scale: float, dropouts: Sequence[LayerDropout | None], places: torch.Size, hidden: Tensor
+) -> Tensor:
+    """Scale the hidden rows of layers that lie side by side, or their gradient, and drop some."""
+    if drawn := [dropout for dropout in dropouts if dropout]:
+        parts = zip(drawn, hidden.view(*places, -1).chunk(len(drawn), dim=-1), strict=True)
+        hidden = torch.cat([each.on_hidden(part) for each, part in parts], dim=-1).flatten(0, -2)
+    return hidden if scale == 1 else hidden * scale
 
 
 class DoraLayer(LoraLayer):
@@ -187,6 +206,8 @@ class DoraLayer(LoraLayer):
             lengths = self._lengths()
         # The gain is applied as x + x * (gain - 1), since 16 bits are too coarse near 1.
         excess = (self.magnitude / lengths - 1).to(x.dtype)
+        if self.dropout:
+            excess = excess * self.dropout.gate
         return super().adapted(torch.addcmul(x, x, excess))
 
     def _lengths(self) -> Tensor:

@@ -29,8 +29,8 @@ def start_from(adapter: Adapter, family: Family, path: Path, expert: str) -> Non
     """Copy a file's factors in. Other layers, and any extra rank, keep their initial values."""
     views = adapter.split(adapter.master)
     for name, value in _values(by_layer(adapter.shapes), family, path, expert).items():
-        view, kind = views[name], name.rpartition(".")[2]
-        given = torch.from_numpy(value) / (adapter.scale if kind in ("up", "whole") else 1)
+        view, (layer, _, kind) = views[name], name.rpartition(".")
+        given = torch.from_numpy(value) / (adapter.scales[layer] if kind in ("up", "whole") else 1)
         if kind.endswith("up"):
             view.zero_()
         view.flatten(1)[: len(value), : value.shape[1]].copy_(given)

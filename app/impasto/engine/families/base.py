@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import pad
 
 from impasto.adapters.layer_names import LayerNames
+from impasto.adapters.targets import extra_patterns
 from impasto.dataset.examples.buckets import Framing
 from impasto.engine.loading.loader import meta_model
 from impasto.engine.loading.quantized import QuantizedLinear
@@ -103,7 +104,8 @@ class Family(ABC):
     @property
     def adapted_layers(self) -> str:
         """A pattern for the whole name of each linear or convolution layer that gets an adapter."""
-        return "|".join(self.model.spec.adapted_layers)
+        spec = self.model.spec
+        return "|".join([*spec.adapted_layers, *extra_patterns(spec, self.settings.adapter)])
 
     def adapter_targets(self, denoiser: nn.Module) -> list[str]:
         return sorted(

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 
 from impasto.engine.adapters.flat import FlatWeights
-from impasto.engine.optimizers.adafactor import Adafactor, StackedAdafactor
+from impasto.engine.optimizers.adafactor import Adafactor
 from impasto.engine.optimizers.adamw import AdamW, FusedAdamW
 from impasto.engine.optimizers.adamw8bit import AdamW8bit
 from impasto.engine.optimizers.base import BySpan, Rule, Stepper
+from impasto.engine.optimizers.came import Came
+from impasto.engine.optimizers.factored import Stacked
 from impasto.engine.optimizers.lion import Lion
+from impasto.engine.optimizers.max_norm import MaxNorm
 from impasto.engine.optimizers.prodigy import Prodigy
 from impasto.engine.optimizers.schedule_free import ScheduleFree
 from impasto.models.tensors import Arrays
@@ -34,7 +37,8 @@ class Constructors(NamedTuple):
 CONSTRUCTORS: Mapping[OptimizerName, Constructors] = {
     "adamw": Constructors(FusedAdamW, AdamW),
     "adamw8bit": Constructors(partial(BySpan, AdamW8bit), AdamW8bit),
-    "adafactor": Constructors(StackedAdafactor, Adafactor),
+    "adafactor": Constructors(partial(Stacked, Adafactor), Adafactor),
+    "came": Constructors(partial(Stacked, Came), Came),
     "lion": Constructors(partial(BySpan, Lion), Lion),
     "prodigy": Constructors(Prodigy),
     "schedule_free": Constructors(ScheduleFree),
@@ -50,8 +54,14 @@ def rule_for(settings: TrainSettings) -> Rule:
 class Optimizer:
     """A stepper with clipping, a guard against non-finite values, fp16 loss scaling and EMA."""
 
-    def __init__(self, adapter: FlatWeights, settings: TrainSettings, scales_loss: bool) -> None:
-        master = adapter.master
+    def __init__(
+        self,
+        adapter: FlatWeights,
+        settings: TrainSettings,
+        scales_loss: bool,
+        max_norm: MaxNorm | None = None,
+    ) -> None:
+        master, self._max_norm = adapter.master, max_norm
         self._adapter, self._clip_norm, self._scales_loss = adapter, settings.clip_norm, scales_loss
         self._stepper = CONSTRUCTORS[settings.optimizer].stepper(adapter, settings)
         self._ema = _Ema(master, settings.ema) if settings.ema else None
@@ -73,6 +83,8 @@ class Optimizer:
         excess = (norm / self._clip_norm).clamp(min=1) if self._clip_norm else 1
         gradient.div_(self.loss_scale * excess)
         self._stepper.step(rate.to(gradient), skipped)
+        if self._max_norm:
+            self._max_norm.apply(skipped)
         if self._ema:
             self._ema.add(self._stepper.result(), skipped)
         gradient.zero_()

@@ -12,10 +12,12 @@ from impasto.dataset.examples.buckets import MAX_BUCKETS
 from impasto.dataset.examples.sampler import BatchSampler, SampledExample
 from impasto.dataset.examples.split import validation_draws
 from impasto.dataset.examples.training_set import Example, TrainingSet, small_copy
+from impasto.engine.adapters.dropout import DROPOUT_SEED
 from impasto.engine.device.host_memory import pinned_if_possible
 from impasto.engine.encoding.conditioning import source_of, with_known_frames
 from impasto.engine.encoding.inputs import Inputs
 from impasto.engine.encoding.texts import Prompt, prompts_of
+from impasto.engine.random_bits import WORD
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.expert_schedule import expert_of_step, timestep_for
 from impasto.engine.training.loss import Batch, for_training, pixel_weight
@@ -202,6 +204,8 @@ class Batches:
         )
         text = self._inputs.texts.get(prompt, self._text_length)
         row = self._row(example, draw.mirrored, encoded, text, noised, draw.timestep)
+        if self._settings.adapter.has_dropout:
+            row.inputs[DROPOUT_SEED] = torch.tensor(draw.seed & WORD)
         return for_training(row, family, example, draw.timestep)
 
     def _validation_prompt(self, example: Example) -> Prompt:

@@ -20,6 +20,7 @@ from impasto.engine.device.policy import DTYPES
 from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import load, load_frozen, reload
 from impasto.engine.loading.placement import Placement, spread
+from impasto.engine.optimizers.max_norm import MaxNorm
 from impasto.engine.optimizers.optimizer import Optimizer
 from impasto.engine.training.denoiser import Denoiser, Predictor
 from impasto.engine.training.expert_schedule import expert_count
@@ -54,7 +55,9 @@ def load_trainer(
     layers = dict(module.named_modules())
     denoiser = adapt(family, module, plan, runner, triggers)
     denoiser.frozen = hold_frozen_loras(family, module, plan, device, reporter, only_draws)
-    optimizer = Optimizer(denoiser.adapter, family.settings.train, plan.precision == "fp16")
+    adapter, limit = denoiser.adapter, family.settings.adapter.max_norm
+    max_norm = MaxNorm(adapter, limit) if limit and isinstance(adapter, Adapter) else None
+    optimizer = Optimizer(adapter, family.settings.train, plan.precision == "fp16", max_norm)
 
     def switch_to(expert: int) -> None:
         load_expert(expert, layers, family, plan, device, reporter)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from impasto.engine.adapters.adapter import Adapter
+from impasto.engine.adapters.dropout import DROPOUT_SEED
 from impasto.engine.device.batch_limit import BatchLimit, megapixels_at_once
 from impasto.engine.device.block_swap import one_pass
 from impasto.engine.optimizers.optimizer import Optimizer
@@ -155,7 +157,7 @@ class AdapterTrainer(Trainer):
 
     def __call__(self, batches: Sequence[Batch], rate: float) -> PendingResult:
         run = self.denoiser.runner
-        losses = [Losses.unpack(run(self._accumulate, batch.pack())) for batch in batches]
+        losses = [Losses.unpack(run(self._train_on, batch.pack())) for batch in batches]
         loss = torch.stack([each.total for each in losses]).sum()
         rows = self._row_losses(losses, self.rank, self.world_size)
         if self.all_reduce:
@@ -167,7 +169,7 @@ class AdapterTrainer(Trainer):
         return PendingResult(result, rows)
 
     def warm_up(self, batch: Batch) -> Tensors:
-        loss = Losses.unpack(self.denoiser.runner(self._accumulate, batch.pack())).total
+        loss = Losses.unpack(self.denoiser.runner(self._train_on, batch.pack())).total
         gradient = self.denoiser.adapter.gradient
         sample = gradient[:: len(gradient) // _GRADIENT_SAMPLE | 1].to("cpu", copy=True)
         if not self._has_tried_update:
@@ -220,6 +222,14 @@ class AdapterTrainer(Trainer):
         self.use_expert(expert)
         with contextlib.nullcontext() if self._is_rewound else self.optimizer.eval_weights():
             yield
+
+    def _train_on(self, batch: Tensors) -> torch.Tensor:
+        """Add a batch's gradient, under the adapter's dropout if it has any."""
+        if DROPOUT_SEED not in batch:
+            return self._accumulate(batch)
+        assert isinstance(self.denoiser.adapter, Adapter)
+        with self.denoiser.adapter.dropping(batch[DROPOUT_SEED][0]):
+            return self._accumulate(batch)
 
     def _accumulate(self, batch: Tensors) -> torch.Tensor:
         with one_pass(self.denoiser.module):

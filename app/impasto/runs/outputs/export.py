@@ -1,5 +1,6 @@
 """Exports a checkpoint as a file that ComfyUI loads, and diffusers too where it can."""
 
+import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +14,8 @@ from impasto.adapters.metadata import (
     describe_triggers,
     title_entries,
 )
-from impasto.adapters.shapes import by_layer, method_of
+from impasto.adapters.shapes import by_layer, method_of, scaled_by
+from impasto.adapters.targets import rank_and_alpha
 from impasto.adapters.writing import (
     exported_files,
     file_to_write,
@@ -134,6 +136,7 @@ def _is_sound(weights: Arrays, metadata: CheckpointMetadata) -> bool:
         and all(value.ndim >= 2 and value.size for value in weights.values())
         and 0 < metadata.rank < 2**32
         and 0 < metadata.alpha < 2**32
+        and all(0 < size < 2**32 for size in (metadata.conv_rank or 1, metadata.conv_alpha or 1))
     )
 
 
@@ -144,14 +147,18 @@ def _tensors(weights: Arrays, metadata: CheckpointMetadata, expert: str) -> Arra
         # diffusers takes the trigger word from a lone tensor's name, and ComfyUI from the file's.
         word = next(iter(metadata.triggers), "emb_params")
         return vectors if len(vectors) > 1 else {word: vectors["clip_l"]}
-    spec, layers = family_spec(metadata.family), {}
+    spec, layers, ranks = family_spec(metadata.family), {}, {}
     for path, factors in by_layer(weights).items():
         owner, _, layer = path.rpartition("/")
         if owner == expert:
-            layers[metadata.export_names[layer]] = factors
+            name = metadata.export_names[layer]
+            ranks[name], alpha = rank_and_alpha(layer, metadata)
+            # Every layer is stored with the same alpha, since diffusers uses one for a whole UNet.
+            layers[name] = scaled_by(factors, alpha / metadata.alpha)
     tensors: Arrays = {}
     for name, factors in as_written(layers, spec).items():
-        tensors |= layer_tensors(name, factors, metadata.rank, metadata.alpha, spec.export.form)
+        rank = ranks.get(name, metadata.rank)
+        tensors |= layer_tensors(name, factors, rank, metadata.alpha, spec.export.form)
     return tensors
 
 
@@ -179,4 +186,8 @@ def _header(metadata: CheckpointMetadata, settings: Settings) -> dict[str, str]:
         "ss_steps": metadata.step,
         "ss_num_train_images": metadata.pictures,
     }
+    if rank := metadata.conv_rank:
+        arguments = {"conv_dim": rank, "conv_alpha": metadata.conv_alpha or rank}
+        others = json.loads(str(values.get("ss_network_args", "{}")))
+        values["ss_network_args"] = json.dumps(others | arguments)
     return {key: str(value) for key, value in values.items() if value is not None}
