@@ -17,6 +17,7 @@ from impasto.engine.families.base import Family
 from impasto.engine.judging.judge import Judge
 from impasto.engine.link import RunLink
 from impasto.engine.loading.unused_weights import unused_weight_notices
+from impasto.engine.sampling.drawn_examples import draw_examples
 from impasto.engine.sampling.sampler import Sampler
 from impasto.engine.training import build, timing
 from impasto.engine.training.batches import Batches
@@ -24,6 +25,7 @@ from impasto.engine.training.checkpointing import Checkpointer, check_space
 from impasto.engine.training.denoiser import Predictor
 from impasto.engine.training.faithfulness import measure_cosines
 from impasto.engine.training.loop import TrainingLoop
+from impasto.engine.training.slider_batches import SliderBatches
 from impasto.engine.training.trainer import AdapterTrainer, Trainer
 from impasto.engine.training.warm_up import warm_up
 from impasto.models.distilled import distilled_spec
@@ -146,12 +148,18 @@ def prepare(
     prompts = texts_to_encode(_prompts(settings.sample.prompts, triggers), settings)
     if steps_between_judgements(settings):
         prompts += [probe.prompt for probe in judge_prompts(settings, triggers)]
+    if settings.slider.has_prompts:
+        prompts += [settings.slider.less, settings.slider.more]
     inputs = Inputs(family, plan, device, triggers)
     inputs.encode(prompts, data, reporter, group)
-    batches = Batches(inputs, data, plan.graph or plan.compile, group.replica if group else 0)
+    batches_class = SliderBatches if settings.train.method == "slider" else Batches
+    batches = batches_class(inputs, data, plan.graph or plan.compile, group.replica if group else 0)
     plan = dataclasses.replace(plan, graph=plan.graph and not batches.has_too_many_shapes)
     load = group.load_trainer if group else build.load_trainer
     trainer = load(family, plan, device, reporter, triggers, is_new=not saved_step)
+    if data.is_drawn:
+        assert isinstance(trainer, AdapterTrainer)
+        draw_examples(trainer.denoiser, inputs, data.train, reporter, group)
     when_loaded(trainer, batches)
     if device.type != "cpu" and saved_step < settings.train.steps:
         warm_up(trainer, batches, plan, reporter)
@@ -245,9 +253,9 @@ def _metadata(
         prediction=family.process.prediction,
         export_names=build.export_names(denoiser),
         triggers=data.triggers,
-        pictures=len({example.location for example in data.own}),
+        pictures=0 if data.is_drawn else len({example.location for example in data.own}),
         data_fingerprint=provenance.loss_basis(settings, data, family.process.prediction),
-        method=settings.train.method,
+        method=settings.train.kind,
         experts=tuple(family.components.experts),
         base_weights=base_weights,
         numerics=numerics(dataclasses.asdict(plan)),

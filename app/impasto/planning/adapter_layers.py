@@ -14,7 +14,7 @@ from impasto.settings.schema import Settings
 def check_layers(settings: Settings, model: ModelFolder) -> None:
     """Refuse a filter that leaves no layer, before any download. The engine checks again."""
     spec, adapter = model.spec, settings.adapter
-    if settings.train.method not in ADAPTER_METHODS:
+    if settings.train.kind not in ADAPTER_METHODS:
         return
     offered = tuple(extra_weights(spec))
     if lacking := [kind for kind in adapter.extra_layers if kind not in offered]:

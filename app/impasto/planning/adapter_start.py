@@ -38,7 +38,7 @@ def start_settings(given: Settings, spec: FamilySpec) -> Overrides:
     is_whole = all("whole" in factors for factors in file.layers.values())
     conv_rank = further.get("conv_rank", 0)
     for key, ours, theirs in (
-        ("train.method", method, file.method),
+        ("train.method", "lora" if method == "slider" else method, file.method),
         ("adapter.conv_rank", min(given.adapter.conv_rank or conv_rank, conv_rank), conv_rank),
         ("adapter.rank", min(rank, file.rank) if is_whole else rank, file.rank),
     ):

@@ -13,10 +13,16 @@ from impasto.settings.schema import Settings
 _FLOW_SETTINGS = ("noise.distribution", "noise.shift", "noise.logit_mean", "noise.logit_std")
 _JUDGE_PROMPTS = ("judge.subject_prompts", "judge.scene_prompts", "judge.stranger_prompts")
 SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma", "noise.debiased")
-_ADAPTERS = "train.method", ADAPTER_METHODS
+_ADAPTERS = "train.method", (*ADAPTER_METHODS, "slider")
 _HUBER = "loss.function", ("huber", "smooth_l1")
-_UP_AND_DOWN = "train.method", tuple(m for m in ADAPTER_METHODS if m not in ("loha", "lokr"))
-_NOT_FULL = "train.method", (*ADAPTER_METHODS, "embedding")
+_UP_AND_DOWN = "train.method", tuple(m for m in _ADAPTERS[1] if m not in ("loha", "lokr"))
+_NOT_FULL = "train.method", (*ADAPTER_METHODS, "slider", "embedding")
+_SLIDER_PROMPTS = ("slider.less", "slider.more", "slider.neutral", "slider.guidance")
+# A slider has no subject to name, to judge or to keep from others, and edits no picture.
+_NOT_FOR_SLIDERS = (
+    *("train.purpose", "train.until", "train.text_learning_rate", "prior.target", "prior.weight"),
+    *("judge.rounds", "judge.model", *_JUDGE_PROMPTS, "sample.picture", "sample.references"),
+)
 # Settings that take effect only when another setting has one of these values.
 ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "noise.logit_mean": ("noise.distribution", ("logit_normal",)),
@@ -42,6 +48,7 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "adapter.factor": ("train.method", ("lokr",)),
     "embedding.tokens": ("train.method", ("embedding",)),
     "embedding.start": ("train.method", ("embedding",)),
+    **dict.fromkeys((*_SLIDER_PROMPTS, "slider.strengths"), ("train.method", ("slider",))),
     "prior.target": _ADAPTERS,
     "prior.subject": ("prior.target", ("model",)),
     "train.text_learning_rate": _ADAPTERS,
@@ -69,6 +76,7 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
         _FLOW_SETTINGS: spec.objective == "flow",
         ("sample.prompts", "sample.negative", "sample.guidance", *_JUDGE_PROMPTS): components.text,
         ("data.caption_dropout", "data.shuffle_tags", "data.tag_dropout"): components.text,
+        _SLIDER_PROMPTS: components.text,
         ("train.text_learning_rate",): components.trainable_text,
         ("adapter.conv_rank",): components.denoiser == "unet",
         ("adapter.extra_layers",): extra_weights(spec),
@@ -89,6 +97,21 @@ def unmet_needs(settings: Settings) -> dict[str, str]:
     if not any(each.varies_tags for each in (data, *map(data.for_folder, data.folders))):
         needs["data.keep_tags"] = needs["data.tag_orders"] = "data.shuffle_tags or data.tag_dropout"
     return needs
+
+
+def unused_by_slider(settings: Settings) -> dict[str, str]:
+    """Name, by key, the kind of slider that a setting does nothing for, if this run is one."""
+    if settings.train.method != "slider":
+        return {}
+    unused = dict.fromkeys(_NOT_FOR_SLIDERS, "a slider")
+    if not settings.data.folders:
+        keys = [
+            f"data.{name}" for name, _ in settings.data if name not in ("folders", "resolution")
+        ]
+        unused |= dict.fromkeys([*keys, "validation.pictures"], "a slider without pictures")
+    elif any(folder.before for folder in settings.data.folders):
+        unused |= dict.fromkeys(_SLIDER_PROMPTS, "a slider that learns from pairs")
+    return unused
 
 
 def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, str]:
@@ -112,6 +135,9 @@ def unused_settings(settings: Settings, spec: FamilySpec | None) -> dict[str, st
         unused["prior.weight"] = "It needs regularisation pictures, or prior.target to be model."
     if not settings.model.loras:
         unused["model.lora_strengths"] = "It needs model.loras."
+    unused |= {
+        key: f"It does nothing for {run}." for key, run in unused_by_slider(settings).items()
+    }
     if spec:
         keys = [*keys_of_other_models(spec), *_keys_of_missing_parts(settings, spec)]
         unused |= dict.fromkeys(keys, f"It does not apply to {spec.title}.")

@@ -72,6 +72,7 @@ class Pace:
 
         prompts = sample.prompts or [""]
         pictures = times(sample.every) * len(prompts) * sample.count if sample.every else 0
+        pictures *= len(settings.sample_strengths)
         if every := steps_between_judgements(settings):
             # The judge uses a sample of the same prompt and seed, where there is one.
             drawn = {with_triggers(prompt, ()) for prompt in prompts} if sample.every else ()
@@ -134,9 +135,13 @@ class PaceModel:
             sized = replace(workload, pixels=size.pixels, frames=size.frames, batch_size=rows)
             return correction.step * scale * estimate(sized, self.plan, speeds)
 
+        # A slider trains both of its sides. Its prompts' target takes three frozen passes first.
+        sides, frozen = 2 if train.method == "slider" else 1, 3 * settings.slider.has_prompts
+
         def batch(size: ExampleSize) -> float:
             computing = seconds(footprint.batch_seconds, size, train.batch_size)
-            return max(computing, correction.step * _LEAST_BATCH_SECONDS)
+            one_side = max(computing, correction.step * _LEAST_BATCH_SECONDS)
+            return sides * one_side + frozen * forward(size, train.batch_size)
 
         def forward(size: ExampleSize, rows: int = 1) -> float:
             computing = seconds(footprint.prediction_seconds, size, rows)
@@ -149,7 +154,10 @@ class PaceModel:
         is_distilled = bool(self.model.config(spec.components.denoiser).get("guidance_embeds"))
         rows = 2 if uses_cfg(sample.guidance or 0, is_distilled) else 1
         drawing = sample.steps * forward(drawn, rows)
-        encoding = len(self.data.train) * (_VAE_PASSES * held + _FILE_SECONDS)
+        each = sample.steps * rows * held if self.data.is_drawn else _VAE_PASSES * held
+        pictures = sum(2 if example.less else 1 for example in self.data.train)
+        encoding = pictures * (each + _FILE_SECONDS)
+        draws = validation_draws(len(self.data.validation), train.revision)
         warming = len(sizes) * _BATCHES_TO_WARM_UP * mean_batch if self.plan.graph else 0
         compiling = footprint.compile_seconds(workload, self.plan)
         denoiser = scale * _reading_seconds(spec.footprint.block_weights)
@@ -158,7 +166,7 @@ class PaceModel:
         return Pace(
             start=correction.start * (_PROCESS_SECONDS + loading + compiling + encoding + warming),
             step=train.accumulation * mean_batch,
-            validation=pauses * held * validation_draws(len(self.data.validation), train.revision),
+            validation=pauses * held * draws * (sides + frozen),
             picture=pauses * (drawing + _VAE_PASSES * forward(drawn) + _FILE_SECONDS),
             save=pauses * (scale * _saving_seconds(workload) + _FILE_SECONDS),
             turn=pauses * denoiser,

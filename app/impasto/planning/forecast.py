@@ -147,6 +147,8 @@ def needs_pairs(spec: FamilySpec) -> bool:
 
 def most_sources(spec: FamilySpec, settings: RecipeSettings) -> int:
     """Count the pictures that an edit is made from, as far as the settings alone tell."""
+    if settings.train.method == "slider":
+        return 0
     counts = (len(folder.reference_folders(folder.path)) for folder in settings.data.folders)
     return max([int(needs_pairs(spec)), *counts])
 

@@ -49,6 +49,9 @@ class FrozenLora:
     def is_on_hub(self) -> bool:
         return self.key == TRAINING_ADAPTER and is_hub_file(self.source)
 
+    def digests(self, spec: FamilySpec) -> list[str]:
+        return [_digest(file, _stamp(file)) for file in self.files(spec)]
+
     def files(self, spec: FamilySpec, reporter: Reporter | None = None) -> list[Path]:
         """List each expert's file. Only with a `reporter` is it downloaded, if it is not here."""
         path = _hub_file(self.source, reporter) if self.is_on_hub else Path(self.source)

@@ -68,6 +68,8 @@ def steps_between_judgements(settings: Settings) -> int:
 
 
 def why_not_judged(settings: Settings, spec: FamilySpec, data: TrainingSet) -> str | None:
+    if settings.train.method == "slider":
+        return "Impasto judges likeness, and a slider learns a direction."
     if spec.continues_first_frames(settings.model.image_to_video) or any(
         example.frames > 1 for example in data.own
     ):

@@ -32,7 +32,9 @@ def usual_steps(
     """Return the steps that these pictures usually need, times `factor`: an epoch at least."""
     train, batch_size = settings.train, settings.train.batch_size * settings.device.replicas
     # A larger dataset needs more steps, but fewer epochs. Repeats only weigh the folders.
-    steps = factor * spec.step_budget * math.sqrt(len(data.own) / (batch_size * train.accumulation))
+    # A slider learns one direction, however many pictures show it.
+    size = 1 if train.method == "slider" else len(data.own)
+    steps = factor * spec.step_budget * math.sqrt(size / (batch_size * train.accumulation))
     # Prior examples take every other batch.
     steps *= 1 if len(data.own) == len(data.train) else 2
     # Each expert learns only in its own turns.

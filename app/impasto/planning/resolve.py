@@ -30,6 +30,7 @@ from impasto.planning.length import fit_to_minutes, length_settings
 from impasto.planning.optimizers import OPTIMIZERS
 from impasto.planning.prompt_sizes import check_prompt_sizes
 from impasto.planning.quality import small_copy_options
+from impasto.planning.slider import check_pairs, check_slider, slider_recipe
 from impasto.planning.validate import (
     check_applies,
     check_data,
@@ -61,7 +62,7 @@ from impasto_system.progress import SILENT, Reporter
 TYPICAL_PICTURES = 20
 _SAMPLE_PROMPTS = 3
 # Multiply the recipe's learning rate, which is for a LoRA.
-_RATE_FACTORS = {"full": 0.1, "embedding": 10}
+_RATE_FACTORS = {"full": 0.1, "embedding": 10, "slider": 5}
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def resolve(
     """
     given = build_settings(overrides)
     source = _source(given)
-    if not given.data.folders:
+    if not given.data.folders and given.train.method != "slider":
         name_some = action("name a folder", "option", "--data")
         raise BadSetting("data.folders", "No pictures were chosen.", "", name_some)
 
@@ -176,6 +177,8 @@ def _apply_recipe(given: Settings, model: ModelFolder) -> RecipeSettings:
         _from_start_file(given, model.spec),
         chosen_loras(named, model),
     )
+    if settings.train.method == "slider":
+        check_slider(settings, model.spec)
     check_frozen_loras(settings, model.spec)
     check_together(settings, model.spec)
     check_timesteps(settings, model)
@@ -210,7 +213,8 @@ def _from_recipe(given: Settings, spec: FamilySpec) -> Overrides:
     # A shift that the user set applies to both experts.
     if given.noise.shift or "low_noise" not in spec.components.experts:
         scaled["noise"] = {"low_noise_shift": None}
-    return merge(spec.recipe, purpose.settings, scaled)
+    own = slider_recipe(spec) if given.train.method == "slider" else {}
+    return merge(spec.recipe, purpose.settings, scaled, own)
 
 
 def _from_start_file(given: Settings, spec: FamilySpec) -> Overrides:
@@ -231,9 +235,12 @@ def _for_data(
 ) -> ResolvedRun:
     """Choose the values that depend on the pictures."""
     spec = model.spec
-    check_references(spec, data)
-    if recipe.sample.picture or any(folder.before for folder in recipe.data.folders):
-        check_can_edit(model)
+    if recipe.train.method == "slider":
+        check_pairs(data)
+    else:
+        check_references(spec, data)
+        if recipe.sample.picture or any(folder.before for folder in recipe.data.folders):
+            check_can_edit(model)
     settings = build_settings(
         _from_data(recipe, spec, data) | _noise_mix(given, spec, data),
         recipe.model_dump(exclude_none=True),
@@ -261,6 +268,9 @@ def _from_data(settings: RecipeSettings, spec: FamilySpec, data: TrainingSet) ->
             judge[key] = [with_quality_tags(prompt, habits) for prompt in judge[key]]
         captions = [example.captions[0] for example in (*data.validation, *data.own)]
         written = [caption for caption in dict.fromkeys(captions) if caption]
+        if settings.train.method == "slider":
+            # One prompt is drawn at each of several strengths.
+            written = [settings.slider.subject] if settings.slider.subject else written[:1]
         own = settings.judge.model_dump(exclude_none=True)
         # Only samples that are drawn as the run trains can double as the judge's pictures.
         judged = sample_prompts(judge | own) if settings.sample.every != 0 else []

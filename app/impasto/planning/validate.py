@@ -18,6 +18,7 @@ from impasto.planning.applicability import (
     either,
     keys_of_other_models,
     unmet_needs,
+    unused_by_slider,
 )
 from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.optimizers import OPTIMIZERS
@@ -75,6 +76,7 @@ def check_applies(given: Settings, spec: FamilySpec) -> None:
 
 def check_together(settings: Settings, spec: FamilySpec) -> None:
     """Refuse settings that contradict each other, or that another one leaves without effect."""
+    _check_slider_uses(settings)
     _check_needs(settings)
     if settings.model.zero_terminal_snr and settings.model.prediction != "v":
         cause = "model.zero_terminal_snr needs a model that predicts v."
@@ -94,7 +96,8 @@ def check_together(settings: Settings, spec: FamilySpec) -> None:
     _check_method(settings, spec)
     _check_rates(settings)
     _check_idle(settings)
-    _check_sources(settings, spec)
+    if settings.train.method != "slider":
+        _check_sources(settings, spec)
 
 
 def check_timesteps(settings: Settings, model: ModelFolder) -> None:
@@ -166,6 +169,13 @@ def check_small_copies(settings: ResolvedSettings) -> None:
     if data.small_resolution and not SMALL_COPY_STEP <= data.small_resolution < data.resolution:
         cause = f"{key} must be {SMALL_COPY_STEP} or more, and lower than data.resolution."
         raise BadSetting(key, cause, f"With {data.resolution} px, use about half, or 0 for off.")
+
+
+def _check_slider_uses(settings: Settings) -> None:
+    for key, run in unused_by_slider(settings).items():
+        # Turning one off is harmless, and a run stores that it is not judged.
+        if _is_set(settings, key) and attrgetter(key)(settings) not in (0, "none"):
+            raise BadSetting(key, f"{key} does nothing for {run}.", "Remove it.")
 
 
 def _check_needs(settings: Settings) -> None:

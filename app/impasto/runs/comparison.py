@@ -66,7 +66,7 @@ def side_by_side(states: Sequence[RunState], step: int | None = None) -> dict[st
         shown = shown_step(state, step)
         for sample in (each for each in state.samples.values() if each.step == shown):
             title = ", ".join(filter(None, [sample.prompt, f"seed {sample.seed}"]))
-            rows.setdefault(title, [None] * len(states))[index] = sample
+            rows.setdefault(sample.with_strength(title), [None] * len(states))[index] = sample
     return dict(sorted(rows.items(), key=lambda row: row[1].count(None)))
 
 

@@ -27,6 +27,7 @@ _METHODS = {
     "dora": "DoRA",
     "loha": "LoHa",
     "lokr": "LoKr",
+    "slider": "Slider LoRA",
     "embedding": "Embedding",
     "full": "Full fine-tune",
 }
@@ -124,8 +125,10 @@ def _facts(
     facts = {
         "Model": model,
         "Kind": kind,
+        "Less": settings.slider.less,
+        "More": settings.slider.more,
         "Trigger word": ", ".join(triggers),
-        "Trained on": _count(pictures, last),
+        "Trained on": _count(pictures, last) if data.folders else "The base model's own pictures",
         "Folders": "\n".join(map(_folder_text, data.folders)),
         "Resolution": f"{data.resolution} px" + (f", {data.frames} frames" if data.frames else ""),
         "Length": f"{counted(train.steps, 'step')}, batch size {train.batch_size}",

@@ -133,6 +133,18 @@ class Sample(Event, kind="sample"):
     file: str
     # A clip's playable file. `file` is then its first frame.
     video: str | None = None
+    # Set for a slider, which is drawn at several.
+    strength: float | None = None
+
+    @property
+    def title(self) -> str:
+        """What tells its column from the others."""
+        return self.with_strength(self.prompt or f"seed {self.seed}")
+
+    def with_strength(self, text: str) -> str:
+        if self.strength is None:
+            return text
+        return f"{self.strength:+g}: {text}" if self.strength else f"0: {text}"
 
 
 class Judgement(Event, kind="judgement"):

@@ -94,7 +94,8 @@ class DataFolder(Table):
         None,
         "Before the edit",
         "Edit training: a folder of the pictures before the edit, named like those in `path`, "
-        "whose captions are the instructions. A relative one starts at `path`.",
+        "whose captions are the instructions. For a slider, those that show less. A relative one "
+        "starts at `path`.",
     )
     references: Listed[FilePath] = setting(
         (),

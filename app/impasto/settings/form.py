@@ -90,6 +90,10 @@ class SettingsForm(BaseModel):
                 form.set(key, texts[key])
         return form
 
+    @property
+    def needs_pictures(self) -> bool:
+        return self.get("train.method") != "slider"
+
     def usual(self, key: str) -> str:
         """Return a field's default, given the purpose, the method and the optimizer."""
         if key == "train.optimizer" and self.values.get("train.method") == "full":

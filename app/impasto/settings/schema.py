@@ -17,6 +17,7 @@ from impasto.settings.adapter import AdapterSettings, EmbeddingSettings
 from impasto.settings.data import DataSettings
 from impasto.settings.loss import LossSettings
 from impasto.settings.noise import NoiseSettings
+from impasto.settings.slider import USUAL_STRENGTHS, SliderSettings
 from impasto.settings.values import (
     FileName,
     FilePath,
@@ -31,7 +32,7 @@ from impasto.settings.values import (
 )
 from impasto_backends.policy import AttentionKernel, Dtype
 
-Method = Literal["lora", "dora", "loha", "lokr", "embedding", "full"]
+Method = Literal["lora", "dora", "loha", "lokr", "slider", "embedding", "full"]
 OptimizerName = Literal[
     "adamw", "adamw8bit", "adafactor", "came", "lion", "prodigy", "schedule_free"
 ]
@@ -176,7 +177,8 @@ class TrainSettings(Table):
     method: Method = fixed(
         "lora",
         "Method",
-        "What is trained: a LoRA, DoRA or LyCORIS adapter, an embedding, or a full fine-tune.",
+        "What is trained: a LoRA, DoRA or LyCORIS adapter, a slider LoRA, an embedding, or a full "
+        "fine-tune.",
         aliases="network_module network_type peft_type lycoris finetune",
     )
     quality: Quality = fixed(
@@ -349,6 +351,11 @@ class TrainSettings(Table):
         ge=1,
         le=REVISION,
     )
+
+    @property
+    def kind(self) -> Method:
+        """The kind of weights that the method makes. A slider's are a LoRA's."""
+        return "lora" if self.method == "slider" else self.method
 
     @property
     def trains_text(self) -> bool:
@@ -671,6 +678,7 @@ class Settings(Table):
     data: DataSettings = Field(DataSettings(), title="Dataset")
     adapter: AdapterSettings = Field(AdapterSettings(), title="LoRA network")
     embedding: EmbeddingSettings = Field(EmbeddingSettings(), title="Embedding")
+    slider: SliderSettings = Field(SliderSettings(), title="Slider")
     prior: PriorSettings = Field(PriorSettings(), title="Regularisation")
     train: TrainSettings = Field(TrainSettings(), title="Training")
     noise: NoiseSettings = Field(NoiseSettings(), title="Noise")
@@ -682,3 +690,10 @@ class Settings(Table):
     log: LogSettings = Field(LogSettings(), title="Logging")
     device: DeviceSettings = Field(DeviceSettings(), title="Device")
     memory: MemorySettings = Field(MemorySettings(), title="VRAM and speed")
+
+    @property
+    def sample_strengths(self) -> tuple[float, ...]:
+        """The strengths at which each sample is drawn."""
+        if self.train.method != "slider":
+            return (1.0,)
+        return tuple(dict.fromkeys(self.slider.strengths or USUAL_STRENGTHS))

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import random
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ from impasto_system.progress import SILENT, Reporter
 from impasto_system.text import counted, listed
 
 Kind = tuple[Size, int, bool, bool, tuple[Size, ...]]
+_DRAWN_PICTURES = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,8 @@ class Example:
     folder: int = 0  # Its folder's place in data.folders.
     part: Part | None = None
     window: int = 0  # The frame of the retimed clip or cut at which it begins.
+    less: Reference | None = None  # A slider's pair: `file` shows more, and this picture less.
+    seed: int | None = None  # Set if there is no file: the base model draws it from its caption.
 
     @property
     def location(self) -> Path:
@@ -80,6 +84,13 @@ class Example:
         """Those of the pictures that it is an edit of, in order."""
         further = (each.digest for each in self.references)
         return (self.before_digest or "", *further) if self.before else ()
+
+    @property
+    def less_side(self) -> "Example | None":
+        """The other picture of a slider's pair, framed as this one is."""
+        if self.less is None:
+            return None
+        return replace(self, file=self.less.file, digest=self.less.digest, less=None)
 
     @property
     def kind(self) -> Kind:
@@ -108,10 +119,18 @@ class TrainingSet:
         """The examples to learn from: `train` without the prior preservation examples."""
         return tuple(example for example in self.train if not example.is_prior)
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the base model draws the pictures, as for a slider that is given none."""
+        return self.train[0].seed is not None
+
 
 def small_copy(example: Example, resolution: int | None) -> Example:
     """Return the example at data.small_resolution, or itself if that is off or saves nothing."""
-    bucket = smaller_bucket(example.framing.bucket, resolution) if resolution else None
+    can_shrink = example.seed is None
+    bucket = (
+        smaller_bucket(example.framing.bucket, resolution) if resolution and can_shrink else None
+    )
     return replace(example, framing=centred(example.framing.source, bucket)) if bucket else example
 
 
@@ -124,6 +143,9 @@ def build_training_set(
 ) -> TrainingSet:
     """Read the folders and split off validation. Notices are returned, not sent to `reporter`."""
     data, revision = settings.data, settings.train.revision
+    is_slider = settings.train.method == "slider"
+    if is_slider and not data.folders:
+        return _drawn_set(settings, bucket_step)
     _check_folders(data)
     read = (read_folder(folder, data, reporter, revision=revision) for folder in data.folders)
     scans = list(map(_require_usable, read))
@@ -133,6 +155,8 @@ def build_training_set(
     split = choose_split(groups, own, settings.validation.pictures, earlier)
     maker = _ExampleMaker(items, data, bucket_step, clip_uses(items, data, revision, lengths))
     made = [(i, maker.examples(i, place)) for place, scan in enumerate(scans) for i in scan.usable]
+    if is_slider:
+        made = [(item, [_as_slider_pair(each, item) for each in sizes]) for item, sizes in made]
 
     plain = [sizes[0] for item, sizes in made if not item.folder.regularisation]
     by_digest = {example.digest: example for example in reversed(plain)}
@@ -165,6 +189,26 @@ def build_training_set(
         withheld=withheld,
         clips=tuple(maker.clips.values()),
     )
+
+
+def _as_slider_pair(example: Example, item: Item) -> Example:
+    return replace(example, before=None, before_digest=None, less=item.before)
+
+
+def _drawn_set(settings: Settings, bucket_step: int) -> TrainingSet:
+    """Describe the pictures that the base model is to draw, of a slider's three prompts in turn."""
+    slider, sample = settings.slider, settings.sample
+    side = max(1, (settings.data.resolution or 0) // bucket_step) * bucket_step
+    prompts, examples = (slider.subject, slider.less, slider.more), []
+    for number in range(_DRAWN_PICTURES):
+        prompt = prompts[number % len(prompts)]
+        seed = random.Random(f"{settings.train.seed} drawn {number}").getrandbits(53)
+        recipe = ascii((prompt, seed, side, sample.steps, sample.guidance))
+        digest = hashlib.sha256(recipe.encode()).hexdigest()
+        framing = centred((side, side), (side, side))
+        examples.append(Example(Path(f"drawn-{number}"), digest, framing, 1, (prompt,), seed=seed))
+    train, validation = tuple(examples), tuple(examples[: 2 * len(prompts)])
+    return TrainingSet(train, validation, (), (), _fingerprint(train, validation), withheld=())
 
 
 def _check_folders(data: DataSettings) -> None:
@@ -312,6 +356,8 @@ def _fingerprint(*groups: Sequence[Example]) -> str:
                 digest.update(json.dumps(rest).encode())
             if each.references:
                 digest.update(json.dumps(each.source_digests).encode())
+            if each.less:
+                digest.update(f"less {each.less.digest}".encode())
             if each.window:
                 digest.update(f"window {each.window}".encode())
             if not each.is_balanced or each.dropped_caption:

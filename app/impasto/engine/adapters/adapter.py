@@ -123,14 +123,14 @@ def build_adapter(
     """Adapt the `targets` that the settings choose, and all the layers of `others`."""
     adapter, train = settings.adapter, settings.train
     layers = chosen_layers(targets, adapter)
-    return Adapter(module, layers, adapter, train.method, train.seed, others)
+    return Adapter(module, layers, adapter, train.kind, train.seed, others)
 
 
 def adapter_shapes(
     module: nn.Module, targets: Sequence[str], settings: ResolvedSettings
 ) -> dict[str, dict[str, Shape]]:
     """Return the factors' shapes by layer, from a model that need have no weights."""
-    method, adapter = settings.train.method, settings.adapter
+    method, adapter = settings.train.kind, settings.adapter
     layers = chosen_layers(targets, adapter)
     weights = {layer: _weight_shape(module.get_submodule(layer)) for layer in layers}
     return {

@@ -64,12 +64,20 @@ class AdaptedLayer(nn.Module):
 class LoraLayer(AdaptedLayer):
     """LoRA (Hu et al., 2021): the change is `scale * up @ down`."""
 
+    # A slider's signed strength. It is on the device, so that a graph reads it at each replay.
+    strength: Tensor | None = None
+
+    @property
+    def signed_scale(self) -> float | Tensor:
+        return self.scale if self.strength is None else self.scale * self.strength
+
     def adapted(self, x: Tensor) -> Tensor:
         base = self.base
         if isinstance(base, nn.Conv2d):
             hidden = self.product(x, self.down)
             if self.dropout:
                 hidden = self.by_channel(self.dropout.on_hidden, hidden)
+            hidden = hidden if self.strength is None else hidden * self.strength
             return torch.add(base(x), conv2d(hidden, self.up), alpha=self.scale)
         return _lora_outputs(x, [self])[0]
 
@@ -133,7 +141,7 @@ def project(x: Tensor, *layers: Any) -> list[Tensor]:
 
 
 def _lora_outputs(x: Tensor, layers: Sequence[LoraLayer]) -> list[Tensor]:
-    rows, bases, scale = x.flatten(0, -2), [layer.base for layer in layers], layers[0].scale
+    rows, bases, scale = x.flatten(0, -2), [layer.base for layer in layers], layers[0].signed_scale
     downs, ups = [layer.down for layer in layers], [layer.up for layer in layers]
     down = downs[0] if len(downs) == 1 else torch.cat(downs)
     weigh = functools.partial(_weighed, scale, [layer.dropout for layer in layers], x.shape[:-1])
@@ -175,13 +183,16 @@ class _LoraProducts(torch.autograd.Function):
 
 
 def _weighed(
-    scale: float, dropouts: Sequence[LayerDropout | None], places: torch.Size, hidden: Tensor
+    scale: float | Tensor,
+    dropouts: Sequence[LayerDropout | None],
+    places: torch.Size,
+    hidden: Tensor,
 ) -> Tensor:
     """Scale the hidden rows of layers that lie side by side, or their gradient, and drop some."""
     if drawn := [dropout for dropout in dropouts if dropout]:
         parts = zip(drawn, hidden.view(*places, -1).chunk(len(drawn), dim=-1), strict=True)
         hidden = torch.cat([each.on_hidden(part) for each, part in parts], dim=-1).flatten(0, -2)
-    return hidden if scale == 1 else hidden * scale
+    return hidden * scale if isinstance(scale, Tensor) or scale != 1 else hidden
 
 
 class DoraLayer(LoraLayer):

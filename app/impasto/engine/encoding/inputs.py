@@ -42,5 +42,8 @@ class Inputs:
         copies = [small_copy(each, self.family.settings.data.small_resolution) for each in trained]
         views = [(example, False) for example in (*examples, *copies)]
         views += [(example, True) for example in (*trained, *copies) if example.flip]
+        views += [(less, mirrored) for each, mirrored in views if (less := each.less_side)]
+        # Those with no file are drawn once the denoiser has loaded.
+        views = [(example, mirrored) for example, mirrored in views if example.seed is None]
         if views or self.source:
             self.latents.prepare(views, [self.source] if self.source else [], reporter, peers)

@@ -15,12 +15,13 @@ from impasto.dataset.examples.training_set import Example
 from impasto.dataset.media.pictures import READER_VERSION
 from impasto.engine.device.oom import is_oom
 from impasto.engine.device.policy import DTYPES
-from impasto.engine.encoding.cache import PROVISIONAL, Key, Peers
+from impasto.engine.encoding.cache import PROVISIONAL, Cache, Key, Peers
 from impasto.engine.encoding.conditioning import ConditioningImage, as_pixels, normalised, source_of
 from impasto.engine.encoding.encoders import Encoders, Encoding
 from impasto.engine.encoding.route import Route
 from impasto.engine.families.base import Family, as_references
 from impasto.engine.tensors import Tensors, in_type
+from impasto.planning.frozen_loras import frozen_loras
 from impasto.planning.plan import Plan
 from impasto_system.progress import Reporter
 from impasto_system.text import counted
@@ -44,6 +45,21 @@ class Latents:
         self._encoders = Encoders(family, names, route)
         self._is_tiled = self._plans_tiles = plan.tile_autoencoder and bool(names)
         self._cache = self._encoders.cache("latents", READER_VERSION, self._is_tiled)
+        self._plan = plan
+
+    @functools.cached_property
+    def drawn(self) -> Cache:
+        """The latents that the base model draws for examples with no file, by their digests."""
+        family, settings = self._family, self._family.settings
+        model, parts = family.model, (family.components.denoiser, *family.components.text)
+        loras = [each for each in frozen_loras(settings) if each.in_samples]
+        return Cache(
+            "drawn",
+            (model.spec.full_name, family.encoding_version, model.fingerprint(parts)),
+            [(each.digests(model.spec), each.strength) for each in loras],
+            (family.process.prediction, settings.model.zero_terminal_snr, family.padded_tokens),
+            (self._plan.precision, self._plan.weights, self._plan.products),
+        )
 
     def prepare(
         self,
@@ -81,6 +97,8 @@ class Latents:
 
     def get(self, example: Example, mirrored: bool) -> Tensors:
         """Return `latent`, and the image's `mask` at the latent's size if it has one."""
+        if example.seed is not None:
+            return self.drawn.require((example.digest,))
         return self._cache.require(_view_key(example, mirrored))
 
     def conditioning(self, source: ConditioningImage | None) -> Tensors:

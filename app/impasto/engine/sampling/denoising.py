@@ -42,17 +42,19 @@ class Request(NamedTuple):
     guidance: float
     # What CFG steers away from. None is the model's unconditional embedding.
     negative: str | None = None
+    # Set for a slider that is being trained. Other adapters are drawn as they were put on.
+    strength: float | None = None
 
 
 def denoise(
     trainer: Evaluator, inputs: Inputs, requests: Sequence[Request], report: Callable[[float], None]
 ) -> Generator[torch.Tensor]:
-    """Yield each request's latent, in order. Neighbours of one size and step count share passes.
+    """Yield each request's latent, in order. Neighbours that are alike share passes.
 
     Before each denoising step, `report` is told the share of the work that is done.
     """
     family, batches = trainer.family, list[_Batch]()
-    for _, group in itertools.groupby(requests, attrgetter("size", "frames", "steps")):
+    for _, group in itertools.groupby(requests, attrgetter("size", "frames", "steps", "strength")):
         alike = list(group)
         shape = family.latent_shape(*alike[0].size, alike[0].frames)
         rows = max(len(_prompts(inputs, each)) for each in alike)
@@ -206,6 +208,8 @@ class _Batch:
             shared = family.picture_conditioning(Framing(size, size, (0, 0))) | self._source
             if family.has_distilled_guidance:
                 shared["guidance"] = torch.tensor(float(sample.request.guidance))
+            if sample.request.strength is not None:
+                shared["strength"] = torch.tensor(float(sample.request.strength))
             conditions += [texts.get(prompt, length) | shared for prompt in sample.prompts]
         return conditions
 

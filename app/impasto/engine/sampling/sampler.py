@@ -44,6 +44,13 @@ class Sampler:
             for line in run_prompts(prompts, trainer.family.settings)
             for number in range(settings.count)
         ]
+        if trainer.family.settings.train.method == "slider":
+            strengths = trainer.family.settings.sample_strengths
+            self._columns = [
+                Column(f"{name}-x{strength:g}", request._replace(strength=strength))
+                for name, request in self._columns
+                for strength in strengths
+            ]
         self.decode = Decoder(trainer.family, inputs.plan, trainer.denoiser.runner)
         # The pictures that the backlog has yet to write, by step and column.
         self._unwritten: dict[tuple[int, str], Path] = {}
@@ -138,6 +145,7 @@ class Sampler:
                         seed=column.request.seed,
                         file=files.picture,
                         video=files.video,
+                        strength=column.request.strength,
                     )
                 )
 
@@ -145,7 +153,10 @@ class Sampler:
         with self._noticing_failure():
             run, family = self._link.folder_to_save_in(), self._trainer.family
             folder, adapter = run.samples, shareable_name(run, family.settings, step)
-            text = parameters_of(family, column.request, adapter)
+            strength = column.request.strength
+            text = parameters_of(
+                family, column.request, adapter, 1 if strength is None else strength
+            )
             self._unwritten[step, column.name] = folder / f"{stem}.png"
             self._link.backlog.add(partial(write_sample, folder, stem, frames, fps, text), announce)
 

@@ -30,7 +30,7 @@ from impasto.runs.noise_mix import BANDS, NoiseMix
 _BATCHES_AVERAGED = 1000
 
 
-class _ValidationDraw(NamedTuple):
+class ValidationDraw(NamedTuple):
     example: Example
     seed: int
     timestep: float
@@ -128,7 +128,7 @@ class Batches:
         shape = self._family.latent_shape(*example.framing.bucket, example.frames)
         for index in range(self._size):
             timestep = timestep_for(self._family, 0, (index + 0.5) / self._size, shape)
-            draw = _ValidationDraw(example, index, timestep, band=0, share=1)
+            draw = ValidationDraw(example, index, timestep, band=0, share=1)
             rows.append(self._validation_row(draw, self._text_length))
         return self._batch(rows, 1 / self._size, self._size)
 
@@ -157,16 +157,16 @@ class Batches:
         share = 0 if is_idle else 1 / self._settings.device.sequence_split
         return batch.map(lambda tensor: tensor[rows].contiguous()).scaled(share)
 
-    def _in_bands(self, examples: Sequence[Example]) -> Iterator[_ValidationDraw]:
+    def _in_bands(self, examples: Sequence[Example]) -> Iterator[ValidationDraw]:
         count = math.ceil(validation_draws(len(examples), self._train.revision) / len(BANDS))
         for index in range(len(BANDS) * count):
             band, place = divmod(index, count)
             low, high = BANDS[band]
             share = (high - low) / count
             timestep = self._family.process.at_level(low + (place + 0.5) * share)
-            yield _ValidationDraw(examples[index % len(examples)], index, timestep, band, share)
+            yield ValidationDraw(examples[index % len(examples)], index, timestep, band, share)
 
-    def _as_trained(self, examples: Sequence[Example]) -> Iterator[_ValidationDraw]:
+    def _as_trained(self, examples: Sequence[Example]) -> Iterator[ValidationDraw]:
         """Draw each picture four times, at noise levels that cover the training distribution."""
         family, count = self._family, 4 * len(examples)
         for index in range(count):
@@ -176,7 +176,7 @@ class Batches:
                 timestep = timestep_for(family, 0, quantile, shape)
             else:
                 timestep = family.process.timestep(quantile, shape)
-            yield _ValidationDraw(example, index, timestep, band=0, share=1 / count)
+            yield ValidationDraw(example, index, timestep, band=0, share=1 / count)
 
     def _groups(self, step: int) -> list[tuple[SampledExample, ...]]:
         places = range(self._batches_in(step - 1), self._batches_in(step))
@@ -211,7 +211,7 @@ class Batches:
     def _validation_prompt(self, example: Example) -> Prompt:
         return Prompt(example.captions[0], source_of(self._family, example, mirrored=False))
 
-    def _validation_row(self, draw: _ValidationDraw, text_length: int | None) -> Batch:
+    def _validation_row(self, draw: ValidationDraw, text_length: int | None) -> Batch:
         encoded = self._inputs.latents.get(draw.example, mirrored=False)
         generator = torch.Generator().manual_seed(draw.seed)
         noise = torch.randn(encoded["latent"].shape, generator=generator)

@@ -26,6 +26,7 @@ from impasto.engine.training.denoiser import Denoiser, Predictor
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.experts import ExpertsTrainer
 from impasto.engine.training.full import FullTrainer
+from impasto.engine.training.slider import SliderDenoiser, SliderTrainer
 from impasto.engine.training.text_encoders import adapted_parts, add_embedding
 from impasto.engine.training.trainer import AdapterTrainer, Trainer
 from impasto.planning.frozen_loras import frozen_loras
@@ -66,7 +67,8 @@ def load_trainer(
             denoiser.frozen.use_expert(expert)
 
     initialise = functools.partial(_initialise, denoiser)
-    trainer = AdapterTrainer(denoiser, optimizer)
+    trainer_class = SliderTrainer if isinstance(denoiser, SliderDenoiser) else AdapterTrainer
+    trainer = trainer_class(denoiser, optimizer)
     if family.components.experts:
         # Build it before `initialise`, since it snapshots the untrained adapter for all experts.
         trainer = ExpertsTrainer(denoiser, optimizer, switch_to, initialise)
@@ -181,6 +183,8 @@ def adapt(
     else:
         others = adapted_parts(family, encoders) if encoders else {}
         weights = build_adapter(module, family.adapter_targets(module), settings, others)
+        if settings.train.method == "slider":
+            return SliderDenoiser(family, module, runner, weights, encoders)
     return Denoiser(family, module, runner, weights, encoders)
 
 

@@ -54,7 +54,8 @@ def check_space(
         needed = weight_count * 4 * (min(saves, settings.save.keep) + 4)
     needed += weight_count * stored_bytes(train) * min(saves, checkpoints.RESUMABLE + 1)
     rounds = steps // sample.every + 2 if sample.every else 0
-    needed += 2 * rounds * len(sample.prompts or [""]) * sample.count * sample.width * sample.height
+    pictures = len(sample.prompts or [""]) * sample.count * len(settings.sample_strengths)
+    needed += 2 * rounds * pictures * sample.width * sample.height
     # Existing files count towards the need, except checkpoints that are never pruned.
     spared = {checkpoint_path(run, step) for step in checkpoints.kept_steps(run)}
     there = [*run.checkpoints.glob("step-*"), *run.samples.glob("step-*")]

@@ -198,7 +198,7 @@ class AdapterTrainer(Trainer):
     @property
     def can_rewind(self) -> bool:
         settings = self.family.settings
-        adds_nothing_at_first = settings.train.method in ("lora", "loha", "lokr")
+        adds_nothing_at_first = settings.train.kind in ("lora", "loha", "lokr")
         return adds_nothing_at_first and not (
             settings.adapter.start or self.family.components.experts
         )

@@ -26,7 +26,7 @@ _TEXTS = {
     "trigger": _AS_FOR_THE_RUN,
     "caption_extension": ".txt, or another ending such as .tags",
 }
-_PATHS = {"masks": "beside the pictures", "before": "not edit training"}
+_PATHS = {"masks": "beside the pictures", "before": "not an edit or a slider"}
 
 
 def add_folder(shell: Shell, regularisation: bool = False) -> None:
@@ -77,7 +77,10 @@ def ask_options(shell: Shell, folder: FolderForm) -> None:
         at_left(Button(line, "Choose…", partial(_browse, field, Path(folder.path).parent)), look.s)
     for name, field in fields.items():
         field.show(folder.options.get(name, ""))
-    rows.explain("Named like the edited pictures, whose captions are the instructions.")
+    rows.explain(
+        "Named like the edited pictures, whose captions are the instructions. "
+        "For a slider, the pictures that show less."
+    )
     line = rows.add(_option("references").label, Box(rows))
     references = stretch(Lines(line, 2, lambda _: None))
     references.show(folder.options.get("references", ""))

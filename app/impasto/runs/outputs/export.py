@@ -15,6 +15,7 @@ from impasto.adapters.metadata import (
     title_entries,
 )
 from impasto.adapters.shapes import by_layer, method_of, scaled_by
+from impasto.adapters.slider_tag import SLIDER_ENTRIES
 from impasto.adapters.targets import rank_and_alpha
 from impasto.adapters.writing import (
     exported_files,
@@ -175,6 +176,7 @@ def _header(metadata: CheckpointMetadata, settings: Settings) -> dict[str, str]:
     values = {
         **describe_family(spec, metadata.method, metadata.is_distilled),
         **describe_adapter(spec, metadata.method, metadata.rank, metadata.alpha),
+        **(SLIDER_ENTRIES if settings.train.method == "slider" else {}),
         "modelspec.date": datetime.now(UTC).isoformat(timespec="seconds"),
         "modelspec.resolution": f"{side}x{side}",
         "modelspec.prediction_type": prediction if prediction != "flow" else None,
@@ -184,7 +186,7 @@ def _header(metadata: CheckpointMetadata, settings: Settings) -> dict[str, str]:
         "ss_optimizer": settings.train.optimizer,
         "ss_lr_scheduler": settings.train.schedule,
         "ss_steps": metadata.step,
-        "ss_num_train_images": metadata.pictures,
+        "ss_num_train_images": metadata.pictures or None,
     }
     if rank := metadata.conv_rank:
         arguments = {"conv_dim": rank, "conv_alpha": metadata.conv_alpha or rank}

@@ -78,7 +78,7 @@ def shareable_name(run: RunFolder, settings: Settings, step: int) -> str:
 
     A run's own name may be that of a private folder, so it is used only where an export's is.
     """
-    if not step or settings.train.method not in ADAPTER_METHODS:
+    if not step or settings.train.kind not in ADAPTER_METHODS:
         return ""
     name = adapter_name(run, settings)
     return f"{'lora' if holds_any(name, private_names(run, settings)) else name}-step-{step:06}"
@@ -120,7 +120,7 @@ def write_grid(
     """Draw a row for each step and a column for each prompt, with a gap for a deleted sample."""
     rows = sorted(steps or _spread({step for step, _ in state.samples}, state.best_step))
     shown = [sample for sample in state.samples.values() if sample.step in rows]
-    prompts = {sample.column: sample.prompt or f"seed {sample.seed}" for sample in shown}
+    prompts = {sample.column: sample.title for sample in shown}
     side = 256 if len(prompts) <= 4 else 160
     pitch = side + _GAP
     sheet = Image.new("RGB", (_LEFT + pitch * len(prompts), _TOP + pitch * len(rows)), _PAPER)

@@ -11,7 +11,7 @@ import yaml
 from impasto.models.specs import family_spec
 from impasto.runs.checkpoints import CheckpointMetadata
 from impasto.runs.outputs.export import NOUNS, diffusers_warning
-from impasto.runs.publishing.details import Details
+from impasto.runs.publishing.details import Details, one_line
 from impasto.runs.publishing.licences import binds_derived_models, licence_of
 from impasto.runs.publishing.pictures import Shown
 from impasto.settings.schema import ModelSettings, Settings
@@ -42,7 +42,7 @@ def model_card(
         *map(as_text, details.description.splitlines()),
         *_use(details, metadata, files),
         _on_top_of(settings.model),
-        _strengths(gallery),
+        *(_slider(settings, gallery) if _is_slider(settings) else [_strengths(gallery)]),
         *_training(settings, metadata),
         *_licence(details, metadata.family),
     ]
@@ -61,13 +61,14 @@ def _front_matter(
     ancestor, method = details.ancestor(metadata.family), metadata.method
     task = _task(settings, metadata.family)
     kinds = {"full": [], "embedding": ["textual_inversion"]}
+    slider = ["slider"] if _is_slider(settings) else []
     entries = {
         **licence_of(details.licence, ancestor).entries,
         "base_model": details.base_model if is_hub_id(details.base_model) else ancestor.hub_id,
         "base_model_relation": "finetune" if method == "full" else "adapter",
         "pipeline_tag": task,
         "library_name": None if method == "full" or diffusers_warning(metadata) else "diffusers",
-        "tags": [task, *kinds.get(method, ["lora", "template:diffusion-lora"]), "impasto"],
+        "tags": [task, *kinds.get(method, ["lora", "template:diffusion-lora"]), *slider, "impasto"],
         "instance_prompt": ", ".join(details.trigger_words),
         "widget": list(map(_example, gallery)),
     }
@@ -81,7 +82,12 @@ def _task(settings: Settings, family: str) -> str:
         return "image-to-video" if continues else "text-to-video"
     if not spec.components.text:
         return "unconditional-image-generation"
-    return "image-to-image" if any(f.before for f in settings.data.folders) else "text-to-image"
+    edits = any(f.before for f in settings.data.folders) and not _is_slider(settings)
+    return "image-to-image" if edits else "text-to-image"
+
+
+def _is_slider(settings: Settings) -> bool:
+    return settings.train.method == "slider"
 
 
 def _example(shown: Shown) -> dict[str, Any]:
@@ -111,6 +117,26 @@ def _strengths(gallery: Sequence[Shown]) -> str:
     if strengths in ([], ["1"]):
         return ""
     return as_text(f"The samples were drawn at strength {' and '.join(strengths)}.")
+
+
+def _slider(settings: Settings, gallery: Sequence[Shown]) -> list[str]:
+    """Say how a slider is used, and show the first picture at each strength side by side."""
+    slider = settings.slider
+    less, more = (f'"{one_line(prompt)}"' for prompt in (slider.less, slider.more))
+    ends = (
+        f"Below 0 it moves towards {less}, and above 0 towards {more}."
+        if slider.has_prompts
+        else "Below 0 it gives less of what it learned, and above 0 more."
+    )
+    use = f"This is a slider: its strength is the control. {ends} It was trained at -1 and 1."
+    firsts = {each.strength: each for each in reversed(gallery) if each.step}
+    strengths = sorted(firsts, key=float)
+    rows = (
+        [f"Strength {each}" for each in strengths],
+        ["---"] * len(strengths),
+        [f"![]({firsts[each].file.as_posix()})" for each in strengths],
+    )
+    return [as_text(use), "\n".join(f"| {' | '.join(row)} |" for row in rows if row)]
 
 
 def _on_top_of(model: ModelSettings) -> str:
@@ -148,7 +174,7 @@ def _training(settings: Settings, metadata: CheckpointMetadata) -> list[str]:
     train, has_rank = settings.train, metadata.method not in ("full", "embedding")
     facts = {
         "Steps": f"{metadata.step:,}",
-        "Pictures": f"{metadata.pictures:,}",
+        "Pictures": metadata.pictures and f"{metadata.pictures:,}",
         "Resolution": settings.data.resolution,
         "Rank": has_rank and metadata.rank,
         "Alpha": has_rank and f"{metadata.alpha:g}",

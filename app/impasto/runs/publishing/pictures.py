@@ -13,6 +13,7 @@ from impasto.dataset.captions.text import has_trigger
 from impasto.dataset.media.digests import digest_if_readable
 from impasto.dataset.media.pictures import read_picture
 from impasto.runs.checkpoints import Checkpoint
+from impasto.runs.events import Sample
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.samples import write_sample
 from impasto.runs.publishing.details import one_line
@@ -68,7 +69,7 @@ def offer_pictures(
     drawn = [s for s in state.samples.values() if s.step and (run.samples / s.file).is_file()]
     steps = sorted({each.step for each in drawn}, reverse=True)
     step = min(steps, key=lambda each: abs(each - checkpoint.step), default=checkpoint.step)
-    samples = [_read(run.samples / s.file, step, s.prompt) for s in drawn if s.step == step]
+    samples = [_of_sample(run, each) for each in drawn if each.step == step]
     triggers = checkpoint.metadata.triggers
     samples.sort(key=lambda each: not any(has_trigger(each.prompt, word) for word in triggers))
     tried = run.bench.glob(f"step-{checkpoint.step:06}-x*.png")
@@ -130,6 +131,12 @@ def prompts_of(pictures: Iterable[Shown]) -> list[str]:
     """List all the text that sharing these pictures' prompts would reveal."""
     texts = (text for each in pictures for text in (each.prompt, each.negative))
     return list(dict.fromkeys(filter(None, texts)))
+
+
+def _of_sample(run: RunFolder, sample: Sample) -> Shown:
+    shown = _read(run.samples / sample.file, sample.step, sample.prompt)
+    # At strength 0 a picture's parameters name no LoRA.
+    return shown if sample.strength is None else replace(shown, strength=f"{sample.strength:g}")
 
 
 def _read(file: Path, step: int, prompt: str = "") -> Shown:

@@ -81,7 +81,7 @@ def describe_choice(
             f"{sizes.small_resolution} px copies of the pictures, and the rest their full size."
         )
     is_wanted = sizes.small_resolution or (level.shrinking[0] and sizes.small_resolution is None)
-    why = ", as the pictures are too small to shrink" if is_wanted else ""
+    why = ", as the pictures are too small to shrink" if is_wanted and not data.is_drawn else ""
     return f"{level.title}: {steps}. All are at full size{why}."
 
 

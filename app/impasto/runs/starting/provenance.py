@@ -37,7 +37,7 @@ class Picture(BaseModel):
     part: Part | None = None
     caption: str
     mask_digest: str | None = None
-    source_digests: tuple[str, ...] = ()  # Of the pictures that it is an edit of.
+    source_digests: tuple[str, ...] = ()  # Of those that it is an edit of, or paired with.
     held_out: bool = False
     regularisation: bool = False
 
@@ -81,6 +81,8 @@ class PicturesMissing(BadSetting):
 
 def pictures_of(settings: Settings, data: TrainingSet) -> list[Picture]:
     """List each file, crop or cut of a training set once, in the order of folders and paths."""
+    if data.is_drawn:
+        return []
     roots = [folder.path for folder in settings.data.folders]
     own, held_out = ({each.file for each in examples} for examples in (data.own, data.withheld))
     first_examples: dict[Path, Example] = {}
@@ -97,7 +99,7 @@ def pictures_of(settings: Settings, data: TrainingSet) -> list[Picture]:
             part=example.part,
             caption=example.captions[0],
             mask_digest=example.mask_digest,
-            source_digests=example.source_digests,
+            source_digests=(example.less.digest,) if example.less else example.source_digests,
             held_out=file in held_out,
             regularisation=file not in held_out and file not in own,
         )

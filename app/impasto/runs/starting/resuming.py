@@ -123,10 +123,11 @@ def _check_same_adapter(before: ResolvedSettings, job: ResolvedRun, last: Checkp
     settings, trained = job.settings, last.metadata
     fixed = [key for key, field in form_fields().items() if field.is_fixed]
     now = {"model.source": job.model.spec.full_name} | {k: attrgetter(k)(settings) for k in fixed}
+    is_same_kind = before.train.kind == trained.method
     # Prefer the checkpoint's values to the config's, since the config may have been edited.
     then = {key: attrgetter(key)(before) for key in fixed} | {
         "model.source": trained.family,
-        "train.method": trained.method,
+        "train.method": before.train.method if is_same_kind else trained.method,
         "adapter.rank": trained.rank,
         "adapter.alpha": trained.alpha,
     }

@@ -178,7 +178,8 @@ def suggested_name(overrides: Overrides, project_name: str | None = None) -> str
     """Name a new run after its adapter, its project, or else its first folder of pictures."""
     settings = build_settings(overrides)
     folders = [folder.path.absolute().name for folder in settings.data.folders]
-    return settings.save.name or project_name or next(iter(folders), "lora")
+    plain = "slider" if settings.train.method == "slider" else "lora"
+    return settings.save.name or project_name or next(iter(folders), plain)
 
 
 def write_settings(run: RunFolder, job: ResolvedRun, choices: Overrides) -> None:

@@ -64,7 +64,7 @@ class SampleGrid(ScrollingCanvas):
         samples = view.state.samples.values()
         # The newest step comes first, so that it is visible without scrolling.
         self._steps = sorted({sample.step for sample in samples}, reverse=True)
-        self._columns = {s.column: s.prompt or f"seed {s.seed}" for s in samples}
+        self._columns = {s.column: s.title for s in samples}
         self.canvas.configure(cursor="hand2" if samples else "")
         self.redraw()
 

@@ -133,7 +133,7 @@ class Viewer(Box):
             keys["<space>"] = self._play_or_hold
             self._play_or_hold()
         self._zoom = at_right(hint(top, fit="whole"), look.l, look.l)
-        stretch(Text(top, sample.prompt or f"seed {sample.seed}", "heading", fit="shorten"))
+        stretch(Text(top, sample.title, "heading", fit="shorten"))
         self._menus: list[MenuButton] = []
         self._panes: list[Pane] = []
         for side, chosen in enumerate(self._chosen):

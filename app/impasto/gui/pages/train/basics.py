@@ -38,6 +38,10 @@ from impasto.settings.presets import purposes
 _MODEL, _METHOD, _QUALITY = "model.source", "train.method", "train.quality"
 _TRIGGER, _NAME, _PROMPTS = "data.trigger", "save.name", "sample.prompts"
 _FRAMES, _PICTURE, _GPUS = "data.frames", "sample.picture", "device.gpus"
+_SLIDER, _USUAL_NAME = "slider", "as the folder of pictures"
+_ENDS = {"slider.less": "such as a young person", "slider.more": "such as an old person"}
+_ABOUT_SLIDERS = "A LoRA whose strength, from below 0 to above, turns one quality down or up."
+_ABOUT_ENDS = "Two prompts that differ in one thing. No pictures are needed."
 _LENGTHS = {"train.steps": "Steps", "train.epochs": "or epochs", "train.minutes": "or minutes"}
 _NUMBERS = ("adapter.rank", "train.learning_rate", "data.resolution")
 _METHODS = {
@@ -45,6 +49,7 @@ _METHODS = {
     "dora": ("DoRA", "A LoRA that also learns each layer's strength. Slower to train."),
     "loha": ("LoHa", "An add-on that holds more than a LoRA of its size. For ComfyUI."),
     "lokr": ("LoKr", "A very small add-on. For ComfyUI."),
+    _SLIDER: ("Slider", ""),
     "embedding": ("Embedding", "Teaches SD1.5 or SDXL a word, and leaves the model as it is."),
     "full": ("Full fine-tune", "Trains the whole model. It needs far more VRAM and disk."),
 }
@@ -74,6 +79,7 @@ class Basics(Card):
         cell = self._row("Model", _MODEL)
         self._model = stack(ModelPicker(cell, shell, partial(self._set, _MODEL)))
         self._build_purpose(self._row("What to learn", PURPOSE))
+        self._build_ends(self._row("Two ends", *_ENDS, has_captions=True))
         self._build_names(self._row("Trigger word", _TRIGGER, _NAME))
         self._build_quality(self._row("Quality", _QUALITY))
         self._build_length(self._row("Length", *_LENGTHS, has_captions=True))
@@ -90,32 +96,48 @@ class Basics(Card):
     def keys_shown(self) -> list[str]:
         return [*self.problems, *(["device.gpu"] if self._gpus else [])]
 
+    @property
+    def _is_slider(self) -> bool:
+        return self._shell.form.get(_METHOD) == _SLIDER
+
     def refresh(self, guidance: Guidance) -> None:
-        form, hidden = self._shell.form, guidance.hidden(self._shell.form)
-        if guidance.spec is None:
-            hidden |= {_FRAMES, _PICTURE} - form.values.keys()
-        for key, parts in self._parts.items():
-            for part in parts:
-                show_if(part, key not in hidden)
+        form = self._shell.form
+        self._hide_unused(guidance)
         for key, place in self.problems.items():
             place.set(guidance.problems.get(key))
         for key, field in self._fields.items():
             if field.get().strip() != form.get(key):
                 field.show(form.get(key))
-            if key not in (_TRIGGER, _NAME):
+            if key not in (_TRIGGER, _NAME, *_ENDS):
                 field.suggest(guidance.automatic(key))
         for key, (value, *_) in _SWITCHES.items():
             self._switches[key].show(form.get(key) == value)
-        self._purposes.mark(form.get(PURPOSE))
+        self._purposes.mark(_SLIDER if self._is_slider else form.get(PURPOSE))
         may_move = guidance.spec and guidance.spec.frame_step
         show_if(self._purposes.buttons["motion"], may_move or form.get(PURPOSE) == "motion")
         self._qualities.mark(form.get(_QUALITY))
         self._folders.refresh(guidance)
         self._model.show(form.get(_MODEL), guidance.expected)
-        self._prompts.refresh(form.get(_PROMPTS), guidance)
+        self._prompts.refresh(form.get(_PROMPTS), guidance, self._is_slider)
         self._explain(guidance)
         if self._gpus:
             self._gpus.refresh()
+
+    def _hide_unused(self, guidance: Guidance) -> None:
+        form, hidden = self._shell.form, guidance.hidden(self._shell.form)
+        if guidance.spec is None:
+            hidden |= {_FRAMES, _PICTURE} - form.values.keys()
+        # The row of purposes is also the way back from a slider.
+        hidden.discard(PURPOSE)
+        for key, parts in self._parts.items():
+            for part in parts:
+                show_if(part, key not in hidden)
+        for part in self._ends_row:
+            show_if(part, _ENDS.keys() - hidden)
+        self._titles[_TRIGGER].set("Name" if _TRIGGER in hidden else "Trigger word")
+        self._names.share_width(_TRIGGER not in hidden, 0, 1)
+        is_unnamed = not (form.needs_pictures or form.folders)
+        self._fields[_NAME].suggest(_SLIDER if is_unnamed else _USUAL_NAME)
 
     def _explain(self, guidance: Guidance) -> None:
         form, expected, media = self._shell.form, guidance.expected, "pictures"
@@ -133,6 +155,8 @@ class Basics(Card):
             _QUALITY: choice or (level.summary if level else ""),
             _METHOD: about,
         } | _model_hints(guidance.spec)
+        if self._is_slider:
+            hints[PURPOSE] = _ABOUT_SLIDERS
         for key, label in self._hints.items():
             label.set(hints.get(key) or guidance.unused.get(key, ""))
         show_if(self._hints[_METHOD], about)
@@ -170,15 +194,25 @@ class Basics(Card):
 
     def _build_purpose(self, cell: Box) -> None:
         titles = {name: purpose.title for name, purpose in purposes().items()}
-        self._purposes = self._choices(cell, PURPOSE, titles)
+        self._purposes = self._choices(cell, PURPOSE, titles | {_SLIDER: "Slider"})
+
+    def _build_ends(self, cell: Box) -> None:
+        line = stack(Box(cell))
+        line.share_width(1, 1)
+        for column, (key, example) in enumerate(_ENDS.items()):
+            stack(self._field(self._captioned(line, column, key), key, example))
+        stack(hint(cell, _ABOUT_ENDS), look.xs)
+        self._ends_row = self._titles["slider.less"], cell
 
     def _build_names(self, cell: Box) -> None:
-        line = stack(Box(cell))
+        line = self._names = stack(Box(cell))
         line.share_width(1, 0, 1)
-        in_grid(self._field(line, _TRIGGER, "such as ohwx"), 0)
-        in_grid(hint(line, "A made-up word, to put in your prompts."), 1, pady=(look.xs, 0))
-        in_grid(Text(line, "Name", "strong"), 0, 1, padx=look.l)
-        in_grid(self._field(line, _NAME, "as the folder of pictures"), 0, 2)
+        self._parts[_TRIGGER] = (
+            in_grid(self._field(line, _TRIGGER, "such as ohwx"), 0),
+            in_grid(hint(line, "A made-up word, to put in your prompts."), 1, pady=(look.xs, 0)),
+            in_grid(Text(line, "Name", "strong"), 0, 1, padx=look.l),
+        )
+        in_grid(self._field(line, _NAME, _USUAL_NAME), 0, 2)
         self._hints[_NAME] = in_grid(hint(line), 1, 2, "new", pady=(look.xs, 0))
 
     def _build_quality(self, cell: Box) -> None:
@@ -233,7 +267,14 @@ class Basics(Card):
         self._set(key, value if self._switches[key].is_ticked else "")
 
     def _set(self, key: str, text: str) -> None:
-        self._shell.form.set(key, text)
+        form = self._shell.form
+        # A slider is offered among the purposes too, and has no other.
+        if key in (PURPOSE, _METHOD) and text == _SLIDER:
+            form.set(PURPOSE, "")
+            key = _METHOD
+        elif key == PURPOSE and self._is_slider:
+            form.set(_METHOD, "")
+        form.set(key, text)
         self._shell.form_changed()
 
 

@@ -78,7 +78,8 @@ class _Lines(Drawing):
             room = max(1, end - facts_at - look.s)
             self.write(facts_at, y, folder_facts(folder, share), room=room, anchor="w")
         if not self._rows:
-            self.write(0, self.height / 2, "None chosen yet", "body", anchor="w")
+            text = "None chosen yet" if self._shell.form.needs_pictures else "None needed"
+            self.write(0, self.height / 2, text, "body", anchor="w")
 
     def on_click(self, event: tk.Event) -> None:
         if folder := self._folder_at(event):

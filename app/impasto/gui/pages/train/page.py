@@ -73,15 +73,17 @@ class TrainPage(Page):
         self.shell.remember()
         self._stop_estimating()
         self._problems = form.problems()
+        has_ends = form.get("slider.less") and form.get("slider.more")
         if self._problems:
             self._show_no_estimate(next(iter(self._problems.values())))
-        elif form.folders and form.get(_MODEL):
+        elif form.get(_MODEL) and (form.folders or (not form.needs_pictures and has_ends)):
             self._show_form()
             self._summary.show(self._expected)
             self._summary.say("Working out the figures…")
             self._pause.restart(_ESTIMATE_AFTER_MS)
         else:
-            self._show_no_estimate("Choose your pictures and a model, and the figures appear here.")
+            what = "your pictures" if form.needs_pictures or form.folders else "the two ends"
+            self._show_no_estimate(f"Choose {what} and a model, and the figures appear here.")
 
     def _switch(self, tab: str) -> None:
         show_if(self._basics, tab == "basics")

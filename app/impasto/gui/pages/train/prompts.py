@@ -15,6 +15,8 @@ from impasto.settings.prompts import KEY
 _LINES = 3
 _HOW = "One to a line. [trigger] is your trigger word, and --n begins a negative prompt."
 _UNTIL_KNOWN = "Chosen from your captions, unless you type some."
+_FOR_SLIDERS = "One to a line. Each is drawn at strengths from below 0 to above."
+_SLIDERS_SUBJECT = "The slider's subject, unless you type some."
 _KINDS: dict[PromptKind, str] = {
     "subject": "a caption",
     "scene": "a new scene",
@@ -32,16 +34,17 @@ class PromptBox(Box):
         self._edit.grid_configure(padx=(look.s, 0))
         self._about = in_grid(hint(self), 1, columnspan=2, pady=(look.xs, 0))
 
-    def refresh(self, typed: str, guidance: Guidance) -> None:
+    def refresh(self, typed: str, guidance: Guidance, is_slider: bool) -> None:
         if self._lines.get().strip() != typed:
             self._lines.show(typed)
         self._automatic = guidance.chosen.get(KEY, "")
-        self._lines.suggest(self._automatic.splitlines() or [_UNTIL_KNOWN])
+        unknown = _SLIDERS_SUBJECT if is_slider else _UNTIL_KNOWN
+        self._lines.suggest(self._automatic.splitlines() or [unknown])
         show_if(self._edit, self._automatic and not typed)
         kinds = guidance.expected.prompt_kinds if guidance.expected and not typed else []
         tried = ", ".join(_KINDS[kind] for kind in kinds)
         why = f"Automatic: {tried}. If all come to look like your pictures, it is overfitting."
-        self._about.set(why if "scene" in kinds else _HOW)
+        self._about.set(why if "scene" in kinds else _FOR_SLIDERS if is_slider else _HOW)
 
     def _take_over(self) -> None:
         self._lines.text.focus_set()

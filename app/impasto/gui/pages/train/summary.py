@@ -109,6 +109,8 @@ def _what_start_does(expected: Estimate) -> str:
 def _steps(expected: Estimate) -> tuple[str, str]:
     settings = expected.settings
     media = pictures_and_clips(expected.pictures - expected.clips, expected.clips)
+    if not settings.data.folders:
+        media += " that the model draws first,"
     batch_size = settings.train.batch_size * settings.device.replicas
     basis = f"{media} at {settings.data.resolution} px, batch size {batch_size}."
     if expected.held_out:
