@@ -10,7 +10,7 @@ from typing import TypeVar
 from impasto.models.layouts import Layout
 from impasto.models.numbering import NUMBERINGS
 from impasto.models.specs import Config
-from impasto.models.tensors import InterleavedPart, StoredTensor
+from impasto.models.tensors import BankedHead, InterleavedPart, StoredTensor
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -32,6 +32,10 @@ class KeyMap:
         last = config.get("num_layers", 0) - 1
         self._swapped = tuple(f"{layer.format(last=last)}." for layer in layout.swapped)
         self._head_width = config[layout.interleaved_by] if layout.interleaved_by else None
+        # The names in diffusers of a bank's heads, and each one's place in the file's layer.
+        self._heads: dict[str, tuple[str, int]] = {}
+        if bank := layout.head_bank:
+            self._heads = {f"{bank.ours}.{n}": (bank.theirs, n) for n in range(config[bank.count])}
 
     def spellings(self) -> list[str]:
         """List every name fragment in the map, both published and diffusers'."""
@@ -44,6 +48,8 @@ class KeyMap:
 
     def ours(self, name: str) -> list[str]:
         """Return the names in diffusers. A fused layer has several, in the order of its rows."""
+        if self.is_head_bank(name):
+            return [head + name.removeprefix(bank) for head, (bank, _) in self._heads.items()]
         name = _renamed(re.sub(r"\.scale$", ".weight", name), self._our_starts)
         if (block := _IN_BLOCK.fullmatch(name)) and (found := _longest(block[2], self._our_layers)):
             layers, rest = found
@@ -52,6 +58,9 @@ class KeyMap:
 
     def theirs(self, name: str) -> tuple[str, int]:
         """Return the published name, and the layer's index within it if several are fused."""
+        if found := _longest(name, self._heads):
+            (bank, place), rest = found
+            return bank + rest, place
         name, place = _renamed(name, self._their_starts), 0
         layers = self._their_layers.get(name.partition(".")[0], self._their_layers[""])
         if (block := _IN_BLOCK.fullmatch(name)) and (found := _longest(block[2], layers)):
@@ -60,6 +69,10 @@ class KeyMap:
         if self.layout.scales and re.search(self.layout.scales, name):
             name = name.removesuffix("weight") + "scale"
         return name, place
+
+    def is_head_bank(self, theirs: str) -> bool:
+        bank = self.layout.head_bank
+        return bool(bank and f"{theirs}.".startswith(f"{bank.theirs}."))
 
     def is_swapped(self, ours: str) -> bool:
         return ours.startswith(self._swapped) or self.is_swapped_in_blocks(ours)
@@ -84,7 +97,9 @@ class KeyMap:
                 continue
             weight = stored.get(name.replace(".bias", ".weight"), whole)
             parts = [whole]
-            if len(names) > 1 and self._head_width:
+            if self.is_head_bank(name):
+                parts = [*BankedHead.all_of(whole, len(names))]
+            elif len(names) > 1 and self._head_width:
                 parts = [*InterleavedPart.all_of(whole, len(names), self._head_width)]
             elif len(names) > 1:
                 spans = fused_rows(len(names), whole.shape[0], weight.shape[-1])

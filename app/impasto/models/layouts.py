@@ -20,10 +20,23 @@ class Reshaped(BaseModel, extra="forbid", frozen=True):
     theirs: tuple[int, ...]
 
 
+class HeadBank(BaseModel, extra="forbid", frozen=True):
+    """Output heads that diffusers lists one by one, and a file stacks in one layer.
+
+    There, every head after the first is stored as its difference from the first.
+    """
+
+    theirs: str
+    ours: str
+    # The config's key for their number.
+    count: str
+
+
 class Layout(BaseModel, extra="forbid", frozen=True):
     """A network's signature in a single file, and its key map.
 
     `families/NAME/layout.toml` is a family's denoiser, and `networks/` has the encoders and VAEs.
+    One that no other family has may be in `families/NAME/networks/`.
     `A|B` gives two alternative names for a tensor.
     """
 
@@ -91,6 +104,7 @@ class Layout(BaseModel, extra="forbid", frozen=True):
     # Where a fused layer's parts take turns head by head: the config's key for a head's width.
     # Such files are read, and never written.
     interleaved_by: str | None = None
+    head_bank: HeadBank | None = None
     transposed: tuple[str, ...] = ()
     reshaped: tuple[Reshaped, ...] = ()
     # Prefixes of tensors that ordinary files have, and that the network does not use.
@@ -166,7 +180,8 @@ class Network:
 @functools.cache
 def layouts() -> dict[str, Layout]:
     files = {file.parent.name: file for file in sorted(FAMILIES.glob("*/layout.toml"))}
-    files |= {file.stem: file for file in sorted((RESOURCES / "networks").glob("*.toml"))}
+    for folder in (RESOURCES / "networks", *sorted(FAMILIES.glob("*/networks"))):
+        files |= {file.stem: file for file in sorted(folder.glob("*.toml"))}
     tables = {name: tomllib.loads(file.read_text("utf-8")) for name, file in files.items()}
     return {
         name: Layout(name=name, **overlay(tables.get(table.get("like", ""), {}), table))

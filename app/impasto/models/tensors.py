@@ -197,6 +197,27 @@ class InterleavedPart(StoredTensor):
         return np.ascontiguousarray(own).reshape(self.shape).view(np.int32)
 
 
+@dataclass(frozen=True, kw_only=True)
+class BankedHead(StoredTensor):
+    """One head of a layout's `HeadBank`. It is read through the whole, in fp32."""
+
+    whole: StoredTensor
+    place: int
+
+    @classmethod
+    def all_of(cls, whole: StoredTensor, count: int) -> list[Self]:
+        shape = (whole.shape[0] // count, *whole.shape[1:])
+        return [
+            cls("float32", shape, whole.path, whole.offset, whole=whole, place=place)
+            for place in range(count)
+        ]
+
+    def bits(self) -> Array:
+        heads = self.whole.values().reshape(-1, *self.shape)
+        own: Array = heads[0] + heads[self.place] if self.place else heads[0]
+        return own.view(np.int32)
+
+
 Storable = Mapping[str, Array | LazyTensor]
 
 

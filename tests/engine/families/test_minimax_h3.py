@@ -111,7 +111,6 @@ def test_a_dialogue_mark_and_an_empty_caption_are_one_token_each(rig):
     [
         ("minimax_h3_fl2va_pruned_bf16", None),
         ("minimax_h3_ref2va_pruned_bf16", "Ref2VA"),
-        ("minimax_h3_image_pruned_bf16", "H3 Image"),
         ("FL2VA/transformer/model-00001-of-00001", "original layout"),
     ],
 )

@@ -14,7 +14,7 @@ from impasto.models.names import (
     words,
 )
 from impasto.models.single_file.recognition import contents_of
-from impasto.models.specs import Config, FamilySpec
+from impasto.models.specs import Config, FamilySpec, blueprint_config
 from impasto.settings.overrides import BadSetting
 
 DISTILLED = "a distilled model"
@@ -53,8 +53,11 @@ def derivative_of(model: ModelFolder, is_base: bool = False) -> Derivative | Non
     networks = [model.parts[name] for name in spec.components.denoisers if name in model.parts]
     if relative := next((each.relative for each in networks if each.relative), None):
         return Derivative(spec, relative)
+    # A family whose own index sets such a key has no other base.
+    usual = blueprint_config(spec, "full", "index")
+    marks = (model.index.get(key) for key in _FEW_STEP_KEYS if not usual.get(key))
     # Only a latent consistency model has `time_cond_proj_dim`.
-    if any(map(model.index.get, _FEW_STEP_KEYS)) or config.get("time_cond_proj_dim"):
+    if any(marks) or config.get("time_cond_proj_dim"):
         return Derivative(spec)
     if is_base or spec.name not in layouts() or model.has_random_weights:
         return None

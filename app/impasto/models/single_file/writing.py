@@ -112,6 +112,9 @@ def _fuse(keys: KeyMap, theirs: str, parts: Component) -> LazyTensor:
 
     def read() -> Array:
         values = np.concatenate([p.read() for p in parts.values()]) if others else first.read()
+        if keys.is_head_bank(theirs):
+            heads = values.reshape(len(parts), -1)
+            heads[1:] -= heads[0]
         if is_transposed:
             return values.T
         return swap_halves(values) if keys.is_swapped(ours) else values
