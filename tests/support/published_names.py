@@ -73,7 +73,7 @@ def published(class_name, config, weights):
         )
     if class_name == "AutoencoderKLLTX2Video":
         return renamed(weights, _LTX_VAE)
-    if class_name == "AutoencoderKLMiniMaxH3":
+    if class_name.startswith("AutoencoderKLMiniMaxH3"):
         return _minimax_vae(weights, config["decoder_attention_head_dim"])
     if class_name == "AutoencoderKLFlux2":
         weights = renamed(weights, {"^quant": "encoder.quant", "^post_": "decoder.post_"})

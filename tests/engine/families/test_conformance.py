@@ -10,14 +10,15 @@ from safetensors.torch import load_file
 from impasto.engine.link import Interrupted, RunLink
 from impasto.engine.loading.loader import load
 from tests.support.rig import assert_near, assert_same, at_step
-from tests.support.stock import stock_for
+from tests.support.stock import stock_class, stock_for
 
 PROMPT, WIDTH, HEIGHT, STEPS = "a red fox, oil on canvas", 128, 64, 4
 
 
 def test_conditioning_arguments_predictions_and_picture_equal_the_stock_pipelines(rig, family):
     width, height = (WIDTH, HEIGHT) if family != "ddpm" else (32, 32)
-    rig = rig(family, f"sample.width={width}", f"sample.height={height}", f"sample.steps={STEPS}")
+    steps = stock_class(family).steps
+    rig = rig(family, f"sample.width={width}", f"sample.height={height}", f"sample.steps={steps}")
     stock, components, calls, stock_calls = stock_for(rig), rig.model.spec.components, [], []
     with contextlib.closing(RunLink(rig.run)) as link:
         sampler, source = rig.sampler(PROMPT, link)

@@ -12,7 +12,7 @@ from impasto.engine.loading.loader import load
 from impasto.engine.training.loss import Batch
 from tests.support import transformer_checks as checks
 from tests.support.rig import assert_near
-from tests.support.stock import minimax_h3, qwen_image21
+from tests.support.stock import minimax_h3, minimax_h3_image, qwen_image21
 from tests.support.stock.anima import without_torchvision
 from tests.support.stock.ltx2 import without_sound
 
@@ -59,7 +59,8 @@ FAMILIES += ["qwen-image21", "wan", "flux3-klein"]
 STOCK_CALLS["ideogram4"] = ideogram4
 FAMILIES += ["ideogram4", "ltx2"]
 STOCK_CALLS["minimax-h3"] = minimax_h3.stock_forward
-FAMILIES += ["minimax-h3"]
+STOCK_CALLS["minimax-h3-image"] = minimax_h3_image.stock_forward
+FAMILIES += ["minimax-h3", "minimax-h3-image"]
 VARIANTS = ["qwen-image/edit", "wan/i2v-14b", "wan/ti2v-5b model.image_to_video=true"]
 VARIANTS += ["qwen-image/edit-2511", "ltx2/2.5"]
 # It outgrows the padding of FLUX.1 and SD3.5, so they need a mask too.

@@ -15,6 +15,8 @@ class Stock:
     variants = ()
     # A clip's frames, for a video model.
     frames = 1
+    # The steps of the picture that is compared.
+    steps = 4
 
     def __init__(self, rig):
         self.rig, self.spec = rig, rig.model.spec

@@ -70,8 +70,8 @@ class StockMiniMaxH3(Stock):
             for name, *pair in zip(("text", "times", "prediction"), ours, stock, strict=True):
                 assert_matches(*pair, name)
 
-    def draw(self, pipeline, prompt, source, seed):
-        path, sample = self.rig.model.path, self.rig.settings.sample
+    def give_encoder(self, pipeline):
+        path = self.rig.model.path
         config = Qwen3VLConfig.from_pretrained(path / "text_encoder")
         # It wants a layer after the last that it reads.
         config.text_config.num_hidden_layers = 51
@@ -82,6 +82,10 @@ class StockMiniMaxH3(Stock):
             tokenizer=Qwen2Tokenizer.from_pretrained(path / "tokenizer"),
             processor=SimpleNamespace(create_mm_token_type_ids=lambda ids: [[0] * len(ids[0])]),
         )
+
+    def draw(self, pipeline, prompt, source, seed):
+        sample = self.rig.settings.sample
+        self.give_encoder(pipeline)
         with mock.patch.object(type(pipeline), "min_duration", 0):
             videos = pipeline(
                 prompt=prompt,
