@@ -191,3 +191,22 @@ def test_the_terminal_shows_the_time_before_any_run(impasto, tmp_path):
     paint_sunsets(tmp_path / "five", 5, ((64, 64),))
     own = json.loads(impasto(*arguments, "--data", tmp_path / "five", "--json").stdout)
     assert (own["pictures_read"], own["steps"], own["small_resolution"]) == (True, 390, None)
+
+
+def test_intervals_in_epochs_become_steps():
+    intervals = "save.every_epochs=2", "sample.every_epochs=3", "train.batch_size=2"
+    for settings in (sketch(*intervals).settings, fitted(*intervals, "train.minutes=30")):
+        every = settings.save.every, settings.validation.every, settings.sample.every
+        assert every == (20, 20, 30)
+        assert settings.save.every_epochs is None
+    uneven = sketch("validation.every_epochs=1", "train.batch_size=1", "train.accumulation=3")
+    assert uneven.settings.validation.every == 7
+    with pytest.raises(BadSetting, match="both set"):
+        sketch("save.every=5", "save.every_epochs=1")
+
+
+def test_a_run_resumes_with_an_interval_in_epochs(small_run, tmp_path):
+    given = {"train": {"batch_size": 4}, "validation": {"pictures": 0}, "save": {"every": 5}}
+    run = RunFolder(tmp_path / "run")
+    write_config(run.config, resolve(merge(small_run, given)).settings)
+    assert resumed(run, {"save": {"every_epochs": 2}}, SILENT).settings.save.every == 6

@@ -14,7 +14,7 @@ from impasto.planning.judge_prompts import steps_between_judgements
 from impasto.planning.quality import QUALITIES, small_copy_options
 from impasto.settings.overrides import Overrides, changed, from_keys, merge
 from impasto.settings.resolved import RecipeSettings, ResolvedSettings
-from impasto.settings.schema import Settings
+from impasto.settings.schema import INTERVALS, Settings
 
 # No run is made longer than this many times the usual: not by train.until, nor by train.minutes.
 LONGEST_FACTOR = 4
@@ -50,11 +50,15 @@ def steps_for_quality(settings: RecipeSettings, spec: FamilySpec, data: Training
 def length_settings(recipe: RecipeSettings, spec: FamilySpec, data: TrainingSet) -> Overrides:
     """Return train.steps and its intervals, without regard to train.minutes."""
     train, rounds = recipe.train, QUALITIES[recipe.train.quality].rounds
-    if given := train.steps or math.ceil((train.epochs or 0) * steps_per_epoch(recipe, data)):
-        return _with_intervals(recipe, spec, given, given, rounds)
-    usual = steps_for_quality(recipe, spec, data)
-    steps = LONGEST_FACTOR * usual if train.until == "good" else usual
-    return _with_intervals(recipe, spec, steps, usual, rounds)
+    epoch = steps_per_epoch(recipe, data)
+    steps = expected = train.steps or math.ceil((train.epochs or 0) * epoch)
+    if not steps:
+        expected = steps_for_quality(recipe, spec, data)
+        steps = LONGEST_FACTOR * expected if train.until == "good" else expected
+    by_epoch = _epochs_as_steps(recipe, epoch)
+    return merge(
+        by_epoch, _with_intervals(changed(recipe, by_epoch), spec, steps, expected, rounds)
+    )
 
 
 def fit_to_minutes(
@@ -92,6 +96,7 @@ def fit_length(
     The intervals that `given` leaves open follow. If no length fits, the shortest is taken.
     """
     seconds, usual = 60 * (given.train.minutes or 0), steps_for_quality(settings, spec, data)
+    given = changed(given, _epochs_as_steps(given, steps_per_epoch(settings, data)))
     # A run that ends by its verdict needs one before its end.
     is_a_limit = settings.train.until == "good"
 
@@ -134,6 +139,12 @@ def even_expert_turn(spec: FamilySpec, steps: int) -> int | None:
         return None
     rounds = math.ceil(steps / (count * LONGEST_TURN))
     return math.ceil(steps / (count * rounds))
+
+
+def _epochs_as_steps(given: Settings, epoch: float) -> Overrides:
+    """Return the intervals that are given in epochs of `epoch` steps, each to the nearest step."""
+    epochs = {key: attrgetter(f"{key}_epochs")(given) for key in INTERVALS}
+    return from_keys({key: max(1, round(count * epoch)) for key, count in epochs.items() if count})
 
 
 def _with_intervals(

@@ -211,7 +211,7 @@ def _check_rates(settings: Settings) -> None:
 
 def _check_idle(settings: Settings) -> None:
     every = settings.save.every if settings.validation.every is None else settings.validation.every
-    if settings.validation.patience and every == 0:
+    if settings.validation.patience and every == 0 and not settings.validation.every_epochs:
         cause = "validation.patience does nothing in a run that validates only at its end."
         raise BadSetting("validation.patience", cause, "Remove it, or set validation.every.")
     if not any(folder.regularisation for folder in settings.data.folders):

@@ -45,11 +45,14 @@ NO_ADAPTER = "none"
 # held-out picture.
 # In revision 4, several windows cover a long clip, and not only its start.
 REVISION = 4
+# Each is in steps, and can be given in epochs by the same key with "_epochs".
+INTERVALS = ("save.every", "sample.every", "validation.every")
 # Pairs of mutually exclusive settings.
 ALTERNATIVES = (
     ("train.steps", "train.epochs"),
     ("train.steps", "train.minutes"),
     ("train.epochs", "train.minutes"),
+    *((key, f"{key}_epochs") for key in INTERVALS),
     ("device.gpu", "device.gpus"),
     ("device.memory_gib", "device.memory_fraction"),
 )
@@ -376,6 +379,13 @@ class ValidationSettings(Table):
         aliases="validate_every_n_steps validate_after",
         ge=0,
     )
+    every_epochs: Whole | None = setting(
+        None,
+        "Epochs between validations",
+        "Validate by epoch, in place of validation.every.",
+        aliases="validate_every_n_epochs",
+        ge=1,
+    )
     pictures: Whole | None = setting(
         None,
         "Held-out pictures",
@@ -398,8 +408,15 @@ class SampleSettings(Table):
         None,
         "Sample every",
         "Steps between samples; as save.every unless set. 0 is never.",
-        aliases="sample_every_n_steps sample_every_n_epochs sample_after preview",
+        aliases="sample_every_n_steps sample_after preview",
         ge=0,
+    )
+    every_epochs: Whole | None = setting(
+        None,
+        "Epochs between samples",
+        "Draw samples by epoch, in place of sample.every.",
+        aliases="sample_every_n_epochs",
+        ge=1,
     )
     prompts: Listed[str] | None = setting(
         None,
@@ -520,8 +537,15 @@ class SaveSettings(Table):
         None,
         "Save every",
         "Steps between checkpoints: a tenth of the run unless set. 0: only at the end.",
-        aliases="save_every_n_steps save_every_n_epochs backup_after",
+        aliases="save_every_n_steps backup_after",
         ge=0,
+    )
+    every_epochs: Whole | None = setting(
+        None,
+        "Epochs between saves",
+        "Save by epoch, in place of save.every.",
+        aliases="save_every_n_epochs",
+        ge=1,
     )
     keep: Whole = setting(
         20,

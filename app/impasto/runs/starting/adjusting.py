@@ -33,7 +33,7 @@ ADJUSTABLE = (
 def check_adjustment(run: RunFolder, changes: Overrides, reporter: Reporter) -> ResolvedRun:
     """Refuse, with the run untouched, whatever would keep it from going on with these changes."""
     for key in (f"{table}.{name}" for table, values in changes.items() for name in values):
-        if key not in ADJUSTABLE:
+        if key.removesuffix("_epochs") not in ADJUSTABLE:
             raise BadSetting(
                 key,
                 f"{key} cannot be changed while a run goes on.",
