@@ -22,6 +22,7 @@ TYPED = {
     "train.expert_turn": 5,
     "train.text_learning_rate": 1e-5,
     "train.beta1": 0.5,
+    "train.min_rate_ratio": 0.1,
     "train.ema": 0.9,
     "adapter.factor": 4,
     "embedding.tokens": 2,

@@ -31,6 +31,10 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "loss.huber_schedule": _HUBER,
     "loss.huber_scale": ("loss.huber_schedule", ("exponential", "constant")),
     "train.cycles": ("train.schedule", ("cosine_restarts",)),
+    "train.min_rate_ratio": (
+        "train.schedule",
+        ("linear", "cosine", "cosine_restarts", "polynomial"),
+    ),
     "train.power": ("train.schedule", ("polynomial",)),
     "adapter.layers": _ADAPTERS,
     "adapter.include": _ADAPTERS,

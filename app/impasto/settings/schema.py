@@ -277,6 +277,14 @@ class TrainSettings(Table):
         aliases="lr_scheduler_power",
         gt=0,
     )
+    min_rate_ratio: Number = setting(
+        0.0,
+        "Minimum rate ratio",
+        "The share of the learning rate that the scheduler falls to.",
+        aliases="lr_scheduler_min_lr_ratio learning_rate_min_factor cosine_with_min_lr eta_min",
+        ge=0,
+        lt=1,
+    )
     optimizer: Annotated[OptimizerName, BeforeValidator(lambda name: str(name).lower())] = setting(
         "adamw",
         "Optimizer",

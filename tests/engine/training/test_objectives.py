@@ -9,6 +9,7 @@ from diffusers import DDPMScheduler
 from diffusers.optimization import get_scheduler
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_snr
+from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
 from impasto.engine.optimizers.optimizer import Optimizer
 from impasto.engine.training.schedule import learning_rate
@@ -80,6 +81,15 @@ def test_schedules_equal_diffusers_but_waste_no_step_at_zero(ours, theirs):
     rates = [learning_rate(settings, step) for step in range(1, 51)]
     assert rates == pytest.approx(expected, abs=1e-6)
     assert min(rates) > 0
+
+
+def test_a_minimum_rate_equals_transformers():
+    length = {"steps": 50, "warmup_steps": 5, "learning_rate": 1}
+    settings = TrainSettings(schedule="cosine", min_rate_ratio=0.2, **length)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs = get_cosine_with_min_lr_schedule_with_warmup(optimizer, 5, 50, min_lr_rate=0.2)
+    expected = [theirs.lr_lambdas[0](n) for n in (*range(1, 6), *range(5, 50))]
+    assert [learning_rate(settings, step) for step in range(1, 51)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("clip_norm", [0, 0.01])

@@ -26,14 +26,19 @@ def _scheduled(settings: ResolvedTrain, step: int, total: int) -> float:
     if step <= warmup:
         return peak * step / warmup
     done = (step - 1 - warmup) / (total - warmup)
+    floor = settings.min_rate_ratio
+    return peak * (floor + (1 - floor) * _share_left(settings, done))
+
+
+def _share_left(settings: ResolvedTrain, done: float) -> float:
     match settings.schedule:
         case "constant":
-            return peak
+            return 1
         case "linear":
-            return peak * (1 - done)
+            return 1 - done
         case "polynomial":
-            return peak * math.pow(1 - done, settings.power)
+            return math.pow(1 - done, settings.power)
         case "cosine":
-            return peak * (1 + math.cos(math.pi * done)) / 2
+            return (1 + math.cos(math.pi * done)) / 2
         case "cosine_restarts":
-            return peak * (1 + math.cos(math.pi * (done * settings.cycles % 1))) / 2
+            return (1 + math.cos(math.pi * (done * settings.cycles % 1))) / 2
