@@ -231,7 +231,7 @@ class DataSettings(Table):
         None,
         "Resolution",
         "Pictures go into aspect ratio buckets of about this size squared.",
-        aliases="enable_bucket vram",
+        aliases="vram",
         ge=32,
         le=4096,
     )
@@ -269,6 +269,12 @@ class DataSettings(Table):
         "Video models: clips are retimed to this many frames a second.",
         ge=1,
         le=120,
+    )
+    buckets: bool = setting(
+        True,
+        "Aspect ratio buckets",
+        "Train pictures at about their own shape. Off: crop each to a square at its centre.",
+        aliases="enable_bucket aspect_ratio_bucketing",
     )
     upscale: bool = setting(
         False,

@@ -113,3 +113,10 @@ def test_a_picture_that_fits_is_cropped_and_not_resampled(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (64, 70, 3), dtype=np.uint8)
     picture = read_framed(put(tmp_path / "a.png", encoded(pixels)), frame((70, 64), 64, 64, False))
     assert np.array_equal(picture, pixels[:, 3:67])
+
+
+@pytest.mark.parametrize(("upscale", "small"), [(False, 256), (True, 512)])
+def test_without_buckets_every_picture_is_cropped_to_a_square(upscale, small):
+    data = DataSettings(resolution=512, buckets=False, upscale=upscale)
+    wide, tall = frame_together([(2000, 1000), (300, 900)], data, 64).values()
+    assert (wide.bucket, wide.crop, tall.bucket) == ((512, 512), (256, 0), (small, small))

@@ -67,6 +67,8 @@ def frame_together(sizes: Iterable[Size], data: DataSettings, step: int) -> dict
     """
     assert data.resolution, "data.resolution must be resolved first."
     full, smaller = full_buckets(data.resolution, step), _small_buckets(data.resolution, step)
+    if not data.buckets:
+        full, smaller = _squares(full), _squares(smaller)
 
     def nearest(size: Size) -> Size:
         bucket = min(full, key=lambda bucket: _cropped(size, bucket))
@@ -127,6 +129,10 @@ def _small_buckets(resolution: int, step: int) -> tuple[Size, ...]:
     shorts = sorted({max(1, side // step) for side in _SMALL_SIDES})
     buckets = ((int(short * shape) * step, short * step) for short in shorts for shape in SHAPES)
     return _both_ways(bucket for bucket in buckets if math.prod(bucket) <= _NEARLY * resolution**2)
+
+
+def _squares(buckets: Iterable[Size]) -> tuple[Size, ...]:
+    return tuple((width, height) for width, height in buckets if width == height)
 
 
 def _both_ways(buckets: Iterable[Size]) -> tuple[Size, ...]:

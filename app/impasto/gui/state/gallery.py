@@ -39,6 +39,7 @@ Key = tuple[str, str]
 _NO_CLIPS = "It is a clip, and the chosen model learns from pictures. Choose a video model for it."
 _SHAPING_KEYS = (
     *("data.resolution", "data.upscale", "data.trigger", "data.masks", "data.fps", "data.frames"),
+    "data.buckets",
     *("validation.pictures", "train.revision", "train.purpose"),
 )
 
