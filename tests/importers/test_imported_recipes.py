@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.imported import FLUX
+from impasto.adapters.targets import block_rate
+from tests.support.imported import FLUX, SD15, SDXL
 from tests.support.pictures import put
 
 
@@ -135,3 +136,96 @@ def test_onetrainers_timesteps(onetrainer):
     )
     shifted = onetrainer(**chroma, max_noising_strength=0.5, timestep_shift=3)
     assert shifted.settings.noise.levels == (0, 0.75)
+
+
+BEYOND_ATTENTION = r"(conv\w*|time_emb\w*)|$"
+IN_RESNETS = {"", "conv1", "conv2", "conv_shortcut", "conv", "time_emb_proj"}
+
+
+@pytest.mark.parametrize("model", [SD15, SDXL])
+def test_convolutions(kohya, toolkit, model):
+    run = kohya(pretrained_model_name_or_path=model, network_args=["conv_dim=8"])
+    assert (run.settings.adapter.conv_rank, run.settings.adapter.conv_alpha) == (8, 1)
+    assert (run.layers(BEYOND_ATTENTION), run.said) == (IN_RESNETS, "")
+    run = toolkit(model=model, network={"linear": 4, "conv": 8})
+    assert run.settings.adapter.conv_alpha in (None, 8)
+    assert run.layers(BEYOND_ATTENTION) == IN_RESNETS
+
+
+@pytest.mark.parametrize(
+    ("preset", "rank", "layers"),
+    [
+        ("full", 6, IN_RESNETS | {"conv_in", "conv_out", "time_embedding"}),
+        ("full-lin", None, {"", "conv_shortcut", "time_emb_proj", "time_embedding"}),
+        ("attn-mlp", None, {""}),
+    ],
+)
+def test_lycoris_presets(kohya, preset, rank, layers):
+    run = kohya(network_module="lycoris.kohya", network_dim=6, network_args=[f"preset={preset}"])
+    assert (run.settings.adapter.conv_rank, run.layers(BEYOND_ATTENTION)) == (rank, layers)
+
+
+def test_a_lokr_of_full_rank(kohya_ss):
+    sizes = {"network_dim": 100_000, "conv_dim": 100_000, "network_alpha": 1, "conv_alpha": 1}
+    adapter = kohya_ss(LoRA_type="LyCORIS/LoKr", **sizes).settings.adapter
+    assert {adapter.rank, adapter.alpha, adapter.conv_rank, adapter.conv_alpha} == {1024}
+
+
+def test_dropout_and_max_norm(kohya, kohya_ss, toolkit, onetrainer):
+    options = {"network_dropout": 0.1, "scale_weight_norms": 2.5}
+    for run in (
+        kohya(**options, network_args=["rank_dropout=0.2", "module_dropout=0.3"]),
+        kohya_ss(**options, rank_dropout=0.2, module_dropout=0.3),
+    ):
+        adapter = run.settings.adapter
+        assert (adapter.dropout, adapter.rank_dropout, adapter.module_dropout) == (0.1, 0.2, 0.3)
+        assert adapter.max_norm == 2.5
+    assert fates(kohya_ss(**options, LoRA_type="LyCORIS/LoHa"))["network_dropout"] == "idle"
+    for run in (toolkit(network={"dropout": 0.1}), onetrainer(dropout_probability=0.1)):
+        assert run.settings.adapter.dropout == 0.1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["loraplus_lr_ratio=16"], (16, 16)),
+        (["loraplus_unet_lr_ratio=16"], (16, 1)),
+        (["loraplus_lr_ratio=16", "loraplus_text_encoder_lr_ratio=4"], (16, 4)),
+    ],
+)
+def test_loraplus(kohya, arguments, expected):
+    adapter = kohya(network_args=arguments, network_train_unet_only=False).settings.adapter
+    text_ratio = adapter.text_loraplus_ratio or adapter.loraplus_ratio
+    assert (adapter.loraplus_ratio, text_ratio) == expected
+
+
+def test_block_weights_become_rates(kohya):
+    run = kohya(network_args=["down_lr_weight=1,0.5,0,0.25", "mid_lr_weight=2", "conv_dim=4"])
+    rates = {layer: block_rate(layer, run.settings.adapter) for layer in run.layers()}
+    assert rates["down_blocks.0.attentions.0.proj_in"] == 0.5
+    assert rates["down_blocks.0.resnets.0.conv1"] == 0.5
+    assert "down_blocks.0.attentions.1.proj_in" not in rates
+    assert rates["down_blocks.0.downsamplers.0.conv"] == 0.25
+    assert rates["mid_block.attentions.0.proj_in"] == 2
+    assert (rates["up_blocks.1.attentions.0.proj_in"], run.said) == (1, "")
+
+
+def test_rates_by_pattern_become_factors(kohya):
+    rates = ["network_reg_lrs=double_blocks_3_.*attn=5e-5,double_blocks=2e-4"]
+    run = kohya(pretrained_model_name_or_path=FLUX, learning_rate=1e-4, network_args=rates)
+    layers = ("transformer_blocks.3.attn.to_q", "transformer_blocks.3.ff.net.2")
+    assert [block_rate(layer, run.settings.adapter) for layer in layers] == [0.5, 2]
+    assert block_rate("single_transformer_blocks.3.attn.to_q", run.settings.adapter) == 1
+
+
+def test_came(kohya):
+    arguments = ["betas=0.8,0.99,0.9999"]
+    train = kohya(optimizer_type="pytorch_optimizer.CAME", optimizer_args=arguments).settings.train
+    assert (train.optimizer, train.beta1, train.beta2, train.weight_decay) == ("came", 0.8, 0.99, 0)
+
+
+@pytest.mark.parametrize(("period", "fate"), [(500, "carried"), (50, "changed")])
+def test_torchs_cosine_is_ours_if_it_lasts_the_run(kohya, period, fate):
+    scheduler = {"lr_scheduler_type": "CosineAnnealingLR", "lr_scheduler_args": [f"T_max={period}"]}
+    run = kohya(**scheduler, max_train_steps=500)
+    assert (run.settings.train.schedule, fates(run)["lr_scheduler_type"]) == ("cosine", fate)

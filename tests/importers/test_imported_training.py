@@ -253,8 +253,8 @@ UNET_BLOCK = r"(\w+\.\d|mid_block)\.attentions\.\d"
         (FLUX, ["train_blocks=single"], STACK, {SINGLE}),
         (FLUX, ["train_double_block_indices=none", "train_single_block_indices=1,7-8"], BLOCK,
          {f"{SINGLE}.{number}" for number in (1, 7, 8)}),
-        (FLUX, ["single_dim=0", "img_attn_dim=0", "txt_attn_dim=0", "txt_mlp_dim=0"], r"ff\w*",
-         {"ff"}),
+        (FLUX, ["single_dim=0", "img_attn_dim=0", "txt_attn_dim=0", "txt_mlp_dim=0"], r"ff\w*|norm",
+         {"ff", "norm"}),
         (SD15, ["down_lr_weight=0,1,0,0,0,0,0,0,0,0,0,0", "mid_lr_weight=0", "up_lr_weight=zeros"],
          UNET_BLOCK, {"down_blocks.0.attentions.0"}),
         (SDXL, ["block_dims=" + ",".join("4" if n in (11, 14) else "0" for n in range(23))],
@@ -281,7 +281,7 @@ def test_other_layer_choices(kohya, onetrainer):
 
 def test_a_filter_that_chooses_nothing_does_not_become_every_layer(toolkit):
     with pytest.raises(Refused, match="chooses none of the layers"):
-        toolkit({}, arch="flux", model=FLUX, kwargs={"only_if_contains": ["norm1.linear"]})
+        toolkit({}, arch="flux", model=FLUX, kwargs={"only_if_contains": ["norm_out.linear"]})
 
 
 @pytest.mark.parametrize(
@@ -378,9 +378,11 @@ def test_an_option_that_sd15_lacks_shows_a_model_to_be_sdxl(kohya):
 
 def test_the_report_leads_with_what_differs(kohya, impasto, tmp_path):
     put(tmp_path / "img/1_fox/a.png", caption="a fox")
-    options = {"token_warmup_step": 9, "color_aug": True, "network_args": ["conv_dim=4"]}
+    options = {"token_warmup_step": 9, "color_aug": True, "network_args": ["block_dims=2"]}
     said = kohya(train_data_dir="img", **options).imported.differences
-    for statement, words in zip(said, ("convolution", "token_warmup", "color_aug"), strict=True):
+    for statement, words in zip(
+        said, ("rank of their own", "token_warmup", "color_aug"), strict=True
+    ):
         assert words in statement
     command = "import", tmp_path / "config.toml", "--out", tmp_path / "new.toml", "--overwrite"
     assert json.loads(impasto(*command, "--json").stdout)["differences"] == said
@@ -397,9 +399,9 @@ def test_an_epochs_length_counts_only_the_pictures_that_are_trained(kohya, tmp_p
 
 
 def test_a_reason_is_given_once(kohya):
-    options = {"optimizer_type": "CAME", "learning_rate": 1e-4, "network_train_unet_only": False}
+    options = {"optimizer_type": "SGD", "learning_rate": 1e-4, "network_train_unet_only": False}
     (entry,) = (e for e in kohya(**options).imported.entries if e.setting == "learning_rate")
-    assert entry.reason.count("It was tuned for CAME.") == 1
+    assert entry.reason.count("It was tuned for SGD.") == 1
 
 
 def test_a_caption_named_after_the_whole_file_is_not_the_trainers(

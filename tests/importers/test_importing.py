@@ -60,7 +60,8 @@ def test_sd_scripts_with_its_data_set(foreign):
     assert fates["pretrained_model_name_or_path"] == "attention"
     assert fates["gradient_checkpointing"] == "automatic"
     assert fates["max_train_steps"] == fates["keep_tokens"] == "idle"
-    assert fates["network_args.conv_dim"] == fates["an_option_of_next_year"] == "left_out"
+    assert (fates["network_args.conv_dim"], settings.adapter.conv_rank) == ("carried", 8)
+    assert fates["an_option_of_next_year"] == "left_out"
     assert report["network_alpha"].is_default
 
 
@@ -300,7 +301,7 @@ def test_the_command_writes_a_config_and_never_overwrites_unasked(foreign, impas
     source, ours = foreign / "kohya.toml", tmp_path / "ours.toml"
     report = impasto("import", source, "--out", ours).stdout
     assert "network_alpha = 1 (its default) -> adapter.alpha = 1" in report
-    assert read_config(ours)["adapter"] == {"rank": 24, "alpha": 1}
+    assert read_config(ours)["adapter"].items() >= {"rank": 24, "alpha": 1}.items()
     other = foreign / "ai-toolkit.yaml"
     assert "--overwrite" in impasto("import", other, "--out", ours, status=2).stderr
     impasto("import", source, "--out", source, "--overwrite", status=2)

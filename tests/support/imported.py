@@ -6,8 +6,8 @@ from collections import Counter
 
 import tomlkit
 
-from impasto.adapters.layer_names import adapted_layers
-from impasto.adapters.targets import chosen_layers
+from impasto.adapters.layer_names import expand_patterns
+from impasto.adapters.targets import chosen_layers, extra_patterns
 from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.examples.training_set import build_training_set
 from impasto.importers.import_config import import_config
@@ -49,5 +49,7 @@ class Run:
         return Counter(order.batch(place)[0].example.file.stem for place in places)
 
     def layers(self, form=r".*"):
-        chosen = chosen_layers(adapted_layers(self.spec), self.settings.adapter)
+        adapter = self.settings.adapter
+        patterns = (*self.spec.adapted_layers, *extra_patterns(self.spec, adapter))
+        chosen = chosen_layers(expand_patterns(patterns, self.spec), adapter)
         return {re.search(form, layer)[0] for layer in chosen}

@@ -7,6 +7,7 @@ from typing import Any
 
 from impasto.importers import folders, models, shared
 from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
+from impasto.importers.kohya_layers import is_in_resnet
 from impasto.importers.prompts import put_pictures, put_samples
 from impasto.importers.section import Section, numbered
 from impasto.importers.timesteps import level_at, put_range
@@ -39,6 +40,7 @@ _ARCHITECTURES = {
     "wan22_14b_i2v": "wan2.2-i2v-a14b",
     "wan22_5b": "wan2.2-ti2v-5b",
     "ltx2.3": "ltx-2.3",
+    "ltx2.5": "ltx-2.5",
     "minimax_h3": "minimax-h3",
     "wan21:1b": "wan2.1-t2v-1.3b",
     "wan21_i2v:14b": "wan2.1-i2v-14b-720p",
@@ -73,6 +75,7 @@ _PROMPT_OPTIONS = {
 # Known settings, reported as having no effect unless the code below uses them.
 _UNDERSTOOD = """
     job type model.arch network.linear network.alpha network.lokr_full_rank network.transformer_only
+    network.conv network.conv_alpha
     train.train_unet train.lr train.text_encoder_lr train.train_text_encoder train.timestep_type
     train.ema_config.use_ema train.ema_config.ema_decay train.reg_weight sample.sample_every
     train.diff_output_preservation_multiplier train.diff_output_preservation_class
@@ -166,12 +169,19 @@ def _put_adapter(job: Section) -> None:
     job.idle(alpha)
     if kind == "lokr" and job.flag("network.lokr_full_rank", True):
         # A rank higher than any layer can use keeps LoKr's factors full-rank.
-        job.put("adapter.rank", MAX_RANK, "network.lokr_full_rank")
+        for ours in ("adapter.rank", "adapter.conv_rank"):
+            job.put(ours, MAX_RANK, "network.lokr_full_rank")
     else:
         job.copy(rank, "adapter.rank", 4)
         # On transformers ai-toolkit ignores alpha and uses the rank, which is Impasto's default.
         if job.conversion.is_unet:
             job.copy(alpha, "adapter.alpha", 1.0)
+        job.carry("network.conv", "adapter.conv_rank", 0)
+        if job.whole("network.conv"):
+            job.carry("network.conv_alpha", "adapter.conv_alpha", 0.0)
+    job.carry("network.dropout", "adapter.dropout", 0.0)
+    for name in ("rank_dropout", "module_dropout"):
+        job.carry(f"network.network_kwargs.{name}", f"adapter.{name}", 0.0)
     shared.put_lokr_factor(job, "network.lokr_factor")
     _put_layers(job)
     job.copy_path("network.pretrained_lora_path", "adapter.start")
@@ -182,7 +192,8 @@ def _put_layers(job: Section) -> None:
     is_unet = job.conversion.is_unet
     root, dot = ("lora_unet.", "_") if is_unet else ("lora_transformer.", "$$")
     starts = [root + expert for expert in _put_experts(job, only, ignored)]
-    kinds = ["", "modulation", "reference", *["convolution"] * bool(job.whole("network.conv"))]
+    kinds = "", "modulation", "reference"
+    has_resnets = "adapter.conv_rank" in job.conversion.choices
     is_whole = not is_unet and not job.flag("network.transformer_only", True)
 
     def is_chosen(name: str) -> bool:
@@ -192,7 +203,8 @@ def _put_layers(job: Section) -> None:
     def is_adapted(layer: LayerName) -> bool:
         uses_original = job.conversion.like.startswith(_ORIGINAL_NAMES)
         name = layer.original if uses_original else layer.diffusers
-        return (is_whole or layer.kind in kinds) and any(is_chosen(s + name) for s in starts)
+        is_reached = is_whole or layer.kind in kinds or (has_resnets and is_in_resnet(layer))
+        return is_reached and any(is_chosen(start + name) for start in starts)
 
     job.keep_layers(is_adapted, *filter(job.get, (_ONLY, _IGNORED)))
 

@@ -1,5 +1,6 @@
 """The state of an import: the other trainer's settings, and ours that were made from them."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ class Folder:
 class LayerName(NamedTuple):
     diffusers: str
     original: str  # As in the publisher's single file.
-    kind: str  # Such as "modulation" or "convolution". Empty for a layer that Impasto can adapt.
+    kind: str  # Such as "modulation" or "convolution". Empty for the usual layers.
 
 
 LayerTest = Callable[[LayerName], bool]
@@ -75,6 +76,12 @@ class LayerFilter:
     tests: list[LayerTest] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
     note: str = ""
+    # Each gives a factor on a layer's learning rate.
+    rates: list[Callable[[LayerName], float]] = field(default_factory=list)
+    rate_sources: list[str] = field(default_factory=list)
+
+    def rate(self, layer: LayerName) -> float:
+        return math.prod(rate(layer) for rate in self.rates)
 
     def is_adapted(self, layer: LayerName) -> bool:
         return all(test(layer) for test in self.tests)

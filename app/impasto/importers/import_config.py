@@ -34,6 +34,7 @@ _CONVERTERS = {
 }
 # Never drop these settings: a run without them would train something else altogether.
 _ESSENTIAL = ("train.method", "adapter.include")
+_RANKS_AND_ALPHAS = (("adapter.rank", "adapter.alpha"), ("adapter.conv_rank", "adapter.conv_alpha"))
 _LORAS_WITH_STRENGTHS = ["model.loras", "model.lora_strengths"]
 
 
@@ -153,13 +154,14 @@ def _fit_sizes(conversion: Conversion, spec: FamilySpec) -> None:
     for key, sizes in possible_sizes(spec).items():
         if (size := conversion.value(key)) and size not in sizes:
             conversion.change(key, sizes.nearest(size), f"The nearest that {spec.title} takes.")
-    if (rank := conversion.value("adapter.rank", 0)) > MAX_RANK:
-        conversion.change("adapter.rank", MAX_RANK, "Impasto's highest rank.")
-        if alpha := conversion.value("adapter.alpha"):
-            # In LoKr such a rank asks for full-rank factors, which alpha does not scale.
-            scale = 1 if conversion.method == "lokr" else alpha / rank
-            note = "At that rank, it is as strong as before."
-            conversion.change("adapter.alpha", MAX_RANK * scale, note)
+    for rank_key, alpha_key in _RANKS_AND_ALPHAS:
+        if (rank := conversion.value(rank_key, 0)) > MAX_RANK:
+            conversion.change(rank_key, MAX_RANK, "Impasto's highest rank.")
+            if alpha := conversion.value(alpha_key):
+                # In LoKr such a rank asks for full-rank factors, which alpha does not scale.
+                scale = 1 if conversion.method == "lokr" else alpha / rank
+                note = "At that rank, it is as strong as before."
+                conversion.change(alpha_key, MAX_RANK * scale, note)
 
 
 def _withdraw_what_is_refused(conversion: Conversion) -> None:

@@ -1,20 +1,19 @@
 """Imports kohya's sd-scripts: a `config.toml` of command-line options, and its dataset config."""
 
 import re
-import shlex
 from typing import Any
 
 from impasto.importers import models, shared
 from impasto.importers.conversion import Conversion, Epochs, ShareOfRun
 from impasto.importers.kohya_data import put_data, put_data_set
 from impasto.importers.kohya_layers import put_layers, put_preset
+from impasto.importers.kohya_network import put_network
 from impasto.importers.kohya_noise import put_noise
+from impasto.importers.kohya_options import arguments, options_of
 from impasto.importers.kohya_prompts import put_sampling
 from impasto.importers.section import Section
 from impasto.settings.values import as_list
-from impasto_system.errors import Refused
 
-_ALGORITHMS = {"lora": "lora", "locon": "lora", "loha": "loha", "lokr": "lokr"}
 # The family depends on which script was run, and the config does not say. These options reveal
 # it: (option, pattern for its value, catalog model).
 _SIGNS = (
@@ -64,7 +63,9 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
         return
     args = options_of(conversion, document)
     put_family(args)
+    text_key = "learning_rate" if args.get("text_encoder_lr") is None else "text_encoder_lr"
     if module := args.text("network_module"):
+        put_rates(args, text_key)
         network = put_network(args)
         if "lycoris" in module:
             put_preset(network, "preset")
@@ -72,17 +73,9 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
             put_layers(network, network.text("train_blocks"), has_conv=True)
     else:
         put_other_method(args)
-    put_rates(args, "learning_rate" if args.get("text_encoder_lr") is None else "text_encoder_lr")
+        put_rates(args, text_key)
     put_length(args)
     put_the_rest(args, cycles=1)
-
-
-def options_of(conversion: Conversion, document: dict[str, Any]) -> Section:
-    """Read a config's options, whose table headings mean nothing."""
-    options: dict[str, Any] = {}
-    for key, value in document.items():
-        options |= value if isinstance(value, dict) else {key: value}
-    return Section(conversion, options)
 
 
 def put_family(args: Section, told: str = "") -> None:
@@ -106,38 +99,6 @@ def put_family(args: Section, told: str = "") -> None:
     if like != "sd15":
         args.idle("clip_skip")
     models.put_parts(args, *_PARTS.get(like, ("vae", [])))
-
-
-def put_network(args: Section) -> Section:
-    """Choose the adapter that `network_module` names, and return its `network_args`."""
-    module, network = args.text("network_module"), arguments(args, "network_args")
-    kind = module.split(".")[-1].split("_")[0]
-    put_adapter(args, network, network.text("algo", "lora") if "lycoris" in module else kind)
-    if network.has("algo"):
-        network.mark("carried", "", "algo")
-    return network
-
-
-def put_adapter(args: Section, network: Section, kind: str, key: str = "network_module") -> None:
-    if (method := _ALGORITHMS.get(kind.lower())) is None:
-        raise args.conversion.unsupported(f"an adapter of the kind {kind}")
-    if args.flag("network_train_text_encoder_only"):
-        raise args.conversion.unsupported("the text encoder alone")
-    if method == "lora" and network.flag("dora_wd"):
-        method = "dora"
-        network.put("train.method", method, "dora_wd")
-    args.put("train.method", method, key)
-    if args.flag("dim_from_weights") and args.text("network_weights"):
-        args.mark("carried", "Rank and alpha come from adapter.start.", "dim_from_weights")
-        args.idle("network_dim", "network_alpha")
-    else:
-        args.copy("network_dim", "adapter.rank", 4)
-        # In sd-scripts, an alpha of 0 means alpha = rank.
-        alpha = args.number("network_alpha", 1) or args.whole("network_dim", 4)
-        args.put("adapter.alpha", alpha, "network_alpha")
-    shared.put_lokr_factor(network, "factor")
-    args.copy_path("network_weights", "adapter.start")
-    models.put_base_weights(args, "base_weights", "base_weights_multiplier")
 
 
 def put_other_method(args: Section) -> None:
@@ -217,24 +178,6 @@ def put_outputs(args: Section, usual_precision: str = "") -> None:
         args.put("log.tensorboard", True, "log_with", "logging_dir")
 
 
-def arguments(args: Section, key: str) -> Section:
-    """Read name=value pairs, given as a list or as one string, as a section."""
-    written = args.get(key, [])
-    words = written if isinstance(written, list) else split_words(args, key)
-    if words:
-        del args.conversion.given[args.name(key)]
-    pairs = (str(word).partition("=") for word in words)
-    return Section(args.conversion, {name.strip(): value for name, _, value in pairs}, f"{key}.")
-
-
-def split_words(args: Section, key: str) -> list[str]:
-    try:
-        return shlex.split(" ".join(args.text(key).replace("\\", "/").split()))
-    except ValueError as error:
-        cause = f"{args.name(key)} in {args.conversion.file.name} has a quote that never closes."
-        raise Refused(cause, "Correct it there, and import again.") from error
-
-
 def _put_optimizer(args: Section, cycles: int) -> None:
     optimizer = arguments(args, "optimizer_args")
     older = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
@@ -243,8 +186,22 @@ def _put_optimizer(args: Section, cycles: int) -> None:
         args.conversion.withdraw_rates("Adafactor's relative_step took its place.")
     shared.put_optimizer(args, "optimizer_type", default, optimizer)
     key = "lr_scheduler_type" if args.text("lr_scheduler_type") else "lr_scheduler"
-    schedule = shared.put_schedule(args, key, args.text(key, "constant").lower())
+    name = args.text(key, "constant").lower()
+    if name.endswith("cosineannealinglr") and _anneals_once(args):
+        name = "cosine"
+    schedule = shared.put_schedule(args, key, name)
     if schedule == "cosine_restarts":
         args.carry("lr_scheduler_num_cycles", "train.cycles", cycles)
     if schedule == "polynomial":
         args.carry("lr_scheduler_power", "train.power", 1.0)
+
+
+def _anneals_once(args: Section) -> bool:
+    """Tell whether torch's CosineAnnealingLR falls to zero just at the end of the run."""
+    own = arguments(args, "lr_scheduler_args")
+    steps = args.conversion.value("train.steps", 0) * args.conversion.gpu_count
+    if own.number("eta_min") or not steps or own.number("T_max") != steps:
+        return False
+    own.mark("carried", "It is the run's length.", "T_max")
+    own.idle("eta_min")
+    return True

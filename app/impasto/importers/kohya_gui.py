@@ -5,6 +5,8 @@ from typing import Any
 from impasto.importers import kohya, shared
 from impasto.importers.conversion import Conversion
 from impasto.importers.kohya_layers import put_layers, put_preset
+from impasto.importers.kohya_network import put_adapter, put_regularisers
+from impasto.importers.kohya_options import arguments, split_words
 from impasto.importers.section import Section
 
 # For each sd-scripts option, the kohya_ss fields that set it.
@@ -52,16 +54,11 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
         kohya.put_family(args, _BOXES[ticked[0]] if ticked else "sd15")
     args.mark("carried", "It tells the model's family.", *ticked)
     if args.has("LoRA_type") or args.has("network_dim"):
+        _put_rates(args)
         _put_adapter(args)
     else:
         kohya.put_other_method(args)
-    denoiser, text = args.number("unet_lr"), args.number("text_encoder_lr")
-    if text and not denoiser:
-        raise conversion.unsupported("the text encoder alone")
-    if denoiser:
-        kohya.put_rates(args, "text_encoder_lr" if text else None)
-    else:  # With unet_lr and text_encoder_lr both 0, both parts use learning_rate.
-        kohya.put_rates(args, "learning_rate")
+        _put_rates(args)
     _put_gpus(args)
     _put_length(args)
     kohya.put_the_rest(args, cycles=args.whole("epoch", 1))
@@ -72,7 +69,7 @@ def _with_additional_parameters(fields: Section) -> Section:
     """Add the options that were typed for the command line, which win over the fields."""
     options: dict[str, list[str]] = {}
     values: list[str] = []
-    for word in kohya.split_words(fields, "additional_parameters"):
+    for word in split_words(fields, "additional_parameters"):
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
             values = options[name] = [value] if value else []
@@ -84,25 +81,38 @@ def _with_additional_parameters(fields: Section) -> Section:
     return Section(fields.conversion, table, "--", fields)
 
 
+def _put_rates(args: Section) -> None:
+    denoiser, text = args.number("unet_lr"), args.number("text_encoder_lr")
+    if text and not denoiser:
+        raise args.conversion.unsupported("the text encoder alone")
+    if denoiser:
+        kohya.put_rates(args, "text_encoder_lr" if text else None)
+    else:  # With unet_lr and text_encoder_lr both 0, both parts use learning_rate.
+        kohya.put_rates(args, "learning_rate")
+
+
 def _put_adapter(args: Section) -> None:
     kind = args.text("LoRA_type", "Standard")
     is_plain, is_lycoris = kind.lower() in _PLAIN_TYPES, kind.startswith("LyCORIS/")
     name = "lora" if is_plain else kind.removeprefix("LyCORIS/").removeprefix("Kohya ")
-    kohya.put_adapter(args, args if is_lycoris else Section(args.conversion, {}), name, "LoRA_type")
+    put_adapter(args, args if is_lycoris else Section(args.conversion, {}), name, "LoRA_type")
     args.idle("unit", "train_on_input", "constrain", "factor")
     if not is_lycoris:
         args.idle(*_LYCORIS_FIELDS.split())
+    if name != "LoKr":  # kohya_ss passes it on for no other kind.
+        args.idle("use_cp")
     if is_plain:
         args.idle("conv_dim", "conv_alpha")
     # Typed network_args replace all those that kohya_ss would build from its fields.
     if args.get("network_args"):
-        network = kohya.arguments(args, "network_args")
+        network = arguments(args, "network_args")
         preset, stacks = "preset", network.text("train_blocks")
     else:
         network, preset = args, "LyCORIS_preset"
         # kohya_ss passes train_blocks on only in split mode, and then as `single`.
         stacks = "single" if args.flag("split_mode") else "all"
         args.idle("train_blocks")
+    put_regularisers(args, network, is_lycoris)
     if is_lycoris:
         put_preset(network, preset)
     else:

@@ -5,10 +5,12 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
+from impasto.adapters.targets import is_convolution
 from impasto.importers.conversion import LayerName, LayerTest
 from impasto.importers.section import Section
+from impasto.settings.adapter import MAX_RANK
 
-_ONE_RATE = "Impasto leaves out the layers that have 0, and treats all others alike."
+_ONE_RANK = "Impasto leaves out the layers that have 0, and treats all others alike."
 # Each option that sets some layers' rank, with a pattern for those layers' original names.
 _RANKS = {
     **{f"{s}_{part}_dim": f"{s}_{part}" for part in ("attn", "mlp", "mod") for s in ("img", "txt")},
@@ -41,14 +43,9 @@ _CURVES: dict[str, Callable[[float], float]] = {
     "reverse_linear": lambda at: 1 - at,
     "zeros": lambda at: 0,
 }
-# What LyCORIS's presets adapt beside the attention and feed-forward layers.
-_PRESETS = {
-    "full": ("modulation", "convolution", "time embedding"),
-    "unet-only": ("modulation", "convolution", "time embedding"),
-    "full-lin": ("modulation", "time embedding"),
-    "attn-mlp": ("modulation",),
-    "unet-transformer-only": ("modulation",),
-}
+# LyCORIS's presets that go beyond the transformer blocks, and those that do not.
+_WHOLE_PRESETS = ("full", "unet-only", "full-lin")
+_BLOCK_PRESETS = ("attn-mlp", "unet-transformer-only")
 _ATTENTION = re.compile(r"\.attn[12]\.|_attn\.(qkv|proj)")
 
 
@@ -59,9 +56,13 @@ def put_layers(network: Section, stacks: str, has_conv: bool) -> None:
     """
     conversion = network.conversion
     kinds = [""] if conversion.like == "anima" else ["", "modulation"]
-    if (has_conv and network.whole("conv_dim")) or network.text("conv_block_dims"):
-        kinds.append("convolution")
-    network.keep_layers(lambda layer: layer.kind in kinds)
+    network.idle("conv_dim", "conv_alpha")
+    if has_conv and network.whole("conv_dim"):
+        network.copy("conv_dim", "adapter.conv_rank", 0)
+        alpha = network.number("conv_alpha", 1) or network.whole("conv_dim")
+        network.put("adapter.conv_alpha", alpha, "conv_alpha")
+    has_resnets = "adapter.conv_rank" in conversion.choices or bool(network.text("conv_block_dims"))
+    network.keep_layers(lambda layer: layer.kind in kinds or (has_resnets and is_in_resnet(layer)))
     if conversion.is_unet:
         network.idle("block_lr_zero_threshold")
         for key in filter(network.text, _BLOCKS):
@@ -70,19 +71,49 @@ def put_layers(network: Section, stacks: str, has_conv: bool) -> None:
         keep_by_patterns(network)
     else:
         _keep_by_stacks(network, stacks)
-    if network.text("network_reg_dims"):
-        _keep_by_pattern_ranks(network, "network_reg_dims")
+    if network.text(key := "network_reg_dims"):
+        rank = _by_pattern(network, key)
+        network.keep_layers(lambda layer: rank(layer) != 0, key, note=_ONE_RANK)
+    if network.text("network_reg_lrs"):
+        _rate_by_pattern(network, "network_reg_lrs")
+
+
+def is_in_resnet(layer: LayerName) -> bool:
+    """Tell the layers that a rank for convolutions adds: a UNet's resnets and resamplers."""
+    return bool(re.search(r"\.(resnets|(down|up)samplers)\.", layer.diffusers))
 
 
 def put_preset(network: Section, key: str) -> None:
-    """Choose the layers of one of LyCORIS's presets."""
-    preset = network.text(key, "full")
-    if preset == "attn-only":
+    """Choose the layers of one of LyCORIS's presets, and the size of their convolutions."""
+    conversion, preset = network.conversion, network.text(key, "full")
+    is_whole = conversion.is_unet and preset in _WHOLE_PRESETS
+    network.idle("conv_dim", "conv_alpha")
+    if is_whole and preset != "full-lin":
+        network.keep_layers(lambda _: True, key)
+        _put_lycoris_convolutions(network)
+        return
+    network.idle("use_cp", "use_tucker")
+    if is_whole:
+        network.keep_layers(lambda layer: not is_convolution(layer.diffusers), key)
+    elif preset == "attn-only":
         network.keep_layers(lambda layer: bool(_ATTENTION.search(layer.original)), key)
-    elif preset in _PRESETS:
-        network.keep_layers(lambda layer: layer.kind in ("", *_PRESETS[preset]), key)
+    elif preset in (*_WHOLE_PRESETS, *_BLOCK_PRESETS):
+        network.keep_layers(lambda layer: layer.kind in ("", "modulation"), key)
     else:
         network.differs(f"All usual layers get the adapter, not those of the preset {preset}.", key)
+
+
+def _put_lycoris_convolutions(network: Section) -> None:
+    """Unless they have their own, convolutions take the other layers' rank and alpha."""
+    conversion = network.conversion
+    rank = network.whole("conv_dim") or conversion.value("adapter.rank")
+    alpha = network.number("conv_alpha") or conversion.value("adapter.alpha")
+    if rank and alpha:
+        network.put("adapter.conv_rank", rank, "conv_dim")
+        network.put("adapter.conv_alpha", alpha, "conv_alpha")
+    # A LoKr of full rank has no factor that is decomposed.
+    if conversion.method == "lokr" and (rank or 0) >= MAX_RANK:
+        network.idle("use_cp", "use_tucker")
 
 
 def _keep_by_stacks(network: Section, stacks: str) -> None:
@@ -94,7 +125,7 @@ def _keep_by_stacks(network: Section, stacks: str) -> None:
             _keep_by_index(network, key)
     for key in filter(network.text, _RANKS):
         if network.whole(key):
-            network.keep_layers(lambda _: True, key, note=_ONE_RATE)
+            network.keep_layers(lambda _: True, key, note=_ONE_RANK)
         else:
             network.keep_layers(_without(_RANKS[key]), key)
 
@@ -118,7 +149,7 @@ def _keep_by_index(network: Section, key: str) -> None:
 
 
 def _keep_weighted_blocks(network: Section, key: str) -> None:
-    """Leave out the UNet's blocks whose rank or rate is 0."""
+    """Set the rates of the UNet's blocks, and leave out those whose rank or rate is 0."""
     like, written = network.conversion.like, network.text(key)
     blocks, (curve, _, lift) = _BLOCKS[key][like], written.partition("+")
     if curve in _CURVES and len(blocks) > 1:
@@ -127,13 +158,15 @@ def _keep_weighted_blocks(network: Section, key: str) -> None:
     else:
         words = written.split(",")[: len(blocks)]
         values = [network.parse(key, word.strip() or 0, float) for word in words]
+    by_block, note = dict(zip(blocks, values, strict=False)), ""
     if key == "block_dims":
-        zero, usual = 0.0, network.conversion.value("adapter.rank")
+        zero = 0.0
+        note = _ONE_RANK if set(values) - {0, network.conversion.value("adapter.rank")} else ""
     else:
-        zero, usual = network.number("block_lr_zero_threshold"), 1
-    off = {block for block, value in zip(blocks, values, strict=False) if value <= zero}
-    note = _ONE_RATE if set(values) - {0, usual} else ""
-    network.keep_layers(lambda n: bool(n.kind) or _block_of(n, like) not in off, key, note=note)
+        zero = network.number("block_lr_zero_threshold")
+        network.rate_layers(lambda layer: by_block.get(_block_of(layer, like), 1), key)
+    off = {block for block, value in by_block.items() if value <= zero}
+    network.keep_layers(lambda layer: _block_of(layer, like) not in off, key, note=note)
 
 
 def _block_of(layer: LayerName, like: str) -> int:
@@ -142,8 +175,9 @@ def _block_of(layer: LayerName, like: str) -> int:
         return {"input_blocks": 1, "middle_block": 10, "output_blocks": 13}[stack] + int(number)
     if layer.diffusers.startswith("mid_block"):
         return 12
-    stack, level, _, place, *_ = layer.diffusers.split(".")
-    return (1 if stack == "down_blocks" else 13) + 3 * int(level) + int(place)
+    stack, level, kind, number, *_ = layer.diffusers.split(".")
+    place = 2 if kind.endswith("samplers") else int(number)
+    return (1 if stack == "down_blocks" else 13) + 3 * int(level) + place
 
 
 def keep_by_patterns(network: Section, always_excluded: Sequence[str] = ()) -> None:
@@ -169,12 +203,22 @@ def _patterns(network: Section, key: str) -> list[re.Pattern[str]]:
     return [network.pattern(key, str(p)) for p in (written if type(written) is list else [written])]
 
 
-def _keep_by_pattern_ranks(network: Section, key: str) -> None:
-    """Leave out the layers whose first match, in a text like `pattern=rank,...`, has rank 0."""
+def _rate_by_pattern(network: Section, key: str) -> None:
+    own_rate = _by_pattern(network, key)
+
+    def factor(layer: LayerName) -> float:
+        own, usual = own_rate(layer), network.conversion.value("train.learning_rate")
+        return 1 if own is None or not usual else own / usual
+
+    network.rate_layers(factor, key)
+
+
+def _by_pattern(network: Section, key: str) -> Callable[[LayerName], float | None]:
+    """Read a text like `pattern=number,...`, in which a layer has its first match's number."""
     pairs = (pair.partition("=") for pair in network.text(key).split(",") if "=" in pair)
-    ranks = [
-        (network.pattern(key, pattern.strip()), network.parse(key, rank.strip(), float))
-        for pattern, _, rank in pairs
+    numbers = [
+        (network.pattern(key, pattern.strip()), network.parse(key, number.strip(), float))
+        for pattern, _, number in pairs
     ]
 
     def matches(pattern: re.Pattern[str], name: str) -> re.Match[str] | None:
@@ -182,7 +226,4 @@ def _keep_by_pattern_ranks(network: Section, key: str) -> None:
             return pattern.fullmatch(name)
         return pattern.search(f"lora_unet_{name.replace('.', '_')}")
 
-    def is_adapted(layer: LayerName) -> bool:
-        return next((rank != 0 for each, rank in ranks if matches(each, layer.original)), True)
-
-    network.keep_layers(is_adapted, key, note=_ONE_RATE)
+    return lambda layer: next((n for each, n in numbers if matches(each, layer.original)), None)

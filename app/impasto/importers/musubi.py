@@ -6,6 +6,8 @@ from typing import Any
 from impasto.importers import kohya, kohya_noise, kohya_prompts, models, shared
 from impasto.importers.conversion import Conversion
 from impasto.importers.kohya_layers import keep_by_patterns, put_preset
+from impasto.importers.kohya_network import put_network
+from impasto.importers.kohya_options import options_of
 from impasto.importers.musubi_data import put_data, put_data_set
 from impasto.importers.prompts import put_pictures, put_samples
 from impasto.importers.section import Section
@@ -74,7 +76,7 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     if "datasets" in document:
         put_data_set(Section(conversion, {}), document, conversion.file)
         return
-    args = kohya.options_of(conversion, document)
+    args = options_of(conversion, document)
     _put_model(args)
     _put_method(args)
     args.copy("learning_rate", "train.learning_rate", 2e-6)
@@ -181,7 +183,7 @@ def _put_method(args: Section) -> None:
     if not args.text("network_module"):
         args.put("train.method", "full", "network_module")
         return
-    network = kohya.put_network(args)
+    network = put_network(args)
     if "lycoris" in args.text("network_module"):
         put_preset(network, "preset")
         return

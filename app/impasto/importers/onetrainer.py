@@ -126,6 +126,7 @@ def _put_adapter(config: Section) -> None:
         config.put("train.method", kind.lower(), "training_method", "peft_type")
     config.copy("lokr_dim" if kind == "LOKR" else "lora_rank", "adapter.rank", 16)
     config.copy("lora_alpha", "adapter.alpha", 1.0)
+    config.carry("dropout_probability", "adapter.dropout", 0.0)
     shared.put_lokr_factor(config, "lokr_decompose_factor")
     if kind == "LOKR" and config.flag("lokr_full_matrix"):
         config.mark("left_out", "A high adapter.rank keeps the factors whole.", "lokr_full_matrix")

@@ -1,13 +1,13 @@
 """One table of another trainer's file, read so that no setting goes unaccounted for."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from impasto.importers.conversion import Choice, Conversion, Fate, LayerFilter, LayerTest
+from impasto.importers.conversion import Choice, Conversion, Fate, LayerFilter, LayerName, LayerTest
 from impasto.importers.files import find, tidy_path
 from impasto.settings.values import Number, Whole
 from impasto_system.errors import Refused
@@ -203,6 +203,12 @@ class Section:
         layers.tests.append(test)
         layers.sources += self.sources(*keys)
         layers.note = layers.note or note
+
+    def rate_layers(self, rate: Callable[[LayerName], float], key: str) -> None:
+        """Multiply each layer's learning rate by `rate`, which was made from `key`."""
+        layers = self.conversion.layers = self.conversion.layers or LayerFilter()
+        layers.rates.append(rate)
+        layers.rate_sources += self.sources(key)
 
     def mark(self, fate: Fate, reason: str, *keys: str) -> None:
         self.idle(*keys)

@@ -16,12 +16,14 @@ _OPTIMIZERS = {
     "(paged)?adamw(32bit)?": "adamw",
     "(paged)?adamw8(bit)?": "adamw8bit",
     "adafactor": "adafactor",
+    "came": "came",
     "lion": "lion",
     "prodigy": "prodigy",
     "adamwschedulefree|schedulefreeadamw": "schedule_free",
 }
 _NEAREST = {
     "prodigy|dadapt": "prodigy",
+    "^came": "came",
     "lion": "lion",
     "adam.*schedulefree": "schedule_free",
     "^(paged)?adamw?8": "adamw8bit",
