@@ -156,8 +156,11 @@ def test_compiled_blocks_agree_and_serve_every_bucket(rig, weights, products):
         ("flux1", ["adapter.extra_layers=modulation", "adapter.dropout=0.1", *REGULARISED]),
         ("flux1", ["adapter.loraplus_ratio=4", "adapter.block_rates=single=0.5"]),
         ("wan/t2v-a14b", ["train.method=dora"]),
-        ("sd15", ["noise.debiased=true", *TUNED]),
-        ("flux1", ["noise.distribution=parabola", *TUNED]),
+        (
+            "sd15",
+            ["noise.debiased=true", "model.clip_skip=2", "train.text_learning_rate=0.001", *TUNED],
+        ),
+        ("flux1", ["noise.distribution=parabola", "train.guidance=3.5", *TUNED]),
         ("wan/t2v-a14b", TUNED),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0],

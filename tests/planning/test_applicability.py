@@ -23,6 +23,8 @@ TYPED = {
     "train.text_learning_rate": 1e-5,
     "train.beta1": 0.5,
     "train.min_rate_ratio": 0.1,
+    "train.guidance": 3.5,
+    "model.clip_skip": 2,
     "train.ema": 0.9,
     "adapter.factor": 4,
     "embedding.tokens": 2,
@@ -35,7 +37,9 @@ TYPED = {
     [
         ("sdxl", "embedding"),
         ("sdxl", "lokr"),
+        ("sd15", "lora"),
         ("flux1-dev", "full"),
+        ("flux1-schnell", "lora"),
         ("wan2.2-t2v-a14b", "lora"),
         ("wan2.2-ti2v-5b", "lora"),
         ("ddpm-cifar10", "lora"),

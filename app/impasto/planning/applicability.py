@@ -84,6 +84,9 @@ def keys_of_other_models(spec: FamilySpec) -> list[str]:
         ("train.text_learning_rate",): components.trainable_text,
         ("adapter.conv_rank",): components.denoiser == "unet",
         ("adapter.extra_layers",): extra_weights(spec),
+        # A family has these two if its recipe names them.
+        ("model.clip_skip",): "clip_skip" in spec.recipe.get("model", {}),
+        ("train.guidance",): "guidance" in spec.recipe["train"],
         ("data.frames", "data.fps", "sample.frames"): spec.frame_step,
         ("sample.picture",): source,
         ("sample.references",): source and source.takes_several,
@@ -160,6 +163,10 @@ def _keys_of_missing_parts(settings: Settings, spec: FamilySpec) -> list[str]:
     """List the settings that the model's reader refuses, or that need what the model lacks."""
     components, edits = spec.components, spec.source and spec.source.kind == "before"
     applies = {
+        "train.guidance": not any(
+            each.is_distilled and settings.model.source in (each.name, each.hub_id)
+            for each in spec.models
+        ),
         "model.vae": components.autoencoder,
         "memory.vae_on_cpu": components.autoencoder,
         "model.text_encoders": components.text,

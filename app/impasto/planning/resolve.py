@@ -35,6 +35,7 @@ from impasto.planning.validate import (
     check_applies,
     check_data,
     check_gpus,
+    check_guidance,
     check_judging,
     check_references,
     check_small_copies,
@@ -182,6 +183,7 @@ def _apply_recipe(given: Settings, model: ModelFolder) -> RecipeSettings:
     check_frozen_loras(settings, model.spec)
     check_together(settings, model.spec)
     check_timesteps(settings, model)
+    check_guidance(named, model)
     check_gpus(settings, model)
     check_layers(settings, model)
     return require_filled(RecipeSettings, settings)

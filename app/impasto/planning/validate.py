@@ -10,6 +10,7 @@ from impasto.dataset.examples.buckets import SMALL_COPY_STEP
 from impasto.dataset.examples.training_set import TrainingSet
 from impasto.dataset.media.formats import is_clip
 from impasto.dataset.media.pictures import read_picture
+from impasto.models.distilled import distilled_spec
 from impasto.models.folder import ModelFolder
 from impasto.models.specs import FamilySpec
 from impasto.planning.applicability import (
@@ -116,6 +117,16 @@ def check_timesteps(settings: Settings, model: ModelFolder) -> None:
         if is_idle and idle in experts:
             cause = f"{key} leaves the {idle} expert nothing to train: the two meet at {boundary}."
             raise BadSetting(key, cause, f"Widen the range, or set model.expert to {other}.")
+
+
+def check_guidance(settings: Settings, model: ModelFolder) -> None:
+    """Refuse train.guidance for those of a family's models that have lost that input."""
+    if not _is_set(settings, "train.guidance"):
+        return
+    config = model.config(model.spec.components.denoiser)
+    if distilled_spec(model, settings.model) or not config.get("guidance_embeds"):
+        cause = "train.guidance does nothing, since this model has no guidance input."
+        raise BadSetting("train.guidance", cause, "Remove it.")
 
 
 def check_gpus(settings: Settings, model: ModelFolder) -> None:

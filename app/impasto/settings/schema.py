@@ -134,6 +134,15 @@ class ModelSettings(Table):
         "The last timestep is pure noise, as is usual with v-prediction. Read from the model.",
         aliases="ztsnr",
     )
+    clip_skip: Whole = fixed(
+        1,
+        "Clip skip",
+        "SD1.5: read captions this many layers from CLIP's end. 1 is the last; anime models like "
+        "2. SDXL always reads the last but one.",
+        aliases="text_encoder_layer_skip",
+        ge=1,
+        le=12,
+    )
     image_to_video: bool | None = setting(
         None,
         "Image to video",
@@ -327,6 +336,15 @@ class TrainSettings(Table):
         "Gradient clipping: the max grad norm. 0 is off.",
         aliases="max_grad_norm clip_grad_norm",
         ge=0,
+    )
+    guidance: Number = setting(
+        1.0,
+        "Guidance in training",
+        "FLUX.1 dev and Kontext: the distilled guidance that the model is given in training. "
+        "1 keeps it working in samples.",
+        aliases="guidance_scale",
+        ge=0,
+        le=30,
     )
     precision: Dtype | None = setting(
         None,

@@ -56,7 +56,9 @@ class Texts:
         self._family, self._dtype = family, DTYPES[plan.precision]
         route = Route(device, self._dtype)
         self._encoders = Encoders(family, family.components.text, route, plan.stream_text)
-        self._cache = self._encoders.cache("text", family.padded_tokens)
+        # The usual layer adds nothing to the key, so that cached captions stay valid.
+        skip = [clip_skip] if (clip_skip := family.settings.model.clip_skip) > 1 else []
+        self._cache = self._encoders.cache("text", family.padded_tokens, *skip)
         self._lengths: dict[Key, int] = {}
 
     def warn_of_truncation(self, examples: Sequence[Example], reporter: Reporter) -> None:

@@ -43,13 +43,13 @@ def tower(encoder: Any) -> Any:
     return getattr(encoder, "text_model", encoder)
 
 
-def read(encoder: Any, tokens: torch.Tensor) -> Reading:
+def read(encoder: Any, tokens: torch.Tensor, clip_skip: int = 1) -> Reading:
     """Encode one column of `Family.tokenise`, without the GPU sync in transformers' forward."""
     model, ids = tower(encoder), (tokens - 1).clamp(min=0).reshape(-1, WINDOW)
     before = state = (
         model.embeddings.token_embedding(ids) + model.embeddings.position_embedding.weight
     )
-    for layer in model.encoder.layers:
+    for layer in model.encoder.layers[: len(model.encoder.layers) + 1 - clip_skip]:
         before = state
         state = state + _attend(layer.self_attn, layer.layer_norm1(state))
         state = state + layer.mlp(layer.layer_norm2(state))

@@ -43,8 +43,8 @@ class Flux1(Family):
         if "forward" not in vars(denoiser):
             denoiser.forward = MethodType(_forward, denoiser)
             make_blocks_lean(denoiser)
-        # Training at guidance 1 leaves the distilled guidance working.
-        given = inputs.get("guidance", torch.ones_like(inputs["timestep"]))
+        in_training = torch.full_like(inputs["timestep"], self.settings.train.guidance)
+        given = inputs.get("guidance", in_training)
         guidance = given if denoiser.config.guidance_embeds else None
         return run_flux(denoiser, inputs, guidance=guidance, pooled_projections=inputs["pooled"])
 

@@ -16,14 +16,16 @@ class Sd15(Family):
 
     def encode_text(self, parts: TextParts, caption: str) -> Tensors:
         output = clip.encode(parts, caption, self.caption_tokens)
-        return {"text": output.last_hidden_state.flatten(0, 1)}
+        state = output.hidden_states[-self.settings.model.clip_skip]
+        return {"text": clip.tower(parts["text_encoder"]).final_layer_norm(state).flatten(0, 1)}
 
     def tokenise(self, tokenizers: TextParts, caption: str) -> torch.Tensor:
         columns = [clip.chunks(each, caption, self.caption_tokens) for each in tokenizers.values()]
         return pad_sequence([column.flatten() + 1 for column in columns])
 
     def read_tokens(self, encoders: TextParts, tokens: torch.Tensor) -> Tensors:
-        return {"text": clip.read(encoders["text_encoder"], tokens[..., 0]).last}
+        skip = self.settings.model.clip_skip
+        return {"text": clip.read(encoders["text_encoder"], tokens[..., 0], skip).last}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"text": (clip.WINDOW, self.denoiser_config["cross_attention_dim"])}

@@ -185,6 +185,7 @@ def _header(metadata: CheckpointMetadata, settings: Settings) -> dict[str, str]:
         "ss_learning_rate": settings.train.learning_rate,
         "ss_optimizer": settings.train.optimizer,
         "ss_lr_scheduler": settings.train.schedule,
+        "ss_clip_skip": settings.model.clip_skip if settings.model.clip_skip > 1 else None,
         "ss_steps": metadata.step,
         "ss_num_train_images": metadata.pictures or None,
     }

@@ -228,6 +228,8 @@ def loss_basis(settings: Settings, data: TrainingSet, prediction: str) -> str:
         # Leave the unset key out, so that runs of Impasto 0.1.0 keep their digest.
         measured.add("low_noise_shift")
     levels = settings.noise.model_dump(include=measured)
+    inputs = {"clip_skip": settings.model.clip_skip, "guidance": settings.train.guidance}
+    levels |= {name: value for name, value in inputs.items() if value != 1}
     basis = data.fingerprint, levels, settings.data.unmasked_weight, prediction
     return hashlib.sha256(ascii(basis).encode()).hexdigest()
 
