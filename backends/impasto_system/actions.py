@@ -9,7 +9,7 @@ from impasto_system.paths import quoted_if_need_be
 Kind = Literal[
     "cache clear", "caption", "crop", "cut", "doctor", "export", "import", "judge", "models",
     "models add", "models fetch", "pause", "queue", "relink", "resume", "scan", "setup", "status",
-    "stop", "train", "option", "set", "log",
+    "stop", "train", "convert", "option", "set", "log",
 ]  # fmt: skip
 # Every other kind is the command of that name.
 _IN_A_TERMINAL: dict[Kind, str] = {"option": "use {}", "set": "add `--set {}`", "log": "read {}"}

@@ -100,7 +100,7 @@ def review(folder: Path, name: str, theme: Theme, screen: str, is_full: bool) ->
         page("train", "About .* GiB" if is_full else "Start training")
         window.click("Advanced")
         page("advanced", "model.source")
-        window.press("ctrl+5")
+        window.press("ctrl+6")
         page("system", "Ready to train.*")
         window.press("ctrl+3")
         page("runs", "Train longer" if is_full else "No runs yet")

@@ -225,7 +225,7 @@ def test_it_follows_the_desktop_scale_and_a_decimal_comma(open_window, remember,
         window.see("Start training")
         window.scroll(window.see("Model"), 10)
         window.see("Sample prompts")
-        window.press("ctrl+5")
+        window.press("ctrl+6")
         window.scroll(window.see("Training"), 10)
         window.see("Scale: as the desktop")
         window.close()

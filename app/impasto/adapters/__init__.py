@@ -1,1 +1,1 @@
-"""Adapter files without torch: read, write, convert and merge."""
+"""Adapter files without torch: read, write, convert, shrink, combine, extract and merge."""

@@ -1,41 +1,43 @@
-"""Rewrites another trainer's adapter in the form of our own exports."""
+"""Writes adapters in the form of our own exports: as they are, or scaled, combined and shrunk."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from impasto.adapters import metadata
-from impasto.adapters.fused import as_written
-from impasto.adapters.layer_names import layer_names
-from impasto.adapters.matching import (
-    diffusers_layers,
-    families_of,
-    require_fit,
-    variant_of,
-    with_halves_swapped,
-)
-from impasto.adapters.reading import AdapterFile, read_adapter
-from impasto.adapters.writing import kohya_name, layer_tensors, write_adapter
-from impasto.models.specs import AdapterForm, FamilySpec, family_spec
-from impasto.models.tensors import Arrays
-from impasto_system.actions import action
+from impasto.adapters.combine import combined
+from impasto.adapters.loaded import LoadedAdapter, load_adapters, save_adapter
+from impasto.adapters.shrink import Loss, require_rank, shrunk
+from impasto.adapters.strengths import at_strength
 from impasto_system.errors import Refused
 from impasto_system.files import refuse_to_replace
+from impasto_system.progress import SILENT, Reporter
 
-_COMFYUI_TEXT = "text_encoders."
-_NAME_THE_FAMILY = action("name its family", "option", "--family")
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is done to an adapter on its way. The default changes nothing."""
+
+    strength: float = 1
+    # As `strengths_of` reads them.
+    blocks: str = ""
+    rank: int | None = None
+    keeps_diffs: bool = True
+
+
+_UNCHANGED = Recipe()
 
 
 @dataclass(frozen=True)
 class Converted:
-    """What a conversion wrote, and what it could not keep."""
+    """What was written, and what it could not keep."""
 
+    adapter: Path
+    size: int
     family: str
     # Every family that the input fits. Converting for any of them gives the same tensors.
     families: list[str]
     method: str
+    rank: int
     layers: int
     # The layers that this family does not have.
     left_out: list[str]
@@ -43,101 +45,73 @@ class Converted:
     comfyui_only: list[str]
     # The tokens of bundled embeddings, which are left out: diffusers refuses a file that has any.
     embeddings: tuple[str, ...]
+    # The number of ComfyUI's `diff` and `diff_b` tensors in it.
+    diffs: int
+    # None if the result is exact.
+    loss: Loss | None
 
 
-def convert_adapter(path: Path, to: Path, family: str | None, overwrite: bool) -> Converted:
+def convert_adapter(
+    path: Path,
+    to: Path,
+    family: str | None,
+    overwrite: bool,
+    recipe: Recipe = _UNCHANGED,
+    reporter: Reporter = SILENT,
+) -> Converted:
     refuse_to_replace(to, overwrite, inputs=[path], verb="convert")
-    file = read_adapter(path)
-    file.require_usable()
-    spec, *alike = specs = _candidates(file, family)
-    layers = diffusers_layers(file, spec)
-    kept = {layer: names for layer in layers if (names := _export_names(layer, spec))}
-    if not kept:
-        raise Refused(f"{path} adapts no layer that {spec.title} has.", "", _NAME_THE_FAMILY)
-    named = {}
-    for layer, (name, *as_published) in kept.items():
-        named[name] = factors = layers[layer]
-        for second in as_published:
-            if layer_names(spec.name).keys.is_swapped(f"{layer}."):
-                factors = with_halves_swapped(file, layer, factors)
-            named[second] = factors
-    tensors: Arrays = {}
-    for name, factors in as_written(named, spec).items():
-        tensors |= _with_one_alpha(name, factors, file.alpha, spec.export.form)
-    description = f"{' or '.join(each.title for each in specs)} {metadata.KINDS[file.method]}"
-    header = (
-        metadata.kept_by_conversion(file.metadata)
-        | ({} if alike else metadata.describe_family(spec, file.method))
-        | metadata.describe_adapter(spec, file.method, file.rank, file.alpha)
-        | metadata.describe_triggers(metadata.triggers_in(file.metadata))
-        | metadata.title_entries(to, [path.stem], description)
-    )
-    # fp16 would flush the small values of a bf16 file to zero.
-    write_adapter(to, tensors, header, "fp16" if _suits_fp16(tensors) else "fp32")
+    reporter.progress("Reading")
+    (adapter,) = load_adapters([path], family)
+    if recipe.rank and recipe.rank >= adapter.rank:
+        adapter.require_lora("shrunk")
+        raise Refused(f"{path.name} has rank {adapter.rank} already.", "Ask for a lower one.")
+    return _follow(recipe, adapter, to, reporter)
+
+
+def combine_adapters(
+    weighted: Sequence[tuple[Path, float]],
+    to: Path,
+    family: str | None,
+    overwrite: bool,
+    recipe: Recipe = _UNCHANGED,
+    reporter: Reporter = SILENT,
+) -> Converted:
+    paths, weights = zip(*weighted, strict=True)
+    refuse_to_replace(to, overwrite, inputs=paths, verb="combine")
+    reporter.progress("Reading")
+    adapter = combined(load_adapters(paths, family), weights)
+    if recipe.rank and recipe.rank >= adapter.rank:
+        recipe = replace(recipe, rank=None)
+    return _follow(recipe, adapter, to, reporter)
+
+
+def write_result(
+    adapter: LoadedAdapter, to: Path, loss: Loss | None, reporter: Reporter
+) -> Converted:
+    reporter.progress("Writing")
+    save_adapter(adapter, to)
     return Converted(
-        family=spec.full_name,
-        families=[each.full_name for each in specs],
-        method=file.method,
-        layers=len(kept),
-        left_out=[layer for layer in layers if layer not in kept],
-        comfyui_only=[layer for layer in kept if kept[layer][0].startswith(_COMFYUI_TEXT)],
-        embeddings=file.embeddings,
+        adapter=to,
+        size=to.stat().st_size,
+        family=adapter.spec.full_name,
+        families=[each.full_name for each in adapter.specs],
+        method=adapter.method,
+        rank=adapter.rank,
+        layers=len(adapter.layers),
+        left_out=list(adapter.left_out),
+        comfyui_only=adapter.comfyui_only,
+        embeddings=adapter.embeddings,
+        diffs=len(adapter.diffs),
+        loss=loss,
     )
 
 
-def _candidates(file: AdapterFile, family: str | None) -> list[FamilySpec]:
-    """Return the named family, or else all that fit, provided that they convert identically."""
-    if family:
-        spec = family_spec(family)
-        require_fit(file, spec)
-        return [variant_of(file, spec) if family == spec.name else spec]
-    specs = [variant_of(file, each) for each in families_of(file)]
-    outcomes = set()
-    for spec in specs:
-        layers = diffusers_layers(file, spec)
-        outcomes.add((spec.export.form, *(n for each in layers for n in _export_names(each, spec))))
-    if len(outcomes) != 1:
-        names = " or ".join(spec.name for spec in specs)
-        cause = f"could be for {names}" if specs else "is for no family that we know"
-        raise Refused(f"{file.path} {cause}.", "", _NAME_THE_FAMILY)
-    return specs
-
-
-def _export_names(layer: str, spec: FamilySpec) -> list[str]:
-    """Return a layer's export names: none if the family lacks it, two if loaders disagree."""
-    names = layer_names(spec.name)
-    if names.has_text(layer):
-        return [_text_name(layer, spec)]
-    if not names.has(layer):
-        return []
-    if re.fullmatch(spec.foreign.written_twice, layer):
-        return [f"{spec.export.prefix}.{layer}", kohya_name(f"unet.{names.as_published(layer)}")]
-    return [names.in_export(layer)]
-
-
-def _text_name(layer: str, spec: FamilySpec) -> str:
-    encoder, _, path = layer.partition(".")
-    if path.startswith("encoder.block."):
-        return f"{_COMFYUI_TEXT}t5xxl.transformer.{path}"
-    if path.startswith("layers."):
-        return f"{_COMFYUI_TEXT}transformer.model.{path}"
-    path = path if path == "text_projection" else f"text_model.{path}"
-    if spec.export.form == "kohya":
-        return f"{encoder if 'text_encoder_2' in spec.components.text else 'te'}.{path}"
-    if path == "text_projection":
-        return f"{_COMFYUI_TEXT}clip_{'l' if encoder == 'te1' else 'g'}.transformer.{path}"
-    return f"{'text_encoder' if encoder == 'te1' else 'text_encoder_2'}.{path}"
-
-
-def _with_one_alpha(name: str, factors: Arrays, alpha: float, form: AdapterForm) -> Arrays:
-    """Rescale a layer to the file's one alpha, since diffusers uses one for a whole UNet."""
-    if "whole" in factors:
-        return layer_tensors(name, factors, 1, 1, form)
-    rank = len(factors["down"])
-    unscaled = factors | {"up": factors["up"] * np.float32(rank / alpha)}
-    return layer_tensors(name, unscaled, rank, alpha, form)
-
-
-def _suits_fp16(tensors: Arrays) -> bool:
-    peaks = (float(np.abs(tensor).max()) for tensor in tensors.values())
-    return all(peak == 0 or peak >= float(np.finfo(np.float16).smallest_normal) for peak in peaks)
+def _follow(recipe: Recipe, adapter: LoadedAdapter, to: Path, reporter: Reporter) -> Converted:
+    if adapter.diffs and not recipe.keeps_diffs:
+        history = (*adapter.history, "Its diff tensors were left out.")
+        adapter = replace(adapter, diffs={}, history=history)
+    adapter, loss = at_strength(adapter, recipe.strength, recipe.blocks), None
+    if recipe.rank is not None:
+        require_rank(recipe.rank)
+        adapter, loss = shrunk(adapter, recipe.rank, reporter)
+    return write_result(adapter, to, loss, reporter)

@@ -1,6 +1,7 @@
 """Identifies an adapter file's family, and maps its layers to that family's in diffusers."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def diffusers_layers(file: AdapterFile, spec: FamilySpec) -> dict[str, Arrays]:
         elif others:
             layers |= dict(zip(parts, _cut(file, stored, len(parts)), strict=True))
         elif first != stored and _has_swapped_halves(first, factors, names):
-            layers[first] = with_halves_swapped(file, stored, factors)
+            layers[first] = with_halves_swapped(file.path, stored, factors)
         else:
             layers[first] = factors
     return layers
@@ -147,11 +148,11 @@ def _has_swapped_halves(layer: str, factors: Arrays, names: LayerNames) -> bool:
     return layer in swapped or is_last or names.keys.is_swapped_in_blocks(layer)
 
 
-def with_halves_swapped(file: AdapterFile, name: str, factors: Arrays) -> Arrays:
+def with_halves_swapped(path: Path, name: str, factors: Arrays) -> Arrays:
     """Turn a layer's shift and scale from the publisher's order to diffusers', or back."""
     # A LoKr's rows come in groups, one for each row of its small factor.
     kinds = ["mix"] if "mix" in factors else [kind for kind in factors if kind.endswith("up")]
     if any(len(factors[kind]) % 2 for kind in kinds):
-        cause = f"{file.path} has a layer {name} that cannot be cut into a shift and a scale."
+        cause = f"{path} has a layer {name} that cannot be cut into a shift and a scale."
         raise Refused(cause, "Use it as it is, with the model that it was made for.")
     return factors | {kind: swap_halves(factors[kind]) for kind in kinds}

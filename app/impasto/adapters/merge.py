@@ -1,6 +1,7 @@
 """Adds an adapter's change to its model's weights, and writes the model as one file."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,19 +11,18 @@ import numpy as np
 from impasto.adapters.layer_names import ANIMA_CONDITIONER, is_text_layer
 from impasto.adapters.matching import ITS_OWN_MODEL, diffusers_layers, require_fit
 from impasto.adapters.metadata import title_entries, triggers_in
+from impasto.adapters.model_weights import only_denoiser, open_model, with_weights
 from impasto.adapters.reading import read_adapter
 from impasto.adapters.shapes import change_shape
+from impasto.adapters.strengths import require_strength
 from impasto.models.folder import ModelFolder
 from impasto.models.layouts import layouts
-from impasto.models.lookup import describe_model, fetch_model, normalise_source
 from impasto.models.single_file import writing
-from impasto.models.single_file.reading import open_alone
 from impasto.models.tensors import Array, Arrays, StoredTensor
-from impasto.settings.schema import ModelSettings
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 from impasto_system.files import free_bytes, refuse_to_replace
-from impasto_system.progress import SILENT
+from impasto_system.progress import SILENT, Reporter
 
 
 @dataclass(frozen=True)
@@ -37,29 +37,32 @@ class Merged:
     embeddings: tuple[str, ...]
 
 
-def merge_adapter(path: Path, source: str, to: Path, strength: float, overwrite: bool) -> Merged:
-    if not math.isfinite(strength):
-        raise Refused(f"The strength cannot be {strength}.", "Use a number such as 0.8.")
+def merge_adapter(
+    path: Path, source: str, to: Path, strength: float, overwrite: bool, reporter: Reporter = SILENT
+) -> Merged:
+    require_strength(strength)
     refuse_to_replace(to, overwrite)
-    file, source = read_adapter(path), normalise_source(source)
-    is_file, settings = Path(source).is_file(), ModelSettings()
-    model = open_alone(Path(source)) if is_file else describe_model(source, settings)
+    file, model = read_adapter(path), open_model(source)
     require_fit(file, model.spec)
     denoiser = _denoiser(model)
-    # A single file's separate text encoders and VAE are not needed, so they are not downloaded.
-    model = model if model.checkpoint else fetch_model(source, SILENT, settings)
+    model = with_weights(model, source, reporter)
     names = [denoiser, *(n for n in layouts()[model.spec.name].bundled if n not in model.missing)]
     stored = {name: model.tensors(name) for name in names}
     read = {path, *(tensor.path for tensors in stored.values() for tensor in tensors.values())}
     refuse_to_replace(to, overwrite, inputs=read, verb="merge")
     components = {name: writing.lazy_tensors(tensors) for name, tensors in stored.items()}
-    layers, left_out = diffusers_layers(file, model.spec), []
+    layers, left_out, done = diffusers_layers(file, model.spec), [], itertools.count()
+
+    def merge_layer(weight: StoredTensor, factors: Arrays) -> Array:
+        reporter.progress("Merging", next(done), len(layers) - len(left_out))
+        return _merged(weight, factors, strength)
+
     for layer, factors in layers.items():
         component, name = _place(layer, denoiser)
         if not (weight := stored.get(component, {}).get(name)):
             left_out.append(layer)
         elif change_shape(factors) == (weight.shape[0], math.prod(weight.shape[1:])):
-            merged = functools.partial(_merged, weight, factors, strength)
+            merged = functools.partial(merge_layer, weight, factors)
             components[component][name] = replace(components[component][name], read=merged)
         else:
             raise Refused(f"{layer} in {path} does not fit this model.", ITS_OWN_MODEL)
@@ -77,10 +80,7 @@ def _denoiser(model: ModelFolder) -> str:
     spec = model.spec
     if spec.name not in layouts() or model.has_random_weights:
         raise Refused(f"{model.path} cannot be written as one file.", "Use the adapter as it is.")
-    if model.checkpoint or not spec.components.experts:
-        return spec.components.denoiser
-    cause = f"{spec.title} has two experts, each with its own adapter."
-    raise Refused(cause, "Name the file of the expert that this adapter is for.")
+    return only_denoiser(model)
 
 
 def _place(layer: str, denoiser: str) -> tuple[str, str]:

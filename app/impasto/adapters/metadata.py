@@ -165,6 +165,17 @@ def kept_by_conversion(metadata: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
+def kept_by_combining(headers: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Credit every maker and name every licence. Of the settings, keep only a shared model."""
+
+    def values(key: str) -> list[str]:
+        return list(dict.fromkeys(header.get(key, "") for header in headers))
+
+    joined = {n: "; ".join(filter(None, values(_CREDIT_KEYS[n]))) for n in ("author", "licence")}
+    model, *others = values(_SETTING_KEYS["model"])
+    return credit_entries(**joined, model="" if others else model)
+
+
 def _named(metadata: Mapping[str, str], keys: Mapping[str, str]) -> dict[str, str]:
     # sd-scripts writes None for an entry that was not set.
     found = {name: metadata.get(key, "None") for name, key in keys.items()}

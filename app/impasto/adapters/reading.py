@@ -4,8 +4,9 @@ import contextlib
 import re
 import statistics
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -71,24 +72,27 @@ class AdapterFile:
     config: PeftConfig | None
     # The tokens of the embeddings that are bundled with it. They change no weight.
     embeddings: tuple[str, ...]
+    # ComfyUI's plain differences of weights and biases, by their keys in the file. In fp32.
+    diffs: Arrays
+
+    def without_diffs(self) -> Self:
+        return replace(self, diffs={})
 
     def require_usable(self) -> None:
         if self.obstacle:
             raise Refused(f"{self.path} holds {self.obstacle}.", _USE_ANOTHER)
+        if self.diffs:
+            raise Refused(
+                f"{self.path} holds tensors that Impasto cannot train, such as {min(self.diffs)}.",
+                "It cannot draw with them or merge them either.",
+                action("write a copy without them", "convert", self.path, "--no-diffs"),
+            )
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def read_adapter(path: Path) -> AdapterFile:
     metadata = _adapter_metadata(path)
-    named: dict[str, Arrays] = defaultdict(dict)
-    strangers, tokens = [], set()
-    for key, stored in read_tensors(path).items():
-        if match := _KEY.fullmatch(_usual_key(key)):
-            named[match[1]][_FACTORS[match[2]]] = _as_fp32(stored, path)
-        elif key.startswith("bundle_emb."):
-            tokens.add(key.split(".")[1])
-        else:
-            strangers.append(key)
+    named, diffs, tokens, strangers = _sorted_tensors(path)
     try:
         layers, config = _with_alphas(named, path, metadata)
         rank, alpha = _rank_and_alpha(layers, metadata)
@@ -96,7 +100,7 @@ def read_adapter(path: Path) -> AdapterFile:
             _multiply_scale_in(factors)
     except (KeyError, ValueError, TypeError, IndexError):
         raise Refused(f"{path} lacks part of some layers' factors.", _USE_ANOTHER) from None
-    scaled = (values for factors in layers.values() for values in factors.values())
+    scaled = (values for each in (*layers.values(), diffs) for values in each.values())
     if not all(np.abs(values).max() < _LARGEST_VALUE for values in scaled):
         raise Refused(f"{path} holds values that are far too large.", "Use an earlier save of it.")
     methods = Counter(map(method_of, layers.values()))
@@ -118,7 +122,26 @@ def read_adapter(path: Path) -> AdapterFile:
         obstacle=obstacle or None,
         config=config,
         embeddings=tuple(sorted(tokens)),
+        diffs=diffs,
     )
+
+
+def _sorted_tensors(path: Path) -> tuple[dict[str, Arrays], Arrays, set[str], list[str]]:
+    """Return the factors by stored layer, the diffs, embeddings' tokens, and all other keys."""
+    named: dict[str, Arrays] = defaultdict(dict)
+    strangers, tokens, diffs = [], set(), {}
+    for key, stored in read_tensors(path).items():
+        if match := _KEY.fullmatch(_usual_key(key)):
+            named[match[1]][_FACTORS[match[2]]] = _as_fp32(stored, path)
+        elif key.endswith((".diff", ".diff_b")):
+            # Speed LoRAs have many that are all zeros.
+            if (values := _as_fp32(stored, path)).any():
+                diffs[key] = values
+        elif key.startswith("bundle_emb."):
+            tokens.add(key.split(".")[1])
+        else:
+            strangers.append(key)
+    return named, diffs, tokens, strangers
 
 
 def _usual_key(key: str) -> str:

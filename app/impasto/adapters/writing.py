@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from impasto.models.specs import AdapterForm
-from impasto.models.tensors import Arrays, read_header
+from impasto.models.tensors import Arrays, read_header, write_tensors
 from impasto_system.errors import Refused
-from impasto_system.files import write_atomically
 
 _LORA_KEYS = {
     "kohya": {"down": "lora_down.weight", "up": "lora_up.weight", "magnitude": "dora_scale"},
@@ -64,8 +62,8 @@ def file_to_write(wish: Path, usual_name: str) -> Path:
 
 
 def write_adapter(path: Path, tensors: Arrays, metadata: dict[str, str], dtype: str) -> None:
-    tensors = _in_dtype(tensors, dtype)
-    write_atomically(path, safetensors.numpy.save(tensors, metadata | _hashes(tensors)))
+    tensors = _in_file_order(_in_dtype(tensors, dtype))
+    write_tensors(path, tensors, metadata | _hashes(tensors))
 
 
 def holds_adapter(path: Path, tensors: Arrays) -> bool:
@@ -92,9 +90,17 @@ def _in_dtype(tensors: Arrays, dtype: str) -> Arrays:
     }
 
 
+def _in_file_order(tensors: Arrays) -> Arrays:
+    """Sort as the safetensors library does: the widest first, and then by name."""
+    return dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))
+
+
 def _hashes(tensors: Arrays) -> dict[str, str]:
-    content = memoryview(safetensors.numpy.save(tensors))
-    digest = hashlib.sha256(content[8 + int.from_bytes(content[:8], "little") :]).hexdigest()
+    """Hash all of the file that follows its header."""
+    content = hashlib.sha256()
+    for tensor in _in_file_order(tensors).values():
+        content.update(tensor.tobytes())
+    digest = content.hexdigest()
     return {"modelspec.hash_sha256": f"0x{digest}", "sshs_model_hash": digest}
 
 

@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 
 from impasto import __version__
 from impasto.cli import (
+    adapter_files,
     captions,
     doctor,
     library,
@@ -72,7 +73,11 @@ TOPICS: dict[str, dict[str, Callable[..., None]]] = {
         "send": sharing.send,
         "publish": sharing.publish,
         "inspect": results.inspect,
-        "convert": results.convert,
+    },
+    "Adapter files": {
+        "convert": adapter_files.convert,
+        "combine": adapter_files.combine,
+        "extract": adapter_files.extract,
     },
     "What you already have": {"models": library.models, "import": library.import_},
     "This machine": {

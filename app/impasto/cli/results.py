@@ -8,7 +8,6 @@ from typing import Annotated
 
 from impasto.cli.options import JsonFlag, OverwriteFlag, RunArgument, argument, option
 from impasto.cli.terminal import err, out, print_json, reporting
-from impasto_system.errors import Refused
 
 StepOption = Annotated[str, option("--step STEP", "last, best or a step number.")]
 
@@ -58,6 +57,13 @@ def sample(
     strengths: Annotated[
         str | None, option("--strength NUMBERS", "The LoRA's strengths, like 0.5,1.")
     ] = None,
+    blocks: Annotated[
+        list[str] | None,
+        option(
+            "--blocks RULES",
+            "Strengths by block, like double.0-5=0.5,text=0. May be given several times.",
+        ),
+    ] = None,
     negative: Annotated[str | None, option("--negative TEXT", "The negative prompt.")] = None,
     seeds: Annotated[str | None, option("--seed SEEDS", "One seed or several, like 1,2.")] = None,
     width: Annotated[str | None, option("--width N", "The run's unless given.")] = None,
@@ -92,10 +98,11 @@ def sample(
         "model": model,
     }
     given = {name: text for name, text in typed.items() if text is not None}
+    entries = entries_of(sources, step, blocks or [])
     form = BenchForm.model_validate(
-        {"entries": entries_of(sources, step), "prompts": prompts or [], "shows_base": base} | given
+        {"entries": entries, "prompts": prompts or [], "shows_base": base} | given
     )
-    if given or base or destination or not is_plain(form):
+    if given or blocks or base or destination or not is_plain(form):
         pictures = draw_grid(form, destination)
     else:
         pictures = draw_into_run(form)
@@ -196,91 +203,3 @@ def inspect(
         )
     if obstacle:
         out.print(f"It cannot be converted or trained further, since it holds {obstacle}.")
-
-
-def convert(
-    file: Annotated[Path, argument("FILE", "An adapter's .safetensors file.")],
-    destination: Annotated[
-        Path | None, option("--out PATH", "A .safetensors file or a folder; else beside FILE.")
-    ] = None,
-    family: Annotated[
-        str | None, option("--family NAME", "The model's family, where the file does not tell.")
-    ] = None,
-    overwrite: OverwriteFlag = False,
-    model: Annotated[
-        str | None, option("--merge MODEL", "Write this model with the adapter merged into it.")
-    ] = None,
-    strength: Annotated[
-        float | None, option("--strength NUMBER", "How strongly it is merged. 1 unless given.")
-    ] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Rewrite another trainer's adapter in the form that ComfyUI and diffusers both load.
-
-    With --merge, add it to a model's weights instead.
-    """
-    from impasto.adapters.writing import file_to_write
-
-    if model and family:
-        raise Refused("--family has no use with --merge: the model tells.", "Leave it out.")
-    if strength is not None and not model:
-        raise Refused("--strength applies only to a merge.", "Name the model with --merge.")
-    file = file.expanduser().absolute()
-    usual_name = f"{file.stem}-{'merged' if model else 'converted'}.safetensors"
-    path = file_to_write(destination or file.parent, usual_name)
-    if model:
-        _merge(file, model, path, 1 if strength is None else strength, overwrite, as_json)
-    else:
-        _convert(file, family, path, overwrite, as_json)
-
-
-def _convert(file: Path, family: str | None, path: Path, overwrite: bool, as_json: bool) -> None:
-    from impasto.adapters.convert import convert_adapter
-    from impasto.runs.outputs.export import method_warning
-
-    result = convert_adapter(file, path, family, overwrite)
-    warning = method_warning(result.method, result.family)
-    if as_json:
-        print_json({"adapter": path, "warning": warning} | asdict(result))
-        return
-    out.print(f"{result.layers} layers for {' or '.join(result.families)}: {path}")
-    _name_layers(
-        result.left_out,
-        f"are not among those of {result.family} and were left out, so it may draw differently",
-    )
-    _name_layers(result.comfyui_only, "are for a text encoder that only ComfyUI loads them into")
-    _name_embeddings(result.embeddings)
-    if warning:
-        err.print(warning)
-
-
-def _merge(
-    file: Path, model: str, path: Path, strength: float, overwrite: bool, as_json: bool
-) -> None:
-    from impasto.adapters.merge import merge_adapter
-
-    result = merge_adapter(file, model, path, strength, overwrite)
-    if as_json:
-        print_json({"model": path} | asdict(result))
-        return
-    out.print(f"{result.layers} layers merged into {result.family}: {path}")
-    _name_layers(
-        result.left_out,
-        "are not in that file and were left out, so it draws unlike the model with the adapter",
-    )
-    _name_embeddings(result.embeddings)
-
-
-def _name_layers(layers: list[str], fate: str) -> None:
-    from impasto.adapters.targets import examples_of
-
-    if layers:
-        err.print(f"{len(layers)} layers {fate}: {examples_of(layers)}.")
-
-
-def _name_embeddings(tokens: tuple[str, ...]) -> None:
-    if tokens:
-        err.print(
-            f"The adapter's bundled embeddings were left out: {', '.join(tokens)}. "
-            "Keep the original file for those words."
-        )

@@ -14,10 +14,11 @@ from impasto.runs.history import find_run
 from impasto.runs.processes import commands
 from impasto.runs.starting.start import start_sampling
 from impasto.runs.testbench.client import Bench
-from impasto.runs.testbench.form import BenchForm, Entry, split_list
+from impasto.runs.testbench.form import BenchForm, Entry
 from impasto.runs.testbench.grid import lay_out
 from impasto.runs.testbench.photos import photos_beside
 from impasto.settings.prompts import without_options
+from impasto.settings.values import split_list
 from impasto_system.actions import action
 from impasto_system.errors import ImpastoError, Refused
 
@@ -34,12 +35,17 @@ class Picture:
     source: Path | None
     # On the test bench, the first run's training photo whose caption is nearest.
     photo: Path | None = None
+    blocks: str = ""
 
 
-def entries_of(sources: Sequence[Path], steps: str) -> list[Entry]:
+def entries_of(sources: Sequence[Path], steps: str, blocks: Sequence[str]) -> list[Entry]:
     if not split_list(steps):
         raise Refused("--step names no checkpoint.", "Use last, best, all or step numbers.")
-    entries = [Entry(path=source, steps=split_list(steps)) for source in sources]
+    entries = [
+        Entry(path=source, steps=split_list(steps), blocks=rules)
+        for source in sources
+        for rules in blocks or [""]
+    ]
     for entry in entries:
         entry.path = entry.path.absolute() if entry.is_file else find_run(entry.path).path
     if steps != "last" and all(entry.is_file for entry in entries):
@@ -89,8 +95,8 @@ def draw_grid(form: BenchForm, folder: Path | None) -> list[Picture]:
         bench.draw(columns, reporter)
     photos = [photo.file for photo in photos_beside(columns)]
     return [
-        Picture(cell.result, by.step, by.strength, cell.prompt, cell.seed, by.run or by.file, photo)
+        Picture(cell.result, by.step, by.strength, cell.prompt, cell.seed, source, photo, by.blocks)
         for column in columns
-        for by in [column.variant]
+        for by, source in [(column.variant, column.variant.run or column.variant.file)]
         for cell, photo in itertools.zip_longest(column.cells, photos)
     ]

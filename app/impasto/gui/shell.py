@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 from impasto.gui import words
 from impasto.gui.jobs import SingleJob, Timer, explained, jobs
 from impasto.gui.state.preferences import Theme
+from impasto.gui.state.tools import Work
 from impasto.gui.state.workspace import Workspace
 from impasto.gui.widgets.controls import Buttons, Command
 from impasto.gui.widgets.layout import Box
@@ -18,6 +19,7 @@ from impasto.machine.full_check import is_part_of_a_check
 from impasto.projects.project import Project, owner_of
 from impasto.runs import history
 from impasto.runs.folder import RunFolder
+from impasto.runs.outputs.reworking import Source
 from impasto.runs.summary import RunSummary, summarise_runs
 from impasto.runs.testbench.form import BenchForm
 from impasto.settings.form import SettingsForm
@@ -41,6 +43,8 @@ class Shell(ABC):
         self.shows_all_runs = False
         self.chosen_run: RunFolder | None = None
         self.asks_for_long_clips = False
+        # What the Tools page takes up when it is next shown.
+        self.for_tools: Source | Work | None = None
         self._reading_runs, self._saving = SingleJob(root), SingleJob(root)
         self._save_timer = Timer(root, self._save)
 
@@ -196,6 +200,11 @@ class Shell(ABC):
         self.bench.add(run.path)
         self.remember()
         self.show("test")
+
+    def show_tools(self, request: Source | Work) -> None:
+        """Open the Tools page with an adapter chosen, or with work to begin."""
+        self.for_tools = request
+        self.show("tools")
 
     def forget_run(self, run: RunFolder) -> None:
         history.forget(run)

@@ -16,6 +16,7 @@ from impasto.gui.pages.runs.page import RunsPage
 from impasto.gui.pages.setup import SetupPage
 from impasto.gui.pages.system.page import SystemPage
 from impasto.gui.pages.testbench.page import BenchPage
+from impasto.gui.pages.tools.page import ToolsPage
 from impasto.gui.pages.train.page import TrainPage
 from impasto.gui.placement import Placement
 from impasto.gui.shell import Page, Shell
@@ -41,6 +42,7 @@ PAGES: dict[str, type[Page]] = {
     "train": TrainPage,
     "runs": RunsPage,
     "test": BenchPage,
+    "tools": ToolsPage,
     "system": SystemPage,
     "setup": SetupPage,
 }

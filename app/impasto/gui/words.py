@@ -38,6 +38,7 @@ class Way(NamedTuple):
 WAYS: dict[Kind, Way] = {
     "cache clear": Way("use Clear on the System page"),
     "caption": Way("use Captions on the Data page"),
+    "convert": Way("use Convert on the Tools page"),
     "crop": Way("use Crop and cut on the Data page"),
     "cut": Way("use Crop and cut on the Data page"),
     "doctor": Way("look at the System page", "Open System", "system"),

@@ -145,3 +145,9 @@ class Table(BaseModel):
             return values
         optional = {name for name, field in cls.model_fields.items() if field.default is None}
         return {k: None if v == "auto" and k in optional else v for k, v in values.items()}
+
+
+def split_list(text: str) -> list[str]:
+    """Split at commas and spaces, also at those of a Chinese or Japanese keyboard."""
+    plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    return re.findall(r"[^,;\s\N{IDEOGRAPHIC COMMA}]+", plain)

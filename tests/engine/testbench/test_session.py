@@ -19,8 +19,10 @@ from impasto.engine.testbench.session import Session
 from impasto.machine.capabilities import Capabilities
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.export import export_checkpoint
+from impasto.runs.outputs.reworking import rework
 from impasto.runs.testbench.form import BenchForm, Entry
 from impasto.runs.testbench.grid import lay_out
+from impasto.runs.testbench.variants import find_variants
 from impasto.settings.overrides import BadSetting
 from impasto.settings.presets import write_preset
 from impasto_backends.activation import activate
@@ -60,8 +62,8 @@ def draw():
     """Returns each column's first picture."""
     session = Session("cpu", None)
 
-    def draw_form(*paths, reporter=None, **fields):
-        form = BenchForm(entries=[Entry(path=path) for path in paths], **fields)
+    def draw_form(*paths, reporter=None, blocks="", **fields):
+        form = BenchForm(entries=[Entry(path=path, blocks=blocks) for path in paths], **fields)
         columns = lay_out(form)
         session.draw(columns, reporter or Noted(), lambda _: None)
         return [column.cells[0].file for column in columns]
@@ -229,3 +231,30 @@ def test_options_in_captions_do_not_reach_the_default_prompts(rig, tmp_path):
     prompts = rig("sd15", prompt=None).settings.sample.prompts
     assert "fox" in prompts[0]
     assert "--" not in " ".join(prompts)
+
+
+@pytest.mark.parametrize(
+    ("family", "assignment", "rules"),
+    [
+        ("sd15", "train.text_learning_rate=0.01", "down=0, up.1.0=2, text=0.5"),
+        ("wan/t2v-a14b", "train.expert_turn=1", "block.0=0, block.1=-1"),
+    ],
+)
+def test_strengths_by_block_are_saved_as_they_were_drawn(
+    rig, draw, tmp_path, family, assignment, rules
+):
+    trained = rig(family, assignment, "sample.every=0").train()
+    run, common = trained.run.path, {"shows_base": False, "strengths": "0.8"}
+    file = exported(trained, tmp_path / "a.safetensors")
+    plain, _ = draw(run, file, **common)
+    drawn = draw(run, file, blocks=rules, **common)
+    assert distance(plain, drawn[0]) > 0.2
+    with Image.open(drawn[0]) as picture:
+        assert f"LoRA blocks: {rules.replace(',', '')}" in picture.info["parameters"]
+    entries = [Entry(path=path, blocks=rules) for path in (run, file)]
+    variants = find_variants(BenchForm(entries=entries, **common))
+    for index, variant in enumerate(variants):
+        saved = tmp_path / f"saved{index}.safetensors"
+        rework(replace(variant.order_to_save(), to=saved), Noted())
+        _, of_saved = draw(run, saved, shows_base=False)
+        assert distance(of_saved, drawn[index]) < 0.02

@@ -1,7 +1,7 @@
 """Puts finished adapters on a loaded model, and takes them off again, to draw with them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,14 +98,14 @@ class Sockets:
             empty = meta_model(family.model, name)
             self._add(f"{key}.", clip.tower(encoders[name]), clip.tower(empty))
 
-    def apply(self, adapter: Factors, strength: float) -> list[str]:
+    def apply(self, adapter: Factors, strength_of: Callable[[str], float]) -> list[str]:
         """Put an adapter on in place of any other. Return its layers that the model lacks."""
         self.clear()
         shapes = {name: socket.shape for name, socket in self._sockets.items()}
         found, left_out = fitting_layers(adapter, shapes)
         for name, factors in found.items():
             socket = self._sockets[name]
-            applied = _Applied(socket, factors, adapter.scale, strength)
+            applied = _Applied(socket, factors, adapter.scale, strength_of(name))
             socket.root.set_submodule(socket.path, applied)
             self._used.append(socket)
         return left_out

@@ -7,7 +7,9 @@ from impasto.engine.sampling.denoising import Request
 from impasto.models.public_names import hub_id_of
 
 
-def parameters_of(family: Family, request: Request, adapter: str = "", strength: float = 1) -> str:
+def parameters_of(
+    family: Family, request: Request, adapter: str = "", strength: float = 1, blocks: str = ""
+) -> str:
     """Return the text. Pictures get shared, so it names no folder and no model file."""
     is_distilled = family.has_distilled_guidance
     details = {
@@ -19,6 +21,8 @@ def parameters_of(family: Family, request: Request, adapter: str = "", strength:
         "Seed": request.seed,
         "Size": "{}x{}".format(*request.size),
         "Model": re.sub(r'[,:"{}\s]+', " ", _model_name(family)).strip(),
+        # Its commas would be read as the ends of entries.
+        **({"LoRA blocks": blocks.replace(",", "")} if blocks else {}),
     }
     # Civitai's pattern for a LoRA's name takes only these characters.
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", adapter)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from impasto.adapters.block_strengths import block_of, strength_of
 from impasto.adapters.targets import examples_of
 from impasto.engine.adapters.applied import Factors, Sockets, factors_of_checkpoint, factors_of_file
 from impasto.engine.device.graphs import GraphRunner
@@ -54,14 +55,21 @@ class FrozenModel(Evaluator):
         )
         self._sockets = Sockets(family, module, encoders)
         self._source: Checkpoint | Path | None = None
-        self._strength = 0.0
+        self._strength, self._blocks = 0.0, ""
         # None during a switch, when the module holds parts of two experts.
         self._expert: int | None = 0
         self._last_read: tuple[object, Factors] | None = None
 
-    def wear(self, source: Checkpoint | Path | None, strength: float, reporter: Reporter) -> None:
+    def wear(
+        self,
+        source: Checkpoint | Path | None,
+        strength: float,
+        reporter: Reporter,
+        blocks: str = "",
+    ) -> None:
         """Choose the adapter that `eval_weights` puts on, or with None the base model."""
         self._source, self._strength, self._reporter = source, strength, reporter
+        self._blocks = blocks
 
     @contextlib.contextmanager
     def eval_weights(self, expert: int) -> Iterator[None]:
@@ -69,7 +77,7 @@ class FrozenModel(Evaluator):
         try:
             if self._source and self._strength:
                 factors = self._factors(self._source, expert)
-                if left_out := self._sockets.apply(factors, self._strength):
+                if left_out := self._sockets.apply(factors, self._strength_of):
                     self._reporter.notice(
                         f"{factors.path.name} is drawn without {len(left_out)} of its layers, so "
                         f"it may look different elsewhere: {examples_of(left_out)}."
@@ -86,6 +94,9 @@ class FrozenModel(Evaluator):
         if self.denoiser.frozen:
             self.denoiser.frozen.use_expert(expert)
         self._expert = expert
+
+    def _strength_of(self, layer: str) -> float:
+        return self._strength * strength_of(block_of(layer, self.family.model.spec), self._blocks)
 
     def _factors(self, source: Checkpoint | Path, expert: int) -> Factors:
         name, spec = [*self.family.components.experts, ""][expert], self.family.model.spec

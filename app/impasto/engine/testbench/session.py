@@ -162,7 +162,8 @@ class Session:
             latents = denoise(loaded.evaluator, inputs, requests, before_step)
             after.enter_context(contextlib.closing(latents))
             for cell, request, latent in zip(cells, requests, latents, strict=True):
-                text = parameters_of(inputs.family, request, variant.public_name, variant.strength)
+                adapter = variant.public_name, variant.strength, variant.blocks
+                text = parameters_of(inputs.family, request, *adapter)
                 frames, fps = loaded.decoder.frames(latent), variant.settings.data.fps
                 write_sample(cell.file.parent, cell.file.stem, frames, fps, text)
                 order.drawn(cell.file)
@@ -219,7 +220,7 @@ def _choose_weights(loaded: _Loaded, variant: Variant, reporter: Reporter) -> No
     if checkpoint and (digests := checkpoint.metadata.base_weights):
         check_weights(digests, weights_of(evaluator.family.model, variant.settings))
     if isinstance(evaluator, FrozenModel):
-        evaluator.wear(checkpoint or variant.file, variant.strength, reporter)
+        evaluator.wear(checkpoint or variant.file, variant.strength, reporter, variant.blocks)
     elif isinstance(evaluator, Trainer) and checkpoint and loaded.restored != wanted:
         loaded.restored = None
         evaluator.restore(checkpoint)

@@ -69,6 +69,8 @@ def heading(variant: Variant | None) -> tuple[str, str]:
     parts = [f"Step {variant.step:,}"] if variant.run else []
     if variant.file and variant.is_adapter:
         parts.append(f"strength {variant.strength:g}")
+    if variant.blocks:
+        parts.append(variant.blocks)
     return variant.title, " · ".join(parts).capitalize()
 
 

@@ -60,6 +60,7 @@ def _adapter(file: AdapterFile) -> Facts:
         "factor": file.factor,
         "layers": len(file.layers),
         "text_layers": sum(map(is_text_layer, file.layers)),
+        "diffs": len(file.diffs),
         "tags": commonest_tags(file.metadata),
         "obstacle": file.obstacle,
     }

@@ -1,17 +1,15 @@
 """What is asked of the test bench, as it was typed."""
 
-import math
 import re
-import unicodedata
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from impasto.adapters.block_strengths import typed_strength
 from impasto.settings.overrides import BadSetting
 from impasto.settings.prompts import sample_value
-from impasto.settings.values import FilePath, has_commas_in_numbers
+from impasto.settings.values import FilePath, has_commas_in_numbers, split_list
 
-_STRONGEST = 10
 # Read as lists, "0,8" and "1,2" would each be two strengths.
 _DECIMAL_COMMA = re.compile(r"(?<![\d.,])[01],(?:[2-9]|\d\d)(?![\d.,])")
 
@@ -22,6 +20,8 @@ class Entry(BaseModel):
     path: FilePath
     # A run's checkpoints: each is `last`, `best`, `all` or a step.
     steps: list[str] = ["last"]
+    # Strengths by block, as `adapters/block_strengths.py` reads them.
+    blocks: str = ""
 
     @property
     def is_file(self) -> bool:
@@ -44,9 +44,9 @@ class BenchForm(BaseModel):
     guidance: str = ""
     shows_base: bool = True
 
-    def add(self, path: Path) -> None:
+    def add(self, path: Path, step: str | None = None) -> None:
         if all(entry.path != path for entry in self.entries):
-            self.entries.append(Entry(path=path))
+            self.entries.append(Entry(path=path, steps=[step or "last"]))
 
     def replace(self, path: Path, new: Path | None) -> None:
         """Follow a run that was renamed, or with None take off one that was deleted."""
@@ -60,7 +60,7 @@ class BenchForm(BaseModel):
         if _DECIMAL_COMMA.search(self.strengths) or has_commas_in_numbers(self.strengths):
             advice = "Write it like 0.8, and put a space after each comma of a list."
             raise BadSetting("strengths", "A strength has a decimal comma.", advice)
-        return list(dict.fromkeys(map(_strength, words))) or [1]
+        return list(dict.fromkeys(map(typed_strength, words))) or [1]
 
     def seed_values(self) -> list[int]:
         seeds = (sample_value("seed", word, "seeds", "The seed") for word in split_list(self.seeds))
@@ -75,20 +75,3 @@ class BenchForm(BaseModel):
             if (text := getattr(self, name).strip())
         }
         return {name: value for name, value in values.items() if value is not None}
-
-
-def split_list(text: str) -> list[str]:
-    """Split at commas and spaces, also at those of a Chinese or Japanese keyboard."""
-    plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    return re.findall(r"[^,;\s\N{IDEOGRAPHIC COMMA}]+", plain)
-
-
-def _strength(word: str) -> float:
-    try:
-        value = float(word)
-    except ValueError:
-        value = math.nan
-    if not abs(value) <= _STRONGEST:
-        advice = f"Use numbers from -{_STRONGEST} to {_STRONGEST}, like 0.6, 0.8, 1."
-        raise BadSetting("strengths", f"A strength cannot be {word!r}.", advice)
-    return value

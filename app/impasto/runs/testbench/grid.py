@@ -130,6 +130,7 @@ def _cell(variant: Variant, weights: object, row: PromptLine, folder: Path) -> C
 
 def _stem(variant: Variant, weights: object, cell: Cell) -> str:
     recipe = ascii((cell.model_dump(exclude={"file"}), weights, variant.strength))
+    recipe += variant.blocks
     if variant.file is None:
         who = "base"
     else:

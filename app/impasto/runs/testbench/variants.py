@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from impasto.adapters.layer_names import is_text_layer
+from impasto.adapters.block_strengths import Block, as_text, blocks_of, strengths_of
+from impasto.adapters.convert import Recipe
+from impasto.adapters.layer_names import is_text_layer, layer_names
 from impasto.adapters.matching import require_fit
 from impasto.adapters.metadata import triggers_in
 from impasto.adapters.reading import read_adapter
@@ -21,6 +23,7 @@ from impasto.planning.resolve import resolve_sketch
 from impasto.runs.checkpoints import Checkpoint, list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.reworking import Order, Source
 from impasto.runs.outputs.samples import shareable_name
 from impasto.runs.starting.relinking import require_in_place
 from impasto.runs.testbench.form import BenchForm, Entry
@@ -44,6 +47,9 @@ class Variant(BaseModel, frozen=True):
     run: Path | None = None
     step: int | None = None
     strength: float = 1
+    # The blocks that the adapter has, and rules for those whose strength is not 1.
+    own_blocks: tuple[Block, ...] = ()
+    blocks: str = ""
     # What a picture's parameters call the adapter.
     public_name: str = ""
     adapts_text: bool = False
@@ -70,6 +76,17 @@ class Variant(BaseModel, frozen=True):
             return []
         return [self.file] if self.run else _expert_files(self.file, self.spec)
 
+    @property
+    def source(self) -> Source:
+        """The checkpoint or the file, for the adapter tools."""
+        assert self.file
+        return Source(self.run, str(self.step)) if self.run else Source(self.file)
+
+    def order_to_save(self) -> Order:
+        """Ask for a file that draws this column's pictures at strength 1."""
+        name, recipe = f"{self.title}-scaled.safetensors", Recipe(self.strength, self.blocks)
+        return Order([self.source], Path(name), recipe, self.family, pairs_files=True)
+
     def base_model(self) -> "Variant":
         settings = changed(self.settings, {"train": {"method": "lora", "text_learning_rate": 0}})
         return Variant(settings=settings, family=self.family, triggers=self.triggers, strength=0)
@@ -78,6 +95,7 @@ class Variant(BaseModel, frozen=True):
 class _FileFacts(NamedTuple):
     triggers: tuple[str, ...]
     has_text_layers: bool
+    blocks: tuple[Block, ...]
     # The name that the file gives itself. An export whose name is private has none.
     name: str | None
 
@@ -94,14 +112,37 @@ def find_variants(form: BenchForm) -> list[Variant]:
             with _about("model"):
                 base = _base_for_files(form.model, [each[0] for each in of_runs.values()])
             with _about("entries"):
-                found.append(_of_file(entry.path.expanduser().absolute(), base))
+                own = [_of_file(entry.path.expanduser().absolute(), base)]
         else:
-            found += of_runs[entry.path]
+            own = of_runs[entry.path]
+        with _about("entries"):
+            found += [_with_blocks(each, entry.blocks) for each in own]
     strengths = form.strength_values()
     if strengths != [1] and (whole := next((v for v in found if not v.is_adapter), None)):
         cause = f"{whole.title} is not a LoRA, so it has no strength."
         raise BadSetting("strengths", cause, "Leave the strength at 1.")
     return [each.model_copy(update={"strength": value}) for each in found for value in strengths]
+
+
+def blocks_of_entry(form: BenchForm, entry: Entry) -> tuple[Block, ...]:
+    """List the blocks that one of a form's entries adapts."""
+    plain = [Entry(path=each.path) for each in form.entries]
+    found = find_variants(BenchForm(entries=plain, model=form.model))
+    own = found[[each.path for each in plain].index(entry.path)]
+    _require_adapter(own)
+    return own.own_blocks
+
+
+def _require_adapter(variant: Variant) -> None:
+    if not variant.is_adapter:
+        raise Refused(f"{variant.title} is not a LoRA, so it has no blocks.", "Choose a LoRA.")
+
+
+def _with_blocks(variant: Variant, text: str) -> Variant:
+    if not text.strip():
+        return variant
+    _require_adapter(variant)
+    return variant.model_copy(update={"blocks": as_text(strengths_of(variant.own_blocks, text))})
 
 
 @contextlib.contextmanager
@@ -117,7 +158,9 @@ def _of_run(entry: Entry) -> Iterator[Variant]:
     settings = run.settings()
     require_in_place(run, {}, ("model", "sample"))
     for checkpoint in _checkpoints(run, entry.steps or ["last"]):
+        layers = checkpoint.metadata.export_names
         yield Variant(
+            own_blocks=tuple(blocks_of(layers, family_spec(checkpoint.metadata.family))),
             settings=settings,
             family=checkpoint.metadata.family,
             triggers=checkpoint.metadata.triggers,
@@ -157,6 +200,7 @@ def _of_file(path: Path, base: Variant) -> Variant:
     facts = [_read_facts(file, stamp_of(file), base.family) for file in _expert_files(path, spec)]
     own = {
         "file": path,
+        "own_blocks": facts[0].blocks,
         "triggers": facts[0].triggers or base.triggers,
         "public_name": path.stem if facts[0].name == path.stem else "lora",
         "adapts_text": facts[0].has_text_layers and bool(spec.components.trainable_text),
@@ -171,12 +215,14 @@ def _expert_files(path: Path, spec: FamilySpec) -> list[Path]:
 @functools.lru_cache(64)
 def _read_facts(path: Path, _stamp: object, family: str) -> _FileFacts:
     file = read_adapter(path)
-    require_fit(file, family_spec(family))
+    require_fit(file, spec := family_spec(family))
+    names = layer_names(spec.name)
+    blocks = blocks_of((names.in_diffusers(layer)[0] for layer in file.layers), spec)
     has_text_layers, name = (
         any(map(is_text_layer, file.layers)),
         file.metadata.get("ss_output_name"),
     )
-    return _FileFacts(tuple(triggers_in(file.metadata)), has_text_layers, name)
+    return _FileFacts(tuple(triggers_in(file.metadata)), has_text_layers, tuple(blocks), name)
 
 
 def model_stamps(settings: ResolvedSettings) -> list[tuple[int, int] | None]:

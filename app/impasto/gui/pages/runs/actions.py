@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.gui import desktop, words
 from impasto.gui.jobs import Timer, jobs
 from impasto.gui.pages.runs.dialogs import choose_kept, locate, show_pictures
@@ -20,6 +21,7 @@ from impasto.runs.change_log import Change
 from impasto.runs.checkpoints import Checkpoint, list_checkpoints
 from impasto.runs.description import change_sentence
 from impasto.runs.folder import RunFolder
+from impasto.runs.outputs.reworking import Source
 from impasto.runs.processes import commands, queue
 from impasto.runs.starting.adjusting import adjust
 from impasto.runs.starting.provenance import PicturesMissing, read_pictures
@@ -52,6 +54,7 @@ ICONS = {
     "Sample now…": "image",
     "Judge closely": "search",
     "Publish…": "share",
+    "Shrink or combine…": "tools",
     "Keep checkpoints…": "star",
     "Pictures trained on…": "data",
     "Locate moved files…": "search",
@@ -144,8 +147,11 @@ class Actions:
             ("Remove from this list…", self._forget),
             ("Delete…", partial(ask_to_delete, self._shell, self._run)),
         ]
+        tools = partial(self._shell.show_tools, Source(self._run.path, "best"))
+        has_adapter = state.saved_step and self._method in ADAPTER_METHODS
         items += [
             *([("Publish…", self._publish)] if state.saved_step else []),
+            *([("Shrink or combine…", tools)] if has_adapter else []),
             *([("Keep checkpoints…", keep)] if state.saved_step else []),
             ("Pictures trained on…", self._show_pictures),
             *([("Locate moved files…", self._locate_missing)] if is_idle else []),
@@ -165,6 +171,11 @@ class Actions:
     def _is_idle(self) -> bool:
         state = self._state
         return not (state.status in ("running", "queued") or state.is_sampling or state.waiting)
+
+    @property
+    def _method(self) -> str:
+        summary = (self._shell.runs or {}).get(self._run)
+        return summary.settings.train.method if summary and summary.settings else "lora"
 
     def _await(self, text: str | None) -> None:
         self._patience.cancel()
@@ -190,9 +201,7 @@ class Actions:
         )
 
     def _stop(self) -> None:
-        summary = (self._shell.runs or {}).get(self._run)
-        method = summary.settings.train.method if summary and summary.settings else "lora"
-        what = f"Its {words.result_of(method)} is written as it stands now."
+        what = f"Its {words.result_of(self._method)} is written as it stands now."
         if confirm(self._root, "Stop this run?", f"{what} You can resume it later.", "Stop it"):
             self._end("stop", "Stopping…")
 

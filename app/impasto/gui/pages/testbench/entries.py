@@ -5,18 +5,21 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from impasto.adapters.block_strengths import Block
+from impasto.adapters.shapes import ADAPTER_METHODS
 from impasto.gui.jobs import SingleJob
-from impasto.gui.pages.train.models import catalog_items, listed_model
+from impasto.gui.pages.testbench.blocks import ask_for_blocks
+from impasto.gui.pages.tools.pickers import model_items, model_title
 from impasto.gui.shell import Shell
 from impasto.gui.style import look
-from impasto.gui.widgets.controls import Button, Item, MenuButton, MenuItems
-from impasto.gui.widgets.dialogs import ask_file, ask_folder
+from impasto.gui.widgets.controls import Button, Item, Kind, MenuButton, MenuItems
+from impasto.gui.widgets.dialogs import ask_file
 from impasto.gui.widgets.layout import Box, Slot, at_left, at_right, stack, stretch
-from impasto.gui.widgets.text import Text
-from impasto.models.names import FILE_ENDINGS
+from impasto.gui.widgets.text import Text, hint
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.folder import RunFolder
 from impasto.runs.testbench.form import Entry
+from impasto.runs.testbench.variants import blocks_of_entry
 
 _NAMED_STEPS = {"last": "Latest", "best": "Best", "all": "All"}
 
@@ -30,7 +33,7 @@ class Entries(Slot):
     def __init__(self, parent: tk.Misc, shell: Shell, changed: Callable[[], None]) -> None:
         super().__init__(parent)
         self._shell, self._form, self._changed = shell, shell.bench, changed
-        self._reading = SingleJob(self)
+        self._reading, self._finding_blocks = SingleJob(self), SingleJob(self)
         self._steps: dict[Path, list[int]] = {}
         self._read_for: object = None
 
@@ -49,20 +52,38 @@ class Entries(Slot):
         for entry in form.entries:
             self._add_line(entry)
         if form.entries and not runs:
-            line, model = stack(Box(self), look.xs), listed_model(form.model)
+            line = stack(Box(self), look.xs)
             at_left(Text(line, "Base model"), after=look.s)
-            title = model.title if model else Path(form.model).name or "Choose"
-            at_right(MenuButton(line, look.shortened(title, "strong", look.px(150)), self._models))
+            title = look.shortened(model_title(form.model) or "Choose", "strong", look.px(150))
+            models = partial(model_items, self, "base model", self._choose_model)
+            at_right(MenuButton(line, title, models))
         stack(MenuButton(self, "Add", self._additions), look.xs, wide=False)
 
     def _add_line(self, entry: Entry) -> None:
         line = stack(Box(self), look.xs)
         at_right(Button(line, "", partial(self._remove, entry), "quiet", "close", "Take it off"))
+        summary = (self._shell.runs or {}).get(RunFolder(entry.path))
+        if not (summary and summary.settings) or summary.settings.train.method in ADAPTER_METHODS:
+            kind: Kind = "chosen" if entry.blocks else "quiet"
+            ask = partial(self._ask_blocks, entry)
+            at_right(Button(line, "", ask, kind, "sliders", "Strengths by block"))
         if not entry.is_file:
             names = ", ".join(_NAMED_STEPS.get(step, step) for step in entry.steps)
             title = look.shortened(names, "strong", look.px(84))
             at_right(MenuButton(line, title, partial(self._checkpoints, entry)), look.s, look.xs)
         stretch(Text(line, entry.path.stem if entry.is_file else entry.path.name, fit="shorten"))
+        if entry.blocks:
+            stack(hint(self, entry.blocks, fit="shorten"))
+
+    def _ask_blocks(self, entry: Entry) -> None:
+        def ask(blocks: tuple[Block, ...]) -> None:
+            name = entry.path.stem if entry.is_file else entry.path.name
+            if (rules := ask_for_blocks(self, name, blocks, entry.blocks)) is not None:
+                entry.blocks = rules
+                self._changed()
+
+        form = self._form.model_copy(deep=True)
+        self._finding_blocks.run(lambda _: blocks_of_entry(form, entry), ask)
 
     def _checkpoints(self, entry: Entry) -> MenuItems:
         def item(name: str, title: str) -> Item:
@@ -89,20 +110,6 @@ class Entries(Slot):
             if run.path not in there
         ]
         return [Item("A LoRA file…", self._ask_file, "file"), None, *runs]
-
-    def _models(self) -> MenuItems:
-        def ask(answer: Callable[[], Path | None]) -> None:
-            if path := answer():
-                self._choose_model(str(path))
-
-        file = partial(ask_file, self, "Choose the base model", *FILE_ENDINGS)
-        folder = partial(ask_folder, self, "Choose the base model's folder")
-        return [
-            *catalog_items(self._choose_model),
-            None,
-            Item("A file on this computer…", partial(ask, file), "file"),
-            Item("A folder on this computer…", partial(ask, folder), "folder"),
-        ]
 
     def _choose_model(self, source: str) -> None:
         self._form.model = source

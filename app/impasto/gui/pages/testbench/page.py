@@ -14,6 +14,7 @@ from impasto.gui.pages.runs.sample_menu import file_items
 from impasto.gui.pages.testbench.entries import trained_runs
 from impasto.gui.pages.testbench.grid import CloseUp, PictureGrid
 from impasto.gui.pages.testbench.panel import Panel
+from impasto.gui.pages.tools.pickers import ask_to_place
 from impasto.gui.shell import Page, Task
 from impasto.gui.state.sheet import Sheet, Spot, kept_of
 from impasto.gui.style import look
@@ -28,6 +29,7 @@ from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.results import keep_earlier_results
 from impasto.runs.state import read_state
 from impasto.runs.testbench.client import Bench
+from impasto.runs.testbench.variants import Variant
 from impasto.settings.overrides import BadSetting
 from impasto_system.errors import ImpastoError
 from impasto_system.progress import Cancelled, Reporter
@@ -199,7 +201,17 @@ class BenchPage(Page):
                 Item(f"Publish step {step:,}…", publish, "share"),
                 Item("Show its run", partial(self.shell.show_run, run), "runs"),
             ]
+        if (variant := spot.variant) and variant.file and variant.is_adapter:
+            tools = partial(self.shell.show_tools, variant.source)
+            items += [
+                Item("Save at these strengths…", partial(self._save_as_drawn, variant), "save"),
+                Item("Shrink or combine…", tools, "tools"),
+            ]
         return [*items, None, *file_items(self.shell, spot.clip or spot.file, spot.prompt)]
+
+    def _save_as_drawn(self, variant: Variant) -> None:
+        if work := ask_to_place(self.shell, variant.order_to_save()):
+            self.shell.show_tools(work)
 
     def _keep(self, run: RunFolder, step: int, keeps: bool) -> None:
         def mark(_: Reporter) -> None:

@@ -1,0 +1,1 @@
+"""The Tools page: shrinking, combining, extracting, converting and merging adapter files."""
