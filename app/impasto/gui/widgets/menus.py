@@ -217,6 +217,8 @@ class _Panel(ScrollingCanvas):
         window.bind("<Key>", menu.press)
         self.canvas.bind("<Motion>", self._point)
         self.canvas.bind("<Leave>", lambda _: self.mark(self.opened))
+        # customtkinter would focus the panel, and the menu would close while the focus moves.
+        self.canvas.bind("<Button-1>", lambda _: "break")
         self.canvas.bind("<ButtonRelease-1>", self._release)
 
     @property
