@@ -12,8 +12,8 @@ from impasto.models.tensors import Array, Arrays
 from impasto.settings.overrides import BadSetting
 from impasto_system.progress import Reporter
 
-# With less of its change than this, a LoRA lost likeness in `benchmarks/shrinking.py`.
-SAFE_SHARE = 0.95
+# In `benchmarks/shrinking.py`, the likeness has fallen by 0.05 at about 0.89. The rest is a margin.
+SAFE_SHARE = 0.92
 _HIGHEST_RANK = 1024
 
 
