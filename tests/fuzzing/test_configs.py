@@ -32,9 +32,10 @@ FILES = {
     "kohya_ss.json": ("kohya_ss.json", "kohya*"),
     "musubi.toml": ("musubi.toml", "[mk]*"),
     "musubi-data.toml": ("musubi.toml", "musubi_data"),
-    "onetrainer.json": ("onetrainer.json", "onetrainer"),
+    "onetrainer.json": ("onetrainer.json", "onetrainer*"),
     "onetrainer-concepts.json": ("onetrainer.json", "onetrainer"),
     "ai-toolkit.yaml": ("ai-toolkit.yaml", "ai_toolkit"),
+    "ai-toolkit-slider.yaml": ("ai-toolkit-slider.yaml", "ai_toolkit_slider"),
 }
 OURS = {
     "format": 1,

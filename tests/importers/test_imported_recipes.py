@@ -229,3 +229,25 @@ def test_torchs_cosine_is_ours_if_it_lasts_the_run(kohya, period, fate):
     scheduler = {"lr_scheduler_type": "CosineAnnealingLR", "lr_scheduler_args": [f"T_max={period}"]}
     run = kohya(**scheduler, max_train_steps=500)
     assert (run.settings.train.schedule, fates(run)["lr_scheduler_type"]) == ("cosine", fate)
+
+
+def test_a_least_rate(kohya, onetrainer):
+    for run in (
+        kohya(lr_scheduler="cosine_with_min_lr", lr_scheduler_min_lr_ratio=0.2),
+        onetrainer(learning_rate_scheduler="COSINE", learning_rate_min_factor=0.2),
+    ):
+        assert (run.settings.train.schedule, run.settings.train.min_rate_ratio) == ("cosine", 0.2)
+
+
+def test_intervals_in_epochs_need_no_pictures(kohya, onetrainer):
+    assert kohya(save_every_n_epochs=3).settings.save.every_epochs == 3
+    assert onetrainer(save_every=3, save_every_unit="EPOCH").settings.save.every_epochs == 3
+
+
+def test_without_buckets_pictures_are_square_and_enlarged(kohya, onetrainer):
+    run = kohya(enable_bucket=False, bucket_no_upscale=True)
+    assert (run.settings.data.buckets, run.settings.data.upscale, run.said) == (False, True, "")
+    assert not onetrainer(aspect_ratio_bucketing=False).settings.data.buckets
+    upright = kohya(enable_bucket=False, resolution="512,768")
+    assert upright.settings.data.buckets
+    assert "one shape" in upright.said

@@ -395,7 +395,12 @@ def test_an_epochs_length_counts_only_the_pictures_that_are_trained(kohya, tmp_p
     for name in "abc":
         put(tmp_path / f"img/2_fox/{name}.png")
     put(tmp_path / "img/2_fox/damaged.png", b"not a picture")
-    assert kohya(train_data_dir="img", save_every_n_epochs=1).settings.save.every == 6
+    assert (
+        kohya(
+            train_data_dir="img", max_train_epochs=2, lr_warmup_steps=0.5
+        ).settings.train.warmup_steps
+        == 6
+    )
 
 
 def test_a_reason_is_given_once(kohya):

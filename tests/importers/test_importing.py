@@ -54,7 +54,7 @@ def test_sd_scripts_with_its_data_set(foreign):
         ("animals", 1, True),
     ]
     # 4 pictures 10 times, and as many regularisation pictures, in batches of 2.
-    assert (settings.save.every, train.warmup_steps) == (2 * 40, 24)
+    assert (settings.save.every_epochs, train.warmup_steps) == (2, 24)
     assert settings.model.source == "D:/models/fox-xl.safetensors"
     fates = {name: entry.fate for name, entry in report.items()}
     assert fates["pretrained_model_name_or_path"] == "attention"
@@ -133,7 +133,7 @@ def test_onetrainer_with_its_concepts(foreign):
     assert (settings.noise.logit_std, settings.noise.shift) == (1.5, 1)
     assert (data.caption_lines, data.keep_tags, data.flip) == ("random", 1, True)
     assert [(f.path.name, f.repeats) for f in data.folders] == [("animals", 2)]
-    assert (settings.sample.prompts, settings.sample.every) == (("a fox",), 6)
+    assert (settings.sample.prompts, settings.sample.every_epochs) == (("a fox",), 2)
     assert report["concepts[2].path"].fate == "idle"
 
 
@@ -240,8 +240,11 @@ def test_several_gpus_carry_over(foreign, monkeypatch, name, fields, gpus, fate)
     settings, report = imported(path)
     assert (settings.device.gpus, report["multi_gpu"].fate) == (gpus, fate)
     if name == "onetrainer.json":
-        # Two epochs of 12 pictures, with 4 on each GPU in a step.
-        assert settings.sample.every == {2: 3, 3: 2}[len(gpus)]
+        # A tenth of 100 epochs of 12 pictures, with 4 on each GPU in a step.
+        path.write_text(
+            json.dumps(json.loads(path.read_bytes()) | {"learning_rate_warmup_steps": 0.1})
+        )
+        assert imported(path)[0].train.warmup_steps == {2: 15, 3: 10}[len(gpus)]
 
 
 def test_the_report_names_a_flagged_path_once_and_says_what_was_not_set(foreign):

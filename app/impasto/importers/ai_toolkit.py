@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.importers import folders, models, shared
+from impasto.importers.ai_toolkit_slider import SLIDERS, put_slider, put_strengths
 from impasto.importers.conversion import Choice, Conversion, Folder, LayerName
 from impasto.importers.kohya_layers import is_in_resnet
 from impasto.importers.prompts import put_pictures, put_samples
@@ -41,6 +42,7 @@ _ARCHITECTURES = {
     "wan22_5b": "wan2.2-ti2v-5b",
     "ltx2.3": "ltx-2.3",
     "ltx2.5": "ltx-2.5",
+    "minimax_h3_image": "minimax-h3-image",
     "minimax_h3": "minimax-h3",
     "wan21:1b": "wan2.1-t2v-1.3b",
     "wan21_i2v:14b": "wan2.1-i2v-14b-720p",
@@ -54,7 +56,7 @@ _OLD_ARCHITECTURES = {"xl": "sdxl", "v3": "sd3", "flux": "flux", "v2": "sd2"} | 
     name: name for name in ("pixart", "pixart_sigma", "auraflow", "lumina2", "ssd", "vega")
 }
 _TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer")
-_ADAPTERS = {"lora": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
+_ADAPTERS = {"lora": "lora", "lierla": "lora", "locon": "lora", "dora": "dora", "lokr": "lokr"}
 # For these models ai-toolkit uses the publishers' layer names, not those of diffusers.
 _ORIGINAL_NAMES = ("chroma", "flux2", "flux3", "ideogram4", "krea2", "minimax-h3", "qwen-image-2.1")
 # ai-toolkit shifts these models' noise as their samplers do, whatever the picture's size.
@@ -93,7 +95,7 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     top = Section(conversion, json.loads(json.dumps(document).replace("[name]", name)))
     first, *others = top.take("config.process") or [{}]
     job = Section(conversion, first)
-    if job.text("type") not in _TRAINERS:
+    if job.text("type") not in (*_TRAINERS, *SLIDERS):
         raise conversion.unsupported(f"the job {top.text('job')}/{job.text('type')}")
     for number, table in enumerate(others, start=2):
         other = Section(conversion, table, f"process[{number}].")
@@ -102,6 +104,8 @@ def convert(conversion: Conversion, document: dict[str, Any]) -> None:
     job.idle(*_UNDERSTOOD.split())
     _put_model(job)
     _put_method(job)
+    if job.text("type") in SLIDERS:
+        put_slider(job)
     _put_optimizer(job)
     _put_training(job)
     _put_noise(job)
@@ -295,6 +299,9 @@ def _put_noise(job: Section) -> None:
         _put_flow(job)
     # These count places in a list of 1000 timesteps that begins with the noisiest.
     keys = "train.min_denoising_steps", "train.max_denoising_steps"
+    if job.text("type") == "slider":  # There they count the steps that draw its pictures.
+        job.mark("automatic", "Impasto draws a slider's pictures as it does samples:", *keys)
+        return
     places = job.whole(keys[1], 999) + 1, job.whole(keys[0])
     low, high = (level_at(job.conversion, 1 - place / 1000) for place in places)
     put_range(job, (low, high), *keys, is_cut=True)
@@ -338,6 +345,7 @@ def _add_data_set(job: Section, data: Section) -> None:
         data.put("folder.repeats", repeats, "num_repeats")
     data.copy("flip_x", "folder.flip", False)
     folders.put_sizes(data, "resolution", as_list(data.get("resolution", 512)))
+    folders.put_buckets(data, "buckets", True)
     data.copy("loss_multiplier", "folder.loss_weight", 1.0)
     _add_captions(job, data, folder)
     _add_masks_and_controls(data, folder)
@@ -402,6 +410,8 @@ def _put_samples(common: Section) -> None:
     conversion = common.conversion
     tables = map(_sample_table, common.take("samples") or common.take("prompts"))
     samples = list(numbered(conversion, "sample.prompts", tables, common))
+    if conversion.method == "slider":
+        samples = put_strengths(samples)
     common.idle("num_frames", "fps")
     frames = "num_frames" if family_spec(conversion.like).frame_step else ""
     put_samples(samples, "sample_steps", "guidance_scale", frames)

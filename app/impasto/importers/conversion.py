@@ -14,13 +14,6 @@ Fate = Literal["attention", "changed", "left_out", "carried", "automatic", "idle
 
 
 @dataclass(frozen=True)
-class Epochs:
-    """An interval in epochs, to be converted to steps once the pictures are counted."""
-
-    count: float
-
-
-@dataclass(frozen=True)
 class ShareOfRun:
     share: float
 

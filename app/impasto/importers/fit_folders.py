@@ -27,10 +27,11 @@ def fit_folders(conversion: Conversion, spec: FamilySpec, reporter: Reporter) ->
                 conversion.mark([folder.source], "changed", f"{folder.path} has no pictures.")
         found = [(folder, items) for folder, items in found if items != []]
         conversion.folders = [folder for folder, _ in found]
+    takes_pairs = conversion.method == "slider" or (spec.source and spec.source.kind == "before")
     for folder, items in found:
         _fit_masks(conversion, folder, items)
         _fit_repeats(conversion, folder, reporter)
-        if "before" in folder.options and not (spec.source and spec.source.kind == "before"):
+        if "before" in folder.options and not takes_pairs:
             reason = f"Control pictures are not used: {spec.title} cannot learn from pairs."
             conversion.differs(reason, folder.options.pop("before").sources)
         if "references" in folder.options and not (spec.source and spec.source.takes_several):

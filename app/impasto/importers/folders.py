@@ -64,7 +64,14 @@ def put_tag_dropout(section: Section, key: str) -> bool:
 
 
 def put_sizes(section: Section, key: str, shapes: Sequence[object]) -> set[int]:
-    """Choose and return resolutions, each from a side or from a width and a height."""
+    """Choose and return the folder's resolutions."""
+    sides, note = sides_of(section, key, shapes)
+    section.conversion.folder.sizes = Choice(sides, section.sources(key), note)
+    return sides
+
+
+def sides_of(section: Section, key: str, shapes: Sequence[object]) -> tuple[set[int], str]:
+    """Read resolutions, each a side or a width and a height. The note tells of any not square."""
     sides, note = set(), ""
     for shape in shapes:
         parts = shape if isinstance(shape, list) else re.split("[,x]", str(shape))
@@ -72,8 +79,26 @@ def put_sizes(section: Section, key: str, shapes: Sequence[object]) -> set[int]:
         sides.add(round(math.sqrt(numbers[0] * numbers[-1])))
         if numbers[0] != numbers[-1]:
             note = "Impasto takes one number: the side of a square of that area."
-    section.conversion.folder.sizes = Choice(sides, section.sources(key), note)
-    return sides
+    return sides, note
+
+
+def put_buckets(section: Section, key: str, default: bool) -> bool:
+    """Choose between buckets and one square shape, and tell whether the other trainer has buckets.
+
+    Choose the folder's sizes first.
+    """
+    conversion, has_buckets = section.conversion, section.flag(key, default)
+    sizes = conversion.folder.sizes
+    if has_buckets or (sizes and not sizes.note):
+        section.put("data.buckets", has_buckets, key)
+    elif sizes:
+        tool = conversion.tool
+        reason = f"Pictures keep their shapes, in buckets. {tool} would crop all to one shape."
+        section.mark("changed", reason, key)
+        section.differs(reason)
+    else:  # The data set that would tell is missing.
+        section.idle(key)
+    return has_buckets
 
 
 def settle_folders(conversion: Conversion) -> None:

@@ -1,13 +1,12 @@
 """Imports another trainer's config: converts it, and fits the result to its model and pictures."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from impasto.dataset.examples.sampler import BatchSampler
 from impasto.dataset.examples.training_set import TrainingSet, build_training_set
 from impasto.importers import ai_toolkit, kohya, kohya_gui, musubi, onetrainer
-from impasto.importers.conversion import Choice, Conversion, Epochs, ShareOfRun
+from impasto.importers.conversion import Choice, Conversion, ShareOfRun
 from impasto.importers.files import is_here, read_document
 from impasto.importers.fit_folders import fit_folders
 from impasto.importers.fit_layers import fit_layers
@@ -33,7 +32,7 @@ _CONVERTERS = {
     "ai-toolkit": ai_toolkit.convert,
 }
 # Never drop these settings: a run without them would train something else altogether.
-_ESSENTIAL = ("train.method", "adapter.include")
+_ESSENTIAL = ("train.method", "adapter.include", "slider.less", "slider.more")
 _RANKS_AND_ALPHAS = (("adapter.rank", "adapter.alpha"), ("adapter.conv_rank", "adapter.conv_alpha"))
 _LORAS_WITH_STRENGTHS = ["model.loras", "model.lora_strengths"]
 
@@ -70,6 +69,8 @@ def import_config(path: Path, reporter: Reporter = SILENT) -> Imported:
     _count_steps(conversion, _fit_data(conversion, spec, reporter))
     _withdraw_what_is_refused(conversion)
     needed = {"model.source": conversion.value("model.source"), "data.folders": conversion.folders}
+    if conversion.value("slider.more"):
+        del needed["data.folders"]
     entries = list_entries(conversion)
     return Imported(
         tool=conversion.tool,
@@ -132,22 +133,18 @@ def _fit_data(conversion: Conversion, spec: FamilySpec, reporter: Reporter) -> T
 
 
 def _count_steps(conversion: Conversion, data: TrainingSet | None) -> None:
-    """Convert values given in epochs, or as a share of the run, to steps."""
+    """Convert values that are given as a share of the run to steps."""
     value = conversion.value
     batch_size = max(1, value("train.batch_size", 1)) * conversion.gpu_count
     batches = data and BatchSampler(data.train, batch_size, 0).batches_per_epoch
     epoch = batches and batches / max(1, value("train.accumulation", 1))
     total = value("train.steps") or (epoch and epoch * value("train.epochs", 1))
     for key, choice in list(conversion.choices.items()):
-        match choice.value:
-            case Epochs(count) if epoch:
-                note = f"Impasto counts steps, and an epoch has {math.ceil(epoch)}."
-                conversion.change(key, max(1, round(count * epoch)), note)
-            case ShareOfRun(share) if total:
-                choice.value = round(share * total)
-            case Epochs() | ShareOfRun():
-                cause = "It takes the pictures to turn this into steps, so Impasto chooses"
-                conversion.withdraw(key, f"{cause} {key}. Import again once they are here.")
+        if isinstance(choice.value, ShareOfRun) and total:
+            choice.value = round(choice.value.share * total)
+        elif isinstance(choice.value, ShareOfRun):
+            cause = "It takes the pictures to turn this into steps, so Impasto chooses"
+            conversion.withdraw(key, f"{cause} {key}. Import again once they are here.")
 
 
 def _fit_sizes(conversion: Conversion, spec: FamilySpec) -> None:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from impasto.importers import models, shared
-from impasto.importers.conversion import Conversion, Epochs, ShareOfRun
+from impasto.importers.conversion import Conversion, ShareOfRun
 from impasto.importers.kohya_data import put_data, put_data_set
 from impasto.importers.kohya_layers import put_layers, put_preset
 from impasto.importers.kohya_network import put_network
@@ -171,8 +171,8 @@ def put_outputs(args: Section, usual_precision: str = "") -> None:
     shared.put_saved_dtype(args, "save_precision", usual_precision)
     if args.whole("save_every_n_steps"):
         args.copy("save_every_n_steps", "save.every", 0)
-    elif epochs := args.number("save_every_n_epochs"):
-        args.put("save.every", Epochs(epochs), "save_every_n_epochs")
+    else:
+        args.carry("save_every_n_epochs", "save.every_epochs", 0)
     logger = args.text("log_with", "tensorboard" if args.text("logging_dir") else "")
     if logger in ("tensorboard", "all"):
         args.put("log.tensorboard", True, "log_with", "logging_dir")
@@ -189,6 +189,11 @@ def _put_optimizer(args: Section, cycles: int) -> None:
     name = args.text(key, "constant").lower()
     if name.endswith("cosineannealinglr") and _anneals_once(args):
         name = "cosine"
+    elif name == "cosine_with_min_lr" and args.whole("lr_scheduler_num_cycles", cycles) == 1:
+        name = "cosine"
+        args.carry("lr_scheduler_min_lr_ratio", "train.min_rate_ratio", 0.0)
+    elif name != "warmup_stable_decay":
+        args.idle("lr_scheduler_min_lr_ratio")
     schedule = shared.put_schedule(args, key, name)
     if schedule == "cosine_restarts":
         args.carry("lr_scheduler_num_cycles", "train.cycles", cycles)
@@ -197,11 +202,14 @@ def _put_optimizer(args: Section, cycles: int) -> None:
 
 
 def _anneals_once(args: Section) -> bool:
-    """Tell whether torch's CosineAnnealingLR falls to zero just at the end of the run."""
+    """Tell whether torch's CosineAnnealingLR has fallen just at the end of the run."""
     own = arguments(args, "lr_scheduler_args")
     steps = args.conversion.value("train.steps", 0) * args.conversion.gpu_count
-    if own.number("eta_min") or not steps or own.number("T_max") != steps:
+    if not (least := own.number("eta_min")):
+        own.idle("eta_min")
+    if not steps or own.number("T_max") != steps:
         return False
     own.mark("carried", "It is the run's length.", "T_max")
-    own.idle("eta_min")
+    if least and (rate := args.conversion.value("train.learning_rate")):
+        own.put("train.min_rate_ratio", least / rate, "eta_min")
     return True

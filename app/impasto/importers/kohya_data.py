@@ -151,21 +151,19 @@ def _add_options(subset: Section) -> None:
     if share := subset.number("validation_split"):
         subset.conversion.held_out = Choice(share, subset.sources("validation_split"))
         subset.differs("Other pictures are held out for validation.", "validation_split")
+        subset.idle("validate_every_n_epochs")
         subset.carry("validate_every_n_steps", "validation.every", 0)
+        if not subset.whole("validate_every_n_steps"):
+            subset.copy("validate_every_n_epochs", "validation.every_epochs", 1)
     else:
         subset.put("validation.pictures", 0, "validation_split")
     _add_captions(subset, folder)
 
 
 def put_buckets(data: Section) -> None:
-    data.put("data.upscale", not data.flag("bucket_no_upscale"), "bucket_no_upscale")
-    if data.flag("enable_bucket"):
-        data.mark("carried", "Impasto always uses buckets.", "enable_bucket")
-    else:
-        tool = data.conversion.tool
-        reason = f"Pictures keep their shapes, in buckets. {tool} would crop all to one shape."
-        data.mark("changed", reason, "enable_bucket")
-        data.differs(reason)
+    has_buckets = folders.put_buckets(data, "enable_bucket", False)
+    keeps_size = has_buckets and data.flag("bucket_no_upscale")
+    data.put("data.upscale", not keeps_size, "bucket_no_upscale")
 
 
 def _add_captions(subset: Section, folder: Folder) -> None:

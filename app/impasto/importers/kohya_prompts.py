@@ -3,7 +3,6 @@
 from typing import Any
 
 from impasto.importers import shared
-from impasto.importers.conversion import Epochs
 from impasto.importers.files import read_document
 from impasto.importers.prompts import put_samples
 from impasto.importers.section import Section, numbered
@@ -24,8 +23,8 @@ def put_interval(args: Section, prompts: list[Section]) -> None:
     if not args.get("sample_prompts") and not prompts:
         args.put("sample.every", 0, "sample_prompts")
         args.idle("sample_every_n_epochs")
-    elif epochs := args.number("sample_every_n_epochs"):
-        args.put("sample.every", Epochs(epochs), "sample_every_n_epochs")
+    elif args.whole("sample_every_n_epochs"):
+        args.copy("sample_every_n_epochs", "sample.every_epochs", 0)
     else:
         args.copy("sample_every_n_steps", "sample.every", 0)
 

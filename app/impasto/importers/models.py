@@ -21,6 +21,7 @@ _SAME_MODELS = {
     "black-forest-labs/flux-3-image-klein-comfy": "flux3-klein",
     "lightricks/ltx-2.3/ltx-2.3-22b-dev.safetensors": "ltx-2.3",
     "lightricks/ltx-2.5": "ltx-2.5",
+    "comfy-org/minimax-h3-image": "minimax-h3-image",
     "comfy-org/minimax-h3": "minimax-h3",
     "lodestones/chroma": "chroma1-hd",
     "calamitousfelicitousness/ideogram-4-bf16-diffusers": "ideogram4",

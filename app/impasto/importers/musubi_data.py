@@ -78,6 +78,7 @@ def _add_list(data: Section, key: str, extensions: str) -> None:
 def _put_frames(data: Section) -> None:
     """Choose the clips' length. musubi-tuner always sorts clips into buckets, and enlarges them."""
     data.put("data.upscale", True)
+    data.put("data.buckets", True)
     is_whole = data.text("frame_extraction", "head") == "full"
     key, usual = ("max_frames", 129) if is_whole else ("target_frames", 1)
     lengths = {data.parse(key, each, int) for each in as_list(data.get(key, usual))}

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from impasto.importers import folders, models, shared
-from impasto.importers.conversion import Choice, Conversion, Epochs, Folder, LayerName, ShareOfRun
+from impasto.importers.conversion import Choice, Conversion, Folder, LayerName, ShareOfRun
 from impasto.importers.files import read_document
 from impasto.importers.onetrainer_noise import put_noise
 from impasto.importers.prompts import put_samples
@@ -42,7 +42,8 @@ _UNDERSTOOD = """
     peft_type lora_rank lora_alpha lora_decompose lokr_dim lokr_decompose_factor lokr_full_matrix
     lora_model_name layer_filter layer_filter_preset layer_filter_regex embedding.placeholder
     embedding.token_count embedding.initial_embedding_text embedding.train learning_rate
-    embedding_learning_rate learning_rate_cycles ema_decay ema_update_step_interval
+    embedding_learning_rate learning_rate_cycles learning_rate_min_factor ema_decay
+    ema_update_step_interval
     loss_weight_strength unmasked_weight unmasked_probability resolution save_every save_every_unit
     validate_after validate_after_unit sample_after sample_after_unit
 """
@@ -197,7 +198,10 @@ def _put_training(config: Section) -> None:
     name, note = config.text(key, "CONSTANT").lower(), ""
     if name == "cosine_with_restarts":
         note = "The rate jumps back up, in place of rising in a wave."
-    if shared.put_schedule(config, key, name.replace("hard_", ""), note) == "cosine_restarts":
+    schedule = shared.put_schedule(config, key, name.replace("hard_", ""), note)
+    if schedule != "constant":
+        config.carry("learning_rate_min_factor", "train.min_rate_ratio", 0.0)
+    if schedule == "cosine_restarts":
         cycles = round(config.number("learning_rate_cycles", 1))
         config.put("train.cycles", cycles, "learning_rate_cycles")
     # Up to 1, the warm-up is a share of the run. Above 1 it counts batches, not optimizer steps.
@@ -227,9 +231,7 @@ def _put_data(config: Section) -> None:
         config.conversion.folders.append(Folder())
         _put_sizes(config, "resolution")
     config.put("data.upscale", True, "aspect_ratio_bucketing")
-    if not config.flag("aspect_ratio_bucketing", True):
-        reason = "Pictures keep their shapes, in buckets. OneTrainer would crop all to one shape."
-        config.differs(reason, "aspect_ratio_bucketing")
+    folders.put_buckets(config, "aspect_ratio_bucketing", True)
     config.put("data.caption_lines", "random", "text.prompt_source")
     config.put("data.masks", "auto" if config.flag("masked_training") else "off", "masked_training")
     if config.flag("masked_training"):
@@ -340,7 +342,7 @@ def _put_interval(config: Section, key: str, ours: str, default: int, default_un
     keys = key, (unit_key := f"{key}_unit")
     count, unit = config.number(key, default), config.text(unit_key, default_unit)
     if unit in ("EPOCH", "STEP") and count:
-        config.put(ours, Epochs(count) if unit == "EPOCH" else round(count), *keys)
+        config.put(f"{ours}_epochs" if unit == "EPOCH" else ours, max(1, round(count)), *keys)
     elif unit != "NEVER":
         config.mark("left_out", f"Impasto counts steps, not time. It chooses {ours} itself.", *keys)
     elif ours == "sample.every":
