@@ -3,7 +3,7 @@
 import pytest
 
 from impasto.adapters.targets import block_rate
-from tests.support.imported import FLUX, SD15, SDXL
+from tests.support.imported import FLUX, SD15, SDXL, Run
 from tests.support.pictures import put
 
 
@@ -251,3 +251,22 @@ def test_without_buckets_pictures_are_square_and_enlarged(kohya, onetrainer):
     upright = kohya(enable_bucket=False, resolution="512,768")
     assert upright.settings.data.buckets
     assert "one shape" in upright.said
+
+
+def test_a_fine_tune_that_trains_its_text_encoders_says_that_ours_does_not(kohya, tmp_path):
+    assert "text encoders" in kohya(network_module="").said
+    assert "text encoders" not in kohya(network_module="", stop_text_encoder_training=-1).said
+    for rate in (0, 1e-5):
+        fields = {"pretrained_model_name_or_path": SDXL, "learning_rate_te1": rate}
+        assert ("text encoders" in Run(tmp_path / "fields.json", fields).said) == bool(rate)
+
+
+def test_clip_skip(kohya, onetrainer):
+    assert kohya(clip_skip=2).settings.model.clip_skip == 2
+    assert onetrainer(text_encoder_layer_skip=1).settings.model.clip_skip == 2
+    assert fates(kohya(clip_skip=2, pretrained_model_name_or_path=SDXL))["clip_skip"] == "idle"
+
+
+@pytest.mark.parametrize(("options", "guidance"), [({}, 3.5), ({"guidance_scale": 1}, 1)])
+def test_the_guidance_that_flux_is_trained_with(kohya, options, guidance):
+    assert kohya(pretrained_model_name_or_path=FLUX, **options).settings.train.guidance == guidance

@@ -96,8 +96,12 @@ def put_family(args: Section, told: str = "") -> None:
     if like == "sd35-medium" and re.search(r"sd3_medium|diffusion-3-medium", stem):
         raise conversion.unsupported("Stable Diffusion 3.0")
     conversion.like = "sd35-large" if like == "sd35-medium" and "large" in stem else like
-    if like != "sd15":
-        args.idle("clip_skip")
+    # Each is read only for the one model.
+    args.idle("clip_skip", "guidance_scale")
+    if like == "sd15" and args.whole("clip_skip") > 1:
+        args.copy("clip_skip", "model.clip_skip", 1)
+    elif like == "flux1-dev" and "schnell" not in source.lower():
+        args.copy("guidance_scale", "train.guidance", 3.5)
     models.put_parts(args, *_PARTS.get(like, ("vae", [])))
 
 
@@ -111,10 +115,19 @@ def put_other_method(args: Section) -> None:
         return
     args.put("train.method", "full", "network_module")
     args.idle("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "train_text_encoder")
-    # Of sd-scripts' full fine-tunes, only SD1.5 DreamBooth trains the text encoder by default.
-    is_dreambooth = args.conversion.like == "sd15" and not args.text("in_json")
-    if args.flag("train_text_encoder") or is_dreambooth:
+    if _trains_whole_encoders(args):
         args.differs("A full fine-tune does not train the text encoders.")
+
+
+def _trains_whole_encoders(args: Section) -> bool:
+    conversion = args.conversion
+    if conversion.like == "sd15" and not args.text("in_json"):  # DreamBooth does by default.
+        return args.number("stop_text_encoder_training") >= 0
+    # kohya_ss's DreamBooth tab has no switch: for SDXL it goes by their rates.
+    if conversion.tool == "kohya_ss" and not args.has("train_text_encoder"):
+        has_rate = any(map(args.number, ("learning_rate_te1", "learning_rate_te2")))
+        return conversion.like == "sdxl" and has_rate
+    return args.flag("train_text_encoder")
 
 
 def put_rates(args: Section, text_key: str | None) -> None:

@@ -39,7 +39,7 @@ def put_noise(args: Section) -> None:
         args.copy("ip_noise_gamma", "noise.perturbation", 0.0)
         args.carry("ip_noise_gamma_random_strength", "noise.random_perturbation", False)
     if conversion.is_unet:
-        args.idle("model_prediction_type", "guidance_scale")
+        args.idle("model_prediction_type")
         _put_diffusion(args)
     elif conversion.like == "anima":
         put_flow(args, "sigmoid", usual_shift=1.0)

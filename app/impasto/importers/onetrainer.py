@@ -89,6 +89,10 @@ def _put_model(config: Section) -> None:
     else:
         source = models.put_model(config, "base_model_name", base)
     conversion.like = models.identify(source) or conversion.like
+    if conversion.like == "sd15" and (skipped := config.whole(key := "text_encoder_layer_skip")):
+        config.put("model.clip_skip", skipped + 1, key)
+    if config.number(key := "transformer.guidance_scale", 1) != 1:
+        config.copy(key, "train.guidance", 1.0)
 
 
 def _denoiser(config: Section) -> str:
