@@ -143,3 +143,8 @@ class NoiseSettings(Table):
     def levels(self) -> tuple[float, float]:
         """The range of noise levels that is trained, where 0 is the picture and 1 pure noise."""
         return self.min_timestep / TIMESTEPS, self.max_timestep / TIMESTEPS
+
+    def trains(self, level: float) -> bool:
+        """Tell whether a noise level is in the range. One that goes to the end has pure noise."""
+        lowest, highest = self.levels
+        return lowest <= level and (level < highest or highest == 1)

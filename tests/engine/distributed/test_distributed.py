@@ -6,12 +6,13 @@ import pytest
 
 from tests.support.loras import write_lora
 from tests.support.ranks import Pair, run_ranks
+from tests.support.rig import TUNED
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="one GPU only")]
 FULL = ["train.method=full", "train.learning_rate=0.001"]
 # The family, its settings, the ranks that share a sample's tokens, and the plan.
 CASES = {
-    "lora": ("sd15", ["train.accumulation=2", "train.ema=0.5", "data.flip=true"], None, {}),
+    "lora": ("sd15", ["train.accumulation=2", "train.ema=0.5", "data.flip=true", *TUNED], None, {}),
     "experts": ("wan/t2v-a14b", ["train.method=dora"], None, {}),
     # Long enough for the noise mix to adapt.
     "mix": ("ddpm", ["train.steps=66", "train.learning_rate=0.0001"], None, {}),
@@ -24,7 +25,7 @@ CASES = {
         2,
         {"recompute": 0.5},
     ),
-    "sharded-split": ("wan", FULL, 2, {}),
+    "sharded-split": ("wan", [*FULL, *TUNED], 2, {}),
 }
 
 

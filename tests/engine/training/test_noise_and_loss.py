@@ -64,6 +64,12 @@ def test_the_adaptive_mix_and_small_copies_stay_within_the_range(rig):
     assert is_small.mean() == pytest.approx(0.75, abs=0.05)
 
 
+def test_a_model_of_few_levels_trains_those_within_the_range(rig):
+    subject = rig("minimax-h3-image", "noise.max_timestep=930", "noise.mix=adaptive")
+    drawn, _ = timesteps(subject, mix=NoiseMix(weights={0: (1,) * 8}), count=100)
+    assert drawn.min() < drawn.max() < 930
+
+
 def test_each_expert_trains_its_part_of_the_range(rig):
     subject = rig("wan/t2v-a14b", *RANGE)
     (high, _), (low, _) = (timesteps(subject, expert, count=300) for expert in (0, 1))

@@ -84,7 +84,10 @@ class RowDraws:
         noise = self._settings.noise
         follows_mix = noise.mix == "adaptive" and mixing < FOLLOWING_SHARE
         if follows_mix and (level := mix.level(step, quantile, noise.levels)) is not None:
-            return self._family.process.at_level(level)
+            timestep = self._family.process.at_level(level)
+            # A model that knows only a few levels moves to one of them, which may be out of range.
+            if noise.trains(timestep / self._family.process.length):
+                return timestep
         return timestep_for(self._family, expert, quantile, shape, noise.levels)
 
     def _threshold(self, shape: torch.Size, mix: NoiseMix, step: int) -> float:
