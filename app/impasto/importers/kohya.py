@@ -115,6 +115,7 @@ def put_other_method(args: Section) -> None:
         return
     args.put("train.method", "full", "network_module")
     args.idle("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "train_text_encoder")
+    args.idle("stop_text_encoder_training")
     if _trains_whole_encoders(args):
         args.differs("A full fine-tune does not train the text encoders.")
 
