@@ -55,7 +55,7 @@ def sample(
         str, option("--step STEPS", "last, best, all or step numbers, like 100,200.")
     ] = "last",
     strengths: Annotated[
-        str | None, option("--strength NUMBERS", "The LoRA's strengths, like 0.5,1.")
+        str | None, option("--strength NUMBERS", "The LoRA's strengths, like 0.5,1 or -1,1.")
     ] = None,
     blocks: Annotated[
         list[str] | None,

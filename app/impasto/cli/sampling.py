@@ -79,8 +79,9 @@ def draw_into_run(form: BenchForm) -> list[Picture]:
     if not (drawn := [each for key, each in state.samples.items() if before.get(key) != each]):
         raise ImpastoError("No sample was drawn.", " ".join(state.notices[-1:]) or "Try again.")
     return [
-        Picture(run.samples / (e.video or e.file), e.step, 1.0, e.prompt, e.seed, run.path)
+        Picture(run.samples / (e.video or e.file), e.step, strength, e.prompt, e.seed, run.path)
         for e in drawn
+        for strength in [1.0 if e.strength is None else e.strength]
     ]
 
 

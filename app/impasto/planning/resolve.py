@@ -215,7 +215,7 @@ def _from_recipe(given: Settings, spec: FamilySpec) -> Overrides:
     # A shift that the user set applies to both experts.
     if given.noise.shift or "low_noise" not in spec.components.experts:
         scaled["noise"] = {"low_noise_shift": None}
-    own = slider_recipe(spec) if given.train.method == "slider" else {}
+    own = slider_recipe(given, spec) if given.train.method == "slider" else {}
     return merge(spec.recipe, purpose.settings, scaled, own)
 
 

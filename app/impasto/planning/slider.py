@@ -6,14 +6,17 @@ from impasto.planning.forecast import needs_pairs
 from impasto.settings.overrides import BadSetting, Overrides
 from impasto.settings.schema import Settings
 
-_RANK = 4
+_RANK, _PAIRS_SHIFT = 4, 3
 
 
-def slider_recipe(spec: FamilySpec) -> Overrides:
+def slider_recipe(given: Settings, spec: FamilySpec) -> Overrides:
     """Return what a slider changes in the family's recipe."""
     # Size, pose and layout are settled at the noisiest levels, which logit_normal hardly draws.
-    noise = {"distribution": "uniform"} if spec.objective == "flow" else {}
-    return {"adapter": {"rank": _RANK}, "noise": noise}
+    noise: Overrides = {"distribution": "uniform", "logit_mean": 0, "logit_std": 1}
+    if not given.slider.has_prompts:
+        # With less noise, the picture itself tells which side it is, and the strength need not.
+        noise["shift"] = max(_PAIRS_SHIFT, spec.recipe.get("noise", {}).get("shift", 0))
+    return {"adapter": {"rank": _RANK}, "noise": noise if spec.objective == "flow" else {}}
 
 
 def check_slider(settings: Settings, spec: FamilySpec) -> None:

@@ -1,6 +1,7 @@
 """What is asked of the test bench, as it was typed."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -55,12 +56,12 @@ class BenchForm(BaseModel):
                 entry.path = new / entry.path.relative_to(path)
         self.entries = [entry for entry in self.entries if entry.path != path]
 
-    def strength_values(self) -> list[float]:
+    def strength_values(self, usual: Sequence[float] = (1,)) -> list[float]:
         words = split_list(self.strengths)
         if _DECIMAL_COMMA.search(self.strengths) or has_commas_in_numbers(self.strengths):
             advice = "Write it like 0.8, and put a space after each comma of a list."
             raise BadSetting("strengths", "A strength has a decimal comma.", advice)
-        return list(dict.fromkeys(map(typed_strength, words))) or [1]
+        return list(dict.fromkeys(map(typed_strength, words))) or list(usual)
 
     def seed_values(self) -> list[int]:
         seeds = (sample_value("seed", word, "seeds", "The seed") for word in split_list(self.seeds))

@@ -15,6 +15,7 @@ from impasto.adapters.matching import require_fit
 from impasto.adapters.metadata import triggers_in
 from impasto.adapters.reading import read_adapter
 from impasto.adapters.shapes import ADAPTER_METHODS
+from impasto.adapters.slider_tag import is_slider
 from impasto.models.folder import SMALL_FILES
 from impasto.models.lookup import normalise_source
 from impasto.models.specs import FamilySpec, family_spec
@@ -29,6 +30,7 @@ from impasto.runs.starting.relinking import require_in_place
 from impasto.runs.testbench.form import BenchForm, Entry
 from impasto.settings.overrides import BadSetting, changed
 from impasto.settings.resolved import ResolvedSettings
+from impasto.settings.slider import USUAL_STRENGTHS
 from impasto_system.actions import action
 from impasto_system.errors import Refused
 
@@ -53,6 +55,8 @@ class Variant(BaseModel, frozen=True):
     # What a picture's parameters call the adapter.
     public_name: str = ""
     adapts_text: bool = False
+    # Those that it is drawn at if none are asked for.
+    usual_strengths: tuple[float, ...] = (1,)
 
     @property
     def spec(self) -> FamilySpec:
@@ -61,7 +65,7 @@ class Variant(BaseModel, frozen=True):
     @property
     def is_adapter(self) -> bool:
         """False for a fine-tune and an embedding, which have no strength."""
-        return self.settings.train.method in ADAPTER_METHODS
+        return self.settings.train.kind in ADAPTER_METHODS
 
     @property
     def title(self) -> str:
@@ -98,6 +102,7 @@ class _FileFacts(NamedTuple):
     blocks: tuple[Block, ...]
     # The name that the file gives itself. An export whose name is private has none.
     name: str | None
+    is_slider: bool
 
 
 def find_variants(form: BenchForm) -> list[Variant]:
@@ -121,13 +126,17 @@ def find_variants(form: BenchForm) -> list[Variant]:
     if strengths != [1] and (whole := next((v for v in found if not v.is_adapter), None)):
         cause = f"{whole.title} is not a LoRA, so it has no strength."
         raise BadSetting("strengths", cause, "Leave the strength at 1.")
-    return [each.model_copy(update={"strength": value}) for each in found for value in strengths]
+    return [
+        each.model_copy(update={"strength": value})
+        for each in found
+        for value in form.strength_values(each.usual_strengths)
+    ]
 
 
 def blocks_of_entry(form: BenchForm, entry: Entry) -> tuple[Block, ...]:
     """List the blocks that one of a form's entries adapts."""
     plain = [Entry(path=each.path) for each in form.entries]
-    found = find_variants(BenchForm(entries=plain, model=form.model))
+    found = find_variants(BenchForm(entries=plain, model=form.model, strengths="1"))
     own = found[[each.path for each in plain].index(entry.path)]
     _require_adapter(own)
     return own.own_blocks
@@ -169,6 +178,7 @@ def _of_run(entry: Entry) -> Iterator[Variant]:
             step=checkpoint.step,
             public_name=shareable_name(run, settings, checkpoint.step),
             adapts_text=settings.train.text_learning_rate > 0,
+            usual_strengths=settings.sample_strengths,
         )
 
 
@@ -203,6 +213,7 @@ def _of_file(path: Path, base: Variant) -> Variant:
         "own_blocks": facts[0].blocks,
         "triggers": facts[0].triggers or base.triggers,
         "public_name": path.stem if facts[0].name == path.stem else "lora",
+        "usual_strengths": USUAL_STRENGTHS if facts[0].is_slider else (1,),
         "adapts_text": facts[0].has_text_layers and bool(spec.components.trainable_text),
     }
     return base.model_copy(update=own)
@@ -222,7 +233,8 @@ def _read_facts(path: Path, _stamp: object, family: str) -> _FileFacts:
         any(map(is_text_layer, file.layers)),
         file.metadata.get("ss_output_name"),
     )
-    return _FileFacts(tuple(triggers_in(file.metadata)), has_text_layers, tuple(blocks), name)
+    triggers = tuple(triggers_in(file.metadata))
+    return _FileFacts(triggers, has_text_layers, tuple(blocks), name, is_slider(file.metadata))
 
 
 def model_stamps(settings: ResolvedSettings) -> list[tuple[int, int] | None]:

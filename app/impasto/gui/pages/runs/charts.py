@@ -61,7 +61,9 @@ class Charts(Box):
         note = f"No comparing across the dashes. Changed at step {step:,}: {'; '.join(changes)}."
         by_noise = state.change_by_noise and f"{state.change_by_noise.capitalize()}."
         self._validation.show(lines, total, note if changes else by_noise)
-        self._validation.title.set("Validation loss" if state.held_out else "Loss on your pictures")
+        self._validation.title.set(
+            "Validation loss" if state.held_out else "Loss on training pictures"
+        )
 
         lines = [Line(v.likeness, ink, has_dots=True) for v, ink in under]
         lines.append(Line(view.likeness, accent, has_dots=True, best_step=state.best_step))

@@ -47,7 +47,6 @@ class Panel(ScrollArea):
         dice = Button(row, "", self._roll_seed, "quiet", "refresh", "Generate with a random seed")
         in_grid(dice, 1, 2, padx=(look.xs, 0))
         self._add_fields(width="Width", height="Height", steps="Steps", guidance="CFG")
-        self._fields["strengths"].suggest("1, or 0.6, 0.8, 1")
         self._base = Checkbox(self.body, "Base model and a photo, to compare", self._take_base)
         stack(self._base, look.l, wide=False).show(self._form.shows_base)
         self.refresh()
@@ -57,12 +56,18 @@ class Panel(ScrollArea):
         self._entries.refresh()
         summaries = self._shell.runs or {}
         known = (summaries.get(RunFolder(entry.path)) for entry in self._form.entries)
-        sample = next((each.settings.sample for each in known if each and each.settings), None)
+        settings = next((each.settings for each in known if each and each.settings), None)
+        sample = settings.sample if settings else None
         self._prompts.suggest((sample and sample.prompts) or ())
         for name in self._fields.keys() & {"seeds", "width", "height", "steps", "guidance"}:
             value = getattr(sample, "seed" if name == "seeds" else name, None)
             usual = f"{value:g}" if isinstance(value, float) else str(value)
             self._fields[name].suggest("auto" if value is None else usual)
+        if field := self._fields.get("strengths"):
+            strengths = (
+                ", ".join(f"{each:g}" for each in settings.sample_strengths) if settings else "1"
+            )
+            field.suggest("1, or 0.6, 0.8, 1" if strengths == "1" else strengths)
 
     def flush(self) -> None:
         self._prompts.flush()

@@ -69,6 +69,8 @@ class Basics(Card):
         self._titles: dict[str, Text] = {}
         # What to hide while a setting does not apply.
         self._parts: dict[str, tuple[tk.Widget, ...]] = {}
+        # A row of several settings is hidden when all of them are.
+        self._shared_rows: dict[tuple[str, ...], tuple[tk.Widget, ...]] = {}
         self._fields: dict[str, Field] = {}
         self._hints: dict[str, Text] = {}
         self._gpus: GpuChoice | None = None
@@ -132,8 +134,9 @@ class Basics(Card):
         for key, parts in self._parts.items():
             for part in parts:
                 show_if(part, key not in hidden)
-        for part in self._ends_row:
-            show_if(part, _ENDS.keys() - hidden)
+        for keys, parts in self._shared_rows.items():
+            for part in parts:
+                show_if(part, set(keys) - hidden)
         self._titles[_TRIGGER].set("Name" if _TRIGGER in hidden else "Trigger word")
         self._names.share_width(_TRIGGER not in hidden, 0, 1)
         is_unnamed = not (form.needs_pictures or form.folders)
@@ -156,7 +159,7 @@ class Basics(Card):
             _METHOD: about,
         } | _model_hints(guidance.spec)
         if self._is_slider:
-            hints[PURPOSE] = _ABOUT_SLIDERS
+            hints |= {PURPOSE: _ABOUT_SLIDERS, _NAME: "For the run and its LoRA file."}
         for key, label in self._hints.items():
             label.set(hints.get(key) or guidance.unused.get(key, ""))
         show_if(self._hints[_METHOD], about)
@@ -177,6 +180,8 @@ class Basics(Card):
             self.problems[key] = at_bottom(Problem(cell))
         if len(keys) == 1:
             self._parts[keys[0]] = label, cell
+        else:
+            self._shared_rows[keys] = label, cell
         return cell
 
     def _field(self, parent: tk.Misc, key: str, placeholder: str = "auto", width: int = 1) -> Field:
@@ -202,7 +207,6 @@ class Basics(Card):
         for column, (key, example) in enumerate(_ENDS.items()):
             stack(self._field(self._captioned(line, column, key), key, example))
         stack(hint(cell, _ABOUT_ENDS), look.xs)
-        self._ends_row = self._titles["slider.less"], cell
 
     def _build_names(self, cell: Box) -> None:
         line = self._names = stack(Box(cell))
