@@ -98,9 +98,11 @@ def test_advanced_shows_what_applies_and_finds_it(open_window, remember, tmp_pat
     window.click("Search every setting")
     window.type("lr")
     window.until(lambda: keys()[:1] == ["train.learning_rate"])
-    window.see("Text encoder learning rate is not shown. It does not apply to Chroma.*")
+    absent = ".*Text encoder learning rate is not shown. It does not apply to Chroma.*"
+    window.until(lambda: window.shown(absent) or window.scroll(middle, 3))
     window.click("LoRA network")
-    window.until(lambda: window.scroll(window.see("Layers"), 3) or window.shown("Browse…"))
+    window.see("Layers")
+    window.until(lambda: window.shown("Browse…") or window.scroll(middle, 3))
     window.click("Browse…")
     (tmp_path / "old.safetensors").touch()
     window.give_path(tmp_path / "old.safetensors")
