@@ -11,6 +11,8 @@ from impasto.planning.plan import Plan
 from impasto.planning.resolve import resolve_recipe
 from impasto.settings.overrides import BadSetting, parse_assignments
 
+PLAIN = {"precision": "bf16", "attention": "flash", "recompute": 0, "graph": False}
+
 
 def recipe(model, *assignments):
     return resolve_recipe(parse_assignments([f"model.source={model}", *assignments]))
@@ -58,6 +60,22 @@ def test_a_choice_of_layers_that_cannot_be_met_is_refused(assignments, words):
     assert assignments[-1].startswith(refusal.value.key)
 
 
+@pytest.mark.parametrize("assignment", ["adapter.include=attn", "train.text_learning_rate=1e-6"])
+def test_a_fine_tune_of_some_layers_or_of_text_encoders_needs_one_gpu(assignment):
+    recipe("sdxl", "train.method=full", assignment)
+    with pytest.raises(BadSetting, match="on several GPUs trains the whole denoiser"):
+        recipe("sdxl", "train.method=full", assignment, "device.gpus=0,1")
+
+
+def test_the_plan_counts_a_fine_tunes_text_encoders_with_their_optimizer():
+    full, plan = ("sdxl", "train.method=full", "train.optimizer=adamw"), Plan(**PLAIN)
+    alone, both = (
+        training_gib(describe_workload(*recipe(*full, f"train.text_learning_rate={rate}")), plan)
+        for rate in (0, 1e-6)
+    )
+    assert both - alone == pytest.approx(818e6 * (2 + 8) / 2**30, abs=0.3)
+
+
 def test_the_plan_counts_further_layers_and_the_copy_that_the_max_norm_makes():
     plain = describe_workload(*recipe("flux1-dev"))
     more = describe_workload(
@@ -66,6 +84,6 @@ def test_the_plan_counts_further_layers_and_the_copy_that_the_max_norm_makes():
     # 38 layers of 3072 by 6 x 3072, and 38 of 3072 by 3 x 3072.
     added = plain.rank * 38 * (7 + 4) * 3072 / 1e6
     assert more.adapter_weights - plain.adapter_weights == pytest.approx(added, rel=0.01)
-    plan = Plan(precision="bf16", attention="flash", recompute=0, graph=False)
+    plan = Plan(**PLAIN)
     assert training_gib(more, plan) - training_gib(replace(more, has_extra_layers=False), plan) > 1
     assert (plain.scratch_bytes, more.scratch_bytes) == (0, 4)

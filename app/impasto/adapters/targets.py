@@ -18,17 +18,6 @@ _PRESETS = {
     "feed_forward": r"\b(ff|ff_context|ffn|feed_forward|\w*mlp\w*)\b"
     r"|^single_transformer_blocks\.\d+\.(proj_out|attn\.to_out)$",
 }
-_EXTRA_WEIGHTS = {
-    "anima": {"modulation": 0.731},
-    "flux1": {"modulation": 1.284},
-    "krea2": {"text fusion": 0.216},
-    "qwen-image": {"modulation": 2.581},
-    "sd15": {"convolution": 0.579, "time embedding": 0.0525, "input/output": 0.0032},
-    "sd35": {"modulation": 0.57},
-    "sd35/large": {"modulation": 1.284},
-    "sdxl": {"convolution": 0.379, "time embedding": 0.0397, "input/output": 0.0032},
-    "z-image": {"modulation": 0.469, "refiner": 0.292},
-}
 _CONVOLUTION = re.compile(r"(\.resnets\.\d+\.conv[12]|samplers\.\d+\.conv|^conv_(in|out))$")
 
 
@@ -59,7 +48,7 @@ def scale_of(layer: str, sizes: AdapterSizes) -> float:
 
 def extra_weights(spec: FamilySpec) -> dict[str, float]:
     """Return the kinds that `adapter.extra_layers` can add, and their million weights per rank."""
-    return _EXTRA_WEIGHTS.get(spec.full_name) or _EXTRA_WEIGHTS.get(spec.name, {})
+    return spec.footprint.extra_weights_per_rank
 
 
 def extra_kinds(spec: FamilySpec, settings: AdapterSettings) -> list[str]:

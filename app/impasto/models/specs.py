@@ -175,6 +175,8 @@ class Footprint(_Spec):
     largest_block: float
     other_weights: float
     adapter_weights_per_rank: float
+    # The `foreign.kinds` that `adapter.extra_layers` can add. Their patterns must be complete.
+    extra_weights_per_rank: dict[str, float] = {}
     text_weights: float
     # The rest is for one picture of 1024 x 1024, measured with `impasto bench`.
     tflop: float

@@ -16,6 +16,7 @@ SNR_SETTINGS = ("model.zero_terminal_snr", "noise.min_snr_gamma", "noise.debiase
 _ADAPTERS = "train.method", (*ADAPTER_METHODS, "slider")
 _HUBER = "loss.function", ("huber", "smooth_l1")
 _UP_AND_DOWN = "train.method", tuple(m for m in _ADAPTERS[1] if m not in ("loha", "lokr"))
+_NOT_EMBEDDING = "train.method", (*_ADAPTERS[1], "full")
 _NOT_FULL = "train.method", (*ADAPTER_METHODS, "slider", "embedding")
 _SLIDER_PROMPTS = ("slider.less", "slider.more", "slider.neutral", "slider.guidance")
 # A slider has no subject to name, to judge or to keep from others, and edits no picture.
@@ -37,8 +38,8 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     ),
     "train.power": ("train.schedule", ("polynomial",)),
     "adapter.layers": _ADAPTERS,
-    "adapter.include": _ADAPTERS,
-    "adapter.exclude": _ADAPTERS,
+    "adapter.include": _NOT_EMBEDDING,
+    "adapter.exclude": _NOT_EMBEDDING,
     "adapter.start": _ADAPTERS,
     "adapter.conv_rank": _ADAPTERS,
     "adapter.extra_layers": _ADAPTERS,
@@ -55,7 +56,7 @@ ONLY_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     **dict.fromkeys((*_SLIDER_PROMPTS, "slider.strengths"), ("train.method", ("slider",))),
     "prior.target": _ADAPTERS,
     "prior.subject": ("prior.target", ("model",)),
-    "train.text_learning_rate": _ADAPTERS,
+    "train.text_learning_rate": _NOT_EMBEDDING,
     "train.ema": _NOT_FULL,
     "save.dtype": _NOT_FULL,
 }

@@ -255,7 +255,8 @@ def _training_megabytes(workload: Workload, plan: Plan) -> float:
         # A compiled block hands over all of its gradients at once.
         update = _UPDATE_BYTES_PER_BLOCK_WEIGHT + (_itemsize(plan) if plan.compile else 0)
         states = (size.block_weights + size.other_weights) * workload.state_bytes / workload.shards
-        return states + size.largest_block * update
+        encoders = size.text_weights * (_itemsize(plan) + workload.state_bytes)
+        return states + size.largest_block * update + (encoders if workload.trains_text else 0)
     encoders = size.text_weights * _itemsize(plan) if workload.trains_text else 0
     return workload.adapter_weights * (_BYTES_PER_ADAPTER_WEIGHT + workload.state_bytes) + encoders
 

@@ -29,8 +29,8 @@ OPTIMIZERS: Mapping[OptimizerName, OptimizerFacts] = {
     "adamw8bit": OptimizerFacts(2 + 8 / 256, scratch_bytes=14),
     # Four bytes per row and column: 0.26 per weight at rank 16, and almost none for a full model.
     "adafactor": OptimizerFacts(0.26, ignores=("beta1", "beta2"), scratch_bytes=13),
-    # Momentum, and twice Adafactor's rows and columns. It starts with steps ten times AdamW's.
-    "came": OptimizerFacts(4.51, lambda adamw: adamw / 4, scratch_bytes=17),
+    # Momentum, and twice Adafactor's rows and columns. Its first steps are over ten times AdamW's.
+    "came": OptimizerFacts(4.51, lambda adamw: adamw / 10, scratch_bytes=17),
     # Its steps are larger than AdamW's.
     "lion": OptimizerFacts(4, lambda adamw: adamw / 5, scratch_bytes=8),
     # Prodigy finds its own learning rate, and the setting only multiplies that.

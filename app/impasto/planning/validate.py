@@ -134,6 +134,10 @@ def check_gpus(settings: Settings, model: ModelFolder) -> None:
     if count > 1 and settings.train.method == "full" and settings.memory.stream:
         cause = "A full fine-tune on several GPUs is sharded, and cannot be streamed as well."
         raise BadSetting("memory.stream", cause, "Remove memory.stream, or use one GPU.")
+    for key in ("adapter.include", "adapter.exclude", "train.text_learning_rate"):
+        if count > 1 and settings.train.method == "full" and _is_set(settings, key):
+            cause = "A full fine-tune on several GPUs trains the whole denoiser, and nothing else."
+            raise BadSetting(key, cause, f"Remove {key}, or use one GPU.")
     if split == 1:
         return
     key = "device.sequence_split"

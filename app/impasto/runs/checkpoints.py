@@ -26,7 +26,8 @@ from impasto.settings.schema import Method
 from impasto_system.errors import ImpastoError, Refused, require_known_format
 from impasto_system.files import write_atomically
 
-# Format 2 adds experts and every method but LoRA, and 3 the convolutions' own rank and alpha.
+# Format 2 adds experts and every method but LoRA. Format 3 adds the convolutions' own rank and
+# alpha, and a fine-tune's text encoders, whose weights' names begin with "COMPONENT/".
 # A file gets the lowest format that describes it.
 FORMAT = 3
 # How many of the newest checkpoints keep their optimizer's file.
@@ -111,8 +112,7 @@ def write_checkpoint(
     run: RunFolder, metadata: CheckpointMetadata, weights: Storable, optimizer: Storable
 ) -> None:
     path = checkpoint_path(run, metadata.step)
-    is_plain = metadata.method == "lora" and not metadata.experts
-    header = {"impasto_format": str(FORMAT if metadata.conv_rank else 1 if is_plain else 2)}
+    header = {"impasto_format": str(_lowest_format(metadata, weights))}
     write_tensors(path.with_suffix(".optimizer"), optimizer, header)
     try:
         header |= {"impasto": metadata.model_dump_json(), "format": "pt"}
@@ -121,6 +121,12 @@ def write_checkpoint(
         # Delete optimizer files that a failed save left without weights: a retry needs the space.
         halves = _files(run, ".optimizer")
         _delete([half for half in halves if not half.with_suffix(".weights").exists()])
+
+
+def _lowest_format(metadata: CheckpointMetadata, weights: Storable) -> int:
+    if metadata.conv_rank or (metadata.method == "full" and any("/" in name for name in weights)):
+        return FORMAT
+    return 1 if metadata.method == "lora" and not metadata.experts else 2
 
 
 def list_checkpoints(run: RunFolder) -> list[Checkpoint]:

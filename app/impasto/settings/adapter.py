@@ -84,7 +84,7 @@ class AdapterSettings(Table):
     include: Listed[Pattern] = fixed(
         (),
         "Only these layers",
-        "Adapt only layers whose names hold one of these regexes.",
+        "Train only layers whose names hold one of these regexes.",
         aliases="network_args layer_filter only_if_contains blocks",
     )
     exclude: Listed[Pattern] = fixed(

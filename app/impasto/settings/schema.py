@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from impasto.settings.adapter import MAX_RANK as MAX_RANK
 from impasto.settings.adapter import AdapterSettings, EmbeddingSettings
 from impasto.settings.data import DataSettings
 from impasto.settings.loss import LossSettings
@@ -255,7 +254,7 @@ class TrainSettings(Table):
     text_learning_rate: Number = setting(
         0.0,
         "Text encoder learning rate",
-        "SD1.5 and SDXL: also adapt the text encoders, at this rate. 0 leaves them.",
+        "SD1.5 and SDXL: also train the text encoders, at this rate. 0 leaves them.",
         aliases="text_encoder_lr te train_text_encoder network_train_unet_only",
         ge=0,
     )

@@ -17,9 +17,12 @@ from impasto.engine.optimizers.rounding import stochastic_round
 from impasto.engine.training.full import FullTrainer
 from impasto.models.folder import INDEX, ModelFolder
 from impasto.models.lookup import describe_model
+from impasto.models.tensors import read_header
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.outputs.choosing import find_checkpoint
+from impasto.runs.outputs.export import export_checkpoint
 from impasto.settings.schema import ModelSettings
+from impasto_system.errors import Refused
 from tests.support.model_files import go_offline, write_comfyui
 from tests.support.pictures import put
 from tests.support.rig import DEVICES, assert_near, assert_same, at_step
@@ -28,6 +31,7 @@ from tests.support.stock import stock_for
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("short_validation")]
 
 FULL = ["train.method=full", "train.learning_rate=0.001"]
+TEXT = ["train.text_learning_rate=0.0002"]
 
 
 def flat(weights):
@@ -109,6 +113,61 @@ def test_the_exports_hold_the_trained_model(
     if family == "sdxl":
         assert "v_pred" in load_file(exported.checkpoint)
         assert pipeline.scheduler.config.prediction_type == "v_prediction"
+
+
+@pytest.mark.parametrize(("family", "from_file"), [("sd15", False), ("sdxl", True)])
+def test_text_encoders_train_at_their_own_rate_and_both_exports_hold_them(
+    rig, tiny_model, tmp_path, monkeypatch, family, from_file
+):
+    go_offline(monkeypatch, tmp_path / "hub")
+    file, base = write_comfyui(tiny_model(family), tmp_path), ModelFolder.open(tiny_model(family))
+    options = [*TEXT, "train.optimizer=lion", "train.weight_decay=0", "train.warmup_steps=0"]
+    options += [f"model.source={file}"] * from_file
+    rig = rig(family, *FULL, *options, "train.steps=1").train()
+    rig.training.restore(find_checkpoint(rig.run))
+    modules = {"unet": rig.denoiser.module, **rig.denoiser.text_encoders}
+    expected = {name: module.state_dict() for name, module in modules.items()}
+    assert len(expected) == len(base.spec.components.trainable_text) + 1
+    for name, weights in expected.items():
+        # Lion moves each weight by its rate.
+        moved = flat(weights) - flat(load(base, name, rig.device, rig.dtype).state_dict())
+        assert moved.abs().max() == pytest.approx(1e-3 if name == "unet" else 2e-4, rel=1e-2)
+
+    rig.model = ModelFolder.open(rig.run.path / "tiny-diffusers")
+    pipeline = stock_for(rig).pipeline()
+    assert_same({name: getattr(pipeline, name).state_dict() for name in expected}, expected)
+    exported = describe_model(str(rig.run.adapter("tiny")), ModelSettings())
+    loaded = {name: load(exported, name, rig.device, rig.dtype).state_dict() for name in expected}
+    assert_same(loaded, expected)
+    assert read_header(find_checkpoint(rig.run).path).metadata["impasto_format"] == "3"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_some_layers_and_the_text_encoder_resume_exactly_and_the_rest_stay(rig, device):
+    options = [*FULL, *TEXT, "adapter.include=attn2", r"adapter.exclude=to_q$", "train.steps=3"]
+    plan = {"device": device, "stream": 0.5, "graph": device == "cuda"}
+    whole, broken = (rig("sd15", *options, name=name, **plan) for name in ("whole", "broken"))
+    with pytest.raises(Interrupted):
+        broken.train(at_step(1, "pause"))
+    weights, resumed = saved(whole.train()), saved(broken.train())
+    if device == "cpu":
+        assert_same(resumed, weights)
+    assert "capture failed" not in whole.notices()
+    start = load(whole.model, "unet", torch.device("cpu"), whole.dtype).state_dict()
+    moved = {name for name, weight in start.items() if not torch.equal(weight, resumed[name])}
+    assert moved == {name for name in start if "attn2" in name and "to_q" not in name}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_export_is_not_taken_for_another_steps_when_few_layers_train(
+    rig, monkeypatch, precision
+):
+    monkeypatch.setattr("impasto.runs.outputs.full_export._MARK_BYTES", 256)
+    options = "adapter.include=mid_block", "train.steps=2", "save.every=1", "save.keep=2"
+    rig = rig("ddpm", *FULL, *options, precision=precision).train()
+    earlier = list_checkpoints(rig.run)[-2]
+    with pytest.raises(Refused, match="already exists"):
+        export_checkpoint(earlier, rig.settings, rig.run.adapter("tiny"))
 
 
 def test_a_name_in_the_models_index_does_not_lead_the_export_astray(rig, tiny_model, tmp_path):

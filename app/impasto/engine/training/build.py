@@ -18,16 +18,16 @@ from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.device.offload import Offloader
 from impasto.engine.device.policy import DTYPES
 from impasto.engine.families.base import Family
-from impasto.engine.loading.loader import load, load_frozen, reload
+from impasto.engine.loading.loader import load, load_frozen, meta_model, reload
 from impasto.engine.loading.placement import Placement, spread
 from impasto.engine.optimizers.max_norm import MaxNorm
 from impasto.engine.optimizers.optimizer import Optimizer
 from impasto.engine.training.denoiser import Denoiser, Predictor
 from impasto.engine.training.expert_schedule import expert_count
 from impasto.engine.training.experts import ExpertsTrainer
-from impasto.engine.training.full import FullTrainer
+from impasto.engine.training.full import FullTrainer, chosen_weights
 from impasto.engine.training.slider import SliderDenoiser, SliderTrainer
-from impasto.engine.training.text_encoders import adapted_parts, add_embedding
+from impasto.engine.training.text_encoders import adapted_parts, add_embedding, trained_encoders
 from impasto.engine.training.trainer import AdapterTrainer, Trainer
 from impasto.planning.frozen_loras import frozen_loras
 from impasto.planning.plan import Plan
@@ -51,7 +51,9 @@ def load_trainer(
     module = load_module(family, plan, device, reporter)
     runner = GraphRunner(device, plan.graph, reporter)
     if family.settings.train.method == "full":
-        return FullTrainer(Predictor(family, module, runner))
+        dtype, names = DTYPES[plan.precision], trained_encoders(family)
+        encoders = {name: load(family.model, name, device, dtype) for name in names}
+        return FullTrainer(Predictor(family, module, runner, text_encoders=encoders))
     # Take the layers now, before the adapter changes their names.
     layers = dict(module.named_modules())
     denoiser = adapt(family, module, plan, runner, triggers)
@@ -83,7 +85,10 @@ def trained_weight_count(family: Family) -> int:
     """Count the denoisers' trained weights without loading them. Refuse filters that leave none."""
     settings, module = family.settings, family.meta_denoiser
     if settings.train.method == "full":
-        return sum(weight.numel() for weight in module.parameters())
+        chosen_weights(module, settings.adapter)
+        # A checkpoint holds them all, trained or not.
+        models = [module, *(meta_model(family.model, name) for name in trained_encoders(family))]
+        return sum(weight.numel() for model in models for weight in model.parameters())
     if settings.train.method == "embedding":
         return 0
     count = adapter_weight_count(module, family.adapter_targets(module), settings)
@@ -175,7 +180,7 @@ def adapt(
 ) -> Denoiser:
     """Add the adapter or the embedding, and load any text encoders that it trains."""
     settings, dtype = family.settings, DTYPES[plan.precision]
-    names = family.components.trainable_text.values() if settings.train.trains_text else ()
+    names = trained_encoders(family)
     encoders = {name: load_frozen(family.model, name, runner.device, dtype) for name in names}
     weights: FlatWeights
     if settings.train.method == "embedding":
@@ -184,8 +189,8 @@ def adapt(
         others = adapted_parts(family, encoders) if encoders else {}
         weights = build_adapter(module, family.adapter_targets(module), settings, others)
         if settings.train.method == "slider":
-            return SliderDenoiser(family, module, runner, weights, encoders)
-    return Denoiser(family, module, runner, weights, encoders)
+            return SliderDenoiser(family, module, runner, weights, text_encoders=encoders)
+    return Denoiser(family, module, runner, weights, text_encoders=encoders)
 
 
 def _initialise(denoiser: Denoiser, expert: int) -> None:

@@ -25,6 +25,8 @@ class Predictor:
     module: nn.Module
     runner: GraphRunner
     frozen: FrozenLoras | None = field(default=None, kw_only=True)
+    # Set when training text encoders or an embedding. The input `text` then holds token ids.
+    text_encoders: Mapping[str, nn.Module] = field(default_factory=dict, kw_only=True)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         return self.losses(batch).total
@@ -56,6 +58,8 @@ class Predictor:
             return self._forward(inputs)
 
     def _forward(self, inputs: Tensors) -> torch.Tensor:
+        if self.text_encoders:
+            inputs = inputs | self.family.read_tokens(self.text_encoders, inputs["text"])
         return self.family.predict(self.module, inputs).float()
 
 
@@ -64,8 +68,6 @@ class Denoiser(Predictor):
     """A frozen model with an adapter or an embedding."""
 
     adapter: FlatWeights
-    # Set when training text encoders or an embedding. The input `text` then holds token ids.
-    text_encoders: Mapping[str, nn.Module]
 
     def losses(self, batch: Batch) -> Losses:
         if batch.target is None:
@@ -84,8 +86,3 @@ class Denoiser(Predictor):
                 yield
         finally:
             self.runner.use_graphs = use_graphs
-
-    def _forward(self, inputs: Tensors) -> torch.Tensor:
-        if self.text_encoders:
-            inputs = inputs | self.family.read_tokens(self.text_encoders, inputs["text"])
-        return super()._forward(inputs)

@@ -9,27 +9,54 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from impasto.adapters.targets import chosen_layers
 from impasto.engine.device.block_swap import home_of, one_pass, swapper_of
 from impasto.engine.optimizers.optimizer import rule_for
 from impasto.engine.optimizers.rounding import stochastic_round
 from impasto.engine.tensors import Tensors, read_tensor
 from impasto.engine.training.denoiser import Predictor
 from impasto.engine.training.loss import Batch, Losses
+from impasto.engine.training.text_encoders import encoder_weights
 from impasto.engine.training.trainer import Diverged, PendingResult, Trainer
 from impasto.models.tensors import LazyTensor, Storable, read_header
 from impasto.runs.checkpoints import Checkpoint
+from impasto.settings.adapter import AdapterSettings
 from impasto_system.errors import Refused
 
 
+def chosen_weights(module: nn.Module, settings: AdapterSettings) -> Tensors:
+    """Return the weights of the layers that `adapter.include` and `adapter.exclude` leave."""
+    weights = dict(module.named_parameters())
+    layers = {name: name.removesuffix(".weight").removesuffix(".bias") for name in weights}
+    chosen = set(chosen_layers(list(layers.values()), settings))
+    return {name: weight for name, weight in weights.items() if layers[name] in chosen}
+
+
+def _with_gradient(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    # On the CPU, a channels-last group norm crashes if its weight needs a gradient and its input
+    # does not, as when the layers before it are not trained.
+    (x,) = inputs
+    return x if x.requires_grad else x.detach().requires_grad_()
+
+
 class FullTrainer(Trainer):
-    """Trains every weight. Each tensor's gradient is clipped and checked for NaN separately."""
+    """Trains a model's own weights. Each tensor is clipped and checked for NaN separately."""
 
     def __init__(self, denoiser: Predictor) -> None:
         super().__init__(denoiser)
         self._settings = self.family.settings.train
         self._rule, self._device = rule_for(self._settings), denoiser.runner.device
-        self._weights = dict(denoiser.module.requires_grad_().named_parameters())
+        self._text = encoder_weights(denoiser.text_encoders)
+        # The tables of words and places stay: updating the first would take most of a GiB.
+        text = {name: w for name, w in self._text.items() if ".embeddings." not in name}
+        self._weights = chosen_weights(denoiser.module, self.family.settings.adapter) | text
+        for weight in self._weights.values():
+            weight.requires_grad_()
+        for layer in denoiser.module.modules():
+            if isinstance(layer, nn.GroupNorm) and layer.affine and layer.weight.requires_grad:
+                layer.register_forward_pre_hook(_with_gradient)
         self._states = {name: self._new_state(name) for name in self._weights}
         self._sums = self._new_sums()
         self._updates = torch.zeros((), dtype=torch.int64, device=self._device)
@@ -56,7 +83,11 @@ class FullTrainer(Trainer):
 
     def snapshot(self) -> tuple[Storable, Storable]:
         self._wait_for_copies()
-        stored = self.denoiser.module.state_dict(keep_vars=True)
+        named = self.denoiser.module.state_dict(keep_vars=True) | self._text
+        # An export tells checkpoints apart by their two ends, so the trained weights go there: a
+        # file begins with its fp32 tensors, and ends with the others.
+        places = {name: -1 if w.itemsize == 4 else 1 for name, w in self._weights.items()}
+        stored = {name: named[name] for name in sorted(named, key=lambda n: places.get(n, 0))}
         return (
             {name: self._lazy(name, home_of(weight)) for name, weight in stored.items()},
             {name: self._lazy(name, value) for name, value in self._resumable().items()},
@@ -143,6 +174,8 @@ class FullTrainer(Trainer):
         scale = (most / norm).clamp(max=1) if most else torch.ones_like(norm)
         gradient.mul_(torch.where(is_finite, scale, 0)).nan_to_num_(0)
         exact = weight.float()
+        if name in self._text:
+            rate = rate * (self._settings.text_learning_rate / self._settings.learning_rate)
         self._rule.step(exact, gradient, self._states[name], rate * is_finite)
         if exact is not weight:
             salt = zlib.crc32(f"{self._settings.seed} {name}".encode())

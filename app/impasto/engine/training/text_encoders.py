@@ -1,4 +1,4 @@
-"""Trains CLIP: adapters on its layers, or new tokens (textual inversion).
+"""Trains CLIP: its own weights, adapters on its layers, or new tokens (textual inversion).
 
 The encoders then run inside the step, and the cache holds tokens.
 """
@@ -16,10 +16,16 @@ from impasto.engine.encoding.texts import tokenizer_names
 from impasto.engine.families import clip
 from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import load
+from impasto.engine.tensors import Tensors
 
 _CPU = torch.device("cpu")
 # As ComfyUI and diffusers name an embedding's vectors for each encoder.
 _EMBEDDING_NAMES = ("embedding.clip_l", "embedding.clip_g")
+
+
+def trained_encoders(family: Family) -> list[str]:
+    """List the components that run inside the step."""
+    return [*family.components.trainable_text.values()] if family.settings.train.trains_text else []
 
 
 def adapted_parts(family: Family, encoders: Mapping[str, nn.Module]) -> dict[str, Part]:
@@ -30,6 +36,16 @@ def adapted_parts(family: Family, encoders: Mapping[str, nn.Module]) -> dict[str
         layers = [path for path, layer in tower.named_modules() if isinstance(layer, nn.Linear)]
         parts[key] = Part(tower, layers, train.text_learning_rate / train.learning_rate)
     return parts
+
+
+def encoder_weights(encoders: Mapping[str, nn.Module]) -> Tensors:
+    """Return all the encoders' weights, by the names that a fine-tune's checkpoint has for them."""
+    named: Tensors = {}
+    for component, encoder in encoders.items():
+        # transformers has this part of the path in some versions and classes only.
+        prefix = "text_model." if clip.tower(encoder) is encoder else ""
+        named |= {f"{component}/{prefix}{name}": w for name, w in encoder.named_parameters()}
+    return named
 
 
 def add_embedding(family: Family, encoders: Mapping[str, nn.Module], trigger: str) -> FlatWeights:

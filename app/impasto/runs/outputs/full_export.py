@@ -66,17 +66,20 @@ def export_denoiser(
         if _mark(folder / denoiser / _WEIGHTS["diffusers"]) != mark and not is_half_written:
             replace_it = action("replace it", "option", "--overwrite")
             raise Refused(f"{folder} already exists.", "Move it.", replace_it)
+    trained = _trained_components(checkpoint, denoiser)
     # Do not rewrite an identical file: the copy could use up the space that the folder needs.
     if overwrite or not is_written:
         if spec.name in layouts():
             model = base or _as_trained(blueprint_folder(spec), settings)
-            components = {denoiser: lazy_tensors(locate_weights([checkpoint.path]))}
-            components |= _bundled(base) if base else {}
+            components = {denoiser: trained[denoiser]}
+            if base:
+                bundled = _bundled(base).items()
+                components = trained | {n: each | trained.get(n, {}) for n, each in bundled}
             write_model_file(path, model, components, {**metadata, _MARK_KEY: mark or ""})
         else:
             _link_or_copy(checkpoint.path, path)
     if base and in_run:
-        _write_folder(base, checkpoint.path, folder)
+        _write_folder(base, checkpoint.path, trained, folder)
 
 
 def fine_tune_warning(run: RunFolder, settings: Settings, path: Path) -> str | None:
@@ -91,7 +94,11 @@ def fine_tune_warning(run: RunFolder, settings: Settings, path: Path) -> str | N
             f"model that the run began from: {error.cause} Download that model or relink the run "
             "to it, then export again."
         )
-    if base and (pickled := [n for n in _bundled_names(base.spec) if not base.has_tensors(n)]):
+    if not base:
+        return None
+    trained = base.spec.components.trainable_text.values() if settings.train.trains_text else ()
+    untrained = [name for name in _bundled_names(base.spec) if name not in trained]
+    if pickled := [name for name in untrained if not base.has_tensors(name)]:
         return (
             f"{path.name} lacks these parts, because {base.path} holds them as pickled files: "
             f"{', '.join(sorted(pickled))}. Load them separately in ComfyUI. The run's folder for "
@@ -113,6 +120,8 @@ def export_bytes(run: RunFolder, settings: Settings, denoiser_bytes: int) -> int
     if not model:
         return denoiser_bytes
     total = denoiser_bytes + sum(map(total_bytes, _bundled(model).values()))
+    # With text encoders in the checkpoint, the folder cannot link to it.
+    total += denoiser_bytes if settings.train.trains_text else 0
     for name in {*model.spec.components.names()} - {model.spec.components.denoiser}:
         if name in model.parts:
             total += total_bytes(lazy_tensors(model.tensors(name)))
@@ -170,6 +179,15 @@ def _mark(path: Path) -> str | None:
     return digest.hexdigest()
 
 
+def _trained_components(checkpoint: Checkpoint, denoiser: str) -> dict[str, Component]:
+    """Return the checkpoint's denoiser, and any text encoders that were trained with it."""
+    components: dict[str, Component] = {denoiser: {}}
+    for key, tensor in lazy_tensors(locate_weights([checkpoint.path])).items():
+        component, _, name = key.rpartition("/")
+        components.setdefault(component or denoiser, {})[name] = tensor
+    return components
+
+
 def _bundled_names(spec: FamilySpec) -> list[str]:
     """List the components that the single file holds besides the denoiser."""
     return [*layouts()[spec.name].bundled] if spec.name in layouts() else []
@@ -181,7 +199,9 @@ def _bundled(model: ModelFolder) -> dict[str, Component]:
     return {name: lazy_tensors(model.tensors(name)) for name in names}
 
 
-def _write_folder(model: ModelFolder, denoiser: Path, folder: Path) -> None:
+def _write_folder(
+    model: ModelFolder, checkpoint: Path, trained: dict[str, Component], folder: Path
+) -> None:
     """Write the diffusers folder. The index comes last, so a folder that has one is whole."""
     (folder / INDEX).unlink(missing_ok=True)
     index, used = dict(model.index), model.spec.components.names()
@@ -191,7 +211,7 @@ def _write_folder(model: ModelFolder, denoiser: Path, folder: Path) -> None:
         # Drop a modular index's third item: it names a repository to load instead of our files.
         index[name] = entry[:2]
         if name in used:
-            _write_component(model, name, denoiser, folder / name)
+            _write_component(model, name, checkpoint, trained, folder / name)
         # Require an identifier, since a name that is a path could escape both folders.
         elif name.isidentifier() and "Processor" in entry[1] and (model.path / name).is_dir():
             _copy_small_files(model.path / name, folder / name)
@@ -200,7 +220,9 @@ def _write_folder(model: ModelFolder, denoiser: Path, folder: Path) -> None:
     _write_json(folder / INDEX, index)
 
 
-def _write_component(model: ModelFolder, name: str, denoiser: Path, folder: Path) -> None:
+def _write_component(
+    model: ModelFolder, name: str, checkpoint: Path, trained: dict[str, Component], folder: Path
+) -> None:
     if name == "scheduler":
         _write_json(folder / "scheduler_config.json", model.config(name))
         return
@@ -211,8 +233,11 @@ def _write_component(model: ModelFolder, name: str, denoiser: Path, folder: Path
     config = {key: value for key, value in model.config(name).items() if key != "torch_dtype"}
     _write_json(folder / "config.json", config if name in model.parts else model.config(name))
     library, class_name = model.class_of(name)
-    if name == model.spec.components.denoiser:
-        _link_or_copy(denoiser, folder / _WEIGHTS[library])
+    if [name] == [*trained]:
+        _link_or_copy(checkpoint, folder / _WEIGHTS[library])
+    elif name in trained:
+        metadata = {"format": "pt", _MARK_KEY: _mark(checkpoint) or ""}
+        write_tensors(folder / _WEIGHTS[library], trained[name], metadata)
     elif name in model.parts:
         tensors: dict[str, Any] = lazy_tensors(model.tensors(name))
         for key, meaning in model.parts[name].layout.optional.items():

@@ -20,6 +20,7 @@ from impasto.settings.form import FOLDERS
 _NEVER_CHOSEN = (
     "model.source",
     "data.trigger",
+    "adapter.conv_rank",
     "adapter.start",
     "sample.speed_lora",
     "embedding.start",
