@@ -20,7 +20,11 @@ from benchmarks.toyland import world
 from benchmarks.toyland.trial import MODEL, Scorer, as_image
 
 _PAIRS = 12
-_KEPT = {"Background": world.BACKGROUND, "Place": world.PLACE, "Identity": world.IDENTITY}
+_KEPT: dict[str, int | slice] = {
+    "Background": world.BACKGROUND,
+    "Place": world.PLACE,
+    "Identity": world.IDENTITY,
+}
 # Samples and validation change no weight, and would take as long as the steps.
 _SETTINGS = "train.method=slider", "data.resolution=64", "sample.every=0", "validation.every=0"
 _PROMPTS = "slider.less=a small toy", "slider.more=a large toy"
