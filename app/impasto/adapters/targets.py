@@ -24,10 +24,14 @@ _CONVOLUTION = re.compile(r"(\.resnets\.\d+\.conv[12]|samplers\.\d+\.conv|^conv_
 class AdapterSizes(Protocol):
     """A run's settings or a checkpoint's metadata."""
 
-    rank: int
-    alpha: float
-    conv_rank: int | None
-    conv_alpha: float | None
+    @property
+    def rank(self) -> int: ...
+    @property
+    def alpha(self) -> float: ...
+    @property
+    def conv_rank(self) -> int | None: ...
+    @property
+    def conv_alpha(self) -> float | None: ...
 
 
 def is_convolution(layer: str) -> bool:
