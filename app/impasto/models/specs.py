@@ -4,7 +4,7 @@ import functools
 import json
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -174,6 +174,8 @@ class Footprint(_Spec):
     # The largest of those blocks, which block swap must have room for.
     largest_block: float
     other_weights: float
+    # Those three for a full fine-tune, which loads the denoiser's `idle_layers` to write them out.
+    with_idle_layers: dict[str, float] = {}
     adapter_weights_per_rank: float
     # The `foreign.kinds` that `adapter.extra_layers` can add. Their patterns must be complete.
     extra_weights_per_rank: dict[str, float] = {}
@@ -245,6 +247,9 @@ class FamilySpec(_Spec):
     caption_tokens: int = 0
     # How many of a vision-language encoder's text layers are read. Later ones are not loaded.
     text_depth: int | None = None
+    # By component, a pattern for the last part of the names of layers and weights that the family
+    # never runs. A frozen component is loaded without them.
+    idle_layers: dict[str, str] = {}
     # What every new run says of the model.
     notice: str | None = None
     # Whether the published weights overflow in fp16.
@@ -290,6 +295,11 @@ class FamilySpec(_Spec):
         """The variant's first model in the catalog, or the family's if it comes only as files."""
         own = (model for model in self.models if model.variant == self.variant)
         return next(own, self.models[0])
+
+    def with_idle_layers(self) -> Self:
+        """Return the spec with the footprint of the whole denoiser."""
+        whole = self.footprint.model_copy(update=self.footprint.with_idle_layers)
+        return self.model_copy(update={"footprint": whole})
 
     def architecture(self, is_distilled: bool) -> str:
         """Return what ModelSpec calls the base, or the family's few-step model."""

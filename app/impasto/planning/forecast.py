@@ -70,7 +70,7 @@ def describe_workload(
     is_full = train.method == "full"
     shards = settings.device.count if is_full else 1
     return Workload(
-        spec=spec,
+        spec=spec.with_idle_layers() if is_full else spec,
         pixels=pixels,
         batch_size=train.batch_size,
         rank=rank,

@@ -19,7 +19,7 @@ from impasto.engine.device.replan import Replanner
 from impasto.engine.families import family_for
 from impasto.engine.link import RunLink
 from impasto.engine.loading import loader
-from impasto.engine.loading.loader import empty_model
+from impasto.engine.loading.loader import drop_idle_layers, empty_model
 from impasto.engine.loading.placement import (
     Placement,
     is_mostly_linear,
@@ -251,7 +251,11 @@ def test_running_out_of_memory_steps_down_and_loses_nothing(rig, monkeypatch):
 def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
     spec = family_spec(family)
     model = write_random_model(spec, "full", tmp_path)
-    subject, denoiser = family_for(model, Settings()), empty_model(model, spec.components.denoiser)
+
+    def frozen(name):
+        return drop_idle_layers(empty_model(model, name), model, name)
+
+    subject, denoiser = family_for(model, Settings()), frozen(spec.components.denoiser)
     blocks = filter(is_mostly_linear, subject.blocks(denoiser))
     sizes = [sum(layer.weight.numel() for layer in linear_layers(block)) for block in blocks]
     targets = subject.adapter_targets(denoiser)
@@ -262,7 +266,7 @@ def test_the_footprint_in_the_spec_is_the_published_models(family, tmp_path):
         "other_weights": parameter_count(denoiser) - sum(sizes),
         "adapter_weights_per_rank": adapter_weight_count(denoiser, targets, rank_one),
         "text_weights": sum(
-            parameter_count(empty_model(model, name))
+            parameter_count(frozen(name))
             for name in spec.components.text
             if model.has_weights(name)
         ),

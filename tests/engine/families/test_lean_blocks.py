@@ -75,7 +75,8 @@ def disturbed_model(rig):
     for name, weight in model.named_parameters():
         if weight.ndim == 1 or name.endswith("table"):
             weight += 0.2 * torch.randn(weight.shape, generator=generator)
-            ours[name].copy_(weight)
+            # Ours lacks the layers that it never runs.
+            ours.get(name, weight).copy_(weight)
     return model
 
 

@@ -7,18 +7,29 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from impasto.engine.loading.loader import load
+from impasto.adapters.merge import merge_adapter
+from impasto.engine.families import family_for
+from impasto.engine.loading import loader
+from impasto.engine.loading.loader import load, load_frozen
+from impasto.engine.loading.placement import Placement
+from impasto.engine.training.build import load_module
+from impasto.engine.training.loss import Batch
 from impasto.models.folder import INDEX, VARIANT, ModelFolder
 from impasto.models.hub import download, storage
 from impasto.models.lookup import check_base_model, chosen_files
+from impasto.models.single_file.reading import blueprint_folder
 from impasto.models.specs import family_spec
-from impasto.models.tensors import read_header
+from impasto.models.tensors import read_header, write_tensors
+from impasto.planning.forecast import describe_workload
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
+from impasto_system.progress import SILENT
 from tests.support import transformer_checks as checks
 from tests.support.hollow_models import describe, hollow, offline  # noqa: F401
+from tests.support.loras import write_lora
 from tests.support.model_files import write_comfyui
-from tests.support.rig import assert_same
+from tests.support.quantized_files import quantize
+from tests.support.rig import assert_near, assert_same
 
 pytestmark = pytest.mark.heavy
 
@@ -41,12 +52,40 @@ def test_the_lean_paths_agree_with_the_plain_one(rig, monkeypatch):
     checks.check_lean_paths(rig, "ltx2", monkeypatch)
 
 
-def test_captions_are_the_same_with_the_encoders_on_disk(rig):
-    streamed = rig("ltx2", stream_text=True).texts(checks.SHORT, checks.LONG).get(checks.LONG)
-    resident = rig("ltx2")
+@pytest.mark.parametrize("family", ["ltx2", "ltx2/2.5"])
+def test_captions_are_the_same_with_the_encoders_on_disk(rig, family):
+    streamed = rig(family, stream_text=True).texts(checks.SHORT, checks.LONG).get(checks.LONG)
+    resident = rig(family)
     names = resident.model.spec.components.text
     parts = {name: load(resident.model, name, resident.device, resident.dtype) for name in names}
     assert_same(streamed, resident.family.encode_text(parts, checks.LONG))
+
+
+def test_an_adapters_run_loads_exactly_the_weights_that_it_runs(rig):
+    rig = rig("ltx2/2.5")
+    whole = load(rig.model, "transformer", rig.device, rig.dtype).requires_grad_()
+    rig.family.predict(whole, checks.batch_of(rig, checks.SHORT)).sum().backward()
+    used = {name for name, weight in whole.named_parameters() if weight.grad is not None}
+    assert load_module(rig.family, rig.plan, rig.device, SILENT).state_dict().keys() == used
+
+
+def test_a_folders_gemma_4_is_read_tensor_by_tensor(tiny_model, monkeypatch):
+    """Its vision layers have old names, for which transformers would read it whole."""
+    monkeypatch.delattr(loader, "_load_with_its_library")
+    model = describe(tiny_model("ltx2/2.5"))
+    for read, placement in ((load_frozen, None), (load, Placement(on_disk=True))):
+        encoder = read(model, "text_encoder", torch.device("cpu"), torch.float32, placement)
+        assert encoder.model.embed_vision is None
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_plan_counts_the_weights_that_are_loaded(rig, method):
+    settings = rig("ltx2", f"train.method={method}").settings
+    spec = family_spec("ltx2")
+    denoiser = family_for(blueprint_folder(spec), settings).meta_denoiser
+    size = describe_workload(spec, settings).spec.footprint
+    counted = sum(weight.numel() for weight in denoiser.parameters()) / 1e6
+    assert size.block_weights + size.other_weights == pytest.approx(counted, rel=1e-3)
 
 
 @pytest.mark.usefixtures("short_validation")
@@ -134,6 +173,31 @@ def test_the_published_files_of_2_5_need_no_download(rig, tiny_model, tmp_path):
         from_folder.model.tensors("connectors").keys()
     )
     checks.check_capturable(from_files)
+
+
+def test_2_5_trains_from_its_files_in_rotated_int8(rig, tiny_model, tmp_path):
+    runs = []
+    for name in ("packed", "plain"):
+        files = split_files(tiny_model("ltx2/2.5"), tmp_path / name / "a" / "ComfyUI")
+        for file in files:
+            _, values = quantize(file, "int8-rotated")
+            if name == "plain":
+                write_tensors(file, values, {})
+        runs.append(rig("ltx2/2.5", f"model.source={files[0]}", name=f"{name}-run"))
+    assert all(map(runs[0].model.quantization, ("transformer", "text_encoder")))
+    batches = (Batch.unpack(checks.batch_of(run, checks.LONG)) for run in runs)
+    packed, plain = (run.disturb_adapter().loss_and_gradient(next(batches))[1] for run in runs)
+    assert_near(packed, plain, 1e-3)
+
+
+def test_a_merge_into_a_checkpoint_is_not_undone_by_its_connectors(tiny_model, tmp_path):
+    folder, lora, to = tiny_model("ltx2"), tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    file = write_comfyui(folder, tmp_path)
+    name = "transformer_blocks.0.attn1.to_q.weight"
+    change = write_lora(folder, lora, layers="attn1.to_q")[name]
+    merge_adapter(lora, str(file), to, 1.0, False)
+    before, after = (load_file(each)[f"model.diffusion_model.{name}"] for each in (file, to))
+    assert_near(after - before, change)
 
 
 def test_one_version_never_takes_the_others_text_parts(tiny_model, tmp_path):

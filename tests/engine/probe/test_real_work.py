@@ -109,6 +109,11 @@ def tiny_blocks(monkeypatch):
     )
 
 
+@pytest.mark.usefixtures("tiny_blocks")
+def test_a_family_that_reads_the_frame_rate_and_has_idle_layers_passes():
+    assert "within" in real_work.blocks(CARD, "ltx2", 64)
+
+
 def test_a_miscompiled_function_fails_the_compiled_blocks(tiny_blocks, monkeypatch):
     def compiler(factor):
         def scaled(function, *inputs, **options):

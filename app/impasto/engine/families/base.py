@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from impasto.adapters.layer_names import LayerNames
 from impasto.adapters.targets import extra_patterns
 from impasto.dataset.examples.buckets import Framing
-from impasto.engine.loading.loader import meta_model
+from impasto.engine.loading.loader import drop_idle_layers, meta_model
 from impasto.engine.loading.quantized import QuantizedLinear
 from impasto.engine.tensors import Tensors
 from impasto.engine.training.noise import Diffusion, Flow, NoiseProcess
@@ -87,8 +87,10 @@ class Family(ABC):
 
     @cached_property
     def meta_denoiser(self) -> nn.Module:
-        """The denoiser without weights. Every expert has the same one."""
-        return meta_model(self.model, self.components.denoiser)
+        """The denoiser as the run loads it, without weights. Every expert has the same one."""
+        name = self.components.denoiser
+        whole, is_full = meta_model(self.model, name), self.settings.train.method == "full"
+        return whole if is_full else drop_idle_layers(whole, self.model, name)
 
     def blocks(self, denoiser: nn.Module) -> list[nn.Module]:
         """List the blocks in running order, closely enough for block swap's prefetching."""

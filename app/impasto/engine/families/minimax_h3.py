@@ -94,7 +94,7 @@ class MiniMaxH3(CausalVaeFamily):
 def as_vae_pixels(pixels: Tensor) -> Tensor:
     pixels = pixels.float()
     mean, deviation = pixels.new_tensor(_PIXEL_STATISTICS).view(2, -1, 1, 1, 1)
-    return ((pixels + 1) / 2 - mean) / deviation
+    return pixels.add(1).div(2).sub(mean).div(deviation)
 
 
 def from_vae_pixels(pixels: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import pickle
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +44,8 @@ def load(
         raise model.lack()
     if not model.has_weights(component):
         return _load_tokenizer(model, component)
-    return _Loader(model, component, device, dtype).load(placement)
+    is_whole = not (placement and placement.on_disk)
+    return _Loader(model, component, device, dtype, is_whole).load(placement)
 
 
 def load_frozen(
@@ -55,12 +57,14 @@ def load_frozen(
 ) -> Any:
     """Load a frozen component. Weights in RAM keep their file's dtype, if that is smaller.
 
-    A quantized file's weights stay packed in VRAM too.
+    A quantized file's weights stay packed in VRAM too. The spec's `idle_layers` are left out.
     """
+    if component in model.missing or not model.has_weights(component):
+        return load(model, component, device, dtype)
+    loader = _Loader(model, component, device, dtype, is_whole=False)
     may_stay = placement or device.type == "cpu" or model.quantization(component)
     if not (model.has_tensors(component) and may_stay):
-        return load(model, component, device, dtype, placement)
-    loader = _Loader(model, component, device, dtype)
+        return loader.load(placement)
     informed = loader.with_stored_dtypes(placement or Placement())
     return loader.load(informed if informed.as_stored else placement)
 
@@ -105,6 +109,16 @@ def empty_model(model: ModelFolder, component: str) -> nn.Module:
     return module
 
 
+def drop_idle_layers(module: nn.Module, model: ModelFolder, component: str) -> nn.Module:
+    """Remove from a component the layers and weights that its family never runs."""
+    if pattern := model.spec.idle_layers.get(component):
+        for layer in list(module.modules()):
+            for name, _ in [*layer.named_children(), *layer.named_parameters(recurse=False)]:
+                if re.fullmatch(pattern, name):
+                    setattr(layer, name, None)
+    return module
+
+
 def _put_time_table(module: Any, table: TimeTable) -> None:
     delattr(module, table.replaces)
     module.register_parameter(table.name, nn.Parameter(torch.empty(table.shape, device="meta")))
@@ -122,13 +136,20 @@ class _Loader:
     """A component's empty module, and the places of its weights in their files."""
 
     def __init__(
-        self, model: ModelFolder, component: str, device: torch.device, dtype: torch.dtype
+        self,
+        model: ModelFolder,
+        component: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        is_whole: bool = True,
     ) -> None:
         self.model, self.component, self.device, self.dtype = model, component, device, dtype
         in_files = model.tensors(component) if model.has_tensors(component) else {}
         # Skip computing a position table that the files already hold.
         build = meta_model if model.spec.position_table in in_files else empty_model
         self.empty = build(model, component)
+        if not is_whole:
+            drop_idle_layers(self.empty, model, component)
         self.stored = match_weights(model, component, self.empty, in_files)
         self.parameters = {name for name, _ in self.empty.named_parameters()}
         # Pickles and old names, which only small models have, need diffusers or transformers.

@@ -12,7 +12,7 @@ from impasto.settings.resolved import ResolvedSettings
 
 _NOMINAL: Overrides = {
     "model": {"source": "none"},
-    "data": {"resolution": 64},
+    "data": {"resolution": 64, "fps": 24},
     "adapter": {"rank": 16, "alpha": 16},
     "train": {"steps": 1, "warmup_steps": 0, "batch_size": 1, "learning_rate": 1e-3},
     "sample": {"every": 0, "count": 1, "steps": 1, "width": 64, "height": 64},

@@ -26,7 +26,7 @@ from impasto.engine.device.policy import DTYPES, apply_policy
 from impasto.engine.encoding.route import Route
 from impasto.engine.families import family_for
 from impasto.engine.families.base import Family
-from impasto.engine.loading.loader import empty_model, load, release_memory
+from impasto.engine.loading.loader import drop_idle_layers, empty_model, load, release_memory
 from impasto.engine.loading.stored_layers import keep_stored_dtype
 from impasto.engine.optimizers.optimizer import FIRST_LOSS_SCALE
 from impasto.engine.probe.checks import BadInput, compare, compiling
@@ -204,7 +204,8 @@ def _outputs_and_gradients(denoiser: Denoiser, batch: Tensors) -> Tensors:
 
 def _on_cpu(family: Family, weights: Tensors, plan: Plan) -> Denoiser:
     """Build the same denoiser in fp32. Its weights are upcast only while in use, to spare RAM."""
-    module = empty_model(family.model, family.components.denoiser)
+    model, component = family.model, family.components.denoiser
+    module = drop_idle_layers(empty_model(model, component), model, component)
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             keep_stored_dtype(layer, weights[f"{name}.weight"].cpu(), None, torch.float32, False)
