@@ -253,12 +253,31 @@ def test_without_buckets_pictures_are_square_and_enlarged(kohya, onetrainer):
     assert "one shape" in upright.said
 
 
-def test_a_fine_tune_that_trains_its_text_encoders_says_that_ours_does_not(kohya, tmp_path):
-    assert "text encoders" in kohya(network_module="").said
-    assert "text encoders" not in kohya(network_module="", stop_text_encoder_training=-1).said
-    for rate in (0, 1e-5):
-        fields = {"pretrained_model_name_or_path": SDXL, "learning_rate_te1": rate}
-        assert ("text encoders" in Run(tmp_path / "fields.json", fields).said) == bool(rate)
+@pytest.mark.parametrize(
+    ("options", "rate"),
+    [
+        ({}, 3e-6),
+        ({"learning_rate_te": 1e-6}, 1e-6),
+        ({"stop_text_encoder_training": -1}, 0),
+        ({"pretrained_model_name_or_path": SDXL, "learning_rate_te1": 1e-6}, 0),
+        ({"pretrained_model_name_or_path": SDXL, "train_text_encoder": True}, 3e-6),
+    ],
+)
+def test_a_fine_tunes_text_encoders(kohya, options, rate):
+    run = kohya(network_module="", learning_rate=3e-6, **options)
+    assert (run.settings.train.text_learning_rate, run.said) == (rate, "")
+
+
+@pytest.mark.parametrize("rate", [0, 1e-5])
+def test_kohya_ss_trains_sdxls_text_encoders_if_they_have_a_rate(tmp_path, rate):
+    fields = {"pretrained_model_name_or_path": SDXL, "learning_rate_te1": rate}
+    assert Run(tmp_path / "fields.json", fields).settings.train.text_learning_rate == rate
+
+
+def test_a_fine_tunes_layer_filter(onetrainer):
+    run = onetrainer(training_method="FINE_TUNE", layer_filter="attn1, ff.net")
+    assert run.settings.adapter.include == ("attn1", r"ff\.net")
+    assert onetrainer(training_method="FINE_TUNE").settings.adapter.include == ()
 
 
 def test_clip_skip(kohya, onetrainer):

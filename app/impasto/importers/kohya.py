@@ -114,10 +114,21 @@ def put_other_method(args: Section) -> None:
         args.carry("init_word", "embedding.start", "")
         return
     args.put("train.method", "full", "network_module")
-    args.idle("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "train_text_encoder")
-    args.idle("stop_text_encoder_training")
-    if _trains_whole_encoders(args):
-        args.differs("A full fine-tune does not train the text encoders.")
+
+
+def _put_whole_encoders(args: Section) -> None:
+    """Choose the rate at which a full fine-tune trains the text encoders, if it does."""
+    conversion, stop = args.conversion, "stop_text_encoder_training"
+    keys = ["learning_rate_te", "learning_rate_te1", "learning_rate_te2"]
+    args.idle(*keys, "train_text_encoder", stop)
+    if not _trains_whole_encoders(args):
+        return
+    keys = keys[:1] if conversion.like == "sd15" else keys[1:]
+    rates = {args.number(key, args.number("learning_rate", 2e-6)) for key in keys}
+    note = shared.NO_TOKEN_TABLES + " The text encoders share one rate." * (len(rates) > 1)
+    args.put("train.text_learning_rate", max(rates), *keys, "train_text_encoder", note=note)
+    if args.number(stop) > 0:
+        args.differs("Text encoders are trained to the end of the run.", stop)
 
 
 def _trains_whole_encoders(args: Section) -> bool:
@@ -136,6 +147,8 @@ def put_rates(args: Section, text_key: str | None) -> None:
     is_adapter = args.conversion.method not in ("full", "embedding")
     key = "unet_lr" if is_adapter and args.number("unet_lr") else "learning_rate"
     args.copy(key, "train.learning_rate", 2e-6)
+    if args.conversion.method == "full":
+        _put_whole_encoders(args)
     if not is_adapter:
         return
     if args.flag("network_train_unet_only") or text_key is None:

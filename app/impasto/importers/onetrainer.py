@@ -106,9 +106,7 @@ def _put_method(config: Section) -> None:
             _put_layers(config)
         case "FINE_TUNE":
             config.put("train.method", "full", "training_method")
-            if all(_filter_words(config)):
-                reason = "A full fine-tune trains every layer, not those of the filter."
-                config.differs(reason, "layer_filter")
+            _put_trained_layers(config)
         case "EMBEDDING":
             config.put("train.method", "embedding", "training_method")
             config.copy("embedding.placeholder", "data.trigger", "<embedding>")
@@ -138,20 +136,30 @@ def _put_adapter(config: Section) -> None:
     config.copy_path("lora_model_name", "adapter.start")
 
 
-def _filter_words(config: Section) -> list[str]:
-    """Split the layer filter. As in OneTrainer, an empty word matches every layer."""
-    return [word.strip() for word in config.text("layer_filter").split(",")]
+def _filter_patterns(config: Section) -> list[re.Pattern[str]]:
+    """Read the layer filter. As in OneTrainer, an empty word matches every layer."""
+    key = "layer_filter"
+    words = [word.strip() for word in config.text(key).split(",")]
+    if not config.text(key):
+        words = [_LAYER_PRESETS.get(config.text("layer_filter_preset", "full"), "")]
+    elif not config.flag("layer_filter_regex"):
+        words = list(map(re.escape, words))
+    return [config.pattern(key, word) for word in words]
+
+
+def _put_trained_layers(config: Section) -> None:
+    keys = "layer_filter", "layer_filter_preset"
+    if not all(patterns := [each.pattern for each in _filter_patterns(config)]):
+        return
+    if config.flag("multi_gpu"):
+        config.differs("On several GPUs, a full fine-tune trains every layer.", *keys)
+    else:
+        config.put("adapter.include", patterns, *keys)
 
 
 def _put_layers(config: Section) -> None:
-    key, preset = "layer_filter", config.text("layer_filter_preset", "full")
-    words = _filter_words(config)
-    if not config.text(key):
-        words = [_LAYER_PRESETS.get(preset, "")]
-    elif not config.flag("layer_filter_regex"):
-        words = list(map(re.escape, words))
-    patterns = [config.pattern(key, word) for word in words]
-    only_usual = preset == "attn-mlp" and not config.text(key)
+    key, patterns = "layer_filter", _filter_patterns(config)
+    only_usual = config.text("layer_filter_preset") == "attn-mlp" and not config.text(key)
 
     def is_adapted(layer: LayerName) -> bool:
         is_named = any(pattern.search(layer.diffusers) for pattern in patterns)
@@ -170,6 +178,8 @@ def _put_rates(config: Section) -> None:
             config.put("data.caption_dropout", dropout, key, note=note)
         if not is_embedding and config.flag(f"{part}.train", True):
             _put_rate(config, "train.text_learning_rate", f"{part}.learning_rate", f"{part}.train")
+            if config.conversion.method == "full":
+                config.mark("changed", shared.NO_TOKEN_TABLES, f"{part}.train")
             _check_stop(config, f"{part}.stop_training_after")
 
 

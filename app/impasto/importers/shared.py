@@ -53,6 +53,7 @@ _PROMPT_OPTIONS = {
 }
 SHIFT_NOTE = "The shift follows the picture's size, where the model's scheduler does so."
 NO_DISTRIBUTION = "Impasto lacks it, and uses the model's usual one."
+NO_TOKEN_TABLES = "Their tables of tokens and positions stay as they are."
 OWN_VALIDATION = "Impasto measures validation loss on its own pictures."
 
 
