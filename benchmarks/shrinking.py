@@ -3,7 +3,6 @@
     python -m benchmarks.shrinking SUITE... [--runs FOLDER]
 
 The warning's threshold was chosen on the suite `calibrate`, so `check` has other subjects.
-A suite takes about 10 minutes on one core.
 """
 
 import subprocess

@@ -104,6 +104,12 @@ def test_a_rank_that_loses_nothing_brings_no_warning(write, to):
     assert (loss.kept, loss.warning) == (pytest.approx(1), None)
 
 
+def test_a_slider_stays_one_and_keeps_no_other_tag(write, to):
+    path = write(lora(FLUX), **{"modelspec.tags": "anna, slider"})
+    convert_adapter(path, to, None, False, Recipe(rank=2))
+    assert read_header(to).metadata["modelspec.tags"] == "slider"
+
+
 def test_a_layer_that_is_written_as_one_is_shrunk_as_one(write, to):
     name = "diffusion_model.layers.0.attention.qkv"
     convert_adapter(write(lora({name: (18, 6)})), to, "ideogram4", False, Recipe(rank=2))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto import __version__
+from impasto.adapters.slider_tag import SLIDER_ENTRIES, is_slider
 from impasto.models.specs import FamilySpec
 from impasto.settings.values import is_hub_id
 from impasto_system.documents import load_json
@@ -162,7 +163,7 @@ def kept_by_conversion(metadata: Mapping[str, str]) -> dict[str, str]:
     model = kept.get("ss_sd_model_name", "")
     if re.search(r"[\\/]", model) and not is_hub_id(model):
         del kept["ss_sd_model_name"]
-    return kept
+    return kept | (SLIDER_ENTRIES if is_slider(metadata) else {})
 
 
 def kept_by_combining(headers: Sequence[Mapping[str, str]]) -> dict[str, str]:

@@ -175,7 +175,7 @@ class Actions:
     @property
     def _method(self) -> str:
         summary = (self._shell.runs or {}).get(self._run)
-        return summary.settings.train.method if summary and summary.settings else "lora"
+        return summary.settings.train.kind if summary and summary.settings else "lora"
 
     def _await(self, text: str | None) -> None:
         self._patience.cancel()

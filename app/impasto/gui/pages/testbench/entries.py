@@ -63,7 +63,7 @@ class Entries(Slot):
         line = stack(Box(self), look.xs)
         at_right(Button(line, "", partial(self._remove, entry), "quiet", "close", "Take it off"))
         summary = (self._shell.runs or {}).get(RunFolder(entry.path))
-        if not (summary and summary.settings) or summary.settings.train.method in ADAPTER_METHODS:
+        if not (summary and summary.settings) or summary.settings.train.kind in ADAPTER_METHODS:
             kind: Kind = "chosen" if entry.blocks else "quiet"
             ask = partial(self._ask_blocks, entry)
             at_right(Button(line, "", ask, kind, "sliders", "Strengths by block"))

@@ -1,5 +1,6 @@
 """The Tools page."""
 
+import tkinter as tk
 from functools import partial
 
 from impasto.adapters.convert import Converted
@@ -85,6 +86,9 @@ class ToolsPage(Page):
     def current_task(self) -> Task | None:
         stage, done, total = self._progress
         return Task("Tools", stage, done, total, "tools") if self._job.is_running else None
+
+    def footer(self) -> tk.Widget:
+        return self._footer
 
     def may_close(self) -> bool:
         text = "Its file has not been written yet."

@@ -116,7 +116,7 @@ class LoraPicker(Box):
         runs = [
             Item(run.path.name, partial(self.choose, Source(run.path, "best")), "runs")
             for run, each in (self._shell.runs or {}).items()
-            if each.state.step and each.settings and each.settings.train.method in ADAPTER_METHODS
+            if each.state.step and each.settings and each.settings.train.kind in ADAPTER_METHODS
         ]
         return [Item("A LoRA file…", self._ask_file, "file"), None, *runs]
 
