@@ -14,6 +14,7 @@ from impasto.adapters.loaded import load_adapters
 from impasto.adapters.low_rank import leading_svd
 from impasto.adapters.merge import weight_change
 from impasto.adapters.reading import read_adapter
+from impasto.adapters.shrink import SAFE_SHARE
 from impasto.models.specs import family_spec
 from impasto.models.tensors import read_header
 from impasto_system.errors import Refused
@@ -74,11 +75,11 @@ def test_shrinking_gives_the_nearest_lora_and_says_what_it_keeps(write, to, impa
     told = json.loads(impasto("convert", path, "--rank", "2", "--out", to, "--json").stdout)
     small = {name: nearest(change, 2) for name, change in whole.items()}
     assert_changes(to, small)
-    kept = sum((each**2).sum() for each in small.values()) / sum(
-        (c**2).sum() for c in whole.values()
-    )
+    energies = sum(np.linalg.svd(each, compute_uv=False)[:4] ** 2 for each in whole.values())
+    _, kept, at_rank_3, _ = energies.cumsum() / energies.sum()
+    assert kept < SAFE_SHARE < at_rank_3
     assert told["loss"]["kept"] == pytest.approx(kept, abs=1e-4)
-    assert (told["loss"]["worst_layer"], told["loss"]["safe_rank"], told["rank"]) == (KEY, None, 2)
+    assert (told["loss"]["worst_layer"], told["loss"]["safe_rank"], told["rank"]) == (KEY, 3, 2)
     assert "The likeness may not be kept" in told["warning"]
     assert load_file(to)["lora_unet_input_blocks_2_0_in_layers_2.lora_down.weight"].shape == (
         2,

@@ -51,7 +51,8 @@ def merge_adapter(
     read = {path, *(tensor.path for tensors in stored.values() for tensor in tensors.values())}
     refuse_to_replace(to, overwrite, inputs=read, verb="merge")
     components = {name: writing.lazy_tensors(tensors) for name, tensors in stored.items()}
-    layers, left_out, done = diffusers_layers(file, model.spec), [], itertools.count()
+    layers, done = diffusers_layers(file, model.spec), itertools.count()
+    left_out: list[str] = []
 
     def merge_layer(weight: StoredTensor, factors: Arrays) -> Array:
         reporter.progress("Merging", next(done), len(layers) - len(left_out))

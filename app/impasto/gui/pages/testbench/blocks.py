@@ -85,8 +85,8 @@ class _Bars(Drawing):
                 self._draw_bar(block, round(left), round(left + pitch) - look.px(2))
                 left += pitch
             left += look.m
-        if block := self._pointed:
-            told = f"{block} = {self._strengths[block]:g}"
+        if pointed := self._pointed:
+            told = f"{pointed} = {self._strengths[pointed]:g}"
             self.write(look.xl, 0, told, "strong", fill=look.colours.text)
 
     def on_click(self, event: tk.Event) -> None:
