@@ -5,9 +5,12 @@ import shutil
 import pytest
 
 from impasto.dataset.synthetic import paint_sunsets
+from impasto.gui.state.guidance import Guidance
+from impasto.models.specs import family_spec
 from impasto.planning.applicability import unused_settings
 from impasto.planning.length import expected_plan
 from impasto.planning.resolve import resolve, resolve_recipe, resolve_sketch
+from impasto.settings.form import SettingsForm
 from impasto.settings.overrides import BadSetting, build_settings, parse_assignments
 from impasto.settings.slider import SliderSettings
 from tests.support.sliders import PROMPTS, pairs_of
@@ -108,6 +111,13 @@ def test_each_kind_of_slider_hides_what_it_does_not_use():
     assert some & unused() == {"slider.less", "slider.strengths"}
     assert some & unused(*PROMPTS) == {"data.trigger", "train.purpose"}
     assert some & unused(*pairs) == {"slider.less", "train.purpose"}
+
+
+@pytest.mark.parametrize("method", ["lora", "slider"])
+def test_the_window_hides_the_logit_settings_that_a_sliders_noise_lacks(method):
+    form = SettingsForm(values={"train.method": method})
+    unused = Guidance.of(form, {}, family_spec("ideogram4"), None).unused
+    assert ("noise.logit_std" in unused) == (method == "slider")
 
 
 def test_a_slider_takes_a_loras_memory_and_the_time_of_its_further_passes():

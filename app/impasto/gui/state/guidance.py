@@ -10,6 +10,7 @@ from impasto.gui import words
 from impasto.gui.state.estimate import Estimate
 from impasto.models.specs import FamilySpec
 from impasto.planning.applicability import unused_settings
+from impasto.planning.slider import slider_recipe
 from impasto.settings.fields import offered_fields, with_labels
 from impasto.settings.form import FolderForm, SettingsForm
 from impasto.settings.overrides import build_settings
@@ -39,7 +40,10 @@ class Guidance:
         spec: FamilySpec | None,
         expected: Estimate | None,
     ) -> Self:
-        settings = build_settings(spec.recipe if spec else {}, form.overrides(form.problems()))
+        typed = form.overrides(form.problems())
+        settings = build_settings(spec.recipe if spec else {}, typed)
+        if spec and settings.train.method == "slider":
+            settings = build_settings(spec.recipe, slider_recipe(settings, spec), typed)
         return cls(
             problems={key: in_words(problem) for key, problem in problems.items()},
             unused={key: with_labels(why) for key, why in unused_settings(settings, spec).items()},
