@@ -54,6 +54,7 @@ PAGES = {
     "Train": ".*About .* GiB.*",
     "Runs": "Train longer",
     "Test": "Runs and LoRAs",
+    "Tools": "Shrink…",
     "System": "Appearance",
 }
 
