@@ -21,6 +21,7 @@ from impasto.models.tensors import read_header
 from impasto.runs.checkpoints import list_checkpoints
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.export import export_checkpoint
+from impasto.settings.overrides import BadSetting
 from impasto.settings.schema import ModelSettings
 from impasto_system.errors import Refused
 from tests.support.model_files import go_offline, write_comfyui
@@ -158,16 +159,27 @@ def test_some_layers_and_the_text_encoder_resume_exactly_and_the_rest_stay(rig, 
     assert moved == {name for name in start if "attn2" in name and "to_q" not in name}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("family", "layers", "precision"),
+    # The text's half of Qwen-Image's last block comes last, and gets no gradient.
+    [("ddpm", "mid_block", "fp32"), ("qwen-image", "mlp", "bf16")],
+)
 def test_an_export_is_not_taken_for_another_steps_when_few_layers_train(
-    rig, monkeypatch, precision
+    rig, family, layers, precision
 ):
-    monkeypatch.setattr("impasto.runs.outputs.full_export._MARK_BYTES", 256)
-    options = "adapter.include=mid_block", "train.steps=2", "save.every=1", "save.keep=2"
-    rig = rig("ddpm", *FULL, *options, precision=precision).train()
+    options = f"adapter.include={layers}", "train.steps=2", "save.every=1", "save.keep=2"
+    rig = rig(family, *FULL, *options, "data.resolution=32", precision=precision).train()
     earlier = list_checkpoints(rig.run)[-2]
     with pytest.raises(Refused, match="already exists"):
         export_checkpoint(earlier, rig.settings, rig.run.adapter("tiny"))
+
+
+@pytest.mark.usefixtures("shared_encodings")
+def test_a_choice_of_layers_that_never_run_is_refused(rig):
+    subject = rig("ltx2", *FULL, "adapter.include=audio", "data.resolution=64")
+    with pytest.raises(BadSetting, match="None of the chosen layers") as refusal:
+        subject.training(subject.batches().training(1), 0.001)
+    assert refusal.value.key == "adapter.include"
 
 
 def test_a_name_in_the_models_index_does_not_lead_the_export_astray(rig, tiny_model, tmp_path):

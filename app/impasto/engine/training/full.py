@@ -23,6 +23,7 @@ from impasto.engine.training.trainer import Diverged, PendingResult, Trainer
 from impasto.models.tensors import LazyTensor, Storable, read_header
 from impasto.runs.checkpoints import Checkpoint
 from impasto.settings.adapter import AdapterSettings
+from impasto.settings.overrides import BadSetting
 from impasto_system.errors import Refused
 
 
@@ -83,11 +84,7 @@ class FullTrainer(Trainer):
 
     def snapshot(self) -> tuple[Storable, Storable]:
         self._wait_for_copies()
-        named = self.denoiser.module.state_dict(keep_vars=True) | self._text
-        # An export tells checkpoints apart by their two ends, so the trained weights go there: a
-        # file begins with its fp32 tensors, and ends with the others.
-        places = {name: -1 if w.itemsize == 4 else 1 for name, w in self._weights.items()}
-        stored = {name: named[name] for name in sorted(named, key=lambda n: places.get(n, 0))}
+        stored = self.denoiser.module.state_dict(keep_vars=True) | self._text
         return (
             {name: self._lazy(name, home_of(weight)) for name, weight in stored.items()},
             {name: self._lazy(name, value) for name, value in self._resumable().items()},
@@ -159,6 +156,12 @@ class FullTrainer(Trainer):
         # A hook that stayed would keep the whole model from being freed.
         with one_pass(self.denoiser.module), contextlib.ExitStack() as hooks:
             losses = self.denoiser.losses(Batch.unpack(batch))
+            if not losses.total.requires_grad:
+                raise BadSetting(
+                    "adapter.include",
+                    "None of the chosen layers affects the picture, so nothing would be learned.",
+                    "Choose other layers with adapter.include and adapter.exclude.",
+                )
             for name, weight in self._weights.items():
                 hook = functools.partial(take, name)
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(hook))

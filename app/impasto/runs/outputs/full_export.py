@@ -34,7 +34,7 @@ from impasto_system.files import partial_beside, refuse_to_replace, replacing, w
 _WEIGHTS = {"diffusers": "diffusion_pytorch_model.safetensors", "transformers": "model.safetensors"}
 # The header key in which an export stores the `_mark` of its source checkpoint.
 _MARK_KEY = "impasto_weights"
-_MARK_BYTES = 2**22
+_MARK_BYTES = 2**12
 
 
 def export_denoiser(
@@ -162,7 +162,10 @@ def _is_in_run(path: Path, run: RunFolder) -> bool:
 
 
 def _mark(path: Path) -> str | None:
-    """Hash both ends of a checkpoint's weights. For an export, return the hash in its header."""
+    """Hash the start of each of a checkpoint's tensors, since a run may train any few of them.
+
+    For an export, return the hash in its header.
+    """
     if not path.is_file():
         return None
     try:
@@ -171,9 +174,9 @@ def _mark(path: Path) -> str | None:
             return header.metadata[_MARK_KEY]
         digest = hashlib.sha256()
         with path.open("rb") as file:
-            for start in (header.data_start, header.file_size - _MARK_BYTES):
-                file.seek(max(start, header.data_start))
-                digest.update(file.read(_MARK_BYTES))
+            for tensor in map(header.tensor, header.tensors):
+                file.seek(tensor.offset)
+                digest.update(file.read(min(tensor.nbytes, _MARK_BYTES)))
     except (Refused, OSError):
         return None
     return digest.hexdigest()
