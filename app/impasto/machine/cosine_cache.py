@@ -23,7 +23,8 @@ class CosineCache:
         found = ((file.name, file.stat()) for file in model.weight_files(name))
         files = [(own_name, stat.st_size, stat.st_mtime_ns) for own_name, stat in found]
         # A gradient that passes through fewer blocks gathers fewer errors.
-        layers = settings.adapter.model_dump(mode="json", include={"layers", "include", "exclude"})
+        choice = {"layers", "include", "exclude", "block_rates", "extra_layers", "conv_rank"}
+        layers = settings.adapter.model_dump(mode="json", include=choice)
         trained = train.method, layers, train.trains_text, train.precision, train.revision
         key = model.spec.full_name, model.config(name), files, trained
         return cls(cache, json.dumps(key, sort_keys=True))

@@ -116,6 +116,10 @@ def test_a_cosine_is_not_taken_for_another_adapters(rig, tmp_path):
     cache_for("adapter.include=single").keep({Mode("nf4"): 0.99})
     assert cache_for("adapter.include=single", "train.seed=7").read() == {Mode("nf4"): 0.99}
     assert cache_for().read() == {}
+    cache_for("adapter.block_rates=^transformer=0").keep({Mode("nf4"): 0.99})
+    assert cache_for().read() == {}
+    cache_for().keep({Mode("nf4"): 0.99})
+    assert cache_for("adapter.extra_layers=modulation").read() == {}
 
 
 def test_a_loss_scale_that_is_too_large_is_lowered(rig):

@@ -165,6 +165,17 @@ def test_samples_are_what_stock_diffusers_draws_at_each_strength(rig):
     assert min((pictures[1] - other).abs().max() for other in pictures[::2]) > 0.05
 
 
+def test_pictures_that_were_drawn_at_another_clip_skip_are_not_used(rig):
+    def drawn(*options):
+        subject = rig("sd15", *PROMPTS, *NO_PICTURES, *SMALL, *options)
+        inputs, *_ = jobs.prepare(
+            subject.family, subject.data, subject.plan, subject.device, SILENT, 0, None
+        )
+        return inputs.latents.get(subject.data.train[0], mirrored=False)["latent"]
+
+    assert not torch.equal(drawn(), drawn("model.clip_skip=2"))
+
+
 def test_block_swap_changes_neither_the_drawn_pictures_nor_the_gradient(rig):
     def gradient(**plan):
         shutil.rmtree(cache_folder() / "encoded" / "drawn", ignore_errors=True)

@@ -57,7 +57,8 @@ class Latents:
             "drawn",
             (model.spec.full_name, family.encoding_version, model.fingerprint(parts)),
             [(each.digests(model.spec), each.strength) for each in loras],
-            (family.process.prediction, settings.model.zero_terminal_snr, family.padded_tokens),
+            (family.process.prediction, settings.model.zero_terminal_snr),
+            (family.padded_tokens, settings.model.clip_skip),
             (self._plan.precision, self._plan.weights, self._plan.products),
         )
 
