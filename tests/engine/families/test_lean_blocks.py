@@ -84,7 +84,7 @@ def merge_adapter(model, adapter):
     factors = adapter.split(adapter.master)
     for layer in adapter.layers:
         change = factors[f"{layer}.up"] @ factors[f"{layer}.down"]
-        model.get_submodule(layer).weight += adapter.scale * change
+        model.get_submodule(layer).weight += adapter.scales[layer] * change
     return factors
 
 
@@ -122,7 +122,7 @@ def test_predictions_and_gradients_equal_stock_diffusers(rig, case):
     assert_near(rig.denoiser.predict(batch), expected)
     gradients = adapter.split(rig.loss_and_gradient(Batch.unpack(batch))[1] / len(rows))
     for layer in adapter.layers:
-        of_weight = adapter.scale * wanted[f"{layer}.weight"]
+        of_weight = adapter.scales[layer] * wanted[f"{layer}.weight"]
         assert_near(gradients[f"{layer}.up"], of_weight @ factors[f"{layer}.down"].T, 1e-3)
         assert_near(gradients[f"{layer}.down"], factors[f"{layer}.up"].T @ of_weight, 1e-3)
 

@@ -55,7 +55,6 @@ class Adapter(FlatWeights):
         others: Mapping[str, Part],
     ) -> None:
         self.method, self._settings = method, settings
-        self.scale = settings.alpha / settings.rank
         parts = {"": Part(denoiser, layers)} | {f"{k}.": v for k, v in others.items()}
         places = {
             prefix + path: (part, path) for prefix, part in parts.items() for path in part.layers

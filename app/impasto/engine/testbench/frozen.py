@@ -1,12 +1,10 @@
 """A loaded model that is never trained, and takes one adapter after another."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from impasto.adapters.block_strengths import block_of, strength_of
 from impasto.adapters.targets import examples_of
@@ -15,9 +13,9 @@ from impasto.engine.device.graphs import GraphRunner
 from impasto.engine.device.policy import DTYPES
 from impasto.engine.families.base import Family
 from impasto.engine.loading.loader import load_frozen
-from impasto.engine.tensors import Tensors
 from impasto.engine.training.build import hold_frozen_loras, load_expert, load_module
 from impasto.engine.training.denoiser import Predictor
+from impasto.engine.training.text_encoders import trained_encoders
 from impasto.engine.training.trainer import Evaluator
 from impasto.planning.adapter_start import start_file
 from impasto.planning.plan import Plan
@@ -26,29 +24,16 @@ from impasto.runs.testbench.variants import stamp_of
 from impasto_system.progress import Reporter
 
 
-@dataclass(eq=False)
-class _TokenReader(Predictor):
-    """A denoiser whose text encoders run in its pass, so that adapters can change them too."""
-
-    encoders: Mapping[str, nn.Module]
-
-    def predict(self, inputs: Tensors) -> torch.Tensor:
-        with torch.no_grad():
-            return super().predict(inputs | self.family.read_tokens(self.encoders, inputs["text"]))
-
-
 class FrozenModel(Evaluator):
     def __init__(
         self, family: Family, plan: Plan, device: torch.device, reporter: Reporter
     ) -> None:
         self._plan, self._reporter, dtype = plan, reporter, DTYPES[plan.precision]
         module = load_module(family, plan, device, reporter)
-        names = (
-            family.components.trainable_text.values() if family.settings.train.trains_text else ()
-        )
+        names = trained_encoders(family)
         encoders = {name: load_frozen(family.model, name, device, dtype) for name in names}
-        parts = family, module, GraphRunner(device, False, reporter)
-        super().__init__(_TokenReader(*parts, encoders) if encoders else Predictor(*parts))
+        runner = GraphRunner(device, False, reporter)
+        super().__init__(Predictor(family, module, runner, text_encoders=encoders))
         self._layers = dict(module.named_modules())
         self.denoiser.frozen = hold_frozen_loras(
             family, module, plan, device, reporter, only_draws=True
