@@ -51,7 +51,9 @@ class Pair:
             ours, theirs = ([getattr(e, key) for e in rig.events(kind)] for rig in (joint, alone))
             assert ours == pytest.approx(theirs, rel=share)
         ours, theirs = ([r for e in rig.events("step") for r in e.rows] for rig in (joint, alone))
-        assert [row[:2] for row in ours] == [row[:2] for row in theirs] != []
+        assert [row[:2] for row in ours] == [row[:2] for row in theirs]
+        # A loss between prompts is no picture's.
+        assert bool(ours) != alone.settings.slider.has_prompts
         assert [row.loss for row in ours] == pytest.approx([row.loss for row in theirs], rel=share)
         assert joint.notices() == alone.notices()
         assert len(joint.events("sample")) >= len(alone.events("sample"))

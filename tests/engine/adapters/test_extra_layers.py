@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from impasto.adapters.convert import convert_adapter
 from impasto.adapters.layer_names import expand_patterns
 from impasto.adapters.matching import diffusers_layers
-from impasto.adapters.merge import weight_change
+from impasto.adapters.merge import merge_adapter, weight_change
 from impasto.adapters.reading import read_adapter
 from impasto.adapters.shapes import ADAPTER_METHODS, by_layer
 from impasto.adapters.targets import extra_weights, is_convolution
@@ -18,7 +18,8 @@ from impasto.engine.adapters.adapter import adapter_weight_count
 from impasto.engine.adapters.applied import factors_of_checkpoint
 from impasto.engine.families import family_for
 from impasto.engine.jobs import _metadata
-from impasto.engine.loading.loader import empty_model
+from impasto.engine.loading.loader import empty_model, load
+from impasto.models.lookup import describe_model
 from impasto.models.random_model import write_random_model
 from impasto.models.specs import family_specs
 from impasto.planning.adapter_start import start_settings
@@ -28,6 +29,7 @@ from impasto.runs.checkpoints import write_checkpoint
 from impasto.runs.outputs.choosing import find_checkpoint
 from impasto.runs.outputs.export import export_checkpoint
 from impasto.settings.overrides import BadSetting, build_settings
+from impasto.settings.schema import ModelSettings
 from tests.support.comfy import patched
 from tests.support.rig import assert_near
 from tests.support.stock import stock_for
@@ -123,6 +125,18 @@ def test_a_locon_is_the_same_in_comfyui_on_the_bench_converted_and_as_a_start(
             for layer, change in changes.items()
         },
     )
+
+
+@pytest.mark.usefixtures("shared_encodings")
+@pytest.mark.parametrize("method", ["lora", "dora"])
+def test_a_merged_locon_predicts_as_the_adapter_does(rig, method, tmp_path):
+    sizes = "adapter.conv_rank=2", "adapter.conv_alpha=5", "save.dtype=fp32"
+    rig = rig("sd15", f"train.method={method}", *sizes)
+    (_, path), merged = exported(rig), tmp_path / "merged.safetensors"
+    assert not merge_adapter(path, str(rig.model.path), merged, 1, overwrite=False).left_out
+    module = load(describe_model(str(merged), ModelSettings()), "unet", rig.device, rig.dtype)
+    inputs = rig.batches().training(1)[0].inputs
+    assert_near(rig.family.predict(module, inputs), rig.denoiser.predict(inputs), 1e-3)
 
 
 def test_a_start_file_with_no_metadata_gives_its_ranks_unless_its_convolutions_are_excluded(rig):

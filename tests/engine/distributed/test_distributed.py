@@ -7,12 +7,21 @@ import pytest
 from tests.support.loras import write_lora
 from tests.support.ranks import Pair, run_ranks
 from tests.support.rig import TUNED
+from tests.support.sliders import NO_PICTURES, PROMPTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="one GPU only")]
 FULL = ["train.method=full", "train.learning_rate=0.001"]
+SLIDER = [*PROMPTS, *NO_PICTURES, "data.resolution=64"]
 # The family, its settings, the ranks that share a sample's tokens, and the plan.
 CASES = {
     "lora": ("sd15", ["train.accumulation=2", "train.ema=0.5", "data.flip=true", *TUNED], None, {}),
+    # Each rank draws half of its pictures.
+    "slider": (
+        "sd15",
+        [*SLIDER, "adapter.conv_rank=2", "loss.function=huber"],
+        None,
+        {},
+    ),
     "experts": ("wan/t2v-a14b", ["train.method=dora"], None, {}),
     # Long enough for the noise mix to adapt.
     "mix": ("ddpm", ["train.steps=66", "train.learning_rate=0.0001"], None, {}),

@@ -102,3 +102,5 @@ def test_its_adapter_is_told_from_h3s(rig):
     assert [spec.name for spec in families_of(file)] == [FAMILY]
     with pytest.raises(Refused, match="for MiniMax H3 Image, and not for MiniMax H3"):
         require_fit(file, family_spec("minimax-h3"))
+    save_file(load_file(file.path), bare := file.path.with_stem("bare"))
+    assert {spec.name for spec in families_of(read_adapter(bare))} == {"minimax-h3", FAMILY}

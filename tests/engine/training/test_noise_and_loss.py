@@ -216,9 +216,16 @@ def test_a_tuned_step_is_static(rig):
 
 
 @pytest.mark.usefixtures("short_validation", "shared_encodings")
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_tuned_run_resumes_exactly(rig, method):
-    options = "sd15", *TUNED, "noise.debiased=true", f"train.method={method}", "data.resolution=64"
+@pytest.mark.parametrize(
+    "own",
+    [
+        ("sd15", "noise.debiased=true", "model.clip_skip=2", "data.buckets=false"),
+        ("sd15", "noise.debiased=true", "train.method=full"),
+        ("flux1", "train.guidance=3.5", "train.schedule=cosine", "train.min_rate_ratio=0.3"),
+    ],
+)
+def test_a_tuned_run_resumes_exactly(rig, own):
+    options = *own, *TUNED, "data.resolution=64"
     whole, broken = rig(*options).train(), rig(*options, name="broken")
     with pytest.raises(Interrupted):
         broken.train(at_step(2, "pause"))
