@@ -224,6 +224,13 @@ def test_came(kohya):
     assert (train.optimizer, train.beta1, train.beta2, train.weight_decay) == ("came", 0.8, 0.99, 0)
 
 
+@pytest.mark.parametrize(("third", "fate"), [(0.9999, "carried"), (0.99, "changed")])
+def test_a_third_beta_that_is_not_ours_is_reported(kohya, third, fate):
+    arguments = [f"betas=0.9,0.999,{third}"]
+    run = kohya(optimizer_type="pytorch_optimizer.CAME", optimizer_args=arguments)
+    assert fates(run)["optimizer_args.betas"] == fate
+
+
 @pytest.mark.parametrize(("period", "fate"), [(500, "carried"), (50, "changed")])
 def test_torchs_cosine_is_ours_if_it_lasts_the_run(kohya, period, fate):
     scheduler = {"lr_scheduler_type": "CosineAnnealingLR", "lr_scheduler_args": [f"T_max={period}"]}

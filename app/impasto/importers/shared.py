@@ -29,6 +29,7 @@ _NEAREST = {
     "^(paged)?adamw?8": "adamw8bit",
     "^(paged)?adamw?(32bit|adv)?$": "adamw",
 }
+_CAME_BETA3 = 0.9999
 _PRODIGY_D0 = 1e-5
 _SCHEDULES = {
     "constant": "constant",
@@ -73,7 +74,7 @@ def put_optimizer(section: Section, key: str, default: str, arguments: Section) 
     decays = "adamw" in name and ours != "schedule_free"
     arguments.copy("weight_decay", "train.weight_decay", 0.01 if decays else 0.0)
     if ours != "adafactor":
-        _put_betas(arguments, 0.99 if ours == "lion" else 0.999)
+        _put_betas(arguments, ours)
     elif arguments.flag("relative_step"):
         arguments.mark("left_out", "Impasto's Adafactor takes a learning rate.", "relative_step")
         conversion.withdraw_rates("Adafactor's relative_step took its place.")
@@ -96,15 +97,18 @@ def _check_prodigy(arguments: Section) -> None:
         arguments.mark(fate, f"Impasto's Prodigy starts at {_PRODIGY_D0}.", "d0")
 
 
-def _put_betas(arguments: Section, usual_beta2: float) -> None:
+def _put_betas(arguments: Section, optimizer: str) -> None:
     betas = re.findall(r"[\d.]+(?:e-?\d+)?", str(arguments.get("betas", "")))
     if len(betas) >= 2:
-        for ours, beta in zip(("train.beta1", "train.beta2"), betas, strict=False):
-            arguments.put(ours, arguments.parse("betas", beta, float), "betas")
+        first, second, *others = (arguments.parse("betas", beta, float) for beta in betas)
+        is_whole = not others or (optimizer == "came" and others == [_CAME_BETA3])
+        arguments.put("train.beta1", first, "betas")
+        note = "" if is_whole else "Only the first two are used."
+        arguments.put("train.beta2", second, "betas", note=note)
         return
     if arguments.get("beta1") is not None:
         arguments.copy("beta1", "train.beta1", 0.9)
-    arguments.copy("beta2", "train.beta2", usual_beta2)
+    arguments.copy("beta2", "train.beta2", 0.99 if optimizer == "lion" else 0.999)
 
 
 def put_schedule(section: Section, key: str, name: str, note: str = "") -> str:
