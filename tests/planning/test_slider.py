@@ -73,6 +73,7 @@ def test_a_changed_picture_for_less_changes_the_data(photos):
     [
         (["slider.less= "], "slider.less", "slider.less is empty"),
         (["slider.more=a pale  sky"], "slider.more", "are the same"),
+        (["slider.more=A pale sky"], "slider.more", "are the same"),
         (["slider.strengths=[]"], "slider.strengths", "is empty"),
         (["train.method=lora"], "slider.less", "unless train.method is slider"),
         (["model.source=wan2.2-ti2v-5b"], "train.method", "makes videos"),

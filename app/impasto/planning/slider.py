@@ -72,6 +72,6 @@ def _check_prompts(settings: Settings, spec: FamilySpec) -> None:
             cause = f"A slider needs a prompt for each end, and {key} is empty."
             advice = "Write two, such as 'a young person' and 'an old person', or give it pairs."
             raise BadSetting(key, cause, advice)
-    if slider.less.split() == slider.more.split():
+    if slider.less.casefold().split() == slider.more.casefold().split():
         cause = "slider.less and slider.more are the same, so there is nothing to learn."
         raise BadSetting("slider.more", cause, "Let them differ in the one thing that is to slide.")
