@@ -5,6 +5,7 @@ import pytest
 from impasto.runs import history
 from tests.support.train_page import type_below
 from tests.support.variant_runs import TOYLAND
+from tests.support.window.driver import PICTURE
 from tests.support.window_steps import PATIENCE, QUICK
 
 pytestmark = pytest.mark.slow
@@ -29,12 +30,19 @@ def test_a_user_with_no_pictures_trains_a_slider_and_sees_its_strengths(open_win
     window.see(r"Step 2", PATIENCE)
     for title in ("-1: a toy", "0: a toy", r"\+1: a toy"):
         window.see(title)
-    import time
-
-    time.sleep(6)
 
     (run,) = history.known_runs()
     slider = run.settings().slider
     assert (run.path.name, slider.less, slider.more) == ("slider", "a small toy", "a large toy")
     window.click("Test")
     window.see("-1, -0.5, 0, 0.5, 1", PATIENCE)
+    window.click("Generate")
+    window.see("Unload the model", PATIENCE)
+    for strength, can_be_saved in (("-1", True), ("0", False)):
+        column = window.see(f"Step 2 · strength {strength}")
+        below = (each for each in window.shown(PICTURE) if each.y > column.y)
+        window.right_click(min(below, key=lambda each: abs(each.x - column.x)))
+        window.see("Shrink or combine…")
+        assert bool(window.shown("Save at these strengths…")) == can_be_saved
+        window.press("Escape")
+        window.until(lambda: not window.shown("Shrink or combine…"))

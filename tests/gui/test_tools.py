@@ -94,6 +94,8 @@ def test_any_file_is_converted_merged_and_extracted(open_window, remember, tmp_p
     window.click("Convert")
     choose_file(window, "Choose a LoRA", MODEL.with_name("judge.safetensors"))
     window.see(".*is not an adapter.*")
+    window.click("Convert…")
+    window.see("judge cannot be used.*")
     choose_file(window, "judge", theirs)
     window.choose("Any that fits", "Chroma.*")
     window.click("Leave out its diff tensors.*")

@@ -203,10 +203,10 @@ class BenchPage(Page):
             ]
         if (variant := spot.variant) and variant.file and variant.is_adapter:
             tools = partial(self.shell.show_tools, variant.source)
-            items += [
-                Item("Save at these strengths…", partial(self._save_as_drawn, variant), "save"),
-                Item("Shrink or combine…", tools, "tools"),
-            ]
+            if variant.strength:
+                save = partial(self._save_as_drawn, variant)
+                items.append(Item("Save at these strengths…", save, "save"))
+            items.append(Item("Shrink or combine…", tools, "tools"))
         return [*items, None, *file_items(self.shell, spot.clip or spot.file, spot.prompt)]
 
     def _save_as_drawn(self, variant: Variant) -> None:

@@ -1,7 +1,7 @@
 """A form for each tool, with each error beside its field."""
 
 import tkinter as tk
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -106,6 +106,7 @@ class _OfOneLora(ToolForm):
 
     @property
     def source(self) -> Source:
+        _require_usable([self._lora], "lora")
         return _chosen(self._lora.source, "lora", "LoRA")
 
 
@@ -183,6 +184,7 @@ class CombineForm(ToolForm):
             (empty or self._add_line()).choose(source)
 
     def ask_for_work(self) -> Work | None:
+        _require_usable(self._weights, "loras")
         sources = [
             replace(picker.source, weight=_strength_in(weight, "loras"))
             for picker, weight in self._weights.items()
@@ -235,6 +237,12 @@ def _chosen(value: T | None, key: str, noun: str) -> T:
     if not value:
         raise BadSetting(key, f"No {noun} is chosen.", "Choose one.")
     return value
+
+
+def _require_usable(pickers: Iterable[LoraPicker], key: str) -> None:
+    for picker in pickers:
+        if picker.source and picker.is_unusable:
+            raise BadSetting(key, f"{picker.source.name} cannot be used.", "Choose another LoRA.")
 
 
 def _strength_in(field: Field, key: str) -> float:

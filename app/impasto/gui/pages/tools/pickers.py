@@ -84,6 +84,7 @@ class LoraPicker(Box):
         self._shell, self._changed, self._reading = shell, changed, SingleJob(self)
         self.source: Source | None = None
         self.facts: Facts | None = None
+        self.is_unusable = False
         self.row = stack(Box(self))
         self._button = at_left(MenuButton(self.row, "Choose a LoRA", self._sources))
         self._step = at_left(MenuButton(self.row, "Best", self._steps), look.s)
@@ -92,7 +93,7 @@ class LoraPicker(Box):
         show_if(self._about, False)
 
     def choose(self, source: Source) -> None:
-        self.source, self.facts = source, None
+        self.source, self.facts, self.is_unusable = source, None, False
         self._button.set(
             look.shortened(source.name, "strong", look.px(130 if source.step else 220))
         )
@@ -110,6 +111,7 @@ class LoraPicker(Box):
         self._changed()
 
     def _complain(self, error: ImpastoError) -> None:
+        self.is_unusable = True
         self._about.set(error, look.colours.bad)
 
     def _sources(self) -> MenuItems:
