@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ from impasto.adapters.loaded import load_adapters
 from impasto.adapters.low_rank import leading_svd
 from impasto.adapters.merge import weight_change
 from impasto.adapters.reading import read_adapter
-from impasto.adapters.shrink import SAFE_SHARE
+from impasto.adapters.shrink import SAFE_SHARE, Loss
+from impasto.adapters.slider_tag import SLIDER_ENTRIES
 from impasto.models.specs import family_spec
 from impasto.models.tensors import read_header
+from impasto.runs.outputs.reworking import summary_of
 from impasto_system.errors import Refused
 
 DOUBLE, SINGLE = "transformer_blocks.1.attn.to_out.0", "single_transformer_blocks.2.norm.linear"
@@ -109,6 +112,26 @@ def test_a_slider_stays_one_and_keeps_no_other_tag(write, to):
     path = write(lora(FLUX), **{"modelspec.tags": "anna, slider"})
     convert_adapter(path, to, None, False, Recipe(rank=2))
     assert read_header(to).metadata["modelspec.tags"] == "slider"
+
+
+@pytest.mark.parametrize(("strength", "has_hint"), [(0.5, True), (-1, False)])
+def test_a_slider_that_is_turned_round_no_longer_says_which_way(write, to, strength, has_hint):
+    convert_adapter(write(lora(FLUX), **SLIDER_ENTRIES), to, None, False, Recipe(strength))
+    convert_adapter(to, again := to.with_stem("again"), None, False, Recipe(rank=2))
+    header = read_header(again).metadata
+    assert (header["modelspec.tags"], "modelspec.usage_hint" in header) == ("slider", has_hint)
+
+
+@pytest.mark.parametrize(("own", "ending"), [(0.97, "in a."), (0.5, "in a, which keeps 50 %.")])
+def test_a_layers_own_share_is_told_only_if_it_is_below_the_whole(write, to, own, ending):
+    result = convert_adapter(write(lora(FLUX)), to, None, False, Recipe(rank=2))
+    assert summary_of(replace(result, loss=Loss(0.94, "a", own, False, 2))).endswith(ending)
+
+
+def test_every_blocks_option_is_folded_in(write, to, impasto):
+    whole = changes(path := write(lora(FLUX)))
+    impasto("convert", path, "--blocks", "single=0", "--blocks", "double=0.5", "--out", to)
+    assert_changes(to, {DOUBLE: 0.5 * whole[DOUBLE]}, "flux1")
 
 
 def test_a_layer_that_is_written_as_one_is_shrunk_as_one(write, to):

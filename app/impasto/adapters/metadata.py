@@ -163,7 +163,8 @@ def kept_by_conversion(metadata: Mapping[str, str]) -> dict[str, str]:
     model = kept.get("ss_sd_model_name", "")
     if re.search(r"[\\/]", model) and not is_hub_id(model):
         del kept["ss_sd_model_name"]
-    return kept | (SLIDER_ENTRIES if is_slider(metadata) else {})
+    slider = {key: value for key, value in SLIDER_ENTRIES.items() if key in metadata}
+    return kept | (slider if is_slider(metadata) else {})
 
 
 def kept_by_combining(headers: Sequence[Mapping[str, str]]) -> dict[str, str]:

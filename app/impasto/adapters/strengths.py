@@ -7,6 +7,7 @@ from impasto.adapters.block_strengths import Block, as_text, block_of, blocks_of
 from impasto.adapters.layer_names import layer_names, plain_name
 from impasto.adapters.loaded import LoadedAdapter
 from impasto.adapters.shapes import scaled_by
+from impasto.adapters.slider_tag import without_direction
 from impasto.models.specs import FamilySpec
 from impasto_system.errors import Refused
 
@@ -52,4 +53,7 @@ def at_strength(adapter: LoadedAdapter, strength: float, blocks: str = "") -> Lo
     diffs = {key: adapter.diffs[key] * scale for key, scale in scales.items() if scale}
     told = [f"Scaled by {strength:g}."] if strength != 1 else []
     told += [f"Strengths by block: {rules}."] if (rules := as_text(by_block)) else []
-    return replace(adapter, layers=layers, diffs=diffs, history=(*adapter.history, *told))
+    is_turned = any(strength * each < 0 for each in by_block.values())
+    header = without_direction(adapter.header) if is_turned else adapter.header
+    history = (*adapter.history, *told)
+    return replace(adapter, layers=layers, diffs=diffs, header=header, history=history)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from impasto.cli.options import JsonFlag, OverwriteFlag, argument, option
 from impasto.cli.terminal import err, out, print_json, reporting
 from impasto_system.errors import Refused
+from impasto_system.text import counted
 
 if TYPE_CHECKING:
     from impasto.adapters.convert import Converted
@@ -36,8 +37,9 @@ def convert(
         float, option("--strength NUMBER", "Fold this strength into the file, or merge at it.")
     ] = 1,
     blocks: Annotated[
-        str, option("--blocks RULES", "Fold in strengths by block, like double.0-5=0.5,text=0.")
-    ] = "",
+        list[str] | None,
+        option("--blocks RULES", "Fold in strengths by block, like double.0-5=0.5,text=0."),
+    ] = None,
     model: Annotated[
         str | None, option("--merge MODEL", "Write this model with the adapter merged into it.")
     ] = None,
@@ -67,7 +69,7 @@ def convert(
     if model:
         _merge(source, model, to, overwrite, as_json)
         return
-    recipe = Recipe(strength, blocks, rank, keeps_diffs=not drops_diffs)
+    recipe = Recipe(strength, ",".join(blocks or ()), rank, keeps_diffs=not drops_diffs)
     with reporting() as reporter:
         results = rework(Order([source], to, recipe, family, overwrite), reporter)
     _report(results, as_json)
@@ -155,7 +157,7 @@ def _merge(source: "Source", model: str, to: Path, overwrite: bool, as_json: boo
     if as_json:
         print_json({"model": to} | asdict(result))
         return
-    out.print(f"{result.layers} layers merged into {result.family}: {to}")
+    out.print(f"{counted(result.layers, 'layer')} merged into {result.family}: {to}")
     for warning in warnings_of(result):
         err.print(warning)
 
@@ -169,7 +171,8 @@ def _report(results: list["Converted"], as_json: bool) -> None:
         print_json(first | {"warning": " ".join(warnings) or None, "files": each})
         return
     for result in results:
-        out.print(f"{result.layers} layers for {' or '.join(result.families)}: {result.adapter}")
+        families = " or ".join(result.families)
+        out.print(f"{counted(result.layers, 'layer')} for {families}: {result.adapter}")
         out.print(summary_of(result))
     for warning in warnings:
         err.print(warning)

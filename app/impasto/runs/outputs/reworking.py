@@ -127,7 +127,9 @@ def summary_of(result: Converted | Merged) -> str:
     whole = "difference between the models" if isinstance(result, Extracted) else "change"
     told += f" It keeps {percent(loss.kept)} of the {whole}."
     if percent(loss.worst_kept) != percent(1):
-        told += f" The most is lost in {loss.worst_layer}, which keeps {percent(loss.worst_kept)}."
+        # A large layer can lose the most, and still keep more of itself than the others do.
+        own = f", which keeps {percent(loss.worst_kept)}" if loss.worst_kept < loss.kept else ""
+        told += f" The most is lost in {loss.worst_layer}{own}."
     if isinstance(result, Extracted) and result.beyond_reach >= 0.001:
         beyond = percent(result.beyond_reach)
         told += f" No rank can hold the {beyond} that is in biases, norms and the like."
