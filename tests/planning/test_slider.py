@@ -94,6 +94,12 @@ def test_a_slider_refuses_what_cannot_work(assignments, key, words):
     assert refusal.value.key == key
 
 
+def test_two_prompts_without_the_method_ask_for_it_and_not_for_pictures():
+    with pytest.raises(BadSetting, match="the method is lora") as refusal:
+        resolved(*PROMPTS, "train.method=lora")
+    assert refusal.value.key == "train.method"
+
+
 def test_pictures_without_prompts_must_be_pairs_that_differ(photos):
     with pytest.raises(BadSetting, match="no `before` folder"):
         resolved("train.method=slider", f"data.folders=['{photos}']")

@@ -85,6 +85,9 @@ def resolve(
     given = build_settings(overrides)
     source = _source(given)
     if not given.data.folders and given.train.method != "slider":
+        if given.slider.has_prompts:
+            cause = f"A slider's prompts are set, but the method is {given.train.method}."
+            raise BadSetting("train.method", cause, 'Set train.method to "slider".')
         name_some = action("name a folder", "option", "--data")
         raise BadSetting("data.folders", "No pictures were chosen.", "", name_some)
 
