@@ -111,7 +111,7 @@ class Window(Shell):
             return False
         self.preferences.theme, self.preferences.scale_percent = theme, scale_percent
         self.remember()
-        self.root.after_idle(self._build)
+        self.root.after_idle(self._rebuild)
         return True
 
     def open_project(
@@ -231,6 +231,14 @@ class Window(Shell):
     def _report(self, error: BaseException) -> None:
         with contextlib.suppress(tk.TclError):  # The window is gone; the error is in the log.
             self.show_error(error)
+
+    def _rebuild(self) -> None:
+        """Build the window anew. Hidden pages go one by one first: all at once would freeze it."""
+        if hidden := self._pages.keys() - {self.page_name}:
+            self._pages.pop(hidden.pop()).destroy()
+            self.root.after(1, self._rebuild)
+        else:
+            self._build()
 
     def _build(self) -> None:
         root, theme, percent = self.root, self.preferences.theme, self.preferences.scale_percent

@@ -5,7 +5,7 @@ from functools import partial
 
 from impasto import __version__
 from impasto.gui import desktop
-from impasto.gui.jobs import SingleJob
+from impasto.gui.jobs import SingleJob, Timer
 from impasto.gui.pages.system.health import Health
 from impasto.gui.pages.system.storage import Storage
 from impasto.gui.shell import Page, Task
@@ -34,6 +34,7 @@ from impasto_system.errors import ImpastoError
 _THEMES: dict[Theme, str] = {"system": "As the desktop", "dark": "Dark", "light": "Light"}
 _SCALES = (100, 125, 150, 175, 200, 250, 300)
 _TICKS_PER_READING, _GAUGES_IN_A_ROW = 3, 4
+_DRAWN_AFTER_MS = 250
 _ABOUT_TOKEN = (
     "Only gated models need one. Make a read token at huggingface.co/settings/tokens. "
     "It is kept for you alone, and never goes into a run, a preset or a report."
@@ -61,12 +62,11 @@ class SystemPage(Page):
         title = f"Scale: {percent} %" if percent else "Scale: as the desktop"
         at_right(MenuButton(appearance, title, self._scales))
         stack(TokenCard(left))
+        self._looking = Timer(self, self._look)
 
     def shown(self) -> None:
-        # Draw first: each call into Tk would have to win the GIL from the threads below.
-        self.update_idletasks()
-        self._health.examine()
-        self._storage.measure()
+        # The page is drawn first, or each call into Tk would have to win the GIL from five threads.
+        self._looking.restart(_DRAWN_AFTER_MS)
 
     def tick(self) -> None:
         self._gauges.tick()
@@ -76,6 +76,10 @@ class SystemPage(Page):
 
     def may_close(self) -> bool:
         return self._health.may_close() and self._storage.may_close()
+
+    def _look(self) -> None:
+        self._health.examine()
+        self._storage.measure()
 
     def _scales(self) -> MenuItems:
         fitting = [percent for percent in _SCALES if percent <= 100 * desktop.largest_scale(self)]
