@@ -39,8 +39,8 @@ def test_cards_that_can_work_together_are_ticked_together(open_window, remember)
     remember()
     window = open_window(script=WINDOW_SCRIPTS / "observed_cards.py")
     window.click("Train")
-    window.see("GPUs")
-    window.scroll(window.see("Method"), 10)
+    method = window.see("Method")
+    window.until(lambda: window.scroll(method, 10) or window.shown("GPUs"), "row of GPUs")
     for card, values in (
         ("0: RTX 4090, 24 GiB", {"device.gpu": "0"}),
         ("1: RTX 3090.*", {"device.gpus": "0\n1"}),

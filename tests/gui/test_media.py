@@ -44,7 +44,7 @@ def test_pairs_a_video_model_and_a_method_are_chosen(open_window, remember, tmp_
     window.see("Repeats cannot be '0'.*")
     window.click("0")
     window.press("BackSpace")
-    window.click("not edit training")
+    window.click("not an edit or a slider")
     window.type(str(before))
     hats = paint_pairs(tmp_path / "hats", 3, [(64, 128)])
     window.click("Add…")
