@@ -118,6 +118,7 @@ def test_the_queue_and_a_killed_engine(open_window, remember, pictures, model):
         window.until(lambda name=name: name in [p.run.path.name for p in queue.places()])
     window.click("Move up")
     window.until(lambda: queue.places()[1].run.path.name == "sunsets-3")
+    window.see("Move down")  # The buttons shift as it appears, and a click could miss.
     for name in ("sunsets-3", "sunsets-2"):
         row = next(each for each in window.shown(name) if each.kind == "Canvas")
         window.click_at(row.x, row.y)
